@@ -31,7 +31,10 @@ static bool read_replace(void *decoder, json_t *component, ls_error *error) {
            set_mark(decoder, mark, meaning, error);
 }
 
-static bool read_metaspace(void *decoder, json_t *component, ls_error *error) {
+static bool read_metaspace(void *target, json_t *component, ls_error *error) {
+    ls_decoder *decoder = target;
+    const char *scheme = ls_string_span(json_object_get(component, "prepend_scheme")).text;
+    decoder->drops_first_marks = strcmp(scheme, "never") != 0;
     return set_mark(decoder, ls_string_span(json_object_get(component, "replacement")),
                     ls_span_of(" "), error);
 }
@@ -48,12 +51,16 @@ static bool read_fuse(void *decoder, json_t *component, ls_error *error) {
     return enter(decoder, FUSE, true, error);
 }
 
-/* After Fuse it strips the start of the whole text, which lies in the prompt. */
+/* After Fuse it strips the start of the whole text, which is not generated text. */
 static bool read_strip(void *target, json_t *component, ls_error *error) {
     ls_decoder *decoder = target;
     json_int_t from_end;
-    return ls_unpack(component, error, "{s:I}", "stop", &from_end) &&
-           (from_end == 0 || ls_fail(error, "stripping the end is not supported")) &&
+    ls_span content;
+    if (!ls_unpack(component, error, "{s:I, s:I, s:s%}", "stop", &from_end, "start",
+                   &decoder->strip_count, "content", &content.text, &content.bytes))
+        return false;
+    ls_append(&decoder->stripped, content);
+    return (from_end == 0 || ls_fail(error, "stripping the end is not supported")) &&
            enter(decoder, STRIP, decoder->stage == FUSE, error);
 }
 
@@ -80,6 +87,7 @@ bool ls_decoder_read(ls_decoder *decoder, json_t *component, ls_error *error) {
 void ls_decoder_free(ls_decoder *decoder) {
     free(decoder->mark.text);
     free(decoder->meaning.text);
+    free(decoder->stripped.text);
 }
 
 static bool names_a_byte(ls_span spelling) {
@@ -88,7 +96,7 @@ static bool names_a_byte(ls_span spelling) {
            isxdigit(text[3]) && isxdigit(text[4]) && text[5] == '>';
 }
 
-void ls_decode_spelling(const ls_decoder *decoder, ls_span spelling, ls_buffer *bytes) {
+void ls_decode_spelling(const ls_decoder *decoder, ls_span spelling, bool first, ls_buffer *bytes) {
     if (decoder->byte_level && ls_unspell_bytes(spelling, bytes))
         return;
     if (decoder->byte_fallback && names_a_byte(spelling)) {
@@ -98,9 +106,19 @@ void ls_decode_spelling(const ls_decoder *decoder, ls_span spelling, ls_buffer *
         return;
     }
     ls_span mark = ls_contents(&decoder->mark);
+    ls_span meaning =
+        first && decoder->drops_first_marks ? ls_span_of("") : ls_contents(&decoder->meaning);
     while (spelling.bytes) {
         bool marked = mark.bytes && ls_begins_with(spelling, mark);
-        ls_append(bytes, marked ? ls_contents(&decoder->meaning) : ls_slice(spelling, 0, 1));
+        ls_append(bytes, marked ? meaning : ls_slice(spelling, 0, 1));
         spelling = ls_slice(spelling, marked ? mark.bytes : 1, spelling.bytes);
     }
+}
+
+ls_span ls_decoder_strip(const ls_decoder *decoder, ls_span text) {
+    ls_span front = ls_contents(&decoder->stripped);
+    for (json_int_t n = 0; n < decoder->strip_count && front.bytes && ls_begins_with(text, front);
+         n++)
+        text = ls_slice(text, front.bytes, text.bytes);
+    return text;
 }

@@ -30,6 +30,10 @@ static inline bool ls_begins_with(ls_span span, ls_span prefix) {
     return span.bytes >= prefix.bytes && memcmp(span.text, prefix.text, prefix.bytes) == 0;
 }
 
+static inline bool ls_spans_equal(ls_span a, ls_span b) {
+    return a.bytes == b.bytes && ls_begins_with(a, b);
+}
+
 static inline ls_span ls_contents(const ls_buffer *buffer) {
     return (ls_span){buffer->text ? buffer->text : "", buffer->bytes};
 }

@@ -66,20 +66,11 @@ static void drop_front(ls_buffer *buffer, size_t bytes) {
         memmove(buffer->text, buffer->text + bytes, buffer->bytes);
 }
 
-/* Moves raw bytes to the text, each longest stretch that begins no character as one U+FFFD. */
 static void take_characters(ls_stream *stream, bool last) {
-    ls_span rest = ls_contents(&stream->raw);
-    while (rest.bytes) {
-        size_t whole_bytes, good_bytes = ls_utf8_prefix(rest, &whole_bytes);
-        if (good_bytes == whole_bytes)
-            ls_append(&stream->text, ls_slice(rest, 0, good_bytes));
-        else if (good_bytes == rest.bytes && !last)
-            break;
-        else
-            ls_append_character(&stream->text, 0xfffd);
-        rest = ls_slice(rest, LS_MAX(good_bytes, 1), rest.bytes);
-    }
-    drop_front(&stream->raw, stream->raw.bytes - rest.bytes);
+    ls_span raw = ls_contents(&stream->raw);
+    if (last)
+        ls_append_valid(&stream->text, raw);
+    drop_front(&stream->raw, last ? raw.bytes : ls_append_decided(&stream->text, raw));
 }
 
 /* Goes through the text from `offset` byte by byte, so the cuts between tokens play no part. Ends

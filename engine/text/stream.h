@@ -19,7 +19,8 @@ ls_stream *ls_stream_create(const ls_tokenizer *tokenizer, const char *const *st
                             int stop_count);
 void ls_stream_destroy(ls_stream *stream);
 
-/* Special tokens and ids that the tokenizer lacks give no text; bad bytes give U+FFFD. */
+/* Special tokens give no text, but for the tags around reasoning and tool calls. Nor do ids that
+ * the tokenizer lacks. Bad bytes give U+FFFD. */
 ls_piece ls_stream_push(ls_stream *stream, int32_t token);
 /* Gives what was held back. */
 ls_piece ls_stream_finish(ls_stream *stream);

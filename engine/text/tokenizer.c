@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/numbers.h"
 #include "engine/text/decoder.h"
 #include "engine/text/fields.h"
 #include "engine/text/recipe.h"
@@ -65,8 +66,8 @@ static void push_all(ls_tokens *tokens, const ls_tokens *more) {
         ls_tokens_push(tokens, more->ids[i]);
 }
 
-bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
-                         ls_tokens *tokens, ls_error *error) {
+bool ls_tokenizer_encode_bare(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
+                              ls_tokens *tokens, ls_error *error) {
     if (bytes > MAX_TEXT_BYTES)
         return ls_fail(error, "a text of %s is too long to tokenize; the limit is %s",
                        ls_size(bytes).text, ls_size(MAX_TEXT_BYTES).text);
@@ -75,8 +76,17 @@ bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t
     if (valid_bytes < bytes)
         return ls_fail(error, "the text is not valid UTF-8 at byte offset %zu", valid_bytes);
     size_t first = tokens->count;
+    if (ls_pipeline_encode(&tokenizer->pipeline, span, tokens, error))
+        return true;
+    tokens->count = first;
+    return false;
+}
+
+bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
+                         ls_tokens *tokens, ls_error *error) {
+    size_t first = tokens->count;
     push_all(tokens, &tokenizer->pipeline.before);
-    if (!ls_pipeline_encode(&tokenizer->pipeline, span, tokens, error)) {
+    if (!ls_tokenizer_encode_bare(tokenizer, text, bytes, tokens, error)) {
         tokens->count = first;
         return false;
     }
@@ -84,8 +94,42 @@ bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t
     return true;
 }
 
+static bool has_id(const ls_vocabulary *vocabulary, int32_t id) {
+    return id >= 0 && (size_t)id < vocabulary->id_count && vocabulary->entries[id].defined;
+}
+
+void ls_tokenizer_spell(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
+    if (has_id(&tokenizer->vocabulary, id))
+        ls_decode_spelling(&tokenizer->decoder, ls_spelling(&tokenizer->vocabulary, id), false,
+                           bytes);
+}
+
+/* Some tokenizers call these special, but a reply cannot be taken apart without them. */
+static bool is_reply_tag(ls_span spelling) {
+    static const char *const tags[] = {"<think>", "</think>", "<tool_call>", "</tool_call>"};
+    for (int i = 0; i < LS_COUNT(tags); i++)
+        if (ls_spans_equal(spelling, ls_span_of(tags[i])))
+            return true;
+    return false;
+}
+
 void ls_tokenizer_decode(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
     const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
-    if (id >= 0 && (size_t)id < vocabulary->id_count && !vocabulary->entries[id].special)
-        ls_decode_spelling(&tokenizer->decoder, ls_spelling(vocabulary, id), bytes);
+    if (has_id(vocabulary, id) &&
+        (!vocabulary->entries[id].special || is_reply_tag(ls_spelling(vocabulary, id))))
+        ls_tokenizer_spell(tokenizer, id, bytes);
+}
+
+bool ls_tokenizer_detokenize(const ls_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                             ls_buffer *text, ls_error *error) {
+    const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
+    for (size_t i = 0; i < count; i++)
+        if (!has_id(vocabulary, ids[i]))
+            return ls_fail(error, "the tokenizer has no token with the id %d", ids[i]);
+    ls_buffer raw = {0};
+    for (size_t i = 0; i < count; i++)
+        ls_decode_spelling(&tokenizer->decoder, ls_spelling(vocabulary, ids[i]), i == 0, &raw);
+    ls_append_valid(text, ls_decoder_strip(&tokenizer->decoder, ls_contents(&raw)));
+    free(raw.text);
+    return true;
 }

@@ -5,6 +5,8 @@
 
 #include "base/numbers.h"
 
+enum { REPLACEMENT_CHARACTER = 0xfffd };
+
 size_t ls_utf8_prefix(ls_span text, size_t *whole_bytes) {
     const uint8_t *bytes = (const uint8_t *)text.text;
     uint8_t lead = bytes[0];
@@ -47,6 +49,24 @@ int32_t ls_previous_character(ls_span text, size_t *offset) {
 void ls_append_character(ls_buffer *buffer, int32_t character) {
     uint8_t *end = (uint8_t *)ls_room(buffer, 4);
     buffer->bytes += (size_t)utf8proc_encode_char(character, end);
+}
+
+size_t ls_append_decided(ls_buffer *text, ls_span bytes) {
+    for (ls_span rest = bytes;;) {
+        size_t valid_bytes = ls_utf8_valid_bytes(rest), whole_bytes;
+        ls_append(text, ls_slice(rest, 0, valid_bytes));
+        rest = ls_slice(rest, valid_bytes, rest.bytes);
+        size_t good_bytes = rest.bytes ? ls_utf8_prefix(rest, &whole_bytes) : 0;
+        if (good_bytes == rest.bytes)
+            return bytes.bytes - rest.bytes;
+        ls_append_character(text, REPLACEMENT_CHARACTER);
+        rest = ls_slice(rest, LS_MAX(good_bytes, 1), rest.bytes);
+    }
+}
+
+void ls_append_valid(ls_buffer *text, ls_span bytes) {
+    if (ls_append_decided(text, bytes) < bytes.bytes)
+        ls_append_character(text, REPLACEMENT_CHARACTER);
 }
 
 int ls_compare_with_range(const void *character, const void *range) {

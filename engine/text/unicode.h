@@ -29,6 +29,11 @@ int32_t ls_previous_character(ls_span text, size_t *offset);
 
 void ls_append_character(ls_buffer *buffer, int32_t character);
 
+/* Appends bytes, with one U+FFFD for each longest stretch that begins no character. */
+void ls_append_valid(ls_buffer *text, ls_span bytes);
+/* The same, but leaves a last character that more bytes may complete. Returns the bytes taken. */
+size_t ls_append_decided(ls_buffer *text, ls_span bytes);
+
 typedef struct {
     int32_t first, last;
 } ls_range;

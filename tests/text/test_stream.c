@@ -47,6 +47,19 @@ static void passes_over_special_and_padded_ids(void) {
     check_pieces(NO_STOPS, IDS(BEGIN, ID_COUNT, INT32_MAX, -1, A), "||||a|");
 }
 
+static void keeps_special_tags_of_a_reply(void) {
+    ls_tokenizer *plain = tokenizer;
+    json_t *file = fixture_file(), *added = json_object_get(file, "added_tokens");
+    json_t *tag = json_copy(json_array_get(added, 0));
+    json_object_set_new(tag, "content", json_string("</think>"));
+    json_array_append_new(added, tag);
+    ls_error error;
+    tokenizer = load_file(file, &error);
+    check_pieces(NO_STOPS, IDS(BEGIN, ID_COUNT, A), "|</think>|a|");
+    ls_tokenizer_destroy(tokenizer);
+    tokenizer = plain;
+}
+
 static void finds_a_stop_across_tokens(void) {
     check_pieces(STOPS("END"), IDS(A_E, 'N', D_B, A), "a||#|#|#");
     check_pieces(STOPS("END"), IDS(A_E, 'N'), "a||EN");
@@ -148,7 +161,8 @@ int main(void) {
     tokenizer = load_file(fixture_file(), &error);
     int status = RUN_SUITE(TEST(keeps_the_leading_space), TEST(gives_whole_characters),
                            TEST(replaces_bad_bytes), TEST(passes_over_special_and_padded_ids),
-                           TEST(finds_a_stop_across_tokens), TEST(decodes_the_byte_level_alphabet),
+                           TEST(keeps_special_tags_of_a_reply), TEST(finds_a_stop_across_tokens),
+                           TEST(decodes_the_byte_level_alphabet),
                            TEST(stops_alike_however_the_text_is_cut), TEST(holds_back_a_long_stop));
     ls_tokenizer_destroy(tokenizer);
     return status;

@@ -68,7 +68,8 @@ static void refuses_by_name(void) {
         {"post_processor", "{'type': 'TemplateProcessing', 'single': []}", "sequence A once"},
         {"decoder", "null", "decoder: there is none"},
         {"decoder", "{'type': 'WordPiece'}", "decoder: WordPiece is not supported"},
-        {"decoder", "{'type': 'Strip', 'stop': 0}", "Strip: not supported at this place"},
+        {"decoder", "{'type': 'Strip', 'content': ' ', 'start': 1, 'stop': 0}",
+         "Strip: not supported at this place"},
         {"added_tokens", "[{'content': 'a'}]", "added_tokens: Object item not found"},
         {"added_tokens", "[{'content': 'a\\u0000'}]", "NUL is not supported"},
     };
@@ -220,6 +221,47 @@ static void survives_mutated_files(void) {
     CHECK(refused > trials / 2 && refused < trials, "%d of %d were refused", refused, trials);
 }
 
+static void check_text(const ls_tokenizer *used, const int32_t *ids, size_t count,
+                       const char *expected) {
+    ls_buffer text = {0};
+    ls_error error;
+    CHECK(ls_tokenizer_detokenize(used, ids, count, &text, &error) &&
+              ls_spans_equal(ls_contents(&text), ls_span_of(expected)),
+          "got %.*s, expected %s", (int)text.bytes, text.text, expected);
+    free(text.text);
+}
+
+static void detokenizes_a_whole_text(void) {
+    check_text(tokenizer, (const int32_t[]){MARK, MARK_A, BEGIN, 0xc3, 0xa9}, 5, " a<s>é");
+    check_text(tokenizer, (const int32_t[]){BEGIN, MARK_A, 0x80, A, 0xe2}, 5, "<s> a\ufffda\ufffd");
+    check_text(tokenizer, NULL, 0, "");
+    ls_error error;
+    ls_tokenizer *metaspace =
+        load_with("decoder", parse("{'type': 'Metaspace', 'replacement': '▁'}"), &error);
+    check_text(metaspace, (const int32_t[]){MARK_A, MARK_A}, 2, "a a");
+    ls_tokenizer_destroy(metaspace);
+
+    ls_buffer text = {0};
+    CU_ASSERT(!ls_tokenizer_detokenize(tokenizer, (const int32_t[]){A, -1}, 2, &text, &error) &&
+              strstr(error.message, "the id -1") && !text.bytes);
+    free(text.text);
+}
+
+static void spells_any_token_and_encodes_without_bos(void) {
+    ls_tokens tokens = {0};
+    ls_error error;
+    CU_ASSERT(ls_tokenizer_encode_bare(tokenizer, " a<s>", 5, &tokens, &error) &&
+              tokens.count == 2);
+    ls_buffer bytes = {0};
+    for (size_t i = 0; i < tokens.count; i++)
+        ls_tokenizer_spell(tokenizer, tokens.ids[i], &bytes);
+    ls_tokenizer_spell(tokenizer, ID_COUNT, &bytes);
+    ls_tokenizer_spell(tokenizer, 0xc3, &bytes);
+    CU_ASSERT(ls_spans_equal(ls_contents(&bytes), ls_span_of(" a<s>\xc3")));
+    free(bytes.text);
+    free(tokens.ids);
+}
+
 int main(void) {
     ls_error error;
     tokenizer = load_file(fixture_file(), &error);
@@ -227,7 +269,8 @@ int main(void) {
         TEST(refuses_by_name), TEST(refuses_expressions_that_the_dialects_read_differently),
         TEST(refuses_what_is_no_tokenizer), TEST(bounds_the_work_that_a_file_can_ask_for),
         TEST(names_the_offset_of_invalid_utf8), TEST(appends_and_passes_nul),
-        TEST(encodes_long_runs), TEST(survives_mutated_files));
+        TEST(encodes_long_runs), TEST(survives_mutated_files), TEST(detokenizes_a_whole_text),
+        TEST(spells_any_token_and_encodes_without_bos));
     ls_tokenizer_destroy(tokenizer);
     return status;
 }
