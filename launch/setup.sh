@@ -19,10 +19,10 @@ install_packages() {
         apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
-# build TARGET [CMAKE_OPTION...] builds into build/.
+# build TARGET [CMAKE_OPTION...] builds into $build_folder, or build/.
 build() {
     install_packages build-essential ca-certificates cmake pkg-config openmpi-bin libopenmpi-dev \
         libhwloc-dev libjansson-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libssl-dev
-    cmake -S . -B build "${@:2}"
-    cmake --build build --parallel "$(nproc)" --target "$1"
+    cmake -S . -B "${build_folder:-build}" "${@:2}"
+    cmake --build "${build_folder:-build}" --parallel "$(nproc)" --target "$1"
 }

@@ -1,0 +1,17 @@
+# tests/fuzz/run sets LOCKSTEP_FUZZ. Without it, a target only replays its seeds, as a test.
+ls_library(ls_fuzz SOURCES fuzz.c mutate.c replay.c LINK ls_base PkgConfig::jansson)
+
+# ls_fuzz_target(NAME LIBRARIES...) needs NAME.c here, and the function NAME in seeds.py.
+function(ls_fuzz_target name)
+  list(TRANSFORM ARGN APPEND _checked REGEX "^ls_")
+  add_executable(fuzz_${name} ${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE ${ARGN} ls_fuzz_checked)
+  if(LOCKSTEP_FUZZ)
+    target_link_options(fuzz_${name} PRIVATE
+      -fsanitize=fuzzer LINKER:--undefined=LLVMFuzzerCustomMutator)
+  endif()
+  ls_test(fuzz_${name} ${Python3_EXECUTABLE} -m tests.fuzz.replay ${name})
+endfunction()
+
+ls_fuzz_target(tokenizer ls_text)
+ls_fuzz_target(safetensors ls_model)

@@ -1,0 +1,66 @@
+"""First inputs for the fuzz targets, past findings among them.
+
+`python3 -m tests.fuzz.seeds TARGET FOLDER` writes them, and a dictionary of their words beside it.
+"""
+
+import itertools
+import json
+import re
+import sys
+from pathlib import Path
+
+from tests.text import small, texts
+
+
+def join(*parts):
+    """Each part is bytes, text or what JSON can hold."""
+
+    def encode(part):
+        if not isinstance(part, str | bytes):
+            part = json.dumps(part, ensure_ascii=False, separators=(",", ":"))
+        return part.encode() if isinstance(part, str) else part
+
+    return b"\n--\n".join(map(encode, parts))
+
+
+def tokenizer():
+    samples = itertools.cycle(texts.WRITTEN.values())
+    # A small vocabulary loads many times as fast.
+    tiny = small.bpe([*"abĠ▁", "<unk>", "<0x0A>"], ["aa", ("aa", "b"), "▁a"], unk_token="<unk>")
+    for file in small.tokenizers().values():
+        text = next(samples) + texts.WRITTEN["small added"]
+        yield join(file, text, "word")
+        yield join({**file, "model": tiny}, text + " aab", "ab")
+
+
+def safetensors():
+    def entry(dtype, shape, *offsets):
+        return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+    first = {"__metadata__": {"format": "pt"}, "w": entry("BF16", [2, 4], 0, 16)}
+    first |= {"h": entry("F16", [8], 16, 32), "w_scale": entry("F32", [], 32, 36)}
+    second = {"q": entry("F8_E4M3", [2, 4], 0, 8), "i": entry("I64", [1, 0, 2], 8, 8)}
+    header = join(first)
+    yield join(first | second)
+    yield len(header).to_bytes(8, "little") + header + bytes(36)
+    yield join({"weight_map": dict.fromkeys(first, "a") | {"q": "b"}}, first, second)
+    yield b"version 1"
+
+
+def write(target, folder):
+    """Returns the files' paths."""
+    paths = []
+    for number, seed in enumerate(globals()[target]()):
+        paths.append(Path(folder, f"seed-{number}"))
+        paths[-1].write_bytes(seed)
+    return paths
+
+
+if __name__ == "__main__":
+    target, folder = sys.argv[1:]
+    contents = b" ".join(path.read_bytes() for path in write(target, folder))
+    words = set(
+        re.findall(rb"<[!-~]{1,16}?>|\\\\p\{\w+\}|\(\?[<=!:>i]+|[A-Za-z_]\w{2,30}", contents)
+    )
+    lines = ('"' + "".join(f"\\x{byte:02x}" for byte in word) + '"\n' for word in sorted(words))
+    Path(f"{folder}.dictionary").write_text("".join(lines))
