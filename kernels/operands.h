@@ -61,7 +61,7 @@ typedef struct {
     int32_t rows;
     int32_t position; /* of its first new token; as many tokens are cached already */
     int32_t phase;    /* see ls_stripe */
-} ls_span;
+} ls_row_span;
 
 enum {
     /* The slot of rows that only fill a batch up to a captured size. They read and write no cache
@@ -113,8 +113,8 @@ typedef struct {
     int span_count;
     int decode_spans;
     const ls_row *rows;
-    const ls_span *spans;
-    const ls_span *host_spans; /* host; valid during the call only */
+    const ls_row_span *spans;
+    const ls_row_span *host_spans; /* host; valid during the call only */
     const int32_t *page_table; /* [slot][table_width]; entries past a sequence's end are garbage */
     int table_width;
     ls_stripe stripe;

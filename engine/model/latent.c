@@ -94,7 +94,7 @@ static void attend_expanded(const ls_pass *pass, const ls_batch *batch, const ls
                             int index) {
     const ls_kernels *kernels = pass->device->kernels;
     const ls_latent_scratch *mla = &pass->mla;
-    ls_span span = batch->host_spans[index];
+    ls_row_span span = batch->host_spans[index];
     int heads = pass->model->heads.query.count, width = pass->model->mla.value;
     int all_keys = span.position + span.rows;
     ls_batch one = {.row_count = batch->row_count,
@@ -141,7 +141,7 @@ static bool expanding_pays(const ls_pass *pass, const ls_batch *batch) {
     ls_latent_widths widths = pass->model->mla;
     double absorbed = 0, expanded = 0, head = widths.query + widths.value;
     for (int i = batch->decode_spans; i < batch->span_count; i++) {
-        ls_span span = batch->host_spans[i];
+        ls_row_span span = batch->host_spans[i];
         double pairs = span.rows * (span.position + span.rows / 2.0);
         absorbed += pairs * (widths.key + widths.latent) + span.rows * head * widths.key;
         expanded += pairs * head + (span.position + span.rows) * head * widths.key;

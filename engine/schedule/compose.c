@@ -144,7 +144,7 @@ static void write_draw(writer *out, ls_sequence *sequence, ls_draw draw, int row
 static void write_span(writer *out, ls_sequence *sequence) {
     const ls_job *job = sequence->job;
     int end = sequence->pages.tokens, first = end - sequence->rows, phase = sequence->pages.phase;
-    ls_span span = {sequence->slot, out->rows, sequence->rows, first, phase};
+    ls_row_span span = {sequence->slot, out->rows, sequence->rows, first, phase};
     out->step.spans[out->spans++] = span;
     for (int position = first; position < end; position++) {
         int32_t token = position < sequence->count ? sequence->tokens[position] : LS_LAST_ELECTED;

@@ -48,7 +48,7 @@ int ls_padded_batch(int sequences, int slots) {
 void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first) {
     for (int row = first; row < shape->rows; row++) {
         step->rows[row] = (ls_row){.slot = LS_PADDING};
-        step->spans[row] = (ls_span){.slot = LS_PADDING, .first_row = row, .rows = 1};
+        step->spans[row] = (ls_row_span){.slot = LS_PADDING, .first_row = row, .rows = 1};
         step->draws[row] = (ls_draw){.slot = LS_PADDING, .top_p = 1};
         step->draw_rows[row] = row;
     }

@@ -20,7 +20,7 @@ typedef struct {
  * others name pages and tokens of the whole job, and each rank keeps and renumbers its own. */
 typedef struct {
     ls_row *rows;
-    ls_span *spans;
+    ls_row_span *spans;
     ls_draw *draws;
     int32_t *draw_rows;
     ls_write *page_writes;  /* into [table][slot][table_width] */

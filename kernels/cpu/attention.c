@@ -398,7 +398,7 @@ static void plan_tile(planner *plan, const task *whole) {
     }
 }
 
-static void plan_span(planner *plan, const ls_batch *batch, ls_span span) {
+static void plan_span(planner *plan, const ls_batch *batch, ls_row_span span) {
     const ls_attention *op = plan->job.op;
     task whole = {.pages = batch->page_table + (size_t)span.slot * batch->table_width,
                   .phase = span.phase};
@@ -424,7 +424,7 @@ void SET(attention)(ls_device *device, const ls_batch *batch, const ls_attention
         .results = cpu->workspace,
         .floats_left = cpu->part_floats};
     int64_t cost = 0;
-    for (const ls_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+    for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         key_range keys = visible_keys(&plan.job, span->phase, span->position + span->rows - 1);
         if (span->slot != LS_PADDING)
             cost += (int64_t)span->rows * op->query_heads * (keys.end - keys.first);

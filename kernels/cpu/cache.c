@@ -131,7 +131,7 @@ void SET(rope_store)(ls_device *device, const ls_batch *batch, const ls_rope_sto
 static void read_key(const void *context, int index) {
     const batch_job *job = context;
     const ls_read_keys *op = job->op;
-    ls_span span = job->batch->spans[op->span];
+    ls_row_span span = job->batch->spans[op->span];
     float *output = op->output + (size_t)index * op->output_stride;
     memset(output, 0, op->output_stride * sizeof *output);
     if (!ls_has_key(job->batch->stripe, span.phase, op->first + index))

@@ -57,7 +57,7 @@ LS_DEVICE range heads_of_job(const ls_attention &op, const decode_plan &plan, in
 
 /* A row that sees no key still takes a stage, in which it gets its zeros. */
 template <int KEYS>
-LS_DEVICE int job_stages(const ls_span &span, range visible) {
+LS_DEVICE int job_stages(const ls_row_span &span, range visible) {
     int stages = LS_CEIL_DIV(visible.end - page_start(visible.first), KEYS);
     return span.slot == LS_PADDING ? 0 : LS_MAX(stages, 1);
 }
@@ -167,7 +167,7 @@ template <int KEYS, typename Attend>
 LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const decode_plan &plan,
                             int own_page, Attend attend) {
     admit_next_kernel();
-    auto row_stages = [&](const ls_span &span) {
+    auto row_stages = [&](const ls_row_span &span) {
         return job_stages<KEYS>(span, visible_keys(batch, op, span.phase, span.position)) *
                plan.jobs_per_row;
     };
@@ -178,7 +178,7 @@ LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const
 
     while (next < end) {
         int row = place.span;
-        ls_span span = batch.spans[row];
+        ls_row_span span = batch.spans[row];
         range visible = visible_keys(batch, op, span.phase, span.position);
         int stages = job_stages<KEYS>(span, visible), done = next - place.work_before;
         if (done == stages * plan.jobs_per_row) {
@@ -250,7 +250,7 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
 /* Blocks (x, all y) merge job x. A few neighbouring lanes share four columns of a head and divide
  * its records. Limit: two round trips to L2, for up to 32 records. */
 static __global__ void __launch_bounds__(MERGE_THREADS)
-    merge(const ls_span *spans, ls_attention op, decode_plan plan) {
+    merge(const ls_row_span *spans, ls_attention op, decode_plan plan) {
     admit_next_kernel();
     int row = blockIdx.x / plan.jobs_per_row, width = op.kv.value_width;
     range heads = heads_of_job(op, plan, blockIdx.x % plan.jobs_per_row);

@@ -30,14 +30,14 @@ struct prefill_shape {
 /* MLA's keys and values, expanded for each head. */
 using expanded_page = plain_page<192, 128>;
 
-LS_INLINE int span_blocks(const ls_span &span, const ls_attention &op, int block_queries) {
+LS_INLINE int span_blocks(const ls_row_span &span, const ls_attention &op, int block_queries) {
     int queries = span.slot == LS_PADDING ? 0 : span.rows * largest_group(op);
     return LS_CEIL_DIV(queries, block_queries);
 }
 
 /* The queries of a span for one KV head. */
 struct query_list {
-    ls_span span;
+    ls_row_span span;
     int first_head, heads;
 
     __device__ int count() const { return span.rows * heads; }
@@ -60,10 +60,10 @@ struct query_block {
     __device__ query_block(const ls_batch &batch, const ls_attention &op, int queries) {
         kv_head = blockIdx.x % used_kv_heads(op);
         int block = (gridDim.x - 1 - blockIdx.x) / used_kv_heads(op);
-        const ls_span *spans = batch.spans + batch.decode_spans;
+        const ls_row_span *spans = batch.spans + batch.decode_spans;
         span_place place =
             find_span(spans, batch.span_count - batch.decode_spans, block,
-                      [&](const ls_span &span) { return span_blocks(span, op, queries); });
+                      [&](const ls_row_span &span) { return span_blocks(span, op, queries); });
         range heads = group_heads(op, kv_head);
         list = {spans[place.span], heads.first, heads.end - heads.first};
         first = (block - place.work_before) * queries;

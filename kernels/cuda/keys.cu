@@ -25,7 +25,7 @@ LS_DEVICE float4 key_quad(const ls_kv &kv, const char *keys, int token, int colu
 
 static __global__ void read_keys(ls_batch batch, ls_read_keys op) {
     admit_next_kernel();
-    ls_span span = batch.spans[op.span];
+    ls_row_span span = batch.spans[op.span];
     int position = op.first + blockIdx.x;
     bool held = ls_has_key(batch.stripe, span.phase, position);
     int page = held ? page_at(batch, span.slot, span.phase, position) : 0;

@@ -85,7 +85,7 @@ static bool is_in_segment(const ls_attention *op, ls_row key) {
 void check_attention_result(const attention_result *result, const host_batch *batch) {
     const history *past = result->past;
     seen_key *keys = host_array(past->batch.row_count, sizeof *keys);
-    const ls_span *last_span = &batch->spans[batch->span_count - 1];
+    const ls_row_span *last_span = &batch->spans[batch->span_count - 1];
     for (int row = batch->spans->first_row; row < last_span->first_row + last_span->rows; row++) {
         ls_row r = batch->rows[row];
         if (r.slot == LS_PADDING)

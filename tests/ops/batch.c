@@ -3,23 +3,24 @@
 enum { SPARE_SLOTS = 2, SPARE_PAGES = 3 };
 
 static void add_span(host_batch *batch, int slot, int position, int rows, int phase) {
-    batch->spans[batch->span_count++] = (ls_span){slot, batch->row_count, rows, position, phase};
+    batch->spans[batch->span_count++] =
+        (ls_row_span){slot, batch->row_count, rows, position, phase};
     batch->row_count += rows;
 }
 
 static void list_rows(host_batch *batch) {
     batch->rows = host_array(batch->row_count, sizeof(ls_row));
-    for (const ls_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
+    for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         for (int i = 0; i < span->rows; i++)
             batch->rows[span->first_row + i] =
                 (ls_row){.slot = span->slot, .position = span->position + i, .phase = span->phase};
 }
 
-static int first_live_page(const ls_span *span, int window) {
+static int first_live_page(const ls_row_span *span, int window) {
     return window ? LS_MAX(span->position - window + 1, 0) / LS_PAGE_TOKENS : 0;
 }
 
-static int end_page(const ls_span *span) {
+static int end_page(const ls_row_span *span) {
     return span->slot == LS_PADDING ? 0 : LS_CEIL_DIV(span->position + span->rows, LS_PAGE_TOKENS);
 }
 
@@ -37,11 +38,11 @@ int32_t *table_entry(const host_batch *batch, int slot, int page) {
 }
 
 host_batch batch_of_member(host_batch batch, const batch_shape *shape, int member) {
-    const ls_span *end = batch.spans + batch.span_count;
+    const ls_row_span *end = batch.spans + batch.span_count;
     int pages = SPARE_PAGES;
     batch.stripe.member = member;
     batch.table_width = LS_MAX(shape->table_width, 1);
-    for (const ls_span *span = batch.spans; span < end; span++) {
+    for (const ls_row_span *span = batch.spans; span < end; span++) {
         pages += end_page(span) - first_live_page(span, batch.window);
         batch.table_width =
             LS_MAX(batch.table_width, LS_CEIL_DIV(end_page(span), batch.stripe.members));
@@ -55,7 +56,7 @@ host_batch batch_of_member(host_batch batch, const batch_shape *shape, int membe
         batch.page_table[i] = random_between(1 << 28, 1 << 30) * (i % 2 ? 1 : -1);
 
     const int32_t *next = random_permutation(pages);
-    for (const ls_span *span = batch.spans; span < end; span++)
+    for (const ls_row_span *span = batch.spans; span < end; span++)
         for (int page = first_live_page(span, batch.window); page < end_page(span); page++)
             if (has_page(&batch, span->phase, page))
                 *table_entry(&batch, span->slot, page) = shape->first_page + *next++;
@@ -71,7 +72,7 @@ host_batch make_batch(const batch_shape *shape) {
     int members = LS_MAX(shape->members, 1);
     host_batch batch = {
         .decode_spans = decodes,
-        .spans = host_array(decodes + chunks, sizeof(ls_span)),
+        .spans = host_array(decodes + chunks, sizeof(ls_row_span)),
         .window = shape->window,
         .stripe = {members, 0},
         .slots = decodes + chunks + SPARE_SLOTS,
@@ -92,8 +93,8 @@ host_batch make_batch(const batch_shape *shape) {
 host_batch history_of(const host_batch *batch, bool with_new) {
     host_batch history = *batch;
     history.row_count = history.span_count = history.decode_spans = 0;
-    history.spans = host_array(batch->span_count, sizeof(ls_span));
-    for (const ls_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+    history.spans = host_array(batch->span_count, sizeof(ls_row_span));
+    for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         int first = first_live_page(span, batch->window) * LS_PAGE_TOKENS;
         int end = span->position + (with_new ? span->rows : 0);
         if (span->slot != LS_PADDING && end > first)
@@ -110,7 +111,7 @@ ls_batch uploaded_batch(const host_batch *batch) {
         .span_count = batch->span_count,
         .decode_spans = batch->decode_spans,
         .rows = uploaded(batch->rows, batch->row_count, sizeof(ls_row)),
-        .spans = uploaded(batch->spans, batch->span_count, sizeof(ls_span)),
+        .spans = uploaded(batch->spans, batch->span_count, sizeof(ls_row_span)),
         .host_spans = batch->spans,
         .page_table = uploaded(batch->page_table, entries, sizeof(int32_t)),
         .table_width = batch->table_width,

@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     int row_count, span_count, decode_spans;
     ls_row *rows;
-    ls_span *spans;
+    ls_row_span *spans;
     int window;
     ls_stripe stripe;
     int slots;

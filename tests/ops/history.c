@@ -55,7 +55,7 @@ history random_history(const host_batch *batch, ls_kv kv, token_kind kind) {
 }
 
 int history_row(const history *past, ls_row row) {
-    const ls_span *span = past->batch.spans;
+    const ls_row_span *span = past->batch.spans;
     while (span->slot != row.slot)
         span++;
     return span->first_row + row.position - span->position;

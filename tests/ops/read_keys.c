@@ -23,7 +23,7 @@ static void check_member(const read_case *c, const history *past, const host_bat
     RUN(read_keys, &on_device, &op);
 
     const float *output = downloaded(op.output, numbers, sizeof *output);
-    const ls_span *span = &batch->spans[op.span];
+    const ls_row_span *span = &batch->spans[op.span];
     for (int i = 0; i < c->count; i++) {
         ls_row row = {.slot = span->slot, .position = c->first + i, .phase = span->phase};
         const cached_number *key = past->cached + key_index(past, history_row(past, row), 0);

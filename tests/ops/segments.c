@@ -20,17 +20,17 @@ static host_batch with_identity_table(host_batch batch, int keys) {
 }
 
 /* As a sequence of its own, over what the segment before it left. */
-static void store_segment(history past, const ls_span *span, const ls_attention *op) {
+static void store_segment(history past, const ls_row_span *span, const ls_attention *op) {
     ls_row first = {.slot = span->slot, .position = op->segment_first};
     host_batch batch = make_batch(&(batch_shape){.chunks = {{0, op->segment_keys}}});
-    ls_span renumbered = batch.spans[0];
+    ls_row_span renumbered = batch.spans[0];
     renumbered.first_row = history_row(&past, first);
     past.batch.spans = &renumbered;
     store_rows(&past, with_identity_table(batch, op->segment_keys), op->kv);
 }
 
 static void check_part(attention_result result, const host_batch *part, ls_vectors on_device) {
-    const ls_span *span = part->spans;
+    const ls_row_span *span = part->spans;
     result.output = downloaded_vectors(result.output, on_device);
     check_attention_result(&result, part);
     for (int row = 0; row < part->row_count; row++)
@@ -42,7 +42,7 @@ static void check_part(attention_result result, const host_batch *part, ls_vecto
 }
 
 static void merge_in_place(const host_vectors *like, ls_vectors parts, size_t part_stride,
-                           const ls_span *span) {
+                           const ls_row_span *span) {
     parts.data = ls_vector_at(parts, span->first_row, 0);
     RUN(merge,
         &(ls_merge){parts, part_stride, 2, span->rows, like->heads, like->width, parts, true});

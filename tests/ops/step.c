@@ -175,7 +175,7 @@ static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
     size_t pool = pool_bytes(s->attention.kv) / sizeof(ls_bf16);
     overwrite(s->attention.kv.data, random_bf16s(pool, 2), pool, sizeof(ls_bf16));
     overwrite((void *)s->batch.rows, batch.rows, ROWS, sizeof(ls_row));
-    overwrite((void *)s->batch.spans, batch.spans, ROWS, sizeof(ls_span));
+    overwrite((void *)s->batch.spans, batch.spans, ROWS, sizeof(ls_row_span));
     overwrite((void *)s->batch.page_table, batch.page_table, SLOTS * TABLE_WIDTH, sizeof(int32_t));
     overwrite((void *)s->sampling.draws, draws, ROWS, sizeof *draws);
     overwrite(s->sampling.last_elected, last_elected, SLOTS, sizeof *last_elected);

@@ -121,7 +121,7 @@ static void check_shape(device *self, const ls_step *step, const ls_step_shape *
             "a list overflows");
     int row = 0;
     for (int i = 0; i < shape->spans; i++) {
-        ls_span span = step->spans[i];
+        ls_row_span span = step->spans[i];
         require(self, span.first_row == row && (i >= shape->decode_spans || span.rows == 1),
                 "a span is out of place");
         for (int position = span.position; position < span.position + span.rows; position++, row++)
