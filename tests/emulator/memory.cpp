@@ -17,6 +17,7 @@
 namespace emulator {
 
 constexpr size_t DEVICE_BYTES = 4ULL << 30, POISON_BYTES = 4 << 20, ALIGNMENT = 256;
+constexpr char POISON = (char)0xff;
 constexpr size_t GUARD_BYTES = 64 << 10; /* a whole number of pages everywhere */
 
 struct allocation {
@@ -32,7 +33,7 @@ static bool all_exposed;
 
 static int make_poison_file() {
     int file = memfd_create("poison", MFD_CLOEXEC);
-    std::vector<char> poison(POISON_BYTES, (char)0xff);
+    std::vector<char> poison(POISON_BYTES, POISON);
     if (file < 0 || write(file, poison.data(), POISON_BYTES) != (ssize_t)POISON_BYTES)
         fault("cannot make a file in memory");
     return file;
@@ -130,6 +131,19 @@ static cudaError_t submit_copy(cudaStream_t stream, const void *device_memory, s
     return submit(stream, {COPY, action});
 }
 
+/* Tests upload much poison. Where that fills whole pages, they are made fresh again instead, since
+ * only written pages take time to protect. */
+static void upload(char *to, const char *from, size_t bytes) {
+    size_t page_bytes = getpagesize(), head_bytes = -(uintptr_t)to % page_bytes, fresh_bytes = 0;
+    if (bytes >= head_bytes + page_bytes && *from == POISON && !memcmp(from, from + 1, bytes - 1))
+        fresh_bytes = (bytes - head_bytes) / page_bytes * page_bytes;
+    if (fresh_bytes && madvise(to + head_bytes, fresh_bytes, MADV_DONTNEED))
+        fault("cannot drop pages of device memory");
+    size_t done_bytes = fresh_bytes ? head_bytes + fresh_bytes : 0;
+    memcpy(to, from, done_bytes - fresh_bytes);
+    memcpy(to + done_bytes, from + done_bytes, bytes - done_bytes);
+}
+
 } // namespace emulator
 
 using namespace emulator;
@@ -164,7 +178,9 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     if (kind_of(on_device, bytes) != DEVICE || kind_of(on_host, bytes) != PINNED)
         return refuse(cudaErrorInvalidValue,
                       "a copy of %zu bytes is not between device and pinned memory", bytes);
-    return submit_copy(stream, on_device, bytes, [=] { memcpy(to, from, bytes); });
+    return submit_copy(stream, on_device, bytes, [=] {
+        up ? upload((char *)to, (const char *)from, bytes) : (void)memcpy(to, from, bytes);
+    });
 }
 
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {

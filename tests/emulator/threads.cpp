@@ -4,22 +4,12 @@
 #include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 
-#include <boost/context/detail/fcontext.hpp>
-
 #include "tests/emulator/primitives.h"
 
 namespace emulator {
 
-namespace context = boost::context::detail;
-
 constexpr int WARP = 32, MAX_THREADS = 1024, MAX_COPIES = 128;
 constexpr size_t STACK_BYTES = 64 << 10;
-
-struct fiber {
-    context::fcontext_t resume_point;
-    const void *stack;
-    size_t stack_bytes;
-};
 
 struct async_copy {
     uint4 data;
@@ -28,7 +18,7 @@ struct async_copy {
 };
 
 struct gpu_thread {
-    fiber own;
+    resume_point own;
     meeting stop;
     unsigned started_copies, landed_copies, groups;
     async_copy copies[MAX_COPIES];
@@ -41,51 +31,38 @@ struct gpu_block {
     bool early;  /* the kernel before has yet to run */
     bool waited; /* for its inputs */
     gpu_thread *threads;
+    char *stacks;    /* of the threads, end to end */
+    unsigned fibers; /* made so far */
 };
 
 viewpoint here;
-static fiber scheduler;
+static resume_point scheduler;
 static gpu_block *block; /* the one that runs */
 static gpu_thread *thread;
 /* One may hold a kernel's early block while the other runs the kernel before. */
 static gpu_block blocks[2];
 
-static void arrive(context::transfer_t from) {
-    fiber *left = (fiber *)from.data;
-    left->resume_point = from.fctx;
-#ifdef __SANITIZE_ADDRESS__
-    __sanitizer_finish_switch_fiber(nullptr, &left->stack, &left->stack_bytes);
-#endif
-}
-
-static inline void switch_fibers(fiber &from, const fiber &to) {
-#ifdef __SANITIZE_ADDRESS__
-    void *unused_fake_stack;
-    __sanitizer_start_switch_fiber(&unused_fake_stack, to.stack, to.stack_bytes);
-#endif
-    arrive(context::jump_fcontext(to.resume_point, &from));
-}
-
-/* Goes to the first live thread from `index` to the end of its warp, or else to the scheduler. */
-static inline void hand_over(fiber &from, unsigned index, unsigned warp_end) {
+/* Makes the first live thread from `index` to the end of its warp, or else the scheduler, the one
+ * that runs after the jump. */
+static inline const resume_point *hand_over(unsigned index, unsigned warp_end) {
     while (index < warp_end && block->threads[index].stop == EXIT)
         index++;
     if (index == warp_end)
-        return switch_fibers(from, scheduler);
+        return &scheduler;
     thread = &block->threads[index];
     here.thread_index.x = index;
-    switch_fibers(from, thread->own);
+    return &thread->own;
 }
 
-void meet(meeting stop) {
+turn end_turn(meeting stop) {
     thread->stop = stop;
+    resume_point *own = &thread->own;
     unsigned index = here.thread_index.x;
-    hand_over(thread->own, index + 1, (index | (WARP - 1)) + 1);
+    return {own, hand_over(index + 1, (index | (WARP - 1)) + 1)};
 }
 
 /* A fiber serves one block after another. */
-static void thread_main(context::transfer_t from) {
-    arrive(from);
+static void thread_main() {
     for (;;) {
         block->kernel->thread();
         meet(EXIT);
@@ -100,21 +77,16 @@ static void *map_lazily(size_t bytes) {
     return memory;
 }
 
-/* The stacks' tops are staggered, or they would all compete for the same cache sets. */
-static fiber new_fiber(unsigned index) {
-    char *stack = (char *)map_lazily(STACK_BYTES);
-    size_t bytes = STACK_BYTES - index % WARP * 448;
-    return {context::make_fcontext(stack + bytes, bytes, thread_main), stack, bytes};
-}
-
 static void begin_block(gpu_block &fresh, uint3 index) {
     fresh.index = index;
     fresh.waited = false;
     memset(fresh.shared.get(), 0xff, fresh.kernel->shared_bytes);
     for (unsigned i = 0; i < fresh.kernel->threads.x; i++) {
         gpu_thread &t = fresh.threads[i];
-        if (!t.own.stack)
-            t.own = new_fiber(i);
+        /* The stacks' tops are staggered, or they would all compete for the same cache sets. */
+        if (i == fresh.fibers)
+            t.own = first_point<thread_main>(fresh.stacks + fresh.fibers++ * STACK_BYTES,
+                                             STACK_BYTES - i % WARP * 448);
         t.stop = BARRIER;
         t.started_copies = t.landed_copies = t.groups = 0;
     }
@@ -124,8 +96,10 @@ static gpu_block &begin_grid(const grid &kernel) {
     gpu_block &fresh = blocks[blocks[0].kernel ? 1 : 0];
     fresh.kernel = &kernel;
     fresh.shared.reset(new uint4[LS_CEIL_DIV(kernel.shared_bytes, sizeof(uint4))]);
-    if (!fresh.threads)
+    if (!fresh.threads) {
         fresh.threads = (gpu_thread *)map_lazily(MAX_THREADS * sizeof(gpu_thread));
+        fresh.stacks = (char *)map_lazily(MAX_THREADS * STACK_BYTES);
+    }
     begin_block(fresh, {0, 0, 0});
     return fresh;
 }
@@ -147,10 +121,27 @@ static meeting common_stop(const gpu_thread *lanes) {
     return stop;
 }
 
+/* To ASan, a warp's stacks are one. */
+static inline void run_lanes(unsigned first) {
+#ifdef __SANITIZE_ADDRESS__
+    void *fake_stack;
+    const void *own;
+    size_t own_bytes;
+    __sanitizer_start_switch_fiber(&fake_stack, block->stacks + first * STACK_BYTES,
+                                   WARP * STACK_BYTES);
+    __sanitizer_finish_switch_fiber(fake_stack, &own, &own_bytes);
+#endif
+    jump(&scheduler, hand_over(first, first + WARP));
+#ifdef __SANITIZE_ADDRESS__
+    __sanitizer_start_switch_fiber(&fake_stack, own, own_bytes);
+    __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
+#endif
+}
+
 static meeting run_warp(unsigned first) {
     meeting stop = common_stop(&block->threads[first]);
     while (stop != EXIT) {
-        hand_over(scheduler, first, first + WARP);
+        run_lanes(first);
         stop = common_stop(&block->threads[first]);
         if (stop > WARP_BARRIER)
             break;

@@ -94,7 +94,7 @@ size_t checked_workspace_bytes(const ls_limits *limits) {
 }
 
 static void *poison(void *memory, size_t bytes) {
-    enum { PIECE_BYTES = 1 << 16 };
+    enum { PIECE_BYTES = 1 << 19 };
     allocation piece = allocate(IN_STAGING, LS_MIN(bytes, PIECE_BYTES));
     memset(piece.memory, POISON, piece.bytes);
     for (size_t done = 0; done < bytes; done += PIECE_BYTES)

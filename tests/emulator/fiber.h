@@ -1,0 +1,59 @@
+/* Stacks that take turns. Switching is most of the emulator's work, so it is inlined: a return
+ * after a switch would always be mispredicted. */
+#ifndef LOCKSTEP_TESTS_EMULATOR_FIBER_H
+#define LOCKSTEP_TESTS_EMULATOR_FIBER_H
+
+#include <stddef.h>
+
+#define SWITCHING __attribute__((always_inline)) inline
+
+#if defined(__x86_64__) && !defined(__AVX512F__)
+
+/* Boost would also save the floating-point modes, which takes longer than all the rest. */
+struct resume_point {
+    void *code, *stack, *frame;
+};
+
+template <void (*START)()>
+resume_point first_point(char *stack, size_t bytes) {
+    return {(void *)START, stack + bytes - sizeof(void *), nullptr};
+}
+
+SWITCHING void jump(resume_point *from, const resume_point *to) {
+    asm volatile("lea 1f(%%rip), %%rcx\n"
+                 "mov %%rcx, (%0)\n"
+                 "mov %%rsp, 8(%0)\n"
+                 "mov %%rbp, 16(%0)\n"
+                 "mov 16(%1), %%rbp\n"
+                 "mov 8(%1), %%rsp\n"
+                 "jmp *(%1)\n"
+                 "1:"
+                 : "+a"(from), "+d"(to)
+                 :
+                 : "rbx", "rcx", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15",
+                   "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
+                   "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "memory", "cc");
+}
+
+#else
+
+#include <boost/context/detail/fcontext.hpp>
+
+using resume_point = boost::context::detail::fcontext_t;
+
+template <void (*START)()>
+resume_point first_point(char *stack, size_t bytes) {
+    return boost::context::detail::make_fcontext(stack + bytes, bytes, [](auto from) {
+        *(resume_point *)from.data = from.fctx;
+        START();
+    });
+}
+
+SWITCHING void jump(resume_point *from, const resume_point *to) {
+    auto left = boost::context::detail::jump_fcontext(*to, from);
+    *(resume_point *)left.data = left.fctx;
+}
+
+#endif
+
+#endif
