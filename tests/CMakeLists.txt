@@ -3,11 +3,12 @@ find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
 ls_library(ls_suite SOURCES support/suite.c LINK ls_base PkgConfig::cunit)
 
-# Registers a command as a test. One that exits with 77 shows as skipped.
+# Registers a command as a test. One that exits with 77 shows as skipped. Tests run side by
+# side, so OpenMP's threads must not spin for long.
 function(ls_test name)
   add_test(NAME ${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 ENVIRONMENT
-    "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1")
+    "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1;GOMP_SPINCOUNT=1000")
 endfunction()
 
 # ls_c_test(NAME SOURCES ... LINK ...) is a CUnit program under the sanitizers.

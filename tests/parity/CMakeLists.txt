@@ -8,3 +8,5 @@ ls_python_test(parity_8_bits_cpu parity.test_8_bits.Cpu)
 ls_python_test(parity_8_bits_striped parity.test_8_bits.CpuStriped)
 ls_python_test(parity_8_bits_emulated parity.test_8_bits.Emulated)
 ls_python_test(parity_8_bits_real parity.test_8_bits.RealCpu)
+# The longest starts first.
+set_tests_properties(parity_emulated PROPERTIES COST 100)

@@ -22,7 +22,8 @@ BACK_ENDS = {
     "gpu": (BUILD / "lockstep", ["--device", "cuda", "--share-gpu"]),
 }
 
-# Tests may run as root, start more ranks than cores, and need no network probing.
+# Tests may run as root, start more ranks than cores, and need no network probing. Nor do they need
+# hwloc's search of the PCI bus, which is half of a short run on a virtual machine.
 MPI_ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -30,6 +31,8 @@ MPI_ENVIRONMENT = {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    "HWLOC_COMPONENTS": "-linux:pci,-linux:io",
+    "HWLOC_PLUGINS_PATH": "",
 }
 
 
