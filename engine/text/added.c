@@ -4,6 +4,7 @@
 #include <utf8proc.h>
 
 #include "base/numbers.h"
+#include "engine/text/marked.h"
 #include "engine/text/recent.h"
 
 void ls_added_insert(ls_added_set *set, ls_added_token token) {
@@ -44,12 +45,16 @@ static const ls_added_token *first_from(const ls_added_token *low, const ls_adde
 }
 
 /* The sorted list serves as a trie: each byte of the text narrows the range. */
-static const ls_added_token *longest_prefix(const ls_added_set *set, ls_span text) {
+static const ls_added_token *longest_prefix(const ls_added_set *set, const ls_added_search *search,
+                                            size_t begin) {
+    ls_span text = ls_slice(search->text, begin, search->text.bytes);
     const ls_added_token *low = set->tokens, *high = low + set->count, *longest = NULL;
     for (size_t depth = 0; depth < text.bytes && low < high; depth++) {
         low = first_from(low, high, depth, (uint8_t)text.text[depth]);
         high = first_from(low, high, depth, (uint8_t)text.text[depth] + 1);
-        if (low < high && low->content.bytes == depth + 1)
+        if (low < high && low->content.bytes == depth + 1 &&
+            !(search->marks && search->controls[low->id] &&
+              ls_any_typed(search->marks + begin, depth + 1)))
             longest = low;
     }
     return longest;
@@ -96,9 +101,8 @@ const ls_added_token *ls_added_next(const ls_added_set *set, ls_added_search *se
     ls_span text = search->text;
     size_t taken = search->taken;
     for (size_t begin = search->searched, end; set->count && begin < text.bytes; begin = end) {
-        const ls_added_token *token = set->first_bytes[(uint8_t)text.text[begin]]
-                                          ? longest_prefix(set, ls_slice(text, begin, text.bytes))
-                                          : NULL;
+        const ls_added_token *token =
+            set->first_bytes[(uint8_t)text.text[begin]] ? longest_prefix(set, search, begin) : NULL;
         end = begin + (token ? token->content.bytes : 1);
         if (!token || (token->single_word && touches_word(text, begin, end)))
             continue;

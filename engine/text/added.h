@@ -26,9 +26,11 @@ void ls_added_insert(ls_added_set *set, ls_added_token token);
 void ls_added_seal(ls_added_set *set);
 void ls_added_free(ls_added_set *set);
 
-/* A walk through valid UTF-8. Set `text` and leave the rest zero. */
+/* A walk through valid UTF-8. Leave the last two zero. */
 typedef struct {
     ls_span text;
+    const char *marks;    /* or NULL; a token with a typed byte does not count... */
+    const bool *controls; /* ...if its id is set here */
     size_t searched, taken;
 } ls_added_search;
 

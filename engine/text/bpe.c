@@ -298,3 +298,36 @@ void ls_bpe_encode(const ls_bpe *bpe, ls_span word, ls_buffer *scratch, ls_token
     add_pending_unknown(&e);
     merge_tail(bpe, tokens, e.run_start, scratch);
 }
+
+/* The stand-ins for foreign characters may be special, but they are not spelled in the text. */
+static bool is_spelled_control(const ls_bpe *bpe, const bool *controls, int32_t id) {
+    if (!controls[id] || id == bpe->unknown_id)
+        return false;
+    for (int byte = 0; byte < LS_COUNT(bpe->byte_ids); byte++)
+        if (id == bpe->byte_ids[byte])
+            return false;
+    return true;
+}
+
+void ls_bpe_undo_controls(const ls_bpe *bpe, const bool *controls, size_t first, ls_buffer *scratch,
+                          ls_tokens *tokens) {
+    while (first < tokens->count && !is_spelled_control(bpe, controls, tokens->ids[first]))
+        first++;
+    size_t count = tokens->count - first;
+    if (!count)
+        return;
+    int32_t *ids = ls_copy(tokens->ids + first, count, sizeof *ids);
+    tokens->count = first;
+    for (size_t i = 0; i < count; i++) {
+        if (!is_spelled_control(bpe, controls, ids[i])) {
+            ls_tokens_push(tokens, ids[i]);
+            continue;
+        }
+        ls_span spelling = ls_spelling(bpe->vocabulary, ids[i]);
+        for (size_t begin = 0, end = 0; begin < spelling.bytes; begin = end) {
+            ls_next_character(spelling, &end);
+            ls_bpe_encode(bpe, ls_slice(spelling, begin, end), scratch, tokens);
+        }
+    }
+    free(ids);
+}

@@ -15,4 +15,8 @@ void ls_bpe_destroy(ls_bpe *bpe);
 /* Appends the ids of a word of valid UTF-8, in O(n log n) time. `scratch` is working memory. */
 void ls_bpe_encode(const ls_bpe *bpe, ls_span word, ls_buffer *scratch, ls_tokens *tokens);
 
+/* Merges can reach a control token. This turns each one from `first` on into its characters. */
+void ls_bpe_undo_controls(const ls_bpe *bpe, const bool *controls, size_t first, ls_buffer *scratch,
+                          ls_tokens *tokens);
+
 #endif

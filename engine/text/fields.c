@@ -1,5 +1,24 @@
 #include "engine/text/fields.h"
 
+#include <errno.h>
+static size_t read_block(void *block, size_t bytes, void *file) {
+    return fread(block, 1, bytes, file);
+}
+
+/* json_load_file would take a lock for every byte in a process that has threads. */
+json_t *ls_parse_file(const char *path, size_t flags, ls_error *error) {
+    FILE *file = fopen(path, "rbe");
+    json_error_t complaint;
+    json_t *root = file ? json_load_callback(read_block, file, flags, &complaint) : NULL;
+    if (!root && (!file || ferror(file)))
+        ls_error_set(error, "%s", strerror(errno));
+    else if (!root)
+        ls_error_set(error, "bad JSON in line %d: %s", complaint.line, complaint.text);
+    if (file)
+        fclose(file);
+    return root;
+}
+
 bool ls_unpack(json_t *object, ls_error *error, const char *format, ...) {
     json_error_t complaint;
     va_list arguments;

@@ -1,4 +1,4 @@
-/* Reading the fields of tokenizer.json. */
+/* Reading the fields of a tokenizer's files. */
 #ifndef LOCKSTEP_ENGINE_TEXT_FIELDS_H
 #define LOCKSTEP_ENGINE_TEXT_FIELDS_H
 
@@ -6,6 +6,9 @@
 
 #include "engine/text/span.h"
 #include "lockstep/error.h"
+
+/* `flags` are Jansson's. The error does not name the file. */
+json_t *ls_parse_file(const char *path, size_t flags, ls_error *error);
 
 /* json_unpack, with its complaint as the error. */
 bool ls_unpack(json_t *object, ls_error *error, const char *format, ...);

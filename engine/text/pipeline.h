@@ -51,9 +51,10 @@ typedef struct {
 
 void ls_pipeline_free(ls_pipeline *pipeline);
 
-/* Appends the ids of valid UTF-8, without `before` and `after`. */
-bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, ls_tokens *tokens,
-                        ls_error *error);
+/* Appends the ids of valid UTF-8, without `before` and `after`. `marks` and `controls` are as in
+ * guard.h, or both NULL. */
+bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *marks,
+                        const bool *controls, ls_tokens *tokens, ls_error *error);
 
 /* Passes `text` through the steps from `first` up to `end`, none of which cuts it. */
 bool ls_pipeline_rewrite(const ls_pipeline *pipeline, int first, int end, ls_buffer *text,

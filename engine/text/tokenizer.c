@@ -1,12 +1,12 @@
 #include "engine/text/tokenizer.h"
 
-#include <errno.h>
-#include <stdio.h>
+#include <ctype.h>
 #include <stdlib.h>
 
 #include "base/numbers.h"
 #include "engine/text/decoder.h"
 #include "engine/text/fields.h"
+#include "engine/text/guard.h"
 #include "engine/text/recipe.h"
 #include "engine/text/tokens.h"
 #include "engine/text/unicode.h"
@@ -20,27 +20,9 @@ struct ls_tokenizer {
     ls_decoder decoder;
 };
 
-static size_t read_block(void *block, size_t bytes, void *file) {
-    return fread(block, 1, bytes, file);
-}
-
-/* json_load_file would take a lock for every byte in a process that has threads. */
-static json_t *parse_file(const char *path, ls_error *error) {
-    FILE *file = fopen(path, "rbe");
-    json_error_t complaint;
-    json_t *root = file ? json_load_callback(read_block, file, JSON_ALLOW_NUL, &complaint) : NULL;
-    if (!root && (!file || ferror(file)))
-        ls_error_set(error, "%s", strerror(errno));
-    else if (!root)
-        ls_error_set(error, "bad JSON in line %d: %s", complaint.line, complaint.text);
-    if (file)
-        fclose(file);
-    return root;
-}
-
 ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error) {
     ls_tokenizer *tokenizer = ls_alloc(1, sizeof *tokenizer);
-    json_t *file = parse_file(path, error);
+    json_t *file = ls_parse_file(path, JSON_ALLOW_NUL, error);
     bool ok = file && ls_recipe_read(file, &tokenizer->pipeline, &tokenizer->vocabulary, error) &&
               (ls_decoder_read(&tokenizer->decoder, json_object_get(file, "decoder"), error) ||
                ls_fail_in("decoder", error));
@@ -66,20 +48,29 @@ static void push_all(ls_tokens *tokens, const ls_tokens *more) {
         ls_tokens_push(tokens, more->ids[i]);
 }
 
-bool ls_tokenizer_encode_bare(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
-                              ls_tokens *tokens, ls_error *error) {
-    if (bytes > MAX_TEXT_BYTES)
+static bool encode(const ls_tokenizer *tokenizer, ls_span text, const char *marks,
+                   const bool *controls, ls_tokens *tokens, ls_error *error) {
+    if (text.bytes > MAX_TEXT_BYTES)
         return ls_fail(error, "a text of %s is too long to tokenize; the limit is %s",
-                       ls_size(bytes).text, ls_size(MAX_TEXT_BYTES).text);
-    ls_span span = {text, bytes};
-    size_t valid_bytes = ls_utf8_valid_bytes(span);
-    if (valid_bytes < bytes)
+                       ls_size(text.bytes).text, ls_size(MAX_TEXT_BYTES).text);
+    size_t valid_bytes = ls_utf8_valid_bytes(text);
+    if (valid_bytes < text.bytes)
         return ls_fail(error, "the text is not valid UTF-8 at byte offset %zu", valid_bytes);
     size_t first = tokens->count;
-    if (ls_pipeline_encode(&tokenizer->pipeline, span, tokens, error))
+    if (ls_pipeline_encode(&tokenizer->pipeline, text, marks, controls, tokens, error))
         return true;
     tokens->count = first;
     return false;
+}
+
+bool ls_tokenizer_encode_bare(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
+                              ls_tokens *tokens, ls_error *error) {
+    return encode(tokenizer, (ls_span){text, bytes}, NULL, NULL, tokens, error);
+}
+
+bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_marked *text,
+                                 const bool *controls, ls_tokens *tokens, ls_error *error) {
+    return encode(tokenizer, ls_contents(&text->text), text->marks.text, controls, tokens, error);
 }
 
 bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
@@ -92,6 +83,31 @@ bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t
     }
     push_all(tokens, &tokenizer->pipeline.after);
     return true;
+}
+
+/* Some tokenizers add plain words and runs of white space, which no template can claim. */
+static bool looks_like_a_tag(ls_span spelling) {
+    uint8_t first = (uint8_t)spelling.text[0], last = (uint8_t)spelling.text[spelling.bytes - 1];
+    bool has_letter = false;
+    for (size_t i = 0; i < spelling.bytes; i++)
+        has_letter = has_letter || isalpha((uint8_t)spelling.text[i]);
+    return has_letter && !isalnum(first) && !isalnum(last);
+}
+
+bool *ls_tokenizer_find_controls(const ls_tokenizer *tokenizer, ls_span markup) {
+    const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
+    bool *controls = ls_alloc(vocabulary->id_count, sizeof *controls);
+    for (int step = 0; step < tokenizer->pipeline.step_count; step++) {
+        const ls_added_set *added = tokenizer->pipeline.steps[step].added;
+        for (size_t i = 0; added && i < added->count; i++) {
+            int32_t id = added->tokens[i].id;
+            ls_span spelling = ls_spelling(vocabulary, id);
+            controls[id] = vocabulary->entries[id].special ||
+                           (looks_like_a_tag(spelling) &&
+                            memmem(markup.text, markup.bytes, spelling.text, spelling.bytes));
+        }
+    }
+    return controls;
 }
 
 static bool has_id(const ls_vocabulary *vocabulary, int32_t id) {
