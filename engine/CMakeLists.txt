@@ -12,4 +12,4 @@ ls_library(ls_model
   LINK ls_fields ls_shards ls_schedule)
 ls_library(ls_engine
   SOURCES startup.c stepping.c limits.c requests.c plan.c shard.c runner.c
-  LINK ls_schedule ls_model ls_text ls_hub ls_placement PkgConfig::crypto)
+  LINK ls_schedule ls_model ls_text ls_chat ls_hub ls_placement PkgConfig::crypto)

@@ -26,6 +26,7 @@ static const struct {
     {config_file, LS_HUB_CONFIG, true},
     {"generation_config.json", LS_HUB_CONFIG, false},
     {"tokenizer_config.json", LS_HUB_TOKENIZER, false},
+    {"special_tokens_map.json", LS_HUB_TOKENIZER, false},
     {"chat_template.jinja", LS_HUB_TOKENIZER, false},
     {tokenizer_file, LS_HUB_TOKENIZER, false},
 };

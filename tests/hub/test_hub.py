@@ -97,7 +97,8 @@ class Cache(HubTest):
             self.assertEqual(os.readlink(folder / name), f"../../blobs/{etag(name, data)}")
         self.assertEqual(contents(self.cache / "refs"), {"main": self.commit.encode()})
         absent = contents(self.cache / ".no_exist" / self.commit)
-        self.assertEqual(absent, {"tokenizer_config.json": b"", "chat_template.jinja": b""})
+        optional = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+        self.assertEqual(absent, dict.fromkeys(optional, b""))
 
     def test_parts_come_one_by_one_from_the_cached_version(self):
         self.assertEqual(list(contents(self.locate(parts=TOKENIZER))), ["tokenizer.json"])

@@ -7,3 +7,11 @@ ls_python_test(token_ids_real text.test_ids.Real)
 
 add_executable(measure_tokenizer measure.c)
 target_link_libraries(measure_tokenizer PRIVATE ls_text)
+
+# The second is for the published tokenizers and the largest inputs, which sanitizers slow down.
+add_executable(render_checked render.c)
+target_link_libraries(render_checked PRIVATE ls_chat_checked -Wl,--wrap=time)
+add_executable(render render.c)
+target_link_libraries(render PRIVATE ls_chat -Wl,--wrap=time)
+ls_python_test(templates text.test_templates)
+ls_python_test(chat text.test_chat)

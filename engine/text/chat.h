@@ -1,0 +1,34 @@
+/* From an OpenAI conversation to a prompt, by way of the checkpoint's own Jinja template. A loaded
+ * chat is constant, so threads may share it. */
+#ifndef LOCKSTEP_ENGINE_TEXT_CHAT_H
+#define LOCKSTEP_ENGINE_TEXT_CHAT_H
+
+#include <jansson.h>
+
+#include "engine/text/span.h"
+#include "engine/text/tokenizer.h"
+
+typedef struct ls_chat ls_chat;
+
+/* Straight from a request: encoding checks them all, and changes none. */
+typedef struct {
+    json_t *messages;
+    json_t *tools, *variables; /* or NULL */
+    bool add_generation_prompt, continue_final_message;
+} ls_conversation;
+
+/* Takes the folder's chat_template.jinja, else the template in its tokenizer_config.json. The
+ * tokenizer outlives the chat. */
+ls_chat *ls_chat_load(const char *folder, const ls_tokenizer *tokenizer, ls_error *error);
+/* Accepts NULL. */
+void ls_chat_destroy(ls_chat *chat);
+
+/* The text of the template that a conversation with or without tools gets. */
+ls_span ls_chat_source(const ls_chat *chat, bool with_tools);
+
+/* Appends the prompt to `text` and its ids to `tokens`. Only the template can write a control
+ * token: one that is typed in the conversation stays text. */
+bool ls_chat_encode(const ls_chat *chat, const ls_conversation *conversation, ls_buffer *text,
+                    ls_tokens *tokens, ls_error *error);
+
+#endif
