@@ -49,13 +49,13 @@ static ncclResult_t misuse(const std::string &cause) {
 
 /* Tests start more ranks than there are cores, so one that waits gives way. */
 static void await(MPI_Request request) {
-    const double yield_seconds = 0.002, patience_seconds = 300;
+    const double yield_seconds = 0.0001, patience_seconds = 300;
     double start = MPI_Wtime();
     for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE), !done;) {
         double waited = MPI_Wtime() - start;
         if (waited > patience_seconds)
             fault("NCCL: a rank never joined a collective");
-        waited < yield_seconds ? sched_yield() : usleep(200);
+        waited < yield_seconds ? sched_yield() : usleep(50);
     }
 }
 
