@@ -15,3 +15,5 @@ endfunction()
 
 ls_fuzz_target(tokenizer ls_text)
 ls_fuzz_target(safetensors ls_model)
+ls_fuzz_target(template ls_chat)
+target_sources(fuzz_template PRIVATE ../text/fixture.c)

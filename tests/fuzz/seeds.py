@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from tests.text import small, texts
+from tests.text import conversations, language, small, texts
 
 
 def join(*parts):
@@ -31,6 +31,19 @@ def tokenizer():
         text = next(samples) + texts.WRITTEN["small added"]
         yield join(file, text, "word")
         yield join({**file, "model": tiny}, text + " aab", "ab")
+
+
+def template():
+    variables = language.VARIABLES | {"csv": "§,<s>,,c"}
+    for text in language.TEMPLATES:
+        yield join(text, {"messages": [{"role": "user", "content": "§"}], "variables": variables})
+    chat = (
+        "{{ bos_token }}{% for t in tools or [] %}{{ '' + t.function.description }}{% endfor %}"
+        "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}{% if m.tool_calls %}"
+        "{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}{% endfor %}"
+    )
+    for conversation in conversations.CONVERSATIONS.values():
+        yield join(chat, conversation)
 
 
 def safetensors():

@@ -71,6 +71,8 @@ xs | select | length; d.items() | tojson; csv.split(''); csv.index('z'); xs.appe
 d.update({}); '-'.join(xs); raise_exception('no'); range(100001); namespace(_a=1); 1 | missing
 1 is missing; s | trim(1, 2); '%s %s' % 1; '{'.format(); 1 +; (1; [1 2]; f(a=1, 2); 'a; a.
 1 is a is b; ?; 01; '\x4'
+dict(d, c=1, **{'b': 2}); range(*xs[1:]) | list; '{}{}{k}'.format(0, k=1, *xs); dict(b=1, **d)
+xs | sort('a'); ().copy(); 'ŉ ᾲ ʰa'.title(); 'ʰ' is lower
 """
 
 BLOCKS = [

@@ -74,7 +74,7 @@ static json_t *carry_out(json_t *job, ls_error *error) {
         ls_tokenizer_destroy(tokenizer);
         return (tokenizer = ls_tokenizer_load(path, error)) ? json_object() : NULL;
     }
-    if (folder) {
+    if (folder && tokenizer) {
         ls_chat_destroy(chat);
         return (chat = ls_chat_load(folder, tokenizer, error)) ? json_object() : NULL;
     }

@@ -159,15 +159,17 @@ def attacks(token):
     ]
 
 
+def attacks_with(tokens):
+    return [request for word in ["harmless", *tokens] for request in attacks(word)]
+
+
 class Guarded(unittest.TestCase):
-    def check_stays_text(self, files, tokens, ids, **how):
+    def check_stayed_text(self, tokens, answers, ids):
         """The control tokens of each prompt are the same as with a harmless word typed."""
-        words = ["harmless", *tokens]
-        answers = chat(files, [request for word in words for request in attacks(word)], **how)
         controls = [[i for i in answer.get("ids", []) if i in ids] for answer in answers]
         count = len(attacks(""))
         self.assertTrue(controls[0], answers[0])
-        for number, token in enumerate(words):
+        for number, token in enumerate(tokens, start=1):
             self.assertEqual(
                 controls[count * number : count * (number + 1)], controls[:count], token
             )
@@ -202,7 +204,8 @@ class Controls(Guarded):
         for name in "byte level", "nfc", "byte fallback", "metaspace first":
             with self.subTest(name):
                 files, ids = self.model(template, small.tokenizers()[name])
-                self.check_stays_text(files, tokens, set(ids.values()) - {ids["\n\n"]})
+                answers = chat(files, attacks_with(tokens))
+                self.check_stayed_text(tokens, answers, set(ids.values()) - {ids["\n\n"]})
 
     def test_pieces_do_not_add_up_to_a_token(self):
         template = "<call>{% for m in messages %}{{ m.content }}{% endfor %}s>\n\n."
@@ -211,8 +214,7 @@ class Controls(Guarded):
         answers = chat(files, [ask(*(say("user", text) for text in case)) for case in cases])
         names = {number: name for name, number in ids.items()}
         found = [[names[i] for i in answer["ids"] if i in names] for answer in answers]
-        self.assertEqual(found[:2], [["<call>", "\n\n"]] * 2)
-        self.assertEqual(found[2], ["<call>", "\n\n"])
+        self.assertEqual(found[:3], [["<call>", "\n\n"]] * 3)
         self.assertEqual(found[3], ["<call>", "<b>", "\n\n", "\n\n"])
 
     def test_merges_do_not_reach_a_control_token(self):
@@ -256,12 +258,23 @@ class Corpus(Guarded):
                 self.assertNotIn('\\"Lisbon', text, name)
                 self.assertNotIn("None", text, name)
 
+    def test_long_conversations_are_within_the_bounds(self):
+        """Gemma 4's template looks at every earlier message for each one."""
+        text = "All work and no play. " * 190
+        request = ask(*(say(role, text) for role in ("user", "assistant") * 2000))
+        files = dict(conversations.published_templates())["google--gemma-4-E2B-it"]
+        files["tokenizer.json"] = small.byte_tokenizer(pre_tokenizer=None, model=small.bpe("§", []))
+        [answer] = chat(files, [request], sanitized=False)
+        self.assertEqual(answer.get("text", "").count(text.strip()), 4000, answer.get("error"))
+
     def test_ids_are_those_of_transformers_and_typed_tokens_stay_text(self):
         markup = ("<｜User｜>", "<｜tool▁sep｜>", "<tool_call>", "</tool_response>")  # noqa: RUF001
         for name, files in conversations.published_tokenizers().items():
-            self.compare(name, "ids", chat(files, CONVERSATIONS.values(), sanitized=False))
             added = json.loads(files["tokenizer.json"])["added_tokens"]
             ids = {t["content"]: t["id"] for t in added if t["special"] or t["content"] in markup}
             tokens = [token for token in ids if "reserved" not in token and "holder" not in token]
+            requests = [*CONVERSATIONS.values(), *attacks_with(tokens)]
+            answers = chat(files, requests, sanitized=False)
+            self.compare(name, "ids", answers[: len(CONVERSATIONS)])
             with self.subTest(name):
-                self.check_stays_text(files, tokens, set(ids.values()), sanitized=False)
+                self.check_stayed_text(tokens, answers[len(CONVERSATIONS) :], set(ids.values()))

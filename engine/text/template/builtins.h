@@ -46,7 +46,7 @@ typedef struct {
     ls_run *run;
     ls_value self; /* the subject of a filter or test, or the owner of a method */
     const ls_value *arguments;
-    const ls_span *keywords; /* of the arguments from `unnamed_count` on */
+    const ls_value *keywords; /* of the arguments from `unnamed_count` on */
     int count, unnamed_count;
     int variant;
 } ls_call;

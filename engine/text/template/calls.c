@@ -41,7 +41,7 @@ const ls_builtin *ls_need_filter(ls_run *r, ls_value name, bool is_test) {
 ls_value ls_named_argument(const ls_call *c, ls_span keyword) {
     for (int i = c->unnamed_count; i < c->count; i++) {
         ls_spend_on_bytes(c->run, keyword.bytes);
-        if (ls_spans_equal(c->keywords[i], keyword))
+        if (ls_spans_equal(ls_bytes_of(c->keywords[i]), keyword))
             return c->arguments[i];
     }
     return (ls_value){0};

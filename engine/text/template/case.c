@@ -1,26 +1,39 @@
 /* Upper and lower case, with the rules that change a text's length or depend on the neighbours. */
 #include <utf8proc.h>
 
+#include "base/numbers.h"
 #include "engine/text/template/text.h"
 
 enum {
     SHARP_S = 0xdf,
     DOTTED_CAPITAL_I = 0x130,
     DOT_ABOVE = 0x307,
+    IOTA_BELOW = 0x345,
+    IOTA = 0x3b9,
     CAPITAL_SIGMA = 0x3a3,
     FINAL_SIGMA = 0x3c2,
     STEPS_A_BYTE = 4
 };
 
+/* Characters that have a case, though they are no such letter and have no counterpart. */
+static const ls_range other_lower[] = {
+    {0xaa, 0xaa},     {0xba, 0xba},     {0x2b0, 0x2b8},     {0x2c0, 0x2c1},    {0x2e0, 0x2e4},
+    {0x37a, 0x37a},   {0x1d2c, 0x1d6a}, {0x1d78, 0x1d78},   {0x1d9b, 0x1dbf},  {0x2071, 0x2071},
+    {0x207f, 0x207f}, {0x2090, 0x209c}, {0x2c7c, 0x2c7d},   {0xa69c, 0xa69d},  {0xa770, 0xa770},
+    {0xa7f8, 0xa7f9}, {0xab5c, 0xab5f}, {0x10780, 0x10780}, {0x10783, 0x107ba}};
+static const ls_range other_upper[] = {{0x1f130, 0x1f149}, {0x1f150, 0x1f169}, {0x1f170, 0x1f189}};
+
 static bool is_lower(int32_t c) {
-    return utf8proc_category(c) == UTF8PROC_CATEGORY_LL || c == 0xaa || c == 0xba ||
-           (utf8proc_tolower(c) == c && utf8proc_toupper(c) != c);
+    return utf8proc_category(c) == UTF8PROC_CATEGORY_LL ||
+           (utf8proc_tolower(c) == c && utf8proc_toupper(c) != c) ||
+           ls_set_has((ls_character_set){other_lower, LS_COUNT(other_lower)}, c);
 }
 
 static bool is_upper(int32_t c) {
     utf8proc_category_t category = utf8proc_category(c);
     return category == UTF8PROC_CATEGORY_LU ||
-           (category != UTF8PROC_CATEGORY_LT && utf8proc_tolower(c) != c);
+           (category != UTF8PROC_CATEGORY_LT && utf8proc_tolower(c) != c) ||
+           ls_set_has((ls_character_set){other_upper, LS_COUNT(other_upper)}, c);
 }
 
 static bool is_cased(int32_t c) {
@@ -65,8 +78,14 @@ static void write_capital(ls_run *r, int32_t c, bool title, bool typed) {
         ls_write_character(r, title ? utf8proc_totitle(c) : utf8proc_toupper(c), typed);
         return;
     }
-    for (int i = 0; i < count; i++)
-        ls_write_character(r, title && i ? parts[i] : utf8proc_toupper(parts[i]), typed);
+    for (int i = 0; i < count; i++) {
+        bool stays_small = title && i && is_cased(parts[0]);
+        ls_write_character(r,
+                           !stays_small       ? utf8proc_toupper(parts[i])
+                           : parts[i] == IOTA ? IOTA_BELOW
+                                              : parts[i],
+                           typed);
+    }
 }
 
 static bool separates_words(int32_t c) {

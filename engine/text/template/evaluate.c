@@ -1,6 +1,9 @@
 /* The value of an expression. */
 #include "engine/text/template/evaluate.h"
 
+/* Calls with no more take no memory from the run. */
+enum { USUAL_ARGUMENTS = 4 };
+
 static ls_value read_variable(const ls_frame *f, const ls_node *variable) {
     ls_spend(f->run, (size_t)variable->hops);
     for (int hop = 0; hop < variable->hops; hop++)
@@ -18,10 +21,15 @@ static ls_value read_global(const ls_frame *f, ls_value name) {
                     : ls_undefined(ls_bytes_of(name));
 }
 
-static ls_value evaluate_collection(ls_frame *f, const ls_node *node) {
+static size_t count_nodes(const ls_node *list) {
     size_t count = 0;
-    for (const ls_node *item = node->a; item; item = item->next)
+    for (; list; list = list->next)
         count++;
+    return count;
+}
+
+static ls_value evaluate_collection(ls_frame *f, const ls_node *node) {
+    size_t count = count_nodes(node->a);
     ls_value *items = ls_run_alloc(f->run, count, sizeof *items), *next = items;
     for (const ls_node *item = node->a; item; item = item->next)
         *next++ = ls_evaluate(f, item);
@@ -35,21 +43,59 @@ static ls_value evaluate_collection(ls_frame *f, const ls_node *node) {
     return dict;
 }
 
+static void add_named(ls_run *r, ls_table *named, ls_value keyword, ls_value value) {
+    if (ls_table_get(r, named, ls_need_string(r, keyword)).kind != LS_ABSENT)
+        ls_raise(r, "the argument `%.*s` is given twice", LS_SHOWN(ls_bytes_of(keyword)));
+    ls_table_set(r, named, keyword, value);
+}
+
+/* Puts the items of *list and the entries of **dictionary in their place. */
+static void unpack_arguments(ls_call *call) {
+    ls_run *r = call->run;
+    ls_value arguments = ls_empty(LS_LIST);
+    ls_extend(r, &arguments, call->arguments, (size_t)call->unnamed_count);
+    ls_table *named = ls_dict(r, 0).table;
+    for (int i = call->unnamed_count; i < call->count; i++) {
+        ls_value keyword = call->keywords[i], given = call->arguments[i];
+        if (keyword.text[0] != '*') {
+            add_named(r, named, keyword, given);
+        } else if (keyword.count == 1) {
+            given = ls_list_of(r, given);
+            ls_extend(r, &arguments, given.items, given.count);
+        } else if (given.kind != LS_DICT) {
+            ls_mismatch(r, "a dictionary", given);
+        } else {
+            for (size_t k = 0; k < given.table->count; k++)
+                add_named(r, named, given.table->keys[k], given.table->values[k]);
+        }
+    }
+    call->unnamed_count = (int)arguments.count;
+    ls_value *keywords = ls_run_alloc(r, arguments.count + named->count, sizeof *keywords);
+    memcpy(keywords + arguments.count, named->keys, named->count * sizeof *keywords);
+    ls_extend(r, &arguments, named->values, named->count);
+    call->count = (int)arguments.count;
+    call->arguments = arguments.items;
+    call->keywords = keywords;
+}
+
 /* `first` is the function of a call, or the subject of a filter or test. */
 static ls_value evaluate_call(ls_frame *f, const ls_node *node, ls_value first) {
     ls_run *r = f->run;
-    int count = 0;
-    for (const ls_node *argument = node->b; argument; argument = argument->next)
-        count++;
-    ls_value arguments[count + 1];
-    ls_span keywords[count + 1];
+    size_t count = count_nodes(node->b);
+    ls_value few[2 * USUAL_ARGUMENTS];
+    ls_value *arguments = count <= USUAL_ARGUMENTS ? few : ls_run_alloc(r, count, 2 * sizeof *few);
+    ls_value *keywords = arguments + count;
+    bool unpacks = false;
     ls_call call = {.run = r, .self = first, .arguments = arguments, .keywords = keywords};
     for (const ls_node *argument = node->b; argument; argument = argument->next) {
-        keywords[call.count] = argument->keyword;
+        keywords[call.count] = ls_string(argument->keyword, false);
+        unpacks = unpacks || argument->keyword.text[0] == '*';
         arguments[call.count++] = ls_evaluate(f, argument);
         call.unnamed_count += !argument->keyword.bytes;
     }
     r->line = node->line;
+    if (unpacks)
+        unpack_arguments(&call);
     if (node->kind != LS_NODE_CALL)
         return ls_invoke(node->builtin ? node->builtin
                                        : ls_need_filter(r, node->value, node->kind == LS_NODE_TEST),

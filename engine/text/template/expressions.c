@@ -4,7 +4,7 @@
 
 ls_node *ls_new_node(ls_run *r, ls_node_kind kind, ls_node *a, ls_node *b) {
     ls_node *node = ls_run_alloc(r, 1, sizeof *node);
-    *node = (ls_node){.kind = kind, .line = r->line, .a = a, .b = b};
+    *node = (ls_node){.kind = kind, .line = r->line, .a = a, .b = b, .keyword = {"", 0}};
     return node;
 }
 
@@ -130,13 +130,12 @@ ls_node *ls_parse_primary(ls_parser *p) {
 static ls_node *parse_arguments(ls_parser *p) {
     ls_node *first = NULL, **tail = &first;
     bool named = false;
-    for (int count = 0; goes_on(p, !count, ")"); count++, tail = &(*tail)->next) {
-        if (count == LS_MAX_ARGUMENTS)
-            ls_raise(p->run, "a call has more than %d arguments", LS_MAX_ARGUMENTS);
-        if (ls_accept(p, "*") || ls_accept(p, "**"))
-            ls_raise(p->run, "unpacking arguments with `*` is not supported");
+    for (; goes_on(p, !first, ")"); tail = &(*tail)->next) {
         ls_span keyword = {"", 0};
-        if (p->at->kind == LS_LEXEME_NAME && spells(p->at->next, "=")) {
+        if (ls_looking_at(p, "*") || ls_looking_at(p, "**")) {
+            keyword = advance(p)->spelling;
+            named = true;
+        } else if (p->at->kind == LS_LEXEME_NAME && spells(p->at->next, "=")) {
             keyword = advance(p)->spelling;
             advance(p);
             named = true;

@@ -41,7 +41,7 @@ static ls_value dict(const ls_call *c) {
         }
     }
     for (int i = c->unnamed_count; i < c->count; i++)
-        ls_table_set(r, result.table, ls_string(c->keywords[i], false), c->arguments[i]);
+        ls_table_set(r, result.table, c->keywords[i], c->arguments[i]);
     return result;
 }
 

@@ -239,6 +239,8 @@ static ls_value search_items(const ls_call *c) {
 
 /* Nothing can change the original. */
 static ls_value copy(const ls_call *c) {
+    if (c->self.kind == LS_TUPLE)
+        ls_mismatch(c->run, "a list", c->self);
     return c->self;
 }
 

@@ -153,6 +153,10 @@ ls_value ls_sort(ls_run *r, ls_value items, ls_value keys, bool descending) {
     return sorted;
 }
 
+static bool is_reversed(ls_run *r, ls_value argument) {
+    return argument.kind != LS_ABSENT && ls_need_integer(r, argument);
+}
+
 /* The key is a list, with an entry for each of the paths between commas. */
 static ls_value sort(const ls_call *c) {
     ls_run *r = c->run;
@@ -168,7 +172,7 @@ static ls_value sort(const ls_call *c) {
         if (comma >= 0)
             paths = ls_substring(paths, (size_t)comma + 1, paths.count);
     }
-    return ls_sort(r, items, keys, ls_truth(c->arguments[0]));
+    return ls_sort(r, items, keys, is_reversed(r, c->arguments[0]));
 }
 
 static ls_value sort_dict(const ls_call *c) {
@@ -178,7 +182,7 @@ static ls_value sort_dict(const ls_call *c) {
         ls_raise(r, "`dictsort` sorts by key or by value");
     ls_value column = ls_integer(by.kind != LS_ABSENT && by.text[0] == 'v');
     return ls_sort(r, pairs, keys_of(r, pairs, column, ls_truth(c->arguments[0])),
-                   ls_truth(c->arguments[2]));
+                   is_reversed(r, c->arguments[2]));
 }
 
 /* Takes the first argument off a call. */

@@ -109,10 +109,8 @@ static ls_node *parse_macro(ls_parser *p) {
     ls_node *node = ls_new_node(p->run, LS_NODE_MACRO, ls_parse_variable(p), NULL);
     ls_node *parameters = NULL, **tail = &parameters;
     ls_expect(p, "(");
-    for (int count = 0; !ls_accept(p, ")"); count++, tail = &(*tail)->next) {
-        if (count == LS_MAX_ARGUMENTS)
-            ls_raise(p->run, "a macro has more than %d parameters", LS_MAX_ARGUMENTS);
-        if (count)
+    for (; !ls_accept(p, ")"); tail = &(*tail)->next) {
+        if (parameters)
             ls_expect(p, ",");
         *tail = ls_parse_variable(p);
         (*tail)->a = ls_accept(p, "=") ? ls_parse_expression(p) : NULL;

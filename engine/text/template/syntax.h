@@ -60,14 +60,12 @@ typedef struct ls_node {
     int line;
     struct ls_node *a, *b, *c, *d, *next;
     ls_value value;  /* a constant, or the name of a variable, attribute, filter or test */
-    ls_span keyword; /* under which it is passed as an argument */
+    ls_span keyword; /* under which it is passed as an argument; "*" and "**" unpack it */
     ls_operator operation;
     const ls_builtin *builtin; /* NULL for a filter or test that is an error once it is reached */
     int hops, slot;            /* of a variable: how many macros outward, and where in that frame */
     int slot_count;            /* of the scope of a template or macro */
 } ls_node;
-
-enum { LS_MAX_ARGUMENTS = 64 };
 
 typedef struct {
     ls_run *run;

@@ -1,0 +1,75 @@
+/* Parts: a chat template, and a request with `messages`, `tools` and `variables`. */
+#include "engine/text/chat/dialect.h"
+#include "engine/text/guard.h"
+#include "engine/text/unicode.h"
+#include "tests/fuzz/fuzz.h"
+#include "tests/text/fixture.h"
+
+static const ls_bounds bounds = {.steps = 1 << 17, .memory_bytes = 1 << 20, .text_bytes = 1 << 16};
+
+/* No operation makes this character, so unless the template spells it, it has been typed. */
+static const char tracer[] = "§";
+
+static bool holds(ls_span text, const char *part) {
+    return memmem(text.text, text.bytes, part, strlen(part));
+}
+
+static void check_marks(const ls_template *template, const ls_marked *prompt) {
+    ls_span text = ls_contents(&prompt->text);
+    REQUIRE(ls_utf8_valid_bytes(text) == text.bytes && prompt->marks.bytes == text.bytes);
+    if (holds(ls_template_literals(template), tracer))
+        return;
+    for (size_t i = 0; i < text.bytes; i++)
+        REQUIRE(prompt->marks.text[i] ||
+                !ls_begins_with(ls_slice(text, i, text.bytes), ls_span_of(tracer)));
+}
+
+static void check_ids(const ls_marked *prompt) {
+    static ls_tokenizer *tokenizer;
+    static bool *controls;
+    ls_error error;
+    if (!tokenizer) {
+        tokenizer = load_file(fixture_file(), &error);
+        controls = ls_tokenizer_find_controls(tokenizer, ls_span_of(""));
+    }
+    ls_tokens tokens = {0};
+    REQUIRE(ls_tokenizer_encode_guarded(tokenizer, prompt, controls, &tokens, &error));
+    ls_span text = ls_contents(&prompt->text), begin = ls_span_of("<s>");
+    size_t written = 0, encoded = 0;
+    for (size_t i = 0; i < text.bytes; i++)
+        written += ls_begins_with(ls_slice(text, i, text.bytes), begin) &&
+                   !ls_any_typed(prompt->marks.text + i, begin.bytes);
+    for (size_t i = 0; i < tokens.count; i++)
+        encoded += tokens.ids[i] == BEGIN;
+    REQUIRE(encoded == written);
+    free(tokens.ids);
+}
+
+void fuzz(ls_span input) {
+    ls_error error;
+    ls_dialect dialect = {.template = ls_template_parse(next_part(&input), &error)};
+    if (!dialect.template)
+        return;
+    json_t *request = json_loadb(input.text, input.bytes, JSON_ALLOW_NUL, NULL);
+    dialect.special_tokens = parse("{'bos_token': '<s>'}");
+    ls_buffer samples = {0};
+    if (json_object_get(request, "tools"))
+        ls_learn_dialect(&dialect, &samples);
+    ls_conversation conversation = {json_object_get(request, "messages"),
+                                    json_object_get(request, "tools"),
+                                    json_object_get(request, "variables"),
+                                    .continue_final_message = json_object_get(request, "continue")};
+    ls_marked prompt = {0};
+    if (ls_render_conversation(&dialect, &conversation, bounds, &prompt, &error)) {
+        check_marks(dialect.template, &prompt);
+        check_ids(&prompt);
+    } else {
+        ls_span message = ls_span_of(error.message);
+        REQUIRE(message.bytes && ls_utf8_valid_bytes(message) == message.bytes);
+    }
+    ls_marked_free(&prompt);
+    free(samples.text);
+    json_decref(dialect.special_tokens);
+    json_decref(request);
+    ls_template_destroy(dialect.template);
+}
