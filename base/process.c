@@ -1,9 +1,11 @@
 #include "base/process.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/host.h"
 
@@ -74,4 +76,9 @@ pid_t ls_parent_of(pid_t process) {
     pid_t parent = (pid_t)fmax(0, number_after(folder, "status", "PPid:"));
     free(folder);
     return parent;
+}
+
+bool ls_random_bytes(void *bytes, size_t count, ls_error *error) {
+    return getentropy(bytes, count) == 0 ||
+           ls_fail(error, "the system gives no random numbers: %s", strerror(errno));
 }

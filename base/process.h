@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <sys/types.h>
 
+#include "lockstep/error.h"
+
 /* Memory that can be taken without swapping or being killed; the file cache counts as free. */
 size_t ls_available_host_bytes(void);
 
@@ -14,5 +16,8 @@ double ls_core_quota(void);
 
 /* 0 if it is not known. */
 pid_t ls_parent_of(pid_t process);
+
+/* Up to 256 bytes that nobody can guess. */
+bool ls_random_bytes(void *bytes, size_t count, ls_error *error);
 
 #endif

@@ -29,6 +29,7 @@ struct ls_engine {
     /* Rank 0 only. */
     ls_scheduler *scheduler;
     int requests;
+    bool followers_awake;
     int flights;                      /* steps that are started and not committed */
     ls_step_shape shapes[LS_FLIGHTS]; /* of each */
 };
@@ -44,6 +45,8 @@ typedef struct {
 void ls_deliver(ls_engine *engine, ls_taker taker, const ls_result *result);
 void ls_drop_requests(ls_engine *engine);
 
+/* Sends the followers to sleep if there is no request. The next order wakes them. */
+void ls_rest_if_idle(ls_engine *engine);
 /* Lets the steps in flight end; on rank 0, also tells the followers to return. */
 void ls_stop_stepping(ls_engine *engine);
 

@@ -82,8 +82,10 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
                        LS_MIN(LS_MAX_LISTED, engine->config.vocabulary));
     if (request->choices > width)
         return ls_fail(error, "n %d is more than beam_width %d", request->choices, width);
-    if (request->max_tokens == 0 || request->stop_count > 0 || request->bias_count > 0)
-        return ls_fail(error, "beam search takes no stop strings, logit_bias or max_tokens of 0");
+    if (request->max_tokens == 0 || request->stop_count > 0 || request->bias_count > 0 ||
+        request->top_logprobs > 0)
+        return ls_fail(error, "beam search takes no stop strings, logit_bias, top_logprobs or "
+                              "max_tokens of 0");
     if (beam_pages(plan, request) <= plan->pages)
         return true;
     ls_error_set(error, "%d beams may need a KV cache of %lld tokens, and it holds %lld", width,
@@ -98,6 +100,8 @@ bool ls_engine_check(const ls_engine *engine, const ls_request *request, ls_erro
         return ls_fail(error, "stop strings need a tokenizer");
     if (request->choices > MAX_CHOICES)
         return ls_fail(error, "n is at most %d", MAX_CHOICES);
+    if (request->top_logprobs < 0 || request->top_logprobs > LS_MAX_TOP_LOGPROBS)
+        return ls_fail(error, "top_logprobs is from 0 to %d", LS_MAX_TOP_LOGPROBS);
     return check_length(engine, request, error) && check_tokens(engine, request, error) &&
            (request->beam_width <= 1 || check_beams(engine, request, error));
 }

@@ -46,7 +46,7 @@ static ls_name_space name_space_of(const char *tenant) {
 
 bool ls_engine_queue_is_full(const ls_engine *engine) {
     int limit = engine->settings.max_queue ? engine->settings.max_queue : DEFAULT_MAX_QUEUE;
-    return ls_scheduler_waiting(engine->scheduler) >= limit;
+    return ls_engine_counters(engine).waiting >= limit;
 }
 
 bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *error) {
@@ -54,7 +54,7 @@ bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *er
         return false;
     if (ls_engine_queue_is_full(engine))
         return ls_fail(error, "the queue is full with %d waiting; try again later",
-                       ls_scheduler_waiting(engine->scheduler));
+                       ls_engine_counters(engine).waiting);
     delivery *to = ls_alloc(1, sizeof *to);
     *to = (delivery){.max_tokens = request->max_tokens,
                      .choices = LS_MAX(request->choices, 1),
@@ -70,7 +70,7 @@ bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *er
         to->beams = ls_beams_create(request->beam_width, request->length_penalty,
                                     request->max_tokens, to->stop_tokens, to->stop_token_count);
     ls_scheduler_add(engine->scheduler, request, name_space_of(request->tenant),
-                     to->beams ? request->beam_width + to->stop_token_count : 0, to);
+                     to->beams ? request->beam_width + to->stop_token_count : request->top_logprobs, to);
     engine->requests++;
     return true;
 }
@@ -98,6 +98,34 @@ static void end_request(ls_engine *engine, ls_job *job) {
 void ls_drop_requests(ls_engine *engine) {
     for (ls_job *job; (job = ls_scheduler_oldest(engine->scheduler));)
         end_request(engine, job);
+}
+
+void ls_engine_cancel(ls_engine *engine, const void *context) {
+    for (ls_job *job = ls_scheduler_oldest(engine->scheduler), *next; job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        if (((delivery *)job->owner)->context == context)
+            end_request(engine, job);
+    }
+    ls_rest_if_idle(engine);
+}
+
+/* Merges the shards' shortlists, and returns how many candidates that gives. */
+static int find_top(const ls_engine *engine, const ls_result *result, int wanted,
+                    ls_candidate *top) {
+    int count = 0;
+    for (int rank = 0; rank < engine->summary.ranks; rank++) {
+        const ls_listed *list = result->shortlist + rank * result->shard_stride;
+        for (int i = 0; i < wanted && list[i].token != LS_NO_TOKEN; i++) {
+            /* In this order, the chosen token gets the same bits here as in its event. */
+            float logprob = result->choice.logprob + (list[i].logit - result->choice.logit);
+            int place = count;
+            for (; place > 0 && logprob > top[place - 1].logprob; place--)
+                top[place] = top[place - 1];
+            top[place] = (ls_candidate){list[i].token, logprob};
+            count += count < wanted;
+        }
+    }
+    return count;
 }
 
 /* Adds the token's text to the event. A stop token has none of its own. The last event also gets
@@ -135,12 +163,11 @@ static bool emit(const ls_job *job, ls_event event) {
     return event.state == LS_RUNNING;
 }
 
-static void deliver_sample(ls_engine *engine, ls_sequence *sample, ls_choice choice) {
+static void deliver_sample(ls_engine *engine, ls_sequence *sample, ls_event event) {
     ls_job *job = sample->job;
     const delivery *to = job->owner;
-    ls_event event = {.choice = (int)(sample - job->sequences),
-                      .token = to->max_tokens > 0 ? choice.token : LS_NO_TOKEN,
-                      .logprob = choice.logprob};
+    event.choice = (int)(sample - job->sequences);
+    event.token = to->max_tokens > 0 ? event.token : LS_NO_TOKEN;
     bool stops = bsearch(&event.token, to->stop_tokens, to->stop_token_count, sizeof(int32_t),
                          compare_tokens);
     event.state = stops ? LS_STOPPED : sample->count == job->max_count ? LS_AT_LENGTH : LS_RUNNING;
@@ -170,14 +197,10 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_result *
     ls_beams *beams = ((delivery *)job->owner)->beams;
     if (beam->count == job->prompt_count)
         ls_beams_restart(beams);
-    /* The draw's own choice is the best token, whose logit and logprob give the normaliser. */
-    float best_logit = -INFINITY;
-    for (int rank = 0; rank < engine->summary.ranks; rank++)
-        best_logit = fmaxf(best_logit, result->shortlist[rank * result->shard_stride].logit);
     for (int rank = 0; rank < engine->summary.ranks; rank++)
         ls_beams_offer(beams, (int)(beam - job->sequences),
                        result->shortlist + rank * result->shard_stride,
-                       best_logit - result->choice.logprob);
+                       result->choice.logit - result->choice.logprob);
     if (!ls_beams_count_in(beams))
         return;
     int parents[LS_MAX_BEAMS];
@@ -191,15 +214,21 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_result *
 void ls_deliver(ls_engine *engine, ls_taker taker, const ls_result *result) {
     ls_job *job = taker.sequence->job;
     const delivery *to = job->owner;
-    ls_choice choice = result->choice;
-    if (choice.token == LS_NO_TOKEN)
+    ls_candidate top[LS_MAX_TOP_LOGPROBS + 1]; /* the last is for one that drops out */
+    ls_event event = {.of_prompt = taker.scores_prompt,
+                      .token = result->choice.token,
+                      .logprob = result->choice.logprob,
+                      .top = top};
+    if (!to->beams && (taker.scores_prompt || job->draw.lists))
+        event.top_count = find_top(engine, result, job->listed, top);
+    if (event.token == LS_NO_TOKEN)
         emit(job, (ls_event){.token = LS_NO_TOKEN, .state = LS_BROKEN});
     else if (taker.scores_prompt)
-        emit(job, (ls_event){.of_prompt = true, .token = choice.token, .logprob = choice.logprob});
+        emit(job, event);
     else if (to->beams)
         deliver_beam(engine, taker.sequence, result);
     else
-        deliver_sample(engine, taker.sequence, choice);
+        deliver_sample(engine, taker.sequence, event);
     if (to->choices_left == 0)
         end_request(engine, job);
 }

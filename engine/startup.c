@@ -2,7 +2,6 @@
  * failure anywhere is reported once and leaves no rank waiting. Cheap checks come first: nothing
  * large is downloaded or read for a model that cannot run. */
 #include <stdlib.h>
-#include <sys/random.h>
 
 #include "base/host.h"
 #include "base/process.h"
@@ -137,7 +136,9 @@ static bool warm_up(ls_engine *self, ls_error *error) {
 }
 
 bool ls_engine_load(ls_engine *engine, ls_error *error) {
-    if (!ls_group_agree(engine->group, allocate_and_read(engine, error), error) ||
+    uint64_t hash_key = 0;
+    bool ok = ls_random_bytes(&hash_key, sizeof hash_key, error) && allocate_and_read(engine, error);
+    if (!ls_group_agree(engine->group, ok, error) ||
         !ls_group_agree(engine->group, warm_up(engine, error), error))
         return false;
     ls_checkpoint_close(engine->checkpoint);
@@ -145,11 +146,10 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
     ls_schedule_settings schedule = {.limits = engine->plan.limits,
                                      .pages = engine->plan.pages,
                                      .host_pages = engine->plan.host_pages,
+                                     .hash_key = hash_key,
                                      .shares_prefixes = !engine->settings.no_prefix_cache,
                                      .pads = engine->shard.runner.graphs,
                                      .prefill_first = engine->settings.prefill_first};
-    if (getrandom(&schedule.hash_key, sizeof schedule.hash_key, 0) < 0)
-        schedule.hash_key = (uintptr_t)engine;
     if (ls_group_self(engine->group)->rank == 0)
         engine->scheduler = ls_scheduler_create(&schedule);
     engine->loaded = true;

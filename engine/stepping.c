@@ -3,9 +3,21 @@
 #include "engine/engine.h"
 
 typedef struct {
-    enum { STEP, SWEEP, STOP } kind;
+    enum { STEP, SWEEP, REST, STOP } kind;
     ls_step_shape shape;
 } order;
+
+static void give_order(ls_engine *self, order next) {
+    if (!self->followers_awake)
+        ls_group_wake(self->group);
+    self->followers_awake = next.kind != REST;
+    ls_group_broadcast(self->group, &next, sizeof next);
+}
+
+void ls_rest_if_idle(ls_engine *engine) {
+    if (engine->requests == 0 && engine->followers_awake)
+        give_order(engine, (order){REST, {0}});
+}
 
 /* Shares the step that rank 0 has staged, and starts it. */
 static void start_step(ls_engine *self, const ls_step_shape *shape) {
@@ -39,14 +51,17 @@ bool ls_engine_step(ls_engine *engine, ls_error *error) {
     bool started = ls_schedule(engine->scheduler, fence, engine->shard.runner.staged_steps[fence],
                                &next.shape);
     if (started) {
-        ls_group_broadcast(engine->group, &next, sizeof next);
+        give_order(engine, next);
         start_step(engine, &next.shape);
         engine->shapes[fence] = next.shape;
         engine->flights++;
     }
     /* A GPU is left the newest step to work on while the host commits the one before. */
     int left_in_flight = started && engine->placement.on_gpu;
-    return engine->flights <= left_in_flight || commit_oldest(engine, error);
+    if (engine->flights > left_in_flight && !commit_oldest(engine, error))
+        return false;
+    ls_rest_if_idle(engine);
+    return true;
 }
 
 /* Every rank reads its weights `rounds` times, all at once. */
@@ -82,29 +97,32 @@ bool ls_engine_measure_bandwidth(ls_engine *engine, double *bytes_per_s, ls_erro
     while (engine->flights > 0)
         if (!commit_oldest(engine, error))
             return false;
-    ls_group_broadcast(engine->group, &(order){SWEEP, {0}}, sizeof(order));
-    return sweep(engine, bytes_per_s, error);
+    give_order(engine, (order){SWEEP, {0}});
+    if (!sweep(engine, bytes_per_s, error))
+        return false;
+    ls_rest_if_idle(engine);
+    return true;
 }
 
 bool ls_engine_follow(ls_engine *engine, ls_error *error) {
-    for (;;) {
+    for (order next = {REST, {0}}; next.kind != STOP;) {
         /* The staging that the next step goes to may still be on its way to the device. */
         if (!ls_runner_wait(&engine->shard.runner, engine->next_fence, error))
             return false;
-        order next;
+        if (next.kind == REST)
+            ls_group_sleep(engine->group);
         ls_group_broadcast(engine->group, &next, sizeof next);
-        if (next.kind == STOP)
-            return true;
         if (next.kind == STEP)
             start_step(engine, &next.shape);
-        else if (!sweep(engine, &(double){0}, error))
+        else if (next.kind == SWEEP && !sweep(engine, &(double){0}, error))
             return false;
     }
+    return true;
 }
 
 void ls_stop_stepping(ls_engine *engine) {
     if (ls_group_self(engine->group)->rank == 0)
-        ls_group_broadcast(engine->group, &(order){STOP, {0}}, sizeof(order));
+        give_order(engine, (order){STOP, {0}});
     /* What is still in flight belongs to requests that have ended, so an error has no taker. */
     ls_error ignored;
     ls_device *device = engine->placement.device;

@@ -68,6 +68,7 @@ typedef struct {
 
 typedef struct {
     int32_t token; /* LS_NO_TOKEN if the logits were broken */
+    float logit;   /* unmodified */
     float logprob; /* if wanted */
 } ls_choice;
 
@@ -210,7 +211,7 @@ LS_INLINE void ls_elect_draw(const ls_sampling *op, int index) {
         peak = LS_MAX(peak, nominee->logit_peak);
         broken |= nominee->broken;
     }
-    ls_choice choice = {broken ? LS_NO_TOKEN : best->token, 0};
+    ls_choice choice = {broken ? LS_NO_TOKEN : best->token, best->logit, 0};
     if (draw->logprob) {
         float sum = 0;
         for (int rank = 0; rank < op->ranks; rank++) {

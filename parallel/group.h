@@ -32,6 +32,10 @@ void ls_group_gather(ls_group *group, const void *own, void *all, size_t bytes);
 /* `all` is [node rank][bytes]. */
 void ls_group_gather_node(ls_group *group, const void *own, void *all, size_t bytes);
 
+/* Every other rank sleeps until rank 0 calls ls_group_wake. */
+void ls_group_sleep(ls_group *group);
+void ls_group_wake(ls_group *group);
+
 /* The smallest of the ranks' values. */
 int ls_group_least(ls_group *group, int value);
 

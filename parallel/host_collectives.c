@@ -90,12 +90,8 @@ static void close_collectives(ls_collectives *base) {
 
 static void share_posts(host_collectives *self) {
     const ls_member *member = &self->group->self;
-    MPI_Aint bytes = member->rank == 0 ? (2 * member->ranks + 1) * (MPI_Aint)sizeof(post) : 0;
-    char *memory = NULL;
-    int unit = 1;
-    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, self->group->node, &memory, &self->window);
-    MPI_Win_shared_query(self->window, 0, &bytes, &unit, &memory);
-    self->posts = (post *)(memory + -(uintptr_t)memory % _Alignof(post));
+    self->posts = ls_share_on_node(self->group, _Alignof(post), 2 * member->ranks * sizeof(post),
+                                   &self->window);
     for (int parity = 0; parity < 2; parity++)
         self->posts[parity * member->ranks + member->rank].round = 0;
     ls_group_barrier(self->group);

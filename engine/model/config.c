@@ -197,6 +197,7 @@ static void read_generation(ls_fields *fields, ls_config *config) {
     add_eos_tokens(fields, config);
     ls_read_sampler(fields, &config->sampler);
     config->samples = ls_field_flag(fields, "do_sample", false);
+    config->max_new_tokens = ls_field_int(fields, "max_new_tokens", 0, 0, INT32_MAX);
 }
 
 static bool read_file(const char *folder, const char *name, void (*read)(ls_fields *, ls_config *),

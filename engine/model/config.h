@@ -68,6 +68,7 @@ typedef struct {
     int eos_count;
     ls_sampler sampler;
     bool samples;
+    int max_new_tokens; /* or 0 */
 } ls_config;
 
 /* Free the config also after a failure. */

@@ -33,7 +33,7 @@ static void count_spare(ls_scheduler *self, const ls_job *newcomer) {
 
 static void send_back(ls_scheduler *self, ls_sequence *sequence) {
     ls_job *job = sequence->job;
-    for (int i = job->size - 1; job->listed && i >= 0; i--) {
+    for (int i = job->size - 1; job->of_beams && i >= 0; i--) {
         sequence = &job->sequences[i];
         sequence->count = job->prompt_count;
         if (i > 0)
@@ -49,7 +49,7 @@ static bool keeps_pages(const ls_scheduler *self) {
 static void suspend_youngest(ls_scheduler *self) {
     ls_sequence *youngest = TAILQ_LAST(&self->active, ls_sequences);
     if (keeps_pages(self))
-        ls_index_pages(self, youngest->job->listed ? youngest->job->sequences : youngest);
+        ls_index_pages(self, youngest->job->of_beams ? youngest->job->sequences : youngest);
     send_back(self, youngest);
     self->counters.preemptions++;
 }
@@ -162,7 +162,7 @@ static bool try_to_admit(ls_scheduler *self, ls_sequence *next, const ls_sequenc
             ls_index_pages(self, next);
     }
     ls_catch_up(self, next, NULL);
-    for (int i = 1; job->listed && i < job->size; i++) {
+    for (int i = 1; job->of_beams && i < job->size; i++) {
         ls_set_stage(self, &job->sequences[i], LS_ACTIVE);
         job->sequences[i].parked = true;
     }
@@ -170,7 +170,7 @@ static bool try_to_admit(ls_scheduler *self, ls_sequence *next, const ls_sequenc
     /* Starting again is dear for beams, so they start only with room to finish. */
     const ls_step_limits *limits = &self->settings.limits;
     int64_t margin = 0;
-    if (job->listed)
+    if (job->of_beams)
         margin = ls_beam_pages(limits, job->prompt_count, job->max_count - job->prompt_count,
                                job->size) -
                  ls_sequence_pages(&limits->tables, limits->members, job->prompt_count);
@@ -196,7 +196,7 @@ static void trim_pages(ls_scheduler *self) {
 static bool can_suspend(const ls_scheduler *self) {
     const ls_sequence *oldest = TAILQ_FIRST(&self->active);
     const ls_sequence *youngest = TAILQ_LAST(&self->active, ls_sequences);
-    return oldest->job->listed ? youngest->job != oldest->job : youngest != oldest;
+    return oldest->job->of_beams ? youngest->job != oldest->job : youngest != oldest;
 }
 
 void ls_admit(ls_scheduler *scheduler) {
@@ -217,7 +217,7 @@ void ls_admit(ls_scheduler *scheduler) {
             ls_set_stage(scheduler, next, LS_DORMANT);
             continue;
         }
-        if (scheduler->free_slot_count < (job->listed ? job->size : 1) ||
+        if (scheduler->free_slot_count < (job->of_beams ? job->size : 1) ||
             !marks_fit(scheduler, next) || !try_to_admit(scheduler, next, sibling))
             break;
         ls_count_cached(scheduler, next);

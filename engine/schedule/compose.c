@@ -16,7 +16,7 @@ static void write_page_changes(ls_scheduler *self, ls_sequence *sequence) {
 
 static void count_draw(ls_step_shape *shape, const ls_job *job) {
     shape->draws++;
-    shape->listed = LS_MAX(shape->listed, job->listed);
+    shape->listed = LS_MAX(shape->listed, job->draw.lists ? job->listed : 0);
     if (!ls_draw_filters(&job->draw))
         return;
     shape->filters = true;
@@ -35,6 +35,8 @@ static int take_scores(ls_scheduler *self, ls_sequence *sequence, int first, int
     job->scored += sequence->scored_rows;
     self->scores_left -= sequence->scored_rows;
     self->shape.draws += sequence->scored_rows;
+    if (sequence->scored_rows > 0 && !job->of_beams)
+        self->shape.listed = LS_MAX(self->shape.listed, job->listed);
     return rows;
 }
 
@@ -155,6 +157,7 @@ static void write_span(writer *out, ls_sequence *sequence) {
         int position = sequence->first_scored + i;
         ls_draw score = {.top_p = 1,
                          .logprob = true,
+                         .lists = job->listed > 0 && !job->of_beams,
                          .forced = true,
                          .forced_token = sequence->tokens[position + 1]};
         write_draw(out, sequence, score, span.first_row + position - first);
@@ -165,7 +168,7 @@ static void write_span(writer *out, ls_sequence *sequence) {
         draw.noise_key = ls_random(sample_key, end);
         write_draw(out, sequence, draw, out->rows - 1);
         sequence->drawn++;
-        sequence->parked = job->listed > 0;
+        sequence->parked = job->of_beams;
     }
     sequence->rows = 0;
 }

@@ -44,7 +44,9 @@ void ls_scheduler_destroy(ls_scheduler *scheduler) {
 }
 
 static ls_draw draw_for(const ls_request *request, int vocabulary) {
-    ls_draw draw = {.top_p = 1, .logprob = request->logprobs};
+    ls_draw draw = {.top_p = 1,
+                    .logprob = request->logprobs,
+                    .lists = request->logprobs && request->top_logprobs > 0};
     if (request->beam_width > 1) {
         draw.logprob = draw.lists = true;
         return draw;
@@ -79,6 +81,7 @@ ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
                     .biases = ls_copy(request->biases, request->bias_count, sizeof(ls_bias)),
                     .bias_count = request->bias_count,
                     .name_space = scheduler->settings.shares_prefixes ? name_space : own_space,
+                    .of_beams = request->beam_width > 1,
                     .listed = listed,
                     .scored = request->prompt_logprobs ? 0 : prompt_count - 1,
                     .dormant = size,
@@ -91,7 +94,7 @@ ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
     first->tokens = ls_copy(request->prompt, prompt_count, sizeof(int32_t));
     first->stage = LS_WAITING;
     job->dormant--;
-    scheduler->waiting_count++;
+    scheduler->waiting_count += size;
     TAILQ_INSERT_TAIL(&scheduler->waiting, first, link);
     return job;
 }
@@ -144,7 +147,7 @@ void ls_set_stage(ls_scheduler *scheduler, ls_sequence *sequence, int stage) {
         deactivate(scheduler, sequence);
     if (sequence->stage == LS_WAITING)
         TAILQ_REMOVE(&scheduler->waiting, sequence, link);
-    scheduler->waiting_count += (stage == LS_WAITING) - (sequence->stage == LS_WAITING);
+    scheduler->waiting_count += (stage < LS_ACTIVE) - (sequence->stage < LS_ACTIVE);
     sequence->job->dormant += (stage == LS_DORMANT) - (sequence->stage == LS_DORMANT);
     sequence->stage = stage;
     scheduler->stuck = false;
@@ -157,7 +160,7 @@ void ls_set_stage(ls_scheduler *scheduler, ls_sequence *sequence, int stage) {
 void ls_index_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
     const ls_job *job = sequence->job;
     /* What a beam has after the prompt changes with every branch. */
-    int count = !job->listed ? sequence->count : sequence == job->sequences ? job->prompt_count : 0;
+    int count = !job->of_beams ? sequence->count : sequence == job->sequences ? job->prompt_count : 0;
     ls_pages_index(scheduler->pool, &sequence->pages, sequence->tokens, count);
 }
 
@@ -205,7 +208,7 @@ ls_taker ls_commit(ls_scheduler *scheduler, int flight, int draw, int32_t token)
     scheduler->flights[flight][draw].sequence = NULL;
     if (taker.sequence && !taker.scores_prompt) {
         taker.sequence->drawn--;
-        if (!taker.sequence->job->listed)
+        if (!taker.sequence->job->of_beams)
             taker.sequence->tokens[taker.sequence->count++] = token;
     }
     return taker;
@@ -215,14 +218,17 @@ ls_job *ls_scheduler_oldest(const ls_scheduler *scheduler) {
     return TAILQ_FIRST(&scheduler->jobs);
 }
 
-int ls_scheduler_waiting(const ls_scheduler *scheduler) {
-    return scheduler->waiting_count;
-}
-
 const ls_pool *ls_scheduler_pool(const ls_scheduler *scheduler) {
     return scheduler->pool;
 }
 
 ls_counters ls_scheduler_counters(const ls_scheduler *scheduler) {
-    return scheduler->counters;
+    const ls_schedule_settings *settings = &scheduler->settings;
+    ls_counters counters = scheduler->counters;
+    counters.waiting = scheduler->waiting_count;
+    counters.running = settings->limits.slots - scheduler->free_slot_count;
+    counters.held_pages = counters.pages = (int64_t)settings->pages * settings->limits.members;
+    for (int member = 0; member < settings->limits.members; member++)
+        counters.held_pages -= ls_pool_available(scheduler->pool, member);
+    return counters;
 }

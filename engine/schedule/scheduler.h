@@ -48,7 +48,8 @@ struct ls_job {
     ls_bias *biases;
     int bias_count;
     ls_name_space name_space;
-    int listed;        /* the length of a beam's shortlist; 0 for samples */
+    bool of_beams;
+    int listed;        /* the length of its draws' shortlists, or 0 */
     int scored;        /* rows of the prompt whose next token has been, or need not be, scored */
     int reached;       /* the most tokens that a sequence has had in the cache */
     int cached_tokens; /* of the prompt, that it never had to compute */
@@ -90,10 +91,8 @@ void ls_scheduler_remove(ls_scheduler *scheduler, ls_job *job);
 void ls_scheduler_branch(ls_scheduler *scheduler, ls_job *job, const int *parents,
                          const int32_t *tokens);
 
-/* NULL if there is none. */
+/* NULL if there is none. The others follow by their links. */
 ls_job *ls_scheduler_oldest(const ls_scheduler *scheduler);
-/* Sequences in the queue. */
-int ls_scheduler_waiting(const ls_scheduler *scheduler);
 const ls_pool *ls_scheduler_pool(const ls_scheduler *scheduler);
 ls_counters ls_scheduler_counters(const ls_scheduler *scheduler);
 

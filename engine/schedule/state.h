@@ -12,7 +12,7 @@ struct ls_scheduler {
     ls_pool *pool;
     TAILQ_HEAD(, ls_job) jobs;
     struct ls_sequences active, waiting; /* oldest first */
-    int waiting_count;
+    int waiting_count; /* with the dormant ones */
     int *free_slots, free_slot_count;
     ls_taker *flights[LS_FLIGHTS]; /* [draw] */
     ls_counters counters;
@@ -43,7 +43,7 @@ static inline int ls_backlog(const ls_scheduler *scheduler, const ls_sequence *s
         ls_frequency_set(scheduler, length) != sequence->frequency_set)
         return 0;
     /* The prompt's last token gives the first draw, so each sample runs that one itself. */
-    int goal = job->dormant > 0 && !job->listed ? job->prompt_count - 1 : length;
+    int goal = job->dormant > 0 && !job->of_beams ? job->prompt_count - 1 : length;
     return LS_MAX(goal - sequence->pages.tokens, 0);
 }
 

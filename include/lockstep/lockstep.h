@@ -79,6 +79,7 @@ typedef struct {
     const char *rounded_from; /* the checkpoint's number type if that is not bf16, else NULL */
     ls_sampler sampler;       /* the checkpoint's defaults */
     bool samples;             /* it asks for sampling */
+    int max_new_tokens;       /* its default; 0 without one */
     bool on_gpu;
     const char *device_reason;
     int max_context, max_batch, max_step_tokens;
@@ -90,14 +91,24 @@ typedef struct {
     const ls_rank_summary *rank;
 } ls_summary;
 
-/* Since the start. */
 typedef struct {
+    /* Now. */
+    int waiting, running;      /* sequences */
+    int64_t held_pages, pages; /* of the cache; one that only keeps a prefix is not held */
+    /* Since the start. */
     int64_t cached_tokens;   /* of prompts, that did not have to be computed */
     int64_t restored_tokens; /* that came back from the host */
     int64_t preemptions;
 } ls_counters;
 
 typedef enum { LS_RUNNING, LS_STOPPED, LS_AT_LENGTH, LS_BROKEN } ls_state;
+
+enum { LS_MAX_TOP_LOGPROBS = 20 };
+
+typedef struct {
+    int32_t token;
+    float logprob;
+} ls_candidate;
 
 /* The next token of one of a request's choices, which ends with a state other than LS_RUNNING.
  * LS_BROKEN ends the whole request: the model's logits were not finite. */
@@ -107,6 +118,8 @@ typedef struct {
     int32_t token;    /* -1 if it is broken, or max_tokens is 0 */
     float logprob;    /* if asked for; under the model's unmodified distribution */
     float score;      /* of a beam, with its last token */
+    const ls_candidate *top; /* the likeliest tokens, best first; valid during the call */
+    int top_count;
     const char *text; /* UTF-8, not terminated, valid during the call */
     size_t text_bytes;
     int cached_tokens; /* of the prompt */
@@ -127,6 +140,7 @@ typedef struct {
     float length_penalty;
     const char *tenant; /* only requests of one tenant share prefixes; NULL is one too */
     bool logprobs, prompt_logprobs, ignore_eos;
+    int top_logprobs; /* candidates beside each logprob */
     const ls_bias *biases; /* of distinct tokens */
     int bias_count;
     const int32_t *stop_tokens;
@@ -155,11 +169,14 @@ void ls_engine_step_bytes(const ls_engine *engine, int sequences, int tokens, do
 /* How many sequences of this length are sure to run at once. */
 int64_t ls_engine_sequences(const ls_engine *engine, int tokens);
 
-/* Whether the engine could ever run the request; it need not be loaded yet. */
+/* Whether the engine could ever run the request; it need not be loaded yet. Any thread may
+ * ask. */
 bool ls_engine_check(const ls_engine *engine, const ls_request *request, ls_error *error);
 /* Copies the request, except for the tokenizer, or refuses it and changes nothing. */
 bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *error);
-/* The requests that are waiting or running. */
+/* Drops the requests that have this context, and frees their pages. They get no more events. */
+void ls_engine_cancel(ls_engine *engine, const void *context);
+/* The requests that are waiting or running. While there are none, the other ranks sleep. */
 int ls_engine_requests(const ls_engine *engine);
 /* While it is, every request is refused. */
 bool ls_engine_queue_is_full(const ls_engine *engine);

@@ -40,7 +40,7 @@ event_counts simulator_finish(simulator *self) {
     const ls_pool *pool = ls_scheduler_pool(self->scheduler);
     for (int member = 0; member < self->settings.limits.members; member++)
         CHECK(ls_pool_available(pool, member) == self->settings.pages, "pages are lost");
-    CU_ASSERT_EQUAL(ls_scheduler_waiting(self->scheduler), 0);
+    CU_ASSERT_EQUAL(ls_scheduler_counters(self->scheduler).waiting, 0);
 
     event_counts events = self->events;
     events.preemptions = ls_scheduler_counters(self->scheduler).preemptions;
