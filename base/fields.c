@@ -69,11 +69,14 @@ int ls_field_size(ls_fields *fields, const char *key, int highest) {
 }
 
 int32_t *ls_field_tokens(ls_fields *fields, const char *key, int *count) {
-    json_t *value = ls_field(fields, key);
+    return ls_read_tokens(fields, key, ls_field(fields, key), count);
+}
+
+int32_t *ls_read_tokens(ls_fields *fields, const char *key, const json_t *value, int *count) {
     *count = json_is_array(value) ? (int)json_array_size(value) : value != NULL;
     int32_t *tokens = ls_alloc(*count, sizeof *tokens);
     for (int i = 0; i < *count && !fields->failed; i++) {
-        json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
+        const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
         if (is_within(item, true, 0, INT_MAX))
             tokens[i] = (int32_t)json_number_value(item);
         else

@@ -34,6 +34,8 @@ int ls_field_size(ls_fields *fields, const char *key, int highest);
 
 /* A list of token ids, or a single one. Free the result. */
 int32_t *ls_field_tokens(ls_fields *fields, const char *key, int *count);
+/* The same from a value, which `key` names in an error. */
+int32_t *ls_read_tokens(ls_fields *fields, const char *key, const json_t *value, int *count);
 
 /* A file that holds a JSON object. The error names the file. */
 json_t *ls_load_object(const char *folder, const char *name, ls_error *error);

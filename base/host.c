@@ -48,6 +48,15 @@ char *ls_format(const char *format, ...) {
     return obtained(length < 0 ? NULL : text);
 }
 
+pthread_t ls_start_thread(void *(*run)(void *context), void *context) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, run, context) != 0) {
+        fputs("lockstep: the system allows no more threads\n", stderr);
+        abort();
+    }
+    return thread;
+}
+
 double ls_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -2,6 +2,7 @@
 #ifndef LOCKSTEP_BASE_HOST_H
 #define LOCKSTEP_BASE_HOST_H
 
+#include <pthread.h>
 #include <stddef.h>
 
 #ifdef __cplusplus
@@ -19,6 +20,9 @@ char *ls_format(const char *format, ...) __attribute__((format(printf, 1, 2), re
 /* Returns `memory` with room for `count` items, doubling *capacity when it has to grow. */
 void *ls_reserve(void *memory, size_t *capacity, size_t count, size_t size)
     __attribute__((returns_nonnull));
+
+/* Aborts likewise if it cannot. */
+pthread_t ls_start_thread(void *(*run)(void *context), void *context);
 
 /* Monotonic time. */
 double ls_seconds(void);

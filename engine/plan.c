@@ -256,7 +256,7 @@ ls_summary ls_summarise_plan(const ls_premises *premises, const ls_plan *plan) {
                         .parameters = plan->parameters,
                         .sampler = config->sampler,
                         .samples = config->samples,
-.max_new_tokens = config->max_new_tokens,
+                        .max_new_tokens = config->max_new_tokens,
                         .on_gpu = premises->on_gpu,
                         .max_context = plan->context_tokens,
                         .max_batch = plan->limits.slots,

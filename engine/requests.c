@@ -70,7 +70,8 @@ bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *er
         to->beams = ls_beams_create(request->beam_width, request->length_penalty,
                                     request->max_tokens, to->stop_tokens, to->stop_token_count);
     ls_scheduler_add(engine->scheduler, request, name_space_of(request->tenant),
-                     to->beams ? request->beam_width + to->stop_token_count : request->top_logprobs, to);
+                     to->beams ? request->beam_width + to->stop_token_count : request->top_logprobs,
+                     to);
     engine->requests++;
     return true;
 }

@@ -137,7 +137,8 @@ static bool warm_up(ls_engine *self, ls_error *error) {
 
 bool ls_engine_load(ls_engine *engine, ls_error *error) {
     uint64_t hash_key = 0;
-    bool ok = ls_random_bytes(&hash_key, sizeof hash_key, error) && allocate_and_read(engine, error);
+    bool ok =
+        ls_random_bytes(&hash_key, sizeof hash_key, error) && allocate_and_read(engine, error);
     if (!ls_group_agree(engine->group, ok, error) ||
         !ls_group_agree(engine->group, warm_up(engine, error), error))
         return false;

@@ -3,6 +3,7 @@
 #define LOCKSTEP_LAUNCH_ANSWERS_H
 
 #include "launch/input.h"
+#include "launch/outcome.h"
 
 /* NULL is standard output. Refuses a file that has contents. */
 FILE *open_answers(const char *path, ls_error *error);
@@ -14,8 +15,7 @@ void write_answer(FILE *file, json_t *answer);
 
 /* {"id", "error"} for a line whose body may be NULL. */
 json_t *error_answer(const json_t *body, input_line line, const ls_error *problem);
-/* The body's id, or null. A new reference. */
-json_t *answer_id(const json_t *body);
+json_t *whole_answer(const json_t *body, const outcome *result);
 /* False, with a message for the end of the job, if any line got an error. */
 bool all_answered(size_t failed, const input *file, ls_error *error);
 

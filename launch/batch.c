@@ -1,7 +1,6 @@
 #include "launch/batch.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/host.h"
 #include "launch/answers.h"
@@ -10,21 +9,14 @@
 
 typedef struct batch batch;
 
-typedef struct {
-    json_t *answer; /* it grows in place */
-    char *text;
-    size_t text_bytes, text_capacity;
-} choice;
-
 /* A line between its submission and the writing of its answer. */
 typedef struct {
     batch *batch;
     input_line line;
-    json_t *answer;
-    choice *choices;
-    int choice_count;
-    bool finished, wants_text, of_beams;
-    json_int_t prompt_tokens, completion_tokens;
+    json_t *body; /* only its id, once it is read */
+    parsed_request request;
+    outcome result;
+    json_t *answer; /* once it is finished */
 } entry;
 
 struct batch {
@@ -32,122 +24,54 @@ struct batch {
     size_t submitted, finished, written, failed, tokens;
 };
 
-static void fail_entry(entry *self, const json_t *body, const ls_error *problem) {
-    json_t *answer = error_answer(body, self->line, problem);
-    json_decref(self->answer);
-    self->answer = answer;
-    self->batch->failed++;
+static void free_work(entry *self) {
+    free_outcome(&self->result);
+    free_request(&self->request);
+    json_decref(self->body);
 }
 
-static void finish_entry(entry *self) {
-    self->finished = true;
+static void finish_entry(entry *self, const ls_error *problem) {
+    self->answer = problem ? error_answer(self->body, self->line, problem)
+                           : whole_answer(self->body, &self->result);
+    self->batch->failed += problem != NULL;
     self->batch->finished++;
-}
-
-static void append_text(choice *to, const char *text, size_t bytes) {
-    to->text = ls_reserve(to->text, &to->text_capacity, to->text_bytes + bytes, 1);
-    if (bytes > 0)
-        memcpy(to->text + to->text_bytes, text, bytes);
-    to->text_bytes += bytes;
-}
-
-static void add_token(entry *self, choice *to, const ls_event *event) {
-    json_t *logprobs = json_object_get(to->answer, "logprobs");
-    if (event->token >= 0) {
-        json_array_append_new(json_object_get(to->answer, "token_ids"), json_integer(event->token));
-        if (logprobs)
-            json_array_append_new(logprobs, json_real(event->logprob));
-        self->completion_tokens++;
-        self->batch->tokens++;
-    }
-    append_text(to, event->text, self->wants_text ? event->text_bytes : 0);
-    if (event->state == LS_RUNNING)
-        return;
-    json_object_update_new(
-        to->answer, json_pack("{s:s%, s:s, s:o*}", "text", to->text, to->text_bytes,
-                              "finish_reason", event->state == LS_STOPPED ? "stop" : "length",
-                              "score", self->of_beams ? json_real(event->score) : NULL));
-}
-
-/* The first choice's fields stand at the top, so that one choice needs no list. */
-static void complete_answer(entry *self, int cached_tokens) {
-    json_object_update(self->answer, self->choices[0].answer);
-    json_t *choices = self->choice_count > 1 ? json_array() : NULL;
-    for (int i = 0; choices && i < self->choice_count; i++) {
-        json_t *item = json_pack("{s:i}", "index", i);
-        json_object_update(item, self->choices[i].answer);
-        json_array_append_new(choices, item);
-    }
-    json_object_update_new(self->answer,
-                           json_pack("{s:o*, s:{s:I, s:I, s:I, s:{s:i}}}", "choices", choices,
-                                     "usage", "prompt_tokens", self->prompt_tokens,
-                                     "completion_tokens", self->completion_tokens, "total_tokens",
-                                     self->prompt_tokens + self->completion_tokens,
-                                     "prompt_tokens_details", "cached_tokens", cached_tokens));
+    free_work(self);
 }
 
 static void on_event(void *context, const ls_event *event) {
     entry *self = context;
-    if (event->state == LS_BROKEN)
-        fail_entry(self, self->answer, &(ls_error){BROKEN_MESSAGE});
-    else if (event->of_prompt)
-        json_array_append_new(json_object_get(self->answer, "prompt_logprobs"),
-                              json_real(event->logprob));
-    else
-        add_token(self, &self->choices[event->choice], event);
-    if (event->last && event->state != LS_BROKEN)
-        complete_answer(self, event->cached_tokens);
+    record_event(&self->result, 0, event);
+    self->batch->tokens += !event->of_prompt && event->token >= 0;
     if (event->last)
-        finish_entry(self);
-}
-
-static void start_answer(entry *self, const json_t *body, const parsed_request *parsed) {
-    const ls_request *request = &parsed->request;
-    const json_t *echoed = parsed->echo ? json_object_get(body, "prompt") : NULL;
-    self->wants_text = parsed->wants_text;
-    self->of_beams = request->beam_width > 1;
-    self->prompt_tokens = (json_int_t)request->prompt_tokens;
-    self->answer = json_pack("{s:o, s:o*}", "id", answer_id(body), "prompt_logprobs",
-                             request->prompt_logprobs ? json_pack("[n]") : NULL);
-    self->choices = ls_alloc(self->choice_count = request->choices, sizeof(choice));
-    for (choice *to = self->choices; to < self->choices + self->choice_count; to++) {
-        to->answer = json_pack("{s:s, s:[], s:o*}", "text", "", "token_ids", "logprobs",
-                               request->logprobs ? json_array() : NULL);
-        append_text(to, json_string_value(echoed), json_string_length(echoed));
-    }
+        finish_entry(self, self->result.broken ? &(ls_error){BROKEN_MESSAGE} : NULL);
 }
 
 static void submit_line(batch *self, ls_engine *engine, request_reader *reader, input_line line) {
     entry *added = self->entries[self->submitted++] = ls_alloc(1, sizeof *added);
-    *added = (entry){.batch = self, .line = line};
     ls_error problem;
-    parsed_request parsed = {0};
     json_t *body = parse_line(line, &problem);
-    bool ok = body && read_request(reader, body, &parsed, &problem);
-    parsed.request.on_event = on_event;
-    parsed.request.context = added;
-    if (ok && ls_engine_submit(engine, &parsed.request, &problem)) {
-        start_answer(added, body, &parsed);
-    } else {
-        fail_entry(added, body, &problem);
-        finish_entry(added);
-    }
-    free_request(&parsed);
+    *added = (entry){self, line, .body = json_pack("{s:O*}", "id", json_object_get(body, "id"))};
+    bool ok = body && read_request(reader, body, FOR_LINE, &added->request, &problem);
     json_decref(body);
+    if (ok) {
+        ls_request request = request_of(&added->request, 0, on_event, added);
+        ok = ls_engine_submit(engine, &request, &problem);
+    }
+    if (ok)
+        added->result = start_outcome(&added->request);
+    else
+        finish_entry(added, &problem);
 }
 
 static void free_entry(entry *self) {
+    if (!self->answer)
+        free_work(self);
     json_decref(self->answer);
-    for (int i = 0; i < self->choice_count; i++) {
-        json_decref(self->choices[i].answer);
-        free(self->choices[i].text);
-    }
-    free(self->choices);
     free(self);
 }
 
 static bool write_finished(batch *self, FILE *output, ls_error *error) {
-    for (; self->written < self->submitted && self->entries[self->written]->finished;
+    for (; self->written < self->submitted && self->entries[self->written]->answer;
          self->written++) {
         if (output == stdout)
             hide_bar();

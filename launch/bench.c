@@ -6,6 +6,7 @@
 #include "launch/answers.h"
 #include "launch/commands.h"
 #include "launch/job.h"
+#include "launch/outcome.h"
 
 typedef struct {
     ls_group *group;
@@ -209,5 +210,6 @@ bool run_bench(ls_group *group, const options *given, ls_error *error) {
         LS_MAX(largest(&given->contexts) + 1 + given->new_tokens, settings.max_context);
     settings.max_batch = settings.max_batch ? settings.max_batch : largest(&given->batches);
     return run_job(group, &settings,
-                   (job){NULL, run_cells, &(bench){.group = group, .given = given}}, error);
+                   (job){.lead = run_cells, .context = &(bench){.group = group, .given = given}},
+                   error);
 }

@@ -32,7 +32,7 @@ static bool read_requests(generation *self, ls_error *error) {
     if (given->input)
         return read_input(given->input, &self->file, error) &&
                (self->output = open_answers(given->output, error));
-    self->body = prompt_body(given->prompt, error);
+    self->body = prompt_body(given->prompt, given->chat, error);
     return self->body;
 }
 
@@ -60,18 +60,14 @@ static bool asks_for_sampling(const json_t *defaults) {
 static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
     generation *self = context;
     const ls_summary *summary = ls_engine_summary(engine);
-    self->reader = (request_reader){.folder = summary->folder,
-                                    .defaults = self->given->defaults,
-                                    .sampler = summary->sampler,
-                                    .max_context = summary->max_context,
-                                    .max_output_tokens = self->given->settings.max_output_tokens};
+    self->reader = reader_for(engine, &self->given->settings, self->given->defaults);
     if (!self->body)
         return true;
     /* Request lines follow OpenAI's API, which samples. A prompt follows transformers' generate. */
     if (!summary->samples && !asks_for_sampling(self->given->defaults))
         self->reader.sampler.temperature = 0;
-    return read_request(&self->reader, self->body, &self->prompt, error) &&
-           ls_engine_check(engine, &self->prompt.request, error);
+    return read_request(&self->reader, self->body, FOR_LINE, &self->prompt, error) &&
+           check_request(engine, &self->prompt, error);
 }
 
 static void print_event(void *context, const ls_event *event) {
@@ -86,11 +82,9 @@ static void print_event(void *context, const ls_event *event) {
 
 static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
     generation *self = context;
-    ls_request *request = &self->prompt.request;
-    request->on_event = print_event;
-    request->context = self;
+    ls_request request = request_of(&self->prompt, 0, print_event, self);
     double start_s = ls_seconds();
-    if (!ls_engine_submit(engine, request, error))
+    if (!ls_engine_submit(engine, &request, error))
         return false;
     while (ls_engine_requests(engine) > 0) {
         step_or_abort(self->group, engine);
@@ -100,12 +94,12 @@ static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
     if (self->state == LS_BROKEN)
         return ls_fail(error, BROKEN_MESSAGE);
     double end_s = ls_seconds();
-    if (request->beam_width > 1 || self->tokens < 2) /* all tokens came at once */
-        fprintf(stderr, "Done     %zu prompt tokens and %zu new in %.0f ms", request->prompt_tokens,
+    if (request.beam_width > 1 || self->tokens < 2) /* all tokens came at once */
+        fprintf(stderr, "Done     %zu prompt tokens and %zu new in %.0f ms", request.prompt_tokens,
                 self->tokens, 1e3 * (end_s - start_s));
     else
         fprintf(stderr, "Done     %zu prompt tokens in %.0f ms; %zu new at %.1f tokens/s",
-                request->prompt_tokens, 1e3 * (self->first_token_s - start_s), self->tokens,
+                request.prompt_tokens, 1e3 * (self->first_token_s - start_s), self->tokens,
                 (double)(self->tokens - 1) / (end_s - self->first_token_s));
     fputs(self->state == LS_AT_LENGTH ? ", cut at --max-tokens\n" : "\n", stderr);
     return true;
@@ -123,8 +117,9 @@ bool run_generate(ls_group *group, const options *given, ls_error *error) {
         ls_settings settings = given->settings;
         settings.most_sequences = count_sequences(&self);
         ls_group_broadcast(group, &settings.most_sequences, sizeof settings.most_sequences);
-        ok = run_job(group, &settings,
-                     (job){prepare, given->input ? answer_file : stream_prompt, &self}, error);
+        ok =
+            run_job(group, &settings,
+                    (job){prepare, given->input ? answer_file : stream_prompt, &self, NULL}, error);
     }
     if (self.output && self.output != stdout && fclose(self.output) != 0 && ok)
         ok = ls_fail(error, "cannot write %s: %s", given->output, strerror(errno));

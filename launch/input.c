@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/host.h"
+#include "launch/request.h"
 
 enum { MAX_LINE_BYTES = 64 << 20, READ_BYTES = 1 << 16 };
 
@@ -62,16 +62,8 @@ json_t *parse_line(input_line line, ls_error *error) {
                      ls_size(MAX_LINE_BYTES).text);
         return NULL;
     }
-    json_error_t problem;
-    json_t *body =
-        json_loadb(line.text, line.bytes, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
-    if (json_is_object(body))
-        return body;
-    if (!body && json_error_code(&problem) == json_error_numeric_overflow)
-        ls_error_set(error, "%s; whole numbers must be below 2^63", problem.text);
-    else
-        ls_error_set(error, "not a JSON object on one line: %s",
-                     body ? "it is a list" : problem.text);
-    json_decref(body);
-    return NULL;
+    json_t *body = parse_body((ls_span){line.text, line.bytes}, error);
+    if (!body)
+        ls_error_set(error, "%s; each request takes one line", error->message);
+    return body;
 }

@@ -26,6 +26,10 @@ bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *e
         show_summary(settings, summary);
     bool ok = !leads || !work.prepare || work.prepare(work.context, engine, error);
     ok = ls_group_agree(group, ok, error) && ls_engine_load(engine, error);
+    if (ok && work.loaded) {
+        work.loaded(work.context);
+        ls_group_barrier(group);
+    }
     if (ok && leads)
         ok = work.lead(work.context, engine, error);
     else if (ok && !ls_engine_follow(engine, error))

@@ -4,17 +4,16 @@
 
 #include "lockstep/lockstep.h"
 
-/* What to say of an LS_BROKEN event. */
-#define BROKEN_MESSAGE "the model's logits are not finite; are its weights damaged?"
-
 typedef struct {
     /* Before the weights are loaded, for what can fail early. May be NULL. */
     bool (*prepare)(void *context, const ls_engine *engine, ls_error *error);
     bool (*lead)(void *context, ls_engine *engine, ls_error *error);
     void *context;
+    /* On every rank, between loading and leading. May be NULL. */
+    void (*loaded)(void *context);
 } job;
 
-/* Collective. Only rank 0 makes the job's calls. */
+/* Collective. Only rank 0 prepares and leads. */
 bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *error);
 
 /* For an error that leaves the other ranks stuck: prints it and ends them all. */

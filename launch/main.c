@@ -15,6 +15,8 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
             given->wants_help ? print_help(given->command) : print_version();
     } else if (given->command == GENERATE) {
         ok = run_generate(group, given, error);
+    } else if (given->command == SERVE) {
+        ok = run_serve(group, given, error);
     } else if (given->command == BENCH) {
         ok = run_bench(group, given, error);
     } else if (leads) {

@@ -12,6 +12,7 @@ static const struct {
 } commands[COMMANDS] = {
     [GENERATE] = {"generate", "MODEL (--prompt TEXT | --input FILE)",
                   "Continue a prompt, or answer a file of requests"},
+    [SERVE] = {"serve", "MODEL", "Answer OpenAI clients over HTTP"},
     [TOKENIZE] = {"tokenize", "MODEL (--prompt TEXT | --input FILE)", "Print a text's token ids"},
     [FETCH] = {"fetch", "MODEL", "Download a hub model into the Hugging Face cache"},
     [PLAN] = {"plan", "MODEL", "Work out the memory of a run, from config.json alone"},
@@ -26,6 +27,7 @@ typedef enum {
     TEXT,
     COUNT,
     COUNTS,
+    PORT,
     SIZE,
     CHOICE, /* an enum, whose values the row lists in order */
     /* These set the request field of the option's name, and the request reader checks them. */
@@ -49,24 +51,39 @@ enum {
     READS = 1 << GENERATE | 1 << TOKENIZE,
     MEASURES = 1 << BENCH,
     PLANS = 1 << PLAN,
-    RUNS = 1 << GENERATE | 1 << BENCH,
+    SERVES = 1 << SERVE,
+    ANSWERS = ASKS | SERVES,
+    RUNS = ANSWERS | MEASURES,
     SIZES = RUNS | PLANS,
     ALL = (1 << COMMANDS) - 1,
 };
 
 static const option_row table[] = {
     {"prompt", "TEXT", TEXT, READS, AT(prompt), "one prompt"},
+    {"chat", NULL, FLAG, READS, AT(chat), "send it as a user's message, through the chat template"},
     {"input", "FILE", TEXT, READS, AT(input), "requests as JSON Lines; - is standard input"},
     {"output", "FILE", TEXT, ASKS, AT(output), "for the answers to --input; never overwritten"},
 
+    {"host", "ADDRESS", TEXT, SERVES, AT(host), "to listen on (127.0.0.1)"},
+    {"port", "N", PORT, SERVES, AT(port), "0 takes a free one (8000)"},
+    {"served-model-name", "NAME", TEXT, SERVES, AT(served_name), "that clients ask for (MODEL)"},
+    {"api-key-file", "FILE", TEXT, SERVES, AT(key_file),
+     "one key a line; clients need one of them"},
+    {"no-api-key", NULL, FLAG, SERVES, AT(no_key), "serve anyone who can reach --host"},
+    {"max-body", "SIZE", SIZE, SERVES, AT(max_body_bytes), "of a request (16MiB)"},
+    {"max-connections", "N", COUNT, SERVES, AT(max_connections), "open at once (4096)"},
+    {"client-timeout", "SECONDS", COUNT, SERVES, AT(client_timeout_s),
+     "to send a request, or to read on (120)"},
+
     {"max-tokens", "N", FIELD_JSON, ASKS, 0, "to generate at most (256)"},
-    {"temperature", "T", FIELD_JSON, ASKS, 0, "0 is greedy"},
-    {"top-k", "K", FIELD_JSON, ASKS, 0, "sample from the K likeliest tokens"},
-    {"top-p", "P", FIELD_JSON, ASKS, 0, "sample from the likeliest tokens that sum to P"},
-    {"min-p", "P", FIELD_JSON, ASKS, 0, "drop tokens less than P times as likely as the best"},
-    {"repetition-penalty", "X", FIELD_JSON, ASKS, 0, "above 1, against tokens seen so far"},
-    {"frequency-penalty", "X", FIELD_JSON, ASKS, 0, "off a logit, each time it was generated"},
-    {"presence-penalty", "X", FIELD_JSON, ASKS, 0, "off a logit, if it was generated"},
+    {"max-tokens", "N", FIELD_JSON, SERVES, 0, "for requests that do not say; so are those below"},
+    {"temperature", "T", FIELD_JSON, ANSWERS, 0, "0 is greedy"},
+    {"top-k", "K", FIELD_JSON, ANSWERS, 0, "sample from the K likeliest tokens"},
+    {"top-p", "P", FIELD_JSON, ANSWERS, 0, "sample from the likeliest tokens that sum to P"},
+    {"min-p", "P", FIELD_JSON, ANSWERS, 0, "drop tokens less than P times as likely as the best"},
+    {"repetition-penalty", "X", FIELD_JSON, ANSWERS, 0, "above 1, against tokens seen so far"},
+    {"frequency-penalty", "X", FIELD_JSON, ANSWERS, 0, "off a logit, each time it was generated"},
+    {"presence-penalty", "X", FIELD_JSON, ANSWERS, 0, "off a logit, if it was generated"},
     {"logit-bias", "JSON", FIELD_JSON, ASKS, 0, "added to logits, as in {\"17\": -100}"},
     {"seed", "N", FIELD_JSON, ASKS, 0, "makes sampling repeatable"},
     {"stop", "TEXT", FIELD_TEXTS, ASKS, 0, "ends the text; may be repeated"},
@@ -103,10 +120,11 @@ static const option_row table[] = {
     {"max-batch", "B", COUNT, SIZES, AT(settings.max_batch), "sequences at once (CPU 64, GPU 256)"},
     {"max-step-tokens", "N", COUNT, SIZES, AT(settings.max_step_tokens),
      "tokens in one step (CPU 512, GPU 4096)"},
-    {"max-input-tokens", "N", COUNT, ASKS, AT(settings.max_input_tokens), "refuse longer prompts"},
-    {"max-output-tokens", "N", COUNT, ASKS, AT(settings.max_output_tokens),
+    {"max-input-tokens", "N", COUNT, ANSWERS, AT(settings.max_input_tokens),
+     "refuse longer prompts"},
+    {"max-output-tokens", "N", COUNT, ANSWERS, AT(settings.max_output_tokens),
      "refuse a larger max_tokens"},
-    {"max-queue", "N", COUNT, ASKS, AT(settings.max_queue), "sequences that may wait (1024)"},
+    {"max-queue", "N", COUNT, ANSWERS, AT(settings.max_queue), "sequences that may wait (1024)"},
     {"kv-memory", "SIZE", SIZE, SIZES, AT(settings.kv_bytes),
      "a rank's cache, as in 700KiB or 40GB"},
     {"kv-layout", "replicate|stripe", CHOICE, SIZES, AT(settings.kv_layout),
@@ -114,7 +132,7 @@ static const option_row table[] = {
     {"kv-dtype", "bf16|fp8|int8", CHOICE, SIZES, AT(settings.kv_type), "of the cache (bf16)"},
     {"kv-offload", "SIZE", SIZE, SIZES, AT(settings.kv_offload_bytes),
      "a rank's host memory for cold pages"},
-    {"no-prefix-cache", NULL, FLAG, ASKS, AT(settings.no_prefix_cache),
+    {"no-prefix-cache", NULL, FLAG, ANSWERS, AT(settings.no_prefix_cache),
      "share nothing between requests"},
     {"share-gpu", NULL, FLAG, RUNS, AT(settings.share_gpu), "let ranks share a GPU; for tests"},
     {"help", NULL, FLAG, ALL, AT(wants_help), "show this"},
@@ -225,6 +243,12 @@ static bool apply(const option_row *row, const char *text, options *parsed, ls_e
     case COUNTS:
         expected = read_counts(text, member) ? NULL : "up to 32 whole numbers, as in 1,8,32";
         break;
+    case PORT:
+        rest = read_count(text, member);
+        expected = (rest && !*rest && *(int *)member <= UINT16_MAX) || strcmp(text, "0") == 0
+                       ? NULL
+                       : "a number from 0 to 65535";
+        break;
     case SIZE:
         expected = read_size(text, member) ? NULL : "a size, as in 700KiB, 28GiB or 40GB";
         break;
@@ -281,6 +305,10 @@ static bool check_together(const options *parsed, ls_error *error) {
         return ls_fail(error, "%s needs either --prompt or --input", name);
     if (parsed->output && !parsed->input)
         return ls_fail(error, "--output goes with --input");
+    if (parsed->chat && !parsed->prompt)
+        return ls_fail(error, "--chat goes with --prompt; a request line has \"messages\"");
+    if (parsed->no_key && parsed->key_file)
+        return ls_fail(error, "--no-api-key and --api-key-file exclude each other");
     if (parsed->settings.threads > 1024)
         return ls_fail(error, "--threads is at most 1024");
     json_t *defaults = parsed->defaults;
@@ -296,6 +324,11 @@ static bool check_together(const options *parsed, ls_error *error) {
 
 bool parse_options(int count, char **arguments, options *parsed, ls_error *error) {
     *parsed = (options){.defaults = json_object(),
+                        .host = "127.0.0.1",
+                        .port = 8000,
+                        .max_body_bytes = 16 << 20,
+                        .max_connections = 4096,
+                        .client_timeout_s = 120,
                         .contexts = {{128, 2048}, 2},
                         .batches = {{1, 8}, 2},
                         .new_tokens = 32,

@@ -6,7 +6,7 @@
 
 #include "lockstep/lockstep.h"
 
-typedef enum { GENERATE, TOKENIZE, FETCH, PLAN, BENCH, COMMANDS } command;
+typedef enum { GENERATE, SERVE, TOKENIZE, FETCH, PLAN, BENCH, COMMANDS } command;
 
 typedef struct {
     int values[32];
@@ -19,7 +19,13 @@ typedef struct {
     ls_settings settings;
 
     const char *prompt, *input, *output;
+    bool chat;
     json_t *defaults; /* request fields given as options */
+
+    const char *host, *served_name, *key_file;
+    int port, max_connections, client_timeout_s;
+    size_t max_body_bytes;
+    bool no_key;
 
     int_list contexts, batches;
     int new_tokens, repeats;

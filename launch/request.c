@@ -3,72 +3,74 @@
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
-#include <sys/random.h>
 
-#include "base/host.h"
+#include "base/process.h"
 #include "engine/model/config.h"
+#include "launch/prompts.h"
 
-enum { DEFAULT_MAX_TOKENS = 256, MAX_STOPS = 256 };
+enum { MAX_STOPS = 256, MAX_STOP_BYTES = 16 << 10, MAX_STOP_TOKENS = 1024 };
 
-/* Beside each field that is not honoured, the one value that changes nothing. */
+static const char shared_fields[] =
+    " max_tokens max_completion_tokens temperature top_k top_p min_p repetition_penalty"
+    " frequency_penalty presence_penalty logit_bias seed stop stop_token_ids ignore_eos logprobs"
+    " top_logprobs prompt_logprobs n beam_width length_penalty cache_salt detokenize"
+    " add_special_tokens return_token_ids return_tokens_as_token_ids stream stream_options"
+    /* These have no bearing on the result. */
+    " id model user metadata service_tier safety_identifier prompt_cache_key ";
+static const char completion_fields[] = " prompt echo ";
+static const char chat_fields[] =
+    " messages tools tool_choice parallel_tool_calls chat_template_kwargs reasoning_effort"
+    " add_generation_prompt continue_final_message ";
+
+/* Other fields are refused, unless they have the one value that changes nothing. */
 static const struct {
-    const char *name, *neutral;
-} known_fields[] = {
-    {"prompt", NULL},
-    {"max_tokens", NULL},
-    {"max_completion_tokens", NULL},
-    {"temperature", NULL},
-    {"top_k", NULL},
-    {"top_p", NULL},
-    {"min_p", NULL},
-    {"repetition_penalty", NULL},
-    {"frequency_penalty", NULL},
-    {"presence_penalty", NULL},
-    {"logit_bias", NULL},
-    {"seed", NULL},
-    {"stop", NULL},
-    {"stop_token_ids", NULL},
-    {"ignore_eos", NULL},
-    {"logprobs", NULL},
-    {"prompt_logprobs", NULL},
-    {"echo", NULL},
-    {"n", NULL},
-    {"beam_width", NULL},
-    {"length_penalty", NULL},
-    {"cache_salt", NULL},
-    {"detokenize", NULL},
-    {"id", NULL},
-    {"model", NULL},
-    {"user", NULL},
-    {"metadata", NULL},
-    {"stream", NULL},
-    {"stream_options", NULL},
-
+    const char *name, *value;
+} neutral_fields[] = {
     {"best_of", "1"},
-
-    {"suffix", "\"\""},
+    {"echo", "false"},
+    {"include_stop_str_in_output", "false"},
     {"min_tokens", "0"},
-    {"top_logprobs", "0"},
+    {"modalities", "[\"text\"]"},
+    {"priority", "0"},
+    {"response_format", "{\"type\": \"text\"}"},
+    {"return_token_strs", "false"},
+    {"skip_special_tokens", "true"},
+    {"spaces_between_special_tokens", "true"},
+    {"store", "false"},
+    {"suffix", "\"\""},
+    {"use_beam_search", "false"},
 };
 
-static void refuse_unknown(ls_fields *fields) {
+static bool is_among(const char *names, const char *name) {
+    char word[64];
+    return snprintf(word, sizeof word, " %s ", name) < (int)sizeof word && !strchr(name, ' ') &&
+           strstr(names, word);
+}
+
+static void refuse_unless_neutral(ls_fields *fields, const char *name, const json_t *value,
+                                  bool is_chat) {
+    for (int i = 0; i < LS_COUNT(neutral_fields); i++) {
+        if (strcmp(name, neutral_fields[i].name) != 0)
+            continue;
+        json_t *neutral = json_loads(neutral_fields[i].value, JSON_DECODE_ANY, NULL);
+        if (!json_equal(value, neutral))
+            ls_fields_reject(fields, name, value, neutral_fields[i].value);
+        json_decref(neutral);
+        return;
+    }
+    if (is_among(is_chat ? completion_fields : chat_fields, name))
+        ls_fields_fail(fields, "the field \"%s\" is not for a %s", name,
+                       is_chat ? "chat" : "completion");
+    ls_fields_fail(fields, "the field \"%.100s\" is not supported", name);
+}
+
+static void refuse_unknown(ls_fields *fields, bool is_chat) {
     const char *name = NULL;
     json_t *value = NULL;
-    json_object_foreach (fields->object, name, value) {
-        int i = 0;
-        while (i < LS_COUNT(known_fields) && strcmp(name, known_fields[i].name) != 0)
-            i++;
-        if (json_is_null(value))
-            continue;
-        if (i == LS_COUNT(known_fields)) {
-            ls_fields_fail(fields, "the field \"%s\" is not supported", name);
-        } else if (known_fields[i].neutral) {
-            json_t *neutral = json_loads(known_fields[i].neutral, JSON_DECODE_ANY, NULL);
-            if (!json_equal(value, neutral))
-                ls_fields_reject(fields, name, value, known_fields[i].neutral);
-            json_decref(neutral);
-        }
-    }
+    json_object_foreach (fields->object, name, value)
+        if (!fields->failed && !json_is_null(value) && !is_among(shared_fields, name) &&
+            !is_among(is_chat ? chat_fields : completion_fields, name))
+            refuse_unless_neutral(fields, name, value, is_chat);
 }
 
 static void read_biases(ls_fields *fields, parsed_request *parsed) {
@@ -89,29 +91,36 @@ static void read_biases(ls_fields *fields, parsed_request *parsed) {
         if (!json_is_number(value) || fabs(json_number_value(value)) > 100)
             ls_fields_reject(&biases, "a logit_bias", value, "a number from -100 to 100");
         if (!biases.failed)
-            parsed->biases[parsed->request.bias_count++] =
+            parsed->biases[parsed->settings.bias_count++] =
                 (ls_bias){token, (float)json_number_value(value)};
     }
-    parsed->request.biases = parsed->biases;
+    parsed->settings.biases = parsed->biases;
     fields->failed = biases.failed;
 }
 
 static void read_stops(ls_fields *fields, parsed_request *parsed) {
-    ls_request *request = &parsed->request;
+    ls_request *request = &parsed->settings;
     json_t *stops = ls_field(fields, "stop");
-    size_t count = json_is_array(stops) ? json_array_size(stops) : stops != NULL;
+    size_t count = json_is_array(stops) ? json_array_size(stops) : stops != NULL, bytes = 0;
     if (count > MAX_STOPS)
         ls_fields_fail(fields, "stop has %zu strings; the limit is %d", count, MAX_STOPS);
-    request->stops = parsed->stops = ls_alloc(count, sizeof(char *));
+    parsed->stops = ls_alloc(count, sizeof(char *));
+    request->stops = (const char *const *)parsed->stops;
     for (size_t i = 0; i < count && !fields->failed; i++) {
         json_t *stop = json_is_array(stops) ? json_array_get(stops, i) : stops;
         const char *text = json_string_value(stop);
+        bytes += json_string_length(stop);
         if (!text || !*text || strlen(text) != json_string_length(stop))
             ls_fields_reject(fields, "stop", stop, "text that is not empty and has no NUL");
-        parsed->stops[request->stop_count++] = text;
+        else if (bytes > MAX_STOP_BYTES)
+            ls_fields_fail(fields, "stop has more than %d bytes of text", MAX_STOP_BYTES);
+        else
+            parsed->stops[request->stop_count++] = ls_format("%s", text);
     }
     request->stop_tokens = parsed->stop_tokens =
         ls_field_tokens(fields, "stop_token_ids", &request->stop_token_count);
+    if (request->stop_token_count > MAX_STOP_TOKENS)
+        ls_fields_fail(fields, "stop_token_ids has more than %d ids", MAX_STOP_TOKENS);
 }
 
 static uint64_t read_seed(ls_fields *fields) {
@@ -119,15 +128,50 @@ static uint64_t read_seed(ls_fields *fields) {
     if (seed && !json_is_integer(seed))
         ls_fields_reject(fields, "seed", seed, "a whole number");
     uint64_t value = (uint64_t)json_integer_value(seed);
-    if (!seed && getrandom(&value, sizeof value, 0) != sizeof value)
-        ls_fields_fail(fields, "the system gives no random seed; set one");
+    if (!seed && !fields->failed)
+        fields->failed = !ls_random_bytes(&value, sizeof value, fields->error);
     return value;
 }
 
-/* OpenAI's completions give a number where its chats give a flag. */
-static bool read_wish(ls_fields *fields, const char *key) {
-    return json_is_boolean(ls_field(fields, key)) ? ls_field_flag(fields, key, false)
-                                                  : ls_field_int(fields, key, -1, 0, 20) >= 0;
+/* OpenAI's completions give a number of candidates where its chats give a flag. -1 is no. */
+static int read_wish(ls_fields *fields, const char *key) {
+    return json_is_boolean(ls_field(fields, key))
+               ? ls_field_flag(fields, key, false) - 1
+               : ls_field_int(fields, key, -1, 0, LS_MAX_TOP_LOGPROBS);
+}
+
+static void read_logprobs(ls_fields *fields, bool served, parsed_request *parsed) {
+    ls_request *request = &parsed->settings;
+    int of_output = read_wish(fields, "logprobs"), of_prompt = read_wish(fields, "prompt_logprobs");
+    request->logprobs = of_output >= 0;
+    parsed->lists_prompt_logprobs = of_prompt >= 0;
+    request->prompt_logprobs = of_prompt >= 0 || (parsed->echo && request->logprobs);
+    request->top_logprobs = ls_field_int(fields, "top_logprobs", 0, 0, LS_MAX_TOP_LOGPROBS);
+    if (request->top_logprobs > 0 && !request->logprobs)
+        ls_fields_fail(fields, "top_logprobs needs logprobs to be set");
+    /* An answer line has candidates only for top_logprobs. */
+    parsed->output_candidates = LS_MAX(request->top_logprobs, served ? of_output : 0);
+    parsed->prompt_candidates = served ? LS_MAX(of_prompt, 0) : 0;
+    request->top_logprobs = LS_MAX(parsed->output_candidates, parsed->prompt_candidates);
+}
+
+static void read_delivery(ls_fields *fields, parsed_request *parsed) {
+    parsed->wants_token_ids = ls_field_flag(fields, "return_token_ids", false);
+    parsed->names_tokens_by_id = ls_field_flag(fields, "return_tokens_as_token_ids", false);
+    parsed->streams = ls_field_flag(fields, "stream", false);
+    ls_fields stream = {ls_field(fields, "stream_options"), fields->error, fields->failed};
+    if (stream.object && !json_is_object(stream.object))
+        ls_fields_reject(&stream, "stream_options", stream.object, "an object");
+    parsed->streams_usage = ls_field_flag(&stream, "include_usage", false);
+    parsed->repeats_usage = ls_field_flag(&stream, "continuous_usage_stats", false);
+    fields->failed = stream.failed;
+}
+
+static void read_tenant(ls_fields *fields, parsed_request *parsed) {
+    const char *salt = ls_field_text(fields, "cache_salt", NULL);
+    if (salt && strlen(salt) != json_string_length(ls_field(fields, "cache_salt")))
+        ls_fields_fail(fields, "cache_salt must have no NUL");
+    parsed->settings.tenant = parsed->tenant = salt ? ls_format("%s", salt) : NULL;
 }
 
 static void read_choices(ls_fields *fields, ls_request *request) {
@@ -150,63 +194,54 @@ static void read_choices(ls_fields *fields, ls_request *request) {
 }
 
 /* All but the prompt. max_tokens is left -1 if the body does not set it. */
-static void read_settings(ls_fields *fields, parsed_request *parsed) {
-    ls_request *request = &parsed->request;
-    refuse_unknown(fields);
+static void read_settings(ls_fields *fields, bool served, parsed_request *parsed) {
+    ls_request *request = &parsed->settings;
+    refuse_unknown(fields, parsed->is_chat);
     request->max_tokens = ls_field_int(fields, "max_tokens", -1, 0, INT_MAX);
     request->max_tokens =
         ls_field_int(fields, "max_completion_tokens", request->max_tokens, 0, INT_MAX);
     ls_read_sampler(fields, &request->sampler);
     request->seed = read_seed(fields);
     request->ignore_eos = ls_field_flag(fields, "ignore_eos", false);
-    request->logprobs = read_wish(fields, "logprobs");
     parsed->echo = ls_field_flag(fields, "echo", false);
-    request->prompt_logprobs =
-        read_wish(fields, "prompt_logprobs") || (parsed->echo && request->logprobs);
-    request->tenant = ls_field_text(fields, "cache_salt", NULL);
-    if (request->tenant &&
-        strlen(request->tenant) != json_string_length(ls_field(fields, "cache_salt")))
-        ls_fields_fail(fields, "cache_salt must have no NUL");
+    parsed->wants_text = ls_field_flag(fields, "detokenize", parsed->wants_text);
+    read_logprobs(fields, served, parsed);
+    if (served)
+        read_delivery(fields, parsed);
+    read_tenant(fields, parsed);
     read_choices(fields, request);
-    parsed->wants_text =
-        ls_field_flag(fields, "detokenize", json_is_string(ls_field(fields, "prompt")));
     read_biases(fields, parsed);
     read_stops(fields, parsed);
 }
 
-const ls_tokenizer *need_tokenizer(request_reader *reader, ls_error *error) {
-    ls_error *problem = &reader->tokenizer_error;
-    if (!reader->tokenizer && !problem->message[0]) {
-        char *path = ls_format("%s/tokenizer.json", reader->folder);
-        if (ls_file_exists(reader->folder, "tokenizer.json"))
-            reader->tokenizer = ls_tokenizer_load(path, problem);
-        else
-            ls_error_set(problem, "text needs %s, which does not exist; give token ids", path);
-        free(path);
-    }
-    if (!reader->tokenizer)
-        *error = *problem;
-    return reader->tokenizer;
+json_t *parse_body(ls_span text, ls_error *error) {
+    json_error_t problem;
+    json_t *body =
+        json_loadb(text.text, text.bytes, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
+    if (json_is_object(body))
+        return body;
+    if (!body && json_error_code(&problem) == json_error_numeric_overflow)
+        ls_error_set(error, "%s; whole numbers must be below 2^63", problem.text);
+    else
+        ls_error_set(error, "not a JSON object: %s", body ? "it is a list" : problem.text);
+    json_decref(body);
+    return NULL;
 }
 
-static bool read_prompt(request_reader *reader, ls_fields *fields, ls_tokens *tokens) {
-    json_t *prompt = ls_field(fields, "prompt");
-    if (json_is_string(prompt))
-        return need_tokenizer(reader, fields->error) &&
-               ls_tokenizer_encode(reader->tokenizer, json_string_value(prompt),
-                                   json_string_length(prompt), tokens, fields->error);
-    json_t *first = json_array_get(prompt, 0);
-    if (!json_is_array(prompt) || json_is_string(first) || json_is_array(first))
-        ls_fields_reject(fields, "prompt", prompt, "one text or one list of token ids");
-    int count = 0;
-    tokens->ids = ls_field_tokens(fields, "prompt", &count);
-    tokens->count = count;
-    return !fields->failed;
+static int default_max_tokens(const request_reader *reader, request_purpose purpose,
+                              size_t prompt_tokens) {
+    /* The server's are OpenAI's, unless the checkpoint has its own. */
+    int64_t tokens = purpose == FOR_LINE          ? 256
+                     : reader->max_new_tokens > 0 ? reader->max_new_tokens
+                     : purpose == FOR_COMPLETION  ? 16
+                                                  : INT_MAX;
+    if (reader->max_output_tokens > 0)
+        tokens = LS_MIN(tokens, reader->max_output_tokens);
+    return (int)LS_MAX(1, LS_MIN(tokens, reader->max_context - (int64_t)prompt_tokens));
 }
 
-bool read_request(request_reader *reader, json_t *body, parsed_request *parsed, ls_error *error) {
-    *parsed = (parsed_request){.request.sampler = reader->sampler};
-    ls_request *request = &parsed->request;
+bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
+                  parsed_request *parsed, ls_error *error) {
     ls_fields fields = {body, error, false};
     const char *name = NULL;
     json_t *value = NULL;
@@ -214,17 +249,21 @@ bool read_request(request_reader *reader, json_t *body, parsed_request *parsed, 
         if (!ls_field(&fields, name))
             json_object_set(body, name, value);
 
-    read_settings(&fields, parsed);
-    if (fields.failed || !read_prompt(reader, &fields, &parsed->prompt))
+    bool served = purpose == FOR_COMPLETION || purpose == FOR_CHAT;
+    bool is_chat = served ? purpose == FOR_CHAT : ls_field(&fields, "messages") != NULL;
+    *parsed = (parsed_request){.settings.sampler = reader->sampler,
+                               .is_chat = is_chat,
+                               .wants_text = is_chat || (served && reader->tokenizer) ||
+                                             json_is_string(ls_field(&fields, "prompt"))};
+    ls_request *request = &parsed->settings;
+    read_settings(&fields, served, parsed);
+    if (fields.failed || !read_prompts(reader, &fields, purpose, parsed))
         return false;
-    request->prompt = parsed->prompt.ids;
-    request->prompt_tokens = parsed->prompt.count;
-    if (request->max_tokens < 0) {
-        int64_t room = reader->max_context - (int64_t)request->prompt_tokens;
-        request->max_tokens = (int)LS_MAX(1, LS_MIN(room, DEFAULT_MAX_TOKENS));
-        if (reader->max_output_tokens > 0)
-            request->max_tokens = LS_MIN(request->max_tokens, reader->max_output_tokens);
-    }
+    for (parsed_prompt *prompt = parsed->prompts; prompt < parsed->prompts + parsed->prompt_count;
+         prompt++)
+        prompt->max_tokens = request->max_tokens >= 0
+                                 ? request->max_tokens
+                                 : default_max_tokens(reader, purpose, prompt->tokens.count);
     if (!parsed->wants_text && request->stop_count == 0)
         return true;
     request->tokenizer = need_tokenizer(reader, error);
@@ -232,15 +271,38 @@ bool read_request(request_reader *reader, json_t *body, parsed_request *parsed, 
 }
 
 void free_request(parsed_request *parsed) {
-    free(parsed->prompt.ids);
+    for (int i = 0; i < parsed->prompt_count; i++) {
+        free(parsed->prompts[i].tokens.ids);
+        free(parsed->prompts[i].echo.text);
+    }
+    for (int i = 0; i < parsed->settings.stop_count; i++)
+        free(parsed->stops[i]);
+    free(parsed->prompts);
     free(parsed->stop_tokens);
     free(parsed->biases);
     free((void *)parsed->stops);
+    free(parsed->tenant);
 }
 
-void free_reader(request_reader *reader) {
-    if (reader->tokenizer)
-        ls_tokenizer_destroy(reader->tokenizer);
+ls_request request_of(const parsed_request *parsed, int prompt,
+                      void (*on_event)(void *context, const ls_event *event), void *context) {
+    ls_request request = parsed->settings;
+    request.prompt = parsed->prompts[prompt].tokens.ids;
+    request.prompt_tokens = parsed->prompts[prompt].tokens.count;
+    request.max_tokens = parsed->prompts[prompt].max_tokens;
+    request.on_event = on_event;
+    request.context = context;
+    return request;
+}
+
+bool check_request(const ls_engine *engine, const parsed_request *parsed, ls_error *error) {
+    for (int prompt = 0; prompt < parsed->prompt_count; prompt++) {
+        ls_request request = request_of(parsed, prompt, NULL, NULL);
+        if (!ls_engine_check(engine, &request, error))
+            return parsed->prompt_count > 1 &&
+                   ls_fail(error, "prompt[%d]: %s", prompt, error->message);
+    }
+    return true;
 }
 
 int sequences_of(const json_t *body, const json_t *defaults) {
@@ -256,13 +318,15 @@ int sequences_of(const json_t *body, const json_t *defaults) {
 bool check_defaults(json_t *defaults, ls_error *error) {
     parsed_request parsed = {0};
     ls_fields fields = {defaults, error, false};
-    read_settings(&fields, &parsed);
+    read_settings(&fields, false, &parsed);
     free_request(&parsed);
     return !fields.failed;
 }
 
-json_t *prompt_body(const char *prompt, ls_error *error) {
-    json_t *body = json_pack("{s:s}", "prompt", prompt);
+json_t *prompt_body(const char *prompt, bool as_chat, ls_error *error) {
+    json_t *body =
+        as_chat ? json_pack("{s:[{s:s, s:s}]}", "messages", "role", "user", "content", prompt)
+                : json_pack("{s:s}", "prompt", prompt);
     if (!body)
         ls_error_set(error, "--prompt is not UTF-8 text");
     return body;

@@ -19,10 +19,17 @@ install_packages() {
         apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
+# Installs NAME==VERSION packages from PyPI into build/python, for the tests and the linters.
+install_python() {
+    [[ -x build/python/bin/pip ]] || python3 -m venv build/python
+    build/python/bin/pip install --quiet --disable-pip-version-check --no-compile --retries 1 "$@"
+}
+
 # build TARGET [CMAKE_OPTION...] builds into $build_folder, or build/.
 build() {
     install_packages build-essential ca-certificates cmake pkg-config openmpi-bin libopenmpi-dev \
-        libhwloc-dev libjansson-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libssl-dev
+        libhwloc-dev libjansson-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libssl-dev \
+        libevent-dev
     cmake -S . -B "${build_folder:-build}" "${@:2}"
     cmake --build "${build_folder:-build}" --parallel "$(nproc)" --target "$1"
 }

@@ -2,18 +2,13 @@
 #include "engine/hub/hub.h"
 #include "launch/answers.h"
 #include "launch/commands.h"
-#include "launch/request.h"
 
 static bool print_tokens(request_reader *reader, json_t *body, ls_error *error) {
     parsed_request parsed;
-    bool ok = read_request(reader, body, &parsed, error);
-    if (ok) {
-        json_t *ids = json_array();
-        for (size_t i = 0; i < parsed.prompt.count; i++)
-            json_array_append_new(ids, json_integer(parsed.prompt.ids[i]));
-        write_answer(stdout,
-                     json_pack("{s:O*, s:o}", "id", json_object_get(body, "id"), "token_ids", ids));
-    }
+    bool ok = read_request(reader, body, FOR_TOKENS, &parsed, error);
+    if (ok)
+        write_answer(stdout, json_pack("{s:O*, s:o}", "id", json_object_get(body, "id"),
+                                       "token_ids", prompt_ids_of(parsed.prompts)));
     free_request(&parsed);
     return ok;
 }
@@ -36,7 +31,7 @@ bool run_tokenize(const options *given, ls_error *error) {
     ls_location location = {0};
     request_reader reader = {.folder = location.folder};
     input file = {0};
-    json_t *body = given->prompt ? prompt_body(given->prompt, error) : NULL;
+    json_t *body = given->prompt ? prompt_body(given->prompt, given->chat, error) : NULL;
     bool ok = (given->prompt ? body != NULL : read_input(given->input, &file, error)) &&
               ls_hub_locate(given->settings.model, LS_HUB_TOKENIZER, false,
                             given->settings.progress, &location, error) &&

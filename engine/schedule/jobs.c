@@ -160,7 +160,9 @@ void ls_set_stage(ls_scheduler *scheduler, ls_sequence *sequence, int stage) {
 void ls_index_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
     const ls_job *job = sequence->job;
     /* What a beam has after the prompt changes with every branch. */
-    int count = !job->of_beams ? sequence->count : sequence == job->sequences ? job->prompt_count : 0;
+    int count = !job->of_beams               ? sequence->count
+                : sequence == job->sequences ? job->prompt_count
+                                             : 0;
     ls_pages_index(scheduler->pool, &sequence->pages, sequence->tokens, count);
 }
 

@@ -12,7 +12,7 @@ struct ls_scheduler {
     ls_pool *pool;
     TAILQ_HEAD(, ls_job) jobs;
     struct ls_sequences active, waiting; /* oldest first */
-    int waiting_count; /* with the dormant ones */
+    int waiting_count;                   /* with the dormant ones */
     int *free_slots, free_slot_count;
     ls_taker *flights[LS_FLIGHTS]; /* [draw] */
     ls_counters counters;

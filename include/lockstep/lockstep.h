@@ -114,10 +114,10 @@ typedef struct {
  * LS_BROKEN ends the whole request: the model's logits were not finite. */
 typedef struct {
     int choice;
-    bool of_prompt;   /* it scores the prompt's next token, from the second on */
-    int32_t token;    /* -1 if it is broken, or max_tokens is 0 */
-    float logprob;    /* if asked for; under the model's unmodified distribution */
-    float score;      /* of a beam, with its last token */
+    bool of_prompt;          /* it scores the prompt's next token, from the second on */
+    int32_t token;           /* -1 if it is broken, or max_tokens is 0 */
+    float logprob;           /* if asked for; under the model's unmodified distribution */
+    float score;             /* of a beam, with its last token */
     const ls_candidate *top; /* the likeliest tokens, best first; valid during the call */
     int top_count;
     const char *text; /* UTF-8, not terminated, valid during the call */
@@ -140,7 +140,7 @@ typedef struct {
     float length_penalty;
     const char *tenant; /* only requests of one tenant share prefixes; NULL is one too */
     bool logprobs, prompt_logprobs, ignore_eos;
-    int top_logprobs; /* candidates beside each logprob */
+    int top_logprobs;      /* candidates beside each logprob */
     const ls_bias *biases; /* of distinct tokens */
     int bias_count;
     const int32_t *stop_tokens;

@@ -1,0 +1,138 @@
+#include "launch/serve/access.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <openssl/crypto.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "engine/text/span.h"
+#include "launch/input.h"
+
+static ls_span trimmed(ls_span text) {
+    while (text.bytes > 0 && isblank((unsigned char)text.text[0]))
+        text = ls_slice(text, 1, text.bytes);
+    while (text.bytes > 0 && isblank((unsigned char)text.text[text.bytes - 1]))
+        text.bytes--;
+    return text;
+}
+
+static bool is_one_word(ls_span text) {
+    for (size_t i = 0; i < text.bytes; i++)
+        if (!isgraph((unsigned char)text.text[i]))
+            return false;
+    return true;
+}
+
+static bool read_keys(const char *path, entrance *self, ls_error *error) {
+    input file;
+    bool ok = read_input(path, &file, error);
+    self->digests = ls_alloc(file.count, sizeof *self->digests);
+    for (const input_line *line = file.lines; ok && line < file.lines + file.count; line++) {
+        ls_span key = trimmed((ls_span){line->text, line->bytes});
+        if (key.text[0] == '#')
+            continue;
+        ok = is_one_word(key) ||
+             ls_fail(error, "%s, line %zu: a key is one word of ASCII", path, line->number);
+        SHA256((const unsigned char *)key.text, key.bytes, self->digests[self->key_count++]);
+    }
+    free_input(&file);
+    return ok && (self->key_count > 0 || ls_fail(error, "%s has no key", path));
+}
+
+static bool is_loopback(const struct sockaddr *address) {
+    if (address->sa_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
+    return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+}
+
+static bool bind_socket(const options *given, const struct addrinfo *address, entrance *self,
+                        ls_error *error) {
+    if (self->local_only && !is_loopback(address->ai_addr))
+        return ls_fail(error,
+                       "--host %s would let other machines in; give --api-key-file, or "
+                       "--no-api-key if they may all use the server",
+                       given->host);
+    const int on = 1;
+    struct sockaddr_storage bound;
+    socklen_t bytes = sizeof bound;
+    int fd = self->socket_fd =
+        socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    /* Connections inherit TCP_NODELAY, without which a token could wait 40 ms. */
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0 ||
+        bind(fd, address->ai_addr, address->ai_addrlen) != 0 ||
+        getsockname(fd, (struct sockaddr *)&bound, &bytes) != 0)
+        return ls_fail(error, "cannot listen on %s, port %d: %s", given->host, given->port,
+                       strerror(errno));
+    char host[64], port[8];
+    getnameinfo((struct sockaddr *)&bound, bytes, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(self->url, sizeof self->url, strchr(host, ':') ? "http://[%s]:%s" : "http://%s:%s",
+             host, port);
+    return true;
+}
+
+bool open_entrance(const options *given, entrance *opened, ls_error *error) {
+    *opened = (entrance){.socket_fd = -1, .local_only = !given->key_file && !given->no_key};
+    if (given->key_file && !read_keys(given->key_file, opened, error))
+        return false;
+    char port[8];
+    snprintf(port, sizeof port, "%d", given->port);
+    struct addrinfo *address = NULL;
+    int status =
+        getaddrinfo(given->host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &address);
+    if (status != 0)
+        return ls_fail(error, "--host %s: %s", given->host, gai_strerror(status));
+    bool ok = bind_socket(given, address, opened, error);
+    freeaddrinfo(address);
+    return ok;
+}
+
+void free_entrance(entrance *self) {
+    if (self->socket_fd >= 0)
+        close(self->socket_fd);
+    free((void *)self->digests);
+}
+
+/* A browser on this machine would let any site post to the loopback address, but names the site. */
+static bool is_web_site(const char *origin) {
+    if (!origin || (strncasecmp(origin, "http", 4) != 0 && strcmp(origin, "null") != 0))
+        return false;
+    struct evhttp_uri *uri = evhttp_uri_parse(origin);
+    const char *host = uri ? evhttp_uri_get_host(uri) : NULL;
+    bool local = host && (strcmp(host, "localhost") == 0 || strcmp(host, "127.0.0.1") == 0 ||
+                          strcmp(host, "[::1]") == 0);
+    if (uri)
+        evhttp_uri_free(uri);
+    return !local;
+}
+
+/* Comparing digests hides the keys' lengths too. */
+static int find_key(const entrance *self, const char *authorization) {
+    static const char scheme[] = "Bearer ";
+    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
+        return -1;
+    ls_span key = trimmed(ls_span_of(authorization + strlen(scheme)));
+    unsigned char digest[SHA256_DIGEST_LENGTH];
+    SHA256((const unsigned char *)key.text, key.bytes, digest);
+    int found = -1;
+    for (size_t i = 0; i < self->key_count; i++)
+        found = CRYPTO_memcmp(digest, self->digests[i], sizeof digest) == 0 ? (int)i : found;
+    return found;
+}
+
+int admit(const entrance *self, http_call *call) {
+    struct evkeyvalq *headers = evhttp_request_get_input_headers(http_request(call));
+    if (self->local_only && is_web_site(evhttp_find_header(headers, "Origin"))) {
+        http_refuse(call, HTTP_FORBIDDEN, "a server without keys takes no requests from web sites");
+        return -1;
+    }
+    int key =
+        self->key_count > 0 ? find_key(self, evhttp_find_header(headers, "Authorization")) : 0;
+    if (key < 0)
+        http_refuse(call, HTTP_UNAUTHORIZED, "send a valid key as \"Authorization: Bearer KEY\"");
+    return key;
+}
