@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "base/host.h"
+#include "base/numbers.h"
 
 void ls_fields_reject(ls_fields *fields, const char *key, const json_t *value,
                       const char *expected) {
@@ -100,6 +101,13 @@ json_t *ls_load_object(const char *folder, const char *name, ls_error *error) {
     }
     free(path);
     return object;
+}
+
+uint64_t ls_digest_json(uint64_t digest, const json_t *value) {
+    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_SORT_KEYS | JSON_COMPACT);
+    digest = ls_digest(digest, text, text ? strlen(text) : 0);
+    free(text);
+    return digest;
 }
 
 bool ls_file_exists(const char *folder, const char *name) {

@@ -5,6 +5,7 @@
 #define LOCKSTEP_BASE_FIELDS_H
 
 #include <jansson.h>
+#include <stdint.h>
 
 #include "lockstep/error.h"
 
@@ -39,6 +40,8 @@ int32_t *ls_read_tokens(ls_fields *fields, const char *key, const json_t *value,
 
 /* A file that holds a JSON object. The error names the file. */
 json_t *ls_load_object(const char *folder, const char *name, ls_error *error);
+/* ls_digest, of any value or NULL. White space and the order of keys have no bearing. */
+uint64_t ls_digest_json(uint64_t digest, const json_t *value);
 bool ls_file_exists(const char *folder, const char *name);
 
 #endif

@@ -7,6 +7,8 @@
 
 #include "base/numbers.h"
 
+const char ls_version[] = LOCKSTEP_VERSION;
+
 static void *obtained(void *memory) {
     if (!memory) {
         fputs("lockstep: out of host memory\n", stderr);

@@ -9,6 +9,8 @@
 extern "C" {
 #endif
 
+extern const char ls_version[];
+
 /* Bookkeeping memory. These never return NULL: a process that cannot get it aborts. What a user
  * can size (weights, cache, scratch) is device memory, whose allocation reports an error. */
 void *ls_alloc(size_t count, size_t size) __attribute__((returns_nonnull)); /* zeroed */

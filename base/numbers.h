@@ -51,6 +51,16 @@ LS_INLINE uint64_t ls_mix(uint64_t bits) {
     return bits ^ bits >> 31;
 }
 
+/* Folds bytes into a digest, which tells data apart but does not resist a forger. */
+static inline uint64_t ls_digest(uint64_t digest, const void *bytes, size_t count) {
+    for (size_t done = 0; done < count; done += sizeof(uint64_t)) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)bytes + done, LS_MIN(count - done, sizeof word));
+        digest = ls_mix(digest ^ word) + count;
+    }
+    return digest;
+}
+
 /* Number `counter` of the random stream `key`. */
 LS_INLINE uint64_t ls_random(uint64_t key, uint64_t counter) {
     return ls_mix(key + (counter + 1) * 0x9e3779b97f4a7c15ULL);

@@ -11,5 +11,5 @@ ls_library(ls_model
           model/pass.c model/forward.c model/attention.c model/latent.c
   LINK ls_fields ls_shards ls_schedule)
 ls_library(ls_engine
-  SOURCES startup.c stepping.c limits.c requests.c plan.c shard.c runner.c
+  SOURCES startup.c agreement.c stepping.c limits.c requests.c plan.c shard.c runner.c
   LINK ls_schedule ls_model ls_text ls_chat ls_hub ls_placement PkgConfig::crypto)

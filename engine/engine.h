@@ -18,6 +18,7 @@ struct ls_engine {
     ls_location location;
     ls_config config;
     ls_checkpoint *checkpoint; /* until the weights are loaded */
+    uint64_t digest;           /* of what has been read of it */
     ls_placement placement;
     ls_plan plan;
     ls_plan striped; /* the alternative, where replication makes copies; else without pages */

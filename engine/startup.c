@@ -5,6 +5,7 @@
 
 #include "base/host.h"
 #include "base/process.h"
+#include "engine/agreement.h"
 #include "engine/engine.h"
 #include "engine/model/weights.h"
 
@@ -14,6 +15,7 @@ enum { LEAST_SPARE_BYTES = 32 << 20 }; /* of the reserve, after warm-up */
 static bool locate(ls_engine *self, unsigned parts, ls_error *error) {
     const ls_settings *settings = &self->settings;
     bool leads = ls_group_self(self->group)->rank == 0;
+    ls_group_expect_progress(self->group, false); /* downloads have timeouts of their own */
     bool ok = !leads || ls_hub_locate(settings->model, parts, false, settings->progress,
                                       &self->location, error);
     if (!ls_group_agree(self->group, ok, error))
@@ -21,13 +23,19 @@ static bool locate(ls_engine *self, unsigned parts, ls_error *error) {
     ls_group_broadcast(self->group, self->location.commit, sizeof self->location.commit);
     ok = leads || ls_hub_locate(settings->model, parts & ~LS_HUB_TOKENIZER, false, (ls_progress){0},
                                 &self->location, error);
-    return ls_group_agree(self->group, ok, error);
+    ok = ls_group_agree(self->group, ok, error);
+    ls_group_expect_progress(self->group, true);
+    return ok;
 }
 
 static bool read_config(ls_engine *self, ls_error *error) {
-    return ls_config_load(self->location.folder, &self->config, error) &&
-           ls_check_settings(&self->config, &self->settings, ls_group_self(self->group)->ranks,
-                             error);
+    const char *folder = self->location.folder;
+    bool ok =
+        ls_config_load(folder, &self->config, error) &&
+        ls_check_settings(&self->config, &self->settings, ls_group_self(self->group)->ranks, error);
+    self->digest = ls_digest_config(folder);
+    return ls_group_agree(self->group, ok, error) &&
+           ls_agree_on_digest(self->group, "configs", folder, self->digest, error);
 }
 
 static void summarise(ls_engine *self, const ls_premises *premises) {
@@ -38,6 +46,7 @@ static void summarise(ls_engine *self, const ls_premises *premises) {
     ls_group_gather(self->group, &own, self->plan.ranks, sizeof own);
     self->summary = ls_summarise_plan(premises, &self->plan);
     self->summary.folder = self->location.folder;
+    self->summary.digest = self->digest;
     self->summary.device_reason = self->placement.reason.message;
     self->summary.striped_tokens = ls_plan_tokens(&self->striped, self->striped.pages);
 }
@@ -79,7 +88,9 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
     if (!locate(self, LS_HUB_TOKENIZER | LS_HUB_WEIGHTS, error))
         return false;
     self->checkpoint = ls_checkpoint_open(self->location.folder, error);
-    if (!ls_group_agree(self->group, self->checkpoint, error))
+    bool ok = self->checkpoint && ls_checkpoint_digest(self->checkpoint, &self->digest, error);
+    if (!ls_group_agree(self->group, ok, error) ||
+        !ls_agree_on_digest(self->group, "weights", self->location.folder, self->digest, error))
         return false;
     /* The checkpoint has the last word on what is tied and what is FP8. */
     bool distinct_head = false;
@@ -93,7 +104,7 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
             return false;
     }
     ls_number_type type = LS_BF16;
-    bool ok = ls_weights_check(&self->shard.model, &type, error);
+    ok = ls_weights_check(&self->shard.model, &type, error);
     self->summary.rounded_from = type == LS_FP16 ? "fp16" : type == LS_FP32 ? "fp32" : NULL;
     return ls_group_agree(self->group, ok, error);
 }
@@ -102,13 +113,22 @@ ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_err
     ls_engine *self = ls_alloc(1, sizeof *self);
     self->group = group;
     self->settings = *settings;
-    if (locate(self, LS_HUB_CONFIG, error) &&
-        ls_group_agree(group, read_config(self, error), error) &&
-        ls_place_rank(group, settings, &self->placement, error) && fit(self, error) &&
-        (settings->dummy_weights || open_checkpoint(self, error)))
+    bool ok = ls_agree_on_settings(group, settings, error) && locate(self, LS_HUB_CONFIG, error) &&
+              read_config(self, error) && ls_place_rank(group, settings, &self->placement, error) &&
+              fit(self, error) && (settings->dummy_weights || open_checkpoint(self, error));
+    ls_group_expect_progress(group, false);
+    if (ok)
         return self;
     ls_engine_destroy(self);
     return NULL;
+}
+
+static void report_loading(void *context, const char *what, uint64_t done, uint64_t total) {
+    const ls_engine *self = context;
+    ls_progress progress = self->settings.progress;
+    ls_group_pulse(self->group);
+    if (progress.report && ls_group_self(self->group)->rank == 0)
+        progress.report(progress.context, what, done, total);
 }
 
 static bool allocate_and_read(ls_engine *self, ls_error *error) {
@@ -119,9 +139,7 @@ static bool allocate_and_read(ls_engine *self, ls_error *error) {
     /* Linux gives memory only when it is touched. What the user sized is taken now, for good. */
     if (!self->placement.on_gpu && self->settings.kv_bytes > 0)
         ls_shard_touch(shard);
-    bool leads = ls_group_self(self->group)->rank == 0;
-    return ls_weights_load(&shard->model, device,
-                           leads ? self->settings.progress : (ls_progress){0}, error);
+    return ls_weights_load(&shard->model, device, (ls_progress){report_loading, self}, error);
 }
 
 static bool warm_up(ls_engine *self, ls_error *error) {
@@ -137,10 +155,13 @@ static bool warm_up(ls_engine *self, ls_error *error) {
 
 bool ls_engine_load(ls_engine *engine, ls_error *error) {
     uint64_t hash_key = 0;
+    ls_group_expect_progress(engine->group, true);
     bool ok =
         ls_random_bytes(&hash_key, sizeof hash_key, error) && allocate_and_read(engine, error);
-    if (!ls_group_agree(engine->group, ok, error) ||
-        !ls_group_agree(engine->group, warm_up(engine, error), error))
+    ok = ls_group_agree(engine->group, ok, error) &&
+         ls_group_agree(engine->group, warm_up(engine, error), error);
+    ls_group_expect_progress(engine->group, false);
+    if (!ok)
         return false;
     ls_checkpoint_close(engine->checkpoint);
     engine->checkpoint = engine->shard.model.recipes.checkpoint = NULL;
@@ -184,6 +205,7 @@ int64_t ls_engine_sequences(const ls_engine *engine, int tokens) {
 void ls_engine_destroy(ls_engine *engine) {
     if (!engine)
         return;
+    ls_group_expect_progress(engine->group, true);
     if (engine->loaded)
         ls_stop_stepping(engine);
     if (engine->scheduler)
@@ -195,5 +217,6 @@ void ls_engine_destroy(ls_engine *engine) {
     ls_plan_free(&engine->plan);
     ls_plan_free(&engine->striped);
     ls_config_free(&engine->config);
+    ls_group_expect_progress(engine->group, false);
     free(engine);
 }

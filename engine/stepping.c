@@ -7,7 +7,15 @@ typedef struct {
     ls_step_shape shape;
 } order;
 
+/* Rank 0 is about to wait for others, or is through with that. A CPU that works alone waits for
+ * nobody, and its steps may take any time. */
+static void expect_progress(ls_engine *self, bool expected) {
+    ls_group_expect_progress(self->group,
+                             expected && (self->summary.ranks > 1 || self->placement.on_gpu));
+}
+
 static void give_order(ls_engine *self, order next) {
+    expect_progress(self, true);
     if (!self->followers_awake)
         ls_group_wake(self->group);
     self->followers_awake = next.kind != REST;
@@ -17,6 +25,7 @@ static void give_order(ls_engine *self, order next) {
 void ls_rest_if_idle(ls_engine *engine) {
     if (engine->requests == 0 && engine->followers_awake)
         give_order(engine, (order){REST, {0}});
+    expect_progress(engine, false);
 }
 
 /* Shares the step that rank 0 has staged, and starts it. */
@@ -31,8 +40,10 @@ static void start_step(ls_engine *self, const ls_step_shape *shape) {
 static bool commit_oldest(ls_engine *self, ls_error *error) {
     const ls_runner *runner = &self->shard.runner;
     int fence = (self->next_fence + LS_FENCES - self->flights--) % LS_FENCES;
+    expect_progress(self, true);
     if (!ls_runner_wait(&self->shard.runner, fence, error))
         return false;
+    expect_progress(self, false); /* the events' takers may block */
     const ls_step_shape *shape = &self->shapes[fence];
     for (int draw = 0; draw < shape->draws; draw++) {
         ls_result result = {.choice = runner->staged_choices[fence][draw],

@@ -2,27 +2,6 @@
 
 #include <errno.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-
-FILE *open_answers(const char *path, ls_error *error) {
-    if (!path)
-        return stdout;
-    FILE *file = fopen(path, "ae");
-    struct stat status;
-    if (!file || fstat(fileno(file), &status) != 0)
-        ls_error_set(error, "cannot write %s: %s", path, strerror(errno));
-    else if (S_ISREG(status.st_mode) && status.st_size > 0)
-        ls_error_set(error, "%s has contents; remove it or name another --output", path);
-    else if (S_ISREG(status.st_mode) && flock(fileno(file), LOCK_EX | LOCK_NB) != 0 &&
-             errno == EWOULDBLOCK)
-        ls_error_set(error, "another job is writing %s", path);
-    else
-        return file;
-    if (file)
-        fclose(file);
-    return NULL;
-}
 
 bool flush_answers(FILE *file, ls_error *error) {
     return (fflush(file) == 0 && !ferror(file)) ||

@@ -5,8 +5,6 @@
 #include "launch/input.h"
 #include "launch/outcome.h"
 
-/* NULL is standard output. Refuses a file that has contents. */
-FILE *open_answers(const char *path, ls_error *error);
 /* Flushes, and says whether all that was written has arrived. */
 bool flush_answers(FILE *file, ls_error *error);
 

@@ -70,25 +70,30 @@ static void free_entry(entry *self) {
     free(self);
 }
 
-static bool write_finished(batch *self, FILE *output, ls_error *error) {
+static bool write_finished(batch *self, const answer_file *output, ls_error *error) {
     for (; self->written < self->submitted && self->entries[self->written]->answer;
          self->written++) {
-        if (output == stdout)
+        entry *next = self->entries[self->written];
+        if (!output->path)
             hide_bar();
-        write_answer(output, json_incref(self->entries[self->written]->answer));
-        free_entry(self->entries[self->written]);
+        add_answer(output, next->line, json_incref(next->answer));
+        free_entry(next);
     }
-    return flush_answers(output, error);
+    return flush_answers(output->file, error);
 }
 
 bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *reader,
-                  const input *file, FILE *output, ls_error *error) {
-    batch self = {.entries = ls_alloc(file->count, sizeof(entry *))};
+                  const input *file, const answer_file *output, ls_error *error) {
+    batch self = {.entries = ls_alloc(file->count, sizeof(entry *)), .failed = output->failed};
+    self.submitted = self.finished = self.written = output->answered;
     /* Lines are parsed and tokenized only a little ahead of the engine. */
     int most_requests = 2 * ls_engine_summary(engine)->max_batch;
     double start_s = ls_seconds();
     if (file->count == 0)
         fputs("Requests none in the input\n", stderr);
+    if (output->answered > 0)
+        fprintf(stderr, "Resuming %zu of %zu requests have their answers in %s\n", output->answered,
+                file->count, output->path);
     bool ok = true;
     while (ok && self.written < file->count) {
         while (self.submitted < file->count && ls_engine_requests(engine) < most_requests &&

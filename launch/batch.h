@@ -2,11 +2,11 @@
 #ifndef LOCKSTEP_LAUNCH_BATCH_H
 #define LOCKSTEP_LAUNCH_BATCH_H
 
-#include "launch/input.h"
 #include "launch/request.h"
+#include "launch/resume.h"
 
 /* A bad line gets an error as its answer. The others still run, and then the result is false. */
 bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *reader,
-                  const input *file, FILE *output, ls_error *error);
+                  const input *file, const answer_file *output, ls_error *error);
 
 #endif

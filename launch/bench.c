@@ -64,7 +64,7 @@ static double measure_bandwidth(const bench *self) {
     ls_error error;
     double bytes_per_s = 0;
     if (!ls_engine_measure_bandwidth(self->engine, &bytes_per_s, &error))
-        abort_job(self->group, &error);
+        ls_group_abort(self->group, &error);
     return bytes_per_s;
 }
 

@@ -1,6 +1,4 @@
 /* `generate`: one prompt streamed as text, or a file of requests answered as a batch. */
-#include <errno.h>
-
 #include "base/host.h"
 #include "base/numbers.h"
 #include "launch/answers.h"
@@ -16,7 +14,7 @@ typedef struct {
 
     /* --input */
     input file;
-    FILE *output;
+    answer_file output;
 
     /* --prompt */
     json_t *body;
@@ -31,7 +29,7 @@ static bool read_requests(generation *self, ls_error *error) {
     const options *given = self->given;
     if (given->input)
         return read_input(given->input, &self->file, error) &&
-               (self->output = open_answers(given->output, error));
+               open_answers(given->output, &self->output, error);
     self->body = prompt_body(given->prompt, given->chat, error);
     return self->body;
 }
@@ -57,12 +55,17 @@ static bool asks_for_sampling(const json_t *defaults) {
     return false;
 }
 
+/* All that answers depend on, besides their requests and rounding. */
+static uint64_t digest_job(const options *given, const ls_summary *summary) {
+    return ls_digest_json(ls_random(summary->digest, given->settings.kv_type), given->defaults);
+}
+
 static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
     generation *self = context;
     const ls_summary *summary = ls_engine_summary(engine);
     self->reader = reader_for(engine, &self->given->settings, self->given->defaults);
     if (!self->body)
-        return true;
+        return resume_answers(&self->output, digest_job(self->given, summary), &self->file, error);
     /* Request lines follow OpenAI's API, which samples. A prompt follows transformers' generate. */
     if (!summary->samples && !asks_for_sampling(self->given->defaults))
         self->reader.sampler.temperature = 0;
@@ -105,9 +108,9 @@ static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
     return true;
 }
 
-static bool answer_file(void *context, ls_engine *engine, ls_error *error) {
+static bool answer_input(void *context, ls_engine *engine, ls_error *error) {
     generation *self = context;
-    return answer_batch(self->group, engine, &self->reader, &self->file, self->output, error);
+    return answer_batch(self->group, engine, &self->reader, &self->file, &self->output, error);
 }
 
 bool run_generate(ls_group *group, const options *given, ls_error *error) {
@@ -117,12 +120,11 @@ bool run_generate(ls_group *group, const options *given, ls_error *error) {
         ls_settings settings = given->settings;
         settings.most_sequences = count_sequences(&self);
         ls_group_broadcast(group, &settings.most_sequences, sizeof settings.most_sequences);
-        ok =
-            run_job(group, &settings,
-                    (job){prepare, given->input ? answer_file : stream_prompt, &self, NULL}, error);
+        ok = run_job(group, &settings,
+                     (job){prepare, given->input ? answer_input : stream_prompt, &self, NULL},
+                     error);
     }
-    if (self.output && self.output != stdout && fclose(self.output) != 0 && ok)
-        ok = ls_fail(error, "cannot write %s: %s", given->output, strerror(errno));
+    ok = close_answers(&self.output, ok ? error : &(ls_error){0}) && ok;
     free_request(&self.prompt);
     free_reader(&self.reader);
     free_input(&self.file);

@@ -1,19 +1,39 @@
 #include "launch/job.h"
 
+#include <pthread.h>
+
 #include "launch/display.h"
 #include "parallel/group.h"
 
-void abort_job(const ls_group *group, ls_error *error) {
-    const ls_member *self = ls_group_self(group);
-    ls_error_set(error, "rank %d on %s: %s", self->rank, self->host, error->message);
-    show_error(error);
-    ls_group_abort(group);
+static struct {
+    pthread_mutex_t lock;
+    void (*say)(void *context, const ls_error *fault);
+    void *context;
+} last_words = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+void set_last_words(void (*say)(void *context, const ls_error *fault), void *context) {
+    pthread_mutex_lock(&last_words.lock);
+    last_words.say = say;
+    last_words.context = context;
+    pthread_mutex_unlock(&last_words.lock);
+}
+
+static void on_fault(void *unused, const ls_error *fault) {
+    (void)unused;
+    pthread_mutex_lock(&last_words.lock);
+    show_error(fault);
+    if (last_words.say)
+        last_words.say(last_words.context, fault);
+}
+
+ls_watch watch_for(int timeout_s) {
+    return (ls_watch){timeout_s, on_fault, NULL};
 }
 
 void step_or_abort(const ls_group *group, ls_engine *engine) {
     ls_error error;
     if (!ls_engine_step(engine, &error))
-        abort_job(group, &error);
+        ls_group_abort(group, &error);
 }
 
 bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *error) {
@@ -33,7 +53,7 @@ bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *e
     if (ok && leads)
         ok = work.lead(work.context, engine, error);
     else if (ok && !ls_engine_follow(engine, error))
-        abort_job(group, error);
+        ls_group_abort(group, error);
     ls_engine_destroy(engine);
     return ok;
 }

@@ -2,6 +2,7 @@
 #ifndef LOCKSTEP_LAUNCH_JOB_H
 #define LOCKSTEP_LAUNCH_JOB_H
 
+#include "lockstep/group.h"
 #include "lockstep/lockstep.h"
 
 typedef struct {
@@ -16,8 +17,11 @@ typedef struct {
 /* Collective. Only rank 0 prepares and leads. */
 bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *error);
 
-/* For an error that leaves the other ranks stuck: prints it and ends them all. */
-_Noreturn void abort_job(const ls_group *group, ls_error *error);
 void step_or_abort(const ls_group *group, ls_engine *engine);
+
+/* The watch whose faults are printed. */
+ls_watch watch_for(int timeout_s);
+/* Has `say` called too, from any thread, before a fault ends the process; NULL ends that. */
+void set_last_words(void (*say)(void *context, const ls_error *fault), void *context);
 
 #endif

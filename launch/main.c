@@ -4,7 +4,9 @@
 #include "launch/answers.h"
 #include "launch/commands.h"
 #include "launch/display.h"
+#include "launch/job.h"
 #include "parallel/group.h"
+#include "parallel/world.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -28,13 +30,21 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
 }
 
 int main(int count, char **arguments) {
-    signal(SIGPIPE, SIG_IGN); /* a reader that has left is an error like a full disk */
+    /* A reader that has left, and a file at its size limit, are errors like a full disk. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
 
-    ls_group *group = ls_group_join();
     options given;
     ls_error error;
+    bool parsed = parse_options(count, arguments, &given, &error);
+    ls_watch watch = watch_for(given.rank_timeout_s);
+    ls_group *group = ls_world_join(&watch);
+    if (!ls_group_matches(group, (uint64_t)given.command << 2 | given.wants_help << 1 |
+                                     given.wants_version) &&
+        parsed)
+        parsed = ls_fail(&error, "its command is not rank 0's; start all ranks alike");
     int status = EXIT_USAGE;
-    if (ls_group_agree(group, parse_options(count, arguments, &given, &error), &error)) {
+    if (ls_group_agree(group, parsed, &error)) {
         given.settings.progress = byte_progress();
         bool ok = run_command(group, &given, &error);
         status = ls_group_agree(group, ok, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
@@ -44,6 +54,6 @@ int main(int count, char **arguments) {
     if (status != EXIT_SUCCESS && ls_group_self(group)->rank == 0)
         show_error(&error);
     free_options(&given);
-    ls_group_leave(group);
+    ls_world_leave(group, &watch);
     return status;
 }

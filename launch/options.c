@@ -62,7 +62,8 @@ static const option_row table[] = {
     {"prompt", "TEXT", TEXT, READS, AT(prompt), "one prompt"},
     {"chat", NULL, FLAG, READS, AT(chat), "send it as a user's message, through the chat template"},
     {"input", "FILE", TEXT, READS, AT(input), "requests as JSON Lines; - is standard input"},
-    {"output", "FILE", TEXT, ASKS, AT(output), "for the answers to --input; never overwritten"},
+    {"output", "FILE", TEXT, ASKS, AT(output),
+     "for the answers to --input; a job that was cut short goes on"},
 
     {"host", "ADDRESS", TEXT, SERVES, AT(host), "to listen on (127.0.0.1)"},
     {"port", "N", PORT, SERVES, AT(port), "0 takes a free one (8000)"},
@@ -134,12 +135,14 @@ static const option_row table[] = {
      "a rank's host memory for cold pages"},
     {"no-prefix-cache", NULL, FLAG, ANSWERS, AT(settings.no_prefix_cache),
      "share nothing between requests"},
+    {"rank-timeout", "SECONDS", COUNT, RUNS, AT(rank_timeout_s),
+     "that a rank may hang before the job ends (300)"},
     {"share-gpu", NULL, FLAG, RUNS, AT(settings.share_gpu), "let ranks share a GPU; for tests"},
     {"help", NULL, FLAG, ALL, AT(wants_help), "show this"},
 };
 
 void print_version(void) {
-    puts("lockstep " LOCKSTEP_VERSION);
+    printf("lockstep %s\n", ls_version);
 }
 
 void print_help(command which) {

@@ -17,6 +17,7 @@ typedef struct {
     command command;
     bool wants_help, wants_version;
     ls_settings settings;
+    int rank_timeout_s;
 
     const char *prompt, *input, *output;
     bool chat;

@@ -3,18 +3,22 @@
 #define LOCKSTEP_PARALLEL_COMMUNICATOR_H
 
 #include <mpi.h>
-#include <semaphore.h>
+#include <stdatomic.h>
 
-#include "parallel/group.h"
+#include "parallel/watchdog.h"
 
 struct ls_group {
     ls_member self;
     MPI_Comm world, node;
-    sem_t *bells; /* [node rank] on rank 0's node, if it has other ranks; else NULL */
-    MPI_Win bell_window;
+    ls_watchdog *watchdog;
+    _Atomic uint64_t meetings; /* collectives that this rank has entered */
+    _Atomic uint64_t pulses;
 };
 
-/* Collective on the node. Memory that its ranks share, until they free the window. */
-void *ls_share_on_node(const ls_group *group, size_t alignment, size_t bytes, MPI_Win *window);
+/* Counts a collective, and gives the communicator for it. */
+static inline MPI_Comm ls_meet(ls_group *group) {
+    atomic_fetch_add_explicit(&group->meetings, 1, memory_order_relaxed);
+    return group->world;
+}
 
 #endif

@@ -1,9 +1,9 @@
-/* The ranks of a job, and their exchanges of host memory. Every function but the first two is
- * collective. MPI's own failures end the job. */
+/* The ranks of a job, and their exchanges of host memory. MPI's own failures end the job. */
 #ifndef LOCKSTEP_PARALLEL_GROUP_H
 #define LOCKSTEP_PARALLEL_GROUP_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 #include "lockstep/error.h"
 
@@ -12,17 +12,24 @@ typedef struct ls_group ls_group;
 typedef struct {
     int rank, ranks;           /* in the job */
     int node_rank, node_ranks; /* among the ranks that share this one's memory */
+    int node;                  /* the lowest of those ranks */
     char host[64];
 } ls_member;
 
 const ls_member *ls_group_self(const ls_group *group);
 
-/* Ends every rank at once, for a failure that the others cannot be told of. */
-_Noreturn void ls_group_abort(const ls_group *group);
+/* For the watchdog. While rank 0 expects progress, some rank has to enter a collective, or pulse,
+ * within every timeout. */
+void ls_group_expect_progress(ls_group *group, bool expected);
+void ls_group_pulse(ls_group *group);
+/* Has the watchdog's thread ask `check` now and then whether all is well; NULL ends that. */
+typedef struct {
+    bool (*check)(void *context, ls_error *error);
+    void *context;
+} ls_probe;
+void ls_group_probe(ls_group *group, ls_probe probe);
 
-/* Starts MPI and joins its world; ls_group_leave stops it. */
-ls_group *ls_group_join(void);
-void ls_group_leave(ls_group *group);
+/* The rest is collective. */
 
 void ls_group_barrier(ls_group *group);
 /* From rank 0. */
@@ -38,6 +45,9 @@ void ls_group_wake(ls_group *group);
 
 /* The smallest of the ranks' values. */
 int ls_group_least(ls_group *group, int value);
+
+/* Whether this rank has rank 0's value. */
+bool ls_group_matches(ls_group *group, uint64_t value);
 
 /* Returns whether every rank is `ok`. If not, all get the error of the lowest rank that failed.
  * Ranks sleep here, so one may take long to arrive. */

@@ -47,6 +47,7 @@ static void sum_posts(host_collectives *self, float *restrict values, size_t cou
 
 static void all_reduce(ls_collectives *base, void *values, size_t count, ls_reduction reduction) {
     host_collectives *self = (host_collectives *)base;
+    MPI_Comm world = ls_meet(self->group);
     /* Every rank reads every post, so for long sums among many ranks MPI moves less. */
     int ranks = self->group->self.ranks;
     if (self->posts && reduction == LS_SUM_FLOAT && (ranks <= 3 || count * ranks <= POST_FLOATS)) {
@@ -56,7 +57,7 @@ static void all_reduce(ls_collectives *base, void *values, size_t count, ls_redu
     }
     MPI_Allreduce(MPI_IN_PLACE, values, (int)count,
                   reduction == LS_SUM_UINT64 ? MPI_UINT64_T : MPI_FLOAT,
-                  reduction == LS_MAX_FLOAT ? MPI_MAX : MPI_SUM, self->group->world);
+                  reduction == LS_MAX_FLOAT ? MPI_MAX : MPI_SUM, world);
 }
 
 static void all_gather(ls_collectives *base, const void *own, void *all, size_t bytes) {
@@ -65,7 +66,7 @@ static void all_gather(ls_collectives *base, const void *own, void *all, size_t 
 
 static void exchange(ls_collectives *base, const ls_swap *swaps, int count) {
     host_collectives *self = (host_collectives *)base;
-    MPI_Comm world = self->group->world;
+    MPI_Comm world = ls_meet(self->group);
     for (int i = 0; i < count; i++)
         MPI_Irecv(swaps[i].receive, (int)swaps[i].receive_bytes, MPI_BYTE, swaps[i].rank, 0, world,
                   &self->requests[i]);
@@ -90,8 +91,12 @@ static void close_collectives(ls_collectives *base) {
 
 static void share_posts(host_collectives *self) {
     const ls_member *member = &self->group->self;
-    self->posts = ls_share_on_node(self->group, _Alignof(post), 2 * member->ranks * sizeof(post),
-                                   &self->window);
+    MPI_Aint bytes = member->rank == 0 ? (2 * member->ranks + 1) * (MPI_Aint)sizeof(post) : 0;
+    char *memory = NULL;
+    int unit = 1;
+    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, self->group->node, &memory, &self->window);
+    MPI_Win_shared_query(self->window, 0, &bytes, &unit, &memory);
+    self->posts = (post *)(memory + -(uintptr_t)memory % _Alignof(post));
     for (int parity = 0; parity < 2; parity++)
         self->posts[parity * member->ranks + member->rank].round = 0;
     ls_group_barrier(self->group);

@@ -200,6 +200,23 @@ void ls_checkpoint_close(ls_checkpoint *checkpoint) {
     free(checkpoint);
 }
 
+bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_error *error) {
+    enum { MOST_SAMPLES = 512, SAMPLE_BYTES = 256 };
+    size_t stride = LS_CEIL_DIV(checkpoint->tensor_count, MOST_SAMPLES);
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        const ls_tensor *tensor = &checkpoint->tensors[i];
+        *digest = ls_digest(*digest, tensor->name, strlen(tensor->name));
+        if (tensor->type == LS_OTHER_TYPE || ls_mix(i) % stride != 0)
+            continue;
+        char sample[SAMPLE_BYTES];
+        size_t bytes = LS_MIN(tensor->elements * types[tensor->type].bytes, SAMPLE_BYTES);
+        if (!read_bytes(tensor->file, tensor->path, tensor->offset_bytes, bytes, sample, error))
+            return false;
+        *digest = ls_digest(*digest, sample, bytes);
+    }
+    return true;
+}
+
 static ls_tensor *find(const ls_checkpoint *checkpoint, const char *name) {
     json_t *number = json_object_get(checkpoint->numbers, name);
     return number ? &checkpoint->tensors[json_integer_value(number)] : NULL;

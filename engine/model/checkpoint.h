@@ -25,6 +25,10 @@ typedef struct {
 ls_checkpoint *ls_checkpoint_open(const char *folder, ls_error *error);
 void ls_checkpoint_close(ls_checkpoint *checkpoint);
 
+/* Folds in the tensors' names, and samples from all over the files: enough to tell two trainings of
+ * a model apart, though not to find a damaged byte. */
+bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_error *error);
+
 /* NULL if there is none. */
 const ls_tensor *ls_checkpoint_find(const ls_checkpoint *checkpoint, const char *name);
 /* The tensor, if it has this shape and a supported type. A vector has 0 rows; with -1, any shape

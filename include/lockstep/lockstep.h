@@ -71,6 +71,7 @@ typedef struct {
 
 typedef struct {
     const char *folder, *family;
+    uint64_t digest; /* tells checkpoints apart */
     int layers, query_heads, kv_heads, head_width, vocabulary;
     int latent_width;           /* that MLA caches in place of heads; else 0 */
     int window, experts, picks; /* 0 without any */
@@ -182,7 +183,7 @@ int ls_engine_requests(const ls_engine *engine);
 bool ls_engine_queue_is_full(const ls_engine *engine);
 ls_counters ls_engine_counters(const ls_engine *engine);
 
-/* After an error from one of these three, the other ranks are stuck: abort the group. */
+/* After an error from one of these three, the other ranks are stuck: call ls_group_abort. */
 bool ls_engine_step(ls_engine *engine, ls_error *error);
 bool ls_engine_follow(ls_engine *engine, ls_error *error);
 /* The rate at which all ranks together can read their weights, doing nothing else. */

@@ -3,10 +3,17 @@
 
 #include <event2/thread.h>
 #include <signal.h>
+#include <unistd.h>
 
 #include "base/numbers.h"
+#include "launch/job.h"
 
-enum { ANSWER_BYTES_A_TOKEN = 64, TURN_MICROSECONDS = 5000, CLOSING_MICROSECONDS = 20000 };
+enum {
+    ANSWER_BYTES_A_TOKEN = 64,
+    TURN_MICROSECONDS = 5000,
+    CLOSING_MICROSECONDS = 20000,
+    FAREWELL_MICROSECONDS = 300000
+};
 
 static mailbox *clerks_for(server *self, size_t bytes) {
     return &self->to_clerks[bytes < LARGE_BYTES ? SMALL : LARGE];
@@ -124,6 +131,11 @@ static void on_done(server *self, exchange *done) {
     free_exchange(done);
 }
 
+static void refuse_all(server *self) {
+    self->draining = true;
+    http_refuse_all(self->http, HTTP_INTERNAL, self->fault.message);
+}
+
 /* Streams get their news after all the letters, and not while they are behind. So the more there is
  * to do, the more tokens share a chunk. */
 static void read_letters(evutil_socket_t none, short what, void *context) {
@@ -138,6 +150,8 @@ static void read_letters(evutil_socket_t none, short what, void *context) {
             on_accepted(self, next->about);
         else if (next->kind == DONE)
             on_done(self, next->about);
+        else if (next->kind == FAULT)
+            refuse_all(self);
         else
             self->metrics.engine = next->counters;
     }
@@ -183,9 +197,19 @@ void open_desk(server *self) {
     }
 }
 
+/* The desk needs a moment to tell the clients, and a client that does not read gets no more. */
+static void announce_fault(void *context, const ls_error *fault) {
+    server *self = context;
+    self->fault = *fault;
+    post(&self->to_desk, FAULT, NULL);
+    usleep(FAREWELL_MICROSECONDS);
+}
+
 static void *run_desk(void *context) {
     server *self = context;
+    set_last_words(announce_fault, self);
     event_base_dispatch(self->events);
+    set_last_words(NULL, NULL);
     post(&self->to_driver, STOP, NULL);
     return NULL;
 }

@@ -49,6 +49,9 @@ void http_reply(http_call *call, const char *content_type, struct evbuffer *body
 void http_refuse(http_call *call, int status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
+/* Refuses every call that is being watched, as if its client had also left. */
+void http_refuse_all(http_server *server, int status, const char *message);
+
 /* Server-sent events. A silent stream gets comments that keep it alive, and http_refuse ends one
  * with an error event. */
 void http_start_stream(http_call *call);

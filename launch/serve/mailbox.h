@@ -18,6 +18,7 @@ typedef struct letter {
         EVENT,
         DONE, /* the sender has let go of the exchange */
         COUNTERS,
+        FAULT, /* the process is about to end */
     } kind;
     struct exchange *about;
     int prompt;

@@ -90,6 +90,16 @@ void http_refuse(http_call *call, int status, const char *format, ...) {
     reply(call, status, "application/json", json_body(refusal));
 }
 
+void http_refuse_all(http_server *server, int status, const char *message) {
+    for (http_call *call = LIST_FIRST(&server->connections), *next; call; call = next) {
+        next = LIST_NEXT(call, link);
+        if (!call->request)
+            continue;
+        call->on_leave(call->context);
+        http_refuse(call, status, "%s", message);
+    }
+}
+
 void http_start_stream(http_call *call) {
     call->streams = true;
     set_header(call, "Content-Type", "text/event-stream");

@@ -69,6 +69,7 @@ struct server {
     int exchanges;
     LIST_HEAD(, exchange) with_news;
     bool draining;
+    ls_error fault;
 };
 
 /* The desk is opened before its thread starts, so that no signal is missed. */

@@ -27,20 +27,33 @@ static struct { FUNCTIONS(LS_SYMBOL_POINTER) } nccl;
 
 typedef struct {
     ls_collectives base;
+    ls_group *group;
     ncclComm_t communicator;
     cudaStream_t stream;
     bool failed;
     ls_error error; /* the first */
 } nccl_collectives;
 
+static bool explain(ncclComm_t communicator, ncclResult_t result, const char *action,
+                    ls_error *error) {
+    if (result == ncclSuccess)
+        return true;
+    const char *detail = nccl.ncclGetLastError(communicator);
+    return ls_fail(error, "NCCL failed to %s: %s; NCCL_DEBUG=INFO tells more", action,
+                   detail && *detail ? detail : nccl.ncclGetErrorString(result));
+}
+
 static bool succeeded(nccl_collectives *self, ncclResult_t result, const char *action) {
-    if (result != ncclSuccess && !self->failed) {
-        const char *detail = nccl.ncclGetLastError(self->communicator);
-        ls_error_set(&self->error, "NCCL failed to %s: %s; NCCL_DEBUG=INFO tells more", action,
-                     detail && *detail ? detail : nccl.ncclGetErrorString(result));
-        self->failed = true;
-    }
+    self->failed = self->failed || !explain(self->communicator, result, action, &self->error);
     return !self->failed;
+}
+
+/* A step whose network has failed never ends, so the watchdog's thread asks this too. */
+static bool is_healthy(void *communicator, ls_error *error) {
+    ncclResult_t state = ncclSuccess;
+    return explain(communicator, nccl.ncclCommGetAsyncError(communicator, &state), "report",
+                   error) &&
+           explain(communicator, state, "communicate", error);
 }
 
 static void all_reduce(ls_collectives *base, void *values, size_t count, ls_reduction reduction) {
@@ -79,17 +92,16 @@ static void exchange(ls_collectives *base, const ls_swap *swaps, int count) {
 
 static bool check(ls_collectives *base, ls_error *error) {
     nccl_collectives *self = (nccl_collectives *)base;
-    ncclResult_t state = ncclSuccess;
-    if (succeeded(self, nccl.ncclCommGetAsyncError(self->communicator, &state), "report") &&
-        succeeded(self, state, "communicate"))
-        return true;
-    *error = self->error;
-    return false;
+    self->failed = self->failed || !is_healthy(self->communicator, &self->error);
+    if (self->failed)
+        *error = self->error;
+    return !self->failed;
 }
 
 /* After a failure, an orderly end could wait for ever for the other ranks. */
 static void close_collectives(ls_collectives *base) {
     nccl_collectives *self = (nccl_collectives *)base;
+    ls_group_probe(self->group, (ls_probe){0});
     if (self->communicator)
         (self->failed ? nccl.ncclCommAbort : nccl.ncclCommDestroy)(self->communicator);
     free(self);
@@ -131,8 +143,11 @@ ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu,
     nccl_collectives *self = ls_alloc(1, sizeof *self);
     self->base = (ls_collectives){all_reduce, all_gather, exchange, check, close_collectives};
     self->stream = device->stream;
-    if (connect_ranks(self, group))
+    self->group = group;
+    if (connect_ranks(self, group)) {
+        ls_group_probe(group, (ls_probe){is_healthy, self->communicator});
         return &self->base;
+    }
     *error = self->error;
     self->failed = true;
     close_collectives(&self->base);

@@ -6,6 +6,7 @@
 #include "base/host.h"
 #include "engine/schedule/scheduler.h"
 #include "parallel/group.h"
+#include "parallel/world.h"
 
 enum { SEQUENCES = 256, STEPS = 512, VOCABULARY = 32000 };
 
@@ -66,9 +67,9 @@ static void measure(ls_group *group, int context) {
 }
 
 int main(void) {
-    ls_group *group = ls_group_join();
+    ls_group *group = ls_world_join(&(ls_watch){0});
     measure(group, 1000);
     measure(group, 100000);
-    ls_group_leave(group);
+    ls_world_leave(group, &(ls_watch){0});
     return 0;
 }

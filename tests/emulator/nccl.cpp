@@ -4,6 +4,7 @@
 #include <nccl.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -261,7 +262,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
-    *state = comm->state;
+    /* Tests break the network by making this file. */
+    const char *broken = getenv("EMULATED_NETWORK_FAULT");
+    *state = broken && access(broken, F_OK) == 0 ? ncclRemoteError : comm->state;
     return ncclSuccess;
 }
 

@@ -130,20 +130,6 @@ class Requests(ScratchCase):
         self.assertEqual([p is None for p in first["prompt_logprobs"]], [True, False, False])
         self.assertEqual(first["prompt_logprobs"], again["prompt_logprobs"])
 
-    def test_output_file_is_never_overwritten(self):
-        model, path = self.model(), self.folder / "answers.jsonl"
-
-        def write(output, prompt):
-            line = json.dumps({"prompt": prompt, "max_tokens": 2})
-            return run("generate", model, "--input", "-", "--output", output, stdin=line, **CPU)
-
-        self.assertEqual((write(path, [1]).stdout, len(json_lines(path.read_text()))), ("", 1))
-        before = path.read_text()
-        self.assertEqual((write(path, [2]).returncode, path.read_text()), (1, before))
-        full = write("/dev/full", [1])
-        self.assertEqual(full.returncode, 1)
-        self.assertIn("No space left", full.stderr)
-
     def test_weights_that_are_not_finite(self):
         model = self.model("llama2")
         weights = model / "model.safetensors"

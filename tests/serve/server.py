@@ -9,12 +9,11 @@ import signal
 import socket
 import subprocess
 import tempfile
-import time
 import unittest
 from pathlib import Path
 
 from tests.parity import checkpoints
-from tests.support.program import MPI_ENVIRONMENT, command
+from tests.support.program import MPI_ENVIRONMENT, command, wait_for
 from tests.text import small
 
 VOCABULARY = 1001
@@ -85,15 +84,6 @@ def write_model(folder, template=TEMPLATE, generation=None):
     (folder / "chat_template.jinja").write_text(template)
     (folder / "generation_config.json").write_text(json.dumps(generation or {}))
     return folder
-
-
-def wait_for(condition, what, seconds=60):
-    """The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.01)
-    return result
 
 
 def raw_request(path, body, *headers):

@@ -4,8 +4,8 @@ import contextlib
 import json
 import socket
 
-from tests.serve.server import Server, ServerCase, events_of, raw_request, read_reply, wait_for
-from tests.support.program import run
+from tests.serve.server import Server, ServerCase, events_of, raw_request, read_reply
+from tests.support.program import run, wait_for
 
 PATH = "/v1/completions"
 TOO_MANY = 'refusals_total status="429"'

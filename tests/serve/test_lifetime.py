@@ -6,7 +6,8 @@ import signal
 import time
 from pathlib import Path
 
-from tests.serve.server import Server, ServerCase, events_of, raw_request, read_reply, wait_for
+from tests.serve.server import Server, ServerCase, events_of, raw_request, read_reply
+from tests.support.program import wait_for
 
 PATH = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 60000, "ignore_eos": True}

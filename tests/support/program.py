@@ -81,6 +81,15 @@ def peak_memory(*arguments, ranks=1):
         return output.read(), list(peaks.values())
 
 
+def wait_for(condition, what, seconds=60):
+    """The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
 def json_lines(text):
     return [json.loads(line) for line in text.split("\n") if line]
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "parallel/group.h"
+#include "parallel/world.h"
 #include "tests/emulator/checks/gpu.h"
 
 enum { COUNT = 37, MAX_RANKS = 16 };
@@ -23,12 +24,17 @@ static int rank, ranks;
 static buffer *on_gpu, *on_host;
 static ls_error error;
 
+static void print_fault(void *unused, const ls_error *fault) {
+    (void)unused;
+    fprintf(stderr, "%s\n", fault->message);
+}
+
+static const ls_watch watch = {.on_fault = print_fault};
+
 static void connect(bool share_gpu) {
     collectives = ls_nccl_open(group, gpu.device, share_gpu, &error);
-    if (!collectives) {
-        fprintf(stderr, "%s\n", error.message);
-        ls_group_abort(group);
-    }
+    if (!collectives)
+        ls_group_abort(group, &error);
 }
 
 /* Rank r sends r + 1 bytes, and `excess` more, to each of the first `peers` ranks. */
@@ -166,7 +172,7 @@ static void one_gpu_serves_two_ranks_only_if_shared(void) {
 }
 
 int main(int count, char **arguments) {
-    group = ls_group_join();
+    group = ls_world_join(&watch);
     rank = ls_group_self(group)->rank;
     ranks = ls_group_self(group)->ranks;
     open_gpu(rank);
@@ -178,6 +184,6 @@ int main(int count, char **arguments) {
                             TEST(host_memory_and_early_capture_fail),
                             TEST(one_gpu_serves_two_ranks_only_if_shared));
     close_gpu();
-    ls_group_leave(group);
+    ls_world_leave(group, &watch);
     return status;
 }

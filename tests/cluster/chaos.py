@@ -1,0 +1,81 @@
+"""Kills and stops random ranks at random times: python3 -m tests.cluster.chaos [ROUNDS]"""
+
+import collections
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.cluster.jobs import Job
+from tests.parity import checkpoints
+from tests.support.program import command, json_lines, run, wait_for
+
+RANKS, TIMEOUT_S, REQUESTS = 3, 1, 400
+PHASES = ["loading", "idle", "decoding"]
+
+
+def line_count(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def strike(job, draw, how):
+    """Returns the seconds until the job had ended."""
+    rank = draw.choice(list(job.ranks))
+    os.kill(job.ranks[rank], how)
+    start = time.monotonic()
+    reports = job.failure()
+    seconds = time.monotonic() - start
+    # Within MPI_Init, only the launcher knows who has died, and nobody who has stopped.
+    named = [report for report in reports if report.startswith(f"rank {rank} on ")]
+    assert len(reports) <= 1 and (named or "Model" not in job.log()), job.log()
+    return seconds
+
+
+def chaos(folder, rounds, seed=0):
+    """Returns the seconds that jobs took to end, by phase and signal."""
+    draw, endings = random.Random(seed), collections.defaultdict(list)
+    model = checkpoints.write("qwen2", folder / "model")
+    requests, answers = folder / "requests.jsonl", folder / "answers.jsonl"
+    lines = [
+        {"id": i, "prompt": [1 + i % 50], "seed": i, "max_tokens": 30} for i in range(REQUESTS)
+    ]
+    requests.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    # One sequence at a time gives the same bits whatever ran before.
+    options = ["--rank-timeout", TIMEOUT_S, "--max-batch", 1, "--no-prefix-cache", "--threads", 1]
+    generate = ["generate", model, "--input", requests, "--output", answers, *options]
+    serve = ["serve", model, "--port", 0, *options]
+
+    for index in range(rounds):
+        phase, how = PHASES[index % 3], [signal.SIGKILL, signal.SIGSTOP][index % 2]
+        words = command(*(serve if phase == "idle" else generate), ranks=RANKS, back_end="cpu")
+        kept = answers.read_bytes().rpartition(b"\n")[0] if answers.exists() else b""
+        with Job(words, RANKS) as job:
+            if phase == "idle":
+                job.wait_for_log("Ready")
+            elif phase == "decoding":
+                goal = line_count(answers) + 1
+                wait_for(lambda goal=goal: line_count(answers) >= goal, "an answer")
+            elif draw.random() < 0.6:
+                job.wait_for_log("Model")
+            time.sleep(draw.random() / (10 if phase == "idle" else 200))
+            endings[phase, how.name].append(strike(job, draw, how))
+        assert not kept or answers.read_bytes().startswith(kept), "an answer was lost"
+
+    assert run(*generate, ranks=RANKS, back_end="cpu").returncode == 0
+    resumed = answers.read_text()
+    answers.unlink()
+    assert run(*generate, ranks=RANKS, back_end="cpu").returncode == 0
+    assert [line["id"] for line in json_lines(resumed)] == list(range(REQUESTS))
+    assert resumed == answers.read_text()
+    return endings
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        results = chaos(Path(name), int(sys.argv[1]) if len(sys.argv) > 1 else 50)
+    for (stage, sent), times in sorted(results.items()):
+        print(f"{sent} while {stage}: {len(times)} jobs, all ended within {max(times):.1f} s")
