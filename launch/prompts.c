@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "engine/text/unicode.h"
+
 enum { MAX_SEQUENCES = 1024 }; /* of a body with several prompts */
 
 static bool read_prompt(request_reader *reader, ls_fields *fields, json_t *prompt,
@@ -22,9 +24,14 @@ static bool read_prompt(request_reader *reader, ls_fields *fields, json_t *promp
     result->tokens.count = count;
     if (fields->failed || !parsed->echo || !parsed->wants_text)
         return !fields->failed;
-    return need_tokenizer(reader, fields->error) &&
-           ls_tokenizer_detokenize(reader->tokenizer, result->tokens.ids, count, &result->echo,
-                                   fields->error);
+    if (!need_tokenizer(reader, fields->error))
+        return false;
+    ls_buffer bytes = {0};
+    for (int i = 0; i < count; i++)
+        ls_tokenizer_spell(reader->tokenizer, result->tokens.ids[i], &bytes);
+    ls_append_valid(&result->echo, ls_contents(&bytes));
+    free(bytes.text);
+    return true;
 }
 
 static bool read_completion(request_reader *reader, ls_fields *fields, request_purpose purpose,

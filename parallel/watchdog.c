@@ -59,23 +59,24 @@ static void send_note(ls_watchdog *self, int rank, const note *message) {
 }
 
 static void tell_all(ls_watchdog *self, const note *message) {
-    for (int rank = 1; rank < self->group->self.ranks; rank++)
-        send_note(self, rank, message);
+    for (int rank = 0; rank < self->group->self.ranks; rank++)
+        if (self->sockets[rank] >= 0)
+            send_note(self, rank, message);
 }
 
 /* The launcher ends all ranks as soon as one has exited, so the others wait for the report. */
 static _Noreturn void report(ls_watchdog *self, const ls_error *fault) {
     pthread_mutex_lock(&self->ending);
-    if (self->group->self.rank == 0)
-        tell_all(self, &(note){.kind = END});
+    tell_all(self, &(note){.kind = END});
     if (self->watch.on_fault)
         self->watch.on_fault(self->watch.context, fault);
     _exit(EXIT_FAILURE);
 }
 
-static _Noreturn void await_report(ls_watchdog *self, bool by_leader) {
+/* `link` leads to the rank that reports, or is -1. */
+static _Noreturn void await_report(ls_watchdog *self, int link) {
     pthread_mutex_lock(&self->ending);
-    poll(&(struct pollfd){.fd = self->sockets[0], .events = POLLRDHUP}, by_leader, 1000 * REPORT_S);
+    poll(&(struct pollfd){.fd = link, .events = POLLRDHUP}, 1, 1000 * REPORT_S);
     _exit(EXIT_FAILURE);
 }
 
@@ -88,7 +89,7 @@ static ls_error blame(const ls_watchdog *self, int rank, const char *cause) {
 static _Noreturn void lose(ls_watchdog *self, int rank, const char *cause) {
     ls_error fault = blame(self, rank, cause);
     if (self->group->self.rank > 1)
-        await_report(self, false);
+        await_report(self, -1);
     report(self, &fault);
 }
 
@@ -116,7 +117,7 @@ static void hear(ls_watchdog *self, int rank) {
     if (message.kind == FAULT)
         report(self, &message.fault);
     if (message.kind == END)
-        await_report(self, true);
+        await_report(self, self->sockets[rank]);
     if (message.kind == WAKE) {
         sem_post(&self->awake);
     } else if (rank == 0) {

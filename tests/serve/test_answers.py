@@ -188,8 +188,8 @@ class Answers(ServerCase):
 class Checkpoints(ServerCase):
     def test_defaults_and_the_llama_form_of_calls(self):
         template = (
-            '{% if tools %}Respond in the format {"name": function name, "parameters": dictionary '
-            "of argument name and its value}.{{ tools | tojson }}{% endif %}"
+            '{% if tools %}Environment: ipython. Call as {"name": NAME, "parameters": OBJECT}.'
+            "{{ tools | tojson }}{% endif %}"
             "{% for m in messages %}{{ m.content }}{% endfor %}"
         )
         model = write_model(self.folder / "l", template, {"top_k": 1, "max_new_tokens": 7})
