@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.serve.server import Server, events_of, raw_request, read_reply, write_model
 
-OPTIONS = ["--kv-memory", "2MiB", "--max-batch", 32, "--max-queue", 96, "--max-body", "1MiB"]
+OPTIONS = ["--kv-memory", "768KiB", "--max-batch", 32, "--max-queue", 96, "--max-body", "1MiB"]
 
 
 def good_request(draw):
