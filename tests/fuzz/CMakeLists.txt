@@ -17,3 +17,11 @@ ls_fuzz_target(tokenizer ls_text)
 ls_fuzz_target(safetensors ls_model)
 ls_fuzz_target(template ls_chat)
 target_sources(fuzz_template PRIVATE ../text/fixture.c)
+
+# The request reader, without the rest of the program.
+set(reader reader.c request.c prompts.c)
+list(TRANSFORM reader PREPEND ${PROJECT_SOURCE_DIR}/launch/)
+add_library(ls_reader_checked STATIC ${reader} ../text/fixture.c)
+target_link_libraries(ls_reader_checked PUBLIC ls_chat_checked ls_model_checked)
+set_target_properties(ls_reader_checked PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+ls_fuzz_target(request ls_reader)

@@ -60,6 +60,43 @@ def safetensors():
     yield b"version 1"
 
 
+def request():
+    call = {"name": "f", "arguments": '{"x": [1.5, "é"]}'}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    messages = [
+        {"role": "system", "content": [{"type": "text", "text": "<s>a"}]},
+        {"role": "user", "content": "x y", "name": "b"},
+        {"role": "assistant", "tool_calls": [{"id": "c", "type": "function", "function": call}]},
+        {"role": "tool", "tool_call_id": "c", "content": "1"},
+        {"role": "assistant", "content": "aa", "reasoning_content": "b"},
+    ]
+    prompts = [
+        {"prompt": "a <s>é", "echo": True, "add_special_tokens": False},
+        {"prompt": [258, 195, 0], "echo": True, "detokenize": True},
+        {"prompt": ["a", [1, 2]]},
+        {"messages": messages, "continue_final_message": True, "reasoning_effort": "low"},
+        {"messages": messages, "tools": [tool], "tool_choice": "auto", "parallel_tool_calls": True},
+        {"messages": messages[:2], "chat_template_kwargs": {"think": True}},
+    ]
+    settings = [
+        {"temperature": 0.5, "top_k": 4, "top_p": 0.9, "min_p": 0.1, "seed": 1, "n": 2},
+        {"repetition_penalty": 1.1, "frequency_penalty": 1, "presence_penalty": -1},
+        {"logit_bias": {"1": 5, "258": -0.5}, "stop": ["a", "é"], "stop_token_ids": [2]},
+        {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1, "return_token_ids": True},
+        {"stream": True, "stream_options": {"include_usage": True}, "cache_salt": "a", "stop": "b"},
+        {"beam_width": 2, "length_penalty": 0.5, "max_tokens": 3, "ignore_eos": True, "n": 2},
+        {"max_completion_tokens": 3, "response_format": {"type": "text"}, "best_of": 1},
+    ]
+    bare = '{"name": "f", "parameters": {"x": [1e2, "\\"é"]}}'
+    replies = [
+        f"<think>a</think> b <tool_call>{json.dumps(call)}</tool_call>\n<tool_call>{bare}",
+        f"<|python_tag|>{bare}; {bare}",
+        bare,
+    ]
+    bodies = (prompt | more for prompt in prompts for more in settings)
+    yield from map(join, bodies, itertools.cycle(replies))
+
+
 def write(target, folder):
     """Returns the files' paths."""
     paths = []
