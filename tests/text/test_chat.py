@@ -89,6 +89,7 @@ class Messages(unittest.TestCase):
             "needs the role": ask(say("user", "", tool_calls=[call("a", "b", "{}")])),
             "`messages[1].tool_calls[0].function.name`": calling({"id": "a"}),
             "arguments` must hold a JSON object: ": calling(call("a", "b", '{"a":')),
+            "invalid escape": calling(call("a", "b", '{"a":"\\é"}')),
             "tool_calls[1].function.arguments`": calling(call("a", "b", ""), call("a", "b", "[]")),
             "`tools` must be a list": ask(ASK, tools={}),
             "`tools[1].function.name`": ask(ASK, tools=[tool("a"), {}]),

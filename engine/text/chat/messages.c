@@ -100,8 +100,8 @@ static ls_value read_arguments(const reader *in, size_t call, ls_value arguments
     ls_run_keep(r, parsed);
     if (!json_is_object(parsed))
         ls_raise(r,
-                 "`messages[%zu].tool_calls[%zu].function.arguments` must hold a JSON object%s%s",
-                 in->index, call, *problem.text ? ": " : "", problem.text);
+                 "`messages[%zu].tool_calls[%zu].function.arguments` must hold a JSON object%s%.*s",
+                 in->index, call, *problem.text ? ": " : "", LS_SHOWN(ls_span_of(problem.text)));
     return ls_from_json(r, parsed, true);
 }
 

@@ -82,13 +82,14 @@ static ls_node *folded(ls_parser *p, ls_node *list) {
 
 static ls_node *parse_collection(ls_parser *p, ls_node_kind kind, const char *closing) {
     ls_node *node = ls_new_node(p->run, kind, NULL, NULL);
-    for (ls_node **tail = &node->a; goes_on(p, !node->a, closing); tail = &(*tail)->next) {
-        *tail = ls_parse_expression(p);
+    ls_node **tail = &node->a;
+    for (bool first = true; goes_on(p, first, closing); first = false) {
+        ls_node *item = *tail = ls_parse_expression(p);
         if (kind == LS_NODE_DICT) {
             ls_expect(p, ":");
-            tail = &(*tail)->next;
-            *tail = ls_parse_expression(p);
+            item = item->next = ls_parse_expression(p);
         }
+        tail = &item->next;
     }
     return node;
 }

@@ -34,18 +34,17 @@ static uint32_t *slot_of(ls_run *r, const ls_table *table, ls_value key) {
     }
 }
 
-static ls_value *find(ls_run *r, const ls_table *table, ls_value key) {
-    if (table->slots) {
-        uint32_t slot = *slot_of(r, table, key);
-        return slot ? &table->values[slot - 1] : NULL;
-    }
+/* 1 + the index of the key's entry, or 0. */
+static size_t find(ls_run *r, const ls_table *table, ls_value key) {
+    if (table->slots)
+        return *slot_of(r, table, key);
     if (key.kind != LS_STRING)
         hash_of(r, key); /* refuses what cannot be a key */
     for (size_t i = 0; i < table->count; i++)
         if ((key.kind != LS_STRING || key.count == table->keys[i].count) &&
             ls_equal(r, table->keys[i], key))
-            return &table->values[i];
-    return NULL;
+            return i + 1;
+    return 0;
 }
 
 static ls_table with_capacity(ls_run *r, size_t capacity) {
@@ -64,14 +63,14 @@ ls_value ls_dict(ls_run *r, size_t capacity) {
 }
 
 ls_value ls_table_get(ls_run *r, const ls_table *table, ls_value key) {
-    const ls_value *value = find(r, table, key);
-    return value ? *value : (ls_value){0};
+    size_t entry = find(r, table, key);
+    return entry ? table->values[entry - 1] : (ls_value){0};
 }
 
 void ls_table_set(ls_run *r, ls_table *table, ls_value key, ls_value value) {
-    ls_value *present = find(r, table, key);
-    if (present) {
-        *present = value;
+    size_t entry = find(r, table, key);
+    if (entry) {
+        table->values[entry - 1] = value;
         return;
     }
     if (table->count == table->capacity) {
