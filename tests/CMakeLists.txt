@@ -1,7 +1,7 @@
 pkg_check_modules(cunit REQUIRED IMPORTED_TARGET cunit)
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
-ls_library(ls_suite SOURCES support/suite.c LINK ls_base PkgConfig::cunit)
+ls_library(ls_suite SOURCES support/suite.c LINK ls_base ls_random PkgConfig::cunit)
 
 # Registers a command as a test. One that exits with 77 shows as skipped. Tests run side by
 # side, so OpenMP's threads must not spin for long.

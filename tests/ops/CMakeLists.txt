@@ -1,13 +1,4 @@
-ls_library(ls_ops_suite
-  SOURCES suite.c rig.c batch.c norm.c matrix.c vectors.c quantise.c history.c probe.c
-          election.c attention_reference.c sampling_reference.c
-          memory.c pages.c embed.c rotate.c linear.c per_head.c add_branch.c route.c experts.c
-          rope_store.c cache.c read_keys.c attention.c segments.c merge.c sampling.c step.c
-  LINK ls_suite)
-
-# The references touch no device memory, and under the sanitizers would take most of the time.
-set_source_files_properties(matrix.c quantise.c attention_reference.c PROPERTIES
-  COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+ls_library(ls_ops_suite SOURCES suite.c LINK ls_proof ls_suite)
 
 ls_c_test(ops_cpu SOURCES main_cpu.c LINK ls_ops_suite ls_cpu)
 

@@ -5,10 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/numbers.h"
-
-static uint64_t random_key, random_counter;
-
 int run_suite(const char *name, CU_TestInfo *tests) {
     CU_SuiteInfo suites[] = {{.pName = name, .pTests = tests}, CU_SUITE_INFO_NULL};
     if (CU_initialize_registry() != CUE_SUCCESS || CU_register_suites(suites) != CUE_SUCCESS)
@@ -29,17 +25,4 @@ bool check_at(const char *file, int line, bool condition, const char *format, ..
     }
     CU_assertImplementation(condition, (unsigned)line, message, file, "", CU_FALSE);
     return condition;
-}
-
-void random_seed(uint64_t seed) {
-    random_key = ls_mix(seed);
-    random_counter = 0;
-}
-
-int random_between(int lowest, int highest) {
-    return lowest + (int)(random_unit() * ((double)highest - lowest + 1));
-}
-
-double random_unit(void) {
-    return (double)(ls_random(random_key, random_counter++) >> 11) * 0x1p-53;
 }

@@ -4,7 +4,8 @@
 
 #include <CUnit/CUnit.h>
 #include <stdbool.h>
-#include <stdint.h>
+
+#include "kernels/proof/random.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,11 +23,6 @@ int run_suite(const char *name, CU_TestInfo *tests);
 #define CHECK(condition, ...) check_at(__FILE__, __LINE__, condition, __VA_ARGS__)
 bool check_at(const char *file, int line, bool condition, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
-
-/* Seeded, so that every run draws the same numbers. */
-void random_seed(uint64_t seed);
-int random_between(int lowest, int highest);
-double random_unit(void); /* in [0, 1) */
 
 #ifdef __cplusplus
 }
