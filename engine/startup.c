@@ -43,6 +43,9 @@ static void summarise(ls_engine *self, const ls_premises *premises) {
     ls_rank_summary own = self->plan.ranks[member->rank];
     memcpy(own.host, member->host, sizeof own.host);
     memcpy(own.device, self->placement.device->name, sizeof own.device);
+    own.gpu = self->placement.seat.gpu;
+    memcpy(own.cpus, self->placement.seat.cpus, sizeof own.cpus);
+    memcpy(own.numa_nodes, self->placement.seat.numa_nodes, sizeof own.numa_nodes);
     ls_group_gather(self->group, &own, self->plan.ranks, sizeof own);
     self->summary = ls_summarise_plan(premises, &self->plan);
     self->summary.folder = self->location.folder;

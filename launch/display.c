@@ -115,6 +115,26 @@ void print_shape(FILE *file, const char *model, const ls_summary *summary) {
     fputs(summary->fp8_weights ? ", FP8\n" : "\n", file);
 }
 
+static void show_ranks(const ls_summary *summary) {
+    const ls_rank_summary *ranks = summary->rank;
+    bool one_host = true, one_numa_node = true;
+    for (int i = 0; i < summary->ranks; i++) {
+        one_host &= strcmp(ranks[i].host, ranks[0].host) == 0;
+        one_numa_node &= strcmp(ranks[i].numa_nodes, "0") == 0;
+    }
+    for (int i = 0; i < summary->ranks; i++) {
+        print_rank(stderr, &ranks[i], i);
+        fputs(ranks[i].device, stderr);
+        if (summary->on_gpu)
+            fprintf(stderr, ", GPU %d", ranks[i].gpu);
+        if (*ranks[i].cpus)
+            fprintf(stderr, ", CPUs %s", ranks[i].cpus);
+        if (*ranks[i].numa_nodes && !one_numa_node)
+            fprintf(stderr, ", NUMA %s", ranks[i].numa_nodes);
+        fprintf(stderr, "%s%s\n", one_host ? "" : " on ", one_host ? "" : ranks[i].host);
+    }
+}
+
 void show_summary(const ls_settings *settings, const ls_summary *summary) {
     print_shape(stderr, settings->model, summary);
     if (summary->rounded_from)
@@ -122,12 +142,7 @@ void show_summary(const ls_settings *settings, const ls_summary *summary) {
     if (settings->dummy_weights)
         fputs("         dummy weights\n", stderr);
     fprintf(stderr, "Device   %s (%s)\n", summary->on_gpu ? "cuda" : "cpu", summary->device_reason);
-    bool one_host = strcmp(summary->rank[0].host, summary->rank[summary->ranks - 1].host) == 0;
-    for (int i = 0; i < summary->ranks; i++) {
-        print_rank(stderr, &summary->rank[i], i);
-        fprintf(stderr, "%s%s%s\n", summary->rank[i].device, one_host ? "" : " on ",
-                one_host ? "" : summary->rank[i].host);
-    }
+    show_ranks(summary);
 
     fprintf(stderr, "Cache    %lld tokens in %s%s", (long long)summary->cache_tokens,
             cache_type_names[settings->kv_type], summary->team_ranks > 1 ? ", striped" : "");

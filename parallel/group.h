@@ -21,6 +21,12 @@ const ls_member *ls_group_self(const ls_group *group);
 /* For the watchdog. While rank 0 expects progress, some rank has to enter a collective, or pulse,
  * within every timeout. */
 void ls_group_expect_progress(ls_group *group, bool expected);
+/* Until it is called with NULL, progress is expected sooner, and the fault for none names `what`
+ * and goes on with `advice`. The wait must outlive the group. */
+typedef struct {
+    const char *what, *advice;
+} ls_short_wait;
+void ls_group_expect_soon(ls_group *group, const ls_short_wait *wait);
 void ls_group_pulse(ls_group *group);
 /* Has the watchdog's thread ask `check` now and then whether all is well; NULL ends that. */
 typedef struct {

@@ -3,16 +3,19 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "parallel/cores.h"
 #include "parallel/group.h"
+#include "parallel/trial.h"
 
-/* Sets placement->sharers, and refuses them unless they were asked for. */
+/* Sets placement->sharers, and refuses them unless they were asked for. Containers on one node may
+ * pass for different hosts, so the whole job is asked. */
 static bool count_gpu_sharers(ls_group *group, bool allowed, int gpus, ls_placement *placement,
                               ls_error *error) {
     const ls_member *self = ls_group_self(group);
     const ls_device *device = placement->device;
-    char(*uuids)[sizeof device->uuid] = ls_alloc(self->node_ranks, sizeof *uuids);
-    ls_group_gather_node(group, device->uuid, uuids, sizeof *uuids);
-    for (int rank = 0; rank < self->node_ranks; rank++)
+    char(*uuids)[sizeof device->uuid] = ls_alloc(self->ranks, sizeof *uuids);
+    ls_group_gather(group, device->uuid, uuids, sizeof *uuids);
+    for (int rank = 0; rank < self->ranks; rank++)
         placement->sharers += memcmp(uuids[rank], device->uuid, sizeof *uuids) == 0;
     free(uuids);
     if (placement->sharers > 1 && !allowed)
@@ -25,7 +28,7 @@ static bool count_gpu_sharers(ls_group *group, bool allowed, int gpus, ls_placem
 
 static bool open_gpu(ls_group *group, const ls_settings *settings, int gpus,
                      ls_placement *placement, ls_error *error) {
-    placement->device = ls_cuda_open(ls_group_self(group)->node_rank % gpus, error);
+    placement->device = ls_cuda_open(placement->seat.gpu, error);
     if (!ls_group_agree(group, placement->device, error))
         return false;
     return ls_group_agree(
@@ -35,8 +38,9 @@ static bool open_gpu(ls_group *group, const ls_settings *settings, int gpus,
 bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *placement,
                    ls_error *error) {
     const ls_member *self = ls_group_self(group);
-    *placement = (ls_placement){0};
-    int cores = ls_take_cores(group, settings->keep_binding);
+    *placement = (ls_placement){.seat.gpu = -1};
+    /* First, since the driver's threads inherit the binding. */
+    cpu_set_t allowed = ls_allowed_cores(settings->keep_binding);
 
     int gpus = 0;
     if (settings->device != LS_DEVICE_CPU) {
@@ -52,6 +56,11 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
 
     placement->on_gpu = gpus > 0;
     if (gpus > 0) {
+        placement->seat.gpu = self->node_rank % gpus;
+        placement->seat.bus_id = ls_cuda_bus_id(placement->seat.gpu);
+    }
+    int cores = ls_take_cores(group, &allowed, &placement->seat);
+    if (gpus > 0) {
         if (!open_gpu(group, settings, gpus, placement, error))
             return false;
     } else {
@@ -63,7 +72,8 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
     placement->collectives =
         gpus > 0 ? ls_nccl_open(group, placement->device, settings->share_gpu, error)
                  : ls_host_collectives_open(group, error);
-    return placement->collectives;
+    return placement->collectives &&
+           ls_try_collectives(group, placement->device, placement->collectives, error);
 }
 
 void ls_placement_close(ls_placement *placement) {

@@ -7,7 +7,16 @@
 #include "lockstep/lockstep.h"
 #include "parallel/collectives.h"
 
+/* Where a rank sits on its node. What is not known is empty. */
 typedef struct {
+    int gpu; /* among those that the rank sees; -1 on the CPU */
+    ls_bus_id bus_id;
+    char cpus[128], numa_nodes[32]; /* as Linux numbers them: "0-15,64-79" */
+    char network_card[32];          /* "mlx5_0"; only after ls_find_network_card */
+} ls_seat;
+
+typedef struct {
+    ls_seat seat;
     ls_device *device;
     ls_collectives *collectives; /* NULL for a single rank */
     bool on_gpu;
@@ -15,15 +24,15 @@ typedef struct {
     ls_error reason; /* for the kind of device */
 } ls_placement;
 
-/* Collective. Opens the same kind of device on every rank, and the collectives between them. */
+/* Collective. Opens the same kind of device on every rank, and the collectives between them,
+ * which it tries out. */
 bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *placement,
                    ls_error *error);
 /* Accepts a half-built or zeroed placement. */
 void ls_placement_close(ls_placement *placement);
 
-/* Collective. Binds this rank to its share of the node's cores, and returns how many threads that
- * share can keep busy. Open MPI's default binding is undone first, unless `keep_binding`. */
-int ls_take_cores(ls_group *group, bool keep_binding);
+/* Searches the node's buses, which is slow, for the card nearest to the seat. */
+void ls_find_network_card(ls_seat *seat);
 
 /* The process that started this rank under mpirun; 0 without mpirun. */
 pid_t ls_launcher(void);

@@ -15,6 +15,7 @@
 
 enum {
     DEFAULT_TIMEOUT_S = 300,
+    SHORT_WAIT_S = 60,
     REPORT_S = 2,                /* that a rank waits for another to report a fault */
     COMPANY_MICROSECONDS = 50000 /* in which a signal that ends all ranks has reached this one */
 };
@@ -43,6 +44,7 @@ struct ls_watchdog {
     bool answered;        /* rank 0 has returned this rank's last beat */
     sem_t awake;
     atomic_bool expects_progress, leaving;
+    const ls_short_wait *_Atomic short_wait;
 
     pthread_mutex_t sending, probing, ending;
     ls_probe probe;
@@ -132,7 +134,7 @@ static void hear(ls_watchdog *self, int rank) {
 }
 
 /* The others are waiting in a collective that the slowest has not reached. */
-static void name_slowest(ls_watchdog *self) {
+static void name_slowest(ls_watchdog *self, const ls_short_wait *wait, double limit_s) {
     int slowest = 0, ranks = self->group->self.ranks;
     bool all_alike = ranks > 1;
     for (int rank = 1; rank < ranks; rank++) {
@@ -143,7 +145,9 @@ static void name_slowest(ls_watchdog *self) {
     ls_error_set(&cause, "%s for %g s (--rank-timeout)",
                  all_alike ? "a GPU, a file system or the network has held up all ranks"
                            : "it has been stuck",
-                 self->watch.timeout_s);
+                 limit_s);
+    if (wait)
+        ls_error_set(&cause, "%s has not ended within %g s; %s", wait->what, limit_s, wait->advice);
     if (all_alike)
         report(self, &cause);
     lose(self, slowest, cause.message);
@@ -155,10 +159,14 @@ static void check_progress(ls_watchdog *self, double passed_s) {
     bool advanced = meetings != own->meetings || pulses != own->pulses;
     own->meetings = meetings;
     own->pulses = pulses;
-    self->still_s = advanced || !self->expects_progress ? 0 : self->still_s + passed_s;
+    const ls_short_wait *wait = self->short_wait;
+    self->still_s = advanced || !(self->expects_progress || wait) ? 0 : self->still_s + passed_s;
+    double limit_s = self->watch.timeout_s;
+    if (wait) /* a timeout above the default stretches this one too */
+        limit_s = fmin(limit_s, SHORT_WAIT_S * fmax(1, limit_s / DEFAULT_TIMEOUT_S));
     /* Later than silence would be noticed, which names the cause better. */
-    if (self->still_s > self->watch.timeout_s + 2 * self->beat_s)
-        name_slowest(self);
+    if (self->still_s > limit_s + 2 * self->beat_s)
+        name_slowest(self, wait, limit_s);
 }
 
 static void check_silence(ls_watchdog *self, double passed_s) {
@@ -272,6 +280,11 @@ void ls_watchdog_stop(ls_group *group) {
 void ls_group_expect_progress(ls_group *group, bool expected) {
     group->watchdog->expects_progress = expected;
     ls_group_pulse(group);
+}
+
+void ls_group_expect_soon(ls_group *group, const ls_short_wait *wait) {
+    ls_group_pulse(group);
+    group->watchdog->short_wait = wait;
 }
 
 void ls_group_probe(ls_group *group, ls_probe probe) {

@@ -62,10 +62,38 @@ static void meet_deadline(deadline *self) {
     pthread_join(self->thread, NULL);
 }
 
+/* For a fault that all ranks know of. */
+static _Noreturn void end_together(const ls_watch *watch, long rank, const ls_error *fault) {
+    if (rank == 0)
+        end_for(watch, fault);
+    sleep(TURN_S);
+    _exit(EXIT_FAILURE);
+}
+
+static long number_in(const char *variable) {
+    const char *text = getenv(variable);
+    return text ? strtol(text, NULL, 10) : 0;
+}
+
+/* For a rank that is alone. A batch script is no step, and `srun --pty` gives one task a shell. */
+static void refuse_separate_worlds(const ls_watch *watch) {
+    long tasks = number_in("SLURM_STEP_NUM_TASKS");
+    if (tasks <= 1 || getenv("SLURM_PTY_PORT") || getenv("OMPI_COMM_WORLD_SIZE"))
+        return;
+    ls_error fault;
+    ls_error_set(&fault,
+                 "srun has started %ld tasks that know nothing of one another; use `srun "
+                 "--mpi=pmix`, or mpirun if `srun --mpi=list` has no pmix",
+                 tasks);
+    end_together(watch, number_in("SLURM_PROCID"), &fault);
+}
+
 ls_group *ls_world_join(const ls_watch *watch) {
     /* Alone, Open MPI would start a daemon, which needs ssh, and probe networks for 200 ms. */
     if (!launched_rank()) {
+        refuse_separate_worlds(watch); /* before Open MPI 4 aborts for it */
         setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+        unsetenv("SLURM_STEP_ID"); /* and it would abort in a lone task of srun */
         setenv("OMPI_MCA_pml", "ob1", 0);
         setenv("OMPI_MCA_btl", "self", 0);
     }
@@ -75,12 +103,10 @@ ls_group *ls_world_join(const ls_watch *watch) {
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     ls_error error;
     ls_group *group = ls_group_create(MPI_COMM_WORLD, watch, &error);
-    if (!group && start.rank == 0)
-        end_for(watch, &error);
-    if (!group) {
-        sleep(TURN_S);
-        _exit(EXIT_FAILURE);
-    }
+    if (!group)
+        end_together(watch, start.rank, &error);
+    if (ls_group_self(group)->ranks == 1) /* srun spoke a PMI that this MPI does not */
+        refuse_separate_worlds(watch);
     meet_deadline(&start);
     return group;
 }

@@ -61,6 +61,8 @@ typedef struct {
 /* What one rank holds. */
 typedef struct {
     char host[64], device[128];
+    int gpu;                        /* among those that the rank sees; -1 on the CPU */
+    char cpus[128], numa_nodes[32]; /* as Linux numbers them: "0-15,64-79" */
     int first_query_head, query_heads, first_kv_head, kv_heads;
     int copies; /* the most ranks that store one of its cached numbers */
     size_t weight_bytes, cache_bytes, scratch_bytes, offload_bytes;

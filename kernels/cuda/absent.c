@@ -6,6 +6,11 @@ int ls_cuda_count(ls_error *error) {
     return 0;
 }
 
+ls_bus_id ls_cuda_bus_id(int ordinal) {
+    (void)ordinal;
+    return (ls_bus_id){""};
+}
+
 ls_device *ls_cuda_open(int ordinal, ls_error *error) {
     (void)ordinal;
     ls_cuda_count(error);

@@ -20,7 +20,7 @@ struct gpu_model {
     int sm_shared_bytes, block_shared_bytes;
 };
 const gpu_model &gpu();
-int current_gpu();
+size_t current_gpu(); /* differs between hosts */
 
 cudaError_t check_argument(const void *argument, size_t bytes);
 cudaError_t launch(const cudaLaunchConfig_t *, const void *kernel, std::function<void()> thread);

@@ -1,10 +1,13 @@
 /* The emulated node: its GPUs, and the limits that they set to a launch.
- * LOCKSTEP_EMULATED_GPU=ARCHITECTURE,SMS picks the model. */
+ * LOCKSTEP_EMULATED_GPU=ARCHITECTURE,SMS picks the model. With EMULATED_ONLY_GPU=N a process
+ * sees just that one, as device 0. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <map>
+#include <string>
 
 #include "tests/emulator/emulator.h"
 
@@ -52,8 +55,23 @@ const gpu_model &gpu() {
     return model;
 }
 
-int current_gpu() {
-    return selected_gpu;
+static int visible_gpus() {
+    return getenv("EMULATED_ONLY_GPU") ? 1 : GPUS;
+}
+
+static int slot_of(int ordinal) {
+    const char *only = getenv("EMULATED_ONLY_GPU");
+    return only ? (int)strtol(only, nullptr, 10) : ordinal;
+}
+
+static size_t identify(int ordinal) {
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    return std::hash<std::string>()(host) + slot_of(ordinal);
+}
+
+size_t current_gpu() {
+    return identify(selected_gpu);
 }
 
 cudaError_t check_argument(const void *argument, size_t bytes) {
@@ -105,12 +123,12 @@ cudaError_t cudaDriverGetVersion(int *version) {
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
-    *count = GPUS;
+    *count = visible_gpus();
     return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int ordinal) {
-    if (ordinal < 0 || ordinal >= GPUS)
+    if (ordinal < 0 || ordinal >= visible_gpus())
         return cudaErrorInvalidDevice;
     selected_gpu = ordinal;
     return cudaSuccess;
@@ -119,13 +137,19 @@ cudaError_t cudaSetDevice(int ordinal) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
     *properties = {};
     snprintf(properties->name, sizeof properties->name, "Emulated sm_%d", gpu().architecture);
-    snprintf(properties->uuid.bytes, sizeof properties->uuid.bytes, "emulated-%c", 'a' + ordinal);
+    size_t id = identify(ordinal);
+    memcpy(properties->uuid.bytes, &id, sizeof id);
     properties->major = gpu().architecture / 10;
     properties->minor = gpu().architecture % 10;
     properties->multiProcessorCount = gpu().sm_count;
     properties->sharedMemPerMultiprocessor = gpu().sm_shared_bytes;
     properties->sharedMemPerBlockOptin = gpu().block_shared_bytes;
     properties->reservedSharedMemPerBlock = RESERVED_SHARED_BYTES;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char *id, int bytes, int ordinal) {
+    snprintf(id, bytes, "0000:%02X:00.0", 0x0a + 0x10 * slot_of(ordinal));
     return cudaSuccess;
 }
 

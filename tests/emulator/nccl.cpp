@@ -116,6 +116,12 @@ ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataTyp
     std::string call = std::string(sum ? "a sum of " : "a maximum of ") + std::to_string(count) +
                        (floats ? " fp32" : " uint64");
     return enqueue(comm, stream, call, [=] {
+        /* Writes to peers vanish: with "data" the flags that follow them arrive, with "all" not. */
+        const char *lost = getenv("EMULATED_LOST_WRITES");
+        while (lost && strcmp(lost, "all") == 0)
+            pause();
+        if (lost)
+            return;
         MPI_Request request;
         MPI_Iallreduce(from == to ? MPI_IN_PLACE : from, to, (int)count,
                        floats ? MPI_FLOAT : MPI_UINT64_T, sum ? MPI_SUM : MPI_MAX, comm->ranks,

@@ -1,5 +1,6 @@
 # These link neither CUDA nor MPI.
 ls_c_test(shards SOURCES shards.c LINK ls_shards)
+ls_c_test(topology SOURCES topology.c machine.c LINK ls_topology)
 ls_c_test(scheduler SOURCES scheduler.c simulator.c device.c LINK ls_schedule)
 ls_c_test(budget SOURCES budget.c LINK ls_schedule)
 ls_c_test(config SOURCES config.c LINK ls_model)
