@@ -19,6 +19,13 @@ set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-fr
 target_compile_options(ls_sanitize INTERFACE ${sanitize} -O1 -g1)
 target_link_options(ls_sanitize INTERFACE ${sanitize})
 
+# Lets the shared library and the program use the same objects. Since only the public headers' names
+# are visible, the others are reached as directly as without position independence.
+function(ls_shareable)
+  set_target_properties(${ARGN} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+endfunction()
+
 # ls_library(NAME SOURCES ... [LINK ...] [OPTIONS ...]) makes a static library and, for the tests,
 # its twin NAME_checked under the sanitizers. The twin links the twins of the project's libraries.
 function(ls_library name)
@@ -26,6 +33,7 @@ function(ls_library name)
   add_library(${name} STATIC ${arg_SOURCES})
   target_link_libraries(${name} PUBLIC ${arg_LINK})
   target_compile_options(${name} PRIVATE ${arg_OPTIONS})
+  ls_shareable(${name})
   if(LOCKSTEP_TESTS)
     list(TRANSFORM arg_LINK APPEND _checked REGEX "^ls_")
     add_library(${name}_checked STATIC EXCLUDE_FROM_ALL ${arg_SOURCES})

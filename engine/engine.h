@@ -24,12 +24,13 @@ struct ls_engine {
     ls_plan striped; /* the alternative, where replication makes copies; else without pages */
     ls_shard shard;
     ls_summary summary;
-    bool loaded;
+    enum { LS_CREATED, LS_LOAD_FAILED, LS_LOADED, LS_DELIVERING, LS_FOLLOWED } stage;
 
     int next_fence;
     /* Rank 0 only. */
     ls_scheduler *scheduler;
     int requests;
+    bool has_cancelled; /* requests that are still to be dropped */
     bool followers_awake;
     int flights;                      /* steps that are started and not committed */
     ls_step_shape shapes[LS_FLIGHTS]; /* of each */
@@ -45,6 +46,10 @@ typedef struct {
 /* Hands a draw to its request, and ends that if it was the last. */
 void ls_deliver(ls_engine *engine, ls_taker taker, const ls_result *result);
 void ls_drop_requests(ls_engine *engine);
+void ls_drop_cancelled(ls_engine *engine);
+
+/* Whether it is the turn of a call that only rank 0 makes. */
+bool ls_may_lead(const ls_engine *engine, const char *call, ls_error *error);
 
 /* Sends the followers to sleep if there is no request. The next order wakes them. */
 void ls_rest_if_idle(ls_engine *engine);

@@ -95,7 +95,44 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
                        error);
 }
 
+static bool check_list(const char *name, const void *items, int64_t count, ls_error *error) {
+    return count == 0 || (count > 0 && items) ||
+           ls_fail(error, "%s is NULL, or its count is negative", name);
+}
+
+static bool check_range(const char *name, float value, float lowest, float highest,
+                        ls_error *error) {
+    return (value >= lowest && value <= highest) ||
+           ls_fail(error, "%s is from %g to %g, not %g", name, lowest, highest, value);
+}
+
+/* What no JSON body gets past its reader, but a caller of the library can pass. */
+static bool check_members(const ls_request *request, ls_error *error) {
+    const ls_sampler *sampler = &request->sampler;
+    bool ok =
+        check_list("prompt", request->prompt, (int64_t)request->prompt_tokens, error) &&
+        check_list("biases", request->biases, request->bias_count, error) &&
+        check_list("stop_tokens", request->stop_tokens, request->stop_token_count, error) &&
+        check_list("stops", (const void *)request->stops, request->stop_count, error) &&
+        check_range("temperature", sampler->temperature, 0, 1000, error) &&
+        check_range("top_p", sampler->top_p, 0, 1, error) &&
+        check_range("min_p", sampler->min_p, 0, 1, error) &&
+        (sampler->repetition_penalty == 0 ||
+         check_range("repetition_penalty", sampler->repetition_penalty, 0.001F, 1000, error)) &&
+        check_range("frequency_penalty", sampler->frequency_penalty, -2, 2, error) &&
+        check_range("presence_penalty", sampler->presence_penalty, -2, 2, error) &&
+        check_range("length_penalty", request->length_penalty, -10, 10, error);
+    for (int i = 0; ok && i < request->bias_count; i++)
+        ok = check_range("a bias", request->biases[i].bias, -100, 100, error);
+    for (int i = 0; ok && i < request->stop_count; i++)
+        ok = request->stops[i] || ls_fail(error, "a stop string is NULL");
+    return ok && ((sampler->top_k >= 0 && request->choices >= 0 && request->beam_width >= 0) ||
+                  ls_fail(error, "top_k, choices and beam_width cannot be negative"));
+}
+
 bool ls_engine_check(const ls_engine *engine, const ls_request *request, ls_error *error) {
+    if (!check_members(request, error))
+        return false;
     if (request->stop_count > 0 && !request->tokenizer)
         return ls_fail(error, "stop strings need a tokenizer");
     if (request->choices > MAX_CHOICES)

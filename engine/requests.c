@@ -18,6 +18,7 @@ typedef struct {
     ls_beams *beams;     /* or NULL */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
+    bool cancelled;
 } delivery;
 
 static int compare_tokens(const void *a, const void *b) {
@@ -50,8 +51,10 @@ bool ls_engine_queue_is_full(const ls_engine *engine) {
 }
 
 bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *error) {
-    if (!ls_engine_check(engine, request, error))
+    if (!ls_may_lead(engine, __func__, error) || !ls_engine_check(engine, request, error))
         return false;
+    if (!request->on_event)
+        return ls_fail(error, "the request needs an on_event");
     if (ls_engine_queue_is_full(engine))
         return ls_fail(error, "the queue is full with %d waiting; try again later",
                        ls_engine_counters(engine).waiting);
@@ -81,7 +84,7 @@ int ls_engine_requests(const ls_engine *engine) {
 }
 
 ls_counters ls_engine_counters(const ls_engine *engine) {
-    return ls_scheduler_counters(engine->scheduler);
+    return engine->scheduler ? ls_scheduler_counters(engine->scheduler) : (ls_counters){0};
 }
 
 static void end_request(ls_engine *engine, ls_job *job) {
@@ -101,12 +104,29 @@ void ls_drop_requests(ls_engine *engine) {
         end_request(engine, job);
 }
 
-void ls_engine_cancel(ls_engine *engine, const void *context) {
+void ls_drop_cancelled(ls_engine *engine) {
+    if (!engine->has_cancelled)
+        return;
     for (ls_job *job = ls_scheduler_oldest(engine->scheduler), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
-        if (((delivery *)job->owner)->context == context)
+        if (((delivery *)job->owner)->cancelled)
             end_request(engine, job);
     }
+    engine->has_cancelled = false;
+}
+
+void ls_engine_cancel(ls_engine *engine, const void *context) {
+    if (!engine->scheduler)
+        return;
+    for (ls_job *job = ls_scheduler_oldest(engine->scheduler); job; job = TAILQ_NEXT(job, link)) {
+        delivery *to = job->owner;
+        if (to->context == context)
+            to->cancelled = engine->has_cancelled = true;
+    }
+    /* From on_event, the step that is being committed still needs them. */
+    if (engine->stage == LS_DELIVERING)
+        return;
+    ls_drop_cancelled(engine);
     ls_rest_if_idle(engine);
 }
 
@@ -159,7 +179,8 @@ static bool emit(const ls_job *job, ls_event event) {
     to->choices_left -= event.state == LS_BROKEN ? to->choices_left : event.state != LS_RUNNING;
     event.last = to->choices_left == 0;
     event.cached_tokens = job->cached_tokens;
-    to->on_event(to->context, &event);
+    if (!to->cancelled)
+        to->on_event(to->context, &event);
     free(joined);
     return event.state == LS_RUNNING;
 }

@@ -112,7 +112,27 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
     return ls_group_agree(self->group, ok, error);
 }
 
+static bool check_ranges(const ls_settings *settings, ls_error *error) {
+    if (!settings->model)
+        return ls_fail(error, "the settings need a model: a Hugging Face folder or hub name");
+    if ((unsigned)settings->device > LS_DEVICE_CUDA || (unsigned)settings->kv_layout > LS_STRIPE ||
+        (unsigned)settings->kv_type > LS_CACHE_INT8)
+        return ls_fail(error, "device, kv_layout or kv_type has a value that its type lacks");
+    const int counts[] = {settings->max_context,       settings->max_batch,
+                          settings->max_step_tokens,   settings->most_sequences,
+                          settings->max_input_tokens,  settings->max_queue,
+                          settings->max_output_tokens, settings->threads};
+    for (int i = 0; i < LS_COUNT(counts); i++)
+        if (counts[i] < 0 || counts[i] > 1 << 24)
+            return ls_fail(error, "a count in the settings is %d, not from 0 to 16777216",
+                           counts[i]);
+    return true;
+}
+
 ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_error *error) {
+    if (!ls_group_agree(group, check_ranges(settings, error), error) ||
+        !ls_group_claim(group, error))
+        return NULL;
     ls_engine *self = ls_alloc(1, sizeof *self);
     self->group = group;
     self->settings = *settings;
@@ -157,6 +177,9 @@ static bool warm_up(ls_engine *self, ls_error *error) {
 }
 
 bool ls_engine_load(ls_engine *engine, ls_error *error) {
+    if (engine->stage != LS_CREATED)
+        return ls_fail(error, "ls_engine_load has been called on this engine before");
+    engine->stage = LS_LOAD_FAILED;
     uint64_t hash_key = 0;
     ls_group_expect_progress(engine->group, true);
     bool ok =
@@ -177,7 +200,7 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
                                      .prefill_first = engine->settings.prefill_first};
     if (ls_group_self(engine->group)->rank == 0)
         engine->scheduler = ls_scheduler_create(&schedule);
-    engine->loaded = true;
+    engine->stage = LS_LOADED;
     return true;
 }
 
@@ -209,7 +232,7 @@ void ls_engine_destroy(ls_engine *engine) {
     if (!engine)
         return;
     ls_group_expect_progress(engine->group, true);
-    if (engine->loaded)
+    if (engine->stage >= LS_LOADED)
         ls_stop_stepping(engine);
     if (engine->scheduler)
         ls_drop_requests(engine);
@@ -221,5 +244,6 @@ void ls_engine_destroy(ls_engine *engine) {
     ls_plan_free(&engine->striped);
     ls_config_free(&engine->config);
     ls_group_expect_progress(engine->group, false);
+    ls_group_release(engine->group);
     free(engine);
 }

@@ -14,6 +14,19 @@ static void expect_progress(ls_engine *self, bool expected) {
                              expected && (self->summary.ranks > 1 || self->placement.on_gpu));
 }
 
+static bool check_loaded(const ls_engine *engine, const char *call, ls_error *error) {
+    return engine->stage >= LS_LOADED ||
+           ls_fail(error, "%s needs a loaded engine; call ls_engine_load first", call);
+}
+
+bool ls_may_lead(const ls_engine *engine, const char *call, ls_error *error) {
+    if (ls_group_self(engine->group)->rank != 0)
+        return ls_fail(error, "%s is for rank 0; the other ranks call ls_engine_follow", call);
+    if (engine->stage == LS_DELIVERING)
+        return ls_fail(error, "%s cannot be called from on_event", call);
+    return check_loaded(engine, call, error);
+}
+
 static void give_order(ls_engine *self, order next) {
     expect_progress(self, true);
     if (!self->followers_awake)
@@ -45,6 +58,7 @@ static bool commit_oldest(ls_engine *self, ls_error *error) {
         return false;
     expect_progress(self, false); /* the events' takers may block */
     const ls_step_shape *shape = &self->shapes[fence];
+    self->stage = LS_DELIVERING;
     for (int draw = 0; draw < shape->draws; draw++) {
         ls_result result = {.choice = runner->staged_choices[fence][draw],
                             .shortlist = runner->staged_shortlists[fence] + draw * shape->listed,
@@ -53,10 +67,14 @@ static bool commit_oldest(ls_engine *self, ls_error *error) {
         if (taker.sequence)
             ls_deliver(self, taker, &result);
     }
+    self->stage = LS_LOADED;
+    ls_drop_cancelled(self);
     return true;
 }
 
 bool ls_engine_step(ls_engine *engine, ls_error *error) {
+    if (!ls_may_lead(engine, __func__, error))
+        return false;
     int fence = engine->next_fence;
     order next = {STEP, {0}};
     bool started = ls_schedule(engine->scheduler, fence, engine->shard.runner.staged_steps[fence],
@@ -105,6 +123,8 @@ static bool sweep(ls_engine *self, double *bytes_per_s, ls_error *error) {
 }
 
 bool ls_engine_measure_bandwidth(ls_engine *engine, double *bytes_per_s, ls_error *error) {
+    if (!ls_may_lead(engine, __func__, error))
+        return false;
     while (engine->flights > 0)
         if (!commit_oldest(engine, error))
             return false;
@@ -116,6 +136,13 @@ bool ls_engine_measure_bandwidth(ls_engine *engine, double *bytes_per_s, ls_erro
 }
 
 bool ls_engine_follow(ls_engine *engine, ls_error *error) {
+    if (ls_group_self(engine->group)->rank == 0)
+        return ls_fail(error, "ls_engine_follow is not for rank 0, which submits and steps");
+    if (engine->stage == LS_FOLLOWED)
+        return ls_fail(error, "ls_engine_follow has returned before; destroy the engine");
+    if (!check_loaded(engine, __func__, error))
+        return false;
+    engine->stage = LS_FOLLOWED;
     for (order next = {REST, {0}}; next.kind != STOP;) {
         /* The staging that the next step goes to may still be on its way to the device. */
         if (!ls_runner_wait(&engine->shard.runner, engine->next_fence, error))
@@ -132,11 +159,13 @@ bool ls_engine_follow(ls_engine *engine, ls_error *error) {
 }
 
 void ls_stop_stepping(ls_engine *engine) {
+    ls_error error;
     if (ls_group_self(engine->group)->rank == 0)
         give_order(engine, (order){STOP, {0}});
+    else if (engine->stage != LS_FOLLOWED && !ls_engine_follow(engine, &error))
+        ls_group_give_up(engine->group, &error);
     /* What is still in flight belongs to requests that have ended, so an error has no taker. */
-    ls_error ignored;
     ls_device *device = engine->placement.device;
     device->kernels->join_transfers(device);
-    ls_runner_drain(&engine->shard.runner, engine->next_fence, &ignored);
+    ls_runner_drain(&engine->shard.runner, engine->next_fence, &error);
 }

@@ -13,3 +13,10 @@ function(ls_program name)
 endfunction()
 
 ls_program(lockstep ls_cuda ls_nccl)
+
+add_executable(write-manual manual.c)
+target_link_libraries(write-manual PRIVATE ls_launch ls_engine ls_placement ls_cuda ls_nccl)
+set_target_properties(write-manual PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+set(page ${PROJECT_BINARY_DIR}/lockstep.1)
+add_custom_command(OUTPUT ${page} COMMAND write-manual > ${page} DEPENDS write-manual)
+add_custom_target(manual ALL DEPENDS ${page})

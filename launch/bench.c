@@ -45,7 +45,6 @@ static bool submit_cell(const bench *self, cell shape, int new_tokens, tally *se
     ls_request request = {.prompt = prompt,
                           .prompt_tokens = shape.context,
                           .max_tokens = 1 + new_tokens, /* the first is the prefill's */
-                          .sampler = {.top_p = 1, .repetition_penalty = 1},
                           .ignore_eos = true,
                           .on_event = count_event,
                           .context = seen};

@@ -141,6 +141,20 @@ static const option_row table[] = {
     {"help", NULL, FLAG, ALL, AT(wants_help), "show this"},
 };
 
+help_entry command_help(command which) {
+    return (help_entry){commands[which].name, commands[which].usage, commands[which].help};
+}
+
+bool next_option_help(command which, int *cursor, help_entry *entry) {
+    while (*cursor < LS_COUNT(table)) {
+        const option_row *row = &table[(*cursor)++];
+        *entry = (help_entry){row->name, row->value ? row->value : "", row->help};
+        if (row->commands >> which & 1)
+            return true;
+    }
+    return false;
+}
+
 void print_version(void) {
     printf("lockstep %s\n", ls_version);
 }
@@ -156,10 +170,10 @@ void print_help(command which) {
     }
     printf("Usage: lockstep %s %s [OPTION...]\n%s.\n\n", commands[which].name,
            commands[which].usage, commands[which].help);
-    for (const option_row *row = table; row < table + LS_COUNT(table); row++)
-        if (row->commands >> which & 1)
-            printf("  --%s %-*s%s\n", row->name, 27 - (int)strlen(row->name),
-                   row->value ? row->value : "", row->help);
+    help_entry option;
+    for (int cursor = 0; next_option_help(which, &cursor, &option);)
+        printf("  --%s %-*s%s\n", option.name, 27 - (int)strlen(option.name), option.arguments,
+               option.help);
 }
 
 /* Reads a number at the start of `text`, and returns what follows it; NULL if there is none. */

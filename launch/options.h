@@ -42,6 +42,13 @@ extern const char *const layout_names[2], *const cache_type_names[3];
 bool parse_options(int count, char **arguments, options *parsed, ls_error *error);
 void free_options(options *parsed);
 
+/* The tables' words, for the manual page. `next_option_help` starts with a cursor of 0. */
+typedef struct {
+    const char *name, *arguments, *help;
+} help_entry;
+help_entry command_help(command which);
+bool next_option_help(command which, int *cursor, help_entry *entry);
+
 /* To standard output: the version, a command's options, or with COMMANDS the list of commands. */
 void print_version(void);
 void print_help(command which);

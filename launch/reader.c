@@ -1,9 +1,5 @@
 #include "launch/reader.h"
 
-#include <stdlib.h>
-
-#include "base/fields.h"
-
 request_reader reader_for(const ls_engine *engine, const ls_settings *settings, json_t *defaults) {
     const ls_summary *summary = ls_engine_summary(engine);
     return (request_reader){.folder = summary->folder,
@@ -21,14 +17,8 @@ void free_reader(request_reader *reader) {
 
 const ls_tokenizer *need_tokenizer(request_reader *reader, ls_error *error) {
     ls_error *problem = &reader->tokenizer_error;
-    if (!reader->tokenizer && !problem->message[0]) {
-        char *path = ls_format("%s/tokenizer.json", reader->folder);
-        if (ls_file_exists(reader->folder, "tokenizer.json"))
-            reader->tokenizer = ls_tokenizer_load(path, problem);
-        else
-            ls_error_set(problem, "text needs %s, which does not exist; give token ids", path);
-        free(path);
-    }
+    if (!reader->tokenizer && !problem->message[0])
+        reader->tokenizer = ls_tokenizer_open(reader->folder, problem);
     if (!reader->tokenizer)
         *error = *problem;
     return reader->tokenizer;

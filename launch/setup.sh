@@ -27,7 +27,7 @@ install_python() {
 
 # build TARGET [CMAKE_OPTION...] builds into $build_folder, or build/.
 build() {
-    install_packages build-essential ca-certificates cmake pkg-config openmpi-bin libopenmpi-dev \
+    install_packages build-essential ca-certificates cmake file pkg-config openmpi-bin libopenmpi-dev \
         libhwloc-dev libjansson-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libssl-dev \
         libevent-dev
     cmake -S . -B "${build_folder:-build}" "${@:2}"

@@ -11,6 +11,7 @@ struct ls_group {
     ls_member self;
     MPI_Comm world, node;
     ls_watchdog *watchdog;
+    bool claimed, abandoned;   /* by an engine, and by its creator */
     _Atomic uint64_t meetings; /* collectives that this rank has entered */
     _Atomic uint64_t pulses;
 };

@@ -29,7 +29,28 @@ static bool check_version(ls_group *group, ls_error *error) {
     return ls_group_agree(group, ok, error);
 }
 
+static bool check_communicator(MPI_Comm communicator, ls_error *error) {
+    int started = 0, ended = 0, joins_two = 0;
+    MPI_Initialized(&started);
+    MPI_Finalized(&ended);
+    if (!started || ended)
+        return ls_fail(error, "a group needs MPI; call MPI_Init_thread first");
+    if (communicator == MPI_COMM_NULL)
+        return ls_fail(error, "a group needs a communicator, and this rank's is MPI_COMM_NULL");
+    MPI_Comm_test_inter(communicator, &joins_two);
+    return !joins_two || ls_fail(error, "a group cannot work on an intercommunicator");
+}
+
+static void write_fault(void *unused, const ls_error *fault) {
+    (void)unused;
+    fprintf(stderr, "lockstep: %s\n", fault->message);
+}
+
 ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error *error) {
+    static const ls_watch default_watch = {.on_fault = write_fault};
+    watch = watch ? watch : &default_watch;
+    if (!check_communicator(communicator, error))
+        return NULL;
     ls_group *group = ls_alloc(1, sizeof *group);
     ls_member *self = &group->self;
     MPI_Comm_dup(communicator, &group->world);
@@ -49,8 +70,34 @@ ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error
 }
 
 void ls_group_destroy(ls_group *group) {
+    if (!group)
+        return;
+    group->abandoned = true;
+    if (group->claimed)
+        return;
     ls_watchdog_stop(group);
     free_group(group);
+}
+
+int ls_group_rank(const ls_group *group) {
+    return group->self.rank;
+}
+
+bool ls_group_claim(ls_group *group, ls_error *error) {
+    if (group->claimed)
+        return ls_fail(error, "the group has an engine already; create another group");
+    group->claimed = true;
+    return true;
+}
+
+void ls_group_release(ls_group *group) {
+    group->claimed = false;
+    if (group->abandoned)
+        ls_group_destroy(group);
+}
+
+void ls_group_give_up(const ls_group *group, const ls_error *error) {
+    ls_group_abort(group, error);
 }
 
 void ls_group_pulse(ls_group *group) {

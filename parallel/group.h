@@ -18,6 +18,12 @@ typedef struct {
 
 const ls_member *ls_group_self(const ls_group *group);
 
+/* An engine claims its group, so that no other shares it and ls_group_destroy waits for it. */
+bool ls_group_claim(ls_group *group, ls_error *error);
+void ls_group_release(ls_group *group);
+/* ls_group_abort, for the floor that has no MPI headers. */
+_Noreturn void ls_group_give_up(const ls_group *group, const ls_error *error);
+
 /* For the watchdog. While rank 0 expects progress, some rank has to enter a collective, or pulse,
  * within every timeout. */
 void ls_group_expect_progress(ls_group *group, bool expected);

@@ -1,5 +1,6 @@
 #include "engine/model/config.h"
 
+#include <float.h>
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
@@ -189,6 +190,9 @@ void ls_read_sampler(ls_fields *fields, ls_sampler *sampler) {
     READ(frequency_penalty, -2, 2);
     READ(presence_penalty, -2, 2);
 #undef READ
+    /* In JSON 0 leaves the likeliest token alone, while in a sampler it is off. */
+    if (sampler->top_p == 0)
+        sampler->top_p = FLT_MIN;
     int top_k = ls_field_int(fields, "top_k", sampler->top_k, -1, INT_MAX);
     sampler->top_k = LS_MAX(top_k, 0);
 }

@@ -52,12 +52,14 @@ static ls_draw draw_for(const ls_request *request, int vocabulary) {
         return draw;
     }
     ls_sampler sampler = request->sampler;
+    sampler.top_p = sampler.top_p > 0 ? sampler.top_p : 1;
+    sampler.repetition_penalty = sampler.repetition_penalty > 0 ? sampler.repetition_penalty : 1;
     draw.repetition_penalty = sampler.repetition_penalty;
     draw.frequency_penalty = sampler.frequency_penalty;
     draw.presence_penalty = sampler.presence_penalty;
     draw.marked = request->bias_count > 0 || sampler.repetition_penalty != 1 ||
                   sampler.frequency_penalty != 0 || sampler.presence_penalty != 0;
-    bool greedy = sampler.temperature < 1e-5F || sampler.top_k == 1 || sampler.top_p == 0;
+    bool greedy = sampler.temperature < 1e-5F || sampler.top_k == 1 || sampler.top_p < 1e-30F;
     if (!greedy) {
         draw.temperature = sampler.temperature;
         draw.top_k = sampler.top_k < vocabulary ? sampler.top_k : 0;

@@ -11,5 +11,5 @@ ls_library(ls_template
           template/text.c template/value.c
   LINK ls_text)
 ls_library(ls_chat
-  SOURCES chat.c chat/conversation.c chat/dialect.c chat/files.c chat/messages.c
+  SOURCES chat.c chat/conversation.c chat/dialect.c chat/files.c chat/messages.c plain.c
   LINK ls_template ls_fields)

@@ -8,20 +8,12 @@
 #include "engine/text/span.h"
 #include "engine/text/tokenizer.h"
 
-typedef struct ls_chat ls_chat;
-
 /* Straight from a request: encoding checks them all, and changes none. */
 typedef struct {
     json_t *messages;
     json_t *tools, *variables; /* or NULL */
     bool add_generation_prompt, continue_final_message;
 } ls_conversation;
-
-/* Takes the folder's chat_template.jinja, else the template in its tokenizer_config.json. The
- * tokenizer outlives the chat. */
-ls_chat *ls_chat_load(const char *folder, const ls_tokenizer *tokenizer, ls_error *error);
-/* Accepts NULL. */
-void ls_chat_destroy(ls_chat *chat);
 
 /* The text of the template that a conversation with or without tools gets. */
 ls_span ls_chat_source(const ls_chat *chat, bool with_tools);

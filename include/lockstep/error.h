@@ -5,9 +5,9 @@
 
 #include <stdbool.h>
 
-#ifdef __cplusplus
-extern "C" {
-#endif
+#include "lockstep/public.h"
+
+LS_BEGIN_PUBLIC
 
 typedef struct {
     char message[1024];
@@ -19,7 +19,6 @@ void ls_error_set(ls_error *error, const char *format, ...) __attribute__((forma
 /* For `return ls_fail(error, "...", ...);` */
 #define ls_fail(...) (ls_error_set(__VA_ARGS__), false)
 
-#ifdef __cplusplus
-}
-#endif
+LS_END_PUBLIC
+
 #endif

@@ -11,9 +11,7 @@
 
 #include "lockstep/error.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
+LS_BEGIN_PUBLIC
 
 typedef struct ls_group ls_group;
 
@@ -26,15 +24,18 @@ typedef struct {
 } ls_watch;
 
 /* Both are collective, and the first fails on all ranks or on none. The group works on a duplicate
- * of the communicator. Destroy its engine first. */
+ * of the communicator, and lasts until its engine is destroyed too. Without a `watch`, a fault is
+ * written to standard error. `destroy` accepts NULL. */
 ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error *error);
 void ls_group_destroy(ls_group *group);
+
+/* In the group's communicator. */
+int ls_group_rank(const ls_group *group);
 
 /* Ends the job for an error that leaves the other ranks waiting. `on_fault` gets it, with this
  * rank's number and host. */
 __attribute__((noreturn)) void ls_group_abort(const ls_group *group, const ls_error *error);
 
-#ifdef __cplusplus
-}
-#endif
+LS_END_PUBLIC
+
 #endif

@@ -1,7 +1,9 @@
 /* liblockstep: tensor-parallel decoding on the ranks of a group.
  *
- * Every rank creates and loads an engine. Then rank 0 submits requests and steps, while the others
- * follow, until rank 0 destroys its engine. An engine belongs to one thread. */
+ * Every rank creates a group (lockstep/group.h), and on it creates and loads an engine. Then rank 0
+ * submits requests and steps, while the others follow, until rank 0 destroys its engine. A call out
+ * of turn, or on the wrong rank, fails and changes nothing. An engine belongs to one thread: the
+ * one that may call MPI. */
 #ifndef LOCKSTEP_LOCKSTEP_H
 #define LOCKSTEP_LOCKSTEP_H
 
@@ -10,9 +12,11 @@
 
 #include "lockstep/error.h"
 #include "lockstep/progress.h"
+#include "lockstep/text.h"
+
+LS_BEGIN_PUBLIC
 
 typedef struct ls_group ls_group;
-typedef struct ls_tokenizer ls_tokenizer;
 typedef struct ls_engine ls_engine;
 
 typedef enum { LS_DEVICE_AUTO, LS_DEVICE_CPU, LS_DEVICE_CUDA } ls_device_choice;
@@ -50,12 +54,13 @@ typedef struct {
     float bias;
 } ls_bias;
 
+/* Zero turns each part off, so a zeroed sampler is greedy. */
 typedef struct {
-    float temperature;                                             /* 0: greedy */
-    int top_k;                                                     /* 0: off */
-    float top_p;                                                   /* 1: off */
-    float min_p;                                                   /* 0: off */
-    float repetition_penalty, frequency_penalty, presence_penalty; /* 1, 0, 0: off */
+    float temperature;
+    int top_k;
+    float top_p, min_p;                        /* up to 1 */
+    float repetition_penalty;                  /* above 1, against the tokens seen so far */
+    float frequency_penalty, presence_penalty; /* off the logits of those generated */
 } ls_sampler;
 
 /* What one rank holds. */
@@ -130,6 +135,7 @@ typedef struct {
     bool last; /* the request is gone after this call */
 } ls_event;
 
+/* It needs a prompt, max_tokens and on_event. Zero is the default of the rest. */
 typedef struct {
     const int32_t *prompt;
     size_t prompt_tokens;
@@ -140,8 +146,8 @@ typedef struct {
     /* Above 1, a beam search, whose events all come at its end. It uses neither the sampler, nor
      * biases, nor stop strings. */
     int beam_width;
-    float length_penalty;
-    const char *tenant; /* only requests of one tenant share prefixes; NULL is one too */
+    float length_penalty; /* beams rank by logprob / length^this */
+    const char *tenant;   /* only requests of one tenant share prefixes; NULL is one too */
     bool logprobs, prompt_logprobs, ignore_eos;
     int top_logprobs;      /* candidates beside each logprob */
     const ls_bias *biases; /* of distinct tokens */
@@ -151,16 +157,18 @@ typedef struct {
     const ls_tokenizer *tokenizer; /* NULL: no text, and no stop strings */
     const char *const *stops;
     int stop_count;
-    /* Called from ls_engine_step. It must not call the engine. */
+    /* Called from ls_engine_step. It may cancel requests, but must not destroy the engine. */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
 } ls_request;
 
 /* Collective: both fail on all ranks or on none. `create` finds the model, checks it, opens the
- * devices and sizes their memory; `load` takes that memory and reads the weights. */
+ * devices and sizes their memory; `load` takes that memory and reads the weights. A group
+ * has one engine at a time. */
 ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_error *error);
 bool ls_engine_load(ls_engine *engine, ls_error *error);
-/* Accepts NULL. Drops unfinished requests, and on rank 0 releases the followers. */
+/* Collective, and accepts NULL. On rank 0 it drops unfinished requests and releases the followers.
+ * Another rank that has not followed yet does so first. */
 void ls_engine_destroy(ls_engine *engine);
 
 /* Lives as long as the engine. */
@@ -185,10 +193,15 @@ int ls_engine_requests(const ls_engine *engine);
 bool ls_engine_queue_is_full(const ls_engine *engine);
 ls_counters ls_engine_counters(const ls_engine *engine);
 
-/* After an error from one of these three, the other ranks are stuck: call ls_group_abort. */
+/* If one of these three fails in its turn, the other ranks are stuck: call ls_group_abort. */
+
+/* On rank 0: advances the requests, and calls their on_event. */
 bool ls_engine_step(ls_engine *engine, ls_error *error);
+/* On the other ranks: takes part in rank 0's steps, and returns when that destroys its engine. */
 bool ls_engine_follow(ls_engine *engine, ls_error *error);
-/* The rate at which all ranks together can read their weights, doing nothing else. */
+/* On rank 0: the rate at which all ranks together can read their weights, doing nothing else. */
 bool ls_engine_measure_bandwidth(ls_engine *engine, double *bytes_per_s, ls_error *error);
+
+LS_END_PUBLIC
 
 #endif

@@ -1,0 +1,17 @@
+# Lockstep's libraries and build tools, for users without root: see docs/install.md.
+# The compiler, MPI and CUDA are the site's.
+name: lockstep
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - cmake>=3.22
+  - make
+  - pkg-config
+  - jansson
+  - libcurl
+  - libevent
+  - libhwloc
+  - libutf8proc
+  - openssl
+  - pcre2

@@ -1,0 +1,15 @@
+/* What stands between these two has C linkage, and is all that the shared library exports. */
+#ifndef LOCKSTEP_PUBLIC_H
+#define LOCKSTEP_PUBLIC_H
+
+#ifdef __cplusplus
+#define LS_BEGIN_PUBLIC _Pragma("GCC visibility push(default)") extern "C" {
+#define LS_END_PUBLIC                                                                              \
+    }                                                                                              \
+    _Pragma("GCC visibility pop")
+#else
+#define LS_BEGIN_PUBLIC _Pragma("GCC visibility push(default)")
+#define LS_END_PUBLIC _Pragma("GCC visibility pop")
+#endif
+
+#endif

@@ -1,0 +1,9 @@
+# A caller of the shared library, which test_install.py starts.
+add_executable(library_caller caller.c)
+target_link_libraries(library_caller PRIVATE liblockstep ls_suite MPI::MPI_C)
+
+# So that the linters know the example.
+add_library(example OBJECT ${PROJECT_SOURCE_DIR}/examples/complete.c)
+target_link_libraries(example PRIVATE MPI::MPI_C)
+
+ls_python_test(install install.test_install)
