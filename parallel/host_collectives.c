@@ -11,6 +11,8 @@
 #include "parallel/collectives.h"
 #include "parallel/communicator.h"
 
+/* MPI counts in an int, which the longest steps exceed. */
+enum { PIECE_ITEMS = 1 << 30 };
 enum { POST_FLOATS = 32 * 1024, SPINS_BEFORE_YIELDING = 4000 };
 
 typedef struct {
@@ -22,7 +24,7 @@ typedef struct {
     ls_collectives base;
     ls_group *group;
     MPI_Win window;
-    /* [round % 2][rank], or NULL on several nodes. A rank that has seen everyone's post of a round
+    /* [round % 2][rank], or NULL without shared memory. A rank that has seen everyone's post of a round
      * knows that all have finished reading the round before, and may write over it. */
     post *posts;
     unsigned round;
@@ -55,9 +57,12 @@ static void all_reduce(ls_collectives *base, void *values, size_t count, ls_redu
             sum_posts(self, (float *)values + done, LS_MIN(count - done, POST_FLOATS));
         return;
     }
-    MPI_Allreduce(MPI_IN_PLACE, values, (int)count,
-                  reduction == LS_SUM_UINT64 ? MPI_UINT64_T : MPI_FLOAT,
-                  reduction == LS_MAX_FLOAT ? MPI_MAX : MPI_SUM, world);
+    bool words = reduction == LS_SUM_UINT64;
+    for (size_t done = 0; done < count; done += PIECE_ITEMS)
+        MPI_Allreduce(MPI_IN_PLACE,
+                      (char *)values + done * (words ? sizeof(uint64_t) : sizeof(float)),
+                      (int)LS_MIN(count - done, PIECE_ITEMS), words ? MPI_UINT64_T : MPI_FLOAT,
+                      reduction == LS_MAX_FLOAT ? MPI_MAX : MPI_SUM, world);
 }
 
 static void all_gather(ls_collectives *base, const void *own, void *all, size_t bytes) {
@@ -67,13 +72,20 @@ static void all_gather(ls_collectives *base, const void *own, void *all, size_t 
 static void exchange(ls_collectives *base, const ls_swap *swaps, int count) {
     host_collectives *self = (host_collectives *)base;
     MPI_Comm world = ls_meet(self->group);
-    for (int i = 0; i < count; i++)
-        MPI_Irecv(swaps[i].receive, (int)swaps[i].receive_bytes, MPI_BYTE, swaps[i].rank, 0, world,
-                  &self->requests[i]);
-    for (int i = 0; i < count; i++)
-        MPI_Isend(swaps[i].send, (int)swaps[i].send_bytes, MPI_BYTE, swaps[i].rank, 0, world,
-                  &self->requests[count + i]);
-    MPI_Waitall(2 * count, self->requests, MPI_STATUSES_IGNORE);
+    for (size_t done = 0, posted = 1; posted > 0; done += PIECE_ITEMS) {
+        posted = 0;
+        for (const ls_swap *swap = swaps; swap < swaps + count; swap++)
+            if (done < swap->receive_bytes)
+                MPI_Irecv((char *)swap->receive + done,
+                          (int)LS_MIN(swap->receive_bytes - done, PIECE_ITEMS), MPI_BYTE,
+                          swap->rank, 0, world, &self->requests[posted++]);
+        for (const ls_swap *swap = swaps; swap < swaps + count; swap++)
+            if (done < swap->send_bytes)
+                MPI_Isend((const char *)swap->send + done,
+                          (int)LS_MIN(swap->send_bytes - done, PIECE_ITEMS), MPI_BYTE, swap->rank,
+                          0, world, &self->requests[posted++]);
+        MPI_Waitall((int)posted, self->requests, MPI_STATUSES_IGNORE);
+    }
 }
 
 static bool check(ls_collectives *base, ls_error *error) {
@@ -89,12 +101,18 @@ static void close_collectives(ls_collectives *base) {
     free(self);
 }
 
+/* A site that selects another one-sided component, as with `--mca osc ucx`, has no shared windows. */
 static void share_posts(host_collectives *self) {
     const ls_member *member = &self->group->self;
     MPI_Aint bytes = member->rank == 0 ? (2 * member->ranks + 1) * (MPI_Aint)sizeof(post) : 0;
     char *memory = NULL;
     int unit = 1;
-    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, self->group->node, &memory, &self->window);
+    MPI_Comm node = self->group->node;
+    MPI_Comm_set_errhandler(node, MPI_ERRORS_RETURN);
+    int status = MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, node, &memory, &self->window);
+    MPI_Comm_set_errhandler(node, MPI_ERRORS_ARE_FATAL);
+    if (!ls_group_least(self->group, status == MPI_SUCCESS))
+        return;
     MPI_Win_shared_query(self->window, 0, &bytes, &unit, &memory);
     self->posts = (post *)(memory + -(uintptr_t)memory % _Alignof(post));
     for (int parity = 0; parity < 2; parity++)

@@ -38,9 +38,10 @@ static bool explain(ncclComm_t communicator, ncclResult_t result, const char *ac
                     ls_error *error) {
     if (result == ncclSuccess)
         return true;
-    const char *detail = nccl.ncclGetLastError(communicator);
-    return ls_fail(error, "NCCL failed to %s: %s; NCCL_DEBUG=INFO tells more", action,
-                   detail && *detail ? detail : nccl.ncclGetErrorString(result));
+    /* This is the process's last warning, which may be an old and harmless one. */
+    const char *warning = nccl.ncclGetLastError(communicator);
+    return ls_fail(error, "NCCL failed to %s: %s; its last warning: %s; NCCL_DEBUG=INFO tells more",
+                   action, nccl.ncclGetErrorString(result), warning && *warning ? warning : "none");
 }
 
 static bool succeeded(nccl_collectives *self, ncclResult_t result, const char *action) {
@@ -48,7 +49,8 @@ static bool succeeded(nccl_collectives *self, ncclResult_t result, const char *a
     return !self->failed;
 }
 
-/* A step whose network has failed never ends, so the watchdog's thread asks this too. */
+/* A step whose network has failed never ends, so the watchdog's thread asks this too. Of a
+ * blocking communicator, the question only reads a word. */
 static bool is_healthy(void *communicator, ls_error *error) {
     ncclResult_t state = ncclSuccess;
     return explain(communicator, nccl.ncclCommGetAsyncError(communicator, &state), "report",
