@@ -21,6 +21,8 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
         ok = run_serve(group, given, error);
     } else if (given->command == BENCH) {
         ok = run_bench(group, given, error);
+    } else if (given->command == DOCTOR) {
+        ok = run_doctor(group, given, error);
     } else if (leads) {
         ok = (given->command == TOKENIZE ? run_tokenize
               : given->command == PLAN   ? run_plan

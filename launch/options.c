@@ -17,6 +17,7 @@ static const struct {
     [FETCH] = {"fetch", "MODEL", "Download a hub model into the Hugging Face cache"},
     [PLAN] = {"plan", "MODEL", "Work out the memory of a run, from config.json alone"},
     [BENCH] = {"bench", "MODEL", "Measure prefill and decoding"},
+    [DOCTOR] = {"doctor", "(no MODEL)", "Check the ranks' devices and links"},
 };
 
 const char *const layout_names[2] = {"replicate", "stripe"};
@@ -51,9 +52,11 @@ enum {
     READS = 1 << GENERATE | 1 << TOKENIZE,
     MEASURES = 1 << BENCH,
     PLANS = 1 << PLAN,
+    EXAMINES = 1 << DOCTOR,
     SERVES = 1 << SERVE,
     ANSWERS = ASKS | SERVES,
     RUNS = ANSWERS | MEASURES,
+    PLACES = RUNS | EXAMINES,
     SIZES = RUNS | PLANS,
     ALL = (1 << COMMANDS) - 1,
 };
@@ -109,12 +112,13 @@ static const option_row table[] = {
      "also time the same prompts from the prefix cache"},
     {"dummy-weights", NULL, FLAG, MEASURES, AT(settings.dummy_weights),
      "random weights; needs only config.json"},
-    {"json", NULL, FLAG, MEASURES | PLANS, AT(json), "print JSON"},
+    {"kernels", "NAME", TEXT, EXAMINES, AT(kernel_checks), "only the checks whose names start so"},
+    {"json", NULL, FLAG, MEASURES | PLANS | EXAMINES, AT(json), "print JSON"},
 
-    {"device", "auto|cpu|cuda", CHOICE, SIZES, AT(settings.device),
+    {"device", "auto|cpu|cuda", CHOICE, PLACES | PLANS, AT(settings.device),
      "auto takes a GPU if there is one"},
-    {"threads", "N", COUNT, RUNS, AT(settings.threads), "of a CPU rank (its share of the cores)"},
-    {"keep-binding", NULL, FLAG, RUNS, AT(settings.keep_binding),
+    {"threads", "N", COUNT, PLACES, AT(settings.threads), "of a CPU rank (its share of the cores)"},
+    {"keep-binding", NULL, FLAG, PLACES, AT(settings.keep_binding),
      "stay on the cores that the launcher gave"},
     {"max-context", "T", COUNT, SIZES, AT(settings.max_context),
      "tokens of a sequence (the model's, or what fits)"},
@@ -135,9 +139,9 @@ static const option_row table[] = {
      "a rank's host memory for cold pages"},
     {"no-prefix-cache", NULL, FLAG, ANSWERS, AT(settings.no_prefix_cache),
      "share nothing between requests"},
-    {"rank-timeout", "SECONDS", COUNT, RUNS, AT(rank_timeout_s),
+    {"rank-timeout", "SECONDS", COUNT, PLACES, AT(rank_timeout_s),
      "that a rank may hang before the job ends (300)"},
-    {"share-gpu", NULL, FLAG, RUNS, AT(settings.share_gpu), "let ranks share a GPU; for tests"},
+    {"share-gpu", NULL, FLAG, PLACES, AT(settings.share_gpu), "let ranks share a GPU; for tests"},
     {"help", NULL, FLAG, ALL, AT(wants_help), "show this"},
 };
 
@@ -316,7 +320,9 @@ static bool read_arguments(int count, char **arguments, options *parsed, ls_erro
 
 static bool check_together(const options *parsed, ls_error *error) {
     const char *name = commands[parsed->command].name;
-    if (!parsed->settings.model)
+    if (parsed->command == DOCTOR && parsed->settings.model)
+        return ls_fail(error, "doctor takes no MODEL; leave out \"%s\"", parsed->settings.model);
+    if (parsed->command != DOCTOR && !parsed->settings.model)
         return ls_fail(error, "%s needs a MODEL: a Hugging Face folder or hub name", name);
     if (READS >> parsed->command & 1 && !parsed->prompt == !parsed->input)
         return ls_fail(error, "%s needs either --prompt or --input", name);
@@ -350,6 +356,7 @@ bool parse_options(int count, char **arguments, options *parsed, ls_error *error
                         .batches = {{1, 8}, 2},
                         .new_tokens = 32,
                         .repeats = 3,
+                        .kernel_checks = "",
                         .ranks = 1,
                         .sequences = 1,
                         .device_bytes = 80000000000};

@@ -6,7 +6,7 @@
 
 #include "lockstep/lockstep.h"
 
-typedef enum { GENERATE, SERVE, TOKENIZE, FETCH, PLAN, BENCH, COMMANDS } command;
+typedef enum { GENERATE, SERVE, TOKENIZE, FETCH, PLAN, BENCH, DOCTOR, COMMANDS } command;
 
 typedef struct {
     int values[32];
@@ -33,6 +33,7 @@ typedef struct {
     int ranks, context, sequences;
     size_t device_bytes;
     bool cached_prefix, json;
+    const char *kernel_checks; /* the start of their names */
 } options;
 
 /* The spellings of ls_layout and ls_cache_type. */

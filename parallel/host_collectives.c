@@ -24,8 +24,8 @@ typedef struct {
     ls_collectives base;
     ls_group *group;
     MPI_Win window;
-    /* [round % 2][rank], or NULL without shared memory. A rank that has seen everyone's post of a round
-     * knows that all have finished reading the round before, and may write over it. */
+    /* [round % 2][rank], or NULL without shared memory. A rank that has seen everyone's post of a
+     * round knows that all have finished reading the round before, and may write over it. */
     post *posts;
     unsigned round;
     MPI_Request *requests; /* [2 * ranks] */
@@ -101,7 +101,8 @@ static void close_collectives(ls_collectives *base) {
     free(self);
 }
 
-/* A site that selects another one-sided component, as with `--mca osc ucx`, has no shared windows. */
+/* A site that selects another one-sided component, as with `--mca osc ucx`, has no shared windows.
+ */
 static void share_posts(host_collectives *self) {
     const ls_member *member = &self->group->self;
     MPI_Aint bytes = member->rank == 0 ? (2 * member->ranks + 1) * (MPI_Aint)sizeof(post) : 0;

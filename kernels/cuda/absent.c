@@ -1,5 +1,5 @@
 /* The CUDA back end of a build without CUDA. */
-#include "kernels/kernels.h"
+#include "kernels/cuda/survey.h"
 
 int ls_cuda_count(ls_error *error) {
     ls_error_set(error, "this build has no CUDA back end, which needs CUDA toolkit 12 or newer");
@@ -15,4 +15,17 @@ ls_device *ls_cuda_open(int ordinal, ls_error *error) {
     (void)ordinal;
     ls_cuda_count(error);
     return NULL;
+}
+
+ls_cuda_versions ls_cuda_survey(void) {
+    return (ls_cuda_versions){0};
+}
+
+ls_version_text ls_blas_version(void) {
+    return (ls_version_text){""};
+}
+
+ls_peer_access ls_cuda_peer_access(const ls_device *device, const char *peer_uuid) {
+    (void)device, (void)peer_uuid;
+    return LS_PEER_HIDDEN;
 }

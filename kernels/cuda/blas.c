@@ -1,13 +1,16 @@
 /* cuBLAS, for the matrix products of large batches. */
 #include <cublas_v2.h>
+#include <stdio.h>
 
 #include "base/symbols.h"
 #include "kernels/cuda/device.h"
+#include "kernels/cuda/survey.h"
 
 #define FUNCTIONS(X)                                                                               \
     X(cublasCreate_v2)                                                                             \
     X(cublasDestroy_v2)                                                                            \
     X(cublasGemmEx)                                                                                \
+    X(cublasGetProperty)                                                                           \
     X(cublasGetStatusString)                                                                       \
     X(cublasSetStream_v2)                                                                          \
     X(cublasSetWorkspace_v2)
@@ -34,6 +37,18 @@ bool ls_blas_open(ls_cuda *cuda, ls_error *error) {
 void ls_blas_close(ls_cuda *cuda) {
     if (cuda->blas)
         cublas.cublasDestroy_v2(cuda->blas);
+}
+
+ls_version_text ls_blas_version(void) {
+    ls_version_text version = {""};
+    if (!cublas.cublasGetProperty)
+        return version;
+    int major = 0, minor = 0, patch = 0;
+    cublas.cublasGetProperty(MAJOR_VERSION, &major);
+    cublas.cublasGetProperty(MINOR_VERSION, &minor);
+    cublas.cublasGetProperty(PATCH_LEVEL, &patch);
+    snprintf(version.text, sizeof version.text, "%d.%d.%d", major, minor, patch);
+    return version;
 }
 
 void ls_blas_use_workspace(ls_cuda *cuda, void *workspace) {

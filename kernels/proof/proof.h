@@ -20,7 +20,7 @@ typedef struct {
 
 /* Checks run between these two, in one thread of the process. They replace the device's workspace,
  * and by the end have released all that they took. */
-void ls_proof_begin(const ls_proof *proof);
+void ls_proof_begin(const ls_proof *asked);
 void ls_proof_end(void);
 
 typedef struct {

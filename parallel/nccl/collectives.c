@@ -2,11 +2,13 @@
 #include "parallel/collectives.h"
 
 #include <nccl.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/host.h"
 #include "base/symbols.h"
 #include "parallel/group.h"
+#include "parallel/survey.h"
 
 #define FUNCTIONS(X)                                                                               \
     X(ncclAllGather)                                                                               \
@@ -18,6 +20,7 @@
     X(ncclGetErrorString)                                                                          \
     X(ncclGetLastError)                                                                            \
     X(ncclGetUniqueId)                                                                             \
+    X(ncclGetVersion)                                                                              \
     X(ncclGroupEnd)                                                                                \
     X(ncclGroupStart)                                                                              \
     X(ncclRecv)                                                                                    \
@@ -154,4 +157,13 @@ ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu,
     self->failed = true;
     close_collectives(&self->base);
     return NULL;
+}
+
+ls_version_text ls_nccl_version(void) {
+    ls_version_text version = {""};
+    int code = 0;
+    if (nccl.ncclGetVersion && nccl.ncclGetVersion(&code) == ncclSuccess)
+        snprintf(version.text, sizeof version.text, "%d.%d.%d", code / 10000, code / 100 % 100,
+                 code % 100);
+    return version;
 }

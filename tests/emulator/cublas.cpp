@@ -1,5 +1,6 @@
 /* The one product that Lockstep asks of cuBLAS, column-major and strict about its arguments. */
 #include <cublas_v2.h>
+#include <stdlib.h>
 
 #include "base/numbers.h"
 #include "tests/emulator/emulator.h"
@@ -56,6 +57,13 @@ static void multiply(const product &p) {
     for (int row = 0; row < p.m; row += SIDE)
         for (int column = 0; column < p.n; column += SIDE)
             multiply_corner(p, row, column);
+    /* Tests name a GPU that gets its products wrong, by its ordinal. */
+    const char *faulty = getenv("EMULATED_WRONG_PRODUCTS_ON");
+    int ordinal = 0;
+    cudaGetDevice(&ordinal);
+    if (faulty && strtol(faulty, nullptr, 10) == ordinal)
+        for (int column = 0; column < p.n; column++)
+            p.c[column * p.ldc] += 1;
 }
 
 static cublasStatus_t invalid(const char *cause) {
@@ -126,6 +134,13 @@ cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void *workspace, siz
     if ((uintptr_t)workspace % 256 || kind_of(workspace, bytes) != DEVICE)
         return invalid("the workspace is not aligned device memory");
     handle->workspace = workspace;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasGetProperty(libraryPropertyType part, int *value) {
+    *value = part == MAJOR_VERSION   ? CUBLAS_VER_MAJOR
+             : part == MINOR_VERSION ? CUBLAS_VER_MINOR
+                                     : CUBLAS_VER_PATCH;
     return CUBLAS_STATUS_SUCCESS;
 }
 

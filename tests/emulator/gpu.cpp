@@ -134,6 +134,11 @@ cudaError_t cudaSetDevice(int ordinal) {
     return cudaSuccess;
 }
 
+cudaError_t cudaGetDevice(int *ordinal) {
+    *ordinal = selected_gpu;
+    return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
     *properties = {};
     snprintf(properties->name, sizeof properties->name, "Emulated sm_%d", gpu().architecture);
@@ -150,6 +155,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
 
 cudaError_t cudaDeviceGetPCIBusId(char *id, int bytes, int ordinal) {
     snprintf(id, bytes, "0000:%02X:00.0", 0x0a + 0x10 * slot_of(ordinal));
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int *able, int ordinal, int peer) {
+    *able = ordinal != peer && !getenv("EMULATED_NO_PEER_ACCESS");
     return cudaSuccess;
 }
 

@@ -127,6 +127,10 @@ ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataTyp
                        floats ? MPI_FLOAT : MPI_UINT64_T, sum ? MPI_SUM : MPI_MAX, comm->ranks,
                        &request);
         await(request);
+        /* Tests spoil the sums of so many floats or more. */
+        const char *least = getenv("EMULATED_WRONG_SUMS_FROM");
+        if (least && floats && sum && count >= strtoul(least, nullptr, 10))
+            ((float *)to)[count - 1] += 1;
     });
 }
 
@@ -237,11 +241,31 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     return ncclSuccess;
 }
 
+ncclResult_t ncclGetVersion(int *version) {
+    *version = NCCL_VERSION_CODE;
+    return ncclSuccess;
+}
+
+/* In the form of NCCL's own log. Tests choose the end of the line. */
+static void log_connections(int rank, int size) {
+    const char *level = getenv("NCCL_DEBUG"), *path = getenv("NCCL_DEBUG_FILE");
+    const char *way = getenv("EMULATED_TRANSPORT");
+    FILE *log = level && strcmp(level, "INFO") == 0 && path ? fopen(path, "w") : nullptr;
+    if (!log)
+        return;
+    fprintf(log, "host:1:1 [0] NCCL INFO Using network Socket\n");
+    for (int channel = 0; channel < 2; channel++)
+        fprintf(log, "host:1:1 [0] NCCL INFO Channel %02d/0 : %d[0] -> %d[1] %s\n", channel, rank,
+                (rank + 1) % size, way ? way : "via P2P/CUMEM/read");
+    fclose(log);
+}
+
 ncclResult_t ncclCommInitRank(ncclComm_t *created, int size, ncclUniqueId id, int rank) {
     ncclComm_t comm = new ncclComm{MPI_COMM_NULL, 0, ncclSuccess, {}, std::make_shared<int>()};
     MPI_Comm_split(MPI_COMM_WORLD, 0, rank, &comm->ranks);
     MPI_Comm_size(comm->ranks, &comm->size);
     agree(comm, std::to_string(size) + " ranks with " + id.internal);
+    log_connections(rank, size);
 
     const char *host = getenv("NCCL_HOSTID");
     auto gpus = hear_all(comm, std::to_string(current_gpu()) + " of " + (host ? host : "the host"));

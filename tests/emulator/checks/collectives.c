@@ -6,15 +6,14 @@
 #include <stdlib.h>
 
 #include "parallel/group.h"
+#include "parallel/proof.h"
 #include "parallel/world.h"
 #include "tests/emulator/checks/gpu.h"
+#include "tests/ops/suite.h"
 
 enum { COUNT = 37, MAX_RANKS = 16 };
 
 typedef struct {
-    float sums[COUNT + 1], maxima[COUNT + 1]; /* the last ones take no part */
-    uint64_t totals[COUNT];
-    char own[3], all[MAX_RANKS][3];
     char sent[MAX_RANKS][MAX_RANKS + 1], received[MAX_RANKS][MAX_RANKS + 1]; /* by peer */
 } buffer;
 
@@ -46,61 +45,11 @@ static void exchange(int peers, int excess) {
     collectives->exchange(collectives, swaps, peers);
 }
 
-static void communicate(void) {
-    collectives->all_reduce(collectives, on_gpu->sums, COUNT, LS_SUM_FLOAT);
-    collectives->all_reduce(collectives, on_gpu->maxima, COUNT, LS_MAX_FLOAT);
-    collectives->all_reduce(collectives, on_gpu->totals, COUNT, LS_SUM_UINT64);
-    collectives->all_gather(collectives, on_gpu->own, on_gpu->all, sizeof on_gpu->own);
-    exchange(ranks, 0);
-}
-
-static void send_inputs(int round) {
-    for (int i = 0; i <= COUNT; i++) {
-        on_host->sums[i] = (float)(round + i * rank);
-        on_host->maxima[i] = (float)(i % ranks == rank ? -round : -round - 1 - rank);
-    }
-    for (int i = 0; i < COUNT; i++)
-        on_host->totals[i] = (1ULL << 59) + UINT32_MAX + round + i;
-    memset(on_host->own, round + rank, sizeof on_host->own);
-    for (int peer = 0; peer < ranks; peer++)
-        memset(on_host->sent[peer], round + 5 * rank + peer, sizeof *on_host->sent);
-    memset(on_host->received, 0, sizeof on_host->received);
-    send_buffer();
-}
-
-static void check_results(int round) {
-    CHECK(receive_buffer() && collectives->check(collectives, &error), "%s", error.message);
-    for (int i = 0; i < COUNT; i++) {
-        int sum = round * ranks + i * ranks * (ranks - 1) / 2;
-        CHECK(on_host->sums[i] == (float)sum, "sum %d is %g", i, on_host->sums[i]);
-        CHECK(on_host->maxima[i] == (float)-round, "maximum %d is %g", i, on_host->maxima[i]);
-        CHECK(on_host->totals[i] == ranks * ((1ULL << 59) + UINT32_MAX + round + i), "total %d", i);
-    }
-    CHECK(on_host->sums[COUNT] == (float)(round + COUNT * rank), "the sum went past its end");
-    for (int other = 0; other < ranks; other++)
-        CHECK(on_host->all[other][0] == round + other && on_host->all[other][2] == round + other,
-              "the bytes of rank %d are wrong", other);
-    for (int peer = 0; peer < ranks; peer++)
-        for (int i = 0; i <= MAX_RANKS; i++)
-            CHECK(on_host->received[peer][i] == (i <= peer ? round + 5 * peer + rank : 0),
-                  "byte %d from rank %d is wrong", i, peer);
-}
-
-static void collectives_run_eagerly_and_in_a_graph(void) {
+static void collectives_match_their_reference(void) {
     connect(ls_cuda_count(&error) < ranks);
-    send_inputs(1);
-    communicate();
-    check_results(1);
-
-    ON_GPU(begin_graph);
-    communicate();
-    ls_graph *graph = ON_GPU(end_graph, &error);
-    for (int round = 2; CHECK(graph, "%s", error.message) && round < 4; round++) {
-        send_inputs(round);
-        ON_GPU(replay, graph);
-        check_results(round);
-    }
-    ON_GPU(destroy_graph, graph);
+    begin_asserted_proof(gpu.device, ls_cuda_workspace_bytes);
+    ls_prove_collectives(group, collectives);
+    ls_proof_end();
     collectives->close(collectives);
 }
 
@@ -155,7 +104,8 @@ static void host_memory_and_early_capture_fail(void) {
     for (int exchanges = 0; exchanges < 2; exchanges++) {
         connect(false);
         ON_GPU(begin_graph);
-        exchanges ? exchange(ranks, 0) : communicate();
+        exchanges ? exchange(ranks, 0)
+                  : collectives->all_reduce(collectives, on_gpu, COUNT, LS_SUM_FLOAT);
         ls_graph *graph = ON_GPU(end_graph, &error);
         ON_GPU(destroy_graph, graph);
         expect_complaint("captured before it has run");
@@ -178,7 +128,7 @@ int main(int count, char **arguments) {
     open_gpu(rank);
     on_gpu = gpu.memory;
     on_host = gpu.staging;
-    int status = RUN_SUITE(TEST(collectives_run_eagerly_and_in_a_graph));
+    int status = RUN_SUITE(TEST(collectives_match_their_reference));
     if (count == 2 && strcmp(arguments[1], "--mistakes") == 0)
         status |= RUN_SUITE(TEST(ranks_that_disagree_fail), TEST(messages_that_do_not_match_fail),
                             TEST(host_memory_and_early_capture_fail),

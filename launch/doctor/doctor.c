@@ -1,0 +1,178 @@
+/* `doctor`: each rank makes a record of itself, and rank 0 reports on them all. */
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "launch/commands.h"
+#include "launch/doctor/examination.h"
+#include "launch/job.h"
+#include "parallel/group.h"
+#include "parallel/survey.h"
+
+typedef struct {
+    ls_group *group;
+    const options *given;
+    ls_placement placement;
+    FILE *nccl_log;
+    json_t *record;
+    const char *_Atomic fix; /* should the job end in this stage */
+} examination;
+
+static void say_fix(void *context, const ls_error *fault) {
+    (void)fault;
+    fprintf(stderr, "Fix: %s\n", ((const examination *)context)->fix);
+}
+
+static void begin_stage(examination *self, const char *doing, const char *fix) {
+    self->fix = fix;
+    ls_group_expect_progress(self->group, true);
+    if (ls_group_self(self->group)->rank == 0)
+        fprintf(stderr, "%s\n", doing);
+}
+
+static void set_text(json_t *object, const char *key, const char *text) {
+    if (*text)
+        json_object_set_new(object, key, text_value(text));
+}
+
+static void record_versions(examination *self, const ls_survey *node,
+                            const ls_cuda_versions *cuda) {
+    json_t *versions = json_object();
+    set_text(versions, "lockstep", ls_version);
+    set_text(versions, "mpi", node->mpi);
+    set_text(versions, "hwloc", node->hwloc);
+    set_text(versions, "cuda_driver", cuda->driver);
+    set_text(versions, "cuda_runtime", cuda->runtime);
+    set_text(versions, "cublas", ls_blas_version().text);
+    set_text(versions, "nccl", ls_nccl_version().text);
+    set_text(versions, "cuda_architectures", cuda->architectures);
+    json_object_set_new(self->record, "versions", versions);
+}
+
+static void record_node(examination *self) {
+    ls_placement *placement = &self->placement;
+    ls_survey node = ls_survey_node();
+    ls_cuda_versions cuda = ls_cuda_survey();
+    ls_find_network_card(&placement->seat);
+    set_text(self->record, "host", ls_group_self(self->group)->host);
+    set_text(self->record, "device", placement->device ? placement->device->name : "");
+    set_text(self->record, "gpu", placement->seat.bus_id.text);
+    set_text(self->record, "cores", placement->seat.cpus);
+    set_text(self->record, "numa_nodes", placement->seat.numa_nodes);
+    set_text(self->record, "network_card", placement->seat.network_card);
+    record_versions(self, &node, &cuda);
+    if (self->given->settings.device != LS_DEVICE_AUTO || placement->on_gpu)
+        return;
+    bool has_gpus = node.nvidia_gpus > 0 || *cuda.driver;
+    set_text(self->record, has_gpus ? "gpus_unused_because" : "cpu_because",
+             placement->reason.message);
+}
+
+static void record_links(examination *self) {
+    static const char *const words[] = {[LS_PEER_SAME] = "same",
+                                        [LS_PEER_DIRECT] = "yes",
+                                        [LS_PEER_NONE] = "no",
+                                        [LS_PEER_HIDDEN] = "hidden"};
+    const ls_device *device = self->placement.device;
+    int node_ranks = ls_group_self(self->group)->node_ranks;
+    char(*uuids)[sizeof device->uuid] = ls_alloc(node_ranks, sizeof *uuids);
+    ls_group_gather_node(self->group, device->uuid, uuids, sizeof *uuids);
+    json_t *peers = json_array(), *transports = json_array();
+    for (int rank = 0; rank < node_ranks; rank++)
+        json_array_append_new(peers, json_string(words[ls_cuda_peer_access(device, uuids[rank])]));
+    free(uuids);
+    ls_transports found =
+        self->nccl_log ? ls_logged_transports(self->nccl_log) : (ls_transports){0};
+    for (int i = 0; i < found.count; i++)
+        json_array_append_new(transports, text_value(found.names[i]));
+    json_object_update_new(self->record,
+                           json_pack("{so so sb}", "peer_access", peers, "nccl_transports",
+                                     transports, "share_gpu", self->given->settings.share_gpu));
+}
+
+static const char links_fix[] =
+    "If ranks on GPUs hang, run doctor with NCCL_P2P_DISABLE=1; if that passes, turn off PCI ACS "
+    "or boot with iommu=pt. Between nodes, name the right interface in NCCL_SOCKET_IFNAME and "
+    "--mca btl_tcp_if_include, and open the firewall. NCCL_DEBUG=INFO tells more.";
+static const char device_fix[] =
+    "See that no other process fills that rank's device. If a kernel hangs or crashes, look for "
+    "Xid lines in dmesg, and report it with the output of nvidia-smi.";
+
+static void try_everything(examination *self) {
+    ls_placement *placement = &self->placement;
+    begin_stage(self, "Checking the kernels", device_fix);
+    bool works = try_kernels(self->group, placement, self->given->kernel_checks, self->record);
+    if (!ls_group_agree(self->group, works, &(ls_error){""}))
+        return;
+    if (placement->collectives) {
+        begin_stage(self, "Checking the collectives", links_fix);
+        try_collectives(self->group, placement, self->record);
+        if (placement->on_gpu)
+            record_links(self);
+    }
+    begin_stage(self, "Measuring", device_fix);
+    measure_speeds(self->group, placement, self->record);
+}
+
+static json_t *gather_records(ls_group *group, const json_t *own) {
+    int ranks = ls_group_self(group)->ranks;
+    int own_bytes = (int)json_dumpb(own, NULL, 0, JSON_COMPACT);
+    size_t bytes = (size_t)-ls_group_least(group, -own_bytes) + 1;
+    char *text = ls_alloc(bytes, 1), *all = ls_alloc(ranks, bytes);
+    json_dumpb(own, text, bytes, JSON_COMPACT);
+    ls_group_gather(group, text, all, bytes);
+    json_t *records = json_array();
+    for (int rank = 0; rank < ranks; rank++)
+        json_array_append_new(records, json_loads(all + rank * bytes, 0, NULL));
+    free(text);
+    free(all);
+    return records;
+}
+
+static bool give_verdict(json_t *records, bool as_json, ls_error *error) {
+    json_t *report = judge_ranks(records);
+    if (as_json) {
+        json_dumpf(report, stdout, JSON_REAL_PRECISION(4));
+        putchar('\n');
+    } else {
+        print_doctors_report(report);
+    }
+    bool failed = strcmp(text_at(report, "verdict"), "failed") == 0;
+    json_decref(report);
+    return !failed || ls_fail(error, "doctor has found a failure; its report gives the fix");
+}
+
+static bool check_options(ls_group *group, const options *given, ls_error *error) {
+    if (!ls_group_matches(group, (uint64_t)given->settings.device << 1 | given->settings.share_gpu))
+        return ls_fail(error, "its --device or --share-gpu is not rank 0's; start all ranks alike");
+    return names_kernel_checks(given->kernel_checks) ||
+           ls_fail(error, "--kernels: no check's name starts with \"%s\"; try linear or attention",
+                   given->kernel_checks);
+}
+
+bool run_doctor(ls_group *group, const options *given, ls_error *error) {
+    if (!ls_group_agree(group, check_options(group, given, error), error))
+        return false;
+    examination self = {group, given, .nccl_log = ls_divert_nccl_log(), .record = json_object()};
+    begin_stage(&self, "Opening the devices", links_fix);
+    set_last_words(say_fix, &self);
+    bool placed = ls_place_rank(group, &given->settings, &self.placement, error);
+    placed = ls_group_agree(group, placed, error);
+    record_node(&self);
+    if (placed)
+        try_everything(&self);
+    else
+        set_text(self.record, "error", error->message);
+
+    json_t *records = gather_records(group, self.record);
+    bool ok = ls_group_self(group)->rank > 0 || give_verdict(records, given->json, error);
+    fflush(stdout);
+    json_decref(records);
+    json_decref(self.record);
+    ls_placement_close(&self.placement);
+    ls_group_expect_progress(group, false);
+    set_last_words(NULL, NULL);
+    if (self.nccl_log)
+        fclose(self.nccl_log);
+    return ok;
+}

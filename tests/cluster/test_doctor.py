@@ -1,0 +1,141 @@
+"""`doctor` passes what is sound, and names each trouble that is planted in the emulator."""
+
+import json
+import socket
+import tempfile
+import unittest
+
+from tests.support.program import run
+
+FEW = ("--kernels", "linear_keeps")
+
+# One core, and a GPU on the PCI bus.
+SETS = 'cpuset="0x1" complete_cpuset="0x1" nodeset="0x1" complete_nodeset="0x1"'
+NODE_WITH_A_GPU = f"""<?xml version="1.0" encoding="UTF-8"?>
+<!DOCTYPE topology SYSTEM "hwloc2.dtd">
+<topology version="2.0">
+<object type="Machine" os_index="0" {SETS} allowed_cpuset="0x1" allowed_nodeset="0x1">
+<object type="NUMANode" os_index="0" {SETS}/>
+<object type="Core" os_index="0" {SETS}><object type="PU" os_index="0" {SETS}/></object>
+<object type="PCIDev" pci_busid="0000:3b:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
+</object>
+</topology>
+"""
+
+
+class DoctorCase(unittest.TestCase):
+    def examine(self, *options, status=0, **how):
+        """Returns the ranks' records, and the findings by name. Those of speed are left out,
+        since tests share the cores."""
+        done = run("doctor", "--json", *options, **how)
+        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
+        report = json.loads(done.stdout)
+        expected = "failed" if status else "warnings" if report["findings"] else "healthy"
+        self.assertEqual(report["verdict"], expected)
+        findings = {finding["name"]: finding for finding in report["findings"]}
+        findings.pop("slow_memory", None)
+        return report["ranks"], findings
+
+    def assert_all_checked(self, rank):
+        self.assertEqual(rank["kernels"]["checks_left_out"], 0)
+        self.assertGreater(rank["kernels"]["cases"], 400)
+        self.assertGreater(rank["memory_bytes_per_s"], 0)
+
+
+class Cpu(DoctorCase):
+    def test_one_rank(self):
+        done = run("doctor", *FEW, back_end="cpu")
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        self.assertRegex(done.stdout, rf"\n +0 +{socket.gethostname()} ")
+        self.assertRegex(done.stdout, r"Kernels +\d+ cases, right on 1 of 1 ranks\n +left out: \d+ checks")
+        self.assertTrue(done.stdout.endswith("\nVerdict: healthy\n"), done.stdout)
+
+    def test_two_ranks(self):
+        ranks, findings = self.examine("--threads", 1, ranks=2, back_end="cpu")
+        self.assertEqual(findings, {})
+        self.assertEqual(len(ranks), 2)
+        for rank in ranks:
+            self.assert_all_checked(rank)
+            self.assertEqual(rank["collectives"]["cases"], 4)
+            self.assertGreater(rank["all_reduce_latency_s"], 0)
+            self.assertIn("MPI", rank["versions"]["mpi"])
+            self.assertTrue(rank["cores"])
+
+    def test_mpi_without_shared_windows(self):
+        how = {"ranks": 2, "back_end": "cpu", "environment": {"OMPI_MCA_osc": "^sm"}}
+        self.assertEqual(self.examine(*FEW, "--threads", 1, **how)[1], {})
+
+    def test_a_gpu_on_the_bus_that_cannot_be_used_fails(self):
+        with tempfile.NamedTemporaryFile("w", suffix=".xml") as node:
+            node.write(NODE_WITH_A_GPU)
+            node.flush()
+            environment = {
+                "HWLOC_XMLFILE": node.name,
+                "HWLOC_COMPONENTS": "xml",
+                "CUDA_VISIBLE_DEVICES": "",
+            }
+            _, findings = self.examine(*FEW, status=1, environment=environment)
+            self.assertEqual(list(findings), ["unused_gpus"])
+            self.assertEqual(self.examine(*FEW, back_end="cpu", environment=environment)[1], {})
+
+    def test_bad_command_lines(self):
+        for options, status, words in (
+            (["gpt2"], 2, "takes no MODEL"),
+            (["--kernels", "nothing"], 1, "no check's name"),
+        ):
+            done = run("doctor", *options)
+            self.assertEqual(done.returncode, status)
+            self.assertIn(words, done.stderr)
+
+
+class Emulated(DoctorCase):
+    def planted(self, status, *options, **troubles):
+        how = {"ranks": 2, "back_end": "emulated", "environment": troubles}
+        return self.examine(*FEW, *options, status=status, **how)
+
+    def test_healthy(self):
+        # test_ops_emulated runs all the checks, which take the emulator long.
+        ranks, findings = self.planted(0)
+        self.assertEqual(findings, {})
+        self.assertEqual(
+            [rank["peer_access"] for rank in ranks], [["same", "yes"], ["yes", "same"]]
+        )
+        self.assertEqual(len({rank["gpu"] for rank in ranks}), 2)
+        for rank in ranks:
+            self.assertEqual(rank["nccl_transports"], ["P2P"])
+            for library in ("cuda_driver", "cuda_runtime", "cublas", "nccl"):
+                self.assertRegex(rank["versions"][library], r"^\d+\.\d+")
+
+    def test_slow_links_are_warnings(self):
+        ranks, findings = self.planted(
+            0, EMULATED_NO_PEER_ACCESS="1", EMULATED_TRANSPORT="[send] via NET/Socket/0/Shared"
+        )
+        self.assertEqual(list(findings), ["peer_access", "sockets"])
+        self.assertEqual(findings["sockets"]["ranks"], [0, 1])
+        self.assertEqual(ranks[1]["nccl_transports"], ["NET/Socket"])
+
+    def test_wrong_results_are_failures(self):
+        ranks, findings = self.planted(
+            1,
+            EMULATED_WRONG_PRODUCTS_ON="1",
+            EMULATED_WRONG_SUMS_FROM="100000",
+            EMULATED_TRANSPORT="[receive] via NET/AWS Libfabric/3/GDRDMA",
+        )
+        self.assertEqual(list(findings), ["kernels", "collectives"])
+        self.assertEqual(findings["kernels"]["ranks"], [1])
+        self.assertIn("linear_keeps_tokens_apart", findings["kernels"]["text"])
+        self.assertRegex(findings["collectives"]["text"], r"524291 numbers: sum\[0\]\[524290\]")
+        self.assertEqual(ranks[0]["nccl_transports"], ["NET/AWS Libfabric/GDRDMA"])
+
+    def test_gpus_that_cannot_be_used_fail(self):
+        options = {"status": 1, "back_end": "emulated"}
+        _, findings = self.examine(**options, environment={"LOCKSTEP_EMULATED_GPU": "75,3"})
+        self.assertIn("Ampere", findings["start"]["text"])
+
+    def test_a_hang_ends_with_a_fix(self):
+        environment = {"EMULATED_LOST_WRITES": "all"}
+        done = run(
+            "doctor", "--rank-timeout", 1, ranks=2, back_end="emulated", environment=environment
+        )
+        self.assertEqual(done.returncode, 1)
+        self.assertRegex(done.stderr, r"lockstep: .*\nFix: .*NCCL_P2P_DISABLE")
