@@ -15,3 +15,6 @@ dependencies:
   - libutf8proc
   - openssl
   - pcre2
+  # The pkg-config files of libcurl and hwloc name these.
+  - libxml2-devel
+  - zlib
