@@ -71,8 +71,11 @@ double ls_core_quota(void) {
     return least_limit("/sys/fs/cgroup", "0::", cores_v2);
 }
 
-pid_t ls_parent_of(pid_t process) {
-    char *folder = ls_format("/proc/%d", process);
+pid_t ls_launcher(void) {
+    if (!getenv("OMPI_COMM_WORLD_RANK"))
+        return 0;
+    /* mpirun makes each rank a process group, which wrapper scripts pass on. */
+    char *folder = ls_format("/proc/%d", getpgrp());
     pid_t parent = (pid_t)fmax(0, number_after(folder, "status", "PPid:"));
     free(folder);
     return parent;

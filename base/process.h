@@ -14,8 +14,8 @@ size_t ls_available_host_bytes(void);
 /* The cores' worth of processor time that the control group allows; INFINITY without a limit. */
 double ls_core_quota(void);
 
-/* 0 if it is not known. */
-pid_t ls_parent_of(pid_t process);
+/* The process that started this rank under mpirun; 0 without mpirun. */
+pid_t ls_launcher(void);
 
 /* Up to 256 bytes that nobody can guess. */
 bool ls_random_bytes(void *bytes, size_t count, ls_error *error);

@@ -7,8 +7,8 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
+#include "base/process.h"
 #include "launch/options.h"
-#include "parallel/placement.h"
 
 /* Standard error is one for the process, and so is its state. */
 static struct {

@@ -11,11 +11,6 @@
 #include "parallel/group.h"
 #include "parallel/topology.h"
 
-pid_t ls_launcher(void) {
-    /* mpirun makes each rank a process group, which wrapper scripts pass on. */
-    return getenv("OMPI_COMM_WORLD_RANK") ? ls_parent_of(getpgrp()) : 0;
-}
-
 static bool binding_was_chosen(void) {
     static const char *const choices[] = {
         "OMPI_MCA_hwloc_base_binding_policy",

@@ -2,8 +2,6 @@
 #ifndef LOCKSTEP_PARALLEL_PLACEMENT_H
 #define LOCKSTEP_PARALLEL_PLACEMENT_H
 
-#include <sys/types.h>
-
 #include "lockstep/lockstep.h"
 #include "parallel/collectives.h"
 
@@ -33,8 +31,5 @@ void ls_placement_close(ls_placement *placement);
 
 /* Searches the node's buses, which is slow, for the card nearest to the seat. */
 void ls_find_network_card(ls_seat *seat);
-
-/* The process that started this rank under mpirun; 0 without mpirun. */
-pid_t ls_launcher(void);
 
 #endif

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/process.h"
 #include "parallel/communicator.h"
 #include "parallel/links.h"
 
@@ -36,6 +37,7 @@ struct ls_watchdog {
     const ls_group *group;
     ls_watch watch;
     double beat_s;
+    pid_t launcher;
     pthread_t thread;
     int *sockets;         /* [rank] */
     struct pollfd *polls; /* [rank], with the signal to stop in this rank's place */
@@ -181,12 +183,18 @@ static void check_silence(ls_watchdog *self, double passed_s) {
     }
 }
 
+/* Open MPI 5's ranks would run on without it. An orphan has another parent. */
+static bool check_launcher(const ls_watchdog *self, ls_error *error) {
+    pid_t parent = self->launcher ? ls_launcher() : 0;
+    return !parent || parent == self->launcher || ls_fail(error, "its launcher has died");
+}
+
 static void check_probe(ls_watchdog *self) {
     ls_error error;
     pthread_mutex_lock(&self->probing);
     bool healthy = !self->probe.check || self->probe.check(self->probe.context, &error);
     pthread_mutex_unlock(&self->probing);
-    if (healthy)
+    if (healthy && check_launcher(self, &error))
         return;
     note message = {.kind = FAULT, .fault = blame(self, self->group->self.rank, error.message)};
     if (self->group->self.rank == 0)
@@ -240,6 +248,7 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
     ls_watchdog *self = ls_alloc(1, sizeof *self);
     *self = (ls_watchdog){.group = group,
                           .watch = *watch,
+                          .launcher = ls_launcher(),
                           .sockets = ls_alloc(member->ranks, sizeof(int)),
                           .polls = ls_alloc(member->ranks, sizeof(struct pollfd)),
                           .peers = ls_alloc(member->ranks, sizeof(peer)),
