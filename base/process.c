@@ -81,6 +81,10 @@ pid_t ls_launcher(void) {
     return parent;
 }
 
+char *ls_processor_name(void) {
+    return text_after("/proc", "cpuinfo", "model name\t: ");
+}
+
 bool ls_random_bytes(void *bytes, size_t count, ls_error *error) {
     return getentropy(bytes, count) == 0 ||
            ls_fail(error, "the system gives no random numbers: %s", strerror(errno));

@@ -14,6 +14,9 @@ size_t ls_available_host_bytes(void);
 /* The cores' worth of processor time that the control group allows; INFINITY without a limit. */
 double ls_core_quota(void);
 
+/* Empty if it is not known. Free the result. */
+char *ls_processor_name(void);
+
 /* The process that started this rank under mpirun; 0 without mpirun. */
 pid_t ls_launcher(void);
 

@@ -24,6 +24,9 @@ bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error
         {"--kv-dtype", settings->kv_type},
         {"--no-prefix-cache", settings->no_prefix_cache},
         {"--dummy-weights", settings->dummy_weights},
+        {"--layers", settings->reshaping.layers},
+        {"--kv-heads", settings->reshaping.kv_heads},
+        {"--mla-latent", settings->reshaping.latent},
         {"most_sequences", settings->most_sequences},
         {"position_limit", settings->position_limit},
     };

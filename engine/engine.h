@@ -34,6 +34,7 @@ struct ls_engine {
     bool followers_awake;
     int flights;                      /* steps that are started and not committed */
     ls_step_shape shapes[LS_FLIGHTS]; /* of each */
+    uint64_t clocks[LS_PHASES];
 };
 
 /* What a step has staged for a draw. */
@@ -50,6 +51,9 @@ void ls_drop_cancelled(ls_engine *engine);
 
 /* Whether it is the turn of a call that only rank 0 makes. */
 bool ls_may_lead(const ls_engine *engine, const char *call, ls_error *error);
+
+/* Collective. */
+bool ls_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error);
 
 /* Sends the followers to sleep if there is no request. The next order wakes them. */
 void ls_rest_if_idle(ls_engine *engine);

@@ -51,6 +51,19 @@ static ls_step_limits choose_limits(const ls_premises *premises, int context_tok
                             .short_tokens = premises->config->ropes[0].short_tokens};
 }
 
+/* MLA's expansion stands in for two other matrices, and only some experts are picked. */
+static double token_flops(const ls_model *model) {
+    double flops = 0;
+    for (const ls_recipe *recipe = model->recipes.items;
+         recipe < model->recipes.items + model->recipes.count; recipe++) {
+        bool of_experts = recipe->kind == LS_MATRIX && recipe->stack > 1;
+        if (recipe->layer >= 0 && recipe->kind != LS_EXPAND)
+            flops += 2.0 * recipe->matrix.rows * recipe->matrix.columns *
+                     (of_experts ? model->config->experts.picks : recipe->stack);
+    }
+    return flops;
+}
+
 /* Fills in a rank's summary, and returns what its memory is divided by. */
 static ls_budget measure_rank(const ls_premises *premises, ls_plan *plan, int rank) {
     const ls_settings *settings = &premises->settings;
@@ -78,6 +91,8 @@ static ls_budget measure_rank(const ls_premises *premises, ls_plan *plan, int ra
                           .offload_bytes = shard.offload.used_bytes,
                           .streamed_bytes = shard.model.streamed_bytes,
                           .expert_bytes = shard.model.expert_bytes,
+                          .token_flops = token_flops(&shard.model),
+                          .draw_flops = 2.0 * shard.model.head.rows * shard.model.head.columns,
                           .token_bytes = (double)page_bytes * token_pages / heads.members};
     size_t sequence_pages = ls_sequence_pages(&limits->tables, heads.members, plan->context_tokens);
     /* Beams may need a little more than as many samples, and windows borrow pages for a chunk. */
@@ -232,10 +247,10 @@ size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int other_
     return bytes;
 }
 
-size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int tokens) {
+size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens) {
     size_t bytes = 0;
     for (int layer = 0; layer < config->layers; layer++)
-        bytes += layer_bytes(config, type, 0, layer, tokens);
+        bytes += layer_bytes(config, type, 0, layer, tokens - first);
     return bytes;
 }
 

@@ -34,8 +34,9 @@ void ls_plan_free(ls_plan *plan);
 enum { LS_AS_LATENT = -1 };
 size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int other_kv_heads,
                          int tokens);
-/* What a decode step reads of one copy, which is more where layers share a cache. */
-size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int tokens);
+/* What a decode step reads of one copy, which is more where layers share a cache, from the token
+ * `first` on. */
+size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens);
 
 /* All that follows from the plan alone. It points into the plan and the config. */
 ls_summary ls_summarise_plan(const ls_premises *premises, const ls_plan *plan);

@@ -57,6 +57,7 @@ void ls_runner_carve(ls_runner *runner, ls_arena *scratch, ls_arena *staging) {
     LS_CARVE(scratch, runner->checksum, 1);
     for (int fence = 0; fence < LS_FENCES; fence++) {
         runner->staged_steps[fence] = ls_carve(staging, step_bytes, 1);
+        LS_CARVE(staging, runner->staged_clocks[fence], LS_PHASES);
         LS_CARVE(staging, runner->staged_choices[fence], draws);
         LS_CARVE(staging, runner->staged_shortlists[fence],
                  draws * LS_MAX_LISTED * runner->sampling.ranks);
@@ -103,10 +104,38 @@ static void compute(ls_runner *runner, int fence, const ls_step_shape *shape) {
                       .page_table = runner->page_table,
                       .table_width = own_table_width(runner),
                       .stripe = {runner->limits.members, runner->pass.model->heads.member}};
-    ls_forward(&runner->pass, &batch, shape->draws < shape->rows ? step.draw_rows : NULL,
-               shape->draws);
+    ls_pass *pass = &runner->pass;
+    pass->timed = shape->timed;
+    ls_charge(pass, LS_HOST);
+    if (shape->hollow)
+        ls_forward_hollow(pass, &batch);
+    else
+        ls_forward(pass, &batch, shape->draws < shape->rows ? step.draw_rows : NULL, shape->draws);
+    ls_charge(pass, LS_MATRICES);
     if (shape->draws > 0)
         sample(runner, shape, step.draws);
+    ls_charge(pass, LS_SAMPLING);
+}
+
+static ls_step_shape graph_shape(int batch, bool filters, bool timed) {
+    return (ls_step_shape){.rows = batch, .spans = batch, .decode_spans = batch, .draws = batch,
+                           .passes = filters ? (1U << LS_PASSES) - 1 : 0, .filters = filters, .timed = timed};
+}
+
+static ls_graph *record(ls_runner *runner, int batch, bool filters, bool timed, ls_error *error) {
+    ls_device *device = runner->pass.device;
+    ls_step_shape shape = graph_shape(batch, filters, timed);
+    device->kernels->begin_graph(device);
+    compute(runner, 0, &shape);
+    return runner->graphs[batch].kinds[filters][timed] = device->kernels->end_graph(device, error);
+}
+
+/* NULL if the step runs as it is. If recording fails, the device keeps the error for `wait`. */
+static ls_graph *graph_for(ls_runner *runner, const ls_step_shape *shape) {
+    if (!runner->graphs || shape->rows == 0 || shape->decode_spans < shape->spans)
+        return NULL;
+    ls_graph *graph = runner->graphs[shape->rows].kinds[shape->filters][shape->timed];
+    return graph || !shape->timed ? graph : record(runner, shape->rows, shape->filters, true, &(ls_error){0});
 }
 
 typedef struct {
@@ -206,10 +235,7 @@ void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
     const ls_kernels *kernels = device->kernels;
     apply_changes(runner, fence, shape);
 
-    ls_graph *graph = NULL;
-    if (runner->graphs && shape->decode_spans == shape->spans)
-        graph = shape->filters ? runner->graphs[shape->rows].filtered
-                               : runner->graphs[shape->rows].plain;
+    ls_graph *graph = graph_for(runner, shape);
     if (graph)
         kernels->replay(device, graph);
     else if (shape->rows > 0 && kernels->stand_by)
@@ -222,6 +248,8 @@ void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
     if (shape->draws > 0)
         kernels->download(device, runner->staged_choices[fence], runner->sampling.choices,
                           shape->draws * sizeof(ls_choice));
+    if (shape->timed)
+        kernels->download(device, runner->staged_clocks[fence], runner->pass.clocks, LS_PHASES * sizeof(uint64_t));
     kernels->signal(device, fence);
 }
 
@@ -237,27 +265,15 @@ bool ls_runner_drain(ls_runner *runner, int fence, ls_error *error) {
     return ls_runner_wait(runner, fence, error);
 }
 
-static ls_graph *record(ls_runner *runner, const ls_step_shape *shape, ls_error *error) {
-    ls_device *device = runner->pass.device;
-    device->kernels->begin_graph(device);
-    compute(runner, 0, shape);
-    return device->kernels->end_graph(device, error);
-}
-
 /* NCCL connects, and CUDA loads a kernel, on first use, which recording forbids. So each size runs
  * once as it is, with nothing but padding. */
 static bool record_batch(ls_runner *runner, int batch, ls_error *error) {
-    ls_step_shape plain = {.rows = batch, .spans = batch, .decode_spans = batch, .draws = batch};
-    ls_step_shape filtered = plain;
-    filtered.filters = true;
-    filtered.passes = (1U << LS_PASSES) - 1;
-    ls_step staged = ls_step_at(runner->staged_steps[0], &plain);
-    ls_pad_step(&staged, &plain, 0);
-    ls_runner_start(runner, 0, &filtered);
-
-    ls_graph_pair *pair = &runner->graphs[batch];
-    return ls_runner_wait(runner, 0, error) && (pair->plain = record(runner, &plain, error)) &&
-           (pair->filtered = record(runner, &filtered, error));
+    ls_step_shape shape = graph_shape(batch, true, false);
+    ls_step staged = ls_step_at(runner->staged_steps[0], &shape);
+    ls_pad_step(&staged, &shape, 0);
+    ls_runner_start(runner, 0, &shape);
+    return ls_runner_wait(runner, 0, error) && record(runner, batch, false, false, error) &&
+           record(runner, batch, true, false, error);
 }
 
 bool ls_runner_warm_up(ls_runner *runner, ls_error *error) {
@@ -280,12 +296,12 @@ bool ls_runner_warm_up(ls_runner *runner, ls_error *error) {
 
 void ls_runner_free(ls_runner *runner) {
     ls_device *device = runner->pass.device;
-    for (int batch = 1; runner->graphs && batch <= runner->limits.slots; batch++) {
-        if (runner->graphs[batch].plain)
-            device->kernels->destroy_graph(device, runner->graphs[batch].plain);
-        if (runner->graphs[batch].filtered)
-            device->kernels->destroy_graph(device, runner->graphs[batch].filtered);
-    }
+    for (int batch = 1; runner->graphs && batch <= runner->limits.slots; batch++)
+        for (int kind = 0; kind < 4; kind++) {
+            ls_graph *graph = runner->graphs[batch].kinds[kind / 2][kind % 2];
+            if (graph)
+                device->kernels->destroy_graph(device, graph);
+        }
     free(runner->graphs);
     ls_pass_free(&runner->pass);
 }

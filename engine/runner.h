@@ -6,8 +6,8 @@
 #include "engine/schedule/step.h"
 
 typedef struct {
-    ls_graph *plain, *filtered;
-} ls_graph_pair;
+    ls_graph *kinds[2][2]; /* [filters][timed]; the timed ones are recorded when first needed */
+} ls_graph_set;
 
 typedef struct {
     ls_pass pass;
@@ -27,8 +27,9 @@ typedef struct {
     void *staged_steps[LS_FENCES];
     ls_choice *staged_choices[LS_FENCES];
     ls_listed *staged_shortlists[LS_FENCES];
+    uint64_t *staged_clocks[LS_FENCES];
 
-    ls_graph_pair *graphs; /* [padded batch], or NULL */
+    ls_graph_set *graphs; /* [padded batch], or NULL */
 } ls_runner;
 
 /* The device and the collectives, which carving does not need, are set in `pass` later. */

@@ -6,6 +6,7 @@
 #include "base/host.h"
 #include "base/process.h"
 #include "engine/agreement.h"
+#include "engine/cost.h"
 #include "engine/engine.h"
 #include "engine/model/weights.h"
 
@@ -28,11 +29,24 @@ static bool locate(ls_engine *self, unsigned parts, ls_error *error) {
     return ok;
 }
 
+static int count_shards(const ls_engine *self) {
+    return LS_MAX(ls_group_self(self->group)->ranks, self->settings.shard_of);
+}
+
+static bool check_experiment(const ls_engine *self, ls_error *error) {
+    const ls_settings *settings = &self->settings;
+    ls_reshaping to = settings->reshaping;
+    if ((to.layers || to.kv_heads || to.latent) && !settings->dummy_weights)
+        return ls_fail(error, "--layers, --kv-heads and --mla-latent need --dummy-weights");
+    return !settings->shard_of || ls_group_self(self->group)->ranks == 1 ||
+           ls_fail(error, "--shard-of runs one rank alone; start only one");
+}
+
 static bool read_config(ls_engine *self, ls_error *error) {
     const char *folder = self->location.folder;
-    bool ok =
-        ls_config_load(folder, &self->config, error) &&
-        ls_check_settings(&self->config, &self->settings, ls_group_self(self->group)->ranks, error);
+    bool ok = check_experiment(self, error) &&
+        ls_config_load(folder, self->settings.reshaping, &self->config, error) &&
+        ls_check_settings(&self->config, &self->settings, count_shards(self), error);
     self->digest = ls_digest_config(folder);
     return ls_group_agree(self->group, ok, error) &&
            ls_agree_on_digest(self->group, "configs", folder, self->digest, error);
@@ -40,14 +54,17 @@ static bool read_config(ls_engine *self, ls_error *error) {
 
 static void summarise(ls_engine *self, const ls_premises *premises) {
     const ls_member *member = ls_group_self(self->group);
-    ls_rank_summary own = self->plan.ranks[member->rank];
+    ls_rank_summary *first = self->plan.ranks + self->shard.model.rank - member->rank;
+    ls_rank_summary own = first[member->rank];
     memcpy(own.host, member->host, sizeof own.host);
     memcpy(own.device, self->placement.device->name, sizeof own.device);
     own.gpu = self->placement.seat.gpu;
     memcpy(own.cpus, self->placement.seat.cpus, sizeof own.cpus);
     memcpy(own.numa_nodes, self->placement.seat.numa_nodes, sizeof own.numa_nodes);
-    ls_group_gather(self->group, &own, self->plan.ranks, sizeof own);
+    ls_group_gather(self->group, &own, first, sizeof own);
     self->summary = ls_summarise_plan(premises, &self->plan);
+    self->summary.ranks = member->ranks;
+    self->summary.rank = first;
     self->summary.folder = self->location.folder;
     self->summary.digest = self->digest;
     self->summary.device_reason = self->placement.reason.message;
@@ -67,10 +84,12 @@ static bool fit(ls_engine *self, ls_error *error) {
     const ls_placement *placement = &self->placement;
     size_t own_bytes =
         placement->device->kernels->available_bytes(placement->device) / placement->sharers;
-    size_t *available_bytes = ls_alloc(member->ranks, sizeof own_bytes);
+    size_t *available_bytes = ls_alloc(count_shards(self), sizeof own_bytes);
+    for (int rank = 0; rank < count_shards(self); rank++)
+        available_bytes[rank] = own_bytes;
     ls_group_gather(self->group, &own_bytes, available_bytes, sizeof own_bytes);
     ls_premises premises = {&self->config,     self->checkpoint, self->settings,
-                            placement->on_gpu, member->ranks,    available_bytes};
+                            placement->on_gpu, count_shards(self),    available_bytes};
     bool ok = ls_make_plan(&premises, &self->plan, error);
     if (ls_plan_striped(&premises, &self->plan, &self->striped) && !ok)
         ls_error_set(error, "%s; with --kv-layout stripe it would hold %lld", error->message,
@@ -81,7 +100,7 @@ static bool fit(ls_engine *self, ls_error *error) {
 
     ls_shard_free(&self->shard);
     premises.available_bytes = NULL;
-    ls_shard_init(&self->shard, &premises, &self->plan.limits, member->rank);
+    ls_shard_init(&self->shard, &premises, &self->plan.limits, self->settings.shard_of ? ls_busiest_rank(&self->plan, premises.ranks) : member->rank);
     ls_shard_carve(&self->shard, self->plan.pages, self->plan.host_pages);
     summarise(self, &premises);
     return true;
@@ -196,8 +215,7 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
                                      .host_pages = engine->plan.host_pages,
                                      .hash_key = hash_key,
                                      .shares_prefixes = !engine->settings.no_prefix_cache,
-                                     .pads = engine->shard.runner.graphs,
-                                     .prefill_first = engine->settings.prefill_first};
+                                     .pads = engine->shard.runner.graphs};
     if (ls_group_self(engine->group)->rank == 0)
         engine->scheduler = ls_scheduler_create(&schedule);
     engine->stage = LS_LOADED;
@@ -206,26 +224,6 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
 
 const ls_summary *ls_engine_summary(const ls_engine *engine) {
     return &engine->summary;
-}
-
-void ls_engine_step_bytes(const ls_engine *engine, int sequences, int tokens, double *weight_bytes,
-                          double *cache_bytes) {
-    const ls_config *config = &engine->config;
-    double unpicked = 1 - (double)config->experts.picks / LS_MAX(config->experts.count, 1);
-    double copy_bytes =
-        (double)ls_attended_bytes(config, engine->settings.kv_type, tokens) * sequences;
-    *weight_bytes = *cache_bytes = 0;
-    for (const ls_rank_summary *rank = engine->plan.ranks;
-         rank < engine->plan.ranks + engine->summary.ranks; rank++) {
-        *weight_bytes += (double)rank->streamed_bytes +
-                         (double)rank->expert_bytes * (1 - pow(unpicked, sequences));
-        *cache_bytes += copy_bytes * rank->kv_heads / config->kv_heads / engine->summary.team_ranks;
-    }
-}
-
-int64_t ls_engine_sequences(const ls_engine *engine, int tokens) {
-    const ls_step_limits *limits = &engine->plan.limits;
-    return engine->plan.pages / ls_sequence_pages(&limits->tables, limits->members, tokens);
 }
 
 void ls_engine_destroy(ls_engine *engine) {

@@ -1,9 +1,8 @@
 /* Rank 0 gives orders and the other ranks follow them, all in lockstep. */
-#include "base/host.h"
 #include "engine/engine.h"
 
 typedef struct {
-    enum { STEP, SWEEP, REST, STOP } kind;
+    enum { STEP, MEASURE, REST, STOP } kind;
     ls_step_shape shape;
 } order;
 
@@ -59,6 +58,8 @@ static bool commit_oldest(ls_engine *self, ls_error *error) {
     expect_progress(self, false); /* the events' takers may block */
     const ls_step_shape *shape = &self->shapes[fence];
     self->stage = LS_DELIVERING;
+    if (shape->timed)
+        memcpy(self->clocks, runner->staged_clocks[fence], sizeof self->clocks);
     for (int draw = 0; draw < shape->draws; draw++) {
         ls_result result = {.choice = runner->staged_choices[fence][draw],
                             .shortlist = runner->staged_shortlists[fence] + draw * shape->listed,
@@ -93,43 +94,14 @@ bool ls_engine_step(ls_engine *engine, ls_error *error) {
     return true;
 }
 
-/* Every rank reads its weights `rounds` times, all at once. */
-static bool time_sweeps(ls_engine *self, int rounds, double *seconds, ls_error *error) {
-    ls_device *device = self->placement.device;
-    ls_group_barrier(self->group);
-    double start = ls_seconds();
-    for (int round = 0; round < rounds; round++)
-        device->kernels->sweep(device, self->shard.weights.base, self->shard.weights.used_bytes,
-                               self->shard.runner.checksum);
-    if (!ls_runner_drain(&self->shard.runner, self->next_fence, error))
-        return false;
-    ls_group_barrier(self->group);
-    *seconds = ls_seconds() - start;
-    return true;
-}
-
-static bool sweep(ls_engine *self, double *bytes_per_s, ls_error *error) {
-    const double wanted_s = 0.1;
-    double seconds = 0, bytes = 0;
-    if (!time_sweeps(self, 1, &seconds, error))
-        return false;
-    int rounds = ls_group_least(self->group, 1 + (int)fmin(wanted_s / seconds, 1000));
-    if (!time_sweeps(self, rounds, &seconds, error))
-        return false;
-    for (int rank = 0; rank < self->summary.ranks; rank++)
-        bytes += (double)self->plan.ranks[rank].weight_bytes;
-    *bytes_per_s = bytes * rounds / seconds;
-    return true;
-}
-
-bool ls_engine_measure_bandwidth(ls_engine *engine, double *bytes_per_s, ls_error *error) {
+bool ls_engine_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error) {
     if (!ls_may_lead(engine, __func__, error))
         return false;
     while (engine->flights > 0)
         if (!commit_oldest(engine, error))
             return false;
-    give_order(engine, (order){SWEEP, {0}});
-    if (!sweep(engine, bytes_per_s, error))
+    give_order(engine, (order){MEASURE, {0}});
+    if (!ls_measure_rates(engine, rate, error))
         return false;
     ls_rest_if_idle(engine);
     return true;
@@ -152,7 +124,7 @@ bool ls_engine_follow(ls_engine *engine, ls_error *error) {
         ls_group_broadcast(engine->group, &next, sizeof next);
         if (next.kind == STEP)
             start_step(engine, &next.shape);
-        else if (next.kind == SWEEP && !sweep(engine, &(double){0}, error))
+        else if (next.kind == MEASURE && !ls_measure_rates(engine, &(ls_work){0}, error))
             return false;
     }
     return true;

@@ -1,7 +1,8 @@
 ls_library(ls_findings SOURCES doctor/findings.c LINK ls_base PkgConfig::jansson)
 ls_library(ls_launch
   SOURCES options.c display.c job.c reader.c request.c prompts.c outcome.c input.c answers.c resume.c batch.c
-          generate.c tokenize.c fetch.c plan.c plan_table.c bench.c
+          generate.c tokenize.c fetch.c plan.c plan_table.c estimate.c results.c
+          bench/bench.c bench/trial.c bench/rows.c bench/print.c
           doctor/doctor.c doctor/trials.c doctor/print.c
           serve/serve.c serve/access.c serve/connections.c serve/replies.c serve/routes.c
           serve/mailbox.c serve/desk.c serve/clerks.c serve/driver.c serve/openai.c

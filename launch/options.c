@@ -29,6 +29,7 @@ typedef enum {
     COUNT,
     COUNTS,
     PORT,
+    AMOUNT,
     SIZE,
     CHOICE, /* an enum, whose values the row lists in order */
     /* These set the request field of the option's name, and the request reader checks them. */
@@ -81,10 +82,10 @@ static const option_row table[] = {
 
     {"max-tokens", "N", FIELD_JSON, ASKS, 0, "to generate at most (256)"},
     {"max-tokens", "N", FIELD_JSON, SERVES, 0, "for requests that do not say; so are those below"},
-    {"temperature", "T", FIELD_JSON, ANSWERS, 0, "0 is greedy"},
-    {"top-k", "K", FIELD_JSON, ANSWERS, 0, "sample from the K likeliest tokens"},
-    {"top-p", "P", FIELD_JSON, ANSWERS, 0, "sample from the likeliest tokens that sum to P"},
-    {"min-p", "P", FIELD_JSON, ANSWERS, 0, "drop tokens less than P times as likely as the best"},
+    {"temperature", "T", FIELD_JSON, RUNS, 0, "0 is greedy"},
+    {"top-k", "K", FIELD_JSON, RUNS, 0, "sample from the K likeliest tokens"},
+    {"top-p", "P", FIELD_JSON, RUNS, 0, "sample from the likeliest tokens that sum to P"},
+    {"min-p", "P", FIELD_JSON, RUNS, 0, "drop tokens less than P times as likely as the best"},
     {"repetition-penalty", "X", FIELD_JSON, ANSWERS, 0, "above 1, against tokens seen so far"},
     {"frequency-penalty", "X", FIELD_JSON, ANSWERS, 0, "off a logit, each time it was generated"},
     {"presence-penalty", "X", FIELD_JSON, ANSWERS, 0, "off a logit, if it was generated"},
@@ -104,14 +105,26 @@ static const option_row table[] = {
     {"context", "T", COUNT, PLANS, AT(context), "tokens of a sequence (the model's)"},
     {"sequences", "B", COUNT, PLANS, AT(sequences), "that are to run at once (1)"},
     {"device-memory", "SIZE", SIZE, PLANS, AT(device_bytes), "of a rank (80GB)"},
-    {"context", "LIST", COUNTS, MEASURES, AT(contexts), "prompt lengths in tokens (128,2048)"},
-    {"batch", "LIST", COUNTS, MEASURES, AT(batches), "numbers of sequences (1,8)"},
+    {"rates", "FILE", TEXT, PLANS, AT(rates), "rows of bench --json, to estimate a step's time from"},
+    {"link-latency", "MICROSECONDS", AMOUNT, PLANS, AT(link_microseconds), "of a small all-reduce (16.7)"},
+    {"link-bandwidth", "SIZE", SIZE, PLANS, AT(link_bytes), "that a rank sends in a second (450GB)"},
+    {"context", "LIST", COUNTS, MEASURES, AT(contexts), "prompt lengths in tokens (2000,8000,32000)"},
+    {"batch", "LIST", COUNTS, MEASURES, AT(batches), "numbers of sequences (1,8,32)"},
     {"new-tokens", "N", COUNT, MEASURES, AT(new_tokens), "decode steps to time (32)"},
     {"repeats", "R", COUNT, MEASURES, AT(repeats), "runs of a cell, for its median (3)"},
+    {"decode-only", NULL, FLAG, MEASURES, AT(decode_only), "fill the cache quickly instead of prefilling"},
+    {"shared-prefix", "T", COUNT, MEASURES, AT(shared_tokens), "tokens that the prompts begin with alike"},
+    {"rate", "R", AMOUNT, MEASURES, AT(rate_per_s), "requests a second, at random and of mixed lengths"},
+    {"requests", "N", COUNT, MEASURES, AT(requests), "that arrive at that rate (64)"},
     {"cached-prefix", NULL, FLAG, MEASURES, AT(cached_prefix),
      "also time the same prompts from the prefix cache"},
     {"dummy-weights", NULL, FLAG, MEASURES, AT(settings.dummy_weights),
      "random weights; needs only config.json"},
+    {"kv-heads", "G", COUNT, MEASURES | PLANS, AT(settings.reshaping.kv_heads), "in place of the model's"},
+    {"mla-latent", "C", COUNT, MEASURES | PLANS, AT(settings.reshaping.latent), "MLA with a latent this wide"},
+    {"layers", "L", COUNT, MEASURES | PLANS, AT(settings.reshaping.layers), "in place of the model's"},
+    {"shard-of", "N", COUNT, MEASURES, AT(settings.shard_of), "run the busiest of N ranks alone"},
+    {"csv", NULL, FLAG, MEASURES, AT(csv), "print CSV"},
     {"kernels", "NAME", TEXT, EXAMINES, AT(kernel_checks), "only the checks whose names start so"},
     {"json", NULL, FLAG, MEASURES | PLANS | EXAMINES, AT(json), "print JSON"},
 
@@ -129,7 +142,7 @@ static const option_row table[] = {
      "refuse longer prompts"},
     {"max-output-tokens", "N", COUNT, ANSWERS, AT(settings.max_output_tokens),
      "refuse a larger max_tokens"},
-    {"max-queue", "N", COUNT, ANSWERS, AT(settings.max_queue), "sequences that may wait (1024)"},
+    {"max-queue", "N", COUNT, RUNS, AT(settings.max_queue), "sequences that may wait (1024)"},
     {"kv-memory", "SIZE", SIZE, SIZES, AT(settings.kv_bytes),
      "a rank's cache, as in 700KiB or 40GB"},
     {"kv-layout", "replicate|stripe", CHOICE, SIZES, AT(settings.kv_layout),
@@ -195,6 +208,12 @@ static bool read_counts(const char *text, int_list *list) {
             return text && !*text;
     }
     return false;
+}
+
+static bool read_amount(const char *text, double *amount) {
+    char *end = NULL;
+    *amount = strtod(text, &end);
+    return !*end && *amount >= 1e-6 && *amount <= 1e9;
 }
 
 static bool read_size(const char *text, size_t *bytes) {
@@ -270,6 +289,9 @@ static bool apply(const option_row *row, const char *text, options *parsed, ls_e
                        ? NULL
                        : "a number from 0 to 65535";
         break;
+    case AMOUNT:
+        expected = read_amount(text, member) ? NULL : "a number above 0";
+        break;
     case SIZE:
         expected = read_size(text, member) ? NULL : "a size, as in 700KiB, 28GiB or 40GB";
         break;
@@ -332,6 +354,10 @@ static bool check_together(const options *parsed, ls_error *error) {
         return ls_fail(error, "--chat goes with --prompt; a request line has \"messages\"");
     if (parsed->no_key && parsed->key_file)
         return ls_fail(error, "--no-api-key and --api-key-file exclude each other");
+    if (parsed->json && parsed->csv)
+        return ls_fail(error, "--json and --csv exclude each other");
+    if ((parsed->rate_per_s > 0) + parsed->decode_only + parsed->cached_prefix > 1)
+        return ls_fail(error, "--rate, --decode-only and --cached-prefix exclude each other");
     if (parsed->settings.threads > 1024)
         return ls_fail(error, "--threads is at most 1024");
     json_t *defaults = parsed->defaults;
@@ -352,10 +378,10 @@ bool parse_options(int count, char **arguments, options *parsed, ls_error *error
                         .max_body_bytes = 16 << 20,
                         .max_connections = 4096,
                         .client_timeout_s = 120,
-                        .contexts = {{128, 2048}, 2},
-                        .batches = {{1, 8}, 2},
+                        .contexts = {{2000, 8000, 32000}, 3},
+                        .batches = {{1, 8, 32}, 3},
                         .new_tokens = 32,
-                        .repeats = 3,
+                        .repeats = 3, .requests = 64, .link_microseconds = 16.7, .link_bytes = 450000000000,
                         .kernel_checks = "",
                         .ranks = 1,
                         .sequences = 1,

@@ -29,10 +29,15 @@ typedef struct {
     bool no_key;
 
     int_list contexts, batches;
-    int new_tokens, repeats;
+    int new_tokens, repeats, shared_tokens, requests;
+    double rate_per_s;
+    bool decode_only, cached_prefix;
+
     int ranks, context, sequences;
-    size_t device_bytes;
-    bool cached_prefix, json;
+    size_t device_bytes, link_bytes;
+    const char *rates;
+    double link_microseconds;
+    bool json, csv;
     const char *kernel_checks; /* the start of their names */
 } options;
 

@@ -4,10 +4,11 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/cost.h"
 #include "engine/hub/hub.h"
-#include "engine/plan.h"
 #include "launch/answers.h"
 #include "launch/commands.h"
+#include "launch/results.h"
 
 enum { USUAL_KV_HEADS = 8 }; /* of a GQA model */
 
@@ -77,6 +78,18 @@ static json_t *rank_json(const ls_rank_summary *rank, int index) {
                      (json_int_t)rank->offload_bytes, "kv_bytes_per_token", rank->token_bytes);
 }
 
+static json_t *estimate_json(const estimate *step, int sequences) {
+    json_t *object = json_pack("{s:f, s:f, s:i, s:[]}", "step_s", step->step_s, "decode_tokens_per_s",
+                               sequences / step->step_s, "rows", step->rows, "checks");
+    for (int phase = 0; phase < LS_PHASES; phase++)
+        json_object_set_new(object, phase_keys[phase], json_real(step->phase_s[phase]));
+    for (const estimate_check *check = step->checks; check < step->checks + step->check_count; check++)
+        json_array_append_new(json_object_get(object, "checks"),
+                              json_pack("{s:i, s:i, s:f, s:f}", "ranks", check->ranks, "rows", check->rows,
+                                        "median_error", check->median_error, "worst_error", check->worst_error));
+    return object;
+}
+
 static void print_plan_json(const plan_report *report) {
     const options *given = report->given;
     json_t *ranks = json_array(), *variants = json_array(), *designs = json_array();
@@ -103,6 +116,8 @@ static void print_plan_json(const plan_report *report) {
                         (json_int_t)report->summary.cache_tokens, "ranks", ranks, "variants",
                         variants, "designs", designs));
     json_object_set_new(plan, "options", json_string(report->options));
+    if (given->rates)
+        json_object_set_new(plan, "estimate", estimate_json(&report->step, given->sequences));
     write_answer(stdout, plan);
 }
 
@@ -118,7 +133,7 @@ static void advise(const ls_plan *plan, plan_report *report) {
                  ceil((double)plan->page_bytes * (double)pages / 1024));
 }
 
-static void report_plan(const options *given, ls_premises premises, plan_report *report) {
+static bool report_plan(const options *given, ls_premises premises, plan_report *report, ls_error *error) {
     size_t *available_bytes = ls_alloc(premises.config->query_heads, sizeof(size_t));
     for (int rank = 0; rank < premises.config->query_heads; rank++)
         available_bytes[rank] = given->device_bytes;
@@ -129,6 +144,10 @@ static void report_plan(const options *given, ls_premises premises, plan_report 
         report->refusal.message[0] = '\0';
     report->summary = ls_summarise_plan(&premises, &plan);
     report->reserve_bytes = plan.reserve_bytes;
+    step_task task = {ls_cost_of(&premises, &plan, ls_busiest_rank(&plan, premises.ranks), (ls_load){given->sequences, report->context, 0, false}),
+                      premises.config->layers, given->sequences};
+    link_speed link = {1e-6 * given->link_microseconds, (double)given->link_bytes};
+    bool ok = !given->rates || estimate_step(given->rates, link, task, &report->step, error);
     report->chosen = &report->variants[given->settings.kv_layout][given->settings.kv_type];
     for (int i = 0; i < LAYOUTS * CACHE_TYPES; i++) {
         premises.settings.kv_layout = i / CACHE_TYPES;
@@ -137,9 +156,11 @@ static void report_plan(const options *given, ls_premises premises, plan_report 
     }
     compare_designs(premises.config, report);
     advise(&plan, report);
-    (given->json ? print_plan_json : print_plan_table)(report);
+    if (ok)
+        (given->json ? print_plan_json : print_plan_table)(report);
     ls_plan_free(&plan);
     free(available_bytes);
+    return ok;
 }
 
 bool run_plan(const options *given, ls_error *error) {
@@ -151,7 +172,7 @@ bool run_plan(const options *given, ls_error *error) {
     ls_settings *settings = &premises.settings;
     bool ok = ls_hub_locate(settings->model, LS_HUB_CONFIG, false, settings->progress, &location,
                             error) &&
-              ls_config_load(location.folder, &config, error);
+              ls_config_load(location.folder, settings->reshaping, &config, error);
     plan_report report = {.given = given, .model_context = config.model_positions};
     report.context = given->context          ? given->context
                      : settings->max_context ? settings->max_context
@@ -160,9 +181,7 @@ bool run_plan(const options *given, ls_error *error) {
         LS_MAX(report.context, settings->max_context);
     if (!settings->max_batch && given->sequences > ls_default_batch(premises.on_gpu))
         settings->max_batch = given->sequences;
-    ok = ok && ls_check_settings(&config, settings, given->ranks, error);
-    if (ok)
-        report_plan(given, premises, &report);
+    ok = ok && ls_check_settings(&config, settings, given->ranks, error) && report_plan(given, premises, &report, error);
     ls_config_free(&config);
     return ok;
 }

@@ -2,6 +2,7 @@
 #ifndef LOCKSTEP_LAUNCH_PLAN_H
 #define LOCKSTEP_LAUNCH_PLAN_H
 
+#include "launch/estimate.h"
 #include "launch/options.h"
 
 enum { LAYOUTS = 2, CACHE_TYPES = 3, DESIGNS = 4 };
@@ -30,6 +31,7 @@ typedef struct {
     variant variants[LAYOUTS][CACHE_TYPES];
     const variant *chosen;
     design designs[DESIGNS];
+    estimate step; /* with --rates */
 } plan_report;
 
 void print_plan_table(const plan_report *report);

@@ -63,6 +63,24 @@ static void print_designs(const plan_report *report) {
     }
 }
 
+static void print_estimate(const plan_report *report) {
+    const options *given = report->given;
+    const estimate *step = &report->step;
+    const double *phase_s = step->phase_s;
+    printf("\nEstimate %.3g ms a decode step, %.0f tokens/s; not measured\n", 1e3 * step->step_s,
+           given->sequences / step->step_s);
+    printf("         matrices %.3g, attention %.3g, collectives %.3g, the rest %.3g\n",
+           1e3 * phase_s[LS_MATRICES], 1e3 * phase_s[LS_ATTENTION], 1e3 * phase_s[LS_COLLECTIVES],
+           1e3 * (phase_s[LS_SAMPLING] + phase_s[LS_HOST]));
+    printf("         from %d measured rows, and links of %g us and %.3g GB/s\n", step->rows,
+           given->link_microseconds, (double)given->link_bytes / 1e9);
+    if (step->check_count == 0)
+        puts("         unchecked: that takes rows of two rank counts");
+    for (const estimate_check *check = step->checks; check < step->checks + step->check_count; check++)
+        printf("         the %d rows of %d ranks, estimated from the others: median %+.0f%%, worst %+.0f%%\n",
+               check->rows, check->ranks, 100 * check->median_error, 100 * check->worst_error);
+}
+
 void print_plan_table(const plan_report *report) {
     const options *given = report->given;
     const ls_summary *summary = &report->summary;
@@ -88,4 +106,6 @@ void print_plan_table(const plan_report *report) {
     puts("  W weights, s scratch and libraries, K the load's part of the KV cache");
     print_variants(report);
     print_designs(report);
+    if (given->rates)
+        print_estimate(report);
 }

@@ -126,6 +126,11 @@ int ls_group_least(ls_group *group, int value) {
     return value;
 }
 
+double ls_group_sum(ls_group *group, double value) {
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_SUM, ls_meet(group));
+    return value;
+}
+
 bool ls_group_matches(ls_group *group, uint64_t value) {
     uint64_t leaders = value;
     ls_group_broadcast(group, &leaders, sizeof leaders);

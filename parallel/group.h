@@ -55,8 +55,9 @@ void ls_group_gather_node(ls_group *group, const void *own, void *all, size_t by
 void ls_group_sleep(ls_group *group);
 void ls_group_wake(ls_group *group);
 
-/* The smallest of the ranks' values. */
+/* The smallest, and the sum, of the ranks' values. */
 int ls_group_least(ls_group *group, int value);
+double ls_group_sum(ls_group *group, double value);
 
 /* Whether this rank has rank 0's value. */
 bool ls_group_matches(ls_group *group, uint64_t value);

@@ -7,6 +7,7 @@
 
 #include "base/host.h"
 #include "engine/model/layers.h"
+#include "engine/model/reshaping.h"
 
 static const char *text_in(const json_t *object, const char *key, const char *fallback) {
     const char *text = json_string_value(json_object_get(object, key));
@@ -170,12 +171,13 @@ static void read_model(ls_fields *fields, ls_config *config) {
     config->names = family->names;
     read_quantization(fields, &config->fp8);
     refuse_variants(fields, family);
-    read_shape(fields, family->traits, config);
+    unsigned traits = ls_reshape(fields, family->traits, config->reshaping);
+    read_shape(fields, traits, config);
     if (fields->failed)
         return;
-    read_traits(fields, family->traits, config);
-    read_scales(fields, family->traits, config);
-    ls_read_layers(fields, family->traits, config);
+    read_traits(fields, traits, config);
+    read_scales(fields, traits, config);
+    ls_read_layers(fields, traits, config);
     config->model_positions = config->max_positions;
     add_eos_tokens(fields, config);
 }
@@ -215,8 +217,8 @@ static bool read_file(const char *folder, const char *name, void (*read)(ls_fiel
     return !fields.failed || ls_fail(error, "%s/%s: %s", folder, name, error->message);
 }
 
-bool ls_config_load(const char *folder, ls_config *config, ls_error *error) {
-    *config = (ls_config){.sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config, ls_error *error) {
+    *config = (ls_config){.reshaping = reshaping, .sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
     return read_file(folder, "config.json", read_model, config, error) &&
            (!ls_file_exists(folder, "generation_config.json") ||
             read_file(folder, "generation_config.json", read_generation, config, error));

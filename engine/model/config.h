@@ -42,6 +42,7 @@ typedef struct {
 typedef struct {
     const char *family;
     const ls_names *names;
+    ls_reshaping reshaping;
     int layers, hidden, vocabulary;
     int unused_layers; /* that a checkpoint may have after the last, for speculative decoding */
     int query_heads, kv_heads;
@@ -72,7 +73,7 @@ typedef struct {
 } ls_config;
 
 /* Free the config also after a failure. */
-bool ls_config_load(const char *folder, ls_config *config, ls_error *error);
+bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config, ls_error *error);
 void ls_config_free(ls_config *config);
 
 /* Replaces the settings that the object has. Requests and generation_config.json name them alike.

@@ -9,8 +9,11 @@ static void linear(const ls_pass *pass, ls_linear op) {
 }
 
 static void sum_over_ranks(const ls_pass *pass, float *values, size_t count) {
-    if (pass->collectives)
-        pass->collectives->all_reduce(pass->collectives, values, count, LS_SUM_FLOAT);
+    if (!pass->collectives)
+        return;
+    ls_charge(pass, LS_MATRICES);
+    pass->collectives->all_reduce(pass->collectives, values, count, LS_SUM_FLOAT);
+    ls_charge(pass, LS_COLLECTIVES);
 }
 
 /* output = epilogue(weights * norm(residual)) */
@@ -112,7 +115,9 @@ static void attend(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {
     batch.page_table += layer->place.table * pass->table_entries;
     linear(pass, from_residual(pass, batch.row_count, layer->attention_norm, layer->qkv, LS_STORE,
                                pass->qkv));
+    ls_charge(pass, LS_MATRICES);
     (pass->model->config->mla.latent ? ls_attend_latent : ls_attend_heads)(pass, &batch, layer);
+    ls_charge(pass, LS_ATTENTION);
     branch result = open_branch(pass, batch.row_count, layer->post_attention_norm);
     add_term(pass, &result, layer->output, pass->attended[layer->config->kind]);
     close_branch(pass, &result, 1);
@@ -194,4 +199,31 @@ void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *draw_
     head.residual_rows = draw_rows;
     head.cap = model->config->logit_cap;
     linear(pass, head);
+}
+
+/* Every layer stores the start of one projection, the widest. */
+void ls_forward_hollow(const ls_pass *pass, const ls_batch *batch) {
+    const ls_layer *layers = pass->model->layers, *end = layers + pass->model->config->layers;
+    const ls_layer *widest = layers;
+    for (const ls_layer *layer = layers; layer < end; layer++)
+        widest = layer->qkv.matrix.rows > widest->qkv.matrix.rows ? layer : widest;
+    embed(pass, batch);
+    linear(pass, from_residual(pass, batch->row_count, widest->attention_norm, widest->qkv, LS_STORE, pass->qkv));
+    for (const ls_layer *layer = layers; layer < end; layer++) {
+        ls_batch own = *batch;
+        own.page_table += layer->place.table * pass->table_entries;
+        if (layer->config->kv_layer == layer - layers)
+            pass->device->kernels->rope_store(pass->device, &own, &(ls_rope_store){.qkv = pass->qkv, .qkv_stride = widest->qkv.matrix.rows, .kv = ls_layer_kv(pass, layer)});
+    }
+}
+
+double ls_multiply_alone(const ls_pass *pass, int rows) {
+    const ls_layer *layer = pass->model->layers;
+    bool down = layer->down.matrix.columns > layer->output.matrix.columns;
+    ls_matrix weights = down ? layer->down.matrix : layer->output.matrix;
+    linear(pass, (ls_linear){.weights = weights,
+                             .tokens = rows,
+                             .input = down ? pass->gated : pass->attended[layer->config->kind],
+                             .output = pass->residual});
+    return 2.0 * rows * weights.rows * weights.columns;
 }

@@ -67,7 +67,7 @@ static void expand_segment(const ls_pass *pass, const ls_batch *batch, const ls_
     kernels->read_keys(pass->device, batch,
                        &(ls_read_keys){ls_layer_kv(pass, layer), span, first, keys,
                                        mla->segment_latents, expand.columns});
-    if (batch->stripe.members > 1)
+    if (batch->stripe.members > 1 && pass->collectives)
         pass->collectives->all_reduce(pass->collectives, mla->segment_latents,
                                       (size_t)keys * expand.columns, LS_SUM_FLOAT);
     kernels->linear(pass->device, &(ls_linear){.weights = expand,

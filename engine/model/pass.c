@@ -104,7 +104,8 @@ static void carve_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
         pass->attended_bytes[kind] = rows * columns[kind] * sizeof(ls_bf16);
     }
     size_t width = widest_head(model);
-    LS_CARVE(arena, pass->queries, rows * heads.team_query.count * LS_ROUND_UP(width, LS_TILE));
+    pass->queries_bytes = rows * heads.team_query.count * LS_ROUND_UP(width, LS_TILE) * sizeof(ls_bf16);
+    pass->queries = ls_carve(arena, pass->queries_bytes, 1);
     if (heads.members > 1) {
         size_t numbers = width + LS_LOG_SUM_NUMBERS;
         LS_CARVE(arena, pass->own_outputs, rows * heads.team_query.count * numbers);
@@ -119,6 +120,7 @@ void ls_pass_carve(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     const ls_config *config = model->config;
     size_t rows = limits->rows;
     bool has_branch = config->names->post_mlp_norm || config->branch_scale != 1;
+    LS_CARVE(arena, pass->clocks, LS_PHASES + 1);
     LS_CARVE(arena, pass->last_elected, limits->spans);
     LS_CARVE(arena, pass->residual, rows * limits->hidden);
     LS_CARVE(arena, pass->branch, has_branch ? rows * limits->hidden : 0);
@@ -138,6 +140,8 @@ void ls_pass_prepare(const ls_pass *pass, void *staging) {
     const ls_kernels *kernels = pass->device->kernels;
     for (int kind = 0; kind < LS_CLASSES; kind++)
         kernels->zero(pass->device, pass->attended[kind], pass->attended_bytes[kind]);
+    kernels->zero(pass->device, pass->clocks, (LS_PHASES + 1) * sizeof *pass->clocks);
+    kernels->zero(pass->device, pass->queries, pass->queries_bytes);
     int keys = pass->mla.segment_keys, pages = keys / LS_PAGE_TOKENS;
     if (keys == 0)
         return;

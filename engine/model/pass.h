@@ -5,6 +5,7 @@
 #define LOCKSTEP_ENGINE_MODEL_PASS_H
 
 #include "engine/model/model.h"
+#include "lockstep/measure.h"
 #include "parallel/collectives.h"
 
 enum { LS_SEGMENT_PARTS = 4 };
@@ -40,6 +41,7 @@ typedef struct {
     float *branch;    /* [row][hidden], where one is normed or scaled before it is added */
     float *qkv;       /* [row][qkv rows] */
     ls_bf16 *queries; /* [the team's query heads][row][query width] */
+    size_t queries_bytes; /* which start as zeros, for a shard that runs without its team */
     /* [row][output columns]. It must start as zeros, which its padding stays. */
     ls_bf16 *attended[LS_CLASSES];
     size_t attended_bytes[LS_CLASSES];
@@ -49,6 +51,8 @@ typedef struct {
     float *layer_inputs, *mixed_inputs; /* [row][layer][input width] */
     float *logits;                      /* [draw][vocabulary] */
     ls_latent_scratch mla;
+    uint64_t *clocks; /* [phase], and then the last reading */
+    bool timed;
 
     /* In a team of several. Outputs come with their log-sums. */
     ls_bf16 *own_outputs;   /* [the team's query heads][row], over this member's keys */
@@ -72,5 +76,15 @@ void ls_pass_prepare(const ls_pass *pass, void *staging);
 
 /* Logits are computed for `draws` rows, listed in device memory; NULL lists the first ones. */
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *draw_rows, int draws);
+/* Only fills the batch's places in the cache, with numbers of the usual kind. */
+void ls_forward_hollow(const ls_pass *pass, const ls_batch *batch);
+/* Runs the largest plain matrix product on scratch, and returns its FLOPs. */
+double ls_multiply_alone(const ls_pass *pass, int rows);
+
+/* In a timed step, gives a phase the time since the last call. */
+static inline void ls_charge(const ls_pass *pass, ls_phase phase) {
+    if (pass->timed)
+        pass->device->kernels->clock(pass->device, pass->clocks + LS_PHASES, pass->clocks + phase);
+}
 
 #endif

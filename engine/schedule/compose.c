@@ -53,7 +53,7 @@ static void grant(ls_scheduler *self, ls_sequence *sequence, int most_rows) {
     if (ls_backlog(self, sequence) > 1) {
         bool ready = ls_catch_up(self, sequence, &self->loads);
         ls_count_cached(self, sequence);
-        if (!ready)
+        if (!ready || (self->shape.hollow && !ls_is_hollow(self, sequence)))
             return;
     }
     int unsent = pages->count - pages->sent, first = pages->tokens;
@@ -93,10 +93,18 @@ static ls_sequence *shortest_prompt(ls_scheduler *self) {
     return shortest;
 }
 
-static bool prompts_are_left(const ls_scheduler *self) {
+/* Whether, in a trial, the others have to wait for it. */
+static bool goes_first(const ls_scheduler *self, const ls_sequence *sequence) {
+    if (self->trial.hollow_prefill)
+        return ls_is_hollow(self, sequence);
+    return self->trial.prefill_first && sequence->pages.tokens < sequence->job->prompt_count &&
+           !sequence->parked;
+}
+
+static bool some_go_first(const ls_scheduler *self) {
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->active, link)
-        if (sequence->pages.tokens < sequence->job->prompt_count && !sequence->parked)
+        if (goes_first(self, sequence))
             return true;
     return false;
 }
@@ -104,10 +112,10 @@ static bool prompts_are_left(const ls_scheduler *self) {
 /* Decoding comes first. Short prompts come next, but leave the oldest prompt half of the rest. */
 static void share_rows(ls_scheduler *self) {
     ls_sequence *oldest = NULL, *sequence = NULL;
-    bool hold = self->settings.prefill_first && prompts_are_left(self);
+    bool hold = some_go_first(self);
+    self->shape.hollow = hold && self->trial.hollow_prefill;
     TAILQ_FOREACH (sequence, &self->active, link) {
-        bool held = hold && sequence->pages.tokens >= sequence->job->prompt_count;
-        int backlog = held ? 0 : ls_backlog(self, sequence);
+        int backlog = hold && !goes_first(self, sequence) ? 0 : ls_backlog(self, sequence);
         sequence->considered = backlog == 0;
         if (backlog == 1)
             grant(self, sequence, 1);
@@ -175,7 +183,7 @@ static void write_span(writer *out, ls_sequence *sequence) {
 
 bool ls_schedule(ls_scheduler *scheduler, int flight, void *base, ls_step_shape *shape) {
     const ls_step_limits *limits = &scheduler->settings.limits;
-    scheduler->shape = (ls_step_shape){0};
+    scheduler->shape = (ls_step_shape){.timed = scheduler->trial.times_phases};
     scheduler->copies.count = scheduler->loads.count = scheduler->stores.count = 0;
     scheduler->rows_left = limits->rows;
     scheduler->scores_left = limits->draws - limits->slots;

@@ -43,6 +43,10 @@ void ls_scheduler_destroy(ls_scheduler *scheduler) {
     free(scheduler);
 }
 
+void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial) {
+    scheduler->trial = trial;
+}
+
 static ls_draw draw_for(const ls_request *request, int vocabulary) {
     ls_draw draw = {.top_p = 1,
                     .logprob = request->logprobs,

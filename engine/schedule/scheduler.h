@@ -15,7 +15,7 @@
 
 #include "engine/cache/pages.h"
 #include "engine/schedule/step.h"
-#include "lockstep/lockstep.h"
+#include "lockstep/measure.h"
 
 enum { LS_FLIGHTS = 2 };
 
@@ -65,7 +65,6 @@ typedef struct {
     uint64_t hash_key;
     bool shares_prefixes; /* among jobs of one name space */
     bool pads;            /* decode steps, to ls_padded_batch */
-    bool prefill_first;   /* no sequence decodes while a prompt is unfinished */
 } ls_schedule_settings;
 
 typedef struct ls_scheduler ls_scheduler;
@@ -73,6 +72,8 @@ typedef struct ls_scheduler ls_scheduler;
 ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings);
 /* It holds no jobs. Accepts NULL. */
 void ls_scheduler_destroy(ls_scheduler *scheduler);
+
+void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial);
 
 /* The pages that each member must have for a beam search, whose beams all run at once. */
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams);

@@ -9,6 +9,7 @@ TAILQ_HEAD(ls_sequences, ls_sequence);
 
 struct ls_scheduler {
     ls_schedule_settings settings;
+    ls_trial trial;
     ls_pool *pool;
     TAILQ_HEAD(, ls_job) jobs;
     struct ls_sequences active, waiting; /* oldest first */
@@ -35,6 +36,12 @@ static inline int ls_frequency_set(const ls_scheduler *scheduler, int length) {
     return short_tokens > 0 && length > short_tokens;
 }
 
+/* Whether its next rows only fill the cache. A prompt's last one is real, since it is drawn from. */
+static inline bool ls_is_hollow(const ls_scheduler *scheduler, const ls_sequence *sequence) {
+    return scheduler->trial.hollow_prefill &&
+           sequence->pages.tokens < sequence->job->prompt_count - 1;
+}
+
 /* The rows that a sequence could be given now. */
 static inline int ls_backlog(const ls_scheduler *scheduler, const ls_sequence *sequence) {
     const ls_job *job = sequence->job;
@@ -43,7 +50,8 @@ static inline int ls_backlog(const ls_scheduler *scheduler, const ls_sequence *s
         ls_frequency_set(scheduler, length) != sequence->frequency_set)
         return 0;
     /* The prompt's last token gives the first draw, so each sample runs that one itself. */
-    int goal = job->dormant > 0 && !job->of_beams ? job->prompt_count - 1 : length;
+    bool stops_short = (job->dormant > 0 && !job->of_beams) || ls_is_hollow(scheduler, sequence);
+    int goal = stops_short ? job->prompt_count - 1 : length;
     return LS_MAX(goal - sequence->pages.tokens, 0);
 }
 

@@ -14,6 +14,7 @@ typedef struct {
     int listed;      /* the length of the shortlists; 0 if no draw wants one */
     unsigned passes; /* bit i: some draw takes sampling pass i */
     bool filters;    /* some draw has a filter */
+    bool hollow, timed; /* see ls_trial */
 } ls_step_shape;
 
 /* The first four arrays lie where rows, spans and draws alone put them, so graphs find them. The

@@ -24,6 +24,11 @@ typedef enum { LS_DEVICE_AUTO, LS_DEVICE_CPU, LS_DEVICE_CUDA } ls_device_choice;
 typedef enum { LS_REPLICATE, LS_STRIPE } ls_layout;
 typedef enum { LS_CACHE_BF16, LS_CACHE_FP8, LS_CACHE_INT8 } ls_cache_type;
 
+/* Zeros keep the model's own. A latent makes its attention MLA, and KV heads make it the plain kind. */
+typedef struct {
+    int layers, kv_heads, latent;
+} ls_reshaping;
+
 /* Zero is the default of each setting. */
 typedef struct {
     const char *model; /* a folder or a hub name */
@@ -45,8 +50,10 @@ typedef struct {
 
     /* For measurements. */
     bool dummy_weights;
-    bool prefill_first; /* no sequence decodes while a prompt is unfinished */
+    ls_reshaping reshaping; /* of dummy weights */
     int position_limit; /* in place of the model's */
+    /* One rank holds the busiest shard of so many, and runs it without the others. */
+    int shard_of;
 } ls_settings;
 
 typedef struct {
@@ -73,6 +80,7 @@ typedef struct {
     size_t weight_bytes, cache_bytes, scratch_bytes, offload_bytes;
     size_t streamed_bytes; /* the weights that every decode step reads */
     size_t expert_bytes;   /* of which it reads those that are picked */
+    double token_flops, draw_flops; /* in the layers' matrices, and in the output head */
     double token_bytes;    /* of cache, as a mean over the longest sequence */
 } ls_rank_summary;
 
@@ -173,12 +181,6 @@ void ls_engine_destroy(ls_engine *engine);
 
 /* Lives as long as the engine. */
 const ls_summary *ls_engine_summary(const ls_engine *engine);
-/* What all ranks together have to read in a decode step of so many sequences of this length, with
- * experts picked at random. */
-void ls_engine_step_bytes(const ls_engine *engine, int sequences, int tokens, double *weight_bytes,
-                          double *cache_bytes);
-/* How many sequences of this length are sure to run at once. */
-int64_t ls_engine_sequences(const ls_engine *engine, int tokens);
 
 /* Whether the engine could ever run the request; it need not be loaded yet. Any thread may
  * ask. */
@@ -193,14 +195,12 @@ int ls_engine_requests(const ls_engine *engine);
 bool ls_engine_queue_is_full(const ls_engine *engine);
 ls_counters ls_engine_counters(const ls_engine *engine);
 
-/* If one of these three fails in its turn, the other ranks are stuck: call ls_group_abort. */
+/* If one of these two fails in its turn, the other ranks are stuck: call ls_group_abort. */
 
 /* On rank 0: advances the requests, and calls their on_event. */
 bool ls_engine_step(ls_engine *engine, ls_error *error);
 /* On the other ranks: takes part in rank 0's steps, and returns when that destroys its engine. */
 bool ls_engine_follow(ls_engine *engine, ls_error *error);
-/* On rank 0: the rate at which all ranks together can read their weights, doing nothing else. */
-bool ls_engine_measure_bandwidth(ls_engine *engine, double *bytes_per_s, ls_error *error);
 
 LS_END_PUBLIC
 

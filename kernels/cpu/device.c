@@ -114,6 +114,13 @@ static bool wait_for_fence(ls_device *device, int fence, ls_error *error) {
     return true;
 }
 
+static void read_clock(ls_device *device, uint64_t *reading, uint64_t *total) {
+    (void)device;
+    uint64_t now = (uint64_t)(1e9 * ls_seconds());
+    *total += now - *reading;
+    *reading = now;
+}
+
 static void scatter(ls_device *device, uint32_t *words, const ls_write *writes, int count) {
     (void)device;
     for (int i = 0; i < count; i++)
@@ -180,6 +187,7 @@ ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
                                 .wait = wait_for_fence,
                                 .stand_by = ls_cpu_stand_by,
                                 .scatter = scatter,
+.clock = read_clock,
                                 .route = ls_cpu_route,
                                 .copy_pages = copy_pages,
                                 .transfer_pages = transfer_pages,

@@ -41,14 +41,15 @@ static void measure(ls_group *group, int context) {
     ls_schedule_settings settings = {
         .limits = {SEQUENCES, 4096, SEQUENCES + 1, width, VOCABULARY, 1, {1, 1, 0}, 0},
         .pages = SEQUENCES * (width + 1),
-        .shares_prefixes = true,
-        .prefill_first = true};
+        .shares_prefixes = true};
     ls_step_shape shape = ls_largest_step(&settings.limits);
     void *step = ls_alloc(ls_step_at(NULL, &shape).bytes, 1);
     ls_scheduler *scheduler =
         ls_group_self(group)->rank == 0 ? ls_scheduler_create(&settings) : NULL;
-    if (scheduler)
+    if (scheduler) {
+        ls_scheduler_set_trial(scheduler, (ls_trial){.prefill_first = true});
         add_jobs(scheduler, context);
+    }
     while (run_step(group, scheduler, step).decode_spans < SEQUENCES)
         continue;
 

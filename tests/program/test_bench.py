@@ -1,5 +1,8 @@
 """`bench`, and the cores that a rank takes. Nothing here depends on speed."""
 
+import csv
+import io
+import json
 import os
 import re
 import subprocess
@@ -32,6 +35,125 @@ class Bench(ScratchCase):
                 self.assertGreater(row[figure], 0)
         for row in rows[4:]:
             self.assertIn("does not fit", row["error"])
+
+    def rows(self, *options, model=None, **how):
+        how = {"back_end": "cpu", **how}
+        done = run("bench", model or self.config_only(), *QUICK, *options, "--json", **how)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return json_lines(done.stdout)
+
+    def test_a_row_records_its_run_and_its_phases(self):
+        cell = ["--context", 40, "--batch", 3, "--repeats", 3, "--kv-layout", "stripe"]
+        for back_end in "cpu", "emulated":
+            (row,) = self.rows(*cell, ranks=3, back_end=back_end, environment={"NCCL_ALGO": "Ring"})
+            expected = {"design": "GQA", "kv_layout": "stripe", "kv_copies": 1, "hosts": 1}
+            expected |= {"collectives": 2 + 4 * row["layers"], "refused_requests": 0}
+            self.assertEqual({key: row[key] for key in expected}, expected)
+            self.assertIn("NCCL_ALGO=Ring", row["nccl_settings"])
+            for key in "matrices_s", "attention_s", "collectives_s", "sampling_s", "host_s":
+                self.assertTrue(0 < row[key] < 600, key)
+            for key in "decode_tokens_per_s", "first_token_s", "between_tokens_s":
+                self.assertTrue(0 < row[f"{key}_min"] <= row[key] <= row[f"{key}_max"], key)
+
+    def test_the_work_of_a_step(self):
+        shape = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+        shape |= {"intermediate_size": 96, "vocab_size": 256, "num_hidden_layers": 3}
+        (self.folder / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
+        cell = ["--context", 63, "--batch", 5]
+        (row,) = self.rows(*cell, model=self.folder)
+        weights = 3 * 128 * (2 * 128 + 2 * 64 + 3 * 96) + 256 * 128
+        self.assertEqual(row["matrix_flops"], 2 * 5 * weights)
+        self.assertEqual(row["attention_flops"], 5 * 3 * 4 * 64 * 4 * 32)
+        self.assertEqual(row["attention_bytes"], 5 * 3 * 2 * 64 * 2 * 32 * 2)
+        (shared,) = self.rows(*cell, "--shared-prefix", 48, model=self.folder)
+        self.assertEqual(shared["attention_bytes"], row["attention_bytes"] * (64 + 4 * 16) / 320)
+        self.assertLess(shared["peak_memory_bytes"], row["peak_memory_bytes"])
+
+    def test_every_cell_starts_cold(self):
+        """A prefix that was cached would be shared, and so take less memory."""
+        cells = ["--context", "64,64", "--batch", 4, "--cached-prefix", "--repeats", 2]
+        cold = self.rows("--context", 64, "--batch", 4)[0]["peak_memory_bytes"]
+        self.assertEqual([row["peak_memory_bytes"] for row in self.rows(*cells)], [cold] * 2)
+
+    def test_designs_on_one_shape(self):
+        cell = ["--context", 32, "--batch", 2, "--layers", 5, "--decode-only"]
+        for family in "llama3", "deepseek-v3":
+            model = self.model(family)
+            heads = json.loads((model / "config.json").read_text())["num_attention_heads"]
+            mha, mqa, mla = (
+                self.rows(*cell, *design, model=model)[0]
+                for design in (["--kv-heads", heads], ["--kv-heads", 1], ["--mla-latent", 32])
+            )
+            self.assertEqual([row["design"] for row in (mha, mqa, mla)], ["MHA", "MQA", "MLA"])
+            self.assertEqual(mha["kv_bytes_per_sequence"], heads * mqa["kv_bytes_per_sequence"])
+            self.assertEqual((mla["layers"], mla["prefill_tokens_per_s"]), (5, None))
+        self.assertIn("--dummy-weights", run("bench", model, "--layers", 1).stderr)
+
+    def test_decode_only_leaves_valid_pages_of_every_kind(self):
+        """--kv-memory starts the pool as NaN, which would break the logits."""
+        cell = ["--context", 200, "--batch", 3, "--decode-only", "--kv-memory", "8MiB"]
+        for family, options in (
+            ("gemma4", ["--kv-dtype", "fp8"]),
+            ("deepseek-v3", ["--kv-layout", "stripe"]),
+            ("phi3", ["--shared-prefix", 200, "--top-p", 0.9]),
+        ):
+            (row,) = self.rows(*cell, *options, model=self.model(family), ranks=2)
+            self.assertGreater(row["decode_tokens_per_s"], 0)
+
+    def test_one_shard_alone(self):
+        model = self.model("llama-64-heads")
+        for layout in "replicate", "stripe":
+            options = ["--context", 40, "--batch", 2, "--kv-layout", layout, "--kv-memory", "1MiB"]
+            (row,) = self.rows(*options, "--shard-of", 6, model=model)
+            (whole,) = self.rows(*options, model=model)
+            self.assertEqual((row["ranks"], row["shard_of"], row["collectives_s"]), (1, 6, 0))
+            share = {"replicate": 2 / 8, "stripe": 1 / 6}[layout]
+            self.assertAlmostEqual(row["attention_bytes"] / whole["attention_bytes"], share)
+
+    def test_a_load_counts_what_the_queue_refuses(self):
+        load = ["--context", 64, "--batch", 2, "--requests", 12, "--max-queue", 3]
+        (flood,) = self.rows(*load, "--rate", 1e9)
+        self.assertEqual((flood["refused_requests"], flood["shared_tokens"]), (9, 16))
+        (row,) = self.rows(*load, "--rate", 300, "--max-queue", 12)
+        self.assertEqual((row["refused_requests"], row["decode_limit_share"]), (0, None))
+        self.assertTrue(0 < row["first_token_s"] <= row["first_token_s_p99"])
+
+    def test_csv_and_table(self):
+        model = self.config_only().rename(self.folder / '=a,"b"')
+        words = command("bench", model.name, *QUICK, "--context", "8,100000", "--batch", 1)
+        text, table = (
+            subprocess.check_output(
+                [*words, "--kv-memory", "1MiB", *form], cwd=self.folder, stderr=subprocess.DEVNULL
+            ).decode()
+            for form in (["--csv"], [])
+        )
+        good, unfit = csv.DictReader(io.StringIO(text), strict=True)
+        self.assertEqual((good["model"], good["error"]), ('\'=a,"b"', ""))
+        self.assertGreater(float(good["decode_tokens_per_s"]), 0)
+        self.assertEqual((unfit["context"], unfit["decode_tokens_per_s"]), ("100000", ""))
+        self.assertRegex(table, r"context batch.*\n +8 +1 +[\d.]+ .*\n +100000 +1 +does not fit")
+
+    def test_plan_estimates_from_rows(self):
+        """The rows are given times that follow a known law, which the estimate must recover."""
+        model, path = self.config_only(), self.folder / "rows.jsonl"
+        cells = ["--context", "32,512", "--batch", 2, "--decode-only", "--kv-layout", "stripe"]
+        rows = [row for ranks in (1, 2, 7) for row in self.rows(*cells, model=model, ranks=ranks)]
+        for row in rows:
+            row |= {"read_bytes_per_s": 1e9 * row["ranks"], "flops_per_s": 1e15}
+            times = {"matrices_s": 2e-9 * row["matrix_bytes"], "sampling_s": 1e-5, "host_s": 2e-5}
+            times["attention_s"] = 3e-5 + 1.5e-9 * row["attention_bytes"]
+            times["collectives_s"] = 5e-6 * row["collectives"] + row["sent_bytes"] / 1e9
+            row |= {"between_tokens_s": sum(times.values()), **times}
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows[:4]))
+        asked = ["--ranks", 7, "--context", 513, "--sequences", 2, "--kv-layout", "stripe"]
+        asked += ["--rates", path, "--link-latency", 5, "--link-bandwidth", "1GB"]
+        estimate = json.loads(run("plan", model, *asked, "--json").stdout)["estimate"]
+        self.assertAlmostEqual(estimate["step_s"] / rows[5]["between_tokens_s"], 1, delta=0.02)
+        self.assertEqual([check["ranks"] for check in estimate["checks"]], [1, 2])
+        self.assertLess(max(abs(check["worst_error"]) for check in estimate["checks"]), 1e-3)
+        self.assertIn("not measured", run("plan", model, *asked).stdout)
+        path.write_text('{"ranks": 1, "context": 8, "batch": 1, "decode_tokens_per_s": 5}\n')
+        self.assertIn("phase times", run("plan", model, *asked).stderr)
 
     def threads(self, *launcher, options=()):
         program = command("bench", self.config_only(), *QUICK, "--context", 1, back_end="cpu")

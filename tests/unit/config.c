@@ -11,7 +11,7 @@
 
 static bool load(const char *name, ls_config *config, ls_error *error) {
     char *folder = ls_format(CONFIGS "/%s", name);
-    bool ok = ls_config_load(folder, config, error);
+    bool ok = ls_config_load(folder, (ls_reshaping){0}, config, error);
     free(folder);
     return ok;
 }

@@ -37,8 +37,10 @@ static simulator *random_world(void) {
     settings.host_pages = chance(3) ? 0 : random_between(1, 3 * context_pages * tables.count);
     settings.shares_prefixes = !chance(4);
     settings.pads = chance(2);
-    settings.prefill_first = chance(10);
-    return simulator_create(settings, chance(2));
+    ls_trial trial = {.prefill_first = chance(10)};
+    simulator *created = simulator_create(settings, chance(2));
+    ls_scheduler_set_trial(created->scheduler, trial);
+    return created;
 }
 
 static job_order random_order(const ls_schedule_settings *settings) {
