@@ -50,11 +50,10 @@ ls_cost ls_cost_of(const ls_premises *premises, const ls_plan *plan, int rank, l
     const ls_config *config = premises->config;
     const ls_rank_summary *own = &plan->ranks[rank];
     double rows = (double)load.sequences * (load.prefill ? load.tokens : 1);
-    ls_cost cost = {
-        .matrices = matrix_work(config, own, rows, load.sequences),
-        .attention = {attended_bytes(config, premises->settings.kv_type, load) * own->kv_heads /
-                          config->kv_heads / plan->limits.members,
-                      head_flops(config, load) * own->query_heads * load.sequences}};
+    ls_cost cost = {.matrices = matrix_work(config, own, rows, load.sequences),
+                    .attention = {attended_bytes(config, premises->settings.kv_type, load) *
+                                      own->kv_heads / config->kv_heads / plan->limits.members,
+                                  head_flops(config, load) * own->query_heads * load.sequences}};
     count_collectives(config, own, premises->ranks, plan->limits.members, rows, &cost);
     return cost;
 }

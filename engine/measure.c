@@ -14,7 +14,8 @@ ls_cost ls_engine_cost(const ls_engine *engine, int rank, ls_load load) {
 /* The last shared page may be computed again, and windows are left out of the sharing. */
 int64_t ls_engine_sequences(const ls_engine *engine, int tokens, int shared_tokens) {
     const ls_step_limits *limits = &engine->plan.limits;
-    int shared_pages = LS_MAX(shared_tokens / LS_PAGE_TOKENS - 1, 0) / limits->members * limits->tables.full_tables;
+    int shared_pages = LS_MAX(shared_tokens / LS_PAGE_TOKENS - 1, 0) / limits->members *
+                       limits->tables.full_tables;
     int64_t own_pages = ls_sequence_pages(&limits->tables, limits->members, tokens) - shared_pages;
     return LS_MAX(engine->plan.pages - shared_pages, 0) / own_pages;
 }

@@ -118,8 +118,13 @@ static void compute(ls_runner *runner, int fence, const ls_step_shape *shape) {
 }
 
 static ls_step_shape graph_shape(int batch, bool filters, bool timed) {
-    return (ls_step_shape){.rows = batch, .spans = batch, .decode_spans = batch, .draws = batch,
-                           .passes = filters ? (1U << LS_PASSES) - 1 : 0, .filters = filters, .timed = timed};
+    return (ls_step_shape){.rows = batch,
+                           .spans = batch,
+                           .decode_spans = batch,
+                           .draws = batch,
+                           .passes = filters ? (1U << LS_PASSES) - 1 : 0,
+                           .filters = filters,
+                           .timed = timed};
 }
 
 static ls_graph *record(ls_runner *runner, int batch, bool filters, bool timed, ls_error *error) {
@@ -135,7 +140,9 @@ static ls_graph *graph_for(ls_runner *runner, const ls_step_shape *shape) {
     if (!runner->graphs || shape->rows == 0 || shape->decode_spans < shape->spans)
         return NULL;
     ls_graph *graph = runner->graphs[shape->rows].kinds[shape->filters][shape->timed];
-    return graph || !shape->timed ? graph : record(runner, shape->rows, shape->filters, true, &(ls_error){0});
+    return graph || !shape->timed
+               ? graph
+               : record(runner, shape->rows, shape->filters, true, &(ls_error){0});
 }
 
 typedef struct {
@@ -249,7 +256,8 @@ void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
         kernels->download(device, runner->staged_choices[fence], runner->sampling.choices,
                           shape->draws * sizeof(ls_choice));
     if (shape->timed)
-        kernels->download(device, runner->staged_clocks[fence], runner->pass.clocks, LS_PHASES * sizeof(uint64_t));
+        kernels->download(device, runner->staged_clocks[fence], runner->pass.clocks,
+                          LS_PHASES * sizeof(uint64_t));
     kernels->signal(device, fence);
 }
 

@@ -5,7 +5,8 @@ void ls_shard_init(ls_shard *shard, const ls_premises *premises, const ls_step_l
     *shard = (ls_shard){0};
     ls_model_init(&shard->model, premises->config, premises->checkpoint, &premises->settings,
                   premises->ranks, rank);
-    ls_runner_init(&shard->runner, &shard->model, premises->on_gpu, premises->settings.shard_of ? 1 : premises->ranks, limits);
+    ls_runner_init(&shard->runner, &shard->model, premises->on_gpu,
+                   premises->settings.shard_of ? 1 : premises->ranks, limits);
 }
 
 enum { DEVICE_ARENAS = 3, ARENAS = 5 };

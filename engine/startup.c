@@ -45,8 +45,8 @@ static bool check_experiment(const ls_engine *self, ls_error *error) {
 static bool read_config(ls_engine *self, ls_error *error) {
     const char *folder = self->location.folder;
     bool ok = check_experiment(self, error) &&
-        ls_config_load(folder, self->settings.reshaping, &self->config, error) &&
-        ls_check_settings(&self->config, &self->settings, count_shards(self), error);
+              ls_config_load(folder, self->settings.reshaping, &self->config, error) &&
+              ls_check_settings(&self->config, &self->settings, count_shards(self), error);
     self->digest = ls_digest_config(folder);
     return ls_group_agree(self->group, ok, error) &&
            ls_agree_on_digest(self->group, "configs", folder, self->digest, error);
@@ -88,8 +88,8 @@ static bool fit(ls_engine *self, ls_error *error) {
     for (int rank = 0; rank < count_shards(self); rank++)
         available_bytes[rank] = own_bytes;
     ls_group_gather(self->group, &own_bytes, available_bytes, sizeof own_bytes);
-    ls_premises premises = {&self->config,     self->checkpoint, self->settings,
-                            placement->on_gpu, count_shards(self),    available_bytes};
+    ls_premises premises = {&self->config,     self->checkpoint,   self->settings,
+                            placement->on_gpu, count_shards(self), available_bytes};
     bool ok = ls_make_plan(&premises, &self->plan, error);
     if (ls_plan_striped(&premises, &self->plan, &self->striped) && !ok)
         ls_error_set(error, "%s; with --kv-layout stripe it would hold %lld", error->message,
@@ -100,7 +100,9 @@ static bool fit(ls_engine *self, ls_error *error) {
 
     ls_shard_free(&self->shard);
     premises.available_bytes = NULL;
-    ls_shard_init(&self->shard, &premises, &self->plan.limits, self->settings.shard_of ? ls_busiest_rank(&self->plan, premises.ranks) : member->rank);
+    ls_shard_init(&self->shard, &premises, &self->plan.limits,
+                  self->settings.shard_of ? ls_busiest_rank(&self->plan, premises.ranks)
+                                          : member->rank);
     ls_shard_carve(&self->shard, self->plan.pages, self->plan.host_pages);
     summarise(self, &premises);
     return true;

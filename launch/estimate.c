@@ -82,16 +82,16 @@ static double predict(const evidence *all, int left_out, const step_task *task, 
     ls_work rate = {0};
     phase_s[LS_SAMPLING] = phase_s[LS_HOST] = 0;
     for (const sample *each = near; each < near + count; each++) {
-        rate = ls_add_work(rate, (ls_work){each->rate.bytes / (double)count,
-                                           each->rate.flops / (double)count});
+        rate = ls_add_work(
+            rate, (ls_work){each->rate.bytes / (double)count, each->rate.flops / (double)count});
         phase_s[LS_SAMPLING] +=
             each->phase_s[LS_SAMPLING] * task->batch / each->task.batch / (double)count;
         phase_s[LS_HOST] += each->phase_s[LS_HOST] / (double)count;
     }
     phase_s[LS_MATRICES] = fit_phase(near, count, LS_MATRICES, task, rate);
     phase_s[LS_ATTENTION] = fit_phase(near, count, LS_ATTENTION, task, rate);
-    phase_s[LS_COLLECTIVES] =
-        task->cost.collectives * all->link.latency_s + task->cost.sent_bytes / all->link.bytes_per_s;
+    phase_s[LS_COLLECTIVES] = task->cost.collectives * all->link.latency_s +
+                              task->cost.sent_bytes / all->link.bytes_per_s;
     free(near);
     double sum_s = 0;
     for (int phase = 0; phase < LS_PHASES; phase++)
@@ -103,8 +103,9 @@ static estimate_check check_rank_count(const evidence *all, int ranks) {
     estimate_check check = {.ranks = ranks};
     double *errors = ls_alloc(all->count, sizeof *errors), phase_s[LS_PHASES];
     for (const sample *each = all->items; each < all->items + all->count; each++) {
-        double error =
-            each->ranks == ranks ? predict(all, ranks, &each->task, phase_s) / each->step_s - 1 : NAN;
+        double error = each->ranks == ranks
+                           ? predict(all, ranks, &each->task, phase_s) / each->step_s - 1
+                           : NAN;
         if (!isfinite(error))
             continue;
         errors[check.rows++] = error;

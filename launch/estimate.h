@@ -1,4 +1,5 @@
-/* The time of a decode step on ranks that are not at hand, from `bench`'s rows for some that are. */
+/* The time of a decode step on ranks that are not at hand, from `bench`'s rows for some that are.
+ */
 #ifndef LOCKSTEP_LAUNCH_ESTIMATE_H
 #define LOCKSTEP_LAUNCH_ESTIMATE_H
 

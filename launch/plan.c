@@ -79,14 +79,17 @@ static json_t *rank_json(const ls_rank_summary *rank, int index) {
 }
 
 static json_t *estimate_json(const estimate *step, int sequences) {
-    json_t *object = json_pack("{s:f, s:f, s:i, s:[]}", "step_s", step->step_s, "decode_tokens_per_s",
-                               sequences / step->step_s, "rows", step->rows, "checks");
+    json_t *object =
+        json_pack("{s:f, s:f, s:i, s:[]}", "step_s", step->step_s, "decode_tokens_per_s",
+                  sequences / step->step_s, "rows", step->rows, "checks");
     for (int phase = 0; phase < LS_PHASES; phase++)
         json_object_set_new(object, phase_keys[phase], json_real(step->phase_s[phase]));
-    for (const estimate_check *check = step->checks; check < step->checks + step->check_count; check++)
+    for (const estimate_check *check = step->checks; check < step->checks + step->check_count;
+         check++)
         json_array_append_new(json_object_get(object, "checks"),
-                              json_pack("{s:i, s:i, s:f, s:f}", "ranks", check->ranks, "rows", check->rows,
-                                        "median_error", check->median_error, "worst_error", check->worst_error));
+                              json_pack("{s:i, s:i, s:f, s:f}", "ranks", check->ranks, "rows",
+                                        check->rows, "median_error", check->median_error,
+                                        "worst_error", check->worst_error));
     return object;
 }
 
@@ -133,7 +136,8 @@ static void advise(const ls_plan *plan, plan_report *report) {
                  ceil((double)plan->page_bytes * (double)pages / 1024));
 }
 
-static bool report_plan(const options *given, ls_premises premises, plan_report *report, ls_error *error) {
+static bool report_plan(const options *given, ls_premises premises, plan_report *report,
+                        ls_error *error) {
     size_t *available_bytes = ls_alloc(premises.config->query_heads, sizeof(size_t));
     for (int rank = 0; rank < premises.config->query_heads; rank++)
         available_bytes[rank] = given->device_bytes;
@@ -144,7 +148,8 @@ static bool report_plan(const options *given, ls_premises premises, plan_report 
         report->refusal.message[0] = '\0';
     report->summary = ls_summarise_plan(&premises, &plan);
     report->reserve_bytes = plan.reserve_bytes;
-    step_task task = {ls_cost_of(&premises, &plan, ls_busiest_rank(&plan, premises.ranks), (ls_load){given->sequences, report->context, 0, false}),
+    step_task task = {ls_cost_of(&premises, &plan, ls_busiest_rank(&plan, premises.ranks),
+                                 (ls_load){given->sequences, report->context, 0, false}),
                       premises.config->layers, given->sequences};
     link_speed link = {1e-6 * given->link_microseconds, (double)given->link_bytes};
     bool ok = !given->rates || estimate_step(given->rates, link, task, &report->step, error);
@@ -181,7 +186,8 @@ bool run_plan(const options *given, ls_error *error) {
         LS_MAX(report.context, settings->max_context);
     if (!settings->max_batch && given->sequences > ls_default_batch(premises.on_gpu))
         settings->max_batch = given->sequences;
-    ok = ok && ls_check_settings(&config, settings, given->ranks, error) && report_plan(given, premises, &report, error);
+    ok = ok && ls_check_settings(&config, settings, given->ranks, error) &&
+         report_plan(given, premises, &report, error);
     ls_config_free(&config);
     return ok;
 }

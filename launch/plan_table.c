@@ -76,8 +76,10 @@ static void print_estimate(const plan_report *report) {
            given->link_microseconds, (double)given->link_bytes / 1e9);
     if (step->check_count == 0)
         puts("         unchecked: that takes rows of two rank counts");
-    for (const estimate_check *check = step->checks; check < step->checks + step->check_count; check++)
-        printf("         the %d rows of %d ranks, estimated from the others: median %+.0f%%, worst %+.0f%%\n",
+    for (const estimate_check *check = step->checks; check < step->checks + step->check_count;
+         check++)
+        printf("         the %d rows of %d ranks, estimated from the others: median %+.0f%%, worst "
+               "%+.0f%%\n",
                check->rows, check->ranks, 100 * check->median_error, 100 * check->worst_error);
 }
 

@@ -217,8 +217,10 @@ static bool read_file(const char *folder, const char *name, void (*read)(ls_fiel
     return !fields.failed || ls_fail(error, "%s/%s: %s", folder, name, error->message);
 }
 
-bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config, ls_error *error) {
-    *config = (ls_config){.reshaping = reshaping, .sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config,
+                    ls_error *error) {
+    *config = (ls_config){.reshaping = reshaping,
+                          .sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
     return read_file(folder, "config.json", read_model, config, error) &&
            (!ls_file_exists(folder, "generation_config.json") ||
             read_file(folder, "generation_config.json", read_generation, config, error));

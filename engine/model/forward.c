@@ -208,12 +208,17 @@ void ls_forward_hollow(const ls_pass *pass, const ls_batch *batch) {
     for (const ls_layer *layer = layers; layer < end; layer++)
         widest = layer->qkv.matrix.rows > widest->qkv.matrix.rows ? layer : widest;
     embed(pass, batch);
-    linear(pass, from_residual(pass, batch->row_count, widest->attention_norm, widest->qkv, LS_STORE, pass->qkv));
+    linear(pass, from_residual(pass, batch->row_count, widest->attention_norm, widest->qkv,
+                               LS_STORE, pass->qkv));
     for (const ls_layer *layer = layers; layer < end; layer++) {
         ls_batch own = *batch;
         own.page_table += layer->place.table * pass->table_entries;
         if (layer->config->kv_layer == layer - layers)
-            pass->device->kernels->rope_store(pass->device, &own, &(ls_rope_store){.qkv = pass->qkv, .qkv_stride = widest->qkv.matrix.rows, .kv = ls_layer_kv(pass, layer)});
+            pass->device->kernels->rope_store(
+                pass->device, &own,
+                &(ls_rope_store){.qkv = pass->qkv,
+                                 .qkv_stride = widest->qkv.matrix.rows,
+                                 .kv = ls_layer_kv(pass, layer)});
     }
 }
 

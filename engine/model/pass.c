@@ -104,7 +104,8 @@ static void carve_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
         pass->attended_bytes[kind] = rows * columns[kind] * sizeof(ls_bf16);
     }
     size_t width = widest_head(model);
-    pass->queries_bytes = rows * heads.team_query.count * LS_ROUND_UP(width, LS_TILE) * sizeof(ls_bf16);
+    pass->queries_bytes =
+        rows * heads.team_query.count * LS_ROUND_UP(width, LS_TILE) * sizeof(ls_bf16);
     pass->queries = ls_carve(arena, pass->queries_bytes, 1);
     if (heads.members > 1) {
         size_t numbers = width + LS_LOG_SUM_NUMBERS;

@@ -38,9 +38,9 @@ typedef struct {
 
     float *rotations[LS_CLASSES]; /* [row][pairs][2] */
     float *residual;              /* [row][hidden] */
-    float *branch;    /* [row][hidden], where one is normed or scaled before it is added */
-    float *qkv;       /* [row][qkv rows] */
-    ls_bf16 *queries; /* [the team's query heads][row][query width] */
+    float *branch;        /* [row][hidden], where one is normed or scaled before it is added */
+    float *qkv;           /* [row][qkv rows] */
+    ls_bf16 *queries;     /* [the team's query heads][row][query width] */
     size_t queries_bytes; /* which start as zeros, for a shard that runs without its team */
     /* [row][output columns]. It must start as zeros, which its padding stays. */
     ls_bf16 *attended[LS_CLASSES];

@@ -36,7 +36,8 @@ static inline int ls_frequency_set(const ls_scheduler *scheduler, int length) {
     return short_tokens > 0 && length > short_tokens;
 }
 
-/* Whether its next rows only fill the cache. A prompt's last one is real, since it is drawn from. */
+/* Whether its next rows only fill the cache. A prompt's last one is real, since it is drawn from.
+ */
 static inline bool ls_is_hollow(const ls_scheduler *scheduler, const ls_sequence *sequence) {
     return scheduler->trial.hollow_prefill &&
            sequence->pages.tokens < sequence->job->prompt_count - 1;

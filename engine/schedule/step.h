@@ -11,9 +11,9 @@ typedef struct {
     int rows, spans, decode_spans, draws;
     int page_writes, cleared_slots, mark_writes;
     int copies, loads, stores;
-    int listed;      /* the length of the shortlists; 0 if no draw wants one */
-    unsigned passes; /* bit i: some draw takes sampling pass i */
-    bool filters;    /* some draw has a filter */
+    int listed;         /* the length of the shortlists; 0 if no draw wants one */
+    unsigned passes;    /* bit i: some draw takes sampling pass i */
+    bool filters;       /* some draw has a filter */
     bool hollow, timed; /* see ls_trial */
 } ls_step_shape;
 

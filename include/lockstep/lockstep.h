@@ -24,7 +24,8 @@ typedef enum { LS_DEVICE_AUTO, LS_DEVICE_CPU, LS_DEVICE_CUDA } ls_device_choice;
 typedef enum { LS_REPLICATE, LS_STRIPE } ls_layout;
 typedef enum { LS_CACHE_BF16, LS_CACHE_FP8, LS_CACHE_INT8 } ls_cache_type;
 
-/* Zeros keep the model's own. A latent makes its attention MLA, and KV heads make it the plain kind. */
+/* Zeros keep the model's own. A latent makes its attention MLA, and KV heads make it the plain
+ * kind. */
 typedef struct {
     int layers, kv_heads, latent;
 } ls_reshaping;
@@ -51,7 +52,7 @@ typedef struct {
     /* For measurements. */
     bool dummy_weights;
     ls_reshaping reshaping; /* of dummy weights */
-    int position_limit; /* in place of the model's */
+    int position_limit;     /* in place of the model's */
     /* One rank holds the busiest shard of so many, and runs it without the others. */
     int shard_of;
 } ls_settings;
@@ -78,10 +79,10 @@ typedef struct {
     int first_query_head, query_heads, first_kv_head, kv_heads;
     int copies; /* the most ranks that store one of its cached numbers */
     size_t weight_bytes, cache_bytes, scratch_bytes, offload_bytes;
-    size_t streamed_bytes; /* the weights that every decode step reads */
-    size_t expert_bytes;   /* of which it reads those that are picked */
+    size_t streamed_bytes;          /* the weights that every decode step reads */
+    size_t expert_bytes;            /* of which it reads those that are picked */
     double token_flops, draw_flops; /* in the layers' matrices, and in the output head */
-    double token_bytes;    /* of cache, as a mean over the longest sequence */
+    double token_bytes;             /* of cache, as a mean over the longest sequence */
 } ls_rank_summary;
 
 typedef struct {

@@ -59,7 +59,14 @@ typedef struct {
 void ls_engine_set_trial(ls_engine *engine, ls_trial trial);
 
 /* A collective includes waiting for slower ranks. The host's phase is the device's idle time. */
-typedef enum { LS_MATRICES, LS_ATTENTION, LS_COLLECTIVES, LS_SAMPLING, LS_HOST, LS_PHASES } ls_phase;
+typedef enum {
+    LS_MATRICES,
+    LS_ATTENTION,
+    LS_COLLECTIVES,
+    LS_SAMPLING,
+    LS_HOST,
+    LS_PHASES
+} ls_phase;
 
 /* Rank 0's clocks after the last timed step. Only their differences have a meaning. */
 void ls_engine_read_clocks(const ls_engine *engine, uint64_t nanoseconds[LS_PHASES]);

@@ -187,7 +187,7 @@ ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
                                 .wait = wait_for_fence,
                                 .stand_by = ls_cpu_stand_by,
                                 .scatter = scatter,
-.clock = read_clock,
+                                .clock = read_clock,
                                 .route = ls_cpu_route,
                                 .copy_pages = copy_pages,
                                 .transfer_pages = transfer_pages,

@@ -32,13 +32,15 @@ static __global__ void sweep(const uint4 *memory, size_t count, uint32_t *checks
 static __global__ void read_clock(uint64_t *reading, uint64_t *total) {
     admit_next_kernel();
     wait_for_inputs();
+    if (threadIdx.x > 0)
+        return;
     uint64_t now = nanoseconds();
     *total += now - *reading;
     *reading = now;
 }
 
 void ls_cuda_clock(ls_device *device, uint64_t *reading, uint64_t *total) {
-    launch(ls_cuda_of(device), {1, 1}, read_clock, reading, total);
+    launch(ls_cuda_of(device), {1, WARP}, read_clock, reading, total);
 }
 
 /* Alone, because it writes the page table, which later kernels read ahead of their inputs. */

@@ -80,8 +80,8 @@ static bool run_cell(bench *self, cell shape, bool first, ls_error *error) {
     for (int i = 0; ok && i < count; i++)
         ok = repeat_cell(self, shape, &repeats[i], error);
     if (ok && (count == 0 || (ok = profile(self, shape, &profiled, error)))) {
-        json_t *row =
-            make_row(self->given, self->engine, shape, repeats, count, profiled.phase_s, why.message);
+        json_t *row = make_row(self->given, self->engine, shape, repeats, count, profiled.phase_s,
+                               why.message);
         print_row(self->given, row, first);
         json_decref(row);
     }
@@ -99,7 +99,7 @@ static bool run_cells(void *context, ls_engine *engine, ls_error *error) {
     cell shape = {.new_tokens = given->new_tokens,
                   .rate_per_s = given->rate_per_s,
                   .requests = given->requests,
-                  .sampler.temperature = json_object_size(given->defaults) > 0};
+                  .sampler = {.temperature = json_object_size(given->defaults) > 0, .top_p = 1}};
     ls_read_sampler(&(ls_fields){given->defaults, error, false}, &shape.sampler);
     for (int i = 0; i < given->contexts.count * batches.count; i++) {
         shape.context = given->contexts.values[i / batches.count];

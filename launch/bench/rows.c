@@ -44,15 +44,14 @@ static json_t *describe_model(const ls_settings *settings, const ls_engine *engi
                          : summary->kv_heads == summary->query_heads ? "MHA"
                          : summary->kv_heads == 1                    ? "MQA"
                                                                      : "GQA";
-    return json_pack("{s:o, s:I, s:b, s:i, s:s, s:i, s:i, s:i, s:s, s:s, s:i, s:I}", "model",
-                     string_of(ls_span_of(settings->model)), "parameters",
-                     (json_int_t)summary->parameters, "dummy_weights", settings->dummy_weights,
-                     "layers", summary->layers, "design", design, "query_heads",
-                     summary->query_heads, "kv_heads", summary->kv_heads, "latent_width",
-                     summary->latent_width, "kv_layout", layout_names[settings->kv_layout],
-                     "kv_dtype", cache_type_names[settings->kv_type], "kv_copies", copies,
-                     "kv_bytes_per_sequence",
-                     (json_int_t)ls_engine_sequence_bytes(engine, shape.context));
+    return json_pack(
+        "{s:o, s:I, s:b, s:i, s:s, s:i, s:i, s:i, s:s, s:s, s:i, s:I}", "model",
+        string_of(ls_span_of(settings->model)), "parameters", (json_int_t)summary->parameters,
+        "dummy_weights", settings->dummy_weights, "layers", summary->layers, "design", design,
+        "query_heads", summary->query_heads, "kv_heads", summary->kv_heads, "latent_width",
+        summary->latent_width, "kv_layout", layout_names[settings->kv_layout], "kv_dtype",
+        cache_type_names[settings->kv_type], "kv_copies", copies, "kv_bytes_per_sequence",
+        (json_int_t)ls_engine_sequence_bytes(engine, shape.context));
 }
 
 static json_t *describe_machine(const ls_summary *summary) {
@@ -102,7 +101,8 @@ static json_t *figures_of(const options *given, const ls_engine *engine, cell sh
     ls_cost step = whole_cost(engine, decode_load(shape));
     ls_cost prefill = whole_cost(engine, (ls_load){shape.batch, shape.context, 0, true});
     ls_work step_work = ls_add_work(step.matrices, step.attention);
-    double prefill_limit_s = ls_limit_s(ls_add_work(prefill.matrices, prefill.attention), run->rate);
+    double prefill_limit_s =
+        ls_limit_s(ls_add_work(prefill.matrices, prefill.attention), run->rate);
 
     json_t *row = json_object();
     put(row, "prefill_tokens_per_s", if_prefilled * trial->prompt_tokens / trial->prefill_s);
@@ -113,7 +113,8 @@ static json_t *figures_of(const options *given, const ls_engine *engine, cell sh
     put(row, "first_token_s_p99", if_prefilled * trial->first_token_s.p99);
     put(row, "between_tokens_s_p95", trial->between_tokens_s.p95);
     put(row, "between_tokens_s_p99", trial->between_tokens_s.p99);
-    put(row, "peak_memory_bytes", peak_memory_bytes(ls_engine_summary(engine), trial->peak_cache_share));
+    put(row, "peak_memory_bytes",
+        peak_memory_bytes(ls_engine_summary(engine), trial->peak_cache_share));
     put(row, "refused_requests", trial->refused);
     put(row, "read_bytes_per_s", run->rate.bytes);
     put(row, "flops_per_s", run->rate.flops);
@@ -121,7 +122,8 @@ static json_t *figures_of(const options *given, const ls_engine *engine, cell sh
     put(row, "bandwidth_share", steps_per_s * step_work.bytes / run->rate.bytes);
     put(row, "decode_limit_share", steps_per_s * ls_limit_s(step_work, run->rate));
     put(row, "prefill_limit_share",
-        shape.shared_tokens > 0 ? NAN : if_prefilled * if_even * prefill_limit_s / trial->prefill_s);
+        shape.shared_tokens > 0 ? NAN
+                                : if_prefilled * if_even * prefill_limit_s / trial->prefill_s);
     put(row, "cached_prefix_speedup", trial->prefill_s / run->cached_prefill_s);
     return row;
 }

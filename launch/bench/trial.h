@@ -19,7 +19,8 @@ typedef struct {
 } quantiles;
 
 typedef struct {
-    double prefill_s, decode_s; /* until all have their first token, and after; with a rate, both are all */
+    double prefill_s,
+        decode_s; /* until all have their first token, and after; with a rate, both are all */
     double prompt_tokens, new_tokens;
     quantiles first_token_s, between_tokens_s;
     double phase_s[LS_PHASES]; /* of a step, if they were timed */

@@ -137,7 +137,8 @@ class Bench(ScratchCase):
         """The rows are given times that follow a known law, which the estimate must recover."""
         model, path = self.config_only(), self.folder / "rows.jsonl"
         cells = ["--context", "32,512", "--batch", 2, "--decode-only", "--kv-layout", "stripe"]
-        rows = [row for ranks in (1, 2, 7) for row in self.rows(*cells, model=model, ranks=ranks)]
+        rows = [row for ranks in (1, 2) for row in self.rows(*cells, model=model, ranks=ranks)]
+        rows += self.rows(*cells, "--shard-of", 7, model=model)
         for row in rows:
             row |= {"read_bytes_per_s": 1e9 * row["ranks"], "flops_per_s": 1e15}
             times = {"matrices_s": 2e-9 * row["matrix_bytes"], "sampling_s": 1e-5, "host_s": 2e-5}

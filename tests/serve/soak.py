@@ -36,6 +36,7 @@ def good_request(draw):
 
 
 def check_answer(link, body):
+    link.settimeout(300)  # the whole queue may come first, on a busy machine
     reply = read_reply(link)
     text = reply.read().decode()
     if reply.status == 429:
