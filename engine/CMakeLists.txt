@@ -3,7 +3,7 @@ add_subdirectory(hub)
 
 ls_library(ls_schedule
   SOURCES cache/budget.c cache/tables.c cache/index.c cache/pool.c cache/pages.c schedule/step.c schedule/jobs.c
-          schedule/admission.c schedule/compose.c schedule/beams.c
+          schedule/admission.c schedule/compose.c schedule/sharing.c schedule/beams.c
   LINK ls_base)
 ls_library(ls_model
   SOURCES model/family.c model/config.c model/layers.c model/reshaping.c model/rope.c model/checkpoint.c

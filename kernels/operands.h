@@ -54,6 +54,14 @@ typedef struct {
     const float *bias; /* only in `linear` */
 } ls_norm;
 
+/* Decode spans that follow one another may be a set: they have one phase, and in layers without a
+ * window the same keys and values at their first `tokens` positions. Attention may then read those
+ * once, through the first one's pages. Zeros: the span is in no set. */
+typedef struct {
+    int32_t tokens;      /* a multiple of LS_PAGE_TOKENS, and at most any member's position */
+    int32_t index, size; /* this span's place in the set, and the spans in it: two or more */
+} ls_sharing;
+
 /* One sequence's part of a step: consecutive rows of the activations, one for each new token. */
 typedef struct {
     int32_t slot; /* its row of the page table */
@@ -61,6 +69,7 @@ typedef struct {
     int32_t rows;
     int32_t position; /* of its first new token; as many tokens are cached already */
     int32_t phase;    /* see ls_stripe */
+    ls_sharing sharing;
 } ls_row_span;
 
 enum {

@@ -151,10 +151,10 @@ static void write_draw(writer *out, ls_sequence *sequence, ls_draw draw, int row
     out->takers[out->draws++] = (ls_taker){sequence, draw.forced};
 }
 
-static void write_span(writer *out, ls_sequence *sequence) {
+static void write_span(writer *out, ls_sequence *sequence, ls_sharing sharing) {
     const ls_job *job = sequence->job;
     int end = sequence->pages.tokens, first = end - sequence->rows, phase = sequence->pages.phase;
-    ls_row_span span = {sequence->slot, out->rows, sequence->rows, first, phase};
+    ls_row_span span = {sequence->slot, out->rows, sequence->rows, first, phase, sharing};
     out->step.spans[out->spans++] = span;
     for (int position = first; position < end; position++) {
         int32_t token = position < sequence->count ? sequence->tokens[position] : LS_LAST_ELECTED;
@@ -181,6 +181,20 @@ static void write_span(writer *out, ls_sequence *sequence) {
     sequence->rows = 0;
 }
 
+static void write_spans(const ls_scheduler *self, writer *out) {
+    int count = 0;
+    ls_sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &self->active, link)
+        if (decodes(sequence))
+            self->decoders[count++] = (ls_decoder_row){.sequence = sequence};
+    ls_find_sharing(self->decoders, count, &self->settings.limits.tables);
+    for (int i = 0; i < count; i++)
+        write_span(out, self->decoders[i].sequence, self->decoders[i].sharing);
+    TAILQ_FOREACH (sequence, &self->active, link)
+        if (sequence->rows > 0)
+            write_span(out, sequence, (ls_sharing){0});
+}
+
 bool ls_schedule(ls_scheduler *scheduler, int flight, void *base, ls_step_shape *shape) {
     const ls_step_limits *limits = &scheduler->settings.limits;
     scheduler->shape = (ls_step_shape){.timed = scheduler->trial.times_phases};
@@ -204,13 +218,7 @@ bool ls_schedule(ls_scheduler *scheduler, int flight, void *base, ls_step_shape 
             ls_padded_batch(shape->spans, limits->slots);
 
     writer out = {.step = ls_step_at(base, shape), .takers = scheduler->flights[flight]};
-    ls_sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &scheduler->active, link)
-        if (decodes(sequence))
-            write_span(&out, sequence);
-    TAILQ_FOREACH (sequence, &scheduler->active, link)
-        if (sequence->rows > 0)
-            write_span(&out, sequence);
+    write_spans(scheduler, &out);
     ls_pad_step(&out.step, shape, out.rows);
 #define COPY_LIST(list)                                                                            \
     memcpy(out.step.list, scheduler->lists.list, shape->list * sizeof *out.step.list)

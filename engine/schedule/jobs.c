@@ -26,6 +26,7 @@ ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings) {
     self->copies = (ls_moves){self->lists.copies, 0, largest.copies};
     self->loads = (ls_moves){self->lists.loads, 0, largest.loads};
     self->stores = (ls_moves){self->lists.stores, 0, largest.stores};
+    self->decoders = ls_alloc(limits->slots, sizeof *self->decoders);
     self->seen = ls_alloc(limits->vocabulary, sizeof(uint32_t));
     return self;
 }
@@ -39,6 +40,7 @@ void ls_scheduler_destroy(ls_scheduler *scheduler) {
         free(scheduler->flights[flight]);
     free(scheduler->spare);
     free(scheduler->lists.rows);
+    free(scheduler->decoders);
     free(scheduler->seen);
     free(scheduler);
 }

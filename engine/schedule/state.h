@@ -3,7 +3,7 @@
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_STATE_H
 #define LOCKSTEP_ENGINE_SCHEDULE_STATE_H
 
-#include "engine/schedule/scheduler.h"
+#include "engine/schedule/sharing.h"
 
 TAILQ_HEAD(ls_sequences, ls_sequence);
 
@@ -28,7 +28,8 @@ struct ls_scheduler {
     ls_step lists;
     ls_moves copies, loads, stores;
     int rows_left, scores_left, bulk_writes_left;
-    uint32_t *seen; /* [vocabulary], zeros between uses */
+    ls_decoder_row *decoders; /* [slot] */
+    uint32_t *seen;           /* [vocabulary], zeros between uses */
 };
 
 static inline int ls_frequency_set(const ls_scheduler *scheduler, int length) {

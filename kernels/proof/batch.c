@@ -4,7 +4,7 @@ enum { SPARE_SLOTS = 2, SPARE_PAGES = 3 };
 
 static void add_span(host_batch *batch, int slot, int position, int rows, int phase) {
     batch->spans[batch->span_count++] =
-        (ls_row_span){slot, batch->row_count, rows, position, phase};
+        (ls_row_span){slot, batch->row_count, rows, position, phase, {0}};
     batch->row_count += rows;
 }
 

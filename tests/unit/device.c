@@ -179,6 +179,33 @@ static void run_layers(device *self, int table, const ls_step *step, const ls_st
     }
 }
 
+/* Attention may read a set's keys through its first span's pages. */
+static void check_set(device *self, const ls_step *step, const ls_step_shape *shape, int index) {
+    ls_row_span span = step->spans[index];
+    ls_sharing set = span.sharing;
+    int first = index - set.index;
+    bool placed = first >= 0 && set.size > 1 && set.index < set.size &&
+                  first + set.size <= shape->decode_spans;
+    require(self, placed, "a set is not among the decode spans");
+    if (!placed)
+        return;
+    for (int i = 0; i < set.size; i++) {
+        ls_row_span other = step->spans[first + i];
+        require(self,
+                other.sharing.index == i && other.sharing.size == set.size &&
+                    other.sharing.tokens == set.tokens && other.phase == span.phase,
+                "a set's spans disagree");
+    }
+    require(self, set.tokens % LS_PAGE_TOKENS == 0 && set.tokens <= span.position,
+            "a set shares a page that is not whole");
+    for (int table = 0; table < self->limits.tables.full_tables; table++)
+        for (int key = 0; key < set.tokens; key++)
+            require(self,
+                    *cell(self, table, 1, step->rows[first], key) ==
+                        *cell(self, table, 1, step->rows[index], key),
+                    "a set's keys differ");
+}
+
 const char *device_run(device *self, const ls_step *step, const ls_step_shape *shape,
                        uint64_t *hashes) {
     self->steps++;
@@ -187,6 +214,9 @@ const char *device_run(device *self, const ls_step *step, const ls_step_shape *s
     const ls_tables *tables = &self->limits.tables;
     for (int table = 0; table < tables->count; table++)
         run_layers(self, table, step, shape);
+    for (int span = 0; span < shape->spans; span++)
+        if (step->spans[span].sharing.size > 0)
+            check_set(self, step, shape, span);
     for (int i = 0; i < shape->draws; i++) {
         ls_draw draw = step->draws[i];
         if (draw.slot == LS_PADDING)

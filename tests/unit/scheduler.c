@@ -202,6 +202,29 @@ static void a_prefix_is_computed_once_for_a_batch_and_for_samples(void) {
     }
 }
 
+static void sequences_read_the_prefix_that_saves_most_together(void) {
+    ls_schedule_settings settings = settings_for(8, 4096, 64, 1000);
+    settings.shares_prefixes = true;
+    simulator *world = simulator_create(settings, false);
+    /* A story's first 128 tokens go to five jobs, and its first 800 to three of them. */
+    const int stories[] = {1, 2, 1, 1, 2, 1, 1, 3},
+              shared[] = {800, 200, 130, 800, 200, 130, 800, 900};
+    for (int i = 0; i < 8; i++)
+        simulator_add(world, (job_order){.prompt_tokens = 900 + i,
+                                         .max_tokens = 9,
+                                         .story = stories[i],
+                                         .shared_tokens = shared[i]});
+    while (world->shape.decode_spans < 8)
+        simulator_step(world);
+    int saved_tokens = 0;
+    for (int i = 0; i < 8; i++) {
+        ls_sharing set = ls_step_at(world->step, &world->shape).spans[i].sharing;
+        saved_tokens += set.index > 0 ? set.tokens : 0;
+    }
+    CU_ASSERT(saved_tokens >= 2 * 800 + 192);
+    simulator_finish(world);
+}
+
 static void a_window_stops_growing_at_itself_and_one_chunk(void) {
     ls_schedule_settings settings = settings_for(1, 64, 128, 1000);
     settings.limits.tables = (ls_tables){3, 1, 128};
@@ -248,6 +271,7 @@ int main(void) {
                      TEST(a_decode_step_is_small_at_any_length),
                      TEST(the_least_recently_used_prefix_goes_first),
                      TEST(a_prefix_is_computed_once_for_a_batch_and_for_samples),
+                     TEST(sequences_read_the_prefix_that_saves_most_together),
                      TEST(a_window_stops_growing_at_itself_and_one_chunk),
                      TEST(a_long_prefix_is_found_when_only_its_last_window_is_left),
                      TEST(padded_batches_are_few_and_close));
