@@ -3,10 +3,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ifaddrs.h>
+#include <linux/sockios.h>
 #include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/host.h"
@@ -34,6 +36,12 @@ bool ls_link_send(int socket, const void *message, size_t bytes) {
 
 bool ls_link_receive(int socket, void *message, size_t bytes) {
     return TEMP_FAILURE_RETRY(recv(socket, message, bytes, MSG_WAITALL)) == (ssize_t)bytes;
+}
+
+bool ls_link_is_unacknowledged(int socket) {
+    int bytes = 0;
+    return poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) == 0 &&
+           ioctl(socket, SIOCOUTQ, &bytes) == 0 && bytes > 0;
 }
 
 static void tune(int link) {

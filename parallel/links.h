@@ -13,4 +13,8 @@ bool ls_link_ranks(ls_group *group, int *sockets, ls_error *error);
 bool ls_link_send(int socket, const void *message, size_t bytes);
 bool ls_link_receive(int socket, void *message, size_t bytes);
 
+/* Whether the other end's kernel has yet to acknowledge something. That of a stopped process does.
+ */
+bool ls_link_is_unacknowledged(int socket);
+
 #endif

@@ -4,12 +4,14 @@
 #include <math.h>
 #include <poll.h>
 #include <semaphore.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/numbers.h"
 #include "base/process.h"
 #include "parallel/communicator.h"
 #include "parallel/links.h"
@@ -17,6 +19,7 @@
 enum {
     DEFAULT_TIMEOUT_S = 300,
     SHORT_WAIT_S = 60,
+    ACKNOWLEDGEMENT_MS = 500,
     REPORT_S = 2,                /* that a rank waits for another to report a fault */
     COMPANY_MICROSECONDS = 50000 /* in which a signal that ends all ranks has reached this one */
 };
@@ -68,20 +71,41 @@ static void tell_all(ls_watchdog *self, const note *message) {
             send_note(self, rank, message);
 }
 
+/* Whether a node has failed to acknowledge the last notes. */
+static bool is_cut_off(const ls_watchdog *self) {
+    const ls_member *member = &self->group->self;
+    double deadline_s = ls_seconds() + ACKNOWLEDGEMENT_MS / 1e3;
+    for (int rank = 0; member->node_ranks < member->ranks && rank < member->ranks; rank++)
+        for (; ls_link_is_unacknowledged(self->sockets[rank]); usleep(1000))
+            if (ls_seconds() > deadline_s)
+                return true;
+    return false;
+}
+
+/* mpirun and its daemons would wait for a node that is cut off until TCP gives up. mpirun stops
+ * waiting only at a second signal, and two of one kind could merge. */
+static _Noreturn void end_process(const ls_watchdog *self) {
+    static const int signals[] = {SIGTERM, SIGINT, SIGTERM};
+    if (self->launcher > 1 && is_cut_off(self))
+        for (int i = 0; i < LS_COUNT(signals) && ls_launcher() == self->launcher; i++)
+            kill(self->launcher, signals[i]);
+    _exit(EXIT_FAILURE);
+}
+
 /* The launcher ends all ranks as soon as one has exited, so the others wait for the report. */
 static _Noreturn void report(ls_watchdog *self, const ls_error *fault) {
     pthread_mutex_lock(&self->ending);
     tell_all(self, &(note){.kind = END});
     if (self->watch.on_fault)
         self->watch.on_fault(self->watch.context, fault);
-    _exit(EXIT_FAILURE);
+    end_process(self);
 }
 
 /* `link` leads to the rank that reports, or is -1. */
 static _Noreturn void await_report(ls_watchdog *self, int link) {
     pthread_mutex_lock(&self->ending);
     poll(&(struct pollfd){.fd = link, .events = POLLRDHUP}, 1, 1000 * REPORT_S);
-    _exit(EXIT_FAILURE);
+    end_process(self);
 }
 
 static ls_error blame(const ls_watchdog *self, int rank, const char *cause) {
@@ -92,8 +116,10 @@ static ls_error blame(const ls_watchdog *self, int rank, const char *cause) {
 
 static _Noreturn void lose(ls_watchdog *self, int rank, const char *cause) {
     ls_error fault = blame(self, rank, cause);
-    if (self->group->self.rank > 1)
+    if (self->group->self.rank > 1) {
+        send_note(self, 0, &(note){.kind = BEAT}); /* for end_process to see if it arrives */
         await_report(self, -1);
+    }
     report(self, &fault);
 }
 
