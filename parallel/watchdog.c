@@ -82,13 +82,11 @@ static bool is_cut_off(const ls_watchdog *self) {
     return false;
 }
 
-/* mpirun and its daemons would wait for a node that is cut off until TCP gives up. mpirun stops
- * waiting only at a second signal, and two of one kind could merge. */
+/* mpirun and its daemons would wait for a node that is cut off until TCP gives up. On SIGTERM
+ * mpirun waits just the same. */
 static _Noreturn void end_process(const ls_watchdog *self) {
-    static const int signals[] = {SIGTERM, SIGINT, SIGTERM};
-    if (self->launcher > 1 && is_cut_off(self))
-        for (int i = 0; i < LS_COUNT(signals) && ls_launcher() == self->launcher; i++)
-            kill(self->launcher, signals[i]);
+    if (self->launcher > 1 && is_cut_off(self) && ls_launcher() == self->launcher)
+        kill(self->launcher, SIGKILL);
     _exit(EXIT_FAILURE);
 }
 

@@ -117,7 +117,8 @@ class Hosts(contextlib.ExitStack):
         hostfile = self.folder / "hostfile"
         hostfile.write_text("".join(f"{address(i)} slots={n}\n" for i, n in enumerate(slots)))
         options = ["--mca", "plm_rsh_agent", self.agent, "--mca", "btl", "self,vader,tcp"]
-        return self.on(0, "mpirun", "--hostfile", hostfile, *options, *words)
+        files = ["env", f"TMPDIR={self.folder}"]  # a killed mpirun leaves its own behind
+        return self.on(0, *files, "mpirun", "--hostfile", hostfile, *options, *words)
 
     def cut(self, host):
         """Its packets vanish, and no one is told."""

@@ -74,7 +74,7 @@ class SeveralHosts(ScratchCase):
         model = self.model(max_position_embeddings=1 << 16)
         options = ["--port", 0, "--rank-timeout", 2, "--max-batch", 2]
         serve = command("serve", model, *options, back_end="cpu")
-        with Job(self.hosts.mpirun([1, 1], serve), 1, NO_GRACE) as job:
+        with Job(self.hosts.mpirun([1, 1, 1], serve), 1, NO_GRACE) as job:
             job.wait_for_log("Ready")
             (far,) = (key for key, name in self.hosts.processes(1).items() if name == "lockstep")
             wait_for(lambda: sleeps(far), "the far rank to sleep", 20)
