@@ -63,6 +63,16 @@ host_batch batch_of_member(host_batch batch, const batch_shape *shape, int membe
     return batch;
 }
 
+static void mark_sets(host_batch *batch, const batch_shape *shape) {
+    for (int set = 0; set < MAX_SETS && shape->sets[set].size; set++) {
+        ls_row_span *members = batch->spans + shape->sets[set].first_span;
+        for (int i = 0; i < shape->sets[set].size; i++) {
+            members[i].phase = members[0].phase;
+            members[i].sharing = (ls_sharing){shape->sets[set].tokens, i, shape->sets[set].size};
+        }
+    }
+}
+
 host_batch make_batch(const batch_shape *shape) {
     int decodes = 0, chunks = 0;
     while (decodes < MAX_DECODES && shape->contexts[decodes])
@@ -86,6 +96,7 @@ host_batch make_batch(const batch_shape *shape) {
     for (int i = 0; i < chunks; i++)
         add_span(&batch, slots[decodes + i], shape->chunks[i].position, shape->chunks[i].rows,
                  (shape->phase + decodes + i) % members);
+    mark_sets(&batch, shape);
     list_rows(&batch);
     return batch_of_member(batch, shape, 0);
 }

@@ -4,7 +4,7 @@
 
 #include "kernels/proof/rig.h"
 
-enum { MAX_DECODES = 70, MAX_CHUNKS = 12 };
+enum { MAX_DECODES = 70, MAX_CHUNKS = 12, MAX_SETS = 6 };
 
 /* Each list ends at its first zero. */
 typedef struct {
@@ -12,11 +12,14 @@ typedef struct {
     struct {
         int position, rows;
     } chunks[MAX_CHUNKS];
-    int window;      /* pages wholly before it are gone */
-    int table_width; /* 0: just enough */
-    int first_page;  /* the pool's lower pages are not used */
-    int members;     /* of the team; 0: a rank alone */
-    int phase;       /* of the first span; each later one has the next */
+    struct {
+        int size, first_span, tokens;
+    } sets[MAX_SETS]; /* see ls_sharing; each member has its own copy of the shared pages */
+    int window;       /* pages wholly before it are gone */
+    int table_width;  /* 0: just enough */
+    int first_page;   /* the pool's lower pages are not used */
+    int members;      /* of the team; 0: a rank alone */
+    int phase;        /* of the first span; each later one has the next, or its set's */
 } batch_shape;
 
 /* A batch on the host. Its tokens are zero. */

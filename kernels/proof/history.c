@@ -40,6 +40,22 @@ static void cache_token(history *past, int row, int head) {
         quantise(past->cached + value, kv.type, past->qkv + value, NULL, kv.value_width);
 }
 
+/* With a window, the members of a set have nothing in common. */
+static void copy_shared_tokens(history *past, const host_batch *batch) {
+    for (int i = 0; batch->window == 0 && i < batch->decode_spans; i++) {
+        ls_sharing set = batch->spans[i].sharing;
+        if (set.index == 0)
+            continue;
+        ls_row first = {.slot = batch->spans[i - set.index].slot};
+        ls_row own = {.slot = batch->spans[i].slot};
+        size_t from = key_index(past, history_row(past, first), 0);
+        size_t to = key_index(past, history_row(past, own), 0);
+        size_t count = (size_t)set.tokens * past->stride;
+        memcpy(past->qkv + to, past->qkv + from, count * sizeof *past->qkv);
+        memcpy(past->cached + to, past->cached + from, count * sizeof *past->cached);
+    }
+}
+
 history random_history(const host_batch *batch, ls_kv kv, token_kind kind) {
     history past = {.batch = history_of(batch, true), .kv = kv};
     past.stride =
@@ -51,6 +67,7 @@ history random_history(const host_batch *batch, ls_kv kv, token_kind kind) {
             make_token(&past, row, head, kind);
             cache_token(&past, row, head);
         }
+    copy_shared_tokens(&past, batch);
     return past;
 }
 
