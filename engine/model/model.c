@@ -114,8 +114,8 @@ typedef struct {
 } carver;
 
 #define FROM(...)                                                                                  \
-    ((ls_recipe){.sources = {__VA_ARGS__},                                                         \
-                 .source_count = sizeof((ls_source[]){__VA_ARGS__}) / sizeof(ls_source)})
+    ((ls_recipe){.source_count = sizeof((ls_source[]){__VA_ARGS__}) / sizeof(ls_source),           \
+                 .sources = {__VA_ARGS__}})
 
 static ls_recipe *add(carver *self, ls_recipe recipe, ls_recipe_kind kind, const char *suffix,
                       bool eight_bit) {

@@ -128,7 +128,6 @@ bool run_bench(ls_group *group, const options *given, ls_error *error) {
     settings.position_limit =
         LS_MAX(largest(&given->contexts) + 1 + given->new_tokens, settings.max_context);
     settings.max_batch = settings.max_batch ? settings.max_batch : largest(&given->batches);
-    return run_job(group, &settings,
-                   (job){.lead = run_cells, .context = &(bench){.group = group, .given = given}},
-                   error);
+    bench self = {.group = group, .given = given};
+    return run_job(group, &settings, (job){.lead = run_cells, .context = &self}, error);
 }

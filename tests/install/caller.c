@@ -7,6 +7,7 @@
 
 #include "lockstep/group.h"
 #include "lockstep/lockstep.h"
+#include "lockstep/measure.h"
 #include "tests/support/suite.h"
 
 enum { TOKENS = 12 };
@@ -110,7 +111,7 @@ static void refuses_the_other_ranks_calls(void) {
     }
     REFUSED(ls_engine_submit(engine, &request, &error), "is for rank 0");
     REFUSED(ls_engine_step(engine, &error), "is for rank 0");
-    REFUSED(ls_engine_measure_bandwidth(engine, &(double){0}, &error), "is for rank 0");
+    REFUSED(ls_engine_measure_rates(engine, &(ls_work){0}, &error), "is for rank 0");
 }
 
 static void refuse_bad_requests(void) {

@@ -46,7 +46,7 @@ class Installed(ScratchCase):
 
     def declared(self):
         code = re.sub(r"(?s)/\*.*?\*/", "", "".join(path.read_text() for path in self.headers))
-        return set(re.findall(r"(?m)^\w.*?\b(ls_\w+)\(", code))
+        return set(re.findall(r"(?m)^(?!static)\w.*?\b(ls_\w+)\(", code))
 
     def test_the_library_exports_what_its_headers_declare(self):
         symbols = output_of("nm", "--dynamic", "--defined-only", self.library)
