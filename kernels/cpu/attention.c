@@ -3,7 +3,10 @@
  * A task is a tile of queries that share a KV head (some tokens times the group's heads) against a
  * range of keys, so a page is read once for its whole group. Decoding is bound by reading the
  * pages, prefill by the two products. A tile that would keep one thread too long is cut by keys
- * into several tasks, and the thread that ends the last of them merges their results. */
+ * into several tasks, and the thread that ends the last of them merges their results.
+ *
+ * The tokens of a tile are a prefill chunk's, or the members of a set (ls_sharing). Those meet the
+ * shared keys together, as a chunk does, and then each its own. */
 #include <stdatomic.h>
 
 #include "kernels/cpu/page.h"
@@ -27,28 +30,36 @@ typedef struct {
     float peak, total;
 } softmax;
 
-typedef struct task {
-    const int32_t *pages; /* the sequence's */
-    int first_row, tokens, position, phase;
+typedef struct {
+    const ls_row_span *span; /* of the first token */
+    int first_token, tokens; /* of the span; in a set each token has the next span */
+    int shared_keys;         /* among the member's keys, as all keys here are; 0 outside a set */
     int kv_head, first_head, heads;
-    int first_key, end_key;  /* among the member's keys, as all keys here are */
-    int parts;               /* of the tile */
-    struct task *first_part; /* the parts follow one another */
-    atomic_int parts_done;   /* counted in the first part */
-    float *part_results;     /* [query] softmax, then [query][value_width] */
+    int part, parts;       /* of the tile; they follow one another */
+    atomic_int parts_done; /* counted in the first part */
+    float *part_results;   /* [query] softmax, then [query][value_width] */
 } task;
 
 _Static_assert(sizeof(task) <= TASK_BYTES, "the workspace holds the tasks");
 
 typedef struct {
     const ls_attention *op;
-    ls_stripe stripe;
+    const ls_batch *batch;
     task *tasks;
+    int count;
 } attention_job;
 
 typedef struct {
     int first, end;
 } key_range;
+
+/* Some of a task's queries against some keys of one sequence. */
+typedef struct {
+    const int32_t *pages; /* from that of the first key on */
+    int page_count, kv_head;
+    key_range keys; /* they start a page */
+    int first_query, end_query;
+} pass;
 
 /* bf16 pages, at base + offsets[i]. */
 typedef struct {
@@ -80,15 +91,48 @@ typedef struct {
 /* How many of the cache's keys lie before a position. */
 static int keys_before(const attention_job *job, int phase, int position) {
     const ls_attention *op = job->op;
-    int keys = ls_keys_before(job->stripe, phase, position);
+    int keys = ls_keys_before(job->batch->stripe, phase, position);
     if (op->segment_first == 0 && op->segment_keys == 0)
         return keys;
     return LS_MAX(0, LS_MIN(keys - op->segment_first, op->segment_keys));
 }
 
-static key_range visible_keys(const attention_job *job, int phase, int position) {
+static key_range visible_keys(const attention_job *job, const task *work, int token) {
+    int phase = work->span->phase;
+    int position = work->shared_keys ? work->span[token].position
+                                     : work->span->position + work->first_token + token;
     int window = job->op->window, first = window > 0 ? LS_MAX(0, position - window + 1) : 0;
     return (key_range){keys_before(job, phase, first), keys_before(job, phase, position + 1)};
+}
+
+static int count_passes(const task *work) {
+    return 1 + (work->shared_keys ? work->tokens : 0);
+}
+
+/* Pass 0 has the keys that all tokens meet, and the others each one token's own. A part takes a
+ * slice of each. They take turns, so that short ones do not all fall to the same part. */
+static pass pass_of(const attention_job *job, const task *work, int index) {
+    int token = LS_MAX(index - 1, 0), end_token = index > 0 ? index : work->tokens;
+    key_range keys = {0, work->shared_keys};
+    if (index > 0 || !work->shared_keys)
+        keys = (key_range){LS_MAX(visible_keys(job, work, token).first, work->shared_keys),
+                           visible_keys(job, work, end_token - 1).end};
+    int page = keys.first / LS_PAGE_TOKENS, slice = (work->part + index) % work->parts;
+    int64_t pages = LS_CEIL_DIV(keys.end, LS_PAGE_TOKENS) - page;
+    int first = page + (int)(pages * slice / work->parts);
+    int end = page + (int)(pages * (slice + 1) / work->parts);
+    size_t slot = work->span[token].slot;
+    return (pass){.pages = job->batch->page_table + slot * job->batch->table_width + first,
+                  .page_count = end - first,
+                  .kv_head = work->kv_head,
+                  .keys = {first * LS_PAGE_TOKENS, LS_MIN(end * LS_PAGE_TOKENS, keys.end)},
+                  .first_query = token * work->heads,
+                  .end_query = end_token * work->heads};
+}
+
+static ls_bf16 *vector_of(ls_vectors vectors, const task *work, int query) {
+    return ls_vector_at(vectors, work->span->first_row + work->first_token + query / work->heads,
+                        work->first_head + query % work->heads);
 }
 
 /* Turns the scores of the keys from `first` to before `end` into weights, and the rest to zero. */
@@ -152,11 +196,12 @@ static const ls_bf16 *key_cells(const tile *state, int key) {
            key_index(key % LS_PAGE_TOKENS, 0);
 }
 
-/* One band of queries meets the block. */
-static void attend_band(const ls_attention *op, const task *work, tile *state, int first_query) {
+/* Queries of one band meet the block. */
+static void attend_band(const ls_attention *op, tile *state, int first_query, int rows,
+                        int end_key) {
     const ls_kv *kv = &op->kv;
-    int rows = LS_MIN(BAND_ROWS, work->tokens * work->heads - first_query);
-    int end_key = LS_MIN(work->end_key, state->visible[first_query + rows - 1].end);
+    int first_row = first_query % BAND_ROWS;
+    end_key = LS_MIN(end_key, state->visible[first_query + rows - 1].end);
     int keys = LS_MIN(end_key - state->first_key, state->block_keys);
     if (keys <= 0)
         return;
@@ -171,7 +216,7 @@ static void attend_band(const ls_attention *op, const task *work, tile *state, i
         int right = key + LANES < keys ? key + LANES : key;
         scores.strip.left = key_cells(state, key);
         scores.strip.right = key_cells(state, right);
-        scores.sums = state->scores[0] + key;
+        scores.sums = state->scores[first_row] + key;
         multiply_and_fetch(kv, state, &scores);
     }
 
@@ -179,7 +224,7 @@ static void attend_band(const ls_attention *op, const task *work, tile *state, i
         weigh(op, state, query, keys, state->visible[query].first - state->first_key,
               state->visible[query].end - state->first_key);
 
-    product values = {.band = state->weights,
+    product values = {.band = state->weights + band_index(first_row, 0, BLOCK_KEYS),
                       .rows = rows,
                       .steps = keys / LS_PAGE_TOKENS,
                       .strip.offsets = state->values->offsets,
@@ -210,18 +255,19 @@ static void clear_tile(tile *state, int queries) {
 }
 
 /* Hands in a part. For the last one, returns true with the whole tile's result in `state`. */
-static bool join_parts(const ls_attention *op, const task *work, tile *state) {
+static bool join_parts(const ls_attention *op, task *work, tile *state) {
     int queries = work->tokens * work->heads, width = op->kv.value_width;
     memcpy(work->part_results, state->softmaxes, sizeof(softmax) * queries);
     for (int query = 0; query < queries; query++)
         memcpy(work->part_results + 2 * queries + query * width,
                state->sums + query * state->sums_stride, sizeof(float) * width);
-    if (++work->first_part->parts_done < work->parts)
+    task *first_part = work - work->part;
+    if (++first_part->parts_done < work->parts)
         return false;
 
     clear_tile(state, queries);
     for (int part = 0; part < work->parts; part++) {
-        const float *results = work->first_part[part].part_results;
+        const float *results = first_part[part].part_results;
         for (int query = 0; query < queries; query++)
             merge(&state->softmaxes[query], state->sums + query * state->sums_stride,
                   (softmax){results[2 * query], results[2 * query + 1]},
@@ -242,22 +288,15 @@ static void write_output(ls_bf16 *output, const float *sums, softmax result, int
 }
 
 static void write_tile(const ls_attention *op, const task *work, const tile *state) {
-    for (int query = 0; query < work->tokens * work->heads; query++) {
-        softmax result = state->softmaxes[query];
-        ls_bf16 *output = ls_vector_at(op->output, work->first_row + query / work->heads,
-                                       work->first_head + query % work->heads);
-        write_output(output, state->sums + query * state->sums_stride, result, op->kv.value_width,
-                     op->with_log_sum);
-    }
+    for (int query = 0; query < work->tokens * work->heads; query++)
+        write_output(vector_of(op->output, work, query), state->sums + query * state->sums_stride,
+                     state->softmaxes[query], op->kv.value_width, op->with_log_sum);
 }
 
 static void open_tile(const attention_job *job, const task *work, tile *state) {
     const ls_kv *kv = &job->op->kv;
     int queries = work->tokens * work->heads;
     state->sums_stride = LS_ROUND_UP(kv->value_width, STRIP);
-    state->block_keys = queries <= BAND_ROWS ? STREAM_BLOCK_KEYS : BLOCK_KEYS;
-    if (state->block_keys * (kv->key_width + kv->value_width) > BLOCK_NUMBERS)
-        state->block_keys /= 2;
     state->block_size = ls_block_bytes(*kv) / sizeof(ls_bf16);
     state->cached = (page_list){.base = kv->data};
     state->rebuilt.base = state->decoded;
@@ -269,16 +308,13 @@ static void open_tile(const attention_job *job, const task *work, tile *state) {
     for (int i = 0; i < kv->key_width; i += DEPTH)
         state->key_steps[i / DEPTH] = key_index(0, i);
     for (int query = 0; query < queries; query++) {
-        int token = query / work->heads;
-        const ls_bf16 *from = ls_vector_at(job->op->queries, work->first_row + token,
-                                           work->first_head + query % work->heads);
-        pack_bf16(state->queries, query, kv->key_width, from);
-        state->visible[query] = visible_keys(job, work->phase, work->position + token);
+        pack_bf16(state->queries, query, kv->key_width, vector_of(job->op->queries, work, query));
+        state->visible[query] = visible_keys(job, work, query / work->heads);
     }
 }
 
-static size_t block_offset(const ls_kv *kv, int head, int page) {
-    return (ls_bf16 *)ls_block_at(*kv, head, page) - (ls_bf16 *)kv->data;
+static size_t block_offset(const ls_kv *kv, const pass *run, int page) {
+    return (ls_bf16 *)ls_block_at(*kv, run->kv_head, run->pages[page]) - (ls_bf16 *)kv->data;
 }
 
 /* Fills a page's values with the start of the keys. */
@@ -290,31 +326,48 @@ static void transpose_keys(const ls_kv *kv, const ls_bf16 *keys, ls_bf16 *page) 
                             (words *)(values + cell_index(token, 0)));
 }
 
-static void open_block(const ls_kv *kv, const task *work, tile *state, int key) {
+/* Fetching stays a block ahead, and so runs on into the next pass. */
+static void open_block(const ls_kv *kv, const pass *run, const pass *next, tile *state, int page) {
     int block_pages = state->block_keys / LS_PAGE_TOKENS;
-    int pages_left = LS_CEIL_DIV(work->end_key - key, LS_PAGE_TOKENS);
-    const int32_t *ids = work->pages + key / LS_PAGE_TOKENS;
-    state->first_key = key;
-    for (int i = 0; i < LS_MIN(block_pages, pages_left); i++) {
+    state->first_key = run->keys.first + page * LS_PAGE_TOKENS;
+    state->ahead_page = state->ahead_pages = 0;
+    state->ahead_offset = 0;
+    for (int i = 0; i < LS_MIN(block_pages, run->page_count - page); i++) {
         ls_bf16 *rebuilt = state->decoded + state->rebuilt.offsets[i];
-        state->cached.offsets[i] = block_offset(kv, work->kv_head, ids[i]);
+        state->cached.offsets[i] = block_offset(kv, run, page + i);
         if (kv->type != LS_KV_BF16)
             SET(decode_page)(kv, state->cached.base + state->cached.offsets[i], rebuilt);
         if (kv->latent)
             transpose_keys(kv, state->keys->base + state->keys->offsets[i], rebuilt);
+
+        int ahead = page + i + LS_MIN(block_pages, run->page_count);
+        if (ahead < run->page_count)
+            state->ahead_blocks[state->ahead_pages++] = block_offset(kv, run, ahead);
+        else if (ahead - run->page_count < next->page_count)
+            state->ahead_blocks[state->ahead_pages++] =
+                block_offset(kv, next, ahead - run->page_count);
     }
-    state->ahead_page = 0;
-    state->ahead_offset = 0;
-    state->ahead_pages = LS_MIN(block_pages, pages_left - block_pages);
-    for (int i = 0; i < state->ahead_pages; i++)
-        state->ahead_blocks[i] = block_offset(kv, work->kv_head, ids[block_pages + i]);
 }
 
-/* No block comes before them to do it. */
-static void fetch_first_pages(const ls_kv *kv, const task *work) {
-    int end_key = LS_MIN(work->end_key, work->first_key + STREAM_BLOCK_KEYS);
-    for (int key = work->first_key; key < end_key; key += LS_PAGE_TOKENS) {
-        const char *block = ls_block_at(*kv, work->kv_head, work->pages[key / LS_PAGE_TOKENS]);
+static void run_pass(const ls_attention *op, const pass *run, const pass *next, tile *state) {
+    const ls_kv *kv = &op->kv;
+    bool one_band = run->end_query - run->first_query <= BAND_ROWS;
+    state->block_keys = one_band ? STREAM_BLOCK_KEYS : BLOCK_KEYS;
+    if (state->block_keys * (kv->key_width + kv->value_width) > BLOCK_NUMBERS)
+        state->block_keys /= 2;
+    for (int page = 0; page < run->page_count; page += state->block_keys / LS_PAGE_TOKENS) {
+        open_block(kv, run, next, state, page);
+        for (int query = run->first_query, rows; query < run->end_query; query += rows) {
+            rows = LS_MIN(BAND_ROWS - query % BAND_ROWS, run->end_query - query);
+            attend_band(op, state, query, rows, run->keys.end);
+        }
+    }
+}
+
+/* The task before may have been another thread's. */
+static void fetch_first_pages(const ls_kv *kv, const pass *run) {
+    for (int page = 0; page < LS_MIN(run->page_count, STREAM_BLOCK_KEYS / LS_PAGE_TOKENS); page++) {
+        const char *block = ls_block_at(*kv, run->kv_head, run->pages[page]);
         for (size_t offset = 0; offset < ls_block_bytes(*kv); offset += 64)
             __builtin_prefetch(block + offset, 0, 3);
     }
@@ -324,13 +377,16 @@ static void run_task(const void *context, int index) {
     const attention_job *job = context;
     const ls_attention *op = job->op;
     tile state;
-    const task *work = job->tasks + index;
-    fetch_first_pages(&op->kv, work);
+    task *work = job->tasks + index;
+    pass next = pass_of(job, work, 0);
+    fetch_first_pages(&op->kv, &next);
     open_tile(job, work, &state);
-    for (int key = work->first_key; key < work->end_key; key += state.block_keys) {
-        open_block(&op->kv, work, &state, key);
-        for (int query = 0; query < work->tokens * work->heads; query += BAND_ROWS)
-            attend_band(op, work, &state, query);
+    for (int i = 1; i <= count_passes(work); i++) {
+        pass run = next;
+        next = i < count_passes(work)   ? pass_of(job, work, i)
+               : index + 1 < job->count ? pass_of(job, work + 1, 0)
+                                        : (pass){0};
+        run_pass(op, &run, &next, &state);
     }
     if (work->parts == 1 || join_parts(op, work, &state))
         write_tile(op, work, &state);
@@ -361,7 +417,6 @@ void SET(merge)(ls_device *device, const ls_merge *op) {
 
 typedef struct {
     attention_job job;
-    int count;
     int64_t task_cost; /* queries times keys, above which a tile is cut */
     int parts_left;
     float *results;
@@ -370,25 +425,22 @@ typedef struct {
 
 /* Adds a tile, which has its queries set, as one task or several. */
 static void plan_tile(planner *plan, const task *whole) {
-    int first_page = visible_keys(&plan->job, whole->phase, whole->position).first / LS_PAGE_TOKENS;
-    int end_key = visible_keys(&plan->job, whole->phase, whole->position + whole->tokens - 1).end;
-    int pages = LS_CEIL_DIV(end_key, LS_PAGE_TOKENS) - first_page;
-    int queries = whole->tokens * whole->heads;
-    size_t part_floats = (size_t)queries * (2 + plan->job.op->kv.value_width);
-
-    int64_t keys = (int64_t)pages * LS_PAGE_TOKENS;
-    int64_t wanted = LS_MIN(LS_CEIL_DIV(queries * keys, plan->task_cost), keys / MIN_TASK_KEYS);
+    int64_t keys = 0, cost = 0;
+    for (int i = 0; i < count_passes(whole); i++) {
+        pass run = pass_of(&plan->job, whole, i);
+        int64_t pass_keys = (int64_t)run.page_count * LS_PAGE_TOKENS;
+        keys += pass_keys;
+        cost += pass_keys * (run.end_query - run.first_query);
+    }
+    size_t part_floats = (size_t)whole->tokens * whole->heads * (2 + plan->job.op->kv.value_width);
+    int64_t wanted = LS_MIN(LS_CEIL_DIV(cost, plan->task_cost), keys / MIN_TASK_KEYS);
     int room = (int)LS_MIN((size_t)plan->parts_left, plan->floats_left / part_floats);
     int parts = (int)LS_MAX(1, LS_MIN(wanted, room));
 
-    task *first_part = plan->job.tasks + plan->count;
-    for (int64_t part = 0; part < parts; part++) {
-        task *work = memcpy(plan->job.tasks + plan->count++, whole, sizeof *whole);
-        work->first_key = (first_page + (int)(pages * part / parts)) * LS_PAGE_TOKENS;
-        work->end_key = (first_page + (int)(pages * (part + 1) / parts)) * LS_PAGE_TOKENS;
-        work->end_key = LS_MIN(work->end_key, end_key);
+    for (int part = 0; part < parts; part++) {
+        task *work = memcpy(plan->job.tasks + plan->job.count++, whole, sizeof *whole);
+        work->part = part;
         work->parts = parts;
-        work->first_part = first_part;
         if (parts > 1) {
             work->part_results = plan->results;
             plan->results += part_floats;
@@ -398,40 +450,43 @@ static void plan_tile(planner *plan, const task *whole) {
     }
 }
 
-static void plan_span(planner *plan, const ls_batch *batch, ls_row_span span) {
+/* Returns how many spans that took: one, or a set. */
+static int plan_spans(planner *plan, const ls_row_span *span) {
     const ls_attention *op = plan->job.op;
-    task whole = {.pages = batch->page_table + (size_t)span.slot * batch->table_width,
-                  .phase = span.phase};
+    int shared_keys = op->window ? 0 : keys_before(&plan->job, span->phase, span->sharing.tokens);
+    int spans = shared_keys ? span->sharing.size : 1, tokens = spans * span->rows;
+    task whole = {.span = span, .shared_keys = shared_keys, .parts = 1};
     for (int head = 0; head < op->query_heads; head += whole.heads) {
         int in_group = (op->group_offset + head) % op->group;
         whole.kv_head = (op->group_offset + head) / op->group;
         whole.first_head = head;
         whole.heads = LS_MIN(LS_MIN(op->group - in_group, op->query_heads - head), MAX_TILE_HEADS);
-        for (int token = 0; token < span.rows; token += whole.tokens) {
-            whole.tokens = LS_MIN(LS_MAX(1, TILE_ROWS / whole.heads), span.rows - token);
-            whole.first_row = span.first_row + token;
-            whole.position = span.position + token;
+        for (int token = 0; token < tokens; token += whole.tokens) {
+            whole.tokens = LS_MIN(LS_MAX(1, TILE_ROWS / whole.heads), tokens - token);
+            if (shared_keys)
+                whole.span = span + token;
+            else
+                whole.first_token = token;
             plan_tile(plan, &whole);
         }
     }
+    return spans;
 }
 
 void SET(attention)(ls_device *device, const ls_batch *batch, const ls_attention *op) {
     ls_cpu *cpu = (ls_cpu *)device;
-    planner plan = {
-        .job = {op, batch->stripe, (task *)((float *)cpu->workspace + cpu->part_floats)},
-        .parts_left = cpu->threads > 1 ? MAX_PARTS : 0,
-        .results = cpu->workspace,
-        .floats_left = cpu->part_floats};
+    planner plan = {.job = {op, batch, (task *)((float *)cpu->workspace + cpu->part_floats)},
+                    .parts_left = cpu->threads > 1 ? MAX_PARTS : 0,
+                    .results = cpu->workspace,
+                    .floats_left = cpu->part_floats};
     int64_t cost = 0;
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        key_range keys = visible_keys(&plan.job, span->phase, span->position + span->rows - 1);
+        key_range keys = visible_keys(&plan.job, &(task){.span = span}, span->rows - 1);
         if (span->slot != LS_PADDING)
             cost += (int64_t)span->rows * op->query_heads * (keys.end - keys.first);
     }
     plan.task_cost = cost / (TASKS_PER_THREAD * cpu->threads) + 1;
-    for (int i = 0; i < batch->span_count; i++)
-        if (batch->spans[i].slot != LS_PADDING)
-            plan_span(&plan, batch, batch->spans[i]);
-    ls_cpu_share(device, true, plan.count, run_task, &plan.job);
+    for (int i = 0; i < batch->span_count;)
+        i += batch->spans[i].slot == LS_PADDING ? 1 : plan_spans(&plan, batch->spans + i);
+    ls_cpu_share(device, true, plan.job.count, run_task, &plan.job);
 }

@@ -158,6 +158,28 @@ class Cpu(ScratchCase):
                     ):
                         self.assertAlmostEqual(got, wanted, delta=TOLERANCE)
 
+    def test_sequences_on_one_long_prefix_decode_as_if_alone(self):
+        story = tokens(150, 1)
+        hits = [{"prompt": story[:n] + tokens(9, n), "max_tokens": 12} for n in (150, 144, 100)]
+        samples = {"prompt": story, "max_tokens": 12, "temperature": 1, "seed": 3, "n": 2}
+        beams = {"prompt": story, "max_tokens": 12, "beam_width": 4}  # the others wait for it
+        for setup in self.setups[:2]:
+            with self.subTest(setup):
+                *lines, sampled = self.generate([beams, *hits, samples], setup=setup)[0]
+                cached = [line["usage"]["prompt_tokens_details"]["cached_tokens"] for line in lines]
+                self.assertGreaterEqual(min(cached[1:]), 96)
+                prompts = [request["prompt"] for request in (beams, *hits, samples, samples)]
+                answers = list(zip(prompts, [*lines, *sampled["choices"]], strict=True))
+                scoring = {"max_tokens": 0, "prompt_logprobs": True}
+                scored, *_ = self.generate(
+                    [{"prompt": prompt + got["token_ids"], **scoring} for prompt, got in answers],
+                    setup=setup,
+                )
+                for (prompt, got), score in zip(answers, scored, strict=True):
+                    wanted = score["prompt_logprobs"][len(prompt) :]
+                    for pair in zip(got["logprobs"], wanted, strict=True):
+                        self.assertAlmostEqual(*pair, delta=TOLERANCE)
+
     def test_a_preempted_beam_search_finds_the_same(self):
         beams = {"prompt": tokens(30, 1), "max_tokens": 20, "beam_width": 2}
         older = [{"prompt": tokens(10, seed), "max_tokens": 130} for seed in (2, 3)]
