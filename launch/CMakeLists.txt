@@ -3,6 +3,8 @@ ls_library(ls_launch
   SOURCES options.c display.c job.c reader.c request.c prompts.c outcome.c input.c answers.c resume.c batch.c
           generate.c tokenize.c fetch.c plan.c plan_table.c estimate.c results.c
           bench/bench.c bench/trial.c bench/rows.c bench/print.c
+          report/report.c report/cells.c report/sections.c report/page.c
+          report/plots.c report/chart.c report/axis.c report/markup.c
           doctor/doctor.c doctor/trials.c doctor/print.c
           serve/serve.c serve/access.c serve/connections.c serve/replies.c serve/routes.c
           serve/mailbox.c serve/desk.c serve/clerks.c serve/driver.c serve/openai.c

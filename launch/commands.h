@@ -12,6 +12,7 @@ bool run_doctor(ls_group *group, const options *given, ls_error *error);
 /* These need rank 0 only. */
 bool run_tokenize(const options *given, ls_error *error);
 bool run_plan(const options *given, ls_error *error);
+bool run_report(const options *given, ls_error *error);
 bool run_fetch(const options *given, ls_error *error);
 
 #endif

@@ -26,6 +26,7 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
     } else if (leads) {
         ok = (given->command == TOKENIZE ? run_tokenize
               : given->command == PLAN   ? run_plan
+              : given->command == REPORT ? run_report
                                          : run_fetch)(given, error);
     }
     return ok && flush_answers(stdout, error);

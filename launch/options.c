@@ -17,6 +17,7 @@ static const struct {
     [FETCH] = {"fetch", "MODEL", "Download a hub model into the Hugging Face cache"},
     [PLAN] = {"plan", "MODEL", "Work out the memory of a run, from config.json alone"},
     [BENCH] = {"bench", "MODEL", "Measure prefill and decoding"},
+    [REPORT] = {"report", "FILE...", "Chart the rows of bench --json, in HTML and SVG"},
     [DOCTOR] = {"doctor", "(no MODEL)", "Check the ranks' devices and links"},
 };
 
@@ -52,6 +53,7 @@ enum {
     ASKS = 1 << GENERATE,
     READS = 1 << GENERATE | 1 << TOKENIZE,
     MEASURES = 1 << BENCH,
+    REPORTS = 1 << REPORT,
     PLANS = 1 << PLAN,
     EXAMINES = 1 << DOCTOR,
     SERVES = 1 << SERVE,
@@ -135,6 +137,7 @@ static const option_row table[] = {
      "in place of the model's"},
     {"shard-of", "N", COUNT, MEASURES, AT(settings.shard_of), "run the busiest of N ranks alone"},
     {"csv", NULL, FLAG, MEASURES, AT(csv), "print CSV"},
+    {"output", "FOLDER", TEXT, REPORTS, AT(output), "for index.html and its charts (report)"},
     {"kernels", "NAME", TEXT, EXAMINES, AT(kernel_checks), "only the checks whose names start so"},
     {"json", NULL, FLAG, MEASURES | PLANS | EXAMINES, AT(json), "print JSON"},
 
@@ -318,6 +321,19 @@ static bool apply(const option_row *row, const char *text, options *parsed, ls_e
     return !expected || ls_fail(error, "--%s takes %s, not \"%s\"", row->name, expected, text);
 }
 
+/* An argument that is no option. */
+static bool take_word(const char *word, options *parsed, ls_error *error) {
+    if (parsed->command == REPORT) {
+        parsed->files = ls_resize(parsed->files, parsed->file_count + 1, sizeof *parsed->files);
+        parsed->files[parsed->file_count++] = word;
+    } else if (parsed->settings.model) {
+        return ls_fail(error, "\"%s\" follows the model; quote text that has spaces", word);
+    } else {
+        parsed->settings.model = word;
+    }
+    return true;
+}
+
 static bool read_arguments(int count, char **arguments, options *parsed, ls_error *error) {
     enum { FIRST_ROW = 256 }; /* past the characters that getopt returns */
     struct option known[LS_COUNT(table) + 1] = {0}, *next = known;
@@ -338,20 +354,23 @@ static bool read_arguments(int count, char **arguments, options *parsed, ls_erro
             return ls_fail(error,
                            "%s is not one of %s's options, spelled out; see lockstep %s --help",
                            word, name, name);
-        if (found == 1 && parsed->settings.model)
-            return ls_fail(error, "\"%s\" follows the model; quote text that has spaces", word);
-        if (found == 1)
-            parsed->settings.model = word;
-        else if (found == 'h')
+        if (found == 'h')
             parsed->wants_help = true;
-        else if (!apply(&table[found - FIRST_ROW], optarg, parsed, error))
+        else if (found == 1 ? !take_word(word, parsed, error)
+                            : !apply(&table[found - FIRST_ROW], optarg, parsed, error))
             return false;
     }
+    while (optind < count) /* after "--" */
+        if (!take_word(arguments[optind++], parsed, error))
+            return false;
     return true;
 }
 
 static bool check_together(const options *parsed, ls_error *error) {
     const char *name = commands[parsed->command].name;
+    if (parsed->command == REPORT)
+        return parsed->file_count > 0 ||
+               ls_fail(error, "report needs a FILE of the rows that bench --json prints");
     if (parsed->command == DOCTOR && parsed->settings.model)
         return ls_fail(error, "doctor takes no MODEL; leave out \"%s\"", parsed->settings.model);
     if (parsed->command != DOCTOR && !parsed->settings.model)
@@ -416,4 +435,5 @@ bool parse_options(int count, char **arguments, options *parsed, ls_error *error
 
 void free_options(options *parsed) {
     json_decref(parsed->defaults);
+    free(parsed->files);
 }

@@ -6,7 +6,7 @@
 
 #include "lockstep/lockstep.h"
 
-typedef enum { GENERATE, SERVE, TOKENIZE, FETCH, PLAN, BENCH, DOCTOR, COMMANDS } command;
+typedef enum { GENERATE, SERVE, TOKENIZE, FETCH, PLAN, BENCH, REPORT, DOCTOR, COMMANDS } command;
 
 typedef struct {
     int values[32];
@@ -20,6 +20,8 @@ typedef struct {
     int rank_timeout_s;
 
     const char *prompt, *input, *output;
+    const char **files; /* that report reads */
+    int file_count;
     bool chat;
     json_t *defaults; /* request fields given as options */
 

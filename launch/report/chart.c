@@ -1,0 +1,145 @@
+#include "launch/report/chart.h"
+
+#include <stdlib.h>
+
+enum { LETTER_PX = 7, KEY_PX = 26, TOP_PX = 6, MOST_LINES = 6 };
+
+const char chart_styles[] =
+    ":root{--paper:#fff;--ink:#1f2328;--soft:#59636e;--rule:#dfe4e9}\n"
+    "@media(prefers-color-scheme:dark){"
+    ":root{--paper:#0d1117;--ink:#e6edf3;--soft:#9ba5b0;--rule:#2f3742}}\n"
+    "text{font:13px system-ui,Helvetica,Arial,sans-serif;fill:var(--ink)}\n"
+    "text.title{font-weight:600}text.soft{fill:var(--soft)}\n"
+    ".middle{text-anchor:middle}.end{text-anchor:end}.paper{fill:var(--paper)}\n"
+    ".grid{stroke:var(--rule)}.base{stroke:var(--soft)}\n"
+    ".series{fill:none;stroke-width:2;stroke-linejoin:round}\n"
+    ".ideal{fill:none;stroke-width:1.2;stroke-dasharray:4 4}\n";
+
+/* Okabe and Ito's hues, with the palest made darker so that all show on white and on black. The
+ * shapes tell series apart without colour. */
+static const struct {
+    const char *colour, *shape;
+} styles[STYLES] = {
+    {"#1479bd", "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0"},
+    {"#dd9500", "m-3.5-3.5h7v7h-7z"},
+    {"#009e73", "m0-5l5 8.5h-10z"},
+    {"#cc79a7", "m0-5l5 5l-5 5l-5-5z"},
+    {"#858585", "m0 5l5-8.5h-10z"},
+    {"#d55e00", "m-1.5-5h3v3.5h3.5v3h-3.5v3.5h-3v-3.5h-3.5v-3h3.5z"},
+    {"#4aabe3", "m-5 0l8.5-5v10z"},
+    {"#9a8f1f", "m5 0l-8.5-5v10z"},
+};
+
+const char *style_colour(int style) {
+    return styles[style].colour;
+}
+
+void draw_marker(chart *on, int style, double x_px, double y_px, const char *tip) {
+    put(&on->svg, "<path fill=\"%s\" d=\"M%.1f %.1f%s\">", styles[style].colour, x_px, y_px,
+        styles[style].shape);
+    if (tip)
+        put_element(&on->svg, "title", tip);
+    put(&on->svg, "</path>\n");
+}
+
+void draw_rule(chart *on, const char *class, double x1_px, double y1_px, double x2_px,
+               double y2_px) {
+    put(&on->svg, "<path class=\"%s\" d=\"M%.1f %.1fL%.1f %.1f\"/>\n", class, x1_px, y1_px, x2_px,
+        y2_px);
+}
+
+void draw_text(chart *on, const char *classes, double x_px, double y_px, const char *text) {
+    put(&on->svg, "<text class=\"%s\" x=\"%.1f\" y=\"%.1f\">", classes, x_px, y_px);
+    put_text(&on->svg, ls_span_of(text));
+    put(&on->svg, "</text>\n");
+}
+
+double text_width_px(const char *text) {
+    return LETTER_PX * (double)strlen(text);
+}
+
+/* Ends a line between phrases, else between words, else between characters. */
+static size_t line_bytes(const char *text, size_t most) {
+    if (strnlen(text, most + 1) <= most)
+        return strlen(text);
+    static const char *const joints[] = {"· ", " ", "/"};
+    for (size_t i = 0; i < sizeof joints / sizeof *joints; i++)
+        for (size_t bytes = most, width = strlen(joints[i]); bytes > most / 3; bytes--)
+            if (memcmp(text + bytes - width, joints[i], width) == 0)
+                return bytes;
+    while ((text[most] & 0xc0) == 0x80)
+        most--;
+    return most;
+}
+
+void draw_paragraph(chart *on, const char *classes, double x_px, const char *text) {
+    size_t most = (size_t)(CHART_WIDTH_PX - MARGIN_PX - x_px) / LETTER_PX;
+    for (int lines = 1; *text && lines <= MOST_LINES; lines++) {
+        size_t bytes = line_bytes(text, most);
+        char *line =
+            ls_format("%.*s%s", (int)bytes, text, lines == MOST_LINES && text[bytes] ? "…" : "");
+        on->height_px += LINE_PX;
+        draw_text(on, classes, x_px, on->height_px, line);
+        free(line);
+        text += bytes;
+    }
+}
+
+void draw_legend(chart *on, const legend_key *keys, int count) {
+    double x_px = CHART_WIDTH_PX;
+    on->height_px += 4;
+    for (const legend_key *key = keys; key < keys + count; key++) {
+        if (!*key->label)
+            continue;
+        double width_px = KEY_PX + text_width_px(key->label);
+        if (x_px + width_px > CHART_WIDTH_PX - MARGIN_PX)
+            x_px = MARGIN_PX;
+        else
+            on->height_px -= LINE_PX;
+        double y_px = on->height_px + LINE_PX - 4.5;
+        if (key->look == BLOCK_KEY)
+            put(&on->svg, "<path fill=\"%s\" d=\"M%.1f %.1fh20v10h-20z\"/>\n",
+                style_colour(key->style), x_px, y_px - 5);
+        else if (key->look == DASHES_KEY)
+            draw_rule(on, "ideal base", x_px, y_px, x_px + 20, y_px);
+        else
+            draw_marker(on, key->style, x_px + 14, y_px, NULL);
+        draw_paragraph(on, "key", x_px + KEY_PX, key->label);
+        x_px += width_px + 10;
+    }
+}
+
+chart begin_chart(const char *title, const char *subtitle, const char *footnote) {
+    chart drawn = {.title = ls_format("%s", title), .footnote = ls_format("%s", footnote)};
+    put_element(&drawn.svg, "title", title);
+    draw_paragraph(&drawn, "subtitle", MARGIN_PX, subtitle);
+    return drawn;
+}
+
+void put_chart_in_page(ls_buffer *to, const chart *drawn) {
+    put(to, "<svg role=\"img\" viewBox=\"0 %d %d %.0f\">\n%s</svg>\n", -TOP_PX, CHART_WIDTH_PX,
+        TOP_PX + drawn->height_px + MARGIN_PX, drawn->svg.text);
+}
+
+void put_chart_as_file(ls_buffer *to, const chart *drawn) {
+    chart frame = {.height_px = drawn->height_px + 8};
+    draw_text(&frame, "title", MARGIN_PX, 0, drawn->title);
+    draw_paragraph(&frame, "soft", MARGIN_PX, drawn->footnote);
+    int top_px = TOP_PX + LINE_PX;
+    double height_px = top_px + frame.height_px + MARGIN_PX, zoom = 1.25;
+    put(to,
+        SIGNATURE "\n<svg xmlns=\"http://www.w3.org/2000/svg\" role=\"img\" width=\"%.0f\" "
+                  "height=\"%.0f\" viewBox=\"0 %d %d %.0f\">\n<style>\n%s</style>\n",
+        zoom * CHART_WIDTH_PX, zoom * height_px, -top_px, CHART_WIDTH_PX, height_px, chart_styles);
+    /* It brings its own paper, in case the page's theme is not the one that the browser reports. */
+    put(to,
+        "<rect class=\"paper\" y=\"%d\" width=\"100%%\" height=\"100%%\" rx=\"8\"/>\n%s%s</svg>\n",
+        -top_px, drawn->svg.text, frame.svg.text);
+    free_chart(&frame);
+}
+
+void free_chart(chart *drawn) {
+    free(drawn->svg.text);
+    free(drawn->title);
+    free(drawn->footnote);
+}

@@ -1,0 +1,240 @@
+"""`report` and `launch/sweep`. The charts are read back from their SVG."""
+
+import json
+import math
+import os
+import random
+import re
+import subprocess
+from xml.etree import ElementTree
+
+from tests.program.scratch import ScratchCase
+from tests.support.program import BUILD, MPI_ENVIRONMENT, ROOT, json_lines, run
+
+PHASES = ("matrices_s", "attention_s", "collectives_s", "sampling_s", "host_s")
+FIGURES = ("prefill_tokens_per_s", "decode_tokens_per_s", "first_token_s", "between_tokens_s")
+
+
+def row(ranks, rate=100, context=2000, batch=1, **changes):
+    cell = {"format": 1, "ranks": ranks, "context": context, "batch": batch}
+    setup = {"model": "m", "parameters": 1000, "design": "GQA", "kv_heads": 2, "device": "card"}
+    cache = {"kv_layout": "replicate", "kv_dtype": "bf16", "kv_copies": 1}
+    return {**cell, **setup, **cache, "decode_tokens_per_s": rate, **changes}
+
+
+def texts(chart, classes=""):
+    return [each.text for each in chart.iterfind(".//{*}text") if classes in each.get("class")]
+
+
+def tips(chart):
+    return [each.text for each in chart.iterfind("*/{*}title")]
+
+
+def lines(chart, kind="series"):
+    return [
+        [tuple(map(float, pair.split(","))) for pair in line.get("points").split()]
+        for line in chart.iterfind(f"{{*}}polyline[@class='{kind}']")
+    ]
+
+
+def value_at(chart, y, scale=lambda value: value):
+    """What a reader would make of a height, from the first tick and the last."""
+    grid = [float(each.get("d").split()[-1]) for each in chart.iterfind("*[@class='grid']")]
+    ticks = [scale(float(text.replace(",", ""))) for text in texts(chart, "end")]
+    return ticks[0] + (ticks[-1] - ticks[0]) * (y - grid[0]) / (grid[-1] - grid[0])
+
+
+class Report(ScratchCase):
+    def run_report(self, *files):
+        paths = [self.folder / f"{i}.jsonl" for i in range(len(files))]
+        for path, rows in zip(paths, files, strict=True):
+            path.write_text(
+                rows if isinstance(rows, str) else "".join(json.dumps(r) + "\n" for r in rows)
+            )
+        return run("report", *paths, "--output", self.folder / "out")
+
+    def report(self, *files):
+        """The page, and the charts by name."""
+        done = self.run_report(*files)
+        out = self.folder / "out"
+        self.assertEqual((done.returncode, done.stdout), (0, f"{out}/index.html\n"), done.stderr)
+        page = (out / "index.html").read_text(encoding="utf-8")
+        charts = {path.stem: ElementTree.parse(path).getroot() for path in out.glob("*.svg")}
+        self.assertEqual(set(re.findall('<figure id="(.*?)"', page)), set(charts))
+        self.assertNotRegex(page, r'<script|<link|src=|url\(|href="[^#]')
+        return page, charts
+
+    def test_scaling_and_efficiency_start_at_the_smallest_count_that_fits(self):
+        spread = {"decode_tokens_per_s_min": 120, "decode_tokens_per_s_max": 180}
+        page, charts = self.report(
+            [row(8, 200), row(1, None, error="does not fit: too long")],
+            [row(2, 100), row(4, 150, **spread)],
+        )
+        scaling, efficiency = charts["decode-scaling-1"], charts["decode-efficiency-1"]
+        for kind, rates in (("series", [100, 150, 200]), ("ideal", [100, 200, 400])):
+            (line,) = lines(scaling, kind)
+            self.assertEqual([round(value_at(scaling, y)) for _, y in line], rates)
+        (bar,) = scaling.iterfind("*[@class='spread']")
+        ends = re.search(r" ([\d.]+)h.*V([\d.]+)", bar.get("d")).groups()
+        self.assertEqual([round(value_at(scaling, float(y))) for y in ends], [120, 180])
+        shares = [round(value_at(efficiency, y)) for _, y in lines(efficiency)[0]]
+        self.assertEqual(shares, [100, 75, 50])
+        self.assertIn("% of the ideal, against 2 ranks", texts(efficiency))
+        self.assertIn("context 2,000 · batch 1 · 1 rank: does not fit: too long", page)
+
+    def test_each_line_names_its_base_where_they_differ(self):
+        _, charts = self.report([row(n * batch, batch=batch) for n in (1, 2) for batch in (1, 4)])
+        self.assertEqual(
+            texts(charts["decode-efficiency-1"], "key"),
+            ["batch 1, against 1 rank", "batch 4, against 4 ranks", "ideal"],
+        )
+
+    def test_a_wide_range_is_logarithmic(self):
+        waits = {100: 0.002, 1000: 0.03, 10000: 0.7}
+        _, charts = self.report([row(1, context=c, between_tokens_s=s) for c, s in waits.items()])
+        chart = charts["between-tokens-1"]
+        (line,) = lines(chart)
+        self.assertAlmostEqual(line[1][0], (line[0][0] + line[2][0]) / 2, delta=0.1)
+        for (_, y), seconds in zip(line, waits.values(), strict=True):
+            self.assertAlmostEqual(value_at(chart, y, math.log), math.log(1e3 * seconds), 2)
+        self.assertIn("ms (log scale)", texts(chart))
+
+    def test_different_experiments_are_never_one_line(self):
+        changes = {
+            **{"model": "n", "parameters": 1001, "layers": 3, "design": "MQA", "kv_heads": 4},
+            **{"latent_width": 64, "kv_layout": "stripe", "kv_dtype": "fp8", "device": "other"},
+            **{"processor": "p", "arrivals_per_s": 2.5, "decode_only": True, "shared_tokens": 9},
+            **{"shard_of": 8, "version": "9", "new_tokens": 5, "nccl_settings": "NCCL_ALGO=Tree"},
+            **{"batch": 2, "context": 10},
+        }
+        rows = [row(1), row(2)]
+        rows += [row(ranks, **{key: changes[key]}) for key in changes for ranks in (2, 4)]
+        _, charts = self.report(rows)
+        drawn = [line for name in charts if "scaling" in name for line in lines(charts[name])]
+        self.assertEqual([len(line) for line in drawn], [2] * (1 + len(changes)))
+
+    def test_repeated_cells_are_merged(self):
+        rows = [row(1, 10), row(2, None, error="full"), row(2, 20), row(1, 50), row(1, 12)]
+        page, charts = self.report(rows)
+        self.assertEqual(
+            tips(charts["decode-scaling-1"]), ["12 tokens/s (10 to 50)", "20 tokens/s"]
+        )
+        self.assertNotIn("full", page)
+
+    def test_cache_sizes_and_phases(self):
+        mqa = {"design": "MQA", "kv_heads": 1, "kv_bytes_per_sequence": 3 << 20}
+        _, charts = self.report(
+            [
+                row(1, **mqa, **dict(zip(PHASES, (0.004, 0.002, 0, 0.001, 0.0005), strict=True))),
+                row(4, **mqa, kv_copies=4),
+                row(4, **mqa, kv_layout="stripe"),
+                row(1, kv_bytes_per_sequence=6 << 20, error="does not fit"),
+                row(1, kv_bytes_per_sequence=3 << 20, context=1000),
+            ]
+        )
+        sums = [text for text in texts(charts["cache-size-1"]) if text.endswith("MiB")]
+        self.assertEqual(sums, ["6 MiB", "3 MiB", "12 MiB", "3 MiB"])
+        self.assertIn(
+            "MQA, 1 KV head · replicate · 4 copies on 4 ranks", texts(charts["cache-size-1"])
+        )
+        self.assertEqual(
+            tips(charts["step-time-1"]),
+            ["matrices: 4 ms", "attention: 2 ms", "sampling: 1 ms", "host: 0.5 ms"],
+        )
+
+    def test_rows_without_a_format(self):
+        setup = {"batch": 4, "new_tokens": 32, "device": "avx2, 1 thread", "parameters": 134515008}
+        setup |= {"kv_layout": "replicate", "kv_dtype": "bf16"}
+        rates = {"prefill_tokens_per_s": 2345.0, "read_bytes_per_s": 5e10}
+        rates |= {"weight_bandwidth_share": 0.5, "bandwidth_share": 0.617}
+        rows = [
+            {"ranks": n, "context": c, **setup, **rates, "decode_tokens_per_s": n * 1e4 / c}
+            for n in (1, 2)
+            for c in (100, 200)
+        ]
+        page, charts = self.report([*rows, {"ranks": 1, "context": 9000, **setup, "error": "no"}])
+        for words in ("134,515,008 parameters", "avx2, 1 thread", "2,345", "61.7", "1 rank: no"):
+            self.assertIn(words, page)
+        self.assertEqual(len(lines(charts["prefill-scaling-1"])), 2)
+        self.assertEqual(tips(charts["between-tokens-1"]), ["40 ms", "80 ms", "20 ms", "40 ms"])
+
+    def test_text_stays_text(self):
+        typed = "</text><script>\"'&lt;%n]]>"
+        keys = ("model", "design", "kv_layout", "device", "version", "nccl_settings")
+        rows = [row(n, **dict.fromkeys(keys, typed)) for n in (1, 2)]
+        rows += [row(n, kv_dtype="\x01\x00\uffff" + "é" * 999, design="\x02\ufffe") for n in (1, 2)]
+        page, charts = self.report([*rows, row(3, error=typed)])
+        self.assertNotIn(typed, page)
+        self.assertTrue(any(typed in text for each in charts.values() for text in texts(each)))
+
+    def test_odd_numbers_stay_inside_their_charts(self):
+        draw = random.Random(7)
+        odd = [0, -1, 1e308, 1e-300, 1e18, 1e-12, 2**62, 1, 1.0000001, 3.5, "7", True, None, [], {}]
+        keys = [name + end for name in FIGURES for end in ("", "_min", "_max")]
+        keys += [*PHASES, "kv_bytes_per_sequence", "kv_copies"]
+        rows = [
+            row(ranks, context=context, model=model, **{key: draw.choice(odd) for key in keys})
+            for model in (*"abcdefgh", 5, [1], None)
+            for ranks in (1, 2, 2**31 - 1)
+            for context in (1, 2**31 - 2, 2**31 - 1)
+        ]
+        page, charts = self.report(rows)
+        self.assertNotRegex(page, r"\b(nan|inf)\b")
+        self.assertIn("cannot be measurements are left out", page)
+        self.assertGreater(len(charts), 50)
+        for chart in charts.values():
+            _, top, width, height = map(float, chart.get("viewBox").split())
+            for x, y in sum(lines(chart) + lines(chart, "ideal"), []):
+                self.assertTrue(0 < x < width and 0 < y < top + height, (x, y))
+            for bar in chart.iterfind("{*}rect[@x]"):
+                self.assertLess(float(bar.get("x")) + float(bar.get("width")), width)
+
+    def test_many_series_make_small_multiples(self):
+        _, charts = self.report([row(n, batch=b) for n in (1, 2) for b in range(1, 9)])
+        self.assertEqual(len(lines(charts["decode-scaling-1"])), 8)
+        page, charts = self.report([row(n, batch=b) for n in (1, 2) for b in range(1, 51)])
+        self.assertEqual(len(lines(charts["decode-scaling-48"])), 1)
+        self.assertIn("Charts left out: 2.", page)
+        _, charts = self.report([row(1)])
+        self.assertEqual(charts, {}, "an earlier report's charts go")
+
+    def test_other_files_are_refused(self):
+        for text in ("format,ranks,context\n1,2,8\n", "context batch  tokens/s\n  8  1  2.5\n", ""):
+            done = self.run_report(text)
+            self.assertEqual(done.returncode, 1)
+            self.assertRegex(done.stderr, "0.jsonl.*bench --json")
+        self.assertEqual(run("report").returncode, 2)
+        self.assertFalse((self.folder / "out").exists())
+
+    def test_only_its_own_files_are_replaced(self):
+        out = self.folder / "out"
+        out.mkdir()
+        for name in ("decode-scaling-1.svg", "decode-scaling-2.svg"):
+            (out / name).write_text("mine")
+        done = self.run_report([row(1), row(2)])
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("decode-scaling-1.svg is not from a report", done.stderr)
+        self.assertEqual([path.read_text() for path in out.iterdir()], ["mine"] * 2)
+        self.assertEqual(self.run_report([row(1)]).returncode, 0)
+        self.assertEqual([path.read_text() for path in out.glob("*.svg")], ["mine"] * 2)
+
+    def test_sweep_skips_a_rank_count_that_fails(self):
+        out = self.folder / "a sweep"
+        cells = ["--context", "8,16", "--batch", "1", "--new-tokens", "2", "--repeats", "1"]
+        options = ["--dummy-weights", "--device", "cpu", "--threads", "1", *cells]
+        model = self.model(num_attention_heads=2, num_key_value_heads=1)
+        environment = {"LOCKSTEP_BUILD": str(BUILD), "OMPI_MCA_rmaps_base_oversubscribe": "1"}
+        environment["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+        done = subprocess.run(
+            [ROOT / "launch" / "sweep", "1,3,2", out, model, *options],
+            env={**os.environ, **MPI_ENVIRONMENT, **environment},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=600,
+        )
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertIn("rank count of 3, which is skipped", done.stderr)
+        rows = json_lines((out / "rows.jsonl").read_text())
+        self.assertEqual([each["ranks"] for each in rows], [1, 1, 2, 2])
+        self.assertEqual(len(list(out.glob("*-1.svg"))), 8, "each section has a chart")
+        self.assertNotIn("cannot be measurements", (out / "index.html").read_text("utf-8"))
