@@ -475,7 +475,7 @@ static int plan_spans(planner *plan, const ls_row_span *span) {
 
 void SET(attention)(ls_device *device, const ls_batch *batch, const ls_attention *op) {
     ls_cpu *cpu = (ls_cpu *)device;
-    planner plan = {.job = {op, batch, (task *)((float *)cpu->workspace + cpu->part_floats)},
+    planner plan = {.job = {op, batch, (task *)((float *)cpu->workspace + cpu->part_floats), 0},
                     .parts_left = cpu->threads > 1 ? MAX_PARTS : 0,
                     .results = cpu->workspace,
                     .floats_left = cpu->part_floats};
