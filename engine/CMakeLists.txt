@@ -1,5 +1,6 @@
 add_subdirectory(text)
 add_subdirectory(hub)
+add_subdirectory(convert)
 
 ls_library(ls_schedule
   SOURCES cache/budget.c cache/tables.c cache/index.c cache/pool.c cache/pages.c schedule/step.c schedule/jobs.c

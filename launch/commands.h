@@ -14,5 +14,6 @@ bool run_tokenize(const options *given, ls_error *error);
 bool run_plan(const options *given, ls_error *error);
 bool run_report(const options *given, ls_error *error);
 bool run_fetch(const options *given, ls_error *error);
+bool run_convert(const options *given, ls_error *error);
 
 #endif

@@ -24,10 +24,11 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
     } else if (given->command == DOCTOR) {
         ok = run_doctor(group, given, error);
     } else if (leads) {
-        ok = (given->command == TOKENIZE ? run_tokenize
-              : given->command == PLAN   ? run_plan
-              : given->command == REPORT ? run_report
-                                         : run_fetch)(given, error);
+        ok = (given->command == TOKENIZE  ? run_tokenize
+              : given->command == PLAN    ? run_plan
+              : given->command == REPORT  ? run_report
+              : given->command == CONVERT ? run_convert
+                                          : run_fetch)(given, error);
     }
     return ok && flush_answers(stdout, error);
 }

@@ -15,6 +15,7 @@ static const struct {
     [SERVE] = {"serve", "MODEL", "Answer OpenAI clients over HTTP"},
     [TOKENIZE] = {"tokenize", "MODEL (--prompt TEXT | --input FILE)", "Print a text's token ids"},
     [FETCH] = {"fetch", "MODEL", "Download a hub model into the Hugging Face cache"},
+    [CONVERT] = {"convert", "MODEL OUT --kv-heads G", "Write a model anew with fewer KV heads"},
     [PLAN] = {"plan", "MODEL", "Work out the memory of a run, from config.json alone"},
     [BENCH] = {"bench", "MODEL", "Measure prefill and decoding"},
     [REPORT] = {"report", "FILE...", "Chart the rows of bench --json, in HTML and SVG"},
@@ -57,6 +58,7 @@ enum {
     PLANS = 1 << PLAN,
     EXAMINES = 1 << DOCTOR,
     SERVES = 1 << SERVE,
+    CONVERTS = 1 << CONVERT,
     ANSWERS = ASKS | SERVES,
     RUNS = ANSWERS | MEASURES,
     PLACES = RUNS | EXAMINES,
@@ -102,6 +104,10 @@ static const option_row table[] = {
     {"n", "N", FIELD_JSON, ASKS, 0, "samples, or best beams, for each prompt"},
     {"beam-width", "B", FIELD_JSON, ASKS, 0, "search with B beams instead of sampling"},
     {"length-penalty", "X", FIELD_JSON, ASKS, 0, "ranks beams by logprob / length^X (1)"},
+
+    {"kv-heads", "G", COUNT, CONVERTS, AT(settings.reshaping.kv_heads),
+     "to leave; a divisor of the model's"},
+    {"method", "auto|mean", CHOICE, CONVERTS, AT(method), "of merging heads"},
 
     {"ranks", "N", COUNT, PLANS, AT(ranks), "(1)"},
     {"context", "T", COUNT, PLANS, AT(context), "tokens of a sequence (the model's)"},
@@ -326,6 +332,8 @@ static bool take_word(const char *word, options *parsed, ls_error *error) {
     if (parsed->command == REPORT) {
         parsed->files = ls_resize(parsed->files, parsed->file_count + 1, sizeof *parsed->files);
         parsed->files[parsed->file_count++] = word;
+    } else if (parsed->command == CONVERT && parsed->settings.model && !parsed->new_folder) {
+        parsed->new_folder = word;
     } else if (parsed->settings.model) {
         return ls_fail(error, "\"%s\" follows the model; quote text that has spaces", word);
     } else {
@@ -375,6 +383,8 @@ static bool check_together(const options *parsed, ls_error *error) {
         return ls_fail(error, "doctor takes no MODEL; leave out \"%s\"", parsed->settings.model);
     if (parsed->command != DOCTOR && !parsed->settings.model)
         return ls_fail(error, "%s needs a MODEL: a Hugging Face folder or hub name", name);
+    if (parsed->command == CONVERT && (!parsed->new_folder || !parsed->settings.reshaping.kv_heads))
+        return ls_fail(error, "convert needs a new folder OUT after the MODEL, and --kv-heads");
     if (READS >> parsed->command & 1 && !parsed->prompt == !parsed->input)
         return ls_fail(error, "%s needs either --prompt or --input", name);
     if (parsed->output && !parsed->input)

@@ -4,9 +4,21 @@
 
 #include <jansson.h>
 
+#include "engine/convert/convert.h"
 #include "lockstep/lockstep.h"
 
-typedef enum { GENERATE, SERVE, TOKENIZE, FETCH, PLAN, BENCH, REPORT, DOCTOR, COMMANDS } command;
+typedef enum {
+    GENERATE,
+    SERVE,
+    TOKENIZE,
+    FETCH,
+    CONVERT,
+    PLAN,
+    BENCH,
+    REPORT,
+    DOCTOR,
+    COMMANDS
+} command;
 
 typedef struct {
     int values[32];
@@ -41,6 +53,9 @@ typedef struct {
     double link_microseconds;
     bool json, csv;
     const char *kernel_checks; /* the start of their names */
+
+    const char *new_folder;
+    ls_method method;
 } options;
 
 /* The spellings of ls_layout and ls_cache_type. */

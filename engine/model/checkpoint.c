@@ -120,6 +120,7 @@ static bool add_tensor(ls_checkpoint *self, const shard *from, const char *name,
     tensor.name = ls_format("%s", name);
     tensor.elements = (int64_t)fmin(elements, 0x1p62);
     tensor.offset_bytes = from->data_start + begin;
+    tensor.bytes = end - begin;
     json_object_set_new(self->numbers, name, json_integer((json_int_t)self->tensor_count));
     self->tensors =
         ls_reserve(self->tensors, &self->tensor_capacity, self->tensor_count + 1, sizeof tensor);
@@ -257,11 +258,16 @@ const ls_tensor *ls_checkpoint_tensor(const ls_checkpoint *checkpoint, size_t in
     return index < checkpoint->tensor_count ? &checkpoint->tensors[index] : NULL;
 }
 
+bool ls_tensor_read_bytes(const ls_tensor *tensor, size_t first_byte, size_t bytes, void *to,
+                          ls_error *error) {
+    return read_bytes(tensor->file, tensor->path, tensor->offset_bytes + (int64_t)first_byte, bytes,
+                      to, error);
+}
+
 static bool read_elements(const ls_tensor *tensor, size_t first, size_t count, void *to,
                           ls_error *error) {
     size_t size = types[tensor->type].bytes;
-    return read_bytes(tensor->file, tensor->path, tensor->offset_bytes + (int64_t)(first * size),
-                      count * size, to, error);
+    return ls_tensor_read_bytes(tensor, first * size, count * size, to, error);
 }
 
 /* Without branches, so that loops over it vectorise. */

@@ -14,7 +14,7 @@ typedef struct {
     char *name;
     const char *path;
     int file; /* descriptor */
-    int64_t offset_bytes;
+    int64_t offset_bytes, bytes;
     ls_number_type type;
     char type_name[16];
     char shape[64]; /* "[4096, 128]" */
@@ -41,6 +41,9 @@ const ls_tensor *ls_checkpoint_tensor(const ls_checkpoint *checkpoint, size_t in
 /* An e4m3 number. */
 float ls_widen_fp8(uint8_t code);
 
+/* Part of a tensor of any type, as it is stored. */
+bool ls_tensor_read_bytes(const ls_tensor *tensor, size_t first_byte, size_t bytes, void *to,
+                          ls_error *error);
 /* These count in elements, in row-major order. The first gives FP8 as it is, and all else as bf16.
  */
 bool ls_tensor_read(const ls_tensor *tensor, size_t first, size_t count, void *to, ls_error *error);

@@ -1,0 +1,48 @@
+/* `convert`: writes a model anew with fewer KV heads, and says what that has changed. */
+#include "engine/convert/convert.h"
+
+#include <string.h>
+
+#include "base/host.h"
+#include "launch/commands.h"
+#include "launch/display.h"
+
+static void report(void *context, const char *what, uint64_t done, uint64_t total) {
+    (void)context;
+    double share = (double)done / (double)total;
+    if (strcmp(what, "layers") == 0)
+        show_bar("Merging", share, done == total, "%d of %d layers", (int)done, (int)total);
+    else
+        show_bar("Writing", share, done == total, "%s, %s", what, ls_size(total).text);
+}
+
+static void print_result(const ls_conversion *asked, const ls_converted *result) {
+    printf("Wrote    %s", asked->path);
+    if (result->family)
+        printf(", as %s", result->family);
+    if (!result->method) {
+        printf("\n         an unchanged copy: the model has %d KV heads already\n",
+               asked->kv_heads);
+        return;
+    }
+    printf("\nHeads    %d KV heads merged into %d, by the method %s\n", result->old_kv_heads,
+           asked->kv_heads, result->method);
+    printf("Cache    %s a token in bf16, from %s: %.0f%% saved\n",
+           ls_size(result->token_bytes).text, ls_size(result->old_token_bytes).text,
+           100 - 100.0 * (double)result->token_bytes / (double)result->old_token_bytes);
+    puts("This is a changed model: expect worse answers until it has been trained further.\n"
+         "Compare it with the original, by lockstep eval, before you use it.");
+}
+
+bool run_convert(const options *given, ls_error *error) {
+    ls_conversion asked = {.model = given->settings.model,
+                           .path = given->new_folder,
+                           .kv_heads = given->settings.reshaping.kv_heads,
+                           .downloads = given->settings.progress,
+                           .progress = {report, NULL}};
+    ls_converted result;
+    if (!ls_convert(&asked, &result, error))
+        return false;
+    print_result(&asked, &result);
+    return true;
+}
