@@ -5,6 +5,7 @@ ls_library(ls_launch
           bench/bench.c bench/trial.c bench/rows.c bench/print.c
           report/report.c report/cells.c report/sections.c report/page.c
           report/plots.c report/chart.c report/axis.c report/markup.c
+          eval/eval.c eval/arguments.c eval/exam.c eval/table.c eval/statistics.c eval/perplexity.c
           doctor/doctor.c doctor/trials.c doctor/print.c
           serve/serve.c serve/access.c serve/connections.c serve/replies.c serve/routes.c
           serve/mailbox.c serve/desk.c serve/clerks.c serve/driver.c serve/openai.c

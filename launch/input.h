@@ -1,9 +1,10 @@
-/* A file of requests in JSON Lines. A byte-order mark, any line ends and empty lines are fine. */
+/* A user's file: JSON Lines, or plain text. A byte-order mark and any line ends are fine. */
 #ifndef LOCKSTEP_LAUNCH_INPUT_H
 #define LOCKSTEP_LAUNCH_INPUT_H
 
 #include <jansson.h>
 
+#include "engine/text/span.h"
 #include "lockstep/error.h"
 
 typedef struct {
@@ -23,5 +24,9 @@ bool read_input(const char *path, input *file, ls_error *error);
 void free_input(input *file);
 
 json_t *parse_line(input_line line, ls_error *error);
+
+/* Valid UTF-8 without the mark, whose lines end with "\n", up to `most_bytes` unless that is 0.
+ * Free text->text, also after a failure. */
+bool read_text(const char *path, size_t most_bytes, ls_buffer *text, ls_error *error);
 
 #endif

@@ -21,6 +21,8 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
         ok = run_serve(group, given, error);
     } else if (given->command == BENCH) {
         ok = run_bench(group, given, error);
+    } else if (given->command == EVAL) {
+        ok = run_eval(group, given, error);
     } else if (given->command == DOCTOR) {
         ok = run_doctor(group, given, error);
     } else if (leads) {

@@ -5,6 +5,7 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
+#include "launch/eval/arguments.h"
 #include "launch/request.h"
 
 static const struct {
@@ -18,6 +19,8 @@ static const struct {
     [CONVERT] = {"convert", "MODEL OUT --kv-heads G", "Write a model anew with fewer KV heads"},
     [PLAN] = {"plan", "MODEL", "Work out the memory of a run, from config.json alone"},
     [BENCH] = {"bench", "MODEL", "Measure prefill and decoding"},
+    [EVAL] = {"eval", "perplexity|retrieval|instructions MODEL",
+              "Measure a model's quality, beside other models or cache settings"},
     [REPORT] = {"report", "FILE...", "Chart the rows of bench --json, in HTML and SVG"},
     [DOCTOR] = {"doctor", "(no MODEL)", "Check the ranks' devices and links"},
 };
@@ -28,6 +31,7 @@ const char *const cache_type_names[3] = {"bf16", "fp8", "int8"};
 typedef enum {
     FLAG,
     TEXT,
+    TEXTS,
     COUNT,
     COUNTS,
     PORT,
@@ -54,6 +58,7 @@ enum {
     ASKS = 1 << GENERATE,
     READS = 1 << GENERATE | 1 << TOKENIZE,
     MEASURES = 1 << BENCH,
+    EVALUATES = 1 << EVAL,
     REPORTS = 1 << REPORT,
     PLANS = 1 << PLAN,
     EXAMINES = 1 << DOCTOR,
@@ -61,8 +66,8 @@ enum {
     CONVERTS = 1 << CONVERT,
     ANSWERS = ASKS | SERVES,
     RUNS = ANSWERS | MEASURES,
-    PLACES = RUNS | EXAMINES,
-    SIZES = RUNS | PLANS,
+    PLACES = RUNS | EVALUATES | EXAMINES,
+    SIZES = RUNS | EVALUATES | PLANS,
     ALL = (1 << COMMANDS) - 1,
 };
 
@@ -143,9 +148,24 @@ static const option_row table[] = {
      "in place of the model's"},
     {"shard-of", "N", COUNT, MEASURES, AT(settings.shard_of), "run the busiest of N ranks alone"},
     {"csv", NULL, FLAG, MEASURES, AT(csv), "print CSV"},
+    {"versus", "MODEL,OPTION=VALUE", TEXTS, EVALUATES, AT(eval.versus),
+     "to compare with, as in ./other or kv-dtype=int8; may be repeated"},
+    {"text", "FILE", TEXT, EVALUATES, AT(eval.text), "to score, in UTF-8; - is standard input"},
+    {"max-text", "SIZE", SIZE, EVALUATES, AT(eval.max_text_bytes), "score only its start"},
+    {"context", "LIST", COUNTS, EVALUATES, AT(eval.contexts),
+     "tokens of a window (2048), or of documents (512,1024,2048,4096)"},
+    {"stride", "T", COUNT, EVALUATES, AT(eval.stride), "from one window to the next (a window)"},
+    {"repeat-bos", NULL, FLAG, EVALUATES, AT(eval.repeat_bos),
+     "start every window with the tokenizer's BOS"},
+    {"depths", "N", COUNT, EVALUATES, AT(eval.depths), "at which a document has a fact (5)"},
+    {"samples", "N", COUNT, EVALUATES, AT(eval.samples),
+     "documents of each context, or tasks of each kind (16)"},
+    {"seed", "N", FIELD_JSON, EVALUATES, 0, "of the documents and tasks (0)"},
+    {"no-chat", NULL, FLAG, EVALUATES, AT(eval.no_chat), "prompt without the chat template"},
+    {"answers", NULL, FLAG, EVALUATES, AT(eval.answers), "add each question and answer to --json"},
     {"output", "FOLDER", TEXT, REPORTS, AT(output), "for index.html and its charts (report)"},
     {"kernels", "NAME", TEXT, EXAMINES, AT(kernel_checks), "only the checks whose names start so"},
-    {"json", NULL, FLAG, MEASURES | PLANS | EXAMINES, AT(json), "print JSON"},
+    {"json", NULL, FLAG, MEASURES | EVALUATES | PLANS | EXAMINES, AT(json), "print JSON"},
 
     {"device", "auto|cpu|cuda", CHOICE, PLACES | PLANS, AT(settings.device),
      "auto takes a GPU if there is one"},
@@ -169,7 +189,7 @@ static const option_row table[] = {
     {"kv-dtype", "bf16|fp8|int8", CHOICE, SIZES, AT(settings.kv_type), "of the cache (bf16)"},
     {"kv-offload", "SIZE", SIZE, SIZES, AT(settings.kv_offload_bytes),
      "a rank's host memory for cold pages"},
-    {"no-prefix-cache", NULL, FLAG, ANSWERS, AT(settings.no_prefix_cache),
+    {"no-prefix-cache", NULL, FLAG, ANSWERS | EVALUATES, AT(settings.no_prefix_cache),
      "share nothing between requests"},
     {"rank-timeout", "SECONDS", COUNT, PLACES, AT(rank_timeout_s),
      "that a rank may hang before the job ends (300)"},
@@ -295,6 +315,13 @@ static bool apply(const option_row *row, const char *text, options *parsed, ls_e
     case TEXT:
         *(const char **)member = text;
         break;
+    case TEXTS: {
+        text_list *list = member;
+        if (list->count == MAX_TEXTS)
+            return ls_fail(error, "--%s may be given %d times at most", row->name, MAX_TEXTS);
+        list->values[list->count++] = text;
+        break;
+    }
     case COUNT:
         rest = read_count(text, member);
         expected = rest && !*rest ? NULL : "a whole number from 1 to 16777216";
@@ -327,6 +354,13 @@ static bool apply(const option_row *row, const char *text, options *parsed, ls_e
     return !expected || ls_fail(error, "--%s takes %s, not \"%s\"", row->name, expected, text);
 }
 
+bool set_option(options *parsed, const char *name, const char *value, ls_error *error) {
+    for (const option_row *row = table; row < table + LS_COUNT(table); row++)
+        if (row->commands >> parsed->command & 1 && strcmp(row->name, name) == 0)
+            return apply(row, value, parsed, error);
+    return ls_fail(error, "%s has no option --%s", commands[parsed->command].name, name);
+}
+
 /* An argument that is no option. */
 static bool take_word(const char *word, options *parsed, ls_error *error) {
     if (parsed->command == REPORT) {
@@ -334,6 +368,8 @@ static bool take_word(const char *word, options *parsed, ls_error *error) {
         parsed->files[parsed->file_count++] = word;
     } else if (parsed->command == CONVERT && parsed->settings.model && !parsed->new_folder) {
         parsed->new_folder = word;
+    } else if (parsed->command == EVAL && !parsed->eval.task_name) {
+        parsed->eval.task_name = word;
     } else if (parsed->settings.model) {
         return ls_fail(error, "\"%s\" follows the model; quote text that has spaces", word);
     } else {
@@ -374,11 +410,13 @@ static bool read_arguments(int count, char **arguments, options *parsed, ls_erro
     return true;
 }
 
-static bool check_together(const options *parsed, ls_error *error) {
+static bool check_together(options *parsed, ls_error *error) {
     const char *name = commands[parsed->command].name;
     if (parsed->command == REPORT)
         return parsed->file_count > 0 ||
                ls_fail(error, "report needs a FILE of the rows that bench --json prints");
+    if (parsed->command == EVAL && !check_eval(parsed, error))
+        return false;
     if (parsed->command == DOCTOR && parsed->settings.model)
         return ls_fail(error, "doctor takes no MODEL; leave out \"%s\"", parsed->settings.model);
     if (parsed->command != DOCTOR && !parsed->settings.model)

@@ -15,6 +15,7 @@ typedef enum {
     CONVERT,
     PLAN,
     BENCH,
+    EVAL,
     REPORT,
     DOCTOR,
     COMMANDS
@@ -24,6 +25,25 @@ typedef struct {
     int values[32];
     int count;
 } int_list;
+
+enum { MAX_TEXTS = 7 };
+typedef struct {
+    const char *values[MAX_TEXTS];
+    int count;
+} text_list;
+
+typedef enum { PERPLEXITY, RETRIEVAL, INSTRUCTIONS, EVAL_TASKS } eval_task;
+
+/* Zero is the task's default. */
+typedef struct {
+    const char *task_name, *text;
+    eval_task task;
+    text_list versus;
+    int_list contexts;
+    size_t max_text_bytes;
+    int stride, depths, samples;
+    bool repeat_bos, no_chat, answers;
+} eval_options;
 
 typedef struct {
     command command;
@@ -47,6 +67,8 @@ typedef struct {
     double rate_per_s;
     bool decode_only, cached_prefix;
 
+    eval_options eval;
+
     int ranks, context, sequences;
     size_t device_bytes, link_bytes;
     const char *rates;
@@ -64,6 +86,8 @@ extern const char *const layout_names[2], *const cache_type_names[3];
 /* Free the options also after a failure. */
 bool parse_options(int count, char **arguments, options *parsed, ls_error *error);
 void free_options(options *parsed);
+/* As the command's option of that name would. */
+bool set_option(options *parsed, const char *name, const char *value, ls_error *error);
 
 /* The tables' words, for the manual page. `next_option_help` starts with a cursor of 0. */
 typedef struct {

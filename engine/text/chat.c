@@ -45,6 +45,14 @@ static bool load(ls_chat *chat, const char *folder, ls_buffer *markup, ls_error 
     return true;
 }
 
+bool ls_chat_exists(const char *folder) {
+    ls_chat_files files;
+    bool exists = !ls_chat_files_read(&files, folder, &(ls_error){0}) ||
+                  json_string_length(json_object_get(files.templates, "default")) > 0;
+    ls_chat_files_free(&files);
+    return exists;
+}
+
 ls_chat *ls_chat_load(const char *folder, const ls_tokenizer *tokenizer, ls_error *error) {
     ls_chat *chat = ls_alloc(1, sizeof *chat);
     chat->tokenizer = tokenizer;

@@ -15,6 +15,9 @@ typedef struct {
     bool add_generation_prompt, continue_final_message;
 } ls_conversation;
 
+/* False only if the folder's files can be read, and hold no template. */
+bool ls_chat_exists(const char *folder);
+
 /* The text of the template that a conversation with or without tools gets. */
 ls_span ls_chat_source(const ls_chat *chat, bool with_tools);
 

@@ -2,29 +2,10 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
+#include "base/host.h"
 #include "base/numbers.h"
-#include "base/process.h"
-#include "launch/outcome.h"
 #include "launch/results.h"
-
-static void put(json_t *row, const char *key, double value) {
-    json_object_set_new(row, key, isfinite(value) ? json_real(value) : json_null());
-}
-
-static json_t *nccl_settings(void) {
-    ls_buffer text = {0};
-    for (char **variable = environ; *variable; variable++) {
-        if (strncmp(*variable, "NCCL_", strlen("NCCL_")) != 0)
-            continue;
-        ls_append(&text, ls_span_of(text.bytes > 0 ? " " : ""));
-        ls_append(&text, ls_span_of(*variable));
-    }
-    json_t *settings = string_of(ls_contents(&text));
-    free(text.text);
-    return settings;
-}
 
 static json_t *describe_cell(const options *given, const ls_summary *summary, cell shape) {
     return json_pack("{s:i, s:i, s:i, s:i, s:i, s:i, s:f, s:i, s:i, s:b, s:i}", "format",
@@ -33,39 +14,6 @@ static json_t *describe_cell(const options *given, const ls_summary *summary, ce
                      shape.shared_tokens, "arrivals_per_s", shape.rate_per_s, "requests",
                      shape.rate_per_s > 0 ? shape.requests : shape.batch, "repeats", given->repeats,
                      "decode_only", given->decode_only, "shard_of", given->settings.shard_of);
-}
-
-static json_t *describe_model(const ls_settings *settings, const ls_engine *engine, cell shape) {
-    const ls_summary *summary = ls_engine_summary(engine);
-    int copies = 1;
-    for (int rank = 0; rank < summary->ranks; rank++)
-        copies = LS_MAX(copies, summary->rank[rank].copies);
-    const char *design = summary->latent_width                       ? "MLA"
-                         : summary->kv_heads == summary->query_heads ? "MHA"
-                         : summary->kv_heads == 1                    ? "MQA"
-                                                                     : "GQA";
-    return json_pack(
-        "{s:o, s:I, s:b, s:i, s:s, s:i, s:i, s:i, s:s, s:s, s:i, s:I}", "model",
-        string_of(ls_span_of(settings->model)), "parameters", (json_int_t)summary->parameters,
-        "dummy_weights", settings->dummy_weights, "layers", summary->layers, "design", design,
-        "query_heads", summary->query_heads, "kv_heads", summary->kv_heads, "latent_width",
-        summary->latent_width, "kv_layout", layout_names[settings->kv_layout], "kv_dtype",
-        cache_type_names[settings->kv_type], "kv_copies", copies, "kv_bytes_per_sequence",
-        (json_int_t)ls_engine_sequence_bytes(engine, shape.context));
-}
-
-static json_t *describe_machine(const ls_summary *summary) {
-    json_t *hosts = json_object();
-    for (int rank = 0; rank < summary->ranks; rank++)
-        json_object_set_new_nocheck(hosts, summary->rank[rank].host, json_true());
-    char *processor = ls_processor_name();
-    json_t *machine =
-        json_pack("{s:s, s:o, s:i, s:o, s:s}", "device", summary->rank[0].device, "processor",
-                  string_of(ls_span_of(processor)), "hosts", (int)json_object_size(hosts),
-                  "nccl_settings", nccl_settings(), "version", ls_version);
-    free(processor);
-    json_decref(hosts);
-    return machine;
 }
 
 static ls_load decode_load(cell shape) {
@@ -105,26 +53,27 @@ static json_t *figures_of(const options *given, const ls_engine *engine, cell sh
         ls_limit_s(ls_add_work(prefill.matrices, prefill.attention), run->rate);
 
     json_t *row = json_object();
-    put(row, "prefill_tokens_per_s", if_prefilled * trial->prompt_tokens / trial->prefill_s);
-    put(row, "decode_tokens_per_s", trial->new_tokens / trial->decode_s);
-    put(row, "first_token_s", if_prefilled * trial->first_token_s.median);
-    put(row, "between_tokens_s", trial->between_tokens_s.median);
-    put(row, "first_token_s_p95", if_prefilled * trial->first_token_s.p95);
-    put(row, "first_token_s_p99", if_prefilled * trial->first_token_s.p99);
-    put(row, "between_tokens_s_p95", trial->between_tokens_s.p95);
-    put(row, "between_tokens_s_p99", trial->between_tokens_s.p99);
-    put(row, "peak_memory_bytes",
-        peak_memory_bytes(ls_engine_summary(engine), trial->peak_cache_share));
-    put(row, "refused_requests", trial->refused);
-    put(row, "read_bytes_per_s", run->rate.bytes);
-    put(row, "flops_per_s", run->rate.flops);
-    put(row, "weight_bandwidth_share", steps_per_s * step.matrices.bytes / run->rate.bytes);
-    put(row, "bandwidth_share", steps_per_s * step_work.bytes / run->rate.bytes);
-    put(row, "decode_limit_share", steps_per_s * ls_limit_s(step_work, run->rate));
-    put(row, "prefill_limit_share",
-        shape.shared_tokens > 0 ? NAN
-                                : if_prefilled * if_even * prefill_limit_s / trial->prefill_s);
-    put(row, "cached_prefix_speedup", trial->prefill_s / run->cached_prefill_s);
+    put_figure(row, "prefill_tokens_per_s", if_prefilled * trial->prompt_tokens / trial->prefill_s);
+    put_figure(row, "decode_tokens_per_s", trial->new_tokens / trial->decode_s);
+    put_figure(row, "first_token_s", if_prefilled * trial->first_token_s.median);
+    put_figure(row, "between_tokens_s", trial->between_tokens_s.median);
+    put_figure(row, "first_token_s_p95", if_prefilled * trial->first_token_s.p95);
+    put_figure(row, "first_token_s_p99", if_prefilled * trial->first_token_s.p99);
+    put_figure(row, "between_tokens_s_p95", trial->between_tokens_s.p95);
+    put_figure(row, "between_tokens_s_p99", trial->between_tokens_s.p99);
+    put_figure(row, "peak_memory_bytes",
+               peak_memory_bytes(ls_engine_summary(engine), trial->peak_cache_share));
+    put_figure(row, "refused_requests", trial->refused);
+    put_figure(row, "read_bytes_per_s", run->rate.bytes);
+    put_figure(row, "flops_per_s", run->rate.flops);
+    put_figure(row, "weight_bandwidth_share", steps_per_s * step.matrices.bytes / run->rate.bytes);
+    put_figure(row, "bandwidth_share", steps_per_s * step_work.bytes / run->rate.bytes);
+    put_figure(row, "decode_limit_share", steps_per_s * ls_limit_s(step_work, run->rate));
+    put_figure(row, "prefill_limit_share",
+               shape.shared_tokens > 0
+                   ? NAN
+                   : if_prefilled * if_even * prefill_limit_s / trial->prefill_s);
+    put_figure(row, "cached_prefix_speedup", trial->prefill_s / run->cached_prefill_s);
     return row;
 }
 
@@ -138,10 +87,10 @@ static void put_medians(json_t *row, const json_t *all) {
     json_object_foreach (json_array_get(all, 0), key, first) {
         for (size_t i = 0; i < count; i++)
             values[i] = result_number(json_array_get(all, i), key);
-        put(row, key, quantiles_of(values, json_is_null(first) ? 0 : count).median);
+        put_figure(row, key, quantiles_of(values, json_is_null(first) ? 0 : count).median);
         for (int end = 0; figure < WITH_SPREAD && end < 2; end++) {
             char *name = ls_format("%s_%s", key, end ? "max" : "min");
-            put(row, name, values[end * (count - 1)]);
+            put_figure(row, name, values[end * (count - 1)]);
             free(name);
         }
         figure++;
@@ -152,15 +101,15 @@ static void put_medians(json_t *row, const json_t *all) {
 /* Rank 0's, beside its work, so that `plan` can scale them. */
 static void put_phases(json_t *row, const ls_engine *engine, cell shape, const double *phase_s) {
     for (int phase = 0; phase < LS_PHASES; phase++)
-        put(row, phase_keys[phase], phase_s[phase]);
+        put_figure(row, phase_keys[phase], phase_s[phase]);
     ls_cost cost = ls_engine_cost(engine, 0, decode_load(shape));
     double if_even = shape.rate_per_s > 0 ? NAN : 1;
-    put(row, "matrix_bytes", if_even * cost.matrices.bytes);
-    put(row, "matrix_flops", if_even * cost.matrices.flops);
-    put(row, "attention_bytes", if_even * cost.attention.bytes);
-    put(row, "attention_flops", if_even * cost.attention.flops);
-    put(row, "collectives", if_even * cost.collectives);
-    put(row, "sent_bytes", if_even * cost.sent_bytes);
+    put_figure(row, "matrix_bytes", if_even * cost.matrices.bytes);
+    put_figure(row, "matrix_flops", if_even * cost.matrices.flops);
+    put_figure(row, "attention_bytes", if_even * cost.attention.bytes);
+    put_figure(row, "attention_flops", if_even * cost.attention.flops);
+    put_figure(row, "collectives", if_even * cost.collectives);
+    put_figure(row, "sent_bytes", if_even * cost.sent_bytes);
 }
 
 json_t *make_row(const options *given, const ls_engine *engine, cell shape, const repeat *repeats,
@@ -176,7 +125,7 @@ json_t *make_row(const options *given, const ls_engine *engine, cell shape, cons
     json_t *value = NULL;
     json_object_foreach (figures, key, value)
         json_object_set(row, key, count > 0 ? value : json_null());
-    json_object_update_new(row, describe_model(&given->settings, engine, shape));
+    json_object_update_new(row, describe_model(&given->settings, engine, shape.context));
     json_object_update_new(row, describe_machine(summary));
     json_object_set_new(row, "error", count > 0 ? json_null() : json_string(why));
     json_decref(figures);
