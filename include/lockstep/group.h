@@ -3,7 +3,8 @@
  * Ranks wait for one another many times a step, so none can go on once another has failed, died or
  * hung. Each has a watchdog thread that sees this and ends its process with status 1. Watchdogs
  * speak TCP with rank 0's: on one node over loopback, and otherwise over any interface that reaches
- * it. They make no MPI call, so MPI_THREAD_FUNNELED is enough. */
+ * it. They make no MPI call, so MPI_THREAD_FUNNELED is enough. When a node is cut off, they also
+ * kill the mpirun or the daemon that started their process, which would wait until TCP gives up. */
 #ifndef LOCKSTEP_GROUP_H
 #define LOCKSTEP_GROUP_H
 

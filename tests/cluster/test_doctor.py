@@ -47,7 +47,9 @@ class Cpu(DoctorCase):
         done = run("doctor", *FEW, back_end="cpu")
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertRegex(done.stdout, rf"\n +0 +{socket.gethostname()} ")
-        self.assertRegex(done.stdout, r"Kernels +\d+ cases, right on 1 of 1 ranks\n +left out: \d+ checks")
+        self.assertRegex(
+            done.stdout, r"Kernels +\d+ cases, right on 1 of 1 ranks\n +left out: \d+ checks"
+        )
         self.assertTrue(done.stdout.endswith("\nVerdict: healthy\n"), done.stdout)
 
     def test_two_ranks(self):
