@@ -16,7 +16,7 @@
 
 #include "kernels/cuda/attention.cuh"
 
-constexpr int MAX_CREWS = LS_WIDE_JOB_HEADS / TILE, MAX_WIDE_THREADS = MAX_CREWS * THREADS;
+constexpr int MAX_CREWS = LS_WIDE_JOB_QUERIES / TILE, MAX_WIDE_THREADS = MAX_CREWS * THREADS;
 constexpr int QUARTER_KEY_TILES = LS_MAX_HEAD_WIDTH / TILE / WARPS;
 constexpr int QUARTER_VALUES = LS_MAX_VALUE_WIDTH / WARPS;
 constexpr int CREW_SCORES_BYTES = WARPS * TILE * LS_PAGE_TOKENS * sizeof(float);

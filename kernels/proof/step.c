@@ -211,6 +211,7 @@ void step_replays_with_other_contents(void) {
         {.contexts = {1, LS_PADDING, LS_PADDING, LS_PADDING}, .table_width = TABLE_WIDTH},
         {.contexts = {17, 1000, 2, 64}, .table_width = TABLE_WIDTH},
         {.contexts = {300, 33, 257, LS_PADDING}, .table_width = TABLE_WIDTH},
+        {.contexts = {9, 70, 130, 65}, .sets = {{3, 1, 64}}, .table_width = TABLE_WIDTH},
     };
     begin_case("a decode step");
     host_batch batch = make_batch(&shapes[0]);
