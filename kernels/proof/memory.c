@@ -1,4 +1,7 @@
-/* Memory, copies and fences, and the two operations that only move words. */
+/* Memory, copies and fences, and the operations on plain words. */
+#include <unistd.h>
+
+#include "base/host.h"
 #include "kernels/proof/checks.h"
 #include "kernels/proof/rig.h"
 
@@ -93,4 +96,27 @@ void sweep_reads_every_word(void) {
         expect(*actual == expected, "the checksum is %08x, not %08x", *actual, expected);
         end_case();
     }
+}
+
+/* The bounds come from the host's clock around the calls, so they hold however slow the machine is.
+ * They leave room for a coarse clock, and none for a wrong unit. */
+void clock_adds_up_the_time_between_readings(void) {
+    enum { READING, DISCARDED, FIRST, SECOND, WORDS, PAUSE_MICROSECONDS = 4000 };
+    const uint64_t before[WORDS] = {[FIRST] = 1ULL << 40, [SECOND] = 7};
+    begin_case("a clock");
+    uint64_t *words = uploaded(before, WORDS, sizeof *words);
+    double start_s = ls_seconds();
+    RUN(clock, words + READING, words + DISCARDED);
+    const uint64_t *start = downloaded(words, WORDS, sizeof *words);
+    usleep(PAUSE_MICROSECONDS);
+    RUN(clock, words + READING, words + FIRST);
+    RUN(clock, words + READING, words + SECOND);
+    const uint64_t *end = downloaded(words, WORDS, sizeof *words);
+    double most_ns = 1e9 * (ls_seconds() - start_s), least_ns = 1e3 * PAUSE_MICROSECONDS;
+
+    uint64_t first = end[FIRST] - before[FIRST], second = end[SECOND] - before[SECOND];
+    expect(first + second == end[READING] - start[READING], "the totals miss some of the time");
+    expect((double)first > least_ns / 2 && (double)first + (double)second < 2 * most_ns,
+           "%g and %g ns passed in %g to %g", (double)first, (double)second, least_ns, most_ns);
+    end_case();
 }
