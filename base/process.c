@@ -81,6 +81,20 @@ pid_t ls_launcher(void) {
     return parent;
 }
 
+void ls_set_variable(const char *name, const char *value) {
+    size_t count = 0, kept = 0;
+    while (environ && environ[count])
+        count++;
+    /* Past its end, a list points to the one before, which thus stays reachable. */
+    char **list = ls_alloc(count + 3, sizeof *list);
+    list[kept++] = ls_format("%s=%s", name, value);
+    for (size_t i = 0; i < count; i++)
+        if (strncmp(environ[i], list[0], strlen(name) + 1) != 0)
+            list[kept++] = environ[i];
+    list[count + 2] = (char *)environ;
+    __atomic_store_n(&environ, list, __ATOMIC_RELEASE);
+}
+
 char *ls_processor_name(void) {
     return text_after("/proc", "cpuinfo", "model name\t: ");
 }

@@ -20,6 +20,10 @@ char *ls_processor_name(void);
 /* The process that started this rank under mpirun; 0 without mpirun. */
 pid_t ls_launcher(void);
 
+/* setenv for a process that has threads: those that read the environment meanwhile see the old one
+ * or the new one, and never freed memory. For one thread at a time, and for rare use. */
+void ls_set_variable(const char *name, const char *value);
+
 /* Up to 256 bytes that nobody can guess. */
 bool ls_random_bytes(void *bytes, size_t count, ls_error *error);
 

@@ -72,8 +72,8 @@ static ls_budget measure_rank(const ls_premises *premises, ls_plan *plan, int ra
     ls_shard_carve(&shard, plan->pages, plan->host_pages);
     ls_heads heads = shard.model.heads;
     size_t page_bytes = ls_page_bytes(&shard.model);
-    size_t scratch_bytes =
-        shard.scratch.used_bytes + (premises->on_gpu ? 0 : shard.staging.used_bytes);
+    size_t scratch_bytes = shard.scratch.used_bytes + shard.sums.used_bytes +
+                           (premises->on_gpu ? 0 : shard.staging.used_bytes);
     const ls_step_limits *limits = &plan->limits;
     double token_pages = (double)ls_sequence_pages(&limits->tables, 1, plan->context_tokens) /
                          ls_pages_for(plan->context_tokens) / LS_PAGE_TOKENS;

@@ -17,8 +17,8 @@ typedef struct {
 typedef struct {
     ls_model model;
     ls_runner runner;
-    ls_arena weights, cache, scratch; /* device memory */
-    ls_arena staging, offload;        /* host memory */
+    ls_arena weights, cache, scratch, sums; /* device memory */
+    ls_arena staging, offload;              /* host memory */
 } ls_shard;
 
 /* The shard must stay where it is. */
@@ -29,7 +29,7 @@ void ls_shard_free(ls_shard *shard);
 
 /* Lays out the arenas from their starts. Before they are allocated, that measures them. */
 void ls_shard_carve(ls_shard *shard, int pages, int host_pages);
-/* Takes the memory that was measured, and lays it out. */
+/* Collective. Takes the memory that was measured, and lays it out. */
 bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *collectives,
                        ls_error *error);
 /* For the CPU: writes to all the memory that loading does not. */

@@ -204,7 +204,7 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
     uint64_t hash_key = 0;
     ls_group_expect_progress(engine->group, true);
     bool ok =
-        ls_random_bytes(&hash_key, sizeof hash_key, error) && allocate_and_read(engine, error);
+        allocate_and_read(engine, error) && ls_random_bytes(&hash_key, sizeof hash_key, error);
     ok = ls_group_agree(engine->group, ok, error) &&
          ls_group_agree(engine->group, warm_up(engine, error), error);
     ls_group_expect_progress(engine->group, false);

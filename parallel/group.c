@@ -1,5 +1,6 @@
 #include "parallel/communicator.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -108,17 +109,29 @@ void ls_group_barrier(ls_group *group) {
     MPI_Barrier(ls_meet(group));
 }
 
+/* MPI counts in an int. Only limits of many millions of sequences lead past that. */
+static int count_of(const ls_group *group, size_t bytes) {
+    if (bytes <= INT_MAX)
+        return (int)bytes;
+    ls_error error;
+    ls_error_set(&error, "a message of %s is too long for MPI; lower --max-batch",
+                 ls_size(bytes).text);
+    ls_group_abort(group, &error);
+}
+
 void ls_group_broadcast(ls_group *group, void *data, size_t bytes) {
-    MPI_Bcast(data, (int)bytes, MPI_BYTE, 0, ls_meet(group));
+    MPI_Bcast(data, count_of(group, bytes), MPI_BYTE, 0, ls_meet(group));
 }
 
 void ls_group_gather(ls_group *group, const void *own, void *all, size_t bytes) {
-    MPI_Allgather(own, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, ls_meet(group));
+    MPI_Allgather(own, count_of(group, bytes), MPI_BYTE, all, count_of(group, bytes), MPI_BYTE,
+                  ls_meet(group));
 }
 
 void ls_group_gather_node(ls_group *group, const void *own, void *all, size_t bytes) {
     ls_meet(group);
-    MPI_Allgather(own, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, group->node);
+    MPI_Allgather(own, count_of(group, bytes), MPI_BYTE, all, count_of(group, bytes), MPI_BYTE,
+                  group->node);
 }
 
 int ls_group_least(ls_group *group, int value) {

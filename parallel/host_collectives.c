@@ -124,9 +124,10 @@ static void share_posts(host_collectives *self) {
 ls_collectives *ls_host_collectives_open(ls_group *group, ls_error *error) {
     (void)error;
     host_collectives *self = ls_alloc(1, sizeof *self);
-    *self = (host_collectives){.base = {all_reduce, all_gather, exchange, check, close_collectives},
-                               .group = group,
-                               .requests = ls_alloc(2 * group->self.ranks, sizeof(MPI_Request))};
+    *self = (host_collectives){
+        .base = {all_reduce, all_gather, exchange, check, close_collectives, NULL, NULL},
+        .group = group,
+        .requests = ls_alloc(2 * group->self.ranks, sizeof(MPI_Request))};
     if (group->self.node_ranks == group->self.ranks)
         share_posts(self);
     return &self->base;

@@ -37,13 +37,14 @@ static void fill_bytes(uint8_t *bytes, size_t count, int round, int from, int to
         bytes[i] = (uint8_t)input(round, from, (int)i + to);
 }
 
-static operands make_operands(const ls_member *self, ls_collectives *collectives, int count) {
+static operands make_operands(const ls_member *self, ls_collectives *collectives, float *sums,
+                              int count) {
     operands op = {
         .collectives = collectives,
         .rank = self->rank,
         .ranks = self->ranks,
         .count = count,
-        .sums = poisoned(count + 1, sizeof(float)),
+        .sums = sums,
         .maxima = poisoned(count + 1, sizeof(float)),
         .totals = poisoned(count + 1, sizeof(uint64_t)),
         .own = poisoned(count, 1),
@@ -142,9 +143,14 @@ static void run_round(const operands *op, int round, ls_graph *graph) {
 /* MPI and NCCL choose their algorithm by size, and connect on first use, which a graph forbids. */
 void ls_prove_collectives(ls_group *group, ls_collectives *collectives) {
     static const int counts[] = {1, 37, 5003, (1 << 19) + 3};
+    size_t sums_bytes = (counts[LS_COUNT(counts) - 1] + 1) * sizeof(float);
+    ls_error error;
+    float *sums = ls_allocate_for_sums(device, collectives, sums_bytes, &error);
+    if (!sums)
+        ls_group_give_up(group, &error);
     for (int i = 0; i < LS_COUNT(counts); i++) {
         begin_case("collectives of %d numbers", counts[i]);
-        operands op = make_operands(ls_group_self(group), collectives, counts[i]);
+        operands op = make_operands(ls_group_self(group), collectives, sums, counts[i]);
         run_round(&op, 0, NULL);
         if (begin_recording()) {
             communicate(&op);
@@ -156,4 +162,5 @@ void ls_prove_collectives(ls_group *group, ls_collectives *collectives) {
         }
         end_case();
     }
+    ls_release_for_sums(device, collectives, sums, sums_bytes);
 }

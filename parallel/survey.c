@@ -7,6 +7,7 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
+#include "base/process.h"
 
 enum { NVIDIA = 0x10de, DISPLAY_CLASS = 0x03 };
 
@@ -39,9 +40,9 @@ FILE *ls_divert_nccl_log(void) {
     if (!log)
         return NULL;
     char *path = ls_format("/proc/self/fd/%d", fileno(log));
-    setenv("NCCL_DEBUG", "INFO", 1);
-    setenv("NCCL_DEBUG_SUBSYS", "INIT,P2P,SHM,NET", 1);
-    setenv("NCCL_DEBUG_FILE", path, 1);
+    ls_set_variable("NCCL_DEBUG", "INFO");
+    ls_set_variable("NCCL_DEBUG_SUBSYS", "INIT,P2P,SHM,NET");
+    ls_set_variable("NCCL_DEBUG_FILE", path);
     free(path);
     return log;
 }

@@ -36,9 +36,9 @@ bool ls_try_collectives(ls_group *group, ls_device *device, ls_collectives *coll
     const ls_member *self = ls_group_self(group);
     const ls_kernels *kernels = device->kernels;
     const ls_short_wait *trial = device->stream ? &on_gpus : &on_cpus;
-    float *staging = kernels->allocate_staging(device, BYTES, error);
-    void *values = staging ? kernels->allocate(device, BYTES, error) : NULL;
-    bool ok = ls_group_agree(group, values, error) && values;
+    void *values = ls_allocate_for_sums(device, collectives, BYTES, error);
+    float *staging = values ? kernels->allocate_staging(device, BYTES, error) : NULL;
+    bool ok = ls_group_agree(group, staging, error) && staging;
     if (ok) {
         for (int i = 0; i < TERMS; i++)
             staging[i] = term(self->rank, i);
@@ -54,7 +54,7 @@ bool ls_try_collectives(ls_group *group, ls_device *device, ls_collectives *coll
         ls_group_expect_soon(group, NULL);
     }
     if (values)
-        kernels->release(device, values, BYTES);
+        ls_release_for_sums(device, collectives, values, BYTES);
     if (staging)
         kernels->release_staging(device, staging, BYTES);
     return ok;

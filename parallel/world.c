@@ -103,7 +103,9 @@ ls_group *ls_world_join(const ls_watch *watch) {
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     ls_error error;
     ls_group *group = ls_group_create(MPI_COMM_WORLD, watch, &error);
-    if (!group)
+    if (provided < MPI_THREAD_FUNNELED)
+        ls_error_set(&error, "this MPI was built without the threads that Lockstep needs");
+    if (!group || provided < MPI_THREAD_FUNNELED)
         end_together(watch, start.rank, &error);
     if (ls_group_self(group)->ranks == 1) /* srun spoke a PMI that this MPI does not */
         refuse_separate_worlds(watch);

@@ -120,11 +120,8 @@ void ls_pass_carve(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     const ls_model *model = pass->model;
     const ls_config *config = model->config;
     size_t rows = limits->rows;
-    bool has_branch = config->names->post_mlp_norm || config->branch_scale != 1;
     LS_CARVE(arena, pass->clocks, LS_PHASES + 1);
     LS_CARVE(arena, pass->last_elected, limits->spans);
-    LS_CARVE(arena, pass->residual, rows * limits->hidden);
-    LS_CARVE(arena, pass->branch, has_branch ? rows * limits->hidden : 0);
     carve_attention(pass, rows, arena);
     int inner = 0;
     for (const ls_layer *layer = model->layers; layer < model->layers + config->layers; layer++)
@@ -135,6 +132,13 @@ void ls_pass_carve(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     LS_CARVE(arena, pass->layer_inputs, rows * model->input_projection.rows);
     LS_CARVE(arena, pass->mixed_inputs, rows * model->input_projection.rows);
     LS_CARVE(arena, pass->logits, (size_t)limits->spans * model->head.rows);
+}
+
+void ls_pass_carve_sums(ls_pass *pass, size_t rows, ls_arena *arena) {
+    const ls_config *config = pass->model->config;
+    bool has_branch = config->names->post_mlp_norm || config->branch_scale != 1;
+    LS_CARVE(arena, pass->residual, rows * pass->model->head.columns);
+    LS_CARVE(arena, pass->branch, has_branch ? rows * pass->model->head.columns : 0);
 }
 
 void ls_pass_prepare(const ls_pass *pass, void *staging) {

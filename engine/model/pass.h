@@ -69,8 +69,9 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int draws);
 void ls_pass_init(ls_pass *pass, const ls_model *model);
 /* Accepts a zeroed pass. */
 void ls_pass_free(ls_pass *pass);
-/* Lays out all but the cache. */
+/* Lay out all but the cache. What the layers all-reduce comes apart, and is alike on all ranks. */
 void ls_pass_carve(ls_pass *pass, const ls_limits *limits, ls_arena *arena);
+void ls_pass_carve_sums(ls_pass *pass, size_t rows, ls_arena *arena);
 /* Writes what stays the same in all steps. The staging has room for the largest one. */
 void ls_pass_prepare(const ls_pass *pass, void *staging);
 

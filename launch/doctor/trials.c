@@ -142,10 +142,11 @@ static double best_seconds(void (*run)(const timed *), const timed *work) {
     return best;
 }
 
-static void *zeroed(const timed *work, size_t bytes) {
+/* With `summed_by` NULL, it is the device's ordinary memory. */
+static void *zeroed(const timed *work, ls_collectives *summed_by, size_t bytes) {
     ls_device *device = work->placement->device;
     ls_error error;
-    void *memory = device->kernels->allocate(device, bytes, &error);
+    void *memory = ls_allocate_for_sums(device, summed_by, bytes, &error);
     if (!memory)
         ls_group_abort(work->group, &error);
     device->kernels->zero(device, memory, bytes);
@@ -159,7 +160,7 @@ static double memory_bytes_per_s(timed work) {
     ls_device *device = work.placement->device;
     size_t spare_bytes = device->kernels->available_bytes(device) / work.placement->sharers / 2;
     for (work.bytes = least_bytes;; work.bytes *= 4) {
-        work.memory = zeroed(&work, work.bytes);
+        work.memory = zeroed(&work, NULL, work.bytes);
         seconds_each(sweep, &work, 1);
         bool is_quick = seconds_each(sweep, &work, 1) < uncached_s;
         bool has_room = 4 * work.bytes <= LS_MIN(most_bytes, spare_bytes);
@@ -173,13 +174,13 @@ static double memory_bytes_per_s(timed work) {
 
 static void measure_all_reduce(timed work, json_t *record) {
     ls_device *device = work.placement->device;
-    work.memory = zeroed(&work, BANDWIDTH_BYTES);
+    work.memory = zeroed(&work, work.placement->collectives, BANDWIDTH_BYTES);
     work.bytes = LATENCY_BYTES;
     json_object_set_new(record, "all_reduce_latency_s", json_real(best_seconds(all_reduce, &work)));
     work.bytes = BANDWIDTH_BYTES;
     json_object_set_new(record, "all_reduce_bytes_per_s",
                         json_real(BANDWIDTH_BYTES / best_seconds(all_reduce, &work)));
-    device->kernels->release(device, work.memory, BANDWIDTH_BYTES);
+    ls_release_for_sums(device, work.placement->collectives, work.memory, BANDWIDTH_BYTES);
 }
 
 void measure_speeds(ls_group *group, const ls_placement *placement, json_t *record) {
@@ -191,9 +192,9 @@ void measure_speeds(ls_group *group, const ls_placement *placement, json_t *reco
     ls_device *device = placement->device;
     timed work = {.group = group, .placement = placement};
     size_t workspace_bytes = device->kernels->workspace_bytes(&least);
-    void *workspace = zeroed(&work, workspace_bytes);
+    void *workspace = zeroed(&work, NULL, workspace_bytes);
     device->kernels->use_workspace(device, workspace, &least);
-    work.checksum = zeroed(&work, sizeof *work.checksum);
+    work.checksum = zeroed(&work, NULL, sizeof *work.checksum);
     json_object_set_new(record, "memory_bytes_per_s", json_real(memory_bytes_per_s(work)));
     if (placement->collectives)
         measure_all_reduce(work, record);

@@ -20,7 +20,7 @@ struct gpu_model {
     int sm_shared_bytes, block_shared_bytes;
 };
 const gpu_model &gpu();
-size_t current_gpu(); /* differs between hosts */
+size_t current_gpu(); /* the calling thread's; differs between hosts */
 
 cudaError_t check_argument(const void *argument, size_t bytes);
 cudaError_t launch(const cudaLaunchConfig_t *, const void *kernel, std::function<void()> thread);
@@ -28,6 +28,9 @@ cudaError_t launch(const cudaLaunchConfig_t *, const void *kernel, std::function
 cudaError_t refuse(cudaError_t status, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 [[noreturn]] void fault(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* With EMULATED_TRACE=FOLDER, adds a line to the file there that has the rank's number. */
+void trace(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* memory.cpp */
 
@@ -47,6 +50,13 @@ struct grid {
     bool dependent;               /* may start before the kernel ahead of it ends */
     std::function<void()> thread; /* the kernel with its arguments */
 };
+/* What kernels have done since the last graph began. */
+struct kernel_work {
+    size_t copied_bytes;  /* from global to shared memory */
+    size_t pair_products; /* of bf16, which widen 8-bit numbers */
+};
+extern kernel_work work_done;
+
 /* Runs the first block of a dependent grid up to its wait_for_inputs(). */
 void start_early(const grid &);
 void run(const grid &, bool started_early);
@@ -65,6 +75,7 @@ struct task {
     std::function<void()> action; /* unless it is a kernel or a WAIT */
     std::shared_ptr<grid> kernel = nullptr;
     milestone awaited = {}; /* by a WAIT */
+    bool in_window = false; /* a COLLECTIVE on symmetric memory */
 };
 /* Queues the task, or records it if the stream is capturing. */
 cudaError_t submit(cudaStream_t, task);

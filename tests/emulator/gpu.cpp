@@ -16,7 +16,7 @@ namespace emulator {
 constexpr int GPUS = 16;
 constexpr int RESERVED_SHARED_BYTES = 1024, DEFAULT_SHARED_BYTES = 48 << 10;
 
-static int selected_gpu;
+static thread_local int selected_gpu;
 static std::map<const void *, int> granted_shared_bytes;
 
 static void say(const char *format, va_list arguments) {
@@ -39,6 +39,22 @@ void fault(const char *format, ...) {
     say(format, arguments);
     va_end(arguments);
     abort();
+}
+
+static FILE *open_trace() {
+    const char *folder = getenv("EMULATED_TRACE"), *rank = getenv("OMPI_COMM_WORLD_RANK");
+    return folder ? fopen((std::string(folder) + "/" + (rank ? rank : "0")).c_str(), "w") : nullptr;
+}
+
+void trace(const char *format, ...) {
+    static FILE *const file = open_trace();
+    if (!file)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vfprintf(file, format, arguments);
+    va_end(arguments);
+    fputc('\n', file);
 }
 
 static gpu_model chosen_model() {
@@ -65,9 +81,12 @@ static int slot_of(int ordinal) {
 }
 
 static size_t identify(int ordinal) {
-    char host[256] = "";
-    gethostname(host, sizeof host - 1);
-    return std::hash<std::string>()(host) + slot_of(ordinal);
+    static const size_t of_host = [] {
+        char host[256] = "";
+        gethostname(host, sizeof host - 1);
+        return std::hash<std::string>()(host);
+    }();
+    return of_host + slot_of(ordinal);
 }
 
 size_t current_gpu() {

@@ -47,6 +47,7 @@ static int poison_file() {
 static cudaError_t allocate(void **memory, size_t bytes, memory_kind kind) {
     if (interrupts_capture("an allocation"))
         return cudaErrorStreamCaptureUnsupported;
+    trace("allocate");
     if (bytes > DEVICE_BYTES - (kind == DEVICE ? used_device_bytes : 0))
         return cudaErrorMemoryAllocation;
     size_t page_bytes = LS_ROUND_UP(bytes, GUARD_BYTES);

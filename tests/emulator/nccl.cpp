@@ -1,21 +1,29 @@
 /* NCCL over MPI. Where real ranks would hang or mix up their data because they disagree on a call,
  * these report an asynchronous error. */
 #include <mpi.h>
-#include <nccl.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "base/numbers.h"
+#include "parallel/nccl/later.h"
 #include "tests/emulator/emulator.h"
 
 using namespace emulator;
+
+struct window {
+    size_t bytes;
+    int number;                 /* in the order of registration */
+    std::shared_ptr<int> token; /* every call that is queued or recorded holds a copy */
+};
 
 struct ncclComm {
     MPI_Comm ranks;
@@ -23,6 +31,8 @@ struct ncclComm {
     ncclResult_t state;
     std::set<std::string> connected;  /* the calls that have run outside a graph */
     std::shared_ptr<int> graph_token; /* every recorded call holds a copy */
+    std::map<const char *, window> windows = {};
+    int registrations = 0;
 };
 
 /* What the ranks must agree on, in words. */
@@ -41,6 +51,17 @@ enum direction { SENT, RECEIVED };
 
 static std::optional<message_group> open_group;
 static std::string last_error;
+static std::map<const void *, size_t> window_memory; /* from ncclMemAlloc, with its bytes */
+static std::set<const void *> registered_memory;
+
+static bool is_set(const char *variable, const char *word) {
+    return getenv(variable) && strcmp(getenv(variable), word) == 0;
+}
+
+static int version() {
+    const char *code = getenv("EMULATED_NCCL_VERSION");
+    return code ? (int)strtol(code, nullptr, 10) : NCCL_VERSION_CODE;
+}
 
 static ncclResult_t misuse(const std::string &cause) {
     refuse(cudaErrorInvalidValue, "NCCL: %s", cause.c_str());
@@ -86,8 +107,8 @@ static bool agree(ncclComm_t comm, const std::string &call) {
 
 /* The ranks must agree on `call`, but not on its `details`. */
 static ncclResult_t enqueue(ncclComm_t comm, cudaStream_t stream, std::string call,
-                            const std::function<void()> &exchange,
-                            const std::string &details = "") {
+                            const std::function<void()> &exchange, const std::string &details = "",
+                            const window *holder = nullptr) {
     std::shared_ptr<int> token;
     if (!is_capturing(stream)) {
         comm->connected.insert(call + details);
@@ -97,11 +118,13 @@ static ncclResult_t enqueue(ncclComm_t comm, cudaStream_t stream, std::string ca
     } else {
         return misuse(call + " is captured before it has run, and would connect in the capture");
     }
-    auto action = [comm, call, exchange, token] {
+    auto action = [comm, call, exchange, token, user = holder ? holder->token : nullptr] {
         if (agree(comm, call))
             exchange();
     };
-    return submit(stream, {COLLECTIVE, action}) ? ncclUnhandledCudaError : ncclSuccess;
+    return submit(stream, {COLLECTIVE, action, nullptr, {}, holder != nullptr})
+               ? ncclUnhandledCudaError
+               : ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
@@ -115,7 +138,19 @@ ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataTyp
         return misuse("an all-reduce is not all in device memory");
     std::string call = std::string(sum ? "a sum of " : "a maximum of ") + std::to_string(count) +
                        (floats ? " fp32" : " uint64");
-    return enqueue(comm, stream, call, [=] {
+    const window *holder = nullptr;
+    for (const auto &[start, each] : comm->windows) {
+        size_t offset = (uintptr_t)to - (uintptr_t)start;
+        if (offset >= each.bytes)
+            continue;
+        if (from != to || offset + bytes > each.bytes)
+            return misuse("an all-reduce lies partly outside its window");
+        if (version() >= NCCL_VERSION(2, 28, 0) && version() <= NCCL_VERSION(2, 30, 6))
+            return misuse("in a window, this version would read its input before it is written");
+        holder = &each;
+        call += " at byte " + std::to_string(offset) + " of window " + std::to_string(each.number);
+    }
+    auto reduce = [=] {
         /* Writes to peers vanish: with "data" the flags that follow them arrive, with "all" not. */
         const char *lost = getenv("EMULATED_LOST_WRITES");
         while (lost && strcmp(lost, "all") == 0)
@@ -131,7 +166,8 @@ ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataTyp
         const char *least = getenv("EMULATED_WRONG_SUMS_FROM");
         if (least && floats && sum && count >= strtoul(least, nullptr, 10))
             ((float *)to)[count - 1] += 1;
-    });
+    };
+    return enqueue(comm, stream, call, reduce, "", holder);
 }
 
 ncclResult_t ncclAllGather(const void *own, void *all, size_t bytes, ncclDataType_t type,
@@ -236,13 +272,65 @@ ncclResult_t ncclGroupEnd() {
     return enqueue(group.comm, group.stream, "an exchange", exchange, sizes);
 }
 
+/* EMULATED_WINDOWS tells a rank's trouble: "unallocated", "refused" or "unsupported". */
+ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
+    const size_t granule_bytes = 2 << 20;
+    bytes = LS_ROUND_UP(bytes, granule_bytes);
+    if (is_set("EMULATED_WINDOWS", "unallocated") || cudaMalloc(memory, bytes))
+        return ncclUnhandledCudaError;
+    window_memory[*memory] = bytes;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclMemFree(void *memory) {
+    if (registered_memory.count(memory) || !window_memory.erase(memory))
+        return misuse("the memory to free is still a window, or not NCCL's");
+    return cudaFree(memory) ? ncclUnhandledCudaError : ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *memory, size_t bytes,
+                                    ncclWindow_t *handle, int flags) {
+    if (version() < NCCL_VERSION(2, 27, 0))
+        fault("NCCL: this version has no windows");
+    if (interrupts_capture("registering a window"))
+        return ncclUnhandledCudaError;
+    if (!window_memory.count(memory) || bytes > window_memory[memory] ||
+        bytes % NCCL_WIN_REQUIRED_ALIGNMENT || registered_memory.count(memory))
+        return misuse("a window is not whole pages from ncclMemAlloc, registered once");
+    if (flags != NCCL_WIN_COLL_SYMMETRIC)
+        return misuse("only symmetric windows are emulated");
+    finish_all_streams();
+    if (!agree(comm, "a window of " + std::to_string(bytes) + " bytes"))
+        return comm->state;
+    int number = comm->registrations++;
+    if (is_set("EMULATED_WINDOWS", "refused"))
+        return ncclUnhandledCudaError;
+    if (is_set("EMULATED_WINDOWS", "unsupported"))
+        return ncclSuccess; /* and the handle stays as it was */
+    comm->windows[(char *)memory] = {bytes, number, std::make_shared<int>()};
+    registered_memory.insert(memory);
+    *handle = (ncclWindow_t)memory;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t handle) {
+    auto found = comm->windows.find((char *)handle);
+    if (found == comm->windows.end())
+        return misuse("the window to close is not one of the communicator's");
+    if (found->second.token.use_count() > 1)
+        return misuse("a window is closed while a stream or a graph still uses it");
+    comm->windows.erase(found);
+    registered_memory.erase(handle);
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     snprintf(id->internal, sizeof id->internal, "the id of process %d", getpid());
     return ncclSuccess;
 }
 
-ncclResult_t ncclGetVersion(int *version) {
-    *version = NCCL_VERSION_CODE;
+ncclResult_t ncclGetVersion(int *code) {
+    *code = version();
     return ncclSuccess;
 }
 
@@ -282,6 +370,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     finish_all_streams();
     if (comm->graph_token.use_count() > 1)
         fault("NCCL: closing would wait for ever for a graph that holds a collective");
+    if (!comm->windows.empty())
+        fault("NCCL: a window outlives its communicator");
     MPI_Comm_free(&comm->ranks);
     delete comm;
     return ncclSuccess;

@@ -2,6 +2,7 @@
  * waits for it. */
 #include <deque>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "tests/emulator/emulator.h"
@@ -22,6 +23,7 @@ struct CUstream_st {
     uint64_t finished;        /* tasks since the start */
     uint64_t last_collective; /* their number up to it */
     cudaGraph_t capture;
+    size_t gpu;
 };
 
 struct CUevent_st : milestone {};
@@ -73,10 +75,28 @@ static void finish(cudaStream_t stream, uint64_t tasks) {
     expose_device_memory(false);
 }
 
+/* Stricter than CUDA, which takes copies and events for another GPU than the thread's. */
 static cudaError_t check_stream(cudaStream_t stream) {
-    return streams.count(stream) ? cudaSuccess
-                                 : refuse(cudaErrorInvalidResourceHandle,
-                                          "work for the default stream, or for a destroyed one");
+    if (!streams.count(stream))
+        return refuse(cudaErrorInvalidResourceHandle,
+                      "work for the default stream, or for a destroyed one");
+    return stream->gpu == current_gpu()
+               ? cudaSuccess
+               : refuse(cudaErrorInvalidResourceHandle, "work for another GPU than the thread's");
+}
+
+static const char *name_of(const task &work) {
+    if (work.kind == COMPUTATION)
+        return work.kernel && work.kernel->dependent ? "dependent" : "launch";
+    if (work.kind == COLLECTIVE)
+        return work.in_window ? "symmetric" : "collective";
+    return work.kind == COPY ? "copy" : "order";
+}
+
+static void enqueue(cudaStream_t stream, task work) {
+    if (work.kind == COLLECTIVE)
+        stream->last_collective = submitted(stream) + 1;
+    stream->queue.push_back(std::move(work));
 }
 
 cudaError_t emulator::submit(cudaStream_t stream, task work) {
@@ -86,9 +106,8 @@ cudaError_t emulator::submit(cudaStream_t stream, task work) {
         stream->capture->tasks.push_back(std::move(work));
         return stream->capture->spoiled ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
     }
-    if (work.kind == COLLECTIVE)
-        stream->last_collective = submitted(stream) + 1;
-    stream->queue.push_back(std::move(work));
+    trace("%s", name_of(work));
+    enqueue(stream, std::move(work));
     return cudaSuccess;
 }
 
@@ -107,18 +126,21 @@ bool emulator::interrupts_capture(const char *call) {
 }
 
 void emulator::finish_all_streams() {
+    trace("synchronize");
     for (cudaStream_t stream : streams)
         finish(stream, submitted(stream));
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
     streams.insert(*stream = new CUstream_st());
+    (*stream)->gpu = current_gpu();
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     if (interrupts_capture("waiting for a stream"))
         return cudaErrorStreamCaptureUnsupported;
+    trace("synchronize");
     finish(stream, submitted(stream));
     return cudaSuccess;
 }
@@ -148,6 +170,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
         return status;
     if (interrupts_capture("an event that is awaited outside the graph"))
         return cudaErrorCapturedEvent;
+    trace("signal %p", (void *)event);
     *event = {{stream, submitted(stream)}};
     finish(stream, stream->last_collective);
     return cudaSuccess;
@@ -156,6 +179,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     if (interrupts_capture("waiting for an event"))
         return cudaErrorStreamCaptureUnsupported;
+    trace("wait %p", (void *)event);
     if (streams.count(event->stream))
         finish(event->stream, event->tasks);
     return cudaSuccess;
@@ -209,8 +233,16 @@ cudaError_t cudaGraphUpload(cudaGraphExec_t, cudaStream_t stream) {
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     if (interrupts_capture("replaying a graph"))
         return cudaErrorStreamCaptureUnsupported;
-    cudaError_t status = submit(stream, {COPY, [] {}});
-    for (const task &work : executable->tasks)
-        status = status ? status : submit(stream, work);
-    return status;
+    if (cudaError_t status = check_stream(stream))
+        return status;
+    auto report = [] { trace("ran %zu %zu", work_done.copied_bytes, work_done.pair_products); };
+    std::string contents;
+    enqueue(stream, {COPY, [] { work_done = {}; }});
+    for (const task &work : executable->tasks) {
+        contents += std::string(" ") + name_of(work);
+        enqueue(stream, work);
+    }
+    enqueue(stream, {COPY, report});
+    trace("replay%s", contents.c_str());
+    return cudaSuccess;
 }

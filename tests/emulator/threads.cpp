@@ -36,6 +36,7 @@ struct gpu_block {
 };
 
 viewpoint here;
+kernel_work work_done;
 static resume_point scheduler;
 static gpu_block *block; /* the one that runs */
 static gpu_thread *thread;

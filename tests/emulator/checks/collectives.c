@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/process.h"
 #include "parallel/group.h"
 #include "parallel/proof.h"
 #include "parallel/world.h"
@@ -112,6 +113,77 @@ static void host_memory_and_early_capture_fail(void) {
     }
 }
 
+/* The emulator refuses a sum at unlike places in a window, and only there. */
+static bool sums_lie_in_a_window(void) {
+    connect(false);
+    float *sums = ls_allocate_for_sums(gpu.device, collectives, BUFFER_BYTES - 1, &error);
+    collectives->all_reduce(collectives, sums, COUNT, LS_SUM_FLOAT);
+    receive_buffer();
+    CHECK(collectives->check(collectives, &error), "%s", error.message);
+    collectives->all_reduce(collectives, sums + (rank > 0), COUNT, LS_SUM_FLOAT);
+    ls_release_for_sums(gpu.device, collectives, sums, BUFFER_BYTES - 1);
+    bool refused = !collectives->check(collectives, &error);
+    CHECK(!refused || strstr(error.message, "at byte 4 of window 0"), "%s", error.message);
+    collectives->close(collectives);
+    return refused;
+}
+
+static void windows_need_a_safe_version_and_success_on_every_rank(void) {
+    static const struct {
+        const char *version, *trouble;
+        bool has_window;
+    } last_rank[] = {
+        {"22605", "", false},
+        {"22703", "", true},
+        {"22707", "", true},
+        {"22800", "", false},
+        {"22907", "", false},
+        {"23006", "", false},
+        {"23007", "", true},
+        {"23203", "", true},
+        {"23007", "unallocated", false},
+        {"23007", "refused", false},
+        {"23007", "unsupported", false},
+    };
+    for (int i = 0; i < LS_COUNT(last_rank); i++) {
+        ls_set_variable("EMULATED_NCCL_VERSION",
+                        rank == ranks - 1 ? last_rank[i].version : "23007");
+        ls_set_variable("EMULATED_WINDOWS", rank == ranks - 1 ? last_rank[i].trouble : "");
+        CHECK(sums_lie_in_a_window() == last_rank[i].has_window, "%s %s", last_rank[i].version,
+              last_rank[i].trouble);
+    }
+    ls_set_variable("EMULATED_WINDOWS", "");
+}
+
+static void windows_keep_the_rules_of_registration(void) {
+    ls_set_variable("EMULATED_NCCL_VERSION", "23007");
+    collectives_match_their_reference();
+
+    connect(false);
+    size_t bytes = rank ? BUFFER_BYTES : 2 * BUFFER_BYTES;
+    void *unequal = ls_allocate_for_sums(gpu.device, collectives, bytes, &error);
+    ls_release_for_sums(gpu.device, collectives, unequal, bytes);
+    expect_complaint("a window of 16384 bytes");
+
+    connect(false);
+    void *first = ls_allocate_for_sums(gpu.device, collectives, BUFFER_BYTES, &error);
+    void *second = ls_allocate_for_sums(gpu.device, collectives, BUFFER_BYTES, &error);
+    collectives->all_reduce(collectives, first, COUNT, LS_SUM_FLOAT);
+    collectives->all_reduce(collectives, second, COUNT, LS_SUM_FLOAT);
+    ls_release_for_sums(gpu.device, collectives, first, BUFFER_BYTES);
+    ls_release_for_sums(gpu.device, collectives, second, BUFFER_BYTES);
+    CHECK(collectives->check(collectives, &error), "%s", error.message);
+    collectives->close(collectives);
+}
+
+static void calls_that_would_not_block_are_refused(void) {
+    ls_set_variable("NCCL_COMM_BLOCKING", rank == 1 ? "0" : "1");
+    CHECK(!ls_nccl_open(group, gpu.device, false, &error) &&
+              strstr(error.message, "unset NCCL_COMM_BLOCKING"),
+          "%s", error.message);
+    ls_set_variable("NCCL_COMM_BLOCKING", "1");
+}
+
 static void one_gpu_serves_two_ranks_only_if_shared(void) {
     close_gpu();
     open_gpu(0);
@@ -132,6 +204,9 @@ int main(int count, char **arguments) {
     if (count == 2 && strcmp(arguments[1], "--mistakes") == 0)
         status |= RUN_SUITE(TEST(ranks_that_disagree_fail), TEST(messages_that_do_not_match_fail),
                             TEST(host_memory_and_early_capture_fail),
+                            TEST(windows_need_a_safe_version_and_success_on_every_rank),
+                            TEST(windows_keep_the_rules_of_registration),
+                            TEST(calls_that_would_not_block_are_refused),
                             TEST(one_gpu_serves_two_ranks_only_if_shared));
     close_gpu();
     ls_world_leave(group, &watch);

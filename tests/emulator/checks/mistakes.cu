@@ -231,6 +231,15 @@ static void cublas_is_column_major_and_strict() {
     CHECK(receive_buffer() && staging[7 * 12 + 2] == 12, "c[2][7] is %g", staging[7 * 12 + 2]);
 }
 
+static void work_goes_to_the_threads_gpu_which_an_operation_sets() {
+    expect_complaint("another GPU", [] {
+        cudaSetDevice(1);
+        launch_alone(cuda, {1, WARP}, idle, memory);
+    });
+    cudaSetDevice(1);
+    CHECK(receive_buffer(), "an operation failed after its caller had chosen another GPU");
+}
+
 int main() {
     setenv("LOCKSTEP_EMULATED_GPU", "90,2", 1);
     open_gpu(0);
@@ -250,6 +259,7 @@ int main() {
                            TEST(a_graph_records_and_freezes_its_arguments),
                            TEST(capture_forbids_allocating_and_waiting),
                            TEST(cublas_is_column_major_and_strict),
+                           TEST(work_goes_to_the_threads_gpu_which_an_operation_sets),
                            CU_TEST_INFO_NULL};
     int status = run_suite(gpu.device->name, tests);
     close_gpu();
