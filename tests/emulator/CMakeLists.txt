@@ -54,6 +54,10 @@ else()
   endforeach()
 endif()
 
+ls_python_test(steps_emulated emulator.test_steps)
+
 if(LOCKSTEP_HAS_CUDA)
   add_subdirectory(checks)
+  ls_python_test(machine_code emulator.test_machine_code)
+  set_property(TEST machine_code APPEND PROPERTY ENVIRONMENT LOCKSTEP_CUDA_BIN=${CUDAToolkit_BIN_DIR})
 endif()
