@@ -15,13 +15,13 @@ def output_of(*words: object) -> str:
     return done.stdout
 
 
-def bench(model: object, *options: object, ranks: int = 1) -> list[dict]:
-    """The rows of `bench` on the CPU, with dummy weights."""
+def bench(model: object, *options: object, ranks: int = 1, back_end: str = "cpu") -> list[dict]:
+    """The rows of `bench`, with dummy weights."""
     line = command(
-        "bench", model, "--dummy-weights", "--json", *options, ranks=ranks, back_end="cpu"
+        "bench", model, "--dummy-weights", "--json", *options, ranks=ranks, back_end=back_end
     )
     rows = json_lines(output_of(*line))
     for row in rows:
-        if row["error"]:
+        if "error" in row:
             sys.exit(f"{model}, {row['context']} x {row['batch']}: {row['error']}")
     return rows
