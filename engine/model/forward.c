@@ -93,7 +93,7 @@ static void embed_for_layers(const ls_pass *pass, const ls_batch *batch) {
                                        columns / layers, model->input_norm, 1, (float)M_SQRT1_2});
 }
 
-static void embed(const ls_pass *pass, const ls_batch *batch) {
+void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
     const ls_model *model = pass->model;
     const ls_config *config = model->config;
     for (int kind = 0; kind < (config->one_rope ? 1 : LS_CLASSES) && config->ropes[kind].pairs > 0;
@@ -111,7 +111,7 @@ static void embed(const ls_pass *pass, const ls_batch *batch) {
         embed_for_layers(pass, batch);
 }
 
-static void attend(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {
+void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {
     batch.page_table += layer->place.table * pass->table_entries;
     linear(pass, from_residual(pass, batch.row_count, layer->attention_norm, layer->qkv, LS_STORE,
                                pass->qkv));
@@ -156,7 +156,7 @@ static void add_experts(const ls_pass *pass, branch *to, const ls_layer *layer) 
 }
 
 /* The branch's first term may overwrite the residual, so all that reads it comes before. */
-static void feed_forward(const ls_pass *pass, int rows, const ls_layer *layer) {
+void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer) {
     const ls_config *config = pass->model->config;
     branch result = open_branch(pass, rows, layer->post_mlp_norm);
     if (layer->config->intermediate > 0)
@@ -184,11 +184,11 @@ static void add_layer_input(const ls_pass *pass, int rows, const ls_layer *layer
 
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *draw_rows, int draws) {
     const ls_model *model = pass->model;
-    embed(pass, batch);
+    ls_forward_embedding(pass, batch);
     for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
          layer++) {
-        attend(pass, *batch, layer);
-        feed_forward(pass, batch->row_count, layer);
+        ls_forward_attention(pass, *batch, layer);
+        ls_forward_mlp(pass, batch->row_count, layer);
         if (model->config->input_width > 0)
             add_layer_input(pass, batch->row_count, layer);
     }
@@ -207,7 +207,7 @@ void ls_forward_hollow(const ls_pass *pass, const ls_batch *batch) {
     const ls_layer *widest = layers;
     for (const ls_layer *layer = layers; layer < end; layer++)
         widest = layer->qkv.matrix.rows > widest->qkv.matrix.rows ? layer : widest;
-    embed(pass, batch);
+    ls_forward_embedding(pass, batch);
     linear(pass, from_residual(pass, batch->row_count, widest->attention_norm, widest->qkv,
                                LS_STORE, pass->qkv));
     for (const ls_layer *layer = layers; layer < end; layer++) {

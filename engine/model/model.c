@@ -322,17 +322,39 @@ static ls_matrix vocabulary_matrix(carver *self, const char *module) {
                   whole(config->hidden), false);
 }
 
+static void carve_positions(carver *self) {
+    ls_model *model = self->model;
+    const ls_config *config = model->config;
+    if (config->learned_positions > 0)
+        model->position_embedding = matrix(
+            self,
+            FROM({config->names->positions, slice(config->learned_positions, model->positions)}),
+            whole(config->hidden), false);
+}
+
+/* A tied matrix may be stored under either name. */
+static const char *embedding_module(const ls_model *model) {
+    const char *own = model->config->names->embedding;
+    return model->config->tied && ls_recipes_have(&model->recipes, LS_HEAD_MODULE) &&
+                   !ls_recipes_have(&model->recipes, own)
+               ? LS_HEAD_MODULE
+               : own;
+}
+
+static carver begin_carving(ls_model *model, ls_arena *arena, int layer) {
+    model->recipes.count = model->expert_bytes = 0;
+    for (int kind = 0; kind < LS_CLASSES; kind++)
+        LS_CARVE(arena, model->frequencies[kind], 2 * model->config->ropes[kind].pairs);
+    return (carver){model, arena, layer};
+}
+
 /* What a decode step does not stream: tables that it looks into, and MLA's prefill form. */
 static void carve_rest(carver *self) {
     ls_model *model = self->model;
     const ls_config *config = model->config;
     model->embedding =
         config->tied ? model->head : vocabulary_matrix(self, config->names->embedding);
-    if (config->learned_positions > 0)
-        model->position_embedding = matrix(
-            self,
-            FROM({config->names->positions, slice(config->learned_positions, model->positions)}),
-            whole(config->hidden), false);
+    carve_positions(self);
     if (config->input_width > 0)
         model->input_embedding = matrix(
             self,
@@ -347,12 +369,8 @@ static void carve_rest(carver *self) {
 /* In the order of a step, so that the weights are one stream. */
 void ls_model_carve(ls_model *model, ls_arena *arena) {
     const ls_config *config = model->config;
-    carver self = {model, arena, -1};
     size_t start_bytes = arena->used_bytes;
-    model->recipes.count = model->expert_bytes = 0;
-
-    for (int kind = 0; kind < LS_CLASSES; kind++)
-        LS_CARVE(arena, model->frequencies[kind], 2 * config->ropes[kind].pairs);
+    carver self = begin_carving(model, arena, -1);
     if (config->input_width > 0) {
         model->input_projection =
             matrix(&self, FROM({"per_layer_model_projection", all_layer_inputs(config)}),
@@ -367,10 +385,17 @@ void ls_model_carve(ls_model *model, ls_arena *arena) {
     size_t gain_recipe = model->recipes.count;
     model->final_norm = norm(&self, config->names->final_norm, config->hidden);
     model->recipes.items[gain_recipe].factor = config->logit_scale;
-    /* A tied matrix may be stored under either name. */
-    bool as_head = !config->tied || (ls_recipes_have(&model->recipes, LS_HEAD_MODULE) &&
-                                     !ls_recipes_have(&model->recipes, config->names->embedding));
-    model->head = vocabulary_matrix(&self, as_head ? LS_HEAD_MODULE : config->names->embedding);
+    model->head = vocabulary_matrix(&self, config->tied ? embedding_module(model) : LS_HEAD_MODULE);
     model->streamed_bytes = arena->used_bytes - start_bytes - model->expert_bytes;
     carve_rest(&self);
+}
+
+void ls_model_carve_part(ls_model *model, int layer, ls_arena *arena) {
+    carver self = begin_carving(model, arena, layer);
+    if (layer >= 0) {
+        carve_layer(&self, &model->layers[layer]);
+        return;
+    }
+    model->embedding = vocabulary_matrix(&self, embedding_module(model));
+    carve_positions(&self);
 }

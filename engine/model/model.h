@@ -93,5 +93,8 @@ ls_kv ls_class_kv(const ls_model *model, int kind);
 
 /* Gives every weight its place and its recipe. */
 void ls_model_carve(ls_model *model, ls_arena *arena);
+/* After that, lays out one layer alone, or with -1 the embeddings of tokens and positions. The
+ * recipes are then its own. */
+void ls_model_carve_part(ls_model *model, int layer, ls_arena *arena);
 
 #endif

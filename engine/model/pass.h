@@ -77,6 +77,10 @@ void ls_pass_prepare(const ls_pass *pass, void *staging);
 
 /* Logits are computed for `draws` rows, listed in device memory; NULL lists the first ones. */
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *draw_rows, int draws);
+/* Its parts, for a caller that holds one layer at a time. Each leaves its result in `residual`. */
+void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch);
+void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer);
+void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer);
 /* Only fills the batch's places in the cache, with numbers of the usual kind. */
 void ls_forward_hollow(const ls_pass *pass, const ls_batch *batch);
 /* Runs the largest plain matrix product on scratch, and returns its FLOPs. */
