@@ -1,3 +1,14 @@
 # Built with the tests, and run by hand: docs/speed.md.
 add_executable(bench_schedule schedule.c)
 target_link_libraries(bench_schedule PRIVATE ls_schedule ls_group)
+
+# For gpu.py, whose dry run keeps its calls working.
+if(LOCKSTEP_HAS_CUDA)
+  add_executable(time_attention_gpu attention.c)
+  target_link_libraries(time_attention_gpu PRIVATE ls_proof ls_cuda)
+endif()
+if(TARGET ls_cuda_emulated)
+  add_executable(time_attention_emulated attention.c)
+  target_link_libraries(time_attention_emulated PRIVATE ls_proof ls_cuda_emulated)
+  ls_test(gpu_targets_dry_run ${Python3_EXECUTABLE} -m tests.benchmarks.gpu --dry-run --no-peer)
+endif()
