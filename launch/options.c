@@ -21,7 +21,7 @@ static const struct {
     [BENCH] = {"bench", "MODEL", "Measure prefill and decoding"},
     [EVAL] = {"eval", "perplexity|retrieval|instructions MODEL",
               "Measure a model's quality, beside other models or cache settings"},
-    [REPORT] = {"report", "FILE...", "Chart the rows of bench --json, in HTML and SVG"},
+    [REPORT] = {"report", "FILE...", "Chart the JSON rows of bench and eval, in HTML and SVG"},
     [DOCTOR] = {"doctor", "(no MODEL)", "Check the ranks' devices and links"},
 };
 
@@ -414,7 +414,8 @@ static bool check_together(options *parsed, ls_error *error) {
     const char *name = commands[parsed->command].name;
     if (parsed->command == REPORT)
         return parsed->file_count > 0 ||
-               ls_fail(error, "report needs a FILE of the rows that bench --json prints");
+               ls_fail(error,
+                       "report needs a FILE of the rows that bench or eval print with --json");
     if (parsed->command == EVAL && !check_eval(parsed, error))
         return false;
     if (parsed->command == DOCTOR && parsed->settings.model)

@@ -21,8 +21,9 @@ typedef enum {
     COMMANDS
 } command;
 
+enum { MAX_LIST_VALUES = 32 };
 typedef struct {
-    int values[32];
+    int values[MAX_LIST_VALUES];
     int count;
 } int_list;
 
@@ -33,6 +34,8 @@ typedef struct {
 } text_list;
 
 typedef enum { PERPLEXITY, RETRIEVAL, INSTRUCTIONS, EVAL_TASKS } eval_task;
+
+enum { MAX_DEPTHS = 11 };
 
 /* Zero is the task's default. */
 typedef struct {

@@ -23,16 +23,23 @@ eval_task eval_task_named(const char *name) {
     return task;
 }
 
+bool is_eval_row(const json_t *row) {
+    return json_object_get(row, "eval") != NULL;
+}
+
 static bool add_row(input_line line, json_t *rows, ls_error *error) {
     ls_fields fields = {parse_line(line, error), error, false};
     if (!fields.object)
-        return ls_fail(error, "%s; results are what bench --json prints", error->message);
+        return ls_fail(error, "%s; " RESULTS_HINT, error->message);
     json_array_append_new(rows, fields.object);
     if (ls_field_int(&fields, "format", 0, 0, INT_MAX) > RESULTS_FORMAT)
         ls_fields_fail(&fields, "a later release of Lockstep wrote it");
     ls_field_size(&fields, "ranks", INT_MAX);
     ls_field_size(&fields, "context", INT_MAX);
-    ls_field_size(&fields, "batch", INT_MAX);
+    if (!is_eval_row(fields.object))
+        ls_field_size(&fields, "batch", INT_MAX);
+    else if (eval_task_named(result_text(fields.object, "eval")) == EVAL_TASKS)
+        ls_fields_fail(&fields, "\"eval\" names no task of this release");
     return !fields.failed;
 }
 

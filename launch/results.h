@@ -17,8 +17,11 @@ extern const char *const eval_task_names[EVAL_TASKS];
 /* EVAL_TASKS for NULL, or for an unknown name. */
 eval_task eval_task_named(const char *name);
 
-/* Appends a file's rows to an array. Each has its ranks, context and batch. */
+#define RESULTS_HINT "results are what bench --json and eval --json print"
+
+/* Appends a file's rows to an array. Each has its ranks and context, and a batch or a task. */
 bool read_results(const char *path, json_t *rows, ls_error *error);
+bool is_eval_row(const json_t *row);
 /* NaN for a figure that the row lacks. */
 double result_number(const json_t *row, const char *key);
 /* Empty for a text that the row lacks. */

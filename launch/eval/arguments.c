@@ -5,9 +5,10 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
+#include "launch/eval/rules.h"
 #include "launch/results.h"
 
-enum { MAX_DEPTHS = 11, MAX_SAMPLES = 1000 };
+enum { MAX_DOCUMENTS = 1000 };
 
 /* Those in which sides may differ. */
 static const char *const side_options[] = {"kv-dtype", "kv-layout", "kv-memory", "kv-offload",
@@ -56,6 +57,19 @@ static bool check_sides(const options *parsed, ls_error *error) {
     return true;
 }
 
+static bool check_sizes(const eval_options *given, ls_error *error) {
+    int most_samples = given->task == RETRIEVAL ? MAX_DOCUMENTS : RULE_SAMPLES;
+    if (given->samples > most_samples)
+        return ls_fail(error, "--samples is at most %d for %s", most_samples, given->task_name);
+    if (given->depths > MAX_DEPTHS)
+        return ls_fail(error, "--depths is at most %d", MAX_DEPTHS);
+    for (int i = 0; i < given->contexts.count; i++)
+        for (int earlier = 0; earlier < i; earlier++)
+            if (given->contexts.values[earlier] == given->contexts.values[i])
+                return ls_fail(error, "--context has %d twice", given->contexts.values[i]);
+    return true;
+}
+
 bool check_eval(options *parsed, ls_error *error) {
     eval_options *given = &parsed->eval;
     given->task = eval_task_named(given->task_name);
@@ -83,9 +97,5 @@ bool check_eval(options *parsed, ls_error *error) {
         return ls_fail(error, "eval perplexity needs --text FILE, and takes one --context");
     if (given->answers && !parsed->json)
         return ls_fail(error, "--answers goes with --json");
-    if (given->depths > MAX_DEPTHS || given->samples > MAX_SAMPLES)
-        return ls_fail(error, "--depths is at most %d, and --samples %d", MAX_DEPTHS, MAX_SAMPLES);
-    if (!scores)
-        return ls_fail(error, "eval has only perplexity so far");
-    return !parsed->settings.model || check_sides(parsed, error);
+    return check_sizes(given, error) && (!parsed->settings.model || check_sides(parsed, error));
 }

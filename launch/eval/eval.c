@@ -14,7 +14,8 @@
 #include "launch/results.h"
 #include "parallel/group.h"
 
-static const task *const tasks[EVAL_TASKS] = {&perplexity_task, &perplexity_task, &perplexity_task};
+static const task *const tasks[EVAL_TASKS] = {&perplexity_task, &retrieval_task,
+                                              &instructions_task};
 
 typedef struct {
     ls_settings settings;
@@ -55,7 +56,7 @@ static bool set_exam(const evaluation *self, side *each, ls_error *error) {
     *source = (syllabus){given, json_integer_value(json_object_get(self->given->defaults, "seed")),
                          ls_contents(&self->text), self->max_context,
                          .tokenizer = need_tokenizer(&each->reader, error)};
-    each->paper.tokenizer = source->tokenizer;
+    each->paper = (exam){source->tokenizer, .parts = json_array()};
     if (!source->tokenizer)
         return false;
     /* A template that is there but broken must not pass for a base model. */

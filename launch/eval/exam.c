@@ -17,11 +17,11 @@ void add_question(exam *self, question added) {
 
 void free_exam(exam *self) {
     for (size_t i = 0; i < self->count; i++) {
-        json_decref(self->questions[i].key);
         free(self->questions[i].answer.ids);
         free(self->questions[i].text.text);
     }
     free(self->questions);
+    json_decref(self->parts);
     free(self->tokens.ids);
     free(self->logprobs);
     free(self->favourites);

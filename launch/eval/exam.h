@@ -14,11 +14,12 @@ typedef struct {
     size_t scored;       /* of its last tokens */
     int max_tokens;      /* of its answer */
     const char *stop;    /* ends the answer, or NULL */
-    json_t *key;         /* what the task needs to judge the answer, or NULL */
+    int part, sample;
 
     ls_tokens answer;
     ls_buffer text;
     bool cut; /* at max_tokens */
+    bool passed;
 } question;
 
 typedef struct {
@@ -27,7 +28,8 @@ typedef struct {
     bool repeats_first_token; /* in place of each prompt's own first */
     question *questions;
     size_t count, capacity;
-    int context; /* the most tokens that a question takes */
+    json_t *parts; /* an object for each group of questions, which says what they share */
+    int context;   /* the most tokens that a question takes */
 
     /* Of the scored tokens in order: each one's logprob, and the token that the model preferred. */
     float *logprobs;

@@ -34,8 +34,10 @@ static bool set_windows(const syllabus *from, exam *paper, ls_error *error) {
     if (window > from->max_context)
         return ls_fail(error, "--context %d is more than the %d tokens that fit", window,
                        from->max_context);
-    if (window < 2 || stride > window)
-        return ls_fail(error, "a window needs 2 tokens and its --stride, and it has %d", window);
+    if (window < 2)
+        return ls_fail(error, "--context must be at least 2");
+    if (stride > window)
+        return ls_fail(error, "--stride %d is more than the window of %d tokens", stride, window);
     if (!ls_tokenizer_encode(from->tokenizer, from->text.text, from->text.bytes, &paper->tokens,
                              error))
         return ls_fail(error, "%s: %s", path, error->message);
@@ -68,8 +70,7 @@ static size_t scored_bytes(const exam *paper) {
     return bytes;
 }
 
-static void mark_windows(const syllabus *from, const exam *paper, const exam *baseline,
-                         json_t *row) {
+static void mark_windows(const syllabus *from, exam *paper, const exam *baseline, json_t *row) {
     mean logprob = mean_of_series(paper->logprobs, NULL, paper->scored);
     mean change = baseline ? mean_of_series(baseline->logprobs, paper->logprobs, paper->scored)
                            : (mean){NAN, NAN};

@@ -67,6 +67,8 @@ static json_t *log_change(const json_t *row) {
 }
 
 static json_t *passed(const json_t *row) {
+    if (json_object_get(row, "error"))
+        return json_string("does not fit");
     double count = result_number(row, "passed"), samples = result_number(row, "samples");
     return if_known(count / samples, json_sprintf("%.0f/%.0f", count, samples));
 }
@@ -126,12 +128,12 @@ json_t *comparison_of(const json_t *rows) {
         const char *name;
         cell_writer *write;
     } figures[] = {
-        {"tokens scored", scored_tokens},     {"perplexity", perplexity},
-        {"bits a byte", bits_per_byte},       {"log-perplexity", log_perplexity},
-        {"its change from A", log_change},    {"passed in all", passed},
-        {"share (95% interval)", share},      {"lost, gained against A", changes},
-        {"p, by chance alone", chance},       {"top token as A's", agreement},
-        {"cache bytes a token", token_bytes}, {"cache of the longest sequence", cache_size},
+        {"tokens scored", scored_tokens},      {"perplexity", perplexity},
+        {"bits a byte", bits_per_byte},        {"log-perplexity", log_perplexity},
+        {"its change from A", log_change},     {"passed in all", passed},
+        {"share (95% interval)", share},       {"lost, gained against A", changes},
+        {"p of that split by chance", chance}, {"top-token agreement with A", agreement},
+        {"cache bytes a token", token_bytes},  {"cache of the longest sequence", cache_size},
     };
     json_t *lines = json_array();
     add_parts(lines, rows);
@@ -149,30 +151,40 @@ char *name_task(const json_t *row) {
                      (long long)json_integer_value(json_object_get(row, "seed")));
 }
 
-char *name_side(const json_t *row) {
+char letter_of_side(const json_t *row) {
+    double side = result_number(row, "side");
+    return (char)(side >= 0 && side <= MAX_TEXTS ? 'A' + (int)side : '?');
+}
+
+char *name_side(const json_t *row, const json_t *first) {
     double kv_heads = result_number(row, "kv_heads");
     char *heads = result_number(row, "latent_width") > 0 || isnan(kv_heads)
                       ? ls_format("%s", result_text(row, "design"))
                       : ls_format("%.0f KV head%s", kv_heads, kv_heads == 1 ? "" : "s");
-    char *name = ls_format("%s, %s, %s cache%s%s", result_text(row, "model"), heads,
-                           result_text(row, "kv_dtype"),
+    const char *device = result_text(row, "device");
+    bool elsewhere = strcmp(device, result_text(first, "device")) != 0;
+    char *name = ls_format("%c: %s, %s, %s cache%s%s%s%s", letter_of_side(row),
+                           result_text(row, "model"), heads, result_text(row, "kv_dtype"),
                            strcmp(result_text(row, "kv_layout"), "stripe") == 0 ? ", striped" : "",
-                           json_is_false(json_object_get(row, "chat")) ? ", plain prompts" : "");
+                           json_is_false(json_object_get(row, "chat")) ? ", plain prompts" : "",
+                           elsewhere ? ", on " : "", elsewhere ? device : "");
     free(heads);
     return name;
 }
 
+const char *caveat_of_side(const json_t *row) {
+    return result_number(row, "side") > 0 && result_number(row, "compared_tokens") == 0
+               ? "Its tokenizer or template is not A's, so no token is compared with A's."
+               : NULL;
+}
+
 static void print_sides(FILE *file, const json_t *rows) {
-    const char *first_device = result_text(json_array_get(rows, 0), "device");
     for (size_t side = 0; side < json_array_size(rows); side++) {
         const json_t *row = json_array_get(rows, side);
-        const char *device = result_text(row, "device");
-        char *name = name_side(row);
-        fprintf(file, "  %c  %s", (int)('A' + side), name);
-        fprintf(file, strcmp(device, first_device) != 0 ? ", on %s\n" : "\n", device);
-        if (side > 0 && result_number(row, "compared_tokens") == 0)
-            fputs("     Its tokenizer or template is not A's, so no token is compared with A's.\n",
-                  file);
+        char *name = name_side(row, json_array_get(rows, 0));
+        fprintf(file, "  %s\n", name);
+        if (caveat_of_side(row))
+            fprintf(file, "     %s\n", caveat_of_side(row));
         free(name);
     }
 }
@@ -185,7 +197,7 @@ void print_comparison(FILE *file, const json_t *rows) {
     print_sides(file, rows);
     fprintf(file, "\n%*s", NAME_COLUMNS, "");
     for (size_t side = 0; side < json_array_size(rows); side++)
-        fprintf(file, "%*c", CELL_COLUMNS, (int)('A' + side));
+        fprintf(file, "%*c", CELL_COLUMNS, letter_of_side(json_array_get(rows, side)));
     json_t *lines = comparison_of(rows);
     for (size_t i = 0; i < json_array_size(lines); i++) {
         const json_t *line = json_array_get(lines, i);

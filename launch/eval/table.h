@@ -11,7 +11,10 @@ json_t *comparison_of(const json_t *rows);
 
 /* What the sides were asked, and what one of them is. Free the results. */
 char *name_task(const json_t *row);
-char *name_side(const json_t *row);
+char *name_side(const json_t *row, const json_t *first);
+char letter_of_side(const json_t *row);
+/* A sentence on why it lacks figures that other sides have, or NULL. */
+const char *caveat_of_side(const json_t *row);
 
 void print_comparison(FILE *file, const json_t *rows);
 

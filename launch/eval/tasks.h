@@ -18,9 +18,9 @@ typedef struct {
 typedef struct {
     bool (*set)(const syllabus *from, exam *paper, ls_error *error);
     /* Adds to the side's row. The baseline is NULL, or has sat the same questions. */
-    void (*mark)(const syllabus *from, const exam *paper, const exam *baseline, json_t *row);
+    void (*mark)(const syllabus *from, exam *paper, const exam *baseline, json_t *row);
 } task;
 
-extern const task perplexity_task;
+extern const task perplexity_task, retrieval_task, instructions_task;
 
 #endif

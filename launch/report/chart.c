@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { LETTER_PX = 7, KEY_PX = 26, TOP_PX = 6, MOST_LINES = 6 };
+enum { LETTER_PX = 7, BOLD_LETTER_PX = 8, KEY_PX = 26, TOP_PX = 6, MOST_LINES = 6 };
 
 const char chart_styles[] =
     ":root{--paper:#fff;--ink:#1f2328;--soft:#59636e;--rule:#dfe4e9}\n"
@@ -11,6 +11,7 @@ const char chart_styles[] =
     "text{font:13px system-ui,Helvetica,Arial,sans-serif;fill:var(--ink)}\n"
     "text.title{font-weight:600}text.soft{fill:var(--soft)}\n"
     ".middle{text-anchor:middle}.end{text-anchor:end}.paper{fill:var(--paper)}\n"
+    "text.on-dark{fill:#fff}text.on-pale{fill:#000}text[class^=on-]{pointer-events:none}\n"
     ".grid{stroke:var(--rule)}.base{stroke:var(--soft)}\n"
     ".series{fill:none;stroke-width:2;stroke-linejoin:round}\n"
     ".ideal{fill:none;stroke-width:1.2;stroke-dasharray:4 4}\n";
@@ -62,7 +63,7 @@ double text_width_px(const char *text) {
 static size_t line_bytes(const char *text, size_t most) {
     if (strnlen(text, most + 1) <= most)
         return strlen(text);
-    static const char *const joints[] = {"· ", " ", "/"};
+    static const char *const joints[] = {"· ", ", ", " ", "/"};
     for (size_t i = 0; i < sizeof joints / sizeof *joints; i++)
         for (size_t bytes = most, width = strlen(joints[i]); bytes > most / 3; bytes--)
             if (memcmp(text + bytes - width, joints[i], width) == 0)
@@ -72,8 +73,8 @@ static size_t line_bytes(const char *text, size_t most) {
     return most;
 }
 
-void draw_paragraph(chart *on, const char *classes, double x_px, const char *text) {
-    size_t most = (size_t)(CHART_WIDTH_PX - MARGIN_PX - x_px) / LETTER_PX;
+static void wrap(chart *on, const char *classes, double x_px, int letter_px, const char *text) {
+    size_t most = (size_t)(CHART_WIDTH_PX - MARGIN_PX - x_px) / letter_px;
     for (int lines = 1; *text && lines <= MOST_LINES; lines++) {
         size_t bytes = line_bytes(text, most);
         char *line =
@@ -83,6 +84,10 @@ void draw_paragraph(chart *on, const char *classes, double x_px, const char *tex
         free(line);
         text += bytes;
     }
+}
+
+void draw_paragraph(chart *on, const char *classes, double x_px, const char *text) {
+    wrap(on, classes, x_px, LETTER_PX, text);
 }
 
 void draw_legend(chart *on, const legend_key *keys, int count) {
@@ -112,7 +117,7 @@ void draw_legend(chart *on, const legend_key *keys, int count) {
 chart begin_chart(const char *title, const char *subtitle, const char *footnote) {
     chart drawn = {.title = ls_format("%s", title), .footnote = ls_format("%s", footnote)};
     put_element(&drawn.svg, "title", title);
-    draw_paragraph(&drawn, "subtitle", MARGIN_PX, subtitle);
+    wrap(&drawn, "subtitle", MARGIN_PX, BOLD_LETTER_PX, subtitle);
     return drawn;
 }
 

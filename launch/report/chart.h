@@ -4,7 +4,7 @@
 
 #include "launch/report/markup.h"
 
-enum { CHART_WIDTH_PX = 440, MARGIN_PX = 14, LINE_PX = 18, STYLES = 8 };
+enum { CHART_WIDTH_PX = 440, MARGIN_PX = 14, LINE_PX = 18, STYLES = 8, GREY_STYLE = 4 };
 
 typedef struct {
     ls_buffer svg;

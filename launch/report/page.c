@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "launch/report/quality.h"
+
 static const char page_styles[] =
     "html{color-scheme:light dark;background:var(--paper);color:var(--ink);"
     "font:15px/1.5 system-ui,Helvetica,Arial,sans-serif}\n"
@@ -19,12 +21,13 @@ static const char page_styles[] =
     ".charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(100%,400px),1fr));"
     "gap:14px}\n"
     "figure{margin:0;border:1px solid var(--rule);border-radius:8px;break-inside:avoid}"
-    "svg{display:block}\n"
+    "svg{display:block}text.subtitle{font-weight:600}\n"
     ".rows{overflow-x:auto}table{border-collapse:collapse;font-size:13px;white-space:nowrap;"
     "font-variant-numeric:tabular-nums}\n"
     "th,td{padding:3px 10px;text-align:right;border-bottom:1px solid var(--rule)}"
     "th{vertical-align:bottom}\n"
-    "small,td[colspan]{color:var(--soft);font-weight:400}td[colspan]{text-align:left}\n";
+    "small,td[colspan]{color:var(--soft);font-weight:400}td[colspan]{text-align:left}\n"
+    "th[scope=row]{text-align:left;font-weight:400}ul.sides{list-style:none;padding:0}\n";
 
 static const char *const trait_names[CONTEXT] = {
     [MODEL] = "Model",     [DESIGN] = "Design",         [PARAMETERS] = "Size",
@@ -76,7 +79,7 @@ static void put_setup(ls_buffer *to, cell_list cells) {
 }
 
 static void put_introduction(ls_buffer *to, const cell_table *table) {
-    put(to, "<h1>Lockstep benchmarks</h1>\n<p>A point is the median of a cell's repeats, and its "
+    put(to, "<p>A point is the median of a cell's repeats, and its "
             "error bar their range. Each chart has scales of its own.");
     if (table->has_mean_times)
         put(to, " Rows without a time between tokens show the mean, from their decode rate.");
@@ -118,7 +121,7 @@ static void put_omissions(ls_buffer *to, const cell_table *table, const section 
         free(item);
         free(name);
     }
-    for (const section *part = sections; part < sections + SECTIONS; part++)
+    for (const section *part = sections; part < sections + BENCH_SECTIONS; part++)
         if (part->count == 0)
             put(&items, "<li>%s: needs %s</li>\n", part->title, part->needs);
     if (items.bytes > 0)
@@ -175,22 +178,31 @@ static void put_tables(ls_buffer *to, cell_list cells) {
     }
 }
 
-void put_page(ls_buffer *to, const cell_table *table, const section sections[SECTIONS]) {
+void put_page(ls_buffer *to, const cell_table *table, const json_t *evaluations,
+              const section sections[SECTIONS]) {
+    bool has_speed = table->rows > 0, has_quality = json_array_size(evaluations) > 0;
+    const char *title = has_speed ? "Lockstep benchmarks" : "Lockstep evaluations";
     put(to,
         "<!DOCTYPE html>\n" SIGNATURE "\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
         "<meta name=\"viewport\" content=\"width=device-width,initial-scale=1\">\n"
-        "<title>Lockstep benchmarks</title>\n<style>\n%s%s</style>\n</head>\n<body>\n",
-        chart_styles, page_styles);
-    put_introduction(to, table);
+        "<title>%s</title>\n<style>\n%s%s</style>\n</head>\n<body>\n<h1>%s</h1>\n",
+        title, chart_styles, page_styles, title);
+    if (has_speed)
+        put_introduction(to, table);
     put(to, "<nav>\n");
     for (const section *part = sections; part < sections + SECTIONS; part++)
         if (part->count > 0)
             put(to, "<a href=\"#%s\">%s</a>\n", part->name, part->title);
-    put(to, "<a href=\"#rows\">Rows</a>\n</nav>\n");
+    put(to, "%s%s</nav>\n", has_quality ? "<a href=\"#quality\">Quality</a>\n" : "",
+        has_speed ? "<a href=\"#rows\">Rows</a>\n" : "");
     for (const section *part = sections; part < sections + SECTIONS; part++)
         if (part->count > 0)
             put_section(to, part);
-    put_omissions(to, table, sections);
-    put_tables(to, table->cells);
+    if (has_quality)
+        put_comparisons(to, evaluations);
+    if (has_speed) {
+        put_omissions(to, table, sections);
+        put_tables(to, table->cells);
+    }
     put(to, "</body>\n</html>\n");
 }

@@ -4,6 +4,8 @@
 
 #include "launch/report/sections.h"
 
-void put_page(ls_buffer *to, const cell_table *table, const section sections[SECTIONS]);
+/* `evaluations` are as quality.h gathers them. */
+void put_page(ls_buffer *to, const cell_table *table, const json_t *evaluations,
+              const section sections[SECTIONS]);
 
 #endif

@@ -10,17 +10,20 @@ enum { PLOT_PX = 200, BAR_PX = 14, RIGHT_PX = CHART_WIDTH_PX - MARGIN_PX };
 enum { WIDE_RANGE = 8 };
 
 static void fit_axes(const line_plot *plot, axis *x, axis *y) {
-    double least = INFINITY, most = 0;
+    double least = INFINITY, most = 0, least_median = INFINITY, most_median = 0;
     *x = (axis){.least = INFINITY};
     for (const series *line = plot->lines; line < plot->lines + plot->count; line++) {
         for (const point *at = line->points; at < line->points + line->count; at++) {
             x->least = fmin(x->least, at->x), x->most = fmax(x->most, at->x);
             least = fmin(least, fmin(at->low, at->ideal));
             most = fmax(most, fmax(at->high, at->ideal));
+            least_median = fmin(least_median, fmin(at->y, at->ideal));
+            most_median = fmax(most_median, fmax(at->y, at->ideal));
         }
     }
-    *y = !plot->from_zero && most > WIDE_RANGE * least ? logarithmic_axis(least, most)
-                                                       : axis_from_zero(most);
+    /* One stray repeat must not give a chart another kind of scale than its neighbours have. */
+    bool is_wide = most_median > WIDE_RANGE * least_median;
+    *y = is_wide && !plot->of_ideal ? logarithmic_axis(least, most) : axis_from_zero(most);
     /* With both alike, what is proportional is straight. */
     x->logarithmic = y->logarithmic || x->most > WIDE_RANGE * x->least;
 }
@@ -80,9 +83,10 @@ static void draw_x_axis(chart *on, const axis *x, const line_plot *plot) {
     free(name);
 }
 
-static void draw_path(chart *on, const series *line, bool ideal, const axis *x, const axis *y) {
+static void draw_path(chart *on, const series *line, bool ideal, int style, const axis *x,
+                      const axis *y) {
     put(&on->svg, "<polyline class=\"%s\" stroke=\"%s\" points=\"", ideal ? "ideal" : "series",
-        style_colour(line->style));
+        style_colour(style));
     for (const point *at = line->points; at < line->points + line->count; at++)
         put(&on->svg, "%.1f,%.1f ", position_px(x, at->x),
             position_px(y, ideal ? at->ideal : at->y));
@@ -92,8 +96,8 @@ static void draw_path(chart *on, const series *line, bool ideal, const axis *x, 
 static void draw_series(chart *on, const line_plot *plot, const series *line, const axis *x,
                         const axis *y) {
     if (!isnan(line->points->ideal))
-        draw_path(on, line, true, x, y);
-    draw_path(on, line, false, x, y);
+        draw_path(on, line, true, plot->of_ideal ? GREY_STYLE : line->style, x, y);
+    draw_path(on, line, false, line->style, x, y);
     for (const point *at = line->points; at < line->points + line->count; at++) {
         double x_px = position_px(x, at->x);
         ls_buffer tip = {0};
@@ -136,7 +140,7 @@ static double bar_length(const bar *each) {
 }
 
 static void draw_bar(chart *on, const bar_plot *plot, const bar *each, const axis *x) {
-    on->height_px += 2;
+    on->height_px += 6;
     draw_paragraph(on, "key", MARGIN_PX, each->label);
     double top_px = on->height_px + 5, sum = 0;
     for (int part = 0; part < plot->part_count; part++) {
@@ -168,7 +172,6 @@ void draw_bars(chart *on, const bar_plot *plot) {
             keys[part].label = each->parts[part] > 0 ? plot->part_names[part] : keys[part].label;
     }
     draw_legend(on, keys, plot->part_count);
-    on->height_px += 4;
     for (size_t i = 0; i < plot->count; i++)
         draw_bar(on, plot, &plot->bars[i], &x);
 }

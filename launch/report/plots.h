@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     const char *x_unit, *y_unit;
-    bool from_zero; /* even if the values span a wide range */
+    bool of_ideal; /* the values are shares of it, so they start at zero and have one in common */
     series lines[STYLES];
     int count;
 } line_plot;

@@ -1,10 +1,11 @@
-/* `report`: reads bench's rows, and writes a folder with a page and its charts. */
+/* `report`: reads the rows of bench and eval, and writes a folder with a page and its charts. */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
 #include "launch/commands.h"
 #include "launch/report/page.h"
+#include "launch/report/quality.h"
 
 typedef struct {
     char *path;
@@ -48,11 +49,17 @@ static bool replace(const report_file *each, ls_error *error) {
 }
 
 static void compose(const json_t *rows, const char *folder, report_file files[FILES]) {
-    cell_table table = read_cells(rows);
+    json_t *measured = json_array(), *evaluations = json_array();
+    for (size_t i = 0; i < json_array_size(rows); i++) {
+        json_t *row = json_array_get(rows, i);
+        is_eval_row(row) ? add_side(evaluations, row) : (void)json_array_append(measured, row);
+    }
+    cell_table table = read_cells(measured);
     section *sections = ls_alloc(SECTIONS, sizeof *sections);
     draw_sections(&table, sections);
+    draw_retrieval(evaluations, &sections[BENCH_SECTIONS]);
     files->path = ls_format("%s/index.html", folder);
-    put_page(&files->text, &table, sections);
+    put_page(&files->text, &table, evaluations, sections);
     for (section *part = sections; part < sections + SECTIONS; part++) {
         for (int i = 0; i < MAX_CHARTS; i++) {
             (++files)->path = ls_format("%s/%s-%d.svg", folder, part->name, i + 1);
@@ -63,6 +70,8 @@ static void compose(const json_t *rows, const char *folder, report_file files[FI
     }
     free(sections);
     free_cells(&table);
+    json_decref(measured);
+    json_decref(evaluations);
 }
 
 static bool write_report(const json_t *rows, const char *folder, ls_error *error) {
@@ -90,7 +99,7 @@ bool run_report(const options *given, ls_error *error) {
     for (int i = 0; ok && i < given->file_count; i++)
         ok = read_results(given->files[i], rows, error);
     if (ok && json_array_size(rows) == 0)
-        ok = ls_fail(error, "%s has no rows; results are what bench --json prints", *given->files);
+        ok = ls_fail(error, "%s has no rows; " RESULTS_HINT, *given->files);
     ok = ok && write_report(rows, given->output ? given->output : "report", error);
     json_decref(rows);
     return ok;

@@ -37,19 +37,24 @@ static trait_set traits_to_compare(cell_list cells, trait_set among, size_t comf
     return chosen;
 }
 
-/* Under the title stands what sets the chart apart in its section. NULL if that is full. */
-static chart *add_chart(section *to, const bench_cell *cell, trait_set fixed, trait_set varying) {
+chart *add_chart(section *to, const char *subtitle, const char *footnote) {
     if (to->count == MAX_CHARTS) {
         to->left_out++;
         return NULL;
     }
+    to->charts[to->count] = begin_chart(to->title, subtitle, footnote);
+    return &to->charts[to->count++];
+}
+
+/* Under the title stands what sets the chart apart in its section. */
+static chart *add_panel(section *to, const bench_cell *cell, trait_set fixed, trait_set varying) {
     trait_set on_top = varying | BIT(CONTEXT) | BIT(BATCH) | BIT(RANKS);
     char *subtitle = name_traits(cell, fixed & on_top);
     char *footnote = name_traits(cell, fixed & ~on_top);
-    to->charts[to->count] = begin_chart(to->title, subtitle, footnote);
+    chart *added = add_chart(to, subtitle, footnote);
     free(subtitle);
     free(footnote);
-    return &to->charts[to->count++];
+    return added;
 }
 
 static series make_series(const subject *about, cell_list cells, trait_set named) {
@@ -120,11 +125,11 @@ static void paint_lines(section *to, const subject *about, cell_list cells, trai
 
     for (sort_cells(cells, fixed); cells.count > 0;) {
         cell_list panel = take_group(&cells, fixed);
-        chart *on = add_chart(to, *panel.at, fixed, varying);
+        chart *on = add_panel(to, *panel.at, fixed, varying);
         if (!on)
             continue;
         line_plot plot = {about->x == RANKS ? "ranks" : "context, tokens", about->unit,
-                          .from_zero = about->is_efficiency};
+                          .of_ideal = about->is_efficiency};
         for (sort_cells(panel, compared); panel.count > 0; plot.count++) {
             cell_list line = take_group(&panel, compared);
             sort_cells(line, BIT(about->x));
@@ -193,7 +198,7 @@ static void paint_caches(section *to, const subject *about, cell_list cells, tra
     for (sort_cells(kept, fixed); kept.count > 0;) {
         cell_list panel = take_group(&kept, fixed);
         sort_cells(panel, kind | BIT(RANKS));
-        draw_cache_sizes(add_chart(to, *panel.at, fixed | (kind & ~named), varying), panel, named);
+        draw_cache_sizes(add_panel(to, *panel.at, fixed | (kind & ~named), varying), panel, named);
     }
 }
 
@@ -214,13 +219,13 @@ static void paint_phases(section *to, const subject *about, cell_list cells, tra
                 plot.bars[i].parts[phase] =
                     about->scale * fmax(panel.at[i]->figures[FIRST_PHASE + phase].median, 0);
         }
-        finish_bars(add_chart(to, *panel.at, fixed, varying), &plot);
+        finish_bars(add_panel(to, *panel.at, fixed, varying), &plot);
     }
 }
 
 #define RANK_COUNTS "two rank counts that are otherwise alike, on CPUs also in --threads"
 
-static const subject subjects[SECTIONS] = {
+static const subject subjects[BENCH_SECTIONS] = {
     {"decode-scaling", "Decode scaling",
      "Tokens a second over the whole batch. The ideal grows in proportion from the smallest rank "
      "count that fits.",
@@ -237,7 +242,7 @@ static const subject subjects[SECTIONS] = {
     {"between-tokens", "Time between tokens", "The median wait for a sequence's next token.",
      "two contexts", paint_lines, BETWEEN_TOKENS, "ms", 1e3, .x = CONTEXT},
     {"first-token", "Time to the first token", "The median over sequences.",
-     "prefill at two contexts", paint_lines, FIRST_TOKEN, "s", 1, .x = CONTEXT},
+     "prefill at two contexts", paint_lines, FIRST_TOKEN, "seconds", 1, .x = CONTEXT},
     {"cache-size", "Cache size of one sequence",
      "Over all ranks, at the longest context that was asked for. Where ranks share heads unevenly, "
      "only some heads have that many copies.",
@@ -248,9 +253,9 @@ static const subject subjects[SECTIONS] = {
      "rows with phase times", paint_phases, FIRST_PHASE, "ms", .scale = 1e3},
 };
 
-void draw_sections(const cell_table *table, section sections[SECTIONS]) {
+void draw_sections(const cell_table *table, section sections[BENCH_SECTIONS]) {
     cell_list cells = {ls_alloc(table->cells.count, sizeof(bench_cell *)), 0};
-    for (int i = 0; i < SECTIONS; i++) {
+    for (int i = 0; i < BENCH_SECTIONS; i++) {
         const subject *about = &subjects[i];
         sections[i] = (section){about->name, about->title, about->caption, .needs = about->needs};
         cells.count = 0;

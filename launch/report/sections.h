@@ -5,7 +5,8 @@
 #include "launch/report/cells.h"
 #include "launch/report/chart.h"
 
-enum { SECTIONS = 8, MAX_CHARTS = 48 };
+/* The last section is retrieval's. */
+enum { BENCH_SECTIONS = 8, SECTIONS, MAX_CHARTS = 48 };
 
 typedef struct {
     const char *name; /* of its files, and its anchor */
@@ -16,6 +17,9 @@ typedef struct {
     size_t left_out;
 } section;
 
-void draw_sections(const cell_table *table, section sections[SECTIONS]);
+/* NULL if the section is full. */
+chart *add_chart(section *to, const char *subtitle, const char *footnote);
+
+void draw_sections(const cell_table *table, section sections[BENCH_SECTIONS]);
 
 #endif

@@ -22,6 +22,30 @@ def row(ranks, rate=100, context=2000, batch=1, **changes):
     return {**cell, **setup, **cache, "decode_tokens_per_s": rate, **changes}
 
 
+def retrieval(side=0, found=((4, 3, 0), (1, 2, 4)), **changes):
+    """A row of format 1, which every later release must read."""
+    parts = [
+        {"context": 1000 * (1 + i), "depth": j / 2, "samples": 4, "passed": passed}
+        for i, line in enumerate(found)
+        for j, passed in enumerate(line)
+    ]
+    parts.append({"context": 9000, "depth": 0.0, "samples": 0, "passed": 0, "error": "too long"})
+    run = {"format": 1, "eval": "retrieval", "side": side, "ranks": 1, "context": 2000, "seed": 3}
+    setup = {"model": "m", "kv_heads": 2, "kv_dtype": "bf16", "kv_bytes_per_sequence": 64000}
+    return {**run, **setup, "parts": parts, "compared_tokens": 9 * side, **changes}
+
+
+def tables(page):
+    """Each one's cells, by the names of its lines."""
+    return [
+        {
+            name: re.findall("<td>(.*?)</td>", cells)
+            for name, cells in re.findall('<th scope="row">(.*?)</th>(.*)', table)
+        }
+        for table in page.split("<table>")[1:]
+    ]
+
+
 def texts(chart, classes=""):
     return [each.text for each in chart.iterfind(".//{*}text") if classes in each.get("class")]
 
@@ -98,6 +122,63 @@ class Report(ScratchCase):
         for (_, y), seconds in zip(line, waits.values(), strict=True):
             self.assertAlmostEqual(value_at(chart, y, math.log), math.log(1e3 * seconds), 2)
         self.assertIn("ms (log scale)", texts(chart))
+
+    def test_one_stray_repeat_does_not_make_it_so(self):
+        _, charts = self.report([row(1, decode_tokens_per_s_min=1), row(2)])
+        self.assertIn("tokens/s", texts(charts["decode-scaling-1"]))
+
+    def test_retrieval_is_a_heat_map_for_each_side(self):
+        page, charts = self.report([retrieval(), retrieval(1, [[0] * 3] * 2, kv_dtype="int8")])
+        self.assertEqual(set(charts), {"retrieval-1", "retrieval-2"})
+        self.assertEqual(texts(charts["retrieval-2"], "subtitle"), ["B: m, 2 KV heads, int8 cache"])
+        chart = charts["retrieval-1"]
+        labels = list(chart.iterfind("{*}text"))
+        contexts = {each.get("y"): each.text for each in labels if "end" in each.get("class")}
+        depths = {each.get("x"): each.text for each in labels if each.text.isdigit()}
+        read = {
+            (contexts[each.get("y")], depths[each.get("x")]): each.text
+            for each in labels
+            if each.text.endswith("%")
+        }
+        places = [
+            (context, depth) for context in ("1,000", "2,000") for depth in ("0", "50", "100")
+        ]
+        shares = ("100%", "75%", "0%", "25%", "50%", "100%")
+        self.assertEqual(read, dict(zip(places, shares, strict=True)))
+        cells = sorted(chart.iterfind("{*}rect[@x]"), key=lambda cell: cell.findtext("{*}title"))
+        lightness = [sum(bytes.fromhex(cell.get("fill")[1:])) for cell in cells]
+        self.assertEqual((lightness, len(set(lightness))), (sorted(lightness), 5))
+        (table,) = tables(page)
+        self.assertEqual(table["context 1000, depth 50%"], ["3/4", "0/4"])
+        self.assertEqual(table["context 9000, depth 0%"], ["does not fit"] * 2)
+        self.assertEqual(table["cache bytes a token"], ["32", "32"])
+
+    def test_each_run_of_eval_has_its_table_beside_the_benchmarks(self):
+        scored = retrieval(2, eval="perplexity", parts=None, text="<b>", perplexity=12.5)
+        page, charts = self.report(
+            [retrieval(), row(1), retrieval(1), retrieval(), row(2)], [retrieval(1, seed=4), scored]
+        )
+        widths = [len(table["cache bytes a token"]) for table in tables(page) if table]
+        self.assertEqual(widths, [2, 1, 1, 1])
+        self.assertEqual(tables(page)[3]["perplexity"], ["12.500"])
+        self.assertIn("<th>C</th>", page)
+        self.assertNotIn("<b>", page)
+        self.assertEqual(len(lines(charts["decode-scaling-1"])), 1)
+        for change, words in (({"format": 2}, "a later release"), ({"eval": "x"}, "names no task")):
+            self.assertIn(words, self.run_report([retrieval(**change)]).stderr)
+
+    def test_odd_parts_stay_inside_their_map(self):
+        draw = random.Random(7)
+        odd = [-1, 1e308, 2**62, "7", None, [], *range(1, 50), *(i / 20 for i in range(21))]
+        keys = ("context", "depth", "samples", "passed")
+        parts = [{key: draw.choice(odd) for key in keys} for _ in range(3000)]
+        rows = [retrieval(parts=parts, model="</li><script>"), retrieval(1e30, parts=[5, None])]
+        _, charts = self.report(rows)
+        (chart,) = charts.values()
+        self.assertEqual((len(texts(chart, "end")), len(texts(chart, "soft middle"))), (32, 11 + 1))
+        for cell in chart.iterfind("{*}rect[@x]"):
+            self.assertRegex(cell.get("fill"), "^#[0-9a-f]{6}$")
+            self.assertLess(float(cell.get("x")) + float(cell.get("width")), 440)
 
     def test_different_experiments_are_never_one_line(self):
         changes = {
