@@ -36,20 +36,11 @@ struct ls_collectives {
 
 /* Collective, with one size on all ranks. Device memory in which sums of floats are fastest; each
  * must have the same place in it on all ranks. `collectives` may be NULL. */
-static inline void *ls_allocate_for_sums(ls_device *device, ls_collectives *collectives,
-                                         size_t bytes, ls_error *error) {
-    return collectives && collectives->allocate ? collectives->allocate(collectives, bytes, error)
-                                                : device->kernels->allocate(device, bytes, error);
-}
-
+void *ls_allocate_for_sums(ls_device *device, ls_collectives *collectives, size_t bytes,
+                           ls_error *error);
 /* After the graphs that use the memory, and before the collectives. Not collective. */
-static inline void ls_release_for_sums(ls_device *device, ls_collectives *collectives, void *memory,
-                                       size_t bytes) {
-    if (collectives && collectives->release)
-        collectives->release(collectives, memory, bytes);
-    else
-        device->kernels->release(device, memory, bytes);
-}
+void ls_release_for_sums(ls_device *device, ls_collectives *collectives, void *memory,
+                         size_t bytes);
 
 /* Both are collective, for groups of two or more, and fail on all ranks or on none. */
 ls_collectives *ls_host_collectives_open(ls_group *group, ls_error *error);
