@@ -35,13 +35,13 @@ VECTOR_INLINE int lines_a_turn(shape form) {
 /* A pair for each chain. Fetches that come in bursts reach a fifth less of the bandwidth, so every
  * turn has its own. Few rows fetch into L1; many need it for their bands. */
 VECTOR_INLINE void take_turn(shape form, cursor *at, int first_pair, band_sums *sums) {
-#pragma GCC unroll 4
+    UNROLLED
     for (int i = 0; i < lines_a_turn(form); i++, at->ahead += at->pace_bytes)
         if (form.chains > 1)
             __builtin_prefetch(at->ahead, 0, 3);
         else
             __builtin_prefetch(at->ahead, 0, 2);
-#pragma GCC unroll 4
+    UNROLLED
     for (int chain = 0; chain < form.chains; chain++) {
         int pair = first_pair + chain;
         weight_pairs left, right;
@@ -51,7 +51,7 @@ VECTOR_INLINE void take_turn(shape form, cursor *at, int first_pair, band_sums *
             left = bf16_pairs(*(const words *)(at->left + pair * at->pair_bytes));
             right = bf16_pairs(*(const words *)(at->right + pair * at->pair_bytes));
         }
-#pragma GCC unroll 12
+        UNROLLED
         for (int row = 0; row < form.rows; row++) {
             const factor *two = at->band + row * DEPTH + 2 * pair;
             int i = chain * form.rows + row;
@@ -72,7 +72,7 @@ VECTOR_INLINE void take_steps(shape form, const product *job, band_sums *sums) {
         at.right = (const char *)job->strip.right + job->strip.offsets[step] * size;
         at.ahead = (const char *)job->ahead + job->ahead_offsets[step] * size;
         if (form.chains > 1) {
-#pragma GCC unroll 4
+            UNROLLED
             for (int pair = 0; pair < DEPTH / 2; pair += form.chains)
                 take_turn(form, &at, pair, sums);
         } else {
@@ -84,11 +84,11 @@ VECTOR_INLINE void take_steps(shape form, const product *job, band_sums *sums) {
 }
 
 VECTOR_INLINE void multiply_rows(const product *job, const int rows, const bool fp8) {
-    const int chains = fp8 && 8 * rows <= BAND_ROWS ? 4 : 4 * rows <= BAND_ROWS ? 2 : 1;
+    const int chains = fp8 && 8 * rows <= BAND_ROWS ? 4 : rows <= LS_MIN(3, BAND_ROWS / 2) ? 2 : 1;
     float *const results = job->sums;
     const int stride = job->sums_stride;
     band_sums sums;
-#pragma GCC unroll 12
+    UNROLLED
     for (int i = 0; i < rows * chains; i++) {
         bool carried = !fp8 && job->accumulate && i < rows;
         sums.left[i] = carried ? load(results + i * stride) : splat(0);
@@ -97,10 +97,10 @@ VECTOR_INLINE void multiply_rows(const product *job, const int rows, const bool 
     take_steps((shape){rows, chains, fp8}, job, &sums);
 
     const float *scales = job->strip.scales;
-#pragma GCC unroll 12
+    UNROLLED
     for (int row = 0; row < rows; row++) {
         floats left = sums.left[row], right = sums.right[row];
-#pragma GCC unroll 4
+        UNROLLED
         for (int chain = 1; chain < chains; chain++) {
             left += sums.left[chain * rows + row];
             right += sums.right[chain * rows + row];

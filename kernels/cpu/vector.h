@@ -24,6 +24,14 @@ enum { LANES = 4, BAND_ROWS = 4 };
 #define VECTOR_INLINE static inline __attribute__((always_inline))
 #define VECTOR_OF(type) __attribute__((vector_size(LANES * sizeof(type)), aligned(1), may_alias))
 
+/* For a loop over registers, whose count is a constant once it is inlined. Given a number, clang
+ * unrolls before it inlines, and leaves the registers in memory. */
+#ifdef __clang__
+#define UNROLLED _Pragma("unroll")
+#else
+#define UNROLLED _Pragma("GCC unroll 12")
+#endif
+
 typedef float floats VECTOR_OF(float);
 typedef int32_t masks VECTOR_OF(int32_t); /* a comparison's result: all bits or none */
 typedef uint32_t words VECTOR_OF(uint32_t);
@@ -87,14 +95,14 @@ VECTOR_INLINE floats swap_lanes(floats values, int distance) {
 }
 
 VECTOR_INLINE float lane_sum(floats values) {
-#pragma GCC unroll 4
+    UNROLLED
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         values += swap_lanes(values, distance);
     return values[0];
 }
 
 VECTOR_INLINE float lane_max(floats values) {
-#pragma GCC unroll 4
+    UNROLLED
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         values = larger(values, swap_lanes(values, distance));
     return values[0];
@@ -167,16 +175,16 @@ VECTOR_INLINE words swap_middles(words pairs) {
 /* Of a square of bf16, LANES on a side: from [i / 2][j][i % 2] to [j / 2][i][j % 2]. */
 VECTOR_INLINE void transpose_pairs(const words *from, words *to) {
     floats rows[LANES / 2];
-#pragma GCC unroll 8
+    UNROLLED
     for (int i = 0; i < LANES / 2; i++)
         rows[i] = (floats)swap_middles(from[i]);
-#pragma GCC unroll 3
+    UNROLLED
     for (int distance = 1; distance < LANES / 2; distance *= 2)
-#pragma GCC unroll 8
-        for (int i = 0; i < LANES / 2; i++)
-            if (!(i & distance))
-                trade_lanes(&rows[i], &rows[i + distance], 2 * distance);
-#pragma GCC unroll 8
+        UNROLLED
+    for (int i = 0; i < LANES / 2; i++)
+        if (!(i & distance))
+            trade_lanes(&rows[i], &rows[i + distance], 2 * distance);
+    UNROLLED
     for (int i = 0; i < LANES / 2; i++)
         to[i] = (words)rows[i];
 }
