@@ -12,6 +12,7 @@ dependencies:
   - libcurl
   - libevent
   - libhwloc
+  - liblapack
   - libutf8proc
   - openssl
   - pcre2

@@ -1,11 +1,15 @@
 /* `convert`: writes a model anew with fewer KV heads, and says what that has changed. */
 #include "engine/convert/convert.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/host.h"
 #include "launch/commands.h"
 #include "launch/display.h"
+#include "launch/input.h"
+
+enum { MAX_TEXT_BYTES = 16 << 20 };
 
 static void report(void *context, const char *what, uint64_t done, uint64_t total) {
     (void)context;
@@ -27,6 +31,9 @@ static void print_result(const ls_conversion *asked, const ls_converted *result)
     }
     printf("\nHeads    %d KV heads merged into %d, by the method %s\n", result->old_kv_heads,
            asked->kv_heads, result->method);
+    if (result->calibration_source)
+        printf("Fitted   on %d tokens of %s\n", result->calibration_tokens,
+               result->calibration_source);
     printf("Cache    %s a token in bf16, from %s: %.0f%% saved\n",
            ls_size(result->token_bytes).text, ls_size(result->old_token_bytes).text,
            100 - 100.0 * (double)result->token_bytes / (double)result->old_token_bytes);
@@ -38,11 +45,21 @@ bool run_convert(const options *given, ls_error *error) {
     ls_conversion asked = {.model = given->settings.model,
                            .path = given->new_folder,
                            .kv_heads = given->settings.reshaping.kv_heads,
+                           .method = given->method,
+                           .calibration_tokens = given->calibration_tokens,
+                           .threads = given->settings.threads,
                            .downloads = given->settings.progress,
                            .progress = {report, NULL}};
+    ls_buffer text = {0};
+    bool ok = !given->calibration || read_text(given->calibration, MAX_TEXT_BYTES, &text, error);
+    if (given->calibration) {
+        asked.text = text.text ? text.text : "";
+        asked.text_bytes = text.bytes;
+    }
     ls_converted result;
-    if (!ls_convert(&asked, &result, error))
-        return false;
-    print_result(&asked, &result);
-    return true;
+    ok = ok && ls_convert(&asked, &result, error);
+    if (ok)
+        print_result(&asked, &result);
+    free(text.text);
+    return ok;
 }

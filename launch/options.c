@@ -112,7 +112,12 @@ static const option_row table[] = {
 
     {"kv-heads", "G", COUNT, CONVERTS, AT(settings.reshaping.kv_heads),
      "to leave; a divisor of the model's"},
-    {"method", "auto|mean", CHOICE, CONVERTS, AT(method), "of merging heads"},
+    {"method", "auto|mean|aligned", CHOICE, CONVERTS, AT(method),
+     "of merging heads (aligned where it can be)"},
+    {"calibration", "FILE", TEXT, CONVERTS, AT(calibration),
+     "text to fit the merged heads to; - is standard input"},
+    {"calibration-tokens", "N", COUNT, CONVERTS, AT(calibration_tokens),
+     "to fit them on, at most (16384)"},
 
     {"ranks", "N", COUNT, PLANS, AT(ranks), "(1)"},
     {"context", "T", COUNT, PLANS, AT(context), "tokens of a sequence (the model's)"},
@@ -169,7 +174,8 @@ static const option_row table[] = {
 
     {"device", "auto|cpu|cuda", CHOICE, PLACES | PLANS, AT(settings.device),
      "auto takes a GPU if there is one"},
-    {"threads", "N", COUNT, PLACES, AT(settings.threads), "of a CPU rank (its share of the cores)"},
+    {"threads", "N", COUNT, PLACES | CONVERTS, AT(settings.threads),
+     "of a CPU rank (its share of the cores)"},
     {"keep-binding", NULL, FLAG, PLACES, AT(settings.keep_binding),
      "stay on the cores that the launcher gave"},
     {"max-context", "T", COUNT, SIZES, AT(settings.max_context),

@@ -81,6 +81,8 @@ typedef struct {
 
     const char *new_folder;
     ls_method method;
+    const char *calibration;
+    int calibration_tokens;
 } options;
 
 /* The spellings of ls_layout and ls_cache_type. */

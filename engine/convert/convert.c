@@ -1,10 +1,11 @@
 #include "engine/convert/convert.h"
 
-#include <dirent.h>
+#include <fnmatch.h>
+#include <fts.h>
 #include <stdlib.h>
 
 #include "base/host.h"
-#include "engine/convert/projections.h"
+#include "engine/convert/aligned.h"
 #include "engine/hub/hub.h"
 #include "engine/model/weights.h"
 #include "engine/plan.h"
@@ -17,6 +18,8 @@ typedef struct {
     ls_model model; /* without memory */
     ls_folder *folder;
     ls_output *output;
+    ls_calibration calibration;
+    ls_aligner *aligner; /* NULL for mean pooling */
 } converter;
 
 static bool merges(const converter *self) {
@@ -40,6 +43,19 @@ static bool check_count(const ls_config *config, int kv_heads, ls_error *error) 
                    config->family, kv_heads);
 }
 
+static bool choose_method(converter *self, ls_error *error) {
+    ls_conversion *asked = &self->asked;
+    const char *obstacle = ls_alignment_obstacle(&self->config);
+    bool calibrates = asked->text || asked->calibration_tokens;
+    if (asked->method == LS_BEST_METHOD)
+        asked->method = obstacle && !calibrates ? LS_MEAN : LS_ALIGNED;
+    if (asked->method == LS_MEAN)
+        return !calibrates || ls_fail(error, "--method mean takes no calibration");
+    return !obstacle || !merges(self) ||
+           ls_fail(error, "%s cannot be aligned or calibrated: %s; --method mean converts it",
+                   self->config.family, obstacle);
+}
+
 /* All that the config alone can refuse comes before the weights are downloaded. */
 static bool read_config(converter *self, ls_error *error) {
     const ls_conversion *asked = &self->asked;
@@ -54,7 +70,7 @@ static bool read_config(converter *self, ls_error *error) {
     if (config->fp8.present)
         return ls_fail(error, "the model is quantised to FP8; convert its bf16, fp16 or fp32 "
                               "checkpoint, and quantise the result");
-    return check_count(config, asked->kv_heads, error);
+    return check_count(config, asked->kv_heads, error) && choose_method(self, error);
 }
 
 static bool open_checkpoint(converter *self, ls_error *error) {
@@ -65,6 +81,15 @@ static bool open_checkpoint(converter *self, ls_error *error) {
     ls_model_init(&self->model, &self->config, self->checkpoint, &(ls_settings){0}, 1, 0);
     ls_model_carve(&self->model, &(ls_arena){0});
     return ls_weights_check(&self->model, &(ls_number_type){0}, error);
+}
+
+static bool open_aligner(converter *self, ls_error *error) {
+    if (!merges(self) || self->asked.method != LS_ALIGNED)
+        return true;
+    return ls_choose_calibration(&self->asked, self->location.folder, &self->config,
+                                 &self->calibration, error) &&
+           (self->aligner = ls_aligner_create(&self->model.recipes, &self->calibration,
+                                              self->asked.threads, error));
 }
 
 static bool open_output(converter *self, ls_error *error) {
@@ -90,7 +115,9 @@ static bool convert_layer(converter *self, int index, ls_error *error) {
     ls_pile pile = {0};
     ls_projections layer;
     bool ok = ls_read_projections(&self->model.recipes, index, &pile, &layer, error);
-    if (ok)
+    if (ok && self->aligner)
+        ok = ls_align_layer(self->aligner, index, self->asked.kv_heads, &pile, &layer, error);
+    else if (ok)
         pool(self, &pile, &layer);
     /* GPTBigCode has no setting that scales a layer's scores by its depth. */
     if (ok && config->transposed)
@@ -113,33 +140,35 @@ static bool convert_layers(converter *self, ls_error *error) {
 }
 
 /* The tokenizer in all its forms, and what else stays true. The model's card does not. */
-static bool is_kept(const char *name) {
-    static const char *const starts[] = {"tokenizer",
-                                         "special_tokens_map.",
-                                         "added_tokens.",
-                                         "vocab.",
-                                         "merges.",
-                                         "chat_template.",
-                                         "generation_config.",
-                                         "processor_config.",
-                                         "LICENSE",
-                                         "NOTICE",
-                                         "preprocessor_config.",
-                                         "USE_POLICY"};
-    for (int i = 0; i < LS_COUNT(starts); i++)
-        if (strncmp(name, starts[i], strlen(starts[i])) == 0)
-            return true;
-    return false;
-}
-
 static bool copy_small_files(const converter *self, ls_error *error) {
-    DIR *source = opendir(self->location.folder);
-    bool ok = source || ls_fail(error, "cannot list %s: %m", self->location.folder);
-    for (const struct dirent *item; ok && (item = readdir(source));)
-        if (item->d_type != DT_DIR && is_kept(item->d_name))
-            ok = ls_folder_add_copy(self->folder, item->d_name, self->location.folder, error);
-    if (source)
-        closedir(source);
+    static const char *const patterns[] = {"tokenizer*",
+                                           "special_tokens_map.*",
+                                           "added_tokens.*",
+                                           "vocab.*",
+                                           "merges.*",
+                                           "chat_template.*",
+                                           "additional_chat_templates/*.jinja",
+                                           "generation_config.*",
+                                           "processor_config.*",
+                                           "preprocessor_config.*",
+                                           "LICENSE*",
+                                           "NOTICE*",
+                                           "USE_POLICY*"};
+    const char *from = self->location.folder;
+    FTS *tree = fts_open((char *[]){(char *)from, NULL}, FTS_LOGICAL, NULL);
+    bool ok = tree || ls_fail(error, "cannot list %s: %m", from);
+    size_t start = 0;
+    for (FTSENT *item; ok && (item = fts_read(tree));) {
+        if (item->fts_level == 1)
+            start = item->fts_pathlen - item->fts_namelen;
+        if (item->fts_level > 1)
+            fts_set(tree, item, FTS_SKIP);
+        for (int i = 0; ok && item->fts_info == FTS_F && i < LS_COUNT(patterns); i++)
+            if (fnmatch(patterns[i], item->fts_path + start, FNM_PATHNAME) == 0)
+                ok = ls_folder_add_copy(self->folder, item->fts_path + start, from, error);
+    }
+    if (tree)
+        fts_close(tree);
     return ok;
 }
 
@@ -152,8 +181,10 @@ static void change_config(const converter *self, const ls_converted *result, jso
         json_object_del(config, "scale_attn_by_inverse_layer_idx");
         json_object_del(config, "num_key_value_heads");
     } else {
-        json_object_set_new(json_is_object(text) ? text : config, "num_key_value_heads",
-                            json_integer(self->asked.kv_heads));
+        text = json_is_object(text) ? text : config;
+        json_object_set_new(text, "num_key_value_heads", json_integer(self->asked.kv_heads));
+        /* Where a config repeats the count for its layers of full attention. */
+        json_integer_set(json_object_get(text, "num_global_key_value_heads"), self->asked.kv_heads);
     }
     json_object_set_new(
         config, "lockstep_conversion",
@@ -176,9 +207,12 @@ static bool write_config(const converter *self, const ls_converted *result, ls_e
 static bool run(converter *self, ls_converted *result, ls_error *error) {
     const ls_config *config = &self->config;
     if (!read_config(self, error) || !(self->folder = ls_folder_begin(self->asked.path, error)) ||
-        !open_checkpoint(self, error))
+        !open_checkpoint(self, error) || !open_aligner(self, error))
         return false;
-    *result = (ls_converted){.method = merges(self) ? "mean" : NULL,
+    const char *method = self->aligner ? "aligned" : "mean";
+    *result = (ls_converted){.method = merges(self) ? method : NULL,
+                             .calibration_tokens = self->calibration.count,
+                             .calibration_source = self->calibration.source,
                              .family = merges(self) && config->transposed ? "GPTBigCode" : NULL,
                              .old_kv_heads = config->kv_heads,
                              .old_token_bytes = ls_sequence_bytes(config, LS_CACHE_BF16, 0, 1),
@@ -194,6 +228,8 @@ bool ls_convert(const ls_conversion *conversion, ls_converted *result, ls_error 
     converter *self = ls_alloc(1, sizeof *self);
     self->asked = *conversion;
     bool ok = run(self, result, error);
+    ls_aligner_destroy(self->aligner);
+    free(self->calibration.tokens);
     ls_output_destroy(self->output);
     ls_folder_close(self->folder);
     ls_model_free(&self->model);

@@ -1,5 +1,4 @@
-/* Writes a model anew with fewer KV heads. It works on the CPU of one process, a layer at a time.
- */
+/* Writes a model anew with fewer KV heads: on the CPU of one process, a layer at a time. */
 #ifndef LOCKSTEP_ENGINE_CONVERT_CONVERT_H
 #define LOCKSTEP_ENGINE_CONVERT_CONVERT_H
 
@@ -28,6 +27,7 @@ typedef struct {
     int old_kv_heads;
     size_t old_token_bytes, token_bytes; /* of a bf16 cache */
     int calibration_tokens;
+    const char *calibration_source; /* in words; NULL for mean pooling */
 } ls_converted;
 
 /* After a failure nothing new is left on the disk, but for downloads. */

@@ -1,5 +1,6 @@
 #include "engine/convert/dense.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -60,9 +61,8 @@ void ls_scale(ls_dense a, float factor) {
     FOR_EACH(a) LS_AT(a, i, j) *= factor;
 }
 
-void ls_add_to_diagonal(ls_dense a, float amount) {
-    for (int i = 0; i < a.rows; i++)
-        LS_AT(a, i, i) += amount;
+void ls_scale_rows(ls_dense a, const float *factors) {
+    FOR_EACH(a) LS_AT(a, i, j) *= factors[i];
 }
 
 double ls_trace(ls_dense a) {
@@ -89,10 +89,11 @@ void ssyrk_(const char *half, const char *form, const int *size, const int *dept
             const int *c_stride, size_t, size_t);
 void sposv_(const char *half, const int *size, const int *sides, float *a, const int *a_stride,
             float *b, const int *b_stride, int *failure, size_t);
-void ssyev_(const char *job, const char *half, const int *size, float *a, const int *a_stride,
-            float *values, float *work, const int *work_size, int *failure, size_t, size_t);
+void ssyevd_(const char *job, const char *half, const int *size, float *a, const int *a_stride,
+             float *values, float *work, const int *work_size, int *integers,
+             const int *integer_count, int *failure, size_t, size_t);
 
-#define FUNCTIONS(X) X(sgemm_) X(ssyrk_) X(sposv_) X(ssyev_)
+#define FUNCTIONS(X) X(sgemm_) X(ssyrk_) X(sposv_) X(ssyevd_)
 static struct { FUNCTIONS(LS_SYMBOL_POINTER) } lapack;
 
 bool ls_load_lapack(int threads, ls_error *error) {
@@ -150,22 +151,64 @@ ls_dense ls_gram(ls_pile *pile, ls_dense a) {
     return result;
 }
 
-ls_dense ls_solve(ls_pile *pile, ls_dense system, ls_dense sides) {
-    ls_dense result = ls_turned(ls_scaled(pile, 1, ls_turned(sides)));
-    int failure = 0, stride = operand_of(system).stride;
-    lapack.sposv_("L", &system.rows, &sides.columns, system.numbers, &stride, result.numbers,
-                  &system.rows, &failure, 1);
-    if (failure)
-        ls_scale(result, NAN);
+ls_dense ls_product_by_head(ls_pile *pile, ls_dense squares, ls_dense a) {
+    ls_dense result = ls_zeros(pile, a.rows, a.columns);
+    for (int head = 0, width = squares.columns; head < a.rows / width; head++)
+        ls_add_product(ls_head(result, head, width), 1, ls_head(squares, head, width),
+                       ls_head(a, head, width));
     return result;
 }
 
-float *ls_diagonalise(ls_pile *pile, ls_dense a) {
-    int failure = 0, stride = operand_of(a).stride, work_size = 64 * a.rows;
-    float *values = ls_pile_take(pile, a.rows + work_size, sizeof *values);
-    lapack.ssyev_("V", "L", &a.rows, a.numbers, &stride, values, values + a.rows, &work_size,
-                  &failure, 1, 1);
+ls_dense ls_solve(ls_pile *pile, ls_dense system, ls_dense sides, float ridge) {
+    ls_dense result = ls_turned(ls_scaled(pile, 1, ls_turned(sides)));
+    size_t mark = pile->count;
+    ls_dense raised = ls_scaled(pile, 1, system);
+    /* An unknown of which next to nothing is seen stays near zero. */
+    float least = 1e-3F * (float)ls_trace(system) / (float)system.rows;
+    for (int i = 0; i < system.rows; i++)
+        LS_AT(raised, i, i) += ridge * (LS_AT(system, i, i) + least) + FLT_MIN;
+    int failure = 0;
+    lapack.sposv_("L", &system.rows, &sides.columns, raised.numbers, &system.rows, result.numbers,
+                  &system.rows, &failure, 1);
     if (failure)
-        ls_scale(a, NAN);
-    return values;
+        ls_scale(result, NAN);
+    ls_pile_cut(pile, mark);
+    return result;
+}
+
+/* Returns the eigenvectors, one a row, in the order of the values: the smallest first. */
+static ls_dense diagonalise(ls_pile *pile, ls_dense a, float **values) {
+    ls_dense vectors = ls_scaled(pile, 1, a);
+    int size = a.rows, work_size = 1 + (6 + 2 * size) * size, integer_count = 3 + 5 * size;
+    int failure = !isfinite(ls_inner(a, a));
+    *values = ls_pile_take(pile, size + work_size, sizeof **values);
+    if (!failure)
+        lapack.ssyevd_("V", "L", &size, vectors.numbers, &size, *values, *values + size, &work_size,
+                       ls_pile_take(pile, integer_count, sizeof(int)), &integer_count, &failure, 1,
+                       1);
+    if (failure)
+        ls_scale(vectors, NAN);
+    return vectors;
+}
+
+ls_dense ls_principal_components(ls_pile *pile, ls_dense a, int count) {
+    ls_dense result = ls_zeros(pile, count, a.columns);
+    size_t mark = pile->count;
+    float *values = NULL;
+    ls_dense vectors = diagonalise(pile, a, &values);
+    for (int i = 0; i < count; i++)
+        ls_put(ls_rows(result, i, 1), ls_rows(vectors, a.rows - 1 - i, 1));
+    ls_pile_cut(pile, mark);
+    return result;
+}
+
+void ls_take_root(ls_pile *pile, ls_dense a) {
+    size_t mark = pile->count;
+    float *values = NULL;
+    ls_dense vectors = diagonalise(pile, a, &values);
+    for (int i = 0; i < a.rows; i++)
+        values[i] = powf(fmaxf(values[i], 0), 0.25F);
+    ls_scale_rows(vectors, values);
+    ls_put(a, ls_gram(pile, vectors));
+    ls_pile_cut(pile, mark);
 }

@@ -46,7 +46,7 @@ void ls_put(ls_dense to, ls_dense from);
 /* to += factor * a */
 void ls_add(ls_dense to, float factor, ls_dense a);
 void ls_scale(ls_dense a, float factor);
-void ls_add_to_diagonal(ls_dense a, float amount);
+void ls_scale_rows(ls_dense a, const float *factors);
 double ls_trace(ls_dense a);
 /* The sum of the products of their numbers. */
 double ls_inner(ls_dense a, ls_dense b);
@@ -59,10 +59,18 @@ void ls_add_product(ls_dense to, float factor, ls_dense a, ls_dense b);
 ls_dense ls_product(ls_pile *pile, ls_dense a, ls_dense b);
 /* a^T a */
 ls_dense ls_gram(ls_pile *pile, ls_dense a);
-/* The x of `system` x = `sides`, for a positive definite system, which is overwritten. For any
- * other, as one that is not finite, it is NaN. */
-ls_dense ls_solve(ls_pile *pile, ls_dense system, ls_dense sides);
-/* Turns a symmetric matrix into its eigenvectors, one a row. Returns the values, smallest first. */
-float *ls_diagonalise(ls_pile *pile, ls_dense a);
+/* Each run of rows of `a`, times the square matrix that `squares` has in those rows. */
+ls_dense ls_product_by_head(ls_pile *pile, ls_dense squares, ls_dense a);
+
+/* These take symmetric matrices with no negative eigenvalue. From others they may make NaN. */
+
+/* The x of `system` x = `sides`, once the system's diagonal is raised by the share `ridge`. */
+ls_dense ls_solve(ls_pile *pile, ls_dense system, ls_dense sides, float ridge);
+/* One that only keeps a nearly singular system solvable. */
+#define LS_SLIGHT_RIDGE 1e-3F
+/* The eigenvectors of the largest values, one a row, the largest first. */
+ls_dense ls_principal_components(ls_pile *pile, ls_dense a, int count);
+/* Turns it into its symmetric square root. */
+void ls_take_root(ls_pile *pile, ls_dense a);
 
 #endif

@@ -1,8 +1,8 @@
 #include "engine/convert/folder.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
@@ -16,8 +16,7 @@ static const char lock_name[] = ".lock";
 
 struct ls_folder {
     char *path, *draft_path;
-    DIR *draft;
-    int lock;
+    int draft, lock;
     bool owns_draft;
 };
 
@@ -36,11 +35,16 @@ bool ls_folder_fail(const ls_folder *folder, const char *name, ls_error *error) 
                    strerror(errno));
 }
 
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
+    (void)status;
+    (void)type;
+    if (place->level > 0 && strcmp(path + place->base, lock_name) != 0)
+        remove(path);
+    return 0;
+}
+
 static void clear_draft(const ls_folder *self) {
-    rewinddir(self->draft);
-    for (const struct dirent *item; (item = readdir(self->draft));)
-        if (item->d_name[0] != '.')
-            unlinkat(dirfd(self->draft), item->d_name, 0);
+    nftw(self->draft_path, remove_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
 static bool is_free(const ls_folder *self, ls_error *error) {
@@ -52,12 +56,11 @@ static bool is_free(const ls_folder *self, ls_error *error) {
 
 static bool claim_draft(ls_folder *self, ls_error *error) {
     bool made = mkdir(self->draft_path, 0777) == 0;
-    int draft = made || errno == EEXIST
-                    ? open(self->draft_path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)
-                    : -1;
-    if (draft < 0 || !(self->draft = fdopendir(draft)))
+    if (made || errno == EEXIST)
+        self->draft = open(self->draft_path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (self->draft < 0)
         return ls_folder_fail(self, "", error);
-    self->lock = openat(draft, lock_name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    self->lock = openat(self->draft, lock_name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (self->lock < 0) {
         self->owns_draft = made;
         return ls_folder_fail(self, "", error);
@@ -81,6 +84,7 @@ ls_folder *ls_folder_begin(const char *path, ls_error *error) {
     ls_folder *self = ls_alloc(1, sizeof *self);
     *self = (ls_folder){.path = ls_format("%.*s", length, path),
                         .draft_path = ls_format("%.*s.lockstep-incomplete", length, path),
+                        .draft = -1,
                         .lock = -1};
     if ((length > 0 || ls_fail(error, "the new folder's name is empty")) && is_free(self, error) &&
         claim_draft(self, error))
@@ -93,11 +97,11 @@ bool ls_folder_publish(ls_folder *folder, ls_error *error) {
     /* Should something take the path after this look, rename refuses all but an empty folder. */
     if (!is_free(folder, error))
         return false;
-    fsync(dirfd(folder->draft));
+    fsync(folder->draft);
     if (rename(folder->draft_path, folder->path) != 0)
         return ls_folder_fail(folder, "", error);
     folder->owns_draft = false;
-    unlinkat(dirfd(folder->draft), lock_name, 0);
+    unlinkat(folder->draft, lock_name, 0);
     return true;
 }
 
@@ -106,12 +110,12 @@ void ls_folder_close(ls_folder *folder) {
         return;
     if (folder->owns_draft) {
         clear_draft(folder);
-        unlinkat(dirfd(folder->draft), lock_name, 0);
+        unlinkat(folder->draft, lock_name, 0);
     }
     if (folder->lock >= 0)
         close(folder->lock);
-    if (folder->draft)
-        closedir(folder->draft);
+    if (folder->draft >= 0)
+        close(folder->draft);
     if (folder->owns_draft)
         rmdir(folder->draft_path);
     free(folder->path);
@@ -120,7 +124,12 @@ void ls_folder_close(ls_folder *folder) {
 }
 
 int ls_folder_create_file(const ls_folder *folder, const char *name, ls_error *error) {
-    int file = openat(dirfd(folder->draft), name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (strchr(name, '/')) {
+        char *inner = ls_format("%.*s", (int)strcspn(name, "/"), name);
+        mkdirat(folder->draft, inner, 0777);
+        free(inner);
+    }
+    int file = openat(folder->draft, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (file < 0)
         ls_folder_fail(folder, name, error);
     return file;

@@ -17,7 +17,7 @@ bool ls_folder_publish(ls_folder *folder, ls_error *error);
 /* Removes the files unless they were published. Accepts NULL. */
 void ls_folder_close(ls_folder *folder);
 
-/* A descriptor to write to and close, or -1. */
+/* A descriptor to write to and close, or -1. A name may start with one folder. */
 int ls_folder_create_file(const ls_folder *folder, const char *name, ls_error *error);
 bool ls_folder_add_json(const ls_folder *folder, const char *name, const json_t *value,
                         ls_error *error);

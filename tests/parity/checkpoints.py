@@ -25,7 +25,7 @@ def _tensors(model):
         yield from fp8.quantised(tensor, quantization) if quantization else [tensor]
 
 
-def _pack(numbers, dtype):
+def pack(numbers, dtype):
     packed = struct.pack(f"<{len(numbers)}{'e' if dtype == 'F16' else 'f'}", *numbers)
     if dtype != "BF16":
         return packed
@@ -49,7 +49,7 @@ def _draw_bytes(model, tensor, seed):
     numbers = [mean + (draw() - 0.5) * span for _ in range(count)]
     if model.outlier and ("q_proj" in tensor.name or "k_proj" in tensor.name):
         numbers = _with_outlier(model.outlier, tensor.name, tensor.shape, numbers)
-    return _pack(numbers, tensor.dtype)
+    return pack(numbers, tensor.dtype)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+ls_python_test(convert convert.test_convert)

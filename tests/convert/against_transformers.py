@@ -1,0 +1,65 @@
+"""Converts every tiny model that can be, in both ways, and has transformers judge the folders.
+
+    python -m tests.convert.against_transformers [FOLDER...]
+
+With folders, it judges those instead. It needs PyTorch; the tolerance is that of the parity tests.
+"""
+
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.parity import checkpoints, make_reference, reference
+from tests.parity.models import ALL_MODELS, tensors
+from tests.support import program
+
+
+def judge(folder, prompts, steps, draw_prompt):
+    def generate(requests):
+        return program.answer("generate", folder, requests, "--threads", 1, back_end="cpu")
+
+    expected = make_reference.measure(folder, prompts, steps, (), draw_prompt, None)
+    verdicts = reference.judge(expected, generate), reference.judge_prompts(expected, generate)
+    print(f"{folder.name}: error / tolerance {max(v.ratio for v in verdicts):.2f}", flush=True)
+
+
+def judge_tiny(name, scratch):
+    model, draw = ALL_MODELS[name], random.Random(name)
+    config, heads = model.text_config, tensors.kv_heads(model.text_config)
+    if heads == 1 or "quantization_config" in model.config:
+        return
+
+    def draw_prompt(length):
+        return draw.choices(range(config["vocab_size"]), k=length)
+
+    source = checkpoints.write(name, scratch / name)
+    count = 1 if heads % 2 or "n_head" in config else heads // 2
+    ways = {"mean": (), "aligned": ("--calibration-tokens", 1024)}
+    for method in ["mean"] if name.startswith("gemma4") else ways:
+        folder = scratch / f"{name}-{method}-{count}"
+        options = "--kv-heads", count, "--threads", 1, "--method", method, *ways[method]
+        done = program.run("convert", source, folder, *options)
+        assert done.returncode == 0, done.stderr
+        prompts = [draw_prompt(length) for length in model.prompt_tokens]
+        judge(folder, prompts, make_reference.TINY_STEPS, draw_prompt)
+
+
+@torch.inference_mode()
+def main(folders):
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for folder in map(Path, folders):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        judge(folder, [tokenizer.encode(text) for text in make_reference.REAL_PROMPTS], 8, None)
+    for name in [] if folders else ALL_MODELS:
+        with tempfile.TemporaryDirectory() as scratch:
+            judge_tiny(name, Path(scratch))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
