@@ -40,6 +40,14 @@ VECTOR_INLINE words orders(floats scores) {
     return (words)bits ^ ((words)(bits >> 31) | 0x80000000U);
 }
 
+/* ls_weight */
+VECTOR_INLINE floats weigh(const ls_draw *draw, int pass, floats scores, float peak) {
+    if (pass < LS_FILTER_PASSES)
+        return splat(1);
+    floats lag = (scores - peak) / draw->temperature * LOG2_E;
+    return choose(lag <= 0, power_of_two(lag) * 0x1p40F, splat(0));
+}
+
 static void peak_draw(const void *context, int index) {
     const ls_sampling *op = context;
     floats peaks = splat(-INFINITY);
@@ -74,10 +82,13 @@ static void tally_draw(const void *context, int index) {
         masks inside = (order >= lowest) & (order <= highest);
         if (!any(inside))
             continue;
-        for (int lane = 0; lane < LS_MIN(LANES, op->count - token); lane++)
-            if (inside[lane])
-                histogram[order[lane] >> ls_pass_shift(pass) & (LS_BINS - 1)] +=
-                    ls_weight(draw, pass, scores[lane], peak);
+        /* The other lanes add nothing, which is faster than a branch that cannot be foreseen. */
+        inside &= lane_numbers() < op->count - token;
+        floats weights = choose(inside, weigh(draw, pass, scores, peak), splat(0));
+        words bins = order >> ls_pass_shift(pass) & (LS_BINS - 1);
+        UNROLLED
+        for (int lane = 0; lane < LANES; lane++)
+            histogram[bins[lane]] += (int64_t)weights[lane];
     }
 }
 
