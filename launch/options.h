@@ -50,7 +50,7 @@ typedef struct {
 
 typedef struct {
     command command;
-    bool wants_help, wants_version;
+    bool wants_help, wants_version, json, csv;
     ls_settings settings;
     int rank_timeout_s;
 
@@ -62,8 +62,8 @@ typedef struct {
 
     const char *host, *served_name, *key_file;
     int port, max_connections, client_timeout_s;
-    size_t max_body_bytes;
     bool no_key;
+    size_t max_body_bytes;
 
     int_list contexts, batches;
     int new_tokens, repeats, shared_tokens, requests;
@@ -76,7 +76,6 @@ typedef struct {
     size_t device_bytes, link_bytes;
     const char *rates;
     double link_microseconds;
-    bool json, csv;
     const char *kernel_checks; /* the start of their names */
 
     const char *new_folder;

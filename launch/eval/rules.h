@@ -26,10 +26,10 @@ extern const rule_name rule_names[RULES];
 
 typedef struct {
     rule rule;
+    int number; /* an age, or a count */
     char *text;
     const char *word;    /* that the answer must have: a name, or the one that was asked for */
     const char *subject; /* that it must speak of */
-    int number;          /* an age, or a count */
 } instruction;
 
 enum { RULE_SAMPLES = 128 };

@@ -130,12 +130,13 @@ static void paint_lines(section *to, const subject *about, cell_list cells, trai
             continue;
         line_plot plot = {about->x == RANKS ? "ranks" : "context, tokens", about->unit,
                           .of_ideal = about->is_efficiency};
-        for (sort_cells(panel, compared); panel.count > 0; plot.count++) {
+        sort_cells(panel, compared);
+        do {
             cell_list line = take_group(&panel, compared);
             sort_cells(line, BIT(about->x));
             plot.lines[plot.count] = make_series(about, line, compared);
-            plot.lines[plot.count].style = style_of(*line.at, firsts, compared);
-        }
+            plot.lines[plot.count++].style = style_of(*line.at, firsts, compared);
+        } while (panel.count > 0);
         about->is_efficiency ? draw_efficiency(on, &plot) : draw_lines(on, &plot);
         for (int i = 0; i < plot.count; i++) {
             free(plot.lines[i].label);

@@ -46,8 +46,8 @@ static void answers_are_marked_by_their_form(void) {
         {SOME_WORD, 0, false, "Lamps give Hannah light."},
     };
     for (int i = 0; i < LS_COUNT(cases); i++) {
-        instruction given = {cases[i].rule, "Say in one sentence what a lamp is for.", "Anna",
-                             "lamp", cases[i].number};
+        instruction given = {cases[i].rule, cases[i].number,
+                             "Say in one sentence what a lamp is for.", "Anna", "lamp"};
         ls_span answer = ls_span_of(cases[i].answer);
         CHECK(obeys(&given, answer, false) == cases[i].passes, "%s", cases[i].answer);
         CHECK(!obeys(&given, answer, true), "unfinished: %s", cases[i].answer);
