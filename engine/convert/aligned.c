@@ -77,8 +77,8 @@ void ls_aligner_destroy(ls_aligner *self) {
 /* The map that best makes the errors from the inputs, turned. The fewer tokens there are for each
  * unknown, the more it is held back. */
 static ls_dense correction(ls_pile *pile, ls_dense inputs, ls_dense moments, ls_dense errors) {
-    return ls_solve(pile, moments, ls_product(pile, ls_turned(inputs), errors),
-                    RIDGE * (float)inputs.columns / (float)inputs.rows);
+    float ridge = fmaxf(RIDGE * (float)inputs.columns / (float)inputs.rows, LS_SLIGHT_RIDGE);
+    return ls_solve(pile, moments, ls_product(pile, ls_turned(inputs), errors), ridge);
 }
 
 /* Earlier merges have changed the layer's inputs. Its projections undo what they can of that. */
