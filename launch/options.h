@@ -78,9 +78,8 @@ typedef struct {
     double link_microseconds;
     const char *kernel_checks; /* the start of their names */
 
-    const char *new_folder;
+    const char *new_folder, *calibration;
     ls_method method;
-    const char *calibration;
     int calibration_tokens;
 } options;
 
