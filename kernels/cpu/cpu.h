@@ -25,6 +25,10 @@ enum {
     TASK_BYTES = 80,
 };
 
+/* Weights are read from this many places at once, each in address order. A core fetches ahead for
+ * each such stream by itself, and on Zen 3 four get half as much again from memory as one. */
+enum { PLANES = 4 };
+
 /* The most rows in a wave of experts, where at worst each pick has a band to itself. */
 static inline size_t ls_cpu_wave_rows(int tokens, int picks) {
     return LS_MIN((size_t)tokens * picks * MAX_BAND_ROWS, (size_t)BLOCK_TOKENS);
@@ -38,7 +42,7 @@ void ls_cpu_stand_by(ls_device *device, void (*lead)(void *context), void *conte
 
 /* Says which matrix the next jobs read. Steps repeat, so idle threads can then fetch their share of
  * the one that came after it the last time. */
-void ls_cpu_note_weights(ls_device *device, ls_matrix weights);
+void ls_cpu_note_weights(ls_device *device, const void *start, size_t plane_bytes);
 
 typedef void ls_cpu_job(const void *context, int item);
 /* Does the items on all threads, each of which takes mostly consecutive ones; or with

@@ -54,7 +54,7 @@ static void gather_group(const void *context, int index) {
     }
 }
 
-static ls_matrix expert_strip(ls_matrix stack, const group *own, int first_row) {
+static weight_strip expert_strip(ls_matrix stack, const group *own, int first_row) {
     return strip_of(ls_stacked(stack, own->expert), first_row);
 }
 
@@ -68,22 +68,22 @@ static void gate_strip(const void *context, int index) {
     const group *own = &work->groups[index / strips];
     const group *next = &work->groups[(index + 1) / strips % work->group_count];
     ls_matrix stack = work->op->gate_up;
-    ls_matrix gate = expert_strip(stack, own, output);
-    ls_matrix up = expert_strip(stack, own, work->width + output);
-    ls_matrix next_gate = expert_strip(stack, next, (output + STRIP) % work->width);
+    weight_strip gate = expert_strip(stack, own, output);
+    weight_strip up = expert_strip(stack, own, work->width + output);
+    weight_strip next_gate = expert_strip(stack, next, (output + STRIP) % work->width);
 
     _Alignas(64) strip_sums gates[BLOCK_TOKENS], ups[BLOCK_TOKENS];
     token_block block = rows_of(own, work->inputs, work->hidden);
-    SET(multiply_strip)(gate, up.data, NULL, block, gates);
-    SET(multiply_strip)(up, next_gate.data, NULL, block, ups);
+    SET(multiply_strip)(&gate, up.numbers, NULL, block, gates);
+    SET(multiply_strip)(&up, next_gate.numbers, NULL, block, ups);
     for (int token = 0; token < own->tokens; token++)
         for (int i = 0; i < STRIP; i += LANES)
             store_factors(work->gated + band_index(own->first_row + token, output + i, work->width),
                           activate(LS_SILU, load(gates[token] + i)) * load(ups[token] + i));
 }
 
-static void add_down_strip(const wave *work, const group *own, int output, ls_matrix weights,
-                           const void *next) {
+static void add_down_strip(const wave *work, const group *own, int output,
+                           const weight_strip *weights, const void *next) {
     _Alignas(64) strip_sums sums[BLOCK_TOKENS];
     SET(multiply_strip)(weights, next, NULL, rows_of(own, work->gated, work->width), sums);
     for (int token = 0; token < own->tokens; token++) {
@@ -101,13 +101,14 @@ static void down_run(const void *context, int run) {
     int strips = stack.rows / STRIP;
     int first = strips * run / work->runs * STRIP, end = strips * (run + 1) / work->runs * STRIP;
     for (const group *own = work->groups; own < work->groups + work->group_count; own++) {
-        ls_matrix weights = expert_strip(stack, own, first);
-        ls_matrix afterwards = own + 1 < work->groups + work->group_count
-                                   ? expert_strip(stack, own + 1, first)
-                                   : expert_strip(stack, work->groups, end);
+        weight_strip weights = expert_strip(stack, own, first);
+        weight_strip afterwards = own + 1 < work->groups + work->group_count
+                                      ? expert_strip(stack, own + 1, first)
+                                      : expert_strip(stack, work->groups, end);
         for (int output = first; output < end; output += STRIP) {
-            ls_matrix next = output + STRIP < end ? ls_stacked(weights, 1) : afterwards;
-            add_down_strip(work, own, output, weights, next.data);
+            weight_strip next =
+                output + STRIP < end ? expert_strip(stack, own, output + STRIP) : afterwards;
+            add_down_strip(work, own, output, &weights, next.numbers);
             weights = next;
         }
     }

@@ -34,9 +34,10 @@ static const factor *own_band(const linear_job *job, int first_output) {
     static _Thread_local _Alignas(64) factor band[BAND_ROWS * OWN_BAND_COLUMNS];
     static _Thread_local uint64_t serial;
     if (serial != job->serial) {
-        const char *weights = strip_of(job->op.weights, first_output).data;
-        for (int offset = 0; offset < 4096; offset += 64)
-            __builtin_prefetch(weights + offset, 0, 3);
+        weight_strip weights = strip_of(job->op.weights, first_output);
+        for (int offset = 0; offset < 1024; offset += 64)
+            for (int plane = 0; plane < PLANES; plane++)
+                __builtin_prefetch(weights.numbers + plane * weights.plane_bytes + offset, 0, 3);
         for (int token = 0; token < job->tokens; token++)
             pack_into(band, job, token);
         serial = job->serial;
@@ -71,8 +72,8 @@ static void multiply_outputs(const linear_job *job, int first, int next, strip_s
     const ls_linear *op = &job->op;
     const float *bias = op->bias ? op->bias + first : NULL;
     token_block block = {job->bands ? job->bands : own_band(job, first), job->tokens};
-    const void *next_strip = strip_of(op->weights, next).data;
-    SET(multiply_strip)(strip_of(op->weights, first), next_strip, bias, block, sums);
+    weight_strip weights = strip_of(op->weights, first);
+    SET(multiply_strip)(&weights, strip_of(op->weights, next).numbers, bias, block, sums);
 }
 
 static void linear_strip(const void *context, int index) {
@@ -121,7 +122,7 @@ static void gate_afterwards(ls_device *device, const ls_linear *op) {
 }
 
 void SET(linear)(ls_device *device, const ls_linear *op) {
-    ls_cpu_note_weights(device, op->weights);
+    ls_cpu_note_weights(device, op->weights.data, strip_of(op->weights, 0).plane_bytes);
     bool small = op->weights.columns <= 1024 && op->tokens * op->weights.rows <= SMALL_GATE_SUMS;
     (op->epilogue == LS_GATE && small ? gate_afterwards : multiply_blocks)(device, op);
 }
@@ -146,8 +147,10 @@ static void multiply_head(const void *context, int index) {
 
     int strips = op->weights.rows / STRIP;
     for (int at = strips * run / job->runs; at < strips * (run + 1) / job->runs; at++) {
-        ls_matrix weights = strip_of(ls_stacked(op->weights, head), at * STRIP);
-        SET(multiply_strip)(weights, ls_stacked(weights, 1).data, NULL, block, sums);
+        weight_strip weights = strip_of(ls_stacked(op->weights, head), at * STRIP);
+        ls_matrix next = ls_stacked(op->weights, head + (at + 1) / strips);
+        SET(multiply_strip)
+        (&weights, strip_of(next, (at + 1) % strips * STRIP).numbers, NULL, block, sums);
         for (int i = 0; i < block.tokens; i++)
             store_all_bf16(ls_vector_at(op->output, first_row + i, head) + at * STRIP, sums[i],
                            STRIP);

@@ -1,10 +1,5 @@
 #include "kernels/cpu/multiply.h"
 
-#define PAIRS_2(i) (i) * 2 * CELL, ((i) + 1) * 2 * CELL
-#define PAIRS_8(i) PAIRS_2(i), PAIRS_2((i) + 2), PAIRS_2((i) + 4), PAIRS_2((i) + 6)
-#define PAIRS_32(i) PAIRS_8(i), PAIRS_8((i) + 8), PAIRS_8((i) + 16), PAIRS_8((i) + 24)
-const size_t SET(paired_cells)[MAX_STEPS] = {PAIRS_32(0), PAIRS_32(32), PAIRS_32(64), PAIRS_32(96)};
-
 /* Sums in registers: a row has `chains` of them on each side, [chain][row]. */
 typedef struct {
     floats left[BAND_ROWS], right[BAND_ROWS];
@@ -17,69 +12,92 @@ typedef struct {
     bool fp8;
 } shape;
 
-/* Where one step reads and fetches. */
+/* How far it is to the next pair, and to the next round of PLANES pairs. */
+typedef struct {
+    size_t pair_bytes, round_bytes;
+} strides;
+
+/* Where a pair is read, and what is fetched meanwhile. */
 typedef struct {
     const factor *band;
     const char *left, *right, *ahead;
-    size_t pair_bytes, pace_bytes;
+    strides reading, fetching;
+    size_t pace_bytes;
 } cursor;
 
 VECTOR_INLINE int number_bytes(shape form) {
     return form.fp8 ? 1 : sizeof(ls_bf16);
 }
 
-VECTOR_INLINE int lines_a_turn(shape form) {
-    return LS_CEIL_DIV(form.chains * 2 * STRIP * number_bytes(form), 64);
+VECTOR_INLINE int lines_a_pair(shape form) {
+    return LS_CEIL_DIV(2 * STRIP * number_bytes(form), 64);
 }
 
-/* A pair for each chain. Fetches that come in bursts reach a fifth less of the bandwidth, so every
- * turn has its own. Few rows fetch into L1; many need it for their bands. */
-VECTOR_INLINE void take_turn(shape form, cursor *at, int first_pair, band_sums *sums) {
+/* Fetches that come in bursts reach a fifth less of the bandwidth, so every pair has its own. Few
+ * rows fetch into L1; many need it for their bands. */
+VECTOR_INLINE void take_pair(shape form, cursor *at, int chain, band_sums *sums) {
     UNROLLED
-    for (int i = 0; i < lines_a_turn(form); i++, at->ahead += at->pace_bytes)
+    for (int i = 0; i < lines_a_pair(form); i++)
         if (form.chains > 1)
-            __builtin_prefetch(at->ahead, 0, 3);
+            __builtin_prefetch(at->ahead + i * at->pace_bytes, 0, 3);
         else
-            __builtin_prefetch(at->ahead, 0, 2);
+            __builtin_prefetch(at->ahead + i * at->pace_bytes, 0, 2);
+    weight_pairs left, right;
+    if (form.fp8) {
+        load_fp8_pairs(at->left, &left, &right);
+    } else {
+        left = bf16_pairs(*(const words *)at->left);
+        right = bf16_pairs(*(const words *)at->right);
+    }
     UNROLLED
-    for (int chain = 0; chain < form.chains; chain++) {
-        int pair = first_pair + chain;
-        weight_pairs left, right;
-        if (form.fp8) {
-            load_fp8_pairs(at->left + pair * sizeof(words), &left, &right);
-        } else {
-            left = bf16_pairs(*(const words *)(at->left + pair * at->pair_bytes));
-            right = bf16_pairs(*(const words *)(at->right + pair * at->pair_bytes));
-        }
+    for (int row = 0; row < form.rows; row++) {
+        const factor *two = at->band + row * DEPTH;
+        int i = chain * form.rows + row;
+        sums->left[i] = add_products(sums->left[i], left, two);
+        sums->right[i] = add_products(sums->right[i], right, two);
+    }
+    at->band += 2;
+    at->left += at->reading.pair_bytes;
+    at->right += at->reading.pair_bytes;
+    at->ahead += at->fetching.pair_bytes;
+}
+
+VECTOR_INLINE void take_round(shape form, cursor at, int round, band_sums *sums) {
+    at.band += round * 2 * PLANES;
+    at.left += round * at.reading.round_bytes;
+    at.right += round * at.reading.round_bytes;
+    at.ahead += round * at.fetching.round_bytes;
+    if (form.chains > 1) {
         UNROLLED
-        for (int row = 0; row < form.rows; row++) {
-            const factor *two = at->band + row * DEPTH + 2 * pair;
-            int i = chain * form.rows + row;
-            sums->left[i] = add_products(sums->left[i], left, two);
-            sums->right[i] = add_products(sums->right[i], right, two);
-        }
+        for (int pair = 0; pair < PLANES; pair++)
+            take_pair(form, &at, pair % form.chains, sums);
+    } else {
+#pragma GCC unroll 1
+        for (int pair = 0; pair < PLANES; pair++)
+            take_pair(form, &at, 0, sums);
     }
 }
 
 VECTOR_INLINE void take_steps(shape form, const product *job, band_sums *sums) {
-    const size_t size = number_bytes(form);
-    const unsigned fetches = DEPTH / 2 / form.chains * lines_a_turn(form);
-    cursor at = {.band = job->band,
-                 .pair_bytes = (job->strip.woven ? 2 : 1) * sizeof(words),
-                 .pace_bytes = LS_CEIL_DIV(job->ahead_numbers, fetches) * size};
-    for (int step = 0; step < job->steps; step++, at.band += BAND_STEP) {
+    const size_t size = number_bytes(form), plane_bytes = job->strip.plane_bytes;
+    const unsigned lines = lines_a_pair(form);
+    cursor at = {.pace_bytes = LS_CEIL_DIV(job->ahead_numbers, DEPTH / 2 * lines) * size};
+    const size_t fetch_bytes = lines * at.pace_bytes;
+    if (plane_bytes) {
+        at.reading = (strides){plane_bytes, 2 * STRIP * size};
+        at.fetching = (strides){plane_bytes, fetch_bytes};
+    } else {
+        at.reading = (strides){sizeof(words), PLANES * sizeof(words)};
+        at.fetching = (strides){fetch_bytes, PLANES * fetch_bytes};
+    }
+    for (int step = 0; step < job->steps; step++) {
+        at.band = job->band + step * BAND_STEP;
         at.left = (const char *)job->strip.left + job->strip.offsets[step] * size;
         at.right = (const char *)job->strip.right + job->strip.offsets[step] * size;
         at.ahead = (const char *)job->ahead + job->ahead_offsets[step] * size;
-        if (form.chains > 1) {
-            UNROLLED
-            for (int pair = 0; pair < DEPTH / 2; pair += form.chains)
-                take_turn(form, &at, pair, sums);
-        } else {
-#pragma GCC unroll 1
-            for (int pair = 0; pair < DEPTH / 2; pair++)
-                take_turn(form, &at, pair, sums);
-        }
+        UNROLLED
+        for (int round = 0; round < DEPTH / 2 / PLANES; round++)
+            take_round(form, at, round, sums);
     }
 }
 

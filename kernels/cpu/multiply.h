@@ -16,13 +16,14 @@ enum { DEPTH = 16, CELL = DEPTH * LANES, STRIP = 2 * LANES, BAND_STEP = BAND_ROW
 
 _Static_assert((int)BAND_ROWS <= MAX_BAND_ROWS && WHOLE_BANDS % BAND_ROWS == 0, "see cpu.h");
 
-/* Step i's cells are offsets[i] numbers past `left` and `right`. Woven cells alternate row by row,
- * which makes a strip one sequential read. With `scales`, one for each of the STRIP outputs, the
- * numbers are e4m3 and woven as load_fp8_pairs wants them, from `left` on. */
+/* Step i's cells are offsets[i] numbers past `left` and `right`. With `plane_bytes` their rows are
+ * woven, left beside right, and dealt in turn to PLANES planes that far apart. With `scales` too,
+ * one for each of the STRIP outputs, the numbers are e4m3 and woven as load_fp8_pairs wants them,
+ * from `left` on. */
 typedef struct {
     const void *left, *right;
     const size_t *offsets;
-    bool woven;
+    size_t plane_bytes;
     const float *scales;
 } strip;
 
@@ -35,7 +36,8 @@ typedef struct {
     int sums_stride;
     bool accumulate; /* else the sums start from zero; an 8-bit strip always adds to them */
     /* Memory that is wanted soon, counted in the strip's kind of numbers: step i fetches
-     * `ahead_numbers`, at most two cells, from ahead_offsets[i] past `ahead` on. */
+     * `ahead_numbers`, at most two cells, from ahead_offsets[i] past `ahead` on. If the strip is in
+     * planes, so are they. */
     const void *ahead;
     const size_t *ahead_offsets;
     int ahead_numbers;
@@ -58,9 +60,5 @@ static inline void pack_bf16(factor *bands, int row, int depth, const ls_bf16 *v
     for (int k = 0; k < depth; k += LANES)
         store_factors(to + band_index(0, k, depth), load_bf16(values + k));
 }
-
-/* Offsets for cells that follow one another in pairs. */
-enum { MAX_STEPS = 128 };
-extern const size_t SET(paired_cells)[MAX_STEPS];
 
 #endif

@@ -11,8 +11,14 @@ static void embed_row(const void *context, int i) {
     float *output = op->output + (size_t)i * op->table.columns;
     if (!op->by_position)
         memset(output, 0, op->table.columns * sizeof *output);
-    for (int column = 0; held && column < op->table.columns; column++)
-        output[column] += op->scale * ls_widen(*weight_at(op->table, index - op->first, column));
+    if (!held)
+        return;
+    int lane = (index - op->first) % STRIP;
+    weight_strip table = strip_of(op->table, index - op->first - lane);
+    for (int column = 0; column < table.columns; column++) {
+        const ls_bf16 *pairs = pairs_at(table, column & ~1);
+        output[column] += op->scale * ls_widen(pairs[2 * lane + column % 2]);
+    }
 }
 
 void SET(embed)(ls_device *device, const ls_batch *batch, const ls_embed *op) {

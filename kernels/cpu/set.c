@@ -1,6 +1,6 @@
 #include "kernels/cpu/set.h"
 
-enum { SWEEP_GRAIN_BYTES = 256, SWEEP_AHEAD_BYTES = 8192, LINE_BYTES = 64 };
+enum { LINE_BYTES = 64, SWEEP_GRAIN_BYTES = PLANES * LINE_BYTES, SWEEP_AHEAD_BYTES = 1024 };
 
 typedef struct {
     const char *memory;
@@ -13,12 +13,15 @@ static void sweep_share(const void *context, int share) {
     const sweep_job *job = context;
     const char *at = job->memory + job->grains * share / job->shares * SWEEP_GRAIN_BYTES;
     const char *stop = job->memory + job->grains * (share + 1) / job->shares * SWEEP_GRAIN_BYTES;
+    size_t plane_bytes = (stop - at) / PLANES;
     words sums = {0};
-    for (; at < stop; at += LINE_BYTES) {
-        __builtin_prefetch(at + SWEEP_AHEAD_BYTES, 0, 3);
-        for (size_t i = 0; i < LINE_BYTES / sizeof sums; i++)
-            sums ^= ((const words *)at)[i];
-    }
+    for (stop = at + plane_bytes; at < stop; at += LINE_BYTES)
+        for (int plane = 0; plane < PLANES; plane++) {
+            const char *line = at + plane * plane_bytes;
+            __builtin_prefetch(line + SWEEP_AHEAD_BYTES, 0, 3);
+            for (size_t i = 0; i < LINE_BYTES / sizeof sums; i++)
+                sums ^= ((const words *)line)[i];
+        }
     uint32_t sum = 0;
     for (int lane = 0; lane < LANES; lane++)
         sum ^= sums[lane];

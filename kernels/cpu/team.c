@@ -18,13 +18,13 @@ enum { SUCCESSORS = 4096, IDLE_FETCH_BYTES = 256 << 10, LINE_BYTES = 64 };
 
 typedef struct {
     const char *start;
-    size_t bytes;
-} stretch;
+    size_t plane_bytes;
+} planes;
 
 /* What a thread fetches while it waits. */
 typedef struct {
-    const char *start;
-    size_t done_bytes;
+    planes wanted;
+    size_t done_bytes; /* of each */
 } fetch;
 
 /* Items not yet taken: the first in the low half, the end in the high half. */
@@ -33,13 +33,13 @@ typedef struct {
     /* Written before `bounds`, and read only by a thread that has taken an item from them. */
     ls_cpu_job *job;
     const void *context;
-    const char *wanted_next; /* where the thread's share of the next matrix is likely to start */
+    planes wanted_next; /* where the thread's share of the next matrix is likely to start */
 } run;
 
 struct ls_team {
     int threads;
     int present; /* in the region at hand; 0 outside one */
-    stretch successors[SUCCESSORS],
+    planes successors[SUCCESSORS],
         *last; /* by a hash of the matrix before; a clash only misleads */
     fetch leaders_fetch;
     _Alignas(APART_BYTES) atomic_bool dismissed;
@@ -55,16 +55,16 @@ ls_team *ls_team_create(int threads) {
     return team;
 }
 
-void ls_cpu_note_weights(ls_device *device, ls_matrix weights) {
+void ls_cpu_note_weights(ls_device *device, const void *start, size_t plane_bytes) {
     ls_team *team = ((ls_cpu *)device)->team;
-    *team->last = (stretch){weights.data, ls_matrix_bytes(weights)};
-    team->last = &team->successors[ls_mix((uintptr_t)weights.data) % SUCCESSORS];
+    *team->last = (planes){start, plane_bytes};
+    team->last = &team->successors[ls_mix((uintptr_t)start) % SUCCESSORS];
 }
 
 /* Takes a part of what is left, from the front or the back, and returns how many items that was.
  * Large parts keep the reads long; they shrink towards the end, so that the threads finish
  * together. */
-static int do_some(run *from, bool back, const char **wanted_next) {
+static int do_some(run *from, bool back, planes *wanted_next) {
     uint64_t bounds = atomic_load_explicit(&from->bounds, memory_order_relaxed), count = 0;
     do {
         uint64_t left = (bounds >> 32) - (uint32_t)bounds;
@@ -87,7 +87,7 @@ static bool has_items(run *from) {
 }
 
 static void work(ls_team *team, int thread, int threads, fetch *idle) {
-    const char *wanted = idle->start;
+    planes wanted = idle->wanted;
     int done = 0;
     for (int i = 0, reach = NEIGHBOURS; i <= reach && i < threads; i++)
         for (int count; (count = do_some(&team->runs[(thread + i) % threads], i > 0, &wanted));
@@ -95,14 +95,16 @@ static void work(ls_team *team, int thread, int threads, fetch *idle) {
             reach = i + NEIGHBOURS;
     if (done > 0)
         team->undone -= done;
-    if (wanted != idle->start)
+    if (wanted.start != idle->wanted.start)
         *idle = (fetch){wanted, 0};
 }
 
 static void relax(unsigned spins, fetch *idle) {
-    if (idle->start && idle->done_bytes < IDLE_FETCH_BYTES) {
-        for (int line = 0; line < 8; line++, idle->done_bytes += LINE_BYTES)
-            __builtin_prefetch(idle->start + idle->done_bytes, 0, 2);
+    if (idle->wanted.start && idle->done_bytes < IDLE_FETCH_BYTES / PLANES) {
+        for (int line = 0; line < 2; line++, idle->done_bytes += LINE_BYTES)
+            for (int plane = 0; plane < PLANES; plane++)
+                __builtin_prefetch(
+                    idle->wanted.start + plane * idle->wanted.plane_bytes + idle->done_bytes, 0, 2);
         return;
     }
     if (spins > SPINS_BEFORE_YIELDING)
@@ -146,7 +148,7 @@ static void post_and_work(void *context) {
     const posting *post = context;
     ls_team *team = post->team;
     int threads = LS_MIN(team->present, post->items);
-    stretch next = *team->last;
+    planes next = *team->last;
     atomic_store_explicit(&team->undone, post->items, memory_order_relaxed);
     for (int thread = threads - 1; thread >= 0; thread--) {
         run *share = &team->runs[thread];
@@ -154,7 +156,9 @@ static void post_and_work(void *context) {
         uint64_t end = (uint64_t)post->items * (thread + 1) / threads;
         share->job = post->job;
         share->context = post->context;
-        share->wanted_next = next.start ? next.start + next.bytes / team->present * thread : NULL;
+        share->wanted_next = next;
+        if (next.start)
+            share->wanted_next.start += next.plane_bytes / team->present * thread;
         atomic_store_explicit(&share->bounds, end << 32 | first, memory_order_release);
     }
     work(team, 0, team->present, &team->leaders_fetch);
