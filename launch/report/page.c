@@ -169,10 +169,13 @@ static void put_table(ls_buffer *to, cell_list cells) {
 
 static void put_tables(ls_buffer *to, cell_list cells) {
     put(to, "<h2 id=\"rows\">Rows</h2>\n<p>± is half of the range over the repeats.</p>\n");
+    /* What all runs share is at the top of the page. */
+    trait_set named = run_traits & varying_traits(cells);
     for (sort_cells(cells, run_traits); cells.count > 0;) {
         cell_list run = take_group(&cells, run_traits);
-        char *name = name_traits(*run.at, run_traits);
-        put_element(to, "h3", name);
+        char *name = name_traits(*run.at, named);
+        if (*name)
+            put_element(to, "h3", name);
         free(name);
         put_table(to, run);
     }
