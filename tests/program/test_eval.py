@@ -61,6 +61,22 @@ class Tiny(ScratchCase):
             self.assertAlmostEqual(row["perplexity"] / math.exp(loss), 1, delta=0.005)
             self.assertAlmostEqual(row["bits_per_byte"], row["log_perplexity"] / math.log(2), 5)
 
+    def test_every_window_can_start_with_the_bos(self):
+        model, bos = self.model(tokenizer=True), 255
+        tokenizer = json.loads((model / "tokenizer.json").read_text())
+        tokenizer["post_processor"] = small.part(
+            "TemplateProcessing",
+            single=[{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+            special_tokens={"<s>": {"ids": [bos]}},
+        )
+        (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+        ids = ids_of(TEXT)
+        prompts = [[bos, *ids[start : start + 7]] for start in range(0, len(ids), 8)]
+        requests = [{"prompt": each, "max_tokens": 0, "prompt_logprobs": True} for each in prompts]
+        scores = [one for each in generate(model, requests) for one in each["prompt_logprobs"][1:]]
+        (row,) = evaluate("perplexity", model, *self.text(), "--context", 8, "--repeat-bos")
+        self.assertAlmostEqual(row["log_perplexity"], -fmean(scores), delta=0.005)
+
     def test_sides_are_compared_token_by_token(self):
         model, other = self.model(tokenizer=True), self.model(tokenizer=True, rope_theta=100.0)
         sides = ("kv-layout=stripe", "kv-dtype=int8", other, f"{other},kv-dtype=fp8")
