@@ -97,17 +97,18 @@ void print_rank(FILE *file, const ls_rank_summary *rank, int index) {
 
 void print_shape(FILE *file, const char *model, const ls_summary *summary) {
     bool billions = summary->parameters >= 1000000000;
-    fprintf(file, "Model    %s\n         %s, %.*f%s parameters, %d layers, %d query", model,
+    fprintf(file, "Model    %s\n         %s, %.*f%s parameters, %d layer%s, %d query", model,
             summary->family,
             billions                         ? 1
             : summary->parameters < 10000000 ? 2
                                              : 0,
             (double)summary->parameters / (billions ? 1e9 : 1e6), billions ? "B" : "M",
-            summary->layers, summary->query_heads);
+            summary->layers, summary->layers == 1 ? "" : "s", summary->query_heads);
     if (summary->latent_width)
         fprintf(file, " heads and a latent of %d", summary->latent_width);
     else
-        fprintf(file, " and %d KV heads of %d", summary->kv_heads, summary->head_width);
+        fprintf(file, " and %d KV head%s of %d", summary->kv_heads,
+                summary->kv_heads == 1 ? "" : "s", summary->head_width);
     if (summary->window)
         fprintf(file, ", window %d", summary->window);
     if (summary->experts)

@@ -3,7 +3,9 @@
 #include "launch/estimate.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/host.h"
 #include "launch/bench/trial.h"
@@ -120,17 +122,27 @@ static int compare_ranks(const void *a, const void *b) {
     return ((const sample *)a)->ranks - ((const sample *)b)->ranks;
 }
 
+static void note_device(estimate *result, const char *device) {
+    size_t used = strlen(result->devices);
+    if (!strstr(result->devices, device))
+        snprintf(result->devices + used, sizeof result->devices - used, "%s%s", used ? "; " : "",
+                 device);
+}
+
 bool estimate_step(const char *results_path, link_speed link, step_task task, estimate *result,
                    ls_error *error) {
     json_t *rows = json_array();
     bool ok = read_results(results_path, rows, error);
     evidence all = {ls_alloc(json_array_size(rows), sizeof(sample)), 0, link};
+    *result = (estimate){0};
     for (size_t i = 0; ok && i < json_array_size(rows); i++)
-        all.count += read_sample(json_array_get(rows, i), &all.items[all.count]);
+        if (read_sample(json_array_get(rows, i), &all.items[all.count])) {
+            note_device(result, result_text(json_array_get(rows, i), "device"));
+            result->rows = (int)++all.count;
+        }
     json_decref(rows);
     qsort(all.items, all.count, sizeof(sample), compare_ranks);
 
-    *result = (estimate){.rows = (int)all.count};
     result->step_s = predict(&all, 0, &task, result->phase_s);
     for (size_t i = 0; i < all.count && result->check_count < MAX_CHECKS; i++) {
         if (i > 0 && all.items[i].ranks == all.items[i - 1].ranks)

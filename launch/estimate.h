@@ -26,7 +26,8 @@ enum { MAX_CHECKS = 32 };
 
 typedef struct {
     double phase_s[LS_PHASES], step_s;
-    int rows; /* that it rests on */
+    int rows;          /* that it rests on */
+    char devices[256]; /* of those rows, which need not be the planned one */
     estimate_check checks[MAX_CHECKS];
     int check_count;
 } estimate;

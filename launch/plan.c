@@ -82,6 +82,7 @@ static json_t *estimate_json(const estimate *step, int sequences) {
     json_t *object =
         json_pack("{s:f, s:f, s:i, s:[]}", "step_s", step->step_s, "decode_tokens_per_s",
                   sequences / step->step_s, "rows", step->rows, "checks");
+    json_object_set_new(object, "devices", json_string(step->devices));
     for (int phase = 0; phase < LS_PHASES; phase++)
         json_object_set_new(object, phase_keys[phase], json_real(step->phase_s[phase]));
     for (const estimate_check *check = step->checks; check < step->checks + step->check_count;

@@ -72,13 +72,13 @@ static void print_estimate(const plan_report *report) {
     printf("         matrices %.3g, attention %.3g, collectives %.3g, the rest %.3g\n",
            1e3 * phase_s[LS_MATRICES], 1e3 * phase_s[LS_ATTENTION], 1e3 * phase_s[LS_COLLECTIVES],
            1e3 * (phase_s[LS_SAMPLING] + phase_s[LS_HOST]));
-    printf("         from %d measured rows, and links of %g us and %.3g GB/s\n", step->rows,
-           given->link_microseconds, (double)given->link_bytes / 1e9);
+    printf("         from %d measured rows (%s), and links of %g us and %.3g GB/s\n", step->rows,
+           step->devices, given->link_microseconds, (double)given->link_bytes / 1e9);
     if (step->check_count == 0)
         puts("         unchecked: that takes rows of two rank counts");
     for (const estimate_check *check = step->checks; check < step->checks + step->check_count;
          check++)
-        printf("         the %d rows of %d ranks, estimated from the others: median %+.0f%%, worst "
+        printf("         the %d rows of -np %d, estimated from the others: median %+.0f%%, worst "
                "%+.0f%%\n",
                check->rows, check->ranks, 100 * check->median_error, 100 * check->worst_error);
 }

@@ -42,6 +42,10 @@ unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping to) {
     if (to.kv_heads && to.latent)
         ls_fields_fail(fields, "--kv-heads and --mla-latent exclude each other");
     if (to.kv_heads) {
+        int heads = ls_field_size(fields, "num_attention_heads", 1024);
+        if (heads % to.kv_heads != 0)
+            ls_fields_fail(fields, "--kv-heads %d does not divide its %d query heads", to.kv_heads,
+                           heads);
         set(fields, "num_key_value_heads", to.kv_heads);
         set(fields, "head_dim", head_width(fields, traits));
         return traits & ~(LS_LATENT | LS_READS_MULTI_QUERY);

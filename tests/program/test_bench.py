@@ -152,6 +152,7 @@ class Bench(ScratchCase):
         self.assertAlmostEqual(estimate["step_s"] / rows[5]["between_tokens_s"], 1, delta=0.02)
         self.assertEqual([check["ranks"] for check in estimate["checks"]], [1, 2])
         self.assertLess(max(abs(check["worst_error"]) for check in estimate["checks"]), 1e-3)
+        self.assertIn(rows[0]["device"], estimate["devices"])
         self.assertIn("not measured", run("plan", model, *asked).stdout)
         path.write_text('{"ranks": 1, "context": 8, "batch": 1, "decode_tokens_per_s": 5}\n')
         self.assertIn("phase times", run("plan", model, *asked).stderr)
