@@ -250,6 +250,17 @@ typedef struct {
     float branch_scale, sum_scale;
 } ls_add_branch;
 
+enum { LS_BRANCH_LINEAR_ROWS = 4 };
+
+/* `add_branch` on 1 to LS_BRANCH_LINEAR_ROWS rows, and then `linear` on all of those, which it
+ * names as its residual. The residual itself stays as it is, since it is still read while `sum` is
+ * written. */
+typedef struct {
+    ls_add_branch branch;
+    float *sum; /* [row][columns]: the new residual */
+    ls_linear linear;
+} ls_branch_linear;
+
 enum { LS_MAX_EXPERTS = 512, LS_MAX_PICKS = 16 };
 
 typedef struct {

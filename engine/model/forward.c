@@ -56,15 +56,40 @@ static void add_term(const ls_pass *pass, branch *to, ls_projection weights, con
     to->started = true;
 }
 
-static void join_branch(const ls_pass *pass, const branch *from, float sum_scale) {
+/* The addition is left to whatever reads the residual next. */
+static void join_branch(ls_pass *pass, const branch *from, float sum_scale) {
     if (from->sum != pass->residual)
-        pass->device->kernels->add_branch(
-            pass->device,
-            &(ls_add_branch){pass->residual, from->sum, from->rows, hidden_of(pass), from->norm,
-                             pass->model->config->branch_scale, sum_scale});
+        pass->pending =
+            (ls_add_branch){pass->residual,  from->sum,  from->rows,
+                            hidden_of(pass), from->norm, pass->model->config->branch_scale,
+                            sum_scale};
 }
 
-static void close_branch(const ls_pass *pass, const branch *from, float sum_scale) {
+static void add_pending(ls_pass *pass) {
+    if (pass->pending.branch)
+        pass->device->kernels->add_branch(pass->device, &pass->pending);
+    pass->pending.branch = NULL;
+}
+
+/* A linear layer on the whole residual, in one launch with the pending branch if the device can.
+ * The rounding then depends on the rank's shard, so not where all ranks must pick the same experts.
+ */
+static void project(ls_pass *pass, ls_linear op) {
+    const ls_kernels *kernels = pass->device->kernels;
+    if (pass->pending.branch && kernels->branch_linear && op.tokens <= LS_BRANCH_LINEAR_ROWS &&
+        pass->model->config->experts.count == 0 &&
+        kernels->branch_linear(pass->device,
+                               &(ls_branch_linear){pass->pending, pass->next_residual, op})) {
+        pass->residual = pass->next_residual;
+        pass->next_residual = pass->pending.residual;
+        pass->pending.branch = NULL;
+        return;
+    }
+    add_pending(pass);
+    linear(pass, op);
+}
+
+static void close_branch(ls_pass *pass, const branch *from, float sum_scale) {
     sum_over_ranks(pass, from->sum, (size_t)from->rows * hidden_of(pass));
     join_branch(pass, from, sum_scale);
 }
@@ -111,10 +136,10 @@ void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
         embed_for_layers(pass, batch);
 }
 
-void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {
+static void add_attention(ls_pass *pass, ls_batch batch, const ls_layer *layer) {
     batch.page_table += layer->place.table * pass->table_entries;
-    linear(pass, from_residual(pass, batch.row_count, layer->attention_norm, layer->qkv, LS_STORE,
-                               pass->qkv));
+    project(pass, from_residual(pass, batch.row_count, layer->attention_norm, layer->qkv, LS_STORE,
+                                pass->qkv));
     ls_charge(pass, LS_MATRICES);
     (pass->model->config->mla.latent ? ls_attend_latent : ls_attend_heads)(pass, &batch, layer);
     ls_charge(pass, LS_ATTENTION);
@@ -124,12 +149,12 @@ void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *l
 }
 
 /* Every rank routes alike and has a slice of every expert, so no token travels. */
-static void add_experts(const ls_pass *pass, branch *to, const ls_layer *layer) {
+static void add_experts(ls_pass *pass, branch *to, const ls_layer *layer) {
     const ls_kernels *kernels = pass->device->kernels;
     ls_expert_config experts = pass->model->config->experts;
-    linear(pass, from_residual(pass, to->rows, layer->mlp_norm,
-                               (ls_projection){layer->router.matrix, NULL}, LS_STORE,
-                               pass->router_logits));
+    project(pass, from_residual(pass, to->rows, layer->mlp_norm,
+                                (ls_projection){layer->router.matrix, NULL}, LS_STORE,
+                                pass->router_logits));
     kernels->route(pass->device, &(ls_route){.logits = pass->router_logits,
                                              .stride = layer->router.matrix.rows,
                                              .tokens = to->rows,
@@ -156,12 +181,12 @@ static void add_experts(const ls_pass *pass, branch *to, const ls_layer *layer) 
 }
 
 /* The branch's first term may overwrite the residual, so all that reads it comes before. */
-void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer) {
+static void add_mlp(ls_pass *pass, int rows, const ls_layer *layer) {
     const ls_config *config = pass->model->config;
-    branch result = open_branch(pass, rows, layer->post_mlp_norm);
     if (layer->config->intermediate > 0)
-        linear(pass, from_residual(pass, rows, layer->mlp_norm, layer->gate_up,
-                                   config->names->gate ? LS_GATE : LS_ACTIVATE, pass->gated));
+        project(pass, from_residual(pass, rows, layer->mlp_norm, layer->gate_up,
+                                    config->names->gate ? LS_GATE : LS_ACTIVATE, pass->gated));
+    branch result = open_branch(pass, rows, layer->post_mlp_norm);
     if (layer->config->has_experts)
         add_experts(pass, &result, layer);
     if (layer->config->intermediate > 0)
@@ -170,31 +195,45 @@ void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer) {
 }
 
 /* These matrices are small, so every rank does all of it and there is nothing to sum. */
-static void add_layer_input(const ls_pass *pass, int rows, const ls_layer *layer) {
+static void add_layer_input(ls_pass *pass, int rows, const ls_layer *layer) {
     ls_linear gate =
         from_residual(pass, rows, (ls_norm){0}, (ls_projection){layer->input_gate, NULL},
                       LS_ACTIVATE, pass->gated);
     gate.factors = pass->layer_inputs + (layer - pass->model->layers) * layer->input_gate.rows;
     gate.factor_stride = pass->model->input_projection.rows;
-    linear(pass, gate);
+    project(pass, gate);
     branch result = open_branch(pass, rows, layer->post_input_norm);
     add_term(pass, &result, (ls_projection){layer->input_projection, NULL}, pass->gated);
     join_branch(pass, &result, layer->output_scale);
 }
 
+void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {
+    ls_pass own = *pass;
+    add_attention(&own, batch, layer);
+    add_pending(&own);
+}
+
+void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer) {
+    ls_pass own = *pass;
+    add_mlp(&own, rows, layer);
+    add_pending(&own);
+}
+
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *draw_rows, int draws) {
     const ls_model *model = pass->model;
+    ls_pass own = *pass;
     ls_forward_embedding(pass, batch);
     for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
          layer++) {
-        ls_forward_attention(pass, *batch, layer);
-        ls_forward_mlp(pass, batch->row_count, layer);
+        add_attention(&own, *batch, layer);
+        add_mlp(&own, batch->row_count, layer);
         if (model->config->input_width > 0)
-            add_layer_input(pass, batch->row_count, layer);
+            add_layer_input(&own, batch->row_count, layer);
     }
+    add_pending(&own);
     if (draws == 0)
         return;
-    ls_linear head = from_residual(pass, draws, model->final_norm,
+    ls_linear head = from_residual(&own, draws, model->final_norm,
                                    (ls_projection){model->head, NULL}, LS_STORE, pass->logits);
     head.residual_rows = draw_rows;
     head.cap = model->config->logit_cap;

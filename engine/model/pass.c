@@ -139,6 +139,8 @@ void ls_pass_carve_sums(ls_pass *pass, size_t rows, ls_arena *arena) {
     bool has_branch = config->names->post_mlp_norm || config->branch_scale != 1;
     LS_CARVE(arena, pass->residual, rows * pass->model->head.columns);
     LS_CARVE(arena, pass->branch, has_branch ? rows * pass->model->head.columns : 0);
+    LS_CARVE(arena, pass->next_residual,
+             has_branch ? LS_MIN(rows, LS_BRANCH_LINEAR_ROWS) * pass->model->head.columns : 0);
 }
 
 void ls_pass_prepare(const ls_pass *pass, void *staging) {

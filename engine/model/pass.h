@@ -39,6 +39,7 @@ typedef struct {
     float *rotations[LS_CLASSES]; /* [row][pairs][2] */
     float *residual;              /* [row][hidden] */
     float *branch;        /* [row][hidden], where one is normed or scaled before it is added */
+    float *next_residual; /* [LS_BRANCH_LINEAR_ROWS][hidden], where there is a branch */
     float *qkv;           /* [row][qkv rows] */
     ls_bf16 *queries;     /* [the team's query heads][row][query width] */
     size_t queries_bytes; /* which start as zeros, for a shard that runs without its team */
@@ -53,6 +54,9 @@ typedef struct {
     ls_latent_scratch mla;
     uint64_t *clocks; /* [phase], and then the last reading */
     bool timed;
+    /* A branch that the residual still lacks. Only forward.c's own copy of a pass ever has one, or
+     * swaps the two residuals. */
+    ls_add_branch pending;
 
     /* In a team of several. Outputs come with their log-sums. */
     ls_bf16 *own_outputs;   /* [the team's query heads][row], over this member's keys */

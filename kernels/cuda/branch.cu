@@ -9,12 +9,8 @@ static __global__ void add_branch(ls_add_branch op) {
     join_chain();
     size_t start = (size_t)blockIdx.x * op.columns;
     float4 *residual = (float4 *)(op.residual + start);
-    norm_row(op.norm, op.branch + start, op.columns, [&](int i, float4 y) {
-        const float branch[] = {y.x, y.y, y.z, y.w};
-        residual[i] = map_quad(residual[i], [&](float x, int j) {
-            return (x + op.branch_scale * branch[j]) * op.sum_scale;
-        });
-    });
+    norm_row(op.norm, op.branch + start, op.columns,
+             [&](int i, float4 y) { residual[i] = with_branch(op, residual[i], y); });
 }
 
 void ls_cuda_add_branch(ls_device *device, const ls_add_branch *op) {

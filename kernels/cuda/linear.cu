@@ -10,12 +10,15 @@ constexpr int THREADS = 256;
 constexpr int ALWAYS_FUSED_TOKENS = 16, CODED_FUSED_TOKENS = 2 * LS_FUSED_TOKENS;
 constexpr size_t SMALL_MATRIX_BYTES = 16 << 20;
 
+/* For LayerNorm, each block of the fused kernel first reads all the tokens twice. Past this many
+ * numbers that takes an SM longer than a launch. */
+constexpr int FUSED_LAYER_NORM_NUMBERS = 16384;
+
 /* A block for each token. Limit: bandwidth. */
 static __global__ void normalize(ls_linear op, ls_bf16 *normed) {
     join_chain();
-    size_t token = blockIdx.x, row = op.residual_rows ? op.residual_rows[token] : token;
-    norm_to_bf16(op.norm, op.residual + row * op.residual_stride, op.weights.columns,
-                 normed + token * op.weights.columns);
+    norm_to_bf16(op.norm, residual_row(op, blockIdx.x), op.weights.columns,
+                 normed + (size_t)blockIdx.x * op.weights.columns);
 }
 
 /* Block x takes row first_row + x of an 8-bit matrix, and a thread eight of its columns at a time.
@@ -117,13 +120,18 @@ static int most_fused_tokens(ls_matrix weights) {
                                                             : ALWAYS_FUSED_TOKENS;
 }
 
+static bool fuses_norm(const ls_linear &op) {
+    return op.norm.gain && op.tokens <= LS_FUSED_NORM_TOKENS &&
+           (!op.norm.bias || op.tokens * op.weights.columns <= FUSED_LAYER_NORM_NUMBERS);
+}
+
 void ls_cuda_linear(ls_device *device, const ls_linear *given) {
     ls_cuda *cuda = ls_cuda_of(device);
     ls_linear op = *given;
     if (op.tokens == 0 || op.weights.rows == 0)
         return;
     bool from_residual = op.residual && !op.input;
-    if (!from_residual || !op.norm.gain || op.norm.bias || op.tokens > LS_FUSED_NORM_TOKENS) {
+    if (!from_residual || !fuses_norm(op)) {
         if (from_residual) {
             op.input = (ls_bf16 *)cuda->scratch;
             launch(cuda, {op.tokens, NORM_THREADS, REDUCTION_BYTES}, normalize, op,

@@ -1,4 +1,4 @@
-/* Norming a row of fp32 by a whole block, which reads it again from cache for each pass. */
+/* Norming a row of fp32 by many threads, which read it again from cache for each pass. */
 #ifndef LOCKSTEP_KERNELS_CUDA_NORMS_CUH
 #define LOCKSTEP_KERNELS_CUDA_NORMS_CUH
 
@@ -11,36 +11,68 @@ LS_DEVICE float4 map_quad(float4 x, Map map) {
     return {map(x.x, 0), map(x.y, 1), map(x.z, 2), map(x.w, 3)};
 }
 
-/* Calls store(i, quad) for the thread's quads of the normed row. It takes REDUCTION_BYTES of shared
- * memory. LayerNorm takes the mean off before it squares, since the mean may dwarf the rest. */
-template <typename Store>
-LS_DEVICE void norm_row(const ls_norm &norm, const float *row, int columns, Store store) {
-    const float4 *x = (const float4 *)row;
+/* What a norm takes off a row's numbers, and what it then multiplies them by. */
+struct row_measure {
+    float mean, scale;
+};
+
+/* The thread takes quads first, first + stride, ..., and sum_threads() adds what the row's threads
+ * found. LayerNorm takes the mean off before it squares, since the mean may dwarf the rest. */
+template <typename Sum>
+LS_DEVICE row_measure measure_row(const ls_norm &norm, const float *row, int columns, int first,
+                                  int stride, Sum sum_threads) {
+    constexpr int LOADS = 8; /* that share a round trip to L2 */
     auto sum_over_row = [&](auto term) {
         float sum = 0;
-#pragma unroll 4
-        for (int i = threadIdx.x; i < columns / 4; i += blockDim.x)
-            sum += term(i);
-        return sum_block(sum);
-    };
-    float mean = 0, scale = 1;
-    auto centred = [&](int i) {
-        return map_quad(x[i],
-                        [&](float n, int j) { return 4 * i + j < norm.width ? n - mean : 0; });
-    };
-    if (norm.gain && norm.bias)
-        mean = sum_over_row([&](int i) { return x[i].x + x[i].y + x[i].z + x[i].w; }) / norm.width;
-    if (norm.gain)
-        scale = norm_scale(norm, sum_over_row([&](int i) { return square_sum(centred(i)); }));
-
-    for (int i = threadIdx.x; i < columns / 4; i += blockDim.x) {
-        float4 y = x[i];
-        if (norm.gain) {
-            float4 gain = ((const float4 *)norm.gain)[i];
-            float4 bias = norm.bias ? ((const float4 *)norm.bias)[i] : float4{};
-            y = {(y.x - mean) * scale * gain.x + bias.x, (y.y - mean) * scale * gain.y + bias.y,
-                 (y.z - mean) * scale * gain.z + bias.z, (y.w - mean) * scale * gain.w + bias.w};
+#pragma unroll 1
+        for (int i = first; i < columns / 4; i += LOADS * stride) {
+            float4 quads[LOADS];
+#pragma unroll
+            for (int k = 0, at = i; k < LOADS; k++, at += stride)
+                quads[k] = at < columns / 4 ? ((const float4 *)row)[at] : float4{};
+#pragma unroll
+            for (int k = 0; k < LOADS; k++)
+                sum += term(quads[k], 4 * (i + k * stride));
         }
+        return sum_threads(sum);
+    };
+    if (!norm.gain)
+        return {0, 1};
+    float mean = 0;
+    if (norm.bias)
+        mean = sum_over_row([](float4 x, int) { return x.x + x.y + x.z + x.w; }) / norm.width;
+    float squares = sum_over_row([&](float4 x, int column) {
+        return square_sum(
+            map_quad(x, [&](float n, int j) { return column + j < norm.width ? n - mean : 0; }));
+    });
+    return {mean, norm_scale(norm, squares)};
+}
+
+LS_DEVICE float4 normed_quad(float4 x, row_measure row, float4 gain, float4 bias) {
+    const float gains[] = {gain.x, gain.y, gain.z, gain.w};
+    const float biases[] = {bias.x, bias.y, bias.z, bias.w};
+    return map_quad(
+        x, [&](float n, int j) { return (n - row.mean) * row.scale * gains[j] + biases[j]; });
+}
+
+/* The new residual, given the normed branch. */
+LS_DEVICE float4 with_branch(const ls_add_branch &op, float4 residual, float4 normed) {
+    const float branch[] = {normed.x, normed.y, normed.z, normed.w};
+    return map_quad(
+        residual, [&](float x, int j) { return (x + op.branch_scale * branch[j]) * op.sum_scale; });
+}
+
+/* Calls store(i, quad) for the thread's quads of the normed row, by a whole block. It takes
+ * REDUCTION_BYTES of shared memory. */
+template <typename Store>
+LS_DEVICE void norm_row(const ls_norm &norm, const float *row, int columns, Store store) {
+    row_measure measure = measure_row(norm, row, columns, threadIdx.x, blockDim.x,
+                                      [](float sum) { return sum_block(sum); });
+    for (int i = threadIdx.x; i < columns / 4; i += blockDim.x) {
+        float4 y = ((const float4 *)row)[i];
+        if (norm.gain)
+            y = normed_quad(y, measure, ((const float4 *)norm.gain)[i],
+                            norm.bias ? ((const float4 *)norm.bias)[i] : float4{});
         store(i, y);
     }
 }

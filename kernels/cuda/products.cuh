@@ -182,6 +182,11 @@ LS_DEVICE float activated(ls_activation activation, float y) {
     return y * sigmoid(activation == LS_SILU ? y : 1.59576912F * y * (1 + 0.044715F * y * y));
 }
 
+LS_DEVICE const float *residual_row(const ls_linear &op, int token) {
+    size_t row = op.residual_rows ? op.residual_rows[token] : token;
+    return op.residual + row * op.residual_stride;
+}
+
 LS_INLINE bool has_activation(const ls_linear &op) {
     return op.epilogue == LS_GATE || op.epilogue == LS_ACTIVATE;
 }

@@ -1,45 +1,55 @@
+#include "kernels/proof/add_branch.h"
+
 #include "kernels/proof/checks.h"
 #include "kernels/proof/norm.h"
 
-typedef struct {
-    int rows, columns;
-    int normed_width; /* 0: no norm */
-    float branch_scale, sum_scale;
-} branch_case;
+ls_add_branch random_branch(branch_case c) {
+    size_t count = (size_t)c.rows * c.columns;
+    float *residual = random_floats(count, 2), *branch = host_array(count, sizeof *branch);
+    for (int row = 0; row < c.rows; row++)
+        fill_norm_input(branch + row * c.columns, c.normed_width ? c.normed_width : c.columns);
+    return (ls_add_branch){.residual = residual,
+                           .branch = branch,
+                           .rows = c.rows,
+                           .columns = c.columns,
+                           .norm = random_norm(c.normed_width, c.columns),
+                           .branch_scale = c.branch_scale,
+                           .sum_scale = c.sum_scale};
+}
+
+ls_add_branch uploaded_branch(ls_add_branch host) {
+    size_t count = (size_t)host.rows * host.columns;
+    ls_add_branch op = host;
+    op.residual = uploaded(host.residual, count, sizeof(float));
+    op.branch = uploaded(host.branch, count, sizeof(float));
+    op.norm = uploaded_norm(host.norm, host.columns);
+    return op;
+}
+
+const float *checked_sum(const ls_add_branch *host, const float *sum) {
+    int columns = host->columns;
+    const float *actual = downloaded(sum, (size_t)host->rows * columns, sizeof *actual);
+    double *normed = host_array(columns, sizeof *normed);
+    for (int row = 0; row < host->rows; row++) {
+        reference_norm(normed, host->branch + row * columns, columns, host->norm);
+        for (int i = 0; i < columns; i++) {
+            exact_sum terms = {0};
+            add_term(&terms, (double)host->residual[row * columns + i] * host->sum_scale);
+            add_term(&terms, normed[i] * host->branch_scale * host->sum_scale);
+            expect_near("residual", row, i, actual[row * columns + i], terms.value,
+                        FP32_SLACK * terms.magnitudes);
+        }
+    }
+    return actual;
+}
 
 static void check_add_branch(branch_case c) {
     begin_case("add_branch of %d rows, %d columns, a norm of %d", c.rows, c.columns,
                c.normed_width);
     use_limits((ls_limits){.rows = c.rows, .matrix_columns = c.columns});
-    size_t count = (size_t)c.rows * c.columns;
-    const float *residual = random_floats(count, 2);
-    float *branch = host_array(count, sizeof *branch);
-    for (int row = 0; row < c.rows; row++)
-        fill_norm_input(branch + row * c.columns, c.normed_width ? c.normed_width : c.columns);
-    ls_norm norm = random_norm(c.normed_width, c.columns);
-    ls_add_branch op = {
-        .residual = uploaded(residual, count, sizeof *residual),
-        .branch = uploaded(branch, count, sizeof *branch),
-        .rows = c.rows,
-        .columns = c.columns,
-        .norm = uploaded_norm(norm, c.columns),
-        .branch_scale = c.branch_scale,
-        .sum_scale = c.sum_scale,
-    };
+    ls_add_branch host = random_branch(c), op = uploaded_branch(host);
     RUN(add_branch, &op);
-
-    const float *actual = downloaded(op.residual, count, sizeof *actual);
-    double *normed = host_array(c.columns, sizeof *normed);
-    for (int row = 0; row < c.rows; row++) {
-        reference_norm(normed, branch + row * c.columns, c.columns, norm);
-        for (int i = 0; i < c.columns; i++) {
-            exact_sum sum = {0};
-            add_term(&sum, (double)residual[row * c.columns + i] * c.sum_scale);
-            add_term(&sum, normed[i] * c.branch_scale * c.sum_scale);
-            expect_near("residual", row, i, actual[row * c.columns + i], sum.value,
-                        FP32_SLACK * sum.magnitudes);
-        }
-    }
+    checked_sum(&host, op.residual);
     end_case();
 }
 

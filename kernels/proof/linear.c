@@ -1,5 +1,6 @@
 #include <stdio.h>
 
+#include "kernels/proof/add_branch.h"
 #include "kernels/proof/checks.h"
 #include "kernels/proof/matrix.h"
 #include "kernels/proof/norm.h"
@@ -97,10 +98,13 @@ static ls_linear random_linear(ls_epilogue epilogue, source from, linear_shape s
     return op;
 }
 
-/* Runs the operation on the device and returns its output. */
-static const void *run_linear(const ls_linear *host, size_t outputs) {
+static size_t output_bytes(const ls_linear *op) {
+    return is_activated(op) ? sizeof(ls_bf16) : sizeof(float);
+}
+
+static ls_linear uploaded_linear(const ls_linear *host, size_t outputs) {
     int columns = host->weights.columns;
-    size_t size = is_activated(host) ? sizeof(ls_bf16) : sizeof(float);
+    size_t size = output_bytes(host);
     ls_linear op = *host;
     op.weights = uploaded_stack(host->weights, 1);
     op.norm = uploaded_norm(host->norm, columns);
@@ -111,8 +115,7 @@ static const void *run_linear(const ls_linear *host, size_t outputs) {
     op.residual_rows = uploaded_if_any(host->residual_rows, op.tokens, sizeof(int32_t));
     op.input = uploaded_if_any(host->input, op.tokens * columns, sizeof(ls_bf16));
     op.factors = uploaded_if_any(host->factors, op.tokens * op.factor_stride, sizeof(float));
-    RUN(linear, &op);
-    return downloaded(op.output, outputs, size);
+    return op;
 }
 
 static bounded reference_row(const ls_linear *op, const bounded *x, int row) {
@@ -162,7 +165,10 @@ static void check_form(ls_epilogue epilogue, source from, ls_activation activati
     snprintf(name, sizeof name, "%s from %s%s%s%s%s, activation %d: output", epilogues[epilogue],
              sources[from], op.bias ? ", biased" : "", op.residual_rows ? ", gathered" : "",
              op.cap ? ", capped" : "", op.factors ? ", with factors" : "", activation);
-    const void *actual = run_linear(&op, (size_t)shape.tokens * shape.outputs);
+    size_t outputs = (size_t)shape.tokens * shape.outputs;
+    ls_linear on_device = uploaded_linear(&op, outputs);
+    RUN(linear, &on_device);
+    const void *actual = downloaded(on_device.output, outputs, output_bytes(&op));
     for (int token = 0; token < shape.tokens; token++)
         if (!is_spoiled(shape, token))
             check_token(name, &op, token, shape.outputs, actual);
@@ -199,8 +205,9 @@ void linear_at_every_batch_size(void) {
 
 void linear_at_every_shape(void) {
     static const int shapes[][3] = {
-        {1, 32, 4128}, {3, 2080, 64}, {1, 8736, 32},  {2, 288, 544}, {9, 64, 2080},  {17, 32, 1056},
-        {8, 128, 256}, {33, 32, 992}, {20, 1056, 32}, {4, 32, 8224}, {70, 32, 1120}, {66, 544, 32},
+        {1, 32, 4128},  {3, 2080, 64}, {1, 8736, 32}, {2, 288, 544},  {9, 64, 2080},
+        {17, 32, 1056}, {8, 128, 256}, {33, 32, 992}, {20, 1056, 32}, {4, 32, 8224},
+        {70, 32, 1120}, {66, 544, 32}, {7, 32, 2336},
     };
     for (int i = 0; i < LS_COUNT(shapes); i++)
         check_linear(i, (linear_shape){shapes[i][0], shapes[i][1], shapes[i][2], 0, false});
@@ -234,4 +241,55 @@ void linear_keeps_tokens_apart(void) {
     for (int i = 0; i < LS_COUNT(tokens); i++)
         for (int turn = 0; turn < 2; turn++)
             check_linear(i + turn, (linear_shape){tokens[i], 32, 96, 64 * turn, true});
+}
+
+/* The product is checked against the device's own sum, and that against the reference. A device may
+ * decline all but the usual form. */
+static void check_branch_linear(int turn, linear_shape shape, bool normed) {
+    begin_case("branch_linear of %d tokens, %d outputs, %d columns, scales for %d, turn %d",
+               shape.tokens, shape.outputs, shape.columns, shape.scale_columns, turn);
+    use_limits((ls_limits){.rows = shape.tokens, .matrix_columns = shape.columns});
+    ls_linear linear = random_linear(turn % 2 ? LS_GATE : LS_STORE, RMS_NORMED, shape);
+    if (!normed) /* such a branch fills all the columns */
+        linear.norm = random_norm(shape.columns, shape.columns);
+    int width = linear.norm.width;
+    ls_add_branch branch =
+        random_branch((branch_case){shape.tokens, shape.columns, normed ? width : 0, 0.7F, 1.3F});
+    for (int token = 0; token < shape.tokens; token++)
+        for (int i = width; i < shape.columns; i++)
+            branch.residual[token * shape.columns + i] = 0;
+    linear.residual = NULL;
+    linear.residual_rows = NULL;
+    linear.residual_stride = shape.columns;
+
+    size_t count = (size_t)shape.tokens * shape.columns;
+    size_t outputs = (size_t)shape.tokens * shape.outputs;
+    ls_branch_linear op = {uploaded_branch(branch), poisoned(count, sizeof(float)),
+                           uploaded_linear(&linear, outputs)};
+    op.linear.residual = op.branch.residual;
+    bool done = RUN(branch_linear, &op);
+    expect(done || !normed || shape.scale_columns || shape.outputs == 0, "it is declined");
+    expect(memcmp(downloaded(op.branch.residual, count, sizeof(float)), branch.residual,
+                  count * sizeof(float)) == 0,
+           "the old residual has changed");
+    if (done) {
+        linear.residual = checked_sum(&branch, op.sum);
+        const void *actual = downloaded(op.linear.output, outputs, output_bytes(&linear));
+        for (int token = 0; token < shape.tokens; token++)
+            check_token("output", &linear, token, shape.outputs, actual);
+    }
+    end_case();
+}
+
+void branch_linear_does_both(void) {
+    /* Tokens, outputs, columns, scale columns, whether the branch is normed. */
+    static const int shapes[][5] = {
+        {1, 32, 32, 0, 1},   {1, 32, 5376, 0, 1}, {2, 288, 96, 0, 1}, {3, 160, 544, 0, 1},
+        {4, 32, 3104, 0, 1}, {4, 64, 64, 0, 1},   {3, 32, 160, 0, 1}, {2, 96, 96, 32, 1},
+        {2, 32, 64, 0, 0},   {1, 0, 64, 0, 1},
+    };
+    for (int i = 0; device->kernels->branch_linear && i < LS_COUNT(shapes); i++)
+        check_branch_linear(
+            i, (linear_shape){shapes[i][0], shapes[i][1], shapes[i][2], shapes[i][3], false},
+            shapes[i][4]);
 }
