@@ -16,5 +16,5 @@ foreach(set IN LISTS sets)
 endforeach()
 list(TRANSFORM sets PREPEND ls_cpu_)
 
-ls_library(ls_cpu_team SOURCES team.c LINK ls_base OpenMP::OpenMP_C)
+ls_library(ls_cpu_team SOURCES team.c tiles.c LINK ls_base OpenMP::OpenMP_C)
 ls_library(ls_cpu SOURCES device.c route.c LINK ${sets})

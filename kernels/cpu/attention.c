@@ -1,18 +1,9 @@
-/* Attention with a running softmax over blocks of keys.
- *
- * A task is a tile of queries that share a KV head (some tokens times the group's heads) against a
- * range of keys, so a page is read once for its whole group. Decoding is bound by reading the
- * pages, prefill by the two products. A tile that would keep one thread too long is cut by keys
- * into several tasks, and the thread that ends the last of them merges their results.
- *
- * The tokens of a tile are a prefill chunk's, or the members of a set (ls_sharing). Those meet the
- * shared keys together, as a chunk does, and then each its own. */
-#include <stdatomic.h>
-
+/* Attention with a running softmax over blocks of keys. A thread takes a task (tiles.h) at a time.
+ * Decoding is bound by reading the pages, prefill by the two products. */
 #include "kernels/cpu/page.h"
+#include "kernels/cpu/tiles.h"
 
 enum {
-    TILE_ROWS = 2 * WHOLE_BANDS, /* unless one token has more heads */
     MAX_QUERIES = LS_ROUND_UP(MAX_TILE_HEADS, BAND_ROWS),
     MAX_VALUE_WIDTH = 512,
     MAX_KEY_STEPS = LS_MAX_HEAD_WIDTH / DEPTH,
@@ -21,45 +12,12 @@ enum {
     BLOCK_PAGES = BLOCK_KEYS / LS_PAGE_TOKENS,
     /* Blocks of wide heads have fewer keys, so that they stay in L2. */
     BLOCK_NUMBERS = BLOCK_KEYS / 2 * (LS_MAX_HEAD_WIDTH + MAX_VALUE_WIDTH),
-    MIN_TASK_KEYS = 128,
-    TASKS_PER_THREAD = 4,
 };
 
 /* A query's softmax so far, in units of log 2: the weights are 2^(score - peak). */
 typedef struct {
     float peak, total;
 } softmax;
-
-typedef struct {
-    const ls_row_span *span; /* of the first token */
-    int first_token, tokens; /* of the span; in a set each token has the next span */
-    int shared_keys;         /* among the member's keys, as all keys here are; 0 outside a set */
-    int kv_head, first_head, heads;
-    int part, parts;       /* of the tile; they follow one another */
-    atomic_int parts_done; /* counted in the first part */
-    float *part_results;   /* [query] softmax, then [query][value_width] */
-} task;
-
-_Static_assert(sizeof(task) <= TASK_BYTES, "the workspace holds the tasks");
-
-typedef struct {
-    const ls_attention *op;
-    const ls_batch *batch;
-    task *tasks;
-    int count;
-} attention_job;
-
-typedef struct {
-    int first, end;
-} key_range;
-
-/* Some of a task's queries against some keys of one sequence. */
-typedef struct {
-    const int32_t *pages; /* from that of the first key on */
-    int page_count, kv_head;
-    key_range keys; /* they start a page */
-    int first_query, end_query;
-} pass;
 
 /* bf16 pages, at base + offsets[i]. */
 typedef struct {
@@ -87,48 +45,6 @@ typedef struct {
     size_t ahead_blocks[BLOCK_PAGES], ahead_offset, block_size;
     int ahead_page, ahead_pages;
 } tile;
-
-/* How many of the cache's keys lie before a position. */
-static int keys_before(const attention_job *job, int phase, int position) {
-    const ls_attention *op = job->op;
-    int keys = ls_keys_before(job->batch->stripe, phase, position);
-    if (op->segment_first == 0 && op->segment_keys == 0)
-        return keys;
-    return LS_MAX(0, LS_MIN(keys - op->segment_first, op->segment_keys));
-}
-
-static key_range visible_keys(const attention_job *job, const task *work, int token) {
-    int phase = work->span->phase;
-    int position = work->shared_keys ? work->span[token].position
-                                     : work->span->position + work->first_token + token;
-    int window = job->op->window, first = window > 0 ? LS_MAX(0, position - window + 1) : 0;
-    return (key_range){keys_before(job, phase, first), keys_before(job, phase, position + 1)};
-}
-
-static int count_passes(const task *work) {
-    return 1 + (work->shared_keys ? work->tokens : 0);
-}
-
-/* Pass 0 has the keys that all tokens meet, and the others each one token's own. A part takes a
- * slice of each. They take turns, so that short ones do not all fall to the same part. */
-static pass pass_of(const attention_job *job, const task *work, int index) {
-    int token = LS_MAX(index - 1, 0), end_token = index > 0 ? index : work->tokens;
-    key_range keys = {0, work->shared_keys};
-    if (index > 0 || !work->shared_keys)
-        keys = (key_range){LS_MAX(visible_keys(job, work, token).first, work->shared_keys),
-                           visible_keys(job, work, end_token - 1).end};
-    int page = keys.first / LS_PAGE_TOKENS, slice = (work->part + index) % work->parts;
-    int64_t pages = LS_CEIL_DIV(keys.end, LS_PAGE_TOKENS) - page;
-    int first = page + (int)(pages * slice / work->parts);
-    int end = page + (int)(pages * (slice + 1) / work->parts);
-    size_t slot = work->span[token].slot;
-    return (pass){.pages = job->batch->page_table + slot * job->batch->table_width + first,
-                  .page_count = end - first,
-                  .kv_head = work->kv_head,
-                  .keys = {first * LS_PAGE_TOKENS, LS_MIN(end * LS_PAGE_TOKENS, keys.end)},
-                  .first_query = token * work->heads,
-                  .end_query = end_token * work->heads};
-}
 
 static ls_bf16 *vector_of(ls_vectors vectors, const task *work, int query) {
     return ls_vector_at(vectors, work->span->first_row + work->first_token + query / work->heads,
@@ -309,7 +225,7 @@ static void open_tile(const attention_job *job, const task *work, tile *state) {
         state->key_steps[i / DEPTH] = key_index(0, i);
     for (int query = 0; query < queries; query++) {
         pack_bf16(state->queries, query, kv->key_width, vector_of(job->op->queries, work, query));
-        state->visible[query] = visible_keys(job, work, query / work->heads);
+        state->visible[query] = ls_cpu_visible_keys(job, work, query / work->heads);
     }
 }
 
@@ -378,13 +294,13 @@ static void run_task(const void *context, int index) {
     const ls_attention *op = job->op;
     tile state;
     task *work = job->tasks + index;
-    pass next = pass_of(job, work, 0);
+    pass next = ls_cpu_pass_of(job, work, 0);
     fetch_first_pages(&op->kv, &next);
     open_tile(job, work, &state);
     for (int i = 1; i <= count_passes(work); i++) {
         pass run = next;
-        next = i < count_passes(work)   ? pass_of(job, work, i)
-               : index + 1 < job->count ? pass_of(job, work + 1, 0)
+        next = i < count_passes(work)   ? ls_cpu_pass_of(job, work, i)
+               : index + 1 < job->count ? ls_cpu_pass_of(job, work + 1, 0)
                                         : (pass){0};
         run_pass(op, &run, &next, &state);
     }
@@ -415,78 +331,7 @@ void SET(merge)(ls_device *device, const ls_merge *op) {
     ls_cpu_share(device, op->rows > 4, op->rows, merge_row, op);
 }
 
-typedef struct {
-    attention_job job;
-    int64_t task_cost; /* queries times keys, above which a tile is cut */
-    int parts_left;
-    float *results;
-    size_t floats_left;
-} planner;
-
-/* Adds a tile, which has its queries set, as one task or several. */
-static void plan_tile(planner *plan, const task *whole) {
-    int64_t keys = 0, cost = 0;
-    for (int i = 0; i < count_passes(whole); i++) {
-        pass run = pass_of(&plan->job, whole, i);
-        int64_t pass_keys = (int64_t)run.page_count * LS_PAGE_TOKENS;
-        keys += pass_keys;
-        cost += pass_keys * (run.end_query - run.first_query);
-    }
-    size_t part_floats = (size_t)whole->tokens * whole->heads * (2 + plan->job.op->kv.value_width);
-    int64_t wanted = LS_MIN(LS_CEIL_DIV(cost, plan->task_cost), keys / MIN_TASK_KEYS);
-    int room = (int)LS_MIN((size_t)plan->parts_left, plan->floats_left / part_floats);
-    int parts = (int)LS_MAX(1, LS_MIN(wanted, room));
-
-    for (int part = 0; part < parts; part++) {
-        task *work = memcpy(plan->job.tasks + plan->job.count++, whole, sizeof *whole);
-        work->part = part;
-        work->parts = parts;
-        if (parts > 1) {
-            work->part_results = plan->results;
-            plan->results += part_floats;
-            plan->floats_left -= part_floats;
-            plan->parts_left--;
-        }
-    }
-}
-
-/* Returns how many spans that took: one, or a set. */
-static int plan_spans(planner *plan, const ls_row_span *span) {
-    const ls_attention *op = plan->job.op;
-    int shared_keys = op->window ? 0 : keys_before(&plan->job, span->phase, span->sharing.tokens);
-    int spans = shared_keys ? span->sharing.size : 1, tokens = spans * span->rows;
-    task whole = {.span = span, .shared_keys = shared_keys, .parts = 1};
-    for (int head = 0; head < op->query_heads; head += whole.heads) {
-        int in_group = (op->group_offset + head) % op->group;
-        whole.kv_head = (op->group_offset + head) / op->group;
-        whole.first_head = head;
-        whole.heads = LS_MIN(LS_MIN(op->group - in_group, op->query_heads - head), MAX_TILE_HEADS);
-        for (int token = 0; token < tokens; token += whole.tokens) {
-            whole.tokens = LS_MIN(LS_MAX(1, TILE_ROWS / whole.heads), tokens - token);
-            if (shared_keys)
-                whole.span = span + token;
-            else
-                whole.first_token = token;
-            plan_tile(plan, &whole);
-        }
-    }
-    return spans;
-}
-
 void SET(attention)(ls_device *device, const ls_batch *batch, const ls_attention *op) {
-    ls_cpu *cpu = (ls_cpu *)device;
-    planner plan = {.job = {op, batch, (task *)((float *)cpu->workspace + cpu->part_floats), 0},
-                    .parts_left = cpu->threads > 1 ? MAX_PARTS : 0,
-                    .results = cpu->workspace,
-                    .floats_left = cpu->part_floats};
-    int64_t cost = 0;
-    for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        key_range keys = visible_keys(&plan.job, &(task){.span = span}, span->rows - 1);
-        if (span->slot != LS_PADDING)
-            cost += (int64_t)span->rows * op->query_heads * (keys.end - keys.first);
-    }
-    plan.task_cost = cost / (TASKS_PER_THREAD * cpu->threads) + 1;
-    for (int i = 0; i < batch->span_count;)
-        i += batch->spans[i].slot == LS_PADDING ? 1 : plan_spans(&plan, batch->spans + i);
-    ls_cpu_share(device, true, plan.job.count, run_task, &plan.job);
+    attention_job job = ls_cpu_plan_attention(device, batch, op);
+    ls_cpu_share(device, true, job.count, run_task, &job);
 }
