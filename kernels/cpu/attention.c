@@ -10,6 +10,7 @@ enum {
     BLOCK_KEYS = 256,
     STREAM_BLOCK_KEYS = 64, /* for a single band, which waits for its first block */
     BLOCK_PAGES = BLOCK_KEYS / LS_PAGE_TOKENS,
+    MAX_CODE_ROWS = 2 * BAND_ROWS, /* for more, decoding an 8-bit page once is faster */
     /* Blocks of wide heads have fewer keys, so that they stay in L2. */
     BLOCK_NUMBERS = BLOCK_KEYS / 2 * (LS_MAX_HEAD_WIDTH + MAX_VALUE_WIDTH),
 };
@@ -19,9 +20,9 @@ typedef struct {
     float peak, total;
 } softmax;
 
-/* bf16 pages, at base + offsets[i]. */
+/* Pages, offsets[i] numbers past `base`. */
 typedef struct {
-    const ls_bf16 *base;
+    const char *base;
     size_t offsets[BLOCK_PAGES];
 } page_list;
 
@@ -32,6 +33,7 @@ typedef struct {
     _Alignas(64) factor queries[MAX_QUERIES * LS_MAX_HEAD_WIDTH];
     _Alignas(64) float sums[MAX_QUERIES * MAX_VALUE_WIDTH];
     _Alignas(64) ls_bf16 decoded[BLOCK_NUMBERS]; /* pages of an 8-bit or latent cache */
+    _Alignas(64) float value_scales[BLOCK_KEYS]; /* if the products take codes */
     softmax softmaxes[MAX_QUERIES];
     key_range visible[MAX_QUERIES];
     size_t key_steps[MAX_KEY_STEPS];
@@ -39,6 +41,7 @@ typedef struct {
 
     /* The block at hand, whose keys and values are each in `cached` or in `rebuilt`. */
     int first_key, block_keys;
+    number_kind kind; /* that the products take; all offsets count such numbers */
     page_list cached, rebuilt;
     const page_list *keys, *values;
     /* The next one's offsets in the cache, and how far fetching it has come. */
@@ -77,10 +80,13 @@ static void weigh(const ls_attention *op, tile *state, int query, int keys, int 
     }
     floats totals = {0}, shift = splat(running->peak);
     factor *weights = state->weights + band_index(row, 0, BLOCK_KEYS);
+    const float *scales = state->kind == BF16_NUMBERS ? NULL : state->value_scales;
     for (unsigned key = 0; key < (unsigned)keys; key += LANES) {
         floats weight = power_of_two(load(scores + key) * scale - shift);
-        store_factors(weights + key / DEPTH * BAND_STEP + key % DEPTH, weight);
         totals += weight;
+        if (scales)
+            weight *= load(scales + key);
+        store_factors(weights + key / DEPTH * BAND_STEP + key % DEPTH, weight);
     }
     running->total += lane_sum(totals);
 }
@@ -89,7 +95,7 @@ static void weigh(const ls_attention *op, tile *state, int query, int keys, int 
 static void multiply_and_fetch(const ls_kv *kv, tile *state, product *job) {
     static const size_t nowhere[MAX_KEY_STEPS];
     size_t offsets[MAX_KEY_STEPS];
-    int pace = kv->type == LS_KV_BF16 ? 2 * CELL : CELL * 9 / 8;
+    int pace = kv->type == LS_KV_BF16 ? 2 * CELL : 2 * CELL * 9 / 8 / number_bytes(state->kind);
     job->ahead = kv->data;
     job->ahead_numbers = state->ahead_page < state->ahead_pages ? pace : 0;
     job->ahead_offsets = job->ahead_numbers > 0 ? offsets : nowhere;
@@ -106,10 +112,15 @@ static void multiply_and_fetch(const ls_kv *kv, tile *state, product *job) {
     job->ahead_offsets = NULL;
 }
 
+static const void *number_at(const tile *state, const page_list *pages, size_t index) {
+    return pages->base + index * number_bytes(state->kind);
+}
+
 /* For LANES keys of the block. */
-static const ls_bf16 *key_cells(const tile *state, int key) {
-    return state->keys->base + state->keys->offsets[key / LS_PAGE_TOKENS] +
-           key_index(key % LS_PAGE_TOKENS, 0);
+static const void *key_cells(const tile *state, int key) {
+    return number_at(state, state->keys,
+                     state->keys->offsets[key / LS_PAGE_TOKENS] +
+                         key_index(key % LS_PAGE_TOKENS, 0));
 }
 
 /* Queries of one band meet the block. */
@@ -126,7 +137,7 @@ static void attend_band(const ls_attention *op, tile *state, int first_query, in
     product scores = {.band = state->queries + band_index(first_query, 0, kv->key_width),
                       .rows = rows,
                       .steps = kv->key_width / DEPTH,
-                      .strip.offsets = state->key_steps,
+                      .strip = {state->kind, .offsets = state->key_steps},
                       .sums_stride = BLOCK_KEYS};
     for (int key = 0; key < keys; key += STRIP) {
         int right = key + LANES < keys ? key + LANES : key;
@@ -136,6 +147,11 @@ static void attend_band(const ls_attention *op, tile *state, int first_query, in
         multiply_and_fetch(kv, state, &scores);
     }
 
+    for (int key = 0; state->kind != BF16_NUMBERS && key < keys; key += LS_PAGE_TOKENS) {
+        scores.sums = state->scores[first_row] + key;
+        SET(decode_scores)(kv, key_cells(state, key), &scores);
+    }
+
     for (int query = first_query; query < first_query + rows; query++)
         weigh(op, state, query, keys, state->visible[query].first - state->first_key,
               state->visible[query].end - state->first_key);
@@ -143,13 +159,13 @@ static void attend_band(const ls_attention *op, tile *state, int first_query, in
     product values = {.band = state->weights + band_index(first_row, 0, BLOCK_KEYS),
                       .rows = rows,
                       .steps = keys / LS_PAGE_TOKENS,
-                      .strip.offsets = state->values->offsets,
+                      .strip = {state->kind, .offsets = state->values->offsets},
                       .sums_stride = state->sums_stride,
                       .accumulate = true};
     for (int i = 0; i < kv->value_width; i += STRIP) {
-        const ls_bf16 *cells = state->values->base + value_index(kv, 0, i);
-        values.strip.left = cells;
-        values.strip.right = cells + (i + LANES < kv->value_width ? CELL : 0);
+        int right = i + LANES < kv->value_width ? i + LANES : i;
+        values.strip.left = number_at(state, state->values, value_index(kv, 0, i));
+        values.strip.right = number_at(state, state->values, value_index(kv, 0, right));
         values.sums = state->sums + first_query * state->sums_stride + i;
         multiply_and_fetch(kv, state, &values);
     }
@@ -213,13 +229,10 @@ static void open_tile(const attention_job *job, const task *work, tile *state) {
     const ls_kv *kv = &job->op->kv;
     int queries = work->tokens * work->heads;
     state->sums_stride = LS_ROUND_UP(kv->value_width, STRIP);
-    state->block_size = ls_block_bytes(*kv) / sizeof(ls_bf16);
     state->cached = (page_list){.base = kv->data};
-    state->rebuilt.base = state->decoded;
+    state->rebuilt.base = (const char *)state->decoded;
     for (int i = 0; i < BLOCK_PAGES; i++)
         state->rebuilt.offsets[i] = (size_t)i * LS_PAGE_TOKENS * (kv->key_width + kv->value_width);
-    state->keys = kv->type == LS_KV_BF16 ? &state->cached : &state->rebuilt;
-    state->values = kv->latent ? &state->rebuilt : state->keys;
     clear_tile(state, queries);
     for (int i = 0; i < kv->key_width; i += DEPTH)
         state->key_steps[i / DEPTH] = key_index(0, i);
@@ -229,8 +242,9 @@ static void open_tile(const attention_job *job, const task *work, tile *state) {
     }
 }
 
-static size_t block_offset(const ls_kv *kv, const pass *run, int page) {
-    return (ls_bf16 *)ls_block_at(*kv, run->kv_head, run->pages[page]) - (ls_bf16 *)kv->data;
+static size_t block_offset(const ls_kv *kv, const tile *state, const pass *run, int page) {
+    size_t bytes = ls_block_at(*kv, run->kv_head, run->pages[page]) - (char *)kv->data;
+    return state->kind == BF16_NUMBERS ? bytes / sizeof(ls_bf16) : bytes;
 }
 
 /* Fills a page's values with the start of the keys. */
@@ -250,27 +264,40 @@ static void open_block(const ls_kv *kv, const pass *run, const pass *next, tile 
     state->ahead_offset = 0;
     for (int i = 0; i < LS_MIN(block_pages, run->page_count - page); i++) {
         ls_bf16 *rebuilt = state->decoded + state->rebuilt.offsets[i];
-        state->cached.offsets[i] = block_offset(kv, run, page + i);
-        if (kv->type != LS_KV_BF16)
-            SET(decode_page)(kv, state->cached.base + state->cached.offsets[i], rebuilt);
+        state->cached.offsets[i] = block_offset(kv, state, run, page + i);
+        const void *block = number_at(state, &state->cached, state->cached.offsets[i]);
+        if (state->kind != BF16_NUMBERS)
+            SET(decode_value_scales)(kv, block, state->value_scales + i * LS_PAGE_TOKENS);
+        else if (kv->type != LS_KV_BF16)
+            SET(decode_page)(kv, block, rebuilt);
         if (kv->latent)
-            transpose_keys(kv, state->keys->base + state->keys->offsets[i], rebuilt);
+            transpose_keys(kv, key_cells(state, i * LS_PAGE_TOKENS), rebuilt);
 
         int ahead = page + i + LS_MIN(block_pages, run->page_count);
         if (ahead < run->page_count)
-            state->ahead_blocks[state->ahead_pages++] = block_offset(kv, run, ahead);
+            state->ahead_blocks[state->ahead_pages++] = block_offset(kv, state, run, ahead);
         else if (ahead - run->page_count < next->page_count)
             state->ahead_blocks[state->ahead_pages++] =
-                block_offset(kv, next, ahead - run->page_count);
+                block_offset(kv, state, next, ahead - run->page_count);
     }
+}
+
+static void open_pass(const ls_kv *kv, int rows, tile *state) {
+    state->block_keys = rows <= BAND_ROWS ? STREAM_BLOCK_KEYS : BLOCK_KEYS;
+    if (state->block_keys * (kv->key_width + kv->value_width) > BLOCK_NUMBERS)
+        state->block_keys /= 2;
+    bool decodes = kv->type != LS_KV_BF16 && (kv->latent || rows > MAX_CODE_ROWS);
+    state->kind = decodes || kv->type == LS_KV_BF16 ? BF16_NUMBERS
+                  : kv->type == LS_KV_FP8           ? FP8_CODES
+                                                    : INT8_CODES;
+    state->block_size = ls_block_bytes(*kv) / number_bytes(state->kind);
+    state->keys = decodes ? &state->rebuilt : &state->cached;
+    state->values = kv->latent ? &state->rebuilt : state->keys;
 }
 
 static void run_pass(const ls_attention *op, const pass *run, const pass *next, tile *state) {
     const ls_kv *kv = &op->kv;
-    bool one_band = run->end_query - run->first_query <= BAND_ROWS;
-    state->block_keys = one_band ? STREAM_BLOCK_KEYS : BLOCK_KEYS;
-    if (state->block_keys * (kv->key_width + kv->value_width) > BLOCK_NUMBERS)
-        state->block_keys /= 2;
+    open_pass(kv, run->end_query - run->first_query, state);
     for (int page = 0; page < run->page_count; page += state->block_keys / LS_PAGE_TOKENS) {
         open_block(kv, run, next, state, page);
         for (int query = run->first_query, rows; query < run->end_query; query += rows) {

@@ -1,6 +1,7 @@
 /* The 8-bit caches. A block has the cells of a bf16 page, each as [DEPTH][LANES] bytes; then the
- * anchor, the keys' scales and the values' scales. Attention decodes a few pages at a time into L1.
- */
+ * anchor, the keys' scales and the values' scales. Few queries multiply the codes as they lie,
+ * and apply the rest afterwards. Many, and those of a latent cache, have a few pages at a time
+ * decoded into L1. */
 #include "kernels/cpu/page.h"
 
 typedef struct {
@@ -73,16 +74,41 @@ void SET(encode_token)(const ls_kv *kv, void *block, int token, const float *key
     }
 }
 
-VECTOR_INLINE floats load_codes(const bool fp8, const int8_t *codes) {
-    if (fp8)
-        return load_fp8_over_256(codes);
-    return load_int8(codes);
+/* What load_codes gives is this many times too small. */
+static float code_unit(const ls_kv *kv) {
+    return kv->type == LS_KV_FP8 ? 256 : 1;
+}
+
+void SET(decode_scores)(const ls_kv *kv, const void *block, const product *job) {
+    const block_parts parts = parts_of(kv, block);
+    const int steps = job->steps;
+    floats scales[LS_PAGE_TOKENS / LANES];
+    for (int i = 0; i < LS_COUNT(scales); i++)
+        scales[i] = load_bf16(parts.key_scales + i * LANES) * code_unit(kv);
+    for (int row = 0; row < job->rows; row++) {
+        floats products[DEPTH / LANES] = {0}, sums = {0};
+        for (int step = 0; step < steps; step++)
+            for (int i = 0; i < DEPTH / LANES; i++)
+                products[i] +=
+                    load_factors(job->band + step * BAND_STEP + row * DEPTH + i * LANES) *
+                    load_bf16(parts.anchor + step * DEPTH + i * LANES);
+        for (int i = 0; i < DEPTH / LANES; i++)
+            sums += products[i];
+        float anchor_score = lane_sum(sums), *scores = job->sums + row * job->sums_stride;
+        for (int i = 0; i < LS_COUNT(scales); i++)
+            store(scores + i * LANES, load(scores + i * LANES) * scales[i] + anchor_score);
+    }
+}
+
+void SET(decode_value_scales)(const ls_kv *kv, const void *block, float *scales) {
+    for (int token = 0; token < LS_PAGE_TOKENS; token += LANES)
+        store(scales + token, load_bf16(parts_of(kv, block).value_scales + token) * code_unit(kv));
 }
 
 void SET(decode_key)(const ls_kv *kv, const void *block, int token, float *key) {
     block_parts parts = parts_of(kv, block);
     bool fp8 = kv->type == LS_KV_FP8;
-    float scale = ls_widen(parts.key_scales[token]) * (fp8 ? 256 : 1);
+    float scale = ls_widen(parts.key_scales[token]) * code_unit(kv);
     for (int i = 0; i < kv->key_width; i += DEPTH) {
         int8_t codes[DEPTH];
         for (int k = 0; k < DEPTH; k++)
@@ -95,17 +121,15 @@ void SET(decode_key)(const ls_kv *kv, const void *block, int token, float *key) 
 
 VECTOR_INLINE void decode_as(const bool fp8, const ls_kv *kv, block_parts parts, words *to) {
     const int key_width = kv->key_width, value_width = stored_value_width(kv);
-    const float unit = fp8 ? 256 : 1;
     const int8_t *from = parts.codes;
     float anchor[LS_MAX_HEAD_WIDTH], value_scales[LS_PAGE_TOKENS];
     for (int i = 0; i < key_width; i += LANES)
         store(anchor + i, load_bf16(parts.anchor + i));
-    for (int token = 0; token < LS_PAGE_TOKENS; token += LANES)
-        store(value_scales + token, load_bf16(parts.value_scales + token) * unit);
+    SET(decode_value_scales)(kv, from, value_scales);
 
     for (int i = 0; i < key_width; i += DEPTH)
         for (int token = 0; token < LS_PAGE_TOKENS; token += LANES) {
-            floats scales = load_bf16(parts.key_scales + token) * unit;
+            floats scales = load_bf16(parts.key_scales + token) * code_unit(kv);
             for (int k = 0; k < DEPTH; k += 2, from += 2 * LANES)
                 *to++ = pair_up(load_codes(fp8, from) * scales + anchor[i + k],
                                 load_codes(fp8, from + LANES) * scales + anchor[i + k + 1]);

@@ -17,6 +17,10 @@ VECTOR_INLINE void store_factors(factor *to, floats values) {
     store_bf16(to, values);
 }
 
+VECTOR_INLINE floats load_factors(const factor *from) {
+    return load_bf16(from);
+}
+
 VECTOR_INLINE floats add_products(floats sums, weight_pairs weights, const factor two[2]) {
     int32_t both;
     memcpy(&both, two, sizeof both);
@@ -25,6 +29,11 @@ VECTOR_INLINE floats add_products(floats sums, weight_pairs weights, const facto
 
 VECTOR_INLINE weight_pairs bf16_pairs(words pairs) {
     return pairs;
+}
+
+/* Of numbers that bf16 holds exactly. */
+VECTOR_INLINE weight_pairs float_pairs(floats first, floats second) {
+    return (words)first >> 16 | (words)second;
 }
 
 /* Where a lane's pair is stored, so that interleaving bytes puts it in that lane. */
@@ -69,6 +78,10 @@ VECTOR_INLINE void store_factors(factor *to, floats values) {
     store(to, values);
 }
 
+VECTOR_INLINE floats load_factors(const factor *from) {
+    return load(from);
+}
+
 VECTOR_INLINE floats add_products(floats sums, weight_pairs weights, const factor two[2]) {
     sums += weights.first * two[0];
     return sums + weights.second * two[1];
@@ -76,6 +89,10 @@ VECTOR_INLINE floats add_products(floats sums, weight_pairs weights, const facto
 
 VECTOR_INLINE weight_pairs bf16_pairs(words pairs) {
     return (weight_pairs){(floats)(pairs << 16), (floats)(pairs & 0xffff0000)};
+}
+
+VECTOR_INLINE weight_pairs float_pairs(floats first, floats second) {
+    return (weight_pairs){first, second};
 }
 
 static inline int fp8_pair_place(int lane) {

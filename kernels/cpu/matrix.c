@@ -63,15 +63,15 @@ void SET(multiply_strip)(const weight_strip *weights, const void *next, const fl
 
     const int columns = weights->columns, bands = LS_CEIL_DIV(block.tokens, BAND_ROWS);
     const size_t width = column_bytes(weights->scale_columns);
-    const int number_bytes = weights->scales ? 1 : sizeof(ls_bf16);
-    int lead = bands == 1 ? STREAM_AHEAD_BYTES / STRIP / number_bytes : PIECE_STEPS * DEPTH;
+    const number_kind kind = weights->scales ? FP8_WEIGHTS : BF16_NUMBERS;
+    int lead = bands == 1 ? STREAM_AHEAD_BYTES / STRIP / number_bytes(kind) : PIECE_STEPS * DEPTH;
     lead = LS_MIN(lead, columns);
     /* The column from which the fetches go to the next strip, unless they run on into it. */
     const int turn = next == weights->numbers + columns * width ? columns : columns - lead;
     /* Runs of scales are a power of two long, unless there is only one. */
     const bool runs = weights->scales && weights->scale_columns < columns;
     const int run_shift = runs ? __builtin_ctz(weights->scale_columns) : 30;
-    product part = {.strip = {.offsets = step_offsets, .plane_bytes = weights->plane_bytes},
+    product part = {.strip = {kind, .offsets = step_offsets, .plane_bytes = weights->plane_bytes},
                     .sums_stride = STRIP,
                     .accumulate = true,
                     .ahead_offsets = step_offsets,
@@ -93,7 +93,7 @@ void SET(multiply_strip)(const weight_strip *weights, const void *next, const fl
             part.band = block.bands + band_index(token, column, columns);
             part.rows = LS_MIN(BAND_ROWS, block.tokens - token);
             part.sums = sums[token];
-            part.ahead = ahead + band * part.ahead_numbers / PLANES * number_bytes;
+            part.ahead = ahead + band * part.ahead_numbers / PLANES * number_bytes(kind);
             SET(multiply)(&part);
         }
     }

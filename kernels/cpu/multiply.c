@@ -9,7 +9,7 @@ typedef struct {
 typedef struct {
     int rows;
     int chains; /* with few rows, pairs take turns among sums, to hide the FMA's latency */
-    bool fp8;
+    number_kind kind;
 } shape;
 
 /* How far it is to the next pair, and to the next round of PLANES pairs. */
@@ -25,12 +25,16 @@ typedef struct {
     size_t pace_bytes;
 } cursor;
 
-VECTOR_INLINE int number_bytes(shape form) {
-    return form.fp8 ? 1 : sizeof(ls_bf16);
+/* Codes count as bf16, since their scales are fetched too. */
+VECTOR_INLINE int lines_a_pair(shape form) {
+    return LS_CEIL_DIV(2 * STRIP * (form.kind == FP8_WEIGHTS ? 1 : sizeof(ls_bf16)), 64);
 }
 
-VECTOR_INLINE int lines_a_pair(shape form) {
-    return LS_CEIL_DIV(2 * STRIP * number_bytes(form), 64);
+VECTOR_INLINE weight_pairs load_pairs(number_kind kind, const char *from) {
+    if (kind == BF16_NUMBERS)
+        return bf16_pairs(*(const words *)from);
+    return float_pairs(load_codes(kind == FP8_CODES, (const int8_t *)from),
+                       load_codes(kind == FP8_CODES, (const int8_t *)from + LANES));
 }
 
 /* Fetches that come in bursts reach a fifth less of the bandwidth, so every pair has its own. Few
@@ -43,11 +47,11 @@ VECTOR_INLINE void take_pair(shape form, cursor *at, int chain, band_sums *sums)
         else
             __builtin_prefetch(at->ahead + i * at->pace_bytes, 0, 2);
     weight_pairs left, right;
-    if (form.fp8) {
+    if (form.kind == FP8_WEIGHTS) {
         load_fp8_pairs(at->left, &left, &right);
     } else {
-        left = bf16_pairs(*(const words *)at->left);
-        right = bf16_pairs(*(const words *)at->right);
+        left = load_pairs(form.kind, at->left);
+        right = load_pairs(form.kind, at->right);
     }
     UNROLLED
     for (int row = 0; row < form.rows; row++) {
@@ -79,7 +83,7 @@ VECTOR_INLINE void take_round(shape form, cursor at, int round, band_sums *sums)
 }
 
 VECTOR_INLINE void take_steps(shape form, const product *job, band_sums *sums) {
-    const size_t size = number_bytes(form), plane_bytes = job->strip.plane_bytes;
+    const size_t size = number_bytes(form.kind), plane_bytes = job->strip.plane_bytes;
     const unsigned lines = lines_a_pair(form);
     cursor at = {.pace_bytes = LS_CEIL_DIV(job->ahead_numbers, DEPTH / 2 * lines) * size};
     const size_t fetch_bytes = lines * at.pace_bytes;
@@ -87,7 +91,7 @@ VECTOR_INLINE void take_steps(shape form, const product *job, band_sums *sums) {
         at.reading = (strides){plane_bytes, 2 * STRIP * size};
         at.fetching = (strides){plane_bytes, fetch_bytes};
     } else {
-        at.reading = (strides){sizeof(words), PLANES * sizeof(words)};
+        at.reading = (strides){size * 2 * LANES, size * 2 * LANES * PLANES};
         at.fetching = (strides){fetch_bytes, PLANES * fetch_bytes};
     }
     for (int step = 0; step < job->steps; step++) {
@@ -101,7 +105,8 @@ VECTOR_INLINE void take_steps(shape form, const product *job, band_sums *sums) {
     }
 }
 
-VECTOR_INLINE void multiply_rows(const product *job, const int rows, const bool fp8) {
+VECTOR_INLINE void multiply_rows(const product *job, const int rows, const number_kind kind) {
+    const bool fp8 = kind == FP8_WEIGHTS;
     const int chains = fp8 && 8 * rows <= BAND_ROWS ? 4 : rows <= LS_MIN(3, BAND_ROWS / 2) ? 2 : 1;
     float *const results = job->sums;
     const int stride = job->sums_stride;
@@ -112,7 +117,7 @@ VECTOR_INLINE void multiply_rows(const product *job, const int rows, const bool 
         sums.left[i] = carried ? load(results + i * stride) : splat(0);
         sums.right[i] = carried ? load(results + i * stride + LANES) : splat(0);
     }
-    take_steps((shape){rows, chains, fp8}, job, &sums);
+    take_steps((shape){rows, chains, kind}, job, &sums);
 
     const float *scales = job->strip.scales;
     UNROLLED
@@ -133,11 +138,11 @@ VECTOR_INLINE void multiply_rows(const product *job, const int rows, const bool 
     }
 }
 
-VECTOR_INLINE void multiply_as(const product *job, const bool fp8) {
+VECTOR_INLINE void multiply_as(const product *job, const number_kind kind) {
 #define ROWS(count)                                                                                \
     case count:                                                                                    \
         if ((count) <= BAND_ROWS)                                                                  \
-            multiply_rows(job, count, fp8);                                                        \
+            multiply_rows(job, count, kind);                                                       \
         break
     switch (job->rows) {
         ROWS(1);
@@ -155,14 +160,20 @@ VECTOR_INLINE void multiply_as(const product *job, const bool fp8) {
     }
 }
 
-/* Apart, so that neither pays for the other's set-up. */
-__attribute__((noinline)) static void multiply_fp8(const product *job) {
-    multiply_as(job, true);
-}
+/* Apart, so that none pays for another's set-up. */
+#define PRODUCT_OF(kind)                                                                           \
+    static void multiply_##kind(const product *job) {                                              \
+        multiply_as(job, kind);                                                                    \
+    }
+PRODUCT_OF(BF16_NUMBERS)
+PRODUCT_OF(FP8_WEIGHTS)
+PRODUCT_OF(FP8_CODES)
+PRODUCT_OF(INT8_CODES)
 
 void SET(multiply)(const product *job) {
-    if (job->strip.scales)
-        multiply_fp8(job);
-    else
-        multiply_as(job, false);
+    static void (*const products[])(const product *) = {[BF16_NUMBERS] = multiply_BF16_NUMBERS,
+                                                        [FP8_WEIGHTS] = multiply_FP8_WEIGHTS,
+                                                        [FP8_CODES] = multiply_FP8_CODES,
+                                                        [INT8_CODES] = multiply_INT8_CODES};
+    products[job->strip.kind](job);
 }

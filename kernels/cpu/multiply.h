@@ -16,16 +16,26 @@ enum { DEPTH = 16, CELL = DEPTH * LANES, STRIP = 2 * LANES, BAND_STEP = BAND_ROW
 
 _Static_assert((int)BAND_ROWS <= MAX_BAND_ROWS && WHOLE_BANDS % BAND_ROWS == 0, "see cpu.h");
 
+typedef enum {
+    BF16_NUMBERS,
+    FP8_WEIGHTS, /* woven as load_fp8_pairs wants them, from `left` on, and with `scales` */
+    FP8_CODES,   /* cells of [DEPTH][LANES] bytes, worth what load_codes gives */
+    INT8_CODES,
+} number_kind;
+
 /* Step i's cells are offsets[i] numbers past `left` and `right`. With `plane_bytes` their rows are
- * woven, left beside right, and dealt in turn to PLANES planes that far apart. With `scales` too,
- * one for each of the STRIP outputs, the numbers are e4m3 and woven as load_fp8_pairs wants them,
- * from `left` on. */
+ * woven, left beside right, and dealt in turn to PLANES planes that far apart. */
 typedef struct {
+    number_kind kind;
     const void *left, *right;
     const size_t *offsets;
     size_t plane_bytes;
-    const float *scales;
+    const float *scales; /* one for each of the STRIP outputs */
 } strip;
+
+VECTOR_INLINE int number_bytes(number_kind kind) {
+    return kind == BF16_NUMBERS ? sizeof(ls_bf16) : 1;
+}
 
 typedef struct {
     const factor *band;
@@ -34,10 +44,10 @@ typedef struct {
     strip strip;
     float *sums;
     int sums_stride;
-    bool accumulate; /* else the sums start from zero; an 8-bit strip always adds to them */
+    bool accumulate; /* else the sums start from zero; FP8_WEIGHTS always add to them */
     /* Memory that is wanted soon, counted in the strip's kind of numbers: step i fetches
-     * `ahead_numbers`, at most two cells, from ahead_offsets[i] past `ahead` on. If the strip is in
-     * planes, so are they. */
+     * `ahead_numbers`, about two cells at most, from ahead_offsets[i] past `ahead` on. If the strip
+     * is in planes, so are they. */
     const void *ahead;
     const size_t *ahead_offsets;
     int ahead_numbers;

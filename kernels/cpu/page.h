@@ -29,5 +29,9 @@ void SET(encode_token)(const ls_kv *kv, void *block, int token, const float *key
                        const float *value);
 void SET(decode_key)(const ls_kv *kv, const void *block, int token, float *key);
 void SET(decode_page)(const ls_kv *kv, const void *block, ls_bf16 *page);
+/* Turns the sums of a product, of queries and a page's codes of keys, into their scores. */
+void SET(decode_scores)(const ls_kv *kv, const void *block, const product *job);
+/* What each token's codes must be multiplied by to give its value. */
+void SET(decode_value_scales)(const ls_kv *kv, const void *block, float *scales);
 
 #endif

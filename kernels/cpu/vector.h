@@ -123,7 +123,14 @@ VECTOR_INLINE floats power_of_two(floats x) {
 }
 
 VECTOR_INLINE floats load_bf16(const ls_bf16 *from) {
-    return (floats)(__builtin_convertvector(*(const halves *)from, words) << 16);
+#if defined(__AVX512F__)
+    words wide = (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
+#elif defined(__AVX2__)
+    words wide = (words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
+#else
+    words wide = __builtin_convertvector(*(const halves *)from, words);
+#endif
+    return (floats)(wide << 16);
 }
 
 VECTOR_INLINE void store_bf16(ls_bf16 *to, floats values) {
@@ -212,6 +219,13 @@ VECTOR_INLINE floats load_fp8_over_256(const int8_t *from) {
     words bits = (words)(masks){from[0], from[1], from[2], from[3]};
     return (floats)(bits << 20 & 0x87f00000) * 0x1p112F;
 #endif
+}
+
+/* Of an 8-bit cache. */
+VECTOR_INLINE floats load_codes(const bool fp8, const int8_t *codes) {
+    if (fp8)
+        return load_fp8_over_256(codes);
+    return load_int8(codes);
 }
 
 #endif
