@@ -93,7 +93,9 @@ ls_group *ls_world_join(const ls_watch *watch) {
     if (!launched_rank()) {
         refuse_separate_worlds(watch); /* before Open MPI 4 aborts for it */
         setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
-        unsetenv("SLURM_STEP_ID"); /* and it would abort in a lone task of srun */
+        /* Such runs would all share one session folder, and remove it under one another. */
+        setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
+        unsetenv("SLURM_STEP_ID"); /* it would abort in a lone task of srun */
         setenv("OMPI_MCA_pml", "ob1", 0);
         setenv("OMPI_MCA_btl", "self", 0);
     }

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.cluster.jobs import Job, messages, unlike
 from tests.cluster.test_agreement import NO_GRACE
@@ -40,6 +41,11 @@ class Launch(ScratchCase):
     def test_a_sum_that_never_comes_is_named(self):
         with self.emulate(*["LOST_WRITES=all"] * 2, options=["--rank-timeout", 2]) as job:
             self.assert_refused(job, r"all-reduce .* within 2 s; .*NCCL_P2P_DISABLE=1")
+
+    def test_lone_runs_at_once_leave_one_another_alone(self):
+        with ThreadPoolExecutor(8) as pool:
+            ends = list(pool.map(run, ["--version"] * 100))
+        self.assertEqual({(done.returncode, done.stderr) for done in ends}, {(0, "")})
 
     def test_separate_worlds_of_srun_are_refused(self):
         allocation = {"SLURM_JOBID": "7", "SLURM_NODELIST": "a", "SLURM_NTASKS": "4"}
