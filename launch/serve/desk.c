@@ -182,7 +182,7 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
 }
 
 void open_desk(server *self) {
-    static const int signals[LS_COUNT(self->signals)] = {SIGTERM, SIGUSR1, SIGINT};
+    static const int signals[DRAIN_SIGNALS] = {SIGTERM, SIGUSR1, SIGINT};
     evthread_use_pthreads();
     /* Letters that keep coming must not keep the loop from its sockets. */
     struct event_config *config = event_config_new();
@@ -191,7 +191,7 @@ void open_desk(server *self) {
     event_config_free(config);
     open_mailbox(&self->to_desk, event_new(self->events, -1, 0, read_letters, self));
     self->closing = event_new(self->events, -1, EV_PERSIST, close_when_drained, self);
-    for (int i = 0; i < LS_COUNT(signals); i++) {
+    for (int i = 0; i < DRAIN_SIGNALS; i++) {
         self->signals[i] = evsignal_new(self->events, signals[i], on_signal, self);
         event_add(self->signals[i], NULL);
     }
@@ -234,7 +234,7 @@ void close_desk(server *self) {
     http_close(self->http);
     event_free(self->to_desk.bell);
     event_free(self->closing);
-    for (int i = 0; i < LS_COUNT(self->signals); i++)
+    for (int i = 0; i < DRAIN_SIGNALS; i++)
         event_free(self->signals[i]);
     event_base_free(self->events);
 }

@@ -47,10 +47,9 @@ static json_t *message_of(const choice *of, bool streams, bool begun) {
         set(message, "reasoning", string_of(ls_contents(&of->reasoning)));
         set(message, "reasoning_content", string_of(ls_contents(&of->reasoning)));
     }
-    size_t calls = json_array_size(of->calls);
-    for (size_t i = 0; streams && i < calls; i++)
-        set(json_array_get(of->calls, i), "index",
-            json_integer((json_int_t)(of->call_count - calls + i)));
+    int calls = (int)json_array_size(of->calls);
+    for (int i = 0; streams && i < calls; i++)
+        set(json_array_get(of->calls, i), "index", json_integer(of->call_count - calls + i));
     if (calls > 0)
         set(message, "tool_calls", json_copy(of->calls));
     return message;

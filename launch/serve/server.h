@@ -17,6 +17,8 @@
 /* Large jobs have clerks of their own, so they hold up only each other. */
 enum { SMALL, LARGE, LANES, LANE_CLERKS = 2, LARGE_BYTES = 256 << 10 };
 
+enum { DRAIN_SIGNALS = 3 };
+
 typedef enum { COMPLETE, CHAT, TOKENIZE_TEXT, DETOKENIZE } exchange_kind;
 
 typedef struct server server;
@@ -62,7 +64,7 @@ struct server {
     /* The desk's. */
     pthread_t desk;
     struct event_base *events;
-    struct event *signals[3], *closing;
+    struct event *signals[DRAIN_SIGNALS], *closing;
     http_server *http;
     metrics metrics;
     time_t started;
