@@ -97,8 +97,8 @@ def sharing() -> None:
     print_head("Tokens/s", "Distinct", "One prefix", "Ratio")
     for context, batch in [(1000, 5), (8192, 32)]:
         apart, shared = (
-            decode(SMALL, context + 1, batch, "--shared-prefix", tokens)["decode_tokens_per_s"]
-            for tokens in (0, context)
+            decode(SMALL, context + 1, batch, *options)["decode_tokens_per_s"]
+            for options in ([], ["--shared-prefix", context])
         )
         print_row(
             f"{context:,} x {batch}", f"{apart:.0f}", f"{shared:.0f}", f"{shared / apart:.1f}"
