@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <event2/event.h>
+#include <malloc.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -191,6 +192,7 @@ static void inspect_all(evutil_socket_t none, short what, void *context) {
         next = LIST_NEXT(call, link);
         inspect(call, now_s - call->since_s);
     }
+    malloc_trim(0); /* or each thread's heap would keep the most that it ever held */
     if (server->counts.connections == 0)
         event_del(server->inspection);
 }
