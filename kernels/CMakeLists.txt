@@ -1,3 +1,3 @@
 add_subdirectory(cpu)
 add_subdirectory(cuda)
-add_subdirectory(proof)
+add_subdirectory(selftest)

@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_LAUNCH_COMMANDS_H
 #define LOCKSTEP_LAUNCH_COMMANDS_H
 
-#include "launch/options.h"
+#include "launch/cli/options.h"
 
 bool run_generate(ls_group *group, const options *given, ls_error *error);
 bool run_serve(ls_group *group, const options *given, ls_error *error);

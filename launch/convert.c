@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "base/host.h"
+#include "launch/cli/display.h"
+#include "launch/cli/input.h"
 #include "launch/commands.h"
-#include "launch/display.h"
-#include "launch/input.h"
 
 enum { MAX_TEXT_BYTES = 16 << 20 };
 

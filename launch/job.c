@@ -2,8 +2,8 @@
 
 #include <pthread.h>
 
-#include "launch/display.h"
-#include "parallel/group.h"
+#include "launch/cli/display.h"
+#include "parallel/group/group.h"
 
 static struct {
     pthread_mutex_t lock;

@@ -1,12 +1,12 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "launch/answers.h"
+#include "launch/cli/display.h"
 #include "launch/commands.h"
-#include "launch/display.h"
+#include "launch/generate/answers.h"
 #include "launch/job.h"
-#include "parallel/group.h"
-#include "parallel/world.h"
+#include "parallel/group/group.h"
+#include "parallel/group/world.h"
 
 enum { EXIT_USAGE = 2 };
 

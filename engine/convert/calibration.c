@@ -5,7 +5,7 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
-#include "engine/text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum { DEFAULT_TOKENS = 16384, FEWEST_TOKENS = 256, MOST_TOKENS = 1 << 20, WINDOW_TOKENS = 1024 };
 

@@ -2,8 +2,8 @@
 #ifndef LOCKSTEP_ENGINE_CONVERT_CALIBRATION_H
 #define LOCKSTEP_ENGINE_CONVERT_CALIBRATION_H
 
+#include "engine/config/config.h"
 #include "engine/convert/convert.h"
-#include "engine/model/config.h"
 
 /* Windows of one length, each a sequence of its own. */
 typedef struct {

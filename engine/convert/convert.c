@@ -5,10 +5,10 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/checkpoint/weights.h"
 #include "engine/convert/aligned.h"
 #include "engine/hub/hub.h"
-#include "engine/model/weights.h"
-#include "engine/plan.h"
+#include "engine/plan/plan.h"
 
 typedef struct {
     ls_conversion asked;

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/checkpoint/weights.h"
 #include "engine/model/pass.h"
-#include "engine/model/weights.h"
 
 /* On the CPU, device memory is the host's, and work is done when its call returns. */
 struct ls_layerwise {

@@ -3,9 +3,9 @@
 #ifndef LOCKSTEP_ENGINE_CONVERT_OUTPUT_H
 #define LOCKSTEP_ENGINE_CONVERT_OUTPUT_H
 
+#include "engine/checkpoint/checkpoint.h"
 #include "engine/convert/dense.h"
 #include "engine/convert/folder.h"
-#include "engine/model/checkpoint.h"
 #include "lockstep/progress.h"
 
 typedef struct ls_output ls_output;

@@ -2,9 +2,9 @@
 #ifndef LOCKSTEP_ENGINE_CONVERT_PROJECTIONS_H
 #define LOCKSTEP_ENGINE_CONVERT_PROJECTIONS_H
 
+#include "engine/checkpoint/weight_spec.h"
 #include "engine/convert/dense.h"
 #include "engine/convert/output.h"
-#include "engine/model/recipe.h"
 
 enum { LS_QUERY, LS_KEY, LS_VALUE, LS_OUTPUT, LS_PROJECTIONS };
 

@@ -5,8 +5,8 @@
 #define LOCKSTEP_ENGINE_MODEL_MODEL_H
 
 #include "base/arena.h"
-#include "engine/model/config.h"
-#include "engine/model/recipe.h"
+#include "engine/checkpoint/weight_spec.h"
+#include "engine/config/config.h"
 #include "parallel/shards.h"
 
 typedef struct {

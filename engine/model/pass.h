@@ -6,7 +6,7 @@
 
 #include "engine/model/model.h"
 #include "lockstep/measure.h"
-#include "parallel/collectives.h"
+#include "parallel/collectives/collectives.h"
 
 enum { LS_SEGMENT_PARTS = 4 };
 

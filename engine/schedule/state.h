@@ -3,7 +3,7 @@
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_STATE_H
 #define LOCKSTEP_ENGINE_SCHEDULE_STATE_H
 
-#include "engine/schedule/sharing.h"
+#include "engine/schedule/prefix_groups.h"
 
 TAILQ_HEAD(ls_sequences, ls_sequence);
 

@@ -1,5 +1,5 @@
 /* The CUDA back end of a build without CUDA. */
-#include "kernels/cuda/survey.h"
+#include "kernels/cuda/gpu_info.h"
 
 int ls_cuda_count(ls_error *error) {
     ls_error_set(error, "this build has no CUDA back end, which needs CUDA toolkit 12 or newer");

@@ -4,7 +4,7 @@
 
 #include "base/symbols.h"
 #include "kernels/cuda/device.h"
-#include "kernels/cuda/survey.h"
+#include "kernels/cuda/gpu_info.h"
 
 #define FUNCTIONS(X)                                                                               \
     X(cublasCreate_v2)                                                                             \

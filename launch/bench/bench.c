@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "engine/model/config.h"
-#include "launch/answers.h"
+#include "engine/config/config.h"
 #include "launch/bench/rows.h"
 #include "launch/commands.h"
+#include "launch/generate/answers.h"
 #include "launch/job.h"
 
 enum { WARM_UP_TOKENS = 2, WARM_UP_PROMPT_TOKENS = 64, PROFILED_TOKENS = 16 };

@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "launch/answers.h"
 #include "launch/bench/rows.h"
-#include "launch/results.h"
+#include "launch/generate/answers.h"
+#include "launch/results/results.h"
 
 static void print_cell(double value, int width, int decimals, const char *unit) {
     if (isnan(value))

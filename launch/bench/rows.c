@@ -5,7 +5,7 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
-#include "launch/results.h"
+#include "launch/results/results.h"
 
 static json_t *describe_cell(const options *given, const ls_summary *summary, cell shape) {
     return json_pack("{s:i, s:i, s:i, s:i, s:i, s:i, s:f, s:i, s:i, s:b, s:i}", "format",

@@ -4,7 +4,7 @@
 #define LOCKSTEP_LAUNCH_BENCH_ROWS_H
 
 #include "launch/bench/trial.h"
-#include "launch/options.h"
+#include "launch/cli/options.h"
 
 /* One repeat of a cell. */
 typedef struct {

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "base/numbers.h"
+#include "launch/api/outcome.h"
 #include "launch/job.h"
-#include "launch/outcome.h"
 
 enum { LOAD_PREFIXES = 4 };
 

@@ -6,8 +6,8 @@
 #include "launch/commands.h"
 #include "launch/doctor/examination.h"
 #include "launch/job.h"
-#include "parallel/group.h"
-#include "parallel/survey.h"
+#include "parallel/group/group.h"
+#include "parallel/placement/node_info.h"
 
 typedef struct {
     ls_group *group;

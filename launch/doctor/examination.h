@@ -5,7 +5,7 @@
 
 #include <jansson.h>
 
-#include "parallel/placement.h"
+#include "parallel/placement/placement.h"
 
 enum { LATENCY_BYTES = 16 << 10, BANDWIDTH_BYTES = 16 << 20 }; /* of the timed all-reduces */
 

@@ -2,11 +2,11 @@
 #include <stdlib.h>
 
 #include "base/host.h"
-#include "kernels/proof/proof.h"
+#include "kernels/selftest/selftest.h"
 #include "launch/doctor/examination.h"
 #include "lockstep/group.h"
-#include "parallel/group.h"
-#include "parallel/proof.h"
+#include "parallel/collectives/selftest.h"
+#include "parallel/group/group.h"
 
 typedef struct {
     ls_group *group;

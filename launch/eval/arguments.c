@@ -6,7 +6,7 @@
 #include "base/host.h"
 #include "base/numbers.h"
 #include "launch/eval/rules.h"
-#include "launch/results.h"
+#include "launch/results/results.h"
 
 enum { MAX_DOCUMENTS = 1000 };
 

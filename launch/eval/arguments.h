@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_LAUNCH_EVAL_ARGUMENTS_H
 #define LOCKSTEP_LAUNCH_EVAL_ARGUMENTS_H
 
-#include "launch/options.h"
+#include "launch/cli/options.h"
 
 /* Sets the task from its name, and checks that the other options go with it. */
 bool check_eval(options *parsed, ls_error *error);

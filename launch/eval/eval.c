@@ -3,16 +3,16 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "launch/answers.h"
+#include "launch/api/reader.h"
+#include "launch/cli/display.h"
 #include "launch/commands.h"
-#include "launch/display.h"
 #include "launch/eval/arguments.h"
 #include "launch/eval/table.h"
 #include "launch/eval/tasks.h"
+#include "launch/generate/answers.h"
 #include "launch/job.h"
-#include "launch/reader.h"
-#include "launch/results.h"
-#include "parallel/group.h"
+#include "launch/results/results.h"
+#include "parallel/group/group.h"
 
 static const task *const tasks[EVAL_TASKS] = {&perplexity_task, &retrieval_task,
                                               &instructions_task};

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "launch/api/outcome.h"
 #include "launch/eval/statistics.h"
 #include "launch/eval/tasks.h"
-#include "launch/outcome.h"
-#include "launch/results.h"
+#include "launch/results/results.h"
 
 enum { DEFAULT_WINDOW_TOKENS = 2048 };
 

@@ -3,10 +3,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "engine/text/chat.h"
+#include "launch/api/outcome.h"
 #include "launch/eval/statistics.h"
-#include "launch/outcome.h"
-#include "launch/results.h"
+#include "launch/results/results.h"
+#include "text/chat/chat.h"
 
 enum { DEFAULT_SAMPLES = 16 };
 

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#include "engine/text/span.h"
+#include "text/span.h"
 
 typedef enum {
     AS_JSON,

@@ -5,7 +5,7 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
-#include "launch/results.h"
+#include "launch/results/results.h"
 
 /* Each returns a new string, or NULL for a figure that the row lacks. */
 typedef json_t *cell_writer(const json_t *row);

@@ -2,8 +2,8 @@
 #ifndef LOCKSTEP_LAUNCH_EVAL_TASKS_H
 #define LOCKSTEP_LAUNCH_EVAL_TASKS_H
 
-#include "launch/eval/exam.h"
-#include "launch/options.h"
+#include "launch/cli/options.h"
+#include "launch/eval/eval_set.h"
 
 /* What an exam is made from. Sides differ only in the tokenizer and the chat template. */
 typedef struct {

@@ -3,7 +3,7 @@
 #ifndef LOCKSTEP_LAUNCH_REPORT_CELLS_H
 #define LOCKSTEP_LAUNCH_REPORT_CELLS_H
 
-#include "launch/results.h"
+#include "launch/results/results.h"
 
 /* In the order in which they are named and sorted. */
 typedef enum {

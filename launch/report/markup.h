@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_LAUNCH_REPORT_MARKUP_H
 #define LOCKSTEP_LAUNCH_REPORT_MARKUP_H
 
-#include "engine/text/span.h"
+#include "text/span.h"
 
 /* Near the start of every file, so that a later report knows what it may replace. */
 #define SIGNATURE "<!-- Written by lockstep report -->"

@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "engine/text/span.h"
-#include "launch/input.h"
+#include "launch/cli/input.h"
+#include "text/span.h"
 
 static ls_span trimmed(ls_span text) {
     while (text.bytes > 0 && isblank((unsigned char)text.text[0]))

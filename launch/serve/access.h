@@ -4,7 +4,7 @@
 
 #include <openssl/sha.h>
 
-#include "launch/options.h"
+#include "launch/cli/options.h"
 #include "launch/serve/http.h"
 
 typedef struct {

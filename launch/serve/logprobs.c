@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "engine/text/decoder.h"
-#include "engine/text/unicode.h"
+#include "text/tokenizer/decoder.h"
+#include "text/unicode.h"
 
 static ls_buffer bytes_of(const output *self, int32_t token) {
     ls_buffer bytes = {0};

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "engine/text/span.h"
+#include "text/span.h"
 
 static const double bounds_s[BUCKETS] = {0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05,
                                          0.075, 0.1,    0.25,  0.5,  1,     2.5,   5,

@@ -4,7 +4,7 @@
 
 #include <time.h>
 
-#include "launch/outcome.h"
+#include "launch/api/outcome.h"
 
 /* How much of a choice has been sent. */
 typedef struct {

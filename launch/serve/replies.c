@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-#include "launch/outcome.h"
+#include "launch/api/outcome.h"
 
 enum { CONGESTED_BYTES = 64 << 10 };
 

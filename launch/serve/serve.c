@@ -4,7 +4,7 @@
 #include "launch/commands.h"
 #include "launch/job.h"
 #include "launch/serve/server.h"
-#include "parallel/group.h"
+#include "parallel/group/group.h"
 
 /* A model without a tokenizer takes token ids, and one without a template plain prompts. */
 static bool prepare(void *context, const ls_engine *engine, ls_error *error) {

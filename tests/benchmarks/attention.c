@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #include "base/host.h"
-#include "kernels/proof/batch.h"
+#include "kernels/selftest/batch.h"
 
 enum { HEAD_WIDTH = 128, LATENT_WIDTH = 512, REPLAYS_A_TRY = 8, TRIES = 3 };
 

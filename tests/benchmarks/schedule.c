@@ -5,8 +5,8 @@
 
 #include "base/host.h"
 #include "engine/schedule/scheduler.h"
-#include "parallel/group.h"
-#include "parallel/world.h"
+#include "parallel/group/group.h"
+#include "parallel/group/world.h"
 
 enum { SEQUENCES = 256, STEPS = 512, VOCABULARY = 32000 };
 

@@ -35,14 +35,14 @@ if(LOCKSTEP_HAS_NCCL AND BOOST_CONTEXT_LIBRARY AND CMAKE_CXX_COMPILER_ID STREQUA
   ls_emulated_sources(sources ${sources})
   ls_library(ls_cuda_emulated SOURCES ${sources} LINK ls_emulator ls_symbols
     OPTIONS -DLS_CUBLAS_SONAME=NULL)
-  set_property(SOURCE ${PROJECT_SOURCE_DIR}/kernels/cuda/survey.c
+  set_property(SOURCE ${PROJECT_SOURCE_DIR}/kernels/cuda/gpu_info.c
     PROPERTY COMPILE_DEFINITIONS LS_CUDA_ARCHITECTURES="emulated")
   # GCC 12 vectorises the loop over the picks with a load that goes past their end.
   set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/experts.cu.cpp
     PROPERTY COMPILE_OPTIONS -fno-tree-loop-vectorize)
   ls_export(ls_cuda_emulated cublas cublasCreate_v2)
 
-  ls_library(ls_nccl_emulated SOURCES ${PROJECT_SOURCE_DIR}/parallel/nccl/collectives.c nccl.cpp
+  ls_library(ls_nccl_emulated SOURCES ${PROJECT_SOURCE_DIR}/parallel/collectives/nccl.c nccl.cpp
     LINK ls_emulator ls_group ls_symbols OPTIONS -DLS_NCCL_SONAME=NULL -DOMPI_SKIP_MPICXX)
   ls_export(ls_nccl_emulated nccl ncclGetUniqueId)
 

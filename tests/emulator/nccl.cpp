@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "base/numbers.h"
-#include "parallel/nccl/later.h"
+#include "parallel/collectives/nccl_compat.h"
 #include "tests/emulator/emulator.h"
 
 using namespace emulator;

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#include "engine/text/span.h"
+#include "text/span.h"
 
 #define FUZZ_SEPARATOR "\n--\n"
 

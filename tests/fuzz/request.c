@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "engine/text/unicode.h"
-#include "launch/request.h"
+#include "launch/api/request.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/text/fixture.h"
+#include "text/unicode.h"
 
 static const char template[] =
     "<s>{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{{ reasoning_effort }}"

@@ -2,7 +2,7 @@
  * brace is only a header, and gets its length before it and some data after it. */
 #include <stdlib.h>
 
-#include "engine/model/checkpoint.h"
+#include "engine/checkpoint/checkpoint.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { DATA_BYTES = 512 };

@@ -1,9 +1,9 @@
 /* Parts: a chat template, and a request with `messages`, `tools` and `variables`. */
-#include "engine/text/chat/dialect.h"
-#include "engine/text/guard.h"
-#include "engine/text/unicode.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/text/fixture.h"
+#include "text/chat/dialect.h"
+#include "text/tokenizer/guard.h"
+#include "text/unicode.h"
 
 static const ls_bounds bounds = {.steps = 1 << 17, .memory_bytes = 1 << 20, .text_bytes = 1 << 16};
 

@@ -1,9 +1,9 @@
 /* Parts: a tokenizer.json, a text, and a stop string. */
 #include <stdlib.h>
 
-#include "engine/text/stream.h"
-#include "engine/text/unicode.h"
 #include "tests/fuzz/fuzz.h"
+#include "text/output/detokenizer.h"
+#include "text/unicode.h"
 
 static bool is_valid(ls_span text) {
     return ls_utf8_valid_bytes(text) == text.bytes;

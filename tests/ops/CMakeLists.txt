@@ -1,4 +1,4 @@
-ls_library(ls_ops_suite SOURCES suite.c LINK ls_proof ls_suite)
+ls_library(ls_ops_suite SOURCES suite.c LINK ls_selftest ls_suite)
 
 ls_c_test(ops_cpu SOURCES main_cpu.c LINK ls_ops_suite ls_cpu)
 

@@ -1,8 +1,8 @@
-/* The checks of kernels/proof/ as CUnit tests. */
+/* The checks of kernels/selftest/ as CUnit tests. */
 #ifndef LOCKSTEP_TESTS_OPS_SUITE_H
 #define LOCKSTEP_TESTS_OPS_SUITE_H
 
-#include "kernels/proof/proof.h"
+#include "kernels/selftest/selftest.h"
 
 /* ls_proof_begin, with each case an assertion. */
 void begin_asserted_proof(ls_device *device, size_t (*planned_bytes)(const ls_limits *));

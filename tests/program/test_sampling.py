@@ -1,4 +1,4 @@
-"""Sampling through the whole program. kernels/proof proves the arithmetic; these, the wiring."""
+"""Sampling through the whole program. kernels/selftest proves the arithmetic; these, the wiring."""
 
 import collections
 import math

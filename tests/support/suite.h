@@ -5,7 +5,7 @@
 #include <CUnit/CUnit.h>
 #include <stdbool.h>
 
-#include "kernels/proof/random.h"
+#include "kernels/selftest/random.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "engine/text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* The ids below 256 are the bytes' own. MARK is U+2581, which stands for a space. */
 enum { BEGIN = 256, MARK, A, B, AA, AAAA, MARK_A, A_E, D_B, SPELLED_SPACE_A, ADDED, ID_COUNT };

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "engine/text/span.h"
-#include "engine/text/tokenizer.h"
+#include "text/span.h"
+#include "text/tokenizer/tokenizer.h"
 
 int main(int count, char **arguments) {
     if (count != 2)

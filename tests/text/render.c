@@ -7,9 +7,9 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "engine/text/chat.h"
-#include "engine/text/fields.h"
-#include "engine/text/template/template.h"
+#include "text/chat/chat.h"
+#include "text/jinja/template.h"
+#include "text/tokenizer/fields.h"
 
 static ls_tokenizer *tokenizer;
 static ls_chat *chat;

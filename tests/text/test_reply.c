@@ -3,9 +3,9 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "engine/text/reply.h"
-#include "engine/text/unicode.h"
 #include "tests/support/suite.h"
+#include "text/output/reply.h"
+#include "text/unicode.h"
 
 static const ls_reply_form plain = {0}, hermes = {.calls = LS_HERMES_CALLS},
                            llama = {.calls = LS_LLAMA_CALLS},

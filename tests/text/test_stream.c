@@ -1,11 +1,11 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "engine/text/span.h"
-#include "engine/text/stream.h"
-#include "engine/text/unicode.h"
 #include "tests/support/suite.h"
 #include "tests/text/fixture.h"
+#include "text/output/detokenizer.h"
+#include "text/span.h"
+#include "text/unicode.h"
 
 static ls_tokenizer *tokenizer;
 

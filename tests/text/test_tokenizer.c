@@ -2,10 +2,10 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "engine/text/span.h"
-#include "engine/text/stream.h"
 #include "tests/support/suite.h"
 #include "tests/text/fixture.h"
+#include "text/output/detokenizer.h"
+#include "text/span.h"
 
 static ls_tokenizer *tokenizer;
 

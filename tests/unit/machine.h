@@ -5,7 +5,7 @@
 #ifndef LOCKSTEP_TESTS_UNIT_MACHINE_H
 #define LOCKSTEP_TESTS_UNIT_MACHINE_H
 
-#include "parallel/topology.h"
+#include "parallel/placement/topology.h"
 
 enum { MACHINE_CORES = 32, MACHINE_GPUS = 8 };
 

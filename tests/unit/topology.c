@@ -1,4 +1,4 @@
-#include "parallel/topology.h"
+#include "parallel/placement/topology.h"
 
 #include <hwloc/glibc-sched.h>
 #include <stdio.h>

@@ -6,7 +6,7 @@ add_executable(test_layouts_gpu layouts.cu)
 target_link_libraries(test_layouts_gpu PRIVATE ls_test_gpu ls_cuda PkgConfig::jansson)
 add_executable(test_collectives_gpu collectives.c)
 target_link_libraries(test_collectives_gpu
-  PRIVATE ls_test_gpu ls_ops_suite ls_collectives_proof ls_nccl ls_cuda)
+  PRIVATE ls_test_gpu ls_ops_suite ls_collectives_selftest ls_nccl ls_cuda)
 
 if(NOT TARGET ls_emulator)
   return()
@@ -22,7 +22,7 @@ ls_c_test(emulator SOURCES ${sources} LINK ls_test_gpu ls_cuda_emulated)
 
 add_executable(test_collectives_emulated collectives.c)
 target_link_libraries(test_collectives_emulated
-  PRIVATE ls_test_gpu ls_ops_suite ls_collectives_proof ls_nccl_emulated ls_cuda_emulated)
+  PRIVATE ls_test_gpu ls_ops_suite ls_collectives_selftest ls_nccl_emulated ls_cuda_emulated)
 ls_test(collectives_emulated mpirun --allow-run-as-root --oversubscribe --mca pml ob1
   --mca btl self,vader -np 3 $<TARGET_FILE:test_collectives_emulated> --mistakes)
 

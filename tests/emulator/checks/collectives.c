@@ -1,14 +1,14 @@
 /* NCCL's collectives, real or emulated, at two or more ranks. With --mistakes, which real NCCL
  * would hang on, also what the emulator promises to catch. */
-#include "parallel/collectives.h"
+#include "parallel/collectives/collectives.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/process.h"
-#include "parallel/group.h"
-#include "parallel/proof.h"
-#include "parallel/world.h"
+#include "parallel/collectives/selftest.h"
+#include "parallel/group/group.h"
+#include "parallel/group/world.h"
 #include "tests/emulator/checks/gpu.h"
 #include "tests/ops/suite.h"
 

@@ -1,0 +1,328 @@
+#include "engine/checkpoint/checkpoint.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <math.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/fields.h"
+#include "base/host.h"
+
+#define SINGLE_FILE "model.safetensors"
+#define INDEX_FILE SINGLE_FILE ".index.json"
+
+enum { MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
+
+static const struct {
+    const char *name;
+    int bytes;
+} types[] = {[LS_BF16] = {"BF16", 2},
+             [LS_FP16] = {"F16", 2},
+             [LS_FP32] = {"F32", 4},
+             [LS_FP8] = {"F8_E4M3", 1}};
+
+typedef struct {
+    char *path;
+    int file;
+    int64_t data_start, file_bytes;
+} shard;
+
+struct ls_checkpoint {
+    shard *shards;
+    size_t shard_count, shard_capacity;
+    ls_tensor *tensors;
+    size_t tensor_count, tensor_capacity;
+    json_t *numbers; /* of the tensors, by name */
+};
+
+static bool read_bytes(int file, const char *path, int64_t offset, size_t bytes, void *to,
+                       ls_error *error) {
+    for (size_t done = 0; done < bytes;) {
+        ssize_t got = pread(file, (char *)to + done, bytes - done, offset + (int64_t)done);
+        if (got == 0)
+            return ls_fail(error, "%s is cut short; download it again", path);
+        if (got < 0 && errno != EINTR)
+            return ls_fail(error, "cannot read %s: %s", path, strerror(errno));
+        done += LS_MAX(got, 0);
+    }
+    return true;
+}
+
+static json_t *read_header(shard *from, ls_error *error) {
+    struct stat status;
+    uint64_t bytes = 0;
+    if (from->file < 0 || fstat(from->file, &status) != 0) {
+        ls_error_set(error, "cannot open %s: %s", from->path, strerror(errno));
+        return NULL;
+    }
+    if (!read_bytes(from->file, from->path, 0, sizeof bytes, &bytes, error))
+        return NULL;
+    if (bytes > MAX_HEADER_BYTES) {
+        bool pointer = memcmp(&bytes, "version ", sizeof bytes) == 0;
+        ls_error_set(error, "%s is not a safetensors file%s", from->path,
+                     pointer ? " but a Git LFS pointer; run git lfs pull" : "");
+        return NULL;
+    }
+    from->file_bytes = status.st_size;
+    from->data_start = (int64_t)(sizeof bytes + bytes);
+
+    char *text = ls_alloc(bytes, 1);
+    json_t *header = NULL;
+    if (read_bytes(from->file, from->path, sizeof bytes, bytes, text, error)) {
+        json_error_t problem;
+        header = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &problem);
+        if (!header)
+            ls_error_set(error, "%s has a damaged header: %s", from->path, problem.text);
+    }
+    free(text);
+    return header;
+}
+
+/* Writes the shape out, and returns its product: -1 if it is no shape. */
+static double describe_shape(const json_t *shape, ls_tensor *tensor) {
+    double elements = json_is_array(shape) ? 1 : -1;
+    for (size_t i = 0; i < json_array_size(shape); i++) {
+        json_t *side = json_array_get(shape, i);
+        if (!json_is_integer(side) || json_integer_value(side) < 0)
+            return -1;
+        elements *= json_number_value(side);
+    }
+    char *text = json_dumps(shape, 0);
+    snprintf(tensor->shape, sizeof tensor->shape, "%s", text ? text : "");
+    free(text);
+    return elements;
+}
+
+static bool add_tensor(ls_checkpoint *self, const shard *from, const char *name, json_t *entry,
+                       ls_error *error) {
+    ls_tensor tensor = {.path = from->path, .file = from->file};
+    const char *type = "";
+    json_t *shape = NULL;
+    json_int_t begin = 0, end = 0;
+    json_unpack(entry, "{s:s, s:[II!], s:o}", "dtype", &type, "data_offsets", &begin, &end, "shape",
+                &shape);
+    double elements = describe_shape(shape, &tensor);
+    while (tensor.type < LS_OTHER_TYPE && strcmp(type, types[tensor.type].name) != 0)
+        tensor.type++;
+    if (elements < 0 || begin < 0 || end < begin ||
+        (tensor.type != LS_OTHER_TYPE &&
+         elements * types[tensor.type].bytes != (double)(end - begin)))
+        return ls_fail(error, "%s has a damaged entry for the tensor %s", from->path, name);
+    if (end > from->file_bytes - from->data_start)
+        return ls_fail(error,
+                       "%s is cut short: the tensor %s reaches past its %lld bytes; download it "
+                       "again",
+                       from->path, name, (long long)from->file_bytes);
+
+    snprintf(tensor.type_name, sizeof tensor.type_name, "%s", type);
+    tensor.name = ls_format("%s", name);
+    tensor.elements = (int64_t)fmin(elements, 0x1p62);
+    tensor.offset_bytes = from->data_start + begin;
+    tensor.bytes = end - begin;
+    json_object_set_new(self->numbers, name, json_integer((json_int_t)self->tensor_count));
+    self->tensors =
+        ls_reserve(self->tensors, &self->tensor_capacity, self->tensor_count + 1, sizeof tensor);
+    self->tensors[self->tensor_count++] = tensor;
+    return true;
+}
+
+static bool add_shard(ls_checkpoint *self, const char *folder, const char *file_name,
+                      ls_error *error) {
+    self->shards =
+        ls_reserve(self->shards, &self->shard_capacity, self->shard_count + 1, sizeof(shard));
+    shard *added = &self->shards[self->shard_count++];
+    added->path = ls_format("%s/%s", folder, file_name);
+    added->file = open(added->path, O_RDONLY | O_CLOEXEC);
+
+    json_t *header = read_header(added, error), *entry = NULL;
+    bool ok = header;
+    const char *name = NULL;
+    json_object_del(header, "__metadata__");
+    json_object_foreach (header, name, entry) {
+        if (ok && ls_checkpoint_find(self, name))
+            ok = ls_fail(error, "%s repeats the tensor %s of another shard", added->path, name);
+        ok = ok && add_tensor(self, added, name, entry, error);
+    }
+    json_decref(header);
+    return ok;
+}
+
+static bool add_indexed_shards(ls_checkpoint *self, const char *folder, ls_error *error) {
+    json_t *index = ls_load_object(folder, INDEX_FILE, error), *added = json_object(), *file = NULL;
+    json_t *map = json_object_get(index, "weight_map");
+    bool ok = index && (json_is_object(map) ||
+                        ls_fail(error, "%s/" INDEX_FILE " has no weight_map", folder));
+    const char *name = NULL;
+    json_object_foreach (map, name, file) {
+        const char *file_name = json_string_value(file);
+        if (ok && (!file_name || strchr(file_name, '/')))
+            ok = ls_fail(error, "%s/" INDEX_FILE " names no file beside it for %s", folder, name);
+        if (ok && !json_object_get(added, file_name)) {
+            json_object_set_new(added, file_name, json_true());
+            ok = add_shard(self, folder, file_name, error);
+        }
+    }
+    json_decref(added);
+    json_decref(index);
+    return ok;
+}
+
+ls_checkpoint *ls_checkpoint_open(const char *folder, ls_error *error) {
+    ls_checkpoint *self = ls_alloc(1, sizeof *self);
+    self->numbers = json_object();
+    bool ok = ls_file_exists(folder, SINGLE_FILE) ? add_shard(self, folder, SINGLE_FILE, error)
+              : ls_file_exists(folder, INDEX_FILE)
+                  ? add_indexed_shards(self, folder, error)
+                  : ls_fail(error,
+                            "%s has neither " SINGLE_FILE " nor " INDEX_FILE
+                            "; save other formats as safetensors first",
+                            folder);
+    if (ok)
+        return self;
+    ls_checkpoint_close(self);
+    return NULL;
+}
+
+void ls_checkpoint_close(ls_checkpoint *checkpoint) {
+    if (!checkpoint)
+        return;
+    for (size_t i = 0; i < checkpoint->shard_count; i++) {
+        if (checkpoint->shards[i].file >= 0)
+            close(checkpoint->shards[i].file);
+        free(checkpoint->shards[i].path);
+    }
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        free(checkpoint->tensors[i].name);
+    free(checkpoint->shards);
+    free(checkpoint->tensors);
+    json_decref(checkpoint->numbers);
+    free(checkpoint);
+}
+
+bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_error *error) {
+    enum { MOST_SAMPLES = 512, SAMPLE_BYTES = 256 };
+    size_t stride = LS_CEIL_DIV(checkpoint->tensor_count, MOST_SAMPLES);
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        const ls_tensor *tensor = &checkpoint->tensors[i];
+        *digest = ls_digest(*digest, tensor->name, strlen(tensor->name));
+        if (tensor->type == LS_OTHER_TYPE || ls_mix(i) % stride != 0)
+            continue;
+        char sample[SAMPLE_BYTES];
+        size_t bytes = LS_MIN(tensor->elements * types[tensor->type].bytes, SAMPLE_BYTES);
+        if (!read_bytes(tensor->file, tensor->path, tensor->offset_bytes, bytes, sample, error))
+            return false;
+        *digest = ls_digest(*digest, sample, bytes);
+    }
+    return true;
+}
+
+static ls_tensor *find(const ls_checkpoint *checkpoint, const char *name) {
+    json_t *number = json_object_get(checkpoint->numbers, name);
+    return number ? &checkpoint->tensors[json_integer_value(number)] : NULL;
+}
+
+const ls_tensor *ls_checkpoint_find(const ls_checkpoint *checkpoint, const char *name) {
+    return find(checkpoint, name);
+}
+
+const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name, int rows,
+                                     int columns, ls_error *error) {
+    ls_tensor *tensor = find(checkpoint, name);
+    char shape[sizeof tensor->shape];
+    if (rows > 0)
+        snprintf(shape, sizeof shape, "[%d, %d]", rows, columns);
+    else
+        snprintf(shape, sizeof shape, "[%d]", columns);
+
+    if (!tensor) {
+        ls_error_set(error, "the checkpoint has no tensor %s, which config.json calls for", name);
+    } else if (tensor->type == LS_OTHER_TYPE ||
+               (tensor->type == LS_FP8 && (rows <= 0 || strstr(name, "_scale")))) {
+        ls_error_set(error,
+                     "%s: the tensor %s has the type %s; BF16, F16 and F32 are supported, and "
+                     "F8_E4M3 for weight matrices",
+                     tensor->path, name, tensor->type_name);
+    } else if (rows >= 0 && strcmp(shape, tensor->shape) != 0) {
+        ls_error_set(error, "%s: the tensor %s has the shape %s, but config.json calls for %s",
+                     tensor->path, name, tensor->shape, shape);
+    } else {
+        tensor->claimed = true;
+        return tensor;
+    }
+    return NULL;
+}
+
+const ls_tensor *ls_checkpoint_tensor(const ls_checkpoint *checkpoint, size_t index) {
+    return index < checkpoint->tensor_count ? &checkpoint->tensors[index] : NULL;
+}
+
+bool ls_tensor_read_bytes(const ls_tensor *tensor, size_t first_byte, size_t bytes, void *to,
+                          ls_error *error) {
+    return read_bytes(tensor->file, tensor->path, tensor->offset_bytes + (int64_t)first_byte, bytes,
+                      to, error);
+}
+
+static bool read_elements(const ls_tensor *tensor, size_t first, size_t count, void *to,
+                          ls_error *error) {
+    size_t size = types[tensor->type].bytes;
+    return ls_tensor_read_bytes(tensor, first * size, count * size, to, error);
+}
+
+/* Without branches, so that loops over it vectorise. */
+static float widen_fp16(uint16_t half) {
+    int32_t magnitude = half & 0x7fff;
+    uint32_t small = -(uint32_t)(magnitude < 0x400), special = -(uint32_t)(magnitude >= 0x7c00);
+    /* With the bits in fp32's places, only the exponent's bias is left to mend. */
+    uint32_t bits = (((uint32_t)magnitude << 13) + ((127U - 15U) << 23)) | (special & 0x7f800000U);
+    bits = (bits & ~small) | (ls_float_bits((float)magnitude * 0x1p-24F) & small);
+    return ls_bits_float(bits | (uint32_t)(half & 0x8000U) << 16);
+}
+
+float ls_widen_fp8(uint8_t code) {
+    uint16_t half = (uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7);
+    return (code & 0x7f) == 0x7f ? NAN : 256 * widen_fp16(half);
+}
+
+/* Of a piece that is converted while it is in cache. */
+enum { PIECE_ELEMENTS = 1 << 16 };
+
+/* Reads into fp32 `floats` or, if that is NULL, into `narrowed`. */
+static bool read_converted(const ls_tensor *tensor, size_t first, size_t count, float *floats,
+                           ls_bf16 *narrowed, ls_error *error) {
+    float *singles = ls_alloc(LS_MIN(count, PIECE_ELEMENTS), sizeof *singles);
+    uint16_t *halves = ls_alloc(LS_MIN(count, PIECE_ELEMENTS), sizeof *halves);
+    bool ok = true;
+    for (size_t done = 0; ok && done < count; done += PIECE_ELEMENTS) {
+        size_t piece = LS_MIN(count - done, PIECE_ELEMENTS);
+        float *wide = floats ? floats + done : singles;
+        ok = read_elements(tensor, first + done, piece,
+                           tensor->type == LS_FP32 ? (void *)wide : halves, error);
+        for (size_t i = 0; tensor->type != LS_FP32 && i < piece; i++)
+            wide[i] = tensor->type == LS_BF16 ? ls_widen(halves[i]) : widen_fp16(halves[i]);
+        for (size_t i = 0; narrowed && i < piece; i++)
+            narrowed[done + i] = ls_narrow(wide[i]);
+    }
+    free(singles);
+    free(halves);
+    return ok;
+}
+
+bool ls_tensor_read_floats(const ls_tensor *tensor, size_t first, size_t count, float *to,
+                           ls_error *error) {
+    return read_converted(tensor, first, count, to, NULL, error);
+}
+
+bool ls_tensor_read(const ls_tensor *tensor, size_t first, size_t count, void *to,
+                    ls_error *error) {
+    return tensor->type == LS_BF16 || tensor->type == LS_FP8
+               ? read_elements(tensor, first, count, to, error)
+               : read_converted(tensor, first, count, NULL, to, error);
+}
+
+void ls_tensor_expect(const ls_tensor *tensor, size_t first, size_t count) {
+    size_t size = types[tensor->type].bytes;
+    posix_fadvise(tensor->file, tensor->offset_bytes + (off_t)(first * size), (off_t)(count * size),
+                  POSIX_FADV_WILLNEED);
+}

@@ -1,0 +1,231 @@
+#include "engine/config/config.h"
+
+#include <float.h>
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "engine/config/layers.h"
+#include "engine/config/reshaping.h"
+
+static const char *text_in(const json_t *object, const char *key, const char *fallback) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : fallback;
+}
+
+/* compressed-tensors describes its weights in groups, which must agree. */
+static json_t *float_scheme(ls_fields *fields, const json_t *quantization) {
+    json_t *scheme = NULL, *group = NULL;
+    const char *name = NULL;
+    json_object_foreach (json_object_get(quantization, "config_groups"), name, group) {
+        json_t *weights = json_object_get(group, "weights");
+        const char *type = text_in(weights, "type", "int"),
+                   *by = text_in(weights, "strategy", "tensor");
+        json_int_t bits = json_integer_value(json_object_get(weights, "num_bits"));
+        if (strcmp(type, "float") != 0 || bits != 8 || strstr(by, "group") ||
+            (scheme &&
+             !json_equal(json_object_get(scheme, "block_structure"),
+                         json_object_get(weights, "block_structure")) &&
+             json_object_get(weights, "block_structure")))
+            ls_fields_fail(
+                fields,
+                "the quantisation \"compressed-tensors %s%d by %s\" is not supported; FP8 by "
+                "tensor, channel or block is",
+                type, (int)bits, by);
+        scheme = weights;
+    }
+    if (!scheme || json_object_size(json_object_get(quantization, "transform_config")) > 0 ||
+        strcmp(text_in(json_object_get(quantization, "sparsity_config"), "format", "dense"),
+               "dense") != 0)
+        ls_fields_fail(fields,
+                       "the quantisation \"compressed-tensors\" is not supported with sparse or "
+                       "transformed weights, or without FP8 ones");
+    return json_object_get(scheme, "block_structure");
+}
+
+static void read_quantization(ls_fields *fields, ls_fp8_config *fp8) {
+    json_t *quantization = ls_field(fields, "quantization_config"), *block = NULL;
+    quantization = quantization ? quantization : ls_field(fields, "quantization");
+    if (!quantization)
+        return;
+    const char *method = text_in(quantization, "quant_method", "without a quant_method");
+    if (strcmp(method, "fp8") == 0 || strcmp(method, "fbgemm_fp8") == 0)
+        block = json_object_get(quantization, "weight_block_size");
+    else if (strcmp(method, "compressed-tensors") == 0)
+        block = float_scheme(fields, quantization);
+    else
+        ls_fields_fail(
+            fields,
+            "the quantisation \"%s\" is not supported; use the model's bf16, fp16, fp32 or "
+            "FP8 checkpoint",
+            method);
+    fp8->present = true;
+    if (block && !json_is_null(block) &&
+        (json_unpack(block, "[ii!]", &fp8->block_rows, &fp8->block_columns) != 0 ||
+         fp8->block_rows < 1 || fp8->block_columns < 1 || fp8->block_columns > 1 << 16))
+        ls_fields_reject(fields, "the FP8 block size", block, "two positive numbers");
+}
+
+static void refuse_variants(ls_fields *fields, const ls_family *family) {
+    /* Early Llama checkpoints spell the class LLaMAForCausalLM. */
+    const char *class = json_string_value(json_array_get(ls_field(fields, "architectures"), 0));
+    if (class && strcasecmp(class, family->architecture) != 0)
+        ls_fields_fail(fields, "the architecture \"%s\" is not supported; %s is", class,
+                       family->architecture);
+    static const char *const switches[] = {"enable_moe_block", "attention_k_eq_v",
+                                           "add_cross_attention", "use_bidirectional_attention"};
+    for (int i = 0; i < LS_COUNT(switches); i++)
+        if (json_is_true(ls_field(fields, switches[i])) ||
+            strcmp(text_in(fields->object, switches[i], ""), "all") == 0)
+            ls_fields_fail(fields, "the setting \"%s\" is not supported", switches[i]);
+    if (family->traits & LS_LATENT && ls_field_flag(fields, "attention_bias", false))
+        ls_fields_fail(fields, "with MLA, the setting \"attention_bias\" is not supported");
+}
+
+static ls_activation read_activation(ls_fields *fields, unsigned traits) {
+    static const struct {
+        const char *name;
+        ls_activation activation;
+    } known[] = {{"silu", LS_SILU},           {"swish", LS_SILU},
+                 {"gelu", LS_GELU},           {"gelu_new", LS_GELU_TANH},
+                 {"gelu_fast", LS_GELU_TANH}, {"gelu_pytorch_tanh", LS_GELU_TANH}};
+    const char *name =
+        ls_field_text(fields, traits & LS_GEMMA_SCALES ? "hidden_activation" : "hidden_act",
+                      traits & LS_GEMMA_SCALES ? "gelu_pytorch_tanh" : "silu");
+    for (int i = 0; i < LS_COUNT(known); i++)
+        if (strcmp(name, known[i].name) == 0)
+            return known[i].activation;
+    ls_fields_fail(fields, "the activation \"%s\" is not supported; silu and the gelus are", name);
+    return LS_SILU;
+}
+
+static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
+    config->layers = ls_field_size(fields, "num_hidden_layers", LS_MAX_LAYERS);
+    config->hidden = ls_field_size(fields, "hidden_size", 1 << 17);
+    config->vocabulary = ls_field_size(fields, "vocab_size", 1 << 22);
+    int heads = config->query_heads = ls_field_size(fields, "num_attention_heads", 1024);
+    config->kv_heads = ls_field_int(fields, "num_key_value_heads", heads, 1, heads);
+    if (traits & LS_READS_MULTI_QUERY)
+        config->qkv_by_head = !ls_field_flag(fields, "multi_query", true);
+    if (traits & LS_LATENT || (traits & LS_READS_MULTI_QUERY && !config->qkv_by_head))
+        config->kv_heads = 1;
+    config->max_positions = ls_field_int(fields, "max_position_embeddings", 32768, 2, INT_MAX);
+    if (heads % config->kv_heads != 0)
+        ls_fields_fail(fields, "num_key_value_heads (%d) does not divide num_attention_heads (%d)",
+                       config->kv_heads, heads);
+}
+
+static void read_traits(ls_fields *fields, unsigned traits, ls_config *config) {
+    config->norm_epsilon = (float)ls_field_number(fields, "rms_norm_eps", 1e-6, 0, 1);
+    config->gain_offset = traits & LS_GAIN_PLUS_ONE ? 1 : 0;
+    config->activation = read_activation(fields, traits);
+    config->tied = ls_field_flag(fields, "tie_word_embeddings", false);
+    config->layer_norm = traits & LS_CLASSIC;
+    config->transposed = traits & LS_TRANSPOSED;
+    config->output_bias = traits & LS_CLASSIC || (traits & LS_READS_ATTENTION_BIAS &&
+                                                  ls_field_flag(fields, "attention_bias", false));
+    config->qkv_bias = traits & LS_QKV_BIAS || config->output_bias;
+    config->mlp_bias = traits & LS_CLASSIC ||
+                       (traits & LS_READS_MLP_BIAS && ls_field_flag(fields, "mlp_bias", false));
+    config->qk_norm = traits & LS_QK_NORM;
+    config->value_norm = config->layer_scalars = traits & LS_LAYER_INPUTS;
+    config->interleaved =
+        traits & LS_READS_INTERLEAVE && ls_field_flag(fields, "rope_interleave", true);
+    config->unused_layers = ls_field_int(fields, "num_nextn_predict_layers", 0, 0, LS_MAX_LAYERS);
+}
+
+static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
+    config->embedding_scale = config->branch_scale = config->logit_scale = 1;
+    if (traits & LS_GEMMA_SCALES) {
+        config->embedding_scale = sqrtf((float)config->hidden);
+        config->score_cap = (float)ls_field_number(fields, "attn_logit_softcapping", 0, 1e-3, 1e6);
+        config->logit_cap = (float)ls_field_number(fields, "final_logit_softcapping", 0, 1e-3, 1e6);
+    }
+    if (traits & LS_DEPTH_SCALES) {
+        double depth = sqrt(config->layers), hidden = config->hidden;
+        config->embedding_scale = (float)ls_field_number(fields, "scale_emb", 1, 1e-6, 1e6);
+        config->branch_scale =
+            (float)(ls_field_number(fields, "scale_depth", depth, 1e-6, 1e6) / depth);
+        config->logit_scale =
+            (float)(ls_field_number(fields, "dim_model_base", hidden, 1, 1e9) / hidden);
+    }
+}
+
+static void add_eos_tokens(ls_fields *fields, ls_config *config) {
+    int count = 0;
+    int32_t *tokens = ls_field_tokens(fields, "eos_token_id", &count);
+    config->eos_tokens = ls_resize(config->eos_tokens, config->eos_count + count, sizeof *tokens);
+    memcpy(config->eos_tokens + config->eos_count, tokens, count * sizeof *tokens);
+    config->eos_count += count;
+    free(tokens);
+}
+
+static void read_model(ls_fields *fields, ls_config *config) {
+    /* Before the family, since a quantisation is the likelier thing to be had in another form. */
+    read_quantization(fields, &(ls_fp8_config){0});
+    const ls_family *family = ls_find_family(fields);
+    if (!family)
+        return;
+    config->family = family->name;
+    config->names = family->names;
+    read_quantization(fields, &config->fp8);
+    refuse_variants(fields, family);
+    unsigned traits = ls_reshape(fields, family->traits, config->reshaping);
+    read_shape(fields, traits, config);
+    if (fields->failed)
+        return;
+    read_traits(fields, traits, config);
+    read_scales(fields, traits, config);
+    ls_read_layers(fields, traits, config);
+    config->model_positions = config->max_positions;
+    add_eos_tokens(fields, config);
+}
+
+void ls_read_sampler(ls_fields *fields, ls_sampler *sampler) {
+#define READ(name, lowest, highest)                                                                \
+    sampler->name = (float)ls_field_number(fields, #name, sampler->name, lowest, highest)
+    READ(temperature, 0, 1000);
+    READ(top_p, 0, 1);
+    READ(min_p, 0, 1);
+    READ(repetition_penalty, 0.001, 1000);
+    READ(frequency_penalty, -2, 2);
+    READ(presence_penalty, -2, 2);
+#undef READ
+    /* In JSON 0 leaves the likeliest token alone, while in a sampler it is off. */
+    if (sampler->top_p == 0)
+        sampler->top_p = FLT_MIN;
+    int top_k = ls_field_int(fields, "top_k", sampler->top_k, -1, INT_MAX);
+    sampler->top_k = LS_MAX(top_k, 0);
+}
+
+static void read_generation(ls_fields *fields, ls_config *config) {
+    add_eos_tokens(fields, config);
+    ls_read_sampler(fields, &config->sampler);
+    config->samples = ls_field_flag(fields, "do_sample", false);
+    config->max_new_tokens = ls_field_int(fields, "max_new_tokens", 0, 0, INT32_MAX);
+}
+
+static bool read_file(const char *folder, const char *name, void (*read)(ls_fields *, ls_config *),
+                      ls_config *config, ls_error *error) {
+    json_t *object = ls_load_object(folder, name, error);
+    if (!object)
+        return false;
+    ls_fields fields = {object, error, false};
+    read(&fields, config);
+    json_decref(object);
+    return !fields.failed || ls_fail(error, "%s/%s: %s", folder, name, error->message);
+}
+
+bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config,
+                    ls_error *error) {
+    *config = (ls_config){.reshaping = reshaping,
+                          .sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+    return read_file(folder, "config.json", read_model, config, error) &&
+           (!ls_file_exists(folder, "generation_config.json") ||
+            read_file(folder, "generation_config.json", read_generation, config, error));
+}
+
+void ls_config_free(ls_config *config) {
+    free(config->eos_tokens);
+}

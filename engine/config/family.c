@@ -1,0 +1,200 @@
+#include "engine/config/family.h"
+
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "base/numbers.h"
+
+#define DECODER                                                                                    \
+    .embedding = "embed_tokens", .final_norm = "norm", .layers = "layers",                         \
+    .attention_norm = "input_layernorm", .output = "self_attn.o_proj", .down = "mlp.down_proj"
+#define PLAIN                                                                                      \
+    DECODER, .query = "self_attn.q_proj", .key = "self_attn.k_proj", .value = "self_attn.v_proj",  \
+             .gate = "mlp.gate_proj", .up = "mlp.up_proj"
+#define LLAMA PLAIN, .mlp_norm = "post_attention_layernorm"
+
+static const ls_names llama = {LLAMA};
+static const ls_names gemma = {PLAIN, .post_attention_norm = "post_attention_layernorm",
+                               .mlp_norm = "pre_feedforward_layernorm",
+                               .post_mlp_norm = "post_feedforward_layernorm"};
+static const ls_names phi = {DECODER,
+                             .query = "self_attn.qkv_proj",
+                             .key = "self_attn.qkv_proj",
+                             .value = "self_attn.qkv_proj",
+                             .mlp_norm = "post_attention_layernorm",
+                             .gate = "mlp.gate_up_proj",
+                             .up = "mlp.gate_up_proj"};
+static const ls_names experts = {LLAMA,
+                                 .router = "mlp.gate",
+                                 .expert_gate = "mlp.experts.*.gate_proj",
+                                 .expert_up = "mlp.experts.*.up_proj",
+                                 .expert_down = "mlp.experts.*.down_proj",
+                                 .shared_gate = "mlp.shared_experts.gate_proj",
+                                 .shared_up = "mlp.shared_experts.up_proj",
+                                 .shared_down = "mlp.shared_experts.down_proj"};
+static const ls_names mixtral = {
+    LLAMA, .router = "block_sparse_moe.gate", .expert_gate = "block_sparse_moe.experts.*.w1",
+    .expert_up = "block_sparse_moe.experts.*.w3", .expert_down = "block_sparse_moe.experts.*.w2"};
+static const ls_names gpt = {.embedding = "wte",
+                             .positions = "wpe",
+                             .final_norm = "ln_f",
+                             .layers = "h",
+                             .attention_norm = "ln_1",
+                             .query = "attn.c_attn",
+                             .key = "attn.c_attn",
+                             .value = "attn.c_attn",
+                             .output = "attn.c_proj",
+                             .mlp_norm = "ln_2",
+                             .up = "mlp.c_fc",
+                             .down = "mlp.c_proj"};
+
+#define GEMMA (LS_READS_ATTENTION_BIAS | LS_WINDOW_PATTERN | LS_GEMMA_SCALES)
+#define GEMMA_DEFAULTS                                                                             \
+    "'num_attention_heads': 8, 'num_key_value_heads': 4, 'head_dim': 256, "                        \
+    "'hidden_activation': 'gelu_pytorch_tanh', 'tie_word_embeddings': true, "                      \
+    "'query_pre_attn_scalar': 256, "
+#define GPT_DEFAULTS                                                                               \
+    "'max_position_embeddings': 1024, 'rms_norm_eps': 1e-5, 'tie_word_embeddings': true, "         \
+    "'hidden_act': 'gelu_new'"
+#define DEEPSEEK (LS_LATENT | LS_READS_INTERLEAVE)
+#define DEEPSEEK_DEFAULTS                                                                          \
+    "'q_lora_rank': 1536, 'kv_lora_rank': 512, 'qk_nope_head_dim': 128, 'qk_rope_head_dim': 64, "  \
+    "'v_head_dim': 128, "
+#define V3_DEFAULTS                                                                                \
+    DEEPSEEK_DEFAULTS                                                                              \
+    "'max_position_embeddings': 4096, 'first_k_dense_replace': 3, 'n_shared_experts': 1, "         \
+    "'n_group': 8, 'topk_group': 4, 'num_experts_per_tok': 8, 'norm_topk_prob': true, "            \
+    "'routed_scaling_factor': 2.5, 'num_nextn_predict_layers': 1, 'num_experts': 256, "            \
+    "'moe_intermediate_size': 2048"
+#define V3_FIXED "'scoring_func': 'sigmoid', 'topk_method': 'noaux_tc'"
+
+static const ls_family families[] = {
+    {"llama", "Llama", "LlamaForCausalLM", LS_READS_ATTENTION_BIAS | LS_READS_MLP_BIAS, &llama,
+     "'max_position_embeddings': 2048", ""},
+    {"mistral", "Mistral", "MistralForCausalLM", LS_WINDOW_EVERYWHERE, &llama,
+     "'max_position_embeddings': 131072, 'num_key_value_heads': 8, 'sliding_window': 4096", ""},
+    {"mixtral", "Mixtral", "MixtralForCausalLM", LS_WINDOW_EVERYWHERE, &mixtral,
+     "'max_position_embeddings': 131072, 'num_key_value_heads': 8, 'rope_theta': 1e6, "
+     "'rms_norm_eps': 1e-5, 'num_experts': 8, 'num_experts_per_tok': 2",
+     "'norm_topk_prob': true, 'layer_types': null"},
+    {"qwen2", "Qwen2", "Qwen2ForCausalLM", LS_QKV_BIAS | LS_WINDOW_FROM_LAYER | LS_WINDOW_SWITCH,
+     &llama, "'num_key_value_heads': 32, 'sliding_window': 4096", ""},
+    {"qwen3", "Qwen3", "Qwen3ForCausalLM",
+     LS_READS_ATTENTION_BIAS | LS_QK_NORM | LS_WINDOW_FROM_LAYER | LS_WINDOW_SWITCH, &llama,
+     "'num_key_value_heads': 32, 'sliding_window': 4096, 'head_dim': 128", ""},
+    {"qwen3_moe", "Qwen3-MoE", "Qwen3MoeForCausalLM",
+     LS_READS_ATTENTION_BIAS | LS_QK_NORM | LS_WINDOW_EVERYWHERE | LS_WINDOW_SWITCH, &experts,
+     "'num_key_value_heads': 4, 'sliding_window': 4096, 'num_experts': 128, "
+     "'num_experts_per_tok': 8, 'moe_intermediate_size': 768",
+     "'layer_types': null"},
+    {"phi3", "Phi-3", "Phi3ForCausalLM", LS_WINDOW_EVERYWHERE | LS_PARTIAL_ROPE, &phi,
+     "'max_position_embeddings': 4096, 'original_max_position_embeddings': 4096, 'rms_norm_eps': "
+     "1e-5",
+     "'layer_types': null"},
+    {"gemma2", "Gemma 2", "Gemma2ForCausalLM", GEMMA | LS_GAIN_PLUS_ONE, &gemma,
+     GEMMA_DEFAULTS
+     "'vocab_size': 256000, 'max_position_embeddings': 8192, 'sliding_window': 4096, "
+     "'attn_logit_softcapping': 50, 'final_logit_softcapping': 30",
+     "'sliding_window_pattern': 2"},
+    {"gemma3_text", "Gemma 3", "Gemma3ForCausalLM",
+     GEMMA | LS_GAIN_PLUS_ONE | LS_QK_NORM | LS_LOCAL_ROPE, &gemma,
+     GEMMA_DEFAULTS
+     "'vocab_size': 262208, 'max_position_embeddings': 131072, 'sliding_window': 4096, "
+     "'sliding_window_pattern': 6, 'rope_theta': 1e6",
+     "'attn_logit_softcapping': null"},
+    {"gemma4_text", "Gemma 4", "Gemma4ForCausalLM",
+     GEMMA | LS_QK_NORM | LS_LOCAL_ROPE | LS_LAYER_INPUTS, &gemma,
+     GEMMA_DEFAULTS
+     "'vocab_size': 262144, 'max_position_embeddings': 131072, 'sliding_window': 512, "
+     "'global_head_dim': 512, 'hidden_size_per_layer_input': 256, "
+     "'vocab_size_per_layer_input': 262144, 'rope_parameters': {'full_attention': "
+     "{'rope_type': 'proportional', 'partial_rotary_factor': 0.25, 'rope_theta': 1e6}}",
+     "'sliding_window_pattern': 6, 'query_pre_attn_scalar': 1, 'attn_logit_softcapping': null"},
+    {"gpt2", "GPT-2", "GPT2LMHeadModel", LS_CLASSIC | LS_TRANSPOSED, &gpt, GPT_DEFAULTS,
+     "'num_key_value_heads': null, 'head_dim': null"},
+    {"gpt_bigcode", "GPTBigCode", "GPTBigCodeForCausalLM", LS_CLASSIC | LS_READS_MULTI_QUERY, &gpt,
+     GPT_DEFAULTS,
+     "'num_key_value_heads': null, 'head_dim': null, 'scale_attn_by_inverse_layer_idx': false"},
+    {"deepseek_v2", "DeepSeek-V2", "DeepseekV2ForCausalLM", DEEPSEEK | LS_READS_MLP_BIAS, &experts,
+     DEEPSEEK_DEFAULTS "'max_position_embeddings': 2048, 'n_shared_experts': 2, "
+                       "'num_experts': 64, 'moe_intermediate_size': 1407",
+     "'scoring_func': 'softmax', 'norm_topk_prob': false, 'rope_interleave': true"},
+    {"deepseek_v3", "DeepSeek-V3", "DeepseekV3ForCausalLM", DEEPSEEK, &experts, V3_DEFAULTS,
+     V3_FIXED},
+    {"kimi_k2", "Kimi-K2", "DeepseekV3ForCausalLM", DEEPSEEK, &experts, V3_DEFAULTS, V3_FIXED},
+    {"minicpm3", "MiniCPM3", "MiniCPM3ForCausalLM", LS_LATENT | LS_DEPTH_SCALES | LS_READS_MLP_BIAS,
+     &llama,
+     "'q_lora_rank': 768, 'kv_lora_rank': 256, 'qk_nope_head_dim': 64, 'qk_rope_head_dim': 32, "
+     "'rms_norm_eps': 1e-5, 'tie_word_embeddings': true, 'scale_emb': 12, 'scale_depth': 1.4, "
+     "'dim_model_base': 256",
+     ""},
+};
+
+/* Multimodal models whose text_config is a whole text model, and its type if it does not say. */
+static const char *const wrappers[][2] = {
+    {"gemma3", "gemma3_text"}, {"gemma4", "gemma4_text"}, {"mistral3", "mistral"}};
+
+/* Other spellings, and the usual ones. */
+static const char *const synonyms[][2] = {
+    {"n_embd", "hidden_size"},
+    {"n_head", "num_attention_heads"},
+    {"n_layer", "num_hidden_layers"},
+    {"n_inner", "intermediate_size"},
+    {"n_positions", "max_position_embeddings"},
+    {"layer_norm_epsilon", "rms_norm_eps"},
+    {"activation_function", "hidden_act"},
+    {"num_local_experts", "num_experts"},
+    {"n_routed_experts", "num_experts"},
+    {"num_mtp_layers", "num_nextn_predict_layers"},
+};
+
+static json_t *parse_settings(const char *settings) {
+    char *text = ls_format("{%s}", settings);
+    for (char *quote = text; (quote = strchr(quote, '\''));)
+        *quote = '"';
+    json_t *object = json_loads(text, 0, NULL);
+    free(text);
+    return object;
+}
+
+static void copy_setting(json_t *to, const char *to_key, json_t *from, const char *from_key) {
+    json_t *value = json_object_get(from, from_key);
+    if (value && !json_object_get(to, to_key))
+        json_object_set(to, to_key, value);
+}
+
+/* Returns the text model's type. */
+static const char *unwrap(ls_fields *fields) {
+    const char *model_type = ls_field_text(fields, "model_type", "");
+    json_t *outer = fields->object, *inner = ls_field(fields, "text_config");
+    for (int i = 0; i < LS_COUNT(wrappers) && json_is_object(inner); i++) {
+        if (strcmp(model_type, wrappers[i][0]) != 0)
+            continue;
+        copy_setting(inner, "quantization_config", outer, "quantization_config");
+        copy_setting(inner, "tie_word_embeddings", outer, "tie_word_embeddings");
+        if (ls_field(fields, "eos_token_id"))
+            json_object_set(inner, "eos_token_id", ls_field(fields, "eos_token_id"));
+        fields->object = inner;
+        return ls_field_text(fields, "model_type", wrappers[i][1]);
+    }
+    return model_type;
+}
+
+const ls_family *ls_find_family(ls_fields *fields) {
+    const char *model_type = unwrap(fields);
+    char known[256] = "";
+    for (const ls_family *family = families; family < families + LS_COUNT(families); family++) {
+        if (strcmp(model_type, family->model_type) == 0) {
+            for (int i = 0; i < LS_COUNT(synonyms); i++)
+                copy_setting(fields->object, synonyms[i][1], fields->object, synonyms[i][0]);
+            json_object_update_missing_new(fields->object, parse_settings(family->defaults));
+            json_object_update_new(fields->object, parse_settings(family->fixed));
+            return family;
+        }
+        size_t used = strlen(known);
+        snprintf(known + used, sizeof known - used, "%s%s", used ? ", " : "", family->model_type);
+    }
+    ls_fields_fail(fields, "the model_type \"%s\" is not supported; these are: %s", model_type,
+                   known);
+    return NULL;
+}

@@ -1,0 +1,220 @@
+#include "engine/config/layers.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+
+enum { MAX_VALUE_WIDTH = 512, MAX_INTERMEDIATE = 1 << 19 };
+
+static bool slides(ls_fields *fields, unsigned traits, int layer, int layers) {
+    json_t *types = ls_field(fields, "layer_types");
+    if (traits & LS_LAYER_INPUTS && layer == layers - 1)
+        return false;
+    if (!types && traits & LS_WINDOW_PATTERN)
+        return (layer + 1) % ls_field_size(fields, "sliding_window_pattern", INT_MAX) != 0;
+    if (!types)
+        return traits & LS_WINDOW_EVERYWHERE ||
+               layer >= ls_field_int(fields, "max_window_layers", 28, 0, INT_MAX);
+    if (json_array_size(types) != (size_t)layers)
+        ls_fields_reject(fields, "layer_types", types, "a list with an entry for each layer");
+    const char *type = json_string_value(json_array_get(types, layer));
+    bool sliding = type && strcmp(type, "sliding_attention") == 0;
+    if (!sliding && (!type || strcmp(type, "full_attention") != 0))
+        ls_fields_reject(fields, "layer_types", json_array_get(types, layer),
+                         "full_attention or sliding_attention");
+    return sliding;
+}
+
+static void read_windows(ls_fields *fields, unsigned traits, ls_config *config) {
+    bool windowed =
+        traits & (LS_WINDOW_EVERYWHERE | LS_WINDOW_FROM_LAYER | LS_WINDOW_PATTERN) &&
+        (!(traits & LS_WINDOW_SWITCH) || ls_field_flag(fields, "use_sliding_window", false));
+    int window = windowed ? ls_field_int(fields, "sliding_window", 0, 1, INT_MAX) : 0;
+    for (int layer = 0; layer < config->layers; layer++) {
+        config->layer[layer].kv_layer = layer;
+        if (window > 0 && slides(fields, traits, layer, config->layers)) {
+            config->layer[layer].kind = LS_WINDOW_CLASS;
+            config->window = LS_MIN(window, LS_MAX_POSITIONS);
+        }
+    }
+}
+
+static int read_latent(ls_fields *fields, ls_config *config) {
+    ls_latent_config *mla = &config->mla;
+    mla->latent = ls_field_size(fields, "kv_lora_rank", MAX_VALUE_WIDTH);
+    mla->query_rank = ls_field_int(fields, "q_lora_rank", 0, 0, 1 << 16);
+    mla->plain_width = ls_field_size(fields, "qk_nope_head_dim", MAX_VALUE_WIDTH / 2);
+    mla->rotary_width =
+        ls_field_size(fields, "qk_rope_head_dim", LS_MAX_HEAD_WIDTH - MAX_VALUE_WIDTH);
+    mla->value_width = ls_field_int(fields, "v_head_dim", config->hidden / config->query_heads, 1,
+                                    MAX_VALUE_WIDTH);
+    if (mla->value_width < 1 || mla->value_width > MAX_VALUE_WIDTH)
+        ls_fields_fail(fields, "a v_head_dim of %d is not supported", mla->value_width);
+    return mla->plain_width + mla->rotary_width;
+}
+
+/* The hub spells it global_head_dim, and transformers lists it for each layer. */
+static int read_global_width(ls_fields *fields, const ls_config *config, int local_width) {
+    json_t *overrides = ls_field(fields, "per_layer_config"), *settings = NULL;
+    if (!overrides)
+        return ls_field_size(fields, "global_head_dim", MAX_VALUE_WIDTH);
+    int width = 0, listed = 0, full_layers = 0;
+    const char *key = NULL;
+    json_object_foreach (overrides, key, settings) {
+        long layer = strtol(key, NULL, 10);
+        json_int_t own = json_integer_value(json_object_get(settings, "head_dim"));
+        bool plain = layer >= 0 && layer < config->layers &&
+                     config->layer[layer].kind == LS_FULL_CLASS &&
+                     json_object_size(settings) == 1 && own > 0 && own <= MAX_VALUE_WIDTH;
+        listed += plain && (width == 0 || own == width) ? 1 : 2 * LS_MAX_LAYERS;
+        width = (int)own;
+    }
+    for (int layer = 0; layer < config->layers; layer++)
+        full_layers += config->layer[layer].kind == LS_FULL_CLASS;
+    if (listed > 0 && listed != full_layers)
+        ls_fields_reject(fields, "per_layer_config", overrides, "one head_dim for all full layers");
+    return listed == full_layers ? width : local_width;
+}
+
+static void read_heads(ls_fields *fields, unsigned traits, ls_config *config) {
+    int *widths = config->head_widths;
+    widths[LS_FULL_CLASS] = widths[LS_WINDOW_CLASS] =
+        traits & LS_LATENT
+            ? read_latent(fields, config)
+            : ls_field_int(fields, "head_dim", config->hidden / config->query_heads, 1, INT_MAX);
+    if (traits & LS_LAYER_INPUTS)
+        widths[LS_FULL_CLASS] = read_global_width(fields, config, widths[LS_WINDOW_CLASS]);
+    for (int kind = 0; kind < LS_CLASSES; kind++)
+        if (widths[kind] < 1 || widths[kind] > MAX_VALUE_WIDTH)
+            ls_fields_fail(fields, "a head_dim of %d is not supported; it is at most %d",
+                           widths[kind], MAX_VALUE_WIDTH);
+}
+
+static void read_positions(ls_fields *fields, unsigned traits, ls_config *config) {
+    config->one_rope = !(traits & LS_LOCAL_ROPE);
+    if (traits & LS_CLASSIC) {
+        config->learned_positions = config->max_positions =
+            LS_MIN(config->max_positions, LS_MAX_POSITIONS);
+        return;
+    }
+    static const char *const types[LS_CLASSES] = {"full_attention", "sliding_attention"};
+    for (int kind = 0; kind < LS_CLASSES; kind++)
+        ls_read_rope(fields,
+                     (ls_rope_request){.layer_type = config->one_rope ? NULL : types[kind],
+                                       .local = !config->one_rope && kind == LS_WINDOW_CLASS,
+                                       .partial = traits & LS_PARTIAL_ROPE,
+                                       .width = config->mla.latent ? config->mla.rotary_width
+                                                                   : config->head_widths[kind],
+                                       .max_positions = config->max_positions},
+                     &config->ropes[kind]);
+    if (config->one_rope)
+        config->max_positions = (int)fmin(config->ropes[0].positions, INT_MAX);
+    else if (config->ropes[0].short_tokens || config->ropes[1].short_tokens)
+        ls_fields_fail(fields, "with two kinds of RoPE, the type \"longrope\" is not supported");
+    config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
+}
+
+static float score_scale(ls_fields *fields, unsigned traits, const ls_config *config, int layer) {
+    double width = config->head_widths[config->layer[layer].kind];
+    if (traits & LS_GEMMA_SCALES)
+        width = ls_field_number(fields, "query_pre_attn_scalar", width, 1e-6, 1e9);
+    double scale = 1 / sqrt(width);
+    if (traits & LS_CLASSIC && !ls_field_flag(fields, "scale_attn_weights", true))
+        scale = 1;
+    if (traits & LS_CLASSIC && ls_field_flag(fields, "scale_attn_by_inverse_layer_idx", false))
+        scale /= layer + 1;
+    return (float)(traits & LS_LATENT ? scale * config->ropes[0].latent_gain : scale);
+}
+
+static void read_experts(ls_fields *fields, ls_config *config) {
+    ls_expert_config *experts = &config->experts;
+    experts->count = ls_field_size(fields, "num_experts", LS_MAX_EXPERTS);
+    experts->picks =
+        ls_field_size(fields, "num_experts_per_tok", LS_MIN(LS_MAX_PICKS, experts->count));
+    experts->width = ls_field_size(
+        fields,
+        ls_field(fields, "moe_intermediate_size") ? "moe_intermediate_size" : "intermediate_size",
+        MAX_INTERMEDIATE);
+    experts->sigmoid = strcmp(ls_field_text(fields, "scoring_func", "softmax"), "sigmoid") == 0;
+    experts->normalised = ls_field_flag(fields, "norm_topk_prob", false);
+    experts->scale = (float)ls_field_number(fields, "routed_scaling_factor", 1, 1e-6, 1e6);
+    experts->groups = experts->kept_groups = 1;
+
+    const char *method = ls_field_text(fields, "topk_method", "greedy");
+    if (strcmp(method, experts->sigmoid ? "noaux_tc" : "group_limited_greedy") == 0) {
+        experts->groups = ls_field_size(fields, "n_group", 32);
+        experts->kept_groups = ls_field_size(fields, "topk_group", experts->groups);
+    } else if (strcmp(method, "greedy") != 0) {
+        ls_fields_fail(fields, "the topk_method \"%s\" is not supported", method);
+    }
+    int group_size = experts->count / experts->groups;
+    if (experts->count % experts->groups != 0 ||
+        experts->kept_groups * group_size < experts->picks || (experts->sigmoid && group_size < 2))
+        ls_fields_fail(fields, "n_group and topk_group do not go with %d experts and %d picks",
+                       experts->count, experts->picks);
+    if (config->activation != LS_SILU)
+        ls_fields_fail(fields, "experts are supported only with the activation silu");
+}
+
+static bool has_experts(ls_fields *fields, int layer) {
+    json_t *dense = ls_field(fields, "mlp_only_layers");
+    for (size_t i = 0; i < json_array_size(dense); i++)
+        if (json_integer_value(json_array_get(dense, i)) == layer)
+            return false;
+    return layer >= ls_field_int(fields, "first_k_dense_replace", 0, 0, INT_MAX) &&
+           (layer + 1) % ls_field_int(fields, "decoder_sparse_step", 1, 1, INT_MAX) == 0;
+}
+
+static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
+    if (config->names->router)
+        read_experts(fields, config);
+    for (int index = 0; index < config->layers; index++) {
+        ls_layer_config *layer = &config->layer[index];
+        layer->has_experts = config->names->router && has_experts(fields, index);
+        if (layer->has_experts)
+            layer->intermediate =
+                config->names->shared_up
+                    ? config->experts.width * ls_field_int(fields, "n_shared_experts", 0, 0, 16)
+                    : 0;
+        else if (traits & LS_CLASSIC)
+            layer->intermediate =
+                ls_field_int(fields, "intermediate_size", 4 * config->hidden, 1, MAX_INTERMEDIATE);
+        else
+            layer->intermediate = ls_field_size(fields, "intermediate_size", MAX_INTERMEDIATE);
+    }
+}
+
+/* The last layers have no keys of their own, and read the last ones of their class. */
+static void read_sharing(ls_fields *fields, ls_config *config) {
+    config->input_width = ls_field_int(fields, "hidden_size_per_layer_input", 0, 0, 4096);
+    if (config->input_width > 0)
+        config->input_vocabulary = ls_field_size(fields, "vocab_size_per_layer_input", 1 << 22);
+    if (config->input_width > 0 && config->input_vocabulary < config->vocabulary)
+        ls_fields_fail(fields, "vocab_size_per_layer_input is less than vocab_size");
+    int first_sharing =
+        config->layers - ls_field_int(fields, "num_kv_shared_layers", 0, 0, config->layers);
+    int last_own[LS_CLASSES] = {-1, -1};
+    for (int index = 0; index < config->layers; index++) {
+        ls_layer_config *layer = &config->layer[index];
+        if (index < first_sharing)
+            last_own[layer->kind] = index;
+        else if (ls_field_flag(fields, "use_double_wide_mlp", false))
+            layer->intermediate *= 2;
+        layer->kv_layer = last_own[layer->kind];
+        if (layer->kv_layer < 0)
+            ls_fields_fail(fields, "num_kv_shared_layers leaves layer %d no cache to read", index);
+    }
+}
+
+void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config) {
+    read_windows(fields, traits, config);
+    read_heads(fields, traits, config);
+    if (fields->failed)
+        return;
+    read_positions(fields, traits, config);
+    read_mlps(fields, traits, config);
+    if (traits & LS_LAYER_INPUTS)
+        read_sharing(fields, config);
+    for (int layer = 0; layer < config->layers; layer++)
+        config->layer[layer].score_scale = score_scale(fields, traits, config, layer);
+}

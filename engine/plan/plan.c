@@ -1,0 +1,285 @@
+#include "engine/plan/plan.h"
+
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "engine/cache/budget.h"
+
+enum {
+    DEFAULT_BATCH_CPU = 64,
+    DEFAULT_BATCH_GPU = 256,
+    DEFAULT_STEP_TOKENS_CPU = 512,
+    DEFAULT_STEP_TOKENS_GPU = 4096,
+    SCORES_A_STEP = 128, /* rows of prompts whose logits are computed */
+};
+
+bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks, ls_error *error) {
+    if (settings->position_limit > 0)
+        config->max_positions = LS_MIN(settings->position_limit, LS_MAX_POSITIONS);
+    if (ranks > config->query_heads)
+        return ls_fail(error,
+                       "%d ranks are more than the model's %d query heads; start at most %d ranks",
+                       ranks, config->query_heads, config->query_heads);
+    if (settings->max_context > config->max_positions)
+        return ls_fail(error, "--max-context %d is more than the model's %d positions",
+                       settings->max_context, config->max_positions);
+    return true;
+}
+
+int ls_default_batch(bool on_gpu) {
+    return on_gpu ? DEFAULT_BATCH_GPU : DEFAULT_BATCH_CPU;
+}
+
+static ls_step_limits choose_limits(const ls_premises *premises, int context_tokens) {
+    const ls_settings *settings = &premises->settings;
+    int slots = ls_default_batch(premises->on_gpu);
+    slots = settings->most_sequences ? LS_MIN(slots, settings->most_sequences) : slots;
+    slots = settings->max_batch ? settings->max_batch : slots;
+    int rows = LS_MAX(slots, premises->on_gpu ? DEFAULT_STEP_TOKENS_GPU : DEFAULT_STEP_TOKENS_CPU);
+    rows = settings->max_step_tokens ? settings->max_step_tokens : rows;
+    slots = LS_MIN(slots, rows);
+    ls_model model;
+    ls_model_init(&model, premises->config, NULL, settings, premises->ranks, 0);
+    ls_model_free(&model);
+    return (ls_step_limits){.slots = slots,
+                            .rows = rows,
+                            .draws = slots + LS_MIN(rows, SCORES_A_STEP),
+                            .table_width = LS_CEIL_DIV(context_tokens, LS_PAGE_TOKENS),
+                            .vocabulary = premises->config->vocabulary,
+                            .members = model.heads.members,
+                            .tables = model.geometry.tables,
+                            .short_tokens = premises->config->ropes[0].short_tokens};
+}
+
+/* MLA's expansion stands in for two other matrices, and only some experts are picked. */
+static double token_flops(const ls_model *model) {
+    double flops = 0;
+    for (const ls_recipe *recipe = model->recipes.items;
+         recipe < model->recipes.items + model->recipes.count; recipe++) {
+        bool of_experts = recipe->kind == LS_MATRIX && recipe->stack > 1;
+        if (recipe->layer >= 0 && recipe->kind != LS_EXPAND)
+            flops += 2.0 * recipe->matrix.rows * recipe->matrix.columns *
+                     (of_experts ? model->config->experts.picks : recipe->stack);
+    }
+    return flops;
+}
+
+/* Fills in a rank's summary, and returns what its memory is divided by. */
+static ls_budget measure_rank(const ls_premises *premises, ls_plan *plan, int rank) {
+    const ls_settings *settings = &premises->settings;
+    ls_shard shard;
+    ls_shard_init(&shard, premises, &plan->limits, rank);
+    ls_shard_carve(&shard, plan->pages, plan->host_pages);
+    ls_heads heads = shard.model.heads;
+    size_t page_bytes = ls_page_bytes(&shard.model);
+    size_t scratch_bytes = shard.scratch.used_bytes + shard.sums.used_bytes +
+                           (premises->on_gpu ? 0 : shard.staging.used_bytes);
+    const ls_step_limits *limits = &plan->limits;
+    double token_pages = (double)ls_sequence_pages(&limits->tables, 1, plan->context_tokens) /
+                         ls_pages_for(plan->context_tokens) / LS_PAGE_TOKENS;
+    plan->page_bytes = LS_MAX(plan->page_bytes, page_bytes);
+    if (rank == 0)
+        plan->parameters = ls_count_parameters(&shard.model.recipes);
+    plan->ranks[rank] =
+        (ls_rank_summary){.first_query_head = heads.query.first,
+                          .query_heads = heads.query.count,
+                          .first_kv_head = heads.kv.first,
+                          .kv_heads = heads.kv.count,
+                          .weight_bytes = shard.weights.used_bytes,
+                          .cache_bytes = shard.cache.used_bytes,
+                          .scratch_bytes = scratch_bytes,
+                          .offload_bytes = shard.offload.used_bytes,
+                          .streamed_bytes = shard.model.streamed_bytes,
+                          .expert_bytes = shard.model.expert_bytes,
+                          .token_flops = token_flops(&shard.model),
+                          .draw_flops = 2.0 * shard.model.head.rows * shard.model.head.columns,
+                          .token_bytes = (double)page_bytes * token_pages / heads.members};
+    size_t sequence_pages = ls_sequence_pages(&limits->tables, heads.members, plan->context_tokens);
+    /* Beams may need a little more than as many samples, and windows borrow pages for a chunk. */
+    size_t extra_pages = (limits->slots > 1 ? limits->slots / 2 + 1 : 0) * limits->tables.count +
+                         (limits->tables.count - limits->tables.full_tables) *
+                             ls_pages_for(LS_MIN(limits->rows, plan->context_tokens));
+    ls_budget budget = {.on_gpu = premises->on_gpu,
+                        .collectives = premises->ranks > 1,
+                        .available_bytes = premises->available_bytes[rank],
+                        .weight_bytes = shard.weights.used_bytes,
+                        .scratch_bytes = scratch_bytes,
+                        .page_bytes = page_bytes,
+                        .offload_bytes = settings->kv_offload_bytes,
+                        .asked_bytes = settings->kv_bytes,
+                        .least_pages = settings->max_context ? sequence_pages : 0,
+                        .useful_pages = limits->slots * sequence_pages + extra_pages};
+    ls_shard_free(&shard);
+    return budget;
+}
+
+static void count_copies(const ls_premises *premises, ls_plan *plan) {
+    int *holders = ls_alloc(premises->config->kv_heads, sizeof *holders);
+    ls_rank_summary *end = plan->ranks + premises->ranks;
+    for (const ls_rank_summary *rank = plan->ranks; rank < end; rank++)
+        for (int i = 0; i < rank->kv_heads; i++)
+            holders[rank->first_kv_head + i]++;
+    for (ls_rank_summary *rank = plan->ranks; rank < end; rank++)
+        for (int i = 0; i < rank->kv_heads; i++)
+            rank->copies =
+                LS_MAX(rank->copies, holders[rank->first_kv_head + i] / plan->limits.members);
+    free(holders);
+}
+
+static int longest_context(const ls_plan *plan) {
+    int fitting = 0;
+    for (int step = LS_MAX_POSITIONS; step > 0; step /= 2)
+        if (fitting + step <= plan->context_tokens &&
+            ls_sequence_pages(&plan->limits.tables, plan->limits.members, fitting + step) <=
+                plan->pages)
+            fitting += step;
+    return fitting;
+}
+
+bool ls_size_cache(const ls_premises *premises, ls_plan *plan, ls_error *error) {
+    int context_tokens = premises->settings.max_context;
+    context_tokens = context_tokens ? context_tokens : premises->config->max_positions;
+    ls_plan_free(plan);
+    memset(plan, 0, sizeof *plan);
+    plan->limits = choose_limits(premises, context_tokens);
+    plan->context_tokens = context_tokens;
+    plan->ranks = ls_alloc(premises->ranks, sizeof *plan->ranks);
+    size_t pages = LS_MAX_PAGES, room_pages = LS_MAX_PAGES, host_pages = LS_MAX_PAGES;
+    for (int rank = 0; rank < premises->ranks && pages > 0; rank++) {
+        ls_budget budget = measure_rank(premises, plan, rank);
+        size_t own_pages = ls_budget_pages(&budget, error);
+        size_t room_bytes = budget.asked_bytes ? budget.asked_bytes : ls_room_bytes(&budget);
+        pages = LS_MIN(pages, own_pages);
+        room_pages = LS_MIN(room_pages, room_bytes / budget.page_bytes);
+        host_pages = LS_MIN(host_pages, budget.offload_bytes / budget.page_bytes);
+        plan->reserve_bytes = ls_reserve_bytes(&budget);
+    }
+    if (pages == 0)
+        return false;
+    plan->pages = (int)pages;
+    plan->room_pages = (int)room_pages;
+    plan->host_pages = (int)host_pages;
+    if (premises->settings.kv_offload_bytes > 0 && host_pages == 0)
+        return ls_fail(error, "--kv-offload %s is less than one page of the cache",
+                       ls_size(premises->settings.kv_offload_bytes).text);
+
+    int tokens = longest_context(plan);
+    if (tokens < LS_MAX(premises->settings.max_context, 2))
+        return ls_fail(error, "a context of %d does not fit: the KV cache has room for %d tokens",
+                       plan->context_tokens, tokens);
+    plan->context_tokens = tokens;
+    plan->limits = choose_limits(premises, plan->context_tokens);
+    return true;
+}
+
+bool ls_make_plan(const ls_premises *premises, ls_plan *plan, ls_error *error) {
+    bool fits = ls_size_cache(premises, plan, error);
+    for (int rank = 0; rank < premises->ranks; rank++)
+        measure_rank(premises, plan, rank);
+    count_copies(premises, plan);
+    return fits;
+}
+
+bool ls_plan_striped(const ls_premises *premises, const ls_plan *plan, ls_plan *striped) {
+    ls_premises other = *premises;
+    other.settings.kv_layout = LS_STRIPE;
+    bool copies = false;
+    for (int rank = 0; rank < premises->ranks; rank++) {
+        copies |= plan->ranks[rank].copies > 1;
+        other.settings.kv_bytes = LS_MAX(other.settings.kv_bytes, plan->ranks[rank].cache_bytes);
+    }
+    bool fits = false;
+    if (copies && plan->pages > 0) {
+        ls_error ignored;
+        fits = ls_make_plan(&other, striped, &ignored);
+        /* Striping needs a little more for weights and scratch, so the same cache may not fit. */
+        other.settings.kv_bytes = premises->settings.kv_bytes;
+        fits = fits || ls_make_plan(&other, striped, &ignored);
+    }
+    if (!fits || ls_plan_tokens(striped, striped->pages) <= ls_plan_tokens(plan, plan->pages))
+        striped->pages = 0;
+    return striped->pages > 0;
+}
+
+void ls_plan_free(ls_plan *plan) {
+    free(plan->ranks);
+}
+
+int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens) {
+    return (int64_t)pages * plan->limits.members /
+           ls_sequence_pages(&plan->limits.tables, 1, tokens);
+}
+
+int64_t ls_plan_tokens(const ls_plan *plan, int pages) {
+    if (pages == 0)
+        return 0;
+    int64_t all_pages = (int64_t)pages * plan->limits.members;
+    return all_pages * ls_pages_for(plan->context_tokens) /
+           ls_sequence_pages(&plan->limits.tables, 1, plan->context_tokens) * LS_PAGE_TOKENS;
+}
+
+static int cached_tokens(const ls_config *config, int layer, int tokens) {
+    return config->layer[layer].kind == LS_WINDOW_CLASS ? LS_MIN(tokens, config->window) : tokens;
+}
+
+static size_t layer_bytes(const ls_config *config, ls_cache_type type, int other_kv_heads,
+                          int layer, int tokens) {
+    const ls_latent_config *mla = &config->mla;
+    int width = config->head_widths[config->layer[layer].kind];
+    ls_kv kv = {.heads = other_kv_heads > 0 ? other_kv_heads : config->kv_heads,
+                .key_width = width,
+                .value_width = mla->latent ? mla->value_width : width,
+                .type = ls_kv_type_of(type),
+                .latent = other_kv_heads == LS_AS_LATENT || (mla->latent && other_kv_heads == 0)};
+    if (kv.latent) {
+        kv.heads = 1;
+        kv.key_width = mla->latent ? mla->latent + mla->rotary_width : LS_MAX_HEAD_WIDTH;
+    }
+    return ls_block_bytes(kv) * kv.heads * cached_tokens(config, layer, tokens) / LS_PAGE_TOKENS;
+}
+
+size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int other_kv_heads,
+                         int tokens) {
+    size_t bytes = 0;
+    for (int layer = 0; layer < config->layers; layer++)
+        if (config->layer[layer].kv_layer == layer)
+            bytes += layer_bytes(config, type, other_kv_heads, layer, tokens);
+    return bytes;
+}
+
+size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens) {
+    size_t bytes = 0;
+    for (int layer = 0; layer < config->layers; layer++)
+        bytes += layer_bytes(config, type, 0, layer, tokens - first);
+    return bytes;
+}
+
+ls_summary ls_summarise_plan(const ls_premises *premises, const ls_plan *plan) {
+    const ls_config *config = premises->config;
+    return (ls_summary){.family = config->family,
+                        .layers = config->layers,
+                        .query_heads = config->query_heads,
+                        .kv_heads = config->kv_heads,
+                        .head_width = config->head_widths[config->layer[0].kind],
+                        .latent_width =
+                            config->mla.latent ? config->mla.latent + config->mla.rotary_width : 0,
+                        .window = config->window,
+                        .experts = config->experts.count,
+                        .picks = config->experts.picks,
+                        .fp8_weights = config->fp8.present,
+                        .vocabulary = config->vocabulary,
+                        .parameters = plan->parameters,
+                        .sampler = config->sampler,
+                        .samples = config->samples,
+                        .max_new_tokens = config->max_new_tokens,
+                        .on_gpu = premises->on_gpu,
+                        .max_context = plan->context_tokens,
+                        .max_batch = plan->limits.slots,
+                        .max_step_tokens = plan->limits.rows,
+                        .cache_tokens = ls_plan_tokens(plan, plan->pages),
+                        .offload_tokens = ls_plan_tokens(plan, plan->host_pages),
+                        .team_ranks = plan->limits.members,
+                        .page_tokens = LS_PAGE_TOKENS,
+                        .ranks = premises->ranks,
+                        .rank = plan->ranks};
+}

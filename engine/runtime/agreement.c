@@ -1,0 +1,57 @@
+#include "engine/runtime/agreement.h"
+
+#include <stdlib.h>
+
+#include "base/fields.h"
+#include "base/host.h"
+#include "base/numbers.h"
+#include "parallel/group/group.h"
+
+/* Threads, binding and the model's path may differ by node. */
+bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error *error) {
+    const struct {
+        const char *name;
+        uint64_t value;
+    } shared[] = {
+        {"--device", settings->device},
+        {"--share-gpu", settings->share_gpu},
+        {"--max-context", settings->max_context},
+        {"--max-batch", settings->max_batch},
+        {"--max-step-tokens", settings->max_step_tokens},
+        {"--kv-memory", settings->kv_bytes},
+        {"--kv-offload", settings->kv_offload_bytes},
+        {"--kv-layout", settings->kv_layout},
+        {"--kv-dtype", settings->kv_type},
+        {"--no-prefix-cache", settings->no_prefix_cache},
+        {"--dummy-weights", settings->dummy_weights},
+        {"--layers", settings->reshaping.layers},
+        {"--kv-heads", settings->reshaping.kv_heads},
+        {"--mla-latent", settings->reshaping.latent},
+        {"most_sequences", settings->most_sequences},
+        {"position_limit", settings->position_limit},
+    };
+    bool ok = true;
+    for (int i = 0; i < LS_COUNT(shared); i++)
+        if (!ls_group_matches(group, shared[i].value) && ok)
+            ok = ls_fail(error, "its %s is not rank 0's; start all ranks alike", shared[i].name);
+    return ls_group_agree(group, ok, error);
+}
+
+bool ls_agree_on_digest(ls_group *group, const char *what, const char *folder, uint64_t digest,
+                        ls_error *error) {
+    bool ok = ls_group_matches(group, digest) ||
+              ls_fail(error, "the %s in %s differ from rank 0's; give all ranks one checkpoint",
+                      what, folder);
+    return ls_group_agree(group, ok, error);
+}
+
+uint64_t ls_digest_config(const char *folder) {
+    static const char *const names[] = {"config.json", "generation_config.json"};
+    uint64_t digest = 0;
+    for (int i = 0; i < LS_COUNT(names); i++) {
+        json_t *object = ls_load_object(folder, names[i], &(ls_error){0});
+        digest = ls_digest_json(digest, object);
+        json_decref(object);
+    }
+    return digest;
+}

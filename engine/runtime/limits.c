@@ -1,0 +1,144 @@
+/* Refusing at once what could never run, with the numbers. */
+#include "engine/runtime/engine.h"
+#include "engine/schedule/beams.h"
+
+enum { MAX_CHOICES = 128 };
+
+static bool check_token(const ls_engine *engine, const char *field, int32_t token,
+                        ls_error *error) {
+    int vocabulary = engine->config.vocabulary;
+    return (token >= 0 && token < vocabulary) ||
+           ls_fail(error, "%s has the token id %d, outside the model's vocabulary of %d", field,
+                   token, vocabulary);
+}
+
+static bool check_tokens(const ls_engine *engine, const ls_request *request, ls_error *error) {
+    bool ok = request->bias_count <= engine->config.vocabulary ||
+              ls_fail(error, "logit_bias has more entries than the vocabulary");
+    for (size_t i = 0; ok && i < request->prompt_tokens; i++)
+        ok = check_token(engine, "the prompt", request->prompt[i], error);
+    for (int i = 0; ok && i < request->bias_count; i++)
+        ok = check_token(engine, "logit_bias", request->biases[i].token, error);
+    for (int i = 0; ok && i < request->stop_token_count; i++)
+        ok = check_token(engine, "stop_token_ids", request->stop_tokens[i], error);
+    return ok;
+}
+
+/* Ends a refusal for want of cache. */
+static bool name_remedy(const ls_engine *engine, bool striping_would_do, ls_error *error) {
+    if (!striping_would_do)
+        return ls_fail(error, "%s; raise --kv-memory", error->message);
+    return ls_fail(error, "%s; --kv-layout stripe would hold %lld tokens, %lld more",
+                   error->message, (long long)engine->summary.striped_tokens,
+                   (long long)(engine->summary.striped_tokens - engine->summary.cache_tokens));
+}
+
+static bool check_length(const ls_engine *engine, const ls_request *request, ls_error *error) {
+    const ls_settings *settings = &engine->settings;
+    if (request->prompt_tokens == 0)
+        return ls_fail(error, "the prompt is empty");
+    if (request->max_tokens < !request->prompt_logprobs)
+        return ls_fail(error, "max_tokens must be at least 1, unless the prompt is to be scored");
+    if (settings->max_input_tokens && request->prompt_tokens > (size_t)settings->max_input_tokens)
+        return ls_fail(error, "%zu prompt tokens are more than --max-input-tokens %d",
+                       request->prompt_tokens, settings->max_input_tokens);
+    if (settings->max_output_tokens && request->max_tokens > settings->max_output_tokens)
+        return ls_fail(error, "max_tokens %d is more than --max-output-tokens %d",
+                       request->max_tokens, settings->max_output_tokens);
+
+    int64_t length = (int64_t)request->prompt_tokens + request->max_tokens;
+    if (length <= engine->plan.context_tokens)
+        return true;
+    int limit = settings->max_context ? settings->max_context : engine->config.max_positions;
+    ls_error_set(error, "%zu prompt tokens and max_tokens %d are more than", request->prompt_tokens,
+                 request->max_tokens);
+    if (length > limit)
+        return ls_fail(error, "%s %s %d tokens", error->message,
+                       settings->max_context ? "--max-context," : "the model's context of", limit);
+    ls_error_set(error, "%s the %d tokens that the KV cache holds", error->message,
+                 engine->plan.context_tokens);
+    return name_remedy(
+        engine, engine->striped.pages > 0 && length <= engine->striped.context_tokens, error);
+}
+
+static int64_t beam_pages(const ls_plan *plan, const ls_request *request) {
+    return ls_beam_pages(&plan->limits, (int)request->prompt_tokens, request->max_tokens,
+                         request->beam_width);
+}
+
+static bool check_beams(const ls_engine *engine, const ls_request *request, ls_error *error) {
+    const ls_plan *plan = &engine->plan, *striped = &engine->striped;
+    int width = request->beam_width;
+    int stops = request->stop_token_count + (request->ignore_eos ? 0 : engine->config.eos_count);
+    if (width > LS_MAX_BEAMS)
+        return ls_fail(error, "beam_width is at most %d", LS_MAX_BEAMS);
+    if (width > plan->limits.slots)
+        return ls_fail(error,
+                       "beam_width %d is more than the batch of %d that --max-batch and "
+                       "--max-step-tokens allow",
+                       width, plan->limits.slots);
+    if (width + stops > LS_MIN(LS_MAX_LISTED, engine->config.vocabulary))
+        return ls_fail(error, "beam_width and the stop tokens together are more than %d",
+                       LS_MIN(LS_MAX_LISTED, engine->config.vocabulary));
+    if (request->choices > width)
+        return ls_fail(error, "n %d is more than beam_width %d", request->choices, width);
+    if (request->max_tokens == 0 || request->stop_count > 0 || request->bias_count > 0 ||
+        request->top_logprobs > 0)
+        return ls_fail(error, "beam search takes no stop strings, logit_bias, top_logprobs or "
+                              "max_tokens of 0");
+    if (beam_pages(plan, request) <= plan->pages)
+        return true;
+    ls_error_set(error, "%d beams may need a KV cache of %lld tokens, and it holds %lld", width,
+                 (long long)ls_plan_tokens(plan, (int)LS_MIN(beam_pages(plan, request), INT32_MAX)),
+                 (long long)engine->summary.cache_tokens);
+    return name_remedy(engine, striped->pages > 0 && beam_pages(striped, request) <= striped->pages,
+                       error);
+}
+
+static bool check_list(const char *name, const void *items, int64_t count, ls_error *error) {
+    return count == 0 || (count > 0 && items) ||
+           ls_fail(error, "%s is NULL, or its count is negative", name);
+}
+
+static bool check_range(const char *name, float value, float lowest, float highest,
+                        ls_error *error) {
+    return (value >= lowest && value <= highest) ||
+           ls_fail(error, "%s is from %g to %g, not %g", name, lowest, highest, value);
+}
+
+/* What no JSON body gets past its reader, but a caller of the library can pass. */
+static bool check_members(const ls_request *request, ls_error *error) {
+    const ls_sampler *sampler = &request->sampler;
+    bool ok =
+        check_list("prompt", request->prompt, (int64_t)request->prompt_tokens, error) &&
+        check_list("biases", request->biases, request->bias_count, error) &&
+        check_list("stop_tokens", request->stop_tokens, request->stop_token_count, error) &&
+        check_list("stops", (const void *)request->stops, request->stop_count, error) &&
+        check_range("temperature", sampler->temperature, 0, 1000, error) &&
+        check_range("top_p", sampler->top_p, 0, 1, error) &&
+        check_range("min_p", sampler->min_p, 0, 1, error) &&
+        (sampler->repetition_penalty == 0 ||
+         check_range("repetition_penalty", sampler->repetition_penalty, 0.001F, 1000, error)) &&
+        check_range("frequency_penalty", sampler->frequency_penalty, -2, 2, error) &&
+        check_range("presence_penalty", sampler->presence_penalty, -2, 2, error) &&
+        check_range("length_penalty", request->length_penalty, -10, 10, error);
+    for (int i = 0; ok && i < request->bias_count; i++)
+        ok = check_range("a bias", request->biases[i].bias, -100, 100, error);
+    for (int i = 0; ok && i < request->stop_count; i++)
+        ok = request->stops[i] || ls_fail(error, "a stop string is NULL");
+    return ok && ((sampler->top_k >= 0 && request->choices >= 0 && request->beam_width >= 0) ||
+                  ls_fail(error, "top_k, choices and beam_width cannot be negative"));
+}
+
+bool ls_engine_check(const ls_engine *engine, const ls_request *request, ls_error *error) {
+    if (!check_members(request, error))
+        return false;
+    if (request->stop_count > 0 && !request->tokenizer)
+        return ls_fail(error, "stop strings need a tokenizer");
+    if (request->choices > MAX_CHOICES)
+        return ls_fail(error, "n is at most %d", MAX_CHOICES);
+    if (request->top_logprobs < 0 || request->top_logprobs > LS_MAX_TOP_LOGPROBS)
+        return ls_fail(error, "top_logprobs is from 0 to %d", LS_MAX_TOP_LOGPROBS);
+    return check_length(engine, request, error) && check_tokens(engine, request, error) &&
+           (request->beam_width <= 1 || check_beams(engine, request, error));
+}

@@ -1,0 +1,156 @@
+#include "kernels/selftest/batch.h"
+
+enum { SPARE_SLOTS = 2, SPARE_PAGES = 3 };
+
+static void add_span(host_batch *batch, int slot, int position, int rows, int phase) {
+    batch->spans[batch->span_count++] =
+        (ls_row_span){slot, batch->row_count, rows, position, phase, {0}};
+    batch->row_count += rows;
+}
+
+static void list_rows(host_batch *batch) {
+    batch->rows = host_array(batch->row_count, sizeof(ls_row));
+    for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
+        for (int i = 0; i < span->rows; i++)
+            batch->rows[span->first_row + i] =
+                (ls_row){.slot = span->slot, .position = span->position + i, .phase = span->phase};
+}
+
+static int first_live_page(const ls_row_span *span, int window) {
+    return window ? LS_MAX(span->position - window + 1, 0) / LS_PAGE_TOKENS : 0;
+}
+
+static int end_page(const ls_row_span *span) {
+    return span->slot == LS_PADDING ? 0 : LS_CEIL_DIV(span->position + span->rows, LS_PAGE_TOKENS);
+}
+
+static bool has_page(const host_batch *batch, int phase, int page) {
+    return (phase + page) % batch->stripe.members == batch->stripe.member;
+}
+
+bool stores_row(const host_batch *batch, ls_row row) {
+    return row.slot != LS_PADDING && has_page(batch, row.phase, row.position / LS_PAGE_TOKENS);
+}
+
+/* A member has one page of each round. */
+int32_t *table_entry(const host_batch *batch, int slot, int page) {
+    return &batch->page_table[slot * batch->table_width + page / batch->stripe.members];
+}
+
+host_batch batch_of_member(host_batch batch, const batch_shape *shape, int member) {
+    const ls_row_span *end = batch.spans + batch.span_count;
+    int pages = SPARE_PAGES;
+    batch.stripe.member = member;
+    batch.table_width = LS_MAX(shape->table_width, 1);
+    for (const ls_row_span *span = batch.spans; span < end; span++) {
+        pages += end_page(span) - first_live_page(span, batch.window);
+        batch.table_width =
+            LS_MAX(batch.table_width, LS_CEIL_DIV(end_page(span), batch.stripe.members));
+    }
+    batch.pages = shape->first_page + pages;
+
+    /* Garbage points far outside any pool, to either side. */
+    int entries = batch.slots * batch.table_width;
+    batch.page_table = host_array(entries, sizeof(int32_t));
+    for (int i = 0; i < entries; i++)
+        batch.page_table[i] = random_between(1 << 28, 1 << 30) * (i % 2 ? 1 : -1);
+
+    const int32_t *next = random_permutation(pages);
+    for (const ls_row_span *span = batch.spans; span < end; span++)
+        for (int page = first_live_page(span, batch.window); page < end_page(span); page++)
+            if (has_page(&batch, span->phase, page))
+                *table_entry(&batch, span->slot, page) = shape->first_page + *next++;
+    return batch;
+}
+
+static void mark_sets(host_batch *batch, const batch_shape *shape) {
+    for (int set = 0; set < MAX_SETS && shape->sets[set].size; set++) {
+        ls_row_span *members = batch->spans + shape->sets[set].first_span;
+        for (int i = 0; i < shape->sets[set].size; i++) {
+            members[i].phase = members[0].phase;
+            members[i].sharing = (ls_sharing){shape->sets[set].tokens, i, shape->sets[set].size};
+        }
+    }
+}
+
+host_batch make_batch(const batch_shape *shape) {
+    int decodes = 0, chunks = 0;
+    while (decodes < MAX_DECODES && shape->contexts[decodes])
+        decodes++;
+    while (chunks < MAX_CHUNKS && shape->chunks[chunks].rows)
+        chunks++;
+    int members = LS_MAX(shape->members, 1);
+    host_batch batch = {
+        .decode_spans = decodes,
+        .spans = host_array(decodes + chunks, sizeof(ls_row_span)),
+        .window = shape->window,
+        .stripe = {members, 0},
+        .slots = decodes + chunks + SPARE_SLOTS,
+    };
+    const int32_t *slots = random_permutation(batch.slots);
+    for (int i = 0; i < decodes; i++) {
+        bool padding = shape->contexts[i] == LS_PADDING;
+        add_span(&batch, padding ? LS_PADDING : slots[i], padding ? 0 : shape->contexts[i] - 1, 1,
+                 (shape->phase + i) % members);
+    }
+    for (int i = 0; i < chunks; i++)
+        add_span(&batch, slots[decodes + i], shape->chunks[i].position, shape->chunks[i].rows,
+                 (shape->phase + decodes + i) % members);
+    mark_sets(&batch, shape);
+    list_rows(&batch);
+    return batch_of_member(batch, shape, 0);
+}
+
+host_batch history_of(const host_batch *batch, bool with_new) {
+    host_batch history = *batch;
+    history.row_count = history.span_count = history.decode_spans = 0;
+    history.spans = host_array(batch->span_count, sizeof(ls_row_span));
+    for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        int first = first_live_page(span, batch->window) * LS_PAGE_TOKENS;
+        int end = span->position + (with_new ? span->rows : 0);
+        if (span->slot != LS_PADDING && end > first)
+            add_span(&history, span->slot, first, end - first, span->phase);
+    }
+    list_rows(&history);
+    return history;
+}
+
+ls_batch uploaded_batch(const host_batch *batch) {
+    int entries = batch->table_width ? batch->slots * batch->table_width : batch->pages;
+    return (ls_batch){
+        .row_count = batch->row_count,
+        .span_count = batch->span_count,
+        .decode_spans = batch->decode_spans,
+        .rows = uploaded(batch->rows, batch->row_count, sizeof(ls_row)),
+        .spans = uploaded(batch->spans, batch->span_count, sizeof(ls_row_span)),
+        .host_spans = batch->spans,
+        .page_table = uploaded(batch->page_table, entries, sizeof(int32_t)),
+        .table_width = batch->table_width,
+        .stripe = batch->stripe,
+    };
+}
+
+ls_limits batch_limits(const host_batch *batch, int query_heads, ls_kv kv) {
+    return (ls_limits){
+        .rows = batch->row_count,
+        .spans = batch->span_count,
+        .query_heads = query_heads,
+        .head_width = LS_MAX(kv.key_width, kv.value_width),
+    };
+}
+
+ls_kv poisoned_cache(ls_kv shape, int pages) {
+    shape.page_stride_bytes = ls_block_bytes(shape) + 96 * (size_t)random_between(0, 2);
+    shape.head_stride_bytes = shape.page_stride_bytes * pages;
+    shape.data = poisoned(pool_bytes(shape), 1);
+    return shape;
+}
+
+ls_page_pool pool_of(ls_kv kv) {
+    return (ls_page_pool){kv.data, kv.heads, (int)(kv.head_stride_bytes / kv.page_stride_bytes),
+                          kv.page_stride_bytes};
+}
+
+size_t pool_bytes(ls_kv kv) {
+    return kv.head_stride_bytes * kv.heads;
+}

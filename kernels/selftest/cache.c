@@ -1,0 +1,104 @@
+/* What a cache of each type holds, number by number. */
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/history.h"
+#include "kernels/selftest/probe.h"
+
+/* `batch` has the rows of the history, and says where they are. */
+static void check_contents(const history *past, host_batch batch, ls_kv kv) {
+    cache_contents contents = read_back(&batch, kv);
+    for (int i = 0; i < batch.row_count * kv.heads; i++) {
+        int row = i / kv.heads, head = i % kv.heads;
+        const cached_number *key = past->cached + key_index(past, row, head);
+        const cached_number *value = past->cached + value_index(past, row, head);
+        /* A key has also been through a logarithm, whose error near zero is absolute. */
+        for (int j = 0; j < kv.key_width; j++)
+            expect_near("keys", row, head * kv.key_width + j, contents.keys[i * kv.key_width + j],
+                        key[j].value, key[j].doubt + FP32_SLACK * (fabsf(key[j].value) + 4));
+        for (int j = 0; j < kv.value_width; j++)
+            expect_near("values", row, head * kv.value_width + j,
+                        contents.values[i * kv.value_width + j], value[j].value, value[j].doubt);
+    }
+}
+
+static void check_quantising(ls_kv kv, token_kind kind) {
+    static const batch_shape shape = {.contexts = {2, LS_PADDING, 1}, .chunks = {{5, 14}}};
+    begin_case("%s%s cache of %d heads, widths %d and %d, tokens of kind %d",
+               kv.latent ? "latent " : "", kv_type_names[kv.type], kv.heads, kv.key_width,
+               kv.value_width, kind);
+    host_batch batch = make_batch(&shape);
+    kv = poisoned_cache(kv, batch.pages);
+    history past = random_history(&batch, kv, kind);
+    use_limits(batch_limits(&past.batch, kv.heads * PROBE_GROUP, kv));
+    fill_cache(&past, &batch, kv);
+    check_other_pages(&past.batch, kv);
+    check_contents(&past, past.batch, kv);
+    end_case();
+}
+
+void cache_keeps_anchors_scales_and_numbers(void) {
+    /* Heads, key width, value width. The first shapes meet every kind of token. */
+    static const int shapes[][3] = {{3, 16, 16}, {2, 32, 48},   {1, 48, 16},  {1, 64, 64},
+                                    {1, 80, 96}, {1, 128, 128}, {1, 16, 256}, {1, 256, 32}};
+    for (ls_kv_type type = LS_KV_FP8; type <= LS_KV_INT8; type++)
+        for (int i = 0; i < LS_COUNT(shapes); i++)
+            for (token_kind kind = 0; kind < TOKEN_KINDS; kind++)
+                if (i < 2 || kind == (i + type) % TOKEN_KINDS)
+                    check_quantising((ls_kv){.heads = shapes[i][0],
+                                             .key_width = shapes[i][1],
+                                             .value_width = shapes[i][2],
+                                             .type = type},
+                                     kind);
+
+    for (ls_kv_type type = 0; type <= LS_KV_INT8; type++)
+        for (int width = 32; width <= 128; width *= 4)
+            check_quantising((ls_kv){.heads = 1,
+                                     .key_width = width + 16,
+                                     .value_width = width,
+                                     .type = type,
+                                     .latent = true},
+                             width == 32 ? MANY_ZEROS : DRIFTING_CHANNEL);
+}
+
+/* The batch's pages become copies of themselves, in the upper half of the pool. */
+static void move_to_copies(host_batch *batch, ls_kv kv) {
+    int half = pool_of(kv).pages / 2, entries = batch->slots * batch->table_width;
+    ls_page_move *moves = host_array(half, sizeof *moves);
+    for (int page = 0; page < half; page++)
+        moves[page] = (ls_page_move){page, half + page};
+    RUN(copy_pages, pool_of(kv), uploaded(moves, half, sizeof *moves), half);
+    int32_t *table = host_array(entries, sizeof *table);
+    for (int i = 0; i < entries; i++)
+        table[i] = batch->page_table[i] + half;
+    batch->page_table = table;
+}
+
+/* Two futures share a past. The second overwrites a copy of the first, from where they part. */
+void cache_is_written_on_in_a_copy(void) {
+    static const batch_shape shape = {.contexts = {1, 2, 7},
+                                      .chunks = {{0, 3}, {1, 4}, {3, 2}, {8, 1}, {15, 3}}};
+    for (ls_kv_type type = 0; type <= LS_KV_INT8; type++) {
+        begin_case("copies in a %s cache", kv_type_names[type]);
+        host_batch batch = make_batch(&shape);
+        ls_kv kv = poisoned_cache(
+            (ls_kv){.heads = 2, .key_width = 32, .value_width = 16, .type = type}, 2 * batch.pages);
+        history second = random_history(&batch, kv, DRIFTING_CHANNEL);
+        history first = random_history(&batch, kv, DRIFTING_CHANNEL);
+        host_batch shared = history_of(&batch, false);
+        for (int i = 0; i < shared.row_count; i++) {
+            size_t start = (size_t)history_row(&first, shared.rows[i]) * first.stride;
+            memcpy(first.qkv + start, second.qkv + start, first.stride * sizeof *first.qkv);
+        }
+        use_limits(batch_limits(&first.batch, kv.heads * PROBE_GROUP, kv));
+        store_rows(&first, first.batch, kv);
+        const char *originals = downloaded(kv.data, pool_bytes(kv), 1);
+
+        move_to_copies(&batch, kv);
+        store_rows(&second, batch, kv);
+        check_contents(&second, history_of(&batch, true), kv);
+        const char *pool = downloaded(kv.data, pool_bytes(kv), 1);
+        for (size_t plane = 0, bytes = pool_bytes(kv) / kv.heads; plane < (size_t)kv.heads; plane++)
+            expect(memcmp(pool + plane * bytes, originals + plane * bytes, bytes / 2) == 0,
+                   "an original of head %zu has changed", plane);
+        end_case();
+    }
+}

@@ -1,0 +1,88 @@
+#include "kernels/selftest/batch.h"
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/matrix.h"
+
+typedef struct {
+    int first, count, columns;
+    float scale;
+    bool by_position;
+    batch_shape batch;
+} embed_case;
+
+/* Mostly in the shard, often at or just past its edges. */
+static int32_t random_token(const embed_case *c) {
+    int end = c->first + c->count;
+    int edges[] = {c->first - 1, c->first, end - 1, end, end + LS_TILE};
+    int edge = random_between(0, 2 * LS_COUNT(edges));
+    int token = edge < LS_COUNT(edges) ? edges[edge] : random_between(c->first, end);
+    return LS_MAX(token, 0);
+}
+
+static void check_embed(const embed_case *c) {
+    begin_case("embed of %s %d + %d, %d columns", c->by_position ? "positions" : "tokens", c->first,
+               c->count, c->columns);
+    host_batch batch = make_batch(&c->batch);
+    int32_t *last_elected = host_array(batch.slots, sizeof *last_elected);
+    for (int slot = 0; slot < batch.slots; slot++)
+        last_elected[slot] = slot % 5 == 4 ? LS_NO_TOKEN : random_token(c);
+    for (int row = 0; row < batch.row_count; row++)
+        batch.rows[row].token =
+            row < batch.decode_spans && row % 3 != 1 ? LS_LAST_ELECTED : random_token(c);
+    ls_matrix table = random_stack(LS_ROUND_UP(c->count, LS_TILE), c->columns, 0, 1);
+    const ls_bf16 *numbers = table.data;
+
+    size_t outputs = (size_t)batch.row_count * c->columns;
+    const float *before =
+        c->by_position ? random_floats(outputs, 1) : host_poison(outputs, sizeof(float));
+    ls_embed op = {
+        .table = uploaded_stack(table, 1),
+        .first = c->first,
+        .count = c->count,
+        .scale = c->scale,
+        .by_position = c->by_position,
+        .last_elected = uploaded(last_elected, batch.slots, sizeof(int32_t)),
+        .output = uploaded(before, outputs, sizeof(float)),
+    };
+    ls_batch on_device = uploaded_batch(&batch);
+    ls_limits limits = batch_limits(&batch, 1, (ls_kv){0});
+    limits.matrix_columns = c->columns;
+    limits.vocabulary = table.rows;
+    use_limits(limits);
+    RUN(embed, &on_device, &op);
+
+    const float *output = downloaded(op.output, outputs, sizeof(float));
+    bool exact = c->scale == 1 && !c->by_position;
+    for (int row = 0; row < batch.row_count; row++) {
+        ls_row r = batch.rows[row];
+        if (r.slot == LS_PADDING)
+            continue;
+        int token = r.token == LS_LAST_ELECTED ? last_elected[r.slot] : r.token;
+        int local = (c->by_position ? r.position : token) - c->first;
+        for (int i = 0; i < c->columns; i++) {
+            exact_sum sum = {0};
+            if (local >= 0 && local < c->count)
+                add_term(&sum, (double)c->scale * ls_widen(numbers[local * c->columns + i]));
+            if (c->by_position)
+                add_term(&sum, before[row * c->columns + i]);
+            expect_near("output", row, i, output[row * c->columns + i], sum.value,
+                        exact ? 0 : FP32_SLACK * sum.magnitudes);
+        }
+    }
+    end_case();
+}
+
+void embed_looks_up_its_shard(void) {
+    static const embed_case cases[] = {
+        {0, 1, 32, 1, false, {.contexts = {1}}},
+        {0, 1001, 96, 1, false, {.contexts = {5, LS_PADDING, 2, LS_PADDING}, .chunks = {{0, 33}}}},
+        {352, 297, 160, 12, false, {.contexts = {3, 8, 1, 7, 4, 2, 9}, .chunks = {{70, 131}}}},
+        {64, 64, 2080, 45.607F, false, {.contexts = {101, 1, 17}, .chunks = {{50, 9}}}},
+        {992, 9, 64, 1, false, {.contexts = {4, 6}, .chunks = {{15, 2}, {0, 15}}}},
+        {1001, 0, 64, 1, false, {.contexts = {6, 2}, .chunks = {{0, 3}}}},
+        {0, 64, 1056, 1, true, {.contexts = {1, LS_PADDING, 64, 65}, .chunks = {{30, 5}}}},
+        {32, 41, 96, 0.3F, true, {.contexts = {32, 33, 73, 74}, .chunks = {{20, 70}}}},
+        {96, 0, 32, 1, true, {.contexts = {97, 2}}},
+    };
+    for (int i = 0; i < LS_COUNT(cases); i++)
+        check_embed(&cases[i]);
+}

@@ -1,0 +1,185 @@
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/matrix.h"
+#include "kernels/selftest/norm.h"
+
+typedef struct {
+    int tokens, picks, experts;
+    int sound; /* the experts that may be picked; the others' weights are NaN */
+    int hidden, width, scale_columns;
+} experts_case;
+
+/* One layer, on the host and on the device. */
+typedef struct {
+    ls_experts host, op;
+    const int32_t *order; /* of the experts, the sound ones first */
+} layer;
+
+static bool is_spoiled(int token) {
+    return token % 7 == 2;
+}
+
+/* Takes the four combinations of adding and of working in place in turns. */
+static layer begin_layer(const char *name, int turn, const experts_case *c) {
+    bool adds = turn % 2, in_place = turn / 2 % 2;
+    begin_case(
+        "%s: %d tokens pick %d among %d of %d experts, hidden %d, width %d, scales for %d%s%s",
+        name, c->tokens, c->picks, c->sound, c->experts, c->hidden, c->width, c->scale_columns,
+        adds ? ", added" : "", in_place ? ", in place" : "");
+    use_limits((ls_limits){.rows = c->tokens,
+                           .matrix_columns = c->hidden,
+                           .picks = c->picks,
+                           .experts = c->experts,
+                           .expert_width = c->width,
+                           .hidden = c->hidden});
+    layer l = {.order = random_permutation(c->experts)};
+    l.host = (ls_experts){
+        .gate_up = random_stack(2 * c->width, c->hidden, c->scale_columns, c->experts),
+        .down = random_stack(c->hidden, c->width, c->scale_columns, c->experts),
+        .experts = c->experts,
+        .tokens = c->tokens,
+        .picks = c->picks,
+        .norm = random_norm(c->hidden - turn % 3 * 7, c->hidden),
+        .adds = adds,
+    };
+    for (int i = c->sound; i < c->experts; i++) {
+        memset(ls_stacked(l.host.gate_up, l.order[i]).data, POISON,
+               ls_matrix_bytes(l.host.gate_up));
+        memset(ls_stacked(l.host.down, l.order[i]).data, POISON, ls_matrix_bytes(l.host.down));
+    }
+    l.op = l.host;
+    l.op.gate_up = uploaded_stack(l.host.gate_up, c->experts);
+    l.op.down = uploaded_stack(l.host.down, c->experts);
+    l.op.norm = uploaded_norm(l.host.norm, c->hidden);
+    l.op.picked = poisoned(c->tokens * c->picks, sizeof(ls_pick));
+    l.op.output = poisoned(c->tokens * c->hidden, sizeof(float));
+    l.op.residual = in_place ? l.op.output : poisoned(c->tokens * c->hidden, sizeof(float));
+    return l;
+}
+
+/* Each token picks among the first `choice` experts of the order. A spoiled one is all NaN. */
+static void draw_tokens(layer *l, int choice) {
+    ls_experts *host = &l->host;
+    int hidden = host->down.rows, count = host->tokens * hidden;
+    float *residual = host_array(count, sizeof *residual);
+    ls_pick *picked = host_array(host->tokens * host->picks, sizeof *picked);
+    for (int token = 0; token < host->tokens; token++) {
+        fill_norm_input(residual + token * hidden, host->norm.width);
+        if (is_spoiled(token))
+            memset(residual + token * hidden, POISON, hidden * sizeof *residual);
+        const int32_t *places = random_permutation(choice);
+        for (int i = 0; i < host->picks; i++)
+            picked[token * host->picks + i] =
+                (ls_pick){l->order[places[i]], is_spoiled(token) ? NAN : 1 + random_float(0.6)};
+    }
+    host->picked = picked;
+    host->residual = residual;
+    host->output = l->op.output == l->op.residual ? residual
+                   : host->adds                   ? random_floats(count, 1)
+                                                  : host_poison(count, sizeof(float));
+}
+
+static const float *run_layer(const layer *l, ls_graph *graph) {
+    const ls_experts *host = &l->host;
+    int count = host->tokens * host->down.rows;
+    overwrite((void *)l->op.picked, host->picked, host->tokens * host->picks, sizeof(ls_pick));
+    overwrite((void *)l->op.residual, host->residual, count, sizeof(float));
+    overwrite(l->op.output, host->output, count, sizeof(float));
+    if (graph)
+        RUN(replay, graph);
+    else
+        RUN(experts, &l->op);
+    return downloaded(l->op.output, count, sizeof(float));
+}
+
+/* Experts' weights are unrelated, so their errors are independent. */
+static void add_expert(bounded *sums, const ls_experts *host, ls_pick pick, const bounded *x) {
+    ls_matrix gate_up = ls_stacked(host->gate_up, pick.expert);
+    ls_matrix down = ls_stacked(host->down, pick.expert);
+    bounded *gated = host_array(down.columns, sizeof *gated);
+    for (int i = 0; i < down.columns; i++)
+        gated[i] = reference_activation(LS_SILU, reference_product(gate_up, i, x),
+                                        reference_product(gate_up, down.columns + i, x));
+    for (int i = 0; i < down.rows; i++) {
+        bounded y = reference_product(down, i, gated);
+        sums[i].value += pick.weight * y.value;
+        sums[i].error = hypot(sums[i].error, pick.weight * y.error);
+    }
+}
+
+static void check_output(const ls_experts *host, const float *actual) {
+    int hidden = host->down.rows;
+    for (int token = 0; token < host->tokens; token++) {
+        if (is_spoiled(token))
+            continue;
+        const bounded *x = reference_input(host->residual + token * hidden, hidden, host->norm);
+        bounded *sums = host_array(hidden, sizeof *sums);
+        for (int i = 0; i < host->picks; i++)
+            add_expert(sums, host, host->picked[token * host->picks + i], x);
+        for (int i = 0; i < hidden; i++) {
+            bounded y = plus(sums[i], host->adds ? host->output[token * hidden + i] : 0,
+                             host->picks * host->down.columns);
+            expect_near("output", token, i, actual[token * hidden + i], y.value, y.error);
+        }
+    }
+}
+
+static void check_experts(const experts_case *cases, int count) {
+    for (int i = 0; i < count; i++) {
+        layer l = begin_layer("experts", i, &cases[i]);
+        draw_tokens(&l, cases[i].sound);
+        check_output(&l.host, run_layer(&l, NULL));
+        end_case();
+    }
+}
+
+void experts_at_every_load(void) {
+    static const experts_case cases[] = {
+        {1, 1, 1, 1, 32, 32, 0},      {1, 2, 4, 2, 1056, 32, 0},  {1, 8, 12, 9, 64, 96, 0},
+        {2, 2, 3, 3, 32, 544, 0},     {3, 16, 20, 17, 32, 32, 0}, {8, 1, 3, 1, 96, 64, 0},
+        {9, 2, 8, 2, 64, 32, 0},      {17, 3, 8, 7, 160, 64, 0},  {33, 1, 2, 1, 32, 96, 0},
+        {16, 4, 384, 300, 32, 32, 0}, {65, 2, 5, 2, 64, 32, 0},   {200, 1, 4, 1, 32, 64, 0},
+        {200, 3, 40, 37, 32, 32, 0},  {131, 2, 6, 5, 64, 32, 0},  {550, 1, 2, 1, 32, 32, 0},
+    };
+    check_experts(cases, LS_COUNT(cases));
+
+    /* A rank's share may be empty. */
+    static const experts_case empty[] = {{1, 2, 4, 4, 64, 0, 0},
+                                         {9, 2, 4, 4, 64, 0, 128},
+                                         {70, 2, 4, 4, 96, 0, 0},
+                                         {2, 1, 3, 3, 32, 0, 0}};
+    check_experts(empty, LS_COUNT(empty));
+}
+
+void experts_in_8_bits(void) {
+    static const experts_case cases[] = {
+        {1, 2, 4, 3, 416, 160, 128},    {1, 6, 9, 8, 96, 64, 32},     {4, 2, 3, 2, 160, 96, 64},
+        {9, 1, 2, 1, 64, 160, PER_ROW}, {20, 3, 16, 14, 64, 32, 128}, {70, 1, 3, 1, 160, 32, 128},
+        {200, 2, 7, 6, 32, 64, 32},
+    };
+    check_experts(cases, LS_COUNT(cases));
+}
+
+/* One recording serves tokens that crowd on the fewest experts and tokens that spread out. The
+ * sum's order is fixed, so a second run gives the same bits. */
+void experts_replay_with_other_picks(void) {
+    static const experts_case cases[] = {{2, 3, 9, 8, 64, 32, 64}, {24, 3, 16, 15, 32, 32, 0}};
+    for (const experts_case *c = cases; c < cases + LS_COUNT(cases); c++) {
+        layer l = begin_layer("replayed experts", 3 * (int)(c - cases), c);
+        ls_graph *graph = NULL;
+        if (begin_recording()) {
+            RUN(experts, &l.op);
+            graph = end_recording();
+        }
+        for (int round = 0; round < 2; round++) {
+            draw_tokens(&l, round ? c->sound : c->picks);
+            const float *first = run_layer(&l, graph), *second = run_layer(&l, NULL);
+            check_output(&l.host, first);
+            for (int i = 0; i < c->tokens * c->hidden; i++)
+                if (!is_spoiled(i / c->hidden))
+                    expect_near("second run", i / c->hidden, i % c->hidden, second[i], first[i], 0);
+        }
+        if (graph)
+            RUN(destroy_graph, graph);
+        end_case();
+    }
+}

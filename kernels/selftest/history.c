@@ -1,0 +1,100 @@
+#include "kernels/selftest/history.h"
+
+size_t key_index(const history *past, int row, int head) {
+    return (size_t)row * past->stride + head * past->kv.key_width;
+}
+
+size_t value_index(const history *past, int row, int head) {
+    return past->kv.latent ? key_index(past, row, head)
+                           : key_index(past, row, past->kv.heads) + head * past->kv.value_width;
+}
+
+/* Keys and values differ in size, so that another's scale will not do. Each value has one large
+ * number, so that its loss shows even among thousands. */
+static void make_token(history *past, int row, int head, token_kind kind) {
+    ls_kv kv = past->kv;
+    float *key = past->qkv + key_index(past, row, head);
+    float *value = past->qkv + value_index(past, row, head);
+    bool blank_page = (row / LS_PAGE_TOKENS + head) % 3 == 2;
+    if (kind != MANY_ZEROS || (!blank_page && row % 3 != 1)) {
+        double bound = 1 + random_float(0.4);
+        for (int i = 0; i < kv.key_width; i++)
+            key[i] = exact_in_bf16(random_float(bound));
+    }
+    if (kind == CONSTANT_CHANNEL || kind == DRIFTING_CHANNEL)
+        key[kv.key_width - 3] = exact_in_bf16(600 + random_float(kind == DRIFTING_CHANNEL ? 9 : 0));
+    if (!kv.latent && (kind != MANY_ZEROS || (!blank_page && row % 4 != 0))) {
+        for (int i = 0; i < kv.value_width; i++)
+            value[i] = exact_in_bf16(random_float(1));
+        value[row % kv.value_width] =
+            exact_in_bf16((32 + random_float(12)) * (random_between(0, 1) ? 1 : -1));
+    }
+}
+
+static void cache_token(history *past, int row, int head) {
+    ls_kv kv = past->kv;
+    size_t key = key_index(past, row, head), value = value_index(past, row, head);
+    size_t anchor = key_index(past, row - past->batch.rows[row].position % LS_PAGE_TOKENS, head);
+    quantise(past->cached + key, kv.type, past->qkv + key, past->qkv + anchor, kv.key_width);
+    if (!kv.latent)
+        quantise(past->cached + value, kv.type, past->qkv + value, NULL, kv.value_width);
+}
+
+/* With a window, the members of a set have nothing in common. */
+static void copy_shared_tokens(history *past, const host_batch *batch) {
+    for (int i = 0; batch->window == 0 && i < batch->decode_spans; i++) {
+        ls_sharing set = batch->spans[i].sharing;
+        if (set.index == 0)
+            continue;
+        ls_row first = {.slot = batch->spans[i - set.index].slot};
+        ls_row own = {.slot = batch->spans[i].slot};
+        size_t from = key_index(past, history_row(past, first), 0);
+        size_t to = key_index(past, history_row(past, own), 0);
+        size_t count = (size_t)set.tokens * past->stride;
+        memcpy(past->qkv + to, past->qkv + from, count * sizeof *past->qkv);
+        memcpy(past->cached + to, past->cached + from, count * sizeof *past->cached);
+    }
+}
+
+history random_history(const host_batch *batch, ls_kv kv, token_kind kind) {
+    history past = {.batch = history_of(batch, true), .kv = kv};
+    past.stride =
+        LS_ROUND_UP(kv.heads * (kv.key_width + (kv.latent ? 0 : kv.value_width)), LS_TILE);
+    past.qkv = host_array((size_t)past.batch.row_count * past.stride, sizeof *past.qkv);
+    past.cached = host_array((size_t)past.batch.row_count * past.stride, sizeof *past.cached);
+    for (int row = 0; row < past.batch.row_count; row++)
+        for (int head = 0; head < kv.heads; head++) {
+            make_token(&past, row, head, kind);
+            cache_token(&past, row, head);
+        }
+    copy_shared_tokens(&past, batch);
+    return past;
+}
+
+int history_row(const history *past, ls_row row) {
+    const ls_row_span *span = past->batch.spans;
+    while (span->slot != row.slot)
+        span++;
+    return span->first_row + row.position - span->position;
+}
+
+void store_rows(const history *past, host_batch batch, ls_kv kv) {
+    int rows = batch.row_count;
+    if (rows == 0)
+        return;
+    size_t row_bytes = past->stride * sizeof(float);
+    float *qkv = host_array(rows, row_bytes);
+    for (int row = 0; row < rows; row++)
+        if (batch.rows[row].slot != LS_PADDING)
+            memcpy(qkv + row * past->stride,
+                   past->qkv + history_row(past, batch.rows[row]) * past->stride, row_bytes);
+    ls_rope_store op = {
+        .qkv = uploaded(qkv, rows, row_bytes), .qkv_stride = past->stride, .kv = kv};
+    ls_batch on_device = uploaded_batch(&batch);
+    RUN(rope_store, &on_device, &op);
+}
+
+void fill_cache(const history *past, const host_batch *batch, ls_kv kv) {
+    store_rows(past, history_of(batch, false), kv);
+    store_rows(past, *batch, kv);
+}

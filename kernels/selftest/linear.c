@@ -1,0 +1,295 @@
+#include <stdio.h>
+
+#include "kernels/selftest/add_sublayer.h"
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/matrix.h"
+#include "kernels/selftest/norm.h"
+
+typedef enum { INPUT, UNNORMED, RMS_NORMED, LAYER_NORMED } source;
+
+typedef struct {
+    int tokens, outputs, columns; /* a gate's matrix has two rows for an output */
+    int scale_columns;
+    bool spoiled; /* every third token is NaN, as a padding row may be */
+} linear_shape;
+
+static bool is_spoiled(linear_shape shape, int token) {
+    return shape.spoiled && token % 3 == 1;
+}
+
+static bool is_activated(const ls_linear *op) {
+    return op->epilogue == LS_GATE || op->epilogue == LS_ACTIVATE;
+}
+
+static int random_stride(int width) {
+    return width + random_between(0, 2) * LS_TILE;
+}
+
+static int residual_count(const ls_linear *op) {
+    return op->residual_rows ? 2 * op->tokens + 1 : op->tokens;
+}
+
+static size_t residual_offset(const ls_linear *op, int token) {
+    return (size_t)(op->residual_rows ? op->residual_rows[token] : token) * op->residual_stride;
+}
+
+/* Unnormed numbers that bf16 holds leave a bound narrow enough to tell the two GELUs apart. A large
+ * mean ruins a variance that is a difference of squares, and numbers that are rounded too early. */
+static void fill_residual_row(float *row, const ls_linear *op, int token) {
+    memset(row, 0, op->weights.columns * sizeof *row);
+    for (int i = 0; !op->norm.gain && i < op->weights.columns; i++)
+        row[i] = token % 2 ? random_float(2) : exact_in_bf16(random_float(2));
+    fill_norm_input(row, op->norm.width);
+    if (op->norm.bias) {
+        float mean = row[0] * (random_between(0, 1) ? 1000 : 0.5F);
+        for (int i = 0; i < op->norm.width; i++)
+            row[i] += mean;
+    }
+}
+
+/* Rows that no token gathers are NaN, and so is each row past its columns. */
+static void add_residual(ls_linear *op, source from, linear_shape shape) {
+    int width = shape.columns - random_between(0, 3) * 7;
+    if (from != UNNORMED)
+        op->norm = (from == RMS_NORMED ? random_norm : random_layer_norm)(width, shape.columns);
+    op->residual_rows = random_between(0, 2) ? NULL : random_permutation(2 * shape.tokens + 1);
+    op->residual_stride = random_stride(shape.columns);
+    float *residual = host_poison((size_t)residual_count(op) * op->residual_stride, sizeof(float));
+    for (int token = 0; token < shape.tokens; token++)
+        if (!is_spoiled(shape, token))
+            fill_residual_row(residual + residual_offset(op, token), op, token);
+    op->residual = residual;
+}
+
+static void add_input(ls_linear *op, linear_shape shape) {
+    ls_bf16 *input = random_bf16s((size_t)shape.tokens * shape.columns, 2);
+    for (int token = 0; token < shape.tokens; token++)
+        if (is_spoiled(shape, token))
+            memset(input + token * shape.columns, POISON, shape.columns * sizeof *input);
+    op->input = input;
+}
+
+/* An operation on host arrays. Its outputs come to about 1. */
+static ls_linear random_linear(ls_epilogue epilogue, source from, linear_shape shape) {
+    int rows = shape.outputs * (epilogue == LS_GATE ? 2 : 1);
+    ls_linear op = {
+        .weights = random_stack(rows, shape.columns, shape.scale_columns, 1),
+        .tokens = shape.tokens,
+        .epilogue = epilogue,
+    };
+    if (random_between(0, 1)) {
+        float *bias = random_floats(rows, 1);
+        for (int i = 5; i < shape.outputs; i += 23) /* where an exponential overflows */
+            bias[i] = i % 2 ? -150 : 150;
+        op.bias = bias;
+    }
+    if (from == INPUT)
+        add_input(&op, shape);
+    else
+        add_residual(&op, from, shape);
+    if (epilogue == LS_STORE && random_between(0, 2) == 0)
+        op.cap = 2.5F;
+    if (epilogue == LS_ADD)
+        op.output = random_floats((size_t)shape.tokens * rows, 1);
+    if (epilogue == LS_ACTIVATE && random_between(0, 1)) {
+        op.factor_stride = random_stride(rows);
+        op.factors = random_floats((size_t)shape.tokens * op.factor_stride, 2);
+    }
+    return op;
+}
+
+static size_t output_bytes(const ls_linear *op) {
+    return is_activated(op) ? sizeof(ls_bf16) : sizeof(float);
+}
+
+static ls_linear uploaded_linear(const ls_linear *host, size_t outputs) {
+    int columns = host->weights.columns;
+    size_t size = output_bytes(host);
+    ls_linear op = *host;
+    op.weights = uploaded_stack(host->weights, 1);
+    op.norm = uploaded_norm(host->norm, columns);
+    op.output = host->output ? uploaded(host->output, outputs, size) : poisoned(outputs, size);
+    op.bias = uploaded_if_any(host->bias, op.weights.rows, sizeof(float));
+    op.residual =
+        uploaded_if_any(host->residual, residual_count(host) * op.residual_stride, sizeof(float));
+    op.residual_rows = uploaded_if_any(host->residual_rows, op.tokens, sizeof(int32_t));
+    op.input = uploaded_if_any(host->input, op.tokens * columns, sizeof(ls_bf16));
+    op.factors = uploaded_if_any(host->factors, op.tokens * op.factor_stride, sizeof(float));
+    return op;
+}
+
+static bounded reference_row(const ls_linear *op, const bounded *x, int row) {
+    return plus(reference_product(op->weights, row, x), op->bias ? op->bias[row] : 0,
+                op->weights.columns);
+}
+
+static bounded reference_output(const ls_linear *op, const bounded *x, int token, int row) {
+    bounded y = reference_row(op, x, row);
+    int rows = op->weights.rows;
+    if (op->epilogue == LS_ADD)
+        return plus(y, ((const float *)op->output)[token * rows + row], op->weights.columns);
+    if (op->epilogue == LS_GATE)
+        return reference_activation(op->activation, y, reference_row(op, x, rows / 2 + row));
+    if (op->epilogue == LS_ACTIVATE) {
+        bounded factor = {op->factors ? op->factors[token * op->factor_stride + row] : 1, 0};
+        return reference_activation(op->activation, y, factor);
+    }
+    return op->cap ? (bounded){op->cap * tanh(y.value / op->cap), y.error + FP32_SLACK * op->cap}
+                   : y;
+}
+
+static void check_token(const char *name, const ls_linear *op, int token, int outputs,
+                        const void *actual) {
+    int columns = op->weights.columns;
+    const bounded *x =
+        op->input ? exact_numbers(op->input + token * columns, columns)
+                  : reference_input(op->residual + residual_offset(op, token), columns, op->norm);
+    for (int i = 0; i < outputs; i++) {
+        size_t at = (size_t)token * outputs + i;
+        bounded y = reference_output(op, x, token, i);
+        float found = is_activated(op) ? ls_widen(((const ls_bf16 *)actual)[at])
+                                       : ((const float *)actual)[at];
+        expect_near(name, token, i, found, y.value, y.error);
+    }
+}
+
+static void check_form(ls_epilogue epilogue, source from, ls_activation activation,
+                       linear_shape shape) {
+    static const char *const epilogues[] = {"store", "add", "gate", "activate"};
+    static const char *const sources[] = {"input", "residual", "RMSNorm", "LayerNorm"};
+    if (from != INPUT && shape.columns == 0)
+        return; /* a residual is never empty */
+    ls_linear op = random_linear(epilogue, from, shape);
+    op.activation = activation;
+    char name[128];
+    snprintf(name, sizeof name, "%s from %s%s%s%s%s, activation %d: output", epilogues[epilogue],
+             sources[from], op.bias ? ", biased" : "", op.residual_rows ? ", gathered" : "",
+             op.cap ? ", capped" : "", op.factors ? ", with factors" : "", activation);
+    size_t outputs = (size_t)shape.tokens * shape.outputs;
+    ls_linear on_device = uploaded_linear(&op, outputs);
+    RUN(linear, &on_device);
+    const void *actual = downloaded(on_device.output, outputs, output_bytes(&op));
+    for (int token = 0; token < shape.tokens; token++)
+        if (!is_spoiled(shape, token))
+            check_token(name, &op, token, shape.outputs, actual);
+}
+
+/* Every epilogue from every kind of source that it takes. Any three turns in a row give each of
+ * them every norm and every activation, and nine every pair; the other options are drawn. */
+static void check_linear(int turn, linear_shape shape) {
+    static const ls_epilogue from_residual[] = {LS_STORE, LS_GATE, LS_ACTIVATE};
+    begin_case("linear of %d tokens, %d outputs, %d columns, scales for %d, turn %d", shape.tokens,
+               shape.outputs, shape.columns, shape.scale_columns, turn);
+    use_limits((ls_limits){
+        .rows = shape.tokens,
+        .matrix_columns = shape.columns,
+        .gate_rows = 2 * shape.outputs,
+        .widened_numbers = shape.scale_columns ? (size_t)2 * shape.outputs * shape.columns : 0,
+    });
+    check_form(LS_STORE, INPUT, LS_SILU, shape);
+    check_form(LS_ADD, INPUT, LS_SILU, shape);
+    for (int i = 0; i < LS_COUNT(from_residual); i++)
+        check_form(from_residual[i], UNNORMED + (turn + i) % 3, (turn + turn / 3) % 3, shape);
+    end_case();
+}
+
+void linear_at_every_batch_size(void) {
+    static const int tokens[] = {1,  2,  3,  4,  5,  6,  7,  8,  9,  12,  13,  15,  16,
+                                 17, 24, 25, 31, 32, 33, 63, 64, 65, 131, 259, 1090};
+    static const int sides[] = {32, 64, 96, 160};
+    for (int i = 0; i < LS_COUNT(tokens); i++) {
+        int columns = tokens[i] > 200 ? LS_TILE : sides[i / 2 % 4]; /* to keep the test short */
+        check_linear(i, (linear_shape){tokens[i], sides[i % 4], columns, 0, false});
+    }
+}
+
+void linear_at_every_shape(void) {
+    static const int shapes[][3] = {
+        {1, 32, 4128},  {3, 2080, 64}, {1, 8736, 32}, {2, 288, 544},  {9, 64, 2080},
+        {17, 32, 1056}, {8, 128, 256}, {33, 32, 992}, {20, 1056, 32}, {4, 32, 8224},
+        {70, 32, 1120}, {66, 544, 32}, {7, 32, 2336},
+    };
+    for (int i = 0; i < LS_COUNT(shapes); i++)
+        check_linear(i, (linear_shape){shapes[i][0], shapes[i][1], shapes[i][2], 0, false});
+
+    /* A rank's share may be empty, on either side. */
+    static const int tokens[] = {1, 9, 70};
+    for (int i = 0; i < LS_COUNT(tokens); i++)
+        for (int scale_columns = 0; scale_columns <= 128; scale_columns += 128) {
+            check_linear(i, (linear_shape){tokens[i], 0, 64, scale_columns, false});
+            check_linear(i, (linear_shape){tokens[i], 64, 0, scale_columns, false});
+        }
+}
+
+void linear_in_8_bits(void) {
+    /* Tokens, outputs, columns, scale columns. */
+    static const int shapes[][4] = {
+        {1, 32, 32, 32},    {1, 96, 160, 64},       {1, 64, 416, 128}, {1, 32, 2080, PER_ROW},
+        {1, 32, 4128, 128}, {2, 544, 96, 32},       {3, 32, 96, 128},  {4, 64, 256, 128},
+        {5, 32, 1056, 32},  {7, 96, 96, 96},        {8, 32, 608, 64},  {9, 64, 160, 128},
+        {16, 32, 128, 64},  {17, 32, 1120, 128},    {31, 64, 64, 32},  {32, 32, 160, PER_ROW},
+        {33, 32, 224, 64},  {64, 32, 288, 128},     {65, 96, 96, 64},  {70, 32, 288, 128},
+        {131, 32, 96, 32},  {259, 32, 64, PER_ROW},
+    };
+    for (int i = 0; i < LS_COUNT(shapes); i++)
+        check_linear(i,
+                     (linear_shape){shapes[i][0], shapes[i][1], shapes[i][2], shapes[i][3], false});
+}
+
+void linear_keeps_tokens_apart(void) {
+    static const int tokens[] = {2, 8, 19, 67};
+    for (int i = 0; i < LS_COUNT(tokens); i++)
+        for (int turn = 0; turn < 2; turn++)
+            check_linear(i + turn, (linear_shape){tokens[i], 32, 96, 64 * turn, true});
+}
+
+/* The product is checked against the device's own sum, and that against the reference. A device may
+ * decline all but the usual form. */
+static void check_branch_linear(int turn, linear_shape shape, bool normed) {
+    begin_case("branch_linear of %d tokens, %d outputs, %d columns, scales for %d, turn %d",
+               shape.tokens, shape.outputs, shape.columns, shape.scale_columns, turn);
+    use_limits((ls_limits){.rows = shape.tokens, .matrix_columns = shape.columns});
+    ls_linear linear = random_linear(turn % 2 ? LS_GATE : LS_STORE, RMS_NORMED, shape);
+    if (!normed) /* such a branch fills all the columns */
+        linear.norm = random_norm(shape.columns, shape.columns);
+    int width = linear.norm.width;
+    ls_add_branch branch =
+        random_branch((branch_case){shape.tokens, shape.columns, normed ? width : 0, 0.7F, 1.3F});
+    for (int token = 0; token < shape.tokens; token++)
+        for (int i = width; i < shape.columns; i++)
+            branch.residual[token * shape.columns + i] = 0;
+    linear.residual = NULL;
+    linear.residual_rows = NULL;
+    linear.residual_stride = shape.columns;
+
+    size_t count = (size_t)shape.tokens * shape.columns;
+    size_t outputs = (size_t)shape.tokens * shape.outputs;
+    ls_branch_linear op = {uploaded_branch(branch), poisoned(count, sizeof(float)),
+                           uploaded_linear(&linear, outputs)};
+    op.linear.residual = op.branch.residual;
+    bool done = RUN(branch_linear, &op);
+    expect(done || !normed || shape.scale_columns || shape.outputs == 0, "it is declined");
+    expect(memcmp(downloaded(op.branch.residual, count, sizeof(float)), branch.residual,
+                  count * sizeof(float)) == 0,
+           "the old residual has changed");
+    if (done) {
+        linear.residual = checked_sum(&branch, op.sum);
+        const void *actual = downloaded(op.linear.output, outputs, output_bytes(&linear));
+        for (int token = 0; token < shape.tokens; token++)
+            check_token("output", &linear, token, shape.outputs, actual);
+    }
+    end_case();
+}
+
+void branch_linear_does_both(void) {
+    /* Tokens, outputs, columns, scale columns, whether the branch is normed. */
+    static const int shapes[][5] = {
+        {1, 32, 32, 0, 1},   {1, 32, 5376, 0, 1}, {2, 288, 96, 0, 1}, {3, 160, 544, 0, 1},
+        {4, 32, 3104, 0, 1}, {4, 64, 64, 0, 1},   {3, 32, 160, 0, 1}, {2, 96, 96, 32, 1},
+        {2, 32, 64, 0, 0},   {1, 0, 64, 0, 1},
+    };
+    for (int i = 0; device->kernels->branch_linear && i < LS_COUNT(shapes); i++)
+        check_branch_linear(
+            i, (linear_shape){shapes[i][0], shapes[i][1], shapes[i][2], shapes[i][3], false},
+            shapes[i][4]);
+}

@@ -1,0 +1,122 @@
+/* Memory, copies and fences, and the operations on plain words. */
+#include <unistd.h>
+
+#include "base/host.h"
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/rig.h"
+
+/* Two rounds are in flight at once, each behind its own fence, as two steps are. */
+void copies_run_in_order(void) {
+    static const size_t sizes[] = {3, 16, 255, 4097, 300001};
+    for (int i = 0; i < LS_COUNT(sizes); i++) {
+        size_t bytes = sizes[i], hole = bytes / 3;
+        begin_case("copies of %zu bytes", bytes);
+        char *memory = poisoned(bytes, 1);
+        expect((uintptr_t)memory % 256 == 0, "memory is not on a 256-byte boundary");
+        char *sent[LS_FENCES], *received[LS_FENCES];
+        for (int fence = 0; fence < LS_FENCES; fence++) {
+            sent[fence] = memcpy(staging_array(bytes, 1), random_words(bytes / 4 + 1), bytes);
+            received[fence] = staging_array(bytes, 1);
+            RUN(upload, memory, sent[fence], bytes);
+            RUN(zero, memory + fence * hole, hole);
+            RUN(download, received[fence], memory, bytes);
+            RUN(signal, fence);
+        }
+        for (int fence = 0; fence < LS_FENCES; fence++) {
+            ls_error error = {""};
+            expect(RUN(wait, fence, &error), "fence %d: %s", fence, error.message);
+            memset(sent[fence] + fence * hole, 0, hole);
+            expect(memcmp(sent[fence], received[fence], bytes) == 0, "round %d differs", fence);
+        }
+        end_case();
+    }
+}
+
+void impossible_allocation_is_refused(void) {
+    begin_case("an exabyte");
+    size_t exabyte = (size_t)1 << 60, available = device->kernels->available_bytes(device);
+    expect(available > 0 && available < exabyte, "%zu bytes are available", available);
+    ls_error error = {""};
+    expect(!RUN(allocate, exabyte, &error), "it was granted");
+    expect(error.message[0], "the refusal has no message");
+    end_case(); /* which fails if the device has kept the error */
+}
+
+/* `use_limits` asks the same of every case's small limits. */
+void plan_covers_the_workspace(void) {
+    static const ls_limits large[] = {
+        {512, 64, 1536, 3072, 9, 64, 49152, 0, 0, 0, 0, 0},
+        {4096, 256, 14336, 28672, 32, 128, 128256, 0, 0, 0, 0, 0},
+        {32768, 1024, 53248, 106496, 128, 256, 262144, (size_t)106496 * 16384, 0, 0, 0, 0},
+        {8192, 256, 7168, 4608, 128, 576, 16160, (size_t)4608 * 7168, 8, 384, 256, 7168},
+    };
+    begin_case("the workspaces of real models");
+    for (int i = 0; i < LS_COUNT(large); i++)
+        checked_workspace_bytes(&large[i]);
+    end_case();
+}
+
+void scatter_writes_only_its_words(void) {
+    enum { WORDS = 3000 };
+    static const int counts[] = {0, 1, 31, 33, 255, 256, 257, 1025, WORDS};
+    for (int i = 0; i < LS_COUNT(counts); i++) {
+        int count = counts[i];
+        begin_case("scatter of %d", count);
+        use_limits((ls_limits){0});
+        uint32_t *expected = random_words(WORDS);
+        uint32_t *words = uploaded(expected, WORDS, sizeof *words);
+        const int32_t *indices = random_permutation(WORDS);
+        const uint32_t *values = random_words(count);
+        ls_write *writes = host_array(count, sizeof *writes);
+        for (int j = 0; j < count; j++) {
+            writes[j] = (ls_write){(uint64_t)indices[j], values[j]};
+            expected[indices[j]] = values[j];
+        }
+        RUN(scatter, words, uploaded(writes, count, sizeof *writes), count);
+        const uint32_t *actual = downloaded(words, WORDS, sizeof *words);
+        for (int j = 0; j < WORDS; j++)
+            expect_near("words", 0, j, actual[j], expected[j], 0);
+        end_case();
+    }
+}
+
+void sweep_reads_every_word(void) {
+    static const size_t lines[] = {1, 2, 15, 17, 257, 8191};
+    for (int i = 0; i < LS_COUNT(lines); i++) {
+        size_t bytes = lines[i] * 256;
+        begin_case("sweep of %zu bytes", bytes);
+        use_limits((ls_limits){0});
+        const uint32_t *words = random_words(bytes / 4);
+        uint32_t expected = 0;
+        for (size_t j = 0; j < bytes / 4; j++)
+            expected ^= words[j];
+        uint32_t *checksum = poisoned(1, sizeof *checksum);
+        RUN(sweep, uploaded(words, bytes, 1), bytes, checksum);
+        const uint32_t *actual = downloaded(checksum, 1, sizeof *checksum);
+        expect(*actual == expected, "the checksum is %08x, not %08x", *actual, expected);
+        end_case();
+    }
+}
+
+/* The bounds come from the host's clock around the calls, so they hold however slow the machine is.
+ * They leave room for a coarse clock, and none for a wrong unit. */
+void clock_adds_up_the_time_between_readings(void) {
+    enum { READING, DISCARDED, FIRST, SECOND, WORDS, PAUSE_MICROSECONDS = 4000 };
+    const uint64_t before[WORDS] = {[FIRST] = 1ULL << 40, [SECOND] = 7};
+    begin_case("a clock");
+    uint64_t *words = uploaded(before, WORDS, sizeof *words);
+    double start_s = ls_seconds();
+    RUN(clock, words + READING, words + DISCARDED);
+    const uint64_t *start = downloaded(words, WORDS, sizeof *words);
+    usleep(PAUSE_MICROSECONDS);
+    RUN(clock, words + READING, words + FIRST);
+    RUN(clock, words + READING, words + SECOND);
+    const uint64_t *end = downloaded(words, WORDS, sizeof *words);
+    double most_ns = 1e9 * (ls_seconds() - start_s), least_ns = 1e3 * PAUSE_MICROSECONDS;
+
+    uint64_t first = end[FIRST] - before[FIRST], second = end[SECOND] - before[SECOND];
+    expect(first + second == end[READING] - start[READING], "the totals miss some of the time");
+    expect((double)first > least_ns / 2 && (double)first + (double)second < 2 * most_ns,
+           "%g and %g ns passed in %g to %g", (double)first, (double)second, least_ns, most_ns);
+    end_case();
+}

@@ -1,0 +1,89 @@
+#include "kernels/selftest/merge.h"
+
+#include "kernels/selftest/checks.h"
+
+enum { MAX_PARTS = 16 };
+
+host_vectors merged(const host_vectors *parts, int count, bool with_log_sum, bool in_place) {
+    int rows = parts->rows, heads = parts->heads, width = parts->width;
+    size_t part_stride = parts->numbers + 8;
+    host_vectors all = parts[0], output = make_vectors(rows, heads, width, with_log_sum);
+    all.numbers = count * part_stride;
+    all.host.data = host_poison(all.numbers, sizeof(ls_bf16));
+    for (int part = 0; part < count; part++)
+        for (int i = 0; i < rows * heads; i++)
+            memcpy(ls_vector_at(all.host, i / heads, i % heads) + part * part_stride,
+                   ls_vector_at(parts[part].host, i / heads, i % heads),
+                   width * sizeof(ls_bf16) + sizeof(float));
+    ls_vectors first = uploaded_vectors(&all);
+    ls_merge op = {first,
+                   part_stride,
+                   count,
+                   rows,
+                   heads,
+                   width,
+                   in_place ? first : uploaded_vectors(&output),
+                   with_log_sum};
+    RUN(merge, &op);
+    return downloaded_vectors(in_place ? parts[0] : output, op.output);
+}
+
+/* Log-sums lie close together or far apart, and at times where their exponentials overflow or
+ * vanish. Some parts have seen no key, and at times none has. */
+static void fill_parts(host_vectors *parts, int count, int row, int head) {
+    float centre = 300.0F * (float)random_between(-1, 1), spread = random_between(0, 3) ? 2 : 200;
+    int seeing = random_between(0, count - 1);
+    bool all_blind = (row + head) % 5 == 2;
+    for (int part = 0; part < count; part++) {
+        bool blind = all_blind || (part != seeing && random_between(0, 2) == 0);
+        float log_sum = blind ? -INFINITY : centre + random_float(spread);
+        ls_bf16 *numbers = ls_vector_at(parts[part].host, row, head);
+        for (int i = 0; i < parts->width; i++)
+            numbers[i] = ls_narrow(blind ? 0 : random_float(3));
+        memcpy(numbers + parts->width, &log_sum, sizeof log_sum);
+    }
+}
+
+static void check_mean(const host_vectors *output, const host_vectors *parts, int count, int row,
+                       int head) {
+    double weights[MAX_PARTS], total = 0, largest = 0;
+    for (int part = 0; part < count; part++) {
+        double log_sum = log_sum_of(&parts[part], row, head);
+        total += weights[part] = exp(log_sum);
+        largest = isfinite(log_sum) ? fmax(largest, fabs(log_sum)) : largest;
+    }
+    if (output->with_log_sum)
+        expect_near("log-sum", row, head, log_sum_of(output, row, head), log(total),
+                    FP32_SLACK * (1 + largest));
+    for (int i = 0; i < output->width; i++) {
+        exact_sum mean = {0};
+        for (int part = 0; total > 0 && part < count; part++)
+            add_term(&mean, weights[part] / total * number_of(&parts[part], row, head, i));
+        expect_near("output", row, head * output->width + i, number_of(output, row, head, i),
+                    mean.value,
+                    narrowed_error(mean.value, FP32_SLACK * (1 + largest) * mean.magnitudes));
+    }
+}
+
+void merge_weighs_parts_by_their_sums(void) {
+    /* Parts, rows, heads, width. */
+    static const int shapes[][4] = {{1, 3, 2, 16},  {2, 1, 1, 128}, {2, 67, 3, 32},
+                                    {3, 5, 11, 80}, {5, 9, 1, 256}, {MAX_PARTS, 4, 4, 48},
+                                    {8, 2, 3, 512}, {2, 7, 2, 512}};
+    for (int i = 0; i < LS_COUNT(shapes); i++) {
+        int count = shapes[i][0], rows = shapes[i][1], heads = shapes[i][2], width = shapes[i][3];
+        begin_case("merge of %d parts, %d rows, %d heads of %d", count, rows, heads, width);
+        use_limits((ls_limits){.rows = rows, .query_heads = heads, .head_width = width});
+        host_vectors parts[MAX_PARTS] = {0};
+        for (int part = 0; part < count; part++)
+            parts[part] = make_vectors(rows, heads, width, true);
+        for (int j = 0; j < rows * heads; j++)
+            fill_parts(parts, count, j / heads, j % heads);
+        bool with_log_sum = i % 2, in_place = i / 2 % 2;
+        host_vectors output = merged(parts, count, with_log_sum, in_place);
+        output.with_log_sum = with_log_sum;
+        for (int j = 0; j < rows * heads; j++)
+            check_mean(&output, parts, count, j / heads, j % heads);
+        end_case();
+    }
+}

@@ -1,0 +1,70 @@
+#include "kernels/selftest/norm.h"
+
+ls_norm random_norm(int width, int columns) {
+    if (width == 0)
+        return (ls_norm){0};
+    float *gain = host_array(columns, sizeof *gain);
+    for (int i = 0; i < width; i++)
+        gain[i] = (1 + random_float(0.3)) * (i % 7 == 3 ? -1.0F : 1.0F);
+    return (ls_norm){.gain = gain, .width = width, .epsilon = 1e-5F};
+}
+
+ls_norm random_layer_norm(int width, int columns) {
+    ls_norm norm = random_norm(width, columns);
+    norm.bias = memcpy(host_array(columns, sizeof(float)), random_floats(width, 0.5),
+                       width * sizeof(float));
+    return norm;
+}
+
+ls_norm uploaded_norm(ls_norm norm, int columns) {
+    norm.gain = uploaded_if_any(norm.gain, columns, sizeof(float));
+    norm.bias = uploaded_if_any(norm.bias, columns, sizeof(float));
+    return norm;
+}
+
+void fill_norm_input(float *numbers, int width) {
+    double bound = pow(10, random_between(-3, 3));
+    for (int i = 0; i < width; i++)
+        numbers[i] = (0.75F + random_float(0.25)) * (float)(random_between(0, 1) ? bound : -bound);
+}
+
+typedef struct {
+    double mean; /* 0 unless it is taken off */
+    double deviation;
+} moments;
+
+static moments moments_of(const float *numbers, ls_norm norm) {
+    double mean = 0, variance = 0;
+    for (int i = 0; norm.bias && i < norm.width; i++)
+        mean += (double)numbers[i] / norm.width;
+    for (int i = 0; i < norm.width; i++)
+        variance += (numbers[i] - mean) * (numbers[i] - mean) / norm.width;
+    return (moments){mean, sqrt(variance + norm.epsilon)};
+}
+
+void reference_norm(double *normed, const float *numbers, int columns, ls_norm norm) {
+    moments m = moments_of(numbers, norm);
+    for (int i = 0; i < columns; i++)
+        normed[i] = norm.gain && i < norm.width
+                        ? (numbers[i] - m.mean) * norm.gain[i] / m.deviation +
+                              (norm.bias ? norm.bias[i] : 0)
+                        : numbers[i];
+}
+
+/* LayerNorm's bias may be rounded apart, and its mean is a sum in fp32. */
+const bounded *reference_input(const float *numbers, int columns, ls_norm norm) {
+    double *normed = host_array(columns, sizeof *normed);
+    reference_norm(normed, numbers, columns, norm);
+    moments m = moments_of(numbers, norm);
+    bounded *x = host_array(columns, sizeof *x);
+    for (int i = 0; i < columns; i++) {
+        double bias = norm.bias ? norm.bias[i] : 0;
+        double error = BF16_ROUNDING * (fabs(normed[i] - bias) + fabs(bias));
+        if (norm.gain)
+            error += FP32_SLACK * fabs(m.mean * norm.gain[i]) / m.deviation;
+        else if (exact_in_bf16(numbers[i]) == numbers[i])
+            error = 0;
+        x[i] = (bounded){normed[i], SEVEN_DEVIATIONS * error};
+    }
+    return x;
+}

@@ -1,0 +1,60 @@
+#include "kernels/selftest/probe.h"
+
+#include "kernels/selftest/vectors.h"
+
+/* Head h asks for the number first + h % PROBE_GROUP of its key. */
+static host_vectors attend_to_own_key(const ls_batch *batch, ls_kv kv, int first) {
+    int heads = kv.heads * PROBE_GROUP;
+    host_vectors queries = make_vectors(batch->row_count, heads, kv.key_width, false);
+    host_vectors output = make_vectors(batch->row_count, heads, kv.value_width, true);
+    for (int row = 0; row < batch->row_count; row++)
+        for (int head = 0; head < heads; head++) {
+            ls_bf16 *query = ls_vector_at(queries.host, row, head);
+            memset(query, 0, kv.key_width * sizeof *query);
+            query[first + head % PROBE_GROUP] = ls_narrow(1);
+        }
+    ls_attention op = {
+        .queries = uploaded_vectors(&queries),
+        .query_heads = heads,
+        .group = PROBE_GROUP,
+        .kv = kv,
+        .window = 1,
+        .scale = 1,
+        .output = uploaded_vectors(&output),
+        .with_log_sum = true,
+    };
+    RUN(attention, batch, &op);
+    return downloaded_vectors(output, op.output);
+}
+
+cache_contents read_back(const host_batch *batch, ls_kv kv) {
+    int count = batch->row_count * kv.heads;
+    cache_contents contents = {host_array(count * kv.key_width, sizeof(float)),
+                               host_array(count * kv.value_width, sizeof(float))};
+    ls_batch on_device = uploaded_batch(batch);
+    for (int first = 0; first < kv.key_width; first += PROBE_GROUP) {
+        host_vectors output = attend_to_own_key(&on_device, kv, first);
+        for (int i = 0; i < count; i++) {
+            int row = i / kv.heads, head = i % kv.heads * PROBE_GROUP;
+            for (int j = 0; j < PROBE_GROUP; j++)
+                contents.keys[i * kv.key_width + first + j] = log_sum_of(&output, row, head + j);
+            for (int j = 0; first == 0 && j < kv.value_width; j++)
+                contents.values[i * kv.value_width + j] = (float)number_of(&output, row, head, j);
+        }
+    }
+    return contents;
+}
+
+void check_other_pages(const host_batch *batch, ls_kv kv) {
+    int pages = pool_of(kv).pages;
+    bool *written = host_array(pages, sizeof *written);
+    for (const ls_row *row = batch->rows; row < batch->rows + batch->row_count; row++)
+        if (stores_row(batch, *row))
+            written[*table_entry(batch, row->slot, row->position / LS_PAGE_TOKENS)] = true;
+    const char *block = downloaded(kv.data, pool_bytes(kv), 1);
+    for (int i = 0; i < kv.heads * pages; i++, block += kv.page_stride_bytes) {
+        size_t own_bytes = written[i % pages] ? ls_block_bytes(kv) : 0;
+        expect(is_poison(block + own_bytes, kv.page_stride_bytes - own_bytes, 1),
+               "page %d of head %d was written past byte %zu", i % pages, i / pages, own_bytes);
+    }
+}

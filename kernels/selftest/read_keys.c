@@ -1,0 +1,67 @@
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/history.h"
+
+typedef struct {
+    int key_width, value_width;
+    bool latent;
+    int first, count;
+    batch_shape batch; /* its last chunk is read */
+} read_case;
+
+static void check_member(const read_case *c, const history *past, const host_batch *batch) {
+    ls_read_keys op = {
+        .kv = poisoned_cache(past->kv, batch->pages),
+        .span = batch->span_count - 1,
+        .first = c->first,
+        .count = c->count,
+        .output_stride = LS_ROUND_UP(c->key_width, LS_TILE) + c->count % 2 * LS_TILE,
+    };
+    size_t numbers = (size_t)c->count * op.output_stride;
+    op.output = poisoned(numbers, sizeof(float));
+    fill_cache(past, batch, op.kv);
+    ls_batch on_device = uploaded_batch(batch);
+    RUN(read_keys, &on_device, &op);
+
+    const float *output = downloaded(op.output, numbers, sizeof *output);
+    const ls_row_span *span = &batch->spans[op.span];
+    for (int i = 0; i < c->count; i++) {
+        ls_row row = {.slot = span->slot, .position = c->first + i, .phase = span->phase};
+        const cached_number *key = past->cached + key_index(past, history_row(past, row), 0);
+        int width = stores_row(batch, row) ? c->key_width : 0;
+        for (int j = 0; j < op.output_stride; j++)
+            expect_near("keys", i, j, output[i * op.output_stride + j],
+                        j < width ? key[j].value : 0, j < width ? key[j].doubt : 0);
+    }
+}
+
+static void check_read_keys(const read_case *c, ls_kv_type type, token_kind kind) {
+    begin_case("read_keys %d + %d of width %d, %s, %d members", c->first, c->count, c->key_width,
+               kv_type_names[type], LS_MAX(c->batch.members, 1));
+    host_batch batch = make_batch(&c->batch);
+    ls_kv kv = {.heads = 1,
+                .key_width = c->key_width,
+                .value_width = c->value_width,
+                .type = type,
+                .latent = c->latent};
+    history past = random_history(&batch, kv, kind);
+    use_limits(batch_limits(&past.batch, 1, kv));
+    for (int member = 0; member < batch.stripe.members; member++) {
+        batch = batch_of_member(batch, &c->batch, member);
+        check_member(c, &past, &batch);
+    }
+    end_case();
+}
+
+void read_keys_decodes_its_members_pages(void) {
+    static const read_case cases[] = {
+        {576, 512, true, 0, 19, {.chunks = {{15, 4}}}},
+        {288, 256, true, 16, 1, {.contexts = {3}, .chunks = {{0, 2}, {9, 12}}}},
+        {48, 32, true, 32, 131, {.contexts = {20, LS_PADDING}, .chunks = {{150, 13}}}},
+        {144, 128, true, 16, 32, {.contexts = {1}, .chunks = {{40, 9}}, .members = 2}},
+        {48, 32, true, 0, 85, {.chunks = {{0, 1}, {70, 15}}, .members = 3, .phase = 1}},
+        {32, 64, false, 48, 20, {.chunks = {{60, 8}}, .members = 2}},
+    };
+    for (ls_kv_type type = 0; type <= LS_KV_INT8; type++)
+        for (int i = 0; i < LS_COUNT(cases); i++)
+            check_read_keys(&cases[i], type, (i + type) % TOKEN_KINDS);
+}

@@ -1,0 +1,281 @@
+#include "kernels/selftest/rig.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/host.h"
+
+ls_device *device;
+bool frugal;
+static ls_proof proof;
+
+typedef enum { ON_HOST, IN_STAGING, ON_DEVICE } place;
+
+typedef struct {
+    place place;
+    void *memory;
+    size_t bytes;
+} allocation;
+
+static struct {
+    char name[256];
+    char failure[1280];
+    int failures;
+    allocation *allocations;
+    size_t count, capacity;
+} current;
+
+/* Mapping a workspace takes longer than most cases, so they share one allocation. Each takes its
+ * end, where a sanitizer watches, but for the bytes that keep the start aligned. */
+static struct {
+    allocation whole;
+    size_t spare_bytes;
+} workspace;
+
+static allocation allocate(place where, size_t bytes) {
+    ls_error error = {""};
+    bytes = LS_MAX(bytes, 1);
+    void *memory = where == ON_HOST      ? ls_alloc(bytes, 1)
+                   : where == IN_STAGING ? RUN(allocate_staging, bytes, &error)
+                                         : RUN(allocate, bytes, &error);
+    if (!memory) {
+        ls_error_set(&error, "the check of %s got no memory: %s", current.name, error.message);
+        proof.give_up(proof.context, &error);
+        abort();
+    }
+    return (allocation){where, memory, bytes};
+}
+
+static void release(allocation array) {
+    if (array.place == ON_HOST)
+        free(array.memory);
+    else if (array.place == IN_STAGING)
+        RUN(release_staging, array.memory, array.bytes);
+    else
+        RUN(release, array.memory, array.bytes);
+}
+
+static void *for_this_case(place where, size_t bytes) {
+    current.allocations =
+        ls_reserve(current.allocations, &current.capacity, current.count + 1, sizeof(allocation));
+    current.allocations[current.count] = allocate(where, bytes);
+    return current.allocations[current.count++].memory;
+}
+
+void begin_case(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(current.name, sizeof current.name, format, arguments);
+    va_end(arguments);
+    uint64_t seed = 0;
+    for (const char *letter = current.name; *letter; letter++)
+        seed = ls_random(seed, (uint64_t)*letter);
+    random_seed(seed);
+    current.failures = 0;
+}
+
+void end_case(void) {
+    size_t spare = workspace.spare_bytes;
+    if (spare > 0) {
+        const char *end = (char *)workspace.whole.memory + workspace.whole.bytes;
+        expect(is_poison(downloaded(end - spare, spare, 1), spare, 1), "the workspace overflowed");
+    }
+    finish();
+    while (current.count > 0)
+        release(current.allocations[--current.count]);
+    if (current.failures == 0) {
+        proof.report(proof.context, LS_CASE_PASSED, current.name);
+        return;
+    }
+    char *text =
+        ls_format("%s: %s (the first of %d)", current.name, current.failure, current.failures);
+    proof.report(proof.context, LS_CASE_FAILED, text);
+    free(text);
+}
+
+void skip_case(const char *reason) {
+    proof.report(proof.context, LS_CASE_SKIPPED, reason);
+}
+
+size_t checked_workspace_bytes(const ls_limits *limits) {
+    size_t bytes = device->kernels->workspace_bytes(limits);
+    size_t planned = proof.planned_workspace_bytes(limits);
+    expect(planned >= bytes, "%zu bytes are planned for a workspace of %zu", planned, bytes);
+    return bytes;
+}
+
+static void *poison(void *memory, size_t bytes) {
+    enum { PIECE_BYTES = 1 << 19 };
+    allocation piece = allocate(IN_STAGING, LS_MIN(bytes, PIECE_BYTES));
+    memset(piece.memory, POISON, piece.bytes);
+    for (size_t done = 0; done < bytes; done += PIECE_BYTES)
+        RUN(upload, (char *)memory + done, piece.memory, LS_MIN(bytes - done, PIECE_BYTES));
+    finish();
+    release(piece);
+    return memory;
+}
+
+static void release_workspace(void) {
+    if (workspace.whole.memory)
+        release(workspace.whole);
+    memset(&workspace, 0, sizeof workspace);
+}
+
+void ls_proof_begin(const ls_proof *asked) {
+    proof = *asked;
+    device = proof.device;
+    frugal = proof.frugal;
+}
+
+void ls_proof_end(void) {
+    release_workspace();
+    free(current.allocations);
+    memset(&current, 0, sizeof current);
+}
+
+static void *poisoned_workspace(size_t bytes) {
+    size_t room = LS_ROUND_UP(LS_MAX(bytes, 1), 256);
+    if (room > workspace.whole.bytes) {
+        release_workspace();
+        workspace.whole = allocate(ON_DEVICE, room);
+    }
+    workspace.spare_bytes = room - bytes;
+    return poison((char *)workspace.whole.memory + workspace.whole.bytes - room, room);
+}
+
+void use_limits(ls_limits limits) {
+    limits.rows = LS_MAX(limits.rows, LS_MAX(limits.spans, 1));
+    limits.spans = LS_MAX(limits.spans, 1);
+    limits.matrix_columns = LS_MAX(limits.matrix_columns, LS_TILE);
+    limits.query_heads = LS_MAX(limits.query_heads, 1);
+    limits.head_width = LS_MAX(limits.head_width, LS_HEAD_TILE);
+    RUN(use_workspace, poisoned_workspace(checked_workspace_bytes(&limits)), &limits);
+}
+
+void finish(void) {
+    ls_error error = {""};
+    RUN(signal, 0);
+    bool done = RUN(wait, 0, &error);
+    expect(done, "the device reports: %s", error.message);
+}
+
+bool begin_recording(void) {
+    if (device->kernels->begin_graph)
+        device->kernels->begin_graph(device);
+    return device->kernels->begin_graph;
+}
+
+ls_graph *end_recording(void) {
+    ls_error error = {""};
+    ls_graph *graph = RUN(end_graph, &error);
+    expect(graph, "no graph: %s", error.message);
+    return graph;
+}
+
+void *host_array(size_t count, size_t size) {
+    return for_this_case(ON_HOST, count * size);
+}
+
+void *host_poison(size_t count, size_t size) {
+    return memset(host_array(count, size), POISON, count * size);
+}
+
+void *staging_array(size_t count, size_t size) {
+    return for_this_case(IN_STAGING, count * size);
+}
+
+void *poisoned(size_t count, size_t size) {
+    return poison(for_this_case(ON_DEVICE, count * size), count * size);
+}
+
+void overwrite(void *memory, const void *host, size_t count, size_t size) {
+    allocation staging = allocate(IN_STAGING, count * size);
+    memcpy(staging.memory, host, count * size);
+    RUN(upload, memory, staging.memory, count * size);
+    finish();
+    release(staging);
+}
+
+void *uploaded(const void *host, size_t count, size_t size) {
+    void *memory = for_this_case(ON_DEVICE, count * size);
+    overwrite(memory, host, count, size);
+    return memory;
+}
+
+void *uploaded_if_any(const void *host, size_t count, size_t size) {
+    return host ? uploaded(host, count, size) : NULL;
+}
+
+void *downloaded(const void *memory, size_t count, size_t size) {
+    allocation staging = allocate(IN_STAGING, count * size);
+    RUN(download, staging.memory, memory, count * size);
+    finish();
+    void *host = memcpy(host_array(count, size), staging.memory, count * size);
+    release(staging);
+    return host;
+}
+
+bool is_poison(const void *host, size_t count, size_t size) {
+    const unsigned char *bytes = host;
+    return count == 0 || (bytes[0] == POISON && memcmp(bytes, bytes + 1, count * size - 1) == 0);
+}
+
+float random_float(double bound) {
+    return (float)((2 * random_unit() - 1) * bound);
+}
+
+float *random_floats(size_t count, double bound) {
+    float *numbers = host_array(count, sizeof *numbers);
+    for (size_t i = 0; i < count; i++)
+        numbers[i] = random_float(bound);
+    return numbers;
+}
+
+ls_bf16 *random_bf16s(size_t count, double bound) {
+    ls_bf16 *numbers = host_array(count, sizeof *numbers);
+    for (size_t i = 0; i < count; i++)
+        numbers[i] = ls_narrow(random_float(bound));
+    return numbers;
+}
+
+uint32_t *random_words(size_t count) {
+    uint32_t *words = host_array(count, sizeof *words);
+    for (size_t i = 0; i < count; i++)
+        words[i] = (uint32_t)(random_unit() * 0x1p32);
+    return words;
+}
+
+int32_t *random_permutation(int count) {
+    int32_t *order = host_array(count, sizeof *order);
+    for (int i = 0; i < count; i++) {
+        int other = random_between(0, i);
+        order[i] = order[other];
+        order[other] = i;
+    }
+    return order;
+}
+
+const bounded *exact_numbers(const ls_bf16 *numbers, int count) {
+    bounded *exact = host_array(count, sizeof *exact);
+    for (int i = 0; i < count; i++)
+        exact[i].value = ls_widen(numbers[i]);
+    return exact;
+}
+
+bool expect(bool condition, const char *format, ...) {
+    if (!condition && current.failures++ == 0) {
+        va_list arguments;
+        va_start(arguments, format);
+        vsnprintf(current.failure, sizeof current.failure, format, arguments);
+        va_end(arguments);
+    }
+    return condition;
+}
+
+bool expect_near(const char *array, int row, int column, double actual, double expected,
+                 double tolerance) {
+    return actual == expected || (isfinite(expected) && fabs(actual - expected) <= tolerance) ||
+           expect(false, "%s[%d][%d] is %.9g, not within %.3g of %.9g", array, row, column, actual,
+                  tolerance, expected);
+}

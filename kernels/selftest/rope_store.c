@@ -1,0 +1,304 @@
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/norm.h"
+#include "kernels/selftest/probe.h"
+#include "kernels/selftest/quantise.h"
+#include "kernels/selftest/vectors.h"
+
+typedef struct {
+    int query_norm, key_norm, value_norm; /* their widths; 0: none */
+    int rotary_start;
+    bool interleaved, balanced, latent;
+} rope_options;
+
+typedef struct {
+    int query_heads, kv_heads, key_width, value_width, pairs;
+    rope_options options;
+    batch_shape batch;
+} rope_case;
+
+static int key_offset(const ls_rope_store *op, int head) {
+    return (op->query_heads + head) * op->kv.key_width;
+}
+
+static int value_offset(const ls_rope_store *op, int head) {
+    return key_offset(op, op->kv.heads) + head * op->kv.value_width;
+}
+
+/* An operation on host arrays. Padding rows, and each row past its heads, are NaN. */
+static ls_rope_store random_rope_store(const rope_case *c, const host_batch *batch,
+                                       ls_kv_type type) {
+    rope_options options = c->options;
+    ls_rope_store op = {
+        .query_heads = c->query_heads,
+        .query_norm = random_norm(options.query_norm, c->key_width),
+        .key_norm = random_norm(options.key_norm, c->key_width),
+        .value_norm = random_norm(options.value_norm, c->value_width),
+        .rotations = c->pairs ? random_floats((size_t)batch->row_count * c->pairs * 2, 1) : NULL,
+        .pairs = c->pairs,
+        .rotary_start = options.rotary_start,
+        .interleaved = options.interleaved,
+        .kv = {.heads = c->kv_heads,
+               .key_width = c->key_width,
+               .value_width = c->value_width,
+               .type = type,
+               .latent = options.latent},
+    };
+    op.key_norm.epsilon /= 10;
+    op.value_norm.epsilon *= 10;
+    if (options.balanced)
+        op.balance = random_floats(value_offset(&op, 0), 8);
+    int value_heads = options.latent ? 0 : c->kv_heads;
+    op.qkv_stride = LS_ROUND_UP(value_offset(&op, value_heads), LS_TILE) + c->pairs % 2 * LS_TILE;
+    float *qkv = host_poison((size_t)batch->row_count * op.qkv_stride, sizeof *qkv);
+    for (int row = 0; row < batch->row_count; row++) {
+        if (batch->rows[row].slot == LS_PADDING)
+            continue;
+        float *numbers = qkv + row * op.qkv_stride;
+        for (int head = 0; head < c->query_heads + c->kv_heads; head++)
+            fill_norm_input(numbers + head * c->key_width, c->key_width);
+        for (int head = 0; head < value_heads; head++)
+            fill_norm_input(numbers + value_offset(&op, head), c->value_width);
+    }
+    op.qkv = qkv;
+    return op;
+}
+
+/* A query head, or a key head, which are numbered on from the query heads. */
+static void reference_head(exact_sum *sums, const ls_rope_store *op, int row, int head) {
+    int width = op->kv.key_width, pairs = op->pairs;
+    double x[LS_MAX_HEAD_WIDTH] = {0};
+    reference_norm(x, op->qkv + row * op->qkv_stride + head * width, width,
+                   head < op->query_heads ? op->query_norm : op->key_norm);
+    double cosines[LS_MAX_HEAD_WIDTH] = {0}, crossed[LS_MAX_HEAD_WIDTH] = {0};
+    for (int i = 0; i < width; i++)
+        cosines[i] = 1;
+    for (int pair = 0; pair < pairs; pair++) {
+        const float *rotation = op->rotations + (row * pairs + pair) * 2;
+        int first = op->rotary_start + (op->interleaved ? 2 * pair : pair);
+        int second = first + (op->interleaved ? 1 : pairs);
+        cosines[first] = cosines[second] = rotation[0];
+        crossed[first] = -x[second] * rotation[1];
+        crossed[second] = x[first] * rotation[1];
+    }
+    for (int i = 0; i < width; i++) {
+        double factor = op->balance ? op->balance[head * width + i] : 1;
+        add_term(&sums[i], x[i] * cosines[i] * factor);
+        add_term(&sums[i], crossed[i] * factor);
+    }
+}
+
+static double head_error(const exact_sum *number) {
+    return narrowed_error(number->value, FP32_SLACK * number->magnitudes);
+}
+
+static void check_query(const ls_rope_store *op, int row, int head, const host_vectors *actual) {
+    exact_sum query[LS_MAX_HEAD_WIDTH] = {0};
+    reference_head(query, op, row, head);
+    for (int i = 0; i < actual->width; i++)
+        expect_near("queries", row, head * actual->width + i, number_of(actual, row, head, i),
+                    query[i].value, head_error(&query[i]));
+}
+
+/* An 8-bit cache may take its numbers before or after they are rounded to bf16, so this bounds
+ * what quantising does. cache.c pins it down where the two are the same. */
+static double cached_error(ls_kv_type type, double number, double rounding, double offset,
+                           double largest) {
+    if (type == LS_KV_BF16)
+        return rounding;
+    double error = rounding + quantising_error(type, offset, largest);
+    return narrowed_error(fmax(fabs(number), offset), error);
+}
+
+static void check_key(const ls_rope_store *op, int row, int anchor_row, int head,
+                      const float *actual) {
+    exact_sum key[LS_MAX_HEAD_WIDTH] = {0}, anchor[LS_MAX_HEAD_WIDTH] = {0};
+    double offsets[LS_MAX_HEAD_WIDTH] = {0}, largest = 0;
+    int width = op->kv.key_width;
+    reference_head(key, op, row, op->query_heads + head);
+    reference_head(anchor, op, anchor_row, op->query_heads + head);
+    for (int i = 0; i < width; i++) {
+        offsets[i] =
+            fabs(key[i].value - anchor[i].value) + head_error(&key[i]) + head_error(&anchor[i]);
+        largest = fmax(largest, offsets[i]);
+    }
+    /* A key has also been through a logarithm, whose error near zero is absolute. */
+    for (int i = 0; i < width; i++)
+        expect_near("keys", row, head * width + i, actual[i], key[i].value,
+                    FP32_SLACK + cached_error(op->kv.type, key[i].value, head_error(&key[i]),
+                                              offsets[i], largest));
+}
+
+static void check_value(const ls_rope_store *op, int row, int head, const float *actual) {
+    double value[LS_MAX_HEAD_WIDTH] = {0}, largest = 0;
+    reference_norm(value, op->qkv + row * op->qkv_stride + value_offset(op, head),
+                   op->kv.value_width, op->value_norm);
+    for (int i = 0; i < op->kv.value_width; i++)
+        largest = fmax(largest, narrowed_error(value[i], 0) + fabs(value[i]));
+    for (int i = 0; i < op->kv.value_width; i++) {
+        /* Without a norm it is known which way a number is rounded. */
+        double expected = op->value_norm.gain ? value[i] : exact_in_bf16(value[i]);
+        double rounding = op->value_norm.gain
+                              ? narrowed_error(expected, FP32_SLACK * fabs(expected))
+                          : op->kv.type == LS_KV_BF16 ? 0
+                                                      : fabs(value[i] - expected);
+        expect_near(
+            "values", row, value_offset(op, head) + i, actual[i], expected,
+            cached_error(op->kv.type, expected, rounding, fabs(expected) + rounding, largest));
+    }
+}
+
+static void check_member(const ls_rope_store *host, const host_batch *batch) {
+    int width = host->kv.key_width;
+    host_vectors queries = make_vectors(batch->row_count, host->query_heads, width, false);
+    ls_rope_store op = *host;
+    op.qkv = uploaded(host->qkv, batch->row_count * host->qkv_stride, sizeof(float));
+    op.query_norm = uploaded_norm(host->query_norm, width);
+    op.key_norm = uploaded_norm(host->key_norm, width);
+    op.value_norm = uploaded_norm(host->value_norm, host->kv.value_width);
+    op.rotations =
+        uploaded_if_any(host->rotations, batch->row_count * host->pairs * 2, sizeof(float));
+    op.balance = uploaded_if_any(host->balance, value_offset(host, 0), sizeof(float));
+    op.queries = uploaded_vectors(&queries);
+    op.kv = poisoned_cache(host->kv, batch->pages);
+    ls_batch on_device = uploaded_batch(batch);
+    RUN(rope_store, &on_device, &op);
+
+    queries = downloaded_vectors(queries, op.queries);
+    check_other_pages(batch, op.kv);
+    cache_contents contents = op.kv.heads ? read_back(batch, op.kv) : (cache_contents){0};
+    for (int row = 0; row < batch->row_count; row++) {
+        ls_row r = batch->rows[row];
+        for (int head = 0; r.slot != LS_PADDING && head < op.query_heads; head++)
+            check_query(host, row, head, &queries);
+        for (int head = 0; stores_row(batch, r) && head < op.kv.heads; head++) {
+            int index = row * op.kv.heads + head;
+            check_key(host, row, row - r.position % LS_PAGE_TOKENS, head,
+                      contents.keys + index * width);
+            if (!op.kv.latent) /* whose values cache.c checks */
+                check_value(host, row, head, contents.values + index * op.kv.value_width);
+        }
+    }
+}
+
+/* Every span begins on a page's first token, so that the probe meets no NaN beside its window.
+ * cache.c stores into pages that are partly full. */
+static void check_rope_store(const rope_case *c, ls_kv_type type) {
+    begin_case(
+        "rope_store of %d/%d heads, widths %d and %d, %d pairs, a key norm of %d, %s, %d members",
+        c->query_heads, c->kv_heads, c->key_width, c->value_width, c->pairs, c->options.key_norm,
+        kv_type_names[type], LS_MAX(c->batch.members, 1));
+    host_batch batch = make_batch(&c->batch);
+    const ls_rope_store host = random_rope_store(c, &batch, type);
+    use_limits(batch_limits(&batch, LS_MAX(c->query_heads, c->kv_heads * PROBE_GROUP), host.kv));
+    for (int member = 0; member < batch.stripe.members; member++) {
+        batch = batch_of_member(batch, &c->batch, member);
+        check_member(&host, &batch);
+    }
+    end_case();
+}
+
+/* In bf16, and in the 8-bit types by turns. */
+static void check_cases(const rope_case *cases, int count) {
+    for (int i = 0; i < count; i++) {
+        check_rope_store(&cases[i], LS_KV_BF16);
+        check_rope_store(&cases[i], i % 2 ? LS_KV_FP8 : LS_KV_INT8);
+    }
+}
+
+void rope_store_norms_rotates_and_stores(void) {
+    static const rope_case cases[] = {
+        {1, 1, 16, 16, 8, {0}, {.contexts = {1}}},
+        {5,
+         2,
+         32,
+         32,
+         12,
+         {.query_norm = 24, .key_norm = 24, .balanced = true},
+         {.contexts = {17, LS_PADDING, 1}, .chunks = {{0, 17}, {32, 3}}}},
+        {3,
+         3,
+         48,
+         16,
+         20,
+         {.query_norm = 40, .key_norm = 40},
+         {.contexts = {LS_PADDING, 33}, .chunks = {{16, 16}}}},
+        {9, 3, 64, 64, 32, {.balanced = true}, {.contexts = {49, 1, 17}, .chunks = {{0, 5}}}},
+        {2,
+         1,
+         16,
+         48,
+         5,
+         {.query_norm = 10, .key_norm = 10, .balanced = true},
+         {.chunks = {{48, 67}}}},
+        {4, 1, 80, 96, 17, {0}, {.contexts = {100001}, .chunks = {{131072, 2}}, .window = 1}},
+        {7, 1, 96, 80, 48, {.query_norm = 96, .key_norm = 96}, {.contexts = {1, 65}}},
+        {33,
+         2,
+         128,
+         128,
+         64,
+         {.query_norm = 128, .key_norm = 128, .balanced = true},
+         {.contexts = {17, LS_PADDING}, .chunks = {{0, 2}}}},
+        {2,
+         1,
+         256,
+         256,
+         128,
+         {.query_norm = 256, .key_norm = 256},
+         {.contexts = {1}, .chunks = {{16, 2}}}},
+        {2, 2, 32, 32, 0, {.balanced = true}, {.contexts = {1}, .chunks = {{0, 9}}}},
+    };
+    check_cases(cases, LS_COUNT(cases));
+}
+
+/* Latents with a norm of their own beside a positional key, normed values, rotations of a part of a
+ * head, and layers that only attend or only store. */
+void rope_store_takes_each_familys_heads(void) {
+    static const batch_shape few = {.contexts = {17}, .chunks = {{0, 2}}};
+    static const batch_shape more = {.contexts = {1, LS_PADDING}, .chunks = {{16, 18}}};
+    const rope_case cases[] = {
+        {2,
+         1,
+         576,
+         512,
+         32,
+         {.key_norm = 512, .rotary_start = 512, .interleaved = true, .latent = true},
+         few},
+        {5, 1, 288, 256, 16, {.key_norm = 256, .rotary_start = 256, .latent = true}, few},
+        {0,
+         1,
+         48,
+         32,
+         4,
+         {.key_norm = 24, .rotary_start = 32, .interleaved = true, .latent = true},
+         more},
+        {3,
+         1,
+         48,
+         32,
+         7,
+         {.key_norm = 32, .rotary_start = 32, .balanced = true, .latent = true},
+         more},
+        {9, 0, 192, 128, 32, {.rotary_start = 128, .interleaved = true}, more},
+        {3, 0, 64, 64, 32, {.query_norm = 64, .balanced = true}, few},
+        {0, 3, 48, 32, 0, {0}, more},
+        {2, 1, 512, 512, 64, {.query_norm = 512, .key_norm = 512, .value_norm = 512}, few},
+        {4, 2, 32, 48, 13, {.query_norm = 26, .value_norm = 41, .interleaved = true}, more},
+        {2, 2, 80, 16, 9, {.key_norm = 80, .value_norm = 16, .rotary_start = 16}, few},
+    };
+    check_cases(cases, LS_COUNT(cases));
+}
+
+void rope_store_keeps_to_its_members_pages(void) {
+    static const int teams[] = {2, 3, 5};
+    for (int i = 0; i < LS_COUNT(teams); i++) {
+        batch_shape batch = {.contexts = {1, 17, LS_PADDING, 97, 1},
+                             .chunks = {{32, 35}},
+                             .members = teams[i],
+                             .phase = 1};
+        check_rope_store(
+            &(rope_case){
+                3, 1, 16, 16, 6, {.query_norm = 14, .key_norm = 14, .balanced = true}, batch},
+            i % KV_TYPES);
+    }
+}

@@ -1,0 +1,57 @@
+#include "kernels/selftest/batch.h"
+#include "kernels/selftest/checks.h"
+
+typedef struct {
+    int pairs, sets;
+    float amplitude;
+    batch_shape batch;
+} rotate_case;
+
+static void check_row(const rotate_case *c, int row, int position, const float *frequencies,
+                      const float *rotations) {
+    for (int i = 0; i < c->pairs; i++) {
+        double angle = (float)position * frequencies[i];
+        double expected[] = {cos(angle) * c->amplitude, sin(angle) * c->amplitude};
+        for (int j = 0; j < 2; j++)
+            expect_near("rotations", row, 2 * i + j, rotations[(row * c->pairs + i) * 2 + j],
+                        expected[j], FP32_SLACK * c->amplitude);
+    }
+}
+
+static void check_rotate(const rotate_case *c) {
+    begin_case("rotate of %d pairs in %d sets", c->pairs, c->sets);
+    host_batch batch = make_batch(&c->batch);
+    use_limits(batch_limits(&batch, 1, (ls_kv){.key_width = LS_MAX_HEAD_WIDTH}));
+    for (int row = 0; row < batch.row_count; row++)
+        batch.rows[row].frequency_set = (row + 1) % c->sets;
+    float *frequencies = host_array(c->sets * c->pairs, sizeof *frequencies);
+    for (int set = 0; set < c->sets; set++)
+        for (int i = 0; i < c->pairs; i++)
+            frequencies[set * c->pairs + i] = (float)pow(500000, -(double)i / c->pairs) / (1 + set);
+    size_t count = (size_t)batch.row_count * c->pairs * 2;
+    ls_rotate op = {uploaded(frequencies, c->sets * c->pairs, sizeof(float)), c->pairs,
+                    c->amplitude, poisoned(count, sizeof(float))};
+    ls_batch on_device = uploaded_batch(&batch);
+    RUN(rotate, &on_device, &op);
+
+    const float *rotations = downloaded(op.rotations, count, sizeof(float));
+    for (int row = 0; row < batch.row_count; row++) {
+        ls_row r = batch.rows[row];
+        if (r.slot != LS_PADDING)
+            check_row(c, row, r.position, frequencies + r.frequency_set * c->pairs, rotations);
+    }
+    end_case();
+}
+
+void rotate_takes_each_rows_frequencies(void) {
+    static const rotate_case cases[] = {
+        {1, 1, 1, {.contexts = {1}}},
+        {12, 2, 1, {.contexts = {5, 9, LS_PADDING, 2, LS_PADDING}, .chunks = {{0, 33}}}},
+        {20, 1, 1.25F, {.contexts = {3, 8, 1, 7, 4, 2, 9}, .chunks = {{70, 131}}}},
+        {64, 2, 0.75F, {.contexts = {100001, 131072, 17}, .chunks = {{1048570, 9}}}},
+        {256, 1, 1, {.contexts = {4097, 65537}, .chunks = {{15, 2}, {0, 15}}}},
+        {33, 3, 1, {.contexts = {6, 2}, .chunks = {{0, 3}}}},
+    };
+    for (int i = 0; i < LS_COUNT(cases); i++)
+        check_rotate(&cases[i]);
+}

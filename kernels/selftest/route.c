@@ -1,0 +1,182 @@
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/rig.h"
+
+enum { MAX_GROUPS = 32 };
+
+typedef enum {
+    SCATTERED,
+    TIED,    /* a few values, each many times */
+    EXTREME, /* where exponentials overflow */
+    SUNKEN,  /* all equal, and so low that sigmoids are zero */
+    BROKEN,  /* NaN and infinities */
+    LOGIT_KINDS,
+} logit_kind;
+
+typedef struct {
+    double scores[LS_MAX_EXPERTS];
+    bool picked[LS_MAX_EXPERTS];
+} routing;
+
+/* Returns false if one is so close to the last one taken, without a tie, that fp32 may differ. */
+static bool take_best(bool *taken, const double *merits, int count, int wanted) {
+    int last = 0;
+    memset(taken, 0, count * sizeof *taken);
+    for (int round = 0; round < wanted; round++) {
+        last = -1;
+        for (int i = 0; i < count; i++)
+            if (!taken[i] && (last < 0 || merits[i] > merits[last]))
+                last = i;
+        taken[last] = true;
+    }
+    for (int i = 0; i < count; i++)
+        if (merits[i] != merits[last] && fabs(merits[i] - merits[last]) < 4 * FP32_SLACK)
+            return false;
+    return true;
+}
+
+static double group_merit(const double *merits, int size, bool of_two) {
+    double best = -INFINITY, second = -INFINITY;
+    for (int i = 0; i < size; i++) {
+        second = fmax(second, fmin(best, merits[i]));
+        best = fmax(best, merits[i]);
+    }
+    return of_two ? best + second : best;
+}
+
+/* Returns whether the picks are beyond doubt. Double precision holds these exponentials. */
+static bool reference_routing(routing *r, const ls_route *op, const float *logits) {
+    double total = 0, merits[LS_MAX_EXPERTS] = {0}, group_merits[MAX_GROUPS] = {0};
+    for (int i = 0; i < op->experts; i++)
+        total += exp((double)logits[i]);
+    for (int i = 0; i < op->experts; i++) {
+        double power = exp((double)logits[i]);
+        r->scores[i] = power / (op->sigmoid ? 1 + power : total);
+        merits[i] = r->scores[i] + (op->bias ? op->bias[i] : 0);
+    }
+    int size = op->experts / op->groups;
+    for (int group = 0; group < op->groups; group++)
+        group_merits[group] = group_merit(merits + group * size, size, op->sigmoid);
+    bool kept[MAX_GROUPS] = {0};
+    bool clear = take_best(kept, group_merits, op->groups, op->kept_groups);
+    for (int group = 0; group < op->groups; group++)
+        for (int i = 0; !kept[group] && i < size; i++)
+            merits[group * size + i] = -INFINITY;
+    return take_best(r->picked, merits, op->experts, op->picks) && clear;
+}
+
+static float random_logit(const ls_route *op, logit_kind kind) {
+    static const float broken[] = {NAN, NAN, INFINITY, -INFINITY, 1};
+    switch (kind) {
+    case TIED:
+        return 0.3F + 0.7F * (float)random_between(0, 3);
+    case EXTREME:
+        return random_between(0, 3) ? random_float(4) + (op->sigmoid ? 0.0F : 300.0F) : -200;
+    case SUNKEN:
+        return -200;
+    case BROKEN:
+        return broken[random_between(0, LS_COUNT(broken) - 1)];
+    default:
+        return random_float(4);
+    }
+}
+
+/* Logits are drawn until they leave no doubt; sunken ones leave it all to the bias. */
+static void draw_logits(float *logits, routing *r, const ls_route *op, logit_kind kind) {
+    for (bool clear = false; !clear; kind = kind == SUNKEN ? SCATTERED : kind) {
+        bool all_nan = kind == BROKEN && random_between(0, 1);
+        for (int i = 0; i < op->experts; i++)
+            logits[i] = all_nan ? NAN : random_logit(op, kind);
+        clear = kind == BROKEN || reference_routing(r, op, logits);
+    }
+}
+
+static bool are_distinct(const ls_route *op, int token, const ls_pick *picks) {
+    bool seen[LS_MAX_EXPERTS] = {0};
+    for (int i = 0; i < op->picks; i++) {
+        int expert = picks[i].expert;
+        if (!expect(expert >= 0 && expert < op->experts && !seen[expert],
+                    "pick %d of token %d is expert %d", i, token, expert))
+            return false;
+        seen[expert] = true;
+    }
+    return true;
+}
+
+static void check_picks(const ls_route *op, int token, const routing *r, const ls_pick *picks) {
+    const double underflow = 1e-15; /* the least fp32 over 1e-20, with room for the scale */
+    double total = 1e-20;
+    for (int i = 0; i < op->experts; i++)
+        total += r->picked[i] ? r->scores[i] : 0;
+    for (const ls_pick *pick = picks; pick < picks + op->picks; pick++) {
+        double weight = r->scores[pick->expert] / (op->normalised ? total : 1) * op->scale;
+        expect(r->picked[pick->expert], "token %d picked expert %d", token, pick->expert);
+        expect_near("weights", token, pick->expert, pick->weight, weight,
+                    2 * FP32_SLACK * weight + underflow);
+    }
+}
+
+typedef struct {
+    const char *name;
+    int tokens, experts, picks, groups, kept_groups;
+    bool sigmoid, biased, normalised;
+    float scale;
+} route_case;
+
+static void check_route(const route_case *c) {
+    begin_case("route as %s: %d tokens", c->name, c->tokens);
+    use_limits((ls_limits){.rows = c->tokens, .picks = c->picks, .experts = c->experts});
+    ls_route host = {
+        .stride = LS_ROUND_UP(c->experts, LS_TILE) + c->tokens % 2 * LS_TILE,
+        .tokens = c->tokens,
+        .experts = c->experts,
+        .picks = c->picks,
+        .sigmoid = c->sigmoid,
+        .normalised = c->normalised,
+        .groups = c->groups,
+        .kept_groups = c->kept_groups,
+        .scale = c->scale,
+    };
+    if (c->biased) {
+        float *bias = random_floats(c->experts, 0.3);
+        for (int i = 0; i < c->experts; i++)
+            bias[i] -= 1; /* merits below zero still beat the groups that are out */
+        host.bias = bias;
+    }
+    size_t count = (size_t)c->tokens * host.stride, picks = (size_t)c->tokens * c->picks;
+    float *logits = host_array(count, sizeof *logits);
+    for (size_t i = 0; i < count; i++)
+        logits[i] = 1e30F; /* past the experts; it would win */
+    routing *routings = host_array(c->tokens, sizeof *routings);
+    for (int token = 0; token < c->tokens; token++)
+        draw_logits(logits + token * host.stride, &routings[token], &host, token % LOGIT_KINDS);
+
+    ls_route op = host;
+    op.logits = uploaded(logits, count, sizeof *logits);
+    op.bias = uploaded_if_any(host.bias, c->experts, sizeof(float));
+    op.output = poisoned(picks, sizeof(ls_pick));
+    RUN(route, &op);
+    const ls_pick *actual = downloaded(op.output, picks, sizeof *actual);
+    for (int token = 0; token < c->tokens; token++, actual += c->picks)
+        if (are_distinct(&host, token, actual) && token % LOGIT_KINDS != BROKEN)
+            check_picks(&host, token, &routings[token], actual);
+    end_case();
+}
+
+void route_picks_as_each_family_does(void) {
+    static const route_case cases[] = {
+        {"Mixtral", 131, 8, 2, 1, 1, false, false, true, 1},
+        {"Qwen3-MoE", 17, 128, 8, 1, 1, false, false, true, 1},
+        {"DeepSeek-V2-Lite", 32, 64, 6, 1, 1, false, false, false, 1},
+        {"DeepSeek-V2", 20, 160, 6, 8, 3, false, false, false, 16},
+        {"DeepSeek-V3", 1, 256, 8, 8, 4, true, true, true, 2.5F},
+        {"DeepSeek-V3", 33, 256, 8, 8, 4, true, true, true, 2.5F},
+        {"Kimi-K2", 15, 384, 8, 1, 1, true, true, true, 2.827F},
+        {"sigmoids without a bias", 40, 12, 3, 4, 2, true, false, false, 1.5F},
+        {"all of the kept groups", 10, 6, 4, 3, 2, true, true, true, 1},
+        {"a biased softmax", 10, 33, 5, 3, 1, false, true, true, 1},
+        {"a single expert", 5, 1, 1, 1, 1, false, false, true, 1},
+        {"the largest", 10, LS_MAX_EXPERTS, LS_MAX_PICKS, MAX_GROUPS, 5, true, false, true, 1},
+    };
+    for (int i = 0; i < LS_COUNT(cases); i++)
+        check_route(&cases[i]);
+}

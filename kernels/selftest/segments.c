@@ -1,0 +1,115 @@
+/* The prefill of one span against a cache that holds a segment of its keys at a time. Each
+ * segment's result is merged into the first one's, in place. */
+#include "kernels/selftest/attention_reference.h"
+#include "kernels/selftest/checks.h"
+
+typedef struct {
+    int heads, group, key_width, value_width, segment_keys;
+    float cap;
+    batch_shape batch; /* its first chunk is the span */
+} segments_case;
+
+/* All slots share one table, in which page i is page i. */
+static host_batch with_identity_table(host_batch batch, int keys) {
+    batch.table_width = 0;
+    batch.pages = LS_CEIL_DIV(keys, LS_PAGE_TOKENS);
+    batch.page_table = host_array(batch.pages, sizeof(int32_t));
+    for (int page = 0; page < batch.pages; page++)
+        batch.page_table[page] = page;
+    return batch;
+}
+
+/* As a sequence of its own, over what the segment before it left. */
+static void store_segment(history past, const ls_row_span *span, const ls_attention *op) {
+    ls_row first = {.slot = span->slot, .position = op->segment_first};
+    host_batch batch = make_batch(&(batch_shape){.chunks = {{0, op->segment_keys}}});
+    ls_row_span renumbered = batch.spans[0];
+    renumbered.first_row = history_row(&past, first);
+    past.batch.spans = &renumbered;
+    store_rows(&past, with_identity_table(batch, op->segment_keys), op->kv);
+}
+
+static void check_part(attention_result result, const host_batch *part, ls_vectors on_device) {
+    const ls_row_span *span = part->spans;
+    result.output = downloaded_vectors(result.output, on_device);
+    check_attention_result(&result, part);
+    for (int row = 0; row < part->row_count; row++)
+        for (int head = 0; head < result.output.heads; head++)
+            expect((row >= span->first_row && row < span->first_row + span->rows) ||
+                       is_poison(ls_vector_at(result.output.host, row, head), result.output.width,
+                                 sizeof(ls_bf16)),
+                   "row %d of another span was written", row);
+}
+
+static void merge_in_place(const host_vectors *like, ls_vectors parts, size_t part_stride,
+                           const ls_row_span *span) {
+    parts.data = ls_vector_at(parts, span->first_row, 0);
+    RUN(merge,
+        &(ls_merge){parts, part_stride, 2, span->rows, like->heads, like->width, parts, true});
+}
+
+static void check_segments(const segments_case *c) {
+    begin_case("segments of %d keys: %d heads, widths %d and %d", c->segment_keys, c->heads,
+               c->key_width, c->value_width);
+    host_batch step = make_batch(&c->batch), part = with_identity_table(step, c->segment_keys);
+    ls_kv kv = poisoned_cache((ls_kv){.heads = c->heads / c->group,
+                                      .key_width = c->key_width,
+                                      .value_width = c->value_width},
+                              part.pages);
+    history past = random_history(&step, kv, ORDINARY);
+    ls_limits limits = batch_limits(&step, c->heads, kv);
+    limits.rows = LS_MAX(limits.rows, c->segment_keys);
+    use_limits(limits);
+
+    part.spans += step.decode_spans;
+    part.span_count = 1;
+    part.decode_spans = 0;
+    ls_batch on_device = uploaded_batch(&part);
+    attention_result result = {
+        .op = {.query_heads = c->heads,
+               .group = c->group,
+               .kv = kv,
+               .scale = (float)(6 / sqrt(c->key_width)),
+               .cap = c->cap,
+               .with_log_sum = true},
+        .past = &past,
+        .queries = random_queries(&step, c->heads, c->key_width),
+        .output = make_vectors(step.row_count, c->heads, c->value_width, true),
+    };
+    size_t part_stride = LS_ROUND_UP(result.output.numbers, LS_TILE);
+    ls_vectors parts = result.output.host;
+    parts.data = poisoned(2 * part_stride, sizeof(ls_bf16));
+    ls_attention *op = &result.op;
+    op->queries = uploaded_vectors(&result.queries);
+    op->output = parts;
+
+    int keys = part.spans->position + part.spans->rows;
+    for (int first = 0; first < keys; first += c->segment_keys) {
+        op->segment_first = first;
+        op->segment_keys = LS_MIN(c->segment_keys, keys - first);
+        op->output.data = parts.data + (first ? part_stride : 0);
+        store_segment(past, part.spans, op);
+        RUN(attention, &on_device, op);
+        check_part(result, &part, op->output);
+        if (first)
+            merge_in_place(&result.output, parts, part_stride, part.spans);
+    }
+    op->segment_first = op->segment_keys = 0;
+    result.merges = (keys - 1) / c->segment_keys;
+    check_part(result, &part, parts);
+    end_case();
+}
+
+/* Segments end before the span, inside it and with it; a row before a segment sees none of it. */
+void attention_in_segments(void) {
+    static const segments_case cases[] = {
+        {3, 1, 48, 32, 32, 0, {.contexts = {5, 9}, .chunks = {{45, 40}, {0, 3}}}},
+        {2, 1, 192, 128, 64, 0, {.contexts = {2}, .chunks = {{121, 9}}}},
+        {1, 1, 32, 16, 16, 0, {.contexts = {1, 3, LS_PADDING}, .chunks = {{0, 67}}}},
+        {4, 2, 16, 16, 272, 3, {.contexts = {7}, .chunks = {{540, 1}}}},
+        {2, 1, 96, 64, 48, 0, {.chunks = {{3, 20}, {1, 2}}}},
+        {1, 1, 16, 32, 144, 0, {.contexts = {20, 1}, .chunks = {{157, 131}}}},
+    };
+    for (int i = 0; i < LS_COUNT(cases); i++)
+        check_segments(&cases[i]);
+}

@@ -1,0 +1,238 @@
+/* A whole decode step of a one-layer model, with nothing between its operations: replayed from a
+ * graph where the back end has them. Its reference is the same step with a wait after every
+ * operation, which is how the other tests prove each of them. */
+#include "kernels/selftest/batch.h"
+#include "kernels/selftest/checks.h"
+#include "kernels/selftest/matrix.h"
+#include "kernels/selftest/norm.h"
+
+enum {
+    ROWS = 4,
+    SLOTS = ROWS + 2,
+    HIDDEN = 96,
+    QUERY_HEADS = 4,
+    KV_HEADS = 2,
+    WIDTH = 32,
+    QKV = (QUERY_HEADS + 2 * KV_HEADS) * WIDTH,
+    INNER = 64,
+    VOCABULARY = 160,
+    PAGES = 80,
+    TABLE_WIDTH = 64,
+};
+
+typedef struct {
+    ls_batch batch;
+    ls_embed embed;
+    ls_rotate rotate;
+    ls_linear qkv;
+    ls_rope_store rope_store;
+    ls_attention attention;
+    ls_linear after_attention[4];
+    ls_sampling sampling;
+} step;
+
+static ls_linear from_residual(const float *residual, int rows, ls_epilogue epilogue) {
+    return (ls_linear){
+        .weights = uploaded_random_matrix(rows, HIDDEN),
+        .tokens = ROWS,
+        .norm = uploaded_norm(random_norm(HIDDEN, HIDDEN), HIDDEN),
+        .residual = residual,
+        .residual_stride = HIDDEN,
+        .epilogue = epilogue,
+        .output = poisoned(ROWS * rows, epilogue == LS_GATE ? 1 : sizeof(float)),
+    };
+}
+
+static ls_linear into_residual(float *residual, const ls_bf16 *input, int columns) {
+    return (ls_linear){
+        .weights = uploaded_random_matrix(HIDDEN, columns),
+        .tokens = ROWS,
+        .input = input,
+        .epilogue = LS_ADD,
+        .output = residual,
+    };
+}
+
+static ls_sampling sampling_of(const float *logits) {
+    ls_nominee *nominees = poisoned(ROWS, sizeof *nominees);
+    return (ls_sampling){
+        .draw_count = ROWS,
+        .draws = poisoned(ROWS, sizeof(ls_draw)),
+        .logits = logits,
+        .stride = VOCABULARY,
+        .count = VOCABULARY,
+        .marks = poisoned(SLOTS * VOCABULARY, sizeof(ls_mark)),
+        .peaks = poisoned(ROWS, sizeof(float)),
+        .searches = poisoned(ROWS, sizeof(ls_search)),
+        .histograms = poisoned(ROWS * LS_BINS, sizeof(uint64_t)),
+        .nominees = nominees,
+        .ranks = 1,
+        .ballot = nominees,
+        .choices = poisoned(ROWS, sizeof(ls_choice)),
+        .last_elected = poisoned(SLOTS, sizeof(int32_t)),
+    };
+}
+
+static step random_step(const host_batch *batch) {
+    float *residual = poisoned(ROWS * HIDDEN, sizeof *residual);
+    float *rotations = poisoned(ROWS * WIDTH, sizeof *rotations);
+    ls_vectors queries = {poisoned(ROWS * QUERY_HEADS * WIDTH, sizeof(ls_bf16)), WIDTH,
+                          ROWS * WIDTH};
+    ls_bf16 *attended = poisoned(ROWS * QUERY_HEADS * WIDTH, sizeof *attended);
+    ls_kv kv =
+        poisoned_cache((ls_kv){.heads = KV_HEADS, .key_width = WIDTH, .value_width = WIDTH}, PAGES);
+
+    step s = {.batch = uploaded_batch(batch), .qkv = from_residual(residual, QKV, LS_STORE)};
+    s.rope_store = (ls_rope_store){
+        .qkv = s.qkv.output,
+        .qkv_stride = QKV,
+        .query_heads = QUERY_HEADS,
+        .rotations = rotations,
+        .pairs = WIDTH / 2,
+        .queries = queries,
+        .kv = kv,
+    };
+    s.attention = (ls_attention){
+        .queries = queries,
+        .query_heads = QUERY_HEADS,
+        .group = QUERY_HEADS / KV_HEADS,
+        .kv = kv,
+        .scale = 0.7F,
+        .output = {attended, QUERY_HEADS * WIDTH, WIDTH},
+    };
+    s.after_attention[0] = into_residual(residual, attended, QUERY_HEADS * WIDTH);
+    s.after_attention[1] = from_residual(residual, 2 * INNER, LS_GATE);
+    s.after_attention[2] = into_residual(residual, s.after_attention[1].output, INNER);
+    s.after_attention[3] = from_residual(residual, VOCABULARY, LS_STORE);
+    s.sampling = sampling_of(s.after_attention[3].output);
+    s.embed = (ls_embed){
+        .table = uploaded_random_matrix(VOCABULARY, HIDDEN),
+        .count = VOCABULARY,
+        .scale = 1,
+        .last_elected = s.sampling.last_elected,
+        .output = residual,
+    };
+    s.rotate = (ls_rotate){
+        .frequencies = uploaded(random_floats(WIDTH / 2, 1), WIDTH / 2, sizeof(float)),
+        .pairs = WIDTH / 2,
+        .amplitude = 1,
+        .rotations = rotations,
+    };
+    return s;
+}
+
+static void carry_on(void) {}
+
+/* Takes a copy, since the structs need not outlive the calls. */
+static void run_step(step s, void (*between)(void)) {
+    RUN(embed, &s.batch, &s.embed);
+    between();
+    RUN(rotate, &s.batch, &s.rotate);
+    between();
+    RUN(linear, &s.qkv);
+    between();
+    RUN(rope_store, &s.batch, &s.rope_store);
+    between();
+    RUN(attention, &s.batch, &s.attention);
+    for (int i = 0; i < LS_COUNT(s.after_attention); i++) {
+        between();
+        RUN(linear, &s.after_attention[i]);
+    }
+    between();
+    RUN(peak, &s.sampling);
+    for (int pass = 0; pass < LS_PASSES; pass++) {
+        between();
+        RUN(tally, &s.sampling, pass);
+        between();
+        RUN(narrow, &s.sampling, pass);
+    }
+    between();
+    RUN(nominate, &s.sampling);
+    between();
+    RUN(elect, &s.sampling);
+}
+
+/* Gives the step other contents. In any layout, finite numbers make a valid cache. */
+static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
+    random_seed(seed);
+    host_batch batch = make_batch(shape);
+    int32_t last_elected[SLOTS];
+    for (int slot = 0; slot < SLOTS; slot++)
+        last_elected[slot] = random_between(0, VOCABULARY - 1);
+    ls_draw draws[ROWS];
+    for (int row = 0; row < ROWS; row++) {
+        bool odd = (row + seed) % 2;
+        batch.rows[row].token = odd ? LS_LAST_ELECTED : random_between(0, VOCABULARY - 1);
+        draws[row] = (ls_draw){
+            .noise_key = ls_random(seed, row),
+            .slot = batch.rows[row].slot,
+            .top_k = odd ? 9 : 0,
+            .temperature = odd ? 1 : 0,
+            .top_p = odd ? 0.8F : 1,
+            .logprob = true,
+        };
+    }
+    size_t pool = pool_bytes(s->attention.kv) / sizeof(ls_bf16);
+    overwrite(s->attention.kv.data, random_bf16s(pool, 2), pool, sizeof(ls_bf16));
+    overwrite((void *)s->batch.rows, batch.rows, ROWS, sizeof(ls_row));
+    overwrite((void *)s->batch.spans, batch.spans, ROWS, sizeof(ls_row_span));
+    overwrite((void *)s->batch.page_table, batch.page_table, SLOTS * TABLE_WIDTH, sizeof(int32_t));
+    overwrite((void *)s->sampling.draws, draws, ROWS, sizeof *draws);
+    overwrite(s->sampling.last_elected, last_elected, SLOTS, sizeof *last_elected);
+    s->batch.host_spans = batch.spans;
+}
+
+static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uint64_t seed) {
+    const float *logits[2];
+    const ls_choice *choices[2];
+    for (int run = 0; run < 2; run++) {
+        load_step(s, shape, seed);
+        if (run == 0 && graph)
+            RUN(replay, graph);
+        else
+            run_step(*s, run == 0 ? carry_on : finish);
+        logits[run] = downloaded(s->sampling.logits, ROWS * VOCABULARY, sizeof(float));
+        choices[run] = downloaded(s->sampling.choices, ROWS, sizeof(ls_choice));
+    }
+    /* Sums in another order may tip a rounding to bf16; logits are about 1. */
+    for (int row = 0; row < ROWS; row++) {
+        if (shape->contexts[row] == LS_PADDING)
+            continue;
+        for (int i = row * VOCABULARY; i < (row + 1) * VOCABULARY; i++)
+            expect_near("logits", row, i % VOCABULARY, logits[0][i], logits[1][i], BF16_ROUNDING);
+        expect_near("token", row, 0, choices[0][row].token, choices[1][row].token, 0);
+        expect_near("logprob", row, 0, choices[0][row].logprob, choices[1][row].logprob,
+                    2 * BF16_ROUNDING);
+    }
+}
+
+void step_replays_with_other_contents(void) {
+    static const batch_shape shapes[] = {
+        {.contexts = {1, LS_PADDING, LS_PADDING, LS_PADDING}, .table_width = TABLE_WIDTH},
+        {.contexts = {17, 1000, 2, 64}, .table_width = TABLE_WIDTH},
+        {.contexts = {300, 33, 257, LS_PADDING}, .table_width = TABLE_WIDTH},
+        {.contexts = {9, 70, 130, 65}, .sets = {{3, 1, 64}}, .table_width = TABLE_WIDTH},
+    };
+    begin_case("a decode step");
+    host_batch batch = make_batch(&shapes[0]);
+    step s = random_step(&batch);
+    use_limits((ls_limits){.rows = 64,
+                           .spans = 8,
+                           .matrix_columns = QUERY_HEADS * WIDTH,
+                           .gate_rows = 2 * INNER,
+                           .query_heads = QUERY_HEADS,
+                           .head_width = WIDTH,
+                           .vocabulary = VOCABULARY});
+    ls_graph *graph = NULL;
+    if (begin_recording()) {
+        run_step(s, carry_on);
+        graph = end_recording();
+        expect(is_poison(downloaded(s.embed.output, HIDDEN, sizeof(float)), HIDDEN, sizeof(float)),
+               "recording ran the step");
+    }
+    for (int i = 0; i < LS_COUNT(shapes); i++)
+        check_replay(&s, graph, &shapes[i], i);
+    if (graph)
+        RUN(destroy_graph, graph);
+    end_case();
+}

@@ -1,0 +1,58 @@
+#include "kernels/selftest/vectors.h"
+
+static size_t room_of(const host_vectors *vectors) {
+    return vectors->width + (vectors->with_log_sum ? LS_LOG_SUM_NUMBERS : 0);
+}
+
+static size_t random_gap(void) {
+    return 8 * (size_t)random_between(0, 1);
+}
+
+host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum) {
+    host_vectors vectors = {
+        .rows = rows, .heads = heads, .width = width, .with_log_sum = with_log_sum};
+    size_t inner = room_of(&vectors) + random_gap();
+    size_t outer = inner * (by_head ? rows : heads) + random_gap();
+    vectors.numbers = outer * (by_head ? heads : rows);
+    vectors.host = (ls_vectors){host_poison(vectors.numbers, sizeof(ls_bf16)),
+                                by_head ? inner : outer, by_head ? outer : inner};
+    return vectors;
+}
+
+host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum) {
+    return ordered_vectors(random_between(0, 1), rows, heads, width, with_log_sum);
+}
+
+void fill_row(host_vectors *vectors, int row) {
+    for (int head = 0; head < vectors->heads; head++)
+        for (int i = 0; i < vectors->width; i++)
+            ls_vector_at(vectors->host, row, head)[i] = ls_narrow(random_float(1));
+}
+
+ls_vectors uploaded_vectors(const host_vectors *vectors) {
+    ls_vectors on_device = vectors->host;
+    on_device.data = uploaded(vectors->host.data, vectors->numbers, sizeof(ls_bf16));
+    return on_device;
+}
+
+host_vectors downloaded_vectors(host_vectors like, ls_vectors on_device) {
+    like.host.data = downloaded(on_device.data, like.numbers, sizeof(ls_bf16));
+    size_t bytes = like.numbers * sizeof(ls_bf16);
+    ls_vectors gaps = like.host;
+    gaps.data = memcpy(host_array(bytes, 1), like.host.data, bytes);
+    for (int row = 0; row < like.rows; row++)
+        for (int head = 0; head < like.heads; head++)
+            memset(ls_vector_at(gaps, row, head), POISON, room_of(&like) * sizeof(ls_bf16));
+    expect(is_poison(gaps.data, bytes, 1), "a gap between vectors was written");
+    return like;
+}
+
+double number_of(const host_vectors *vectors, int row, int head, int index) {
+    return ls_widen(ls_vector_at(vectors->host, row, head)[index]);
+}
+
+float log_sum_of(const host_vectors *vectors, int row, int head) {
+    float log_sum;
+    memcpy(&log_sum, ls_vector_at(vectors->host, row, head) + vectors->width, sizeof log_sum);
+    return log_sum;
+}

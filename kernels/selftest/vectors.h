@@ -1,0 +1,29 @@
+/* ls_vectors for the checks, in either order and with gaps that must stay poison. */
+#ifndef LOCKSTEP_KERNELS_SELFTEST_VECTORS_H
+#define LOCKSTEP_KERNELS_SELFTEST_VECTORS_H
+
+#include "kernels/selftest/rig.h"
+
+typedef struct {
+    ls_vectors host;
+    int rows, heads, width;
+    bool with_log_sum;
+    size_t numbers; /* with the gaps */
+} host_vectors;
+
+/* Poison, with random gaps. `make_vectors` draws the order. */
+host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum);
+host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum);
+
+/* With random numbers in (-1, 1). */
+void fill_row(host_vectors *vectors, int row);
+
+ls_vectors uploaded_vectors(const host_vectors *vectors);
+
+/* Reads what `uploaded_vectors` returned, and fails the case if a gap was written. */
+host_vectors downloaded_vectors(host_vectors like, ls_vectors on_device);
+
+double number_of(const host_vectors *vectors, int row, int head, int index);
+float log_sum_of(const host_vectors *vectors, int row, int head);
+
+#endif

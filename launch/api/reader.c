@@ -1,0 +1,34 @@
+#include "launch/api/reader.h"
+
+request_reader reader_for(const ls_engine *engine, const ls_settings *settings, json_t *defaults) {
+    const ls_summary *summary = ls_engine_summary(engine);
+    return (request_reader){.folder = summary->folder,
+                            .defaults = defaults,
+                            .sampler = summary->sampler,
+                            .max_context = summary->max_context,
+                            .max_output_tokens = settings->max_output_tokens,
+                            .max_new_tokens = summary->max_new_tokens};
+}
+
+void free_reader(request_reader *reader) {
+    ls_chat_destroy(reader->chat);
+    ls_tokenizer_destroy(reader->tokenizer);
+}
+
+const ls_tokenizer *need_tokenizer(request_reader *reader, ls_error *error) {
+    ls_error *problem = &reader->tokenizer_error;
+    if (!reader->tokenizer && !problem->message[0])
+        reader->tokenizer = ls_tokenizer_open(reader->folder, problem);
+    if (!reader->tokenizer)
+        *error = *problem;
+    return reader->tokenizer;
+}
+
+const ls_chat *need_chat(request_reader *reader, ls_error *error) {
+    ls_error *problem = &reader->chat_error;
+    if (!reader->chat && !problem->message[0] && need_tokenizer(reader, problem))
+        reader->chat = ls_chat_load(reader->folder, reader->tokenizer, problem);
+    if (!reader->chat)
+        *error = *problem;
+    return reader->chat;
+}

@@ -1,0 +1,159 @@
+#include "launch/cli/display.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "base/numbers.h"
+#include "base/process.h"
+#include "launch/cli/options.h"
+
+/* Standard error is one for the process, and so is its state. */
+static struct {
+    enum { UNKNOWN, TERMINAL, LOG } kind;
+    bool bar_shown;
+    double drawn_s, started_s; /* of the bar at hand; 0 before it */
+} screen;
+
+/* Under mpirun a rank writes to a pipe, and it is mpirun's standard error that counts. */
+static bool is_terminal(void) {
+    if (screen.kind == UNKNOWN) {
+        char *link = ls_format("/proc/%d/fd/2", ls_launcher()), target[16] = "";
+        bool relayed = readlink(link, target, sizeof target - 1) > 0 &&
+                       (strstr(target, "/dev/pts/") || strstr(target, "/dev/tty"));
+        screen.kind = relayed || isatty(STDERR_FILENO) ? TERMINAL : LOG;
+        free(link);
+    }
+    return screen.kind == TERMINAL;
+}
+
+void hide_bar(void) {
+    if (screen.bar_shown)
+        fputs("\r\033[K", stderr);
+    screen.bar_shown = false;
+}
+
+void show_error(const ls_error *error) {
+    hide_bar();
+    fprintf(stderr, "lockstep: %s\n", error->message);
+}
+
+void show_bar(const char *label, double share, bool last, const char *format, ...) {
+    double now_s = ls_seconds();
+    if (screen.started_s == 0)
+        screen.started_s = screen.drawn_s = now_s;
+    if (!last && now_s - screen.drawn_s < (is_terminal() ? 0.1 : 5))
+        return;
+    screen.drawn_s = now_s;
+
+    char bar[] = "--------------------", detail[128];
+    memset(bar, '#', (size_t)(LS_MIN(share, 1) * (double)strlen(bar)));
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(detail, sizeof detail, format, arguments);
+    va_end(arguments);
+    screen.bar_shown = is_terminal() && !last;
+    fprintf(stderr, "%s%-8s [%s] %3.0f%% %s%s", is_terminal() ? "\r\033[K" : "", label, bar,
+            100 * share, detail, screen.bar_shown ? "" : "\n");
+    if (last)
+        screen.started_s = 0;
+}
+
+static void report_bytes(void *context, const char *what, uint64_t done, uint64_t total) {
+    (void)context;
+    double seconds = screen.started_s > 0 ? ls_seconds() - screen.started_s : 0;
+    show_bar("Loading", total > 0 ? (double)done / (double)total : 1, done == total,
+             "%s, %s, %.1f s", what, ls_size(total).text, seconds);
+}
+
+ls_progress byte_progress(void) {
+    return (ls_progress){report_bytes, NULL};
+}
+
+typedef struct {
+    char text[32];
+} range_text;
+
+static range_text name_range(int first, int count) {
+    range_text range;
+    if (count == 1)
+        snprintf(range.text, sizeof range.text, "%d", first);
+    else
+        snprintf(range.text, sizeof range.text, "%d-%d", first, first + count - 1);
+    return range;
+}
+
+void print_rank(FILE *file, const ls_rank_summary *rank, int index) {
+    if (index == 0)
+        fputs("  rank  query heads  KV heads  copies  weights    KV cache   scratch\n", file);
+    fprintf(file, "  %-6d%-13s%-10s%-8d%-11s%-11s%-11s", index,
+            name_range(rank->first_query_head, rank->query_heads).text,
+            name_range(rank->first_kv_head, rank->kv_heads).text, rank->copies,
+            ls_size(rank->weight_bytes).text, ls_size(rank->cache_bytes).text,
+            ls_size(rank->scratch_bytes).text);
+}
+
+void print_shape(FILE *file, const char *model, const ls_summary *summary) {
+    bool billions = summary->parameters >= 1000000000;
+    fprintf(file, "Model    %s\n         %s, %.*f%s parameters, %d layer%s, %d query", model,
+            summary->family,
+            billions                         ? 1
+            : summary->parameters < 10000000 ? 2
+                                             : 0,
+            (double)summary->parameters / (billions ? 1e9 : 1e6), billions ? "B" : "M",
+            summary->layers, summary->layers == 1 ? "" : "s", summary->query_heads);
+    if (summary->latent_width)
+        fprintf(file, " heads and a latent of %d", summary->latent_width);
+    else
+        fprintf(file, " and %d KV head%s of %d", summary->kv_heads,
+                summary->kv_heads == 1 ? "" : "s", summary->head_width);
+    if (summary->window)
+        fprintf(file, ", window %d", summary->window);
+    if (summary->experts)
+        fprintf(file, ", %d of %d experts", summary->picks, summary->experts);
+    fputs(summary->fp8_weights ? ", FP8\n" : "\n", file);
+}
+
+static void show_ranks(const ls_summary *summary) {
+    const ls_rank_summary *ranks = summary->rank;
+    bool one_host = true, one_numa_node = true;
+    for (int i = 0; i < summary->ranks; i++) {
+        one_host &= strcmp(ranks[i].host, ranks[0].host) == 0;
+        one_numa_node &= strcmp(ranks[i].numa_nodes, "0") == 0;
+    }
+    for (int i = 0; i < summary->ranks; i++) {
+        print_rank(stderr, &ranks[i], i);
+        fputs(ranks[i].device, stderr);
+        if (summary->on_gpu)
+            fprintf(stderr, ", GPU %d", ranks[i].gpu);
+        if (*ranks[i].cpus)
+            fprintf(stderr, ", CPUs %s", ranks[i].cpus);
+        if (*ranks[i].numa_nodes && !one_numa_node)
+            fprintf(stderr, ", NUMA %s", ranks[i].numa_nodes);
+        fprintf(stderr, "%s%s\n", one_host ? "" : " on ", one_host ? "" : ranks[i].host);
+    }
+}
+
+void show_summary(const ls_settings *settings, const ls_summary *summary) {
+    print_shape(stderr, settings->model, summary);
+    if (summary->rounded_from)
+        fprintf(stderr, "         %s weights, held as bf16\n", summary->rounded_from);
+    if (settings->dummy_weights)
+        fputs("         dummy weights\n", stderr);
+    fprintf(stderr, "Device   %s (%s)\n", summary->on_gpu ? "cuda" : "cpu", summary->device_reason);
+    show_ranks(summary);
+
+    fprintf(stderr, "Cache    %lld tokens in %s%s", (long long)summary->cache_tokens,
+            cache_type_names[settings->kv_type], summary->team_ranks > 1 ? ", striped" : "");
+    if (summary->offload_tokens > 0)
+        fprintf(stderr, ", and %lld on the host", (long long)summary->offload_tokens);
+    fprintf(stderr, "; context up to %d, batch up to %d\n", summary->max_context,
+            summary->max_batch);
+    if (summary->striped_tokens > 0)
+        fprintf(
+            stderr,
+            "         KV heads are replicated; --kv-layout stripe would hold %lld more tokens\n",
+            (long long)(summary->striped_tokens - summary->cache_tokens));
+}

@@ -1,0 +1,133 @@
+/* `generate`: one prompt streamed as text, or a file of requests answered as a batch. */
+#include "base/host.h"
+#include "base/numbers.h"
+#include "launch/commands.h"
+#include "launch/generate/answers.h"
+#include "launch/generate/batch.h"
+#include "launch/job.h"
+#include "parallel/group/group.h"
+
+typedef struct {
+    ls_group *group;
+    const options *given;
+    request_reader reader;
+
+    /* --input */
+    input file;
+    answer_file output;
+
+    /* --prompt */
+    json_t *body;
+    parsed_request prompt;
+    ls_state state;
+    size_t tokens;
+    double first_token_s;
+} generation;
+
+/* All that can be refused before the model is even looked for. */
+static bool read_requests(generation *self, ls_error *error) {
+    const options *given = self->given;
+    if (given->input)
+        return read_input(given->input, &self->file, error) &&
+               open_answers(given->output, &self->output, error);
+    self->body = prompt_body(given->prompt, given->chat, error);
+    return self->body;
+}
+
+/* So that a small job takes little memory. Past any default batch size, the count does not matter.
+ */
+static int count_sequences(const generation *self) {
+    const int enough = 1024;
+    int sequences = self->file.count == 0 ? sequences_of(NULL, self->given->defaults) : 0;
+    for (size_t i = 0; i < self->file.count && sequences < enough; i++) {
+        json_t *body = parse_line(self->file.lines[i], &(ls_error){0});
+        sequences += sequences_of(body, self->given->defaults);
+        json_decref(body);
+    }
+    return sequences;
+}
+
+static bool asks_for_sampling(const json_t *defaults) {
+    static const char *const fields[] = {"top_k", "top_p", "min_p", "seed"};
+    for (int i = 0; i < LS_COUNT(fields); i++)
+        if (json_object_get(defaults, fields[i]))
+            return true;
+    return false;
+}
+
+/* All that answers depend on, besides their requests and rounding. */
+static uint64_t digest_job(const options *given, const ls_summary *summary) {
+    return ls_digest_json(ls_random(summary->digest, given->settings.kv_type), given->defaults);
+}
+
+static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
+    generation *self = context;
+    const ls_summary *summary = ls_engine_summary(engine);
+    self->reader = reader_for(engine, &self->given->settings, self->given->defaults);
+    if (!self->body)
+        return resume_answers(&self->output, digest_job(self->given, summary), &self->file, error);
+    /* Request lines follow OpenAI's API, which samples. A prompt follows transformers' generate. */
+    if (!summary->samples && !asks_for_sampling(self->given->defaults))
+        self->reader.sampler.temperature = 0;
+    return read_request(&self->reader, self->body, FOR_LINE, &self->prompt, error) &&
+           check_request(engine, &self->prompt, error);
+}
+
+static void print_event(void *context, const ls_event *event) {
+    generation *self = context;
+    if (self->tokens++ == 0)
+        self->first_token_s = ls_seconds();
+    self->state = event->state;
+    fwrite(event->text, 1, event->text_bytes, stdout);
+    if (event->state != LS_RUNNING)
+        putchar('\n');
+}
+
+static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
+    generation *self = context;
+    ls_request request = request_of(&self->prompt, 0, print_event, self);
+    double start_s = ls_seconds();
+    if (!ls_engine_submit(engine, &request, error))
+        return false;
+    while (ls_engine_requests(engine) > 0) {
+        step_or_abort(self->group, engine);
+        if (!flush_answers(stdout, error))
+            return false;
+    }
+    if (self->state == LS_BROKEN)
+        return ls_fail(error, BROKEN_MESSAGE);
+    double end_s = ls_seconds();
+    if (request.beam_width > 1 || self->tokens < 2) /* all tokens came at once */
+        fprintf(stderr, "Done     %zu prompt tokens and %zu new in %.0f ms", request.prompt_tokens,
+                self->tokens, 1e3 * (end_s - start_s));
+    else
+        fprintf(stderr, "Done     %zu prompt tokens in %.0f ms; %zu new at %.1f tokens/s",
+                request.prompt_tokens, 1e3 * (self->first_token_s - start_s), self->tokens,
+                (double)(self->tokens - 1) / (end_s - self->first_token_s));
+    fputs(self->state == LS_AT_LENGTH ? ", cut at --max-tokens\n" : "\n", stderr);
+    return true;
+}
+
+static bool answer_input(void *context, ls_engine *engine, ls_error *error) {
+    generation *self = context;
+    return answer_batch(self->group, engine, &self->reader, &self->file, &self->output, error);
+}
+
+bool run_generate(ls_group *group, const options *given, ls_error *error) {
+    generation self = {.group = group, .given = given};
+    bool ok = ls_group_self(group)->rank > 0 || read_requests(&self, error);
+    if (ls_group_agree(group, ok, error)) {
+        ls_settings settings = given->settings;
+        settings.most_sequences = count_sequences(&self);
+        ls_group_broadcast(group, &settings.most_sequences, sizeof settings.most_sequences);
+        ok = run_job(group, &settings,
+                     (job){prepare, given->input ? answer_input : stream_prompt, &self, NULL},
+                     error);
+    }
+    ok = close_answers(&self.output, ok ? error : &(ls_error){0}) && ok;
+    free_request(&self.prompt);
+    free_reader(&self.reader);
+    free_input(&self.file);
+    json_decref(self.body);
+    return ok;
+}

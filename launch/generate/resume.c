@@ -1,0 +1,99 @@
+#include "launch/generate/resume.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/numbers.h"
+#include "launch/generate/answers.h"
+
+bool open_answers(const char *path, answer_file *answers, ls_error *error) {
+    struct stat status;
+    *answers = (answer_file){.file = stdout, .path = path};
+    if (!path)
+        return true;
+    answers->resumable = stat(path, &status) != 0 || S_ISREG(status.st_mode);
+    answers->file = fopen(path, answers->resumable ? "a+e" : "ae");
+    if (!answers->file)
+        return ls_fail(error, "cannot write %s: %s", path, strerror(errno));
+    if (answers->resumable && flock(fileno(answers->file), LOCK_EX | LOCK_NB) != 0 &&
+        errno == EWOULDBLOCK)
+        return ls_fail(error, "another job is writing %s", path);
+    return true;
+}
+
+typedef struct {
+    char text[17];
+} fingerprint;
+
+static fingerprint fingerprint_of(const answer_file *answers, input_line request) {
+    fingerprint result;
+    snprintf(result.text, sizeof result.text, "%016" PRIx64,
+             ls_digest(answers->job_digest, request.text, request.bytes));
+    return result;
+}
+
+/* Counts the line if it is a whole answer to the next request. One that is the start of such an
+ * answer passes too. */
+static bool take_line(answer_file *answers, const input *requests, ls_span line) {
+    if (answers->answered == requests->count)
+        return false;
+    char opening[64];
+    size_t bytes = snprintf(opening, sizeof opening, "{\"fingerprint\": \"%s\", ",
+                            fingerprint_of(answers, requests->lines[answers->answered]).text);
+    if (memcmp(line.text, opening, LS_MIN(bytes, line.bytes)) != 0)
+        return false;
+    if (line.text[line.bytes - 1] != '\n')
+        return true;
+    json_t *answer = json_loadb(line.text, line.bytes, JSON_ALLOW_NUL, NULL);
+    bool whole = answer;
+    answers->answered += whole;
+    answers->failed += json_object_get(answer, "error") != NULL;
+    json_decref(answer);
+    return whole;
+}
+
+bool resume_answers(answer_file *answers, uint64_t job_digest, const input *requests,
+                    ls_error *error) {
+    answers->job_digest = job_digest;
+    if (!answers->resumable)
+        return true;
+    char *line = NULL;
+    size_t capacity = 0;
+    off_t whole_bytes = 0;
+    bool ours = true;
+    rewind(answers->file);
+    for (ssize_t bytes; ours && (bytes = getline(&line, &capacity, answers->file)) > 0;) {
+        ours = take_line(answers, requests, (ls_span){line, bytes});
+        whole_bytes += line[bytes - 1] == '\n' ? bytes : 0;
+    }
+    free(line);
+    if (!ours)
+        return ls_fail(error,
+                       "%s has contents that this model, these options and this input did not "
+                       "make, from line %zu on; remove it or name another --output",
+                       answers->path, answers->answered + 1);
+    if (!feof(answers->file) || ftruncate(fileno(answers->file), whole_bytes) != 0 ||
+        fseeko(answers->file, 0, SEEK_END) != 0)
+        return ls_fail(error, "cannot go on with %s: %s", answers->path, strerror(errno));
+    return true;
+}
+
+void add_answer(const answer_file *answers, input_line request, json_t *answer) {
+    json_t *line = json_pack("{s:s*}", "fingerprint",
+                             answers->resumable ? fingerprint_of(answers, request).text : NULL);
+    json_object_update_new(line, answer);
+    write_answer(answers->file, line);
+}
+
+bool close_answers(answer_file *answers, ls_error *error) {
+    if (!answers->path || !answers->file)
+        return true;
+    bool ok =
+        fflush(answers->file) == 0 && (!answers->resumable || fsync(fileno(answers->file)) == 0);
+    return (fclose(answers->file) == 0 && ok) ||
+           ls_fail(error, "cannot write %s: %s", answers->path, strerror(errno));
+}

@@ -1,0 +1,44 @@
+/* `tokenize`: the ids that `generate` would feed to the model. */
+#include "engine/hub/hub.h"
+#include "launch/commands.h"
+#include "launch/generate/answers.h"
+
+static bool print_tokens(request_reader *reader, json_t *body, ls_error *error) {
+    parsed_request parsed;
+    bool ok = read_request(reader, body, FOR_TOKENS, &parsed, error);
+    if (ok)
+        write_answer(stdout, json_pack("{s:O*, s:o}", "id", json_object_get(body, "id"),
+                                       "token_ids", prompt_ids_of(parsed.prompts)));
+    free_request(&parsed);
+    return ok;
+}
+
+static bool print_file(request_reader *reader, const input *file, ls_error *error) {
+    size_t failed = 0;
+    for (size_t i = 0; i < file->count; i++) {
+        ls_error problem;
+        json_t *body = parse_line(file->lines[i], &problem);
+        if (!body || !print_tokens(reader, body, &problem)) {
+            write_answer(stdout, error_answer(body, file->lines[i], &problem));
+            failed++;
+        }
+        json_decref(body);
+    }
+    return all_answered(failed, file, error);
+}
+
+bool run_tokenize(const options *given, ls_error *error) {
+    ls_location location = {0};
+    request_reader reader = {.folder = location.folder};
+    input file = {0};
+    json_t *body = given->prompt ? prompt_body(given->prompt, given->chat, error) : NULL;
+    bool ok = (given->prompt ? body != NULL : read_input(given->input, &file, error)) &&
+              ls_hub_locate(given->settings.model, LS_HUB_TOKENIZER, false,
+                            given->settings.progress, &location, error) &&
+              need_tokenizer(&reader, error) &&
+              (body ? print_tokens(&reader, body, error) : print_file(&reader, &file, error));
+    json_decref(body);
+    free_input(&file);
+    free_reader(&reader);
+    return ok;
+}

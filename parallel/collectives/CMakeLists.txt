@@ -1,0 +1,11 @@
+if(NOT LOCKSTEP_HAS_NCCL)
+  add_library(ls_nccl STATIC nccl_absent.c)
+  target_link_libraries(ls_nccl PUBLIC ls_base)
+  return()
+endif()
+
+add_library(ls_nccl STATIC nccl.c)
+target_link_libraries(ls_nccl PUBLIC ls_group ls_symbols)
+target_include_directories(ls_nccl SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+target_compile_definitions(ls_nccl PRIVATE LS_NCCL_SONAME="libnccl.so.2")
+ls_loads(ls_nccl ${NCCL_LIBRARY})

@@ -1,0 +1,166 @@
+/* Every input is a function of round, rank and index, so each rank can work out every result. The
+ * floats are small whole numbers, whose sum is the same in any order. */
+#include "parallel/collectives/selftest.h"
+
+#include "kernels/selftest/rig.h"
+#include "parallel/group/group.h"
+
+enum { GRAPH_ROUNDS = 2 };
+
+/* Each array has one item more than takes part, which must stay as it was. */
+typedef struct {
+    ls_collectives *collectives;
+    int rank, ranks;
+    int count;
+    float *sums, *maxima;
+    uint64_t *totals;
+    uint8_t *own, *all;
+    ls_swap *swaps; /* [rank] */
+} operands;
+
+static uint64_t input(int round, int rank, int index) {
+    return ls_random((uint64_t)round << 32 | (uint64_t)rank, (uint64_t)index);
+}
+
+static float input_float(uint64_t bits) {
+    return (float)(bits % 2048) - 1536;
+}
+
+/* Ranks send unequal amounts. */
+static size_t sent_bytes(const operands *op, int rank) {
+    return (size_t)op->count + rank;
+}
+
+/* The other ranks' bytes start at other indices, so that one sent astray shows. */
+static void fill_bytes(uint8_t *bytes, size_t count, int round, int from, int to) {
+    for (size_t i = 0; i < count; i++)
+        bytes[i] = (uint8_t)input(round, from, (int)i + to);
+}
+
+static operands make_operands(const ls_member *self, ls_collectives *collectives, float *sums,
+                              int count) {
+    operands op = {
+        .collectives = collectives,
+        .rank = self->rank,
+        .ranks = self->ranks,
+        .count = count,
+        .sums = sums,
+        .maxima = poisoned(count + 1, sizeof(float)),
+        .totals = poisoned(count + 1, sizeof(uint64_t)),
+        .own = poisoned(count, 1),
+        .all = poisoned((size_t)self->ranks * count + 1, 1),
+        .swaps = host_array(self->ranks, sizeof(ls_swap)),
+    };
+    for (int peer = 0; peer < op.ranks; peer++) {
+        size_t sent = sent_bytes(&op, op.rank), received = sent_bytes(&op, peer);
+        op.swaps[peer] =
+            (ls_swap){peer, poisoned(sent, 1), sent, poisoned(received + 1, 1), received};
+    }
+    return op;
+}
+
+static void load_inputs(const operands *op, int round) {
+    float *floats = host_array(op->count + 1, sizeof *floats);
+    uint64_t *words = host_array(op->count + 1, sizeof *words);
+    for (int i = 0; i <= op->count; i++) {
+        words[i] = input(round, op->rank, i);
+        floats[i] = input_float(words[i]);
+    }
+    overwrite(op->sums, floats, op->count + 1, sizeof *floats);
+    overwrite(op->maxima, floats, op->count + 1, sizeof *floats);
+    overwrite(op->totals, words, op->count + 1, sizeof *words);
+
+    size_t sent = sent_bytes(op, op->rank);
+    uint8_t *bytes = host_array(sent, 1);
+    fill_bytes(bytes, op->count, round, op->rank, op->ranks);
+    overwrite(op->own, bytes, op->count, 1);
+    for (int peer = 0; peer < op->ranks; peer++) {
+        fill_bytes(bytes, sent, round, op->rank, peer);
+        overwrite((void *)op->swaps[peer].send, bytes, sent, 1);
+    }
+}
+
+static void communicate(const operands *op) {
+    ls_collectives *collectives = op->collectives;
+    collectives->all_reduce(collectives, op->sums, op->count, LS_SUM_FLOAT);
+    collectives->all_reduce(collectives, op->maxima, op->count, LS_MAX_FLOAT);
+    collectives->all_reduce(collectives, op->totals, op->count, LS_SUM_UINT64);
+    collectives->all_gather(collectives, op->own, op->all, op->count);
+    collectives->exchange(collectives, op->swaps, op->ranks);
+}
+
+static void check_reductions(const operands *op, int round) {
+    const float *sums = downloaded(op->sums, op->count + 1, sizeof *sums);
+    const float *maxima = downloaded(op->maxima, op->count + 1, sizeof *maxima);
+    const uint64_t *totals = downloaded(op->totals, op->count + 1, sizeof *totals);
+    for (int i = 0; i <= op->count; i++) {
+        float sum = 0, maximum = -INFINITY;
+        uint64_t total = 0;
+        for (int rank = 0; rank < op->ranks; rank++) {
+            if (i == op->count && rank != op->rank)
+                continue;
+            uint64_t bits = input(round, rank, i);
+            sum += input_float(bits);
+            maximum = LS_MAX(maximum, input_float(bits));
+            total += bits;
+        }
+        expect_near("sum", round, i, sums[i], sum, 0);
+        expect_near("maximum", round, i, maxima[i], maximum, 0);
+        expect(totals[i] == total, "total[%d][%d] is wrong", round, i);
+    }
+}
+
+static void check_messages(const operands *op, int round) {
+    size_t all_bytes = (size_t)op->ranks * op->count;
+    const uint8_t *all = downloaded(op->all, all_bytes + 1, 1);
+    expect(all[all_bytes] == POISON, "the all-gather went past its end");
+    uint8_t *expected = host_array(sent_bytes(op, op->ranks), 1);
+    for (int peer = 0; peer < op->ranks; peer++) {
+        fill_bytes(expected, op->count, round, peer, op->ranks);
+        expect(memcmp(all + (size_t)peer * op->count, expected, op->count) == 0,
+               "the bytes gathered from rank %d are wrong", peer);
+        size_t bytes = sent_bytes(op, peer);
+        const uint8_t *received = downloaded(op->swaps[peer].receive, bytes + 1, 1);
+        fill_bytes(expected, bytes, round, peer, op->rank);
+        expect(memcmp(received, expected, bytes) == 0 && received[bytes] == POISON,
+               "the bytes received from rank %d are wrong", peer);
+    }
+}
+
+static void run_round(const operands *op, int round, ls_graph *graph) {
+    load_inputs(op, round);
+    if (graph)
+        RUN(replay, graph);
+    else
+        communicate(op);
+    finish();
+    ls_error error = {""};
+    expect(op->collectives->check(op->collectives, &error), "%s", error.message);
+    check_reductions(op, round);
+    check_messages(op, round);
+}
+
+/* MPI and NCCL choose their algorithm by size, and connect on first use, which a graph forbids. */
+void ls_prove_collectives(ls_group *group, ls_collectives *collectives) {
+    static const int counts[] = {1, 37, 5003, (1 << 19) + 3};
+    size_t sums_bytes = (counts[LS_COUNT(counts) - 1] + 1) * sizeof(float);
+    ls_error error;
+    float *sums = ls_allocate_for_sums(device, collectives, sums_bytes, &error);
+    if (!sums)
+        ls_group_give_up(group, &error);
+    for (int i = 0; i < LS_COUNT(counts); i++) {
+        begin_case("collectives of %d numbers", counts[i]);
+        operands op = make_operands(ls_group_self(group), collectives, sums, counts[i]);
+        run_round(&op, 0, NULL);
+        if (begin_recording()) {
+            communicate(&op);
+            ls_graph *graph = end_recording();
+            bool all_have_it = ls_group_least(group, graph != NULL);
+            for (int round = 1; all_have_it && round <= GRAPH_ROUNDS; round++)
+                run_round(&op, round, graph);
+            RUN(destroy_graph, graph);
+        }
+        end_case();
+    }
+    ls_release_for_sums(device, collectives, sums, sums_bytes);
+}

@@ -1,0 +1,61 @@
+#include "parallel/collectives/startup_check.h"
+
+#include "lockstep/group.h"
+#include "parallel/group/group.h"
+
+enum { TERMS = 4096, BYTES = TERMS * sizeof(float) };
+
+static const ls_short_wait on_gpus = {
+    "a trial all-reduce between the GPUs",
+    "if it works with NCCL_P2P_DISABLE=1, PCIe ACS or the IOMMU blocks writes between GPUs and "
+    "should be turned off; between nodes, check NCCL_SOCKET_IFNAME and NCCL_IB_HCA"};
+static const ls_short_wait on_cpus = {
+    "a trial all-reduce between the ranks",
+    "check MPI's network, and name the interface that joins the nodes in "
+    "OMPI_MCA_btl_tcp_if_include"};
+
+/* Small whole numbers, whose sum is exact in any order. */
+static float term(int rank, int index) {
+    return (float)((rank + 1) * (index + 1) % 251 + 1);
+}
+
+static bool check_sums(const float *sums, int ranks, const ls_short_wait *trial, ls_error *error) {
+    for (int i = 0; i < TERMS; i++) {
+        float expected = 0;
+        for (int rank = 0; rank < ranks; rank++)
+            expected += term(rank, i);
+        if (sums[i] != expected)
+            return ls_fail(error, "%s gave %g instead of %g; %s", trial->what, sums[i], expected,
+                           trial->advice);
+    }
+    return true;
+}
+
+bool ls_try_collectives(ls_group *group, ls_device *device, ls_collectives *collectives,
+                        ls_error *error) {
+    const ls_member *self = ls_group_self(group);
+    const ls_kernels *kernels = device->kernels;
+    const ls_short_wait *trial = device->stream ? &on_gpus : &on_cpus;
+    void *values = ls_allocate_for_sums(device, collectives, BYTES, error);
+    float *staging = values ? kernels->allocate_staging(device, BYTES, error) : NULL;
+    bool ok = ls_group_agree(group, staging, error) && staging;
+    if (ok) {
+        for (int i = 0; i < TERMS; i++)
+            staging[i] = term(self->rank, i);
+        ls_group_expect_soon(group, trial);
+        kernels->upload(device, values, staging, BYTES);
+        collectives->all_reduce(collectives, values, TERMS, LS_SUM_FLOAT);
+        kernels->download(device, staging, values, BYTES);
+        kernels->signal(device, 0);
+        /* A rank that could not start it leaves the others waiting. */
+        if (!collectives->check(collectives, error) || !kernels->wait(device, 0, error))
+            ls_group_abort(group, error);
+        ok = ls_group_agree(group, check_sums(staging, self->ranks, trial, error), error);
+        ls_group_expect_soon(group, NULL);
+    }
+    if (values)
+        ls_release_for_sums(device, collectives, values, BYTES);
+    if (staging)
+        kernels->release_staging(device, staging, BYTES);
+    return ok;
+}

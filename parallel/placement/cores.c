@@ -1,0 +1,127 @@
+#include "parallel/placement/cores.h"
+
+#include <math.h>
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "base/process.h"
+#include "parallel/group/group.h"
+#include "parallel/placement/topology.h"
+
+static bool binding_was_chosen(void) {
+    static const char *const choices[] = {
+        "OMPI_MCA_hwloc_base_binding_policy",
+        "OMPI_MCA_hwloc_base_cpu_set",
+        "OMPI_MCA_hwloc_base_cpu_list",
+        "OMPI_MCA_rmaps_base_mapping_policy",
+        "OMPI_MCA_orte_rankfile",
+    };
+    for (int i = 0; i < LS_COUNT(choices); i++)
+        if (getenv(choices[i]))
+            return true;
+    return false;
+}
+
+/* Then it has bound this thread to its first place already. */
+static bool openmp_binds(void) {
+    return omp_get_proc_bind() != omp_proc_bind_false && omp_get_num_places() > 0;
+}
+
+static cpu_set_t openmp_places(void) {
+    cpu_set_t cpus = {0};
+    for (int place = 0; place < omp_get_num_places(); place++) {
+        int count = omp_get_place_num_procs(place), *ids = ls_alloc(count, sizeof *ids);
+        omp_get_place_proc_ids(place, ids);
+        for (int i = 0; i < count; i++)
+            CPU_SET(ids[i], &cpus);
+        free(ids);
+    }
+    return cpus;
+}
+
+cpu_set_t ls_allowed_cores(bool keep_binding) {
+    if (openmp_binds())
+        return openmp_places();
+    cpu_set_t cpus = {0};
+    pid_t owner = keep_binding || binding_was_chosen() ? 0 : ls_launcher();
+    if (owner && sched_getaffinity(owner, sizeof cpus, &cpus) == 0)
+        sched_setaffinity(0, sizeof cpus, &cpus);
+    sched_getaffinity(0, sizeof cpus, &cpus);
+    return cpus;
+}
+
+/* NULL if hwloc fails. The search for devices takes longer than all the rest. */
+static hwloc_topology_t load_topology(bool with_devices) {
+    hwloc_topology_t topology;
+    hwloc_topology_init(&topology);
+    if (with_devices)
+        hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
+    /* These would open X displays and every GPU. */
+    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "gl");
+    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "opencl");
+    if (hwloc_topology_load(topology) == 0)
+        return topology;
+    hwloc_topology_destroy(topology);
+    return NULL;
+}
+
+/* Without HWLOC_MEMBIND_STRICT a full node spills to the others. A rank on several nodes gets its
+ * pages where it first touches them, and a policy that the user set, as with numactl, stays. */
+static void prefer_memory(hwloc_topology_t topology, hwloc_const_bitmap_t nodes) {
+    const int flags = HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET;
+    hwloc_membind_policy_t policy;
+    hwloc_bitmap_t current = hwloc_bitmap_alloc();
+    if (hwloc_bitmap_weight(nodes) == 1 &&
+        hwloc_get_membind(topology, current, &policy, flags) == 0 &&
+        policy == HWLOC_MEMBIND_FIRSTTOUCH)
+        hwloc_set_membind(topology, nodes, HWLOC_MEMBIND_BIND, flags);
+    hwloc_bitmap_free(current);
+}
+
+static int take_share(hwloc_topology_t topology, const ls_member *self, const ls_claim *claims,
+                      ls_seat *seat) {
+    hwloc_bitmap_t cpus = hwloc_bitmap_alloc(), nodes = hwloc_bitmap_alloc();
+    int cores = openmp_binds()
+                    ? ls_share_cores(topology, &claims[self->node_rank], 1, 0, cpus)
+                    : ls_share_cores(topology, claims, self->node_ranks, self->node_rank, cpus);
+    hwloc_cpuset_to_nodeset(topology, cpus, nodes);
+    if (!openmp_binds())
+        hwloc_set_cpubind(topology, cpus, HWLOC_CPUBIND_THREAD);
+    prefer_memory(topology, nodes);
+    hwloc_bitmap_list_snprintf(seat->cpus, sizeof seat->cpus, cpus);
+    hwloc_bitmap_list_snprintf(seat->numa_nodes, sizeof seat->numa_nodes, nodes);
+    hwloc_bitmap_free(cpus);
+    hwloc_bitmap_free(nodes);
+    return cores;
+}
+
+int ls_take_cores(ls_group *group, const cpu_set_t *allowed, ls_seat *seat) {
+    const ls_member *self = ls_group_self(group);
+    ls_claim own = {*allowed, seat->bus_id}, *claims = ls_alloc(self->node_ranks, sizeof own);
+    ls_group_gather_node(group, &own, claims, sizeof own);
+    int cores = 1;
+    hwloc_topology_t topology = load_topology(seat->gpu >= 0);
+    if (topology) {
+        cores = take_share(topology, self, claims, seat);
+        hwloc_topology_destroy(topology);
+    }
+    free(claims);
+    if (getenv("OMP_NUM_THREADS"))
+        return omp_get_max_threads();
+    return (int)fmax(1, fmin(cores, ls_core_quota() / self->node_ranks));
+}
+
+void ls_find_network_card(ls_seat *seat) {
+    hwloc_topology_t topology = load_topology(true);
+    if (!topology)
+        return;
+    hwloc_bitmap_t cpus = hwloc_bitmap_alloc();
+    hwloc_bitmap_list_sscanf(cpus, seat->cpus);
+    const char *card = ls_nearest_card(topology, seat->bus_id, cpus);
+    snprintf(seat->network_card, sizeof seat->network_card, "%s", card ? card : "");
+    hwloc_bitmap_free(cpus);
+    hwloc_topology_destroy(topology);
+}

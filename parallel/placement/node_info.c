@@ -1,0 +1,76 @@
+#include "parallel/placement/node_info.h"
+
+#include <hwloc.h>
+#include <mpi.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "base/host.h"
+#include "base/numbers.h"
+#include "base/process.h"
+
+enum { NVIDIA = 0x10de, DISPLAY_CLASS = 0x03 };
+
+ls_survey ls_survey_node(void) {
+    ls_survey survey = {0};
+    char library[MPI_MAX_LIBRARY_VERSION_STRING];
+    MPI_Get_library_version(library, &(int){0});
+    snprintf(survey.mpi, sizeof survey.mpi, "%.*s", (int)strcspn(library, ",\n"), library);
+
+    hwloc_topology_t topology;
+    hwloc_topology_init(&topology);
+    hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
+    if (hwloc_topology_load(topology) == 0) {
+        const char *version =
+            hwloc_obj_get_info_by_name(hwloc_get_root_obj(topology), "hwlocVersion");
+        snprintf(survey.hwloc, sizeof survey.hwloc, "%s", version ? version : HWLOC_VERSION);
+        for (hwloc_obj_t card = NULL; (card = hwloc_get_next_pcidev(topology, card));)
+            survey.nvidia_gpus += card->attr->pcidev.vendor_id == NVIDIA &&
+                                  card->attr->pcidev.class_id >> 8 == DISPLAY_CLASS;
+    }
+    hwloc_topology_destroy(topology);
+    return survey;
+}
+
+FILE *ls_divert_nccl_log(void) {
+    const char *level = getenv("NCCL_DEBUG");
+    if (level && (strcasecmp(level, "INFO") == 0 || strcasecmp(level, "TRACE") == 0))
+        return NULL;
+    FILE *log = fdopen(memfd_create("nccl-log", MFD_CLOEXEC), "r");
+    if (!log)
+        return NULL;
+    char *path = ls_format("/proc/self/fd/%d", fileno(log));
+    ls_set_variable("NCCL_DEBUG", "INFO");
+    ls_set_variable("NCCL_DEBUG_SUBSYS", "INIT,P2P,SHM,NET");
+    ls_set_variable("NCCL_DEBUG_FILE", path);
+    free(path);
+    return log;
+}
+
+/* A connection's line ends like one of these:
+ *     Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read
+ *     Channel 01/0 : 7[7] -> 8[0] [send] via NET/IB/3/GDRDMA */
+static void add_transport(ls_transports *found, const char *line) {
+    const char *arrow = strstr(line, " -> "), *way = arrow ? strstr(arrow, " via ") : NULL;
+    if (!way || found->count == LS_COUNT(found->names))
+        return;
+    way += strlen(" via ");
+    size_t kind = strncmp(way, "NET/", strlen("NET/")) == 0 ? strlen("NET/") : 0;
+    char *name = found->names[found->count];
+    snprintf(name, sizeof *found->names, "%.*s%s", (int)(kind + strcspn(way + kind, "/\n")), way,
+             strstr(way, "/GDRDMA") ? "/GDRDMA" : "");
+    int first = 0;
+    while (strcmp(found->names[first], name) != 0)
+        first++;
+    found->count += first == found->count;
+}
+
+ls_transports ls_logged_transports(FILE *log) {
+    ls_transports found = {0};
+    char *line = NULL;
+    size_t capacity = 0;
+    while (getline(&line, &capacity, log) > 0)
+        add_transport(&found, line);
+    free(line);
+    return found;
+}

@@ -1,0 +1,84 @@
+#include "parallel/placement/placement.h"
+
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "parallel/collectives/startup_check.h"
+#include "parallel/group/group.h"
+#include "parallel/placement/cores.h"
+
+/* Sets placement->sharers, and refuses them unless they were asked for. Containers on one node may
+ * pass for different hosts, so the whole job is asked. */
+static bool count_gpu_sharers(ls_group *group, bool allowed, int gpus, ls_placement *placement,
+                              ls_error *error) {
+    const ls_member *self = ls_group_self(group);
+    const ls_device *device = placement->device;
+    char(*uuids)[sizeof device->uuid] = ls_alloc(self->ranks, sizeof *uuids);
+    ls_group_gather(group, device->uuid, uuids, sizeof *uuids);
+    for (int rank = 0; rank < self->ranks; rank++)
+        placement->sharers += memcmp(uuids[rank], device->uuid, sizeof *uuids) == 0;
+    free(uuids);
+    if (placement->sharers > 1 && !allowed)
+        return ls_fail(error,
+                       "%d ranks on %s would share a GPU, of which they see %d; start one rank for "
+                       "each GPU, or use --device cpu",
+                       placement->sharers, self->host, gpus);
+    return true;
+}
+
+static bool open_gpu(ls_group *group, const ls_settings *settings, int gpus,
+                     ls_placement *placement, ls_error *error) {
+    placement->device = ls_cuda_open(placement->seat.gpu, error);
+    if (!ls_group_agree(group, placement->device, error))
+        return false;
+    return ls_group_agree(
+        group, count_gpu_sharers(group, settings->share_gpu, gpus, placement, error), error);
+}
+
+bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *placement,
+                   ls_error *error) {
+    const ls_member *self = ls_group_self(group);
+    *placement = (ls_placement){.seat.gpu = -1};
+    /* First, since the driver's threads inherit the binding. */
+    cpu_set_t allowed = ls_allowed_cores(settings->keep_binding);
+
+    int gpus = 0;
+    if (settings->device != LS_DEVICE_CPU) {
+        gpus = ls_cuda_count(&placement->reason);
+        gpus = ls_group_agree(group, gpus > 0, &placement->reason) ? gpus : 0;
+    }
+    if (gpus == 0 && settings->device == LS_DEVICE_CUDA)
+        return ls_fail(error, "--device cuda: %s", placement->reason.message);
+    if (settings->device != LS_DEVICE_AUTO)
+        ls_error_set(&placement->reason, "as asked");
+    else if (gpus > 0)
+        ls_error_set(&placement->reason, "every rank sees a GPU");
+
+    placement->on_gpu = gpus > 0;
+    if (gpus > 0) {
+        placement->seat.gpu = self->node_rank % gpus;
+        placement->seat.bus_id = ls_cuda_bus_id(placement->seat.gpu);
+    }
+    int cores = ls_take_cores(group, &allowed, &placement->seat);
+    if (gpus > 0) {
+        if (!open_gpu(group, settings, gpus, placement, error))
+            return false;
+    } else {
+        placement->device = ls_cpu_open(NULL, settings->threads ? settings->threads : cores, error);
+        placement->sharers = self->node_ranks;
+    }
+    if (self->ranks == 1)
+        return true;
+    placement->collectives =
+        gpus > 0 ? ls_nccl_open(group, placement->device, settings->share_gpu, error)
+                 : ls_host_collectives_open(group, error);
+    return placement->collectives &&
+           ls_try_collectives(group, placement->device, placement->collectives, error);
+}
+
+void ls_placement_close(ls_placement *placement) {
+    if (placement->collectives)
+        placement->collectives->close(placement->collectives);
+    if (placement->device)
+        placement->device->kernels->close(placement->device);
+}

@@ -1,0 +1,83 @@
+/* Finding a built-in function, and matching arguments with its parameters. */
+#include "text/jinja/builtins.h"
+
+enum { MAX_PARAMETERS = 4, CALL_STEPS = 8, SEARCH_STEPS = 32 };
+
+static ls_span take_word(const char **words) {
+    ls_span word = {*words, strcspn(*words, " ")};
+    *words += word.bytes + (word.text[word.bytes] == ' ');
+    return word;
+}
+
+bool ls_is_among(ls_span word, const char *words) {
+    while (*words)
+        if (ls_spans_equal(take_word(&words), word))
+            return true;
+    return false;
+}
+
+const ls_builtin *ls_find_builtin(const ls_builtin *table, ls_span name) {
+    for (; name.bytes && table->name; table++)
+        if (table->name[0] == name.text[0] && ls_spans_equal(ls_span_of(table->name), name))
+            return table;
+    return NULL;
+}
+
+const ls_builtin *ls_find_filter(ls_value name, bool is_test) {
+    const ls_builtin *found =
+        ls_find_builtin(is_test ? ls_tests : ls_value_filters, ls_bytes_of(name));
+    return found || is_test ? found : ls_find_builtin(ls_sequence_filters, ls_bytes_of(name));
+}
+
+const ls_builtin *ls_need_filter(ls_run *r, ls_value name, bool is_test) {
+    ls_spend(r, SEARCH_STEPS);
+    const ls_builtin *found = ls_find_filter(ls_need_string(r, name), is_test);
+    if (!found)
+        ls_raise(r, "the %s `%.*s` is not supported", is_test ? "test" : "filter",
+                 LS_SHOWN(ls_bytes_of(name)));
+    return found;
+}
+
+ls_value ls_named_argument(const ls_call *c, ls_span keyword) {
+    for (int i = c->unnamed_count; i < c->count; i++) {
+        ls_spend_on_bytes(c->run, keyword.bytes);
+        if (ls_spans_equal(ls_bytes_of(c->keywords[i]), keyword))
+            return c->arguments[i];
+    }
+    return (ls_value){0};
+}
+
+static ls_value invoke_with_parameters(const ls_builtin *builtin, ls_call call) {
+    ls_value matched[MAX_PARAMETERS] = {0};
+    int count = 0, used = 0;
+    for (const char *rest = builtin->parameters; *rest; count++) {
+        bool optional = *rest == '?';
+        rest += optional;
+        ls_span name = take_word(&rest);
+        matched[count] =
+            count < call.unnamed_count ? call.arguments[count] : ls_named_argument(&call, name);
+        used += matched[count].kind != LS_ABSENT;
+        if (matched[count].kind == LS_ABSENT && !optional)
+            ls_raise(call.run, "`%s` needs the argument `%.*s`", builtin->name, LS_SHOWN(name));
+    }
+    if (used < call.count)
+        ls_raise(call.run, "`%s` got an argument that is not supported", builtin->name);
+    call.arguments = matched;
+    call.count = call.unnamed_count = count;
+    return builtin->function(&call);
+}
+
+ls_value ls_invoke(const ls_builtin *builtin, ls_call call) {
+    ls_spend(call.run, CALL_STEPS);
+    ls_descend(call.run);
+    call.variant = builtin->variant;
+    ls_value result =
+        builtin->parameters ? invoke_with_parameters(builtin, call) : builtin->function(&call);
+    ls_ascend(call.run);
+    return result;
+}
+
+void ls_refuse_safe(ls_run *r, ls_value v) {
+    if (v.safe)
+        ls_raise(r, "this is not supported for the result of `safe` or `escape`");
+}

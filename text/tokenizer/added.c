@@ -1,0 +1,123 @@
+#include "text/tokenizer/added.h"
+
+#include <stdlib.h>
+#include <utf8proc.h>
+
+#include "base/numbers.h"
+#include "text/marked.h"
+#include "text/tokenizer/recent.h"
+
+void ls_added_insert(ls_added_set *set, ls_added_token token) {
+    set->tokens = ls_reserve(set->tokens, &set->capacity, set->count + 1, sizeof token);
+    set->tokens[set->count++] = token;
+    set->first_bytes[(uint8_t)token.content.text[0]] = true;
+}
+
+static int compare_contents(const void *a, const void *b) {
+    const ls_buffer *left = &((const ls_added_token *)a)->content;
+    const ls_buffer *right = &((const ls_added_token *)b)->content;
+    int order = memcmp(left->text, right->text, LS_MIN(left->bytes, right->bytes));
+    return order ? order : (left->bytes > right->bytes) - (left->bytes < right->bytes);
+}
+
+void ls_added_seal(ls_added_set *set) {
+    if (set->count)
+        qsort(set->tokens, set->count, sizeof *set->tokens, compare_contents);
+}
+
+void ls_added_free(ls_added_set *set) {
+    for (size_t i = 0; i < set->count; i++)
+        free(set->tokens[i].content.text);
+    free(set->tokens);
+}
+
+/* Of tokens that agree before `depth`, the first that has `byte` or a greater one there. */
+static const ls_added_token *first_from(const ls_added_token *low, const ls_added_token *high,
+                                        size_t depth, int byte) {
+    while (low < high) {
+        const ls_added_token *middle = low + (high - low) / 2;
+        if (middle->content.bytes <= depth || (uint8_t)middle->content.text[depth] < byte)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* The sorted list serves as a trie: each byte of the text narrows the range. */
+static const ls_added_token *longest_prefix(const ls_added_set *set, const ls_added_search *search,
+                                            size_t begin) {
+    ls_span text = ls_slice(search->text, begin, search->text.bytes);
+    const ls_added_token *low = set->tokens, *high = low + set->count, *longest = NULL;
+    for (size_t depth = 0; depth < text.bytes && low < high; depth++) {
+        low = first_from(low, high, depth, (uint8_t)text.text[depth]);
+        high = first_from(low, high, depth, (uint8_t)text.text[depth] + 1);
+        if (low < high && low->content.bytes == depth + 1 &&
+            !(search->marks && search->controls[low->id] &&
+              ls_any_typed(search->marks + begin, depth + 1)))
+            longest = low;
+    }
+    return longest;
+}
+
+/* \w as Unicode's report on regular expressions defines it. */
+static bool is_word_character(int32_t character) {
+    /* The joiners, and the enclosed letters, which are alphabetic though they are symbols. */
+    static const ls_range others[] = {{0x200c, 0x200d},
+                                      {0x24b6, 0x24e9},
+                                      {0x1f130, 0x1f149},
+                                      {0x1f150, 0x1f169},
+                                      {0x1f170, 0x1f189}};
+    const char *recent = ls_recent_category(character);
+    if (recent)
+        return recent[0] == 'L' || recent[0] == 'M' || strcmp(recent, "Nd") == 0;
+    utf8proc_category_t category = utf8proc_category(character);
+    return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
+           category == UTF8PROC_CATEGORY_PC ||
+           ls_set_has((ls_character_set){others, LS_COUNT(others)}, character);
+}
+
+static bool touches_word(ls_span text, size_t begin, size_t end) {
+    return (begin > 0 && is_word_character(ls_previous_character(text, &begin))) ||
+           (end < text.bytes && is_word_character(ls_next_character(text, &end)));
+}
+
+static size_t skip_space_left(ls_span text, size_t offset, size_t limit) {
+    size_t probe = offset;
+    while (probe > limit && ls_set_has(ls_white_space, ls_previous_character(text, &probe)))
+        offset = probe;
+    return offset;
+}
+
+static size_t skip_space_right(ls_span text, size_t offset) {
+    size_t probe = offset;
+    while (probe < text.bytes && ls_set_has(ls_white_space, ls_next_character(text, &probe)))
+        offset = probe;
+    return offset;
+}
+
+const ls_added_token *ls_added_next(const ls_added_set *set, ls_added_search *search,
+                                    ls_match *plain) {
+    ls_span text = search->text;
+    size_t taken = search->taken;
+    for (size_t begin = search->searched, end; set->count && begin < text.bytes; begin = end) {
+        const ls_added_token *token =
+            set->first_bytes[(uint8_t)text.text[begin]] ? longest_prefix(set, search, begin) : NULL;
+        end = begin + (token ? token->content.bytes : 1);
+        if (!token || (token->single_word && touches_word(text, begin, end)))
+            continue;
+        if (token->strips_left)
+            begin = skip_space_left(text, begin, taken);
+        /* As in the tokenizers library, the search goes on inside the space that was stripped. */
+        search->searched = end;
+        search->taken = token->strips_right ? skip_space_right(text, LS_MAX(end, taken)) : end;
+        if (token->strips_left && search->taken <= taken) { /* it lies wholly in that space */
+            search->taken = taken;
+            continue;
+        }
+        *plain = (ls_match){taken, LS_MAX(begin, taken)};
+        return token;
+    }
+    *plain = (ls_match){taken, text.bytes};
+    return NULL;
+}

@@ -1,0 +1,20 @@
+/* The characters that Unicode 15.0, 15.1 and 16.0 added. The tokenizers library's regular
+ * expressions know them, while the PCRE2 of Debian 12 and Ubuntu 22.04 does not. */
+#ifndef LOCKSTEP_TEXT_TOKENIZER_RECENT_H
+#define LOCKSTEP_TEXT_TOKENIZER_RECENT_H
+
+#include "text/unicode.h"
+
+typedef struct {
+    ls_range range;
+    char category[3];
+} ls_recent_range;
+
+/* In rising order. */
+extern const ls_recent_range ls_recent_ranges[];
+extern const int ls_recent_range_count;
+
+/* The general category of such a character, as "Lo"; NULL for any other. */
+const char *ls_recent_category(int32_t character);
+
+#endif

@@ -1,0 +1,151 @@
+#include "text/tokenizer/tokenizer.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+#include "base/numbers.h"
+#include "text/tokenizer/components.h"
+#include "text/tokenizer/decoder.h"
+#include "text/tokenizer/fields.h"
+#include "text/tokenizer/guard.h"
+#include "text/tokenizer/tokens.h"
+#include "text/unicode.h"
+
+/* With the pipeline's bound on growth, this keeps positions in a word within 31 bits. */
+enum { MAX_TEXT_BYTES = 100 << 20 };
+
+struct ls_tokenizer {
+    ls_vocabulary vocabulary;
+    ls_pipeline pipeline;
+    ls_decoder decoder;
+};
+
+ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error) {
+    ls_tokenizer *tokenizer = ls_alloc(1, sizeof *tokenizer);
+    json_t *file = ls_parse_file(path, JSON_ALLOW_NUL, error);
+    bool ok = file && ls_recipe_read(file, &tokenizer->pipeline, &tokenizer->vocabulary, error) &&
+              (ls_decoder_read(&tokenizer->decoder, json_object_get(file, "decoder"), error) ||
+               ls_fail_in("decoder", error));
+    json_decref(file);
+    if (ok)
+        return tokenizer;
+    ls_fail_in(path, error);
+    ls_tokenizer_destroy(tokenizer);
+    return NULL;
+}
+
+void ls_tokenizer_destroy(ls_tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    ls_decoder_free(&tokenizer->decoder);
+    ls_pipeline_free(&tokenizer->pipeline);
+    ls_vocabulary_free(&tokenizer->vocabulary);
+    free(tokenizer);
+}
+
+static void push_all(ls_tokens *tokens, const ls_tokens *more) {
+    for (size_t i = 0; i < more->count; i++)
+        ls_tokens_push(tokens, more->ids[i]);
+}
+
+static bool encode(const ls_tokenizer *tokenizer, ls_span text, const char *marks,
+                   const bool *controls, ls_tokens *tokens, ls_error *error) {
+    if (text.bytes > MAX_TEXT_BYTES)
+        return ls_fail(error, "a text of %s is too long to tokenize; the limit is %s",
+                       ls_size(text.bytes).text, ls_size(MAX_TEXT_BYTES).text);
+    size_t valid_bytes = ls_utf8_valid_bytes(text);
+    if (valid_bytes < text.bytes)
+        return ls_fail(error, "the text is not valid UTF-8 at byte offset %zu", valid_bytes);
+    size_t first = tokens->count;
+    if (ls_pipeline_encode(&tokenizer->pipeline, text, marks, controls, tokens, error))
+        return true;
+    tokens->count = first;
+    return false;
+}
+
+bool ls_tokenizer_encode_bare(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
+                              ls_tokens *tokens, ls_error *error) {
+    return encode(tokenizer, (ls_span){text, bytes}, NULL, NULL, tokens, error);
+}
+
+bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_marked *text,
+                                 const bool *controls, ls_tokens *tokens, ls_error *error) {
+    return encode(tokenizer, ls_contents(&text->text), text->marks.text, controls, tokens, error);
+}
+
+bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
+                         ls_tokens *tokens, ls_error *error) {
+    size_t first = tokens->count;
+    push_all(tokens, &tokenizer->pipeline.before);
+    if (!ls_tokenizer_encode_bare(tokenizer, text, bytes, tokens, error)) {
+        tokens->count = first;
+        return false;
+    }
+    push_all(tokens, &tokenizer->pipeline.after);
+    return true;
+}
+
+/* Some tokenizers add plain words and runs of white space, which no template can claim. */
+static bool looks_like_a_tag(ls_span spelling) {
+    uint8_t first = (uint8_t)spelling.text[0], last = (uint8_t)spelling.text[spelling.bytes - 1];
+    bool has_letter = false;
+    for (size_t i = 0; i < spelling.bytes; i++)
+        has_letter = has_letter || isalpha((uint8_t)spelling.text[i]);
+    return has_letter && !isalnum(first) && !isalnum(last);
+}
+
+bool *ls_tokenizer_find_controls(const ls_tokenizer *tokenizer, ls_span markup) {
+    const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
+    bool *controls = ls_alloc(vocabulary->id_count, sizeof *controls);
+    for (int step = 0; step < tokenizer->pipeline.step_count; step++) {
+        const ls_added_set *added = tokenizer->pipeline.steps[step].added;
+        for (size_t i = 0; added && i < added->count; i++) {
+            int32_t id = added->tokens[i].id;
+            ls_span spelling = ls_spelling(vocabulary, id);
+            controls[id] = vocabulary->entries[id].special ||
+                           (looks_like_a_tag(spelling) &&
+                            memmem(markup.text, markup.bytes, spelling.text, spelling.bytes));
+        }
+    }
+    return controls;
+}
+
+static bool has_id(const ls_vocabulary *vocabulary, int32_t id) {
+    return id >= 0 && (size_t)id < vocabulary->id_count && vocabulary->entries[id].defined;
+}
+
+void ls_tokenizer_spell(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
+    if (has_id(&tokenizer->vocabulary, id))
+        ls_decode_spelling(&tokenizer->decoder, ls_spelling(&tokenizer->vocabulary, id), false,
+                           bytes);
+}
+
+/* Some tokenizers call these special, but a reply cannot be taken apart without them. */
+static bool is_reply_tag(ls_span spelling) {
+    static const char *const tags[] = {"<think>", "</think>", "<tool_call>", "</tool_call>"};
+    for (int i = 0; i < LS_COUNT(tags); i++)
+        if (ls_spans_equal(spelling, ls_span_of(tags[i])))
+            return true;
+    return false;
+}
+
+void ls_tokenizer_decode(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
+    const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
+    if (has_id(vocabulary, id) &&
+        (!vocabulary->entries[id].special || is_reply_tag(ls_spelling(vocabulary, id))))
+        ls_tokenizer_spell(tokenizer, id, bytes);
+}
+
+bool ls_tokenizer_detokenize(const ls_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                             ls_buffer *text, ls_error *error) {
+    const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
+    for (size_t i = 0; i < count; i++)
+        if (!has_id(vocabulary, ids[i]))
+            return ls_fail(error, "the tokenizer has no token with the id %d", ids[i]);
+    ls_buffer raw = {0};
+    for (size_t i = 0; i < count; i++)
+        ls_decode_spelling(&tokenizer->decoder, ls_spelling(vocabulary, ids[i]), i == 0, &raw);
+    ls_append_valid(text, ls_decoder_strip(&tokenizer->decoder, ls_contents(&raw)));
+    free(raw.text);
+    return true;
+}
