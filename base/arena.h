@@ -10,12 +10,13 @@ typedef struct {
     size_t used_bytes;
 } ls_arena;
 
-static inline void *ls_carve(ls_arena *arena, size_t count, size_t size) {
+static inline void *ls_arena_alloc(ls_arena *arena, size_t count, size_t size) {
     void *array = arena->base ? arena->base + arena->used_bytes : NULL;
     arena->used_bytes += LS_ROUND_UP(count * size, 256);
     return array;
 }
 
-#define LS_CARVE(arena, pointer, count) ((pointer) = ls_carve(arena, count, sizeof *(pointer)))
+#define LS_ARENA_ALLOC(arena, pointer, count)                                                      \
+    ((pointer) = ls_arena_alloc(arena, count, sizeof *(pointer)))
 
 #endif

@@ -41,13 +41,17 @@ void *ls_reserve(void *memory, size_t *capacity, size_t count, size_t size) {
     return ls_resize(memory, *capacity, size);
 }
 
-char *ls_format(const char *format, ...) {
+char *ls_vformat(const char *format, va_list arguments) {
     char *text = NULL;
+    return obtained(vasprintf(&text, format, arguments) < 0 ? NULL : text);
+}
+
+char *ls_format(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    int length = vasprintf(&text, format, arguments);
+    char *text = ls_vformat(format, arguments);
     va_end(arguments);
-    return obtained(length < 0 ? NULL : text);
+    return text;
 }
 
 pthread_t ls_start_thread(void *(*run)(void *context), void *context) {

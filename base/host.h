@@ -3,6 +3,7 @@
 #define LOCKSTEP_BASE_HOST_H
 
 #include <pthread.h>
+#include <stdarg.h>
 #include <stddef.h>
 
 #ifdef __cplusplus
@@ -18,6 +19,7 @@ void *ls_alloc_aligned(size_t alignment, size_t bytes) __attribute__((returns_no
 void *ls_resize(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
 void *ls_copy(const void *items, size_t count, size_t size) __attribute__((returns_nonnull));
 char *ls_format(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+char *ls_vformat(const char *format, va_list arguments) __attribute__((returns_nonnull));
 
 /* Returns `memory` with room for `count` items, doubling *capacity when it has to grow. */
 void *ls_reserve(void *memory, size_t *capacity, size_t count, size_t size)

@@ -33,12 +33,12 @@ LS_INLINE float ls_bits_float(uint32_t bits) {
     return value;
 }
 
-LS_INLINE float ls_widen(ls_bf16 value) {
+LS_INLINE float ls_from_bf16(ls_bf16 value) {
     return ls_bits_float((uint32_t)value << 16);
 }
 
 /* Rounds to nearest, ties to even. A NaN stays a NaN. */
-LS_INLINE ls_bf16 ls_narrow(float value) {
+LS_INLINE ls_bf16 ls_to_bf16(float value) {
     uint32_t bits = ls_float_bits(value);
     uint32_t rounded = bits + 0x7fffU + (bits >> 16 & 1U);
     return (ls_bf16)((bits & 0x7fffffffU) > 0x7f800000U ? 0x7fc0U : rounded >> 16);

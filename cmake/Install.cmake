@@ -3,7 +3,8 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 # These objects hold the public functions that no other object calls. The rest come from the archives.
-add_library(liblockstep SHARED $<TARGET_OBJECTS:ls_engine> $<TARGET_OBJECTS:ls_chat>)
+add_library(liblockstep SHARED $<TARGET_OBJECTS:ls_engine> $<TARGET_OBJECTS:ls_hub>
+  $<TARGET_OBJECTS:ls_chat> $<TARGET_OBJECTS:ls_text>)
 target_link_libraries(liblockstep PRIVATE ls_engine ls_placement ls_cuda ls_nccl)
 ls_shareable(ls_cuda ls_nccl)
 target_link_options(liblockstep PRIVATE

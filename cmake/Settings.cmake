@@ -28,8 +28,16 @@ endfunction()
 
 # ls_library(NAME SOURCES ... [LINK ...] [OPTIONS ...]) makes a static library and, for the tests,
 # its twin NAME_checked under the sanitizers. The twin links the twins of the project's libraries.
+# A source that ends in / stands for all C files of that folder.
 function(ls_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK;OPTIONS")
+  set(folders ${arg_SOURCES})
+  list(FILTER folders INCLUDE REGEX "/$")
+  list(FILTER arg_SOURCES EXCLUDE REGEX "/$")
+  foreach(folder IN LISTS folders)
+    file(GLOB files CONFIGURE_DEPENDS ${folder}*.c)
+    list(APPEND arg_SOURCES ${files})
+  endforeach()
   add_library(${name} STATIC ${arg_SOURCES})
   target_link_libraries(${name} PUBLIC ${arg_LINK})
   target_compile_options(${name} PRIVATE ${arg_OPTIONS})

@@ -60,55 +60,55 @@ typedef struct {
 typedef struct {
     int32_t tokens;      /* a multiple of LS_PAGE_TOKENS, and at most any member's position */
     int32_t index, size; /* this span's place in the set, and the spans in it: two or more */
-} ls_sharing;
+} ls_prefix_group;
 
 /* One sequence's part of a step: consecutive rows of the activations, one for each new token. */
 typedef struct {
     int32_t slot; /* its row of the page table */
     int32_t first_row;
     int32_t rows;
-    int32_t position; /* of its first new token; as many tokens are cached already */
-    int32_t phase;    /* see ls_stripe */
-    ls_sharing sharing;
+    int32_t position;    /* of its first new token; as many tokens are cached already */
+    int32_t page_offset; /* see ls_stripe */
+    ls_prefix_group prefix_group;
 } ls_row_span;
 
 enum {
     /* The slot of rows that only fill a batch up to a captured size. They read and write no cache
      * or slot state. What they leave in their own rows is unspecified and touches no other row. */
     LS_PADDING = -1,
-    /* In place of a token: the one that `elect` last chose for the slot. */
-    LS_LAST_ELECTED = -1,
+    /* In place of a token: the one that `global_argmax` last chose for the slot. */
+    LS_LAST_SAMPLED = -1,
 };
 
 typedef struct {
     int32_t token;
     int32_t slot;
     int32_t position;
-    int32_t phase;
+    int32_t page_offset;
     int32_t frequency_set; /* see ls_rotate */
 } ls_row;
 
-/* A team of `members` ranks deals each sequence's pages round: page j is with member
+/* A team of `cp_size` ranks deals each sequence's pages round: page j is with member
  * (phase + j) % members. A member's page table lists only its own pages, so its keys are a sequence
  * of their own, numbered from 0. Alone, a rank is member 0 of 1 and that number is the position. */
 typedef struct {
-    int members, member;
+    int cp_size, cp_rank;
 } ls_stripe;
 
 /* How many of the keys before `position` this member has. */
-LS_INLINE int ls_keys_before(ls_stripe stripe, int phase, int position) {
-    if (stripe.members == 1)
+LS_INLINE int ls_keys_before(ls_stripe stripe, int page_offset, int position) {
+    if (stripe.cp_size == 1)
         return position;
     /* Counted from one round before the member's first page. */
     int page = position / LS_PAGE_TOKENS +
-               (phase + stripe.members - 1 - stripe.member) % stripe.members + 1;
-    int round = page / stripe.members;
-    return page % stripe.members ? round * LS_PAGE_TOKENS
+               (page_offset + stripe.cp_size - 1 - stripe.cp_rank) % stripe.cp_size + 1;
+    int round = page / stripe.cp_size;
+    return page % stripe.cp_size ? round * LS_PAGE_TOKENS
                                  : (round - 1) * LS_PAGE_TOKENS + position % LS_PAGE_TOKENS;
 }
 
-LS_INLINE bool ls_has_key(ls_stripe stripe, int phase, int position) {
-    return (phase + position / LS_PAGE_TOKENS) % stripe.members == stripe.member;
+LS_INLINE bool ls_has_key(ls_stripe stripe, int page_offset, int position) {
+    return (page_offset + position / LS_PAGE_TOKENS) % stripe.cp_size == stripe.cp_rank;
 }
 
 /* The first `decode_spans` spans have one row each, so span i is row i; the rest are prefill chunks
@@ -167,7 +167,7 @@ LS_INLINE char *ls_block_at(ls_kv kv, int head, int page) {
 /* Rounded up, so that no number overflows; never zero. */
 LS_INLINE ls_bf16 ls_kv_scale(ls_kv_type type, float largest) {
     float scale = largest * (type == LS_KV_FP8 ? 1.0F / 448 : 1.0F / 127);
-    return scale < 1e-30F ? ls_narrow(1e-30F) : ls_narrow(scale * (1 + 1.0F / 128));
+    return scale < 1e-30F ? ls_to_bf16(1e-30F) : ls_to_bf16(scale * (1 + 1.0F / 128));
 }
 
 /* A vector for each row and head. The strides count numbers and are multiples of 8. */
@@ -189,7 +189,7 @@ typedef struct {
     int count;
     float scale;
     bool by_position;
-    const int32_t *last_elected; /* [slot] */
+    const int32_t *last_sampled; /* [slot] */
     float *output;               /* [row][table.columns] */
 } ls_embed;
 
@@ -240,49 +240,49 @@ typedef struct {
     ls_vectors input, output; /* of weights.columns and weights.rows numbers */
 } ls_per_head;
 
-/* residual = (residual + branch_scale * norm(branch)) * sum_scale, for a branch that is normed or
+/* residual = (residual + sublayer_scale * norm(branch)) * sum_scale, for a branch that is normed or
  * scaled after its all-reduce. */
 typedef struct {
-    float *residual;     /* [row][columns] */
-    const float *branch; /* [row][columns] */
-    int rows, columns;   /* the columns are a multiple of LS_TILE */
+    float *residual;       /* [row][columns] */
+    const float *sublayer; /* [row][columns] */
+    int rows, columns;     /* the columns are a multiple of LS_TILE */
     ls_norm norm;
-    float branch_scale, sum_scale;
-} ls_add_branch;
+    float sublayer_scale, sum_scale;
+} ls_add_sublayer;
 
-enum { LS_BRANCH_LINEAR_ROWS = 4 };
+enum { LS_SUBLAYER_LINEAR_ROWS = 4 };
 
-/* `add_branch` on 1 to LS_BRANCH_LINEAR_ROWS rows, and then `linear` on all of those, which it
+/* `add_sublayer` on 1 to LS_SUBLAYER_LINEAR_ROWS rows, and then `linear` on all of those, which it
  * names as its residual. The residual itself stays as it is, since it is still read while `sum` is
  * written. */
 typedef struct {
-    ls_add_branch branch;
+    ls_add_sublayer sublayer;
     float *sum; /* [row][columns]: the new residual */
     ls_linear linear;
-} ls_branch_linear;
+} ls_sublayer_linear;
 
-enum { LS_MAX_EXPERTS = 512, LS_MAX_PICKS = 16 };
+enum { LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_PER_TOKEN = 16 };
 
 typedef struct {
     int32_t expert;
     float weight;
-} ls_pick;
+} ls_routed_expert;
 
 /* Picks each token's experts. An expert's score is the softmax or the sigmoid of its logit, and its
  * merit that plus its bias. The experts form `groups` equal runs, of which the `kept_groups` best
- * stay: by their best merit, or with `sigmoid` by the sum of their two best. The `picks` of highest
+ * stay: by their best merit, or with `sigmoid` by the sum of their two best. The `top_k` of highest
  * merit among those are taken; lower numbers win ties. A weight is the score, divided by the picks'
  * sum (plus 1e-20) if `normalised`, times `scale`. Whatever the logits, NaN too, a token's picks
  * are distinct experts. */
 typedef struct {
     const float *logits; /* [token][stride] */
     int stride;
-    int tokens, experts, picks;
+    int tokens, experts, top_k;
     bool sigmoid, normalised;
     const float *bias;       /* [experts], or NULL */
     int groups, kept_groups; /* at most 32; both 1 without groups */
     float scale;
-    ls_pick *output; /* [token][picks], in any order */
+    ls_routed_expert *output; /* [token][top_k], in any order */
 } ls_route;
 
 /* output[token] (+)= the sum over its picks of weight * down * gated, where `gated` is what LS_GATE
@@ -291,8 +291,8 @@ typedef struct {
  * order is fixed, and launches do not depend on the picks. The experts' width may be 0. */
 typedef struct {
     ls_matrix gate_up, down; /* the first of each stack */
-    int experts, tokens, picks;
-    const ls_pick *picked; /* [token][picks] */
+    int experts, tokens, top_k;
+    const ls_routed_expert *routed; /* [token][top_k] */
     ls_norm norm;
     const float *residual; /* [token][gate_up.columns] */
     bool adds;
@@ -315,7 +315,7 @@ typedef struct {
     int pairs;
     int rotary_start; /* a multiple of 16 */
     bool interleaved;
-    const float *balance; /* [query_heads + kv.heads][key_width] factors, applied last; or NULL */
+    const float *smoothing; /* [query_heads + kv.heads][key_width] factors, applied last; or NULL */
     ls_vectors queries;
     ls_kv kv;
 } ls_rope_store;
@@ -350,10 +350,10 @@ typedef struct {
     int segment_first, segment_keys;
     ls_vectors output;
     /* Each output is followed by an fp32: the natural log of the sum of exp(scaled score). */
-    bool with_log_sum;
+    bool with_log_sum_exp;
 } ls_attention;
 
-enum { LS_LOG_SUM_NUMBERS = 8 }; /* the room for that fp32, in bf16 */
+enum { LS_LOG_SUM_EXP_ELEMENTS = 8 }; /* the room for that fp32, in bf16 */
 
 /* Joins attention over disjoint sets of keys: a mean of the outputs, weighted by their sums. A row
  * of which no part has seen a key gets zeros and minus infinity. The output may be the first part.
@@ -364,7 +364,7 @@ typedef struct {
     int part_count;
     int rows, heads, width;
     ls_vectors output;
-    bool with_log_sum;
+    bool with_log_sum_exp;
 } ls_merge;
 
 /* A whole cache, in device memory or in staging: [plane][page] blocks, each of which holds a
@@ -395,7 +395,7 @@ typedef struct {
     int head_width;
     int vocabulary;         /* the shard's, padded */
     size_t widened_numbers; /* rows * columns of an 8-bit matrix for `linear`; 0 without any */
-    int picks;              /* 0 without experts */
+    int top_k;              /* 0 without experts */
     int experts, expert_width, hidden;
 } ls_limits;
 

@@ -9,21 +9,21 @@ static struct {
     pthread_mutex_t lock;
     void (*say)(void *context, const ls_error *fault);
     void *context;
-} last_words = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} fault_handler = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-void set_last_words(void (*say)(void *context, const ls_error *fault), void *context) {
-    pthread_mutex_lock(&last_words.lock);
-    last_words.say = say;
-    last_words.context = context;
-    pthread_mutex_unlock(&last_words.lock);
+void set_fault_handler(void (*say)(void *context, const ls_error *fault), void *context) {
+    pthread_mutex_lock(&fault_handler.lock);
+    fault_handler.say = say;
+    fault_handler.context = context;
+    pthread_mutex_unlock(&fault_handler.lock);
 }
 
 static void on_fault(void *unused, const ls_error *fault) {
     (void)unused;
-    pthread_mutex_lock(&last_words.lock);
+    pthread_mutex_lock(&fault_handler.lock);
     show_error(fault);
-    if (last_words.say)
-        last_words.say(last_words.context, fault);
+    if (fault_handler.say)
+        fault_handler.say(fault_handler.context, fault);
 }
 
 ls_watch watch_for(int timeout_s) {

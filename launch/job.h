@@ -22,6 +22,6 @@ void step_or_abort(const ls_group *group, ls_engine *engine);
 /* The watch whose faults are printed. */
 ls_watch watch_for(int timeout_s);
 /* Has `say` called too, from any thread, before a fault ends the process; NULL ends that. */
-void set_last_words(void (*say)(void *context, const ls_error *fault), void *context);
+void set_fault_handler(void (*say)(void *context, const ls_error *fault), void *context);
 
 #endif

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "launch/cli/display.h"
+#include "launch/cli/output.h"
 #include "launch/commands.h"
-#include "launch/generate/answers.h"
 #include "launch/job.h"
 #include "parallel/group/group.h"
 #include "parallel/group/world.h"
@@ -32,7 +32,7 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
               : given->command == CONVERT ? run_convert
                                           : run_fetch)(given, error);
     }
-    return ok && flush_answers(stdout, error);
+    return ok && flush_output(stdout, error);
 }
 
 int main(int count, char **arguments) {

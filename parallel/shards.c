@@ -40,22 +40,22 @@ ls_heads ls_shard_heads(int query_heads, int kv_heads, int ranks, int rank) {
     return (ls_heads){query, {first_kv, LS_CEIL_DIV(end, rule.group) - first_kv}, 1, 0, query};
 }
 
-ls_range ls_member_queries(const ls_heads *heads, int member) {
-    int each = heads->team_query.count / heads->members;
-    int odd = heads->team_query.count % heads->members;
-    return (ls_range){member * each + LS_MIN(member, odd), each + (member < odd)};
+ls_range ls_cp_rank_queries(const ls_heads *heads, int cp_rank) {
+    int each = heads->cp_query.count / heads->cp_size;
+    int odd = heads->cp_query.count % heads->cp_size;
+    return (ls_range){cp_rank * each + LS_MIN(cp_rank, odd), each + (cp_rank < odd)};
 }
 
 ls_heads ls_stripe_heads(int query_heads, int kv_heads, int ranks, int rank) {
     int teams = ranks;
     while (ranks % teams != 0 || kv_heads % teams != 0)
         teams--;
-    int members = ranks / teams;
-    ls_heads heads = ls_shard_heads(query_heads, kv_heads, teams, rank / members);
-    heads.members = members;
-    heads.member = rank % members;
-    heads.query = ls_member_queries(&heads, heads.member);
-    heads.query.first += heads.team_query.first;
+    int cp_size = ranks / teams;
+    ls_heads heads = ls_shard_heads(query_heads, kv_heads, teams, rank / cp_size);
+    heads.cp_size = cp_size;
+    heads.cp_rank = rank % cp_size;
+    heads.query = ls_cp_rank_queries(&heads, heads.cp_rank);
+    heads.query.first += heads.cp_query.first;
     return heads;
 }
 

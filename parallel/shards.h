@@ -9,8 +9,8 @@ typedef struct {
 typedef struct {
     ls_range query, kv;
     /* The rank's team: consecutive ranks that hold the same KV heads and deal their pages round. */
-    int members, member;
-    ls_range team_query;
+    int cp_size, cp_rank;
+    ls_range cp_query;
 } ls_heads;
 
 /* Replicated: a run of query heads and every KV head that they use, so a KV head whose group spans
@@ -22,7 +22,7 @@ ls_heads ls_shard_heads(int query_heads, int kv_heads, int ranks, int rank);
 ls_heads ls_stripe_heads(int query_heads, int kv_heads, int ranks, int rank);
 
 /* A member's query heads, counted from the team's first. */
-ls_range ls_member_queries(const ls_heads *heads, int member);
+ls_range ls_cp_rank_queries(const ls_heads *heads, int cp_rank);
 
 /* An even cut on multiples of `grain`. A share may be empty. */
 ls_range ls_shard_width(int width, int grain, int ranks, int rank);

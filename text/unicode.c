@@ -71,7 +71,7 @@ void ls_append_valid(ls_buffer *text, ls_span bytes) {
 
 int ls_compare_with_range(const void *character, const void *range) {
     int32_t key = *(const int32_t *)character;
-    const ls_range *bounds = range;
+    const ls_code_range *bounds = range;
     return (key > bounds->last) - (key < bounds->first);
 }
 
@@ -80,7 +80,7 @@ bool ls_set_has(ls_character_set set, int32_t character) {
                    ls_compare_with_range);
 }
 
-static const ls_range white_space[] = {
+static const ls_code_range white_space[] = {
     {0x09, 0x0d},     {0x20, 0x20},     {0x85, 0x85},     {0xa0, 0xa0},     {0x1680, 0x1680},
     {0x2000, 0x200a}, {0x2028, 0x2029}, {0x202f, 0x202f}, {0x205f, 0x205f}, {0x3000, 0x3000}};
 const ls_character_set ls_white_space = {white_space, LS_COUNT(white_space)};

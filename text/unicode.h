@@ -36,14 +36,14 @@ size_t ls_append_decided(ls_buffer *text, ls_span bytes);
 
 typedef struct {
     int32_t first, last;
-} ls_range;
+} ls_code_range;
 
 /* For bsearch, with an int32_t as the key. */
 int ls_compare_with_range(const void *character, const void *range);
 
 /* Ranges in rising order. */
 typedef struct {
-    const ls_range *ranges;
+    const ls_code_range *ranges;
     int count;
 } ls_character_set;
 

@@ -45,7 +45,7 @@ static struct nodes *bucket_of(const ls_index *index, ls_node_key key) {
 ls_node *ls_index_find(const ls_index *index, ls_node_key key) {
     ls_node *node = NULL;
     LIST_FOREACH (node, bucket_of(index, key), chain)
-        if (node->parent == key.parent && node->member == key.member &&
+        if (node->parent == key.parent && node->cp_rank == key.cp_rank &&
             memcmp(&node->space, &key.space, sizeof key.space) == 0 &&
             memcmp(node->tokens, key.tokens, sizeof node->tokens) == 0)
             break;
@@ -58,7 +58,7 @@ static ls_node *add_node(ls_index *index, ls_node_key key) {
         LIST_REMOVE(node, chain);
     else
         node = ls_alloc(1, sizeof *node + index->tables * sizeof(ls_place));
-    *node = (ls_node){.space = key.space, .parent = key.parent, .member = key.member};
+    *node = (ls_node){.space = key.space, .parent = key.parent, .cp_rank = key.cp_rank};
     memcpy(node->tokens, key.tokens, sizeof node->tokens);
     for (int table = 0; table < index->tables; table++)
         node->places[table] = (ls_place){.node = node, .page = LS_NO_PAGE, .host_page = LS_NO_PAGE};

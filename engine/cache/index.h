@@ -13,7 +13,7 @@ enum { LS_NO_PAGE = -1 };
 /* Only sequences of one name space share nodes. */
 typedef struct {
     uint64_t words[2];
-} ls_name_space;
+} ls_namespace;
 
 typedef struct ls_node ls_node;
 
@@ -25,17 +25,17 @@ typedef struct ls_place {
 } ls_place;
 
 typedef struct {
-    ls_name_space space;
+    ls_namespace space;
     ls_node *parent; /* NULL for a sequence's first tokens */
     const int32_t *tokens;
-    int member; /* that has its pages */
+    int cp_rank; /* that has its pages */
 } ls_node_key;
 
 struct ls_node {
-    ls_name_space space;
+    ls_namespace space;
     ls_node *parent;
     int32_t tokens[LS_PAGE_TOKENS];
-    int member;
+    int cp_rank;
     int users;
     LIST_ENTRY(ls_node) chain; /* of its bucket, or of the unused nodes */
     ls_place places[];         /* [table] */

@@ -1,7 +1,7 @@
 #include "engine/cache/pages.h"
 
 static int owner(const ls_pool *pool, const ls_pages *pages, int index) {
-    return (pages->phase + index) % ls_pool_members(pool);
+    return (pages->page_offset + index) % ls_pool_cp_size(pool);
 }
 
 static int32_t *id_at(const ls_pool *pool, const ls_pages *pages, int index, int table) {
@@ -23,18 +23,18 @@ static ls_node_key key_at(const ls_pool *pool, const ls_pages *pages, ls_node *p
                          owner(pool, pages, index)};
 }
 
-void ls_pages_begin(const ls_pool *pool, ls_pages *pages, ls_name_space space,
-                    const int32_t *tokens, int count) {
+void ls_pages_begin(const ls_pool *pool, ls_pages *pages, ls_namespace space, const int32_t *tokens,
+                    int count) {
     /* Sequences spread over the members, but those that begin alike must agree in order to share.
      */
-    int members = ls_pool_members(pool);
+    int cp_size = ls_pool_cp_size(pool);
     uint64_t hash = space.words[0];
     for (int i = 0; i < LS_MIN(count, LS_PAGE_TOKENS); i++)
         hash = ls_mix(hash + (uint32_t)tokens[i]);
-    *pages = (ls_pages){.ids = pages->ids, .phase = (int)(hash % members), .space = space};
-    for (int member = 0; count >= LS_PAGE_TOKENS && member < members; member++)
-        if (ls_index_find(ls_pool_index(pool), (ls_node_key){space, NULL, tokens, member}))
-            pages->phase = member;
+    *pages = (ls_pages){.ids = pages->ids, .page_offset = (int)(hash % cp_size), .space = space};
+    for (int cp_rank = 0; count >= LS_PAGE_TOKENS && cp_rank < cp_size; cp_rank++)
+        if (ls_index_find(ls_pool_index(pool), (ls_node_key){space, NULL, tokens, cp_rank}))
+            pages->page_offset = cp_rank;
 }
 
 /* The last page first, so that a prefix is evicted after what follows it. */
@@ -84,7 +84,7 @@ static int unshared_pages(const ls_pool *pool, const ls_pages *pages, int table)
 
 void ls_pages_subtract_need(const ls_pool *pool, const ls_pages *pages, int end, int *spare) {
     const ls_tables *tables = ls_pool_tables(pool);
-    int members = ls_pool_members(pool);
+    int cp_size = ls_pool_cp_size(pool);
     if (end <= pages->tokens)
         return;
     int first = pages->count - must_copy_last(pool, pages), wanted = ls_pages_for(end) - first;
@@ -93,15 +93,15 @@ void ls_pages_subtract_need(const ls_pool *pool, const ls_pages *pages, int end,
         if (table >= tables->full_tables && wanted > 2)
             count = LS_MIN(wanted,
                            LS_MAX(ls_window_pages(tables) - unshared_pages(pool, pages, table), 1));
-        for (int i = 0; i < count && i < members; i++)
-            spare[owner(pool, pages, first + i)] -= LS_CEIL_DIV(count - i, members);
+        for (int i = 0; i < count && i < cp_size; i++)
+            spare[owner(pool, pages, first + i)] -= LS_CEIL_DIV(count - i, cp_size);
     }
 }
 
 int ls_pages_reach(const ls_pool *pool, const ls_pages *pages, int end) {
     int first = pages->count - must_copy_last(pool, pages);
     for (int i = first; i < ls_pages_for(end); i++) {
-        int taken = ((i - first) / ls_pool_members(pool) + 1) * ls_pool_tables(pool)->count;
+        int taken = ((i - first) / ls_pool_cp_size(pool) + 1) * ls_pool_tables(pool)->count;
         if (taken > ls_pool_ready(pool, owner(pool, pages, i)))
             return LS_MAX(i * LS_PAGE_TOKENS, pages->tokens);
     }
@@ -148,14 +148,14 @@ void ls_pages_share(ls_pool *pool, ls_pages *pages, const ls_pages *source, int 
     int count = ls_pages_for(tokens), same = LS_MIN(pages->count, count);
     while (same > 0 && !have_same_page(pool, pages, source, same - 1))
         same--;
-    shorten(pool, pages, pages->phase == source->phase ? same : 0);
+    shorten(pool, pages, pages->page_offset == source->page_offset ? same : 0);
     for (; pages->count < count; pages->count++)
         FOR_EACH_TABLE (table, pool)
             if (pages->count >= first_held(pool, pages, table))
                 ls_pool_hold(pool, *id_at(pool, pages, pages->count, table) =
                                        *id_at(pool, source, pages->count, table));
     pages->tokens = tokens;
-    pages->phase = source->phase;
+    pages->page_offset = source->page_offset;
 }
 
 static void move_tip(ls_pool *pool, ls_pages *pages, ls_node *used, int indexed) {
@@ -234,11 +234,12 @@ static bool for_each_place(ls_pool *pool, ls_pages *pages, leap jump, action wha
 /* Whether what the leap lacks has room beside the pages that are held. */
 static bool has_room(const ls_pool *pool, const ls_pages *pages, leap jump) {
     const ls_tables *tables = ls_pool_tables(pool);
-    for (int member = 0; member < ls_pool_members(pool); member++) {
-        int room = ls_pool_available(pool, member);
+    for (int cp_rank = 0; cp_rank < ls_pool_cp_size(pool); cp_rank++) {
+        int room = ls_pool_available(pool, cp_rank);
         const ls_node *node = jump.last;
         for (int i = jump.end - 1; i >= jump.first; i--, node = node->parent)
-            for (int table = 0; owner(pool, pages, i) == member && table < tables->count; table++) {
+            for (int table = 0; owner(pool, pages, i) == cp_rank && table < tables->count;
+                 table++) {
                 int32_t page = node->places[table].page;
                 room -= i >= ls_first_page(tables, table, jump.end * LS_PAGE_TOKENS) &&
                         (page == LS_NO_PAGE || ls_pool_holders(pool, page) == 0);

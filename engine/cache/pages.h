@@ -8,18 +8,18 @@
 typedef struct {
     int32_t *ids; /* [page][table]; a table has those from ls_first_page(slid_to) on */
     int count;
-    int tokens;  /* that steps have written, or will have before the next one reads them */
-    int slid_to; /* the position for which the windows were last trimmed */
-    int phase;   /* the member that has the first page */
-    int sent;    /* pages that the devices' tables have */
-    ls_name_space space;
+    int tokens;      /* that steps have written, or will have before the next one reads them */
+    int slid_to;     /* the position for which the windows were last trimmed */
+    int page_offset; /* the member that has the first page */
+    int sent;        /* pages that the devices' tables have */
+    ls_namespace space;
     int indexed;
     ls_node *tip; /* the node of the last of those */
 } ls_pages;
 
 /* Readies an empty list for a sequence of these tokens. */
-void ls_pages_begin(const ls_pool *pool, ls_pages *pages, ls_name_space space,
-                    const int32_t *tokens, int count);
+void ls_pages_begin(const ls_pool *pool, ls_pages *pages, ls_namespace space, const int32_t *tokens,
+                    int count);
 void ls_pages_release(ls_pool *pool, ls_pages *pages);
 /* Between steps: lets go of the pages that no window will see again. */
 void ls_pages_slide(ls_pool *pool, ls_pages *pages);

@@ -28,54 +28,54 @@ typedef struct {
 
 struct ls_pool {
     ls_pool_settings settings;
-    member_state *members;
+    member_state *cp_size;
     page_state *pages;
     ls_index *index;
     uint64_t step;
     int64_t evictions;
 };
 
-static blanks all_blank(int count, int members, int member) {
+static blanks all_blank(int count, int cp_size, int cp_rank) {
     blanks stack = {ls_alloc(count, sizeof(int32_t)), count};
     for (int i = 0; i < count; i++)
-        stack.ids[i] = (count - 1 - i) * members + member;
+        stack.ids[i] = (count - 1 - i) * cp_size + cp_rank;
     return stack;
 }
 
 ls_pool *ls_pool_create(const ls_pool_settings *settings) {
-    size_t members = settings->members;
-    size_t all_pages = members * ((size_t)settings->pages + settings->host_pages);
+    size_t cp_size = settings->cp_size;
+    size_t all_pages = cp_size * ((size_t)settings->pages + settings->host_pages);
     ls_pool *pool = ls_alloc(1, sizeof *pool);
     *pool =
         (ls_pool){.settings = *settings,
-                  .members = ls_alloc(members, sizeof(member_state)),
-                  .pages = ls_alloc(members * settings->pages, sizeof(page_state)),
+                  .cp_size = ls_alloc(cp_size, sizeof(member_state)),
+                  .pages = ls_alloc(cp_size * settings->pages, sizeof(page_state)),
                   .index = ls_index_create(all_pages, settings->tables.count, settings->hash_key),
                   .step = 1};
-    for (int i = 0; i < settings->members; i++) {
-        member_state *member = &pool->members[i];
-        member->blank = all_blank(settings->pages, settings->members, i);
-        member->host_blank = all_blank(settings->host_pages, settings->members, i);
-        TAILQ_INIT(&member->stored);
-        TAILQ_INIT(&member->unstored);
-        TAILQ_INIT(&member->on_host);
+    for (int i = 0; i < settings->cp_size; i++) {
+        member_state *cp_rank = &pool->cp_size[i];
+        cp_rank->blank = all_blank(settings->pages, settings->cp_size, i);
+        cp_rank->host_blank = all_blank(settings->host_pages, settings->cp_size, i);
+        TAILQ_INIT(&cp_rank->stored);
+        TAILQ_INIT(&cp_rank->unstored);
+        TAILQ_INIT(&cp_rank->on_host);
     }
     return pool;
 }
 
 void ls_pool_destroy(ls_pool *pool) {
-    for (int i = 0; i < pool->settings.members; i++) {
-        free(pool->members[i].blank.ids);
-        free(pool->members[i].host_blank.ids);
+    for (int i = 0; i < pool->settings.cp_size; i++) {
+        free(pool->cp_size[i].blank.ids);
+        free(pool->cp_size[i].host_blank.ids);
     }
-    free(pool->members);
+    free(pool->cp_size);
     free(pool->pages);
     ls_index_destroy(pool->index);
     free(pool);
 }
 
-int ls_pool_members(const ls_pool *pool) {
-    return pool->settings.members;
+int ls_pool_cp_size(const ls_pool *pool) {
+    return pool->settings.cp_size;
 }
 
 const ls_tables *ls_pool_tables(const ls_pool *pool) {
@@ -86,14 +86,14 @@ ls_index *ls_pool_index(const ls_pool *pool) {
     return pool->index;
 }
 
-int ls_pool_available(const ls_pool *pool, int member) {
-    const member_state *state = &pool->members[member];
+int ls_pool_available(const ls_pool *pool, int cp_rank) {
+    const member_state *state = &pool->cp_size[cp_rank];
     return state->blank.count + state->stored_count + state->unstored_count;
 }
 
-int ls_pool_ready(const ls_pool *pool, int member) {
-    int safe = pool->members[member].blank.count + pool->members[member].stored_count;
-    return safe < pool->settings.host_pages ? safe : ls_pool_available(pool, member);
+int ls_pool_ready(const ls_pool *pool, int cp_rank) {
+    int safe = pool->cp_size[cp_rank].blank.count + pool->cp_size[cp_rank].stored_count;
+    return safe < pool->settings.host_pages ? safe : ls_pool_available(pool, cp_rank);
 }
 
 int ls_pool_holders(const ls_pool *pool, int32_t page) {
@@ -105,14 +105,14 @@ int64_t ls_pool_evictions(const ls_pool *pool) {
 }
 
 static member_state *owner_of(const ls_pool *pool, int32_t page) {
-    return &pool->members[page % pool->settings.members];
+    return &pool->cp_size[page % pool->settings.cp_size];
 }
 
 /* Each page and host page of a place is a user of its node. */
 static void free_host_page(ls_pool *pool, ls_place *place) {
-    member_state *member = &pool->members[place->node->member];
-    member->host_blank.ids[member->host_blank.count++] = place->host_page;
-    TAILQ_REMOVE(&member->on_host, place, age);
+    member_state *cp_rank = &pool->cp_size[place->node->cp_rank];
+    cp_rank->host_blank.ids[cp_rank->host_blank.count++] = place->host_page;
+    TAILQ_REMOVE(&cp_rank->on_host, place, age);
     place->host_page = LS_NO_PAGE;
     ls_index_leave(pool->index, place->node);
 }
@@ -141,13 +141,13 @@ void ls_pool_record(ls_pool *pool, ls_place *place, int32_t page) {
 
 static void warm(ls_pool *pool, int32_t page) {
     page_state *state = &pool->pages[page];
-    member_state *member = owner_of(pool, page);
+    member_state *cp_rank = owner_of(pool, page);
     if (state->stored) {
-        TAILQ_REMOVE(&member->stored, state, age);
-        member->stored_count--;
+        TAILQ_REMOVE(&cp_rank->stored, state, age);
+        cp_rank->stored_count--;
     } else {
-        TAILQ_REMOVE(&member->unstored, state, age);
-        member->unstored_count--;
+        TAILQ_REMOVE(&cp_rank->unstored, state, age);
+        cp_rank->unstored_count--;
     }
     state->stored = false;
 }
@@ -161,8 +161,8 @@ void ls_pool_hold(ls_pool *pool, int32_t page) {
         free_host_page(pool, state->place);
 }
 
-int32_t ls_pool_take(ls_pool *pool, int member) {
-    member_state *from = &pool->members[member];
+int32_t ls_pool_take(ls_pool *pool, int cp_rank) {
+    member_state *from = &pool->cp_size[cp_rank];
     if (from->blank.count > 0) {
         int32_t page = from->blank.ids[--from->blank.count];
         pool->pages[page].holders = 1;
@@ -180,21 +180,21 @@ int32_t ls_pool_take(ls_pool *pool, int member) {
 
 void ls_pool_drop(ls_pool *pool, int32_t page) {
     page_state *state = &pool->pages[page];
-    member_state *member = owner_of(pool, page);
+    member_state *cp_rank = owner_of(pool, page);
     if (--state->holders > 0)
         return;
     if (state->place) {
-        TAILQ_INSERT_TAIL(&member->unstored, state, age);
-        member->unstored_count++;
+        TAILQ_INSERT_TAIL(&cp_rank->unstored, state, age);
+        cp_rank->unstored_count++;
     } else {
-        member->blank.ids[member->blank.count++] = page;
+        cp_rank->blank.ids[cp_rank->blank.count++] = page;
     }
 }
 
 void ls_pool_load(ls_pool *pool, ls_place *place, ls_moves *loads) {
-    if (loads->count == loads->capacity || ls_pool_ready(pool, place->node->member) == 0)
+    if (loads->count == loads->capacity || ls_pool_ready(pool, place->node->cp_rank) == 0)
         return;
-    int32_t page = ls_pool_take(pool, place->node->member);
+    int32_t page = ls_pool_take(pool, place->node->cp_rank);
     loads->moves[loads->count++] = (ls_page_move){place->host_page, page};
     pool->pages[page].loaded_step = pool->step;
     ls_pool_record(pool, place, page);
@@ -204,29 +204,29 @@ bool ls_pool_is_arriving(const ls_pool *pool, int32_t page) {
     return pool->pages[page].loaded_step == pool->step;
 }
 
-static void store_oldest(ls_pool *pool, member_state *member, ls_moves *stores) {
-    page_state *page = TAILQ_FIRST(&member->unstored);
-    TAILQ_REMOVE(&member->unstored, page, age);
-    TAILQ_INSERT_TAIL(&member->stored, page, age);
-    member->unstored_count--;
-    member->stored_count++;
+static void store_oldest(ls_pool *pool, member_state *cp_rank, ls_moves *stores) {
+    page_state *page = TAILQ_FIRST(&cp_rank->unstored);
+    TAILQ_REMOVE(&cp_rank->unstored, page, age);
+    TAILQ_INSERT_TAIL(&cp_rank->stored, page, age);
+    cp_rank->unstored_count--;
+    cp_rank->stored_count++;
     page->stored = true;
 
-    if (member->host_blank.count == 0)
-        free_host_page(pool, TAILQ_FIRST(&member->on_host));
-    page->place->host_page = member->host_blank.ids[--member->host_blank.count];
+    if (cp_rank->host_blank.count == 0)
+        free_host_page(pool, TAILQ_FIRST(&cp_rank->on_host));
+    page->place->host_page = cp_rank->host_blank.ids[--cp_rank->host_blank.count];
     page->place->node->users++;
-    TAILQ_INSERT_TAIL(&member->on_host, page->place, age);
+    TAILQ_INSERT_TAIL(&cp_rank->on_host, page->place, age);
     stores->moves[stores->count++] = (ls_page_move){page->place->page, page->place->host_page};
 }
 
 void ls_pool_end_step(ls_pool *pool, const ls_moves *loads, ls_moves *stores) {
     /* Running further ahead than the host has room for would only overwrite what was stored. */
-    int wanted = LS_MIN(stores->capacity / pool->settings.members, pool->settings.host_pages);
-    for (int i = 0; i < pool->settings.members; i++) {
-        member_state *member = &pool->members[i];
-        while (member->unstored_count > 0 && member->blank.count + member->stored_count < wanted)
-            store_oldest(pool, member, stores);
+    int wanted = LS_MIN(stores->capacity / pool->settings.cp_size, pool->settings.host_pages);
+    for (int i = 0; i < pool->settings.cp_size; i++) {
+        member_state *cp_rank = &pool->cp_size[i];
+        while (cp_rank->unstored_count > 0 && cp_rank->blank.count + cp_rank->stored_count < wanted)
+            store_oldest(pool, cp_rank, stores);
     }
     for (int i = 0; i < loads->count; i++)
         ls_pool_drop(pool, loads->moves[i].to);

@@ -20,7 +20,7 @@ typedef struct {
 } ls_moves;
 
 typedef struct {
-    int members;
+    int cp_size;
     int pages, host_pages; /* of each member */
     ls_tables tables;
     uint64_t hash_key;
@@ -29,19 +29,19 @@ typedef struct {
 ls_pool *ls_pool_create(const ls_pool_settings *settings);
 void ls_pool_destroy(ls_pool *pool);
 
-int ls_pool_members(const ls_pool *pool);
+int ls_pool_cp_size(const ls_pool *pool);
 const ls_tables *ls_pool_tables(const ls_pool *pool);
 ls_index *ls_pool_index(const ls_pool *pool);
 /* Blank or cold. */
-int ls_pool_available(const ls_pool *pool, int member);
+int ls_pool_available(const ls_pool *pool, int cp_rank);
 /* Of those, how many to take in this step: the others are better stored first. */
-int ls_pool_ready(const ls_pool *pool, int member);
+int ls_pool_ready(const ls_pool *pool, int cp_rank);
 int ls_pool_holders(const ls_pool *pool, int32_t page);
 /* Cold pages that have been taken so far. */
 int64_t ls_pool_evictions(const ls_pool *pool);
 
 /* The member has one available. */
-int32_t ls_pool_take(ls_pool *pool, int member);
+int32_t ls_pool_take(ls_pool *pool, int cp_rank);
 void ls_pool_hold(ls_pool *pool, int32_t page);
 void ls_pool_drop(ls_pool *pool, int32_t page);
 

@@ -40,8 +40,8 @@ ls_layer_place ls_place_layer(const ls_geometry *geometry, int kind, int index) 
                             index % blocks * geometry->classes[kind].block_bytes};
 }
 
-int64_t ls_sequence_pages(const ls_tables *tables, int members, int tokens) {
+int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int tokens) {
     int pages = ls_pages_for(tokens), window_pages = LS_MIN(pages, ls_window_pages(tables));
-    return (int64_t)tables->full_tables * LS_CEIL_DIV(pages, members) +
-           (int64_t)(tables->count - tables->full_tables) * LS_CEIL_DIV(window_pages, members);
+    return (int64_t)tables->full_tables * LS_CEIL_DIV(pages, cp_size) +
+           (int64_t)(tables->count - tables->full_tables) * LS_CEIL_DIV(window_pages, cp_size);
 }

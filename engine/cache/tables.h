@@ -55,7 +55,7 @@ static inline int ls_window_pages(const ls_tables *tables) {
     return ls_pages_for(tables->window) + 1;
 }
 
-/* What each of a team's `members` must have for a sequence of this length. */
-int64_t ls_sequence_pages(const ls_tables *tables, int members, int tokens);
+/* What each of a team's `cp_size` must have for a sequence of this length. */
+int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int tokens);
 
 #endif

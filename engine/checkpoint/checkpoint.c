@@ -280,7 +280,7 @@ static float widen_fp16(uint16_t half) {
     return ls_bits_float(bits | (uint32_t)(half & 0x8000U) << 16);
 }
 
-float ls_widen_fp8(uint8_t code) {
+float ls_from_fp8(uint8_t code) {
     uint16_t half = (uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7);
     return (code & 0x7f) == 0x7f ? NAN : 256 * widen_fp16(half);
 }
@@ -300,9 +300,9 @@ static bool read_converted(const ls_tensor *tensor, size_t first, size_t count, 
         ok = read_elements(tensor, first + done, piece,
                            tensor->type == LS_FP32 ? (void *)wide : halves, error);
         for (size_t i = 0; tensor->type != LS_FP32 && i < piece; i++)
-            wide[i] = tensor->type == LS_BF16 ? ls_widen(halves[i]) : widen_fp16(halves[i]);
+            wide[i] = tensor->type == LS_BF16 ? ls_from_bf16(halves[i]) : widen_fp16(halves[i]);
         for (size_t i = 0; narrowed && i < piece; i++)
-            narrowed[done + i] = ls_narrow(wide[i]);
+            narrowed[done + i] = ls_to_bf16(wide[i]);
     }
     free(singles);
     free(halves);

@@ -11,7 +11,7 @@ static float *read_vector(const ls_model *model, const float *array, int length,
                           ls_error *error) {
     float *values = ls_alloc(LS_ROUND_UP(length, LS_TILE), sizeof *values);
     if (array && *ok)
-        *ok = ls_read_vector(&model->recipes, ls_recipe_of(&model->recipes, array), values, error);
+        *ok = ls_read_vector(&model->specs, ls_weight_spec_of(&model->specs, array), values, error);
     return values;
 }
 
@@ -29,7 +29,7 @@ static bool estimate_pairs(const ls_model *model, const ls_layer *layer, int hea
     form.scale_columns = 0;
     int width = layer->head_width, top = (model->heads.query.count + head) * width;
     ls_bf16 *weights = ls_alloc((size_t)width * form.columns, sizeof *weights);
-    bool ok = ls_read_rows(model, ls_recipe_of(&model->recipes, form.data), form, 0, top, width,
+    bool ok = ls_read_rows(model, ls_weight_spec_of(&model->specs, form.data), form, 0, top, width,
                            weights, error);
     float *gains = read_vector(model, layer->attention_norm.gain, form.columns, &ok, error);
     float *biases = read_vector(model, layer->qkv.bias, form.rows, &ok, error);
@@ -40,7 +40,7 @@ static bool estimate_pairs(const ls_model *model, const ls_layer *layer, int hea
         float turned = biases[top + i] * fminf(1, frequency * LS_PAGE_TOKENS / 2),
               square = turned * turned;
         for (int k = 0; k < form.columns; k++) {
-            float weight = ls_widen(weights[(size_t)i * form.columns + k]) * gains[k];
+            float weight = ls_from_bf16(weights[(size_t)i * form.columns + k]) * gains[k];
             square += weight * weight;
         }
         squares[pair] += layer->key_norm.gain ? square * key_gains[i] * key_gains[i] : square;
@@ -64,7 +64,7 @@ static void choose_divisors(const ls_rope *rope, const float *squares, int width
     }
 }
 
-bool ls_balance_heads(const ls_model *model, int layer, float *factors, ls_error *error) {
+bool ls_smoothing_factors(const ls_model *model, int layer, float *factors, ls_error *error) {
     const ls_config *config = model->config;
     const ls_layer *keys = &model->layers[config->layer[layer].kv_layer];
     ls_heads heads = model->heads;
@@ -72,7 +72,7 @@ bool ls_balance_heads(const ls_model *model, int layer, float *factors, ls_error
         group = config->query_heads / config->kv_heads;
     for (int kv = 0; kv < heads.kv.count; kv++) {
         float squares[LS_MAX_HEAD_WIDTH] = {0}, divisors[LS_MAX_HEAD_WIDTH] = {0};
-        if (model->recipes.checkpoint && !estimate_pairs(model, keys, kv, squares, error))
+        if (model->specs.checkpoint && !estimate_pairs(model, keys, kv, squares, error))
             return false;
         choose_divisors(&config->ropes[keys->config->kind], squares, width, divisors);
         for (int i = 0; i < width; i++)

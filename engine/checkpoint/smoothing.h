@@ -6,7 +6,7 @@
 
 #include "engine/model/model.h"
 
-/* Fills a layer's `balance`. Without a checkpoint, the factors are 1. */
-bool ls_balance_heads(const ls_model *model, int layer, float *factors, ls_error *error);
+/* Fills a layer's `smoothing`. Without a checkpoint, the factors are 1. */
+bool ls_smoothing_factors(const ls_model *model, int layer, float *factors, ls_error *error);
 
 #endif

@@ -8,10 +8,10 @@
 
 bool ls_weights_compare_head(const ls_model *model, bool *distinct, ls_error *error) {
     const ls_config *config = model->config;
-    ls_checkpoint *checkpoint = model->recipes.checkpoint;
+    ls_checkpoint *checkpoint = model->specs.checkpoint;
     const ls_name names[2] = {
-        ls_tensor_name(&model->recipes, -1, config->names->embedding, 0, ".weight"),
-        ls_tensor_name(&model->recipes, -1, LS_HEAD_MODULE, 0, ".weight")};
+        ls_tensor_name(&model->specs, -1, config->names->embedding, 0, ".weight"),
+        ls_tensor_name(&model->specs, -1, LS_HEAD_MODULE, 0, ".weight")};
     *distinct = false;
     if (!config->tied || !ls_checkpoint_find(checkpoint, names[0].text) ||
         !ls_checkpoint_find(checkpoint, names[1].text))
@@ -53,15 +53,15 @@ static bool is_spare(const ls_config *config, long layer, const char *rest) {
 }
 
 bool ls_weights_check(const ls_model *model, ls_number_type *type, ls_error *error) {
-    const ls_recipes *recipes = &model->recipes;
+    const ls_weight_specs *specs = &model->specs;
     *type = LS_BF16;
-    for (size_t i = 0; i < recipes->count; i++)
-        if (!ls_check_recipe(recipes, &recipes->items[i], type, error))
+    for (size_t i = 0; i < specs->count; i++)
+        if (!ls_check_weight_spec(specs, &specs->items[i], type, error))
             return false;
 
-    ls_name layers = ls_tensor_name(recipes, -1, model->config->names->layers, 0, ".");
+    ls_name layers = ls_tensor_name(specs, -1, model->config->names->layers, 0, ".");
     const ls_tensor *tensor = NULL;
-    for (size_t i = 0; (tensor = ls_checkpoint_tensor(recipes->checkpoint, i)); i++) {
+    for (size_t i = 0; (tensor = ls_checkpoint_tensor(specs->checkpoint, i)); i++) {
         if (tensor->claimed || strstr(tensor->name, layers.text) != tensor->name)
             continue;
         char *rest = NULL;
@@ -101,13 +101,13 @@ static bool upload_floats(loader *self, float *to, const float *values, int coun
     return true;
 }
 
-static bool load_vector(loader *self, const ls_recipe *recipe) {
-    float *values = ls_alloc(LS_MAX(recipe->vector_length, LS_TILE), sizeof *values);
-    bool ok = ls_read_vector(&self->model->recipes, recipe, values, self->error);
-    if (recipe->kind == LS_SCALAR)
-        *recipe->vector = values[0];
+static bool load_vector(loader *self, const ls_weight_spec *spec) {
+    float *values = ls_alloc(LS_MAX(spec->vector_length, LS_TILE), sizeof *values);
+    bool ok = ls_read_vector(&self->model->specs, spec, values, self->error);
+    if (spec->kind == LS_SCALAR)
+        *spec->vector = values[0];
     else
-        ok = ok && upload_floats(self, recipe->vector, values, recipe->vector_length);
+        ok = ok && upload_floats(self, spec->vector, values, spec->vector_length);
     free(values);
     return ok;
 }
@@ -125,19 +125,19 @@ static bool load_balance(loader *self, int index) {
     const ls_layer *layer = &model->layers[index];
     int count = (model->heads.query.count + model->heads.kv.count) * layer->head_width;
     float *factors = ls_alloc(count, sizeof *factors);
-    bool ok = ls_balance_heads(model, index, factors, self->error) &&
-              upload_floats(self, layer->balance, factors, count);
+    bool ok = ls_smoothing_factors(model, index, factors, self->error) &&
+              upload_floats(self, layer->smoothing, factors, count);
     free(factors);
     return ok;
 }
 
 /* Dummy numbers are whatever the staging buffers hold, so only 8-bit scales are written each time.
  */
-static bool stage_rows(loader *self, const ls_recipe *recipe, int item, int top, int rows,
+static bool stage_rows(loader *self, const ls_weight_spec *spec, int item, int top, int rows,
                        char *staging) {
-    ls_matrix matrix = recipe->matrix;
-    if (self->model->recipes.checkpoint)
-        return ls_read_rows(self->model, recipe, matrix, item, top, rows, staging, self->error);
+    ls_matrix matrix = spec->matrix;
+    if (self->model->specs.checkpoint)
+        return ls_read_rows(self->model, spec, matrix, item, top, rows, staging, self->error);
     float *scales = (float *)(staging + (size_t)rows * matrix.columns);
     for (int i = 0; i < rows * ls_row_scales(matrix); i++)
         scales[i] = 0x1p-13F;
@@ -152,20 +152,20 @@ static bool randomise_staging(loader *self, bool eight_bit) {
         for (size_t i = 0; i < self->staging_bytes / sizeof *staging; i++) {
             int16_t bits = (int16_t)ls_random(turn, i);
             staging[i] = eight_bit ? (ls_bf16)(bits & 0xfefe) /* no NaN */
-                                   : ls_narrow((float)bits * 0x1p-20F);
+                                   : ls_to_bf16((float)bits * 0x1p-20F);
         }
     }
     return true;
 }
 
-static bool load_matrix(loader *self, const ls_recipe *recipe, int item) {
-    ls_matrix matrix = ls_stacked(recipe->matrix, item);
+static bool load_matrix(loader *self, const ls_weight_spec *spec, int item) {
+    ls_matrix matrix = ls_stacked(spec->matrix, item);
     size_t row_bytes = ls_matrix_bytes(matrix) / matrix.rows;
     int most_rows = (int)(self->staging_bytes / row_bytes) / LS_TILE * LS_TILE;
     for (int top = 0; top < matrix.rows; top += most_rows) {
         int rows = LS_MIN(most_rows, matrix.rows - top);
         void *staging = take_staging(self);
-        if (!staging || !stage_rows(self, recipe, item, top, rows, staging))
+        if (!staging || !stage_rows(self, spec, item, top, rows, staging))
             return false;
         self->device->kernels->upload_rows(self->device, matrix, top, rows, staging);
         self->device->kernels->signal(self->device, self->turn);
@@ -178,23 +178,22 @@ static bool load_matrix(loader *self, const ls_recipe *recipe, int item) {
 }
 
 static bool load_matrices(loader *self, bool eight_bit) {
-    const ls_recipes *recipes = &self->model->recipes;
-    bool ok = recipes->checkpoint || randomise_staging(self, eight_bit);
-    for (const ls_recipe *recipe = recipes->items; recipe < recipes->items + recipes->count;
-         recipe++)
-        if (ls_matrix_bytes(recipe->matrix) > 0 && (recipe->matrix.scale_columns > 0) == eight_bit)
-            for (int item = 0; ok && item < recipe->stack; item++)
-                ok = load_matrix(self, recipe, item);
+    const ls_weight_specs *specs = &self->model->specs;
+    bool ok = specs->checkpoint || randomise_staging(self, eight_bit);
+    for (const ls_weight_spec *spec = specs->items; spec < specs->items + specs->count; spec++)
+        if (ls_matrix_bytes(spec->matrix) > 0 && (spec->matrix.scale_columns > 0) == eight_bit)
+            for (int item = 0; ok && item < spec->stack; item++)
+                ok = load_matrix(self, spec, item);
     return ok;
 }
 
 static bool load_all(loader *self) {
     const ls_model *model = self->model;
     bool ok = load_frequencies(self, LS_FULL_CLASS) && load_frequencies(self, LS_WINDOW_CLASS);
-    for (size_t i = 0; ok && i < model->recipes.count; i++)
-        ok = !model->recipes.items[i].vector || load_vector(self, &model->recipes.items[i]);
+    for (size_t i = 0; ok && i < model->specs.count; i++)
+        ok = !model->specs.items[i].vector || load_vector(self, &model->specs.items[i]);
     for (int layer = 0; ok && layer < model->config->layers; layer++)
-        ok = !model->layers[layer].balance || load_balance(self, layer);
+        ok = !model->layers[layer].smoothing || load_balance(self, layer);
     return ok && load_matrices(self, false) &&
            (!model->config->fp8.present || load_matrices(self, true));
 }
@@ -203,12 +202,12 @@ bool ls_weights_load(const ls_model *model, ls_device *device, ls_progress progr
                      ls_error *error) {
     const ls_kernels *kernels = device->kernels;
     loader self = {model, device, error, .staging_bytes = 4 << 20, .progress = progress};
-    for (size_t i = 0; i < model->recipes.count; i++) {
-        const ls_recipe *recipe = &model->recipes.items[i];
-        self.total_bytes += recipe->stack * ls_matrix_bytes(recipe->matrix);
+    for (size_t i = 0; i < model->specs.count; i++) {
+        const ls_weight_spec *spec = &model->specs.items[i];
+        self.total_bytes += spec->stack * ls_matrix_bytes(spec->matrix);
         self.staging_bytes =
-            LS_MAX(self.staging_bytes, sizeof(ls_bf16) * LS_TILE * recipe->matrix.columns);
-        self.staging_bytes = LS_MAX(self.staging_bytes, sizeof(float) * recipe->vector_length);
+            LS_MAX(self.staging_bytes, sizeof(ls_bf16) * LS_TILE * spec->matrix.columns);
+        self.staging_bytes = LS_MAX(self.staging_bytes, sizeof(float) * spec->vector_length);
     }
     char *staging = kernels->allocate_staging(device, LS_FENCES * self.staging_bytes, error);
     if (!staging)

@@ -136,7 +136,7 @@ static void read_traits(ls_fields *fields, unsigned traits, ls_config *config) {
 }
 
 static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
-    config->embedding_scale = config->branch_scale = config->logit_scale = 1;
+    config->embedding_scale = config->sublayer_scale = config->logit_scale = 1;
     if (traits & LS_GEMMA_SCALES) {
         config->embedding_scale = sqrtf((float)config->hidden);
         config->score_cap = (float)ls_field_number(fields, "attn_logit_softcapping", 0, 1e-3, 1e6);
@@ -145,7 +145,7 @@ static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
     if (traits & LS_DEPTH_SCALES) {
         double depth = sqrt(config->layers), hidden = config->hidden;
         config->embedding_scale = (float)ls_field_number(fields, "scale_emb", 1, 1e-6, 1e6);
-        config->branch_scale =
+        config->sublayer_scale =
             (float)(ls_field_number(fields, "scale_depth", depth, 1e-6, 1e6) / depth);
         config->logit_scale =
             (float)(ls_field_number(fields, "dim_model_base", hidden, 1, 1e9) / hidden);

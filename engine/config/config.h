@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     int count; /* 0: none */
-    int picks, width;
+    int top_k, width;
     bool sigmoid, normalised;
     int groups, kept_groups;
     float scale;
@@ -63,7 +63,7 @@ typedef struct {
     bool tied; /* the output head is the embedding */
     bool layer_norm, transposed, qkv_by_head;
     bool qkv_bias, output_bias, mlp_bias, qk_norm, value_norm, layer_scalars;
-    float embedding_scale, branch_scale, logit_scale, score_cap, logit_cap;
+    float embedding_scale, sublayer_scale, logit_scale, score_cap, logit_cap;
 
     int32_t *eos_tokens; /* of both files */
     int eos_count;

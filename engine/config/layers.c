@@ -58,7 +58,7 @@ static int read_global_width(ls_fields *fields, const ls_config *config, int loc
     json_t *overrides = ls_field(fields, "per_layer_config"), *settings = NULL;
     if (!overrides)
         return ls_field_size(fields, "global_head_dim", MAX_VALUE_WIDTH);
-    int width = 0, listed = 0, full_layers = 0;
+    int width = 0, top_count = 0, full_layers = 0;
     const char *key = NULL;
     json_object_foreach (overrides, key, settings) {
         long layer = strtol(key, NULL, 10);
@@ -66,14 +66,14 @@ static int read_global_width(ls_fields *fields, const ls_config *config, int loc
         bool plain = layer >= 0 && layer < config->layers &&
                      config->layer[layer].kind == LS_FULL_CLASS &&
                      json_object_size(settings) == 1 && own > 0 && own <= MAX_VALUE_WIDTH;
-        listed += plain && (width == 0 || own == width) ? 1 : 2 * LS_MAX_LAYERS;
+        top_count += plain && (width == 0 || own == width) ? 1 : 2 * LS_MAX_LAYERS;
         width = (int)own;
     }
     for (int layer = 0; layer < config->layers; layer++)
         full_layers += config->layer[layer].kind == LS_FULL_CLASS;
-    if (listed > 0 && listed != full_layers)
+    if (top_count > 0 && top_count != full_layers)
         ls_fields_reject(fields, "per_layer_config", overrides, "one head_dim for all full layers");
-    return listed == full_layers ? width : local_width;
+    return top_count == full_layers ? width : local_width;
 }
 
 static void read_heads(ls_fields *fields, unsigned traits, ls_config *config) {
@@ -129,8 +129,8 @@ static float score_scale(ls_fields *fields, unsigned traits, const ls_config *co
 static void read_experts(ls_fields *fields, ls_config *config) {
     ls_expert_config *experts = &config->experts;
     experts->count = ls_field_size(fields, "num_experts", LS_MAX_EXPERTS);
-    experts->picks =
-        ls_field_size(fields, "num_experts_per_tok", LS_MIN(LS_MAX_PICKS, experts->count));
+    experts->top_k = ls_field_size(fields, "num_experts_per_tok",
+                                   LS_MIN(LS_MAX_EXPERTS_PER_TOKEN, experts->count));
     experts->width = ls_field_size(
         fields,
         ls_field(fields, "moe_intermediate_size") ? "moe_intermediate_size" : "intermediate_size",
@@ -149,9 +149,9 @@ static void read_experts(ls_fields *fields, ls_config *config) {
     }
     int group_size = experts->count / experts->groups;
     if (experts->count % experts->groups != 0 ||
-        experts->kept_groups * group_size < experts->picks || (experts->sigmoid && group_size < 2))
+        experts->kept_groups * group_size < experts->top_k || (experts->sigmoid && group_size < 2))
         ls_fields_fail(fields, "n_group and topk_group do not go with %d experts and %d picks",
-                       experts->count, experts->picks);
+                       experts->count, experts->top_k);
     if (config->activation != LS_SILU)
         ls_fields_fail(fields, "experts are supported only with the activation silu");
 }

@@ -43,8 +43,8 @@ static bool check_memory(const ls_aligner *self, size_t tokens, ls_error *error)
                    tokens, ls_size(bytes).text, ls_size(available_bytes).text);
 }
 
-static bool begin(ls_aligner *self, const ls_recipes *source, const ls_calibration *calibration,
-                  int threads, ls_error *error) {
+static bool begin(ls_aligner *self, const ls_weight_specs *source,
+                  const ls_calibration *calibration, int threads, ls_error *error) {
     if (!ls_load_lapack(threads, error) ||
         !(self->runner = ls_layerwise_create(source, self->window_tokens, threads, error)) ||
         !check_memory(self, calibration->count, error))
@@ -56,7 +56,7 @@ static bool begin(ls_aligner *self, const ls_recipes *source, const ls_calibrati
     return true;
 }
 
-ls_aligner *ls_aligner_create(const ls_recipes *source, const ls_calibration *calibration,
+ls_aligner *ls_aligner_create(const ls_weight_specs *source, const ls_calibration *calibration,
                               int threads, ls_error *error) {
     ls_aligner *self = ls_alloc(1, sizeof *self);
     *self = (ls_aligner){.config = source->config, .window_tokens = calibration->window_tokens};

@@ -12,7 +12,7 @@ typedef struct ls_aligner ls_aligner;
 const char *ls_alignment_obstacle(const ls_config *config);
 
 /* The source outlives it. `destroy` accepts NULL. */
-ls_aligner *ls_aligner_create(const ls_recipes *source, const ls_calibration *calibration,
+ls_aligner *ls_aligner_create(const ls_weight_specs *source, const ls_calibration *calibration,
                               int threads, ls_error *error);
 void ls_aligner_destroy(ls_aligner *self);
 

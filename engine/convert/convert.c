@@ -79,7 +79,7 @@ static bool open_checkpoint(converter *self, ls_error *error) {
         !(self->checkpoint = ls_checkpoint_open(self->location.folder, error)))
         return false;
     ls_model_init(&self->model, &self->config, self->checkpoint, &(ls_settings){0}, 1, 0);
-    ls_model_carve(&self->model, &(ls_arena){0});
+    ls_model_lay_out(&self->model, &(ls_arena){0});
     return ls_weights_check(&self->model, &(ls_number_type){0}, error);
 }
 
@@ -88,14 +88,14 @@ static bool open_aligner(converter *self, ls_error *error) {
         return true;
     return ls_choose_calibration(&self->asked, self->location.folder, &self->config,
                                  &self->calibration, error) &&
-           (self->aligner = ls_aligner_create(&self->model.recipes, &self->calibration,
+           (self->aligner = ls_aligner_create(&self->model.specs, &self->calibration,
                                               self->asked.threads, error));
 }
 
 static bool open_output(converter *self, ls_error *error) {
     self->output = ls_output_create(self->checkpoint);
     for (int layer = 0; merges(self) && layer < self->config.layers; layer++)
-        ls_plan_projections(&self->model.recipes, layer, self->asked.kv_heads, self->output);
+        ls_plan_projections(&self->model.specs, layer, self->asked.kv_heads, self->output);
     return ls_output_open(self->output, self->folder, error);
 }
 
@@ -114,7 +114,7 @@ static bool convert_layer(converter *self, int index, ls_error *error) {
     const ls_config *config = &self->config;
     ls_pile pile = {0};
     ls_projections layer;
-    bool ok = ls_read_projections(&self->model.recipes, index, &pile, &layer, error);
+    bool ok = ls_read_projections(&self->model.specs, index, &pile, &layer, error);
     if (ok && self->aligner)
         ok = ls_align_layer(self->aligner, index, self->asked.kv_heads, &pile, &layer, error);
     else if (ok)
@@ -123,7 +123,7 @@ static bool convert_layer(converter *self, int index, ls_error *error) {
     if (ok && config->transposed)
         ls_scale(layer.of[LS_QUERY],
                  config->layer[index].score_scale / config->layer[0].score_scale);
-    ok = ok && ls_write_projections(&self->model.recipes, index, &layer, self->output, error);
+    ok = ok && ls_write_projections(&self->model.specs, index, &layer, self->output, error);
     ls_pile_cut(&pile, 0);
     return ok;
 }

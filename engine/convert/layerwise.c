@@ -36,17 +36,18 @@ static bool allocate(ls_layerwise *self, ls_arena *arena, ls_error *error) {
 static void carve_scratch(ls_layerwise *self) {
     ls_arena *arena = &self->scratch;
     ls_page_pool *cache = &self->pass.cache;
-    ls_pass_carve(&self->pass, &self->limits, arena);
-    ls_pass_carve_sums(&self->pass, self->span.rows, arena);
-    self->workspace = ls_carve(arena, ls_cpu_workspace_bytes(&self->limits), 1);
+    ls_pass_lay_out(&self->pass, &self->limits, arena);
+    ls_pass_lay_out_all_reduce(&self->pass, self->span.rows, arena);
+    self->workspace = ls_arena_alloc(arena, ls_cpu_workspace_bytes(&self->limits), 1);
     *cache = ls_cache_shape(&self->model, LS_CEIL_DIV(self->span.rows, LS_PAGE_TOKENS));
-    cache->data = ls_carve(arena, self->model.heads.kv.count, cache->pages * cache->block_bytes);
-    LS_CARVE(arena, self->rows, self->span.rows);
-    LS_CARVE(arena, self->page_table, cache->pages);
+    cache->data =
+        ls_arena_alloc(arena, self->model.heads.kv.count, cache->pages * cache->block_bytes);
+    LS_ARENA_ALLOC(arena, self->rows, self->span.rows);
+    LS_ARENA_ALLOC(arena, self->page_table, cache->pages);
 }
 
 static bool prepare(ls_layerwise *self, int threads, ls_error *error) {
-    ls_model_carve(&self->model, &(ls_arena){0});
+    ls_model_lay_out(&self->model, &(ls_arena){0});
     ls_pass_init(&self->pass, &self->model);
     self->limits = ls_pass_limits(&self->model, self->span.rows, 1);
     carve_scratch(self);
@@ -61,7 +62,7 @@ static bool prepare(ls_layerwise *self, int threads, ls_error *error) {
     return true;
 }
 
-ls_layerwise *ls_layerwise_create(const ls_recipes *source, int window_tokens, int threads,
+ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int window_tokens, int threads,
                                   ls_error *error) {
     ls_layerwise *self = ls_alloc(1, sizeof *self);
     self->span.rows = window_tokens;
@@ -90,10 +91,10 @@ size_t ls_layerwise_available_bytes(const ls_layerwise *self) {
 
 static bool load_part(ls_layerwise *self, int index, ls_error *error) {
     release(self, &self->weights);
-    ls_model_carve_part(&self->model, index, &self->weights);
+    ls_model_lay_out_part(&self->model, index, &self->weights);
     if (!allocate(self, &self->weights, error))
         return false;
-    ls_model_carve_part(&self->model, index, &self->weights);
+    ls_model_lay_out_part(&self->model, index, &self->weights);
     return ls_weights_load(&self->model, self->device, (ls_progress){0}, error);
 }
 
@@ -157,7 +158,7 @@ static void upload(ls_layerwise *self, ls_projection to, const ls_dense *parts, 
             int from = i / width / copies * width + i % width;
             for (int j = 0; j < inputs; j++)
                 numbers[row * to.matrix.columns + (rows_are_heads ? (size_t)j : padded(self, j))] =
-                    ls_narrow(LS_AT(parts[part], from, j));
+                    ls_to_bf16(LS_AT(parts[part], from, j));
             if (to.bias)
                 to.bias[row] = LS_AT(parts[part], from, inputs);
         }
@@ -188,9 +189,10 @@ ls_dense ls_layerwise_inputs(const ls_layerwise *self, ls_pile *pile, ls_dense r
     for (int first = 0; first < residuals.rows; first += normed.rows) {
         ls_put(unpadded(self, self->pass.residual), ls_rows(residuals, first, normed.rows));
         ls_scale(normed, 0);
-        self->device->kernels->add_branch(
-            self->device, &(ls_add_branch){normed.numbers, self->pass.residual, normed.rows,
-                                           self->limits.hidden, self->layer->attention_norm, 1, 1});
+        self->device->kernels->add_sublayer(self->device,
+                                            &(ls_add_sublayer){normed.numbers, self->pass.residual,
+                                                               normed.rows, self->limits.hidden,
+                                                               self->layer->attention_norm, 1, 1});
         ls_put(ls_columns(ls_rows(inputs, first, normed.rows), 0, normed.columns), normed);
     }
     ls_pile_cut(pile, mark);
@@ -207,11 +209,11 @@ static void record(const ls_layerwise *self, ls_attended to, int first) {
                                   (size_t)row * layer->output.matrix.columns +
                                   head * layer->head_width;
             for (int i = 0; i < width; i++)
-                LS_AT(to.attended, first + row, head * width + i) = ls_widen(from[i]);
+                LS_AT(to.attended, first + row, head * width + i) = ls_from_bf16(from[i]);
         }
-    ls_put(
-        ls_rows(to.result, first, self->span.rows),
-        unpadded(self, layer->post_attention_norm.gain ? self->pass.branch : self->pass.residual));
+    ls_put(ls_rows(to.result, first, self->span.rows),
+           unpadded(self,
+                    layer->post_attention_norm.gain ? self->pass.sublayer : self->pass.residual));
 }
 
 static ls_attended run(ls_layerwise *self, ls_pile *pile, ls_dense residuals, bool advances) {

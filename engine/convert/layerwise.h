@@ -10,7 +10,7 @@
 typedef struct ls_layerwise ls_layerwise;
 
 /* Not for layers that share a cache or have embeddings of their own. `destroy` accepts NULL. */
-ls_layerwise *ls_layerwise_create(const ls_recipes *source, int window_tokens, int threads,
+ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int window_tokens, int threads,
                                   ls_error *error);
 void ls_layerwise_destroy(ls_layerwise *self);
 

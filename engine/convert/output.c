@@ -214,7 +214,8 @@ bool ls_output_append(ls_output *output, const char *name, ls_dense rows, ls_err
             else if (type == LS_FP32)
                 ((float *)numbers)[at] = value;
             else
-                ((uint16_t *)numbers)[at] = type == LS_BF16 ? ls_narrow(value) : narrow_fp16(value);
+                ((uint16_t *)numbers)[at] =
+                    type == LS_BF16 ? ls_to_bf16(value) : narrow_fp16(value);
         }
     ok = ok && append_bytes(output, one, numbers, count * number_bytes(one), error);
     free(numbers);

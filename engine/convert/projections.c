@@ -19,7 +19,7 @@ static int rows_of(const ls_config *config, int layer, int kv_heads, int project
 }
 
 /* Returns how many of them the checkpoint has. */
-static int list_bundles(const ls_recipes *source, int layer, int kv_heads,
+static int list_bundles(const ls_weight_specs *source, int layer, int kv_heads,
                         bundle bundles[LS_PROJECTIONS]) {
     const ls_config *config = source->config;
     const ls_names *names = config->names;
@@ -42,7 +42,7 @@ static int list_bundles(const ls_recipes *source, int layer, int kv_heads,
 }
 
 /* `to` gets the tensor's shape; a vector is a column. */
-static bool read_tensor(const ls_recipes *source, ls_name name, bool vector, ls_pile *pile,
+static bool read_tensor(const ls_weight_specs *source, ls_name name, bool vector, ls_pile *pile,
                         ls_dense to, ls_error *error) {
     const ls_tensor *tensor = ls_checkpoint_claim(
         source->checkpoint, name.text, vector ? 0 : to.rows, vector ? to.rows : to.columns, error);
@@ -54,7 +54,7 @@ static bool read_tensor(const ls_recipes *source, ls_name name, bool vector, ls_
     return ok;
 }
 
-static bool read_bundle(const ls_recipes *source, int layer, bundle from, ls_pile *pile,
+static bool read_bundle(const ls_weight_specs *source, int layer, bundle from, ls_pile *pile,
                         ls_projections *result, ls_error *error) {
     const ls_config *config = source->config;
     ls_dense all = ls_zeros(pile, from.rows, from.inputs + from.biased);
@@ -76,8 +76,8 @@ static bool read_bundle(const ls_recipes *source, int layer, bundle from, ls_pil
     return true;
 }
 
-bool ls_read_projections(const ls_recipes *source, int layer, ls_pile *pile, ls_projections *result,
-                         ls_error *error) {
+bool ls_read_projections(const ls_weight_specs *source, int layer, ls_pile *pile,
+                         ls_projections *result, ls_error *error) {
     *result = (ls_projections){.head_width = head_width(source->config, layer)};
     bundle bundles[LS_PROJECTIONS];
     int count = list_bundles(source, layer, source->config->kv_heads, bundles);
@@ -87,7 +87,8 @@ bool ls_read_projections(const ls_recipes *source, int layer, ls_pile *pile, ls_
     return true;
 }
 
-void ls_plan_projections(const ls_recipes *source, int layer, int kv_heads, ls_output *output) {
+void ls_plan_projections(const ls_weight_specs *source, int layer, int kv_heads,
+                         ls_output *output) {
     bundle bundles[LS_PROJECTIONS];
     int count = list_bundles(source, layer, kv_heads, bundles);
     for (const bundle *one = bundles; one < bundles + count; one++) {
@@ -107,8 +108,8 @@ void ls_plan_projections(const ls_recipes *source, int layer, int kv_heads, ls_o
     ls_output_drop(output, ls_tensor_name(source, layer, "attn", 0, ".masked_bias").text);
 }
 
-bool ls_write_projections(const ls_recipes *source, int layer, const ls_projections *projections,
-                          ls_output *output, ls_error *error) {
+bool ls_write_projections(const ls_weight_specs *source, int layer,
+                          const ls_projections *projections, ls_output *output, ls_error *error) {
     bundle bundles[LS_PROJECTIONS];
     int count = list_bundles(source, layer, 0, bundles);
     for (const bundle *one = bundles; one < bundles + count; one++) {

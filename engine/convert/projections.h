@@ -15,13 +15,13 @@ typedef struct {
 } ls_projections;
 
 /* A layer that reads another's cache may have no keys and values. They then have no rows. */
-bool ls_read_projections(const ls_recipes *source, int layer, ls_pile *pile, ls_projections *result,
-                         ls_error *error);
+bool ls_read_projections(const ls_weight_specs *source, int layer, ls_pile *pile,
+                         ls_projections *result, ls_error *error);
 
 /* Gives the output's tensors the shapes that they have with so many KV heads. All matrices of the
  * layer go [output][input]. */
-void ls_plan_projections(const ls_recipes *source, int layer, int kv_heads, ls_output *output);
-bool ls_write_projections(const ls_recipes *source, int layer, const ls_projections *projections,
-                          ls_output *output, ls_error *error);
+void ls_plan_projections(const ls_weight_specs *source, int layer, int kv_heads, ls_output *output);
+bool ls_write_projections(const ls_weight_specs *source, int layer,
+                          const ls_projections *projections, ls_output *output, ls_error *error);
 
 #endif

@@ -4,19 +4,19 @@
 #include "engine/runtime/engine.h"
 
 ls_cost ls_engine_cost(const ls_engine *engine, int rank, ls_load load) {
-    ls_premises premises = {.config = &engine->config,
-                            .settings = engine->settings,
-                            .ranks = engine->shard.model.ranks};
+    ls_plan_inputs inputs = {.config = &engine->config,
+                             .settings = engine->settings,
+                             .ranks = engine->shard.model.ranks};
     int first = (int)(engine->summary.rank - engine->plan.ranks);
-    return ls_cost_of(&premises, &engine->plan, first + rank, load);
+    return ls_cost_of(&inputs, &engine->plan, first + rank, load);
 }
 
 /* The last shared page may be computed again, and windows are left out of the sharing. */
 int64_t ls_engine_sequences(const ls_engine *engine, int tokens, int shared_tokens) {
     const ls_step_limits *limits = &engine->plan.limits;
-    int shared_pages = LS_MAX(shared_tokens / LS_PAGE_TOKENS - 1, 0) / limits->members *
+    int shared_pages = LS_MAX(shared_tokens / LS_PAGE_TOKENS - 1, 0) / limits->cp_size *
                        limits->tables.full_tables;
-    int64_t own_pages = ls_sequence_pages(&limits->tables, limits->members, tokens) - shared_pages;
+    int64_t own_pages = ls_sequence_pages(&limits->tables, limits->cp_size, tokens) - shared_pages;
     return LS_MAX(engine->plan.pages - shared_pages, 0) / own_pages;
 }
 
@@ -37,8 +37,8 @@ typedef double exercise(ls_shard *shard);
 
 static double read_weights(ls_shard *shard) {
     ls_device *device = shard->runner.pass.device;
-    device->kernels->sweep(device, shard->weights.base, shard->weights.used_bytes,
-                           shard->runner.checksum);
+    device->kernels->stream_memory(device, shard->weights.base, shard->weights.used_bytes,
+                                   shard->runner.checksum);
     return (double)shard->weights.used_bytes;
 }
 
@@ -67,7 +67,7 @@ static bool measure_rate(ls_engine *self, exercise *work, double *rate, ls_error
     double amount = 0, seconds = 0, least_s = INFINITY;
     if (!time_rounds(self, work, 1, &amount, &seconds, error))
         return false;
-    int rounds = ls_group_least(self->group, 1 + (int)fmin(try_s / seconds, 250));
+    int rounds = ls_group_min(self->group, 1 + (int)fmin(try_s / seconds, 250));
     for (int try = 0; try < 3; try++) {
         if (!time_rounds(self, work, rounds, &amount, &seconds, error))
             return false;

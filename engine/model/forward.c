@@ -38,15 +38,16 @@ typedef struct {
     ls_norm norm;
     float *sum;
     bool started; /* `sum` holds something to add to */
-} branch;
+} sublayer;
 
-static branch open_branch(const ls_pass *pass, int rows, ls_norm norm) {
-    bool direct = !norm.gain && pass->model->config->branch_scale == 1;
-    return (branch){rows, norm, direct ? pass->residual : pass->branch,
-                    direct && pass->model->rank == 0};
+static sublayer open_branch(const ls_pass *pass, int rows, ls_norm norm) {
+    bool direct = !norm.gain && pass->model->config->sublayer_scale == 1;
+    return (sublayer){rows, norm, direct ? pass->residual : pass->sublayer,
+                      direct && pass->model->rank == 0};
 }
 
-static void add_term(const ls_pass *pass, branch *to, ls_projection weights, const ls_bf16 *input) {
+static void add_term(const ls_pass *pass, sublayer *to, ls_projection weights,
+                     const ls_bf16 *input) {
     linear(pass, (ls_linear){.weights = weights.matrix,
                              .bias = pass->model->rank == 0 ? weights.bias : NULL,
                              .tokens = to->rows,
@@ -57,18 +58,18 @@ static void add_term(const ls_pass *pass, branch *to, ls_projection weights, con
 }
 
 /* The addition is left to whatever reads the residual next. */
-static void join_branch(ls_pass *pass, const branch *from, float sum_scale) {
+static void join_branch(ls_pass *pass, const sublayer *from, float sum_scale) {
     if (from->sum != pass->residual)
         pass->pending =
-            (ls_add_branch){pass->residual,  from->sum,  from->rows,
-                            hidden_of(pass), from->norm, pass->model->config->branch_scale,
-                            sum_scale};
+            (ls_add_sublayer){pass->residual,  from->sum,  from->rows,
+                              hidden_of(pass), from->norm, pass->model->config->sublayer_scale,
+                              sum_scale};
 }
 
 static void add_pending(ls_pass *pass) {
-    if (pass->pending.branch)
-        pass->device->kernels->add_branch(pass->device, &pass->pending);
-    pass->pending.branch = NULL;
+    if (pass->pending.sublayer)
+        pass->device->kernels->add_sublayer(pass->device, &pass->pending);
+    pass->pending.sublayer = NULL;
 }
 
 /* A linear layer on the whole residual, in one launch with the pending branch if the device can.
@@ -76,20 +77,20 @@ static void add_pending(ls_pass *pass) {
  */
 static void project(ls_pass *pass, ls_linear op) {
     const ls_kernels *kernels = pass->device->kernels;
-    if (pass->pending.branch && kernels->branch_linear && op.tokens <= LS_BRANCH_LINEAR_ROWS &&
-        pass->model->config->experts.count == 0 &&
-        kernels->branch_linear(pass->device,
-                               &(ls_branch_linear){pass->pending, pass->next_residual, op})) {
+    if (pass->pending.sublayer && kernels->sublayer_linear &&
+        op.tokens <= LS_SUBLAYER_LINEAR_ROWS && pass->model->config->experts.count == 0 &&
+        kernels->sublayer_linear(pass->device,
+                                 &(ls_sublayer_linear){pass->pending, pass->next_residual, op})) {
         pass->residual = pass->next_residual;
         pass->next_residual = pass->pending.residual;
-        pass->pending.branch = NULL;
+        pass->pending.sublayer = NULL;
         return;
     }
     add_pending(pass);
     linear(pass, op);
 }
 
-static void close_branch(ls_pass *pass, const branch *from, float sum_scale) {
+static void close_branch(ls_pass *pass, const sublayer *from, float sum_scale) {
     sum_over_ranks(pass, from->sum, (size_t)from->rows * hidden_of(pass));
     join_branch(pass, from, sum_scale);
 }
@@ -98,7 +99,7 @@ static void look_up(const ls_pass *pass, const ls_batch *batch, ls_matrix table,
                     float scale, bool by_position, float *output) {
     pass->device->kernels->embed(pass->device, batch,
                                  &(ls_embed){table, range.first, range.count, scale, by_position,
-                                             pass->last_elected, output});
+                                             pass->last_sampled, output});
 }
 
 /* Each layer's own input: the mean, in effect, of a second embedding and a projection of the first.
@@ -113,9 +114,9 @@ static void embed_for_layers(const ls_pass *pass, const ls_batch *batch) {
     linear(pass,
            from_residual(pass, rows, (ls_norm){0}, (ls_projection){model->input_projection, NULL},
                          LS_STORE, pass->mixed_inputs));
-    pass->device->kernels->add_branch(
-        pass->device, &(ls_add_branch){pass->layer_inputs, pass->mixed_inputs, rows * layers,
-                                       columns / layers, model->input_norm, 1, (float)M_SQRT1_2});
+    pass->device->kernels->add_sublayer(
+        pass->device, &(ls_add_sublayer){pass->layer_inputs, pass->mixed_inputs, rows * layers,
+                                         columns / layers, model->input_norm, 1, (float)M_SQRT1_2});
 }
 
 void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
@@ -143,13 +144,13 @@ static void add_attention(ls_pass *pass, ls_batch batch, const ls_layer *layer) 
     ls_charge(pass, LS_MATRICES);
     (pass->model->config->mla.latent ? ls_attend_latent : ls_attend_heads)(pass, &batch, layer);
     ls_charge(pass, LS_ATTENTION);
-    branch result = open_branch(pass, batch.row_count, layer->post_attention_norm);
+    sublayer result = open_branch(pass, batch.row_count, layer->post_attention_norm);
     add_term(pass, &result, layer->output, pass->attended[layer->config->kind]);
     close_branch(pass, &result, 1);
 }
 
 /* Every rank routes alike and has a slice of every expert, so no token travels. */
-static void add_experts(ls_pass *pass, branch *to, const ls_layer *layer) {
+static void add_experts(ls_pass *pass, sublayer *to, const ls_layer *layer) {
     const ls_kernels *kernels = pass->device->kernels;
     ls_expert_config experts = pass->model->config->experts;
     project(pass, from_residual(pass, to->rows, layer->mlp_norm,
@@ -159,20 +160,20 @@ static void add_experts(ls_pass *pass, branch *to, const ls_layer *layer) {
                                              .stride = layer->router.matrix.rows,
                                              .tokens = to->rows,
                                              .experts = experts.count,
-                                             .picks = experts.picks,
+                                             .top_k = experts.top_k,
                                              .sigmoid = experts.sigmoid,
                                              .normalised = experts.normalised,
                                              .bias = layer->router.bias,
                                              .groups = experts.groups,
                                              .kept_groups = experts.kept_groups,
                                              .scale = experts.scale,
-                                             .output = pass->picks});
+                                             .output = pass->routed});
     kernels->experts(pass->device, &(ls_experts){.gate_up = layer->expert_gate_up,
                                                  .down = layer->expert_down,
                                                  .experts = experts.count,
                                                  .tokens = to->rows,
-                                                 .picks = experts.picks,
-                                                 .picked = pass->picks,
+                                                 .top_k = experts.top_k,
+                                                 .routed = pass->routed,
                                                  .norm = layer->mlp_norm,
                                                  .residual = pass->residual,
                                                  .adds = to->started,
@@ -186,7 +187,7 @@ static void add_mlp(ls_pass *pass, int rows, const ls_layer *layer) {
     if (layer->config->intermediate > 0)
         project(pass, from_residual(pass, rows, layer->mlp_norm, layer->gate_up,
                                     config->names->gate ? LS_GATE : LS_ACTIVATE, pass->gated));
-    branch result = open_branch(pass, rows, layer->post_mlp_norm);
+    sublayer result = open_branch(pass, rows, layer->post_mlp_norm);
     if (layer->config->has_experts)
         add_experts(pass, &result, layer);
     if (layer->config->intermediate > 0)
@@ -202,7 +203,7 @@ static void add_layer_input(ls_pass *pass, int rows, const ls_layer *layer) {
     gate.factors = pass->layer_inputs + (layer - pass->model->layers) * layer->input_gate.rows;
     gate.factor_stride = pass->model->input_projection.rows;
     project(pass, gate);
-    branch result = open_branch(pass, rows, layer->post_input_norm);
+    sublayer result = open_branch(pass, rows, layer->post_input_norm);
     add_term(pass, &result, (ls_projection){layer->input_projection, NULL}, pass->gated);
     join_branch(pass, &result, layer->output_scale);
 }
@@ -219,7 +220,8 @@ void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer) {
     add_pending(&own);
 }
 
-void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *draw_rows, int draws) {
+void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sample_rows,
+                int samples) {
     const ls_model *model = pass->model;
     ls_pass own = *pass;
     ls_forward_embedding(pass, batch);
@@ -231,17 +233,17 @@ void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *draw_
             add_layer_input(&own, batch->row_count, layer);
     }
     add_pending(&own);
-    if (draws == 0)
+    if (samples == 0)
         return;
-    ls_linear head = from_residual(&own, draws, model->final_norm,
+    ls_linear head = from_residual(&own, samples, model->final_norm,
                                    (ls_projection){model->head, NULL}, LS_STORE, pass->logits);
-    head.residual_rows = draw_rows;
+    head.residual_rows = sample_rows;
     head.cap = model->config->logit_cap;
     linear(pass, head);
 }
 
 /* Every layer stores the start of one projection, the widest. */
-void ls_forward_hollow(const ls_pass *pass, const ls_batch *batch) {
+void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch) {
     const ls_layer *layers = pass->model->layers, *end = layers + pass->model->config->layers;
     const ls_layer *widest = layers;
     for (const ls_layer *layer = layers; layer < end; layer++)

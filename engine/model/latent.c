@@ -67,7 +67,7 @@ static void expand_segment(const ls_pass *pass, const ls_batch *batch, const ls_
     kernels->read_keys(pass->device, batch,
                        &(ls_read_keys){ls_layer_kv(pass, layer), span, first, keys,
                                        mla->segment_latents, expand.columns});
-    if (batch->stripe.members > 1 && pass->collectives)
+    if (batch->stripe.cp_size > 1 && pass->collectives)
         pass->collectives->all_reduce(pass->collectives, mla->segment_latents,
                                       (size_t)keys * expand.columns, LS_SUM_FLOAT);
     kernels->linear(pass->device, &(ls_linear){.weights = expand,
@@ -104,7 +104,7 @@ static void attend_expanded(const ls_pass *pass, const ls_batch *batch, const ls
                     .host_spans = batch->host_spans + index,
                     .page_table = mla->segment_table,
                     .stripe = {1, 0}};
-    ls_vectors parts = ls_by_row(mla->parts, heads, width + LS_LOG_SUM_NUMBERS);
+    ls_vectors parts = ls_by_row(mla->parts, heads, width + LS_LOG_SUM_EXP_ELEMENTS);
     ls_merge merge = {.parts = from_row(parts, span.first_row),
                       .part_stride = batch->row_count * parts.row_stride,
                       .rows = span.rows,
@@ -116,21 +116,21 @@ static void attend_expanded(const ls_pass *pass, const ls_batch *batch, const ls
                        .kv = mla->segment_kv,
                        .scale = layer->config->score_scale,
                        .output = attended(pass, layer),
-                       .with_log_sum = all_keys > mla->segment_keys};
+                       .with_log_sum_exp = all_keys > mla->segment_keys};
     for (; op.segment_first < all_keys; op.segment_first += op.segment_keys) {
         op.segment_keys = LS_MIN(mla->segment_keys, all_keys - op.segment_first);
         expand_segment(pass, batch, layer, index, op.segment_first, op.segment_keys);
-        if (op.with_log_sum) {
+        if (op.with_log_sum_exp) {
             op.output = parts;
             op.output.data += merge.part_count++ * merge.part_stride;
         }
         kernels->attention(pass->device, &one, &op);
 
-        merge.with_log_sum = op.segment_first + op.segment_keys < all_keys;
-        if (merge.part_count < (merge.with_log_sum ? LS_SEGMENT_PARTS : 1))
+        merge.with_log_sum_exp = op.segment_first + op.segment_keys < all_keys;
+        if (merge.part_count < (merge.with_log_sum_exp ? LS_SEGMENT_PARTS : 1))
             continue;
         merge.output =
-            merge.with_log_sum ? merge.parts : from_row(attended(pass, layer), span.first_row);
+            merge.with_log_sum_exp ? merge.parts : from_row(attended(pass, layer), span.first_row);
         kernels->merge(pass->device, &merge);
         merge.part_count = 1;
     }

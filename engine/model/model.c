@@ -68,31 +68,31 @@ void ls_model_init(ls_model *model, const ls_config *config, ls_checkpoint *chec
         .positions = ls_shard_width(config->learned_positions, LS_TILE, ranks, rank),
         .mla = pad_latent(config->mla),
         .layers = ls_alloc(config->layers, sizeof(ls_layer)),
-        .recipes = ls_recipes_begin(config, checkpoint),
+        .specs = ls_weight_specs_begin(config, checkpoint),
     };
     place_layers(model);
 }
 
 void ls_model_free(ls_model *model) {
     free(model->layers);
-    free(model->recipes.items);
+    free(model->specs.items);
 }
 
-static ls_side runs_of(int size, ls_range range, int run, int padded_run) {
-    return (ls_side){size, range.first * run, range.count, run, run, 0, padded_run};
+static ls_tensor_slice runs_of(int size, ls_range range, int run, int padded_run) {
+    return (ls_tensor_slice){size, range.first * run, range.count, run, run, 0, padded_run};
 }
 
-static ls_side slice(int size, ls_range range) {
-    return (ls_side){
+static ls_tensor_slice slice(int size, ls_range range) {
+    return (ls_tensor_slice){
         size, range.first, 1, range.count, range.count, 0, LS_ROUND_UP(range.count, LS_TILE)};
 }
 
-static ls_side whole(int size) {
+static ls_tensor_slice whole(int size) {
     return slice(size, (ls_range){0, size});
 }
 
 /* The side as a part of a fused tensor of `size`, in which it begins at `offset`. */
-static ls_side fused(ls_side side, int size, int offset) {
+static ls_tensor_slice fused(ls_tensor_slice side, int size, int offset) {
     side.size = size;
     side.first += offset;
     return side;
@@ -100,7 +100,7 @@ static ls_side fused(ls_side side, int size, int offset) {
 
 /* Cuts fall on the edges of FP8 blocks too. Those are coarse, so the ranks take turns, layer by
  * layer, at the larger shares. */
-static ls_side own_share(const ls_model *model, int layer, int width) {
+static ls_tensor_slice own_share(const ls_model *model, int layer, int width) {
     int block = model->config->fp8.block_columns;
     int grain = block > 0 && block % LS_TILE == 0 ? block : LS_TILE;
     return slice(width,
@@ -114,38 +114,40 @@ typedef struct {
 } carver;
 
 #define FROM(...)                                                                                  \
-    ((ls_recipe){.source_count = sizeof((ls_source[]){__VA_ARGS__}) / sizeof(ls_source),           \
-                 .sources = {__VA_ARGS__}})
+    ((ls_weight_spec){.source_count = sizeof((ls_source[]){__VA_ARGS__}) / sizeof(ls_source),      \
+                      .sources = {__VA_ARGS__}})
 
-static ls_recipe *add(carver *self, ls_recipe recipe, ls_recipe_kind kind, const char *suffix,
-                      bool eight_bit) {
-    recipe.kind = kind;
-    recipe.layer = self->layer;
-    recipe.suffix = suffix;
-    recipe.factor = 1;
-    return ls_recipes_add(&self->model->recipes, recipe, eight_bit, self->arena);
+static ls_weight_spec *add(carver *self, ls_weight_spec spec, ls_weight_kind kind,
+                           const char *suffix, bool eight_bit) {
+    spec.kind = kind;
+    spec.layer = self->layer;
+    spec.suffix = suffix;
+    spec.factor = 1;
+    return ls_weight_specs_add(&self->model->specs, spec, eight_bit, self->arena);
 }
 
-static ls_matrix matrix(carver *self, ls_recipe recipe, ls_side columns, bool eight_bit) {
-    recipe.columns = columns;
-    return add(self, recipe, LS_MATRIX, ".weight", eight_bit)->matrix;
+static ls_matrix matrix(carver *self, ls_weight_spec spec, ls_tensor_slice columns,
+                        bool eight_bit) {
+    spec.columns = columns;
+    return add(self, spec, LS_MATRIX, ".weight", eight_bit)->matrix;
 }
 
-static ls_projection projection(carver *self, ls_recipe recipe, ls_side columns, bool biased) {
-    ls_projection result = {matrix(self, recipe, columns, true), NULL};
+static ls_projection projection(carver *self, ls_weight_spec spec, ls_tensor_slice columns,
+                                bool biased) {
+    ls_projection result = {matrix(self, spec, columns, true), NULL};
     if (biased)
-        result.bias = add(self, recipe, LS_VECTOR, ".bias", false)->vector;
+        result.bias = add(self, spec, LS_VECTOR, ".bias", false)->vector;
     return result;
 }
 
 static ls_norm padded_norm(carver *self, const char *module, int width, int padded_width) {
     const ls_config *config = self->model->config;
-    ls_recipe recipe = FROM({module, runs_of(width, (ls_range){0, 1}, width, padded_width)});
-    recipe.offset = module ? config->gain_offset : 1;
-    ls_norm result = {add(self, recipe, LS_VECTOR, ".weight", false)->vector, width,
+    ls_weight_spec spec = FROM({module, runs_of(width, (ls_range){0, 1}, width, padded_width)});
+    spec.offset = module ? config->gain_offset : 1;
+    ls_norm result = {add(self, spec, LS_VECTOR, ".weight", false)->vector, width,
                       config->norm_epsilon, NULL};
     if (config->layer_norm)
-        result.bias = add(self, recipe, LS_VECTOR, ".bias", false)->vector;
+        result.bias = add(self, spec, LS_VECTOR, ".bias", false)->vector;
     return result;
 }
 
@@ -154,12 +156,14 @@ static ls_norm norm(carver *self, const char *module, int width) {
     return module ? padded_norm(self, module, width, width) : (ls_norm){0};
 }
 
-static ls_recipe qkv_recipe(const ls_model *model, const ls_layer *layer, ls_side queries) {
+static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
+                               ls_tensor_slice queries) {
     const ls_config *config = model->config;
     const ls_names *names = config->names;
     int width = queries.run;
-    ls_side keys = runs_of(config->kv_heads * width, model->heads.kv, width, layer->head_width);
-    ls_side values = keys;
+    ls_tensor_slice keys =
+        runs_of(config->kv_heads * width, model->heads.kv, width, layer->head_width);
+    ls_tensor_slice values = keys;
     if (config->qkv_by_head) {
         queries.first *= 3;
         queries.stride *= 3;
@@ -178,14 +182,14 @@ static ls_recipe qkv_recipe(const ls_model *model, const ls_layer *layer, ls_sid
 }
 
 /* Returns the side of the output projection's input. */
-static ls_side carve_heads(carver *self, ls_layer *layer) {
+static ls_tensor_slice carve_heads(carver *self, ls_layer *layer) {
     const ls_model *model = self->model;
     const ls_config *config = model->config;
     int width = config->head_widths[layer->config->kind];
     bool stores = layer->config->kv_layer == self->layer;
-    ls_side queries =
+    ls_tensor_slice queries =
         runs_of(config->query_heads * width, model->heads.query, width, layer->head_width);
-    ls_recipe qkv = qkv_recipe(model, layer, queries);
+    ls_weight_spec qkv = qkv_spec(model, layer, queries);
     qkv.source_count = stores ? 3 : 1;
     layer->qkv = projection(self, qkv, whole(config->hidden), config->qkv_bias);
     layer->query_norm = norm(self, config->qk_norm ? "self_attn.q_norm" : NULL, width);
@@ -193,34 +197,36 @@ static ls_side carve_heads(carver *self, ls_layer *layer) {
     if (config->value_norm && stores)
         layer->value_norm = padded_norm(self, NULL, width, width);
     if (model->kv_type == LS_KV_INT8)
-        LS_CARVE(self->arena, layer->balance,
-                 (size_t)(model->heads.query.count + model->heads.kv.count) * layer->head_width);
+        LS_ARENA_ALLOC(self->arena, layer->smoothing,
+                       (size_t)(model->heads.query.count + model->heads.kv.count) *
+                           layer->head_width);
     return queries;
 }
 
-static ls_matrix arrange(carver *self, ls_recipe_kind kind, int rows, int columns, int stack) {
+static ls_matrix arrange(carver *self, ls_weight_kind kind, int rows, int columns, int stack) {
     const ls_model *model = self->model;
     const ls_latent_config *mla = &model->config->mla;
     int run = mla->plain_width + mla->value_width;
-    ls_recipe recipe = FROM({"self_attn.kv_b_proj", runs_of(model->config->query_heads * run,
-                                                            model->heads.query, run, run)});
-    recipe.columns = whole(mla->latent);
-    recipe.matrix = (ls_matrix){NULL, LS_ROUND_UP(rows, LS_TILE), LS_ROUND_UP(columns, LS_TILE), 0};
-    recipe.stack = stack;
-    return add(self, recipe, kind, ".weight", false)->matrix;
+    ls_weight_spec spec = FROM({"self_attn.kv_b_proj", runs_of(model->config->query_heads * run,
+                                                               model->heads.query, run, run)});
+    spec.columns = whole(mla->latent);
+    spec.matrix = (ls_matrix){NULL, LS_ROUND_UP(rows, LS_TILE), LS_ROUND_UP(columns, LS_TILE), 0};
+    spec.stack = stack;
+    return add(self, spec, kind, ".weight", false)->matrix;
 }
 
-static ls_side carve_latent(carver *self, ls_layer *layer) {
+static ls_tensor_slice carve_latent(carver *self, ls_layer *layer) {
     const ls_model *model = self->model;
     const ls_config *config = model->config;
     const ls_latent_config *mla = &config->mla;
     ls_latent_widths padded = model->mla;
     int width = mla->plain_width + mla->rotary_width, heads = model->heads.query.count;
-    ls_side queries = runs_of(config->query_heads * width, model->heads.query, width, padded.query);
+    ls_tensor_slice queries =
+        runs_of(config->query_heads * width, model->heads.query, width, padded.query);
     queries.lead = padded.rotary_start - mla->plain_width;
     int size = mla->latent + mla->rotary_width;
-    ls_side latent = slice(size, (ls_range){0, mla->latent});
-    ls_side rotary = slice(size, (ls_range){mla->latent, mla->rotary_width});
+    ls_tensor_slice latent = slice(size, (ls_range){0, mla->latent});
+    ls_tensor_slice rotary = slice(size, (ls_range){mla->latent, mla->rotary_width});
 
     ls_source first = mla->query_rank ? (ls_source){"self_attn.q_a_proj", whole(mla->query_rank)}
                                       : (ls_source){config->names->query, queries};
@@ -241,7 +247,7 @@ static ls_side carve_latent(carver *self, ls_layer *layer) {
                    padded.value);
 }
 
-static ls_recipe gate_up_recipe(const char *gate, const char *up, ls_side inner) {
+static ls_weight_spec gate_up_spec(const char *gate, const char *up, ls_tensor_slice inner) {
     if (!gate)
         return FROM({up, inner});
     if (strcmp(gate, up) != 0)
@@ -253,16 +259,16 @@ static ls_recipe gate_up_recipe(const char *gate, const char *up, ls_side inner)
 static void carve_experts(carver *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    ls_side hidden = whole(config->hidden),
-            inner = own_share(self->model, self->layer, config->experts.width);
-    ls_recipe router = FROM({names->router, whole(config->experts.count)});
+    ls_tensor_slice hidden = whole(config->hidden),
+                    inner = own_share(self->model, self->layer, config->experts.width);
+    ls_weight_spec router = FROM({names->router, whole(config->experts.count)});
     layer->router.matrix = matrix(self, router, hidden, false);
     if (config->experts.sigmoid)
         layer->router.bias =
             add(self, router, LS_VECTOR, ".e_score_correction_bias", false)->vector;
 
-    ls_recipe gate_up = gate_up_recipe(names->expert_gate, names->expert_up, inner);
-    ls_recipe down = FROM({names->expert_down, hidden});
+    ls_weight_spec gate_up = gate_up_spec(names->expert_gate, names->expert_up, inner);
+    ls_weight_spec down = FROM({names->expert_down, hidden});
     gate_up.stack = down.stack = config->experts.count;
     size_t start_bytes = self->arena->used_bytes;
     layer->expert_gate_up = matrix(self, gate_up, hidden, true);
@@ -274,11 +280,11 @@ static void carve_mlp(carver *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
     bool shared = layer->config->has_experts;
-    ls_side hidden = whole(config->hidden),
-            inner = own_share(self->model, self->layer, layer->config->intermediate);
+    ls_tensor_slice hidden = whole(config->hidden),
+                    inner = own_share(self->model, self->layer, layer->config->intermediate);
     layer->gate_up = projection(self,
-                                gate_up_recipe(shared ? names->shared_gate : names->gate,
-                                               shared ? names->shared_up : names->up, inner),
+                                gate_up_spec(shared ? names->shared_gate : names->gate,
+                                             shared ? names->shared_up : names->up, inner),
                                 hidden, config->mlp_bias);
     layer->down = projection(self, FROM({shared ? names->shared_down : names->down, hidden}), inner,
                              config->mlp_bias);
@@ -287,9 +293,10 @@ static void carve_mlp(carver *self, ls_layer *layer) {
 static void carve_layer(carver *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    ls_side hidden = whole(config->hidden);
+    ls_tensor_slice hidden = whole(config->hidden);
     layer->attention_norm = norm(self, names->attention_norm, config->hidden);
-    ls_side attended = config->mla.latent ? carve_latent(self, layer) : carve_heads(self, layer);
+    ls_tensor_slice attended =
+        config->mla.latent ? carve_latent(self, layer) : carve_heads(self, layer);
     layer->output = projection(self, FROM({names->output, hidden}), attended, config->output_bias);
     layer->post_attention_norm = norm(self, names->post_attention_norm, config->hidden);
 
@@ -301,7 +308,7 @@ static void carve_layer(carver *self, ls_layer *layer) {
     layer->post_mlp_norm = norm(self, names->post_mlp_norm, config->hidden);
 
     if (config->input_width > 0) {
-        ls_side input = whole(config->input_width);
+        ls_tensor_slice input = whole(config->input_width);
         layer->input_gate = matrix(self, FROM({"per_layer_input_gate", input}), hidden, true);
         layer->input_projection = matrix(self, FROM({"per_layer_projection", hidden}), input, true);
         layer->post_input_norm = norm(self, "post_per_layer_input_norm", config->hidden);
@@ -311,7 +318,7 @@ static void carve_layer(carver *self, ls_layer *layer) {
             &layer->output_scale;
 }
 
-static ls_side all_layer_inputs(const ls_config *config) {
+static ls_tensor_slice all_layer_inputs(const ls_config *config) {
     return runs_of(config->layers * config->input_width, (ls_range){0, config->layers},
                    config->input_width, LS_ROUND_UP(config->input_width, LS_TILE));
 }
@@ -335,16 +342,16 @@ static void carve_positions(carver *self) {
 /* A tied matrix may be stored under either name. */
 static const char *embedding_module(const ls_model *model) {
     const char *own = model->config->names->embedding;
-    return model->config->tied && ls_recipes_have(&model->recipes, LS_HEAD_MODULE) &&
-                   !ls_recipes_have(&model->recipes, own)
+    return model->config->tied && ls_has_module(&model->specs, LS_HEAD_MODULE) &&
+                   !ls_has_module(&model->specs, own)
                ? LS_HEAD_MODULE
                : own;
 }
 
 static carver begin_carving(ls_model *model, ls_arena *arena, int layer) {
-    model->recipes.count = model->expert_bytes = 0;
+    model->specs.count = model->expert_bytes = 0;
     for (int kind = 0; kind < LS_CLASSES; kind++)
-        LS_CARVE(arena, model->frequencies[kind], 2 * model->config->ropes[kind].pairs);
+        LS_ARENA_ALLOC(arena, model->frequencies[kind], 2 * model->config->ropes[kind].pairs);
     return (carver){model, arena, layer};
 }
 
@@ -367,7 +374,7 @@ static void carve_rest(carver *self) {
 }
 
 /* In the order of a step, so that the weights are one stream. */
-void ls_model_carve(ls_model *model, ls_arena *arena) {
+void ls_model_lay_out(ls_model *model, ls_arena *arena) {
     const ls_config *config = model->config;
     size_t start_bytes = arena->used_bytes;
     carver self = begin_carving(model, arena, -1);
@@ -382,15 +389,15 @@ void ls_model_carve(ls_model *model, ls_arena *arena) {
     for (self.layer = 0; self.layer < config->layers; self.layer++)
         carve_layer(&self, &model->layers[self.layer]);
     self.layer = -1;
-    size_t gain_recipe = model->recipes.count;
+    size_t gain_spec = model->specs.count;
     model->final_norm = norm(&self, config->names->final_norm, config->hidden);
-    model->recipes.items[gain_recipe].factor = config->logit_scale;
+    model->specs.items[gain_spec].factor = config->logit_scale;
     model->head = vocabulary_matrix(&self, config->tied ? embedding_module(model) : LS_HEAD_MODULE);
     model->streamed_bytes = arena->used_bytes - start_bytes - model->expert_bytes;
     carve_rest(&self);
 }
 
-void ls_model_carve_part(ls_model *model, int layer, ls_arena *arena) {
+void ls_model_lay_out_part(ls_model *model, int layer, ls_arena *arena) {
     carver self = begin_carving(model, arena, layer);
     if (layer >= 0) {
         carve_layer(&self, &model->layers[layer]);

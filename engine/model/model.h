@@ -40,7 +40,7 @@ typedef struct {
     ls_norm attention_norm;
     ls_projection qkv; /* [(query heads + 2 KV heads) * head_width][hidden] */
     ls_norm query_norm, key_norm, value_norm;
-    float *balance; /* [query heads + KV heads][head_width] for an int8 cache, or NULL */
+    float *smoothing; /* [query heads + KV heads][head_width] for an int8 cache, or NULL */
     ls_latent_weights mla;
     ls_projection output; /* [hidden][query heads * value width] */
     ls_norm post_attention_norm;
@@ -75,7 +75,7 @@ typedef struct {
     ls_norm final_norm;
     float *frequencies[LS_CLASSES];
 
-    ls_recipes recipes;
+    ls_weight_specs specs;
     size_t streamed_bytes; /* that every decode step reads */
     size_t expert_bytes;   /* of which it reads those that are picked */
 } ls_model;
@@ -92,9 +92,9 @@ void ls_model_free(ls_model *model);
 ls_kv ls_class_kv(const ls_model *model, int kind);
 
 /* Gives every weight its place and its recipe. */
-void ls_model_carve(ls_model *model, ls_arena *arena);
+void ls_model_lay_out(ls_model *model, ls_arena *arena);
 /* After that, lays out one layer alone, or with -1 the embeddings of tokens and positions. The
  * recipes are then its own. */
-void ls_model_carve_part(ls_model *model, int layer, ls_arena *arena);
+void ls_model_lay_out_part(ls_model *model, int layer, ls_arena *arena);
 
 #endif

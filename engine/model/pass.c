@@ -22,21 +22,21 @@ static int widest_head(const ls_model *model) {
     return LS_MAX(cached, LS_MAX(model->mla.query, model->mla.value));
 }
 
-ls_limits ls_pass_limits(const ls_model *model, int rows, int draws) {
+ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
     ls_limits limits = {.rows = rows,
-                        .spans = draws,
-                        .query_heads = model->heads.team_query.count,
+                        .spans = samples,
+                        .query_heads = model->heads.cp_query.count,
                         .head_width = widest_head(model),
                         .vocabulary = model->head.rows,
-                        .picks = model->config->experts.picks,
+                        .top_k = model->config->experts.top_k,
                         .experts = model->config->experts.count,
                         .hidden = model->head.columns};
-    for (const ls_recipe *recipe = model->recipes.items;
-         recipe < model->recipes.items + model->recipes.count; recipe++) {
-        ls_matrix matrix = recipe->matrix;
-        if (recipe->layer >= 0)
+    for (const ls_weight_spec *spec = model->specs.items;
+         spec < model->specs.items + model->specs.count; spec++) {
+        ls_matrix matrix = spec->matrix;
+        if (spec->layer >= 0)
             limits.matrix_columns = LS_MAX(limits.matrix_columns, matrix.columns);
-        if (matrix.scale_columns && recipe->stack == 1)
+        if (matrix.scale_columns && spec->stack == 1)
             limits.widened_numbers =
                 LS_MAX(limits.widened_numbers, (size_t)matrix.rows * matrix.columns);
     }
@@ -52,10 +52,10 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int draws) {
 void ls_pass_init(ls_pass *pass, const ls_model *model) {
     ls_heads heads = model->heads;
     *pass = (ls_pass){.model = model,
-                      .team = ls_alloc(heads.members, sizeof(ls_range)),
-                      .swaps = ls_alloc(heads.members, sizeof(ls_swap))};
-    for (int member = 0; member < heads.members; member++)
-        pass->team[member] = ls_member_queries(&heads, member);
+                      .team = ls_alloc(heads.cp_size, sizeof(ls_range)),
+                      .swaps = ls_alloc(heads.cp_size, sizeof(ls_sendrecv))};
+    for (int cp_rank = 0; cp_rank < heads.cp_size; cp_rank++)
+        pass->team[cp_rank] = ls_cp_rank_queries(&heads, cp_rank);
 }
 
 void ls_pass_free(ls_pass *pass) {
@@ -68,24 +68,24 @@ static void carve_latent(ls_pass *pass, size_t rows, ls_arena *arena) {
     ls_latent_scratch *mla = &pass->mla;
     const ls_latent_weights *weights = &model->layers[0].mla;
     size_t heads = model->heads.query.count;
-    LS_CARVE(arena, mla->wide_queries, rows * weights->query_up.rows);
-    LS_CARVE(arena, mla->queries, rows * heads * model->mla.query);
-    LS_CARVE(arena, mla->latents, rows * heads * model->mla.latent);
+    LS_ARENA_ALLOC(arena, mla->wide_queries, rows * weights->query_up.rows);
+    LS_ARENA_ALLOC(arena, mla->queries, rows * heads * model->mla.query);
+    LS_ARENA_ALLOC(arena, mla->latents, rows * heads * model->mla.latent);
 
     size_t pages = LS_MIN(rows, MAX_SEGMENT_KEYS) / LS_PAGE_TOKENS, keys = pages * LS_PAGE_TOKENS;
     mla->segment_keys = (int)keys;
-    LS_CARVE(arena, mla->segment_rows, keys);
-    LS_CARVE(arena, mla->segment_table, pages);
-    LS_CARVE(arena, mla->segment_latents, keys * weights->expand.columns);
-    LS_CARVE(arena, mla->segment_heads, keys * weights->expand.rows);
-    LS_CARVE(arena, mla->parts,
-             LS_SEGMENT_PARTS * rows * heads * (model->mla.value + LS_LOG_SUM_NUMBERS));
+    LS_ARENA_ALLOC(arena, mla->segment_rows, keys);
+    LS_ARENA_ALLOC(arena, mla->segment_table, pages);
+    LS_ARENA_ALLOC(arena, mla->segment_latents, keys * weights->expand.columns);
+    LS_ARENA_ALLOC(arena, mla->segment_heads, keys * weights->expand.rows);
+    LS_ARENA_ALLOC(arena, mla->parts,
+                   LS_SEGMENT_PARTS * rows * heads * (model->mla.value + LS_LOG_SUM_EXP_ELEMENTS));
     ls_kv *kv = &mla->segment_kv;
     *kv = (ls_kv){
         .heads = (int)heads, .key_width = model->mla.query, .value_width = model->mla.value};
     kv->page_stride_bytes = ls_block_bytes(*kv);
     kv->head_stride_bytes = pages * kv->page_stride_bytes;
-    kv->data = ls_carve(arena, heads, kv->head_stride_bytes);
+    kv->data = ls_arena_alloc(arena, heads, kv->head_stride_bytes);
 }
 
 static void carve_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
@@ -97,50 +97,52 @@ static void carve_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
         qkv_rows = LS_MAX(qkv_rows, layer->qkv.matrix.rows);
         columns[layer->config->kind] = layer->output.matrix.columns;
     }
-    LS_CARVE(arena, pass->qkv, rows * qkv_rows);
+    LS_ARENA_ALLOC(arena, pass->qkv, rows * qkv_rows);
     for (int kind = 0; kind < LS_CLASSES; kind++) {
-        LS_CARVE(arena, pass->rotations[kind], rows * model->config->ropes[kind].pairs * 2);
-        LS_CARVE(arena, pass->attended[kind], rows * columns[kind]);
+        LS_ARENA_ALLOC(arena, pass->rotations[kind], rows * model->config->ropes[kind].pairs * 2);
+        LS_ARENA_ALLOC(arena, pass->attended[kind], rows * columns[kind]);
         pass->attended_bytes[kind] = rows * columns[kind] * sizeof(ls_bf16);
     }
     size_t width = widest_head(model);
     pass->queries_bytes =
-        rows * heads.team_query.count * LS_ROUND_UP(width, LS_TILE) * sizeof(ls_bf16);
-    pass->queries = ls_carve(arena, pass->queries_bytes, 1);
-    if (heads.members > 1) {
-        size_t numbers = width + LS_LOG_SUM_NUMBERS;
-        LS_CARVE(arena, pass->own_outputs, rows * heads.team_query.count * numbers);
-        LS_CARVE(arena, pass->their_outputs, rows * heads.members * heads.query.count * numbers);
+        rows * heads.cp_query.count * LS_ROUND_UP(width, LS_TILE) * sizeof(ls_bf16);
+    pass->queries = ls_arena_alloc(arena, pass->queries_bytes, 1);
+    if (heads.cp_size > 1) {
+        size_t numbers = width + LS_LOG_SUM_EXP_ELEMENTS;
+        LS_ARENA_ALLOC(arena, pass->own_outputs, rows * heads.cp_query.count * numbers);
+        LS_ARENA_ALLOC(arena, pass->their_outputs,
+                       rows * heads.cp_size * heads.query.count * numbers);
     }
     if (model->config->mla.latent)
         carve_latent(pass, rows, arena);
 }
 
-void ls_pass_carve(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
+void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     const ls_model *model = pass->model;
     const ls_config *config = model->config;
     size_t rows = limits->rows;
-    LS_CARVE(arena, pass->clocks, LS_PHASES + 1);
-    LS_CARVE(arena, pass->last_elected, limits->spans);
+    LS_ARENA_ALLOC(arena, pass->clocks, LS_PHASES + 1);
+    LS_ARENA_ALLOC(arena, pass->last_sampled, limits->spans);
     carve_attention(pass, rows, arena);
     int inner = 0;
     for (const ls_layer *layer = model->layers; layer < model->layers + config->layers; layer++)
         inner = LS_MAX(inner, LS_MAX(layer->down.matrix.columns, layer->input_gate.rows));
-    LS_CARVE(arena, pass->gated, rows * inner);
-    LS_CARVE(arena, pass->router_logits, rows * LS_ROUND_UP(limits->experts, LS_TILE));
-    LS_CARVE(arena, pass->picks, rows * limits->picks);
-    LS_CARVE(arena, pass->layer_inputs, rows * model->input_projection.rows);
-    LS_CARVE(arena, pass->mixed_inputs, rows * model->input_projection.rows);
-    LS_CARVE(arena, pass->logits, (size_t)limits->spans * model->head.rows);
+    LS_ARENA_ALLOC(arena, pass->gated, rows * inner);
+    LS_ARENA_ALLOC(arena, pass->router_logits, rows * LS_ROUND_UP(limits->experts, LS_TILE));
+    LS_ARENA_ALLOC(arena, pass->routed, rows * limits->top_k);
+    LS_ARENA_ALLOC(arena, pass->layer_inputs, rows * model->input_projection.rows);
+    LS_ARENA_ALLOC(arena, pass->mixed_inputs, rows * model->input_projection.rows);
+    LS_ARENA_ALLOC(arena, pass->logits, (size_t)limits->spans * model->head.rows);
 }
 
-void ls_pass_carve_sums(ls_pass *pass, size_t rows, ls_arena *arena) {
+void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_config *config = pass->model->config;
-    bool has_branch = config->names->post_mlp_norm || config->branch_scale != 1;
-    LS_CARVE(arena, pass->residual, rows * pass->model->head.columns);
-    LS_CARVE(arena, pass->branch, has_branch ? rows * pass->model->head.columns : 0);
-    LS_CARVE(arena, pass->next_residual,
-             has_branch ? LS_MIN(rows, LS_BRANCH_LINEAR_ROWS) * pass->model->head.columns : 0);
+    bool has_branch = config->names->post_mlp_norm || config->sublayer_scale != 1;
+    LS_ARENA_ALLOC(arena, pass->residual, rows * pass->model->head.columns);
+    LS_ARENA_ALLOC(arena, pass->sublayer, has_branch ? rows * pass->model->head.columns : 0);
+    LS_ARENA_ALLOC(arena, pass->next_residual,
+                   has_branch ? LS_MIN(rows, LS_SUBLAYER_LINEAR_ROWS) * pass->model->head.columns
+                              : 0);
 }
 
 void ls_pass_prepare(const ls_pass *pass, void *staging) {

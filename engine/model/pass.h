@@ -34,12 +34,12 @@ typedef struct {
 
     ls_page_pool cache;
     size_t table_entries;  /* from one of a batch's page tables to the next */
-    int32_t *last_elected; /* [slot] */
+    int32_t *last_sampled; /* [slot] */
 
     float *rotations[LS_CLASSES]; /* [row][pairs][2] */
     float *residual;              /* [row][hidden] */
-    float *branch;        /* [row][hidden], where one is normed or scaled before it is added */
-    float *next_residual; /* [LS_BRANCH_LINEAR_ROWS][hidden], where there is a branch */
+    float *sublayer;      /* [row][hidden], where one is normed or scaled before it is added */
+    float *next_residual; /* [LS_SUBLAYER_LINEAR_ROWS][hidden], where there is a branch */
     float *qkv;           /* [row][qkv rows] */
     ls_bf16 *queries;     /* [the team's query heads][row][query width] */
     size_t queries_bytes; /* which start as zeros, for a shard that runs without its team */
@@ -48,45 +48,46 @@ typedef struct {
     size_t attended_bytes[LS_CLASSES];
     ls_bf16 *gated;                     /* [row][intermediate] */
     float *router_logits;               /* [row][experts] */
-    ls_pick *picks;                     /* [row][picks] */
+    ls_routed_expert *routed;           /* [row][top_k] */
     float *layer_inputs, *mixed_inputs; /* [row][layer][input width] */
-    float *logits;                      /* [draw][vocabulary] */
+    float *logits;                      /* [sample][vocabulary] */
     ls_latent_scratch mla;
     uint64_t *clocks; /* [phase], and then the last reading */
     bool timed;
     /* A branch that the residual still lacks. Only forward.c's own copy of a pass ever has one, or
      * swaps the two residuals. */
-    ls_add_branch pending;
+    ls_add_sublayer pending;
 
     /* In a team of several. Outputs come with their log-sums. */
     ls_bf16 *own_outputs;   /* [the team's query heads][row], over this member's keys */
     ls_bf16 *their_outputs; /* [member][query heads][row], over each member's */
     ls_range *team;         /* host; [member]: its query heads among the team's */
-    ls_swap *swaps;         /* host; [member] */
+    ls_sendrecv *swaps;     /* host; [member] */
 } ls_pass;
 
 /* Without memory; `pages` are this rank's. */
 ls_page_pool ls_cache_shape(const ls_model *model, int pages);
 size_t ls_page_bytes(const ls_model *model);
-ls_limits ls_pass_limits(const ls_model *model, int rows, int draws);
+ls_limits ls_pass_limits(const ls_model *model, int rows, int samples);
 
 void ls_pass_init(ls_pass *pass, const ls_model *model);
 /* Accepts a zeroed pass. */
 void ls_pass_free(ls_pass *pass);
 /* Lay out all but the cache. What the layers all-reduce comes apart, and is alike on all ranks. */
-void ls_pass_carve(ls_pass *pass, const ls_limits *limits, ls_arena *arena);
-void ls_pass_carve_sums(ls_pass *pass, size_t rows, ls_arena *arena);
+void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena);
+void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena);
 /* Writes what stays the same in all steps. The staging has room for the largest one. */
 void ls_pass_prepare(const ls_pass *pass, void *staging);
 
-/* Logits are computed for `draws` rows, listed in device memory; NULL lists the first ones. */
-void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *draw_rows, int draws);
+/* Logits are computed for `samples` rows, listed in device memory; NULL lists the first ones. */
+void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sample_rows,
+                int samples);
 /* Its parts, for a caller that holds one layer at a time. Each leaves its result in `residual`. */
 void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch);
 void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer);
 void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer);
 /* Only fills the batch's places in the cache, with numbers of the usual kind. */
-void ls_forward_hollow(const ls_pass *pass, const ls_batch *batch);
+void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch);
 /* Runs the largest plain matrix product on scratch, and returns its FLOPs. */
 double ls_multiply_alone(const ls_pass *pass, int rows);
 

@@ -3,11 +3,11 @@
 #include <math.h>
 
 static ls_work matrix_work(const ls_config *config, const ls_rank_summary *rank, double rows,
-                           int draws) {
-    double unpicked = 1 - (double)config->experts.picks / LS_MAX(config->experts.count, 1);
+                           int samples) {
+    double unpicked = 1 - (double)config->experts.top_k / LS_MAX(config->experts.count, 1);
     return (ls_work){(double)rank->streamed_bytes +
                          (double)rank->expert_bytes * (1 - pow(unpicked, rows)),
-                     rows * rank->token_flops + draws * rank->draw_flops};
+                     rows * rank->token_flops + samples * rank->draw_flops};
 }
 
 /* Of one head and one sequence, in all layers. Decoding MLA works on the latents, and a prefill on
@@ -36,25 +36,25 @@ static double attended_bytes(const ls_config *config, ls_cache_type type, ls_loa
 
 /* An all-reduce sends its numbers twice round the ring. A team trades queries and outputs. */
 static void count_collectives(const ls_config *config, const ls_rank_summary *rank, int ranks,
-                              int members, double rows, ls_cost *cost) {
-    int sums = 1 + 2 * config->layers, exchanges = members > 1 ? 2 * config->layers : 0;
+                              int cp_size, double rows, ls_cost *cost) {
+    int sums = 1 + 2 * config->layers, exchanges = cp_size > 1 ? 2 * config->layers : 0;
     int width = config->mla.latent ? config->mla.latent + config->mla.rotary_width
                                    : config->head_widths[LS_FULL_CLASS];
     cost->collectives = ranks > 1 ? sums + exchanges + 1 : 0;
     cost->sent_bytes =
         rows * (sums * 2.0 * config->hidden * sizeof(float) * (ranks - 1) / ranks +
-                (double)exchanges * rank->query_heads * width * sizeof(ls_bf16) * (members - 1));
+                (double)exchanges * rank->query_heads * width * sizeof(ls_bf16) * (cp_size - 1));
 }
 
-ls_cost ls_cost_of(const ls_premises *premises, const ls_plan *plan, int rank, ls_load load) {
-    const ls_config *config = premises->config;
+ls_cost ls_cost_of(const ls_plan_inputs *inputs, const ls_plan *plan, int rank, ls_load load) {
+    const ls_config *config = inputs->config;
     const ls_rank_summary *own = &plan->ranks[rank];
     double rows = (double)load.sequences * (load.prefill ? load.tokens : 1);
     ls_cost cost = {.matrices = matrix_work(config, own, rows, load.sequences),
-                    .attention = {attended_bytes(config, premises->settings.kv_type, load) *
-                                      own->kv_heads / config->kv_heads / plan->limits.members,
+                    .attention = {attended_bytes(config, inputs->settings.kv_type, load) *
+                                      own->kv_heads / config->kv_heads / plan->limits.cp_size,
                                   head_flops(config, load) * own->query_heads * load.sequences}};
-    count_collectives(config, own, premises->ranks, plan->limits.members, rows, &cost);
+    count_collectives(config, own, inputs->ranks, plan->limits.cp_size, rows, &cost);
     return cost;
 }
 

@@ -5,7 +5,7 @@
 #include "engine/plan/plan.h"
 #include "lockstep/measure.h"
 
-ls_cost ls_cost_of(const ls_premises *premises, const ls_plan *plan, int rank, ls_load load);
+ls_cost ls_cost_of(const ls_plan_inputs *inputs, const ls_plan *plan, int rank, ls_load load);
 /* The rank with the most KV heads, and then the most weights. */
 int ls_busiest_rank(const ls_plan *plan, int ranks);
 

@@ -30,56 +30,56 @@ int ls_default_batch(bool on_gpu) {
     return on_gpu ? DEFAULT_BATCH_GPU : DEFAULT_BATCH_CPU;
 }
 
-static ls_step_limits choose_limits(const ls_premises *premises, int context_tokens) {
-    const ls_settings *settings = &premises->settings;
-    int slots = ls_default_batch(premises->on_gpu);
+static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_tokens) {
+    const ls_settings *settings = &inputs->settings;
+    int slots = ls_default_batch(inputs->on_gpu);
     slots = settings->most_sequences ? LS_MIN(slots, settings->most_sequences) : slots;
     slots = settings->max_batch ? settings->max_batch : slots;
-    int rows = LS_MAX(slots, premises->on_gpu ? DEFAULT_STEP_TOKENS_GPU : DEFAULT_STEP_TOKENS_CPU);
+    int rows = LS_MAX(slots, inputs->on_gpu ? DEFAULT_STEP_TOKENS_GPU : DEFAULT_STEP_TOKENS_CPU);
     rows = settings->max_step_tokens ? settings->max_step_tokens : rows;
     slots = LS_MIN(slots, rows);
     ls_model model;
-    ls_model_init(&model, premises->config, NULL, settings, premises->ranks, 0);
+    ls_model_init(&model, inputs->config, NULL, settings, inputs->ranks, 0);
     ls_model_free(&model);
     return (ls_step_limits){.slots = slots,
                             .rows = rows,
-                            .draws = slots + LS_MIN(rows, SCORES_A_STEP),
+                            .samples = slots + LS_MIN(rows, SCORES_A_STEP),
                             .table_width = LS_CEIL_DIV(context_tokens, LS_PAGE_TOKENS),
-                            .vocabulary = premises->config->vocabulary,
-                            .members = model.heads.members,
+                            .vocabulary = inputs->config->vocabulary,
+                            .cp_size = model.heads.cp_size,
                             .tables = model.geometry.tables,
-                            .short_tokens = premises->config->ropes[0].short_tokens};
+                            .short_tokens = inputs->config->ropes[0].short_tokens};
 }
 
 /* MLA's expansion stands in for two other matrices, and only some experts are picked. */
 static double token_flops(const ls_model *model) {
     double flops = 0;
-    for (const ls_recipe *recipe = model->recipes.items;
-         recipe < model->recipes.items + model->recipes.count; recipe++) {
-        bool of_experts = recipe->kind == LS_MATRIX && recipe->stack > 1;
-        if (recipe->layer >= 0 && recipe->kind != LS_EXPAND)
-            flops += 2.0 * recipe->matrix.rows * recipe->matrix.columns *
-                     (of_experts ? model->config->experts.picks : recipe->stack);
+    for (const ls_weight_spec *spec = model->specs.items;
+         spec < model->specs.items + model->specs.count; spec++) {
+        bool of_experts = spec->kind == LS_MATRIX && spec->stack > 1;
+        if (spec->layer >= 0 && spec->kind != LS_EXPAND)
+            flops += 2.0 * spec->matrix.rows * spec->matrix.columns *
+                     (of_experts ? model->config->experts.top_k : spec->stack);
     }
     return flops;
 }
 
 /* Fills in a rank's summary, and returns what its memory is divided by. */
-static ls_budget measure_rank(const ls_premises *premises, ls_plan *plan, int rank) {
-    const ls_settings *settings = &premises->settings;
+static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank) {
+    const ls_settings *settings = &inputs->settings;
     ls_shard shard;
-    ls_shard_init(&shard, premises, &plan->limits, rank);
-    ls_shard_carve(&shard, plan->pages, plan->host_pages);
+    ls_shard_init(&shard, inputs, &plan->limits, rank);
+    ls_shard_lay_out(&shard, plan->pages, plan->host_pages);
     ls_heads heads = shard.model.heads;
     size_t page_bytes = ls_page_bytes(&shard.model);
     size_t scratch_bytes = shard.scratch.used_bytes + shard.sums.used_bytes +
-                           (premises->on_gpu ? 0 : shard.staging.used_bytes);
+                           (inputs->on_gpu ? 0 : shard.staging.used_bytes);
     const ls_step_limits *limits = &plan->limits;
     double token_pages = (double)ls_sequence_pages(&limits->tables, 1, plan->context_tokens) /
                          ls_pages_for(plan->context_tokens) / LS_PAGE_TOKENS;
     plan->page_bytes = LS_MAX(plan->page_bytes, page_bytes);
     if (rank == 0)
-        plan->parameters = ls_count_parameters(&shard.model.recipes);
+        plan->parameters = ls_count_parameters(&shard.model.specs);
     plan->ranks[rank] =
         (ls_rank_summary){.first_query_head = heads.query.first,
                           .query_heads = heads.query.count,
@@ -93,15 +93,15 @@ static ls_budget measure_rank(const ls_premises *premises, ls_plan *plan, int ra
                           .expert_bytes = shard.model.expert_bytes,
                           .token_flops = token_flops(&shard.model),
                           .draw_flops = 2.0 * shard.model.head.rows * shard.model.head.columns,
-                          .token_bytes = (double)page_bytes * token_pages / heads.members};
-    size_t sequence_pages = ls_sequence_pages(&limits->tables, heads.members, plan->context_tokens);
+                          .token_bytes = (double)page_bytes * token_pages / heads.cp_size};
+    size_t sequence_pages = ls_sequence_pages(&limits->tables, heads.cp_size, plan->context_tokens);
     /* Beams may need a little more than as many samples, and windows borrow pages for a chunk. */
     size_t extra_pages = (limits->slots > 1 ? limits->slots / 2 + 1 : 0) * limits->tables.count +
                          (limits->tables.count - limits->tables.full_tables) *
                              ls_pages_for(LS_MIN(limits->rows, plan->context_tokens));
-    ls_budget budget = {.on_gpu = premises->on_gpu,
-                        .collectives = premises->ranks > 1,
-                        .available_bytes = premises->available_bytes[rank],
+    ls_budget budget = {.on_gpu = inputs->on_gpu,
+                        .collectives = inputs->ranks > 1,
+                        .available_bytes = inputs->available_bytes[rank],
                         .weight_bytes = shard.weights.used_bytes,
                         .scratch_bytes = scratch_bytes,
                         .page_bytes = page_bytes,
@@ -113,16 +113,16 @@ static ls_budget measure_rank(const ls_premises *premises, ls_plan *plan, int ra
     return budget;
 }
 
-static void count_copies(const ls_premises *premises, ls_plan *plan) {
-    int *holders = ls_alloc(premises->config->kv_heads, sizeof *holders);
-    ls_rank_summary *end = plan->ranks + premises->ranks;
+static void count_copies(const ls_plan_inputs *inputs, ls_plan *plan) {
+    int *holders = ls_alloc(inputs->config->kv_heads, sizeof *holders);
+    ls_rank_summary *end = plan->ranks + inputs->ranks;
     for (const ls_rank_summary *rank = plan->ranks; rank < end; rank++)
         for (int i = 0; i < rank->kv_heads; i++)
             holders[rank->first_kv_head + i]++;
     for (ls_rank_summary *rank = plan->ranks; rank < end; rank++)
         for (int i = 0; i < rank->kv_heads; i++)
             rank->copies =
-                LS_MAX(rank->copies, holders[rank->first_kv_head + i] / plan->limits.members);
+                LS_MAX(rank->copies, holders[rank->first_kv_head + i] / plan->limits.cp_size);
     free(holders);
 }
 
@@ -130,23 +130,23 @@ static int longest_context(const ls_plan *plan) {
     int fitting = 0;
     for (int step = LS_MAX_POSITIONS; step > 0; step /= 2)
         if (fitting + step <= plan->context_tokens &&
-            ls_sequence_pages(&plan->limits.tables, plan->limits.members, fitting + step) <=
+            ls_sequence_pages(&plan->limits.tables, plan->limits.cp_size, fitting + step) <=
                 plan->pages)
             fitting += step;
     return fitting;
 }
 
-bool ls_size_cache(const ls_premises *premises, ls_plan *plan, ls_error *error) {
-    int context_tokens = premises->settings.max_context;
-    context_tokens = context_tokens ? context_tokens : premises->config->max_positions;
+bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error) {
+    int context_tokens = inputs->settings.max_context;
+    context_tokens = context_tokens ? context_tokens : inputs->config->max_positions;
     ls_plan_free(plan);
     memset(plan, 0, sizeof *plan);
-    plan->limits = choose_limits(premises, context_tokens);
+    plan->limits = choose_limits(inputs, context_tokens);
     plan->context_tokens = context_tokens;
-    plan->ranks = ls_alloc(premises->ranks, sizeof *plan->ranks);
+    plan->ranks = ls_alloc(inputs->ranks, sizeof *plan->ranks);
     size_t pages = LS_MAX_PAGES, room_pages = LS_MAX_PAGES, host_pages = LS_MAX_PAGES;
-    for (int rank = 0; rank < premises->ranks && pages > 0; rank++) {
-        ls_budget budget = measure_rank(premises, plan, rank);
+    for (int rank = 0; rank < inputs->ranks && pages > 0; rank++) {
+        ls_budget budget = measure_rank(inputs, plan, rank);
         size_t own_pages = ls_budget_pages(&budget, error);
         size_t room_bytes = budget.asked_bytes ? budget.asked_bytes : ls_room_bytes(&budget);
         pages = LS_MIN(pages, own_pages);
@@ -159,32 +159,32 @@ bool ls_size_cache(const ls_premises *premises, ls_plan *plan, ls_error *error) 
     plan->pages = (int)pages;
     plan->room_pages = (int)room_pages;
     plan->host_pages = (int)host_pages;
-    if (premises->settings.kv_offload_bytes > 0 && host_pages == 0)
+    if (inputs->settings.kv_offload_bytes > 0 && host_pages == 0)
         return ls_fail(error, "--kv-offload %s is less than one page of the cache",
-                       ls_size(premises->settings.kv_offload_bytes).text);
+                       ls_size(inputs->settings.kv_offload_bytes).text);
 
     int tokens = longest_context(plan);
-    if (tokens < LS_MAX(premises->settings.max_context, 2))
+    if (tokens < LS_MAX(inputs->settings.max_context, 2))
         return ls_fail(error, "a context of %d does not fit: the KV cache has room for %d tokens",
                        plan->context_tokens, tokens);
     plan->context_tokens = tokens;
-    plan->limits = choose_limits(premises, plan->context_tokens);
+    plan->limits = choose_limits(inputs, plan->context_tokens);
     return true;
 }
 
-bool ls_make_plan(const ls_premises *premises, ls_plan *plan, ls_error *error) {
-    bool fits = ls_size_cache(premises, plan, error);
-    for (int rank = 0; rank < premises->ranks; rank++)
-        measure_rank(premises, plan, rank);
-    count_copies(premises, plan);
+bool ls_make_plan(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error) {
+    bool fits = ls_size_cache(inputs, plan, error);
+    for (int rank = 0; rank < inputs->ranks; rank++)
+        measure_rank(inputs, plan, rank);
+    count_copies(inputs, plan);
     return fits;
 }
 
-bool ls_plan_striped(const ls_premises *premises, const ls_plan *plan, ls_plan *striped) {
-    ls_premises other = *premises;
+bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan *striped) {
+    ls_plan_inputs other = *inputs;
     other.settings.kv_layout = LS_STRIPE;
     bool copies = false;
-    for (int rank = 0; rank < premises->ranks; rank++) {
+    for (int rank = 0; rank < inputs->ranks; rank++) {
         copies |= plan->ranks[rank].copies > 1;
         other.settings.kv_bytes = LS_MAX(other.settings.kv_bytes, plan->ranks[rank].cache_bytes);
     }
@@ -193,7 +193,7 @@ bool ls_plan_striped(const ls_premises *premises, const ls_plan *plan, ls_plan *
         ls_error ignored;
         fits = ls_make_plan(&other, striped, &ignored);
         /* Striping needs a little more for weights and scratch, so the same cache may not fit. */
-        other.settings.kv_bytes = premises->settings.kv_bytes;
+        other.settings.kv_bytes = inputs->settings.kv_bytes;
         fits = fits || ls_make_plan(&other, striped, &ignored);
     }
     if (!fits || ls_plan_tokens(striped, striped->pages) <= ls_plan_tokens(plan, plan->pages))
@@ -206,14 +206,14 @@ void ls_plan_free(ls_plan *plan) {
 }
 
 int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens) {
-    return (int64_t)pages * plan->limits.members /
+    return (int64_t)pages * plan->limits.cp_size /
            ls_sequence_pages(&plan->limits.tables, 1, tokens);
 }
 
 int64_t ls_plan_tokens(const ls_plan *plan, int pages) {
     if (pages == 0)
         return 0;
-    int64_t all_pages = (int64_t)pages * plan->limits.members;
+    int64_t all_pages = (int64_t)pages * plan->limits.cp_size;
     return all_pages * ls_pages_for(plan->context_tokens) /
            ls_sequence_pages(&plan->limits.tables, 1, plan->context_tokens) * LS_PAGE_TOKENS;
 }
@@ -254,8 +254,8 @@ size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first,
     return bytes;
 }
 
-ls_summary ls_summarise_plan(const ls_premises *premises, const ls_plan *plan) {
-    const ls_config *config = premises->config;
+ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) {
+    const ls_config *config = inputs->config;
     return (ls_summary){.family = config->family,
                         .layers = config->layers,
                         .query_heads = config->query_heads,
@@ -265,21 +265,21 @@ ls_summary ls_summarise_plan(const ls_premises *premises, const ls_plan *plan) {
                             config->mla.latent ? config->mla.latent + config->mla.rotary_width : 0,
                         .window = config->window,
                         .experts = config->experts.count,
-                        .picks = config->experts.picks,
+                        .picks = config->experts.top_k,
                         .fp8_weights = config->fp8.present,
                         .vocabulary = config->vocabulary,
                         .parameters = plan->parameters,
                         .sampler = config->sampler,
                         .samples = config->samples,
                         .max_new_tokens = config->max_new_tokens,
-                        .on_gpu = premises->on_gpu,
+                        .on_gpu = inputs->on_gpu,
                         .max_context = plan->context_tokens,
                         .max_batch = plan->limits.slots,
                         .max_step_tokens = plan->limits.rows,
                         .cache_tokens = ls_plan_tokens(plan, plan->pages),
                         .offload_tokens = ls_plan_tokens(plan, plan->host_pages),
-                        .team_ranks = plan->limits.members,
+                        .team_ranks = plan->limits.cp_size,
                         .page_tokens = LS_PAGE_TOKENS,
-                        .ranks = premises->ranks,
+                        .ranks = inputs->ranks,
                         .rank = plan->ranks};
 }

@@ -22,11 +22,11 @@ bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks
 int ls_default_batch(bool on_gpu);
 
 /* Replaces a zeroed or an earlier plan. If the run does not fit, the plan still has its sizes. */
-bool ls_make_plan(const ls_premises *premises, ls_plan *plan, ls_error *error);
+bool ls_make_plan(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error);
 /* What striping would make of the same memory. False, and no pages, unless that is more. */
-bool ls_plan_striped(const ls_premises *premises, const ls_plan *plan, ls_plan *striped);
+bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan *striped);
 /* The first half of ls_make_plan, for trying many: it fills in no rank. */
-bool ls_size_cache(const ls_premises *premises, ls_plan *plan, ls_error *error);
+bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error);
 void ls_plan_free(ls_plan *plan);
 
 /* One copy of a sequence's cache, unrounded: with `other_kv_heads` 0 the model's own, else what it
@@ -39,7 +39,7 @@ size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int other_
 size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens);
 
 /* All that follows from the plan alone. It points into the plan and the config. */
-ls_summary ls_summarise_plan(const ls_premises *premises, const ls_plan *plan);
+ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan);
 
 /* The sequences of a length, and the tokens of the longest ones, that so many pages on each rank
  * hold. */

@@ -10,7 +10,7 @@
 #include "parallel/group/group.h"
 #include "parallel/placement/placement.h"
 
-_Static_assert((int)LS_FLIGHTS == (int)LS_FENCES, "a step in flight has a fence");
+_Static_assert((int)LS_STEPS_IN_FLIGHT == (int)LS_FENCES, "a step in flight has a fence");
 
 struct ls_engine {
     ls_group *group;
@@ -32,20 +32,20 @@ struct ls_engine {
     int requests;
     bool has_cancelled; /* requests that are still to be dropped */
     bool followers_awake;
-    int flights;                      /* steps that are started and not committed */
-    ls_step_shape shapes[LS_FLIGHTS]; /* of each */
+    int flights;                              /* steps that are started and not committed */
+    ls_step_shape shapes[LS_STEPS_IN_FLIGHT]; /* of each */
     uint64_t clocks[LS_PHASES];
 };
 
 /* What a step has staged for a draw. */
 typedef struct {
-    ls_choice choice;
-    const ls_listed *shortlist; /* the first shard's */
+    ls_sampled_token choice;
+    const ls_top_logit *select_top_logits; /* the first shard's */
     size_t shard_stride;
 } ls_result;
 
 /* Hands a draw to its request, and ends that if it was the last. */
-void ls_deliver(ls_engine *engine, ls_taker taker, const ls_result *result);
+void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_result *result);
 void ls_drop_requests(ls_engine *engine);
 void ls_drop_cancelled(ls_engine *engine);
 

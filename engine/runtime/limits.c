@@ -77,9 +77,9 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
                        "beam_width %d is more than the batch of %d that --max-batch and "
                        "--max-step-tokens allow",
                        width, plan->limits.slots);
-    if (width + stops > LS_MIN(LS_MAX_LISTED, engine->config.vocabulary))
+    if (width + stops > LS_MIN(LS_MAX_TOP_LOGITS, engine->config.vocabulary))
         return ls_fail(error, "beam_width and the stop tokens together are more than %d",
-                       LS_MIN(LS_MAX_LISTED, engine->config.vocabulary));
+                       LS_MIN(LS_MAX_TOP_LOGITS, engine->config.vocabulary));
     if (request->choices > width)
         return ls_fail(error, "n %d is more than beam_width %d", request->choices, width);
     if (request->max_tokens == 0 || request->stop_count > 0 || request->bias_count > 0 ||

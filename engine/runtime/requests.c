@@ -35,11 +35,11 @@ static void set_stop_tokens(delivery *to, const ls_config *config, const ls_requ
 }
 
 /* A hash in which nobody can find two tenants that agree. */
-static ls_name_space name_space_of(const char *tenant) {
+static ls_namespace name_space_of(const char *tenant) {
     unsigned char digest[SHA256_DIGEST_LENGTH] = {0};
     if (tenant)
         SHA256((const unsigned char *)tenant, strlen(tenant), digest);
-    ls_name_space name_space;
+    ls_namespace name_space;
     memcpy(&name_space, digest, sizeof name_space);
 
     return name_space;
@@ -135,7 +135,7 @@ static int find_top(const ls_engine *engine, const ls_result *result, int wanted
                     ls_candidate *top) {
     int count = 0;
     for (int rank = 0; rank < engine->summary.ranks; rank++) {
-        const ls_listed *list = result->shortlist + rank * result->shard_stride;
+        const ls_top_logit *list = result->select_top_logits + rank * result->shard_stride;
         for (int i = 0; i < wanted && list[i].token != LS_NO_TOKEN; i++) {
             /* In this order, the chosen token gets the same bits here as in its event. */
             float logprob = result->choice.logprob + (list[i].logit - result->choice.logit);
@@ -221,7 +221,7 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_result *
         ls_beams_restart(beams);
     for (int rank = 0; rank < engine->summary.ranks; rank++)
         ls_beams_offer(beams, (int)(beam - job->sequences),
-                       result->shortlist + rank * result->shard_stride,
+                       result->select_top_logits + rank * result->shard_stride,
                        result->choice.logit - result->choice.logprob);
     if (!ls_beams_count_in(beams))
         return;
@@ -233,24 +233,24 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_result *
         emit_beams(job);
 }
 
-void ls_deliver(ls_engine *engine, ls_taker taker, const ls_result *result) {
-    ls_job *job = taker.sequence->job;
+void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_result *result) {
+    ls_job *job = owner.sequence->job;
     const delivery *to = job->owner;
     ls_candidate top[LS_MAX_TOP_LOGPROBS + 1]; /* the last is for one that drops out */
-    ls_event event = {.of_prompt = taker.scores_prompt,
+    ls_event event = {.of_prompt = owner.scores_prompt,
                       .token = result->choice.token,
                       .logprob = result->choice.logprob,
                       .top = top};
-    if (!to->beams && (taker.scores_prompt || job->draw.lists))
-        event.top_count = find_top(engine, result, job->listed, top);
+    if (!to->beams && (owner.scores_prompt || job->sample.wants_top_logits))
+        event.top_count = find_top(engine, result, job->top_count, top);
     if (event.token == LS_NO_TOKEN)
         emit(job, (ls_event){.token = LS_NO_TOKEN, .state = LS_BROKEN});
-    else if (taker.scores_prompt)
+    else if (owner.scores_prompt)
         emit(job, event);
     else if (to->beams)
-        deliver_beam(engine, taker.sequence, result);
+        deliver_beam(engine, owner.sequence, result);
     else
-        deliver_sample(engine, taker.sequence, event);
+        deliver_sample(engine, owner.sequence, event);
     if (to->choices_left == 0)
         end_request(engine, job);
 }

@@ -11,85 +11,88 @@ void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int r
 }
 
 static ls_limits kernel_limits(const ls_runner *runner) {
-    return ls_pass_limits(runner->pass.model, runner->limits.rows, runner->limits.draws);
+    return ls_pass_limits(runner->pass.model, runner->limits.rows, runner->limits.samples);
 }
 
 static void carve_sampling(ls_runner *runner, ls_arena *scratch) {
     const ls_model *model = runner->pass.model;
     ls_sampling *op = &runner->sampling;
-    size_t draws = runner->limits.draws;
+    size_t samples = runner->limits.samples;
     op->stride = model->head.rows;
     op->first_token = model->vocabulary.first;
     op->count = model->vocabulary.count;
     op->logits = runner->pass.logits;
-    op->last_elected = runner->pass.last_elected;
-    LS_CARVE(scratch, op->peaks, draws);
-    LS_CARVE(scratch, op->searches, draws);
-    LS_CARVE(scratch, op->histograms, draws * LS_BINS);
-    LS_CARVE(scratch, op->choices, draws);
-    LS_CARVE(scratch, op->marks, (size_t)runner->limits.slots * op->stride);
-    op->ballot = LS_CARVE(scratch, op->nominees, draws);
-    runner->all_shortlists = LS_CARVE(scratch, op->shortlists, draws * LS_MAX_LISTED);
+    op->last_sampled = runner->pass.last_sampled;
+    LS_ARENA_ALLOC(scratch, op->peaks, samples);
+    LS_ARENA_ALLOC(scratch, op->searches, samples);
+    LS_ARENA_ALLOC(scratch, op->histograms, samples * LS_BINS);
+    LS_ARENA_ALLOC(scratch, op->sampled, samples);
+    LS_ARENA_ALLOC(scratch, op->penalty_state, (size_t)runner->limits.slots * op->stride);
+    op->gathered_candidates = LS_ARENA_ALLOC(scratch, op->candidates, samples);
+    runner->all_top_logits = LS_ARENA_ALLOC(scratch, op->top_logits, samples * LS_MAX_TOP_LOGITS);
     if (op->ranks > 1) {
-        LS_CARVE(scratch, op->ballot, draws * op->ranks);
-        LS_CARVE(scratch, runner->all_shortlists, draws * LS_MAX_LISTED * op->ranks);
+        LS_ARENA_ALLOC(scratch, op->gathered_candidates, samples * op->ranks);
+        LS_ARENA_ALLOC(scratch, runner->all_top_logits, samples * LS_MAX_TOP_LOGITS * op->ranks);
     }
 }
 
 /* Of a member's share of the longest sequence. */
 static int own_table_width(const ls_runner *runner) {
-    return LS_CEIL_DIV(runner->limits.table_width, runner->limits.members);
+    return LS_CEIL_DIV(runner->limits.table_width, runner->limits.cp_size);
 }
 
-void ls_runner_carve(ls_runner *runner, ls_arena *scratch, ls_arena *staging) {
+void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) {
     ls_limits limits = kernel_limits(runner);
     ls_step_shape largest = ls_largest_step(&runner->limits);
-    size_t step_bytes = ls_step_at(NULL, &largest).bytes, draws = runner->limits.draws;
+    size_t step_bytes = ls_step_at(NULL, &largest).bytes, samples = runner->limits.samples;
     size_t workspace_bytes =
         runner->on_gpu ? ls_cuda_workspace_bytes(&limits) : ls_cpu_workspace_bytes(&limits);
 
-    ls_pass_carve(&runner->pass, &limits, scratch);
+    ls_pass_lay_out(&runner->pass, &limits, scratch);
     carve_sampling(runner, scratch);
-    runner->workspace = ls_carve(scratch, workspace_bytes, 1);
-    runner->step = ls_carve(scratch, step_bytes, 1);
+    runner->workspace = ls_arena_alloc(scratch, workspace_bytes, 1);
+    runner->step = ls_arena_alloc(scratch, step_bytes, 1);
     runner->pass.table_entries = (size_t)runner->limits.slots * own_table_width(runner);
-    LS_CARVE(scratch, runner->page_table, runner->limits.tables.count * runner->pass.table_entries);
-    LS_CARVE(scratch, runner->checksum, 1);
+    LS_ARENA_ALLOC(scratch, runner->page_table,
+                   runner->limits.tables.count * runner->pass.table_entries);
+    LS_ARENA_ALLOC(scratch, runner->checksum, 1);
     for (int fence = 0; fence < LS_FENCES; fence++) {
-        runner->staged_steps[fence] = ls_carve(staging, step_bytes, 1);
-        LS_CARVE(staging, runner->staged_clocks[fence], LS_PHASES);
-        LS_CARVE(staging, runner->staged_choices[fence], draws);
-        LS_CARVE(staging, runner->staged_shortlists[fence],
-                 draws * LS_MAX_LISTED * runner->sampling.ranks);
+        runner->staged_steps[fence] = ls_arena_alloc(staging, step_bytes, 1);
+        LS_ARENA_ALLOC(staging, runner->staged_clocks[fence], LS_PHASES);
+        LS_ARENA_ALLOC(staging, runner->staged_tokens[fence], samples);
+        LS_ARENA_ALLOC(staging, runner->staged_top_logits[fence],
+                       samples * LS_MAX_TOP_LOGITS * runner->sampling.ranks);
     }
 }
 
-static void sample(ls_runner *runner, const ls_step_shape *shape, const ls_draw *draws) {
+static void sample(ls_runner *runner, const ls_step_shape *shape,
+                   const ls_sampling_params *samples) {
     ls_device *device = runner->pass.device;
     const ls_kernels *kernels = device->kernels;
     ls_collectives *others = runner->pass.collectives;
     ls_sampling *op = &runner->sampling;
-    op->draw_count = shape->draws;
-    op->draws = draws;
+    op->sample_count = shape->samples;
+    op->samples = samples;
 
     if (shape->filters) {
-        kernels->peak(device, op);
+        kernels->local_max(device, op);
         if (others)
-            others->all_reduce(others, op->peaks, shape->draws, LS_MAX_FLOAT);
+            others->all_reduce(others, op->peaks, shape->samples, LS_MAX_FLOAT);
     }
     for (int pass = 0; pass < LS_PASSES; pass++) {
         if (!(shape->passes >> pass & 1))
             continue;
-        kernels->tally(device, op, pass);
+        kernels->histogram(device, op, pass);
         if (others)
-            others->all_reduce(others, op->histograms, (size_t)shape->draws * LS_BINS,
+            others->all_reduce(others, op->histograms, (size_t)shape->samples * LS_BINS,
                                LS_SUM_UINT64);
-        kernels->narrow(device, op, pass);
+        kernels->refine_threshold(device, op, pass);
     }
-    kernels->nominate(device, op);
+    kernels->local_argmax(device, op);
     if (others)
-        others->all_gather(others, op->nominees, op->ballot, shape->draws * sizeof(ls_nominee));
-    kernels->elect(device, op);
+        others->all_gather(others, op->candidates, op->gathered_candidates,
+                           shape->samples * sizeof(ls_shard_candidate));
+    kernels->global_argmax(device, op);
 }
 
 /* All that a graph holds. */
@@ -103,17 +106,18 @@ static void compute(ls_runner *runner, int fence, const ls_step_shape *shape) {
                       .host_spans = ls_step_at(runner->staged_steps[fence], shape).spans,
                       .page_table = runner->page_table,
                       .table_width = own_table_width(runner),
-                      .stripe = {runner->limits.members, runner->pass.model->heads.member}};
+                      .stripe = {runner->limits.cp_size, runner->pass.model->heads.cp_rank}};
     ls_pass *pass = &runner->pass;
     pass->timed = shape->timed;
     ls_charge(pass, LS_HOST);
     if (shape->hollow)
-        ls_forward_hollow(pass, &batch);
+        ls_dummy_prefill(pass, &batch);
     else
-        ls_forward(pass, &batch, shape->draws < shape->rows ? step.draw_rows : NULL, shape->draws);
+        ls_forward(pass, &batch, shape->samples < shape->rows ? step.sample_rows : NULL,
+                   shape->samples);
     ls_charge(pass, LS_MATRICES);
-    if (shape->draws > 0)
-        sample(runner, shape, step.draws);
+    if (shape->samples > 0)
+        sample(runner, shape, step.samples);
     ls_charge(pass, LS_SAMPLING);
 }
 
@@ -121,7 +125,7 @@ static ls_step_shape graph_shape(int batch, bool filters, bool timed) {
     return (ls_step_shape){.rows = batch,
                            .spans = batch,
                            .decode_spans = batch,
-                           .draws = batch,
+                           .samples = batch,
                            .passes = filters ? (1U << LS_PASSES) - 1 : 0,
                            .filters = filters,
                            .timed = timed};
@@ -161,8 +165,8 @@ static int localise_marks(const ls_runner *runner, ls_write *writes, int count) 
     const ls_sampling *own = &runner->sampling;
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        uint64_t mark = writes[i].index / 2, slot = mark / runner->limits.vocabulary;
-        int token = (int)(mark % runner->limits.vocabulary) - own->first_token;
+        uint64_t penalty = writes[i].index / 2, slot = penalty / runner->limits.vocabulary;
+        int token = (int)(penalty % runner->limits.vocabulary) - own->first_token;
         if (token >= 0 && token < own->count)
             writes[kept++] =
                 (ls_write){(slot * own->stride + token) * 2 + writes[i].index % 2, writes[i].value};
@@ -171,24 +175,24 @@ static int localise_marks(const ls_runner *runner, ls_write *writes, int count) 
 }
 
 static int localise_table(const ls_runner *runner, ls_write *writes, int count) {
-    uint32_t members = runner->limits.members, member = runner->pass.model->heads.member;
+    uint32_t cp_size = runner->limits.cp_size, cp_rank = runner->pass.model->heads.cp_rank;
     int kept = 0;
     for (int i = 0; i < count; i++) {
         uint64_t row = writes[i].index / runner->limits.table_width;
         uint64_t place = writes[i].index % runner->limits.table_width;
-        if (writes[i].value % members == member)
-            writes[kept++] = (ls_write){row * own_table_width(runner) + place / members,
-                                        writes[i].value / members};
+        if (writes[i].value % cp_size == cp_rank)
+            writes[kept++] = (ls_write){row * own_table_width(runner) + place / cp_size,
+                                        writes[i].value / cp_size};
     }
     return kept;
 }
 
 /* Both ends of a move are with one member. */
 static int localise_moves(const ls_runner *runner, ls_page_move *moves, int count) {
-    int members = runner->limits.members, kept = 0;
+    int cp_size = runner->limits.cp_size, kept = 0;
     for (int i = 0; i < count; i++)
-        if (moves[i].from % members == runner->pass.model->heads.member)
-            moves[kept++] = (ls_page_move){moves[i].from / members, moves[i].to / members};
+        if (moves[i].from % cp_size == runner->pass.model->heads.cp_rank)
+            moves[kept++] = (ls_page_move){moves[i].from / cp_size, moves[i].to / cp_size};
     return kept;
 }
 
@@ -200,7 +204,7 @@ static void apply_changes(ls_runner *runner, int fence, const ls_step_shape *sha
     ls_step staged = ls_step_at(runner->staged_steps[fence], shape);
     ls_step step = ls_step_at(runner->step, shape);
     int page_writes = localise_table(runner, staged.page_writes, shape->page_writes);
-    int mark_writes = localise_marks(runner, staged.mark_writes, shape->mark_writes);
+    int penalty_writes = localise_marks(runner, staged.penalty_writes, shape->penalty_writes);
     int copies = localise_moves(runner, staged.copies, shape->copies);
     int loads = localise_moves(runner, staged.loads, shape->loads);
     int stores = localise_moves(runner, staged.stores, shape->stores);
@@ -210,10 +214,12 @@ static void apply_changes(ls_runner *runner, int fence, const ls_step_shape *sha
     if (page_writes > 0)
         kernels->scatter(device, (uint32_t *)runner->page_table, step.page_writes, page_writes);
     for (int i = 0; i < shape->cleared_slots && sampling->stride > 0; i++)
-        kernels->zero(device, sampling->marks + (size_t)staged.cleared_slots[i] * sampling->stride,
-                      sampling->stride * sizeof(ls_mark));
-    if (mark_writes > 0)
-        kernels->scatter(device, (uint32_t *)sampling->marks, step.mark_writes, mark_writes);
+        kernels->zero(device,
+                      sampling->penalty_state + (size_t)staged.cleared_slots[i] * sampling->stride,
+                      sampling->stride * sizeof(ls_token_penalty));
+    if (penalty_writes > 0)
+        kernels->scatter(device, (uint32_t *)sampling->penalty_state, step.penalty_writes,
+                         penalty_writes);
     if (copies > 0)
         kernels->copy_pages(device, runner->pass.cache, step.copies, copies);
     if (loads > 0)
@@ -222,18 +228,18 @@ static void apply_changes(ls_runner *runner, int fence, const ls_step_shape *sha
         kernels->transfer_pages(device, runner->pass.cache, runner->offload, step.stores, stores);
 }
 
-static void stage_shortlists(ls_runner *runner, int fence, const ls_step_shape *shape) {
+static void stage_top_logits(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_device *device = runner->pass.device;
     ls_collectives *others = runner->pass.collectives;
     ls_sampling *op = &runner->sampling;
-    op->draw_count = shape->draws;
-    op->draws = ls_step_at(runner->step, shape).draws;
-    op->listed = shape->listed;
-    size_t bytes = sizeof(ls_listed) * shape->draws * shape->listed;
-    device->kernels->shortlist(device, op);
+    op->sample_count = shape->samples;
+    op->samples = ls_step_at(runner->step, shape).samples;
+    op->top_count = shape->top_count;
+    size_t bytes = sizeof(ls_top_logit) * shape->samples * shape->top_count;
+    device->kernels->select_top_logits(device, op);
     if (others)
-        others->all_gather(others, op->shortlists, runner->all_shortlists, bytes);
-    device->kernels->download(device, runner->staged_shortlists[fence], runner->all_shortlists,
+        others->all_gather(others, op->top_logits, runner->all_top_logits, bytes);
+    device->kernels->download(device, runner->staged_top_logits[fence], runner->all_top_logits,
                               bytes * op->ranks);
 }
 
@@ -245,16 +251,16 @@ void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_graph *graph = graph_for(runner, shape);
     if (graph)
         kernels->replay(device, graph);
-    else if (shape->rows > 0 && kernels->stand_by)
-        kernels->stand_by(device, lead_computation, &(computation){runner, fence, shape});
+    else if (shape->rows > 0 && kernels->with_threads)
+        kernels->with_threads(device, lead_computation, &(computation){runner, fence, shape});
     else if (shape->rows > 0)
         compute(runner, fence, shape);
 
-    if (shape->listed > 0)
-        stage_shortlists(runner, fence, shape);
-    if (shape->draws > 0)
-        kernels->download(device, runner->staged_choices[fence], runner->sampling.choices,
-                          shape->draws * sizeof(ls_choice));
+    if (shape->top_count > 0)
+        stage_top_logits(runner, fence, shape);
+    if (shape->samples > 0)
+        kernels->download(device, runner->staged_tokens[fence], runner->sampling.sampled,
+                          shape->samples * sizeof(ls_sampled_token));
     if (shape->timed)
         kernels->download(device, runner->staged_clocks[fence], runner->pass.clocks,
                           LS_PHASES * sizeof(uint64_t));

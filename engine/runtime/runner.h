@@ -21,12 +21,12 @@ typedef struct {
     void *step;
     int32_t *page_table;
     uint32_t *checksum;
-    ls_listed *all_shortlists; /* [rank][draw][listed] */
+    ls_top_logit *all_top_logits; /* [rank][sample][top_count] */
 
     /* Staging, for each fence: a step on its way in and its choices on their way out. */
     void *staged_steps[LS_FENCES];
-    ls_choice *staged_choices[LS_FENCES];
-    ls_listed *staged_shortlists[LS_FENCES];
+    ls_sampled_token *staged_tokens[LS_FENCES];
+    ls_top_logit *staged_top_logits[LS_FENCES];
     uint64_t *staged_clocks[LS_FENCES];
 
     ls_graph_set *graphs; /* [padded batch], or NULL */
@@ -35,7 +35,7 @@ typedef struct {
 /* The device and the collectives, which carving does not need, are set in `pass` later. */
 void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int ranks,
                     const ls_step_limits *limits);
-void ls_runner_carve(ls_runner *runner, ls_arena *scratch, ls_arena *staging);
+void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging);
 
 /* Collective. Readies the carved memory, and records a graph for each padded batch size. */
 bool ls_runner_warm_up(ls_runner *runner, ls_error *error);

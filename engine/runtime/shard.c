@@ -1,12 +1,12 @@
 #include "engine/runtime/shard.h"
 
-void ls_shard_init(ls_shard *shard, const ls_premises *premises, const ls_step_limits *limits,
+void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_limits *limits,
                    int rank) {
     *shard = (ls_shard){0};
-    ls_model_init(&shard->model, premises->config, premises->checkpoint, &premises->settings,
-                  premises->ranks, rank);
-    ls_runner_init(&shard->runner, &shard->model, premises->on_gpu,
-                   premises->settings.shard_of ? 1 : premises->ranks, limits);
+    ls_model_init(&shard->model, inputs->config, inputs->checkpoint, &inputs->settings,
+                  inputs->ranks, rank);
+    ls_runner_init(&shard->runner, &shard->model, inputs->on_gpu,
+                   inputs->settings.shard_of ? 1 : inputs->ranks, limits);
 }
 
 /* The sums come first: all ranks take them together, and so before any can have failed. */
@@ -24,8 +24,8 @@ void ls_shard_free(ls_shard *shard) {
     for (int i = 0; i < ARENAS; i++) {
         const ls_arena *arena = arena_at(shard, i);
         if (arena->base && i == SUMS)
-            ls_release_for_sums(device, shard->runner.pass.collectives, arena->base,
-                                arena->used_bytes);
+            ls_release_for_all_reduce(device, shard->runner.pass.collectives, arena->base,
+                                      arena->used_bytes);
         else if (arena->base)
             (i < FIRST_ON_HOST ? device->kernels->release : device->kernels->release_staging)(
                 device, arena->base, arena->used_bytes);
@@ -36,16 +36,16 @@ void ls_shard_free(ls_shard *shard) {
 
 static ls_page_pool carve_pool(const ls_model *model, ls_arena *arena, int pages) {
     ls_page_pool pool = ls_cache_shape(model, pages);
-    pool.data = ls_carve(arena, pages, ls_page_bytes(model));
+    pool.data = ls_arena_alloc(arena, pages, ls_page_bytes(model));
     return pool;
 }
 
-void ls_shard_carve(ls_shard *shard, int pages, int host_pages) {
+void ls_shard_lay_out(ls_shard *shard, int pages, int host_pages) {
     for (int i = 0; i < ARENAS; i++)
         arena_at(shard, i)->used_bytes = 0;
-    ls_model_carve(&shard->model, &shard->weights);
-    ls_runner_carve(&shard->runner, &shard->scratch, &shard->staging);
-    ls_pass_carve_sums(&shard->runner.pass, shard->runner.limits.rows, &shard->sums);
+    ls_model_lay_out(&shard->model, &shard->weights);
+    ls_runner_lay_out(&shard->runner, &shard->scratch, &shard->staging);
+    ls_pass_lay_out_all_reduce(&shard->runner.pass, shard->runner.limits.rows, &shard->sums);
     shard->runner.pass.cache = carve_pool(&shard->model, &shard->cache, pages);
     shard->runner.offload = carve_pool(&shard->model, &shard->offload, host_pages);
 }
@@ -57,7 +57,7 @@ bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *colle
     for (int i = 0; i < ARENAS; i++) {
         ls_arena *arena = arena_at(shard, i);
         if (i == SUMS)
-            arena->base = ls_allocate_for_sums(device, collectives, arena->used_bytes, error);
+            arena->base = ls_allocate_for_all_reduce(device, collectives, arena->used_bytes, error);
         else
             arena->base =
                 (i < FIRST_ON_HOST ? device->kernels->allocate : device->kernels->allocate_staging)(
@@ -65,7 +65,7 @@ bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *colle
         if (!arena->base)
             return false;
     }
-    ls_shard_carve(shard, shard->runner.pass.cache.pages, shard->runner.offload.pages);
+    ls_shard_lay_out(shard, shard->runner.pass.cache.pages, shard->runner.offload.pages);
     return true;
 }
 

@@ -12,7 +12,7 @@ typedef struct {
     bool on_gpu;
     int ranks;
     const size_t *available_bytes; /* [rank] */
-} ls_premises;
+} ls_plan_inputs;
 
 typedef struct {
     ls_model model;
@@ -22,13 +22,13 @@ typedef struct {
 } ls_shard;
 
 /* The shard must stay where it is. */
-void ls_shard_init(ls_shard *shard, const ls_premises *premises, const ls_step_limits *limits,
+void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_limits *limits,
                    int rank);
 /* Accepts a zeroed shard, and leaves one. */
 void ls_shard_free(ls_shard *shard);
 
 /* Lays out the arenas from their starts. Before they are allocated, that measures them. */
-void ls_shard_carve(ls_shard *shard, int pages, int host_pages);
+void ls_shard_lay_out(ls_shard *shard, int pages, int host_pages);
 /* Collective. Takes the memory that was measured, and lays it out. */
 bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *collectives,
                        ls_error *error);

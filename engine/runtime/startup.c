@@ -52,18 +52,18 @@ static bool read_config(ls_engine *self, ls_error *error) {
            ls_agree_on_digest(self->group, "configs", folder, self->digest, error);
 }
 
-static void summarise(ls_engine *self, const ls_premises *premises) {
-    const ls_member *member = ls_group_self(self->group);
-    ls_rank_summary *first = self->plan.ranks + self->shard.model.rank - member->rank;
-    ls_rank_summary own = first[member->rank];
-    memcpy(own.host, member->host, sizeof own.host);
+static void summarise(ls_engine *self, const ls_plan_inputs *inputs) {
+    const ls_rank_info *cp_rank = ls_group_self(self->group);
+    ls_rank_summary *first = self->plan.ranks + self->shard.model.rank - cp_rank->rank;
+    ls_rank_summary own = first[cp_rank->rank];
+    memcpy(own.host, cp_rank->host, sizeof own.host);
     memcpy(own.device, self->placement.device->name, sizeof own.device);
-    own.gpu = self->placement.seat.gpu;
-    memcpy(own.cpus, self->placement.seat.cpus, sizeof own.cpus);
-    memcpy(own.numa_nodes, self->placement.seat.numa_nodes, sizeof own.numa_nodes);
+    own.gpu = self->placement.affinity.gpu;
+    memcpy(own.cpus, self->placement.affinity.cpus, sizeof own.cpus);
+    memcpy(own.numa_nodes, self->placement.affinity.numa_nodes, sizeof own.numa_nodes);
     ls_group_gather(self->group, &own, first, sizeof own);
-    self->summary = ls_summarise_plan(premises, &self->plan);
-    self->summary.ranks = member->ranks;
+    self->summary = ls_summarise_plan(inputs, &self->plan);
+    self->summary.ranks = cp_rank->ranks;
     self->summary.rank = first;
     self->summary.folder = self->location.folder;
     self->summary.digest = self->digest;
@@ -80,7 +80,7 @@ static bool pinned_memory_fits(const ls_engine *self, ls_error *error) {
 
 /* Every rank makes the whole plan, from the memory that each one finds. */
 static bool fit(ls_engine *self, ls_error *error) {
-    const ls_member *member = ls_group_self(self->group);
+    const ls_rank_info *cp_rank = ls_group_self(self->group);
     const ls_placement *placement = &self->placement;
     size_t own_bytes =
         placement->device->kernels->available_bytes(placement->device) / placement->sharers;
@@ -88,10 +88,10 @@ static bool fit(ls_engine *self, ls_error *error) {
     for (int rank = 0; rank < count_shards(self); rank++)
         available_bytes[rank] = own_bytes;
     ls_group_gather(self->group, &own_bytes, available_bytes, sizeof own_bytes);
-    ls_premises premises = {&self->config,     self->checkpoint,   self->settings,
-                            placement->on_gpu, count_shards(self), available_bytes};
-    bool ok = ls_make_plan(&premises, &self->plan, error);
-    if (ls_plan_striped(&premises, &self->plan, &self->striped) && !ok)
+    ls_plan_inputs inputs = {&self->config,     self->checkpoint,   self->settings,
+                             placement->on_gpu, count_shards(self), available_bytes};
+    bool ok = ls_make_plan(&inputs, &self->plan, error);
+    if (ls_plan_striped(&inputs, &self->plan, &self->striped) && !ok)
         ls_error_set(error, "%s; with --kv-layout stripe it would hold %lld", error->message,
                      (long long)ls_plan_tokens(&self->striped, self->striped.pages));
     free(available_bytes);
@@ -99,12 +99,12 @@ static bool fit(ls_engine *self, ls_error *error) {
         return false;
 
     ls_shard_free(&self->shard);
-    premises.available_bytes = NULL;
-    ls_shard_init(&self->shard, &premises, &self->plan.limits,
-                  self->settings.shard_of ? ls_busiest_rank(&self->plan, premises.ranks)
-                                          : member->rank);
-    ls_shard_carve(&self->shard, self->plan.pages, self->plan.host_pages);
-    summarise(self, &premises);
+    inputs.available_bytes = NULL;
+    ls_shard_init(&self->shard, &inputs, &self->plan.limits,
+                  self->settings.shard_of ? ls_busiest_rank(&self->plan, inputs.ranks)
+                                          : cp_rank->rank);
+    ls_shard_lay_out(&self->shard, self->plan.pages, self->plan.host_pages);
+    summarise(self, &inputs);
     return true;
 }
 
@@ -122,7 +122,7 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
         !ls_group_agree(self->group,
                         ls_weights_compare_head(&self->shard.model, &distinct_head, error), error))
         return false;
-    if (!ls_group_least(self->group, !distinct_head)) {
+    if (!ls_group_min(self->group, !distinct_head)) {
         self->config.tied = false;
         if (!fit(self, error))
             return false;
@@ -170,7 +170,7 @@ ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_err
 static void report_loading(void *context, const char *what, uint64_t done, uint64_t total) {
     const ls_engine *self = context;
     ls_progress progress = self->settings.progress;
-    ls_group_pulse(self->group);
+    ls_group_note_progress(self->group);
     if (progress.report && ls_group_self(self->group)->rank == 0)
         progress.report(progress.context, what, done, total);
 }
@@ -211,7 +211,7 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
     if (!ok)
         return false;
     ls_checkpoint_close(engine->checkpoint);
-    engine->checkpoint = engine->shard.model.recipes.checkpoint = NULL;
+    engine->checkpoint = engine->shard.model.specs.checkpoint = NULL;
     ls_schedule_settings schedule = {.limits = engine->plan.limits,
                                      .pages = engine->plan.pages,
                                      .host_pages = engine->plan.host_pages,

@@ -60,13 +60,14 @@ static bool commit_oldest(ls_engine *self, ls_error *error) {
     self->stage = LS_DELIVERING;
     if (shape->timed)
         memcpy(self->clocks, runner->staged_clocks[fence], sizeof self->clocks);
-    for (int draw = 0; draw < shape->draws; draw++) {
-        ls_result result = {.choice = runner->staged_choices[fence][draw],
-                            .shortlist = runner->staged_shortlists[fence] + draw * shape->listed,
-                            .shard_stride = (size_t)shape->draws * shape->listed};
-        ls_taker taker = ls_commit(self->scheduler, fence, draw, result.choice.token);
-        if (taker.sequence)
-            ls_deliver(self, taker, &result);
+    for (int sample = 0; sample < shape->samples; sample++) {
+        ls_result result = {.choice = runner->staged_tokens[fence][sample],
+                            .select_top_logits =
+                                runner->staged_top_logits[fence] + sample * shape->top_count,
+                            .shard_stride = (size_t)shape->samples * shape->top_count};
+        ls_sample_owner owner = ls_commit(self->scheduler, fence, sample, result.choice.token);
+        if (owner.sequence)
+            ls_deliver(self, owner, &result);
     }
     self->stage = LS_LOADED;
     ls_drop_cancelled(self);
@@ -135,7 +136,7 @@ void ls_stop_stepping(ls_engine *engine) {
     if (ls_group_self(engine->group)->rank == 0)
         give_order(engine, (order){STOP, {0}});
     else if (engine->stage != LS_FOLLOWED && !ls_engine_follow(engine, &error))
-        ls_group_give_up(engine->group, &error);
+        ls_group_end_job(engine->group, &error);
     /* What is still in flight belongs to requests that have ended, so an error has no taker. */
     ls_device *device = engine->placement.device;
     device->kernels->join_transfers(device);

@@ -2,13 +2,13 @@
  * pages that all backlogs need never exceed those available, on any member. */
 #include "engine/schedule/state.h"
 
-static int members(const ls_scheduler *self) {
-    return self->settings.limits.members;
+static int cp_size(const ls_scheduler *self) {
+    return self->settings.limits.cp_size;
 }
 
 static bool spare_suffices(const ls_scheduler *self, int64_t pages) {
-    for (int member = 0; member < members(self); member++)
-        if (self->spare[member] < pages)
+    for (int cp_rank = 0; cp_rank < cp_size(self); cp_rank++)
+        if (self->spare[cp_rank] < pages)
             return false;
     return true;
 }
@@ -21,8 +21,8 @@ static int promised_length(const ls_sequence *sequence, bool ahead) {
 
 /* All but the newcomer are left their next page, or it would soon be suspended again. */
 static void count_spare(ls_scheduler *self, const ls_job *newcomer) {
-    for (int member = 0; member < members(self); member++)
-        self->spare[member] = ls_pool_available(self->pool, member);
+    for (int cp_rank = 0; cp_rank < cp_size(self); cp_rank++)
+        self->spare[cp_rank] = ls_pool_available(self->pool, cp_rank);
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->active, link)
         if (!sequence->parked || sequence->pages.count > 0)
@@ -106,14 +106,14 @@ static void wake_samples(ls_scheduler *self) {
 
 static void write_mark(ls_scheduler *self, int slot, int32_t token, int word, uint32_t value) {
     uint64_t index = ((uint64_t)slot * self->settings.limits.vocabulary + token) * 2 + word;
-    self->lists.mark_writes[self->shape.mark_writes++] = (ls_write){index, value};
+    self->lists.penalty_writes[self->shape.penalty_writes++] = (ls_write){index, value};
 }
 
 static bool marks_fit(const ls_scheduler *self, const ls_sequence *sequence) {
     const ls_step_limits *limits = &self->settings.limits;
     int writes = LS_MIN(sequence->count, limits->vocabulary) + sequence->job->bias_count;
-    return !sequence->job->draw.marked ||
-           self->shape.mark_writes + writes <= ls_largest_step(limits).mark_writes;
+    return !sequence->job->sample.penalised ||
+           self->shape.penalty_writes + writes <= ls_largest_step(limits).penalty_writes;
 }
 
 /* From here on the device counts the sequence's tokens itself. */
@@ -141,10 +141,10 @@ int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_t
     /* Beams that outgrow the first RoPE frequencies are each computed anew. */
     bool part = prompt_tokens <= limits->short_tokens && length > limits->short_tokens;
     int shared = part ? 0 : prompt_tokens / LS_PAGE_TOKENS;
-    int64_t together = LS_CEIL_DIV(shared, limits->members) +
-                       (int64_t)beams * LS_CEIL_DIV(ls_pages_for(length) - shared, limits->members);
+    int64_t together = LS_CEIL_DIV(shared, limits->cp_size) +
+                       (int64_t)beams * LS_CEIL_DIV(ls_pages_for(length) - shared, limits->cp_size);
     int64_t windowed =
-        LS_MIN(together, (int64_t)beams * LS_CEIL_DIV(ls_window_pages(tables), limits->members));
+        LS_MIN(together, (int64_t)beams * LS_CEIL_DIV(ls_window_pages(tables), limits->cp_size));
     /* While they copy, every two beams may still share one more. */
     return tables->full_tables * together + (tables->count - tables->full_tables) * windowed +
            tables->count * (beams / 2);
@@ -173,7 +173,7 @@ static bool try_to_admit(ls_scheduler *self, ls_sequence *next, const ls_sequenc
     if (job->of_beams)
         margin = ls_beam_pages(limits, job->prompt_count, job->max_count - job->prompt_count,
                                job->size) -
-                 ls_sequence_pages(&limits->tables, limits->members, job->prompt_count);
+                 ls_sequence_pages(&limits->tables, limits->cp_size, job->prompt_count);
     count_spare(self, job);
     if (alone || spare_suffices(self, margin))
         return true;
@@ -221,7 +221,7 @@ void ls_admit(ls_scheduler *scheduler) {
             !marks_fit(scheduler, next) || !try_to_admit(scheduler, next, sibling))
             break;
         ls_count_cached(scheduler, next);
-        if (job->draw.marked)
+        if (job->sample.penalised)
             write_marks(scheduler, next);
     }
 }

@@ -69,10 +69,10 @@ static void rank_twig(ranking *list, ls_twig twig) {
         list->twigs[place] = twig;
 }
 
-void ls_beams_offer(ls_beams *beams, int beam, const ls_listed *list, float log_sum) {
+void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *list, float log_sum_exp) {
     float before = beams->length ? beams->tree[(beams->length - 1) * beams->width + beam].total : 0;
     for (int i = 0; i < beams->width + beams->stop_count && list[i].token != LS_NO_TOKEN; i++) {
-        float logprob = list[i].logit - log_sum;
+        float logprob = list[i].logit - log_sum_exp;
         ls_twig twig = {.token = list[i].token,
                         .logprob = logprob,
                         .parent = beam,
@@ -90,7 +90,7 @@ bool ls_beams_count_in(ls_beams *beams) {
 }
 
 /* A beam that has children goes on as its best one, so that most pages and slots stay put. */
-static void seat(const ls_twig *chosen, int width, ls_twig *seats) {
+static void affinity(const ls_twig *chosen, int width, ls_twig *seats) {
     bool taken[LS_MAX_BEAMS] = {0}, seated[LS_MAX_BEAMS] = {0};
     for (int i = 0; i < width; i++)
         if (!taken[chosen[i].parent]) {
@@ -126,7 +126,7 @@ bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens) {
     beams->tree =
         ls_reserve(beams->tree, &beams->tree_capacity, (size_t)length * width, sizeof(ls_twig));
     ls_twig *seats = beams->tree + beams->length++ * width;
-    seat(offers, width, seats);
+    affinity(offers, width, seats);
     for (int beam = 0; beam < width; beam++) {
         parents[beam] = seats[beam].parent;
         tokens[beam] = seats[beam].token;

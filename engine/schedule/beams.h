@@ -29,8 +29,8 @@ void ls_beams_destroy(ls_beams *beams);
 
 /* Before the draw from the prompt, also when the search starts again. */
 void ls_beams_restart(ls_beams *beams);
-/* Takes a shard's shortlist for a beam, whose logits' log-sum-exp is `log_sum`. */
-void ls_beams_offer(ls_beams *beams, int beam, const ls_listed *list, float log_sum);
+/* Takes a shard's shortlist for a beam, whose logits' log-sum-exp is `log_sum_exp`. */
+void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *list, float log_sum_exp);
 /* Says that a beam's shortlists are all in. Returns whether that holds for every beam now. */
 bool ls_beams_count_in(ls_beams *beams);
 /* Then gives the arguments of ls_scheduler_branch, or false when the search is over. */

@@ -14,14 +14,14 @@ static void write_page_changes(ls_scheduler *self, ls_sequence *sequence) {
     pages->sent = pages->count;
 }
 
-static void count_draw(ls_step_shape *shape, const ls_job *job) {
-    shape->draws++;
-    shape->listed = LS_MAX(shape->listed, job->draw.lists ? job->listed : 0);
-    if (!ls_draw_filters(&job->draw))
+static void count_sample(ls_step_shape *shape, const ls_job *job) {
+    shape->samples++;
+    shape->top_count = LS_MAX(shape->top_count, job->sample.wants_top_logits ? job->top_count : 0);
+    if (!ls_has_filter(&job->sample))
         return;
     shape->filters = true;
     for (int pass = 0; pass < LS_PASSES; pass++)
-        shape->passes |= (unsigned)ls_draw_takes_pass(&job->draw, pass) << pass;
+        shape->passes |= (unsigned)ls_takes_pass(&job->sample, pass) << pass;
 }
 
 /* Of the rows from `first` on, those that can be had if some have to be scored. */
@@ -34,14 +34,14 @@ static int take_scores(ls_scheduler *self, ls_sequence *sequence, int first, int
     sequence->scored_rows = LS_MAX(LS_MIN(first + rows - job->scored, unscored), 0);
     job->scored += sequence->scored_rows;
     self->scores_left -= sequence->scored_rows;
-    self->shape.draws += sequence->scored_rows;
+    self->shape.samples += sequence->scored_rows;
     if (sequence->scored_rows > 0 && !job->of_beams)
-        self->shape.listed = LS_MAX(self->shape.listed, job->listed);
+        self->shape.top_count = LS_MAX(self->shape.top_count, job->top_count);
     return rows;
 }
 
 static bool decodes(const ls_sequence *sequence) {
-    return sequence->rows == 1 && sequence->draws;
+    return sequence->rows == 1 && sequence->samples;
 }
 
 /* Gives a sequence up to `most_rows`. Its pages are indexed at once, so that the next prompt can
@@ -53,7 +53,7 @@ static void grant(ls_scheduler *self, ls_sequence *sequence, int most_rows) {
     if (ls_backlog(self, sequence) > 1) {
         bool ready = ls_catch_up(self, sequence, &self->loads);
         ls_count_cached(self, sequence);
-        if (!ready || (self->shape.hollow && !ls_is_hollow(self, sequence)))
+        if (!ready || (self->shape.hollow && !ls_in_dummy_prefill(self, sequence)))
             return;
     }
     int unsent = pages->count - pages->sent, first = pages->tokens;
@@ -68,7 +68,7 @@ static void grant(ls_scheduler *self, ls_sequence *sequence, int most_rows) {
     self->bulk_writes_left -= unsent;
     self->rows_left -= rows;
     sequence->rows = rows;
-    sequence->draws = first + rows == sequence->count + sequence->drawn;
+    sequence->samples = first + rows == sequence->count + sequence->drawn;
     ls_pages_extend(self->pool, pages, first + rows, &self->copies);
     write_page_changes(self, sequence);
     job->reached = LS_MAX(job->reached, pages->tokens);
@@ -80,8 +80,8 @@ static void grant(ls_scheduler *self, ls_sequence *sequence, int most_rows) {
     self->shape.rows += rows;
     self->shape.spans++;
     self->shape.decode_spans += decodes(sequence);
-    if (sequence->draws)
-        count_draw(&self->shape, job);
+    if (sequence->samples)
+        count_sample(&self->shape, job);
 }
 
 static ls_sequence *shortest_prompt(ls_scheduler *self) {
@@ -96,7 +96,7 @@ static ls_sequence *shortest_prompt(ls_scheduler *self) {
 /* Whether, in a trial, the others have to wait for it. */
 static bool goes_first(const ls_scheduler *self, const ls_sequence *sequence) {
     if (self->trial.hollow_prefill)
-        return ls_is_hollow(self, sequence);
+        return ls_in_dummy_prefill(self, sequence);
     return self->trial.prefill_first && sequence->pages.tokens < sequence->job->prompt_count &&
            !sequence->parked;
 }
@@ -140,41 +140,43 @@ static void share_rows(ls_scheduler *self) {
 
 typedef struct {
     ls_step step;
-    ls_taker *takers;
-    int rows, spans, draws; /* written so far */
+    ls_sample_owner *owners;
+    int rows, spans, samples; /* written so far */
 } writer;
 
-static void write_draw(writer *out, ls_sequence *sequence, ls_draw draw, int row) {
-    draw.slot = sequence->slot;
-    out->step.draws[out->draws] = draw;
-    out->step.draw_rows[out->draws] = row;
-    out->takers[out->draws++] = (ls_taker){sequence, draw.forced};
+static void write_sample(writer *out, ls_sequence *sequence, ls_sampling_params sample, int row) {
+    sample.slot = sequence->slot;
+    out->step.samples[out->samples] = sample;
+    out->step.sample_rows[out->samples] = row;
+    out->owners[out->samples++] = (ls_sample_owner){sequence, sample.forced};
 }
 
-static void write_span(writer *out, ls_sequence *sequence, ls_sharing sharing) {
+static void write_span(writer *out, ls_sequence *sequence, ls_prefix_group prefix_group) {
     const ls_job *job = sequence->job;
-    int end = sequence->pages.tokens, first = end - sequence->rows, phase = sequence->pages.phase;
-    ls_row_span span = {sequence->slot, out->rows, sequence->rows, first, phase, sharing};
+    int end = sequence->pages.tokens, first = end - sequence->rows,
+        page_offset = sequence->pages.page_offset;
+    ls_row_span span = {sequence->slot, out->rows,   sequence->rows,
+                        first,          page_offset, prefix_group};
     out->step.spans[out->spans++] = span;
     for (int position = first; position < end; position++) {
-        int32_t token = position < sequence->count ? sequence->tokens[position] : LS_LAST_ELECTED;
+        int32_t token = position < sequence->count ? sequence->tokens[position] : LS_LAST_SAMPLED;
         out->step.rows[out->rows++] =
-            (ls_row){token, span.slot, position, phase, sequence->frequency_set};
+            (ls_row){token, span.slot, position, page_offset, sequence->frequency_set};
     }
     for (int i = 0; i < sequence->scored_rows; i++) {
         int position = sequence->first_scored + i;
-        ls_draw score = {.top_p = 1,
-                         .logprob = true,
-                         .lists = job->listed > 0 && !job->of_beams,
-                         .forced = true,
-                         .forced_token = sequence->tokens[position + 1]};
-        write_draw(out, sequence, score, span.first_row + position - first);
+        ls_sampling_params score = {.top_p = 1,
+                                    .logprob = true,
+                                    .wants_top_logits = job->top_count > 0 && !job->of_beams,
+                                    .forced = true,
+                                    .forced_token = sequence->tokens[position + 1]};
+        write_sample(out, sequence, score, span.first_row + position - first);
     }
-    if (sequence->draws) {
-        ls_draw draw = job->draw;
+    if (sequence->samples) {
+        ls_sampling_params sample = job->sample;
         uint64_t sample_key = ls_mix(job->seed) ^ ls_mix((uint64_t)(sequence - job->sequences));
-        draw.noise_key = ls_random(sample_key, end);
-        write_draw(out, sequence, draw, out->rows - 1);
+        sample.noise_key = ls_random(sample_key, end);
+        write_sample(out, sequence, sample, out->rows - 1);
         sequence->drawn++;
         sequence->parked = job->of_beams;
     }
@@ -187,12 +189,12 @@ static void write_spans(const ls_scheduler *self, writer *out) {
     TAILQ_FOREACH (sequence, &self->active, link)
         if (decodes(sequence))
             self->decoders[count++] = (ls_decoder_row){.sequence = sequence};
-    ls_find_sharing(self->decoders, count, &self->settings.limits.tables);
+    ls_find_prefix_groups(self->decoders, count, &self->settings.limits.tables);
     for (int i = 0; i < count; i++)
-        write_span(out, self->decoders[i].sequence, self->decoders[i].sharing);
+        write_span(out, self->decoders[i].sequence, self->decoders[i].prefix_group);
     TAILQ_FOREACH (sequence, &self->active, link)
         if (sequence->rows > 0)
-            write_span(out, sequence, (ls_sharing){0});
+            write_span(out, sequence, (ls_prefix_group){0});
 }
 
 bool ls_schedule(ls_scheduler *scheduler, int flight, void *base, ls_step_shape *shape) {
@@ -200,7 +202,7 @@ bool ls_schedule(ls_scheduler *scheduler, int flight, void *base, ls_step_shape 
     scheduler->shape = (ls_step_shape){.timed = scheduler->trial.times_phases};
     scheduler->copies.count = scheduler->loads.count = scheduler->stores.count = 0;
     scheduler->rows_left = limits->rows;
-    scheduler->scores_left = limits->draws - limits->slots;
+    scheduler->scores_left = limits->samples - limits->slots;
     scheduler->bulk_writes_left = ls_bulk_page_writes(limits);
     ls_admit(scheduler);
     share_rows(scheduler);
@@ -214,17 +216,17 @@ bool ls_schedule(ls_scheduler *scheduler, int flight, void *base, ls_step_shape 
     if (shape->rows + shape->cleared_slots + shape->loads + shape->stores == 0)
         return false;
     if (scheduler->settings.pads && shape->decode_spans == shape->spans)
-        shape->rows = shape->spans = shape->decode_spans = shape->draws =
+        shape->rows = shape->spans = shape->decode_spans = shape->samples =
             ls_padded_batch(shape->spans, limits->slots);
 
-    writer out = {.step = ls_step_at(base, shape), .takers = scheduler->flights[flight]};
+    writer out = {.step = ls_step_at(base, shape), .owners = scheduler->flights[flight]};
     write_spans(scheduler, &out);
     ls_pad_step(&out.step, shape, out.rows);
 #define COPY_LIST(list)                                                                            \
     memcpy(out.step.list, scheduler->lists.list, shape->list * sizeof *out.step.list)
     COPY_LIST(page_writes);
     COPY_LIST(cleared_slots);
-    COPY_LIST(mark_writes);
+    COPY_LIST(penalty_writes);
     COPY_LIST(copies);
     COPY_LIST(loads);
     COPY_LIST(stores);

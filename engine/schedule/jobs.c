@@ -9,7 +9,7 @@ ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings) {
     ls_scheduler *self = ls_alloc(1, sizeof *self);
     self->settings = *settings;
     self->pool =
-        ls_pool_create(&(ls_pool_settings){limits->members, settings->pages, settings->host_pages,
+        ls_pool_create(&(ls_pool_settings){limits->cp_size, settings->pages, settings->host_pages,
                                            limits->tables, settings->hash_key});
     TAILQ_INIT(&self->jobs);
     TAILQ_INIT(&self->active);
@@ -17,9 +17,9 @@ ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings) {
     self->free_slots = ls_alloc(limits->slots, sizeof(int));
     for (int slot = limits->slots - 1; slot >= 0; slot--)
         self->free_slots[self->free_slot_count++] = slot;
-    for (int flight = 0; flight < LS_FLIGHTS; flight++)
-        self->flights[flight] = ls_alloc(limits->draws, sizeof(ls_taker));
-    self->spare = ls_alloc(limits->members, sizeof(int));
+    for (int flight = 0; flight < LS_STEPS_IN_FLIGHT; flight++)
+        self->flights[flight] = ls_alloc(limits->samples, sizeof(ls_sample_owner));
+    self->spare = ls_alloc(limits->cp_size, sizeof(int));
 
     ls_step_shape largest = ls_largest_step(limits);
     self->lists = ls_step_at(ls_alloc(ls_step_at(NULL, &largest).bytes, 1), &largest);
@@ -36,7 +36,7 @@ void ls_scheduler_destroy(ls_scheduler *scheduler) {
         return;
     ls_pool_destroy(scheduler->pool);
     free(scheduler->free_slots);
-    for (int flight = 0; flight < LS_FLIGHTS; flight++)
+    for (int flight = 0; flight < LS_STEPS_IN_FLIGHT; flight++)
         free(scheduler->flights[flight]);
     free(scheduler->spare);
     free(scheduler->lists.rows);
@@ -49,48 +49,49 @@ void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial) {
     scheduler->trial = trial;
 }
 
-static ls_draw draw_for(const ls_request *request, int vocabulary) {
-    ls_draw draw = {.top_p = 1,
-                    .logprob = request->logprobs,
-                    .lists = request->logprobs && request->top_logprobs > 0};
+static ls_sampling_params sample_for(const ls_request *request, int vocabulary) {
+    ls_sampling_params sample = {.top_p = 1,
+                                 .logprob = request->logprobs,
+                                 .wants_top_logits =
+                                     request->logprobs && request->top_logprobs > 0};
     if (request->beam_width > 1) {
-        draw.logprob = draw.lists = true;
-        return draw;
+        sample.logprob = sample.wants_top_logits = true;
+        return sample;
     }
     ls_sampler sampler = request->sampler;
     sampler.top_p = sampler.top_p > 0 ? sampler.top_p : 1;
     sampler.repetition_penalty = sampler.repetition_penalty > 0 ? sampler.repetition_penalty : 1;
-    draw.repetition_penalty = sampler.repetition_penalty;
-    draw.frequency_penalty = sampler.frequency_penalty;
-    draw.presence_penalty = sampler.presence_penalty;
-    draw.marked = request->bias_count > 0 || sampler.repetition_penalty != 1 ||
-                  sampler.frequency_penalty != 0 || sampler.presence_penalty != 0;
+    sample.repetition_penalty = sampler.repetition_penalty;
+    sample.frequency_penalty = sampler.frequency_penalty;
+    sample.presence_penalty = sampler.presence_penalty;
+    sample.penalised = request->bias_count > 0 || sampler.repetition_penalty != 1 ||
+                       sampler.frequency_penalty != 0 || sampler.presence_penalty != 0;
     bool greedy = sampler.temperature < 1e-5F || sampler.top_k == 1 || sampler.top_p < 1e-30F;
     if (!greedy) {
-        draw.temperature = sampler.temperature;
-        draw.top_k = sampler.top_k < vocabulary ? sampler.top_k : 0;
-        draw.top_p = sampler.top_p;
-        draw.min_p = sampler.min_p;
+        sample.temperature = sampler.temperature;
+        sample.top_k = sampler.top_k < vocabulary ? sampler.top_k : 0;
+        sample.top_p = sampler.top_p;
+        sample.min_p = sampler.min_p;
     }
-    return draw;
+    return sample;
 }
 
 ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
-                         ls_name_space name_space, int listed, void *owner) {
+                         ls_namespace name_space, int top_count, void *owner) {
     int size = request->beam_width > 1 ? request->beam_width : LS_MAX(request->choices, 1);
     int prompt_count = (int)request->prompt_tokens;
-    ls_name_space own_space = {{1, ++scheduler->jobs_added}};
+    ls_namespace own_space = {{1, ++scheduler->jobs_added}};
     ls_job *job = ls_alloc(1, sizeof *job + size * sizeof(ls_sequence));
     *job = (ls_job){.owner = owner,
                     .prompt_count = prompt_count,
                     .max_count = prompt_count + LS_MAX(request->max_tokens, 1),
-                    .draw = draw_for(request, scheduler->settings.limits.vocabulary),
+                    .sample = sample_for(request, scheduler->settings.limits.vocabulary),
                     .seed = request->seed,
                     .biases = ls_copy(request->biases, request->bias_count, sizeof(ls_bias)),
                     .bias_count = request->bias_count,
                     .name_space = scheduler->settings.shares_prefixes ? name_space : own_space,
                     .of_beams = request->beam_width > 1,
-                    .listed = listed,
+                    .top_count = top_count,
                     .scored = request->prompt_logprobs ? 0 : prompt_count - 1,
                     .dormant = size,
                     .size = size};
@@ -108,16 +109,16 @@ ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
 }
 
 /* Scores of a prompt hold wherever its sequence goes, so only the end of the job drops those. */
-static void drop_draws(ls_scheduler *self, const ls_sequence *sequence, bool scores_too) {
-    for (int flight = 0; flight < LS_FLIGHTS; flight++)
-        for (ls_taker *taker = self->flights[flight];
-             taker < self->flights[flight] + self->settings.limits.draws; taker++)
-            if (taker->sequence == sequence && (scores_too || !taker->scores_prompt))
-                taker->sequence = NULL;
+static void drop_samples(ls_scheduler *self, const ls_sequence *sequence, bool scores_too) {
+    for (int flight = 0; flight < LS_STEPS_IN_FLIGHT; flight++)
+        for (ls_sample_owner *owner = self->flights[flight];
+             owner < self->flights[flight] + self->settings.limits.samples; owner++)
+            if (owner->sequence == sequence && (scores_too || !owner->scores_prompt))
+                owner->sequence = NULL;
 }
 
 void ls_begin_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
-    ls_name_space space = sequence->job->name_space;
+    ls_namespace space = sequence->job->name_space;
     sequence->frequency_set = ls_frequency_set(scheduler, sequence->count);
     space.words[0] = 2 * space.words[0] + sequence->frequency_set;
     ls_pages_release(scheduler->pool, &sequence->pages);
@@ -142,7 +143,7 @@ static void activate(ls_scheduler *self, ls_sequence *sequence) {
 /* A token in flight is drawn again later and comes out the same: its noise follows the position. */
 static void deactivate(ls_scheduler *self, ls_sequence *sequence) {
     if (sequence->drawn > 0)
-        drop_draws(self, sequence, false);
+        drop_samples(self, sequence, false);
     sequence->drawn = 0;
     sequence->parked = false;
     ls_pages_release(self->pool, &sequence->pages);
@@ -184,7 +185,7 @@ void ls_scheduler_remove(ls_scheduler *scheduler, ls_job *job) {
     for (ls_sequence *sequence = job->sequences; sequence < job->sequences + job->size;
          sequence++) {
         ls_scheduler_end(scheduler, sequence);
-        drop_draws(scheduler, sequence, true);
+        drop_samples(scheduler, sequence, true);
         free(sequence->tokens);
         free(sequence->pages.ids);
     }
@@ -213,15 +214,15 @@ void ls_scheduler_branch(ls_scheduler *scheduler, ls_job *job, const int *parent
     }
 }
 
-ls_taker ls_commit(ls_scheduler *scheduler, int flight, int draw, int32_t token) {
-    ls_taker taker = scheduler->flights[flight][draw];
-    scheduler->flights[flight][draw].sequence = NULL;
-    if (taker.sequence && !taker.scores_prompt) {
-        taker.sequence->drawn--;
-        if (!taker.sequence->job->of_beams)
-            taker.sequence->tokens[taker.sequence->count++] = token;
+ls_sample_owner ls_commit(ls_scheduler *scheduler, int flight, int sample, int32_t token) {
+    ls_sample_owner owner = scheduler->flights[flight][sample];
+    scheduler->flights[flight][sample].sequence = NULL;
+    if (owner.sequence && !owner.scores_prompt) {
+        owner.sequence->drawn--;
+        if (!owner.sequence->job->of_beams)
+            owner.sequence->tokens[owner.sequence->count++] = token;
     }
-    return taker;
+    return owner;
 }
 
 ls_job *ls_scheduler_oldest(const ls_scheduler *scheduler) {
@@ -237,8 +238,8 @@ ls_counters ls_scheduler_counters(const ls_scheduler *scheduler) {
     ls_counters counters = scheduler->counters;
     counters.waiting = scheduler->waiting_count;
     counters.running = settings->limits.slots - scheduler->free_slot_count;
-    counters.held_pages = counters.pages = (int64_t)settings->pages * settings->limits.members;
-    for (int member = 0; member < settings->limits.members; member++)
-        counters.held_pages -= ls_pool_available(scheduler->pool, member);
+    counters.held_pages = counters.pages = (int64_t)settings->pages * settings->limits.cp_size;
+    for (int cp_rank = 0; cp_rank < settings->limits.cp_size; cp_rank++)
+        counters.held_pages -= ls_pool_available(scheduler->pool, cp_rank);
     return counters;
 }

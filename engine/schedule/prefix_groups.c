@@ -48,11 +48,11 @@ static int64_t choose_sets(ls_decoder_row *rows, int count) {
             first = end;
         }
     for (int i = 0; together > apart && i < count; i++)
-        rows[i].sharing = (ls_sharing){least * LS_PAGE_TOKENS, i, count};
+        rows[i].prefix_group = (ls_prefix_group){least * LS_PAGE_TOKENS, i, count};
     return LS_MAX(together, apart);
 }
 
-void ls_find_sharing(ls_decoder_row *rows, int count, const ls_tables *tables) {
+void ls_find_prefix_groups(ls_decoder_row *rows, int count, const ls_tables *tables) {
     if (count < 2 || tables->full_tables == 0)
         return;
     for (int i = 0; i < count; i++)

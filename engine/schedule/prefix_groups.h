@@ -9,11 +9,11 @@ typedef struct {
     ls_sequence *sequence;
     int tables;
     int common_pages; /* with the one before it */
-    ls_sharing sharing;
+    ls_prefix_group prefix_group;
 } ls_decoder_row;
 
 /* Puts sequences that share pages next to one another, and gives each its set. Sets do not nest,
  * so where prefixes do, it picks those that save the most reading. */
-void ls_find_sharing(ls_decoder_row *rows, int count, const ls_tables *tables);
+void ls_find_prefix_groups(ls_decoder_row *rows, int count, const ls_tables *tables);
 
 #endif

@@ -17,7 +17,7 @@
 #include "engine/schedule/step.h"
 #include "lockstep/measure.h"
 
-enum { LS_FLIGHTS = 2 };
+enum { LS_STEPS_IN_FLIGHT = 2 };
 
 typedef struct ls_job ls_job;
 
@@ -34,7 +34,7 @@ typedef struct ls_sequence {
     ls_pages pages;
 
     /* Its part in the step being composed. */
-    bool considered, draws;
+    bool considered, samples;
     int rows, first_scored, scored_rows;
     TAILQ_ENTRY(ls_sequence) link;
 } ls_sequence;
@@ -43,13 +43,13 @@ typedef struct ls_sequence {
 struct ls_job {
     void *owner;
     int prompt_count, max_count;
-    ls_draw draw;
+    ls_sampling_params sample;
     uint64_t seed;
     ls_bias *biases;
     int bias_count;
-    ls_name_space name_space;
+    ls_namespace name_space;
     bool of_beams;
-    int listed;        /* the length of its draws' shortlists, or 0 */
+    int top_count;     /* the length of its draws' shortlists, or 0 */
     int scored;        /* rows of the prompt whose next token has been, or need not be, scored */
     int reached;       /* the most tokens that a sequence has had in the cache */
     int cached_tokens; /* of the prompt, that it never had to compute */
@@ -80,7 +80,7 @@ int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_t
 
 /* Queues a valid request, of which it copies the prompt and all that sampling needs. */
 ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
-                         ls_name_space name_space, int listed, void *owner);
+                         ls_namespace name_space, int top_count, void *owner);
 /* Both at any time; tokens that flights draw for them are dropped. The first ends one sample, the
  * second frees a whole job. */
 void ls_scheduler_end(ls_scheduler *scheduler, ls_sequence *sample);
@@ -103,9 +103,9 @@ bool ls_schedule(ls_scheduler *scheduler, int flight, void *base, ls_step_shape 
 typedef struct {
     ls_sequence *sequence; /* NULL if the draw has no taker */
     bool scores_prompt;
-} ls_taker;
+} ls_sample_owner;
 
 /* Commits a flight's draw, oldest flight first. A sample gets the token appended. */
-ls_taker ls_commit(ls_scheduler *scheduler, int flight, int draw, int32_t token);
+ls_sample_owner ls_commit(ls_scheduler *scheduler, int flight, int sample, int32_t token);
 
 #endif

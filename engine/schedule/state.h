@@ -15,10 +15,10 @@ struct ls_scheduler {
     struct ls_sequences active, waiting; /* oldest first */
     int waiting_count;                   /* with the dormant ones */
     int *free_slots, free_slot_count;
-    ls_taker *flights[LS_FLIGHTS]; /* [draw] */
+    ls_sample_owner *flights[LS_STEPS_IN_FLIGHT]; /* [sample] */
     ls_counters counters;
 
-    int *spare; /* [member] pages that are available and not promised */
+    int *spare; /* [cp_rank] pages that are available and not promised */
     /* The head of the queue did not fit, and nothing has happened since that could change that. */
     bool stuck;
     uint64_t jobs_added;
@@ -39,7 +39,7 @@ static inline int ls_frequency_set(const ls_scheduler *scheduler, int length) {
 
 /* Whether its next rows only fill the cache. A prompt's last one is real, since it is drawn from.
  */
-static inline bool ls_is_hollow(const ls_scheduler *scheduler, const ls_sequence *sequence) {
+static inline bool ls_in_dummy_prefill(const ls_scheduler *scheduler, const ls_sequence *sequence) {
     return scheduler->trial.hollow_prefill &&
            sequence->pages.tokens < sequence->job->prompt_count - 1;
 }
@@ -52,7 +52,8 @@ static inline int ls_backlog(const ls_scheduler *scheduler, const ls_sequence *s
         ls_frequency_set(scheduler, length) != sequence->frequency_set)
         return 0;
     /* The prompt's last token gives the first draw, so each sample runs that one itself. */
-    bool stops_short = (job->dormant > 0 && !job->of_beams) || ls_is_hollow(scheduler, sequence);
+    bool stops_short =
+        (job->dormant > 0 && !job->of_beams) || ls_in_dummy_prefill(scheduler, sequence);
     int goal = stops_short ? job->prompt_count - 1 : length;
     return LS_MAX(goal - sequence->pages.tokens, 0);
 }

@@ -5,16 +5,16 @@
 ls_step ls_step_at(void *base, const ls_step_shape *shape) {
     ls_arena arena = {base, 0};
     ls_step step;
-    LS_CARVE(&arena, step.rows, shape->rows);
-    LS_CARVE(&arena, step.spans, shape->spans);
-    LS_CARVE(&arena, step.draws, shape->draws);
-    LS_CARVE(&arena, step.draw_rows, shape->draws);
-    LS_CARVE(&arena, step.page_writes, shape->page_writes);
-    LS_CARVE(&arena, step.cleared_slots, shape->cleared_slots);
-    LS_CARVE(&arena, step.mark_writes, shape->mark_writes);
-    LS_CARVE(&arena, step.copies, shape->copies);
-    LS_CARVE(&arena, step.loads, shape->loads);
-    LS_CARVE(&arena, step.stores, shape->stores);
+    LS_ARENA_ALLOC(&arena, step.rows, shape->rows);
+    LS_ARENA_ALLOC(&arena, step.spans, shape->spans);
+    LS_ARENA_ALLOC(&arena, step.samples, shape->samples);
+    LS_ARENA_ALLOC(&arena, step.sample_rows, shape->samples);
+    LS_ARENA_ALLOC(&arena, step.page_writes, shape->page_writes);
+    LS_ARENA_ALLOC(&arena, step.cleared_slots, shape->cleared_slots);
+    LS_ARENA_ALLOC(&arena, step.penalty_writes, shape->penalty_writes);
+    LS_ARENA_ALLOC(&arena, step.copies, shape->copies);
+    LS_ARENA_ALLOC(&arena, step.loads, shape->loads);
+    LS_ARENA_ALLOC(&arena, step.stores, shape->stores);
     step.bytes = arena.used_bytes;
     return step;
 }
@@ -27,15 +27,15 @@ ls_step_shape ls_largest_step(const ls_step_limits *limits) {
     int new_pages = limits->rows / LS_PAGE_TOKENS + limits->slots, tables = limits->tables.count;
     return (ls_step_shape){.rows = limits->rows,
                            .spans = limits->slots,
-                           .draws = limits->draws,
+                           .samples = limits->samples,
                            .page_writes =
                                (new_pages + limits->slots + ls_bulk_page_writes(limits)) * tables,
                            .cleared_slots = limits->slots,
-                           .mark_writes = 2 * limits->vocabulary,
+                           .penalty_writes = 2 * limits->vocabulary,
                            .copies = limits->slots * tables,
                            .loads = new_pages * tables,
                            /* As many as the next step can take, for its rows and for its loads. */
-                           .stores = LS_ROUND_UP(2 * new_pages, limits->members) * tables};
+                           .stores = LS_ROUND_UP(2 * new_pages, limits->cp_size) * tables};
 }
 
 int ls_padded_batch(int sequences, int slots) {
@@ -49,7 +49,7 @@ void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first) {
     for (int row = first; row < shape->rows; row++) {
         step->rows[row] = (ls_row){.slot = LS_PADDING};
         step->spans[row] = (ls_row_span){.slot = LS_PADDING, .first_row = row, .rows = 1};
-        step->draws[row] = (ls_draw){.slot = LS_PADDING, .top_p = 1};
-        step->draw_rows[row] = row;
+        step->samples[row] = (ls_sampling_params){.slot = LS_PADDING, .top_p = 1};
+        step->sample_rows[row] = row;
     }
 }

@@ -8,10 +8,10 @@
 #include "kernels/sampling.h"
 
 typedef struct {
-    int rows, spans, decode_spans, draws;
-    int page_writes, cleared_slots, mark_writes;
+    int rows, spans, decode_spans, samples;
+    int page_writes, cleared_slots, penalty_writes;
     int copies, loads, stores;
-    int listed;         /* the length of the shortlists; 0 if no draw wants one */
+    int top_count;      /* the length of the shortlists; 0 if no draw wants one */
     unsigned passes;    /* bit i: some draw takes sampling pass i */
     bool filters;       /* some draw has a filter */
     bool hollow, timed; /* see ls_trial */
@@ -22,14 +22,14 @@ typedef struct {
 typedef struct {
     ls_row *rows;
     ls_row_span *spans;
-    ls_draw *draws;
-    int32_t *draw_rows;
-    ls_write *page_writes;  /* into [table][slot][table_width] */
-    int32_t *cleared_slots; /* whose marks start anew */
-    ls_write *mark_writes;  /* into words [slot][vocabulary][2]*/
-    ls_page_move *copies;   /* before the pass */
-    ls_page_move *loads;    /* from the host, beside the pass; the next step may read them */
-    ls_page_move *stores;   /* to the host, after the loads */
+    ls_sampling_params *samples;
+    int32_t *sample_rows;
+    ls_write *page_writes;    /* into [table][slot][table_width] */
+    int32_t *cleared_slots;   /* whose marks start anew */
+    ls_write *penalty_writes; /* into words [slot][vocabulary][2]*/
+    ls_page_move *copies;     /* before the pass */
+    ls_page_move *loads;      /* from the host, beside the pass; the next step may read them */
+    ls_page_move *stores;     /* to the host, after the loads */
     size_t bytes;
 } ls_step;
 
@@ -37,10 +37,10 @@ typedef struct {
 typedef struct {
     int slots; /* sequences that run at once */
     int rows;
-    int draws;       /* more than slots, for scoring prompts */
+    int samples;     /* more than slots, for scoring prompts */
     int table_width; /* pages of the longest sequence */
     int vocabulary;
-    int members; /* of a team */
+    int cp_size; /* of a team */
     ls_tables tables;
     int short_tokens; /* a longer sequence has the second set of RoPE frequencies; 0: there is one
                        */

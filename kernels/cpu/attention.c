@@ -209,20 +209,20 @@ static bool join_parts(const ls_attention *op, task *work, tile *state) {
 }
 
 static void write_output(ls_bf16 *output, const float *sums, softmax result, int width,
-                         bool with_log_sum) {
+                         bool with_log_sum_exp) {
     float scale = result.total == 0 ? 0 : 1 / result.total;
     for (int i = 0; i < width; i += LANES)
         store_bf16(output + i, load(sums + i) * scale);
-    if (with_log_sum) {
-        float log_sum = (result.peak + log2f(result.total)) / LOG2_E;
-        memcpy(output + width, &log_sum, sizeof log_sum);
+    if (with_log_sum_exp) {
+        float log_sum_exp = (result.peak + log2f(result.total)) / LOG2_E;
+        memcpy(output + width, &log_sum_exp, sizeof log_sum_exp);
     }
 }
 
 static void write_tile(const ls_attention *op, const task *work, const tile *state) {
     for (int query = 0; query < work->tokens * work->heads; query++)
         write_output(vector_of(op->output, work, query), state->sums + query * state->sums_stride,
-                     state->softmaxes[query], op->kv.value_width, op->with_log_sum);
+                     state->softmaxes[query], op->kv.value_width, op->with_log_sum_exp);
 }
 
 static void open_tile(const attention_job *job, const task *work, tile *state) {
@@ -343,14 +343,14 @@ static void merge_row(const void *context, int row) {
         memset(sums, 0, op->width * sizeof *sums);
         for (int part = 0; part < op->part_count; part++) {
             const ls_bf16 *from = ls_vector_at(op->parts, row, head) + part * op->part_stride;
-            float log_sum = 0;
-            memcpy(&log_sum, from + op->width, sizeof log_sum);
+            float log_sum_exp = 0;
+            memcpy(&log_sum_exp, from + op->width, sizeof log_sum_exp);
             for (int i = 0; i < op->width; i += LANES)
                 store(part_sums + i, load_bf16(from + i));
-            merge(&result, sums, (softmax){log_sum * LOG2_E, 1}, part_sums, op->width);
+            merge(&result, sums, (softmax){log_sum_exp * LOG2_E, 1}, part_sums, op->width);
         }
         write_output(ls_vector_at(op->output, row, head), sums, result, op->width,
-                     op->with_log_sum);
+                     op->with_log_sum_exp);
     }
 }
 

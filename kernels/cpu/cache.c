@@ -31,8 +31,8 @@ static void norm_and_rotate(const ls_rope_store *op, ls_norm norm, const rotatio
         rotate_pairs(turn, rotary, rotary + 1, 2);
     else
         rotate_pairs(turn, rotary, rotary + op->pairs, 1);
-    for (int i = 0; op->balance && i < width; i += LANES)
-        store(x + i, load(x + i) * load(op->balance + head * width + i));
+    for (int i = 0; op->smoothing && i < width; i += LANES)
+        store(x + i, load(x + i) * load(op->smoothing + head * width + i));
 }
 
 static void store_key(const ls_kv *kv, ls_bf16 *page, int token, const float *key) {
@@ -92,10 +92,10 @@ static void store_row(const batch_job *job, int index) {
         norm_and_rotate(op, op->query_norm, &turn, qkv, head, x);
         store_all_bf16(ls_vector_at(op->queries, index, head), x, kv->key_width);
     }
-    if (!ls_has_key(job->batch->stripe, row.phase, row.position))
+    if (!ls_has_key(job->batch->stripe, row.page_offset, row.position))
         return;
 
-    int key = ls_keys_before(job->batch->stripe, row.phase, row.position);
+    int key = ls_keys_before(job->batch->stripe, row.page_offset, row.position);
     const float *values = qkv + (op->query_heads + kv->heads) * kv->key_width;
     float value[LS_MAX_HEAD_WIDTH];
     for (int head = 0; head < kv->heads; head++) {
@@ -134,9 +134,9 @@ static void read_key(const void *context, int index) {
     ls_row_span span = job->batch->spans[op->span];
     float *output = op->output + (size_t)index * op->output_stride;
     memset(output, 0, op->output_stride * sizeof *output);
-    if (!ls_has_key(job->batch->stripe, span.phase, op->first + index))
+    if (!ls_has_key(job->batch->stripe, span.page_offset, op->first + index))
         return;
-    int key = ls_keys_before(job->batch->stripe, span.phase, op->first + index);
+    int key = ls_keys_before(job->batch->stripe, span.page_offset, op->first + index);
     int token = key % LS_PAGE_TOKENS;
     const ls_bf16 *block = block_of(job->batch, &op->kv, span.slot, 0, key);
     if (op->kv.type != LS_KV_BF16) {
@@ -145,7 +145,7 @@ static void read_key(const void *context, int index) {
     }
     for (int i = 0; i < op->kv.key_width; i += DEPTH)
         for (int k = 0; k < DEPTH; k++)
-            output[i + k] = ls_widen(block[key_index(token, i) + cell_index(k, 0)]);
+            output[i + k] = ls_from_bf16(block[key_index(token, i) + cell_index(k, 0)]);
 }
 
 void SET(read_keys)(ls_device *device, const ls_batch *batch, const ls_read_keys *op) {

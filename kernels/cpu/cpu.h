@@ -4,13 +4,13 @@
 
 #include "kernels/kernels.h"
 
-typedef struct ls_team ls_team;
+typedef struct ls_thread_pool ls_thread_pool;
 
 typedef struct {
     ls_device base;
     ls_kernels kernels;
     int threads;
-    ls_team *team;
+    ls_thread_pool *team;
     void *workspace;    /* each operation uses it from the start */
     size_t part_floats; /* its room for the results of attention's parts */
 } ls_cpu;
@@ -30,14 +30,14 @@ enum {
 enum { PLANES = 4 };
 
 /* The most rows in a wave of experts, where at worst each pick has a band to itself. */
-static inline size_t ls_cpu_wave_rows(int tokens, int picks) {
-    return LS_MIN((size_t)tokens * picks * MAX_BAND_ROWS, (size_t)BLOCK_TOKENS);
+static inline size_t ls_cpu_wave_rows(int tokens, int top_k) {
+    return LS_MIN((size_t)tokens * top_k * MAX_BAND_ROWS, (size_t)BLOCK_TOKENS);
 }
 
 void ls_cpu_route(ls_device *device, const ls_route *op);
 
 /* Free it with free(). */
-ls_team *ls_team_create(int threads);
+ls_thread_pool *ls_thread_pool_create(int threads);
 void ls_cpu_stand_by(ls_device *device, void (*lead)(void *context), void *context);
 
 /* Says which matrix the next jobs read. Steps repeat, so idle threads can then fetch their share of

@@ -94,10 +94,11 @@ size_t ls_cpu_workspace_bytes(const ls_limits *limits) {
     size_t tasks = (size_t)limits->rows * limits->query_heads + MAX_PARTS;
     size_t attention_bytes = part_floats(limits) * sizeof(float) + tasks * TASK_BYTES;
 
-    size_t wave_rows = ls_cpu_wave_rows(limits->rows, limits->picks);
+    size_t wave_rows = ls_cpu_wave_rows(limits->rows, limits->top_k);
     size_t factors = (rows + wave_rows) * limits->hidden + wave_rows * limits->expert_width;
-    size_t experts_bytes = factors * sizeof(float) + rows * limits->picks * sizeof(ls_pick);
-    return LS_MAX(LS_MAX(linear_bytes, attention_bytes), limits->picks ? experts_bytes : 0);
+    size_t experts_bytes =
+        factors * sizeof(float) + rows * limits->top_k * sizeof(ls_routed_expert);
+    return LS_MAX(LS_MAX(linear_bytes, attention_bytes), limits->top_k ? experts_bytes : 0);
 }
 
 static void use_workspace(ls_device *device, void *workspace, const ls_limits *limits) {
@@ -171,7 +172,7 @@ ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
         }
     ls_cpu *cpu = ls_alloc(1, sizeof *cpu);
     cpu->threads = threads;
-    cpu->team = ls_team_create(threads);
+    cpu->team = ls_thread_pool_create(threads);
     cpu->kernels = (ls_kernels){.close = close_device,
                                 .available_bytes = available_bytes,
                                 .allocate = allocate,
@@ -185,7 +186,7 @@ ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
                                 .use_workspace = use_workspace,
                                 .signal = signal_fence,
                                 .wait = wait_for_fence,
-                                .stand_by = ls_cpu_stand_by,
+                                .with_threads = ls_cpu_stand_by,
                                 .scatter = scatter,
                                 .clock = read_clock,
                                 .route = ls_cpu_route,

@@ -14,7 +14,7 @@ typedef struct {
     float weight;
 } member;
 
-_Static_assert(sizeof(member) == sizeof(ls_pick), "the workspace holds the members");
+_Static_assert(sizeof(member) == sizeof(ls_routed_expert), "the workspace holds the members");
 
 typedef struct {
     int expert;
@@ -115,7 +115,7 @@ static void down_run(const void *context, int run) {
 }
 
 static void run_wave(ls_device *device, wave *work) {
-    bool much = much_to_pack(work->op->tokens * work->op->picks, work->hidden);
+    bool much = much_to_pack(work->op->tokens * work->op->top_k, work->hidden);
     ls_cpu_share(device, much, work->group_count, gather_group, work);
     ls_cpu_share(device, true, work->group_count * (work->width / STRIP), gate_strip, work);
     ls_cpu_share(device, true, work->runs, down_run, work);
@@ -124,22 +124,22 @@ static void run_wave(ls_device *device, wave *work) {
 
 /* Lists the picks by expert. An expert's members end at ends[expert]. */
 static void sort_picks(const ls_experts *op, member *members, int *ends) {
-    int picks = op->tokens * op->picks;
-    for (int i = 0; i < picks; i++)
-        ends[op->picked[i].expert]++;
+    int top_k = op->tokens * op->top_k;
+    for (int i = 0; i < top_k; i++)
+        ends[op->routed[i].expert]++;
     for (int expert = 0, first = 0; expert < op->experts; expert++) {
         int count = ends[expert];
         ends[expert] = first;
         first += count;
     }
-    for (int i = 0; i < picks; i++)
-        members[ends[op->picked[i].expert]++] = (member){i / op->picks, op->picked[i].weight};
+    for (int i = 0; i < top_k; i++)
+        members[ends[op->routed[i].expert]++] = (member){i / op->top_k, op->routed[i].weight};
 }
 
 void SET(experts)(ls_device *device, const ls_experts *op) {
     wave work = {.op = op, .hidden = op->gate_up.columns, .width = op->gate_up.rows / 2};
     work.runs = LS_MIN(op->down.rows / STRIP, RUNS_PER_THREAD * ((ls_cpu *)device)->threads);
-    size_t wave_rows = ls_cpu_wave_rows(op->tokens, op->picks);
+    size_t wave_rows = ls_cpu_wave_rows(op->tokens, op->top_k);
     work.tokens = ((ls_cpu *)device)->workspace;
     work.inputs = work.tokens + (size_t)LS_ROUND_UP(op->tokens, BAND_ROWS) * work.hidden;
     work.gated = work.inputs + wave_rows * work.hidden;

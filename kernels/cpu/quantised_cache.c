@@ -6,14 +6,14 @@
 
 typedef struct {
     int8_t *codes;
-    ls_bf16 *anchor, *key_scales, *value_scales;
+    ls_bf16 *zero_point, *key_scales, *value_scales;
 } block_parts;
 
 static block_parts parts_of(const ls_kv *kv, const void *block) {
-    ls_bf16 *anchor =
+    ls_bf16 *zero_point =
         (ls_bf16 *)block + LS_PAGE_TOKENS / 2 * (kv->key_width + stored_value_width(kv));
-    return (block_parts){(int8_t *)block, anchor, anchor + kv->key_width,
-                         anchor + kv->key_width + LS_PAGE_TOKENS};
+    return (block_parts){(int8_t *)block, zero_point, zero_point + kv->key_width,
+                         zero_point + kv->key_width + LS_PAGE_TOKENS};
 }
 
 /* DEPTH codes of a key from number i on, LANES apart. */
@@ -38,7 +38,7 @@ static ls_bf16 encode(ls_kv_type type, const float *x, int count, uint32_t *code
         largest = larger(magnitude(load(x + i)), largest);
     ls_bf16 scale = ls_kv_scale(type, lane_max(largest));
     for (int i = 0; i < count; i += LANES) {
-        floats scaled = load(x + i) / ls_widen(scale);
+        floats scaled = load(x + i) / ls_from_bf16(scale);
         if (type == LS_KV_FP8)
             *(words *)(codes + i) = nearest_fp8(scaled);
         else
@@ -52,12 +52,12 @@ void SET(encode_token)(const ls_kv *kv, void *block, int token, const float *key
     block_parts parts = parts_of(kv, block);
     if (token == 0) {
         memset(block, 0, ls_block_bytes(*kv)); /* unwritten values must not be NaN */
-        store_all_bf16(parts.anchor, key, kv->key_width);
+        store_all_bf16(parts.zero_point, key, kv->key_width);
     }
     float difference[LS_MAX_HEAD_WIDTH] = {0};
     uint32_t codes[LS_MAX_HEAD_WIDTH] = {0};
     for (int i = 0; i < kv->key_width; i += LANES)
-        store(difference + i, load(key + i) - load_bf16(parts.anchor + i));
+        store(difference + i, load(key + i) - load_bf16(parts.zero_point + i));
     parts.key_scales[token] = encode(kv->type, difference, kv->key_width, codes);
     for (int i = 0; i < kv->key_width; i += DEPTH) {
         int8_t *column = key_column(parts, token, i);
@@ -91,12 +91,12 @@ void SET(decode_scores)(const ls_kv *kv, const void *block, const product *job) 
             for (int i = 0; i < DEPTH / LANES; i++)
                 products[i] +=
                     load_factors(job->band + step * BAND_STEP + row * DEPTH + i * LANES) *
-                    load_bf16(parts.anchor + step * DEPTH + i * LANES);
+                    load_bf16(parts.zero_point + step * DEPTH + i * LANES);
         for (int i = 0; i < DEPTH / LANES; i++)
             sums += products[i];
-        float anchor_score = lane_sum(sums), *scores = job->sums + row * job->sums_stride;
+        float zero_point_score = lane_sum(sums), *scores = job->sums + row * job->sums_stride;
         for (int i = 0; i < LS_COUNT(scales); i++)
-            store(scores + i * LANES, load(scores + i * LANES) * scales[i] + anchor_score);
+            store(scores + i * LANES, load(scores + i * LANES) * scales[i] + zero_point_score);
     }
 }
 
@@ -108,31 +108,31 @@ void SET(decode_value_scales)(const ls_kv *kv, const void *block, float *scales)
 void SET(decode_key)(const ls_kv *kv, const void *block, int token, float *key) {
     block_parts parts = parts_of(kv, block);
     bool fp8 = kv->type == LS_KV_FP8;
-    float scale = ls_widen(parts.key_scales[token]) * code_unit(kv);
+    float scale = ls_from_bf16(parts.key_scales[token]) * code_unit(kv);
     for (int i = 0; i < kv->key_width; i += DEPTH) {
         int8_t codes[DEPTH];
         for (int k = 0; k < DEPTH; k++)
             codes[k] = key_column(parts, token, i)[k * LANES];
         for (int k = 0; k < DEPTH; k += LANES)
             store(key + i + k,
-                  load_codes(fp8, codes + k) * scale + load_bf16(parts.anchor + i + k));
+                  load_codes(fp8, codes + k) * scale + load_bf16(parts.zero_point + i + k));
     }
 }
 
 VECTOR_INLINE void decode_as(const bool fp8, const ls_kv *kv, block_parts parts, words *to) {
     const int key_width = kv->key_width, value_width = stored_value_width(kv);
     const int8_t *from = parts.codes;
-    float anchor[LS_MAX_HEAD_WIDTH], value_scales[LS_PAGE_TOKENS];
+    float zero_point[LS_MAX_HEAD_WIDTH], value_scales[LS_PAGE_TOKENS];
     for (int i = 0; i < key_width; i += LANES)
-        store(anchor + i, load_bf16(parts.anchor + i));
+        store(zero_point + i, load_bf16(parts.zero_point + i));
     SET(decode_value_scales)(kv, from, value_scales);
 
     for (int i = 0; i < key_width; i += DEPTH)
         for (int token = 0; token < LS_PAGE_TOKENS; token += LANES) {
             floats scales = load_bf16(parts.key_scales + token) * code_unit(kv);
             for (int k = 0; k < DEPTH; k += 2, from += 2 * LANES)
-                *to++ = pair_up(load_codes(fp8, from) * scales + anchor[i + k],
-                                load_codes(fp8, from + LANES) * scales + anchor[i + k + 1]);
+                *to++ = pair_up(load_codes(fp8, from) * scales + zero_point[i + k],
+                                load_codes(fp8, from + LANES) * scales + zero_point[i + k + 1]);
         }
     for (int i = 0; i < value_width; i += LANES)
         for (int token = 0; token < LS_PAGE_TOKENS; token += 2, from += 2 * LANES)

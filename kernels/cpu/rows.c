@@ -1,12 +1,12 @@
-/* The small operations that take a row at a time: embed, rotate and add_branch. */
+/* The small operations that take a row at a time: embed, rotate and add_sublayer. */
 #include "kernels/cpu/matrix.h"
 
 static void embed_row(const void *context, int i) {
     const batch_job *job = context;
     const ls_embed *op = job->op;
     ls_row row = job->batch->rows[i];
-    bool elected = row.token == LS_LAST_ELECTED && row.slot != LS_PADDING;
-    int index = op->by_position ? row.position : elected ? op->last_elected[row.slot] : row.token;
+    bool elected = row.token == LS_LAST_SAMPLED && row.slot != LS_PADDING;
+    int index = op->by_position ? row.position : elected ? op->last_sampled[row.slot] : row.token;
     bool held = index >= op->first && index - op->first < op->count;
     float *output = op->output + (size_t)i * op->table.columns;
     if (!op->by_position)
@@ -17,7 +17,7 @@ static void embed_row(const void *context, int i) {
     weight_strip table = strip_of(op->table, index - op->first - lane);
     for (int column = 0; column < table.columns; column++) {
         const ls_bf16 *pairs = pairs_at(table, column & ~1);
-        output[column] += op->scale * ls_widen(pairs[2 * lane + column % 2]);
+        output[column] += op->scale * ls_from_bf16(pairs[2 * lane + column % 2]);
     }
 }
 
@@ -43,15 +43,15 @@ void SET(rotate)(ls_device *device, const ls_batch *batch, const ls_rotate *op) 
     ls_cpu_share(device, true, batch->row_count, rotate_row, &(batch_job){batch, op});
 }
 
-static void add_branch_row(const void *context, int row) {
-    const ls_add_branch *op = context;
+static void add_sublayer_row(const void *context, int row) {
+    const ls_add_sublayer *op = context;
     float *residual = op->residual + (size_t)row * op->columns;
-    normed branch = measure(op->norm, op->branch + (size_t)row * op->columns);
+    normed sublayer = measure(op->norm, op->sublayer + (size_t)row * op->columns);
     for (int i = 0; i < op->columns; i += LANES)
-        store(residual + i,
-              (load(residual + i) + op->branch_scale * load_normed(&branch, i)) * op->sum_scale);
+        store(residual + i, (load(residual + i) + op->sublayer_scale * load_normed(&sublayer, i)) *
+                                op->sum_scale);
 }
 
-void SET(add_branch)(ls_device *device, const ls_add_branch *op) {
-    ls_cpu_share(device, much_to_pack(op->rows, op->columns), op->rows, add_branch_row, op);
+void SET(add_sublayer)(ls_device *device, const ls_add_sublayer *op) {
+    ls_cpu_share(device, much_to_pack(op->rows, op->columns), op->rows, add_sublayer_row, op);
 }

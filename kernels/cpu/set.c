@@ -28,7 +28,7 @@ static void sweep_share(const void *context, int share) {
     __atomic_fetch_xor(job->checksum, sum, __ATOMIC_RELAXED);
 }
 
-static void sweep(ls_device *device, const void *memory, size_t bytes, uint32_t *checksum) {
+static void stream_memory(ls_device *device, const void *memory, size_t bytes, uint32_t *checksum) {
     sweep_job job = {memory, bytes / SWEEP_GRAIN_BYTES, 16 * ((ls_cpu *)device)->threads, checksum};
     *checksum = 0;
     ls_cpu_share(device, true, job.shares, sweep_share, &job);
@@ -37,20 +37,20 @@ static void sweep(ls_device *device, const void *memory, size_t bytes, uint32_t 
 void SET(fill)(ls_kernels *kernels) {
     kernels->upload_rows = SET(upload_rows);
     kernels->merge = SET(merge);
-    kernels->shortlist = SET(shortlist);
+    kernels->select_top_logits = SET(select_top_logits);
     kernels->embed = SET(embed);
     kernels->rotate = SET(rotate);
     kernels->linear = SET(linear);
     kernels->per_head = SET(per_head);
-    kernels->add_branch = SET(add_branch);
+    kernels->add_sublayer = SET(add_sublayer);
     kernels->experts = SET(experts);
     kernels->read_keys = SET(read_keys);
     kernels->rope_store = SET(rope_store);
     kernels->attention = SET(attention);
-    kernels->peak = SET(peak);
-    kernels->tally = SET(tally);
-    kernels->narrow = SET(narrow);
-    kernels->nominate = SET(nominate);
-    kernels->elect = SET(elect);
-    kernels->sweep = sweep;
+    kernels->local_max = SET(local_max);
+    kernels->histogram = SET(histogram);
+    kernels->refine_threshold = SET(refine_threshold);
+    kernels->local_argmax = SET(local_argmax);
+    kernels->global_argmax = SET(global_argmax);
+    kernels->stream_memory = stream_memory;
 }

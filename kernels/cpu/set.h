@@ -16,19 +16,19 @@ void SET(embed)(ls_device *, const ls_batch *, const ls_embed *);
 void SET(rotate)(ls_device *, const ls_batch *, const ls_rotate *);
 void SET(linear)(ls_device *, const ls_linear *);
 void SET(per_head)(ls_device *, const ls_per_head *);
-void SET(add_branch)(ls_device *, const ls_add_branch *);
+void SET(add_sublayer)(ls_device *, const ls_add_sublayer *);
 void SET(experts)(ls_device *, const ls_experts *);
 void SET(read_keys)(ls_device *, const ls_batch *, const ls_read_keys *);
 void SET(rope_store)(ls_device *, const ls_batch *, const ls_rope_store *);
 void SET(attention)(ls_device *, const ls_batch *, const ls_attention *);
 void SET(merge)(ls_device *, const ls_merge *);
 
-void SET(peak)(ls_device *, const ls_sampling *);
-void SET(tally)(ls_device *, const ls_sampling *, int pass);
-void SET(narrow)(ls_device *, const ls_sampling *, int pass);
-void SET(nominate)(ls_device *, const ls_sampling *);
-void SET(elect)(ls_device *, const ls_sampling *);
-void SET(shortlist)(ls_device *, const ls_sampling *);
+void SET(local_max)(ls_device *, const ls_sampling *);
+void SET(histogram)(ls_device *, const ls_sampling *, int pass);
+void SET(refine_threshold)(ls_device *, const ls_sampling *, int pass);
+void SET(local_argmax)(ls_device *, const ls_sampling *);
+void SET(global_argmax)(ls_device *, const ls_sampling *);
+void SET(select_top_logits)(ls_device *, const ls_sampling *);
 
 /* The context of a job whose operation takes a batch. */
 typedef struct {

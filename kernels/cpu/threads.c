@@ -36,7 +36,7 @@ typedef struct {
     planes wanted_next; /* where the thread's share of the next matrix is likely to start */
 } run;
 
-struct ls_team {
+struct ls_thread_pool {
     int threads;
     int present; /* in the region at hand; 0 outside one */
     planes successors[SUCCESSORS],
@@ -47,16 +47,16 @@ struct ls_team {
     run runs[]; /* [thread] */
 };
 
-ls_team *ls_team_create(int threads) {
-    size_t bytes = sizeof(ls_team) + threads * sizeof(run);
-    ls_team *team = ls_alloc_aligned(APART_BYTES, bytes);
+ls_thread_pool *ls_thread_pool_create(int threads) {
+    size_t bytes = sizeof(ls_thread_pool) + threads * sizeof(run);
+    ls_thread_pool *team = ls_alloc_aligned(APART_BYTES, bytes);
     team->threads = threads;
     team->last = team->successors;
     return team;
 }
 
 void ls_cpu_note_weights(ls_device *device, const void *start, size_t plane_bytes) {
-    ls_team *team = ((ls_cpu *)device)->team;
+    ls_thread_pool *team = ((ls_cpu *)device)->team;
     *team->last = (planes){start, plane_bytes};
     team->last = &team->successors[ls_mix((uintptr_t)start) % SUCCESSORS];
 }
@@ -86,7 +86,7 @@ static bool has_items(run *from) {
     return (uint32_t)bounds != bounds >> 32;
 }
 
-static void work(ls_team *team, int thread, int threads, fetch *idle) {
+static void work(ls_thread_pool *team, int thread, int threads, fetch *idle) {
     planes wanted = idle->wanted;
     int done = 0;
     for (int i = 0, reach = NEIGHBOURS; i <= reach && i < threads; i++)
@@ -115,7 +115,7 @@ static void relax(unsigned spins, fetch *idle) {
 }
 
 void ls_cpu_stand_by(ls_device *device, void (*lead)(void *context), void *context) {
-    ls_team *team = ((ls_cpu *)device)->team;
+    ls_thread_pool *team = ((ls_cpu *)device)->team;
     team->dismissed = false;
 #pragma omp parallel num_threads(team->threads) if (team->threads > 1)
     {
@@ -138,7 +138,7 @@ void ls_cpu_stand_by(ls_device *device, void (*lead)(void *context), void *conte
 }
 
 typedef struct {
-    ls_team *team;
+    ls_thread_pool *team;
     int items;
     ls_cpu_job *job;
     const void *context;
@@ -146,7 +146,7 @@ typedef struct {
 
 static void post_and_work(void *context) {
     const posting *post = context;
-    ls_team *team = post->team;
+    ls_thread_pool *team = post->team;
     int threads = LS_MIN(team->present, post->items);
     planes next = *team->last;
     atomic_store_explicit(&team->undone, post->items, memory_order_relaxed);
@@ -168,7 +168,7 @@ static void post_and_work(void *context) {
 
 void ls_cpu_share(ls_device *device, bool worth_threads, int items, ls_cpu_job *job,
                   const void *context) {
-    ls_team *team = ((ls_cpu *)device)->team;
+    ls_thread_pool *team = ((ls_cpu *)device)->team;
     posting post = {team, items, job, context};
     if (team->threads == 1 || items <= 1 || !worth_threads) {
         for (int item = 0; item < items; item++)

@@ -9,20 +9,21 @@ enum {
 };
 
 /* How many of the cache's keys lie before a position. */
-static int keys_before(const attention_job *job, int phase, int position) {
+static int keys_before(const attention_job *job, int page_offset, int position) {
     const ls_attention *op = job->op;
-    int keys = ls_keys_before(job->batch->stripe, phase, position);
+    int keys = ls_keys_before(job->batch->stripe, page_offset, position);
     if (op->segment_first == 0 && op->segment_keys == 0)
         return keys;
     return LS_MAX(0, LS_MIN(keys - op->segment_first, op->segment_keys));
 }
 
 key_range ls_cpu_visible_keys(const attention_job *job, const task *work, int token) {
-    int phase = work->span->phase;
+    int page_offset = work->span->page_offset;
     int position = work->shared_keys ? work->span[token].position
                                      : work->span->position + work->first_token + token;
     int window = job->op->window, first = window > 0 ? LS_MAX(0, position - window + 1) : 0;
-    return (key_range){keys_before(job, phase, first), keys_before(job, phase, position + 1)};
+    return (key_range){keys_before(job, page_offset, first),
+                       keys_before(job, page_offset, position + 1)};
 }
 
 pass ls_cpu_pass_of(const attention_job *job, const task *work, int index) {
@@ -82,8 +83,9 @@ static void plan_tile(planner *plan, const task *whole) {
 /* Returns how many spans that took: one, or a set. */
 static int plan_spans(planner *plan, const ls_row_span *span) {
     const ls_attention *op = plan->job.op;
-    int shared_keys = op->window ? 0 : keys_before(&plan->job, span->phase, span->sharing.tokens);
-    int spans = shared_keys ? span->sharing.size : 1, tokens = spans * span->rows;
+    int shared_keys =
+        op->window ? 0 : keys_before(&plan->job, span->page_offset, span->prefix_group.tokens);
+    int spans = shared_keys ? span->prefix_group.size : 1, tokens = spans * span->rows;
     task whole = {.span = span, .shared_keys = shared_keys, .parts = 1};
     for (int head = 0; head < op->query_heads; head += whole.heads) {
         int in_group = (op->group_offset + head) % op->group;

@@ -5,8 +5,8 @@
  * long is cut by keys into several tasks, and the thread that ends the last of them merges their
  * results.
  *
- * The tokens of a tile are a prefill chunk's, or the members of a set (ls_sharing). Those meet the
- * shared keys together, as a chunk does, and then each its own. */
+ * The tokens of a tile are a prefill chunk's, or the members of a set (ls_prefix_group). Those meet
+ * the shared keys together, as a chunk does, and then each its own. */
 #ifndef LOCKSTEP_KERNELS_CPU_TILES_H
 #define LOCKSTEP_KERNELS_CPU_TILES_H
 

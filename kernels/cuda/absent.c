@@ -17,7 +17,7 @@ ls_device *ls_cuda_open(int ordinal, ls_error *error) {
     return NULL;
 }
 
-ls_cuda_versions ls_cuda_survey(void) {
+ls_cuda_versions ls_cuda_gpu_info(void) {
     return (ls_cuda_versions){0};
 }
 

@@ -9,9 +9,9 @@
  * the job's queries, and then a stage's pages. A job that lies within one run is finished there.
  * The others leave a partial result in each of their blocks for the merge.
  *
- * A set (ls_sharing) is cut into bands, of as many rows as make 64 queries. A band's first row has
- * more jobs, in which all its rows meet the shared keys. Their own jobs start after those keys, and
- * the merge joins both.
+ * A set (ls_prefix_group) is cut into bands, of as many rows as make 64 queries. A band's first row
+ * has more jobs, in which all its rows meet the shared keys. Their own jobs start after those keys,
+ * and the merge joins both.
  *
  * Latent and wide heads are dealt and merged alike, 16 or 32 queries to a job; wide.cuh has their
  * blocks. */
@@ -61,7 +61,7 @@ LS_DEVICE void write_output(const ls_attention &op, int row, int head, int colum
     ls_bf16 *output = ls_vector_at(op.output, row, head);
     store_values(output + column, b);
     if (column == 0)
-        store_log_sum(op, output, b.peak);
+        store_log_sum_exp(op, output, b.peak);
 }
 
 /* Empty for the last jobs of a partial group. */
@@ -77,12 +77,13 @@ struct band {
 };
 
 LS_DEVICE band band_of(const ls_batch &batch, const decode_plan &plan, const ls_row_span &span) {
-    if (span.sharing.size == 0)
+    if (span.prefix_group.size == 0)
         return {};
-    int place = span.sharing.index % plan.band_rows;
-    int rows = LS_MIN(plan.band_rows, span.sharing.size - span.sharing.index + place);
+    int place = span.prefix_group.index % plan.band_rows;
+    int rows = LS_MIN(plan.band_rows, span.prefix_group.size - span.prefix_group.index + place);
     return {place, rows,
-            rows > 1 ? ls_keys_before(batch.stripe, span.phase, span.sharing.tokens) : 0};
+            rows > 1 ? ls_keys_before(batch.stripe, span.page_offset, span.prefix_group.tokens)
+                     : 0};
 }
 
 /* The keys of a row's shared jobs and of its own, and how many stages each job takes. */
@@ -95,7 +96,8 @@ struct row_work {
     /* A row that sees no key still takes a stage, in which it gets its zeros. */
     __device__ __forceinline__ row_work(const ls_batch &batch, const ls_attention &op,
                                         const decode_plan &plan, const ls_row_span &span)
-        : of(band_of(batch, plan, span)), own(visible_keys(batch, op, span.phase, span.position)) {
+        : of(band_of(batch, plan, span)),
+          own(visible_keys(batch, op, span.page_offset, span.position)) {
         own.first += of.shared_keys;
         shared_stages = of.place == 0 ? LS_CEIL_DIV(of.shared_keys, KEYS) : 0;
         own_stages = LS_CEIL_DIV(own.end - page_start(own.first), KEYS);
@@ -313,7 +315,7 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
                 if (output)
                     *(float2 *)(record + column) = pair;
             });
-            if (output && warp.keeps_log_sum())
+            if (output && warp.keeps_log_sum_exp())
                 record[op.kv.value_width] = log2_sum;
         }
         __syncthreads(); /* the next run refills the ring */

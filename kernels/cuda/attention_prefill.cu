@@ -48,7 +48,7 @@ struct query_list {
         return span.position + LS_MIN(query / heads, span.rows - 1);
     }
     __device__ range keys(const ls_batch &batch, const ls_attention &op, int query) const {
-        return visible_keys(batch, op, span.phase, position(query));
+        return visible_keys(batch, op, span.page_offset, position(query));
     }
 };
 
@@ -146,7 +146,7 @@ LS_DEVICE void store_rows(const softmax<WIDTH, ROW_TILES> &state, const ls_atten
                 *(uint32_t *)(output + column) = pack(pair.x, pair.y);
         });
         if (width && lane_index() % 4 == 0)
-            store_log_sum(op, output, log2_sum);
+            store_log_sum_exp(op, output, log2_sum);
     }
 }
 

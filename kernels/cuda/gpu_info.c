@@ -8,7 +8,7 @@ static void spell_version(char *text, size_t bytes, int version) {
         snprintf(text, bytes, "%d.%d", version / 1000, version % 1000 / 10);
 }
 
-ls_cuda_versions ls_cuda_survey(void) {
+ls_cuda_versions ls_cuda_gpu_info(void) {
     ls_cuda_versions versions = {.architectures = LS_CUDA_ARCHITECTURES};
     int driver = 0;
     cudaDriverGetVersion(&driver);

@@ -8,7 +8,7 @@
 typedef struct {
     char driver[32], runtime[32], architectures[256];
 } ls_cuda_versions;
-ls_cuda_versions ls_cuda_survey(void);
+ls_cuda_versions ls_cuda_gpu_info(void);
 
 /* Empty until a GPU has been opened. */
 typedef struct {

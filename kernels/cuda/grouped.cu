@@ -96,7 +96,7 @@ LS_DEVICE void store_outputs(const ls_grouped &op, const grouped_plan &plan,
             ((float *)op.output)[at] = y;
         else
             ((ls_bf16 *)op.output)[at] =
-                ls_narrow(plan.tiles.gated ? activated(LS_SILU, y) * up : y);
+                ls_to_bf16(plan.tiles.gated ? activated(LS_SILU, y) * up : y);
     }
 }
 

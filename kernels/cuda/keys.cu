@@ -13,22 +13,23 @@ LS_DEVICE float4 key_quad(const ls_kv &kv, const char *keys, int token, int colu
         return unpack(pairs.x, pairs.y);
     }
     uint2 bytes = *(const uint2 *)(keys + coded_offset(token, column & ~8));
-    uint2 pairs = *(const uint2 *)(keys + anchor_offset(kv.key_width) + column * sizeof(ls_bf16));
+    uint2 pairs =
+        *(const uint2 *)(keys + zero_point_offset(kv.key_width) + column * sizeof(ls_bf16));
     auto widen = [&](uint32_t four) {
         return widen_odd(code_of(kv.type), column & 8 ? four : four << 8);
     };
-    float4 numbers = unpack(widen(bytes.x), widen(bytes.y)), anchor = unpack(pairs.x, pairs.y);
+    float4 numbers = unpack(widen(bytes.x), widen(bytes.y)), zero_point = unpack(pairs.x, pairs.y);
     float scale = unpack(scale_pair(keys, kv.key_width, token)).x;
-    return {anchor.x + scale * numbers.x, anchor.y + scale * numbers.y,
-            anchor.z + scale * numbers.z, anchor.w + scale * numbers.w};
+    return {zero_point.x + scale * numbers.x, zero_point.y + scale * numbers.y,
+            zero_point.z + scale * numbers.z, zero_point.w + scale * numbers.w};
 }
 
 static __global__ void read_keys(ls_batch batch, ls_read_keys op) {
     admit_next_kernel();
     ls_row_span span = batch.spans[op.span];
     int position = op.first + blockIdx.x;
-    bool held = ls_has_key(batch.stripe, span.phase, position);
-    int page = held ? page_at(batch, span.slot, span.phase, position) : 0;
+    bool held = ls_has_key(batch.stripe, span.page_offset, position);
+    int page = held ? page_at(batch, span.slot, span.page_offset, position) : 0;
     wait_for_inputs();
     float *output = op.output + (size_t)blockIdx.x * op.output_stride;
     for (int column = 4 * threadIdx.x; column < op.output_stride; column += 4 * THREADS)

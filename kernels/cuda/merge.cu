@@ -27,7 +27,7 @@ static __global__ void __launch_bounds__(THREADS) merge(ls_merge op) {
     merged = normalized(merged);
     ls_bf16 *output = ls_vector_at(op.output, blockIdx.x, head);
     store_values(output + column, merged);
-    if (op.with_log_sum && column == 0)
+    if (op.with_log_sum_exp && column == 0)
         *(float *)(output + op.width) = merged.peak * (1 / LOG2_E);
 }
 

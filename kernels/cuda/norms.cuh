@@ -56,10 +56,11 @@ LS_DEVICE float4 normed_quad(float4 x, row_measure row, float4 gain, float4 bias
 }
 
 /* The new residual, given the normed branch. */
-LS_DEVICE float4 with_branch(const ls_add_branch &op, float4 residual, float4 normed) {
-    const float branch[] = {normed.x, normed.y, normed.z, normed.w};
-    return map_quad(
-        residual, [&](float x, int j) { return (x + op.branch_scale * branch[j]) * op.sum_scale; });
+LS_DEVICE float4 with_branch(const ls_add_sublayer &op, float4 residual, float4 normed) {
+    const float sublayer[] = {normed.x, normed.y, normed.z, normed.w};
+    return map_quad(residual, [&](float x, int j) {
+        return (x + op.sublayer_scale * sublayer[j]) * op.sum_scale;
+    });
 }
 
 /* Calls store(i, quad) for the thread's quads of the normed row, by a whole block. It takes

@@ -40,12 +40,12 @@ LS_INLINE constexpr int scales_offset(int width) {
     return width * LS_PAGE_TOKENS;
 }
 
-LS_INLINE constexpr int anchor_offset(int width) {
+LS_INLINE constexpr int zero_point_offset(int width) {
     return scales_offset(width) + SCALES_BYTES;
 }
 
 LS_INLINE constexpr int coded_keys_bytes(int width) {
-    return anchor_offset(width) + width * (int)sizeof(ls_bf16);
+    return zero_point_offset(width) + width * (int)sizeof(ls_bf16);
 }
 
 LS_DEVICE char *page_values(const ls_kv &kv, int head, int page) {
@@ -58,8 +58,9 @@ LS_DEVICE const int32_t *pages_of(const ls_batch &batch, int slot) {
 }
 
 /* For a position that this member has. */
-LS_DEVICE int page_at(const ls_batch &batch, int slot, int phase, int position) {
-    return pages_of(batch, slot)[ls_keys_before(batch.stripe, phase, position) / LS_PAGE_TOKENS];
+LS_DEVICE int page_at(const ls_batch &batch, int slot, int page_offset, int position) {
+    return pages_of(batch,
+                    slot)[ls_keys_before(batch.stripe, page_offset, position) / LS_PAGE_TOKENS];
 }
 
 /* Both 8-bit types are a sign and seven bits of magnitude, so that one code without a branch widens
@@ -76,7 +77,7 @@ LS_DEVICE byte_code code_of(ls_kv_type type) {
 }
 
 LS_DEVICE ls_bf16 stored_scale(ls_kv_type type, float scale) {
-    return ls_narrow(type == LS_KV_FP8 ? scale : scale * 64);
+    return ls_to_bf16(type == LS_KV_FP8 ? scale : scale * 64);
 }
 
 /* Rounds to nearest, ties to even. */
@@ -105,7 +106,7 @@ LS_DEVICE uint32_t scale_pair(const char *tiles, int width, int token) {
 template <bool KEYS>
 LS_DEVICE void widen_token(char *to, const char *from, int width, byte_code code, int token,
                            int column, uint32_t scale) {
-    const uint4 *anchor = (const uint4 *)(from + anchor_offset(width));
+    const uint4 *zero_point = (const uint4 *)(from + zero_point_offset(width));
     uint4 bytes = *(const uint4 *)(from + coded_offset(token, column));
 #pragma unroll
     for (int odd = 0; odd < 2; odd++) {
@@ -113,7 +114,7 @@ LS_DEVICE void widen_token(char *to, const char *from, int width, byte_code code
             return multiply_pairs(odd ? widen_odd(code, four) : widen_even(code, four), scale,
                                   base);
         };
-        uint4 base = KEYS ? anchor[column / 8 + odd] : uint4{};
+        uint4 base = KEYS ? zero_point[column / 8 + odd] : uint4{};
         *(uint4 *)(to + tiled_offset(token, column + 8 * odd)) = {
             widen(bytes.x, base.x), widen(bytes.y, base.y), widen(bytes.z, base.z),
             widen(bytes.w, base.w)};

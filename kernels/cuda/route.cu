@@ -10,30 +10,31 @@
 
 struct route_memory {
     char reduction[REDUCTION_BYTES];
-    float merits[LS_MAX_EXPERTS], group_merits[WARP];
+    float selection_scores[LS_MAX_EXPERTS], group_selection_scores[WARP];
 };
 
 /* Never NaN, and above the minus infinity of an expert that is out of the running. */
-LS_DEVICE float as_merit(float value) {
+LS_DEVICE float as_selection_score(float value) {
     return fmaxf(value, -FLT_MAX);
 }
 
-LS_DEVICE int rank_among(const float *merits, int count, int own) {
-    float merit = merits[own];
+LS_DEVICE int rank_among(const float *selection_scores, int count, int own) {
+    float selection_score = selection_scores[own];
     int rank = 0;
 #pragma unroll 8
     for (int i = 0; i < count; i++)
-        rank += i < own ? merits[i] >= merit : merits[i] > merit;
+        rank += i < own ? selection_scores[i] >= selection_score
+                        : selection_scores[i] > selection_score;
     return rank;
 }
 
-LS_DEVICE float group_merit(const ls_route &op, const float *merits, int size) {
+LS_DEVICE float group_selection_score(const ls_route &op, const float *selection_scores, int size) {
     float first = -FLT_MAX, second = -FLT_MAX;
     for (int i = 0; i < size; i++) {
-        second = fmaxf(second, fminf(first, merits[i]));
-        first = fmaxf(first, merits[i]);
+        second = fmaxf(second, fminf(first, selection_scores[i]));
+        first = fmaxf(first, selection_scores[i]);
     }
-    return op.sigmoid && size > 1 ? as_merit(first + second) : first;
+    return op.sigmoid && size > 1 ? as_selection_score(first + second) : first;
 }
 
 LS_DEVICE float score_of(const ls_route &op, float logit) {
@@ -52,22 +53,24 @@ static __global__ void __launch_bounds__(LS_MAX_EXPERTS) route(ls_route op) {
     bool exists = expert < op.experts;
     float bias = exists && op.bias ? op.bias[expert] : 0;
     float score = score_of(op, exists ? op.logits[token * op.stride + expert] : -INFINITY);
-    shared->merits[expert] = exists ? as_merit(score + bias) : -INFINITY;
+    shared->selection_scores[expert] = exists ? as_selection_score(score + bias) : -INFINITY;
     __syncthreads();
     if (op.groups > 1) {
         int size = op.experts / op.groups;
         if (expert < op.groups)
-            shared->group_merits[expert] = group_merit(op, shared->merits + expert * size, size);
+            shared->group_selection_scores[expert] =
+                group_selection_score(op, shared->selection_scores + expert * size, size);
         __syncthreads();
-        if (exists && rank_among(shared->group_merits, op.groups, expert / size) >= op.kept_groups)
-            shared->merits[expert] = -INFINITY;
+        if (exists &&
+            rank_among(shared->group_selection_scores, op.groups, expert / size) >= op.kept_groups)
+            shared->selection_scores[expert] = -INFINITY;
         __syncthreads();
     }
-    int rank = rank_among(shared->merits, op.experts, expert);
-    bool picked = exists && rank < op.picks;
-    float total = op.normalised ? sum_block(picked ? score : 0) + 1e-20F : 1;
-    if (picked)
-        op.output[token * op.picks + rank] = {expert, score / total * op.scale};
+    int rank = rank_among(shared->selection_scores, op.experts, expert);
+    bool routed = exists && rank < op.top_k;
+    float total = op.normalised ? sum_block(routed ? score : 0) + 1e-20F : 1;
+    if (routed)
+        op.output[token * op.top_k + rank] = {expert, score / total * op.scale};
 }
 
 void ls_cuda_route(ls_device *device, const ls_route *op) {

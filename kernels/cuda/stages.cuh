@@ -93,9 +93,9 @@ struct coded_page {
     static constexpr bool CODED = true;
     static constexpr int WIDTH = HEAD_WIDTH, VALUE_WIDTH = WIDTH;
     static constexpr int VALUES_OFFSET = coded_keys_bytes(WIDTH);
-    static constexpr int BYTES = VALUES_OFFSET + anchor_offset(WIDTH);
+    static constexpr int BYTES = VALUES_OFFSET + zero_point_offset(WIDTH);
     const char *data;
-    uint4 loaded = {}, anchor = {};
+    uint4 loaded = {}, zero_point = {};
     uint32_t scales[2] = {}; /* of keys g and g + 8 */
 
     /* Unwanted tokens come along, since only their scales can be NaN. */
@@ -124,11 +124,11 @@ struct coded_page {
         if (tile % 2 == 0) {
             loaded = load_matrices(data + tile * TILE * TILE + lane_index() * PIECE_BYTES);
             /* All the rows of a matrix are the same eight numbers. */
-            anchor = load_matrices(data + anchor_offset(WIDTH) +
-                                   (2 * tile + lane_index() / 8) * PIECE_BYTES);
+            zero_point = load_matrices(data + zero_point_offset(WIDTH) +
+                                       (2 * tile + lane_index() / 8) * PIECE_BYTES);
         }
         uint4 numbers = widened(kv, tile);
-        uint2 base = half_of(anchor, tile);
+        uint2 base = half_of(zero_point, tile);
         return {multiply_pairs(numbers.x, scales[0], base.x),
                 multiply_pairs(numbers.z, scales[0], base.y),
                 multiply_pairs(numbers.y, scales[1], base.x),

@@ -155,11 +155,11 @@ class wide_attention {
             if (output)
                 *(uint32_t *)(output + column) = pack(pair.x, pair.y);
         });
-        if (output && keeps_log_sum())
-            store_log_sum(op, output, log2_sum);
+        if (output && keeps_log_sum_exp())
+            store_log_sum_exp(op, output, log2_sum);
     }
 
-    LS_DEVICE bool keeps_log_sum() { return own_quarter() == 0 && lane_index() % 4 == 0; }
+    LS_DEVICE bool keeps_log_sum_exp() { return own_quarter() == 0 && lane_index() % 4 == 0; }
 
   private:
     LS_DEVICE void wait_for_page(const wide_plan &plan) {

@@ -50,7 +50,8 @@ void ls_cuda_scatter(ls_device *device, uint32_t *words, const ls_write *writes,
                      writes, count);
 }
 
-void ls_cuda_sweep(ls_device *device, const void *memory, size_t bytes, uint32_t *checksum) {
+void ls_cuda_stream_memory(ls_device *device, const void *memory, size_t bytes,
+                           uint32_t *checksum) {
     ls_cuda *cuda = ls_cuda_of(device);
     device->kernels->zero(device, checksum, sizeof *checksum);
     launch_alone(cuda, {SWEEP_BLOCKS_PER_SM * cuda->sm_count, THREADS}, sweep,

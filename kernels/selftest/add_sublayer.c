@@ -3,39 +3,39 @@
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/norm.h"
 
-ls_add_branch random_branch(branch_case c) {
+ls_add_sublayer random_branch(branch_case c) {
     size_t count = (size_t)c.rows * c.columns;
-    float *residual = random_floats(count, 2), *branch = host_array(count, sizeof *branch);
+    float *residual = random_floats(count, 2), *sublayer = host_array(count, sizeof *sublayer);
     for (int row = 0; row < c.rows; row++)
-        fill_norm_input(branch + row * c.columns, c.normed_width ? c.normed_width : c.columns);
-    return (ls_add_branch){.residual = residual,
-                           .branch = branch,
-                           .rows = c.rows,
-                           .columns = c.columns,
-                           .norm = random_norm(c.normed_width, c.columns),
-                           .branch_scale = c.branch_scale,
-                           .sum_scale = c.sum_scale};
+        fill_norm_input(sublayer + row * c.columns, c.normed_width ? c.normed_width : c.columns);
+    return (ls_add_sublayer){.residual = residual,
+                             .sublayer = sublayer,
+                             .rows = c.rows,
+                             .columns = c.columns,
+                             .norm = random_norm(c.normed_width, c.columns),
+                             .sublayer_scale = c.sublayer_scale,
+                             .sum_scale = c.sum_scale};
 }
 
-ls_add_branch uploaded_branch(ls_add_branch host) {
+ls_add_sublayer uploaded_branch(ls_add_sublayer host) {
     size_t count = (size_t)host.rows * host.columns;
-    ls_add_branch op = host;
+    ls_add_sublayer op = host;
     op.residual = uploaded(host.residual, count, sizeof(float));
-    op.branch = uploaded(host.branch, count, sizeof(float));
+    op.sublayer = uploaded(host.sublayer, count, sizeof(float));
     op.norm = uploaded_norm(host.norm, host.columns);
     return op;
 }
 
-const float *checked_sum(const ls_add_branch *host, const float *sum) {
+const float *checked_sum(const ls_add_sublayer *host, const float *sum) {
     int columns = host->columns;
     const float *actual = downloaded(sum, (size_t)host->rows * columns, sizeof *actual);
     double *normed = host_array(columns, sizeof *normed);
     for (int row = 0; row < host->rows; row++) {
-        reference_norm(normed, host->branch + row * columns, columns, host->norm);
+        reference_norm(normed, host->sublayer + row * columns, columns, host->norm);
         for (int i = 0; i < columns; i++) {
             exact_sum terms = {0};
             add_term(&terms, (double)host->residual[row * columns + i] * host->sum_scale);
-            add_term(&terms, normed[i] * host->branch_scale * host->sum_scale);
+            add_term(&terms, normed[i] * host->sublayer_scale * host->sum_scale);
             expect_near("residual", row, i, actual[row * columns + i], terms.value,
                         FP32_SLACK * terms.magnitudes);
         }
@@ -43,22 +43,22 @@ const float *checked_sum(const ls_add_branch *host, const float *sum) {
     return actual;
 }
 
-static void check_add_branch(branch_case c) {
+static void check_add_sublayer(branch_case c) {
     begin_case("add_branch of %d rows, %d columns, a norm of %d", c.rows, c.columns,
                c.normed_width);
     use_limits((ls_limits){.rows = c.rows, .matrix_columns = c.columns});
-    ls_add_branch host = random_branch(c), op = uploaded_branch(host);
-    RUN(add_branch, &op);
+    ls_add_sublayer host = random_branch(c), op = uploaded_branch(host);
+    RUN(add_sublayer, &op);
     checked_sum(&host, op.residual);
     end_case();
 }
 
-void add_branch_norms_and_scales(void) {
+void add_sublayer_norms_and_scales(void) {
     static const branch_case cases[] = {
         {1, 32, 32, 1, 1},           {1, 5376, 5376, 1, 0.6F}, {3, 96, 75, 0.3F, 1.7F},
         {2, 2560, 0, 0.178F, 1},     {9, 1056, 1050, 1, 1},    {67, 64, 0, 2, 0.5F},
         {131, 160, 160, 0.7F, 0.9F},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
-        check_add_branch(cases[i]);
+        check_add_sublayer(cases[i]);
 }

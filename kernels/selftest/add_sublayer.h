@@ -1,4 +1,4 @@
-/* The parts of add_branch's check, which branch_linear's shares. */
+/* The parts of add_sublayer's check, which sublayer_linear's shares. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_ADD_SUBLAYER_H
 #define LOCKSTEP_KERNELS_SELFTEST_ADD_SUBLAYER_H
 
@@ -7,13 +7,13 @@
 typedef struct {
     int rows, columns;
     int normed_width; /* 0: no norm */
-    float branch_scale, sum_scale;
+    float sublayer_scale, sum_scale;
 } branch_case;
 
 /* An operation on host arrays. */
-ls_add_branch random_branch(branch_case c);
-ls_add_branch uploaded_branch(ls_add_branch host);
+ls_add_sublayer random_branch(branch_case c);
+ls_add_sublayer uploaded_branch(ls_add_sublayer host);
 /* Returns the host's copy of the new residual, which is in device memory. */
-const float *checked_sum(const ls_add_branch *host, const float *sum);
+const float *checked_sum(const ls_add_sublayer *host, const float *sum);
 
 #endif

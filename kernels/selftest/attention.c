@@ -11,7 +11,7 @@
 #define SHARP 4.0
 #define OVERFLOWING 60.0
 
-enum { MAX_MEMBERS = 5 };
+enum { MAX_CP_SIZE = 5 };
 
 typedef struct {
     int query_heads, group, group_offset, key_width, value_width;
@@ -33,12 +33,12 @@ static host_vectors attend_as_member(attention_result result, const host_batch *
     if (!op.kv.data)
         op.kv = poisoned_cache(op.kv, batch->pages);
     fill_cache(result.past, batch, op.kv);
-    if (batch->stripe.members > 1) {
+    if (batch->stripe.cp_size > 1) {
         host_batch stored = history_of(batch, true);
         check_other_pages(&stored, op.kv);
     }
     result.output =
-        make_vectors(batch->row_count, op.query_heads, op.kv.value_width, op.with_log_sum);
+        make_vectors(batch->row_count, op.query_heads, op.kv.value_width, op.with_log_sum_exp);
     op.queries = uploaded_vectors(&result.queries);
     op.output = uploaded_vectors(&result.output);
     ls_batch on_device = uploaded_batch(batch);
@@ -50,13 +50,13 @@ static host_vectors attend_as_member(attention_result result, const host_batch *
 
 /* Every member of the team in turn, and then their merge. */
 static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant kind,
-                   bool with_log_sum) {
+                   bool with_log_sum_exp) {
     host_batch batch = make_batch(shape);
     history past = random_history(&batch, kv, kind.tokens);
     ls_limits limits = batch_limits(&batch, heads.query_heads, kv);
     limits.rows = LS_MAX(limits.rows, past.batch.row_count);
     use_limits(limits);
-    int members = batch.stripe.members;
+    int cp_size = batch.stripe.cp_size;
     attention_result result = {
         .op = {.query_heads = heads.query_heads,
                .group = heads.group,
@@ -66,17 +66,17 @@ static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant
                /* A product's deviation is 1/3. */
                .scale = (float)(3 * heads.spread / sqrt(kv.key_width)),
                .cap = kind.cap,
-               .with_log_sum = with_log_sum || members > 1},
+               .with_log_sum_exp = with_log_sum_exp || cp_size > 1},
         .past = &past,
         .queries = random_queries(&batch, heads.query_heads, kv.key_width),
     };
-    host_vectors parts[MAX_MEMBERS] = {0};
-    for (int member = 0; member < members; member++) {
-        batch = batch_of_member(batch, shape, member);
-        parts[member] = attend_as_member(result, &batch);
+    host_vectors parts[MAX_CP_SIZE] = {0};
+    for (int cp_rank = 0; cp_rank < cp_size; cp_rank++) {
+        batch = batch_of_member(batch, shape, cp_rank);
+        parts[cp_rank] = attend_as_member(result, &batch);
     }
-    if (members > 1) {
-        result.output = merged(parts, members, false, false);
+    if (cp_size > 1) {
+        result.output = merged(parts, cp_size, false, false);
         result.merges = 1;
         check_attention_result(&result, &batch);
     }
@@ -89,7 +89,7 @@ static void check_attention(const char *table, int index, head_shape heads, vari
                "window %d, spread %g, %d members from phase %d",
                table, index, heads.query_heads, heads.group_offset, heads.group, heads.key_width,
                heads.value_width, kv_type_names[kind.type], kind.tokens, shape->window,
-               heads.spread, LS_MAX(shape->members, 1), shape->phase);
+               heads.spread, LS_MAX(shape->cp_size, 1), shape->page_offset);
     ls_kv kv = {.heads = LS_CEIL_DIV(heads.group_offset + heads.query_heads, heads.group),
                 .key_width = heads.key_width,
                 .value_width = heads.value_width,
@@ -199,7 +199,7 @@ void attention_in_a_window(void) {
 /* Short sequences and narrow windows leave members with no key to see. All members of a team run,
  * so each span stands at every distance from its first page. */
 void attention_in_a_team(void) {
-    static const int teams[] = {2, 3, MAX_MEMBERS};
+    static const int teams[] = {2, 3, MAX_CP_SIZE};
     static const attention_case cases[] = {
         {{3, 2, 1, 16, 16, FLAT}, {.contexts = {1, 16, 17, LS_PADDING, 48, 49, 81, 700}}},
         {{2, 2, 0, 32, 16, SHARP}, {.chunks = {{0, 1}, {0, 100}, {15, 2}, {32, 16}, {203, 37}}}},
@@ -211,8 +211,8 @@ void attention_in_a_team(void) {
     for (int team = 0; team < LS_COUNT(teams); team++)
         for (int i = 0; i < LS_COUNT(cases); i++) {
             batch_shape shape = cases[i].batch;
-            shape.members = teams[team];
-            shape.phase = i % shape.members;
+            shape.cp_size = teams[team];
+            shape.page_offset = i % shape.cp_size;
             check_attention("team", i, cases[i].heads, (variant){.type = (i + team) % KV_TYPES},
                             &shape);
         }
@@ -226,7 +226,7 @@ void attention_caps_its_scores(void) {
         {{4, 2, 0, 32, 32, OVERFLOWING}, {.contexts = {300, 5}, .chunks = {{20, 35}}}},
         {{2, 2, 0, 256, 256, SHARP}, {.contexts = {70}, .chunks = {{37, 5}}, .window = 24}},
         {{3, 3, 0, 16, 16, SHARP}, {.contexts = {33, LS_PADDING}, .chunks = {{0, 67}}}},
-        {{2, 1, 0, 64, 64, 1}, {.contexts = {9, 50}, .chunks = {{10, 12}}, .members = 2}},
+        {{2, 1, 0, 64, 64, 1}, {.contexts = {9, 50}, .chunks = {{10, 12}}, .cp_size = 2}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
         check_attention("cap", i, cases[i].heads, (variant){.type = i % KV_TYPES, .cap = caps[i]},
@@ -239,14 +239,14 @@ void attention_in_a_latent_cache(void) {
         {{16, 16, 0, 576, 512, 1}, {.contexts = {35}, .chunks = {{15, 2}}}},
         {{5, 5, 0, 288, 256, SHARP}, {.contexts = {1, 70}, .chunks = {{12, 7}}}},
         {{20, 20, 0, 48, 32, FLAT}, {.contexts = {16, LS_PADDING, 131}, .chunks = {{28, 9}}}},
-        {{1, 1, 0, 144, 128, 1}, {.contexts = {17, 64}, .chunks = {{0, 35}}, .members = 2}},
+        {{1, 1, 0, 144, 128, 1}, {.contexts = {17, 64}, .chunks = {{0, 35}}, .cp_size = 2}},
         {{128, 128, 0, 576, 512, SHARP}, {.contexts = {18}}},
         {{64, 64, 0, 144, 128, 1}, {.contexts = {33}, .chunks = {{0, 3}}}},
         {{128, 128, 0, 48, 32, 1}, {.contexts = {65, 2}, .chunks = {{30, 3}}}},
         {{2, 2, 0, 576, 512, FLAT}, {.contexts = {530}}},
-        {{20, 20, 0, 288, 256, 1}, {.contexts = {50, 3}, .members = 3, .phase = 2}},
+        {{20, 20, 0, 288, 256, 1}, {.contexts = {50, 3}, .cp_size = 3, .page_offset = 2}},
         {{5, 5, 0, 48, 32, OVERFLOWING}, {.contexts = {1100, 32}, .chunks = {{60, 67}}}},
-        {{3, 16, 9, 48, 32, FLAT}, {.contexts = {200}, .chunks = {{5, 40}}, .members = 3}},
+        {{3, 16, 9, 48, 32, FLAT}, {.contexts = {200}, .chunks = {{5, 40}}, .cp_size = 3}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
         for (ls_kv_type type = 0; type <= LS_KV_INT8; type++)
@@ -290,15 +290,15 @@ void attention_of_sets_with_one_prefix(void) {
          {.contexts = {7, 321, 330, 400, 322, 323, 337}, .sets = {{6, 1, 320}}}},
         {{20, 20, 0, 48, 32, SHARP},
          {.type = LS_KV_FP8, .latent = true},
-         {.contexts = {81, 85, 140, 96, 97}, .sets = {{5, 0, 80}}, .members = 2}},
+         {.contexts = {81, 85, 140, 96, 97}, .sets = {{5, 0, 80}}, .cp_size = 2}},
         /* Some members of the team have none of the shared keys, and some none of the others. */
         {{3, 2, 1, 16, 16, FLAT},
          {0},
          {.contexts = {9, 17, 70, 290, 273, 330, 33, 40},
           .chunks = {{15, 2}},
           .sets = {{2, 1, 16}, {3, 3, 272}, {2, 6, 32}},
-          .members = 3,
-          .phase = 1}},
+          .cp_size = 3,
+          .page_offset = 1}},
         {{2, 2, 0, 16, 16, FLAT},
          {0},
          {.contexts = {65, 70, 200, 33, 36}, .sets = {{3, 0, 64}, {2, 3, 32}}, .window = 40}},
@@ -310,8 +310,8 @@ void attention_of_sets_with_one_prefix(void) {
     for (int i = 0; i < LS_COUNT(crowds); i++) {
         int size = crowds[i][0], group = crowds[i][1], tokens = i == 2 ? 272 : 48;
         batch_shape crowd = {.contexts = {20}, .sets = {{size, 1, tokens}}};
-        for (int member = 0; member < size; member++)
-            crowd.contexts[1 + member] = tokens + 1 + member * member % 37;
+        for (int cp_rank = 0; cp_rank < size; cp_rank++)
+            crowd.contexts[1 + cp_rank] = tokens + 1 + cp_rank * cp_rank % 37;
         check_attention("large set", i, (head_shape){group + 1, group, 0, 16, 16, 1}, plain,
                         &crowd);
     }
@@ -325,7 +325,7 @@ static ls_rope_store unfinished_heads(const attention_result *result, const host
     int turned = (heads + past->kv.heads) * width, stride = heads * width + past->stride;
     float *qkv = host_poison((size_t)batch->row_count * stride, sizeof *qkv);
     float *rotations = host_array((size_t)batch->row_count * width, sizeof *rotations);
-    float *balance = host_array(turned, sizeof *balance);
+    float *smoothing = host_array(turned, sizeof *smoothing);
     for (int row = 0; row < batch->row_count; row++) {
         float *own = qkv + row * stride;
         if (batch->rows[row].slot == LS_PADDING)
@@ -344,14 +344,14 @@ static ls_rope_store unfinished_heads(const attention_result *result, const host
             }
     }
     for (int i = 0; i < turned; i++)
-        balance[i] = 2;
+        smoothing[i] = 2;
     return (ls_rope_store){
         .qkv = uploaded(qkv, (size_t)batch->row_count * stride, sizeof *qkv),
         .qkv_stride = stride,
         .query_heads = heads,
         .rotations = uploaded(rotations, (size_t)batch->row_count * width, sizeof *rotations),
         .pairs = pairs,
-        .balance = uploaded(balance, turned, sizeof *balance),
+        .smoothing = uploaded(smoothing, turned, sizeof *smoothing),
     };
 }
 

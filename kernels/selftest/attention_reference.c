@@ -31,9 +31,9 @@ static softmax weigh(const attention_result *result, int row, int head, int kv_h
             result->past->cached + key_index(result->past, seen->row, kv_head);
         exact_sum score = {0}, doubts = {0};
         for (int i = 0; i < result->queries.width; i++) {
-            add_term(&score, (double)ls_widen(query[i]) * key[i].value);
+            add_term(&score, (double)ls_from_bf16(query[i]) * key[i].value);
             if (key[i].doubt > 0)
-                add_term(&doubts, (double)ls_widen(query[i]) * key[i].doubt / BF16_ROUNDING);
+                add_term(&doubts, (double)ls_from_bf16(query[i]) * key[i].doubt / BF16_ROUNDING);
         }
         seen->weight = cap ? cap * tanh(score.value * scale / cap) : score.value * scale;
         seen->doubt = rounded_terms_error(&doubts) * scale;
@@ -56,8 +56,8 @@ static void check_head(const attention_result *result, int row, int head, seen_k
     const host_vectors *output = &result->output;
     int kv_head = (result->op.group_offset + head) / result->op.group;
     softmax s = weigh(result, row, head, kv_head, keys, count);
-    if (output->with_log_sum)
-        expect_near("log-sum", row, head, log_sum_of(output, row, head), s.peak + log(s.total),
+    if (output->with_log_sum_exp)
+        expect_near("log-sum", row, head, log_sum_exp_of(output, row, head), s.peak + log(s.total),
                     (1 + result->merges) * log1p(s.total_doubt));
 
     const cached_number *values = result->past->cached + value_index(result->past, 0, kv_head);

@@ -2,9 +2,9 @@
 
 enum { SPARE_SLOTS = 2, SPARE_PAGES = 3 };
 
-static void add_span(host_batch *batch, int slot, int position, int rows, int phase) {
+static void add_span(host_batch *batch, int slot, int position, int rows, int page_offset) {
     batch->spans[batch->span_count++] =
-        (ls_row_span){slot, batch->row_count, rows, position, phase, {0}};
+        (ls_row_span){slot, batch->row_count, rows, position, page_offset, {0}};
     batch->row_count += rows;
 }
 
@@ -12,8 +12,9 @@ static void list_rows(host_batch *batch) {
     batch->rows = host_array(batch->row_count, sizeof(ls_row));
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         for (int i = 0; i < span->rows; i++)
-            batch->rows[span->first_row + i] =
-                (ls_row){.slot = span->slot, .position = span->position + i, .phase = span->phase};
+            batch->rows[span->first_row + i] = (ls_row){.slot = span->slot,
+                                                        .position = span->position + i,
+                                                        .page_offset = span->page_offset};
 }
 
 static int first_live_page(const ls_row_span *span, int window) {
@@ -24,28 +25,29 @@ static int end_page(const ls_row_span *span) {
     return span->slot == LS_PADDING ? 0 : LS_CEIL_DIV(span->position + span->rows, LS_PAGE_TOKENS);
 }
 
-static bool has_page(const host_batch *batch, int phase, int page) {
-    return (phase + page) % batch->stripe.members == batch->stripe.member;
+static bool has_page(const host_batch *batch, int page_offset, int page) {
+    return (page_offset + page) % batch->stripe.cp_size == batch->stripe.cp_rank;
 }
 
 bool stores_row(const host_batch *batch, ls_row row) {
-    return row.slot != LS_PADDING && has_page(batch, row.phase, row.position / LS_PAGE_TOKENS);
+    return row.slot != LS_PADDING &&
+           has_page(batch, row.page_offset, row.position / LS_PAGE_TOKENS);
 }
 
 /* A member has one page of each round. */
 int32_t *table_entry(const host_batch *batch, int slot, int page) {
-    return &batch->page_table[slot * batch->table_width + page / batch->stripe.members];
+    return &batch->page_table[slot * batch->table_width + page / batch->stripe.cp_size];
 }
 
-host_batch batch_of_member(host_batch batch, const batch_shape *shape, int member) {
+host_batch batch_of_member(host_batch batch, const batch_shape *shape, int cp_rank) {
     const ls_row_span *end = batch.spans + batch.span_count;
     int pages = SPARE_PAGES;
-    batch.stripe.member = member;
+    batch.stripe.cp_rank = cp_rank;
     batch.table_width = LS_MAX(shape->table_width, 1);
     for (const ls_row_span *span = batch.spans; span < end; span++) {
         pages += end_page(span) - first_live_page(span, batch.window);
         batch.table_width =
-            LS_MAX(batch.table_width, LS_CEIL_DIV(end_page(span), batch.stripe.members));
+            LS_MAX(batch.table_width, LS_CEIL_DIV(end_page(span), batch.stripe.cp_size));
     }
     batch.pages = shape->first_page + pages;
 
@@ -58,17 +60,18 @@ host_batch batch_of_member(host_batch batch, const batch_shape *shape, int membe
     const int32_t *next = random_permutation(pages);
     for (const ls_row_span *span = batch.spans; span < end; span++)
         for (int page = first_live_page(span, batch.window); page < end_page(span); page++)
-            if (has_page(&batch, span->phase, page))
+            if (has_page(&batch, span->page_offset, page))
                 *table_entry(&batch, span->slot, page) = shape->first_page + *next++;
     return batch;
 }
 
 static void mark_sets(host_batch *batch, const batch_shape *shape) {
     for (int set = 0; set < MAX_SETS && shape->sets[set].size; set++) {
-        ls_row_span *members = batch->spans + shape->sets[set].first_span;
+        ls_row_span *cp_size = batch->spans + shape->sets[set].first_span;
         for (int i = 0; i < shape->sets[set].size; i++) {
-            members[i].phase = members[0].phase;
-            members[i].sharing = (ls_sharing){shape->sets[set].tokens, i, shape->sets[set].size};
+            cp_size[i].page_offset = cp_size[0].page_offset;
+            cp_size[i].prefix_group =
+                (ls_prefix_group){shape->sets[set].tokens, i, shape->sets[set].size};
         }
     }
 }
@@ -79,23 +82,23 @@ host_batch make_batch(const batch_shape *shape) {
         decodes++;
     while (chunks < MAX_CHUNKS && shape->chunks[chunks].rows)
         chunks++;
-    int members = LS_MAX(shape->members, 1);
+    int cp_size = LS_MAX(shape->cp_size, 1);
     host_batch batch = {
         .decode_spans = decodes,
         .spans = host_array(decodes + chunks, sizeof(ls_row_span)),
         .window = shape->window,
-        .stripe = {members, 0},
+        .stripe = {cp_size, 0},
         .slots = decodes + chunks + SPARE_SLOTS,
     };
     const int32_t *slots = random_permutation(batch.slots);
     for (int i = 0; i < decodes; i++) {
         bool padding = shape->contexts[i] == LS_PADDING;
         add_span(&batch, padding ? LS_PADDING : slots[i], padding ? 0 : shape->contexts[i] - 1, 1,
-                 (shape->phase + i) % members);
+                 (shape->page_offset + i) % cp_size);
     }
     for (int i = 0; i < chunks; i++)
         add_span(&batch, slots[decodes + i], shape->chunks[i].position, shape->chunks[i].rows,
-                 (shape->phase + decodes + i) % members);
+                 (shape->page_offset + decodes + i) % cp_size);
     mark_sets(&batch, shape);
     list_rows(&batch);
     return batch_of_member(batch, shape, 0);
@@ -109,7 +112,7 @@ host_batch history_of(const host_batch *batch, bool with_new) {
         int first = first_live_page(span, batch->window) * LS_PAGE_TOKENS;
         int end = span->position + (with_new ? span->rows : 0);
         if (span->slot != LS_PADDING && end > first)
-            add_span(&history, span->slot, first, end - first, span->phase);
+            add_span(&history, span->slot, first, end - first, span->page_offset);
     }
     list_rows(&history);
     return history;

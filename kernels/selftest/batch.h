@@ -14,12 +14,12 @@ typedef struct {
     } chunks[MAX_CHUNKS];
     struct {
         int size, first_span, tokens;
-    } sets[MAX_SETS]; /* see ls_sharing; each member has its own copy of the shared pages */
+    } sets[MAX_SETS]; /* see ls_prefix_group; each member has its own copy of the shared pages */
     int window;       /* pages wholly before it are gone */
     int table_width;  /* 0: just enough */
     int first_page;   /* the pool's lower pages are not used */
-    int members;      /* of the team; 0: a rank alone */
-    int phase;        /* of the first span; each later one has the next, or its set's */
+    int cp_size;      /* of the team; 0: a rank alone */
+    int page_offset;  /* of the first span; each later one has the next, or its set's */
 } batch_shape;
 
 /* A batch on the host. Its tokens are zero. */
@@ -39,7 +39,7 @@ typedef struct {
 host_batch make_batch(const batch_shape *shape);
 
 /* The same rows, with the pages of another member. */
-host_batch batch_of_member(host_batch batch, const batch_shape *shape, int member);
+host_batch batch_of_member(host_batch batch, const batch_shape *shape, int cp_rank);
 
 /* Whether the row is a token in one of the member's pages. */
 bool stores_row(const host_batch *batch, ls_row row);

@@ -20,9 +20,9 @@ const ls_check ls_checks[] = {
     NAMED(linear_at_every_shape),
     NAMED(linear_in_8_bits),
     NAMED(linear_keeps_tokens_apart),
-    NAMED(branch_linear_does_both),
+    NAMED(sublayer_linear_does_both),
     NAMED(per_head_multiplies_each_head_by_its_own),
-    NAMED(add_branch_norms_and_scales),
+    NAMED(add_sublayer_norms_and_scales),
     NAMED(route_picks_as_each_family_does),
     NAMED(experts_at_every_load),
     NAMED(experts_in_8_bits),
@@ -51,7 +51,7 @@ const ls_check ls_checks[] = {
     NAMED(sampling_scores_forced_tokens),
     NAMED(sampling_lists_the_highest_logits),
     NAMED(sampling_reports_broken_logits),
-    NAMED(sampling_draws_from_the_softmax),
+    NAMED(sampling_samples_from_the_softmax),
     NAMED(step_replays_with_other_contents),
 };
 const int ls_check_count = LS_COUNT(ls_checks);

@@ -25,13 +25,13 @@ void linear_at_every_batch_size(void);
 void linear_at_every_shape(void);
 void linear_in_8_bits(void);
 void linear_keeps_tokens_apart(void);
-void branch_linear_does_both(void);
+void sublayer_linear_does_both(void);
 
 /* per_head.c */
 void per_head_multiplies_each_head_by_its_own(void);
 
-/* add_branch.c */
-void add_branch_norms_and_scales(void);
+/* add_sublayer.c */
+void add_sublayer_norms_and_scales(void);
 
 /* route.c */
 void route_picks_as_each_family_does(void);
@@ -78,7 +78,7 @@ void sampling_leaves_out_unused_passes(void);
 void sampling_scores_forced_tokens(void);
 void sampling_lists_the_highest_logits(void);
 void sampling_reports_broken_logits(void);
-void sampling_draws_from_the_softmax(void);
+void sampling_samples_from_the_softmax(void);
 
 /* step.c */
 void step_replays_with_other_contents(void);

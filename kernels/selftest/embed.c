@@ -22,12 +22,12 @@ static void check_embed(const embed_case *c) {
     begin_case("embed of %s %d + %d, %d columns", c->by_position ? "positions" : "tokens", c->first,
                c->count, c->columns);
     host_batch batch = make_batch(&c->batch);
-    int32_t *last_elected = host_array(batch.slots, sizeof *last_elected);
+    int32_t *last_sampled = host_array(batch.slots, sizeof *last_sampled);
     for (int slot = 0; slot < batch.slots; slot++)
-        last_elected[slot] = slot % 5 == 4 ? LS_NO_TOKEN : random_token(c);
+        last_sampled[slot] = slot % 5 == 4 ? LS_NO_TOKEN : random_token(c);
     for (int row = 0; row < batch.row_count; row++)
         batch.rows[row].token =
-            row < batch.decode_spans && row % 3 != 1 ? LS_LAST_ELECTED : random_token(c);
+            row < batch.decode_spans && row % 3 != 1 ? LS_LAST_SAMPLED : random_token(c);
     ls_matrix table = random_stack(LS_ROUND_UP(c->count, LS_TILE), c->columns, 0, 1);
     const ls_bf16 *numbers = table.data;
 
@@ -40,7 +40,7 @@ static void check_embed(const embed_case *c) {
         .count = c->count,
         .scale = c->scale,
         .by_position = c->by_position,
-        .last_elected = uploaded(last_elected, batch.slots, sizeof(int32_t)),
+        .last_sampled = uploaded(last_sampled, batch.slots, sizeof(int32_t)),
         .output = uploaded(before, outputs, sizeof(float)),
     };
     ls_batch on_device = uploaded_batch(&batch);
@@ -56,12 +56,12 @@ static void check_embed(const embed_case *c) {
         ls_row r = batch.rows[row];
         if (r.slot == LS_PADDING)
             continue;
-        int token = r.token == LS_LAST_ELECTED ? last_elected[r.slot] : r.token;
+        int token = r.token == LS_LAST_SAMPLED ? last_sampled[r.slot] : r.token;
         int local = (c->by_position ? r.position : token) - c->first;
         for (int i = 0; i < c->columns; i++) {
             exact_sum sum = {0};
             if (local >= 0 && local < c->count)
-                add_term(&sum, (double)c->scale * ls_widen(numbers[local * c->columns + i]));
+                add_term(&sum, (double)c->scale * ls_from_bf16(numbers[local * c->columns + i]));
             if (c->by_position)
                 add_term(&sum, before[row * c->columns + i]);
             expect_near("output", row, i, output[row * c->columns + i], sum.value,

@@ -3,7 +3,7 @@
 #include "kernels/selftest/norm.h"
 
 typedef struct {
-    int tokens, picks, experts;
+    int tokens, top_k, experts;
     int sound; /* the experts that may be picked; the others' weights are NaN */
     int hidden, width, scale_columns;
 } experts_case;
@@ -23,11 +23,11 @@ static layer begin_layer(const char *name, int turn, const experts_case *c) {
     bool adds = turn % 2, in_place = turn / 2 % 2;
     begin_case(
         "%s: %d tokens pick %d among %d of %d experts, hidden %d, width %d, scales for %d%s%s",
-        name, c->tokens, c->picks, c->sound, c->experts, c->hidden, c->width, c->scale_columns,
+        name, c->tokens, c->top_k, c->sound, c->experts, c->hidden, c->width, c->scale_columns,
         adds ? ", added" : "", in_place ? ", in place" : "");
     use_limits((ls_limits){.rows = c->tokens,
                            .matrix_columns = c->hidden,
-                           .picks = c->picks,
+                           .top_k = c->top_k,
                            .experts = c->experts,
                            .expert_width = c->width,
                            .hidden = c->hidden});
@@ -37,7 +37,7 @@ static layer begin_layer(const char *name, int turn, const experts_case *c) {
         .down = random_stack(c->hidden, c->width, c->scale_columns, c->experts),
         .experts = c->experts,
         .tokens = c->tokens,
-        .picks = c->picks,
+        .top_k = c->top_k,
         .norm = random_norm(c->hidden - turn % 3 * 7, c->hidden),
         .adds = adds,
     };
@@ -50,28 +50,28 @@ static layer begin_layer(const char *name, int turn, const experts_case *c) {
     l.op.gate_up = uploaded_stack(l.host.gate_up, c->experts);
     l.op.down = uploaded_stack(l.host.down, c->experts);
     l.op.norm = uploaded_norm(l.host.norm, c->hidden);
-    l.op.picked = poisoned(c->tokens * c->picks, sizeof(ls_pick));
+    l.op.routed = poisoned(c->tokens * c->top_k, sizeof(ls_routed_expert));
     l.op.output = poisoned(c->tokens * c->hidden, sizeof(float));
     l.op.residual = in_place ? l.op.output : poisoned(c->tokens * c->hidden, sizeof(float));
     return l;
 }
 
 /* Each token picks among the first `choice` experts of the order. A spoiled one is all NaN. */
-static void draw_tokens(layer *l, int choice) {
+static void sample_tokens(layer *l, int choice) {
     ls_experts *host = &l->host;
     int hidden = host->down.rows, count = host->tokens * hidden;
     float *residual = host_array(count, sizeof *residual);
-    ls_pick *picked = host_array(host->tokens * host->picks, sizeof *picked);
+    ls_routed_expert *routed = host_array(host->tokens * host->top_k, sizeof *routed);
     for (int token = 0; token < host->tokens; token++) {
         fill_norm_input(residual + token * hidden, host->norm.width);
         if (is_spoiled(token))
             memset(residual + token * hidden, POISON, hidden * sizeof *residual);
         const int32_t *places = random_permutation(choice);
-        for (int i = 0; i < host->picks; i++)
-            picked[token * host->picks + i] =
-                (ls_pick){l->order[places[i]], is_spoiled(token) ? NAN : 1 + random_float(0.6)};
+        for (int i = 0; i < host->top_k; i++)
+            routed[token * host->top_k + i] = (ls_routed_expert){
+                l->order[places[i]], is_spoiled(token) ? NAN : 1 + random_float(0.6)};
     }
-    host->picked = picked;
+    host->routed = routed;
     host->residual = residual;
     host->output = l->op.output == l->op.residual ? residual
                    : host->adds                   ? random_floats(count, 1)
@@ -81,7 +81,8 @@ static void draw_tokens(layer *l, int choice) {
 static const float *run_layer(const layer *l, ls_graph *graph) {
     const ls_experts *host = &l->host;
     int count = host->tokens * host->down.rows;
-    overwrite((void *)l->op.picked, host->picked, host->tokens * host->picks, sizeof(ls_pick));
+    overwrite((void *)l->op.routed, host->routed, host->tokens * host->top_k,
+              sizeof(ls_routed_expert));
     overwrite((void *)l->op.residual, host->residual, count, sizeof(float));
     overwrite(l->op.output, host->output, count, sizeof(float));
     if (graph)
@@ -92,7 +93,8 @@ static const float *run_layer(const layer *l, ls_graph *graph) {
 }
 
 /* Experts' weights are unrelated, so their errors are independent. */
-static void add_expert(bounded *sums, const ls_experts *host, ls_pick pick, const bounded *x) {
+static void add_expert(bounded *sums, const ls_experts *host, ls_routed_expert pick,
+                       const bounded *x) {
     ls_matrix gate_up = ls_stacked(host->gate_up, pick.expert);
     ls_matrix down = ls_stacked(host->down, pick.expert);
     bounded *gated = host_array(down.columns, sizeof *gated);
@@ -113,11 +115,11 @@ static void check_output(const ls_experts *host, const float *actual) {
             continue;
         const bounded *x = reference_input(host->residual + token * hidden, hidden, host->norm);
         bounded *sums = host_array(hidden, sizeof *sums);
-        for (int i = 0; i < host->picks; i++)
-            add_expert(sums, host, host->picked[token * host->picks + i], x);
+        for (int i = 0; i < host->top_k; i++)
+            add_expert(sums, host, host->routed[token * host->top_k + i], x);
         for (int i = 0; i < hidden; i++) {
             bounded y = plus(sums[i], host->adds ? host->output[token * hidden + i] : 0,
-                             host->picks * host->down.columns);
+                             host->top_k * host->down.columns);
             expect_near("output", token, i, actual[token * hidden + i], y.value, y.error);
         }
     }
@@ -126,7 +128,7 @@ static void check_output(const ls_experts *host, const float *actual) {
 static void check_experts(const experts_case *cases, int count) {
     for (int i = 0; i < count; i++) {
         layer l = begin_layer("experts", i, &cases[i]);
-        draw_tokens(&l, cases[i].sound);
+        sample_tokens(&l, cases[i].sound);
         check_output(&l.host, run_layer(&l, NULL));
         end_case();
     }
@@ -171,7 +173,7 @@ void experts_replay_with_other_picks(void) {
             graph = end_recording();
         }
         for (int round = 0; round < 2; round++) {
-            draw_tokens(&l, round ? c->sound : c->picks);
+            sample_tokens(&l, round ? c->sound : c->top_k);
             const float *first = run_layer(&l, graph), *second = run_layer(&l, NULL);
             check_output(&l.host, first);
             for (int i = 0; i < c->tokens * c->hidden; i++)

@@ -34,8 +34,9 @@ static void make_token(history *past, int row, int head, token_kind kind) {
 static void cache_token(history *past, int row, int head) {
     ls_kv kv = past->kv;
     size_t key = key_index(past, row, head), value = value_index(past, row, head);
-    size_t anchor = key_index(past, row - past->batch.rows[row].position % LS_PAGE_TOKENS, head);
-    quantise(past->cached + key, kv.type, past->qkv + key, past->qkv + anchor, kv.key_width);
+    size_t zero_point =
+        key_index(past, row - past->batch.rows[row].position % LS_PAGE_TOKENS, head);
+    quantise(past->cached + key, kv.type, past->qkv + key, past->qkv + zero_point, kv.key_width);
     if (!kv.latent)
         quantise(past->cached + value, kv.type, past->qkv + value, NULL, kv.value_width);
 }
@@ -43,7 +44,7 @@ static void cache_token(history *past, int row, int head) {
 /* With a window, the members of a set have nothing in common. */
 static void copy_shared_tokens(history *past, const host_batch *batch) {
     for (int i = 0; batch->window == 0 && i < batch->decode_spans; i++) {
-        ls_sharing set = batch->spans[i].sharing;
+        ls_prefix_group set = batch->spans[i].prefix_group;
         if (set.index == 0)
             continue;
         ls_row first = {.slot = batch->spans[i - set.index].slot};

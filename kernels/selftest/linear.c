@@ -147,7 +147,7 @@ static void check_token(const char *name, const ls_linear *op, int token, int ou
     for (int i = 0; i < outputs; i++) {
         size_t at = (size_t)token * outputs + i;
         bounded y = reference_output(op, x, token, i);
-        float found = is_activated(op) ? ls_widen(((const ls_bf16 *)actual)[at])
+        float found = is_activated(op) ? ls_from_bf16(((const ls_bf16 *)actual)[at])
                                        : ((const float *)actual)[at];
         expect_near(name, token, i, found, y.value, y.error);
     }
@@ -245,7 +245,7 @@ void linear_keeps_tokens_apart(void) {
 
 /* The product is checked against the device's own sum, and that against the reference. A device may
  * decline all but the usual form. */
-static void check_branch_linear(int turn, linear_shape shape, bool normed) {
+static void check_sublayer_linear(int turn, linear_shape shape, bool normed) {
     begin_case("branch_linear of %d tokens, %d outputs, %d columns, scales for %d, turn %d",
                shape.tokens, shape.outputs, shape.columns, shape.scale_columns, turn);
     use_limits((ls_limits){.rows = shape.tokens, .matrix_columns = shape.columns});
@@ -253,27 +253,27 @@ static void check_branch_linear(int turn, linear_shape shape, bool normed) {
     if (!normed) /* such a branch fills all the columns */
         linear.norm = random_norm(shape.columns, shape.columns);
     int width = linear.norm.width;
-    ls_add_branch branch =
+    ls_add_sublayer sublayer =
         random_branch((branch_case){shape.tokens, shape.columns, normed ? width : 0, 0.7F, 1.3F});
     for (int token = 0; token < shape.tokens; token++)
         for (int i = width; i < shape.columns; i++)
-            branch.residual[token * shape.columns + i] = 0;
+            sublayer.residual[token * shape.columns + i] = 0;
     linear.residual = NULL;
     linear.residual_rows = NULL;
     linear.residual_stride = shape.columns;
 
     size_t count = (size_t)shape.tokens * shape.columns;
     size_t outputs = (size_t)shape.tokens * shape.outputs;
-    ls_branch_linear op = {uploaded_branch(branch), poisoned(count, sizeof(float)),
-                           uploaded_linear(&linear, outputs)};
-    op.linear.residual = op.branch.residual;
-    bool done = RUN(branch_linear, &op);
+    ls_sublayer_linear op = {uploaded_branch(sublayer), poisoned(count, sizeof(float)),
+                             uploaded_linear(&linear, outputs)};
+    op.linear.residual = op.sublayer.residual;
+    bool done = RUN(sublayer_linear, &op);
     expect(done || !normed || shape.scale_columns || shape.outputs == 0, "it is declined");
-    expect(memcmp(downloaded(op.branch.residual, count, sizeof(float)), branch.residual,
+    expect(memcmp(downloaded(op.sublayer.residual, count, sizeof(float)), sublayer.residual,
                   count * sizeof(float)) == 0,
            "the old residual has changed");
     if (done) {
-        linear.residual = checked_sum(&branch, op.sum);
+        linear.residual = checked_sum(&sublayer, op.sum);
         const void *actual = downloaded(op.linear.output, outputs, output_bytes(&linear));
         for (int token = 0; token < shape.tokens; token++)
             check_token("output", &linear, token, shape.outputs, actual);
@@ -281,15 +281,15 @@ static void check_branch_linear(int turn, linear_shape shape, bool normed) {
     end_case();
 }
 
-void branch_linear_does_both(void) {
+void sublayer_linear_does_both(void) {
     /* Tokens, outputs, columns, scale columns, whether the branch is normed. */
     static const int shapes[][5] = {
         {1, 32, 32, 0, 1},   {1, 32, 5376, 0, 1}, {2, 288, 96, 0, 1}, {3, 160, 544, 0, 1},
         {4, 32, 3104, 0, 1}, {4, 64, 64, 0, 1},   {3, 32, 160, 0, 1}, {2, 96, 96, 32, 1},
         {2, 32, 64, 0, 0},   {1, 0, 64, 0, 1},
     };
-    for (int i = 0; device->kernels->branch_linear && i < LS_COUNT(shapes); i++)
-        check_branch_linear(
+    for (int i = 0; device->kernels->sublayer_linear && i < LS_COUNT(shapes); i++)
+        check_sublayer_linear(
             i, (linear_shape){shapes[i][0], shapes[i][1], shapes[i][2], shapes[i][3], false},
             shapes[i][4]);
 }

@@ -80,7 +80,7 @@ bounded reference_product(ls_matrix host, int row, const bounded *x) {
     for (int i = 0; i < host.columns; i++) {
         double weight = host.scale_columns ? e4m3_value(((const uint8_t *)numbers)[i]) *
                                                  scales[i / host.scale_columns]
-                                           : ls_widen(((const ls_bf16 *)numbers)[i]);
+                                           : ls_from_bf16(((const ls_bf16 *)numbers)[i]);
         add_term(&sum, weight * x[i].value);
         double error = weight * x[i].error;
         squared_error += error * error;

@@ -91,7 +91,7 @@ void sweep_reads_every_word(void) {
         for (size_t j = 0; j < bytes / 4; j++)
             expected ^= words[j];
         uint32_t *checksum = poisoned(1, sizeof *checksum);
-        RUN(sweep, uploaded(words, bytes, 1), bytes, checksum);
+        RUN(stream_memory, uploaded(words, bytes, 1), bytes, checksum);
         const uint32_t *actual = downloaded(checksum, 1, sizeof *checksum);
         expect(*actual == expected, "the checksum is %08x, not %08x", *actual, expected);
         end_case();

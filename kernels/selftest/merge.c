@@ -4,10 +4,10 @@
 
 enum { MAX_PARTS = 16 };
 
-host_vectors merged(const host_vectors *parts, int count, bool with_log_sum, bool in_place) {
+host_vectors merged(const host_vectors *parts, int count, bool with_log_sum_exp, bool in_place) {
     int rows = parts->rows, heads = parts->heads, width = parts->width;
     size_t part_stride = parts->numbers + 8;
-    host_vectors all = parts[0], output = make_vectors(rows, heads, width, with_log_sum);
+    host_vectors all = parts[0], output = make_vectors(rows, heads, width, with_log_sum_exp);
     all.numbers = count * part_stride;
     all.host.data = host_poison(all.numbers, sizeof(ls_bf16));
     for (int part = 0; part < count; part++)
@@ -23,7 +23,7 @@ host_vectors merged(const host_vectors *parts, int count, bool with_log_sum, boo
                    heads,
                    width,
                    in_place ? first : uploaded_vectors(&output),
-                   with_log_sum};
+                   with_log_sum_exp};
     RUN(merge, &op);
     return downloaded_vectors(in_place ? parts[0] : output, op.output);
 }
@@ -36,11 +36,11 @@ static void fill_parts(host_vectors *parts, int count, int row, int head) {
     bool all_blind = (row + head) % 5 == 2;
     for (int part = 0; part < count; part++) {
         bool blind = all_blind || (part != seeing && random_between(0, 2) == 0);
-        float log_sum = blind ? -INFINITY : centre + random_float(spread);
+        float log_sum_exp = blind ? -INFINITY : centre + random_float(spread);
         ls_bf16 *numbers = ls_vector_at(parts[part].host, row, head);
         for (int i = 0; i < parts->width; i++)
-            numbers[i] = ls_narrow(blind ? 0 : random_float(3));
-        memcpy(numbers + parts->width, &log_sum, sizeof log_sum);
+            numbers[i] = ls_to_bf16(blind ? 0 : random_float(3));
+        memcpy(numbers + parts->width, &log_sum_exp, sizeof log_sum_exp);
     }
 }
 
@@ -48,12 +48,12 @@ static void check_mean(const host_vectors *output, const host_vectors *parts, in
                        int head) {
     double weights[MAX_PARTS], total = 0, largest = 0;
     for (int part = 0; part < count; part++) {
-        double log_sum = log_sum_of(&parts[part], row, head);
-        total += weights[part] = exp(log_sum);
-        largest = isfinite(log_sum) ? fmax(largest, fabs(log_sum)) : largest;
+        double log_sum_exp = log_sum_exp_of(&parts[part], row, head);
+        total += weights[part] = exp(log_sum_exp);
+        largest = isfinite(log_sum_exp) ? fmax(largest, fabs(log_sum_exp)) : largest;
     }
-    if (output->with_log_sum)
-        expect_near("log-sum", row, head, log_sum_of(output, row, head), log(total),
+    if (output->with_log_sum_exp)
+        expect_near("log-sum", row, head, log_sum_exp_of(output, row, head), log(total),
                     FP32_SLACK * (1 + largest));
     for (int i = 0; i < output->width; i++) {
         exact_sum mean = {0};
@@ -79,9 +79,9 @@ void merge_weighs_parts_by_their_sums(void) {
             parts[part] = make_vectors(rows, heads, width, true);
         for (int j = 0; j < rows * heads; j++)
             fill_parts(parts, count, j / heads, j % heads);
-        bool with_log_sum = i % 2, in_place = i / 2 % 2;
-        host_vectors output = merged(parts, count, with_log_sum, in_place);
-        output.with_log_sum = with_log_sum;
+        bool with_log_sum_exp = i % 2, in_place = i / 2 % 2;
+        host_vectors output = merged(parts, count, with_log_sum_exp, in_place);
+        output.with_log_sum_exp = with_log_sum_exp;
         for (int j = 0; j < rows * heads; j++)
             check_mean(&output, parts, count, j / heads, j % heads);
         end_case();

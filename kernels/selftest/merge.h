@@ -5,6 +5,6 @@
 #include "kernels/selftest/vectors.h"
 
 /* The parts may each have a layout of their own. A result in place has room for a log-sum. */
-host_vectors merged(const host_vectors *parts, int count, bool with_log_sum, bool in_place);
+host_vectors merged(const host_vectors *parts, int count, bool with_log_sum_exp, bool in_place);
 
 #endif

@@ -11,7 +11,7 @@ static host_vectors attend_to_own_key(const ls_batch *batch, ls_kv kv, int first
         for (int head = 0; head < heads; head++) {
             ls_bf16 *query = ls_vector_at(queries.host, row, head);
             memset(query, 0, kv.key_width * sizeof *query);
-            query[first + head % PROBE_GROUP] = ls_narrow(1);
+            query[first + head % PROBE_GROUP] = ls_to_bf16(1);
         }
     ls_attention op = {
         .queries = uploaded_vectors(&queries),
@@ -21,7 +21,7 @@ static host_vectors attend_to_own_key(const ls_batch *batch, ls_kv kv, int first
         .window = 1,
         .scale = 1,
         .output = uploaded_vectors(&output),
-        .with_log_sum = true,
+        .with_log_sum_exp = true,
     };
     RUN(attention, batch, &op);
     return downloaded_vectors(output, op.output);
@@ -37,7 +37,8 @@ cache_contents read_back(const host_batch *batch, ls_kv kv) {
         for (int i = 0; i < count; i++) {
             int row = i / kv.heads, head = i % kv.heads * PROBE_GROUP;
             for (int j = 0; j < PROBE_GROUP; j++)
-                contents.keys[i * kv.key_width + first + j] = log_sum_of(&output, row, head + j);
+                contents.keys[i * kv.key_width + first + j] =
+                    log_sum_exp_of(&output, row, head + j);
             for (int j = 0; first == 0 && j < kv.value_width; j++)
                 contents.values[i * kv.value_width + j] = (float)number_of(&output, row, head, j);
         }

@@ -8,30 +8,31 @@ static double spacing_at(ls_kv_type type, double number) {
     return type == LS_KV_INT8 ? 1 : ldexp(1, ilogb(fmax(fabs(number), 0x1p-6)) - 3);
 }
 
-static cached_number quantised(ls_kv_type type, double number, double anchor, double scale) {
-    double spacing = scale * spacing_at(type, (number - anchor) / scale);
-    double steps = (number - anchor) / spacing, offset = rint(steps) * spacing;
+static cached_number quantised(ls_kv_type type, double number, double zero_point, double scale) {
+    double spacing = scale * spacing_at(type, (number - zero_point) / scale);
+    double steps = (number - zero_point) / spacing, offset = rint(steps) * spacing;
     /* An anchor alone is bf16 already. In fp32, a near tie may round either way. */
-    double rounding = offset ? BF16_ROUNDING * fmax(fabs(anchor + offset), fabs(offset)) : 0;
+    double rounding = offset ? BF16_ROUNDING * fmax(fabs(zero_point + offset), fabs(offset)) : 0;
     bool tied = 0.5 - fabs(steps - rint(steps)) <= FP32_SLACK * fabs(steps);
-    return (cached_number){(float)(anchor + offset),
+    return (cached_number){(float)(zero_point + offset),
                            (float)(tied ? narrowed_error(number, 2 * spacing) : rounding)};
 }
 
-void quantise(cached_number *cached, ls_kv_type type, const float *numbers, const float *anchor,
+void quantise(cached_number *cached, ls_kv_type type, const float *numbers, const float *zero_point,
               int width) {
     float largest = 0;
     for (int i = 0; i < width; i++)
-        largest = fmaxf(largest, fabsf(numbers[i] - (anchor ? anchor[i] : 0)));
-    double scale = ls_widen(ls_kv_scale(type, largest));
+        largest = fmaxf(largest, fabsf(numbers[i] - (zero_point ? zero_point[i] : 0)));
+    double scale = ls_from_bf16(ls_kv_scale(type, largest));
     for (int i = 0; i < width; i++)
-        cached[i] = type == LS_KV_BF16 ? (cached_number){numbers[i], 0}
-                                       : quantised(type, numbers[i], anchor ? anchor[i] : 0, scale);
+        cached[i] = type == LS_KV_BF16
+                        ? (cached_number){numbers[i], 0}
+                        : quantised(type, numbers[i], zero_point ? zero_point[i] : 0, scale);
 }
 
 double quantising_error(ls_kv_type type, double offset, double largest) {
     if (type == LS_KV_BF16)
         return 0;
-    double scale = ls_widen(ls_kv_scale(type, (float)largest));
+    double scale = ls_from_bf16(ls_kv_scale(type, (float)largest));
     return type == LS_KV_INT8 ? scale / 2 : fmax(offset, scale * 0x1p-6) / 16;
 }

@@ -13,7 +13,7 @@ typedef struct {
 } cached_number;
 
 /* For numbers that bf16 holds exactly. A value has the anchor NULL. */
-void quantise(cached_number *cached, ls_kv_type type, const float *numbers, const float *anchor,
+void quantise(cached_number *cached, ls_kv_type type, const float *numbers, const float *zero_point,
               int width);
 
 /* The most that quantising moves a number which is at most `offset` from its anchor, in a vector

@@ -25,7 +25,8 @@ static void check_member(const read_case *c, const history *past, const host_bat
     const float *output = downloaded(op.output, numbers, sizeof *output);
     const ls_row_span *span = &batch->spans[op.span];
     for (int i = 0; i < c->count; i++) {
-        ls_row row = {.slot = span->slot, .position = c->first + i, .phase = span->phase};
+        ls_row row = {
+            .slot = span->slot, .position = c->first + i, .page_offset = span->page_offset};
         const cached_number *key = past->cached + key_index(past, history_row(past, row), 0);
         int width = stores_row(batch, row) ? c->key_width : 0;
         for (int j = 0; j < op.output_stride; j++)
@@ -36,7 +37,7 @@ static void check_member(const read_case *c, const history *past, const host_bat
 
 static void check_read_keys(const read_case *c, ls_kv_type type, token_kind kind) {
     begin_case("read_keys %d + %d of width %d, %s, %d members", c->first, c->count, c->key_width,
-               kv_type_names[type], LS_MAX(c->batch.members, 1));
+               kv_type_names[type], LS_MAX(c->batch.cp_size, 1));
     host_batch batch = make_batch(&c->batch);
     ls_kv kv = {.heads = 1,
                 .key_width = c->key_width,
@@ -45,8 +46,8 @@ static void check_read_keys(const read_case *c, ls_kv_type type, token_kind kind
                 .latent = c->latent};
     history past = random_history(&batch, kv, kind);
     use_limits(batch_limits(&past.batch, 1, kv));
-    for (int member = 0; member < batch.stripe.members; member++) {
-        batch = batch_of_member(batch, &c->batch, member);
+    for (int cp_rank = 0; cp_rank < batch.stripe.cp_size; cp_rank++) {
+        batch = batch_of_member(batch, &c->batch, cp_rank);
         check_member(c, &past, &batch);
     }
     end_case();
@@ -57,9 +58,9 @@ void read_keys_decodes_its_members_pages(void) {
         {576, 512, true, 0, 19, {.chunks = {{15, 4}}}},
         {288, 256, true, 16, 1, {.contexts = {3}, .chunks = {{0, 2}, {9, 12}}}},
         {48, 32, true, 32, 131, {.contexts = {20, LS_PADDING}, .chunks = {{150, 13}}}},
-        {144, 128, true, 16, 32, {.contexts = {1}, .chunks = {{40, 9}}, .members = 2}},
-        {48, 32, true, 0, 85, {.chunks = {{0, 1}, {70, 15}}, .members = 3, .phase = 1}},
-        {32, 64, false, 48, 20, {.chunks = {{60, 8}}, .members = 2}},
+        {144, 128, true, 16, 32, {.contexts = {1}, .chunks = {{40, 9}}, .cp_size = 2}},
+        {48, 32, true, 0, 85, {.chunks = {{0, 1}, {70, 15}}, .cp_size = 3, .page_offset = 1}},
+        {32, 64, false, 48, 20, {.chunks = {{60, 8}}, .cp_size = 2}},
     };
     for (ls_kv_type type = 0; type <= LS_KV_INT8; type++)
         for (int i = 0; i < LS_COUNT(cases); i++)

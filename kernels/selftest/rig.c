@@ -8,7 +8,7 @@
 
 ls_device *device;
 bool frugal;
-static ls_proof proof;
+static ls_selftest proof;
 
 typedef enum { ON_HOST, IN_STAGING, ON_DEVICE } place;
 
@@ -122,13 +122,13 @@ static void release_workspace(void) {
     memset(&workspace, 0, sizeof workspace);
 }
 
-void ls_proof_begin(const ls_proof *asked) {
+void ls_selftest_begin(const ls_selftest *asked) {
     proof = *asked;
     device = proof.device;
     frugal = proof.frugal;
 }
 
-void ls_proof_end(void) {
+void ls_selftest_end(void) {
     release_workspace();
     free(current.allocations);
     memset(&current, 0, sizeof current);
@@ -235,7 +235,7 @@ float *random_floats(size_t count, double bound) {
 ls_bf16 *random_bf16s(size_t count, double bound) {
     ls_bf16 *numbers = host_array(count, sizeof *numbers);
     for (size_t i = 0; i < count; i++)
-        numbers[i] = ls_narrow(random_float(bound));
+        numbers[i] = ls_to_bf16(random_float(bound));
     return numbers;
 }
 
@@ -259,7 +259,7 @@ int32_t *random_permutation(int count) {
 const bounded *exact_numbers(const ls_bf16 *numbers, int count) {
     bounded *exact = host_array(count, sizeof *exact);
     for (int i = 0; i < count; i++)
-        exact[i].value = ls_widen(numbers[i]);
+        exact[i].value = ls_from_bf16(numbers[i]);
     return exact;
 }
 

@@ -59,7 +59,7 @@ int32_t *random_permutation(int count);
 #define SEVEN_DEVIATIONS 4
 
 static inline float exact_in_bf16(double number) {
-    return ls_widen(ls_narrow((float)number));
+    return ls_from_bf16(ls_to_bf16((float)number));
 }
 
 typedef struct {

@@ -46,7 +46,7 @@ static ls_rope_store random_rope_store(const rope_case *c, const host_batch *bat
     op.key_norm.epsilon /= 10;
     op.value_norm.epsilon *= 10;
     if (options.balanced)
-        op.balance = random_floats(value_offset(&op, 0), 8);
+        op.smoothing = random_floats(value_offset(&op, 0), 8);
     int value_heads = options.latent ? 0 : c->kv_heads;
     op.qkv_stride = LS_ROUND_UP(value_offset(&op, value_heads), LS_TILE) + c->pairs % 2 * LS_TILE;
     float *qkv = host_poison((size_t)batch->row_count * op.qkv_stride, sizeof *qkv);
@@ -81,7 +81,7 @@ static void reference_head(exact_sum *sums, const ls_rope_store *op, int row, in
         crossed[second] = x[first] * rotation[1];
     }
     for (int i = 0; i < width; i++) {
-        double factor = op->balance ? op->balance[head * width + i] : 1;
+        double factor = op->smoothing ? op->smoothing[head * width + i] : 1;
         add_term(&sums[i], x[i] * cosines[i] * factor);
         add_term(&sums[i], crossed[i] * factor);
     }
@@ -109,16 +109,16 @@ static double cached_error(ls_kv_type type, double number, double rounding, doub
     return narrowed_error(fmax(fabs(number), offset), error);
 }
 
-static void check_key(const ls_rope_store *op, int row, int anchor_row, int head,
+static void check_key(const ls_rope_store *op, int row, int zero_point_row, int head,
                       const float *actual) {
-    exact_sum key[LS_MAX_HEAD_WIDTH] = {0}, anchor[LS_MAX_HEAD_WIDTH] = {0};
+    exact_sum key[LS_MAX_HEAD_WIDTH] = {0}, zero_point[LS_MAX_HEAD_WIDTH] = {0};
     double offsets[LS_MAX_HEAD_WIDTH] = {0}, largest = 0;
     int width = op->kv.key_width;
     reference_head(key, op, row, op->query_heads + head);
-    reference_head(anchor, op, anchor_row, op->query_heads + head);
+    reference_head(zero_point, op, zero_point_row, op->query_heads + head);
     for (int i = 0; i < width; i++) {
-        offsets[i] =
-            fabs(key[i].value - anchor[i].value) + head_error(&key[i]) + head_error(&anchor[i]);
+        offsets[i] = fabs(key[i].value - zero_point[i].value) + head_error(&key[i]) +
+                     head_error(&zero_point[i]);
         largest = fmax(largest, offsets[i]);
     }
     /* A key has also been through a logarithm, whose error near zero is absolute. */
@@ -157,7 +157,7 @@ static void check_member(const ls_rope_store *host, const host_batch *batch) {
     op.value_norm = uploaded_norm(host->value_norm, host->kv.value_width);
     op.rotations =
         uploaded_if_any(host->rotations, batch->row_count * host->pairs * 2, sizeof(float));
-    op.balance = uploaded_if_any(host->balance, value_offset(host, 0), sizeof(float));
+    op.smoothing = uploaded_if_any(host->smoothing, value_offset(host, 0), sizeof(float));
     op.queries = uploaded_vectors(&queries);
     op.kv = poisoned_cache(host->kv, batch->pages);
     ls_batch on_device = uploaded_batch(batch);
@@ -186,12 +186,12 @@ static void check_rope_store(const rope_case *c, ls_kv_type type) {
     begin_case(
         "rope_store of %d/%d heads, widths %d and %d, %d pairs, a key norm of %d, %s, %d members",
         c->query_heads, c->kv_heads, c->key_width, c->value_width, c->pairs, c->options.key_norm,
-        kv_type_names[type], LS_MAX(c->batch.members, 1));
+        kv_type_names[type], LS_MAX(c->batch.cp_size, 1));
     host_batch batch = make_batch(&c->batch);
     const ls_rope_store host = random_rope_store(c, &batch, type);
     use_limits(batch_limits(&batch, LS_MAX(c->query_heads, c->kv_heads * PROBE_GROUP), host.kv));
-    for (int member = 0; member < batch.stripe.members; member++) {
-        batch = batch_of_member(batch, &c->batch, member);
+    for (int cp_rank = 0; cp_rank < batch.stripe.cp_size; cp_rank++) {
+        batch = batch_of_member(batch, &c->batch, cp_rank);
         check_member(&host, &batch);
     }
     end_case();
@@ -294,8 +294,8 @@ void rope_store_keeps_to_its_members_pages(void) {
     for (int i = 0; i < LS_COUNT(teams); i++) {
         batch_shape batch = {.contexts = {1, 17, LS_PADDING, 97, 1},
                              .chunks = {{32, 35}},
-                             .members = teams[i],
-                             .phase = 1};
+                             .cp_size = teams[i],
+                             .page_offset = 1};
         check_rope_store(
             &(rope_case){
                 3, 1, 16, 16, 6, {.query_norm = 14, .key_norm = 14, .balanced = true}, batch},

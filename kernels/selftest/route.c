@@ -14,54 +14,57 @@ typedef enum {
 
 typedef struct {
     double scores[LS_MAX_EXPERTS];
-    bool picked[LS_MAX_EXPERTS];
+    bool routed[LS_MAX_EXPERTS];
 } routing;
 
 /* Returns false if one is so close to the last one taken, without a tie, that fp32 may differ. */
-static bool take_best(bool *taken, const double *merits, int count, int wanted) {
+static bool take_best(bool *taken, const double *selection_scores, int count, int wanted) {
     int last = 0;
     memset(taken, 0, count * sizeof *taken);
     for (int round = 0; round < wanted; round++) {
         last = -1;
         for (int i = 0; i < count; i++)
-            if (!taken[i] && (last < 0 || merits[i] > merits[last]))
+            if (!taken[i] && (last < 0 || selection_scores[i] > selection_scores[last]))
                 last = i;
         taken[last] = true;
     }
     for (int i = 0; i < count; i++)
-        if (merits[i] != merits[last] && fabs(merits[i] - merits[last]) < 4 * FP32_SLACK)
+        if (selection_scores[i] != selection_scores[last] &&
+            fabs(selection_scores[i] - selection_scores[last]) < 4 * FP32_SLACK)
             return false;
     return true;
 }
 
-static double group_merit(const double *merits, int size, bool of_two) {
+static double group_selection_score(const double *selection_scores, int size, bool of_two) {
     double best = -INFINITY, second = -INFINITY;
     for (int i = 0; i < size; i++) {
-        second = fmax(second, fmin(best, merits[i]));
-        best = fmax(best, merits[i]);
+        second = fmax(second, fmin(best, selection_scores[i]));
+        best = fmax(best, selection_scores[i]);
     }
     return of_two ? best + second : best;
 }
 
 /* Returns whether the picks are beyond doubt. Double precision holds these exponentials. */
 static bool reference_routing(routing *r, const ls_route *op, const float *logits) {
-    double total = 0, merits[LS_MAX_EXPERTS] = {0}, group_merits[MAX_GROUPS] = {0};
+    double total = 0, selection_scores[LS_MAX_EXPERTS] = {0},
+           group_selection_scores[MAX_GROUPS] = {0};
     for (int i = 0; i < op->experts; i++)
         total += exp((double)logits[i]);
     for (int i = 0; i < op->experts; i++) {
         double power = exp((double)logits[i]);
         r->scores[i] = power / (op->sigmoid ? 1 + power : total);
-        merits[i] = r->scores[i] + (op->bias ? op->bias[i] : 0);
+        selection_scores[i] = r->scores[i] + (op->bias ? op->bias[i] : 0);
     }
     int size = op->experts / op->groups;
     for (int group = 0; group < op->groups; group++)
-        group_merits[group] = group_merit(merits + group * size, size, op->sigmoid);
+        group_selection_scores[group] =
+            group_selection_score(selection_scores + group * size, size, op->sigmoid);
     bool kept[MAX_GROUPS] = {0};
-    bool clear = take_best(kept, group_merits, op->groups, op->kept_groups);
+    bool clear = take_best(kept, group_selection_scores, op->groups, op->kept_groups);
     for (int group = 0; group < op->groups; group++)
         for (int i = 0; !kept[group] && i < size; i++)
-            merits[group * size + i] = -INFINITY;
-    return take_best(r->picked, merits, op->experts, op->picks) && clear;
+            selection_scores[group * size + i] = -INFINITY;
+    return take_best(r->routed, selection_scores, op->experts, op->top_k) && clear;
 }
 
 static float random_logit(const ls_route *op, logit_kind kind) {
@@ -81,7 +84,7 @@ static float random_logit(const ls_route *op, logit_kind kind) {
 }
 
 /* Logits are drawn until they leave no doubt; sunken ones leave it all to the bias. */
-static void draw_logits(float *logits, routing *r, const ls_route *op, logit_kind kind) {
+static void sample_logits(float *logits, routing *r, const ls_route *op, logit_kind kind) {
     for (bool clear = false; !clear; kind = kind == SUNKEN ? SCATTERED : kind) {
         bool all_nan = kind == BROKEN && random_between(0, 1);
         for (int i = 0; i < op->experts; i++)
@@ -90,10 +93,10 @@ static void draw_logits(float *logits, routing *r, const ls_route *op, logit_kin
     }
 }
 
-static bool are_distinct(const ls_route *op, int token, const ls_pick *picks) {
+static bool are_distinct(const ls_route *op, int token, const ls_routed_expert *top_k) {
     bool seen[LS_MAX_EXPERTS] = {0};
-    for (int i = 0; i < op->picks; i++) {
-        int expert = picks[i].expert;
+    for (int i = 0; i < op->top_k; i++) {
+        int expert = top_k[i].expert;
         if (!expect(expert >= 0 && expert < op->experts && !seen[expert],
                     "pick %d of token %d is expert %d", i, token, expert))
             return false;
@@ -102,14 +105,15 @@ static bool are_distinct(const ls_route *op, int token, const ls_pick *picks) {
     return true;
 }
 
-static void check_picks(const ls_route *op, int token, const routing *r, const ls_pick *picks) {
+static void check_picks(const ls_route *op, int token, const routing *r,
+                        const ls_routed_expert *top_k) {
     const double underflow = 1e-15; /* the least fp32 over 1e-20, with room for the scale */
     double total = 1e-20;
     for (int i = 0; i < op->experts; i++)
-        total += r->picked[i] ? r->scores[i] : 0;
-    for (const ls_pick *pick = picks; pick < picks + op->picks; pick++) {
+        total += r->routed[i] ? r->scores[i] : 0;
+    for (const ls_routed_expert *pick = top_k; pick < top_k + op->top_k; pick++) {
         double weight = r->scores[pick->expert] / (op->normalised ? total : 1) * op->scale;
-        expect(r->picked[pick->expert], "token %d picked expert %d", token, pick->expert);
+        expect(r->routed[pick->expert], "token %d picked expert %d", token, pick->expert);
         expect_near("weights", token, pick->expert, pick->weight, weight,
                     2 * FP32_SLACK * weight + underflow);
     }
@@ -117,19 +121,19 @@ static void check_picks(const ls_route *op, int token, const routing *r, const l
 
 typedef struct {
     const char *name;
-    int tokens, experts, picks, groups, kept_groups;
+    int tokens, experts, top_k, groups, kept_groups;
     bool sigmoid, biased, normalised;
     float scale;
 } route_case;
 
 static void check_route(const route_case *c) {
     begin_case("route as %s: %d tokens", c->name, c->tokens);
-    use_limits((ls_limits){.rows = c->tokens, .picks = c->picks, .experts = c->experts});
+    use_limits((ls_limits){.rows = c->tokens, .top_k = c->top_k, .experts = c->experts});
     ls_route host = {
         .stride = LS_ROUND_UP(c->experts, LS_TILE) + c->tokens % 2 * LS_TILE,
         .tokens = c->tokens,
         .experts = c->experts,
-        .picks = c->picks,
+        .top_k = c->top_k,
         .sigmoid = c->sigmoid,
         .normalised = c->normalised,
         .groups = c->groups,
@@ -142,21 +146,21 @@ static void check_route(const route_case *c) {
             bias[i] -= 1; /* merits below zero still beat the groups that are out */
         host.bias = bias;
     }
-    size_t count = (size_t)c->tokens * host.stride, picks = (size_t)c->tokens * c->picks;
+    size_t count = (size_t)c->tokens * host.stride, top_k = (size_t)c->tokens * c->top_k;
     float *logits = host_array(count, sizeof *logits);
     for (size_t i = 0; i < count; i++)
         logits[i] = 1e30F; /* past the experts; it would win */
     routing *routings = host_array(c->tokens, sizeof *routings);
     for (int token = 0; token < c->tokens; token++)
-        draw_logits(logits + token * host.stride, &routings[token], &host, token % LOGIT_KINDS);
+        sample_logits(logits + token * host.stride, &routings[token], &host, token % LOGIT_KINDS);
 
     ls_route op = host;
     op.logits = uploaded(logits, count, sizeof *logits);
     op.bias = uploaded_if_any(host.bias, c->experts, sizeof(float));
-    op.output = poisoned(picks, sizeof(ls_pick));
+    op.output = poisoned(top_k, sizeof(ls_routed_expert));
     RUN(route, &op);
-    const ls_pick *actual = downloaded(op.output, picks, sizeof *actual);
-    for (int token = 0; token < c->tokens; token++, actual += c->picks)
+    const ls_routed_expert *actual = downloaded(op.output, top_k, sizeof *actual);
+    for (int token = 0; token < c->tokens; token++, actual += c->top_k)
         if (are_distinct(&host, token, actual) && token % LOGIT_KINDS != BROKEN)
             check_picks(&host, token, &routings[token], actual);
     end_case();
@@ -175,7 +179,8 @@ void route_picks_as_each_family_does(void) {
         {"all of the kept groups", 10, 6, 4, 3, 2, true, true, true, 1},
         {"a biased softmax", 10, 33, 5, 3, 1, false, true, true, 1},
         {"a single expert", 5, 1, 1, 1, 1, false, false, true, 1},
-        {"the largest", 10, LS_MAX_EXPERTS, LS_MAX_PICKS, MAX_GROUPS, 5, true, false, true, 1},
+        {"the largest", 10, LS_MAX_EXPERTS, LS_MAX_EXPERTS_PER_TOKEN, MAX_GROUPS, 5, true, false,
+         true, 1},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
         check_route(&cases[i]);

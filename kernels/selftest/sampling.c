@@ -15,7 +15,7 @@ typedef struct {
     float temperature;
     int top_k;
     float top_p, min_p;
-    bool marked;
+    bool penalised;
 } recipe;
 
 static const recipe recipes[] = {
@@ -49,15 +49,15 @@ static float random_logit(logit_kind kind) {
     }
 }
 
-static ls_mark random_mark(void) {
+static ls_token_penalty random_mark(void) {
     int kind = random_between(0, 19);
     float bias = kind == 0 ? -100 : kind < 4 ? on_grid(random_float(6)) : 0;
     uint32_t generated = kind % 2 ? (uint32_t)random_between(0, 3) : 0;
-    return (ls_mark){bias, generated + (kind % 3 ? 0 : LS_IN_PROMPT)};
+    return (ls_token_penalty){bias, generated + (kind % 3 ? 0 : LS_IN_PROMPT)};
 }
 
-static ls_draw make_draw(const recipe *r, int index, int slot) {
-    return (ls_draw){
+static ls_sampling_params make_sample(const recipe *r, int index, int slot) {
+    return (ls_sampling_params){
         .noise_key = (uint64_t)(random_unit() * 0x1p64),
         .slot = r->logits == PADDING ? LS_PADDING : slot,
         .top_k = r->top_k,
@@ -67,30 +67,30 @@ static ls_draw make_draw(const recipe *r, int index, int slot) {
         .repetition_penalty = index % 2 ? 2 : 0.5F,
         .frequency_penalty = 0.375F,
         .presence_penalty = index % 3 ? 0.75F : -1.25F,
-        .marked = r->marked,
+        .penalised = r->penalised,
         .logprob = index % 4 != 3,
-        .lists = index % 5 != 4,
+        .wants_top_logits = index % 5 != 4,
     };
 }
 
 /* Every slot has marks, so that an unmarked draw which applies them goes wrong. */
 static election random_election(election e, const recipe *from, int count) {
     size_t vocabulary = vocabulary_of(&e);
-    e.draw_count = count;
+    e.sample_count = count;
     e.slots = count + 1;
-    e.draws = host_array(count, sizeof *e.draws);
+    e.samples = host_array(count, sizeof *e.samples);
     e.logits = host_array(count * vocabulary, sizeof *e.logits);
-    e.marks = host_array(e.slots * vocabulary, sizeof *e.marks);
+    e.penalty_state = host_array(e.slots * vocabulary, sizeof *e.penalty_state);
     const int32_t *slots = random_permutation(e.slots);
     for (int i = 0; i < count; i++) {
-        e.draws[i] = make_draw(&from[i], i, slots[i]);
+        e.samples[i] = make_sample(&from[i], i, slots[i]);
         for (size_t token = 0; token < vocabulary; token++) {
             float logit = random_logit(from[i].logits);
-            e.logits[i * vocabulary + token] = from[i].marked ? on_grid(logit) : logit;
+            e.logits[i * vocabulary + token] = from[i].penalised ? on_grid(logit) : logit;
         }
     }
     for (size_t i = 0; i < e.slots * vocabulary; i++)
-        e.marks[i] = random_mark();
+        e.penalty_state[i] = random_mark();
     return e;
 }
 
@@ -98,13 +98,13 @@ static double score_of_order(uint32_t order) {
     return ls_bits_float(order >= 0x80000000U ? order - 0x80000000U : ~order);
 }
 
-static void check_filters(const reference_draw *reference, const ls_sampling *shard, int index) {
-    const ls_draw *draw = reference->draw;
-    bool searches = draw->top_k > 0 || draw->top_p < 1;
+static void check_filters(const reference_sample *reference, const ls_sampling *shard, int index) {
+    const ls_sampling_params *sample = reference->sample;
+    bool searches = sample->top_k > 0 || sample->top_p < 1;
     double peak = reference_peak(reference, shard->first_token, shard->first_token + shard->count);
     if (shard->peaks)
         expect_near("peaks", shard->first_token, index, shard->peaks[index],
-                    searches || draw->min_p > 0 ? peak : -INFINITY, 0);
+                    searches || sample->min_p > 0 ? peak : -INFINITY, 0);
     double threshold = score_of_order(shard->searches[index].floor);
     cut expected = reference->searched;
     expect(!searches || (threshold >= expected.lenient && threshold <= expected.strict),
@@ -113,39 +113,43 @@ static void check_filters(const reference_draw *reference, const ls_sampling *sh
 }
 
 /* Of a logarithm of a sum of `count` exponentials in fp32. */
-static double log_sum_error(double log_sum, int count) {
-    return FP32_SLACK * (fabs(log_sum) + log(count + 1) + 1);
+static double log_sum_exp_error(double log_sum_exp, int count) {
+    return FP32_SLACK * (fabs(log_sum_exp) + log(count + 1) + 1);
 }
 
-static void check_nominee(const reference_draw *reference, const ls_sampling *shard, int index) {
-    ls_nominee nominee = shard->nominees[index];
+static void check_candidate(const reference_sample *reference, const ls_sampling *shard,
+                            int index) {
+    ls_shard_candidate candidate = shard->candidates[index];
     int first = shard->first_token;
-    expect(!nominee.broken, "draw %d is reported as broken", index);
-    if (!expect(reference_may_win(reference, nominee.token, first, first + shard->count),
-                "draw %d nominates %d in the shard at %d", index, nominee.token, first))
+    expect(!candidate.broken, "draw %d is reported as broken", index);
+    if (!expect(reference_may_win(reference, candidate.token, first, first + shard->count),
+                "draw %d nominates %d in the shard at %d", index, candidate.token, first))
         return;
-    bool found = nominee.token != LS_NO_TOKEN;
-    double merit = found ? reference_merit(reference, nominee.token) : -INFINITY;
-    expect_near("merit", first, index, nominee.merit, merit, FP32_SLACK * (fabs(merit) + 16));
+    bool found = candidate.token != LS_NO_TOKEN;
+    double perturbed_logit =
+        found ? reference_perturbed_logit(reference, candidate.token) : -INFINITY;
+    expect_near("merit", first, index, candidate.perturbed_logit, perturbed_logit,
+                FP32_SLACK * (fabs(perturbed_logit) + 16));
     if (found)
-        expect_near("logit", first, index, nominee.logit, reference->logits[nominee.token], 0);
-    double log_sum = reference_log_sum_exp(reference->logits + first, shard->count);
-    if (reference->draw->logprob)
-        expect_near("logit_sum", first, index, nominee.logit_peak + log((double)nominee.logit_sum),
-                    log_sum, log_sum_error(log_sum, shard->count));
+        expect_near("logit", first, index, candidate.logit, reference->logits[candidate.token], 0);
+    double log_sum_exp = reference_log_sum_exp(reference->logits + first, shard->count);
+    if (reference->sample->logprob)
+        expect_near("logit_sum", first, index,
+                    candidate.logit_peak + log((double)candidate.logit_sum), log_sum_exp,
+                    log_sum_exp_error(log_sum_exp, shard->count));
 }
 
 static void check_shortlist(const election *e, const ls_sampling *shard, int index) {
-    const ls_draw *draw = &e->draws[index];
-    const ls_listed *actual = shard->shortlists + index * e->listed;
-    if (draw->slot == LS_PADDING || !draw->lists) {
-        expect(is_poison(actual, e->listed, sizeof *actual), "draw %d has a shortlist", index);
+    const ls_sampling_params *sample = &e->samples[index];
+    const ls_top_logit *actual = shard->top_logits + index * e->top_count;
+    if (sample->slot == LS_PADDING || !sample->wants_top_logits) {
+        expect(is_poison(actual, e->top_count, sizeof *actual), "draw %d has a shortlist", index);
         return;
     }
-    const ls_listed *expected =
+    const ls_top_logit *expected =
         reference_shortlist(e->logits + (size_t)index * vocabulary_of(e), shard->first_token,
-                            shard->first_token + shard->count, e->listed);
-    for (int i = 0; i < e->listed; i++) {
+                            shard->first_token + shard->count, e->top_count);
+    for (int i = 0; i < e->top_count; i++) {
         expect_near("listed token", index, i, actual[i].token, expected[i].token, 0);
         expect_near("listed logit", index, i, actual[i].logit, expected[i].logit, 0);
     }
@@ -159,42 +163,45 @@ static bool all_finite(const float *logits, int count) {
 }
 
 /* Returns the draw's token, once it is known to be in the vocabulary. */
-static int check_draw(const election *e, const ls_sampling *shards, int index) {
-    const ls_draw *draw = &e->draws[index];
+static int check_sample(const election *e, const ls_sampling *shards, int index) {
+    const ls_sampling_params *sample = &e->samples[index];
     int vocabulary = vocabulary_of(e);
     const float *logits = e->logits + (size_t)index * vocabulary;
-    ls_choice choice = shards[0].choices[index];
+    ls_sampled_token choice = shards[0].sampled[index];
     if (!all_finite(logits, vocabulary)) {
         expect(choice.token == LS_NO_TOKEN, "broken draw %d chooses %d", index, choice.token);
         return LS_NO_TOKEN;
     }
-    reference_draw reference =
-        reference_filter(draw, logits, e->marks + (size_t)draw->slot * vocabulary, vocabulary);
+    reference_sample reference = reference_filter(
+        sample, logits, e->penalty_state + (size_t)sample->slot * vocabulary, vocabulary);
     for (int shard = 0; shard < e->shards; shard++) {
         check_filters(&reference, &shards[shard], index);
-        check_nominee(&reference, &shards[shard], index);
+        check_candidate(&reference, &shards[shard], index);
     }
     if (!expect(reference_may_win(&reference, choice.token, 0, vocabulary), "draw %d chooses %d",
                 index, choice.token))
         return LS_NO_TOKEN;
-    double log_sum = reference_log_sum_exp(logits, vocabulary);
-    if (draw->logprob)
-        expect_near("logprob", 0, index, choice.logprob, logits[choice.token] - log_sum,
-                    log_sum_error(log_sum, vocabulary));
+    double log_sum_exp = reference_log_sum_exp(logits, vocabulary);
+    if (sample->logprob)
+        expect_near("logprob", 0, index, choice.logprob, logits[choice.token] - log_sum_exp,
+                    log_sum_exp_error(log_sum_exp, vocabulary));
     return choice.token;
 }
 
 /* `winners` holds each slot's token, and poison where no draw, or only a forced one, chose. */
 static void check_slots(const election *e, const ls_sampling *shard, const int32_t *winners) {
     for (int slot = 0; slot < e->slots; slot++) {
-        expect_near("last_elected", shard->first_token, slot, shard->last_elected[slot],
+        expect_near("last_elected", shard->first_token, slot, shard->last_sampled[slot],
                     winners[slot], 0);
-        const ls_mark *marks = shard->marks + (size_t)slot * shard->stride;
-        const ls_mark *expected = e->marks + (size_t)slot * vocabulary_of(e) + shard->first_token;
+        const ls_token_penalty *penalty_state = shard->penalty_state + (size_t)slot * shard->stride;
+        const ls_token_penalty *expected =
+            e->penalty_state + (size_t)slot * vocabulary_of(e) + shard->first_token;
         for (int i = 0; i < shard->count; i++)
-            if (marks[i].seen != expected[i].seen || marks[i].bias != expected[i].bias)
+            if (penalty_state[i].seen != expected[i].seen ||
+                penalty_state[i].bias != expected[i].bias)
                 expect(false, "slot %d has a wrong mark for %d", slot, shard->first_token + i);
-        expect(is_poison(marks + shard->count, shard->stride - shard->count, sizeof *marks),
+        expect(is_poison(penalty_state + shard->count, shard->stride - shard->count,
+                         sizeof *penalty_state),
                "slot %d has a mark past its tokens", slot);
     }
 }
@@ -203,23 +210,23 @@ static void check_election(election *e) {
     const ls_sampling *shards = hold_election(e);
     int32_t *winners = host_array(e->slots, sizeof *winners);
     memset(winners, POISON, e->slots * sizeof *winners);
-    for (int i = 0; i < e->draw_count; i++) {
-        const ls_draw *draw = &e->draws[i];
+    for (int i = 0; i < e->sample_count; i++) {
+        const ls_sampling_params *sample = &e->samples[i];
         for (int shard = 0; shard < e->shards; shard++) {
-            const ls_choice *choice = &shards[shard].choices[i];
-            expect(draw->slot == LS_PADDING ? is_poison(choice, 1, sizeof *choice)
-                                            : choice->token == shards[0].choices[i].token,
+            const ls_sampled_token *choice = &shards[shard].sampled[i];
+            expect(sample->slot == LS_PADDING ? is_poison(choice, 1, sizeof *choice)
+                                              : choice->token == shards[0].sampled[i].token,
                    "shard %d chooses %d for draw %d", shard, choice->token, i);
-            if (e->listed > 0)
+            if (e->top_count > 0)
                 check_shortlist(e, &shards[shard], i);
         }
-        if (draw->slot == LS_PADDING)
+        if (sample->slot == LS_PADDING)
             continue;
-        int token = check_draw(e, shards, i);
-        if (!draw->forced)
-            winners[draw->slot] = token;
-        if (draw->marked && token != LS_NO_TOKEN)
-            e->marks[(size_t)draw->slot * vocabulary_of(e) + token].seen++;
+        int token = check_sample(e, shards, i);
+        if (!sample->forced)
+            winners[sample->slot] = token;
+        if (sample->penalised && token != LS_NO_TOKEN)
+            e->penalty_state[(size_t)sample->slot * vocabulary_of(e) + token].seen++;
     }
     for (int shard = 0; shard < e->shards; shard++)
         check_slots(e, &shards[shard], winners);
@@ -236,7 +243,7 @@ static void check_recipes(const char *name, election shape, const recipe *from, 
 void sampling_at_every_shard_count(void) {
     static const struct {
         election shape;
-        int draws;
+        int samples;
     } cases[] = {
         {{.shards = 1, .cuts = {0, 1001}}, LS_COUNT(recipes)},
         {{.shards = 2, .cuts = {0, 512, 1001}}, LS_COUNT(recipes)},
@@ -247,7 +254,7 @@ void sampling_at_every_shard_count(void) {
         {{.shards = 3, .cuts = {0, 32768, 36896, 49153}}, 5},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
-        check_recipes("every filter", cases[i].shape, recipes, cases[i].draws);
+        check_recipes("every filter", cases[i].shape, recipes, cases[i].samples);
 }
 
 void sampling_leaves_out_unused_passes(void) {
@@ -275,10 +282,10 @@ void sampling_scores_forced_tokens(void) {
     election e =
         random_election((election){.shards = 3, .cuts = {0, 96, 96, 301}}, from, FORCED + 1);
     for (int i = 0; i < FORCED; i++) {
-        ls_draw *draw = &e.draws[i + (i >= MARKED)];
-        draw->slot = e.draws[i % 2 ? MARKED : 0].slot;
-        draw->forced = draw->logprob = true;
-        draw->forced_token = tokens[i];
+        ls_sampling_params *sample = &e.samples[i + (i >= MARKED)];
+        sample->slot = e.samples[i % 2 ? MARKED : 0].slot;
+        sample->forced = sample->logprob = true;
+        sample->forced_token = tokens[i];
     }
     check_election(&e);
     end_case();
@@ -287,10 +294,10 @@ void sampling_scores_forced_tokens(void) {
 /* The recipes bring ties, padding, and marks that a list must ignore. */
 void sampling_lists_the_highest_logits(void) {
     static const election shapes[] = {
-        {.shards = 1, .cuts = {0, 1001}, .listed = 1},
-        {.shards = 4, .cuts = {0, 0, 288, 320, 325}, .listed = 8},
-        {.shards = 3, .cuts = {0, 128, 1152, 1249}, .listed = LS_MAX_LISTED},
-        {.shards = 1, .cuts = {0, 9001}, .listed = 33},
+        {.shards = 1, .cuts = {0, 1001}, .top_count = 1},
+        {.shards = 4, .cuts = {0, 0, 288, 320, 325}, .top_count = 8},
+        {.shards = 3, .cuts = {0, 128, 1152, 1249}, .top_count = LS_MAX_TOP_LOGITS},
+        {.shards = 1, .cuts = {0, 9001}, .top_count = 33},
     };
     for (int i = 0; i < LS_COUNT(shapes); i++) {
         static const recipe from[] = {
@@ -306,42 +313,43 @@ void sampling_reports_broken_logits(void) {
     static const float bad[] = {NAN, INFINITY, -INFINITY};
     static const int tokens[] = {0, 95, 96, 300};
     for (int i = 0; i < 3 * LS_COUNT(bad); i++) {
-        int draw = i / LS_COUNT(bad), token = tokens[i % LS_COUNT(tokens)];
-        begin_case("logit %d of draw %d is %g", token, draw, bad[i % LS_COUNT(bad)]);
+        int sample = i / LS_COUNT(bad), token = tokens[i % LS_COUNT(tokens)];
+        begin_case("logit %d of draw %d is %g", token, sample, bad[i % LS_COUNT(bad)]);
         election e = random_election((election){.shards = 2, .cuts = {0, 96, 301}}, recipes, 3);
-        e.logits[draw * vocabulary_of(&e) + token] = bad[i % LS_COUNT(bad)];
+        e.logits[sample * vocabulary_of(&e) + token] = bad[i % LS_COUNT(bad)];
         check_election(&e);
         end_case();
     }
 }
 
 /* The other tests share the product's uniform numbers. This one shows that they make a sample. */
-void sampling_draws_from_the_softmax(void) {
-    enum { TOKENS = 11, DRAWS = 2000 };
+void sampling_samples_from_the_softmax(void) {
+    enum { TOKENS = 11, SAMPLES = 2000 };
     const double chi_square_limit = 35.6; /* passed by one sample in 10,000 at 10 degrees */
     const recipe plain = {SPREAD, 0.7F, 0, 1, 0, false};
-    begin_case("%d draws from %d tokens", DRAWS, TOKENS);
+    begin_case("%d draws from %d tokens", SAMPLES, TOKENS);
     election e = {
         .shards = 1,
         .cuts = {0, TOKENS},
-        .draw_count = DRAWS,
-        .draws = host_array(DRAWS, sizeof(ls_draw)),
-        .logits = host_array(DRAWS * TOKENS, sizeof(float)),
-        .slots = DRAWS,
-        .marks = host_array(DRAWS * TOKENS, sizeof(ls_mark)),
+        .sample_count = SAMPLES,
+        .samples = host_array(SAMPLES, sizeof(ls_sampling_params)),
+        .logits = host_array(SAMPLES * TOKENS, sizeof(float)),
+        .slots = SAMPLES,
+        .penalty_state = host_array(SAMPLES * TOKENS, sizeof(ls_token_penalty)),
     };
     const float *logits = random_floats(TOKENS, 1.5);
-    for (int i = 0; i < DRAWS; i++) {
-        e.draws[i] = make_draw(&plain, i, i);
+    for (int i = 0; i < SAMPLES; i++) {
+        e.samples[i] = make_sample(&plain, i, i);
         memcpy(e.logits + i * TOKENS, logits, TOKENS * sizeof *logits);
     }
-    const ls_choice *choices = hold_election(&e)->choices;
+    const ls_sampled_token *choices = hold_election(&e)->sampled;
     double total = 0, chi_square = 0;
     for (int token = 0; token < TOKENS; token++)
         total += exp((double)logits[token] / plain.temperature);
     for (int token = 0; token < TOKENS; token++) {
-        double expected = DRAWS * exp((double)logits[token] / plain.temperature) / total, count = 0;
-        for (int i = 0; i < DRAWS; i++)
+        double expected = SAMPLES * exp((double)logits[token] / plain.temperature) / total,
+               count = 0;
+        for (int i = 0; i < SAMPLES; i++)
             count += choices[i].token == token;
         chi_square += (count - expected) * (count - expected) / expected;
     }

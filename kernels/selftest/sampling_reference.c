@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-static double penalized(const ls_draw *draw, double logit, ls_mark mark) {
-    uint32_t generated = mark.seen % LS_IN_PROMPT;
-    double score = logit + mark.bias;
-    if (mark.seen)
-        score *= score > 0 ? 1.0 / draw->repetition_penalty : draw->repetition_penalty;
+static double penalized(const ls_sampling_params *sample, double logit, ls_token_penalty penalty) {
+    uint32_t generated = penalty.seen % LS_IN_PROMPT;
+    double score = logit + penalty.bias;
+    if (penalty.seen)
+        score *= score > 0 ? 1.0 / sample->repetition_penalty : sample->repetition_penalty;
     if (generated)
-        score -= draw->presence_penalty + (double)draw->frequency_penalty * generated;
+        score -= sample->presence_penalty + (double)sample->frequency_penalty * generated;
     return score;
 }
 
@@ -30,30 +30,31 @@ static double nucleus_floor(const double *sorted, int count, double temperature,
     return sorted[count - 1];
 }
 
-static cut search(const ls_draw *draw, const double *scores, int count) {
-    if (draw->top_k == 0 && draw->top_p == 1)
+static cut search(const ls_sampling_params *sample, const double *scores, int count) {
+    if (sample->top_k == 0 && sample->top_p == 1)
         return (cut){-INFINITY, -INFINITY};
     double *sorted = memcpy(host_array(count, sizeof *sorted), scores, count * sizeof *sorted);
     qsort(sorted, count, sizeof *sorted, descending);
-    int kept = draw->top_k > 0 ? LS_MIN(draw->top_k, count) : count;
+    int kept = sample->top_k > 0 ? LS_MIN(sample->top_k, count) : count;
     while (kept < count && sorted[kept] == sorted[kept - 1])
         kept++;
-    if (draw->top_p == 1)
+    if (sample->top_p == 1)
         return (cut){sorted[kept - 1], sorted[kept - 1]};
-    return (cut){nucleus_floor(sorted, kept, draw->temperature, draw->top_p + FP32_SLACK),
-                 nucleus_floor(sorted, kept, draw->temperature, draw->top_p - FP32_SLACK)};
+    return (cut){nucleus_floor(sorted, kept, sample->temperature, sample->top_p + FP32_SLACK),
+                 nucleus_floor(sorted, kept, sample->temperature, sample->top_p - FP32_SLACK)};
 }
 
-reference_draw reference_filter(const ls_draw *draw, const float *logits, const ls_mark *marks,
-                                int vocabulary) {
-    reference_draw result = {
-        .draw = draw, .logits = logits, .scores = host_array(vocabulary, sizeof(double))};
+reference_sample reference_filter(const ls_sampling_params *sample, const float *logits,
+                                  const ls_token_penalty *penalty_state, int vocabulary) {
+    reference_sample result = {
+        .sample = sample, .logits = logits, .scores = host_array(vocabulary, sizeof(double))};
     for (int i = 0; i < vocabulary; i++)
-        result.scores[i] = draw->marked ? penalized(draw, logits[i], marks[i]) : logits[i];
-    result.filtered = result.searched = search(draw, result.scores, vocabulary);
-    if (draw->min_p > 0) {
+        result.scores[i] =
+            sample->penalised ? penalized(sample, logits[i], penalty_state[i]) : logits[i];
+    result.filtered = result.searched = search(sample, result.scores, vocabulary);
+    if (sample->min_p > 0) {
         double peak = reference_peak(&result, 0, vocabulary);
-        double drop = -draw->temperature * log((double)draw->min_p);
+        double drop = -sample->temperature * log((double)sample->min_p);
         double slack = FP32_SLACK * (fabs(peak) + drop);
         result.filtered.lenient = fmax(result.searched.lenient, peak - drop - slack);
         result.filtered.strict = fmax(result.searched.strict, fmin(peak - drop + slack, peak));
@@ -61,57 +62,57 @@ reference_draw reference_filter(const ls_draw *draw, const float *logits, const 
     return result;
 }
 
-double reference_merit(const reference_draw *reference, int token) {
-    const ls_draw *draw = reference->draw;
-    if (draw->forced)
+double reference_perturbed_logit(const reference_sample *reference, int token) {
+    const ls_sampling_params *sample = reference->sample;
+    if (sample->forced)
         return 0;
-    if (draw->temperature == 0)
+    if (sample->temperature == 0)
         return reference->scores[token];
-    double exponential = -log(1 - (double)ls_uniform(draw, token));
-    return reference->scores[token] / draw->temperature - log(exponential);
+    double exponential = -log(1 - (double)ls_uniform(sample, token));
+    return reference->scores[token] / sample->temperature - log(exponential);
 }
 
-bool reference_may_win(const reference_draw *reference, int token, int first, int end) {
-    int forced = reference->draw->forced_token;
-    if (reference->draw->forced)
+bool reference_may_win(const reference_sample *reference, int token, int first, int end) {
+    int forced = reference->sample->forced_token;
+    if (reference->sample->forced)
         return token == (forced >= first && forced < end ? forced : LS_NO_TOKEN);
     int best = LS_NO_TOKEN;
-    double best_merit = -INFINITY;
+    double best_perturbed_logit = -INFINITY;
     for (int i = first; i < end; i++) {
         if (reference->scores[i] < reference->filtered.strict)
             continue;
-        double merit = reference_merit(reference, i);
-        if (merit > best_merit) {
+        double perturbed_logit = reference_perturbed_logit(reference, i);
+        if (perturbed_logit > best_perturbed_logit) {
             best = i;
-            best_merit = merit;
+            best_perturbed_logit = perturbed_logit;
         }
     }
     if (token == best)
         return true;
     /* Scores are exact in fp32, so a greedy draw has no near ties. */
-    if (reference->draw->temperature == 0 || token < first || token >= end)
+    if (reference->sample->temperature == 0 || token < first || token >= end)
         return false;
-    double merit = reference_merit(reference, token);
+    double perturbed_logit = reference_perturbed_logit(reference, token);
     return reference->scores[token] >= reference->filtered.lenient &&
-           merit >= best_merit - FP32_SLACK * (fabs(merit) + 1);
+           perturbed_logit >= best_perturbed_logit - FP32_SLACK * (fabs(perturbed_logit) + 1);
 }
 
 static int listed_earlier(const void *left, const void *right) {
-    const ls_listed *a = left, *b = right;
+    const ls_top_logit *a = left, *b = right;
     return a->logit == b->logit ? a->token - b->token : a->logit > b->logit ? -1 : 1;
 }
 
-const ls_listed *reference_shortlist(const float *logits, int first, int end, int listed) {
+const ls_top_logit *reference_shortlist(const float *logits, int first, int end, int top_count) {
     int count = end - first;
-    ls_listed *list = host_array(count + listed, sizeof *list);
-    for (int i = 0; i < count + listed; i++)
-        list[i] = i < count ? (ls_listed){logits[first + i], first + i}
-                            : (ls_listed){-INFINITY, LS_NO_TOKEN};
+    ls_top_logit *list = host_array(count + top_count, sizeof *list);
+    for (int i = 0; i < count + top_count; i++)
+        list[i] = i < count ? (ls_top_logit){logits[first + i], first + i}
+                            : (ls_top_logit){-INFINITY, LS_NO_TOKEN};
     qsort(list, count, sizeof *list, listed_earlier);
     return list;
 }
 
-double reference_peak(const reference_draw *reference, int first, int end) {
+double reference_peak(const reference_sample *reference, int first, int end) {
     double peak = -INFINITY;
     for (int i = first; i < end; i++)
         peak = fmax(peak, reference->scores[i]);

@@ -71,7 +71,7 @@ static void check_segments(const segments_case *c) {
                .kv = kv,
                .scale = (float)(6 / sqrt(c->key_width)),
                .cap = c->cap,
-               .with_log_sum = true},
+               .with_log_sum_exp = true},
         .past = &past,
         .queries = random_queries(&step, c->heads, c->key_width),
         .output = make_vectors(step.row_count, c->heads, c->value_width, true),

@@ -16,12 +16,12 @@ typedef struct {
     /* For a device that is out of memory. It does not return. */
     void (*give_up)(void *context, const ls_error *);
     void *context;
-} ls_proof;
+} ls_selftest;
 
 /* Checks run between these two, in one thread of the process. They replace the device's workspace,
  * and by the end have released all that they took. */
-void ls_proof_begin(const ls_proof *asked);
-void ls_proof_end(void);
+void ls_selftest_begin(const ls_selftest *asked);
+void ls_selftest_end(void);
 
 typedef struct {
     const char *name;

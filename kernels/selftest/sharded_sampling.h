@@ -11,12 +11,12 @@ enum { MAX_SHARDS = 5 };
 typedef struct {
     int shards;
     int cuts[MAX_SHARDS + 1]; /* shard i holds the tokens from cuts[i] to before cuts[i + 1] */
-    int draw_count;
-    ls_draw *draws;
-    float *logits; /* [draw][vocabulary] */
-    int listed;    /* 0: no shortlists */
+    int sample_count;
+    ls_sampling_params *samples;
+    float *logits; /* [sample][vocabulary] */
+    int top_count; /* 0: no shortlists */
     int slots;
-    ls_mark *marks; /* [slot][vocabulary] */
+    ls_token_penalty *penalty_state; /* [slot][vocabulary] */
 } election;
 
 static inline int vocabulary_of(const election *e) {

@@ -54,22 +54,22 @@ static ls_linear into_residual(float *residual, const ls_bf16 *input, int column
 }
 
 static ls_sampling sampling_of(const float *logits) {
-    ls_nominee *nominees = poisoned(ROWS, sizeof *nominees);
+    ls_shard_candidate *candidates = poisoned(ROWS, sizeof *candidates);
     return (ls_sampling){
-        .draw_count = ROWS,
-        .draws = poisoned(ROWS, sizeof(ls_draw)),
+        .sample_count = ROWS,
+        .samples = poisoned(ROWS, sizeof(ls_sampling_params)),
         .logits = logits,
         .stride = VOCABULARY,
         .count = VOCABULARY,
-        .marks = poisoned(SLOTS * VOCABULARY, sizeof(ls_mark)),
+        .penalty_state = poisoned(SLOTS * VOCABULARY, sizeof(ls_token_penalty)),
         .peaks = poisoned(ROWS, sizeof(float)),
         .searches = poisoned(ROWS, sizeof(ls_search)),
         .histograms = poisoned(ROWS * LS_BINS, sizeof(uint64_t)),
-        .nominees = nominees,
+        .candidates = candidates,
         .ranks = 1,
-        .ballot = nominees,
-        .choices = poisoned(ROWS, sizeof(ls_choice)),
-        .last_elected = poisoned(SLOTS, sizeof(int32_t)),
+        .gathered_candidates = candidates,
+        .sampled = poisoned(ROWS, sizeof(ls_sampled_token)),
+        .last_sampled = poisoned(SLOTS, sizeof(int32_t)),
     };
 }
 
@@ -109,7 +109,7 @@ static step random_step(const host_batch *batch) {
         .table = uploaded_random_matrix(VOCABULARY, HIDDEN),
         .count = VOCABULARY,
         .scale = 1,
-        .last_elected = s.sampling.last_elected,
+        .last_sampled = s.sampling.last_sampled,
         .output = residual,
     };
     s.rotate = (ls_rotate){
@@ -139,31 +139,31 @@ static void run_step(step s, void (*between)(void)) {
         RUN(linear, &s.after_attention[i]);
     }
     between();
-    RUN(peak, &s.sampling);
+    RUN(local_max, &s.sampling);
     for (int pass = 0; pass < LS_PASSES; pass++) {
         between();
-        RUN(tally, &s.sampling, pass);
+        RUN(histogram, &s.sampling, pass);
         between();
-        RUN(narrow, &s.sampling, pass);
+        RUN(refine_threshold, &s.sampling, pass);
     }
     between();
-    RUN(nominate, &s.sampling);
+    RUN(local_argmax, &s.sampling);
     between();
-    RUN(elect, &s.sampling);
+    RUN(global_argmax, &s.sampling);
 }
 
 /* Gives the step other contents. In any layout, finite numbers make a valid cache. */
 static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
     random_seed(seed);
     host_batch batch = make_batch(shape);
-    int32_t last_elected[SLOTS];
+    int32_t last_sampled[SLOTS];
     for (int slot = 0; slot < SLOTS; slot++)
-        last_elected[slot] = random_between(0, VOCABULARY - 1);
-    ls_draw draws[ROWS];
+        last_sampled[slot] = random_between(0, VOCABULARY - 1);
+    ls_sampling_params samples[ROWS];
     for (int row = 0; row < ROWS; row++) {
         bool odd = (row + seed) % 2;
-        batch.rows[row].token = odd ? LS_LAST_ELECTED : random_between(0, VOCABULARY - 1);
-        draws[row] = (ls_draw){
+        batch.rows[row].token = odd ? LS_LAST_SAMPLED : random_between(0, VOCABULARY - 1);
+        samples[row] = (ls_sampling_params){
             .noise_key = ls_random(seed, row),
             .slot = batch.rows[row].slot,
             .top_k = odd ? 9 : 0,
@@ -177,14 +177,14 @@ static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
     overwrite((void *)s->batch.rows, batch.rows, ROWS, sizeof(ls_row));
     overwrite((void *)s->batch.spans, batch.spans, ROWS, sizeof(ls_row_span));
     overwrite((void *)s->batch.page_table, batch.page_table, SLOTS * TABLE_WIDTH, sizeof(int32_t));
-    overwrite((void *)s->sampling.draws, draws, ROWS, sizeof *draws);
-    overwrite(s->sampling.last_elected, last_elected, SLOTS, sizeof *last_elected);
+    overwrite((void *)s->sampling.samples, samples, ROWS, sizeof *samples);
+    overwrite(s->sampling.last_sampled, last_sampled, SLOTS, sizeof *last_sampled);
     s->batch.host_spans = batch.spans;
 }
 
 static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uint64_t seed) {
     const float *logits[2];
-    const ls_choice *choices[2];
+    const ls_sampled_token *choices[2];
     for (int run = 0; run < 2; run++) {
         load_step(s, shape, seed);
         if (run == 0 && graph)
@@ -192,7 +192,7 @@ static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uin
         else
             run_step(*s, run == 0 ? carry_on : finish);
         logits[run] = downloaded(s->sampling.logits, ROWS * VOCABULARY, sizeof(float));
-        choices[run] = downloaded(s->sampling.choices, ROWS, sizeof(ls_choice));
+        choices[run] = downloaded(s->sampling.sampled, ROWS, sizeof(ls_sampled_token));
     }
     /* Sums in another order may tip a rounding to bf16; logits are about 1. */
     for (int row = 0; row < ROWS; row++) {

@@ -1,16 +1,16 @@
 #include "kernels/selftest/vectors.h"
 
 static size_t room_of(const host_vectors *vectors) {
-    return vectors->width + (vectors->with_log_sum ? LS_LOG_SUM_NUMBERS : 0);
+    return vectors->width + (vectors->with_log_sum_exp ? LS_LOG_SUM_EXP_ELEMENTS : 0);
 }
 
 static size_t random_gap(void) {
     return 8 * (size_t)random_between(0, 1);
 }
 
-host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum) {
+host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum_exp) {
     host_vectors vectors = {
-        .rows = rows, .heads = heads, .width = width, .with_log_sum = with_log_sum};
+        .rows = rows, .heads = heads, .width = width, .with_log_sum_exp = with_log_sum_exp};
     size_t inner = room_of(&vectors) + random_gap();
     size_t outer = inner * (by_head ? rows : heads) + random_gap();
     vectors.numbers = outer * (by_head ? heads : rows);
@@ -19,14 +19,14 @@ host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool 
     return vectors;
 }
 
-host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum) {
-    return ordered_vectors(random_between(0, 1), rows, heads, width, with_log_sum);
+host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum_exp) {
+    return ordered_vectors(random_between(0, 1), rows, heads, width, with_log_sum_exp);
 }
 
 void fill_row(host_vectors *vectors, int row) {
     for (int head = 0; head < vectors->heads; head++)
         for (int i = 0; i < vectors->width; i++)
-            ls_vector_at(vectors->host, row, head)[i] = ls_narrow(random_float(1));
+            ls_vector_at(vectors->host, row, head)[i] = ls_to_bf16(random_float(1));
 }
 
 ls_vectors uploaded_vectors(const host_vectors *vectors) {
@@ -48,11 +48,12 @@ host_vectors downloaded_vectors(host_vectors like, ls_vectors on_device) {
 }
 
 double number_of(const host_vectors *vectors, int row, int head, int index) {
-    return ls_widen(ls_vector_at(vectors->host, row, head)[index]);
+    return ls_from_bf16(ls_vector_at(vectors->host, row, head)[index]);
 }
 
-float log_sum_of(const host_vectors *vectors, int row, int head) {
-    float log_sum;
-    memcpy(&log_sum, ls_vector_at(vectors->host, row, head) + vectors->width, sizeof log_sum);
-    return log_sum;
+float log_sum_exp_of(const host_vectors *vectors, int row, int head) {
+    float log_sum_exp;
+    memcpy(&log_sum_exp, ls_vector_at(vectors->host, row, head) + vectors->width,
+           sizeof log_sum_exp);
+    return log_sum_exp;
 }

@@ -7,13 +7,13 @@
 typedef struct {
     ls_vectors host;
     int rows, heads, width;
-    bool with_log_sum;
+    bool with_log_sum_exp;
     size_t numbers; /* with the gaps */
 } host_vectors;
 
 /* Poison, with random gaps. `make_vectors` draws the order. */
-host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum);
-host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum);
+host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum_exp);
+host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum_exp);
 
 /* With random numbers in (-1, 1). */
 void fill_row(host_vectors *vectors, int row);
@@ -24,6 +24,6 @@ ls_vectors uploaded_vectors(const host_vectors *vectors);
 host_vectors downloaded_vectors(host_vectors like, ls_vectors on_device);
 
 double number_of(const host_vectors *vectors, int row, int head, int index);
-float log_sum_of(const host_vectors *vectors, int row, int head);
+float log_sum_exp_of(const host_vectors *vectors, int row, int head);
 
 #endif

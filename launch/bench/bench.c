@@ -2,11 +2,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/host.h"
 #include "base/numbers.h"
 #include "engine/config/config.h"
 #include "launch/bench/rows.h"
+#include "launch/cli/output.h"
 #include "launch/commands.h"
-#include "launch/generate/answers.h"
 #include "launch/job.h"
 
 enum { WARM_UP_TOKENS = 2, WARM_UP_PROMPT_TOKENS = 64, PROFILED_TOKENS = 16 };
@@ -86,7 +87,7 @@ static bool run_cell(bench *self, cell shape, bool first, ls_error *error) {
         json_decref(row);
     }
     free(repeats);
-    return ok && flush_answers(stdout, error);
+    return ok && flush_output(stdout, error);
 }
 
 static bool run_cells(void *context, ls_engine *engine, ls_error *error) {

@@ -1,9 +1,11 @@
 /* A row as a line of a table, of JSON Lines or of CSV. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/host.h"
 #include "launch/bench/rows.h"
-#include "launch/generate/answers.h"
+#include "launch/cli/output.h"
 #include "launch/results/results.h"
 
 static void print_cell(double value, int width, int decimals, const char *unit) {
@@ -88,7 +90,7 @@ void print_row(const options *given, json_t *row, bool first) {
         /* CSV has all columns in every line; here a row that has no error lacks the key. */
         if (json_is_null(json_object_get(row, "error")))
             json_object_del(row, "error");
-        write_answer(stdout, json_incref(row));
+        write_json_line(stdout, json_incref(row));
     } else if (given->csv) {
         if (first)
             print_csv_line(row, true);

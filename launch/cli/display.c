@@ -72,27 +72,36 @@ ls_progress byte_progress(void) {
     return (ls_progress){report_bytes, NULL};
 }
 
-typedef struct {
-    char text[32];
-} range_text;
-
-static range_text name_range(int first, int count) {
-    range_text range;
-    if (count == 1)
-        snprintf(range.text, sizeof range.text, "%d", first);
-    else
-        snprintf(range.text, sizeof range.text, "%d-%d", first, first + count - 1);
-    return range;
+table *create_rank_table(table_column last_column) {
+    const table_column columns[] = {
+        {.heading = "rank"},
+        {.heading = "query heads"},
+        {.heading = "KV heads"},
+        {.heading = "copies", .meaning = "how many ranks store the same part of the KV cache"},
+        {.heading = "weights"},
+        {.heading = "KV cache"},
+        {.heading = "scratch", .meaning = "memory for activations and the kernels' workspace"},
+        last_column,
+    };
+    return table_create(columns, LS_COUNT(columns), 2);
 }
 
-void print_rank(FILE *file, const ls_rank_summary *rank, int index) {
-    if (index == 0)
-        fputs("  rank  query heads  KV heads  copies  weights    KV cache   scratch\n", file);
-    fprintf(file, "  %-6d%-13s%-10s%-8d%-11s%-11s%-11s", index,
-            name_range(rank->first_query_head, rank->query_heads).text,
-            name_range(rank->first_kv_head, rank->kv_heads).text, rank->copies,
-            ls_size(rank->weight_bytes).text, ls_size(rank->cache_bytes).text,
-            ls_size(rank->scratch_bytes).text);
+static void add_range(table *ranks, int first, int count) {
+    if (count == 1)
+        table_add(ranks, "%d", first);
+    else
+        table_add(ranks, "%d-%d", first, first + count - 1);
+}
+
+void add_rank_row(table *ranks, int index, const ls_rank_summary *rank, const char *last_cell) {
+    table_add(ranks, "%d", index);
+    add_range(ranks, rank->first_query_head, rank->query_heads);
+    add_range(ranks, rank->first_kv_head, rank->kv_heads);
+    table_add(ranks, "%d", rank->copies);
+    table_add(ranks, "%s", ls_size(rank->weight_bytes).text);
+    table_add(ranks, "%s", ls_size(rank->cache_bytes).text);
+    table_add(ranks, "%s", ls_size(rank->scratch_bytes).text);
+    table_add(ranks, "%s", last_cell);
 }
 
 void print_shape(FILE *file, const char *model, const ls_summary *summary) {
@@ -116,24 +125,33 @@ void print_shape(FILE *file, const char *model, const ls_summary *summary) {
     fputs(summary->fp8_weights ? ", FP8\n" : "\n", file);
 }
 
+/* "NVIDIA H100, GPU 1, CPUs 16-31, NUMA 1 on node2". Free the result. */
+static char *describe_device(const ls_rank_summary *rank, bool with_numa, bool with_host) {
+    char gpu[24] = "";
+    if (rank->gpu >= 0)
+        snprintf(gpu, sizeof gpu, ", GPU %d", rank->gpu);
+    with_numa = with_numa && *rank->numa_nodes;
+    return ls_format("%s%s%s%s%s%s%s%s", rank->device, gpu, *rank->cpus ? ", CPUs " : "",
+                     rank->cpus, with_numa ? ", NUMA " : "", with_numa ? rank->numa_nodes : "",
+                     with_host ? " on " : "", with_host ? rank->host : "");
+}
+
 static void show_ranks(const ls_summary *summary) {
     const ls_rank_summary *ranks = summary->rank;
-    bool one_host = true, one_numa_node = true;
+    bool several_hosts = false, several_numa_nodes = false;
     for (int i = 0; i < summary->ranks; i++) {
-        one_host &= strcmp(ranks[i].host, ranks[0].host) == 0;
-        one_numa_node &= strcmp(ranks[i].numa_nodes, "0") == 0;
+        several_hosts |= strcmp(ranks[i].host, ranks[0].host) != 0;
+        several_numa_nodes |= strcmp(ranks[i].numa_nodes, "0") != 0;
     }
+    table *rows = create_rank_table((table_column){.heading = "device"});
     for (int i = 0; i < summary->ranks; i++) {
-        print_rank(stderr, &ranks[i], i);
-        fputs(ranks[i].device, stderr);
-        if (summary->on_gpu)
-            fprintf(stderr, ", GPU %d", ranks[i].gpu);
-        if (*ranks[i].cpus)
-            fprintf(stderr, ", CPUs %s", ranks[i].cpus);
-        if (*ranks[i].numa_nodes && !one_numa_node)
-            fprintf(stderr, ", NUMA %s", ranks[i].numa_nodes);
-        fprintf(stderr, "%s%s\n", one_host ? "" : " on ", one_host ? "" : ranks[i].host);
+        char *device = describe_device(&ranks[i], several_numa_nodes, several_hosts);
+        add_rank_row(rows, i, &ranks[i], device);
+        free(device);
     }
+    table_print(rows, stderr);
+    table_print_legend(rows, stderr);
+    table_destroy(rows);
 }
 
 void show_summary(const ls_settings *settings, const ls_summary *summary) {

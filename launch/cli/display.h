@@ -1,27 +1,28 @@
-/* What the program tells a person, on standard error. */
+/* What the program tells the user on standard error: errors, the start-up summary and progress. */
 #ifndef LOCKSTEP_LAUNCH_CLI_DISPLAY_H
 #define LOCKSTEP_LAUNCH_CLI_DISPLAY_H
 
-#include <stdio.h>
-
+#include "launch/cli/table.h"
 #include "lockstep/lockstep.h"
 
 void show_error(const ls_error *error);
 
-/* The model, the device and why, and who holds which heads. */
+/* Prints the model, the device and why it was chosen, each rank's shard, and the cache's size. */
 void show_summary(const ls_settings *settings, const ls_summary *summary);
 
-/* Two parts of that, which `plan` prints too. A rank's line is left open; the first has a heading.
- */
+/* The parts of the summary that `plan` prints too: the model's shape, and the table of ranks. The
+ * caller chooses that table's last column. */
 void print_shape(FILE *file, const char *model, const ls_summary *summary);
-void print_rank(FILE *file, const ls_rank_summary *rank, int index);
+table *create_rank_table(table_column last_column);
+void add_rank_row(table *ranks, int index, const ls_rank_summary *rank, const char *last_cell);
 
-/* A terminal gets a bar that is redrawn; a log gets a line now and then, and the last one. */
+/* Shows a progress bar with `share` (0 to 1) done. On a terminal it is redrawn in place; a log file
+ * gets a line every few seconds, and the `last` one. */
 void show_bar(const char *label, double share, bool last, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
-/* Makes way for other output. */
+/* Erases the bar, so that other output can be printed. */
 void hide_bar(void);
-/* A bar of bytes. */
+/* A progress callback that shows downloads and loading as a bar. */
 ls_progress byte_progress(void);
 
 #endif

@@ -35,7 +35,7 @@ static void set_text(json_t *object, const char *key, const char *text) {
         json_object_set_new(object, key, text_value(text));
 }
 
-static void record_versions(examination *self, const ls_survey *node,
+static void record_versions(examination *self, const ls_node_info *node,
                             const ls_cuda_versions *cuda) {
     json_t *versions = json_object();
     set_text(versions, "lockstep", ls_version);
@@ -51,15 +51,15 @@ static void record_versions(examination *self, const ls_survey *node,
 
 static void record_node(examination *self) {
     ls_placement *placement = &self->placement;
-    ls_survey node = ls_survey_node();
-    ls_cuda_versions cuda = ls_cuda_survey();
-    ls_find_network_card(&placement->seat);
+    ls_node_info node = ls_read_node_info();
+    ls_cuda_versions cuda = ls_cuda_gpu_info();
+    ls_find_network_card(&placement->affinity);
     set_text(self->record, "host", ls_group_self(self->group)->host);
     set_text(self->record, "device", placement->device ? placement->device->name : "");
-    set_text(self->record, "gpu", placement->seat.bus_id.text);
-    set_text(self->record, "cores", placement->seat.cpus);
-    set_text(self->record, "numa_nodes", placement->seat.numa_nodes);
-    set_text(self->record, "network_card", placement->seat.network_card);
+    set_text(self->record, "gpu", placement->affinity.bus_id.text);
+    set_text(self->record, "cores", placement->affinity.cpus);
+    set_text(self->record, "numa_nodes", placement->affinity.numa_nodes);
+    set_text(self->record, "network_card", placement->affinity.network_card);
     record_versions(self, &node, &cuda);
     if (self->given->settings.device != LS_DEVICE_AUTO || placement->on_gpu)
         return;
@@ -117,7 +117,7 @@ static void try_everything(examination *self) {
 static json_t *gather_records(ls_group *group, const json_t *own) {
     int ranks = ls_group_self(group)->ranks;
     int own_bytes = (int)json_dumpb(own, NULL, 0, JSON_COMPACT);
-    size_t bytes = (size_t)-ls_group_least(group, -own_bytes) + 1;
+    size_t bytes = (size_t)-ls_group_min(group, -own_bytes) + 1;
     char *text = ls_alloc(bytes, 1), *all = ls_alloc(ranks, bytes);
     json_dumpb(own, text, bytes, JSON_COMPACT);
     ls_group_gather(group, text, all, bytes);
@@ -155,7 +155,7 @@ bool run_doctor(ls_group *group, const options *given, ls_error *error) {
         return false;
     examination self = {group, given, .nccl_log = ls_divert_nccl_log(), .record = json_object()};
     begin_stage(&self, "Opening the devices", links_fix);
-    set_last_words(say_fix, &self);
+    set_fault_handler(say_fix, &self);
     bool placed = ls_place_rank(group, &given->settings, &self.placement, error);
     placed = ls_group_agree(group, placed, error);
     record_node(&self);
@@ -171,7 +171,7 @@ bool run_doctor(ls_group *group, const options *given, ls_error *error) {
     json_decref(self.record);
     ls_placement_close(&self.placement);
     ls_group_expect_progress(group, false);
-    set_last_words(NULL, NULL);
+    set_fault_handler(NULL, NULL);
     if (self.nccl_log)
         fclose(self.nccl_log);
     return ok;

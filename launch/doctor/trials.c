@@ -18,7 +18,7 @@ typedef struct {
 
 static void count_case(void *context, ls_case_outcome outcome, const char *text) {
     tally *self = context;
-    ls_group_pulse(self->group);
+    ls_group_note_progress(self->group);
     self->cases += outcome != LS_CASE_SKIPPED;
     if (outcome == LS_CASE_SKIPPED)
         json_array_append_new(self->skipped, text_value(text));
@@ -40,7 +40,7 @@ static void give_up(void *context, const ls_error *error) {
 
 static void begin_tally(tally *self, ls_group *group, const ls_placement *placement) {
     *self = (tally){group, .failures = json_array(), .skipped = json_array()};
-    ls_proof_begin(&(ls_proof){
+    ls_selftest_begin(&(ls_selftest){
         .device = placement->device,
         .planned_workspace_bytes =
             placement->on_gpu ? ls_cuda_workspace_bytes : ls_cpu_workspace_bytes,
@@ -52,7 +52,7 @@ static void begin_tally(tally *self, ls_group *group, const ls_placement *placem
 }
 
 static json_t *end_tally(tally *self) {
-    ls_proof_end();
+    ls_selftest_end();
     return json_pack("{si si so so}", "checks", self->checks, "cases", self->cases, "failures",
                      self->failures, "skipped", self->skipped);
 }
@@ -98,7 +98,7 @@ void try_collectives(ls_group *group, const ls_placement *placement, json_t *rec
     begin_tally(&collectives, group, placement);
     collectives.check = "collectives";
     collectives.checks = 1;
-    ls_prove_collectives(group, placement->collectives);
+    ls_selftest_collectives(group, placement->collectives);
     json_object_set_new(record, "collectives", end_tally(&collectives));
 }
 
@@ -112,7 +112,7 @@ typedef struct {
 
 static void sweep(const timed *work) {
     ls_device *device = work->placement->device;
-    device->kernels->sweep(device, work->memory, work->bytes, work->checksum);
+    device->kernels->stream_memory(device, work->memory, work->bytes, work->checksum);
 }
 
 static void all_reduce(const timed *work) {
@@ -136,7 +136,7 @@ static double best_seconds(void (*run)(const timed *), const timed *work) {
     const double trial_s = 0.03;
     seconds_each(run, work, 1); /* NCCL connects on first use */
     double once_s = seconds_each(run, work, 1), best = INFINITY;
-    int rounds = ls_group_least(work->group, 1 + (int)fmin(trial_s / once_s, 1000));
+    int rounds = ls_group_min(work->group, 1 + (int)fmin(trial_s / once_s, 1000));
     for (int trial = 0; trial < 3; trial++)
         best = fmin(best, seconds_each(run, work, rounds));
     return best;
@@ -146,7 +146,7 @@ static double best_seconds(void (*run)(const timed *), const timed *work) {
 static void *zeroed(const timed *work, ls_collectives *summed_by, size_t bytes) {
     ls_device *device = work->placement->device;
     ls_error error;
-    void *memory = ls_allocate_for_sums(device, summed_by, bytes, &error);
+    void *memory = ls_allocate_for_all_reduce(device, summed_by, bytes, &error);
     if (!memory)
         ls_group_abort(work->group, &error);
     device->kernels->zero(device, memory, bytes);
@@ -164,7 +164,7 @@ static double memory_bytes_per_s(timed work) {
         seconds_each(sweep, &work, 1);
         bool is_quick = seconds_each(sweep, &work, 1) < uncached_s;
         bool has_room = 4 * work.bytes <= LS_MIN(most_bytes, spare_bytes);
-        bool grows = !ls_group_least(work.group, !is_quick) && ls_group_least(work.group, has_room);
+        bool grows = !ls_group_min(work.group, !is_quick) && ls_group_min(work.group, has_room);
         double seconds = grows ? 0 : best_seconds(sweep, &work);
         device->kernels->release(device, work.memory, work.bytes);
         if (!grows)
@@ -180,7 +180,7 @@ static void measure_all_reduce(timed work, json_t *record) {
     work.bytes = BANDWIDTH_BYTES;
     json_object_set_new(record, "all_reduce_bytes_per_s",
                         json_real(BANDWIDTH_BYTES / best_seconds(all_reduce, &work)));
-    ls_release_for_sums(device, work.placement->collectives, work.memory, BANDWIDTH_BYTES);
+    ls_release_for_all_reduce(device, work.placement->collectives, work.memory, BANDWIDTH_BYTES);
 }
 
 void measure_speeds(ls_group *group, const ls_placement *placement, json_t *record) {

@@ -3,13 +3,15 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "launch/api/outcome.h"
 #include "launch/api/reader.h"
 #include "launch/cli/display.h"
+#include "launch/cli/input.h"
+#include "launch/cli/output.h"
 #include "launch/commands.h"
 #include "launch/eval/arguments.h"
 #include "launch/eval/table.h"
 #include "launch/eval/tasks.h"
-#include "launch/generate/answers.h"
 #include "launch/job.h"
 #include "launch/results/results.h"
 #include "parallel/group/group.h"
@@ -93,8 +95,8 @@ static bool run_side(void *context, ls_engine *engine, ls_error *error) {
     json_object_update_new(row, describe_machine(summary));
     json_array_append_new(self->rows, row);
     if (given->json)
-        write_answer(stdout, json_incref(row));
-    return flush_answers(stdout, error);
+        write_json_line(stdout, json_incref(row));
+    return flush_output(stdout, error);
 }
 
 static bool prepare(evaluation *self, ls_error *error) {

@@ -1,22 +1,5 @@
 #include "launch/generate/answers.h"
 
-#include <errno.h>
-#include <string.h>
-
-bool flush_answers(FILE *file, ls_error *error) {
-    return (fflush(file) == 0 && !ferror(file)) ||
-           ls_fail(error, "cannot write the results: %s", strerror(errno));
-}
-
-void write_answer(FILE *file, json_t *answer) {
-    /* Nine digits give any fp32 back exactly, but an id may hold a double. */
-    const json_t *id = json_object_get(answer, "id");
-    bool plain_id = !json_is_real(id) && !json_is_array(id) && !json_is_object(id);
-    json_dumpf(answer, file, JSON_REAL_PRECISION(plain_id ? 9 : 17));
-    fputc('\n', file);
-    json_decref(answer);
-}
-
 static json_t *answer_id(const json_t *body) {
     json_t *id = json_object_get(body, "id");
     return id ? json_incref(id) : json_null();

@@ -4,12 +4,7 @@
 
 #include "launch/api/outcome.h"
 #include "launch/cli/input.h"
-
-/* Flushes, and says whether all that was written has arrived. */
-bool flush_answers(FILE *file, ls_error *error);
-
-/* Takes the answer over. */
-void write_answer(FILE *file, json_t *answer);
+#include "launch/cli/output.h"
 
 /* {"id", "error"} for a line whose body may be NULL. */
 json_t *error_answer(const json_t *body, input_line line, const ls_error *problem);

@@ -79,7 +79,7 @@ static bool write_finished(batch *self, const answer_file *output, ls_error *err
         add_answer(output, next->line, json_incref(next->answer));
         free_entry(next);
     }
-    return flush_answers(output->file, error);
+    return flush_output(output->file, error);
 }
 
 bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *reader,

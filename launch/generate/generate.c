@@ -91,7 +91,7 @@ static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
         return false;
     while (ls_engine_requests(engine) > 0) {
         step_or_abort(self->group, engine);
-        if (!flush_answers(stdout, error))
+        if (!flush_output(stdout, error))
             return false;
     }
     if (self->state == LS_BROKEN)

@@ -86,7 +86,7 @@ void add_answer(const answer_file *answers, input_line request, json_t *answer) 
     json_t *line = json_pack("{s:s*}", "fingerprint",
                              answers->resumable ? fingerprint_of(answers, request).text : NULL);
     json_object_update_new(line, answer);
-    write_answer(answers->file, line);
+    write_json_line(answers->file, line);
 }
 
 bool close_answers(answer_file *answers, ls_error *error) {

@@ -7,8 +7,8 @@ static bool print_tokens(request_reader *reader, json_t *body, ls_error *error) 
     parsed_request parsed;
     bool ok = read_request(reader, body, FOR_TOKENS, &parsed, error);
     if (ok)
-        write_answer(stdout, json_pack("{s:O*, s:o}", "id", json_object_get(body, "id"),
-                                       "token_ids", prompt_ids_of(parsed.prompts)));
+        write_json_line(stdout, json_pack("{s:O*, s:o}", "id", json_object_get(body, "id"),
+                                          "token_ids", prompt_ids_of(parsed.prompts)));
     free_request(&parsed);
     return ok;
 }
@@ -19,7 +19,7 @@ static bool print_file(request_reader *reader, const input *file, ls_error *erro
         ls_error problem;
         json_t *body = parse_line(file->lines[i], &problem);
         if (!body || !print_tokens(reader, body, &problem)) {
-            write_answer(stdout, error_answer(body, file->lines[i], &problem));
+            write_json_line(stdout, error_answer(body, file->lines[i], &problem));
             failed++;
         }
         json_decref(body);

@@ -6,34 +6,34 @@
 #include "base/host.h"
 #include "engine/hub/hub.h"
 #include "engine/plan/cost.h"
+#include "launch/cli/output.h"
 #include "launch/commands.h"
-#include "launch/generate/answers.h"
 #include "launch/results/results.h"
 
 enum { USUAL_KV_HEADS = 8 }; /* of a GQA model */
 
-static variant count_room(const ls_premises *premises, int context) {
+static variant count_room(const ls_plan_inputs *inputs, int context) {
     ls_plan plan = {0};
-    ls_size_cache(premises, &plan, &(ls_error){0});
-    variant found = {ls_sequence_bytes(premises->config, premises->settings.kv_type, 0, context),
+    ls_size_cache(inputs, &plan, &(ls_error){0});
+    variant found = {ls_sequence_bytes(inputs->config, inputs->settings.kv_type, 0, context),
                      ls_plan_tokens(&plan, plan.room_pages),
                      ls_plan_sequences(&plan, plan.room_pages, context), 0};
     ls_plan_free(&plan);
     return found;
 }
 
-static variant try_variant(ls_premises premises, const plan_report *report) {
-    variant found = count_room(&premises, report->context);
+static variant try_variant(ls_plan_inputs inputs, const plan_report *report) {
+    variant found = count_room(&inputs, report->context);
     /* More ranks do not always hold more, so each count is tried unless it plainly cannot do. */
-    const ls_config *config = premises.config;
+    const ls_config *config = inputs.config;
     double load_bytes = (double)found.sequence_bytes * report->given->sequences;
     for (int ranks = 1; ranks <= config->query_heads && !found.fewest_ranks; ranks++) {
         int shares =
-            premises.settings.kv_layout == LS_STRIPE ? ranks : LS_MIN(ranks, config->kv_heads);
+            inputs.settings.kv_layout == LS_STRIPE ? ranks : LS_MIN(ranks, config->kv_heads);
         double least_bytes = load_bytes / shares + (double)report->summary.parameters / ranks;
-        premises.ranks = ranks;
-        if (least_bytes <= (double)premises.available_bytes[0] &&
-            count_room(&premises, report->context).max_sequences >= report->given->sequences)
+        inputs.ranks = ranks;
+        if (least_bytes <= (double)inputs.available_bytes[0] &&
+            count_room(&inputs, report->context).max_sequences >= report->given->sequences)
             found.fewest_ranks = ranks;
     }
     return found;
@@ -122,13 +122,13 @@ static void print_plan_json(const plan_report *report) {
     json_object_set_new(plan, "options", json_string(report->options));
     if (given->rates)
         json_object_set_new(plan, "estimate", estimate_json(&report->step, given->sequences));
-    write_answer(stdout, plan);
+    write_json_line(stdout, plan);
 }
 
 static void advise(const ls_plan *plan, plan_report *report) {
     int sequences = report->given->sequences;
     int64_t pages = sequences * ls_sequence_pages(&plan->limits.tables, 1, report->context);
-    pages = LS_CEIL_DIV(pages, plan->limits.members);
+    pages = LS_CEIL_DIV(pages, plan->limits.cp_size);
     size_t room = sizeof report->options;
     int used = snprintf(report->options, room, "--max-context %d --max-batch %d", report->context,
                         LS_MAX(sequences, plan->limits.slots));
@@ -137,30 +137,30 @@ static void advise(const ls_plan *plan, plan_report *report) {
                  ceil((double)plan->page_bytes * (double)pages / 1024));
 }
 
-static bool report_plan(const options *given, ls_premises premises, plan_report *report,
+static bool report_plan(const options *given, ls_plan_inputs inputs, plan_report *report,
                         ls_error *error) {
-    size_t *available_bytes = ls_alloc(premises.config->query_heads, sizeof(size_t));
-    for (int rank = 0; rank < premises.config->query_heads; rank++)
+    size_t *available_bytes = ls_alloc(inputs.config->query_heads, sizeof(size_t));
+    for (int rank = 0; rank < inputs.config->query_heads; rank++)
         available_bytes[rank] = given->device_bytes;
-    premises.available_bytes = available_bytes;
+    inputs.available_bytes = available_bytes;
 
     ls_plan plan = {0};
-    if (ls_make_plan(&premises, &plan, &report->refusal))
+    if (ls_make_plan(&inputs, &plan, &report->refusal))
         report->refusal.message[0] = '\0';
-    report->summary = ls_summarise_plan(&premises, &plan);
+    report->summary = ls_summarise_plan(&inputs, &plan);
     report->reserve_bytes = plan.reserve_bytes;
-    step_task task = {ls_cost_of(&premises, &plan, ls_busiest_rank(&plan, premises.ranks),
+    step_task task = {ls_cost_of(&inputs, &plan, ls_busiest_rank(&plan, inputs.ranks),
                                  (ls_load){given->sequences, report->context, 0, false}),
-                      premises.config->layers, given->sequences};
+                      inputs.config->layers, given->sequences};
     link_speed link = {1e-6 * given->link_microseconds, (double)given->link_bytes};
     bool ok = !given->rates || estimate_step(given->rates, link, task, &report->step, error);
     report->chosen = &report->variants[given->settings.kv_layout][given->settings.kv_type];
     for (int i = 0; i < LAYOUTS * CACHE_TYPES; i++) {
-        premises.settings.kv_layout = i / CACHE_TYPES;
-        premises.settings.kv_type = i % CACHE_TYPES;
-        report->variants[i / CACHE_TYPES][i % CACHE_TYPES] = try_variant(premises, report);
+        inputs.settings.kv_layout = i / CACHE_TYPES;
+        inputs.settings.kv_type = i % CACHE_TYPES;
+        report->variants[i / CACHE_TYPES][i % CACHE_TYPES] = try_variant(inputs, report);
     }
-    compare_designs(premises.config, report);
+    compare_designs(inputs.config, report);
     advise(&plan, report);
     if (ok)
         (given->json ? print_plan_json : print_plan_table)(report);
@@ -172,10 +172,10 @@ static bool report_plan(const options *given, ls_premises premises, plan_report 
 bool run_plan(const options *given, ls_error *error) {
     ls_location location = {0};
     ls_config config = {0};
-    ls_premises premises = {&config,         NULL,
-                            given->settings, given->settings.device != LS_DEVICE_CPU,
-                            given->ranks,    NULL};
-    ls_settings *settings = &premises.settings;
+    ls_plan_inputs inputs = {&config,         NULL,
+                             given->settings, given->settings.device != LS_DEVICE_CPU,
+                             given->ranks,    NULL};
+    ls_settings *settings = &inputs.settings;
     bool ok = ls_hub_locate(settings->model, LS_HUB_CONFIG, false, settings->progress, &location,
                             error) &&
               ls_config_load(location.folder, settings->reshaping, &config, error);
@@ -185,10 +185,10 @@ bool run_plan(const options *given, ls_error *error) {
                                              : config.max_positions;
     settings->position_limit = settings->max_context =
         LS_MAX(report.context, settings->max_context);
-    if (!settings->max_batch && given->sequences > ls_default_batch(premises.on_gpu))
+    if (!settings->max_batch && given->sequences > ls_default_batch(inputs.on_gpu))
         settings->max_batch = given->sequences;
     ok = ok && ls_check_settings(&config, settings, given->ranks, error) &&
-         report_plan(given, premises, &report, error);
+         report_plan(given, inputs, &report, error);
     ls_config_free(&config);
     return ok;
 }

@@ -1,5 +1,6 @@
 /* A plan for people to read. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/host.h"
 #include "base/numbers.h"
@@ -8,8 +9,8 @@
 
 enum { BAR_CELLS = 30 };
 
-/* A rank's memory under the load.  */
-static void print_bar(const plan_report *report, const ls_rank_summary *rank) {
+/* Returns a bar that shows how a rank's memory is used under the load. Free it. */
+static char *memory_bar(const plan_report *report, const ls_rank_summary *rank) {
     double load_bytes = rank->token_bytes * report->context * report->given->sequences;
     const struct {
         char mark;
@@ -19,15 +20,14 @@ static void print_bar(const plan_report *report, const ls_rank_summary *rank) {
                  {'K', load_bytes}};
     double share = 0;
     int cell = 0;
-    putchar('[');
+    char cells[BAR_CELLS + 1] = "";
+    memset(cells, '.', BAR_CELLS);
     for (int i = 0; i < LS_COUNT(parts); i++) {
         share += parts[i].bytes / (double)report->given->device_bytes;
         for (; cell < fmin(round(share * BAR_CELLS), BAR_CELLS); cell++)
-            putchar(parts[i].mark);
+            cells[cell] = parts[i].mark;
     }
-    for (; cell < BAR_CELLS; cell++)
-        putchar('.');
-    printf("%c %.0f%%\n", share > 1 ? '>' : ']', 100 * share);
+    return ls_format("[%s%c %.0f%%", cells, share > 1 ? '>' : ']', 100 * share);
 }
 
 static void print_variants(const plan_report *report) {
@@ -101,11 +101,17 @@ void print_plan_table(const plan_report *report) {
     if (report->refusal.message[0])
         printf("         %s\n", report->refusal.message);
     putchar('\n');
+    table *ranks = create_rank_table((table_column){
+        .heading = "memory use",
+        .meaning = "W weights, s scratch and libraries, K the KV cache that the load fills"});
     for (int i = 0; i < summary->ranks; i++) {
-        print_rank(stdout, &summary->rank[i], i);
-        print_bar(report, &summary->rank[i]);
+        char *bar = memory_bar(report, &summary->rank[i]);
+        add_rank_row(ranks, i, &summary->rank[i], bar);
+        free(bar);
     }
-    puts("  W weights, s scratch and libraries, K the load's part of the KV cache");
+    table_print(ranks, stdout);
+    table_print_legend(ranks, stdout);
+    table_destroy(ranks);
     print_variants(report);
     print_designs(report);
     if (given->rates)

@@ -207,9 +207,9 @@ static void announce_fault(void *context, const ls_error *fault) {
 
 static void *run_desk(void *context) {
     server *self = context;
-    set_last_words(announce_fault, self);
+    set_fault_handler(announce_fault, self);
     event_base_dispatch(self->events);
-    set_last_words(NULL, NULL);
+    set_fault_handler(NULL, NULL);
     post(&self->to_driver, STOP, NULL);
     return NULL;
 }

@@ -1,13 +1,13 @@
 #include "parallel/collectives/collectives.h"
 
-void *ls_allocate_for_sums(ls_device *device, ls_collectives *collectives, size_t bytes,
-                           ls_error *error) {
+void *ls_allocate_for_all_reduce(ls_device *device, ls_collectives *collectives, size_t bytes,
+                                 ls_error *error) {
     return collectives && collectives->allocate ? collectives->allocate(collectives, bytes, error)
                                                 : device->kernels->allocate(device, bytes, error);
 }
 
-void ls_release_for_sums(ls_device *device, ls_collectives *collectives, void *memory,
-                         size_t bytes) {
+void ls_release_for_all_reduce(ls_device *device, ls_collectives *collectives, void *memory,
+                               size_t bytes) {
     if (collectives && collectives->release)
         collectives->release(collectives, memory, bytes);
     else

@@ -17,14 +17,14 @@ typedef struct {
     size_t send_bytes;
     void *receive;
     size_t receive_bytes;
-} ls_swap;
+} ls_sendrecv;
 
 struct ls_collectives {
     void (*all_reduce)(ls_collectives *, void *values, size_t count, ls_reduction); /* in place */
     /* `all` is [rank][bytes] and does not overlap `own`. */
     void (*all_gather)(ls_collectives *, const void *own, void *all, size_t bytes);
     /* All at once, with the ranks named, each at most once, which name this one in turn. */
-    void (*exchange)(ls_collectives *, const ls_swap *swaps, int count);
+    void (*exchange)(ls_collectives *, const ls_sendrecv *swaps, int count);
     /* Returns the first error since the start, without waiting. */
     bool (*check)(ls_collectives *, ls_error *);
     /* Destroy the graphs that hold collectives first. */
@@ -36,11 +36,11 @@ struct ls_collectives {
 
 /* Collective, with one size on all ranks. Device memory in which sums of floats are fastest; each
  * must have the same place in it on all ranks. `collectives` may be NULL. */
-void *ls_allocate_for_sums(ls_device *device, ls_collectives *collectives, size_t bytes,
-                           ls_error *error);
+void *ls_allocate_for_all_reduce(ls_device *device, ls_collectives *collectives, size_t bytes,
+                                 ls_error *error);
 /* After the graphs that use the memory, and before the collectives. Not collective. */
-void ls_release_for_sums(ls_device *device, ls_collectives *collectives, void *memory,
-                         size_t bytes);
+void ls_release_for_all_reduce(ls_device *device, ls_collectives *collectives, void *memory,
+                               size_t bytes);
 
 /* Both are collective, for groups of two or more, and fail on all ranks or on none. */
 ls_collectives *ls_host_collectives_open(ls_group *group, ls_error *error);

@@ -32,11 +32,11 @@ typedef struct {
 } host_collectives;
 
 static void sum_posts(host_collectives *self, float *restrict values, size_t count) {
-    const ls_member *member = &self->group->self;
-    post *posts = self->posts + ++self->round % 2 * member->ranks;
-    memcpy(posts[member->rank].terms, values, count * sizeof *values);
-    atomic_store_explicit(&posts[member->rank].round, self->round, memory_order_release);
-    for (int rank = 0; rank < member->ranks; rank++) {
+    const ls_rank_info *rank_info = &self->group->self;
+    post *posts = self->posts + ++self->round % 2 * rank_info->ranks;
+    memcpy(posts[rank_info->rank].terms, values, count * sizeof *values);
+    atomic_store_explicit(&posts[rank_info->rank].round, self->round, memory_order_release);
+    for (int rank = 0; rank < rank_info->ranks; rank++) {
         for (unsigned spins = 0;
              atomic_load_explicit(&posts[rank].round, memory_order_acquire) != self->round; spins++)
             if (spins > SPINS_BEFORE_YIELDING)
@@ -69,17 +69,17 @@ static void all_gather(ls_collectives *base, const void *own, void *all, size_t 
     ls_group_gather(((host_collectives *)base)->group, own, all, bytes);
 }
 
-static void exchange(ls_collectives *base, const ls_swap *swaps, int count) {
+static void exchange(ls_collectives *base, const ls_sendrecv *swaps, int count) {
     host_collectives *self = (host_collectives *)base;
     MPI_Comm world = ls_meet(self->group);
     for (size_t done = 0, posted = 1; posted > 0; done += PIECE_ITEMS) {
         posted = 0;
-        for (const ls_swap *swap = swaps; swap < swaps + count; swap++)
+        for (const ls_sendrecv *swap = swaps; swap < swaps + count; swap++)
             if (done < swap->receive_bytes)
                 MPI_Irecv((char *)swap->receive + done,
                           (int)LS_MIN(swap->receive_bytes - done, PIECE_ITEMS), MPI_BYTE,
                           swap->rank, 0, world, &self->requests[posted++]);
-        for (const ls_swap *swap = swaps; swap < swaps + count; swap++)
+        for (const ls_sendrecv *swap = swaps; swap < swaps + count; swap++)
             if (done < swap->send_bytes)
                 MPI_Isend((const char *)swap->send + done,
                           (int)LS_MIN(swap->send_bytes - done, PIECE_ITEMS), MPI_BYTE, swap->rank,
@@ -104,20 +104,20 @@ static void close_collectives(ls_collectives *base) {
 /* A site that selects another one-sided component, as with `--mca osc ucx`, has no shared windows.
  */
 static void share_posts(host_collectives *self) {
-    const ls_member *member = &self->group->self;
-    MPI_Aint bytes = member->rank == 0 ? (2 * member->ranks + 1) * (MPI_Aint)sizeof(post) : 0;
+    const ls_rank_info *rank_info = &self->group->self;
+    MPI_Aint bytes = rank_info->rank == 0 ? (2 * rank_info->ranks + 1) * (MPI_Aint)sizeof(post) : 0;
     char *memory = NULL;
     int unit = 1;
     MPI_Comm node = self->group->node;
     MPI_Comm_set_errhandler(node, MPI_ERRORS_RETURN);
     int status = MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, node, &memory, &self->window);
     MPI_Comm_set_errhandler(node, MPI_ERRORS_ARE_FATAL);
-    if (!ls_group_least(self->group, status == MPI_SUCCESS))
+    if (!ls_group_min(self->group, status == MPI_SUCCESS))
         return;
     MPI_Win_shared_query(self->window, 0, &bytes, &unit, &memory);
     self->posts = (post *)(memory + -(uintptr_t)memory % _Alignof(post));
     for (int parity = 0; parity < 2; parity++)
-        self->posts[parity * member->ranks + member->rank].round = 0;
+        self->posts[parity * rank_info->ranks + rank_info->rank].round = 0;
     ls_group_barrier(self->group);
 }
 

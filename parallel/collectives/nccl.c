@@ -116,10 +116,10 @@ static void all_gather(ls_collectives *base, const void *own, void *all, size_t 
 }
 
 /* The group becomes one kernel, so no send waits for a receive that is queued behind it. */
-static void exchange(ls_collectives *base, const ls_swap *swaps, int count) {
+static void exchange(ls_collectives *base, const ls_sendrecv *swaps, int count) {
     nccl_collectives *self = enter(base);
     succeeded(self, nccl.ncclGroupStart(), "exchange");
-    for (const ls_swap *swap = swaps; swap < swaps + count; swap++) {
+    for (const ls_sendrecv *swap = swaps; swap < swaps + count; swap++) {
         succeeded(self,
                   nccl.ncclSend(swap->send, swap->send_bytes, ncclUint8, swap->rank,
                                 self->communicator, self->device->stream),
@@ -180,14 +180,14 @@ static bool open_window(nccl_collectives *self, size_t bytes) {
     void *memory = NULL;
     if (windows.ncclMemAlloc(&memory, bytes) == ncclSuccess)
         self->window_memory = memory;
-    if (ls_group_least(self->group, self->window_memory != NULL)) {
+    if (ls_group_min(self->group, self->window_memory != NULL)) {
         ncclWindow_t window = NULL;
         enter(&self->base);
         ncclResult_t result = windows.ncclCommWindowRegister(self->communicator, memory, bytes,
                                                              &window, NCCL_WIN_COLL_SYMMETRIC);
         leave(self);
         self->window = result == ncclSuccess ? window : NULL;
-        if (ls_group_least(self->group, self->window != NULL))
+        if (ls_group_min(self->group, self->window != NULL))
             return true;
     }
     close_window(self);
@@ -245,19 +245,19 @@ static bool check_blocking(ls_error *error) {
 }
 
 static bool connect_ranks(nccl_collectives *self, ls_group *group) {
-    const ls_member *member = ls_group_self(group);
+    const ls_rank_info *rank_info = ls_group_self(group);
     const char *names[] = {FUNCTIONS(LS_SYMBOL_NAME) NULL};
     ncclUniqueId id = {0};
     bool ready = ls_load_symbols(LS_NCCL_SONAME, names, &nccl, &self->error) ||
                  ls_fail(&self->error, "cannot load NCCL: %s", self->error.message);
-    if (ready && member->rank == 0)
+    if (ready && rank_info->rank == 0)
         ready = succeeded(self, nccl.ncclGetUniqueId(&id), "start");
     if (!ls_group_agree(group, ready, &self->error))
         return false;
     ls_group_broadcast(group, &id, sizeof id);
-    self->has_windows = ls_group_least(group, load_safe_windows());
+    self->has_windows = ls_group_min(group, load_safe_windows());
     ncclResult_t result =
-        nccl.ncclCommInitRank(&self->communicator, member->ranks, id, member->rank);
+        nccl.ncclCommInitRank(&self->communicator, rank_info->ranks, id, rank_info->rank);
     ready = check_blocking(&self->error) && succeeded(self, result, "connect the ranks");
     return ls_group_agree(group, ready, &self->error);
 }

@@ -15,7 +15,7 @@ typedef struct {
     float *sums, *maxima;
     uint64_t *totals;
     uint8_t *own, *all;
-    ls_swap *swaps; /* [rank] */
+    ls_sendrecv *swaps; /* [rank] */
 } operands;
 
 static uint64_t input(int round, int rank, int index) {
@@ -37,7 +37,7 @@ static void fill_bytes(uint8_t *bytes, size_t count, int round, int from, int to
         bytes[i] = (uint8_t)input(round, from, (int)i + to);
 }
 
-static operands make_operands(const ls_member *self, ls_collectives *collectives, float *sums,
+static operands make_operands(const ls_rank_info *self, ls_collectives *collectives, float *sums,
                               int count) {
     operands op = {
         .collectives = collectives,
@@ -49,12 +49,12 @@ static operands make_operands(const ls_member *self, ls_collectives *collectives
         .totals = poisoned(count + 1, sizeof(uint64_t)),
         .own = poisoned(count, 1),
         .all = poisoned((size_t)self->ranks * count + 1, 1),
-        .swaps = host_array(self->ranks, sizeof(ls_swap)),
+        .swaps = host_array(self->ranks, sizeof(ls_sendrecv)),
     };
     for (int peer = 0; peer < op.ranks; peer++) {
         size_t sent = sent_bytes(&op, op.rank), received = sent_bytes(&op, peer);
         op.swaps[peer] =
-            (ls_swap){peer, poisoned(sent, 1), sent, poisoned(received + 1, 1), received};
+            (ls_sendrecv){peer, poisoned(sent, 1), sent, poisoned(received + 1, 1), received};
     }
     return op;
 }
@@ -141,13 +141,13 @@ static void run_round(const operands *op, int round, ls_graph *graph) {
 }
 
 /* MPI and NCCL choose their algorithm by size, and connect on first use, which a graph forbids. */
-void ls_prove_collectives(ls_group *group, ls_collectives *collectives) {
+void ls_selftest_collectives(ls_group *group, ls_collectives *collectives) {
     static const int counts[] = {1, 37, 5003, (1 << 19) + 3};
     size_t sums_bytes = (counts[LS_COUNT(counts) - 1] + 1) * sizeof(float);
     ls_error error;
-    float *sums = ls_allocate_for_sums(device, collectives, sums_bytes, &error);
+    float *sums = ls_allocate_for_all_reduce(device, collectives, sums_bytes, &error);
     if (!sums)
-        ls_group_give_up(group, &error);
+        ls_group_end_job(group, &error);
     for (int i = 0; i < LS_COUNT(counts); i++) {
         begin_case("collectives of %d numbers", counts[i]);
         operands op = make_operands(ls_group_self(group), collectives, sums, counts[i]);
@@ -155,12 +155,12 @@ void ls_prove_collectives(ls_group *group, ls_collectives *collectives) {
         if (begin_recording()) {
             communicate(&op);
             ls_graph *graph = end_recording();
-            bool all_have_it = ls_group_least(group, graph != NULL);
+            bool all_have_it = ls_group_min(group, graph != NULL);
             for (int round = 1; all_have_it && round <= GRAPH_ROUNDS; round++)
                 run_round(&op, round, graph);
             RUN(destroy_graph, graph);
         }
         end_case();
     }
-    ls_release_for_sums(device, collectives, sums, sums_bytes);
+    ls_release_for_all_reduce(device, collectives, sums, sums_bytes);
 }

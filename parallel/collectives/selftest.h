@@ -4,7 +4,7 @@
 
 #include "parallel/collectives/collectives.h"
 
-/* Collective, between ls_proof_begin and ls_proof_end for the device of these collectives. */
-void ls_prove_collectives(ls_group *group, ls_collectives *collectives);
+/* Collective, between ls_selftest_begin and ls_selftest_end for the device of these collectives. */
+void ls_selftest_collectives(ls_group *group, ls_collectives *collectives);
 
 #endif

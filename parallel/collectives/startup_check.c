@@ -33,10 +33,10 @@ static bool check_sums(const float *sums, int ranks, const ls_short_wait *trial,
 
 bool ls_try_collectives(ls_group *group, ls_device *device, ls_collectives *collectives,
                         ls_error *error) {
-    const ls_member *self = ls_group_self(group);
+    const ls_rank_info *self = ls_group_self(group);
     const ls_kernels *kernels = device->kernels;
     const ls_short_wait *trial = device->stream ? &on_gpus : &on_cpus;
-    void *values = ls_allocate_for_sums(device, collectives, BYTES, error);
+    void *values = ls_allocate_for_all_reduce(device, collectives, BYTES, error);
     float *staging = values ? kernels->allocate_staging(device, BYTES, error) : NULL;
     bool ok = ls_group_agree(group, staging, error) && staging;
     if (ok) {
@@ -54,7 +54,7 @@ bool ls_try_collectives(ls_group *group, ls_device *device, ls_collectives *coll
         ls_group_expect_soon(group, NULL);
     }
     if (values)
-        ls_release_for_sums(device, collectives, values, BYTES);
+        ls_release_for_all_reduce(device, collectives, values, BYTES);
     if (staging)
         kernels->release_staging(device, staging, BYTES);
     return ok;

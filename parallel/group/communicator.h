@@ -8,7 +8,7 @@
 #include "parallel/watchdog/watchdog.h"
 
 struct ls_group {
-    ls_member self;
+    ls_rank_info self;
     MPI_Comm world, node;
     ls_watchdog *watchdog;
     bool claimed, abandoned;   /* by an engine, and by its creator */

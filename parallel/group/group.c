@@ -8,7 +8,7 @@
 
 #include "base/host.h"
 
-const ls_member *ls_group_self(const ls_group *group) {
+const ls_rank_info *ls_group_self(const ls_group *group) {
     return &group->self;
 }
 
@@ -53,7 +53,7 @@ ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error
     if (!check_communicator(communicator, error))
         return NULL;
     ls_group *group = ls_alloc(1, sizeof *group);
-    ls_member *self = &group->self;
+    ls_rank_info *self = &group->self;
     MPI_Comm_dup(communicator, &group->world);
     MPI_Comm_set_errhandler(group->world, MPI_ERRORS_ARE_FATAL);
     MPI_Comm_rank(group->world, &self->rank);
@@ -97,11 +97,11 @@ void ls_group_release(ls_group *group) {
         ls_group_destroy(group);
 }
 
-void ls_group_give_up(const ls_group *group, const ls_error *error) {
+void ls_group_end_job(const ls_group *group, const ls_error *error) {
     ls_group_abort(group, error);
 }
 
-void ls_group_pulse(ls_group *group) {
+void ls_group_note_progress(ls_group *group) {
     atomic_fetch_add_explicit(&group->pulses, 1, memory_order_relaxed);
 }
 
@@ -134,7 +134,7 @@ void ls_group_gather_node(ls_group *group, const void *own, void *all, size_t by
                   group->node);
 }
 
-int ls_group_least(ls_group *group, int value) {
+int ls_group_min(ls_group *group, int value) {
     MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_MIN, ls_meet(group));
     return value;
 }
@@ -162,7 +162,7 @@ static void sleep_until_done(MPI_Request *request) {
 }
 
 bool ls_group_agree(ls_group *group, bool ok, ls_error *error) {
-    const ls_member *self = &group->self;
+    const ls_rank_info *self = &group->self;
     int first_failed = ok ? self->ranks : self->rank;
     MPI_Request request;
     MPI_Iallreduce(MPI_IN_PLACE, &first_failed, 1, MPI_INT, MPI_MIN, ls_meet(group), &request);

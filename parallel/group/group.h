@@ -14,15 +14,15 @@ typedef struct {
     int node_rank, node_ranks; /* among the ranks that share this one's memory */
     int node;                  /* the lowest of those ranks */
     char host[64];
-} ls_member;
+} ls_rank_info;
 
-const ls_member *ls_group_self(const ls_group *group);
+const ls_rank_info *ls_group_self(const ls_group *group);
 
 /* An engine claims its group, so that no other shares it and ls_group_destroy waits for it. */
 bool ls_group_claim(ls_group *group, ls_error *error);
 void ls_group_release(ls_group *group);
 /* ls_group_abort, for the floor that has no MPI headers. */
-_Noreturn void ls_group_give_up(const ls_group *group, const ls_error *error);
+_Noreturn void ls_group_end_job(const ls_group *group, const ls_error *error);
 
 /* For the watchdog. While rank 0 expects progress, some rank has to enter a collective, or pulse,
  * within every timeout. */
@@ -33,7 +33,7 @@ typedef struct {
     const char *what, *advice;
 } ls_short_wait;
 void ls_group_expect_soon(ls_group *group, const ls_short_wait *wait);
-void ls_group_pulse(ls_group *group);
+void ls_group_note_progress(ls_group *group);
 /* Has the watchdog's thread ask `check` now and then whether all is well; NULL ends that. */
 typedef struct {
     bool (*check)(void *context, ls_error *error);
@@ -56,7 +56,7 @@ void ls_group_sleep(ls_group *group);
 void ls_group_wake(ls_group *group);
 
 /* The smallest, and the sum, of the ranks' values. */
-int ls_group_least(ls_group *group, int value);
+int ls_group_min(ls_group *group, int value);
 double ls_group_sum(ls_group *group, double value);
 
 /* Whether this rank has rank 0's value. */

@@ -81,8 +81,8 @@ static void prefer_memory(hwloc_topology_t topology, hwloc_const_bitmap_t nodes)
     hwloc_bitmap_free(current);
 }
 
-static int take_share(hwloc_topology_t topology, const ls_member *self, const ls_claim *claims,
-                      ls_seat *seat) {
+static int take_share(hwloc_topology_t topology, const ls_rank_info *self, const ls_claim *claims,
+                      ls_affinity *affinity) {
     hwloc_bitmap_t cpus = hwloc_bitmap_alloc(), nodes = hwloc_bitmap_alloc();
     int cores = openmp_binds()
                     ? ls_share_cores(topology, &claims[self->node_rank], 1, 0, cpus)
@@ -91,21 +91,21 @@ static int take_share(hwloc_topology_t topology, const ls_member *self, const ls
     if (!openmp_binds())
         hwloc_set_cpubind(topology, cpus, HWLOC_CPUBIND_THREAD);
     prefer_memory(topology, nodes);
-    hwloc_bitmap_list_snprintf(seat->cpus, sizeof seat->cpus, cpus);
-    hwloc_bitmap_list_snprintf(seat->numa_nodes, sizeof seat->numa_nodes, nodes);
+    hwloc_bitmap_list_snprintf(affinity->cpus, sizeof affinity->cpus, cpus);
+    hwloc_bitmap_list_snprintf(affinity->numa_nodes, sizeof affinity->numa_nodes, nodes);
     hwloc_bitmap_free(cpus);
     hwloc_bitmap_free(nodes);
     return cores;
 }
 
-int ls_take_cores(ls_group *group, const cpu_set_t *allowed, ls_seat *seat) {
-    const ls_member *self = ls_group_self(group);
-    ls_claim own = {*allowed, seat->bus_id}, *claims = ls_alloc(self->node_ranks, sizeof own);
+int ls_take_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *affinity) {
+    const ls_rank_info *self = ls_group_self(group);
+    ls_claim own = {*allowed, affinity->bus_id}, *claims = ls_alloc(self->node_ranks, sizeof own);
     ls_group_gather_node(group, &own, claims, sizeof own);
     int cores = 1;
-    hwloc_topology_t topology = load_topology(seat->gpu >= 0);
+    hwloc_topology_t topology = load_topology(affinity->gpu >= 0);
     if (topology) {
-        cores = take_share(topology, self, claims, seat);
+        cores = take_share(topology, self, claims, affinity);
         hwloc_topology_destroy(topology);
     }
     free(claims);
@@ -114,14 +114,14 @@ int ls_take_cores(ls_group *group, const cpu_set_t *allowed, ls_seat *seat) {
     return (int)fmax(1, fmin(cores, ls_core_quota() / self->node_ranks));
 }
 
-void ls_find_network_card(ls_seat *seat) {
+void ls_find_network_card(ls_affinity *affinity) {
     hwloc_topology_t topology = load_topology(true);
     if (!topology)
         return;
     hwloc_bitmap_t cpus = hwloc_bitmap_alloc();
-    hwloc_bitmap_list_sscanf(cpus, seat->cpus);
-    const char *card = ls_nearest_card(topology, seat->bus_id, cpus);
-    snprintf(seat->network_card, sizeof seat->network_card, "%s", card ? card : "");
+    hwloc_bitmap_list_sscanf(cpus, affinity->cpus);
+    const char *card = ls_nearest_card(topology, affinity->bus_id, cpus);
+    snprintf(affinity->network_card, sizeof affinity->network_card, "%s", card ? card : "");
     hwloc_bitmap_free(cpus);
     hwloc_topology_destroy(topology);
 }

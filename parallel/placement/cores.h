@@ -12,6 +12,6 @@ cpu_set_t ls_allowed_cores(bool keep_binding);
 
 /* Collective. Binds this thread, and those that it starts, to the rank's share near `seat->bus_id`,
  * and notes that in the seat. Returns how many threads the rank should run. */
-int ls_take_cores(ls_group *group, const cpu_set_t *allowed, ls_seat *seat);
+int ls_take_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *affinity);
 
 #endif

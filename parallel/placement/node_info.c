@@ -11,8 +11,8 @@
 
 enum { NVIDIA = 0x10de, DISPLAY_CLASS = 0x03 };
 
-ls_survey ls_survey_node(void) {
-    ls_survey survey = {0};
+ls_node_info ls_read_node_info(void) {
+    ls_node_info survey = {0};
     char library[MPI_MAX_LIBRARY_VERSION_STRING];
     MPI_Get_library_version(library, &(int){0});
     snprintf(survey.mpi, sizeof survey.mpi, "%.*s", (int)strcspn(library, ",\n"), library);

@@ -9,9 +9,9 @@
 typedef struct {
     char mpi[64], hwloc[16]; /* versions */
     int nvidia_gpus;         /* on the PCI bus, whether or not they can be used */
-} ls_survey;
+} ls_node_info;
 
-ls_survey ls_survey_node(void);
+ls_node_info ls_read_node_info(void);
 
 /* Empty until NCCL has been loaded. */
 ls_version_text ls_nccl_version(void);

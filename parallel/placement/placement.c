@@ -11,7 +11,7 @@
  * pass for different hosts, so the whole job is asked. */
 static bool count_gpu_sharers(ls_group *group, bool allowed, int gpus, ls_placement *placement,
                               ls_error *error) {
-    const ls_member *self = ls_group_self(group);
+    const ls_rank_info *self = ls_group_self(group);
     const ls_device *device = placement->device;
     char(*uuids)[sizeof device->uuid] = ls_alloc(self->ranks, sizeof *uuids);
     ls_group_gather(group, device->uuid, uuids, sizeof *uuids);
@@ -28,7 +28,7 @@ static bool count_gpu_sharers(ls_group *group, bool allowed, int gpus, ls_placem
 
 static bool open_gpu(ls_group *group, const ls_settings *settings, int gpus,
                      ls_placement *placement, ls_error *error) {
-    placement->device = ls_cuda_open(placement->seat.gpu, error);
+    placement->device = ls_cuda_open(placement->affinity.gpu, error);
     if (!ls_group_agree(group, placement->device, error))
         return false;
     return ls_group_agree(
@@ -37,8 +37,8 @@ static bool open_gpu(ls_group *group, const ls_settings *settings, int gpus,
 
 bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *placement,
                    ls_error *error) {
-    const ls_member *self = ls_group_self(group);
-    *placement = (ls_placement){.seat.gpu = -1};
+    const ls_rank_info *self = ls_group_self(group);
+    *placement = (ls_placement){.affinity.gpu = -1};
     /* First, since the driver's threads inherit the binding. */
     cpu_set_t allowed = ls_allowed_cores(settings->keep_binding);
 
@@ -56,10 +56,10 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
 
     placement->on_gpu = gpus > 0;
     if (gpus > 0) {
-        placement->seat.gpu = self->node_rank % gpus;
-        placement->seat.bus_id = ls_cuda_bus_id(placement->seat.gpu);
+        placement->affinity.gpu = self->node_rank % gpus;
+        placement->affinity.bus_id = ls_cuda_bus_id(placement->affinity.gpu);
     }
-    int cores = ls_take_cores(group, &allowed, &placement->seat);
+    int cores = ls_take_cores(group, &allowed, &placement->affinity);
     if (gpus > 0) {
         if (!open_gpu(group, settings, gpus, placement, error))
             return false;

@@ -11,10 +11,10 @@ typedef struct {
     ls_bus_id bus_id;
     char cpus[128], numa_nodes[32]; /* as Linux numbers them: "0-15,64-79" */
     char network_card[32];          /* "mlx5_0"; only after ls_find_network_card */
-} ls_seat;
+} ls_affinity;
 
 typedef struct {
-    ls_seat seat;
+    ls_affinity affinity;
     ls_device *device;
     ls_collectives *collectives; /* NULL for a single rank */
     bool on_gpu;
@@ -30,6 +30,6 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
 void ls_placement_close(ls_placement *placement);
 
 /* Searches the node's buses, which is slow, for the card nearest to the seat. */
-void ls_find_network_card(ls_seat *seat);
+void ls_find_network_card(ls_affinity *affinity);
 
 #endif

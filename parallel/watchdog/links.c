@@ -72,7 +72,7 @@ static bool is_usable(const struct ifaddrs *interface, bool one_node) {
             !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr));
 }
 
-static bool listen_for_ranks(const ls_member *self, offer *made, struct pollfd *listeners,
+static bool listen_for_ranks(const ls_rank_info *self, offer *made, struct pollfd *listeners,
                              ls_error *error) {
     struct ifaddrs *interfaces = NULL;
     getifaddrs(&interfaces);
@@ -169,7 +169,7 @@ static int call_leader(const offer *made, int rank, bool on_its_node) {
 }
 
 bool ls_link_ranks(ls_group *group, int *sockets, ls_error *error) {
-    const ls_member *self = ls_group_self(group);
+    const ls_rank_info *self = ls_group_self(group);
     for (int rank = 0; rank < self->ranks; rank++)
         sockets[rank] = -1;
     if (self->ranks == 1)

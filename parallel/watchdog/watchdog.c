@@ -31,7 +31,7 @@ typedef struct {
 } note;
 
 typedef struct {
-    char host[sizeof((ls_member *)0)->host];
+    char host[sizeof((ls_rank_info *)0)->host];
     uint64_t meetings, pulses;
     double silent_s;
 } peer;
@@ -73,9 +73,9 @@ static void tell_all(ls_watchdog *self, const note *message) {
 
 /* Whether a node has failed to acknowledge the last notes. */
 static bool is_cut_off(const ls_watchdog *self) {
-    const ls_member *member = &self->group->self;
+    const ls_rank_info *rank_info = &self->group->self;
     double deadline_s = ls_seconds() + ACKNOWLEDGEMENT_MS / 1e3;
-    for (int rank = 0; member->node_ranks < member->ranks && rank < member->ranks; rank++)
+    for (int rank = 0; rank_info->node_ranks < rank_info->ranks && rank < rank_info->ranks; rank++)
         for (; ls_link_is_unacknowledged(self->sockets[rank]); usleep(1000))
             if (ls_seconds() > deadline_s)
                 return true;
@@ -241,13 +241,13 @@ static void tick(ls_watchdog *self) {
 /* Time is counted in ticks, so a job that is suspended as a whole goes on afterwards. */
 static void *watch_over(void *context) {
     ls_watchdog *self = context;
-    const ls_member *member = &self->group->self;
+    const ls_rank_info *rank_info = &self->group->self;
     for (double tick_s = ls_seconds() + self->beat_s;;) {
         int wait_ms = (int)ceil(1e3 * fmax(tick_s - ls_seconds(), 0));
-        int ready = poll(self->polls, member->ranks, wait_ms);
-        if (ready > 0 && self->polls[member->rank].revents)
+        int ready = poll(self->polls, rank_info->ranks, wait_ms);
+        if (ready > 0 && self->polls[rank_info->rank].revents)
             return NULL;
-        for (int rank = 0; ready > 0 && rank < member->ranks; rank++)
+        for (int rank = 0; ready > 0 && rank < rank_info->ranks; rank++)
             if (self->polls[rank].revents)
                 hear(self, rank);
         if (ls_seconds() >= tick_s) {
@@ -268,14 +268,14 @@ static void free_watchdog(ls_watchdog *self) {
 }
 
 ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error *error) {
-    const ls_member *member = &group->self;
+    const ls_rank_info *rank_info = &group->self;
     ls_watchdog *self = ls_alloc(1, sizeof *self);
     *self = (ls_watchdog){.group = group,
                           .watch = *watch,
                           .launcher = ls_launcher(),
-                          .sockets = ls_alloc(member->ranks, sizeof(int)),
-                          .polls = ls_alloc(member->ranks, sizeof(struct pollfd)),
-                          .peers = ls_alloc(member->ranks, sizeof(peer)),
+                          .sockets = ls_alloc(rank_info->ranks, sizeof(int)),
+                          .polls = ls_alloc(rank_info->ranks, sizeof(struct pollfd)),
+                          .peers = ls_alloc(rank_info->ranks, sizeof(peer)),
                           .answered = true,
                           .sending = PTHREAD_MUTEX_INITIALIZER,
                           .probing = PTHREAD_MUTEX_INITIALIZER,
@@ -284,15 +284,15 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
     ls_group_broadcast(group, &self->watch.timeout_s, sizeof self->watch.timeout_s);
     self->beat_s = fmin(self->watch.timeout_s / 8, 1);
     peer own = {0};
-    memcpy(own.host, member->host, sizeof own.host);
+    memcpy(own.host, rank_info->host, sizeof own.host);
     ls_group_gather(group, &own, self->peers, sizeof own);
     if (!ls_link_ranks(group, self->sockets, error)) {
         free_watchdog(self);
         return NULL;
     }
-    for (int rank = 0; rank < member->ranks; rank++)
+    for (int rank = 0; rank < rank_info->ranks; rank++)
         self->polls[rank] = (struct pollfd){.fd = self->sockets[rank], .events = POLLIN};
-    self->polls[member->rank].fd = eventfd(0, EFD_CLOEXEC);
+    self->polls[rank_info->rank].fd = eventfd(0, EFD_CLOEXEC);
     sem_init(&self->awake, false, 0);
     self->thread = ls_start_thread(watch_over, self);
     return self;
@@ -312,11 +312,11 @@ void ls_watchdog_stop(ls_group *group) {
 
 void ls_group_expect_progress(ls_group *group, bool expected) {
     group->watchdog->expects_progress = expected;
-    ls_group_pulse(group);
+    ls_group_note_progress(group);
 }
 
 void ls_group_expect_soon(ls_group *group, const ls_short_wait *wait) {
-    ls_group_pulse(group);
+    ls_group_note_progress(group);
     group->watchdog->short_wait = wait;
 }
 

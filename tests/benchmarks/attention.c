@@ -100,7 +100,8 @@ int main(int count, char **words) {
     ls_device *gpu = ls_cuda_count(&error) ? ls_cuda_open(0, &error) : NULL;
     if (!gpu)
         give_up(NULL, &error);
-    ls_proof_begin(&(ls_proof){gpu, ls_cuda_workspace_bytes, .report = report, .give_up = give_up});
+    ls_selftest_begin(
+        &(ls_selftest){gpu, ls_cuda_workspace_bytes, .report = report, .give_up = give_up});
     begin_case("timing attention");
     batch_shape shape = {0};
     for (int row = 0; row < given[BATCH]; row++)
@@ -108,7 +109,7 @@ int main(int count, char **words) {
     host_batch batch = make_batch(&shape);
     double seconds = call_seconds(given[HEADS], kv, &batch, (size_t)given[CACHE_MIB] << 20);
     end_case();
-    ls_proof_end();
+    ls_selftest_end();
     gpu->kernels->close(gpu);
     size_t pages = (size_t)given[BATCH] * LS_CEIL_DIV(given[CONTEXT], LS_PAGE_TOKENS);
     printf("%g %zu\n", seconds, pages * kv.heads * ls_block_bytes(kv));

@@ -19,7 +19,7 @@ static void add_jobs(ls_scheduler *scheduler, int context) {
     for (int job = 0; job < SEQUENCES; job++) {
         for (int i = 0; i < context; i++)
             prompt[i] = (int32_t)(ls_random(ls_mix(job), i) % VOCABULARY);
-        ls_scheduler_add(scheduler, &request, (ls_name_space){{1, 0}}, 0, NULL);
+        ls_scheduler_add(scheduler, &request, (ls_namespace){{1, 0}}, 0, NULL);
     }
     free(prompt);
 }
@@ -31,8 +31,8 @@ static ls_step_shape run_step(ls_group *group, ls_scheduler *scheduler, void *st
     ls_group_broadcast(group, &shape, sizeof shape);
     ls_group_broadcast(group, step, ls_step_at(NULL, &shape).bytes);
     ls_group_barrier(group);
-    for (int draw = 0; scheduler && draw < shape.draws; draw++)
-        ls_commit(scheduler, 0, draw, draw);
+    for (int sample = 0; scheduler && sample < shape.samples; sample++)
+        ls_commit(scheduler, 0, sample, sample);
     return shape;
 }
 

@@ -47,7 +47,7 @@ HOT_LOOP static void multiply_corner(const product &p, int row, int column) {
             for (int part = 0; part < 16; part++)
                 sum += sums[i][j][part];
             for (int k = whole; k < p.k; k++)
-                sum += ls_widen(a[i][k]) * ls_widen(b[j][k]);
+                sum += ls_from_bf16(a[i][k]) * ls_from_bf16(b[j][k]);
             c = p.alpha * sum + (p.beta == 0 ? 0 : p.beta * c);
         }
     }

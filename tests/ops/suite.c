@@ -25,8 +25,9 @@ static void give_up(void *unused, const ls_error *error) {
     exit(EXIT_FAILURE);
 }
 
-void begin_asserted_proof(ls_device *device, size_t (*planned_bytes)(const ls_limits *)) {
-    ls_proof_begin(&(ls_proof){device, planned_bytes, .report = assert_case, .give_up = give_up});
+void begin_asserted_selftest(ls_device *device, size_t (*planned_bytes)(const ls_limits *)) {
+    ls_selftest_begin(
+        &(ls_selftest){device, planned_bytes, .report = assert_case, .give_up = give_up});
 }
 
 int test_operations(ls_device *device, size_t (*planned_bytes)(const ls_limits *),
@@ -38,9 +39,9 @@ int test_operations(ls_device *device, size_t (*planned_bytes)(const ls_limits *
     CU_TestInfo *tests = ls_alloc(ls_check_count + 1, sizeof *tests);
     for (int i = 0; i < ls_check_count; i++)
         tests[i] = (CU_TestInfo){ls_checks[i].name, ls_checks[i].run};
-    begin_asserted_proof(device, planned_bytes);
+    begin_asserted_selftest(device, planned_bytes);
     int status = run_suite(device->name, tests);
-    ls_proof_end();
+    ls_selftest_end();
     free(tests);
     device->kernels->close(device);
     return status;

@@ -4,8 +4,8 @@
 
 #include "kernels/selftest/selftest.h"
 
-/* ls_proof_begin, with each case an assertion. */
-void begin_asserted_proof(ls_device *device, size_t (*planned_bytes)(const ls_limits *));
+/* ls_selftest_begin, with each case an assertion. */
+void begin_asserted_selftest(ls_device *device, size_t (*planned_bytes)(const ls_limits *));
 
 /* Tests the device, closes it, and returns an exit status. NULL fails, and prints the error. */
 int test_operations(ls_device *device, size_t (*planned_bytes)(const ls_limits *),

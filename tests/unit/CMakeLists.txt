@@ -4,5 +4,9 @@ ls_c_test(topology SOURCES topology.c machine.c LINK ls_topology)
 ls_c_test(scheduler SOURCES scheduler.c simulator.c device.c LINK ls_schedule)
 ls_c_test(budget SOURCES budget.c LINK ls_schedule)
 ls_c_test(config SOURCES config.c LINK ls_model)
-ls_c_test(findings SOURCES findings.c LINK ls_findings)
-ls_c_test(marking SOURCES marking.c LINK ls_marking)
+
+set(launch ${PROJECT_SOURCE_DIR}/launch)
+ls_c_test(findings SOURCES findings.c ${launch}/doctor/findings.c LINK ls_fields)
+ls_c_test(marking
+  SOURCES marking.c ${launch}/eval/rules.c ${launch}/eval/prose.c ${launch}/eval/statistics.c
+  LINK ls_fields)

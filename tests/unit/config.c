@@ -58,8 +58,8 @@ static void parameter_counts_are_the_published_ones(void) {
         if (CHECK(load(models[i].name, &config, &error), "%s", error.message)) {
             ls_model model;
             ls_model_init(&model, &config, NULL, &(ls_settings){0}, 3, 1);
-            ls_model_carve(&model, &(ls_arena){0});
-            int64_t parameters = ls_count_parameters(&model.recipes);
+            ls_model_lay_out(&model, &(ls_arena){0});
+            int64_t parameters = ls_count_parameters(&model.specs);
             CHECK(parameters == models[i].parameters, "%s has %lld", models[i].name,
                   (long long)parameters);
             CU_ASSERT_EQUAL(config.window, models[i].window);

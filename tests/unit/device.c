@@ -11,8 +11,8 @@ typedef struct {
 struct device {
     ls_step_limits limits;
     page *pages, *host_pages;
-    int32_t *table, *last_elected;
-    ls_mark *marks;
+    int32_t *table, *last_sampled;
+    ls_token_penalty *penalty_state;
     struct {
         int step, slot;
     } * writers; /* [page] */
@@ -23,22 +23,23 @@ struct device {
 };
 
 device *device_create(const ls_schedule_settings *settings) {
-    size_t slots = settings->limits.slots, members = settings->limits.members;
+    size_t slots = settings->limits.slots, cp_size = settings->limits.cp_size;
     device *self = ls_alloc(1, sizeof *self);
-    *self = (device){.limits = settings->limits,
-                     .pages = ls_alloc(members * settings->pages, sizeof(page)),
-                     .host_pages = ls_alloc(members * settings->host_pages, sizeof(page)),
-                     .table = ls_alloc(slots * settings->limits.table_width,
-                                       settings->limits.tables.count * sizeof(int32_t)),
-                     .last_elected = ls_alloc(slots, sizeof(int32_t)),
-                     .marks = ls_alloc(slots * SIMULATED_VOCABULARY, sizeof(ls_mark)),
-                     .writers = ls_alloc(members * settings->pages, sizeof *self->writers)};
+    *self =
+        (device){.limits = settings->limits,
+                 .pages = ls_alloc(cp_size * settings->pages, sizeof(page)),
+                 .host_pages = ls_alloc(cp_size * settings->host_pages, sizeof(page)),
+                 .table = ls_alloc(slots * settings->limits.table_width,
+                                   settings->limits.tables.count * sizeof(int32_t)),
+                 .last_sampled = ls_alloc(slots, sizeof(int32_t)),
+                 .penalty_state = ls_alloc(slots * SIMULATED_VOCABULARY, sizeof(ls_token_penalty)),
+                 .writers = ls_alloc(cp_size * settings->pages, sizeof *self->writers)};
     return self;
 }
 
 void device_destroy(device *self) {
-    void *arrays[] = {self->pages, self->host_pages, self->table, self->last_elected,
-                      self->marks, self->writers,    self->loads, self->stores};
+    void *arrays[] = {self->pages,         self->host_pages, self->table, self->last_sampled,
+                      self->penalty_state, self->writers,    self->loads, self->stores};
     for (size_t i = 0; i < sizeof arrays / sizeof(void *); i++)
         free(arrays[i]);
     free(self);
@@ -56,9 +57,9 @@ static uint64_t first_layer(int32_t token, int position, int table, int frequenc
     return fold(fold(fold(token, position), table), frequency_set);
 }
 
-static uint64_t finish_hash(uint64_t hash, const ls_mark *marks) {
-    for (int token = 0; marks && token < SIMULATED_VOCABULARY; token++)
-        hash = fold(hash, marks[token].seen + ls_float_bits(marks[token].bias));
+static uint64_t finish_hash(uint64_t hash, const ls_token_penalty *penalty_state) {
+    for (int token = 0; penalty_state && token < SIMULATED_VOCABULARY; token++)
+        hash = fold(hash, penalty_state[token].seen + ls_float_bits(penalty_state[token].bias));
     return ls_mix(hash);
 }
 
@@ -67,7 +68,7 @@ static int first_seen(const ls_tables *tables, int table, int position) {
 }
 
 uint64_t expected_hash(const ls_tables *tables, int frequency_set, uint64_t noise_key,
-                       const int32_t *tokens, int count, const ls_mark *marks) {
+                       const int32_t *tokens, int count, const ls_token_penalty *penalty_state) {
     uint64_t hash = noise_key;
     for (int table = 0; table < tables->count; table++) {
         uint64_t context = 0;
@@ -79,14 +80,14 @@ uint64_t expected_hash(const ls_tables *tables, int frequency_set, uint64_t nois
             hash = fold(hash, context);
         }
     }
-    return finish_hash(hash, marks);
+    return finish_hash(hash, penalty_state);
 }
 
 static int page_of(device *self, int table, ls_row row, int position) {
     int place = position / LS_PAGE_TOKENS;
     int id =
         self->table[(table * self->limits.slots + row.slot) * self->limits.table_width + place];
-    require(self, (row.phase + place - id) % self->limits.members == 0,
+    require(self, (row.page_offset + place - id) % self->limits.cp_size == 0,
             "a page is with the wrong member");
     return id;
 }
@@ -99,7 +100,7 @@ static uint64_t *cell(device *self, int table, int layer, ls_row row, int positi
 static void move_pages(device *self, const page *from, page *to, const ls_page_move *moves,
                        int count) {
     for (int i = 0; i < count; i++) {
-        require(self, (moves[i].from - moves[i].to) % self->limits.members == 0,
+        require(self, (moves[i].from - moves[i].to) % self->limits.cp_size == 0,
                 "a page changes member");
         to[moves[i].to] = from[moves[i].from];
     }
@@ -113,10 +114,10 @@ static void scatter(void *words, const ls_write *writes, int count) {
 static void check_shape(device *self, const ls_step *step, const ls_step_shape *shape) {
     ls_step_shape most = ls_largest_step(&self->limits);
     require(self,
-            shape->rows <= most.rows && shape->spans <= most.spans && shape->draws <= most.draws &&
-                shape->page_writes <= most.page_writes &&
+            shape->rows <= most.rows && shape->spans <= most.spans &&
+                shape->samples <= most.samples && shape->page_writes <= most.page_writes &&
                 shape->cleared_slots <= most.cleared_slots &&
-                shape->mark_writes <= most.mark_writes && shape->copies <= most.copies &&
+                shape->penalty_writes <= most.penalty_writes && shape->copies <= most.copies &&
                 shape->loads <= most.loads && shape->stores <= most.stores,
             "a list overflows");
     int row = 0;
@@ -129,8 +130,8 @@ static void check_shape(device *self, const ls_step *step, const ls_step_shape *
                     "a row disagrees with its span");
     }
     require(self, row == shape->rows, "rows have no span");
-    for (int i = 0; i < shape->draws && shape->draws == shape->rows; i++)
-        require(self, step->draw_rows[i] == i, "all rows draw, but out of order");
+    for (int i = 0; i < shape->samples && shape->samples == shape->rows; i++)
+        require(self, step->sample_rows[i] == i, "all rows draw, but out of order");
 }
 
 static void apply_changes(device *self, const ls_step *step, const ls_step_shape *shape) {
@@ -143,9 +144,9 @@ static void apply_changes(device *self, const ls_step *step, const ls_step_shape
 
     scatter(self->table, step->page_writes, shape->page_writes);
     for (int i = 0; i < shape->cleared_slots; i++)
-        memset(self->marks + step->cleared_slots[i] * SIMULATED_VOCABULARY, 0,
-               SIMULATED_VOCABULARY * sizeof(ls_mark));
-    scatter(self->marks, step->mark_writes, shape->mark_writes);
+        memset(self->penalty_state + step->cleared_slots[i] * SIMULATED_VOCABULARY, 0,
+               SIMULATED_VOCABULARY * sizeof(ls_token_penalty));
+    scatter(self->penalty_state, step->penalty_writes, shape->penalty_writes);
     move_pages(self, self->pages, self->pages, step->copies, shape->copies);
     for (int i = 0; i < shape->loads + shape->stores; i++) {
         int id = i < shape->loads ? step->loads[i].to : step->stores[i - shape->loads].from;
@@ -163,7 +164,7 @@ static void run_layers(device *self, int table, const ls_step *step, const ls_st
                 "a page has two writers");
         self->writers[id].step = self->steps;
         self->writers[id].slot = row->slot;
-        int32_t token = row->token == LS_LAST_ELECTED ? self->last_elected[row->slot] : row->token;
+        int32_t token = row->token == LS_LAST_SAMPLED ? self->last_sampled[row->slot] : row->token;
         *cell(self, table, 0, *row, row->position) =
             first_layer(token, row->position, table, row->frequency_set);
     }
@@ -182,7 +183,7 @@ static void run_layers(device *self, int table, const ls_step *step, const ls_st
 /* Attention may read a set's keys through its first span's pages. */
 static void check_set(device *self, const ls_step *step, const ls_step_shape *shape, int index) {
     ls_row_span span = step->spans[index];
-    ls_sharing set = span.sharing;
+    ls_prefix_group set = span.prefix_group;
     int first = index - set.index;
     bool placed = first >= 0 && set.size > 1 && set.index < set.size &&
                   first + set.size <= shape->decode_spans;
@@ -192,8 +193,9 @@ static void check_set(device *self, const ls_step *step, const ls_step_shape *sh
     for (int i = 0; i < set.size; i++) {
         ls_row_span other = step->spans[first + i];
         require(self,
-                other.sharing.index == i && other.sharing.size == set.size &&
-                    other.sharing.tokens == set.tokens && other.phase == span.phase,
+                other.prefix_group.index == i && other.prefix_group.size == set.size &&
+                    other.prefix_group.tokens == set.tokens &&
+                    other.page_offset == span.page_offset,
                 "a set's spans disagree");
     }
     require(self, set.tokens % LS_PAGE_TOKENS == 0 && set.tokens <= span.position,
@@ -215,23 +217,24 @@ const char *device_run(device *self, const ls_step *step, const ls_step_shape *s
     for (int table = 0; table < tables->count; table++)
         run_layers(self, table, step, shape);
     for (int span = 0; span < shape->spans; span++)
-        if (step->spans[span].sharing.size > 0)
+        if (step->spans[span].prefix_group.size > 0)
             check_set(self, step, shape, span);
-    for (int i = 0; i < shape->draws; i++) {
-        ls_draw draw = step->draws[i];
-        if (draw.slot == LS_PADDING)
+    for (int i = 0; i < shape->samples; i++) {
+        ls_sampling_params sample = step->samples[i];
+        if (sample.slot == LS_PADDING)
             continue;
-        ls_row row = step->rows[step->draw_rows[i]];
-        ls_mark *marks = draw.marked ? self->marks + draw.slot * SIMULATED_VOCABULARY : NULL;
-        uint64_t hash = draw.forced ? (uint64_t)draw.forced_token : draw.noise_key;
+        ls_row row = step->rows[step->sample_rows[i]];
+        ls_token_penalty *penalty_state =
+            sample.penalised ? self->penalty_state + sample.slot * SIMULATED_VOCABULARY : NULL;
+        uint64_t hash = sample.forced ? (uint64_t)sample.forced_token : sample.noise_key;
         for (int table = 0; table < tables->count; table++)
             for (int key = first_seen(tables, table, row.position); key <= row.position; key++)
                 hash = fold(hash, *cell(self, table, 1, row, key));
-        hashes[i] = finish_hash(hash, marks);
-        if (!draw.forced)
-            self->last_elected[draw.slot] = (int32_t)(hashes[i] % SIMULATED_VOCABULARY);
-        if (marks)
-            marks[self->last_elected[draw.slot]].seen++;
+        hashes[i] = finish_hash(hash, penalty_state);
+        if (!sample.forced)
+            self->last_sampled[sample.slot] = (int32_t)(hashes[i] % SIMULATED_VOCABULARY);
+        if (penalty_state)
+            penalty_state[self->last_sampled[sample.slot]].seen++;
     }
     return self->fault;
 }

@@ -22,6 +22,6 @@ const char *device_run(device *self, const ls_step *step, const ls_step_shape *s
 
 /* What a draw after these tokens must give. Its token is that modulo the vocabulary. */
 uint64_t expected_hash(const ls_tables *tables, int frequency_set, uint64_t noise_key,
-                       const int32_t *tokens, int count, const ls_mark *marks);
+                       const int32_t *tokens, int count, const ls_token_penalty *penalty_state);
 
 #endif

@@ -19,21 +19,21 @@ static bool chance(int one_in) {
 
 static simulator *random_world(void) {
     int slots = random_between(1, 12), context_pages = random_between(1, 7);
-    int members = chance(2) ? 1 : random_between(2, 4);
+    int cp_size = chance(2) ? 1 : random_between(2, 4);
     ls_tables tables = {1, 1, 0};
     if (chance(2)) {
         tables = (ls_tables){random_between(1, 3), 0, random_between(1, 40)};
         tables.full_tables = random_between(0, tables.count - 1);
     }
-    int pages = (int)ls_sequence_pages(&tables, members, context_pages * LS_PAGE_TOKENS);
+    int pages = (int)ls_sequence_pages(&tables, cp_size, context_pages * LS_PAGE_TOKENS);
     ls_schedule_settings settings =
         settings_for(slots, slots + random_between(0, 60), context_pages,
                      random_between(pages, chance(3) ? pages : 4 * pages));
     settings.limits.tables = tables;
     settings.limits.short_tokens =
         chance(4) ? random_between(1, context_pages * LS_PAGE_TOKENS) : 0;
-    settings.limits.members = members;
-    settings.limits.draws = slots + random_between(1, 40);
+    settings.limits.cp_size = cp_size;
+    settings.limits.samples = slots + random_between(1, 40);
     settings.host_pages = chance(3) ? 0 : random_between(1, 3 * context_pages * tables.count);
     settings.shares_prefixes = !chance(4);
     settings.pads = chance(2);
@@ -104,9 +104,9 @@ static void the_oldest_advances_when_two_do_not_fit(void) {
 }
 
 static void an_offloaded_sequence_is_not_recomputed(void) {
-    for (int members = 1; members <= 2; members++) {
-        ls_schedule_settings settings = settings_for(4, 64, 60, 60 / members);
-        settings.limits.members = members;
+    for (int cp_size = 1; cp_size <= 2; cp_size++) {
+        ls_schedule_settings settings = settings_for(4, 64, 60, 60 / cp_size);
+        settings.limits.cp_size = cp_size;
         settings.host_pages = 60;
         simulator *world = simulator_create(settings, true);
         add(world, 400, 550);
@@ -135,7 +135,7 @@ static void a_long_prompt_blocks_neither_short_ones_nor_streams(void) {
 static void short_prompts_do_not_starve_a_long_one(void) {
     for (int scores = 0; scores <= 1; scores++) {
         ls_schedule_settings settings = settings_for(8, scores ? 256 : 64, 128, 256);
-        settings.limits.draws = 8 + 64;
+        settings.limits.samples = 8 + 64;
         simulator *world = simulator_create(settings, false);
         job_order order = {.prompt_tokens = 640, .max_tokens = 1, .scores = scores};
         simulated_job *long_prompt = simulator_add(world, order);
@@ -157,7 +157,7 @@ static void a_decode_step_is_small_at_any_length(void) {
     while (world->live_jobs > 0 && world->steps < 100) {
         simulator_step(world);
         CU_ASSERT(world->shape.rows <= 1 && world->shape.page_writes <= 1 &&
-                  world->shape.mark_writes == 0);
+                  world->shape.penalty_writes == 0);
     }
     simulator_finish(world);
 }
@@ -185,9 +185,9 @@ static void the_least_recently_used_prefix_goes_first(void) {
 }
 
 static void a_prefix_is_computed_once_for_a_batch_and_for_samples(void) {
-    for (int members = 1; members <= 3; members++) {
-        ls_schedule_settings settings = settings_for(16, 100, 21, 48 / members);
-        settings.limits.members = members;
+    for (int cp_size = 1; cp_size <= 3; cp_size++) {
+        ls_schedule_settings settings = settings_for(16, 100, 21, 48 / cp_size);
+        settings.limits.cp_size = cp_size;
         settings.shares_prefixes = true;
         simulator *world = simulator_create(settings, false);
         for (int i = 0; i < 12; i++)
@@ -218,7 +218,7 @@ static void sequences_read_the_prefix_that_saves_most_together(void) {
         simulator_step(world);
     int saved_tokens = 0;
     for (int i = 0; i < 8; i++) {
-        ls_sharing set = ls_step_at(world->step, &world->shape).spans[i].sharing;
+        ls_prefix_group set = ls_step_at(world->step, &world->shape).spans[i].prefix_group;
         saved_tokens += set.index > 0 ? set.tokens : 0;
     }
     CU_ASSERT(saved_tokens >= 2 * 800 + 192);
@@ -245,9 +245,9 @@ static void a_long_prefix_is_found_when_only_its_last_window_is_left(void) {
     simulated_job *again = simulator_add(world, order);
     simulator_drain(world);
     order.shared_tokens = 500;
-    simulated_job *branch = simulator_add(world, order);
+    simulated_job *sublayer = simulator_add(world, order);
     simulator_drain(world);
-    CU_ASSERT(again->cached_tokens == 1024 && branch->cached_tokens == 0);
+    CU_ASSERT(again->cached_tokens == 1024 && sublayer->cached_tokens == 0);
     simulator_finish(world);
 }
 

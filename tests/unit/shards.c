@@ -80,13 +80,13 @@ static bool stripes_store_each_head_once(int query_heads, int kv_heads, int rank
     int group = query_heads / kv_heads, query_end = 0, kv_end = 0;
     for (int rank = 0; rank < ranks; rank++) {
         ls_heads heads = ls_stripe_heads(query_heads, kv_heads, ranks, rank);
-        kv_end += heads.member == 0 ? heads.kv.count : 0;
-        if (heads.kv.count * ranks != kv_heads * heads.members ||
-            heads.member != rank % heads.members || heads.kv.first + heads.kv.count != kv_end ||
-            heads.query.first != query_end || heads.team_query.first != heads.kv.first * group ||
-            heads.team_query.count != heads.kv.count * group || heads.query.count < 1 ||
+        kv_end += heads.cp_rank == 0 ? heads.kv.count : 0;
+        if (heads.kv.count * ranks != kv_heads * heads.cp_size ||
+            heads.cp_rank != rank % heads.cp_size || heads.kv.first + heads.kv.count != kv_end ||
+            heads.query.first != query_end || heads.cp_query.first != heads.kv.first * group ||
+            heads.cp_query.count != heads.kv.count * group || heads.query.count < 1 ||
             heads.query.count > LS_CEIL_DIV(query_heads, ranks) ||
-            (kv_heads % ranks == 0) != (heads.members == 1))
+            (kv_heads % ranks == 0) != (heads.cp_size == 1))
             return false;
         query_end += heads.query.count;
     }

@@ -10,8 +10,8 @@ static const ls_bias the_bias = {7, 0.5F};
 simulator *simulator_create(ls_schedule_settings settings, bool overlaps) {
     ls_step_limits *limits = &settings.limits;
     limits->vocabulary = SIMULATED_VOCABULARY;
-    limits->draws = limits->draws ? limits->draws : limits->slots + limits->rows;
-    limits->members = LS_MAX(limits->members, 1);
+    limits->samples = limits->samples ? limits->samples : limits->slots + limits->rows;
+    limits->cp_size = LS_MAX(limits->cp_size, 1);
     limits->tables = limits->tables.count ? limits->tables : (ls_tables){1, 1, 0};
     ls_step_shape largest = ls_largest_step(limits);
     simulator *self = ls_alloc(1, sizeof *self);
@@ -20,8 +20,8 @@ simulator *simulator_create(ls_schedule_settings settings, bool overlaps) {
     self->scheduler = ls_scheduler_create(&settings);
     self->device = device_create(&settings);
     self->step = ls_alloc(ls_step_at(NULL, &largest).bytes, 1);
-    for (int flight = 0; flight < LS_FLIGHTS; flight++)
-        self->hashes[flight] = ls_alloc(limits->draws, sizeof(uint64_t));
+    for (int flight = 0; flight < LS_STEPS_IN_FLIGHT; flight++)
+        self->hashes[flight] = ls_alloc(limits->samples, sizeof(uint64_t));
     return self;
 }
 
@@ -38,8 +38,8 @@ event_counts simulator_finish(simulator *self) {
         if (self->jobs[i].job)
             simulator_cancel(self, &self->jobs[i]);
     const ls_pool *pool = ls_scheduler_pool(self->scheduler);
-    for (int member = 0; member < self->settings.limits.members; member++)
-        CHECK(ls_pool_available(pool, member) == self->settings.pages, "pages are lost");
+    for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
+        CHECK(ls_pool_available(pool, cp_rank) == self->settings.pages, "pages are lost");
     CU_ASSERT_EQUAL(ls_scheduler_counters(self->scheduler).waiting, 0);
 
     event_counts events = self->events;
@@ -47,7 +47,7 @@ event_counts simulator_finish(simulator *self) {
     events.evictions = ls_pool_evictions(pool);
     ls_scheduler_destroy(self->scheduler);
     device_destroy(self->device);
-    for (int flight = 0; flight < LS_FLIGHTS; flight++)
+    for (int flight = 0; flight < LS_STEPS_IN_FLIGHT; flight++)
         free(self->hashes[flight]);
     free(self->step);
     free(self);
@@ -72,7 +72,7 @@ simulated_job *simulator_add(simulator *self, job_order order) {
                           .biases = &the_bias,
                           .bias_count = order.biased && !order.beams};
     *added = (simulated_job){.order = order, .samples_left = LS_MAX(order.samples, 1)};
-    added->job = ls_scheduler_add(self->scheduler, &request, (ls_name_space){{3, order.tenant}},
+    added->job = ls_scheduler_add(self->scheduler, &request, (ls_namespace){{3, order.tenant}},
                                   order.beams, added);
     free(prompt);
     self->live_jobs++;
@@ -96,31 +96,31 @@ void simulator_cancel(simulator *self, simulated_job *job) {
 
 /* For a sequence of `length` tokens. */
 static uint64_t hash_of(const simulator *self, int length, uint64_t key, const int32_t *tokens,
-                        int count, const ls_mark *marks) {
+                        int count, const ls_token_penalty *penalty_state) {
     const ls_step_limits *limits = &self->settings.limits;
     int frequency_set = limits->short_tokens > 0 && length > limits->short_tokens;
-    return expected_hash(&limits->tables, frequency_set, key, tokens, count, marks);
+    return expected_hash(&limits->tables, frequency_set, key, tokens, count, penalty_state);
 }
 
-static void check_draw(simulator *self, const ls_sequence *sequence, int count, uint64_t hash) {
+static void check_sample(simulator *self, const ls_sequence *sequence, int count, uint64_t hash) {
     const ls_job *job = sequence->job;
     const simulated_job *owner = job->owner;
-    ls_mark marks[SIMULATED_VOCABULARY] = {0};
-    marks[the_bias.token].bias = the_bias.bias;
+    ls_token_penalty penalty_state[SIMULATED_VOCABULARY] = {0};
+    penalty_state[the_bias.token].bias = the_bias.bias;
     for (int i = 0; i < count; i++) {
-        uint32_t *seen = &marks[sequence->tokens[i]].seen;
+        uint32_t *seen = &penalty_state[sequence->tokens[i]].seen;
         *seen = i < job->prompt_count ? LS_IN_PROMPT : *seen + 1;
     }
     uint64_t sample_key = ls_mix(job->seed) ^ ls_mix(sequence - job->sequences);
     if (hash != hash_of(self, count, ls_random(sample_key, count), sequence->tokens, count,
-                        job->draw.marked ? marks : NULL))
+                        job->sample.penalised ? penalty_state : NULL))
         self->fault = "a draw is wrong";
     if (owner->order.scores && owner->scores != job->prompt_count - 1)
         self->fault = "a token comes before the prompt's scores";
 }
 
 /* Some beams survive, and the others continue from those. */
-static void branch(simulator *self, ls_job *job, bool first) {
+static void sublayer(simulator *self, ls_job *job, bool first) {
     int parents[16], survivors[16] = {0}, survivor_count = 0;
     int32_t tokens[16];
     for (int i = 0; i < job->size; i++) {
@@ -141,7 +141,7 @@ static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
     ls_job *job = sequence->job;
     simulated_job *owner = job->owner;
     int count = sequence->count - !owner->order.beams, made = count + 1 - job->prompt_count;
-    check_draw(self, sequence, count, hash);
+    check_sample(self, sequence, count, hash);
     if (!owner->first_token_step)
         owner->first_token_step = owner->last_token_step = self->steps;
     owner->longest_gap_steps =
@@ -157,23 +157,23 @@ static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
     else if (ends)
         ls_scheduler_end(self->scheduler, sequence);
     else if (owner->order.beams)
-        branch(self, job, made == 1);
+        sublayer(self, job, made == 1);
 }
 
 static void commit_oldest(simulator *self) {
-    int flight = (self->next_flight + LS_FLIGHTS - self->flights--) % LS_FLIGHTS;
-    for (int draw = 0; draw < self->draws[flight]; draw++) {
-        uint64_t hash = self->hashes[flight][draw];
-        ls_taker taker =
-            ls_commit(self->scheduler, flight, draw, (int32_t)(hash % SIMULATED_VOCABULARY));
-        if (taker.sequence && taker.scores_prompt) {
-            int count = ++((simulated_job *)taker.sequence->job->owner)->scores;
-            const int32_t *tokens = taker.sequence->tokens;
-            if (hash != hash_of(self, taker.sequence->job->prompt_count, tokens[count], tokens,
+    int flight = (self->next_flight + LS_STEPS_IN_FLIGHT - self->flights--) % LS_STEPS_IN_FLIGHT;
+    for (int sample = 0; sample < self->samples[flight]; sample++) {
+        uint64_t hash = self->hashes[flight][sample];
+        ls_sample_owner owner =
+            ls_commit(self->scheduler, flight, sample, (int32_t)(hash % SIMULATED_VOCABULARY));
+        if (owner.sequence && owner.scores_prompt) {
+            int count = ++((simulated_job *)owner.sequence->job->owner)->scores;
+            const int32_t *tokens = owner.sequence->tokens;
+            if (hash != hash_of(self, owner.sequence->job->prompt_count, tokens[count], tokens,
                                 count, NULL))
                 self->fault = "a score is wrong";
-        } else if (taker.sequence) {
-            take_token(self, taker.sequence, hash);
+        } else if (owner.sequence) {
+            take_token(self, owner.sequence, hash);
         }
     }
 }
@@ -186,8 +186,8 @@ void simulator_step(simulator *self) {
         ls_step step = ls_step_at(self->step, &self->shape);
         const char *fault = device_run(self->device, &step, &self->shape, self->hashes[flight]);
         self->fault = fault ? fault : self->fault;
-        self->draws[flight] = self->shape.draws;
-        self->next_flight = (flight + 1) % LS_FLIGHTS;
+        self->samples[flight] = self->shape.samples;
+        self->next_flight = (flight + 1) % LS_STEPS_IN_FLIGHT;
         self->flights++;
         int held = self->settings.pages - ls_pool_available(ls_scheduler_pool(self->scheduler), 0);
         self->events.most_pages = LS_MAX(self->events.most_pages, held);

@@ -40,8 +40,8 @@ typedef struct {
 
     void *step;
     ls_step_shape shape; /* of the last step */
-    uint64_t *hashes[LS_FLIGHTS];
-    int draws[LS_FLIGHTS], next_flight, flights;
+    uint64_t *hashes[LS_STEPS_IN_FLIGHT];
+    int samples[LS_STEPS_IN_FLIGHT], next_flight, flights;
 } simulator;
 
 /* Fills in the vocabulary, and the draws, members and tables if they are 0. */

@@ -63,11 +63,11 @@ static const ls_added_token *longest_prefix(const ls_added_set *set, const ls_ad
 /* \w as Unicode's report on regular expressions defines it. */
 static bool is_word_character(int32_t character) {
     /* The joiners, and the enclosed letters, which are alphabetic though they are symbols. */
-    static const ls_range others[] = {{0x200c, 0x200d},
-                                      {0x24b6, 0x24e9},
-                                      {0x1f130, 0x1f149},
-                                      {0x1f150, 0x1f169},
-                                      {0x1f170, 0x1f189}};
+    static const ls_code_range others[] = {{0x200c, 0x200d},
+                                           {0x24b6, 0x24e9},
+                                           {0x1f130, 0x1f149},
+                                           {0x1f150, 0x1f169},
+                                           {0x1f170, 0x1f189}};
     const char *recent = ls_recent_category(character);
     if (recent)
         return recent[0] == 'L' || recent[0] == 'M' || strcmp(recent, "Nd") == 0;

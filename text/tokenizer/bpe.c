@@ -63,7 +63,7 @@ static bool add_merge(ls_bpe *bpe, const json_t *pair, uint32_t rank, ls_buffer 
     parts[2] = ls_contents(joined);
     for (int i = 0; i < 3; i++) {
         ids[i] = ls_vocabulary_find(bpe->vocabulary, parts[i]);
-        if (ids[i] == LS_NO_TOKEN)
+        if (ids[i] == LS_UNKNOWN_TOKEN)
             return ls_fail(error, "merge %u needs \"%.*s\", which is not in the vocabulary", rank,
                            (int)parts[i].bytes, parts[i].text);
     }
@@ -97,8 +97,8 @@ static void fill_tables(ls_bpe *bpe, bool byte_fallback) {
     for (int byte = 0; byte < 256; byte++) {
         char name[8];
         snprintf(name, sizeof name, "<0x%02X>", byte);
-        bpe->byte_ids[byte] =
-            byte_fallback ? ls_vocabulary_find(bpe->vocabulary, ls_span_of(name)) : LS_NO_TOKEN;
+        bpe->byte_ids[byte] = byte_fallback ? ls_vocabulary_find(bpe->vocabulary, ls_span_of(name))
+                                            : LS_UNKNOWN_TOKEN;
     }
 }
 
@@ -140,8 +140,8 @@ static bool read_model(ls_bpe *bpe, json_t *model, ls_vocabulary *vocabulary, ls
 
     const json_t *unknown = json_object_get(model, "unk_token");
     ls_span spelling = ls_string_span(unknown);
-    bpe->unknown_id = spelling.bytes ? ls_vocabulary_find(vocabulary, spelling) : LS_NO_TOKEN;
-    if (!ls_is_absent(unknown) && bpe->unknown_id == LS_NO_TOKEN)
+    bpe->unknown_id = spelling.bytes ? ls_vocabulary_find(vocabulary, spelling) : LS_UNKNOWN_TOKEN;
+    if (!ls_is_absent(unknown) && bpe->unknown_id == LS_UNKNOWN_TOKEN)
         return ls_fail(error, "unk_token \"%s\" is not in the vocabulary", spelling.text);
     return read_merges(bpe, json_object_get(model, "merges"), error);
 }
@@ -264,11 +264,11 @@ static void add_foreign(encoding *e, ls_span character) {
     const ls_bpe *bpe = e->bpe;
     bool has_bytes = true;
     for (size_t i = 0; i < character.bytes; i++)
-        has_bytes &= bpe->byte_ids[(uint8_t)character.text[i]] != LS_NO_TOKEN;
+        has_bytes &= bpe->byte_ids[(uint8_t)character.text[i]] != LS_UNKNOWN_TOKEN;
     if (has_bytes) {
         for (size_t i = 0; i < character.bytes; i++)
             add_stand_in(e, bpe->byte_ids[(uint8_t)character.text[i]]);
-    } else if (bpe->unknown_id != LS_NO_TOKEN) {
+    } else if (bpe->unknown_id != LS_UNKNOWN_TOKEN) {
         if (!bpe->fuse_unknown)
             add_pending_unknown(e);
         e->unknown_pending = true;
@@ -276,8 +276,9 @@ static void add_foreign(encoding *e, ls_span character) {
 }
 
 void ls_bpe_encode(const ls_bpe *bpe, ls_span word, ls_buffer *scratch, ls_tokens *tokens) {
-    int32_t id = bpe->whole_words_first ? ls_vocabulary_find(bpe->vocabulary, word) : LS_NO_TOKEN;
-    if (id != LS_NO_TOKEN) {
+    int32_t id =
+        bpe->whole_words_first ? ls_vocabulary_find(bpe->vocabulary, word) : LS_UNKNOWN_TOKEN;
+    if (id != LS_UNKNOWN_TOKEN) {
         ls_tokens_push(tokens, id);
         return;
     }
@@ -288,7 +289,7 @@ void ls_bpe_encode(const ls_bpe *bpe, ls_span word, ls_buffer *scratch, ls_token
         ls_span spelling = ls_slice(word, start, offset);
         id = character < TABLED_CHARACTERS ? bpe->character_ids[character]
                                            : ls_vocabulary_find(bpe->vocabulary, spelling);
-        if (id == LS_NO_TOKEN) {
+        if (id == LS_UNKNOWN_TOKEN) {
             add_foreign(&e, spelling);
         } else {
             add_pending_unknown(&e);

@@ -25,12 +25,12 @@ typedef struct {
 /* Steps */
 
 /* The pipeline's copy of the step, or NULL. */
-static ls_step *add_step(recipe *r, ls_step step, ls_error *error) {
+static ls_pipeline_step *add_step(recipe *r, ls_pipeline_step step, ls_error *error) {
     if (r->pipeline->step_count == LS_MAX_STEPS) {
         ls_error_set(error, "more than %d steps are not supported", LS_MAX_STEPS);
         return NULL;
     }
-    ls_step *added = &r->pipeline->steps[r->pipeline->step_count++];
+    ls_pipeline_step *added = &r->pipeline->steps[r->pipeline->step_count++];
     *added = step;
     return added;
 }
@@ -40,8 +40,9 @@ typedef struct {
     bool literal;
 } pattern_source;
 
-static ls_step *add_search(recipe *r, ls_step step, pattern_source pattern, ls_error *error) {
-    ls_step *added = add_step(r, step, error);
+static ls_pipeline_step *add_search(recipe *r, ls_pipeline_step step, pattern_source pattern,
+                                    ls_error *error) {
+    ls_pipeline_step *added = add_step(r, step, error);
     if (added)
         added->pattern = ls_pattern_create(pattern.source, pattern.literal, error);
     return added && added->pattern ? added : NULL;
@@ -49,12 +50,12 @@ static ls_step *add_search(recipe *r, ls_step step, pattern_source pattern, ls_e
 
 static bool add_split(recipe *r, pattern_source pattern, ls_delimiter delimiter, bool inverted,
                       ls_error *error) {
-    ls_step step = {.kind = LS_STEP_SPLIT, .delimiter = delimiter, .inverted = inverted};
+    ls_pipeline_step step = {.kind = LS_STEP_SPLIT, .delimiter = delimiter, .inverted = inverted};
     r->blurs_start = true;
     return add_search(r, step, pattern, error);
 }
 
-static bool set_text(ls_step *step, ls_span text) {
+static bool set_text(ls_pipeline_step *step, ls_span text) {
     if (step)
         ls_append(&step->text, text);
     return step;
@@ -64,15 +65,17 @@ static bool add_replace(recipe *r, pattern_source pattern, ls_span text, ls_erro
     if (text.bytes == 0)
         return ls_fail(error, "an empty replacement is not supported");
     r->blurs_start |= !pattern.literal || pattern.source.bytes > 1;
-    return set_text(add_search(r, (ls_step){.kind = LS_STEP_REPLACE}, pattern, error), text);
+    return set_text(add_search(r, (ls_pipeline_step){.kind = LS_STEP_REPLACE}, pattern, error),
+                    text);
 }
 
 static bool add_prefix(recipe *r, ls_prefix prefix, ls_span text, ls_error *error) {
-    return set_text(add_step(r, (ls_step){.kind = LS_STEP_PREFIX, .prefix = prefix}, error), text);
+    return set_text(
+        add_step(r, (ls_pipeline_step){.kind = LS_STEP_PREFIX, .prefix = prefix}, error), text);
 }
 
 static ls_added_set *add_added_set(recipe *r, ls_error *error) {
-    ls_step *step = add_step(r, (ls_step){.kind = LS_STEP_ADDED}, error);
+    ls_pipeline_step *step = add_step(r, (ls_pipeline_step){.kind = LS_STEP_ADDED}, error);
     return step ? step->added = ls_alloc(1, sizeof *step->added) : NULL;
 }
 
@@ -88,7 +91,7 @@ static bool read_pattern(json_t *component, pattern_source *pattern, ls_error *e
 
 static bool read_nfc(void *r, json_t *component, ls_error *error) {
     (void)component;
-    return add_step(r, (ls_step){.kind = LS_STEP_COMPOSE}, error);
+    return add_step(r, (ls_pipeline_step){.kind = LS_STEP_COMPOSE}, error);
 }
 
 static bool read_prepend(void *r, json_t *component, ls_error *error) {
@@ -142,7 +145,7 @@ static bool read_byte_level(void *r, json_t *component, ls_error *error) {
                      &splits) &&
            (!prefixes || add_prefix(r, LS_PREFIX_IF_MISSING, ls_span_of(" "), error)) &&
            (!splits || add_split(r, words, LS_DELIMITER_ISOLATED, false, error)) &&
-           add_step(r, (ls_step){.kind = LS_STEP_SPELL}, error);
+           add_step(r, (ls_pipeline_step){.kind = LS_STEP_SPELL}, error);
 }
 
 static bool read_metaspace(void *r, json_t *component, ls_error *error) {
@@ -238,7 +241,7 @@ static bool read_added_token(recipe *r, additions *a, json_t *entry, ls_error *e
     if (content.bytes == 0)
         return true;
     int32_t id = ls_vocabulary_find(r->vocabulary, content);
-    if (id == LS_NO_TOKEN) {
+    if (id == LS_UNKNOWN_TOKEN) {
         id = (int32_t)a->next_id++;
         if (!ls_vocabulary_define(r->vocabulary, id, content, error))
             return false;
@@ -284,8 +287,8 @@ static bool read_section(recipe *r, json_t *file, const char *name, const char *
            ls_fail_in(name, error);
 }
 
-bool ls_recipe_read(json_t *file, ls_pipeline *pipeline, ls_vocabulary *vocabulary,
-                    ls_error *error) {
+bool ls_read_pipeline(json_t *file, ls_pipeline *pipeline, ls_vocabulary *vocabulary,
+                      ls_error *error) {
     recipe r = {.pipeline = pipeline, .vocabulary = vocabulary};
     json_t *model = json_object_get(file, "model");
     if (!model)

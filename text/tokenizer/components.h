@@ -5,7 +5,7 @@
 #include "text/tokenizer/pipeline.h"
 
 /* Reads all of the file but its decoder. The caller frees both results, also after a failure. */
-bool ls_recipe_read(json_t *file, ls_pipeline *pipeline, ls_vocabulary *vocabulary,
-                    ls_error *error);
+bool ls_read_pipeline(json_t *file, ls_pipeline *pipeline, ls_vocabulary *vocabulary,
+                      ls_error *error);
 
 #endif

@@ -66,7 +66,7 @@ static void flush(sequence *pending, ls_buffer *composed) {
  * library normalizes by Unicode 9, so to it that holds for all that came later. */
 static bool is_inert(int32_t character) {
     /* What combines of Unicode 10 to 14; and U+11A7, which utf8proc would drop after a syllable. */
-    static const ls_range ranges[] = {
+    static const ls_code_range ranges[] = {
         {0x7fd, 0x7fd},     {0x898, 0x89f},     {0x8ca, 0x8d3},     {0x9fe, 0x9fe},
         {0xc3c, 0xc3c},     {0xd3b, 0xd3c},     {0xeba, 0xeba},     {0x11a7, 0x11a7},
         {0x1715, 0x1715},   {0x1abf, 0x1ace},   {0x1df6, 0x1dfa},   {0xa82c, 0xa82c},

@@ -45,7 +45,7 @@ static void emit_range(translation *t, int32_t first, int32_t last) {
 
 static void emit_set(translation *t, ls_character_set set, bool negated) {
     int32_t next = 0;
-    for (const ls_range *range = set.ranges; range < set.ranges + set.count; range++) {
+    for (const ls_code_range *range = set.ranges; range < set.ranges + set.count; range++) {
         emit_range(t, negated ? next : range->first, negated ? range->first - 1 : range->last);
         next = range->last + 1;
     }

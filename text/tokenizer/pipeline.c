@@ -55,13 +55,13 @@ static void append_piece(ls_marked *result, piece p) {
 }
 
 /* What a step puts in is not typed: a message may end in the space of a normalised "▁</s>". */
-static void append_own(ls_marked *result, const ls_step *step, piece p) {
+static void append_own(ls_marked *result, const ls_pipeline_step *step, piece p) {
     ls_append(&result->text, ls_contents(&step->text));
     if (p.marks)
         ls_append_marks(&result->marks, false, step->text.bytes);
 }
 
-static bool replace(run *r, const ls_step *step, piece p, ls_marked *result) {
+static bool replace(run *r, const ls_pipeline_step *step, piece p, ls_marked *result) {
     for (ls_match match = {0};
          match.end < p.span.bytes && result->text.bytes <= r->max_piece_bytes;) {
         size_t from = match.end;
@@ -102,14 +102,14 @@ static void compose_marked(piece p, ls_marked *result) {
     }
 }
 
-static bool wants_prefix(const ls_step *step, piece p) {
+static bool wants_prefix(const ls_pipeline_step *step, piece p) {
     return step->prefix == LS_PREFIX_ALWAYS ||
            (!ls_begins_with(p.span, ls_contents(&step->text)) &&
             (step->prefix == LS_PREFIX_IF_MISSING || p.at_start));
 }
 
 static bool rewrite(run *r, int index, piece *p) {
-    const ls_step *step = &r->pipeline->steps[index];
+    const ls_pipeline_step *step = &r->pipeline->steps[index];
     ls_marked *result = &r->rewritten[index];
     result->text.bytes = result->marks.bytes = 0;
     if (index > r->last_added)
@@ -175,7 +175,7 @@ static bool stay_together(ls_delimiter delimiter, bool left_delimits, bool right
 }
 
 static bool split(run *r, int index, piece p) {
-    const ls_step *step = &r->pipeline->steps[index];
+    const ls_pipeline_step *step = &r->pipeline->steps[index];
     size_t held = 0; /* where the piece that may still grow begins */
     bool last_delimits = false;
     ls_match match = {0};
@@ -243,7 +243,8 @@ bool ls_pipeline_rewrite(const ls_pipeline *pipeline, int first, int end, ls_buf
 }
 
 void ls_pipeline_free(ls_pipeline *pipeline) {
-    for (ls_step *step = pipeline->steps; step < pipeline->steps + pipeline->step_count; step++) {
+    for (ls_pipeline_step *step = pipeline->steps; step < pipeline->steps + pipeline->step_count;
+         step++) {
         if (step->added)
             ls_added_free(step->added);
         free(step->added);

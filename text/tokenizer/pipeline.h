@@ -39,11 +39,11 @@ typedef struct {
     ls_delimiter delimiter;
     bool inverted; /* the delimiters are what lies between the matches */
     ls_prefix prefix;
-} ls_step;
+} ls_pipeline_step;
 
 /* Start from zeros. It owns what its steps point to. */
 typedef struct {
-    ls_step steps[LS_MAX_STEPS];
+    ls_pipeline_step steps[LS_MAX_STEPS];
     int step_count;
     ls_bpe *bpe;
     ls_tokens before, after; /* the post-processor's ids */

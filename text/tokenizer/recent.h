@@ -6,7 +6,7 @@
 #include "text/unicode.h"
 
 typedef struct {
-    ls_range range;
+    ls_code_range range;
     char category[3];
 } ls_recent_range;
 

@@ -23,7 +23,7 @@ struct ls_tokenizer {
 ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error) {
     ls_tokenizer *tokenizer = ls_alloc(1, sizeof *tokenizer);
     json_t *file = ls_parse_file(path, JSON_ALLOW_NUL, error);
-    bool ok = file && ls_recipe_read(file, &tokenizer->pipeline, &tokenizer->vocabulary, error) &&
+    bool ok = file && ls_read_pipeline(file, &tokenizer->pipeline, &tokenizer->vocabulary, error) &&
               (ls_decoder_read(&tokenizer->decoder, json_object_get(file, "decoder"), error) ||
                ls_fail_in("decoder", error));
     json_decref(file);

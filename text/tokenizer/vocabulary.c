@@ -21,7 +21,7 @@ static ls_vocabulary_slot *slot_of(const ls_vocabulary *vocabulary, ls_span spel
                                    uint32_t hash) {
     for (size_t index = hash;; index++) {
         ls_vocabulary_slot *slot = &vocabulary->slots[index & vocabulary->slot_mask];
-        if (slot->id == LS_NO_TOKEN)
+        if (slot->id == LS_UNKNOWN_TOKEN)
             return slot;
         if (slot->hash == hash) {
             ls_span held = ls_spelling(vocabulary, slot->id);
@@ -68,13 +68,13 @@ bool ls_vocabulary_read(ls_vocabulary *vocabulary, json_t *ids, ls_error *error)
     vocabulary->slot_mask = slot_count - 1;
     vocabulary->slots = ls_resize(NULL, slot_count, sizeof *vocabulary->slots);
     for (size_t i = 0; i < slot_count; i++)
-        vocabulary->slots[i] = (ls_vocabulary_slot){.id = LS_NO_TOKEN};
+        vocabulary->slots[i] = (ls_vocabulary_slot){.id = LS_UNKNOWN_TOKEN};
 
     const char *key;
     json_t *value;
     json_object_foreach (ids, key, value) {
         ls_span spelling = ls_span_of(key);
-        int64_t id = json_is_integer(value) ? json_integer_value(value) : LS_NO_TOKEN;
+        int64_t id = json_is_integer(value) ? json_integer_value(value) : LS_UNKNOWN_TOKEN;
         if (!ls_vocabulary_define(vocabulary, id, spelling, error))
             return false;
         uint32_t hash = (uint32_t)hash_of(spelling);

@@ -8,7 +8,7 @@
 #include "lockstep/error.h"
 #include "text/span.h"
 
-enum { LS_NO_TOKEN = -1, LS_ID_LIMIT = 1 << 22 };
+enum { LS_UNKNOWN_TOKEN = -1, LS_ID_LIMIT = 1 << 22 };
 
 typedef struct {
     uint32_t offset, bytes; /* in `spellings` */
@@ -37,7 +37,7 @@ void ls_vocabulary_free(ls_vocabulary *vocabulary);
 /* Gives a free id a spelling, which ls_vocabulary_find will not know. */
 bool ls_vocabulary_define(ls_vocabulary *vocabulary, int64_t id, ls_span spelling, ls_error *error);
 
-/* The id of one of the model's tokens, or LS_NO_TOKEN. */
+/* The id of one of the model's tokens, or LS_UNKNOWN_TOKEN. */
 int32_t ls_vocabulary_find(const ls_vocabulary *vocabulary, ls_span spelling);
 
 /* `id` is below id_count. */

@@ -39,18 +39,18 @@ static void connect(bool share_gpu) {
 
 /* Rank r sends r + 1 bytes, and `excess` more, to each of the first `peers` ranks. */
 static void exchange(int peers, int excess) {
-    ls_swap swaps[MAX_RANKS];
+    ls_sendrecv swaps[MAX_RANKS];
     for (int peer = 0; peer < peers; peer++)
-        swaps[peer] = (ls_swap){peer, on_gpu->sent[peer], rank + 1 + excess, on_gpu->received[peer],
-                                peer + 1};
+        swaps[peer] = (ls_sendrecv){peer, on_gpu->sent[peer], rank + 1 + excess,
+                                    on_gpu->received[peer], peer + 1};
     collectives->exchange(collectives, swaps, peers);
 }
 
 static void collectives_match_their_reference(void) {
     connect(ls_cuda_count(&error) < ranks);
-    begin_asserted_proof(gpu.device, ls_cuda_workspace_bytes);
-    ls_prove_collectives(group, collectives);
-    ls_proof_end();
+    begin_asserted_selftest(gpu.device, ls_cuda_workspace_bytes);
+    ls_selftest_collectives(group, collectives);
+    ls_selftest_end();
     collectives->close(collectives);
 }
 
@@ -99,7 +99,7 @@ static void host_memory_and_early_capture_fail(void) {
     expect_complaint("device memory");
 
     connect(false);
-    collectives->exchange(collectives, &(ls_swap){rank, on_host, 1, on_gpu, 1}, 1);
+    collectives->exchange(collectives, &(ls_sendrecv){rank, on_host, 1, on_gpu, 1}, 1);
     expect_complaint("device memory");
 
     for (int exchanges = 0; exchanges < 2; exchanges++) {
@@ -116,12 +116,12 @@ static void host_memory_and_early_capture_fail(void) {
 /* The emulator refuses a sum at unlike places in a window, and only there. */
 static bool sums_lie_in_a_window(void) {
     connect(false);
-    float *sums = ls_allocate_for_sums(gpu.device, collectives, BUFFER_BYTES - 1, &error);
+    float *sums = ls_allocate_for_all_reduce(gpu.device, collectives, BUFFER_BYTES - 1, &error);
     collectives->all_reduce(collectives, sums, COUNT, LS_SUM_FLOAT);
     receive_buffer();
     CHECK(collectives->check(collectives, &error), "%s", error.message);
     collectives->all_reduce(collectives, sums + (rank > 0), COUNT, LS_SUM_FLOAT);
-    ls_release_for_sums(gpu.device, collectives, sums, BUFFER_BYTES - 1);
+    ls_release_for_all_reduce(gpu.device, collectives, sums, BUFFER_BYTES - 1);
     bool refused = !collectives->check(collectives, &error);
     CHECK(!refused || strstr(error.message, "at byte 4 of window 0"), "%s", error.message);
     collectives->close(collectives);
@@ -161,17 +161,17 @@ static void windows_keep_the_rules_of_registration(void) {
 
     connect(false);
     size_t bytes = rank ? BUFFER_BYTES : 2 * BUFFER_BYTES;
-    void *unequal = ls_allocate_for_sums(gpu.device, collectives, bytes, &error);
-    ls_release_for_sums(gpu.device, collectives, unequal, bytes);
+    void *unequal = ls_allocate_for_all_reduce(gpu.device, collectives, bytes, &error);
+    ls_release_for_all_reduce(gpu.device, collectives, unequal, bytes);
     expect_complaint("a window of 16384 bytes");
 
     connect(false);
-    void *first = ls_allocate_for_sums(gpu.device, collectives, BUFFER_BYTES, &error);
-    void *second = ls_allocate_for_sums(gpu.device, collectives, BUFFER_BYTES, &error);
+    void *first = ls_allocate_for_all_reduce(gpu.device, collectives, BUFFER_BYTES, &error);
+    void *second = ls_allocate_for_all_reduce(gpu.device, collectives, BUFFER_BYTES, &error);
     collectives->all_reduce(collectives, first, COUNT, LS_SUM_FLOAT);
     collectives->all_reduce(collectives, second, COUNT, LS_SUM_FLOAT);
-    ls_release_for_sums(gpu.device, collectives, first, BUFFER_BYTES);
-    ls_release_for_sums(gpu.device, collectives, second, BUFFER_BYTES);
+    ls_release_for_all_reduce(gpu.device, collectives, first, BUFFER_BYTES);
+    ls_release_for_all_reduce(gpu.device, collectives, second, BUFFER_BYTES);
     CHECK(collectives->check(collectives, &error), "%s", error.message);
     collectives->close(collectives);
 }

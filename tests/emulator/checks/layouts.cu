@@ -67,10 +67,10 @@ static void for_each_entry(const char *name, size_t elements, Visit visit) {
 static void mma_follows_the_table() {
     float a[16][16], b[16][8], c[16][8];
     for_each_entry("mma_a", 8, [&](int lane, int i, int m, int k) {
-        host->a[lane][i] = ls_narrow(a[m][k] = random_between(-99, 99));
+        host->a[lane][i] = ls_to_bf16(a[m][k] = random_between(-99, 99));
     });
     for_each_entry("mma_b", 4, [&](int lane, int i, int k, int n) {
-        host->b[lane][i] = ls_narrow(b[k][n] = random_between(-99, 99));
+        host->b[lane][i] = ls_to_bf16(b[k][n] = random_between(-99, 99));
     });
     for_each_entry("mma_c", 4, [&](int lane, int i, int m, int n) {
         host->c[lane][i] = c[m][n] = random_between(-99, 99);
@@ -103,8 +103,8 @@ static void loads_follow_the_table() {
 static void packing_rounds_and_puts_the_first_low() {
     run();
     for (int lane = 0; lane < WARP; lane++) {
-        uint32_t expected = ls_narrow(exp2f(0.25F * lane)) | (uint32_t)ls_narrow(-1.01F * lane)
-                                                                 << 16;
+        uint32_t expected = ls_to_bf16(exp2f(0.25F * lane)) | (uint32_t)ls_to_bf16(-1.01F * lane)
+                                                                  << 16;
         CHECK(host->packed[lane] == expected, "%08x, not %08x", host->packed[lane], expected);
     }
 }
@@ -152,15 +152,15 @@ static void check_conversions(ls_kv_type type, float share) {
     launch_alone(ls_cuda_of(gpu.device), {1, BYTES}, convert, (conversion *)gpu.memory, type);
     CHECK(receive_buffer(), "the kernel failed");
     for (int i = 0; i < BYTES; i++) {
-        CHECK(ls_widen(all[i].even) == expected[i] && all[i].even % 0x10001U == 0 &&
+        CHECK(ls_from_bf16(all[i].even) == expected[i] && all[i].even % 0x10001U == 0 &&
                   all[i].odd == all[i].even,
               "%g became %08x and %08x, not %g", all[i].number, all[i].even, all[i].odd,
               expected[i]);
-        uint32_t scaled = ls_narrow(expected[i] * 1.171875F - 5) |
-                          (uint32_t)ls_narrow(expected[i] * 3 + 0.625F) << 16;
+        uint32_t scaled = ls_to_bf16(expected[i] * 1.171875F - 5) |
+                          (uint32_t)ls_to_bf16(expected[i] * 3 + 0.625F) << 16;
         CHECK(all[i].scaled == scaled, "%08x, not %08x", all[i].scaled, scaled);
         for (int place = 0; type == LS_KV_FP8 && place < 8; place++) {
-            float weight = ls_widen(all[i].weights[place / 2] >> place % 2 * 16);
+            float weight = ls_from_bf16(all[i].weights[place / 2] >> place % 2 * 16);
             CHECK(weight == (place == i / 2 % 8 ? expected[i] : 0), "weight %d of %g became %g",
                   place, all[i].number, weight);
         }

@@ -225,8 +225,8 @@ static void cublas_is_column_major_and_strict() {
     expect_complaint("device memory", [] { multiply(8, 1024); });
 
     fill(0);
-    ((ls_bf16 *)(staging + 256))[2 * 16 + 5] = ls_narrow(3); /* row 5 of column 2 */
-    ((ls_bf16 *)(staging + 512))[7 * 8 + 5] = ls_narrow(4);
+    ((ls_bf16 *)(staging + 256))[2 * 16 + 5] = ls_to_bf16(3); /* row 5 of column 2 */
+    ((ls_bf16 *)(staging + 512))[7 * 8 + 5] = ls_to_bf16(4);
     multiply(16, 12);
     CHECK(receive_buffer() && staging[7 * 12 + 2] == 12, "c[2][7] is %g", staging[7 * 12 + 2]);
 }
