@@ -1,6 +1,8 @@
-/* What the operations of kernels.h work on. Pointers are device memory unless they say "host";
- * arrays of numbers start on 64-byte boundaries (16 for vectors of heads). Shapes are written
- * [outer][inner]. */
+/* The arguments of the operations in kernels.h, and what each operation computes.
+ *
+ * Pointers are to device memory unless they are marked "host". Arrays of floating-point elements
+ * are aligned to 64 bytes, or to 16 bytes in an ls_vectors. Shapes are written [outer][inner]. A
+ * "row" of activations belongs to one token of the batch. */
 #ifndef LOCKSTEP_KERNELS_OPERANDS_H
 #define LOCKSTEP_KERNELS_OPERANDS_H
 
@@ -8,78 +10,91 @@
 
 #include "base/numbers.h"
 
-/* The loader pads with zeros to these multiples, so that no kernel has a ragged edge in a width. */
+/* The loader pads dimensions with zeros to multiples of the two tile sizes, so that no kernel has
+ * to handle a partial tile of a width. */
 enum {
-    LS_TILE = 32,            /* both sides of a matrix */
-    LS_HEAD_TILE = 16,       /* the width of a head */
-    LS_MAX_HEAD_WIDTH = 576, /* of a key; a value has at most 512 */
-    LS_PAGE_TOKENS = 16,
+    LS_TILE = 32,            /* divides a matrix's rows and its columns */
+    LS_HEAD_TILE = 16,       /* divides a head's width (head_dim) */
+    LS_MAX_HEAD_WIDTH = 576, /* the widest key; a value's width is at most 512 */
+    LS_PAGE_TOKENS = 16,     /* tokens in a page of the KV cache: vLLM's block size */
 };
 
-/* rows * columns weights, in an order that is the back end's own. Either side may be 0.
+/* A weight matrix, in a layout that the back end chooses. Either dimension may be 0.
  *
- * They are bf16, or with `scale_columns` e4m3 numbers times an fp32 scale for each row and each
- * `scale_columns` of its columns. That is 32, 64, 128 or at least `columns`. A back end may round
- * the product to bf16, but keeps 8 bits in memory. */
+ * If `scale_columns` is 0, the weights are bf16. Otherwise they are FP8 (e4m3), and each group of
+ * `scale_columns` consecutive columns in a row has an fp32 scale. `scale_columns` is then 32, 64,
+ * 128, or at least `columns` for one scale per row. A back end may round weight * scale to bf16
+ * when it computes, but keeps the weights in 8 bits in memory. */
 typedef struct {
-    void *data;  /* ls_matrix_bytes */
-    int rows;    /* outputs */
-    int columns; /* inputs */
+    void *data;  /* of ls_matrix_bytes bytes */
+    int rows;    /* output features */
+    int columns; /* input features */
     int scale_columns;
 } ls_matrix;
 
+/* Returns the number of scales in each row, which is 0 for bf16. */
 LS_INLINE int ls_row_scales(ls_matrix matrix) {
     return matrix.scale_columns ? LS_CEIL_DIV(matrix.columns, matrix.scale_columns) : 0;
 }
 
-/* It is proportional to the rows, so matrices of one shape can follow one another in a stack. */
+/* The size is proportional to the row count, so matrices of one shape can be stored back to back
+ * without padding. Such an array, for example of experts' weights, is called a stack. */
 LS_INLINE size_t ls_matrix_bytes(ls_matrix matrix) {
     size_t row_bytes = matrix.scale_columns ? matrix.columns + ls_row_scales(matrix) * sizeof(float)
                                             : matrix.columns * sizeof(ls_bf16);
     return matrix.rows * row_bytes;
 }
 
+/* Returns matrix `index` of the stack that starts with `first`. */
 LS_INLINE ls_matrix ls_stacked(ls_matrix first, int index) {
     first.data = (char *)first.data + index * ls_matrix_bytes(first);
     return first;
 }
 
-/* Over the first `width` numbers: x * gain / sqrt(mean(x^2) + epsilon). With a bias it is
- * LayerNorm: the mean is taken off x first, and the bias added last. Numbers past `width` stay as
- * they are; except in rope_store they are zero padding, and so are the gain's and the bias's. */
+/* A normalisation of a vector's first `width` elements. Without a bias it is RMSNorm, x * gain /
+ * sqrt(mean(x^2) + epsilon). With a bias it is LayerNorm: the mean is subtracted from x first, and
+ * the bias is added last.
+ *
+ * Elements past `width` are left unchanged. Except in `rope_store` they are zero padding, and the
+ * gain and the bias are padded with zeros too. */
 typedef struct {
-    const float *gain; /* NULL: no norm */
+    const float *gain; /* the norm's weight; NULL for no norm */
     int width;
     float epsilon;
-    const float *bias; /* only in `linear` */
+    const float *bias; /* supported only by `linear` */
 } ls_norm;
 
-/* Decode spans that follow one another may be a set: they have one phase, and in layers without a
- * window the same keys and values at their first `tokens` positions. Attention may then read those
- * once, through the first one's pages. Zeros: the span is in no set. */
+/* Cascade attention. Consecutive decode spans may form a prefix group: they have the same
+ * `page_offset` and, in layers without a sliding window, the same keys and values at their first
+ * `tokens` positions. Attention may then read that shared prefix once, through the first span's
+ * pages. All fields are zero in a span that belongs to no group. */
 typedef struct {
-    int32_t tokens;      /* a multiple of LS_PAGE_TOKENS, and at most any member's position */
-    int32_t index, size; /* this span's place in the set, and the spans in it: two or more */
+    int32_t tokens; /* a multiple of LS_PAGE_TOKENS, and at most any span's position */
+    int32_t index;  /* of this span in the group */
+    int32_t size;   /* the number of spans in the group: two or more */
 } ls_prefix_group;
 
-/* One sequence's part of a step: consecutive rows of the activations, one for each new token. */
+/* A span is one sequence's part of a step: consecutive rows, one for each of its new tokens. */
 typedef struct {
-    int32_t slot; /* its row of the page table */
+    int32_t slot; /* the sequence's index in the page table and other per-sequence state */
     int32_t first_row;
     int32_t rows;
-    int32_t position;    /* of its first new token; as many tokens are cached already */
+    int32_t position;    /* of the first new token, which equals the number of cached tokens */
     int32_t page_offset; /* see ls_stripe */
     ls_prefix_group prefix_group;
 } ls_row_span;
 
 enum {
-    /* The slot of rows that only fill a batch up to a captured size. They read and write no cache
-     * or slot state. What they leave in their own rows is unspecified and touches no other row. */
+    /* The slot of padding rows, which only fill a batch up to the size of a captured graph. They
+     * neither read nor write the cache or any per-slot state. Their outputs are unspecified, and
+     * never affect another row. */
     LS_PADDING = -1,
-    /* In place of a token: the one that `global_argmax` last chose for the slot. */
+    /* Stands for the token that `global_argmax` last chose for the row's slot. It lets the host
+     * submit a step before it has seen the previous step's tokens. */
     LS_LAST_SAMPLED = -1,
 };
 
+/* One new token of a step. `slot` and `page_offset` are copied from its span. */
 typedef struct {
     int32_t token;
     int32_t slot;
@@ -88,61 +103,74 @@ typedef struct {
     int32_t frequency_set; /* see ls_rotate */
 } ls_row;
 
-/* A team of `cp_size` ranks deals each sequence's pages round: page j is with member
- * (phase + j) % members. A member's page table lists only its own pages, so its keys are a sequence
- * of their own, numbered from 0. Alone, a rank is member 0 of 1 and that number is the position. */
+/* Context parallelism (CP). The `cp_size` ranks of a CP group store each sequence's pages
+ * round-robin: page j is on CP rank (page_offset + j) % cp_size. A rank's page table lists only its
+ * own pages, so the rank numbers its own keys consecutively from 0. Without context parallelism,
+ * `cp_size` is 1, `cp_rank` is 0, and a key's number is its position. */
 typedef struct {
     int cp_size, cp_rank;
 } ls_stripe;
 
-/* How many of the keys before `position` this member has. */
+/* Returns how many of the sequence's keys before `position` are on this rank. If the key at
+ * `position` is on this rank too, that is its number there. */
 LS_INLINE int ls_keys_before(ls_stripe stripe, int page_offset, int position) {
     if (stripe.cp_size == 1)
         return position;
-    /* Counted from one round before the member's first page. */
+    /* Pages are counted from one round before this rank's first page, so that the rank's own pages
+     * are the multiples of `cp_size`. */
     int page = position / LS_PAGE_TOKENS +
                (page_offset + stripe.cp_size - 1 - stripe.cp_rank) % stripe.cp_size + 1;
     int round = page / stripe.cp_size;
-    return page % stripe.cp_size ? round * LS_PAGE_TOKENS
-                                 : (round - 1) * LS_PAGE_TOKENS + position % LS_PAGE_TOKENS;
+    bool is_own_page = page % stripe.cp_size == 0;
+    return is_own_page ? (round - 1) * LS_PAGE_TOKENS + position % LS_PAGE_TOKENS
+                       : round * LS_PAGE_TOKENS;
 }
 
+/* Returns whether the key at `position` is stored on this rank. */
 LS_INLINE bool ls_has_key(ls_stripe stripe, int page_offset, int position) {
     return (page_offset + position / LS_PAGE_TOKENS) % stripe.cp_size == stripe.cp_rank;
 }
 
-/* The first `decode_spans` spans have one row each, so span i is row i; the rest are prefill chunks
- * of any length. A batch may be a part of a step's, whose spans then
- * keep their rows' numbers and touch no others, and a table_width of 0 gives all slots one table. A
- * graph replays with other contents in `spans` and `rows`, so launches may depend on `host_spans`
- * only past the decode spans. All three arrays and the page table are complete before the step's
- * first operation starts, and constant until its last one ends. */
+/* The sequences and tokens of a step. The first `decode_spans` spans have one row each, so span i
+ * is row i. The other spans are prefill chunks of any length. A batch may hold only some of its
+ * step's spans: they then keep their row numbers, and operations leave the other rows alone.
+ *
+ * A graph is replayed with different contents in `spans` and `rows`, so a kernel's launch
+ * parameters may depend on `host_spans` only for the prefill chunks. `rows`, `spans`, `host_spans`
+ * and `page_table` are filled before the step's first operation starts, and do not change until its
+ * last operation ends. */
 typedef struct {
     int row_count;
     int span_count;
     int decode_spans;
     const ls_row *rows;
     const ls_row_span *spans;
-    const ls_row_span *host_spans; /* host; valid during the call only */
-    const int32_t *page_table; /* [slot][table_width]; entries past a sequence's end are garbage */
+    const ls_row_span *host_spans; /* a host copy of `spans`, valid only during the call */
+    /* The block table, [slot][table_width]: the index in the cache of each of a sequence's pages.
+     * Entries past a sequence's end are garbage. If `table_width` is 0, all slots share one
+     * table. */
+    const int32_t *page_table;
     int table_width;
     ls_stripe stripe;
 } ls_batch;
 
-/* An 8-bit cache keeps a key as anchor + scale * numbers, and a value as scale * numbers. The
- * anchor is the bf16 key of the page's first token; it takes out the large, nearly constant
- * channels that trained models have. Each key and each value has its own bf16 scale, ls_kv_scale of
- * the largest magnitude to be stored, and its numbers are rounded to nearest. Attention may round
- * what it decodes to bf16. */
+/* The element type of a KV cache.
+ *
+ * An 8-bit cache stores a key as zero_point + scale * elements, and a value as scale * elements.
+ * The zero point is the bf16 key of the page's first token. Subtracting it removes the large,
+ * nearly constant outlier channels that trained models have. Each key and each value has its own
+ * bf16 scale, which is ls_kv_scale of the largest magnitude to be stored, and its elements are
+ * rounded to nearest. Attention may round the dequantised elements to bf16. */
 typedef enum {
     LS_KV_BF16,
     LS_KV_FP8, /* e4m3, up to 448 */
     LS_KV_INT8,
 } ls_kv_type;
 
-/* One layer's cache: a block of ls_block_bytes for each head and page, ordered within itself as the
- * back end likes. Unwritten tokens hold anything, NaN included. A page's tokens are first written
- * in order, and a copy of a block may be written on from any token. */
+/* One layer's KV cache. It has a block of ls_block_bytes for each KV head and page, and the back
+ * end chooses the layout within a block. Tokens that have not been written may hold anything,
+ * including NaN. A page's tokens are first written in order; after a block has been copied, writing
+ * may resume in the copy from any token. */
 typedef struct {
     void *data;
     int heads;
@@ -150,27 +178,32 @@ typedef struct {
     int key_width;
     int value_width;
     ls_kv_type type;
-    /* MLA: no value is stored or given; it is the start of the (decoded) key. */
+    /* Set for MLA: values are neither passed in nor stored, because a token's value is the first
+     * `value_width` elements of its (dequantised) key. */
     bool latent;
 } ls_kv;
 
 LS_INLINE size_t ls_block_bytes(ls_kv kv) {
-    size_t numbers = (size_t)LS_PAGE_TOKENS * (kv.key_width + (kv.latent ? 0 : kv.value_width));
-    return kv.type == LS_KV_BF16 ? numbers * sizeof(ls_bf16)
-                                 : numbers + (kv.key_width + 2 * LS_PAGE_TOKENS) * sizeof(ls_bf16);
+    size_t elements = (size_t)LS_PAGE_TOKENS * (kv.key_width + (kv.latent ? 0 : kv.value_width));
+    if (kv.type == LS_KV_BF16)
+        return elements * sizeof(ls_bf16);
+    /* One byte for each element, plus the zero point, the key scales and the value scales. */
+    return elements + (kv.key_width + 2 * LS_PAGE_TOKENS) * sizeof(ls_bf16);
 }
 
 LS_INLINE char *ls_block_at(ls_kv kv, int head, int page) {
     return (char *)kv.data + head * kv.head_stride_bytes + page * kv.page_stride_bytes;
 }
 
-/* Rounded up, so that no number overflows; never zero. */
+/* Returns the scale for quantising a vector whose largest magnitude is `largest`. The scale is
+ * rounded up so that no element overflows, and is never zero. */
 LS_INLINE ls_bf16 ls_kv_scale(ls_kv_type type, float largest) {
     float scale = largest * (type == LS_KV_FP8 ? 1.0F / 448 : 1.0F / 127);
     return scale < 1e-30F ? ls_to_bf16(1e-30F) : ls_to_bf16(scale * (1 + 1.0F / 128));
 }
 
-/* A vector for each row and head. The strides count numbers and are multiples of 8. */
+/* A strided bf16 tensor of shape [row][head][width]. The strides are in elements, and are multiples
+ * of 8. */
 typedef struct {
     ls_bf16 *data;
     size_t row_stride, head_stride;
@@ -180,21 +213,26 @@ LS_INLINE ls_bf16 *ls_vector_at(ls_vectors vectors, int row, int head) {
     return vectors.data + row * vectors.row_stride + head * vectors.head_stride;
 }
 
-/* output[row] = scale * table[index - first] where the first `count` rows of the bf16 table hold
- * that index, else zeros. The index is the row's token. With `by_position` it is the row's
- * position, and the result is added to the output. */
+/* The embedding lookup in this rank's shard of a bf16 table. The shard's first `count` rows are the
+ * entries from `first` on.
+ *
+ * output[row] = scale * table[token - first] if the shard has the row's token, and zeros otherwise.
+ * With `by_position`, for learned position embeddings, the row's position is looked up instead of
+ * its token, and the result is added to the output. */
 typedef struct {
     ls_matrix table;
     int first;
     int count;
     float scale;
     bool by_position;
-    const int32_t *last_sampled; /* [slot] */
+    const int32_t *last_sampled; /* [slot]: the tokens that LS_LAST_SAMPLED stands for */
     float *output;               /* [row][table.columns] */
 } ls_embed;
 
-/* rotations[row][i] = {cos, sin}(position * frequencies[i]) * amplitude, with that product rounded
- * to fp32, from the row's set of frequencies. */
+/* Computes the step's RoPE table, which `rope_store` applies:
+ *     rotations[row][i] = {cos(angle), sin(angle)} * amplitude
+ * where angle = position * frequencies[frequency_set][i], rounded to fp32. The position and the set
+ * of frequencies are the row's. */
 typedef struct {
     const float *frequencies; /* [set][pairs] */
     int pairs;
@@ -204,57 +242,67 @@ typedef struct {
 
 typedef enum { LS_SILU, LS_GELU_TANH, LS_GELU } ls_activation;
 
+/* What `linear` does with its result y. */
 typedef enum {
-    LS_STORE,    /* fp32 output[token][rows] = y; with a cap, cap * tanh(y / cap) */
-    LS_ADD,      /* fp32 output[token][rows] += y; only from `input` */
-    LS_GATE,     /* bf16 output[token][rows / 2] = activation(y[i]) * y[rows / 2 + i]; only from
-                  * `residual`, and rows / 2 is a multiple of LS_TILE */
-    LS_ACTIVATE, /* bf16 output[token][rows] = activation(y), times `factors` if there are any; only
-                  * from `residual` */
+    /* fp32 output[token][rows] = y, or with a soft cap, cap * tanh(y / cap). */
+    LS_STORE,
+    /* fp32 output[token][rows] += y. It requires x to come from `input`. */
+    LS_ADD,
+    /* A gated activation such as SwiGLU, with the gate's rows first and then the up projection's:
+     * bf16 output[token][rows / 2] = activation(y[i]) * y[rows / 2 + i]. It requires x to come from
+     * `residual`, and rows / 2 to be a multiple of LS_TILE. */
+    LS_GATE,
+    /* bf16 output[token][rows] = activation(y), multiplied elementwise by `factors` if that is set.
+     * It requires x to come from `residual`. */
+    LS_ACTIVATE,
 } ls_epilogue;
 
-/* y = weights * x + bias. x is `input` if that is set. Otherwise it is `residual`, normed if there
- * is a norm, and may be rounded to bf16 before or after the norm's scaling. */
+/* A linear layer, y = weights * x + bias, fused with a norm before it and an epilogue after it.
+ *
+ * x is `input` if that is set. Otherwise x is `residual` after `norm`, and a back end may round it
+ * to bf16 either before or after the norm's scaling. */
 typedef struct {
     ls_matrix weights;
     const float *bias; /* [rows], or NULL */
     int tokens;
     ls_norm norm;
-    const float *residual; /* [][residual_stride], of which `columns` are read */
+    const float *residual; /* [row][residual_stride]; the first weights.columns are read */
     int residual_stride;
-    const int32_t *residual_rows; /* [token], or NULL for 0, 1, 2, ... */
+    const int32_t *residual_rows; /* [token]: the row to read; NULL for 0, 1, 2, ... */
     const ls_bf16 *input;         /* [token][columns] */
     ls_epilogue epilogue;
     ls_activation activation;
-    float cap;            /* 0: none */
-    const float *factors; /* [token][factor_stride] */
+    float cap;            /* the soft cap of LS_STORE; 0 for none */
+    const float *factors; /* [token][factor_stride], for LS_ACTIVATE; or NULL */
     int factor_stride;
     void *output;
 } ls_linear;
 
-/* output(row, head) = ls_stacked(weights, head) * input(row, head), with bf16 weights of at most
- * LS_MAX_HEAD_WIDTH columns. MLA absorbs its up-projections with this. */
+/* A batched matrix product with one matrix for each head, with which MLA absorbs its
+ * up-projections: output[row][head] = ls_stacked(weights, head) * input[row][head]. The weights are
+ * bf16, and have at most LS_MAX_HEAD_WIDTH columns. */
 typedef struct {
     ls_matrix weights;
     int rows, heads;
-    ls_vectors input, output; /* of weights.columns and weights.rows numbers */
+    ls_vectors input, output; /* weights.columns and weights.rows wide, respectively */
 } ls_per_head;
 
-/* residual = (residual + sublayer_scale * norm(branch)) * sum_scale, for a branch that is normed or
- * scaled after its all-reduce. */
+/* Adds a sublayer's output (attention's or the MLP's) to the residual stream, in models that
+ * normalise or scale that output after its all-reduce:
+ *     residual = (residual + sublayer_scale * norm(sublayer)) * sum_scale */
 typedef struct {
     float *residual;       /* [row][columns] */
     const float *sublayer; /* [row][columns] */
-    int rows, columns;     /* the columns are a multiple of LS_TILE */
+    int rows, columns;     /* `columns` is a multiple of LS_TILE */
     ls_norm norm;
     float sublayer_scale, sum_scale;
 } ls_add_sublayer;
 
 enum { LS_SUBLAYER_LINEAR_ROWS = 4 };
 
-/* `add_sublayer` on 1 to LS_SUBLAYER_LINEAR_ROWS rows, and then `linear` on all of those, which it
- * names as its residual. The residual itself stays as it is, since it is still read while `sum` is
- * written. */
+/* `add_sublayer` on 1 to LS_SUBLAYER_LINEAR_ROWS rows, fused with a `linear` on all of the
+ * resulting rows. `linear.residual` equals `sublayer.residual`. The new residual goes to `sum` and
+ * the old one is left unchanged, because it is still being read while `sum` is written. */
 typedef struct {
     ls_add_sublayer sublayer;
     float *sum; /* [row][columns]: the new residual */
@@ -268,12 +316,17 @@ typedef struct {
     float weight;
 } ls_routed_expert;
 
-/* Picks each token's experts. An expert's score is the softmax or the sigmoid of its logit, and its
- * merit that plus its bias. The experts form `groups` equal runs, of which the `kept_groups` best
- * stay: by their best merit, or with `sigmoid` by the sum of their two best. The `top_k` of highest
- * merit among those are taken; lower numbers win ties. A weight is the score, divided by the picks'
- * sum (plus 1e-20) if `normalised`, times `scale`. Whatever the logits, NaN too, a token's picks
- * are distinct experts. */
+/* The router of a mixture-of-experts layer, which selects each token's top-k experts.
+ *
+ * An expert's score is the softmax or the sigmoid of its logit, and its selection score is that
+ * score plus its bias. The experts are divided into `groups` equal, consecutive groups, of which
+ * the best `kept_groups` are kept. A group is ranked by its highest selection score, or with
+ * `sigmoid` by the sum of its two highest. Of the kept groups' experts, the `top_k` with the
+ * highest selection scores are chosen. Ties go to the lower index.
+ *
+ * A chosen expert's weight is its score times `scale`. If `normalised`, it is also divided by the
+ * sum of the chosen experts' scores plus 1e-20. A token's experts are always distinct, even if its
+ * logits are NaN. */
 typedef struct {
     const float *logits; /* [token][stride] */
     int stride;
@@ -285,117 +338,133 @@ typedef struct {
     ls_routed_expert *output; /* [token][top_k], in any order */
 } ls_route;
 
-/* output[token] (+)= the sum over its picks of weight * down * gated, where `gated` is what LS_GATE
- * with silu gives for the expert's gate_up and the normed residual. The output may be the residual.
- * A picked expert's weights are read once for many tokens and the others' not at all. The sum's
- * order is fixed, and launches do not depend on the picks. The experts' width may be 0. */
+/* The routed experts of a mixture-of-experts layer:
+ *     output[token] = sum over the token's experts of weight * down * gated
+ * where `gated` is what LS_GATE with SiLU gives for the expert's `gate_up` and the normalised
+ * residual. The output may be the residual itself, and the experts' intermediate width may be 0.
+ *
+ * A back end reads a routed expert's weights once for many tokens, and never reads the weights of
+ * an expert that has no tokens. The order of the sum is fixed, and launch parameters do not depend
+ * on the routing. */
 typedef struct {
-    ls_matrix gate_up, down; /* the first of each stack */
+    ls_matrix gate_up, down; /* expert 0's matrices; see ls_stacked */
     int experts, tokens, top_k;
     const ls_routed_expert *routed; /* [token][top_k] */
     ls_norm norm;
     const float *residual; /* [token][gate_up.columns] */
-    bool adds;
-    float *output; /* [token][down.rows] */
+    bool adds;             /* add to the output instead of overwriting it */
+    float *output;         /* [token][down.rows] */
 } ls_experts;
 
-/* Norms each head, rotates each query and key, writes the queries out, and stores the keys and
- * values of the rows whose pages this member has. There may be no query heads, or no KV heads. A
- * span's rows follow one another, so a page's anchor is either cached or `position %
- * LS_PAGE_TOKENS` rows up.
+/* Everything between the QKV projection and attention. It normalises each head, applies RoPE to the
+ * queries and keys, writes the queries to `queries`, and stores in the cache the keys and values of
+ * the rows whose pages are on this rank. Either head count may be 0.
  *
- * Counting from `rotary_start`, pair i < pairs is the numbers i and pairs + i, or if `interleaved`
- * 2i and 2i + 1. No pair lies partly inside a norm's width. */
+ * RoPE rotates `pairs` pairs of elements. Counting from `rotary_start`, pair i is elements i and
+ * pairs + i, or if `interleaved`, elements 2i and 2i + 1. A pair lies either wholly inside or
+ * wholly outside a norm's width.
+ *
+ * A span's rows are consecutive, so the zero point of an 8-bit page is either in the cache already
+ * or is the key that lies position % LS_PAGE_TOKENS rows earlier in the batch. */
 typedef struct {
     const float *qkv; /* [row][qkv_stride]: the query heads, the key heads, the value heads */
     int qkv_stride;
     int query_heads;
     ls_norm query_norm, key_norm, value_norm; /* gains are as wide as the heads */
-    const float *rotations;
+    const float *rotations;                   /* the output of `rotate` */
     int pairs;
     int rotary_start; /* a multiple of 16 */
     bool interleaved;
-    const float *smoothing; /* [query_heads + kv.heads][key_width] factors, applied last; or NULL */
+    /* Per-channel factors, as in SmoothQuant, that multiply the queries and keys last: [query_heads
+     * + kv.heads][key_width], or NULL. */
+    const float *smoothing;
     ls_vectors queries;
     ls_kv kv;
 } ls_rope_store;
 
-/* output[i] = the (decoded) key at position first + i of one prefill span's sequence, in a cache of
- * one head; zeros where another member has it. */
+/* Reads a prefill span's keys back from a cache that has one head. output[i] is the (dequantised)
+ * key at position first + i, or zeros if that key is on another CP rank. */
 typedef struct {
     ls_kv kv;
-    int span;
+    int span;         /* an index into the batch's spans */
     int first, count; /* `first` is a multiple of LS_PAGE_TOKENS */
     float *output;    /* [count][output_stride]; zeros past key_width */
     int output_stride;
 } ls_read_keys;
 
-/* Causal attention for MHA, GQA, MQA and MLA. Query head h reads KV head (group_offset + h) /
- * group, so a rank's first and last groups may be partial. A row at position p sees the keys at
- * positions max(0, p - window + 1) to p; pages wholly before the window may be gone from the table.
- * Softmax weights may be rounded to bf16 before they meet the values. Only this member's keys
- * count; a row that sees none of them gets zeros and a log-sum of minus infinity. */
+/* Causal paged attention for MHA, GQA, MQA and MLA.
+ *
+ * Query head h attends to KV head (group_offset + h) / group, so a rank may hold only a part of its
+ * first and last GQA groups. A row at position p sees the keys at positions max(0, p - window + 1)
+ * to p; pages that lie wholly before the window may be missing from the page table. Only the keys
+ * on this CP rank count, and a row that sees none of them gets zeros and a log-sum-exp of
+ * -infinity. A back end may round the softmax weights to bf16 before it multiplies the values by
+ * them. */
 typedef struct {
     ls_vectors queries;
     int query_heads;
-    int group;
+    int group; /* query heads for each KV head */
     int group_offset;
     ls_kv kv;
-    int window; /* 0: none */
-    float scale;
-    float cap; /* a scaled score s becomes cap * tanh(s / cap); 0: none */
-    /* For a cache that has only a segment of the keys: its key i is the sequence's key
-     * `segment_first + i`, and it has `segment_keys` of them. Both 0 otherwise. Prefill spans only.
-     */
+    int window;  /* the sliding window, in tokens; 0 for none */
+    float scale; /* multiplies each query-key product */
+    float cap;   /* soft cap: a scaled score s becomes cap * tanh(s / cap); 0 for none */
+    /* For prefill spans only, the cache may hold just a segment of the sequence: `segment_keys`
+     * keys, of which key i is the sequence's key segment_first + i. Both are 0 for an ordinary
+     * cache. */
     int segment_first, segment_keys;
     ls_vectors output;
-    /* Each output is followed by an fp32: the natural log of the sum of exp(scaled score). */
+    /* If set, each output vector is followed by its log-sum-exp, which `merge` needs: an fp32 that
+     * holds the natural logarithm of the sum of exp(scaled score). */
     bool with_log_sum_exp;
 } ls_attention;
 
-enum { LS_LOG_SUM_EXP_ELEMENTS = 8 }; /* the room for that fp32, in bf16 */
+enum { LS_LOG_SUM_EXP_ELEMENTS = 8 }; /* the space reserved for a log-sum-exp, in bf16 elements */
 
-/* Joins attention over disjoint sets of keys: a mean of the outputs, weighted by their sums. A row
- * of which no part has seen a key gets zeros and minus infinity. The output may be the first part.
- */
+/* Merges attention results over disjoint sets of keys, such as those of different CP ranks. The
+ * result is the mean of the parts' outputs, each weighted by the exponential of its log-sum-exp. If
+ * no part has seen a key, the result is zeros and a log-sum-exp of -infinity. The output may be the
+ * first part itself. */
 typedef struct {
-    ls_vectors parts; /* the first; with log-sums */
-    size_t part_stride;
+    ls_vectors parts;   /* the first part; every part has log-sum-exps */
+    size_t part_stride; /* in elements */
     int part_count;
     int rows, heads, width;
     ls_vectors output;
     bool with_log_sum_exp;
 } ls_merge;
 
-/* A whole cache, in device memory or in staging: [plane][page] blocks, each of which holds a
- * head's page of one or more layers. `block_bytes` is a multiple of 32. */
+/* The memory of a whole KV cache, on the device or in staging, as [plane][page] blocks. A plane
+ * belongs to one KV head of one or more layers, so copying a page means copying one block in every
+ * plane. `block_bytes` is a multiple of 32. */
 typedef struct {
     void *data;
     int planes, pages;
     size_t block_bytes;
 } ls_page_pool;
 
+/* A copy of page `from` over page `to`. */
 typedef struct {
     int32_t from, to;
 } ls_page_move;
 
-/* words[index] = value */
+/* One update that `scatter` applies: words[index] = value. */
 typedef struct {
     uint64_t index;
     uint32_t value;
 } ls_write;
 
-/* The largest operands of a run, which size a back end's workspace. */
+/* The largest operands that a run will use, which determine the size of a back end's workspace. */
 typedef struct {
-    int rows;  /* also the most tokens of a `linear` */
-    int spans; /* also the most draws */
+    int rows;  /* in a batch, and also the tokens of a `linear` */
+    int spans; /* in a batch, and also the samples of a step */
     int matrix_columns;
-    int gate_rows; /* of a matrix whose epilogue has an activation */
+    int gate_rows; /* rows of a matrix whose epilogue is LS_GATE or LS_ACTIVATE */
     int query_heads;
     int head_width;
-    int vocabulary;         /* the shard's, padded */
-    size_t widened_numbers; /* rows * columns of an 8-bit matrix for `linear`; 0 without any */
-    int top_k;              /* 0 without experts */
+    int vocabulary;         /* tokens in this rank's shard, with padding */
+    size_t widened_numbers; /* rows * columns of a `linear`'s FP8 matrix; 0 if there is none */
+    int top_k;              /* experts for each token; 0 in a dense model */
     int experts, expert_width, hidden;
 } ls_limits;
 

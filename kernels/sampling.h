@@ -1,13 +1,21 @@
-/* Sampling over logits that are sharded by vocabulary and never gathered. The operands and the
- * arithmetic are here, once for all back ends. A step runs
+/* Sampling from logits that are sharded across ranks by vocabulary and are never gathered. This
+ * header holds the operands, and the arithmetic that all back ends share.
  *
- *     peak, all-reduce max                      |  only when some draw
- *     for each pass: tally, all-reduce, narrow  |  has a filter
- *     nominate, all-gather, elect
+ * A sample is one token to be chosen. A token's score is its logit after logit bias and penalties,
+ * and the filters are top-k, top-p and min-p. A step runs the following, where lines 1 and 2 are
+ * needed only if some sample has a filter:
  *
- * The passes find a threshold exactly, a byte of its ordered bits at a time: first top-k's, by
- * counting tokens, then top-p's among the survivors, by summing fixed-point probability. Integer
- * sums make the result the same at every rank count. Tokens tied at a threshold all stay. */
+ *     1. local_max, all-reduce (max)
+ *     2. for each pass: histogram, all-reduce (sum), refine_threshold
+ *     3. local_argmax, all-gather, global_argmax
+ *
+ * Line 2 is a radix select, which finds a filter's threshold exactly and without sorting. It maps
+ * each score to an integer key (ls_order), and each pass finds one byte of the threshold's key.
+ * Top-k's passes come first, and count tokens. Top-p's passes then sum the fixed-point
+ * probabilities of the tokens that top-k kept. All sums are of integers, so the result is the same
+ * at every rank count. Tokens that tie with a threshold are all kept.
+ *
+ * Line 3 samples from the remaining tokens with the Gumbel-max trick (ls_perturbed_logit). */
 #ifndef LOCKSTEP_KERNELS_SAMPLING_H
 #define LOCKSTEP_KERNELS_SAMPLING_H
 
@@ -16,86 +24,94 @@
 #include "kernels/operands.h"
 
 enum {
-    LS_BINS = 256,
-    LS_FILTER_PASSES = 4,             /* for one filter */
+    LS_BINS = 256,                    /* in a histogram: one for each value of a byte */
+    LS_FILTER_PASSES = 4,             /* one for each byte of a key */
     LS_PASSES = 2 * LS_FILTER_PASSES, /* top-k's, then top-p's */
     LS_NO_TOKEN = -1,
     LS_MAX_TOP_LOGITS = 128,
 };
 
-/* How to choose one token. A draw whose slot is LS_PADDING is skipped. */
+/* The parameters of one sample. A sample whose slot is LS_PADDING is skipped. */
 typedef struct {
-    uint64_t noise_key; /* from seed, sample index and position */
+    uint64_t noise_key; /* a hash of the seed, the completion's index and the position */
     int32_t slot;
     int32_t top_k;     /* 0: off */
     float temperature; /* 0: greedy, and then all three filters are off */
     float top_p;       /* 1: off */
     float min_p;       /* 0: off */
     float repetition_penalty, frequency_penalty, presence_penalty;
-    bool penalised; /* the slot's marks are valid: apply bias and penalties, count the winner */
-    bool logprob;   /* wanted */
-    bool wants_top_logits; /* a shortlist is wanted */
-    /* A greedy, unmarked draw that only scores `forced_token`. It changes nothing in its slot, so a
-     * step may have many of them for one slot. */
+    /* If set, the slot's penalty state is valid: logit bias and penalties are applied, and the
+     * sampled token is counted in that state. */
+    bool penalised;
+    bool logprob;          /* return the sampled token's logprob */
+    bool wants_top_logits; /* fill `top_logits`, for top logprobs */
+    /* If set, nothing is sampled: the result is `forced_token` with its logprob, as prompt logprobs
+     * need. Such a sample is greedy and not penalised. It changes nothing in its slot, so a step
+     * may have many of them for one slot. */
     bool forced;
     int32_t forced_token;
 } ls_sampling_params;
 
-/* What a sequence has to say about one token. */
+/* A sequence's penalty state for one token of the vocabulary. */
 typedef struct {
-    float bias;
-    uint32_t seen; /* times generated, plus LS_IN_PROMPT */
+    float bias;    /* the request's logit bias */
+    uint32_t seen; /* times generated, plus LS_IN_PROMPT if the prompt contains the token */
 } ls_token_penalty;
 #define LS_IN_PROMPT 0x80000000U
 
-/* A draw's search for its threshold. */
+/* The state of one sample's radix select. */
 typedef struct {
-    uint64_t wanted; /* weight still to be covered inside the prefix */
-    uint32_t prefix; /* the bytes of the threshold found so far, the others zero */
-    uint32_t floor;  /* tokens ordered below this are out */
+    uint64_t wanted;  /* what the tokens whose keys start with `prefix` must still add up to */
+    uint32_t prefix;  /* the threshold's high bytes found so far; the other bytes are zero */
+    uint32_t min_key; /* tokens with lower keys were rejected by a finished filter */
 } ls_search;
 
-/* A shard's best token for a draw. */
+/* The token that wins a sample within one shard. */
 typedef struct {
-    float perturbed_logit; /* ls_perturbed_logit; -infinity without a token */
-    int32_t token;         /* in the whole vocabulary, the lowest among equals; or LS_NO_TOKEN */
-    float logit;           /* of the token, unmodified */
-    /* If the logprob is wanted, the unmodified logits' largest value and sum of exp(logit - it);
-     * -infinity and 0 in an empty shard. */
+    float perturbed_logit; /* -infinity if the shard has no candidate */
+    int32_t token;         /* its ID, the lowest if several tie; or LS_NO_TOKEN */
+    float logit;           /* the token's raw logit: before bias, penalties and temperature */
+    /* The shard's part of the softmax denominator, if the logprob is wanted: the highest raw logit,
+     * and the sum of exp(logit - logit_peak). They are -infinity and 0 in an empty shard. */
     float logit_peak, logit_sum;
-    int32_t broken; /* a logit is NaN or infinite */
+    int32_t broken; /* nonzero if any logit of the shard is NaN or infinite */
 } ls_shard_candidate;
 
 typedef struct {
-    int32_t token; /* LS_NO_TOKEN if the logits were broken */
-    float logit;   /* unmodified */
-    float logprob; /* if wanted */
+    int32_t token; /* LS_NO_TOKEN if any logit was NaN or infinite */
+    float logit;   /* the token's raw logit */
+    float logprob; /* of the raw logits' softmax; set only if it was asked for */
 } ls_sampled_token;
 
-/* A shortlist has a shard's highest unmodified logits in falling order, the lower token first among
- * equals. Past the shard's size it has -infinity and LS_NO_TOKEN. With NaN it is unspecified. */
+/* An entry in the list of a shard's highest raw logits. The list is in descending order, with the
+ * lower token first in a tie. If the shard has too few tokens, the remaining entries are -infinity
+ * and LS_NO_TOKEN. If a logit is NaN, the list is unspecified. */
 typedef struct {
     float logit;
     int32_t token;
 } ls_top_logit;
 
+/* The operands of all the sampling operations, on one rank. */
 typedef struct {
     int sample_count;
     const ls_sampling_params *samples;
-    const float *logits; /* [sample][stride], of which the first `count` are tokens; may be none */
+    const float *logits; /* [sample][stride] */
     int stride;
-    int first_token;
-    int count;
+    int first_token; /* the ID of the shard's first token */
+    int count;       /* tokens in the shard, which may be 0; the rest of a stride is padding */
     ls_token_penalty *penalty_state; /* [slot][stride] */
-    float *peaks;                    /* [sample] */
-    ls_search *searches;             /* [sample] */
-    uint64_t *histograms;            /* [sample][LS_BINS] */
-    ls_shard_candidate *candidates;  /* [sample] */
-    int ranks;                       /* of `gathered_candidates` */
-    ls_shard_candidate
-        *gathered_candidates;  /* [rank][sample]: every shard's nominees, in vocabulary order */
+
+    /* Intermediate results. */
+    float *peaks;                            /* [sample]: the highest score */
+    ls_search *searches;                     /* [sample] */
+    uint64_t *histograms;                    /* [sample][LS_BINS] */
+    ls_shard_candidate *candidates;          /* [sample]: this shard's */
+    int ranks;                               /* the number of shards */
+    ls_shard_candidate *gathered_candidates; /* [rank][sample], in the vocabulary's order */
+
+    /* Outputs. */
     ls_sampled_token *sampled; /* [sample] */
-    int32_t *last_sampled;     /* [slot] */
+    int32_t *last_sampled;     /* [slot]: see LS_LAST_SAMPLED */
     int top_count;             /* at most LS_MAX_TOP_LOGITS */
     ls_top_logit *top_logits;  /* [sample][top_count] */
 } ls_sampling;
@@ -105,12 +121,14 @@ LS_INLINE bool ls_has_filter(const ls_sampling_params *sample) {
            (sample->top_k > 0 || sample->top_p < 1 || sample->min_p > 0);
 }
 
+/* Returns whether the sample uses the filter that this pass of the radix select belongs to. */
 LS_INLINE bool ls_takes_pass(const ls_sampling_params *sample, int pass) {
     return sample->slot != LS_PADDING &&
            (pass < LS_FILTER_PASSES ? sample->top_k > 0 : sample->top_p < 1);
 }
 
-/* A token's score is its logit, or for a marked draw this. */
+/* Applies the logit bias and the repetition, presence and frequency penalties. This is a token's
+ * score in a penalised sample; in any other sample the score is the logit. */
 LS_INLINE float ls_penalised_score(const ls_sampling_params *sample, float logit,
                                    ls_token_penalty penalty) {
     float score = logit + penalty.bias;
@@ -118,114 +136,126 @@ LS_INLINE float ls_penalised_score(const ls_sampling_params *sample, float logit
         return score;
     float generated = (float)(penalty.seen & ~LS_IN_PROMPT);
     score = score > 0 ? score / sample->repetition_penalty : score * sample->repetition_penalty;
-    return generated > 0
-               ? fmaf(-sample->frequency_penalty, generated, score - sample->presence_penalty)
-               : score;
+    if (generated > 0)
+        score = fmaf(-sample->frequency_penalty, generated, score - sample->presence_penalty);
+    return score;
 }
 
-/* Maps scores to integers in the same order. Adding zero turns -0 into +0. */
+/* Maps a score to an unsigned key that sorts in the same order. Adding zero turns -0 into +0. */
 LS_INLINE uint32_t ls_order(float score) {
     uint32_t bits = ls_float_bits(score + 0.0F);
     return bits >> 31 ? ~bits : bits | 0x80000000U;
 }
 
+/* Returns the bit position of the key's byte that this pass finds. The highest byte comes first. */
 LS_INLINE int ls_pass_shift(int pass) {
     return 24 - 8 * (pass % LS_FILTER_PASSES);
 }
 
-/* The bin that a token falls into in this pass, or -1. */
-LS_INLINE int ls_bin(const ls_search *search, int pass, uint32_t order) {
-    uint32_t offset = (order ^ search->prefix) >> ls_pass_shift(pass);
-    return order >= search->floor && offset < LS_BINS ? (int)offset : -1;
+/* Returns the histogram bin of a token's key in this pass. Returns -1 if the key does not start
+ * with the bytes found so far, or if an earlier filter rejected the token. */
+LS_INLINE int ls_bin(const ls_search *search, int pass, uint32_t key) {
+    uint32_t offset = (key ^ search->prefix) >> ls_pass_shift(pass);
+    return key >= search->min_key && offset < LS_BINS ? (int)offset : -1;
 }
 
-/* What it adds there: 1 for top-k; for top-p its probability, with the best token at 2^40. */
-LS_INLINE uint64_t ls_weight(const ls_sampling_params *sample, int pass, float score, float peak) {
+/* Returns what a token adds to its histogram bin: 1 for top-k, and for top-p its probability in
+ * fixed point, scaled so that the most likely token has 2^40. */
+LS_INLINE uint64_t ls_weight(const ls_sampling_params *sample, int pass, float score,
+                             float max_score) {
     if (pass < LS_FILTER_PASSES)
         return 1;
-    float relative = expf((score - peak) / sample->temperature);
+    float relative = expf((score - max_score) / sample->temperature);
     return relative <= 1 ? (uint64_t)(relative * 1099511627776.0F) : 0; /* 0 for NaN */
 }
 
-/* The weight that a filter must cover, of the `total` in its first histogram. */
+/* Returns the weight that the tokens which a filter keeps must add up to: k for top-k, and p *
+ * total for top-p. `total` is the sum of the filter's first histogram. */
 LS_INLINE uint64_t ls_wanted(const ls_sampling_params *sample, int pass, uint64_t total) {
-    uint64_t wanted = pass < LS_FILTER_PASSES ? (uint64_t)sample->top_k
+    uint64_t target = pass < LS_FILTER_PASSES ? (uint64_t)sample->top_k
                                               : (uint64_t)ceil((double)total * sample->top_p);
-    return LS_MAX(LS_MIN(wanted, total), 1U);
+    return LS_MAX(LS_MIN(target, total), 1U);
 }
 
-/* Steps into `bin`: the highest one at which the weight summed from the top reaches
- * search->wanted, or bin 0 if none does. `above` is the weight of the bins over it. */
+/* Records `bin` as the threshold's next byte. The caller sums the histogram from the top, and
+ * passes the first bin at which that sum reaches the weight still needed, or bin 0 if the sum never
+ * does. `above` is the total weight of the higher bins. After a filter's last pass, its threshold
+ * becomes `min_key` and the search is ready for the next filter. */
 LS_INLINE void ls_descend(ls_search *search, int pass, int bin, uint64_t above) {
     search->wanted -= above;
     search->prefix |= (uint32_t)bin << ls_pass_shift(pass);
     if (ls_pass_shift(pass) == 0) {
-        search->floor = LS_MAX(search->floor, search->prefix);
+        search->min_key = LS_MAX(search->min_key, search->prefix);
         search->prefix = 0;
     }
 }
 
-/* The lowest order that passes all the filters of a draw that has some. */
-LS_INLINE uint32_t ls_floor(const ls_sampling_params *sample, const ls_search *search, float peak) {
+/* Returns the lowest key that passes all the filters. Only for a sample that has a filter. */
+LS_INLINE uint32_t ls_floor(const ls_sampling_params *sample, const ls_search *search,
+                            float max_score) {
     if (sample->min_p <= 0)
-        return search->floor;
-    uint32_t min_p_floor = ls_order(fmaf(sample->temperature, logf(sample->min_p), peak));
-    return LS_MAX(search->floor, min_p_floor);
+        return search->min_key;
+    uint32_t min_p_key = ls_order(fmaf(sample->temperature, logf(sample->min_p), max_score));
+    return LS_MAX(search->min_key, min_p_key);
 }
 
-/* A token's uniform number in (0, 1). Small ones win, and fp32 resolves those finely. */
+/* Returns the token's random number, uniform in (0, 1), which depends only on the noise key and the
+ * token. Small values give the largest Gumbel noise, and fp32 resolves small values finely. */
 LS_INLINE float ls_uniform(const ls_sampling_params *sample, int token) {
     int64_t bits = (int64_t)(ls_random(sample->noise_key, (uint64_t)token) >> 24);
     float uniform = ((float)bits + 0.5F) / 1099511627776.0F;
     return LS_MIN(uniform, 0.99999994F);
 }
 
-/* Gumbel-max: the token of highest merit is a sample of softmax(score / temperature). The noise
- * never exceeds -log(uniform), which lets a back end pass over most tokens without logarithms. */
+/* The Gumbel-max trick: the token with the highest perturbed logit is a sample from softmax(score /
+ * temperature). The noise never exceeds -log(uniform), which lets a back end reject most tokens
+ * without computing logarithms. */
 LS_INLINE float ls_perturbed_logit(const ls_sampling_params *sample, float score, int token) {
     if (sample->temperature == 0)
         return score;
     return score / sample->temperature - logf(-log1pf(-ls_uniform(sample, token)));
 }
 
-/* The last part of `local_argmax`: a forced draw's nominee is its token, if the shard has that. */
+/* The last step of `local_argmax`. A forced sample's candidate is replaced by its forced token if
+ * that is in this shard, and by no token otherwise. Other samples' candidates are unchanged. */
 LS_INLINE ls_shard_candidate ls_apply_forced_token(const ls_sampling *op, int index,
                                                    ls_shard_candidate candidate) {
     const ls_sampling_params *sample = &op->samples[index];
     if (!sample->forced)
         return candidate;
     int local = sample->forced_token - op->first_token;
-    bool held = local >= 0 && local < op->count;
-    candidate.perturbed_logit = held ? 0 : -INFINITY;
-    candidate.token = held ? sample->forced_token : LS_NO_TOKEN;
-    candidate.logit = held ? op->logits[(size_t)index * op->stride + local] : 0;
+    bool in_shard = local >= 0 && local < op->count;
+    candidate.perturbed_logit = in_shard ? 0 : -INFINITY;
+    candidate.token = in_shard ? sample->forced_token : LS_NO_TOKEN;
+    candidate.logit = in_shard ? op->logits[(size_t)index * op->stride + local] : 0;
     return candidate;
 }
 
-/* All of `global_argmax` for one draw. */
+/* Finishes one sample: chooses the best of the shards' candidates, computes its logprob, and
+ * records the token in the sample's slot. Every rank runs this and gets the same token. */
 LS_INLINE void ls_global_argmax(const ls_sampling *op, int index) {
     const ls_sampling_params *sample = &op->samples[index];
     if (sample->slot == LS_PADDING)
         return;
     const ls_shard_candidate *best = &op->gathered_candidates[index];
-    float peak = -INFINITY;
+    float highest_logit = -INFINITY;
     int32_t broken = 0;
     for (int rank = 0; rank < op->ranks; rank++) {
         const ls_shard_candidate *candidate =
             &op->gathered_candidates[rank * op->sample_count + index];
         best = candidate->perturbed_logit > best->perturbed_logit ? candidate : best;
-        peak = LS_MAX(peak, candidate->logit_peak);
+        highest_logit = LS_MAX(highest_logit, candidate->logit_peak);
         broken |= candidate->broken;
     }
-    ls_sampled_token choice = {broken ? LS_NO_TOKEN : best->token, best->logit, 0};
+    ls_sampled_token choice = {broken ? LS_NO_TOKEN : best->token, best->logit, /* logprob */ 0};
     if (sample->logprob) {
         float sum = 0;
         for (int rank = 0; rank < op->ranks; rank++) {
             const ls_shard_candidate *candidate =
                 &op->gathered_candidates[rank * op->sample_count + index];
-            sum += candidate->logit_sum * expf(candidate->logit_peak - peak);
+            sum += candidate->logit_sum * expf(candidate->logit_peak - highest_logit);
         }
-        choice.logprob = best->logit - peak - logf(sum);
+        choice.logprob = best->logit - highest_logit - logf(sum);
     }
     op->sampled[index] = choice;
     if (!sample->forced)

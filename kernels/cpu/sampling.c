@@ -74,7 +74,7 @@ static void tally_sample(const void *context, int index) {
     ls_search search = op->searches[index];
     uint64_t *histogram = op->histograms + index * LS_BINS;
     float peak = op->peaks[index];
-    uint32_t lowest = LS_MAX(search.floor, search.prefix);
+    uint32_t lowest = LS_MAX(search.min_key, search.prefix);
     uint32_t highest = search.prefix | 0xffffffffU >> (24 - ls_pass_shift(pass));
     if (pass >= LS_FILTER_PASSES) /* e^-28 is less than a unit of ls_weight */
         lowest = LS_MAX(lowest, ls_order(peak - 28 * sample->temperature) - 1);

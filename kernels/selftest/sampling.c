@@ -105,7 +105,7 @@ static void check_filters(const reference_sample *reference, const ls_sampling *
     if (shard->peaks)
         expect_near("peaks", shard->first_token, index, shard->peaks[index],
                     searches || sample->min_p > 0 ? peak : -INFINITY, 0);
-    double threshold = score_of_order(shard->searches[index].floor);
+    double threshold = score_of_order(shard->searches[index].min_key);
     cut expected = reference->searched;
     expect(!searches || (threshold >= expected.lenient && threshold <= expected.strict),
            "draw %d has the threshold %.9g, not %.9g to %.9g", index, threshold, expected.lenient,
