@@ -1,11 +1,12 @@
-/* `fetch`: brings a model into the cache and up to date, and prints its folder. */
-#include "engine/hub/hub.h"
+/* `fetch`: downloads a model into the cache, or updates it, and prints its folder. */
 #include "launch/commands.h"
+#include "lockstep/hub.h"
 
 bool run_fetch(const options *given, ls_error *error) {
+    const bool refresh = true;
     ls_location location = {0};
-    if (!ls_hub_locate(given->settings.model, LS_HUB_CONFIG | LS_HUB_TOKENIZER | LS_HUB_WEIGHTS,
-                       true, given->settings.progress, &location, error))
+    if (!ls_hub_locate(given->settings.model, LS_HUB_ALL, refresh, given->settings.progress,
+                       &location, error))
         return false;
     puts(location.folder);
     return true;

@@ -9,9 +9,7 @@
 
 #include "base/fields.h"
 #include "base/host.h"
-
-#define SINGLE_FILE "model.safetensors"
-#define INDEX_FILE SINGLE_FILE ".index.json"
+#include "engine/hub/shard_index.h"
 
 enum { MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
 
@@ -149,37 +147,25 @@ static bool add_shard(ls_checkpoint *self, const char *folder, const char *file_
     return ok;
 }
 
-static bool add_indexed_shards(ls_checkpoint *self, const char *folder, ls_error *error) {
-    json_t *index = ls_load_object(folder, INDEX_FILE, error), *added = json_object(), *file = NULL;
-    json_t *map = json_object_get(index, "weight_map");
-    bool ok = index && (json_is_object(map) ||
-                        ls_fail(error, "%s/" INDEX_FILE " has no weight_map", folder));
-    const char *name = NULL;
-    json_object_foreach (map, name, file) {
-        const char *file_name = json_string_value(file);
-        if (ok && (!file_name || strchr(file_name, '/')))
-            ok = ls_fail(error, "%s/" INDEX_FILE " names no file beside it for %s", folder, name);
-        if (ok && !json_object_get(added, file_name)) {
-            json_object_set_new(added, file_name, json_true());
-            ok = add_shard(self, folder, file_name, error);
-        }
-    }
-    json_decref(added);
-    json_decref(index);
+/* Adds the folder's single weights file, or else the shards that its index names. */
+static bool add_all_shards(ls_checkpoint *self, const char *folder, ls_error *error) {
+    if (ls_file_exists(folder, LS_WEIGHTS_FILE))
+        return add_shard(self, folder, LS_WEIGHTS_FILE, error);
+    if (!ls_file_exists(folder, LS_SHARD_INDEX_FILE))
+        return ls_fail(error, "%s has neither %s nor %s; save other formats as safetensors first",
+                       folder, LS_WEIGHTS_FILE, LS_SHARD_INDEX_FILE);
+    ls_shard_index index;
+    bool ok = ls_shard_index_read(folder, &index, error);
+    for (size_t i = 0; ok && i < index.count; i++)
+        ok = add_shard(self, folder, index.files[i], error);
+    ls_shard_index_free(&index);
     return ok;
 }
 
 ls_checkpoint *ls_checkpoint_open(const char *folder, ls_error *error) {
     ls_checkpoint *self = ls_alloc(1, sizeof *self);
     self->numbers = json_object();
-    bool ok = ls_file_exists(folder, SINGLE_FILE) ? add_shard(self, folder, SINGLE_FILE, error)
-              : ls_file_exists(folder, INDEX_FILE)
-                  ? add_indexed_shards(self, folder, error)
-                  : ls_fail(error,
-                            "%s has neither " SINGLE_FILE " nor " INDEX_FILE
-                            "; save other formats as safetensors first",
-                            folder);
-    if (ok)
+    if (add_all_shards(self, folder, error))
         return self;
     ls_checkpoint_close(self);
     return NULL;

@@ -22,110 +22,119 @@ typedef struct {
     uint64_t bytes; /* in the file so far, and in the digest */
     EVP_MD_CTX *digest;
     ls_progress progress;
-} partial;
+} partial_file;
 
 bool ls_fail_to_write(const char *path, ls_error *error) {
     return ls_fail(error, "cannot write %s: %s; HF_HUB_CACHE can name another place for the cache",
                    path, strerror(errno));
 }
 
-static void report(const partial *p) {
-    if (p->progress.report)
-        p->progress.report(p->progress.context, p->file->name, p->bytes, p->file->bytes);
+static void report_progress(const partial_file *partial) {
+    if (partial->progress.report)
+        partial->progress.report(partial->progress.context, partial->file->name, partial->bytes,
+                                 partial->file->bytes);
 }
 
-/* A short etag is git's name for the file: the SHA-1 of a header and the bytes. */
-static void start_digest(partial *p) {
-    bool in_git = strlen(p->file->etag) == LS_SHA1_DIGITS;
+/* Starts the checksum afresh, at offset 0. A short etag is git's blob id: the SHA-1 of a header and
+ * the bytes. A long one is the SHA-256 of the bytes. */
+static void start_digest(partial_file *partial) {
+    bool is_git_blob = strlen(partial->file->etag) == LS_SHA1_DIGITS;
     char header[32];
-    int header_bytes = snprintf(header, sizeof header, "blob %" PRIu64, p->file->bytes) + 1;
-    EVP_DigestInit_ex(p->digest, in_git ? EVP_sha1() : EVP_sha256(), NULL);
-    EVP_DigestUpdate(p->digest, header, in_git ? (size_t)header_bytes : 0);
-    p->bytes = 0;
+    int header_bytes = snprintf(header, sizeof header, "blob %" PRIu64, partial->file->bytes) + 1;
+    EVP_DigestInit_ex(partial->digest, is_git_blob ? EVP_sha1() : EVP_sha256(), NULL);
+    EVP_DigestUpdate(partial->digest, header, is_git_blob ? (size_t)header_bytes : 0);
+    partial->bytes = 0;
 }
 
-static void absorb(partial *p, const char *data, size_t bytes) {
-    EVP_DigestUpdate(p->digest, data, bytes);
-    p->bytes += bytes;
-    if (p->bytes < p->file->bytes) /* the last report waits until the file is in place */
-        report(p);
+static void hash_and_report(partial_file *partial, const char *data, size_t bytes) {
+    EVP_DigestUpdate(partial->digest, data, bytes);
+    partial->bytes += bytes;
+    if (partial->bytes <
+        partial->file->bytes) /* the last report waits until the file is in place */
+        report_progress(partial);
 }
 
-static bool matches_etag(const partial *p) {
+static bool matches_etag(const partial_file *partial) {
     unsigned char sum[EVP_MAX_MD_SIZE];
     unsigned bytes = 0;
     char digits[2 * EVP_MAX_MD_SIZE + 1] = "";
-    EVP_DigestFinal_ex(p->digest, sum, &bytes);
+    EVP_DigestFinal_ex(partial->digest, sum, &bytes);
     for (size_t i = 0; i < bytes; i++)
         snprintf(digits + 2 * i, 3, "%02x", sum[i]);
-    return strcmp(digits, p->file->etag) == 0;
+    return strcmp(digits, partial->file->etag) == 0;
 }
 
-/* Takes up what an earlier download left, as far as it can be read. */
-static void resume(partial *p) {
+/* Hashes what an earlier download left in the file, as far as it can be read. */
+static void resume(partial_file *partial) {
     struct stat status = {0};
-    fstat(p->descriptor, &status);
-    uint64_t end = LS_MIN((uint64_t)status.st_size, p->file->bytes);
+    fstat(partial->descriptor, &status);
+    uint64_t end = LS_MIN((uint64_t)status.st_size, partial->file->bytes);
     char *block = ls_alloc(READ_BYTES, 1);
-    start_digest(p);
-    for (ssize_t got; (got = read(p->descriptor, block, LS_MIN(end - p->bytes, READ_BYTES))) > 0;)
-        absorb(p, block, (size_t)got);
+    start_digest(partial);
+    for (ssize_t got;
+         (got = read(partial->descriptor, block, LS_MIN(end - partial->bytes, READ_BYTES))) > 0;)
+        hash_and_report(partial, block, (size_t)got);
     free(block);
 }
 
-static bool store(void *context, uint64_t offset, const char *data, size_t bytes, ls_error *error) {
-    partial *p = context;
+static bool write_chunk(void *context, uint64_t offset, const char *data, size_t bytes,
+                        ls_error *error) {
+    partial_file *partial = context;
     if (offset == 0)
-        start_digest(p);
+        start_digest(partial);
     for (const char *end = data + bytes; data < end;) {
-        ssize_t written = pwrite(p->descriptor, data, (size_t)(end - data), (off_t)p->bytes);
+        ssize_t written =
+            pwrite(partial->descriptor, data, (size_t)(end - data), (off_t)partial->bytes);
         if (written < 0)
-            return ls_fail_to_write(p->path, error);
-        absorb(p, data, (size_t)written);
+            return ls_fail_to_write(partial->path, error);
+        hash_and_report(partial, data, (size_t)written);
         data += written;
     }
     return true;
 }
 
-static bool complete(partial *p, ls_remote *remote, ls_error *error) {
-    resume(p);
-    /* A wrong sum may be the fault of the bytes taken up, so those get a second, fresh run. */
+static bool download_and_verify(partial_file *partial, ls_remote *remote, ls_error *error) {
+    resume(partial);
+    /* A wrong checksum may be the fault of the resumed bytes, so a resumed download gets a second
+     * try from the start. */
     for (;;) {
-        uint64_t offset = p->bytes;
-        if (!ls_remote_download(remote, p->file, offset, (ls_sink){store, p}, error))
+        uint64_t offset = partial->bytes;
+        if (!ls_remote_download(remote, partial->file, offset, (ls_sink){write_chunk, partial},
+                                error))
             return false;
-        if (matches_etag(p))
+        if (matches_etag(partial))
             return true;
         if (offset == 0)
             break;
-        start_digest(p);
+        start_digest(partial);
     }
-    unlink(p->path);
+    unlink(partial->path);
     return ls_fail(error, "%s arrived damaged: it does not match the hub's checksum; try again",
-                   p->file->name);
+                   partial->file->name);
 }
 
-/* The bytes reach the disk before the name does, so not even a power cut leaves half a file. */
-static bool publish(const partial *p, const char *path, ls_error *error) {
-    if (ftruncate(p->descriptor, (off_t)p->bytes) != 0 || fsync(p->descriptor) != 0 ||
-        rename(p->path, path) != 0)
-        return ls_fail_to_write(p->path, error);
-    report(p);
+/* Syncs the file before renaming it, so that not even a power cut leaves half a file at `path`. */
+static bool publish(const partial_file *partial, const char *path, ls_error *error) {
+    if (ftruncate(partial->descriptor, (off_t)partial->bytes) != 0 ||
+        fsync(partial->descriptor) != 0 || rename(partial->path, path) != 0)
+        return ls_fail_to_write(partial->path, error);
+    report_progress(partial);
     return true;
 }
 
 bool ls_blob_download(ls_remote *remote, const ls_remote_file *file, const char *path,
                       ls_progress progress, ls_error *error) {
-    partial p = {.file = file,
-                 .path = ls_format("%s.incomplete", path),
-                 .digest = EVP_MD_CTX_new(),
-                 .progress = progress};
-    p.descriptor = open(p.path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    bool ok = p.descriptor >= 0 ? complete(&p, remote, error) && publish(&p, path, error)
-                                : ls_fail_to_write(p.path, error);
-    if (p.descriptor >= 0)
-        close(p.descriptor);
-    EVP_MD_CTX_free(p.digest);
-    free(p.path);
+    partial_file partial = {.file = file,
+                            .path = ls_format("%s.incomplete", path),
+                            .digest = EVP_MD_CTX_new(),
+                            .progress = progress};
+    partial.descriptor = open(partial.path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    bool ok = partial.descriptor >= 0
+                  ? download_and_verify(&partial, remote, error) && publish(&partial, path, error)
+                  : ls_fail_to_write(partial.path, error);
+    if (partial.descriptor >= 0)
+        close(partial.descriptor);
+    EVP_MD_CTX_free(partial.digest);
+    free(partial.path);
     return ok;
 }

@@ -5,8 +5,8 @@
 #include "engine/hub/remote.h"
 #include "lockstep/progress.h"
 
-/* The bytes gather in `path`.incomplete, where a later call takes them up. The caller keeps other
- * processes away from both paths. */
+/* Downloads into `path`.incomplete and renames that to `path`. A later call resumes an interrupted
+ * download. The caller holds the lock that keeps other processes away from both paths. */
 bool ls_blob_download(ls_remote *remote, const ls_remote_file *file, const char *path,
                       ls_progress progress, ls_error *error);
 

@@ -31,7 +31,8 @@ char *ls_hub_cache_path(const ls_hub_cache *cache, const char *commit, const cha
                      file ? file : "");
 }
 
-static char *absence_path(const ls_hub_cache *cache, const char *commit, const char *file) {
+/* Returns the path of the empty marker which records that a commit has no such file. */
+static char *no_exist_path(const ls_hub_cache *cache, const char *commit, const char *file) {
     return ls_format("%s/.no_exist/%s/%s", cache->folder, commit, file);
 }
 
@@ -40,21 +41,26 @@ static char *ref_path(const ls_hub_cache *cache, const char *revision) {
 }
 
 ls_file_state ls_hub_cache_lookup(const ls_hub_cache *cache, const char *commit, const char *file) {
-    char *link = ls_hub_cache_path(cache, commit, file), *note = absence_path(cache, commit, file);
-    ls_file_state state = access(link, F_OK) == 0   ? LS_FILE_CACHED
-                          : access(note, F_OK) == 0 ? LS_FILE_ABSENT
-                                                    : LS_FILE_UNKNOWN;
+    char *link = ls_hub_cache_path(cache, commit, file),
+         *marker = no_exist_path(cache, commit, file);
+    ls_file_state state = LS_FILE_UNKNOWN;
+    if (access(link, F_OK) == 0)
+        state = LS_FILE_CACHED;
+    else if (access(marker, F_OK) == 0)
+        state = LS_FILE_ABSENT;
     free(link);
-    free(note);
+    free(marker);
     return state;
 }
 
+/* Creates the folders above `path`. It cuts `path` short at each slash in turn, and restores it. */
 static bool make_parents(char *path, ls_error *error) {
     bool ok = true;
-    for (char *slash = path; ok && (slash = strchr(slash + 1, '/')); *slash = '/') {
+    for (char *slash = strchr(path + 1, '/'); ok && slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         ok = access(path, F_OK) == 0 || mkdir(path, 0777) == 0 || errno == EEXIST ||
              ls_fail_to_write(path, error);
+        *slash = '/';
     }
     return ok;
 }
@@ -76,7 +82,8 @@ static int lock_file(const char *path) {
             return -1;
         struct stat status;
         bool failed = TEMP_FAILURE_RETRY(flock(lock, LOCK_EX)) != 0 || fstat(lock, &status) != 0;
-        /* Some clients delete the file as they let go, and a deleted file locks nobody out. */
+        /* Some clients delete the file when they unlock it. A lock on a deleted file excludes
+         * nobody, so open it again. */
         if (!failed && status.st_nlink > 0)
             return lock;
         close(lock);
@@ -85,6 +92,7 @@ static int lock_file(const char *path) {
     }
 }
 
+/* Returns a descriptor that holds the lock until it is closed, or -1 on failure. */
 static int take_lock(const ls_hub_cache *cache, const char *name, ls_error *error) {
     char *path = ls_format("%s/%s.lock", cache->locks, name);
     bool has_folder = make_parents(path, error);
@@ -100,12 +108,13 @@ static bool has_size(const char *path, uint64_t bytes) {
     return stat(path, &status) == 0 && (uint64_t)status.st_size == bytes;
 }
 
+/* Links the file's name in the snapshot to its blob, unless a valid link is there. */
 static bool link_blob(const ls_hub_cache *cache, const ls_remote_file *file, ls_error *error) {
     char *link = ls_hub_cache_path(cache, file->commit, file->name);
     char *target = ls_format("../../blobs/%s", file->etag);
     bool ok = has_size(link, file->bytes);
     if (!ok && make_parents(link, error)) {
-        unlink(link); /* one that leads nowhere */
+        unlink(link); /* in case there is a dangling link */
         ok = symlink(target, link) == 0 || ls_fail_to_write(link, error);
     }
     free(target);
@@ -116,10 +125,10 @@ static bool link_blob(const ls_hub_cache *cache, const ls_remote_file *file, ls_
 bool ls_hub_cache_add(const ls_hub_cache *cache, ls_remote *remote, const ls_remote_file *file,
                       ls_progress progress, ls_error *error) {
     if (!file->exists) {
-        /* The note only saves a request, so a cache that cannot take it is no failure. */
-        char *note = absence_path(cache, file->commit, file->name);
-        write_text(note, "", &(ls_error){0});
-        free(note);
+        /* The marker only saves a later request, so failing to write it is not an error. */
+        char *marker = no_exist_path(cache, file->commit, file->name);
+        write_text(marker, "", &(ls_error){0});
+        free(marker);
         return true;
     }
     int lock = take_lock(cache, file->etag, error);
@@ -150,10 +159,11 @@ bool ls_hub_cache_write_ref(const ls_hub_cache *cache, const char *revision, con
     int lock = take_lock(cache, "refs", error);
     if (lock < 0)
         return false;
-    char *path = ref_path(cache, revision), *draft = ls_format("%s/ref.incomplete", cache->folder);
-    bool ok = make_parents(path, error) && write_text(draft, commit, error) &&
-              (rename(draft, path) == 0 || ls_fail_to_write(path, error));
-    free(draft);
+    char *path = ref_path(cache, revision),
+         *temporary = ls_format("%s/ref.incomplete", cache->folder);
+    bool ok = make_parents(path, error) && write_text(temporary, commit, error) &&
+              (rename(temporary, path) == 0 || ls_fail_to_write(path, error));
+    free(temporary);
     free(path);
     close(lock);
     return ok;

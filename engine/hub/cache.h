@@ -22,15 +22,16 @@ void ls_hub_cache_close(ls_hub_cache *cache);
 /* The path of a file in a snapshot, or of the snapshot if `file` is NULL. The caller frees it. */
 char *ls_hub_cache_path(const ls_hub_cache *cache, const char *commit, const char *file);
 
+/* ABSENT means that the hub is known not to have the file; UNKNOWN, that there is no record. */
 typedef enum { LS_FILE_UNKNOWN, LS_FILE_CACHED, LS_FILE_ABSENT } ls_file_state;
 ls_file_state ls_hub_cache_lookup(const ls_hub_cache *cache, const char *commit, const char *file);
 
-/* Records what the hub said of a file, and downloads it if it exists. While another process does
- * the same, this one sleeps. */
+/* Downloads a file that the hub has described, or records that the commit has no such file. If
+ * another process is downloading it, this one sleeps until that has finished. */
 bool ls_hub_cache_add(const ls_hub_cache *cache, ls_remote *remote, const ls_remote_file *file,
                       ls_progress progress, ls_error *error);
 
-/* Leaves `commit` empty if the revision has not been seen. */
+/* Reads the commit that a branch or tag was last seen at; empty if the cache has no record. */
 void ls_hub_cache_read_ref(const ls_hub_cache *cache, const char *revision,
                            char commit[LS_SHA1_DIGITS + 1]);
 bool ls_hub_cache_write_ref(const ls_hub_cache *cache, const char *revision, const char *commit,

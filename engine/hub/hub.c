@@ -1,7 +1,7 @@
-#include "engine/hub/hub.h"
+/* Decides which version of a model to use, and which of its files to download. */
+#include "lockstep/hub.h"
 
 #include <errno.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -10,13 +10,12 @@
 #include "base/host.h"
 #include "base/numbers.h"
 #include "engine/hub/cache.h"
+#include "engine/hub/shard_index.h"
 
-static const char config_file[] = "config.json", tokenizer_file[] = "tokenizer.json",
-                  weights_file[] = "model.safetensors",
-                  index_file[] = "model.safetensors.index.json";
+static const char config_file[] = "config.json", tokenizer_file[] = "tokenizer.json";
 
-/* A mistyped path can look like a hub name. */
-static const char nowhere[] = "there is no such folder or cached model";
+/* The message mentions both, because a mistyped path can look like a hub name. */
+static const char not_found_message[] = "there is no such folder or cached model";
 
 static const struct {
     const char *name;
@@ -31,7 +30,8 @@ static const struct {
     {tokenizer_file, LS_HUB_TOKENIZER, false},
 };
 
-/* One commit of a model, as the cache has it or, with a remote, as the hub does. */
+/* One commit of a model. With a remote, files that the cache lacks are downloaded. Without one, the
+ * fetch_ functions only check the cache. */
 typedef struct {
     const ls_hub_cache *cache;
     ls_remote *remote;
@@ -39,144 +39,149 @@ typedef struct {
     char commit[LS_SHA1_DIGITS + 1];
 } snapshot;
 
-static ls_file_state state_of(const snapshot *s, const char *name) {
-    return ls_hub_cache_lookup(s->cache, s->commit, name);
+static ls_file_state state_of(const snapshot *version, const char *name) {
+    return ls_hub_cache_lookup(version->cache, version->commit, name);
 }
 
-static bool obtain(const snapshot *s, const char *name, bool *found, ls_error *error) {
-    ls_file_state state = state_of(s, name);
+/* Sets *found if the file is in the cache afterwards. A file that the model lacks is no error. */
+static bool fetch_optional(const snapshot *version, const char *name, bool *found,
+                           ls_error *error) {
+    ls_file_state state = state_of(version, name);
     *found = state == LS_FILE_CACHED;
-    if (state != LS_FILE_UNKNOWN || !s->remote)
+    if (state != LS_FILE_UNKNOWN || !version->remote)
         return true;
-    ls_remote_file file = {.commit = s->commit, .name = name};
-    if (!ls_remote_describe(s->remote, &file, error))
+    ls_remote_file file = {.commit = version->commit, .name = name};
+    if (!ls_remote_describe(version->remote, &file, error))
         return false;
     *found = file.exists;
-    return ls_hub_cache_add(s->cache, s->remote, &file, s->progress, error);
+    return ls_hub_cache_add(version->cache, version->remote, &file, version->progress, error);
 }
 
-static bool fail_for_lack(const snapshot *s, const char *what, ls_error *error) {
-    return ls_fail(error, "the %s has no %s", s->remote ? "model on the hub" : "cache", what);
+static bool fail_as_missing(const snapshot *version, const char *what, ls_error *error) {
+    return ls_fail(error, "the %s has no %s", version->remote ? "model on the hub" : "cache", what);
 }
 
-static bool require(const snapshot *s, const char *name, ls_error *error) {
+static bool fetch_required(const snapshot *version, const char *name, ls_error *error) {
     bool found;
-    return obtain(s, name, &found, error) && (found || fail_for_lack(s, name, error));
+    return fetch_optional(version, name, &found, error) &&
+           (found || fail_as_missing(version, name, error));
 }
 
-static bool gather_shards(const snapshot *s, ls_error *error) {
-    char *path = ls_hub_cache_path(s->cache, s->commit, index_file);
-    json_t *index = json_load_file(path, 0, NULL), *seen = json_object(), *shard;
-    json_t *shards = json_object_get(index, "weight_map");
-    bool ok = json_object_size(shards) > 0 || ls_fail(error, "%s has no valid weight_map", path);
-    const char *tensor;
-    json_object_foreach (shards, tensor, shard) {
-        const char *name = json_is_string(shard) ? json_string_value(shard) : "";
-        if (!ok || json_object_get(seen, name))
-            continue;
-        json_object_set(seen, name, shard);
-        ok = ls_is_file_name(name)
-                 ? require(s, name, error)
-                 : ls_fail(error, "%s puts %s in \"%s\", which is not a plain file name",
-                           index_file, tensor, name);
+static bool fetch_shards(const snapshot *version, ls_error *error) {
+    char *folder = ls_hub_cache_path(version->cache, version->commit, NULL);
+    ls_shard_index index;
+    bool ok = ls_shard_index_read(folder, &index, error);
+    for (size_t i = 0; ok && i < index.count; i++) {
+        /* The name becomes part of a URL and a path, so it is held to stricter rules here. */
+        if (ls_is_file_name(index.files[i]))
+            ok = fetch_required(version, index.files[i], error);
+        else
+            ok = ls_fail(error, "%s names the shard \"%s\", which is not a plain file name",
+                         LS_SHARD_INDEX_FILE, index.files[i]);
     }
-    json_decref(seen);
-    json_decref(index);
-    free(path);
+    ls_shard_index_free(&index);
+    free(folder);
     return ok;
 }
 
-static bool gather_weights(const snapshot *s, ls_error *error) {
+static bool fetch_weights(const snapshot *version, ls_error *error) {
     bool single, sharded;
-    if (!obtain(s, weights_file, &single, error))
+    if (!fetch_optional(version, LS_WEIGHTS_FILE, &single, error))
         return false;
     if (single)
         return true;
-    if (!obtain(s, index_file, &sharded, error))
+    if (!fetch_optional(version, LS_SHARD_INDEX_FILE, &sharded, error))
         return false;
-    return sharded ? gather_shards(s, error)
-                   : fail_for_lack(s,
-                                   "model.safetensors or model.safetensors.index.json (Lockstep "
-                                   "reads weights only as safetensors)",
-                                   error);
+    return sharded ? fetch_shards(version, error)
+                   : fail_as_missing(version,
+                                     "model.safetensors or model.safetensors.index.json (Lockstep "
+                                     "reads weights only as safetensors)",
+                                     error);
 }
 
-static bool gather(const snapshot *s, unsigned parts, ls_error *error) {
+static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error) {
     for (int i = 0; i < LS_COUNT(small_files); i++) {
         const char *name = small_files[i].name;
+        if (!(small_files[i].part & parts))
+            continue;
         bool found;
-        if ((small_files[i].part & parts) &&
-            !(small_files[i].required ? require(s, name, error) : obtain(s, name, &found, error)))
+        bool ok = small_files[i].required ? fetch_required(version, name, error)
+                                          : fetch_optional(version, name, &found, error);
+        if (!ok)
             return false;
     }
-    return !(parts & LS_HUB_WEIGHTS) || gather_weights(s, error);
+    return !(parts & LS_HUB_WEIGHTS) || fetch_weights(version, error);
 }
 
-static bool is_cached(const snapshot *s, unsigned parts, ls_error *error) {
-    char *folder = ls_hub_cache_path(s->cache, s->commit, NULL);
-    bool exists = *s->commit && access(folder, F_OK) == 0;
+static bool is_cached(const snapshot *version, unsigned parts, ls_error *error) {
+    char *folder = ls_hub_cache_path(version->cache, version->commit, NULL);
+    bool exists = *version->commit && access(folder, F_OK) == 0;
     free(folder);
-    return exists ? gather(s, parts, error) : ls_fail(error, "%s", nowhere);
+    return exists ? fetch_parts(version, parts, error) : ls_fail(error, "%s", not_found_message);
 }
 
-/* Whether the hub may have an optional file that the cache knows nothing of. Other clients do not
- * record every absence, but one that loaded the weights looked for the files that go with them. */
-static bool is_in_doubt(const snapshot *s, unsigned parts) {
-    bool has_weights =
-        state_of(s, weights_file) == LS_FILE_CACHED || state_of(s, index_file) == LS_FILE_CACHED;
+/* Returns whether the hub may have an optional file that the cache has no record of. Other clients
+ * do not record every missing file. But a client that downloaded the weights also looked for the
+ * files that go with them, so then only tokenizer.json can be in doubt. */
+static bool may_lack_optional_files(const snapshot *version, unsigned parts) {
+    bool has_weights = state_of(version, LS_WEIGHTS_FILE) == LS_FILE_CACHED ||
+                       state_of(version, LS_SHARD_INDEX_FILE) == LS_FILE_CACHED;
     for (int i = 0; i < LS_COUNT(small_files); i++) {
         const char *name = small_files[i].name;
         if ((small_files[i].part & parts) && (!has_weights || name == tokenizer_file) &&
-            state_of(s, name) == LS_FILE_UNKNOWN)
+            state_of(version, name) == LS_FILE_UNKNOWN)
             return true;
     }
     return false;
 }
 
-/* Completes the snapshot of `revision`, whose commit `s` then has. */
-static bool download(snapshot *s, const char *revision, unsigned parts, ls_error *error) {
+/* Resolves `revision` to a commit, stores it in `version`, and downloads its missing files. */
+static bool download(snapshot *version, const char *revision, unsigned parts, ls_error *error) {
     const char *likely_file = parts == LS_HUB_TOKENIZER ? tokenizer_file : config_file;
-    return ls_remote_resolve(s->remote, revision, likely_file, s->commit, error) &&
-           gather(s, parts, error);
+    return ls_remote_resolve(version->remote, revision, likely_file, version->commit, error) &&
+           fetch_parts(version, parts, error);
 }
 
-/* `s` comes with the commit that the caller is held to, or none, and leaves with the one found. */
-static bool find_snapshot(snapshot *s, const ls_hub_settings *settings, const ls_hub_name *name,
-                          unsigned parts, bool refresh, ls_error *error) {
+/* `version` comes with the commit that the caller is held to, or none, and leaves with the one
+ * found. */
+static bool find_snapshot(snapshot *version, const ls_hub_settings *settings,
+                          const ls_hub_name *name, unsigned parts, bool refresh, ls_error *error) {
     bool by_commit = ls_is_commit(name->revision);
-    char last_seen[LS_SHA1_DIGITS + 1];
+    char ref_commit[LS_SHA1_DIGITS + 1];
     if (by_commit)
-        memcpy(last_seen, name->revision, sizeof last_seen);
+        memcpy(ref_commit, name->revision, sizeof ref_commit);
     else
-        ls_hub_cache_read_ref(s->cache, name->revision, last_seen);
-    bool wants_newest = !*s->commit && (refresh || !*last_seen);
-    if (!*s->commit)
-        memcpy(s->commit, last_seen, sizeof last_seen);
+        ls_hub_cache_read_ref(version->cache, name->revision, ref_commit);
+    bool wants_newest = !*version->commit && (refresh || !*ref_commit);
+    if (!*version->commit)
+        memcpy(version->commit, ref_commit, sizeof ref_commit);
 
-    bool cached = is_cached(s, parts, error);
+    bool cached = is_cached(version, parts, error);
     if (settings->offline)
         return cached ||
                ls_fail(error, "%s, and HF_HUB_OFFLINE forbids a download (the cache is %s)",
                        error->message, settings->cache);
-    if (cached && !refresh && !is_in_doubt(s, parts))
+    if (cached && !refresh && !may_lack_optional_files(version, parts))
         return true;
 
-    snapshot online = *s;
+    snapshot online = *version;
     online.remote = ls_remote_create(settings, name->repository, error);
     if (!online.remote)
         return false;
-    bool ok = download(&online, wants_newest ? name->revision : s->commit, parts, error);
+    bool ok = download(&online, wants_newest ? name->revision : version->commit, parts, error);
     bool down = ls_remote_is_down(online.remote);
     ls_remote_destroy(online.remote);
     if (!ok && down && !*online.commit)
-        return ls_fail(error, "%s; %s", nowhere, error->message);
-    /* What the cache has is enough if the hub is down, or if only optional files were in doubt. */
+        return ls_fail(error, "%s; %s", not_found_message, error->message);
+    /* A complete cached version will do if the hub is down, or if the hub was asked only about
+     * optional files. */
     if (!ok)
         return cached && (down || !refresh);
-    memcpy(s->commit, online.commit, sizeof s->commit);
-    /* The ref moves last, so that an update that breaks off leaves the old version in use. */
-    bool moves = (wants_newest || !*last_seen) && strcmp(last_seen, s->commit) != 0;
-    return !moves || ls_hub_cache_write_ref(s->cache, name->revision, s->commit, error);
+    memcpy(version->commit, online.commit, sizeof version->commit);
+    /* The ref is updated last, so that an interrupted update leaves the old version in use. */
+    bool updates_ref = (wants_newest || !*ref_commit) && strcmp(ref_commit, version->commit) != 0;
+    return !updates_ref ||
+           ls_hub_cache_write_ref(version->cache, name->revision, version->commit, error);
 }
 
 static bool set_folder(ls_location *location, const char *folder, ls_error *error) {
@@ -191,17 +196,18 @@ static bool locate_on_hub(const ls_hub_name *name, const ls_hub_settings *settin
                           bool refresh, ls_progress progress, ls_location *location,
                           ls_error *error) {
     if (!settings->cache)
-        return ls_fail(error, "there is no place for the cache; set HF_HOME");
+        return ls_fail(error, "no environment variable says where the model cache is; set HF_HOME");
     if (*location->commit && !ls_is_commit(location->commit))
         return ls_fail(error, "\"%.40s\" is not a commit", location->commit);
     ls_hub_cache cache = ls_hub_cache_open(settings->cache, name->repository);
-    snapshot s = {.cache = &cache, .progress = progress};
-    memcpy(s.commit, location->commit, sizeof s.commit);
-    bool ok = find_snapshot(&s, settings, name, parts, refresh, error);
+    snapshot version = {.cache = &cache, .progress = progress};
+    memcpy(version.commit, location->commit, sizeof version.commit);
+    bool ok = find_snapshot(&version, settings, name, parts, refresh, error);
     if (ok) {
-        char *folder = ls_hub_cache_path(&cache, s.commit, NULL);
+        char *folder = ls_hub_cache_path(&cache, version.commit, NULL);
         ok = set_folder(location, folder, error);
-        memcpy(location->commit, s.commit, sizeof s.commit);
+        if (ok)
+            memcpy(location->commit, version.commit, sizeof version.commit);
         free(folder);
     }
     ls_hub_cache_close(&cache);

@@ -6,7 +6,8 @@
 static const char name_characters[] =
     "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-";
 
-/* How many names the text has between its slashes; 0 if one is not plain. */
+/* Counts the slash-separated names in the text. Returns 0 if one is empty, starts with a dot or has
+ * a character that is not allowed. */
 static int count_names(const char *text) {
     for (int count = 1;; count++) {
         size_t bytes = strspn(text, name_characters);
@@ -26,7 +27,7 @@ bool ls_parse_hub_name(const char *text, ls_hub_name *name) {
     snprintf(name->repository, sizeof name->repository, "%.*s", (int)bytes, text);
     snprintf(name->revision, sizeof name->revision, "%s", revision);
     int names = count_names(name->repository);
-    /* The cache writes the slash as "--". */
+    /* The cache writes the slash as "--", so a name with "--" would be ambiguous. */
     return (names == 1 || names == 2) && !strstr(name->repository, "--") &&
            count_names(name->revision) > 0;
 }

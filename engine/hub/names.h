@@ -1,5 +1,5 @@
-/* The names that become parts of paths and URLs. Whoever supplies one, the user, the server or an
- * index of shards, it passes here first, so that none leads out of the cache. */
+/* Validates the names that become parts of paths and URLs. Every name from the user, the server or
+ * a shard index is checked here first, so that none can lead out of the cache. */
 #ifndef LOCKSTEP_ENGINE_HUB_NAMES_H
 #define LOCKSTEP_ENGINE_HUB_NAMES_H
 
@@ -15,10 +15,10 @@ typedef struct {
 /* Reads "owner/name@revision". The revision is "main" unless given. */
 bool ls_parse_hub_name(const char *text, ls_hub_name *name);
 
-/* The name of a file at the top of a repository. */
+/* Whether the text is a plain file name, with no folder. */
 bool ls_is_file_name(const char *text);
 bool ls_is_commit(const char *text);
-/* A git blob's SHA-1, or a large file's SHA-256. */
+/* Whether the text is a git blob's SHA-1 or a large file's SHA-256, in hexadecimal. */
 bool ls_is_etag(const char *text);
 
 #endif

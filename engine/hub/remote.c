@@ -21,7 +21,7 @@ enum {
 struct ls_remote {
     const ls_hub_settings *settings;
     const char *repository;
-    char *origin; /* the endpoint's, which alone gets the token */
+    char *origin; /* of the endpoint; only this origin is sent the token */
     CURL *curl;
     bool has_answered, down;
 };
@@ -38,15 +38,16 @@ typedef struct {
     ls_remote *remote;
     const char *revision, *file;
     ls_sink sink;
-    uint64_t offset, end; /* what is still to come */
+    uint64_t offset, end; /* the byte range that has yet to arrive */
     bool in_body, sink_failed;
     CURLcode result;
     long status;
     char headers[HEADER_COUNT][128];
     ls_error *error;
-} request;
+} http_request;
 
-/* "scheme://host:port", or NULL for what is no HTTP or HTTPS URL. */
+/* Returns "scheme://host:port", which the caller frees, or NULL if this is not an HTTP or HTTPS
+ * URL. */
 static char *origin_of(const char *url) {
     CURLU *parsed = curl_url();
     char *scheme = NULL, *host = NULL, *port = NULL, *origin = NULL;
@@ -63,9 +64,10 @@ static char *origin_of(const char *url) {
     return origin;
 }
 
-/* Keeps the value without an etag's quotes and its mark of weakness. */
+/* libcurl's header callback. Stores the headers of interest, without an etag's quotes and its "W/"
+ * prefix. */
 static size_t on_header(char *line, size_t size, size_t count, void *context) {
-    request *r = context;
+    http_request *request = context;
     char text[160];
     snprintf(text, sizeof text, "%.*s", (int)(size * count), line);
     for (int i = 0; i < HEADER_COUNT; i++) {
@@ -74,8 +76,8 @@ static size_t on_header(char *line, size_t size, size_t count, void *context) {
             continue;
         const char *value = text + name_bytes;
         value += strspn(value, " \tW/\"");
-        snprintf(r->headers[i], sizeof r->headers[i], "%.*s", (int)strcspn(value, " \"\r\n"),
-                 value);
+        snprintf(request->headers[i], sizeof request->headers[i], "%.*s",
+                 (int)strcspn(value, " \"\r\n"), value);
     }
     return size * count;
 }
@@ -84,35 +86,39 @@ static bool is_success(long status) {
     return status == 200 || status == 206;
 }
 
+/* libcurl's body callback. Passes a successful response's bytes to the sink; returning 0 aborts. */
 static size_t on_body(char *data, size_t size, size_t count, void *context) {
-    request *r = context;
+    http_request *request = context;
     size_t bytes = size * count;
-    curl_easy_getinfo(r->remote->curl, CURLINFO_RESPONSE_CODE, &r->status);
-    if (!is_success(r->status))
+    curl_easy_getinfo(request->remote->curl, CURLINFO_RESPONSE_CODE, &request->status);
+    if (!is_success(request->status))
         return bytes;
-    if (!r->in_body && r->status == 200)
-        r->offset = 0;
-    r->in_body = true;
-    if (bytes > r->end - r->offset)
-        r->sink_failed = !ls_fail(r->error, "the hub sent more of %s than its %" PRIu64 " bytes",
-                                  r->file, r->end);
+    /* Status 200 means that the server ignored the range, and sends the whole file. */
+    if (!request->in_body && request->status == 200)
+        request->offset = 0;
+    request->in_body = true;
+    if (bytes > request->end - request->offset)
+        request->sink_failed =
+            !ls_fail(request->error, "the hub sent more of %s than its %" PRIu64 " bytes",
+                     request->file, request->end);
     else
-        r->sink_failed = !r->sink.write(r->sink.context, r->offset, data, bytes, r->error);
-    r->offset += bytes;
-    return r->sink_failed ? 0 : bytes;
+        request->sink_failed = !request->sink.write(request->sink.context, request->offset, data,
+                                                    bytes, request->error);
+    request->offset += bytes;
+    return request->sink_failed ? 0 : bytes;
 }
 
 /* Sends one request and returns where its answer redirects to, if anywhere. */
-static const char *send_to(request *r, const char *url) {
-    ls_remote *remote = r->remote;
+static const char *send_to(http_request *request, const char *url) {
+    ls_remote *remote = request->remote;
     char *origin = origin_of(url), range[24];
     if (!origin) {
-        r->result = CURLE_UNSUPPORTED_PROTOCOL;
+        request->result = CURLE_UNSUPPORTED_PROTOCOL;
         return NULL;
     }
     const char *token = strcmp(origin, remote->origin) == 0 ? remote->settings->token : NULL;
     free(origin);
-    snprintf(range, sizeof range, "%" PRIu64 "-", r->offset);
+    snprintf(range, sizeof range, "%" PRIu64 "-", request->offset);
 
     CURL *curl = remote->curl;
     struct curl_slist *headers = NULL;
@@ -123,141 +129,151 @@ static const char *send_to(request *r, const char *url) {
     }
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
-    curl_easy_setopt(curl, r->sink.write ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
-    curl_easy_setopt(curl, CURLOPT_RANGE, r->offset ? range : NULL);
-    curl_easy_setopt(curl, CURLOPT_HEADERDATA, r);
-    curl_easy_setopt(curl, CURLOPT_WRITEDATA, r);
-    r->in_body = false;
-    r->headers[ETAG][0] = r->headers[SIZE][0] = '\0';
-    r->result = curl_easy_perform(curl);
+    curl_easy_setopt(curl, request->sink.write ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
+    curl_easy_setopt(curl, CURLOPT_RANGE, request->offset ? range : NULL);
+    curl_easy_setopt(curl, CURLOPT_HEADERDATA, request);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, request);
+    request->in_body = false;
+    request->headers[ETAG][0] = request->headers[SIZE][0] = '\0';
+    request->result = curl_easy_perform(curl);
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, NULL);
     curl_slist_free_all(headers);
 
     char *target = NULL;
-    curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &r->status);
+    curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &request->status);
     curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &target);
-    remote->has_answered |= r->status != 0;
-    return r->result == CURLE_OK ? target : NULL;
+    remote->has_answered |= request->status != 0;
+    return request->result == CURLE_OK ? target : NULL;
 }
 
-/* Follows redirects itself, to decide who gets the token and to spare the CDN a HEAD. */
-static void attempt(request *r) {
-    char *revision = curl_easy_escape(r->remote->curl, r->revision, 0);
-    char *url = ls_format("%s/%s/resolve/%s/%s", r->remote->settings->endpoint,
-                          r->remote->repository, revision, r->file);
+/* Makes one attempt at a request. It follows redirects itself, to decide which hosts get the token,
+ * and to skip the HEAD request to the CDN when the redirect already describes the file. */
+static void attempt(http_request *request) {
+    char *revision = curl_easy_escape(request->remote->curl, request->revision, 0);
+    char *url = ls_format("%s/%s/resolve/%s/%s", request->remote->settings->endpoint,
+                          request->remote->repository, revision, request->file);
     curl_free(revision);
-    memset(r->headers, 0, sizeof r->headers);
+    memset(request->headers, 0, sizeof request->headers);
     const char *target;
-    for (int hops = 0; (target = send_to(r, url)); hops++) {
-        if (!r->sink.write && *r->headers[LINKED_ETAG] && *r->headers[LINKED_SIZE]) {
-            r->status = 200;
+    for (int hops = 0; (target = send_to(request, url)); hops++) {
+        if (!request->sink.write && *request->headers[LINKED_ETAG] &&
+            *request->headers[LINKED_SIZE]) {
+            request->status = 200;
             break;
         }
         if (hops == MAX_REDIRECTS) {
-            r->result = CURLE_TOO_MANY_REDIRECTS;
+            request->result = CURLE_TOO_MANY_REDIRECTS;
             break;
         }
         free(url);
         url = ls_format("%s", target);
     }
     free(url);
-    if (r->result == CURLE_OK && is_success(r->status) && r->offset < r->end)
-        r->result = CURLE_PARTIAL_FILE;
+    if (request->result == CURLE_OK && is_success(request->status) &&
+        request->offset < request->end)
+        request->result = CURLE_PARTIAL_FILE;
 }
 
-static bool is_outage(const request *r) {
-    if (r->sink_failed || r->result == CURLE_TOO_MANY_REDIRECTS ||
-        r->result == CURLE_UNSUPPORTED_PROTOCOL)
+/* Whether the request failed because of the network or the server. */
+static bool is_outage(const http_request *request) {
+    if (request->sink_failed || request->result == CURLE_TOO_MANY_REDIRECTS ||
+        request->result == CURLE_UNSUPPORTED_PROTOCOL)
         return false;
-    return r->result != CURLE_OK || r->status == 408 || r->status == 429 || r->status >= 500;
+    return request->result != CURLE_OK || request->status == 408 || request->status == 429 ||
+           request->status >= 500;
 }
 
-/* A machine that has no network is told so at once. */
-static bool is_worth_retrying(const request *r) {
-    bool dropped = r->result == CURLE_GOT_NOTHING || r->result == CURLE_RECV_ERROR;
-    return is_outage(r) && (r->remote->has_answered || dropped);
+/* A hub that has never answered is not retried, so a machine with no network fails at once. */
+static bool is_worth_retrying(const http_request *request) {
+    bool dropped = request->result == CURLE_GOT_NOTHING || request->result == CURLE_RECV_ERROR;
+    return is_outage(request) && (request->remote->has_answered || dropped);
 }
 
-/* Returns whether an answer came; its status is for the caller to judge. */
-static bool perform(request *r) {
-    uint64_t furthest = r->offset;
+/* Runs a request with retries and exponential backoff. Returns whether a response came; the caller
+ * checks its status. */
+static bool perform(http_request *request) {
+    uint64_t furthest = request->offset;
     for (int retries = 0;; retries++) {
-        attempt(r);
-        if (r->offset > furthest) {
-            furthest = r->offset;
+        attempt(request);
+        if (request->offset > furthest) {
+            furthest = request->offset;
             retries = 0;
         }
-        if (r->end && r->offset == r->end && !r->sink_failed) { /* whatever befell it after that */
-            r->result = CURLE_OK;
+        if (request->end && request->offset == request->end &&
+            !request->sink_failed) { /* all bytes came, so a later error is harmless */
+            request->result = CURLE_OK;
             break;
         }
-        if (retries == MAX_RETRIES || !is_worth_retrying(r))
+        if (retries == MAX_RETRIES || !is_worth_retrying(request))
             break;
         usleep(FIRST_PAUSE_MICROSECONDS << retries);
     }
-    r->remote->down = is_outage(r);
-    if (r->result == CURLE_OK || r->sink_failed)
-        return !r->sink_failed;
-    return ls_fail(r->error,
+    request->remote->down = is_outage(request);
+    if (request->result == CURLE_OK || request->sink_failed)
+        return !request->sink_failed;
+    return ls_fail(request->error,
                    "cannot get %s from the hub at %s: %s; check the network, or run `lockstep "
                    "fetch` on a machine that has one and shares this cache",
-                   r->file, r->remote->origin, curl_easy_strerror(r->result));
+                   request->file, request->remote->origin, curl_easy_strerror(request->result));
 }
 
-static bool fail_with_status(const request *r) {
-    const char *code = r->headers[ERROR_CODE];
-    const char *advice = r->remote->settings->token
+static bool fail_with_status(const http_request *request) {
+    const char *code = request->headers[ERROR_CODE];
+    const char *advice = request->remote->settings->token
                              ? "check that the token (HF_TOKEN, or the token file) may read it"
                              : "set HF_TOKEN to a token that may read it";
     if (strcmp(code, "RevisionNotFound") == 0)
-        return ls_fail(r->error, "the hub has no revision \"%s\" of this model", r->revision);
+        return ls_fail(request->error, "the hub has no revision \"%s\" of this model",
+                       request->revision);
     if (strcmp(code, "GatedRepo") == 0)
-        return ls_fail(r->error,
+        return ls_fail(request->error,
                        "the model is gated (HTTP %ld): accept its terms on the hub, and %s",
-                       r->status, advice);
-    if (r->status == 401 || r->status == 403 || r->status == 404)
-        return ls_fail(r->error,
+                       request->status, advice);
+    if (request->status == 401 || request->status == 403 || request->status == 404)
+        return ls_fail(request->error,
                        "there is no such folder, and the hub does not give out such a model (HTTP "
                        "%ld for %s): check the name, and if it is private or gated, %s",
-                       r->status, r->file, advice);
-    return ls_fail(r->error, "the hub at %s answered HTTP %ld for %s; try again later",
-                   r->remote->origin, r->status, r->file);
+                       request->status, request->file, advice);
+    return ls_fail(request->error, "the hub at %s answered HTTP %ld for %s; try again later",
+                   request->remote->origin, request->status, request->file);
 }
 
-static bool fail_with_header(const request *r, const char *what) {
-    return ls_fail(r->error, "%s sent no valid %s for %s; check that HF_ENDPOINT names a hub",
-                   r->remote->origin, what, r->file);
+static bool fail_with_header(const http_request *request, const char *what) {
+    return ls_fail(request->error, "%s sent no valid %s for %s; check that HF_ENDPOINT names a hub",
+                   request->remote->origin, what, request->file);
 }
 
 bool ls_remote_resolve(ls_remote *remote, const char *revision, const char *likely_file,
                        char commit[LS_SHA1_DIGITS + 1], ls_error *error) {
-    request r = {.remote = remote, .revision = revision, .file = likely_file, .error = error};
-    if (!perform(&r))
+    http_request request = {
+        .remote = remote, .revision = revision, .file = likely_file, .error = error};
+    if (!perform(&request))
         return false;
-    const char *found = r.headers[COMMIT];
-    if (r.status != 200 && !(r.status == 404 && *found))
-        return fail_with_status(&r);
+    const char *found = request.headers[COMMIT];
+    if (request.status != 200 && !(request.status == 404 && *found))
+        return fail_with_status(&request);
     if (!ls_is_commit(found) || (ls_is_commit(revision) && strcmp(found, revision) != 0))
-        return fail_with_header(&r, "commit");
+        return fail_with_header(&request, "commit");
     memcpy(commit, found, LS_SHA1_DIGITS + 1);
     return true;
 }
 
 bool ls_remote_describe(ls_remote *remote, ls_remote_file *file, ls_error *error) {
-    request r = {.remote = remote, .revision = file->commit, .file = file->name, .error = error};
-    if (!perform(&r))
+    http_request request = {
+        .remote = remote, .revision = file->commit, .file = file->name, .error = error};
+    if (!perform(&request))
         return false;
-    file->exists = r.status == 200;
+    file->exists = request.status == 200;
     if (!file->exists)
-        return r.status == 404 || fail_with_status(&r);
-    const char *etag = r.headers[*r.headers[LINKED_ETAG] ? LINKED_ETAG : ETAG];
-    const char *size = r.headers[*r.headers[LINKED_SIZE] ? LINKED_SIZE : SIZE];
+        return request.status == 404 || fail_with_status(&request);
+    const char *etag = request.headers[*request.headers[LINKED_ETAG] ? LINKED_ETAG : ETAG];
+    const char *size = request.headers[*request.headers[LINKED_SIZE] ? LINKED_SIZE : SIZE];
     char *end;
     long long bytes = strtoll(size, &end, 10);
     if (!ls_is_etag(etag))
-        return fail_with_header(&r, "checksum (ETag)");
+        return fail_with_header(&request, "checksum (ETag)");
     if (end == size || *end || bytes < 0)
-        return fail_with_header(&r, "size");
+        return fail_with_header(&request, "size");
     memcpy(file->etag, etag, sizeof file->etag);
     file->bytes = (uint64_t)bytes;
     return true;
@@ -265,14 +281,15 @@ bool ls_remote_describe(ls_remote *remote, ls_remote_file *file, ls_error *error
 
 bool ls_remote_download(ls_remote *remote, const ls_remote_file *file, uint64_t offset,
                         ls_sink sink, ls_error *error) {
-    request r = {.remote = remote,
-                 .revision = file->commit,
-                 .file = file->name,
-                 .sink = sink,
-                 .offset = offset,
-                 .end = file->bytes,
-                 .error = error};
-    return offset == file->bytes || (perform(&r) && (is_success(r.status) || fail_with_status(&r)));
+    http_request request = {.remote = remote,
+                            .revision = file->commit,
+                            .file = file->name,
+                            .sink = sink,
+                            .offset = offset,
+                            .end = file->bytes,
+                            .error = error};
+    return offset == file->bytes ||
+           (perform(&request) && (is_success(request.status) || fail_with_status(&request)));
 }
 
 bool ls_remote_is_down(const ls_remote *remote) {

@@ -1,4 +1,4 @@
-/* One repository on the hub, over HTTP. Requests are tried again after faults that may pass. */
+/* One repository on the hub, over HTTP. Requests are retried after transient failures. */
 #ifndef LOCKSTEP_ENGINE_HUB_REMOTE_H
 #define LOCKSTEP_ENGINE_HUB_REMOTE_H
 
@@ -11,7 +11,7 @@
 
 typedef struct ls_remote ls_remote;
 
-/* Both arguments outlive the result. */
+/* The settings and the repository's name must outlive the result. */
 ls_remote *ls_remote_create(const ls_hub_settings *settings, const char *repository,
                             ls_error *error);
 void ls_remote_destroy(ls_remote *remote);
@@ -19,7 +19,8 @@ void ls_remote_destroy(ls_remote *remote);
 /* Whether the last failure lay with the network or the server, not with what was asked for. */
 bool ls_remote_is_down(const ls_remote *remote);
 
-/* Finds the commit that a revision stands for, by asking for a file that it is likely to have. */
+/* Finds the commit that a revision stands for, from the headers of a request for `likely_file`. The
+ * file need not exist. */
 bool ls_remote_resolve(ls_remote *remote, const char *revision, const char *likely_file,
                        char commit[LS_SHA1_DIGITS + 1], ls_error *error);
 
@@ -30,10 +31,10 @@ typedef struct {
     uint64_t bytes;
 } ls_remote_file;
 
-/* Fills in the rest, given a resolved commit and a name. */
+/* Asks the hub about `file->name` at `file->commit`, and fills in the other fields. */
 bool ls_remote_describe(ls_remote *remote, ls_remote_file *file, ls_error *error);
 
-/* Takes a file's bytes in order, but starts again at offset 0 if the server cannot resume. */
+/* Receives a file's bytes in order. The offset returns to 0 if the server cannot resume. */
 typedef struct {
     bool (*write)(void *context, uint64_t offset, const char *data, size_t bytes, ls_error *error);
     void *context;

@@ -10,31 +10,33 @@
 enum { STALL_SECONDS = 60 };
 
 /* An empty variable counts as unset. */
-static const char *variable(const char *name) {
+static const char *get_variable(const char *name) {
     const char *value = getenv(name);
     return value && *value ? value : NULL;
 }
 
-/* The folder that a variable names, with `below` appended; NULL if it is unset. */
-static char *folder_in(const char *name, const char *below) {
-    const char *value = variable(name), *home = variable("HOME");
+/* Returns the folder that a variable names, with "~/" expanded and `suffix` appended. The caller
+ * frees it. Returns NULL if the variable is unset. */
+static char *folder_from_variable(const char *name, const char *suffix) {
+    const char *value = get_variable(name), *home = get_variable("HOME");
     if (!value)
         return NULL;
     bool in_home = home && strncmp(value, "~/", 2) == 0;
-    return ls_format("%s%s%s", in_home ? home : "", value + in_home, below);
+    return ls_format("%s%s%s", in_home ? home : "", value + in_home, suffix);
 }
 
 static char *hub_home(void) {
-    char *home = folder_in("HF_HOME", "");
+    char *home = folder_from_variable("HF_HOME", "");
     if (!home)
-        home = folder_in("XDG_CACHE_HOME", "/huggingface");
-    return home ? home : folder_in("HOME", "/.cache/huggingface");
+        home = folder_from_variable("XDG_CACHE_HOME", "/huggingface");
+    return home ? home : folder_from_variable("HOME", "/.cache/huggingface");
 }
 
-/* Only the first word counts, so a token cannot bring a line break into a request. */
+/* Reads HF_TOKEN, or else the token file. Only the first word counts, so that a token cannot inject
+ * a line break into a request. */
 static char *read_token(const char *home) {
     char word[4096];
-    const char *given = variable("HF_TOKEN");
+    const char *given = get_variable("HF_TOKEN");
     bool found = given && sscanf(given, "%4095s", word) == 1;
     if (!found && home) {
         char *path = ls_format("%s/token", home);
@@ -55,12 +57,12 @@ static bool is_on(const char *value) {
 
 ls_hub_settings ls_hub_settings_read(void) {
     char *home = hub_home();
-    const char *endpoint = variable("HF_ENDPOINT");
+    const char *endpoint = get_variable("HF_ENDPOINT");
     ls_hub_settings settings = {
-        .cache = folder_in("HF_HUB_CACHE", ""),
+        .cache = folder_from_variable("HF_HUB_CACHE", ""),
         .endpoint = ls_format("%s", endpoint ? endpoint : "https://huggingface.co"),
         .token = read_token(home),
-        .offline = is_on(variable("HF_HUB_OFFLINE")),
+        .offline = is_on(get_variable("HF_HUB_OFFLINE")),
         .stall_seconds = STALL_SECONDS,
     };
     if (!settings.cache && home)

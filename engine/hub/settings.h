@@ -1,4 +1,4 @@
-/* What the environment says about the hub, read as huggingface_hub reads it. */
+/* The hub settings in the environment, read as huggingface_hub reads them. */
 #ifndef LOCKSTEP_ENGINE_HUB_SETTINGS_H
 #define LOCKSTEP_ENGINE_HUB_SETTINGS_H
 
@@ -9,7 +9,7 @@ typedef struct {
     char *endpoint; /* without a slash at the end */
     char *token;    /* NULL if there is none */
     bool offline;
-    int stall_seconds; /* a connection that is silent for so long is given up */
+    int stall_seconds; /* a connection that is silent for this long is closed */
 } ls_hub_settings;
 
 ls_hub_settings ls_hub_settings_read(void);

@@ -4,9 +4,9 @@
 #define LOCKSTEP_ENGINE_RUNTIME_ENGINE_H
 
 #include "engine/checkpoint/checkpoint.h"
-#include "engine/hub/hub.h"
 #include "engine/plan/plan.h"
 #include "engine/schedule/scheduler.h"
+#include "lockstep/hub.h"
 #include "parallel/group/group.h"
 #include "parallel/placement/placement.h"
 

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "engine/hub/hub.h"
+#include "lockstep/hub.h"
 
 static void report(void *context, const char *what, uint64_t done_bytes, uint64_t total_bytes) {
     fprintf(context, "%s %" PRIu64 " %" PRIu64 "\n", what, done_bytes, total_bytes);

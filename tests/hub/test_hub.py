@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import unittest
+import unittest.mock
 from pathlib import Path
 
 from tests.hub.mock import MODEL, Hub, etag
@@ -46,6 +47,10 @@ class HubTest(unittest.TestCase):
         self.commit = self.hub.publish(FILES | UNREAD)
         self.home = Path(tempfile.mkdtemp())
         self.addCleanup(shutil.rmtree, self.home)
+        # A model's name is first tried as a relative path, so run where none can exist.
+        self.directory = Path(tempfile.mkdtemp()) / "empty"
+        self.directory.mkdir()
+        self.addCleanup(shutil.rmtree, self.directory.parent)
         self.cache = self.home / "hub" / "models--owner--model"
         self.blob = self.cache / "blobs" / etag(SINGLE, DATA)
         self.partial = self.blob.with_suffix(".incomplete")
@@ -60,6 +65,7 @@ class HubTest(unittest.TestCase):
         command = [program.BUILD / "tests" / "hub_locate", model, parts, int(refresh), commit]
         return subprocess.Popen(
             [str(word) for word in command],
+            cwd=self.directory,
             env=os.environ | self.environment | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -112,7 +118,7 @@ class Cache(HubTest):
 
     def test_a_cached_model_needs_no_request_and_no_write(self):
         folder = self.locate()
-        shutil.rmtree(self.cache / ".no_exist")  # other clients leave fewer notes
+        shutil.rmtree(self.cache / ".no_exist")  # other clients leave fewer markers
         subprocess.run(["chmod", "-R", "a-w", self.home], check=True)
         self.addCleanup(subprocess.run, ["chmod", "-R", "u+w", self.home], check=True)
         before = {path: path.lstat().st_mtime_ns for path in self.home.rglob("*")}
@@ -135,7 +141,7 @@ class Cache(HubTest):
         self.blob.unlink()
         self.assertEqual(contents(self.locate()), FILES)
 
-    def test_refresh_and_held_commits(self):
+    def test_refresh_and_pinned_commits(self):
         old = self.locate()
         newer = self.hub.publish(FILES | {"config.json": b"{ }"})
         self.assertEqual(self.locate(), old)
@@ -186,7 +192,7 @@ class Transfer(HubTest):
         half = "bytes=524288-"
         self.assertEqual(self.hub.downloads(SINGLE), [None, half, half, "bytes=786432-"])
 
-    def test_partial_files_are_taken_up(self):
+    def test_partial_files_are_resumed(self):
         for left, faults, ranges in [
             (DATA[:1000], [], ["bytes=1000-"]),
             (DATA[:1000], ["no range"], ["bytes=1000-"]),
@@ -289,7 +295,10 @@ class Refusals(HubTest):
             (UNREAD, "has no config.json"),
             (UNREAD | {"config.json": b"{}"}, "only as safetensors"),
             (shard_missing, "has no b.safetensors"),
-            (shard_missing | {INDEX: b"[1"}, "no valid weight_map"),
+            (shard_missing | {INDEX: b"[1"}, f"{INDEX}, line 1"),
+            (shard_missing | {INDEX: b"{}"}, "no valid weight_map"),
+            (shard_missing | {INDEX: b'{"weight_map": {}}'}, "no valid weight_map"),
+            (shard_missing | {INDEX: b'{"weight_map": {"a": 1}}'}, "not a plain file name"),
         ]:
             self.hub.publish(files)
             self.assert_refused(message)
@@ -323,11 +332,33 @@ class Refusals(HubTest):
 
 class Program(HubTest):
     def test_three_ranks_fetch_once_and_then_work_without_the_hub(self):
-        done = program.run("fetch", MODEL, ranks=3, environment=self.environment)
+        how = {"environment": self.environment, "cwd": self.directory}
+        done = program.run("fetch", MODEL, ranks=3, **how)
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertEqual(contents(done.stdout.strip()), FILES)
         self.assertEqual(self.hub.downloads(SINGLE), [None])
         self.hub.requests.clear()
-        answers = program.answer("tokenize", MODEL, [{"prompt": "#"}], environment=self.environment)
+        answers = program.answer("tokenize", MODEL, [{"prompt": "#"}], **how)
         self.assertEqual(answers[0]["token_ids"], [ord(" "), ord("#")])
         self.assertEqual(self.hub.requests, [])
+
+    def test_real_model_tests_skip_only_when_the_hub_cannot_supply_the_model(self):
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.directory)
+        with unittest.mock.patch.dict(os.environ, self.environment):
+            with self.assertRaisesRegex(unittest.SkipTest, "HTTP 401"):
+                program.real_model("owner/other")
+            self.hub.faults[SINGLE] = ["damaged"]
+            with self.assertRaisesRegex(AssertionError, "arrived damaged"):
+                self.real_model_without_skipping()
+            self.assertEqual(self.real_model_without_skipping(), MODEL)
+            self.hub.close()
+            self.assertEqual(self.real_model_without_skipping(), MODEL)
+            with self.assertRaisesRegex(unittest.SkipTest, "cannot be reached"):
+                program.real_model("owner/other")
+
+    def real_model_without_skipping(self):
+        try:
+            return program.real_model(MODEL)
+        except unittest.SkipTest as skip:
+            self.fail(f"skipped: {skip}")

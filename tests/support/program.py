@@ -8,10 +8,12 @@ import subprocess
 import tempfile
 import time
 import unittest
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build"))
+BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build")).resolve()
 CORPUS = ROOT.parent / "shared" / "corpus"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -45,11 +47,12 @@ def command(*arguments, ranks=1, back_end=None):
     return [str(word) for word in [*launcher, program, *arguments, *options]]
 
 
-def run(*arguments, ranks=1, back_end=None, environment=None, stdin=""):
+def run(*arguments, ranks=1, back_end=None, environment=None, stdin="", cwd=None):
     """Runs the program to its end and returns the CompletedProcess."""
     return subprocess.run(
         command(*arguments, ranks=ranks, back_end=back_end),
         env={**os.environ, **MPI_ENVIRONMENT, **(environment or {})},
+        cwd=cwd,
         input=stdin,
         capture_output=True,
         encoding="utf-8",
@@ -104,10 +107,41 @@ def answer(subcommand, model, requests, *options, status=0, **how):
     return json_lines(done.stdout)
 
 
+def why_unavailable(name):
+    """Why the hub cannot supply a model's config, or None if it can.
+
+    This asks the hub itself, so that a fault in the program cannot pass for a missing network.
+    """
+    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
+        return "HF_HUB_OFFLINE forbids a download"
+    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    repository, _, revision = name.partition("@")
+    request = urllib.request.Request(
+        f"{endpoint}/{repository}/resolve/{revision or 'main'}/config.json"
+    )
+    if token := os.environ.get("HF_TOKEN"):
+        request.add_unredirected_header("Authorization", f"Bearer {token}")
+    try:
+        with urllib.request.urlopen(request, timeout=30):
+            return None
+    except urllib.error.HTTPError as error:
+        denied_or_down = error.code in (401, 403, 404, 408, 429) or error.code >= 500
+        return f"the hub answers HTTP {error.code}" if denied_or_down else None
+    except OSError as error:
+        return f"the hub cannot be reached: {error}"
+
+
 def real_model(name=REAL_MODEL):
-    """A hub model's name, once it is in the cache; skips the test if it cannot be had."""
-    if run("tokenize", name, "--prompt", "a").returncode != 0:
-        done = run("fetch", name)
-        if done.returncode != 0:
-            raise unittest.SkipTest(f"{name} is not at hand: {done.stderr.strip()}")
+    """Returns a hub model's name once all of it is in the cache.
+
+    Skips the test only if the hub is unreachable, or denies or lacks the model. Any other failure
+    of `fetch` fails the test.
+    """
+    if run("fetch", name, environment={"HF_HUB_OFFLINE": "1"}).returncode == 0:
+        return name
+    done = run("fetch", name)
+    if done.returncode != 0:
+        if reason := why_unavailable(name):
+            raise unittest.SkipTest(f"{name} is not cached, and {reason}")
+        raise AssertionError(f"the hub has {name}, but fetch failed:\n{done.stderr}")
     return name
