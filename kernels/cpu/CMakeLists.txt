@@ -9,12 +9,12 @@ endif()
 
 foreach(set IN LISTS sets)
   ls_library(ls_cpu_${set}
-    SOURCES set.c multiply.c matrix.c linear.c experts.c rows.c cache.c quantised_cache.c attention.c
-            sampling.c
+    SOURCES isa.c multiply.c matrix.c linear.c experts.c row_ops.c cache.c quantised_cache.c
+            attention.c sampling.c
     LINK ls_cpu_threads
-    OPTIONS -DSET_NAME=${set} ${${set}_flags} -ffp-contract=fast -fno-math-errno)
+    OPTIONS -DISA_NAME=${set} ${${set}_flags} -ffp-contract=fast -fno-math-errno)
 endforeach()
 list(TRANSFORM sets PREPEND ls_cpu_)
 
-ls_library(ls_cpu_threads SOURCES threads.c tiles.c LINK ls_base OpenMP::OpenMP_C)
+ls_library(ls_cpu_threads SOURCES threads.c attention_tasks.c LINK ls_base OpenMP::OpenMP_C)
 ls_library(ls_cpu SOURCES device.c route.c LINK ${sets})

@@ -1,66 +1,76 @@
-/* rope_store, from the QKV projection to queries and cache pages; and read_keys, back from them. */
+/* The operations that write and read the KV cache outside attention: `rope_store`, which turns the
+ * QKV projection into queries and cached keys and values, and `read_keys`. */
 #include "kernels/cpu/page.h"
 
-/* A row's rotations, with cosines and sines apart so that the loop over them vectorises. */
+/* A row's RoPE table. Cosines and sines are separate arrays so that the loop over them
+ * vectorises. */
 typedef struct {
     int pairs;
     float cos[LS_MAX_HEAD_WIDTH / 2], sin[LS_MAX_HEAD_WIDTH / 2];
-} rotation;
+} rope_table;
 
 static void norm_head(ls_norm norm, const float *head, int width, float *x) {
-    normed from = measure(norm, head);
+    norm_input from = prepare_norm(norm, head);
     for (int i = 0; i < width; i += LANES)
         store(x + i, load_normed(&from, i));
 }
 
-VECTOR_INLINE void rotate_pairs(const rotation *turn, float *restrict first, float *restrict second,
-                                const int stride) {
-    for (int i = 0; i < turn->pairs; i++) {
+/* Applies RoPE to the pairs (first[i * stride], second[i * stride]). */
+VECTOR_INLINE void rotate_pairs(const rope_table *rope, float *restrict first,
+                                float *restrict second, const int stride) {
+    for (int i = 0; i < rope->pairs; i++) {
         float a = first[i * stride], b = second[i * stride];
-        first[i * stride] = a * turn->cos[i] - b * turn->sin[i];
-        second[i * stride] = b * turn->cos[i] + a * turn->sin[i];
+        first[i * stride] = a * rope->cos[i] - b * rope->sin[i];
+        second[i * stride] = b * rope->cos[i] + a * rope->sin[i];
     }
 }
 
-static void norm_and_rotate(const ls_rope_store *op, ls_norm norm, const rotation *turn,
+/* Writes to `x` a query or key head of the row `qkv`, after its norm, RoPE and smoothing. Key heads
+ * are numbered on from the query heads. */
+static void norm_and_rotate(const ls_rope_store *op, ls_norm norm, const rope_table *rope,
                             const float *qkv, int head, float *x) {
     int width = op->kv.key_width;
     norm_head(norm, qkv + head * width, width, x);
     float *rotary = x + op->rotary_start;
     if (op->interleaved)
-        rotate_pairs(turn, rotary, rotary + 1, 2);
+        rotate_pairs(rope, rotary, rotary + 1, 2);
     else
-        rotate_pairs(turn, rotary, rotary + op->pairs, 1);
+        rotate_pairs(rope, rotary, rotary + op->pairs, 1);
     for (int i = 0; op->smoothing && i < width; i += LANES)
         store(x + i, load(x + i) * load(op->smoothing + head * width + i));
 }
 
 static void store_key(const ls_kv *kv, ls_bf16 *page, int token, const float *key) {
-    ls_bf16 narrowed[DEPTH];
-    for (int i = 0; i < kv->key_width; i += DEPTH) {
-        store_all_bf16(narrowed, key + i, DEPTH);
-        for (int k = 0; k < DEPTH; k += 2)
-            memcpy(page + key_index(token, i) + cell_index(k, 0), narrowed + k, 2 * sizeof *page);
+    ls_bf16 rounded[K_STEP];
+    for (int i = 0; i < kv->key_width; i += K_STEP) {
+        store_all_bf16(rounded, key + i, K_STEP);
+        for (int k = 0; k < K_STEP; k += 2)
+            memcpy(page + key_index(token, i) + fragment_index(k, 0), rounded + k,
+                   2 * sizeof *page);
     }
 }
 
+/* Stores a token's value in a bf16 page. Two consecutive tokens share each 32-bit word, so this
+ * replaces the low halves for an even token and the high halves for an odd one. */
 static void store_values(const ls_kv *kv, ls_bf16 *page, int token, const float *values) {
     for (int i = 0; i < stored_value_width(kv); i += LANES) {
-        ls_bf16 narrowed[LANES];
-        store_bf16(narrowed, load(values + i));
-        words fresh = (words)load_bf16(narrowed);
+        ls_bf16 rounded[LANES];
+        store_bf16(rounded, load(values + i));
+        words new_halves = (words)load_bf16(rounded);
         words *pairs = (words *)(page + value_index(kv, token & ~1, i));
-        *pairs = token % 2 ? (*pairs & 0xffff) | fresh : (*pairs & 0xffff0000) | fresh >> 16;
+        *pairs =
+            token % 2 ? (*pairs & 0xffff) | new_halves : (*pairs & 0xffff0000) | new_halves >> 16;
     }
 }
 
 static void store_token(const ls_kv *kv, ls_bf16 *page, int token, const float *key,
                         const float *values) {
     if (kv->type != LS_KV_BF16) {
-        SET(encode_token)(kv, page, token, key, values);
+        ISA(quantise_token)(kv, page, token, key, values);
         return;
     }
-    /* Attention multiplies a whole page of values, the unwritten ones by zero; NaN would stay. */
+    /* Attention multiplies all of a page's values, giving the unwritten ones a weight of zero. They
+     * are cleared because zero times NaN would be NaN. */
     if (token == 0)
         memset(page + (kv->latent ? 0 : value_index(kv, 0, 0)), 0,
                sizeof *page * LS_PAGE_TOKENS * kv->value_width);
@@ -68,28 +78,29 @@ static void store_token(const ls_kv *kv, ls_bf16 *page, int token, const float *
     store_values(kv, page, token, values);
 }
 
-/* The block that has a key of this member's. */
+/* Returns the cache block that holds key number `key` among this rank's keys of the sequence. */
 static ls_bf16 *block_of(const ls_batch *batch, const ls_kv *kv, int slot, int head, int key) {
     int page = batch->page_table[(size_t)slot * batch->table_width + key / LS_PAGE_TOKENS];
     return (ls_bf16 *)ls_block_at(*kv, head, page);
 }
 
+/* Does all of `rope_store` for row `index` of the batch. */
 static void store_row(const batch_job *job, int index) {
     const ls_rope_store *op = job->op;
     const ls_kv *kv = &op->kv;
     ls_row row = job->batch->rows[index];
-    rotation turn;
-    turn.pairs = op->pairs;
+    rope_table rope;
+    rope.pairs = op->pairs;
     const float *rotations = op->rotations + (size_t)index * op->pairs * 2;
-    for (int i = 0; i < turn.pairs; i++) {
-        turn.cos[i] = rotations[2 * i];
-        turn.sin[i] = rotations[2 * i + 1];
+    for (int i = 0; i < rope.pairs; i++) {
+        rope.cos[i] = rotations[2 * i];
+        rope.sin[i] = rotations[2 * i + 1];
     }
 
     const float *qkv = op->qkv + (size_t)index * op->qkv_stride;
     float x[LS_MAX_HEAD_WIDTH];
     for (int head = 0; head < op->query_heads; head++) {
-        norm_and_rotate(op, op->query_norm, &turn, qkv, head, x);
+        norm_and_rotate(op, op->query_norm, &rope, qkv, head, x);
         store_all_bf16(ls_vector_at(op->queries, index, head), x, kv->key_width);
     }
     if (!ls_has_key(job->batch->stripe, row.page_offset, row.position))
@@ -99,7 +110,7 @@ static void store_row(const batch_job *job, int index) {
     const float *values = qkv + (op->query_heads + kv->heads) * kv->key_width;
     float value[LS_MAX_HEAD_WIDTH];
     for (int head = 0; head < kv->heads; head++) {
-        norm_and_rotate(op, op->key_norm, &turn, qkv, op->query_heads + head, x);
+        norm_and_rotate(op, op->key_norm, &rope, qkv, op->query_heads + head, x);
         if (!kv->latent)
             norm_head(op->value_norm, values + head * kv->value_width, kv->value_width, value);
         store_token(kv, block_of(job->batch, kv, row.slot, head, key), key % LS_PAGE_TOKENS, x,
@@ -107,25 +118,28 @@ static void store_row(const batch_job *job, int index) {
     }
 }
 
-static bool shares_page_with_last(const ls_batch *batch, int index) {
+/* Returns whether row `index` exists and is stored in the same page as the row before it. */
+static bool shares_page_with_previous(const ls_batch *batch, int index) {
     const ls_row *rows = batch->rows;
     return index > 0 && index < batch->row_count && rows[index].slot == rows[index - 1].slot &&
            rows[index].position % LS_PAGE_TOKENS != 0;
 }
 
-/* Tokens share the words of a page, so a page's first row brings the others along. */
-static void store_rows(const void *context, int index) {
+/* The rows of one page share 32-bit words in it, so one thread has to store them all. The item of a
+ * page's first row does that, and the items of its other rows do nothing. */
+static void store_page_rows(const void *context, int index) {
     const batch_job *job = context;
-    if (job->batch->rows[index].slot == LS_PADDING || shares_page_with_last(job->batch, index))
+    if (job->batch->rows[index].slot == LS_PADDING || shares_page_with_previous(job->batch, index))
         return;
-    do
-        store_row(job, index++);
-    while (shares_page_with_last(job->batch, index));
+    do {
+        store_row(job, index);
+        index++;
+    } while (shares_page_with_previous(job->batch, index));
 }
 
-void SET(rope_store)(ls_device *device, const ls_batch *batch, const ls_rope_store *op) {
-    ls_cpu_share(device, batch->row_count > 2, batch->row_count, store_rows,
-                 &(batch_job){batch, op});
+void ISA(rope_store)(ls_device *device, const ls_batch *batch, const ls_rope_store *op) {
+    ls_cpu_parallel_for(device, batch->row_count > 2, batch->row_count, store_page_rows,
+                        &(batch_job){batch, op});
 }
 
 static void read_key(const void *context, int index) {
@@ -140,14 +154,14 @@ static void read_key(const void *context, int index) {
     int token = key % LS_PAGE_TOKENS;
     const ls_bf16 *block = block_of(job->batch, &op->kv, span.slot, 0, key);
     if (op->kv.type != LS_KV_BF16) {
-        SET(decode_key)(&op->kv, block, token, output);
+        ISA(dequantise_key)(&op->kv, block, token, output);
         return;
     }
-    for (int i = 0; i < op->kv.key_width; i += DEPTH)
-        for (int k = 0; k < DEPTH; k++)
-            output[i + k] = ls_from_bf16(block[key_index(token, i) + cell_index(k, 0)]);
+    for (int i = 0; i < op->kv.key_width; i += K_STEP)
+        for (int k = 0; k < K_STEP; k++)
+            output[i + k] = ls_from_bf16(block[key_index(token, i) + fragment_index(k, 0)]);
 }
 
-void SET(read_keys)(ls_device *device, const ls_batch *batch, const ls_read_keys *op) {
-    ls_cpu_share(device, true, op->count, read_key, &(batch_job){batch, op});
+void ISA(read_keys)(ls_device *device, const ls_batch *batch, const ls_read_keys *op) {
+    ls_cpu_parallel_for(device, true, op->count, read_key, &(batch_job){batch, op});
 }

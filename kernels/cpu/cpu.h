@@ -1,4 +1,5 @@
-/* The CPU device, as its kernels see it. Its work is done by the time a call returns. */
+/* The CPU device's state, the sizes that bound its workspace, and its thread pool. Operations on
+ * the CPU are synchronous: their work is complete when the call returns. */
 #ifndef LOCKSTEP_KERNELS_CPU_CPU_H
 #define LOCKSTEP_KERNELS_CPU_CPU_H
 
@@ -10,44 +11,64 @@ typedef struct {
     ls_device base;
     ls_kernels kernels;
     int threads;
-    ls_thread_pool *team;
-    void *workspace;    /* each operation uses it from the start */
-    size_t part_floats; /* its room for the results of attention's parts */
+    ls_thread_pool *pool;
+    void *workspace;     /* scratch memory, which each operation uses from its start */
+    size_t split_floats; /* floats at the workspace's start for attention's split-KV results */
 } ls_cpu;
 
-/* What bounds the workspace, in every kernel set. */
+/* Sizes that bound the workspace, and that hold for every instruction set. A panel is the few rows
+ * of activations that the matrix product keeps in registers (multiply.h). */
 enum {
-    MAX_BAND_ROWS = 12,
-    WHOLE_BANDS = 60,               /* rows that fill bands of any set's height */
-    BLOCK_TOKENS = 9 * WHOLE_BANDS, /* that meet a strip of weights while it is in cache */
-    MAX_TILE_HEADS = 128,           /* of an attention task */
-    MAX_PARTS = 1024,               /* attention tasks that are part of a tile */
-    TASK_BYTES = 80,
+    MAX_PANEL_ROWS = 12,
+    WHOLE_PANEL_ROWS = 60, /* a row count that every instruction set's panel height divides */
+    BLOCK_TOKENS =
+        9 * WHOLE_PANEL_ROWS, /* tokens multiplied by some weights while those are cached */
+    MAX_TILE_HEADS = 128,     /* query heads in one attention task */
+    MAX_SPLITS = 1024,        /* split-KV tasks in one call of `attention` */
+    TASK_BYTES = 80,          /* at least sizeof(attention_task) */
 };
 
-/* Weights are read from this many places at once, each in address order. A core fetches ahead for
- * each such stream by itself, and on Zen 3 four get half as much again from memory as one. */
+enum { CACHE_LINE_BYTES = 64 };
+
+/* A weight matrix is interleaved over this many planes: separate regions of memory that are read at
+ * once, each in address order. A core's hardware prefetcher follows each stream separately, and on
+ * Zen 3 four streams get 1.5 times the bandwidth of one. */
 enum { PLANES = 4 };
 
-/* The most rows in a wave of experts, where at worst each pick has a band to itself. */
+/* Prefetches `bytes` of every plane, into L1 or only into L2. `start` is in the first plane. */
+static inline __attribute__((always_inline)) void
+prefetch_planes(const char *start, size_t plane_bytes, int bytes, bool into_l1) {
+    for (int offset = 0; offset < bytes; offset += CACHE_LINE_BYTES)
+        for (int plane = 0; plane < PLANES; plane++)
+            if (into_l1)
+                __builtin_prefetch(start + plane * plane_bytes + offset, 0, 3);
+            else
+                __builtin_prefetch(start + plane * plane_bytes + offset, 0, 2);
+}
+
+/* Returns the most rows of activations that `experts` processes at once (a wave, in experts.c). In
+ * the worst case every (token, expert) pair is padded to a whole panel. */
 static inline size_t ls_cpu_wave_rows(int tokens, int top_k) {
-    return LS_MIN((size_t)tokens * top_k * MAX_BAND_ROWS, (size_t)BLOCK_TOKENS);
+    return LS_MIN((size_t)tokens * top_k * MAX_PANEL_ROWS, (size_t)BLOCK_TOKENS);
 }
 
 void ls_cpu_route(ls_device *device, const ls_route *op);
 
-/* Free it with free(). */
+/* The caller frees the pool with free(). */
 ls_thread_pool *ls_thread_pool_create(int threads);
-void ls_cpu_stand_by(ls_device *device, void (*lead)(void *context), void *context);
+/* Implements ls_kernels.with_threads: calls `body` on this thread while the pool's other threads
+ * spin, waiting for jobs. */
+void ls_cpu_with_threads(ls_device *device, void (*body)(void *context), void *context);
 
-/* Says which matrix the next jobs read. Steps repeat, so idle threads can then fetch their share of
- * the one that came after it the last time. */
+/* Tells the pool which weight matrix the next jobs read. Every step reads the matrices in the same
+ * order, so idle threads can then prefetch their share of the matrix that followed it last time. */
 void ls_cpu_note_weights(ls_device *device, const void *start, size_t plane_bytes);
 
 typedef void ls_cpu_job(const void *context, int item);
-/* Does the items on all threads, each of which takes mostly consecutive ones; or with
- * `worth_threads` false, on this one. */
-void ls_cpu_share(ls_device *device, bool worth_threads, int items, ls_cpu_job *job,
-                  const void *context);
+/* Calls job(context, item) for each item from 0 to items - 1, and returns when all are done. The
+ * items are spread over the pool's threads, each of which takes mostly consecutive ones. If
+ * `worth_threads` is false, the calling thread does them all. */
+void ls_cpu_parallel_for(ls_device *device, bool worth_threads, int items, ls_cpu_job *job,
+                         const void *context);
 
 #endif

@@ -1,4 +1,5 @@
-/* The CPU as a device: its memory, and the choice of a kernel set. */
+/* The CPU as a device: its memory, the operations that need no vector instructions, and the choice
+ * of a kernel set (the kernels compiled for one instruction set). */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -17,7 +18,7 @@ typedef struct {
     void (*fill)(ls_kernels *);
 } kernel_set_entry;
 
-/* Each set needs all that the one after it does. */
+/* Fastest first. A processor that supports one set also supports all the later ones. */
 static const kernel_set_entry kernel_sets[] = {
 #ifdef __x86_64__
     {"AVX-512 BF16", ls_avx512_bf16_fill},
@@ -27,6 +28,7 @@ static const kernel_set_entry kernel_sets[] = {
     {"portable", ls_portable_fill},
 };
 
+/* Returns the index in `kernel_sets` of the fastest set that this processor supports. */
 static int first_supported_set(void) {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
@@ -50,7 +52,8 @@ static size_t available_bytes(ls_device *device) {
     return ls_available_host_bytes();
 }
 
-/* Huge pages spare the streams of weights and cache most of their address translations. */
+/* Large allocations use huge pages, which avoid most TLB misses when streaming weights and
+ * cache. */
 static void *allocate(ls_device *device, size_t bytes, ls_error *error) {
     (void)device;
     const size_t huge_page_bytes = 2 << 20;
@@ -67,7 +70,8 @@ static void *allocate(ls_device *device, size_t bytes, ls_error *error) {
 }
 
 static void release(ls_device *device, void *memory, size_t bytes) {
-    (void)device, (void)bytes;
+    (void)device;
+    (void)bytes;
     free(memory);
 }
 
@@ -81,37 +85,43 @@ static void zero(ls_device *device, void *memory, size_t bytes) {
     memset(memory, 0, bytes);
 }
 
-/* Enough to cut even the widest decoding tile for 64 threads. */
-static size_t part_floats(const ls_limits *limits) {
+/* Returns the floats to reserve for attention's split-KV results: enough to split even the widest
+ * decode tile among 64 threads. Each query has an output vector, a maximum and a sum. */
+static size_t split_floats(const ls_limits *limits) {
     size_t tile = (size_t)LS_MIN(limits->query_heads, MAX_TILE_HEADS) * (2 + limits->head_width);
     return LS_MAX(64 * tile, (size_t)1 << 20);
 }
 
+/* Operations run one at a time, so the workspace is the largest of their needs. */
 size_t ls_cpu_workspace_bytes(const ls_limits *limits) {
-    size_t rows = LS_ROUND_UP(limits->rows, WHOLE_BANDS);
+    size_t rows = LS_ROUND_UP(limits->rows, WHOLE_PANEL_ROWS);
     size_t linear_bytes = LS_MIN(rows, BLOCK_TOKENS) * limits->matrix_columns * sizeof(float);
 
-    size_t tasks = (size_t)limits->rows * limits->query_heads + MAX_PARTS;
-    size_t attention_bytes = part_floats(limits) * sizeof(float) + tasks * TASK_BYTES;
+    size_t tasks = (size_t)limits->rows * limits->query_heads + MAX_SPLITS;
+    size_t attention_bytes = split_floats(limits) * sizeof(float) + tasks * TASK_BYTES;
 
     size_t wave_rows = ls_cpu_wave_rows(limits->rows, limits->top_k);
-    size_t factors = (rows + wave_rows) * limits->hidden + wave_rows * limits->expert_width;
+    size_t activations = (rows + wave_rows) * limits->hidden + wave_rows * limits->expert_width;
     size_t experts_bytes =
-        factors * sizeof(float) + rows * limits->top_k * sizeof(ls_routed_expert);
+        activations * sizeof(float) + rows * limits->top_k * sizeof(ls_routed_expert);
     return LS_MAX(LS_MAX(linear_bytes, attention_bytes), limits->top_k ? experts_bytes : 0);
 }
 
 static void use_workspace(ls_device *device, void *workspace, const ls_limits *limits) {
     ((ls_cpu *)device)->workspace = workspace;
-    ((ls_cpu *)device)->part_floats = part_floats(limits);
+    ((ls_cpu *)device)->split_floats = split_floats(limits);
 }
 
+/* Fences and `join_transfers` have nothing to wait for, since every operation is synchronous. */
 static void signal_fence(ls_device *device, int fence) {
-    (void)device, (void)fence;
+    (void)device;
+    (void)fence;
 }
 
 static bool wait_for_fence(ls_device *device, int fence, ls_error *error) {
-    (void)device, (void)fence, (void)error;
+    (void)device;
+    (void)fence;
+    (void)error;
     return true;
 }
 
@@ -147,7 +157,7 @@ static void move_plane(const void *context, int plane) {
 
 static void transfer_pages(ls_device *device, ls_page_pool from, ls_page_pool to,
                            const ls_page_move *moves, int count) {
-    ls_cpu_share(device, true, to.planes, move_plane, &(move_job){from, to, moves, count});
+    ls_cpu_parallel_for(device, true, to.planes, move_plane, &(move_job){from, to, moves, count});
 }
 
 static void copy_pages(ls_device *device, ls_page_pool pool, const ls_page_move *moves, int count) {
@@ -159,20 +169,25 @@ static void join_transfers(ls_device *device) {
 }
 
 static void close_device(ls_device *device) {
-    free(((ls_cpu *)device)->team);
+    free(((ls_cpu *)device)->pool);
     free(device);
 }
 
 ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
     int index = first_supported_set();
-    while (kernel_set && strcmp(kernel_set, kernel_sets[index].name) != 0)
-        if (++index == LS_COUNT(kernel_sets)) {
-            ls_error_set(error, "this processor has no kernel set \"%s\"", kernel_set);
+    while (kernel_set && strcmp(kernel_set, kernel_sets[index].name) != 0) {
+        index++;
+        if (index == LS_COUNT(kernel_sets)) {
+            ls_error_set(
+                error,
+                "this processor has no kernel set \"%s\"; the fastest that it supports is \"%s\"",
+                kernel_set, ls_cpu_kernel_set(0));
             return NULL;
         }
+    }
     ls_cpu *cpu = ls_alloc(1, sizeof *cpu);
     cpu->threads = threads;
-    cpu->team = ls_thread_pool_create(threads);
+    cpu->pool = ls_thread_pool_create(threads);
     cpu->kernels = (ls_kernels){.close = close_device,
                                 .available_bytes = available_bytes,
                                 .allocate = allocate,
@@ -186,7 +201,7 @@ ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
                                 .use_workspace = use_workspace,
                                 .signal = signal_fence,
                                 .wait = wait_for_fence,
-                                .with_threads = ls_cpu_stand_by,
+                                .with_threads = ls_cpu_with_threads,
                                 .scatter = scatter,
                                 .clock = read_clock,
                                 .route = ls_cpu_route,

@@ -1,164 +1,197 @@
-/* experts: each expert's tokens form a group, which meets its weights as in `linear`.
+/* The `experts` operation: a grouped GEMM. The tokens routed to an expert form a group, which is
+ * multiplied by that expert's weights as in `linear`.
  *
- * Groups are taken in waves that fill a block of bands, so the workspace does not grow with the
- * experts; a decode step is mostly one wave. A wave is three jobs: gather the tokens, gate, and
- * project down. In the last a thread owns a run of the outputs and adds the experts to it in the
- * order of their numbers. Each strip fetches the start of the next across experts, so a thread's
+ * Groups are processed in waves of up to BLOCK_TOKENS rows, so the workspace does not grow with the
+ * number of experts. A decode step usually takes one wave. A wave is three parallel jobs: gather
+ * the tokens, compute the gated activation, and project down. In the last job each thread owns a
+ * range of the outputs and adds the experts to it in index order, so the sum's order is fixed. Each
+ * strip of weights prefetches the start of the next one, even in another expert, so a thread's
  * reads never pause. */
 #include "kernels/cpu/matrix.h"
 
-enum { WAVE_BANDS = BLOCK_TOKENS / BAND_ROWS, RUNS_PER_THREAD = 4 };
+enum { MAX_WAVE_GROUPS = BLOCK_TOKENS / PANEL_ROWS, RANGES_PER_THREAD = 4 };
 
+/* A token that is routed to some expert, with its routing weight. */
 typedef struct {
     int32_t token;
     float weight;
-} member;
+} routed_token;
 
-_Static_assert(sizeof(member) == sizeof(ls_routed_expert), "the workspace holds the members");
+_Static_assert(sizeof(routed_token) == sizeof(ls_routed_expert),
+               "the workspace is sized in ls_routed_experts");
 
+/* Some or all of one expert's tokens. */
 typedef struct {
     int expert;
-    int first_row; /* in the wave; it starts a band */
+    int first_row; /* among the wave's rows; a multiple of PANEL_ROWS */
     int tokens;
-    const member *members;
-} group;
+    const routed_token *routed_tokens;
+} expert_group;
 
+/* The groups that are processed together, and their buffers. */
 typedef struct {
     const ls_experts *op;
-    int hidden, width;
-    int runs;               /* into which the strips of the outputs are cut */
-    factor *tokens;         /* bands of all of them, normed */
-    factor *inputs, *gated; /* bands of the wave's rows */
+    int hidden, width;             /* the model's width, and an expert's intermediate width */
+    int ranges;                    /* ranges into which the down projection's outputs are divided */
+    panel_element *tokens;         /* panels of all the operation's tokens, normalised */
+    panel_element *inputs, *gated; /* panels of the wave's rows, before and after gate_up */
     int rows, group_count;
-    group groups[WAVE_BANDS];
-} wave;
+    expert_group groups[MAX_WAVE_GROUPS];
+} expert_wave;
 
-/* All tokens are normed first, since the output may be the residual. */
-static void open_token(const void *context, int token) {
-    const wave *work = context;
-    const ls_experts *op = work->op;
-    pack_normed(work->tokens, token, work->hidden, op->norm,
-                op->residual + (size_t)token * work->hidden);
+/* Normalises and packs a token, and zeroes its output unless the operation adds to it. This is done
+ * for all tokens before any expert runs, because the output may be the residual. */
+static void prepare_token(const void *context, int token) {
+    const expert_wave *wave = context;
+    const ls_experts *op = wave->op;
+    pack_normed(wave->tokens, token, wave->hidden, op->norm,
+                op->residual + (size_t)token * wave->hidden);
     if (!op->adds)
         memset(op->output + (size_t)token * op->down.rows, 0, op->down.rows * sizeof(float));
 }
 
+/* Copies a group's packed tokens to the group's rows of the wave. */
 static void gather_group(const void *context, int index) {
-    const wave *work = context;
-    const group *own = &work->groups[index];
-    for (int i = 0; i < own->tokens; i++) {
-        const factor *from = work->tokens + band_index(own->members[i].token, 0, work->hidden);
-        factor *to = work->inputs + band_index(own->first_row + i, 0, work->hidden);
-        for (int at = 0; at < work->hidden * BAND_ROWS; at += BAND_STEP)
-            memcpy(to + at, from + at, DEPTH * sizeof *to);
+    const expert_wave *wave = context;
+    const expert_group *group = &wave->groups[index];
+    for (int i = 0; i < group->tokens; i++) {
+        const panel_element *from =
+            wave->tokens + panel_index(group->routed_tokens[i].token, 0, wave->hidden);
+        panel_element *to = wave->inputs + panel_index(group->first_row + i, 0, wave->hidden);
+        for (int offset = 0; offset < wave->hidden * PANEL_ROWS; offset += PANEL_STEP_ELEMENTS)
+            memcpy(to + offset, from + offset, K_STEP * sizeof *to);
     }
 }
 
-static weight_strip expert_strip(ls_matrix stack, const group *own, int first_row) {
-    return strip_of(ls_stacked(stack, own->expert), first_row);
+static weight_strip expert_strip(ls_matrix stack, const expert_group *group, int first_row) {
+    return strip_of(ls_stacked(stack, group->expert), first_row);
 }
 
-static token_block rows_of(const group *own, const factor *bands, int columns) {
-    return (token_block){bands + band_index(own->first_row, 0, columns), own->tokens};
+static token_block rows_of(const expert_group *group, const panel_element *panels, int columns) {
+    return (token_block){panels + panel_index(group->first_row, 0, columns), group->tokens};
 }
 
+/* Computes one strip of silu(gate) * up for one group. `index` counts [expert_group][strip]. */
 static void gate_strip(const void *context, int index) {
-    const wave *work = context;
-    int strips = work->width / STRIP, output = index % strips * STRIP;
-    const group *own = &work->groups[index / strips];
-    const group *next = &work->groups[(index + 1) / strips % work->group_count];
-    ls_matrix stack = work->op->gate_up;
-    weight_strip gate = expert_strip(stack, own, output);
-    weight_strip up = expert_strip(stack, own, work->width + output);
-    weight_strip next_gate = expert_strip(stack, next, (output + STRIP) % work->width);
+    const expert_wave *wave = context;
+    int strips = wave->width / STRIP_WIDTH, output = index % strips * STRIP_WIDTH;
+    const expert_group *group = &wave->groups[index / strips];
+    const expert_group *next = &wave->groups[(index + 1) / strips % wave->group_count];
+    ls_matrix stack = wave->op->gate_up;
+    weight_strip gate = expert_strip(stack, group, output);
+    weight_strip up = expert_strip(stack, group, wave->width + output);
+    weight_strip next_gate = expert_strip(stack, next, (output + STRIP_WIDTH) % wave->width);
 
     _Alignas(64) strip_sums gates[BLOCK_TOKENS], ups[BLOCK_TOKENS];
-    token_block block = rows_of(own, work->inputs, work->hidden);
-    SET(multiply_strip)(&gate, up.numbers, NULL, block, gates);
-    SET(multiply_strip)(&up, next_gate.numbers, NULL, block, ups);
-    for (int token = 0; token < own->tokens; token++)
-        for (int i = 0; i < STRIP; i += LANES)
-            store_factors(work->gated + band_index(own->first_row + token, output + i, work->width),
-                          activate(LS_SILU, load(gates[token] + i)) * load(ups[token] + i));
+    token_block block = rows_of(group, wave->inputs, wave->hidden);
+    ISA(multiply_strip)(&gate, up.elements, NULL, block, gates);
+    ISA(multiply_strip)(&up, next_gate.elements, NULL, block, ups);
+    for (int token = 0; token < group->tokens; token++)
+        for (int i = 0; i < STRIP_WIDTH; i += LANES)
+            store_panel(wave->gated +
+                            panel_index(group->first_row + token, output + i, wave->width),
+                        activate(LS_SILU, load(gates[token] + i)) * load(ups[token] + i));
 }
 
-static void add_down_strip(const wave *work, const group *own, int output,
+/* Multiplies a group by one strip of its down projection, and adds the results, times the routing
+ * weights, to the tokens' outputs. The weights at `next` are prefetched. */
+static void add_down_strip(const expert_wave *wave, const expert_group *group, int output,
                            const weight_strip *weights, const void *next) {
     _Alignas(64) strip_sums sums[BLOCK_TOKENS];
-    SET(multiply_strip)(weights, next, NULL, rows_of(own, work->gated, work->width), sums);
-    for (int token = 0; token < own->tokens; token++) {
-        member picker = own->members[token];
-        float *to = work->op->output + (size_t)picker.token * work->op->down.rows + output;
-        for (int i = 0; i < STRIP; i += LANES)
-            store(to + i, load(to + i) + picker.weight * load(sums[token] + i));
+    ISA(multiply_strip)(weights, next, NULL, rows_of(group, wave->gated, wave->width), sums);
+    for (int token = 0; token < group->tokens; token++) {
+        routed_token routed = group->routed_tokens[token];
+        float *to = wave->op->output + (size_t)routed.token * wave->op->down.rows + output;
+        for (int i = 0; i < STRIP_WIDTH; i += LANES)
+            store(to + i, load(to + i) + routed.weight * load(sums[token] + i));
     }
 }
 
-/* A narrow expert's strips are short, and memory is faster for several in a row. */
-static void down_run(const void *context, int run) {
-    const wave *work = context;
-    ls_matrix stack = work->op->down;
-    int strips = stack.rows / STRIP;
-    int first = strips * run / work->runs * STRIP, end = strips * (run + 1) / work->runs * STRIP;
-    for (const group *own = work->groups; own < work->groups + work->group_count; own++) {
-        weight_strip weights = expert_strip(stack, own, first);
-        weight_strip afterwards = own + 1 < work->groups + work->group_count
-                                      ? expert_strip(stack, own + 1, first)
-                                      : expert_strip(stack, work->groups, end);
-        for (int output = first; output < end; output += STRIP) {
-            weight_strip next =
-                output + STRIP < end ? expert_strip(stack, own, output + STRIP) : afterwards;
-            add_down_strip(work, own, output, &weights, next.numbers);
+/* Runs the down projection of all the wave's groups for one range of the outputs. An item is a
+ * range of strips rather than one, because a narrow expert's strips are short, and reading several
+ * in a row gets more bandwidth. */
+static void project_down_range(const void *context, int range) {
+    const expert_wave *wave = context;
+    ls_matrix stack = wave->op->down;
+    int strips = stack.rows / STRIP_WIDTH;
+    int first = strips * range / wave->ranges * STRIP_WIDTH,
+        end = strips * (range + 1) / wave->ranges * STRIP_WIDTH;
+    for (const expert_group *group = wave->groups; group < wave->groups + wave->group_count;
+         group++) {
+        weight_strip weights = expert_strip(stack, group, first);
+        /* The strip to prefetch after this group's last: the next group's first, or after the last
+         * group, the start of the next range. */
+        weight_strip after_group = group + 1 < wave->groups + wave->group_count
+                                       ? expert_strip(stack, group + 1, first)
+                                       : expert_strip(stack, wave->groups, end);
+        for (int output = first; output < end; output += STRIP_WIDTH) {
+            weight_strip next = output + STRIP_WIDTH < end
+                                    ? expert_strip(stack, group, output + STRIP_WIDTH)
+                                    : after_group;
+            add_down_strip(wave, group, output, &weights, next.elements);
             weights = next;
         }
     }
 }
 
-static void run_wave(ls_device *device, wave *work) {
-    bool much = much_to_pack(work->op->tokens * work->op->top_k, work->hidden);
-    ls_cpu_share(device, much, work->group_count, gather_group, work);
-    ls_cpu_share(device, true, work->group_count * (work->width / STRIP), gate_strip, work);
-    ls_cpu_share(device, true, work->runs, down_run, work);
-    work->rows = work->group_count = 0;
+/* Runs the groups collected so far, and empties the wave. */
+static void run_wave(ls_device *device, expert_wave *wave) {
+    bool worth_threads = is_worth_threads(wave->op->tokens * wave->op->top_k, wave->hidden);
+    ls_cpu_parallel_for(device, worth_threads, wave->group_count, gather_group, wave);
+    ls_cpu_parallel_for(device, true, wave->group_count * (wave->width / STRIP_WIDTH), gate_strip,
+                        wave);
+    ls_cpu_parallel_for(device, true, wave->ranges, project_down_range, wave);
+    wave->rows = 0;
+    wave->group_count = 0;
 }
 
-/* Lists the picks by expert. An expert's members end at ends[expert]. */
-static void sort_picks(const ls_experts *op, member *members, int *ends) {
-    int top_k = op->tokens * op->top_k;
-    for (int i = 0; i < top_k; i++)
+/* Sorts the (token, expert) pairs by expert into `routed_tokens`, with a counting sort. `ends` must
+ * be zeroed; on return, ends[expert] is the index just past that expert's tokens. */
+static void sort_by_expert(const ls_experts *op, routed_token *routed_tokens, int *ends) {
+    int pairs = op->tokens * op->top_k;
+    for (int i = 0; i < pairs; i++)
         ends[op->routed[i].expert]++;
     for (int expert = 0, first = 0; expert < op->experts; expert++) {
         int count = ends[expert];
         ends[expert] = first;
         first += count;
     }
-    for (int i = 0; i < top_k; i++)
-        members[ends[op->routed[i].expert]++] = (member){i / op->top_k, op->routed[i].weight};
+    for (int i = 0; i < pairs; i++) {
+        int place = ends[op->routed[i].expert]++;
+        routed_tokens[place] =
+            (routed_token){.token = i / op->top_k, .weight = op->routed[i].weight};
+    }
 }
 
-void SET(experts)(ls_device *device, const ls_experts *op) {
-    wave work = {.op = op, .hidden = op->gate_up.columns, .width = op->gate_up.rows / 2};
-    work.runs = LS_MIN(op->down.rows / STRIP, RUNS_PER_THREAD * ((ls_cpu *)device)->threads);
+void ISA(experts)(ls_device *device, const ls_experts *op) {
+    expert_wave wave = {.op = op, .hidden = op->gate_up.columns, .width = op->gate_up.rows / 2};
+    wave.ranges =
+        LS_MIN(op->down.rows / STRIP_WIDTH, RANGES_PER_THREAD * ((ls_cpu *)device)->threads);
     size_t wave_rows = ls_cpu_wave_rows(op->tokens, op->top_k);
-    work.tokens = ((ls_cpu *)device)->workspace;
-    work.inputs = work.tokens + (size_t)LS_ROUND_UP(op->tokens, BAND_ROWS) * work.hidden;
-    work.gated = work.inputs + wave_rows * work.hidden;
-    member *members = (member *)(work.gated + wave_rows * work.width);
-    ls_cpu_share(device, much_to_pack(op->tokens, work.hidden), op->tokens, open_token, &work);
-    if (work.width == 0)
+    wave.tokens = ((ls_cpu *)device)->workspace;
+    wave.inputs = wave.tokens + (size_t)LS_ROUND_UP(op->tokens, PANEL_ROWS) * wave.hidden;
+    wave.gated = wave.inputs + wave_rows * wave.hidden;
+    routed_token *routed_tokens = (routed_token *)(wave.gated + wave_rows * wave.width);
+    ls_cpu_parallel_for(device, is_worth_threads(op->tokens, wave.hidden), op->tokens,
+                        prepare_token, &wave);
+    if (wave.width == 0)
         return;
 
     int ends[LS_MAX_EXPERTS] = {0};
-    sort_picks(op, members, ends);
+    sort_by_expert(op, routed_tokens, ends);
     for (int expert = 0, first = 0; expert < op->experts; expert++)
         while (first < ends[expert]) {
             int tokens = LS_MIN(ends[expert] - first, BLOCK_TOKENS);
-            if (work.rows + tokens > BLOCK_TOKENS)
-                run_wave(device, &work);
-            work.groups[work.group_count++] = (group){expert, work.rows, tokens, members + first};
-            work.rows += LS_ROUND_UP(tokens, BAND_ROWS);
+            if (wave.rows + tokens > BLOCK_TOKENS)
+                run_wave(device, &wave);
+            wave.groups[wave.group_count++] =
+                (expert_group){.expert = expert,
+                               .first_row = wave.rows,
+                               .tokens = tokens,
+                               .routed_tokens = routed_tokens + first};
+            wave.rows += LS_ROUND_UP(tokens, PANEL_ROWS);
             first += tokens;
         }
-    if (work.group_count > 0)
-        run_wave(device, &work);
+    if (wave.group_count > 0)
+        run_wave(device, &wave);
 }

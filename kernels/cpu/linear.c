@@ -1,112 +1,134 @@
-/* linear and per_head. Tokens are packed into bands, and a thread takes a run of the matrix's
- * strips. Few tokens are bound by reading the weights, many by the product. */
+/* The `linear` and `per_head` operations. The tokens are packed into panels (multiply.h), and each
+ * thread multiplies them by a range of the matrix's strips. With few tokens the time goes to
+ * reading the weights, and with many to the arithmetic. */
 #include "kernels/cpu/matrix.h"
 
-enum { SMALL_GATE_SUMS = 16384, OWN_BAND_COLUMNS = 2048, OWN_BAND_TOKENS = 2 };
+enum {
+    SMALL_GATE_SUMS = 16384, /* the most results that `multiply_then_gate` keeps on its stack */
+    /* Up to this size, each thread packs a private copy of the input. */
+    PRIVATE_PANEL_COLUMNS = 2048,
+    PRIVATE_PANEL_TOKENS = 2,
+    PACKING_PREFETCH_BYTES = 1024, /* of each plane of weights, while it does so */
+};
 
-/* Every thread reads it for every strip, so it has cache lines to itself. */
+/* A `linear` on one block of tokens. Every thread reads this struct for every strip, so it is
+ * aligned to have its cache lines to itself. */
 typedef struct {
     _Alignas(128) ls_linear op;
-    factor *bands; /* NULL: each thread packs its own */
-    uint64_t serial;
-    int first_token, tokens; /* of the block at hand */
+    panel_element *panels; /* the packed input; NULL if each thread packs a private copy */
+    uint64_t serial; /* unique to this job, so a thread can tell if its private copy is stale */
+    int first_token, tokens; /* of this block */
     int width;               /* of the output */
 } linear_job;
 
-static void pack_into(factor *bands, const linear_job *job, int i) {
+/* Packs token `i` of the job's block into `panels`, normalising it if it comes from the
+ * residual. */
+static void pack_into(panel_element *panels, const linear_job *job, int i) {
     const ls_linear *op = &job->op;
     int columns = op->weights.columns;
     size_t token = job->first_token + i;
     if (op->input) {
-        pack_bf16(bands, i, columns, op->input + token * columns);
+        pack_bf16(panels, i, columns, op->input + token * columns);
         return;
     }
     size_t row = op->residual_rows ? (size_t)op->residual_rows[token] : token;
-    pack_normed(bands, i, columns, op->norm, op->residual + row * op->residual_stride);
+    pack_normed(panels, i, columns, op->norm, op->residual + row * op->residual_stride);
 }
 
 static void pack_token(const void *context, int i) {
-    pack_into(((const linear_job *)context)->bands, context, i);
+    pack_into(((const linear_job *)context)->panels, context, i);
 }
 
-/* A token or two are packed faster than they travel from another core's cache. */
-static const factor *own_band(const linear_job *job, int first_output) {
-    static _Thread_local _Alignas(64) factor band[BAND_ROWS * OWN_BAND_COLUMNS];
+/* Returns this thread's private copy of the packed input, which it packs on its first call in a
+ * job. For a token or two, that is faster than fetching a shared copy from another core's cache.
+ * The first weights are prefetched meanwhile. */
+static const panel_element *private_panel(const linear_job *job, int first_output) {
+    static _Thread_local _Alignas(64) panel_element panel[PANEL_ROWS * PRIVATE_PANEL_COLUMNS];
     static _Thread_local uint64_t serial;
     if (serial != job->serial) {
         weight_strip weights = strip_of(job->op.weights, first_output);
-        for (int offset = 0; offset < 1024; offset += 64)
-            for (int plane = 0; plane < PLANES; plane++)
-                __builtin_prefetch(weights.numbers + plane * weights.plane_bytes + offset, 0, 3);
+        prefetch_planes(weights.elements, weights.plane_bytes, PACKING_PREFETCH_BYTES, true);
         for (int token = 0; token < job->tokens; token++)
-            pack_into(band, job, token);
+            pack_into(panel, job, token);
         serial = job->serial;
     }
-    return band;
+    return panel;
 }
 
-VECTOR_INLINE void finish(const ls_linear *op, int width, size_t token, int output, floats y,
-                          const float *up) {
-    float *wide = (float *)op->output + token * width + output;
-    ls_bf16 *narrow = (ls_bf16 *)op->output + token * width + output;
+/* Applies the epilogue to `y`, which holds LANES results of a token from index `output` on, and
+ * stores them. `up` points to the matching results of the up projection, for LS_GATE. */
+VECTOR_INLINE void apply_epilogue(const ls_linear *op, int width, size_t token, int output,
+                                  floats y, const float *up) {
+    float *fp32_output = (float *)op->output + token * width + output;
+    ls_bf16 *bf16_output = (ls_bf16 *)op->output + token * width + output;
     switch (op->epilogue) {
     case LS_STORE:
-        store(wide, op->cap > 0 ? soft_cap(y, op->cap) : y);
+        store(fp32_output, op->cap > 0 ? soft_cap(y, op->cap) : y);
         break;
     case LS_ADD:
-        store(wide, load(wide) + y);
+        store(fp32_output, load(fp32_output) + y);
         break;
     case LS_GATE:
-        store_bf16(narrow, activate(op->activation, y) * load(up));
+        store_bf16(bf16_output, activate(op->activation, y) * load(up));
         break;
     case LS_ACTIVATE:
         y = activate(op->activation, y);
         if (op->factors)
             y *= load(op->factors + token * op->factor_stride + output);
-        store_bf16(narrow, y);
+        store_bf16(bf16_output, y);
         break;
     }
 }
 
+/* Multiplies the block by the strip that starts at row `first`, and adds the bias. The strip at row
+ * `next` is prefetched. */
 static void multiply_outputs(const linear_job *job, int first, int next, strip_sums *sums) {
     const ls_linear *op = &job->op;
     const float *bias = op->bias ? op->bias + first : NULL;
-    token_block block = {job->bands ? job->bands : own_band(job, first), job->tokens};
+    token_block block = {job->panels ? job->panels : private_panel(job, first), job->tokens};
     weight_strip weights = strip_of(op->weights, first);
-    SET(multiply_strip)(&weights, strip_of(op->weights, next).numbers, bias, block, sums);
+    ISA(multiply_strip)(&weights, strip_of(op->weights, next).elements, bias, block, sums);
 }
 
+/* Computes one strip of the output for all the block's tokens. With LS_GATE that takes two strips
+ * of the matrix: the gate's and the up projection's. */
 static void linear_strip(const void *context, int index) {
     const linear_job *job = context;
     _Alignas(64) strip_sums sums[BLOCK_TOKENS], ups[BLOCK_TOKENS];
-    int output = index * STRIP;
+    int output = index * STRIP_WIDTH;
     bool gated = job->op.epilogue == LS_GATE;
-    multiply_outputs(job, output, output + (gated ? job->width : STRIP), sums);
+    multiply_outputs(job, output, output + (gated ? job->width : STRIP_WIDTH), sums);
     if (gated)
-        multiply_outputs(job, job->width + output, output + STRIP, ups);
-    const ls_linear op = job->op; /* a copy that the stores cannot alias */
+        multiply_outputs(job, job->width + output, output + STRIP_WIDTH, ups);
+    const ls_linear op = job->op; /* a local copy, which the stores below cannot alias */
     for (int token = 0, width = job->width; token < job->tokens; token++)
-        for (int i = 0; i < STRIP; i += LANES)
-            finish(&op, width, job->first_token + token, output + i, load(sums[token] + i),
-                   ups[token] + i);
+        for (int i = 0; i < STRIP_WIDTH; i += LANES)
+            apply_epilogue(&op, width, job->first_token + token, output + i, load(sums[token] + i),
+                           ups[token] + i);
 }
 
 static void multiply_blocks(ls_device *device, const ls_linear *op) {
     int width = op->weights.rows / (op->epilogue == LS_GATE ? 2 : 1);
-    static _Atomic uint64_t serials;
-    bool shared = op->tokens > OWN_BAND_TOKENS || op->weights.columns > OWN_BAND_COLUMNS;
+    static _Atomic uint64_t last_serial;
+    bool shared = op->tokens > PRIVATE_PANEL_TOKENS || op->weights.columns > PRIVATE_PANEL_COLUMNS;
     for (int token = 0; token < op->tokens; token += BLOCK_TOKENS) {
-        linear_job job = {*op,   shared ? ((ls_cpu *)device)->workspace : NULL, ++serials,
-                          token, LS_MIN(BLOCK_TOKENS, op->tokens - token),      width};
+        linear_job job = {.op = *op,
+                          .panels = shared ? ((ls_cpu *)device)->workspace : NULL,
+                          .serial = ++last_serial,
+                          .first_token = token,
+                          .tokens = LS_MIN(BLOCK_TOKENS, op->tokens - token),
+                          .width = width};
         if (shared)
-            ls_cpu_share(device, much_to_pack(job.tokens, op->weights.columns), job.tokens,
-                         pack_token, &job);
-        ls_cpu_share(device, true, width / STRIP, linear_strip, &job);
+            ls_cpu_parallel_for(device, is_worth_threads(job.tokens, op->weights.columns),
+                                job.tokens, pack_token, &job);
+        ls_cpu_parallel_for(device, true, width / STRIP_WIDTH, linear_strip, &job);
     }
 }
 
-/* Going back and forth between short gate and up strips breaks the stream of weights. */
-static void gate_afterwards(ls_device *device, const ls_linear *op) {
+/* LS_GATE for a small matrix: computes the plain product first, and gates it afterwards. The strips
+ * of such a matrix are short, and alternating between the gate's and the up projection's would
+ * break the sequential reads of the weights. */
+static void multiply_then_gate(ls_device *device, const ls_linear *op) {
     _Alignas(64) float sums[SMALL_GATE_SUMS];
     ls_linear plain = *op;
     plain.epilogue = LS_STORE;
@@ -117,50 +139,58 @@ static void gate_afterwards(ls_device *device, const ls_linear *op) {
     for (int token = 0; token < op->tokens; token++)
         for (int i = 0; i < width; i += LANES) {
             const float *gate = sums + 2 * token * width + i;
-            finish(op, width, token, i, load(gate), gate + width);
+            apply_epilogue(op, width, token, i, load(gate), gate + width);
         }
 }
 
-void SET(linear)(ls_device *device, const ls_linear *op) {
+void ISA(linear)(ls_device *device, const ls_linear *op) {
     ls_cpu_note_weights(device, op->weights.data, strip_of(op->weights, 0).plane_bytes);
     bool small = op->weights.columns <= 1024 && op->tokens * op->weights.rows <= SMALL_GATE_SUMS;
-    (op->epilogue == LS_GATE && small ? gate_afterwards : multiply_blocks)(device, op);
+    if (op->epilogue == LS_GATE && small)
+        multiply_then_gate(device, op);
+    else
+        multiply_blocks(device, op);
 }
 
-/* A head's input is narrow, so each item packs its own block of rows. */
+/* `per_head` is divided into items of [head][range of strips][block of rows]. A head's input is
+ * narrow, so each item packs its own block of rows. */
 typedef struct {
     const ls_per_head *op;
-    int blocks; /* of rows */
-    int runs;   /* of a head's strips */
+    int blocks; /* blocks of WHOLE_PANEL_ROWS rows */
+    int ranges; /* ranges into which a head's strips are divided */
 } per_head_job;
 
 static void multiply_head(const void *context, int index) {
     const per_head_job *job = context;
     const ls_per_head *op = job->op;
-    int head = index / job->blocks / job->runs, run = index / job->blocks % job->runs;
-    int first_row = index % job->blocks * WHOLE_BANDS;
-    _Alignas(64) factor bands[WHOLE_BANDS * LS_MAX_HEAD_WIDTH];
-    _Alignas(64) strip_sums sums[WHOLE_BANDS];
-    token_block block = {bands, LS_MIN(WHOLE_BANDS, op->rows - first_row)};
+    int head = index / job->blocks / job->ranges, range = index / job->blocks % job->ranges;
+    int first_row = index % job->blocks * WHOLE_PANEL_ROWS;
+    _Alignas(64) panel_element panels[WHOLE_PANEL_ROWS * LS_MAX_HEAD_WIDTH];
+    _Alignas(64) strip_sums sums[WHOLE_PANEL_ROWS];
+    token_block block = {panels, LS_MIN(WHOLE_PANEL_ROWS, op->rows - first_row)};
     for (int i = 0; i < block.tokens; i++)
-        pack_bf16(bands, i, op->weights.columns, ls_vector_at(op->input, first_row + i, head));
+        pack_bf16(panels, i, op->weights.columns, ls_vector_at(op->input, first_row + i, head));
 
-    int strips = op->weights.rows / STRIP;
-    for (int at = strips * run / job->runs; at < strips * (run + 1) / job->runs; at++) {
-        weight_strip weights = strip_of(ls_stacked(op->weights, head), at * STRIP);
-        ls_matrix next = ls_stacked(op->weights, head + (at + 1) / strips);
-        SET(multiply_strip)
-        (&weights, strip_of(next, (at + 1) % strips * STRIP).numbers, NULL, block, sums);
+    int strips = op->weights.rows / STRIP_WIDTH;
+    for (int strip_index = strips * range / job->ranges;
+         strip_index < strips * (range + 1) / job->ranges; strip_index++) {
+        weight_strip weights = strip_of(ls_stacked(op->weights, head), strip_index * STRIP_WIDTH);
+        ls_matrix next = ls_stacked(op->weights, head + (strip_index + 1) / strips);
+        weight_strip next_strip = strip_of(next, (strip_index + 1) % strips * STRIP_WIDTH);
+        ISA(multiply_strip)(&weights, next_strip.elements, NULL, block, sums);
         for (int i = 0; i < block.tokens; i++)
-            store_all_bf16(ls_vector_at(op->output, first_row + i, head) + at * STRIP, sums[i],
-                           STRIP);
+            store_all_bf16(ls_vector_at(op->output, first_row + i, head) +
+                               strip_index * STRIP_WIDTH,
+                           sums[i], STRIP_WIDTH);
     }
 }
 
-void SET(per_head)(ls_device *device, const ls_per_head *op) {
-    per_head_job job = {op, LS_CEIL_DIV(op->rows, WHOLE_BANDS), 1};
-    int tiles = op->heads * job.blocks;
-    while (tiles * job.runs < ((ls_cpu *)device)->threads && job.runs < op->weights.rows / STRIP)
-        job.runs++;
-    ls_cpu_share(device, true, tiles * job.runs, multiply_head, &job);
+void ISA(per_head)(ls_device *device, const ls_per_head *op) {
+    per_head_job job = {op, LS_CEIL_DIV(op->rows, WHOLE_PANEL_ROWS), 1};
+    /* Each head's strips are divided only as far as it takes to give every thread an item. */
+    int head_blocks = op->heads * job.blocks;
+    while (head_blocks * job.ranges < ((ls_cpu *)device)->threads &&
+           job.ranges < op->weights.rows / STRIP_WIDTH)
+        job.ranges++;
+    ls_cpu_parallel_for(device, true, head_blocks * job.ranges, multiply_head, &job);
 }

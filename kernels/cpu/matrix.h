@@ -1,63 +1,76 @@
-/* A matrix is a run of strips (multiply.h), each STRIP outputs wide and as deep as the inputs, and
- * woven into planes: [PLANES][strip][columns / 2 / PLANES][STRIP][2]. So a strip, and a
- * run of strips, is one sequential read in each plane. The scales of an 8-bit matrix come last, as
- * [strip][ls_row_scales][STRIP], and are stored 256 times larger (factors.h). */
+/* The CPU's layout of a weight matrix, and its product with a block of tokens.
+ *
+ * A matrix is divided into strips (multiply.h), each of which holds all the weights of STRIP_WIDTH
+ * consecutive outputs. The strips are interleaved over PLANES regions of memory:
+ *
+ *     [PLANES][strip][columns / 2 / PLANES][STRIP_WIDTH][2]
+ *
+ * So reading a strip, or several consecutive strips, is one sequential read in each plane. An FP8
+ * matrix's scales follow the planes, as [strip][ls_row_scales][STRIP_WIDTH]. They are stored
+ * multiplied by 256, because FP8 weights are loaded divided by 256 (multiply_types.h). */
 #ifndef LOCKSTEP_KERNELS_CPU_MATRIX_H
 #define LOCKSTEP_KERNELS_CPU_MATRIX_H
 
 #include "kernels/cpu/multiply.h"
 
+/* The weights of STRIP_WIDTH consecutive outputs. */
 typedef struct {
-    char *numbers; /* in the first plane */
-    float *scales; /* NULL in bf16 */
+    char *elements; /* the strip's start in the first plane */
+    float *scales;  /* NULL for bf16 weights */
     size_t plane_bytes;
     int columns, scale_columns;
 } weight_strip;
 
-/* What each column of a strip takes in a plane. */
+/* Returns the bytes by which a strip advances in each plane for each column. */
 static inline size_t column_bytes(int scale_columns) {
-    return STRIP / PLANES * (scale_columns ? 1 : sizeof(ls_bf16));
+    return STRIP_WIDTH / PLANES * (scale_columns ? 1 : sizeof(ls_bf16));
 }
 
+/* Returns the strip that starts at `first_row`, which is a multiple of STRIP_WIDTH. */
 static inline weight_strip strip_of(ls_matrix matrix, int first_row) {
     size_t strip_bytes = matrix.columns * column_bytes(matrix.scale_columns);
-    size_t plane_bytes = matrix.rows / STRIP * strip_bytes;
+    size_t plane_bytes = matrix.rows / STRIP_WIDTH * strip_bytes;
     char *start = matrix.data;
     float *scales = (float *)(start + PLANES * plane_bytes) + first_row * ls_row_scales(matrix);
-    return (weight_strip){start + first_row / STRIP * strip_bytes,
-                          matrix.scale_columns ? scales : NULL, plane_bytes, matrix.columns,
-                          matrix.scale_columns};
+    return (weight_strip){.elements = start + first_row / STRIP_WIDTH * strip_bytes,
+                          .scales = matrix.scale_columns ? scales : NULL,
+                          .plane_bytes = plane_bytes,
+                          .columns = matrix.columns,
+                          .scale_columns = matrix.scale_columns};
 }
 
-/* The STRIP pairs of weights for an even column and the next. */
+/* Returns the address of the strip's weights for `column`, which must be even, and the next column:
+ * a pair for each of the STRIP_WIDTH outputs. */
 static inline void *pairs_at(weight_strip weights, unsigned column) {
-    return weights.numbers + column / 2 % PLANES * weights.plane_bytes +
+    return weights.elements + column / 2 % PLANES * weights.plane_bytes +
            (column - column % (2 * PLANES)) * column_bytes(weights.scale_columns);
 }
 
-/* Up to BLOCK_TOKENS rows of activations, in bands. */
+/* Up to BLOCK_TOKENS rows of activations, packed into panels. */
 typedef struct {
-    const factor *bands;
+    const panel_element *panels;
     int tokens;
 } token_block;
 
-typedef float strip_sums[STRIP];
+typedef float strip_sums[STRIP_WIDTH];
 
-/* sums[token] = weights * token + bias, for one strip; the bias may be NULL. `next` is the numbers
- * of the strip, in a matrix of this shape, that this thread is likely to want afterwards, whose
- * start is fetched meanwhile. */
-void SET(multiply_strip)(const weight_strip *weights, const void *next, const float *bias,
+/* Computes sums[token] = weights * activations[token] + bias for one strip. `bias` may be NULL.
+ * `next` points to the elements of the strip that this thread will probably multiply next, in a
+ * matrix of the same shape. The start of that strip is prefetched as this one ends. */
+void ISA(multiply_strip)(const weight_strip *weights, const void *next, const float *bias,
                          token_block, strip_sums *sums);
 
-static inline void pack_normed(factor *bands, int row, int columns, ls_norm norm,
+/* Normalises an fp32 vector, and packs it into row `row` of an array of panels. */
+static inline void pack_normed(panel_element *panels, int row, int columns, ls_norm norm,
                                const float *values) {
-    factor *to = bands + band_index(row, 0, columns);
-    normed x = measure(norm, values);
+    panel_element *to = panels + panel_index(row, 0, columns);
+    norm_input x = prepare_norm(norm, values);
     for (int k = 0; k < columns; k += LANES)
-        store_factors(to + band_index(0, k, columns), load_normed(&x, k));
+        store_panel(to + panel_index(0, k, columns), load_normed(&x, k));
 }
 
-static inline bool much_to_pack(int tokens, int columns) {
+/* Returns whether an elementwise pass over this many activations is worth several threads. */
+static inline bool is_worth_threads(int tokens, int columns) {
     return tokens * columns > 32768;
 }
 

@@ -1,125 +1,150 @@
 #include "kernels/cpu/multiply.h"
 
-/* Sums in registers: a row has `chains` of them on each side, [chain][row]. */
+/* The accumulators, which live in registers. Each side of the strip has them as [chain][row]. */
 typedef struct {
-    floats left[BAND_ROWS], right[BAND_ROWS];
-} band_sums;
+    floats left[PANEL_ROWS], right[PANEL_ROWS];
+} accumulators;
 
-/* What a product is compiled for. These are constants, so the loops over them unroll. */
+/* What a variant of the kernel is specialised for. The fields are compile-time constants after
+ * inlining, so the loops over them unroll. */
 typedef struct {
     int rows;
-    int chains; /* with few rows, pairs take turns among sums, to hide the FMA's latency */
-    number_kind kind;
-} shape;
+    /* Independent accumulators for each row. With few rows, several are needed to hide the FMA's
+     * latency. */
+    int chains;
+    element_type type;
+} kernel_variant;
 
-/* How far it is to the next pair, and to the next round of PLANES pairs. */
+/* The kernel's unit is a pair of consecutive values of k, and a round is PLANES pairs. These are
+ * the distances in memory to the next pair and to the next round. */
 typedef struct {
     size_t pair_bytes, round_bytes;
 } strides;
 
-/* Where a pair is read, and what is fetched meanwhile. */
+/* The addresses of the current pair's operands, and of what is prefetched along with it. */
 typedef struct {
-    const factor *band;
-    const char *left, *right, *ahead;
-    strides reading, fetching;
-    size_t pace_bytes;
-} cursor;
+    const panel_element *panel;
+    const char *left, *right, *prefetch;
+    strides read_strides, prefetch_strides;
+    size_t prefetch_gap_bytes; /* between one pair's prefetches */
+} pair_cursor;
 
-/* Codes count as bf16, since their scales are fetched too. */
-VECTOR_INLINE int lines_a_pair(shape form) {
-    return LS_CEIL_DIV(2 * STRIP * (form.kind == FP8_WEIGHTS ? 1 : sizeof(ls_bf16)), 64);
+/* Returns the number of cache lines to prefetch for each pair. An 8-bit KV cache counts as bf16
+ * here, because its scales have to be prefetched too. */
+VECTOR_INLINE int prefetches_per_pair(kernel_variant variant) {
+    return LS_CEIL_DIV(2 * STRIP_WIDTH * (variant.type == FP8_WEIGHTS ? 1 : sizeof(ls_bf16)),
+                       CACHE_LINE_BYTES);
 }
 
-VECTOR_INLINE weight_pairs load_pairs(number_kind kind, const char *from) {
-    if (kind == BF16_NUMBERS)
+VECTOR_INLINE weight_pairs load_pairs(element_type type, const char *from) {
+    if (type == BF16_ELEMENTS)
         return bf16_pairs(*(const words *)from);
-    return float_pairs(load_codes(kind == FP8_CODES, (const int8_t *)from),
-                       load_codes(kind == FP8_CODES, (const int8_t *)from + LANES));
+    return float_pairs(load_quantised(type == FP8_KV, (const int8_t *)from),
+                       load_quantised(type == FP8_KV, (const int8_t *)from + LANES));
 }
 
-/* Fetches that come in bursts reach a fifth less of the bandwidth, so every pair has its own. Few
- * rows fetch into L1; many need it for their bands. */
-VECTOR_INLINE void take_pair(shape form, cursor *at, int chain, band_sums *sums) {
+/* Accumulates one pair of k for all rows, and advances the cursor. Every pair issues its own
+ * prefetches, because prefetching in bursts reaches a fifth less bandwidth. With few rows the
+ * prefetches go to L1; with many, L1 is needed for the panels, so they go to L2. */
+VECTOR_INLINE void accumulate_pair(kernel_variant variant, pair_cursor *cursor, int chain,
+                                   accumulators *sums) {
     UNROLLED
-    for (int i = 0; i < lines_a_pair(form); i++)
-        if (form.chains > 1)
-            __builtin_prefetch(at->ahead + i * at->pace_bytes, 0, 3);
+    for (int i = 0; i < prefetches_per_pair(variant); i++)
+        if (variant.chains > 1)
+            __builtin_prefetch(cursor->prefetch + i * cursor->prefetch_gap_bytes, 0, 3);
         else
-            __builtin_prefetch(at->ahead + i * at->pace_bytes, 0, 2);
+            __builtin_prefetch(cursor->prefetch + i * cursor->prefetch_gap_bytes, 0, 2);
     weight_pairs left, right;
-    if (form.kind == FP8_WEIGHTS) {
-        load_fp8_pairs(at->left, &left, &right);
+    if (variant.type == FP8_WEIGHTS) {
+        load_fp8_pairs(cursor->left, &left, &right);
     } else {
-        left = load_pairs(form.kind, at->left);
-        right = load_pairs(form.kind, at->right);
+        left = load_pairs(variant.type, cursor->left);
+        right = load_pairs(variant.type, cursor->right);
     }
     UNROLLED
-    for (int row = 0; row < form.rows; row++) {
-        const factor *two = at->band + row * DEPTH;
-        int i = chain * form.rows + row;
-        sums->left[i] = add_products(sums->left[i], left, two);
-        sums->right[i] = add_products(sums->right[i], right, two);
+    for (int row = 0; row < variant.rows; row++) {
+        const panel_element *inputs = cursor->panel + row * K_STEP;
+        int i = chain * variant.rows + row;
+        sums->left[i] = add_products(sums->left[i], left, inputs);
+        sums->right[i] = add_products(sums->right[i], right, inputs);
     }
-    at->band += 2;
-    at->left += at->reading.pair_bytes;
-    at->right += at->reading.pair_bytes;
-    at->ahead += at->fetching.pair_bytes;
+    cursor->panel += 2;
+    cursor->left += cursor->read_strides.pair_bytes;
+    cursor->right += cursor->read_strides.pair_bytes;
+    cursor->prefetch += cursor->prefetch_strides.pair_bytes;
 }
 
-VECTOR_INLINE void take_round(shape form, cursor at, int round, band_sums *sums) {
-    at.band += round * 2 * PLANES;
-    at.left += round * at.reading.round_bytes;
-    at.right += round * at.reading.round_bytes;
-    at.ahead += round * at.fetching.round_bytes;
-    if (form.chains > 1) {
+/* Accumulates the PLANES pairs of one round of a step. `pair_cursor` points to the step's start. */
+VECTOR_INLINE void accumulate_round(kernel_variant variant, pair_cursor cursor, int round,
+                                    accumulators *sums) {
+    cursor.panel += round * 2 * PLANES;
+    cursor.left += round * cursor.read_strides.round_bytes;
+    cursor.right += round * cursor.read_strides.round_bytes;
+    cursor.prefetch += round * cursor.prefetch_strides.round_bytes;
+    if (variant.chains > 1) {
         UNROLLED
         for (int pair = 0; pair < PLANES; pair++)
-            take_pair(form, &at, pair % form.chains, sums);
+            accumulate_pair(variant, &cursor, pair % variant.chains, sums);
     } else {
 #pragma GCC unroll 1
         for (int pair = 0; pair < PLANES; pair++)
-            take_pair(form, &at, 0, sums);
+            accumulate_pair(variant, &cursor, 0, sums);
     }
 }
 
-VECTOR_INLINE void take_steps(shape form, const product *job, band_sums *sums) {
-    const size_t size = number_bytes(form.kind), plane_bytes = job->strip.plane_bytes;
-    const unsigned lines = lines_a_pair(form);
-    cursor at = {.pace_bytes = LS_CEIL_DIV(job->ahead_numbers, DEPTH / 2 * lines) * size};
-    const size_t fetch_bytes = lines * at.pace_bytes;
+VECTOR_INLINE void accumulate_steps(kernel_variant variant, const multiply_args *args,
+                                    accumulators *sums) {
+    const size_t element_size = element_bytes(variant.type), plane_bytes = args->strip.plane_bytes;
+    const unsigned lines = prefetches_per_pair(variant);
+    pair_cursor cursor = {.prefetch_gap_bytes =
+                              LS_CEIL_DIV(args->prefetch_elements, K_STEP / 2 * lines) *
+                              element_size};
+    const size_t prefetch_bytes = lines * cursor.prefetch_gap_bytes;
     if (plane_bytes) {
-        at.reading = (strides){plane_bytes, 2 * STRIP * size};
-        at.fetching = (strides){plane_bytes, fetch_bytes};
+        cursor.read_strides = (strides){plane_bytes, 2 * STRIP_WIDTH * element_size};
+        cursor.prefetch_strides = (strides){plane_bytes, prefetch_bytes};
     } else {
-        at.reading = (strides){size * 2 * LANES, size * 2 * LANES * PLANES};
-        at.fetching = (strides){fetch_bytes, PLANES * fetch_bytes};
+        cursor.read_strides =
+            (strides){element_size * 2 * LANES, element_size * 2 * LANES * PLANES};
+        cursor.prefetch_strides = (strides){prefetch_bytes, PLANES * prefetch_bytes};
     }
-    for (int step = 0; step < job->steps; step++) {
-        at.band = job->band + step * BAND_STEP;
-        at.left = (const char *)job->strip.left + job->strip.offsets[step] * size;
-        at.right = (const char *)job->strip.right + job->strip.offsets[step] * size;
-        at.ahead = (const char *)job->ahead + job->ahead_offsets[step] * size;
+    for (int step = 0; step < args->steps; step++) {
+        cursor.panel = args->panel + step * PANEL_STEP_ELEMENTS;
+        cursor.left = (const char *)args->strip.left + args->strip.offsets[step] * element_size;
+        cursor.right = (const char *)args->strip.right + args->strip.offsets[step] * element_size;
+        cursor.prefetch =
+            (const char *)args->prefetch + args->prefetch_offsets[step] * element_size;
         UNROLLED
-        for (int round = 0; round < DEPTH / 2 / PLANES; round++)
-            take_round(form, at, round, sums);
+        for (int round = 0; round < K_STEP / 2 / PLANES; round++)
+            accumulate_round(variant, cursor, round, sums);
     }
 }
 
-VECTOR_INLINE void multiply_rows(const product *job, const int rows, const number_kind kind) {
-    const bool fp8 = kind == FP8_WEIGHTS;
-    const int chains = fp8 && 8 * rows <= BAND_ROWS ? 4 : rows <= LS_MIN(3, BAND_ROWS / 2) ? 2 : 1;
-    float *const results = job->sums;
-    const int stride = job->sums_stride;
-    band_sums sums;
+/* Returns how many independent accumulators each row gets, within the registers that there are. */
+VECTOR_INLINE int chain_count(int rows, bool fp8_weights) {
+    if (fp8_weights && 8 * rows <= PANEL_ROWS)
+        return 4;
+    return rows <= LS_MIN(3, PANEL_ROWS / 2) ? 2 : 1;
+}
+
+/* The kernel for one row count and element type. FP8 weights are summed from zero, because their
+ * sums have to be scaled before they are added to the results. */
+VECTOR_INLINE void multiply_rows(const multiply_args *args, const int rows,
+                                 const element_type type) {
+    const bool fp8 = type == FP8_WEIGHTS;
+    const int chains = chain_count(rows, fp8);
+    float *const results = args->sums;
+    const int stride = args->sums_stride;
+    accumulators sums;
     UNROLLED
     for (int i = 0; i < rows * chains; i++) {
-        bool carried = !fp8 && job->accumulate && i < rows;
-        sums.left[i] = carried ? load(results + i * stride) : splat(0);
-        sums.right[i] = carried ? load(results + i * stride + LANES) : splat(0);
+        bool starts_from_result = !fp8 && args->accumulate && i < rows;
+        sums.left[i] = starts_from_result ? load(results + i * stride) : splat(0);
+        sums.right[i] = starts_from_result ? load(results + i * stride + LANES) : splat(0);
     }
-    take_steps((shape){rows, chains, kind}, job, &sums);
+    accumulate_steps((kernel_variant){rows, chains, type}, args, &sums);
 
-    const float *scales = job->strip.scales;
+    const float *scales = args->strip.scales;
     UNROLLED
     for (int row = 0; row < rows; row++) {
         floats left = sums.left[row], right = sums.right[row];
@@ -138,13 +163,14 @@ VECTOR_INLINE void multiply_rows(const product *job, const int rows, const numbe
     }
 }
 
-VECTOR_INLINE void multiply_as(const product *job, const number_kind kind) {
+/* Dispatches to the kernel that is specialised for the row count. */
+VECTOR_INLINE void dispatch_rows(const multiply_args *args, const element_type type) {
 #define ROWS(count)                                                                                \
     case count:                                                                                    \
-        if ((count) <= BAND_ROWS)                                                                  \
-            multiply_rows(job, count, kind);                                                       \
+        if ((count) <= PANEL_ROWS)                                                                 \
+            multiply_rows(args, count, type);                                                      \
         break
-    switch (job->rows) {
+    switch (args->rows) {
         ROWS(1);
         ROWS(2);
         ROWS(3);
@@ -160,20 +186,27 @@ VECTOR_INLINE void multiply_as(const product *job, const number_kind kind) {
     }
 }
 
-/* Apart, so that none pays for another's set-up. */
-#define PRODUCT_OF(kind)                                                                           \
-    static void multiply_##kind(const product *job) {                                              \
-        multiply_as(job, kind);                                                                    \
-    }
-PRODUCT_OF(BF16_NUMBERS)
-PRODUCT_OF(FP8_WEIGHTS)
-PRODUCT_OF(FP8_CODES)
-PRODUCT_OF(INT8_CODES)
+/* Each element type has a function of its own, so that none pays for another's prologue. */
+static void multiply_bf16(const multiply_args *args) {
+    dispatch_rows(args, BF16_ELEMENTS);
+}
 
-void SET(multiply)(const product *job) {
-    static void (*const products[])(const product *) = {[BF16_NUMBERS] = multiply_BF16_NUMBERS,
-                                                        [FP8_WEIGHTS] = multiply_FP8_WEIGHTS,
-                                                        [FP8_CODES] = multiply_FP8_CODES,
-                                                        [INT8_CODES] = multiply_INT8_CODES};
-    products[job->strip.kind](job);
+static void multiply_fp8_weights(const multiply_args *args) {
+    dispatch_rows(args, FP8_WEIGHTS);
+}
+
+static void multiply_fp8_kv(const multiply_args *args) {
+    dispatch_rows(args, FP8_KV);
+}
+
+static void multiply_int8_kv(const multiply_args *args) {
+    dispatch_rows(args, INT8_KV);
+}
+
+void ISA(multiply)(const multiply_args *args) {
+    static void (*const kernels[])(const multiply_args *) = {[BF16_ELEMENTS] = multiply_bf16,
+                                                             [FP8_WEIGHTS] = multiply_fp8_weights,
+                                                             [FP8_KV] = multiply_fp8_kv,
+                                                             [INT8_KV] = multiply_int8_kv};
+    kernels[args->strip.type](args);
 }

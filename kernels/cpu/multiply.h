@@ -1,74 +1,96 @@
-/* The one matrix product under the linear layers and both halves of attention:
+/* The GEMM microkernel that the linear layers and both products of attention share:
  *
- *     sums[row][STRIP] += band[row][k] * strip[k][STRIP]
+ *     sums[row][n] += panel[row][k] * strip[k][n]      for n < STRIP_WIDTH
  *
- * k advances in steps of DEPTH. A band is up to BAND_ROWS rows of activations, stored as
- * [step][BAND_ROWS][DEPTH] factors. A strip is weights, keys or values, two cells wide; a cell
- * is DEPTH by LANES numbers, stored as [DEPTH / 2][LANES][2]. Every number of a strip is loaded
- * once for a band, so few rows run at the speed of memory and a full band at that of the FMAs. */
+ * A panel is up to PANEL_ROWS rows of activations. k advances in steps of K_STEP, and the panel is
+ * packed as [step][PANEL_ROWS][K_STEP].
+ *
+ * A strip is STRIP_WIDTH outputs' worth of weights, keys or values, which is two SIMD vectors: a
+ * left and a right one. In each step, each side is a fragment of K_STEP by LANES elements, stored
+ * with pairs of k adjacent, as [K_STEP / 2][LANES][2].
+ *
+ * Each element of the strip is loaded once for the whole panel. So a product with few rows is bound
+ * by memory bandwidth, and one with a full panel by the FMA units. */
 #ifndef LOCKSTEP_KERNELS_CPU_MULTIPLY_H
 #define LOCKSTEP_KERNELS_CPU_MULTIPLY_H
 
-#include "kernels/cpu/factors.h"
-#include "kernels/cpu/set.h"
+#include "kernels/cpu/isa.h"
+#include "kernels/cpu/multiply_types.h"
 
-enum { DEPTH = 16, CELL = DEPTH * LANES, STRIP = 2 * LANES, BAND_STEP = BAND_ROWS * DEPTH };
+enum {
+    K_STEP = 16,                               /* values of k in a step */
+    STRIP_WIDTH = 2 * LANES,                   /* outputs in a strip */
+    FRAGMENT_ELEMENTS = K_STEP * LANES,        /* elements in a fragment */
+    PANEL_STEP_ELEMENTS = PANEL_ROWS * K_STEP, /* elements in one step of a panel */
+};
 
-_Static_assert((int)BAND_ROWS <= MAX_BAND_ROWS && WHOLE_BANDS % BAND_ROWS == 0, "see cpu.h");
+_Static_assert((int)PANEL_ROWS <= MAX_PANEL_ROWS && WHOLE_PANEL_ROWS % PANEL_ROWS == 0,
+               "the workspace's bounds in cpu.h must cover this panel height");
 
+/* What a strip holds. */
 typedef enum {
-    BF16_NUMBERS,
-    FP8_WEIGHTS, /* woven as load_fp8_pairs wants them, from `left` on, and with `scales` */
-    FP8_CODES,   /* cells of [DEPTH][LANES] bytes, worth what load_codes gives */
-    INT8_CODES,
-} number_kind;
+    BF16_ELEMENTS,
+    FP8_WEIGHTS, /* laid out for load_fp8_pairs, read from `left` alone, and scaled by `scales` */
+    FP8_KV,      /* an 8-bit KV cache: fragments of [K_STEP][LANES] bytes, read by load_quantised */
+    INT8_KV,
+} element_type;
 
-/* Step i's cells are offsets[i] numbers past `left` and `right`. With `plane_bytes` their rows are
- * woven, left beside right, and dealt in turn to PLANES planes that far apart. */
+/* Where a strip lies in memory. Step i's two fragments start offsets[i] elements past `left` and
+ * `right`. If `plane_bytes` is 0, each fragment is contiguous, as in the KV cache. Otherwise the
+ * strip is part of a weight matrix: for each pair of k the right vector follows the left one, and
+ * successive pairs go round-robin to PLANES planes that are `plane_bytes` apart. */
 typedef struct {
-    number_kind kind;
+    element_type type;
     const void *left, *right;
     const size_t *offsets;
     size_t plane_bytes;
-    const float *scales; /* one for each of the STRIP outputs */
+    const float *scales; /* one for each of the STRIP_WIDTH outputs */
 } strip;
 
-VECTOR_INLINE int number_bytes(number_kind kind) {
-    return kind == BF16_NUMBERS ? sizeof(ls_bf16) : 1;
+VECTOR_INLINE int element_bytes(element_type type) {
+    return type == BF16_ELEMENTS ? sizeof(ls_bf16) : 1;
 }
 
 typedef struct {
-    const factor *band;
+    const panel_element *panel;
     int rows;
     int steps;
     strip strip;
     float *sums;
     int sums_stride;
-    bool accumulate; /* else the sums start from zero; FP8_WEIGHTS always add to them */
-    /* Memory that is wanted soon, counted in the strip's kind of numbers: step i fetches
-     * `ahead_numbers`, about two cells at most, from ahead_offsets[i] past `ahead` on. If the strip
-     * is in planes, so are they. */
-    const void *ahead;
-    const size_t *ahead_offsets;
-    int ahead_numbers;
-} product;
+    bool accumulate; /* add to `sums` instead of overwriting; FP8_WEIGHTS always adds */
+    /* Memory to prefetch during the product, counted in elements of the strip's type. Step i
+     * prefetches `prefetch_elements` elements, at most about two fragments, starting
+     * prefetch_offsets[i] past `prefetch`. If the strip is interleaved over planes, so are the
+     * prefetches. */
+    const void *prefetch;
+    const size_t *prefetch_offsets;
+    int prefetch_elements;
+} multiply_args;
 
-void SET(multiply)(const product *);
+void ISA(multiply)(const multiply_args *);
 
-static inline int cell_index(int k, int lane) {
+/* Returns the index of element (k, lane) in a bf16 fragment. */
+static inline int fragment_index(int k, int lane) {
     return (k / 2 * LANES + lane) * 2 + k % 2;
 }
 
-/* Where factor k of a row is, among bands of `depth` factors a row. */
-static inline size_t band_index(int row, int k, int depth) {
-    return (size_t)(row / BAND_ROWS) * BAND_ROWS * depth + k / DEPTH * BAND_STEP +
-           row % BAND_ROWS * DEPTH + k % DEPTH;
+/* Returns the index of element (row, k) in one panel, for a row below PANEL_ROWS. */
+static inline int index_in_panel(int row, int k) {
+    return k / K_STEP * PANEL_STEP_ELEMENTS + row * K_STEP + k % K_STEP;
 }
 
-static inline void pack_bf16(factor *bands, int row, int depth, const ls_bf16 *values) {
-    factor *to = bands + band_index(row, 0, depth);
-    for (int k = 0; k < depth; k += LANES)
-        store_factors(to + band_index(0, k, depth), load_bf16(values + k));
+/* Returns the index of element (row, k) in an array of panels that are `columns` wide. */
+static inline size_t panel_index(int row, int k, int columns) {
+    return (size_t)(row / PANEL_ROWS) * PANEL_ROWS * columns + k / K_STEP * PANEL_STEP_ELEMENTS +
+           row % PANEL_ROWS * K_STEP + k % K_STEP;
+}
+
+/* Packs a bf16 vector into row `row` of an array of panels. */
+static inline void pack_bf16(panel_element *panels, int row, int columns, const ls_bf16 *values) {
+    panel_element *to = panels + panel_index(row, 0, columns);
+    for (int k = 0; k < columns; k += LANES)
+        store_panel(to + panel_index(0, k, columns), load_bf16(values + k));
 }
 
 #endif

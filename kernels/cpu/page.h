@@ -1,37 +1,50 @@
-/* A head's page of the cache is made of cells (multiply.h), so that attention multiplies it as it
- * lies. First the keys, as [key_width / DEPTH][LS_PAGE_TOKENS / LANES] cells whose lanes are
- * tokens. Then the values, as [value_width / LANES] cells whose depth is the page's tokens. A
- * latent cache stores only the keys, and attention transposes them into values a few pages at a
- * time. */
+/* The CPU's layout of one head's page of the KV cache. It consists of the matrix product's
+ * fragments (multiply.h), so attention can multiply by it in place:
+ *
+ *   - first the keys, as [key_width / K_STEP][LS_PAGE_TOKENS / LANES] fragments, in which the lanes
+ *     are tokens and k runs along the head;
+ *   - then the values, as [value_width / LANES] fragments, in which k runs over the page's tokens.
+ *
+ * A latent (MLA) cache stores only the keys. Attention transposes them into the values' layout, a
+ * few pages at a time. */
 #ifndef LOCKSTEP_KERNELS_CPU_PAGE_H
 #define LOCKSTEP_KERNELS_CPU_PAGE_H
 
 #include "kernels/cpu/multiply.h"
 
-_Static_assert((int)LS_PAGE_TOKENS == (int)DEPTH, "a page of values is one step of a product");
+_Static_assert((int)LS_PAGE_TOKENS == (int)K_STEP,
+               "a page of values must be one step of the matrix product");
 
 static inline int stored_value_width(const ls_kv *kv) {
     return kv->latent ? 0 : kv->value_width;
 }
 
+/* Returns the index in a bf16 page of element `i` of a token's key. */
 static inline int key_index(int token, int i) {
-    return i / DEPTH * DEPTH * LS_PAGE_TOKENS + token / LANES * CELL +
-           cell_index(i % DEPTH, token % LANES);
+    return i / K_STEP * K_STEP * LS_PAGE_TOKENS + token / LANES * FRAGMENT_ELEMENTS +
+           fragment_index(i % K_STEP, token % LANES);
 }
 
+/* Returns the index in a bf16 page of element `i` of a token's value. */
 static inline int value_index(const ls_kv *kv, int token, int i) {
-    return LS_PAGE_TOKENS * kv->key_width + i / LANES * CELL + cell_index(token, i % LANES);
+    return LS_PAGE_TOKENS * kv->key_width + i / LANES * FRAGMENT_ELEMENTS +
+           fragment_index(token, i % LANES);
 }
 
-/* For the 8-bit types (codes.c): these store a token in a block, give its key back, and turn what a
- * block stores into a bf16 page. */
-void SET(encode_token)(const ls_kv *kv, void *block, int token, const float *key,
-                       const float *value);
-void SET(decode_key)(const ls_kv *kv, const void *block, int token, float *key);
-void SET(decode_page)(const ls_kv *kv, const void *block, ls_bf16 *page);
-/* Turns the sums of a product, of queries and a page's codes of keys, into their scores. */
-void SET(decode_scores)(const ls_kv *kv, const void *block, const product *job);
-/* What each token's codes must be multiplied by to give its value. */
-void SET(decode_value_scales)(const ls_kv *kv, const void *block, float *scales);
+/* The rest is for 8-bit caches (quantised_cache.c). A block is one head's quantised page. */
+
+/* Quantises a token's key and value into the block. A latent cache ignores `value`. */
+void ISA(quantise_token)(const ls_kv *kv, void *block, int token, const float *key,
+                         const float *value);
+void ISA(dequantise_key)(const ls_kv *kv, const void *block, int token, float *key);
+/* Dequantises the whole block into a bf16 page. */
+void ISA(dequantise_page)(const ls_kv *kv, const void *block, ls_bf16 *page);
+/* `args` describes a finished product of queries with the block's raw 8-bit keys. This applies the
+ * keys' scales and the zero point to its sums, which turns them into the true query-key products.
+ */
+void ISA(dequantise_scores)(const ls_kv *kv, const void *block, const multiply_args *args);
+/* Writes, for each token of the block, the factor that turns what load_quantised returns for its
+ * value into the true value. */
+void ISA(read_value_scales)(const ls_kv *kv, const void *block, float *scales);
 
 #endif

@@ -1,5 +1,5 @@
-/* route: a token's experts, from the router's logits. A few hundred numbers a token need no
- * vectors, so all kernel sets share this. */
+/* The `route` operation, which selects each token's top-k experts from the router's logits. A token
+ * has at most a few hundred logits, so this is scalar code that all instruction sets share. */
 #include <float.h>
 #include <math.h>
 
@@ -7,73 +7,83 @@
 
 enum { MAX_GROUPS = 32 };
 
-/* Merits are at least -FLT_MAX, which leaves two marks below them. */
-#define PASSED_OVER (-INFINITY)
-#define TAKEN NAN
+/* Selection scores are clamped to at least -FLT_MAX, which leaves these two values free as
+ * markers. */
+#define EXCLUDED (-INFINITY) /* an expert whose group was not kept */
+#define SELECTED NAN         /* an expert or a group that has been selected already */
 
-static float as_selection_score(float value) {
+/* Clamps to at least -FLT_MAX, which NaN becomes too. */
+static float clamp_selection_score(float value) {
     return value > -FLT_MAX ? value : -FLT_MAX;
 }
 
-static int best(const float *selection_scores, int count) {
-    int winner = 0;
-    while (winner < count - 1 && isnan(selection_scores[winner]))
-        winner++;
-    float top = selection_scores[winner];
-    for (int i = winner + 1; i < count; i++)
-        if (selection_scores[i] > top)
-            top = selection_scores[winner = i];
-    return winner;
+/* Returns the index of the highest value that is not NaN, and the lowest index in a tie. If all
+ * are NaN, it returns the last. */
+static int argmax(const float *values, int count) {
+    int best = 0;
+    while (best < count - 1 && isnan(values[best]))
+        best++;
+    float highest = values[best];
+    for (int i = best + 1; i < count; i++)
+        if (values[i] > highest) {
+            best = i;
+            highest = values[i];
+        }
+    return best;
 }
 
-static void score(const ls_route *op, const float *logits, float *scores) {
+static void compute_scores(const ls_route *op, const float *logits, float *scores) {
     if (op->sigmoid) {
         for (int i = 0; i < op->experts; i++)
             scores[i] = 1 / (1 + expf(-logits[i]));
         return;
     }
-    float peak = logits[best(logits, op->experts)], total = 0;
-    for (int i = 0; i < op->experts; i++)
-        total += scores[i] = expf(logits[i] - peak);
+    float max_logit = logits[argmax(logits, op->experts)], total = 0;
+    for (int i = 0; i < op->experts; i++) {
+        scores[i] = expf(logits[i] - max_logit);
+        total += scores[i];
+    }
     for (int i = 0; i < op->experts; i++)
         scores[i] /= total;
 }
 
+/* A group is ranked by its best expert, or with a sigmoid router by the sum of its best two. */
 static float group_selection_score(const ls_route *op, const float *selection_scores, int size) {
     float first = -FLT_MAX, second = -FLT_MAX;
     for (int i = 0; i < size; i++) {
         second = LS_MAX(second, LS_MIN(first, selection_scores[i]));
         first = LS_MAX(first, selection_scores[i]);
     }
-    return op->sigmoid && size > 1 ? as_selection_score(first + second) : first;
+    return op->sigmoid && size > 1 ? clamp_selection_score(first + second) : first;
 }
 
+/* Marks as EXCLUDED the experts of all but the best `kept_groups` groups. */
 static void keep_best_groups(const ls_route *op, float *selection_scores) {
     float groups[MAX_GROUPS] = {0};
     int size = op->experts / op->groups;
     for (int group = 0; group < op->groups; group++)
         groups[group] = group_selection_score(op, selection_scores + group * size, size);
     for (int i = 0; i < op->kept_groups; i++)
-        groups[best(groups, op->groups)] = TAKEN;
+        groups[argmax(groups, op->groups)] = SELECTED;
     for (int group = 0; group < op->groups; group++)
         for (int i = 0; !isnan(groups[group]) && i < size; i++)
-            selection_scores[group * size + i] = PASSED_OVER;
+            selection_scores[group * size + i] = EXCLUDED;
 }
 
 static void route_token(const void *context, int token) {
     const ls_route *op = context;
     float scores[LS_MAX_EXPERTS] = {0}, selection_scores[LS_MAX_EXPERTS] = {0};
-    score(op, op->logits + (size_t)token * op->stride, scores);
+    compute_scores(op, op->logits + (size_t)token * op->stride, scores);
     for (int i = 0; i < op->experts; i++)
-        selection_scores[i] = as_selection_score(scores[i] + (op->bias ? op->bias[i] : 0));
+        selection_scores[i] = clamp_selection_score(scores[i] + (op->bias ? op->bias[i] : 0));
     if (op->groups > 1)
         keep_best_groups(op, selection_scores);
 
     ls_routed_expert *top_k = op->output + (size_t)token * op->top_k;
     float total = 0;
     for (int i = 0; i < op->top_k; i++) {
-        int expert = best(selection_scores, op->experts);
-        selection_scores[expert] = TAKEN;
+        int expert = argmax(selection_scores, op->experts);
+        selection_scores[expert] = SELECTED;
         top_k[i] = (ls_routed_expert){expert, scores[expert]};
         total += scores[expert];
     }
@@ -82,5 +92,5 @@ static void route_token(const void *context, int token) {
 }
 
 void ls_cpu_route(ls_device *device, const ls_route *op) {
-    ls_cpu_share(device, op->tokens > 2, op->tokens, route_token, op);
+    ls_cpu_parallel_for(device, op->tokens > 2, op->tokens, route_token, op);
 }

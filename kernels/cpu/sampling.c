@@ -1,13 +1,14 @@
-/* The sampling operations. A thread takes whole draws. It looks at LANES tokens at a time, and at
- * single ones only where a vector test says that one of them may count. */
-#include "kernels/cpu/set.h"
+/* The sampling operations (kernels/sampling.h). Each sample is handled by one thread. It scans
+ * LANES tokens at a time, and looks at individual tokens only where a vector test shows that one of
+ * them may matter. */
+#include "kernels/cpu/isa.h"
 
 typedef struct {
     const ls_sampling *op;
     int pass;
 } sampling_job;
 
-/* Past the shard's end the lanes hold `padding`. */
+/* Loads the logits of LANES tokens. Lanes past the end of the shard get `padding`. */
 VECTOR_INLINE floats load_logits(const ls_sampling *op, int sample, int token, float padding) {
     const float *logits = op->logits + (size_t)sample * op->stride + token;
     if (token + LANES <= op->count)
@@ -18,6 +19,8 @@ VECTOR_INLINE floats load_logits(const ls_sampling *op, int sample, int token, f
     return load(tail);
 }
 
+/* Loads the scores of LANES tokens: their logits after bias and penalties. Lanes past the end of
+ * the shard get -infinity. */
 VECTOR_INLINE floats load_scores(const ls_sampling *op, int index, int token) {
     const ls_sampling_params *sample = &op->samples[index];
     floats logits = load_logits(op, index, token, -INFINITY);
@@ -26,6 +29,8 @@ VECTOR_INLINE floats load_scores(const ls_sampling *op, int index, int token) {
     const ls_token_penalty *penalty_state =
         op->penalty_state + (size_t)sample->slot * op->stride + token;
     int lanes = LS_MIN(LANES, op->count - token);
+    /* Most tokens have no bias and have not been seen, so their state, two vectors long, is
+     * zero. */
     if (lanes == LANES &&
         !any((((const masks *)penalty_state)[0] | ((const masks *)penalty_state)[1]) != 0))
         return logits;
@@ -36,36 +41,39 @@ VECTOR_INLINE floats load_scores(const ls_sampling *op, int index, int token) {
     return load(scores);
 }
 
-/* ls_order */
-VECTOR_INLINE words orders(floats scores) {
+/* The vector form of ls_order. */
+VECTOR_INLINE words score_keys(floats scores) {
     masks bits = (masks)(scores + 0.0F);
     return (words)bits ^ ((words)(bits >> 31) | 0x80000000U);
 }
 
-/* ls_weight */
-VECTOR_INLINE floats weigh(const ls_sampling_params *sample, int pass, floats scores, float peak) {
+/* The vector form of ls_weight. */
+VECTOR_INLINE floats histogram_weights(const ls_sampling_params *sample, int pass, floats scores,
+                                       float maximum) {
     if (pass < LS_FILTER_PASSES)
         return splat(1);
-    floats lag = (scores - peak) / sample->temperature * LOG2_E;
-    return choose(lag <= 0, power_of_two(lag) * 0x1p40F, splat(0));
+    floats exponent = (scores - maximum) / sample->temperature * LOG2_E;
+    return blend(exponent <= 0, vector_exp2(exponent) * 0x1p40F, splat(0));
 }
 
-static void peak_sample(const void *context, int index) {
+/* `local_max` for one sample. */
+static void local_max_sample(const void *context, int index) {
     const ls_sampling *op = context;
-    floats peaks = splat(-INFINITY);
+    floats maxima = splat(-INFINITY);
     int count = ls_has_filter(&op->samples[index]) ? op->count : 0;
     for (int token = 0; token < count; token += LANES)
-        peaks = larger(load_scores(op, index, token), peaks);
-    op->peaks[index] = lane_max(peaks);
+        maxima = vector_max(load_scores(op, index, token), maxima);
+    op->peaks[index] = lane_max(maxima);
     op->searches[index] = (ls_search){0};
     memset(op->histograms + index * LS_BINS, 0, LS_BINS * sizeof *op->histograms);
 }
 
-void SET(local_max)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_share(device, true, op->sample_count, peak_sample, op);
+void ISA(local_max)(ls_device *device, const ls_sampling *op) {
+    ls_cpu_parallel_for(device, true, op->sample_count, local_max_sample, op);
 }
 
-static void tally_sample(const void *context, int index) {
+/* `histogram` for one sample. */
+static void histogram_sample(const void *context, int index) {
     const ls_sampling *op = ((const sampling_job *)context)->op;
     int pass = ((const sampling_job *)context)->pass;
     const ls_sampling_params *sample = &op->samples[index];
@@ -73,32 +81,37 @@ static void tally_sample(const void *context, int index) {
         return;
     ls_search search = op->searches[index];
     uint64_t *histogram = op->histograms + index * LS_BINS;
-    float peak = op->peaks[index];
+    float maximum = op->peaks[index];
+    /* The range of keys that start with the bytes found so far, and that no filter has rejected. */
     uint32_t lowest = LS_MAX(search.min_key, search.prefix);
     uint32_t highest = search.prefix | 0xffffffffU >> (24 - ls_pass_shift(pass));
-    if (pass >= LS_FILTER_PASSES) /* e^-28 is less than a unit of ls_weight */
-        lowest = LS_MAX(lowest, ls_order(peak - 28 * sample->temperature) - 1);
+    /* Top-p skips tokens whose relative probability is below e^-28: their weight rounds to 0. */
+    if (pass >= LS_FILTER_PASSES)
+        lowest = LS_MAX(lowest, ls_order(maximum - 28 * sample->temperature) - 1);
     for (int token = 0; token < op->count; token += LANES) {
         floats scores = load_scores(op, index, token);
-        words order = orders(scores);
-        masks inside = (order >= lowest) & (order <= highest);
-        if (!any(inside))
+        words keys = score_keys(scores);
+        masks in_range = (keys >= lowest) & (keys <= highest);
+        if (!any(in_range))
             continue;
-        /* The other lanes add nothing, which is faster than a branch that cannot be foreseen. */
-        inside &= lane_numbers() < op->count - token;
-        floats weights = choose(inside, weigh(sample, pass, scores, peak), splat(0));
-        words bins = order >> ls_pass_shift(pass) & (LS_BINS - 1);
+        /* Lanes outside the range add a weight of zero, which is faster than an unpredictable
+         * branch. */
+        in_range &= lane_indices() < op->count - token;
+        floats weights =
+            blend(in_range, histogram_weights(sample, pass, scores, maximum), splat(0));
+        words bins = keys >> ls_pass_shift(pass) & (LS_BINS - 1);
         UNROLLED
         for (int lane = 0; lane < LANES; lane++)
             histogram[bins[lane]] += (int64_t)weights[lane];
     }
 }
 
-void SET(histogram)(ls_device *device, const ls_sampling *op, int pass) {
-    ls_cpu_share(device, true, op->sample_count, tally_sample, &(sampling_job){op, pass});
+void ISA(histogram)(ls_device *device, const ls_sampling *op, int pass) {
+    ls_cpu_parallel_for(device, true, op->sample_count, histogram_sample,
+                        &(sampling_job){op, pass});
 }
 
-void SET(refine_threshold)(ls_device *device, const ls_sampling *op, int pass) {
+void ISA(refine_threshold)(ls_device *device, const ls_sampling *op, int pass) {
     (void)device;
     for (int index = 0; index < op->sample_count; index++) {
         if (!ls_takes_pass(&op->samples[index], pass))
@@ -120,52 +133,60 @@ void SET(refine_threshold)(ls_device *device, const ls_sampling *op, int pass) {
     }
 }
 
-static void survey_logits(const ls_sampling *op, int index, ls_shard_candidate *candidate) {
+/* Fills in the candidate's statistics of the raw logits: whether any is not finite, and, if a
+ * logprob is wanted, their maximum and their sum of exponentials. */
+static void summarise_logits(const ls_sampling *op, int index, ls_shard_candidate *candidate) {
     floats zeros = {0}; /* a NaN or an infinity times zero is NaN */
     for (int token = 0; token < op->count; token += LANES)
         zeros += load_logits(op, index, token, 0) * 0;
     candidate->broken = isnan(lane_sum(zeros)) != 0;
     if (!op->samples[index].logprob)
         return;
-    floats peaks = splat(-INFINITY), sums = {0};
+    floats maxima = splat(-INFINITY), sums = {0};
     for (int token = 0; token < op->count; token += LANES)
-        peaks = larger(load_logits(op, index, token, -INFINITY), peaks);
-    float peak = lane_max(peaks);
+        maxima = vector_max(load_logits(op, index, token, -INFINITY), maxima);
+    float maximum = lane_max(maxima);
     for (int token = 0; token < op->count; token += LANES)
-        sums += power_of_two((load_logits(op, index, token, -INFINITY) - peak) * LOG2_E);
-    candidate->logit_peak = peak;
+        sums += vector_exp2((load_logits(op, index, token, -INFINITY) - maximum) * LOG2_E);
+    candidate->logit_peak = maximum;
     candidate->logit_sum = lane_sum(sums);
 }
 
-/* The lanes whose merit may exceed `best`, with a margin for rounding. */
-VECTOR_INLINE masks contenders(const ls_sampling_params *sample, floats scores, int token,
-                               float best) {
+/* Returns the lanes whose perturbed logit may exceed `best`, without computing logarithms. The
+ * Gumbel noise is at most -log(uniform), so a token can win only if uniform is at most exp(score /
+ * temperature - best). A margin covers rounding errors. */
+VECTOR_INLINE masks may_beat(const ls_sampling_params *sample, floats scores, int token,
+                             float best) {
     if (sample->temperature == 0 || isinf(best))
         return scores > best;
-    floats lead = scores / sample->temperature - best + (0.01F + 1e-6F * fabsf(best));
+    floats log_bound = scores / sample->temperature - best + (0.01F + 1e-6F * fabsf(best));
     float uniforms[LANES];
     for (int lane = 0; lane < LANES; lane++)
         uniforms[lane] = ls_uniform(sample, token + lane);
-    return (lead >= 0) | (load(uniforms) <= power_of_two(lead * LOG2_E));
+    return (log_bound >= 0) | (load(uniforms) <= vector_exp2(log_bound * LOG2_E));
 }
 
+/* Returns the shard's token with the highest perturbed logit among those that pass the filters. */
 static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
     const ls_sampling_params *sample = &op->samples[index];
     ls_shard_candidate best = {
         .perturbed_logit = -INFINITY, .token = LS_NO_TOKEN, .logit_peak = -INFINITY};
     if (sample->slot == LS_PADDING)
         return best;
-    uint32_t floor =
+    uint32_t min_key =
         ls_has_filter(sample) ? ls_floor(sample, &op->searches[index], op->peaks[index]) : 0;
     for (int local = 0; local < op->count; local += LANES) {
         int token = op->first_token + local;
         floats scores = load_scores(op, index, local);
-        masks open = orders(scores) >= floor;
-        if (!any(open) || !any(open &= contenders(sample, scores, token, best.perturbed_logit)))
+        masks eligible = score_keys(scores) >= min_key;
+        if (!any(eligible))
+            continue;
+        eligible &= may_beat(sample, scores, token, best.perturbed_logit);
+        if (!any(eligible))
             continue;
         for (int lane = 0; lane < LANES; lane++) {
             float perturbed_logit =
-                open[lane] ? ls_perturbed_logit(sample, scores[lane], token + lane) : -INFINITY;
+                eligible[lane] ? ls_perturbed_logit(sample, scores[lane], token + lane) : -INFINITY;
             if (perturbed_logit > best.perturbed_logit) {
                 best.perturbed_logit = perturbed_logit;
                 best.token = token + lane;
@@ -173,7 +194,7 @@ static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
             }
         }
     }
-    survey_logits(op, index, &best);
+    summarise_logits(op, index, &best);
     return ls_apply_forced_token(op, index, best);
 }
 
@@ -182,17 +203,18 @@ static void local_argmax_sample(const void *context, int index) {
     op->candidates[index] = find_candidate(op, index);
 }
 
-void SET(local_argmax)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_share(device, true, op->sample_count, local_argmax_sample, op);
+void ISA(local_argmax)(ls_device *device, const ls_sampling *op) {
+    ls_cpu_parallel_for(device, true, op->sample_count, local_argmax_sample, op);
 }
 
-void SET(global_argmax)(ls_device *device, const ls_sampling *op) {
+void ISA(global_argmax)(ls_device *device, const ls_sampling *op) {
     (void)device;
     for (int index = 0; index < op->sample_count; index++)
         ls_global_argmax(op, index);
 }
 
-static void list_sample(const void *context, int index) {
+/* `select_top_logits` for one sample: an insertion sort of the logits that beat the list's last. */
+static void top_logits_sample(const void *context, int index) {
     const ls_sampling *op = context;
     if (!op->samples[index].wants_top_logits || op->samples[index].slot == LS_PADDING ||
         op->top_count == 0)
@@ -216,6 +238,6 @@ static void list_sample(const void *context, int index) {
     }
 }
 
-void SET(select_top_logits)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_share(device, true, op->sample_count, list_sample, op);
+void ISA(select_top_logits)(ls_device *device, const ls_sampling *op) {
+    ls_cpu_parallel_for(device, true, op->sample_count, top_logits_sample, op);
 }

@@ -1,10 +1,13 @@
-/* How kernels share work among OpenMP's threads.
+/* The thread pool that spreads the kernels' work over OpenMP threads.
  *
- * A decode step has five short jobs a layer, and a fork and join for each would cost a tenth of the
- * step. So the threads stand by in one parallel region and watch for jobs. Each starts on its own
- * run of the items, which keeps its reads sequential, and then helps its neighbours from the far
- * end of theirs. A job is over when its items are done, so a thread that has lost its core delays
- * no one unless it holds an item. */
+ * A decode step has five short parallel jobs in each layer, and a fork and join for each would cost
+ * a tenth of the step. So the threads stay in one parallel region, and spin while they wait for
+ * jobs. Each thread starts on its own range of a job's items, which keeps its reads sequential, and
+ * then steals work from the far end of its neighbours' ranges. A job ends when its items are done,
+ * not when all threads have arrived, so a descheduled thread delays the others only if it holds an
+ * item.
+ *
+ * While it waits, a thread prefetches the weights that it will probably need next. */
 #include <omp.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -12,99 +15,115 @@
 #include "base/host.h"
 #include "kernels/cpu/cpu.h"
 
-enum { NEIGHBOURS = 3, SPINS_BEFORE_YIELDING = 2000, APART_BYTES = 128 };
+enum {
+    NEIGHBOURS = 3, /* a thread stops stealing after this many empty queues in a row */
+    SPINS_BEFORE_YIELDING = 2000,
+    FALSE_SHARING_BYTES = 128,       /* the alignment that prevents false sharing */
+    SUCCESSORS = 4096,               /* entries in the table that predicts the next matrix */
+    IDLE_PREFETCH_BYTES = 256 << 10, /* the most that a thread prefetches while it waits */
+};
 
-enum { SUCCESSORS = 4096, IDLE_FETCH_BYTES = 256 << 10, LINE_BYTES = 64 };
-
+/* A position in a weight matrix, which is interleaved over PLANES planes. */
 typedef struct {
-    const char *start;
+    const char *start; /* in the first plane; NULL if unknown */
     size_t plane_bytes;
-} planes;
+} weights_position;
 
-/* What a thread fetches while it waits. */
+/* What a thread prefetches while it waits, and how far it has got. */
 typedef struct {
-    planes wanted;
-    size_t done_bytes; /* of each */
-} fetch;
+    weights_position target;
+    size_t done_bytes; /* of each plane */
+} idle_prefetch;
 
-/* Items not yet taken: the first in the low half, the end in the high half. */
+/* One thread's range of the current job's items. */
 typedef struct {
-    _Alignas(APART_BYTES) _Atomic uint64_t bounds;
-    /* Written before `bounds`, and read only by a thread that has taken an item from them. */
+    /* The items not yet taken. The low half is the first, and the high half is past the last. */
+    _Alignas(FALSE_SHARING_BYTES) _Atomic uint64_t bounds;
+    /* These are written before `bounds`, and read only by a thread that has taken an item. */
     ls_cpu_job *job;
     const void *context;
-    planes wanted_next; /* where the thread's share of the next matrix is likely to start */
-} run;
+    weights_position next_weights; /* where the thread's share of the next matrix probably starts */
+} work_queue;
 
 struct ls_thread_pool {
     int threads;
-    int present; /* in the region at hand; 0 outside one */
-    planes successors[SUCCESSORS],
-        *last; /* by a hash of the matrix before; a clash only misleads */
-    fetch leaders_fetch;
-    _Alignas(APART_BYTES) atomic_bool dismissed;
-    _Alignas(APART_BYTES) atomic_int undone;
-    run runs[]; /* [thread] */
+    int active_threads; /* threads in the current parallel region; 0 outside one */
+    /* The matrix that followed each matrix last time, indexed by a hash of the earlier one's
+     * address. A collision only causes a useless prefetch. */
+    weights_position successors[SUCCESSORS];
+    weights_position *next_matrix; /* the current matrix's entry in `successors` */
+    idle_prefetch main_prefetch;   /* the prefetch state of the thread that submits the jobs */
+    _Alignas(FALSE_SHARING_BYTES) atomic_bool stopping; /* tells the threads to leave the region */
+    _Alignas(FALSE_SHARING_BYTES) atomic_int pending_items; /* of the current job */
+    work_queue queues[];                                    /* [thread] */
 };
 
 ls_thread_pool *ls_thread_pool_create(int threads) {
-    size_t bytes = sizeof(ls_thread_pool) + threads * sizeof(run);
-    ls_thread_pool *team = ls_alloc_aligned(APART_BYTES, bytes);
-    team->threads = threads;
-    team->last = team->successors;
-    return team;
+    size_t bytes = sizeof(ls_thread_pool) + threads * sizeof(work_queue);
+    ls_thread_pool *pool = ls_alloc_aligned(FALSE_SHARING_BYTES, bytes);
+    pool->threads = threads;
+    pool->next_matrix = pool->successors;
+    return pool;
 }
 
 void ls_cpu_note_weights(ls_device *device, const void *start, size_t plane_bytes) {
-    ls_thread_pool *team = ((ls_cpu *)device)->team;
-    *team->last = (planes){start, plane_bytes};
-    team->last = &team->successors[ls_mix((uintptr_t)start) % SUCCESSORS];
+    ls_thread_pool *pool = ((ls_cpu *)device)->pool;
+    *pool->next_matrix = (weights_position){start, plane_bytes};
+    pool->next_matrix = &pool->successors[ls_mix((uintptr_t)start) % SUCCESSORS];
 }
 
-/* Takes a part of what is left, from the front or the back, and returns how many items that was.
- * Large parts keep the reads long; they shrink towards the end, so that the threads finish
- * together. */
-static int do_some(run *from, bool back, planes *wanted_next) {
-    uint64_t bounds = atomic_load_explicit(&from->bounds, memory_order_relaxed), count = 0;
+/* Takes a third of the queue's remaining items, runs them, and returns their number. The queue's
+ * owner takes from the front, and also gets its `next_weights`; a thread that is `stealing` takes
+ * from the back. Large pieces keep the reads long, and they shrink towards the end so that the
+ * threads finish together. */
+static int run_some_items(work_queue *queue, bool stealing, weights_position *next_weights) {
+    uint64_t bounds = atomic_load_explicit(&queue->bounds, memory_order_relaxed), count = 0;
     do {
-        uint64_t left = (bounds >> 32) - (uint32_t)bounds;
-        if (left == 0)
+        uint64_t remaining = (bounds >> 32) - (uint32_t)bounds;
+        if (remaining == 0)
             return 0;
-        count = LS_CEIL_DIV(left, 3);
-    } while (!atomic_compare_exchange_weak(&from->bounds, &bounds,
-                                           back ? bounds - (count << 32) : bounds + count));
-    int first = (int)(back ? (bounds >> 32) - count : (uint32_t)bounds);
-    if (!back)
-        *wanted_next = from->wanted_next;
+        count = LS_CEIL_DIV(remaining, 3);
+    } while (!atomic_compare_exchange_weak(&queue->bounds, &bounds,
+                                           stealing ? bounds - (count << 32) : bounds + count));
+    int first = (int)(stealing ? (bounds >> 32) - count : (uint32_t)bounds);
+    if (!stealing)
+        *next_weights = queue->next_weights;
     for (int item = first; item < first + (int)count; item++)
-        from->job(from->context, item);
+        queue->job(queue->context, item);
     return (int)count;
 }
 
-static bool has_items(run *from) {
-    uint64_t bounds = atomic_load_explicit(&from->bounds, memory_order_relaxed);
+static bool has_items(work_queue *queue) {
+    uint64_t bounds = atomic_load_explicit(&queue->bounds, memory_order_relaxed);
     return (uint32_t)bounds != bounds >> 32;
 }
 
-static void work(ls_thread_pool *team, int thread, int threads, fetch *idle) {
-    planes wanted = idle->wanted;
+/* Empties the thread's own queue, and then steals from the following threads' queues until it has
+ * found NEIGHBOURS empty ones in a row. Finally it aims `idle` at the weights to prefetch next. */
+static void work_and_steal(ls_thread_pool *pool, int thread, int threads, idle_prefetch *idle) {
+    weights_position target = idle->target;
     int done = 0;
-    for (int i = 0, reach = NEIGHBOURS; i <= reach && i < threads; i++)
-        for (int count; (count = do_some(&team->runs[(thread + i) % threads], i > 0, &wanted));
-             done += count)
+    for (int i = 0, reach = NEIGHBOURS; i <= reach && i < threads; i++) {
+        work_queue *queue = &pool->queues[(thread + i) % threads];
+        int count = 0;
+        while ((count = run_some_items(queue, i > 0, &target)) != 0) {
+            done += count;
             reach = i + NEIGHBOURS;
+        }
+    }
     if (done > 0)
-        team->undone -= done;
-    if (wanted.start != idle->wanted.start)
-        *idle = (fetch){wanted, 0};
+        pool->pending_items -= done;
+    if (target.start != idle->target.start)
+        *idle = (idle_prefetch){target, 0};
 }
 
-static void relax(unsigned spins, fetch *idle) {
-    if (idle->wanted.start && idle->done_bytes < IDLE_FETCH_BYTES / PLANES) {
-        for (int line = 0; line < 2; line++, idle->done_bytes += LINE_BYTES)
-            for (int plane = 0; plane < PLANES; plane++)
-                __builtin_prefetch(
-                    idle->wanted.start + plane * idle->wanted.plane_bytes + idle->done_bytes, 0, 2);
+/* One iteration of a spin wait. It prefetches two more cache lines of each plane if any are left to
+ * prefetch. Otherwise it pauses, and after a long wait it also yields the core. */
+static void spin_once(unsigned spins, idle_prefetch *idle) {
+    if (idle->target.start && idle->done_bytes < IDLE_PREFETCH_BYTES / PLANES) {
+        prefetch_planes(idle->target.start + idle->done_bytes, idle->target.plane_bytes,
+                        2 * CACHE_LINE_BYTES, false);
+        idle->done_bytes += 2 * CACHE_LINE_BYTES;
         return;
     }
     if (spins > SPINS_BEFORE_YIELDING)
@@ -114,68 +133,70 @@ static void relax(unsigned spins, fetch *idle) {
 #endif
 }
 
-void ls_cpu_stand_by(ls_device *device, void (*lead)(void *context), void *context) {
-    ls_thread_pool *team = ((ls_cpu *)device)->team;
-    team->dismissed = false;
-#pragma omp parallel num_threads(team->threads) if (team->threads > 1)
+void ls_cpu_with_threads(ls_device *device, void (*body)(void *context), void *context) {
+    ls_thread_pool *pool = ((ls_cpu *)device)->pool;
+    pool->stopping = false;
+#pragma omp parallel num_threads(pool->threads) if (pool->threads > 1)
     {
         int thread = omp_get_thread_num(), threads = omp_get_num_threads();
         if (thread == 0) {
-            team->present = threads;
-            lead(context);
-            team->present = 0;
-            team->dismissed = true;
+            pool->active_threads = threads;
+            body(context);
+            pool->active_threads = 0;
+            pool->stopping = true;
         }
-        fetch idle = {0};
-        for (unsigned spins = 0; !team->dismissed; spins++) {
-            if (has_items(&team->runs[thread])) {
-                work(team, thread, threads, &idle);
+        idle_prefetch idle = {0};
+        for (unsigned spins = 0; !pool->stopping; spins++) {
+            if (has_items(&pool->queues[thread])) {
+                work_and_steal(pool, thread, threads, &idle);
                 spins = 0;
             }
-            relax(spins, &idle);
+            spin_once(spins, &idle);
         }
     }
 }
 
 typedef struct {
-    ls_thread_pool *team;
+    ls_thread_pool *pool;
     int items;
     ls_cpu_job *job;
     const void *context;
-} posting;
+} submission;
 
-static void post_and_work(void *context) {
-    const posting *post = context;
-    ls_thread_pool *team = post->team;
-    int threads = LS_MIN(team->present, post->items);
-    planes next = *team->last;
-    atomic_store_explicit(&team->undone, post->items, memory_order_relaxed);
+/* Divides a job's items among the queues, works on them too, and waits until all are done. It runs
+ * on thread 0 of the parallel region. */
+static void submit_and_work(void *context) {
+    const submission *submitted = context;
+    ls_thread_pool *pool = submitted->pool;
+    int threads = LS_MIN(pool->active_threads, submitted->items);
+    weights_position next = *pool->next_matrix;
+    atomic_store_explicit(&pool->pending_items, submitted->items, memory_order_relaxed);
     for (int thread = threads - 1; thread >= 0; thread--) {
-        run *share = &team->runs[thread];
-        uint64_t first = (uint64_t)post->items * thread / threads;
-        uint64_t end = (uint64_t)post->items * (thread + 1) / threads;
-        share->job = post->job;
-        share->context = post->context;
-        share->wanted_next = next;
+        work_queue *queue = &pool->queues[thread];
+        uint64_t first = (uint64_t)submitted->items * thread / threads;
+        uint64_t end = (uint64_t)submitted->items * (thread + 1) / threads;
+        queue->job = submitted->job;
+        queue->context = submitted->context;
+        queue->next_weights = next;
         if (next.start)
-            share->wanted_next.start += next.plane_bytes / team->present * thread;
-        atomic_store_explicit(&share->bounds, end << 32 | first, memory_order_release);
+            queue->next_weights.start += next.plane_bytes / pool->active_threads * thread;
+        atomic_store_explicit(&queue->bounds, end << 32 | first, memory_order_release);
     }
-    work(team, 0, team->present, &team->leaders_fetch);
-    for (unsigned spins = 0; team->undone > 0; spins++)
-        relax(spins, &team->leaders_fetch);
+    work_and_steal(pool, 0, pool->active_threads, &pool->main_prefetch);
+    for (unsigned spins = 0; pool->pending_items > 0; spins++)
+        spin_once(spins, &pool->main_prefetch);
 }
 
-void ls_cpu_share(ls_device *device, bool worth_threads, int items, ls_cpu_job *job,
-                  const void *context) {
-    ls_thread_pool *team = ((ls_cpu *)device)->team;
-    posting post = {team, items, job, context};
-    if (team->threads == 1 || items <= 1 || !worth_threads) {
+void ls_cpu_parallel_for(ls_device *device, bool worth_threads, int items, ls_cpu_job *job,
+                         const void *context) {
+    ls_thread_pool *pool = ((ls_cpu *)device)->pool;
+    submission submitted = {pool, items, job, context};
+    if (pool->threads == 1 || items <= 1 || !worth_threads) {
         for (int item = 0; item < items; item++)
             job(context, item);
-    } else if (team->present) {
-        post_and_work(&post);
+    } else if (pool->active_threads) {
+        submit_and_work(&submitted);
     } else {
-        ls_cpu_stand_by(device, post_and_work, &post);
+        ls_cpu_with_threads(device, submit_and_work, &submitted);
     }
 }

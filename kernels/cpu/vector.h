@@ -1,5 +1,5 @@
-/* The thin layer over an instruction set: the compiler's vector types, and the few operations for
- * which a set has something better than their plain spelling. */
+/* A thin SIMD layer over the instruction set being compiled for: the compiler's vector types, and
+ * the few operations for which intrinsics beat plain vector code. */
 #ifndef LOCKSTEP_KERNELS_CPU_VECTOR_H
 #define LOCKSTEP_KERNELS_CPU_VECTOR_H
 
@@ -12,20 +12,22 @@
 #include <immintrin.h>
 #endif
 
-/* BAND_ROWS rows of two sums each, and their operands, fill the set's registers. */
+/* LANES is the number of floats in a vector. PANEL_ROWS is the number of rows that the matrix
+ * product computes at once: two accumulators for each row, plus the operands, fill the
+ * registers. */
 #if defined(__AVX512F__)
-enum { LANES = 16, BAND_ROWS = 12 };
+enum { LANES = 16, PANEL_ROWS = 12 };
 #elif defined(__AVX2__)
-enum { LANES = 8, BAND_ROWS = 5 };
+enum { LANES = 8, PANEL_ROWS = 5 };
 #else
-enum { LANES = 4, BAND_ROWS = 4 };
+enum { LANES = 4, PANEL_ROWS = 4 };
 #endif
 
 #define VECTOR_INLINE static inline __attribute__((always_inline))
 #define VECTOR_OF(type) __attribute__((vector_size(LANES * sizeof(type)), aligned(1), may_alias))
 
-/* For a loop over registers, whose count is a constant once it is inlined. Given a number, clang
- * unrolls before it inlines, and leaves the registers in memory. */
+/* Fully unrolls a loop over an array of registers, whose trip count is constant after inlining.
+ * Clang gets no count: with one it would unroll before inlining, and leave the array in memory. */
 #ifdef __clang__
 #define UNROLLED _Pragma("unroll")
 #else
@@ -33,7 +35,7 @@ enum { LANES = 4, BAND_ROWS = 4 };
 #endif
 
 typedef float floats VECTOR_OF(float);
-typedef int32_t masks VECTOR_OF(int32_t); /* a comparison's result: all bits or none */
+typedef int32_t masks VECTOR_OF(int32_t); /* a comparison's result: each lane is all ones or zero */
 typedef uint32_t words VECTOR_OF(uint32_t);
 typedef ls_bf16 halves VECTOR_OF(ls_bf16);
 
@@ -45,31 +47,34 @@ VECTOR_INLINE void store(float *to, floats values) {
     *(floats *)to = values;
 }
 
+/* Broadcasts a value to all lanes. Subtracting zero keeps the sign of -0, which adding would
+ * not. */
 VECTOR_INLINE floats splat(float value) {
     return value - (floats){0};
 }
 
-VECTOR_INLINE masks lane_numbers(void) {
-    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return *(const masks *)numbers;
+VECTOR_INLINE masks lane_indices(void) {
+    static const int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const masks *)indices;
 }
 
-VECTOR_INLINE floats choose(masks mask, floats yes, floats no) {
+/* Takes each lane from `yes` where the mask is set, and from `no` elsewhere. */
+VECTOR_INLINE floats blend(masks mask, floats yes, floats no) {
     return (floats)((mask & (masks)yes) | (~mask & (masks)no));
 }
 
-VECTOR_INLINE floats magnitude(floats values) {
+VECTOR_INLINE floats vector_abs(floats values) {
     return (floats)((words)values & 0x7fffffff);
 }
 
-/* Gives `b` if either is NaN. */
-VECTOR_INLINE floats larger(floats a, floats b) {
+/* In a lane where either operand is NaN, the result is `b`. */
+VECTOR_INLINE floats vector_max(floats a, floats b) {
 #if defined(__AVX512F__)
     return _mm512_max_ps(a, b);
 #elif defined(__AVX2__)
     return _mm256_max_ps(a, b);
 #else
-    return choose(a > b, a, b);
+    return blend(a > b, a, b);
 #endif
 }
 
@@ -83,11 +88,12 @@ VECTOR_INLINE bool any(masks mask) {
 #endif
 }
 
+/* Exchanges lane i with lane i ^ distance: one step of a butterfly reduction. */
 VECTOR_INLINE floats swap_lanes(floats values, int distance) {
 #if defined(__AVX512F__)
-    return _mm512_permutexvar_ps((__m512i)(lane_numbers() ^ distance), values);
+    return _mm512_permutexvar_ps((__m512i)(lane_indices() ^ distance), values);
 #elif defined(__AVX2__)
-    return _mm256_permutevar8x32_ps(values, (__m256i)(lane_numbers() ^ distance));
+    return _mm256_permutevar8x32_ps(values, (__m256i)(lane_indices() ^ distance));
 #else
     return (floats){values[distance], values[1 ^ distance], values[2 ^ distance],
                     values[3 ^ distance]};
@@ -104,18 +110,19 @@ VECTOR_INLINE float lane_sum(floats values) {
 VECTOR_INLINE float lane_max(floats values) {
     UNROLLED
     for (int distance = LANES / 2; distance > 0; distance /= 2)
-        values = larger(values, swap_lanes(values, distance));
+        values = vector_max(values, swap_lanes(values, distance));
     return values[0];
 }
 
 #define LOG2_E 1.44269504F
 
-/* 2^x within 3e-7, for x up to 126. Below 2^-60 it is 0, so that products never turn subnormal. */
-VECTOR_INLINE floats power_of_two(floats x) {
-    const float rounder =
-        0x1.8p23F + 127; /* adding it leaves x's biased exponent in the low bits */
+/* Returns 2^x with a relative error below 3e-7, for x up to 126. Results below 2^-60 are flushed to
+ * zero, so that products with them never become subnormal. */
+VECTOR_INLINE floats vector_exp2(floats x) {
+    /* Adding this rounds x to an integer, and leaves it in the low bits as a biased exponent. */
+    const float rounder = 0x1.8p23F + 127;
     floats rounded = x + rounder;
-    floats f = x - (rounded - rounder);
+    floats f = x - (rounded - rounder); /* in [-0.5, 0.5]; a polynomial gives 2^f */
     floats series = 1.32764717e-3F * f + 9.67554133e-3F;
     series = ((series * f + 5.55071327e-2F) * f + 2.40221197e-1F) * f + 6.93146967e-1F;
     floats power = (series * f + 1.00000007F) * (floats)((words)rounded << 23);
@@ -133,6 +140,7 @@ VECTOR_INLINE floats load_bf16(const ls_bf16 *from) {
     return (floats)(wide << 16);
 }
 
+/* Rounds to the nearest bf16, with ties to even. NaN stays NaN. */
 VECTOR_INLINE void store_bf16(ls_bf16 *to, floats values) {
 #ifdef __AVX512BF16__
     *(halves *)to = (halves)_mm512_cvtneps_pbh(values);
@@ -144,26 +152,28 @@ VECTOR_INLINE void store_bf16(ls_bf16 *to, floats values) {
 #endif
 }
 
-/* In order. Halves round away from zero. */
-VECTOR_INLINE words pair_up(floats first, floats second) {
+/* Rounds two vectors to bf16, with ties away from zero, and packs them into the low and the high
+ * half of each lane. */
+VECTOR_INLINE words pack_bf16_pairs(floats first, floats second) {
     return ((words)first + 0x8000) >> 16 | (((words)second + 0x8000) & 0xffff0000);
 }
 
-/* Trades the lanes of `a` that have the bit `distance` for the lanes of `b` that lack it. */
-VECTOR_INLINE void trade_lanes(floats *a, floats *b, int distance) {
-    masks has_bit = (lane_numbers() & distance) != 0;
+/* Exchanges the lanes of `a` whose index has the bit `distance` set with the lanes of `b` whose
+ * index has it clear. This is one step of a transpose. */
+VECTOR_INLINE void exchange_lanes(floats *a, floats *b, int distance) {
+    masks has_bit = (lane_indices() & distance) != 0;
 #if defined(__AVX512F__)
-    masks for_a = lane_numbers() ^ (has_bit & (LANES | distance));
-    floats traded = _mm512_permutex2var_ps(*a, (__m512i)for_a, *b);
+    masks for_a = lane_indices() ^ (has_bit & (LANES | distance));
+    floats new_a = _mm512_permutex2var_ps(*a, (__m512i)for_a, *b);
     *b = _mm512_permutex2var_ps(*a, (__m512i)(for_a ^ distance), *b);
 #else
-    floats traded = choose(has_bit, swap_lanes(*b, distance), *a);
-    *b = choose(has_bit, *b, swap_lanes(*a, distance));
+    floats new_a = blend(has_bit, swap_lanes(*b, distance), *a);
+    *b = blend(has_bit, *b, swap_lanes(*a, distance));
 #endif
-    *a = traded;
+    *a = new_a;
 }
 
-/* Swaps the middle two of every four bf16. */
+/* Swaps the middle two of every four bf16 elements. */
 VECTOR_INLINE words swap_middles(words pairs) {
 #ifdef __AVX2__
     const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
@@ -174,23 +184,25 @@ VECTOR_INLINE words swap_middles(words pairs) {
     return (words)_mm256_shuffle_epi8((__m256i)pairs, _mm256_broadcastsi128_si256(order));
 #else
     words other = (words)swap_lanes((floats)pairs, 1);
-    return (words)choose((lane_numbers() & 1) != 0, (floats)(other >> 16 | (pairs & 0xffff0000)),
-                         (floats)(other << 16 | (pairs & 0xffff)));
+    return (words)blend((lane_indices() & 1) != 0, (floats)(other >> 16 | (pairs & 0xffff0000)),
+                        (floats)(other << 16 | (pairs & 0xffff)));
 #endif
 }
 
-/* Of a square of bf16, LANES on a side: from [i / 2][j][i % 2] to [j / 2][i][j % 2]. */
+/* Transposes a LANES by LANES matrix of bf16 whose rows are interleaved in pairs: element (i, j)
+ * moves from [i / 2][j][i % 2] to [j / 2][i][j % 2]. */
 VECTOR_INLINE void transpose_pairs(const words *from, words *to) {
     floats rows[LANES / 2];
     UNROLLED
     for (int i = 0; i < LANES / 2; i++)
         rows[i] = (floats)swap_middles(from[i]);
     UNROLLED
-    for (int distance = 1; distance < LANES / 2; distance *= 2)
+    for (int distance = 1; distance < LANES / 2; distance *= 2) {
         UNROLLED
-    for (int i = 0; i < LANES / 2; i++)
-        if (!(i & distance))
-            trade_lanes(&rows[i], &rows[i + distance], 2 * distance);
+        for (int i = 0; i < LANES / 2; i++)
+            if (!(i & distance))
+                exchange_lanes(&rows[i], &rows[i + distance], 2 * distance);
+    }
     UNROLLED
     for (int i = 0; i < LANES / 2; i++)
         to[i] = (words)rows[i];
@@ -206,8 +218,8 @@ VECTOR_INLINE floats load_int8(const int8_t *from) {
 #endif
 }
 
-/* An e4m3 number's bits are those of an fp16 that is 256 times smaller, which is what this gives.
- */
+/* Loads e4m3 elements, divided by 256. Shifted into place, an e4m3's bits are those of an fp16 that
+ * is 256 times smaller, so the hardware's fp16 conversion does the work. */
 VECTOR_INLINE floats load_fp8_over_256(const int8_t *from) {
 #if defined(__AVX512F__)
     halves bits = (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
@@ -221,11 +233,11 @@ VECTOR_INLINE floats load_fp8_over_256(const int8_t *from) {
 #endif
 }
 
-/* Of an 8-bit cache. */
-VECTOR_INLINE floats load_codes(const bool fp8, const int8_t *codes) {
+/* Loads elements of an 8-bit KV cache, without their scale. FP8 ones come out divided by 256. */
+VECTOR_INLINE floats load_quantised(const bool fp8, const int8_t *from) {
     if (fp8)
-        return load_fp8_over_256(codes);
-    return load_int8(codes);
+        return load_fp8_over_256(from);
+    return load_int8(from);
 }
 
 #endif

@@ -1,19 +1,24 @@
-/* The small operations that take a row at a time: embed, rotate and add_sublayer. */
+/* The small operations that handle one row at a time: `embed`, `rotate` and `add_sublayer`. */
 #include "kernels/cpu/matrix.h"
 
 static void embed_row(const void *context, int i) {
     const batch_job *job = context;
     const ls_embed *op = job->op;
     ls_row row = job->batch->rows[i];
-    bool elected = row.token == LS_LAST_SAMPLED && row.slot != LS_PADDING;
-    int index = op->by_position ? row.position : elected ? op->last_sampled[row.slot] : row.token;
-    bool held = index >= op->first && index - op->first < op->count;
+    bool use_last_sampled = row.token == LS_LAST_SAMPLED && row.slot != LS_PADDING;
+    int index = row.token;
+    if (op->by_position)
+        index = row.position;
+    else if (use_last_sampled)
+        index = op->last_sampled[row.slot];
+    bool in_shard = index >= op->first && index - op->first < op->count;
     float *output = op->output + (size_t)i * op->table.columns;
     if (!op->by_position)
         memset(output, 0, op->table.columns * sizeof *output);
-    if (!held)
+    if (!in_shard)
         return;
-    int lane = (index - op->first) % STRIP;
+    /* The table has the layout of any weight matrix, so an entry is one lane of a strip. */
+    int lane = (index - op->first) % STRIP_WIDTH;
     weight_strip table = strip_of(op->table, index - op->first - lane);
     for (int column = 0; column < table.columns; column++) {
         const ls_bf16 *pairs = pairs_at(table, column & ~1);
@@ -21,8 +26,8 @@ static void embed_row(const void *context, int i) {
     }
 }
 
-void SET(embed)(ls_device *device, const ls_batch *batch, const ls_embed *op) {
-    ls_cpu_share(device, true, batch->row_count, embed_row, &(batch_job){batch, op});
+void ISA(embed)(ls_device *device, const ls_batch *batch, const ls_embed *op) {
+    ls_cpu_parallel_for(device, true, batch->row_count, embed_row, &(batch_job){batch, op});
 }
 
 static void rotate_row(const void *context, int i) {
@@ -39,19 +44,20 @@ static void rotate_row(const void *context, int i) {
     }
 }
 
-void SET(rotate)(ls_device *device, const ls_batch *batch, const ls_rotate *op) {
-    ls_cpu_share(device, true, batch->row_count, rotate_row, &(batch_job){batch, op});
+void ISA(rotate)(ls_device *device, const ls_batch *batch, const ls_rotate *op) {
+    ls_cpu_parallel_for(device, true, batch->row_count, rotate_row, &(batch_job){batch, op});
 }
 
 static void add_sublayer_row(const void *context, int row) {
     const ls_add_sublayer *op = context;
     float *residual = op->residual + (size_t)row * op->columns;
-    normed sublayer = measure(op->norm, op->sublayer + (size_t)row * op->columns);
+    norm_input sublayer = prepare_norm(op->norm, op->sublayer + (size_t)row * op->columns);
     for (int i = 0; i < op->columns; i += LANES)
         store(residual + i, (load(residual + i) + op->sublayer_scale * load_normed(&sublayer, i)) *
                                 op->sum_scale);
 }
 
-void SET(add_sublayer)(ls_device *device, const ls_add_sublayer *op) {
-    ls_cpu_share(device, much_to_pack(op->rows, op->columns), op->rows, add_sublayer_row, op);
+void ISA(add_sublayer)(ls_device *device, const ls_add_sublayer *op) {
+    ls_cpu_parallel_for(device, is_worth_threads(op->rows, op->columns), op->rows, add_sublayer_row,
+                        op);
 }

@@ -1,29 +1,32 @@
-/* The operands of a product, in the form that the instruction set multiplies fastest.
+/* The operands of the matrix product (multiply.h), in the form that the instruction set multiplies
+ * fastest: bf16 with AVX-512 BF16's dot-product instruction, and otherwise fp32.
  *
- * A factor is an activation. A lane of `weight_pairs` holds the weights for two consecutive
- * factors. They are loaded from bf16, or from 2 * LANES pairs of e4m3 numbers. Those come out exact
- * and 256 times smaller; only the portable set gets there by multiplying subnormal numbers, which
- * can be slow. */
-#ifndef LOCKSTEP_KERNELS_CPU_FACTORS_H
-#define LOCKSTEP_KERNELS_CPU_FACTORS_H
+ * A `panel_element` is one activation. Each lane of a `weight_pairs` holds one output's weights for
+ * two consecutive inputs. Weights are loaded from bf16, or from 2 * LANES pairs of e4m3 elements.
+ * The e4m3 conversion is exact, but gives values that are 256 times too small. Only the portable
+ * code multiplies subnormal floats to do it, which can be slow. */
+#ifndef LOCKSTEP_KERNELS_CPU_MULTIPLY_TYPES_H
+#define LOCKSTEP_KERNELS_CPU_MULTIPLY_TYPES_H
 
 #include "kernels/cpu/vector.h"
 
 #ifdef __AVX512BF16__
-typedef ls_bf16 factor;
+typedef ls_bf16 panel_element;
 typedef words weight_pairs;
 
-VECTOR_INLINE void store_factors(factor *to, floats values) {
+VECTOR_INLINE void store_panel(panel_element *to, floats values) {
     store_bf16(to, values);
 }
 
-VECTOR_INLINE floats load_factors(const factor *from) {
+VECTOR_INLINE floats load_panel(const panel_element *from) {
     return load_bf16(from);
 }
 
-VECTOR_INLINE floats add_products(floats sums, weight_pairs weights, const factor two[2]) {
+/* Adds to each lane the dot product of its pair of weights with two consecutive activations. */
+VECTOR_INLINE floats add_products(floats sums, weight_pairs weights,
+                                  const panel_element inputs[2]) {
     int32_t both;
-    memcpy(&both, two, sizeof both);
+    memcpy(&both, inputs, sizeof both);
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(both));
 }
 
@@ -31,17 +34,19 @@ VECTOR_INLINE weight_pairs bf16_pairs(words pairs) {
     return pairs;
 }
 
-/* Of numbers that bf16 holds exactly. */
+/* The inputs must be exactly representable in bf16. */
 VECTOR_INLINE weight_pairs float_pairs(floats first, floats second) {
     return (words)first >> 16 | (words)second;
 }
 
-/* Where a lane's pair is stored, so that interleaving bytes puts it in that lane. */
+/* Returns where to store the pair of FP8 weights for `lane`, which counts over two vectors, so that
+ * the byte interleaving in load_fp8_pairs delivers it to that lane. */
 static inline int fp8_pair_place(int lane) {
     return lane % LANES / 4 * 8 + lane / LANES * 4 + lane % 4;
 }
 
-/* The bf16 of e4m3 number n, over 256. Below 8, n is subnormal and bf16 needs it normalised. */
+/* The bf16 bits of the e4m3 element whose bits are n, divided by 256. Below 8 the element is
+ * subnormal, and has to be normalised for bf16. */
 #define FP8_BITS(n)                                                                                \
     ((n) >= 8   ? 0x3800 + 16 * (n)                                                                \
      : (n) >= 4 ? 0x3780 + 32 * (n)                                                                \
@@ -55,36 +60,38 @@ static inline int fp8_pair_place(int lane) {
 #define FP8_64(n, shift)                                                                           \
     FP8_16(n, shift), FP8_16((n) + 16, shift), FP8_16((n) + 32, shift), FP8_16((n) + 48, shift)
 
-/* The low bytes of the 128 magnitudes, then their high bytes. */
+/* A lookup table from e4m3 to bf16: the low bytes of the 128 magnitudes, then their high bytes. */
 _Alignas(64) static const uint8_t fp8_tables[] = {FP8_64(0, 0), FP8_64(64, 0), FP8_64(0, 8),
                                                   FP8_64(64, 8)};
 
+/* Loads 2 * LANES pairs of FP8 weights, divided by 256, as two vectors of pairs. */
 VECTOR_INLINE void load_fp8_pairs(const char *from, weight_pairs *left, weight_pairs *right) {
     const __m512i *tables = (const __m512i *)fp8_tables;
-    __m512i codes = _mm512_loadu_si512(from);
-    __m512i low = _mm512_permutex2var_epi8(tables[0], codes, tables[1]);
-    __m512i high = _mm512_permutex2var_epi8(tables[2], codes, tables[3]);
-    high = (__m512i)((words)high | ((words)codes & 0x80808080));
+    __m512i bytes = _mm512_loadu_si512(from);
+    __m512i low = _mm512_permutex2var_epi8(tables[0], bytes, tables[1]);
+    __m512i high = _mm512_permutex2var_epi8(tables[2], bytes, tables[3]);
+    high = (__m512i)((words)high | ((words)bytes & 0x80808080)); /* the signs */
     *left = (words)_mm512_unpacklo_epi8(low, high);
     *right = (words)_mm512_unpackhi_epi8(low, high);
 }
 #else
-typedef float factor;
+typedef float panel_element;
 typedef struct {
     floats first, second;
 } weight_pairs;
 
-VECTOR_INLINE void store_factors(factor *to, floats values) {
+VECTOR_INLINE void store_panel(panel_element *to, floats values) {
     store(to, values);
 }
 
-VECTOR_INLINE floats load_factors(const factor *from) {
+VECTOR_INLINE floats load_panel(const panel_element *from) {
     return load(from);
 }
 
-VECTOR_INLINE floats add_products(floats sums, weight_pairs weights, const factor two[2]) {
-    sums += weights.first * two[0];
-    return sums + weights.second * two[1];
+VECTOR_INLINE floats add_products(floats sums, weight_pairs weights,
+                                  const panel_element inputs[2]) {
+    sums += weights.first * inputs[0];
+    return sums + weights.second * inputs[1];
 }
 
 VECTOR_INLINE weight_pairs bf16_pairs(words pairs) {
@@ -101,9 +108,10 @@ static inline int fp8_pair_place(int lane) {
 
 typedef int16_t shorts VECTOR_OF(int32_t);
 
-/* Widens the numbers in the high bytes, by way of fp16 as load_fp8_over_256 does. */
-VECTOR_INLINE void widen_high_bytes(shorts codes, floats *left, floats *right) {
-    shorts bits = codes >> 1 & (int16_t)0xbf80;
+/* Converts the e4m3 element in the high byte of each 16-bit lane to fp32, divided by 256. It goes
+ * through fp16, as load_fp8_over_256 does. */
+VECTOR_INLINE void widen_high_bytes(shorts bytes, floats *left, floats *right) {
+    shorts bits = bytes >> 1 & (int16_t)0xbf80;
 #if defined(__AVX512F__)
     *left = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)bits));
     *right = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)bits, 1));
@@ -118,9 +126,9 @@ VECTOR_INLINE void widen_high_bytes(shorts codes, floats *left, floats *right) {
 }
 
 VECTOR_INLINE void load_fp8_pairs(const char *from, weight_pairs *left, weight_pairs *right) {
-    words codes = *(const words *)from;
-    widen_high_bytes((shorts)(codes << 8), &left->first, &right->first);
-    widen_high_bytes((shorts)codes, &left->second, &right->second);
+    words bytes = *(const words *)from;
+    widen_high_bytes((shorts)(bytes << 8), &left->first, &right->first);
+    widen_high_bytes((shorts)bytes, &left->second, &right->second);
 }
 #endif
 

@@ -1,0 +1,138 @@
+#include "kernels/cpu/attention_tasks.h"
+
+#include <string.h>
+
+enum {
+    TILE_QUERIES =
+        2 * WHOLE_PANEL_ROWS, /* the most queries in a tile, unless one token has more heads */
+    MIN_TASK_KEYS = 128,      /* the fewest keys that are worth a split */
+    TASKS_PER_THREAD = 4,
+};
+
+/* Returns how many of the keys in this rank's cache, or in its segment, lie before `position`. */
+static int keys_before(const attention_job *job, int page_offset, int position) {
+    const ls_attention *op = job->op;
+    int keys = ls_keys_before(job->batch->stripe, page_offset, position);
+    if (op->segment_first == 0 && op->segment_keys == 0)
+        return keys;
+    return LS_MAX(0, LS_MIN(keys - op->segment_first, op->segment_keys));
+}
+
+key_range ls_cpu_visible_keys(const attention_job *job, const attention_task *task, int token) {
+    int page_offset = task->span->page_offset;
+    int position = task->shared_keys ? task->span[token].position
+                                     : task->span->position + task->first_token + token;
+    int window = job->op->window;
+    int first = window > 0 ? LS_MAX(0, position - window + 1) : 0;
+    return (key_range){keys_before(job, page_offset, first),
+                       keys_before(job, page_offset, position + 1)};
+}
+
+attention_pass ls_cpu_pass_of(const attention_job *job, const attention_task *task, int index) {
+    /* The pass's tokens: all of them in pass 0, and otherwise only token index - 1. */
+    int token = LS_MAX(index - 1, 0);
+    int end_token = index > 0 ? index : task->tokens;
+    key_range keys = {0, task->shared_keys};
+    if (index > 0 || !task->shared_keys)
+        keys = (key_range){LS_MAX(ls_cpu_visible_keys(job, task, token).first, task->shared_keys),
+                           ls_cpu_visible_keys(job, task, end_token - 1).end};
+    int page = keys.first / LS_PAGE_TOKENS;
+    int slice = (task->split + index) % task->splits;
+    int64_t pages = LS_CEIL_DIV(keys.end, LS_PAGE_TOKENS) - page;
+    int first = page + (int)(pages * slice / task->splits);
+    int end = page + (int)(pages * (slice + 1) / task->splits);
+    size_t slot = task->span[token].slot;
+    return (attention_pass){
+        .pages = job->batch->page_table + slot * job->batch->table_width + first,
+        .page_count = end - first,
+        .kv_head = task->kv_head,
+        .keys = {first * LS_PAGE_TOKENS, LS_MIN(end * LS_PAGE_TOKENS, keys.end)},
+        .first_query = token * task->heads,
+        .end_query = end_token * task->heads};
+}
+
+typedef struct {
+    attention_job job;
+    int64_t task_cost; /* a tile with more query-key pairs than this is split */
+    /* What is left of the workspace for the splits and their results. */
+    int splits_left;
+    float *results;
+    size_t floats_left;
+} planner;
+
+/* Appends the tasks of a tile: one, or as many splits as its cost calls for and the workspace
+ * holds. */
+static void plan_tile(planner *plan, const attention_task *tile) {
+    int64_t keys = 0, cost = 0;
+    for (int i = 0; i < count_passes(tile); i++) {
+        attention_pass pass = ls_cpu_pass_of(&plan->job, tile, i);
+        int64_t pass_keys = (int64_t)pass.page_count * LS_PAGE_TOKENS;
+        keys += pass_keys;
+        cost += pass_keys * (pass.end_query - pass.first_query);
+    }
+    size_t split_floats = (size_t)tile->tokens * tile->heads * (2 + plan->job.op->kv.value_width);
+    int64_t wanted = LS_MIN(LS_CEIL_DIV(cost, plan->task_cost), keys / MIN_TASK_KEYS);
+    int room = (int)LS_MIN((size_t)plan->splits_left, plan->floats_left / split_floats);
+    int splits = (int)LS_MAX(1, LS_MIN(wanted, room));
+
+    for (int split = 0; split < splits; split++) {
+        attention_task *task = memcpy(plan->job.tasks + plan->job.count++, tile, sizeof *tile);
+        task->split = split;
+        task->splits = splits;
+        if (splits > 1) {
+            task->split_results = plan->results;
+            plan->results += split_floats;
+            plan->floats_left -= split_floats;
+            plan->splits_left--;
+        }
+    }
+}
+
+/* Appends the tasks of a span, or of the whole prefix group that starts with it. Returns the number
+ * of spans covered. */
+static int plan_spans(planner *plan, const ls_row_span *span) {
+    const ls_attention *op = plan->job.op;
+    int shared_keys =
+        op->window ? 0 : keys_before(&plan->job, span->page_offset, span->prefix_group.tokens);
+    int spans = shared_keys ? span->prefix_group.size : 1;
+    int tokens = spans * span->rows;
+    attention_task tile = {.span = span, .shared_keys = shared_keys, .splits = 1};
+    for (int head = 0; head < op->query_heads; head += tile.heads) {
+        int head_in_group = (op->group_offset + head) % op->group;
+        tile.kv_head = (op->group_offset + head) / op->group;
+        tile.first_head = head;
+        tile.heads =
+            LS_MIN(LS_MIN(op->group - head_in_group, op->query_heads - head), MAX_TILE_HEADS);
+        for (int token = 0; token < tokens; token += tile.tokens) {
+            tile.tokens = LS_MIN(LS_MAX(1, TILE_QUERIES / tile.heads), tokens - token);
+            if (shared_keys)
+                tile.span = span + token;
+            else
+                tile.first_token = token;
+            plan_tile(plan, &tile);
+        }
+    }
+    return spans;
+}
+
+attention_job ls_cpu_plan_attention(ls_device *device, const ls_batch *batch,
+                                    const ls_attention *op) {
+    ls_cpu *cpu = (ls_cpu *)device;
+    planner plan = {
+        .job = {op, batch, (attention_task *)((float *)cpu->workspace + cpu->split_floats), 0},
+        .splits_left = cpu->threads > 1 ? MAX_SPLITS : 0,
+        .results = cpu->workspace,
+        .floats_left = cpu->split_floats};
+    /* The total cost, in query-key pairs, sets the cost above which a tile is split. */
+    int64_t cost = 0;
+    for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        key_range keys =
+            ls_cpu_visible_keys(&plan.job, &(attention_task){.span = span}, span->rows - 1);
+        if (span->slot != LS_PADDING)
+            cost += (int64_t)span->rows * op->query_heads * (keys.end - keys.first);
+    }
+    plan.task_cost = cost / (TASKS_PER_THREAD * cpu->threads) + 1;
+    for (int i = 0; i < batch->span_count;)
+        i += batch->spans[i].slot == LS_PADDING ? 1 : plan_spans(&plan, batch->spans + i);
+    return plan.job;
+}

@@ -1,0 +1,63 @@
+/* Fills the table of kernels for one instruction set, and implements its memory bandwidth test. */
+#include "kernels/cpu/isa.h"
+
+/* Memory is divided among threads in grains of one cache line for each plane. */
+enum { GRAIN_BYTES = PLANES * CACHE_LINE_BYTES, PREFETCH_DISTANCE_BYTES = 1024 };
+
+typedef struct {
+    const char *memory;
+    size_t grains;
+    int shares;
+    uint32_t *checksum;
+} stream_job;
+
+/* Reads one share of the memory as PLANES concurrent streams, just as weights are read, and XORs
+ * its words into the checksum. */
+static void stream_share(const void *context, int share) {
+    const stream_job *job = context;
+    const char *at = job->memory + job->grains * share / job->shares * GRAIN_BYTES;
+    const char *stop = job->memory + job->grains * (share + 1) / job->shares * GRAIN_BYTES;
+    size_t plane_bytes = (stop - at) / PLANES;
+    words sums = {0};
+    for (stop = at + plane_bytes; at < stop; at += CACHE_LINE_BYTES)
+        for (int plane = 0; plane < PLANES; plane++) {
+            const char *line = at + plane * plane_bytes;
+            __builtin_prefetch(line + PREFETCH_DISTANCE_BYTES, 0, 3);
+            for (size_t i = 0; i < CACHE_LINE_BYTES / sizeof sums; i++)
+                sums ^= ((const words *)line)[i];
+        }
+    uint32_t sum = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        sum ^= sums[lane];
+    __atomic_fetch_xor(job->checksum, sum, __ATOMIC_RELAXED);
+}
+
+static void stream_memory(ls_device *device, const void *memory, size_t bytes, uint32_t *checksum) {
+    stream_job job = {.memory = memory,
+                      .grains = bytes / GRAIN_BYTES,
+                      .shares = 16 * ((ls_cpu *)device)->threads,
+                      .checksum = checksum};
+    *checksum = 0;
+    ls_cpu_parallel_for(device, true, job.shares, stream_share, &job);
+}
+
+void ISA(fill)(ls_kernels *kernels) {
+    kernels->upload_rows = ISA(upload_rows);
+    kernels->merge = ISA(merge);
+    kernels->select_top_logits = ISA(select_top_logits);
+    kernels->embed = ISA(embed);
+    kernels->rotate = ISA(rotate);
+    kernels->linear = ISA(linear);
+    kernels->per_head = ISA(per_head);
+    kernels->add_sublayer = ISA(add_sublayer);
+    kernels->experts = ISA(experts);
+    kernels->read_keys = ISA(read_keys);
+    kernels->rope_store = ISA(rope_store);
+    kernels->attention = ISA(attention);
+    kernels->local_max = ISA(local_max);
+    kernels->histogram = ISA(histogram);
+    kernels->refine_threshold = ISA(refine_threshold);
+    kernels->local_argmax = ISA(local_argmax);
+    kernels->global_argmax = ISA(global_argmax);
+    kernels->stream_memory = stream_memory;
+}

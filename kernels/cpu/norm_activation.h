@@ -1,0 +1,79 @@
+/* Norms and activation functions, computed one SIMD vector at a time. */
+#ifndef LOCKSTEP_KERNELS_CPU_NORM_ACTIVATION_H
+#define LOCKSTEP_KERNELS_CPU_NORM_ACTIVATION_H
+
+#include "kernels/cpu/vector.h"
+#include "kernels/operands.h"
+
+/* An array to be normalised, with the statistics that the norm needs. `prepare_norm` computes them,
+ * and `load_normed` then reads the normalised elements. */
+typedef struct {
+    ls_norm norm;
+    const float *values;
+    float mean, scale;
+} norm_input;
+
+/* Returns the vector at element `i` minus the mean, with zeros past the norm's width. */
+VECTOR_INLINE floats load_centred(const norm_input *x, int i) {
+    return blend(lane_indices() < x->norm.width - i, load(x->values + i) - x->mean, splat(0));
+}
+
+VECTOR_INLINE norm_input prepare_norm(ls_norm norm, const float *values) {
+    norm_input x = {.norm = norm, .values = values, .mean = 0, .scale = 1};
+    if (!norm.gain)
+        return x;
+    floats sums = {0}, squares = {0};
+    if (norm.bias) {
+        for (int i = 0; i < norm.width; i += LANES)
+            sums += load_centred(&x, i);
+        x.mean = lane_sum(sums) / (float)norm.width;
+    }
+    for (int i = 0; i < norm.width; i += LANES)
+        squares += load_centred(&x, i) * load_centred(&x, i);
+    x.scale = 1 / sqrtf(lane_sum(squares) / (float)norm.width + norm.epsilon);
+    return x;
+}
+
+/* Returns the normalised vector at element `i`. Elements past the norm's width are unchanged. */
+VECTOR_INLINE floats load_normed(const norm_input *x, int i) {
+    floats raw = load(x->values + i);
+    if (!x->norm.gain)
+        return raw;
+    floats result = (raw - x->mean) * x->scale * load(x->norm.gain + i);
+    if (x->norm.bias)
+        result += load(x->norm.bias + i);
+    return blend(lane_indices() < x->norm.width - i, result, raw);
+}
+
+/* Returns x * sigmoid(y). The clamp on y keeps the exponential finite. */
+VECTOR_INLINE floats times_sigmoid(floats x, floats y) {
+    return x / (1 + vector_exp2(-LOG2_E * vector_max(splat(-87), y)));
+}
+
+/* Returns cap * tanh(x / cap), using tanh(u) = 2 * sigmoid(2u) - 1. Near zero that subtraction
+ * would lose precision, so the Taylor series is used there instead. */
+VECTOR_INLINE floats soft_cap(floats x, float cap) {
+    floats u = x * (1 / cap), square = u * u;
+    floats series = ((-17.0F / 315 * square + 2.0F / 15) * square - 1.0F / 3) * square + 1;
+    return blend(square < 0.0625F, x * series, times_sigmoid(splat(2 * cap), 2 * u) - cap);
+}
+
+/* The exact (erf) GELU. The normal distribution's tail is computed with Abramowitz and Stegun's
+ * formula 7.1.26, which is accurate to 1e-7. */
+VECTOR_INLINE floats gelu(floats x) {
+    floats t = 1 / (1 + 0.231641888F * vector_abs(x));
+    floats series = (0.530702714F * t - 0.726576013F) * t + 0.710706871F;
+    series = ((series * t - 0.142248368F) * t + 0.127414796F) * t;
+    floats tail = series * vector_exp2(-0.5F * LOG2_E * x * x);
+    return x * blend(x < 0, tail, 1 - tail);
+}
+
+VECTOR_INLINE floats activate(ls_activation activation, floats x) {
+    if (activation == LS_GELU)
+        return gelu(x);
+    if (activation == LS_GELU_TANH) /* the usual tanh approximation, written with a sigmoid */
+        return times_sigmoid(x, 1.59576912F * (x + 0.044715F * x * x * x));
+    return times_sigmoid(x, x); /* SiLU */
+}
+
+#endif
