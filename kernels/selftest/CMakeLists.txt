@@ -1,7 +1,7 @@
 ls_library(ls_random SOURCES random.c)
 
-# Only the references take time worth a slower compilation. They touch no device memory, and under
-# the sanitizers would take most of the tests' time.
+# Only the double-precision references run long enough to be worth -O2. They touch no device memory,
+# so they are built without the sanitizers, under which they would take most of the tests' time.
 ls_library(ls_selftest
   SOURCES checks.c rig.c batch.c norm.c matrix.c vectors.c quantise.c history.c probe.c
           sharded_sampling.c attention_reference.c sampling_reference.c memory.c pages.c embed.c

@@ -3,7 +3,7 @@
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/norm.h"
 
-ls_add_sublayer random_branch(branch_case c) {
+ls_add_sublayer random_add_sublayer(add_sublayer_case c) {
     size_t count = (size_t)c.rows * c.columns;
     float *residual = random_floats(count, 2), *sublayer = host_array(count, sizeof *sublayer);
     for (int row = 0; row < c.rows; row++)
@@ -17,7 +17,7 @@ ls_add_sublayer random_branch(branch_case c) {
                              .sum_scale = c.sum_scale};
 }
 
-ls_add_sublayer uploaded_branch(ls_add_sublayer host) {
+ls_add_sublayer uploaded_add_sublayer(ls_add_sublayer host) {
     size_t count = (size_t)host.rows * host.columns;
     ls_add_sublayer op = host;
     op.residual = uploaded(host.residual, count, sizeof(float));
@@ -26,7 +26,7 @@ ls_add_sublayer uploaded_branch(ls_add_sublayer host) {
     return op;
 }
 
-const float *checked_sum(const ls_add_sublayer *host, const float *sum) {
+const float *check_new_residual(const ls_add_sublayer *host, const float *sum) {
     int columns = host->columns;
     const float *actual = downloaded(sum, (size_t)host->rows * columns, sizeof *actual);
     double *normed = host_array(columns, sizeof *normed);
@@ -43,18 +43,18 @@ const float *checked_sum(const ls_add_sublayer *host, const float *sum) {
     return actual;
 }
 
-static void check_add_sublayer(branch_case c) {
-    begin_case("add_branch of %d rows, %d columns, a norm of %d", c.rows, c.columns,
+static void check_add_sublayer(add_sublayer_case c) {
+    begin_case("add_sublayer: %d rows, %d columns, norm width %d", c.rows, c.columns,
                c.normed_width);
     use_limits((ls_limits){.rows = c.rows, .matrix_columns = c.columns});
-    ls_add_sublayer host = random_branch(c), op = uploaded_branch(host);
+    ls_add_sublayer host = random_add_sublayer(c), op = uploaded_add_sublayer(host);
     RUN(add_sublayer, &op);
-    checked_sum(&host, op.residual);
+    check_new_residual(&host, op.residual);
     end_case();
 }
 
 void add_sublayer_norms_and_scales(void) {
-    static const branch_case cases[] = {
+    static const add_sublayer_case cases[] = {
         {1, 32, 32, 1, 1},           {1, 5376, 5376, 1, 0.6F}, {3, 96, 75, 0.3F, 1.7F},
         {2, 2560, 0, 0.178F, 1},     {9, 1056, 1050, 1, 1},    {67, 64, 0, 2, 0.5F},
         {131, 160, 160, 0.7F, 0.9F},

@@ -1,4 +1,4 @@
-/* The parts of add_sublayer's check, which sublayer_linear's shares. */
+/* The parts of the check of `add_sublayer` that the check of `sublayer_linear` uses too. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_ADD_SUBLAYER_H
 #define LOCKSTEP_KERNELS_SELFTEST_ADD_SUBLAYER_H
 
@@ -8,12 +8,13 @@ typedef struct {
     int rows, columns;
     int normed_width; /* 0: no norm */
     float sublayer_scale, sum_scale;
-} branch_case;
+} add_sublayer_case;
 
-/* An operation on host arrays. */
-ls_add_sublayer random_branch(branch_case c);
-ls_add_sublayer uploaded_branch(ls_add_sublayer host);
-/* Returns the host's copy of the new residual, which is in device memory. */
-const float *checked_sum(const ls_add_sublayer *host, const float *sum);
+/* Returns an operation with random operands on the host. */
+ls_add_sublayer random_add_sublayer(add_sublayer_case c);
+ls_add_sublayer uploaded_add_sublayer(ls_add_sublayer host);
+/* Checks the new residual `sum`, which is in device memory, against the reference for `host`.
+ * Returns a host copy of it. */
+const float *check_new_residual(const ls_add_sublayer *host, const float *sum);
 
 #endif

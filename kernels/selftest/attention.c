@@ -1,3 +1,4 @@
+/* Checks of `attention`, and of the fused `rope_attention`, against attention_reference.c. */
 #include <sys/mman.h>
 
 #include "kernels/selftest/attention_reference.h"
@@ -5,8 +6,9 @@
 #include "kernels/selftest/merge.h"
 #include "kernels/selftest/probe.h"
 
-/* The scores' standard deviation. Flat ones make every key count; sharp ones move the running
- * maximum, and the sharpest overflow an exponential that does not subtract it. */
+/* Standard deviations of the attention scores. Flat scores make every key matter. Sharp ones move
+ * the online softmax's maximum, and the largest overflow an exponential that does not subtract
+ * it. */
 #define FLAT 0.2
 #define SHARP 4.0
 #define OVERFLOWING 60.0
@@ -15,7 +17,7 @@ enum { MAX_CP_SIZE = 5 };
 
 typedef struct {
     int query_heads, group, group_offset, key_width, value_width;
-    double spread;
+    double spread; /* the scores' standard deviation */
 } head_shape;
 
 typedef struct {
@@ -27,8 +29,10 @@ typedef struct {
 
 static const variant plain = {.type = LS_KV_BF16, .tokens = ORDINARY};
 
-/* Without data, the cache becomes a poisoned one that just holds the batch. */
-static host_vectors attend_as_member(attention_result result, const host_batch *batch) {
+/* Fills the cache of the batch's CP rank, runs attention on it, checks the output and returns it.
+ * If the operation has no cache yet, a poisoned one just large enough for the batch is
+ * allocated. */
+static host_vectors attend_on_cp_rank(attention_result result, const host_batch *batch) {
     ls_attention op = result.op;
     if (!op.kv.data)
         op.kv = poisoned_cache(op.kv, batch->pages);
@@ -48,7 +52,7 @@ static host_vectors attend_as_member(attention_result result, const host_batch *
     return result.output;
 }
 
-/* Every member of the team in turn, and then their merge. */
+/* Checks attention on each CP rank in turn, and then the merge of their outputs. */
 static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant kind,
                    bool with_log_sum_exp) {
     host_batch batch = make_batch(shape);
@@ -63,7 +67,7 @@ static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant
                .group_offset = heads.group_offset,
                .kv = kv,
                .window = shape->window,
-               /* A product's deviation is 1/3. */
+               /* A product of a query's and a key's elements has a standard deviation of 1/3. */
                .scale = (float)(3 * heads.spread / sqrt(kv.key_width)),
                .cap = kind.cap,
                .with_log_sum_exp = with_log_sum_exp || cp_size > 1},
@@ -72,24 +76,25 @@ static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant
     };
     host_vectors parts[MAX_CP_SIZE] = {0};
     for (int cp_rank = 0; cp_rank < cp_size; cp_rank++) {
-        batch = batch_of_member(batch, shape, cp_rank);
-        parts[cp_rank] = attend_as_member(result, &batch);
+        batch = batch_on_cp_rank(batch, shape, cp_rank);
+        parts[cp_rank] = attend_on_cp_rank(result, &batch);
     }
     if (cp_size > 1) {
-        result.output = merged(parts, cp_size, false, false);
+        result.output = run_merge(parts, cp_size, false, false);
         result.merges = 1;
         check_attention_result(&result, &batch);
     }
 }
 
-/* Outside a team, one case in three asks for no log-sum. */
+/* Runs case number `index` of the table named `table`. Without context parallelism, every third
+ * case asks for no log-sum-exp. */
 static void check_attention(const char *table, int index, head_shape heads, variant kind,
                             const batch_shape *shape) {
-    begin_case("%s %d: %d heads from %d in groups of %d, widths %d and %d, %s, tokens of kind %d, "
-               "window %d, spread %g, %d members from phase %d",
+    begin_case("attention, %s case %d: %d query heads at offset %d in groups of %d, key width %d, "
+               "value width %d, %s, %s tokens, window %d, spread %g, %d CP ranks, page offset %d",
                table, index, heads.query_heads, heads.group_offset, heads.group, heads.key_width,
-               heads.value_width, kv_type_names[kind.type], kind.tokens, shape->window,
-               heads.spread, LS_MAX(shape->cp_size, 1), shape->page_offset);
+               heads.value_width, kv_type_names[kind.type], token_kind_names[kind.tokens],
+               shape->window, heads.spread, LS_MAX(shape->cp_size, 1), shape->page_offset);
     ls_kv kv = {.heads = LS_CEIL_DIV(heads.group_offset + heads.query_heads, heads.group),
                 .key_width = heads.key_width,
                 .value_width = heads.value_width,
@@ -155,14 +160,15 @@ void attention_at_every_length(void) {
     for (int i = 0; i < LS_COUNT(cases); i++)
         check_attention("length", i, cases[i].heads, plain, &cases[i].batch);
 
-    batch_shape crowd = {0};
+    batch_shape large_batch = {0};
     for (int i = 0; i < MAX_DECODES; i++)
-        crowd.contexts[i] = i % 9 == 4 ? LS_PADDING : 1 + i * i % 97;
-    check_attention("crowd", 0, (head_shape){5, 2, 0, 16, 16, 1}, plain, &crowd);
+        large_batch.contexts[i] = i % 9 == 4 ? LS_PADDING : 1 + i * i % 97;
+    check_attention("large batch", 0, (head_shape){5, 2, 0, 16, 16, 1}, plain, &large_batch);
 }
 
-/* The paths that the test of every width does not take: long, crowded, grouped and windowed. */
-void attention_in_8_bits(void) {
+/* The 8-bit paths that attention_at_every_width does not reach: long contexts, larger batches,
+ * large GQA groups and sliding windows. */
+void attention_with_quantised_cache(void) {
     static const attention_case cases[] = {
         {{4, 4, 0, 64, 64, 1}, {.contexts = {2, 1100, LS_PADDING, 16, 17}}},
         {{19, 17, 9, 32, 32, 1}, {.contexts = {83}, .chunks = {{28, 9}, {0, 1}}}},
@@ -175,12 +181,12 @@ void attention_in_8_bits(void) {
     for (ls_kv_type type = LS_KV_FP8; type <= LS_KV_INT8; type++)
         for (int i = 0; i < LS_COUNT(cases); i++)
             check_attention(
-                "8 bits", i, cases[i].heads,
+                "8-bit", i, cases[i].heads,
                 (variant){.type = type, .tokens = (i + type) % 2 ? CONSTANT_CHANNEL : ORDINARY},
                 &cases[i].batch);
 }
 
-void attention_in_a_window(void) {
+void attention_with_sliding_window(void) {
     static const int windows[] = {1, 2, 15, 16, 17, 40, 64, 65, 129};
     for (int i = 0; i < LS_COUNT(windows); i++) {
         int window = windows[i], width = i == 5 ? 64 : 16;
@@ -196,10 +202,10 @@ void attention_in_a_window(void) {
     check_attention("wide window", 0, (head_shape){2, 2, 0, 32, 32, FLAT}, plain, &wide);
 }
 
-/* Short sequences and narrow windows leave members with no key to see. All members of a team run,
- * so each span stands at every distance from its first page. */
-void attention_in_a_team(void) {
-    static const int teams[] = {2, 3, MAX_CP_SIZE};
+/* Short sequences and narrow windows leave some CP ranks with no key to see. Every rank is run, so
+ * each span is tested at every distance between a rank and the rank of the span's first page. */
+void attention_with_context_parallelism(void) {
+    static const int cp_sizes[] = {2, 3, MAX_CP_SIZE};
     static const attention_case cases[] = {
         {{3, 2, 1, 16, 16, FLAT}, {.contexts = {1, 16, 17, LS_PADDING, 48, 49, 81, 700}}},
         {{2, 2, 0, 32, 16, SHARP}, {.chunks = {{0, 1}, {0, 100}, {15, 2}, {32, 16}, {203, 37}}}},
@@ -208,19 +214,19 @@ void attention_in_a_team(void) {
          {.contexts = {40, 56, 70009}, .chunks = {{0, 70}, {155, 66}}, .window = 40}},
         {{8, 8, 0, 64, 64, 1}, {.contexts = {150}, .chunks = {{27, 6}}}},
     };
-    for (int team = 0; team < LS_COUNT(teams); team++)
+    for (int size_index = 0; size_index < LS_COUNT(cp_sizes); size_index++)
         for (int i = 0; i < LS_COUNT(cases); i++) {
             batch_shape shape = cases[i].batch;
-            shape.cp_size = teams[team];
+            shape.cp_size = cp_sizes[size_index];
             shape.page_offset = i % shape.cp_size;
-            check_attention("team", i, cases[i].heads, (variant){.type = (i + team) % KV_TYPES},
-                            &shape);
+            check_attention("context-parallel", i, cases[i].heads,
+                            (variant){.type = (i + size_index) % KV_TYPES}, &shape);
         }
 }
 
-/* Caps far below the scores, about as large, and far above them. A capped score is never minus
- * infinity, so masks must come after the cap. */
-void attention_caps_its_scores(void) {
+/* The soft caps are far below the scores, about as large, and far above them. A capped score is
+ * never -infinity, so a kernel has to mask after it caps. */
+void attention_with_soft_cap(void) {
     static const float caps[] = {2, 5, 50, 1.5F};
     static const attention_case cases[] = {
         {{4, 2, 0, 32, 32, OVERFLOWING}, {.contexts = {300, 5}, .chunks = {{20, 35}}}},
@@ -233,8 +239,8 @@ void attention_caps_its_scores(void) {
                         &cases[i].batch);
 }
 
-/* The first cases meet every type of cache, and the others take them in turns. */
-void attention_in_a_latent_cache(void) {
+/* The first four cases run with every cache type, and the others with one type each. */
+void attention_with_mla_cache(void) {
     static const attention_case cases[] = {
         {{16, 16, 0, 576, 512, 1}, {.contexts = {35}, .chunks = {{15, 2}}}},
         {{5, 5, 0, 288, 256, SHARP}, {.contexts = {1, 70}, .chunks = {{12, 7}}}},
@@ -258,84 +264,92 @@ void attention_in_a_latent_cache(void) {
                                 &cases[i].batch);
 }
 
-/* A member's own keys are only its new one, a few, or many. Sets are {size, first span, tokens}. */
-void attention_of_sets_with_one_prefix(void) {
+/* Cascade attention. Beyond the shared prefix, a span has only its new key, a few keys, or many.
+ * Prefix groups are written {size, first span, shared tokens}. */
+void attention_with_shared_prefixes(void) {
     static const struct {
         head_shape heads;
         variant kind;
         batch_shape batch;
     } cases[] = {
-        {{3, 3, 0, 64, 64, FLAT}, {0}, {.contexts = {65, 65}, .sets = {{2, 0, 64}}}},
-        {{2, 1, 0, 16, 16, SHARP}, {0}, {.contexts = {17, 600, 33}, .sets = {{3, 0, 16}}}},
-        {{4, 4, 0, 32, 32, FLAT}, {0}, {.contexts = {1105, 1130, 1106}, .sets = {{3, 0, 1104}}}},
+        {{3, 3, 0, 64, 64, FLAT}, {0}, {.contexts = {65, 65}, .prefix_groups = {{2, 0, 64}}}},
+        {{2, 1, 0, 16, 16, SHARP}, {0}, {.contexts = {17, 600, 33}, .prefix_groups = {{3, 0, 16}}}},
+        {{4, 4, 0, 32, 32, FLAT},
+         {0},
+         {.contexts = {1105, 1130, 1106}, .prefix_groups = {{3, 0, 1104}}}},
         {{5, 3, 2, 16, 32, OVERFLOWING},
          {0},
          {.contexts = {40, 81, 90, LS_PADDING, 33, 49, 300, 270, 257, 7, LS_PADDING},
           .chunks = {{28, 9}, {0, 1}},
-          .sets = {{2, 1, 80}, {3, 4, 32}, {2, 7, 256}}}},
+          .prefix_groups = {{2, 1, 80}, {3, 4, 32}, {2, 7, 256}}}},
         {{8, 8, 0, 128, 128, SHARP},
          {.type = LS_KV_FP8, .tokens = CONSTANT_CHANNEL},
-         {.contexts = {97, 112, 113}, .sets = {{3, 0, 96}}}},
+         {.contexts = {97, 112, 113}, .prefix_groups = {{3, 0, 96}}}},
         {{20, 17, 9, 32, 16, 1},
          {.type = LS_KV_INT8, .cap = 2},
-         {.contexts = {5, 70, 65, 99, 81}, .sets = {{4, 1, 64}}}},
+         {.contexts = {5, 70, 65, 99, 81}, .prefix_groups = {{4, 1, 64}}}},
         {{20, 20, 0, 128, 128, 1},
          {.type = LS_KV_INT8},
-         {.contexts = {81, 90, 83, 97, 82}, .sets = {{5, 0, 80}}}},
-        {{6, 6, 0, 256, 256, FLAT}, {0}, {.contexts = {65, 70, 66}, .sets = {{3, 0, 64}}}},
-        {{131, 131, 0, 16, 16, 1}, {0}, {.contexts = {35, 33}, .sets = {{2, 0, 32}}}},
-        {{5, 5, 0, 576, 512, 1}, {.latent = true}, {.contexts = {33, 50}, .sets = {{2, 0, 32}}}},
+         {.contexts = {81, 90, 83, 97, 82}, .prefix_groups = {{5, 0, 80}}}},
+        {{6, 6, 0, 256, 256, FLAT}, {0}, {.contexts = {65, 70, 66}, .prefix_groups = {{3, 0, 64}}}},
+        {{131, 131, 0, 16, 16, 1}, {0}, {.contexts = {35, 33}, .prefix_groups = {{2, 0, 32}}}},
+        {{5, 5, 0, 576, 512, 1},
+         {.latent = true},
+         {.contexts = {33, 50}, .prefix_groups = {{2, 0, 32}}}},
         {{4, 4, 0, 48, 32, FLAT},
          {.latent = true},
-         {.contexts = {7, 321, 330, 400, 322, 323, 337}, .sets = {{6, 1, 320}}}},
+         {.contexts = {7, 321, 330, 400, 322, 323, 337}, .prefix_groups = {{6, 1, 320}}}},
         {{20, 20, 0, 48, 32, SHARP},
          {.type = LS_KV_FP8, .latent = true},
-         {.contexts = {81, 85, 140, 96, 97}, .sets = {{5, 0, 80}}, .cp_size = 2}},
-        /* Some members of the team have none of the shared keys, and some none of the others. */
+         {.contexts = {81, 85, 140, 96, 97}, .prefix_groups = {{5, 0, 80}}, .cp_size = 2}},
+        /* Some CP ranks have none of the shared keys, and some have only shared keys. */
         {{3, 2, 1, 16, 16, FLAT},
          {0},
          {.contexts = {9, 17, 70, 290, 273, 330, 33, 40},
           .chunks = {{15, 2}},
-          .sets = {{2, 1, 16}, {3, 3, 272}, {2, 6, 32}},
+          .prefix_groups = {{2, 1, 16}, {3, 3, 272}, {2, 6, 32}},
           .cp_size = 3,
           .page_offset = 1}},
         {{2, 2, 0, 16, 16, FLAT},
          {0},
-         {.contexts = {65, 70, 200, 33, 36}, .sets = {{3, 0, 64}, {2, 3, 32}}, .window = 40}},
+         {.contexts = {65, 70, 200, 33, 36},
+          .prefix_groups = {{3, 0, 64}, {2, 3, 32}},
+          .window = 40}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
-        check_attention("set", i, cases[i].heads, cases[i].kind, &cases[i].batch);
+        check_attention("prefix group", i, cases[i].heads, cases[i].kind, &cases[i].batch);
 
-    static const int crowds[][2] = {{8, 4}, {17, 1}, {32, 3}, {33, 2}, {MAX_DECODES - 1, 2}};
-    for (int i = 0; i < LS_COUNT(crowds); i++) {
-        int size = crowds[i][0], group = crowds[i][1], tokens = i == 2 ? 272 : 48;
-        batch_shape crowd = {.contexts = {20}, .sets = {{size, 1, tokens}}};
-        for (int cp_rank = 0; cp_rank < size; cp_rank++)
-            crowd.contexts[1 + cp_rank] = tokens + 1 + cp_rank * cp_rank % 37;
-        check_attention("large set", i, (head_shape){group + 1, group, 0, 16, 16, 1}, plain,
-                        &crowd);
+    /* Spans in the prefix group, GQA group size. */
+    static const int large_groups[][2] = {{8, 4}, {17, 1}, {32, 3}, {33, 2}, {MAX_DECODES - 1, 2}};
+    for (int i = 0; i < LS_COUNT(large_groups); i++) {
+        int size = large_groups[i][0], group = large_groups[i][1], tokens = i == 2 ? 272 : 48;
+        batch_shape large_batch = {.contexts = {20}, .prefix_groups = {{size, 1, tokens}}};
+        for (int span = 0; span < size; span++)
+            large_batch.contexts[1 + span] = tokens + 1 + span * span % 37;
+        check_attention("large prefix group", i, (head_shape){group + 1, group, 0, 16, 16, 1},
+                        plain, &large_batch);
     }
 }
 
-/* What becomes the batch's queries, keys and values, exactly, under a quarter turn of each pair and
- * a balance of 2. */
-static ls_rope_store unfinished_heads(const attention_result *result, const host_batch *batch) {
+/* Returns a `rope_store` whose results are exactly the batch's queries, keys and values. It rotates
+ * each pair by a quarter turn and smooths by a factor of 2, so its input is the inverse of that. */
+static ls_rope_store rope_store_inputs(const attention_result *result, const host_batch *batch) {
     const history *past = result->past;
     int heads = result->op.query_heads, width = past->kv.key_width, pairs = width / 2;
-    int turned = (heads + past->kv.heads) * width, stride = heads * width + past->stride;
+    int rotated = (heads + past->kv.heads) * width, stride = heads * width + past->stride;
     float *qkv = host_poison((size_t)batch->row_count * stride, sizeof *qkv);
     float *rotations = host_array((size_t)batch->row_count * width, sizeof *rotations);
-    float *smoothing = host_array(turned, sizeof *smoothing);
+    float *smoothing = host_array(rotated, sizeof *smoothing);
     for (int row = 0; row < batch->row_count; row++) {
         float *own = qkv + row * stride;
         if (batch->rows[row].slot == LS_PADDING)
             continue;
         for (int i = 0; i < heads * width; i++)
-            own[i] = (float)number_of(&result->queries, row, i / width, i % width);
+            own[i] = (float)element_of(&result->queries, row, i / width, i % width);
         memcpy(own + heads * width,
                past->qkv + key_index(past, history_row(past, batch->rows[row]), 0),
                past->stride * sizeof *own);
-        for (float *head = own; head < own + turned; head += width)
+        for (float *head = own; head < own + rotated; head += width)
             for (int i = 0; i < pairs; i++) {
                 float first = head[i];
                 head[i] = head[pairs + i] / 2;
@@ -343,7 +357,7 @@ static ls_rope_store unfinished_heads(const attention_result *result, const host
                 rotations[row * width + 2 * i + 1] = 1;
             }
     }
-    for (int i = 0; i < turned; i++)
+    for (int i = 0; i < rotated; i++)
         smoothing[i] = 2;
     return (ls_rope_store){
         .qkv = uploaded(qkv, (size_t)batch->row_count * stride, sizeof *qkv),
@@ -351,16 +365,18 @@ static ls_rope_store unfinished_heads(const attention_result *result, const host
         .query_heads = heads,
         .rotations = uploaded(rotations, (size_t)batch->row_count * width, sizeof *rotations),
         .pairs = pairs,
-        .smoothing = uploaded(smoothing, turned, sizeof *smoothing),
+        .smoothing = uploaded(smoothing, rotated, sizeof *smoothing),
     };
 }
 
-/* The second round finds whatever the first has left in the workspace, and the third, which is
- * plain attention, what they have left in the cache. A device may decline any case. */
+/* Runs `rope_attention` twice and then plain `attention`. The second run exposes any state that the
+ * first left in the workspace, and the third checks what they stored in the cache. A device may
+ * decline any case. */
 static void check_rope_attention(int index, const attention_case *c) {
     head_shape heads = c->heads;
-    begin_case("rope_attention %d: %d heads from %d in groups of %d, widths %d and %d", index,
-               heads.query_heads, heads.group_offset, heads.group, heads.key_width,
+    begin_case("rope_attention, case %d: %d query heads at offset %d in groups of %d, key width "
+               "%d, value width %d",
+               index, heads.query_heads, heads.group_offset, heads.group, heads.key_width,
                heads.value_width);
     host_batch batch = make_batch(&c->batch);
     ls_kv kv = {.heads = LS_CEIL_DIV(heads.group_offset + heads.query_heads, heads.group),
@@ -383,7 +399,7 @@ static void check_rope_attention(int index, const attention_case *c) {
     };
     ls_attention op = result.op;
     store_rows(&past, history_of(&batch, false), op.kv);
-    ls_rope_store store = unfinished_heads(&result, &batch);
+    ls_rope_store store = rope_store_inputs(&result, &batch);
     store.kv = op.kv;
     store.queries = op.queries = uploaded_vectors(&result.queries);
     ls_batch on_device = uploaded_batch(&batch);
@@ -400,7 +416,7 @@ static void check_rope_attention(int index, const attention_case *c) {
     end_case();
 }
 
-void rope_attention_does_both(void) {
+void rope_attention_fused(void) {
     static const attention_case cases[] = {
         {{1, 1, 0, 16, 16, FLAT}, {.contexts = {1}}},
         {{8, 4, 0, 64, 64, SHARP}, {.contexts = {129}}},
@@ -420,20 +436,23 @@ void rope_attention_does_both(void) {
         check_rope_attention(i, &cases[i]);
 }
 
-enum { VAST_USED_PAGES = 16 };
+enum { HUGE_CACHE_USED_PAGES = 16 };
 
+/* Checks attention and `copy_pages` in the last pages of a huge cache, whose offsets need more than
+ * 32 bits. */
 static void attend_in_last_pages(ls_kv kv) {
     ls_page_pool pool = pool_of(kv);
-    size_t bytes = VAST_USED_PAGES * pool.block_bytes;
+    size_t bytes = HUGE_CACHE_USED_PAGES * pool.block_bytes;
     char *last_pages = (char *)kv.data + pool_bytes(kv) - bytes;
     RUN(zero, last_pages, bytes);
     batch_shape shape = {
-        .contexts = {40}, .chunks = {{10, 20}}, .first_page = pool.pages - VAST_USED_PAGES};
+        .contexts = {40}, .chunks = {{10, 20}}, .first_page = pool.pages - HUGE_CACHE_USED_PAGES};
     attend((head_shape){2 * kv.heads, 2, 0, kv.key_width, kv.value_width, 1}, &shape, kv, plain,
            true);
-    /* Offsets that wrap alike in both operations would pass so far. */
+    /* If `rope_store` and `attention` truncated their offsets alike, the check above would still
+     * pass. */
     expect(memcmp(downloaded(last_pages, bytes, 1), host_array(bytes, 1), bytes) != 0,
-           "nothing was stored in its last pages");
+           "nothing was stored in the cache's last pages");
 
     char *last_block = last_pages + bytes - pool.block_bytes;
     const uint32_t *words = random_words(pool.block_bytes / sizeof *words);
@@ -441,22 +460,23 @@ static void attend_in_last_pages(ls_kv kv) {
     overwrite(last_block - pool.block_bytes, words, pool.block_bytes, 1);
     RUN(copy_pages, pool, uploaded(&move, 1, sizeof move), 1);
     expect(memcmp(downloaded(last_block, pool.block_bytes, 1), words, pool.block_bytes) == 0,
-           "nothing was copied to its last page");
+           "nothing was copied to the cache's last page");
 }
 
-/* The host's memory can be mapped without being there. A GPU must have it to spare. */
-void attention_in_a_pool_past_32_bits(void) {
+/* On the CPU the 8 GiB cache is only mapped, and most of it is never touched. A GPU has to have the
+ * memory free. */
+void attention_with_offsets_past_32_bits(void) {
     ls_kv kv = {.heads = 2, .key_width = 128, .value_width = 128};
     kv.page_stride_bytes = ls_block_bytes(kv);
     kv.head_stride_bytes =
-        (sizeof(ls_bf16) << 32) / kv.heads + VAST_USED_PAGES * kv.page_stride_bytes;
+        (sizeof(ls_bf16) << 32) / kv.heads + HUGE_CACHE_USED_PAGES * kv.page_stride_bytes;
     size_t bytes = pool_bytes(kv);
     if (frugal || (device->stream && device->kernels->available_bytes(device) < 2 * bytes)) {
-        skip_case("attention in a pool of 8 GiB");
+        skip_case("attention in a KV cache of 8 GiB");
         return;
     }
-    begin_case("a pool of %zu bytes", bytes);
-    ls_error error = {"it cannot be mapped"};
+    begin_case("attention in a KV cache of %zu bytes", bytes);
+    ls_error error = {"the cache's memory cannot be mapped"};
     kv.data = device->stream ? RUN(allocate, bytes, &error)
                              : mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

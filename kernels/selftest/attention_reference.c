@@ -10,70 +10,73 @@ host_vectors random_queries(const host_batch *batch, int heads, int width) {
 
 /* A key that a row sees. */
 typedef struct {
-    int row;       /* of the history */
-    double weight; /* first its score */
-    double doubt;  /* of the score; then of the weight, relative to it */
-} seen_key;
+    int row;       /* its row in the history */
+    double weight; /* its score, until `reference_softmax` turns that into its weight */
+    double error;  /* the error bound of the score, and later the relative one of the weight */
+} visible_key;
 
 typedef struct {
-    double peak, total;
-    double total_doubt; /* relative to the total */
-    double least_total;
+    double max_score, total;
+    double total_error;  /* the total's relative error bound */
+    double lowest_total; /* the lowest that a back end's total may be */
 } softmax;
 
-static softmax weigh(const attention_result *result, int row, int head, int kv_head, seen_key *keys,
-                     int count) {
+/* Computes the softmax weights of one query over `keys`, with their error bounds. */
+static softmax reference_softmax(const attention_result *result, int row, int head, int kv_head,
+                                 visible_key *keys, int count) {
     const ls_bf16 *query = ls_vector_at(result->queries.host, row, head);
     double scale = result->op.scale, cap = result->op.cap, magnitude = 0;
-    softmax s = {.peak = -INFINITY};
-    for (seen_key *seen = keys; seen < keys + count; seen++) {
-        const cached_number *key =
-            result->past->cached + key_index(result->past, seen->row, kv_head);
-        exact_sum score = {0}, doubts = {0};
+    softmax s = {.max_score = -INFINITY};
+    for (visible_key *visible = keys; visible < keys + count; visible++) {
+        const cached_element *key =
+            result->past->cached + key_index(result->past, visible->row, kv_head);
+        exact_sum score = {0}, key_errors = {0};
         for (int i = 0; i < result->queries.width; i++) {
             add_term(&score, (double)ls_from_bf16(query[i]) * key[i].value);
-            if (key[i].doubt > 0)
-                add_term(&doubts, (double)ls_from_bf16(query[i]) * key[i].doubt / BF16_ROUNDING);
+            if (key[i].error > 0)
+                add_term(&key_errors,
+                         (double)ls_from_bf16(query[i]) * key[i].error / BF16_ROUNDING);
         }
-        seen->weight = cap ? cap * tanh(score.value * scale / cap) : score.value * scale;
-        seen->doubt = rounded_terms_error(&doubts) * scale;
-        s.peak = fmax(s.peak, seen->weight);
+        visible->weight = cap ? cap * tanh(score.value * scale / cap) : score.value * scale;
+        visible->error = rounded_terms_error(&key_errors) * scale;
+        s.max_score = fmax(s.max_score, visible->weight);
         magnitude = fmax(magnitude, score.magnitudes * scale);
     }
-    for (seen_key *seen = keys; seen < keys + count; seen++) {
-        seen->weight = exp(seen->weight - s.peak);
-        seen->doubt = expm1(seen->doubt + FP32_SLACK * (magnitude + cap + 1 + log(count)));
-        s.total += seen->weight;
-        s.total_doubt += seen->weight * seen->doubt;
-        s.least_total += seen->weight / (1 + seen->doubt);
+    for (visible_key *visible = keys; visible < keys + count; visible++) {
+        visible->weight = exp(visible->weight - s.max_score);
+        visible->error = expm1(visible->error + FP32_SLACK * (magnitude + cap + 1 + log(count)));
+        s.total += visible->weight;
+        s.total_error += visible->weight * visible->error;
+        s.lowest_total += visible->weight / (1 + visible->error);
     }
-    s.total_doubt /= s.total;
+    s.total_error /= s.total;
     return s;
 }
 
-static void check_head(const attention_result *result, int row, int head, seen_key *keys,
+/* Checks one query's output and log-sum-exp against the weighted mean of the values of `keys`. */
+static void check_head(const attention_result *result, int row, int head, visible_key *keys,
                        int count) {
     const host_vectors *output = &result->output;
     int kv_head = (result->op.group_offset + head) / result->op.group;
-    softmax s = weigh(result, row, head, kv_head, keys, count);
+    softmax s = reference_softmax(result, row, head, kv_head, keys, count);
     if (output->with_log_sum_exp)
-        expect_near("log-sum", row, head, log_sum_exp_of(output, row, head), s.peak + log(s.total),
-                    (1 + result->merges) * log1p(s.total_doubt));
+        expect_near("log-sum-exp", row, head, log_sum_exp_of(output, row, head),
+                    s.max_score + log(s.total), (1 + result->merges) * log1p(s.total_error));
 
-    const cached_number *values = result->past->cached + value_index(result->past, 0, kv_head);
+    const cached_element *values = result->past->cached + value_index(result->past, 0, kv_head);
     for (int i = 0; i < output->width; i++) {
         exact_sum sum = {0};
-        double doubt = 0;
-        for (const seen_key *seen = keys; seen < keys + count; seen++) {
-            cached_number value = values[(size_t)seen->row * result->past->stride + i];
-            add_term(&sum, seen->weight * value.value);
-            doubt += seen->weight * (value.doubt + seen->doubt * fabsf(value.value));
+        double error = 0;
+        for (const visible_key *visible = keys; visible < keys + count; visible++) {
+            cached_element value = values[(size_t)visible->row * result->past->stride + i];
+            add_term(&sum, visible->weight * value.value);
+            error += visible->weight * (value.error + visible->error * fabsf(value.value));
         }
-        doubt += s.total_doubt * fabs(sum.value) + rounded_terms_error(&sum);
-        doubt += result->merges * BF16_ROUNDING * sum.magnitudes;
+        error += s.total_error * fabs(sum.value) + rounded_terms_error(&sum);
+        error += result->merges * BF16_ROUNDING * sum.magnitudes;
         double expected = count ? sum.value / s.total : 0;
-        expect_near("output", row, head * output->width + i, number_of(output, row, head, i),
-                    expected, count ? narrowed_error(expected, doubt / s.least_total) : 0);
+        expect_near("output", row, head * output->width + i, element_of(output, row, head, i),
+                    expected, count ? error_after_rounding(expected, error / s.lowest_total) : 0);
     }
 }
 
@@ -84,15 +87,15 @@ static bool is_in_segment(const ls_attention *op, ls_row key) {
 
 void check_attention_result(const attention_result *result, const host_batch *batch) {
     const history *past = result->past;
-    seen_key *keys = host_array(past->batch.row_count, sizeof *keys);
+    visible_key *keys = host_array(past->batch.row_count, sizeof *keys);
     const ls_row_span *last_span = &batch->spans[batch->span_count - 1];
     for (int row = batch->spans->first_row; row < last_span->first_row + last_span->rows; row++) {
         ls_row r = batch->rows[row];
         if (r.slot == LS_PADDING)
             continue;
         int window = result->op.window, last = history_row(past, r), count = 0;
-        int reach = window ? LS_MIN(window, r.position + 1) : r.position + 1;
-        for (int key = last + 1 - reach; key <= last; key++)
+        int visible_count = window ? LS_MIN(window, r.position + 1) : r.position + 1;
+        for (int key = last + 1 - visible_count; key <= last; key++)
             if (is_in_segment(&result->op, past->batch.rows[key]) &&
                 (result->merges || stores_row(batch, past->batch.rows[key])))
                 keys[count++].row = key;

@@ -1,22 +1,23 @@
-/* Attention as its textbook says it, in double precision, with a bound on each result's error. */
+/* Textbook attention in double precision, with a bound on the error of each result. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_ATTENTION_REFERENCE_H
 #define LOCKSTEP_KERNELS_SELFTEST_ATTENTION_REFERENCE_H
 
 #include "kernels/selftest/history.h"
 #include "kernels/selftest/vectors.h"
 
+/* The inputs and the output of a run of attention. */
 typedef struct {
-    ls_attention op; /* for its settings */
+    ls_attention op; /* the reference uses only its settings, not its arrays */
     const history *past;
     host_vectors queries, output;
-    int merges; /* of partial outputs, each of which was rounded on the way */
+    int merges; /* merges of partial outputs that led to `output`; each adds a rounding */
 } attention_result;
 
-/* Those of padding rows stay NaN. */
+/* The queries of padding rows are NaN. */
 host_vectors random_queries(const host_batch *batch, int heads, int width);
 
-/* Checks the rows of the batch's spans. Unless the result is merged, only the keys of the batch's
- * member count. */
+/* Checks the output for the rows of the batch's spans. Unless the result is a merged one, only the
+ * keys on the batch's CP rank count. */
 void check_attention_result(const attention_result *result, const host_batch *batch);
 
 #endif

@@ -3,12 +3,16 @@
 enum { SPARE_SLOTS = 2, SPARE_PAGES = 3 };
 
 static void add_span(host_batch *batch, int slot, int position, int rows, int page_offset) {
-    batch->spans[batch->span_count++] =
-        (ls_row_span){slot, batch->row_count, rows, position, page_offset, {0}};
+    batch->spans[batch->span_count++] = (ls_row_span){.slot = slot,
+                                                      .first_row = batch->row_count,
+                                                      .rows = rows,
+                                                      .position = position,
+                                                      .page_offset = page_offset};
     batch->row_count += rows;
 }
 
-static void list_rows(host_batch *batch) {
+/* Derives the batch's rows from its spans. */
+static void fill_rows(host_batch *batch) {
     batch->rows = host_array(batch->row_count, sizeof(ls_row));
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         for (int i = 0; i < span->rows; i++)
@@ -17,6 +21,7 @@ static void list_rows(host_batch *batch) {
                                                         .page_offset = span->page_offset};
 }
 
+/* Returns the first page that the span's first row can see through the sliding window. */
 static int first_live_page(const ls_row_span *span, int window) {
     return window ? LS_MAX(span->position - window + 1, 0) / LS_PAGE_TOKENS : 0;
 }
@@ -34,12 +39,12 @@ bool stores_row(const host_batch *batch, ls_row row) {
            has_page(batch, row.page_offset, row.position / LS_PAGE_TOKENS);
 }
 
-/* A member has one page of each round. */
+/* A CP rank has one of every `cp_size` consecutive pages. */
 int32_t *table_entry(const host_batch *batch, int slot, int page) {
     return &batch->page_table[slot * batch->table_width + page / batch->stripe.cp_size];
 }
 
-host_batch batch_of_member(host_batch batch, const batch_shape *shape, int cp_rank) {
+host_batch batch_on_cp_rank(host_batch batch, const batch_shape *shape, int cp_rank) {
     const ls_row_span *end = batch.spans + batch.span_count;
     int pages = SPARE_PAGES;
     batch.stripe.cp_rank = cp_rank;
@@ -51,7 +56,7 @@ host_batch batch_of_member(host_batch batch, const batch_shape *shape, int cp_ra
     }
     batch.pages = shape->first_page + pages;
 
-    /* Garbage points far outside any pool, to either side. */
+    /* Unused entries point far outside the cache, in both directions. */
     int entries = batch.slots * batch.table_width;
     batch.page_table = host_array(entries, sizeof(int32_t));
     for (int i = 0; i < entries; i++)
@@ -65,13 +70,13 @@ host_batch batch_of_member(host_batch batch, const batch_shape *shape, int cp_ra
     return batch;
 }
 
-static void mark_sets(host_batch *batch, const batch_shape *shape) {
-    for (int set = 0; set < MAX_SETS && shape->sets[set].size; set++) {
-        ls_row_span *cp_size = batch->spans + shape->sets[set].first_span;
-        for (int i = 0; i < shape->sets[set].size; i++) {
-            cp_size[i].page_offset = cp_size[0].page_offset;
-            cp_size[i].prefix_group =
-                (ls_prefix_group){shape->sets[set].tokens, i, shape->sets[set].size};
+static void mark_prefix_groups(host_batch *batch, const batch_shape *shape) {
+    for (int group = 0; group < MAX_PREFIX_GROUPS && shape->prefix_groups[group].size; group++) {
+        int size = shape->prefix_groups[group].size, tokens = shape->prefix_groups[group].tokens;
+        ls_row_span *spans = batch->spans + shape->prefix_groups[group].first_span;
+        for (int i = 0; i < size; i++) {
+            spans[i].page_offset = spans[0].page_offset;
+            spans[i].prefix_group = (ls_prefix_group){.tokens = tokens, .index = i, .size = size};
         }
     }
 }
@@ -99,9 +104,9 @@ host_batch make_batch(const batch_shape *shape) {
     for (int i = 0; i < chunks; i++)
         add_span(&batch, slots[decodes + i], shape->chunks[i].position, shape->chunks[i].rows,
                  (shape->page_offset + decodes + i) % cp_size);
-    mark_sets(&batch, shape);
-    list_rows(&batch);
-    return batch_of_member(batch, shape, 0);
+    mark_prefix_groups(&batch, shape);
+    fill_rows(&batch);
+    return batch_on_cp_rank(batch, shape, 0);
 }
 
 host_batch history_of(const host_batch *batch, bool with_new) {
@@ -114,7 +119,7 @@ host_batch history_of(const host_batch *batch, bool with_new) {
         if (span->slot != LS_PADDING && end > first)
             add_span(&history, span->slot, first, end - first, span->page_offset);
     }
-    list_rows(&history);
+    fill_rows(&history);
     return history;
 }
 

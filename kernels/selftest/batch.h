@@ -1,28 +1,31 @@
-/* Batches for the checks, with shuffled slots and pages, and garbage wherever a page table may. */
+/* Builds batches for the checks. Their slots and pages are shuffled, and their page tables hold
+ * garbage wherever operands.h allows it. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_BATCH_H
 #define LOCKSTEP_KERNELS_SELFTEST_BATCH_H
 
 #include "kernels/selftest/rig.h"
 
-enum { MAX_DECODES = 70, MAX_CHUNKS = 12, MAX_SETS = 6 };
+enum { MAX_DECODES = 70, MAX_CHUNKS = 12, MAX_PREFIX_GROUPS = 6 };
 
-/* Each list ends at its first zero. */
+/* The description of a batch. Each list ends at its first zero entry. */
 typedef struct {
-    int contexts[MAX_DECODES]; /* tokens of a decoding sequence with its new one, or LS_PADDING */
+    /* For each decode span, the sequence's length including the new token, or LS_PADDING. */
+    int contexts[MAX_DECODES];
     struct {
         int position, rows;
-    } chunks[MAX_CHUNKS];
+    } chunks[MAX_CHUNKS]; /* the prefill spans */
     struct {
         int size, first_span, tokens;
-    } sets[MAX_SETS]; /* see ls_prefix_group; each member has its own copy of the shared pages */
-    int window;       /* pages wholly before it are gone */
-    int table_width;  /* 0: just enough */
-    int first_page;   /* the pool's lower pages are not used */
-    int cp_size;      /* of the team; 0: a rank alone */
-    int page_offset;  /* of the first span; each later one has the next, or its set's */
+    } prefix_groups[MAX_PREFIX_GROUPS]; /* each span has its own copy of the shared pages */
+    int window;                         /* pages wholly before the sliding window are left out */
+    int table_width;                    /* 0 for just enough */
+    int first_page;                     /* the cache's pages below this one are not used */
+    int cp_size;                        /* 0 for no context parallelism */
+    /* Of the first span; it rises by one with each span, except that a prefix group shares one. */
+    int page_offset;
 } batch_shape;
 
-/* A batch on the host. Its tokens are zero. */
+/* A batch on the host. The token IDs of its rows start as zero. */
 typedef struct {
     int row_count, span_count, decode_spans;
     ls_row *rows;
@@ -32,30 +35,33 @@ typedef struct {
     int slots;
     int table_width; /* 0: all slots share one table of `pages` entries */
     int32_t *page_table;
-    int pages; /* of a pool that holds it, with some to spare */
+    int pages; /* the size of a cache that holds the batch, with some pages to spare */
 } host_batch;
 
-/* As member 0 has it. */
+/* Returns the batch with the page table of CP rank 0. */
 host_batch make_batch(const batch_shape *shape);
 
-/* The same rows, with the pages of another member. */
-host_batch batch_of_member(host_batch batch, const batch_shape *shape, int cp_rank);
+/* Returns the same batch with a new page table, for another CP rank. */
+host_batch batch_on_cp_rank(host_batch batch, const batch_shape *shape, int cp_rank);
 
-/* Whether the row is a token in one of the member's pages. */
+/* Returns whether the row is a real token whose page is on the batch's CP rank. */
 bool stores_row(const host_batch *batch, ls_row row);
 
-/* `page` is one of the member's, and counts from the start of the sequence. */
+/* Returns a page's entry in the page table. `page` counts from the start of the sequence, and must
+ * be on the batch's CP rank. */
 int32_t *table_entry(const host_batch *batch, int slot, int page);
 
-/* The prefill of the tokens that the batch's pages hold, with or without the batch's new ones. */
+/* Returns a batch that prefills the tokens in this batch's pages: those cached before it and, if
+ * `with_new`, its own new tokens too. */
 host_batch history_of(const host_batch *batch, bool with_new);
 
 ls_batch uploaded_batch(const host_batch *batch);
 
-/* Limits that just hold the batch. */
+/* Returns the smallest limits that fit the batch. */
 ls_limits batch_limits(const host_batch *batch, int query_heads, ls_kv kv);
 
-/* The cache's blocks may be wider than its own, as if other layers had the rest of each. */
+/* Allocates a cache filled with POISON. Its pages may have gaps between them, as if other layers'
+ * blocks lay there. */
 ls_kv poisoned_cache(ls_kv shape, int pages);
 ls_page_pool pool_of(ls_kv kv);
 size_t pool_bytes(ls_kv kv);

@@ -1,30 +1,32 @@
-/* What a cache of each type holds, number by number. */
+/* Checks what each type of KV cache holds after `rope_store`, element by element. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/history.h"
 #include "kernels/selftest/probe.h"
 
-/* `batch` has the rows of the history, and says where they are. */
+/* Reads the cache back and compares it with the history. `batch` has the same rows as the history,
+ * and its page table says where they are stored. */
 static void check_contents(const history *past, host_batch batch, ls_kv kv) {
     cache_contents contents = read_back(&batch, kv);
     for (int i = 0; i < batch.row_count * kv.heads; i++) {
         int row = i / kv.heads, head = i % kv.heads;
-        const cached_number *key = past->cached + key_index(past, row, head);
-        const cached_number *value = past->cached + value_index(past, row, head);
-        /* A key has also been through a logarithm, whose error near zero is absolute. */
+        const cached_element *key = past->cached + key_index(past, row, head);
+        const cached_element *value = past->cached + value_index(past, row, head);
+        /* Keys are read back through a log-sum-exp (probe.h), whose error near zero is absolute,
+         * not relative. */
         for (int j = 0; j < kv.key_width; j++)
             expect_near("keys", row, head * kv.key_width + j, contents.keys[i * kv.key_width + j],
-                        key[j].value, key[j].doubt + FP32_SLACK * (fabsf(key[j].value) + 4));
+                        key[j].value, key[j].error + FP32_SLACK * (fabsf(key[j].value) + 4));
         for (int j = 0; j < kv.value_width; j++)
             expect_near("values", row, head * kv.value_width + j,
-                        contents.values[i * kv.value_width + j], value[j].value, value[j].doubt);
+                        contents.values[i * kv.value_width + j], value[j].value, value[j].error);
     }
 }
 
 static void check_quantising(ls_kv kv, token_kind kind) {
     static const batch_shape shape = {.contexts = {2, LS_PADDING, 1}, .chunks = {{5, 14}}};
-    begin_case("%s%s cache of %d heads, widths %d and %d, tokens of kind %d",
+    begin_case("%s%s cache: %d heads, key width %d, value width %d, %s tokens",
                kv.latent ? "latent " : "", kv_type_names[kv.type], kv.heads, kv.key_width,
-               kv.value_width, kind);
+               kv.value_width, token_kind_names[kind]);
     host_batch batch = make_batch(&shape);
     kv = poisoned_cache(kv, batch.pages);
     history past = random_history(&batch, kv, kind);
@@ -35,8 +37,8 @@ static void check_quantising(ls_kv kv, token_kind kind) {
     end_case();
 }
 
-void cache_keeps_anchors_scales_and_numbers(void) {
-    /* Heads, key width, value width. The first shapes meet every kind of token. */
+void cache_quantises_keys_and_values(void) {
+    /* Heads, key width, value width. The first two shapes run with every kind of token. */
     static const int shapes[][3] = {{3, 16, 16}, {2, 32, 48},   {1, 48, 16},  {1, 64, 64},
                                     {1, 80, 96}, {1, 128, 128}, {1, 16, 256}, {1, 256, 32}};
     for (ls_kv_type type = LS_KV_FP8; type <= LS_KV_INT8; type++)
@@ -59,7 +61,7 @@ void cache_keeps_anchors_scales_and_numbers(void) {
                              width == 32 ? MANY_ZEROS : DRIFTING_CHANNEL);
 }
 
-/* The batch's pages become copies of themselves, in the upper half of the pool. */
+/* Copies the lower half of the cache to the upper half, and points the batch at the copies. */
 static void move_to_copies(host_batch *batch, ls_kv kv) {
     int half = pool_of(kv).pages / 2, entries = batch->slots * batch->table_width;
     ls_page_move *moves = host_array(half, sizeof *moves);
@@ -72,12 +74,14 @@ static void move_to_copies(host_batch *batch, ls_kv kv) {
     batch->page_table = table;
 }
 
-/* Two futures share a past. The second overwrites a copy of the first, from where they part. */
-void cache_is_written_on_in_a_copy(void) {
+/* Copy-on-write. Two sequences share their earlier tokens. The first is stored and its pages are
+ * copied. The second is then written into the copies from where the two diverge, which must leave
+ * the originals unchanged. */
+void cache_copy_on_write(void) {
     static const batch_shape shape = {.contexts = {1, 2, 7},
                                       .chunks = {{0, 3}, {1, 4}, {3, 2}, {8, 1}, {15, 3}}};
     for (ls_kv_type type = 0; type <= LS_KV_INT8; type++) {
-        begin_case("copies in a %s cache", kv_type_names[type]);
+        begin_case("copy-on-write in a %s cache", kv_type_names[type]);
         host_batch batch = make_batch(&shape);
         ls_kv kv = poisoned_cache(
             (ls_kv){.heads = 2, .key_width = 32, .value_width = 16, .type = type}, 2 * batch.pages);
@@ -98,7 +102,7 @@ void cache_is_written_on_in_a_copy(void) {
         const char *pool = downloaded(kv.data, pool_bytes(kv), 1);
         for (size_t plane = 0, bytes = pool_bytes(kv) / kv.heads; plane < (size_t)kv.heads; plane++)
             expect(memcmp(pool + plane * bytes, originals + plane * bytes, bytes / 2) == 0,
-                   "an original of head %zu has changed", plane);
+                   "writing to a copy changed an original page of head %zu", plane);
         end_case();
     }
 }

@@ -1,3 +1,4 @@
+/* Checks `embed`, on shards of token tables and of position tables. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
@@ -9,7 +10,7 @@ typedef struct {
     batch_shape batch;
 } embed_case;
 
-/* Mostly in the shard, often at or just past its edges. */
+/* Returns a token that is usually in the shard, and often at or just past one of its ends. */
 static int32_t random_token(const embed_case *c) {
     int end = c->first + c->count;
     int edges[] = {c->first - 1, c->first, end - 1, end, end + LS_TILE};
@@ -19,8 +20,8 @@ static int32_t random_token(const embed_case *c) {
 }
 
 static void check_embed(const embed_case *c) {
-    begin_case("embed of %s %d + %d, %d columns", c->by_position ? "positions" : "tokens", c->first,
-               c->count, c->columns);
+    begin_case("embed: %s from %d, %d in the shard, %d columns",
+               c->by_position ? "positions" : "tokens", c->first, c->count, c->columns);
     host_batch batch = make_batch(&c->batch);
     int32_t *last_sampled = host_array(batch.slots, sizeof *last_sampled);
     for (int slot = 0; slot < batch.slots; slot++)
@@ -29,7 +30,7 @@ static void check_embed(const embed_case *c) {
         batch.rows[row].token =
             row < batch.decode_spans && row % 3 != 1 ? LS_LAST_SAMPLED : random_token(c);
     ls_matrix table = random_stack(LS_ROUND_UP(c->count, LS_TILE), c->columns, 0, 1);
-    const ls_bf16 *numbers = table.data;
+    const ls_bf16 *elements = table.data;
 
     size_t outputs = (size_t)batch.row_count * c->columns;
     const float *before =
@@ -61,7 +62,7 @@ static void check_embed(const embed_case *c) {
         for (int i = 0; i < c->columns; i++) {
             exact_sum sum = {0};
             if (local >= 0 && local < c->count)
-                add_term(&sum, (double)c->scale * ls_from_bf16(numbers[local * c->columns + i]));
+                add_term(&sum, (double)c->scale * ls_from_bf16(elements[local * c->columns + i]));
             if (c->by_position)
                 add_term(&sum, before[row * c->columns + i]);
             expect_near("output", row, i, output[row * c->columns + i], sum.value,

@@ -1,29 +1,32 @@
+/* Checks `experts` against a reference that runs each token through each of its experts. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
 #include "kernels/selftest/norm.h"
 
 typedef struct {
     int tokens, top_k, experts;
-    int sound; /* the experts that may be picked; the others' weights are NaN */
+    int usable; /* how many experts may be routed to; the others' weights are NaN */
     int hidden, width, scale_columns;
 } experts_case;
 
 /* One layer, on the host and on the device. */
 typedef struct {
     ls_experts host, op;
-    const int32_t *order; /* of the experts, the sound ones first */
+    const int32_t *order; /* a permutation of the experts, with the usable ones first */
 } layer;
 
-static bool is_spoiled(int token) {
+/* These tokens are all NaN, as padding rows may be. They must not affect the others. */
+static bool is_nan_token(int token) {
     return token % 7 == 2;
 }
 
-/* Takes the four combinations of adding and of working in place in turns. */
-static layer begin_layer(const char *name, int turn, const experts_case *c) {
-    bool adds = turn % 2, in_place = turn / 2 % 2;
+/* Begins a case, and creates its layer. `variant` cycles through the four combinations of adding to
+ * the output and of working in place. */
+static layer begin_layer(const char *name, int variant, const experts_case *c) {
+    bool adds = variant % 2, in_place = variant / 2 % 2;
     begin_case(
-        "%s: %d tokens pick %d among %d of %d experts, hidden %d, width %d, scales for %d%s%s",
-        name, c->tokens, c->top_k, c->sound, c->experts, c->hidden, c->width, c->scale_columns,
+        "%s: %d tokens, top-%d among %d of %d experts, hidden %d, width %d, scale columns %d%s%s",
+        name, c->tokens, c->top_k, c->usable, c->experts, c->hidden, c->width, c->scale_columns,
         adds ? ", added" : "", in_place ? ", in place" : "");
     use_limits((ls_limits){.rows = c->tokens,
                            .matrix_columns = c->hidden,
@@ -38,10 +41,10 @@ static layer begin_layer(const char *name, int turn, const experts_case *c) {
         .experts = c->experts,
         .tokens = c->tokens,
         .top_k = c->top_k,
-        .norm = random_norm(c->hidden - turn % 3 * 7, c->hidden),
+        .norm = random_norm(c->hidden - variant % 3 * 7, c->hidden),
         .adds = adds,
     };
-    for (int i = c->sound; i < c->experts; i++) {
+    for (int i = c->usable; i < c->experts; i++) {
         memset(ls_stacked(l.host.gate_up, l.order[i]).data, POISON,
                ls_matrix_bytes(l.host.gate_up));
         memset(ls_stacked(l.host.down, l.order[i]).data, POISON, ls_matrix_bytes(l.host.down));
@@ -56,28 +59,31 @@ static layer begin_layer(const char *name, int turn, const experts_case *c) {
     return l;
 }
 
-/* Each token picks among the first `choice` experts of the order. A spoiled one is all NaN. */
-static void sample_tokens(layer *l, int choice) {
+/* Gives the layer random tokens, each routed among the first `candidates` experts of `order`. */
+static void randomise_tokens(layer *l, int candidates) {
     ls_experts *host = &l->host;
     int hidden = host->down.rows, count = host->tokens * hidden;
     float *residual = host_array(count, sizeof *residual);
     ls_routed_expert *routed = host_array(host->tokens * host->top_k, sizeof *routed);
     for (int token = 0; token < host->tokens; token++) {
         fill_norm_input(residual + token * hidden, host->norm.width);
-        if (is_spoiled(token))
+        if (is_nan_token(token))
             memset(residual + token * hidden, POISON, hidden * sizeof *residual);
-        const int32_t *places = random_permutation(choice);
+        const int32_t *places = random_permutation(candidates);
         for (int i = 0; i < host->top_k; i++)
             routed[token * host->top_k + i] = (ls_routed_expert){
-                l->order[places[i]], is_spoiled(token) ? NAN : 1 + random_float(0.6)};
+                l->order[places[i]], is_nan_token(token) ? NAN : 1 + random_float(0.6)};
     }
     host->routed = routed;
     host->residual = residual;
-    host->output = l->op.output == l->op.residual ? residual
-                   : host->adds                   ? random_floats(count, 1)
-                                                  : host_poison(count, sizeof(float));
+    if (l->op.output == l->op.residual)
+        host->output = residual;
+    else
+        host->output = host->adds ? random_floats(count, 1) : host_poison(count, sizeof(float));
 }
 
+/* Uploads the tokens, runs the operation or replays `graph` if there is one, and returns the
+ * output. */
 static const float *run_layer(const layer *l, ls_graph *graph) {
     const ls_experts *host = &l->host;
     int count = host->tokens * host->down.rows;
@@ -92,34 +98,35 @@ static const float *run_layer(const layer *l, ls_graph *graph) {
     return downloaded(l->op.output, count, sizeof(float));
 }
 
-/* Experts' weights are unrelated, so their errors are independent. */
-static void add_expert(bounded *sums, const ls_experts *host, ls_routed_expert pick,
+/* Adds one expert's reference output for the input `x` to `sums`. Different experts' weights are
+ * unrelated, so their errors are independent and add in quadrature. */
+static void add_expert(bounded *sums, const ls_experts *host, ls_routed_expert routed,
                        const bounded *x) {
-    ls_matrix gate_up = ls_stacked(host->gate_up, pick.expert);
-    ls_matrix down = ls_stacked(host->down, pick.expert);
+    ls_matrix gate_up = ls_stacked(host->gate_up, routed.expert);
+    ls_matrix down = ls_stacked(host->down, routed.expert);
     bounded *gated = host_array(down.columns, sizeof *gated);
     for (int i = 0; i < down.columns; i++)
         gated[i] = reference_activation(LS_SILU, reference_product(gate_up, i, x),
                                         reference_product(gate_up, down.columns + i, x));
     for (int i = 0; i < down.rows; i++) {
         bounded y = reference_product(down, i, gated);
-        sums[i].value += pick.weight * y.value;
-        sums[i].error = hypot(sums[i].error, pick.weight * y.error);
+        sums[i].value += routed.weight * y.value;
+        sums[i].error = hypot(sums[i].error, routed.weight * y.error);
     }
 }
 
 static void check_output(const ls_experts *host, const float *actual) {
     int hidden = host->down.rows;
     for (int token = 0; token < host->tokens; token++) {
-        if (is_spoiled(token))
+        if (is_nan_token(token))
             continue;
         const bounded *x = reference_input(host->residual + token * hidden, hidden, host->norm);
         bounded *sums = host_array(hidden, sizeof *sums);
         for (int i = 0; i < host->top_k; i++)
             add_expert(sums, host, host->routed[token * host->top_k + i], x);
         for (int i = 0; i < hidden; i++) {
-            bounded y = plus(sums[i], host->adds ? host->output[token * hidden + i] : 0,
-                             host->top_k * host->down.columns);
+            bounded y = add_to_sum(sums[i], host->adds ? host->output[token * hidden + i] : 0,
+                                   host->top_k * host->down.columns);
             expect_near("output", token, i, actual[token * hidden + i], y.value, y.error);
         }
     }
@@ -128,7 +135,7 @@ static void check_output(const ls_experts *host, const float *actual) {
 static void check_experts(const experts_case *cases, int count) {
     for (int i = 0; i < count; i++) {
         layer l = begin_layer("experts", i, &cases[i]);
-        sample_tokens(&l, cases[i].sound);
+        randomise_tokens(&l, cases[i].usable);
         check_output(&l.host, run_layer(&l, NULL));
         end_case();
     }
@@ -144,7 +151,7 @@ void experts_at_every_load(void) {
     };
     check_experts(cases, LS_COUNT(cases));
 
-    /* A rank's share may be empty. */
+    /* A rank's slice of the experts' width may be empty. */
     static const experts_case empty[] = {{1, 2, 4, 4, 64, 0, 0},
                                          {9, 2, 4, 4, 64, 0, 128},
                                          {70, 2, 4, 4, 96, 0, 0},
@@ -152,7 +159,7 @@ void experts_at_every_load(void) {
     check_experts(empty, LS_COUNT(empty));
 }
 
-void experts_in_8_bits(void) {
+void experts_with_fp8_weights(void) {
     static const experts_case cases[] = {
         {1, 2, 4, 3, 416, 160, 128},    {1, 6, 9, 8, 96, 64, 32},     {4, 2, 3, 2, 160, 96, 64},
         {9, 1, 2, 1, 64, 160, PER_ROW}, {20, 3, 16, 14, 64, 32, 128}, {70, 1, 3, 1, 160, 32, 128},
@@ -161,9 +168,9 @@ void experts_in_8_bits(void) {
     check_experts(cases, LS_COUNT(cases));
 }
 
-/* One recording serves tokens that crowd on the fewest experts and tokens that spread out. The
- * sum's order is fixed, so a second run gives the same bits. */
-void experts_replay_with_other_picks(void) {
+/* One graph must serve both tokens that all go to the same few experts and tokens that spread over
+ * many. The order of the sum is fixed, so a second run must give the same bits. */
+void experts_graph_replays_with_new_routing(void) {
     static const experts_case cases[] = {{2, 3, 9, 8, 64, 32, 64}, {24, 3, 16, 15, 32, 32, 0}};
     for (const experts_case *c = cases; c < cases + LS_COUNT(cases); c++) {
         layer l = begin_layer("replayed experts", 3 * (int)(c - cases), c);
@@ -173,11 +180,11 @@ void experts_replay_with_other_picks(void) {
             graph = end_recording();
         }
         for (int round = 0; round < 2; round++) {
-            sample_tokens(&l, round ? c->sound : c->top_k);
+            randomise_tokens(&l, round ? c->usable : c->top_k);
             const float *first = run_layer(&l, graph), *second = run_layer(&l, NULL);
             check_output(&l.host, first);
             for (int i = 0; i < c->tokens * c->hidden; i++)
-                if (!is_spoiled(i / c->hidden))
+                if (!is_nan_token(i / c->hidden))
                     expect_near("second run", i / c->hidden, i % c->hidden, second[i], first[i], 0);
         }
         if (graph)

@@ -1,5 +1,8 @@
 #include "kernels/selftest/history.h"
 
+const char *const token_kind_names[TOKEN_KINDS] = {"ordinary", "constant-outlier",
+                                                   "drifting-outlier", "partly zero"};
+
 size_t key_index(const history *past, int row, int head) {
     return (size_t)row * past->stride + head * past->kv.key_width;
 }
@@ -9,28 +12,30 @@ size_t value_index(const history *past, int row, int head) {
                            : key_index(past, row, past->kv.heads) + head * past->kv.value_width;
 }
 
-/* Keys and values differ in size, so that another's scale will not do. Each value has one large
- * number, so that its loss shows even among thousands. */
+/* Fills in a token's key and value. They differ in magnitude, so that using the wrong scale is
+ * detected. Each value has one large element, so that dropping it shows even among thousands of
+ * tokens. */
 static void make_token(history *past, int row, int head, token_kind kind) {
     ls_kv kv = past->kv;
     float *key = past->qkv + key_index(past, row, head);
     float *value = past->qkv + value_index(past, row, head);
-    bool blank_page = (row / LS_PAGE_TOKENS + head) % 3 == 2;
-    if (kind != MANY_ZEROS || (!blank_page && row % 3 != 1)) {
+    bool zero_page = (row / LS_PAGE_TOKENS + head) % 3 == 2;
+    if (kind != MANY_ZEROS || (!zero_page && row % 3 != 1)) {
         double bound = 1 + random_float(0.4);
         for (int i = 0; i < kv.key_width; i++)
-            key[i] = exact_in_bf16(random_float(bound));
+            key[i] = round_to_bf16(random_float(bound));
     }
     if (kind == CONSTANT_CHANNEL || kind == DRIFTING_CHANNEL)
-        key[kv.key_width - 3] = exact_in_bf16(600 + random_float(kind == DRIFTING_CHANNEL ? 9 : 0));
-    if (!kv.latent && (kind != MANY_ZEROS || (!blank_page && row % 4 != 0))) {
+        key[kv.key_width - 3] = round_to_bf16(600 + random_float(kind == DRIFTING_CHANNEL ? 9 : 0));
+    if (!kv.latent && (kind != MANY_ZEROS || (!zero_page && row % 4 != 0))) {
         for (int i = 0; i < kv.value_width; i++)
-            value[i] = exact_in_bf16(random_float(1));
+            value[i] = round_to_bf16(random_float(1));
         value[row % kv.value_width] =
-            exact_in_bf16((32 + random_float(12)) * (random_between(0, 1) ? 1 : -1));
+            round_to_bf16((32 + random_float(12)) * (random_between(0, 1) ? 1 : -1));
     }
 }
 
+/* Computes what the cache should hold for a token. */
 static void cache_token(history *past, int row, int head) {
     ls_kv kv = past->kv;
     size_t key = key_index(past, row, head), value = value_index(past, row, head);
@@ -41,17 +46,18 @@ static void cache_token(history *past, int row, int head) {
         quantise(past->cached + value, kv.type, past->qkv + value, NULL, kv.value_width);
 }
 
-/* With a window, the members of a set have nothing in common. */
+/* Gives every span of a prefix group the same prefix as the group's first span. With a sliding
+ * window the spans share nothing. */
 static void copy_shared_tokens(history *past, const host_batch *batch) {
     for (int i = 0; batch->window == 0 && i < batch->decode_spans; i++) {
-        ls_prefix_group set = batch->spans[i].prefix_group;
-        if (set.index == 0)
+        ls_prefix_group group = batch->spans[i].prefix_group;
+        if (group.index == 0)
             continue;
-        ls_row first = {.slot = batch->spans[i - set.index].slot};
+        ls_row first = {.slot = batch->spans[i - group.index].slot};
         ls_row own = {.slot = batch->spans[i].slot};
         size_t from = key_index(past, history_row(past, first), 0);
         size_t to = key_index(past, history_row(past, own), 0);
-        size_t count = (size_t)set.tokens * past->stride;
+        size_t count = (size_t)group.tokens * past->stride;
         memcpy(past->qkv + to, past->qkv + from, count * sizeof *past->qkv);
         memcpy(past->cached + to, past->cached + from, count * sizeof *past->cached);
     }

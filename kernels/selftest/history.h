@@ -1,5 +1,6 @@
-/* The tokens in a cache. They go in through rope_store, as numbers that bf16 holds exactly and
- * without rotations, so the reference knows what the cache holds. */
+/* A history is the random keys and values of all the tokens in a test's KV cache. They are stored
+ * through `rope_store`, without RoPE and as values that bf16 represents exactly, so the reference
+ * knows exactly what the cache holds. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_HISTORY_H
 #define LOCKSTEP_KERNELS_SELFTEST_HISTORY_H
 
@@ -8,34 +9,38 @@
 
 typedef enum {
     ORDINARY,
-    CONSTANT_CHANNEL, /* one number of every key is 600 */
-    DRIFTING_CHANNEL, /* or near it */
-    MANY_ZEROS,       /* whole keys and values, anchors among them, and whole pages */
+    CONSTANT_CHANNEL, /* one element of every key is 600: an outlier channel */
+    DRIFTING_CHANNEL, /* that element varies a little around 600 */
+    MANY_ZEROS,       /* some keys, values, zero points and whole pages are all zero */
     TOKEN_KINDS,
 } token_kind;
+extern const char *const token_kind_names[TOKEN_KINDS];
 
-/* A row for each row of `batch`: the keys, then the values unless the cache is latent. */
+/* Both arrays have a row for each row of `batch`: the token's keys, and then its values unless the
+ * cache is latent. */
 typedef struct {
     host_batch batch;
-    ls_kv kv; /* its shape */
+    ls_kv kv; /* only the shape is used */
     int stride;
-    float *qkv;
-    cached_number *cached;
+    float *qkv;             /* what is given to `rope_store` */
+    cached_element *cached; /* what the cache should then hold */
 } history;
 
-/* Of all the tokens in the batch's pages, the new ones too. */
+/* Returns a history of all the tokens in the batch's pages, including its new ones. */
 history random_history(const host_batch *batch, ls_kv kv, token_kind kind);
 
+/* Returns the history's row for the token with this slot and position. */
 int history_row(const history *past, ls_row row);
 
-/* Indices into `qkv` and `cached`. */
+/* These return where a head's key and value start in `qkv` and in `cached`. */
 size_t key_index(const history *past, int row, int head);
 size_t value_index(const history *past, int row, int head);
 
-/* One call of rope_store with the batch's rows. */
+/* Stores the batch's rows in the cache, with one call of `rope_store`. */
 void store_rows(const history *past, host_batch batch, ls_kv kv);
 
-/* Two calls, so that some anchors are cached: the tokens before the batch, then the batch. */
+/* Stores first the tokens before the batch, and then the batch's own. Using two calls makes the
+ * second find some zero points in the cache. */
 void fill_cache(const history *past, const host_batch *batch, ls_kv kv);
 
 #endif

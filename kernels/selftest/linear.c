@@ -1,3 +1,4 @@
+/* Checks `linear` with every epilogue and kind of input, and the fused `sublayer_linear`. */
 #include <stdio.h>
 
 #include "kernels/selftest/add_sublayer.h"
@@ -5,16 +6,17 @@
 #include "kernels/selftest/matrix.h"
 #include "kernels/selftest/norm.h"
 
+/* Where x comes from: `input`, or the residual with one of three norms. */
 typedef enum { INPUT, UNNORMED, RMS_NORMED, LAYER_NORMED } source;
 
 typedef struct {
-    int tokens, outputs, columns; /* a gate's matrix has two rows for an output */
+    int tokens, outputs, columns; /* with LS_GATE the matrix has two rows for each output */
     int scale_columns;
-    bool spoiled; /* every third token is NaN, as a padding row may be */
+    bool has_nan_tokens; /* every third token is NaN, as a padding row may be */
 } linear_shape;
 
-static bool is_spoiled(linear_shape shape, int token) {
-    return shape.spoiled && token % 3 == 1;
+static bool is_nan_token(linear_shape shape, int token) {
+    return shape.has_nan_tokens && token % 3 == 1;
 }
 
 static bool is_activated(const ls_linear *op) {
@@ -33,12 +35,14 @@ static size_t residual_offset(const ls_linear *op, int token) {
     return (size_t)(op->residual_rows ? op->residual_rows[token] : token) * op->residual_stride;
 }
 
-/* Unnormed numbers that bf16 holds leave a bound narrow enough to tell the two GELUs apart. A large
- * mean ruins a variance that is a difference of squares, and numbers that are rounded too early. */
+/* Fills a row of the residual. Without a norm, every other token is exact in bf16, which makes the
+ * error bound tight enough to tell the two GELUs apart. With LayerNorm, some rows get a large mean,
+ * which exposes a variance computed as a difference of squares, or inputs that are rounded too
+ * early. */
 static void fill_residual_row(float *row, const ls_linear *op, int token) {
     memset(row, 0, op->weights.columns * sizeof *row);
     for (int i = 0; !op->norm.gain && i < op->weights.columns; i++)
-        row[i] = token % 2 ? random_float(2) : exact_in_bf16(random_float(2));
+        row[i] = token % 2 ? random_float(2) : round_to_bf16(random_float(2));
     fill_norm_input(row, op->norm.width);
     if (op->norm.bias) {
         float mean = row[0] * (random_between(0, 1) ? 1000 : 0.5F);
@@ -47,7 +51,8 @@ static void fill_residual_row(float *row, const ls_linear *op, int token) {
     }
 }
 
-/* Rows that no token gathers are NaN, and so is each row past its columns. */
+/* Gives the operation a random residual and norm. The rows that no token reads are NaN, and so is
+ * each row past its columns. */
 static void add_residual(ls_linear *op, source from, linear_shape shape) {
     int width = shape.columns - random_between(0, 3) * 7;
     if (from != UNNORMED)
@@ -56,7 +61,7 @@ static void add_residual(ls_linear *op, source from, linear_shape shape) {
     op->residual_stride = random_stride(shape.columns);
     float *residual = host_poison((size_t)residual_count(op) * op->residual_stride, sizeof(float));
     for (int token = 0; token < shape.tokens; token++)
-        if (!is_spoiled(shape, token))
+        if (!is_nan_token(shape, token))
             fill_residual_row(residual + residual_offset(op, token), op, token);
     op->residual = residual;
 }
@@ -64,12 +69,13 @@ static void add_residual(ls_linear *op, source from, linear_shape shape) {
 static void add_input(ls_linear *op, linear_shape shape) {
     ls_bf16 *input = random_bf16s((size_t)shape.tokens * shape.columns, 2);
     for (int token = 0; token < shape.tokens; token++)
-        if (is_spoiled(shape, token))
+        if (is_nan_token(shape, token))
             memset(input + token * shape.columns, POISON, shape.columns * sizeof *input);
     op->input = input;
 }
 
-/* An operation on host arrays. Its outputs come to about 1. */
+/* Returns an operation with random operands on the host. Its outputs have a magnitude of about
+ * 1. */
 static ls_linear random_linear(ls_epilogue epilogue, source from, linear_shape shape) {
     int rows = shape.outputs * (epilogue == LS_GATE ? 2 : 1);
     ls_linear op = {
@@ -79,7 +85,7 @@ static ls_linear random_linear(ls_epilogue epilogue, source from, linear_shape s
     };
     if (random_between(0, 1)) {
         float *bias = random_floats(rows, 1);
-        for (int i = 5; i < shape.outputs; i += 23) /* where an exponential overflows */
+        for (int i = 5; i < shape.outputs; i += 23) /* large enough to overflow an exponential */
             bias[i] = i % 2 ? -150 : 150;
         op.bias = bias;
     }
@@ -119,30 +125,31 @@ static ls_linear uploaded_linear(const ls_linear *host, size_t outputs) {
 }
 
 static bounded reference_row(const ls_linear *op, const bounded *x, int row) {
-    return plus(reference_product(op->weights, row, x), op->bias ? op->bias[row] : 0,
-                op->weights.columns);
+    return add_to_sum(reference_product(op->weights, row, x), op->bias ? op->bias[row] : 0,
+                      op->weights.columns);
 }
 
 static bounded reference_output(const ls_linear *op, const bounded *x, int token, int row) {
     bounded y = reference_row(op, x, row);
     int rows = op->weights.rows;
     if (op->epilogue == LS_ADD)
-        return plus(y, ((const float *)op->output)[token * rows + row], op->weights.columns);
+        return add_to_sum(y, ((const float *)op->output)[token * rows + row], op->weights.columns);
     if (op->epilogue == LS_GATE)
         return reference_activation(op->activation, y, reference_row(op, x, rows / 2 + row));
     if (op->epilogue == LS_ACTIVATE) {
         bounded factor = {op->factors ? op->factors[token * op->factor_stride + row] : 1, 0};
         return reference_activation(op->activation, y, factor);
     }
-    return op->cap ? (bounded){op->cap * tanh(y.value / op->cap), y.error + FP32_SLACK * op->cap}
-                   : y;
+    if (op->cap)
+        return (bounded){op->cap * tanh(y.value / op->cap), y.error + FP32_SLACK * op->cap};
+    return y;
 }
 
 static void check_token(const char *name, const ls_linear *op, int token, int outputs,
                         const void *actual) {
     int columns = op->weights.columns;
     const bounded *x =
-        op->input ? exact_numbers(op->input + token * columns, columns)
+        op->input ? exact_elements(op->input + token * columns, columns)
                   : reference_input(op->residual + residual_offset(op, token), columns, op->norm);
     for (int i = 0; i < outputs; i++) {
         size_t at = (size_t)token * outputs + i;
@@ -153,8 +160,9 @@ static void check_token(const char *name, const ls_linear *op, int token, int ou
     }
 }
 
-static void check_form(ls_epilogue epilogue, source from, ls_activation activation,
-                       linear_shape shape) {
+/* Checks one combination of epilogue, source and activation, with the other options random. */
+static void check_combination(ls_epilogue epilogue, source from, ls_activation activation,
+                              linear_shape shape) {
     static const char *const epilogues[] = {"store", "add", "gate", "activate"};
     static const char *const sources[] = {"input", "residual", "RMSNorm", "LayerNorm"};
     if (from != INPUT && shape.columns == 0)
@@ -170,40 +178,43 @@ static void check_form(ls_epilogue epilogue, source from, ls_activation activati
     RUN(linear, &on_device);
     const void *actual = downloaded(on_device.output, outputs, output_bytes(&op));
     for (int token = 0; token < shape.tokens; token++)
-        if (!is_spoiled(shape, token))
+        if (!is_nan_token(shape, token))
             check_token(name, &op, token, shape.outputs, actual);
 }
 
-/* Every epilogue from every kind of source that it takes. Any three turns in a row give each of
- * them every norm and every activation, and nine every pair; the other options are drawn. */
-static void check_linear(int turn, linear_shape shape) {
+/* Checks every epilogue with every kind of source that it accepts. Any three consecutive values of
+ * `variant` give each epilogue every norm and every activation, and nine give it every pair of the
+ * two. */
+static void check_linear(int variant, linear_shape shape) {
     static const ls_epilogue from_residual[] = {LS_STORE, LS_GATE, LS_ACTIVATE};
-    begin_case("linear of %d tokens, %d outputs, %d columns, scales for %d, turn %d", shape.tokens,
-               shape.outputs, shape.columns, shape.scale_columns, turn);
+    begin_case("linear: %d tokens, %d outputs, %d columns, scale columns %d, variant %d",
+               shape.tokens, shape.outputs, shape.columns, shape.scale_columns, variant);
     use_limits((ls_limits){
         .rows = shape.tokens,
         .matrix_columns = shape.columns,
         .gate_rows = 2 * shape.outputs,
         .widened_numbers = shape.scale_columns ? (size_t)2 * shape.outputs * shape.columns : 0,
     });
-    check_form(LS_STORE, INPUT, LS_SILU, shape);
-    check_form(LS_ADD, INPUT, LS_SILU, shape);
+    check_combination(LS_STORE, INPUT, LS_SILU, shape);
+    check_combination(LS_ADD, INPUT, LS_SILU, shape);
     for (int i = 0; i < LS_COUNT(from_residual); i++)
-        check_form(from_residual[i], UNNORMED + (turn + i) % 3, (turn + turn / 3) % 3, shape);
+        check_combination(from_residual[i], UNNORMED + (variant + i) % 3,
+                          (variant + variant / 3) % 3, shape);
     end_case();
 }
 
 void linear_at_every_batch_size(void) {
     static const int tokens[] = {1,  2,  3,  4,  5,  6,  7,  8,  9,  12,  13,  15,  16,
                                  17, 24, 25, 31, 32, 33, 63, 64, 65, 131, 259, 1090};
-    static const int sides[] = {32, 64, 96, 160};
+    static const int widths[] = {32, 64, 96, 160};
     for (int i = 0; i < LS_COUNT(tokens); i++) {
-        int columns = tokens[i] > 200 ? LS_TILE : sides[i / 2 % 4]; /* to keep the test short */
-        check_linear(i, (linear_shape){tokens[i], sides[i % 4], columns, 0, false});
+        int columns = tokens[i] > 200 ? LS_TILE : widths[i / 2 % 4]; /* to keep the test short */
+        check_linear(i, (linear_shape){tokens[i], widths[i % 4], columns, 0, false});
     }
 }
 
 void linear_at_every_shape(void) {
+    /* Tokens, outputs, columns. */
     static const int shapes[][3] = {
         {1, 32, 4128},  {3, 2080, 64}, {1, 8736, 32}, {2, 288, 544},  {9, 64, 2080},
         {17, 32, 1056}, {8, 128, 256}, {33, 32, 992}, {20, 1056, 32}, {4, 32, 8224},
@@ -212,7 +223,7 @@ void linear_at_every_shape(void) {
     for (int i = 0; i < LS_COUNT(shapes); i++)
         check_linear(i, (linear_shape){shapes[i][0], shapes[i][1], shapes[i][2], 0, false});
 
-    /* A rank's share may be empty, on either side. */
+    /* A rank's slice of a matrix may be empty in either dimension. */
     static const int tokens[] = {1, 9, 70};
     for (int i = 0; i < LS_COUNT(tokens); i++)
         for (int scale_columns = 0; scale_columns <= 128; scale_columns += 128) {
@@ -221,7 +232,7 @@ void linear_at_every_shape(void) {
         }
 }
 
-void linear_in_8_bits(void) {
+void linear_with_fp8_weights(void) {
     /* Tokens, outputs, columns, scale columns. */
     static const int shapes[][4] = {
         {1, 32, 32, 32},    {1, 96, 160, 64},       {1, 64, 416, 128}, {1, 32, 2080, PER_ROW},
@@ -236,25 +247,27 @@ void linear_in_8_bits(void) {
                      (linear_shape){shapes[i][0], shapes[i][1], shapes[i][2], shapes[i][3], false});
 }
 
+/* A token that is all NaN must not affect the other tokens' outputs. */
 void linear_keeps_tokens_apart(void) {
     static const int tokens[] = {2, 8, 19, 67};
     for (int i = 0; i < LS_COUNT(tokens); i++)
-        for (int turn = 0; turn < 2; turn++)
-            check_linear(i + turn, (linear_shape){tokens[i], 32, 96, 64 * turn, true});
+        for (int variant = 0; variant < 2; variant++)
+            check_linear(i + variant, (linear_shape){tokens[i], 32, 96, 64 * variant, true});
 }
 
-/* The product is checked against the device's own sum, and that against the reference. A device may
- * decline all but the usual form. */
-static void check_sublayer_linear(int turn, linear_shape shape, bool normed) {
-    begin_case("branch_linear of %d tokens, %d outputs, %d columns, scales for %d, turn %d",
-               shape.tokens, shape.outputs, shape.columns, shape.scale_columns, turn);
+/* The new residual is checked against the reference, and the product against the device's own new
+ * residual. A device may decline a case, unless the sublayer is normalised and the weights are bf16
+ * and not empty. */
+static void check_sublayer_linear(int variant, linear_shape shape, bool normed) {
+    begin_case("sublayer_linear: %d tokens, %d outputs, %d columns, scale columns %d, variant %d",
+               shape.tokens, shape.outputs, shape.columns, shape.scale_columns, variant);
     use_limits((ls_limits){.rows = shape.tokens, .matrix_columns = shape.columns});
-    ls_linear linear = random_linear(turn % 2 ? LS_GATE : LS_STORE, RMS_NORMED, shape);
-    if (!normed) /* such a branch fills all the columns */
+    ls_linear linear = random_linear(variant % 2 ? LS_GATE : LS_STORE, RMS_NORMED, shape);
+    if (!normed) /* without a norm, the sublayer's output fills all the columns */
         linear.norm = random_norm(shape.columns, shape.columns);
     int width = linear.norm.width;
-    ls_add_sublayer sublayer =
-        random_branch((branch_case){shape.tokens, shape.columns, normed ? width : 0, 0.7F, 1.3F});
+    ls_add_sublayer sublayer = random_add_sublayer(
+        (add_sublayer_case){shape.tokens, shape.columns, normed ? width : 0, 0.7F, 1.3F});
     for (int token = 0; token < shape.tokens; token++)
         for (int i = width; i < shape.columns; i++)
             sublayer.residual[token * shape.columns + i] = 0;
@@ -264,16 +277,17 @@ static void check_sublayer_linear(int turn, linear_shape shape, bool normed) {
 
     size_t count = (size_t)shape.tokens * shape.columns;
     size_t outputs = (size_t)shape.tokens * shape.outputs;
-    ls_sublayer_linear op = {uploaded_branch(sublayer), poisoned(count, sizeof(float)),
+    ls_sublayer_linear op = {uploaded_add_sublayer(sublayer), poisoned(count, sizeof(float)),
                              uploaded_linear(&linear, outputs)};
     op.linear.residual = op.sublayer.residual;
     bool done = RUN(sublayer_linear, &op);
-    expect(done || !normed || shape.scale_columns || shape.outputs == 0, "it is declined");
+    expect(done || !normed || shape.scale_columns || shape.outputs == 0,
+           "the device declined a form that it must support");
     expect(memcmp(downloaded(op.sublayer.residual, count, sizeof(float)), sublayer.residual,
                   count * sizeof(float)) == 0,
            "the old residual has changed");
     if (done) {
-        linear.residual = checked_sum(&sublayer, op.sum);
+        linear.residual = check_new_residual(&sublayer, op.sum);
         const void *actual = downloaded(op.linear.output, outputs, output_bytes(&linear));
         for (int token = 0; token < shape.tokens; token++)
             check_token("output", &linear, token, shape.outputs, actual);
@@ -281,8 +295,8 @@ static void check_sublayer_linear(int turn, linear_shape shape, bool normed) {
     end_case();
 }
 
-void sublayer_linear_does_both(void) {
-    /* Tokens, outputs, columns, scale columns, whether the branch is normed. */
+void sublayer_linear_fused(void) {
+    /* Tokens, outputs, columns, scale columns, whether the sublayer's output is normalised. */
     static const int shapes[][5] = {
         {1, 32, 32, 0, 1},   {1, 32, 5376, 0, 1}, {2, 288, 96, 0, 1}, {3, 160, 544, 0, 1},
         {4, 32, 3104, 0, 1}, {4, 64, 64, 0, 1},   {3, 32, 160, 0, 1}, {2, 96, 96, 32, 1},

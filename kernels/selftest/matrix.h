@@ -1,26 +1,29 @@
-/* Weights for the checks, and the reference for products with them. A matrix on the host is in the
- * order that `upload_rows` takes, so ls_stacked works on it too. */
+/* Random weight matrices for the checks, and the reference for products with them. A host matrix
+ * has the row-major layout that `upload_rows` takes, and ls_stacked works on it too. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_MATRIX_H
 #define LOCKSTEP_KERNELS_SELFTEST_MATRIX_H
 
 #include "kernels/selftest/rig.h"
 
-enum { PER_ROW = 1 << 14 }; /* as `scale_columns`: more than any matrix here has */
+enum { PER_ROW = 1 << 14 }; /* as `scale_columns`, this gives one scale for each row */
 
-/* The first of `count`. Their products with numbers of about 1 come to about 1. */
+/* Returns the first of `count` random host matrices, stored back to back. They are scaled so that
+ * inputs of magnitude 1 give outputs of about 1. */
 ls_matrix random_stack(int rows, int columns, int scale_columns, int count);
 ls_matrix uploaded_stack(ls_matrix host, int count);
 
-/* For bf16 weights, on the device. */
+/* Returns a random bf16 matrix on the device. */
 ls_matrix uploaded_random_matrix(int rows, int columns);
 
-/* The errors of x are taken as independent, and as SEVEN_DEVIATIONS each. */
+/* Returns the dot product of a row with x. The errors of x's elements are taken to be independent,
+ * and each to be a bound of seven standard deviations. */
 bounded reference_product(ls_matrix host, int row, const bounded *x);
 
-/* A sum may start from the addend, and then each of its additions rounds at that magnitude. */
-bounded plus(bounded sum, double addend, int terms);
+/* Adds `addend`, such as a bias, to a sum of `terms` terms. A back end may start its sum from the
+ * addend, and then every addition rounds at the addend's magnitude. */
+bounded add_to_sum(bounded sum, double addend, int terms);
 
-/* activation(y) * factor, rounded to bf16. */
+/* Returns activation(y) * factor, with an error bound that includes rounding it to bf16. */
 bounded reference_activation(ls_activation activation, bounded y, bounded factor);
 
 #endif

@@ -1,15 +1,17 @@
-/* Memory, copies and fences, and the operations on plain words. */
+/* Checks memory management, copies and fences, and the small operations `scatter`, `stream_memory`
+ * and `clock`. */
 #include <unistd.h>
 
 #include "base/host.h"
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/rig.h"
 
-/* Two rounds are in flight at once, each behind its own fence, as two steps are. */
+/* Two rounds of upload, zero and download are in flight at once, each with its own fence, as two
+ * steps are in the engine. */
 void copies_run_in_order(void) {
     static const size_t sizes[] = {3, 16, 255, 4097, 300001};
     for (int i = 0; i < LS_COUNT(sizes); i++) {
-        size_t bytes = sizes[i], hole = bytes / 3;
+        size_t bytes = sizes[i], zeroed_bytes = bytes / 3;
         begin_case("copies of %zu bytes", bytes);
         char *memory = poisoned(bytes, 1);
         expect((uintptr_t)memory % 256 == 0, "memory is not on a 256-byte boundary");
@@ -18,37 +20,69 @@ void copies_run_in_order(void) {
             sent[fence] = memcpy(staging_array(bytes, 1), random_words(bytes / 4 + 1), bytes);
             received[fence] = staging_array(bytes, 1);
             RUN(upload, memory, sent[fence], bytes);
-            RUN(zero, memory + fence * hole, hole);
+            RUN(zero, memory + fence * zeroed_bytes, zeroed_bytes);
             RUN(download, received[fence], memory, bytes);
             RUN(signal, fence);
         }
         for (int fence = 0; fence < LS_FENCES; fence++) {
             ls_error error = {""};
             expect(RUN(wait, fence, &error), "fence %d: %s", fence, error.message);
-            memset(sent[fence] + fence * hole, 0, hole);
-            expect(memcmp(sent[fence], received[fence], bytes) == 0, "round %d differs", fence);
+            memset(sent[fence] + fence * zeroed_bytes, 0, zeroed_bytes);
+            expect(memcmp(sent[fence], received[fence], bytes) == 0,
+                   "round %d downloaded the wrong bytes", fence);
         }
         end_case();
     }
 }
 
 void impossible_allocation_is_refused(void) {
-    begin_case("an exabyte");
+    begin_case("allocating an exabyte");
     size_t exabyte = (size_t)1 << 60, available = device->kernels->available_bytes(device);
     expect(available > 0 && available < exabyte, "%zu bytes are available", available);
     ls_error error = {""};
-    expect(!RUN(allocate, exabyte, &error), "it was granted");
+    expect(!RUN(allocate, exabyte, &error), "the allocation succeeded");
     expect(error.message[0], "the refusal has no message");
-    end_case(); /* which fails if the device has kept the error */
+    end_case(); /* this fails if the device has kept the error */
 }
 
-/* `use_limits` asks the same of every case's small limits. */
+/* `plan` must reserve enough workspace at the sizes of real models. `use_limits` checks the same
+ * for every case's small limits. */
 void plan_covers_the_workspace(void) {
     static const ls_limits large[] = {
-        {512, 64, 1536, 3072, 9, 64, 49152, 0, 0, 0, 0, 0},
-        {4096, 256, 14336, 28672, 32, 128, 128256, 0, 0, 0, 0, 0},
-        {32768, 1024, 53248, 106496, 128, 256, 262144, (size_t)106496 * 16384, 0, 0, 0, 0},
-        {8192, 256, 7168, 4608, 128, 576, 16160, (size_t)4608 * 7168, 8, 384, 256, 7168},
+        {.rows = 512,
+         .spans = 64,
+         .matrix_columns = 1536,
+         .gate_rows = 3072,
+         .query_heads = 9,
+         .head_width = 64,
+         .vocabulary = 49152},
+        {.rows = 4096,
+         .spans = 256,
+         .matrix_columns = 14336,
+         .gate_rows = 28672,
+         .query_heads = 32,
+         .head_width = 128,
+         .vocabulary = 128256},
+        {.rows = 32768,
+         .spans = 1024,
+         .matrix_columns = 53248,
+         .gate_rows = 106496,
+         .query_heads = 128,
+         .head_width = 256,
+         .vocabulary = 262144,
+         .widened_numbers = (size_t)106496 * 16384},
+        {.rows = 8192,
+         .spans = 256,
+         .matrix_columns = 7168,
+         .gate_rows = 4608,
+         .query_heads = 128,
+         .head_width = 576,
+         .vocabulary = 16160,
+         .widened_numbers = (size_t)4608 * 7168,
+         .top_k = 8,
+         .experts = 384,
+         .expert_width = 256,
+         .hidden = 7168},
     };
     begin_case("the workspaces of real models");
     for (int i = 0; i < LS_COUNT(large); i++)
@@ -61,7 +95,7 @@ void scatter_writes_only_its_words(void) {
     static const int counts[] = {0, 1, 31, 33, 255, 256, 257, 1025, WORDS};
     for (int i = 0; i < LS_COUNT(counts); i++) {
         int count = counts[i];
-        begin_case("scatter of %d", count);
+        begin_case("scatter of %d words", count);
         use_limits((ls_limits){0});
         uint32_t *expected = random_words(WORDS);
         uint32_t *words = uploaded(expected, WORDS, sizeof *words);
@@ -80,11 +114,11 @@ void scatter_writes_only_its_words(void) {
     }
 }
 
-void sweep_reads_every_word(void) {
+void stream_memory_reads_every_word(void) {
     static const size_t lines[] = {1, 2, 15, 17, 257, 8191};
     for (int i = 0; i < LS_COUNT(lines); i++) {
         size_t bytes = lines[i] * 256;
-        begin_case("sweep of %zu bytes", bytes);
+        begin_case("stream_memory of %zu bytes", bytes);
         use_limits((ls_limits){0});
         const uint32_t *words = random_words(bytes / 4);
         uint32_t expected = 0;
@@ -99,11 +133,11 @@ void sweep_reads_every_word(void) {
 }
 
 /* The bounds come from the host's clock around the calls, so they hold however slow the machine is.
- * They leave room for a coarse clock, and none for a wrong unit. */
+ * They are loose enough for a coarse clock, but catch a wrong unit. */
 void clock_adds_up_the_time_between_readings(void) {
     enum { READING, DISCARDED, FIRST, SECOND, WORDS, PAUSE_MICROSECONDS = 4000 };
     const uint64_t before[WORDS] = {[FIRST] = 1ULL << 40, [SECOND] = 7};
-    begin_case("a clock");
+    begin_case("the device's clock");
     uint64_t *words = uploaded(before, WORDS, sizeof *words);
     double start_s = ls_seconds();
     RUN(clock, words + READING, words + DISCARDED);
@@ -117,6 +151,7 @@ void clock_adds_up_the_time_between_readings(void) {
     uint64_t first = end[FIRST] - before[FIRST], second = end[SECOND] - before[SECOND];
     expect(first + second == end[READING] - start[READING], "the totals miss some of the time");
     expect((double)first > least_ns / 2 && (double)first + (double)second < 2 * most_ns,
-           "%g and %g ns passed in %g to %g", (double)first, (double)second, least_ns, most_ns);
+           "the device measured %g and %g ns, but between %g and %g ns passed", (double)first,
+           (double)second, least_ns, most_ns);
     end_case();
 }

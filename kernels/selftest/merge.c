@@ -4,43 +4,44 @@
 
 enum { MAX_PARTS = 16 };
 
-host_vectors merged(const host_vectors *parts, int count, bool with_log_sum_exp, bool in_place) {
+host_vectors run_merge(const host_vectors *parts, int count, bool with_log_sum_exp, bool in_place) {
     int rows = parts->rows, heads = parts->heads, width = parts->width;
-    size_t part_stride = parts->numbers + 8;
+    size_t part_stride = parts->elements + 8;
     host_vectors all = parts[0], output = make_vectors(rows, heads, width, with_log_sum_exp);
-    all.numbers = count * part_stride;
-    all.host.data = host_poison(all.numbers, sizeof(ls_bf16));
+    all.elements = count * part_stride;
+    all.host.data = host_poison(all.elements, sizeof(ls_bf16));
     for (int part = 0; part < count; part++)
         for (int i = 0; i < rows * heads; i++)
             memcpy(ls_vector_at(all.host, i / heads, i % heads) + part * part_stride,
                    ls_vector_at(parts[part].host, i / heads, i % heads),
                    width * sizeof(ls_bf16) + sizeof(float));
     ls_vectors first = uploaded_vectors(&all);
-    ls_merge op = {first,
-                   part_stride,
-                   count,
-                   rows,
-                   heads,
-                   width,
-                   in_place ? first : uploaded_vectors(&output),
-                   with_log_sum_exp};
+    ls_merge op = {.parts = first,
+                   .part_stride = part_stride,
+                   .part_count = count,
+                   .rows = rows,
+                   .heads = heads,
+                   .width = width,
+                   .output = in_place ? first : uploaded_vectors(&output),
+                   .with_log_sum_exp = with_log_sum_exp};
     RUN(merge, &op);
     return downloaded_vectors(in_place ? parts[0] : output, op.output);
 }
 
-/* Log-sums lie close together or far apart, and at times where their exponentials overflow or
- * vanish. Some parts have seen no key, and at times none has. */
+/* Fills all the parts for one query. Their log-sum-exps are close together or far apart, and
+ * sometimes so large or small that their exponentials overflow or vanish. Some parts have seen no
+ * key, and for some queries no part has. */
 static void fill_parts(host_vectors *parts, int count, int row, int head) {
     float centre = 300.0F * (float)random_between(-1, 1), spread = random_between(0, 3) ? 2 : 200;
-    int seeing = random_between(0, count - 1);
-    bool all_blind = (row + head) % 5 == 2;
+    int part_with_keys = random_between(0, count - 1);
+    bool all_empty = (row + head) % 5 == 2;
     for (int part = 0; part < count; part++) {
-        bool blind = all_blind || (part != seeing && random_between(0, 2) == 0);
-        float log_sum_exp = blind ? -INFINITY : centre + random_float(spread);
-        ls_bf16 *numbers = ls_vector_at(parts[part].host, row, head);
+        bool empty = all_empty || (part != part_with_keys && random_between(0, 2) == 0);
+        float log_sum_exp = empty ? -INFINITY : centre + random_float(spread);
+        ls_bf16 *elements = ls_vector_at(parts[part].host, row, head);
         for (int i = 0; i < parts->width; i++)
-            numbers[i] = ls_to_bf16(blind ? 0 : random_float(3));
-        memcpy(numbers + parts->width, &log_sum_exp, sizeof log_sum_exp);
+            elements[i] = ls_to_bf16(empty ? 0 : random_float(3));
+        memcpy(elements + parts->width, &log_sum_exp, sizeof log_sum_exp);
     }
 }
 
@@ -49,30 +50,31 @@ static void check_mean(const host_vectors *output, const host_vectors *parts, in
     double weights[MAX_PARTS], total = 0, largest = 0;
     for (int part = 0; part < count; part++) {
         double log_sum_exp = log_sum_exp_of(&parts[part], row, head);
-        total += weights[part] = exp(log_sum_exp);
+        weights[part] = exp(log_sum_exp);
+        total += weights[part];
         largest = isfinite(log_sum_exp) ? fmax(largest, fabs(log_sum_exp)) : largest;
     }
     if (output->with_log_sum_exp)
-        expect_near("log-sum", row, head, log_sum_exp_of(output, row, head), log(total),
+        expect_near("log-sum-exp", row, head, log_sum_exp_of(output, row, head), log(total),
                     FP32_SLACK * (1 + largest));
     for (int i = 0; i < output->width; i++) {
         exact_sum mean = {0};
         for (int part = 0; total > 0 && part < count; part++)
-            add_term(&mean, weights[part] / total * number_of(&parts[part], row, head, i));
-        expect_near("output", row, head * output->width + i, number_of(output, row, head, i),
+            add_term(&mean, weights[part] / total * element_of(&parts[part], row, head, i));
+        expect_near("output", row, head * output->width + i, element_of(output, row, head, i),
                     mean.value,
-                    narrowed_error(mean.value, FP32_SLACK * (1 + largest) * mean.magnitudes));
+                    error_after_rounding(mean.value, FP32_SLACK * (1 + largest) * mean.magnitudes));
     }
 }
 
-void merge_weighs_parts_by_their_sums(void) {
+void merge_weights_parts_by_log_sum_exp(void) {
     /* Parts, rows, heads, width. */
     static const int shapes[][4] = {{1, 3, 2, 16},  {2, 1, 1, 128}, {2, 67, 3, 32},
                                     {3, 5, 11, 80}, {5, 9, 1, 256}, {MAX_PARTS, 4, 4, 48},
                                     {8, 2, 3, 512}, {2, 7, 2, 512}};
     for (int i = 0; i < LS_COUNT(shapes); i++) {
         int count = shapes[i][0], rows = shapes[i][1], heads = shapes[i][2], width = shapes[i][3];
-        begin_case("merge of %d parts, %d rows, %d heads of %d", count, rows, heads, width);
+        begin_case("merge: %d parts, %d rows, %d heads of width %d", count, rows, heads, width);
         use_limits((ls_limits){.rows = rows, .query_heads = heads, .head_width = width});
         host_vectors parts[MAX_PARTS] = {0};
         for (int part = 0; part < count; part++)
@@ -80,7 +82,7 @@ void merge_weighs_parts_by_their_sums(void) {
         for (int j = 0; j < rows * heads; j++)
             fill_parts(parts, count, j / heads, j % heads);
         bool with_log_sum_exp = i % 2, in_place = i / 2 % 2;
-        host_vectors output = merged(parts, count, with_log_sum_exp, in_place);
+        host_vectors output = run_merge(parts, count, with_log_sum_exp, in_place);
         output.with_log_sum_exp = with_log_sum_exp;
         for (int j = 0; j < rows * heads; j++)
             check_mean(&output, parts, count, j / heads, j % heads);

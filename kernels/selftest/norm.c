@@ -22,47 +22,49 @@ ls_norm uploaded_norm(ls_norm norm, int columns) {
     return norm;
 }
 
-void fill_norm_input(float *numbers, int width) {
+void fill_norm_input(float *elements, int width) {
     double bound = pow(10, random_between(-3, 3));
     for (int i = 0; i < width; i++)
-        numbers[i] = (0.75F + random_float(0.25)) * (float)(random_between(0, 1) ? bound : -bound);
+        elements[i] = (0.75F + random_float(0.25)) * (float)(random_between(0, 1) ? bound : -bound);
 }
 
 typedef struct {
-    double mean; /* 0 unless it is taken off */
+    double mean; /* 0 for RMSNorm */
     double deviation;
 } moments;
 
-static moments moments_of(const float *numbers, ls_norm norm) {
+static moments moments_of(const float *elements, ls_norm norm) {
     double mean = 0, variance = 0;
     for (int i = 0; norm.bias && i < norm.width; i++)
-        mean += (double)numbers[i] / norm.width;
+        mean += (double)elements[i] / norm.width;
     for (int i = 0; i < norm.width; i++)
-        variance += (numbers[i] - mean) * (numbers[i] - mean) / norm.width;
+        variance += (elements[i] - mean) * (elements[i] - mean) / norm.width;
     return (moments){mean, sqrt(variance + norm.epsilon)};
 }
 
-void reference_norm(double *normed, const float *numbers, int columns, ls_norm norm) {
-    moments m = moments_of(numbers, norm);
-    for (int i = 0; i < columns; i++)
-        normed[i] = norm.gain && i < norm.width
-                        ? (numbers[i] - m.mean) * norm.gain[i] / m.deviation +
-                              (norm.bias ? norm.bias[i] : 0)
-                        : numbers[i];
+void reference_norm(double *normed, const float *elements, int columns, ls_norm norm) {
+    moments m = moments_of(elements, norm);
+    for (int i = 0; i < columns; i++) {
+        double bias = norm.bias ? norm.bias[i] : 0;
+        if (norm.gain && i < norm.width)
+            normed[i] = (elements[i] - m.mean) * norm.gain[i] / m.deviation + bias;
+        else
+            normed[i] = elements[i];
+    }
 }
 
-/* LayerNorm's bias may be rounded apart, and its mean is a sum in fp32. */
-const bounded *reference_input(const float *numbers, int columns, ls_norm norm) {
+/* The bounds allow LayerNorm's bias to be rounded separately, and its mean to be summed in fp32. */
+const bounded *reference_input(const float *elements, int columns, ls_norm norm) {
     double *normed = host_array(columns, sizeof *normed);
-    reference_norm(normed, numbers, columns, norm);
-    moments m = moments_of(numbers, norm);
+    reference_norm(normed, elements, columns, norm);
+    moments m = moments_of(elements, norm);
     bounded *x = host_array(columns, sizeof *x);
     for (int i = 0; i < columns; i++) {
         double bias = norm.bias ? norm.bias[i] : 0;
         double error = BF16_ROUNDING * (fabs(normed[i] - bias) + fabs(bias));
         if (norm.gain)
             error += FP32_SLACK * fabs(m.mean * norm.gain[i]) / m.deviation;
-        else if (exact_in_bf16(numbers[i]) == numbers[i])
+        else if (round_to_bf16(elements[i]) == elements[i])
             error = 0;
         x[i] = (bounded){normed[i], SEVEN_DEVIATIONS * error};
     }

@@ -1,12 +1,12 @@
-/* Moves of whole pages, against the same moves made one by one on the host. */
+/* Checks `copy_pages` and `transfer_pages` against the same moves made one by one on the host. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/rig.h"
 
-/* A pool, and on the host what it should hold. */
+/* A page pool, with a host copy of what it should hold. */
 typedef struct {
     ls_page_pool pool;
     char *expected;
-    bool staged;
+    bool staged; /* the pool is in staging, not on the device */
 } mirrored_pool;
 
 typedef struct {
@@ -38,7 +38,8 @@ static char *expected_block(const mirrored_pool *p, int plane, int page) {
     return p->expected + ((size_t)plane * p->pool.pages + page) * p->pool.block_bytes;
 }
 
-/* Makes them in the mirrors, and returns them on the device. The last page is never written. */
+/* Chooses random moves, applies them to the expected contents, and returns them in device memory.
+ * The destination's last page is never written. */
 static const ls_page_move *random_moves(const mirrored_pool *from, mirrored_pool *to, int count) {
     ls_page_move *moves = host_array(count, sizeof *moves);
     for (ls_page_move *move = moves; move < moves + count; move++) {
@@ -68,7 +69,7 @@ static void begin_move_case(const char *name, const move_case *c) {
     use_limits((ls_limits){0});
 }
 
-void pages_are_copied_in_order(void) {
+void copy_pages_keeps_order(void) {
     for (const move_case *c = cases; c < cases + LS_COUNT(cases); c++) {
         begin_move_case("copy_pages", c);
         mirrored_pool cache = random_pool(c, c->pages, false);
@@ -78,8 +79,9 @@ void pages_are_copied_in_order(void) {
     }
 }
 
-/* Nothing but the contract's order separates five rounds that each depend on the one before. */
-void pages_are_transferred_in_order(void) {
+/* Each of five rounds of moves depends on the one before, and only the ordering that kernels.h
+ * promises keeps them apart. */
+void transfer_pages_keeps_order(void) {
     for (const move_case *c = cases; c < cases + LS_COUNT(cases); c++) {
         begin_move_case("transfer_pages", c);
         mirrored_pool cache = random_pool(c, c->pages, false);
@@ -95,7 +97,7 @@ void pages_are_transferred_in_order(void) {
         RUN(transfer_pages, cache.pool, offload.pool, later_stores, c->moves);
         device->kernels->join_transfers(device);
         RUN(copy_pages, cache.pool, later_copies, c->moves);
-        device->kernels->join_transfers(device); /* with nothing to wait for */
+        device->kernels->join_transfers(device); /* no transfer is pending */
         finish();
         check_pool(&offload);
         check_pool(&cache);

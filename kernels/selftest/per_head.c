@@ -1,3 +1,4 @@
+/* Checks `per_head`, the product with one matrix for each head. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
 #include "kernels/selftest/vectors.h"
@@ -6,17 +7,18 @@ typedef struct {
     int rows, heads, outputs, columns;
 } per_head_case;
 
-/* The orders of the input and the output take all four combinations in turns. */
-static void check_per_head(int turn, per_head_case c) {
-    begin_case("per_head of %d rows, %d heads, %d outputs, %d columns", c.rows, c.heads, c.outputs,
+/* The input and the output may each be stored by row or by head. `variant` cycles through the four
+ * combinations. */
+static void check_per_head(int variant, per_head_case c) {
+    begin_case("per_head: %d rows, %d heads, %d outputs, %d columns", c.rows, c.heads, c.outputs,
                c.columns);
     use_limits((ls_limits){
         .rows = c.rows, .query_heads = c.heads, .head_width = LS_MAX(c.outputs, c.columns)});
     ls_matrix weights = random_stack(c.outputs, c.columns, 0, c.heads);
-    host_vectors input = ordered_vectors(turn % 2, c.rows, c.heads, c.columns, false);
-    host_vectors output = ordered_vectors(turn / 2 % 2, c.rows, c.heads, c.outputs, false);
+    host_vectors input = ordered_vectors(variant % 2, c.rows, c.heads, c.columns, false);
+    host_vectors output = ordered_vectors(variant / 2 % 2, c.rows, c.heads, c.outputs, false);
     for (int row = 0; row < c.rows; row++)
-        if (row % 5 != 3) /* which stay NaN, as padding rows may be */
+        if (row % 5 != 3) /* the other rows stay NaN, as padding rows may be */
             fill_row(&input, row);
     ls_per_head op = {uploaded_stack(weights, c.heads), c.rows, c.heads, uploaded_vectors(&input),
                       uploaded_vectors(&output)};
@@ -25,17 +27,17 @@ static void check_per_head(int turn, per_head_case c) {
     output = downloaded_vectors(output, op.output);
     for (int row = 0; row < c.rows; row++)
         for (int head = 0; row % 5 != 3 && head < c.heads; head++) {
-            const bounded *x = exact_numbers(ls_vector_at(input.host, row, head), c.columns);
+            const bounded *x = exact_elements(ls_vector_at(input.host, row, head), c.columns);
             for (int i = 0; i < c.outputs; i++) {
                 bounded y = reference_product(ls_stacked(weights, head), i, x);
-                expect_near("output", row, head * c.outputs + i, number_of(&output, row, head, i),
-                            y.value, narrowed_error(y.value, y.error));
+                expect_near("output", row, head * c.outputs + i, element_of(&output, row, head, i),
+                            y.value, error_after_rounding(y.value, y.error));
             }
         }
     end_case();
 }
 
-void per_head_multiplies_each_head_by_its_own(void) {
+void per_head_uses_one_matrix_per_head(void) {
     static const per_head_case cases[] = {
         {1, 1, 32, 32},  {1, 3, 512, 128}, {2, 2, 128, 512}, {3, 20, 32, 64},  {7, 5, 256, 64},
         {8, 2, 64, 256}, {9, 3, 96, 32},   {16, 2, 32, 96},  {17, 3, 64, 64},  {33, 2, 160, 32},

@@ -2,7 +2,8 @@
 
 #include "kernels/selftest/vectors.h"
 
-/* Head h asks for the number first + h % PROBE_GROUP of its key. */
+/* Has each row attend only to itself. Query head h is one-hot, and selects element first + h %
+ * PROBE_GROUP of the key. */
 static host_vectors attend_to_own_key(const ls_batch *batch, ls_kv kv, int first) {
     int heads = kv.heads * PROBE_GROUP;
     host_vectors queries = make_vectors(batch->row_count, heads, kv.key_width, false);
@@ -40,7 +41,7 @@ cache_contents read_back(const host_batch *batch, ls_kv kv) {
                 contents.keys[i * kv.key_width + first + j] =
                     log_sum_exp_of(&output, row, head + j);
             for (int j = 0; first == 0 && j < kv.value_width; j++)
-                contents.values[i * kv.value_width + j] = (float)number_of(&output, row, head, j);
+                contents.values[i * kv.value_width + j] = (float)element_of(&output, row, head, j);
         }
     }
     return contents;

@@ -2,32 +2,33 @@
 
 const char *const kv_type_names[KV_TYPES] = {"bf16", "fp8", "int8"};
 
-/* Between the type's neighbouring numbers. e4m3 has three bits of fraction, and none of its
- * exponents is under -6. */
+/* Returns the distance between adjacent representable values near `number`. e4m3 has three bits of
+ * mantissa, and its lowest exponent is -6. */
 static double spacing_at(ls_kv_type type, double number) {
     return type == LS_KV_INT8 ? 1 : ldexp(1, ilogb(fmax(fabs(number), 0x1p-6)) - 3);
 }
 
-static cached_number quantised(ls_kv_type type, double number, double zero_point, double scale) {
+static cached_element quantised(ls_kv_type type, double number, double zero_point, double scale) {
     double spacing = scale * spacing_at(type, (number - zero_point) / scale);
     double steps = (number - zero_point) / spacing, offset = rint(steps) * spacing;
-    /* An anchor alone is bf16 already. In fp32, a near tie may round either way. */
+    /* An element that equals its zero point is bf16 already, and needs no rounding. A near tie may
+     * round either way in fp32. */
     double rounding = offset ? BF16_ROUNDING * fmax(fabs(zero_point + offset), fabs(offset)) : 0;
     bool tied = 0.5 - fabs(steps - rint(steps)) <= FP32_SLACK * fabs(steps);
-    return (cached_number){(float)(zero_point + offset),
-                           (float)(tied ? narrowed_error(number, 2 * spacing) : rounding)};
+    return (cached_element){(float)(zero_point + offset),
+                            (float)(tied ? error_after_rounding(number, 2 * spacing) : rounding)};
 }
 
-void quantise(cached_number *cached, ls_kv_type type, const float *numbers, const float *zero_point,
-              int width) {
+void quantise(cached_element *cached, ls_kv_type type, const float *elements,
+              const float *zero_point, int width) {
     float largest = 0;
     for (int i = 0; i < width; i++)
-        largest = fmaxf(largest, fabsf(numbers[i] - (zero_point ? zero_point[i] : 0)));
+        largest = fmaxf(largest, fabsf(elements[i] - (zero_point ? zero_point[i] : 0)));
     double scale = ls_from_bf16(ls_kv_scale(type, largest));
     for (int i = 0; i < width; i++)
         cached[i] = type == LS_KV_BF16
-                        ? (cached_number){numbers[i], 0}
-                        : quantised(type, numbers[i], zero_point ? zero_point[i] : 0, scale);
+                        ? (cached_element){elements[i], 0}
+                        : quantised(type, elements[i], zero_point ? zero_point[i] : 0, scale);
 }
 
 double quantising_error(ls_kv_type type, double offset, double largest) {

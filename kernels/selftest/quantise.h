@@ -1,4 +1,4 @@
-/* What an 8-bit cache makes of a key or a value, by the words of operands.h. */
+/* The reference for KV cache quantisation, as ls_kv_type in operands.h defines it. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_QUANTISE_H
 #define LOCKSTEP_KERNELS_SELFTEST_QUANTISE_H
 
@@ -7,17 +7,18 @@
 enum { KV_TYPES = LS_KV_INT8 + 1 };
 extern const char *const kv_type_names[KV_TYPES];
 
-/* A number as attention reads it: a back end may be off by `doubt`, and no more. */
+/* A cached element as attention should read it. A back end may be off by at most `error`. */
 typedef struct {
-    float value, doubt;
-} cached_number;
+    float value, error;
+} cached_element;
 
-/* For numbers that bf16 holds exactly. A value has the anchor NULL. */
-void quantise(cached_number *cached, ls_kv_type type, const float *numbers, const float *zero_point,
-              int width);
+/* Computes what the cache holds for a key or a value, whose elements must be exact in bf16. For a
+ * value, `zero_point` is NULL. */
+void quantise(cached_element *cached, ls_kv_type type, const float *elements,
+              const float *zero_point, int width);
 
-/* The most that quantising moves a number which is at most `offset` from its anchor, in a vector
- * whose largest such offset is `largest`. */
+/* Returns the largest quantisation error of an element that is at most `offset` from its zero
+ * point, in a vector whose largest such offset is `largest`. */
 double quantising_error(ls_kv_type type, double offset, double largest);
 
 #endif

@@ -1,4 +1,5 @@
-/* Random numbers for checks and tests. */
+/* A seeded random number generator for the self-test and the tests, so that every run is the
+ * same. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_RANDOM_H
 #define LOCKSTEP_KERNELS_SELFTEST_RANDOM_H
 
@@ -8,10 +9,9 @@
 extern "C" {
 #endif
 
-/* Seeded, so that every run draws the same numbers. */
 void random_seed(uint64_t seed);
-int random_between(int lowest, int highest);
-double random_unit(void); /* in [0, 1) */
+int random_between(int lowest, int highest); /* both ends included */
+double random_unit(void);                    /* in [0, 1) */
 
 #ifdef __cplusplus
 }

@@ -1,3 +1,4 @@
+/* Checks that `read_keys` returns the cached keys, for every cache type and on every CP rank. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/history.h"
 
@@ -5,10 +6,10 @@ typedef struct {
     int key_width, value_width;
     bool latent;
     int first, count;
-    batch_shape batch; /* its last chunk is read */
+    batch_shape batch; /* the keys of its last prefill span are read */
 } read_case;
 
-static void check_member(const read_case *c, const history *past, const host_batch *batch) {
+static void check_cp_rank(const read_case *c, const history *past, const host_batch *batch) {
     ls_read_keys op = {
         .kv = poisoned_cache(past->kv, batch->pages),
         .span = batch->span_count - 1,
@@ -16,28 +17,28 @@ static void check_member(const read_case *c, const history *past, const host_bat
         .count = c->count,
         .output_stride = LS_ROUND_UP(c->key_width, LS_TILE) + c->count % 2 * LS_TILE,
     };
-    size_t numbers = (size_t)c->count * op.output_stride;
-    op.output = poisoned(numbers, sizeof(float));
+    size_t elements = (size_t)c->count * op.output_stride;
+    op.output = poisoned(elements, sizeof(float));
     fill_cache(past, batch, op.kv);
     ls_batch on_device = uploaded_batch(batch);
     RUN(read_keys, &on_device, &op);
 
-    const float *output = downloaded(op.output, numbers, sizeof *output);
+    const float *output = downloaded(op.output, elements, sizeof *output);
     const ls_row_span *span = &batch->spans[op.span];
     for (int i = 0; i < c->count; i++) {
         ls_row row = {
             .slot = span->slot, .position = c->first + i, .page_offset = span->page_offset};
-        const cached_number *key = past->cached + key_index(past, history_row(past, row), 0);
+        const cached_element *key = past->cached + key_index(past, history_row(past, row), 0);
         int width = stores_row(batch, row) ? c->key_width : 0;
         for (int j = 0; j < op.output_stride; j++)
             expect_near("keys", i, j, output[i * op.output_stride + j],
-                        j < width ? key[j].value : 0, j < width ? key[j].doubt : 0);
+                        j < width ? key[j].value : 0, j < width ? key[j].error : 0);
     }
 }
 
 static void check_read_keys(const read_case *c, ls_kv_type type, token_kind kind) {
-    begin_case("read_keys %d + %d of width %d, %s, %d members", c->first, c->count, c->key_width,
-               kv_type_names[type], LS_MAX(c->batch.cp_size, 1));
+    begin_case("read_keys: from position %d, %d keys of width %d, %s, %d CP ranks", c->first,
+               c->count, c->key_width, kv_type_names[type], LS_MAX(c->batch.cp_size, 1));
     host_batch batch = make_batch(&c->batch);
     ls_kv kv = {.heads = 1,
                 .key_width = c->key_width,
@@ -47,13 +48,13 @@ static void check_read_keys(const read_case *c, ls_kv_type type, token_kind kind
     history past = random_history(&batch, kv, kind);
     use_limits(batch_limits(&past.batch, 1, kv));
     for (int cp_rank = 0; cp_rank < batch.stripe.cp_size; cp_rank++) {
-        batch = batch_of_member(batch, &c->batch, cp_rank);
-        check_member(c, &past, &batch);
+        batch = batch_on_cp_rank(batch, &c->batch, cp_rank);
+        check_cp_rank(c, &past, &batch);
     }
     end_case();
 }
 
-void read_keys_decodes_its_members_pages(void) {
+void read_keys_returns_cached_keys(void) {
     static const read_case cases[] = {
         {576, 512, true, 0, 19, {.chunks = {{15, 4}}}},
         {288, 256, true, 16, 1, {.contexts = {3}, .chunks = {{0, 2}, {9, 12}}}},

@@ -8,12 +8,12 @@
 
 ls_device *device;
 bool frugal;
-static ls_selftest proof;
+static ls_selftest selftest;
 
-typedef enum { ON_HOST, IN_STAGING, ON_DEVICE } place;
+typedef enum { ON_HOST, IN_STAGING, ON_DEVICE } location;
 
 typedef struct {
-    place place;
+    location location;
     void *memory;
     size_t bytes;
 } allocation;
@@ -26,37 +26,44 @@ static struct {
     size_t count, capacity;
 } current;
 
-/* Mapping a workspace takes longer than most cases, so they share one allocation. Each takes its
- * end, where a sanitizer watches, but for the bytes that keep the start aligned. */
+/* Allocating a workspace takes longer than most cases do, so all cases share one allocation. Each
+ * case uses its end, where a sanitizer detects overruns. Keeping the workspace's start aligned
+ * leaves `spare_bytes` after it, which `end_case` checks instead. */
 static struct {
     allocation whole;
     size_t spare_bytes;
 } workspace;
 
-static allocation allocate(place where, size_t bytes) {
+static allocation allocate(location where, size_t bytes) {
     ls_error error = {""};
     bytes = LS_MAX(bytes, 1);
-    void *memory = where == ON_HOST      ? ls_alloc(bytes, 1)
-                   : where == IN_STAGING ? RUN(allocate_staging, bytes, &error)
-                                         : RUN(allocate, bytes, &error);
+    void *memory = NULL;
+    if (where == ON_HOST)
+        memory = ls_alloc(bytes, 1);
+    else if (where == IN_STAGING)
+        memory = RUN(allocate_staging, bytes, &error);
+    else
+        memory = RUN(allocate, bytes, &error);
     if (!memory) {
-        ls_error_set(&error, "the check of %s got no memory: %s", current.name, error.message);
-        proof.give_up(proof.context, &error);
+        ls_error_set(&error, "the self-test cannot allocate memory for the case \"%s\": %s",
+                     current.name, error.message);
+        selftest.give_up(selftest.context, &error);
         abort();
     }
     return (allocation){where, memory, bytes};
 }
 
 static void release(allocation array) {
-    if (array.place == ON_HOST)
+    if (array.location == ON_HOST)
         free(array.memory);
-    else if (array.place == IN_STAGING)
+    else if (array.location == IN_STAGING)
         RUN(release_staging, array.memory, array.bytes);
     else
         RUN(release, array.memory, array.bytes);
 }
 
-static void *for_this_case(place where, size_t bytes) {
+/* Allocates memory that `end_case` will free. */
+static void *allocate_for_case(location where, size_t bytes) {
     current.allocations =
         ls_reserve(current.allocations, &current.capacity, current.count + 1, sizeof(allocation));
     current.allocations[current.count] = allocate(where, bytes);
@@ -69,8 +76,8 @@ void begin_case(const char *format, ...) {
     vsnprintf(current.name, sizeof current.name, format, arguments);
     va_end(arguments);
     uint64_t seed = 0;
-    for (const char *letter = current.name; *letter; letter++)
-        seed = ls_random(seed, (uint64_t)*letter);
+    for (const char *character = current.name; *character; character++)
+        seed = ls_random(seed, (uint64_t)*character);
     random_seed(seed);
     current.failures = 0;
 }
@@ -79,32 +86,35 @@ void end_case(void) {
     size_t spare = workspace.spare_bytes;
     if (spare > 0) {
         const char *end = (char *)workspace.whole.memory + workspace.whole.bytes;
-        expect(is_poison(downloaded(end - spare, spare, 1), spare, 1), "the workspace overflowed");
+        expect(is_poison(downloaded(end - spare, spare, 1), spare, 1),
+               "an operation wrote past the end of the workspace");
     }
     finish();
     while (current.count > 0)
         release(current.allocations[--current.count]);
     if (current.failures == 0) {
-        proof.report(proof.context, LS_CASE_PASSED, current.name);
+        selftest.report(selftest.context, LS_CASE_PASSED, current.name);
         return;
     }
     char *text =
-        ls_format("%s: %s (the first of %d)", current.name, current.failure, current.failures);
-    proof.report(proof.context, LS_CASE_FAILED, text);
+        ls_format("%s: %s (failure 1 of %d)", current.name, current.failure, current.failures);
+    selftest.report(selftest.context, LS_CASE_FAILED, text);
     free(text);
 }
 
 void skip_case(const char *reason) {
-    proof.report(proof.context, LS_CASE_SKIPPED, reason);
+    selftest.report(selftest.context, LS_CASE_SKIPPED, reason);
 }
 
 size_t checked_workspace_bytes(const ls_limits *limits) {
     size_t bytes = device->kernels->workspace_bytes(limits);
-    size_t planned = proof.planned_workspace_bytes(limits);
-    expect(planned >= bytes, "%zu bytes are planned for a workspace of %zu", planned, bytes);
+    size_t planned = selftest.planned_workspace_bytes(limits);
+    expect(planned >= bytes, "the plan reserves %zu bytes, but the workspace needs %zu", planned,
+           bytes);
     return bytes;
 }
 
+/* Fills device memory with POISON, and returns it. */
 static void *poison(void *memory, size_t bytes) {
     enum { PIECE_BYTES = 1 << 19 };
     allocation piece = allocate(IN_STAGING, LS_MIN(bytes, PIECE_BYTES));
@@ -122,10 +132,10 @@ static void release_workspace(void) {
     memset(&workspace, 0, sizeof workspace);
 }
 
-void ls_selftest_begin(const ls_selftest *asked) {
-    proof = *asked;
-    device = proof.device;
-    frugal = proof.frugal;
+void ls_selftest_begin(const ls_selftest *options) {
+    selftest = *options;
+    device = selftest.device;
+    frugal = selftest.frugal;
 }
 
 void ls_selftest_end(void) {
@@ -169,12 +179,12 @@ bool begin_recording(void) {
 ls_graph *end_recording(void) {
     ls_error error = {""};
     ls_graph *graph = RUN(end_graph, &error);
-    expect(graph, "no graph: %s", error.message);
+    expect(graph, "the graph cannot be built: %s", error.message);
     return graph;
 }
 
 void *host_array(size_t count, size_t size) {
-    return for_this_case(ON_HOST, count * size);
+    return allocate_for_case(ON_HOST, count * size);
 }
 
 void *host_poison(size_t count, size_t size) {
@@ -182,11 +192,11 @@ void *host_poison(size_t count, size_t size) {
 }
 
 void *staging_array(size_t count, size_t size) {
-    return for_this_case(IN_STAGING, count * size);
+    return allocate_for_case(IN_STAGING, count * size);
 }
 
 void *poisoned(size_t count, size_t size) {
-    return poison(for_this_case(ON_DEVICE, count * size), count * size);
+    return poison(allocate_for_case(ON_DEVICE, count * size), count * size);
 }
 
 void overwrite(void *memory, const void *host, size_t count, size_t size) {
@@ -198,7 +208,7 @@ void overwrite(void *memory, const void *host, size_t count, size_t size) {
 }
 
 void *uploaded(const void *host, size_t count, size_t size) {
-    void *memory = for_this_case(ON_DEVICE, count * size);
+    void *memory = allocate_for_case(ON_DEVICE, count * size);
     overwrite(memory, host, count, size);
     return memory;
 }
@@ -226,17 +236,17 @@ float random_float(double bound) {
 }
 
 float *random_floats(size_t count, double bound) {
-    float *numbers = host_array(count, sizeof *numbers);
+    float *elements = host_array(count, sizeof *elements);
     for (size_t i = 0; i < count; i++)
-        numbers[i] = random_float(bound);
-    return numbers;
+        elements[i] = random_float(bound);
+    return elements;
 }
 
 ls_bf16 *random_bf16s(size_t count, double bound) {
-    ls_bf16 *numbers = host_array(count, sizeof *numbers);
+    ls_bf16 *elements = host_array(count, sizeof *elements);
     for (size_t i = 0; i < count; i++)
-        numbers[i] = ls_to_bf16(random_float(bound));
-    return numbers;
+        elements[i] = ls_to_bf16(random_float(bound));
+    return elements;
 }
 
 uint32_t *random_words(size_t count) {
@@ -256,10 +266,10 @@ int32_t *random_permutation(int count) {
     return order;
 }
 
-const bounded *exact_numbers(const ls_bf16 *numbers, int count) {
+const bounded *exact_elements(const ls_bf16 *elements, int count) {
     bounded *exact = host_array(count, sizeof *exact);
     for (int i = 0; i < count; i++)
-        exact[i].value = ls_from_bf16(numbers[i]);
+        exact[i].value = ls_from_bf16(elements[i]);
     return exact;
 }
 

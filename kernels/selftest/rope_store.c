@@ -1,3 +1,5 @@
+/* Checks `rope_store`: its norms, RoPE and smoothing, the queries that it writes, and the keys and
+ * values that it caches. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/norm.h"
 #include "kernels/selftest/probe.h"
@@ -5,9 +7,9 @@
 #include "kernels/selftest/vectors.h"
 
 typedef struct {
-    int query_norm, key_norm, value_norm; /* their widths; 0: none */
+    int query_norm, key_norm, value_norm; /* the norms' widths; 0 for no norm */
     int rotary_start;
-    bool interleaved, balanced, latent;
+    bool interleaved, smoothed, latent;
 } rope_options;
 
 typedef struct {
@@ -24,7 +26,8 @@ static int value_offset(const ls_rope_store *op, int head) {
     return key_offset(op, op->kv.heads) + head * op->kv.value_width;
 }
 
-/* An operation on host arrays. Padding rows, and each row past its heads, are NaN. */
+/* Returns an operation with random operands on the host. Padding rows are NaN, and so is each row
+ * past its last head. */
 static ls_rope_store random_rope_store(const rope_case *c, const host_batch *batch,
                                        ls_kv_type type) {
     rope_options options = c->options;
@@ -45,7 +48,7 @@ static ls_rope_store random_rope_store(const rope_case *c, const host_batch *bat
     };
     op.key_norm.epsilon /= 10;
     op.value_norm.epsilon *= 10;
-    if (options.balanced)
+    if (options.smoothed)
         op.smoothing = random_floats(value_offset(&op, 0), 8);
     int value_heads = options.latent ? 0 : c->kv_heads;
     op.qkv_stride = LS_ROUND_UP(value_offset(&op, value_heads), LS_TILE) + c->pairs % 2 * LS_TILE;
@@ -53,23 +56,24 @@ static ls_rope_store random_rope_store(const rope_case *c, const host_batch *bat
     for (int row = 0; row < batch->row_count; row++) {
         if (batch->rows[row].slot == LS_PADDING)
             continue;
-        float *numbers = qkv + row * op.qkv_stride;
+        float *elements = qkv + row * op.qkv_stride;
         for (int head = 0; head < c->query_heads + c->kv_heads; head++)
-            fill_norm_input(numbers + head * c->key_width, c->key_width);
+            fill_norm_input(elements + head * c->key_width, c->key_width);
         for (int head = 0; head < value_heads; head++)
-            fill_norm_input(numbers + value_offset(&op, head), c->value_width);
+            fill_norm_input(elements + value_offset(&op, head), c->value_width);
     }
     op.qkv = qkv;
     return op;
 }
 
-/* A query head, or a key head, which are numbered on from the query heads. */
+/* Computes a query or key head after its norm, RoPE and smoothing. Key heads are numbered on from
+ * the query heads. */
 static void reference_head(exact_sum *sums, const ls_rope_store *op, int row, int head) {
     int width = op->kv.key_width, pairs = op->pairs;
     double x[LS_MAX_HEAD_WIDTH] = {0};
     reference_norm(x, op->qkv + row * op->qkv_stride + head * width, width,
                    head < op->query_heads ? op->query_norm : op->key_norm);
-    double cosines[LS_MAX_HEAD_WIDTH] = {0}, crossed[LS_MAX_HEAD_WIDTH] = {0};
+    double cosines[LS_MAX_HEAD_WIDTH] = {0}, sine_terms[LS_MAX_HEAD_WIDTH] = {0};
     for (int i = 0; i < width; i++)
         cosines[i] = 1;
     for (int pair = 0; pair < pairs; pair++) {
@@ -77,36 +81,37 @@ static void reference_head(exact_sum *sums, const ls_rope_store *op, int row, in
         int first = op->rotary_start + (op->interleaved ? 2 * pair : pair);
         int second = first + (op->interleaved ? 1 : pairs);
         cosines[first] = cosines[second] = rotation[0];
-        crossed[first] = -x[second] * rotation[1];
-        crossed[second] = x[first] * rotation[1];
+        sine_terms[first] = -x[second] * rotation[1];
+        sine_terms[second] = x[first] * rotation[1];
     }
     for (int i = 0; i < width; i++) {
         double factor = op->smoothing ? op->smoothing[head * width + i] : 1;
         add_term(&sums[i], x[i] * cosines[i] * factor);
-        add_term(&sums[i], crossed[i] * factor);
+        add_term(&sums[i], sine_terms[i] * factor);
     }
 }
 
 static double head_error(const exact_sum *number) {
-    return narrowed_error(number->value, FP32_SLACK * number->magnitudes);
+    return error_after_rounding(number->value, FP32_SLACK * number->magnitudes);
 }
 
 static void check_query(const ls_rope_store *op, int row, int head, const host_vectors *actual) {
     exact_sum query[LS_MAX_HEAD_WIDTH] = {0};
     reference_head(query, op, row, head);
     for (int i = 0; i < actual->width; i++)
-        expect_near("queries", row, head * actual->width + i, number_of(actual, row, head, i),
+        expect_near("queries", row, head * actual->width + i, element_of(actual, row, head, i),
                     query[i].value, head_error(&query[i]));
 }
 
-/* An 8-bit cache may take its numbers before or after they are rounded to bf16, so this bounds
- * what quantising does. cache.c pins it down where the two are the same. */
+/* Returns the error bound of a cached element whose error before quantisation is `rounding`. An
+ * 8-bit cache may quantise before or after rounding to bf16, so only a bound can be checked here.
+ * cache.c checks the exact results, with inputs for which both orders agree. */
 static double cached_error(ls_kv_type type, double number, double rounding, double offset,
                            double largest) {
     if (type == LS_KV_BF16)
         return rounding;
     double error = rounding + quantising_error(type, offset, largest);
-    return narrowed_error(fmax(fabs(number), offset), error);
+    return error_after_rounding(fmax(fabs(number), offset), error);
 }
 
 static void check_key(const ls_rope_store *op, int row, int zero_point_row, int head,
@@ -121,7 +126,8 @@ static void check_key(const ls_rope_store *op, int row, int zero_point_row, int 
                      head_error(&zero_point[i]);
         largest = fmax(largest, offsets[i]);
     }
-    /* A key has also been through a logarithm, whose error near zero is absolute. */
+    /* Keys are read back through a log-sum-exp (probe.h), whose error near zero is absolute, not
+     * relative. */
     for (int i = 0; i < width; i++)
         expect_near("keys", row, head * width + i, actual[i], key[i].value,
                     FP32_SLACK + cached_error(op->kv.type, key[i].value, head_error(&key[i]),
@@ -133,21 +139,22 @@ static void check_value(const ls_rope_store *op, int row, int head, const float 
     reference_norm(value, op->qkv + row * op->qkv_stride + value_offset(op, head),
                    op->kv.value_width, op->value_norm);
     for (int i = 0; i < op->kv.value_width; i++)
-        largest = fmax(largest, narrowed_error(value[i], 0) + fabs(value[i]));
+        largest = fmax(largest, error_after_rounding(value[i], 0) + fabs(value[i]));
     for (int i = 0; i < op->kv.value_width; i++) {
-        /* Without a norm it is known which way a number is rounded. */
-        double expected = op->value_norm.gain ? value[i] : exact_in_bf16(value[i]);
-        double rounding = op->value_norm.gain
-                              ? narrowed_error(expected, FP32_SLACK * fabs(expected))
-                          : op->kv.type == LS_KV_BF16 ? 0
-                                                      : fabs(value[i] - expected);
+        /* Without a norm the input is exact, so the direction of its rounding is known. */
+        double expected = op->value_norm.gain ? value[i] : round_to_bf16(value[i]);
+        double rounding = 0;
+        if (op->value_norm.gain)
+            rounding = error_after_rounding(expected, FP32_SLACK * fabs(expected));
+        else if (op->kv.type != LS_KV_BF16)
+            rounding = fabs(value[i] - expected);
         expect_near(
             "values", row, value_offset(op, head) + i, actual[i], expected,
             cached_error(op->kv.type, expected, rounding, fabs(expected) + rounding, largest));
     }
 }
 
-static void check_member(const ls_rope_store *host, const host_batch *batch) {
+static void check_cp_rank(const ls_rope_store *host, const host_batch *batch) {
     int width = host->kv.key_width;
     host_vectors queries = make_vectors(batch->row_count, host->query_heads, width, false);
     ls_rope_store op = *host;
@@ -174,30 +181,30 @@ static void check_member(const ls_rope_store *host, const host_batch *batch) {
             int index = row * op.kv.heads + head;
             check_key(host, row, row - r.position % LS_PAGE_TOKENS, head,
                       contents.keys + index * width);
-            if (!op.kv.latent) /* whose values cache.c checks */
+            if (!op.kv.latent) /* cache.c checks a latent cache's values */
                 check_value(host, row, head, contents.values + index * op.kv.value_width);
         }
     }
 }
 
-/* Every span begins on a page's first token, so that the probe meets no NaN beside its window.
- * cache.c stores into pages that are partly full. */
+/* Every span starts at the beginning of a page, so that the probe finds no NaN earlier in that
+ * page. cache.c covers storing into partly filled pages. */
 static void check_rope_store(const rope_case *c, ls_kv_type type) {
-    begin_case(
-        "rope_store of %d/%d heads, widths %d and %d, %d pairs, a key norm of %d, %s, %d members",
-        c->query_heads, c->kv_heads, c->key_width, c->value_width, c->pairs, c->options.key_norm,
-        kv_type_names[type], LS_MAX(c->batch.cp_size, 1));
+    begin_case("rope_store: %d query and %d KV heads, key width %d, value width %d, %d RoPE pairs, "
+               "key norm width %d, %s, %d CP ranks",
+               c->query_heads, c->kv_heads, c->key_width, c->value_width, c->pairs,
+               c->options.key_norm, kv_type_names[type], LS_MAX(c->batch.cp_size, 1));
     host_batch batch = make_batch(&c->batch);
     const ls_rope_store host = random_rope_store(c, &batch, type);
     use_limits(batch_limits(&batch, LS_MAX(c->query_heads, c->kv_heads * PROBE_GROUP), host.kv));
     for (int cp_rank = 0; cp_rank < batch.stripe.cp_size; cp_rank++) {
-        batch = batch_of_member(batch, &c->batch, cp_rank);
-        check_member(&host, &batch);
+        batch = batch_on_cp_rank(batch, &c->batch, cp_rank);
+        check_cp_rank(&host, &batch);
     }
     end_case();
 }
 
-/* In bf16, and in the 8-bit types by turns. */
+/* Runs each case in bf16, and alternately in INT8 or FP8. */
 static void check_cases(const rope_case *cases, int count) {
     for (int i = 0; i < count; i++) {
         check_rope_store(&cases[i], LS_KV_BF16);
@@ -213,7 +220,7 @@ void rope_store_norms_rotates_and_stores(void) {
          32,
          32,
          12,
-         {.query_norm = 24, .key_norm = 24, .balanced = true},
+         {.query_norm = 24, .key_norm = 24, .smoothed = true},
          {.contexts = {17, LS_PADDING, 1}, .chunks = {{0, 17}, {32, 3}}}},
         {3,
          3,
@@ -222,13 +229,13 @@ void rope_store_norms_rotates_and_stores(void) {
          20,
          {.query_norm = 40, .key_norm = 40},
          {.contexts = {LS_PADDING, 33}, .chunks = {{16, 16}}}},
-        {9, 3, 64, 64, 32, {.balanced = true}, {.contexts = {49, 1, 17}, .chunks = {{0, 5}}}},
+        {9, 3, 64, 64, 32, {.smoothed = true}, {.contexts = {49, 1, 17}, .chunks = {{0, 5}}}},
         {2,
          1,
          16,
          48,
          5,
-         {.query_norm = 10, .key_norm = 10, .balanced = true},
+         {.query_norm = 10, .key_norm = 10, .smoothed = true},
          {.chunks = {{48, 67}}}},
         {4, 1, 80, 96, 17, {0}, {.contexts = {100001}, .chunks = {{131072, 2}}, .window = 1}},
         {7, 1, 96, 80, 48, {.query_norm = 96, .key_norm = 96}, {.contexts = {1, 65}}},
@@ -237,7 +244,7 @@ void rope_store_norms_rotates_and_stores(void) {
          128,
          128,
          64,
-         {.query_norm = 128, .key_norm = 128, .balanced = true},
+         {.query_norm = 128, .key_norm = 128, .smoothed = true},
          {.contexts = {17, LS_PADDING}, .chunks = {{0, 2}}}},
         {2,
          1,
@@ -246,14 +253,14 @@ void rope_store_norms_rotates_and_stores(void) {
          128,
          {.query_norm = 256, .key_norm = 256},
          {.contexts = {1}, .chunks = {{16, 2}}}},
-        {2, 2, 32, 32, 0, {.balanced = true}, {.contexts = {1}, .chunks = {{0, 9}}}},
+        {2, 2, 32, 32, 0, {.smoothed = true}, {.contexts = {1}, .chunks = {{0, 9}}}},
     };
     check_cases(cases, LS_COUNT(cases));
 }
 
-/* Latents with a norm of their own beside a positional key, normed values, rotations of a part of a
- * head, and layers that only attend or only store. */
-void rope_store_takes_each_familys_heads(void) {
+/* The forms that model families need: MLA's normalised latent followed by a RoPE key, normalised
+ * values, partial RoPE, and layers that have only queries or only keys and values. */
+void rope_store_for_each_model_family(void) {
     static const batch_shape few = {.contexts = {17}, .chunks = {{0, 2}}};
     static const batch_shape more = {.contexts = {1, LS_PADDING}, .chunks = {{16, 18}}};
     const rope_case cases[] = {
@@ -277,10 +284,10 @@ void rope_store_takes_each_familys_heads(void) {
          48,
          32,
          7,
-         {.key_norm = 32, .rotary_start = 32, .balanced = true, .latent = true},
+         {.key_norm = 32, .rotary_start = 32, .smoothed = true, .latent = true},
          more},
         {9, 0, 192, 128, 32, {.rotary_start = 128, .interleaved = true}, more},
-        {3, 0, 64, 64, 32, {.query_norm = 64, .balanced = true}, few},
+        {3, 0, 64, 64, 32, {.query_norm = 64, .smoothed = true}, few},
         {0, 3, 48, 32, 0, {0}, more},
         {2, 1, 512, 512, 64, {.query_norm = 512, .key_norm = 512, .value_norm = 512}, few},
         {4, 2, 32, 48, 13, {.query_norm = 26, .value_norm = 41, .interleaved = true}, more},
@@ -289,16 +296,16 @@ void rope_store_takes_each_familys_heads(void) {
     check_cases(cases, LS_COUNT(cases));
 }
 
-void rope_store_keeps_to_its_members_pages(void) {
-    static const int teams[] = {2, 3, 5};
-    for (int i = 0; i < LS_COUNT(teams); i++) {
+void rope_store_with_context_parallelism(void) {
+    static const int cp_sizes[] = {2, 3, 5};
+    for (int i = 0; i < LS_COUNT(cp_sizes); i++) {
         batch_shape batch = {.contexts = {1, 17, LS_PADDING, 97, 1},
                              .chunks = {{32, 35}},
-                             .cp_size = teams[i],
+                             .cp_size = cp_sizes[i],
                              .page_offset = 1};
         check_rope_store(
             &(rope_case){
-                3, 1, 16, 16, 6, {.query_norm = 14, .key_norm = 14, .balanced = true}, batch},
+                3, 1, 16, 16, 6, {.query_norm = 14, .key_norm = 14, .smoothed = true}, batch},
             i % KV_TYPES);
     }
 }

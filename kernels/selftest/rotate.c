@@ -1,3 +1,4 @@
+/* Checks the RoPE table that `rotate` computes, at positions up to a million. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 
@@ -19,7 +20,7 @@ static void check_row(const rotate_case *c, int row, int position, const float *
 }
 
 static void check_rotate(const rotate_case *c) {
-    begin_case("rotate of %d pairs in %d sets", c->pairs, c->sets);
+    begin_case("rotate: %d pairs, %d sets of frequencies", c->pairs, c->sets);
     host_batch batch = make_batch(&c->batch);
     use_limits(batch_limits(&batch, 1, (ls_kv){.key_width = LS_MAX_HEAD_WIDTH}));
     for (int row = 0; row < batch.row_count; row++)
@@ -43,7 +44,7 @@ static void check_rotate(const rotate_case *c) {
     end_case();
 }
 
-void rotate_takes_each_rows_frequencies(void) {
+void rotate_computes_rope_table(void) {
     static const rotate_case cases[] = {
         {1, 1, 1, {.contexts = {1}}},
         {12, 2, 1, {.contexts = {5, 9, LS_PADDING, 2, LS_PADDING}, .chunks = {{0, 33}}}},

@@ -1,3 +1,4 @@
+/* Checks `route`, the router of a mixture-of-experts layer, with each model family's settings. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/rig.h"
 
@@ -5,10 +6,10 @@ enum { MAX_GROUPS = 32 };
 
 typedef enum {
     SCATTERED,
-    TIED,    /* a few values, each many times */
-    EXTREME, /* where exponentials overflow */
-    SUNKEN,  /* all equal, and so low that sigmoids are zero */
-    BROKEN,  /* NaN and infinities */
+    TIED,       /* a few values, each many times */
+    EXTREME,    /* large enough to overflow an exponential */
+    VERY_LOW,   /* all equal, and so low that their sigmoids are zero */
+    NON_FINITE, /* NaN and infinities */
     LOGIT_KINDS,
 } logit_kind;
 
@@ -17,7 +18,9 @@ typedef struct {
     bool routed[LS_MAX_EXPERTS];
 } routing;
 
-/* Returns false if one is so close to the last one taken, without a tie, that fp32 may differ. */
+/* Marks the `wanted` highest scores in `taken`. Returns false if the outcome is ambiguous: another
+ * score is so close to the last one taken, without being equal, that fp32 may order them
+ * differently. */
 static bool take_best(bool *taken, const double *selection_scores, int count, int wanted) {
     int last = 0;
     memset(taken, 0, count * sizeof *taken);
@@ -35,16 +38,17 @@ static bool take_best(bool *taken, const double *selection_scores, int count, in
     return true;
 }
 
-static double group_selection_score(const double *selection_scores, int size, bool of_two) {
+static double group_selection_score(const double *selection_scores, int size, bool sum_of_two) {
     double best = -INFINITY, second = -INFINITY;
     for (int i = 0; i < size; i++) {
         second = fmax(second, fmin(best, selection_scores[i]));
         best = fmax(best, selection_scores[i]);
     }
-    return of_two ? best + second : best;
+    return sum_of_two ? best + second : best;
 }
 
-/* Returns whether the picks are beyond doubt. Double precision holds these exponentials. */
+/* Routes one token, and returns whether the choice of experts is unambiguous. The exponentials need
+ * no maximum subtracted, since double precision holds them. */
 static bool reference_routing(routing *r, const ls_route *op, const float *logits) {
     double total = 0, selection_scores[LS_MAX_EXPERTS] = {0},
            group_selection_scores[MAX_GROUPS] = {0};
@@ -60,61 +64,67 @@ static bool reference_routing(routing *r, const ls_route *op, const float *logit
         group_selection_scores[group] =
             group_selection_score(selection_scores + group * size, size, op->sigmoid);
     bool kept[MAX_GROUPS] = {0};
-    bool clear = take_best(kept, group_selection_scores, op->groups, op->kept_groups);
+    bool unambiguous = take_best(kept, group_selection_scores, op->groups, op->kept_groups);
     for (int group = 0; group < op->groups; group++)
         for (int i = 0; !kept[group] && i < size; i++)
             selection_scores[group * size + i] = -INFINITY;
-    return take_best(r->routed, selection_scores, op->experts, op->top_k) && clear;
+    return take_best(r->routed, selection_scores, op->experts, op->top_k) && unambiguous;
 }
 
 static float random_logit(const ls_route *op, logit_kind kind) {
-    static const float broken[] = {NAN, NAN, INFINITY, -INFINITY, 1};
+    static const float non_finite[] = {NAN, NAN, INFINITY, -INFINITY, 1};
     switch (kind) {
     case TIED:
         return 0.3F + 0.7F * (float)random_between(0, 3);
     case EXTREME:
         return random_between(0, 3) ? random_float(4) + (op->sigmoid ? 0.0F : 300.0F) : -200;
-    case SUNKEN:
+    case VERY_LOW:
         return -200;
-    case BROKEN:
-        return broken[random_between(0, LS_COUNT(broken) - 1)];
+    case NON_FINITE:
+        return non_finite[random_between(0, LS_COUNT(non_finite) - 1)];
     default:
         return random_float(4);
     }
 }
 
-/* Logits are drawn until they leave no doubt; sunken ones leave it all to the bias. */
-static void sample_logits(float *logits, routing *r, const ls_route *op, logit_kind kind) {
-    for (bool clear = false; !clear; kind = kind == SUNKEN ? SCATTERED : kind) {
-        bool all_nan = kind == BROKEN && random_between(0, 1);
+/* Generates a token's logits and their reference routing, and retries until that routing is
+ * unambiguous. With VERY_LOW logits the bias alone decides, so retrying cannot help, and a retry
+ * uses SCATTERED ones. */
+static void generate_logits(float *logits, routing *r, const ls_route *op, logit_kind kind) {
+    for (bool unambiguous = false; !unambiguous; kind = kind == VERY_LOW ? SCATTERED : kind) {
+        bool all_nan = kind == NON_FINITE && random_between(0, 1);
         for (int i = 0; i < op->experts; i++)
             logits[i] = all_nan ? NAN : random_logit(op, kind);
-        clear = kind == BROKEN || reference_routing(r, op, logits);
+        unambiguous = kind == NON_FINITE || reference_routing(r, op, logits);
     }
 }
 
-static bool are_distinct(const ls_route *op, int token, const ls_routed_expert *top_k) {
+static bool are_distinct(const ls_route *op, int token, const ls_routed_expert *chosen) {
     bool seen[LS_MAX_EXPERTS] = {0};
     for (int i = 0; i < op->top_k; i++) {
-        int expert = top_k[i].expert;
+        int expert = chosen[i].expert;
         if (!expect(expert >= 0 && expert < op->experts && !seen[expert],
-                    "pick %d of token %d is expert %d", i, token, expert))
+                    "choice %d of token %d is expert %d, which is out of range or repeated", i,
+                    token, expert))
             return false;
         seen[expert] = true;
     }
     return true;
 }
 
-static void check_picks(const ls_route *op, int token, const routing *r,
-                        const ls_routed_expert *top_k) {
-    const double underflow = 1e-15; /* the least fp32 over 1e-20, with room for the scale */
+static void check_routing(const ls_route *op, int token, const routing *r,
+                          const ls_routed_expert *chosen) {
+    /* The smallest fp32 divided by 1e-20, with room for the scale. */
+    const double underflow = 1e-15;
     double total = 1e-20;
     for (int i = 0; i < op->experts; i++)
         total += r->routed[i] ? r->scores[i] : 0;
-    for (const ls_routed_expert *pick = top_k; pick < top_k + op->top_k; pick++) {
-        double weight = r->scores[pick->expert] / (op->normalised ? total : 1) * op->scale;
-        expect(r->routed[pick->expert], "token %d picked expert %d", token, pick->expert);
-        expect_near("weights", token, pick->expert, pick->weight, weight,
+    for (const ls_routed_expert *routed = chosen; routed < chosen + op->top_k; routed++) {
+        double weight = r->scores[routed->expert] / (op->normalised ? total : 1) * op->scale;
+        expect(r->routed[routed->expert],
+               "token %d was routed to expert %d, which is not in its top-k", token,
+               routed->expert);
+        expect_near("weights", token, routed->expert, routed->weight, weight,
                     2 * FP32_SLACK * weight + underflow);
     }
 }
@@ -143,30 +153,30 @@ static void check_route(const route_case *c) {
     if (c->biased) {
         float *bias = random_floats(c->experts, 0.3);
         for (int i = 0; i < c->experts; i++)
-            bias[i] -= 1; /* merits below zero still beat the groups that are out */
+            bias[i] -= 1; /* negative scores must still beat the excluded groups' experts */
         host.bias = bias;
     }
-    size_t count = (size_t)c->tokens * host.stride, top_k = (size_t)c->tokens * c->top_k;
+    size_t count = (size_t)c->tokens * host.stride, outputs = (size_t)c->tokens * c->top_k;
     float *logits = host_array(count, sizeof *logits);
     for (size_t i = 0; i < count; i++)
-        logits[i] = 1e30F; /* past the experts; it would win */
+        logits[i] = 1e30F; /* padding past the experts, which would win if it were read */
     routing *routings = host_array(c->tokens, sizeof *routings);
     for (int token = 0; token < c->tokens; token++)
-        sample_logits(logits + token * host.stride, &routings[token], &host, token % LOGIT_KINDS);
+        generate_logits(logits + token * host.stride, &routings[token], &host, token % LOGIT_KINDS);
 
     ls_route op = host;
     op.logits = uploaded(logits, count, sizeof *logits);
     op.bias = uploaded_if_any(host.bias, c->experts, sizeof(float));
-    op.output = poisoned(top_k, sizeof(ls_routed_expert));
+    op.output = poisoned(outputs, sizeof(ls_routed_expert));
     RUN(route, &op);
-    const ls_routed_expert *actual = downloaded(op.output, top_k, sizeof *actual);
+    const ls_routed_expert *actual = downloaded(op.output, outputs, sizeof *actual);
     for (int token = 0; token < c->tokens; token++, actual += c->top_k)
-        if (are_distinct(&host, token, actual) && token % LOGIT_KINDS != BROKEN)
-            check_picks(&host, token, &routings[token], actual);
+        if (are_distinct(&host, token, actual) && token % LOGIT_KINDS != NON_FINITE)
+            check_routing(&host, token, &routings[token], actual);
     end_case();
 }
 
-void route_picks_as_each_family_does(void) {
+void route_selects_top_k_for_each_family(void) {
     static const route_case cases[] = {
         {"Mixtral", 131, 8, 2, 1, 1, false, false, true, 1},
         {"Qwen3-MoE", 17, 128, 8, 1, 1, false, false, true, 1},

@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-static double penalized(const ls_sampling_params *sample, double logit, ls_token_penalty penalty) {
+static double penalised_score(const ls_sampling_params *sample, double logit,
+                              ls_token_penalty penalty) {
     uint32_t generated = penalty.seen % LS_IN_PROMPT;
     double score = logit + penalty.bias;
     if (penalty.seen)
@@ -17,31 +18,35 @@ static int descending(const void *left, const void *right) {
     return (a < b) - (a > b);
 }
 
-/* The last score of the shortest head of `sorted` that holds `share` of its probability. */
-static double nucleus_floor(const double *sorted, int count, double temperature, double share) {
-    double total = 0, held = 0;
+/* Returns top-p's threshold: the last score of the shortest prefix of `sorted` that holds the
+ * fraction `share` of the probability. */
+static double top_p_threshold(const double *sorted, int count, double temperature, double share) {
+    double total = 0, covered = 0;
     for (int i = 0; i < count; i++)
         total += exp((sorted[i] - sorted[0]) / temperature);
     for (int i = 0; i < count - 1; i++) {
-        held += exp((sorted[i] - sorted[0]) / temperature);
-        if (held >= share * total)
+        covered += exp((sorted[i] - sorted[0]) / temperature);
+        if (covered >= share * total)
             return sorted[i];
     }
     return sorted[count - 1];
 }
 
-static cut search(const ls_sampling_params *sample, const double *scores, int count) {
+/* Returns the threshold of top-k followed by top-p. */
+static threshold_range top_k_top_p_threshold(const ls_sampling_params *sample, const double *scores,
+                                             int count) {
     if (sample->top_k == 0 && sample->top_p == 1)
-        return (cut){-INFINITY, -INFINITY};
+        return (threshold_range){-INFINITY, -INFINITY};
     double *sorted = memcpy(host_array(count, sizeof *sorted), scores, count * sizeof *sorted);
     qsort(sorted, count, sizeof *sorted, descending);
     int kept = sample->top_k > 0 ? LS_MIN(sample->top_k, count) : count;
     while (kept < count && sorted[kept] == sorted[kept - 1])
         kept++;
     if (sample->top_p == 1)
-        return (cut){sorted[kept - 1], sorted[kept - 1]};
-    return (cut){nucleus_floor(sorted, kept, sample->temperature, sample->top_p + FP32_SLACK),
-                 nucleus_floor(sorted, kept, sample->temperature, sample->top_p - FP32_SLACK)};
+        return (threshold_range){sorted[kept - 1], sorted[kept - 1]};
+    return (threshold_range){
+        top_p_threshold(sorted, kept, sample->temperature, sample->top_p + FP32_SLACK),
+        top_p_threshold(sorted, kept, sample->temperature, sample->top_p - FP32_SLACK)};
 }
 
 reference_sample reference_filter(const ls_sampling_params *sample, const float *logits,
@@ -50,14 +55,16 @@ reference_sample reference_filter(const ls_sampling_params *sample, const float 
         .sample = sample, .logits = logits, .scores = host_array(vocabulary, sizeof(double))};
     for (int i = 0; i < vocabulary; i++)
         result.scores[i] =
-            sample->penalised ? penalized(sample, logits[i], penalty_state[i]) : logits[i];
-    result.filtered = result.searched = search(sample, result.scores, vocabulary);
+            sample->penalised ? penalised_score(sample, logits[i], penalty_state[i]) : logits[i];
+    result.all_filters = result.top_k_top_p =
+        top_k_top_p_threshold(sample, result.scores, vocabulary);
     if (sample->min_p > 0) {
-        double peak = reference_peak(&result, 0, vocabulary);
+        double maximum = reference_max_score(&result, 0, vocabulary);
         double drop = -sample->temperature * log((double)sample->min_p);
-        double slack = FP32_SLACK * (fabs(peak) + drop);
-        result.filtered.lenient = fmax(result.searched.lenient, peak - drop - slack);
-        result.filtered.strict = fmax(result.searched.strict, fmin(peak - drop + slack, peak));
+        double slack = FP32_SLACK * (fabs(maximum) + drop);
+        result.all_filters.lenient = fmax(result.top_k_top_p.lenient, maximum - drop - slack);
+        result.all_filters.strict =
+            fmax(result.top_k_top_p.strict, fmin(maximum - drop + slack, maximum));
     }
     return result;
 }
@@ -79,7 +86,7 @@ bool reference_may_win(const reference_sample *reference, int token, int first, 
     int best = LS_NO_TOKEN;
     double best_perturbed_logit = -INFINITY;
     for (int i = first; i < end; i++) {
-        if (reference->scores[i] < reference->filtered.strict)
+        if (reference->scores[i] < reference->all_filters.strict)
             continue;
         double perturbed_logit = reference_perturbed_logit(reference, i);
         if (perturbed_logit > best_perturbed_logit) {
@@ -89,41 +96,43 @@ bool reference_may_win(const reference_sample *reference, int token, int first, 
     }
     if (token == best)
         return true;
-    /* Scores are exact in fp32, so a greedy draw has no near ties. */
+    /* The scores are exact in fp32, so greedy sampling has no near ties to allow for. */
     if (reference->sample->temperature == 0 || token < first || token >= end)
         return false;
     double perturbed_logit = reference_perturbed_logit(reference, token);
-    return reference->scores[token] >= reference->filtered.lenient &&
+    return reference->scores[token] >= reference->all_filters.lenient &&
            perturbed_logit >= best_perturbed_logit - FP32_SLACK * (fabs(perturbed_logit) + 1);
 }
 
-static int listed_earlier(const void *left, const void *right) {
+static int compare_top_logits(const void *left, const void *right) {
     const ls_top_logit *a = left, *b = right;
-    return a->logit == b->logit ? a->token - b->token : a->logit > b->logit ? -1 : 1;
+    if (a->logit == b->logit)
+        return a->token - b->token;
+    return a->logit > b->logit ? -1 : 1;
 }
 
-const ls_top_logit *reference_shortlist(const float *logits, int first, int end, int top_count) {
+const ls_top_logit *reference_top_logits(const float *logits, int first, int end, int top_count) {
     int count = end - first;
     ls_top_logit *list = host_array(count + top_count, sizeof *list);
     for (int i = 0; i < count + top_count; i++)
         list[i] = i < count ? (ls_top_logit){logits[first + i], first + i}
                             : (ls_top_logit){-INFINITY, LS_NO_TOKEN};
-    qsort(list, count, sizeof *list, listed_earlier);
+    qsort(list, count, sizeof *list, compare_top_logits);
     return list;
 }
 
-double reference_peak(const reference_sample *reference, int first, int end) {
-    double peak = -INFINITY;
+double reference_max_score(const reference_sample *reference, int first, int end) {
+    double maximum = -INFINITY;
     for (int i = first; i < end; i++)
-        peak = fmax(peak, reference->scores[i]);
-    return peak;
+        maximum = fmax(maximum, reference->scores[i]);
+    return maximum;
 }
 
 double reference_log_sum_exp(const float *logits, int count) {
-    double peak = -INFINITY, sum = 0;
+    double maximum = -INFINITY, sum = 0;
     for (int i = 0; i < count; i++)
-        peak = fmax(peak, logits[i]);
+        maximum = fmax(maximum, logits[i]);
     for (int i = 0; i < count; i++)
-        sum += exp(logits[i] - peak);
-    return peak + log(sum);
+        sum += exp(logits[i] - maximum);
+    return maximum + log(sum);
 }

@@ -1,37 +1,41 @@
-/* Sampling as its textbook says it: in double precision, by sorting the whole vocabulary. */
+/* Textbook sampling in double precision, which sorts the whole vocabulary to apply the filters. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_SAMPLING_REFERENCE_H
 #define LOCKSTEP_KERNELS_SELFTEST_SAMPLING_REFERENCE_H
 
 #include "kernels/selftest/rig.h"
 
-/* A cut that rests on exponentials may fall a little to either side in fp32. Scores under `lenient`
- * are certainly out, and those from `strict` up are certainly in. */
+/* A filter's threshold. One that depends on exponentials may move a little in fp32, so it is a
+ * range: scores below `lenient` are certainly rejected, and scores from `strict` up are certainly
+ * kept. */
 typedef struct {
     double lenient, strict;
-} cut;
+} threshold_range;
 
 typedef struct {
     const ls_sampling_params *sample;
     const float *logits;
-    double *scores; /* after bias and penalties */
-    cut searched;   /* by top-k and top-p */
-    cut filtered;   /* and by min-p */
+    double *scores;              /* after bias and penalties */
+    threshold_range top_k_top_p; /* the threshold of top-k and top-p */
+    threshold_range all_filters; /* the threshold of all three filters */
 } reference_sample;
 
+/* Computes a sample's scores and thresholds over the whole vocabulary. */
 reference_sample reference_filter(const ls_sampling_params *sample, const float *logits,
                                   const ls_token_penalty *penalty_state, int vocabulary);
 
-/* Whether `token` may win among the tokens from `first` to before `end`. LS_NO_TOKEN may if the
- * filters leave none of them. */
+/* Returns whether `token` is an acceptable winner among the tokens in [first, end). LS_NO_TOKEN is
+ * acceptable if the filters may reject them all. */
 bool reference_may_win(const reference_sample *reference, int token, int first, int end);
 
 double reference_perturbed_logit(const reference_sample *reference, int token);
 
-/* The first `top_count` of the tokens from `first` to before `end`, in the order of a shortlist. */
-const ls_top_logit *reference_shortlist(const float *logits, int first, int end, int top_count);
+/* Returns the `top_count` highest logits in [first, end), in the order that ls_top_logit
+ * defines. */
+const ls_top_logit *reference_top_logits(const float *logits, int first, int end, int top_count);
 
-/* Both are -infinity for no tokens. */
-double reference_peak(const reference_sample *reference, int first, int end);
+/* The highest score in [first, end), and the log-sum-exp of logits. Both are -infinity for no
+ * tokens. */
+double reference_max_score(const reference_sample *reference, int first, int end);
 double reference_log_sum_exp(const float *logits, int count);
 
 #endif

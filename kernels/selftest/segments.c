@@ -1,15 +1,15 @@
-/* The prefill of one span against a cache that holds a segment of its keys at a time. Each
- * segment's result is merged into the first one's, in place. */
+/* Checks prefill attention over a cache that holds only one segment of the keys at a time
+ * (ls_attention.segment_first). Each segment's result is merged in place into the first one's. */
 #include "kernels/selftest/attention_reference.h"
 #include "kernels/selftest/checks.h"
 
 typedef struct {
     int heads, group, key_width, value_width, segment_keys;
     float cap;
-    batch_shape batch; /* its first chunk is the span */
+    batch_shape batch; /* only its first prefill span is run */
 } segments_case;
 
-/* All slots share one table, in which page i is page i. */
+/* Gives all slots one shared page table, in which page i maps to page i. */
 static host_batch with_identity_table(host_batch batch, int keys) {
     batch.table_width = 0;
     batch.pages = LS_CEIL_DIV(keys, LS_PAGE_TOKENS);
@@ -19,7 +19,8 @@ static host_batch with_identity_table(host_batch batch, int keys) {
     return batch;
 }
 
-/* As a sequence of its own, over what the segment before it left. */
+/* Stores the operation's segment of the span's keys and values in the cache, as a sequence that
+ * starts at position 0. It overwrites the previous segment. */
 static void store_segment(history past, const ls_row_span *span, const ls_attention *op) {
     ls_row first = {.slot = span->slot, .position = op->segment_first};
     host_batch batch = make_batch(&(batch_shape){.chunks = {{0, op->segment_keys}}});
@@ -29,6 +30,7 @@ static void store_segment(history past, const ls_row_span *span, const ls_attent
     store_rows(&past, with_identity_table(batch, op->segment_keys), op->kv);
 }
 
+/* Checks the output of the one span in `part`, and that no other span's rows were written. */
 static void check_part(attention_result result, const host_batch *part, ls_vectors on_device) {
     const ls_row_span *span = part->spans;
     result.output = downloaded_vectors(result.output, on_device);
@@ -49,8 +51,8 @@ static void merge_in_place(const host_vectors *like, ls_vectors parts, size_t pa
 }
 
 static void check_segments(const segments_case *c) {
-    begin_case("segments of %d keys: %d heads, widths %d and %d", c->segment_keys, c->heads,
-               c->key_width, c->value_width);
+    begin_case("attention in segments of %d keys: %d heads, key width %d, value width %d",
+               c->segment_keys, c->heads, c->key_width, c->value_width);
     host_batch step = make_batch(&c->batch), part = with_identity_table(step, c->segment_keys);
     ls_kv kv = poisoned_cache((ls_kv){.heads = c->heads / c->group,
                                       .key_width = c->key_width,
@@ -76,7 +78,7 @@ static void check_segments(const segments_case *c) {
         .queries = random_queries(&step, c->heads, c->key_width),
         .output = make_vectors(step.row_count, c->heads, c->value_width, true),
     };
-    size_t part_stride = LS_ROUND_UP(result.output.numbers, LS_TILE);
+    size_t part_stride = LS_ROUND_UP(result.output.elements, LS_TILE);
     ls_vectors parts = result.output.host;
     parts.data = poisoned(2 * part_stride, sizeof(ls_bf16));
     ls_attention *op = &result.op;
@@ -100,7 +102,8 @@ static void check_segments(const segments_case *c) {
     end_case();
 }
 
-/* Segments end before the span, inside it and with it; a row before a segment sees none of it. */
+/* Segments end before the span, inside it, and at its end. A row that comes before a segment sees
+ * none of its keys. */
 void attention_in_segments(void) {
     static const segments_case cases[] = {
         {3, 1, 48, 32, 32, 0, {.contexts = {5, 9}, .chunks = {{45, 40}, {0, 3}}}},

@@ -1,5 +1,8 @@
-/* Checks of every entry of ls_kernels against a reference in double precision, the same for every
- * back end. `doctor` runs them on a site's hardware, and the tests under the sanitizers. */
+/* The kernels' self-test, which checks every operation in ls_kernels against a double-precision
+ * reference. It is the same for every back end. `lockstep doctor` runs it on a site's hardware, and
+ * tests/ops runs it under the sanitizers.
+ *
+ * A check tests one property of an operation, and consists of cases, each with its own shapes. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_SELFTEST_H
 #define LOCKSTEP_KERNELS_SELFTEST_SELFTEST_H
 
@@ -9,18 +12,20 @@ typedef enum { LS_CASE_PASSED, LS_CASE_FAILED, LS_CASE_SKIPPED } ls_case_outcome
 
 typedef struct {
     ls_device *device;
-    size_t (*planned_workspace_bytes)(const ls_limits *); /* of its back end */
-    bool frugal; /* skips the one case that takes gigabytes */
-    /* After each of a check's cases. The text names the case and, unless it passed, the reason. */
+    /* The function with which `plan` sizes this back end's workspace, to be checked against the
+     * device's. */
+    size_t (*planned_workspace_bytes)(const ls_limits *);
+    bool frugal; /* skips the one case that needs gigabytes of memory */
+    /* Called after each case. The text names the case and, unless it passed, gives the reason. */
     void (*report)(void *context, ls_case_outcome, const char *text);
-    /* For a device that is out of memory. It does not return. */
+    /* Called if an allocation fails. It must not return. */
     void (*give_up)(void *context, const ls_error *);
     void *context;
 } ls_selftest;
 
-/* Checks run between these two, in one thread of the process. They replace the device's workspace,
- * and by the end have released all that they took. */
-void ls_selftest_begin(const ls_selftest *asked);
+/* Checks may run between these two calls, in only one thread of the process. They replace the
+ * device's workspace. After ls_selftest_end they hold no memory. */
+void ls_selftest_begin(const ls_selftest *options);
 void ls_selftest_end(void);
 
 typedef struct {
@@ -28,6 +33,7 @@ typedef struct {
     void (*run)(void);
 } ls_check;
 
+/* All the checks. `lockstep doctor --kernels PREFIX` selects among them by name. */
 extern const ls_check ls_checks[];
 extern const int ls_check_count;
 

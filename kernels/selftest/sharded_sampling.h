@@ -1,5 +1,5 @@
-/* Runs one step's sampling as several ranks would, all on one device, with the host in the place of
- * the collectives. */
+/* Runs one step's sampling as several ranks would, but on one device. The host does the work of the
+ * collectives. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_SHARDED_SAMPLING_H
 #define LOCKSTEP_KERNELS_SELFTEST_SHARDED_SAMPLING_H
 
@@ -7,24 +7,25 @@
 
 enum { MAX_SHARDS = 5 };
 
-/* The operands over the whole vocabulary, on the host. */
+/* A step's sampling inputs over the whole vocabulary, on the host, and how they are sharded. */
 typedef struct {
     int shards;
-    int cuts[MAX_SHARDS + 1]; /* shard i holds the tokens from cuts[i] to before cuts[i + 1] */
+    int cuts[MAX_SHARDS + 1]; /* shard i has the tokens in [cuts[i], cuts[i + 1]) */
     int sample_count;
     ls_sampling_params *samples;
     float *logits; /* [sample][vocabulary] */
-    int top_count; /* 0: no shortlists */
+    int top_count; /* 0 for no top logits */
     int slots;
     ls_token_penalty *penalty_state; /* [slot][vocabulary] */
-} election;
+} sampling_setup;
 
-static inline int vocabulary_of(const election *e) {
-    return e->cuts[e->shards];
+static inline int vocabulary_of(const sampling_setup *setup) {
+    return setup->cuts[setup->shards];
 }
 
-/* Returns each shard's operands as they end up, on the host: without draws, logits or ballot, and
- * with the peaks as they were before their reduction. What no operation wrote is poison. */
-const ls_sampling *hold_election(const election *e);
+/* Runs all the sampling operations, and returns a host copy of each shard's results. `samples`,
+ * `logits` and `gathered_candidates` are left out, and `peaks` holds the values from before the
+ * all-reduce. Whatever no operation wrote is POISON. */
+const ls_sampling *run_sharded_sampling(const sampling_setup *setup);
 
 #endif

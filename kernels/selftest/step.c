@@ -1,6 +1,6 @@
-/* A whole decode step of a one-layer model, with nothing between its operations: replayed from a
- * graph where the back end has them. Its reference is the same step with a wait after every
- * operation, which is how the other tests prove each of them. */
+/* Checks a whole decode step of a one-layer model, with no synchronisation between its operations,
+ * and replayed from a graph if the back end has graphs. The reference is the same step with a wait
+ * after every operation, which is how the other checks verify each one. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
@@ -27,10 +27,11 @@ typedef struct {
     ls_linear qkv;
     ls_rope_store rope_store;
     ls_attention attention;
-    ls_linear after_attention[4];
+    ls_linear after_attention[4]; /* the output projection, gate and up, down, and the LM head */
     ls_sampling sampling;
 } step;
 
+/* Returns a random `linear` that reads the normalised residual. */
 static ls_linear from_residual(const float *residual, int rows, ls_epilogue epilogue) {
     return (ls_linear){
         .weights = uploaded_random_matrix(rows, HIDDEN),
@@ -43,6 +44,7 @@ static ls_linear from_residual(const float *residual, int rows, ls_epilogue epil
     };
 }
 
+/* Returns a random `linear` that adds to the residual. */
 static ls_linear into_residual(float *residual, const ls_bf16 *input, int columns) {
     return (ls_linear){
         .weights = uploaded_random_matrix(HIDDEN, columns),
@@ -121,9 +123,10 @@ static step random_step(const host_batch *batch) {
     return s;
 }
 
-static void carry_on(void) {}
+static void no_wait(void) {}
 
-/* Takes a copy, since the structs need not outlive the calls. */
+/* Submits the step, calling `between` between its operations. The step is passed by value, to test
+ * that the operations' structs need not outlive the calls. */
 static void run_step(step s, void (*between)(void)) {
     RUN(embed, &s.batch, &s.embed);
     between();
@@ -152,7 +155,8 @@ static void run_step(step s, void (*between)(void)) {
     RUN(global_argmax, &s.sampling);
 }
 
-/* Gives the step other contents. In any layout, finite numbers make a valid cache. */
+/* Overwrites the step's inputs and cache with contents that `seed` determines. Whatever the back
+ * end's layout, any finite elements make a valid bf16 cache. */
 static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
     random_seed(seed);
     host_batch batch = make_batch(shape);
@@ -182,6 +186,8 @@ static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
     s->batch.host_spans = batch.spans;
 }
 
+/* Runs the step first without waits, from `graph` if there is one, and then with waits, and
+ * compares the results. */
 static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uint64_t seed) {
     const float *logits[2];
     const ls_sampled_token *choices[2];
@@ -190,11 +196,11 @@ static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uin
         if (run == 0 && graph)
             RUN(replay, graph);
         else
-            run_step(*s, run == 0 ? carry_on : finish);
+            run_step(*s, run == 0 ? no_wait : finish);
         logits[run] = downloaded(s->sampling.logits, ROWS * VOCABULARY, sizeof(float));
         choices[run] = downloaded(s->sampling.sampled, ROWS, sizeof(ls_sampled_token));
     }
-    /* Sums in another order may tip a rounding to bf16; logits are about 1. */
+    /* Summing in another order may flip a rounding to bf16. The logits' magnitude is about 1. */
     for (int row = 0; row < ROWS; row++) {
         if (shape->contexts[row] == LS_PADDING)
             continue;
@@ -206,12 +212,12 @@ static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uin
     }
 }
 
-void step_replays_with_other_contents(void) {
+void step_graph_replays_with_new_inputs(void) {
     static const batch_shape shapes[] = {
         {.contexts = {1, LS_PADDING, LS_PADDING, LS_PADDING}, .table_width = TABLE_WIDTH},
         {.contexts = {17, 1000, 2, 64}, .table_width = TABLE_WIDTH},
         {.contexts = {300, 33, 257, LS_PADDING}, .table_width = TABLE_WIDTH},
-        {.contexts = {9, 70, 130, 65}, .sets = {{3, 1, 64}}, .table_width = TABLE_WIDTH},
+        {.contexts = {9, 70, 130, 65}, .prefix_groups = {{3, 1, 64}}, .table_width = TABLE_WIDTH},
     };
     begin_case("a decode step");
     host_batch batch = make_batch(&shapes[0]);
@@ -225,10 +231,10 @@ void step_replays_with_other_contents(void) {
                            .vocabulary = VOCABULARY});
     ls_graph *graph = NULL;
     if (begin_recording()) {
-        run_step(s, carry_on);
+        run_step(s, no_wait);
         graph = end_recording();
         expect(is_poison(downloaded(s.embed.output, HIDDEN, sizeof(float)), HIDDEN, sizeof(float)),
-               "recording ran the step");
+               "recording the graph ran the step");
     }
     for (int i = 0; i < LS_COUNT(shapes); i++)
         check_replay(&s, graph, &shapes[i], i);

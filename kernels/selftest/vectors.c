@@ -1,6 +1,7 @@
 #include "kernels/selftest/vectors.h"
 
-static size_t room_of(const host_vectors *vectors) {
+/* Returns the elements that one vector takes, including its log-sum-exp. */
+static size_t vector_length(const host_vectors *vectors) {
     return vectors->width + (vectors->with_log_sum_exp ? LS_LOG_SUM_EXP_ELEMENTS : 0);
 }
 
@@ -11,10 +12,10 @@ static size_t random_gap(void) {
 host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum_exp) {
     host_vectors vectors = {
         .rows = rows, .heads = heads, .width = width, .with_log_sum_exp = with_log_sum_exp};
-    size_t inner = room_of(&vectors) + random_gap();
+    size_t inner = vector_length(&vectors) + random_gap();
     size_t outer = inner * (by_head ? rows : heads) + random_gap();
-    vectors.numbers = outer * (by_head ? heads : rows);
-    vectors.host = (ls_vectors){host_poison(vectors.numbers, sizeof(ls_bf16)),
+    vectors.elements = outer * (by_head ? heads : rows);
+    vectors.host = (ls_vectors){host_poison(vectors.elements, sizeof(ls_bf16)),
                                 by_head ? inner : outer, by_head ? outer : inner};
     return vectors;
 }
@@ -31,23 +32,23 @@ void fill_row(host_vectors *vectors, int row) {
 
 ls_vectors uploaded_vectors(const host_vectors *vectors) {
     ls_vectors on_device = vectors->host;
-    on_device.data = uploaded(vectors->host.data, vectors->numbers, sizeof(ls_bf16));
+    on_device.data = uploaded(vectors->host.data, vectors->elements, sizeof(ls_bf16));
     return on_device;
 }
 
 host_vectors downloaded_vectors(host_vectors like, ls_vectors on_device) {
-    like.host.data = downloaded(on_device.data, like.numbers, sizeof(ls_bf16));
-    size_t bytes = like.numbers * sizeof(ls_bf16);
+    like.host.data = downloaded(on_device.data, like.elements, sizeof(ls_bf16));
+    size_t bytes = like.elements * sizeof(ls_bf16);
     ls_vectors gaps = like.host;
     gaps.data = memcpy(host_array(bytes, 1), like.host.data, bytes);
     for (int row = 0; row < like.rows; row++)
         for (int head = 0; head < like.heads; head++)
-            memset(ls_vector_at(gaps, row, head), POISON, room_of(&like) * sizeof(ls_bf16));
+            memset(ls_vector_at(gaps, row, head), POISON, vector_length(&like) * sizeof(ls_bf16));
     expect(is_poison(gaps.data, bytes, 1), "a gap between vectors was written");
     return like;
 }
 
-double number_of(const host_vectors *vectors, int row, int head, int index) {
+double element_of(const host_vectors *vectors, int row, int head, int index) {
     return ls_from_bf16(ls_vector_at(vectors->host, row, head)[index]);
 }
 

@@ -1,4 +1,5 @@
-/* ls_vectors for the checks, in either order and with gaps that must stay poison. */
+/* Host tensors for ls_vectors operands. They are stored by row or by head, with gaps between the
+ * vectors that operations must not write. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_VECTORS_H
 #define LOCKSTEP_KERNELS_SELFTEST_VECTORS_H
 
@@ -8,14 +9,15 @@ typedef struct {
     ls_vectors host;
     int rows, heads, width;
     bool with_log_sum_exp;
-    size_t numbers; /* with the gaps */
+    size_t elements; /* the array's length, including the gaps */
 } host_vectors;
 
-/* Poison, with random gaps. `make_vectors` draws the order. */
+/* Both return vectors that are filled with POISON and have random gaps. `make_vectors` also chooses
+ * the order at random. */
 host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum_exp);
 host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum_exp);
 
-/* With random numbers in (-1, 1). */
+/* Fills all the heads of a row with random values in (-1, 1). */
 void fill_row(host_vectors *vectors, int row);
 
 ls_vectors uploaded_vectors(const host_vectors *vectors);
@@ -23,7 +25,7 @@ ls_vectors uploaded_vectors(const host_vectors *vectors);
 /* Reads what `uploaded_vectors` returned, and fails the case if a gap was written. */
 host_vectors downloaded_vectors(host_vectors like, ls_vectors on_device);
 
-double number_of(const host_vectors *vectors, int row, int head, int index);
+double element_of(const host_vectors *vectors, int row, int head, int index);
 float log_sum_exp_of(const host_vectors *vectors, int row, int head);
 
 #endif

@@ -1,4 +1,5 @@
-/* The first GPU, real or emulated according to what is linked. */
+/* Runs the self-test on the first GPU, which is real or emulated depending on the library
+ * linked. */
 #include <stdio.h>
 
 #include "tests/ops/suite.h"

@@ -6,8 +6,8 @@
 #include "base/host.h"
 #include "tests/support/suite.h"
 
-/* ASan would otherwise end the program at a request for an exabyte. Its usual quarantine is far
- * more than a case frees, and makes every allocation fault in fresh pages. */
+/* By default ASan would abort when a check asks for an exabyte. Its default quarantine is also far
+ * larger than what a case frees, and would make every allocation fault in fresh pages. */
 const char *__asan_default_options(void) { // NOLINT(bugprone-reserved-identifier)
     return "allocator_may_return_null=1:quarantine_size_mb=32";
 }
@@ -26,8 +26,10 @@ static void give_up(void *unused, const ls_error *error) {
 }
 
 void begin_asserted_selftest(ls_device *device, size_t (*planned_bytes)(const ls_limits *)) {
-    ls_selftest_begin(
-        &(ls_selftest){device, planned_bytes, .report = assert_case, .give_up = give_up});
+    ls_selftest_begin(&(ls_selftest){.device = device,
+                                     .planned_workspace_bytes = planned_bytes,
+                                     .report = assert_case,
+                                     .give_up = give_up});
 }
 
 int test_operations(ls_device *device, size_t (*planned_bytes)(const ls_limits *),
