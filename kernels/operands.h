@@ -375,8 +375,8 @@ typedef struct {
     int pairs;
     int rotary_start; /* a multiple of 16 */
     bool interleaved;
-    /* Per-channel factors, as in SmoothQuant, that multiply the queries and keys last: [query_heads
-     * + kv.heads][key_width], or NULL. */
+    /* Per-channel smoothing factors, as in SmoothQuant, by which the queries and keys are
+     * multiplied last. The shape is [query_heads + kv.heads][key_width]. NULL for none. */
     const float *smoothing;
     ls_vectors queries;
     ls_kv kv;

@@ -3,9 +3,9 @@
 #include <string.h>
 
 enum {
-    TILE_QUERIES =
-        2 * WHOLE_PANEL_ROWS, /* the most queries in a tile, unless one token has more heads */
-    MIN_TASK_KEYS = 128,      /* the fewest keys that are worth a split */
+    /* The most queries in a tile, unless one token has more heads. */
+    TILE_QUERIES = 2 * WHOLE_PANEL_ROWS,
+    MIN_TASK_KEYS = 128, /* the fewest keys that are worth a split */
     TASKS_PER_THREAD = 4,
 };
 
@@ -118,11 +118,12 @@ static int plan_spans(planner *plan, const ls_row_span *span) {
 attention_job ls_cpu_plan_attention(ls_device *device, const ls_batch *batch,
                                     const ls_attention *op) {
     ls_cpu *cpu = (ls_cpu *)device;
-    planner plan = {
-        .job = {op, batch, (attention_task *)((float *)cpu->workspace + cpu->split_floats), 0},
-        .splits_left = cpu->threads > 1 ? MAX_SPLITS : 0,
-        .results = cpu->workspace,
-        .floats_left = cpu->split_floats};
+    /* The workspace holds the splits' results, and then the tasks. */
+    attention_task *tasks = (attention_task *)((float *)cpu->workspace + cpu->split_floats);
+    planner plan = {.job = {.op = op, .batch = batch, .tasks = tasks},
+                    .splits_left = cpu->threads > 1 ? MAX_SPLITS : 0,
+                    .results = cpu->workspace,
+                    .floats_left = cpu->split_floats};
     /* The total cost, in query-key pairs, sets the cost above which a tile is split. */
     int64_t cost = 0;
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {

@@ -71,7 +71,7 @@ static token_block rows_of(const expert_group *group, const panel_element *panel
     return (token_block){panels + panel_index(group->first_row, 0, columns), group->tokens};
 }
 
-/* Computes one strip of silu(gate) * up for one group. `index` counts [expert_group][strip]. */
+/* Computes one strip of silu(gate) * up for one group. `index` counts [group][strip]. */
 static void gate_strip(const void *context, int index) {
     const expert_wave *wave = context;
     int strips = wave->width / STRIP_WIDTH, output = index % strips * STRIP_WIDTH;
@@ -87,10 +87,11 @@ static void gate_strip(const void *context, int index) {
     ISA(multiply_strip)(&gate, up.elements, NULL, block, gates);
     ISA(multiply_strip)(&up, next_gate.elements, NULL, block, ups);
     for (int token = 0; token < group->tokens; token++)
-        for (int i = 0; i < STRIP_WIDTH; i += LANES)
-            store_panel(wave->gated +
-                            panel_index(group->first_row + token, output + i, wave->width),
+        for (int i = 0; i < STRIP_WIDTH; i += LANES) {
+            size_t place = panel_index(group->first_row + token, output + i, wave->width);
+            store_panel(wave->gated + place,
                         activate(LS_SILU, load(gates[token] + i)) * load(ups[token] + i));
+        }
 }
 
 /* Multiplies a group by one strip of its down projection, and adds the results, times the routing
@@ -114,8 +115,8 @@ static void project_down_range(const void *context, int range) {
     const expert_wave *wave = context;
     ls_matrix stack = wave->op->down;
     int strips = stack.rows / STRIP_WIDTH;
-    int first = strips * range / wave->ranges * STRIP_WIDTH,
-        end = strips * (range + 1) / wave->ranges * STRIP_WIDTH;
+    int first = strips * range / wave->ranges * STRIP_WIDTH;
+    int end = strips * (range + 1) / wave->ranges * STRIP_WIDTH;
     for (const expert_group *group = wave->groups; group < wave->groups + wave->group_count;
          group++) {
         weight_strip weights = expert_strip(stack, group, first);

@@ -8,7 +8,7 @@ enum {
     /* Up to this size, each thread packs a private copy of the input. */
     PRIVATE_PANEL_COLUMNS = 2048,
     PRIVATE_PANEL_TOKENS = 2,
-    PACKING_PREFETCH_BYTES = 1024, /* of each plane of weights, while it does so */
+    PACKING_PREFETCH_BYTES = 1024, /* of each plane of weights, during that packing */
 };
 
 /* A `linear` on one block of tokens. Every thread reads this struct for every strip, so it is

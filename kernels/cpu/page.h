@@ -39,9 +39,8 @@ void ISA(quantise_token)(const ls_kv *kv, void *block, int token, const float *k
 void ISA(dequantise_key)(const ls_kv *kv, const void *block, int token, float *key);
 /* Dequantises the whole block into a bf16 page. */
 void ISA(dequantise_page)(const ls_kv *kv, const void *block, ls_bf16 *page);
-/* `args` describes a finished product of queries with the block's raw 8-bit keys. This applies the
- * keys' scales and the zero point to its sums, which turns them into the true query-key products.
- */
+/* `args` describes a finished product of queries with the block's raw 8-bit keys. This turns its
+ * sums into the true query-key products, by applying the keys' scales and the zero point. */
 void ISA(dequantise_scores)(const ls_kv *kv, const void *block, const multiply_args *args);
 /* Writes, for each token of the block, the factor that turns what load_quantised returns for its
  * value into the true value. */
