@@ -1,5 +1,5 @@
-/* Carves arrays out of one block. Carving from a NULL base only counts, so the code that lays
- * memory out is also the code that sizes it. */
+/* A bump allocator that lays out arrays in one block, each at a multiple of 256 bytes. With a NULL
+ * base it only counts bytes, so the same code can first size the block and then lay it out. */
 #ifndef LOCKSTEP_BASE_ARENA_H
 #define LOCKSTEP_BASE_ARENA_H
 
@@ -16,6 +16,7 @@ static inline void *ls_arena_alloc(ls_arena *arena, size_t count, size_t size) {
     return array;
 }
 
+/* Points `pointer` at `count` new elements of its own type. */
 #define LS_ARENA_ALLOC(arena, pointer, count)                                                      \
     ((pointer) = ls_arena_alloc(arena, count, sizeof *(pointer)))
 

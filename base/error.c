@@ -4,10 +4,10 @@
 #include <stdio.h>
 
 void ls_error_set(ls_error *error, const char *format, ...) {
-    ls_error fresh;
+    ls_error formatted; /* a separate buffer, because an argument may be error->message itself */
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(fresh.message, sizeof fresh.message, format, arguments);
+    vsnprintf(formatted.message, sizeof formatted.message, format, arguments);
     va_end(arguments);
-    *error = fresh;
+    *error = formatted;
 }

@@ -1,5 +1,6 @@
 #include "base/fields.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
@@ -34,20 +35,21 @@ const char *ls_field_text(ls_fields *fields, const char *key, const char *fallba
     return json_is_string(value) ? json_string_value(value) : fallback;
 }
 
-static bool is_within(const json_t *value, bool whole, double lowest, double highest) {
+static bool is_number_in_range(const json_t *value, bool integer_only, double lowest,
+                               double highest) {
     double number = json_number_value(value);
     return json_is_number(value) && number >= lowest && number <= highest &&
-           (!whole || number == floor(number));
+           (!integer_only || number == floor(number));
 }
 
-static double bounded(ls_fields *fields, const char *key, bool whole, double fallback,
-                      double lowest, double highest) {
+static double read_number_in_range(ls_fields *fields, const char *key, bool integer_only,
+                                   double fallback, double lowest, double highest) {
     json_t *value = ls_field(fields, key);
-    if (is_within(value, whole, lowest, highest))
+    if (is_number_in_range(value, integer_only, lowest, highest))
         return json_number_value(value);
     if (value) {
-        char *expected =
-            ls_format("a %snumber from %.10g to %.10g", whole ? "whole " : "", lowest, highest);
+        char *expected = ls_format("a %snumber from %.10g to %.10g", integer_only ? "whole " : "",
+                                   lowest, highest);
         ls_fields_reject(fields, key, value, expected);
         free(expected);
     }
@@ -56,16 +58,34 @@ static double bounded(ls_fields *fields, const char *key, bool whole, double fal
 
 double ls_field_number(ls_fields *fields, const char *key, double fallback, double lowest,
                        double highest) {
-    return bounded(fields, key, false, fallback, lowest, highest);
+    return read_number_in_range(fields, key, false, fallback, lowest, highest);
 }
 
 int ls_field_int(ls_fields *fields, const char *key, int fallback, int lowest, int highest) {
-    return (int)bounded(fields, key, true, fallback, lowest, highest);
+    return (int)read_number_in_range(fields, key, true, fallback, lowest, highest);
+}
+
+json_t *ls_field_required(ls_fields *fields, const char *key) {
+    json_t *value = ls_field(fields, key);
+    if (!value)
+        ls_fields_fail(fields, "%s is missing", key);
+    return value;
+}
+
+bool ls_field_required_flag(ls_fields *fields, const char *key) {
+    ls_field_required(fields, key);
+    return ls_field_flag(fields, key, false);
+}
+
+ls_span ls_field_required_span(ls_fields *fields, const char *key) {
+    json_t *value = ls_field_required(fields, key);
+    if (value && !json_is_string(value))
+        ls_fields_reject(fields, key, value, "a string");
+    return ls_string_span(value);
 }
 
 int ls_field_size(ls_fields *fields, const char *key, int highest) {
-    if (!ls_field(fields, key))
-        ls_fields_fail(fields, "%s is missing", key);
+    ls_field_required(fields, key);
     return ls_field_int(fields, key, 1, 1, highest);
 }
 
@@ -78,7 +98,7 @@ int32_t *ls_read_tokens(ls_fields *fields, const char *key, const json_t *value,
     int32_t *tokens = ls_alloc(*count, sizeof *tokens);
     for (int i = 0; i < *count && !fields->failed; i++) {
         const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
-        if (is_within(item, true, 0, INT_MAX))
+        if (is_number_in_range(item, true, 0, INT_MAX))
             tokens[i] = (int32_t)json_number_value(item);
         else
             ls_fields_reject(fields, key, item, "token ids");
@@ -86,19 +106,35 @@ int32_t *ls_read_tokens(ls_fields *fields, const char *key, const json_t *value,
     return tokens;
 }
 
+static size_t read_block(void *block, size_t bytes, void *file) {
+    return fread(block, 1, bytes, file);
+}
+
+/* Reads in blocks, because json_load_file takes a lock for every byte in a threaded process. */
+json_t *ls_load_json(const char *path, size_t flags, ls_error *error) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) {
+        ls_error_set(error, "%s: %s", path, strerror(errno));
+        return NULL;
+    }
+    json_error_t problem;
+    json_t *root = json_load_callback(read_block, file, flags, &problem);
+    if (!root && ferror(file)) {
+        ls_error_set(error, "%s: %s", path, strerror(errno));
+    } else if (!root) {
+        ls_error_set(error, "%s: bad JSON in line %d: %s", path, problem.line, problem.text);
+    } else if (!json_is_object(root)) {
+        ls_error_set(error, "%s: expected an object at the top level of the JSON file", path);
+        json_decref(root);
+        root = NULL;
+    }
+    fclose(file);
+    return root;
+}
+
 json_t *ls_load_object(const char *folder, const char *name, ls_error *error) {
     char *path = ls_format("%s/%s", folder, name);
-    json_error_t problem;
-    json_t *object = json_load_file(path, 0, &problem);
-    if (!object && json_error_code(&problem) == json_error_cannot_open_file)
-        ls_error_set(error, "%s", problem.text);
-    else if (!object)
-        ls_error_set(error, "%s, line %d: %s", path, problem.line, problem.text);
-    else if (!json_is_object(object)) {
-        ls_error_set(error, "%s does not hold a JSON object", path);
-        json_decref(object);
-        object = NULL;
-    }
+    json_t *object = ls_load_json(path, 0, error);
     free(path);
     return object;
 }
@@ -112,7 +148,7 @@ uint64_t ls_digest_json(uint64_t digest, const json_t *value) {
 
 bool ls_file_exists(const char *folder, const char *name) {
     char *path = ls_format("%s/%s", folder, name);
-    bool exists = lstat(path, &(struct stat){0}) == 0; /* a dangling link is an error to report */
+    bool exists = lstat(path, &(struct stat){0}) == 0;
     free(path);
     return exists;
 }

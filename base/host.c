@@ -9,7 +9,7 @@
 
 const char ls_version[] = LOCKSTEP_VERSION;
 
-static void *obtained(void *memory) {
+static void *abort_if_null(void *memory) {
     if (!memory) {
         fputs("lockstep: out of host memory\n", stderr);
         abort();
@@ -18,15 +18,15 @@ static void *obtained(void *memory) {
 }
 
 void *ls_alloc(size_t count, size_t size) {
-    return obtained(calloc(LS_MAX(count, 1), size));
+    return abort_if_null(calloc(LS_MAX(count, 1), size));
 }
 
 void *ls_alloc_aligned(size_t alignment, size_t bytes) {
-    return memset(obtained(aligned_alloc(alignment, LS_ROUND_UP(bytes, alignment))), 0, bytes);
+    return memset(abort_if_null(aligned_alloc(alignment, LS_ROUND_UP(bytes, alignment))), 0, bytes);
 }
 
 void *ls_resize(void *memory, size_t count, size_t size) {
-    return obtained(reallocarray(memory, LS_MAX(count, 1), size));
+    return abort_if_null(reallocarray(memory, LS_MAX(count, 1), size));
 }
 
 void *ls_copy(const void *items, size_t count, size_t size) {
@@ -43,7 +43,7 @@ void *ls_reserve(void *memory, size_t *capacity, size_t count, size_t size) {
 
 char *ls_vformat(const char *format, va_list arguments) {
     char *text = NULL;
-    return obtained(vasprintf(&text, format, arguments) < 0 ? NULL : text);
+    return abort_if_null(vasprintf(&text, format, arguments) < 0 ? NULL : text);
 }
 
 char *ls_format(const char *format, ...) {
@@ -57,7 +57,7 @@ char *ls_format(const char *format, ...) {
 pthread_t ls_start_thread(void *(*run)(void *context), void *context) {
     pthread_t thread;
     if (pthread_create(&thread, NULL, run, context) != 0) {
-        fputs("lockstep: the system allows no more threads\n", stderr);
+        fputs("lockstep: cannot start a thread; raise the process limit (ulimit -u)\n", stderr);
         abort();
     }
     return thread;
@@ -75,7 +75,11 @@ ls_size_text ls_size(size_t bytes) {
     int unit = 0;
     for (; value >= 1024; unit++)
         value /= 1024;
-    int decimals = unit == 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2;
+    int decimals = 2; /* for three significant digits */
+    if (unit == 0 || value >= 100)
+        decimals = 0;
+    else if (value >= 10)
+        decimals = 1;
     ls_size_text size;
     snprintf(size.text, sizeof size.text, "%.*f %s", decimals, value, units[unit]);
     return size;

@@ -1,4 +1,4 @@
-/* Arithmetic that host code and device code share. */
+/* Integer helpers, bf16 conversion, hashing and random numbers, for both host and GPU code. */
 #ifndef LOCKSTEP_BASE_NUMBERS_H
 #define LOCKSTEP_BASE_NUMBERS_H
 
@@ -18,7 +18,7 @@
 #define LS_ROUND_UP(a, b) (LS_CEIL_DIV(a, b) * (b))
 #define LS_COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
-/* The upper half of an fp32. */
+/* A bfloat16: the upper 16 bits of an fp32. */
 typedef uint16_t ls_bf16;
 
 LS_INLINE uint32_t ls_float_bits(float value) {
@@ -44,14 +44,15 @@ LS_INLINE ls_bf16 ls_to_bf16(float value) {
     return (ls_bf16)((bits & 0x7fffffffU) > 0x7f800000U ? 0x7fc0U : rounded >> 16);
 }
 
-/* A bijection in which every input bit reaches every output bit (SplitMix64's constants). */
+/* Hashes 64 bits with SplitMix64's finaliser, a bijection in which every input bit affects every
+ * output bit. */
 LS_INLINE uint64_t ls_mix(uint64_t bits) {
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ULL;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111ebULL;
     return bits ^ bits >> 31;
 }
 
-/* Folds bytes into a digest, which tells data apart but does not resist a forger. */
+/* Folds `count` bytes into a running hash. The hash is not cryptographic. */
 static inline uint64_t ls_digest(uint64_t digest, const void *bytes, size_t count) {
     for (size_t done = 0; done < count; done += sizeof(uint64_t)) {
         uint64_t word = 0;
@@ -61,7 +62,7 @@ static inline uint64_t ls_digest(uint64_t digest, const void *bytes, size_t coun
     return digest;
 }
 
-/* Number `counter` of the random stream `key`. */
+/* A counter-based generator: returns element `counter` of the random stream that `key` selects. */
 LS_INLINE uint64_t ls_random(uint64_t key, uint64_t counter) {
     return ls_mix(key + (counter + 1) * 0x9e3779b97f4a7c15ULL);
 }

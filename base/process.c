@@ -9,7 +9,8 @@
 
 #include "base/host.h"
 
-/* Gives what follows `label` on the first line that has it; "" if none does. Free the result. */
+/* Finds the first line of folder/name that contains `label`, and returns the rest of that line, or
+ * "" if there is no such line. Free the result. */
 static char *text_after(const char *folder, const char *name, const char *label) {
     char *path = ls_format("%s/%s", folder, name);
     FILE *file = fopen(path, "re");
@@ -24,7 +25,8 @@ static char *text_after(const char *folder, const char *name, const char *label)
     return ls_format("%.*s", (int)strcspn(found, "\n"), found);
 }
 
-/* NaN where there is no such number, which fmin passes over. */
+/* Like text_after, but parses a number. Returns NaN if it is missing or negative, so that the
+ * callers' fmin ignores it. */
 static double number_after(const char *folder, const char *name, const char *label) {
     char *text = text_after(folder, name, label), *end = NULL;
     double number = strtod(text, &end);
@@ -33,8 +35,11 @@ static double number_after(const char *folder, const char *name, const char *lab
     return number;
 }
 
-/* The least that `limit` gives for this process's control group and those above it. */
-static double least_limit(const char *mount, const char *label, double (*limit)(const char *)) {
+/* Returns the smallest `limit(folder)` over this process's cgroup and its ancestors. `label`
+ * selects the hierarchy's line in /proc/self/cgroup, and `mount` is where that hierarchy is
+ * mounted. */
+static double tightest_cgroup_limit(const char *mount, const char *label,
+                                    double (*limit)(const char *)) {
     char *group = text_after("/proc/self", "cgroup", label);
     char *folder = ls_format("%s%s/", mount, group);
     double least = INFINITY;
@@ -47,34 +52,37 @@ static double least_limit(const char *mount, const char *label, double (*limit)(
     return least;
 }
 
-static double memory_left_v2(const char *group) {
+static double cgroup_v2_memory_left(const char *group) {
     return number_after(group, "memory.max", "") - number_after(group, "memory.stat", "anon ");
 }
 
-static double memory_left_v1(const char *group) {
+static double cgroup_v1_memory_left(const char *group) {
     return number_after(group, "memory.limit_in_bytes", "") -
            number_after(group, "memory.stat", "total_rss ");
 }
 
-static double cores_v2(const char *group) {
+/* cpu.max holds "QUOTA PERIOD". */
+static double cgroup_v2_cores(const char *group) {
     return number_after(group, "cpu.max", "") / number_after(group, "cpu.max", " ");
 }
 
 size_t ls_available_host_bytes(void) {
     double bytes = 1024 * number_after("/proc", "meminfo", "MemAvailable:");
-    bytes = fmin(bytes, least_limit("/sys/fs/cgroup", "0::", memory_left_v2));
-    bytes = fmin(bytes, least_limit("/sys/fs/cgroup/memory", ":memory:", memory_left_v1));
+    bytes = fmin(bytes, tightest_cgroup_limit("/sys/fs/cgroup", "0::", cgroup_v2_memory_left));
+    bytes = fmin(bytes,
+                 tightest_cgroup_limit("/sys/fs/cgroup/memory", ":memory:", cgroup_v1_memory_left));
     return (size_t)fmin(fmax(bytes, 0), 0x1p62);
 }
 
 double ls_core_quota(void) {
-    return least_limit("/sys/fs/cgroup", "0::", cores_v2);
+    return tightest_cgroup_limit("/sys/fs/cgroup", "0::", cgroup_v2_cores);
 }
 
 pid_t ls_launcher(void) {
     if (!getenv("OMPI_COMM_WORLD_RANK"))
         return 0;
-    /* mpirun makes each rank a process group, which wrapper scripts pass on. */
+    /* mpirun starts each rank as the leader of a new process group. Wrapper scripts pass the group
+     * on, so the leader's parent is mpirun even when this process's parent is not. */
     char *folder = ls_format("/proc/%d", getpgrp());
     pid_t parent = (pid_t)fmax(0, number_after(folder, "status", "PPid:"));
     free(folder);
@@ -85,7 +93,8 @@ void ls_set_variable(const char *name, const char *value) {
     size_t count = 0, kept = 0;
     while (environ && environ[count])
         count++;
-    /* Past its end, a list points to the one before, which thus stays reachable. */
+    /* The new list holds the new entry, the old entries, the terminating NULL, and after that a
+     * pointer to the old list. The old list cannot be freed, and this keeps it reachable. */
     char **list = ls_alloc(count + 3, sizeof *list);
     list[kept++] = ls_format("%s=%s", name, value);
     for (size_t i = 0; i < count; i++)
@@ -101,5 +110,5 @@ char *ls_processor_name(void) {
 
 bool ls_random_bytes(void *bytes, size_t count, ls_error *error) {
     return getentropy(bytes, count) == 0 ||
-           ls_fail(error, "the system gives no random numbers: %s", strerror(errno));
+           ls_fail(error, "cannot get random bytes from the system: %s", strerror(errno));
 }

@@ -1,5 +1,5 @@
-/* What Linux says about processes: above all, what this one may use of its host within the limits
- * of its container or batch job. */
+/* Queries about this process and its host on Linux, mainly the memory and CPU time that its
+ * container or batch job (its cgroup) allows. */
 #ifndef LOCKSTEP_BASE_PROCESS_H
 #define LOCKSTEP_BASE_PROCESS_H
 
@@ -8,23 +8,25 @@
 
 #include "lockstep/error.h"
 
-/* Memory that can be taken without swapping or being killed; the file cache counts as free. */
+/* Returns how much more memory this process can use without swapping or being killed. The file
+ * cache counts as free. */
 size_t ls_available_host_bytes(void);
 
-/* The cores' worth of processor time that the control group allows; INFINITY without a limit. */
+/* Returns the cgroup's CPU quota in cores, or INFINITY if there is none. */
 double ls_core_quota(void);
 
-/* Empty if it is not known. Free the result. */
+/* Returns the CPU's model name, or "" if it is unknown. Free the result. */
 char *ls_processor_name(void);
 
-/* The process that started this rank under mpirun; 0 without mpirun. */
+/* Returns the id of the mpirun process that started this rank, or 0 if mpirun did not start it. */
 pid_t ls_launcher(void);
 
-/* setenv for a process that has threads: those that read the environment meanwhile see the old one
- * or the new one, and never freed memory. For one thread at a time, and for rare use. */
+/* Like setenv, but safe while other threads read the environment: they see the old or the new one,
+ * never freed memory. Only one thread may call it at a time. Each call keeps a copy of the list of
+ * variables forever, so call it rarely. */
 void ls_set_variable(const char *name, const char *value);
 
-/* Up to 256 bytes that nobody can guess. */
+/* Fills `bytes` with cryptographically secure random bytes. `count` is at most 256. */
 bool ls_random_bytes(void *bytes, size_t count, ls_error *error);
 
 #endif

@@ -7,7 +7,9 @@
 void *ls_scratch_alloc(ls_scratch *pool, size_t count, size_t size) {
     pool->allocations =
         ls_reserve(pool->allocations, &pool->capacity, pool->count + 1, sizeof *pool->allocations);
-    return pool->allocations[pool->count++] = ls_alloc(count, size);
+    void *memory = ls_alloc(count, size);
+    pool->allocations[pool->count++] = memory;
+    return memory;
 }
 
 void ls_scratch_rewind(ls_scratch *pool, size_t mark) {

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-/* Start from zeros. */
+/* Zero-initialise before use. */
 typedef struct {
     void **allocations;
     size_t count, capacity;

@@ -11,7 +11,8 @@ bool ls_load_symbols(const char *soname, const char *const *names, void *pointer
     for (int i = 0; names[i]; i++) {
         void *address = dlsym(library, names[i]);
         if (!address)
-            return ls_fail(error, "%s; the library is too old", dlerror());
+            return ls_fail(error, "%s; the library is too old, so install a newer version",
+                           dlerror());
         memcpy((void **)pointers + i, &address, sizeof address);
     }
     return true;

@@ -1,29 +1,32 @@
-/* Text that remembers which of its bytes were typed in a conversation. */
+/* Text with a taint flag for each byte, which guards against control-token injection. A byte is
+ * tainted if it came from the request (a message, a tool definition or a template argument) and not
+ * from the chat template. The tokenizer never turns tainted bytes into a control token such as
+ * <|im_end|>; see tokenizer/guard.h. */
 #ifndef LOCKSTEP_TEXT_MARKED_H
 #define LOCKSTEP_TEXT_MARKED_H
 
 #include <stdlib.h>
 
-#include "text/span.h"
+#include "base/span.h"
 
-/* Start from zeros. */
+/* Zero-initialise before use. */
 typedef struct {
     ls_buffer text;
-    ls_buffer marks; /* for each byte of the text: 1 if it was typed, else 0 */
+    ls_buffer marks; /* one byte for each byte of `text`: 1 if it is tainted, else 0 */
 } ls_marked;
 
-static inline void ls_marked_free(ls_marked *marked) {
-    free(marked->text.text);
-    free(marked->marks.text);
+static inline void ls_marked_free(ls_marked *text) {
+    free(text->text.text);
+    free(text->marks.text);
 }
 
-static inline void ls_append_marks(ls_buffer *marks, bool typed, size_t count) {
-    memset(ls_room(marks, count), typed, count);
-    marks->bytes += count;
+static inline void ls_append_marks(ls_buffer *taint, bool tainted, size_t count) {
+    memset(ls_room(taint, count), tainted, count);
+    taint->bytes += count;
 }
 
-static inline bool ls_any_typed(const char *marks, size_t count) {
-    return memchr(marks, 1, count);
+static inline bool ls_any_typed(const char *taint, size_t count) {
+    return memchr(taint, 1, count);
 }
 
 #endif

@@ -7,16 +7,23 @@
 
 enum { REPLACEMENT_CHARACTER = 0xfffd };
 
-size_t ls_utf8_prefix(ls_span text, size_t *whole_bytes) {
+size_t ls_utf8_prefix(ls_span text, size_t *expected_bytes) {
     const uint8_t *bytes = (const uint8_t *)text.text;
     uint8_t lead = bytes[0];
-    *whole_bytes = lead < 0x80 ? 1 : lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
+    *expected_bytes = 1 + (lead >= 0x80) + (lead >= 0xe0) + (lead >= 0xf0);
     if ((lead >= 0x80 && lead < 0xc2) || lead > 0xf4)
         return 0;
-    /* The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF. */
-    uint8_t lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    uint8_t highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-    size_t count = 1, limit = LS_MIN(*whole_bytes, text.bytes);
+    /* Continuation bytes are 80..BF, but after four lead bytes the first has a narrower range. */
+    uint8_t lowest = 0x80, highest = 0xbf;
+    if (lead == 0xe0)
+        lowest = 0xa0; /* no overlong three-byte forms */
+    else if (lead == 0xf0)
+        lowest = 0x90; /* no overlong four-byte forms */
+    else if (lead == 0xed)
+        highest = 0x9f; /* no surrogates */
+    else if (lead == 0xf4)
+        highest = 0x8f; /* nothing past U+10FFFF */
+    size_t count = 1, limit = LS_MIN(*expected_bytes, text.bytes);
     for (; count < limit && bytes[count] >= lowest && bytes[count] <= highest; count++) {
         lowest = 0x80;
         highest = 0xbf;
@@ -27,13 +34,14 @@ size_t ls_utf8_prefix(ls_span text, size_t *whole_bytes) {
 size_t ls_utf8_valid_bytes(ls_span text) {
     size_t offset = 0;
     while (offset < text.bytes) {
-        size_t whole_bytes = 1;
+        size_t expected_bytes = 1;
         if ((uint8_t)text.text[offset] >= 0x80) {
-            size_t good_bytes = ls_utf8_prefix(ls_slice(text, offset, text.bytes), &whole_bytes);
-            if (good_bytes < whole_bytes)
+            size_t prefix_bytes =
+                ls_utf8_prefix(ls_slice(text, offset, text.bytes), &expected_bytes);
+            if (prefix_bytes < expected_bytes)
                 break;
         }
-        offset += whole_bytes;
+        offset += expected_bytes;
     }
     return offset;
 }
@@ -53,14 +61,14 @@ void ls_append_character(ls_buffer *buffer, int32_t character) {
 
 size_t ls_append_decided(ls_buffer *text, ls_span bytes) {
     for (ls_span rest = bytes;;) {
-        size_t valid_bytes = ls_utf8_valid_bytes(rest), whole_bytes;
+        size_t valid_bytes = ls_utf8_valid_bytes(rest), expected_bytes;
         ls_append(text, ls_slice(rest, 0, valid_bytes));
         rest = ls_slice(rest, valid_bytes, rest.bytes);
-        size_t good_bytes = rest.bytes ? ls_utf8_prefix(rest, &whole_bytes) : 0;
-        if (good_bytes == rest.bytes)
+        size_t prefix_bytes = rest.bytes ? ls_utf8_prefix(rest, &expected_bytes) : 0;
+        if (prefix_bytes == rest.bytes)
             return bytes.bytes - rest.bytes;
         ls_append_character(text, REPLACEMENT_CHARACTER);
-        rest = ls_slice(rest, LS_MAX(good_bytes, 1), rest.bytes);
+        rest = ls_slice(rest, LS_MAX(prefix_bytes, 1), rest.bytes);
     }
 }
 
@@ -85,38 +93,40 @@ static const ls_code_range white_space[] = {
     {0x2000, 0x200a}, {0x2028, 0x2029}, {0x202f, 0x202f}, {0x205f, 0x205f}, {0x3000, 0x3000}};
 const ls_character_set ls_white_space = {white_space, LS_COUNT(white_space)};
 
-/* The bytes that are not printable: 00..20, 7F..A0 and AD. */
-enum { LOW_STAND_INS = 0x100, HIGH_STAND_INS = 0x121, SOFT_HYPHEN_STAND_IN = 0x143 };
+/* Where the byte-level mapping puts the unprintable bytes 00..20, 7F..A0 and AD. */
+enum { MAPPED_00 = 0x100, MAPPED_7F = 0x121, MAPPED_AD = 0x143 };
 
-static int32_t letter_of(uint8_t byte) {
+static int32_t byte_to_character(uint8_t byte) {
     if (byte <= 0x20)
-        return LOW_STAND_INS + byte;
+        return MAPPED_00 + byte;
     if (byte >= 0x7f && byte <= 0xa0)
-        return HIGH_STAND_INS + byte - 0x7f;
-    return byte == 0xad ? SOFT_HYPHEN_STAND_IN : byte;
+        return MAPPED_7F + byte - 0x7f;
+    return byte == 0xad ? MAPPED_AD : byte;
 }
 
-void ls_spell_bytes(ls_span bytes, ls_buffer *spelling) {
-    char *end = ls_room(spelling, 2 * bytes.bytes);
+void ls_spell_bytes(ls_span bytes, ls_buffer *mapped) {
+    char *end = ls_room(mapped, 2 * bytes.bytes);
     for (size_t i = 0; i < bytes.bytes; i++) {
-        int32_t letter = letter_of((uint8_t)bytes.text[i]);
-        if (letter >= 0x80) {
-            *end++ = (char)(0xc0 | letter >> 6);
-            letter = 0x80 | (letter & 0x3f);
+        int32_t character = byte_to_character((uint8_t)bytes.text[i]);
+        if (character >= 0x80) { /* two bytes of UTF-8 */
+            *end++ = (char)(0xc0 | character >> 6);
+            character = 0x80 | (character & 0x3f);
         }
-        *end++ = (char)letter;
+        *end++ = (char)character;
     }
-    spelling->bytes = (size_t)(end - spelling->text);
+    mapped->bytes = (size_t)(end - mapped->text);
 }
 
-bool ls_unspell_bytes(ls_span spelling, ls_buffer *bytes) {
-    char *end = ls_room(bytes, spelling.bytes);
-    for (size_t offset = 0; offset < spelling.bytes;) {
-        int32_t letter = ls_next_character(spelling, &offset);
-        uint8_t byte = letter == SOFT_HYPHEN_STAND_IN ? 0xad
-                       : letter >= HIGH_STAND_INS     ? letter - HIGH_STAND_INS + 0x7f
-                                                      : letter;
-        if (letter_of(byte) != letter)
+bool ls_unspell_bytes(ls_span mapped, ls_buffer *bytes) {
+    char *end = ls_room(bytes, mapped.bytes);
+    for (size_t offset = 0; offset < mapped.bytes;) {
+        int32_t character = ls_next_character(mapped, &offset);
+        uint8_t byte = (uint8_t)character; /* the cast undoes MAPPED_00 too */
+        if (character == MAPPED_AD)
+            byte = 0xad;
+        else if (character >= MAPPED_7F)
+            byte = (uint8_t)(character - MAPPED_7F + 0x7f);
+        if (byte_to_character(byte) != character)
             return false;
         *end++ = (char)byte;
     }

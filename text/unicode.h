@@ -1,47 +1,53 @@
-/* UTF-8, classes of characters, and the alphabet in which byte-level BPE spells bytes. */
+/* UTF-8 decoding and validation, character sets, and GPT-2's byte-to-character mapping, which
+ * byte-level BPE uses. A "character" is a Unicode code point. */
 #ifndef LOCKSTEP_TEXT_UNICODE_H
 #define LOCKSTEP_TEXT_UNICODE_H
 
 #include <stdint.h>
 
-#include "text/span.h"
+#include "base/span.h"
 
-/* Counts the bytes at the start of `text` that a well-formed character may begin with: 0 to 4.
- * The character is whole if they come to *whole_bytes. `text` is not empty. */
-size_t ls_utf8_prefix(ls_span text, size_t *whole_bytes);
+/* Examines the first character of `text`, which must not be empty. Sets *expected_bytes to the
+ * length that its lead byte announces, and returns how many of those bytes are present and valid (0
+ * to 4). The character is complete if the two are equal. */
+size_t ls_utf8_prefix(ls_span text, size_t *expected_bytes);
 
-/* The offset of the first character that is not well formed, or the text's length. */
+/* Returns the length of the longest prefix that is valid UTF-8. */
 size_t ls_utf8_valid_bytes(ls_span text);
 
-/* Reads the character at *offset of valid UTF-8 and moves past it. */
+/* Decodes the character at *offset and advances *offset past it. `text` must be valid UTF-8. */
 static inline int32_t ls_next_character(ls_span text, size_t *offset) {
     int32_t character = (uint8_t)text.text[(*offset)++];
     if (character < 0x80)
         return character;
-    int more = character < 0xe0 ? 1 : character < 0xf0 ? 2 : 3;
-    for (character &= 0x3f >> more; more; more--)
+    int continuation_bytes = 1 + (character >= 0xe0) + (character >= 0xf0);
+    character &= 0x3f >> continuation_bytes;
+    for (int i = 0; i < continuation_bytes; i++)
         character = character << 6 | (text.text[(*offset)++] & 0x3f);
     return character;
 }
 
-/* Reads the character before *offset of valid UTF-8 and moves to its start. */
+/* Decodes the character that ends at *offset and moves *offset to its start. `text` must be valid
+ * UTF-8. */
 int32_t ls_previous_character(ls_span text, size_t *offset);
 
 void ls_append_character(ls_buffer *buffer, int32_t character);
 
-/* Appends bytes, with one U+FFFD for each longest stretch that begins no character. */
+/* Appends arbitrary bytes as valid UTF-8: each maximal invalid sequence becomes one U+FFFD. */
 void ls_append_valid(ls_buffer *text, ls_span bytes);
-/* The same, but leaves a last character that more bytes may complete. Returns the bytes taken. */
+/* Like ls_append_valid, for streaming: it stops before an incomplete last character, which later
+ * bytes may complete. Returns the number of bytes consumed. */
 size_t ls_append_decided(ls_buffer *text, ls_span bytes);
 
+/* An inclusive range of code points. */
 typedef struct {
     int32_t first, last;
 } ls_code_range;
 
-/* For bsearch, with an int32_t as the key. */
+/* A bsearch comparator for an int32_t character and an ls_code_range. */
 int ls_compare_with_range(const void *character, const void *range);
 
-/* Ranges in rising order. */
+/* A set of characters, as ranges in ascending order. */
 typedef struct {
     const ls_code_range *ranges;
     int count;
@@ -52,11 +58,12 @@ bool ls_set_has(ls_character_set set, int32_t character);
 /* Unicode's White_Space. Unlike PCRE2's \s, it lacks U+180E. */
 extern const ls_character_set ls_white_space;
 
-/* Appends a printable character for each byte: itself if it is printable in Latin-1, otherwise the
- * next from U+0100 on. */
-void ls_spell_bytes(ls_span bytes, ls_buffer *spelling);
+/* Appends one printable character for each byte, as GPT-2's bytes_to_unicode maps them. A byte that
+ * is printable in Latin-1 maps to itself; the others map, in order, to U+0100 and up. */
+void ls_spell_bytes(ls_span bytes, ls_buffer *mapped);
 
-/* The reverse. Returns false, with nothing appended, at a character outside that alphabet. */
-bool ls_unspell_bytes(ls_span spelling, ls_buffer *bytes);
+/* Reverses ls_spell_bytes. Returns false, and appends nothing, if a character is not in the
+ * mapping. */
+bool ls_unspell_bytes(ls_span mapped, ls_buffer *bytes);
 
 #endif

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#include "text/span.h"
+#include "base/span.h"
 
 #define FUZZ_SEPARATOR "\n--\n"
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "text/span.h"
+#include "base/span.h"
 #include "text/tokenizer/tokenizer.h"
 
 int main(int count, char **arguments) {

@@ -1,21 +1,23 @@
-/* What comparing ids with the tokenizers library cannot show: bad files, bad text, huge text. */
+/* Tests what comparing ids with the tokenizers library cannot: invalid files, invalid text and very
+ * long text. */
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "base/span.h"
 #include "tests/support/suite.h"
 #include "tests/text/fixture.h"
 #include "text/output/detokenizer.h"
-#include "text/span.h"
 
 static ls_tokenizer *tokenizer;
 
-static void check_refusal(ls_tokenizer *loaded, const ls_error *error, const char *words) {
-    if (CHECK(!loaded, "loaded in spite of: %s", words))
-        CHECK(strstr(error->message, words), "\"%s\" is not in: %s", words, error->message);
+static void check_refusal(ls_tokenizer *loaded, const ls_error *error, const char *expected) {
+    if (CHECK(!loaded, "loaded in spite of: %s", expected))
+        CHECK(strstr(error->message, expected), "\"%s\" is not in: %s", expected, error->message);
     ls_tokenizer_destroy(loaded);
 }
 
-/* Loads the fixture with one field of the file, or of its model, replaced. Takes over the value. */
+/* Loads the fixture with one field of the file, or of its model, replaced. Takes ownership of
+ * `value`. */
 static ls_tokenizer *load_with(const char *field, json_t *value, ls_error *error) {
     json_t *file = fixture_file();
     json_object_set_new(json_object_get(file, field) ? file : json_object_get(file, "model"), field,
@@ -30,15 +32,15 @@ static ls_tokenizer *load_with_regex(const char *regex, ls_error *error) {
                      error);
 }
 
-static void refuses_by_name(void) {
+static void names_the_unsupported_or_invalid_field(void) {
     static const struct {
-        const char *field, *value, *words;
+        const char *field, *value, *expected;
     } cases[] = {
         {"type", "'Unigram'", "model: Unigram is not supported"},
         {"dropout", "0.1", "dropout is not supported"},
         {"end_of_word_suffix", "'</w>'", "end_of_word_suffix is not supported"},
         {"continuing_subword_prefix", "'##'", "continuing_subword_prefix is not supported"},
-        {"ignore_merges", "1", "ignore_merges is neither"},
+        {"ignore_merges", "1", "ignore_merges must be true or false, not 1"},
         {"unk_token", "'<unk>'", "\"<unk>\" is not in the vocabulary"},
         {"vocab", "[]", "vocab: expected an object"},
         {"vocab", "{'a': -1}", "the id of \"a\""},
@@ -51,7 +53,7 @@ static void refuses_by_name(void) {
         {"normalizer", "{'type': 'Sequence', 'normalizers': [{'type': 'NFKC'}]}",
          "normalizer: NFKC is not supported"},
         {"normalizer", "{'type': 'Sequence'}", "no list of normalizers"},
-        {"normalizer", "{'type': 'Prepend'}", "Prepend: Object item not found: prepend"},
+        {"normalizer", "{'type': 'Prepend'}", "Prepend: prepend is missing"},
         {"normalizer", "{'type': 'Replace', 'pattern': {'String': 'a'}, 'content': ''}",
          "empty replacement"},
         {"pre_tokenizer", "{'type': 'Whitespace'}", "pre_tokenizer: Whitespace is not supported"},
@@ -66,17 +68,17 @@ static void refuses_by_name(void) {
          "behavior Odd"},
         {"post_processor", "{'type': 'RobertaProcessing'}", "RobertaProcessing is not supported"},
         {"post_processor", "{'type': 'TemplateProcessing', 'single': []}", "sequence A once"},
-        {"decoder", "null", "decoder: there is none"},
+        {"decoder", "null", "decoder: the section is missing"},
         {"decoder", "{'type': 'WordPiece'}", "decoder: WordPiece is not supported"},
         {"decoder", "{'type': 'Strip', 'content': ' ', 'start': 1, 'stop': 0}",
          "Strip: not supported at this place"},
-        {"added_tokens", "[{'content': 'a'}]", "added_tokens: Object item not found"},
+        {"added_tokens", "[{'content': 'a'}]", "added_tokens: lstrip is missing"},
         {"added_tokens", "[{'content': 'a\\u0000'}]", "NUL is not supported"},
     };
     for (int i = 0; i < LS_COUNT(cases); i++) {
         ls_error error;
         check_refusal(load_with(cases[i].field, parse(cases[i].value), &error), &error,
-                      cases[i].words);
+                      cases[i].expected);
     }
 }
 
@@ -90,14 +92,15 @@ static void refuses_expressions_that_the_dialects_read_differently(void) {
     check_refusal(load_with_regex("(a", &error), &error, "bad pattern");
 }
 
-static void refuses_what_is_no_tokenizer(void) {
+static void refuses_files_that_are_not_tokenizers(void) {
     ls_error error;
     check_refusal(ls_tokenizer_load("/no/such.json", &error), &error,
                   "/no/such.json: No such file");
     check_refusal(ls_tokenizer_load("/", &error), &error, "Is a directory");
     check_refusal(load_text("", &error), &error, "bad JSON");
     check_refusal(load_text("{\"model\": {\n\"vocab\"", &error), &error, "bad JSON in line 2");
-    check_refusal(load_text("[]", &error), &error, "not a tokenizer");
+    check_refusal(load_text("[]", &error), &error, "expected an object");
+    check_refusal(load_text("{}", &error), &error, "not a tokenizer");
 }
 
 static json_t *repeated_normalizer(const char *normalizer, int count) {
@@ -107,11 +110,12 @@ static json_t *repeated_normalizer(const char *normalizer, int count) {
     return json_pack("{s:s, s:o}", "type", "Sequence", "normalizers", list);
 }
 
-static void check_bad_text(const ls_tokenizer *used, const char *text, const char *words) {
+/* Checks that encoding fails with `expected` in its message, and leaves no ids. */
+static void check_bad_text(const ls_tokenizer *subject, const char *text, const char *expected) {
     ls_tokens tokens = {0};
     ls_error error = {""};
-    CHECK(!ls_tokenizer_encode(used, text, strlen(text), &tokens, &error), "encoded %s", text);
-    CHECK(strstr(error.message, words), "\"%s\" is not in: %s", words, error.message);
+    CHECK(!ls_tokenizer_encode(subject, text, strlen(text), &tokens, &error), "encoded %s", text);
+    CHECK(strstr(error.message, expected), "\"%s\" is not in: %s", expected, error.message);
     CHECK(tokens.count == 0, "a failure left %zu ids", tokens.count);
     free(tokens.ids);
 }
@@ -122,12 +126,13 @@ static void bounds_the_work_that_a_file_can_ask_for(void) {
     ls_error error;
     check_refusal(load_with("normalizer", repeated_normalizer(doubling, 40), &error), &error,
                   "steps");
-    ls_tokenizer *used = load_with("normalizer", repeated_normalizer(doubling, 28), &error);
-    check_bad_text(used, "aaaa", "times as long");
-    ls_tokenizer_destroy(used);
-    used = load_with_regex("(a|aa)+[bc]", &error);
-    check_bad_text(used, "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "gave up");
-    ls_tokenizer_destroy(used);
+    ls_tokenizer *subject = load_with("normalizer", repeated_normalizer(doubling, 28), &error);
+    check_bad_text(subject, "aaaa", "times as long");
+    ls_tokenizer_destroy(subject);
+    subject = load_with_regex("(a|aa)+[bc]", &error);
+    check_bad_text(subject, "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa",
+                   "gave up");
+    ls_tokenizer_destroy(subject);
 }
 
 static void names_the_offset_of_invalid_utf8(void) {
@@ -138,7 +143,7 @@ static void names_the_offset_of_invalid_utf8(void) {
         check_bad_text(tokenizer, texts[i], "UTF-8 at byte offset 2");
 }
 
-static void appends_and_passes_nul(void) {
+static void appends_ids_and_accepts_nul(void) {
     static const int32_t expected[] = {BEGIN, BEGIN, AA, A, 0, B, MARK_A, BEGIN, ADDED};
     static const char text[] = "aaa\0b a<s> x y";
     ls_tokens tokens = {0};
@@ -186,12 +191,14 @@ static void mutate(json_t *node) {
     int choice = random_between(0, LS_COUNT(values));
     if ((json_is_array(child) || json_is_object(child)) && random_unit() < 0.85)
         mutate(child);
+    else if (choice == LS_COUNT(values) && member)
+        json_object_del(node, json_object_iter_key(member));
     else if (choice == LS_COUNT(values))
-        member ? json_object_del(node, json_object_iter_key(member))
-               : json_array_remove(node, index);
+        json_array_remove(node, index);
+    else if (member)
+        json_object_iter_set_new(node, member, parse(values[choice]));
     else
-        member ? json_object_iter_set_new(node, member, parse(values[choice]))
-               : json_array_set_new(node, index, parse(values[choice]));
+        json_array_set_new(node, index, parse(values[choice]));
 }
 
 static void survives_mutated_files(void) {
@@ -202,30 +209,30 @@ static void survives_mutated_files(void) {
         json_t *file = fixture_file();
         mutate(file);
         ls_error error = {""};
-        ls_tokenizer *used = load_file(file, &error);
-        refused += !used;
-        if (!used) {
+        ls_tokenizer *subject = load_file(file, &error);
+        refused += !subject;
+        if (!subject) {
             CHECK(strstr(error.message, ": "), "no reason in: %s", error.message);
             continue;
         }
         ls_tokens tokens = {0};
-        CHECK(ls_tokenizer_encode(used, text, sizeof text - 1, &tokens, &error), "%s",
+        CHECK(ls_tokenizer_encode(subject, text, sizeof text - 1, &tokens, &error), "%s",
               error.message);
-        ls_stream *stream = ls_stream_create(used, NULL, 0);
+        ls_stream *stream = ls_stream_create(subject, NULL, 0);
         for (size_t i = 0; i < tokens.count; i++)
             ls_stream_push(stream, tokens.ids[i]);
         ls_stream_destroy(stream);
         free(tokens.ids);
-        ls_tokenizer_destroy(used);
+        ls_tokenizer_destroy(subject);
     }
     CHECK(refused > trials / 2 && refused < trials, "%d of %d were refused", refused, trials);
 }
 
-static void check_text(const ls_tokenizer *used, const int32_t *ids, size_t count,
+static void check_text(const ls_tokenizer *subject, const int32_t *ids, size_t count,
                        const char *expected) {
     ls_buffer text = {0};
     ls_error error;
-    CHECK(ls_tokenizer_detokenize(used, ids, count, &text, &error) &&
+    CHECK(ls_tokenizer_detokenize(subject, ids, count, &text, &error) &&
               ls_spans_equal(ls_contents(&text), ls_span_of(expected)),
           "got %.*s, expected %s", (int)text.bytes, text.text, expected);
     free(text.text);
@@ -247,7 +254,7 @@ static void detokenizes_a_whole_text(void) {
     free(text.text);
 }
 
-static void spells_any_token_and_encodes_without_bos(void) {
+static void decodes_any_token_and_encodes_without_bos(void) {
     ls_tokens tokens = {0};
     ls_error error;
     CU_ASSERT(ls_tokenizer_encode_bare(tokenizer, " a<s>", 5, &tokens, &error) &&
@@ -266,11 +273,12 @@ int main(void) {
     ls_error error;
     tokenizer = load_file(fixture_file(), &error);
     int status = RUN_SUITE(
-        TEST(refuses_by_name), TEST(refuses_expressions_that_the_dialects_read_differently),
-        TEST(refuses_what_is_no_tokenizer), TEST(bounds_the_work_that_a_file_can_ask_for),
-        TEST(names_the_offset_of_invalid_utf8), TEST(appends_and_passes_nul),
+        TEST(names_the_unsupported_or_invalid_field),
+        TEST(refuses_expressions_that_the_dialects_read_differently),
+        TEST(refuses_files_that_are_not_tokenizers), TEST(bounds_the_work_that_a_file_can_ask_for),
+        TEST(names_the_offset_of_invalid_utf8), TEST(appends_ids_and_accepts_nul),
         TEST(encodes_long_runs), TEST(survives_mutated_files), TEST(detokenizes_a_whole_text),
-        TEST(spells_any_token_and_encodes_without_bos));
+        TEST(decodes_any_token_and_encodes_without_bos));
     ls_tokenizer_destroy(tokenizer);
     return status;
 }

@@ -20,7 +20,7 @@ static int compare_contents(const void *a, const void *b) {
     return order ? order : (left->bytes > right->bytes) - (left->bytes < right->bytes);
 }
 
-void ls_added_seal(ls_added_set *set) {
+void ls_added_sort(ls_added_set *set) {
     if (set->count)
         qsort(set->tokens, set->count, sizeof *set->tokens, compare_contents);
 }
@@ -31,9 +31,10 @@ void ls_added_free(ls_added_set *set) {
     free(set->tokens);
 }
 
-/* Of tokens that agree before `depth`, the first that has `byte` or a greater one there. */
-static const ls_added_token *first_from(const ls_added_token *low, const ls_added_token *high,
-                                        size_t depth, int byte) {
+/* Binary search: returns the first token in [low, high) whose byte at index `depth` is at least
+ * `byte`. All tokens in the range must share their first `depth` bytes. */
+static const ls_added_token *lower_bound(const ls_added_token *low, const ls_added_token *high,
+                                         size_t depth, int byte) {
     while (low < high) {
         const ls_added_token *middle = low + (high - low) / 2;
         if (middle->content.bytes <= depth || (uint8_t)middle->content.text[depth] < byte)
@@ -44,25 +45,28 @@ static const ls_added_token *first_from(const ls_added_token *low, const ls_adde
     return low;
 }
 
-/* The sorted list serves as a trie: each byte of the text narrows the range. */
-static const ls_added_token *longest_prefix(const ls_added_set *set, const ls_added_search *search,
-                                            size_t begin) {
+/* Returns the longest token that matches at offset `begin`, or NULL. The sorted list serves as a
+ * trie: each byte of the text narrows the range of candidates. */
+static const ls_added_token *longest_match(const ls_added_set *set, const ls_added_search *search,
+                                           size_t begin) {
     ls_span text = ls_slice(search->text, begin, search->text.bytes);
     const ls_added_token *low = set->tokens, *high = low + set->count, *longest = NULL;
     for (size_t depth = 0; depth < text.bytes && low < high; depth++) {
-        low = first_from(low, high, depth, (uint8_t)text.text[depth]);
-        high = first_from(low, high, depth, (uint8_t)text.text[depth] + 1);
-        if (low < high && low->content.bytes == depth + 1 &&
-            !(search->marks && search->controls[low->id] &&
-              ls_any_typed(search->marks + begin, depth + 1)))
+        low = lower_bound(low, high, depth, (uint8_t)text.text[depth]);
+        high = lower_bound(low, high, depth, (uint8_t)text.text[depth] + 1);
+        if (low == high || low->content.bytes != depth + 1)
+            continue;
+        bool injected = search->taint && search->controls[low->id] &&
+                        ls_any_typed(search->taint + begin, depth + 1);
+        if (!injected)
             longest = low;
     }
     return longest;
 }
 
-/* \w as Unicode's report on regular expressions defines it. */
+/* Implements \w as Unicode's report on regular expressions (UTS 18) defines it. */
 static bool is_word_character(int32_t character) {
-    /* The joiners, and the enclosed letters, which are alphabetic though they are symbols. */
+    /* The zero-width joiners, and enclosed letters, which are alphabetic symbols. */
     static const ls_code_range others[] = {{0x200c, 0x200d},
                                            {0x24b6, 0x24e9},
                                            {0x1f130, 0x1f149},
@@ -77,6 +81,7 @@ static bool is_word_character(int32_t character) {
            ls_set_has((ls_character_set){others, LS_COUNT(others)}, character);
 }
 
+/* Returns whether a word character comes directly before `begin` or at `end`. */
 static bool touches_word(ls_span text, size_t begin, size_t end) {
     return (begin > 0 && is_word_character(ls_previous_character(text, &begin))) ||
            (end < text.bytes && is_word_character(ls_next_character(text, &end)));
@@ -99,25 +104,27 @@ static size_t skip_space_right(ls_span text, size_t offset) {
 const ls_added_token *ls_added_next(const ls_added_set *set, ls_added_search *search,
                                     ls_match *plain) {
     ls_span text = search->text;
-    size_t taken = search->taken;
-    for (size_t begin = search->searched, end; set->count && begin < text.bytes; begin = end) {
+    size_t consumed = search->consumed;
+    for (size_t begin = search->search_offset, end; set->count && begin < text.bytes; begin = end) {
         const ls_added_token *token =
-            set->first_bytes[(uint8_t)text.text[begin]] ? longest_prefix(set, search, begin) : NULL;
+            set->first_bytes[(uint8_t)text.text[begin]] ? longest_match(set, search, begin) : NULL;
         end = begin + (token ? token->content.bytes : 1);
         if (!token || (token->single_word && touches_word(text, begin, end)))
             continue;
         if (token->strips_left)
-            begin = skip_space_left(text, begin, taken);
-        /* As in the tokenizers library, the search goes on inside the space that was stripped. */
-        search->searched = end;
-        search->taken = token->strips_right ? skip_space_right(text, LS_MAX(end, taken)) : end;
-        if (token->strips_left && search->taken <= taken) { /* it lies wholly in that space */
-            search->taken = taken;
+            begin = skip_space_left(text, begin, consumed);
+        /* As in the tokenizers library, matching resumes inside the stripped space. */
+        search->search_offset = end;
+        search->consumed =
+            token->strips_right ? skip_space_right(text, LS_MAX(end, consumed)) : end;
+        /* Skip a match that lies wholly within the space that the previous token stripped. */
+        if (token->strips_left && search->consumed <= consumed) {
+            search->consumed = consumed;
             continue;
         }
-        *plain = (ls_match){taken, LS_MAX(begin, taken)};
+        *plain = (ls_match){consumed, LS_MAX(begin, consumed)};
         return token;
     }
-    *plain = (ls_match){taken, text.bytes};
+    *plain = (ls_match){consumed, text.bytes};
     return NULL;
 }

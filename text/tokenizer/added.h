@@ -1,4 +1,5 @@
-/* Added tokens: strings that are picked out of the text whole, before it is cut into words. */
+/* Added tokens (the "added_tokens" of tokenizer.json): strings such as <|im_end|> that are matched
+ * whole in the text before it is split into words. */
 #ifndef LOCKSTEP_TEXT_TOKENIZER_ADDED_H
 #define LOCKSTEP_TEXT_TOKENIZER_ADDED_H
 
@@ -9,33 +10,34 @@
 typedef struct {
     ls_buffer content;
     int32_t id;
-    bool strips_left, strips_right; /* it swallows the white space on that side */
-    bool single_word;               /* it does not count next to a word character */
+    bool strips_left, strips_right; /* a match also consumes the white space on that side */
+    bool single_word;               /* the token does not match next to a word character */
 } ls_added_token;
 
-/* Start from zeros. */
+/* Zero-initialise before use. */
 typedef struct {
-    ls_added_token *tokens; /* sorted by content, once sealed */
+    ls_added_token *tokens; /* sorted by content after ls_added_sort */
     size_t count, capacity;
-    bool first_bytes[256];
+    bool first_bytes[256]; /* whether any token starts with that byte */
 } ls_added_set;
 
-/* Takes over the token's content, which is not empty. */
+/* The set takes ownership of the token's content, which must not be empty. */
 void ls_added_insert(ls_added_set *set, ls_added_token token);
-/* Comes between the last insertion and the first search. */
-void ls_added_seal(ls_added_set *set);
+/* Call this after the last insertion and before the first search. */
+void ls_added_sort(ls_added_set *set);
 void ls_added_free(ls_added_set *set);
 
-/* A walk through valid UTF-8. Leave the last two zero. */
+/* The state of a left-to-right search for added tokens. Start with both offsets at zero. */
 typedef struct {
-    ls_span text;
-    const char *marks;    /* or NULL; a token with a typed byte does not count... */
-    const bool *controls; /* ...if its id is set here */
-    size_t searched, taken;
+    ls_span text;         /* valid UTF-8 */
+    const char *taint;    /* a flag for each byte of `text`, or NULL */
+    const bool *controls; /* by token id: control tokens, which do not match tainted bytes */
+    size_t search_offset; /* where matching resumes */
+    size_t consumed;      /* the text before this offset has been returned or stripped */
 } ls_added_search;
 
-/* Gives the plain text before the next token, leftmost and then longest, and that token. At the
- * end it gives the rest of the text and NULL. */
+/* Returns the next added token (the leftmost match, and the longest there), and sets *plain to the
+ * range of ordinary text before it. If none is left, returns NULL with *plain as the rest. */
 const ls_added_token *ls_added_next(const ls_added_set *set, ls_added_search *search,
                                     ls_match *plain);
 

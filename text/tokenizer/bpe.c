@@ -3,30 +3,33 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/fields.h"
 #include "base/numbers.h"
-#include "text/tokenizer/fields.h"
 #include "text/tokenizer/tokens.h"
 #include "text/unicode.h"
 
-enum { TABLED_CHARACTERS = 0x800 };
+/* The token ids of characters below this code point are cached in an array. */
+enum { CACHED_CHARACTERS = 0x800 };
 
 typedef struct {
     int32_t left, right, merged;
-    uint32_t rank; /* from 1; 0 marks a free slot */
+    uint32_t rank; /* starts at 1, and lower ranks merge first; 0 marks a free slot */
 } merge;
 
 struct ls_bpe {
     const ls_vocabulary *vocabulary;
-    merge *merges; /* [merge_mask + 1], by linear probing */
+    merge *merges; /* a hash table of merge_mask + 1 slots, with linear probing */
     size_t merge_mask;
-    int32_t character_ids[TABLED_CHARACTERS];
-    int32_t byte_ids[256]; /* of <0x00> to <0xFF>, with byte fallback */
+    int32_t character_ids[CACHED_CHARACTERS];
+    int32_t byte_ids[256]; /* the ids of <0x00> to <0xFF>, if byte fallback is on */
     int32_t unknown_id;
-    bool fuse_unknown, whole_words_first;
-    /* [the left token's last byte][the right one's first]: whether any merge has such a seam */
-    bool joinable[256][256];
+    bool fuse_unknown;  /* consecutive unknown characters give a single unknown token */
+    bool ignore_merges; /* a word that is in the vocabulary becomes that token without merging */
+    /* [a][b]: whether any merge joins a token that ends in byte a to one that starts with byte b */
+    bool can_merge_across[256][256];
 };
 
+/* Returns the slot that holds the merge of two tokens, or the free slot where it belongs. */
 static merge *merge_slot(const ls_bpe *bpe, int32_t left, int32_t right) {
     for (size_t index = ls_mix((uint64_t)left << 32 | (uint64_t)right);; index++) {
         merge *slot = &bpe->merges[index & bpe->merge_mask];
@@ -37,7 +40,7 @@ static merge *merge_slot(const ls_bpe *bpe, int32_t left, int32_t right) {
 
 /* Loading */
 
-/* A merge is written ["a", "b"] or, in older files, "a b". */
+/* Parses a merge, which is written as ["a", "b"] or, in older files, as "a b". */
 static bool read_pair(const json_t *pair, ls_span *left, ls_span *right) {
     ls_span line = ls_string_span(pair);
     const char *space = memchr(line.text, ' ', line.bytes);
@@ -51,9 +54,10 @@ static bool read_pair(const json_t *pair, ls_span *left, ls_span *right) {
     return left->bytes && right->bytes && (space || json_array_size(pair) == 2);
 }
 
+/* Adds one entry of the "merges" list to the hash table. `joined` is a scratch buffer. */
 static bool add_merge(ls_bpe *bpe, const json_t *pair, uint32_t rank, ls_buffer *joined,
                       ls_error *error) {
-    ls_span parts[3];
+    ls_span parts[3]; /* left, right and merged */
     int32_t ids[3];
     if (!read_pair(pair, &parts[0], &parts[1]))
         return ls_fail(error, "merge %u is not a pair of tokens", rank);
@@ -68,7 +72,8 @@ static bool add_merge(ls_bpe *bpe, const json_t *pair, uint32_t rank, ls_buffer 
                            (int)parts[i].bytes, parts[i].text);
     }
     *merge_slot(bpe, ids[0], ids[1]) = (merge){ids[0], ids[1], ids[2], rank};
-    bpe->joinable[(uint8_t)parts[0].text[parts[0].bytes - 1]][(uint8_t)parts[1].text[0]] = true;
+    bpe->can_merge_across[(uint8_t)parts[0].text[parts[0].bytes - 1]][(uint8_t)parts[1].text[0]] =
+        true;
     return true;
 }
 
@@ -76,7 +81,7 @@ static bool read_merges(ls_bpe *bpe, const json_t *merges, ls_error *error) {
     if (!json_is_array(merges))
         return ls_fail(error, "there is no list of merges");
     size_t count = json_array_size(merges);
-    bpe->merge_mask = ls_slot_count(count) - 1;
+    bpe->merge_mask = ls_hash_table_size(count) - 1;
     bpe->merges = ls_alloc(bpe->merge_mask + 1, sizeof *bpe->merges);
     ls_buffer joined = {0};
     bool ok = true;
@@ -86,14 +91,16 @@ static bool read_merges(ls_bpe *bpe, const json_t *merges, ls_error *error) {
     return ok;
 }
 
-static void fill_tables(ls_bpe *bpe, bool byte_fallback) {
-    ls_buffer spelling = {0};
-    for (int32_t character = 0; character < TABLED_CHARACTERS; character++) {
-        spelling.bytes = 0;
-        ls_append_character(&spelling, character);
-        bpe->character_ids[character] = ls_vocabulary_find(bpe->vocabulary, ls_contents(&spelling));
+/* Caches the token ids of common characters and of the byte-fallback tokens. */
+static void cache_token_ids(ls_bpe *bpe, bool byte_fallback) {
+    ls_buffer token_string = {0};
+    for (int32_t character = 0; character < CACHED_CHARACTERS; character++) {
+        token_string.bytes = 0;
+        ls_append_character(&token_string, character);
+        bpe->character_ids[character] =
+            ls_vocabulary_find(bpe->vocabulary, ls_contents(&token_string));
     }
-    free(spelling.text);
+    free(token_string.text);
     for (int byte = 0; byte < 256; byte++) {
         char name[8];
         snprintf(name, sizeof name, "<0x%02X>", byte);
@@ -102,47 +109,41 @@ static void fill_tables(ls_bpe *bpe, bool byte_fallback) {
     }
 }
 
-static bool is_plain_bpe(json_t *model, ls_error *error) {
+/* Rejects other model types, and the BPE options that are not implemented. */
+static void check_supported(ls_fields *model) {
     static const char *const unsupported[] = {"dropout", "continuing_subword_prefix",
                                               "end_of_word_suffix"};
-    const char *type = "BPE"; /* the oldest files name none */
-    if (!ls_unpack(model, error, "{s?s}", "type", &type))
-        return false;
+    const char *type = ls_field_text(model, "type", "BPE"); /* the oldest files have no type */
     if (strcmp(type, "BPE") != 0)
-        return ls_fail(error, "%s is not supported, only BPE", type);
+        ls_fields_fail(model, "%s is not supported, only BPE", type);
     for (int i = 0; i < LS_COUNT(unsupported); i++) {
-        json_t *value = json_object_get(model, unsupported[i]);
-        if (!ls_is_absent(value) && !(json_is_string(value) && json_string_length(value) == 0) &&
-            !(json_is_number(value) && json_number_value(value) == 0))
-            return ls_fail(error, "%s is not supported", unsupported[i]);
+        json_t *value = ls_field(model, unsupported[i]);
+        bool is_off = !value || (json_is_string(value) && json_string_length(value) == 0) ||
+                      (json_is_number(value) && json_number_value(value) == 0);
+        if (!is_off)
+            ls_fields_fail(model, "%s is not supported", unsupported[i]);
     }
-    return true;
-}
-
-static bool read_switch(const json_t *model, const char *name, bool *on, ls_error *error) {
-    const json_t *value = json_object_get(model, name);
-    *on = json_is_true(value);
-    return ls_is_absent(value) || json_is_boolean(value) ||
-           ls_fail(error, "%s is neither true nor false", name);
 }
 
 static bool read_model(ls_bpe *bpe, json_t *model, ls_vocabulary *vocabulary, ls_error *error) {
-    bool byte_fallback;
-    if (!is_plain_bpe(model, error) ||
-        !read_switch(model, "byte_fallback", &byte_fallback, error) ||
-        !read_switch(model, "fuse_unk", &bpe->fuse_unknown, error) ||
-        !read_switch(model, "ignore_merges", &bpe->whole_words_first, error))
+    ls_fields fields = {.object = model, .error = error};
+    check_supported(&fields);
+    bool byte_fallback = ls_field_flag(&fields, "byte_fallback", false);
+    bpe->fuse_unknown = ls_field_flag(&fields, "fuse_unk", false);
+    bpe->ignore_merges = ls_field_flag(&fields, "ignore_merges", false);
+    if (fields.failed)
         return false;
     if (!ls_vocabulary_read(vocabulary, json_object_get(model, "vocab"), error))
         return ls_fail_in("vocab", error);
     bpe->vocabulary = vocabulary;
-    fill_tables(bpe, byte_fallback);
+    cache_token_ids(bpe, byte_fallback);
 
     const json_t *unknown = json_object_get(model, "unk_token");
-    ls_span spelling = ls_string_span(unknown);
-    bpe->unknown_id = spelling.bytes ? ls_vocabulary_find(vocabulary, spelling) : LS_UNKNOWN_TOKEN;
+    ls_span token_string = ls_string_span(unknown);
+    bpe->unknown_id =
+        token_string.bytes ? ls_vocabulary_find(vocabulary, token_string) : LS_UNKNOWN_TOKEN;
     if (!ls_is_absent(unknown) && bpe->unknown_id == LS_UNKNOWN_TOKEN)
-        return ls_fail(error, "unk_token \"%s\" is not in the vocabulary", spelling.text);
+        return ls_fail(error, "unk_token \"%s\" is not in the vocabulary", token_string.text);
     return read_merges(bpe, json_object_get(model, "merges"), error);
 }
 
@@ -162,146 +163,161 @@ void ls_bpe_destroy(ls_bpe *bpe) {
 
 /* Merging */
 
+/* A token of the word being merged, as a node of a doubly linked list. */
 typedef struct {
-    int32_t previous, next; /* the living neighbours' positions */
-    int32_t merged;         /* what a merge with the next would give */
+    int32_t previous, next; /* the positions of the neighbours that have not been merged away */
+    int32_t merged;         /* the token id that merging with the next symbol would give */
 } symbol;
 
-/* A tournament among the positions finds the next merge. Position p's entry, rank << 32 | p, is
- * leaf count + p, and every node above holds the less of its two children, so node 1 wins. */
+/* A tournament tree, which serves as the priority queue of candidate merges. Leaf nodes[count + p]
+ * holds the key of the merge at position p: rank << 32 | p. Each inner node holds the smaller key
+ * of its two children, so the root, nodes[1], is the next merge to apply. */
 typedef struct {
     int32_t *ids;
     symbol *symbols;
     uint64_t *nodes;
     int32_t count;
-} tournament;
+} merge_tree;
 
-static const uint64_t no_merge = UINT64_MAX;
+static const uint64_t NO_MERGE = UINT64_MAX;
 
-static uint64_t entry_at(const ls_bpe *bpe, const tournament *t, int32_t position) {
-    symbol *left = &t->symbols[position];
-    if (left->next == t->count)
-        return no_merge;
-    const merge *found = merge_slot(bpe, t->ids[position], t->ids[left->next]);
+/* Returns the tree key for merging the symbol at `position` with the next one, or NO_MERGE. Also
+ * stores the merge's result in the symbol. */
+static uint64_t merge_key_at(const ls_bpe *bpe, const merge_tree *tree, int32_t position) {
+    symbol *left = &tree->symbols[position];
+    if (left->next == tree->count)
+        return NO_MERGE;
+    const merge *found = merge_slot(bpe, tree->ids[position], tree->ids[left->next]);
     left->merged = found->merged;
-    return found->rank ? (uint64_t)found->rank << 32 | (uint64_t)position : no_merge;
+    return found->rank ? (uint64_t)found->rank << 32 | (uint64_t)position : NO_MERGE;
 }
 
-static void replay(const tournament *t, int32_t position, uint64_t entry) {
-    size_t node = (size_t)t->count + (size_t)position;
-    for (t->nodes[node] = entry; node > 1; node /= 2) {
-        entry = LS_MIN(entry, t->nodes[node ^ 1]);
-        t->nodes[node / 2] = entry;
+/* Sets the key of `position`, and updates the minima on its path to the root. */
+static void update_key(const merge_tree *tree, int32_t position, uint64_t key) {
+    size_t node = (size_t)tree->count + (size_t)position;
+    for (tree->nodes[node] = key; node > 1; node /= 2) {
+        key = LS_MIN(key, tree->nodes[node ^ 1]);
+        tree->nodes[node / 2] = key;
     }
 }
 
-/* Merges, in place, the tokens from `first` on. */
-static void merge_tail(const ls_bpe *bpe, ls_tokens *tokens, size_t first, ls_buffer *scratch) {
+/* Applies all possible merges to tokens->ids[first..], in place. */
+static void apply_merges(const ls_bpe *bpe, ls_tokens *tokens, size_t first, ls_buffer *scratch) {
     size_t count = tokens->count - first;
     if (count < 2)
         return;
     uint64_t *nodes = (uint64_t *)ls_room(scratch, count * (2 * sizeof *nodes + sizeof(symbol)));
-    tournament t = {tokens->ids + first, (symbol *)(nodes + 2 * count), nodes, (int32_t)count};
-    for (int32_t i = 0; i < t.count; i++) {
-        t.symbols[i] = (symbol){.previous = i - 1, .next = i + 1};
-        nodes[count + i] = entry_at(bpe, &t, i);
+    merge_tree tree = {.ids = tokens->ids + first,
+                       .symbols = (symbol *)(nodes + 2 * count),
+                       .nodes = nodes,
+                       .count = (int32_t)count};
+    for (int32_t i = 0; i < tree.count; i++) {
+        tree.symbols[i] = (symbol){.previous = i - 1, .next = i + 1};
+        nodes[count + i] = merge_key_at(bpe, &tree, i);
     }
     for (size_t node = count - 1; node > 0; node--)
         nodes[node] = LS_MIN(nodes[2 * node], nodes[2 * node + 1]);
 
-    while (nodes[1] != no_merge) {
+    while (nodes[1] != NO_MERGE) {
         int32_t position = (int32_t)(nodes[1] & UINT32_MAX);
-        symbol *winner = &t.symbols[position];
-        t.ids[position] = winner->merged;
-        replay(&t, winner->next, no_merge);
-        winner->next = t.symbols[winner->next].next;
-        if (winner->next < t.count)
-            t.symbols[winner->next].previous = position;
-        replay(&t, position, entry_at(bpe, &t, position));
-        if (winner->previous >= 0)
-            replay(&t, winner->previous, entry_at(bpe, &t, winner->previous));
+        symbol *left = &tree.symbols[position];
+        tree.ids[position] = left->merged;
+        update_key(&tree, left->next, NO_MERGE);
+        left->next = tree.symbols[left->next].next;
+        if (left->next < tree.count)
+            tree.symbols[left->next].previous = position;
+        update_key(&tree, position, merge_key_at(bpe, &tree, position));
+        if (left->previous >= 0)
+            update_key(&tree, left->previous, merge_key_at(bpe, &tree, left->previous));
     }
 
     tokens->count = first;
-    for (int32_t i = 0; i < t.count; i = t.symbols[i].next)
-        tokens->ids[tokens->count++] = t.ids[i];
+    for (int32_t i = 0; i < tree.count; i = tree.symbols[i].next)
+        tokens->ids[tokens->count++] = tree.ids[i];
 }
 
-/* Encoding. A word is cut at every seam that no merge can close and each run is merged alone, which
- * keeps the work in the CPU's cache even where the whole text is one word, as with SentencePiece.
- */
+/* Encoding */
 
+/* The state of encoding one word. The word is cut at every boundary that no merge can cross, and
+ * each run of symbols between two cuts is merged on its own. This keeps the working set in the
+ * CPU's cache even when the whole text is one word, as it is with SentencePiece models. */
 typedef struct {
     const ls_bpe *bpe;
     ls_tokens *tokens;
     ls_buffer *scratch;
-    size_t run_start; /* the tokens from here on are not merged yet */
-    uint8_t last_byte;
-    bool unknown_pending;
-} encoding;
+    size_t run_start;     /* the tokens from here on are not merged yet */
+    uint8_t last_byte;    /* of the last token appended */
+    bool unknown_pending; /* an unknown token is due, and later ones may still fuse with it */
+} word_encoder;
 
-static inline void add_symbol(encoding *e, int32_t id, ls_span spelling) {
-    if (!e->bpe->joinable[e->last_byte][(uint8_t)spelling.text[0]]) {
-        merge_tail(e->bpe, e->tokens, e->run_start, e->scratch);
-        e->run_start = e->tokens->count;
+/* Appends an unmerged token. If it cannot merge with the previous one, first merges the run so
+ * far. */
+static inline void add_symbol(word_encoder *state, int32_t id, ls_span token_string) {
+    if (!state->bpe->can_merge_across[state->last_byte][(uint8_t)token_string.text[0]]) {
+        apply_merges(state->bpe, state->tokens, state->run_start, state->scratch);
+        state->run_start = state->tokens->count;
     }
-    e->last_byte = (uint8_t)spelling.text[spelling.bytes - 1];
-    ls_tokens_push(e->tokens, id);
+    state->last_byte = (uint8_t)token_string.text[token_string.bytes - 1];
+    ls_tokens_push(state->tokens, id);
 }
 
-static void add_stand_in(encoding *e, int32_t id) {
-    add_symbol(e, id, ls_spelling(e->bpe->vocabulary, id));
+/* Appends a byte-fallback token or the unknown token. */
+static void add_fallback_token(word_encoder *state, int32_t id) {
+    add_symbol(state, id, ls_token_string(state->bpe->vocabulary, id));
 }
 
-static void add_pending_unknown(encoding *e) {
-    if (e->unknown_pending)
-        add_stand_in(e, e->bpe->unknown_id);
-    e->unknown_pending = false;
+static void add_pending_unknown(word_encoder *state) {
+    if (state->unknown_pending)
+        add_fallback_token(state, state->bpe->unknown_id);
+    state->unknown_pending = false;
 }
 
-/* A character outside the vocabulary becomes its bytes, else the unknown token, else nothing. */
-static void add_foreign(encoding *e, ls_span character) {
-    const ls_bpe *bpe = e->bpe;
-    bool has_bytes = true;
+/* Appends a character that is not in the vocabulary: as byte-fallback tokens if they exist,
+ * otherwise as the unknown token. If the model has neither, the character is dropped. */
+static void add_unknown_character(word_encoder *state, ls_span character) {
+    const ls_bpe *bpe = state->bpe;
+    bool has_byte_tokens = true;
     for (size_t i = 0; i < character.bytes; i++)
-        has_bytes &= bpe->byte_ids[(uint8_t)character.text[i]] != LS_UNKNOWN_TOKEN;
-    if (has_bytes) {
+        has_byte_tokens &= bpe->byte_ids[(uint8_t)character.text[i]] != LS_UNKNOWN_TOKEN;
+    if (has_byte_tokens) {
         for (size_t i = 0; i < character.bytes; i++)
-            add_stand_in(e, bpe->byte_ids[(uint8_t)character.text[i]]);
+            add_fallback_token(state, bpe->byte_ids[(uint8_t)character.text[i]]);
     } else if (bpe->unknown_id != LS_UNKNOWN_TOKEN) {
         if (!bpe->fuse_unknown)
-            add_pending_unknown(e);
-        e->unknown_pending = true;
+            add_pending_unknown(state);
+        state->unknown_pending = true;
     }
 }
 
 void ls_bpe_encode(const ls_bpe *bpe, ls_span word, ls_buffer *scratch, ls_tokens *tokens) {
-    int32_t id =
-        bpe->whole_words_first ? ls_vocabulary_find(bpe->vocabulary, word) : LS_UNKNOWN_TOKEN;
+    int32_t id = bpe->ignore_merges ? ls_vocabulary_find(bpe->vocabulary, word) : LS_UNKNOWN_TOKEN;
     if (id != LS_UNKNOWN_TOKEN) {
         ls_tokens_push(tokens, id);
         return;
     }
-    encoding e = {.bpe = bpe, .tokens = tokens, .scratch = scratch, .run_start = tokens->count};
+    word_encoder state = {
+        .bpe = bpe, .tokens = tokens, .scratch = scratch, .run_start = tokens->count};
     for (size_t offset = 0; offset < word.bytes;) {
         size_t start = offset;
         int32_t character = ls_next_character(word, &offset);
-        ls_span spelling = ls_slice(word, start, offset);
-        id = character < TABLED_CHARACTERS ? bpe->character_ids[character]
-                                           : ls_vocabulary_find(bpe->vocabulary, spelling);
+        ls_span token_string = ls_slice(word, start, offset);
+        id = character < CACHED_CHARACTERS ? bpe->character_ids[character]
+                                           : ls_vocabulary_find(bpe->vocabulary, token_string);
         if (id == LS_UNKNOWN_TOKEN) {
-            add_foreign(&e, spelling);
+            add_unknown_character(&state, token_string);
         } else {
-            add_pending_unknown(&e);
-            add_symbol(&e, id, spelling);
+            add_pending_unknown(&state);
+            add_symbol(&state, id, token_string);
         }
     }
-    add_pending_unknown(&e);
-    merge_tail(bpe, tokens, e.run_start, scratch);
+    add_pending_unknown(&state);
+    apply_merges(bpe, tokens, state.run_start, scratch);
 }
 
-/* The stand-ins for foreign characters may be special, but they are not spelled in the text. */
-static bool is_spelled_control(const ls_bpe *bpe, const bool *controls, int32_t id) {
+/* Returns whether `id` is a control token that came from its own text. The unknown token and the
+ * byte-fallback tokens may be special too, but they stand for other characters, so they do not
+ * count. */
+static bool is_control_from_text(const ls_bpe *bpe, const bool *controls, int32_t id) {
     if (!controls[id] || id == bpe->unknown_id)
         return false;
     for (int byte = 0; byte < LS_COUNT(bpe->byte_ids); byte++)
@@ -310,9 +326,9 @@ static bool is_spelled_control(const ls_bpe *bpe, const bool *controls, int32_t 
     return true;
 }
 
-void ls_bpe_undo_controls(const ls_bpe *bpe, const bool *controls, size_t first, ls_buffer *scratch,
-                          ls_tokens *tokens) {
-    while (first < tokens->count && !is_spelled_control(bpe, controls, tokens->ids[first]))
+void ls_bpe_split_control_tokens(const ls_bpe *bpe, const bool *controls, size_t first,
+                                 ls_buffer *scratch, ls_tokens *tokens) {
+    while (first < tokens->count && !is_control_from_text(bpe, controls, tokens->ids[first]))
         first++;
     size_t count = tokens->count - first;
     if (!count)
@@ -320,14 +336,14 @@ void ls_bpe_undo_controls(const ls_bpe *bpe, const bool *controls, size_t first,
     int32_t *ids = ls_copy(tokens->ids + first, count, sizeof *ids);
     tokens->count = first;
     for (size_t i = 0; i < count; i++) {
-        if (!is_spelled_control(bpe, controls, ids[i])) {
+        if (!is_control_from_text(bpe, controls, ids[i])) {
             ls_tokens_push(tokens, ids[i]);
             continue;
         }
-        ls_span spelling = ls_spelling(bpe->vocabulary, ids[i]);
-        for (size_t begin = 0, end = 0; begin < spelling.bytes; begin = end) {
-            ls_next_character(spelling, &end);
-            ls_bpe_encode(bpe, ls_slice(spelling, begin, end), scratch, tokens);
+        ls_span token_string = ls_token_string(bpe->vocabulary, ids[i]);
+        for (size_t begin = 0, end = 0; begin < token_string.bytes; begin = end) {
+            ls_next_character(token_string, &end);
+            ls_bpe_encode(bpe, ls_slice(token_string, begin, end), scratch, tokens);
         }
     }
     free(ids);

@@ -1,32 +1,36 @@
-/* The bytes that a token stands for in the middle of a text. */
+/* The "decoder" section of tokenizer.json, which turns vocabulary strings back into bytes. */
 #ifndef LOCKSTEP_TEXT_TOKENIZER_DECODER_H
 #define LOCKSTEP_TEXT_TOKENIZER_DECODER_H
 
 #include <jansson.h>
 
-#include "text/span.h"
+#include "base/span.h"
 #include "text/tokenizer/tokenizer.h"
 
-/* Start from zeros. */
+/* Zero-initialise before use. */
 typedef struct {
-    int stage;               /* of the last component read */
-    bool byte_level;         /* tokens are spelled in the byte-level alphabet */
-    bool byte_fallback;      /* <0x41> stands for that byte */
-    ls_buffer mark, meaning; /* the one stands for the other, as U+2581 does for a space */
-    bool drops_first_marks;  /* those in a text's first token stand for nothing */
-    ls_buffer stripped;      /* a text loses this from its start, */
-    json_int_t strip_count;  /* at most so many times */
+    int stage;                      /* while loading: the stage of the last component read */
+    bool byte_level;                /* tokens use GPT-2's byte-to-character mapping */
+    bool byte_fallback;             /* a token such as <0x41> decodes to that byte */
+    ls_buffer marker, replacement;  /* each marker decodes to the replacement: U+2581 to a space */
+    bool drops_first_token_markers; /* markers in a text's first token decode to nothing */
+    ls_buffer strip_prefix;         /* removed from the start of a whole text */
+    int strip_count;                /* the most copies of strip_prefix to remove */
 } ls_decoder;
 
-/* Reads the file's "decoder". */
+/* Reads the file's "decoder" section. */
 bool ls_decoder_read(ls_decoder *decoder, json_t *component, ls_error *error);
 void ls_decoder_free(ls_decoder *decoder);
 
-void ls_decode_spelling(const ls_decoder *decoder, ls_span spelling, bool first, ls_buffer *bytes);
-/* Takes off what encoding put in front of a whole text. */
+/* Appends the bytes that one vocabulary string decodes to. `first` says whether the token is the
+ * first of a whole text. */
+void ls_decode_token_string(const ls_decoder *decoder, ls_span token_string, bool first,
+                            ls_buffer *bytes);
+/* Removes from a whole decoded text the prefix that encoding added, usually one space. */
 ls_span ls_decoder_strip(const ls_decoder *decoder, ls_span text);
 
-/* ls_tokenizer_spell for generated text, from which special tokens are left out. */
+/* Appends a generated token's bytes. Like ls_tokenizer_spell, but special tokens give none, except
+ * for the reasoning and tool-call tags. */
 void ls_tokenizer_decode(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes);
 
 #endif

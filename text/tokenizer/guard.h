@@ -1,15 +1,18 @@
-/* Encoding in which typed text cannot become a control token. */
+/* Encoding that guards against control-token injection: text from the request (see text/marked.h)
+ * cannot become a control token such as <|im_end|>. */
 #ifndef LOCKSTEP_TEXT_TOKENIZER_GUARD_H
 #define LOCKSTEP_TEXT_TOKENIZER_GUARD_H
 
 #include "text/marked.h"
 #include "text/tokenizer/tokenizer.h"
 
-/* Returns, by id, whether a token is special, or is an added one that looks like a tag and stands
- * in `markup`. Free the result. */
+/* Returns an array with a flag for each token id that says whether it is a control token. Control
+ * tokens are the special tokens, and the added tokens that look like a tag and occur in `markup`,
+ * which is the text that the chat template can write. Free the result. */
 bool *ls_tokenizer_find_controls(const ls_tokenizer *tokenizer, ls_span markup);
 
-/* As ls_tokenizer_encode_bare, but a control token counts only where none of its bytes is typed. */
+/* Like ls_tokenizer_encode_bare, but a control token is produced only from bytes that are all
+ * untainted. Elsewhere its text is encoded as ordinary text. */
 bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_marked *text,
                                  const bool *controls, ls_tokens *tokens, ls_error *error);
 

@@ -7,15 +7,16 @@
 #include "text/tokenizer/recent.h"
 
 enum {
-    FIRST_MARK = 0x300, /* text below it is composed already */
+    FIRST_MARK = 0x300, /* the first combining mark; text below it is already in NFC */
     LONGEST_DECOMPOSITION = 4,
     CHARACTER_BITS = 21,
 };
 
+/* Decomposed characters that are waiting to be reordered and composed. */
 typedef struct {
     int32_t *characters;
     size_t count, capacity;
-} sequence;
+} character_list;
 
 static uint64_t combining_class(int32_t character) {
     return (uint64_t)utf8proc_get_property(character)->combining_class;
@@ -26,7 +27,8 @@ static int compare_keys(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-/* A stable sort by combining class. utf8proc's own takes quadratic time. */
+/* Sorts combining marks by combining class, stably; utf8proc's own sort takes quadratic time. Each
+ * sort key packs the class, the original index and the character, in that order. */
 static void sort_marks(int32_t *marks, size_t count) {
     uint64_t *keys = ls_alloc(count, sizeof *keys);
     for (size_t i = 0; i < count; i++)
@@ -37,7 +39,7 @@ static void sort_marks(int32_t *marks, size_t count) {
     free(keys);
 }
 
-static void decompose(sequence *pending, int32_t character) {
+static void decompose(character_list *pending, int32_t character) {
     pending->characters = ls_reserve(pending->characters, &pending->capacity,
                                      pending->count + LONGEST_DECOMPOSITION, sizeof character);
     pending->count +=
@@ -45,7 +47,8 @@ static void decompose(sequence *pending, int32_t character) {
                                         LONGEST_DECOMPOSITION, UTF8PROC_DECOMPOSE, NULL);
 }
 
-static void flush(sequence *pending, ls_buffer *composed) {
+/* Puts the pending characters in canonical order, composes them, and moves them to `composed`. */
+static void compose_pending(character_list *pending, ls_buffer *composed) {
     if (pending->count == 0)
         return;
     int32_t *characters = pending->characters;
@@ -62,10 +65,11 @@ static void flush(sequence *pending, ls_buffer *composed) {
     pending->count = 0;
 }
 
-/* Characters that stay as they are, and that nothing combines with or across. The tokenizers
- * library normalizes by Unicode 9, so to it that holds for all that came later. */
+/* Returns whether NFC leaves the character unchanged and combines nothing with it or across it. The
+ * tokenizers library normalizes by Unicode 9, so it treats every later character that way. */
 static bool is_inert(int32_t character) {
-    /* What combines of Unicode 10 to 14; and U+11A7, which utf8proc would drop after a syllable. */
+    /* The combining characters that Unicode 10 to 14 added, and U+11A7, which utf8proc would drop
+     * after a Hangul syllable. */
     static const ls_code_range ranges[] = {
         {0x7fd, 0x7fd},     {0x898, 0x89f},     {0x8ca, 0x8d3},     {0x9fe, 0x9fe},
         {0xc3c, 0xc3c},     {0xd3b, 0xd3c},     {0xeba, 0xeba},     {0x11a7, 0x11a7},
@@ -75,33 +79,35 @@ static bool is_inert(int32_t character) {
         {0x11930, 0x11943}, {0x119e0, 0x119e0}, {0x11a34, 0x11a34}, {0x11a47, 0x11a47},
         {0x11a99, 0x11a99}, {0x11d42, 0x11d45}, {0x11d97, 0x11d97}, {0x16ff0, 0x16ff1},
         {0x1e130, 0x1e136}, {0x1e2ae, 0x1e2ae}, {0x1e2ec, 0x1e2ef}};
-    bool is_ideograph = character >= 0x3400 && character <= 0x9fff; /* first, for speed */
+    bool is_ideograph = character >= 0x3400 && character <= 0x9fff; /* a fast path for CJK */
     return is_ideograph || ls_set_has((ls_character_set){ranges, LS_COUNT(ranges)}, character) ||
            ls_recent_category(character);
 }
 
-void ls_compose(ls_span text, ls_buffer *composed) {
-    sequence pending = {0};
-    size_t copied = 0; /* the text before this is in `composed` or pending */
-    for (size_t offset = 0, previous = 0; offset < text.bytes;) {
+void ls_append_nfc(ls_span text, ls_buffer *composed) {
+    character_list pending = {0};
+    size_t copied = 0; /* the text before this offset is in `composed` or `pending` */
+    for (size_t offset = 0, previous_start = 0; offset < text.bytes;) {
         size_t start = offset;
         int32_t character = ls_next_character(text, &offset);
         if (character >= FIRST_MARK && !is_inert(character)) {
             if (copied < start) {
-                /* Of a stretch that needs no work, only the last character can take a mark. */
-                size_t after = previous;
+                /* The text since `copied` needs no work, except that its last character may combine
+                 * with this one. */
+                size_t after = previous_start;
                 int32_t base = ls_next_character(text, &after);
-                flush(&pending, composed);
-                ls_append(composed, ls_slice(text, copied, is_inert(base) ? start : previous));
+                compose_pending(&pending, composed);
+                ls_append(composed,
+                          ls_slice(text, copied, is_inert(base) ? start : previous_start));
                 if (!is_inert(base))
                     decompose(&pending, base);
             }
             decompose(&pending, character);
             copied = offset;
         }
-        previous = start;
+        previous_start = start;
     }
-    flush(&pending, composed);
+    compose_pending(&pending, composed);
     ls_append(composed, ls_slice(text, copied, text.bytes));
     free(pending.characters);
 }

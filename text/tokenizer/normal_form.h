@@ -2,9 +2,10 @@
 #ifndef LOCKSTEP_TEXT_TOKENIZER_NORMAL_FORM_H
 #define LOCKSTEP_TEXT_TOKENIZER_NORMAL_FORM_H
 
-#include "text/span.h"
+#include "base/span.h"
 
-/* Appends the NFC of valid UTF-8, in near-linear time whatever marks it piles up. */
-void ls_compose(ls_span text, ls_buffer *composed);
+/* Appends the NFC form of `text`, which must be valid UTF-8. Takes near-linear time, even on long
+ * runs of combining marks. */
+void ls_append_nfc(ls_span text, ls_buffer *composed);
 
 #endif

@@ -9,133 +9,143 @@
 #include "base/numbers.h"
 #include "text/tokenizer/recent.h"
 
-enum { LAST_CHARACTER = 0x10ffff, BASE_STEPS = 10000000, STEPS_PER_BYTE = 64 };
+enum { LAST_CHARACTER = 0x10ffff, BASE_MATCH_LIMIT = 10000000, MATCH_LIMIT_PER_BYTE = 64 };
 
 struct ls_pattern {
     pcre2_code *code;
 };
 
 struct ls_matcher {
-    pcre2_match_data *found;
+    pcre2_match_data *match_data;
     pcre2_match_context *limits;
 };
 
-/* Each function that takes one moves past the syntax at `rest`, or returns false to refuse it. */
+/* The state of translating an Oniguruma expression for PCRE2. Each translate_* function consumes
+ * one piece of syntax at `rest`, or returns false if that syntax is not supported. */
 typedef struct {
-    const char *rest;
-    bool in_class;
+    const char *rest; /* the source that is not translated yet */
+    bool in_class;    /* inside [...] */
     ls_buffer output;
 } translation;
 
-static void emit(translation *t, const char *text) {
-    ls_append(&t->output, ls_span_of(text));
+static void emit(translation *state, const char *text) {
+    ls_append(&state->output, ls_span_of(text));
 }
 
-static bool copy(translation *t, size_t bytes) {
-    ls_append(&t->output, (ls_span){t->rest, bytes});
-    t->rest += bytes;
+/* Copies source to the output unchanged. Returns true, so that it can end a chain of checks. */
+static bool copy_source(translation *state, size_t bytes) {
+    ls_append(&state->output, (ls_span){state->rest, bytes});
+    state->rest += bytes;
     return true;
 }
 
-static void emit_range(translation *t, int32_t first, int32_t last) {
+static void emit_range(translation *state, int32_t first, int32_t last) {
     char text[32];
     snprintf(text, sizeof text, "\\x{%x}-\\x{%x}", first, last);
-    emit(t, text);
+    emit(state, text);
 }
 
-static void emit_set(translation *t, ls_character_set set, bool negated) {
+/* Emits the set, or its complement, as ranges for use inside a character class. */
+static void emit_set(translation *state, ls_character_set set, bool negated) {
     int32_t next = 0;
     for (const ls_code_range *range = set.ranges; range < set.ranges + set.count; range++) {
-        emit_range(t, negated ? next : range->first, negated ? range->first - 1 : range->last);
+        emit_range(state, negated ? next : range->first, negated ? range->first - 1 : range->last);
         next = range->last + 1;
     }
     if (negated)
-        emit_range(t, next, LAST_CHARACTER);
+        emit_range(state, next, LAST_CHARACTER);
 }
 
-/* `name` is a general category, as "L" or "Lu". */
-static bool emit_category(translation *t, ls_span name, bool negated) {
-    if (negated && t->in_class)
+/* Emits a class for a Unicode general category such as "L" or "Lu", including the recent characters
+ * that PCRE2 may not know. Returns false if that cannot be expressed. */
+static bool emit_category(translation *state, ls_span name, bool negated) {
+    if (negated && state->in_class)
         return false; /* PCRE2 cannot take the recent characters out of a class */
-    emit(t, t->in_class ? "\\p{" : negated ? "[^\\p{" : "[\\p{");
-    ls_append(&t->output, name);
-    emit(t, "}");
+    if (!state->in_class)
+        emit(state, negated ? "[^" : "[");
+    emit(state, "\\p{");
+    ls_append(&state->output, name);
+    emit(state, "}");
     for (int i = 0; i < ls_recent_range_count; i++)
         if (ls_begins_with(ls_span_of(ls_recent_ranges[i].category), name))
-            emit_range(t, ls_recent_ranges[i].range.first, ls_recent_ranges[i].range.last);
-    emit(t, t->in_class ? "" : "]");
+            emit_range(state, ls_recent_ranges[i].range.first, ls_recent_ranges[i].range.last);
+    emit(state, state->in_class ? "" : "]");
     return true;
 }
 
-/* The bytes of the escape at `rest`, which it emits; 0 if it is refused. */
-static size_t emit_escape(translation *t) {
-    uint8_t letter = (uint8_t)t->rest[1];
+/* Emits the translation of the backslash escape at `rest`. Returns the escape's length in the
+ * source, or 0 if it is not supported. */
+static size_t emit_escape(translation *state) {
+    uint8_t letter = (uint8_t)state->rest[1];
     bool negated = isupper(letter);
     switch (tolower(letter)) {
     case 's':
-        emit(t, t->in_class ? "" : "[");
-        emit_set(t, ls_white_space, negated);
-        emit(t, t->in_class ? "" : "]");
+        emit(state, state->in_class ? "" : "[");
+        emit_set(state, ls_white_space, negated);
+        emit(state, state->in_class ? "" : "]");
         return 2;
     case 'd':
-        return emit_category(t, ls_span_of("Nd"), negated) ? 2 : 0;
-    case 'p': { /* no scripts: what their names cover differs between the dialects */
-        const char *name = t->rest + 3;
-        if (t->rest[2] != '{' || !*name || !strchr("LMNPSZ", *name))
+        return emit_category(state, ls_span_of("Nd"), negated) ? 2 : 0;
+    case 'p': { /* only categories: the two engines disagree on what script names cover */
+        const char *name = state->rest + 3;
+        if (state->rest[2] != '{' || !*name || !strchr("LMNPSZ", *name))
             return 0;
         size_t bytes = islower((uint8_t)name[1]) ? 2 : 1;
-        return name[bytes] == '}' && emit_category(t, (ls_span){name, bytes}, negated) ? 4 + bytes
-                                                                                       : 0;
+        if (name[bytes] != '}' || !emit_category(state, (ls_span){name, bytes}, negated))
+            return 0;
+        return strlen("\\p{}") + bytes;
     }
     default:
         if (!letter || !(strchr("fnrt ", letter) || ispunct(letter)))
             return 0;
-        ls_append(&t->output, (ls_span){t->rest, 2});
+        ls_append(&state->output, (ls_span){state->rest, 2});
         return 2;
     }
 }
 
-static bool translate_escape(translation *t) {
-    size_t bytes = emit_escape(t);
-    t->rest += bytes;
+static bool translate_escape(translation *state) {
+    size_t bytes = emit_escape(state);
+    state->rest += bytes;
     return bytes > 0;
 }
 
-static bool translate_group(translation *t) {
+static bool translate_group(translation *state) {
     static const char *const openings[] = {"(?:", "(?i:", "(?=", "(?!", "(?<=", "(?<!", "(?>"};
     for (int i = 0; i < LS_COUNT(openings); i++)
-        if (strncmp(t->rest, openings[i], strlen(openings[i])) == 0)
-            return copy(t, strlen(openings[i]));
-    return t->rest[1] != '?' && t->rest[1] != '*' && copy(t, 1);
+        if (strncmp(state->rest, openings[i], strlen(openings[i])) == 0)
+            return copy_source(state, strlen(openings[i]));
+    return state->rest[1] != '?' && state->rest[1] != '*' && copy_source(state, 1);
 }
 
-/* To Oniguruma, {,n} is a count, and a + or ? after a count may be a second repetition. */
-static bool translate_count(translation *t) {
-    size_t bytes = 1 + strspn(t->rest + 1, "0123456789,");
-    return isdigit((uint8_t)t->rest[1]) && t->rest[bytes] == '}' && t->rest[bytes + 1] != '+' &&
-           t->rest[bytes + 1] != '?' && copy(t, bytes + 1);
+/* Accepts {n}, {n,} and {n,m}. Rejects {,n}, which only Oniguruma reads as a count, and a count
+ * followed by + or ?, which Oniguruma may read as a second repetition. */
+static bool translate_count(translation *state) {
+    size_t bytes = 1 + strspn(state->rest + 1, "0123456789,");
+    return isdigit((uint8_t)state->rest[1]) && state->rest[bytes] == '}' &&
+           state->rest[bytes + 1] != '+' && state->rest[bytes + 1] != '?' &&
+           copy_source(state, bytes + 1);
 }
 
-static bool translate_next(translation *t) {
-    char next = *t->rest;
+static bool translate_next(translation *state) {
+    char next = *state->rest;
     if (next == '\\')
-        return translate_escape(t);
-    if (t->in_class) { /* Oniguruma nests and intersects classes */
-        t->in_class = next != ']';
-        return next != '[' && strncmp(t->rest, "&&", 2) != 0 && copy(t, 1);
+        return translate_escape(state);
+    if (state->in_class) { /* [ and && are rejected: Oniguruma nests and intersects classes */
+        state->in_class = next != ']';
+        return next != '[' && strncmp(state->rest, "&&", 2) != 0 && copy_source(state, 1);
     }
     switch (next) {
     case '[': {
-        size_t bytes = t->rest[1] == '^' ? 2 : 1;
-        t->in_class = true;
-        return t->rest[bytes] != ']' && copy(t, bytes);
+        size_t bytes = state->rest[1] == '^' ? 2 : 1;
+        state->in_class = true;
+        return state->rest[bytes] != ']' && copy_source(state, bytes);
     }
     case '(':
-        return translate_group(t);
+        return translate_group(state);
     case '{':
-        return translate_count(t);
+        return translate_count(state);
     default:
-        return next != '^' && next != '$' && copy(t, 1);
+        return next != '^' && next != '$' && copy_source(state, 1);
     }
 }
 
@@ -154,17 +164,17 @@ static pcre2_code *compile(ls_span source, uint32_t options, ls_error *error) {
 
 static pcre2_code *compile_regex(ls_span source, ls_error *error) {
     char *terminated = ls_format("%.*s", (int)source.bytes, source.text);
-    translation t = {.rest = terminated};
-    emit(&t, "(*LF)"); /* the one character that a dot does not match */
-    while (*t.rest && translate_next(&t))
+    translation state = {.rest = terminated};
+    emit(&state, "(*LF)"); /* make \n the only character that a dot does not match */
+    while (*state.rest && translate_next(&state))
         ;
     pcre2_code *code = NULL;
-    if (t.rest == terminated + source.bytes)
-        code = compile(ls_contents(&t.output), PCRE2_UCP | PCRE2_NO_AUTO_CAPTURE, error);
+    if (state.rest == terminated + source.bytes)
+        code = compile(ls_contents(&state.output), PCRE2_UCP | PCRE2_NO_AUTO_CAPTURE, error);
     else
         ls_error_set(error, "the regular expression's syntax at \"%.12s\" is not supported",
-                     t.rest);
-    free(t.output.text);
+                     state.rest);
+    free(state.output.text);
     free(terminated);
     return code;
 }
@@ -195,16 +205,17 @@ void ls_pattern_destroy(ls_pattern *pattern) {
 
 ls_matcher *ls_matcher_create(size_t text_bytes) {
     ls_matcher *matcher = ls_alloc(1, sizeof *matcher);
-    matcher->found = pcre2_match_data_create(1, NULL);
+    matcher->match_data = pcre2_match_data_create(1, NULL);
     matcher->limits = pcre2_match_context_create(NULL);
-    /* A sound pattern may still walk back over a run as long as the text. */
-    pcre2_set_match_limit(matcher->limits,
-                          (uint32_t)LS_MIN(BASE_STEPS + STEPS_PER_BYTE * text_bytes, UINT32_MAX));
+    /* The limit grows with the text, since even a sound pattern may backtrack over all of it. */
+    pcre2_set_match_limit(
+        matcher->limits,
+        (uint32_t)LS_MIN(BASE_MATCH_LIMIT + MATCH_LIMIT_PER_BYTE * text_bytes, UINT32_MAX));
     return matcher;
 }
 
 void ls_matcher_destroy(ls_matcher *matcher) {
-    pcre2_match_data_free(matcher->found);
+    pcre2_match_data_free(matcher->match_data);
     pcre2_match_context_free(matcher->limits);
     free(matcher);
 }
@@ -212,10 +223,10 @@ void ls_matcher_destroy(ls_matcher *matcher) {
 bool ls_pattern_find(const ls_pattern *pattern, ls_matcher *matcher, ls_span text, size_t from,
                      ls_match *match, ls_error *error) {
     int status = pcre2_match(pattern->code, (PCRE2_SPTR)text.text, text.bytes, from,
-                             PCRE2_NO_UTF_CHECK, matcher->found, matcher->limits);
+                             PCRE2_NO_UTF_CHECK, matcher->match_data, matcher->limits);
     *match = (ls_match){text.bytes, text.bytes};
     if (status >= 0) {
-        const PCRE2_SIZE *offsets = pcre2_get_ovector_pointer(matcher->found);
+        const PCRE2_SIZE *offsets = pcre2_get_ovector_pointer(matcher->match_data);
         *match = (ls_match){offsets[0], offsets[1]};
     } else if (status != PCRE2_ERROR_NOMATCH) {
         PCRE2_UCHAR reason[128];

@@ -8,237 +8,261 @@
 #include "text/tokenizer/tokens.h"
 #include "text/unicode.h"
 
-/* Steps that each lengthen the text could otherwise multiply it beyond any memory. */
+/* These limit a piece's length, which a chain of lengthening steps could otherwise grow
+ * exponentially. */
 enum { BASE_PIECE_BYTES = 4096, MAX_GROWTH = 16 };
 
+/* The state of one call that encodes a text. */
 typedef struct {
     const ls_pipeline *pipeline;
     ls_matcher *matcher;
     size_t max_piece_bytes;
     ls_marked rewritten[LS_MAX_STEPS]; /* each step's latest result */
-    ls_buffer scratch;
-    const bool *controls;
-    int last_added; /* the step after which marks no longer matter */
+    ls_buffer scratch;                 /* for BPE */
+    const bool *controls;              /* by token id, or NULL if control tokens are not guarded */
+    int last_added_step; /* the last step that matches added tokens; later ones ignore taint */
     ls_tokens *tokens;
     ls_error *error;
-} run;
+} encoder_state;
 
+/* A part of the text on its way through the steps. */
 typedef struct {
     ls_span span;
-    bool at_start;     /* of the whole text */
-    const char *marks; /* or NULL */
+    bool at_start;     /* the piece starts the whole text */
+    const char *taint; /* a flag for each byte, or NULL */
 } piece;
 
-static run begin_run(const ls_pipeline *pipeline, size_t text_bytes, ls_error *error) {
-    return (run){.pipeline = pipeline,
-                 .matcher = ls_matcher_create(text_bytes),
-                 .max_piece_bytes = BASE_PIECE_BYTES + MAX_GROWTH * text_bytes,
-                 .error = error};
+static encoder_state begin_encoding(const ls_pipeline *pipeline, size_t text_bytes,
+                                    ls_error *error) {
+    return (encoder_state){.pipeline = pipeline,
+                           .matcher = ls_matcher_create(text_bytes),
+                           .max_piece_bytes = BASE_PIECE_BYTES + MAX_GROWTH * text_bytes,
+                           .error = error};
 }
 
-static void end_run(run *r) {
-    ls_matcher_destroy(r->matcher);
-    for (int i = 0; i < r->pipeline->step_count; i++)
-        ls_marked_free(&r->rewritten[i]);
-    free(r->scratch.text);
+static void end_encoding(encoder_state *encoder) {
+    ls_matcher_destroy(encoder->matcher);
+    for (int i = 0; i < encoder->pipeline->step_count; i++)
+        ls_marked_free(&encoder->rewritten[i]);
+    free(encoder->scratch.text);
 }
 
 static piece part_of(piece whole, size_t begin, size_t end) {
-    return (piece){ls_slice(whole.span, begin, end), whole.at_start && begin == 0,
-                   whole.marks ? whole.marks + begin : NULL};
+    return (piece){.span = ls_slice(whole.span, begin, end),
+                   .at_start = whole.at_start && begin == 0,
+                   .taint = whole.taint ? whole.taint + begin : NULL};
 }
 
-static void append_piece(ls_marked *result, piece p) {
-    ls_append(&result->text, p.span);
-    if (p.marks)
-        ls_append(&result->marks, (ls_span){p.marks, p.span.bytes});
+static void append_piece(ls_marked *result, piece input) {
+    ls_append(&result->text, input.span);
+    if (input.taint)
+        ls_append(&result->marks, (ls_span){input.taint, input.span.bytes});
 }
 
-/* What a step puts in is not typed: a message may end in the space of a normalised "▁</s>". */
-static void append_own(ls_marked *result, const ls_pipeline_step *step, piece p) {
+/* Appends the step's own text (a replacement or a prefix) to the rewritten form of `input`. That
+ * text is untainted: the normalized form of a control token can be "▁</s>", and it must still match
+ * when its "▁" replaces a message's trailing space. */
+static void append_step_text(ls_marked *result, const ls_pipeline_step *step, piece input) {
     ls_append(&result->text, ls_contents(&step->text));
-    if (p.marks)
+    if (input.taint)
         ls_append_marks(&result->marks, false, step->text.bytes);
 }
 
-static bool replace(run *r, const ls_pipeline_step *step, piece p, ls_marked *result) {
+static bool replace_matches(encoder_state *encoder, const ls_pipeline_step *step, piece input,
+                            ls_marked *result) {
     for (ls_match match = {0};
-         match.end < p.span.bytes && result->text.bytes <= r->max_piece_bytes;) {
+         match.end < input.span.bytes && result->text.bytes <= encoder->max_piece_bytes;) {
         size_t from = match.end;
-        if (!ls_pattern_find(step->pattern, r->matcher, p.span, from, &match, r->error))
+        if (!ls_pattern_find(step->pattern, encoder->matcher, input.span, from, &match,
+                             encoder->error))
             return false;
-        append_piece(result, part_of(p, from, match.begin));
+        append_piece(result, part_of(input, from, match.begin));
         if (match.begin < match.end)
-            append_own(result, step, p);
+            append_step_text(result, step, input);
     }
     return true;
 }
 
-/* What stays the same at either end keeps its marks. The rest is typed if any of it was. */
-static void compose_stretch(piece p, ls_marked *result) {
+/* Appends the NFC form of the piece, with its taint. Bytes that are unchanged at either end keep
+ * their flags. The changed middle is tainted if any of its source bytes was. */
+static void compose_segment(piece input, ls_marked *result) {
     size_t start = result->text.bytes, head = 0, tail = 0;
-    ls_compose(p.span, &result->text);
-    ls_span old = p.span, new = ls_slice(ls_contents(&result->text), start, result->text.bytes);
+    ls_append_nfc(input.span, &result->text);
+    ls_span old = input.span, new = ls_slice(ls_contents(&result->text), start, result->text.bytes);
     size_t shorter = LS_MIN(old.bytes, new.bytes);
     while (head < shorter && old.text[head] == new.text[head])
         head++;
     while (head + tail < shorter &&
            old.text[old.bytes - 1 - tail] == new.text[new.bytes - 1 - tail])
         tail++;
-    ls_append(&result->marks, (ls_span){p.marks, head});
-    ls_append_marks(&result->marks, ls_any_typed(p.marks + head, old.bytes - head - tail),
+    ls_append(&result->marks, (ls_span){input.taint, head});
+    ls_append_marks(&result->marks, ls_any_typed(input.taint + head, old.bytes - head - tail),
                     new.bytes - head - tail);
-    ls_append(&result->marks, (ls_span){p.marks + old.bytes - tail, tail});
+    ls_append(&result->marks, (ls_span){input.taint + old.bytes - tail, tail});
 }
 
-/* An ASCII character never joins what is before it, so the text may be cut there. */
-static void compose_marked(piece p, ls_marked *result) {
-    for (size_t begin = 0, end = 0; begin < p.span.bytes; begin = end) {
-        while (end < p.span.bytes && !(p.span.text[end] & 0x80))
+/* Normalizes in short segments, so that taint spreads as little as possible. Cutting before an
+ * ASCII character is safe, because it never combines with what precedes it. */
+static void compose_with_taint(piece input, ls_marked *result) {
+    for (size_t begin = 0, end = 0; begin < input.span.bytes; begin = end) {
+        while (end < input.span.bytes && !(input.span.text[end] & 0x80))
             end++;
-        while (end < p.span.bytes && p.span.text[end] & 0x80)
+        while (end < input.span.bytes && input.span.text[end] & 0x80)
             end++;
-        compose_stretch(part_of(p, begin, end), result);
+        compose_segment(part_of(input, begin, end), result);
     }
 }
 
-static bool wants_prefix(const ls_pipeline_step *step, piece p) {
-    return step->prefix == LS_PREFIX_ALWAYS ||
-           (!ls_begins_with(p.span, ls_contents(&step->text)) &&
-            (step->prefix == LS_PREFIX_IF_MISSING || p.at_start));
+static bool wants_prefix(const ls_pipeline_step *step, piece input) {
+    if (step->prefix == LS_PREFIX_ALWAYS)
+        return true;
+    if (ls_begins_with(input.span, ls_contents(&step->text)))
+        return false;
+    return step->prefix == LS_PREFIX_IF_MISSING || input.at_start;
 }
 
-static bool rewrite(run *r, int index, piece *p) {
-    const ls_pipeline_step *step = &r->pipeline->steps[index];
-    ls_marked *result = &r->rewritten[index];
+/* Applies step `index`, which must not be one that splits, and points *input at the result. */
+static bool apply_rewrite_step(encoder_state *encoder, int index, piece *input) {
+    const ls_pipeline_step *step = &encoder->pipeline->steps[index];
+    ls_marked *result = &encoder->rewritten[index];
     result->text.bytes = result->marks.bytes = 0;
-    if (index > r->last_added)
-        p->marks = NULL;
+    if (index > encoder->last_added_step)
+        input->taint = NULL;
     switch (step->kind) {
-    case LS_STEP_COMPOSE:
-        if (p->marks)
-            compose_marked(*p, result);
+    case LS_STEP_NFC:
+        if (input->taint)
+            compose_with_taint(*input, result);
         else
-            ls_compose(p->span, &result->text);
+            ls_append_nfc(input->span, &result->text);
         break;
     case LS_STEP_REPLACE:
-        if (!replace(r, step, *p, result))
+        if (!replace_matches(encoder, step, *input, result))
             return false;
         break;
     case LS_STEP_PREFIX:
-        if (!wants_prefix(step, *p))
+        if (!wants_prefix(step, *input))
             return true;
-        append_own(result, step, *p);
-        append_piece(result, *p);
+        append_step_text(result, step, *input);
+        append_piece(result, *input);
         break;
-    default:
-        ls_spell_bytes(p->span, &result->text);
+    default: /* LS_STEP_BYTE_LEVEL */
+        ls_spell_bytes(input->span, &result->text);
     }
-    p->span = ls_contents(&result->text);
-    p->marks = p->marks ? result->marks.text : NULL;
-    return result->text.bytes <= r->max_piece_bytes ||
-           ls_fail(r->error, "the tokenizer makes the text over %d times as long", MAX_GROWTH);
+    input->span = ls_contents(&result->text);
+    input->taint = input->taint ? result->marks.text : NULL;
+    return result->text.bytes <= encoder->max_piece_bytes ||
+           ls_fail(encoder->error, "the tokenizer makes the text over %d times as long",
+                   MAX_GROWTH);
 }
 
-static bool feed(run *r, int index, piece p);
+static bool encode_piece(encoder_state *encoder, int index, piece input);
 
-static bool feed_part(run *r, int index, piece whole, size_t begin, size_t end) {
-    return begin == end || feed(r, index, part_of(whole, begin, end));
+/* Runs bytes [begin, end) of `whole`, if there are any, through the steps from `index` on. */
+static bool encode_part(encoder_state *encoder, int index, piece whole, size_t begin, size_t end) {
+    return begin == end || encode_piece(encoder, index, part_of(whole, begin, end));
 }
 
-static bool pick_added(run *r, int index, piece p) {
-    ls_added_search search = {.text = p.span, .marks = p.marks, .controls = r->controls};
+/* Emits the ids of the added tokens in the piece, and passes the text between them to the next
+ * step. */
+static bool extract_added_tokens(encoder_state *encoder, int index, piece input) {
+    ls_added_search search = {
+        .text = input.span, .taint = input.taint, .controls = encoder->controls};
     for (;;) {
         ls_match plain;
         const ls_added_token *token =
-            ls_added_next(r->pipeline->steps[index].added, &search, &plain);
-        if (!feed_part(r, index + 1, p, plain.begin, plain.end))
+            ls_added_next(encoder->pipeline->steps[index].added, &search, &plain);
+        if (!encode_part(encoder, index + 1, input, plain.begin, plain.end))
             return false;
         if (!token)
             return true;
-        ls_tokens_push(r->tokens, token->id);
+        ls_tokens_push(encoder->tokens, token->id);
     }
 }
 
-/* Whether two stretches that follow each other, each a delimiter or not, stay in one piece. */
-static bool stay_together(ls_delimiter delimiter, bool left_delimits, bool right_delimits) {
+/* Returns whether two adjacent segments, each a delimiter or not, belong to the same piece. */
+static bool stay_together(ls_delimiter delimiter, bool left_is_delimiter, bool right_is_delimiter) {
     switch (delimiter) {
     case LS_DELIMITER_WITH_PREVIOUS:
-        return !left_delimits && right_delimits;
+        return !left_is_delimiter && right_is_delimiter;
     case LS_DELIMITER_WITH_NEXT:
-        return left_delimits && !right_delimits;
+        return left_is_delimiter && !right_is_delimiter;
     case LS_DELIMITER_CONTIGUOUS:
-        return left_delimits == right_delimits;
+        return left_is_delimiter == right_is_delimiter;
     default:
         return false;
     }
 }
 
-static bool split(run *r, int index, piece p) {
-    const ls_pipeline_step *step = &r->pipeline->steps[index];
-    size_t held = 0; /* where the piece that may still grow begins */
-    bool last_delimits = false;
+/* Applies the split step `index`, and passes each resulting piece to the next step. The loop visits
+ * segments that are either one match or the text between two matches. */
+static bool apply_split_step(encoder_state *encoder, int index, piece input) {
+    const ls_pipeline_step *step = &encoder->pipeline->steps[index];
+    size_t piece_start = 0; /* the start of the current piece */
+    bool last_is_delimiter = false;
     ls_match match = {0};
-    for (size_t begin = 0, end; begin < p.span.bytes; begin = end) {
-        if (match.end == begin &&
-            !ls_pattern_find(step->pattern, r->matcher, p.span, begin, &match, r->error))
+    for (size_t begin = 0, end; begin < input.span.bytes; begin = end) {
+        if (match.end == begin && !ls_pattern_find(step->pattern, encoder->matcher, input.span,
+                                                   begin, &match, encoder->error))
             return false;
-        bool matched = begin == match.begin, delimits = matched != step->inverted;
+        bool matched = begin == match.begin;
+        bool is_delimiter = matched != step->inverted;
         end = matched ? match.end : match.begin;
-        if (!stay_together(step->delimiter, last_delimits, delimits)) {
-            if (!feed_part(r, index + 1, p, held, begin))
+        if (!stay_together(step->delimiter, last_is_delimiter, is_delimiter)) {
+            if (!encode_part(encoder, index + 1, input, piece_start, begin))
                 return false;
-            held = delimits && step->delimiter == LS_DELIMITER_REMOVED ? end : begin;
+            piece_start = is_delimiter && step->delimiter == LS_DELIMITER_REMOVED ? end : begin;
         }
-        last_delimits = delimits;
+        last_is_delimiter = is_delimiter;
     }
-    return feed_part(r, index + 1, p, held, p.span.bytes);
+    return encode_part(encoder, index + 1, input, piece_start, input.span.bytes);
 }
 
-/* Takes a piece that is not empty through the steps from `index` on. */
-static bool feed(run *r, int index, piece p) {
-    for (; index < r->pipeline->step_count; index++) {
-        ls_step_kind kind = r->pipeline->steps[index].kind;
+/* Runs a non-empty piece through the steps from `index` on and then BPE, appending its ids. */
+static bool encode_piece(encoder_state *encoder, int index, piece input) {
+    for (; index < encoder->pipeline->step_count; index++) {
+        ls_step_kind kind = encoder->pipeline->steps[index].kind;
         if (kind == LS_STEP_ADDED)
-            return pick_added(r, index, p);
+            return extract_added_tokens(encoder, index, input);
         if (kind == LS_STEP_SPLIT)
-            return split(r, index, p);
-        if (!rewrite(r, index, &p))
+            return apply_split_step(encoder, index, input);
+        if (!apply_rewrite_step(encoder, index, &input))
             return false;
     }
-    size_t first = r->tokens->count;
-    ls_bpe_encode(r->pipeline->bpe, p.span, &r->scratch, r->tokens);
-    if (r->controls)
-        ls_bpe_undo_controls(r->pipeline->bpe, r->controls, first, &r->scratch, r->tokens);
+    size_t first = encoder->tokens->count;
+    ls_bpe_encode(encoder->pipeline->bpe, input.span, &encoder->scratch, encoder->tokens);
+    if (encoder->controls)
+        ls_bpe_split_control_tokens(encoder->pipeline->bpe, encoder->controls, first,
+                                    &encoder->scratch, encoder->tokens);
     return true;
 }
 
-bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *marks,
+bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *taint,
                         const bool *controls, ls_tokens *tokens, ls_error *error) {
-    run r = begin_run(pipeline, text.bytes, error);
-    r.tokens = tokens;
-    r.controls = controls;
+    encoder_state encoder = begin_encoding(pipeline, text.bytes, error);
+    encoder.tokens = tokens;
+    encoder.controls = controls;
     for (int i = 0; i < pipeline->step_count; i++)
         if (pipeline->steps[i].kind == LS_STEP_ADDED && pipeline->steps[i].added->count)
-            r.last_added = i;
-    bool ok = feed_part(&r, 0, (piece){text, true, marks}, 0, text.bytes);
-    end_run(&r);
+            encoder.last_added_step = i;
+    bool ok = encode_part(&encoder, 0, (piece){.span = text, .at_start = true, .taint = taint}, 0,
+                          text.bytes);
+    end_encoding(&encoder);
     return ok;
 }
 
 bool ls_pipeline_rewrite(const ls_pipeline *pipeline, int first, int end, ls_buffer *text,
                          ls_error *error) {
-    run r = begin_run(pipeline, text->bytes, error);
+    encoder_state encoder = begin_encoding(pipeline, text->bytes, error);
     bool ok = true;
     for (int index = first; ok && index < end; index++) {
-        piece p = {ls_contents(text), true, NULL};
-        ok = rewrite(&r, index, &p);
-        if (ok && p.span.text != text->text) {
+        piece input = {.span = ls_contents(text), .at_start = true};
+        ok = apply_rewrite_step(&encoder, index, &input);
+        if (ok && input.span.text != text->text) {
             text->bytes = 0;
-            ls_append(text, p.span);
+            ls_append(text, input.span);
         }
     }
-    end_run(&r);
+    end_encoding(&encoder);
     return ok;
 }
 

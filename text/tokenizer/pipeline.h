@@ -1,5 +1,6 @@
-/* The way from text to ids, as a list of steps. Each step rewrites or cuts a piece of text and
- * hands the results to the next; what comes out of the last is a word for BPE. */
+/* The path from text to token ids, as a list of steps. Each step rewrites or splits a piece of text
+ * and passes the results to the next step. Each piece that leaves the last step is one word for
+ * BPE. */
 #ifndef LOCKSTEP_TEXT_TOKENIZER_PIPELINE_H
 #define LOCKSTEP_TEXT_TOKENIZER_PIPELINE_H
 
@@ -9,26 +10,28 @@
 enum { LS_MAX_STEPS = 32 };
 
 typedef enum {
-    LS_STEP_ADDED,   /* picks out the tokens of `added` */
-    LS_STEP_SPLIT,   /* cuts at the matches of `pattern`, as `delimiter` says */
-    LS_STEP_COMPOSE, /* NFC */
-    LS_STEP_REPLACE, /* puts `text` for each match of `pattern` */
-    LS_STEP_PREFIX,  /* puts `text` in front, as `prefix` says */
-    LS_STEP_SPELL,   /* spells the bytes in the byte-level alphabet */
+    LS_STEP_ADDED,      /* extracts the added tokens in `added` */
+    LS_STEP_SPLIT,      /* splits at the matches of `pattern`, as `delimiter` says */
+    LS_STEP_NFC,        /* normalizes to Unicode NFC */
+    LS_STEP_REPLACE,    /* replaces each match of `pattern` with `text` */
+    LS_STEP_PREFIX,     /* prepends `text`, as `prefix` says */
+    LS_STEP_BYTE_LEVEL, /* applies GPT-2's byte-to-character mapping */
 } ls_step_kind;
 
+/* What a split does with each delimiter: the "behavior" of the Split pre-tokenizer. */
 typedef enum {
-    LS_DELIMITER_ISOLATED,
-    LS_DELIMITER_REMOVED,
-    LS_DELIMITER_WITH_PREVIOUS,
-    LS_DELIMITER_WITH_NEXT,
-    LS_DELIMITER_CONTIGUOUS,
+    LS_DELIMITER_ISOLATED,      /* it becomes a piece of its own */
+    LS_DELIMITER_REMOVED,       /* it is dropped */
+    LS_DELIMITER_WITH_PREVIOUS, /* it ends the piece before it */
+    LS_DELIMITER_WITH_NEXT,     /* it starts the piece after it */
+    LS_DELIMITER_CONTIGUOUS,    /* adjacent delimiters form one piece */
 } ls_delimiter;
 
+/* Which pieces get the prefix. */
 typedef enum {
     LS_PREFIX_ALWAYS,
     LS_PREFIX_IF_MISSING,
-    LS_PREFIX_IF_MISSING_AT_START, /* of the whole text */
+    LS_PREFIX_IF_MISSING_AT_START, /* only the piece that starts the whole text */
 } ls_prefix;
 
 typedef struct {
@@ -41,22 +44,22 @@ typedef struct {
     ls_prefix prefix;
 } ls_pipeline_step;
 
-/* Start from zeros. It owns what its steps point to. */
+/* Zero-initialise before use. The pipeline owns everything that its steps point to. */
 typedef struct {
     ls_pipeline_step steps[LS_MAX_STEPS];
     int step_count;
     ls_bpe *bpe;
-    ls_tokens before, after; /* the post-processor's ids */
+    ls_tokens before, after; /* the special tokens that the post-processor puts around a text */
 } ls_pipeline;
 
 void ls_pipeline_free(ls_pipeline *pipeline);
 
-/* Appends the ids of valid UTF-8, without `before` and `after`. `marks` and `controls` are as in
- * guard.h, or both NULL. */
-bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *marks,
+/* Appends the token ids of `text`, which must be valid UTF-8, without `before` and `after`. `taint`
+ * has a flag for each byte and `controls` one for each token id (see guard.h), or both are NULL. */
+bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *taint,
                         const bool *controls, ls_tokens *tokens, ls_error *error);
 
-/* Passes `text` through the steps from `first` up to `end`, none of which cuts it. */
+/* Rewrites `text` in place with steps [first, end), none of which may split it. */
 bool ls_pipeline_rewrite(const ls_pipeline *pipeline, int first, int end, ls_buffer *text,
                          ls_error *error);
 

@@ -1,5 +1,5 @@
 /* The characters that Unicode 15.0, 15.1 and 16.0 added. The tokenizers library's regular
- * expressions know them, while the PCRE2 of Debian 12 and Ubuntu 22.04 does not. */
+ * expressions know their categories, but the PCRE2 in Debian 12 and Ubuntu 22.04 does not. */
 #ifndef LOCKSTEP_TEXT_TOKENIZER_RECENT_H
 #define LOCKSTEP_TEXT_TOKENIZER_RECENT_H
 
@@ -10,11 +10,11 @@ typedef struct {
     char category[3];
 } ls_recent_range;
 
-/* In rising order. */
+/* The ranges are in ascending order. */
 extern const ls_recent_range ls_recent_ranges[];
 extern const int ls_recent_range_count;
 
-/* The general category of such a character, as "Lo"; NULL for any other. */
+/* Returns the general category, such as "Lo", of one of these characters, or NULL for any other. */
 const char *ls_recent_category(int32_t character);
 
 #endif

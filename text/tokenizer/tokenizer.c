@@ -3,15 +3,15 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "base/fields.h"
 #include "base/numbers.h"
 #include "text/tokenizer/components.h"
 #include "text/tokenizer/decoder.h"
-#include "text/tokenizer/fields.h"
 #include "text/tokenizer/guard.h"
 #include "text/tokenizer/tokens.h"
 #include "text/unicode.h"
 
-/* With the pipeline's bound on growth, this keeps positions in a word within 31 bits. */
+/* With the pipeline's MAX_GROWTH, this limit keeps positions in a word within 31 bits. */
 enum { MAX_TEXT_BYTES = 100 << 20 };
 
 struct ls_tokenizer {
@@ -20,16 +20,20 @@ struct ls_tokenizer {
     ls_decoder decoder;
 };
 
+static bool read_sections(ls_tokenizer *tokenizer, json_t *file, ls_error *error) {
+    if (!ls_read_pipeline(file, &tokenizer->pipeline, &tokenizer->vocabulary, error))
+        return false;
+    return ls_decoder_read(&tokenizer->decoder, json_object_get(file, "decoder"), error) ||
+           ls_fail_in("decoder", error);
+}
+
 ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error) {
     ls_tokenizer *tokenizer = ls_alloc(1, sizeof *tokenizer);
-    json_t *file = ls_parse_file(path, JSON_ALLOW_NUL, error);
-    bool ok = file && ls_read_pipeline(file, &tokenizer->pipeline, &tokenizer->vocabulary, error) &&
-              (ls_decoder_read(&tokenizer->decoder, json_object_get(file, "decoder"), error) ||
-               ls_fail_in("decoder", error));
+    json_t *file = ls_load_json(path, JSON_ALLOW_NUL, error);
+    bool ok = file && (read_sections(tokenizer, file, error) || ls_fail_in(path, error));
     json_decref(file);
     if (ok)
         return tokenizer;
-    ls_fail_in(path, error);
     ls_tokenizer_destroy(tokenizer);
     return NULL;
 }
@@ -48,7 +52,8 @@ static void push_all(ls_tokens *tokens, const ls_tokens *more) {
         ls_tokens_push(tokens, more->ids[i]);
 }
 
-static bool encode(const ls_tokenizer *tokenizer, ls_span text, const char *marks,
+/* Validates the text and runs the pipeline on it. After a failure, `tokens` has no new ids. */
+static bool encode(const ls_tokenizer *tokenizer, ls_span text, const char *taint,
                    const bool *controls, ls_tokens *tokens, ls_error *error) {
     if (text.bytes > MAX_TEXT_BYTES)
         return ls_fail(error, "a text of %s is too long to tokenize; the limit is %s",
@@ -57,7 +62,7 @@ static bool encode(const ls_tokenizer *tokenizer, ls_span text, const char *mark
     if (valid_bytes < text.bytes)
         return ls_fail(error, "the text is not valid UTF-8 at byte offset %zu", valid_bytes);
     size_t first = tokens->count;
-    if (ls_pipeline_encode(&tokenizer->pipeline, text, marks, controls, tokens, error))
+    if (ls_pipeline_encode(&tokenizer->pipeline, text, taint, controls, tokens, error))
         return true;
     tokens->count = first;
     return false;
@@ -85,12 +90,15 @@ bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t
     return true;
 }
 
-/* Some tokenizers add plain words and runs of white space, which no template can claim. */
-static bool looks_like_a_tag(ls_span spelling) {
-    uint8_t first = (uint8_t)spelling.text[0], last = (uint8_t)spelling.text[spelling.bytes - 1];
+/* Returns whether an added token has a letter, and neither starts nor ends with a letter or digit,
+ * like <tool_call>. Some tokenizers also add plain words and runs of white space, which must not
+ * count as control tokens just because the chat template contains them. */
+static bool looks_like_a_tag(ls_span token_string) {
+    uint8_t first = (uint8_t)token_string.text[0],
+            last = (uint8_t)token_string.text[token_string.bytes - 1];
     bool has_letter = false;
-    for (size_t i = 0; i < spelling.bytes; i++)
-        has_letter = has_letter || isalpha((uint8_t)spelling.text[i]);
+    for (size_t i = 0; i < token_string.bytes; i++)
+        has_letter = has_letter || isalpha((uint8_t)token_string.text[i]);
     return has_letter && !isalnum(first) && !isalnum(last);
 }
 
@@ -101,10 +109,11 @@ bool *ls_tokenizer_find_controls(const ls_tokenizer *tokenizer, ls_span markup) 
         const ls_added_set *added = tokenizer->pipeline.steps[step].added;
         for (size_t i = 0; added && i < added->count; i++) {
             int32_t id = added->tokens[i].id;
-            ls_span spelling = ls_spelling(vocabulary, id);
-            controls[id] = vocabulary->entries[id].special ||
-                           (looks_like_a_tag(spelling) &&
-                            memmem(markup.text, markup.bytes, spelling.text, spelling.bytes));
+            ls_span token_string = ls_token_string(vocabulary, id);
+            controls[id] =
+                vocabulary->entries[id].special ||
+                (looks_like_a_tag(token_string) &&
+                 memmem(markup.text, markup.bytes, token_string.text, token_string.bytes));
         }
     }
     return controls;
@@ -116,23 +125,24 @@ static bool has_id(const ls_vocabulary *vocabulary, int32_t id) {
 
 void ls_tokenizer_spell(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
     if (has_id(&tokenizer->vocabulary, id))
-        ls_decode_spelling(&tokenizer->decoder, ls_spelling(&tokenizer->vocabulary, id), false,
-                           bytes);
+        ls_decode_token_string(&tokenizer->decoder, ls_token_string(&tokenizer->vocabulary, id),
+                               false, bytes);
 }
 
-/* Some tokenizers call these special, but a reply cannot be taken apart without them. */
-static bool is_reply_tag(ls_span spelling) {
+/* Some tokenizers mark these tags as special, but the reasoning and tool-call parsers need their
+ * text. */
+static bool is_reasoning_or_tool_tag(ls_span token_string) {
     static const char *const tags[] = {"<think>", "</think>", "<tool_call>", "</tool_call>"};
     for (int i = 0; i < LS_COUNT(tags); i++)
-        if (ls_spans_equal(spelling, ls_span_of(tags[i])))
+        if (ls_spans_equal(token_string, ls_span_of(tags[i])))
             return true;
     return false;
 }
 
 void ls_tokenizer_decode(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
     const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
-    if (has_id(vocabulary, id) &&
-        (!vocabulary->entries[id].special || is_reply_tag(ls_spelling(vocabulary, id))))
+    if (has_id(vocabulary, id) && (!vocabulary->entries[id].special ||
+                                   is_reasoning_or_tool_tag(ls_token_string(vocabulary, id))))
         ls_tokenizer_spell(tokenizer, id, bytes);
 }
 
@@ -144,7 +154,8 @@ bool ls_tokenizer_detokenize(const ls_tokenizer *tokenizer, const int32_t *ids, 
             return ls_fail(error, "the tokenizer has no token with the id %d", ids[i]);
     ls_buffer raw = {0};
     for (size_t i = 0; i < count; i++)
-        ls_decode_spelling(&tokenizer->decoder, ls_spelling(vocabulary, ids[i]), i == 0, &raw);
+        ls_decode_token_string(&tokenizer->decoder, ls_token_string(vocabulary, ids[i]), i == 0,
+                               &raw);
     ls_append_valid(text, ls_decoder_strip(&tokenizer->decoder, ls_contents(&raw)));
     free(raw.text);
     return true;

@@ -1,4 +1,4 @@
-/* Building a list of ids. */
+/* Appends to a growable list of token ids. */
 #ifndef LOCKSTEP_TEXT_TOKENIZER_TOKENS_H
 #define LOCKSTEP_TEXT_TOKENIZER_TOKENS_H
 

@@ -1,18 +1,23 @@
-/* Tokens as tokenizer.json spells them, by id and by spelling. */
+/* Maps token ids to vocabulary strings and back. A vocabulary string is a token as tokenizer.json
+ * writes it, such as "Ġthe" or "▁the", before the decoder turns it into bytes. */
 #ifndef LOCKSTEP_TEXT_TOKENIZER_VOCABULARY_H
 #define LOCKSTEP_TEXT_TOKENIZER_VOCABULARY_H
 
 #include <jansson.h>
 #include <stdint.h>
 
+#include "base/span.h"
 #include "lockstep/error.h"
-#include "text/span.h"
 
-enum { LS_UNKNOWN_TOKEN = -1, LS_ID_LIMIT = 1 << 22 };
+enum {
+    LS_UNKNOWN_TOKEN = -1, /* "not in the vocabulary"; this is not the id of the model's <unk> */
+    LS_ID_LIMIT = 1 << 22, /* all ids are below this */
+};
 
 typedef struct {
-    uint32_t offset, bytes; /* in `spellings` */
-    bool defined, special;
+    uint32_t offset, bytes; /* the token's range in `strings` */
+    bool defined;           /* false for a gap in the ids */
+    bool special;
 } ls_vocabulary_entry;
 
 typedef struct {
@@ -20,33 +25,36 @@ typedef struct {
     int32_t id;
 } ls_vocabulary_slot;
 
-/* Start from zeros. */
+/* Zero-initialise before use. */
 typedef struct {
-    ls_buffer spellings;
+    ls_buffer strings;            /* all vocabulary strings, concatenated */
     ls_vocabulary_entry *entries; /* [id_count] */
     size_t id_count, entry_capacity;
-    size_t model_count;        /* how many of them are the model's own, not added tokens */
-    ls_vocabulary_slot *slots; /* [slot_mask + 1]: the model's tokens, by linear probing */
+    size_t model_count;        /* the number of tokens without the added tokens */
+    ls_vocabulary_slot *slots; /* [slot_mask + 1]: a linear-probing hash table of those tokens */
     size_t slot_mask;
 } ls_vocabulary;
 
-/* Reads the model's tokens from an object of spellings and ids. */
+/* Reads model.vocab, a JSON object that maps strings to ids. */
 bool ls_vocabulary_read(ls_vocabulary *vocabulary, json_t *ids, ls_error *error);
 void ls_vocabulary_free(ls_vocabulary *vocabulary);
 
-/* Gives a free id a spelling, which ls_vocabulary_find will not know. */
-bool ls_vocabulary_define(ls_vocabulary *vocabulary, int64_t id, ls_span spelling, ls_error *error);
+/* Gives an unused id its string. The string is not hashed, so ls_vocabulary_find will not find
+ * it. */
+bool ls_vocabulary_define(ls_vocabulary *vocabulary, int64_t id, ls_span token_string,
+                          ls_error *error);
 
-/* The id of one of the model's tokens, or LS_UNKNOWN_TOKEN. */
-int32_t ls_vocabulary_find(const ls_vocabulary *vocabulary, ls_span spelling);
+/* Returns the id of a string in model.vocab, or LS_UNKNOWN_TOKEN. */
+int32_t ls_vocabulary_find(const ls_vocabulary *vocabulary, ls_span token_string);
 
-/* `id` is below id_count. */
-static inline ls_span ls_spelling(const ls_vocabulary *vocabulary, int32_t id) {
+/* Returns the vocabulary string of `id`, which must be below id_count. */
+static inline ls_span ls_token_string(const ls_vocabulary *vocabulary, int32_t id) {
     const ls_vocabulary_entry *entry = &vocabulary->entries[id];
-    return (ls_span){vocabulary->spellings.text + entry->offset, entry->bytes};
+    return (ls_span){vocabulary->strings.text + entry->offset, entry->bytes};
 }
 
-/* The size of a hash table in which `count` items leave a third or more free: a power of two. */
-size_t ls_slot_count(size_t count);
+/* Returns the power-of-two hash table size at which `count` items leave at least a third of it
+ * free. */
+size_t ls_hash_table_size(size_t count);
 
 #endif
