@@ -1,3 +1,4 @@
+/* The libFuzzer entry point, and the helpers that fuzz.h declares. */
 #include "tests/fuzz/fuzz.h"
 
 #include <ftw.h>
@@ -54,7 +55,7 @@ void remove_file(const char *name) {
     remove(path_of(name));
 }
 
-void broken_promise(const char *file, int line, const char *condition) {
+void requirement_failed(const char *file, int line, const char *condition) {
     fprintf(stderr, "%s:%d: %s does not hold\n", file, line, condition);
     abort();
 }

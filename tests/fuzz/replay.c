@@ -1,4 +1,4 @@
-/* Stands in for libFuzzer in the default build: gives the target each named file once. */
+/* Replaces libFuzzer's main in the default build: runs the target once on each file named. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>

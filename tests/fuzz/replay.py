@@ -1,4 +1,4 @@
-"""`python3 -m tests.fuzz.replay TARGET` gives a target of the default build each of its seeds."""
+"""`python3 -m tests.fuzz.replay TARGET` runs a fuzz target of the default build on each seed."""
 
 import subprocess
 import sys

@@ -1,5 +1,6 @@
-/* Parts: one safetensors file, or an index and its shards "a" and "b". A file that begins with a
- * brace is only a header, and gets its length before it and some data after it. */
+/* Fuzzes the checkpoint reader. The input is one safetensors file, or three parts: an index and its
+ * shards "a" and "b". A file that begins with { is only a JSON header; the target adds the length
+ * prefix before it and some tensor data after it. */
 #include <stdlib.h>
 
 #include "engine/checkpoint/checkpoint.h"
@@ -19,15 +20,15 @@ static void write_shard(const char *name, ls_span part) {
     free(file.text);
 }
 
-/* Opening has proved that every tensor is whole. */
+/* Opening the checkpoint checked every tensor's extent, so reading must succeed. */
 static void read_tensor(const ls_tensor *tensor) {
     ls_error error;
     size_t count = (size_t)tensor->elements;
-    void *numbers = ls_alloc(count, tensor->type == LS_FP8 ? 1 : sizeof(ls_bf16));
+    void *elements = ls_alloc(count, tensor->type == LS_FP8 ? 1 : sizeof(ls_bf16));
     float *floats = ls_alloc(count, sizeof *floats);
-    REQUIRE(ls_tensor_read(tensor, 0, count, numbers, &error));
+    REQUIRE(ls_tensor_read(tensor, 0, count, elements, &error));
     REQUIRE(tensor->type == LS_FP8 || ls_tensor_read_floats(tensor, 0, count, floats, &error));
-    free(numbers);
+    free(elements);
     free(floats);
 }
 

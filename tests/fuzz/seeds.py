@@ -1,4 +1,4 @@
-"""First inputs for the fuzz targets, past findings among them.
+"""Seed inputs for the fuzz targets, including past findings.
 
 `python3 -m tests.fuzz.seeds TARGET FOLDER` writes them, and a dictionary of their words beside it.
 """
@@ -13,7 +13,7 @@ from tests.text import conversations, language, small, texts
 
 
 def join(*parts):
-    """Each part is bytes, text or what JSON can hold."""
+    """Joins parts into one input. Each is bytes, a string, or a value to encode as JSON."""
 
     def encode(part):
         if not isinstance(part, str | bytes):
@@ -98,7 +98,7 @@ def request():
 
 
 def write(target, folder):
-    """Returns the files' paths."""
+    """Writes the target's seeds into the folder, and returns their paths."""
     paths = []
     for number, seed in enumerate(globals()[target]()):
         paths.append(Path(folder, f"seed-{number}"))

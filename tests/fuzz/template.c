@@ -1,4 +1,5 @@
-/* Parts: a chat template, and a request with `messages`, `tools` and `variables`. */
+/* Fuzzes chat template rendering and its taint tracking. The input has two parts: a template, and a
+ * JSON request with `messages`, `tools` and `variables`. */
 #include "tests/fuzz/fuzz.h"
 #include "tests/text/fixture.h"
 #include "text/chat/dialect.h"
@@ -7,23 +8,25 @@
 
 static const ls_bounds bounds = {.steps = 1 << 17, .memory_bytes = 1 << 20, .text_bytes = 1 << 16};
 
-/* No operation makes this character, so unless the template spells it, it has been typed. */
+/* No template operation produces this character. So unless the template contains it, each
+ * occurrence in the output came from the request and must be tainted. */
 static const char tracer[] = "§";
 
-static bool holds(ls_span text, const char *part) {
+static bool contains(ls_span text, const char *part) {
     return memmem(text.text, text.bytes, part, strlen(part));
 }
 
-static void check_marks(const ls_template *template, const ls_marked *prompt) {
+static void check_taint(const ls_template *template, const ls_marked *prompt) {
     ls_span text = ls_contents(&prompt->text);
     REQUIRE(ls_utf8_valid_bytes(text) == text.bytes && prompt->marks.bytes == text.bytes);
-    if (holds(ls_template_literals(template), tracer))
+    if (contains(ls_template_literals(template), tracer))
         return;
     for (size_t i = 0; i < text.bytes; i++)
         REQUIRE(prompt->marks.text[i] ||
                 !ls_begins_with(ls_slice(text, i, text.bytes), ls_span_of(tracer)));
 }
 
+/* Checks that exactly the untainted occurrences of <s> become the control token. */
 static void check_ids(const ls_marked *prompt) {
     static ls_tokenizer *tokenizer;
     static bool *controls;
@@ -61,7 +64,7 @@ void fuzz(ls_span input) {
                                     .continue_final_message = json_object_get(request, "continue")};
     ls_marked prompt = {0};
     if (ls_render_conversation(&dialect, &conversation, bounds, &prompt, &error)) {
-        check_marks(dialect.template, &prompt);
+        check_taint(dialect.template, &prompt);
         check_ids(&prompt);
     } else {
         ls_span message = ls_span_of(error.message);

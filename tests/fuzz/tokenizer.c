@@ -1,4 +1,5 @@
-/* Parts: a tokenizer.json, a text, and a stop string. */
+/* Fuzzes loading, encoding and detokenizing. The input has three parts: a tokenizer.json, a text
+ * and a stop string. */
 #include <stdlib.h>
 
 #include "tests/fuzz/fuzz.h"
@@ -41,7 +42,7 @@ void fuzz(ls_span input) {
         REQUIRE(tokens.ids[i] >= 0);
     decode(tokenizer, &tokens, input);
 
-    /* A model may give any ids in any order. */
+    /* A model may generate any ids in any order, so decode arbitrary ones too. */
     tokens.ids = ls_resize(tokens.ids, text.bytes + 1, sizeof *tokens.ids);
     for (tokens.count = 0; tokens.count < text.bytes; tokens.count++)
         tokens.ids[tokens.count] = (uint8_t)text.text[tokens.count] * (1 + (int)(text.bytes % 2));

@@ -12,12 +12,12 @@ from tokenizers import Tokenizer
 from tests.support.program import REAL_MODEL
 from tests.text import reference, texts
 
-# The long texts would only repeat themselves on the other small tokenizers.
+# On the other small tokenizers, the long texts would test nothing new.
 SMALL_WITH_LONG_TEXTS = {"byte level", "nfc", "digits", "classes", "byte fallback"}
 
 
 def digests(contents, long_texts=True):
-    """One for each group, in order; the long groups come last."""
+    """Returns a digest for each group of texts, in order, with the long groups last."""
     tokenizer = Tokenizer.from_buffer(contents)
     groups = texts.short_groups() | (texts.long_groups() if long_texts else {})
     return " ".join(

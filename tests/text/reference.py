@@ -17,7 +17,7 @@ def digest(id_lists):
 
 
 def small_files():
-    """Names, each with the bytes of its tokenizer.json."""
+    """Returns a (name, bytes of tokenizer.json) pair for each small tokenizer."""
     return [(name, json.dumps(file).encode()) for name, file in small.tokenizers().items()]
 
 

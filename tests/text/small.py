@@ -12,12 +12,12 @@ WORDS = (
 )
 UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 ALPHABET = [chr(0x100 + UNPRINTABLE.index(b) if b in UNPRINTABLE else b) for b in range(256)]
-LESSON = "".join([*WRITTEN.values(), *ATOMS, *reversed(ATOMS)])
+TRAINING_TEXT = "".join([*WRITTEN.values(), *ATOMS, *reversed(ATOMS)])
 
 
 @functools.cache
-def learn(text, count=120):
-    """The most frequent merges. They cross the edges of words, so a wrong cut changes the ids."""
+def train_merges(text, count=120):
+    """Trains BPE merges. They cross word boundaries, so a wrong split changes the ids."""
     symbols, merges = list(text), []
     for _ in range(count):
         pair = collections.Counter(itertools.pairwise(symbols)).most_common(1)[0][0]
@@ -39,42 +39,42 @@ def bpe(letters, merges, **settings):
 
 
 def byte_model(**settings):
-    merges = learn("".join(ALPHABET[byte] for byte in LESSON.encode()))
+    merges = train_merges("".join(ALPHABET[byte] for byte in TRAINING_TEXT.encode()))
     return bpe([*ALPHABET, "Ġword"], merges, **settings)
 
 
 def piece_model(byte_count=256, **settings):
-    text = "".join(c for c in LESSON.replace(" ", "▁") if "\0" < c < "\u0400" or c in "▁語")
+    text = "".join(c for c in TRAINING_TEXT.replace(" ", "▁") if "\0" < c < "\u0400" or c in "▁語")
     letters = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(byte_count)), *text]
     settings = {"unk_token": "<unk>", "byte_fallback": True, "fuse_unk": True, **settings}
-    return bpe(letters, learn(text), **settings)
+    return bpe(letters, train_merges(text), **settings)
 
 
-def part(kind, **fields):
+def component(kind, **fields):
     return {"type": kind, **fields}
 
 
 def byte_level(prefix=False, regex=True):
-    return part("ByteLevel", add_prefix_space=prefix, use_regex=regex, trim_offsets=True)
+    return component("ByteLevel", add_prefix_space=prefix, use_regex=regex, trim_offsets=True)
 
 
 def split(pattern, behavior="Isolated", invert=False, kind="Regex"):
-    return part("Split", pattern={kind: pattern}, behavior=behavior, invert=invert)
+    return component("Split", pattern={kind: pattern}, behavior=behavior, invert=invert)
 
 
 def replace(old, new, kind="String"):
-    return part("Replace", pattern={kind: old}, content=new)
+    return component("Replace", pattern={kind: old}, content=new)
 
 
 def metaspace(**fields):
-    return part("Metaspace", replacement="▁", **fields)
+    return component("Metaspace", replacement="▁", **fields)
 
 
 def template(*items):
     single = [{"Sequence" if i == "A" else "SpecialToken": {"id": i, "type_id": 0}} for i in items]
     ids = {"begin": [1], "end": [2, 3]}
     special = {n: {"id": n, "ids": ids[n], "tokens": [n] * len(ids[n])} for n in ids}
-    return part("TemplateProcessing", single=single, pair=single, special_tokens=special)
+    return component("TemplateProcessing", single=single, pair=single, special_tokens=special)
 
 
 def added(content, *flags):
@@ -96,30 +96,30 @@ ADDED = [
 
 
 def byte_tokenizer(*steps, **sections):
-    """After the given pre-tokenizers, every piece gets a space in front, which shows the cuts."""
-    cuts = part("Sequence", pretokenizers=[*steps, byte_level(prefix=True, regex=False)])
-    return {"model": byte_model(), "pre_tokenizer": cuts, "decoder": byte_level(), **sections}
+    """After the given pre-tokenizers, each piece gets a leading space, which reveals the splits."""
+    splits = component("Sequence", pretokenizers=[*steps, byte_level(prefix=True, regex=False)])
+    return {"model": byte_model(), "pre_tokenizer": splits, "decoder": byte_level(), **sections}
 
 
 def piece_tokenizer(**sections):
-    strip = part("Strip", content=" ", start=1, stop=0)
-    decoders = [replace("▁", " "), part("ByteFallback"), part("Fuse"), strip]
-    return {"model": piece_model(), "decoder": part("Sequence", decoders=decoders), **sections}
+    strip = component("Strip", content=" ", start=1, stop=0)
+    decoders = [replace("▁", " "), component("ByteFallback"), component("Fuse"), strip]
+    return {"model": piece_model(), "decoder": component("Sequence", decoders=decoders), **sections}
 
 
 def tokenizers():
-    """Name: the contents of a tokenizer.json."""
-    marks = part("Sequence", normalizers=[part("Prepend", prepend="▁"), replace(" ", "▁")])
-    both_ends = part("Sequence", processors=[byte_level(), template("begin", "A", "end")])
+    """Maps each tokenizer's name to the contents of its tokenizer.json."""
+    space_markers = component("Sequence", normalizers=[component("Prepend", prepend="▁"), replace(" ", "▁")])
+    both_ends = component("Sequence", processors=[byte_level(), template("begin", "A", "end")])
     lines = byte_model()
     lines["merges"] = [" ".join(pair) for pair in lines["merges"]]
     behaviors = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
     return {
         "byte level": byte_tokenizer(pre_tokenizer=byte_level(), model=lines),
         "whole words": byte_tokenizer(split(WORDS), model=byte_model(ignore_merges=True)),
-        "nfc": byte_tokenizer(split(WORDS), normalizer=part("NFC"), added_tokens=ADDED),
-        "single digits": byte_tokenizer(part("Digits", individual_digits=True)),
-        "digits": byte_tokenizer(part("Digits", individual_digits=False)),
+        "nfc": byte_tokenizer(split(WORDS), normalizer=component("NFC"), added_tokens=ADDED),
+        "single digits": byte_tokenizer(component("Digits", individual_digits=True)),
+        "digits": byte_tokenizer(component("Digits", individual_digits=False)),
         "classes": byte_tokenizer(split(r"[^\S\n]+|\d\D|\p{Lu}\P{L}|(?<=a).")),
         "literal": byte_tokenizer(split(".", kind="String"), post_processor=both_ends),
         **{
@@ -128,7 +128,7 @@ def tokenizers():
             for invert in (False, True)
         },
         "byte fallback": piece_tokenizer(
-            normalizer=marks, added_tokens=ADDED, post_processor=template("begin", "A")
+            normalizer=space_markers, added_tokens=ADDED, post_processor=template("begin", "A")
         ),
         "regex replace": piece_tokenizer(normalizer=replace(r"\s+", "▁", "Regex")),
         "some bytes": piece_tokenizer(model=piece_model(byte_count=0xE0)),

@@ -23,7 +23,7 @@ class Comparison(unittest.TestCase):
                 self.assertEqual(reference.digest(ids), digest, f"ids begin {ids[0][:50]}")
 
     def compare_files(self, files):
-        """Returns how many there were."""
+        """Compares each (name, contents) pair, and returns the number of files."""
         count = 0
         with tempfile.TemporaryDirectory() as folder:
             for name, contents in files:

@@ -1,4 +1,4 @@
-"""The template language: Jinja's results, the marks of typed text, refusals and bounds."""
+"""The template language: parity with Jinja, taint tracking, error messages and limits."""
 
 import json
 import unittest
@@ -16,9 +16,10 @@ class Language(unittest.TestCase):
                 self.assertEqual(answer.get("text"), text, answer)
                 self.assertTrue("text" in answer or answer["error"].startswith("chat template"))
 
-    def test_typed_bytes_stay_marked(self):
+    def test_bytes_from_the_request_stay_tainted(self):
         variables = {"t": "xéy", "d": {"k": ["v", 1]}, "n": 5, "f": "x{}%s"}
-        typed = {
+        # Maps each expression to the bytes of its result that must be tainted.
+        tainted = {
             "'a' + t + 'b' ~ n ~ 1": "xéy5",
             "('ab' + t)[1:-1]": "xé",
             "('ab' + t)[::-2]": "yx",
@@ -42,7 +43,7 @@ class Language(unittest.TestCase):
             "n | string | int | abs": "5",
             "strftime_now(t)": "xéy",
         }
-        templates = {"{{ " + expression + " }}": text for expression, text in typed.items()}
+        templates = {"{{ " + expression + " }}": text for expression, text in tainted.items()}
         templates[
             "{% macro m(a) %}<{{ a }}>{% endmacro %}{% set b %}{{ m(t) }}{% endset %}{{ b }}"
         ] = "xéy"
@@ -126,7 +127,7 @@ class Language(unittest.TestCase):
             sanitized=False,
         )
 
-    def test_adding_piece_after_piece_takes_linear_memory(self):
+    def test_repeated_concatenation_takes_linear_memory(self):
         template = (
             "{% set ns = namespace(t='', l=[]) %}{% for i in range(100000) %}"
             "{% set ns.t = ns.t + csv + '.' %}{% set ns.l = ns.l + [i] %}{% endfor %}"

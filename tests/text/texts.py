@@ -38,7 +38,7 @@ ATOMS = [
 
 
 def mixtures(count=100):
-    """Short, seeded jumbles of what the components treat specially."""
+    """Returns short, seeded random mixes of the strings that the components treat specially."""
     generator = random.Random(1)
 
     def below(limit):
@@ -48,8 +48,11 @@ def mixtures(count=100):
 
 
 def characters():
-    """A sweep, after a letter, a digit and a sign, over characters whose class will not change:
-    those of Unicode 3.2 (thinned where they are many and alike) and some of Unicode 15 and 16."""
+    """Returns a text in which each character follows a letter, a digit and a punctuation mark.
+
+    It has only characters whose category will not change: those of Unicode 3.2 (sampled where they
+    are many and alike) and some of Unicode 15 and 16.
+    """
     codes = [*range(0x3400), *range(0x3400, 0x20000, 16)]
     category = unicodedata.ucd_3_2_0.category
     codes = [code for code in codes if category(chr(code)) not in ("Cn", "Cs")]
@@ -58,7 +61,7 @@ def characters():
 
 
 def short_groups():
-    """Name: texts."""
+    """Maps each group's name to its list of texts."""
     return {**{name: [text] for name, text in WRITTEN.items()}, "mixtures": mixtures()}
 
 

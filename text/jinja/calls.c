@@ -1,8 +1,9 @@
-/* Finding a built-in function, and matching arguments with its parameters. */
+/* Looks up built-in functions, and binds a call's arguments to their parameters. */
 #include "text/jinja/builtins.h"
 
 enum { MAX_PARAMETERS = 4, CALL_STEPS = 8, SEARCH_STEPS = 32 };
 
+/* Returns the first word of a space-separated list, and advances the list past it. */
 static ls_span take_word(const char **words) {
     ls_span word = {*words, strcspn(*words, " ")};
     *words += word.bytes + (word.text[word.bytes] == ' ');
@@ -29,24 +30,25 @@ const ls_builtin *ls_find_filter(ls_value name, bool is_test) {
     return found || is_test ? found : ls_find_builtin(ls_sequence_filters, ls_bytes_of(name));
 }
 
-const ls_builtin *ls_need_filter(ls_run *r, ls_value name, bool is_test) {
-    ls_spend(r, SEARCH_STEPS);
-    const ls_builtin *found = ls_find_filter(ls_need_string(r, name), is_test);
+const ls_builtin *ls_require_filter(ls_run *run, ls_value name, bool is_test) {
+    ls_charge_steps(run, SEARCH_STEPS);
+    const ls_builtin *found = ls_find_filter(ls_require_string(run, name), is_test);
     if (!found)
-        ls_raise(r, "the %s `%.*s` is not supported", is_test ? "test" : "filter",
+        ls_raise(run, "the %s `%.*s` is not supported", is_test ? "test" : "filter",
                  LS_SHOWN(ls_bytes_of(name)));
     return found;
 }
 
-ls_value ls_named_argument(const ls_call *c, ls_span keyword) {
-    for (int i = c->unnamed_count; i < c->count; i++) {
-        ls_spend_on_bytes(c->run, keyword.bytes);
-        if (ls_spans_equal(ls_bytes_of(c->keywords[i]), keyword))
-            return c->arguments[i];
+ls_value ls_keyword_argument(const ls_call *call, ls_span keyword) {
+    for (int i = call->positional_count; i < call->count; i++) {
+        ls_charge_bytes(call->run, keyword.bytes);
+        if (ls_spans_equal(ls_bytes_of(call->keywords[i]), keyword))
+            return call->arguments[i];
     }
-    return (ls_value){0};
+    return ls_absent();
 }
 
+/* Calls the built-in with one argument for each declared parameter, in the declared order. */
 static ls_value invoke_with_parameters(const ls_builtin *builtin, ls_call call) {
     ls_value matched[MAX_PARAMETERS] = {0};
     int count = 0, used = 0;
@@ -54,8 +56,8 @@ static ls_value invoke_with_parameters(const ls_builtin *builtin, ls_call call) 
         bool optional = *rest == '?';
         rest += optional;
         ls_span name = take_word(&rest);
-        matched[count] =
-            count < call.unnamed_count ? call.arguments[count] : ls_named_argument(&call, name);
+        matched[count] = count < call.positional_count ? call.arguments[count]
+                                                       : ls_keyword_argument(&call, name);
         used += matched[count].kind != LS_ABSENT;
         if (matched[count].kind == LS_ABSENT && !optional)
             ls_raise(call.run, "`%s` needs the argument `%.*s`", builtin->name, LS_SHOWN(name));
@@ -63,21 +65,21 @@ static ls_value invoke_with_parameters(const ls_builtin *builtin, ls_call call) 
     if (used < call.count)
         ls_raise(call.run, "`%s` got an argument that is not supported", builtin->name);
     call.arguments = matched;
-    call.count = call.unnamed_count = count;
+    call.count = call.positional_count = count;
     return builtin->function(&call);
 }
 
 ls_value ls_invoke(const ls_builtin *builtin, ls_call call) {
-    ls_spend(call.run, CALL_STEPS);
-    ls_descend(call.run);
+    ls_charge_steps(call.run, CALL_STEPS);
+    ls_enter_recursion(call.run);
     call.variant = builtin->variant;
     ls_value result =
         builtin->parameters ? invoke_with_parameters(builtin, call) : builtin->function(&call);
-    ls_ascend(call.run);
+    ls_leave_recursion(call.run);
     return result;
 }
 
-void ls_refuse_safe(ls_run *r, ls_value v) {
-    if (v.safe)
-        ls_raise(r, "this is not supported for the result of `safe` or `escape`");
+void ls_raise_if_safe(ls_run *run, ls_value value) {
+    if (value.safe)
+        ls_raise(run, "this operation is not supported on the result of `safe` or `escape`");
 }

@@ -1,4 +1,5 @@
-/* Upper and lower case, with the rules that change a text's length or depend on the neighbours. */
+/* Case conversion as Python does it, including the Unicode rules that change a string's length or
+ * depend on neighbouring characters. */
 #include <utf8proc.h>
 
 #include "base/numbers.h"
@@ -12,10 +13,11 @@ enum {
     IOTA = 0x3b9,
     CAPITAL_SIGMA = 0x3a3,
     FINAL_SIGMA = 0x3c2,
-    STEPS_A_BYTE = 4
+    STEPS_PER_BYTE = 4
 };
 
-/* Characters that have a case, though they are no such letter and have no counterpart. */
+/* Characters that Unicode counts as lower or upper case, although neither their category nor a case
+ * mapping shows it. */
 static const ls_code_range other_lower[] = {
     {0xaa, 0xaa},     {0xba, 0xba},     {0x2b0, 0x2b8},     {0x2c0, 0x2c1},    {0x2e0, 0x2e4},
     {0x37a, 0x37a},   {0x1d2c, 0x1d6a}, {0x1d78, 0x1d78},   {0x1d9b, 0x1dbf},  {0x2071, 0x2071},
@@ -24,102 +26,114 @@ static const ls_code_range other_lower[] = {
 static const ls_code_range other_upper[] = {
     {0x1f130, 0x1f149}, {0x1f150, 0x1f169}, {0x1f170, 0x1f189}};
 
-static bool is_lower(int32_t c) {
-    return utf8proc_category(c) == UTF8PROC_CATEGORY_LL ||
-           (utf8proc_tolower(c) == c && utf8proc_toupper(c) != c) ||
-           ls_set_has((ls_character_set){other_lower, LS_COUNT(other_lower)}, c);
+static bool is_lower(int32_t character) {
+    return utf8proc_category(character) == UTF8PROC_CATEGORY_LL ||
+           (utf8proc_tolower(character) == character && utf8proc_toupper(character) != character) ||
+           ls_set_has((ls_character_set){other_lower, LS_COUNT(other_lower)}, character);
 }
 
-static bool is_upper(int32_t c) {
-    utf8proc_category_t category = utf8proc_category(c);
+static bool is_upper(int32_t character) {
+    utf8proc_category_t category = utf8proc_category(character);
     return category == UTF8PROC_CATEGORY_LU ||
-           (category != UTF8PROC_CATEGORY_LT && utf8proc_tolower(c) != c) ||
-           ls_set_has((ls_character_set){other_upper, LS_COUNT(other_upper)}, c);
+           (category != UTF8PROC_CATEGORY_LT && utf8proc_tolower(character) != character) ||
+           ls_set_has((ls_character_set){other_upper, LS_COUNT(other_upper)}, character);
 }
 
-static bool is_cased(int32_t c) {
-    return is_lower(c) || is_upper(c) || utf8proc_category(c) == UTF8PROC_CATEGORY_LT;
+static bool is_cased(int32_t character) {
+    return is_lower(character) || is_upper(character) ||
+           utf8proc_category(character) == UTF8PROC_CATEGORY_LT;
 }
 
-static bool is_case_ignorable(int32_t c) {
-    utf8proc_category_t category = utf8proc_category(c);
+static bool is_case_ignorable(int32_t character) {
+    utf8proc_category_t category = utf8proc_category(character);
     return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_ME ||
            category == UTF8PROC_CATEGORY_CF || category == UTF8PROC_CATEGORY_LM ||
-           category == UTF8PROC_CATEGORY_SK || c == '\'' || c == '.' || c == ':' || c == 0xb7 ||
-           c == 0x2018 || c == 0x2019;
+           category == UTF8PROC_CATEGORY_SK || character == '\'' || character == '.' ||
+           character == ':' || character == 0xb7 || character == 0x2018 || character == 0x2019;
 }
 
+/* Returns whether the nearest character before (or after) `offset` that is not case-ignorable is a
+ * cased letter. */
 static bool has_cased_neighbour(ls_span text, size_t offset, bool before) {
     while (before ? offset > 0 : offset < text.bytes) {
-        int32_t c =
+        int32_t character =
             before ? ls_previous_character(text, &offset) : ls_next_character(text, &offset);
-        if (!is_case_ignorable(c))
-            return is_cased(c);
+        if (!is_case_ignorable(character))
+            return is_cased(character);
     }
     return false;
 }
 
-static void write_lower(ls_run *r, ls_value string, size_t begin, size_t end, int32_t c) {
+/* Writes the lower case of `character`, which is at bytes [begin, end) of `string`. The rest of the
+ * string decides whether a sigma is word-final. */
+static void write_lower(ls_run *run, ls_value string, size_t begin, size_t end, int32_t character) {
     ls_span text = ls_bytes_of(string);
-    bool typed = ls_typed_at(string, begin);
-    bool final = c == CAPITAL_SIGMA && has_cased_neighbour(text, begin, true) &&
+    bool typed = ls_is_tainted_at(string, begin);
+    bool final = character == CAPITAL_SIGMA && has_cased_neighbour(text, begin, true) &&
                  !has_cased_neighbour(text, end, false);
-    ls_write_character(r, final ? FINAL_SIGMA : utf8proc_tolower(c), typed);
-    if (c == DOTTED_CAPITAL_I)
-        ls_write_character(r, DOT_ABOVE, typed);
+    ls_write_character(run, final ? FINAL_SIGMA : utf8proc_tolower(character), typed);
+    if (character == DOTTED_CAPITAL_I)
+        ls_write_character(run, DOT_ABOVE, typed);
 }
 
-/* A letter whose capital is several letters, as with the ligatures, is also folded to several. */
-static void write_capital(ls_run *r, int32_t c, bool title, bool typed) {
+/* Writes the upper case of `character`, or its title case if `title`. Some letters, such as ß and
+ * the ligatures, become several; case folding, which expands the same letters, supplies them. */
+static void write_upper(ls_run *run, int32_t character, bool title, bool typed) {
     int32_t parts[4];
     utf8proc_ssize_t count =
-        is_upper(c) ? 1 : utf8proc_decompose_char(c, parts, 4, UTF8PROC_CASEFOLD, NULL);
-    bool has_own_title = c != SHARP_S && (utf8proc_totitle(c) != c || !is_lower(c));
+        is_upper(character) ? 1
+                            : utf8proc_decompose_char(character, parts, 4, UTF8PROC_CASEFOLD, NULL);
+    bool has_own_title =
+        character != SHARP_S && (utf8proc_totitle(character) != character || !is_lower(character));
     if (count <= 1 || (title && has_own_title)) {
-        ls_write_character(r, title ? utf8proc_totitle(c) : utf8proc_toupper(c), typed);
+        ls_write_character(run, title ? utf8proc_totitle(character) : utf8proc_toupper(character),
+                           typed);
         return;
     }
     for (int i = 0; i < count; i++) {
-        bool stays_small = title && i && is_cased(parts[0]);
-        ls_write_character(r,
-                           !stays_small       ? utf8proc_toupper(parts[i])
-                           : parts[i] == IOTA ? IOTA_BELOW
-                                              : parts[i],
-                           typed);
+        bool stays_lower = title && i > 0 && is_cased(parts[0]);
+        int32_t part = parts[i];
+        if (!stays_lower)
+            part = utf8proc_toupper(part);
+        else if (part == IOTA)
+            part = IOTA_BELOW;
+        ls_write_character(run, part, typed);
     }
 }
 
-static bool separates_words(int32_t c) {
-    return ls_is_blank(c) || c == '-' || c == '(' || c == '{' || c == '[' || c == '<';
+static bool separates_words(int32_t character) {
+    return ls_is_blank(character) || character == '-' || character == '(' || character == '{' ||
+           character == '[' || character == '<';
 }
 
-ls_value ls_change_case(ls_run *r, ls_value string, ls_case wanted) {
-    ls_spend(r, (size_t)string.count * STEPS_A_BYTE);
-    size_t position = ls_written(r), word = 0;
-    bool capital = wanted != LS_LOWER;
+ls_value ls_change_case(ls_run *run, ls_value string, ls_case wanted) {
+    ls_charge_steps(run, (size_t)string.count * STEPS_PER_BYTE);
+    size_t position = ls_written(run), context_start = 0;
+    bool next_is_upper = wanted != LS_LOWER;
     for (size_t begin = 0, end = 0; begin < string.count; begin = end) {
-        int32_t c = ls_next_character(ls_bytes_of(string), &end);
-        if (capital)
-            write_capital(r, c, wanted == LS_CAPITALIZED || wanted == LS_TITLE,
-                          ls_typed_at(string, begin));
+        int32_t character = ls_next_character(ls_bytes_of(string), &end);
+        if (next_is_upper)
+            write_upper(run, character, wanted == LS_CAPITALIZED || wanted == LS_TITLE,
+                        ls_is_tainted_at(string, begin));
         else
-            write_lower(r, ls_substring(string, word, string.count), begin - word, end - word, c);
-        if (capital && wanted == LS_TITLE_WORDS)
-            word = end; /* Jinja lowers the rest of a word by itself */
-        capital = wanted == LS_UPPER || (wanted == LS_TITLE && !is_cased(c)) ||
-                  (wanted == LS_TITLE_WORDS && separates_words(c));
+            write_lower(run, ls_substring(string, context_start, string.count),
+                        begin - context_start, end - context_start, character);
+        if (next_is_upper && wanted == LS_TITLE_WORDS)
+            context_start = end; /* Jinja lower-cases the rest of a word without its first letter */
+        next_is_upper = wanted == LS_UPPER || (wanted == LS_TITLE && !is_cased(character)) ||
+                        (wanted == LS_TITLE_WORDS && separates_words(character));
     }
-    return ls_take_written(r, position);
+    return ls_take_written(run, position);
 }
 
-bool ls_has_case(ls_run *r, ls_value string, ls_case wanted) {
-    ls_spend(r, (size_t)string.count * STEPS_A_BYTE);
+bool ls_has_case(ls_run *run, ls_value string, ls_case wanted) {
+    ls_charge_steps(run, (size_t)string.count * STEPS_PER_BYTE);
     bool found = false;
     for (size_t offset = 0; offset < string.count;) {
-        int32_t c = ls_next_character(ls_bytes_of(string), &offset);
-        if (wanted == LS_LOWER ? is_lower(c) : is_upper(c))
+        int32_t character = ls_next_character(ls_bytes_of(string), &offset);
+        if (wanted == LS_LOWER ? is_lower(character) : is_upper(character))
             found = true;
-        else if (is_cased(c))
+        else if (is_cased(character))
             return false;
     }
     return found;

@@ -1,4 +1,4 @@
-/* Walking the tree. */
+/* The tree-walking interpreter: it evaluates expressions and executes statements. */
 #ifndef LOCKSTEP_TEXT_JINJA_EVALUATE_H
 #define LOCKSTEP_TEXT_JINJA_EVALUATE_H
 
@@ -8,28 +8,32 @@
 typedef struct ls_frame {
     ls_run *run;
     const ls_table *globals;
-    struct ls_frame *outer; /* in which the macro was defined */
-    ls_value captured;      /* the text of a block, for its filters */
-    ls_value slots[];
+    struct ls_frame *outer; /* the frame in which the macro was defined; NULL for the template's */
+    ls_value captured; /* the text of the last `set` or `filter` block, as input for its filters */
+    ls_value slots[];  /* indexed by ls_node.slot */
 } ls_frame;
 
 typedef struct ls_loop ls_loop;
 
-typedef enum { LS_FLOW_ON, LS_FLOW_CONTINUE, LS_FLOW_BREAK } ls_flow;
+/* How a statement ended: normally, or with `continue` or `break`. */
+typedef enum { LS_FLOW_NORMAL, LS_FLOW_CONTINUE, LS_FLOW_BREAK } ls_flow;
 
 /* evaluate.c */
-ls_value ls_evaluate(ls_frame *f, const ls_node *node);
+ls_value ls_evaluate(ls_frame *frame, const ls_node *node);
 
 /* execute.c */
-void ls_execute_template(ls_run *r, const ls_node *root, const ls_table *globals);
-ls_flow ls_execute_scope(ls_frame *f, const ls_node *scope);
-void ls_assign(ls_frame *f, const ls_node *target, ls_value value);
-ls_value ls_call_macro(ls_value macro, const ls_call *c);
+void ls_execute_template(ls_run *run, const ls_node *root, const ls_table *globals);
+ls_flow ls_execute_scope(ls_frame *frame, const ls_node *scope);
+/* Assigns to a variable or a namespace attribute, or unpacks `value` into a tuple of targets. */
+void ls_assign(ls_frame *frame, const ls_node *target, ls_value value);
+/* Runs a macro and returns its output as a string. */
+ls_value ls_call_macro(ls_value macro, const ls_call *call);
 
 /* loops.c */
-ls_flow ls_execute_loop(ls_frame *f, const ls_node *node);
-/* Nothing if there is no such attribute. */
-ls_value ls_loop_attribute(ls_run *r, ls_loop *loop, ls_span name);
+ls_flow ls_execute_loop(ls_frame *frame, const ls_node *node);
+/* Returns an attribute of the `loop` variable, such as loop.index, or LS_ABSENT for an unknown
+ * name. */
+ls_value ls_loop_attribute(ls_run *run, ls_loop *loop, ls_span name);
 extern const ls_builtin ls_loop_methods[];
 
 #endif

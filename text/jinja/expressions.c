@@ -1,333 +1,358 @@
-/* Parses expressions, from the tightest binding to the loosest. */
+/* Parses expressions by recursive descent. The functions run from the tightest-binding syntax to
+ * the loosest. */
 #include "base/numbers.h"
 #include "text/jinja/syntax.h"
 
-ls_node *ls_new_node(ls_run *r, ls_node_kind kind, ls_node *a, ls_node *b) {
-    ls_node *node = ls_run_alloc(r, 1, sizeof *node);
-    *node = (ls_node){.kind = kind, .line = r->line, .a = a, .b = b, .keyword = {"", 0}};
+ls_node *ls_new_node(ls_run *run, ls_node_kind kind, ls_node *first, ls_node *second) {
+    ls_node *node = ls_run_alloc(run, 1, sizeof *node);
+    *node = (ls_node){
+        .kind = kind, .line = run->line, .first = first, .second = second, .keyword = {"", 0}};
     return node;
 }
 
-static bool spells(const ls_lexeme *lexeme, const char *spelling) {
+static bool lexeme_is(const ls_lexeme *lexeme, const char *spelling) {
     return lexeme->kind != LS_LEXEME_DATA && ls_spans_equal(lexeme->spelling, ls_span_of(spelling));
 }
 
-static const ls_lexeme *advance(ls_parser *p) {
-    const ls_lexeme *taken = p->at;
-    p->run->line = taken->line;
-    p->at = taken->next;
+static const ls_lexeme *advance(ls_parser *parser) {
+    const ls_lexeme *taken = parser->current;
+    parser->run->line = taken->line;
+    parser->current = taken->next;
     return taken;
 }
 
-bool ls_looking_at(const ls_parser *p, const char *spelling) {
-    return spells(p->at, spelling);
+bool ls_looking_at(const ls_parser *parser, const char *spelling) {
+    return lexeme_is(parser->current, spelling);
 }
 
-bool ls_accept(ls_parser *p, const char *spelling) {
-    return ls_looking_at(p, spelling) && advance(p);
+bool ls_accept(ls_parser *parser, const char *spelling) {
+    return ls_looking_at(parser, spelling) && advance(parser);
 }
 
-void ls_unexpected(const ls_parser *p, const char *wanted) {
-    p->run->line = p->at->line;
-    if (p->at->kind == LS_LEXEME_END)
-        ls_raise(p->run, "expected %s, but the template ends", wanted);
-    ls_raise(p->run, "expected %s, not `%.*s`", wanted, LS_SHOWN(p->at->spelling));
+void ls_unexpected(const ls_parser *parser, const char *wanted) {
+    parser->run->line = parser->current->line;
+    if (parser->current->kind == LS_LEXEME_END)
+        ls_raise(parser->run, "expected %s, but the template ends", wanted);
+    ls_raise(parser->run, "expected %s, not `%.*s`", wanted, LS_SHOWN(parser->current->spelling));
 }
 
-void ls_expect(ls_parser *p, const char *spelling) {
-    if (ls_accept(p, spelling))
+void ls_expect(ls_parser *parser, const char *spelling) {
+    if (ls_accept(parser, spelling))
         return;
     char wanted[32];
     snprintf(wanted, sizeof wanted, "`%s`", spelling);
-    ls_unexpected(p, wanted);
+    ls_unexpected(parser, wanted);
 }
 
-static ls_node *parse_named(ls_parser *p, ls_node_kind kind, ls_node *a) {
-    if (p->at->kind != LS_LEXEME_NAME)
-        ls_unexpected(p, "a name");
-    ls_value name = ls_string(advance(p)->spelling, false);
-    ls_node *node = ls_new_node(p->run, kind, a, NULL);
+/* Consumes a name, and returns a node of `kind` with that name and the given operand. */
+static ls_node *parse_named(ls_parser *parser, ls_node_kind kind, ls_node *operand) {
+    if (parser->current->kind != LS_LEXEME_NAME)
+        ls_unexpected(parser, "a name");
+    ls_value name = ls_string(advance(parser)->spelling, false);
+    ls_node *node = ls_new_node(parser->run, kind, operand, NULL);
     node->value = name;
     return node;
 }
 
-ls_node *ls_parse_variable(ls_parser *p) {
-    return parse_named(p, LS_NODE_VARIABLE, NULL);
+ls_node *ls_parse_variable(ls_parser *parser) {
+    return parse_named(parser, LS_NODE_VARIABLE, NULL);
 }
 
-static ls_node *constant(ls_parser *p, ls_value value) {
-    ls_node *node = ls_new_node(p->run, LS_NODE_CONSTANT, NULL, NULL);
+static ls_node *new_constant(ls_parser *parser, ls_value value) {
+    ls_node *node = ls_new_node(parser->run, LS_NODE_CONSTANT, NULL, NULL);
     node->value = value;
     return node;
 }
 
-/* Returns whether another item of a bracketed list follows. */
-static bool goes_on(ls_parser *p, bool first, const char *closing) {
-    if (!first && !ls_looking_at(p, closing) && !ls_accept(p, ","))
-        ls_expect(p, closing);
-    return !ls_accept(p, closing);
+/* Consumes the comma before the next item of a bracketed list and returns true, or consumes the
+ * closing bracket and returns false. A trailing comma is allowed. */
+static bool has_next_item(ls_parser *parser, bool first, const char *closing) {
+    if (!first && !ls_looking_at(parser, closing) && !ls_accept(parser, ","))
+        ls_expect(parser, closing);
+    return !ls_accept(parser, closing);
 }
 
-/* A list of constants is built once, and not in every round of a loop. */
-static ls_node *folded(ls_parser *p, ls_node *list) {
+/* Turns a list of constants into one constant, so that it is built once and not at every
+ * evaluation. Other lists are returned unchanged. */
+static ls_node *fold_constant_list(ls_parser *parser, ls_node *list) {
     ls_value value = ls_empty(LS_LIST);
-    for (const ls_node *item = list->a; item; item = item->next) {
+    for (const ls_node *item = list->items; item; item = item->next) {
         if (item->kind != LS_NODE_CONSTANT)
             return list;
-        ls_add_item(p->run, &value, item->value);
+        ls_add_item(parser->run, &value, item->value);
     }
-    value.store = NULL;
-    return constant(p, value);
+    value.store = NULL; /* threads share the constant, so none may append to it in place */
+    return new_constant(parser, value);
 }
 
-static ls_node *parse_collection(ls_parser *p, ls_node_kind kind, const char *closing) {
-    ls_node *node = ls_new_node(p->run, kind, NULL, NULL);
-    ls_node **tail = &node->a;
-    for (bool first = true; goes_on(p, first, closing); first = false) {
-        ls_node *item = *tail = ls_parse_expression(p);
+static ls_node *parse_collection(ls_parser *parser, ls_node_kind kind, const char *closing) {
+    ls_node *node = ls_new_node(parser->run, kind, NULL, NULL);
+    ls_node **tail = &node->items;
+    for (bool first = true; has_next_item(parser, first, closing); first = false) {
+        ls_node *item = ls_parse_expression(parser);
+        *tail = item;
         if (kind == LS_NODE_DICT) {
-            ls_expect(p, ":");
-            item = item->next = ls_parse_expression(p);
+            ls_expect(parser, ":");
+            item->next = ls_parse_expression(parser);
+            item = item->next;
         }
         tail = &item->next;
     }
     return node;
 }
 
-/* Strings that follow each other are one. */
-static ls_node *parse_constant(ls_parser *p) {
-    ls_value value = advance(p)->value;
+/* Parses a number or a string. Adjacent string literals are concatenated, as in Python. */
+static ls_node *parse_constant(ls_parser *parser) {
+    ls_value value = advance(parser)->value;
     if (value.kind != LS_STRING)
-        return constant(p, value);
-    while (p->at->kind == LS_LEXEME_CONSTANT && p->at->value.kind == LS_STRING)
-        value = ls_concatenate(p->run, value, advance(p)->value);
-    return constant(p, ls_string(ls_bytes_of(value), false));
+        return new_constant(parser, value);
+    while (parser->current->kind == LS_LEXEME_CONSTANT && parser->current->value.kind == LS_STRING)
+        value = ls_concatenate(parser->run, value, advance(parser)->value);
+    return new_constant(parser, ls_string(ls_bytes_of(value), false));
 }
 
-ls_node *ls_parse_primary(ls_parser *p) {
-    if (ls_accept(p, "true") || ls_accept(p, "True"))
-        return constant(p, ls_boolean(true));
-    if (ls_accept(p, "false") || ls_accept(p, "False"))
-        return constant(p, ls_boolean(false));
-    if (ls_accept(p, "none") || ls_accept(p, "None"))
-        return constant(p, ls_none());
-    if (p->at->kind == LS_LEXEME_NAME)
-        return ls_parse_variable(p);
-    if (p->at->kind == LS_LEXEME_CONSTANT)
-        return parse_constant(p);
-    if (ls_accept(p, "["))
-        return folded(p, parse_collection(p, LS_NODE_LIST, "]"));
-    if (ls_accept(p, "{"))
-        return parse_collection(p, LS_NODE_DICT, "}");
-    if (!ls_accept(p, "("))
-        ls_unexpected(p, "an expression");
-    ls_node *inner = ls_looking_at(p, ")") ? ls_new_node(p->run, LS_NODE_TUPLE, NULL, NULL)
-                                           : ls_parse_items(p, ls_parse_expression);
-    ls_expect(p, ")");
+ls_node *ls_parse_primary(ls_parser *parser) {
+    if (ls_accept(parser, "true") || ls_accept(parser, "True"))
+        return new_constant(parser, ls_boolean(true));
+    if (ls_accept(parser, "false") || ls_accept(parser, "False"))
+        return new_constant(parser, ls_boolean(false));
+    if (ls_accept(parser, "none") || ls_accept(parser, "None"))
+        return new_constant(parser, ls_none());
+    if (parser->current->kind == LS_LEXEME_NAME)
+        return ls_parse_variable(parser);
+    if (parser->current->kind == LS_LEXEME_CONSTANT)
+        return parse_constant(parser);
+    if (ls_accept(parser, "["))
+        return fold_constant_list(parser, parse_collection(parser, LS_NODE_LIST, "]"));
+    if (ls_accept(parser, "{"))
+        return parse_collection(parser, LS_NODE_DICT, "}");
+    if (!ls_accept(parser, "("))
+        ls_unexpected(parser, "an expression");
+    ls_node *inner = ls_looking_at(parser, ")")
+                         ? ls_new_node(parser->run, LS_NODE_TUPLE, NULL, NULL)
+                         : ls_parse_items(parser, ls_parse_expression);
+    ls_expect(parser, ")");
     return inner;
 }
 
-/* After the opening parenthesis. */
-static ls_node *parse_arguments(ls_parser *p) {
+/* Parses an argument list; the opening parenthesis has been consumed. */
+static ls_node *parse_arguments(ls_parser *parser) {
     ls_node *first = NULL, **tail = &first;
     bool named = false;
-    for (; goes_on(p, !first, ")"); tail = &(*tail)->next) {
+    for (; has_next_item(parser, !first, ")"); tail = &(*tail)->next) {
         ls_span keyword = {"", 0};
-        if (ls_looking_at(p, "*") || ls_looking_at(p, "**")) {
-            keyword = advance(p)->spelling;
+        if (ls_looking_at(parser, "*") || ls_looking_at(parser, "**")) {
+            keyword = advance(parser)->spelling;
             named = true;
-        } else if (p->at->kind == LS_LEXEME_NAME && spells(p->at->next, "=")) {
-            keyword = advance(p)->spelling;
-            advance(p);
+        } else if (parser->current->kind == LS_LEXEME_NAME &&
+                   lexeme_is(parser->current->next, "=")) {
+            keyword = advance(parser)->spelling;
+            advance(parser);
             named = true;
         } else if (named) {
-            ls_unexpected(p, "a named argument");
+            ls_unexpected(parser, "a keyword argument");
         }
-        *tail = ls_parse_expression(p);
+        *tail = ls_parse_expression(parser);
         (*tail)->keyword = keyword;
     }
     return first;
 }
 
-static ls_node *parse_call(ls_parser *p, ls_node *function) {
-    ls_node *call = ls_new_node(p->run, LS_NODE_CALL, function, NULL);
-    call->b = parse_arguments(p);
+static ls_node *parse_call(ls_parser *parser, ls_node *function) {
+    ls_node *call = ls_new_node(parser->run, LS_NODE_CALL, function, NULL);
+    call->arguments = parse_arguments(parser);
     return call;
 }
 
-static ls_node *parse_bound(ls_parser *p) {
-    return ls_looking_at(p, ":") || ls_looking_at(p, "]") ? NULL : ls_parse_expression(p);
+/* Parses a slice's stop or step, or returns NULL if it is omitted. */
+static ls_node *parse_bound(ls_parser *parser) {
+    return ls_looking_at(parser, ":") || ls_looking_at(parser, "]") ? NULL
+                                                                    : ls_parse_expression(parser);
 }
 
-static ls_node *parse_subscript(ls_parser *p, ls_node *owner) {
-    ls_node *node = ls_new_node(p->run, LS_NODE_ITEM, owner, NULL);
-    node->b = ls_looking_at(p, ":") ? NULL : ls_parse_expression(p);
-    if (ls_accept(p, ":")) {
+static ls_node *parse_subscript(ls_parser *parser, ls_node *owner) {
+    ls_node *node = ls_new_node(parser->run, LS_NODE_ITEM, owner, NULL);
+    node->key =
+        ls_looking_at(parser, ":") ? NULL : ls_parse_expression(parser); /* or a slice's start */
+    if (ls_accept(parser, ":")) {
         node->kind = LS_NODE_SLICE;
-        node->c = parse_bound(p);
-        node->d = ls_accept(p, ":") ? parse_bound(p) : NULL;
+        node->stop = parse_bound(parser);
+        node->step = ls_accept(parser, ":") ? parse_bound(parser) : NULL;
     }
-    ls_expect(p, "]");
+    ls_expect(parser, "]");
     return node;
 }
 
-static ls_node *parse_postfix(ls_parser *p, ls_node *node) {
+/* Parses the subscripts, calls and attributes that follow `node`. As in Jinja, a.0 means a[0]. */
+static ls_node *parse_postfix(ls_parser *parser, ls_node *node) {
     for (;;) {
-        if (ls_accept(p, "["))
-            node = parse_subscript(p, node);
-        else if (ls_accept(p, "("))
-            node = parse_call(p, node);
-        else if (!ls_accept(p, "."))
+        if (ls_accept(parser, "["))
+            node = parse_subscript(parser, node);
+        else if (ls_accept(parser, "("))
+            node = parse_call(parser, node);
+        else if (!ls_accept(parser, "."))
             return node;
-        else if (p->at->value.kind == LS_INTEGER)
-            node = ls_new_node(p->run, LS_NODE_ITEM, node, parse_constant(p));
+        else if (parser->current->value.kind == LS_INTEGER)
+            node = ls_new_node(parser->run, LS_NODE_ITEM, node, parse_constant(parser));
         else
-            node = parse_named(p, LS_NODE_ATTRIBUTE, node);
+            node = parse_named(parser, LS_NODE_ATTRIBUTE, node);
     }
 }
 
-ls_node *ls_parse_filter(ls_parser *p, ls_node *subject) {
-    ls_node *filter = parse_named(p, LS_NODE_FILTER, subject);
-    filter->b = ls_accept(p, "(") ? parse_arguments(p) : NULL;
+ls_node *ls_parse_filter(ls_parser *parser, ls_node *subject) {
+    ls_node *filter = parse_named(parser, LS_NODE_FILTER, subject);
+    filter->arguments = ls_accept(parser, "(") ? parse_arguments(parser) : NULL;
     return filter;
 }
 
-/* A test takes one argument without parentheses, as in `is divisibleby 3`. */
-static bool begins_argument(const ls_parser *p) {
-    if (ls_looking_at(p, "is"))
-        ls_unexpected(p, "the end of the test");
-    if (p->at->kind == LS_LEXEME_NAME)
-        return !ls_looking_at(p, "else") && !ls_looking_at(p, "or") && !ls_looking_at(p, "and");
-    return p->at->kind == LS_LEXEME_CONSTANT || ls_looking_at(p, "[") || ls_looking_at(p, "{");
+/* Returns whether a test's argument without parentheses comes next, as in `is divisibleby 3`. */
+static bool begins_argument(const ls_parser *parser) {
+    if (ls_looking_at(parser, "is"))
+        ls_unexpected(parser, "the end of the test");
+    if (parser->current->kind == LS_LEXEME_NAME)
+        return !ls_looking_at(parser, "else") && !ls_looking_at(parser, "or") &&
+               !ls_looking_at(parser, "and");
+    return parser->current->kind == LS_LEXEME_CONSTANT || ls_looking_at(parser, "[") ||
+           ls_looking_at(parser, "{");
 }
 
-static ls_node *parse_test(ls_parser *p, ls_node *subject) {
-    bool negated = ls_accept(p, "not");
-    ls_node *test = parse_named(p, LS_NODE_TEST, subject);
-    if (ls_accept(p, "("))
-        test->b = parse_arguments(p);
-    else if (begins_argument(p))
-        test->b = parse_postfix(p, ls_parse_primary(p));
-    return negated ? ls_new_node(p->run, LS_NODE_NOT, test, NULL) : test;
+static ls_node *parse_test(ls_parser *parser, ls_node *subject) {
+    bool negated = ls_accept(parser, "not");
+    ls_node *test = parse_named(parser, LS_NODE_TEST, subject);
+    if (ls_accept(parser, "("))
+        test->arguments = parse_arguments(parser);
+    else if (begins_argument(parser))
+        test->arguments = parse_postfix(parser, ls_parse_primary(parser));
+    return negated ? ls_new_node(parser->run, LS_NODE_NOT, test, NULL) : test;
 }
 
-static ls_node *parse_signed(ls_parser *p) {
-    bool minus = ls_accept(p, "-");
-    if (!minus && !ls_accept(p, "+"))
-        return parse_postfix(p, ls_parse_primary(p));
-    ls_descend(p->run);
-    ls_node *node = ls_new_node(p->run, LS_NODE_SIGN, parse_signed(p), NULL);
-    ls_ascend(p->run);
+static ls_node *parse_signed(ls_parser *parser) {
+    bool minus = ls_accept(parser, "-");
+    if (!minus && !ls_accept(parser, "+"))
+        return parse_postfix(parser, ls_parse_primary(parser));
+    ls_enter_recursion(parser->run);
+    ls_node *node = ls_new_node(parser->run, LS_NODE_SIGN, parse_signed(parser), NULL);
+    ls_leave_recursion(parser->run);
     node->operation = minus ? LS_SUBTRACT : LS_ADD;
     return node;
 }
 
-static ls_node *parse_filtered(ls_parser *p) {
-    for (ls_node *node = parse_signed(p);;) {
-        if (ls_accept(p, "|"))
-            node = ls_parse_filter(p, node);
-        else if (ls_accept(p, "is"))
-            node = parse_test(p, node);
-        else if (ls_accept(p, "("))
-            node = parse_call(p, node);
+/* Parses an operand with the filters, tests and calls that follow it. */
+static ls_node *parse_filtered(ls_parser *parser) {
+    for (ls_node *node = parse_signed(parser);;) {
+        if (ls_accept(parser, "|"))
+            node = ls_parse_filter(parser, node);
+        else if (ls_accept(parser, "is"))
+            node = parse_test(parser, node);
+        else if (ls_accept(parser, "("))
+            node = parse_call(parser, node);
         else
             return node;
     }
 }
 
-enum { COMPARISON, SUM, JOINING, PRODUCT, POWER };
+/* Precedence levels, from the loosest to the tightest. */
+enum { COMPARISON, SUM, CONCATENATION, PRODUCT, POWER };
 
 static const struct {
     const char *spelling;
     int level;
 } operators[] = {[LS_ADD] = {"+", SUM},
                  [LS_SUBTRACT] = {"-", SUM},
-                 [LS_JOIN] = {"~", JOINING},
+                 [LS_CONCATENATE] = {"~", CONCATENATION},
                  [LS_MULTIPLY] = {"*", PRODUCT},
                  [LS_DIVIDE] = {"/", PRODUCT},
                  [LS_FLOOR_DIVIDE] = {"//", PRODUCT},
                  [LS_MODULO] = {"%", PRODUCT},
                  [LS_POWER] = {"**", POWER},
                  [LS_EQUAL] = {"==", COMPARISON},
-                 [LS_UNEQUAL] = {"!=", COMPARISON},
+                 [LS_NOT_EQUAL] = {"!=", COMPARISON},
                  [LS_LESS] = {"<", COMPARISON},
-                 [LS_AT_MOST] = {"<=", COMPARISON},
+                 [LS_LESS_EQUAL] = {"<=", COMPARISON},
                  [LS_GREATER] = {">", COMPARISON},
-                 [LS_AT_LEAST] = {">=", COMPARISON},
+                 [LS_GREATER_EQUAL] = {">=", COMPARISON},
                  [LS_IN] = {"in", COMPARISON},
                  [LS_NOT_IN] = {"not", COMPARISON}};
 
-/* Takes an operator of that level or a tighter one, if one comes next. */
-static ls_node *accept_operator(ls_parser *p, ls_node_kind kind, int level) {
+/* If the next lexeme is an operator of precedence `level` or tighter, consumes it and returns a
+ * node of `kind` without operands. Otherwise returns NULL. */
+static ls_node *accept_operator(ls_parser *parser, ls_node_kind kind, int level) {
     for (int i = 0; i < LS_COUNT(operators); i++) {
-        if (operators[i].level < level || !ls_accept(p, operators[i].spelling))
+        if (operators[i].level < level || !ls_accept(parser, operators[i].spelling))
             continue;
         if (i == LS_NOT_IN)
-            ls_expect(p, "in");
-        ls_node *node = ls_new_node(p->run, kind, NULL, NULL);
+            ls_expect(parser, "in");
+        ls_node *node = ls_new_node(parser->run, kind, NULL, NULL);
         node->operation = (ls_operator)i;
         return node;
     }
     return NULL;
 }
 
-static ls_node *parse_arithmetic(ls_parser *p, int level) {
-    ls_node *left = parse_filtered(p);
-    for (ls_node *node; (node = accept_operator(p, LS_NODE_BINARY, level)); left = node) {
-        node->a = left;
-        node->b = parse_arithmetic(p, operators[node->operation].level + 1);
+/* Parses operators of precedence `level` or tighter by precedence climbing. As in Jinja, all of
+ * them are left-associative, even **. */
+static ls_node *parse_arithmetic(ls_parser *parser, int level) {
+    ls_node *left = parse_filtered(parser);
+    for (ls_node *node; (node = accept_operator(parser, LS_NODE_BINARY, level)); left = node) {
+        node->left = left;
+        node->right = parse_arithmetic(parser, operators[node->operation].level + 1);
     }
     return left;
 }
 
-static ls_node *parse_comparison(ls_parser *p) {
-    ls_node *first = parse_arithmetic(p, SUM), *links = NULL;
-    for (ls_node **tail = &links; (*tail = accept_operator(p, LS_NODE_LINK, COMPARISON));
-         tail = &(*tail)->next)
-        (*tail)->a = parse_arithmetic(p, SUM);
-    return links ? ls_new_node(p->run, LS_NODE_COMPARE, first, links) : first;
-}
-
-static ls_node *parse_negation(ls_parser *p) {
-    ls_descend(p->run);
-    ls_node *node = ls_accept(p, "not") ? ls_new_node(p->run, LS_NODE_NOT, parse_negation(p), NULL)
-                                        : parse_comparison(p);
-    ls_ascend(p->run);
-    return node;
-}
-
-static ls_node *parse_conjunction(ls_parser *p) {
-    ls_node *node = parse_negation(p);
-    while (ls_accept(p, "and"))
-        node = ls_new_node(p->run, LS_NODE_AND, node, parse_negation(p));
-    return node;
-}
-
-ls_node *ls_parse_condition(ls_parser *p) {
-    ls_node *node = parse_conjunction(p);
-    while (ls_accept(p, "or"))
-        node = ls_new_node(p->run, LS_NODE_OR, node, parse_conjunction(p));
-    return node;
-}
-
-ls_node *ls_parse_expression(ls_parser *p) {
-    ls_descend(p->run);
-    ls_node *node = ls_parse_condition(p);
-    while (ls_accept(p, "if")) {
-        node = ls_new_node(p->run, LS_NODE_CHOICE, ls_parse_condition(p), node);
-        node->c = ls_accept(p, "else") ? ls_parse_expression(p) : NULL;
+static ls_node *parse_comparison(ls_parser *parser) {
+    ls_node *left = parse_arithmetic(parser, SUM);
+    ls_node *comparisons = NULL, **tail = &comparisons;
+    for (ls_node *node; (node = accept_operator(parser, LS_NODE_COMPARISON, COMPARISON));
+         tail = &node->next) {
+        node->operand = parse_arithmetic(parser, SUM);
+        *tail = node;
     }
-    ls_ascend(p->run);
+    return comparisons ? ls_new_node(parser->run, LS_NODE_COMPARE, left, comparisons) : left;
+}
+
+static ls_node *parse_negation(ls_parser *parser) {
+    ls_enter_recursion(parser->run);
+    ls_node *node = ls_accept(parser, "not")
+                        ? ls_new_node(parser->run, LS_NODE_NOT, parse_negation(parser), NULL)
+                        : parse_comparison(parser);
+    ls_leave_recursion(parser->run);
     return node;
 }
 
-ls_node *ls_parse_items(ls_parser *p, ls_node *(*parse_item)(ls_parser *p)) {
-    ls_node *first = parse_item(p);
-    if (!ls_looking_at(p, ","))
+static ls_node *parse_conjunction(ls_parser *parser) {
+    ls_node *node = parse_negation(parser);
+    while (ls_accept(parser, "and"))
+        node = ls_new_node(parser->run, LS_NODE_AND, node, parse_negation(parser));
+    return node;
+}
+
+ls_node *ls_parse_condition(ls_parser *parser) {
+    ls_node *node = parse_conjunction(parser);
+    while (ls_accept(parser, "or"))
+        node = ls_new_node(parser->run, LS_NODE_OR, node, parse_conjunction(parser));
+    return node;
+}
+
+ls_node *ls_parse_expression(ls_parser *parser) {
+    ls_enter_recursion(parser->run);
+    ls_node *node = ls_parse_condition(parser);
+    while (ls_accept(parser, "if")) {
+        node = ls_new_node(parser->run, LS_NODE_CONDITIONAL, ls_parse_condition(parser), node);
+        node->else_branch = ls_accept(parser, "else") ? ls_parse_expression(parser) : NULL;
+    }
+    ls_leave_recursion(parser->run);
+    return node;
+}
+
+ls_node *ls_parse_items(ls_parser *parser, ls_node *(*parse_item)(ls_parser *parser)) {
+    ls_node *first = parse_item(parser);
+    if (!ls_looking_at(parser, ","))
         return first;
-    for (ls_node *last = first;
-         ls_accept(p, ",") && p->at->kind != LS_LEXEME_DELIMITER && !ls_looking_at(p, ")");
-         last = last->next)
-        last->next = parse_item(p);
-    return ls_new_node(p->run, LS_NODE_TUPLE, first, NULL);
+    for (ls_node *last = first; ls_accept(parser, ","); last = last->next) {
+        if (parser->current->kind == LS_LEXEME_DELIMITER || ls_looking_at(parser, ")"))
+            break; /* a trailing comma */
+        last->next = parse_item(parser);
+    }
+    return ls_new_node(parser->run, LS_NODE_TUPLE, first, NULL);
 }

@@ -1,4 +1,5 @@
-/* The filters for single values. */
+/* The filters that apply to a single value; sequences.c has those for sequences. The table at the
+ * end names each filter's parameters, in the order of call->arguments. */
 #include <math.h>
 
 #include "text/jinja/builtins.h"
@@ -9,133 +10,151 @@ static ls_value or_else(ls_value argument, ls_value fallback) {
     return argument.kind == LS_ABSENT ? fallback : argument;
 }
 
-static ls_value plain_text(const ls_call *c) {
-    ls_refuse_safe(c->run, c->self);
-    return ls_string_of(c->run, c->self);
+/* Returns the filter's input as a string. Raises for a safe (Markup) string. */
+static ls_value input_as_string(const ls_call *call) {
+    ls_raise_if_safe(call->run, call->self);
+    return ls_to_string(call->run, call->self);
 }
 
-static ls_value with_default(const ls_call *c) {
-    bool missing =
-        c->self.kind == LS_UNDEFINED || (ls_truth(c->arguments[1]) && !ls_truth(c->self));
-    return missing ? or_else(c->arguments[0], ls_literal("")) : c->self;
+static ls_value with_default(const ls_call *call) {
+    ls_value default_value = or_else(call->arguments[0], ls_literal(""));
+    bool replaces_falsy = ls_truth(call->arguments[1]);
+    bool missing = call->self.kind == LS_UNDEFINED || (replaces_falsy && !ls_truth(call->self));
+    return missing ? default_value : call->self;
 }
 
-static ls_value to_string(const ls_call *c) {
-    ls_value string = ls_string_of(c->run, c->self);
-    string.safe |= c->variant;
+/* Implements `string`, and `safe`, whose variant is true. */
+static ls_value to_string(const ls_call *call) {
+    ls_value string = ls_to_string(call->run, call->self);
+    string.safe |= call->variant;
     return string;
 }
 
-static ls_value escape(const ls_call *c) {
-    return ls_escape(c->run, c->self);
+static ls_value escape(const ls_call *call) {
+    return ls_escape(call->run, call->self);
 }
 
-static ls_value change_case(const ls_call *c) {
-    return ls_change_case(c->run, plain_text(c), (ls_case)c->variant);
+static ls_value change_case(const ls_call *call) {
+    return ls_change_case(call->run, input_as_string(call), (ls_case)call->variant);
 }
 
-static ls_value trim(const ls_call *c) {
-    return ls_strip(c->run, ls_string_of(c->run, c->self), c->arguments[0], LS_LEFT | LS_RIGHT);
+static ls_value trim(const ls_call *call) {
+    return ls_strip(call->run, ls_to_string(call->run, call->self), call->arguments[0],
+                    LS_LEFT | LS_RIGHT);
 }
 
-static ls_value replace(const ls_call *c) {
-    ls_run *r = c->run;
-    ls_value string = ls_string_of(r, c->self);
+static ls_value replace(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_value string = ls_to_string(run, call->self);
     string.safe = false;
-    return ls_replace(r, string, ls_string_of(r, c->arguments[0]), ls_string_of(r, c->arguments[1]),
-                      ls_is_given(c->arguments[2]) ? ls_need_integer(r, c->arguments[2]) : -1);
+    return ls_replace(
+        run, string, ls_to_string(run, call->arguments[0]), ls_to_string(run, call->arguments[1]),
+        ls_is_given(call->arguments[2]) ? ls_require_integer(run, call->arguments[2]) : -1);
 }
 
-static ls_value format(const ls_call *c) {
-    ls_value values = {.kind = LS_TUPLE, .count = (uint32_t)c->count, .items = c->arguments};
-    if (c->unnamed_count && c->unnamed_count < c->count)
-        ls_raise(c->run, "`format` takes arguments with names or without, not both");
-    if (c->unnamed_count < c->count)
-        values = ls_invoke(ls_find_builtin(ls_functions, ls_span_of("dict")), *c);
-    return ls_format_percent(c->run, plain_text(c), values);
+/* Implements "%s" | format(...), which is the % operator with a tuple or, given keywords, a
+ * dictionary. */
+static ls_value format(const ls_call *call) {
+    ls_value values = {.kind = LS_TUPLE, .count = (uint32_t)call->count, .items = call->arguments};
+    if (call->positional_count && call->positional_count < call->count)
+        ls_raise(call->run, "`format` takes arguments by position or by keyword, not both");
+    if (call->positional_count < call->count)
+        values = ls_invoke(ls_find_builtin(ls_functions, ls_span_of("dict")), *call);
+    return ls_format_percent(call->run, input_as_string(call), values);
 }
 
-/* A string, or a number of spaces. */
-static ls_value indentation(ls_run *r, ls_value width) {
-    ls_refuse_safe(r, width);
-    return width.kind == LS_STRING ? width : ls_calculate(r, LS_MULTIPLY, ls_literal(" "), width);
+/* Returns one level of indentation, given as a string or as a number of spaces. */
+static ls_value indentation(ls_run *run, ls_value width) {
+    ls_raise_if_safe(run, width);
+    return width.kind == LS_STRING ? width
+                                   : ls_apply_operator(run, LS_MULTIPLY, ls_literal(" "), width);
 }
 
-static ls_value indent(const ls_call *c) {
-    ls_run *r = c->run;
-    ls_need_string(r, c->self);
-    ls_value margin = indentation(r, or_else(c->arguments[0], ls_integer(4)));
-    ls_value lines = ls_split_lines(r, ls_concatenate(r, plain_text(c), ls_literal("\n")), false);
-    size_t position = ls_written(r);
+static ls_value indent(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_require_string(run, call->self);
+    ls_value margin = indentation(run, or_else(call->arguments[0], ls_integer(4)));
+    ls_value lines =
+        ls_split_lines(run, ls_concatenate(run, input_as_string(call), ls_literal("\n")), false);
+    bool indents_first = ls_truth(call->arguments[1]), indents_blank = ls_truth(call->arguments[2]);
+    size_t position = ls_written(run);
     for (size_t i = 0; i < lines.count; i++) {
-        ls_write_text(r, i ? "\n" : "", false);
-        if (i ? lines.items[i].count || ls_truth(c->arguments[2]) : ls_truth(c->arguments[1]))
-            ls_write(r, margin);
-        ls_write(r, lines.items[i]);
+        ls_write_text(run, i ? "\n" : "", false);
+        if (i == 0 ? indents_first : lines.items[i].count || indents_blank)
+            ls_write(run, margin);
+        ls_write(run, lines.items[i]);
     }
-    return ls_take_written(r, position);
+    return ls_take_written(run, position);
 }
 
-static ls_value to_json(const ls_call *c) {
-    ls_run *r = c->run;
+static ls_value to_json(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_value ensure_ascii = call->arguments[0], indent_width = call->arguments[1];
+    ls_value given_separators = call->arguments[2], sort_keys = call->arguments[3];
     ls_json_style style = ls_default_json_style();
-    style.ascii = ls_truth(c->arguments[0]);
-    style.sorted = ls_truth(c->arguments[3]);
-    if (ls_is_given(c->arguments[1]) && c->self.kind != LS_STRING) {
-        style.indent = indentation(r, c->arguments[1]);
+    style.ascii = ls_truth(ensure_ascii);
+    style.sorted = ls_truth(sort_keys);
+    if (ls_is_given(indent_width) && call->self.kind != LS_STRING) {
+        style.indent = indentation(run, indent_width);
         style.comma = ls_literal(",");
     }
-    if (ls_is_given(c->arguments[2])) {
-        ls_value separators = ls_list_of(r, c->arguments[2]);
+    if (ls_is_given(given_separators)) {
+        ls_value separators = ls_to_list(run, given_separators);
         if (separators.count != 2)
-            ls_raise(r, "`tojson` needs two separators");
-        style.comma = ls_need_string(r, separators.items[0]);
-        style.colon = ls_need_string(r, separators.items[1]);
+            ls_raise(run, "`tojson` needs two separators");
+        style.comma = ls_require_string(run, separators.items[0]);
+        style.colon = ls_require_string(run, separators.items[1]);
     }
-    return ls_to_json(r, c->self, style);
+    return ls_to_json(run, call->self, style);
 }
 
-static ls_value to_float(const ls_call *c) {
-    ls_value v = c->self;
-    ls_need_defined(c->run, v);
-    if (v.kind == LS_STRING)
-        v = ls_read_number(c->run, v, LS_FLOAT);
-    return ls_is_number(v) ? ls_calculate(c->run, LS_MULTIPLY, v, ls_float(1))
-                           : or_else(c->arguments[0], ls_float(0));
+/* Implements `float`. Multiplying by 1.0 converts a number and keeps its taint. */
+static ls_value to_float(const ls_call *call) {
+    ls_value value = call->self;
+    ls_require_defined(call->run, value);
+    if (value.kind == LS_STRING)
+        value = ls_parse_number(call->run, value, LS_FLOAT);
+    return ls_is_number(value) ? ls_apply_operator(call->run, LS_MULTIPLY, value, ls_float(1))
+                               : or_else(call->arguments[0], ls_float(0));
 }
 
-static ls_value to_integer(const ls_call *c) {
-    ls_value v = c->self;
-    ls_need_defined(c->run, v);
-    if (v.kind == LS_STRING && !ls_is_number(v = ls_read_number(c->run, c->self, LS_INTEGER)))
-        v = ls_read_number(c->run, c->self, LS_FLOAT);
-    bool has_value = ls_is_number(v) && !isnan(ls_real_of(v));
-    return has_value ? ls_truncate(c->run, v) : or_else(c->arguments[0], ls_integer(0));
+static ls_value to_integer(const ls_call *call) {
+    ls_value value = call->self;
+    ls_require_defined(call->run, value);
+    if (value.kind == LS_STRING) {
+        value = ls_parse_number(call->run, call->self, LS_INTEGER);
+        if (!ls_is_number(value))
+            value = ls_parse_number(call->run, call->self, LS_FLOAT);
+    }
+    bool has_value = ls_is_number(value) && !isnan(ls_as_double(value));
+    return has_value ? ls_truncate(call->run, value) : or_else(call->arguments[0], ls_integer(0));
 }
 
-static ls_value absolute(const ls_call *c) {
-    ls_value negated = ls_negate(c->run, c->self);
-    return signbit(ls_real_of(c->self)) ? negated : ls_negate(c->run, negated);
+static ls_value absolute(const ls_call *call) {
+    ls_value number = ls_unary_plus(call->run, call->self);
+    return signbit(ls_as_double(number)) ? ls_negate(call->run, number) : number;
 }
 
-static ls_value round_number(const ls_call *c) {
-    ls_run *r = c->run;
-    ls_spend(r, ROUNDING_STEPS);
-    ls_value v = ls_negate(r, ls_negate(r, c->self));
-    int64_t decimals = ls_need_integer(r, or_else(c->arguments[0], ls_integer(0)));
-    ls_span method = ls_bytes_of(ls_need_string(r, or_else(c->arguments[1], ls_literal("common"))));
+static ls_value round_number(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_charge_steps(run, ROUNDING_STEPS);
+    ls_value value = ls_unary_plus(run, call->self);
+    int64_t decimals = ls_require_integer(run, or_else(call->arguments[0], ls_integer(0)));
+    ls_span method =
+        ls_bytes_of(ls_require_string(run, or_else(call->arguments[1], ls_literal("common"))));
     if (decimals < 0 || decimals > MAX_DECIMALS || !ls_is_among(method, "common ceil floor"))
-        ls_raise(r, "`round` supports 0 to %d decimals, and common, ceil or floor", MAX_DECIMALS);
+        ls_raise(run, "`round` supports 0 to %d decimals, and common, ceil or floor", MAX_DECIMALS);
     if (!ls_is_among(method, "common")) {
-        double scale = pow(10, (double)decimals), scaled = ls_real_of(v) * scale;
-        v.kind = LS_FLOAT;
-        v.real = (method.text[0] == 'c' ? ceil(scaled) : floor(scaled)) / scale + 0.0;
-    } else if (v.kind == LS_FLOAT) {
+        double scale = pow(10, (double)decimals), scaled = ls_as_double(value) * scale;
+        value.kind = LS_FLOAT;
+        double rounded = ls_is_among(method, "ceil") ? ceil(scaled) : floor(scaled);
+        value.real = rounded / scale + 0.0; /* adding 0.0 turns -0.0 into 0.0 */
+    } else if (value.kind == LS_FLOAT) {
         char text[400]; /* printf rounds the exact value, as Python does */
-        snprintf(text, sizeof text, "%.*f", (int)decimals, c->self.real);
-        v.real = strtod(text, NULL);
+        snprintf(text, sizeof text, "%.*f", (int)decimals, call->self.real);
+        value.real = strtod(text, NULL);
     }
-    return v;
+    return value;
 }
 
 const ls_builtin ls_value_filters[] = {

@@ -1,4 +1,5 @@
-/* Python's two ways of putting values into a string. */
+/* Python's string formatting: the % operator and str.format. Only the common conversions are
+ * supported. */
 #include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
@@ -7,19 +8,21 @@
 
 enum { NUMBER_STEPS = 256 };
 
-/* As in "05d" or ".2f". */
+/* A conversion specification, such as "05d" or ".2f". */
 typedef struct {
-    bool zeros;
-    int width, decimals;
-    char type;
+    bool zeros;          /* pad with zeros instead of spaces */
+    int width, decimals; /* `decimals` is -1 if it is not given */
+    char type;           /* 's', 'r', 'd' or 'f'; 0 if it is none of these */
 } conversion;
 
-static bool take(ls_value *rest, char wanted) {
+/* If `rest` starts with `wanted`, removes that byte and returns true. */
+static bool take_byte(ls_value *rest, char wanted) {
     bool present = rest->count && rest->text[0] == wanted;
     *rest = ls_substring(*rest, present, rest->count);
     return present;
 }
 
+/* Removes and returns the start of `rest`, up to the first of the bytes in `stops`. */
 static ls_value take_until(ls_value *rest, const char *stops) {
     size_t bytes = 0;
     while (bytes < rest->count && (!rest->text[bytes] || !strchr(stops, rest->text[bytes])))
@@ -29,119 +32,138 @@ static ls_value take_until(ls_value *rest, const char *stops) {
     return taken;
 }
 
-/* At most two digits. */
+/* Removes up to two leading digits from `rest`, and returns their value. */
 static int take_number(ls_value *rest) {
     int number = 0;
     for (int i = 0; i < 2 && rest->count && isdigit((uint8_t)rest->text[0]); i++) {
         number = 10 * number + rest->text[0] - '0';
-        take(rest, rest->text[0]);
+        take_byte(rest, rest->text[0]);
     }
     return number;
 }
 
-static void refuse(ls_run *r, ls_value format) __attribute__((noreturn));
-static void refuse(ls_run *r, ls_value format) {
-    ls_raise(r, "the format `%.*s` is not supported, or does not fit its values",
+static void raise_bad_format(ls_run *run, ls_value format) __attribute__((noreturn));
+static void raise_bad_format(ls_run *run, ls_value format) {
+    ls_raise(run, "the format `%.*s` is not supported, or does not match its arguments",
              LS_SHOWN(ls_bytes_of(format)));
 }
 
 static conversion take_conversion(ls_value *rest) {
-    conversion c = {.zeros = take(rest, '0')};
-    c.width = take_number(rest);
-    c.decimals = take(rest, '.') ? take_number(rest) : -1;
-    for (const char *type = "srdf"; *type && !c.type; type++)
-        c.type = take(rest, *type) ? *type : '\0';
-    return c;
+    conversion spec = {.zeros = take_byte(rest, '0')};
+    spec.width = take_number(rest);
+    spec.decimals = take_byte(rest, '.') ? take_number(rest) : -1;
+    for (const char *type = "srdf"; *type && !spec.type; type++)
+        spec.type = take_byte(rest, *type) ? *type : '\0';
+    return spec;
 }
 
-static bool write_converted(ls_run *r, conversion c, ls_value v) {
-    if ((c.type == 's' || c.type == 'r') && !c.width && c.decimals < 0) {
-        (c.type == 's' ? ls_write_value : ls_write_repr)(r, v);
+/* Writes a value as `spec` says. Returns false if the combination is not supported. */
+static bool write_converted(ls_run *run, conversion spec, ls_value value) {
+    if ((spec.type == 's' || spec.type == 'r') && !spec.width && spec.decimals < 0) {
+        if (spec.type == 's')
+            ls_write_value(run, value);
+        else
+            ls_write_repr(run, value);
         return true;
     }
-    ls_spend(r, NUMBER_STEPS);
+    ls_charge_steps(run, NUMBER_STEPS);
     char text[512];
-    if (!ls_is_number(v) || !isfinite(ls_real_of(v)))
+    if (!ls_is_number(value) || !isfinite(ls_as_double(value)))
         return false;
-    if (c.type == 'd' && c.decimals < 0)
-        snprintf(text, sizeof text, c.zeros ? "%0*" PRId64 : "%*" PRId64, c.width,
-                 ls_truncate(r, v).integer);
-    else if (c.type == 'f')
-        snprintf(text, sizeof text, c.zeros ? "%0*.*f" : "%*.*f", c.width, c.decimals,
-                 ls_real_of(v));
+    if (spec.type == 'd' && spec.decimals < 0)
+        snprintf(text, sizeof text, spec.zeros ? "%0*" PRId64 : "%*" PRId64, spec.width,
+                 ls_truncate(run, value).integer);
+    else if (spec.type == 'f')
+        snprintf(text, sizeof text, spec.zeros ? "%0*.*f" : "%*.*f", spec.width, spec.decimals,
+                 ls_as_double(value));
     else
         return false;
-    ls_write_text(r, text, v.typed);
+    ls_write_text(run, text, value.typed);
     return true;
 }
 
-ls_value ls_format_percent(ls_run *r, ls_value format, ls_value values) {
-    ls_refuse_safe(r, format);
-    ls_spend(r, format.count);
+ls_value ls_format_percent(ls_run *run, ls_value format, ls_value values) {
+    ls_raise_if_safe(run, format);
+    ls_charge_steps(run, format.count);
     const ls_value *items = values.kind == LS_TUPLE ? values.items : &values;
-    size_t count = values.kind == LS_TUPLE ? values.count : 1, used = 0, position = ls_written(r);
+    size_t count = values.kind == LS_TUPLE ? values.count : 1, used = 0, position = ls_written(run);
     for (ls_value rest = format;;) {
-        ls_write(r, take_until(&rest, "%"));
-        if (!take(&rest, '%'))
+        ls_write(run, take_until(&rest, "%"));
+        if (!take_byte(&rest, '%'))
             break;
-        ls_value v = ls_substring(rest, 0, 1);
-        if (take(&rest, '%')) {
-            ls_write(r, v);
+        ls_value value = ls_substring(rest, 0, 1);
+        if (take_byte(&rest, '%')) {
+            ls_write(run, value);
             continue;
         }
-        if (values.kind == LS_DICT && take(&rest, '(')) {
-            v = ls_table_get(r, values.table, take_until(&rest, ")"));
-            take(&rest, ')');
+        if (values.kind == LS_DICT && take_byte(&rest, '(')) {
+            value = ls_table_get(run, values.table, take_until(&rest, ")"));
+            take_byte(&rest, ')');
             used = count;
         } else {
-            v = used < count ? items[used++] : (ls_value){0};
+            value = used < count ? items[used++] : ls_absent();
         }
-        if (v.kind == LS_ABSENT || !write_converted(r, take_conversion(&rest), v))
-            refuse(r, format);
+        if (value.kind == LS_ABSENT || !write_converted(run, take_conversion(&rest), value))
+            raise_bad_format(run, format);
     }
-    /* Python lets anything with items go unused, taking it for a dictionary. */
+    /* Python takes any subscriptable value for a mapping, which a format may leave unused. */
     if (used < count && values.kind != LS_DICT && values.kind != LS_LIST &&
         values.kind != LS_UNDEFINED)
-        refuse(r, format);
-    return ls_take_written(r, position);
+        raise_bad_format(run, format);
+    return ls_take_written(run, position);
 }
 
-/* After the opening brace. `next` counts the fields without a name, or is -1 after a number. */
-static bool write_field(const ls_call *c, ls_value *rest, int *next) {
-    ls_value name = take_until(rest, "!:}"), digits = name, v = {0};
-    int index = take_number(&digits);
-    if (digits.count) {
-        v = ls_named_argument(c, ls_bytes_of(name));
-    } else if (name.count ? *next <= 0 : *next >= 0) {
-        index = name.count ? index : *next;
-        *next = name.count ? -1 : *next + 1;
-        v = index < c->unnamed_count ? c->arguments[index] : v;
-    }
-    conversion how = {.decimals = -1, .type = 's'};
-    if (take(rest, '!')) {
-        how.type = take(rest, 'r') ? 'r' : take(rest, 's') ? 's' : '\0';
-    } else if (take(rest, ':')) {
-        how = take_conversion(rest);
-        if (how.type != 'f' && (how.type != 'd' || !ls_is_whole(v)))
+/* Consumes a replacement field's name, and returns the argument that it selects, or LS_ABSENT.
+ * *next_index is the argument for the next {}. It is -1 once a field such as {0} has been seen,
+ * because Python does not allow automatic and manual numbering in one format. */
+static ls_value take_field_argument(const ls_call *call, ls_value *rest, int *next_index) {
+    ls_value name = take_until(rest, "!:}"), after_digits = name;
+    int index = take_number(&after_digits);
+    if (after_digits.count)
+        return ls_keyword_argument(call, ls_bytes_of(name));
+    bool is_manual = name.count > 0;
+    if (is_manual ? *next_index > 0 : *next_index < 0)
+        return ls_absent();
+    if (is_manual)
+        *next_index = -1;
+    else
+        index = (*next_index)++;
+    return index < call->positional_count ? call->arguments[index] : ls_absent();
+}
+
+/* Consumes and writes a replacement field whose opening brace has been consumed. Returns false if
+ * the field is invalid or not supported. */
+static bool write_field(const ls_call *call, ls_value *rest, int *next_index) {
+    ls_value value = take_field_argument(call, rest, next_index);
+    conversion spec = {.decimals = -1, .type = 's'};
+    if (take_byte(rest, '!')) {
+        if (take_byte(rest, 'r'))
+            spec.type = 'r';
+        else if (!take_byte(rest, 's'))
+            spec.type = '\0';
+    } else if (take_byte(rest, ':')) {
+        spec = take_conversion(rest);
+        if (spec.type != 'f' && (spec.type != 'd' || !ls_is_integral(value)))
             return false;
     }
-    return v.kind != LS_ABSENT && take(rest, '}') && write_converted(c->run, how, v);
+    return value.kind != LS_ABSENT && take_byte(rest, '}') &&
+           write_converted(call->run, spec, value);
 }
 
-ls_value ls_format_braces(const ls_call *c) {
-    ls_run *r = c->run;
-    ls_spend(r, c->self.count);
-    size_t position = ls_written(r);
-    int next = 0;
-    for (ls_value rest = c->self;;) {
-        ls_write(r, take_until(&rest, "{}"));
+ls_value ls_format_braces(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_charge_steps(run, call->self.count);
+    size_t position = ls_written(run);
+    int next_index = 0;
+    for (ls_value rest = call->self;;) {
+        ls_write(run, take_until(&rest, "{}"));
         if (!rest.count)
-            return ls_take_written(r, position);
+            return ls_take_written(run, position);
         ls_value brace = ls_substring(rest, 0, 1);
-        take(&rest, brace.text[0]);
-        if (take(&rest, brace.text[0]))
-            ls_write(r, brace);
-        else if (brace.text[0] == '}' || !write_field(c, &rest, &next))
-            refuse(r, c->self);
+        take_byte(&rest, brace.text[0]);
+        if (take_byte(&rest, brace.text[0])) /* {{ or }} */
+            ls_write(run, brace);
+        else if (brace.text[0] == '}' || !write_field(call, &rest, &next_index))
+            raise_bad_format(run, call->self);
     }
 }

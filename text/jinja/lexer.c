@@ -1,4 +1,5 @@
-/* Cuts a template into lexemes, and takes away the white space that its tags ask to lose. */
+/* Splits a template into lexemes, and applies Jinja's white space control: the - and + signs in
+ * tags, and the options trim_blocks and lstrip_blocks, which transformers turns on. */
 #include <ctype.h>
 
 #include "base/numbers.h"
@@ -6,15 +7,15 @@
 
 typedef struct {
     ls_run *run;
-    ls_span source; /* with a NUL after it */
-    size_t at;
-    ls_lexeme **tail;
+    ls_span source;   /* NUL-terminated */
+    size_t offset;    /* the offset of the first byte that has not been consumed */
+    ls_lexeme **tail; /* where the next lexeme is linked in */
     ls_buffer *literals;
-} lexer;
+} lexer_state;
 
-/* Every kind of line end becomes \n, and the last is dropped. */
-static ls_span with_plain_lines(ls_run *r, ls_span source) {
-    char *text = ls_run_alloc(r, source.bytes + 1, 1);
+/* Returns a NUL-terminated copy in which \r\n and \r are \n, and a final newline is dropped. */
+static ls_span normalize_newlines(ls_run *run, ls_span source) {
+    char *text = ls_run_alloc(run, source.bytes + 1, 1);
     size_t bytes = 0;
     for (size_t i = 0; i < source.bytes; i++)
         if (source.text[i] != '\n' || i == 0 || source.text[i - 1] != '\r')
@@ -24,253 +25,283 @@ static ls_span with_plain_lines(ls_run *r, ls_span source) {
     return (ls_span){text, bytes};
 }
 
-static void move_to(lexer *x, size_t offset) {
-    for (; x->at < offset; x->at++)
-        x->run->line += x->source.text[x->at] == '\n';
+/* Advances to `offset`, counting the lines passed. */
+static void move_to(lexer_state *lexer, size_t offset) {
+    for (; lexer->offset < offset; lexer->offset++)
+        lexer->run->line += lexer->source.text[lexer->offset] == '\n';
 }
 
-static bool stands_at(const lexer *x, size_t offset, const char *text) {
-    return strncmp(x->source.text + offset, text, strlen(text)) == 0;
+static bool matches_at(const lexer_state *lexer, size_t offset, const char *text) {
+    return strncmp(lexer->source.text + offset, text, strlen(text)) == 0;
 }
 
-static size_t after_blanks(const lexer *x, size_t offset) {
+/* Returns the offset of the first character from `offset` on that is not white space. */
+static size_t skip_space(const lexer_state *lexer, size_t offset) {
     for (size_t next = offset;
-         next < x->source.bytes && ls_is_blank(ls_next_character(x->source, &next));)
+         next < lexer->source.bytes && ls_is_blank(ls_next_character(lexer->source, &next));)
         offset = next;
     return offset;
 }
 
-static void add(lexer *x, ls_lexeme_kind kind, ls_span spelling, ls_value value) {
-    ls_lexeme *lexeme = ls_run_alloc(x->run, 1, sizeof *lexeme);
-    *lexeme = (ls_lexeme){kind, x->run->line, spelling, value, NULL};
-    *x->tail = lexeme;
-    x->tail = &lexeme->next;
+static void add_lexeme(lexer_state *lexer, ls_lexeme_kind kind, ls_span spelling, ls_value value) {
+    ls_lexeme *lexeme = ls_run_alloc(lexer->run, 1, sizeof *lexeme);
+    *lexeme =
+        (ls_lexeme){.kind = kind, .line = lexer->run->line, .spelling = spelling, .value = value};
+    *lexer->tail = lexeme;
+    lexer->tail = &lexeme->next;
     if (value.kind == LS_STRING) {
-        ls_append(x->literals, ls_bytes_of(value));
-        ls_append(x->literals, (ls_span){"", 1});
+        ls_append(lexer->literals, ls_bytes_of(value));
+        ls_append(lexer->literals, (ls_span){"", 1});
     }
 }
 
-static void take(lexer *x, ls_lexeme_kind kind, size_t end, ls_value value) {
-    add(x, kind, ls_slice(x->source, x->at, end), value);
-    move_to(x, end);
+/* Consumes the source up to `end` as one lexeme. */
+static void take_lexeme(lexer_state *lexer, ls_lexeme_kind kind, size_t end, ls_value value) {
+    add_lexeme(lexer, kind, ls_slice(lexer->source, lexer->offset, end), value);
+    move_to(lexer, end);
 }
 
-/* Takes the text up to a tag or the end. A block or comment loses the blanks that begin its line.
- */
-static void take_data(lexer *x, size_t tag) {
-    const char *text = x->source.text;
+/* Consumes the literal text before offset `tag`, which is a tag's start or the template's end. A
+ * tag that opens with - strips all white space before it. A block or comment tag that opens without
+ * a sign strips its indentation (lstrip_blocks). */
+static void take_data(lexer_state *lexer, size_t tag) {
+    const char *text = lexer->source.text;
     size_t end = tag;
-    if (tag < x->source.bytes && text[tag + 2] != '+') {
-        ls_value data = ls_string(ls_slice(x->source, x->at, tag), false);
-        size_t blanks = x->at + ls_strip(x->run, data, ls_none(), LS_RIGHT).count, line = tag;
-        while (line > blanks && text[line - 1] != '\n')
-            line--;
+    if (tag < lexer->source.bytes && text[tag + 2] != '+') {
+        ls_value data = ls_string(ls_slice(lexer->source, lexer->offset, tag), false);
+        size_t space_start = lexer->offset + ls_strip(lexer->run, data, ls_none(), LS_RIGHT).count;
+        size_t indent_start = tag;
+        while (indent_start > space_start && text[indent_start - 1] != '\n')
+            indent_start--;
+        bool tag_starts_line = indent_start == 0 || text[indent_start - 1] == '\n';
         if (text[tag + 2] == '-')
-            end = blanks;
-        else if (text[tag + 1] != '{' && (line == 0 || text[line - 1] == '\n'))
-            end = line;
+            end = space_start;
+        else if (text[tag + 1] != '{' && tag_starts_line)
+            end = indent_start;
     }
-    if (end > x->at)
-        take(x, LS_LEXEME_DATA, end, ls_string(ls_slice(x->source, x->at, end), false));
-    move_to(x, tag);
+    if (end > lexer->offset)
+        take_lexeme(lexer, LS_LEXEME_DATA, end,
+                    ls_string(ls_slice(lexer->source, lexer->offset, end), false));
+    move_to(lexer, tag);
 }
 
-static size_t after_opening(const lexer *x, size_t tag) {
-    return tag + 2 + (x->source.text[tag + 2] == '-' || x->source.text[tag + 2] == '+');
+/* Returns the offset after the opening delimiter at `tag`, and after its - or + sign if it has
+ * one. */
+static size_t after_opening(const lexer_state *lexer, size_t tag) {
+    return tag + 2 + (lexer->source.text[tag + 2] == '-' || lexer->source.text[tag + 2] == '+');
 }
 
-/* Where the text goes on if `closing` stands at the offset, with or without a sign. Otherwise 0. */
-static size_t after_closing(const lexer *x, size_t offset, const char *closing) {
-    bool trims = closing[0] != '}';
-    if (stands_at(x, offset, closing))
-        return offset + 2 + (trims && x->source.text[offset + 2] == '\n');
-    if (stands_at(x, offset, "-") && stands_at(x, offset + 1, closing))
-        return after_blanks(x, offset + 3);
-    return trims && stands_at(x, offset, "+") && stands_at(x, offset + 1, closing) ? offset + 3 : 0;
-}
-
-/* The same for a block tag that holds only `word`. */
-static size_t after_lone_word(const lexer *x, size_t tag, const char *word) {
-    if (!stands_at(x, tag, "{%"))
-        return 0;
-    size_t offset = after_blanks(x, after_opening(x, tag));
-    return stands_at(x, offset, word)
-               ? after_closing(x, after_blanks(x, offset + strlen(word)), "%}")
+/* If the delimiter `closing` is at `offset`, with or without a sign, returns the offset at which
+ * the text resumes; otherwise returns 0. A - strips all following white space. A block or comment
+ * tag without a sign strips one newline (trim_blocks). */
+static size_t after_closing(const lexer_state *lexer, size_t offset, const char *closing) {
+    bool trims_newline = closing[0] != '}';
+    if (matches_at(lexer, offset, closing))
+        return offset + 2 + (trims_newline && lexer->source.text[offset + 2] == '\n');
+    if (matches_at(lexer, offset, "-") && matches_at(lexer, offset + 1, closing))
+        return skip_space(lexer, offset + 3);
+    return trims_newline && matches_at(lexer, offset, "+") && matches_at(lexer, offset + 1, closing)
+               ? offset + 3
                : 0;
 }
 
-static void take_raw(lexer *x, size_t start) {
-    bool trimmed = stands_at(x, start - 3, "%}\n") && !stands_at(x, start - 4, "-");
-    move_to(x, start - trimmed); /* this one tag keeps its line end */
-    for (size_t tag = x->at, end; tag < x->source.bytes; tag++) {
-        if ((end = after_lone_word(x, tag, "endraw"))) {
-            take_data(x, tag);
-            move_to(x, end);
+/* Like after_closing, for a whole tag {% word %} that starts at offset `tag`. */
+static size_t after_keyword_tag(const lexer_state *lexer, size_t tag, const char *word) {
+    if (!matches_at(lexer, tag, "{%"))
+        return 0;
+    size_t offset = skip_space(lexer, after_opening(lexer, tag));
+    return matches_at(lexer, offset, word)
+               ? after_closing(lexer, skip_space(lexer, offset + strlen(word)), "%}")
+               : 0;
+}
+
+/* Consumes a raw block's contents as literal text, and its {% endraw %}. `start` is the offset that
+ * after_closing gave for {% raw %}. */
+static void take_raw(lexer_state *lexer, size_t start) {
+    bool trimmed = matches_at(lexer, start - 3, "%}\n") && !matches_at(lexer, start - 4, "-");
+    move_to(lexer, start - trimmed); /* trim_blocks does not apply to {% raw %} */
+    for (size_t tag = lexer->offset, end; tag < lexer->source.bytes; tag++) {
+        if ((end = after_keyword_tag(lexer, tag, "endraw"))) {
+            take_data(lexer, tag);
+            move_to(lexer, end);
             return;
         }
     }
-    ls_raise(x->run, "`raw` has no `endraw`");
+    ls_raise(lexer->run, "`raw` has no `endraw`");
 }
 
-static void skip_comment(lexer *x) {
-    for (size_t offset = after_opening(x, x->at), end; offset < x->source.bytes; offset++) {
-        if ((end = after_closing(x, offset, "#}"))) {
-            move_to(x, end);
+static void skip_comment(lexer_state *lexer) {
+    for (size_t offset = after_opening(lexer, lexer->offset), end; offset < lexer->source.bytes;
+         offset++) {
+        if ((end = after_closing(lexer, offset, "#}"))) {
+            move_to(lexer, end);
             return;
         }
     }
-    ls_raise(x->run, "the comment does not end");
+    ls_raise(lexer->run, "`{#` has no `#}`");
 }
 
-static int32_t read_code(lexer *x, size_t *offset, int base, int most_digits) {
+/* Reads the digits of a string escape, and returns their code point. A hexadecimal escape has
+ * exactly `max_digits` digits; an octal one may have fewer. */
+static int32_t read_code_point(lexer_state *lexer, size_t *offset, int base, int max_digits) {
     char digits[9] = "";
     int count = 0;
-    for (char c; count < most_digits && isxdigit((uint8_t)(c = x->source.text[*offset])) &&
-                 (base == 16 || c < '8');
-         ++*offset)
-        digits[count++] = c;
+    for (; count < max_digits; ++*offset) {
+        char digit = lexer->source.text[*offset];
+        if (!isxdigit((uint8_t)digit) || (base == 8 && digit >= '8'))
+            break;
+        digits[count++] = digit;
+    }
     long code = strtol(digits, NULL, base);
-    if ((base == 16 && count < most_digits) || code > 0x10ffff || (code >= 0xd800 && code < 0xe000))
-        ls_raise(x->run, "an escape in a string names no character");
+    bool is_surrogate = code >= 0xd800 && code < 0xe000;
+    if ((base == 16 && count < max_digits) || code > 0x10ffff || is_surrogate)
+        ls_raise(lexer->run, "an escape in a string literal is not a valid character");
     return (int32_t)code;
 }
 
-/* From the character after the backslash. */
-static void write_escape(lexer *x, size_t *offset) {
+/* Writes the character that a string escape stands for. *offset starts just after the backslash,
+ * and is moved past the escape. As in Python, an unknown escape keeps its backslash. */
+static void write_escape(lexer_state *lexer, size_t *offset) {
     static const char letters[] = "\\'\"abfnrtv", meanings[] = "\\'\"\a\b\f\n\r\t\v";
-    char c = x->source.text[*offset];
+    char c = lexer->source.text[*offset];
     const char *letter = c ? strchr(letters, c) : NULL;
     if (c >= '0' && c <= '7') {
-        ls_write_character(x->run, read_code(x, offset, 8, 3), false);
+        ls_write_character(lexer->run, read_code_point(lexer, offset, 8, 3), false);
     } else if (c == 'x' || c == 'u' || c == 'U') {
         ++*offset;
-        ls_write_character(x->run,
-                           read_code(x, offset, 16,
-                                     c == 'x'   ? 2
-                                     : c == 'u' ? 4
-                                                : 8),
-                           false);
+        int digits = 2;
+        if (c != 'x')
+            digits = c == 'u' ? 4 : 8;
+        ls_write_character(lexer->run, read_code_point(lexer, offset, 16, digits), false);
     } else if (c == 'N' || c & 0x80) {
-        ls_raise(x->run, "a backslash before N or beyond ASCII is not supported");
+        ls_raise(lexer->run, "a backslash before N or a non-ASCII character is not supported");
     } else if (c == '\n') {
         ++*offset;
     } else {
-        ls_write_character(x->run, letter ? meanings[letter - letters] : '\\', false);
+        ls_write_character(lexer->run, letter ? meanings[letter - letters] : '\\', false);
         *offset += letter != NULL;
     }
 }
 
-static void take_string(lexer *x) {
-    size_t offset = x->at + 1;
+static void take_string(lexer_state *lexer) {
+    size_t offset = lexer->offset + 1;
     for (;;) {
-        if (offset == x->source.bytes)
-            ls_raise(x->run, "the string does not end");
-        int32_t character = ls_next_character(x->source, &offset);
-        if (character == x->source.text[x->at])
+        if (offset == lexer->source.bytes)
+            ls_raise(lexer->run, "a string literal has no closing quote");
+        int32_t character = ls_next_character(lexer->source, &offset);
+        if (character == lexer->source.text[lexer->offset])
             break;
         if (character == '\\')
-            write_escape(x, &offset);
+            write_escape(lexer, &offset);
         else
-            ls_write_character(x->run, character, false);
+            ls_write_character(lexer->run, character, false);
     }
-    /* Without a store, which renderings in several threads would grow. */
-    take(x, LS_LEXEME_CONSTANT, offset, ls_string(ls_bytes_of(ls_take_written(x->run, 0)), false));
+    /* Drop the string's store: threads share the constant, so none may append to it in place. */
+    ls_span contents = ls_bytes_of(ls_take_written(lexer->run, 0));
+    take_lexeme(lexer, LS_LEXEME_CONSTANT, offset, ls_string(contents, false));
 }
 
+/* Returns the offset after a run of digits, in which single underscores may separate digits. */
 static size_t after_digits(const char *text, size_t offset) {
     while (isdigit((uint8_t)text[offset]))
         offset += 1 + (text[offset + 1] == '_' && isdigit((uint8_t)text[offset + 2]));
     return offset;
 }
 
-static void take_number(lexer *x) {
-    const char *text = x->source.text;
-    size_t whole = after_digits(text, x->at), end = whole;
-    if (text[x->at - 1] != '.') { /* a.0.1 is two indices */
+static void take_number(lexer_state *lexer) {
+    const char *text = lexer->source.text;
+    size_t integer_end = after_digits(text, lexer->offset), end = integer_end;
+    if (text[lexer->offset - 1] != '.') { /* in a.0.1, "0.1" is two indices and not a float */
         if (text[end] == '.' && isdigit((uint8_t)text[end + 1]))
             end = after_digits(text, end + 1);
-        size_t power = tolower((uint8_t)text[end]) == 'e'
-                           ? end + 1 + (text[end + 1] == '+' || text[end + 1] == '-')
-                           : 0;
-        if (power && isdigit((uint8_t)text[power]))
-            end = after_digits(text, power);
+        if (tolower((uint8_t)text[end]) == 'e') {
+            size_t exponent = end + 1 + (text[end + 1] == '+' || text[end + 1] == '-');
+            if (isdigit((uint8_t)text[exponent]))
+                end = after_digits(text, exponent);
+        }
     }
-    ls_value digits = ls_string(ls_slice(x->source, x->at, end), false);
-    ls_value number = ls_read_number(x->run, digits, end > whole ? LS_FLOAT : LS_INTEGER);
-    if (end == whole && text[x->at] == '0' &&
-        (number.integer ||
-         (text[end] && strchr("xXoObB", text[end]) && isxdigit((uint8_t)text[end + 1]))))
-        ls_raise(x->run, "only decimal numbers without a leading zero are supported");
-    take(x, LS_LEXEME_CONSTANT, end, number);
+    ls_value digits = ls_string(ls_slice(lexer->source, lexer->offset, end), false);
+    ls_value number =
+        ls_parse_number(lexer->run, digits, end > integer_end ? LS_FLOAT : LS_INTEGER);
+    bool has_radix = text[end] && strchr("xXoObB", text[end]) && isxdigit((uint8_t)text[end + 1]);
+    if (end == integer_end && text[lexer->offset] == '0' && (number.integer || has_radix))
+        ls_raise(lexer->run, "only decimal numbers without a leading zero are supported");
+    take_lexeme(lexer, LS_LEXEME_CONSTANT, end, number);
 }
 
-static size_t symbol_bytes(const lexer *x) {
+/* Returns the length of the operator or punctuation at the current offset, or raises if there is
+ * none. */
+static size_t symbol_bytes(const lexer_state *lexer) {
     static const char *const pairs[] = {"//", "**", "==", "!=", "<=", ">="};
     for (int i = 0; i < LS_COUNT(pairs); i++)
-        if (stands_at(x, x->at, pairs[i]))
+        if (matches_at(lexer, lexer->offset, pairs[i]))
             return 2;
-    size_t end = x->at;
-    int32_t c = ls_next_character(x->source, &end);
+    size_t end = lexer->offset;
+    int32_t c = ls_next_character(lexer->source, &end);
     if (!c || c >= 0x80 || !strchr("+-*/%~[](){}<>=.:|,", c))
-        ls_raise(x->run, "unexpected character `%.*s`", LS_SHOWN(ls_slice(x->source, x->at, end)));
+        ls_raise(lexer->run, "unexpected character `%.*s`",
+                 LS_SHOWN(ls_slice(lexer->source, lexer->offset, end)));
     return 1;
 }
 
-static void take_tag(lexer *x, const char *opening, const char *closing) {
-    const char *text = x->source.text;
-    add(x, LS_LEXEME_DELIMITER, ls_span_of(opening), ls_none());
-    move_to(x, after_opening(x, x->at));
+/* Consumes a {{ ... }} or {% ... %} tag with its delimiters. Inside a dictionary literal, }} does
+ * not close the tag. */
+static void take_tag(lexer_state *lexer, const char *opening, const char *closing) {
+    const char *text = lexer->source.text;
+    add_lexeme(lexer, LS_LEXEME_DELIMITER, ls_span_of(opening), ls_none());
+    move_to(lexer, after_opening(lexer, lexer->offset));
     for (int open_braces = 0;;) {
-        move_to(x, after_blanks(x, x->at));
-        size_t end = open_braces > 0 ? 0 : after_closing(x, x->at, closing);
-        uint8_t c = (uint8_t)text[x->at];
+        move_to(lexer, skip_space(lexer, lexer->offset));
+        size_t end = open_braces > 0 ? 0 : after_closing(lexer, lexer->offset, closing);
+        uint8_t c = (uint8_t)text[lexer->offset];
         if (end) {
-            add(x, LS_LEXEME_DELIMITER, ls_span_of(closing), ls_none());
-            move_to(x, end);
+            add_lexeme(lexer, LS_LEXEME_DELIMITER, ls_span_of(closing), ls_none());
+            move_to(lexer, end);
             return;
         }
-        if (x->at == x->source.bytes)
-            ls_raise(x->run, "`%s` has no `%s`", opening, closing);
+        if (lexer->offset == lexer->source.bytes)
+            ls_raise(lexer->run, "`%s` has no `%s`", opening, closing);
         if (c == '"' || c == '\'') {
-            take_string(x);
+            take_string(lexer);
         } else if (isdigit(c)) {
-            take_number(x);
+            take_number(lexer);
         } else if (isalpha(c) || c == '_') {
-            for (end = x->at; isalnum((uint8_t)text[end]) || text[end] == '_';)
+            for (end = lexer->offset; isalnum((uint8_t)text[end]) || text[end] == '_';)
                 end++;
-            take(x, LS_LEXEME_NAME, end, ls_none());
+            take_lexeme(lexer, LS_LEXEME_NAME, end, ls_none());
         } else {
             open_braces += (c == '{') - (c == '}');
-            take(x, LS_LEXEME_SYMBOL, x->at + symbol_bytes(x), ls_none());
+            take_lexeme(lexer, LS_LEXEME_SYMBOL, lexer->offset + symbol_bytes(lexer), ls_none());
         }
     }
 }
 
-const ls_lexeme *ls_lex(ls_run *r, ls_span source, ls_buffer *literals) {
+const ls_lexeme *ls_lex(ls_run *run, ls_span source, ls_buffer *literals) {
     ls_lexeme *first = NULL;
-    lexer x = {
-        .run = r, .source = with_plain_lines(r, source), .tail = &first, .literals = literals};
-    const char *text = x.source.text;
+    lexer_state lexer = {.run = run,
+                         .source = normalize_newlines(run, source),
+                         .tail = &first,
+                         .literals = literals};
+    const char *text = lexer.source.text;
     ls_append(literals, (ls_span){"", 1});
-    r->line = 1;
+    run->line = 1;
     for (;;) {
-        size_t tag = x.at, end;
-        while (tag < x.source.bytes &&
+        size_t tag = lexer.offset, end;
+        while (tag < lexer.source.bytes &&
                (text[tag] != '{' || !text[tag + 1] || !strchr("{%#", text[tag + 1])))
             tag++;
-        take_data(&x, tag);
-        if (tag == x.source.bytes)
+        take_data(&lexer, tag);
+        if (tag == lexer.source.bytes)
             break;
         if (text[tag + 1] == '#')
-            skip_comment(&x);
+            skip_comment(&lexer);
         else if (text[tag + 1] == '{')
-            take_tag(&x, "{{", "}}");
-        else if ((end = after_lone_word(&x, tag, "raw")))
-            take_raw(&x, end);
+            take_tag(&lexer, "{{", "}}");
+        else if ((end = after_keyword_tag(&lexer, tag, "raw")))
+            take_raw(&lexer, end);
         else
-            take_tag(&x, "{%", "%}");
+            take_tag(&lexer, "{%", "%}");
     }
-    add(&x, LS_LEXEME_END, ls_span_of(""), ls_none());
+    add_lexeme(&lexer, LS_LEXEME_END, ls_span_of(""), ls_none());
     return first;
 }

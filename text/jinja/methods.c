@@ -1,135 +1,152 @@
-/* The methods of strings, lists and dictionaries. */
+/* The methods of strings, lists and dictionaries. Each table names its methods' parameters, in the
+ * order of call->arguments. For string methods that come in pairs, such as find and rfind,
+ * call->variant is the side that they work from. */
 #include <utf8proc.h>
 
 #include "text/jinja/builtins.h"
 
+/* A flag in the variant of `index` and `rindex`, which raise where `find` returns -1. */
 enum { MUST_FIND = 4 };
 
-static ls_value text_argument(const ls_call *c, int index) {
-    return ls_need_string(c->run, c->arguments[index]);
+static ls_value text_argument(const ls_call *call, int index) {
+    return ls_require_string(call->run, call->arguments[index]);
 }
 
-static int64_t limit_argument(const ls_call *c, int index) {
-    return c->arguments[index].kind == LS_ABSENT ? -1
-                                                 : ls_need_integer(c->run, c->arguments[index]);
+/* Returns an optional count argument, or -1 (no limit) if it is omitted. */
+static int64_t limit_argument(const ls_call *call, int index) {
+    return call->arguments[index].kind == LS_ABSENT
+               ? -1
+               : ls_require_integer(call->run, call->arguments[index]);
 }
 
-static ls_value strip(const ls_call *c) {
-    return ls_strip(c->run, c->self, c->arguments[0], c->variant);
+static ls_value strip(const ls_call *call) {
+    return ls_strip(call->run, call->self, call->arguments[0], call->variant);
 }
 
-static ls_value change_case(const ls_call *c) {
-    return ls_change_case(c->run, c->self, (ls_case)c->variant);
+static ls_value change_case(const ls_call *call) {
+    return ls_change_case(call->run, call->self, (ls_case)call->variant);
 }
 
-static ls_value has_case(const ls_call *c) {
-    return ls_boolean(ls_has_case(c->run, c->self, (ls_case)c->variant));
+static ls_value has_case(const ls_call *call) {
+    return ls_boolean(ls_has_case(call->run, call->self, (ls_case)call->variant));
 }
 
-static ls_value is_space(const ls_call *c) {
-    return ls_boolean(c->self.count && !ls_strip(c->run, c->self, ls_none(), LS_LEFT).count);
+static ls_value is_space(const ls_call *call) {
+    return ls_boolean(call->self.count &&
+                      !ls_strip(call->run, call->self, ls_none(), LS_LEFT).count);
 }
 
-static ls_value is_digit(const ls_call *c) {
-    ls_spend(c->run, c->self.count);
-    for (size_t offset = 0; offset < c->self.count;) {
+static ls_value is_digit(const ls_call *call) {
+    ls_charge_steps(call->run, call->self.count);
+    for (size_t offset = 0; offset < call->self.count;) {
         utf8proc_category_t category =
-            utf8proc_category(ls_next_character(ls_bytes_of(c->self), &offset));
+            utf8proc_category(ls_next_character(ls_bytes_of(call->self), &offset));
         if (category == UTF8PROC_CATEGORY_NO)
-            ls_raise(c->run, "`isdigit` is not supported for superscripts and the like");
+            ls_raise(call->run, "`isdigit` is not supported for superscripts and the like");
         if (category != UTF8PROC_CATEGORY_ND)
             return ls_boolean(false);
     }
-    return ls_boolean(c->self.count);
+    return ls_boolean(call->self.count);
 }
 
-static ls_value replace(const ls_call *c) {
-    return ls_replace(c->run, c->self, text_argument(c, 0), text_argument(c, 1),
-                      limit_argument(c, 2));
+static ls_value replace(const ls_call *call) {
+    return ls_replace(call->run, call->self, text_argument(call, 0), text_argument(call, 1),
+                      limit_argument(call, 2));
 }
 
-static bool has_affix(ls_run *r, ls_value string, ls_value affix, int side) {
-    size_t bytes = ls_need_string(r, affix).count,
-           begin = side == LS_LEFT ? 0 : string.count - bytes;
-    return bytes <= string.count && ls_equal(r, ls_substring(string, begin, begin + bytes), affix);
+/* Returns whether `string` starts (LS_LEFT) or ends (LS_RIGHT) with `affix`. */
+static bool has_affix(ls_run *run, ls_value string, ls_value affix, int side) {
+    size_t bytes = ls_require_string(run, affix).count;
+    if (bytes > string.count)
+        return false;
+    size_t begin = side == LS_LEFT ? 0 : string.count - bytes;
+    return ls_equal(run, ls_substring(string, begin, begin + bytes), affix);
 }
 
-static ls_value has_any_affix(const ls_call *c) {
-    ls_value choices = c->arguments[0];
+/* Implements startswith and endswith, which take a string or a tuple of strings. */
+static ls_value has_any_affix(const ls_call *call) {
+    ls_value choices = call->arguments[0];
     if (choices.kind != LS_TUPLE)
-        return ls_boolean(has_affix(c->run, c->self, choices, c->variant));
-    ls_spend(c->run, choices.count);
+        return ls_boolean(has_affix(call->run, call->self, choices, call->variant));
+    ls_charge_steps(call->run, choices.count);
     for (size_t i = 0; i < choices.count; i++)
-        if (has_affix(c->run, c->self, choices.items[i], c->variant))
+        if (has_affix(call->run, call->self, choices.items[i], call->variant))
             return ls_boolean(true);
     return ls_boolean(false);
 }
 
-static ls_value without(ls_value string, size_t bytes, int side) {
+/* Returns the string without its first (LS_LEFT) or last (LS_RIGHT) `bytes` bytes. */
+static ls_value drop_bytes(ls_value string, size_t bytes, int side) {
     return side == LS_LEFT ? ls_substring(string, bytes, string.count)
                            : ls_substring(string, 0, string.count - bytes);
 }
 
-static ls_value remove_affix(const ls_call *c) {
-    bool present = has_affix(c->run, c->self, c->arguments[0], c->variant);
-    return without(c->self, present ? c->arguments[0].count : 0, c->variant);
+static ls_value remove_affix(const ls_call *call) {
+    bool present = has_affix(call->run, call->self, call->arguments[0], call->variant);
+    return drop_bytes(call->self, present ? call->arguments[0].count : 0, call->variant);
 }
 
-static int64_t find_from_side(ls_run *r, ls_value string, ls_value part, int side) {
-    return side & LS_LEFT ? ls_find_first(r, string, 0, part)
-                          : ls_find_last(r, string, string.count, part);
+static int64_t find_from_side(ls_run *run, ls_value string, ls_value part, int side) {
+    return side & LS_LEFT ? ls_find_first(run, string, 0, part)
+                          : ls_find_last(run, string, string.count, part);
 }
 
-/* The part between the optional arguments `start` and `end`. False if they cross. */
-static bool window_of(const ls_call *c, ls_value *window) {
-    ls_value start = c->arguments[1];
-    *window = ls_get_slice(c->run, c->self, start, c->arguments[2], ls_none());
+/* Sets *window to self[start:end], for the optional arguments of `find` and `count`. Returns false
+ * if `start` is past `end` or past the string's end, where Python finds not even the empty
+ * string. */
+static bool get_search_window(const ls_call *call, ls_value *window) {
+    ls_value start = call->arguments[1];
+    *window = ls_get_slice(call->run, call->self, start, call->arguments[2], ls_none());
     if (window->count || !ls_is_given(start))
         return true;
-    ls_value head = ls_get_slice(c->run, c->self, ls_none(), c->arguments[2], ls_none());
+    ls_value head = ls_get_slice(call->run, call->self, ls_none(), call->arguments[2], ls_none());
     return window->text == head.text + head.count &&
-           start.integer <= (int64_t)ls_count_characters(c->run, c->self);
+           start.integer <= (int64_t)ls_count_characters(call->run, call->self);
 }
 
-static ls_value find(const ls_call *c) {
-    ls_value part = text_argument(c, 0), window;
-    int64_t offset = window_of(c, &window) ? find_from_side(c->run, window, part, c->variant) : -1;
-    if (offset < 0 && c->variant & MUST_FIND)
-        ls_raise(c->run, "the string lacks the part that is looked for");
+static ls_value find(const ls_call *call) {
+    ls_value part = text_argument(call, 0), window;
+    int64_t offset = get_search_window(call, &window)
+                         ? find_from_side(call->run, window, part, call->variant)
+                         : -1;
+    if (offset < 0 && call->variant & MUST_FIND)
+        ls_raise(call->run, "the substring was not found");
     if (offset < 0)
         return ls_integer(-1);
-    ls_value before = ls_substring(c->self, 0, (size_t)(window.text - c->self.text + offset));
-    return ls_integer((int64_t)ls_count_characters(c->run, before));
+    ls_value before = ls_substring(call->self, 0, (size_t)(window.text - call->self.text + offset));
+    return ls_integer((int64_t)ls_count_characters(call->run, before));
 }
 
-static ls_value count_parts(const ls_call *c) {
-    ls_value part = text_argument(c, 0), window;
-    if (!window_of(c, &window))
+static ls_value count_substrings(const ls_call *call) {
+    ls_value part = text_argument(call, 0), window;
+    if (!get_search_window(call, &window))
         return ls_integer(0);
     if (!part.count)
-        return ls_integer((int64_t)ls_count_characters(c->run, window) + 1);
+        return ls_integer((int64_t)ls_count_characters(call->run, window) + 1);
     int64_t count = 0;
-    for (int64_t at = 0; (at = ls_find_first(c->run, window, (size_t)at, part)) >= 0;
+    for (int64_t at = 0; (at = ls_find_first(call->run, window, (size_t)at, part)) >= 0;
          at += part.count)
         count++;
     return ls_integer(count);
 }
 
-/* Takes the piece on that side of the separator off `rest`. Nothing if there is no separator. */
-static ls_value cut_at(ls_run *r, ls_value *rest, ls_value separator, int side) {
-    if (!ls_need_string(r, separator).count)
-        ls_raise(r, "the separator is empty");
-    int64_t offset = find_from_side(r, *rest, separator, side);
+/* Splits `rest` at the separator nearest to `side`. Returns the piece on that side, and leaves the
+ * other in `rest`. Returns LS_ABSENT if the separator does not occur. */
+static ls_value split_off_piece(ls_run *run, ls_value *rest, ls_value separator, int side) {
+    if (!ls_require_string(run, separator).count)
+        ls_raise(run, "the separator is empty");
+    int64_t offset = find_from_side(run, *rest, separator, side);
     if (offset < 0)
-        return (ls_value){0};
+        return ls_absent();
     ls_value before = ls_substring(*rest, 0, (size_t)offset);
     ls_value after = ls_substring(*rest, (size_t)offset + separator.count, rest->count);
     *rest = side == LS_LEFT ? after : before;
     return side == LS_LEFT ? before : after;
 }
 
-/* The same for white space, with which `rest` does not begin on that side. */
-static ls_value cut_word(ls_run *r, ls_value *rest, int side) {
+/* Like cut_at, with a run of white space as the separator. `rest` must already be stripped on that
+ * side. Returns LS_ABSENT if no word is left. */
+static ls_value split_off_word(ls_run *run, ls_value *rest, int side) {
     ls_span text = ls_bytes_of(*rest);
     size_t bytes = 0;
     for (size_t at = side == LS_LEFT ? 0 : text.bytes; bytes < text.bytes;) {
@@ -138,59 +155,63 @@ static ls_value cut_word(ls_run *r, ls_value *rest, int side) {
             break;
         bytes = side == LS_LEFT ? at : text.bytes - at;
     }
-    ls_spend(r, bytes);
-    ls_value word = without(*rest, text.bytes - bytes, side ^ (LS_LEFT | LS_RIGHT));
-    *rest = ls_strip(r, without(*rest, bytes, side), ls_none(), side);
-    return bytes ? word : (ls_value){0};
+    ls_charge_steps(run, bytes);
+    int other_side = side == LS_LEFT ? LS_RIGHT : LS_LEFT;
+    ls_value word = drop_bytes(*rest, text.bytes - bytes, other_side);
+    *rest = ls_strip(run, drop_bytes(*rest, bytes, side), ls_none(), side);
+    return bytes ? word : ls_absent();
 }
 
-static ls_value in_reading_order(const ls_call *c, ls_value pieces) {
-    return ls_get_slice(c->run, pieces, ls_none(), ls_none(),
-                        ls_integer(c->variant == LS_LEFT ? 1 : -1));
+/* Reverses the pieces if they were collected from the right. */
+static ls_value in_reading_order(const ls_call *call, ls_value pieces) {
+    return ls_get_slice(call->run, pieces, ls_none(), ls_none(),
+                        ls_integer(call->variant == LS_LEFT ? 1 : -1));
 }
 
-static ls_value split(const ls_call *c) {
-    ls_run *r = c->run;
-    bool words = !ls_is_given(c->arguments[0]);
-    ls_value rest = words ? ls_strip(r, c->self, ls_none(), c->variant) : c->self,
-             pieces = ls_empty(LS_LIST);
-    for (int64_t most = limit_argument(c, 1); pieces.count != most;) {
-        ls_value piece =
-            words ? cut_word(r, &rest, c->variant) : cut_at(r, &rest, c->arguments[0], c->variant);
+static ls_value split(const ls_call *call) {
+    ls_run *run = call->run;
+    bool by_white_space = !ls_is_given(call->arguments[0]);
+    ls_value rest =
+        by_white_space ? ls_strip(run, call->self, ls_none(), call->variant) : call->self;
+    ls_value pieces = ls_empty(LS_LIST);
+    for (int64_t max_splits = limit_argument(call, 1); pieces.count != max_splits;) {
+        ls_value piece = by_white_space
+                             ? split_off_word(run, &rest, call->variant)
+                             : split_off_piece(run, &rest, call->arguments[0], call->variant);
         if (piece.kind == LS_ABSENT)
             break;
-        ls_add_item(r, &pieces, piece);
+        ls_add_item(run, &pieces, piece);
     }
-    if (rest.count || !words)
-        ls_add_item(r, &pieces, rest);
-    return in_reading_order(c, pieces);
+    if (rest.count || !by_white_space)
+        ls_add_item(run, &pieces, rest);
+    return in_reading_order(call, pieces);
 }
 
-static ls_value partition(const ls_call *c) {
-    ls_value rest = c->self, pieces = ls_empty(LS_TUPLE), empty = ls_literal("");
-    ls_value piece = cut_at(c->run, &rest, c->arguments[0], c->variant);
+static ls_value partition(const ls_call *call) {
+    ls_value rest = call->self, pieces = ls_empty(LS_TUPLE), empty = ls_literal("");
+    ls_value piece = split_off_piece(call->run, &rest, call->arguments[0], call->variant);
     bool found = piece.kind != LS_ABSENT;
-    size_t begin = c->variant == LS_LEFT ? piece.count : rest.count;
-    ls_add_item(c->run, &pieces, found ? piece : rest);
-    ls_add_item(c->run, &pieces,
-                found ? ls_substring(c->self, begin, begin + c->arguments[0].count) : empty);
-    ls_add_item(c->run, &pieces, found ? rest : empty);
-    return in_reading_order(c, pieces);
+    size_t begin = call->variant == LS_LEFT ? piece.count : rest.count;
+    ls_add_item(call->run, &pieces, found ? piece : rest);
+    ls_add_item(call->run, &pieces,
+                found ? ls_substring(call->self, begin, begin + call->arguments[0].count) : empty);
+    ls_add_item(call->run, &pieces, found ? rest : empty);
+    return in_reading_order(call, pieces);
 }
 
-static ls_value split_lines(const ls_call *c) {
-    return ls_split_lines(c->run, c->self, ls_truth(c->arguments[0]));
+static ls_value split_lines(const ls_call *call) {
+    return ls_split_lines(call->run, call->self, ls_truth(call->arguments[0]));
 }
 
-static ls_value join(const ls_call *c) {
-    ls_value parts = ls_items_of(c->run, c->arguments[0]);
-    size_t position = ls_written(c->run);
+static ls_value join(const ls_call *call) {
+    ls_value parts = ls_items_of(call->run, call->arguments[0]);
+    size_t position = ls_written(call->run);
     for (size_t i = 0; i < parts.count; i++) {
         if (i)
-            ls_write(c->run, c->self);
-        ls_write(c->run, ls_need_string(c->run, ls_item_at(parts, i)));
+            ls_write(call->run, call->self);
+        ls_write(call->run, ls_require_string(call->run, ls_item_at(parts, i)));
     }
-    return ls_take_written(c->run, position);
+    return ls_take_written(call->run, position);
 }
 
 const ls_builtin ls_string_methods[] = {
@@ -211,7 +232,7 @@ const ls_builtin ls_string_methods[] = {
     {"rfind", find, "sub ?start ?end", LS_RIGHT},
     {"index", find, "sub ?start ?end", LS_LEFT | MUST_FIND},
     {"rindex", find, "sub ?start ?end", LS_RIGHT | MUST_FIND},
-    {"count", count_parts, "sub ?start ?end", 0},
+    {"count", count_substrings, "sub ?start ?end", 0},
     {"lower", change_case, "", LS_LOWER},
     {"upper", change_case, "", LS_UPPER},
     {"capitalize", change_case, "", LS_CAPITALIZED},
@@ -225,23 +246,24 @@ const ls_builtin ls_string_methods[] = {
     {0},
 };
 
-static ls_value search_items(const ls_call *c) {
+/* Implements a list's `index` (with MUST_FIND) and `count`. */
+static ls_value search_items(const ls_call *call) {
     int64_t count = 0;
-    for (size_t i = 0; i < c->self.count; i++) {
-        count += ls_equal(c->run, c->self.items[i], c->arguments[0]);
-        if (count && c->variant == MUST_FIND)
+    for (size_t i = 0; i < call->self.count; i++) {
+        count += ls_equal(call->run, call->self.items[i], call->arguments[0]);
+        if (count && call->variant == MUST_FIND)
             return ls_integer((int64_t)i);
     }
-    if (c->variant == MUST_FIND)
-        ls_raise(c->run, "the list lacks the item that is looked for");
+    if (call->variant == MUST_FIND)
+        ls_raise(call->run, "the item is not in the list");
     return ls_integer(count);
 }
 
-/* Nothing can change the original. */
-static ls_value copy(const ls_call *c) {
-    if (c->self.kind == LS_TUPLE)
-        ls_mismatch(c->run, "a list", c->self);
-    return c->self;
+/* Lists and dictionaries are immutable here, so a copy can be the value itself. */
+static ls_value copy(const ls_call *call) {
+    if (call->self.kind == LS_TUPLE)
+        ls_raise_type_error(call->run, "a list", call->self);
+    return call->self;
 }
 
 const ls_builtin ls_array_methods[] = {
@@ -253,19 +275,22 @@ const ls_builtin ls_array_methods[] = {
 
 enum { KEYS, VALUES, ITEMS };
 
-static ls_value view(const ls_call *c) {
-    const ls_table *table = c->self.table;
-    const ls_value *items = c->variant == KEYS     ? table->keys
-                            : c->variant == VALUES ? table->values
-                                                   : ls_table_pairs(c->run, table).items;
+/* Implements keys(), values() and items(). */
+static ls_value view(const ls_call *call) {
+    const ls_table *table = call->self.table;
+    const ls_value *items = table->keys;
+    if (call->variant == VALUES)
+        items = table->values;
+    else if (call->variant == ITEMS)
+        items = ls_table_pairs(call->run, table).items;
     return (ls_value){.kind = LS_VIEW, .count = table->count, .items = items};
 }
 
-static ls_value get(const ls_call *c) {
-    ls_value found = ls_table_get(c->run, c->self.table, c->arguments[0]);
-    return found.kind != LS_ABSENT             ? found
-           : c->arguments[1].kind != LS_ABSENT ? c->arguments[1]
-                                               : ls_none();
+static ls_value get(const ls_call *call) {
+    ls_value found = ls_table_get(call->run, call->self.table, call->arguments[0]);
+    if (found.kind != LS_ABSENT)
+        return found;
+    return call->arguments[1].kind != LS_ABSENT ? call->arguments[1] : ls_none();
 }
 
 const ls_builtin ls_dict_methods[] = {
@@ -274,6 +299,7 @@ const ls_builtin ls_dict_methods[] = {
     {"keys", view, "", KEYS},
     {"values", view, "", VALUES},
     {"copy", copy, "", 0},
+    /* Jinja's sandbox makes the mutating methods undefined. */
     {.name = "clear"},
     {.name = "pop"},
     {.name = "popitem"},

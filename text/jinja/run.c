@@ -6,63 +6,55 @@
 #include "base/numbers.h"
 #include "text/unicode.h"
 
-enum { MAX_SHOWN_BYTES = 800 };
+enum { MAX_EXCERPT_BYTES = 800 };
 
-/* What malloc takes besides, in time and in memory. */
-enum { ALLOCATION_STEPS = 8, ALLOCATION_BYTES = 32 };
+/* The overhead that is charged for each allocation. In bytes, that is malloc's header and padding
+ * (24 at most) and the pool's pointer to the allocation (8, in an array that may be half empty). */
+enum { ALLOCATION_STEPS = 8, ALLOCATION_OVERHEAD_BYTES = 24 + 2 * 8 };
 
-struct ls_allocation {
-    struct ls_allocation *previous;
-    char bytes[];
-};
-
-bool ls_run_guarded(ls_run *r, void (*work)(ls_run *r, void *context), void *context,
-                    ls_error *error) {
-    r->error = error;
-    if (setjmp(r->exit))
+bool ls_run_try(ls_run *run, void (*work)(ls_run *run, void *context), void *context,
+                ls_error *error) {
+    run->error = error;
+    if (setjmp(run->exit))
         return false;
-    work(r, context);
+    work(run, context);
     return true;
 }
 
-void ls_run_free(ls_run *r) {
-    while (r->allocations) {
-        struct ls_allocation *last = r->allocations;
-        r->allocations = last->previous;
-        free(last);
-    }
-    json_decref(r->kept);
-    ls_marked_free(&r->written);
+void ls_run_free(ls_run *run) {
+    ls_scratch_free(&run->memory);
+    json_decref(run->kept);
+    ls_marked_free(&run->written);
 }
 
-void ls_raise(ls_run *r, const char *format, ...) {
+void ls_raise(ls_run *run, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(r->error->message, sizeof r->error->message, format, arguments);
+    vsnprintf(run->error->message, sizeof run->error->message, format, arguments);
     va_end(arguments);
-    if (r->line)
-        ls_error_set(r->error, "chat template, line %d: %s", r->line, r->error->message);
-    longjmp(r->exit, 1);
+    if (run->line)
+        ls_error_set(run->error, "chat template, line %d: %s", run->line, run->error->message);
+    longjmp(run->exit, 1);
 }
 
-int ls_shown_bytes(ls_span text) {
-    return (int)ls_utf8_valid_bytes(ls_slice(text, 0, LS_MIN(text.bytes, MAX_SHOWN_BYTES)));
+int ls_excerpt_bytes(ls_span text) {
+    return (int)ls_utf8_valid_bytes(ls_slice(text, 0, LS_MIN(text.bytes, MAX_EXCERPT_BYTES)));
 }
 
-void *ls_run_alloc(ls_run *r, size_t count, size_t size) {
-    ls_spend(r, ALLOCATION_STEPS);
-    size_t bytes, limit = r->bounds.memory_bytes;
-    if (__builtin_mul_overflow(count, size, &bytes) || bytes > limit ||
-        (r->memory_bytes += bytes + ALLOCATION_BYTES) > limit)
-        ls_raise(r, "more than %s of memory is needed", ls_size(limit).text);
-    struct ls_allocation *allocation = ls_alloc(1, sizeof *allocation + bytes);
-    allocation->previous = r->allocations;
-    r->allocations = allocation;
-    return allocation->bytes;
+void *ls_run_alloc(ls_run *run, size_t count, size_t size) {
+    ls_charge_steps(run, ALLOCATION_STEPS);
+    size_t bytes, limit = run->bounds.memory_bytes;
+    bool too_large = __builtin_mul_overflow(count, size, &bytes) || bytes > limit;
+    if (!too_large)
+        run->memory_bytes += bytes + ALLOCATION_OVERHEAD_BYTES;
+    if (too_large || run->memory_bytes > limit)
+        ls_raise(run, "the template needs more than %s of memory, which is the limit",
+                 ls_size(limit).text);
+    return ls_scratch_alloc(&run->memory, bytes, 1);
 }
 
-void ls_run_keep(ls_run *r, json_t *json) {
-    if (!r->kept)
-        r->kept = json_array();
-    json_array_append_new(r->kept, json);
+void ls_run_keep(ls_run *run, json_t *json) {
+    if (!run->kept)
+        run->kept = json_array();
+    json_array_append_new(run->kept, json);
 }

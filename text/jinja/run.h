@@ -1,70 +1,78 @@
-/* One parsing or rendering: its bounds, its memory and its way out. All that it makes is freed with
- * it, so an error can jump straight to the start, and the interpreter reads as if none could occur.
- */
+/* The context of one parse or one rendering of a template: its resource limits, its memory pool and
+ * its error exit. Everything that a run allocates is freed with it, so an error can longjmp
+ * straight out (ls_raise), and the interpreter needs no error checks after its calls. */
 #ifndef LOCKSTEP_TEXT_JINJA_RUN_H
 #define LOCKSTEP_TEXT_JINJA_RUN_H
 
 #include <jansson.h>
 #include <setjmp.h>
 
+#include "base/scratch.h"
 #include "lockstep/error.h"
 #include "text/marked.h"
 
-enum { LS_MAX_TEMPLATE_DEPTH = 1000, LS_BYTES_A_STEP = 4 };
+enum { LS_MAX_TEMPLATE_DEPTH = 1000, LS_BYTES_PER_STEP = 4 };
 
+/* Limits that keep a template from hanging the process or exhausting its memory. */
 typedef struct {
-    size_t steps, memory_bytes;
-    size_t text_bytes; /* of the output, and of any string */
+    size_t steps; /* work, in units of about one evaluated node; see ls_charge_steps */
+    size_t memory_bytes;
+    size_t text_bytes; /* the length of the output, and of any one string */
 } ls_bounds;
 
-/* Set the bounds and leave the rest zero. */
+/* Set `bounds` and leave the rest zero. */
 typedef struct {
     ls_bounds bounds;
-    size_t steps, memory_bytes;
+    size_t steps, memory_bytes; /* used so far */
     int depth;
-    int line; /* of the template, for errors; 0 outside it */
-    struct ls_allocation *allocations;
-    json_t *kept;
-    ls_marked written; /* the output, and on top of it the strings that are being built */
+    int line; /* the current template line, for error messages; 0 outside the template */
+    ls_scratch memory;
+    json_t *kept;      /* an array of the values given to ls_run_keep */
+    ls_marked written; /* the output, followed by any strings that are being built */
     ls_error *error;
     jmp_buf exit;
 } ls_run;
 
-/* Returns false if `work` raised. */
-bool ls_run_guarded(ls_run *r, void (*work)(ls_run *r, void *context), void *context,
-                    ls_error *error);
-void ls_run_free(ls_run *r);
+/* Calls `work`, and catches its ls_raise: then it returns false with the message in `error`. */
+bool ls_run_try(ls_run *run, void (*work)(ls_run *run, void *context), void *context,
+                ls_error *error);
+void ls_run_free(ls_run *run);
 
-void ls_raise(ls_run *r, const char *format, ...) __attribute__((noreturn, format(printf, 2, 3)));
+/* Ends the run with a printf-style error, which is prefixed with the template line. */
+void ls_raise(ls_run *run, const char *format, ...) __attribute__((noreturn, format(printf, 2, 3)));
 
-/* For "%.*s": the start of a name or text, in whole characters. */
-#define LS_SHOWN(span) ls_shown_bytes(span), (span).text
-int ls_shown_bytes(ls_span text);
+/* Expands to the two arguments of "%.*s", cutting a long text at a character boundary. */
+#define LS_SHOWN(span) ls_excerpt_bytes(span), (span).text
+int ls_excerpt_bytes(ls_span text);
 
-/* Zeroed. */
-void *ls_run_alloc(ls_run *r, size_t count, size_t size) __attribute__((returns_nonnull));
-/* Takes over a JSON value, so that strings may point into it. Accepts NULL. */
-void ls_run_keep(ls_run *r, json_t *json);
+/* Returns zeroed memory that lives as long as the run. Raises if the memory limit is exceeded. */
+void *ls_run_alloc(ls_run *run, size_t count, size_t size) __attribute__((returns_nonnull));
+/* Takes ownership of a JSON value, or NULL, so that the run's strings may point into it. */
+void ls_run_keep(ls_run *run, json_t *json);
 
-static inline void ls_spend(ls_run *r, size_t steps) {
-    r->steps += steps;
-    if (r->steps > r->bounds.steps)
-        ls_raise(r, "more than %zu steps are needed", r->bounds.steps);
+/* Counts work against the step limit, and raises if the limit is exceeded. Every operation charges
+ * roughly in proportion to its running time; the constants named *_STEPS are such costs. */
+static inline void ls_charge_steps(ls_run *run, size_t steps) {
+    run->steps += steps;
+    if (run->steps > run->bounds.steps)
+        ls_raise(run, "the template needs more than %zu steps, which is the limit",
+                 run->bounds.steps);
 }
 
-static inline void ls_spend_on_bytes(ls_run *r, size_t bytes) {
-    ls_spend(r, 1 + bytes / LS_BYTES_A_STEP);
+/* Charges the steps for scanning or copying `bytes` bytes. */
+static inline void ls_charge_bytes(ls_run *run, size_t bytes) {
+    ls_charge_steps(run, 1 + bytes / LS_BYTES_PER_STEP);
 }
 
-/* Every recursion goes through this pair. */
-static inline void ls_descend(ls_run *r) {
-    ls_spend(r, 1);
-    if (++r->depth > LS_MAX_TEMPLATE_DEPTH)
-        ls_raise(r, "the nesting is deeper than %d levels", LS_MAX_TEMPLATE_DEPTH);
+/* Every recursive call is wrapped in this pair, so that no template can overflow the C stack. */
+static inline void ls_enter_recursion(ls_run *run) {
+    ls_charge_steps(run, 1);
+    if (++run->depth > LS_MAX_TEMPLATE_DEPTH)
+        ls_raise(run, "the nesting is deeper than %d levels", LS_MAX_TEMPLATE_DEPTH);
 }
 
-static inline void ls_ascend(ls_run *r) {
-    r->depth--;
+static inline void ls_leave_recursion(ls_run *run) {
+    run->depth--;
 }
 
 #endif

@@ -1,67 +1,76 @@
-/* The filters that go through items. */
+/* The filters that apply to sequences. The table at the end names each filter's parameters, in the
+ * order of call->arguments. */
 #include "base/numbers.h"
 #include "text/jinja/builtins.h"
 
+/* Flags in the variants of select, reject, selectattr and rejectattr. */
 enum { REJECTS = 1, BY_ATTRIBUTE = 2 };
 
-static ls_value length(const ls_call *c) {
-    if (c->self.kind == LS_STRING)
-        return ls_integer((int64_t)ls_count_characters(c->run, c->self));
-    if (c->self.kind == LS_ITERATOR)
-        ls_mismatch(c->run, "something with a length", c->self);
-    return ls_integer(ls_items_of(c->run, c->self).count);
+static ls_value length(const ls_call *call) {
+    if (call->self.kind == LS_STRING)
+        return ls_integer((int64_t)ls_count_characters(call->run, call->self));
+    if (call->self.kind == LS_ITERATOR)
+        ls_raise_type_error(call->run, "a value with a length", call->self);
+    return ls_integer(ls_items_of(call->run, call->self).count);
 }
 
-static ls_value to_list(const ls_call *c) {
-    return ls_list_of(c->run, c->self);
+static ls_value to_list(const ls_call *call) {
+    return ls_to_list(call->run, call->self);
 }
 
-static ls_value first(const ls_call *c) {
-    ls_value whole = c->self;
-    if (whole.kind == LS_STRING)
-        whole = ls_substring(whole, 0, ls_offset_of(c->run, whole, 1));
-    ls_value items = ls_items_of(c->run, whole);
-    if (items.count && whole.kind == LS_ITERATOR)
-        *whole.rest = ls_items_between(items, 1, items.count);
+static ls_value first(const ls_call *call) {
+    ls_value sequence = call->self;
+    if (sequence.kind == LS_STRING)
+        sequence = ls_substring(sequence, 0, ls_character_offset(call->run, sequence, 1));
+    ls_value items = ls_items_of(call->run, sequence);
+    if (items.count && sequence.kind == LS_ITERATOR)
+        *sequence.rest = ls_items_between(items, 1, items.count);
     return items.count ? ls_item_at(items, 0) : ls_undefined(ls_span_of(""));
 }
 
-static ls_value last(const ls_call *c) {
-    if (c->self.kind == LS_ITERATOR)
-        ls_mismatch(c->run, "something with an end", c->self);
-    ls_value whole = c->self.kind == LS_STRING ? c->self : ls_list_of(c->run, c->self);
-    return ls_get_item(c->run, whole, ls_integer(-1));
+static ls_value last(const ls_call *call) {
+    if (call->self.kind == LS_ITERATOR)
+        ls_raise_type_error(call->run, "a sequence with a last item", call->self);
+    ls_value sequence =
+        call->self.kind == LS_STRING ? call->self : ls_to_list(call->run, call->self);
+    return ls_get_item(call->run, sequence, ls_integer(-1));
 }
 
-static ls_value reverse(const ls_call *c) {
-    ls_value whole = c->self.kind == LS_STRING ? c->self : ls_list_of(c->run, c->self);
-    ls_value reversed = ls_get_slice(c->run, whole, ls_none(), ls_none(), ls_integer(-1));
-    return c->self.kind == LS_STRING || c->self.kind == LS_ITERATOR ? reversed
-                                                                    : ls_iterator(c->run, reversed);
+static ls_value reverse(const ls_call *call) {
+    ls_value sequence =
+        call->self.kind == LS_STRING ? call->self : ls_to_list(call->run, call->self);
+    ls_value reversed = ls_get_slice(call->run, sequence, ls_none(), ls_none(), ls_integer(-1));
+    return call->self.kind == LS_STRING || call->self.kind == LS_ITERATOR
+               ? reversed
+               : ls_iterator(call->run, reversed);
 }
 
-static ls_value pairs_of(ls_run *r, ls_value dict) {
+static ls_value pairs_of(ls_run *run, ls_value dict) {
     if (dict.kind != LS_DICT)
-        ls_mismatch(r, "a dictionary", dict);
-    return ls_table_pairs(r, dict.table);
+        ls_raise_type_error(run, "a dictionary", dict);
+    return ls_table_pairs(run, dict.table);
 }
 
-static ls_value entries(const ls_call *c) {
-    return ls_iterator(c->run, c->self.kind == LS_UNDEFINED ? ls_empty(LS_LIST)
-                                                            : pairs_of(c->run, c->self));
+static ls_value dict_items(const ls_call *call) {
+    return ls_iterator(call->run, call->self.kind == LS_UNDEFINED
+                                      ? ls_empty(LS_LIST)
+                                      : pairs_of(call->run, call->self));
 }
 
-/* Follows a path such as "function.name" or "calls.0". */
-static ls_value follow(ls_run *r, ls_value item, ls_value path, ls_value fallback) {
+/* Returns the item's value at a dotted attribute path such as "function.name" or "calls.0", or the
+ * item itself if no path is given. `fallback`, if given, replaces an undefined value. */
+static ls_value value_at_path(ls_run *run, ls_value item, ls_value path, ls_value fallback) {
     if (!ls_is_given(path))
         return item;
     for (bool more = true; more;) {
-        int64_t dot = path.kind == LS_STRING ? ls_find_first(r, path, 0, ls_literal(".")) : -1;
-        ls_value key = (more = dot >= 0) ? ls_substring(path, 0, (size_t)dot) : path;
-        if (key.kind == LS_STRING && key.count &&
-            !ls_strip(r, key, ls_literal("0123456789"), LS_LEFT).count)
-            key = ls_read_number(r, key, LS_INTEGER);
-        item = ls_get_item(r, item, key);
+        int64_t dot = path.kind == LS_STRING ? ls_find_first(run, path, 0, ls_literal(".")) : -1;
+        more = dot >= 0;
+        ls_value key = more ? ls_substring(path, 0, (size_t)dot) : path;
+        bool is_index = key.kind == LS_STRING && key.count &&
+                        !ls_strip(run, key, ls_literal("0123456789"), LS_LEFT).count;
+        if (is_index)
+            key = ls_parse_number(run, key, LS_INTEGER);
+        item = ls_get_item(run, item, key);
         if (item.kind == LS_UNDEFINED && ls_is_given(fallback))
             item = fallback;
         if (more)
@@ -70,68 +79,76 @@ static ls_value follow(ls_run *r, ls_value item, ls_value path, ls_value fallbac
     return item;
 }
 
-/* What each item has at the path, in lower case if case is to be ignored. */
-static ls_value keys_of(ls_run *r, ls_value items, ls_value path, bool keep_case) {
+/* Returns a list of each item's value at `path`. Strings are lower-cased unless
+ * `case_sensitive`. */
+static ls_value values_at_path(ls_run *run, ls_value items, ls_value path, bool case_sensitive) {
     ls_value keys = ls_empty(LS_LIST);
     for (size_t i = 0; i < items.count; i++) {
-        ls_value key = follow(r, items.items[i], path, ls_none());
-        ls_add_item(r, &keys,
-                    key.kind == LS_STRING && !keep_case ? ls_change_case(r, key, LS_LOWER) : key);
+        ls_value key = value_at_path(run, items.items[i], path, ls_none());
+        ls_add_item(run, &keys,
+                    key.kind == LS_STRING && !case_sensitive ? ls_change_case(run, key, LS_LOWER)
+                                                             : key);
     }
     return keys;
 }
 
-static ls_value join(const ls_call *c) {
-    ls_run *r = c->run;
-    ls_value parts = keys_of(r, ls_list_of(r, c->self), c->arguments[1], true);
-    ls_value separator =
-        c->arguments[0].kind == LS_ABSENT ? ls_literal("") : ls_string_of(r, c->arguments[0]);
-    size_t position = ls_written(r);
+static ls_value join(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_value parts = values_at_path(run, ls_to_list(run, call->self), call->arguments[1], true);
+    ls_value separator = call->arguments[0].kind == LS_ABSENT
+                             ? ls_literal("")
+                             : ls_to_string(run, call->arguments[0]);
+    size_t position = ls_written(run);
     for (size_t i = 0; i < parts.count; i++) {
         if (i)
-            ls_write(r, separator);
-        ls_write_value(r, parts.items[i]);
+            ls_write(run, separator);
+        ls_write_value(run, parts.items[i]);
     }
-    return ls_take_written(r, position);
+    return ls_take_written(run, position);
 }
 
-static ls_value sum(const ls_call *c) {
-    ls_value terms = keys_of(c->run, ls_list_of(c->run, c->self), c->arguments[0], true);
-    ls_value total = c->arguments[1].kind == LS_ABSENT ? ls_integer(0) : c->arguments[1];
+static ls_value sum(const ls_call *call) {
+    ls_value terms =
+        values_at_path(call->run, ls_to_list(call->run, call->self), call->arguments[0], true);
+    ls_value total = call->arguments[1].kind == LS_ABSENT ? ls_integer(0) : call->arguments[1];
     if (total.kind == LS_STRING)
-        ls_mismatch(c->run, "a number or a list", total);
+        ls_raise_type_error(call->run, "a number or a list", total);
     for (size_t i = 0; i < terms.count; i++)
-        total = ls_calculate(c->run, LS_ADD, total, terms.items[i]);
+        total = ls_apply_operator(call->run, LS_ADD, total, terms.items[i]);
     return total;
 }
 
-static ls_value extreme(const ls_call *c) {
-    ls_value items = ls_list_of(c->run, c->self);
-    ls_value keys = keys_of(c->run, items, c->arguments[1], ls_truth(c->arguments[0]));
+/* Implements `min` and `max`; the variant is the comparison that a better item passes. */
+static ls_value min_or_max(const ls_call *call) {
+    ls_value items = ls_to_list(call->run, call->self);
+    ls_value keys =
+        values_at_path(call->run, items, call->arguments[1], ls_truth(call->arguments[0]));
     size_t best = 0;
     for (size_t i = 1; i < items.count; i++)
-        if (ls_holds(c->run, (ls_operator)c->variant, keys.items[i], keys.items[best]))
+        if (ls_apply_comparison(call->run, (ls_operator)call->variant, keys.items[i],
+                                keys.items[best]))
             best = i;
     return items.count ? items.items[best] : ls_undefined(ls_span_of(""));
 }
 
-static ls_value unique(const ls_call *c) {
-    ls_run *r = c->run;
-    ls_value items = ls_list_of(r, c->self), kept = ls_empty(LS_LIST);
-    ls_value keys = keys_of(r, items, c->arguments[1], ls_truth(c->arguments[0]));
-    ls_table *seen = ls_dict(r, 0).table;
+static ls_value unique(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_value items = ls_to_list(run, call->self), kept = ls_empty(LS_LIST);
+    ls_value keys = values_at_path(run, items, call->arguments[1], ls_truth(call->arguments[0]));
+    ls_table *seen = ls_dict(run, 0).table;
     for (size_t i = 0; i < items.count; i++) {
-        ls_table_set(r, seen, keys.items[i], ls_none());
-        if (seen->count > kept.count)
-            ls_add_item(r, &kept, items.items[i]);
+        ls_table_set(run, seen, keys.items[i], ls_none());
+        if (seen->count > kept.count) /* the key was new */
+            ls_add_item(run, &kept, items.items[i]);
     }
-    return ls_iterator(r, kept);
+    return ls_iterator(run, kept);
 }
 
-/* A merge sort of indices, since qsort is not stable and a comparison may raise. */
-ls_value ls_sort(ls_run *r, ls_value items, ls_value keys, bool descending) {
+/* A bottom-up merge sort of indices. qsort is not stable, and a comparison that raises must not
+ * jump out of it. */
+ls_value ls_sort(ls_run *run, ls_value items, ls_value keys, bool descending) {
     size_t count = items.count;
-    uint32_t *order = ls_run_alloc(r, count, 2 * sizeof *order), *merged = order + count;
+    uint32_t *order = ls_run_alloc(run, count, 2 * sizeof *order), *merged = order + count;
     for (size_t i = 0; i < count; i++)
         order[i] = (uint32_t)i;
     for (size_t width = 1; width < count; width *= 2) {
@@ -140,8 +157,9 @@ ls_value ls_sort(ls_run *r, ls_value items, ls_value keys, bool descending) {
             for (size_t i = begin, left = begin, right = middle; i < end; i++) {
                 bool right_first =
                     left == middle ||
-                    (right < end && ls_holds(r, descending ? LS_GREATER : LS_LESS,
-                                             keys.items[order[right]], keys.items[order[left]]));
+                    (right < end &&
+                     ls_apply_comparison(run, descending ? LS_GREATER : LS_LESS,
+                                         keys.items[order[right]], keys.items[order[left]]));
                 merged[i] = order[right_first ? right++ : left++];
             }
         }
@@ -149,90 +167,101 @@ ls_value ls_sort(ls_run *r, ls_value items, ls_value keys, bool descending) {
     }
     ls_value sorted = ls_empty(LS_LIST);
     for (size_t i = 0; i < count; i++)
-        ls_add_item(r, &sorted, items.items[order[i]]);
+        ls_add_item(run, &sorted, items.items[order[i]]);
     return sorted;
 }
 
-static bool is_reversed(ls_run *r, ls_value argument) {
-    return argument.kind != LS_ABSENT && ls_need_integer(r, argument);
+static bool is_reversed(ls_run *run, ls_value argument) {
+    return argument.kind != LS_ABSENT && ls_require_integer(run, argument);
 }
 
-/* The key is a list, with an entry for each of the paths between commas. */
-static ls_value sort(const ls_call *c) {
-    ls_run *r = c->run;
-    ls_value items = ls_list_of(r, c->self), paths = c->arguments[2], keys = ls_empty(LS_LIST);
+/* Implements `sort`. Its `attribute` may be several comma-separated paths, so each item's sort key
+ * is a list with one entry for each path. */
+static ls_value sort(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_value items = ls_to_list(run, call->self), paths = call->arguments[2],
+             keys = ls_empty(LS_LIST);
     for (size_t i = 0; i < items.count; i++)
-        ls_add_item(r, &keys, ls_empty(LS_LIST));
+        ls_add_item(run, &keys, ls_empty(LS_LIST));
     for (int64_t comma = 0; comma >= 0;) {
-        comma = paths.kind == LS_STRING ? ls_find_first(r, paths, 0, ls_literal(",")) : -1;
+        comma = paths.kind == LS_STRING ? ls_find_first(run, paths, 0, ls_literal(",")) : -1;
         ls_value path = comma < 0 ? paths : ls_substring(paths, 0, (size_t)comma);
-        ls_value column = keys_of(r, items, path, ls_truth(c->arguments[1]));
+        ls_value column = values_at_path(run, items, path, ls_truth(call->arguments[1]));
         for (size_t i = 0; i < items.count; i++)
-            ls_add_item(r, (ls_value *)&keys.items[i], column.items[i]);
+            ls_add_item(run, (ls_value *)&keys.items[i], column.items[i]);
         if (comma >= 0)
             paths = ls_substring(paths, (size_t)comma + 1, paths.count);
     }
-    return ls_sort(r, items, keys, is_reversed(r, c->arguments[0]));
+    return ls_sort(run, items, keys, is_reversed(run, call->arguments[0]));
 }
 
-static ls_value sort_dict(const ls_call *c) {
-    ls_run *r = c->run;
-    ls_value pairs = pairs_of(r, c->self), by = c->arguments[1];
-    if (by.kind != LS_ABSENT && !ls_is_among(ls_bytes_of(ls_need_string(r, by)), "key value"))
-        ls_raise(r, "`dictsort` sorts by key or by value");
-    ls_value column = ls_integer(by.kind != LS_ABSENT && by.text[0] == 'v');
-    return ls_sort(r, pairs, keys_of(r, pairs, column, ls_truth(c->arguments[0])),
-                   is_reversed(r, c->arguments[2]));
+static ls_value sort_dict(const ls_call *call) {
+    ls_run *run = call->run;
+    ls_value pairs = pairs_of(run, call->self), by = call->arguments[1];
+    if (by.kind != LS_ABSENT && !ls_is_among(ls_bytes_of(ls_require_string(run, by)), "key value"))
+        ls_raise(run, "`dictsort` sorts by key or by value");
+    bool by_value = by.kind != LS_ABSENT && by.text[0] == 'v';
+    ls_value column = ls_integer(by_value ? 1 : 0); /* an index into each (key, value) pair */
+    return ls_sort(run, pairs, values_at_path(run, pairs, column, ls_truth(call->arguments[0])),
+                   is_reversed(run, call->arguments[2]));
 }
 
-/* Takes the first argument off a call. */
-static ls_value shift(ls_call *call, const char *meaning) {
-    if (!call->unnamed_count)
-        ls_raise(call->run, "the filter needs %s", meaning);
+/* Removes and returns the call's first positional argument. `description` names it in the error if
+ * there is none. */
+static ls_value pop_first_argument(ls_call *call, const char *description) {
+    if (!call->positional_count)
+        ls_raise(call->run, "the filter needs %s", description);
     call->count--;
-    call->unnamed_count--;
+    call->positional_count--;
     call->keywords++;
     return *call->arguments++;
 }
 
-/* With nothing to go through, Jinja does not even look at the arguments. */
-static ls_value map(const ls_call *c) {
-    ls_run *r = c->run;
+/* Implements map(attribute=...) and map("filter", ...). For an empty or false input, Jinja does not
+ * even check the arguments. */
+static ls_value map(const ls_call *call) {
+    ls_run *run = call->run;
     ls_value results = ls_empty(LS_LIST);
-    if (!ls_truth(c->self))
-        return ls_iterator(r, results);
-    ls_value items = ls_items_of(r, c->self);
-    ls_value path = ls_named_argument(c, ls_span_of("attribute")),
-             fallback = ls_named_argument(c, ls_span_of("default"));
-    bool by_path = path.kind != LS_ABSENT && c->count == 1 + (fallback.kind != LS_ABSENT);
-    ls_call inner = *c;
+    if (!ls_truth(call->self))
+        return ls_iterator(run, results);
+    ls_value items = ls_items_of(run, call->self);
+    ls_value path = ls_keyword_argument(call, ls_span_of("attribute")),
+             fallback = ls_keyword_argument(call, ls_span_of("default"));
+    bool by_path = path.kind != LS_ABSENT && call->count == 1 + (fallback.kind != LS_ABSENT);
+    ls_call inner = *call;
     const ls_builtin *filter =
-        by_path ? NULL : ls_need_filter(r, shift(&inner, "a filter's name"), false);
+        by_path ? NULL
+                : ls_require_filter(run, pop_first_argument(&inner, "a filter's name"), false);
     for (size_t i = 0; i < items.count; i++) {
         inner.self = ls_item_at(items, i);
-        ls_add_item(r, &results,
-                    filter ? ls_invoke(filter, inner) : follow(r, inner.self, path, fallback));
+        ls_add_item(run, &results,
+                    filter ? ls_invoke(filter, inner)
+                           : value_at_path(run, inner.self, path, fallback));
     }
-    return ls_iterator(r, results);
+    return ls_iterator(run, results);
 }
 
-static ls_value select_items(const ls_call *c) {
-    ls_run *r = c->run;
+/* Implements select, reject, selectattr and rejectattr. */
+static ls_value select_items(const ls_call *call) {
+    ls_run *run = call->run;
     ls_value kept = ls_empty(LS_LIST);
-    if (!ls_truth(c->self))
-        return ls_iterator(r, kept);
-    ls_value items = ls_items_of(r, c->self);
-    ls_call inner = *c;
-    ls_value path = c->variant & BY_ATTRIBUTE ? shift(&inner, "an attribute") : ls_none();
+    if (!ls_truth(call->self))
+        return ls_iterator(run, kept);
+    ls_value items = ls_items_of(run, call->self);
+    ls_call inner = *call;
+    ls_value path =
+        call->variant & BY_ATTRIBUTE ? pop_first_argument(&inner, "an attribute") : ls_none();
     const ls_builtin *test =
-        inner.unnamed_count ? ls_need_filter(r, shift(&inner, "a test"), true) : NULL;
+        inner.positional_count ? ls_require_filter(run, pop_first_argument(&inner, "a test"), true)
+                               : NULL;
     for (size_t i = 0; i < items.count; i++) {
-        ls_spend(r, 1);
-        inner.self = follow(r, ls_item_at(items, i), path, ls_none());
-        if (ls_truth(test ? ls_invoke(test, inner) : inner.self) != (c->variant & REJECTS))
-            ls_add_item(r, &kept, ls_item_at(items, i));
+        ls_charge_steps(run, 1);
+        inner.self = value_at_path(run, ls_item_at(items, i), path, ls_none());
+        bool passes = ls_truth(test ? ls_invoke(test, inner) : inner.self);
+        if (call->variant & REJECTS ? !passes : passes)
+            ls_add_item(run, &kept, ls_item_at(items, i));
     }
-    return ls_iterator(r, kept);
+    return ls_iterator(run, kept);
 }
 
 const ls_builtin ls_sequence_filters[] = {
@@ -242,11 +271,11 @@ const ls_builtin ls_sequence_filters[] = {
     {"first", first, "", 0},
     {"last", last, "", 0},
     {"reverse", reverse, "", 0},
-    {"items", entries, "", 0},
+    {"items", dict_items, "", 0},
     {"join", join, "?d ?attribute", 0},
     {"sum", sum, "?attribute ?start", 0},
-    {"min", extreme, "?case_sensitive ?attribute", LS_LESS},
-    {"max", extreme, "?case_sensitive ?attribute", LS_GREATER},
+    {"min", min_or_max, "?case_sensitive ?attribute", LS_LESS},
+    {"max", min_or_max, "?case_sensitive ?attribute", LS_GREATER},
     {"unique", unique, "?case_sensitive ?attribute", 0},
     {"sort", sort, "?reverse ?case_sensitive ?attribute", 0},
     {"dictsort", sort_dict, "?case_sensitive ?by ?reverse", 0},

@@ -1,130 +1,149 @@
-/* Parses tags, and the blocks between them. */
+/* Parses statements: {% tags %} with their blocks, {{ output }} and literal text. */
 #include "base/numbers.h"
 #include "text/jinja/syntax.h"
 
-static ls_node *parse_statements(ls_parser *p);
+static ls_node *parse_statements(ls_parser *parser);
 
-/* The rest of the opening tag, and the statements up to the word of a tag that is not theirs. */
-static ls_node *parse_block(ls_parser *p) {
-    ls_accept(p, ":");
-    ls_expect(p, "%}");
-    return parse_statements(p);
+/* Parses the end of an opening tag and the block after it. Stops inside the tag that continues or
+ * ends the block, before its keyword (such as `else` or `endif`). */
+static ls_node *parse_block(ls_parser *parser) {
+    ls_accept(parser, ":");
+    ls_expect(parser, "%}");
+    return parse_statements(parser);
 }
 
-static ls_node *parse_scope(ls_parser *p, ls_node *targets, bool in_loop) {
-    ls_node *scope = ls_new_node(p->run, LS_NODE_SCOPE, targets, NULL);
-    bool outside = p->in_loop;
-    p->in_loop = in_loop;
-    scope->b = parse_block(p);
-    p->in_loop = outside;
+/* Parses a block as a new scope whose parameters are `targets`. `in_loop` says whether `break` and
+ * `continue` are allowed in it. */
+static ls_node *parse_scope(ls_parser *parser, ls_node *targets, bool in_loop) {
+    ls_node *scope = ls_new_node(parser->run, LS_NODE_SCOPE, targets, NULL);
+    bool was_in_loop = parser->in_loop;
+    parser->in_loop = in_loop;
+    scope->statements = parse_block(parser);
+    parser->in_loop = was_in_loop;
     return scope;
 }
 
-static ls_node *parse_if(ls_parser *p) {
-    ls_descend(p->run);
-    ls_node *node = ls_new_node(p->run, LS_NODE_IF, ls_parse_items(p, ls_parse_condition), NULL);
-    node->b = parse_block(p);
-    if (ls_accept(p, "elif")) {
-        node->c = parse_if(p);
+static ls_node *parse_if(ls_parser *parser) {
+    ls_enter_recursion(parser->run);
+    ls_node *node =
+        ls_new_node(parser->run, LS_NODE_IF, ls_parse_items(parser, ls_parse_condition), NULL);
+    node->then_branch = parse_block(parser);
+    if (ls_accept(parser, "elif")) {
+        node->else_branch = parse_if(parser);
     } else {
-        node->c = ls_accept(p, "else") ? parse_block(p) : NULL;
-        ls_expect(p, "endif");
+        node->else_branch = ls_accept(parser, "else") ? parse_block(parser) : NULL;
+        ls_expect(parser, "endif");
     }
-    ls_ascend(p->run);
+    ls_leave_recursion(parser->run);
     return node;
 }
 
-static ls_node *checked_target(ls_parser *p, ls_node *target) {
+/* Returns `target`, or raises unless it is a variable or a tuple of valid targets. */
+static ls_node *checked_target(ls_parser *parser, ls_node *target) {
     if (target->kind == LS_NODE_TUPLE)
-        for (ls_node *item = target->a; item; item = item->next)
-            checked_target(p, item);
+        for (ls_node *item = target->items; item; item = item->next)
+            checked_target(parser, item);
     else if (target->kind != LS_NODE_VARIABLE)
-        ls_raise(p->run, "only names can be assigned to");
+        ls_raise(parser->run, "only names can be assigned to");
     return target;
 }
 
-static ls_node *parse_target(ls_parser *p) {
-    return checked_target(p, ls_parse_primary(p));
+static ls_node *parse_target(ls_parser *parser) {
+    return checked_target(parser, ls_parse_primary(parser));
 }
 
-static ls_node *parse_for(ls_parser *p) {
-    ls_parser again = *p;
-    ls_node *loop = ls_new_node(p->run, LS_NODE_VARIABLE, NULL, NULL);
-    loop->value = ls_literal("loop");
-    loop->next = ls_parse_items(p, parse_target);
-    ls_expect(p, "in");
-    ls_node *node = ls_new_node(p->run, LS_NODE_FOR, ls_parse_items(p, ls_parse_condition), NULL);
-    if (ls_accept(p, "if")) { /* It may run ahead of the body, so it has targets of its own. */
-        node->d = ls_new_node(p->run, LS_NODE_SCOPE, ls_parse_items(&again, parse_target), NULL);
-        node->d->c = ls_parse_expression(p);
+/* Parses a `for` statement. The body's parameters are the variable `loop` and then the loop's
+ * target. */
+static ls_node *parse_for(ls_parser *parser) {
+    ls_parser at_target = *parser;
+    ls_node *loop_variable = ls_new_node(parser->run, LS_NODE_VARIABLE, NULL, NULL);
+    loop_variable->value = ls_literal("loop");
+    loop_variable->next = ls_parse_items(parser, parse_target);
+    ls_expect(parser, "in");
+    ls_node *node =
+        ls_new_node(parser->run, LS_NODE_FOR, ls_parse_items(parser, ls_parse_condition), NULL);
+    if (ls_accept(parser, "if")) {
+        /* The filter may run ahead of the body, so it gets its own copy of the target, parsed
+         * again. */
+        node->loop_filter =
+            ls_new_node(parser->run, LS_NODE_SCOPE, ls_parse_items(&at_target, parse_target), NULL);
+        node->loop_filter->expression = ls_parse_expression(parser);
     }
-    if (ls_accept(p, "recursive"))
-        ls_raise(p->run, "`recursive` loops are not supported");
-    node->b = parse_scope(p, loop, true);
-    node->c = ls_accept(p, "else") ? parse_scope(p, NULL, p->in_loop) : NULL;
-    ls_expect(p, "endfor");
+    if (ls_accept(parser, "recursive"))
+        ls_raise(parser->run, "`recursive` loops are not supported");
+    node->body = parse_scope(parser, loop_variable, true);
+    node->else_branch =
+        ls_accept(parser, "else") ? parse_scope(parser, NULL, parser->in_loop) : NULL;
+    ls_expect(parser, "endfor");
     return node;
 }
 
-static ls_node *parse_capture(ls_parser *p, ls_node *target, ls_node *filters, const char *ending) {
-    ls_node *node = ls_new_node(p->run, LS_NODE_CAPTURE, target, NULL);
-    while (ls_accept(p, "|"))
-        filters = ls_parse_filter(p, filters);
-    node->b = parse_scope(p, NULL, p->in_loop);
-    node->b->c = filters;
-    ls_expect(p, ending);
+/* Parses the filters and body of a `set` or `filter` block, up to the keyword `ending`. `filters`
+ * is a filter that has already been parsed, or NULL. */
+static ls_node *parse_capture(ls_parser *parser, ls_node *target, ls_node *filters,
+                              const char *ending) {
+    ls_node *node = ls_new_node(parser->run, LS_NODE_CAPTURE, target, NULL);
+    while (ls_accept(parser, "|"))
+        filters = ls_parse_filter(parser, filters);
+    node->body = parse_scope(parser, NULL, parser->in_loop);
+    node->body->expression = filters;
+    ls_expect(parser, ending);
     return node;
 }
 
-static ls_node *parse_target_or_attribute(ls_parser *p) {
-    ls_node *target = parse_target(p);
-    if (target->kind != LS_NODE_VARIABLE || !ls_accept(p, "."))
+static ls_node *parse_target_or_attribute(ls_parser *parser) {
+    ls_node *target = parse_target(parser);
+    if (target->kind != LS_NODE_VARIABLE || !ls_accept(parser, "."))
         return target;
-    ls_node *attribute = ls_parse_variable(p);
+    ls_node *attribute = ls_parse_variable(parser);
     attribute->kind = LS_NODE_ATTRIBUTE;
-    attribute->a = target;
+    attribute->operand = target;
     return attribute;
 }
 
-static ls_node *parse_set(ls_parser *p) {
-    ls_node *target = ls_parse_items(p, parse_target_or_attribute);
-    if (!ls_accept(p, "="))
-        return parse_capture(p, target, NULL, "endset");
-    return ls_new_node(p->run, LS_NODE_SET, target, ls_parse_items(p, ls_parse_expression));
+static ls_node *parse_set(ls_parser *parser) {
+    ls_node *target = ls_parse_items(parser, parse_target_or_attribute);
+    if (!ls_accept(parser, "="))
+        return parse_capture(parser, target, NULL, "endset");
+    return ls_new_node(parser->run, LS_NODE_SET, target,
+                       ls_parse_items(parser, ls_parse_expression));
 }
 
-static ls_node *parse_filter_block(ls_parser *p) {
-    return parse_capture(p, NULL, ls_parse_filter(p, NULL), "endfilter");
+static ls_node *parse_filter_block(ls_parser *parser) {
+    return parse_capture(parser, NULL, ls_parse_filter(parser, NULL), "endfilter");
 }
 
-/* It marks the assistant's text for training, and changes nothing in it. */
-static ls_node *parse_generation(ls_parser *p) {
-    ls_node *node = ls_new_node(p->run, LS_NODE_CAPTURE, NULL, parse_scope(p, NULL, false));
-    ls_expect(p, "endgeneration");
+/* {% generation %} marks the assistant's text for training. Its body is rendered unchanged. */
+static ls_node *parse_generation(ls_parser *parser) {
+    ls_node *node =
+        ls_new_node(parser->run, LS_NODE_CAPTURE, NULL, parse_scope(parser, NULL, false));
+    ls_expect(parser, "endgeneration");
     return node;
 }
 
-/* A parameter is a variable whose `a` is its default. */
-static ls_node *parse_macro(ls_parser *p) {
-    ls_node *node = ls_new_node(p->run, LS_NODE_MACRO, ls_parse_variable(p), NULL);
+/* Parses a macro definition. Each parameter is a variable node, with its default value if it has
+ * one. */
+static ls_node *parse_macro(ls_parser *parser) {
+    ls_node *node = ls_new_node(parser->run, LS_NODE_MACRO, ls_parse_variable(parser), NULL);
     ls_node *parameters = NULL, **tail = &parameters;
-    ls_expect(p, "(");
-    for (; !ls_accept(p, ")"); tail = &(*tail)->next) {
+    ls_expect(parser, "(");
+    for (; !ls_accept(parser, ")"); tail = &(*tail)->next) {
         if (parameters)
-            ls_expect(p, ",");
-        *tail = ls_parse_variable(p);
-        (*tail)->a = ls_accept(p, "=") ? ls_parse_expression(p) : NULL;
+            ls_expect(parser, ",");
+        *tail = ls_parse_variable(parser);
+        (*tail)->default_value = ls_accept(parser, "=") ? ls_parse_expression(parser) : NULL;
     }
-    node->b = parse_scope(p, parameters, false);
-    ls_expect(p, "endmacro");
+    node->body = parse_scope(parser, parameters, false);
+    ls_expect(parser, "endmacro");
     return node;
 }
 
-/* NULL at a word that continues or ends an outer block. */
-static ls_node *parse_tag(ls_parser *p) {
+/* Parses a statement from its keyword on. Returns NULL, and consumes nothing, at a keyword that
+ * continues or ends an enclosing block. */
+static ls_node *parse_tag(ls_parser *parser) {
     static const struct {
         const char *word;
-        ls_node *(*parse)(ls_parser *p);
+        ls_node *(*parse)(ls_parser *parser);
     } tags[] = {{"if", parse_if},
                 {"for", parse_for},
                 {"set", parse_set},
@@ -132,54 +151,55 @@ static ls_node *parse_tag(ls_parser *p) {
                 {"filter", parse_filter_block},
                 {"generation", parse_generation}};
     for (int i = 0; i < LS_COUNT(tags); i++)
-        if (ls_accept(p, tags[i].word))
-            return tags[i].parse(p);
-    ls_span word = p->at->spelling;
-    if (ls_accept(p, "break") || ls_accept(p, "continue")) {
-        if (!p->in_loop)
-            ls_raise(p->run, "`%.*s` stands outside a loop", LS_SHOWN(word));
-        return ls_new_node(p->run, word.text[0] == 'b' ? LS_NODE_BREAK : LS_NODE_CONTINUE, NULL,
-                           NULL);
+        if (ls_accept(parser, tags[i].word))
+            return tags[i].parse(parser);
+    ls_span word = parser->current->spelling;
+    if (ls_accept(parser, "break") || ls_accept(parser, "continue")) {
+        if (!parser->in_loop)
+            ls_raise(parser->run, "`%.*s` is outside a loop", LS_SHOWN(word));
+        return ls_new_node(parser->run, word.text[0] == 'b' ? LS_NODE_BREAK : LS_NODE_CONTINUE,
+                           NULL, NULL);
     }
-    if (ls_looking_at(p, "elif") || ls_looking_at(p, "else") ||
+    if (ls_looking_at(parser, "elif") || ls_looking_at(parser, "else") ||
         ls_begins_with(word, ls_span_of("end")))
         return NULL;
-    ls_parse_variable(p);
-    ls_raise(p->run, "the tag `%.*s` is not supported", LS_SHOWN(word));
+    ls_parse_variable(parser); /* raises a better error if this is not a name at all */
+    ls_raise(parser->run, "the tag `%.*s` is not supported", LS_SHOWN(word));
 }
 
-static ls_node *parse_statement(ls_parser *p) {
-    if (p->at->kind == LS_LEXEME_DATA) {
-        p->run->line = p->at->line;
-        ls_node *data = ls_new_node(p->run, LS_NODE_CONSTANT, NULL, NULL);
-        data->value = p->at->value;
-        p->at = p->at->next;
-        return ls_new_node(p->run, LS_NODE_OUTPUT, data, NULL);
+/* Returns NULL at the end of the enclosing block or of the template. */
+static ls_node *parse_statement(ls_parser *parser) {
+    if (parser->current->kind == LS_LEXEME_DATA) {
+        parser->run->line = parser->current->line;
+        ls_node *data = ls_new_node(parser->run, LS_NODE_CONSTANT, NULL, NULL);
+        data->value = parser->current->value;
+        parser->current = parser->current->next;
+        return ls_new_node(parser->run, LS_NODE_OUTPUT, data, NULL);
     }
-    if (ls_accept(p, "{{")) {
-        ls_node *value = ls_parse_items(p, ls_parse_expression);
-        ls_expect(p, "}}");
-        return ls_new_node(p->run, LS_NODE_OUTPUT, value, NULL);
+    if (ls_accept(parser, "{{")) {
+        ls_node *value = ls_parse_items(parser, ls_parse_expression);
+        ls_expect(parser, "}}");
+        return ls_new_node(parser->run, LS_NODE_OUTPUT, value, NULL);
     }
-    ls_node *node = ls_accept(p, "{%") ? parse_tag(p) : NULL;
+    ls_node *node = ls_accept(parser, "{%") ? parse_tag(parser) : NULL;
     if (node)
-        ls_expect(p, "%}");
+        ls_expect(parser, "%}");
     return node;
 }
 
-static ls_node *parse_statements(ls_parser *p) {
-    ls_descend(p->run);
+static ls_node *parse_statements(ls_parser *parser) {
+    ls_enter_recursion(parser->run);
     ls_node *first = NULL;
-    for (ls_node **tail = &first; (*tail = parse_statement(p));)
+    for (ls_node **tail = &first; (*tail = parse_statement(parser));)
         tail = &(*tail)->next;
-    ls_ascend(p->run);
+    ls_leave_recursion(parser->run);
     return first;
 }
 
-ls_node *ls_parse_template(ls_run *r, const ls_lexeme *lexemes) {
-    ls_parser p = {.run = r, .at = lexemes};
-    ls_node *root = ls_new_node(r, LS_NODE_SCOPE, NULL, parse_statements(&p));
-    if (p.at->kind != LS_LEXEME_END)
-        ls_unexpected(&p, "a tag that opens a block");
+ls_node *ls_parse_template(ls_run *run, const ls_lexeme *lexemes) {
+    ls_parser parser = {.run = run, .current = lexemes};
+    ls_node *root = ls_new_node(run, LS_NODE_SCOPE, NULL, parse_statements(&parser));
+    if (parser.current->kind != LS_LEXEME_END)
+        ls_unexpected(&parser, "a tag that opens a block");
     return root;
 }

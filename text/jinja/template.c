@@ -14,11 +14,11 @@ struct ls_template {
     ls_node *root;
 };
 
-static void parse(ls_run *r, void *context) {
+static void parse(ls_run *run, void *context) {
     ls_template *template = context;
-    template->root =
-        ls_parse_template(r, ls_lex(r, ls_contents(&template->source), &template->literals));
-    ls_resolve_names(r, template->root);
+    const ls_lexeme *lexemes = ls_lex(run, ls_contents(&template->source), &template->literals);
+    template->root = ls_parse_template(run, lexemes);
+    ls_resolve_names(run, template->root);
 }
 
 ls_template *ls_template_parse(ls_span source, ls_error *error) {
@@ -35,7 +35,7 @@ ls_template *ls_template_parse(ls_span source, ls_error *error) {
     ls_template *template = ls_alloc(1, sizeof *template);
     ls_append(&template->source, source);
     template->parsing.bounds = ls_template_bounds;
-    if (ls_run_guarded(&template->parsing, parse, template, error))
+    if (ls_run_try(&template->parsing, parse, template, error))
         return template;
     ls_template_destroy(template);
     return NULL;
@@ -64,20 +64,21 @@ typedef struct {
     const void *context;
 } rendering;
 
-static void render(ls_run *r, void *context) {
+static void render(ls_run *run, void *context) {
     const rendering *job = context;
-    ls_execute_template(r, job->root, job->variables(r, job->context).table);
+    ls_execute_template(run, job->root, job->variables(run, job->context).table);
 }
 
 bool ls_template_render(const ls_template *template, ls_bounds bounds, ls_make_variables *variables,
                         const void *context, ls_marked *output, ls_error *error) {
-    ls_run r = {.bounds = bounds};
-    bool ok = ls_run_guarded(&r, render, &(rendering){template->root, variables, context}, error);
-    if (ok) {
+    ls_run run = {.bounds = bounds};
+    rendering job = {.root = template->root, .variables = variables, .context = context};
+    bool ok = ls_run_try(&run, render, &job, error);
+    if (ok) { /* swap, so that the run frees the previous output */
         ls_marked former = *output;
-        *output = r.written;
-        r.written = former;
+        *output = run.written;
+        run.written = former;
     }
-    ls_run_free(&r);
+    ls_run_free(&run);
     return ok;
 }

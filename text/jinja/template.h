@@ -1,5 +1,8 @@
-/* Jinja as transformers sets it up for chat templates. A parsed template is constant, so threads
- * may share it. */
+/* Parses and renders Jinja templates, configured as transformers configures Jinja for chat
+ * templates. A parsed template is immutable, so threads may share it.
+ *
+ * The source goes through lexer.c, the parser (statements.c and expressions.c) and name resolution
+ * (scopes.c). execute.c and evaluate.c then walk the tree for each rendering. */
 #ifndef LOCKSTEP_TEXT_JINJA_TEMPLATE_H
 #define LOCKSTEP_TEXT_JINJA_TEMPLATE_H
 
@@ -9,7 +12,7 @@ typedef struct ls_template ls_template;
 
 enum { LS_MAX_TEMPLATE_BYTES = 1 << 20 };
 
-/* Far above what real templates need for the largest request. */
+/* The default limits. They are far above what real templates need for the largest request. */
 extern const ls_bounds ls_template_bounds;
 
 ls_template *ls_template_parse(ls_span source, ls_error *error);
@@ -17,13 +20,15 @@ ls_template *ls_template_parse(ls_span source, ls_error *error);
 void ls_template_destroy(ls_template *template);
 
 ls_span ls_template_source(const ls_template *template);
-/* Its strings and the texts between its tags, each with a NUL on both sides. */
+/* Returns the template's string literals and the texts between its tags, each with a NUL before and
+ * after it. */
 ls_span ls_template_literals(const ls_template *template);
 
-/* Builds the dictionary of a rendering's variables. It may raise. */
-typedef ls_value ls_make_variables(ls_run *r, const void *context);
+/* A callback that builds the dictionary of a rendering's variables. It may call ls_raise. */
+typedef ls_value ls_make_variables(ls_run *run, const void *context);
 
-/* On success, replaces the contents of `output` with valid UTF-8. */
+/* Renders the template with the variables that `variables(run, context)` returns. On success,
+ * replaces the contents of `output` with valid UTF-8 and its taint flags. */
 bool ls_template_render(const ls_template *template, ls_bounds bounds, ls_make_variables *variables,
                         const void *context, ls_marked *output, ls_error *error);
 

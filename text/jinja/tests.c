@@ -1,8 +1,9 @@
-/* What can follow `is`. */
+/* Jinja's tests, which follow `is`, as in `x is defined`. */
 #include "text/jinja/builtins.h"
 
+/* Sets of value kinds, as bit masks. */
 enum {
-    WHOLE = 1 << LS_BOOLEAN | 1 << LS_INTEGER,
+    INTEGRAL = 1 << LS_BOOLEAN | 1 << LS_INTEGER,
     /* Jinja's undefined value has a length, items and a call, though the last two only raise. */
     SEQUENCE = 1 << LS_UNDEFINED | 1 << LS_STRING | 1 << LS_LIST | 1 << LS_TUPLE | 1 << LS_RANGE |
                1 << LS_DICT,
@@ -10,38 +11,44 @@ enum {
     CALLABLE = 1 << LS_UNDEFINED | 1 << LS_LOOP | 1 << LS_MACRO | 1 << LS_BUILTIN,
 };
 
-static ls_value has_kind(const ls_call *c) {
-    return ls_boolean(c->variant & 1 << c->self.kind);
+/* Tests whether the value's kind is in the bit mask call->variant. */
+static ls_value has_kind(const ls_call *call) {
+    return ls_boolean(call->variant & 1 << call->self.kind);
 }
 
-static ls_value is_boolean(const ls_call *c) {
-    return ls_boolean(c->self.kind == LS_BOOLEAN && c->self.integer == c->variant);
+/* Implements `is true` and `is false`; the variant is the expected value. */
+static ls_value is_boolean(const ls_call *call) {
+    return ls_boolean(call->self.kind == LS_BOOLEAN && call->self.integer == call->variant);
 }
 
-static ls_value has_case(const ls_call *c) {
-    return ls_boolean(ls_has_case(c->run, ls_string_of(c->run, c->self), (ls_case)c->variant));
+static ls_value has_case(const ls_call *call) {
+    return ls_boolean(
+        ls_has_case(call->run, ls_to_string(call->run, call->self), (ls_case)call->variant));
 }
 
-static ls_value has_remainder(const ls_call *c) {
-    ls_value divisor = c->count ? c->arguments[0] : ls_integer(2);
-    ls_value remainder = ls_calculate(c->run, LS_MODULO, c->self, divisor);
-    return ls_boolean(ls_equal(c->run, remainder, ls_integer(c->variant)));
+/* Implements even, odd and divisibleby; the variant is the expected remainder. */
+static ls_value has_remainder(const ls_call *call) {
+    ls_value divisor = call->count ? call->arguments[0] : ls_integer(2);
+    ls_value remainder = ls_apply_operator(call->run, LS_MODULO, call->self, divisor);
+    return ls_boolean(ls_equal(call->run, remainder, ls_integer(call->variant)));
 }
 
-static ls_value compares(const ls_call *c) {
-    return ls_boolean(ls_holds(c->run, (ls_operator)c->variant, c->self, c->arguments[0]));
+static ls_value compares(const ls_call *call) {
+    return ls_boolean(
+        ls_apply_comparison(call->run, (ls_operator)call->variant, call->self, call->arguments[0]));
 }
 
-/* Whether two other values are one object is an accident of Python. */
-static ls_value is_same(const ls_call *c) {
-    ls_value other = c->arguments[0];
-    if (c->self.kind != other.kind)
+/* Implements `sameas`. For other types than these, identity depends on Python's internals, so they
+ * are rejected. */
+static ls_value is_same(const ls_call *call) {
+    ls_value other = call->arguments[0];
+    if (call->self.kind != other.kind)
         return ls_boolean(false);
     if (other.kind == LS_DICT || other.kind == LS_NAMESPACE)
-        return ls_boolean(c->self.table == other.table);
+        return ls_boolean(call->self.table == other.table);
     if (other.kind != LS_NONE && other.kind != LS_BOOLEAN)
-        ls_raise(c->run, "`sameas` is supported only for none, booleans and dictionaries");
-    return ls_boolean(c->self.integer == other.integer);
+        ls_raise(call->run, "`sameas` is supported only for none, booleans and dictionaries");
+    return ls_boolean(call->self.integer == other.integer);
 }
 
 const ls_builtin ls_tests[] = {
@@ -51,7 +58,7 @@ const ls_builtin ls_tests[] = {
     {"boolean", has_kind, "", 1 << LS_BOOLEAN},
     {"integer", has_kind, "", 1 << LS_INTEGER},
     {"float", has_kind, "", 1 << LS_FLOAT},
-    {"number", has_kind, "", WHOLE | 1 << LS_FLOAT},
+    {"number", has_kind, "", INTEGRAL | 1 << LS_FLOAT},
     {"string", has_kind, "", 1 << LS_STRING},
     {"mapping", has_kind, "", 1 << LS_DICT},
     {"sequence", has_kind, "", SEQUENCE},
@@ -69,17 +76,17 @@ const ls_builtin ls_tests[] = {
     {"==", compares, "b", LS_EQUAL},
     {"eq", compares, "b", LS_EQUAL},
     {"equalto", compares, "b", LS_EQUAL},
-    {"!=", compares, "b", LS_UNEQUAL},
-    {"ne", compares, "b", LS_UNEQUAL},
+    {"!=", compares, "b", LS_NOT_EQUAL},
+    {"ne", compares, "b", LS_NOT_EQUAL},
     {"<", compares, "b", LS_LESS},
     {"lt", compares, "b", LS_LESS},
     {"lessthan", compares, "b", LS_LESS},
-    {"<=", compares, "b", LS_AT_MOST},
-    {"le", compares, "b", LS_AT_MOST},
+    {"<=", compares, "b", LS_LESS_EQUAL},
+    {"le", compares, "b", LS_LESS_EQUAL},
     {">", compares, "b", LS_GREATER},
     {"gt", compares, "b", LS_GREATER},
     {"greaterthan", compares, "b", LS_GREATER},
-    {">=", compares, "b", LS_AT_LEAST},
-    {"ge", compares, "b", LS_AT_LEAST},
+    {">=", compares, "b", LS_GREATER_EQUAL},
+    {"ge", compares, "b", LS_GREATER_EQUAL},
     {0},
 };

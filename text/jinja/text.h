@@ -1,4 +1,5 @@
-/* Strings. Whatever is cut, copied or rewritten keeps the marks of the bytes that it came from. */
+/* String operations for templates. Each one preserves taint: a byte of a result is tainted if the
+ * byte that it came from was (see text/marked.h). */
 #ifndef LOCKSTEP_TEXT_JINJA_TEXT_H
 #define LOCKSTEP_TEXT_JINJA_TEXT_H
 
@@ -7,41 +8,50 @@
 
 /* text.c */
 
-ls_store *ls_new_store(ls_run *r, size_t capacity_bytes, bool with_marks);
-/* Accepts NULL for the store. */
-bool ls_can_grow(const ls_store *store, const void *start, size_t bytes, size_t more_bytes);
+/* Allocates an empty backing buffer, with room for taint flags if `with_taint` is set. */
+ls_store *ls_new_store(ls_run *run, size_t capacity_bytes, bool with_taint);
+/* Returns whether the value at [start, start + bytes) can grow by `more_bytes` in place: it ends
+ * where the store's used part ends, and the store has room. `store` may be NULL. */
+bool ls_can_grow_in_place(const ls_store *store, const void *start, size_t bytes,
+                          size_t more_bytes);
 
-/* Writing goes to the output. To build a string, note the position, write, and take it back. */
-static inline size_t ls_written(const ls_run *r) {
-    return r->written.text.bytes;
+/* The ls_write* functions append to the rendering's output. To build a string instead, note the
+ * position that ls_written returns, write, and pass the position to ls_take_written. */
+static inline size_t ls_written(const ls_run *run) {
+    return run->written.text.bytes;
 }
-void ls_write(ls_run *r, ls_value string);
-void ls_write_text(ls_run *r, const char *text, bool typed);
-void ls_write_character(ls_run *r, int32_t character, bool typed);
-ls_value ls_take_written(ls_run *r, size_t position);
+void ls_write(ls_run *run, ls_value string);
+void ls_write_text(ls_run *run, const char *text, bool typed);
+void ls_write_character(ls_run *run, int32_t character, bool typed);
+/* Removes everything written since `position` from the output, and returns it as a string. */
+ls_value ls_take_written(ls_run *run, size_t position);
 
-ls_value ls_concatenate(ls_run *r, ls_value a, ls_value b);
-/* In bytes. */
+ls_value ls_concatenate(ls_run *run, ls_value a, ls_value b);
+/* Returns bytes [begin, end) of the string, without copying. */
 ls_value ls_substring(ls_value string, size_t begin, size_t end);
-bool ls_typed_at(ls_value string, size_t offset);
-bool ls_holds_typed(ls_value v);
+bool ls_is_tainted_at(ls_value string, size_t offset);
+/* Returns whether the value is tainted or, for a string, whether any of its bytes is. */
+bool ls_has_taint(ls_value value);
 
-size_t ls_count_characters(ls_run *r, ls_value string);
-/* Where a character begins, counted from the end if the index is negative. Stops at either end. */
-size_t ls_offset_of(ls_run *r, ls_value string, int64_t index);
+size_t ls_count_characters(ls_run *run, ls_value string);
+/* Returns the byte offset of character `index`, which counts from the end if it is negative. An
+ * index out of range is clamped. */
+size_t ls_character_offset(ls_run *run, ls_value string, int64_t index);
 
-/* Offsets, or -1. */
-int64_t ls_find_first(ls_run *r, ls_value string, size_t from, ls_value part);
-int64_t ls_find_last(ls_run *r, ls_value string, size_t end, ls_value part);
+/* These return the byte offset of `part` in `string`, or -1. The first searches from offset `from`;
+ * the second searches backwards for a match that ends by offset `end`. */
+int64_t ls_find_first(ls_run *run, ls_value string, size_t from, ls_value part);
+int64_t ls_find_last(ls_run *run, ls_value string, size_t end, ls_value part);
 
-/* Python's white space has four more characters than Unicode's. */
+/* Python's str.isspace, which accepts U+001C to U+001F besides Unicode's white space. */
 bool ls_is_blank(int32_t character);
 enum { LS_LEFT = 1, LS_RIGHT = 2 };
-/* Strips white space unless `characters` is given. */
-ls_value ls_strip(ls_run *r, ls_value string, ls_value characters, int sides);
-ls_value ls_split_lines(ls_run *r, ls_value string, bool keep_ends);
-/* A negative `most` is no limit. */
-ls_value ls_replace(ls_run *r, ls_value string, ls_value old, ls_value new, int64_t most);
+/* Python's strip, on the `sides` (LS_LEFT, LS_RIGHT or both). Strips white space unless
+ * `characters` is given. */
+ls_value ls_strip(ls_run *run, ls_value string, ls_value characters, int sides);
+ls_value ls_split_lines(ls_run *run, ls_value string, bool keep_ends);
+/* Python's replace. A negative `max_count` replaces every occurrence. */
+ls_value ls_replace(ls_run *run, ls_value string, ls_value old, ls_value new, int64_t max_count);
 
 /* case.c */
 
@@ -49,29 +59,31 @@ typedef enum {
     LS_LOWER,
     LS_UPPER,
     LS_CAPITALIZED,
-    LS_TITLE,       /* Python's: a word is a run of letters */
-    LS_TITLE_WORDS, /* Jinja's: a word follows a space, a hyphen or an opening bracket */
+    LS_TITLE,       /* str.title(): a word is a run of cased letters */
+    LS_TITLE_WORDS, /* the `title` filter: a word follows a space, hyphen or opening bracket */
 } ls_case;
-ls_value ls_change_case(ls_run *r, ls_value string, ls_case wanted);
-/* It has letters, and all are LS_LOWER or all LS_UPPER. */
-bool ls_has_case(ls_run *r, ls_value string, ls_case wanted);
+ls_value ls_change_case(ls_run *run, ls_value string, ls_case wanted);
+/* Python's islower (for LS_LOWER) or isupper (for LS_UPPER): the string has cased letters, and all
+ * of them have that case. */
+bool ls_has_case(ls_run *run, ls_value string, ls_case wanted);
 
 /* print.c */
 
-/* Python's str, repr and json.dumps. */
-void ls_write_value(ls_run *r, ls_value v);
-ls_value ls_string_of(ls_run *r, ls_value v);
-void ls_write_repr(ls_run *r, ls_value v);
+/* These implement Python's str (written or returned) and repr. */
+void ls_write_value(ls_run *run, ls_value value);
+ls_value ls_to_string(ls_run *run, ls_value value);
+void ls_write_repr(ls_run *run, ls_value value);
 
+/* The options of Python's json.dumps. */
 typedef struct {
-    bool ascii, sorted;
-    ls_value indent; /* a string, or absent for one line */
-    ls_value comma, colon;
+    bool ascii, sorted;    /* ensure_ascii and sort_keys */
+    ls_value indent;       /* a string, or absent for one line */
+    ls_value comma, colon; /* the separators */
 } ls_json_style;
 ls_json_style ls_default_json_style(void);
-ls_value ls_to_json(ls_run *r, ls_value v, ls_json_style style);
+ls_value ls_to_json(ls_run *run, ls_value value, ls_json_style style);
 
-/* For HTML; the result is safe. */
-ls_value ls_escape(ls_run *r, ls_value v);
+/* Escapes a value for HTML, and flags the result as safe. */
+ls_value ls_escape(ls_run *run, ls_value value);
 
 #endif

@@ -1,5 +1,5 @@
-/* Python's values, as far as templates meet them. They live as long as their run, and only
- * namespaces, loops and iterators ever change. */
+/* The Python values that a template works with. An ls_value is passed by value; the memory that it
+ * points to lives as long as its run. Only namespaces, loops and iterators are mutable. */
 #ifndef LOCKSTEP_TEXT_JINJA_VALUE_H
 #define LOCKSTEP_TEXT_JINJA_VALUE_H
 
@@ -7,9 +7,10 @@
 
 #include "text/jinja/run.h"
 
+/* The order matters: some code compares kinds with < and >. */
 typedef enum {
-    LS_ABSENT,    /* no value: an argument that was not given, a key that is not there */
-    LS_UNDEFINED, /* `text` may name what is missing */
+    LS_ABSENT,    /* no value at all, as for an omitted argument or a missing key */
+    LS_UNDEFINED, /* Jinja's Undefined; `text` may hold the name that was looked up */
     LS_NONE,
     LS_BOOLEAN,
     LS_INTEGER,
@@ -17,9 +18,9 @@ typedef enum {
     LS_STRING,
     LS_LIST,
     LS_TUPLE,
-    LS_VIEW, /* of a dictionary's keys, values or items */
+    LS_VIEW, /* the result of a dictionary's keys(), values() or items() */
     LS_RANGE,
-    LS_ITERATOR, /* can be gone through once */
+    LS_ITERATOR, /* a generator, whose items can be consumed only once */
     LS_DICT,
     LS_NAMESPACE,
     LS_LOOP,
@@ -27,10 +28,11 @@ typedef enum {
     LS_BUILTIN,
 } ls_kind;
 
-/* The memory behind strings or lists. A value that ends where the used part does can grow in place,
- * so a template that adds piece after piece takes linear time. */
+/* The backing buffer of strings or lists, which several values may share. A value that ends where
+ * the used part ends can be appended to in place, so repeated concatenation takes linear time. */
 typedef struct {
-    char *start, *marks;
+    char *start;
+    char *marks; /* for strings: a taint flag for each byte */
     size_t used_bytes, capacity_bytes;
 } ls_store;
 
@@ -38,35 +40,39 @@ typedef struct ls_value ls_value;
 typedef struct ls_table ls_table;
 
 struct ls_value {
-    uint8_t kind;
-    bool typed;     /* it came from the conversation; a string with a store has marks instead */
-    bool safe;      /* a string that went through `safe` or `escape` */
-    uint32_t count; /* of bytes or items */
+    uint8_t kind; /* an ls_kind */
+    bool typed; /* it came from the request; a string with a store uses the store's flags instead */
+    bool safe;  /* a string that went through `safe` or `escape` (Python's Markup) */
+    uint32_t count; /* a string's bytes, or a sequence's items */
     union {
         int64_t integer; /* also a boolean, and the start of a range */
         double real;
         const char *text;
         const ls_value *items;
-        ls_value *rest; /* of an iterator */
+        ls_value *rest; /* an iterator's remaining items */
         ls_table *table;
         struct ls_loop *loop;
         const struct ls_node *macro;
         const struct ls_builtin *builtin;
     };
     union {
-        ls_store *store;        /* or NULL */
-        int64_t step;           /* of a range */
-        struct ls_frame *frame; /* in which a macro was defined */
-        const ls_value *self;   /* of a method */
+        ls_store *store;        /* a string's or list's backing buffer, or NULL */
+        int64_t step;           /* a range's step */
+        struct ls_frame *frame; /* the frame in which a macro was defined */
+        const ls_value *self;   /* the object that a method is bound to */
     };
 };
 
-/* Entries in the order of their insertion. */
+/* The entries of a dictionary or namespace, in insertion order. */
 struct ls_table {
     ls_value *keys, *values;
     uint32_t count, capacity;
-    uint32_t *slots; /* in large tables: 1 + the index of an entry, by linear probing */
+    uint32_t *slots; /* a hash index of 1 + each entry's position; NULL in small tables */
 };
+
+static inline ls_value ls_absent(void) {
+    return (ls_value){.kind = LS_ABSENT};
+}
 
 static inline ls_value ls_none(void) {
     return (ls_value){.kind = LS_NONE};
@@ -84,12 +90,13 @@ static inline ls_value ls_float(double real) {
     return (ls_value){.kind = LS_FLOAT, .real = real};
 }
 
-/* Points to the text, which is valid UTF-8. */
+/* Makes a string value that points to `text` without copying it. The text must be valid UTF-8. */
 static inline ls_value ls_string(ls_span text, bool typed) {
     return (ls_value){
         .kind = LS_STRING, .typed = typed, .count = (uint32_t)text.bytes, .text = text.text};
 }
 
+/* Makes an untainted string value that points to a C string. */
 static inline ls_value ls_literal(const char *text) {
     return ls_string(ls_span_of(text), false);
 }
@@ -102,57 +109,63 @@ static inline ls_value ls_undefined(ls_span name) {
     return (ls_value){.kind = LS_UNDEFINED, .count = (uint32_t)name.bytes, .text = name.text};
 }
 
-static inline bool ls_is_whole(ls_value v) {
-    return v.kind == LS_BOOLEAN || v.kind == LS_INTEGER;
+static inline bool ls_is_integral(ls_value value) {
+    return value.kind == LS_BOOLEAN || value.kind == LS_INTEGER;
 }
 
-static inline bool ls_is_number(ls_value v) {
-    return ls_is_whole(v) || v.kind == LS_FLOAT;
+static inline bool ls_is_number(ls_value value) {
+    return ls_is_integral(value) || value.kind == LS_FLOAT;
 }
 
-static inline bool ls_is_array(ls_value v) {
-    return v.kind == LS_LIST || v.kind == LS_TUPLE;
+static inline bool ls_is_array(ls_value value) {
+    return value.kind == LS_LIST || value.kind == LS_TUPLE;
 }
 
-/* Neither absent nor none. */
-static inline bool ls_is_given(ls_value v) {
-    return v.kind != LS_ABSENT && v.kind != LS_NONE;
+/* Returns whether the value is neither absent nor none. */
+static inline bool ls_is_given(ls_value value) {
+    return value.kind != LS_ABSENT && value.kind != LS_NONE;
 }
 
-static inline double ls_real_of(ls_value number) {
+static inline double ls_as_double(ls_value number) {
     return number.kind == LS_FLOAT ? number.real : (double)number.integer;
 }
 
 /* value.c */
 
-/* Raises: `wanted` is needed, and `v` is something else. */
-void ls_mismatch(ls_run *r, const char *wanted, ls_value v) __attribute__((noreturn));
-ls_value ls_need_string(ls_run *r, ls_value v);
-int64_t ls_need_integer(ls_run *r, ls_value v);
-void ls_need_defined(ls_run *r, ls_value v);
+/* Raises "expected WANTED, not KIND", or says that `value` is undefined. */
+void ls_raise_type_error(ls_run *run, const char *wanted, ls_value value) __attribute__((noreturn));
+/* These raise a type error unless the value has the kind that they name. */
+ls_value ls_require_string(ls_run *run, ls_value value);
+int64_t ls_require_integer(ls_run *run, ls_value value);
+void ls_require_defined(ls_run *run, ls_value value);
 
-bool ls_truth(ls_value v);
-bool ls_equal(ls_run *r, ls_value a, ls_value b);
-/* -1, 0, 1, or LS_UNORDERED for a NaN. */
+/* Python's bool() and ==. */
+bool ls_truth(ls_value value);
+bool ls_equal(ls_run *run, ls_value a, ls_value b);
+/* Three-way comparison: returns -1, 0 or 1, or LS_UNORDERED for a NaN. Raises for types that Python
+ * cannot order. */
 enum { LS_UNORDERED = 2 };
-int ls_order(ls_run *r, ls_value a, ls_value b);
+int ls_compare_values(ls_run *run, ls_value a, ls_value b);
 
-/* Reads `json` and changes nothing in it. It outlives the run. */
-ls_value ls_from_json(ls_run *r, json_t *json, bool typed);
+/* Converts JSON to a value. Strings point into `json`, which must outlive the run and is not
+ * modified. */
+ls_value ls_from_json(ls_run *run, json_t *json, bool typed);
 
 /* list.c */
 
+/* Returns an empty list or tuple. */
 ls_value ls_empty(ls_kind kind);
-/* Adds to a list or tuple; other values that share its items stay as they are. */
-void ls_extend(ls_run *r, ls_value *list, const ls_value *items, size_t count);
-void ls_add_item(ls_run *r, ls_value *list, ls_value item);
-ls_value ls_iterator(ls_run *r, ls_value sequence);
+/* Appends to a list or tuple. Other values that share its items are not affected. */
+void ls_extend(ls_run *run, ls_value *list, const ls_value *items, size_t count);
+void ls_add_item(ls_run *run, ls_value *list, ls_value item);
+ls_value ls_iterator(ls_run *run, ls_value sequence);
 
-/* What a loop over `v` would visit, for ls_item_at and ls_items_between. Uses up an iterator. */
-ls_value ls_items_of(ls_run *r, ls_value v);
+/* Returns the items that a `for` loop over `value` would visit, as a sequence for ls_item_at and
+ * ls_items_between. An iterator is consumed. */
+ls_value ls_items_of(ls_run *run, ls_value value);
 ls_value ls_items_between(ls_value sequence, size_t begin, size_t end);
-/* The same as a list. */
-ls_value ls_list_of(ls_run *r, ls_value v);
+/* Like ls_items_of, but the result is always a list, even for a range. */
+ls_value ls_to_list(ls_run *run, ls_value value);
 
 static inline ls_value ls_item_at(ls_value sequence, size_t index) {
     return sequence.kind == LS_RANGE ? ls_integer(sequence.integer + (int64_t)index * sequence.step)
@@ -161,11 +174,12 @@ static inline ls_value ls_item_at(ls_value sequence, size_t index) {
 
 /* table.c */
 
-ls_value ls_dict(ls_run *r, size_t capacity);
-ls_value ls_table_get(ls_run *r, const ls_table *table, ls_value key);
-void ls_table_set(ls_run *r, ls_table *table, ls_value key, ls_value value);
-void ls_table_update(ls_run *r, ls_table *table, const ls_table *other);
-/* A list of (key, value). */
-ls_value ls_table_pairs(ls_run *r, const ls_table *table);
+ls_value ls_dict(ls_run *run, size_t capacity);
+/* Returns the key's value, or LS_ABSENT. */
+ls_value ls_table_get(ls_run *run, const ls_table *table, ls_value key);
+void ls_table_set(ls_run *run, ls_table *table, ls_value key, ls_value value);
+void ls_table_update(ls_run *run, ls_table *table, const ls_table *other);
+/* Returns a list of (key, value) tuples. */
+ls_value ls_table_pairs(ls_run *run, const ls_table *table);
 
 #endif
