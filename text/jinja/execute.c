@@ -90,6 +90,7 @@ static ls_frame *new_frame(ls_run *run, const ls_node *scope, const ls_table *gl
     return frame;
 }
 
+/* Binds the arguments in a new frame, gives omitted ones their defaults, and runs the body. */
 ls_value ls_call_macro(ls_value macro, const ls_call *call) {
     ls_run *run = call->run;
     const ls_node *scope = macro.macro->body;

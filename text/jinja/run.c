@@ -9,8 +9,8 @@
 enum { MAX_EXCERPT_BYTES = 800 };
 
 /* The overhead that is charged for each allocation. In bytes, that is malloc's header and padding
- * (24 at most) and the pool's pointer to the allocation (8, in an array that may be half empty). */
-enum { ALLOCATION_STEPS = 8, ALLOCATION_OVERHEAD_BYTES = 24 + 2 * 8 };
+ * (32 at most) and the pool's pointer to the allocation (8, in an array that may be half empty). */
+enum { ALLOCATION_STEPS = 8, ALLOCATION_OVERHEAD_BYTES = 32 + 2 * 8 };
 
 bool ls_run_try(ls_run *run, void (*work)(ls_run *run, void *context), void *context,
                 ls_error *error) {

@@ -17,8 +17,7 @@ typedef struct name_scope {
     ls_run *run;
     ls_node *node;
     const struct name_scope *outer;
-    ls_node
-        *frame; /* the scope node of the enclosing macro or template, whose frame has the slots */
+    ls_node *frame;           /* the enclosing macro's or template's scope, which owns the slots */
     ls_table *slots;          /* maps each name that this scope defines to its slot */
     deferred_scope *deferred; /* resolved last, when all names of this scope are known */
     int open_conditions;      /* how many `if`s enclose the node being visited */

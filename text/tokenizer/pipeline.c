@@ -151,7 +151,8 @@ static bool apply_rewrite_step(encoder_state *encoder, int index, piece *input) 
     input->span = ls_contents(&result->text);
     input->taint = input->taint ? result->marks.text : NULL;
     return result->text.bytes <= encoder->max_piece_bytes ||
-           ls_fail(encoder->error, "the tokenizer makes the text over %d times as long",
+           ls_fail(encoder->error,
+                   "the tokenizer's rewriting steps make the text over %d times as long",
                    MAX_GROWTH);
 }
 
@@ -197,7 +198,7 @@ static bool stay_together(ls_delimiter delimiter, bool left_is_delimiter, bool r
  * segments that are either one match or the text between two matches. */
 static bool apply_split_step(encoder_state *encoder, int index, piece input) {
     const ls_pipeline_step *step = &encoder->pipeline->steps[index];
-    size_t piece_start = 0; /* the start of the current piece */
+    size_t piece_start = 0;
     bool last_is_delimiter = false;
     ls_match match = {0};
     for (size_t begin = 0, end; begin < input.span.bytes; begin = end) {
