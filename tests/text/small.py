@@ -109,7 +109,9 @@ def piece_tokenizer(**sections):
 
 def tokenizers():
     """Maps each tokenizer's name to the contents of its tokenizer.json."""
-    space_markers = component("Sequence", normalizers=[component("Prepend", prepend="▁"), replace(" ", "▁")])
+    space_markers = component(
+        "Sequence", normalizers=[component("Prepend", prepend="▁"), replace(" ", "▁")]
+    )
     both_ends = component("Sequence", processors=[byte_level(), template("begin", "A", "end")])
     lines = byte_model()
     lines["merges"] = [" ".join(pair) for pair in lines["merges"]]
