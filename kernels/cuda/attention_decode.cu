@@ -1,105 +1,120 @@
-/* Attention for rows that decode: split over the keys, then merged.
+/* Split-KV decode attention, and the kernel that merges its partial results.
  *
- * Limit: the bandwidth of reading each visible page once. An 8-bit page is widened in registers,
- * so shared memory too carries half the bytes.
+ * Layout: a job is one row with one KV head and its GQA group (or 64 heads of a larger group). A
+ * stage is the few pages that a block loads at a time. The stages of all jobs are numbered
+ * consecutively and divided equally among a grid that just fills the GPU, so neither the launch
+ * nor the load balance depends on the context lengths. A block's part of a job is a run. Within
+ * a block, the warps first divide the job's queries, and then a stage's pages. A job that lies
+ * within one block is finished there. Any other job leaves a partial result in each of its
+ * blocks, for the merge kernel.
  *
- * Layout: a job is one row with one KV head and its group (or 64 heads of a larger group). The
- * jobs' stages are laid end to end and dealt in equal runs to a grid that just fills the GPU, so
- * neither the launch nor the balance depends on the lengths. Within a block, the warps first divide
- * the job's queries, and then a stage's pages. A job that lies within one run is finished there.
- * The others leave a partial result in each of their blocks for the merge.
+ * Shared prefixes use cascade attention. A prefix group (ls_prefix_group) is cut into prefix
+ * tiles, each of as many rows as make 64 queries. A tile's first row has extra jobs, in which
+ * all the tile's rows attend to the shared keys. Each row's own jobs start after those keys, and
+ * the merge kernel combines both.
  *
- * A set (ls_prefix_group) is cut into bands, of as many rows as make 64 queries. A band's first row
- * has more jobs, in which all its rows meet the shared keys. Their own jobs start after those keys,
- * and the merge joins both.
+ * Latent and wide heads are split and merged in the same way, with 16 or 32 queries per job;
+ * attention_wide.cuh has their inner loop.
  *
- * Latent and wide heads are dealt and merged alike, 16 or 32 queries to a job; wide.cuh has their
- * blocks. */
+ * Limited by: the bandwidth of reading each visible page once. An 8-bit page is widened in
+ * registers, so shared memory also carries only half the bytes. */
 #include <limits.h>
 
-#include "kernels/cuda/wide.cuh"
+#include "kernels/cuda/attention_wide.cuh"
 
 static_assert(LS_JOB_QUERIES == WARPS * TILE, "a tile of queries for each warp");
 constexpr int MERGE_THREADS = 256, MERGE_MAX_LANES = 8;
 
-/* Query i of a job is its head i % job_heads in its row i / job_heads. */
+/* How a launch is divided into jobs, and where its partial results go. Query i of a job is head
+ * i % job_heads of row i / job_heads. The index [shared] is 1 for the shared prefix and 0 for
+ * the row's own keys. */
 struct decode_plan {
     int jobs_per_group, jobs_per_row;
-    int job_heads, band_rows; /* at most */
-    ls_job_split *splits;     /* [row][jobs_per_row][shared] */
-    float *first_records;     /* [row][query head][shared]: from the block where the job starts */
-    float *later_records;     /* [block][query]: of the one job that it can take over */
+    int job_heads, prefix_tile_rows; /* upper limits */
+    ls_job_split *splits;            /* [row][jobs_per_row][shared] */
+    float *first_partials;           /* [row][query head][shared], by a job's first block */
+    float *later_partials;           /* [block][query], for a job begun by an earlier block */
 };
 
 LS_DEVICE ls_job_split &split_of(const decode_plan &plan, int row, int job, bool shared) {
     return plan.splits[2 * (row * plan.jobs_per_row + job) + shared];
 }
 
-LS_DEVICE float *first_record(const ls_attention &op, const decode_plan &plan, int row, int head,
-                              bool shared) {
-    size_t record = 2 * (row * op.query_heads + head) + shared;
-    return plan.first_records + record * ls_record_floats(op.kv.value_width);
+/* Where the block that has a job's first keys stores its partial result for a head. */
+LS_DEVICE float *first_partial(const ls_attention &op, const decode_plan &plan, int row, int head,
+                               bool shared) {
+    size_t partial = 2 * (row * op.query_heads + head) + shared;
+    return plan.first_partials + partial * ls_partial_floats(op.kv.value_width);
 }
 
-LS_DEVICE float *later_record(const ls_attention &op, const decode_plan &plan, int block,
-                              int query) {
-    int record = block * plan.band_rows * plan.job_heads + query;
-    return plan.later_records + record * ls_record_floats(op.kv.value_width);
+/* Where a block stores a partial result of the job that it continues from the previous block. A
+ * block continues at most one job. */
+LS_DEVICE float *later_partial(const ls_attention &op, const decode_plan &plan, int block,
+                               int query) {
+    int partial = block * plan.prefix_tile_rows * plan.job_heads + query;
+    return plan.later_partials + partial * ls_partial_floats(op.kv.value_width);
 }
 
-LS_DEVICE blend read_record(const float *record, int width, int column) {
-    return {*(const float4 *)(record + column), record[width], 1};
+/* A stored partial result is normalised: its values are followed by their base-2 log-sum-exp. */
+LS_DEVICE partial_attention read_partial(const float *partial, int width, int column) {
+    return {*(const float4 *)(partial + column), partial[width], 1};
 }
 
-LS_DEVICE void write_record(float *record, int width, int column, blend b) {
-    *(float4 *)(record + column) = b.values;
+LS_DEVICE void write_partial(float *partial, int width, int column, partial_attention b) {
+    *(float4 *)(partial + column) = b.values;
     if (column == 0)
-        record[width] = b.peak;
+        partial[width] = b.max_score;
 }
 
-LS_DEVICE void write_output(const ls_attention &op, int row, int head, int column, blend b) {
+LS_DEVICE void write_output(const ls_attention &op, int row, int head, int column,
+                            partial_attention b) {
     ls_bf16 *output = ls_vector_at(op.output, row, head);
     store_values(output + column, b);
     if (column == 0)
-        store_log_sum_exp(op, output, b.peak);
+        store_log_sum_exp(op, output, b.max_score);
 }
 
-/* Empty for the last jobs of a partial group. */
+/* The query heads of a job. The range is empty for the last jobs of a GQA group that this rank
+ * has only part of. */
 LS_DEVICE range heads_of_job(const ls_attention &op, const decode_plan &plan, int job) {
     range group = group_heads(op, job / plan.jobs_per_group);
     int first = group.first + job % plan.jobs_per_group * plan.job_heads;
     return {first, LS_MIN(first + plan.job_heads, group.end)};
 }
 
-/* A row's band. Without shared keys, the row is on its own. */
-struct band {
-    int place, rows, shared_keys;
+/* The rows that read a shared prefix together. `index` is this row's among them. If
+ * `shared_keys` is 0, the row shares nothing. */
+struct prefix_tile {
+    int index, rows, shared_keys;
 };
 
-LS_DEVICE band band_of(const ls_batch &batch, const decode_plan &plan, const ls_row_span &span) {
+LS_DEVICE prefix_tile prefix_tile_of(const ls_batch &batch, const decode_plan &plan,
+                                     const ls_row_span &span) {
     if (span.prefix_group.size == 0)
         return {};
-    int place = span.prefix_group.index % plan.band_rows;
-    int rows = LS_MIN(plan.band_rows, span.prefix_group.size - span.prefix_group.index + place);
-    return {place, rows,
+    int index = span.prefix_group.index % plan.prefix_tile_rows;
+    int rows =
+        LS_MIN(plan.prefix_tile_rows, span.prefix_group.size - span.prefix_group.index + index);
+    return {index, rows,
             rows > 1 ? ls_keys_before(batch.stripe, span.page_offset, span.prefix_group.tokens)
                      : 0};
 }
 
-/* The keys of a row's shared jobs and of its own, and how many stages each job takes. */
+/* The keys of a row's shared-prefix jobs and of its own jobs, and the stages that each kind of
+ * job takes. A stage has KEYS keys. */
 template <int KEYS>
 struct row_work {
-    band of;
+    prefix_tile tile;
     range own;
     int shared_stages, own_stages;
 
-    /* A row that sees no key still takes a stage, in which it gets its zeros. */
+    /* A row that sees no key still takes one stage, which writes its zero output. */
     __device__ __forceinline__ row_work(const ls_batch &batch, const ls_attention &op,
                                         const decode_plan &plan, const ls_row_span &span)
-        : of(band_of(batch, plan, span)),
+        : tile(prefix_tile_of(batch, plan, span)),
           own(visible_keys(batch, op, span.page_offset, span.position)) {
-        own.first += of.shared_keys;
-        shared_stages = of.place == 0 ? LS_CEIL_DIV(of.shared_keys, KEYS) : 0;
+        own.first += tile.shared_keys;
+        shared_stages = tile.index == 0 ? LS_CEIL_DIV(tile.shared_keys, KEYS) : 0;
         own_stages = LS_CEIL_DIV(own.end - page_start(own.first), KEYS);
         own_stages = span.slot == LS_PADDING ? 0 : LS_MAX(own_stages, 1);
     }
@@ -117,59 +132,65 @@ struct job_run {
     int first_row, rows;
     range heads;
     page_stream stream;
-    bool shared, starts_job;
-    bool final; /* its results need no merge */
+    bool shared;     /* the keys are a shared prefix */
+    bool starts_job; /* the run has the job's first keys */
+    bool is_final;   /* its results need no merge */
 
     __device__ job_query query(const decode_plan &plan, int i) const {
         int row = i / plan.job_heads, head = heads.first + i % plan.job_heads;
         return {first_row + row, head, row < rows && head < heads.end};
     }
 
-    __device__ float *record(const ls_attention &op, const decode_plan &plan, int i) const {
+    /* Where this run stores the partial result of query i. */
+    __device__ float *partial(const ls_attention &op, const decode_plan &plan, int i) const {
         job_query own = query(plan, i);
-        return starts_job ? first_record(op, plan, own.row, own.head, shared)
-                          : later_record(op, plan, blockIdx.x, i);
+        return starts_job ? first_partial(op, plan, own.row, own.head, shared)
+                          : later_partial(op, plan, blockIdx.x, i);
     }
 };
 
-/* How many warps divide so many queries: 1, 2 or 4. */
+/* The number of warps (1, 2 or 4) among which `queries` queries are divided. */
 LS_INLINE int query_warps(int queries, int warp_queries) {
     return queries <= warp_queries ? 1 : queries <= 2 * warp_queries ? 2 : WARPS;
 }
 
-/* Shared memory holds a ring of stages, then the queries. All stages but one are in flight: one of
- * bf16 pages or two of 8-bit ones, which makes 64 KiB for the blocks of an SM together. */
+/* Shared memory holds a ring buffer of stages, then the queries. All stages but one are in
+ * flight: one stage of bf16 pages or two of 8-bit pages. RESIDENT_BLOCKS blocks on an SM
+ * together have 64 KiB in flight. */
 template <typename Page>
 struct ring {
-    using S = staging<Page::WIDTH>;
-    static constexpr int STAGES = Page::CODED ? 3 : 2;
+    using S = stage_shape<Page::WIDTH>;
+    static constexpr int STAGES = Page::QUANTISED ? 3 : 2;
     static constexpr int STAGE_BYTES = S::PAGES * Page::BYTES, BYTES = STAGES * STAGE_BYTES;
     static constexpr int RESIDENT_BLOCKS = LS_CEIL_DIV(64 << 10, BYTES - STAGE_BYTES);
 };
 
-/* Calls visit(pages, first key) for each stage, while the next ones are on their way. */
+/* Calls visit(pages, first key) for each stage, while the next stages are being copied. */
 template <typename Page, typename Visit>
 LS_DEVICE void for_each_stage(page_stream stream, const ls_kv &kv, Visit visit) {
     using R = ring<Page>;
-    int vacant = 0;
+    int free_stage = 0;
 #pragma unroll
-    for (; vacant < R::BYTES - R::STAGE_BYTES; vacant += R::STAGE_BYTES)
-        fetch_stage<Page>(shared_memory() + vacant, stream, kv);
+    for (; free_stage < R::BYTES - R::STAGE_BYTES; free_stage += R::STAGE_BYTES)
+        fetch_stage<Page>(shared_memory() + free_stage, stream, kv);
     for (int key = page_start(stream.keys.first); key < stream.keys.end; key += R::S::KEYS) {
         wait_for_copies<R::STAGES - 2>();
         __syncthreads();
-        fetch_stage<Page>(shared_memory() + vacant, stream, kv);
-        vacant = vacant + R::STAGE_BYTES < R::BYTES ? vacant + R::STAGE_BYTES : 0;
-        visit(shared_memory() + vacant, key);
+        fetch_stage<Page>(shared_memory() + free_stage, stream, kv);
+        /* The next stage in the ring is the oldest. It has arrived, and is free again once it
+         * has been visited. */
+        free_stage = free_stage + R::STAGE_BYTES < R::BYTES ? free_stage + R::STAGE_BYTES : 0;
+        visit(shared_memory() + free_stage, key);
     }
-    wait_for_copies<0>(); /* the queries of a row without keys */
+    wait_for_copies<0>(); /* a row without keys has not yet waited for its queries */
 }
 
-/* Leaves each warp's records at the start of shared memory, as [warp][ROW_TILES * 16]. */
+/* Attends to a run's keys. Leaves each warp's partial results at the start of shared memory, as
+ * [warp][ROW_TILES * 16]. */
 template <typename Page, int ROW_TILES>
 LS_DEVICE void attend_run(const ls_attention &op, const decode_plan &plan, const job_run &run) {
     constexpr int WIDTH = Page::WIDTH, WARP_QUERIES = ROW_TILES * TILE;
-    using S = staging<WIDTH>;
+    using S = stage_shape<WIDTH>;
     int warps = query_warps(run.rows * plan.job_heads, WARP_QUERIES);
     int first_tile = warp_index() % warps * ROW_TILES;
     char *queries = shared_memory() + ring<Page>::BYTES + first_tile * S::HEAD_BYTES;
@@ -181,6 +202,8 @@ LS_DEVICE void attend_run(const ls_attention &op, const decode_plan &plan, const
     softmax<WIDTH, ROW_TILES> state;
     range keys = run.stream.keys;
     auto keys_of = [&](int) { return keys; };
+    /* If there are more warps than tiles of queries, warps with the same queries divide each
+     * stage's pages. */
     bool has_queries =
         first_tile * TILE < (run.rows - 1) * plan.job_heads + run.heads.end - run.heads.first;
     int first_page = has_queries ? warp_index() / warps : S::PAGES, page_stride = WARPS / warps;
@@ -199,16 +222,17 @@ LS_DEVICE void attend_run(const ls_attention &op, const decode_plan &plan, const
 #pragma unroll
     for (int r = 0; r < 2 * ROW_TILES; r++) {
         int query = warp_index() * WARP_QUERIES + 8 * r + lane_index() / 4;
-        float *record = (float *)shared_memory() + query * ls_record_floats(WIDTH);
+        float *partial = (float *)shared_memory() + query * ls_partial_floats(WIDTH);
         float log2_sum =
-            state.finish(r, [&](int column, float2 pair) { *(float2 *)(record + column) = pair; });
+            state.finish(r, [&](int column, float2 pair) { *(float2 *)(partial + column) = pair; });
         if (lane_index() % 4 == 0)
-            record[WIDTH] = log2_sum;
+            partial[WIDTH] = log2_sum;
     }
     __syncthreads();
 }
 
-/* Merges the records of the warps that had the same queries. */
+/* Merges the partial results of the warps that had the same queries. Writes the output if the
+ * run is a whole job, or else a partial result for the merge kernel. */
 template <int WIDTH, int WARP_QUERIES>
 LS_DEVICE void finish_run(const ls_attention &op, const decode_plan &plan, const job_run &run) {
     int width = op.kv.value_width, queries = run.rows * plan.job_heads;
@@ -218,32 +242,34 @@ LS_DEVICE void finish_run(const ls_attention &op, const decode_plan &plan, const
         job_query query = run.query(plan, i);
         if (column >= width || !query.present)
             continue;
-        blend merged = empty_blend();
-        for (int record = i; record < WARPS * WARP_QUERIES; record += stride)
+        partial_attention merged = empty_partial();
+        for (int partial = i; partial < WARPS * WARP_QUERIES; partial += stride)
             merged = combine(
-                merged, read_record((float *)shared_memory() + record * ls_record_floats(WIDTH),
-                                    WIDTH, column));
+                merged, read_partial((float *)shared_memory() + partial * ls_partial_floats(WIDTH),
+                                     WIDTH, column));
         merged = normalized(merged);
-        if (run.final)
+        if (run.is_final)
             write_output(op, query.row, query.head, column, merged);
         else
-            write_record(run.record(op, plan, i), width, column, merged);
+            write_partial(run.partial(op, plan, i), width, column, merged);
     }
     __syncthreads();
 }
 
-/* Calls attend(run) for each of the block's runs, in stages of KEYS keys. */
+/* Finds this block's share of all the stages, of KEYS keys each, and calls attend(run) for its
+ * part of each job. `own_page` is the page of a stage that this warp copies. */
 template <int KEYS, typename Attend>
 LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const decode_plan &plan,
                             int own_page, Attend attend) {
-    admit_next_kernel();
+    launch_dependents();
     auto row_stages = [&](const ls_row_span &span) {
         return row_work<KEYS>(batch, op, plan, span).stages() * plan.jobs_per_row;
     };
     int total = find_span(batch.spans, batch.decode_spans, INT_MAX, row_stages).work_before;
     int run_stages = LS_CEIL_DIV(total, (int)gridDim.x);
+    /* This block takes stages `next` to `end`, in the numbering over all rows and jobs. */
     int next = blockIdx.x * run_stages, end = LS_MIN(next + run_stages, total);
-    span_place place = find_span(batch.spans, batch.decode_spans, next, row_stages);
+    span_position place = find_span(batch.spans, batch.decode_spans, next, row_stages);
 
     while (next < end) {
         int row = place.span, done = next - place.work_before;
@@ -253,23 +279,29 @@ LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const
             place = {row + 1, next};
             continue;
         }
+        /* `done` stages of this row precede the run. Within each job, the shared prefix's stages
+         * come before the row's own. `first` becomes the run's first stage among those of its
+         * kind. */
         int job = done / work.stages(), first = done % work.stages();
         bool shared = first < work.shared_stages;
         first -= shared ? 0 : work.shared_stages;
-        range all = shared ? range{0, work.of.shared_keys} : work.own;
+        range job_keys = shared ? range{0, work.tile.shared_keys} : work.own;
         int stages = shared ? work.shared_stages : work.own_stages;
-        int count = LS_MIN(stages - first, end - next), key = page_start(all.first) + first * KEYS;
-        range keys = {LS_MAX(key, all.first), LS_MIN(key + count * KEYS, all.end)};
+        int count = LS_MIN(stages - first, end - next);
+        int key = page_start(job_keys.first) + first * KEYS;
+        range keys = {LS_MAX(key, job_keys.first), LS_MIN(key + count * KEYS, job_keys.end)};
+        bool starts_job = first == 0;
         job_run run = {
             row,
-            shared ? work.of.rows : 1,
+            shared ? work.tile.rows : 1,
             heads_of_job(op, plan, job),
             open_pages(pages_of(batch, span.slot), job / plan.jobs_per_group, keys, own_page),
             shared,
-            first == 0,
-            count == stages && work.of.shared_keys == 0};
+            starts_job,
+            /* is_final: */ count == stages && work.tile.shared_keys == 0};
         wait_for_inputs();
-        if (first == 0 && threadIdx.x == 0)
+        /* A job's first block tells the merge kernel which blocks have a part of the job. */
+        if (starts_job && threadIdx.x == 0)
             split_of(plan, row, job, shared) = {(int)blockIdx.x, (next + stages - 1) / run_stages -
                                                                      (int)blockIdx.x + 1};
         attend(run);
@@ -281,21 +313,22 @@ LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const
 template <typename Page, int ROW_TILES>
 static __global__ void __launch_bounds__(THREADS, ring<Page>::RESIDENT_BLOCKS)
     decode(ls_batch batch, ls_attention op, decode_plan plan) {
-    using S = staging<Page::WIDTH>;
+    using S = stage_shape<Page::WIDTH>;
     for_each_run<S::KEYS>(batch, op, plan, S::own_page(), [&](const job_run &run) {
         attend_run<Page, ROW_TILES>(op, plan, run);
         finish_run<Page::WIDTH, ROW_TILES * TILE>(op, plan, run);
     });
 }
 
-/* Shorter runs would write more bytes of records than they read of the cache. */
+/* With shorter stages, a run could write more bytes of partial results than it reads from the
+ * cache. */
 constexpr int WIDE_STAGE_KEYS = 4 * LS_PAGE_TOKENS;
 
 static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
     decode_wide(ls_batch batch, ls_attention op, decode_plan plan, wide_plan wide) {
     for_each_run<WIDE_STAGE_KEYS>(batch, op, plan, 0, [&](const job_run &run) {
         auto vector_of = [&](const ls_vectors &vectors, int i) {
-            job_query query = run.query(plan, own_crew() * TILE + i);
+            job_query query = run.query(plan, own_warp_group() * TILE + i);
             return query.present ? ls_vector_at(vectors, query.row, query.head) : nullptr;
         };
         wide_attention warp;
@@ -306,72 +339,80 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
         for (int r = 0; r < 2; r++) {
             int i = 8 * r + lane_index() / 4;
             ls_bf16 *output = vector_of(op.output, i);
-            if (run.final) {
+            if (run.is_final) {
                 warp.store(op, r, output);
                 continue;
             }
-            float *record = run.record(op, plan, own_crew() * TILE + i);
+            float *partial = run.partial(op, plan, own_warp_group() * TILE + i);
             float log2_sum = warp.finish(op.kv, r, [&](int column, float2 pair) {
                 if (output)
-                    *(float2 *)(record + column) = pair;
+                    *(float2 *)(partial + column) = pair;
             });
             if (output && warp.keeps_log_sum_exp())
-                record[op.kv.value_width] = log2_sum;
+                partial[op.kv.value_width] = log2_sum;
         }
         __syncthreads(); /* the next run refills the ring */
     });
 }
 
-/* Blocks (x, all y) merge own job x, and its row's part of the shared one. A few neighbouring lanes
- * share four columns of a head and divide its records. Limit: two round trips to L2, for up to 32
- * records. */
+/* Blocks (x, any y) merge the partial results of job x: those over the row's own keys, and those
+ * over its shared prefix. A few neighbouring lanes share four columns of a head, and divide its
+ * partial results among them. Limited by: two round trips to L2, for up to 32 partial results. */
 static __global__ void __launch_bounds__(MERGE_THREADS)
     merge(ls_batch batch, ls_attention op, decode_plan plan) {
-    admit_next_kernel();
+    launch_dependents();
     int row = blockIdx.x / plan.jobs_per_row, job = blockIdx.x % plan.jobs_per_row;
     int width = op.kv.value_width;
     range heads = heads_of_job(op, plan, job);
     ls_row_span span = batch.spans[row];
-    band of = band_of(batch, plan, span);
+    prefix_tile tile = prefix_tile_of(batch, plan, span);
     wait_for_inputs();
     ls_job_split own = span.slot == LS_PADDING ? ls_job_split{} : split_of(plan, row, job, false);
-    ls_job_split set = of.shared_keys ? split_of(plan, row - of.place, job, true) : ls_job_split{};
-    int parts = own.blocks + set.blocks;
+    ls_job_split prefix =
+        tile.shared_keys ? split_of(plan, row - tile.index, job, true) : ls_job_split{};
+    int parts = own.blocks + prefix.blocks;
     if (parts <= 1)
         return;
 
-    auto record_of = [&](int part, int head) {
+    /* Parts 0 to own.blocks - 1 are over the row's own keys, and the rest over the shared
+     * prefix. */
+    auto partial_of = [&](int part, int head) {
         if (part == 0 || part == own.blocks)
-            return first_record(op, plan, row, heads.first + head, part > 0);
-        return part < own.blocks ? later_record(op, plan, own.first_block + part, head)
-                                 : later_record(op, plan, set.first_block + part - own.blocks,
-                                                of.place * plan.job_heads + head);
+            return first_partial(op, plan, row, heads.first + head, part > 0);
+        return part < own.blocks ? later_partial(op, plan, own.first_block + part, head)
+                                 : later_partial(op, plan, prefix.first_block + part - own.blocks,
+                                                 tile.index * plan.job_heads + head);
     };
     int lanes = 1;
-    while (lanes < MERGE_MAX_LANES && lanes * BLEND_LOADS < parts)
+    while (lanes < MERGE_MAX_LANES && lanes * PARTIAL_LOADS < parts)
         lanes *= 2;
     int items = (heads.end - heads.first) * (width / 4) * lanes;
     for (int item = blockIdx.y * MERGE_THREADS + threadIdx.x; item - lane_index() < items;
          item += gridDim.y * MERGE_THREADS) {
         int quad = item / lanes, head = quad / (width / 4), column = quad % (width / 4) * 4;
-        blend merged = combine_parts(item % lanes, lanes, item < items ? parts : 0, [&](int part) {
-            return read_record(record_of(part, head), width, column);
-        });
-        merged = reduce_lanes(merged, lanes, [](blend a, blend b) { return combine(a, b); });
+        partial_attention merged =
+            combine_parts(item % lanes, lanes, item < items ? parts : 0, [&](int part) {
+                return read_partial(partial_of(part, head), width, column);
+            });
+        merged = reduce_lanes(
+            merged, lanes, [](partial_attention a, partial_attention b) { return combine(a, b); });
         if (item < items && item % lanes == 0)
             write_output(op, row, heads.first + head, column, normalized(merged));
     }
 }
 
-static int resident_blocks(const ls_cuda *cuda, int shared_bytes, int most) {
-    return LS_MIN(most, cuda->sm_shared_bytes / (shared_bytes + cuda->reserved_shared_bytes));
+/* How many blocks with this much shared memory fit on an SM, up to `max_blocks`. */
+static int resident_blocks(const ls_cuda *cuda, int shared_bytes, int max_blocks) {
+    return LS_MIN(max_blocks, cuda->sm_shared_bytes / (shared_bytes + cuda->reserved_shared_bytes));
 }
 
-/* As many as are resident and have room for their records. */
+/* The grid size: as many blocks as can be resident at once and have scratch for their partial
+ * results. */
 static size_t block_count(const ls_cuda *cuda, const ls_attention *op, const decode_plan &plan,
                           int resident) {
-    size_t in_scratch = (cuda->scratch + cuda->scratch_bytes - (char *)plan.later_records) /
-                        ls_records_bytes(plan.band_rows * plan.job_heads, op->kv.value_width);
+    size_t in_scratch =
+        (cuda->scratch + cuda->scratch_bytes - (char *)plan.later_partials) /
+        ls_partials_bytes(plan.prefix_tile_rows * plan.job_heads, op->kv.value_width);
     return LS_MIN((size_t)cuda->sm_count * resident, in_scratch);
 }
 
@@ -381,35 +422,38 @@ static void launch_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attenti
     using R = ring<Page>;
     auto shared_bytes = [&](int rows) {
         int tiles = query_warps(rows * plan.job_heads, ROW_TILES * TILE) * ROW_TILES;
-        /* In the end, the warps' records take the place of the stages. */
-        int records_bytes = ls_records_bytes(WARPS * ROW_TILES * TILE, Page::WIDTH);
-        return LS_MAX(R::BYTES + tiles * R::S::HEAD_BYTES, records_bytes);
+        /* At the end of a run, the warps' partial results overwrite the stages. */
+        int partials_bytes = ls_partials_bytes(WARPS * ROW_TILES * TILE, Page::WIDTH);
+        return LS_MAX(R::BYTES + tiles * R::S::HEAD_BYTES, partials_bytes);
     };
-    /* The launch also serves steps without sets, so bands must not cost it a block. */
+    /* The same launch also serves steps without shared prefixes, so the prefix tiles' queries
+     * must not reduce the number of resident blocks. */
     int resident = resident_blocks(cuda, shared_bytes(1), R::RESIDENT_BLOCKS);
-    while (resident_blocks(cuda, shared_bytes(plan.band_rows), resident) < resident)
-        plan.band_rows--;
-    launch(cuda, {block_count(cuda, op, plan, resident), THREADS, shared_bytes(plan.band_rows)},
+    while (resident_blocks(cuda, shared_bytes(plan.prefix_tile_rows), resident) < resident)
+        plan.prefix_tile_rows--;
+    launch(cuda,
+           {block_count(cuda, op, plan, resident), THREADS, shared_bytes(plan.prefix_tile_rows)},
            decode<Page, ROW_TILES>, without_host_spans(batch), *op, plan);
 }
 
 static void launch_wide(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op,
                         decode_plan &plan) {
     wide_plan wide = plan_wide(cuda, op->kv, plan.job_heads);
-    plan.band_rows = LS_MIN(plan.band_rows, wide.crews * TILE / plan.job_heads);
-    int resident = resident_blocks(cuda, wide.shared_bytes, MAX_CREWS / wide.crews);
-    launch(cuda, {block_count(cuda, op, plan, resident), wide.crews * THREADS, wide.shared_bytes},
+    plan.prefix_tile_rows = LS_MIN(plan.prefix_tile_rows, wide.warp_groups * TILE / plan.job_heads);
+    int resident = resident_blocks(cuda, wide.shared_bytes, MAX_WARP_GROUPS / wide.warp_groups);
+    launch(cuda,
+           {block_count(cuda, op, plan, resident), wide.warp_groups * THREADS, wide.shared_bytes},
            decode_wide, without_host_spans(batch), *op, plan, wide);
 }
 
-/* Widening is most of the work on an 8-bit page, so a warp does it for two tiles of a large group.
- * Heads of other widths lack the registers for that. */
-using doubled_page = coded_page<128>;
+/* Widening is most of the work on an 8-bit page, so for a large GQA group each warp uses a
+ * widened page for two tiles of queries. Other head widths lack the registers for that. */
+using two_tile_page = quantised_page<128>;
 
-static bool suits_doubled_page(const ls_kv &kv, int job_heads) {
+static bool suits_two_tile_page(const ls_kv &kv, int job_heads) {
     int width = LS_MAX(kv.key_width, kv.value_width);
-    return kv.type != LS_KV_BF16 && job_heads > TILE && width > doubled_page::WIDTH / 2 &&
-           width <= doubled_page::WIDTH;
+    return kv.type != LS_KV_BF16 && job_heads > TILE && width > two_tile_page::WIDTH / 2 &&
+           width <= two_tile_page::WIDTH;
 }
 
 void ls_cuda_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
@@ -417,19 +461,19 @@ void ls_cuda_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op
     int rows = batch->decode_spans;
     plan.job_heads =
         LS_MIN(largest_group(*op), is_wide(op->kv) ? LS_WIDE_JOB_QUERIES : LS_JOB_QUERIES);
-    plan.band_rows = op->window ? 1 : LS_MIN(rows, LS_JOB_QUERIES / plan.job_heads);
+    plan.prefix_tile_rows = op->window ? 1 : LS_MIN(rows, LS_JOB_QUERIES / plan.job_heads);
     plan.jobs_per_group = LS_CEIL_DIV(largest_group(*op), plan.job_heads);
     plan.jobs_per_row = plan.jobs_per_group * used_kv_heads(*op);
     int jobs = rows * plan.jobs_per_row;
-    char *records = cuda->scratch + ls_splits_bytes(jobs);
+    char *partials = cuda->scratch + ls_splits_bytes(jobs);
     plan.splits = (ls_job_split *)cuda->scratch;
-    plan.first_records = (float *)records;
-    plan.later_records =
-        (float *)(records + ls_first_records_bytes(rows, op->query_heads, op->kv.value_width));
+    plan.first_partials = (float *)partials;
+    plan.later_partials =
+        (float *)(partials + ls_first_partials_bytes(rows, op->query_heads, op->kv.value_width));
     if (is_wide(op->kv))
         launch_wide(cuda, batch, op, plan);
-    else if (suits_doubled_page(op->kv, plan.job_heads))
-        launch_decode<doubled_page, 2>(cuda, batch, op, plan);
+    else if (suits_two_tile_page(op->kv, plan.job_heads))
+        launch_decode<two_tile_page, 2>(cuda, batch, op, plan);
     else
         FOR_PAGES(launch_decode, op->kv)(cuda, batch, op, plan);
 

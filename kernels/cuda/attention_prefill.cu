@@ -1,34 +1,35 @@
 /* Attention for prefill chunks, in the manner of FlashAttention.
  *
- * Limit: the tensor cores, at two operations for each query and each number of a visible key or
- * value.
+ * Layout: a span's queries for one KV head are listed token by token, with the heads of the GQA
+ * group side by side. A block takes 128 of these queries (64 for the widest heads) and streams
+ * the pages that they see, so it reads a page once for the whole group. A warp has two tiles of
+ * queries, so that each key and value that it loads from shared memory feeds four MMAs. The last
+ * tokens see the most keys, so their blocks start first.
  *
- * Layout: a span's queries for one KV head are listed token by token, a group's heads side by side.
- * A block takes 128 of them (64 of the widest heads) and streams the pages that they see, so it
- * reads a page once for the whole group. A warp has two tiles of queries, so that each key and
- * value that it loads from shared memory feeds four MMAs. The last tokens see the most keys and
- * start first.
+ * Shared memory holds two stages of bf16 pages, then the queries. Every warp reads every page,
+ * so 8-bit pages are widened once per block, from the second stage into the first.
  *
- * Shared memory holds two stages of bf16 pages, then the queries. Every warp reads every page, so
- * 8-bit pages are widened once, from the second stage into the first.
+ * Latent and wide heads are listed in the same way, with 32 queries per block;
+ * attention_wide.cuh has their inner loop.
  *
- * Latent and wide heads are listed alike, 32 queries to a block; wide.cuh has those blocks. */
-#include "kernels/cuda/wide.cuh"
+ * Limited by: the tensor cores, at two FLOPs per query for each element of a visible key or
+ * value. */
+#include "kernels/cuda/attention_wide.cuh"
 
 constexpr int STEP_PAGES = 2, STEP_KEYS = STEP_PAGES * LS_PAGE_TOKENS;
 
 template <typename Page>
 struct prefill_shape {
-    using plain = plain_page<Page::WIDTH, Page::VALUE_WIDTH>;
-    static constexpr int ROW_TILES =
-        Page::VALUE_WIDTH > 128 ? 1 : 2; /* as many as fit the registers */
+    using compute_page = bf16_page<Page::WIDTH, Page::VALUE_WIDTH>;
+    /* A warp takes as many tiles of queries as fit its registers. */
+    static constexpr int ROW_TILES = Page::VALUE_WIDTH > 128 ? 1 : 2;
     static constexpr int WARP_QUERIES = ROW_TILES * TILE, BLOCK_QUERIES = WARPS * WARP_QUERIES;
-    static constexpr int WARP_BYTES = ROW_TILES * staging<Page::WIDTH>::HEAD_BYTES;
-    static constexpr int STAGE_BYTES = staging<Page::WIDTH>::PAGES * plain::BYTES;
+    static constexpr int WARP_BYTES = ROW_TILES * stage_shape<Page::WIDTH>::HEAD_BYTES;
+    static constexpr int STAGE_BYTES = stage_shape<Page::WIDTH>::PAGES * compute_page::BYTES;
 };
 
 /* MLA's keys and values, expanded for each head. */
-using expanded_page = plain_page<192, 128>;
+using expanded_mla_page = bf16_page<192, 128>;
 
 LS_INLINE int span_blocks(const ls_row_span &span, const ls_attention &op, int block_queries) {
     int queries = span.slot == LS_PADDING ? 0 : span.rows * largest_group(op);
@@ -43,7 +44,7 @@ struct query_list {
     __device__ int count() const { return span.rows * heads; }
     __device__ int row(int query) const { return span.first_row + query / heads; }
     __device__ int head(int query) const { return first_head + query % heads; }
-    /* Queries past the end stand at the last position. */
+    /* Queries past the end of the list get the span's last position. */
     __device__ int position(int query) const {
         return span.position + LS_MIN(query / heads, span.rows - 1);
     }
@@ -52,7 +53,8 @@ struct query_list {
     }
 };
 
-/* A block's queries start at `first`. A partial group needs fewer blocks, and leaves some none. */
+/* This block's queries, which start at `first` in the list. The grid is sized for whole GQA
+ * groups, so if the rank has only part of a group, some blocks get no queries. */
 struct query_block {
     query_list list;
     int kv_head, first;
@@ -61,7 +63,7 @@ struct query_block {
         kv_head = blockIdx.x % used_kv_heads(op);
         int block = (gridDim.x - 1 - blockIdx.x) / used_kv_heads(op);
         const ls_row_span *spans = batch.spans + batch.decode_spans;
-        span_place place =
+        span_position place =
             find_span(spans, batch.span_count - batch.decode_spans, block,
                       [&](const ls_row_span &span) { return span_blocks(span, op, queries); });
         range heads = group_heads(op, kv_head);
@@ -69,6 +71,7 @@ struct query_block {
         first = (block - place.work_before) * queries;
     }
 
+    /* Starts streaming the pages that any of the block's queries sees. */
     __device__ page_stream open(const ls_batch &batch, const ls_attention &op, int queries,
                                 int own_page) const {
         range keys = {list.keys(batch, op, first).first,
@@ -77,7 +80,7 @@ struct query_block {
     }
 };
 
-/* Gives query i the range that lane i has. */
+/* Returns a function that gives query i the range of keys that lane i holds. */
 LS_DEVICE auto keys_by_lane(range own) {
     return [=](int query) {
         return range{__shfl_sync(ALL_LANES, own.first, query),
@@ -85,40 +88,45 @@ LS_DEVICE auto keys_by_lane(range own) {
     };
 }
 
-/* Widens a page's keys or values, by a warp. A lane takes one token's part of every other tile. */
+/* Dequantises a page's keys or values, with one warp. A lane takes one token's part of every
+ * other tile. */
 template <int WIDTH, bool KEYS>
-LS_DEVICE void widen_head(char *to, const char *from, byte_code code, bool token_wanted) {
+LS_DEVICE void widen_head(char *to, const char *from, byte_format format, bool token_wanted) {
     int token = lane_index() % TILE;
     uint32_t scale = token_wanted ? scale_pair(from, WIDTH, token) : 0;
 #pragma unroll
     for (int first = 0; first < WIDTH; first += 2 * TILE)
-        widen_token<KEYS>(to, from, WIDTH, code, token, first + lane_index() / TILE * TILE, scale);
+        widen_token<KEYS>(to, from, WIDTH, format, token, first + lane_index() / TILE * TILE,
+                          scale);
 }
 
+/* Dequantises this warp's part of a stage. Tokens outside `keys` get a scale of zero, since
+ * their stored scale may be NaN. */
 template <int WIDTH>
 LS_DEVICE void widen_stage(char *to, const char *from, ls_kv_type type, range keys, int first_key) {
-    using S = staging<WIDTH>;
-    to += S::own_page() * plain_page<WIDTH>::BYTES;
-    from += S::own_page() * coded_page<WIDTH>::BYTES;
-    bool wanted = holds(keys, first_key + S::own_page() * LS_PAGE_TOKENS + lane_index() % TILE);
+    using S = stage_shape<WIDTH>;
+    to += S::own_page() * bf16_page<WIDTH>::BYTES;
+    from += S::own_page() * quantised_page<WIDTH>::BYTES;
+    bool wanted = contains(keys, first_key + S::own_page() * LS_PAGE_TOKENS + lane_index() % TILE);
     if (S::owns_keys())
-        widen_head<WIDTH, true>(to, from, code_of(type), wanted);
+        widen_head<WIDTH, true>(to, from, format_of(type), wanted);
     if (S::owns_values())
-        widen_head<WIDTH, false>(to + plain_page<WIDTH>::VALUES_OFFSET,
-                                 from + coded_page<WIDTH>::VALUES_OFFSET, code_of(type), wanted);
+        widen_head<WIDTH, false>(to + bf16_page<WIDTH>::VALUES_OFFSET,
+                                 from + quantised_page<WIDTH>::VALUES_OFFSET, format_of(type),
+                                 wanted);
 }
 
-/* Calls visit(bf16 pages, first key) for each stage, while the next one is on its way. */
+/* Calls visit(bf16 pages, first key) for each stage, while the next stage is being copied. */
 template <typename Page, typename Visit>
 LS_DEVICE void for_each_stage(page_stream stream, const ls_kv &kv, Visit visit) {
     constexpr int WIDTH = Page::WIDTH, STAGE_BYTES = prefill_shape<Page>::STAGE_BYTES;
     int arriving = STAGE_BYTES;
     fetch_stage<Page>(shared_memory() + arriving, stream, kv);
     for (int key = page_start(stream.keys.first); key < stream.keys.end;
-         key += staging<WIDTH>::KEYS) {
+         key += stage_shape<WIDTH>::KEYS) {
         wait_for_copies<0>();
         __syncthreads();
-        if constexpr (Page::CODED) {
+        if constexpr (Page::QUANTISED) {
             widen_stage<WIDTH>(shared_memory(), shared_memory() + arriving, kv.type, stream.keys,
                                key);
             __syncthreads();
@@ -128,10 +136,11 @@ LS_DEVICE void for_each_stage(page_stream stream, const ls_kv &kv, Visit visit) 
         fetch_stage<Page>(shared_memory() + arriving, stream, kv);
         visit(shared_memory() + (arriving ^ STAGE_BYTES), key);
     }
-    wait_for_copies<0>(); /* the queries of a block without keys */
+    wait_for_copies<0>(); /* a block without keys has not yet waited for its queries */
 }
 
-/* Lane i has the row and head of the warp's query i. Past the last query, the row is -1. */
+/* Writes the warp's outputs. Lane i passes the row and head of the warp's query i; past the last
+ * query, the row is -1. */
 template <int WIDTH, int ROW_TILES>
 LS_DEVICE void store_rows(const softmax<WIDTH, ROW_TILES> &state, const ls_attention &op, int row,
                           int head) {
@@ -143,7 +152,7 @@ LS_DEVICE void store_rows(const softmax<WIDTH, ROW_TILES> &state, const ls_atten
             ls_vector_at(op.output, LS_MAX(query_row, 0), __shfl_sync(ALL_LANES, head, query));
         float log2_sum = state.finish(r, [&](int column, float2 pair) {
             if (column < width)
-                *(uint32_t *)(output + column) = pack(pair.x, pair.y);
+                *(uint32_t *)(output + column) = pack_bf16(pair.x, pair.y);
         });
         if (width && lane_index() % 4 == 0)
             store_log_sum_exp(op, output, log2_sum);
@@ -153,9 +162,9 @@ LS_DEVICE void store_rows(const softmax<WIDTH, ROW_TILES> &state, const ls_atten
 template <typename Page>
 static __global__ void __launch_bounds__(THREADS, 2) prefill(ls_batch batch, ls_attention op) {
     constexpr int WIDTH = Page::WIDTH;
-    using S = staging<WIDTH>;
+    using S = stage_shape<WIDTH>;
     using P = prefill_shape<Page>;
-    join_chain();
+    launch_dependents_and_wait();
     query_block block(batch, op, P::BLOCK_QUERIES);
     const query_list &list = block.list;
     if (block.first >= list.count())
@@ -169,7 +178,8 @@ static __global__ void __launch_bounds__(THREADS, 2) prefill(ls_batch batch, ls_
                              query < list.count());
     }
 
-    /* Lane i keeps what concerns the warp's query i, which spares registers and divisions. */
+    /* Lane i holds the row, head and key range of the warp's query i, which saves registers and
+     * divisions. */
     int own_query = first_query + lane_index() % P::WARP_QUERIES;
     int own_row = own_query < list.count() ? list.row(own_query) : -1;
     int own_head = list.head(own_query);
@@ -179,9 +189,9 @@ static __global__ void __launch_bounds__(THREADS, 2) prefill(ls_batch batch, ls_
     for_each_stage<Page>(stream, op.kv, [&](const char *pages, int key) {
 #pragma unroll 1
         for (int page = 0; page < S::PAGES; page += STEP_PAGES, key += STEP_KEYS) {
-            constexpr int PAGE_BYTES = P::plain::BYTES;
-            typename P::plain step[STEP_PAGES] = {{pages + page * PAGE_BYTES},
-                                                  {pages + (page + 1) * PAGE_BYTES}};
+            constexpr int PAGE_BYTES = P::compute_page::BYTES;
+            typename P::compute_page step[STEP_PAGES] = {{pages + page * PAGE_BYTES},
+                                                         {pages + (page + 1) * PAGE_BYTES}};
             bool sees_some = key < own.end && key + STEP_KEYS > own.first;
             bool sees_all = key >= own.first && key + STEP_KEYS <= own.end;
             if (__ballot_sync(ALL_LANES, sees_some))
@@ -194,12 +204,12 @@ static __global__ void __launch_bounds__(THREADS, 2) prefill(ls_batch batch, ls_
 
 static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
     prefill_wide(ls_batch batch, ls_attention op, wide_plan plan) {
-    join_chain();
-    query_block block(batch, op, plan.crews * TILE);
+    launch_dependents_and_wait();
+    query_block block(batch, op, plan.warp_groups * TILE);
     const query_list &list = block.list;
     if (block.first >= list.count())
         return;
-    int first_query = block.first + own_crew() * TILE;
+    int first_query = block.first + own_warp_group() * TILE;
     auto vector_of = [&](const ls_vectors &vectors, int i) {
         int query = first_query + i;
         return query < list.count() ? ls_vector_at(vectors, list.row(query), list.head(query))
@@ -207,7 +217,7 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
     };
     wide_attention warp;
     warp.attend(
-        op, plan, block.open(batch, op, plan.crews * TILE, 0),
+        op, plan, block.open(batch, op, plan.warp_groups * TILE, 0),
         [&](int i) { return vector_of(op.queries, i); },
         keys_by_lane(list.keys(batch, op, first_query + lane_index() % TILE)));
 #pragma unroll
@@ -232,15 +242,17 @@ static void launch_prefill(ls_cuda *cuda, const ls_batch *batch, const ls_attent
 }
 
 static void launch_wide(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
-    wide_plan plan = plan_wide(cuda, op->kv, MAX_CREWS * TILE);
+    wide_plan plan = plan_wide(cuda, op->kv, MAX_WARP_GROUPS * TILE);
     launch(cuda,
-           {block_count(batch, op, plan.crews * TILE), plan.crews * THREADS, plan.shared_bytes},
+           {block_count(batch, op, plan.warp_groups * TILE), plan.warp_groups * THREADS,
+            plan.shared_bytes},
            prefill_wide, without_host_spans(batch), *op, plan);
 }
 
-static bool suits_expanded_page(const ls_kv &kv) {
-    return kv.type == LS_KV_BF16 && kv.key_width > expanded_page::VALUE_WIDTH &&
-           kv.key_width <= expanded_page::WIDTH && kv.value_width <= expanded_page::VALUE_WIDTH;
+static bool suits_expanded_mla_page(const ls_kv &kv) {
+    return kv.type == LS_KV_BF16 && kv.key_width > expanded_mla_page::VALUE_WIDTH &&
+           kv.key_width <= expanded_mla_page::WIDTH &&
+           kv.value_width <= expanded_mla_page::VALUE_WIDTH;
 }
 
 void ls_cuda_prefill(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
@@ -248,8 +260,8 @@ void ls_cuda_prefill(ls_cuda *cuda, const ls_batch *batch, const ls_attention *o
         return;
     if (is_wide(op->kv))
         launch_wide(cuda, batch, op);
-    else if (suits_expanded_page(op->kv))
-        launch_prefill<expanded_page>(cuda, batch, op);
+    else if (suits_expanded_mla_page(op->kv))
+        launch_prefill<expanded_mla_page>(cuda, batch, op);
     else
         FOR_PAGES(launch_prefill, op->kv)(cuda, batch, op);
 }

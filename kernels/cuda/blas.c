@@ -27,7 +27,7 @@ bool ls_blas_open(ls_cuda *cuda, ls_error *error) {
     if (!ls_load_symbols(LS_CUBLAS_SONAME, names, &cublas, error))
         return ls_fail(error, "cannot load cuBLAS: %s", error->message);
     cublasStatus_t status = cublas.cublasCreate_v2(&cuda->blas);
-    /* Once only, because setting the stream discards the workspace. */
+    /* The stream is set only once, because setting it makes cuBLAS drop its workspace. */
     if (status == CUBLAS_STATUS_SUCCESS)
         status = cublas.cublasSetStream_v2(cuda->blas, cuda->stream);
     return status == CUBLAS_STATUS_SUCCESS ||

@@ -3,7 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <stdio.h>
 
-static void spell_version(char *text, size_t bytes, int version) {
+static void format_version(char *text, size_t bytes, int version) {
     if (version > 0)
         snprintf(text, bytes, "%d.%d", version / 1000, version % 1000 / 10);
 }
@@ -12,12 +12,13 @@ ls_cuda_versions ls_cuda_gpu_info(void) {
     ls_cuda_versions versions = {.architectures = LS_CUDA_ARCHITECTURES};
     int driver = 0;
     cudaDriverGetVersion(&driver);
-    spell_version(versions.driver, sizeof versions.driver, driver);
-    spell_version(versions.runtime, sizeof versions.runtime, CUDART_VERSION);
+    format_version(versions.driver, sizeof versions.driver, driver);
+    format_version(versions.runtime, sizeof versions.runtime, CUDART_VERSION);
     return versions;
 }
 
-/* Ordinals are each process's own. */
+/* Returns this process's device number for a GPU, or -1 if it cannot see the GPU. Device numbers
+ * differ between processes, so ranks exchange UUIDs. */
 static int ordinal_of(const char *uuid) {
     ls_error none;
     int ordinal = ls_cuda_count(&none) - 1;

@@ -1,36 +1,40 @@
-/* Products of a stack of matrices, each with its own vectors: the experts', and MLA's heads'.
+/* Grouped GEMM: multiplies each matrix of a stack by its own input vectors. It serves the
+ * experts, and MLA's per-head projections.
  *
- * Limit: with a few vectors to a matrix, the bandwidth of reading the matrices that have any. With
- * hundreds, that of L2, from which a block reads 12 KiB for each 128 x 64 x 32 products.
+ * Layout: a block takes a tile of 8 or 64 vectors, and up to 128 rows of their matrix. Each of
+ * its four warps has a slab of weights (see matmul.cuh) in every stage of one ring buffer. The
+ * warps divide the rows. If that would make too few blocks they divide the columns too, and add
+ * their sums in a fixed order. The blocks of one matrix are adjacent in the grid, so a second
+ * tile finds the weights in L2. With tiles of 8, a block has 32 KiB of weights in flight, and an
+ * H100's SM holds three or four blocks.
  *
- * Layout: a block takes a tile of 8 or 64 vectors and up to 128 rows of their matrix. Each of its
- * four warps has a slab in every stage of one ring. The warps lie across the rows, and if that
- * would make too few blocks, across the columns too; those add their sums in a fixed order. Blocks
- * of one matrix are neighbours in the grid, so a second tile finds the weights in L2. With tiles of
- * 8, a block has 32 KiB of weights in flight and an H100's SM three or four blocks. */
-#include "kernels/cuda/products.cuh"
+ * Limited by: with few vectors per matrix, the bandwidth of reading the matrices that have any.
+ * With hundreds, L2's bandwidth: a block reads 12 KiB for every 128 x 64 x 32 multiply-adds. */
+#include "kernels/cuda/matmul.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP;
 constexpr int FEW_VECTORS = GROUP, MANY_VECTORS = 64;
 
 struct grouped_plan {
-    tiling tiles;
-    int row_warps;  /* 1, 2 or 4 */
-    int row_blocks; /* for a tile of vectors */
+    weight_tiling tiles;
+    int row_warps;  /* warps that divide the rows: 1, 2 or 4 */
+    int row_blocks; /* blocks per tile of vectors */
     int stage_bytes;
 };
 
-/* A stage holds each warp's slab, then the vectors for each slab's columns, once. */
-template <bool IS_CODED, int TILE_VECTORS>
+/* A stage holds each warp's slab of weights, then one copy of the input vectors for each
+ * distinct range of columns. */
+template <bool IS_QUANTISED, int TILE_VECTORS>
 struct grouped_shape {
-    static constexpr bool CODED = IS_CODED;
+    static constexpr bool QUANTISED = IS_QUANTISED;
     static constexpr int VECTORS = TILE_VECTORS, GROUPS = VECTORS / GROUP;
     static constexpr int STAGES = GROUPS == 1 ? 5 : 4;
-    static constexpr int SLAB_BYTES = slab<CODED>::bytes(TILE_ROWS);
-    static constexpr int VECTORS_BYTES = slab<CODED>::CHUNKS * GROUPS * GROUP_BYTES;
+    static constexpr int SLAB_BYTES = slab<QUANTISED>::bytes(TILE_ROWS);
+    static constexpr int VECTORS_BYTES = slab<QUANTISED>::CHUNKS * GROUPS * GROUP_BYTES;
 };
 
-/* A tile with no vector has nothing to do. */
+/* Returns tile `index`. Its count is 0 if the routing left it unused. A list of tiles comes from
+ * the previous kernel, so reading it needs the wait. */
 LS_DEVICE ls_entry_tile find_tile(const ls_grouped &op, int index) {
     if (op.tiles) {
         wait_for_inputs();
@@ -44,10 +48,11 @@ LS_DEVICE int entry_at(const ls_grouped &op, const ls_entry_tile &tile, int inde
     return op.order ? op.order[tile.first + index] : tile.first + index;
 }
 
-/* The warps that share columns share the copying of their vectors, a group each in turn. */
+/* Copies the input vectors. Warps that work on the same columns share the copying, and take
+ * groups of eight vectors round-robin. */
 template <typename Shape>
 struct vector_source {
-    using S = slab<Shape::CODED>;
+    using S = slab<Shape::QUANTISED>;
     static constexpr int COPIES = LS_CEIL_DIV(Shape::GROUPS, WARPS);
     const ls_bf16 *vectors[COPIES];
 
@@ -77,7 +82,8 @@ struct vector_source {
     }
 };
 
-/* A lane for each output. The warps that had these rows take the vectors in turn. */
+/* Adds up the warps' sums and stores the outputs, with one lane per output. The warps that
+ * worked on the same rows take the vectors round-robin. */
 template <int VECTORS>
 LS_DEVICE void store_outputs(const ls_grouped &op, const grouped_plan &plan,
                              const ls_entry_tile &tile, int output) {
@@ -102,8 +108,8 @@ LS_DEVICE void store_outputs(const ls_grouped &op, const grouped_plan &plan,
 
 template <typename Shape>
 static __global__ void __launch_bounds__(THREADS, 3) grouped(ls_grouped op, grouped_plan plan) {
-    using S = slab<Shape::CODED>;
-    admit_next_kernel();
+    using S = slab<Shape::QUANTISED>;
+    launch_dependents();
     ls_entry_tile tile = find_tile(op, blockIdx.x / plan.row_blocks);
     if (tile.count == 0)
         return;
@@ -123,7 +129,7 @@ static __global__ void __launch_bounds__(THREADS, 3) grouped(ls_grouped op, grou
                          column_warp * Shape::VECTORS_BYTES) +
                lane_index();
     };
-    tile_source<Shape::CODED> rows(weights, plan.tiles, has_rows ? output : 0, outputs);
+    weight_source<Shape::QUANTISED> rows(weights, plan.tiles, has_rows ? output : 0, outputs);
     auto fetch_rows = [&](int stage, int column) {
         if (has_rows && column < weights.columns)
             rows.template fetch<TILE_ROWS>(slab_in(stage), weights, plan.tiles, column);
@@ -140,23 +146,25 @@ static __global__ void __launch_bounds__(THREADS, 3) grouped(ls_grouped op, grou
     for (int stage = 0; stage < Shape::STAGES - 1; stage++)
         fetch_vectors(stage, own_column + stage * step_columns);
 
-    tile_sums<Shape::CODED, TILE_ROWS, Shape::GROUPS> sums;
-    for (int first = 0, vacant = Shape::STAGES - 1; first < weights.columns;
+    tile_sums<Shape::QUANTISED, TILE_ROWS, Shape::GROUPS> sums;
+    for (int first = 0, free_stage = Shape::STAGES - 1; first < weights.columns;
          first += step_columns) {
         wait_for_copies<Shape::STAGES - 2>();
         __syncthreads();
         int column = first + own_column, ahead = column + (Shape::STAGES - 1) * step_columns;
-        fetch_rows(vacant, ahead);
-        fetch_vectors(vacant, ahead);
-        vacant = vacant + 1 < Shape::STAGES ? vacant + 1 : 0;
+        fetch_rows(free_stage, ahead);
+        fetch_vectors(free_stage, ahead);
+        /* The next stage in the ring is the oldest. It has arrived, and is free again once it
+         * has been multiplied. */
+        free_stage = free_stage + 1 < Shape::STAGES ? free_stage + 1 : 0;
         if (has_rows && column < weights.columns)
-            sums.add(slab_in(vacant), Shape::SLAB_BYTES, tile.count, [&](int chunk, int group) {
-                return vectors_in(vacant)[(chunk * Shape::GROUPS + group) * WARP];
+            sums.add(slab_in(free_stage), Shape::SLAB_BYTES, tile.count, [&](int chunk, int group) {
+                return vectors_in(free_stage)[(chunk * Shape::GROUPS + group) * WARP];
             });
     }
     __syncthreads();
-    sums.publish((float *)shared_memory() + warp_index() * Shape::VECTORS * SUMS_STRIDE,
-                 tile.count);
+    sums.store_sums((float *)shared_memory() + warp_index() * Shape::VECTORS * SUMS_STRIDE,
+                    tile.count);
     __syncthreads();
     if (has_rows && lane_index() < outputs)
         store_outputs<Shape::VECTORS>(op, plan, tile, output + lane_index());
@@ -166,9 +174,10 @@ template <typename Shape>
 static void launch_grouped(ls_cuda *cuda, const ls_grouped *op) {
     static_assert(Shape::VECTORS * SUMS_STRIDE * sizeof(float) * WARPS <=
                       Shape::STAGES * (WARPS * Shape::SLAB_BYTES + Shape::VECTORS_BYTES),
-                  "in the end, the warps' sums take the place of the ring");
+                  "the warps' sums must fit in the ring, which they overwrite");
     grouped_plan plan = {tiling_of(op->weights, op->epilogue == LS_GROUPED_GATE), WARPS, 0, 0};
     int row_tiles = (op->outputs << plan.tiles.gated) / TILE_ROWS;
+    /* With small tiles, give each block fewer rows until there are two blocks per SM. */
     while (Shape::GROUPS == 1 && plan.row_warps > 1 &&
            op->tile_count * (row_tiles / plan.row_warps) < 2 * cuda->sm_count)
         plan.row_warps /= 2;
@@ -178,20 +187,25 @@ static void launch_grouped(ls_cuda *cuda, const ls_grouped *op) {
            grouped<Shape>, *op, plan);
 }
 
-template <bool CODED>
+template <bool QUANTISED>
 static void launch_for_tiles(ls_cuda *cuda, const ls_grouped *op) {
     if (op->tile_entries == FEW_VECTORS)
-        launch_grouped<grouped_shape<CODED, FEW_VECTORS>>(cuda, op);
+        launch_grouped<grouped_shape<QUANTISED, FEW_VECTORS>>(cuda, op);
     else
-        launch_grouped<grouped_shape<CODED, MANY_VECTORS>>(cuda, op);
+        launch_grouped<grouped_shape<QUANTISED, MANY_VECTORS>>(cuda, op);
 }
 
 void ls_cuda_grouped(ls_cuda *cuda, const ls_grouped *op) {
-    if (op->tile_count > 0 && op->outputs > 0)
-        (op->weights.scale_columns ? launch_for_tiles<true> : launch_for_tiles<false>)(cuda, op);
+    if (op->tile_count <= 0 || op->outputs <= 0)
+        return;
+    if (op->weights.scale_columns)
+        launch_for_tiles<true>(cuda, op);
+    else
+        launch_for_tiles<false>(cuda, op);
 }
 
-/* Large tiles, if most matrices would need a second small one and the blocks still fill the GPU. */
+/* Chooses large tiles if the average matrix would need more than one small tile, and the blocks
+ * would still fill the GPU. */
 int ls_cuda_tile_entries(const ls_cuda *cuda, ls_matrix weights, int matrices, int entries) {
     int blocks =
         LS_MAX(matrices, entries / MANY_VECTORS) * LS_CEIL_DIV(weights.rows, WARPS * TILE_ROWS);

@@ -1,30 +1,36 @@
-/* Chooses how a linear layer runs, and has the kernels that go round cuBLAS. */
+/* Chooses between the fused kernel (linear_fused.cu) and cuBLAS for a linear layer, and has the
+ * kernels that run before and after cuBLAS: the norm, the widening of FP8 weights, and the
+ * epilogue.
+ *
+ * Layout: one block per token, or per matrix row when widening.
+ *
+ * Limited by: bandwidth. */
+#include "kernels/cuda/matmul.cuh"
 #include "kernels/cuda/norms.cuh"
-#include "kernels/cuda/products.cuh"
 
 constexpr int THREADS = 256;
 
-/* The fused kernel reads the activations from L2 once for each tile of 32 rows. Past 16 tokens that
- * costs more than cuBLAS's slow start, unless the matrix is small. Widening an 8-bit matrix for
- * cuBLAS moves five bytes a weight, which costs more than two passes of the fused kernel. */
-constexpr int ALWAYS_FUSED_TOKENS = 16, CODED_FUSED_TOKENS = 2 * LS_FUSED_TOKENS;
+/* The fused kernel reads the activations from L2 once for each tile of 32 rows. Past 16 tokens
+ * that costs more than cuBLAS's slow start, unless the matrix is small. Widening an FP8 matrix
+ * for cuBLAS moves five bytes per weight, which costs more than two passes of the fused kernel. */
+constexpr int ALWAYS_FUSED_TOKENS = 16, QUANTISED_FUSED_TOKENS = 2 * LS_FUSED_TOKENS;
 constexpr size_t SMALL_MATRIX_BYTES = 16 << 20;
 
 /* For LayerNorm, each block of the fused kernel first reads all the tokens twice. Past this many
- * numbers that takes an SM longer than a launch. */
-constexpr int FUSED_LAYER_NORM_NUMBERS = 16384;
+ * elements, that takes longer than launching a separate norm kernel. */
+constexpr int FUSED_LAYER_NORM_ELEMENTS = 16384;
 
-/* A block for each token. Limit: bandwidth. */
+/* Norms the residual into bf16, with one block per token. */
 static __global__ void normalize(ls_linear op, ls_bf16 *normed) {
-    join_chain();
+    launch_dependents_and_wait();
     norm_to_bf16(op.norm, residual_row(op, blockIdx.x), op.weights.columns,
                  normed + (size_t)blockIdx.x * op.weights.columns);
 }
 
-/* Block x takes row first_row + x of an 8-bit matrix, and a thread eight of its columns at a time.
- * Limit: bandwidth. */
+/* Dequantises rows of an FP8 matrix to bf16. Block x takes row first_row + x, and a thread eight
+ * columns at a time. */
 static __global__ void widen_rows(ls_matrix weights, int first_row, ls_bf16 *widened) {
-    join_chain();
+    launch_dependents_and_wait();
     size_t row = first_row + blockIdx.x;
     const uint2 *from = (const uint2 *)((const char *)weights.data + row * weights.columns);
     uint4 *to = (uint4 *)(widened + (size_t)blockIdx.x * weights.columns);
@@ -32,43 +38,45 @@ static __global__ void widen_rows(ls_matrix weights, int first_row, ls_bf16 *wid
     for (int i = threadIdx.x; i < weights.columns / 8; i += THREADS) {
         float scale = scales_of(weights)[(8 * i >> scale_shift(weights)) * weights.rows + row];
         auto scaled = [&](uint32_t two) {
-            return pack(unpack(two).x * scale, unpack(two).y * scale);
+            return pack_bf16(unpack_bf16(two).x * scale, unpack_bf16(two).y * scale);
         };
         uint4 pairs = widen_weights(from[i]);
         to[i] = {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
     }
 }
 
+/* Four products of this block's token, from `row` on, plus their bias. */
 LS_DEVICE float4 biased(const ls_linear &op, const float *products, int row) {
     float4 y = *(const float4 *)(products + (size_t)blockIdx.x * op.weights.rows + row);
     float4 bias = op.bias ? *(const float4 *)(op.bias + row) : float4{};
     return {y.x + bias.x, y.y + bias.y, y.z + bias.z, y.w + bias.w};
 }
 
-/* The bias, and the activation or cap. Block x has token x, and a thread four of its outputs.
- * Limit: bandwidth. */
-static __global__ void finish(ls_linear op, const float *products, int outputs) {
-    join_chain();
+/* Applies the bias, and the activation or soft cap, to cuBLAS's products. Block x has token x,
+ * and a thread four of its outputs. */
+static __global__ void apply_epilogue(ls_linear op, const float *products, int outputs) {
+    launch_dependents_and_wait();
     int output = 4 * (blockIdx.y * THREADS + threadIdx.x);
     if (output >= outputs)
         return;
     size_t quad = ((size_t)blockIdx.x * outputs + output) / 4;
     float4 up = op.epilogue == LS_GATE ? biased(op, products, outputs + output) : float4{};
     const float ups[] = {up.x, up.y, up.z, up.w};
-    float4 y = map_quad(biased(op, products, output), [&](float number, int i) {
-        return linear_output(op, blockIdx.x, output + i, number, ups[i]);
+    float4 y = map_quad(biased(op, products, output), [&](float element, int i) {
+        return linear_output(op, blockIdx.x, output + i, element, ups[i]);
     });
     if (has_activation(op))
-        ((uint2 *)op.output)[quad] = pack_quad(y);
+        ((uint2 *)op.output)[quad] = pack_bf16x4(y);
     else
         ((float4 *)op.output)[quad] = y;
 }
 
-/* Widens as many rows at a time as fit between `spare` and the end of the scratch. */
+/* Multiplies by an FP8 matrix through cuBLAS. It widens as many rows at a time as fit between
+ * `spare` and the end of the scratch. */
 static void multiply_in_slices(ls_cuda *cuda, const ls_linear &op, char *spare, float *products) {
     ls_matrix weights = op.weights;
     size_t room = (cuda->scratch + cuda->scratch_bytes - spare) / sizeof(ls_bf16);
-    int fitting_tiles = LS_MIN(room, (size_t)LS_WIDENED_NUMBERS) / weights.columns / LS_TILE;
+    int fitting_tiles = LS_MIN(room, (size_t)LS_WIDENED_ELEMENTS) / weights.columns / LS_TILE;
     int slices = LS_CEIL_DIV(weights.rows / LS_TILE, LS_MAX(fitting_tiles, 1));
     int slice_rows = LS_CEIL_DIV(weights.rows / LS_TILE, slices) * LS_TILE;
     for (int first = 0; first < weights.rows; first += slice_rows) {
@@ -85,7 +93,7 @@ static void linear_by_blas(ls_cuda *cuda, const ls_linear &op) {
     float *products = (float *)op.output;
     if (has_activation(op)) {
         products = (float *)spare;
-        spare += ls_part_bytes(product_count, sizeof(float));
+        spare += ls_aligned_bytes(product_count, sizeof(float));
     }
     if (op.weights.columns > 0 && op.weights.scale_columns)
         multiply_in_slices(cuda, op, spare, products);
@@ -96,10 +104,11 @@ static void linear_by_blas(ls_cuda *cuda, const ls_linear &op) {
         cuda->base.kernels->zero(&cuda->base, products, product_count * sizeof(float));
     int outputs = op.weights.rows >> (op.epilogue == LS_GATE);
     if (has_activation(op) || op.bias || op.cap != 0)
-        launch(cuda, {dim3(op.tokens, LS_CEIL_DIV(outputs, 4 * THREADS)), THREADS}, finish, op,
-               (const float *)products, outputs);
+        launch(cuda, {dim3(op.tokens, LS_CEIL_DIV(outputs, 4 * THREADS)), THREADS}, apply_epilogue,
+               op, (const float *)products, outputs);
 }
 
+/* Runs the fused kernel once for every LS_FUSED_TOKENS tokens. */
 static void linear_in_passes(ls_cuda *cuda, ls_linear op) {
     size_t token_bytes = (op.weights.rows >> (op.epilogue == LS_GATE)) *
                          (has_activation(op) ? sizeof(ls_bf16) : sizeof(float));
@@ -114,15 +123,15 @@ static void linear_in_passes(ls_cuda *cuda, ls_linear op) {
     }
 }
 
-static int most_fused_tokens(ls_matrix weights) {
-    return weights.scale_columns                            ? CODED_FUSED_TOKENS
-           : ls_matrix_bytes(weights) <= SMALL_MATRIX_BYTES ? LS_FUSED_TOKENS
-                                                            : ALWAYS_FUSED_TOKENS;
+static int max_fused_tokens(ls_matrix weights) {
+    if (weights.scale_columns)
+        return QUANTISED_FUSED_TOKENS;
+    return ls_matrix_bytes(weights) <= SMALL_MATRIX_BYTES ? LS_FUSED_TOKENS : ALWAYS_FUSED_TOKENS;
 }
 
 static bool fuses_norm(const ls_linear &op) {
     return op.norm.gain && op.tokens <= LS_FUSED_NORM_TOKENS &&
-           (!op.norm.bias || op.tokens * op.weights.columns <= FUSED_LAYER_NORM_NUMBERS);
+           (!op.norm.bias || op.tokens * op.weights.columns <= FUSED_LAYER_NORM_ELEMENTS);
 }
 
 void ls_cuda_linear(ls_device *device, const ls_linear *given) {
@@ -139,13 +148,14 @@ void ls_cuda_linear(ls_device *device, const ls_linear *given) {
         }
         op.norm = {};
     }
-    if (op.tokens <= most_fused_tokens(op.weights))
+    if (op.tokens <= max_fused_tokens(op.weights))
         linear_in_passes(cuda, op);
     else
         linear_by_blas(cuda, op);
 }
 
-/* A thread for each scale, read from staging in order. Limit: the link to the host. */
+/* Transposes an FP8 matrix's scales from pinned host memory into place, with one thread per
+ * scale. Limited by: the link to the host. */
 static __global__ void place_scales(ls_matrix to, int first_row, int count, const float *staging) {
     int i = blockIdx.x * THREADS + threadIdx.x, runs = ls_row_scales(to);
     if (i < count)
@@ -162,6 +172,7 @@ void ls_cuda_upload_rows(ls_device *device, ls_matrix to, int first_row, int row
                             rows * row_bytes);
     int scales = rows * ls_row_scales(to);
     if (scales > 0)
-        launch_alone(ls_cuda_of(device), {LS_CEIL_DIV(scales, THREADS), THREADS}, place_scales, to,
-                     first_row, scales, (const float *)((const char *)staging + rows * row_bytes));
+        launch_serialised(ls_cuda_of(device), {LS_CEIL_DIV(scales, THREADS), THREADS}, place_scales,
+                          to, first_row, scales,
+                          (const float *)((const char *)staging + rows * row_bytes));
 }

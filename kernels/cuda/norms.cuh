@@ -1,4 +1,5 @@
-/* Norming a row of fp32 by many threads, which read it again from cache for each pass. */
+/* RMSNorm and LayerNorm of one fp32 row by many threads, which reread the row from cache for
+ * each pass. A quad is four consecutive floats. */
 #ifndef LOCKSTEP_KERNELS_CUDA_NORMS_CUH
 #define LOCKSTEP_KERNELS_CUDA_NORMS_CUH
 
@@ -11,17 +12,19 @@ LS_DEVICE float4 map_quad(float4 x, Map map) {
     return {map(x.x, 0), map(x.y, 1), map(x.z, 2), map(x.w, 3)};
 }
 
-/* What a norm takes off a row's numbers, and what it then multiplies them by. */
-struct row_measure {
+/* The mean that a norm subtracts from a row (0 for RMSNorm), and the factor that it then
+ * multiplies by. */
+struct row_statistics {
     float mean, scale;
 };
 
-/* The thread takes quads first, first + stride, ..., and sum_threads() adds what the row's threads
- * found. LayerNorm takes the mean off before it squares, since the mean may dwarf the rest. */
+/* Each thread sums quads first, first + stride, ..., and sum_threads() adds up the results of
+ * the row's threads. LayerNorm subtracts the mean before squaring, since the mean may be far
+ * larger than the deviations. */
 template <typename Sum>
-LS_DEVICE row_measure measure_row(const ls_norm &norm, const float *row, int columns, int first,
-                                  int stride, Sum sum_threads) {
-    constexpr int LOADS = 8; /* that share a round trip to L2 */
+LS_DEVICE row_statistics compute_row_statistics(const ls_norm &norm, const float *row, int columns,
+                                                int first, int stride, Sum sum_threads) {
+    constexpr int LOADS = 8; /* loads that share one round trip to L2 */
     auto sum_over_row = [&](auto term) {
         float sum = 0;
 #pragma unroll 1
@@ -48,38 +51,38 @@ LS_DEVICE row_measure measure_row(const ls_norm &norm, const float *row, int col
     return {mean, norm_scale(norm, squares)};
 }
 
-LS_DEVICE float4 normed_quad(float4 x, row_measure row, float4 gain, float4 bias) {
+LS_DEVICE float4 normed_quad(float4 x, row_statistics row, float4 gain, float4 bias) {
     const float gains[] = {gain.x, gain.y, gain.z, gain.w};
     const float biases[] = {bias.x, bias.y, bias.z, bias.w};
     return map_quad(
         x, [&](float n, int j) { return (n - row.mean) * row.scale * gains[j] + biases[j]; });
 }
 
-/* The new residual, given the normed branch. */
-LS_DEVICE float4 with_branch(const ls_add_sublayer &op, float4 residual, float4 normed) {
+/* The new residual, given the sublayer's normed output. */
+LS_DEVICE float4 add_sublayer_output(const ls_add_sublayer &op, float4 residual, float4 normed) {
     const float sublayer[] = {normed.x, normed.y, normed.z, normed.w};
     return map_quad(residual, [&](float x, int j) {
         return (x + op.sublayer_scale * sublayer[j]) * op.sum_scale;
     });
 }
 
-/* Calls store(i, quad) for the thread's quads of the normed row, by a whole block. It takes
+/* Norms a row with a whole block, and calls store(i, quad) for each of this thread's quads. Uses
  * REDUCTION_BYTES of shared memory. */
 template <typename Store>
 LS_DEVICE void norm_row(const ls_norm &norm, const float *row, int columns, Store store) {
-    row_measure measure = measure_row(norm, row, columns, threadIdx.x, blockDim.x,
-                                      [](float sum) { return sum_block(sum); });
+    row_statistics statistics = compute_row_statistics(norm, row, columns, threadIdx.x, blockDim.x,
+                                                       [](float sum) { return sum_block(sum); });
     for (int i = threadIdx.x; i < columns / 4; i += blockDim.x) {
         float4 y = ((const float4 *)row)[i];
         if (norm.gain)
-            y = normed_quad(y, measure, ((const float4 *)norm.gain)[i],
+            y = normed_quad(y, statistics, ((const float4 *)norm.gain)[i],
                             norm.bias ? ((const float4 *)norm.bias)[i] : float4{});
         store(i, y);
     }
 }
 
 LS_DEVICE void norm_to_bf16(const ls_norm &norm, const float *row, int columns, ls_bf16 *normed) {
-    norm_row(norm, row, columns, [&](int i, float4 y) { ((uint2 *)normed)[i] = pack_quad(y); });
+    norm_row(norm, row, columns, [&](int i, float4 y) { ((uint2 *)normed)[i] = pack_bf16x4(y); });
 }
 
 #endif

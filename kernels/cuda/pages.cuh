@@ -1,14 +1,14 @@
-/* The order of a KV page: its keys, then any values, each as tiles of 16 tokens by 16 numbers.
- * Pages enter shared memory exactly as they lie in the cache.
+/* The layout of a KV page: its keys, then any values, each as tiles of 16 tokens by 16 elements.
+ * Pages are copied to shared memory exactly as they lie in the cache.
  *
- * In bf16 a tile is 512 bytes: one warp-wide copy, and one load_matrices(). A token has 32 of them,
- * one memory sector. Tokens 4 to 7 and 12 to 15 swap its halves, which spreads the same half of any
- * eight tokens over all banks.
+ * A bf16 tile is 512 bytes: one warp-wide copy, and one load_matrices(). Each token has 32
+ * bytes, one memory sector. Tokens 4 to 7 and 12 to 15 swap their two 16-byte halves. This
+ * swizzle spreads the same half of any eight tokens over all the shared-memory banks.
  *
- * In 8 bits a token has 16 bytes of a tile: numbers 0 to 7 in the even ones and 8 to 15 in the odd
- * ones. Whether load_matrices() transposes or not, the even and the odd bytes of a register are
- * then two operands of the MMA. The tiles are followed by 16 scales, and the keys' by the anchor.
- */
+ * In an 8-bit tile each token has 16 bytes: elements 0 to 7 in the even bytes and 8 to 15 in the
+ * odd bytes. The even and the odd bytes of a register are then two MMA operands, whether or not
+ * load_matrices() transposes. The tiles are followed by the 16 tokens' scales, and for keys then
+ * by the page's zero point. */
 #ifndef LOCKSTEP_KERNELS_CUDA_PAGES_CUH
 #define LOCKSTEP_KERNELS_CUDA_PAGES_CUH
 
@@ -19,23 +19,23 @@ constexpr int TILE_BYTES = TILE * TILE * sizeof(ls_bf16);
 constexpr int SCALES_BYTES = LS_PAGE_TOKENS * sizeof(ls_bf16);
 static_assert(TILE == LS_PAGE_TOKENS && TILE == LS_HEAD_TILE, "a tile is one MMA operand");
 
-/* Picks function<shape<WIDTH>> for the narrowest of three widths that holds the heads. */
+/* Selects function<shape<WIDTH>> for the narrowest of three widths that holds the heads. */
 #define FOR_HEAD_WIDTH(function, shape, kv)                                                        \
     (LS_MAX((kv).key_width, (kv).value_width) <= 64    ? function<shape<64>>                       \
      : LS_MAX((kv).key_width, (kv).value_width) <= 128 ? function<shape<128>>                      \
                                                        : function<shape<LS_NARROW_WIDTH>>)
 
-/* The byte at which number `column` of `row` lies in a run of bf16 tiles. */
+/* The byte offset of element `column` of `row` in a run of bf16 tiles. */
 LS_DEVICE int tiled_offset(int row, int column) {
     return column / TILE * TILE_BYTES + row * 32 + (column % TILE * 2 ^ (row & 4) * 4);
 }
 
 /* The same for 8-bit tiles. */
-LS_DEVICE int coded_offset(int row, int column) {
+LS_DEVICE int quantised_offset(int row, int column) {
     return column / TILE * TILE * TILE + row * TILE + column % 8 * 2 + column % TILE / 8;
 }
 
-/* From the start of 8-bit keys or values. */
+/* These offsets count bytes from the start of a page's 8-bit keys or values. */
 LS_INLINE constexpr int scales_offset(int width) {
     return width * LS_PAGE_TOKENS;
 }
@@ -44,36 +44,39 @@ LS_INLINE constexpr int zero_point_offset(int width) {
     return scales_offset(width) + SCALES_BYTES;
 }
 
-LS_INLINE constexpr int coded_keys_bytes(int width) {
+LS_INLINE constexpr int quantised_keys_bytes(int width) {
     return zero_point_offset(width) + width * (int)sizeof(ls_bf16);
 }
 
+/* The address of a page's values, which follow its keys. */
 LS_DEVICE char *page_values(const ls_kv &kv, int head, int page) {
-    return ls_block_at(kv, head, page) + (kv.type == LS_KV_BF16 ? kv.key_width / TILE * TILE_BYTES
-                                                                : coded_keys_bytes(kv.key_width));
+    return ls_block_at(kv, head, page) + (kv.type == LS_KV_BF16
+                                              ? kv.key_width / TILE * TILE_BYTES
+                                              : quantised_keys_bytes(kv.key_width));
 }
 
 LS_DEVICE const int32_t *pages_of(const ls_batch &batch, int slot) {
     return batch.page_table + (size_t)slot * batch.table_width;
 }
 
-/* For a position that this member has. */
+/* The page that holds `position`, which must be stored on this rank. */
 LS_DEVICE int page_at(const ls_batch &batch, int slot, int page_offset, int position) {
     return pages_of(batch,
                     slot)[ls_keys_before(batch.stripe, page_offset, position) / LS_PAGE_TOKENS];
 }
 
-/* Both 8-bit types are a sign and seven bits of magnitude, so that one code without a branch widens
- * them, on every architecture. In the right place of a bf16, the seven bits of e4m3 are its value
- * times 2^-120, and those of an integer a subnormal, its value times 2^-133. A multiplication takes
- * that factor out. bf16 ends at 2^127, so an integer's last 2^6 is stored with its scale. */
-struct byte_code {
-    int shift;       /* from the top of a bf16 to that place */
+/* Both 8-bit types are stored as a sign and seven bits of magnitude, so that the same
+ * branch-free code widens them to bf16 on every architecture. Shifted to the right place in a
+ * bf16, the seven bits of e4m3 read as its value times 2^-120, and those of an integer as a
+ * subnormal, its value times 2^-133. Multiplying by `factor` undoes that. bf16 ends at 2^127, so
+ * an integer's remaining 2^6 is stored in its scale. */
+struct byte_format {
+    int shift;       /* from the top byte of a bf16 to that place */
     uint32_t factor; /* two bf16 */
 };
 
-LS_DEVICE byte_code code_of(ls_kv_type type) {
-    return type == LS_KV_FP8 ? byte_code{4, 0x7b807b80} : byte_code{8, 0x7f007f00};
+LS_DEVICE byte_format format_of(ls_kv_type type) {
+    return type == LS_KV_FP8 ? byte_format{4, 0x7b807b80} : byte_format{8, 0x7f007f00};
 }
 
 LS_DEVICE ls_bf16 stored_scale(ls_kv_type type, float scale) {
@@ -81,20 +84,20 @@ LS_DEVICE ls_bf16 stored_scale(ls_kv_type type, float scale) {
 }
 
 /* Rounds to nearest, ties to even. */
-LS_DEVICE uint8_t encode(ls_kv_type type, float number) {
-    uint32_t bits = ls_float_bits(fabsf(number) * 0x1p-120F);
+LS_DEVICE uint8_t quantise_element(ls_kv_type type, float element) {
+    uint32_t bits = ls_float_bits(fabsf(element) * 0x1p-120F);
     uint32_t magnitude = type == LS_KV_FP8 ? (bits + 0x7ffff + (bits >> 20 & 1)) >> 20
-                                           : ls_float_bits(fabsf(number) + 0x1p23F);
-    return (number < 0 ? 0x80 : 0) | (magnitude & 0x7f);
+                                           : ls_float_bits(fabsf(element) + 0x1p23F);
+    return (element < 0 ? 0x80 : 0) | (magnitude & 0x7f);
 }
 
-/* Two bf16, which are finite whatever the bytes. */
-LS_DEVICE uint32_t widen_odd(byte_code code, uint32_t bytes) {
-    return multiply_pairs((bytes & 0x80008000) | (bytes & 0x7f007f00) >> code.shift, code.factor);
+/* Widens the two odd bytes of a word to two bf16, which are finite whatever the bytes. */
+LS_DEVICE uint32_t widen_odd(byte_format format, uint32_t bytes) {
+    return fma_bf16x2((bytes & 0x80008000) | (bytes & 0x7f007f00) >> format.shift, format.factor);
 }
 
-LS_DEVICE uint32_t widen_even(byte_code code, uint32_t bytes) {
-    return widen_odd(code, bytes << 8);
+LS_DEVICE uint32_t widen_even(byte_format format, uint32_t bytes) {
+    return widen_odd(format, bytes << 8);
 }
 
 /* A token's scale in both halves of a register. */
@@ -102,17 +105,17 @@ LS_DEVICE uint32_t scale_pair(const char *tiles, int width, int token) {
     return ((const ls_bf16 *)(tiles + scales_offset(width)))[token] * 0x10001U;
 }
 
-/* Turns a token's part of the 8-bit tile at `column` into its part of a bf16 tile. */
+/* Dequantises one token's 16 elements at `column`, from an 8-bit tile into a bf16 tile. */
 template <bool KEYS>
-LS_DEVICE void widen_token(char *to, const char *from, int width, byte_code code, int token,
+LS_DEVICE void widen_token(char *to, const char *from, int width, byte_format format, int token,
                            int column, uint32_t scale) {
     const uint4 *zero_point = (const uint4 *)(from + zero_point_offset(width));
-    uint4 bytes = *(const uint4 *)(from + coded_offset(token, column));
+    uint4 bytes = *(const uint4 *)(from + quantised_offset(token, column));
 #pragma unroll
     for (int odd = 0; odd < 2; odd++) {
         auto widen = [&](uint32_t four, uint32_t base) {
-            return multiply_pairs(odd ? widen_odd(code, four) : widen_even(code, four), scale,
-                                  base);
+            return fma_bf16x2(odd ? widen_odd(format, four) : widen_even(format, four), scale,
+                              base);
         };
         uint4 base = KEYS ? zero_point[column / 8 + odd] : uint4{};
         *(uint4 *)(to + tiled_offset(token, column + 8 * odd)) = {

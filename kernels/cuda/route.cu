@@ -1,9 +1,10 @@
-/* Picks each token's experts.
+/* The MoE router: selects each token's top-k experts from its router logits.
  *
- * Limit: latency, of a few barriers and one pass over the merits in shared memory.
+ * Layout: one block per token and one thread per expert. Each thread counts the experts that
+ * outscore its own. That ranks all the experts at once, and makes the selected ones distinct
+ * whatever the logits.
  *
- * Layout: a block for each token and a thread for each expert. A thread counts the experts that
- * beat its own, which finds all the picks at once and makes them distinct whatever the logits. */
+ * Limited by: the latency of a few barriers, and of one pass over the scores in shared memory. */
 #include <float.h>
 
 #include "kernels/cuda/kernel.cuh"
@@ -13,11 +14,13 @@ struct route_memory {
     float selection_scores[LS_MAX_EXPERTS], group_selection_scores[WARP];
 };
 
-/* Never NaN, and above the minus infinity of an expert that is out of the running. */
+/* Maps NaN and minus infinity to the lowest finite float, so that every eligible expert outranks
+ * an excluded one, whose score is minus infinity. */
 LS_DEVICE float as_selection_score(float value) {
     return fmaxf(value, -FLT_MAX);
 }
 
+/* How many of the scores beat score number `own`. The lower index wins a tie. */
 LS_DEVICE int rank_among(const float *selection_scores, int count, int own) {
     float selection_score = selection_scores[own];
     int rank = 0;
@@ -28,6 +31,8 @@ LS_DEVICE int rank_among(const float *selection_scores, int count, int own) {
     return rank;
 }
 
+/* The score of a group of experts: its best score, or with a sigmoid router the sum of its two
+ * best. */
 LS_DEVICE float group_selection_score(const ls_route &op, const float *selection_scores, int size) {
     float first = -FLT_MAX, second = -FLT_MAX;
     for (int i = 0; i < size; i++) {
@@ -37,16 +42,17 @@ LS_DEVICE float group_selection_score(const ls_route &op, const float *selection
     return op.sigmoid && size > 1 ? as_selection_score(first + second) : first;
 }
 
+/* The sigmoid of this thread's logit, or its softmax over the block's logits. */
 LS_DEVICE float score_of(const ls_route &op, float logit) {
     if (op.sigmoid)
         return 1 / (1 + expf(-logit));
-    float peak = reduce_block(logit, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
-    float weight = expf(logit - peak);
+    float max_score = reduce_block(logit, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
+    float weight = expf(logit - max_score);
     return weight / sum_block(weight);
 }
 
 static __global__ void __launch_bounds__(LS_MAX_EXPERTS) route(ls_route op) {
-    join_chain();
+    launch_dependents_and_wait();
     route_memory *shared = (route_memory *)shared_memory();
     int expert = threadIdx.x;
     size_t token = blockIdx.x;

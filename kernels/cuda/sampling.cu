@@ -1,16 +1,18 @@
-/* The sampling operations of kernels/sampling.h.
+/* The sampling operations of kernels/sampling.h, on this rank's shard of the vocabulary.
  *
- * Limit: at a small batch, the latency of a few loads for each kernel; at a large one, the
- * bandwidth of reading the logits.
+ * Layout: block (x, y) takes slice x, of 1,024 tokens, of sample y's logits, so that even one
+ * sample from a large vocabulary fills the GPU. One warp per sample then merges the slices'
+ * results.
  *
- * Layout: block (x, y) takes slice x of draw y's logits, 1,024 tokens, so that one draw from a
- * large vocabulary already covers the GPU. A warp for each draw then brings its slices together. */
+ * Limited by: in a small batch, the latency of a few loads per kernel; in a large one, the
+ * bandwidth of reading the logits. */
 #include "kernels/cuda/kernel.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 constexpr int THREAD_TOKENS = LS_SLICE_TOKENS / THREADS;
 
-/* Calls visit(token, logit, score) for the thread's tokens, after it has loaded them all. */
+/* Loads all of this thread's logits, then calls visit(token, logit, score) for each. The score
+ * is the logit after bias and penalties. */
 template <typename Visit>
 LS_DEVICE void for_each_token(const ls_sampling &op, const ls_sampling_params &sample,
                               Visit visit) {
@@ -33,12 +35,13 @@ LS_DEVICE void for_each_token(const ls_sampling &op, const ls_sampling_params &s
                                    : logits[i]);
 }
 
-LS_DEVICE ls_shard_candidate nobody() {
+LS_DEVICE ls_shard_candidate empty_candidate() {
     return {-INFINITY, LS_NO_TOKEN, 0, -INFINITY, 0, 0};
 }
 
-/* The nominee of two sets of tokens together. */
-LS_DEVICE ls_shard_candidate unite(ls_shard_candidate a, ls_shard_candidate b) {
+/* Merges the candidates of two sets of tokens: keeps the higher perturbed logit, or the lower
+ * token in a tie, and combines their log-sum-exp terms. */
+LS_DEVICE ls_shard_candidate merge_candidates(ls_shard_candidate a, ls_shard_candidate b) {
     bool b_wins = b.perturbed_logit > a.perturbed_logit ||
                   (b.perturbed_logit == a.perturbed_logit && b.token < a.token);
     ls_shard_candidate both = b_wins ? b : a;
@@ -50,87 +53,98 @@ LS_DEVICE ls_shard_candidate unite(ls_shard_candidate a, ls_shard_candidate b) {
     return both;
 }
 
-LS_DEVICE ls_shard_candidate unite_lanes(ls_shard_candidate own) {
-    return reduce_lanes(own, WARP,
-                        [](ls_shard_candidate a, ls_shard_candidate b) { return unite(a, b); });
+LS_DEVICE ls_shard_candidate merge_lane_candidates(ls_shard_candidate own) {
+    return reduce_lanes(own, WARP, [](ls_shard_candidate a, ls_shard_candidate b) {
+        return merge_candidates(a, b);
+    });
 }
 
-/* Finds each slice's nominee. A peak is the merit of a greedy draw's, so it is found here too. */
+/* Finds each slice's token with the highest perturbed logit, among those that pass the filters.
+ * With `for_max_score` it finds the highest score instead, by ignoring the filters and sampling
+ * greedily. */
 static __global__ void __launch_bounds__(THREADS)
-    survey(ls_sampling op, ls_shard_candidate *slices, bool for_peak) {
-    join_chain();
+    find_slice_candidates(ls_sampling op, ls_shard_candidate *slices, bool for_max_score) {
+    launch_dependents_and_wait();
     int index = blockIdx.y;
     ls_sampling_params sample = op.samples[index];
-    if (sample.slot == LS_PADDING || (for_peak && !ls_has_filter(&sample)))
+    if (sample.slot == LS_PADDING || (for_max_score && !ls_has_filter(&sample)))
         return;
-    uint32_t floor = 0;
-    if (for_peak)
+    uint32_t threshold = 0;
+    if (for_max_score)
         sample.temperature = 0;
     else if (ls_has_filter(&sample))
-        floor = ls_floor(&sample, &op.searches[index], op.peaks[index]);
+        threshold = ls_floor(&sample, &op.searches[index], op.peaks[index]);
 
-    ls_shard_candidate best = nobody();
+    ls_shard_candidate best = empty_candidate();
     for_each_token(op, sample, [&](int token, float logit, float score) {
         float perturbed_logit =
-            ls_order(score) >= floor ? ls_perturbed_logit(&sample, score, token) : -INFINITY;
-        best = unite(best, {perturbed_logit, token, logit, logit, 1, !(fabsf(logit) < INFINITY)});
+            ls_order(score) >= threshold ? ls_perturbed_logit(&sample, score, token) : -INFINITY;
+        best = merge_candidates(
+            best, {perturbed_logit, token, logit, logit, 1, !(fabsf(logit) < INFINITY)});
     });
 
     ls_shard_candidate *warp_best = (ls_shard_candidate *)shared_memory();
-    best = unite_lanes(best);
+    best = merge_lane_candidates(best);
     if (lane_index() == 0)
         warp_best[warp_index()] = best;
     __syncthreads();
     if (threadIdx.x == 0) {
         for (int warp = 1; warp < WARPS; warp++)
-            best = unite(best, warp_best[warp]);
+            best = merge_candidates(best, warp_best[warp]);
         slices[index * gridDim.x + blockIdx.x] = best;
     }
 }
 
-LS_DEVICE ls_shard_candidate unite_slices(const ls_sampling &op, const ls_shard_candidate *slices) {
+LS_DEVICE ls_shard_candidate merge_slice_candidates(const ls_sampling &op,
+                                                    const ls_shard_candidate *slices) {
     int count = ls_slice_count(op.count);
-    ls_shard_candidate best = nobody();
+    ls_shard_candidate best = empty_candidate();
 #pragma unroll 4
     for (int i = lane_index(); i < count; i += WARP)
-        best = unite(best, slices[blockIdx.x * count + i]);
-    return unite_lanes(best);
+        best = merge_candidates(best, slices[blockIdx.x * count + i]);
+    return merge_lane_candidates(best);
 }
 
+/* Starts the search for the top-k and top-p thresholds: stores each sample's highest score, and
+ * clears its search state and histogram. */
 static __global__ void begin_search(ls_sampling op, const ls_shard_candidate *slices) {
-    join_chain();
+    launch_dependents_and_wait();
     int index = blockIdx.x;
-    float peak =
-        ls_has_filter(&op.samples[index]) ? unite_slices(op, slices).perturbed_logit : -INFINITY;
+    float max_score = ls_has_filter(&op.samples[index])
+                          ? merge_slice_candidates(op, slices).perturbed_logit
+                          : -INFINITY;
     for (int bin = lane_index(); bin < LS_BINS; bin += WARP)
         op.histograms[index * LS_BINS + bin] = 0;
     if (lane_index() == 0) {
-        op.peaks[index] = peak;
+        op.peaks[index] = max_score;
         op.searches[index] = {};
     }
 }
 
 static __global__ void local_argmax(ls_sampling op, const ls_shard_candidate *slices) {
-    join_chain();
+    launch_dependents_and_wait();
     if (op.samples[blockIdx.x].slot == LS_PADDING)
         return;
-    ls_shard_candidate best = unite_slices(op, slices);
+    ls_shard_candidate best = merge_slice_candidates(op, slices);
     if (lane_index() == 0)
         op.candidates[blockIdx.x] = ls_apply_forced_token(&op, blockIdx.x, best);
 }
 
-/* Shared memory adds only 32-bit integers in one step, so a weight goes there as two digits. */
+/* Shared memory has fast atomic adds only for 32-bit integers, so a 64-bit weight is accumulated
+ * as a low and a high digit. */
 constexpr int DIGIT_BITS = 20;
 static_assert(LS_SLICE_TOKENS < 1 << (32 - DIGIT_BITS), "a slice's digits must not overflow");
 
-static __global__ void __launch_bounds__(THREADS) tally(ls_sampling op, int pass) {
-    join_chain();
+/* One pass of the radix search for a threshold: adds each token's weight (1 for top-k, its
+ * probability for top-p) to the bin of its score's next byte. */
+static __global__ void __launch_bounds__(THREADS) add_to_histogram(ls_sampling op, int pass) {
+    launch_dependents_and_wait();
     int index = blockIdx.y;
     ls_sampling_params sample = op.samples[index];
     if (!ls_takes_pass(&sample, pass))
         return;
     ls_search search = op.searches[index];
-    float peak = op.peaks[index];
+    float max_score = op.peaks[index];
     uint32_t *low = (uint32_t *)shared_memory(), *high = low + LS_BINS;
     for (int bin = threadIdx.x; bin < LS_BINS; bin += THREADS)
         low[bin] = high[bin] = 0;
@@ -140,7 +154,7 @@ static __global__ void __launch_bounds__(THREADS) tally(ls_sampling op, int pass
         int bin = ls_bin(&search, pass, ls_order(score));
         if (bin < 0)
             return;
-        uint64_t weight = ls_weight(&sample, pass, score, peak);
+        uint64_t weight = ls_weight(&sample, pass, score, max_score);
         atomicAdd(&low[bin], (uint32_t)weight % (1U << DIGIT_BITS));
         if (weight >> DIGIT_BITS)
             atomicAdd(&high[bin], (uint32_t)(weight >> DIGIT_BITS));
@@ -154,10 +168,12 @@ static __global__ void __launch_bounds__(THREADS) tally(ls_sampling op, int pass
     }
 }
 
-/* Lane 0 takes the highest bins, so a running sum over the lanes is the weight from the top. */
-static __global__ void narrow(ls_sampling op, int pass) {
+/* Finds the histogram bin that contains the threshold, and clears the histogram, with one warp
+ * per sample. Lane 0 takes the highest bins, so a prefix sum over the lanes gives the cumulative
+ * weight from the top. */
+static __global__ void refine_threshold(ls_sampling op, int pass) {
     constexpr int LANE_BINS = LS_BINS / WARP;
-    join_chain();
+    launch_dependents_and_wait();
     int index = blockIdx.x;
     ls_sampling_params sample = op.samples[index];
     if (!ls_takes_pass(&sample, pass))
@@ -167,84 +183,87 @@ static __global__ void narrow(ls_sampling op, int pass) {
     uint64_t *histogram = op.histograms + index * LS_BINS, weights[LANE_BINS], own = 0;
 #pragma unroll
     for (int i = 0; i < LANE_BINS; i++) {
-        own += weights[i] = histogram[top_bin - i];
+        weights[i] = histogram[top_bin - i];
+        own += weights[i];
         histogram[top_bin - i] = 0;
     }
-    uint64_t through = running_sum(own), above = through - own;
+    uint64_t weight_through = warp_prefix_sum(own), weight_above = weight_through - own;
     if (pass % LS_FILTER_PASSES == 0)
-        search.wanted = ls_wanted(&sample, pass, __shfl_sync(ALL_LANES, through, WARP - 1));
+        search.wanted = ls_wanted(&sample, pass, __shfl_sync(ALL_LANES, weight_through, WARP - 1));
 
     bool last = lane_index() == WARP - 1;
-    int holder = __ffs(__ballot_sync(ALL_LANES, through >= search.wanted || last)) - 1;
+    int owner_lane = __ffs(__ballot_sync(ALL_LANES, weight_through >= search.wanted || last)) - 1;
     int bin = top_bin;
 #pragma unroll
     for (int i = 0; i < LANE_BINS - 1; i++) {
-        if (bin == top_bin - i && above + weights[i] < search.wanted) {
-            above += weights[i];
+        if (bin == top_bin - i && weight_above + weights[i] < search.wanted) {
+            weight_above += weights[i];
             bin--;
         }
     }
-    ls_descend(&search, pass, bin, above);
+    ls_descend(&search, pass, bin, weight_above);
     __syncwarp();
-    if (lane_index() == holder)
+    if (lane_index() == owner_lane)
         op.searches[index] = search;
 }
 
 static __global__ void global_argmax(ls_sampling op) {
-    join_chain();
+    launch_dependents_and_wait();
     int index = blockIdx.x * WARP + threadIdx.x;
     if (index < op.sample_count)
         ls_global_argmax(&op, index);
 }
 
-constexpr int LIST_THREADS = 512;
+constexpr int TOP_LOGITS_THREADS = 512;
 
-/* A token's standing orders it by logit, and then the lower token first. No token has 0. Finds the
- * slice's highest one under `limit`, by a warp. */
-LS_DEVICE uint64_t best_standing(const float *logits, int count, int slice, uint64_t limit) {
+/* Returns the largest sort key below `limit` in a slice, or 0 if there is none. A token's sort
+ * key orders it by logit, and puts the lower token first in a tie; it is never 0. A whole warp
+ * calls it. */
+LS_DEVICE uint64_t largest_sort_key(const float *logits, int count, int slice, uint64_t limit) {
     uint64_t best = 0;
 #pragma unroll
     for (int i = 0; i < LS_SLICE_TOKENS; i += WARP) {
         uint32_t local = LS_MIN(slice * LS_SLICE_TOKENS + i + lane_index(), count - 1);
-        uint64_t standing = (uint64_t)ls_order(logits[local]) << 32 | ~local;
-        best = standing < limit ? LS_MAX(best, standing) : best;
+        uint64_t sort_key = (uint64_t)ls_order(logits[local]) << 32 | ~local;
+        best = sort_key < limit ? LS_MAX(best, sort_key) : best;
     }
     return max_lanes(best);
 }
 
-/* A block for each draw notes the best of every slice. One warp then takes the best of those, again
- * and again, and searches only the winner's slice anew. Limit: one SM's bandwidth for the logits,
- * then a round trip to L2 for each entry. */
-static __global__ void __launch_bounds__(LIST_THREADS, 1) select_top_logits(ls_sampling op) {
-    join_chain();
+/* Lists a sample's highest logits, for top logprobs. One block per sample finds the maximum of
+ * every slice. One warp then repeatedly takes the largest of these maxima, and searches only
+ * that slice again. Limited by: one SM's bandwidth for the logits, then one round trip to L2 per
+ * entry. */
+static __global__ void __launch_bounds__(TOP_LOGITS_THREADS, 1) select_top_logits(ls_sampling op) {
+    launch_dependents_and_wait();
     size_t index = blockIdx.x;
     if (op.samples[index].slot == LS_PADDING || !op.samples[index].wants_top_logits)
         return;
     const float *logits = op.logits + index * op.stride;
-    uint64_t *leaders = (uint64_t *)shared_memory();
-    auto find_leader = [&](int slice, uint64_t limit) {
-        uint64_t leader = best_standing(logits, op.count, slice, limit);
-        if (lane_index() == slice % WARP) /* the lane that reads it */
-            leaders[slice] = leader;
+    uint64_t *slice_maxima = (uint64_t *)shared_memory();
+    auto find_slice_max = [&](int slice, uint64_t limit) {
+        uint64_t slice_max = largest_sort_key(logits, op.count, slice, limit);
+        if (lane_index() == slice % WARP) /* the lane that will read it */
+            slice_maxima[slice] = slice_max;
     };
     int slices = ls_slice_count(op.count);
-    for (int slice = warp_index(); slice < slices; slice += LIST_THREADS / WARP)
-        find_leader(slice, UINT64_MAX);
+    for (int slice = warp_index(); slice < slices; slice += TOP_LOGITS_THREADS / WARP)
+        find_slice_max(slice, UINT64_MAX);
     __syncthreads();
 
-    for (int place = 0; warp_index() == 0 && place < op.top_count; place++) {
+    for (int rank = 0; warp_index() == 0 && rank < op.top_count; rank++) {
         uint64_t best = 0;
         for (int slice = lane_index(); slice < slices; slice += WARP)
-            best = LS_MAX(best, leaders[slice]);
+            best = LS_MAX(best, slice_maxima[slice]);
         best = max_lanes(best);
         ls_top_logit entry = {-INFINITY, LS_NO_TOKEN};
         if (best) {
             int local = ~(uint32_t)best;
             entry = {logits[local], op.first_token + local};
-            find_leader(local / LS_SLICE_TOKENS, best);
+            find_slice_max(local / LS_SLICE_TOKENS, best);
         }
         if (lane_index() == 0)
-            op.top_logits[index * op.top_count + place] = entry;
+            op.top_logits[index * op.top_count + rank] = entry;
     }
 }
 
@@ -252,37 +271,38 @@ static launch_shape over_slices(const ls_sampling *op, int shared_bytes) {
     return {dim3(ls_slice_count(op->count), op->sample_count), THREADS, shared_bytes};
 }
 
-static void survey_then(void (*conclude)(ls_sampling, const ls_shard_candidate *), ls_cuda *cuda,
-                        const ls_sampling *op) {
+/* Finds each slice's candidate, and then launches `final_kernel` to merge each sample's slices. */
+static void launch_slice_search(void (*final_kernel)(ls_sampling, const ls_shard_candidate *),
+                                ls_cuda *cuda, const ls_sampling *op) {
     if (op->sample_count == 0)
         return;
     ls_shard_candidate *slices = (ls_shard_candidate *)cuda->scratch;
     if (op->count > 0)
-        launch(cuda, over_slices(op, WARPS * sizeof(ls_shard_candidate)), survey, *op, slices,
-               conclude == begin_search);
-    launch(cuda, {op->sample_count, WARP}, conclude, *op, (const ls_shard_candidate *)slices);
+        launch(cuda, over_slices(op, WARPS * sizeof(ls_shard_candidate)), find_slice_candidates,
+               *op, slices, final_kernel == begin_search);
+    launch(cuda, {op->sample_count, WARP}, final_kernel, *op, (const ls_shard_candidate *)slices);
 }
 
 void ls_cuda_local_max(ls_device *device, const ls_sampling *op) {
-    survey_then(begin_search, ls_cuda_of(device), op);
+    launch_slice_search(begin_search, ls_cuda_of(device), op);
 }
 
 void ls_cuda_histogram(ls_device *device, const ls_sampling *op, int pass) {
     if (op->sample_count > 0 && op->count > 0)
-        launch(ls_cuda_of(device), over_slices(op, 2 * LS_BINS * sizeof(uint32_t)), tally, *op,
-               pass);
+        launch(ls_cuda_of(device), over_slices(op, 2 * LS_BINS * sizeof(uint32_t)),
+               add_to_histogram, *op, pass);
 }
 
 void ls_cuda_refine_threshold(ls_device *device, const ls_sampling *op, int pass) {
     if (op->sample_count > 0)
-        launch(ls_cuda_of(device), {op->sample_count, WARP}, narrow, *op, pass);
+        launch(ls_cuda_of(device), {op->sample_count, WARP}, refine_threshold, *op, pass);
 }
 
 void ls_cuda_local_argmax(ls_device *device, const ls_sampling *op) {
-    survey_then(local_argmax, ls_cuda_of(device), op);
+    launch_slice_search(local_argmax, ls_cuda_of(device), op);
 }
 
-void ls_cuda_elect(ls_device *device, const ls_sampling *op) {
+void ls_cuda_global_argmax(ls_device *device, const ls_sampling *op) {
     if (op->sample_count > 0)
         launch(ls_cuda_of(device), {LS_CEIL_DIV(op->sample_count, WARP), WARP}, global_argmax, *op);
 }
@@ -290,6 +310,6 @@ void ls_cuda_elect(ls_device *device, const ls_sampling *op) {
 void ls_cuda_select_top_logits(ls_device *device, const ls_sampling *op) {
     int shared_bytes = ls_slice_count(op->count) * sizeof(uint64_t);
     if (op->sample_count > 0)
-        launch(ls_cuda_of(device), {op->sample_count, LIST_THREADS, shared_bytes},
+        launch(ls_cuda_of(device), {op->sample_count, TOP_LOGITS_THREADS, shared_bytes},
                select_top_logits, *op);
 }

@@ -1,4 +1,4 @@
-# Sets `result` to the sources, with each .cu file wrapped for the host compiler.
+# Sets `result` to the given sources, with each .cu file wrapped for the host compiler.
 function(ls_emulated_sources result)
   foreach(source ${ARGN})
     if(source MATCHES "([^/]+)\\.cu$")
@@ -37,7 +37,7 @@ if(LOCKSTEP_HAS_NCCL AND BOOST_CONTEXT_LIBRARY AND CMAKE_CXX_COMPILER_ID STREQUA
     OPTIONS -DLS_CUBLAS_SONAME=NULL)
   set_property(SOURCE ${PROJECT_SOURCE_DIR}/kernels/cuda/gpu_info.c
     PROPERTY COMPILE_DEFINITIONS LS_CUDA_ARCHITECTURES="emulated")
-  # GCC 12 vectorises the loop over the picks with a load that goes past their end.
+  # GCC 12 vectorises the loop over the routed experts with a load past their end.
   set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/experts.cu.cpp
     PROPERTY COMPILE_OPTIONS -fno-tree-loop-vectorize)
   ls_export(ls_cuda_emulated cublas cublasCreate_v2)

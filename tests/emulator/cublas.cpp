@@ -1,4 +1,5 @@
-/* The one product that Lockstep asks of cuBLAS, column-major and strict about its arguments. */
+/* The one GEMM that Lockstep asks of cuBLAS. It is column-major like the real one, and stricter
+ * about its arguments. */
 #include <cublas_v2.h>
 #include <stdlib.h>
 
@@ -24,7 +25,8 @@ struct product {
 
 constexpr int SIDE = 4, DEPTH = 32;
 
-HOT_LOOP static void multiply_corner(const product &p, int row, int column) {
+/* Computes the SIDE x SIDE outputs from (row, column) on. */
+HOT_LOOP static void multiply_tile(const product &p, int row, int column) {
     floats16 sums[SIDE][SIDE] = {};
     const ls_bf16 *a[SIDE], *b[SIDE];
     for (int i = 0; i < SIDE; i++) {
@@ -56,8 +58,8 @@ HOT_LOOP static void multiply_corner(const product &p, int row, int column) {
 static void multiply(const product &p) {
     for (int row = 0; row < p.m; row += SIDE)
         for (int column = 0; column < p.n; column += SIDE)
-            multiply_corner(p, row, column);
-    /* Tests name a GPU that gets its products wrong, by its ordinal. */
+            multiply_tile(p, row, column);
+    /* Fault injection: the GPU with this device number gets its products wrong. */
     const char *faulty = getenv("EMULATED_WRONG_PRODUCTS_ON");
     int ordinal = 0;
     cudaGetDevice(&ordinal);
@@ -71,14 +73,15 @@ static cublasStatus_t invalid(const char *cause) {
     return CUBLAS_STATUS_INVALID_VALUE;
 }
 
-/* Real cuBLAS takes less aligned matrices too, but slowly. */
-static const char *flaw_of(const void *matrix, int rows, int columns, int leading,
-                           size_t number_bytes) {
+/* Says what is wrong with a matrix argument, or returns NULL. Real cuBLAS also accepts less
+ * aligned matrices, but runs slowly on them. */
+static const char *matrix_error(const void *matrix, int rows, int columns, int leading,
+                                size_t element_bytes) {
     if (rows < 1 || columns < 1 || leading < rows)
         return "a matrix is empty, or longer than its leading dimension";
-    if ((uintptr_t)matrix % 16 || leading * number_bytes % 16)
+    if ((uintptr_t)matrix % 16 || leading * element_bytes % 16)
         return "a matrix is not aligned to 16 bytes";
-    if (kind_of(matrix, ((size_t)(columns - 1) * leading + rows) * number_bytes) != DEVICE)
+    if (kind_of(matrix, ((size_t)(columns - 1) * leading + rows) * element_bytes) != DEVICE)
         return "a matrix is not all in device memory";
     return nullptr;
 }
@@ -92,11 +95,11 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
     if (a_operation != CUBLAS_OP_T || b_operation != CUBLAS_OP_N || a_type != CUDA_R_16BF ||
         b_type != CUDA_R_16BF || c_type != CUDA_R_32F || compute_type != CUBLAS_COMPUTE_32F)
         return invalid("only transposed bf16 times bf16, in fp32, is emulated");
-    for (const char *flaw :
-         {flaw_of(a, k, m, lda, sizeof(ls_bf16)), flaw_of(b, k, n, ldb, sizeof(ls_bf16)),
-          flaw_of(c, m, n, ldc, sizeof(float))})
-        if (flaw)
-            return invalid(flaw);
+    for (const char *error :
+         {matrix_error(a, k, m, lda, sizeof(ls_bf16)), matrix_error(b, k, n, ldb, sizeof(ls_bf16)),
+          matrix_error(c, m, n, ldc, sizeof(float))})
+        if (error)
+            return invalid(error);
     if (!handle->workspace)
         return invalid("without a workspace it would allocate one");
     product p = {m,

@@ -1,7 +1,8 @@
-/* The inside of the emulator, which stands in for the CUDA runtime, cuBLAS, NCCL and the GPU.
+/* The emulator's internal interface. The emulator stands in for the CUDA runtime, cuBLAS, NCCL
+ * and the GPU; see docs/emulator.md.
  *
- * A call that real CUDA would refuse prints why and returns an error. What a real GPU would get
- * wrong in silence, or hang on, prints why and aborts. */
+ * A call that real CUDA would refuse prints the reason and returns an error (refuse). A mistake
+ * on which a real GPU would hang or silently go wrong prints the reason and aborts (fault). */
 #ifndef LOCKSTEP_TESTS_EMULATOR_EMULATOR_H
 #define LOCKSTEP_TESTS_EMULATOR_EMULATOR_H
 
@@ -20,8 +21,9 @@ struct gpu_model {
     int sm_shared_bytes, block_shared_bytes;
 };
 const gpu_model &gpu();
-size_t current_gpu(); /* the calling thread's; differs between hosts */
+size_t current_gpu(); /* an ID of the thread's GPU, unique across hosts */
 
+/* Refuses a kernel argument that contains a pointer to pageable host memory. */
 cudaError_t check_argument(const void *argument, size_t bytes);
 cudaError_t launch(const cudaLaunchConfig_t *, const void *kernel, std::function<void()> thread);
 
@@ -29,17 +31,18 @@ cudaError_t refuse(cudaError_t status, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 [[noreturn]] void fault(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* With EMULATED_TRACE=FOLDER, adds a line to the file there that has the rank's number. */
+/* With EMULATED_TRACE=FOLDER, appends a line to the file FOLDER/RANK. */
 void trace(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* memory.cpp */
 
 enum memory_kind { PAGEABLE, PINNED, DEVICE };
-/* PAGEABLE unless one allocation holds all the bytes. */
+/* The kind of the allocation that holds all the bytes, or PAGEABLE if none does. */
 memory_kind kind_of(const void *memory, size_t bytes);
 /* Whether a word of a kernel's arguments looks like a pointer to the host's own memory. */
 bool points_to_pageable(uintptr_t word);
-/* Device memory is accessible only while a stream runs. Copies see to that themselves. */
+/* Device memory is accessible only while a stream runs, so that the host faults if it touches
+ * it. Copies expose their own range. */
 void expose_device_memory(bool exposed);
 
 /* threads.cpp */
@@ -52,19 +55,20 @@ struct grid {
 };
 /* What kernels have done since the last graph began. */
 struct kernel_work {
-    size_t copied_bytes;  /* from global to shared memory */
-    size_t pair_products; /* of bf16, which widen 8-bit numbers */
+    size_t copied_bytes;  /* copied from global to shared memory */
+    size_t pair_products; /* calls of fma_bf16x2(), which widens 8-bit values */
 };
 extern kernel_work work_done;
 
 /* Runs the first block of a dependent grid up to its wait_for_inputs(). */
 void start_early(const grid &);
+/* Runs a grid to its end. `started_early` says that start_early() has begun its first block. */
 void run(const grid &, bool started_early);
 
 /* streams.cpp */
 
-/* The moment when a stream has finished so many tasks since its start. */
-struct milestone {
+/* A point in a stream: the moment when it has finished `tasks` tasks since its creation. */
+struct stream_position {
     cudaStream_t stream;
     uint64_t tasks;
 };
@@ -72,15 +76,16 @@ struct milestone {
 enum task_kind { COPY, COMPUTATION, COLLECTIVE, WAIT };
 struct task {
     task_kind kind;
-    std::function<void()> action; /* unless it is a kernel or a WAIT */
+    std::function<void()> action; /* empty for a kernel or a WAIT */
     std::shared_ptr<grid> kernel = nullptr;
-    milestone awaited = {}; /* by a WAIT */
-    bool in_window = false; /* a COLLECTIVE on symmetric memory */
+    stream_position awaited = {}; /* what a WAIT waits for */
+    bool in_window = false;       /* a COLLECTIVE on symmetric memory */
 };
 /* Queues the task, or records it if the stream is capturing. */
 cudaError_t submit(cudaStream_t, task);
 bool is_capturing(cudaStream_t);
-/* For a call that capture forbids: spoils the captures under way, and says if there were any. */
+/* For a call that is illegal during graph capture: invalidates any capture in progress, and
+ * returns whether there was one. */
 bool interrupts_capture(const char *call);
 void finish_all_streams();
 

@@ -1,25 +1,28 @@
-/* Stacks that take turns. Switching is most of the emulator's work, so it is inlined: a return
- * after a switch would always be mispredicted. */
+/* Fibers: the user-level context switch between emulated GPU threads. Switching is most of the
+ * emulator's work, so it is inlined: a function return after a switch would always be
+ * mispredicted. */
 #ifndef LOCKSTEP_TESTS_EMULATOR_FIBER_H
 #define LOCKSTEP_TESTS_EMULATOR_FIBER_H
 
 #include <stddef.h>
 
-#define SWITCHING __attribute__((always_inline)) inline
+#define ALWAYS_INLINE __attribute__((always_inline)) inline
 
 #if defined(__x86_64__) && !defined(__AVX512F__)
 
-/* Boost would also save the floating-point modes, which takes longer than all the rest. */
+/* On x86-64 the switch is written here, because Boost's also saves the floating-point modes,
+ * which takes longer than the rest of the switch. */
 struct resume_point {
     void *code, *stack, *frame;
 };
 
+/* The point at which a new fiber starts: START, on the given stack. */
 template <void (*START)()>
 resume_point first_point(char *stack, size_t bytes) {
     return {(void *)START, stack + bytes - sizeof(void *), nullptr};
 }
 
-SWITCHING void jump(resume_point *from, const resume_point *to) {
+ALWAYS_INLINE void jump(resume_point *from, const resume_point *to) {
     asm volatile("lea 1f(%%rip), %%rcx\n"
                  "mov %%rcx, (%0)\n"
                  "mov %%rsp, 8(%0)\n"
@@ -49,7 +52,7 @@ resume_point first_point(char *stack, size_t bytes) {
     });
 }
 
-SWITCHING void jump(resume_point *from, const resume_point *to) {
+ALWAYS_INLINE void jump(resume_point *from, const resume_point *to) {
     auto left = boost::context::detail::jump_fcontext(*to, from);
     *(resume_point *)left.data = left.fctx;
 }

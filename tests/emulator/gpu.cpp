@@ -1,6 +1,6 @@
-/* The emulated node: its GPUs, and the limits that they set to a launch.
- * LOCKSTEP_EMULATED_GPU=ARCHITECTURE,SMS picks the model. With EMULATED_ONLY_GPU=N a process
- * sees just that one, as device 0. */
+/* The emulated node: its GPUs, and their limits on a kernel launch.
+ * LOCKSTEP_EMULATED_GPU=ARCHITECTURE,SMS selects the GPU model. With EMULATED_ONLY_GPU=N a
+ * process sees only GPU N, as device 0. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -19,7 +19,7 @@ constexpr int RESERVED_SHARED_BYTES = 1024, DEFAULT_SHARED_BYTES = 48 << 10;
 static thread_local int selected_gpu;
 static std::map<const void *, int> granted_shared_bytes;
 
-static void say(const char *format, va_list arguments) {
+static void print_message(const char *format, va_list arguments) {
     char message[512];
     vsnprintf(message, sizeof message, format, arguments);
     fprintf(stderr, "emulator: %s\n", message);
@@ -28,7 +28,7 @@ static void say(const char *format, va_list arguments) {
 cudaError_t refuse(cudaError_t status, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    say(format, arguments);
+    print_message(format, arguments);
     va_end(arguments);
     return status;
 }
@@ -36,7 +36,7 @@ cudaError_t refuse(cudaError_t status, const char *format, ...) {
 void fault(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    say(format, arguments);
+    print_message(format, arguments);
     va_end(arguments);
     abort();
 }
@@ -61,8 +61,12 @@ static gpu_model chosen_model() {
     const char *choice = getenv("LOCKSTEP_EMULATED_GPU");
     int architecture = 90, sm_count = 3;
     if (choice && (sscanf(choice, "%d,%d", &architecture, &sm_count) != 2 || sm_count < 1))
-        fault("LOCKSTEP_EMULATED_GPU is an architecture and a number of SMs, such as 80,4");
-    int sm_kib = architecture == 80 ? 164 : architecture == 90 || architecture == 100 ? 228 : 100;
+        fault("LOCKSTEP_EMULATED_GPU must be an architecture and a number of SMs, such as 80,4");
+    int sm_kib = 100;
+    if (architecture == 80)
+        sm_kib = 164;
+    else if (architecture == 90 || architecture == 100)
+        sm_kib = 228;
     return {architecture, sm_count, sm_kib << 10, (sm_kib << 10) - RESERVED_SHARED_BYTES};
 }
 
@@ -75,22 +79,22 @@ static int visible_gpus() {
     return getenv("EMULATED_ONLY_GPU") ? 1 : GPUS;
 }
 
-static int slot_of(int ordinal) {
+static int physical_index(int ordinal) {
     const char *only = getenv("EMULATED_ONLY_GPU");
     return only ? (int)strtol(only, nullptr, 10) : ordinal;
 }
 
-static size_t identify(int ordinal) {
-    static const size_t of_host = [] {
+static size_t gpu_id(int ordinal) {
+    static const size_t host_hash = [] {
         char host[256] = "";
         gethostname(host, sizeof host - 1);
         return std::hash<std::string>()(host);
     }();
-    return of_host + slot_of(ordinal);
+    return host_hash + physical_index(ordinal);
 }
 
 size_t current_gpu() {
-    return identify(selected_gpu);
+    return gpu_id(selected_gpu);
 }
 
 cudaError_t check_argument(const void *argument, size_t bytes) {
@@ -113,10 +117,11 @@ cudaError_t launch(const cudaLaunchConfig_t *config, const void *kernel,
                       "no GPU runs %u x %u x %u blocks of %u threads", blocks.x, blocks.y, blocks.z,
                       threads.x);
     if (threads.x % 32 || threads.y != 1 || threads.z != 1)
-        fault("only flat blocks of whole warps are emulated");
+        fault("only one-dimensional blocks of whole warps are emulated");
     int granted = granted_shared_bytes.emplace(kernel, DEFAULT_SHARED_BYTES).first->second;
     if (config->dynamicSmemBytes > (size_t)granted)
-        return refuse(cudaErrorInvalidValue, "a kernel takes %zu bytes of shared memory, of %d",
+        return refuse(cudaErrorInvalidValue,
+                      "a kernel takes %zu bytes of shared memory, but may take only %d",
                       config->dynamicSmemBytes, granted);
 
     bool dependent = false;
@@ -161,7 +166,7 @@ cudaError_t cudaGetDevice(int *ordinal) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
     *properties = {};
     snprintf(properties->name, sizeof properties->name, "Emulated sm_%d", gpu().architecture);
-    size_t id = identify(ordinal);
+    size_t id = gpu_id(ordinal);
     memcpy(properties->uuid.bytes, &id, sizeof id);
     properties->major = gpu().architecture / 10;
     properties->minor = gpu().architecture % 10;
@@ -173,7 +178,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char *id, int bytes, int ordinal) {
-    snprintf(id, bytes, "0000:%02X:00.0", 0x0a + 0x10 * slot_of(ordinal));
+    snprintf(id, bytes, "0000:%02X:00.0", 0x0a + 0x10 * physical_index(ordinal));
     return cudaSuccess;
 }
 
@@ -203,7 +208,9 @@ cudaError_t cudaGetLastError() {
 }
 
 const char *cudaGetErrorString(cudaError_t status) {
-    return status == cudaErrorMemoryAllocation ? "out of memory"
-           : status == cudaErrorInvalidDevice  ? "invalid device ordinal"
-                                               : "the emulator refused it";
+    if (status == cudaErrorMemoryAllocation)
+        return "out of memory";
+    if (status == cudaErrorInvalidDevice)
+        return "invalid device ordinal";
+    return "the emulator refused it";
 }

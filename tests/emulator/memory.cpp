@@ -1,7 +1,7 @@
 /* Device memory, pinned memory, and the copies between them.
  *
- * Fresh memory is a private mapping of a file of 0xff bytes, which is NaN as fp32 and as bf16 and
- * costs nothing until it is written. Inaccessible pages lie on both sides. */
+ * Fresh memory is poisoned: it is a private mapping of a file of 0xff bytes, which read as NaN
+ * in fp32 and in bf16, and it costs nothing until it is written. Guard pages lie on both sides. */
 #include <sanitizer/asan_interface.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -18,12 +18,12 @@ namespace emulator {
 
 constexpr size_t DEVICE_BYTES = 4ULL << 30, POISON_BYTES = 4 << 20, ALIGNMENT = 256;
 constexpr char POISON = (char)0xff;
-constexpr size_t GUARD_BYTES = 64 << 10; /* a whole number of pages everywhere */
+constexpr size_t GUARD_BYTES = 64 << 10; /* a multiple of every system's page size */
 
 struct allocation {
     memory_kind kind;
     size_t bytes;
-    char *pages; /* the memory ends where they end */
+    char *pages; /* the allocation is placed at the end of these pages */
     size_t page_bytes;
 };
 
@@ -97,8 +97,9 @@ memory_kind kind_of(const void *memory, size_t bytes) {
     return (uintptr_t)memory + bytes <= start + holder.bytes ? holder.kind : PAGEABLE;
 }
 
-/* Pairs of small integers lie below the program's heap and stacks. Above, the system call tells
- * whether an address is readable; the C library's wrapper would alarm ASan. */
+/* Two small integers side by side make a value below the program's heap and stacks, so they are
+ * not taken for a pointer. For higher values, a system call tells whether the address is
+ * readable. It is made directly, because ASan would report the C library's wrapper. */
 bool points_to_pageable(uintptr_t word) {
     const uintptr_t lowest_host_address = 0x500000000000;
     return word >= lowest_host_address && kind_of((void *)word, 0) == PAGEABLE &&
@@ -121,7 +122,8 @@ void expose_device_memory(bool exposed) {
     all_exposed = exposed;
 }
 
-/* Exposing everything takes time in proportion to the memory in use, too long for each copy. */
+/* Queues a copy that exposes only its own range. Exposing all device memory takes time in
+ * proportion to the memory in use, which is too long for every copy. */
 static cudaError_t submit_copy(cudaStream_t stream, const void *device_memory, size_t bytes,
                                const std::function<void()> &copy) {
     auto action = [=] {
@@ -132,8 +134,9 @@ static cudaError_t submit_copy(cudaStream_t stream, const void *device_memory, s
     return submit(stream, {COPY, action});
 }
 
-/* Tests upload much poison. Where that fills whole pages, they are made fresh again instead, since
- * only written pages take time to protect. */
+/* Tests upload a lot of poison. Where it fills whole pages, those are dropped instead of
+ * written, which makes them poison again. That is faster, since only written pages take time to
+ * protect. */
 static void upload(char *to, const char *from, size_t bytes) {
     size_t page_bytes = getpagesize(), head_bytes = -(uintptr_t)to % page_bytes, fresh_bytes = 0;
     if (bytes >= head_bytes + page_bytes && *from == POISON && !memcmp(from, from + 1, bytes - 1))
@@ -171,7 +174,8 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     return cudaSuccess;
 }
 
-/* CUDA would take pageable memory, but then the host waits for the copy. */
+/* Real CUDA accepts pageable memory, but then makes the host wait for the copy, so the emulator
+ * refuses it. */
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind direction,
                             cudaStream_t stream) {
     bool up = direction == cudaMemcpyHostToDevice;
@@ -180,7 +184,10 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
         return refuse(cudaErrorInvalidValue,
                       "a copy of %zu bytes is not between device and pinned memory", bytes);
     return submit_copy(stream, on_device, bytes, [=] {
-        up ? upload((char *)to, (const char *)from, bytes) : (void)memcpy(to, from, bytes);
+        if (up)
+            upload((char *)to, (const char *)from, bytes);
+        else
+            memcpy(to, from, bytes);
     });
 }
 

@@ -1,5 +1,5 @@
-/* NCCL over MPI. Where real ranks would hang or mix up their data because they disagree on a call,
- * these report an asynchronous error. */
+/* NCCL, implemented over MPI. Where real ranks would hang or mix up their data because they
+ * disagree on a call, the emulated ones report an asynchronous error. */
 #include <mpi.h>
 #include <sched.h>
 #include <stdio.h>
@@ -35,8 +35,8 @@ struct ncclComm {
     int registrations = 0;
 };
 
-/* What the ranks must agree on, in words. */
-struct statement {
+/* A description of a call, which the ranks compare. */
+struct call_text {
     char text[96];
 };
 
@@ -69,13 +69,13 @@ static ncclResult_t misuse(const std::string &cause) {
     return ncclInvalidUsage;
 }
 
-/* Tests start more ranks than there are cores, so one that waits gives way. */
+/* Waits for an MPI request without spinning, since tests start more ranks than there are cores. */
 static void await(MPI_Request request) {
-    const double yield_seconds = 0.0001, patience_seconds = 300;
+    const double yield_seconds = 0.0001, timeout_seconds = 300;
     double start = MPI_Wtime();
     for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE), !done;) {
         double waited = MPI_Wtime() - start;
-        if (waited > patience_seconds)
+        if (waited > timeout_seconds)
             fault("NCCL: a rank never joined a collective");
         waited < yield_seconds ? sched_yield() : usleep(50);
     }
@@ -87,25 +87,28 @@ static void gather(ncclComm_t comm, const void *own, void *all, size_t bytes) {
     await(request);
 }
 
-static std::vector<std::string> hear_all(ncclComm_t comm, const std::string &text) {
-    statement own = {};
+static std::vector<std::string> gather_texts(ncclComm_t comm, const std::string &text) {
+    call_text own = {};
     text.copy(own.text, sizeof own.text - 1);
-    std::vector<statement> all(comm->size);
+    std::vector<call_text> all(comm->size);
     gather(comm, &own, all.data(), sizeof own);
     std::vector<std::string> texts;
-    for (const statement &heard : all)
-        texts.emplace_back(heard.text);
+    for (const call_text &received : all)
+        texts.emplace_back(received.text);
     return texts;
 }
 
+/* Checks that every rank is making the same call. If not, it puts the communicator into an error
+ * state. */
 static bool agree(ncclComm_t comm, const std::string &call) {
-    for (const std::string &other : hear_all(comm, call))
+    for (const std::string &other : gather_texts(comm, call))
         if (other != call && comm->state == ncclSuccess)
             comm->state = misuse("the ranks disagree: " + call + " meets " + other);
     return comm->state == ncclSuccess;
 }
 
-/* The ranks must agree on `call`, but not on its `details`. */
+/* Queues a collective. The ranks must agree on `call`, but not on its `details`. `holder` is the
+ * symmetric window that holds its buffer, if any. */
 static ncclResult_t enqueue(ncclComm_t comm, cudaStream_t stream, std::string call,
                             const std::function<void()> &exchange, const std::string &details = "",
                             const window *holder = nullptr) {
@@ -151,7 +154,8 @@ ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataTyp
         call += " at byte " + std::to_string(offset) + " of window " + std::to_string(each.number);
     }
     auto reduce = [=] {
-        /* Writes to peers vanish: with "data" the flags that follow them arrive, with "all" not. */
+        /* Fault injection: writes to peers are lost. With "data" the completion flags still
+         * arrive, so the call ends without a sum. With "all" it hangs. */
         const char *lost = getenv("EMULATED_LOST_WRITES");
         while (lost && strcmp(lost, "all") == 0)
             pause();
@@ -162,7 +166,7 @@ ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataTyp
                        floats ? MPI_FLOAT : MPI_UINT64_T, sum ? MPI_SUM : MPI_MAX, comm->ranks,
                        &request);
         await(request);
-        /* Tests spoil the sums of so many floats or more. */
+        /* Fault injection: sums of at least this many floats come out wrong. */
         const char *least = getenv("EMULATED_WRONG_SUMS_FROM");
         if (least && floats && sum && count >= strtoul(least, nullptr, 10))
             ((float *)to)[count - 1] += 1;
@@ -185,7 +189,7 @@ static ncclResult_t add_message(direction way, void *buffer, size_t bytes, ncclD
     if (!open_group)
         return misuse("a send or receive outside a group would wait for ever for its peer");
     if (type != ncclUint8 || bytes == 0 || peer < 0 || peer >= comm->size)
-        return misuse("a message is not some bytes for one of the ranks");
+        return misuse("a message must be one or more bytes, for a rank of the communicator");
     if (kind_of(buffer, bytes) != DEVICE)
         return misuse("a message is not all in device memory");
     message_group &group = *open_group;
@@ -196,12 +200,15 @@ static ncclResult_t add_message(direction way, void *buffer, size_t bytes, ncclD
     if (group.bytes[way][peer] || (group.comm && (group.comm != comm || group.stream != stream)))
         return misuse(
             "only groups with one stream and one message each way to a peer are emulated");
-    group.comm = comm, group.stream = stream;
-    group.buffers[way][peer] = buffer, group.bytes[way][peer] = (int)bytes;
+    group.comm = comm;
+    group.stream = stream;
+    group.buffers[way][peer] = buffer;
+    group.bytes[way][peer] = (int)bytes;
     return ncclSuccess;
 }
 
-/* Every rank hears of every message, so that all of them fail together. */
+/* Checks that each send matches its receive. Every rank checks every message, so that all of
+ * them fail together. */
 static bool messages_match(const message_group &group) {
     int size = group.comm->size;
     std::vector<int> all[2];
@@ -253,7 +260,8 @@ ncclResult_t ncclGroupStart() {
     return ncclSuccess;
 }
 
-/* Stricter than NCCL, where ranks without messages may stay away: here all take part, or none. */
+/* This is stricter than NCCL, where a rank without messages need not take part: here all ranks
+ * take part, or none. */
 ncclResult_t ncclGroupEnd() {
     if (!open_group)
         return misuse("no group has started");
@@ -272,7 +280,8 @@ ncclResult_t ncclGroupEnd() {
     return enqueue(group.comm, group.stream, "an exchange", exchange, sizes);
 }
 
-/* EMULATED_WINDOWS tells a rank's trouble: "unallocated", "refused" or "unsupported". */
+/* Fault injection: EMULATED_WINDOWS makes this rank's window "unallocated", "refused" or
+ * "unsupported". */
 ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
     const size_t granule_bytes = 2 << 20;
     bytes = LS_ROUND_UP(bytes, granule_bytes);
@@ -334,7 +343,8 @@ ncclResult_t ncclGetVersion(int *code) {
     return ncclSuccess;
 }
 
-/* In the form of NCCL's own log. Tests choose the end of the line. */
+/* Writes lines in the format of NCCL's own log. EMULATED_TRANSPORT sets the transport that they
+ * name. */
 static void log_connections(int rank, int size) {
     const char *level = getenv("NCCL_DEBUG"), *path = getenv("NCCL_DEBUG_FILE");
     const char *way = getenv("EMULATED_TRANSPORT");
@@ -356,7 +366,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t *created, int size, ncclUniqueId id, in
     log_connections(rank, size);
 
     const char *host = getenv("NCCL_HOSTID");
-    auto gpus = hear_all(comm, std::to_string(current_gpu()) + " of " + (host ? host : "the host"));
+    auto gpus =
+        gather_texts(comm, std::to_string(current_gpu()) + " of " + (host ? host : "the host"));
     if (std::set<std::string>(gpus.begin(), gpus.end()).size() != (size_t)size)
         comm->state = misuse("two ranks have the same GPU");
     ncclResult_t state = comm->state;
@@ -382,7 +393,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
-    /* Tests break the network by making this file. */
+    /* Fault injection: the network fails once this file exists. */
     const char *broken = getenv("EMULATED_NETWORK_FAULT");
     *state = broken && access(broken, F_OK) == 0 ? ncclRemoteError : comm->state;
     return ncclSuccess;

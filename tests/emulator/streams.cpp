@@ -1,5 +1,5 @@
-/* Streams, events and graphs. Work runs as late as it may: when the host, or another stream,
- * waits for it. */
+/* Streams, events and graphs. Work runs as late as CUDA allows: only when the host, or another
+ * stream, waits for it. */
 #include <deque>
 #include <set>
 #include <string>
@@ -11,7 +11,7 @@ using namespace emulator;
 
 struct CUgraph_st {
     std::vector<task> tasks;
-    bool spoiled;
+    bool invalidated;
 };
 
 struct CUgraphExec_st {
@@ -20,13 +20,13 @@ struct CUgraphExec_st {
 
 struct CUstream_st {
     std::deque<task> queue;
-    uint64_t finished;        /* tasks since the start */
-    uint64_t last_collective; /* their number up to it */
+    uint64_t finished;        /* the number of tasks finished so far */
+    uint64_t last_collective; /* the number of tasks up to and including the last collective */
     cudaGraph_t capture;
     size_t gpu;
 };
 
-struct CUevent_st : milestone {};
+struct CUevent_st : stream_position {};
 
 static std::set<cudaStream_t> streams;
 
@@ -36,23 +36,23 @@ static uint64_t submitted(cudaStream_t stream) {
 
 static void finish(cudaStream_t stream, uint64_t tasks);
 
-/* Awaited work that itself waits for nothing overtakes the stream that awaits it. So a missing wait
- * shows at either end: work runs too early without one before it, and too late without one after.
- */
+/* Before `stream` runs, this runs the other streams' work that it will wait for, up to their own
+ * first wait. So both kinds of missing wait show: side-stream work that does not wait runs too
+ * early, and side-stream work that nothing waits for runs too late. */
 static void let_others_overtake(cudaStream_t stream, uint64_t tasks) {
     for (uint64_t i = stream->finished; i < tasks; i++) {
         auto [other, awaited] = stream->queue[i - stream->finished].awaited;
         if (other == stream || !streams.count(other))
             continue;
-        uint64_t unhindered = other->finished;
-        while (unhindered < awaited && other->queue[unhindered - other->finished].kind != WAIT)
-            unhindered++;
-        finish(other, unhindered);
+        uint64_t runnable = other->finished;
+        while (runnable < awaited && other->queue[runnable - other->finished].kind != WAIT)
+            runnable++;
+        finish(other, runnable);
     }
 }
 
-/* A dependent kernel gets its start before the kernel ahead of it has done anything, so whatever
- * it reads or writes too early is wrong. */
+/* Runs the stream until it has finished `tasks` tasks. A dependent kernel is started before the
+ * previous kernel has done anything, so whatever it reads or writes before its wait goes wrong. */
 static void finish(cudaStream_t stream, uint64_t tasks) {
     let_others_overtake(stream, tasks);
     for (bool started = false; stream->finished < tasks; stream->finished++) {
@@ -75,7 +75,8 @@ static void finish(cudaStream_t stream, uint64_t tasks) {
     expose_device_memory(false);
 }
 
-/* Stricter than CUDA, which takes copies and events for another GPU than the thread's. */
+/* This is stricter than CUDA, which accepts copies and events for a GPU other than the thread's
+ * current one. */
 static cudaError_t check_stream(cudaStream_t stream) {
     if (!streams.count(stream))
         return refuse(cudaErrorInvalidResourceHandle,
@@ -85,6 +86,7 @@ static cudaError_t check_stream(cudaStream_t stream) {
                : refuse(cudaErrorInvalidResourceHandle, "work for another GPU than the thread's");
 }
 
+/* The word for a task in the trace. */
 static const char *name_of(const task &work) {
     if (work.kind == COMPUTATION)
         return work.kernel && work.kernel->dependent ? "dependent" : "launch";
@@ -104,7 +106,7 @@ cudaError_t emulator::submit(cudaStream_t stream, task work) {
         return status;
     if (stream->capture) {
         stream->capture->tasks.push_back(std::move(work));
-        return stream->capture->spoiled ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
+        return stream->capture->invalidated ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
     }
     trace("%s", name_of(work));
     enqueue(stream, std::move(work));
@@ -119,7 +121,7 @@ bool emulator::interrupts_capture(const char *call) {
     bool interrupts = false;
     for (cudaStream_t stream : streams)
         if (stream->capture)
-            interrupts = stream->capture->spoiled = true;
+            interrupts = stream->capture->invalidated = true;
     if (interrupts)
         refuse(cudaErrorStreamCaptureUnsupported, "capture forbids %s", call);
     return interrupts;
@@ -163,7 +165,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
     return cudaSuccess;
 }
 
-/* Collectives cannot be put off past this point: another rank may wait for them while this one
+/* Queued collectives run now, and not later: another rank may be waiting in one while this rank
  * sleeps in MPI, where a real GPU would go on by itself. */
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     if (cudaError_t status = check_stream(stream))
@@ -205,7 +207,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
         return refuse(cudaErrorIllegalState, "the stream is not capturing");
     std::unique_ptr<CUgraph_st> captured(stream->capture);
     stream->capture = nullptr;
-    *graph = captured->spoiled ? nullptr : captured.release();
+    *graph = captured->invalidated ? nullptr : captured.release();
     return *graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated;
 }
 
@@ -229,7 +231,9 @@ cudaError_t cudaGraphUpload(cudaGraphExec_t, cudaStream_t stream) {
     return check_stream(stream);
 }
 
-/* No kernel overlaps a graph's first one. */
+/* Queues the graph's tasks between two markers, which reset and trace the counters in
+ * `work_done`. The first marker also keeps the graph's first kernel from overlapping earlier
+ * work. */
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     if (interrupts_capture("replaying a graph"))
         return cudaErrorStreamCaptureUnsupported;

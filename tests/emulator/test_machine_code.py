@@ -15,6 +15,7 @@ HOT = {
     "linear_fused": "fused_linear",
     "grouped": "grouped",
     "attention_decode": "decode",
+    "attention_fused": "rope_attention",
     "attention_prefill": "prefill",
 }
 
@@ -35,19 +36,20 @@ def kernels_of(source, architecture):
     }
 
 
-def having(code, pattern):
+def matching(code, pattern):
     return {instruction for instruction in code if re.match(pattern, instruction)}
 
 
 class Hopper(unittest.TestCase):
-    def test_no_kernel_spills_or_breaks_a_chain(self):
+    def test_no_kernel_spills_or_breaks_dependent_launch(self):
         for source in (ROOT / "kernels" / "cuda").glob("*.cu"):
             for name, code in kernels_of(source.stem, "sm_90").items():
                 with self.subTest(name):
-                    self.assertFalse(having(code, r"(LDL|STL)\b"), "it spills")
-                    if having(code, "PREEXIT"):
-                        self.assertTrue(having(code, "ACQBULK"), "it never waits for its inputs")
-                        self.assertFalse(having(code, r"LDG\..*CONSTANT"), "a load may move up")
+                    self.assertFalse(matching(code, r"(LDL|STL)\b"), "it spills")
+                    # PREEXIT is launch_dependents(), and ACQBULK is wait_for_inputs().
+                    if matching(code, "PREEXIT"):
+                        self.assertTrue(matching(code, "ACQBULK"), "it never waits for its inputs")
+                        self.assertFalse(matching(code, r"LDG\..*CONSTANT"), "a load may move up")
 
     def test_hot_kernels_stream_128_bits_into_the_tensor_cores(self):
         for source, word in HOT.items():
@@ -57,6 +59,6 @@ class Hopper(unittest.TestCase):
             for name in hot:
                 with self.subTest(name):
                     code = kernels[name]
-                    self.assertEqual(having(code, "HMMA"), {"HMMA.16816.F32.BF16"})
-                    self.assertTrue(having(code, r"LDGSTS.*BYPASS.*\.128"), "no wide loads past L1")
-                    self.assertTrue(having(code, "PREEXIT"), "it never admits the next kernel")
+                    self.assertEqual(matching(code, "HMMA"), {"HMMA.16816.F32.BF16"})
+                    self.assertTrue(matching(code, r"LDGSTS.*BYPASS.*\.128"), "no 128-bit copies")
+                    self.assertTrue(matching(code, "PREEXIT"), "it never starts its dependent")

@@ -1,6 +1,6 @@
 /* Runs a grid, one block after another. A block's threads are fibers. A lane runs to its next
- * meeting and hands over to the next lane; a warp runs on alone until it comes to a barrier, which
- * is as far as real warps may drift apart. */
+ * sync point and then yields to the next lane. A warp runs alone until it reaches a block-wide
+ * barrier, which is as far as real warps can drift apart. */
 #include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 
@@ -19,8 +19,8 @@ struct async_copy {
 
 struct gpu_thread {
     resume_point own;
-    meeting stop;
-    unsigned started_copies, landed_copies, groups;
+    sync_point stop;
+    unsigned started_copies, completed_copies, groups;
     async_copy copies[MAX_COPIES];
 };
 
@@ -28,45 +28,46 @@ struct gpu_block {
     const grid *kernel;
     uint3 index;
     std::unique_ptr<uint4[]> shared;
-    bool early;  /* the kernel before has yet to run */
-    bool waited; /* for its inputs */
+    bool early;  /* the previous kernel has not run yet */
+    bool waited; /* it has called wait_for_inputs() */
     gpu_thread *threads;
     char *stacks;    /* of the threads, end to end */
-    unsigned fibers; /* made so far */
+    unsigned fibers; /* the number created so far */
 };
 
-viewpoint here;
+thread_context current_thread;
 kernel_work work_done;
 static resume_point scheduler;
-static gpu_block *block; /* the one that runs */
+static gpu_block *block; /* the running block */
 static gpu_thread *thread;
-/* One may hold a kernel's early block while the other runs the kernel before. */
+/* One of these may hold a dependent kernel's first block while the other runs the previous
+ * kernel. */
 static gpu_block blocks[2];
 
-/* Makes the first live thread from `index` to the end of its warp, or else the scheduler, the one
- * that runs after the jump. */
-static inline const resume_point *hand_over(unsigned index, unsigned warp_end) {
+/* Selects the fiber to run next: the first thread from `index` to the end of its warp that has
+ * not exited, or else the scheduler. */
+static inline const resume_point *next_fiber(unsigned index, unsigned warp_end) {
     while (index < warp_end && block->threads[index].stop == EXIT)
         index++;
     if (index == warp_end)
         return &scheduler;
     thread = &block->threads[index];
-    here.thread_index.x = index;
+    current_thread.thread_index.x = index;
     return &thread->own;
 }
 
-turn end_turn(meeting stop) {
+fiber_switch yield_at(sync_point stop) {
     thread->stop = stop;
     resume_point *own = &thread->own;
-    unsigned index = here.thread_index.x;
-    return {own, hand_over(index + 1, (index | (WARP - 1)) + 1)};
+    unsigned index = current_thread.thread_index.x;
+    return {own, next_fiber(index + 1, (index | (WARP - 1)) + 1)};
 }
 
-/* A fiber serves one block after another. */
+/* A fiber is reused for one block after another. */
 static void thread_main() {
     for (;;) {
         block->kernel->thread();
-        meet(EXIT);
+        synchronise(EXIT);
     }
 }
 
@@ -89,7 +90,7 @@ static void begin_block(gpu_block &fresh, uint3 index) {
             t.own = first_point<thread_main>(fresh.stacks + fresh.fibers++ * STACK_BYTES,
                                              STACK_BYTES - i % WARP * 448);
         t.stop = BARRIER;
-        t.started_copies = t.landed_copies = t.groups = 0;
+        t.started_copies = t.completed_copies = t.groups = 0;
     }
 }
 
@@ -105,9 +106,9 @@ static gpu_block &begin_grid(const grid &kernel) {
     return fresh;
 }
 
-/* Where the warp's live lanes stand, or EXIT. */
-static meeting common_stop(const gpu_thread *lanes) {
-    meeting stop = EXIT;
+/* The sync point at which all the warp's remaining lanes have stopped, or EXIT if none remains. */
+static sync_point common_stop(const gpu_thread *lanes) {
+    sync_point stop = EXIT;
     bool whole = true;
     for (int i = 0; i < WARP; i++) {
         if (lanes[i].stop == EXIT)
@@ -122,7 +123,8 @@ static meeting common_stop(const gpu_thread *lanes) {
     return stop;
 }
 
-/* To ASan, a warp's stacks are one. */
+/* Runs each lane of the warp that starts at thread `first` to its next sync point. ASan is told
+ * that the warp's 32 stacks are a single one. */
 static inline void run_lanes(unsigned first) {
 #ifdef __SANITIZE_ADDRESS__
     void *fake_stack;
@@ -132,15 +134,16 @@ static inline void run_lanes(unsigned first) {
                                    WARP * STACK_BYTES);
     __sanitizer_finish_switch_fiber(fake_stack, &own, &own_bytes);
 #endif
-    jump(&scheduler, hand_over(first, first + WARP));
+    jump(&scheduler, next_fiber(first, first + WARP));
 #ifdef __SANITIZE_ADDRESS__
     __sanitizer_start_switch_fiber(&fake_stack, own, own_bytes);
     __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 #endif
 }
 
-static meeting run_warp(unsigned first) {
-    meeting stop = common_stop(&block->threads[first]);
+/* Runs a warp until it reaches a block-wide barrier, waits for its inputs, or exits. */
+static sync_point run_warp(unsigned first) {
+    sync_point stop = common_stop(&block->threads[first]);
     while (stop != EXIT) {
         run_lanes(first);
         stop = common_stop(&block->threads[first]);
@@ -155,11 +158,12 @@ static meeting run_warp(unsigned first) {
 static void run_block(gpu_block &running) {
     const grid &kernel = *running.kernel;
     block = &running;
-    here = {{}, running.index, kernel.threads, kernel.blocks, (char *)running.shared.get()};
+    current_thread = {
+        {}, running.index, kernel.threads, kernel.blocks, (char *)running.shared.get()};
     for (bool live = true, blocked = false; live && !blocked;) {
         live = false;
         for (unsigned first = 0; first < kernel.threads.x; first += WARP) {
-            meeting stop = run_warp(first);
+            sync_point stop = run_warp(first);
             live |= stop != EXIT;
             blocked |= stop == INPUTS;
             if (stop == BARRIER && blocked)
@@ -192,16 +196,16 @@ void run(const grid &kernel, bool started_early) {
 void wait_for_inputs() {
     block->waited = true;
     if (block->early)
-        meet(INPUTS);
+        synchronise(INPUTS);
 }
 
 void check_shared(const void *memory, size_t bytes) {
-    size_t offset = (uintptr_t)memory - (uintptr_t)here.shared;
+    size_t offset = (uintptr_t)memory - (uintptr_t)current_thread.shared;
     if (offset % bytes || offset >= block->kernel->shared_bytes)
         fault("a misaligned or stray access at byte %zd of shared memory", offset);
 }
 
-/* With its size known, each is one instruction. */
+/* Copies 16 or 4 bytes. With a constant size, each case is one instruction. */
 static void move_piece(void *to, const void *from, size_t bytes) {
     if (bytes == sizeof(uint4))
         *(uint4 *)to = *(const uint4 *)from;
@@ -209,15 +213,16 @@ static void move_piece(void *to, const void *from, size_t bytes) {
         *(uint32_t *)to = *(const uint32_t *)from;
 }
 
-/* A copy reads at once, and its target holds NaN until it lands: the worst case on both sides. */
+/* An asynchronous copy reads its source at once, and its target holds NaN until the thread waits
+ * for it. That is the worst case at both ends. */
 void start_copy(void *shared, const void *global, size_t bytes) {
     check_shared(shared, bytes);
     if ((uintptr_t)global & (bytes - 1))
         fault("an asynchronous copy from a misaligned address");
-    if (thread->started_copies - thread->landed_copies == MAX_COPIES)
+    if (thread->started_copies - thread->completed_copies == MAX_COPIES)
         fault("a thread has more than %d copies in flight", MAX_COPIES);
-    if (thread->started_copies == thread->landed_copies)
-        thread->started_copies = thread->landed_copies = 0;
+    if (thread->started_copies == thread->completed_copies)
+        thread->started_copies = thread->completed_copies = 0;
     async_copy &copy = thread->copies[thread->started_copies++ % MAX_COPIES];
     copy = {{}, shared, (unsigned)bytes, thread->groups};
     static const uint4 poison = {~0U, ~0U, ~0U, ~0U};
@@ -229,9 +234,9 @@ void commit_copies() {
     thread->groups++;
 }
 
-void land_copies(int pending_groups) {
-    for (; thread->landed_copies < thread->started_copies; thread->landed_copies++) {
-        const async_copy &copy = thread->copies[thread->landed_copies % MAX_COPIES];
+void complete_copies(int pending_groups) {
+    for (; thread->completed_copies < thread->started_copies; thread->completed_copies++) {
+        const async_copy &copy = thread->copies[thread->completed_copies % MAX_COPIES];
         if (copy.group + pending_groups >= thread->groups)
             break;
         move_piece(copy.target, &copy.data, copy.bytes);

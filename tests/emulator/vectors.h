@@ -1,4 +1,4 @@
-/* For the emulator's few hot loops. */
+/* SIMD types and attributes for the emulator's few hot loops. */
 #ifndef LOCKSTEP_TESTS_EMULATOR_VECTORS_H
 #define LOCKSTEP_TESTS_EMULATOR_VECTORS_H
 
@@ -8,7 +8,7 @@
 #define FOR_EACH_VECTOR_WIDTH
 #endif
 
-/* These loops stay within operands that were checked as a whole. */
+/* These loops skip the sanitizers, since their operands were bounds-checked as a whole. */
 #define HOT_LOOP FOR_EACH_VECTOR_WIDTH __attribute__((no_sanitize("address", "undefined")))
 
 typedef float floats16 __attribute__((vector_size(64), aligned(4), may_alias));

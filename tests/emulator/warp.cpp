@@ -1,4 +1,5 @@
-/* The instructions that a whole warp carries out together. Lane = 4 * g + t. */
+/* The warp-wide instructions: mma, ldmatrix and shuffles. As in the PTX manual, lane = 4 * g +
+ * t. */
 #include "tests/emulator/primitives.h"
 #include "tests/emulator/vectors.h"
 
@@ -6,8 +7,8 @@ namespace emulator {
 
 warp_exchange exchange;
 
-/* Column pair k of the left operand meets row pair k of the right one. Both are held by the lanes
- * with t = k % 4, in the registers of half k / 4. */
+/* mma.m16n8k16. Column pair k of A is multiplied by row pair k of B. Both are held by the lanes
+ * with t = k % 4, in the first half of their registers if k < 4, and else in the second. */
 HOT_LOOP static void multiply() {
     const words16 lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     for (int first_lane = 0; first_lane < 32; first_lane += 16) {
@@ -45,7 +46,7 @@ static void load_transposed() {
     }
 }
 
-void compute(meeting instruction) {
+void compute(sync_point instruction) {
     if (instruction == MMA)
         multiply();
     else if (instruction == MATRICES)

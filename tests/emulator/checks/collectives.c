@@ -1,5 +1,5 @@
-/* NCCL's collectives, real or emulated, at two or more ranks. With --mistakes, which real NCCL
- * would hang on, also what the emulator promises to catch. */
+/* Tests NCCL's collectives, real or emulated, on two or more ranks. With --mistakes it also
+ * makes the mistakes that the emulator must catch, on which real NCCL would hang. */
 #include "parallel/collectives/collectives.h"
 
 #include <stdio.h>
@@ -54,66 +54,69 @@ static void collectives_match_their_reference(void) {
     collectives->close(collectives);
 }
 
-static void expect_complaint(const char *complaint) {
+static void expect_error(const char *message) {
     receive_buffer();
-    CHECK(!collectives->check(collectives, &error) && strstr(error.message, complaint),
-          "no '%s' in: %s", complaint, error.message);
+    CHECK(!collectives->check(collectives, &error) && strstr(error.message, message),
+          "no '%s' in: %s", message, error.message);
     collectives->close(collectives);
 }
 
 static void ranks_that_disagree_fail(void) {
     connect(false);
     collectives->all_reduce(collectives, on_gpu, rank ? COUNT : COUNT - 1, LS_SUM_FLOAT);
-    expect_complaint("a sum of 36 fp32");
+    expect_error("a sum of 36 fp32");
 
     connect(false);
     collectives->all_reduce(collectives, on_gpu, COUNT, rank ? LS_SUM_FLOAT : LS_SUM_UINT64);
-    expect_complaint("a sum of 37 uint64");
+    expect_error("a sum of 37 uint64");
 
     connect(false);
     collectives->all_reduce(collectives, on_gpu, COUNT, rank ? LS_SUM_FLOAT : LS_MAX_FLOAT);
     collectives->all_reduce(collectives, on_gpu, COUNT, rank ? LS_MAX_FLOAT : LS_SUM_FLOAT);
-    expect_complaint("disagree");
+    expect_error("disagree");
 }
 
 static void messages_that_do_not_match_fail(void) {
     connect(false);
     exchange(ranks, rank == 1);
-    expect_complaint("rank 1 sends 3 bytes to rank 0, which expects 2");
+    expect_error("rank 1 sends 3 bytes to rank 0, which expects 2");
 
     connect(false);
     exchange(rank ? ranks : 1, 0);
-    expect_complaint("rank 0 sends 0 bytes to rank 1, which expects 1");
+    expect_error("rank 0 sends 0 bytes to rank 1, which expects 1");
 
     connect(false);
     if (rank)
         exchange(ranks, 0);
     else
         collectives->all_reduce(collectives, on_gpu, COUNT, LS_SUM_FLOAT);
-    expect_complaint("an exchange");
+    expect_error("an exchange");
 }
 
 static void host_memory_and_early_capture_fail(void) {
     connect(false);
     collectives->all_reduce(collectives, on_host, COUNT, LS_SUM_FLOAT);
-    expect_complaint("device memory");
+    expect_error("device memory");
 
     connect(false);
     collectives->exchange(collectives, &(ls_sendrecv){rank, on_host, 1, on_gpu, 1}, 1);
-    expect_complaint("device memory");
+    expect_error("device memory");
 
     for (int exchanges = 0; exchanges < 2; exchanges++) {
         connect(false);
         ON_GPU(begin_graph);
-        exchanges ? exchange(ranks, 0)
-                  : collectives->all_reduce(collectives, on_gpu, COUNT, LS_SUM_FLOAT);
+        if (exchanges)
+            exchange(ranks, 0);
+        else
+            collectives->all_reduce(collectives, on_gpu, COUNT, LS_SUM_FLOAT);
         ls_graph *graph = ON_GPU(end_graph, &error);
         ON_GPU(destroy_graph, graph);
-        expect_complaint("captured before it has run");
+        expect_error("captured before it has run");
     }
 }
 
-/* The emulator refuses a sum at unlike places in a window, and only there. */
+/* Finds out whether a window is in use: the emulator refuses an all-reduce at different offsets
+ * on different ranks only inside a window. */
 static bool sums_lie_in_a_window(void) {
     connect(false);
     float *sums = ls_allocate_for_all_reduce(gpu.device, collectives, BUFFER_BYTES - 1, &error);
@@ -130,7 +133,7 @@ static bool sums_lie_in_a_window(void) {
 
 static void windows_need_a_safe_version_and_success_on_every_rank(void) {
     static const struct {
-        const char *version, *trouble;
+        const char *version, *failure;
         bool has_window;
     } last_rank[] = {
         {"22605", "", false},
@@ -148,9 +151,9 @@ static void windows_need_a_safe_version_and_success_on_every_rank(void) {
     for (int i = 0; i < LS_COUNT(last_rank); i++) {
         ls_set_variable("EMULATED_NCCL_VERSION",
                         rank == ranks - 1 ? last_rank[i].version : "23007");
-        ls_set_variable("EMULATED_WINDOWS", rank == ranks - 1 ? last_rank[i].trouble : "");
+        ls_set_variable("EMULATED_WINDOWS", rank == ranks - 1 ? last_rank[i].failure : "");
         CHECK(sums_lie_in_a_window() == last_rank[i].has_window, "%s %s", last_rank[i].version,
-              last_rank[i].trouble);
+              last_rank[i].failure);
     }
     ls_set_variable("EMULATED_WINDOWS", "");
 }
@@ -163,7 +166,7 @@ static void windows_keep_the_rules_of_registration(void) {
     size_t bytes = rank ? BUFFER_BYTES : 2 * BUFFER_BYTES;
     void *unequal = ls_allocate_for_all_reduce(gpu.device, collectives, bytes, &error);
     ls_release_for_all_reduce(gpu.device, collectives, unequal, bytes);
-    expect_complaint("a window of 16384 bytes");
+    expect_error("a window of 16384 bytes");
 
     connect(false);
     void *first = ls_allocate_for_all_reduce(gpu.device, collectives, BUFFER_BYTES, &error);

@@ -1,4 +1,5 @@
-/* A GPU, real or emulated according to what is linked, and the least that a check needs on it. */
+/* A GPU, real or emulated according to what is linked, with one buffer on it and one in pinned
+ * host memory. */
 #ifndef LOCKSTEP_TESTS_EMULATOR_CHECKS_GPU_H
 #define LOCKSTEP_TESTS_EMULATOR_CHECKS_GPU_H
 
@@ -19,13 +20,14 @@ extern test_gpu gpu;
 
 #define ON_GPU(operation, ...) gpu.device->kernels->operation(gpu.device, ##__VA_ARGS__)
 
-/* Ends the program as skipped if there is no GPU. The index wraps round the GPUs. */
+/* Opens GPU `index` modulo the number of GPUs. Exits with the status for a skipped test if there
+ * is none. */
 void open_gpu(int index);
 void close_gpu(void);
 
-/* Staging to memory. */
+/* Uploads `staging` to `memory`. */
 void send_buffer(void);
-/* Memory to staging, and waits. Returns whether the device is without error. */
+/* Downloads `memory` to `staging`, and waits. Returns false if the device has had an error. */
 bool receive_buffer(void);
 
 #ifdef __cplusplus

@@ -7,7 +7,7 @@
 
 #include <initializer_list>
 
-#include "kernels/cuda/products.cuh"
+#include "kernels/cuda/matmul.cuh"
 #include "tests/emulator/checks/gpu.h"
 
 struct alignas(16) operands {
@@ -23,7 +23,7 @@ constexpr int ABSENT_ROW = 5;
 static json_t *table;
 static operands *host;
 
-LS_INLINE int row_named_by(int lane) {
+LS_INLINE int row_addressed_by(int lane) {
     return (7 * lane + 3) % WARP;
 }
 
@@ -37,15 +37,15 @@ static __global__ void apply_primitives(operands *op) {
     commit_copies();
     wait_for_copies<0>();
     __syncwarp();
-    *(uint4 *)op->plain[lane] = load_matrices(rows + row_named_by(lane));
-    *(uint4 *)op->transposed[lane] = load_matrices_transposed(rows + row_named_by(lane));
-    op->packed[lane] = pack(fast_exp2(0.25F * lane), -1.01F * lane);
+    *(uint4 *)op->plain[lane] = load_matrices(rows + row_addressed_by(lane));
+    *(uint4 *)op->transposed[lane] = load_matrices_transposed(rows + row_addressed_by(lane));
+    op->packed[lane] = pack_bf16(fast_exp2(0.25F * lane), -1.01F * lane);
 }
 
 static void run() {
     send_buffer();
-    launch_alone(ls_cuda_of(gpu.device), {1, WARP, sizeof host->rows}, apply_primitives,
-                 (operands *)gpu.memory);
+    launch_serialised(ls_cuda_of(gpu.device), {1, WARP, sizeof host->rows}, apply_primitives,
+                      (operands *)gpu.memory);
     CHECK(receive_buffer(), "the kernel failed");
 }
 
@@ -88,8 +88,9 @@ static void check_loads(const char *name, const ls_bf16 (&loaded)[WARP][8]) {
     for (int i = 0; i < WARP * 8; i++)
         host->rows[i / 8][i % 8] = 1 + i;
     run();
-    for_each_entry(name, 8, [&](int lane, int i, int namer, int column) {
-        int row = row_named_by(namer), expected = row == ABSENT_ROW ? 0 : host->rows[row][column];
+    for_each_entry(name, 8, [&](int lane, int i, int source_lane, int column) {
+        int row = row_addressed_by(source_lane),
+            expected = row == ABSENT_ROW ? 0 : host->rows[row][column];
         CHECK(loaded[lane][i] == expected, "lane %d has %d as element %d, not %d", lane,
               loaded[lane][i], i, expected);
     });
@@ -114,18 +115,19 @@ constexpr int BYTES = 256;
 struct conversion {
     float number;
     uint32_t even, odd, scaled;
-    uint32_t
-        weights[4]; /* of eight weights, of which the thread's index picks one to be the byte */
+    /* Eight widened weights. The thread's index selects the one that gets the byte. */
+    uint32_t weights[4];
 };
 static_assert(BYTES * sizeof(conversion) <= BUFFER_BYTES, "they travel in one buffer");
 
-/* A thread encodes its number, and widens that byte from each place in a register. */
+/* Each thread quantises its number, and widens the resulting byte from every position in a
+ * register. */
 static __global__ void convert(conversion *all, ls_kv_type type) {
     conversion &own = all[threadIdx.x];
-    uint32_t byte = encode(type, own.number), unit = stored_scale(type, 1) * 0x10001U;
-    own.even = multiply_pairs(widen_even(code_of(type), byte * 0x00010001U | 0xff00ff00U), unit);
-    own.odd = multiply_pairs(widen_odd(code_of(type), byte * 0x01000100U | 0x00ff00ffU), unit);
-    own.scaled = multiply_pairs(own.odd, pack(1.171875F, 3), pack(-5, 0.625F));
+    uint32_t byte = quantise_element(type, own.number), unit = stored_scale(type, 1) * 0x10001U;
+    own.even = fma_bf16x2(widen_even(format_of(type), byte * 0x00010001U | 0xff00ff00U), unit);
+    own.odd = fma_bf16x2(widen_odd(format_of(type), byte * 0x01000100U | 0x00ff00ffU), unit);
+    own.scaled = fma_bf16x2(own.odd, pack_bf16(1.171875F, 3), pack_bf16(-5, 0.625F));
     uint64_t eight = (uint64_t)byte << threadIdx.x / 2 % 8 * 8;
     uint4 weights = widen_weights({(uint32_t)eight, (uint32_t)(eight >> 32)});
     memcpy(own.weights, &weights, sizeof weights);
@@ -137,19 +139,20 @@ static float magnitude_of(ls_kv_type type, int bits) {
     return bits < 8 ? ldexpf(bits, -9) : ldexpf(8 + bits % 8, bits / 8 - 10);
 }
 
-/* Numbers lie `share` of the way from each magnitude to the next. */
-static void check_conversions(ls_kv_type type, float share) {
+/* The test values lie the fraction `fraction` of the way from each representable magnitude to the
+ * next. */
+static void check_conversions(ls_kv_type type, float fraction) {
     conversion *all = (conversion *)gpu.staging;
     int count = type == LS_KV_FP8 ? 126 : 127;
     float expected[BYTES];
     for (int i = 0; i < BYTES; i++) {
-        int bits = i / 2 % count, up = share > 0.5F || (share == 0.5F && bits % 2);
+        int bits = i / 2 % count, up = fraction > 0.5F || (fraction == 0.5F && bits % 2);
         float sign = i % 2 ? -1 : 1, low = magnitude_of(type, bits);
-        all[i].number = sign * (low + share * (magnitude_of(type, bits + 1) - low));
+        all[i].number = sign * (low + fraction * (magnitude_of(type, bits + 1) - low));
         expected[i] = sign * magnitude_of(type, bits + up);
     }
     send_buffer();
-    launch_alone(ls_cuda_of(gpu.device), {1, BYTES}, convert, (conversion *)gpu.memory, type);
+    launch_serialised(ls_cuda_of(gpu.device), {1, BYTES}, convert, (conversion *)gpu.memory, type);
     CHECK(receive_buffer(), "the kernel failed");
     for (int i = 0; i < BYTES; i++) {
         CHECK(ls_from_bf16(all[i].even) == expected[i] && all[i].even % 0x10001U == 0 &&
@@ -169,8 +172,8 @@ static void check_conversions(ls_kv_type type, float share) {
 
 static void every_byte_widens_exactly_and_encodes_back() {
     for (ls_kv_type type : {LS_KV_FP8, LS_KV_INT8})
-        for (float share : {0.0F, 0.49F, 0.5F, 0.51F})
-            check_conversions(type, share);
+        for (float fraction : {0.0F, 0.49F, 0.5F, 0.51F})
+            check_conversions(type, fraction);
 }
 
 int main(int count, char **arguments) {

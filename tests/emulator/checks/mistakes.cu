@@ -10,8 +10,8 @@
 static ls_cuda *cuda;
 static float *memory, *staging;
 
-/* Runs the mistake in a process of its own, which must fail and say `complaint`. */
-static void expect_complaint(const char *complaint, const std::function<void()> &mistake) {
+/* Runs the mistake in a child process, which must fail and print `message`. */
+static void expect_error(const char *message, const std::function<void()> &mistake) {
     FILE *log = tmpfile();
     if (fork() == 0) {
         dup2(fileno(log), STDERR_FILENO);
@@ -20,17 +20,17 @@ static void expect_complaint(const char *complaint, const std::function<void()> 
     }
     int status = 0;
     wait(&status);
-    char said[1024] = "";
+    char output[1024] = "";
     rewind(log);
-    said[fread(said, 1, sizeof said - 1, log)] = 0;
+    output[fread(output, 1, sizeof output - 1, log)] = 0;
     fclose(log);
-    CHECK(status != 0 && strstr(said, complaint), "status %d, and no '%s' in: %s", status,
-          complaint, said);
+    CHECK(status != 0 && strstr(output, message), "status %d, and no '%s' in: %s", status, message,
+          output);
 }
 
-static void expect_kernel_complaint(const char *complaint, void (*kernel)(float *),
-                                    launch_shape shape = {1, WARP, 16}) {
-    expect_complaint(complaint, [=] { launch_alone(cuda, shape, kernel, memory); });
+static void expect_kernel_error(const char *message, void (*kernel)(float *),
+                                launch_shape shape = {1, WARP, 16}) {
+    expect_error(message, [=] { launch_serialised(cuda, shape, kernel, memory); });
 }
 
 static void fill(float value) {
@@ -42,16 +42,16 @@ static void fill(float value) {
 /* Runs a kernel on a buffer of ones, and returns the buffer. */
 static const float *result_of(void (*kernel)(float *), int warps = 1) {
     fill(1);
-    launch_alone(cuda, {1, warps * WARP, 1024}, kernel, memory);
+    launch_serialised(cuda, {1, warps * WARP, 1024}, kernel, memory);
     CHECK(receive_buffer(), "the kernel failed");
     return staging;
 }
 
 static void idle(float *) {}
 
-static void increment(float *numbers) {
-    join_chain();
-    numbers[threadIdx.x]++;
+static void increment(float *values) {
+    launch_dependents_and_wait();
+    values[threadIdx.x]++;
 }
 
 static void fresh_memory_is_nan() {
@@ -70,7 +70,7 @@ static void work_runs_only_when_awaited() {
     CHECK(receive_buffer() && staging[0] == 2, "the download never ran");
 }
 
-static void a_copy_lands_at_its_wait() {
+static void a_copy_completes_at_its_wait() {
     const float *seen = result_of([](float *out) {
         float4 *own = (float4 *)shared_memory() + 2 * threadIdx.x;
         own[0] = own[1] = {};
@@ -99,24 +99,24 @@ static void warps_drift_apart_between_barriers() {
 }
 
 static void a_dependent_kernel_overtakes_until_it_waits() {
-    void (*hasty)(float *) = [](float *numbers) {
-        numbers[100] = numbers[0];
+    void (*reads_too_early)(float *) = [](float *values) {
+        values[100] = values[0];
         wait_for_inputs();
-        numbers[101] = numbers[0];
+        values[101] = values[0];
     };
     fill(1);
     launch(cuda, {1, WARP}, increment, memory);
-    launch(cuda, {1, WARP}, hasty, memory);
+    launch(cuda, {1, WARP}, reads_too_early, memory);
     CHECK(receive_buffer() && staging[100] == 1 && staging[101] == 2, "it read %g, then %g",
           staging[100], staging[101]);
-    expect_complaint("never waits", [] {
+    expect_error("never waits", [] {
         launch(cuda, {1, WARP}, increment, memory);
         launch(cuda, {1, WARP}, idle, memory);
     });
 }
 
-static void triple(float *numbers) {
-    numbers[threadIdx.x] *= 3;
+static void triple(float *values) {
+    values[threadIdx.x] *= 3;
 }
 
 /* Each case adds 1 to a 1 and then triples it, which makes 6 in that order. */
@@ -125,9 +125,9 @@ static void streams_keep_order_only_where_they_wait() {
         fill(1);
         receive_buffer();
         launch(cuda, {1, WARP}, increment, memory);
-        launch_on(cuda, forks ? ls_cuda_fork(cuda) : cuda->side_stream, false, {1, WARP}, triple,
-                  memory);
-        cuda->forked = joins;
+        launch_on(cuda, forks ? ls_cuda_fork_side_stream(cuda) : cuda->side_stream, false,
+                  {1, WARP}, triple, memory);
+        cuda->has_unjoined_transfers = joins;
         ON_GPU(join_transfers);
         float seen = receive_buffer() ? staging[0] : NAN;
         cudaStreamSynchronize(cuda->side_stream);
@@ -138,9 +138,9 @@ static void streams_keep_order_only_where_they_wait() {
     CHECK(result(true, false) == 2, "without a join, the side stream ran");
 }
 
-static void a_kernel_aside_reaches_pinned_memory_at_its_join() {
+static void a_side_stream_kernel_reaches_pinned_memory_at_its_join() {
     fill(1);
-    launch_aside(cuda, {1, WARP}, triple, staging);
+    launch_on_side_stream(cuda, {1, WARP}, triple, staging);
     launch(cuda, {1, WARP}, increment, staging);
     ON_GPU(join_transfers);
     ON_GPU(signal, 0);
@@ -149,35 +149,35 @@ static void a_kernel_aside_reaches_pinned_memory_at_its_join() {
 }
 
 static void memory_is_out_of_bounds_to_the_other_side() {
-    expect_complaint("SEGV", [] { memory[0] = 1; });
-    expect_complaint("pageable", [] {
+    expect_error("SEGV", [] { memory[0] = 1; });
+    expect_error("pageable", [] {
         float own[WARP] = {};
         launch(cuda, {1, WARP}, increment, +own);
     });
-    expect_complaint("pinned", [] { ON_GPU(upload, memory, &cuda, sizeof cuda); });
-    expect_complaint("pinned", [] { ON_GPU(upload, memory + 1, staging, BUFFER_BYTES); });
+    expect_error("pinned", [] { ON_GPU(upload, memory, &cuda, sizeof cuda); });
+    expect_error("pinned", [] { ON_GPU(upload, memory + 1, staging, BUFFER_BYTES); });
 }
 
 static void stray_accesses_fail() {
-    expect_kernel_complaint("SEGV", [](float *out) { out[BUFFER_BYTES / sizeof(float)] = 0; });
-    expect_kernel_complaint("misaligned", [](float *out) { *out = ((float4 *)(out + 1))->x; });
-    expect_kernel_complaint("misaligned", [](float *in) { copy_async(shared_memory(), in + 1); });
-    expect_kernel_complaint("overflow", [](float *) { shared_memory()[16] = 0; });
-    expect_kernel_complaint("stray", [](float *) { load_matrices(shared_memory() + 16); });
+    expect_kernel_error("SEGV", [](float *out) { out[BUFFER_BYTES / sizeof(float)] = 0; });
+    expect_kernel_error("misaligned", [](float *out) { *out = ((float4 *)(out + 1))->x; });
+    expect_kernel_error("misaligned", [](float *in) { copy_async(shared_memory(), in + 1); });
+    expect_kernel_error("overflow", [](float *) { shared_memory()[16] = 0; });
+    expect_kernel_error("stray", [](float *) { load_matrices(shared_memory() + 16); });
 }
 
 static void divergent_warps_fail() {
-    expect_kernel_complaint("different instructions",
-                            [](float *) { threadIdx.x ? __syncwarp() : __syncthreads(); });
-    expect_kernel_complaint("exited", [](float *out) { *out = threadIdx.x ? sum_lanes(1) : 0; });
+    expect_kernel_error("different instructions",
+                        [](float *) { threadIdx.x ? __syncwarp() : __syncthreads(); });
+    expect_kernel_error("exited", [](float *out) { *out = threadIdx.x ? sum_lanes(1) : 0; });
 }
 
 static void launches_have_limits() {
-    expect_kernel_complaint("no GPU runs", idle, {0, WARP});
-    expect_kernel_complaint("no GPU runs", idle, {dim3(1, 65536), WARP});
-    expect_kernel_complaint("no GPU runs", idle, {1, 1024 + WARP});
-    expect_kernel_complaint("shared memory", idle, {1, WARP, (48 << 10) + 1});
-    expect_complaint("shared memory", [] {
+    expect_kernel_error("no GPU runs", idle, {0, WARP});
+    expect_kernel_error("no GPU runs", idle, {dim3(1, 65536), WARP});
+    expect_kernel_error("no GPU runs", idle, {1, 1024 + WARP});
+    expect_kernel_error("shared memory", idle, {1, WARP, (48 << 10) + 1});
+    expect_error("shared memory", [] {
         launch(cuda, {1, WARP, cuda->block_shared_bytes + 1}, increment, memory);
     });
 }
@@ -199,9 +199,10 @@ static void a_graph_records_and_freezes_its_arguments() {
 
 static void capture_forbids_allocating_and_waiting() {
     static ls_error error;
-    for (auto forbidden : {+[] { ON_GPU(allocate, 1, &error); }, +[] { ON_GPU(signal, 0); },
-                           +[] { ON_GPU(wait, 0, &error); }, +[] { ls_cuda_fork(cuda); }})
-        expect_complaint("capture forbids", [=] {
+    for (auto forbidden :
+         {+[] { ON_GPU(allocate, 1, &error); }, +[] { ON_GPU(signal, 0); },
+          +[] { ON_GPU(wait, 0, &error); }, +[] { ls_cuda_fork_side_stream(cuda); }})
+        expect_error("capture forbids", [=] {
             ON_GPU(begin_graph);
             forbidden();
             ON_GPU(end_graph, &error);
@@ -218,11 +219,11 @@ static void multiply(int lda, int ldc) {
 }
 
 static void cublas_is_column_major_and_strict() {
-    expect_complaint("workspace", [] { multiply(8, 8); });
+    expect_error("workspace", [] { multiply(8, 8); });
     cublasSetWorkspace(cuda->blas, memory + 768, 256);
-    expect_complaint("leading dimension", [] { multiply(8, 4); });
-    expect_complaint("aligned", [] { multiply(9, 8); });
-    expect_complaint("device memory", [] { multiply(8, 1024); });
+    expect_error("leading dimension", [] { multiply(8, 4); });
+    expect_error("aligned", [] { multiply(9, 8); });
+    expect_error("device memory", [] { multiply(8, 1024); });
 
     fill(0);
     ((ls_bf16 *)(staging + 256))[2 * 16 + 5] = ls_to_bf16(3); /* row 5 of column 2 */
@@ -232,9 +233,9 @@ static void cublas_is_column_major_and_strict() {
 }
 
 static void work_goes_to_the_threads_gpu_which_an_operation_sets() {
-    expect_complaint("another GPU", [] {
+    expect_error("another GPU", [] {
         cudaSetDevice(1);
-        launch_alone(cuda, {1, WARP}, idle, memory);
+        launch_serialised(cuda, {1, WARP}, idle, memory);
     });
     cudaSetDevice(1);
     CHECK(receive_buffer(), "an operation failed after its caller had chosen another GPU");
@@ -247,11 +248,11 @@ int main() {
     memory = (float *)gpu.memory, staging = (float *)gpu.staging;
     CU_TestInfo tests[] = {TEST(fresh_memory_is_nan),
                            TEST(work_runs_only_when_awaited),
-                           TEST(a_copy_lands_at_its_wait),
+                           TEST(a_copy_completes_at_its_wait),
                            TEST(warps_drift_apart_between_barriers),
                            TEST(a_dependent_kernel_overtakes_until_it_waits),
                            TEST(streams_keep_order_only_where_they_wait),
-                           TEST(a_kernel_aside_reaches_pinned_memory_at_its_join),
+                           TEST(a_side_stream_kernel_reaches_pinned_memory_at_its_join),
                            TEST(memory_is_out_of_bounds_to_the_other_side),
                            TEST(stray_accesses_fail),
                            TEST(divergent_warps_fail),

@@ -1,8 +1,8 @@
-/* The CUDA back end of a build without CUDA. */
+/* Stands in for the CUDA back end in a build without CUDA: it reports that there are no GPUs. */
 #include "kernels/cuda/gpu_info.h"
 
 int ls_cuda_count(ls_error *error) {
-    ls_error_set(error, "this build has no CUDA back end, which needs CUDA toolkit 12 or newer");
+    ls_error_set(error, "this build has no CUDA back end; rebuild with CUDA toolkit 12 or newer");
     return 0;
 }
 

@@ -1,16 +1,16 @@
-/* Moving whole pages, within the device or between it and pinned memory.
+/* Copies whole KV pages, within the GPU or between it and pinned host memory.
  *
- * Limit: the bandwidth of the device's memory, or of the link to the host.
+ * Layout: a page, across all its planes (layers and heads), is cut into pieces of 16 bytes. A
+ * thread copies the same few pieces for every move, so the moves keep their order without a
+ * barrier. A kernel does this rather than the copy engines, because a page is hundreds of small
+ * blocks, and because the list of moves is on the GPU.
  *
- * Layout: a page is cut into pieces of 16 bytes, through all its planes. A thread takes the same
- * few pieces of every move, so the moves keep their order with no barrier. A kernel does this
- * rather than the copy engines, because a page is hundreds of small blocks, and because the list of
- * moves is on the device. */
+ * Limited by: the bandwidth of the GPU's memory, or of the link to the host. */
 #include "kernels/cuda/kernel.cuh"
 
 constexpr int THREADS = 128, THREAD_PIECES = 2, BLOCK_PIECES = THREADS * THREAD_PIECES;
-/* 128 KiB in flight are two microseconds of PCIe 5. The blocks use no shared memory and few
- * registers, so the step's kernels run beside them on the same SMs. */
+/* These blocks keep 128 KiB in flight, which is two microseconds of PCIe 5. They use no shared
+ * memory and few registers, so the step's kernels run beside them on the same SMs. */
 constexpr int TRANSFER_BLOCKS = 32;
 
 LS_DEVICE uint4 *piece_of_first_page(const ls_page_pool &pool, unsigned plane_pieces,
@@ -53,13 +53,14 @@ static int blocks_for(const ls_page_pool &pool) {
 void ls_cuda_copy_pages(ls_device *device, ls_page_pool pool, const ls_page_move *moves,
                         int count) {
     if (count > 0 && pool.planes > 0)
-        launch_alone(ls_cuda_of(device), {blocks_for(pool), THREADS}, move_pages, pool, pool, moves,
-                     count);
+        launch_serialised(ls_cuda_of(device), {blocks_for(pool), THREADS}, move_pages, pool, pool,
+                          moves, count);
 }
 
 void ls_cuda_transfer_pages(ls_device *device, ls_page_pool from, ls_page_pool to,
                             const ls_page_move *moves, int count) {
     if (count > 0 && from.planes > 0)
-        launch_aside(ls_cuda_of(device), {LS_MIN(blocks_for(from), TRANSFER_BLOCKS), THREADS},
-                     move_pages, from, to, moves, count);
+        launch_on_side_stream(ls_cuda_of(device),
+                              {LS_MIN(blocks_for(from), TRANSFER_BLOCKS), THREADS}, move_pages,
+                              from, to, moves, count);
 }

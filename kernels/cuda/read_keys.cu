@@ -1,40 +1,43 @@
-/* Reads a sequence's keys out of the cache, decoded, for MLA to expand them in prefill.
+/* Reads a sequence's keys out of the cache and dequantises them, so that MLA's prefill can
+ * expand them.
  *
- * Limit: the bandwidth of writing them in fp32.
+ * Layout: one block per key. A thread handles four elements at a time.
  *
- * Layout: a block for each key, and a thread for four of its numbers at a time. */
+ * Limited by: the bandwidth of writing the keys in fp32. */
 #include "kernels/cuda/pages.cuh"
 
 constexpr int THREADS = 160;
 
+/* Four elements of a token's key, from `column` on, in fp32. */
 LS_DEVICE float4 key_quad(const ls_kv &kv, const char *keys, int token, int column) {
     if (kv.type == LS_KV_BF16) {
         uint2 pairs = *(const uint2 *)(keys + tiled_offset(token, column));
-        return unpack(pairs.x, pairs.y);
+        return unpack_bf16(pairs.x, pairs.y);
     }
-    uint2 bytes = *(const uint2 *)(keys + coded_offset(token, column & ~8));
+    uint2 bytes = *(const uint2 *)(keys + quantised_offset(token, column & ~8));
     uint2 pairs =
         *(const uint2 *)(keys + zero_point_offset(kv.key_width) + column * sizeof(ls_bf16));
     auto widen = [&](uint32_t four) {
-        return widen_odd(code_of(kv.type), column & 8 ? four : four << 8);
+        return widen_odd(format_of(kv.type), column & 8 ? four : four << 8);
     };
-    float4 numbers = unpack(widen(bytes.x), widen(bytes.y)), zero_point = unpack(pairs.x, pairs.y);
-    float scale = unpack(scale_pair(keys, kv.key_width, token)).x;
-    return {zero_point.x + scale * numbers.x, zero_point.y + scale * numbers.y,
-            zero_point.z + scale * numbers.z, zero_point.w + scale * numbers.w};
+    float4 elements = unpack_bf16(widen(bytes.x), widen(bytes.y)),
+           zero_point = unpack_bf16(pairs.x, pairs.y);
+    float scale = unpack_bf16(scale_pair(keys, kv.key_width, token)).x;
+    return {zero_point.x + scale * elements.x, zero_point.y + scale * elements.y,
+            zero_point.z + scale * elements.z, zero_point.w + scale * elements.w};
 }
 
 static __global__ void read_keys(ls_batch batch, ls_read_keys op) {
-    admit_next_kernel();
+    launch_dependents();
     ls_row_span span = batch.spans[op.span];
     int position = op.first + blockIdx.x;
-    bool held = ls_has_key(batch.stripe, span.page_offset, position);
-    int page = held ? page_at(batch, span.slot, span.page_offset, position) : 0;
+    bool is_local = ls_has_key(batch.stripe, span.page_offset, position);
+    int page = is_local ? page_at(batch, span.slot, span.page_offset, position) : 0;
     wait_for_inputs();
     float *output = op.output + (size_t)blockIdx.x * op.output_stride;
     for (int column = 4 * threadIdx.x; column < op.output_stride; column += 4 * THREADS)
         *(float4 *)(output + column) =
-            held && column < op.kv.key_width
+            is_local && column < op.kv.key_width
                 ? key_quad(op.kv, ls_block_at(op.kv, 0, page), position % LS_PAGE_TOKENS, column)
                 : float4{};
 }
