@@ -99,15 +99,27 @@ static bool open_output(converter *self, ls_error *error) {
     return ls_output_open(self->output, self->folder, error);
 }
 
-static void pool(const converter *self, ls_pile *pile, ls_projections *layer) {
-    int members = self->config.kv_heads / self->asked.kv_heads, width = layer->head_width;
-    for (ls_dense *heads = &layer->of[LS_KEY]; heads <= &layer->of[LS_VALUE]; heads++) {
-        ls_dense means = ls_zeros(pile, heads->rows / members, heads->columns);
-        for (int head = 0; head < heads->rows / width; head++)
-            ls_add(ls_head(means, head / members, width), 1 / (float)members,
-                   ls_head(*heads, head, width));
-        *heads = means;
+/* Replaces each run of `group_size` heads by its mean. The sum is in double precision, so that the
+ * mean of equal heads is exactly that head. */
+static ls_dense mean_of_heads(ls_pile *pile, ls_dense heads, int width, int group_size) {
+    ls_dense means = ls_zeros(pile, heads.rows / group_size, heads.columns);
+    for (int row = 0; row < means.rows; row++) {
+        int first_row = row / width * group_size * width + row % width;
+        for (int column = 0; column < means.columns; column++) {
+            double sum = 0;
+            for (int head = 0; head < group_size; head++)
+                sum += LS_AT(heads, first_row + head * width, column);
+            LS_AT(means, row, column) = (float)(sum / group_size);
+        }
     }
+    return means;
+}
+
+/* The `mean` method: mean-pools the K and V projections of consecutive heads. */
+static void mean_pool(const converter *self, ls_pile *pile, ls_projections *layer) {
+    int group_size = self->config.kv_heads / self->asked.kv_heads;
+    layer->of[LS_KEY] = mean_of_heads(pile, layer->of[LS_KEY], layer->head_width, group_size);
+    layer->of[LS_VALUE] = mean_of_heads(pile, layer->of[LS_VALUE], layer->head_width, group_size);
 }
 
 static bool convert_layer(converter *self, int index, ls_error *error) {
@@ -118,7 +130,7 @@ static bool convert_layer(converter *self, int index, ls_error *error) {
     if (ok && self->aligner)
         ok = ls_align_layer(self->aligner, index, self->asked.kv_heads, &pile, &layer, error);
     else if (ok)
-        pool(self, &pile, &layer);
+        mean_pool(self, &pile, &layer);
     /* GPTBigCode has no setting that scales a layer's scores by its depth. */
     if (ok && config->transposed)
         ls_scale(layer.of[LS_QUERY],

@@ -21,10 +21,22 @@ TEXT = "".join(random.Random(0).choices("abcde fgh\n", k=600))
 ROUNDING = 0.12
 
 
-def logprobs(model):
-    requests = map(reference.scoring_request, PROMPTS)
-    answers = program.answer("generate", model, requests, "--threads", 1, back_end="cpu")
+def logprobs(model, *options, prompts=PROMPTS):
+    requests = map(reference.scoring_request, prompts)
+    answers = program.answer("generate", model, requests, "--threads", 1, *options, back_end="cpu")
     return [logprob for answer in answers for logprob in answer["prompt_logprobs"][1:]]
+
+
+def logprobs_rounded_alike(model):
+    """Logprobs whose rounding does not depend on the number of KV heads.
+
+    The CPU's attention kernel tiles the queries that share a KV head. A tile with few queries takes
+    keys in blocks of 64 instead of 256, which changes the running maximum against which the softmax
+    weights are rounded, and it sums in another order. A prompt of 60 tokens, prefilled alone, fits
+    one block of keys and leaves no partial tile, with every instruction set.
+    """
+    prompts = [random.Random(seed).choices(range(97), k=60) for seed in range(6)]
+    return logprobs(model, "--max-batch", 1, prompts=prompts)
 
 
 def distance(found, exact):
@@ -86,7 +98,17 @@ class Convert(ScratchCase):
                     config["scale_attn_by_inverse_layer_idx"] = True
                     (model / "config.json").write_text(json.dumps(config))
                 new = self.convert(model, groups, "--method", "mean")
-                self.assertLess(distance(logprobs(new), logprobs(model)), 1e-3)
+                self.assertEqual(logprobs_rounded_alike(new), logprobs_rounded_alike(model))
+
+    def test_the_mean_of_equal_fp32_heads_is_exact(self):
+        model = twins.write("gpt2-tiny", self.folder / "model", 1, hidden=False)
+        new = self.convert(model, 1, "--method", "mean")
+        old_bias, new_bias = (
+            twins.read_rows(*twins.stored(folder)["h.1.attn.c_attn.bias"])
+            for folder in (model, new)
+        )
+        # There are five heads of width 14: all queries stay, then one key and one value.
+        self.assertEqual(new_bias, old_bias[:84] + old_bias[140:154])
 
     def test_aligned_finds_twins_in_other_places_and_bases(self):
         for name, groups in (
