@@ -1,4 +1,4 @@
-/* `convert`: writes a model anew with fewer KV heads, and says what that has changed. */
+/* The `convert` command: writes a copy of a model with fewer KV heads, and prints a summary. */
 #include "engine/convert/convert.h"
 
 #include <stdlib.h>
@@ -11,7 +11,7 @@
 
 enum { MAX_TEXT_BYTES = 16 << 20 };
 
-static void report(void *context, const char *what, uint64_t done, uint64_t total) {
+static void show_progress(void *context, const char *what, uint64_t done, uint64_t total) {
     (void)context;
     double share = (double)done / (double)total;
     if (strcmp(what, "layers") == 0)
@@ -20,17 +20,17 @@ static void report(void *context, const char *what, uint64_t done, uint64_t tota
         show_bar("Writing", share, done == total, "%s, %s", what, ls_size(total).text);
 }
 
-static void print_result(const ls_conversion *asked, const ls_converted *result) {
-    printf("Wrote    %s", asked->path);
+static void print_result(const ls_conversion *request, const ls_conversion_result *result) {
+    printf("Wrote    %s", request->path);
     if (result->family)
         printf(", as %s", result->family);
     if (!result->method) {
         printf("\n         an unchanged copy: the model has %d KV heads already\n",
-               asked->kv_heads);
+               request->kv_heads);
         return;
     }
-    printf("\nHeads    %d KV heads merged into %d, by the method %s\n", result->old_kv_heads,
-           asked->kv_heads, result->method);
+    printf("\nHeads    %d KV heads merged into %d, with method %s\n", result->old_kv_heads,
+           request->kv_heads, result->method);
     if (result->calibration_source)
         printf("Fitted   on %d tokens of %s\n", result->calibration_tokens,
                result->calibration_source);
@@ -38,28 +38,28 @@ static void print_result(const ls_conversion *asked, const ls_converted *result)
            ls_size(result->token_bytes).text, ls_size(result->old_token_bytes).text,
            100 - 100.0 * (double)result->token_bytes / (double)result->old_token_bytes);
     puts("This is a changed model: expect worse answers until it has been trained further.\n"
-         "Compare it with the original, by lockstep eval, before you use it.");
+         "Before you use it, compare it with the original: see lockstep eval --versus.");
 }
 
 bool run_convert(const options *given, ls_error *error) {
-    ls_conversion asked = {.model = given->settings.model,
-                           .path = given->new_folder,
-                           .kv_heads = given->settings.reshaping.kv_heads,
-                           .method = given->method,
-                           .calibration_tokens = given->calibration_tokens,
-                           .threads = given->settings.threads,
-                           .downloads = given->settings.progress,
-                           .progress = {report, NULL}};
+    ls_conversion request = {.model = given->settings.model,
+                             .path = given->new_folder,
+                             .kv_heads = given->settings.reshaping.kv_heads,
+                             .method = given->method,
+                             .calibration_tokens = given->calibration_tokens,
+                             .threads = given->settings.threads,
+                             .downloads = given->settings.progress,
+                             .progress = {.report = show_progress}};
     ls_buffer text = {0};
     bool ok = !given->calibration || read_text(given->calibration, MAX_TEXT_BYTES, &text, error);
     if (given->calibration) {
-        asked.text = text.text ? text.text : "";
-        asked.text_bytes = text.bytes;
+        request.text = text.text ? text.text : "";
+        request.text_bytes = text.bytes;
     }
-    ls_converted result;
-    ok = ok && ls_convert(&asked, &result, error);
+    ls_conversion_result result;
+    ok = ok && ls_convert(&request, &result, error);
     if (ok)
-        print_result(&asked, &result);
+        print_result(&request, &result);
     free(text.text);
     return ok;
 }

@@ -2,56 +2,63 @@
 
 #include "base/numbers.h"
 
+/* A model's heads, and how many of them one rank may hold. */
 typedef struct {
-    int query_heads, group;
-    int most_kv, most_queries; /* on one rank */
-} cut;
+    int query_heads, queries_per_kv;
+    int max_kv_heads, max_query_heads; /* on one rank */
+} head_limits;
 
-/* The furthest that a rank may reach from query head `first`. */
-static int reach(const cut *rule, int first) {
-    int kv_end = (first / rule->group + rule->most_kv) * rule->group;
-    return LS_MIN(LS_MIN(first + rule->most_queries, kv_end), rule->query_heads);
+/* Returns the end of the longest run of query heads from `first` that fits on one rank. */
+static int furthest_end(const head_limits *limits, int first) {
+    int kv_end = (first / limits->queries_per_kv + limits->max_kv_heads) * limits->queries_per_kv;
+    return LS_MIN(LS_MIN(first + limits->max_query_heads, kv_end), limits->query_heads);
 }
 
-static int ranks_needed(const cut *rule, int first) {
+/* The fewest ranks that can hold the query heads from `first` on. */
+static int ranks_needed(const head_limits *limits, int first) {
     int ranks = 0;
-    for (; first < rule->query_heads; ranks++)
-        first = reach(rule, first);
+    for (; first < limits->query_heads; ranks++)
+        first = furthest_end(limits, first);
     return ranks;
 }
 
 ls_heads ls_shard_heads(int query_heads, int kv_heads, int ranks, int rank) {
-    cut rule = {query_heads, query_heads / kv_heads, LS_CEIL_DIV(kv_heads, ranks),
-                LS_CEIL_DIV(query_heads, ranks)};
-    while (ranks_needed(&rule, 0) > ranks)
-        rule.most_queries++;
+    /* Start from even shares, and allow more query heads until the ranks can hold them all. */
+    head_limits limits = {.query_heads = query_heads,
+                          .queries_per_kv = query_heads / kv_heads,
+                          .max_kv_heads = LS_CEIL_DIV(kv_heads, ranks),
+                          .max_query_heads = LS_CEIL_DIV(query_heads, ranks)};
+    while (ranks_needed(&limits, 0) > ranks)
+        limits.max_query_heads++;
 
-    /* Each rank takes an even share of what is left, or more if the others could not hold the rest.
-     */
+    /* The ranks up to this one each take an even share of the remaining heads, or more if the later
+     * ranks could not hold the rest. */
     int first = 0, end = 0;
-    for (int left = ranks; left > 0 && left >= ranks - rank; left--) {
+    for (int ranks_left = ranks; ranks_left > 0 && ranks_left >= ranks - rank; ranks_left--) {
         first = end;
-        end = LS_MIN(first + LS_CEIL_DIV(query_heads - first, left), reach(&rule, first));
-        while (ranks_needed(&rule, end) > left - 1)
+        end = LS_MIN(first + LS_CEIL_DIV(query_heads - first, ranks_left),
+                     furthest_end(&limits, first));
+        while (ranks_needed(&limits, end) > ranks_left - 1)
             end++;
     }
-    int first_kv = first / rule.group;
+    int first_kv = first / limits.queries_per_kv;
     ls_range query = {first, end - first};
-    return (ls_heads){query, {first_kv, LS_CEIL_DIV(end, rule.group) - first_kv}, 1, 0, query};
+    ls_range kv = {first_kv, LS_CEIL_DIV(end, limits.queries_per_kv) - first_kv};
+    return (ls_heads){.query = query, .kv = kv, .cp_size = 1, .cp_rank = 0, .cp_query = query};
 }
 
 ls_range ls_cp_rank_queries(const ls_heads *heads, int cp_rank) {
     int each = heads->cp_query.count / heads->cp_size;
-    int odd = heads->cp_query.count % heads->cp_size;
-    return (ls_range){cp_rank * each + LS_MIN(cp_rank, odd), each + (cp_rank < odd)};
+    int remainder = heads->cp_query.count % heads->cp_size;
+    return (ls_range){cp_rank * each + LS_MIN(cp_rank, remainder), each + (cp_rank < remainder)};
 }
 
 ls_heads ls_stripe_heads(int query_heads, int kv_heads, int ranks, int rank) {
-    int teams = ranks;
-    while (ranks % teams != 0 || kv_heads % teams != 0)
-        teams--;
-    int cp_size = ranks / teams;
-    ls_heads heads = ls_shard_heads(query_heads, kv_heads, teams, rank / cp_size);
+    int cp_groups = ranks; /* becomes gcd(kv_heads, ranks) */
+    while (ranks % cp_groups != 0 || kv_heads % cp_groups != 0)
+        cp_groups--;
+    int cp_size = ranks / cp_groups;
+    ls_heads heads = ls_shard_heads(query_heads, kv_heads, cp_groups, rank / cp_size);
     heads.cp_size = cp_size;
     heads.cp_rank = rank % cp_size;
     heads.query = ls_cp_rank_queries(&heads, heads.cp_rank);
@@ -59,10 +66,10 @@ ls_heads ls_stripe_heads(int query_heads, int kv_heads, int ranks, int rank) {
     return heads;
 }
 
-ls_range ls_shard_width(int width, int grain, int ranks, int rank) {
-    /* The odd grains go to the last ranks, since the odd heads go to the first. */
-    int64_t grains = LS_CEIL_DIV(width, grain);
-    int first = (int)(grains * rank / ranks) * grain;
-    int end = (int)(grains * (rank + 1) / ranks) * grain;
+ls_range ls_shard_width(int width, int granularity, int ranks, int rank) {
+    /* Leftover blocks go to the last ranks, because leftover heads go to the first. */
+    int64_t blocks = LS_CEIL_DIV(width, granularity);
+    int first = (int)(blocks * rank / ranks) * granularity;
+    int end = (int)(blocks * (rank + 1) / ranks) * granularity;
     return (ls_range){first, LS_MIN(end, width) - first};
 }

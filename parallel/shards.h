@@ -1,4 +1,5 @@
-/* The shard plan: which part of a model each rank holds. Pure arithmetic. */
+/* The tensor-parallel shard plan: which attention heads, and which slice of each matrix, a rank
+ * holds. This is pure arithmetic. */
 #ifndef LOCKSTEP_PARALLEL_SHARDS_H
 #define LOCKSTEP_PARALLEL_SHARDS_H
 
@@ -6,25 +7,30 @@ typedef struct {
     int first, count;
 } ls_range;
 
+/* One rank's attention heads. */
 typedef struct {
     ls_range query, kv;
-    /* The rank's team: consecutive ranks that hold the same KV heads and deal their pages round. */
+    /* The rank's context-parallel (CP) group: consecutive ranks that hold the same KV heads, and
+     * store each sequence's pages round-robin. Without striping, the group is this rank alone. */
     int cp_size, cp_rank;
-    ls_range cp_query;
+    ls_range cp_query; /* the query heads of the whole CP group */
 } ls_heads;
 
-/* Replicated: a run of query heads and every KV head that they use, so a KV head whose group spans
- * ranks is held by each. The cut gives the busiest rank the fewest KV heads, then the fewest query
- * heads. `kv_heads` divides `query_heads`, and there are no more ranks than query heads. */
+/* The replicated KV layout: a rank gets consecutive query heads and every KV head that they use, so
+ * a KV head whose query heads span several ranks is duplicated on each. The split minimises the
+ * most KV heads on any rank, and then the most query heads. `kv_heads` must divide `query_heads`,
+ * and `ranks` must not exceed `query_heads`. */
 ls_heads ls_shard_heads(int query_heads, int kv_heads, int ranks, int rank);
 
-/* Striped: gcd(kv_heads, ranks) teams share the KV heads evenly, so each is stored once. */
+/* The striped KV layout, which never duplicates the KV cache: gcd(kv_heads, ranks) CP groups share
+ * the KV heads evenly. */
 ls_heads ls_stripe_heads(int query_heads, int kv_heads, int ranks, int rank);
 
-/* A member's query heads, counted from the team's first. */
+/* The query heads of one rank of a CP group, counted from the group's first query head. */
 ls_range ls_cp_rank_queries(const ls_heads *heads, int cp_rank);
 
-/* An even cut on multiples of `grain`. A share may be empty. */
-ls_range ls_shard_width(int width, int grain, int ranks, int rank);
+/* Splits `width` evenly among the ranks at multiples of `granularity`, and returns one rank's
+ * slice, which may be empty. */
+ls_range ls_shard_width(int width, int granularity, int ranks, int rank);
 
 #endif

@@ -1,35 +1,33 @@
 #include "engine/convert/aligned.h"
 
 #include <math.h>
-#include <sched.h>
 #include <stdlib.h>
 
 #include "base/host.h"
 #include "engine/convert/layerwise.h"
 #include "engine/convert/merging.h"
+#include "parallel/placement/cores.h"
 
-#define RIDGE 0.3F /* at one token for each unknown */
-/* A window has one first token, on which all the others lean. */
-#define FIRST_TOKEN_FACTOR 3
+/* The ridge of a regression that has as many tokens as unknowns. More tokens make it smaller. */
+#define RIDGE 0.3F
+/* Extra weight in the fit for a window's first token. It is the attention sink, on which all the
+ * other tokens depend. */
+#define FIRST_TOKEN_WEIGHT 3
 
 struct ls_aligner {
     const ls_config *config;
     ls_layerwise *runner;
     int window_tokens;
-    ls_pile pile;
-    ls_dense original, changed; /* the two models' residuals */
+    ls_scratch scratch;
+    ls_dense original, converted; /* [token][hidden]: the residual streams of the two models */
 };
 
-const char *ls_alignment_obstacle(const ls_config *config) {
-    return config->value_norm ? "it norms its values, and its layers may share them" : NULL;
+const char *ls_why_not_alignable(const ls_config *config) {
+    return config->value_norm ? "it normalises its values, and its layers may share them" : NULL;
 }
 
-static int usable_cores(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
-/* An estimate of a layer's peak: the arrays that have a row for each token, and the square ones. */
+/* Fails early if fitting a layer would run out of memory. The estimate counts the matrices that
+ * have a row for each token, and the square ones. */
 static bool check_memory(const ls_aligner *self, size_t tokens, ls_error *error) {
     const ls_config *config = self->config;
     size_t width = LS_MAX(config->head_widths[LS_FULL_CLASS], config->head_widths[LS_WINDOW_CLASS]);
@@ -43,16 +41,18 @@ static bool check_memory(const ls_aligner *self, size_t tokens, ls_error *error)
                    tokens, ls_size(bytes).text, ls_size(available_bytes).text);
 }
 
-static bool begin(ls_aligner *self, const ls_weight_specs *source,
-                  const ls_calibration *calibration, int threads, ls_error *error) {
-    if (!ls_load_lapack(threads, error) ||
-        !(self->runner = ls_layerwise_create(source, self->window_tokens, threads, error)) ||
-        !check_memory(self, calibration->count, error))
+/* Sets both residual streams to the embeddings of the calibration tokens. */
+static bool embed_calibration(ls_aligner *self, const ls_weight_specs *source,
+                              const ls_calibration *calibration, int threads, ls_error *error) {
+    if (!ls_load_lapack(threads, error))
         return false;
-    self->original = ls_zeros(&self->pile, calibration->count, self->config->hidden);
+    self->runner = ls_layerwise_create(source, self->window_tokens, threads, error);
+    if (!self->runner || !check_memory(self, calibration->count, error))
+        return false;
+    self->original = ls_zeros(&self->scratch, calibration->count, self->config->hidden);
     if (!ls_layerwise_embed(self->runner, calibration->tokens, self->original, error))
         return false;
-    self->changed = ls_scaled(&self->pile, 1, self->original);
+    self->converted = ls_scaled_copy(&self->scratch, 1, self->original);
     return true;
 }
 
@@ -60,7 +60,8 @@ ls_aligner *ls_aligner_create(const ls_weight_specs *source, const ls_calibratio
                               int threads, ls_error *error) {
     ls_aligner *self = ls_alloc(1, sizeof *self);
     *self = (ls_aligner){.config = source->config, .window_tokens = calibration->window_tokens};
-    if (begin(self, source, calibration, threads ? threads : usable_cores(), error))
+    if (embed_calibration(self, source, calibration, threads ? threads : ls_allowed_cpu_count(),
+                          error))
         return self;
     ls_aligner_destroy(self);
     return NULL;
@@ -70,81 +71,86 @@ void ls_aligner_destroy(ls_aligner *self) {
     if (!self)
         return;
     ls_layerwise_destroy(self->runner);
-    ls_pile_cut(&self->pile, 0);
+    ls_scratch_free(&self->scratch);
     free(self);
 }
 
-/* The map that best makes the errors from the inputs, turned. The fewer tokens there are for each
- * unknown, the more it is held back. */
-static ls_dense correction(ls_pile *pile, ls_dense inputs, ls_dense moments, ls_dense errors) {
+/* Ridge regression: returns the X for which `inputs` X is closest to `errors`. `moments` is
+ * inputs^T inputs. The fewer tokens there are for each unknown, the stronger the ridge. */
+static ls_dense ridge_regression(ls_scratch *scratch, ls_dense inputs, ls_dense moments,
+                                 ls_dense errors) {
     float ridge = fmaxf(RIDGE * (float)inputs.columns / (float)inputs.rows, LS_SLIGHT_RIDGE);
-    return ls_solve(pile, moments, ls_product(pile, ls_turned(inputs), errors), ridge);
+    return ls_solve(scratch, moments, ls_product(scratch, ls_transposed(inputs), errors), ridge);
 }
 
-/* Earlier merges have changed the layer's inputs. Its projections undo what they can of that. */
-static void undo_drift(const ls_aligner *self, ls_pile *pile, const ls_watched *watched,
-                       ls_projections *projections) {
-    size_t mark = pile->count;
-    ls_dense drift = ls_layerwise_inputs(self->runner, pile, self->original);
-    ls_add(drift, -1, watched->inputs);
-    ls_dense map = correction(pile, watched->inputs, watched->moments, drift);
-    for (ls_dense *heads = projections->of; heads <= &projections->of[LS_VALUE]; heads++)
-        ls_add(*heads, 1, ls_product(pile, *heads, ls_turned(map)));
-    ls_pile_cut(pile, mark);
+/* Merging earlier layers has changed this layer's inputs. This fits a linear map from the changed
+ * inputs back to the original ones, and folds it into the Q, K and V projections. */
+static void undo_drift(const ls_aligner *self, ls_scratch *scratch,
+                       const ls_layer_activations *observed, ls_projections *projections) {
+    size_t mark = scratch->count;
+    ls_dense drift = ls_layerwise_inputs(self->runner, scratch, self->original);
+    ls_add(drift, -1, observed->inputs);
+    ls_dense map = ridge_regression(scratch, observed->inputs, observed->moments, drift);
+    for (int i = LS_QUERY; i <= LS_VALUE; i++)
+        ls_add(projections->matrices[i], 1,
+               ls_product(scratch, projections->matrices[i], ls_transposed(map)));
+    ls_scratch_rewind(scratch, mark);
 }
 
-/* A few tokens and a few channels are far larger than the rest, and matter no more. These factors
- * bring each row to the same size. */
-static float *equalisers(ls_pile *pile, ls_dense rows) {
-    float *factors = ls_pile_take(pile, rows.rows, sizeof *factors);
+/* Returns 1 / the L2 norm of each row, or 0 for a row of zeros. As weights in a fit, these keep
+ * outlier tokens and channels, which are far larger but no more important, from dominating it. */
+static float *inverse_row_norms(ls_scratch *scratch, ls_dense rows) {
+    float *factors = ls_scratch_alloc(scratch, rows.rows, sizeof *factors);
     for (int i = 0; i < rows.rows; i++) {
-        double square = ls_inner(ls_rows(rows, i, 1), ls_rows(rows, i, 1));
+        double square = ls_inner_product(ls_rows(rows, i, 1), ls_rows(rows, i, 1));
         factors[i] = square > 0 ? (float)(1 / sqrt(square)) : 0;
     }
     return factors;
 }
 
-static float *channel_equalisers(ls_pile *pile, ls_dense tokens) {
-    ls_dense channels = ls_scaled(pile, 1, ls_turned(tokens));
-    ls_scale_rows(ls_turned(channels), equalisers(pile, tokens));
-    return equalisers(pile, channels);
+/* Returns 1 / the L2 norm of each channel of [token][channel], after normalising every token. */
+static float *inverse_channel_norms(ls_scratch *scratch, ls_dense tokens) {
+    ls_dense channels = ls_scaled_copy(scratch, 1, ls_transposed(tokens));
+    ls_scale_rows(ls_transposed(channels), inverse_row_norms(scratch, tokens));
+    return inverse_row_norms(scratch, channels);
 }
 
-/* What one head has lost, another may have; and some of the earlier layers' error can be undone.
- * It uses up `wanted`. */
-static void fit_output(ls_aligner *self, ls_pile *pile, ls_dense wanted, ls_dense output) {
-    size_t mark = pile->count;
-    float *factors = equalisers(pile, wanted);
+/* Refits the output projection so that the converted layer's result comes closest to `wanted`, the
+ * original's. Other heads can make up for what one has lost, and some of the earlier layers' error
+ * can be undone. Overwrites `wanted`. */
+static void fit_output(ls_aligner *self, ls_scratch *scratch, ls_dense wanted, ls_dense output) {
+    size_t mark = scratch->count;
+    float *factors = inverse_row_norms(scratch, wanted);
     for (int first = 0; first < wanted.rows; first += self->window_tokens)
-        factors[first] *= FIRST_TOKEN_FACTOR;
-    ls_attended tried = ls_layerwise_try(self->runner, pile, self->changed);
-    ls_add(wanted, -1, tried.result);
+        factors[first] *= FIRST_TOKEN_WEIGHT;
+    ls_attention_result current = ls_layerwise_attend(self->runner, scratch, self->converted);
+    ls_add(wanted, -1, current.result);
     ls_scale_rows(wanted, factors);
-    ls_scale_rows(tried.attended, factors);
-    ls_add(ls_turned(output), 1,
-           correction(pile, tried.attended, ls_gram(pile, tried.attended), wanted));
-    ls_pile_cut(pile, mark);
+    ls_scale_rows(current.attended, factors);
+    ls_add(ls_transposed(output), 1,
+           ridge_regression(scratch, current.attended, ls_gram(scratch, current.attended), wanted));
+    ls_scratch_rewind(scratch, mark);
 }
 
-bool ls_align_layer(ls_aligner *self, int index, int kv_heads, ls_pile *pile,
+bool ls_align_layer(ls_aligner *self, int index, int kv_heads, ls_scratch *scratch,
                     ls_projections *projections, ls_error *error) {
-    ls_watched watched = {.config = self->config,
-                          .layer = ls_layerwise_load(self->runner, index, error),
-                          .window_tokens = self->window_tokens};
-    if (!watched.layer)
+    ls_layer_activations observed = {.config = self->config,
+                                     .layer = ls_layerwise_load(self->runner, index, error),
+                                     .window_tokens = self->window_tokens};
+    if (!observed.layer)
         return false;
-    watched.inputs = ls_layerwise_inputs(self->runner, pile, self->changed);
-    watched.moments = ls_gram(pile, watched.inputs);
-    undo_drift(self, pile, &watched, projections);
+    observed.inputs = ls_layerwise_inputs(self->runner, scratch, self->converted);
+    observed.moments = ls_gram(scratch, observed.inputs);
+    undo_drift(self, scratch, &observed, projections);
 
-    ls_attended wanted = ls_layerwise_advance(self->runner, pile, self->original);
-    watched.attended = wanted.attended;
-    watched.importance = channel_equalisers(pile, wanted.result);
-    ls_merge_heads(pile, &watched, kv_heads, projections);
+    ls_attention_result wanted = ls_layerwise_advance(self->runner, scratch, self->original);
+    observed.attended = wanted.attended;
+    observed.importance = inverse_channel_norms(scratch, wanted.result);
+    ls_merge_heads(scratch, &observed, kv_heads, projections);
 
     ls_layerwise_replace(self->runner, projections);
-    fit_output(self, pile, wanted.result, projections->of[LS_OUTPUT]);
+    fit_output(self, scratch, wanted.result, projections->matrices[LS_OUTPUT]);
     ls_layerwise_replace(self->runner, projections);
-    ls_layerwise_advance(self->runner, NULL, self->changed);
+    ls_layerwise_advance(self->runner, NULL, self->converted);
     return true;
 }

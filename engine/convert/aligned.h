@@ -1,5 +1,6 @@
-/* The method aligned. Tokens pass through the original model and through the new one side by side,
- * so that each layer is fitted to what it will really be given. */
+/* The `aligned` method of merging KV heads, by least squares. The calibration tokens pass through
+ * the original model and the converted one side by side, so each layer is fitted to the inputs that
+ * it will get in the converted model. */
 #ifndef LOCKSTEP_ENGINE_CONVERT_ALIGNED_H
 #define LOCKSTEP_ENGINE_CONVERT_ALIGNED_H
 
@@ -8,16 +9,18 @@
 
 typedef struct ls_aligner ls_aligner;
 
-/* Why a model cannot be aligned, or NULL. */
-const char *ls_alignment_obstacle(const ls_config *config);
+/* Returns the reason why this method cannot convert a model, or NULL if it can. */
+const char *ls_why_not_alignable(const ls_config *config);
 
-/* The source outlives it. `destroy` accepts NULL. */
+/* `source` must outlive the result. With `threads` 0 it uses all of the process's CPUs.
+ * ls_aligner_destroy accepts NULL. */
 ls_aligner *ls_aligner_create(const ls_weight_specs *source, const ls_calibration *calibration,
                               int threads, ls_error *error);
 void ls_aligner_destroy(ls_aligner *self);
 
-/* For each layer in its turn. The new matrices are on the pile. */
-bool ls_align_layer(ls_aligner *self, int index, int kv_heads, ls_pile *pile,
+/* Merges the KV heads of one layer, and replaces `projections` by the result. Call it for each
+ * layer in order. The new matrices are allocated from `scratch`. */
+bool ls_align_layer(ls_aligner *self, int index, int kv_heads, ls_scratch *scratch,
                     ls_projections *projections, ls_error *error);
 
 #endif

@@ -1,19 +1,22 @@
-/* The tokens on which the method aligned watches a model. */
+/* Chooses the calibration tokens, whose activations the `aligned` method fits the new weights to.
+ */
 #ifndef LOCKSTEP_ENGINE_CONVERT_CALIBRATION_H
 #define LOCKSTEP_ENGINE_CONVERT_CALIBRATION_H
 
 #include "engine/config/config.h"
 #include "engine/convert/convert.h"
 
-/* Windows of one length, each a sequence of its own. */
+/* The tokens form consecutive windows of `window_tokens` each. Every window is run as a separate
+ * sequence. */
 typedef struct {
-    int32_t *tokens; /* to free, also after a failure */
+    int32_t *tokens; /* the caller frees it, also after a failure */
     int count, window_tokens;
-    const char *source; /* in words */
+    const char *source; /* where the tokens came from, for the user */
 } ls_calibration;
 
-/* Windows from all over the conversion's text, or else a built-in one. */
-bool ls_choose_calibration(const ls_conversion *asked, const char *folder, const ls_config *config,
-                           ls_calibration *result, ls_error *error);
+/* Takes evenly spaced windows from the user's text or, without one, from the built-in text.
+ * `folder` is the model's, for its tokenizer. */
+bool ls_choose_calibration(const ls_conversion *request, const char *folder,
+                           const ls_config *config, ls_calibration *result, ls_error *error);
 
 #endif

@@ -2,28 +2,13 @@
 
 #include <float.h>
 #include <math.h>
-#include <stdlib.h>
 
 #include "base/host.h"
 #include "base/numbers.h"
 #include "base/symbols.h"
 
-void *ls_pile_take(ls_pile *pile, size_t count, size_t size) {
-    pile->blocks = ls_reserve(pile->blocks, &pile->capacity, pile->count + 1, sizeof(void *));
-    return pile->blocks[pile->count++] = ls_alloc(count, size);
-}
-
-void ls_pile_cut(ls_pile *pile, size_t count) {
-    while (pile->count > count)
-        free(pile->blocks[--pile->count]);
-    if (count == 0) {
-        free(pile->blocks);
-        *pile = (ls_pile){0};
-    }
-}
-
-ls_dense ls_turned(ls_dense a) {
-    return (ls_dense){a.numbers, a.columns, a.rows, a.column_stride, a.row_stride};
+ls_dense ls_transposed(ls_dense a) {
+    return (ls_dense){a.data, a.columns, a.rows, a.column_stride, a.row_stride};
 }
 
 ls_dense ls_rows(ls_dense a, int first, int count) {
@@ -31,16 +16,16 @@ ls_dense ls_rows(ls_dense a, int first, int count) {
 }
 
 ls_dense ls_columns(ls_dense a, int first, int count) {
-    return ls_turned(ls_rows(ls_turned(a), first, count));
+    return ls_transposed(ls_rows(ls_transposed(a), first, count));
 }
 
-ls_dense ls_zeros(ls_pile *pile, int rows, int columns) {
-    return (ls_dense){ls_pile_take(pile, (size_t)rows * columns, sizeof(float)), rows, columns,
-                      columns, 1};
+ls_dense ls_zeros(ls_scratch *scratch, int rows, int columns) {
+    return (ls_dense){ls_scratch_alloc(scratch, (size_t)rows * columns, sizeof(float)), rows,
+                      columns, columns, 1};
 }
 
-ls_dense ls_scaled(ls_pile *pile, float factor, ls_dense a) {
-    ls_dense result = ls_zeros(pile, a.rows, a.columns);
+ls_dense ls_scaled_copy(ls_scratch *scratch, float factor, ls_dense a) {
+    ls_dense result = ls_zeros(scratch, a.rows, a.columns);
     ls_add(result, factor, a);
     return result;
 }
@@ -49,7 +34,7 @@ ls_dense ls_scaled(ls_pile *pile, float factor, ls_dense a) {
     for (int i = 0; i < (a).rows; i++)                                                             \
         for (int j = 0; j < (a).columns; j++)
 
-void ls_put(ls_dense to, ls_dense from) {
+void ls_assign(ls_dense to, ls_dense from) {
     FOR_EACH(to) LS_AT(to, i, j) = LS_AT(from, i, j);
 }
 
@@ -72,24 +57,24 @@ double ls_trace(ls_dense a) {
     return sum;
 }
 
-double ls_inner(ls_dense a, ls_dense b) {
+double ls_inner_product(ls_dense a, ls_dense b) {
     double sum = 0;
     FOR_EACH(a) sum += (double)LS_AT(a, i, j) * LS_AT(b, i, j);
     return sum;
 }
 
-/* Fortran's interface, which every LAPACK has: matrices go column by column, and the lengths of
- * the strings come last. */
+/* The Fortran interface, which every LAPACK has. Matrices are column-major, and the lengths of the
+ * string arguments come last. */
 void sgemm_(const char *a_form, const char *b_form, const int *rows, const int *columns,
-            const int *depth, const float *factor, const float *a, const int *a_stride,
-            const float *b, const int *b_stride, const float *kept, float *c, const int *c_stride,
+            const int *depth, const float *alpha, const float *a, const int *a_stride,
+            const float *b, const int *b_stride, const float *beta, float *c, const int *c_stride,
             size_t, size_t);
-void ssyrk_(const char *half, const char *form, const int *size, const int *depth,
-            const float *factor, const float *a, const int *a_stride, const float *kept, float *c,
+void ssyrk_(const char *triangle, const char *form, const int *size, const int *depth,
+            const float *alpha, const float *a, const int *a_stride, const float *beta, float *c,
             const int *c_stride, size_t, size_t);
-void sposv_(const char *half, const int *size, const int *sides, float *a, const int *a_stride,
-            float *b, const int *b_stride, int *failure, size_t);
-void ssyevd_(const char *job, const char *half, const int *size, float *a, const int *a_stride,
+void sposv_(const char *triangle, const int *size, const int *right_sides, float *a,
+            const int *a_stride, float *b, const int *b_stride, int *failure, size_t);
+void ssyevd_(const char *job, const char *triangle, const int *size, float *a, const int *a_stride,
              float *values, float *work, const int *work_size, int *integers,
              const int *integer_count, int *failure, size_t, size_t);
 
@@ -100,7 +85,7 @@ bool ls_load_lapack(int threads, ls_error *error) {
     static const char soname[] = "liblapack.so.3";
     if (!ls_load_symbols(soname, (const char *[]){FUNCTIONS(LS_SYMBOL_NAME) NULL}, &lapack, error))
         return ls_fail(error,
-                       "the method aligned needs LAPACK, as from the package libopenblas0: %s",
+                       "--method aligned needs LAPACK; install it (on Debian, libopenblas0): %s",
                        error->message);
     void (*set_threads)(int) = NULL;
     if (ls_load_symbols(soname, (const char *[]){"openblas_set_num_threads", NULL}, &set_threads,
@@ -109,106 +94,109 @@ bool ls_load_lapack(int threads, ls_error *error) {
     return true;
 }
 
-/* How Fortran gets at a matrix. */
+/* How a matrix is passed to BLAS. */
 typedef struct {
-    const char *form;
-    int stride;
+    const char *form; /* "N" if it is column-major, "T" (transposed) if it is row-major */
+    int stride;       /* the leading dimension */
 } operand;
 
 static operand operand_of(ls_dense a) {
-    return a.row_stride == 1 && a.column_stride >= (size_t)a.rows
-               ? (operand){"N", (int)a.column_stride}
-               : (operand){"T", (int)a.row_stride};
+    bool column_major = a.row_stride == 1 && a.column_stride >= (size_t)a.rows;
+    if (column_major)
+        return (operand){"N", (int)a.column_stride};
+    return (operand){"T", (int)a.row_stride};
 }
 
 void ls_add_product(ls_dense to, float factor, ls_dense a, ls_dense b) {
+    /* BLAS writes only column-major results, so a row-major one is computed as to^T += b^T a^T. */
     if (*operand_of(to).form == 'T') {
-        ls_dense first = ls_turned(b);
-        b = ls_turned(a);
+        ls_dense first = ls_transposed(b);
+        b = ls_transposed(a);
         a = first;
-        to = ls_turned(to);
+        to = ls_transposed(to);
     }
     operand left = operand_of(a), right = operand_of(b), result = operand_of(to);
-    lapack.sgemm_(left.form, right.form, &to.rows, &to.columns, &a.columns, &factor, a.numbers,
-                  &left.stride, b.numbers, &right.stride, &(float){1}, to.numbers, &result.stride,
-                  1, 1);
+    lapack.sgemm_(left.form, right.form, &to.rows, &to.columns, &a.columns, &factor, a.data,
+                  &left.stride, b.data, &right.stride, &(float){1}, to.data, &result.stride, 1, 1);
 }
 
-ls_dense ls_product(ls_pile *pile, ls_dense a, ls_dense b) {
-    ls_dense result = ls_zeros(pile, a.rows, b.columns);
+ls_dense ls_product(ls_scratch *scratch, ls_dense a, ls_dense b) {
+    ls_dense result = ls_zeros(scratch, a.rows, b.columns);
     ls_add_product(result, 1, a, b);
     return result;
 }
 
-ls_dense ls_gram(ls_pile *pile, ls_dense a) {
-    ls_dense result = ls_zeros(pile, a.columns, a.columns);
-    operand factor = operand_of(ls_turned(a));
-    lapack.ssyrk_("U", factor.form, &a.columns, &a.rows, &(float){1}, a.numbers, &factor.stride,
-                  &(float){0}, result.numbers, &a.columns, 1, 1);
+ls_dense ls_gram(ls_scratch *scratch, ls_dense a) {
+    ls_dense result = ls_zeros(scratch, a.columns, a.columns);
+    operand factor = operand_of(ls_transposed(a));
+    lapack.ssyrk_("U", factor.form, &a.columns, &a.rows, &(float){1}, a.data, &factor.stride,
+                  &(float){0}, result.data, &a.columns, 1, 1);
     for (int i = 0; i < result.rows; i++)
         for (int j = 0; j < i; j++)
             LS_AT(result, j, i) = LS_AT(result, i, j);
     return result;
 }
 
-ls_dense ls_product_by_head(ls_pile *pile, ls_dense squares, ls_dense a) {
-    ls_dense result = ls_zeros(pile, a.rows, a.columns);
-    for (int head = 0, width = squares.columns; head < a.rows / width; head++)
-        ls_add_product(ls_head(result, head, width), 1, ls_head(squares, head, width),
+ls_dense ls_product_by_head(ls_scratch *scratch, ls_dense blocks, ls_dense a) {
+    ls_dense result = ls_zeros(scratch, a.rows, a.columns);
+    for (int head = 0, width = blocks.columns; head < a.rows / width; head++)
+        ls_add_product(ls_head(result, head, width), 1, ls_head(blocks, head, width),
                        ls_head(a, head, width));
     return result;
 }
 
-ls_dense ls_solve(ls_pile *pile, ls_dense system, ls_dense sides, float ridge) {
-    ls_dense result = ls_turned(ls_scaled(pile, 1, ls_turned(sides)));
-    size_t mark = pile->count;
-    ls_dense raised = ls_scaled(pile, 1, system);
-    /* An unknown of which next to nothing is seen stays near zero. */
-    float least = 1e-3F * (float)ls_trace(system) / (float)system.rows;
+ls_dense ls_solve(ls_scratch *scratch, ls_dense system, ls_dense right_sides, float ridge) {
+    ls_dense result = ls_transposed(ls_scaled_copy(scratch, 1, ls_transposed(right_sides)));
+    size_t mark = scratch->count;
+    ls_dense regularised = ls_scaled_copy(scratch, 1, system);
+    /* The minimum keeps the solution near zero for an unknown that the data hardly constrains. */
+    float minimum = 1e-3F * (float)ls_trace(system) / (float)system.rows;
     for (int i = 0; i < system.rows; i++)
-        LS_AT(raised, i, i) += ridge * (LS_AT(system, i, i) + least) + FLT_MIN;
+        LS_AT(regularised, i, i) += ridge * (LS_AT(system, i, i) + minimum) + FLT_MIN;
     int failure = 0;
-    lapack.sposv_("L", &system.rows, &sides.columns, raised.numbers, &system.rows, result.numbers,
-                  &system.rows, &failure, 1);
+    lapack.sposv_("L", &system.rows, &right_sides.columns, regularised.data, &system.rows,
+                  result.data, &system.rows, &failure, 1);
     if (failure)
         ls_scale(result, NAN);
-    ls_pile_cut(pile, mark);
+    ls_scratch_rewind(scratch, mark);
     return result;
 }
 
-/* Returns the eigenvectors, one a row, in the order of the values: the smallest first. */
-static ls_dense diagonalise(ls_pile *pile, ls_dense a, float **values) {
-    ls_dense vectors = ls_scaled(pile, 1, a);
+/* Returns the eigenvectors as rows, and sets `values` to the eigenvalues, in ascending order. If
+ * LAPACK fails, the vectors are NaN. */
+static ls_dense eigendecompose(ls_scratch *scratch, ls_dense a, float **values) {
+    ls_dense vectors = ls_scaled_copy(scratch, 1, a);
     int size = a.rows, work_size = 1 + (6 + 2 * size) * size, integer_count = 3 + 5 * size;
-    int failure = !isfinite(ls_inner(a, a));
-    *values = ls_pile_take(pile, size + work_size, sizeof **values);
+    int failure = !isfinite(ls_inner_product(a, a));
+    *values = ls_scratch_alloc(scratch, size + work_size, sizeof **values);
     if (!failure)
-        lapack.ssyevd_("V", "L", &size, vectors.numbers, &size, *values, *values + size, &work_size,
-                       ls_pile_take(pile, integer_count, sizeof(int)), &integer_count, &failure, 1,
-                       1);
+        lapack.ssyevd_("V", "L", &size, vectors.data, &size, *values, *values + size, &work_size,
+                       ls_scratch_alloc(scratch, integer_count, sizeof(int)), &integer_count,
+                       &failure, 1, 1);
     if (failure)
         ls_scale(vectors, NAN);
     return vectors;
 }
 
-ls_dense ls_principal_components(ls_pile *pile, ls_dense a, int count) {
-    ls_dense result = ls_zeros(pile, count, a.columns);
-    size_t mark = pile->count;
+ls_dense ls_principal_components(ls_scratch *scratch, ls_dense a, int count) {
+    ls_dense result = ls_zeros(scratch, count, a.columns);
+    size_t mark = scratch->count;
     float *values = NULL;
-    ls_dense vectors = diagonalise(pile, a, &values);
+    ls_dense vectors = eigendecompose(scratch, a, &values);
     for (int i = 0; i < count; i++)
-        ls_put(ls_rows(result, i, 1), ls_rows(vectors, a.rows - 1 - i, 1));
-    ls_pile_cut(pile, mark);
+        ls_assign(ls_rows(result, i, 1), ls_rows(vectors, a.rows - 1 - i, 1));
+    ls_scratch_rewind(scratch, mark);
     return result;
 }
 
-void ls_take_root(ls_pile *pile, ls_dense a) {
-    size_t mark = pile->count;
+void ls_take_square_root(ls_scratch *scratch, ls_dense a) {
+    size_t mark = scratch->count;
     float *values = NULL;
-    ls_dense vectors = diagonalise(pile, a, &values);
+    ls_dense vectors = eigendecompose(scratch, a, &values);
+    /* With V the eigenvectors, the root is (D^1/4 V)^T (D^1/4 V). */
     for (int i = 0; i < a.rows; i++)
         values[i] = powf(fmaxf(values[i], 0), 0.25F);
     ls_scale_rows(vectors, values);
-    ls_put(a, ls_gram(pile, vectors));
-    ls_pile_cut(pile, mark);
+    ls_assign(a, ls_gram(scratch, vectors));
+    ls_scratch_rewind(scratch, mark);
 }

@@ -1,76 +1,70 @@
-/* Matrices on the host, for algebra that reads like its equations. Results are taken from a pile,
- * and go together when that is cut back. Products and solutions are LAPACK's, which is loaded on
- * demand, so that no other command pays for it or gets its threads. */
+/* Dense fp32 matrices in host memory, for the linear algebra of `convert`. New matrices are
+ * allocated from a scratch pool, and freed when the pool is rewound. Products and solvers call
+ * LAPACK, which is loaded on demand, so that no other command pays for loading it or gets its
+ * threads. */
 #ifndef LOCKSTEP_ENGINE_CONVERT_DENSE_H
 #define LOCKSTEP_ENGINE_CONVERT_DENSE_H
 
 #include <stddef.h>
 
+#include "base/scratch.h"
 #include "lockstep/error.h"
 
-/* A view: copies of it share the numbers. One of the strides is 1. */
+/* A view of a matrix: copies of the struct share the elements. One of the strides is 1. */
 typedef struct {
-    float *numbers;
+    float *data;
     int rows, columns;
     size_t row_stride, column_stride;
 } ls_dense;
 
 #define LS_AT(matrix, row, column)                                                                 \
-    ((matrix).numbers[(row) * (matrix).row_stride + (column) * (matrix).column_stride])
+    ((matrix).data[(row) * (matrix).row_stride + (column) * (matrix).column_stride])
 
-/* Start from zeros. */
-typedef struct {
-    void **blocks;
-    size_t count, capacity;
-} ls_pile;
-
-/* Zeroed. */
-void *ls_pile_take(ls_pile *pile, size_t count, size_t size);
-/* Frees all that was taken since the pile had this count. With 0 nothing is left to free. */
-void ls_pile_cut(ls_pile *pile, size_t count);
-
-/* Views. */
-ls_dense ls_turned(ls_dense a);
+/* These return views of `a`, and copy nothing. */
+ls_dense ls_transposed(ls_dense a);
 ls_dense ls_rows(ls_dense a, int first, int count);
 ls_dense ls_columns(ls_dense a, int first, int count);
-/* Of `width` rows each. */
+/* The rows of one head, where each head has `width` rows. */
 static inline ls_dense ls_head(ls_dense a, int head, int width) {
     return ls_rows(a, head * width, width);
 }
 
-/* New matrices, row by row. */
-ls_dense ls_zeros(ls_pile *pile, int rows, int columns);
-ls_dense ls_scaled(ls_pile *pile, float factor, ls_dense a);
+/* These return new row-major matrices. */
+ls_dense ls_zeros(ls_scratch *scratch, int rows, int columns);
+ls_dense ls_scaled_copy(ls_scratch *scratch, float factor, ls_dense a);
 
-void ls_put(ls_dense to, ls_dense from);
+void ls_assign(ls_dense to, ls_dense from);
 /* to += factor * a */
 void ls_add(ls_dense to, float factor, ls_dense a);
 void ls_scale(ls_dense a, float factor);
 void ls_scale_rows(ls_dense a, const float *factors);
 double ls_trace(ls_dense a);
-/* The sum of the products of their numbers. */
-double ls_inner(ls_dense a, ls_dense b);
+/* The Frobenius inner product: the sum of a[i][j] * b[i][j]. */
+double ls_inner_product(ls_dense a, ls_dense b);
 
-/* Comes before all below. */
+/* Must be called before any of the functions below. */
 bool ls_load_lapack(int threads, ls_error *error);
 
 /* to += factor * a b */
 void ls_add_product(ls_dense to, float factor, ls_dense a, ls_dense b);
-ls_dense ls_product(ls_pile *pile, ls_dense a, ls_dense b);
+ls_dense ls_product(ls_scratch *scratch, ls_dense a, ls_dense b);
 /* a^T a */
-ls_dense ls_gram(ls_pile *pile, ls_dense a);
-/* Each run of rows of `a`, times the square matrix that `squares` has in those rows. */
-ls_dense ls_product_by_head(ls_pile *pile, ls_dense squares, ls_dense a);
+ls_dense ls_gram(ls_scratch *scratch, ls_dense a);
+/* Multiplies by a block-diagonal matrix: `blocks` is [heads * width][width], and each head of `a`
+ * is multiplied by its own square block. */
+ls_dense ls_product_by_head(ls_scratch *scratch, ls_dense blocks, ls_dense a);
 
-/* These take symmetric matrices with no negative eigenvalue. From others they may make NaN. */
+/* The functions below need a symmetric positive semi-definite matrix, and may give NaN otherwise.
+ */
 
-/* The x of `system` x = `sides`, once the system's diagonal is raised by the share `ridge`. */
-ls_dense ls_solve(ls_pile *pile, ls_dense system, ls_dense sides, float ridge);
-/* One that only keeps a nearly singular system solvable. */
+/* Solves `system` x = `right_sides` with ridge regularisation: each diagonal element of `system` is
+ * first increased by the fraction `ridge` of itself. */
+ls_dense ls_solve(ls_scratch *scratch, ls_dense system, ls_dense right_sides, float ridge);
+/* A ridge just large enough to keep a nearly singular system solvable. */
 #define LS_SLIGHT_RIDGE 1e-3F
-/* The eigenvectors of the largest values, one a row, the largest first. */
-ls_dense ls_principal_components(ls_pile *pile, ls_dense a, int count);
-/* Turns it into its symmetric square root. */
-void ls_take_root(ls_pile *pile, ls_dense a);
+/* Returns the eigenvectors of the `count` largest eigenvalues as rows, the largest first. */
+ls_dense ls_principal_components(ls_scratch *scratch, ls_dense a, int count);
+/* Replaces `a` by its symmetric square root. */
+void ls_take_square_root(ls_scratch *scratch, ls_dense a);
 
 #endif

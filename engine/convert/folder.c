@@ -11,21 +11,22 @@
 
 #include "base/host.h"
 
-/* A file, since NFS locks no folders. */
+/* The lock is on a file inside the temporary folder, because NFS cannot lock a folder. */
 static const char lock_name[] = ".lock";
 
 struct ls_folder {
-    char *path, *draft_path;
-    int draft, lock;
-    bool owns_draft;
+    char *path, *temporary_path;
+    int temporary, lock; /* descriptors of the temporary folder and its lock file, or -1 */
+    bool owns_temporary; /* this process must remove the temporary folder on closing */
 };
 
 bool ls_write_at(int file, int64_t offset, const void *data, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
-        ssize_t put = pwrite(file, (const char *)data + done, bytes - done, offset + (int64_t)done);
-        if (put < 0 && errno != EINTR)
+        ssize_t written =
+            pwrite(file, (const char *)data + done, bytes - done, offset + (int64_t)done);
+        if (written < 0 && errno != EINTR)
             return false;
-        done += put > 0 ? put : 0;
+        done += written > 0 ? written : 0;
     }
     return true;
 }
@@ -43,37 +44,42 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
     return 0;
 }
 
-static void clear_draft(const ls_folder *self) {
-    nftw(self->draft_path, remove_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+/* Removes everything in the temporary folder except the lock file. */
+static void clear_temporary(const ls_folder *self) {
+    nftw(self->temporary_path, remove_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
-static bool is_free(const ls_folder *self, ls_error *error) {
+static bool check_path_is_free(const ls_folder *self, ls_error *error) {
     struct stat status;
     return lstat(self->path, &status) != 0 ||
            ls_fail(error, "%s exists already, and is never overwritten; name a new folder",
                    self->path);
 }
 
-static bool claim_draft(ls_folder *self, ls_error *error) {
-    bool made = mkdir(self->draft_path, 0777) == 0;
-    if (made || errno == EEXIST)
-        self->draft = open(self->draft_path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (self->draft < 0)
+/* Creates the temporary folder, or takes over one that a dead process left, and locks it. */
+static bool claim_temporary(ls_folder *self, ls_error *error) {
+    bool created = mkdir(self->temporary_path, 0777) == 0;
+    if (created || errno == EEXIST)
+        self->temporary =
+            open(self->temporary_path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (self->temporary < 0)
         return ls_folder_fail(self, "", error);
-    self->lock = openat(self->draft, lock_name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    self->lock =
+        openat(self->temporary, lock_name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (self->lock < 0) {
-        self->owns_draft = made;
+        self->owns_temporary = created;
         return ls_folder_fail(self, "", error);
     }
-    /* Some file systems have no locks. There, only the maker of a draft may use it. */
-    if (flock(self->lock, LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || !made))
-        return ls_fail(error, "another process is making %s; if none is, remove %s", self->path,
-                       self->draft_path);
-    /* The lock's last holder may have published this very draft. */
-    if (!is_free(self, error))
+    /* On a file system without locks, only the process that created the temporary folder may use
+     * it. */
+    if (flock(self->lock, LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || !created))
+        return ls_fail(error, "another process is writing %s; if none is, remove %s", self->path,
+                       self->temporary_path);
+    /* The previous holder of the lock may have just renamed this folder to the final path. */
+    if (!check_path_is_free(self, error))
         return false;
-    self->owns_draft = true;
-    clear_draft(self);
+    self->owns_temporary = true;
+    clear_temporary(self);
     return true;
 }
 
@@ -83,53 +89,54 @@ ls_folder *ls_folder_begin(const char *path, ls_error *error) {
         length--;
     ls_folder *self = ls_alloc(1, sizeof *self);
     *self = (ls_folder){.path = ls_format("%.*s", length, path),
-                        .draft_path = ls_format("%.*s.lockstep-incomplete", length, path),
-                        .draft = -1,
+                        .temporary_path = ls_format("%.*s.lockstep-incomplete", length, path),
+                        .temporary = -1,
                         .lock = -1};
-    if ((length > 0 || ls_fail(error, "the new folder's name is empty")) && is_free(self, error) &&
-        claim_draft(self, error))
+    if (length == 0)
+        ls_error_set(error, "the new folder's name is empty");
+    else if (check_path_is_free(self, error) && claim_temporary(self, error))
         return self;
     ls_folder_close(self);
     return NULL;
 }
 
 bool ls_folder_publish(ls_folder *folder, ls_error *error) {
-    /* Should something take the path after this look, rename refuses all but an empty folder. */
-    if (!is_free(folder, error))
+    /* If the path is created after this check, rename fails unless it is an empty folder. */
+    if (!check_path_is_free(folder, error))
         return false;
-    fsync(folder->draft);
-    if (rename(folder->draft_path, folder->path) != 0)
+    fsync(folder->temporary);
+    if (rename(folder->temporary_path, folder->path) != 0)
         return ls_folder_fail(folder, "", error);
-    folder->owns_draft = false;
-    unlinkat(folder->draft, lock_name, 0);
+    folder->owns_temporary = false;
+    unlinkat(folder->temporary, lock_name, 0);
     return true;
 }
 
 void ls_folder_close(ls_folder *folder) {
     if (!folder)
         return;
-    if (folder->owns_draft) {
-        clear_draft(folder);
-        unlinkat(folder->draft, lock_name, 0);
+    if (folder->owns_temporary) {
+        clear_temporary(folder);
+        unlinkat(folder->temporary, lock_name, 0);
     }
     if (folder->lock >= 0)
         close(folder->lock);
-    if (folder->draft >= 0)
-        close(folder->draft);
-    if (folder->owns_draft)
-        rmdir(folder->draft_path);
+    if (folder->temporary >= 0)
+        close(folder->temporary);
+    if (folder->owns_temporary)
+        rmdir(folder->temporary_path);
     free(folder->path);
-    free(folder->draft_path);
+    free(folder->temporary_path);
     free(folder);
 }
 
 int ls_folder_create_file(const ls_folder *folder, const char *name, ls_error *error) {
     if (strchr(name, '/')) {
-        char *inner = ls_format("%.*s", (int)strcspn(name, "/"), name);
-        mkdirat(folder->draft, inner, 0777);
-        free(inner);
+        char *subfolder = ls_format("%.*s", (int)strcspn(name, "/"), name);
+        mkdirat(folder->temporary, subfolder, 0777);
+        free(subfolder);
     }
-    int file = openat(folder->draft, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    int file = openat(folder->temporary, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (file < 0)
         ls_folder_fail(folder, name, error);
     return file;
@@ -148,14 +155,14 @@ static bool add_file(const ls_folder *folder, const char *name, const char *data
 
 bool ls_folder_add_json(const ls_folder *folder, const char *name, const json_t *value,
                         ls_error *error) {
-    /* With the fewest digits that keep every number, so that 1e-5 stays as people wrote it. */
+    /* Uses the fewest digits with which every number round-trips, so that 1e-5 stays as written. */
     char *text = NULL;
-    bool kept = false;
-    for (int digits = 15; digits <= 17 && !kept; digits++) {
+    bool round_trips = false;
+    for (int digits = 15; digits <= 17 && !round_trips; digits++) {
         free(text);
         text = json_dumps(value, JSON_INDENT(2) | JSON_REAL_PRECISION(digits));
         json_t *read = json_loads(text, 0, NULL);
-        kept = json_equal(read, value);
+        round_trips = json_equal(read, value);
         json_decref(read);
     }
     char *line = ls_format("%s\n", text);
@@ -170,11 +177,15 @@ bool ls_folder_add_copy(const ls_folder *folder, const char *name, const char *f
     char *path = ls_format("%s/%s", from_folder, name), *data = NULL;
     FILE *file = fopen(path, "rbe");
     struct stat status;
-    bool ok = file && fstat(fileno(file), &status) == 0 &&
-              fread(data = ls_alloc(status.st_size, 1), 1, status.st_size, file) ==
-                  (size_t)status.st_size;
-    ok = ok ? add_file(folder, name, data, status.st_size, error)
-            : ls_fail(error, "cannot read %s: %s", path, strerror(errno));
+    bool ok = file && fstat(fileno(file), &status) == 0;
+    if (ok) {
+        data = ls_alloc(status.st_size, 1);
+        ok = fread(data, 1, status.st_size, file) == (size_t)status.st_size;
+    }
+    if (ok)
+        ok = add_file(folder, name, data, status.st_size, error);
+    else
+        ls_error_set(error, "cannot read %s: %s", path, strerror(errno));
     if (file)
         fclose(file);
     free(data);

@@ -6,18 +6,19 @@
 #include "engine/checkpoint/weights.h"
 #include "engine/model/pass.h"
 
-/* On the CPU, device memory is the host's, and work is done when its call returns. */
+/* This file reads and writes device memory directly and never waits. That works because the device
+ * is the CPU: its memory is the host's, and its kernels are synchronous. */
 struct ls_layerwise {
     ls_device *device;
     ls_model model;
     ls_pass pass;
     ls_limits limits;
-    ls_arena weights, scratch;
+    ls_arena weights, buffers;
     void *workspace;
     ls_row *rows;
     int32_t *page_table;
-    ls_row_span span;
-    ls_layer *layer;
+    ls_row_span span; /* one window, which is the whole batch */
+    ls_layer *layer;  /* the one that is loaded */
 };
 
 static void release(ls_layerwise *self, ls_arena *arena) {
@@ -26,15 +27,18 @@ static void release(ls_layerwise *self, ls_arena *arena) {
     *arena = (ls_arena){0};
 }
 
-/* Takes the memory that was measured, for laying it out again. */
+/* Allocates as many bytes as a first lay-out of the arena has counted, and rewinds it for the real
+ * lay-out. */
 static bool allocate(ls_layerwise *self, ls_arena *arena, ls_error *error) {
-    *arena = (ls_arena){self->device->kernels->allocate(self->device, arena->used_bytes, error), 0};
-    return arena->base;
+    void *memory = self->device->kernels->allocate(self->device, arena->used_bytes, error);
+    *arena = (ls_arena){.base = memory};
+    return memory != NULL;
 }
 
-/* Every layer uses the cache's first place. */
-static void carve_scratch(ls_layerwise *self) {
-    ls_arena *arena = &self->scratch;
+/* Lays out the activations, the kernels' workspace, and a KV cache for one window of one layer,
+ * which all layers reuse. */
+static void lay_out_buffers(ls_layerwise *self) {
+    ls_arena *arena = &self->buffers;
     ls_page_pool *cache = &self->pass.cache;
     ls_pass_lay_out(&self->pass, &self->limits, arena);
     ls_pass_lay_out_all_reduce(&self->pass, self->span.rows, arena);
@@ -46,15 +50,16 @@ static void carve_scratch(ls_layerwise *self) {
     LS_ARENA_ALLOC(arena, self->page_table, cache->pages);
 }
 
+/* Opens the CPU device, and allocates everything except the weights. */
 static bool prepare(ls_layerwise *self, int threads, ls_error *error) {
     ls_model_lay_out(&self->model, &(ls_arena){0});
     ls_pass_init(&self->pass, &self->model);
     self->limits = ls_pass_limits(&self->model, self->span.rows, 1);
-    carve_scratch(self);
+    lay_out_buffers(self);
     self->pass.device = self->device = ls_cpu_open(NULL, threads, error);
-    if (!self->device || !allocate(self, &self->scratch, error))
+    if (!self->device || !allocate(self, &self->buffers, error))
         return false;
-    carve_scratch(self);
+    lay_out_buffers(self);
     for (int page = 0; page < self->pass.cache.pages; page++)
         self->page_table[page] = page;
     self->device->kernels->use_workspace(self->device, self->workspace, &self->limits);
@@ -77,7 +82,7 @@ void ls_layerwise_destroy(ls_layerwise *self) {
     if (!self)
         return;
     release(self, &self->weights);
-    release(self, &self->scratch);
+    release(self, &self->buffers);
     if (self->device)
         self->device->kernels->close(self->device);
     ls_pass_free(&self->pass);
@@ -89,6 +94,7 @@ size_t ls_layerwise_available_bytes(const ls_layerwise *self) {
     return self->device->kernels->available_bytes(self->device);
 }
 
+/* Loads the weights of layer `index`, or the embeddings if it is -1, in place of the last ones. */
 static bool load_part(ls_layerwise *self, int index, ls_error *error) {
     release(self, &self->weights);
     ls_model_lay_out_part(&self->model, index, &self->weights);
@@ -109,12 +115,16 @@ static ls_batch batch_of(const ls_layerwise *self) {
                       .stripe = {1, 0}};
 }
 
-/* One of the pass's arrays of [row][hidden], without its padding. */
-static ls_dense unpadded(const ls_layerwise *self, float *numbers) {
-    return (ls_dense){numbers, self->span.rows, self->model.config->hidden, self->limits.hidden, 1};
+/* A view of one of the forward pass's [row][padded hidden] arrays, without the padding. */
+static ls_dense unpadded(const ls_layerwise *self, float *array) {
+    return (ls_dense){.data = array,
+                      .rows = self->span.rows,
+                      .columns = self->model.config->hidden,
+                      .row_stride = self->limits.hidden,
+                      .column_stride = 1};
 }
 
-/* This also leaves RoPE's angles, which are the same for all windows and layers. */
+/* The embedding pass also computes the RoPE angles, which all windows and layers then reuse. */
 bool ls_layerwise_embed(ls_layerwise *self, const int32_t *tokens, ls_dense residuals,
                         ls_error *error) {
     if (!load_part(self, -1, error))
@@ -124,7 +134,7 @@ bool ls_layerwise_embed(ls_layerwise *self, const int32_t *tokens, ls_dense resi
         for (int row = 0; row < batch.row_count; row++)
             self->rows[row] = (ls_row){.token = tokens[first + row], .position = row};
         ls_forward_embedding(&self->pass, &batch);
-        ls_put(ls_rows(residuals, first, batch.row_count), unpadded(self, self->pass.residual));
+        ls_assign(ls_rows(residuals, first, batch.row_count), unpadded(self, self->pass.residual));
     }
     return true;
 }
@@ -139,67 +149,80 @@ static int head_width(const ls_layerwise *self) {
     return self->model.config->head_widths[self->layer->config->kind];
 }
 
-/* Where a number of some heads lies once they are padded. */
-static size_t padded(const ls_layerwise *self, int index) {
+/* Maps an index into [head][width] to the index into the engine's [head][padded width]. */
+static size_t padded_index(const ls_layerwise *self, int index) {
     int width = head_width(self);
     return (size_t)index / width * self->layer->head_width + index % width;
 }
 
 /* Fewer heads than a part has room for are each repeated, which computes the same. */
-static void upload(ls_layerwise *self, ls_projection to, const ls_dense *parts, const int *rooms,
-                   int count, bool rows_are_heads) {
-    int width = head_width(self);
-    ls_bf16 *numbers = ls_alloc(ls_matrix_bytes(to.matrix), 1);
-    for (int part = 0, top = 0; part < count; top += rooms[part++]) {
-        int inputs = parts[part].columns - (to.bias != NULL),
-            copies = rooms[part] / parts[part].rows;
-        for (int i = 0; i < rooms[part]; i++) {
-            size_t row = rows_are_heads ? padded(self, top + i) : (size_t)i;
-            int from = i / width / copies * width + i % width;
-            for (int j = 0; j < inputs; j++)
-                numbers[row * to.matrix.columns + (rows_are_heads ? (size_t)j : padded(self, j))] =
-                    ls_to_bf16(LS_AT(parts[part], from, j));
+/* Stacks `count` matrices into one of the engine's projections, as bf16 with padded heads. The
+ * heads run along the rows of Q, K and V (`rows_are_heads`), and along the columns of the output
+ * projection.
+ *
+ * Part i has to fill engine_rows[i] rows. If it has fewer heads than that, each is repeated, so the
+ * engine computes the merged model with the original's shapes. */
+static void upload(ls_layerwise *self, ls_projection to, const ls_dense *parts,
+                   const int *engine_rows, int count, bool rows_are_heads) {
+    int width = head_width(self), first_row = 0;
+    ls_bf16 *weights = ls_alloc(ls_matrix_bytes(to.matrix), 1);
+    for (int part = 0; part < count; part++) {
+        int inputs = parts[part].columns - (to.bias ? 1 : 0);
+        int copies = engine_rows[part] / parts[part].rows;
+        for (int i = 0; i < engine_rows[part]; i++) {
+            size_t row = rows_are_heads ? padded_index(self, first_row + i) : (size_t)i;
+            int source_row = i / width / copies * width + i % width;
+            for (int j = 0; j < inputs; j++) {
+                size_t column = rows_are_heads ? (size_t)j : padded_index(self, j);
+                weights[row * to.matrix.columns + column] =
+                    ls_to_bf16(LS_AT(parts[part], source_row, j));
+            }
             if (to.bias)
-                to.bias[row] = LS_AT(parts[part], from, inputs);
+                to.bias[row] = LS_AT(parts[part], source_row, inputs);
         }
+        first_row += engine_rows[part];
     }
-    self->device->kernels->upload_rows(self->device, to.matrix, 0, to.matrix.rows, numbers);
-    free(numbers);
+    self->device->kernels->upload_rows(self->device, to.matrix, 0, to.matrix.rows, weights);
+    free(weights);
 }
 
 void ls_layerwise_replace(ls_layerwise *self, const ls_projections *projections) {
-    const ls_dense *of = projections->of;
+    const ls_dense *matrices = projections->matrices;
     int kv_rows = self->model.config->kv_heads * head_width(self);
-    upload(self, self->layer->qkv, of, (int[]){of[LS_QUERY].rows, kv_rows, kv_rows}, 3, true);
-    upload(self, self->layer->output, &of[LS_OUTPUT], &of[LS_OUTPUT].rows, 1, false);
+    upload(self, self->layer->qkv, matrices, (int[]){matrices[LS_QUERY].rows, kv_rows, kv_rows}, 3,
+           true);
+    upload(self, self->layer->output, &matrices[LS_OUTPUT], &matrices[LS_OUTPUT].rows, 1, false);
 }
 
-static ls_dense with_ones(ls_pile *pile, int rows, int columns, bool ones) {
-    ls_dense result = ls_zeros(pile, rows, columns + ones);
+/* Returns zeros of [rows][columns], followed by a column of ones for a bias if `ones` is set. */
+static ls_dense with_ones(ls_scratch *scratch, int rows, int columns, bool ones) {
+    ls_dense result = ls_zeros(scratch, rows, columns + ones);
     for (int row = 0; ones && row < rows; row++)
         LS_AT(result, row, columns) = 1;
     return result;
 }
 
-/* The pass never stores them, since its kernel norms as it multiplies. */
-ls_dense ls_layerwise_inputs(const ls_layerwise *self, ls_pile *pile, ls_dense residuals) {
-    ls_dense inputs = with_ones(pile, residuals.rows, residuals.columns, self->layer->qkv.bias);
-    size_t mark = pile->count;
-    ls_dense normed = unpadded(self, ls_zeros(pile, self->span.rows, self->limits.hidden).numbers);
+/* The forward pass never stores the normalised inputs, because its norm is fused into the QKV
+ * product. So they are computed here by add_sublayer, which adds their norm to zeros. */
+ls_dense ls_layerwise_inputs(const ls_layerwise *self, ls_scratch *scratch, ls_dense residuals) {
+    ls_dense inputs = with_ones(scratch, residuals.rows, residuals.columns, self->layer->qkv.bias);
+    size_t mark = scratch->count;
+    ls_dense normed = unpadded(self, ls_zeros(scratch, self->span.rows, self->limits.hidden).data);
     for (int first = 0; first < residuals.rows; first += normed.rows) {
-        ls_put(unpadded(self, self->pass.residual), ls_rows(residuals, first, normed.rows));
+        ls_assign(unpadded(self, self->pass.residual), ls_rows(residuals, first, normed.rows));
         ls_scale(normed, 0);
         self->device->kernels->add_sublayer(self->device,
-                                            &(ls_add_sublayer){normed.numbers, self->pass.residual,
+                                            &(ls_add_sublayer){normed.data, self->pass.residual,
                                                                normed.rows, self->limits.hidden,
                                                                self->layer->attention_norm, 1, 1});
-        ls_put(ls_columns(ls_rows(inputs, first, normed.rows), 0, normed.columns), normed);
+        ls_assign(ls_columns(ls_rows(inputs, first, normed.rows), 0, normed.columns), normed);
     }
-    ls_pile_cut(pile, mark);
+    ls_scratch_rewind(scratch, mark);
     return inputs;
 }
 
-static void record(const ls_layerwise *self, ls_attended to, int first) {
+/* Copies the attention results of the window that has just run to the rows from `first` on. */
+static void record_attention(const ls_layerwise *self, ls_attention_result to, int first) {
     const ls_layer *layer = self->layer;
     const ls_config *config = self->model.config;
     int kind = layer->config->kind, width = head_width(self);
@@ -211,36 +234,42 @@ static void record(const ls_layerwise *self, ls_attended to, int first) {
             for (int i = 0; i < width; i++)
                 LS_AT(to.attended, first + row, head * width + i) = ls_from_bf16(from[i]);
         }
-    ls_put(ls_rows(to.result, first, self->span.rows),
-           unpadded(self,
-                    layer->post_attention_norm.gain ? self->pass.sublayer : self->pass.residual));
+    ls_assign(ls_rows(to.result, first, self->span.rows),
+              unpadded(self, layer->post_attention_norm.gain ? self->pass.sublayer
+                                                             : self->pass.residual));
 }
 
-static ls_attended run(ls_layerwise *self, ls_pile *pile, ls_dense residuals, bool advances) {
+/* Runs attention on each window, and records its results unless `scratch` is NULL. With `advances`
+ * it also runs the MLP, and writes the new residuals back. */
+static ls_attention_result run_layer(ls_layerwise *self, ls_scratch *scratch, ls_dense residuals,
+                                     bool advances) {
     const ls_config *config = self->model.config;
     int heads_width = config->query_heads * head_width(self);
-    ls_attended seen = {0};
-    if (pile)
-        seen = (ls_attended){with_ones(pile, residuals.rows, heads_width, config->output_bias),
-                             ls_zeros(pile, residuals.rows, residuals.columns)};
-    ls_dense own = unpadded(self, self->pass.residual);
-    for (int first = 0; first < residuals.rows; first += own.rows) {
-        ls_put(own, ls_rows(residuals, first, own.rows));
+    ls_attention_result recorded = {0};
+    if (scratch)
+        recorded = (ls_attention_result){
+            with_ones(scratch, residuals.rows, heads_width, config->output_bias),
+            ls_zeros(scratch, residuals.rows, residuals.columns)};
+    ls_dense window = unpadded(self, self->pass.residual);
+    for (int first = 0; first < residuals.rows; first += window.rows) {
+        ls_assign(window, ls_rows(residuals, first, window.rows));
         ls_forward_attention(&self->pass, batch_of(self), self->layer);
-        if (pile)
-            record(self, seen, first);
+        if (scratch)
+            record_attention(self, recorded, first);
         if (advances) {
-            ls_forward_mlp(&self->pass, own.rows, self->layer);
-            ls_put(ls_rows(residuals, first, own.rows), own);
+            ls_forward_mlp(&self->pass, window.rows, self->layer);
+            ls_assign(ls_rows(residuals, first, window.rows), window);
         }
     }
-    return seen;
+    return recorded;
 }
 
-ls_attended ls_layerwise_try(ls_layerwise *self, ls_pile *pile, ls_dense residuals) {
-    return run(self, pile, residuals, false);
+ls_attention_result ls_layerwise_attend(ls_layerwise *self, ls_scratch *scratch,
+                                        ls_dense residuals) {
+    return run_layer(self, scratch, residuals, false);
 }
 
-ls_attended ls_layerwise_advance(ls_layerwise *self, ls_pile *pile, ls_dense residuals) {
-    return run(self, pile, residuals, true);
+ls_attention_result ls_layerwise_advance(ls_layerwise *self, ls_scratch *scratch,
+                                         ls_dense residuals) {
+    return run_layer(self, scratch, residuals, true);
 }

@@ -1,12 +1,12 @@
-/* Merges one layer's KV heads, and gives each query head the queries and the output projection that
- * make most of the merged one. docs/convert.md has the reasoning. */
+/* Merges one layer's KV heads, and refits each query head's Q and output projections to the merged
+ * head. docs/convert.md has the reasoning. */
 #ifndef LOCKSTEP_ENGINE_CONVERT_MERGING_H
 #define LOCKSTEP_ENGINE_CONVERT_MERGING_H
 
 #include "engine/convert/projections.h"
 #include "engine/model/model.h"
 
-/* A layer at work on windows of tokens. */
+/* A layer, with its activations on the calibration tokens. */
 typedef struct {
     const ls_config *config;
     const ls_layer *layer;
@@ -14,11 +14,12 @@ typedef struct {
     ls_dense inputs;         /* [token][inputs of the projections] */
     ls_dense moments;        /* inputs^T inputs */
     ls_dense attended;       /* [token][inputs of the output projection] */
-    const float *importance; /* [hidden]: factors for errors in the output */
-} ls_watched;
+    const float *importance; /* [hidden]: how much an error in each output channel counts */
+} ls_layer_activations;
 
-/* The query heads may change places. */
-void ls_merge_heads(ls_pile *pile, const ls_watched *watched, int kv_heads,
+/* Replaces `projections` by ones with `kv_heads` KV heads. The query heads may be reordered, since
+ * they move with their KV heads into groups. */
+void ls_merge_heads(ls_scratch *scratch, const ls_layer_activations *observed, int kv_heads,
                     ls_projections *projections);
 
 #endif

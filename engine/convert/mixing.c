@@ -5,54 +5,61 @@
 
 #include "kernels/operands.h"
 
-static int width_of(const ls_heads_seen *seen) {
-    return seen->costs.columns;
+static int width_of(const ls_head_statistics *statistics) {
+    return statistics->costs.columns;
 }
 
+/* The [width][width] block of `a` for the heads `row` and `column`. */
 static ls_dense block(ls_dense a, int row, int column, int width) {
     return ls_columns(ls_head(a, row, width), column * width, width);
 }
 
-/* Adds, for each two heads, the share of the one's cost that is spared by knowing the other. */
-static void add_likeness(ls_pile *pile, const ls_heads_seen *seen, ls_dense likeness) {
-    int width = width_of(seen);
-    for (int known = 0; known < likeness.rows; known++) {
-        size_t mark = pile->count;
-        ls_dense shared = ls_head(seen->spread, known, width);
-        ls_dense guesses =
-            ls_solve(pile, block(seen->spread, known, known, width), shared, LS_SLIGHT_RIDGE);
-        for (int head = 0; head < likeness.rows; head++) {
-            ls_dense cost = ls_head(seen->costs, head, width);
-            double spared = ls_inner(ls_product(pile, block(guesses, 0, head, width), cost),
-                                     block(shared, 0, head, width));
-            double all = ls_inner(cost, block(seen->spread, head, head, width));
-            LS_AT(likeness, known, head) += (float)(spared / (all + FLT_MIN));
+/* Adds to similarity[known][head] the fraction of `head`'s cost that is saved by predicting it from
+ * `known` by linear regression. */
+static void add_similarity(ls_scratch *scratch, const ls_head_statistics *statistics,
+                           ls_dense similarity) {
+    int width = width_of(statistics);
+    for (int known = 0; known < similarity.rows; known++) {
+        size_t mark = scratch->count;
+        ls_dense cross_moments = ls_head(statistics->moments, known, width);
+        ls_dense regression = ls_solve(scratch, block(statistics->moments, known, known, width),
+                                       cross_moments, LS_SLIGHT_RIDGE);
+        for (int head = 0; head < similarity.rows; head++) {
+            ls_dense cost = ls_head(statistics->costs, head, width);
+            double saved =
+                ls_inner_product(ls_product(scratch, block(regression, 0, head, width), cost),
+                                 block(cross_moments, 0, head, width));
+            double all = ls_inner_product(cost, block(statistics->moments, head, head, width));
+            LS_AT(similarity, known, head) += (float)(saved / (all + FLT_MIN));
         }
-        ls_pile_cut(pile, mark);
+        ls_scratch_rewind(scratch, mark);
     }
 }
 
-/* Of a head to the group of a place, leaving out the head that is there. */
-static double likeness_at(ls_dense likeness, const int *order, int members, int head, int place) {
+/* The total similarity of `head` to the group that contains order[place], without the head that is
+ * at that place now. */
+static double similarity_to_group(ls_dense similarity, const int *order, int group_size, int head,
+                                  int place) {
     double sum = 0;
-    for (int i = place - place % members, end = i + members; i < end; i++)
+    for (int i = place - place % group_size, end = i + group_size; i < end; i++)
         if (i != place)
-            sum += LS_AT(likeness, head, order[i]) + LS_AT(likeness, order[i], head);
+            sum += LS_AT(similarity, head, order[i]) + LS_AT(similarity, order[i], head);
     return sum;
 }
 
-/* Makes the exchange of two heads that gains most, if any does. */
-static bool exchange_heads(ls_dense likeness, int *order, int members) {
-    double most = 1e-6;
+/* Swaps the two heads of different groups whose exchange raises the similarity within groups most.
+ * Returns false if no swap helps. */
+static bool swap_best_pair(ls_dense similarity, int *order, int group_size) {
+    double best_gain = 1e-6;
     int first = 0, second = 0;
-    for (int i = 0; i < likeness.rows; i++)
-        for (int j = 0; j < i - i % members; j++) {
-            double gain = likeness_at(likeness, order, members, order[i], j) +
-                          likeness_at(likeness, order, members, order[j], i) -
-                          likeness_at(likeness, order, members, order[i], i) -
-                          likeness_at(likeness, order, members, order[j], j);
-            if (gain > most) {
-                most = gain;
+    for (int i = 0; i < similarity.rows; i++)
+        for (int j = 0; j < i - i % group_size; j++) {
+            double gain = similarity_to_group(similarity, order, group_size, order[i], j) +
+                          similarity_to_group(similarity, order, group_size, order[j], i) -
+                          similarity_to_group(similarity, order, group_size, order[i], i) -
+                          similarity_to_group(similarity, order, group_size, order[j], j);
+            if (gain > best_gain) {
+                best_gain = gain;
                 first = i;
                 second = j;
             }
@@ -63,120 +70,146 @@ static bool exchange_heads(ls_dense likeness, int *order, int members) {
     return first != second;
 }
 
-int *ls_group_heads(ls_pile *pile, const ls_heads_seen *keys, const ls_heads_seen *values,
-                    int members) {
-    int heads = keys->spread.rows / width_of(keys), *order = ls_pile_take(pile, heads, sizeof(int));
+int *ls_group_heads(ls_scratch *scratch, const ls_head_statistics *keys,
+                    const ls_head_statistics *values, int group_size) {
+    int heads = keys->moments.rows / width_of(keys),
+        *order = ls_scratch_alloc(scratch, heads, sizeof(int));
     for (int head = 0; head < heads; head++)
         order[head] = head;
-    if (members == heads)
+    if (group_size == heads)
         return order;
-    ls_dense likeness = ls_zeros(pile, heads, heads);
-    add_likeness(pile, keys, likeness);
-    add_likeness(pile, values, likeness);
-    while (exchange_heads(likeness, order, members))
+    ls_dense similarity = ls_zeros(scratch, heads, heads);
+    add_similarity(scratch, keys, similarity);
+    add_similarity(scratch, values, similarity);
+    while (swap_best_pair(similarity, order, group_size))
         continue;
     return order;
 }
 
-/* Some numbers of a head, the same in all members of a group, that are mixed among themselves. */
+/* Channels that may be mixed only among themselves, across the heads of one group: either one RoPE
+ * pair, or all the channels that RoPE does not rotate. */
 typedef struct {
-    const int *heads;
-    int members;
-    int numbers[LS_MAX_HEAD_WIDTH], count;
-    bool turns; /* it is one of RoPE's pairs */
-} band;
+    const int *heads; /* [group_size] */
+    int group_size;
+    int channels[LS_MAX_HEAD_WIDTH], count; /* indices within a head */
+    bool is_rope_pair;
+} channel_set;
 
-/* Where the band's numbers, member after member, lie among those of all heads. */
-static int place_of(const ls_heads_seen *seen, const band *part, int index) {
-    return part->heads[index / part->count] * width_of(seen) + part->numbers[index % part->count];
+/* Maps an index into the set's [head of the group][channel] to the index into [all heads][width].
+ */
+static int channel_index(const ls_head_statistics *statistics, const channel_set *set, int index) {
+    return set->heads[index / set->count] * width_of(statistics) +
+           set->channels[index % set->count];
 }
 
-/* A pair is a complex number, and what commutes with RoPE is a complex factor; with a gain too, a
- * real one. This leaves the part of a matrix that such factors can tell apart. */
-static void average_over_turns(ls_dense a, bool real) {
+/* Averages each 2 x 2 block of `a` over all rotations. A RoPE pair is a complex number, and only a
+ * complex factor commutes with RoPE; under a norm's gain, only a `real` one. The average is the
+ * part of the matrix that matters to such factors. */
+static void average_over_rotations(ls_dense a, bool real) {
     for (int i = 0; i < a.rows; i += 2)
         for (int j = 0; j < a.columns; j += 2) {
-            float along = (LS_AT(a, i, j) + LS_AT(a, i + 1, j + 1)) / 2;
-            float across = real ? 0 : (LS_AT(a, i + 1, j) - LS_AT(a, i, j + 1)) / 2;
-            LS_AT(a, i, j) = LS_AT(a, i + 1, j + 1) = along;
-            LS_AT(a, i + 1, j) = across;
-            LS_AT(a, i, j + 1) = -across;
+            float real_part = (LS_AT(a, i, j) + LS_AT(a, i + 1, j + 1)) / 2;
+            float imaginary_part = real ? 0 : (LS_AT(a, i + 1, j) - LS_AT(a, i, j + 1)) / 2;
+            LS_AT(a, i, j) = LS_AT(a, i + 1, j + 1) = real_part;
+            LS_AT(a, i + 1, j) = imaginary_part;
+            LS_AT(a, i, j + 1) = -imaginary_part;
         }
 }
 
-/* Makes the first row's factors real, if they must be, and the second row its quarter turn. */
+/* Makes two rows into a mix that commutes with RoPE. Row 0 holds a complex factor for each head,
+ * which is made real if `real` is set. Row 1 becomes row 0 rotated by 90 degrees. */
 static void complete_pair(ls_dense rows, bool real) {
-    ls_dense pairs = {rows.numbers, rows.columns / 2, 2, 2, 1};
-    ls_dense along = ls_columns(pairs, 0, 1), across = ls_columns(pairs, 1, 1);
-    /* With real factors both columns are multiples of the answer, and one may be zero. */
-    if (real && ls_inner(across, across) > ls_inner(along, along))
-        ls_put(along, across);
+    ls_dense pairs = {.data = rows.data,
+                      .rows = rows.columns / 2,
+                      .columns = 2,
+                      .row_stride = 2,
+                      .column_stride = 1};
+    ls_dense real_part = ls_columns(pairs, 0, 1), imaginary_part = ls_columns(pairs, 1, 1);
+    /* If the factors must be real, both columns are multiples of the solution. One may be zero, so
+     * the larger is kept. */
+    if (real &&
+        ls_inner_product(imaginary_part, imaginary_part) > ls_inner_product(real_part, real_part))
+        ls_assign(real_part, imaginary_part);
     if (real)
-        ls_scale(across, 0);
+        ls_scale(imaginary_part, 0);
     for (int j = 0; j < rows.columns; j += 2) {
         LS_AT(rows, 1, j) = -LS_AT(rows, 0, j + 1);
         LS_AT(rows, 1, j + 1) = LS_AT(rows, 0, j);
     }
 }
 
-/* The root of its costs takes each member into a basis where all errors cost alike. There the
- * principal components are the best that can be kept (Eckart and Young). */
-static ls_dense principal_mixes(ls_pile *pile, const ls_heads_seen *seen, const band *part,
-                                ls_dense spread) {
-    int count = part->count;
-    ls_dense roots = ls_zeros(pile, spread.rows, count);
+/* Returns the best [count][group_size * count] mix of a channel set, by weighted PCA. The square
+ * root of a head's cost matrix maps it to a basis in which all errors cost the same. There the top
+ * principal components are the best low-rank approximation (Eckart-Young). */
+static ls_dense principal_mixes(ls_scratch *scratch, const ls_head_statistics *statistics,
+                                const channel_set *set, ls_dense moments) {
+    int count = set->count;
+    ls_dense roots = ls_zeros(scratch, moments.rows, count);
     for (int i = 0; i < roots.rows; i++)
         for (int j = 0; j < count; j++)
-            LS_AT(roots, i, j) = LS_AT(seen->costs, place_of(seen, part, i), part->numbers[j]);
-    if (part->turns)
-        average_over_turns(roots, true);
-    for (int member = 0; member < part->members; member++)
-        ls_take_root(pile, ls_head(roots, member, count));
-    ls_dense half = ls_product_by_head(pile, roots, spread);
-    ls_dense components =
-        ls_principal_components(pile, ls_product_by_head(pile, roots, ls_turned(half)), count);
-    if (part->turns)
-        complete_pair(components, seen->normed);
-    return ls_turned(ls_product_by_head(pile, roots, ls_turned(components)));
+            LS_AT(roots, i, j) =
+                LS_AT(statistics->costs, channel_index(statistics, set, i), set->channels[j]);
+    if (set->is_rope_pair)
+        average_over_rotations(roots, true);
+    for (int head = 0; head < set->group_size; head++)
+        ls_take_square_root(scratch, ls_head(roots, head, count));
+    ls_dense half = ls_product_by_head(scratch, roots, moments);
+    ls_dense components = ls_principal_components(
+        scratch, ls_product_by_head(scratch, roots, ls_transposed(half)), count);
+    if (set->is_rope_pair)
+        complete_pair(components, statistics->normed);
+    return ls_transposed(ls_product_by_head(scratch, roots, ls_transposed(components)));
 }
 
-static void mix_band(ls_pile *pile, const ls_heads_seen *seen, const band *part, ls_dense to) {
-    size_t mark = pile->count;
-    int size = part->members * part->count;
-    ls_dense spread = ls_zeros(pile, size, size);
+/* Writes the rows of one channel set into `to`, the mixing matrix of its group's merged head. */
+static void mix_channels(ls_scratch *scratch, const ls_head_statistics *statistics,
+                         const channel_set *set, ls_dense to) {
+    size_t mark = scratch->count;
+    int size = set->group_size * set->count;
+    ls_dense moments = ls_zeros(scratch, size, size);
     for (int i = 0; i < size; i++)
         for (int j = 0; j < size; j++)
-            LS_AT(spread, i, j) =
-                LS_AT(seen->spread, place_of(seen, part, i), place_of(seen, part, j));
-    if (part->turns)
-        average_over_turns(spread, seen->normed);
-    ls_dense mixes = principal_mixes(pile, seen, part, spread);
-    /* The new numbers get the size of the old, which suits fp16, an 8-bit cache and training. */
-    ls_dense spreads = ls_product(pile, mixes, spread);
-    double usual = ls_trace(spread) / size;
-    for (int i = 0; i < part->count; i++) {
+            LS_AT(moments, i, j) = LS_AT(statistics->moments, channel_index(statistics, set, i),
+                                         channel_index(statistics, set, j));
+    if (set->is_rope_pair)
+        average_over_rotations(moments, statistics->normed);
+    ls_dense mixes = principal_mixes(scratch, statistics, set, moments);
+    /* Scales each new channel to the mean square of the old ones, which suits fp16, an 8-bit KV
+     * cache and further training. */
+    ls_dense mixed_moments = ls_product(scratch, mixes, moments);
+    double old_mean_square = ls_trace(moments) / size;
+    for (int i = 0; i < set->count; i++) {
         ls_dense mix = ls_rows(mixes, i, 1);
-        double own = ls_inner(ls_rows(spreads, i, 1), mix);
-        own = fmax(own, 1e-4 * usual * ls_inner(mix, mix));
-        for (int j = 0; own > 0 && j < size; j++)
-            LS_AT(to, part->numbers[i], place_of(seen, part, j)) =
-                (float)(LS_AT(mix, 0, j) * sqrt(usual / own));
+        double mean_square = ls_inner_product(ls_rows(mixed_moments, i, 1), mix);
+        mean_square = fmax(mean_square, 1e-4 * old_mean_square * ls_inner_product(mix, mix));
+        for (int j = 0; mean_square > 0 && j < size; j++)
+            LS_AT(to, set->channels[i], channel_index(statistics, set, j)) =
+                (float)(LS_AT(mix, 0, j) * sqrt(old_mean_square / mean_square));
     }
-    ls_pile_cut(pile, mark);
+    ls_scratch_rewind(scratch, mark);
 }
 
-ls_dense ls_mixing(ls_pile *pile, const ls_heads_seen *seen, const int *order, int members) {
-    int width = width_of(seen);
-    ls_dense mixing = ls_zeros(pile, seen->spread.rows / members, seen->spread.rows);
-    for (int group = 0; group < mixing.rows / width; group++, order += members) {
+ls_dense ls_mixing_matrix(ls_scratch *scratch, const ls_head_statistics *statistics,
+                          const int *order, int group_size) {
+    int width = width_of(statistics);
+    ls_dense mixing =
+        ls_zeros(scratch, statistics->moments.rows / group_size, statistics->moments.rows);
+    for (int group = 0; group < mixing.rows / width; group++) {
+        const int *heads = order + group * group_size;
         ls_dense to = ls_head(mixing, group, width);
-        for (int i = 0; i < seen->pairs; i++)
-            mix_band(pile, seen, &(band){order, members, {i, seen->pairs + i}, 2, true}, to);
-        band still = {order, members, {0}, 0, false};
-        for (int i = 2 * seen->pairs; i < width; i++)
-            still.numbers[still.count++] = i;
-        if (still.count > 0)
-            mix_band(pile, seen, &still, to);
+        for (int i = 0; i < statistics->pairs; i++) {
+            channel_set pair = {.heads = heads,
+                                .group_size = group_size,
+                                .channels = {i, statistics->pairs + i},
+                                .count = 2,
+                                .is_rope_pair = true};
+            mix_channels(scratch, statistics, &pair, to);
+        }
+        channel_set unrotated = {.heads = heads, .group_size = group_size};
+        for (int i = 2 * statistics->pairs; i < width; i++)
+            unrotated.channels[unrotated.count++] = i;
+        if (unrotated.count > 0)
+            mix_channels(scratch, statistics, &unrotated, to);
     }
     return mixing;
 }

@@ -1,24 +1,27 @@
-/* Which KV heads to merge, and the one head that keeps most of them. This is algebra alone, and the
- * same for keys and for values. */
+/* Chooses which KV heads to merge, and the linear combination of each group that loses least. This
+ * is pure linear algebra, and is the same for keys and for values. */
 #ifndef LOCKSTEP_ENGINE_CONVERT_MIXING_H
 #define LOCKSTEP_ENGINE_CONVERT_MIXING_H
 
 #include "engine/convert/dense.h"
 
-/* A layer's keys or its values. An error e in head h costs e^T costs_h e. */
+/* Statistics of a layer's keys, or of its values. An error vector e in head h costs e^T C e, where
+ * C is the head's [width][width] block of `costs`. */
 typedef struct {
-    ls_dense spread; /* [heads * width][heads * width]: second moments */
-    ls_dense costs;  /* [heads * width][width] */
-    int pairs;       /* numbers i and pairs + i turn together */
-    bool normed;     /* with a gain for each number, which stays where it is */
-} ls_heads_seen;
+    ls_dense moments; /* [heads * width][heads * width]: second moments */
+    ls_dense costs;   /* [heads * width][width] */
+    int pairs;        /* RoPE rotates channel i with channel pairs + i; 0 for values */
+    bool normed;      /* a norm follows, whose gain for each channel stays as it is */
+} ls_head_statistics;
 
-/* All heads, so that each run of `members` is a group of similar ones. */
-int *ls_group_heads(ls_pile *pile, const ls_heads_seen *keys, const ls_heads_seen *values,
-                    int members);
+/* Returns a permutation of the heads in which each run of `group_size` is a group of similar ones.
+ */
+int *ls_group_heads(ls_scratch *scratch, const ls_head_statistics *keys,
+                    const ls_head_statistics *values, int group_size);
 
-/* [groups * width][heads * width]: makes the new heads from the old. It commutes with RoPE and with
- * a norm's gain. */
-ls_dense ls_mixing(ls_pile *pile, const ls_heads_seen *seen, const int *order, int members);
+/* Returns the [groups * width][heads * width] matrix that makes the merged heads from the original
+ * ones. `order` is from ls_group_heads. The matrix commutes with RoPE and with a norm's gain. */
+ls_dense ls_mixing_matrix(ls_scratch *scratch, const ls_head_statistics *statistics,
+                          const int *order, int group_size);
 
 #endif

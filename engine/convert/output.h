@@ -1,5 +1,6 @@
-/* Writes a checkpoint that has another's tensors, types and shards, with some tensors changed. All
- * places are settled first, so tensors are written in any order and none is kept in memory. */
+/* Writes a safetensors checkpoint with the same tensors, dtypes and shard files as a source
+ * checkpoint, except for the tensors that the caller changes. All file offsets are fixed first, so
+ * tensors can be written in any order and none has to stay in memory. */
 #ifndef LOCKSTEP_ENGINE_CONVERT_OUTPUT_H
 #define LOCKSTEP_ENGINE_CONVERT_OUTPUT_H
 
@@ -10,20 +11,21 @@
 
 typedef struct ls_output ls_output;
 
-/* The source outlives it. `destroy` accepts NULL. */
+/* `source` must outlive the result. ls_output_destroy accepts NULL. */
 ls_output *ls_output_create(const ls_checkpoint *source);
 void ls_output_destroy(ls_output *output);
 
-/* First the changes. A name that the source lacks changes nothing. A vector has 0 rows. */
+/* Step 1: declare the changes. A name that the source lacks is ignored. A replaced tensor gets the
+ * given shape, where `rows` is 0 for a vector, and its contents from ls_output_append. */
 void ls_output_replace(ls_output *output, const char *name, int rows, int columns);
-void ls_output_turn(ls_output *output, const char *name);
+void ls_output_transpose(ls_output *output, const char *name);
 void ls_output_drop(ls_output *output, const char *name);
 
-/* Then the files, and all their room on the disk. */
+/* Step 2: create the files, and reserve their disk space. */
 bool ls_output_open(ls_output *output, const ls_folder *folder, ls_error *error);
-/* The next rows of a replaced tensor. Refuses numbers that its type cannot hold. */
+/* Step 3: write the next rows of a replaced tensor. Fails for values that its dtype cannot hold. */
 bool ls_output_append(ls_output *output, const char *name, ls_dense rows, ls_error *error);
-/* Writes all other tensors, and last the headers, without which nothing loads the files. */
+/* Step 4: write all other tensors. The headers come last, so incomplete files cannot be loaded. */
 bool ls_output_finish(ls_output *output, ls_progress progress, ls_error *error);
 
 #endif

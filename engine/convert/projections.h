@@ -1,4 +1,5 @@
-/* A layer's four attention matrices, however a checkpoint fuses, turns or orders them. */
+/* Reads and writes a layer's Q, K, V and output projections as four separate matrices, however the
+ * checkpoint fuses, transposes or interleaves them. */
 #ifndef LOCKSTEP_ENGINE_CONVERT_PROJECTIONS_H
 #define LOCKSTEP_ENGINE_CONVERT_PROJECTIONS_H
 
@@ -8,18 +9,19 @@
 
 enum { LS_QUERY, LS_KEY, LS_VALUE, LS_OUTPUT, LS_PROJECTIONS };
 
-/* Each is [outputs][inputs], with its bias, if it has one, as a last column. */
+/* Each matrix is [outputs][inputs]. A bias, if there is one, is an extra last column. */
 typedef struct {
-    ls_dense of[LS_PROJECTIONS];
+    ls_dense matrices[LS_PROJECTIONS];
     int head_width;
 } ls_projections;
 
-/* A layer that reads another's cache may have no keys and values. They then have no rows. */
-bool ls_read_projections(const ls_weight_specs *source, int layer, ls_pile *pile,
+/* A layer that shares another layer's KV cache may have no K and V projections. Those matrices then
+ * have no rows. */
+bool ls_read_projections(const ls_weight_specs *source, int layer, ls_scratch *scratch,
                          ls_projections *result, ls_error *error);
 
-/* Gives the output's tensors the shapes that they have with so many KV heads. All matrices of the
- * layer go [output][input]. */
+/* Declares to `output` the shapes that the layer's tensors have with `kv_heads` KV heads. GPT-2's
+ * transposed matrices, the MLP's included, become [outputs][inputs]. */
 void ls_plan_projections(const ls_weight_specs *source, int layer, int kv_heads, ls_output *output);
 bool ls_write_projections(const ls_weight_specs *source, int layer,
                           const ls_projections *projections, ls_output *output, ls_error *error);

@@ -1,10 +1,11 @@
-/* `doctor`: each rank makes a record of itself, and rank 0 reports on them all. */
+/* The `doctor` command: each rank tests itself and writes a record, and rank 0 reports on them all.
+ */
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/host.h"
 #include "launch/commands.h"
-#include "launch/doctor/examination.h"
+#include "launch/doctor/doctor.h"
 #include "launch/job.h"
 #include "parallel/group/group.h"
 #include "parallel/placement/node_info.h"
@@ -15,28 +16,29 @@ typedef struct {
     ls_placement placement;
     FILE *nccl_log;
     json_t *record;
-    const char *_Atomic fix; /* should the job end in this stage */
-} examination;
+    const char *_Atomic fix; /* the advice to print if the job ends during this stage */
+} doctor;
 
-static void say_fix(void *context, const ls_error *fault) {
+static void print_fix(void *context, const ls_error *fault) {
     (void)fault;
-    fprintf(stderr, "Fix: %s\n", ((const examination *)context)->fix);
+    fprintf(stderr, "Fix: %s\n", ((const doctor *)context)->fix);
 }
 
-static void begin_stage(examination *self, const char *doing, const char *fix) {
+/* Announces a stage, and turns hang detection on. `fix` is printed if the job ends during it. */
+static void begin_stage(doctor *self, const char *doing, const char *fix) {
     self->fix = fix;
     ls_group_expect_progress(self->group, true);
     if (ls_group_self(self->group)->rank == 0)
         fprintf(stderr, "%s\n", doing);
 }
 
+/* Sets a field, unless the text is empty. */
 static void set_text(json_t *object, const char *key, const char *text) {
     if (*text)
         json_object_set_new(object, key, text_value(text));
 }
 
-static void record_versions(examination *self, const ls_node_info *node,
-                            const ls_cuda_versions *cuda) {
+static void record_versions(doctor *self, const ls_node_info *node, const ls_cuda_versions *cuda) {
     json_t *versions = json_object();
     set_text(versions, "lockstep", ls_version);
     set_text(versions, "mpi", node->mpi);
@@ -49,7 +51,7 @@ static void record_versions(examination *self, const ls_node_info *node,
     json_object_set_new(self->record, "versions", versions);
 }
 
-static void record_node(examination *self) {
+static void record_node(doctor *self) {
     ls_placement *placement = &self->placement;
     ls_node_info node = ls_read_node_info();
     ls_cuda_versions cuda = ls_cuda_gpu_info();
@@ -61,6 +63,7 @@ static void record_node(examination *self) {
     set_text(self->record, "numa_nodes", placement->affinity.numa_nodes);
     set_text(self->record, "network_card", placement->affinity.network_card);
     record_versions(self, &node, &cuda);
+    /* If --device auto fell back to the CPU, record why. It is a failure if the node has GPUs. */
     if (self->given->settings.device != LS_DEVICE_AUTO || placement->on_gpu)
         return;
     bool has_gpus = node.nvidia_gpus > 0 || *cuda.driver;
@@ -68,7 +71,8 @@ static void record_node(examination *self) {
              placement->reason.message);
 }
 
-static void record_links(examination *self) {
+/* Collective. Records this GPU's peer access to the node's other GPUs, and NCCL's transports. */
+static void record_links(doctor *self) {
     static const char *const words[] = {[LS_PEER_SAME] = "same",
                                         [LS_PEER_DIRECT] = "yes",
                                         [LS_PEER_NONE] = "no",
@@ -93,20 +97,20 @@ static void record_links(examination *self) {
 static const char links_fix[] =
     "If ranks on GPUs hang, run doctor with NCCL_P2P_DISABLE=1; if that passes, turn off PCI ACS "
     "or boot with iommu=pt. Between nodes, name the right interface in NCCL_SOCKET_IFNAME and "
-    "--mca btl_tcp_if_include, and open the firewall. NCCL_DEBUG=INFO tells more.";
+    "--mca btl_tcp_if_include, and open the firewall. Set NCCL_DEBUG=INFO for details.";
 static const char device_fix[] =
     "See that no other process fills that rank's device. If a kernel hangs or crashes, look for "
     "Xid lines in dmesg, and report it with the output of nvidia-smi.";
 
-static void try_everything(examination *self) {
+static void run_all_stages(doctor *self) {
     ls_placement *placement = &self->placement;
     begin_stage(self, "Checking the kernels", device_fix);
-    bool works = try_kernels(self->group, placement, self->given->kernel_checks, self->record);
+    bool works = test_kernels(self->group, placement, self->given->kernel_checks, self->record);
     if (!ls_group_agree(self->group, works, &(ls_error){""}))
         return;
     if (placement->collectives) {
         begin_stage(self, "Checking the collectives", links_fix);
-        try_collectives(self->group, placement, self->record);
+        test_collectives(self->group, placement, self->record);
         if (placement->on_gpu)
             record_links(self);
     }
@@ -114,10 +118,12 @@ static void try_everything(examination *self) {
     measure_speeds(self->group, placement, self->record);
 }
 
+/* Collective. Returns the array of all ranks' records. */
 static json_t *gather_records(ls_group *group, const json_t *own) {
     int ranks = ls_group_self(group)->ranks;
     int own_bytes = (int)json_dumpb(own, NULL, 0, JSON_COMPACT);
-    size_t bytes = (size_t)-ls_group_min(group, -own_bytes) + 1;
+    int longest_bytes = -ls_group_min(group, -own_bytes);
+    size_t bytes = (size_t)longest_bytes + 1;
     char *text = ls_alloc(bytes, 1), *all = ls_alloc(ranks, bytes);
     json_dumpb(own, text, bytes, JSON_COMPACT);
     ls_group_gather(group, text, all, bytes);
@@ -129,13 +135,14 @@ static json_t *gather_records(ls_group *group, const json_t *own) {
     return records;
 }
 
-static bool give_verdict(json_t *records, bool as_json, ls_error *error) {
-    json_t *report = judge_ranks(records);
+/* Prints the report, and fails if it has a failure. */
+static bool report_on_ranks(json_t *records, bool as_json, ls_error *error) {
+    json_t *report = build_doctor_report(records);
     if (as_json) {
         json_dumpf(report, stdout, JSON_REAL_PRECISION(4));
         putchar('\n');
     } else {
-        print_doctors_report(report);
+        print_doctor_report(report);
     }
     bool failed = strcmp(text_at(report, "verdict"), "failed") == 0;
     json_decref(report);
@@ -144,8 +151,10 @@ static bool give_verdict(json_t *records, bool as_json, ls_error *error) {
 
 static bool check_options(ls_group *group, const options *given, ls_error *error) {
     if (!ls_group_matches(group, (uint64_t)given->settings.device << 1 | given->settings.share_gpu))
-        return ls_fail(error, "its --device or --share-gpu is not rank 0's; start all ranks alike");
-    return names_kernel_checks(given->kernel_checks) ||
+        return ls_fail(
+            error,
+            "its --device or --share-gpu differs from rank 0's; give all ranks the same options");
+    return any_kernel_check_matches(given->kernel_checks) ||
            ls_fail(error, "--kernels: no check's name starts with \"%s\"; try linear or attention",
                    given->kernel_checks);
 }
@@ -153,19 +162,20 @@ static bool check_options(ls_group *group, const options *given, ls_error *error
 bool run_doctor(ls_group *group, const options *given, ls_error *error) {
     if (!ls_group_agree(group, check_options(group, given, error), error))
         return false;
-    examination self = {group, given, .nccl_log = ls_divert_nccl_log(), .record = json_object()};
+    doctor self = {
+        .group = group, .given = given, .nccl_log = ls_divert_nccl_log(), .record = json_object()};
     begin_stage(&self, "Opening the devices", links_fix);
-    set_fault_handler(say_fix, &self);
+    set_fault_handler(print_fix, &self);
     bool placed = ls_place_rank(group, &given->settings, &self.placement, error);
     placed = ls_group_agree(group, placed, error);
     record_node(&self);
     if (placed)
-        try_everything(&self);
+        run_all_stages(&self);
     else
         set_text(self.record, "error", error->message);
 
     json_t *records = gather_records(group, self.record);
-    bool ok = ls_group_self(group)->rank > 0 || give_verdict(records, given->json, error);
+    bool ok = ls_group_self(group)->rank > 0 || report_on_ranks(records, given->json, error);
     fflush(stdout);
     json_decref(records);
     json_decref(self.record);

@@ -1,116 +1,152 @@
-/* The doctor's report for a person. */
+/* Prints the report of `doctor` as text. */
+#include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/host.h"
-#include "launch/doctor/examination.h"
+#include "launch/cli/table.h"
+#include "launch/doctor/doctor.h"
 
-static void print_versions(const json_t *leader) {
+static void print_versions(const json_t *rank_0) {
     puts("Versions on rank 0");
     const char *name = NULL;
     json_t *version = NULL;
-    json_object_foreach (json_object_get(leader, "versions"), name, version) {
+    json_object_foreach (json_object_get(rank_0, "versions"), name, version) {
         printf("  %-20s%s\n", name, json_string_value(version));
     }
 }
 
-static const char *or_dash(const char *text) {
-    return *text ? text : "-";
+/* Prints a table and its legend under a title, and destroys the table. */
+static void finish_table(table *rows, const char *title) {
+    printf("\n%s\n", title);
+    table_print(rows, stdout);
+    table_print_legend(rows, stdout);
+    table_destroy(rows);
 }
 
-/* Leaves out a column that is empty for every rank. */
-static void print_map(const json_t *ranks) {
-    static const char *const columns[][2] = {
-        {"host", "Host"},   {"device", "Device"},        {"gpu", "GPU"},
-        {"cores", "Cores"}, {"numa_nodes", "NUMA node"}, {"network_card", "Network card"},
+/* Prints each rank's hardware and memory bandwidth. */
+static void print_rank_table(const json_t *ranks) {
+    static const table_column columns[] = {
+        {.heading = "Rank", .right_aligned = true},
+        {.heading = "Host", .hidden_if_empty = true},
+        {.heading = "Device", .hidden_if_empty = true},
+        {.heading = "GPU", .meaning = "its PCI address", .hidden_if_empty = true},
+        {.heading = "Cores",
+         .meaning = "the CPUs that the rank is bound to, as Linux numbers them",
+         .hidden_if_empty = true},
+        {.heading = "NUMA node", .meaning = "of those CPUs", .hidden_if_empty = true},
+        {.heading = "Network card",
+         .meaning = "the nearest to the rank's GPU or CPUs; RDMA cards are preferred",
+         .hidden_if_empty = true},
+        {.heading = "Memory GB/s",
+         .meaning = "read bandwidth of the device's memory, while all ranks read at once",
+         .right_aligned = true},
     };
-    int widths[LS_COUNT(columns)] = {0};
+    /* The record's fields for the columns between the first and the last. */
+    static const char *const keys[] = {"host",  "device",     "gpu",
+                                       "cores", "numa_nodes", "network_card"};
+    table *rows = table_create(columns, LS_COUNT(columns), 0);
+    size_t rank = 0;
+    const json_t *record = NULL;
+    json_array_foreach (ranks, rank, record) {
+        table_add(rows, "%zu", rank);
+        for (int i = 0; i < LS_COUNT(keys); i++)
+            table_add(rows, "%s", text_at(record, keys[i]));
+        double bytes_per_s = number_at(record, "memory_bytes_per_s");
+        table_add_number(rows, bytes_per_s > 0 ? bytes_per_s / 1e9 : NAN, 1, "");
+    }
+    finish_table(rows, "Map of the ranks");
+}
+
+/* Fills a cell with the strings of an array. Each but the last is padded to `width`. */
+static void add_list(table *rows, const json_t *list, int width) {
+    char *text = ls_format("%s", "");
     size_t i = 0;
-    const json_t *rank = NULL;
-    printf("\nRank");
-    for (int column = 0; column < LS_COUNT(columns); column++) {
-        json_array_foreach (ranks, i, rank) {
-            widths[column] = LS_MAX(widths[column], (int)strlen(text_at(rank, columns[column][0])));
-        }
-        if (widths[column] > 0) {
-            widths[column] = LS_MAX(widths[column], (int)strlen(columns[column][1]));
-            printf("  %-*s", widths[column], columns[column][1]);
-        }
+    const json_t *item = NULL;
+    json_array_foreach (list, i, item) {
+        bool is_last = i + 1 == json_array_size(list);
+        char *longer = ls_format("%s%s%-*s", text, i > 0 ? " " : "", is_last ? 0 : width,
+                                 json_string_value(item));
+        free(text);
+        text = longer;
     }
-    puts("  Memory GB/s");
-    json_array_foreach (ranks, i, rank) {
-        printf("%4zu", i);
-        for (int column = 0; column < LS_COUNT(columns); column++)
-            if (widths[column] > 0)
-                printf("  %-*s", widths[column], or_dash(text_at(rank, columns[column][0])));
-        double bytes_per_s = number_at(rank, "memory_bytes_per_s");
-        bytes_per_s > 0 ? printf("  %11.1f\n", bytes_per_s / 1e9) : printf("  %11s\n", "-");
-    }
+    table_add(rows, "%s", text);
+    free(text);
 }
 
-static void print_lists(const json_t *ranks, const char *key, const char *title) {
-    size_t i = 0, j = 0;
-    const json_t *rank = NULL, *item = NULL;
-    json_array_foreach (ranks, i, rank) {
-        if (json_array_size(json_object_get(rank, key)) == 0)
-            continue;
-        if (title)
-            printf("\n%s\n", title);
-        title = NULL;
-        printf("%4zu", i);
-        json_array_foreach (json_object_get(rank, key), j, item) {
-            printf("  %6s", json_string_value(item));
-        }
-        putchar('\n');
+/* Prints how the GPUs reach one another. Only a job of several ranks on GPUs has this. */
+static void print_link_table(const json_t *ranks) {
+    static const table_column columns[] = {
+        {.heading = "Rank", .right_aligned = true},
+        {.heading = "Peer access",
+         .meaning = "to the GPU of each rank of the node: yes, no, same (its own) or hidden"},
+        {.heading = "NCCL transports",
+         .meaning = "P2P is NVLink or PCIe, SHM host memory, NET/IB RDMA, NET/Socket TCP",
+         .hidden_if_empty = true},
+    };
+    if (!json_object_get(json_array_get(ranks, 0), "peer_access"))
+        return;
+    table *rows = table_create(columns, LS_COUNT(columns), 0);
+    size_t rank = 0;
+    const json_t *record = NULL;
+    json_array_foreach (ranks, rank, record) {
+        table_add(rows, "%zu", rank);
+        add_list(rows, json_object_get(record, "peer_access"), (int)strlen("hidden"));
+        add_list(rows, json_object_get(record, "nccl_transports"), 0);
     }
+    finish_table(rows, "Links between the GPUs");
 }
 
-static void print_tally(const json_t *ranks, const char *key, const char *title) {
-    const json_t *leaders = json_object_get(json_array_get(ranks, 0), key), *each = NULL;
-    if (!leaders)
+/* Summarises the self-tests under `key`, which is "kernels" or "collectives", if they were run. */
+static void print_selftests(const json_t *ranks, const char *key, const char *title) {
+    const json_t *on_rank_0 = json_object_get(json_array_get(ranks, 0), key);
+    if (!on_rank_0)
         return;
     size_t i = 0, passed = 0;
-    json_array_foreach (ranks, i, each) {
-        passed += json_array_size(json_object_get(json_object_get(each, key), "failures")) == 0;
+    const json_t *record = NULL, *skipped = NULL;
+    json_array_foreach (ranks, i, record) {
+        if (json_array_size(json_object_get(json_object_get(record, key), "failures")) == 0)
+            passed++;
     }
-    printf("%-13s%.0f cases, right on %zu of %zu ranks\n", title, number_at(leaders, "cases"),
+    printf("%-13s%.0f cases, right on %zu of %zu ranks\n", title, number_at(on_rank_0, "cases"),
            passed, json_array_size(ranks));
-    if (number_at(leaders, "checks_left_out") > 0)
-        printf("%13sleft out: %.0f checks\n", "", number_at(leaders, "checks_left_out"));
-    json_array_foreach (json_object_get(leaders, "skipped"), i, each) {
-        printf("%13sleft out: %s\n", "", json_string_value(each));
+    if (number_at(on_rank_0, "checks_left_out") > 0)
+        printf("%13sleft out: %.0f checks\n", "", number_at(on_rank_0, "checks_left_out"));
+    json_array_foreach (json_object_get(on_rank_0, "skipped"), i, skipped) {
+        printf("%13sleft out: %s\n", "", json_string_value(skipped));
     }
 }
 
 static void print_finding(const json_t *finding, const json_t *ranks) {
-    const json_t *concerned = json_object_get(finding, "ranks"), *each = NULL;
-    size_t i = 0, count = json_array_size(concerned);
+    const json_t *affected = json_object_get(finding, "ranks");
+    size_t count = json_array_size(affected);
     printf("\n%s on", strcmp(text_at(finding, "severity"), "failure") == 0 ? "FAILURE" : "Warning");
-    if (count > 1 && count == json_array_size(ranks))
+    if (count > 1 && count == json_array_size(ranks)) {
         printf(" all ranks");
-    else
-        json_array_foreach (concerned, i, each) {
-            size_t rank = (size_t)json_integer_value(each);
-            printf("%s rank %zu (%s)", i ? "," : "", rank,
+    } else {
+        for (size_t i = 0; i < count; i++) {
+            size_t rank = (size_t)json_integer_value(json_array_get(affected, i));
+            printf("%s rank %zu (%s)", i > 0 ? "," : "", rank,
                    text_at(json_array_get(ranks, rank), "host"));
         }
+    }
     printf("\n  %s.\n  Fix: %s\n", text_at(finding, "text"), text_at(finding, "fix"));
 }
 
-void print_doctors_report(const json_t *report) {
-    const json_t *ranks = json_object_get(report, "ranks"), *leader = json_array_get(ranks, 0);
-    print_versions(leader);
-    print_map(ranks);
-    print_lists(ranks, "peer_access", "Rank  Peer access to the GPU of each rank of its node");
-    print_lists(ranks, "nccl_transports", "Rank  NCCL's connections");
+void print_doctor_report(const json_t *report) {
+    const json_t *ranks = json_object_get(report, "ranks"), *rank_0 = json_array_get(ranks, 0);
+    print_versions(rank_0);
+    print_rank_table(ranks);
+    print_link_table(ranks);
     putchar('\n');
-    if (*text_at(leader, "cpu_because"))
-        printf("%-13s%s\n", "No GPU", text_at(leader, "cpu_because"));
-    print_tally(ranks, "kernels", "Kernels");
-    print_tally(ranks, "collectives", "Collectives");
-    if (number_at(leader, "all_reduce_latency_s") > 0)
+    if (*text_at(rank_0, "cpu_because"))
+        printf("%-13s%s\n", "No GPU", text_at(rank_0, "cpu_because"));
+    print_selftests(ranks, "kernels", "Kernels");
+    print_selftests(ranks, "collectives", "Collectives");
+    if (number_at(rank_0, "all_reduce_latency_s") > 0)
         printf("%-13s%.1f us for %s, %.1f GB/s for %s\n", "All-reduce",
-               1e6 * number_at(leader, "all_reduce_latency_s"), ls_size(LATENCY_BYTES).text,
-               number_at(leader, "all_reduce_bytes_per_s") / 1e9, ls_size(BANDWIDTH_BYTES).text);
+               1e6 * number_at(rank_0, "all_reduce_latency_s"), ls_size(LATENCY_BYTES).text,
+               number_at(rank_0, "all_reduce_bytes_per_s") / 1e9, ls_size(BANDWIDTH_BYTES).text);
     size_t i = 0;
     const json_t *finding = NULL;
     json_array_foreach (json_object_get(report, "findings"), i, finding) {

@@ -1,5 +1,5 @@
-/* Collectives on a device's memory, in order with the device's other work. Every rank makes the
- * same calls in the same order. */
+/* Collectives on a device's memory, ordered with the device's other work. Every rank must make the
+ * same calls in the same order. host.c implements them with MPI, and nccl.c with NCCL. */
 #ifndef LOCKSTEP_PARALLEL_COLLECTIVES_COLLECTIVES_H
 #define LOCKSTEP_PARALLEL_COLLECTIVES_COLLECTIVES_H
 
@@ -10,7 +10,8 @@ typedef struct ls_collectives ls_collectives;
 
 typedef enum { LS_SUM_FLOAT, LS_MAX_FLOAT, LS_SUM_UINT64 } ls_reduction;
 
-/* What goes to one rank, and what comes from it. Neither is empty; the rank may be this one. */
+/* One send to a rank and one receive from it. Neither may be empty. The rank may be the caller's
+ * own. */
 typedef struct {
     int rank;
     const void *send;
@@ -23,28 +24,32 @@ struct ls_collectives {
     void (*all_reduce)(ls_collectives *, void *values, size_t count, ls_reduction); /* in place */
     /* `all` is [rank][bytes] and does not overlap `own`. */
     void (*all_gather)(ls_collectives *, const void *own, void *all, size_t bytes);
-    /* All at once, with the ranks named, each at most once, which name this one in turn. */
-    void (*exchange)(ls_collectives *, const ls_sendrecv *swaps, int count);
-    /* Returns the first error since the start, without waiting. */
+    /* A sparse all-to-all: runs all the transfers at once. Each rank may be listed at most once,
+     * and must list this rank in its own call. */
+    void (*exchange)(ls_collectives *, const ls_sendrecv *transfers, int count);
+    /* Returns false with the first error that any collective has had. It does not wait for the
+     * device. */
     bool (*check)(ls_collectives *, ls_error *);
-    /* Destroy the graphs that hold collectives first. */
+    /* Destroy any graphs that contain collectives first. */
     void (*close)(ls_collectives *);
-    /* For the two functions below; NULL where all memory is alike. */
+    /* Used by the two functions below. NULL if ordinary device memory is as fast. */
     void *(*allocate)(ls_collectives *, size_t bytes, ls_error *);
     void (*release)(ls_collectives *, void *memory, size_t bytes);
 };
 
-/* Collective, with one size on all ranks. Device memory in which sums of floats are fastest; each
- * must have the same place in it on all ranks. `collectives` may be NULL. */
+/* Collective, with the same size on all ranks. Allocates the device memory in which float
+ * all-reduces are fastest. A buffer in it must have the same offset on all ranks. If `collectives`
+ * is NULL, this is an ordinary allocation. */
 void *ls_allocate_for_all_reduce(ls_device *device, ls_collectives *collectives, size_t bytes,
                                  ls_error *error);
-/* After the graphs that use the memory, and before the collectives. Not collective. */
+/* Call it after destroying the graphs that use the memory, and before closing the collectives. It
+ * is not collective. */
 void ls_release_for_all_reduce(ls_device *device, ls_collectives *collectives, void *memory,
                                size_t bytes);
 
-/* Both are collective, for groups of two or more, and fail on all ranks or on none. */
+/* Both functions are collective, need at least two ranks, and fail on all ranks or on none. */
 ls_collectives *ls_host_collectives_open(ls_group *group, ls_error *error);
-/* `share_gpu` lets ranks use one GPU, slowly, for tests. */
+/* `share_gpu` lets several ranks use one GPU, which is slow and meant for tests. */
 ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu, ls_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-/* The GPU collectives of a build without NCCL. */
+/* Replaces nccl.c in a build without NCCL. */
 #include "parallel/collectives/collectives.h"
 #include "parallel/placement/node_info.h"
 

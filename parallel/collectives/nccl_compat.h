@@ -1,4 +1,5 @@
-/* nccl.h, with what later versions add. The library that is loaded may be newer than the header. */
+/* Includes nccl.h, and declares the symmetric-window API if that header is too old to have it. The
+ * library that is loaded at run time may be newer than the header. */
 #ifndef LOCKSTEP_PARALLEL_COLLECTIVES_NCCL_COMPAT_H
 #define LOCKSTEP_PARALLEL_COLLECTIVES_NCCL_COMPAT_H
 

@@ -1,5 +1,5 @@
-/* Every input is a function of round, rank and index, so each rank can work out every result. The
- * floats are small whole numbers, whose sum is the same in any order. */
+/* Every input is a function of round, rank and index, so each rank can compute every expected
+ * result. The floats are small integers, whose sum is exact in any order. */
 #include "parallel/collectives/selftest.h"
 
 #include "kernels/selftest/rig.h"
@@ -7,7 +7,8 @@
 
 enum { GRAPH_ROUNDS = 2 };
 
-/* Each array has one item more than takes part, which must stay as it was. */
+/* The device buffers of one test case. Each output has a guard element at its end, which the
+ * collectives must leave unchanged. */
 typedef struct {
     ls_collectives *collectives;
     int rank, ranks;
@@ -15,7 +16,7 @@ typedef struct {
     float *sums, *maxima;
     uint64_t *totals;
     uint8_t *own, *all;
-    ls_sendrecv *swaps; /* [rank] */
+    ls_sendrecv *transfers; /* [rank] */
 } operands;
 
 static uint64_t input(int round, int rank, int index) {
@@ -26,12 +27,13 @@ static float input_float(uint64_t bits) {
     return (float)(bits % 2048) - 1536;
 }
 
-/* Ranks send unequal amounts. */
+/* The size of a rank's messages in the exchange, which differs by rank so that a mix-up shows. */
 static size_t sent_bytes(const operands *op, int rank) {
     return (size_t)op->count + rank;
 }
 
-/* The other ranks' bytes start at other indices, so that one sent astray shows. */
+/* Fills a message. Its contents depend on both sender and receiver, so a misrouted one shows. For
+ * the all-gather, `to` is the number of ranks. */
 static void fill_bytes(uint8_t *bytes, size_t count, int round, int from, int to) {
     for (size_t i = 0; i < count; i++)
         bytes[i] = (uint8_t)input(round, from, (int)i + to);
@@ -49,12 +51,15 @@ static operands make_operands(const ls_rank_info *self, ls_collectives *collecti
         .totals = poisoned(count + 1, sizeof(uint64_t)),
         .own = poisoned(count, 1),
         .all = poisoned((size_t)self->ranks * count + 1, 1),
-        .swaps = host_array(self->ranks, sizeof(ls_sendrecv)),
+        .transfers = host_array(self->ranks, sizeof(ls_sendrecv)),
     };
     for (int peer = 0; peer < op.ranks; peer++) {
         size_t sent = sent_bytes(&op, op.rank), received = sent_bytes(&op, peer);
-        op.swaps[peer] =
-            (ls_sendrecv){peer, poisoned(sent, 1), sent, poisoned(received + 1, 1), received};
+        op.transfers[peer] = (ls_sendrecv){.rank = peer,
+                                           .send = poisoned(sent, 1),
+                                           .send_bytes = sent,
+                                           .receive = poisoned(received + 1, 1),
+                                           .receive_bytes = received};
     }
     return op;
 }
@@ -76,7 +81,7 @@ static void load_inputs(const operands *op, int round) {
     overwrite(op->own, bytes, op->count, 1);
     for (int peer = 0; peer < op->ranks; peer++) {
         fill_bytes(bytes, sent, round, op->rank, peer);
-        overwrite((void *)op->swaps[peer].send, bytes, sent, 1);
+        overwrite((void *)op->transfers[peer].send, bytes, sent, 1);
     }
 }
 
@@ -86,7 +91,7 @@ static void communicate(const operands *op) {
     collectives->all_reduce(collectives, op->maxima, op->count, LS_MAX_FLOAT);
     collectives->all_reduce(collectives, op->totals, op->count, LS_SUM_UINT64);
     collectives->all_gather(collectives, op->own, op->all, op->count);
-    collectives->exchange(collectives, op->swaps, op->ranks);
+    collectives->exchange(collectives, op->transfers, op->ranks);
 }
 
 static void check_reductions(const operands *op, int round) {
@@ -97,6 +102,7 @@ static void check_reductions(const operands *op, int round) {
         float sum = 0, maximum = -INFINITY;
         uint64_t total = 0;
         for (int rank = 0; rank < op->ranks; rank++) {
+            /* The guard element keeps this rank's own input. */
             if (i == op->count && rank != op->rank)
                 continue;
             uint64_t bits = input(round, rank, i);
@@ -120,7 +126,7 @@ static void check_messages(const operands *op, int round) {
         expect(memcmp(all + (size_t)peer * op->count, expected, op->count) == 0,
                "the bytes gathered from rank %d are wrong", peer);
         size_t bytes = sent_bytes(op, peer);
-        const uint8_t *received = downloaded(op->swaps[peer].receive, bytes + 1, 1);
+        const uint8_t *received = downloaded(op->transfers[peer].receive, bytes + 1, 1);
         fill_bytes(expected, bytes, round, peer, op->rank);
         expect(memcmp(received, expected, bytes) == 0 && received[bytes] == POISON,
                "the bytes received from rank %d are wrong", peer);
@@ -140,7 +146,8 @@ static void run_round(const operands *op, int round, ls_graph *graph) {
     check_messages(op, round);
 }
 
-/* MPI and NCCL choose their algorithm by size, and connect on first use, which a graph forbids. */
+/* Tests several sizes, because MPI and NCCL choose their algorithm by size. Each size runs eagerly
+ * before it is captured in a graph, because NCCL connects on first use, which a capture forbids. */
 void ls_selftest_collectives(ls_group *group, ls_collectives *collectives) {
     static const int counts[] = {1, 37, 5003, (1 << 19) + 3};
     size_t sums_bytes = (counts[LS_COUNT(counts) - 1] + 1) * sizeof(float);

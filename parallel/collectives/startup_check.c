@@ -3,7 +3,7 @@
 #include "lockstep/group.h"
 #include "parallel/group/group.h"
 
-enum { TERMS = 4096, BYTES = TERMS * sizeof(float) };
+enum { ELEMENTS = 4096, BYTES = ELEMENTS * sizeof(float) };
 
 static const ls_short_wait on_gpus = {
     "a trial all-reduce between the GPUs",
@@ -14,16 +14,16 @@ static const ls_short_wait on_cpus = {
     "check MPI's network, and name the interface that joins the nodes in "
     "OMPI_MCA_btl_tcp_if_include"};
 
-/* Small whole numbers, whose sum is exact in any order. */
-static float term(int rank, int index) {
+/* A rank's input. These are small integers, whose sum is exact in any order. */
+static float input_value(int rank, int index) {
     return (float)((rank + 1) * (index + 1) % 251 + 1);
 }
 
 static bool check_sums(const float *sums, int ranks, const ls_short_wait *trial, ls_error *error) {
-    for (int i = 0; i < TERMS; i++) {
+    for (int i = 0; i < ELEMENTS; i++) {
         float expected = 0;
         for (int rank = 0; rank < ranks; rank++)
-            expected += term(rank, i);
+            expected += input_value(rank, i);
         if (sums[i] != expected)
             return ls_fail(error, "%s gave %g instead of %g; %s", trial->what, sums[i], expected,
                            trial->advice);
@@ -31,8 +31,8 @@ static bool check_sums(const float *sums, int ranks, const ls_short_wait *trial,
     return true;
 }
 
-bool ls_try_collectives(ls_group *group, ls_device *device, ls_collectives *collectives,
-                        ls_error *error) {
+bool ls_run_trial_all_reduce(ls_group *group, ls_device *device, ls_collectives *collectives,
+                             ls_error *error) {
     const ls_rank_info *self = ls_group_self(group);
     const ls_kernels *kernels = device->kernels;
     const ls_short_wait *trial = device->stream ? &on_gpus : &on_cpus;
@@ -40,14 +40,15 @@ bool ls_try_collectives(ls_group *group, ls_device *device, ls_collectives *coll
     float *staging = values ? kernels->allocate_staging(device, BYTES, error) : NULL;
     bool ok = ls_group_agree(group, staging, error) && staging;
     if (ok) {
-        for (int i = 0; i < TERMS; i++)
-            staging[i] = term(self->rank, i);
+        for (int i = 0; i < ELEMENTS; i++)
+            staging[i] = input_value(self->rank, i);
         ls_group_expect_soon(group, trial);
         kernels->upload(device, values, staging, BYTES);
-        collectives->all_reduce(collectives, values, TERMS, LS_SUM_FLOAT);
+        collectives->all_reduce(collectives, values, ELEMENTS, LS_SUM_FLOAT);
         kernels->download(device, staging, values, BYTES);
         kernels->signal(device, 0);
-        /* A rank that could not start it leaves the others waiting. */
+        /* If this rank could not run the all-reduce, the others are stuck in it, so the job must be
+         * aborted. */
         if (!collectives->check(collectives, error) || !kernels->wait(device, 0, error))
             ls_group_abort(group, error);
         ok = ls_group_agree(group, check_sums(staging, self->ranks, trial, error), error);

@@ -1,4 +1,4 @@
-/* The inside of a group, for the files of this floor that speak MPI. */
+/* The definition of ls_group, for the files in parallel/ that call MPI themselves. */
 #ifndef LOCKSTEP_PARALLEL_GROUP_COMMUNICATOR_H
 #define LOCKSTEP_PARALLEL_GROUP_COMMUNICATOR_H
 
@@ -9,16 +9,19 @@
 
 struct ls_group {
     ls_rank_info self;
-    MPI_Comm world, node;
+    MPI_Comm world, node; /* all ranks of the group, and those on this node */
     ls_watchdog *watchdog;
-    bool claimed, abandoned;   /* by an engine, and by its creator */
-    _Atomic uint64_t meetings; /* collectives that this rank has entered */
-    _Atomic uint64_t pulses;
+    bool claimed;           /* an engine is using the group */
+    bool destroy_requested; /* its creator has called ls_group_destroy */
+                            /* The watchdog takes a change in either counter as progress. */
+    _Atomic uint64_t collective_count; /* collectives that this rank has entered */
+    _Atomic uint64_t progress_count;   /* calls of ls_group_note_progress */
 };
 
-/* Counts a collective, and gives the communicator for it. */
-static inline MPI_Comm ls_meet(ls_group *group) {
-    atomic_fetch_add_explicit(&group->meetings, 1, memory_order_relaxed);
+/* Tells the watchdog that this rank is entering a collective, and returns the communicator for it.
+ */
+static inline MPI_Comm ls_enter_collective(ls_group *group) {
+    atomic_fetch_add_explicit(&group->collective_count, 1, memory_order_relaxed);
     return group->world;
 }
 

@@ -18,28 +18,30 @@ static void free_group(ls_group *group) {
     free(group);
 }
 
-/* Before anything whose layout could differ between versions is sent. */
+/* Checks that all ranks run one version, before they exchange any struct whose layout could differ.
+ */
 static bool check_version(ls_group *group, ls_error *error) {
-    char leaders[64] = "";
-    snprintf(leaders, sizeof leaders, "%s", ls_version);
-    ls_group_broadcast(group, leaders, sizeof leaders);
+    char on_rank_0[64] = "";
+    snprintf(on_rank_0, sizeof on_rank_0, "%s", ls_version);
+    ls_group_broadcast(group, on_rank_0, sizeof on_rank_0);
     bool ok =
-        strcmp(leaders, ls_version) == 0 ||
+        strcmp(on_rank_0, ls_version) == 0 ||
         ls_fail(error, "it runs Lockstep %s and rank 0 runs %s; install one version on all nodes",
-                ls_version, leaders);
+                ls_version, on_rank_0);
     return ls_group_agree(group, ok, error);
 }
 
 static bool check_communicator(MPI_Comm communicator, ls_error *error) {
-    int started = 0, ended = 0, joins_two = 0;
-    MPI_Initialized(&started);
-    MPI_Finalized(&ended);
-    if (!started || ended)
-        return ls_fail(error, "a group needs MPI; call MPI_Init_thread first");
+    int initialised = 0, finalised = 0, is_intercommunicator = 0;
+    MPI_Initialized(&initialised);
+    MPI_Finalized(&finalised);
+    if (!initialised || finalised)
+        return ls_fail(error, "MPI is not running; call MPI_Init_thread before ls_group_create");
     if (communicator == MPI_COMM_NULL)
         return ls_fail(error, "a group needs a communicator, and this rank's is MPI_COMM_NULL");
-    MPI_Comm_test_inter(communicator, &joins_two);
-    return !joins_two || ls_fail(error, "a group cannot work on an intercommunicator");
+    MPI_Comm_test_inter(communicator, &is_intercommunicator);
+    return !is_intercommunicator ||
+           ls_fail(error, "a group cannot use an intercommunicator; pass an intracommunicator");
 }
 
 static void write_fault(void *unused, const ls_error *fault) {
@@ -64,7 +66,9 @@ ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error
     self->node = self->rank;
     MPI_Bcast(&self->node, 1, MPI_INT, 0, group->node);
     gethostname(self->host, sizeof self->host - 1);
-    if (check_version(group, error) && (group->watchdog = ls_watchdog_start(group, watch, error)))
+    if (check_version(group, error))
+        group->watchdog = ls_watchdog_start(group, watch, error);
+    if (group->watchdog)
         return group;
     free_group(group);
     return NULL;
@@ -73,7 +77,7 @@ ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error
 void ls_group_destroy(ls_group *group) {
     if (!group)
         return;
-    group->abandoned = true;
+    group->destroy_requested = true;
     if (group->claimed)
         return;
     ls_watchdog_stop(group);
@@ -93,7 +97,7 @@ bool ls_group_claim(ls_group *group, ls_error *error) {
 
 void ls_group_release(ls_group *group) {
     group->claimed = false;
-    if (group->abandoned)
+    if (group->destroy_requested)
         ls_group_destroy(group);
 }
 
@@ -102,15 +106,16 @@ void ls_group_end_job(const ls_group *group, const ls_error *error) {
 }
 
 void ls_group_note_progress(ls_group *group) {
-    atomic_fetch_add_explicit(&group->pulses, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&group->progress_count, 1, memory_order_relaxed);
 }
 
 void ls_group_barrier(ls_group *group) {
-    MPI_Barrier(ls_meet(group));
+    MPI_Barrier(ls_enter_collective(group));
 }
 
-/* MPI counts in an int. Only limits of many millions of sequences lead past that. */
-static int count_of(const ls_group *group, size_t bytes) {
+/* Converts a size to MPI's int count, or ends the job. Only a --max-batch of many millions makes a
+ * message that large. */
+static int mpi_count(const ls_group *group, size_t bytes) {
     if (bytes <= INT_MAX)
         return (int)bytes;
     ls_error error;
@@ -120,37 +125,38 @@ static int count_of(const ls_group *group, size_t bytes) {
 }
 
 void ls_group_broadcast(ls_group *group, void *data, size_t bytes) {
-    MPI_Bcast(data, count_of(group, bytes), MPI_BYTE, 0, ls_meet(group));
+    MPI_Bcast(data, mpi_count(group, bytes), MPI_BYTE, 0, ls_enter_collective(group));
 }
 
 void ls_group_gather(ls_group *group, const void *own, void *all, size_t bytes) {
-    MPI_Allgather(own, count_of(group, bytes), MPI_BYTE, all, count_of(group, bytes), MPI_BYTE,
-                  ls_meet(group));
+    MPI_Allgather(own, mpi_count(group, bytes), MPI_BYTE, all, mpi_count(group, bytes), MPI_BYTE,
+                  ls_enter_collective(group));
 }
 
 void ls_group_gather_node(ls_group *group, const void *own, void *all, size_t bytes) {
-    ls_meet(group);
-    MPI_Allgather(own, count_of(group, bytes), MPI_BYTE, all, count_of(group, bytes), MPI_BYTE,
+    ls_enter_collective(group);
+    MPI_Allgather(own, mpi_count(group, bytes), MPI_BYTE, all, mpi_count(group, bytes), MPI_BYTE,
                   group->node);
 }
 
 int ls_group_min(ls_group *group, int value) {
-    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_MIN, ls_meet(group));
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_MIN, ls_enter_collective(group));
     return value;
 }
 
 double ls_group_sum(ls_group *group, double value) {
-    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_SUM, ls_meet(group));
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_SUM, ls_enter_collective(group));
     return value;
 }
 
 bool ls_group_matches(ls_group *group, uint64_t value) {
-    uint64_t leaders = value;
-    ls_group_broadcast(group, &leaders, sizeof leaders);
-    return leaders == value;
+    uint64_t on_rank_0 = value;
+    ls_group_broadcast(group, &on_rank_0, sizeof on_rank_0);
+    return on_rank_0 == value;
 }
 
-/* Blocking MPI calls spin, and would take a core from the rank that is waited for. */
+/* Waits for a request, spinning only briefly. A blocking MPI call would spin throughout, and could
+ * take a core from the rank that it waits for. */
 static void sleep_until_done(MPI_Request *request) {
     const double spin_seconds = 0.002;
     double start = ls_seconds();
@@ -165,7 +171,8 @@ bool ls_group_agree(ls_group *group, bool ok, ls_error *error) {
     const ls_rank_info *self = &group->self;
     int first_failed = ok ? self->ranks : self->rank;
     MPI_Request request;
-    MPI_Iallreduce(MPI_IN_PLACE, &first_failed, 1, MPI_INT, MPI_MIN, ls_meet(group), &request);
+    MPI_Iallreduce(MPI_IN_PLACE, &first_failed, 1, MPI_INT, MPI_MIN, ls_enter_collective(group),
+                   &request);
     sleep_until_done(&request);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
 

@@ -1,11 +1,13 @@
-/* MPI's start and end, for a program that uses it for nothing else. */
+/* Initialises and finalises MPI, for a program that uses MPI only through Lockstep. */
 #ifndef LOCKSTEP_PARALLEL_GROUP_WORLD_H
 #define LOCKSTEP_PARALLEL_GROUP_WORLD_H
 
 #include "lockstep/group.h"
 
-/* Starts MPI and makes a group of its world. If it cannot, that is a fault and ends the job. */
+/* Initialises MPI, and returns a group of all ranks. On failure it calls `watch->on_fault` and
+ * exits. */
 ls_group *ls_world_join(const ls_watch *watch);
+/* Collective. Destroys the group, and finalises MPI. */
 void ls_world_leave(ls_group *group, const ls_watch *watch);
 
 #endif

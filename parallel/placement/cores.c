@@ -7,10 +7,13 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/numbers.h"
 #include "base/process.h"
 #include "parallel/group/group.h"
 #include "parallel/placement/topology.h"
 
+/* Whether the user gave mpirun a binding or mapping option. Open MPI 4 passes those on in these
+ * variables. */
 static bool binding_was_chosen(void) {
     static const char *const choices[] = {
         "OMPI_MCA_hwloc_base_binding_policy",
@@ -25,7 +28,8 @@ static bool binding_was_chosen(void) {
     return false;
 }
 
-/* Then it has bound this thread to its first place already. */
+/* Whether OMP_PROC_BIND or OMP_PLACES is in effect. If so, OpenMP has already bound this thread to
+ * its first place, and the affinity mask no longer shows all of the process's CPUs. */
 static bool openmp_binds(void) {
     return omp_get_proc_bind() != omp_proc_bind_false && omp_get_num_places() > 0;
 }
@@ -46,20 +50,26 @@ cpu_set_t ls_allowed_cores(bool keep_binding) {
     if (openmp_binds())
         return openmp_places();
     cpu_set_t cpus = {0};
-    pid_t owner = keep_binding || binding_was_chosen() ? 0 : ls_launcher();
-    if (owner && sched_getaffinity(owner, sizeof cpus, &cpus) == 0)
+    pid_t launcher = keep_binding || binding_was_chosen() ? 0 : ls_launcher();
+    if (launcher && sched_getaffinity(launcher, sizeof cpus, &cpus) == 0)
         sched_setaffinity(0, sizeof cpus, &cpus);
     sched_getaffinity(0, sizeof cpus, &cpus);
     return cpus;
 }
 
-/* NULL if hwloc fails. The search for devices takes longer than all the rest. */
+int ls_allowed_cpu_count(void) {
+    cpu_set_t cpus = ls_allowed_cores(true);
+    return LS_MAX(CPU_COUNT(&cpus), 1);
+}
+
+/* Returns NULL if hwloc fails. Scanning for PCI devices takes longer than all the rest, so it is
+ * optional. */
 static hwloc_topology_t load_topology(bool with_devices) {
     hwloc_topology_t topology;
     hwloc_topology_init(&topology);
     if (with_devices)
         hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
-    /* These would open X displays and every GPU. */
+    /* These two components would open X displays and every GPU. */
     hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "gl");
     hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "opencl");
     if (hwloc_topology_load(topology) == 0)
@@ -68,8 +78,9 @@ static hwloc_topology_t load_topology(bool with_devices) {
     return NULL;
 }
 
-/* Without HWLOC_MEMBIND_STRICT a full node spills to the others. A rank on several nodes gets its
- * pages where it first touches them, and a policy that the user set, as with numactl, stays. */
+/* Makes this thread prefer its NUMA node's memory. Without HWLOC_MEMBIND_STRICT, a full node spills
+ * to the others. Nothing changes for a rank that spans several nodes, which keeps first-touch
+ * placement, or if the user has set a policy, as with numactl. */
 static void prefer_memory(hwloc_topology_t topology, hwloc_const_bitmap_t nodes) {
     const int flags = HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET;
     hwloc_membind_policy_t policy;
@@ -81,12 +92,14 @@ static void prefer_memory(hwloc_topology_t topology, hwloc_const_bitmap_t nodes)
     hwloc_bitmap_free(current);
 }
 
-static int take_share(hwloc_topology_t topology, const ls_rank_info *self, const ls_claim *claims,
-                      ls_affinity *affinity) {
+/* Binds this thread to its share of the node's cores, and returns their number. If OpenMP does the
+ * binding, the rank keeps all its places. */
+static int bind_to_share(hwloc_topology_t topology, const ls_rank_info *self,
+                         const ls_rank_resources *resources, ls_affinity *affinity) {
     hwloc_bitmap_t cpus = hwloc_bitmap_alloc(), nodes = hwloc_bitmap_alloc();
     int cores = openmp_binds()
-                    ? ls_share_cores(topology, &claims[self->node_rank], 1, 0, cpus)
-                    : ls_share_cores(topology, claims, self->node_ranks, self->node_rank, cpus);
+                    ? ls_share_cores(topology, &resources[self->node_rank], 1, 0, cpus)
+                    : ls_share_cores(topology, resources, self->node_ranks, self->node_rank, cpus);
     hwloc_cpuset_to_nodeset(topology, cpus, nodes);
     if (!openmp_binds())
         hwloc_set_cpubind(topology, cpus, HWLOC_CPUBIND_THREAD);
@@ -98,17 +111,18 @@ static int take_share(hwloc_topology_t topology, const ls_rank_info *self, const
     return cores;
 }
 
-int ls_take_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *affinity) {
+int ls_bind_to_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *affinity) {
     const ls_rank_info *self = ls_group_self(group);
-    ls_claim own = {*allowed, affinity->bus_id}, *claims = ls_alloc(self->node_ranks, sizeof own);
-    ls_group_gather_node(group, &own, claims, sizeof own);
+    ls_rank_resources own = {*allowed, affinity->bus_id},
+                      *resources = ls_alloc(self->node_ranks, sizeof own);
+    ls_group_gather_node(group, &own, resources, sizeof own);
     int cores = 1;
     hwloc_topology_t topology = load_topology(affinity->gpu >= 0);
     if (topology) {
-        cores = take_share(topology, self, claims, affinity);
+        cores = bind_to_share(topology, self, resources, affinity);
         hwloc_topology_destroy(topology);
     }
-    free(claims);
+    free(resources);
     if (getenv("OMP_NUM_THREADS"))
         return omp_get_max_threads();
     return (int)fmax(1, fmin(cores, ls_core_quota() / self->node_ranks));

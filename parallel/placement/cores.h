@@ -1,4 +1,4 @@
-/* Binds a rank to the cores and memory that topology.h gives it. */
+/* Binds a rank to the CPU cores and NUMA nodes that topology.h assigns to it. */
 #ifndef LOCKSTEP_PARALLEL_PLACEMENT_CORES_H
 #define LOCKSTEP_PARALLEL_PLACEMENT_CORES_H
 
@@ -6,12 +6,16 @@
 
 #include "parallel/placement/placement.h"
 
-/* The cores that this rank may choose from. Open MPI's default binding is undone, unless
- * `keep_binding`. */
+/* Returns the CPUs that this rank may use. Unless `keep_binding` is set or the user chose a
+ * binding, it first undoes Open MPI's default binding, by adopting the launcher's CPUs. */
 cpu_set_t ls_allowed_cores(bool keep_binding);
 
-/* Collective. Binds this thread, and those that it starts, to the rank's share near `seat->bus_id`,
- * and notes that in the seat. Returns how many threads the rank should run. */
-int ls_take_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *affinity);
+/* Returns how many CPUs this process may use, which is at least 1. It changes no binding. */
+int ls_allowed_cpu_count(void);
+
+/* Collective. Binds this thread, and the threads that it starts later, to the rank's share of
+ * `allowed`, near the GPU `affinity->bus_id`. Records the CPUs and NUMA nodes in `affinity`, and
+ * returns how many threads the rank should run. */
+int ls_bind_to_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *affinity);
 
 #endif

@@ -9,13 +9,13 @@
 #include "base/numbers.h"
 #include "base/process.h"
 
-enum { NVIDIA = 0x10de, DISPLAY_CLASS = 0x03 };
+enum { NVIDIA_PCI_VENDOR = 0x10de, DISPLAY_PCI_CLASS = 0x03 };
 
 ls_node_info ls_read_node_info(void) {
-    ls_node_info survey = {0};
+    ls_node_info info = {0};
     char library[MPI_MAX_LIBRARY_VERSION_STRING];
     MPI_Get_library_version(library, &(int){0});
-    snprintf(survey.mpi, sizeof survey.mpi, "%.*s", (int)strcspn(library, ",\n"), library);
+    snprintf(info.mpi, sizeof info.mpi, "%.*s", (int)strcspn(library, ",\n"), library);
 
     hwloc_topology_t topology;
     hwloc_topology_init(&topology);
@@ -23,13 +23,14 @@ ls_node_info ls_read_node_info(void) {
     if (hwloc_topology_load(topology) == 0) {
         const char *version =
             hwloc_obj_get_info_by_name(hwloc_get_root_obj(topology), "hwlocVersion");
-        snprintf(survey.hwloc, sizeof survey.hwloc, "%s", version ? version : HWLOC_VERSION);
+        snprintf(info.hwloc, sizeof info.hwloc, "%s", version ? version : HWLOC_VERSION);
         for (hwloc_obj_t card = NULL; (card = hwloc_get_next_pcidev(topology, card));)
-            survey.nvidia_gpus += card->attr->pcidev.vendor_id == NVIDIA &&
-                                  card->attr->pcidev.class_id >> 8 == DISPLAY_CLASS;
+            if (card->attr->pcidev.vendor_id == NVIDIA_PCI_VENDOR &&
+                card->attr->pcidev.class_id >> 8 == DISPLAY_PCI_CLASS)
+                info.nvidia_gpus++;
     }
     hwloc_topology_destroy(topology);
-    return survey;
+    return info;
 }
 
 FILE *ls_divert_nccl_log(void) {
@@ -47,22 +48,24 @@ FILE *ls_divert_nccl_log(void) {
     return log;
 }
 
-/* A connection's line ends like one of these:
- *     Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read
- *     Channel 01/0 : 7[7] -> 8[0] [send] via NET/IB/3/GDRDMA */
+/* Adds the transport that a line of NCCL's log names, if it is new. Such lines end like these,
+ * which give "P2P" and "NET/IB/GDRDMA": Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read Channel 01/0
+ * : 7[7] -> 8[0] [send] via NET/IB/3/GDRDMA */
 static void add_transport(ls_transports *found, const char *line) {
-    const char *arrow = strstr(line, " -> "), *way = arrow ? strstr(arrow, " via ") : NULL;
-    if (!way || found->count == LS_COUNT(found->names))
+    const char *arrow = strstr(line, " -> ");
+    const char *via = arrow ? strstr(arrow, " via ") : NULL;
+    if (!via || found->count == LS_COUNT(found->names))
         return;
-    way += strlen(" via ");
-    size_t kind = strncmp(way, "NET/", strlen("NET/")) == 0 ? strlen("NET/") : 0;
-    char *name = found->names[found->count];
-    snprintf(name, sizeof *found->names, "%.*s%s", (int)(kind + strcspn(way + kind, "/\n")), way,
-             strstr(way, "/GDRDMA") ? "/GDRDMA" : "");
-    int first = 0;
-    while (strcmp(found->names[first], name) != 0)
-        first++;
-    found->count += first == found->count;
+    const char *transport = via + strlen(" via ");
+    size_t prefix = strncmp(transport, "NET/", strlen("NET/")) == 0 ? strlen("NET/") : 0;
+    int length = (int)(prefix + strcspn(transport + prefix, "/\n"));
+    char name[sizeof *found->names];
+    snprintf(name, sizeof name, "%.*s%s", length, transport,
+             strstr(transport, "/GDRDMA") ? "/GDRDMA" : "");
+    for (int i = 0; i < found->count; i++)
+        if (strcmp(found->names[i], name) == 0)
+            return;
+    memcpy(found->names[found->count++], name, sizeof name);
 }
 
 ls_transports ls_logged_transports(FILE *log) {

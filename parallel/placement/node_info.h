@@ -1,4 +1,4 @@
-/* What this floor's libraries say about themselves and the node, for `doctor`. */
+/* Facts about the node and about MPI, hwloc and NCCL, for the `doctor` command. */
 #ifndef LOCKSTEP_PARALLEL_PLACEMENT_NODE_INFO_H
 #define LOCKSTEP_PARALLEL_PLACEMENT_NODE_INFO_H
 
@@ -16,11 +16,12 @@ ls_node_info ls_read_node_info(void);
 /* Empty until NCCL has been loaded. */
 ls_version_text ls_nccl_version(void);
 
-/* NCCL says only in its log how it reaches its peers. Called before NCCL starts, this sends that
- * log to a file in memory. NULL if the user has asked for the log. */
+/* Redirects NCCL's log to a file in memory, since only the log says which transports NCCL uses.
+ * Call it before NCCL starts. Returns NULL, and changes nothing, if the user has turned the log on.
+ */
 FILE *ls_divert_nccl_log(void);
 
-/* The kinds of connection that NCCL has made so far, which is on first use. */
+/* The transports of the connections that NCCL has logged so far. It connects on first use. */
 typedef struct {
     char names[8][48]; /* "P2P", "SHM", "NET/Socket", "NET/IB/GDRDMA" */
     int count;

@@ -7,10 +7,11 @@
 #include "parallel/group/group.h"
 #include "parallel/placement/cores.h"
 
-/* Sets placement->sharers, and refuses them unless they were asked for. Containers on one node may
- * pass for different hosts, so the whole job is asked. */
-static bool count_gpu_sharers(ls_group *group, bool allowed, int gpus, ls_placement *placement,
-                              ls_error *error) {
+/* Collective. Counts the ranks that have this rank's GPU, and fails if there are several unless
+ * that is `allowed`. It compares UUIDs across the whole job, because containers on one node can
+ * look like different hosts. */
+static bool count_ranks_on_gpu(ls_group *group, bool allowed, int gpus, ls_placement *placement,
+                               ls_error *error) {
     const ls_rank_info *self = ls_group_self(group);
     const ls_device *device = placement->device;
     char(*uuids)[sizeof device->uuid] = ls_alloc(self->ranks, sizeof *uuids);
@@ -20,7 +21,7 @@ static bool count_gpu_sharers(ls_group *group, bool allowed, int gpus, ls_placem
     free(uuids);
     if (placement->sharers > 1 && !allowed)
         return ls_fail(error,
-                       "%d ranks on %s would share a GPU, of which they see %d; start one rank for "
+                       "%d ranks on %s would share a GPU (visible GPUs: %d); start one rank for "
                        "each GPU, or use --device cpu",
                        placement->sharers, self->host, gpus);
     return true;
@@ -32,19 +33,20 @@ static bool open_gpu(ls_group *group, const ls_settings *settings, int gpus,
     if (!ls_group_agree(group, placement->device, error))
         return false;
     return ls_group_agree(
-        group, count_gpu_sharers(group, settings->share_gpu, gpus, placement, error), error);
+        group, count_ranks_on_gpu(group, settings->share_gpu, gpus, placement, error), error);
 }
 
 bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *placement,
                    ls_error *error) {
     const ls_rank_info *self = ls_group_self(group);
     *placement = (ls_placement){.affinity.gpu = -1};
-    /* First, since the driver's threads inherit the binding. */
+    /* This comes before any CUDA call, because the driver's threads inherit the CPU binding. */
     cpu_set_t allowed = ls_allowed_cores(settings->keep_binding);
 
     int gpus = 0;
     if (settings->device != LS_DEVICE_CPU) {
         gpus = ls_cuda_count(&placement->reason);
+        /* GPUs are used only if every rank has one. */
         gpus = ls_group_agree(group, gpus > 0, &placement->reason) ? gpus : 0;
     }
     if (gpus == 0 && settings->device == LS_DEVICE_CUDA)
@@ -59,7 +61,7 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
         placement->affinity.gpu = self->node_rank % gpus;
         placement->affinity.bus_id = ls_cuda_bus_id(placement->affinity.gpu);
     }
-    int cores = ls_take_cores(group, &allowed, &placement->affinity);
+    int cores = ls_bind_to_cores(group, &allowed, &placement->affinity);
     if (gpus > 0) {
         if (!open_gpu(group, settings, gpus, placement, error))
             return false;
@@ -73,7 +75,7 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
         gpus > 0 ? ls_nccl_open(group, placement->device, settings->share_gpu, error)
                  : ls_host_collectives_open(group, error);
     return placement->collectives &&
-           ls_try_collectives(group, placement->device, placement->collectives, error);
+           ls_run_trial_all_reduce(group, placement->device, placement->collectives, error);
 }
 
 void ls_placement_close(ls_placement *placement) {

@@ -7,6 +7,8 @@
 #include "base/host.h"
 #include "parallel/shards.h"
 
+/* Iterates over the cores that have a CPU in `cpus`. Start with NULL; it returns NULL at the end.
+ */
 static hwloc_obj_t next_core(hwloc_topology_t topology, hwloc_const_bitmap_t cpus,
                              hwloc_obj_t core) {
     int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
@@ -20,8 +22,9 @@ static int count_cores(hwloc_topology_t topology, hwloc_const_bitmap_t cpus) {
     return cores;
 }
 
-/* Fills `nodes` with the runs of cores that have the same memory, and returns their number. */
-static int find_nodes(hwloc_topology_t topology, hwloc_const_bitmap_t cpus, ls_range *nodes) {
+/* Groups the cores of `cpus` by NUMA node. Fills `nodes` with each node's range of core indices,
+ * and returns the number of nodes. */
+static int find_numa_nodes(hwloc_topology_t topology, hwloc_const_bitmap_t cpus, ls_range *nodes) {
     int count = 0, index = 0;
     for (hwloc_obj_t core = NULL, last = NULL; (core = next_core(topology, cpus, core));
          last = core, index++) {
@@ -32,42 +35,46 @@ static int find_nodes(hwloc_topology_t topology, hwloc_const_bitmap_t cpus, ls_r
     return count;
 }
 
-/* Whole nodes for a rank, or whole ranks for a node. */
-static ls_range cut_along_nodes(const ls_range *nodes, int count, int ranks, int rank) {
+/* Returns a rank's range of core indices, such that a rank gets either whole NUMA nodes or a part
+ * of a single one. */
+static ls_range split_by_numa_node(const ls_range *nodes, int count, int ranks, int rank) {
     if (ranks < count) {
         ls_range own = ls_shard_width(count, 1, ranks, rank);
         ls_range first = nodes[own.first], last = nodes[own.first + own.count - 1];
         return (ls_range){first.first, last.first + last.count - first.first};
     }
-    /* Each rank in turn goes where it gets the most cores. */
-    int *guests = ls_alloc(count, sizeof *guests);
+    /* Assigns each rank in turn to the node where it gets the most cores. */
+    int *ranks_on_node = ls_alloc(count, sizeof *ranks_on_node);
     for (int placed = 0; placed < ranks; placed++) {
         int best = 0;
         for (int node = 1; node < count; node++)
-            if (nodes[node].count * (guests[best] + 1) > nodes[best].count * (guests[node] + 1))
+            if (nodes[node].count * (ranks_on_node[best] + 1) >
+                nodes[best].count * (ranks_on_node[node] + 1))
                 best = node;
-        guests[best]++;
+        ranks_on_node[best]++;
     }
     int node = 0;
-    while (rank >= guests[node])
-        rank -= guests[node++];
-    ls_range share = ls_shard_width(nodes[node].count, 1, guests[node], rank);
-    free(guests);
+    while (rank >= ranks_on_node[node])
+        rank -= ranks_on_node[node++];
+    ls_range share = ls_shard_width(nodes[node].count, 1, ranks_on_node[node], rank);
+    free(ranks_on_node);
     return (ls_range){nodes[node].first + share.first, share.count};
 }
 
-/* Narrows `cpus` to one rank's cores. */
-static int split(hwloc_topology_t topology, hwloc_bitmap_t cpus, int ranks, int rank) {
+/* Narrows `cpus` to one rank's share, and returns its number of cores. With fewer cores than ranks,
+ * it leaves `cpus` as it is and returns 1. */
+static int narrow_to_share(hwloc_topology_t topology, hwloc_bitmap_t cpus, int ranks, int rank) {
     int cores = count_cores(topology, cpus);
     if (cores < ranks)
         return 1;
     ls_range *nodes = ls_alloc(cores, sizeof *nodes);
-    int count = find_nodes(topology, cpus, nodes);
-    bool fair = true; /* all ranks go at the pace of the slowest */
+    int count = find_numa_nodes(topology, cpus, nodes);
+    /* Every step waits for the slowest rank, so none may get less than half of an even share. */
+    bool fair = true;
     for (int each = 0; each < ranks; each++)
-        fair &= 2 * cut_along_nodes(nodes, count, ranks, each).count >= cores / ranks;
-    ls_range share =
-        fair ? cut_along_nodes(nodes, count, ranks, rank) : ls_shard_width(cores, 1, ranks, rank);
+        fair &= 2 * split_by_numa_node(nodes, count, ranks, each).count >= cores / ranks;
+    ls_range share = fair ? split_by_numa_node(nodes, count, ranks, rank)
+                          : ls_shard_width(cores, 1, ranks, rank);
     free(nodes);
 
     int index = 0;
@@ -77,14 +84,16 @@ static int split(hwloc_topology_t topology, hwloc_bitmap_t cpus, int ranks, int 
     return share.count;
 }
 
-/* The allowed cores near the GPU; if there are none, those of the next larger part of the node. */
-static void find_near_cpus(hwloc_topology_t topology, const ls_claim *claim, hwloc_bitmap_t cpus) {
-    hwloc_cpuset_from_glibc_sched_affinity(topology, cpus, &claim->allowed, sizeof claim->allowed);
-    hwloc_obj_t part = hwloc_get_pcidev_by_busidstring(topology, claim->gpu.text);
-    while (part && !(part->cpuset && hwloc_bitmap_intersects(part->cpuset, cpus)))
-        part = part->parent;
-    if (part)
-        hwloc_bitmap_and(cpus, cpus, part->cpuset);
+/* Sets `cpus` to the allowed CPUs that are nearest to the rank's GPU in the topology tree, or to
+ * all allowed CPUs if it has no known GPU. */
+static void find_near_cpus(hwloc_topology_t topology, const ls_rank_resources *rank,
+                           hwloc_bitmap_t cpus) {
+    hwloc_cpuset_from_glibc_sched_affinity(topology, cpus, &rank->allowed, sizeof rank->allowed);
+    hwloc_obj_t ancestor = hwloc_get_pcidev_by_busidstring(topology, rank->gpu.text);
+    while (ancestor && !(ancestor->cpuset && hwloc_bitmap_intersects(ancestor->cpuset, cpus)))
+        ancestor = ancestor->parent;
+    if (ancestor)
+        hwloc_bitmap_and(cpus, cpus, ancestor->cpuset);
 }
 
 static int count_equal(hwloc_bitmap_t *pools, int count, hwloc_const_bitmap_t pool) {
@@ -94,7 +103,8 @@ static int count_equal(hwloc_bitmap_t *pools, int count, hwloc_const_bitmap_t po
     return equal;
 }
 
-/* Pools are parts of a tree, so two that meet are nested. Afterwards they are equal. */
+/* Replaces overlapping pools by their union. Pools are subtrees of the topology, so of two that
+ * overlap, one contains the other. */
 static void merge_nested(hwloc_bitmap_t *pools, int count) {
     for (int i = 0; i < count; i++)
         for (int other = 0; other < count; other++)
@@ -102,40 +112,42 @@ static void merge_nested(hwloc_bitmap_t *pools, int count) {
                 hwloc_bitmap_or(pools[i], pools[i], pools[other]);
 }
 
-int ls_share_cores(hwloc_topology_t topology, const ls_claim *claims, int count, int index,
-                   hwloc_bitmap_t cpus) {
-    const cpu_set_t *allowed = &claims[index].allowed;
+int ls_share_cores(hwloc_topology_t topology, const ls_rank_resources *resources, int count,
+                   int index, hwloc_bitmap_t cpus) {
+    const cpu_set_t *allowed = &resources[index].allowed;
     hwloc_bitmap_t *pools = (hwloc_bitmap_t *)ls_alloc(count, sizeof(hwloc_bitmap_t));
-    int rivals = 0, own = 0;
+    /* The peers are the ranks with the same allowed CPUs as this one, which is peer number `own`.
+     * Each has a pool of the CPUs near its GPU. */
+    int peers = 0, own = 0;
     for (int i = 0; i < count; i++) {
-        if (!CPU_EQUAL(&claims[i].allowed, allowed))
+        if (!CPU_EQUAL(&resources[i].allowed, allowed))
             continue;
         own += i < index;
-        pools[rivals] = hwloc_bitmap_alloc();
-        find_near_cpus(topology, &claims[i], pools[rivals++]);
+        pools[peers] = hwloc_bitmap_alloc();
+        find_near_cpus(topology, &resources[i], pools[peers++]);
     }
-    merge_nested(pools, rivals);
-    bool enough = true;
-    for (int i = 0; i < rivals; i++)
-        enough &= count_cores(topology, pools[i]) >= count_equal(pools, rivals, pools[i]);
+    merge_nested(pools, peers);
+    bool enough = true; /* every pool has a core for each rank that shares it */
+    for (int i = 0; i < peers; i++)
+        enough &= count_cores(topology, pools[i]) >= count_equal(pools, peers, pools[i]);
 
     int threads = 0;
     if (enough) {
         hwloc_bitmap_copy(cpus, pools[own]);
-        threads =
-            split(topology, cpus, count_equal(pools, rivals, cpus), count_equal(pools, own, cpus));
+        threads = narrow_to_share(topology, cpus, count_equal(pools, peers, cpus),
+                                  count_equal(pools, own, cpus));
     } else {
         hwloc_cpuset_from_glibc_sched_affinity(topology, cpus, allowed, sizeof *allowed);
-        threads = split(topology, cpus, rivals, own);
+        threads = narrow_to_share(topology, cpus, peers, own);
     }
-    for (int i = 0; i < rivals; i++)
+    for (int i = 0; i < peers; i++)
         hwloc_bitmap_free(pools[i]);
     free((void *)pools);
     return threads;
 }
 
-/* How far up from `start` the way to `card` turns down. */
-static int steps_to(hwloc_obj_t start, hwloc_obj_t card) {
+/* Counts the levels from `start` up to its lowest common ancestor with `card`. */
+static int levels_to_common_ancestor(hwloc_obj_t start, hwloc_obj_t card) {
     int steps = 0;
     for (; start; start = start->parent, steps++)
         for (hwloc_obj_t above = card; above; above = above->parent)
@@ -144,13 +156,13 @@ static int steps_to(hwloc_obj_t start, hwloc_obj_t card) {
     return steps;
 }
 
-static const char *nearest_of(hwloc_topology_t topology, hwloc_obj_t start,
-                              hwloc_obj_osdev_type_t type) {
+static const char *nearest_card_of_type(hwloc_topology_t topology, hwloc_obj_t start,
+                                        hwloc_obj_osdev_type_t type) {
     const char *name = NULL;
     int fewest = INT_MAX;
     for (hwloc_obj_t card = NULL; (card = hwloc_get_next_osdev(topology, card));)
-        if (card->attr->osdev.type == type && steps_to(start, card) < fewest) {
-            fewest = steps_to(start, card);
+        if (card->attr->osdev.type == type && levels_to_common_ancestor(start, card) < fewest) {
+            fewest = levels_to_common_ancestor(start, card);
             name = card->name;
         }
     return name;
@@ -159,6 +171,6 @@ static const char *nearest_of(hwloc_topology_t topology, hwloc_obj_t start,
 const char *ls_nearest_card(hwloc_topology_t topology, ls_bus_id gpu, hwloc_const_bitmap_t cpus) {
     hwloc_obj_t start = hwloc_get_pcidev_by_busidstring(topology, gpu.text);
     start = start ? start : hwloc_get_obj_covering_cpuset(topology, cpus);
-    const char *rdma = nearest_of(topology, start, HWLOC_OBJ_OSDEV_OPENFABRICS);
-    return rdma ? rdma : nearest_of(topology, start, HWLOC_OBJ_OSDEV_NETWORK);
+    const char *rdma = nearest_card_of_type(topology, start, HWLOC_OBJ_OSDEV_OPENFABRICS);
+    return rdma ? rdma : nearest_card_of_type(topology, start, HWLOC_OBJ_OSDEV_NETWORK);
 }

@@ -1,4 +1,5 @@
-/* Which cores, memory and network card are a rank's: pure functions of a node's topology. */
+/* Assigns CPU cores and a network card to each rank of a node. These are pure functions of the
+ * node's hwloc topology. */
 #ifndef LOCKSTEP_PARALLEL_PLACEMENT_TOPOLOGY_H
 #define LOCKSTEP_PARALLEL_PLACEMENT_TOPOLOGY_H
 
@@ -7,22 +8,24 @@
 
 #include "kernels/kernels.h"
 
-/* What a rank comes with. */
+/* The CPUs that a rank may use, and the GPU that it should be near. */
 typedef struct {
     cpu_set_t allowed;
     ls_bus_id gpu; /* empty on the CPU */
-} ls_claim;
+} ls_rank_resources;
 
-/* Sets `cpus` to the share of claims[index], and returns how many threads that can keep busy.
+/* Sets `cpus` to the share of the rank with resources[index], and returns how many threads it
+ * should run there.
  *
- * Ranks that are allowed the same cores split them, whole and without overlap: those near their
- * GPUs if all can have some, and along NUMA nodes unless a rank would lose over half of its share
- * by it. Ranks that outnumber their cores all keep them. */
-int ls_share_cores(hwloc_topology_t topology, const ls_claim *claims, int count, int index,
-                   hwloc_bitmap_t cpus);
+ * Ranks that are allowed the same CPUs split them into whole cores, without overlap. Each gets
+ * cores near its GPU, if that is possible for all of them. The split follows NUMA nodes, unless a
+ * rank would then lose over half of an even share. If ranks outnumber their cores, each keeps them
+ * all. */
+int ls_share_cores(hwloc_topology_t topology, const ls_rank_resources *resources, int count,
+                   int index, hwloc_bitmap_t cpus);
 
-/* The name of the card closest to the GPU, or without one to `cpus`; NULL if there is none. RDMA
- * cards come before all others. */
+/* Returns the name of the network card closest to the GPU, or to `cpus` if there is no GPU. RDMA
+ * cards are preferred to all others. Returns NULL if there is no card. */
 const char *ls_nearest_card(hwloc_topology_t topology, ls_bus_id gpu, hwloc_const_bitmap_t cpus);
 
 #endif

@@ -15,16 +15,19 @@
 #include "base/numbers.h"
 #include "base/process.h"
 
-enum { MAX_ADDRESSES = 64, PATIENCE_S = 20 };
+enum { MAX_ADDRESSES = 64, CONNECT_TIMEOUT_S = 20 };
 
-/* Where rank 0 listens. The secrets travel by MPI, so only a rank can be taken for one. */
+/* The addresses on which rank 0 listens, and two random secrets: a rank sends `greeting`, and rank
+ * 0 answers with `welcome`. This struct is broadcast through MPI, so no outsider can pose as a
+ * rank. */
 typedef struct {
     uint64_t greeting, welcome;
     int count;
     struct sockaddr_storage addresses[MAX_ADDRESSES];
     bool loopback[MAX_ADDRESSES];
-} offer;
+} rendezvous;
 
+/* The first message that a rank sends to rank 0. */
 typedef struct {
     uint64_t secret;
     int64_t rank;
@@ -44,7 +47,8 @@ bool ls_link_is_unacknowledged(int socket) {
            ioctl(socket, SIOCOUTQ, &bytes) == 0 && bytes > 0;
 }
 
-static void tune(int link) {
+/* Makes a socket blocking, with one-second timeouts and without Nagle's delay. */
+static void configure_socket(int link) {
     const struct timeval second = {1, 0};
     fcntl(link, F_SETFL, 0);
     setsockopt(link, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
@@ -62,6 +66,7 @@ static socklen_t address_bytes(const struct sockaddr *address) {
     return address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
 }
 
+/* Whether rank 0 should listen on an interface's address. A job on one node uses only loopback. */
 static bool is_usable(const struct ifaddrs *interface, bool one_node) {
     const struct sockaddr *address = interface->ifa_addr;
     if (!address || !(interface->ifa_flags & IFF_UP) ||
@@ -72,99 +77,111 @@ static bool is_usable(const struct ifaddrs *interface, bool one_node) {
             !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr));
 }
 
-static bool listen_for_ranks(const ls_rank_info *self, offer *made, struct pollfd *listeners,
-                             ls_error *error) {
+/* On rank 0: listens on a free port of every usable address, and fills in `listening`. */
+static bool listen_for_ranks(const ls_rank_info *self, rendezvous *listening,
+                             struct pollfd *listeners, ls_error *error) {
     struct ifaddrs *interfaces = NULL;
     getifaddrs(&interfaces);
-    for (const struct ifaddrs *each = interfaces; each && made->count < MAX_ADDRESSES;
+    for (const struct ifaddrs *each = interfaces; each && listening->count < MAX_ADDRESSES;
          each = each->ifa_next) {
         if (!is_usable(each, self->node_ranks == self->ranks))
             continue;
-        struct sockaddr *bound = (struct sockaddr *)&made->addresses[made->count];
+        struct sockaddr *bound = (struct sockaddr *)&listening->addresses[listening->count];
         socklen_t bytes = address_bytes(each->ifa_addr);
         int fd = socket(each->ifa_addr->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
         if (bind(fd, each->ifa_addr, bytes) == 0 && listen(fd, SOMAXCONN) == 0 &&
             getsockname(fd, bound, &bytes) == 0) {
-            made->loopback[made->count] = each->ifa_flags & IFF_LOOPBACK;
-            listeners[made->count++] = (struct pollfd){.fd = fd, .events = POLLIN};
+            listening->loopback[listening->count] = each->ifa_flags & IFF_LOOPBACK;
+            listeners[listening->count++] = (struct pollfd){.fd = fd, .events = POLLIN};
         } else {
             close(fd);
         }
     }
     freeifaddrs(interfaces);
-    return (made->count > 0 ||
+    return (listening->count > 0 ||
             ls_fail(error, "rank 0 has no network interface to listen on; is loopback up?")) &&
-           ls_random_bytes(&made->greeting, sizeof made->greeting, error) &&
-           ls_random_bytes(&made->welcome, sizeof made->welcome, error);
+           ls_random_bytes(&listening->greeting, sizeof listening->greeting, error) &&
+           ls_random_bytes(&listening->welcome, sizeof listening->welcome, error);
 }
 
-/* Returns how many ranks that has added. */
-static int accept_rank(const offer *made, int listener, int ranks, int *sockets) {
+/* Accepts one connection, and returns true if it is from a rank that was still missing. */
+static bool accept_rank(const rendezvous *listening, int listener, int ranks, int *sockets) {
     int link = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     if (link < 0)
-        return 0;
-    tune(link);
-    greeting heard;
-    if (ls_link_receive(link, &heard, sizeof heard) && heard.secret == made->greeting &&
-        heard.rank > 0 && heard.rank < ranks && sockets[heard.rank] < 0 &&
-        ls_link_send(link, &made->welcome, sizeof made->welcome)) {
-        sockets[heard.rank] = link;
-        return 1;
+        return false;
+    configure_socket(link);
+    greeting received;
+    if (ls_link_receive(link, &received, sizeof received) &&
+        received.secret == listening->greeting && received.rank > 0 && received.rank < ranks &&
+        sockets[received.rank] < 0 &&
+        ls_link_send(link, &listening->welcome, sizeof listening->welcome)) {
+        sockets[received.rank] = link;
+        return true;
     }
     close(link);
-    return 0;
+    return false;
 }
 
-/* A rank that does not come says so itself. */
-static void accept_ranks(const offer *made, struct pollfd *listeners, int ranks, int *sockets) {
-    double deadline_s = ls_seconds() + PATIENCE_S;
-    for (int missing = ranks - 1; missing > 0 && ls_seconds() < deadline_s;)
-        for (int i = 0, ready = poll(listeners, made->count, 100); ready > 0 && i < made->count;
-             i++)
-            missing -=
-                listeners[i].revents ? accept_rank(made, listeners[i].fd, ranks, sockets) : 0;
+/* Accepts connections until all ranks are linked or time runs out. A rank that cannot connect
+ * reports that itself. */
+static void accept_ranks(const rendezvous *listening, struct pollfd *listeners, int ranks,
+                         int *sockets) {
+    double deadline_s = ls_seconds() + CONNECT_TIMEOUT_S;
+    int missing = ranks - 1;
+    while (missing > 0 && ls_seconds() < deadline_s) {
+        if (poll(listeners, listening->count, 100) <= 0)
+            continue;
+        for (int i = 0; i < listening->count; i++)
+            if (listeners[i].revents && accept_rank(listening, listeners[i].fd, ranks, sockets))
+                missing--;
+    }
 }
 
-static bool greet(const offer *made, int link, int rank, double deadline_s) {
-    tune(link);
+/* Exchanges the secrets over a new connection, and returns whether rank 0 is at its other end. */
+static bool handshake(const rendezvous *listening, int link, int rank, double deadline_s) {
+    configure_socket(link);
+    if (!ls_link_send(link, &(greeting){listening->greeting, rank}, sizeof(greeting)))
+        return false;
+    int wait_ms = (int)LS_MAX(1e3 * (deadline_s - ls_seconds()), 0);
     uint64_t welcome = 0;
-    return ls_link_send(link, &(greeting){made->greeting, rank}, sizeof(greeting)) &&
-           poll(&(struct pollfd){.fd = link, .events = POLLIN}, 1,
-                (int)LS_MAX(1e3 * (deadline_s - ls_seconds()), 0)) > 0 &&
-           ls_link_receive(link, &welcome, sizeof welcome) && welcome == made->welcome;
+    return poll(&(struct pollfd){.fd = link, .events = POLLIN}, 1, wait_ms) > 0 &&
+           ls_link_receive(link, &welcome, sizeof welcome) && welcome == listening->welcome;
 }
 
-/* All addresses are tried at once, since most may lead nowhere from here. */
-static int call_leader(const offer *made, int rank, bool on_its_node) {
-    struct pollfd tries[MAX_ADDRESSES];
+/* Returns a socket that is connected to rank 0, or -1. A rank on rank 0's node uses loopback.
+ * Others try all remaining addresses at once, since most may be unreachable from their node. */
+static int connect_to_rank_0(const rendezvous *listening, int rank, bool same_node) {
+    struct pollfd attempts[MAX_ADDRESSES];
     int pending = 0, link = -1;
-    for (int i = 0; i < made->count; i++) {
-        const struct sockaddr *address = (const struct sockaddr *)&made->addresses[i];
-        if (made->loopback[i] != on_its_node)
+    for (int i = 0; i < listening->count; i++) {
+        const struct sockaddr *address = (const struct sockaddr *)&listening->addresses[i];
+        if (listening->loopback[i] != same_node)
             continue;
         int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
         if (connect(fd, address, address_bytes(address)) == 0 || errno == EINPROGRESS)
-            tries[pending++] = (struct pollfd){.fd = fd, .events = POLLOUT};
+            attempts[pending++] = (struct pollfd){.fd = fd, .events = POLLOUT};
         else
             close(fd);
-        if (on_its_node && pending > 0)
+        if (same_node && pending > 0)
             break;
     }
-    double deadline_s = ls_seconds() + PATIENCE_S;
+    double deadline_s = ls_seconds() + CONNECT_TIMEOUT_S;
     while (link < 0 && pending > 0 && ls_seconds() < deadline_s) {
-        int ready = poll(tries, pending, 100) > 0 ? 0 : pending;
-        while (ready < pending && !tries[ready].revents)
+        if (poll(attempts, pending, 100) <= 0)
+            continue;
+        int ready = 0;
+        while (ready < pending && !attempts[ready].revents)
             ready++;
         if (ready == pending)
             continue;
-        link = tries[ready].fd;
-        tries[ready] = tries[--pending];
-        if (!greet(made, link, rank, deadline_s)) {
+        link = attempts[ready].fd;
+        attempts[ready] = attempts[--pending];
+        if (!handshake(listening, link, rank, deadline_s)) {
             close(link);
             link = -1;
         }
     }
-    close_all(tries, pending);
+    close_all(attempts, pending);
     return link;
 }
 
@@ -174,15 +191,19 @@ bool ls_link_ranks(ls_group *group, int *sockets, ls_error *error) {
         sockets[rank] = -1;
     if (self->ranks == 1)
         return true;
-    offer made = {0};
+    rendezvous listening = {0};
     struct pollfd listeners[MAX_ADDRESSES];
-    bool ok = self->rank > 0 || listen_for_ranks(self, &made, listeners, error);
-    int listening = made.count;
-    ls_group_broadcast(group, &made, sizeof made);
+    bool ok = self->rank > 0 || listen_for_ranks(self, &listening, listeners, error);
+    int listener_count = listening.count; /* stays 0 on the other ranks */
+    ls_group_broadcast(group, &listening, sizeof listening);
     if (self->rank == 0 && ok)
-        accept_ranks(&made, listeners, self->ranks, sockets);
-    close_all(listeners, listening);
-    if (self->rank > 0 && (sockets[0] = call_leader(&made, self->rank, self->node == 0)) < 0)
-        ok = ls_fail(error, "no TCP connection to rank 0 comes about; is a firewall in between?");
+        accept_ranks(&listening, listeners, self->ranks, sockets);
+    close_all(listeners, listener_count);
+    if (self->rank > 0) {
+        sockets[0] = connect_to_rank_0(&listening, self->rank, self->node == 0);
+        if (sockets[0] < 0)
+            ok = ls_fail(error, "cannot connect to rank 0 over TCP; check that no firewall blocks "
+                                "ports between the nodes");
+    }
     return ls_group_agree(group, ok, error);
 }

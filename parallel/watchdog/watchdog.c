@@ -18,40 +18,50 @@
 
 enum {
     DEFAULT_TIMEOUT_S = 300,
-    SHORT_WAIT_S = 60,
-    ACKNOWLEDGEMENT_MS = 500,
-    REPORT_S = 2,                /* that a rank waits for another to report a fault */
-    COMPANY_MICROSECONDS = 50000 /* in which a signal that ends all ranks has reached this one */
+    SHORT_WAIT_S = 60,        /* the timeout under ls_group_expect_soon */
+    ACKNOWLEDGEMENT_MS = 500, /* after which a node counts as unreachable */
+    REPORT_WAIT_S = 2,        /* how long a rank waits for another to report a fault */
+    /* The pause before reporting a dead rank. If a signal is ending all ranks, it reaches this one
+       meanwhile, and no rank is blamed. */
+    SIGNAL_GRACE_MICROSECONDS = 50000
 };
 
 typedef struct {
-    enum { BEAT, WAKE, FAULT, END } kind;
-    uint64_t meetings, pulses;
+    enum {
+        HEARTBEAT, /* a rank's progress counters, or rank 0's echo of them */
+        WAKE,      /* from rank 0: ends ls_group_sleep */
+        FAULT,     /* to rank 0: asks it to report `fault` */
+        END,       /* the sender is reporting a fault, and the job is ending */
+    } kind;
+    uint64_t collective_count, progress_count;
     ls_error fault;
-} note;
+} link_message;
 
+/* What this watchdog last heard from a rank. */
 typedef struct {
     char host[sizeof((ls_rank_info *)0)->host];
-    uint64_t meetings, pulses;
+    uint64_t collective_count, progress_count;
     double silent_s;
 } peer;
 
 struct ls_watchdog {
     const ls_group *group;
     ls_watch watch;
-    double beat_s;
+    double heartbeat_s; /* the interval between heartbeats and between checks */
     pid_t launcher;
     pthread_t thread;
     int *sockets;         /* [rank] */
-    struct pollfd *polls; /* [rank], with the signal to stop in this rank's place */
+    struct pollfd *polls; /* [rank]; this rank's entry is an eventfd that stops the thread */
     peer *peers;          /* [rank] */
-    double still_s;       /* since any rank advanced, while they are expected to */
-    bool answered;        /* rank 0 has returned this rank's last beat */
-    sem_t awake;
-    atomic_bool expects_progress, leaving;
+    double stalled_s;     /* since any rank made progress, while progress is expected */
+    bool answered;        /* rank 0 has echoed this rank's last heartbeat */
+    sem_t awake;          /* ls_group_sleep waits on it */
+    atomic_bool expects_progress;
+    atomic_bool leaving; /* the group is being destroyed, so closed links are no fault */
     const ls_short_wait *_Atomic short_wait;
 
-    pthread_mutex_t sending, probing, ending;
+    pthread_mutex_t sending, probing; /* guard writes to the sockets, and `probe` */
+    pthread_mutex_t ending;           /* locked for good by the thread that ends the process */
     ls_probe probe;
 };
 
@@ -59,160 +69,192 @@ double ls_watch_timeout_s(const ls_watch *watch) {
     return watch->timeout_s > 0 ? watch->timeout_s : DEFAULT_TIMEOUT_S;
 }
 
-static void send_note(ls_watchdog *self, int rank, const note *message) {
+static void send_message(ls_watchdog *self, int rank, const link_message *message) {
     pthread_mutex_lock(&self->sending);
     ls_link_send(self->sockets[rank], message, sizeof *message);
     pthread_mutex_unlock(&self->sending);
 }
 
-static void tell_all(ls_watchdog *self, const note *message) {
+static void send_to_all(ls_watchdog *self, const link_message *message) {
     for (int rank = 0; rank < self->group->self.ranks; rank++)
         if (self->sockets[rank] >= 0)
-            send_note(self, rank, message);
+            send_message(self, rank, message);
 }
 
-/* Whether a node has failed to acknowledge the last notes. */
-static bool is_cut_off(const ls_watchdog *self) {
+/* Whether another node is unreachable, which shows in its not acknowledging the last messages. */
+static bool is_a_node_unreachable(const ls_watchdog *self) {
     const ls_rank_info *rank_info = &self->group->self;
+    if (rank_info->node_ranks == rank_info->ranks)
+        return false;
     double deadline_s = ls_seconds() + ACKNOWLEDGEMENT_MS / 1e3;
-    for (int rank = 0; rank_info->node_ranks < rank_info->ranks && rank < rank_info->ranks; rank++)
-        for (; ls_link_is_unacknowledged(self->sockets[rank]); usleep(1000))
+    for (int rank = 0; rank < rank_info->ranks; rank++)
+        while (ls_link_is_unacknowledged(self->sockets[rank])) {
             if (ls_seconds() > deadline_s)
                 return true;
+            usleep(1000);
+        }
     return false;
 }
 
-/* mpirun and its daemons would wait for a node that is cut off until TCP gives up. On SIGTERM
- * mpirun waits just the same. */
+/* Exits. If a node is unreachable, it first kills the mpirun or daemon that started this process,
+ * which would wait for that node until TCP times out, even after SIGTERM. */
 static _Noreturn void end_process(const ls_watchdog *self) {
-    if (self->launcher > 1 && is_cut_off(self) && ls_launcher() == self->launcher)
+    if (self->launcher > 1 && is_a_node_unreachable(self) && ls_launcher() == self->launcher)
         kill(self->launcher, SIGKILL);
     _exit(EXIT_FAILURE);
 }
 
-/* The launcher ends all ranks as soon as one has exited, so the others wait for the report. */
-static _Noreturn void report(ls_watchdog *self, const ls_error *fault) {
+/* Reports a fault, and exits. The launcher kills all ranks as soon as one exits, so the others are
+ * first told to wait for the report. */
+static _Noreturn void report_and_exit(ls_watchdog *self, const ls_error *fault) {
     pthread_mutex_lock(&self->ending);
-    tell_all(self, &(note){.kind = END});
+    send_to_all(self, &(link_message){.kind = END});
     if (self->watch.on_fault)
         self->watch.on_fault(self->watch.context, fault);
     end_process(self);
 }
 
-/* `link` leads to the rank that reports, or is -1. */
-static _Noreturn void await_report(ls_watchdog *self, int link) {
+/* Gives another rank time to report a fault, and exits. `link` is the socket to that rank, whose
+ * closing ends the wait early, or -1. */
+static _Noreturn void await_report_and_exit(ls_watchdog *self, int link) {
     pthread_mutex_lock(&self->ending);
-    poll(&(struct pollfd){.fd = link, .events = POLLRDHUP}, 1, 1000 * REPORT_S);
+    poll(&(struct pollfd){.fd = link, .events = POLLRDHUP}, 1, 1000 * REPORT_WAIT_S);
     end_process(self);
 }
 
-static ls_error blame(const ls_watchdog *self, int rank, const char *cause) {
+static ls_error fault_of_rank(const ls_watchdog *self, int rank, const char *cause) {
     ls_error fault;
     ls_error_set(&fault, "rank %d on %s: %s", rank, self->peers[rank].host, cause);
     return fault;
 }
 
-static _Noreturn void lose(ls_watchdog *self, int rank, const char *cause) {
-    ls_error fault = blame(self, rank, cause);
+/* Ends the job because `rank` is dead, silent or stuck. Ranks 0 and 1 report that. A higher rank
+ * can only have lost rank 0, and leaves the report to rank 1. */
+static _Noreturn void exit_for_lost_rank(ls_watchdog *self, int rank, const char *cause) {
+    ls_error fault = fault_of_rank(self, rank, cause);
     if (self->group->self.rank > 1) {
-        send_note(self, 0, &(note){.kind = BEAT}); /* for end_process to see if it arrives */
-        await_report(self, -1);
+        send_message(
+            self, 0,
+            &(link_message){.kind = HEARTBEAT}); /* end_process checks if it is acknowledged */
+        await_report_and_exit(self, -1);
     }
-    report(self, &fault);
+    report_and_exit(self, &fault);
 }
 
 void ls_group_abort(const ls_group *group, const ls_error *error) {
     ls_watchdog *self = group->watchdog;
-    note message = {.kind = FAULT, .fault = blame(self, group->self.rank, error->message)};
+    link_message message = {.kind = FAULT,
+                            .fault = fault_of_rank(self, group->self.rank, error->message)};
     if (group->self.rank > 0) {
-        send_note(self, 0, &message);
-        sleep(REPORT_S); /* if rank 0 has taken it over, this rank's watchdog has `ending` by now */
+        send_message(self, 0, &message);
+        /* If rank 0 reports the fault, its END makes this rank's watchdog lock `ending` meanwhile.
+         * So this rank reports only if rank 0 has not. */
+        sleep(REPORT_WAIT_S);
     }
-    report(self, &message.fault);
+    report_and_exit(self, &message.fault);
 }
 
-static void hear(ls_watchdog *self, int rank) {
+/* Receives and handles one message from `rank`, or the closing of its link. */
+static void receive_message(ls_watchdog *self, int rank) {
     peer *from = &self->peers[rank];
-    note message;
+    link_message message;
     if (!ls_link_receive(self->sockets[rank], &message, sizeof message)) {
         self->polls[rank].fd = -1;
         if (self->leaving)
             return;
-        usleep(COMPANY_MICROSECONDS);
-        lose(self, rank, "its process has died");
+        usleep(SIGNAL_GRACE_MICROSECONDS);
+        exit_for_lost_rank(self, rank, "its process has died");
     }
     from->silent_s = 0;
     if (message.kind == FAULT)
-        report(self, &message.fault);
+        report_and_exit(self, &message.fault);
     if (message.kind == END)
-        await_report(self, self->sockets[rank]);
+        await_report_and_exit(self, self->sockets[rank]);
     if (message.kind == WAKE) {
         sem_post(&self->awake);
-    } else if (rank == 0) {
+    } else if (rank == 0) { /* the echo of this rank's heartbeat */
         self->answered = true;
-    } else {
-        if (message.meetings != from->meetings || message.pulses != from->pulses)
-            self->still_s = 0;
-        from->meetings = message.meetings;
-        from->pulses = message.pulses;
-        send_note(self, rank, &message);
+    } else { /* a heartbeat, which this rank, being rank 0, echoes */
+        if (message.collective_count != from->collective_count ||
+            message.progress_count != from->progress_count)
+            self->stalled_s = 0;
+        from->collective_count = message.collective_count;
+        from->progress_count = message.progress_count;
+        send_message(self, rank, &message);
     }
 }
 
-/* The others are waiting in a collective that the slowest has not reached. */
-static void name_slowest(ls_watchdog *self, const ls_short_wait *wait, double limit_s) {
+/* On rank 0: ends a job that has stopped making progress. It blames the rank that has entered the
+ * fewest collectives, since the others are waiting for it in the next one. */
+static void report_stall(ls_watchdog *self, const ls_short_wait *wait, double limit_s) {
     int slowest = 0, ranks = self->group->self.ranks;
-    bool all_alike = ranks > 1;
+    bool all_equally_far = ranks > 1;
     for (int rank = 1; rank < ranks; rank++) {
-        all_alike &= self->peers[rank].meetings == self->peers[0].meetings;
-        slowest = self->peers[rank].meetings < self->peers[slowest].meetings ? rank : slowest;
+        all_equally_far &= self->peers[rank].collective_count == self->peers[0].collective_count;
+        slowest = self->peers[rank].collective_count < self->peers[slowest].collective_count
+                      ? rank
+                      : slowest;
     }
     ls_error cause;
     ls_error_set(&cause, "%s for %g s (--rank-timeout)",
-                 all_alike ? "a GPU, a file system or the network has held up all ranks"
-                           : "it has been stuck",
+                 all_equally_far
+                     ? "all ranks have been stuck on a GPU, a file system or the network"
+                     : "it has been stuck",
                  limit_s);
     if (wait)
-        ls_error_set(&cause, "%s has not ended within %g s; %s", wait->what, limit_s, wait->advice);
-    if (all_alike)
-        report(self, &cause);
-    lose(self, slowest, cause.message);
+        ls_error_set(&cause, "%s has not finished within %g s; %s", wait->what, limit_s,
+                     wait->advice);
+    if (all_equally_far)
+        report_and_exit(self, &cause);
+    exit_for_lost_rank(self, slowest, cause.message);
 }
 
-static void check_progress(ls_watchdog *self, double passed_s) {
+/* On rank 0: ends the job if progress is expected and no rank has made any for too long. */
+static void check_progress(ls_watchdog *self, double elapsed_s) {
     peer *own = self->peers;
-    uint64_t meetings = self->group->meetings, pulses = self->group->pulses;
-    bool advanced = meetings != own->meetings || pulses != own->pulses;
-    own->meetings = meetings;
-    own->pulses = pulses;
+    uint64_t collective_count = self->group->collective_count,
+             progress_count = self->group->progress_count;
+    bool advanced =
+        collective_count != own->collective_count || progress_count != own->progress_count;
+    own->collective_count = collective_count;
+    own->progress_count = progress_count;
     const ls_short_wait *wait = self->short_wait;
-    self->still_s = advanced || !(self->expects_progress || wait) ? 0 : self->still_s + passed_s;
+    bool stalled = !advanced && (self->expects_progress || wait);
+    self->stalled_s = stalled ? self->stalled_s + elapsed_s : 0;
     double limit_s = self->watch.timeout_s;
     if (wait) /* a timeout above the default stretches this one too */
         limit_s = fmin(limit_s, SHORT_WAIT_S * fmax(1, limit_s / DEFAULT_TIMEOUT_S));
-    /* Later than silence would be noticed, which names the cause better. */
-    if (self->still_s > limit_s + 2 * self->beat_s)
-        name_slowest(self, wait, limit_s);
+    /* The margin lets check_silence fire first for a stopped rank, since it names the cause better.
+     */
+    if (self->stalled_s > limit_s + 2 * self->heartbeat_s)
+        report_stall(self, wait, limit_s);
 }
 
-static void check_silence(ls_watchdog *self, double passed_s) {
+/* Ends the job if a linked rank has sent nothing for too long. */
+static void check_silence(ls_watchdog *self, double elapsed_s) {
     for (int rank = 0; rank < self->group->self.ranks; rank++) {
-        if (self->sockets[rank] < 0 ||
-            (self->peers[rank].silent_s += passed_s) <= self->watch.timeout_s + self->beat_s)
+        if (self->sockets[rank] < 0)
+            continue;
+        self->peers[rank].silent_s += elapsed_s;
+        if (self->peers[rank].silent_s <= self->watch.timeout_s + self->heartbeat_s)
             continue;
         ls_error cause;
-        ls_error_set(&cause, "it has been silent for %g s (--rank-timeout): stopped, or cut off",
+        ls_error_set(&cause,
+                     "it has been silent for %g s (--rank-timeout); it is stopped, or cut off from "
+                     "the network",
                      self->watch.timeout_s);
-        lose(self, rank, cause.message);
+        exit_for_lost_rank(self, rank, cause.message);
     }
 }
 
-/* Open MPI 5's ranks would run on without it. An orphan has another parent. */
+/* Fails if the launcher has died, which shows in this process having another parent. Under Open MPI
+ * 5 the ranks would otherwise keep running. */
 static bool check_launcher(const ls_watchdog *self, ls_error *error) {
     pid_t parent = self->launcher ? ls_launcher() : 0;
     return !parent || parent == self->launcher || ls_fail(error, "its launcher has died");
 }
 
+/* Runs the registered health check and the launcher check, and has rank 0 report a failure. */
 static void check_probe(ls_watchdog *self) {
     ls_error error;
     pthread_mutex_lock(&self->probing);
@@ -220,39 +262,44 @@ static void check_probe(ls_watchdog *self) {
     pthread_mutex_unlock(&self->probing);
     if (healthy && check_launcher(self, &error))
         return;
-    note message = {.kind = FAULT, .fault = blame(self, self->group->self.rank, error.message)};
+    link_message message = {.kind = FAULT,
+                            .fault = fault_of_rank(self, self->group->self.rank, error.message)};
     if (self->group->self.rank == 0)
-        report(self, &message.fault);
-    send_note(self, 0, &message);
+        report_and_exit(self, &message.fault);
+    send_message(self, 0, &message);
 }
 
 static void tick(ls_watchdog *self) {
     const ls_group *group = self->group;
     check_probe(self);
-    check_silence(self, self->beat_s);
+    check_silence(self, self->heartbeat_s);
     if (group->self.rank == 0) {
-        check_progress(self, self->beat_s);
-    } else if (self->answered) { /* so that beats never pile up */
+        check_progress(self, self->heartbeat_s);
+    } else if (self->answered) { /* only after the echo, so that heartbeats never queue up */
         self->answered = false;
-        send_note(self, 0, &(note){BEAT, group->meetings, group->pulses, {""}});
+        send_message(self, 0,
+                     &(link_message){.kind = HEARTBEAT,
+                                     .collective_count = group->collective_count,
+                                     .progress_count = group->progress_count});
     }
 }
 
-/* Time is counted in ticks, so a job that is suspended as a whole goes on afterwards. */
-static void *watch_over(void *context) {
+/* The watchdog's thread. It counts time in ticks and not by the clock, so a job that is suspended
+ * as a whole can resume without timing out. */
+static void *run_watchdog(void *context) {
     ls_watchdog *self = context;
     const ls_rank_info *rank_info = &self->group->self;
-    for (double tick_s = ls_seconds() + self->beat_s;;) {
+    for (double tick_s = ls_seconds() + self->heartbeat_s;;) {
         int wait_ms = (int)ceil(1e3 * fmax(tick_s - ls_seconds(), 0));
         int ready = poll(self->polls, rank_info->ranks, wait_ms);
         if (ready > 0 && self->polls[rank_info->rank].revents)
             return NULL;
         for (int rank = 0; ready > 0 && rank < rank_info->ranks; rank++)
             if (self->polls[rank].revents)
-                hear(self, rank);
+                receive_message(self, rank);
         if (ls_seconds() >= tick_s) {
             tick(self);
-            tick_s = ls_seconds() + self->beat_s;
+            tick_s = ls_seconds() + self->heartbeat_s;
         }
     }
 }
@@ -282,7 +329,7 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
                           .ending = PTHREAD_MUTEX_INITIALIZER};
     self->watch.timeout_s = ls_watch_timeout_s(watch);
     ls_group_broadcast(group, &self->watch.timeout_s, sizeof self->watch.timeout_s);
-    self->beat_s = fmin(self->watch.timeout_s / 8, 1);
+    self->heartbeat_s = fmin(self->watch.timeout_s / 8, 1);
     peer own = {0};
     memcpy(own.host, rank_info->host, sizeof own.host);
     ls_group_gather(group, &own, self->peers, sizeof own);
@@ -294,11 +341,11 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
         self->polls[rank] = (struct pollfd){.fd = self->sockets[rank], .events = POLLIN};
     self->polls[rank_info->rank].fd = eventfd(0, EFD_CLOEXEC);
     sem_init(&self->awake, false, 0);
-    self->thread = ls_start_thread(watch_over, self);
+    self->thread = ls_start_thread(run_watchdog, self);
     return self;
 }
 
-/* No rank gets through the barrier, and closes its links, before all know that this is coming. */
+/* The barrier ensures that every rank has set `leaving` before any closes its links. */
 void ls_watchdog_stop(ls_group *group) {
     ls_watchdog *self = group->watchdog;
     self->leaving = true;
@@ -331,5 +378,5 @@ void ls_group_sleep(ls_group *group) {
 }
 
 void ls_group_wake(ls_group *group) {
-    tell_all(group->watchdog, &(note){.kind = WAKE});
+    send_to_all(group->watchdog, &(link_message){.kind = WAKE});
 }

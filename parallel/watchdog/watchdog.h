@@ -1,9 +1,9 @@
-/* The thread that ends the job when a rank fails, dies or hangs.
+/* The watchdog: a thread on each rank that ends the job when any rank fails, dies or hangs.
  *
- * Every other rank sends rank 0 a beat now and then, and gets one back. A link that closes is a
- * dead rank, and one that falls silent a stopped rank or a cut network. A rank that hangs still
- * beats, so beats also say how far it has come. Rank 0 reports the fault if it lives, else rank 1.
- */
+ * The other ranks send rank 0 regular heartbeats, which it echoes. A link that closes means a dead
+ * rank, and one that falls silent means a stopped rank or a broken network. A rank that hangs still
+ * sends heartbeats, so they also carry its progress counters. Rank 0 reports the fault; if rank 0
+ * is the one that is lost, rank 1 does. */
 #ifndef LOCKSTEP_PARALLEL_WATCHDOG_WATCHDOG_H
 #define LOCKSTEP_PARALLEL_WATCHDOG_WATCHDOG_H
 
@@ -12,9 +12,11 @@
 
 typedef struct ls_watchdog ls_watchdog;
 
+/* Returns the timeout, with the default in place of 0. */
 double ls_watch_timeout_s(const ls_watch *watch);
 
-/* Collective. The group's other functions work without one, but for sleeping and aborting. */
+/* Collective. Links the ranks, and starts the thread. Until then the group's collectives work, but
+ * ls_group_sleep and ls_group_abort do not. */
 ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error *error);
 /* Collective. */
 void ls_watchdog_stop(ls_group *group);

@@ -22,14 +22,14 @@ def line_count(path):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-def strike(job, draw, how):
-    """Returns the seconds until the job had ended."""
-    rank = draw.choice(list(job.ranks))
+def signal_a_rank(job, rng, how):
+    """Sends a signal to a random rank, and returns the seconds until the job has ended."""
+    rank = rng.choice(list(job.ranks))
     os.kill(job.ranks[rank], how)
     start = time.monotonic()
     reports = job.failure()
     seconds = time.monotonic() - start
-    # Within MPI_Init, only the launcher knows who has died, and nobody who has stopped.
+    # During MPI_Init no watchdog runs yet, so Lockstep cannot name the rank.
     named = [report for report in reports if report.startswith(f"rank {rank} on ")]
     assert len(reports) <= 1 and (named or "Model" not in job.log()), job.log()
     return seconds
@@ -37,7 +37,7 @@ def strike(job, draw, how):
 
 def chaos(folder, rounds, seed=0):
     """Returns the seconds that jobs took to end, by phase and signal."""
-    draw, endings = random.Random(seed), collections.defaultdict(list)
+    rng, endings = random.Random(seed), collections.defaultdict(list)
     model = checkpoints.write("qwen2", folder / "model")
     requests, answers = folder / "requests.jsonl", folder / "answers.jsonl"
     lines = [
@@ -59,10 +59,10 @@ def chaos(folder, rounds, seed=0):
             elif phase == "decoding":
                 goal = line_count(answers) + 1
                 wait_for(lambda goal=goal: line_count(answers) >= goal, "an answer")
-            elif draw.random() < 0.6:
+            elif rng.random() < 0.6:
                 job.wait_for_log("Model")
-            time.sleep(draw.random() / (10 if phase == "idle" else 200))
-            endings[phase, how.name].append(strike(job, draw, how))
+            time.sleep(rng.random() / (10 if phase == "idle" else 200))
+            endings[phase, how.name].append(signal_a_rank(job, rng, how))
         assert not kept or answers.read_bytes().startswith(kept), "an answer was lost"
 
     assert run(*generate, ranks=RANKS, back_end="cpu").returncode == 0

@@ -1,4 +1,4 @@
-"""Hosts made of network namespaces, joined by a bridge in one more.
+"""Hosts made of network namespaces, joined by a bridge in a further namespace.
 
 All are in a user namespace, so they need no root, cannot touch the machine's network, and vanish
 with their last process.
@@ -54,7 +54,7 @@ class Hosts(contextlib.ExitStack):
             undo.pop_all()
 
     def _hold(self, unshare, *steps):
-        """A process that keeps new namespaces, until its input closes."""
+        """Starts a process that keeps new namespaces alive until its input closes."""
         script = " && ".join([*steps, "echo ready", "exec cat"])
         holder = subprocess.Popen(
             [*unshare, "--net", "--uts", "sh", "-c", script],
@@ -92,7 +92,7 @@ class Hosts(contextlib.ExitStack):
 
     @staticmethod
     def _guests(holder):
-        """{process id: name} of the others in its network namespace."""
+        """{process id: name} of the other processes in the holder's network namespace."""
         found, own = {}, os.readlink(f"/proc/{holder}/ns/net")
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
@@ -113,13 +113,13 @@ class Hosts(contextlib.ExitStack):
         return [*self._enter(self.holders[host]), *map(str, words)]
 
     def mpirun(self, slots, words):
-        """Run from node0, with so many ranks on each host."""
+        """An mpirun command line for node0, which starts slots[i] ranks on host i."""
         hostfile = self.folder / "hostfile"
         hostfile.write_text("".join(f"{address(i)} slots={n}\n" for i, n in enumerate(slots)))
         options = ["--mca", "plm_rsh_agent", self.agent, "--mca", "btl", "self,vader,tcp"]
-        files = ["env", f"TMPDIR={self.folder}"]  # a killed mpirun leaves its own behind
+        files = ["env", f"TMPDIR={self.folder}"]  # a killed mpirun leaves its files behind
         return self.on(0, *files, "mpirun", "--hostfile", hostfile, *options, *words)
 
     def cut(self, host):
-        """Its packets vanish, and no one is told."""
+        """Silently drops all packets to and from a host."""
         self._ip(self.switch, f"link set port{host} nomaster")

@@ -10,17 +10,18 @@ from pathlib import Path
 
 from tests.support.program import MPI_ENVIRONMENT, wait_for
 
-# mpirun's own grace, in which rank 0 reports a fault.
+# Restores mpirun's delay before SIGKILL, which gives rank 0 time to report a fault.
 WITH_GRACE = {"OMPI_MCA_odls_base_sigkill_timeout": "1"}
 
 
-def unlike(*commands):
-    """mpirun's line for ranks that each have a command of their own."""
+def mpirun_each(*commands):
+    """An mpirun command line that starts one rank for each of the commands."""
     words = [word for each in commands for word in [":", "-np", "1", *each]]
     return ["mpirun", "--oversubscribe", *map(str, words[1:])]
 
 
 def messages(log):
+    """The error messages that Lockstep has written to a log."""
     return re.findall(r"^lockstep: (.*)", log, re.M)
 
 

@@ -1,8 +1,8 @@
-"""Ranks that would not run the same thing stop before they load."""
+"""Ranks that differ in version, command, options or model stop before loading."""
 
 import shutil
 
-from tests.cluster.jobs import Job, unlike
+from tests.cluster.jobs import Job, mpirun_each
 from tests.program.scratch import ScratchCase
 from tests.support.program import BUILD, command, run
 
@@ -33,9 +33,9 @@ class Agreement(ScratchCase):
             (command("plan", model), "command"),
             ([program, *bench(model)[1:]], "one version"),
         ):
-            with self.subTest(word), Job(unlike(bench(model), other), 2, NO_GRACE) as job:
+            with self.subTest(word), Job(mpirun_each(bench(model), other), 2, NO_GRACE) as job:
                 (message,) = job.failure()
                 self.assertRegex(message, f"^rank 1 on .*{word}")
                 self.assertNotIn("Loading", job.log())
-        with Job(unlike(bench(model), bench(self.model(), "--threads", 1)), 2) as job:
+        with Job(mpirun_each(bench(model), bench(self.model(), "--threads", 1)), 2) as job:
             self.assertEqual(job.process.wait(60), 0, job.log())

@@ -1,4 +1,4 @@
-"""`doctor` passes what is sound, and names each trouble that is planted in the emulator."""
+"""`doctor` passes a healthy job, and names each fault that is injected into the emulator."""
 
 import json
 import socket
@@ -7,7 +7,7 @@ import unittest
 
 from tests.support.program import run
 
-FEW = ("--kernels", "linear_keeps")
+FEW_CHECKS = ("--kernels", "linear_keeps")
 
 # One core, and a GPU on the PCI bus.
 SETS = 'cpuset="0x1" complete_cpuset="0x1" nodeset="0x1" complete_nodeset="0x1"'
@@ -25,7 +25,7 @@ NODE_WITH_A_GPU = f"""<?xml version="1.0" encoding="UTF-8"?>
 
 class DoctorCase(unittest.TestCase):
     def examine(self, *options, status=0, **how):
-        """Returns the ranks' records, and the findings by name. Those of speed are left out,
+        """Returns the ranks' records, and the findings by name. slow_memory is left out,
         since tests share the cores."""
         done = run("doctor", "--json", *options, **how)
         self.assertEqual(done.returncode, status, done.stdout + done.stderr)
@@ -44,12 +44,13 @@ class DoctorCase(unittest.TestCase):
 
 class Cpu(DoctorCase):
     def test_one_rank(self):
-        done = run("doctor", *FEW, back_end="cpu")
+        done = run("doctor", *FEW_CHECKS, back_end="cpu")
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertRegex(done.stdout, rf"\n +0 +{socket.gethostname()} ")
         self.assertRegex(
             done.stdout, r"Kernels +\d+ cases, right on 1 of 1 ranks\n +left out: \d+ checks"
         )
+        self.assertRegex(done.stdout, r"\n +Memory GB/s: +read bandwidth")
         self.assertTrue(done.stdout.endswith("\nVerdict: healthy\n"), done.stdout)
 
     def test_two_ranks(self):
@@ -65,7 +66,7 @@ class Cpu(DoctorCase):
 
     def test_mpi_without_shared_windows(self):
         how = {"ranks": 2, "back_end": "cpu", "environment": {"OMPI_MCA_osc": "^sm"}}
-        self.assertEqual(self.examine(*FEW, "--threads", 1, **how)[1], {})
+        self.assertEqual(self.examine(*FEW_CHECKS, "--threads", 1, **how)[1], {})
 
     def test_a_gpu_on_the_bus_that_cannot_be_used_fails(self):
         with tempfile.NamedTemporaryFile("w", suffix=".xml") as node:
@@ -76,9 +77,9 @@ class Cpu(DoctorCase):
                 "HWLOC_COMPONENTS": "xml",
                 "CUDA_VISIBLE_DEVICES": "",
             }
-            _, findings = self.examine(*FEW, status=1, environment=environment)
+            _, findings = self.examine(*FEW_CHECKS, status=1, environment=environment)
             self.assertEqual(list(findings), ["unused_gpus"])
-            self.assertEqual(self.examine(*FEW, back_end="cpu", environment=environment)[1], {})
+            self.assertEqual(self.examine(*FEW_CHECKS, back_end="cpu", environment=environment)[1], {})
 
     def test_bad_command_lines(self):
         for options, status, words in (
@@ -91,13 +92,13 @@ class Cpu(DoctorCase):
 
 
 class Emulated(DoctorCase):
-    def planted(self, status, *options, **troubles):
-        how = {"ranks": 2, "back_end": "emulated", "environment": troubles}
-        return self.examine(*FEW, *options, status=status, **how)
+    def with_faults(self, status, *options, **faults):
+        how = {"ranks": 2, "back_end": "emulated", "environment": faults}
+        return self.examine(*FEW_CHECKS, *options, status=status, **how)
 
     def test_healthy(self):
         # test_ops_emulated runs all the checks, which take the emulator long.
-        ranks, findings = self.planted(0)
+        ranks, findings = self.with_faults(0)
         self.assertEqual(findings, {})
         self.assertEqual(
             [rank["peer_access"] for rank in ranks], [["same", "yes"], ["yes", "same"]]
@@ -108,8 +109,13 @@ class Emulated(DoctorCase):
             for library in ("cuda_driver", "cuda_runtime", "cublas", "nccl"):
                 self.assertRegex(rank["versions"][library], r"^\d+\.\d+")
 
+    def test_the_text_report_has_a_table_of_links(self):
+        done = run("doctor", *FEW_CHECKS, ranks=2, back_end="emulated")
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        self.assertRegex(done.stdout, r"\n +0 +same +yes +P2P\n +1 +yes +same +P2P\n")
+
     def test_slow_links_are_warnings(self):
-        ranks, findings = self.planted(
+        ranks, findings = self.with_faults(
             0, EMULATED_NO_PEER_ACCESS="1", EMULATED_TRANSPORT="[send] via NET/Socket/0/Shared"
         )
         self.assertEqual(list(findings), ["peer_access", "sockets"])
@@ -117,7 +123,7 @@ class Emulated(DoctorCase):
         self.assertEqual(ranks[1]["nccl_transports"], ["NET/Socket"])
 
     def test_wrong_results_are_failures(self):
-        ranks, findings = self.planted(
+        ranks, findings = self.with_faults(
             1,
             EMULATED_WRONG_PRODUCTS_ON="1",
             EMULATED_WRONG_SUMS_FROM="100000",

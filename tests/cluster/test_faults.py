@@ -8,7 +8,7 @@ import socket
 import time
 
 from tests.cluster.chaos import chaos
-from tests.cluster.jobs import Job, unlike
+from tests.cluster.jobs import Job, mpirun_each
 from tests.program.scratch import ScratchCase
 from tests.serve.server import events_of, raw_request, read_reply
 from tests.support.program import command
@@ -70,14 +70,14 @@ class Faults(ScratchCase):
         (hanging / "model.safetensors").unlink()
         os.mkfifo(hanging / "model.safetensors")
         each = [command("serve", model, *SERVE, back_end="cpu") for model in (good, good, hanging)]
-        with Job(unlike(*each), 3) as job:
+        with Job(mpirun_each(*each), 3) as job:
             (message,) = job.failure()
         self.assertRegex(message, f"rank 2 on {HOST}: .*stuck")
 
     def test_an_asynchronous_error_of_nccl_is_noticed_between_steps(self):
         fault = self.folder / "fault"
         serve = command("serve", self.model(), *SERVE, back_end="emulated")
-        with Job(unlike(serve, ["env", f"EMULATED_NETWORK_FAULT={fault}", *serve]), 2) as job:
+        with Job(mpirun_each(serve, ["env", f"EMULATED_NETWORK_FAULT={fault}", *serve]), 2) as job:
             job.wait_for_log("Ready")
             fault.touch()
             (message,) = job.failure()

@@ -1,11 +1,11 @@
-"""What is checked between the launcher and loading."""
+"""The checks that run after launch and before the model is loaded."""
 
 import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.cluster.jobs import Job, messages, unlike
+from tests.cluster.jobs import Job, messages, mpirun_each
 from tests.cluster.test_agreement import NO_GRACE
 from tests.program.scratch import ScratchCase
 from tests.support.program import MPI_ENVIRONMENT, command, run
@@ -15,10 +15,10 @@ BENCH = ["--context", 8, "--batch", 1, "--new-tokens", 1, "--repeats", 1]
 
 class Launch(ScratchCase):
     def emulate(self, *settings, options=()):
-        """A job with a rank for each setting of the emulator."""
+        """Starts one emulated-GPU rank for each setting, which is an EMULATED_ variable."""
         bench = command("bench", self.model(), *BENCH, *options, back_end="emulated")
         ranks = [["env", f"EMULATED_{setting}", *bench] for setting in settings]
-        return Job(unlike(*ranks), len(ranks), NO_GRACE)
+        return Job(mpirun_each(*ranks), len(ranks), NO_GRACE)
 
     def assert_refused(self, job, pattern):
         (message,) = job.failure()
@@ -42,12 +42,12 @@ class Launch(ScratchCase):
         with self.emulate(*["LOST_WRITES=all"] * 2, options=["--rank-timeout", 2]) as job:
             self.assert_refused(job, r"all-reduce .* within 2 s; .*NCCL_P2P_DISABLE=1")
 
-    def test_lone_runs_at_once_leave_one_another_alone(self):
+    def test_concurrent_runs_without_a_launcher_do_not_interfere(self):
         with ThreadPoolExecutor(8) as pool:
             ends = list(pool.map(run, ["--version"] * 100))
         self.assertEqual({(done.returncode, done.stderr) for done in ends}, {(0, "")})
 
-    def test_separate_worlds_of_srun_are_refused(self):
+    def test_srun_tasks_not_connected_by_mpi_are_refused(self):
         allocation = {"SLURM_JOBID": "7", "SLURM_NODELIST": "a", "SLURM_NTASKS": "4"}
         step = {**allocation, "SLURM_STEP_ID": "0", "SLURM_PROCID": "0"}
         done = run("--version", environment={**step, "SLURM_STEP_NUM_TASKS": "4"})
@@ -61,16 +61,16 @@ class Launch(ScratchCase):
             done = run("--version", environment=alone)
             self.assertEqual(done.returncode, 0, done.stderr)
 
-    def test_what_the_user_chose_is_kept(self):
+    def test_the_users_binding_and_thread_count_are_kept(self):
         bench = command("bench", self.model(), *BENCH, back_end="cpu")
 
-        def seat(*words):
+        def binding(*words):
             environment = {**os.environ, **MPI_ENVIRONMENT}
             log = subprocess.run([*words, *bench], env=environment, capture_output=True, text=True)
             return re.search(r"(\d+) threads?, CPUs ([-,\d]*\d)", log.stderr).groups()
 
-        threads, cpus = seat()
+        threads, cpus = binding()
         last = str(max(os.sched_getaffinity(0)))
-        self.assertEqual(seat("env", "OMP_NUM_THREADS=3"), ("3", cpus))
-        self.assertEqual(seat("env", "OMP_PROC_BIND=true"), (threads, cpus))
-        self.assertEqual(seat("taskset", "-c", last), ("1", last))
+        self.assertEqual(binding("env", "OMP_NUM_THREADS=3"), ("3", cpus))
+        self.assertEqual(binding("env", "OMP_PROC_BIND=true"), (threads, cpus))
+        self.assertEqual(binding("taskset", "-c", last), ("1", last))

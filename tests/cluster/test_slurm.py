@@ -1,4 +1,4 @@
-"""examples/lockstep.sbatch on a real Slurm. By hand, as root; it installs Slurm's packages."""
+"""examples/lockstep.sbatch on a real Slurm. Run it by hand, as root: it installs Slurm."""
 
 import json
 import os
@@ -45,7 +45,7 @@ class BatchJob:
         return {int(rank): int(process) for process, rank in rows}
 
     def end(self, seconds=60):
-        """Waits for it, and returns Slurm's verdict."""
+        """Waits for the job to end, and returns its state in Slurm."""
         wait_for(lambda: time.sleep(0.2) or self.ended(), "the job's end", seconds)
         return re.search(
             r"JobState=(\w+)", self.slurm.run("scontrol", "show", "job", self.id).stdout

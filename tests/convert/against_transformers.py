@@ -1,8 +1,8 @@
-"""Converts every tiny model that can be, in both ways, and has transformers judge the folders.
+"""Converts each convertible tiny model by both methods, and checks parity with transformers.
 
     python -m tests.convert.against_transformers [FOLDER...]
 
-With folders, it judges those instead. It needs PyTorch; the tolerance is that of the parity tests.
+Given folders, it checks those instead. It needs PyTorch, and uses the parity tests' tolerance.
 """
 
 import random
@@ -28,20 +28,20 @@ def judge(folder, prompts, steps, draw_prompt):
 
 
 def judge_tiny(name, scratch):
-    model, draw = ALL_MODELS[name], random.Random(name)
+    model, rng = ALL_MODELS[name], random.Random(name)
     config, heads = model.text_config, tensors.kv_heads(model.text_config)
     if heads == 1 or "quantization_config" in model.config:
         return
 
     def draw_prompt(length):
-        return draw.choices(range(config["vocab_size"]), k=length)
+        return rng.choices(range(config["vocab_size"]), k=length)
 
     source = checkpoints.write(name, scratch / name)
     count = 1 if heads % 2 or "n_head" in config else heads // 2
-    ways = {"mean": (), "aligned": ("--calibration-tokens", 1024)}
-    for method in ["mean"] if name.startswith("gemma4") else ways:
+    methods = {"mean": (), "aligned": ("--calibration-tokens", 1024)}
+    for method in ["mean"] if name.startswith("gemma4") else methods:
         folder = scratch / f"{name}-{method}-{count}"
-        options = "--kv-heads", count, "--threads", 1, "--method", method, *ways[method]
+        options = "--kv-heads", count, "--threads", 1, "--method", method, *methods[method]
         done = program.run("convert", source, folder, *options)
         assert done.returncode == 0, done.stderr
         prompts = [draw_prompt(length) for length in model.prompt_tokens]

@@ -1,4 +1,4 @@
-"""convert: what its folders compute, what they hold, and what it refuses."""
+"""`convert`: the converted models' logprobs and files, and the inputs that it refuses."""
 
 import codecs
 import fcntl
@@ -17,7 +17,7 @@ from tests.support import program
 PROMPTS = [random.Random(seed).choices(range(97), k=90) for seed in range(4)]
 QUICK = ("--calibration-tokens", 512)
 TEXT = "".join(random.Random(0).choices("abcde fgh\n", k=600))
-# Of a logprob, as a root mean square. Rounding these models to bf16 moves it by 0.02 to 0.1.
+# The bound on the RMS difference of logprobs. Rounding these models to bf16 causes 0.02 to 0.1.
 ROUNDING = 0.12
 
 
@@ -54,7 +54,7 @@ class Convert(ScratchCase):
             "convert", model, out, "--kv-heads", kv_heads, "--threads", 1, *options, **how
         )
         self.assertEqual(done.returncode, 0, done.stderr)
-        self.said = done.stdout
+        self.printed = done.stdout
         return out
 
     def assert_refused(self, model, options, *words, out="refused"):
@@ -72,7 +72,7 @@ class Convert(ScratchCase):
             for method in ("mean", "aligned"):
                 new = self.convert(model, kv_heads, "--method", method)
                 self.assertEqual(logprobs(new), exact)
-                self.assertNotIn("changed model", self.said)
+                self.assertNotIn("changed model", self.printed)
 
     def test_mean_pools_neighbours_and_their_biases(self):
         model, width = self.model("qwen3-layer-types"), 24
@@ -92,7 +92,7 @@ class Convert(ScratchCase):
     def test_mean_loses_nothing_of_equal_heads(self):
         for name, groups in (("phi3", 2), ("gemma4", 1), ("gpt2-tiny", 1)):
             with self.subTest(name):
-                model = twins.write(name, self.folder / name, groups, hidden=False)
+                model = twins.write(name, self.folder / name, groups, disguised=False)
                 if name == "gpt2-tiny":  # which GPTBigCode has no setting for
                     config = json.loads((model / "config.json").read_text())
                     config["scale_attn_by_inverse_layer_idx"] = True
@@ -101,7 +101,7 @@ class Convert(ScratchCase):
                 self.assertEqual(logprobs_rounded_alike(new), logprobs_rounded_alike(model))
 
     def test_the_mean_of_equal_fp32_heads_is_exact(self):
-        model = twins.write("gpt2-tiny", self.folder / "model", 1, hidden=False)
+        model = twins.write("gpt2-tiny", self.folder / "model", 1, disguised=False)
         new = self.convert(model, 1, "--method", "mean")
         old_bias, new_bias = (
             twins.read_rows(*twins.stored(folder)["h.1.attn.c_attn.bias"])
@@ -122,7 +122,7 @@ class Convert(ScratchCase):
             ("bigcode-multi-head", 1),
         ):
             with self.subTest(name):
-                model = twins.write(name, self.folder / name, groups, hidden=True)
+                model = twins.write(name, self.folder / name, groups, disguised=True)
                 exact = logprobs(model)
                 self.assertLess(
                     distance(logprobs(self.convert(model, groups, *QUICK)), exact), ROUNDING
@@ -130,10 +130,10 @@ class Convert(ScratchCase):
         pooled = self.convert(model, groups, "--method", "mean")
         self.assertGreater(distance(logprobs(pooled), exact), 5 * ROUNDING)
 
-    def test_aligned_keeps_the_heads_that_are_heard(self):
+    def test_aligned_keeps_the_only_head_that_affects_the_output(self):
         model = self.model("llama2")
         for tensor, entry in twins.stored(model).items():
-            if "o_proj" in tensor:  # all but the third of seven
+            if "o_proj" in tensor:  # zero the columns of all heads but the third of seven
                 rows = twins.read_rows(*entry)
                 twins.write_rows(*entry, ([0] * 48 + [*row[48:72]] + [0] * 96 for row in rows))
         new = self.convert(model, 1, *QUICK)
@@ -147,8 +147,8 @@ class Convert(ScratchCase):
         before = files(model)
         new = self.convert(model, 1, "--calibration", "-", stdin=TEXT, ranks=2)
         for words in ("3 KV heads merged into 1", "aligned", "given text", "67% saved"):
-            self.assertEqual(self.said.count(words), 1, self.said)
-        self.assertIn("changed model", self.said)
+            self.assertEqual(self.printed.count(words), 1, self.printed)
+        self.assertIn("changed model", self.printed)
         self.assertEqual(files(model), before)
         after = files(new)
         self.assertEqual(before.keys() - after.keys(), {"README.md", "consolidated.safetensors"})
@@ -165,7 +165,7 @@ class Convert(ScratchCase):
         text.write_bytes(codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode())
         self.assertEqual(files(self.convert(model, 1, "--calibration", text)), after)
         self.assertNotEqual(files(self.convert(model, 1, *QUICK)), after)
-        self.assertIn("512 tokens of the built-in text", self.said)
+        self.assertIn("512 tokens of the built-in text", self.printed)
 
     def test_models_and_counts_that_are_refused(self):
         self.assert_refused(self.model("phi3"), [3], "does not divide", "1, 2, 4")
@@ -177,7 +177,7 @@ class Convert(ScratchCase):
         gemma = self.model("gemma4")
         self.assert_refused(gemma, [1, "--method", "aligned"], "Gemma 4", "--method mean")
         self.convert(gemma, 1)
-        self.assertIn("method mean", self.said)
+        self.assertIn("method mean", self.printed)
 
     def test_calibration_that_is_refused(self):
         model, text = self.model(tokenizer=True), self.folder / "text"
@@ -222,14 +222,14 @@ class Convert(ScratchCase):
         for out in (model, "empty", "link"):
             self.assert_refused(model, [1], "exists already", out=out)
 
-    def test_a_draft_is_cleared_once_its_maker_has_gone(self):
-        model, draft = self.model(), self.folder / "new.lockstep-incomplete"
-        (draft / "additional_chat_templates").mkdir(parents=True)
-        (draft / "additional_chat_templates" / "tool_use.jinja").touch()
-        (draft / "model-00001-of-00009.safetensors").write_text("half")
-        with (draft / ".lock").open("w") as lock:
+    def test_an_incomplete_folder_is_cleared_once_it_is_unlocked(self):
+        model, incomplete = self.model(), self.folder / "new.lockstep-incomplete"
+        (incomplete / "additional_chat_templates").mkdir(parents=True)
+        (incomplete / "additional_chat_templates" / "tool_use.jinja").touch()
+        (incomplete / "model-00001-of-00009.safetensors").write_text("half")
+        with (incomplete / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.assert_refused(model, [2], "another process", out="new")
         program.run("convert", model, self.folder / "new", "--kv-heads", 2)
         self.assertEqual(files(self.folder / "new").keys(), files(model).keys())
-        self.assertFalse(draft.exists())
+        self.assertFalse(incomplete.exists())

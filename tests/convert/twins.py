@@ -1,4 +1,4 @@
-"""Tiny models in which some KV heads are copies of others, so that a merge need lose nothing."""
+"""Tiny models in which some KV heads are copies (twins) of others, so merging is lossless."""
 
 import json
 import math
@@ -44,7 +44,7 @@ def _times(factor, row):
 
 
 def _disguised(config, part, rows, seed):
-    """The head in another basis, one that the model's attention cannot tell from the first."""
+    """Returns the head in another basis, of a kind that queries or outputs can compensate."""
     factors = [(-2, 0.5, 1, -1, 2)[(seed + i) % 5] for i in range(len(rows))]
     if part == VALUE or "n_head" in config:
         return list(map(_times, factors, rows[seed:] + rows[:seed]))
@@ -75,19 +75,22 @@ def _heads(config, tensor, row_count):
     return {part: [slice(n * width, (n + 1) * width) for n in numbers[part]] for part in numbers}
 
 
-def write(name, folder, groups, hidden):
-    """There are `groups` kinds of head. Twins are neighbours and equal, unless they are hidden."""
+def write(name, folder, groups, disguised):
+    """Writes a model that has only `groups` distinct KV heads.
+
+    Twins are adjacent and equal. If `disguised`, they are interleaved, each in its own basis.
+    """
     config = ALL_MODELS[name].text_config
     for tensor, entry in stored(checkpoints.write(name, folder)).items():
-        fused_or_own = ("k_proj.", "v_proj.", "c_attn.")
-        if "vision" in tensor or not any(module in tensor for module in fused_or_own):
+        kv_modules = ("k_proj.", "v_proj.", "c_attn.")
+        if "vision" in tensor or not any(module in tensor for module in kv_modules):
             continue
-        turned = config["model_type"] == "gpt2" and tensor.endswith("weight")
-        rows = list(zip(*read_rows(*entry), strict=True)) if turned else read_rows(*entry)
+        transposed = config["model_type"] == "gpt2" and tensor.endswith("weight")
+        rows = list(zip(*read_rows(*entry), strict=True)) if transposed else read_rows(*entry)
         for part, heads in _heads(config, tensor, len(rows)).items():
             kinds = [rows[head] for head in heads[:groups]]
             for i, head in enumerate(heads):
-                kind = kinds[i % groups if hidden else i * groups // len(heads)]
-                rows[head] = _disguised(config, part, kind, i) if hidden else kind
-        write_rows(*entry, zip(*rows, strict=True) if turned else rows)
+                kind = kinds[i % groups if disguised else i * groups // len(heads)]
+                rows[head] = _disguised(config, part, kind, i) if disguised else kind
+        write_rows(*entry, zip(*rows, strict=True) if transposed else rows)
     return folder

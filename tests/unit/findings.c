@@ -1,13 +1,15 @@
-/* The doctor's rules that compare ranks, which one machine cannot set off. */
+/* Tests the rules of `doctor` that compare ranks, on made-up records: one machine cannot trigger
+ * them. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "launch/doctor/examination.h"
+#include "launch/doctor/doctor.h"
 #include "tests/support/suite.h"
 
-/* `ranks` are those of the one finding, in JSON; "[]" for none. */
+/* Expects one warning that contains `words`, on the `ranks` given as a JSON array. With "[]" it
+ * expects no finding. Frees `records`. */
 static void expect_warning(json_t *records, const char *ranks, const char *words) {
-    json_t *report = judge_ranks(records), *expected = json_loads(ranks, 0, NULL);
+    json_t *report = build_doctor_report(records), *expected = json_loads(ranks, 0, NULL);
     const json_t *findings = json_object_get(report, "findings");
     const json_t *first = json_array_get(findings, 0);
     bool warns = json_array_size(expected) > 0;

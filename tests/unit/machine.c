@@ -13,7 +13,8 @@ ls_bus_id machine_gpu(int gpu) {
     return id;
 }
 
-/* Opens an object that spans some cores; of each only `thread`, unless that is -1. */
+/* Writes the opening tag of an object that spans `cores` cores from `first`. It has only hardware
+ * thread `thread` of each, or all of them if that is -1. */
 static void open_part(FILE *xml, machine shape, const char *type, int index, int first, int cores,
                       int thread) {
     unsigned long long run = (1ULL << cores) - 1, node_cores = MACHINE_CORES / shape.numa_nodes;
@@ -37,6 +38,7 @@ static void write_card(FILE *xml, int bus, const char *name, hwloc_obj_osdev_typ
             bus, name, type);
 }
 
+/* Writes a PCIe switch with its two GPUs and its network cards. */
 static void write_switch(FILE *xml, machine shape, int index) {
     int bus = 0x20 * index;
     fprintf(xml,

@@ -16,6 +16,7 @@ typedef struct {
 } machine;
 
 hwloc_topology_t load_machine(machine shape);
+/* The PCI address of one of the node's GPUs. */
 ls_bus_id machine_gpu(int gpu);
 
 #endif

@@ -1,3 +1,4 @@
+/* Tests the split of attention heads and of matrix widths among ranks. */
 #include "parallel/shards.h"
 
 #include <limits.h>
@@ -31,8 +32,9 @@ static int kv_heads_of(int first, int end, int group) {
     return (end - 1) / group - first / group + 1;
 }
 
-/* Over all cuts into `ranks` runs of at most `most_kv` KV heads, the least that the busiest rank
- * has: of KV heads if `most_kv` is INT_MAX, else of query heads. */
+/* Finds by dynamic programming the lightest load on the busiest rank, over all splits that give a
+ * rank at most `most_kv` KV heads. The load is in KV heads if `most_kv` is INT_MAX, and otherwise
+ * in query heads. */
 static int best_of_all_cuts(int query_heads, int group, int ranks, int most_kv) {
     int best[MOST_HEADS + 1]; /* for the heads before the index, on the ranks so far */
     for (int end = 0; end <= query_heads; end++)
@@ -74,8 +76,8 @@ static void heads_are_cut_as_well_as_possible(void) {
                           query_heads, kv_heads, ranks);
 }
 
-/* Each KV head belongs to one team, and each rank is a distinct member with its share of queries.
- */
+/* Each KV head belongs to one context-parallel group, and each of its ranks has its own share of
+ * the query heads. */
 static bool stripes_store_each_head_once(int query_heads, int kv_heads, int ranks) {
     int group = query_heads / kv_heads, query_end = 0, kv_end = 0;
     for (int rank = 0; rank < ranks; rank++) {
@@ -101,23 +103,23 @@ static void stripes_have_no_copies(void) {
                       "%d/%d on %d ranks", query_heads, kv_heads, ranks);
 }
 
-static void widths_are_cut_evenly_on_grains(void) {
+static void widths_are_split_evenly_in_whole_blocks(void) {
     random_seed(2);
     for (int trial = 0; trial < 5000; trial++) {
         int width = random_between(1, trial % 2 ? 300 : 300000), ranks = random_between(1, 128);
-        int grain = 1 << random_between(0, 7), covered = 0;
+        int granularity = 1 << random_between(0, 7), covered = 0;
         bool ok = true;
         for (int rank = 0; rank < ranks; rank++) {
-            ls_range share = ls_shard_width(width, grain, ranks, rank);
-            ok &= share.first == covered && share.first % grain == 0 && share.count >= 0 &&
-                  share.count <= LS_CEIL_DIV(LS_CEIL_DIV(width, grain), ranks) * grain;
+            ls_range share = ls_shard_width(width, granularity, ranks, rank);
+            ok &= share.first == covered && share.first % granularity == 0 && share.count >= 0 &&
+                  share.count <= LS_CEIL_DIV(LS_CEIL_DIV(width, granularity), ranks) * granularity;
             covered += share.count;
         }
-        CHECK(ok && covered == width, "%d in grains of %d on %d ranks", width, grain, ranks);
+        CHECK(ok && covered == width, "%d in blocks of %d on %d ranks", width, granularity, ranks);
     }
 }
 
 int main(void) {
     return RUN_SUITE(TEST(documented_cuts), TEST(heads_are_cut_as_well_as_possible),
-                     TEST(stripes_have_no_copies), TEST(widths_are_cut_evenly_on_grains));
+                     TEST(stripes_have_no_copies), TEST(widths_are_split_evenly_in_whole_blocks));
 }

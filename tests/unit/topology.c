@@ -1,3 +1,4 @@
+/* Tests the assignment of cores and network cards to ranks, on the made-up nodes of machine.h. */
 #include "parallel/placement/topology.h"
 
 #include <hwloc/glibc-sched.h>
@@ -19,12 +20,12 @@ static cpu_set_t parse_cpus(hwloc_topology_t topology, const char *list) {
     return set;
 }
 
-static void check_shares(hwloc_topology_t topology, const ls_claim *claims, int ranks,
+static void check_shares(hwloc_topology_t topology, const ls_rank_resources *resources, int ranks,
                          const char *expected) {
     char shares[TEXT_BYTES] = "", *end = shares;
     hwloc_bitmap_t cpus = hwloc_bitmap_alloc();
     for (int rank = 0; rank < ranks; rank++) {
-        ls_share_cores(topology, claims, ranks, rank, cpus);
+        ls_share_cores(topology, resources, ranks, rank, cpus);
         end = stpcpy(end, rank > 0 ? " " : "");
         end += hwloc_bitmap_list_snprintf(end, shares + sizeof shares - end, cpus);
     }
@@ -67,35 +68,36 @@ static void shares_of_known_nodes(void) {
     };
     for (int i = 0; i < LS_COUNT(cases); i++) {
         hwloc_topology_t topology = load_machine(cases[i].shape);
-        ls_claim claims[MACHINE_GPUS] = {0};
+        ls_rank_resources resources[MACHINE_GPUS] = {0};
         int ranks = (int)strlen(cases[i].ranks);
         for (int rank = 0; rank < ranks; rank++) {
-            claims[rank].allowed = parse_cpus(topology, cases[i].allowed);
+            resources[rank].allowed = parse_cpus(topology, cases[i].allowed);
             if (cases[i].ranks[rank] != 'c')
-                claims[rank].gpu = machine_gpu(cases[i].ranks[rank] - '0');
+                resources[rank].gpu = machine_gpu(cases[i].ranks[rank] - '0');
         }
-        check_shares(topology, claims, ranks, cases[i].shares);
+        check_shares(topology, resources, ranks, cases[i].shares);
         hwloc_topology_destroy(topology);
     }
 }
 
 static void bindings_are_kept_even_far_from_the_gpu(void) {
     hwloc_topology_t topology = load_machine(plain);
-    ls_claim claims[] = {{parse_cpus(topology, "20-23"), machine_gpu(0)},
-                         {parse_cpus(topology, "0-15"), machine_gpu(1)},
-                         {parse_cpus(topology, "0-15"), machine_gpu(7)}};
-    check_shares(topology, claims, LS_COUNT(claims), "20-23 0-7 8-15");
+    ls_rank_resources resources[] = {{parse_cpus(topology, "20-23"), machine_gpu(0)},
+                                     {parse_cpus(topology, "0-15"), machine_gpu(1)},
+                                     {parse_cpus(topology, "0-15"), machine_gpu(7)}};
+    check_shares(topology, resources, LS_COUNT(resources), "20-23 0-7 8-15");
     hwloc_topology_destroy(topology);
 }
 
-/* Returns whether the shares are whole cores, allowed, and apart if there are enough. */
-static bool shares_are_sound(hwloc_topology_t topology, const ls_claim *claims, int ranks,
-                             uint32_t cores, int core_threads) {
+/* Returns whether every share is made of whole, allowed cores, and the shares are disjoint whenever
+ * there are enough cores. */
+static bool shares_are_sound(hwloc_topology_t topology, const ls_rank_resources *resources,
+                             int ranks, uint32_t cores, int core_threads) {
     bool sound = true, enough = __builtin_popcount(cores) >= ranks;
     hwloc_bitmap_t cpus = hwloc_bitmap_alloc();
     uint32_t taken = 0;
     for (int rank = 0; rank < ranks; rank++) {
-        int threads = ls_share_cores(topology, claims, ranks, rank, cpus);
+        int threads = ls_share_cores(topology, resources, ranks, rank, cpus);
         uint64_t mask = hwloc_bitmap_to_ulong(cpus);
         uint32_t own = (uint32_t)mask;
         sound &= own && !(own & ~cores) && mask >> MACHINE_CORES == (core_threads > 1 ? own : 0);
@@ -116,16 +118,16 @@ static void random_cpusets_are_split_soundly(void) {
             double density = random_unit();
             for (int core = 0; core < MACHINE_CORES; core++)
                 cores |= (uint32_t)(random_unit() < density) << core;
-            ls_claim claims[MOST_RANKS] = {0};
+            ls_rank_resources resources[MOST_RANKS] = {0};
             int ranks = round % 20 ? random_between(1, MACHINE_GPUS) : MOST_RANKS;
             for (int rank = 0; rank < ranks; rank++) {
                 for (int cpu = 0; cpu < MACHINE_CORES * shapes[i].core_threads; cpu++)
                     if (cores >> cpu % MACHINE_CORES & 1)
-                        CPU_SET(cpu, &claims[rank].allowed);
+                        CPU_SET(cpu, &resources[rank].allowed);
                 if (round % 3)
-                    claims[rank].gpu = machine_gpu(random_between(0, MACHINE_GPUS - 1));
+                    resources[rank].gpu = machine_gpu(random_between(0, MACHINE_GPUS - 1));
             }
-            CHECK(shares_are_sound(topology, claims, ranks, cores, shapes[i].core_threads),
+            CHECK(shares_are_sound(topology, resources, ranks, cores, shapes[i].core_threads),
                   "machine %d, round %d: %d ranks on %08x", i, round, ranks, cores);
         }
         hwloc_topology_destroy(topology);

@@ -1,23 +1,25 @@
-/* The work that `doctor` gives a rank's device: the checks, and the timings. */
+/* The work that `doctor` runs on a rank's device: the self-tests of kernels and collectives, and
+ * the timings of memory and all-reduce. */
 #include <stdlib.h>
 
 #include "base/host.h"
 #include "kernels/selftest/selftest.h"
-#include "launch/doctor/examination.h"
+#include "launch/doctor/doctor.h"
 #include "lockstep/group.h"
 #include "parallel/collectives/selftest.h"
 #include "parallel/group/group.h"
 
+/* Collects the results of self-tests. A check is one test function, and runs many cases. */
 typedef struct {
     ls_group *group;
-    const char *check; /* that is running */
-    bool has_failed;   /* it has */
+    const char *check; /* the name of the check that is running */
+    bool has_failed;   /* that check has had a failure; only its first is recorded */
     int checks, cases;
     json_t *failures, *skipped;
-} tally;
+} selftest_results;
 
 static void count_case(void *context, ls_case_outcome outcome, const char *text) {
-    tally *self = context;
+    selftest_results *self = context;
     ls_group_note_progress(self->group);
     self->cases += outcome != LS_CASE_SKIPPED;
     if (outcome == LS_CASE_SKIPPED)
@@ -28,9 +30,10 @@ static void count_case(void *context, ls_case_outcome outcome, const char *text)
     self->has_failed |= outcome == LS_CASE_FAILED;
 }
 
-/* A GPU on which a kernel has crashed gives no more memory. */
-static void give_up(void *context, const ls_error *error) {
-    const tally *self = context;
+/* Ends the job when an allocation fails. After a kernel has crashed, every allocation on a GPU
+ * fails, so the message adds the last failed case, which is the likely cause. */
+static void abort_out_of_memory(void *context, const ls_error *error) {
+    const selftest_results *self = context;
     const json_t *last = json_array_get(self->failures, json_array_size(self->failures) - 1);
     ls_error fault = *error;
     if (last)
@@ -38,143 +41,149 @@ static void give_up(void *context, const ls_error *error) {
     ls_group_abort(self->group, &fault);
 }
 
-static void begin_tally(tally *self, ls_group *group, const ls_placement *placement) {
-    *self = (tally){group, .failures = json_array(), .skipped = json_array()};
+static void begin_selftests(selftest_results *self, ls_group *group,
+                            const ls_placement *placement) {
+    *self = (selftest_results){.group = group, .failures = json_array(), .skipped = json_array()};
     ls_selftest_begin(&(ls_selftest){
         .device = placement->device,
         .planned_workspace_bytes =
             placement->on_gpu ? ls_cuda_workspace_bytes : ls_cpu_workspace_bytes,
         .frugal = !placement->on_gpu || placement->sharers > 1,
         .report = count_case,
-        .give_up = give_up,
+        .give_up = abort_out_of_memory,
         .context = self,
     });
 }
 
-static json_t *end_tally(tally *self) {
+static json_t *end_selftests(selftest_results *self) {
     ls_selftest_end();
     return json_pack("{si si so so}", "checks", self->checks, "cases", self->cases, "failures",
                      self->failures, "skipped", self->skipped);
 }
 
-static bool drain(ls_device *device, ls_error *error) {
+static bool synchronise(ls_device *device, ls_error *error) {
     device->kernels->signal(device, 0);
     return device->kernels->wait(device, 0, error);
 }
 
-static bool is_named(const ls_check *check, const char *prefix) {
+static bool name_starts_with(const ls_check *check, const char *prefix) {
     return strncmp(check->name, prefix, strlen(prefix)) == 0;
 }
 
-bool names_kernel_checks(const char *prefix) {
+bool any_kernel_check_matches(const char *prefix) {
     for (int i = 0; i < ls_check_count; i++)
-        if (is_named(&ls_checks[i], prefix))
+        if (name_starts_with(&ls_checks[i], prefix))
             return true;
     return false;
 }
 
-bool try_kernels(ls_group *group, const ls_placement *placement, const char *prefix,
-                 json_t *record) {
-    tally kernels;
-    begin_tally(&kernels, group, placement);
+bool test_kernels(ls_group *group, const ls_placement *placement, const char *prefix,
+                  json_t *record) {
+    selftest_results kernels;
+    begin_selftests(&kernels, group, placement);
     bool works = true;
     for (int i = 0; works && i < ls_check_count; i++) {
-        if (!is_named(&ls_checks[i], prefix))
+        if (!name_starts_with(&ls_checks[i], prefix))
             continue;
         kernels.check = ls_checks[i].name;
         kernels.has_failed = false;
         kernels.checks++;
         ls_checks[i].run();
-        works = drain(placement->device, &(ls_error){""});
+        works = synchronise(placement->device, &(ls_error){""});
     }
-    json_t *result = end_tally(&kernels);
+    json_t *result = end_selftests(&kernels);
     json_object_set_new(result, "checks_left_out", json_integer(ls_check_count - kernels.checks));
     json_object_set_new(record, "kernels", result);
     return works;
 }
 
-void try_collectives(ls_group *group, const ls_placement *placement, json_t *record) {
-    tally collectives;
-    begin_tally(&collectives, group, placement);
+void test_collectives(ls_group *group, const ls_placement *placement, json_t *record) {
+    selftest_results collectives;
+    begin_selftests(&collectives, group, placement);
     collectives.check = "collectives";
     collectives.checks = 1;
     ls_selftest_collectives(group, placement->collectives);
-    json_object_set_new(record, "collectives", end_tally(&collectives));
+    json_object_set_new(record, "collectives", end_selftests(&collectives));
 }
 
+/* The operands of an operation that is being timed. */
 typedef struct {
     ls_group *group;
     const ls_placement *placement;
     void *memory;
     size_t bytes;
     uint32_t *checksum;
-} timed;
+} timed_work;
 
-static void sweep(const timed *work) {
+static void read_memory(const timed_work *work) {
     ls_device *device = work->placement->device;
     device->kernels->stream_memory(device, work->memory, work->bytes, work->checksum);
 }
 
-static void all_reduce(const timed *work) {
+static void all_reduce(const timed_work *work) {
     ls_collectives *collectives = work->placement->collectives;
     collectives->all_reduce(collectives, work->memory, work->bytes / sizeof(float), LS_SUM_FLOAT);
 }
 
-/* All ranks start together, as they do in a step. */
-static double seconds_each(void (*run)(const timed *), const timed *work, int rounds) {
+/* Collective. Returns the mean time of `rounds` runs. All ranks start together, as they do in a
+ * step. */
+static double mean_seconds(void (*run)(const timed_work *), const timed_work *work, int rounds) {
     ls_group_barrier(work->group);
     double start = ls_seconds();
     for (int round = 0; round < rounds; round++)
         run(work);
     ls_error error;
-    if (!drain(work->placement->device, &error))
+    if (!synchronise(work->placement->device, &error))
         ls_group_abort(work->group, &error);
     return (ls_seconds() - start) / rounds;
 }
 
-static double best_seconds(void (*run)(const timed *), const timed *work) {
+/* Collective. Returns the time of one run, from the best of three trials of about 30 ms each. */
+static double best_seconds(void (*run)(const timed_work *), const timed_work *work) {
     const double trial_s = 0.03;
-    seconds_each(run, work, 1); /* NCCL connects on first use */
-    double once_s = seconds_each(run, work, 1), best = INFINITY;
+    mean_seconds(run, work, 1); /* NCCL connects on first use */
+    double once_s = mean_seconds(run, work, 1), best = INFINITY;
     int rounds = ls_group_min(work->group, 1 + (int)fmin(trial_s / once_s, 1000));
     for (int trial = 0; trial < 3; trial++)
-        best = fmin(best, seconds_each(run, work, rounds));
+        best = fmin(best, mean_seconds(run, work, rounds));
     return best;
 }
 
-/* With `summed_by` NULL, it is the device's ordinary memory. */
-static void *zeroed(const timed *work, ls_collectives *summed_by, size_t bytes) {
+/* Allocates zeroed device memory, or ends the job. With `collectives` it is their fastest memory
+ * for all-reduces, and with NULL ordinary memory. */
+static void *allocate_zeroed(const timed_work *work, ls_collectives *collectives, size_t bytes) {
     ls_device *device = work->placement->device;
     ls_error error;
-    void *memory = ls_allocate_for_all_reduce(device, summed_by, bytes, &error);
+    void *memory = ls_allocate_for_all_reduce(device, collectives, bytes, &error);
     if (!memory)
         ls_group_abort(work->group, &error);
     device->kernels->zero(device, memory, bytes);
     return memory;
 }
 
-/* The memory grows until reading it takes longer than any cache would. */
-static double memory_bytes_per_s(timed work) {
+/* Collective. Measures memory bandwidth on all ranks at once. The buffer grows until every rank
+ * takes too long to be reading from a cache, or until some rank has no more room. */
+static double memory_bytes_per_s(timed_work work) {
     const double uncached_s = 0.02;
-    const size_t least_bytes = 1 << 20, most_bytes = 1 << 30;
+    const size_t min_bytes = 1 << 20, max_bytes = 1 << 30;
     ls_device *device = work.placement->device;
     size_t spare_bytes = device->kernels->available_bytes(device) / work.placement->sharers / 2;
-    for (work.bytes = least_bytes;; work.bytes *= 4) {
-        work.memory = zeroed(&work, NULL, work.bytes);
-        seconds_each(sweep, &work, 1);
-        bool is_quick = seconds_each(sweep, &work, 1) < uncached_s;
-        bool has_room = 4 * work.bytes <= LS_MIN(most_bytes, spare_bytes);
+    for (work.bytes = min_bytes;; work.bytes *= 4) {
+        work.memory = allocate_zeroed(&work, NULL, work.bytes);
+        mean_seconds(read_memory, &work, 1);
+        bool is_quick = mean_seconds(read_memory, &work, 1) < uncached_s;
+        bool has_room = 4 * work.bytes <= LS_MIN(max_bytes, spare_bytes);
         bool grows = !ls_group_min(work.group, !is_quick) && ls_group_min(work.group, has_room);
-        double seconds = grows ? 0 : best_seconds(sweep, &work);
+        double seconds = grows ? 0 : best_seconds(read_memory, &work);
         device->kernels->release(device, work.memory, work.bytes);
         if (!grows)
             return (double)work.bytes / seconds;
     }
 }
 
-static void measure_all_reduce(timed work, json_t *record) {
+static void measure_all_reduce(timed_work work, json_t *record) {
     ls_device *device = work.placement->device;
-    work.memory = zeroed(&work, work.placement->collectives, BANDWIDTH_BYTES);
+    work.memory = allocate_zeroed(&work, work.placement->collectives, BANDWIDTH_BYTES);
     work.bytes = LATENCY_BYTES;
     json_object_set_new(record, "all_reduce_latency_s", json_real(best_seconds(all_reduce, &work)));
     work.bytes = BANDWIDTH_BYTES;
@@ -184,17 +193,17 @@ static void measure_all_reduce(timed work, json_t *record) {
 }
 
 void measure_speeds(ls_group *group, const ls_placement *placement, json_t *record) {
-    static const ls_limits least = {.rows = 1,
-                                    .spans = 1,
-                                    .matrix_columns = LS_TILE,
-                                    .query_heads = 1,
-                                    .head_width = LS_HEAD_TILE};
+    static const ls_limits minimal_limits = {.rows = 1,
+                                             .spans = 1,
+                                             .matrix_columns = LS_TILE,
+                                             .query_heads = 1,
+                                             .head_width = LS_HEAD_TILE};
     ls_device *device = placement->device;
-    timed work = {.group = group, .placement = placement};
-    size_t workspace_bytes = device->kernels->workspace_bytes(&least);
-    void *workspace = zeroed(&work, NULL, workspace_bytes);
-    device->kernels->use_workspace(device, workspace, &least);
-    work.checksum = zeroed(&work, NULL, sizeof *work.checksum);
+    timed_work work = {.group = group, .placement = placement};
+    size_t workspace_bytes = device->kernels->workspace_bytes(&minimal_limits);
+    void *workspace = allocate_zeroed(&work, NULL, workspace_bytes);
+    device->kernels->use_workspace(device, workspace, &minimal_limits);
+    work.checksum = allocate_zeroed(&work, NULL, sizeof *work.checksum);
     json_object_set_new(record, "memory_bytes_per_s", json_real(memory_bytes_per_s(work)));
     if (placement->collectives)
         measure_all_reduce(work, record);
