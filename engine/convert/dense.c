@@ -34,7 +34,7 @@ ls_dense ls_scaled_copy(ls_scratch *scratch, float factor, ls_dense a) {
     for (int i = 0; i < (a).rows; i++)                                                             \
         for (int j = 0; j < (a).columns; j++)
 
-void ls_assign(ls_dense to, ls_dense from) {
+void ls_copy_elements(ls_dense to, ls_dense from) {
     FOR_EACH(to) LS_AT(to, i, j) = LS_AT(from, i, j);
 }
 
@@ -184,7 +184,7 @@ ls_dense ls_principal_components(ls_scratch *scratch, ls_dense a, int count) {
     float *values = NULL;
     ls_dense vectors = eigendecompose(scratch, a, &values);
     for (int i = 0; i < count; i++)
-        ls_assign(ls_rows(result, i, 1), ls_rows(vectors, a.rows - 1 - i, 1));
+        ls_copy_elements(ls_rows(result, i, 1), ls_rows(vectors, a.rows - 1 - i, 1));
     ls_scratch_rewind(scratch, mark);
     return result;
 }
@@ -197,6 +197,6 @@ void ls_take_square_root(ls_scratch *scratch, ls_dense a) {
     for (int i = 0; i < a.rows; i++)
         values[i] = powf(fmaxf(values[i], 0), 0.25F);
     ls_scale_rows(vectors, values);
-    ls_assign(a, ls_gram(scratch, vectors));
+    ls_copy_elements(a, ls_gram(scratch, vectors));
     ls_scratch_rewind(scratch, mark);
 }

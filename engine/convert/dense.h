@@ -33,7 +33,7 @@ static inline ls_dense ls_head(ls_dense a, int head, int width) {
 ls_dense ls_zeros(ls_scratch *scratch, int rows, int columns);
 ls_dense ls_scaled_copy(ls_scratch *scratch, float factor, ls_dense a);
 
-void ls_assign(ls_dense to, ls_dense from);
+void ls_copy_elements(ls_dense to, ls_dense from);
 /* to += factor * a */
 void ls_add(ls_dense to, float factor, ls_dense a);
 void ls_scale(ls_dense a, float factor);

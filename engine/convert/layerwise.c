@@ -134,7 +134,8 @@ bool ls_layerwise_embed(ls_layerwise *self, const int32_t *tokens, ls_dense resi
         for (int row = 0; row < batch.row_count; row++)
             self->rows[row] = (ls_row){.token = tokens[first + row], .position = row};
         ls_forward_embedding(&self->pass, &batch);
-        ls_assign(ls_rows(residuals, first, batch.row_count), unpadded(self, self->pass.residual));
+        ls_copy_elements(ls_rows(residuals, first, batch.row_count),
+                         unpadded(self, self->pass.residual));
     }
     return true;
 }
@@ -209,13 +210,15 @@ ls_dense ls_layerwise_inputs(const ls_layerwise *self, ls_scratch *scratch, ls_d
     size_t mark = scratch->count;
     ls_dense normed = unpadded(self, ls_zeros(scratch, self->span.rows, self->limits.hidden).data);
     for (int first = 0; first < residuals.rows; first += normed.rows) {
-        ls_assign(unpadded(self, self->pass.residual), ls_rows(residuals, first, normed.rows));
+        ls_copy_elements(unpadded(self, self->pass.residual),
+                         ls_rows(residuals, first, normed.rows));
         ls_scale(normed, 0);
         self->device->kernels->add_sublayer(self->device,
                                             &(ls_add_sublayer){normed.data, self->pass.residual,
                                                                normed.rows, self->limits.hidden,
                                                                self->layer->attention_norm, 1, 1});
-        ls_assign(ls_columns(ls_rows(inputs, first, normed.rows), 0, normed.columns), normed);
+        ls_copy_elements(ls_columns(ls_rows(inputs, first, normed.rows), 0, normed.columns),
+                         normed);
     }
     ls_scratch_rewind(scratch, mark);
     return inputs;
@@ -234,9 +237,9 @@ static void record_attention(const ls_layerwise *self, ls_attention_result to, i
             for (int i = 0; i < width; i++)
                 LS_AT(to.attended, first + row, head * width + i) = ls_from_bf16(from[i]);
         }
-    ls_assign(ls_rows(to.result, first, self->span.rows),
-              unpadded(self, layer->post_attention_norm.gain ? self->pass.sublayer
-                                                             : self->pass.residual));
+    ls_copy_elements(ls_rows(to.result, first, self->span.rows),
+                     unpadded(self, layer->post_attention_norm.gain ? self->pass.sublayer
+                                                                    : self->pass.residual));
 }
 
 /* Runs attention on each window, and records its results unless `scratch` is NULL. With `advances`
@@ -252,13 +255,13 @@ static ls_attention_result run_layer(ls_layerwise *self, ls_scratch *scratch, ls
             ls_zeros(scratch, residuals.rows, residuals.columns)};
     ls_dense window = unpadded(self, self->pass.residual);
     for (int first = 0; first < residuals.rows; first += window.rows) {
-        ls_assign(window, ls_rows(residuals, first, window.rows));
+        ls_copy_elements(window, ls_rows(residuals, first, window.rows));
         ls_forward_attention(&self->pass, batch_of(self), self->layer);
         if (scratch)
             record_attention(self, recorded, first);
         if (advances) {
             ls_forward_mlp(&self->pass, window.rows, self->layer);
-            ls_assign(ls_rows(residuals, first, window.rows), window);
+            ls_copy_elements(ls_rows(residuals, first, window.rows), window);
         }
     }
     return recorded;

@@ -210,13 +210,11 @@ static void refit_query_heads(ls_scratch *scratch, const ls_layer_activations *o
         if (observed->layer->key_norm.gain)
             keep_signs(key_map, rope_of(observed)->pairs);
         for (int i = 0; i < queries_per_kv_head; i++) {
-            ls_assign(ls_head(matrices[LS_QUERY], place * queries_per_kv_head + i, width),
-                      ls_product(scratch, key_map,
-                                 ls_head(queries, old * queries_per_kv_head + i, width)));
-            ls_assign(
-                ls_head(ls_transposed(matrices[LS_OUTPUT]), place * queries_per_kv_head + i, width),
-                ls_product(scratch, value_map,
-                           ls_head(outputs, old * queries_per_kv_head + i, width)));
+            int from = old * queries_per_kv_head + i, to = place * queries_per_kv_head + i;
+            ls_copy_elements(ls_head(matrices[LS_QUERY], to, width),
+                             ls_product(scratch, key_map, ls_head(queries, from, width)));
+            ls_copy_elements(ls_head(ls_transposed(matrices[LS_OUTPUT]), to, width),
+                             ls_product(scratch, value_map, ls_head(outputs, from, width)));
         }
     }
 }
@@ -236,8 +234,8 @@ void ls_merge_heads(ls_scratch *scratch, const ls_layer_activations *observed, i
     ls_dense old_keys = key_samples(scratch, observed, all_keys, width);
     ls_dense old_values =
         value_samples(scratch, observed, outputs_of(scratch, observed, matrices[LS_VALUE]));
-    ls_head_statistics keys = statistics_of(scratch, old_keys, width),
-                       values = statistics_of(scratch, old_values, width);
+    ls_head_statistics keys = statistics_of(scratch, old_keys, width);
+    ls_head_statistics values = statistics_of(scratch, old_values, width);
     keys.pairs = rope_of(observed)->pairs;
     keys.normed = key_norm.gain;
     for (int head = 0; head < config->query_heads; head++)

@@ -72,8 +72,8 @@ static bool swap_best_pair(ls_dense similarity, int *order, int group_size) {
 
 int *ls_group_heads(ls_scratch *scratch, const ls_head_statistics *keys,
                     const ls_head_statistics *values, int group_size) {
-    int heads = keys->moments.rows / width_of(keys),
-        *order = ls_scratch_alloc(scratch, heads, sizeof(int));
+    int heads = keys->moments.rows / width_of(keys);
+    int *order = ls_scratch_alloc(scratch, heads, sizeof(int));
     for (int head = 0; head < heads; head++)
         order[head] = head;
     if (group_size == heads)
@@ -95,8 +95,7 @@ typedef struct {
     bool is_rope_pair;
 } channel_set;
 
-/* Maps an index into the set's [head of the group][channel] to the index into [all heads][width].
- */
+/* Maps an index into the set's [group_size][count] to one into all [heads][width]. */
 static int channel_index(const ls_head_statistics *statistics, const channel_set *set, int index) {
     return set->heads[index / set->count] * width_of(statistics) +
            set->channels[index % set->count];
@@ -110,7 +109,8 @@ static void average_over_rotations(ls_dense a, bool real) {
         for (int j = 0; j < a.columns; j += 2) {
             float real_part = (LS_AT(a, i, j) + LS_AT(a, i + 1, j + 1)) / 2;
             float imaginary_part = real ? 0 : (LS_AT(a, i + 1, j) - LS_AT(a, i, j + 1)) / 2;
-            LS_AT(a, i, j) = LS_AT(a, i + 1, j + 1) = real_part;
+            LS_AT(a, i, j) = real_part;
+            LS_AT(a, i + 1, j + 1) = real_part;
             LS_AT(a, i + 1, j) = imaginary_part;
             LS_AT(a, i, j + 1) = -imaginary_part;
         }
@@ -129,7 +129,7 @@ static void complete_pair(ls_dense rows, bool real) {
      * the larger is kept. */
     if (real &&
         ls_inner_product(imaginary_part, imaginary_part) > ls_inner_product(real_part, real_part))
-        ls_assign(real_part, imaginary_part);
+        ls_copy_elements(real_part, imaginary_part);
     if (real)
         ls_scale(imaginary_part, 0);
     for (int j = 0; j < rows.columns; j += 2) {
@@ -153,9 +153,10 @@ static ls_dense principal_mixes(ls_scratch *scratch, const ls_head_statistics *s
         average_over_rotations(roots, true);
     for (int head = 0; head < set->group_size; head++)
         ls_take_square_root(scratch, ls_head(roots, head, count));
-    ls_dense half = ls_product_by_head(scratch, roots, moments);
-    ls_dense components = ls_principal_components(
-        scratch, ls_product_by_head(scratch, roots, ls_transposed(half)), count);
+    /* weighted = roots * moments * roots */
+    ls_dense left_weighted = ls_product_by_head(scratch, roots, moments);
+    ls_dense weighted = ls_product_by_head(scratch, roots, ls_transposed(left_weighted));
+    ls_dense components = ls_principal_components(scratch, weighted, count);
     if (set->is_rope_pair)
         complete_pair(components, statistics->normed);
     return ls_transposed(ls_product_by_head(scratch, roots, ls_transposed(components)));

@@ -53,7 +53,7 @@ static bool read_tensor(const ls_weight_specs *source, ls_name name, bool vector
     size_t mark = scratch->count;
     ls_dense stored = ls_zeros(scratch, to.rows, to.columns);
     bool ok = tensor && ls_tensor_read_floats(tensor, 0, tensor->elements, stored.data, error);
-    ls_assign(to, stored);
+    ls_copy_elements(to, stored);
     ls_scratch_rewind(scratch, mark);
     return ok;
 }
@@ -69,8 +69,7 @@ static bool read_module(const ls_weight_specs *source, int layer, linear_module 
         (from.has_bias && !read_tensor(source, ls_tensor_name(source, layer, from.name, 0, ".bias"),
                                        true, scratch, ls_columns(all, from.inputs, 1), error)))
         return false;
-    /* Some fused tensors interleave their rows as Q, K and V of head 0, then of head 1, and so on.
-     */
+    /* Some fused tensors hold Q, K and V of head 0, then those of head 1, and so on. */
     bool by_head = config->qkv_by_head && from.count > 1;
     int width = result->head_width, first_row = 0;
     for (int part = 0; part < from.count; part++) {
@@ -78,7 +77,8 @@ static bool read_module(const ls_weight_specs *source, int layer, linear_module 
         ls_dense *to = &result->matrices[from.first + part];
         *to = by_head ? ls_zeros(scratch, rows, all.columns) : ls_rows(all, first_row, rows);
         for (int head = 0; by_head && head < config->query_heads; head++)
-            ls_assign(ls_head(*to, head, width), ls_head(all, head * from.count + part, width));
+            ls_copy_elements(ls_head(*to, head, width),
+                             ls_head(all, head * from.count + part, width));
         first_row += rows;
     }
     return true;

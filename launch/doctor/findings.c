@@ -37,8 +37,8 @@ static char *unused_gpus(const json_t *rank, const json_t *ranks) {
 }
 
 /* Describes the failures in a record's "kernels" or "collectives" object, if it has any. */
-static char *wrong_results(const json_t *selftest_results) {
-    const json_t *failures = json_object_get(selftest_results, "failures");
+static char *wrong_results(const json_t *results) {
+    const json_t *failures = json_object_get(results, "failures");
     const json_t *first = json_array_get(failures, 0);
     if (json_array_size(failures) > 1)
         return ls_format("%zu checks fail, first %s: %s", json_array_size(failures),

@@ -22,7 +22,7 @@ enum {
     ACKNOWLEDGEMENT_MS = 500, /* after which a node counts as unreachable */
     REPORT_WAIT_S = 2,        /* how long a rank waits for another to report a fault */
     /* The pause before reporting a dead rank. If a signal is ending all ranks, it reaches this one
-       meanwhile, and no rank is blamed. */
+     * meanwhile, and no rank is blamed. */
     SIGNAL_GRACE_MICROSECONDS = 50000
 };
 
@@ -133,9 +133,8 @@ static ls_error fault_of_rank(const ls_watchdog *self, int rank, const char *cau
 static _Noreturn void exit_for_lost_rank(ls_watchdog *self, int rank, const char *cause) {
     ls_error fault = fault_of_rank(self, rank, cause);
     if (self->group->self.rank > 1) {
-        send_message(
-            self, 0,
-            &(link_message){.kind = HEARTBEAT}); /* end_process checks if it is acknowledged */
+        /* end_process checks whether rank 0's node acknowledges this message. */
+        send_message(self, 0, &(link_message){.kind = HEARTBEAT});
         await_report_and_exit(self, -1);
     }
     report_and_exit(self, &fault);
@@ -191,9 +190,8 @@ static void report_stall(ls_watchdog *self, const ls_short_wait *wait, double li
     bool all_equally_far = ranks > 1;
     for (int rank = 1; rank < ranks; rank++) {
         all_equally_far &= self->peers[rank].collective_count == self->peers[0].collective_count;
-        slowest = self->peers[rank].collective_count < self->peers[slowest].collective_count
-                      ? rank
-                      : slowest;
+        if (self->peers[rank].collective_count < self->peers[slowest].collective_count)
+            slowest = rank;
     }
     ls_error cause;
     ls_error_set(&cause, "%s for %g s (--rank-timeout)",
@@ -212,8 +210,8 @@ static void report_stall(ls_watchdog *self, const ls_short_wait *wait, double li
 /* On rank 0: ends the job if progress is expected and no rank has made any for too long. */
 static void check_progress(ls_watchdog *self, double elapsed_s) {
     peer *own = self->peers;
-    uint64_t collective_count = self->group->collective_count,
-             progress_count = self->group->progress_count;
+    uint64_t collective_count = self->group->collective_count;
+    uint64_t progress_count = self->group->progress_count;
     bool advanced =
         collective_count != own->collective_count || progress_count != own->progress_count;
     own->collective_count = collective_count;

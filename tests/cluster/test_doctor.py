@@ -79,7 +79,9 @@ class Cpu(DoctorCase):
             }
             _, findings = self.examine(*FEW_CHECKS, status=1, environment=environment)
             self.assertEqual(list(findings), ["unused_gpus"])
-            self.assertEqual(self.examine(*FEW_CHECKS, back_end="cpu", environment=environment)[1], {})
+            self.assertEqual(
+                self.examine(*FEW_CHECKS, back_end="cpu", environment=environment)[1], {}
+            )
 
     def test_bad_command_lines(self):
         for options, status, words in (
