@@ -32,7 +32,7 @@ struct ls_checkpoint {
     size_t shard_count, shard_capacity;
     ls_tensor *tensors;
     size_t tensor_count, tensor_capacity;
-    json_t *numbers; /* of the tensors, by name */
+    json_t *index_by_name; /* a hash table from a tensor's name to its index in `tensors` */
 };
 
 static bool read_bytes(int file, const char *path, int64_t offset, size_t bytes, void *to,
@@ -48,6 +48,8 @@ static bool read_bytes(int file, const char *path, int64_t offset, size_t bytes,
     return true;
 }
 
+/* A safetensors file starts with the 64-bit length of a JSON header, which the data follows.
+ * Returns the header, or NULL on failure, and sets the shard's sizes. */
 static json_t *read_header(shard *from, ls_error *error) {
     struct stat status;
     uint64_t bytes = 0;
@@ -58,9 +60,9 @@ static json_t *read_header(shard *from, ls_error *error) {
     if (!read_bytes(from->file, from->path, 0, sizeof bytes, &bytes, error))
         return NULL;
     if (bytes > MAX_HEADER_BYTES) {
-        bool pointer = memcmp(&bytes, "version ", sizeof bytes) == 0;
+        bool is_lfs_pointer = memcmp(&bytes, "version ", sizeof bytes) == 0;
         ls_error_set(error, "%s is not a safetensors file%s", from->path,
-                     pointer ? " but a Git LFS pointer; run git lfs pull" : "");
+                     is_lfs_pointer ? " but a Git LFS pointer; run git lfs pull" : "");
         return NULL;
     }
     from->file_bytes = status.st_size;
@@ -78,14 +80,15 @@ static json_t *read_header(shard *from, ls_error *error) {
     return header;
 }
 
-/* Writes the shape out, and returns its product: -1 if it is no shape. */
+/* Writes the shape as text to `tensor->shape`. Returns its element count, or -1 if it is invalid.
+ */
 static double describe_shape(const json_t *shape, ls_tensor *tensor) {
     double elements = json_is_array(shape) ? 1 : -1;
     for (size_t i = 0; i < json_array_size(shape); i++) {
-        json_t *side = json_array_get(shape, i);
-        if (!json_is_integer(side) || json_integer_value(side) < 0)
+        json_t *dimension = json_array_get(shape, i);
+        if (!json_is_integer(dimension) || json_integer_value(dimension) < 0)
             return -1;
-        elements *= json_number_value(side);
+        elements *= json_number_value(dimension);
     }
     char *text = json_dumps(shape, 0);
     snprintf(tensor->shape, sizeof tensor->shape, "%s", text ? text : "");
@@ -93,6 +96,7 @@ static double describe_shape(const json_t *shape, ls_tensor *tensor) {
     return elements;
 }
 
+/* Validates one entry of a shard's header, and appends its tensor. */
 static bool add_tensor(ls_checkpoint *self, const shard *from, const char *name, json_t *entry,
                        ls_error *error) {
     ls_tensor tensor = {.path = from->path, .file = from->file};
@@ -104,9 +108,10 @@ static bool add_tensor(ls_checkpoint *self, const shard *from, const char *name,
     double elements = describe_shape(shape, &tensor);
     while (tensor.type < LS_OTHER_TYPE && strcmp(type, types[tensor.type].name) != 0)
         tensor.type++;
-    if (elements < 0 || begin < 0 || end < begin ||
-        (tensor.type != LS_OTHER_TYPE &&
-         elements * types[tensor.type].bytes != (double)(end - begin)))
+    bool is_valid = elements >= 0 && begin >= 0 && end >= begin;
+    if (is_valid && tensor.type != LS_OTHER_TYPE)
+        is_valid = elements * types[tensor.type].bytes == (double)(end - begin);
+    if (!is_valid)
         return ls_fail(error, "%s has a damaged entry for the tensor %s", from->path, name);
     if (end > from->file_bytes - from->data_start)
         return ls_fail(error,
@@ -119,7 +124,7 @@ static bool add_tensor(ls_checkpoint *self, const shard *from, const char *name,
     tensor.elements = (int64_t)fmin(elements, 0x1p62);
     tensor.offset_bytes = from->data_start + begin;
     tensor.bytes = end - begin;
-    json_object_set_new(self->numbers, name, json_integer((json_int_t)self->tensor_count));
+    json_object_set_new(self->index_by_name, name, json_integer((json_int_t)self->tensor_count));
     self->tensors =
         ls_reserve(self->tensors, &self->tensor_capacity, self->tensor_count + 1, sizeof tensor);
     self->tensors[self->tensor_count++] = tensor;
@@ -164,7 +169,7 @@ static bool add_all_shards(ls_checkpoint *self, const char *folder, ls_error *er
 
 ls_checkpoint *ls_checkpoint_open(const char *folder, ls_error *error) {
     ls_checkpoint *self = ls_alloc(1, sizeof *self);
-    self->numbers = json_object();
+    self->index_by_name = json_object();
     if (add_all_shards(self, folder, error))
         return self;
     ls_checkpoint_close(self);
@@ -183,13 +188,13 @@ void ls_checkpoint_close(ls_checkpoint *checkpoint) {
         free(checkpoint->tensors[i].name);
     free(checkpoint->shards);
     free(checkpoint->tensors);
-    json_decref(checkpoint->numbers);
+    json_decref(checkpoint->index_by_name);
     free(checkpoint);
 }
 
 bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_error *error) {
-    enum { MOST_SAMPLES = 512, SAMPLE_BYTES = 256 };
-    size_t stride = LS_CEIL_DIV(checkpoint->tensor_count, MOST_SAMPLES);
+    enum { SAMPLED_TENSORS = 512, SAMPLE_BYTES = 256 };
+    size_t stride = LS_CEIL_DIV(checkpoint->tensor_count, SAMPLED_TENSORS);
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         const ls_tensor *tensor = &checkpoint->tensors[i];
         *digest = ls_digest(*digest, tensor->name, strlen(tensor->name));
@@ -205,8 +210,8 @@ bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_
 }
 
 static ls_tensor *find(const ls_checkpoint *checkpoint, const char *name) {
-    json_t *number = json_object_get(checkpoint->numbers, name);
-    return number ? &checkpoint->tensors[json_integer_value(number)] : NULL;
+    json_t *index = json_object_get(checkpoint->index_by_name, name);
+    return index ? &checkpoint->tensors[json_integer_value(index)] : NULL;
 }
 
 const ls_tensor *ls_checkpoint_find(const ls_checkpoint *checkpoint, const char *name) {
@@ -256,42 +261,47 @@ static bool read_elements(const ls_tensor *tensor, size_t first, size_t count, v
     return ls_tensor_read_bytes(tensor, first * size, count * size, to, error);
 }
 
-/* Without branches, so that loops over it vectorise. */
+/* Converts fp16 to fp32. It uses masks instead of branches, so that loops over it vectorise. */
 static float widen_fp16(uint16_t half) {
     int32_t magnitude = half & 0x7fff;
-    uint32_t small = -(uint32_t)(magnitude < 0x400), special = -(uint32_t)(magnitude >= 0x7c00);
-    /* With the bits in fp32's places, only the exponent's bias is left to mend. */
-    uint32_t bits = (((uint32_t)magnitude << 13) + ((127U - 15U) << 23)) | (special & 0x7f800000U);
-    bits = (bits & ~small) | (ls_float_bits((float)magnitude * 0x1p-24F) & small);
+    uint32_t subnormal = -(uint32_t)(magnitude < 0x400),
+             infinite_or_nan = -(uint32_t)(magnitude >= 0x7c00);
+    /* Shift the bits to their places in fp32, and correct the exponent's bias. */
+    uint32_t bits =
+        (((uint32_t)magnitude << 13) + ((127U - 15U) << 23)) | (infinite_or_nan & 0x7f800000U);
+    bits = (bits & ~subnormal) | (ls_float_bits((float)magnitude * 0x1p-24F) & subnormal);
     return ls_bits_float(bits | (uint32_t)(half & 0x8000U) << 16);
 }
 
-float ls_from_fp8(uint8_t code) {
-    uint16_t half = (uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7);
-    return (code & 0x7f) == 0x7f ? NAN : 256 * widen_fp16(half);
+/* Placed in an fp16, e4m3's bits give 1/256 of their value, since the exponents' biases differ
+ * by 8. */
+float ls_from_fp8(uint8_t value) {
+    uint16_t half = (uint16_t)((value & 0x80) << 8 | (value & 0x7f) << 7);
+    return (value & 0x7f) == 0x7f ? NAN : 256 * widen_fp16(half);
 }
 
-/* Of a piece that is converted while it is in cache. */
-enum { PIECE_ELEMENTS = 1 << 16 };
+/* Conversion works on chunks that fit in the CPU's cache. */
+enum { CHUNK_ELEMENTS = 1 << 16 };
 
-/* Reads into fp32 `floats` or, if that is NULL, into `narrowed`. */
+/* Reads and converts elements: to fp32 in `floats`, or if that is NULL, to bf16 in `narrowed`. */
 static bool read_converted(const ls_tensor *tensor, size_t first, size_t count, float *floats,
                            ls_bf16 *narrowed, ls_error *error) {
-    float *singles = ls_alloc(LS_MIN(count, PIECE_ELEMENTS), sizeof *singles);
-    uint16_t *halves = ls_alloc(LS_MIN(count, PIECE_ELEMENTS), sizeof *halves);
+    float *float_buffer = ls_alloc(LS_MIN(count, CHUNK_ELEMENTS), sizeof *float_buffer);
+    uint16_t *half_buffer = ls_alloc(LS_MIN(count, CHUNK_ELEMENTS), sizeof *half_buffer);
     bool ok = true;
-    for (size_t done = 0; ok && done < count; done += PIECE_ELEMENTS) {
-        size_t piece = LS_MIN(count - done, PIECE_ELEMENTS);
-        float *wide = floats ? floats + done : singles;
-        ok = read_elements(tensor, first + done, piece,
-                           tensor->type == LS_FP32 ? (void *)wide : halves, error);
-        for (size_t i = 0; tensor->type != LS_FP32 && i < piece; i++)
-            wide[i] = tensor->type == LS_BF16 ? ls_from_bf16(halves[i]) : widen_fp16(halves[i]);
-        for (size_t i = 0; narrowed && i < piece; i++)
+    for (size_t done = 0; ok && done < count; done += CHUNK_ELEMENTS) {
+        size_t chunk = LS_MIN(count - done, CHUNK_ELEMENTS);
+        float *wide = floats ? floats + done : float_buffer;
+        ok = read_elements(tensor, first + done, chunk,
+                           tensor->type == LS_FP32 ? (void *)wide : half_buffer, error);
+        for (size_t i = 0; tensor->type != LS_FP32 && i < chunk; i++)
+            wide[i] =
+                tensor->type == LS_BF16 ? ls_from_bf16(half_buffer[i]) : widen_fp16(half_buffer[i]);
+        for (size_t i = 0; narrowed && i < chunk; i++)
             narrowed[done + i] = ls_to_bf16(wide[i]);
     }
-    free(singles);
-    free(halves);
+    free(float_buffer);
+    free(half_buffer);
     return ok;
 }
 
@@ -307,7 +317,7 @@ bool ls_tensor_read(const ls_tensor *tensor, size_t first, size_t count, void *t
                : read_converted(tensor, first, count, NULL, to, error);
 }
 
-void ls_tensor_expect(const ls_tensor *tensor, size_t first, size_t count) {
+void ls_tensor_prefetch(const ls_tensor *tensor, size_t first, size_t count) {
     size_t size = types[tensor->type].bytes;
     posix_fadvise(tensor->file, tensor->offset_bytes + (off_t)(first * size), (off_t)(count * size),
                   POSIX_FADV_WILLNEED);

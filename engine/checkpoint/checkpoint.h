@@ -1,5 +1,5 @@
-/* The tensors of a safetensors checkpoint, single or sharded. Opening it reads the headers only,
- * and proves that every file is there and whole. */
+/* Reads a safetensors checkpoint, single or sharded. Opening it reads only the headers, and checks
+ * that every file is present and complete. */
 #ifndef LOCKSTEP_ENGINE_CHECKPOINT_CHECKPOINT_H
 #define LOCKSTEP_ENGINE_CHECKPOINT_CHECKPOINT_H
 
@@ -19,37 +19,37 @@ typedef struct {
     char type_name[16];
     char shape[64]; /* "[4096, 128]" */
     int64_t elements;
-    bool claimed;
+    bool claimed; /* the model uses it; see ls_checkpoint_claim */
 } ls_tensor;
 
 ls_checkpoint *ls_checkpoint_open(const char *folder, ls_error *error);
 void ls_checkpoint_close(ls_checkpoint *checkpoint);
 
-/* Folds in the tensors' names, and samples from all over the files: enough to tell two trainings of
- * a model apart, though not to find a damaged byte. */
+/* Mixes the tensors' names, and samples of their data, into *digest. That tells two trainings of a
+ * model apart, but does not find a damaged byte. Resume fingerprints depend on the exact value. */
 bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_error *error);
 
-/* NULL if there is none. */
+/* Returns the tensor of that name, or NULL. */
 const ls_tensor *ls_checkpoint_find(const ls_checkpoint *checkpoint, const char *name);
-/* The tensor, if it has this shape and a supported type. A vector has 0 rows; with -1, any shape
- * will do. */
+/* Returns the tensor and marks it as used, or fails unless it exists with this shape and a
+ * supported type. `rows` is 0 for a vector, and -1 to accept any shape. */
 const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name, int rows,
                                      int columns, ls_error *error);
-/* The tensors one by one; NULL past the last. */
+/* For iterating: returns tensor `index`, or NULL past the last. */
 const ls_tensor *ls_checkpoint_tensor(const ls_checkpoint *checkpoint, size_t index);
 
-/* An e4m3 number. */
+/* Converts an FP8 (e4m3) value. */
 float ls_from_fp8(uint8_t code);
 
-/* Part of a tensor of any type, as it is stored. */
+/* Reads raw bytes of a tensor of any type. */
 bool ls_tensor_read_bytes(const ls_tensor *tensor, size_t first_byte, size_t bytes, void *to,
                           ls_error *error);
-/* These count in elements, in row-major order. The first gives FP8 as it is, and all else as bf16.
- */
+/* These read a range of elements, in row-major order. ls_tensor_read leaves FP8 as it is and
+ * converts every other type to bf16. */
 bool ls_tensor_read(const ls_tensor *tensor, size_t first, size_t count, void *to, ls_error *error);
 bool ls_tensor_read_floats(const ls_tensor *tensor, size_t first, size_t count, float *to,
                            ls_error *error);
-/* Lets the system fetch a range in large reads, ahead of many small ones inside it. */
-void ls_tensor_expect(const ls_tensor *tensor, size_t first, size_t count);
+/* Asks the system to read a range ahead, before many small reads inside it. */
+void ls_tensor_prefetch(const ls_tensor *tensor, size_t first, size_t count);
 
 #endif

@@ -1,20 +1,28 @@
-/* Following one recipe: from a checkpoint's tensors to host memory. */
+/* Reads the array that one weight spec describes, from a checkpoint's tensors to host memory. */
 #ifndef LOCKSTEP_ENGINE_CHECKPOINT_READING_H
 #define LOCKSTEP_ENGINE_CHECKPOINT_READING_H
 
 #include "engine/model/model.h"
 
-/* Proves from the headers that its tensors are as it needs them. Sets *type if they are rounded. */
+/* Checks, from the headers alone, that the spec's tensors exist with the right shapes and types.
+ * Sets *type only if they are fp16 or fp32 matrices, which will be rounded to bf16. */
 bool ls_check_weight_spec(const ls_weight_specs *specs, const ls_weight_spec *spec,
                           ls_number_type *type, ls_error *error);
 
-/* Without a checkpoint, gains are 1 and all else is 0. */
+/* The value of a vector that has no effect: 1 for a gain or a scale, and 0 for a bias. */
+static inline float ls_neutral_value(const ls_weight_spec *spec) {
+    bool multiplies = spec->kind == LS_SCALAR || strcmp(spec->suffix, ".weight") == 0;
+    return multiplies ? 1 : 0;
+}
+
+/* Reads a vector or a scalar into `values`, which the caller has zeroed for the sake of padding. */
 bool ls_read_vector(const ls_weight_specs *specs, const ls_weight_spec *spec, float *values,
                     ls_error *error);
 
-/* Some rows of an item of the stack, as `upload_rows` takes them for a matrix like `form`: the
- * recipe's own, or that with bf16 weights. It reads only the bytes that they come from. */
-bool ls_read_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix form, int item,
-                  int top, int rows, void *staging, ls_error *error);
+/* Reads `rows` rows from `first_row` on, of matrix `item` in the spec's stack, in the form that the
+ * back end's `upload_rows` takes. `layout` is the spec's own matrix, or a copy of it without
+ * `scale_columns` to get bf16. Only the part of the file that holds these rows is read. */
+bool ls_read_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout, int item,
+                  int first_row, int rows, void *staging, ls_error *error);
 
 #endif

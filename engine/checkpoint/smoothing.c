@@ -6,44 +6,49 @@
 #include "base/host.h"
 #include "engine/checkpoint/reading.h"
 
-/* All zeros for an array that the layer lacks. Free the result. */
-static float *read_vector(const ls_model *model, const float *array, int length, bool *ok,
-                          ls_error *error) {
+/* Reads from the checkpoint the vector whose device copy is `array`; all zeros if that is NULL. It
+ * reads only while *ok is set, and clears it on failure. The caller frees the result. */
+static float *read_vector_or_zeros(const ls_model *model, const float *array, int length, bool *ok,
+                                   ls_error *error) {
     float *values = ls_alloc(LS_ROUND_UP(length, LS_TILE), sizeof *values);
     if (array && *ok)
-        *ok = ls_read_vector(&model->specs, ls_weight_spec_of(&model->specs, array), values, error);
+        *ok =
+            ls_read_vector(&model->specs, ls_find_weight_spec(&model->specs, array), values, error);
     return values;
 }
 
-/* Channels that RoPE turns into each other must have one factor: that of the first of them. */
+/* Two channels that RoPE rotates together must share a factor. Returns the first of the channel's
+ * pair, or the channel itself if it is not rotated. */
 static int first_of_pair(const ls_rope *rope, int channel) {
     return channel < 2 * rope->pairs ? channel % rope->pairs : channel;
 }
 
-/* The mean square by which each pair of a head's channels differs from the page's anchor, were the
- * normed residual white noise. A bias cancels, except as far as it turns within a page. */
-static bool estimate_pairs(const ls_model *model, const ls_layer *layer, int head, float *squares,
-                           ls_error *error) {
+/* Estimates, for each RoPE pair of a KV head's channels, the mean square distance of a key from its
+ * page's zero point, taking the normalised residual for white noise. The key's bias cancels against
+ * the zero point, except as far as RoPE rotates it within a page. */
+static bool estimate_key_variances(const ls_model *model, const ls_layer *layer, int head,
+                                   float *variances, ls_error *error) {
     const ls_rope *rope = &model->config->ropes[layer->config->kind];
-    ls_matrix form = layer->qkv.matrix;
-    form.scale_columns = 0;
-    int width = layer->head_width, top = (model->heads.query.count + head) * width;
-    ls_bf16 *weights = ls_alloc((size_t)width * form.columns, sizeof *weights);
-    bool ok = ls_read_rows(model, ls_weight_spec_of(&model->specs, form.data), form, 0, top, width,
-                           weights, error);
-    float *gains = read_vector(model, layer->attention_norm.gain, form.columns, &ok, error);
-    float *biases = read_vector(model, layer->qkv.bias, form.rows, &ok, error);
-    float *key_gains = read_vector(model, layer->key_norm.gain, width, &ok, error);
+    ls_matrix layout = layer->qkv.matrix;
+    layout.scale_columns = 0; /* read it as bf16 */
+    int width = layer->head_width, first_row = (model->heads.query.count + head) * width;
+    ls_bf16 *weights = ls_alloc((size_t)width * layout.columns, sizeof *weights);
+    bool ok = ls_read_rows(model, ls_find_weight_spec(&model->specs, layout.data), layout, 0,
+                           first_row, width, weights, error);
+    float *gains =
+        read_vector_or_zeros(model, layer->attention_norm.gain, layout.columns, &ok, error);
+    float *biases = read_vector_or_zeros(model, layer->qkv.bias, layout.rows, &ok, error);
+    float *key_gains = read_vector_or_zeros(model, layer->key_norm.gain, width, &ok, error);
     for (int i = 0; ok && i < width; i++) {
         int pair = first_of_pair(rope, i);
         float frequency = pair < rope->pairs ? rope->frequencies[0][pair] : 0;
-        float turned = biases[top + i] * fminf(1, frequency * LS_PAGE_TOKENS / 2),
-              square = turned * turned;
-        for (int k = 0; k < form.columns; k++) {
-            float weight = ls_from_bf16(weights[(size_t)i * form.columns + k]) * gains[k];
-            square += weight * weight;
+        float rotated_bias = biases[first_row + i] * fminf(1, frequency * LS_PAGE_TOKENS / 2);
+        float variance = rotated_bias * rotated_bias;
+        for (int k = 0; k < layout.columns; k++) {
+            float weight = ls_from_bf16(weights[(size_t)i * layout.columns + k]) * gains[k];
+            variance += weight * weight;
         }
-        squares[pair] += layer->key_norm.gain ? square * key_gains[i] * key_gains[i] : square;
+        variances[pair] += layer->key_norm.gain ? variance * key_gains[i] * key_gains[i] : variance;
     }
     free(weights);
     free(gains);
@@ -52,34 +57,35 @@ static bool estimate_pairs(const ls_model *model, const ls_layer *layer, int hea
     return ok;
 }
 
-/* Brings the pairs that stand out by two times or more down to the geometric mean. The estimate is
- * too rough to be worth following for the others. */
-static void choose_divisors(const ls_rope *rope, const float *squares, int width, float *divisors) {
+/* Chooses powers of two that bring outlier pairs, those at least twice the geometric mean, down
+ * towards that mean. The estimate is too rough to be worth following for the other pairs. */
+static void choose_divisors(const ls_rope *rope, const float *variances, int width,
+                            float *divisors) {
     float mean_log = 0;
     for (int i = 0; i < width; i++)
-        mean_log += log2f(fmaxf(squares[first_of_pair(rope, i)], 1e-12F)) / (float)width;
+        mean_log += log2f(fmaxf(variances[first_of_pair(rope, i)], 1e-12F)) / (float)width;
     for (int i = 0; i < width; i++) {
-        float excess = floorf((log2f(squares[first_of_pair(rope, i)]) - mean_log) / 2);
+        float excess = floorf((log2f(variances[first_of_pair(rope, i)]) - mean_log) / 2);
         divisors[i] = exp2f(fminf(fmaxf(excess, 0), 20));
     }
 }
 
 bool ls_smoothing_factors(const ls_model *model, int layer, float *factors, ls_error *error) {
     const ls_config *config = model->config;
-    const ls_layer *keys = &model->layers[config->layer[layer].kv_layer];
+    const ls_layer *kv_layer = &model->layers[config->layer[layer].kv_layer];
     ls_heads heads = model->heads;
-    int width = config->head_widths[keys->config->kind],
+    int width = config->head_widths[kv_layer->config->kind],
         group = config->query_heads / config->kv_heads;
     for (int kv = 0; kv < heads.kv.count; kv++) {
-        float squares[LS_MAX_HEAD_WIDTH] = {0}, divisors[LS_MAX_HEAD_WIDTH] = {0};
-        if (model->specs.checkpoint && !estimate_pairs(model, keys, kv, squares, error))
+        float variances[LS_MAX_HEAD_WIDTH] = {0}, divisors[LS_MAX_HEAD_WIDTH] = {0};
+        if (!estimate_key_variances(model, kv_layer, kv, variances, error))
             return false;
-        choose_divisors(&config->ropes[keys->config->kind], squares, width, divisors);
+        choose_divisors(&config->ropes[kv_layer->config->kind], variances, width, divisors);
         for (int i = 0; i < width; i++)
-            factors[(heads.query.count + kv) * keys->head_width + i] = 1 / divisors[i];
+            factors[(heads.query.count + kv) * kv_layer->head_width + i] = 1 / divisors[i];
         for (int query = 0; query < heads.query.count; query++)
             if ((heads.query.first + query) / group == heads.kv.first + kv)
-                memcpy(factors + query * keys->head_width, divisors, width * sizeof *factors);
+                memcpy(factors + query * kv_layer->head_width, divisors, width * sizeof *factors);
     }
     return true;
 }

@@ -4,16 +4,17 @@
 
 ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *module, int item,
                        const char *suffix) {
-    char place[32] = "", number[16] = "";
+    const char *prefix = strcmp(module, LS_HEAD_MODULE) == 0 ? specs->head_prefix : specs->prefix;
+    char layer_prefix[32] = "";
     if (layer >= 0)
-        snprintf(place, sizeof place, "%s.%d.", specs->config->names->layers, layer);
+        snprintf(layer_prefix, sizeof layer_prefix, "%s.%d.", specs->config->names->layers, layer);
+    ls_name name;
     const char *star = strchr(module, '*');
     if (star)
-        snprintf(number, sizeof number, "%d", item);
-    ls_name name;
-    snprintf(name.text, sizeof name.text, "%s%s%.*s%s%s%s",
-             strcmp(module, LS_HEAD_MODULE) == 0 ? specs->head_prefix : specs->prefix, place,
-             (int)strcspn(module, "*"), module, number, star ? star + 1 : "", suffix);
+        snprintf(name.text, sizeof name.text, "%s%s%.*s%d%s%s", prefix, layer_prefix,
+                 (int)(star - module), module, item, star + 1, suffix);
+    else
+        snprintf(name.text, sizeof name.text, "%s%s%s%s", prefix, layer_prefix, module, suffix);
     return name;
 }
 
@@ -23,19 +24,25 @@ bool ls_has_module(const ls_weight_specs *specs, const char *module) {
 }
 
 ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *checkpoint) {
-    static const char *const prefixes[][2] = {{"transformer.", ""},
-                                              {"", ""},
-                                              {"language_model.model.", "language_model."},
-                                              {"model.language_model.", ""}};
-    ls_weight_specs usual = {config, checkpoint, "model.", "", NULL, 0, 0};
+    static const struct {
+        const char *body, *head;
+    } prefixes[] = {{"transformer.", ""},
+                    {"", ""},
+                    {"language_model.model.", "language_model."},
+                    {"model.language_model.", ""}};
+    ls_weight_specs usual = {
+        .config = config, .checkpoint = checkpoint, .prefix = "model.", .head_prefix = ""};
     for (int i = 0; checkpoint && i < LS_COUNT(prefixes); i++) {
-        ls_weight_specs other = {config, checkpoint, prefixes[i][0], prefixes[i][1], NULL, 0, 0};
-        if (ls_has_module(&other, config->names->final_norm))
-            return other;
+        ls_weight_specs candidate = usual;
+        candidate.prefix = prefixes[i].body;
+        candidate.head_prefix = prefixes[i].head;
+        if (ls_has_module(&candidate, config->names->final_norm))
+            return candidate;
     }
     return usual;
 }
 
+/* Whether all of the spec's tensors are FP8. Without a checkpoint, the config decides. */
 static bool is_stored_in_fp8(const ls_weight_specs *specs, const ls_weight_spec *spec) {
     bool fp8 = specs->config->fp8.present && !specs->config->transposed;
     for (int i = 0; fp8 && specs->checkpoint && i < spec->source_count; i++) {
@@ -46,20 +53,27 @@ static bool is_stored_in_fp8(const ls_weight_specs *specs, const ls_weight_spec 
     return fp8;
 }
 
-/* The widest run of local columns that no edge of the checkpoint's blocks falls into; 0 if none. */
+/* Chooses an FP8 matrix's `scale_columns`: the widest group of local columns that never straddles
+ * two of the checkpoint's scale blocks. Returns 0, which means bf16, if even a tile would. */
 static int choose_scale_columns(ls_tensor_slice columns, int block_columns, int padded_columns) {
-    int end = columns.first + columns.runs * columns.run, widest = LS_MAX(padded_columns, 128);
-    for (int edge = block_columns ? LS_ROUND_UP(columns.first + 1, block_columns) : end; edge < end;
+    enum { WIDEST_GROUP = 128 };
+    int width = LS_MAX(padded_columns, WIDEST_GROUP); /* one scale for the whole row */
+    if (block_columns == 0)
+        return width;
+    int end = columns.first + columns.runs * columns.run_length;
+    for (int edge = LS_ROUND_UP(columns.first + 1, block_columns); edge < end;
          edge += block_columns) {
         int offset = edge - columns.first;
-        int local = offset / columns.run * columns.padded_run + offset % columns.run;
-        for (widest = LS_MIN(widest, 128); local % widest != 0;)
-            widest /= 2;
+        int local_edge =
+            offset / columns.run_length * columns.padded_run + offset % columns.run_length;
+        width = LS_MIN(width, WIDEST_GROUP);
+        while (local_edge % width != 0)
+            width /= 2;
     }
-    return widest >= LS_TILE ? widest : 0;
+    return width >= LS_TILE ? width : 0;
 }
 
-ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec, bool eight_bit,
+ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec, bool may_be_fp8,
                                     ls_arena *arena) {
     int rows = 0;
     for (int i = 0; i < spec.source_count; i++)
@@ -71,7 +85,7 @@ ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec,
     } else if (spec.kind == LS_MATRIX) {
         spec.matrix.rows = LS_ROUND_UP(rows, LS_TILE);
         spec.matrix.columns = LS_ROUND_UP(spec.columns.runs * spec.columns.padded_run, LS_TILE);
-        if (eight_bit && is_stored_in_fp8(specs, &spec))
+        if (may_be_fp8 && is_stored_in_fp8(specs, &spec))
             spec.matrix.scale_columns = choose_scale_columns(
                 spec.columns, specs->config->fp8.block_columns, spec.matrix.columns);
     }
@@ -82,7 +96,7 @@ ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec,
     return &specs->items[specs->count++];
 }
 
-const ls_weight_spec *ls_weight_spec_of(const ls_weight_specs *specs, const void *array) {
+const ls_weight_spec *ls_find_weight_spec(const ls_weight_specs *specs, const void *array) {
     for (const ls_weight_spec *spec = specs->items; spec < specs->items + specs->count; spec++)
         if ((spec->vector == array && spec->vector_length > 0) ||
             (spec->matrix.data == array && ls_matrix_bytes(spec->matrix) > 0))
@@ -95,9 +109,10 @@ int64_t ls_count_parameters(const ls_weight_specs *specs) {
     for (const ls_weight_spec *spec = specs->items; spec < specs->items + specs->count; spec++)
         for (int i = 0; i < spec->source_count; i++) {
             const char *module = spec->sources[i].module;
-            const char *before = i > 0 ? spec->sources[i - 1].module : NULL;
-            bool repeats = spec->kind == LS_ABSORB || spec->kind == LS_RESTORE || !module ||
-                           (before && strcmp(module, before) == 0);
+            const char *previous = i > 0 ? spec->sources[i - 1].module : NULL;
+            /* A fused tensor, and MLA's kv_b_proj, appear several times but count once. */
+            bool repeats = spec->kind == LS_ABSORB || spec->kind == LS_VALUE_UP || !module ||
+                           (previous && strcmp(module, previous) == 0);
             if (!repeats)
                 parameters += (int64_t)spec->sources[i].rows.size * LS_MAX(spec->columns.size, 1) *
                               spec->stack;

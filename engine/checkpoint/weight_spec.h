@@ -1,5 +1,6 @@
-/* A recipe says where an array of weights comes from: which parts of which tensors, and how padded.
- */
+/* A weight spec says where one of a rank's weight arrays comes from: which slices of which
+ * checkpoint tensors, and with what padding. The model lists its specs, and the loader follows
+ * them. */
 #ifndef LOCKSTEP_ENGINE_CHECKPOINT_WEIGHT_SPEC_H
 #define LOCKSTEP_ENGINE_CHECKPOINT_WEIGHT_SPEC_H
 
@@ -7,48 +8,54 @@
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/config/config.h"
 
-/* The indices of one side of a tensor that a rank holds. They come in runs (heads), `stride` apart.
- * In memory a run takes `padded_run`, and starts after `lead` zeros. */
+/* The indices that a rank holds along one dimension of a tensor. They come in equal runs of
+ * consecutive indices, usually one run for each head. */
 typedef struct {
-    int size; /* in the checkpoint */
-    int first, runs, run, stride;
-    int lead, padded_run;
+    int size;  /* of the whole dimension in the checkpoint */
+    int first; /* the index at which the first run starts */
+    int runs, run_length;
+    int stride;        /* from one run's start to the next, in the checkpoint */
+    int leading_zeros; /* the padding before each run, in memory */
+    int padded_run;    /* from one run's start to the next, in memory */
 } ls_tensor_slice;
 
+/* Some rows of one module's tensor. */
 typedef struct {
-    const char *module; /* NULL: zeros */
+    const char *module; /* NULL for a norm that has no stored weight */
     ls_tensor_slice rows;
-} ls_source;
+} ls_weight_source;
 
 typedef enum {
     LS_MATRIX,
-    LS_VECTOR, /* whose indices count as rows */
-    LS_SCALAR, /* on the host */
-    /* MLA's three arrangements of one up-projection (model.h). */
+    LS_VECTOR, /* its elements count as rows */
+    LS_SCALAR, /* a single number, which stays on the host */
+    /* MLA's three arrangements of kv_b_proj; see ls_latent_weights. */
     LS_ABSORB,
-    LS_RESTORE,
+    LS_VALUE_UP,
     LS_EXPAND,
 } ls_weight_kind;
 
 typedef struct {
     ls_weight_kind kind;
-    int layer;            /* -1 outside the layers */
-    const char *suffix;   /* of the tensors' names */
-    ls_source sources[3]; /* their rows, one under the other */
+    int layer;                   /* -1 outside the layers */
+    const char *suffix;          /* of the tensors' names, such as ".weight" */
+    ls_weight_source sources[3]; /* their rows are concatenated */
     int source_count;
     ls_tensor_slice columns;
-    int stack; /* matrices of one shape: an expert's or a head's each; else 1 */
+    int stack; /* the number of matrices, one for each expert or head; otherwise 1 */
 
+    /* The destination: a matrix or a vector. */
     ls_matrix matrix;
     float *vector; /* = (stored + offset) * factor */
     int vector_length;
     float offset, factor;
 } ls_weight_spec;
 
+/* All of a model's weight specs, and the checkpoint that they refer to. */
 typedef struct {
     const ls_config *config;
     ls_checkpoint *checkpoint; /* or NULL */
-    const char *prefix;        /* of all names but the head's */
+    const char *prefix;        /* of every tensor's name except the output head's */
     const char *head_prefix;
     ls_weight_spec *items;
     size_t count, capacity;
@@ -56,27 +63,29 @@ typedef struct {
 
 #define LS_HEAD_MODULE "lm_head"
 
-/* Finds the prefixes that the checkpoint uses. */
+/* Returns an empty list, with the name prefixes that the checkpoint turns out to use. */
 ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *checkpoint);
 
 /* Whether the checkpoint has the weight of a module outside the layers. */
 bool ls_has_module(const ls_weight_specs *specs, const char *module);
 
-/* Completes a recipe's array from its sources, carves it and lists the recipe. With `eight_bit`, a
- * matrix stays so if the checkpoint has it so and its scales can be cut along with its columns. */
-ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec, bool eight_bit,
+/* Sizes the spec's array from its sources, allocates it in the arena, and appends the spec. The
+ * result is valid until the next call. With `may_be_fp8`, a matrix stays FP8 if it is stored so and
+ * its scale blocks line up with this rank's columns. */
+ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec, bool may_be_fp8,
                                     ls_arena *arena);
-/* The one that fills this array. */
-const ls_weight_spec *ls_weight_spec_of(const ls_weight_specs *specs, const void *array);
+/* Returns the spec whose vector or matrix is at `array`, or NULL. */
+const ls_weight_spec *ls_find_weight_spec(const ls_weight_specs *specs, const void *array);
 
 typedef struct {
     char text[160];
 } ls_name;
-/* `item` of the stack stands for a * in the module. */
+/* Returns a tensor's full name. `layer` is -1 outside the layers, and `item` (an expert's number)
+ * replaces a * in the module. */
 ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *module, int item,
                        const char *suffix);
 
-/* Of the whole model. */
+/* Counts the parameters of the whole model, not just this rank's. */
 int64_t ls_count_parameters(const ls_weight_specs *specs);
 
 #endif

@@ -23,21 +23,23 @@ bool ls_weights_compare_head(const ls_model *model, bool *distinct, ls_error *er
         if (!tensors[i])
             return false;
     }
-    ls_bf16 pieces[2][1 << 16] = {{0}};
-    size_t at = (size_t)model->vocabulary.first * config->hidden;
-    size_t end = at + (size_t)model->vocabulary.count * config->hidden;
-    for (size_t count = 0; at < end && !*distinct; at += count) {
-        count = LS_MIN(end - at, (size_t)LS_COUNT(pieces[0]));
+    ls_bf16 chunks[2][1 << 16] = {{0}};
+    size_t offset = (size_t)model->vocabulary.first * config->hidden;
+    size_t end = offset + (size_t)model->vocabulary.count * config->hidden;
+    for (size_t count = 0; offset < end && !*distinct; offset += count) {
+        count = LS_MIN(end - offset, (size_t)LS_COUNT(chunks[0]));
         for (int i = 0; i < 2; i++)
-            if (!ls_tensor_read(tensors[i], at, count, pieces[i], error))
+            if (!ls_tensor_read(tensors[i], offset, count, chunks[i], error))
                 return false;
-        *distinct = memcmp(pieces[0], pieces[1], count * sizeof(ls_bf16)) != 0;
+        *distinct = memcmp(chunks[0], chunks[1], count * sizeof(ls_bf16)) != 0;
     }
     return true;
 }
 
-/* Whether transformers, too, would have no use for a layer's tensor. */
-static bool is_spare(const ls_config *config, long layer, const char *rest) {
+/* Whether an unused tensor of a layer is one that transformers ignores too: a buffer, a scale for
+ * activations or the cache, a multi-token prediction layer, or the key and value weights of a layer
+ * that shares another's cache. `rest` is the tensor's name after the layer's number. */
+static bool may_be_ignored(const ls_config *config, long layer, const char *rest) {
     static const char *const endings[] = {
         ".inv_freq", ".attn.bias", ".attn.masked_bias", ".input_scale", ".input_scale_ub",
         ".k_scale",  ".v_scale",   ".q_scale",          ".kv_scale",    ".activation_scale"};
@@ -66,44 +68,49 @@ bool ls_weights_check(const ls_model *model, ls_number_type *type, ls_error *err
             continue;
         char *rest = NULL;
         long layer = strtol(tensor->name + strlen(layers.text), &rest, 10);
-        if (!is_spare(model->config, layer, rest))
-            return ls_fail(error, "%s has the tensor %s, for which config.json gives no use",
+        if (!may_be_ignored(model->config, layer, rest))
+            return ls_fail(error,
+                           "%s has the tensor %s, for which the model in config.json has no use; "
+                           "check that the config belongs to these weights",
                            tensor->path, tensor->name);
     }
     return true;
 }
 
-/* Two staging buffers take turns, so that reading overlaps with copying to the device. */
+/* The loader's state. Two staging buffers alternate, so that reading a file overlaps with copying
+ * to the device. Each buffer has the fence of the same number. */
 typedef struct {
+    const ls_weight_reader *reader;
     const ls_model *model;
     ls_device *device;
     ls_error *error;
     void *staging[LS_FENCES];
     size_t staging_bytes;
-    int turn;
+    int buffer; /* the one that is being filled */
     ls_progress progress;
     uint64_t done_bytes, total_bytes;
 } loader;
 
-static void *take_staging(loader *self) {
-    self->turn = (self->turn + 1) % LS_FENCES;
-    bool ready = self->device->kernels->wait(self->device, self->turn, self->error);
-    return ready ? self->staging[self->turn] : NULL;
+/* Switches to the other staging buffer, once its last upload has finished. NULL on failure. */
+static void *next_staging(loader *self) {
+    self->buffer = (self->buffer + 1) % LS_FENCES;
+    bool ready = self->device->kernels->wait(self->device, self->buffer, self->error);
+    return ready ? self->staging[self->buffer] : NULL;
 }
 
 static bool upload_floats(loader *self, float *to, const float *values, int count) {
-    void *staging = take_staging(self);
+    void *staging = next_staging(self);
     if (!staging)
         return false;
     memcpy(staging, values, count * sizeof *values);
     self->device->kernels->upload(self->device, to, staging, count * sizeof *values);
-    self->device->kernels->signal(self->device, self->turn);
+    self->device->kernels->signal(self->device, self->buffer);
     return true;
 }
 
 static bool load_vector(loader *self, const ls_weight_spec *spec) {
     float *values = ls_alloc(LS_MAX(spec->vector_length, LS_TILE), sizeof *values);
-    bool ok = ls_read_vector(&self->model->specs, spec, values, self->error);
+    bool ok = self->reader->read_vector(&self->model->specs, spec, values, self->error);
     if (spec->kind == LS_SCALAR)
         *spec->vector = values[0];
     else
@@ -112,6 +119,7 @@ static bool load_vector(loader *self, const ls_weight_spec *spec) {
     return ok;
 }
 
+/* Uploads both sets of RoPE frequencies of a layer class. */
 static bool load_frequencies(loader *self, int kind) {
     const ls_rope *rope = &self->model->config->ropes[kind];
     float sets[LS_MAX_HEAD_WIDTH];
@@ -120,55 +128,40 @@ static bool load_frequencies(loader *self, int kind) {
     return upload_floats(self, self->model->frequencies[kind], sets, 2 * rope->pairs);
 }
 
-static bool load_balance(loader *self, int index) {
+static bool load_smoothing(loader *self, int index) {
     const ls_model *model = self->model;
     const ls_layer *layer = &model->layers[index];
     int count = (model->heads.query.count + model->heads.kv.count) * layer->head_width;
     float *factors = ls_alloc(count, sizeof *factors);
-    bool ok = ls_smoothing_factors(model, index, factors, self->error) &&
+    bool ok = self->reader->smoothing_factors(model, index, factors, self->error) &&
               upload_floats(self, layer->smoothing, factors, count);
     free(factors);
     return ok;
 }
 
-/* Dummy numbers are whatever the staging buffers hold, so only 8-bit scales are written each time.
- */
-static bool stage_rows(loader *self, const ls_weight_spec *spec, int item, int top, int rows,
-                       char *staging) {
-    ls_matrix matrix = spec->matrix;
-    if (self->model->specs.checkpoint)
-        return ls_read_rows(self->model, spec, matrix, item, top, rows, staging, self->error);
-    float *scales = (float *)(staging + (size_t)rows * matrix.columns);
-    for (int i = 0; i < rows * ls_row_scales(matrix); i++)
-        scales[i] = 0x1p-13F;
-    return true;
-}
-
-static bool randomise_staging(loader *self, bool eight_bit) {
-    for (int turn = 0; turn < LS_FENCES; turn++) {
-        ls_bf16 *staging = take_staging(self);
+static bool prepare_staging(loader *self, bool for_fp8) {
+    for (int buffer = 0; self->reader->prepare_staging && buffer < LS_FENCES; buffer++) {
+        void *staging = next_staging(self);
         if (!staging)
             return false;
-        for (size_t i = 0; i < self->staging_bytes / sizeof *staging; i++) {
-            int16_t bits = (int16_t)ls_random(turn, i);
-            staging[i] = eight_bit ? (ls_bf16)(bits & 0xfefe) /* no NaN */
-                                   : ls_to_bf16((float)bits * 0x1p-20F);
-        }
+        self->reader->prepare_staging(staging, self->staging_bytes, buffer, for_fp8);
     }
     return true;
 }
 
+/* Loads matrix `item` of a spec's stack, in chunks of rows that fit a staging buffer. */
 static bool load_matrix(loader *self, const ls_weight_spec *spec, int item) {
     ls_matrix matrix = ls_stacked(spec->matrix, item);
     size_t row_bytes = ls_matrix_bytes(matrix) / matrix.rows;
-    int most_rows = (int)(self->staging_bytes / row_bytes) / LS_TILE * LS_TILE;
-    for (int top = 0; top < matrix.rows; top += most_rows) {
-        int rows = LS_MIN(most_rows, matrix.rows - top);
-        void *staging = take_staging(self);
-        if (!staging || !stage_rows(self, spec, item, top, rows, staging))
+    int chunk_rows = (int)(self->staging_bytes / row_bytes) / LS_TILE * LS_TILE;
+    for (int first_row = 0; first_row < matrix.rows; first_row += chunk_rows) {
+        int rows = LS_MIN(chunk_rows, matrix.rows - first_row);
+        void *staging = next_staging(self);
+        if (!staging || !self->reader->read_rows(self->model, spec, matrix, item, first_row, rows,
+                                                 staging, self->error))
             return false;
-        self->device->kernels->upload_rows(self->device, matrix, top, rows, staging);
-        self->device->kernels->signal(self->device, self->turn);
+        self->device->kernels->upload_rows(self->device, matrix, first_row, rows, staging);
+        self->device->kernels->signal(self->device, self->buffer);
         self->done_bytes += rows * row_bytes;
         if (self->progress.report)
             self->progress.report(self->progress.context, "weights", self->done_bytes,
@@ -177,11 +170,12 @@ static bool load_matrix(loader *self, const ls_weight_spec *spec, int item) {
     return true;
 }
 
-static bool load_matrices(loader *self, bool eight_bit) {
+/* Loads either all the FP8 matrices or all the bf16 ones. */
+static bool load_matrices(loader *self, bool fp8) {
     const ls_weight_specs *specs = &self->model->specs;
-    bool ok = specs->checkpoint || randomise_staging(self, eight_bit);
+    bool ok = prepare_staging(self, fp8);
     for (const ls_weight_spec *spec = specs->items; spec < specs->items + specs->count; spec++)
-        if (ls_matrix_bytes(spec->matrix) > 0 && (spec->matrix.scale_columns > 0) == eight_bit)
+        if (ls_matrix_bytes(spec->matrix) > 0 && (spec->matrix.scale_columns > 0) == fp8)
             for (int item = 0; ok && item < spec->stack; item++)
                 ok = load_matrix(self, spec, item);
     return ok;
@@ -193,15 +187,20 @@ static bool load_all(loader *self) {
     for (size_t i = 0; ok && i < model->specs.count; i++)
         ok = !model->specs.items[i].vector || load_vector(self, &model->specs.items[i]);
     for (int layer = 0; ok && layer < model->config->layers; layer++)
-        ok = !model->layers[layer].smoothing || load_balance(self, layer);
+        ok = !model->layers[layer].smoothing || load_smoothing(self, layer);
     return ok && load_matrices(self, false) &&
            (!model->config->fp8.present || load_matrices(self, true));
 }
 
-bool ls_weights_load(const ls_model *model, ls_device *device, ls_progress progress,
-                     ls_error *error) {
+bool ls_weights_load_from(const ls_weight_reader *reader, const ls_model *model, ls_device *device,
+                          ls_progress progress, ls_error *error) {
     const ls_kernels *kernels = device->kernels;
-    loader self = {model, device, error, .staging_bytes = 4 << 20, .progress = progress};
+    loader self = {.reader = reader,
+                   .model = model,
+                   .device = device,
+                   .error = error,
+                   .staging_bytes = 4 << 20,
+                   .progress = progress};
     for (size_t i = 0; i < model->specs.count; i++) {
         const ls_weight_spec *spec = &model->specs.items[i];
         self.total_bytes += spec->stack * ls_matrix_bytes(spec->matrix);
@@ -212,14 +211,24 @@ bool ls_weights_load(const ls_model *model, ls_device *device, ls_progress progr
     char *staging = kernels->allocate_staging(device, LS_FENCES * self.staging_bytes, error);
     if (!staging)
         return false;
-    for (int turn = 0; turn < LS_FENCES; turn++) {
-        self.staging[turn] = staging + turn * self.staging_bytes;
-        kernels->signal(device, turn);
+    for (int buffer = 0; buffer < LS_FENCES; buffer++) {
+        self.staging[buffer] = staging + buffer * self.staging_bytes;
+        kernels->signal(device, buffer);
     }
     bool ok = load_all(&self);
+    /* Uploads must finish before the staging is released, even after a failure. The first error is
+     * kept. */
     ls_error later_error;
-    for (int turn = 0; turn < LS_FENCES; turn++)
-        ok = kernels->wait(device, turn, ok ? error : &later_error) && ok;
+    for (int buffer = 0; buffer < LS_FENCES; buffer++)
+        ok = kernels->wait(device, buffer, ok ? error : &later_error) && ok;
     kernels->release_staging(device, staging, LS_FENCES * self.staging_bytes);
     return ok;
+}
+
+bool ls_weights_load(const ls_model *model, ls_device *device, ls_progress progress,
+                     ls_error *error) {
+    static const ls_weight_reader reader = {.read_vector = ls_read_vector,
+                                            .read_rows = ls_read_rows,
+                                            .smoothing_factors = ls_smoothing_factors};
+    return ls_weights_load_from(&reader, model, device, progress, error);
 }

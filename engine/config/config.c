@@ -9,39 +9,41 @@
 #include "engine/config/layers.h"
 #include "engine/config/reshaping.h"
 
-static const char *text_in(const json_t *object, const char *key, const char *fallback) {
+static const char *string_or(const json_t *object, const char *key, const char *fallback) {
     const char *text = json_string_value(json_object_get(object, key));
     return text ? text : fallback;
 }
 
-/* compressed-tensors describes its weights in groups, which must agree. */
-static json_t *float_scheme(ls_fields *fields, const json_t *quantization) {
-    json_t *scheme = NULL, *group = NULL;
+/* Checks that a compressed-tensors config describes plain FP8 weights, with one block size in all
+ * of its config groups. Returns that block size, or NULL if the scales are per channel or tensor.
+ */
+static json_t *read_compressed_tensors(ls_fields *fields, const json_t *quantization) {
+    json_t *previous = NULL, *group = NULL;
     const char *name = NULL;
     json_object_foreach (json_object_get(quantization, "config_groups"), name, group) {
         json_t *weights = json_object_get(group, "weights");
-        const char *type = text_in(weights, "type", "int"),
-                   *by = text_in(weights, "strategy", "tensor");
+        const char *type = string_or(weights, "type", "int");
+        const char *strategy = string_or(weights, "strategy", "tensor");
         json_int_t bits = json_integer_value(json_object_get(weights, "num_bits"));
-        if (strcmp(type, "float") != 0 || bits != 8 || strstr(by, "group") ||
-            (scheme &&
-             !json_equal(json_object_get(scheme, "block_structure"),
-                         json_object_get(weights, "block_structure")) &&
-             json_object_get(weights, "block_structure")))
+        json_t *block = json_object_get(weights, "block_structure");
+        bool block_differs =
+            previous && block && !json_equal(json_object_get(previous, "block_structure"), block);
+        if (strcmp(type, "float") != 0 || bits != 8 || strstr(strategy, "group") || block_differs)
             ls_fields_fail(
                 fields,
                 "the quantisation \"compressed-tensors %s%d by %s\" is not supported; FP8 by "
                 "tensor, channel or block is",
-                type, (int)bits, by);
-        scheme = weights;
+                type, (int)bits, strategy);
+        previous = weights;
     }
-    if (!scheme || json_object_size(json_object_get(quantization, "transform_config")) > 0 ||
-        strcmp(text_in(json_object_get(quantization, "sparsity_config"), "format", "dense"),
-               "dense") != 0)
+    bool is_transformed = json_object_size(json_object_get(quantization, "transform_config")) > 0;
+    const char *sparsity =
+        string_or(json_object_get(quantization, "sparsity_config"), "format", "dense");
+    if (!previous || is_transformed || strcmp(sparsity, "dense") != 0)
         ls_fields_fail(fields,
                        "the quantisation \"compressed-tensors\" is not supported with sparse or "
                        "transformed weights, or without FP8 ones");
-    return json_object_get(scheme, "block_structure");
+    return json_object_get(previous, "block_structure");
 }
 
 static void read_quantization(ls_fields *fields, ls_fp8_config *fp8) {
@@ -49,11 +51,11 @@ static void read_quantization(ls_fields *fields, ls_fp8_config *fp8) {
     quantization = quantization ? quantization : ls_field(fields, "quantization");
     if (!quantization)
         return;
-    const char *method = text_in(quantization, "quant_method", "without a quant_method");
+    const char *method = string_or(quantization, "quant_method", "without a quant_method");
     if (strcmp(method, "fp8") == 0 || strcmp(method, "fbgemm_fp8") == 0)
         block = json_object_get(quantization, "weight_block_size");
     else if (strcmp(method, "compressed-tensors") == 0)
-        block = float_scheme(fields, quantization);
+        block = read_compressed_tensors(fields, quantization);
     else
         ls_fields_fail(
             fields,
@@ -67,18 +69,20 @@ static void read_quantization(ls_fields *fields, ls_fp8_config *fp8) {
         ls_fields_reject(fields, "the FP8 block size", block, "two positive numbers");
 }
 
+/* Refuses models that have a supported model_type but compute something else. */
 static void refuse_variants(ls_fields *fields, const ls_family *family) {
     /* Early Llama checkpoints spell the class LLaMAForCausalLM. */
     const char *class = json_string_value(json_array_get(ls_field(fields, "architectures"), 0));
     if (class && strcasecmp(class, family->architecture) != 0)
         ls_fields_fail(fields, "the architecture \"%s\" is not supported; %s is", class,
                        family->architecture);
-    static const char *const switches[] = {"enable_moe_block", "attention_k_eq_v",
-                                           "add_cross_attention", "use_bidirectional_attention"};
-    for (int i = 0; i < LS_COUNT(switches); i++)
-        if (json_is_true(ls_field(fields, switches[i])) ||
-            strcmp(text_in(fields->object, switches[i], ""), "all") == 0)
-            ls_fields_fail(fields, "the setting \"%s\" is not supported", switches[i]);
+    static const char *const unsupported_flags[] = {"enable_moe_block", "attention_k_eq_v",
+                                                    "add_cross_attention",
+                                                    "use_bidirectional_attention"};
+    for (int i = 0; i < LS_COUNT(unsupported_flags); i++)
+        if (json_is_true(ls_field(fields, unsupported_flags[i])) ||
+            strcmp(string_or(fields->object, unsupported_flags[i], ""), "all") == 0)
+            ls_fields_fail(fields, "the setting \"%s\" is not supported", unsupported_flags[i]);
     if (family->traits & LS_LATENT && ls_field_flag(fields, "attention_bias", false))
         ls_fields_fail(fields, "with MLA, the setting \"attention_bias\" is not supported");
 }
@@ -96,7 +100,10 @@ static ls_activation read_activation(ls_fields *fields, unsigned traits) {
     for (int i = 0; i < LS_COUNT(known); i++)
         if (strcmp(name, known[i].name) == 0)
             return known[i].activation;
-    ls_fields_fail(fields, "the activation \"%s\" is not supported; silu and the gelus are", name);
+    ls_fields_fail(
+        fields,
+        "the activation \"%s\" is not supported; silu, gelu and gelu's tanh approximations are",
+        name);
     return LS_SILU;
 }
 
@@ -104,11 +111,13 @@ static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
     config->layers = ls_field_size(fields, "num_hidden_layers", LS_MAX_LAYERS);
     config->hidden = ls_field_size(fields, "hidden_size", 1 << 17);
     config->vocabulary = ls_field_size(fields, "vocab_size", 1 << 22);
-    int heads = config->query_heads = ls_field_size(fields, "num_attention_heads", 1024);
+    int heads = ls_field_size(fields, "num_attention_heads", 1024);
+    config->query_heads = heads;
     config->kv_heads = ls_field_int(fields, "num_key_value_heads", heads, 1, heads);
     if (traits & LS_READS_MULTI_QUERY)
         config->qkv_by_head = !ls_field_flag(fields, "multi_query", true);
-    if (traits & LS_LATENT || (traits & LS_READS_MULTI_QUERY && !config->qkv_by_head))
+    bool is_multi_query = traits & LS_READS_MULTI_QUERY && !config->qkv_by_head;
+    if (traits & LS_LATENT || is_multi_query)
         config->kv_heads = 1;
     config->max_positions = ls_field_int(fields, "max_position_embeddings", 32768, 2, INT_MAX);
     if (heads % config->kv_heads != 0)
@@ -116,20 +125,22 @@ static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
                        config->kv_heads, heads);
 }
 
+/* Sets the features that follow from the family's traits and the settings that it reads. */
 static void read_traits(ls_fields *fields, unsigned traits, ls_config *config) {
     config->norm_epsilon = (float)ls_field_number(fields, "rms_norm_eps", 1e-6, 0, 1);
     config->gain_offset = traits & LS_GAIN_PLUS_ONE ? 1 : 0;
     config->activation = read_activation(fields, traits);
     config->tied = ls_field_flag(fields, "tie_word_embeddings", false);
-    config->layer_norm = traits & LS_CLASSIC;
+    config->layer_norm = traits & LS_GPT2_STYLE;
     config->transposed = traits & LS_TRANSPOSED;
-    config->output_bias = traits & LS_CLASSIC || (traits & LS_READS_ATTENTION_BIAS &&
-                                                  ls_field_flag(fields, "attention_bias", false));
+    config->output_bias =
+        traits & LS_GPT2_STYLE ||
+        (traits & LS_READS_ATTENTION_BIAS && ls_field_flag(fields, "attention_bias", false));
     config->qkv_bias = traits & LS_QKV_BIAS || config->output_bias;
-    config->mlp_bias = traits & LS_CLASSIC ||
+    config->mlp_bias = traits & LS_GPT2_STYLE ||
                        (traits & LS_READS_MLP_BIAS && ls_field_flag(fields, "mlp_bias", false));
     config->qk_norm = traits & LS_QK_NORM;
-    config->value_norm = config->layer_scalars = traits & LS_LAYER_INPUTS;
+    config->value_norm = config->layer_scalars = traits & LS_GEMMA4_STYLE;
     config->interleaved =
         traits & LS_READS_INTERLEAVE && ls_field_flag(fields, "rope_interleave", true);
     config->unused_layers = ls_field_int(fields, "num_nextn_predict_layers", 0, 0, LS_MAX_LAYERS);
@@ -162,7 +173,9 @@ static void add_eos_tokens(ls_fields *fields, ls_config *config) {
 }
 
 static void read_model(ls_fields *fields, ls_config *config) {
-    /* Before the family, since a quantisation is the likelier thing to be had in another form. */
+    /* Refuse an unsupported quantisation before an unsupported family, because the user can more
+     * likely find the model in another quantisation. It is read again below, once `fields` points
+     * at the text model's settings. */
     read_quantization(fields, &(ls_fp8_config){0});
     const ls_family *family = ls_find_family(fields);
     if (!family)
@@ -192,7 +205,7 @@ void ls_read_sampler(ls_fields *fields, ls_sampler *sampler) {
     READ(frequency_penalty, -2, 2);
     READ(presence_penalty, -2, 2);
 #undef READ
-    /* In JSON 0 leaves the likeliest token alone, while in a sampler it is off. */
+    /* A top_p of 0 in JSON keeps only the likeliest token, but in ls_sampler 0 means no filter. */
     if (sampler->top_p == 0)
         sampler->top_p = FLT_MIN;
     int top_k = ls_field_int(fields, "top_k", sampler->top_k, -1, INT_MAX);
@@ -206,6 +219,7 @@ static void read_generation(ls_fields *fields, ls_config *config) {
     config->max_new_tokens = ls_field_int(fields, "max_new_tokens", 0, 0, INT32_MAX);
 }
 
+/* Parses one JSON file with `read`, and puts the file's path in front of any error. */
 static bool read_file(const char *folder, const char *name, void (*read)(ls_fields *, ls_config *),
                       ls_config *config, ls_error *error) {
     json_t *object = ls_load_object(folder, name, error);

@@ -1,5 +1,6 @@
-/* A model's shape and traits, from config.json and generation_config.json. Past this point no code
- * knows a family's name. Absent settings mean what they mean to transformers. */
+/* A model's shape and features, from config.json and generation_config.json. Code that uses an
+ * ls_config never asks which family a model belongs to. A setting that the files leave out has the
+ * default that transformers gives it. */
 #ifndef LOCKSTEP_ENGINE_CONFIG_CONFIG_H
 #define LOCKSTEP_ENGINE_CONFIG_CONFIG_H
 
@@ -8,27 +9,32 @@
 #include "engine/config/rope.h"
 #include "lockstep/lockstep.h"
 
-enum { LS_MAX_LAYERS = 1024, LS_MAX_POSITIONS = 1 << 24 /* fp32 counts no further */ };
+enum {
+    LS_MAX_LAYERS = 1024,
+    LS_MAX_POSITIONS = 1 << 24 /* beyond this, fp32 cannot hold every position */
+};
 
 typedef struct {
-    int kind;         /* LS_FULL_CLASS or LS_WINDOW_CLASS: the index of its head width and RoPE */
-    int kv_layer;     /* whose cache it reads; most have their own */
-    int intermediate; /* of its MLP, or of its shared experts; may be 0 */
+    int kind;         /* LS_FULL_CLASS, or LS_WINDOW_CLASS for sliding-window attention */
+    int kv_layer;     /* the layer whose KV cache it reads; usually itself */
+    int intermediate; /* the width of its MLP, or of its shared experts; may be 0 */
     bool has_experts;
-    float score_scale;
+    float score_scale; /* multiplies each query-key product */
 } ls_layer_config;
 
-/* MLA. A head's query and key have a plain and a rotary part. The cache has one head, whose key is
- * the latent and the rotary key. */
+/* Multi-head latent attention (MLA). A head's query and key have a part without RoPE ("nope") and a
+ * rotary part. The cache has one head, whose key is the latent followed by the rotary key. */
 typedef struct {
-    int latent;     /* 0: not MLA */
-    int query_rank; /* 0: queries are projected directly */
-    int plain_width, rotary_width, value_width;
+    int latent;     /* kv_lora_rank; 0 if the model does not use MLA */
+    int query_rank; /* q_lora_rank; 0 if queries are projected directly */
+    int nope_width, rotary_width, value_width;
 } ls_latent_config;
 
+/* The routed experts of a mixture-of-experts model. ls_route explains the router's settings. */
 typedef struct {
-    int count; /* 0: none */
-    int top_k, width;
+    int count; /* 0 in a dense model */
+    int top_k;
+    int width; /* one expert's intermediate size */
     bool sigmoid, normalised;
     int groups, kept_groups;
     float scale;
@@ -36,7 +42,7 @@ typedef struct {
 
 typedef struct {
     bool present;
-    int block_rows, block_columns; /* of a scale; 0: it is a row's or the tensor's */
+    int block_rows, block_columns; /* of the weights that share a scale; 0: a row or the tensor */
 } ls_fp8_config;
 
 typedef struct {
@@ -44,40 +50,48 @@ typedef struct {
     const ls_names *names;
     ls_reshaping reshaping;
     int layers, hidden, vocabulary;
-    int unused_layers; /* that a checkpoint may have after the last, for speculative decoding */
+    int unused_layers; /* multi-token prediction layers that may follow the last */
     int query_heads, kv_heads;
     int head_widths[LS_CLASSES]; /* of queries and keys */
-    int window;                  /* of the layers of that class; 0 without any */
+    int window;                  /* the sliding window, in tokens; 0 if no layer has one */
     ls_rope ropes[LS_CLASSES];
-    bool one_rope, interleaved;
-    int max_positions; /* that a run may use */
-    int model_positions, learned_positions;
+    bool one_rope;         /* all layers use ropes[LS_FULL_CLASS] */
+    bool interleaved;      /* RoPE pairs adjacent elements, as in GPT-J, not the two halves */
+    int max_positions;     /* the longest sequence that this run may have */
+    int model_positions;   /* the model's own limit, before any setting overrides it */
+    int learned_positions; /* rows of the position embedding; 0 with RoPE */
     ls_layer_config layer[LS_MAX_LAYERS];
     ls_latent_config mla;
     ls_expert_config experts;
     ls_fp8_config fp8;
-    int input_width, input_vocabulary; /* of the embeddings that each layer gets; 0: none */
+    int per_layer_width, per_layer_vocabulary; /* of Gemma 4's per-layer embeddings; else 0 */
 
-    float norm_epsilon, gain_offset;
+    float norm_epsilon;
+    float gain_offset; /* added to the stored norm weights: 1 in Gemma 2 and 3 */
     ls_activation activation;
-    bool tied; /* the output head is the embedding */
-    bool layer_norm, transposed, qkv_by_head;
-    bool qkv_bias, output_bias, mlp_bias, qk_norm, value_norm, layer_scalars;
-    float embedding_scale, sublayer_scale, logit_scale, score_cap, logit_cap;
+    bool tied;        /* the output head is the embedding */
+    bool layer_norm;  /* LayerNorm instead of RMSNorm */
+    bool transposed;  /* the layers' matrices are stored [input][output] */
+    bool qkv_by_head; /* the fused QKV tensor has Q, K and V for each head in turn */
+    bool qkv_bias, output_bias, mlp_bias, qk_norm, value_norm;
+    bool layer_scalars; /* each layer stores a factor for its output */
+    float embedding_scale, sublayer_scale, logit_scale;
+    float score_cap, logit_cap; /* soft caps of attention scores and of logits; 0 for none */
 
-    int32_t *eos_tokens; /* of both files */
+    int32_t *eos_tokens; /* from both files */
     int eos_count;
-    ls_sampler sampler;
-    bool samples;
+    ls_sampler sampler; /* the default sampling parameters */
+    bool samples;       /* do_sample */
     int max_new_tokens; /* or 0 */
 } ls_config;
 
-/* Free the config also after a failure. */
+/* Reads the folder's configs, with the changes that `reshaping` asks for (zeros for none). Free the
+ * config also after a failure. */
 bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config, ls_error *error);
 void ls_config_free(ls_config *config);
 
-/* Replaces the settings that the object has. Requests and generation_config.json name them alike.
- */
+/* Overwrites those sampling parameters that the JSON object has. Requests and
+ * generation_config.json use the same names. */
 void ls_read_sampler(ls_fields *fields, ls_sampler *sampler);
 
 #endif

@@ -1,3 +1,4 @@
+/* The table of supported model families. docs/models.md explains how to add one. */
 #include "engine/config/family.h"
 
 #include <stdlib.h>
@@ -68,6 +69,8 @@ static const ls_names gpt = {.embedding = "wte",
     "'moe_intermediate_size': 2048"
 #define V3_FIXED "'scoring_func': 'sigmoid', 'topk_method': 'noaux_tc'"
 
+/* model_type, display name, architecture, traits, tensor names, default settings, fixed settings.
+ */
 static const ls_family families[] = {
     {"llama", "Llama", "LlamaForCausalLM", LS_READS_ATTENTION_BIAS | LS_READS_MLP_BIAS, &llama,
      "'max_position_embeddings': 2048", ""},
@@ -103,17 +106,17 @@ static const ls_family families[] = {
      "'sliding_window_pattern': 6, 'rope_theta': 1e6",
      "'attn_logit_softcapping': null"},
     {"gemma4_text", "Gemma 4", "Gemma4ForCausalLM",
-     GEMMA | LS_QK_NORM | LS_LOCAL_ROPE | LS_LAYER_INPUTS, &gemma,
+     GEMMA | LS_QK_NORM | LS_LOCAL_ROPE | LS_GEMMA4_STYLE, &gemma,
      GEMMA_DEFAULTS
      "'vocab_size': 262144, 'max_position_embeddings': 131072, 'sliding_window': 512, "
      "'global_head_dim': 512, 'hidden_size_per_layer_input': 256, "
      "'vocab_size_per_layer_input': 262144, 'rope_parameters': {'full_attention': "
      "{'rope_type': 'proportional', 'partial_rotary_factor': 0.25, 'rope_theta': 1e6}}",
      "'sliding_window_pattern': 6, 'query_pre_attn_scalar': 1, 'attn_logit_softcapping': null"},
-    {"gpt2", "GPT-2", "GPT2LMHeadModel", LS_CLASSIC | LS_TRANSPOSED, &gpt, GPT_DEFAULTS,
+    {"gpt2", "GPT-2", "GPT2LMHeadModel", LS_GPT2_STYLE | LS_TRANSPOSED, &gpt, GPT_DEFAULTS,
      "'num_key_value_heads': null, 'head_dim': null"},
-    {"gpt_bigcode", "GPTBigCode", "GPTBigCodeForCausalLM", LS_CLASSIC | LS_READS_MULTI_QUERY, &gpt,
-     GPT_DEFAULTS,
+    {"gpt_bigcode", "GPTBigCode", "GPTBigCodeForCausalLM", LS_GPT2_STYLE | LS_READS_MULTI_QUERY,
+     &gpt, GPT_DEFAULTS,
      "'num_key_value_heads': null, 'head_dim': null, 'scale_attn_by_inverse_layer_idx': false"},
     {"deepseek_v2", "DeepSeek-V2", "DeepseekV2ForCausalLM", DEEPSEEK | LS_READS_MLP_BIAS, &experts,
      DEEPSEEK_DEFAULTS "'max_position_embeddings': 2048, 'n_shared_experts': 2, "
@@ -130,11 +133,12 @@ static const ls_family families[] = {
      ""},
 };
 
-/* Multimodal models whose text_config is a whole text model, and its type if it does not say. */
+/* Multimodal models whose text_config is a complete text model: the outer model_type, and the text
+ * model's in case text_config has none. */
 static const char *const wrappers[][2] = {
     {"gemma3", "gemma3_text"}, {"gemma4", "gemma4_text"}, {"mistral3", "mistral"}};
 
-/* Other spellings, and the usual ones. */
+/* Settings with several spellings: the alternative, and the usual name that it is copied to. */
 static const char *const synonyms[][2] = {
     {"n_embd", "hidden_size"},
     {"n_head", "num_attention_heads"},
@@ -148,6 +152,7 @@ static const char *const synonyms[][2] = {
     {"num_mtp_layers", "num_nextn_predict_layers"},
 };
 
+/* Parses a family's `defaults` or `fixed`. */
 static json_t *parse_settings(const char *settings) {
     char *text = ls_format("{%s}", settings);
     for (char *quote = text; (quote = strchr(quote, '\''));)
@@ -157,14 +162,16 @@ static json_t *parse_settings(const char *settings) {
     return object;
 }
 
+/* Copies a setting unless the destination already has it. */
 static void copy_setting(json_t *to, const char *to_key, json_t *from, const char *from_key) {
     json_t *value = json_object_get(from, from_key);
     if (value && !json_object_get(to, to_key))
         json_object_set(to, to_key, value);
 }
 
-/* Returns the text model's type. */
-static const char *unwrap(ls_fields *fields) {
+/* In a multimodal config, moves `fields` to the text_config and passes on the outer settings that
+ * apply to it. Returns the text model's model_type. */
+static const char *enter_text_config(ls_fields *fields) {
     const char *model_type = ls_field_text(fields, "model_type", "");
     json_t *outer = fields->object, *inner = ls_field(fields, "text_config");
     for (int i = 0; i < LS_COUNT(wrappers) && json_is_object(inner); i++) {
@@ -181,8 +188,8 @@ static const char *unwrap(ls_fields *fields) {
 }
 
 const ls_family *ls_find_family(ls_fields *fields) {
-    const char *model_type = unwrap(fields);
-    char known[256] = "";
+    const char *model_type = enter_text_config(fields);
+    char supported[256] = "";
     for (const ls_family *family = families; family < families + LS_COUNT(families); family++) {
         if (strcmp(model_type, family->model_type) == 0) {
             for (int i = 0; i < LS_COUNT(synonyms); i++)
@@ -191,10 +198,11 @@ const ls_family *ls_find_family(ls_fields *fields) {
             json_object_update_new(fields->object, parse_settings(family->fixed));
             return family;
         }
-        size_t used = strlen(known);
-        snprintf(known + used, sizeof known - used, "%s%s", used ? ", " : "", family->model_type);
+        size_t used = strlen(supported);
+        snprintf(supported + used, sizeof supported - used, "%s%s", used ? ", " : "",
+                 family->model_type);
     }
-    ls_fields_fail(fields, "the model_type \"%s\" is not supported; these are: %s", model_type,
-                   known);
+    ls_fields_fail(fields, "the model_type \"%s\" is not supported; the supported types are %s",
+                   model_type, supported);
     return NULL;
 }

@@ -6,9 +6,9 @@
 
 enum { MAX_VALUE_WIDTH = 512, MAX_INTERMEDIATE = 1 << 19 };
 
-static bool slides(ls_fields *fields, unsigned traits, int layer, int layers) {
+static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, int layers) {
     json_t *types = ls_field(fields, "layer_types");
-    if (traits & LS_LAYER_INPUTS && layer == layers - 1)
+    if (traits & LS_GEMMA4_STYLE && layer == layers - 1)
         return false;
     if (!types && traits & LS_WINDOW_PATTERN)
         return (layer + 1) % ls_field_size(fields, "sliding_window_pattern", INT_MAX) != 0;
@@ -32,69 +32,79 @@ static void read_windows(ls_fields *fields, unsigned traits, ls_config *config) 
     int window = windowed ? ls_field_int(fields, "sliding_window", 0, 1, INT_MAX) : 0;
     for (int layer = 0; layer < config->layers; layer++) {
         config->layer[layer].kv_layer = layer;
-        if (window > 0 && slides(fields, traits, layer, config->layers)) {
+        if (window > 0 && has_sliding_window(fields, traits, layer, config->layers)) {
             config->layer[layer].kind = LS_WINDOW_CLASS;
             config->window = LS_MIN(window, LS_MAX_POSITIONS);
         }
     }
 }
 
-static int read_latent(ls_fields *fields, ls_config *config) {
+/* Reads MLA's sizes, and returns the width of a head's query and key. */
+static int read_mla(ls_fields *fields, ls_config *config) {
     ls_latent_config *mla = &config->mla;
     mla->latent = ls_field_size(fields, "kv_lora_rank", MAX_VALUE_WIDTH);
     mla->query_rank = ls_field_int(fields, "q_lora_rank", 0, 0, 1 << 16);
-    mla->plain_width = ls_field_size(fields, "qk_nope_head_dim", MAX_VALUE_WIDTH / 2);
+    mla->nope_width = ls_field_size(fields, "qk_nope_head_dim", MAX_VALUE_WIDTH / 2);
     mla->rotary_width =
         ls_field_size(fields, "qk_rope_head_dim", LS_MAX_HEAD_WIDTH - MAX_VALUE_WIDTH);
     mla->value_width = ls_field_int(fields, "v_head_dim", config->hidden / config->query_heads, 1,
                                     MAX_VALUE_WIDTH);
     if (mla->value_width < 1 || mla->value_width > MAX_VALUE_WIDTH)
         ls_fields_fail(fields, "a v_head_dim of %d is not supported", mla->value_width);
-    return mla->plain_width + mla->rotary_width;
+    return mla->nope_width + mla->rotary_width;
 }
 
-/* The hub spells it global_head_dim, and transformers lists it for each layer. */
-static int read_global_width(ls_fields *fields, const ls_config *config, int local_width) {
+/* Returns the head width of Gemma 4's full-attention layers. Published configs give it as
+ * global_head_dim, but transformers saves it as a per_layer_config entry for each such layer. */
+static int read_full_head_width(ls_fields *fields, const ls_config *config, int window_width) {
     json_t *overrides = ls_field(fields, "per_layer_config"), *settings = NULL;
     if (!overrides)
         return ls_field_size(fields, "global_head_dim", MAX_VALUE_WIDTH);
-    int width = 0, top_count = 0, full_layers = 0;
+    int width = 0, entries = 0, full_layers = 0;
+    bool consistent = true;
     const char *key = NULL;
     json_object_foreach (overrides, key, settings) {
         long layer = strtol(key, NULL, 10);
-        json_int_t own = json_integer_value(json_object_get(settings, "head_dim"));
-        bool plain = layer >= 0 && layer < config->layers &&
-                     config->layer[layer].kind == LS_FULL_CLASS &&
-                     json_object_size(settings) == 1 && own > 0 && own <= MAX_VALUE_WIDTH;
-        top_count += plain && (width == 0 || own == width) ? 1 : 2 * LS_MAX_LAYERS;
-        width = (int)own;
+        json_int_t head_dim = json_integer_value(json_object_get(settings, "head_dim"));
+        bool is_full_layer =
+            layer >= 0 && layer < config->layers && config->layer[layer].kind == LS_FULL_CLASS;
+        bool only_head_dim =
+            json_object_size(settings) == 1 && head_dim > 0 && head_dim <= MAX_VALUE_WIDTH;
+        if (!is_full_layer || !only_head_dim || (width != 0 && head_dim != width))
+            consistent = false;
+        width = (int)head_dim;
+        entries++;
     }
     for (int layer = 0; layer < config->layers; layer++)
         full_layers += config->layer[layer].kind == LS_FULL_CLASS;
-    if (top_count > 0 && top_count != full_layers)
+    bool covers_full_layers = consistent && entries == full_layers;
+    if (entries > 0 && !covers_full_layers)
         ls_fields_reject(fields, "per_layer_config", overrides, "one head_dim for all full layers");
-    return top_count == full_layers ? width : local_width;
+    return covers_full_layers ? width : window_width;
 }
 
 static void read_heads(ls_fields *fields, unsigned traits, ls_config *config) {
     int *widths = config->head_widths;
-    widths[LS_FULL_CLASS] = widths[LS_WINDOW_CLASS] =
-        traits & LS_LATENT
-            ? read_latent(fields, config)
-            : ls_field_int(fields, "head_dim", config->hidden / config->query_heads, 1, INT_MAX);
-    if (traits & LS_LAYER_INPUTS)
-        widths[LS_FULL_CLASS] = read_global_width(fields, config, widths[LS_WINDOW_CLASS]);
+    if (traits & LS_LATENT)
+        widths[LS_FULL_CLASS] = read_mla(fields, config);
+    else
+        widths[LS_FULL_CLASS] =
+            ls_field_int(fields, "head_dim", config->hidden / config->query_heads, 1, INT_MAX);
+    widths[LS_WINDOW_CLASS] = widths[LS_FULL_CLASS];
+    if (traits & LS_GEMMA4_STYLE)
+        widths[LS_FULL_CLASS] = read_full_head_width(fields, config, widths[LS_WINDOW_CLASS]);
     for (int kind = 0; kind < LS_CLASSES; kind++)
         if (widths[kind] < 1 || widths[kind] > MAX_VALUE_WIDTH)
             ls_fields_fail(fields, "a head_dim of %d is not supported; it is at most %d",
                            widths[kind], MAX_VALUE_WIDTH);
 }
 
+/* Reads how positions are encoded, by learned embeddings or by RoPE, and the context limit. */
 static void read_positions(ls_fields *fields, unsigned traits, ls_config *config) {
     config->one_rope = !(traits & LS_LOCAL_ROPE);
-    if (traits & LS_CLASSIC) {
-        config->learned_positions = config->max_positions =
-            LS_MIN(config->max_positions, LS_MAX_POSITIONS);
+    if (traits & LS_GPT2_STYLE) {
+        config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
+        config->learned_positions = config->max_positions;
         return;
     }
     static const char *const types[LS_CLASSES] = {"full_attention", "sliding_attention"};
@@ -110,20 +120,22 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
     if (config->one_rope)
         config->max_positions = (int)fmin(config->ropes[0].positions, INT_MAX);
     else if (config->ropes[0].short_tokens || config->ropes[1].short_tokens)
-        ls_fields_fail(fields, "with two kinds of RoPE, the type \"longrope\" is not supported");
+        ls_fields_fail(fields, "the RoPE type \"longrope\" is not supported in a model whose "
+                               "sliding-window layers have their own RoPE");
     config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
 }
 
+/* Returns the factor on a layer's query-key products, which is usually 1 / sqrt(head_dim). */
 static float score_scale(ls_fields *fields, unsigned traits, const ls_config *config, int layer) {
     double width = config->head_widths[config->layer[layer].kind];
     if (traits & LS_GEMMA_SCALES)
         width = ls_field_number(fields, "query_pre_attn_scalar", width, 1e-6, 1e9);
     double scale = 1 / sqrt(width);
-    if (traits & LS_CLASSIC && !ls_field_flag(fields, "scale_attn_weights", true))
+    if (traits & LS_GPT2_STYLE && !ls_field_flag(fields, "scale_attn_weights", true))
         scale = 1;
-    if (traits & LS_CLASSIC && ls_field_flag(fields, "scale_attn_by_inverse_layer_idx", false))
+    if (traits & LS_GPT2_STYLE && ls_field_flag(fields, "scale_attn_by_inverse_layer_idx", false))
         scale /= layer + 1;
-    return (float)(traits & LS_LATENT ? scale * config->ropes[0].latent_gain : scale);
+    return (float)(traits & LS_LATENT ? scale * config->ropes[0].mla_score_factor : scale);
 }
 
 static void read_experts(ls_fields *fields, ls_config *config) {
@@ -150,12 +162,15 @@ static void read_experts(ls_fields *fields, ls_config *config) {
     int group_size = experts->count / experts->groups;
     if (experts->count % experts->groups != 0 ||
         experts->kept_groups * group_size < experts->top_k || (experts->sigmoid && group_size < 2))
-        ls_fields_fail(fields, "n_group and topk_group do not go with %d experts and %d picks",
+        ls_fields_fail(fields,
+                       "n_group and topk_group cannot choose from %d experts in equal groups with "
+                       "a num_experts_per_tok of %d",
                        experts->count, experts->top_k);
     if (config->activation != LS_SILU)
         ls_fields_fail(fields, "experts are supported only with the activation silu");
 }
 
+/* Whether a layer of a mixture-of-experts model has routed experts, rather than a dense MLP. */
 static bool has_experts(ls_fields *fields, int layer) {
     json_t *dense = ls_field(fields, "mlp_only_layers");
     for (size_t i = 0; i < json_array_size(dense); i++)
@@ -176,7 +191,7 @@ static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
                 config->names->shared_up
                     ? config->experts.width * ls_field_int(fields, "n_shared_experts", 0, 0, 16)
                     : 0;
-        else if (traits & LS_CLASSIC)
+        else if (traits & LS_GPT2_STYLE)
             layer->intermediate =
                 ls_field_int(fields, "intermediate_size", 4 * config->hidden, 1, MAX_INTERMEDIATE);
         else
@@ -184,25 +199,29 @@ static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
     }
 }
 
-/* The last layers have no keys of their own, and read the last ones of their class. */
-static void read_sharing(ls_fields *fields, ls_config *config) {
-    config->input_width = ls_field_int(fields, "hidden_size_per_layer_input", 0, 0, 4096);
-    if (config->input_width > 0)
-        config->input_vocabulary = ls_field_size(fields, "vocab_size_per_layer_input", 1 << 22);
-    if (config->input_width > 0 && config->input_vocabulary < config->vocabulary)
+/* Reads Gemma 4's per-layer embeddings and KV cache sharing. The last num_kv_shared_layers layers
+ * compute no keys or values, and read the cache of the last earlier layer of their class. */
+static void read_kv_sharing(ls_fields *fields, ls_config *config) {
+    config->per_layer_width = ls_field_int(fields, "hidden_size_per_layer_input", 0, 0, 4096);
+    if (config->per_layer_width > 0)
+        config->per_layer_vocabulary = ls_field_size(fields, "vocab_size_per_layer_input", 1 << 22);
+    if (config->per_layer_width > 0 && config->per_layer_vocabulary < config->vocabulary)
         ls_fields_fail(fields, "vocab_size_per_layer_input is less than vocab_size");
     int first_sharing =
         config->layers - ls_field_int(fields, "num_kv_shared_layers", 0, 0, config->layers);
-    int last_own[LS_CLASSES] = {-1, -1};
+    int last_with_cache[LS_CLASSES] = {-1, -1};
     for (int index = 0; index < config->layers; index++) {
         ls_layer_config *layer = &config->layer[index];
         if (index < first_sharing)
-            last_own[layer->kind] = index;
+            last_with_cache[layer->kind] = index;
         else if (ls_field_flag(fields, "use_double_wide_mlp", false))
             layer->intermediate *= 2;
-        layer->kv_layer = last_own[layer->kind];
+        layer->kv_layer = last_with_cache[layer->kind];
         if (layer->kv_layer < 0)
-            ls_fields_fail(fields, "num_kv_shared_layers leaves layer %d no cache to read", index);
+            ls_fields_fail(fields,
+                           "num_kv_shared_layers leaves layer %d without an earlier layer of its "
+                           "type whose KV cache it could read",
+                           index);
     }
 }
 
@@ -213,8 +232,8 @@ void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config) {
         return;
     read_positions(fields, traits, config);
     read_mlps(fields, traits, config);
-    if (traits & LS_LAYER_INPUTS)
-        read_sharing(fields, config);
+    if (traits & LS_GEMMA4_STYLE)
+        read_kv_sharing(fields, config);
     for (int layer = 0; layer < config->layers; layer++)
         config->layer[layer].score_scale = score_scale(fields, traits, config, layer);
 }

@@ -4,7 +4,7 @@
 
 #include "engine/config/config.h"
 
-/* The config has its shape and traits. */
+/* Fills in the per-layer part of a config whose sizes and features have been read already. */
 void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config);
 
 #endif

@@ -2,13 +2,13 @@
 
 #include "engine/config/config.h"
 
-static void set(const ls_fields *fields, const char *key, int value) {
+static void set_int(const ls_fields *fields, const char *key, int value) {
     json_object_set_new(fields->object, key, json_integer(value));
 }
 
-/* The pattern of windowed layers repeats. */
+/* Sets the number of layers. The pattern in layer_types is repeated or cut to fit. */
 static void set_layers(ls_fields *fields, int layers) {
-    set(fields, "num_hidden_layers", layers);
+    set_int(fields, "num_hidden_layers", layers);
     json_t *old = ls_field(fields, "layer_types");
     if (json_array_size(old) == 0 || layers > LS_MAX_LAYERS)
         return;
@@ -19,20 +19,22 @@ static void set_layers(ls_fields *fields, int layers) {
 }
 
 static int head_width(ls_fields *fields, unsigned traits) {
-    int even = ls_field_size(fields, "hidden_size", 1 << 17) /
-               ls_field_size(fields, "num_attention_heads", 1024);
-    return ls_field_int(fields, traits & LS_LATENT ? "v_head_dim" : "head_dim", even, 1,
+    int default_width = ls_field_size(fields, "hidden_size", 1 << 17) /
+                        ls_field_size(fields, "num_attention_heads", 1024);
+    return ls_field_int(fields, traits & LS_LATENT ? "v_head_dim" : "head_dim", default_width, 1,
                         LS_MAX_HEAD_WIDTH);
 }
 
-/* In DeepSeek's proportions: heads keep their width, and get half as much again for RoPE. */
-static unsigned make_latent(ls_fields *fields, unsigned traits) {
-    if (traits & (LS_CLASSIC | LS_GEMMA_SCALES))
-        ls_fields_fail(fields, "--mla-latent needs a family with Llama's kind of layer");
+/* Gives a model MLA in DeepSeek's proportions: heads keep their width, and get a RoPE part of half
+ * that width, up to 64. Returns the new traits. */
+static unsigned convert_to_mla(ls_fields *fields, unsigned traits) {
+    if (traits & (LS_GPT2_STYLE | LS_GEMMA_SCALES))
+        ls_fields_fail(
+            fields, "--mla-latent needs a model with Llama-style layers, not GPT-2's or Gemma's");
     int width = head_width(fields, traits);
-    set(fields, "qk_nope_head_dim", width);
-    set(fields, "v_head_dim", width);
-    set(fields, "qk_rope_head_dim", LS_MIN(LS_ROUND_UP(width / 2, 2), 64));
+    set_int(fields, "qk_nope_head_dim", width);
+    set_int(fields, "v_head_dim", width);
+    set_int(fields, "qk_rope_head_dim", LS_MIN(LS_ROUND_UP(width / 2, 2), 64));
     return LS_LATENT | (traits & LS_READS_MLP_BIAS);
 }
 
@@ -40,18 +42,18 @@ unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping to) {
     if (to.layers)
         set_layers(fields, to.layers);
     if (to.kv_heads && to.latent)
-        ls_fields_fail(fields, "--kv-heads and --mla-latent exclude each other");
+        ls_fields_fail(fields, "--kv-heads and --mla-latent cannot be used together");
     if (to.kv_heads) {
         int heads = ls_field_size(fields, "num_attention_heads", 1024);
         if (heads % to.kv_heads != 0)
             ls_fields_fail(fields, "--kv-heads %d does not divide its %d query heads", to.kv_heads,
                            heads);
-        set(fields, "num_key_value_heads", to.kv_heads);
-        set(fields, "head_dim", head_width(fields, traits));
+        set_int(fields, "num_key_value_heads", to.kv_heads);
+        set_int(fields, "head_dim", head_width(fields, traits));
         return traits & ~(LS_LATENT | LS_READS_MULTI_QUERY);
     }
     if (!to.latent)
         return traits;
-    set(fields, "kv_lora_rank", to.latent);
-    return traits & LS_LATENT ? traits : make_latent(fields, traits);
+    set_int(fields, "kv_lora_rank", to.latent);
+    return traits & LS_LATENT ? traits : convert_to_mla(fields, traits);
 }

@@ -1,11 +1,12 @@
-/* Other layers or another kind of attention on a model's shape, to compare their speeds. */
+/* --layers, --kv-heads and --mla-latent: changes a model's depth or its kind of attention, so that
+ * designs can be benchmarked with dummy weights. */
 #ifndef LOCKSTEP_ENGINE_CONFIG_RESHAPING_H
 #define LOCKSTEP_ENGINE_CONFIG_RESHAPING_H
 
 #include "engine/config/family.h"
 #include "lockstep/lockstep.h"
 
-/* Rewrites a config's settings, and returns the traits to read them with. */
+/* Rewrites the JSON settings before they are read, and returns the traits to read them with. */
 unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping to);
 
 #endif

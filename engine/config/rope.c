@@ -2,171 +2,192 @@
 
 #include <math.h>
 
+/* The inputs of a scale_ function. Each of those adjusts the frequencies and the amplitude, and
+ * returns the context length that the scaled model covers. */
 typedef struct {
     ls_fields fields; /* the scaling's own object */
     double base;
     double max_positions, original_positions;
-} scaling;
+} rope_scaling;
 
-static double required(scaling *how, const char *key) {
-    if (!ls_field(&how->fields, key))
-        ls_fields_fail(&how->fields, "the RoPE scaling has no %s", key);
-    return ls_field_number(&how->fields, key, 1, 1e-6, 1e9);
+static double required_number(rope_scaling *scaling, const char *key) {
+    if (!ls_field(&scaling->fields, key))
+        ls_fields_fail(&scaling->fields, "the RoPE scaling has no %s", key);
+    return ls_field_number(&scaling->fields, key, 1, 1e-6, 1e9);
 }
 
-/* Slows a frequency by `factor` where `share` is 1 or more, and keeps it where it is 0 or less. */
-static void stretch(float *frequency, double factor, double share) {
+/* Blends between the frequency as it is (`share` <= 0) and divided by `factor` (`share` >= 1). */
+static void interpolate_frequency(float *frequency, double factor, double share) {
     share = fmin(fmax(share, 0), 1);
     *frequency = (float)(*frequency * (share / factor + 1 - share));
 }
 
-static double scale_linear(scaling *how, ls_rope *rope) {
-    double factor = required(how, "factor");
+static double scale_linear(rope_scaling *scaling, ls_rope *rope) {
+    double factor = required_number(scaling, "factor");
     for (int i = 0; i < rope->pairs; i++)
-        stretch(&rope->frequencies[0][i], factor, 1);
-    return how->original_positions * factor;
+        interpolate_frequency(&rope->frequencies[0][i], factor, 1);
+    return scaling->original_positions * factor;
 }
 
-static double scale_llama3(scaling *how, ls_rope *rope) {
-    double factor = required(how, "factor");
-    double low = required(how, "low_freq_factor"), high = required(how, "high_freq_factor");
+static double scale_llama3(rope_scaling *scaling, ls_rope *rope) {
+    double factor = required_number(scaling, "factor");
+    double low = required_number(scaling, "low_freq_factor"),
+           high = required_number(scaling, "high_freq_factor");
     for (int i = 0; i < rope->pairs; i++) {
-        double turns = how->original_positions * rope->frequencies[0][i] / (2 * M_PI);
-        stretch(&rope->frequencies[0][i], factor, (high - turns) / (high - low));
+        double turns = scaling->original_positions * rope->frequencies[0][i] / (2 * M_PI);
+        interpolate_frequency(&rope->frequencies[0][i], factor, (high - turns) / (high - low));
     }
-    return how->max_positions;
+    return scaling->max_positions;
 }
 
 static double yarn_amplitude(double factor, double strength) {
     return factor <= 1 ? 1 : 1 + 0.1 * strength * log(factor);
 }
 
-/* The pair that makes as many turns over the original length as the setting `key` says. */
-static double yarn_pair(scaling *how, int pairs, const char *key, double fallback) {
-    double turns = ls_field_number(&how->fields, key, 0, 0, 1e9);
+/* Returns the fractional index of the pair that makes a given number of full rotations over the
+ * original context length. The setting `key` gives that number. */
+static double yarn_correction_pair(rope_scaling *scaling, int pairs, const char *key,
+                                   double fallback) {
+    double turns = ls_field_number(&scaling->fields, key, 0, 0, 1e9);
     turns = turns > 0 ? turns : fallback;
-    return pairs * log(how->original_positions / (turns * 2 * M_PI)) / log(how->base);
+    return pairs * log(scaling->original_positions / (turns * 2 * M_PI)) / log(scaling->base);
 }
 
-static double scale_yarn(scaling *how, ls_rope *rope) {
-    ls_fields *fields = &how->fields;
-    double factor =
-        ls_field_number(fields, "factor", how->max_positions / how->original_positions, 1e-6, 1e9);
-    double own = ls_field_number(fields, "mscale", 0, 0, 1e3);
-    double all = ls_field_number(fields, "mscale_all_dim", 0, 0, 1e3);
-    double amplitude = own > 0 && all > 0
-                           ? yarn_amplitude(factor, own) / yarn_amplitude(factor, all)
+static double scale_yarn(rope_scaling *scaling, ls_rope *rope) {
+    ls_fields *fields = &scaling->fields;
+    double factor = ls_field_number(
+        fields, "factor", scaling->max_positions / scaling->original_positions, 1e-6, 1e9);
+    double mscale = ls_field_number(fields, "mscale", 0, 0, 1e3);
+    double mscale_all_dim = ls_field_number(fields, "mscale_all_dim", 0, 0, 1e3);
+    double amplitude = mscale > 0 && mscale_all_dim > 0
+                           ? yarn_amplitude(factor, mscale) / yarn_amplitude(factor, mscale_all_dim)
                            : yarn_amplitude(factor, 1);
     rope->amplitude = (float)ls_field_number(fields, "attention_factor", amplitude, 0, 1e3);
 
-    rope->latent_gain = (float)pow(yarn_amplitude(factor, all), 2);
+    rope->mla_score_factor = (float)pow(yarn_amplitude(factor, mscale_all_dim), 2);
 
-    double first = yarn_pair(how, rope->pairs, "beta_fast", 32);
-    double last = yarn_pair(how, rope->pairs, "beta_slow", 1);
-    bool whole = ls_field_flag(fields, "truncate", true);
-    first = fmax(whole ? floor(first) : first, 0);
-    last = fmin(whole ? ceil(last) : last, 2 * rope->pairs - 1);
+    /* Pairs up to `first` keep their frequency, and pairs from `last` on are fully interpolated. */
+    double first = yarn_correction_pair(scaling, rope->pairs, "beta_fast", 32);
+    double last = yarn_correction_pair(scaling, rope->pairs, "beta_slow", 1);
+    bool truncate = ls_field_flag(fields, "truncate", true);
+    first = fmax(truncate ? floor(first) : first, 0);
+    last = fmin(truncate ? ceil(last) : last, 2 * rope->pairs - 1);
     for (int i = 0; i < rope->pairs; i++)
-        stretch(&rope->frequencies[0][i], factor,
-                (i - first) / (last == first ? 1e-3 : last - first));
-    return how->original_positions * factor;
+        interpolate_frequency(&rope->frequencies[0][i], factor,
+                              (i - first) / (last == first ? 1e-3 : last - first));
+    return scaling->original_positions * factor;
 }
 
-static void divide_by_list(scaling *how, const char *key, const float *plain, int pairs,
+/* to[i] = plain[i] / the i-th number of the list that the setting `key` holds. */
+static void divide_by_list(rope_scaling *scaling, const char *key, const float *plain, int pairs,
                            float *to) {
-    json_t *list = ls_field(&how->fields, key);
+    json_t *list = ls_field(&scaling->fields, key);
     for (int i = 0; i < pairs; i++) {
         double factor = json_number_value(json_array_get(list, i));
         if (json_array_size(list) != (size_t)pairs || factor <= 0)
-            ls_fields_fail(&how->fields, "the RoPE scaling's %s must be %d positive numbers", key,
-                           pairs);
+            ls_fields_fail(&scaling->fields, "the RoPE scaling's %s must be %d positive numbers",
+                           key, pairs);
         to[i] = (float)(plain[i] / factor);
     }
 }
 
-static double scale_long(scaling *how, ls_rope *rope) {
+static double scale_longrope(rope_scaling *scaling, ls_rope *rope) {
     float *first = rope->frequencies[0], *second = rope->frequencies[1];
-    divide_by_list(how, "long_factor", first, rope->pairs, second);
-    divide_by_list(how, "short_factor", first, rope->pairs, first);
+    divide_by_list(scaling, "long_factor", first, rope->pairs, second);
+    divide_by_list(scaling, "short_factor", first, rope->pairs, first);
     if (memcmp(first, second, rope->pairs * sizeof *first) != 0)
-        rope->short_tokens = (int)fmin(how->original_positions, 1e9);
-    double factor = ls_field_number(&how->fields, "factor",
-                                    how->max_positions / how->original_positions, 1e-6, 1e9);
-    double amplitude = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(how->original_positions));
-    rope->amplitude = (float)ls_field_number(&how->fields, "attention_factor", amplitude, 0, 1e3);
-    return how->max_positions;
+        rope->short_tokens = (int)fmin(scaling->original_positions, 1e9);
+    double factor =
+        ls_field_number(&scaling->fields, "factor",
+                        scaling->max_positions / scaling->original_positions, 1e-6, 1e9);
+    double amplitude = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(scaling->original_positions));
+    rope->amplitude =
+        (float)ls_field_number(&scaling->fields, "attention_factor", amplitude, 0, 1e3);
+    return scaling->max_positions;
 }
 
-/* Only a share of the pairs turn, at the frequencies that they would have among all. */
-static double scale_proportional(scaling *how, double share, ls_rope *rope) {
-    double factor = ls_field_number(&how->fields, "factor", 1, 1e-6, 1e9);
+/* Only the first `share` of the pairs rotate, at the frequencies that they would have if all did.
+ */
+static double scale_proportional(rope_scaling *scaling, double share, ls_rope *rope) {
+    double factor = ls_field_number(&scaling->fields, "factor", 1, 1e-6, 1e9);
     for (int i = 0; i < rope->pairs; i++)
         rope->frequencies[0][i] =
             i < (int)(share * rope->pairs) ? (float)(rope->frequencies[0][i] / factor) : 0;
-    return how->max_positions;
+    return scaling->max_positions;
 }
 
-/* A setting that may stand in the scaling's object or beside it. */
-static double either(ls_fields *preferred, ls_fields *other, const char *key, double fallback,
-                     double lowest) {
+/* Reads a setting that may be in the scaling's object or at the config's top level. */
+static double number_from_either(ls_fields *preferred, ls_fields *other, const char *key,
+                                 double fallback, double lowest) {
     fallback = ls_field_number(other, key, fallback, lowest, 1e15);
     return ls_field_number(preferred, key, fallback, lowest, 1e15);
 }
 
+/* Returns the object with the requested RoPE settings, or NULL if they are all defaults. It is
+ * rope_scaling in older configs, and rope_parameters in newer ones, where there may be one object
+ * for each layer type. */
 static json_t *find_settings(ls_fields *config, ls_rope_request request) {
     const char *key = "rope_scaling";
     json_t *object = request.local ? NULL : ls_field(config, key);
-    if (!object || (json_is_object(object) && json_object_size(object) == 0))
-        object = ls_field(config, key = "rope_parameters");
+    if (!object || (json_is_object(object) && json_object_size(object) == 0)) {
+        key = "rope_parameters";
+        object = ls_field(config, key);
+    }
     bool by_type =
         json_object_get(object, "full_attention") || json_object_get(object, "sliding_attention");
     if (object && (!json_is_object(object) || (by_type && !request.layer_type)))
         ls_fields_reject(config, key, object, "one object for all layers");
-    return by_type && request.layer_type ? json_object_get(object, request.layer_type)
-           : request.local               ? NULL
-                                         : object;
+    if (by_type && request.layer_type)
+        return json_object_get(object, request.layer_type);
+    return request.local ? NULL : object;
 }
 
 void ls_read_rope(ls_fields *config, ls_rope_request request, ls_rope *rope) {
     json_t *object = find_settings(config, request);
-    scaling how = {.fields = {object, config->error, config->failed},
-                   .max_positions = request.max_positions};
-    ls_fields *own = &how.fields;
+    rope_scaling scaling = {.fields = {object, config->error, config->failed},
+                            .max_positions = request.max_positions};
+    ls_fields *own = &scaling.fields;
     double base = ls_field_number(config, request.local ? "rope_local_base_freq" : "rope_theta",
                                   1e4, 1.001, 1e15);
-    how.base = ls_field_number(own, "rope_theta", base, 1.001, 1e15);
-    how.original_positions =
-        either(config, own, "original_max_position_embeddings", how.max_positions, 2);
+    scaling.base = ls_field_number(own, "rope_theta", base, 1.001, 1e15);
+    scaling.original_positions = number_from_either(config, own, "original_max_position_embeddings",
+                                                    scaling.max_positions, 2);
 
     const char *type = ls_field_text(own, "rope_type", ls_field_text(own, "type", "default"));
     bool proportional = strcmp(type, "proportional") == 0;
-    double share = either(own, config, "partial_rotary_factor", 1, 0);
+    double share = number_from_either(own, config, "partial_rotary_factor", 1, 0);
     int width = proportional ? request.width : (int)(request.width * fmin(share, 1));
     if (share > 1 || width % 2 != 0 || (share != 1 && !proportional && !request.partial))
-        ls_fields_fail(own, "a partial_rotary_factor of %g is not supported here", share);
+        ls_fields_fail(
+            own, "a partial_rotary_factor of %g is not supported for this model and RoPE type",
+            share);
 
-    /* In fp32 and in this order, as the models were trained: late positions magnify the last bit.
-     */
-    *rope = (ls_rope){
-        .pairs = width / 2, .amplitude = 1, .latent_gain = 1, .positions = how.max_positions};
+    /* Computed in fp32 and in this order, as in training, because late positions magnify a
+     * difference in the last bit. */
+    *rope = (ls_rope){.pairs = width / 2,
+                      .amplitude = 1,
+                      .mla_score_factor = 1,
+                      .positions = scaling.max_positions};
     for (int i = 0; i < rope->pairs; i++)
-        rope->frequencies[0][i] = 1 / powf((float)how.base, (float)i / (float)rope->pairs);
+        rope->frequencies[0][i] = 1 / powf((float)scaling.base, (float)i / (float)rope->pairs);
 
-    if (strcmp(type, "longrope") == 0 || ls_field(own, "long_factor")) /* once "su" or "yarn" */
-        rope->positions = scale_long(&how, rope);
+    if (strcmp(type, "longrope") == 0 ||
+        ls_field(own, "long_factor")) /* older configs call it "su" or "yarn" */
+        rope->positions = scale_longrope(&scaling, rope);
     else if (strcmp(type, "linear") == 0)
-        rope->positions = scale_linear(&how, rope);
+        rope->positions = scale_linear(&scaling, rope);
     else if (strcmp(type, "llama3") == 0)
-        rope->positions = scale_llama3(&how, rope);
+        rope->positions = scale_llama3(&scaling, rope);
     else if (strcmp(type, "yarn") == 0)
-        rope->positions = scale_yarn(&how, rope);
+        rope->positions = scale_yarn(&scaling, rope);
     else if (proportional)
-        rope->positions = scale_proportional(&how, share, rope);
+        rope->positions = scale_proportional(&scaling, share, rope);
     else if (strcmp(type, "default") != 0)
         ls_fields_fail(own,
-                       "the RoPE type \"%s\" is not supported; these are: default, linear, llama3, "
+                       "the RoPE type \"%s\" is not supported; the supported types are default, "
+                       "linear, llama3, "
                        "yarn, longrope, proportional",
                        type);
-    rope->positions = fmax(rope->positions, how.max_positions);
+    rope->positions = fmax(rope->positions, scaling.max_positions);
     config->failed |= own->failed;
 }

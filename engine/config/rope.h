@@ -1,4 +1,5 @@
-/* Rotary positions. Every supported scaling comes down to frequencies and an amplitude. */
+/* Rotary position embeddings (RoPE). Every supported scaling reduces to a table of frequencies and
+ * an amplitude. */
 #ifndef LOCKSTEP_ENGINE_CONFIG_ROPE_H
 #define LOCKSTEP_ENGINE_CONFIG_ROPE_H
 
@@ -6,20 +7,23 @@
 #include "kernels/operands.h"
 
 typedef struct {
-    int pairs;
-    /* Radians a position. LongRoPE has a second set, for sequences longer than `short_tokens`. */
+    int pairs; /* of a head's elements that are rotated */
+    /* In radians per position. LongRoPE has a second set, for sequences longer than `short_tokens`.
+     */
     float frequencies[2][LS_MAX_HEAD_WIDTH / 2];
-    int short_tokens;  /* 0: there is one set */
-    float amplitude;   /* of cosine and sine */
-    float latent_gain; /* by which YaRN raises the scores of MLA */
-    double positions;  /* that the model covers, which a scaling may raise above the config's */
+    int short_tokens;       /* 0: there is one set */
+    float amplitude;        /* of cosine and sine */
+    float mla_score_factor; /* by which YaRN multiplies MLA's attention scores */
+    double positions;       /* the context length, which a scaling may raise above the config's */
 } ls_rope;
 
+/* Says which of a config's RoPE settings to read. */
 typedef struct {
-    const char *layer_type; /* under which rope_parameters has the settings, or NULL */
-    bool local;             /* for the windowed layers, where they have their own */
-    bool partial;           /* the family heeds partial_rotary_factor */
-    int width, max_positions;
+    const char *layer_type; /* the key in rope_parameters for this kind of layer, or NULL */
+    bool local;             /* for sliding-window layers that have settings of their own */
+    bool partial;           /* the family supports partial_rotary_factor */
+    int width;              /* of the part of a head that RoPE may rotate */
+    int max_positions;
 } ls_rope_request;
 
 /* Reads a config's RoPE settings in any of their spellings. */

@@ -142,8 +142,8 @@ static bool download(snapshot *version, const char *revision, unsigned parts, ls
            fetch_parts(version, parts, error);
 }
 
-/* `version` comes with the commit that the caller is held to, or none, and leaves with the one
- * found. */
+/* Chooses the version and makes sure that the cache has its parts. On entry `version` has the
+ * commit that the caller pinned, or an empty one. On success it has the commit that was chosen. */
 static bool find_snapshot(snapshot *version, const ls_hub_settings *settings,
                           const ls_hub_name *name, unsigned parts, bool refresh, ls_error *error) {
     bool by_commit = ls_is_commit(name->revision);

@@ -1,25 +1,34 @@
-/* The attention half of a layer: from its `qkv` projection to `attended`. */
+/* A layer's attention, between its QKV projection and its output projection. */
 #ifndef LOCKSTEP_ENGINE_MODEL_ATTENTION_H
 #define LOCKSTEP_ENGINE_MODEL_ATTENTION_H
 
 #include "engine/model/pass.h"
 
-/* The batch has the layer's page table. */
-void ls_attend_heads(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
-void ls_attend_latent(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
+/* Reads `pass->qkv`, applies RoPE, appends the keys and values to the KV cache, and writes
+ * softmax(Q K^T * scale) V for this rank's heads to `pass->attended`. */
+void ls_self_attention(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 
-/* What the two share. */
+/* The rest is shared by attention.c (MHA, GQA and MQA) and latent.c (MLA). The functions that take
+ * both a batch and a layer expect the batch that ls_layer_batch returns. */
+
+/* Returns the batch with the page table that this layer uses. */
+ls_batch ls_layer_batch(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
+/* Returns where the layer's keys and values lie in this rank's KV cache. */
 ls_kv ls_layer_kv(const ls_pass *pass, const ls_layer *layer);
-/* With the layer's RoPE, and nothing else. */
+/* Returns `rope_store` operands in which only the layer's RoPE fields are set. */
 ls_rope_store ls_layer_rope(const ls_pass *pass, const ls_layer *layer);
-/* Where this rank's queries go, for ls_attend. */
+/* Returns where this rank must write its queries for ls_attend. */
 ls_vectors ls_own_queries(const ls_pass *pass, int rows, int width);
-/* Attends with those to the layer's cache, wherever in the team its pages are. */
+/* Runs paged attention with those queries. With context parallelism, it covers the pages on all
+ * ranks of the CP group. */
 void ls_attend(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer, int query_width,
                ls_vectors output);
+/* ls_self_attention for MLA. */
+void ls_attend_latent(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 
-static inline ls_vectors ls_by_row(ls_bf16 *data, int heads, size_t numbers) {
-    return (ls_vectors){data, heads * numbers, numbers};
+/* Views `data` as a dense [row][head][width] tensor. */
+static inline ls_vectors ls_by_row(ls_bf16 *data, int heads, size_t width) {
+    return (ls_vectors){.data = data, .row_stride = heads * width, .head_stride = width};
 }
 
 #endif

@@ -1,164 +1,42 @@
+/* The forward pass of every supported model, on every back end:
+ *
+ *     x = embedding(tokens)
+ *     for each layer:
+ *         x = x + W_o attention(W_qkv norm(x))
+ *         x = x + W_down (activation(W_gate norm(x)) * W_up norm(x))
+ *     logits = W_head norm(x)
+ *
+ * x is the residual stream, `pass->residual`, with one row for each token of the batch. Tensor
+ * parallelism is as in Megatron-LM: a rank holds some of the heads and a slice of the MLP, so W_o
+ * and W_down give partial sums, and each sublayer ends with one all-reduce (residual.h). */
 #include "engine/model/attention.h"
+#include "engine/model/residual.h"
 
-static int hidden_of(const ls_pass *pass) {
-    return pass->model->head.columns;
+/* x = x + W_o attention(W_qkv norm(x)) */
+static void add_attention(ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
+    int rows = batch->row_count;
+    ls_project(
+        pass, ls_from_residual(pass, rows, layer->attention_norm, layer->qkv, LS_STORE, pass->qkv));
+    ls_self_attention(pass, batch, layer);
+    ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_attention_norm);
+    ls_accumulate_output(pass, &output, layer->output, pass->attended[layer->config->kind]);
+    ls_all_reduce_output(pass, &output);
+    ls_add_to_residual(pass, &output, 1);
 }
 
-static void linear(const ls_pass *pass, ls_linear op) {
-    pass->device->kernels->linear(pass->device, &op);
-}
-
-static void sum_over_ranks(const ls_pass *pass, float *values, size_t count) {
-    if (!pass->collectives)
-        return;
-    ls_charge(pass, LS_MATRICES);
-    pass->collectives->all_reduce(pass->collectives, values, count, LS_SUM_FLOAT);
-    ls_charge(pass, LS_COLLECTIVES);
-}
-
-/* output = epilogue(weights * norm(residual)) */
-static ls_linear from_residual(const ls_pass *pass, int rows, ls_norm norm, ls_projection weights,
-                               ls_epilogue epilogue, void *output) {
-    return (ls_linear){.weights = weights.matrix,
-                       .bias = weights.bias,
-                       .tokens = rows,
-                       .norm = norm,
-                       .residual = pass->residual,
-                       .residual_stride = hidden_of(pass),
-                       .epilogue = epilogue,
-                       .activation = pass->model->config->activation,
-                       .output = output};
-}
-
-/* What a half of a layer adds to the residual, as a sum of terms from all ranks. Unless it is
- * normed or scaled first, the leading rank's term includes the residual, so that the all-reduce
- * yields the new one with no further pass over it. */
-typedef struct {
-    int rows;
-    ls_norm norm;
-    float *sum;
-    bool started; /* `sum` holds something to add to */
-} sublayer;
-
-static sublayer open_branch(const ls_pass *pass, int rows, ls_norm norm) {
-    bool direct = !norm.gain && pass->model->config->sublayer_scale == 1;
-    return (sublayer){rows, norm, direct ? pass->residual : pass->sublayer,
-                      direct && pass->model->rank == 0};
-}
-
-static void add_term(const ls_pass *pass, sublayer *to, ls_projection weights,
-                     const ls_bf16 *input) {
-    linear(pass, (ls_linear){.weights = weights.matrix,
-                             .bias = pass->model->rank == 0 ? weights.bias : NULL,
-                             .tokens = to->rows,
-                             .input = input,
-                             .epilogue = to->started ? LS_ADD : LS_STORE,
-                             .output = to->sum});
-    to->started = true;
-}
-
-/* The addition is left to whatever reads the residual next. */
-static void join_branch(ls_pass *pass, const sublayer *from, float sum_scale) {
-    if (from->sum != pass->residual)
-        pass->pending =
-            (ls_add_sublayer){pass->residual,  from->sum,  from->rows,
-                              hidden_of(pass), from->norm, pass->model->config->sublayer_scale,
-                              sum_scale};
-}
-
-static void add_pending(ls_pass *pass) {
-    if (pass->pending.sublayer)
-        pass->device->kernels->add_sublayer(pass->device, &pass->pending);
-    pass->pending.sublayer = NULL;
-}
-
-/* A linear layer on the whole residual, in one launch with the pending branch if the device can.
- * The rounding then depends on the rank's shard, so not where all ranks must pick the same experts.
- */
-static void project(ls_pass *pass, ls_linear op) {
-    const ls_kernels *kernels = pass->device->kernels;
-    if (pass->pending.sublayer && kernels->sublayer_linear &&
-        op.tokens <= LS_SUBLAYER_LINEAR_ROWS && pass->model->config->experts.count == 0 &&
-        kernels->sublayer_linear(pass->device,
-                                 &(ls_sublayer_linear){pass->pending, pass->next_residual, op})) {
-        pass->residual = pass->next_residual;
-        pass->next_residual = pass->pending.residual;
-        pass->pending.sublayer = NULL;
-        return;
-    }
-    add_pending(pass);
-    linear(pass, op);
-}
-
-static void close_branch(ls_pass *pass, const sublayer *from, float sum_scale) {
-    sum_over_ranks(pass, from->sum, (size_t)from->rows * hidden_of(pass));
-    join_branch(pass, from, sum_scale);
-}
-
-static void look_up(const ls_pass *pass, const ls_batch *batch, ls_matrix table, ls_range range,
-                    float scale, bool by_position, float *output) {
-    pass->device->kernels->embed(pass->device, batch,
-                                 &(ls_embed){table, range.first, range.count, scale, by_position,
-                                             pass->last_sampled, output});
-}
-
-/* Each layer's own input: the mean, in effect, of a second embedding and a projection of the first.
- */
-static void embed_for_layers(const ls_pass *pass, const ls_batch *batch) {
-    const ls_model *model = pass->model;
-    int rows = batch->row_count, layers = model->config->layers,
-        columns = model->input_projection.rows;
-    look_up(pass, batch, model->input_embedding, model->vocabulary,
-            sqrtf((float)model->config->input_width), false, pass->layer_inputs);
-    sum_over_ranks(pass, pass->layer_inputs, (size_t)rows * columns);
-    linear(pass,
-           from_residual(pass, rows, (ls_norm){0}, (ls_projection){model->input_projection, NULL},
-                         LS_STORE, pass->mixed_inputs));
-    pass->device->kernels->add_sublayer(
-        pass->device, &(ls_add_sublayer){pass->layer_inputs, pass->mixed_inputs, rows * layers,
-                                         columns / layers, model->input_norm, 1, (float)M_SQRT1_2});
-}
-
-void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
-    const ls_model *model = pass->model;
-    const ls_config *config = model->config;
-    for (int kind = 0; kind < (config->one_rope ? 1 : LS_CLASSES) && config->ropes[kind].pairs > 0;
-         kind++)
-        pass->device->kernels->rotate(
-            pass->device, batch,
-            &(ls_rotate){model->frequencies[kind], config->ropes[kind].pairs,
-                         config->ropes[kind].amplitude, pass->rotations[kind]});
-    look_up(pass, batch, model->embedding, model->vocabulary, config->embedding_scale, false,
-            pass->residual);
-    if (config->learned_positions > 0)
-        look_up(pass, batch, model->position_embedding, model->positions, 1, true, pass->residual);
-    sum_over_ranks(pass, pass->residual, (size_t)batch->row_count * hidden_of(pass));
-    if (config->input_width > 0)
-        embed_for_layers(pass, batch);
-}
-
-static void add_attention(ls_pass *pass, ls_batch batch, const ls_layer *layer) {
-    batch.page_table += layer->place.table * pass->table_entries;
-    project(pass, from_residual(pass, batch.row_count, layer->attention_norm, layer->qkv, LS_STORE,
-                                pass->qkv));
-    ls_charge(pass, LS_MATRICES);
-    (pass->model->config->mla.latent ? ls_attend_latent : ls_attend_heads)(pass, &batch, layer);
-    ls_charge(pass, LS_ATTENTION);
-    sublayer result = open_branch(pass, batch.row_count, layer->post_attention_norm);
-    add_term(pass, &result, layer->output, pass->attended[layer->config->kind]);
-    close_branch(pass, &result, 1);
-}
-
-/* Every rank routes alike and has a slice of every expert, so no token travels. */
-static void add_experts(ls_pass *pass, sublayer *to, const ls_layer *layer) {
+/* Mixture of experts: output += the sum, over each token's top-k experts, of the router's weight
+ * times expert(norm(x)). Every rank computes the same routing and holds a slice of every expert, so
+ * tokens are never sent between ranks. */
+static void accumulate_experts(ls_pass *pass, ls_sublayer_output *output, const ls_layer *layer) {
     const ls_kernels *kernels = pass->device->kernels;
     ls_expert_config experts = pass->model->config->experts;
-    project(pass, from_residual(pass, to->rows, layer->mlp_norm,
-                                (ls_projection){layer->router.matrix, NULL}, LS_STORE,
-                                pass->router_logits));
+    /* The router's bias belongs to the selection scores, not to the logits. */
+    ls_project(pass, ls_from_residual(pass, output->rows, layer->mlp_norm,
+                                      ls_without_bias(layer->router.matrix), LS_STORE,
+                                      pass->router_logits));
     kernels->route(pass->device, &(ls_route){.logits = pass->router_logits,
                                              .stride = layer->router.matrix.rows,
-                                             .tokens = to->rows,
+                                             .tokens = output->rows,
                                              .experts = experts.count,
                                              .top_k = experts.top_k,
                                              .sigmoid = experts.sigmoid,
@@ -171,105 +49,160 @@ static void add_experts(ls_pass *pass, sublayer *to, const ls_layer *layer) {
     kernels->experts(pass->device, &(ls_experts){.gate_up = layer->expert_gate_up,
                                                  .down = layer->expert_down,
                                                  .experts = experts.count,
-                                                 .tokens = to->rows,
+                                                 .tokens = output->rows,
                                                  .top_k = experts.top_k,
                                                  .routed = pass->routed,
                                                  .norm = layer->mlp_norm,
                                                  .residual = pass->residual,
-                                                 .adds = to->started,
-                                                 .output = to->sum});
-    to->started = true;
+                                                 .adds = output->has_terms,
+                                                 .output = output->sum});
+    output->has_terms = true;
 }
 
-/* The branch's first term may overwrite the residual, so all that reads it comes before. */
+/* x = x + routed experts + W_down (activation(W_gate norm(x)) * W_up norm(x))
+ *
+ * A layer has routed experts, a dense MLP, or both; the dense MLP is then its shared experts. The
+ * output may overwrite x, so the gate and up projections run before anything is accumulated. */
 static void add_mlp(ls_pass *pass, int rows, const ls_layer *layer) {
     const ls_config *config = pass->model->config;
-    if (layer->config->intermediate > 0)
-        project(pass, from_residual(pass, rows, layer->mlp_norm, layer->gate_up,
-                                    config->names->gate ? LS_GATE : LS_ACTIVATE, pass->gated));
-    sublayer result = open_branch(pass, rows, layer->post_mlp_norm);
+    bool has_dense_mlp = layer->config->intermediate > 0;
+    ls_epilogue epilogue = config->names->gate ? LS_GATE : LS_ACTIVATE;
+    if (has_dense_mlp)
+        ls_project(pass, ls_from_residual(pass, rows, layer->mlp_norm, layer->gate_up, epilogue,
+                                          pass->gated));
+    ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_mlp_norm);
     if (layer->config->has_experts)
-        add_experts(pass, &result, layer);
-    if (layer->config->intermediate > 0)
-        add_term(pass, &result, layer->down, pass->gated);
-    close_branch(pass, &result, config->input_width > 0 ? 1 : layer->output_scale);
+        accumulate_experts(pass, &output, layer);
+    if (has_dense_mlp)
+        ls_accumulate_output(pass, &output, layer->down, pass->gated);
+    ls_all_reduce_output(pass, &output);
+    bool is_last_sublayer = config->per_layer_width == 0;
+    ls_add_to_residual(pass, &output, is_last_sublayer ? layer->output_scale : 1);
 }
 
-/* These matrices are small, so every rank does all of it and there is nothing to sum. */
-static void add_layer_input(ls_pass *pass, int rows, const ls_layer *layer) {
-    ls_linear gate =
-        from_residual(pass, rows, (ls_norm){0}, (ls_projection){layer->input_gate, NULL},
-                      LS_ACTIVATE, pass->gated);
-    gate.factors = pass->layer_inputs + (layer - pass->model->layers) * layer->input_gate.rows;
-    gate.factor_stride = pass->model->input_projection.rows;
-    project(pass, gate);
-    sublayer result = open_branch(pass, rows, layer->post_input_norm);
-    add_term(pass, &result, (ls_projection){layer->input_projection, NULL}, pass->gated);
-    join_branch(pass, &result, layer->output_scale);
+/* Gemma 4's third sublayer: x = x + norm(W_projection (activation(W_gate x) * e)), where e is this
+ * layer's per-layer embedding. The matrices are small and replicated, so it needs no all-reduce. */
+static void add_per_layer_embedding(ls_pass *pass, int rows, const ls_layer *layer) {
+    ptrdiff_t index = layer - pass->model->layers;
+    ls_linear gate = ls_from_residual(
+        pass, rows, LS_NO_NORM, ls_without_bias(layer->per_layer_gate), LS_ACTIVATE, pass->gated);
+    gate.factors = pass->per_layer_embeddings + index * layer->per_layer_gate.rows;
+    gate.factor_stride = pass->model->per_layer_projection.rows;
+    ls_project(pass, gate);
+    ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_per_layer_norm);
+    ls_accumulate_output(pass, &output, ls_without_bias(layer->per_layer_projection), pass->gated);
+    ls_add_to_residual(pass, &output, layer->output_scale);
 }
 
-void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {
-    ls_pass own = *pass;
-    add_attention(&own, batch, layer);
-    add_pending(&own);
+/* output = scale * table[token]. The table is sharded by vocabulary: a rank writes zeros for the
+ * tokens of other ranks, and the caller's all-reduce completes the lookup. */
+static void look_up_tokens(const ls_pass *pass, const ls_batch *batch, ls_matrix table, float scale,
+                           float *output) {
+    ls_embed op = {.table = table,
+                   .first = pass->model->vocabulary.first,
+                   .count = pass->model->vocabulary.count,
+                   .scale = scale,
+                   .last_sampled = pass->last_sampled,
+                   .output = output};
+    pass->device->kernels->embed(pass->device, batch, &op);
 }
 
-void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer) {
-    ls_pass own = *pass;
-    add_mlp(&own, rows, layer);
-    add_pending(&own);
+/* x = x + table[position], for learned position embeddings. They are sharded like the tokens'. */
+static void add_learned_positions(const ls_pass *pass, const ls_batch *batch) {
+    ls_embed op = {.table = pass->model->position_embedding,
+                   .first = pass->model->positions.first,
+                   .count = pass->model->positions.count,
+                   .scale = 1,
+                   .by_position = true,
+                   .last_sampled = pass->last_sampled,
+                   .output = pass->residual};
+    pass->device->kernels->embed(pass->device, batch, &op);
+}
+
+/* Gemma 4's per-layer embeddings, for all layers at once:
+ *     e = (sqrt(width) * table[token] + norm(W x)) / sqrt(2) */
+static void compute_per_layer_embeddings(const ls_pass *pass, const ls_batch *batch) {
+    const ls_model *model = pass->model;
+    int rows = batch->row_count, layers = model->config->layers;
+    int columns = model->per_layer_projection.rows;
+    look_up_tokens(pass, batch, model->per_layer_embedding,
+                   sqrtf((float)model->config->per_layer_width), pass->per_layer_embeddings);
+    ls_sum_over_ranks(pass, pass->per_layer_embeddings, (size_t)rows * columns);
+    ls_run_linear(pass, ls_from_residual(pass, rows, LS_NO_NORM,
+                                         ls_without_bias(model->per_layer_projection), LS_STORE,
+                                         pass->per_layer_projected));
+    ls_add_sublayer sum = {.residual = pass->per_layer_embeddings,
+                           .sublayer = pass->per_layer_projected,
+                           .rows = rows * layers,
+                           .columns = columns / layers,
+                           .norm = model->per_layer_norm,
+                           .sublayer_scale = 1,
+                           .sum_scale = (float)M_SQRT1_2};
+    pass->device->kernels->add_sublayer(pass->device, &sum);
+}
+
+/* Computes RoPE's cosines and sines for the batch's positions, once for all layers. Full and
+ * sliding-window layers have a table each if their RoPE settings differ. */
+static void compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
+    const ls_config *config = pass->model->config;
+    int tables = config->one_rope ? 1 : LS_CLASSES;
+    for (int kind = 0; kind < tables && config->ropes[kind].pairs > 0; kind++) {
+        ls_rotate op = {.frequencies = pass->model->frequencies[kind],
+                        .pairs = config->ropes[kind].pairs,
+                        .amplitude = config->ropes[kind].amplitude,
+                        .rotations = pass->rotations[kind]};
+        pass->device->kernels->rotate(pass->device, batch, &op);
+    }
+}
+
+/* x = embedding(tokens) */
+void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
+    const ls_config *config = pass->model->config;
+    compute_rope_tables(pass, batch);
+    look_up_tokens(pass, batch, pass->model->embedding, config->embedding_scale, pass->residual);
+    if (config->learned_positions > 0)
+        add_learned_positions(pass, batch);
+    ls_sum_over_ranks(pass, pass->residual, (size_t)batch->row_count * ls_padded_hidden(pass));
+    if (config->per_layer_width > 0)
+        compute_per_layer_embeddings(pass, batch);
+}
+
+/* logits = W_head norm(x), for the rows that are sampled and this rank's share of the vocabulary.
+ */
+static void compute_logits(const ls_pass *pass, const int32_t *sample_rows, int samples) {
+    const ls_model *model = pass->model;
+    ls_linear head = ls_from_residual(pass, samples, model->final_norm,
+                                      ls_without_bias(model->head), LS_STORE, pass->logits);
+    head.residual_rows = sample_rows;
+    head.cap = model->config->logit_cap;
+    ls_run_linear(pass, head);
 }
 
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sample_rows,
                 int samples) {
-    const ls_model *model = pass->model;
-    ls_pass own = *pass;
-    ls_forward_embedding(pass, batch);
-    for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
-         layer++) {
-        add_attention(&own, *batch, layer);
-        add_mlp(&own, batch->row_count, layer);
-        if (model->config->input_width > 0)
-            add_layer_input(&own, batch->row_count, layer);
+    const ls_config *config = pass->model->config;
+    ls_pass state = *pass; /* a copy, because the sublayers change its residual fields */
+    ls_forward_embedding(&state, batch);
+    for (int index = 0; index < config->layers; index++) {
+        const ls_layer *layer = &pass->model->layers[index];
+        add_attention(&state, batch, layer);
+        add_mlp(&state, batch->row_count, layer);
+        if (config->per_layer_width > 0)
+            add_per_layer_embedding(&state, batch->row_count, layer);
     }
-    add_pending(&own);
-    if (samples == 0)
-        return;
-    ls_linear head = from_residual(&own, samples, model->final_norm,
-                                   (ls_projection){model->head, NULL}, LS_STORE, pass->logits);
-    head.residual_rows = sample_rows;
-    head.cap = model->config->logit_cap;
-    linear(pass, head);
+    ls_update_residual(&state);
+    if (samples > 0)
+        compute_logits(&state, sample_rows, samples);
 }
 
-/* Every layer stores the start of one projection, the widest. */
-void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch) {
-    const ls_layer *layers = pass->model->layers, *end = layers + pass->model->config->layers;
-    const ls_layer *widest = layers;
-    for (const ls_layer *layer = layers; layer < end; layer++)
-        widest = layer->qkv.matrix.rows > widest->qkv.matrix.rows ? layer : widest;
-    ls_forward_embedding(pass, batch);
-    linear(pass, from_residual(pass, batch->row_count, widest->attention_norm, widest->qkv,
-                               LS_STORE, pass->qkv));
-    for (const ls_layer *layer = layers; layer < end; layer++) {
-        ls_batch own = *batch;
-        own.page_table += layer->place.table * pass->table_entries;
-        if (layer->config->kv_layer == layer - layers)
-            pass->device->kernels->rope_store(
-                pass->device, &own,
-                &(ls_rope_store){.qkv = pass->qkv,
-                                 .qkv_stride = widest->qkv.matrix.rows,
-                                 .kv = ls_layer_kv(pass, layer)});
-    }
+void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {
+    ls_pass state = *pass;
+    add_attention(&state, &batch, layer);
+    ls_update_residual(&state);
 }
 
-double ls_multiply_alone(const ls_pass *pass, int rows) {
-    const ls_layer *layer = pass->model->layers;
-    bool down = layer->down.matrix.columns > layer->output.matrix.columns;
-    ls_matrix weights = down ? layer->down.matrix : layer->output.matrix;
-    linear(pass, (ls_linear){.weights = weights,
-                             .tokens = rows,
-                             .input = down ? pass->gated : pass->attended[layer->config->kind],
-                             .output = pass->residual});
-    return 2.0 * rows * weights.rows * weights.columns;
+void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer) {
+    ls_pass state = *pass;
+    add_mlp(&state, rows, layer);
+    ls_update_residual(&state);
 }

@@ -1,72 +1,92 @@
-/* MLA. The cache has each token's latent and rotary key, and there are two ways to attend to them.
+/* Multi-head latent attention (MLA). The cache holds each token's latent and RoPE key.
+ * There are two ways to attend to them.
  *
  * Absorbed: the up-projections move to the query and the output, and attention is MQA on the cache
  * as it is. Decoding always does this. Expanded: a segment of the cache at a time becomes every
  * head's keys and values. That costs more for each key and less for each pair of query and key, so
- * it pays for long chunks of a prompt. */
+ * it is cheaper for long prefill chunks. */
 #include "engine/model/attention.h"
 
-static ls_vectors plain_queries(const ls_pass *pass) {
+/* The per-head queries after RoPE, before the key up-projection is absorbed into them. */
+static ls_vectors unabsorbed_queries(const ls_pass *pass) {
     return ls_by_row(pass->mla.queries, pass->model->heads.query.count, pass->model->mla.query);
 }
 
-static ls_vectors attended(const ls_pass *pass, const ls_layer *layer) {
+static ls_vectors attention_output(const ls_pass *pass, const ls_layer *layer) {
     return (ls_vectors){pass->attended[LS_FULL_CLASS], layer->output.matrix.columns,
                         pass->model->mla.value};
 }
 
-static void store_queries_and_key(const ls_pass *pass, const ls_batch *batch,
-                                  const ls_layer *layer) {
+/* Up-projects the queries if they are low-rank, and applies RoPE to them. Then normalises the
+ * latent, applies RoPE to the key, and appends both to the cache. */
+static void prepare_queries_and_cache_key(const ls_pass *pass, const ls_batch *batch,
+                                          const ls_layer *layer) {
     const ls_kernels *kernels = pass->device->kernels;
     ls_latent_widths widths = pass->model->mla;
-    ls_rope_store queries = ls_layer_rope(pass, layer), key = queries;
+    ls_rope_store queries = ls_layer_rope(pass, layer);
     queries.qkv = pass->qkv;
-    queries.qkv_stride = key.qkv_stride = layer->qkv.matrix.rows;
+    queries.qkv_stride = layer->qkv.matrix.rows;
     if (layer->mla.query_norm.gain) {
         kernels->linear(pass->device, &(ls_linear){.weights = layer->mla.query_up,
                                                    .tokens = batch->row_count,
                                                    .norm = layer->mla.query_norm,
                                                    .residual = pass->qkv,
                                                    .residual_stride = layer->qkv.matrix.rows,
-                                                   .output = pass->mla.wide_queries});
-        queries.qkv = pass->mla.wide_queries;
+                                                   .output = pass->mla.projected_queries});
+        queries.qkv = pass->mla.projected_queries;
         queries.qkv_stride = layer->mla.query_up.rows;
     }
     queries.query_heads = pass->model->heads.query.count;
     queries.rotary_start = widths.rotary_start;
-    queries.queries = plain_queries(pass);
+    queries.queries = unabsorbed_queries(pass);
     queries.kv = (ls_kv){.key_width = widths.query, .value_width = widths.value};
     kernels->rope_store(pass->device, batch, &queries);
 
+    ls_rope_store key = ls_layer_rope(pass, layer);
     key.qkv = pass->qkv + layer->mla.key_offset;
+    key.qkv_stride = layer->qkv.matrix.rows;
     key.key_norm = layer->key_norm;
     key.rotary_start = widths.latent;
     key.kv = ls_layer_kv(pass, layer);
     kernels->rope_store(pass->device, batch, &key);
 }
 
+/* output = W_UV attention(W_UK^T query, cached latents), with one W_UK and W_UV for each head. */
 static void attend_absorbed(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
-    int rows = batch->row_count, heads = pass->model->heads.query.count,
-        width = layer->mla.absorb.rows;
+    const ls_kernels *kernels = pass->device->kernels;
+    int rows = batch->row_count, heads = pass->model->heads.query.count;
+    int query_width = layer->mla.absorb.rows;
     ls_vectors latents = ls_by_row(pass->mla.latents, heads, pass->model->mla.latent);
-    pass->device->kernels->per_head(
-        pass->device, &(ls_per_head){layer->mla.absorb, rows, heads, plain_queries(pass),
-                                     ls_own_queries(pass, rows, width)});
-    ls_attend(pass, batch, layer, width, latents);
-    pass->device->kernels->per_head(pass->device, &(ls_per_head){layer->mla.restore, rows, heads,
-                                                                 latents, attended(pass, layer)});
+    kernels->per_head(pass->device,
+                      &(ls_per_head){.weights = layer->mla.absorb,
+                                     .rows = rows,
+                                     .heads = heads,
+                                     .input = unabsorbed_queries(pass),
+                                     .output = ls_own_queries(pass, rows, query_width)});
+    ls_attend(pass, batch, layer, query_width, latents);
+    kernels->per_head(pass->device, &(ls_per_head){.weights = layer->mla.value_up,
+                                                   .rows = rows,
+                                                   .heads = heads,
+                                                   .input = latents,
+                                                   .output = attention_output(pass, layer)});
 }
 
-/* Fills the segment's cache with this rank's heads. Striped latents are gathered for that, since
- * they are hundreds of times smaller than the queries and outputs that would travel otherwise. */
+/* Expands `keys` of a span's cached latents, from position `first`, into this rank's heads' keys
+ * and values in `segment_kv`. With context parallelism it gathers the latents first, since they are
+ * hundreds of times smaller than the queries and outputs that would be sent otherwise. */
 static void expand_segment(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer,
                            int span, int first, int keys) {
     const ls_kernels *kernels = pass->device->kernels;
     const ls_latent_scratch *mla = &pass->mla;
     ls_matrix expand = layer->mla.expand;
     kernels->read_keys(pass->device, batch,
-                       &(ls_read_keys){ls_layer_kv(pass, layer), span, first, keys,
-                                       mla->segment_latents, expand.columns});
+                       &(ls_read_keys){.kv = ls_layer_kv(pass, layer),
+                                       .span = span,
+                                       .first = first,
+                                       .count = keys,
+                                       .output = mla->segment_latents,
+                                       .output_stride = expand.columns});
+    /* A rank reads zeros for the keys of other ranks, so the sum gathers them. */
     if (batch->stripe.cp_size > 1 && pass->collectives)
         pass->collectives->all_reduce(pass->collectives, mla->segment_latents,
                                       (size_t)keys * expand.columns, LS_SUM_FLOAT);
@@ -78,7 +98,7 @@ static void expand_segment(const ls_pass *pass, const ls_batch *batch, const ls_
     ls_batch segment = {.row_count = keys,
                         .rows = mla->segment_rows,
                         .page_table = mla->segment_table,
-                        .stripe = {1, 0}};
+                        .stripe = {.cp_size = 1}};
     kernels->rope_store(pass->device, &segment,
                         &(ls_rope_store){.qkv = mla->segment_heads,
                                          .qkv_stride = expand.rows,
@@ -90,6 +110,9 @@ static ls_vectors from_row(ls_vectors vectors, int row) {
     return vectors;
 }
 
+/* Attends for one prefill span, a segment of its keys at a time. With several segments, each gives
+ * a partial result. Whenever LS_SEGMENT_PARTS of them have piled up they are merged into the first,
+ * and after the last segment all are merged into the output. */
 static void attend_expanded(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer,
                             int index) {
     const ls_kernels *kernels = pass->device->kernels;
@@ -97,52 +120,55 @@ static void attend_expanded(const ls_pass *pass, const ls_batch *batch, const ls
     ls_row_span span = batch->host_spans[index];
     int heads = pass->model->heads.query.count, width = pass->model->mla.value;
     int all_keys = span.position + span.rows;
-    ls_batch one = {.row_count = batch->row_count,
-                    .span_count = 1,
-                    .rows = batch->rows,
-                    .spans = batch->spans + index,
-                    .host_spans = batch->host_spans + index,
-                    .page_table = mla->segment_table,
-                    .stripe = {1, 0}};
+    ls_batch span_batch = {.row_count = batch->row_count,
+                           .span_count = 1,
+                           .rows = batch->rows,
+                           .spans = batch->spans + index,
+                           .host_spans = batch->host_spans + index,
+                           .page_table = mla->segment_table,
+                           .stripe = {.cp_size = 1}};
     ls_vectors parts = ls_by_row(mla->parts, heads, width + LS_LOG_SUM_EXP_ELEMENTS);
     ls_merge merge = {.parts = from_row(parts, span.first_row),
                       .part_stride = batch->row_count * parts.row_stride,
                       .rows = span.rows,
                       .heads = heads,
                       .width = width};
-    ls_attention op = {.queries = plain_queries(pass),
+    ls_attention op = {.queries = unabsorbed_queries(pass),
                        .query_heads = heads,
                        .group = 1,
                        .kv = mla->segment_kv,
                        .scale = layer->config->score_scale,
-                       .output = attended(pass, layer),
+                       .output = attention_output(pass, layer),
                        .with_log_sum_exp = all_keys > mla->segment_keys};
     for (; op.segment_first < all_keys; op.segment_first += op.segment_keys) {
         op.segment_keys = LS_MIN(mla->segment_keys, all_keys - op.segment_first);
         expand_segment(pass, batch, layer, index, op.segment_first, op.segment_keys);
         if (op.with_log_sum_exp) {
             op.output = parts;
-            op.output.data += merge.part_count++ * merge.part_stride;
+            op.output.data += merge.part_count * merge.part_stride;
+            merge.part_count++;
         }
-        kernels->attention(pass->device, &one, &op);
+        kernels->attention(pass->device, &span_batch, &op);
 
-        merge.with_log_sum_exp = op.segment_first + op.segment_keys < all_keys;
-        if (merge.part_count < (merge.with_log_sum_exp ? LS_SEGMENT_PARTS : 1))
+        bool is_last = op.segment_first + op.segment_keys == all_keys;
+        bool must_merge = is_last ? merge.part_count > 0 : merge.part_count == LS_SEGMENT_PARTS;
+        if (!must_merge)
             continue;
+        merge.with_log_sum_exp = !is_last;
         merge.output =
-            merge.with_log_sum_exp ? merge.parts : from_row(attended(pass, layer), span.first_row);
+            is_last ? from_row(attention_output(pass, layer), span.first_row) : merge.parts;
         kernels->merge(pass->device, &merge);
         merge.part_count = 1;
     }
 }
 
-/* By multiplications for one head, over the step's prefill spans. */
-static bool expanding_pays(const ls_pass *pass, const ls_batch *batch) {
+/* Compares the two forms by their multiplications for one head, over the step's prefill spans. */
+static bool expanded_is_cheaper(const ls_pass *pass, const ls_batch *batch) {
     ls_latent_widths widths = pass->model->mla;
     double absorbed = 0, expanded = 0, head = widths.query + widths.value;
     for (int i = batch->decode_spans; i < batch->span_count; i++) {
         ls_row_span span = batch->host_spans[i];
-        double pairs = span.rows * (span.position + span.rows / 2.0);
+        double pairs = span.rows * (span.position + span.rows / 2.0); /* of a query and a key */
         absorbed += pairs * (widths.key + widths.latent) + span.rows * head * widths.key;
         expanded += pairs * head + (span.position + span.rows) * head * widths.key;
     }
@@ -150,9 +176,10 @@ static bool expanding_pays(const ls_pass *pass, const ls_batch *batch) {
 }
 
 void ls_attend_latent(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
-    store_queries_and_key(pass, batch, layer);
+    prepare_queries_and_cache_key(pass, batch, layer);
+    /* Decode spans come first and are always absorbed. The prefill spans all take one form. */
     ls_batch absorbed = *batch;
-    if (expanding_pays(pass, batch))
+    if (expanded_is_cheaper(pass, batch))
         absorbed.row_count = absorbed.span_count = batch->decode_spans;
     if (absorbed.row_count > 0)
         attend_absorbed(pass, &absorbed, layer);

@@ -1,6 +1,7 @@
-/* One rank's shard of a model. Sharding belongs to the weights: past the loader, code sees local
- * sizes only. QKV, gate and up are split by output, the attention output and down by input, every
- * expert likewise, the embedding and the head by vocabulary. */
+/* One rank's shard of a model. Only the weights know about sharding: past the loader, code sees
+ * local sizes only. QKV, gate and up are column-parallel (split by output), and the attention
+ * output and down are row-parallel (split by input). Every expert is split likewise, and the
+ * embedding and the output head are split by vocabulary. */
 #ifndef LOCKSTEP_ENGINE_MODEL_MODEL_H
 #define LOCKSTEP_ENGINE_MODEL_MODEL_H
 
@@ -14,28 +15,29 @@ typedef struct {
     float *bias; /* or NULL */
 } ls_projection;
 
-/* MLA's padded widths. A query is its plain part, which ends at `rotary_start`, and then the rotary
- * one. A cached key is the latent and then the rotary key. */
+/* MLA's padded widths. A query is its non-RoPE part, which ends at `rotary_start`, and then its
+ * RoPE part. A cached key is the latent and then the RoPE key. */
 typedef struct {
     int query, rotary_start, value, latent, key;
 } ls_latent_widths;
 
-/* All that MLA has besides `qkv`, which for it gives the queries or their low-rank form, and then
- * the key. `absorb` and `expand` pass the rotary part through as it is. */
+/* MLA's weights besides the layer's `qkv`, whose output is then the queries (or their low-rank
+ * form) followed by the key to cache. `absorb`, `value_up` and `expand` are three arrangements of
+ * the checkpoint's kv_b_proj; the first and the last pass the RoPE part through unchanged. */
 typedef struct {
     ls_norm query_norm;
     ls_matrix query_up; /* [heads * query][query rank] */
     int key_offset;     /* in the output of `qkv` */
-    ls_matrix absorb;   /* for each head [key][query]: turns a query into one for cached keys */
-    ls_matrix restore;  /* for each head [value][latent] */
+    ls_matrix absorb;   /* for each head [key][query]: W_UK^T, which absorbs W_UK into a query */
+    ls_matrix value_up; /* for each head [value][latent]: W_UV */
     ls_matrix expand;   /* [heads * query + heads * value][key]: every head's key and value */
 } ls_latent_weights;
 
-/* A norm without a gain is absent. */
+/* One decoder layer's weights. A norm whose gain is NULL is absent. */
 typedef struct {
     const ls_layer_config *config;
-    int head_width; /* padded */
-    ls_layer_place place;
+    int head_width;       /* padded */
+    ls_layer_place place; /* where its keys and values lie in the cache */
 
     ls_norm attention_norm;
     ls_projection qkv; /* [(query heads + 2 KV heads) * head_width][hidden] */
@@ -47,14 +49,14 @@ typedef struct {
 
     ls_norm mlp_norm;
     ls_projection router;                  /* [experts][hidden]; its bias is added to the scores */
-    ls_matrix expert_gate_up, expert_down; /* the first of each stack */
+    ls_matrix expert_gate_up, expert_down; /* expert 0's; see ls_stacked */
     ls_projection gate_up; /* [2 * intermediate][hidden], or without a gate half that */
     ls_projection down;    /* [hidden][intermediate] */
     ls_norm post_mlp_norm;
 
-    ls_matrix input_gate, input_projection; /* for the layer's own embedding; whole on every rank */
-    ls_norm post_input_norm;
-    float output_scale;
+    ls_matrix per_layer_gate, per_layer_projection; /* Gemma 4; replicated on every rank */
+    ls_norm post_per_layer_norm;
+    float output_scale; /* multiplies the residual at the end of the layer */
 } ls_layer;
 
 typedef struct {
@@ -62,39 +64,41 @@ typedef struct {
     int rank, ranks;
     ls_kv_type kv_type;
     ls_heads heads;
-    ls_range vocabulary, positions;
+    ls_range vocabulary, positions; /* this rank's rows of the embedding tables */
     ls_latent_widths mla;
     ls_geometry geometry;
 
     ls_matrix embedding, head; /* [vocabulary][hidden]; the same when tied */
     ls_matrix position_embedding;
-    ls_matrix input_embedding;  /* [vocabulary][layers * input width] */
-    ls_matrix input_projection; /* [layers * input width][hidden] */
-    ls_norm input_norm;
+    ls_matrix per_layer_embedding;  /* [vocabulary][layers * per-layer width] */
+    ls_matrix per_layer_projection; /* [layers * per-layer width][hidden] */
+    ls_norm per_layer_norm;
     ls_layer *layers;
     ls_norm final_norm;
-    float *frequencies[LS_CLASSES];
+    float *frequencies[LS_CLASSES]; /* RoPE's, for full and for sliding-window layers */
 
     ls_weight_specs specs;
-    size_t streamed_bytes; /* that every decode step reads */
-    size_t expert_bytes;   /* of which it reads those that are picked */
+    size_t streamed_bytes; /* the weights that every decode step reads */
+    size_t expert_bytes;   /* the routed experts, of which a step reads only the top-k */
 } ls_model;
 
 ls_kv_type ls_kv_type_of(ls_cache_type type);
+/* Returns the query and KV heads that a rank holds. */
 ls_heads ls_heads_of(const ls_config *config, ls_layout layout, int ranks, int rank);
 
-/* Without a checkpoint, the model is what the config alone suggests. */
+/* Works out a rank's shard, without placing any weight. `checkpoint` may be NULL; tensor names and
+ * types are then assumed from the config. */
 void ls_model_init(ls_model *model, const ls_config *config, ls_checkpoint *checkpoint,
                    const ls_settings *settings, int ranks, int rank);
 void ls_model_free(ls_model *model);
 
-/* The cache of a layer of that class, without memory. */
+/* Returns the cache's shape, without memory, for LS_FULL_CLASS or LS_WINDOW_CLASS layers. */
 ls_kv ls_class_kv(const ls_model *model, int kind);
 
-/* Gives every weight its place and its recipe. */
+/* Gives every weight its place in the arena, and lists its weight spec in `model->specs`. */
 void ls_model_lay_out(ls_model *model, ls_arena *arena);
-/* After that, lays out one layer alone, or with -1 the embeddings of tokens and positions. The
- * recipes are then its own. */
+/* After ls_model_lay_out, lays out one layer alone, or with -1 the token and position embeddings.
+ * `model->specs` then lists only that part's weights. */
 void ls_model_lay_out_part(ls_model *model, int layer, ls_arena *arena);
 
 #endif

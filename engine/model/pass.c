@@ -1,3 +1,4 @@
+/* Sizes and places the forward pass's activations and scratch memory. */
 #include "engine/model/pass.h"
 
 #include <stdlib.h>
@@ -7,8 +8,9 @@
 enum { MAX_SEGMENT_KEYS = 1024 };
 
 ls_page_pool ls_cache_shape(const ls_model *model, int pages) {
-    return (ls_page_pool){NULL, model->geometry.planes * model->heads.kv.count, pages,
-                          model->geometry.plane_bytes};
+    return (ls_page_pool){.planes = model->geometry.planes * model->heads.kv.count,
+                          .pages = pages,
+                          .block_bytes = model->geometry.plane_bytes};
 }
 
 size_t ls_page_bytes(const ls_model *model) {
@@ -16,6 +18,7 @@ size_t ls_page_bytes(const ls_model *model) {
     return shape.planes * shape.block_bytes;
 }
 
+/* Returns the largest padded width of any query, key or value. */
 static int widest_head(const ls_model *model) {
     ls_kv full = ls_class_kv(model, LS_FULL_CLASS), windowed = ls_class_kv(model, LS_WINDOW_CLASS);
     int cached = LS_MAX(full.key_width, windowed.key_width);
@@ -42,8 +45,8 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
     }
     for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
          layer++) {
-        limits.gate_rows =
-            LS_MAX(limits.gate_rows, LS_MAX(layer->gate_up.matrix.rows, layer->input_gate.rows));
+        limits.gate_rows = LS_MAX(limits.gate_rows,
+                                  LS_MAX(layer->gate_up.matrix.rows, layer->per_layer_gate.rows));
         limits.expert_width = LS_MAX(limits.expert_width, layer->expert_down.columns);
     }
     return limits;
@@ -52,23 +55,23 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
 void ls_pass_init(ls_pass *pass, const ls_model *model) {
     ls_heads heads = model->heads;
     *pass = (ls_pass){.model = model,
-                      .team = ls_alloc(heads.cp_size, sizeof(ls_range)),
-                      .swaps = ls_alloc(heads.cp_size, sizeof(ls_sendrecv))};
+                      .cp_query_heads = ls_alloc(heads.cp_size, sizeof(ls_range)),
+                      .messages = ls_alloc(heads.cp_size, sizeof(ls_sendrecv))};
     for (int cp_rank = 0; cp_rank < heads.cp_size; cp_rank++)
-        pass->team[cp_rank] = ls_cp_rank_queries(&heads, cp_rank);
+        pass->cp_query_heads[cp_rank] = ls_cp_rank_queries(&heads, cp_rank);
 }
 
 void ls_pass_free(ls_pass *pass) {
-    free(pass->team);
-    free(pass->swaps);
+    free(pass->cp_query_heads);
+    free(pass->messages);
 }
 
-static void carve_latent(ls_pass *pass, size_t rows, ls_arena *arena) {
+static void lay_out_mla(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_model *model = pass->model;
     ls_latent_scratch *mla = &pass->mla;
     const ls_latent_weights *weights = &model->layers[0].mla;
     size_t heads = model->heads.query.count;
-    LS_ARENA_ALLOC(arena, mla->wide_queries, rows * weights->query_up.rows);
+    LS_ARENA_ALLOC(arena, mla->projected_queries, rows * weights->query_up.rows);
     LS_ARENA_ALLOC(arena, mla->queries, rows * heads * model->mla.query);
     LS_ARENA_ALLOC(arena, mla->latents, rows * heads * model->mla.latent);
 
@@ -88,7 +91,7 @@ static void carve_latent(ls_pass *pass, size_t rows, ls_arena *arena) {
     kv->data = ls_arena_alloc(arena, heads, kv->head_stride_bytes);
 }
 
-static void carve_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
+static void lay_out_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_model *model = pass->model;
     ls_heads heads = model->heads;
     int qkv_rows = 0, columns[LS_CLASSES] = {0};
@@ -108,13 +111,13 @@ static void carve_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
         rows * heads.cp_query.count * LS_ROUND_UP(width, LS_TILE) * sizeof(ls_bf16);
     pass->queries = ls_arena_alloc(arena, pass->queries_bytes, 1);
     if (heads.cp_size > 1) {
-        size_t numbers = width + LS_LOG_SUM_EXP_ELEMENTS;
-        LS_ARENA_ALLOC(arena, pass->own_outputs, rows * heads.cp_query.count * numbers);
-        LS_ARENA_ALLOC(arena, pass->their_outputs,
-                       rows * heads.cp_size * heads.query.count * numbers);
+        size_t output_elements = width + LS_LOG_SUM_EXP_ELEMENTS;
+        LS_ARENA_ALLOC(arena, pass->partial_outputs, rows * heads.cp_query.count * output_elements);
+        LS_ARENA_ALLOC(arena, pass->received_outputs,
+                       rows * heads.cp_size * heads.query.count * output_elements);
     }
     if (model->config->mla.latent)
-        carve_latent(pass, rows, arena);
+        lay_out_mla(pass, rows, arena);
 }
 
 void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
@@ -123,26 +126,29 @@ void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     size_t rows = limits->rows;
     LS_ARENA_ALLOC(arena, pass->clocks, LS_PHASES + 1);
     LS_ARENA_ALLOC(arena, pass->last_sampled, limits->spans);
-    carve_attention(pass, rows, arena);
-    int inner = 0;
+    lay_out_attention(pass, rows, arena);
+    int intermediate = 0;
     for (const ls_layer *layer = model->layers; layer < model->layers + config->layers; layer++)
-        inner = LS_MAX(inner, LS_MAX(layer->down.matrix.columns, layer->input_gate.rows));
-    LS_ARENA_ALLOC(arena, pass->gated, rows * inner);
+        intermediate =
+            LS_MAX(intermediate, LS_MAX(layer->down.matrix.columns, layer->per_layer_gate.rows));
+    LS_ARENA_ALLOC(arena, pass->gated, rows * intermediate);
     LS_ARENA_ALLOC(arena, pass->router_logits, rows * LS_ROUND_UP(limits->experts, LS_TILE));
     LS_ARENA_ALLOC(arena, pass->routed, rows * limits->top_k);
-    LS_ARENA_ALLOC(arena, pass->layer_inputs, rows * model->input_projection.rows);
-    LS_ARENA_ALLOC(arena, pass->mixed_inputs, rows * model->input_projection.rows);
+    LS_ARENA_ALLOC(arena, pass->per_layer_embeddings, rows * model->per_layer_projection.rows);
+    LS_ARENA_ALLOC(arena, pass->per_layer_projected, rows * model->per_layer_projection.rows);
     LS_ARENA_ALLOC(arena, pass->logits, (size_t)limits->spans * model->head.rows);
 }
 
 void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_config *config = pass->model->config;
-    bool has_branch = config->names->post_mlp_norm || config->sublayer_scale != 1;
+    bool needs_sublayer_buffer = config->names->post_mlp_norm || config->sublayer_scale != 1;
     LS_ARENA_ALLOC(arena, pass->residual, rows * pass->model->head.columns);
-    LS_ARENA_ALLOC(arena, pass->sublayer, has_branch ? rows * pass->model->head.columns : 0);
+    LS_ARENA_ALLOC(arena, pass->sublayer,
+                   needs_sublayer_buffer ? rows * pass->model->head.columns : 0);
     LS_ARENA_ALLOC(arena, pass->next_residual,
-                   has_branch ? LS_MIN(rows, LS_SUBLAYER_LINEAR_ROWS) * pass->model->head.columns
-                              : 0);
+                   needs_sublayer_buffer
+                       ? LS_MIN(rows, LS_SUBLAYER_LINEAR_ROWS) * pass->model->head.columns
+                       : 0);
 }
 
 void ls_pass_prepare(const ls_pass *pass, void *staging) {
@@ -151,6 +157,7 @@ void ls_pass_prepare(const ls_pass *pass, void *staging) {
         kernels->zero(pass->device, pass->attended[kind], pass->attended_bytes[kind]);
     kernels->zero(pass->device, pass->clocks, (LS_PHASES + 1) * sizeof *pass->clocks);
     kernels->zero(pass->device, pass->queries, pass->queries_bytes);
+    /* MLA's expanded segment is addressed as one sequence, with consecutive positions and pages. */
     int keys = pass->mla.segment_keys, pages = keys / LS_PAGE_TOKENS;
     if (keys == 0)
         return;

@@ -30,6 +30,7 @@ bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error
         {"most_sequences", settings->most_sequences},
         {"position_limit", settings->position_limit},
     };
+    /* Each comparison is collective, so all of them run even after a mismatch. */
     bool ok = true;
     for (int i = 0; i < LS_COUNT(shared); i++)
         if (!ls_group_matches(group, shared[i].value) && ok)

@@ -1,9 +1,10 @@
-/* The inside of an engine. startup.c builds it and stepping.c drives it; on rank 0, limits.c checks
- * requests and requests.c keeps them. */
+/* The engine's state. startup.c builds it and stepping.c drives it. On rank 0, limits.c validates
+ * requests, and requests.c tracks them and delivers their events. */
 #ifndef LOCKSTEP_ENGINE_RUNTIME_ENGINE_H
 #define LOCKSTEP_ENGINE_RUNTIME_ENGINE_H
 
 #include "engine/checkpoint/checkpoint.h"
+#include "engine/measure/dummy_pass.h"
 #include "engine/plan/plan.h"
 #include "engine/schedule/scheduler.h"
 #include "lockstep/hub.h"
@@ -18,46 +19,56 @@ struct ls_engine {
     ls_location location;
     ls_config config;
     ls_checkpoint *checkpoint; /* until the weights are loaded */
-    uint64_t digest;           /* of what has been read of it */
+    uint64_t digest;           /* of the configs and, once it is open, of the checkpoint */
     ls_placement placement;
     ls_plan plan;
-    ls_plan striped; /* the alternative, where replication makes copies; else without pages */
+    ls_plan striped; /* what --kv-layout stripe would hold; no pages unless `plan` duplicates KV
+                        heads */
     ls_shard shard;
     ls_summary summary;
-    enum { LS_CREATED, LS_LOAD_FAILED, LS_LOADED, LS_DELIVERING, LS_FOLLOWED } stage;
+    enum {
+        LS_CREATED,
+        LS_LOAD_FAILED,
+        LS_LOADED,
+        LS_DELIVERING, /* rank 0 is calling on_event */
+        LS_FOLLOWED,   /* another rank has entered ls_engine_follow */
+    } stage;
 
-    int next_fence;
+    int next_fence; /* of the next step; it also selects the step's staging buffers */
     /* Rank 0 only. */
     ls_scheduler *scheduler;
-    int requests;
-    bool has_cancelled; /* requests that are still to be dropped */
+    int requests;       /* waiting or running */
+    bool has_cancelled; /* some cancelled requests have yet to be freed */
     bool followers_awake;
-    int flights;                              /* steps that are started and not committed */
-    ls_step_shape shapes[LS_STEPS_IN_FLIGHT]; /* of each */
+    int steps_in_flight;                      /* started, but not yet committed */
+    ls_step_shape shapes[LS_STEPS_IN_FLIGHT]; /* [fence] */
     uint64_t clocks[LS_PHASES];
 };
 
-/* What a step has staged for a draw. */
+/* What a finished step has downloaded for one sample. */
 typedef struct {
-    ls_sampled_token choice;
-    const ls_top_logit *select_top_logits; /* the first shard's */
-    size_t shard_stride;
-} ls_result;
+    ls_sampled_token sampled;
+    const ls_top_logit *top_logits; /* of rank 0's vocabulary shard */
+    size_t shard_stride;            /* from one rank's top logits to the next rank's */
+} ls_sample_result;
 
-/* Hands a draw to its request, and ends that if it was the last. */
-void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_result *result);
+/* Passes a sample to the request that owns it, and frees the request if that was its last event. */
+void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_sample_result *result);
+/* These free all requests, or the cancelled ones, without further events. */
 void ls_drop_requests(ls_engine *engine);
 void ls_drop_cancelled(ls_engine *engine);
 
-/* Whether it is the turn of a call that only rank 0 makes. */
-bool ls_may_lead(const ls_engine *engine, const char *call, ls_error *error);
+/* Checks that a call meant for rank 0 is allowed now: on that rank, on a loaded engine, and not
+ * from on_event. `call` is its name, for the message. */
+bool ls_check_rank0_call(const ls_engine *engine, const char *call, ls_error *error);
 
-/* Collective. */
+/* Collective: the part of ls_engine_measure_rates that all ranks run. */
 bool ls_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error);
 
-/* Sends the followers to sleep if there is no request. The next order wakes them. */
-void ls_rest_if_idle(ls_engine *engine);
-/* Lets the steps in flight end; on rank 0, also tells the followers to return. */
+/* If there is no request, tells the other ranks to sleep. The next command wakes them. */
+void ls_sleep_if_idle(ls_engine *engine);
+/* Waits for the in-flight steps. On rank 0, it first tells the other ranks to return from
+ * ls_engine_follow. */
 void ls_stop_stepping(ls_engine *engine);
 
 #endif

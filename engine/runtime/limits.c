@@ -1,4 +1,4 @@
-/* Refusing at once what could never run, with the numbers. */
+/* Validates a request before it is queued, and refuses one that could never run. */
 #include "engine/runtime/engine.h"
 #include "engine/schedule/beams.h"
 
@@ -24,8 +24,8 @@ static bool check_tokens(const ls_engine *engine, const ls_request *request, ls_
     return ok;
 }
 
-/* Ends a refusal for want of cache. */
-static bool name_remedy(const ls_engine *engine, bool striping_would_do, ls_error *error) {
+/* Completes an error about a KV cache that is too small with what to do about it. Returns false. */
+static bool append_cache_remedy(const ls_engine *engine, bool striping_would_do, ls_error *error) {
     if (!striping_would_do)
         return ls_fail(error, "%s; raise --kv-memory", error->message);
     return ls_fail(error, "%s; --kv-layout stripe would hold %lld tokens, %lld more",
@@ -37,8 +37,9 @@ static bool check_length(const ls_engine *engine, const ls_request *request, ls_
     const ls_settings *settings = &engine->settings;
     if (request->prompt_tokens == 0)
         return ls_fail(error, "the prompt is empty");
-    if (request->max_tokens < !request->prompt_logprobs)
-        return ls_fail(error, "max_tokens must be at least 1, unless the prompt is to be scored");
+    int least_max_tokens = request->prompt_logprobs ? 0 : 1;
+    if (request->max_tokens < least_max_tokens)
+        return ls_fail(error, "max_tokens must be at least 1, or 0 with prompt_logprobs");
     if (settings->max_input_tokens && request->prompt_tokens > (size_t)settings->max_input_tokens)
         return ls_fail(error, "%zu prompt tokens are more than --max-input-tokens %d",
                        request->prompt_tokens, settings->max_input_tokens);
@@ -57,7 +58,7 @@ static bool check_length(const ls_engine *engine, const ls_request *request, ls_
                        settings->max_context ? "--max-context," : "the model's context of", limit);
     ls_error_set(error, "%s the %d tokens that the KV cache holds", error->message,
                  engine->plan.context_tokens);
-    return name_remedy(
+    return append_cache_remedy(
         engine, engine->striped.pages > 0 && length <= engine->striped.context_tokens, error);
 }
 
@@ -91,8 +92,8 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
     ls_error_set(error, "%d beams may need a KV cache of %lld tokens, and it holds %lld", width,
                  (long long)ls_plan_tokens(plan, (int)LS_MIN(beam_pages(plan, request), INT32_MAX)),
                  (long long)engine->summary.cache_tokens);
-    return name_remedy(engine, striped->pages > 0 && beam_pages(striped, request) <= striped->pages,
-                       error);
+    return append_cache_remedy(
+        engine, striped->pages > 0 && beam_pages(striped, request) <= striped->pages, error);
 }
 
 static bool check_list(const char *name, const void *items, int64_t count, ls_error *error) {
@@ -106,8 +107,9 @@ static bool check_range(const char *name, float value, float lowest, float highe
            ls_fail(error, "%s is from %g to %g, not %g", name, lowest, highest, value);
 }
 
-/* What no JSON body gets past its reader, but a caller of the library can pass. */
-static bool check_members(const ls_request *request, ls_error *error) {
+/* Catches values that the JSON API has refused already, but that a library caller can still pass.
+ */
+static bool check_fields(const ls_request *request, ls_error *error) {
     const ls_sampler *sampler = &request->sampler;
     bool ok =
         check_list("prompt", request->prompt, (int64_t)request->prompt_tokens, error) &&
@@ -131,7 +133,7 @@ static bool check_members(const ls_request *request, ls_error *error) {
 }
 
 bool ls_engine_check(const ls_engine *engine, const ls_request *request, ls_error *error) {
-    if (!check_members(request, error))
+    if (!check_fields(request, error))
         return false;
     if (request->stop_count > 0 && !request->tokenizer)
         return ls_fail(error, "stop strings need a tokenizer");

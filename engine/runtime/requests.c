@@ -1,4 +1,5 @@
-/* A request from its submission to its last event. */
+/* A request on rank 0, from its submission to its last event: stop conditions, detokenising, top
+ * logprobs and beams. */
 #include <openssl/sha.h>
 #include <stdlib.h>
 
@@ -9,33 +10,38 @@
 
 enum { DEFAULT_MAX_QUEUE = 1024 };
 
+/* What is needed to turn a request's samples into events. The scheduler's job points to it. */
 typedef struct {
     int32_t *stop_tokens; /* sorted, with the model's end tokens unless those are ignored */
     int stop_token_count;
     int max_tokens;
     int choices, choices_left;
-    ls_stream **streams; /* [choice], or NULL */
+    ls_stream **streams; /* [choice]: incremental detokenisers; NULL without a tokenizer */
     ls_beams *beams;     /* or NULL */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
     bool cancelled;
-} delivery;
+} request_state;
 
 static int compare_tokens(const void *a, const void *b) {
     return *(const int32_t *)a - *(const int32_t *)b;
 }
 
-static void set_stop_tokens(delivery *to, const ls_config *config, const ls_request *request) {
-    int own = request->stop_token_count, ends = request->ignore_eos ? 0 : config->eos_count;
-    to->stop_tokens = ls_alloc(own + ends, sizeof(int32_t));
-    for (int i = 0; i < own + ends; i++)
-        to->stop_tokens[i] = i < own ? request->stop_tokens[i] : config->eos_tokens[i - own];
-    to->stop_token_count = own + ends;
-    qsort(to->stop_tokens, to->stop_token_count, sizeof(int32_t), compare_tokens);
+static void set_stop_tokens(request_state *state, const ls_config *config,
+                            const ls_request *request) {
+    int requested = request->stop_token_count,
+        eos_count = request->ignore_eos ? 0 : config->eos_count;
+    state->stop_tokens = ls_alloc(requested + eos_count, sizeof(int32_t));
+    for (int i = 0; i < requested + eos_count; i++)
+        state->stop_tokens[i] =
+            i < requested ? request->stop_tokens[i] : config->eos_tokens[i - requested];
+    state->stop_token_count = requested + eos_count;
+    qsort(state->stop_tokens, state->stop_token_count, sizeof(int32_t), compare_tokens);
 }
 
-/* A hash in which nobody can find two tenants that agree. */
-static ls_namespace name_space_of(const char *tenant) {
+/* Returns the tenant's namespace in the prefix cache. The hash is cryptographic, so that nobody can
+ * find a name that collides with another tenant's. */
+static ls_namespace tenant_namespace(const char *tenant) {
     unsigned char digest[SHA256_DIGEST_LENGTH] = {0};
     if (tenant)
         SHA256((const unsigned char *)tenant, strlen(tenant), digest);
@@ -51,30 +57,34 @@ bool ls_engine_queue_is_full(const ls_engine *engine) {
 }
 
 bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *error) {
-    if (!ls_may_lead(engine, __func__, error) || !ls_engine_check(engine, request, error))
+    if (!ls_check_rank0_call(engine, __func__, error) || !ls_engine_check(engine, request, error))
         return false;
     if (!request->on_event)
-        return ls_fail(error, "the request needs an on_event");
+        return ls_fail(error, "the request needs an on_event callback");
     if (ls_engine_queue_is_full(engine))
         return ls_fail(error, "the queue is full with %d waiting; try again later",
                        ls_engine_counters(engine).waiting);
-    delivery *to = ls_alloc(1, sizeof *to);
-    *to = (delivery){.max_tokens = request->max_tokens,
-                     .choices = LS_MAX(request->choices, 1),
-                     .choices_left = LS_MAX(request->choices, 1),
-                     .on_event = request->on_event,
-                     .context = request->context};
-    set_stop_tokens(to, &engine->config, request);
+    request_state *state = ls_alloc(1, sizeof *state);
+    *state = (request_state){.max_tokens = request->max_tokens,
+                             .choices = LS_MAX(request->choices, 1),
+                             .choices_left = LS_MAX(request->choices, 1),
+                             .on_event = request->on_event,
+                             .context = request->context};
+    set_stop_tokens(state, &engine->config, request);
     if (request->tokenizer)
-        to->streams = ls_alloc(to->choices, sizeof(ls_stream *));
-    for (int i = 0; to->streams && i < to->choices; i++)
-        to->streams[i] = ls_stream_create(request->tokenizer, request->stops, request->stop_count);
+        state->streams = ls_alloc(state->choices, sizeof(ls_stream *));
+    for (int i = 0; state->streams && i < state->choices; i++)
+        state->streams[i] =
+            ls_stream_create(request->tokenizer, request->stops, request->stop_count);
     if (request->beam_width > 1)
-        to->beams = ls_beams_create(request->beam_width, request->length_penalty,
-                                    request->max_tokens, to->stop_tokens, to->stop_token_count);
-    ls_scheduler_add(engine->scheduler, request, name_space_of(request->tenant),
-                     to->beams ? request->beam_width + to->stop_token_count : request->top_logprobs,
-                     to);
+        state->beams =
+            ls_beams_create(request->beam_width, request->length_penalty, request->max_tokens,
+                            state->stop_tokens, state->stop_token_count);
+    /* Beam search needs `beam_width` continuations even if the likeliest are all stop tokens. */
+    int top_count =
+        state->beams ? request->beam_width + state->stop_token_count : request->top_logprobs;
+    ls_scheduler_add(engine->scheduler, request, tenant_namespace(request->tenant), top_count,
+                     state);
     engine->requests++;
     return true;
 }
@@ -88,13 +98,13 @@ ls_counters ls_engine_counters(const ls_engine *engine) {
 }
 
 static void end_request(ls_engine *engine, ls_job *job) {
-    delivery *to = job->owner;
-    for (int i = 0; to->streams && i < to->choices; i++)
-        ls_stream_destroy(to->streams[i]);
-    ls_beams_destroy(to->beams);
-    free((void *)to->streams);
-    free(to->stop_tokens);
-    free(to);
+    request_state *state = job->owner;
+    for (int i = 0; state->streams && i < state->choices; i++)
+        ls_stream_destroy(state->streams[i]);
+    ls_beams_destroy(state->beams);
+    free((void *)state->streams);
+    free(state->stop_tokens);
+    free(state);
     ls_scheduler_remove(engine->scheduler, job);
     engine->requests--;
 }
@@ -109,7 +119,7 @@ void ls_drop_cancelled(ls_engine *engine) {
         return;
     for (ls_job *job = ls_scheduler_oldest(engine->scheduler), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
-        if (((delivery *)job->owner)->cancelled)
+        if (((request_state *)job->owner)->cancelled)
             end_request(engine, job);
     }
     engine->has_cancelled = false;
@@ -119,26 +129,30 @@ void ls_engine_cancel(ls_engine *engine, const void *context) {
     if (!engine->scheduler)
         return;
     for (ls_job *job = ls_scheduler_oldest(engine->scheduler); job; job = TAILQ_NEXT(job, link)) {
-        delivery *to = job->owner;
-        if (to->context == context)
-            to->cancelled = engine->has_cancelled = true;
+        request_state *state = job->owner;
+        if (state->context == context) {
+            state->cancelled = true;
+            engine->has_cancelled = true;
+        }
     }
-    /* From on_event, the step that is being committed still needs them. */
+    /* When called from on_event, the step that is being committed still refers to these requests.
+     * They are freed after it. */
     if (engine->stage == LS_DELIVERING)
         return;
     ls_drop_cancelled(engine);
-    ls_rest_if_idle(engine);
+    ls_sleep_if_idle(engine);
 }
 
-/* Merges the shards' shortlists, and returns how many candidates that gives. */
-static int find_top(const ls_engine *engine, const ls_result *result, int wanted,
-                    ls_candidate *top) {
+/* Merges the top logits of all vocabulary shards into the `wanted` highest logprobs, by insertion
+ * sort, and returns how many there are. `top` must have room for `wanted` + 1. */
+static int merge_top_logprobs(const ls_engine *engine, const ls_sample_result *result, int wanted,
+                              ls_candidate *top) {
     int count = 0;
     for (int rank = 0; rank < engine->summary.ranks; rank++) {
-        const ls_top_logit *list = result->select_top_logits + rank * result->shard_stride;
+        const ls_top_logit *list = result->top_logits + rank * result->shard_stride;
         for (int i = 0; i < wanted && list[i].token != LS_NO_TOKEN; i++) {
-            /* In this order, the chosen token gets the same bits here as in its event. */
-            float logprob = result->choice.logprob + (list[i].logit - result->choice.logit);
+            /* With this order of operations, the sampled token's logprob is exactly its event's. */
+            float logprob = result->sampled.logprob + (list[i].logit - result->sampled.logit);
             int place = count;
             for (; place > 0 && logprob > top[place - 1].logprob; place--)
                 top[place] = top[place - 1];
@@ -149,8 +163,9 @@ static int find_top(const ls_engine *engine, const ls_result *result, int wanted
     return count;
 }
 
-/* Adds the token's text to the event. A stop token has none of its own. The last event also gets
- * what the stream held back; the result is then memory to free. */
+/* Sets the event's text, and stops it if the text completes a stop string. A stop token has no
+ * text. A choice's last event also gets the text that the detokeniser held back. Returns a buffer
+ * for the caller to free after the event, or NULL. */
 static char *add_text(ls_stream *stream, ls_event *event) {
     ls_piece piece = {"", 0, false};
     if (event->state != LS_STOPPED)
@@ -170,59 +185,70 @@ static char *add_text(ls_stream *stream, ls_event *event) {
     return joined;
 }
 
-/* Returns whether the event's choice goes on. */
+/* Completes the event and passes it to on_event. Returns whether its choice is still running. */
 static bool emit(const ls_job *job, ls_event event) {
-    delivery *to = job->owner;
+    request_state *state = job->owner;
     event.text = "";
-    bool has_text = to->streams && !event.of_prompt && event.token != LS_NO_TOKEN;
-    char *joined = has_text ? add_text(to->streams[event.choice], &event) : NULL;
-    to->choices_left -= event.state == LS_BROKEN ? to->choices_left : event.state != LS_RUNNING;
-    event.last = to->choices_left == 0;
+    bool has_text = state->streams && !event.of_prompt && event.token != LS_NO_TOKEN;
+    char *joined = has_text ? add_text(state->streams[event.choice], &event) : NULL;
+    if (event.state == LS_BROKEN)
+        state->choices_left = 0;
+    else if (event.state != LS_RUNNING)
+        state->choices_left--;
+    event.last = state->choices_left == 0;
     event.cached_tokens = job->cached_tokens;
-    if (!to->cancelled)
-        to->on_event(to->context, &event);
+    if (!state->cancelled)
+        state->on_event(state->context, &event);
     free(joined);
     return event.state == LS_RUNNING;
 }
 
+/* Emits a generated token, and ends its sequence at a stop or at max_tokens. */
 static void deliver_sample(ls_engine *engine, ls_sequence *sample, ls_event event) {
     ls_job *job = sample->job;
-    const delivery *to = job->owner;
+    const request_state *state = job->owner;
     event.choice = (int)(sample - job->sequences);
-    event.token = to->max_tokens > 0 ? event.token : LS_NO_TOKEN;
-    bool stops = bsearch(&event.token, to->stop_tokens, to->stop_token_count, sizeof(int32_t),
+    event.token = state->max_tokens > 0 ? event.token : LS_NO_TOKEN;
+    bool stops = bsearch(&event.token, state->stop_tokens, state->stop_token_count, sizeof(int32_t),
                          compare_tokens);
-    event.state = stops ? LS_STOPPED : sample->count == job->max_count ? LS_AT_LENGTH : LS_RUNNING;
+    if (stops)
+        event.state = LS_STOPPED;
+    else
+        event.state = sample->count == job->max_count ? LS_AT_LENGTH : LS_RUNNING;
     if (!emit(job, event))
         ls_scheduler_end(engine->scheduler, sample);
 }
 
+/* Emits all tokens of a finished search's best beams, one choice after another. */
 static void emit_beams(const ls_job *job) {
-    const delivery *to = job->owner;
-    for (int choice = 0; choice < to->choices; choice++) {
+    const request_state *state = job->owner;
+    for (int choice = 0; choice < state->choices; choice++) {
         int count = 0;
-        ls_twig *twigs = ls_beams_result(to->beams, choice, &count);
+        ls_twig *steps = ls_beams_result(state->beams, choice, &count);
         for (int i = 0; i < count; i++) {
-            ls_state end = twigs[i].stops ? LS_STOPPED : LS_AT_LENGTH;
+            ls_state end = steps[i].stops ? LS_STOPPED : LS_AT_LENGTH;
             emit(job, (ls_event){.choice = choice,
-                                 .token = twigs[i].token,
-                                 .logprob = twigs[i].logprob,
-                                 .score = twigs[i].score,
+                                 .token = steps[i].token,
+                                 .logprob = steps[i].logprob,
+                                 .score = steps[i].score,
                                  .state = i + 1 < count ? LS_RUNNING : end});
         }
-        free(twigs);
+        free(steps);
     }
 }
 
-static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_result *result) {
+/* Offers one beam's top tokens to its search. Once all beams have reported, the search either forks
+ * the surviving beams or ends and emits its results. */
+static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_sample_result *result) {
     ls_job *job = beam->job;
-    ls_beams *beams = ((delivery *)job->owner)->beams;
+    ls_beams *beams = ((request_state *)job->owner)->beams;
+    /* A beam with no generated tokens means that the search is at its start. */
     if (beam->count == job->prompt_count)
         ls_beams_restart(beams);
     for (int rank = 0; rank < engine->summary.ranks; rank++)
         ls_beams_offer(beams, (int)(beam - job->sequences),
-                       result->select_top_logits + rank * result->shard_stride,
-                       result->choice.logit - result->choice.logprob);
+                       result->top_logits + rank * result->shard_stride,
+                       result->sampled.logit - result->sampled.logprob);
     if (!ls_beams_count_in(beams))
         return;
     int parents[LS_MAX_BEAMS];
@@ -233,24 +259,24 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_result *
         emit_beams(job);
 }
 
-void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_result *result) {
+void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_sample_result *result) {
     ls_job *job = owner.sequence->job;
-    const delivery *to = job->owner;
-    ls_candidate top[LS_MAX_TOP_LOGPROBS + 1]; /* the last is for one that drops out */
+    const request_state *state = job->owner;
+    ls_candidate top[LS_MAX_TOP_LOGPROBS + 1]; /* see merge_top_logprobs */
     ls_event event = {.of_prompt = owner.scores_prompt,
-                      .token = result->choice.token,
-                      .logprob = result->choice.logprob,
+                      .token = result->sampled.token,
+                      .logprob = result->sampled.logprob,
                       .top = top};
-    if (!to->beams && (owner.scores_prompt || job->sample.wants_top_logits))
-        event.top_count = find_top(engine, result, job->top_count, top);
+    if (!state->beams && (owner.scores_prompt || job->sample.wants_top_logits))
+        event.top_count = merge_top_logprobs(engine, result, job->top_count, top);
     if (event.token == LS_NO_TOKEN)
         emit(job, (ls_event){.token = LS_NO_TOKEN, .state = LS_BROKEN});
     else if (owner.scores_prompt)
         emit(job, event);
-    else if (to->beams)
+    else if (state->beams)
         deliver_beam(engine, owner.sequence, result);
     else
         deliver_sample(engine, owner.sequence, event);
-    if (to->choices_left == 0)
+    if (state->choices_left == 0)
         end_request(engine, job);
 }

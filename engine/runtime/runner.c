@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/measure/dummy_pass.h"
 
 void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int ranks,
                     const ls_step_limits *limits) {
@@ -14,7 +15,7 @@ static ls_limits kernel_limits(const ls_runner *runner) {
     return ls_pass_limits(runner->pass.model, runner->limits.rows, runner->limits.samples);
 }
 
-static void carve_sampling(ls_runner *runner, ls_arena *scratch) {
+static void lay_out_sampling(ls_runner *runner, ls_arena *scratch) {
     const ls_model *model = runner->pass.model;
     ls_sampling *op = &runner->sampling;
     size_t samples = runner->limits.samples;
@@ -28,16 +29,20 @@ static void carve_sampling(ls_runner *runner, ls_arena *scratch) {
     LS_ARENA_ALLOC(scratch, op->histograms, samples * LS_BINS);
     LS_ARENA_ALLOC(scratch, op->sampled, samples);
     LS_ARENA_ALLOC(scratch, op->penalty_state, (size_t)runner->limits.slots * op->stride);
-    op->gathered_candidates = LS_ARENA_ALLOC(scratch, op->candidates, samples);
-    runner->all_top_logits = LS_ARENA_ALLOC(scratch, op->top_logits, samples * LS_MAX_TOP_LOGITS);
+    LS_ARENA_ALLOC(scratch, op->candidates, samples);
+    LS_ARENA_ALLOC(scratch, op->top_logits, samples * LS_MAX_TOP_LOGITS);
+    /* A single rank gathers nothing, so its own arrays stand for the gathered ones. */
+    op->gathered_candidates = op->candidates;
+    runner->all_top_logits = op->top_logits;
     if (op->ranks > 1) {
         LS_ARENA_ALLOC(scratch, op->gathered_candidates, samples * op->ranks);
         LS_ARENA_ALLOC(scratch, runner->all_top_logits, samples * LS_MAX_TOP_LOGITS * op->ranks);
     }
 }
 
-/* Of a member's share of the longest sequence. */
-static int own_table_width(const ls_runner *runner) {
+/* The width of this rank's page table: with context parallelism, its share of the longest sequence.
+ */
+static int local_table_width(const ls_runner *runner) {
     return LS_CEIL_DIV(runner->limits.table_width, runner->limits.cp_size);
 }
 
@@ -49,10 +54,10 @@ void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) 
         runner->on_gpu ? ls_cuda_workspace_bytes(&limits) : ls_cpu_workspace_bytes(&limits);
 
     ls_pass_lay_out(&runner->pass, &limits, scratch);
-    carve_sampling(runner, scratch);
+    lay_out_sampling(runner, scratch);
     runner->workspace = ls_arena_alloc(scratch, workspace_bytes, 1);
     runner->step = ls_arena_alloc(scratch, step_bytes, 1);
-    runner->pass.table_entries = (size_t)runner->limits.slots * own_table_width(runner);
+    runner->pass.table_entries = (size_t)runner->limits.slots * local_table_width(runner);
     LS_ARENA_ALLOC(scratch, runner->page_table,
                    runner->limits.tables.count * runner->pass.table_entries);
     LS_ARENA_ALLOC(scratch, runner->checksum, 1);
@@ -65,38 +70,42 @@ void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) 
     }
 }
 
+/* Samples from logits that are sharded by vocabulary, without ever gathering them. If a top-k,
+ * top-p or min-p filter is set, all-reduced maxima and histograms first find each sample's
+ * threshold. Then each rank takes the argmax of its own perturbed logits, and the ranks gather
+ * those candidates and choose the best (kernels/sampling.h). */
 static void sample(ls_runner *runner, const ls_step_shape *shape,
                    const ls_sampling_params *samples) {
     ls_device *device = runner->pass.device;
     const ls_kernels *kernels = device->kernels;
-    ls_collectives *others = runner->pass.collectives;
+    ls_collectives *collectives = runner->pass.collectives;
     ls_sampling *op = &runner->sampling;
     op->sample_count = shape->samples;
     op->samples = samples;
 
     if (shape->filters) {
         kernels->local_max(device, op);
-        if (others)
-            others->all_reduce(others, op->peaks, shape->samples, LS_MAX_FLOAT);
+        if (collectives)
+            collectives->all_reduce(collectives, op->peaks, shape->samples, LS_MAX_FLOAT);
     }
     for (int pass = 0; pass < LS_PASSES; pass++) {
         if (!(shape->passes >> pass & 1))
             continue;
         kernels->histogram(device, op, pass);
-        if (others)
-            others->all_reduce(others, op->histograms, (size_t)shape->samples * LS_BINS,
-                               LS_SUM_UINT64);
+        if (collectives)
+            collectives->all_reduce(collectives, op->histograms, (size_t)shape->samples * LS_BINS,
+                                    LS_SUM_UINT64);
         kernels->refine_threshold(device, op, pass);
     }
     kernels->local_argmax(device, op);
-    if (others)
-        others->all_gather(others, op->candidates, op->gathered_candidates,
-                           shape->samples * sizeof(ls_shard_candidate));
+    if (collectives)
+        collectives->all_gather(collectives, op->candidates, op->gathered_candidates,
+                                shape->samples * sizeof(ls_shard_candidate));
     kernels->global_argmax(device, op);
 }
 
-/* All that a graph holds. */
-static void compute(ls_runner *runner, int fence, const ls_step_shape *shape) {
+/* The part of a step that a graph captures. */
+static void forward_and_sample(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_step step = ls_step_at(runner->step, shape);
     ls_batch batch = {.row_count = shape->rows,
                       .span_count = shape->spans,
@@ -105,23 +114,26 @@ static void compute(ls_runner *runner, int fence, const ls_step_shape *shape) {
                       .spans = step.spans,
                       .host_spans = ls_step_at(runner->staged_steps[fence], shape).spans,
                       .page_table = runner->page_table,
-                      .table_width = own_table_width(runner),
-                      .stripe = {runner->limits.cp_size, runner->pass.model->heads.cp_rank}};
+                      .table_width = local_table_width(runner),
+                      .stripe = {.cp_size = runner->limits.cp_size,
+                                 .cp_rank = runner->pass.model->heads.cp_rank}};
     ls_pass *pass = &runner->pass;
     pass->timed = shape->timed;
-    ls_charge(pass, LS_HOST);
+    ls_end_phase(pass, LS_HOST);
+    /* Without a list, every row is sampled. */
+    const int32_t *sample_rows = shape->samples < shape->rows ? step.sample_rows : NULL;
     if (shape->hollow)
         ls_dummy_prefill(pass, &batch);
     else
-        ls_forward(pass, &batch, shape->samples < shape->rows ? step.sample_rows : NULL,
-                   shape->samples);
-    ls_charge(pass, LS_MATRICES);
+        ls_forward(pass, &batch, sample_rows, shape->samples);
+    ls_end_phase(pass, LS_MATRICES);
     if (shape->samples > 0)
         sample(runner, shape, step.samples);
-    ls_charge(pass, LS_SAMPLING);
+    ls_end_phase(pass, LS_SAMPLING);
 }
 
-static ls_step_shape graph_shape(int batch, bool filters, bool timed) {
+/* Returns the shape of a step that decodes one token for each of `batch` sequences. */
+static ls_step_shape decode_shape(int batch, bool filters, bool timed) {
     return (ls_step_shape){.rows = batch,
                            .spans = batch,
                            .decode_spans = batch,
@@ -131,63 +143,76 @@ static ls_step_shape graph_shape(int batch, bool filters, bool timed) {
                            .timed = timed};
 }
 
-static ls_graph *record(ls_runner *runner, int batch, bool filters, bool timed, ls_error *error) {
+static ls_graph *capture_graph(ls_runner *runner, int batch, bool filters, bool timed,
+                               ls_error *error) {
     ls_device *device = runner->pass.device;
-    ls_step_shape shape = graph_shape(batch, filters, timed);
+    ls_step_shape shape = decode_shape(batch, filters, timed);
     device->kernels->begin_graph(device);
-    compute(runner, 0, &shape);
-    return runner->graphs[batch].kinds[filters][timed] = device->kernels->end_graph(device, error);
+    forward_and_sample(runner, 0, &shape);
+    ls_graph *graph = device->kernels->end_graph(device, error);
+    runner->graphs[batch].kinds[filters][timed] = graph;
+    return graph;
 }
 
-/* NULL if the step runs as it is. If recording fails, the device keeps the error for `wait`. */
+/* Returns the graph to replay, or NULL if the step must run eagerly, as any step with a prefill
+ * does. */
 static ls_graph *graph_for(ls_runner *runner, const ls_step_shape *shape) {
     if (!runner->graphs || shape->rows == 0 || shape->decode_spans < shape->spans)
         return NULL;
     ls_graph *graph = runner->graphs[shape->rows].kinds[shape->filters][shape->timed];
-    return graph || !shape->timed
-               ? graph
-               : record(runner, shape->rows, shape->filters, true, &(ls_error){0});
+    /* If this capture fails, the device keeps the error and the next wait reports it. */
+    if (!graph && shape->timed)
+        graph = capture_graph(runner, shape->rows, shape->filters, true, &(ls_error){0});
+    return graph;
 }
 
+/* forward_and_sample's arguments, for a back end that calls it from inside its thread pool. */
 typedef struct {
     ls_runner *runner;
     int fence;
     const ls_step_shape *shape;
 } computation;
 
-static void lead_computation(void *context) {
+static void run_computation(void *context) {
     const computation *work = context;
-    compute(work->runner, work->fence, work->shape);
+    forward_and_sample(work->runner, work->fence, work->shape);
 }
 
-/* Keeps the writes to this rank's tokens, and points them into its own marks. */
-static int localise_marks(const ls_runner *runner, ls_write *writes, int count) {
-    const ls_sampling *own = &runner->sampling;
+/* The scheduler numbers tokens and pages for the whole job. Each localise_ function keeps the
+ * entries that concern this rank, renumbers them in place, and returns how many it kept. */
+
+/* Keeps the writes to the penalty state of the tokens in this rank's vocabulary shard. */
+static int localise_penalty_writes(const ls_runner *runner, ls_write *writes, int count) {
+    enum { WORDS = 2 }; /* in an ls_token_penalty */
+    const ls_sampling *shard = &runner->sampling;
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        uint64_t penalty = writes[i].index / 2, slot = penalty / runner->limits.vocabulary;
-        int token = (int)(penalty % runner->limits.vocabulary) - own->first_token;
-        if (token >= 0 && token < own->count)
+        uint64_t entry = writes[i].index / WORDS, word = writes[i].index % WORDS;
+        uint64_t slot = entry / runner->limits.vocabulary;
+        int token = (int)(entry % runner->limits.vocabulary) - shard->first_token;
+        if (token >= 0 && token < shard->count)
             writes[kept++] =
-                (ls_write){(slot * own->stride + token) * 2 + writes[i].index % 2, writes[i].value};
+                (ls_write){(slot * shard->stride + token) * WORDS + word, writes[i].value};
     }
     return kept;
 }
 
-static int localise_table(const ls_runner *runner, ls_write *writes, int count) {
+/* Keeps the page table writes for this rank's pages. With context parallelism, the job's page p is
+ * page p / cp_size on CP rank p % cp_size. */
+static int localise_page_writes(const ls_runner *runner, ls_write *writes, int count) {
     uint32_t cp_size = runner->limits.cp_size, cp_rank = runner->pass.model->heads.cp_rank;
     int kept = 0;
     for (int i = 0; i < count; i++) {
         uint64_t row = writes[i].index / runner->limits.table_width;
-        uint64_t place = writes[i].index % runner->limits.table_width;
+        uint64_t entry = writes[i].index % runner->limits.table_width;
         if (writes[i].value % cp_size == cp_rank)
-            writes[kept++] = (ls_write){row * own_table_width(runner) + place / cp_size,
+            writes[kept++] = (ls_write){row * local_table_width(runner) + entry / cp_size,
                                         writes[i].value / cp_size};
     }
     return kept;
 }
 
-/* Both ends of a move are with one member. */
+/* Keeps the copies of this rank's pages. A copy's source and destination are always on one rank. */
 static int localise_moves(const ls_runner *runner, ls_page_move *moves, int count) {
     int cp_size = runner->limits.cp_size, kept = 0;
     for (int i = 0; i < count; i++)
@@ -196,20 +221,22 @@ static int localise_moves(const ls_runner *runner, ls_page_move *moves, int coun
     return kept;
 }
 
-/* Brings the step to the device, and makes the changes that come before its pass. */
-static void apply_changes(ls_runner *runner, int fence, const ls_step_shape *shape) {
+/* Uploads the step, and launches what must precede its forward pass: updates of the page table and
+ * the penalty state, copy-on-write page copies, and transfers to and from the offload pool. */
+static void upload_and_apply_step(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_device *device = runner->pass.device;
     const ls_kernels *kernels = device->kernels;
     const ls_sampling *sampling = &runner->sampling;
     ls_step staged = ls_step_at(runner->staged_steps[fence], shape);
     ls_step step = ls_step_at(runner->step, shape);
-    int page_writes = localise_table(runner, staged.page_writes, shape->page_writes);
-    int penalty_writes = localise_marks(runner, staged.penalty_writes, shape->penalty_writes);
+    int page_writes = localise_page_writes(runner, staged.page_writes, shape->page_writes);
+    int penalty_writes =
+        localise_penalty_writes(runner, staged.penalty_writes, shape->penalty_writes);
     int copies = localise_moves(runner, staged.copies, shape->copies);
     int loads = localise_moves(runner, staged.loads, shape->loads);
     int stores = localise_moves(runner, staged.stores, shape->stores);
 
-    kernels->join_transfers(device); /* the last step's, which also read its lists */
+    kernels->join_transfers(device); /* the previous step's transfers still read `runner->step` */
     kernels->upload(device, runner->step, runner->staged_steps[fence], step.bytes);
     if (page_writes > 0)
         kernels->scatter(device, (uint32_t *)runner->page_table, step.page_writes, page_writes);
@@ -228,17 +255,18 @@ static void apply_changes(ls_runner *runner, int fence, const ls_step_shape *sha
         kernels->transfer_pages(device, runner->pass.cache, runner->offload, step.stores, stores);
 }
 
-static void stage_top_logits(ls_runner *runner, int fence, const ls_step_shape *shape) {
+/* For top logprobs and beam search: gathers each rank's highest logits, and downloads them. */
+static void download_top_logits(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_device *device = runner->pass.device;
-    ls_collectives *others = runner->pass.collectives;
+    ls_collectives *collectives = runner->pass.collectives;
     ls_sampling *op = &runner->sampling;
     op->sample_count = shape->samples;
     op->samples = ls_step_at(runner->step, shape).samples;
     op->top_count = shape->top_count;
     size_t bytes = sizeof(ls_top_logit) * shape->samples * shape->top_count;
     device->kernels->select_top_logits(device, op);
-    if (others)
-        others->all_gather(others, op->top_logits, runner->all_top_logits, bytes);
+    if (collectives)
+        collectives->all_gather(collectives, op->top_logits, runner->all_top_logits, bytes);
     device->kernels->download(device, runner->staged_top_logits[fence], runner->all_top_logits,
                               bytes * op->ranks);
 }
@@ -246,18 +274,18 @@ static void stage_top_logits(ls_runner *runner, int fence, const ls_step_shape *
 void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_device *device = runner->pass.device;
     const ls_kernels *kernels = device->kernels;
-    apply_changes(runner, fence, shape);
+    upload_and_apply_step(runner, fence, shape);
 
     ls_graph *graph = graph_for(runner, shape);
     if (graph)
         kernels->replay(device, graph);
     else if (shape->rows > 0 && kernels->with_threads)
-        kernels->with_threads(device, lead_computation, &(computation){runner, fence, shape});
+        kernels->with_threads(device, run_computation, &(computation){runner, fence, shape});
     else if (shape->rows > 0)
-        compute(runner, fence, shape);
+        forward_and_sample(runner, fence, shape);
 
     if (shape->top_count > 0)
-        stage_top_logits(runner, fence, shape);
+        download_top_logits(runner, fence, shape);
     if (shape->samples > 0)
         kernels->download(device, runner->staged_tokens[fence], runner->sampling.sampled,
                           shape->samples * sizeof(ls_sampled_token));
@@ -269,8 +297,9 @@ void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
 
 bool ls_runner_wait(ls_runner *runner, int fence, ls_error *error) {
     ls_device *device = runner->pass.device;
-    ls_collectives *others = runner->pass.collectives;
-    return device->kernels->wait(device, fence, error) && (!others || others->check(others, error));
+    ls_collectives *collectives = runner->pass.collectives;
+    return device->kernels->wait(device, fence, error) &&
+           (!collectives || collectives->check(collectives, error));
 }
 
 bool ls_runner_drain(ls_runner *runner, int fence, ls_error *error) {
@@ -279,15 +308,15 @@ bool ls_runner_drain(ls_runner *runner, int fence, ls_error *error) {
     return ls_runner_wait(runner, fence, error);
 }
 
-/* NCCL connects, and CUDA loads a kernel, on first use, which recording forbids. So each size runs
- * once as it is, with nothing but padding. */
-static bool record_batch(ls_runner *runner, int batch, ls_error *error) {
-    ls_step_shape shape = graph_shape(batch, true, false);
+/* Captures the graphs for one batch size. NCCL connects, and CUDA loads a kernel, on first use, and
+ * neither is allowed during a capture. So the step first runs eagerly, on padding rows. */
+static bool capture_batch_size(ls_runner *runner, int batch, ls_error *error) {
+    ls_step_shape shape = decode_shape(batch, true, false);
     ls_step staged = ls_step_at(runner->staged_steps[0], &shape);
     ls_pad_step(&staged, &shape, 0);
     ls_runner_start(runner, 0, &shape);
-    return ls_runner_wait(runner, 0, error) && record(runner, batch, false, false, error) &&
-           record(runner, batch, true, false, error);
+    return ls_runner_wait(runner, 0, error) && capture_graph(runner, batch, false, false, error) &&
+           capture_graph(runner, batch, true, false, error);
 }
 
 bool ls_runner_warm_up(ls_runner *runner, ls_error *error) {
@@ -303,7 +332,7 @@ bool ls_runner_warm_up(ls_runner *runner, ls_error *error) {
     int slots = runner->limits.slots;
     runner->graphs = ls_alloc(slots + 1, sizeof *runner->graphs);
     for (int batch = 1; batch <= slots; batch++)
-        if (batch == ls_padded_batch(batch, slots) && !record_batch(runner, batch, error))
+        if (batch == ls_padded_batch(batch, slots) && !capture_batch_size(runner, batch, error))
             return false;
     return true;
 }

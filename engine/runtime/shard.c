@@ -9,7 +9,8 @@ void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_
                    inputs->settings.shard_of ? 1 : inputs->ranks, limits);
 }
 
-/* The sums come first: all ranks take them together, and so before any can have failed. */
+/* Arena indices, in the order of allocation. The all-reduce arena comes first because allocating it
+ * is collective: every rank must get there before any can have failed. */
 enum { SUMS, WEIGHTS, FIRST_ON_HOST = 4, ARENAS = 6 };
 
 static ls_arena *arena_at(ls_shard *shard, int index) {
@@ -23,18 +24,21 @@ void ls_shard_free(ls_shard *shard) {
     ls_runner_free(&shard->runner);
     for (int i = 0; i < ARENAS; i++) {
         const ls_arena *arena = arena_at(shard, i);
-        if (arena->base && i == SUMS)
+        if (!arena->base)
+            continue;
+        if (i == SUMS)
             ls_release_for_all_reduce(device, shard->runner.pass.collectives, arena->base,
                                       arena->used_bytes);
-        else if (arena->base)
-            (i < FIRST_ON_HOST ? device->kernels->release : device->kernels->release_staging)(
-                device, arena->base, arena->used_bytes);
+        else if (i < FIRST_ON_HOST)
+            device->kernels->release(device, arena->base, arena->used_bytes);
+        else
+            device->kernels->release_staging(device, arena->base, arena->used_bytes);
     }
     ls_model_free(&shard->model);
     *shard = (ls_shard){0};
 }
 
-static ls_page_pool carve_pool(const ls_model *model, ls_arena *arena, int pages) {
+static ls_page_pool lay_out_pool(const ls_model *model, ls_arena *arena, int pages) {
     ls_page_pool pool = ls_cache_shape(model, pages);
     pool.data = ls_arena_alloc(arena, pages, ls_page_bytes(model));
     return pool;
@@ -46,8 +50,8 @@ void ls_shard_lay_out(ls_shard *shard, int pages, int host_pages) {
     ls_model_lay_out(&shard->model, &shard->weights);
     ls_runner_lay_out(&shard->runner, &shard->scratch, &shard->staging);
     ls_pass_lay_out_all_reduce(&shard->runner.pass, shard->runner.limits.rows, &shard->sums);
-    shard->runner.pass.cache = carve_pool(&shard->model, &shard->cache, pages);
-    shard->runner.offload = carve_pool(&shard->model, &shard->offload, host_pages);
+    shard->runner.pass.cache = lay_out_pool(&shard->model, &shard->cache, pages);
+    shard->runner.offload = lay_out_pool(&shard->model, &shard->offload, host_pages);
 }
 
 bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *collectives,
@@ -58,10 +62,10 @@ bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *colle
         ls_arena *arena = arena_at(shard, i);
         if (i == SUMS)
             arena->base = ls_allocate_for_all_reduce(device, collectives, arena->used_bytes, error);
+        else if (i < FIRST_ON_HOST)
+            arena->base = device->kernels->allocate(device, arena->used_bytes, error);
         else
-            arena->base =
-                (i < FIRST_ON_HOST ? device->kernels->allocate : device->kernels->allocate_staging)(
-                    device, arena->used_bytes, error);
+            arena->base = device->kernels->allocate_staging(device, arena->used_bytes, error);
         if (!arena->base)
             return false;
     }
@@ -69,8 +73,8 @@ bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *colle
     return true;
 }
 
-/* With NaN, so that nothing can come to rely on what fresh memory holds. */
-void ls_shard_touch(ls_shard *shard) {
+/* It writes NaNs, so that no code can come to rely on fresh memory being zero. */
+void ls_shard_prefault(ls_shard *shard) {
     for (int i = 0; i < ARENAS; i++)
         if (i != WEIGHTS)
             memset(arena_at(shard, i)->base, 0xff, arena_at(shard, i)->used_bytes);

@@ -1,38 +1,40 @@
-/* All that one rank keeps on its device, and the memory for it. Laying it out needs no device. */
+/* Everything that one rank keeps on its device, and the arenas that hold it. Laying it out needs no
+ * device, which is how `plan` sizes memory. */
 #ifndef LOCKSTEP_ENGINE_RUNTIME_SHARD_H
 #define LOCKSTEP_ENGINE_RUNTIME_SHARD_H
 
 #include "engine/runtime/runner.h"
 
-/* What sizes follow from. */
+/* The inputs from which all memory sizes follow. */
 typedef struct {
     const ls_config *config;
-    ls_checkpoint *checkpoint; /* once it is open */
+    ls_checkpoint *checkpoint; /* NULL until it has been opened */
     ls_settings settings;
     bool on_gpu;
     int ranks;
-    const size_t *available_bytes; /* [rank] */
+    const size_t *available_bytes; /* [rank]: free device memory */
 } ls_plan_inputs;
 
 typedef struct {
     ls_model model;
     ls_runner runner;
-    ls_arena weights, cache, scratch, sums; /* device memory */
+    ls_arena weights, cache, scratch, sums; /* device memory; `sums` holds what is all-reduced */
     ls_arena staging, offload;              /* host memory */
 } ls_shard;
 
-/* The shard must stay where it is. */
+/* The shard points into itself, so it must not be moved or copied afterwards. */
 void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_limits *limits,
                    int rank);
 /* Accepts a zeroed shard, and leaves one. */
 void ls_shard_free(ls_shard *shard);
 
-/* Lays out the arenas from their starts. Before they are allocated, that measures them. */
+/* Places every buffer in its arena. Before the arenas are allocated, this only finds their sizes.
+ */
 void ls_shard_lay_out(ls_shard *shard, int pages, int host_pages);
-/* Collective. Takes the memory that was measured, and lays it out. */
+/* Collective. Allocates the arenas at the sizes last found, and lays them out again. */
 bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *collectives,
                        ls_error *error);
-/* For the CPU: writes to all the memory that loading does not. */
-void ls_shard_touch(ls_shard *shard);
+/* For the CPU back end: writes to all memory but the weights, so that the system commits it now. */
+void ls_shard_prefault(ls_shard *shard);
 
 #endif

@@ -1,39 +1,48 @@
-/* From settings to a loaded engine. Each stage ends with all ranks agreeing on its outcome, so a
- * failure anywhere is reported once and leaves no rank waiting. Cheap checks come first: nothing
- * large is downloaded or read for a model that cannot run. */
+/* Start-up, from settings to a loaded engine. Each stage ends with all ranks agreeing on its
+ * outcome, so a failure anywhere is reported once and leaves no rank waiting. Cheap checks come
+ * first, so that nothing large is downloaded or read for a model that cannot run.
+ *
+ * That is why plan_memory, which allocates no device memory, runs up to three times:
+ * 1. from the config alone, to refuse a model that does not fit before downloading its weights;
+ * 2. with the checkpoint's headers, which say which matrices really are FP8;
+ * 3. only if the checkpoint has an output head of its own, although its config ties it. Each rank
+ *    compares its own share of the head, so this needs the shards from step 2. */
 #include <stdlib.h>
 
 #include "base/host.h"
 #include "base/process.h"
 #include "engine/checkpoint/weights.h"
+#include "engine/measure/dummy_weights.h"
 #include "engine/plan/cost.h"
 #include "engine/runtime/agreement.h"
 #include "engine/runtime/engine.h"
 
-enum { LEAST_SPARE_BYTES = 32 << 20 }; /* of the reserve, after warm-up */
+enum { LEAST_SPARE_BYTES = 32 << 20 }; /* of GPU memory that must be left after warm-up */
 
-/* Rank 0 settles the version and, where the ranks share a cache, does all the downloading. */
-static bool locate(ls_engine *self, unsigned parts, ls_error *error) {
+/* Collective. Rank 0 goes first and chooses the commit, which the others then use. So where the
+ * ranks share a cache, rank 0 does all the downloading. */
+static bool fetch_model(ls_engine *self, unsigned parts, ls_error *error) {
     const ls_settings *settings = &self->settings;
-    bool leads = ls_group_self(self->group)->rank == 0;
+    bool is_rank0 = ls_group_self(self->group)->rank == 0;
     ls_group_expect_progress(self->group, false); /* downloads have timeouts of their own */
-    bool ok = !leads || ls_hub_locate(settings->model, parts, false, settings->progress,
-                                      &self->location, error);
+    bool ok = !is_rank0 || ls_hub_locate(settings->model, parts, false, settings->progress,
+                                         &self->location, error);
     if (!ls_group_agree(self->group, ok, error))
         return false;
     ls_group_broadcast(self->group, self->location.commit, sizeof self->location.commit);
-    ok = leads || ls_hub_locate(settings->model, parts & ~LS_HUB_TOKENIZER, false, (ls_progress){0},
-                                &self->location, error);
+    ok = is_rank0 || ls_hub_locate(settings->model, parts & ~LS_HUB_TOKENIZER, false,
+                                   (ls_progress){0}, &self->location, error);
     ok = ls_group_agree(self->group, ok, error);
     ls_group_expect_progress(self->group, true);
     return ok;
 }
 
+/* The tensor-parallel size: the number of ranks, or the number that --shard-of imitates. */
 static int count_shards(const ls_engine *self) {
     return LS_MAX(ls_group_self(self->group)->ranks, self->settings.shard_of);
 }
 
-static bool check_experiment(const ls_engine *self, ls_error *error) {
+static bool check_benchmark_settings(const ls_engine *self, ls_error *error) {
     const ls_settings *settings = &self->settings;
     ls_reshaping to = settings->reshaping;
     if ((to.layers || to.kv_heads || to.latent) && !settings->dummy_weights)
@@ -44,7 +53,7 @@ static bool check_experiment(const ls_engine *self, ls_error *error) {
 
 static bool read_config(ls_engine *self, ls_error *error) {
     const char *folder = self->location.folder;
-    bool ok = check_experiment(self, error) &&
+    bool ok = check_benchmark_settings(self, error) &&
               ls_config_load(folder, self->settings.reshaping, &self->config, error) &&
               ls_check_settings(&self->config, &self->settings, count_shards(self), error);
     self->digest = ls_digest_config(folder);
@@ -52,18 +61,21 @@ static bool read_config(ls_engine *self, ls_error *error) {
            ls_agree_on_digest(self->group, "configs", folder, self->digest, error);
 }
 
+/* Collective. Fills in the engine's public summary from the plan and from every rank's placement.
+ */
 static void summarise(ls_engine *self, const ls_plan_inputs *inputs) {
-    const ls_rank_info *cp_rank = ls_group_self(self->group);
-    ls_rank_summary *first = self->plan.ranks + self->shard.model.rank - cp_rank->rank;
-    ls_rank_summary own = first[cp_rank->rank];
-    memcpy(own.host, cp_rank->host, sizeof own.host);
+    const ls_rank_info *process = ls_group_self(self->group);
+    /* The summary of the first rank that is running: with --shard-of, only one of the plan's is. */
+    ls_rank_summary *first = self->plan.ranks + self->shard.model.rank - process->rank;
+    ls_rank_summary own = first[process->rank];
+    memcpy(own.host, process->host, sizeof own.host);
     memcpy(own.device, self->placement.device->name, sizeof own.device);
     own.gpu = self->placement.affinity.gpu;
     memcpy(own.cpus, self->placement.affinity.cpus, sizeof own.cpus);
     memcpy(own.numa_nodes, self->placement.affinity.numa_nodes, sizeof own.numa_nodes);
     ls_group_gather(self->group, &own, first, sizeof own);
     self->summary = ls_summarise_plan(inputs, &self->plan);
-    self->summary.ranks = cp_rank->ranks;
+    self->summary.ranks = process->ranks;
     self->summary.rank = first;
     self->summary.folder = self->location.folder;
     self->summary.digest = self->digest;
@@ -78,9 +90,10 @@ static bool pinned_memory_fits(const ls_engine *self, ls_error *error) {
                    ls_size(self->settings.kv_offload_bytes).text, ls_size(share_bytes).text);
 }
 
-/* Every rank makes the whole plan, from the memory that each one finds. */
-static bool fit(ls_engine *self, ls_error *error) {
-    const ls_rank_info *cp_rank = ls_group_self(self->group);
+/* Collective. Sizes the KV cache and the batch from the free memory of all ranks, and lays out this
+ * rank's shard. Every rank computes the same plan. It replaces any earlier plan. */
+static bool plan_memory(ls_engine *self, ls_error *error) {
+    const ls_rank_info *process = ls_group_self(self->group);
     const ls_placement *placement = &self->placement;
     size_t own_bytes =
         placement->device->kernels->available_bytes(placement->device) / placement->sharers;
@@ -88,8 +101,12 @@ static bool fit(ls_engine *self, ls_error *error) {
     for (int rank = 0; rank < count_shards(self); rank++)
         available_bytes[rank] = own_bytes;
     ls_group_gather(self->group, &own_bytes, available_bytes, sizeof own_bytes);
-    ls_plan_inputs inputs = {&self->config,     self->checkpoint,   self->settings,
-                             placement->on_gpu, count_shards(self), available_bytes};
+    ls_plan_inputs inputs = {.config = &self->config,
+                             .checkpoint = self->checkpoint,
+                             .settings = self->settings,
+                             .on_gpu = placement->on_gpu,
+                             .ranks = count_shards(self),
+                             .available_bytes = available_bytes};
     bool ok = ls_make_plan(&inputs, &self->plan, error);
     if (ls_plan_striped(&inputs, &self->plan, &self->striped) && !ok)
         ls_error_set(error, "%s; with --kv-layout stripe it would hold %lld", error->message,
@@ -100,36 +117,38 @@ static bool fit(ls_engine *self, ls_error *error) {
 
     ls_shard_free(&self->shard);
     inputs.available_bytes = NULL;
-    ls_shard_init(&self->shard, &inputs, &self->plan.limits,
-                  self->settings.shard_of ? ls_busiest_rank(&self->plan, inputs.ranks)
-                                          : cp_rank->rank);
+    int rank = self->settings.shard_of ? ls_busiest_rank(&self->plan, inputs.ranks) : process->rank;
+    ls_shard_init(&self->shard, &inputs, &self->plan.limits, rank);
     ls_shard_lay_out(&self->shard, self->plan.pages, self->plan.host_pages);
     summarise(self, &inputs);
     return true;
 }
 
+/* Collective. Downloads and opens the checkpoint, plans again with it, and checks its tensors. */
 static bool open_checkpoint(ls_engine *self, ls_error *error) {
-    if (!locate(self, LS_HUB_TOKENIZER | LS_HUB_WEIGHTS, error))
+    if (!fetch_model(self, LS_HUB_TOKENIZER | LS_HUB_WEIGHTS, error))
         return false;
     self->checkpoint = ls_checkpoint_open(self->location.folder, error);
     bool ok = self->checkpoint && ls_checkpoint_digest(self->checkpoint, &self->digest, error);
     if (!ls_group_agree(self->group, ok, error) ||
         !ls_agree_on_digest(self->group, "weights", self->location.folder, self->digest, error))
         return false;
-    /* The checkpoint has the last word on what is tied and what is FP8. */
+
     bool distinct_head = false;
-    if (!fit(self, error) ||
+    if (!plan_memory(self, error) ||
         !ls_group_agree(self->group,
                         ls_weights_compare_head(&self->shard.model, &distinct_head, error), error))
         return false;
-    if (!ls_group_min(self->group, !distinct_head)) {
+    bool tied_on_all_ranks = ls_group_min(self->group, !distinct_head);
+    if (!tied_on_all_ranks) {
         self->config.tied = false;
-        if (!fit(self, error))
+        if (!plan_memory(self, error))
             return false;
     }
     ls_number_type type = LS_BF16;
     ok = ls_weights_check(&self->shard.model, &type, error);
-    self->summary.rounded_from = type == LS_FP16 ? "fp16" : type == LS_FP32 ? "fp32" : NULL;
+    if (type == LS_FP16 || type == LS_FP32)
+        self->summary.rounded_from = type == LS_FP16 ? "fp16" : "fp32";
     return ls_group_agree(self->group, ok, error);
 }
 
@@ -138,7 +157,7 @@ static bool check_ranges(const ls_settings *settings, ls_error *error) {
         return ls_fail(error, "the settings need a model: a Hugging Face folder or hub name");
     if ((unsigned)settings->device > LS_DEVICE_CUDA || (unsigned)settings->kv_layout > LS_STRIPE ||
         (unsigned)settings->kv_type > LS_CACHE_INT8)
-        return ls_fail(error, "device, kv_layout or kv_type has a value that its type lacks");
+        return ls_fail(error, "device, kv_layout or kv_type is not one of its enum's values");
     const int counts[] = {settings->max_context,       settings->max_batch,
                           settings->max_step_tokens,   settings->most_sequences,
                           settings->max_input_tokens,  settings->max_queue,
@@ -157,9 +176,10 @@ ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_err
     ls_engine *self = ls_alloc(1, sizeof *self);
     self->group = group;
     self->settings = *settings;
-    bool ok = ls_agree_on_settings(group, settings, error) && locate(self, LS_HUB_CONFIG, error) &&
-              read_config(self, error) && ls_place_rank(group, settings, &self->placement, error) &&
-              fit(self, error) && (settings->dummy_weights || open_checkpoint(self, error));
+    bool ok = ls_agree_on_settings(group, settings, error) &&
+              fetch_model(self, LS_HUB_CONFIG, error) && read_config(self, error) &&
+              ls_place_rank(group, settings, &self->placement, error) && plan_memory(self, error) &&
+              (settings->dummy_weights || open_checkpoint(self, error));
     ls_group_expect_progress(group, false);
     if (ok)
         return self;
@@ -167,6 +187,7 @@ ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_err
     return NULL;
 }
 
+/* The loader's progress callback. It also tells the watchdog that this rank is not stuck. */
 static void report_loading(void *context, const char *what, uint64_t done, uint64_t total) {
     const ls_engine *self = context;
     ls_progress progress = self->settings.progress;
@@ -180,10 +201,14 @@ static bool allocate_and_read(ls_engine *self, ls_error *error) {
     ls_device *device = self->placement.device;
     if (!ls_shard_allocate(shard, device, self->placement.collectives, error))
         return false;
-    /* Linux gives memory only when it is touched. What the user sized is taken now, for good. */
+    /* Linux commits memory only when it is touched. If the user set --kv-memory, commit it all now,
+     * so that a shortage shows at start-up. */
     if (!self->placement.on_gpu && self->settings.kv_bytes > 0)
-        ls_shard_touch(shard);
-    return ls_weights_load(&shard->model, device, (ls_progress){report_loading, self}, error);
+        ls_shard_prefault(shard);
+    ls_progress progress = {report_loading, self};
+    if (self->settings.dummy_weights)
+        return ls_dummy_weights_load(&shard->model, device, progress, error);
+    return ls_weights_load(&shard->model, device, progress, error);
 }
 
 static bool warm_up(ls_engine *self, ls_error *error) {
@@ -192,7 +217,8 @@ static bool warm_up(ls_engine *self, ls_error *error) {
         return false;
     if (self->placement.on_gpu && device->kernels->available_bytes(device) < LEAST_SPARE_BYTES)
         return ls_fail(error,
-                       "the GPU's libraries have used up their reserve; set --kv-memory below %s",
+                       "too little GPU memory is left after CUDA and NCCL have started; set "
+                       "--kv-memory below %s",
                        ls_size(self->shard.cache.used_bytes).text);
     return true;
 }
@@ -201,7 +227,7 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
     if (engine->stage != LS_CREATED)
         return ls_fail(error, "ls_engine_load has been called on this engine before");
     engine->stage = LS_LOAD_FAILED;
-    uint64_t hash_key = 0;
+    uint64_t hash_key = 0; /* a secret, so that prefix cache collisions cannot be forced */
     ls_group_expect_progress(engine->group, true);
     bool ok =
         allocate_and_read(engine, error) && ls_random_bytes(&hash_key, sizeof hash_key, error);

@@ -1,13 +1,14 @@
-/* Rank 0 gives orders and the other ranks follow them, all in lockstep. */
+/* The step loop. Rank 0 schedules each step and broadcasts a command. The other ranks, the
+ * followers, wait for commands and carry them out, so all ranks run the same steps in lockstep. */
 #include "engine/runtime/engine.h"
 
 typedef struct {
-    enum { STEP, MEASURE, REST, STOP } kind;
+    enum { STEP, MEASURE, SLEEP, STOP } kind;
     ls_step_shape shape;
-} order;
+} command;
 
-/* Rank 0 is about to wait for others, or is through with that. A CPU that works alone waits for
- * nobody, and its steps may take any time. */
+/* Tells the watchdog whether rank 0 is waiting for other ranks or a GPU, in which case a long stall
+ * is a fault. A single CPU rank waits for nobody, and its steps may take any time. */
 static void expect_progress(ls_engine *self, bool expected) {
     ls_group_expect_progress(self->group,
                              expected && (self->summary.ranks > 1 || self->placement.on_gpu));
@@ -18,7 +19,7 @@ static bool check_loaded(const ls_engine *engine, const char *call, ls_error *er
            ls_fail(error, "%s needs a loaded engine; call ls_engine_load first", call);
 }
 
-bool ls_may_lead(const ls_engine *engine, const char *call, ls_error *error) {
+bool ls_check_rank0_call(const ls_engine *engine, const char *call, ls_error *error) {
     if (ls_group_self(engine->group)->rank != 0)
         return ls_fail(error, "%s is for rank 0; the other ranks call ls_engine_follow", call);
     if (engine->stage == LS_DELIVERING)
@@ -26,21 +27,21 @@ bool ls_may_lead(const ls_engine *engine, const char *call, ls_error *error) {
     return check_loaded(engine, call, error);
 }
 
-static void give_order(ls_engine *self, order next) {
+static void send_command(ls_engine *self, command next) {
     expect_progress(self, true);
     if (!self->followers_awake)
         ls_group_wake(self->group);
-    self->followers_awake = next.kind != REST;
+    self->followers_awake = next.kind != SLEEP;
     ls_group_broadcast(self->group, &next, sizeof next);
 }
 
-void ls_rest_if_idle(ls_engine *engine) {
+void ls_sleep_if_idle(ls_engine *engine) {
     if (engine->requests == 0 && engine->followers_awake)
-        give_order(engine, (order){REST, {0}});
+        send_command(engine, (command){SLEEP, {0}});
     expect_progress(engine, false);
 }
 
-/* Shares the step that rank 0 has staged, and starts it. */
+/* Collective. Broadcasts the step that rank 0 has staged, and launches it. */
 static void start_step(ls_engine *self, const ls_step_shape *shape) {
     int fence = self->next_fence;
     ls_group_broadcast(self->group, self->shard.runner.staged_steps[fence],
@@ -49,23 +50,26 @@ static void start_step(ls_engine *self, const ls_step_shape *shape) {
     self->next_fence = (fence + 1) % LS_FENCES;
 }
 
+/* Waits for the oldest in-flight step, gives its tokens to the scheduler, and delivers their
+ * events. */
 static bool commit_oldest(ls_engine *self, ls_error *error) {
     const ls_runner *runner = &self->shard.runner;
-    int fence = (self->next_fence + LS_FENCES - self->flights--) % LS_FENCES;
+    int fence = (self->next_fence + LS_FENCES - self->steps_in_flight) % LS_FENCES;
+    self->steps_in_flight--;
     expect_progress(self, true);
     if (!ls_runner_wait(&self->shard.runner, fence, error))
         return false;
-    expect_progress(self, false); /* the events' takers may block */
+    expect_progress(self, false); /* on_event may block for any time */
     const ls_step_shape *shape = &self->shapes[fence];
     self->stage = LS_DELIVERING;
     if (shape->timed)
         memcpy(self->clocks, runner->staged_clocks[fence], sizeof self->clocks);
     for (int sample = 0; sample < shape->samples; sample++) {
-        ls_result result = {.choice = runner->staged_tokens[fence][sample],
-                            .select_top_logits =
-                                runner->staged_top_logits[fence] + sample * shape->top_count,
-                            .shard_stride = (size_t)shape->samples * shape->top_count};
-        ls_sample_owner owner = ls_commit(self->scheduler, fence, sample, result.choice.token);
+        ls_sample_result result = {.sampled = runner->staged_tokens[fence][sample],
+                                   .top_logits =
+                                       runner->staged_top_logits[fence] + sample * shape->top_count,
+                                   .shard_stride = (size_t)shape->samples * shape->top_count};
+        ls_sample_owner owner = ls_commit(self->scheduler, fence, sample, result.sampled.token);
         if (owner.sequence)
             ls_deliver(self, owner, &result);
     }
@@ -75,36 +79,36 @@ static bool commit_oldest(ls_engine *self, ls_error *error) {
 }
 
 bool ls_engine_step(ls_engine *engine, ls_error *error) {
-    if (!ls_may_lead(engine, __func__, error))
+    if (!ls_check_rank0_call(engine, __func__, error))
         return false;
     int fence = engine->next_fence;
-    order next = {STEP, {0}};
+    command next = {STEP, {0}};
     bool started = ls_schedule(engine->scheduler, fence, engine->shard.runner.staged_steps[fence],
                                &next.shape);
     if (started) {
-        give_order(engine, next);
+        send_command(engine, next);
         start_step(engine, &next.shape);
         engine->shapes[fence] = next.shape;
-        engine->flights++;
+        engine->steps_in_flight++;
     }
-    /* A GPU is left the newest step to work on while the host commits the one before. */
+    /* A GPU keeps working on the newest step while the host commits the one before it. */
     int left_in_flight = started && engine->placement.on_gpu;
-    if (engine->flights > left_in_flight && !commit_oldest(engine, error))
+    if (engine->steps_in_flight > left_in_flight && !commit_oldest(engine, error))
         return false;
-    ls_rest_if_idle(engine);
+    ls_sleep_if_idle(engine);
     return true;
 }
 
 bool ls_engine_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error) {
-    if (!ls_may_lead(engine, __func__, error))
+    if (!ls_check_rank0_call(engine, __func__, error))
         return false;
-    while (engine->flights > 0)
+    while (engine->steps_in_flight > 0)
         if (!commit_oldest(engine, error))
             return false;
-    give_order(engine, (order){MEASURE, {0}});
+    send_command(engine, (command){MEASURE, {0}});
     if (!ls_measure_rates(engine, rate, error))
         return false;
-    ls_rest_if_idle(engine);
+    ls_sleep_if_idle(engine);
     return true;
 }
 
@@ -116,11 +120,11 @@ bool ls_engine_follow(ls_engine *engine, ls_error *error) {
     if (!check_loaded(engine, __func__, error))
         return false;
     engine->stage = LS_FOLLOWED;
-    for (order next = {REST, {0}}; next.kind != STOP;) {
-        /* The staging that the next step goes to may still be on its way to the device. */
+    for (command next = {SLEEP, {0}}; next.kind != STOP;) {
+        /* Wait until the staging buffer that will receive the next step has been uploaded. */
         if (!ls_runner_wait(&engine->shard.runner, engine->next_fence, error))
             return false;
-        if (next.kind == REST)
+        if (next.kind == SLEEP)
             ls_group_sleep(engine->group);
         ls_group_broadcast(engine->group, &next, sizeof next);
         if (next.kind == STEP)
@@ -134,10 +138,10 @@ bool ls_engine_follow(ls_engine *engine, ls_error *error) {
 void ls_stop_stepping(ls_engine *engine) {
     ls_error error;
     if (ls_group_self(engine->group)->rank == 0)
-        give_order(engine, (order){STOP, {0}});
+        send_command(engine, (command){STOP, {0}});
     else if (engine->stage != LS_FOLLOWED && !ls_engine_follow(engine, &error))
         ls_group_end_job(engine->group, &error);
-    /* What is still in flight belongs to requests that have ended, so an error has no taker. */
+    /* The in-flight steps belong to requests that have ended, so nobody is told of an error. */
     ls_device *device = engine->placement.device;
     device->kernels->join_transfers(device);
     ls_runner_drain(&engine->shard.runner, engine->next_fence, &error);

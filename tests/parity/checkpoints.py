@@ -40,7 +40,7 @@ def _with_outlier(outlier, tensor, shape, numbers):
     return [number for row in changed for number in row]
 
 
-def _draw_bytes(model, tensor, seed):
+def _random_bytes(model, tensor, seed):
     """Of Python's generators only random() is fixed for all versions."""
     draw, count = random.Random(f"{seed} {tensor.name}").random, math.prod(tensor.shape)
     if tensor.dtype == "F8_E4M3":
@@ -58,7 +58,7 @@ def _contents(name):
     model, contents = ALL_MODELS[name], {}
     for tensor in _tensors(model):
         tensor = tensor._replace(dtype=tensor.dtype or model.dtype)
-        data = _draw_bytes(model, tensor, model.seed or name)
+        data = _random_bytes(model, tensor, model.seed or name)
         contents[tensor.name] = tensor.dtype, tensor.shape, data
     return contents
 

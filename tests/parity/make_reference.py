@@ -76,11 +76,11 @@ def errors(network, paths):
     ]
 
 
-def score(paths, network, rough_network):
-    """Gives the paths their logprobs, and returns the error of the rough network on them."""
+def score(paths, network, bf16_network):
+    """Gives the paths their logprobs, and returns the error of the bf16 network on them."""
     for path in paths:
         path["logprobs"] = [round(logprob, 5) for logprob in logprobs(network, path)]
-    sizes = reference.sizes(errors(rough_network, paths))
+    sizes = reference.sizes(errors(bf16_network, paths))
     return {key: round(size, 5) for key, size in sizes.items()}
 
 
@@ -116,10 +116,10 @@ def near_ties(network, path, tolerance):
     ]
 
 
-def measure(model, prompts, steps, wishes, draw_prompt, draw):
+def measure(model, prompts, steps, scenarios, random_prompt, rng):
     """The last three arguments are for make_searches.py and make_routes.py."""
     networks = load(model), load(model, torch.bfloat16)
-    prompts = make_routes.settle(prompts, steps, *networks, draw_prompt)
+    prompts = make_routes.stabilise(prompts, steps, *networks, random_prompt)
     paths = [greedy_path(networks[0], prompt, steps) for prompt in prompts]
     bf16_error = score(paths, *networks)
     tolerance = {key: reference.BF16_ERRORS_ALLOWED * size for key, size in bf16_error.items()}
@@ -131,24 +131,24 @@ def measure(model, prompts, steps, wishes, draw_prompt, draw):
         "prompt_bf16_error": score_prompts(paths, *networks),
         "paths": paths,
     }
-    if wishes:
-        searches = make_searches.find(wishes, *networks, tolerance["rms"], draw_prompt, draw)
+    if scenarios:
+        searches = make_searches.find(scenarios, *networks, tolerance["rms"], random_prompt, rng)
         result |= {"beam_bf16_error": score_beams(searches, *networks), "searches": searches}
     return result
 
 
 def measure_tiny(name, scratch):
-    model, draw = ALL_MODELS[name], random.Random(name)
+    model, rng = ALL_MODELS[name], random.Random(name)
     vocabulary = range(model.text_config["vocab_size"])
 
-    def draw_prompt(length):
-        return draw.choices(vocabulary, k=length)
+    def random_prompt(length):
+        return rng.choices(vocabulary, k=length)
 
-    prompts = [draw_prompt(length) for length in model.prompt_tokens]
+    prompts = [random_prompt(length) for length in model.prompt_tokens]
     prompts[-1][-2:] = vocabulary[0], vocabulary[-1]
     folder = checkpoints.write(name, scratch / name)
-    wishes = make_searches.WISHES.get(name, ())
-    result = measure(folder, prompts, TINY_STEPS, wishes, draw_prompt, draw)
+    scenarios = make_searches.SCENARIOS.get(name, ())
+    result = measure(folder, prompts, TINY_STEPS, scenarios, random_prompt, rng)
     result |= {"checkpoint": reference.digest(folder), "mistakes": {}}
     for mistake, arguments in model.mistakes.items():
         misread = checkpoints.write(name, scratch / f"{name} {mistake}", **arguments)
@@ -161,15 +161,15 @@ def measure_tiny(name, scratch):
 
 def measure_real(model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    prompts, draw = [tokenizer.encode(text) for text in REAL_PROMPTS], random.Random(model)
+    prompts, rng = [tokenizer.encode(text) for text in REAL_PROMPTS], random.Random(model)
     text = [token for prompt in prompts for token in prompt]
 
-    def draw_prompt(length):
-        start = draw.randrange(len(text) - length)
+    def random_prompt(length):
+        start = rng.randrange(len(text) - length)
         return text[start : start + length]
 
-    wishes = make_searches.WISHES.get(model, ())
-    return measure(model, prompts, REAL_STEPS, wishes, draw_prompt, draw)
+    scenarios = make_searches.SCENARIOS.get(model, ())
+    return measure(model, prompts, REAL_STEPS, scenarios, random_prompt, rng)
 
 
 def save(model, result):

@@ -11,7 +11,7 @@ import torch
 from tests.parity.reference import BF16_ERRORS_ALLOWED
 
 TRIALS = 48
-TAIL_TOKENS = 3  # of a prompt, drawn again until what follows it is firm
+TAIL_TOKENS = 3  # of a prompt, resampled until the routing after it is stable
 
 
 def _routers(network):
@@ -37,50 +37,50 @@ def _experts(router, inputs):
 
 
 class _Judge:
-    def __init__(self, network, rough_network, sample):
-        self.network, self.rough_network = network, rough_network
+    def __init__(self, network, bf16_network, sample):
+        self.network, self.bf16_network = network, bf16_network
         generator, self.noises = torch.Generator().manual_seed(0), []
-        inputs = _run(network, sample)[1], _run(rough_network, sample)[1]
-        for exact, rough in zip(*inputs, strict=True):
+        inputs = _run(network, sample)[1], _run(bf16_network, sample)[1]
+        for exact, rounded in zip(*inputs, strict=True):
             # The median passes over the tokens whose experts flipped in an earlier layer.
-            error = (exact - rough).square().mean(-1).sqrt().median()
+            error = (exact - rounded).square().mean(-1).sqrt().median()
             noise = torch.randn(TRIALS, 1, exact.shape[-1], generator=generator)
             self.noises.append(BF16_ERRORS_ALLOWED * error * noise)
 
     def run(self, tokens):
         """The next token, and the positions at which noise changes the experts."""
         best, inputs = _run(self.network, tokens)
-        shaky = torch.zeros(len(tokens), dtype=torch.bool)
+        unstable = torch.zeros(len(tokens), dtype=torch.bool)
         for router, exact, noise in zip(_routers(self.network), inputs, self.noises, strict=True):
-            shaky |= (_experts(router, exact + noise) != _experts(router, exact)).any(-1).any(0)
-        return best, shaky.nonzero().flatten().tolist()
+            unstable |= (_experts(router, exact + noise) != _experts(router, exact)).any(-1).any(0)
+        return best, unstable.nonzero().flatten().tolist()
 
     def bf16_flips(self, tokens):
-        exact, rough = (
+        exact, rounded = (
             torch.cat(list(map(_experts, _routers(network), _run(network, tokens)[1])), -1)
-            for network in (self.network, self.rough_network)
+            for network in (self.network, self.bf16_network)
         )
-        return (exact != rough).any(-1).nonzero().flatten().tolist()
+        return (exact != rounded).any(-1).nonzero().flatten().tolist()
 
     def faults(self, prompt, steps):
-        """Positions to mend, as early as they are known. The last token is never an input."""
+        """Returns the first unstable positions found. The last token is never an input."""
         tokens = list(prompt)
         for _ in range(steps):
-            best, shaky = self.run(tokens)
-            if shaky:
-                return shaky
+            best, unstable = self.run(tokens)
+            if unstable:
+                return unstable
             tokens.append(best)
         return self.bf16_flips(tokens[:-1])
 
 
-def settle(prompts, steps, network, rough_network, draw_prompt):
-    """The prompts, with tokens drawn again until their greedy paths are kept."""
+def stabilise(prompts, steps, network, bf16_network, random_prompt):
+    """Returns the prompts, with tokens resampled until their greedy paths route stably."""
     if not _routers(network):
         return prompts
-    judge, prompts = _Judge(network, rough_network, max(prompts, key=len)), list(map(list, prompts))
+    judge, prompts = _Judge(network, bf16_network, max(prompts, key=len)), list(map(list, prompts))
     for prompt in prompts:
         while faults := judge.faults(prompt, steps):
             inside = [position for position in faults if position < len(prompt)]
             for position in inside or range(-TAIL_TOKENS, 0):
-                prompt[position] = draw_prompt(1)[0]
+                prompt[position] = random_prompt(1)[0]
     return prompts

@@ -18,7 +18,9 @@ PAGE_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Wish:
+class Scenario:
+    """The kind of beam search that a test wants."""
+
     prompt_tokens: int
     max_tokens: int
     length_penalty: float = 1.0
@@ -39,27 +41,27 @@ class Wish:
 
 
 SOME = tuple(range(1, BEAM_WIDTH))
-TINY_WISHES = (
-    Wish(43, 10),
-    Wish(12, 10, stopped=SOME),
-    Wish(32, 6, stopped=SOME),
-    Wish(29, 10, length_penalty=0.0, stopped=SOME),
-    Wish(14, 12, length_penalty=0.0, stopped=(BEAM_WIDTH,)),
-    Wish(60, 8, length_penalty=2.0, stopped=SOME),
+TINY_SCENARIOS = (
+    Scenario(43, 10),
+    Scenario(12, 10, stopped=SOME),
+    Scenario(32, 6, stopped=SOME),
+    Scenario(29, 10, length_penalty=0.0, stopped=SOME),
+    Scenario(14, 12, length_penalty=0.0, stopped=(BEAM_WIDTH,)),
+    Scenario(60, 8, length_penalty=2.0, stopped=SOME),
 )
-REAL_WISHES = (
-    Wish(2, 2),  # short enough for the emulator
-    Wish(14, 5, stopped=SOME),
-    Wish(15, 5, length_penalty=0.0, stopped=(*SOME, BEAM_WIDTH)),
-    Wish(31, 4, length_penalty=2.0, stopped=SOME),
+REAL_SCENARIOS = (
+    Scenario(2, 2),  # short enough for the emulator
+    Scenario(14, 5, stopped=SOME),
+    Scenario(15, 5, length_penalty=0.0, stopped=(*SOME, BEAM_WIDTH)),
+    Scenario(31, 4, length_penalty=2.0, stopped=SOME),
 )
-SHORT_WISHES = (Wish(46, 5), Wish(31, 3))
-WISHES = {
-    "llama-linear-biases": TINY_WISHES,
-    "llama3": TINY_WISHES,
-    "deepseek-dense": SHORT_WISHES,
-    "gemma2": SHORT_WISHES,
-    REAL_MODEL: REAL_WISHES,
+SHORT_SCENARIOS = (Scenario(46, 5), Scenario(31, 3))
+SCENARIOS = {
+    "llama-linear-biases": TINY_SCENARIOS,
+    "llama3": TINY_SCENARIOS,
+    "deepseek-dense": SHORT_SCENARIOS,
+    "gemma2": SHORT_SCENARIOS,
+    REAL_MODEL: REAL_SCENARIOS,
 }
 
 
@@ -91,26 +93,26 @@ def _search(network, request, noise=0.0, seed=0):
     return beams, output.sequences_scores.tolist()
 
 
-def _grant(wish, network, rough_network, noise, draw_prompt, draw):
+def _find_search(scenario, network, bf16_network, noise, random_prompt, rng):
     while True:
         request = {
-            "prompt": draw_prompt(wish.prompt_tokens),
-            "max_tokens": wish.max_tokens,
-            "length_penalty": wish.length_penalty,
+            "prompt": random_prompt(scenario.prompt_tokens),
+            "max_tokens": scenario.max_tokens,
+            "length_penalty": scenario.length_penalty,
             "stop_token_ids": [],
         }
-        if 0 not in wish.stopped:  # so they must be tokens that the search really meets
+        if 0 not in scenario.stopped:  # so they must be tokens that the search really meets
             met = sorted({token for beam in _search(network, request)[0] for token in beam[1:]})
-            request["stop_token_ids"] = draw.sample(met, min(len(met), 1 + min(wish.stopped)))
+            request["stop_token_ids"] = rng.sample(met, min(len(met), 1 + min(scenario.stopped)))
         beams, scores = _search(network, request)
         trials = itertools.chain(
             (_search(network, request, noise, seed) for seed in range(TRIALS)),
-            map(_search, [rough_network], [request]),
+            map(_search, [bf16_network], [request]),
         )
-        if wish.is_met(beams, request["stop_token_ids"]) and all(
+        if scenario.is_met(beams, request["stop_token_ids"]) and all(
             found == beams for found, _ in trials
         ):
-            print("found", wish, flush=True)
+            print("found", scenario, flush=True)
             return request | {
                 "beams": [
                     {"tokens": beam, "score": round(score, 6)}
@@ -119,6 +121,6 @@ def _grant(wish, network, rough_network, noise, draw_prompt, draw):
             }
 
 
-def find(wishes, network, rough_network, noise, draw_prompt, draw):
-    """For each wish, the first random search that meets it and is kept."""
-    return [_grant(wish, network, rough_network, noise, draw_prompt, draw) for wish in wishes]
+def find(scenarios, network, bf16_network, noise, random_prompt, rng):
+    """For each scenario, the first random search that meets it and is kept."""
+    return [_find_search(scenario, network, bf16_network, noise, random_prompt, rng) for scenario in scenarios]

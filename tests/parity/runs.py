@@ -15,7 +15,7 @@ STRIPE = ("--kv-layout", "stripe")
 
 
 def note(text):
-    """Figures for the reader, on the test's own line."""
+    """Prints figures on the test's own line of output."""
     print(text, end=" ... ", flush=True)
 
 
@@ -28,7 +28,7 @@ class Runs:
         program.command(back_end=self.back_end)  # skips if it was not built
 
     def tiny_model(self, name):
-        """Its folder, which lasts until the test ends, and its reference."""
+        """Writes a model that lasts until the test ends. Returns its folder and its reference."""
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
         folder, expected = checkpoints.write(name, scratch.name), reference.load(name)
@@ -42,7 +42,7 @@ class Runs:
         return lambda requests: program.answer("generate", model, requests, *options, **how)
 
     def compare(self, judge, model, expected, rank_counts, *options, turn=0, schedules=SCHEDULES):
-        """`judge` is one of reference.py's."""
+        """Runs one of reference.py's judge functions at each rank count, rotating the schedules."""
         verdicts = {}
         for index, ranks in enumerate(rank_counts):
             schedule = schedules[(turn + index) % len(schedules)]

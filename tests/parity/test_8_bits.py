@@ -25,7 +25,7 @@ LICENCES = Path("/usr/share/common-licenses")
 
 
 def rms_error(expected, generate):
-    """Over the prompts, and over the tokens after them for as long as they are the reference's."""
+    """The RMS logprob error over the prompts, and the generated tokens until one differs."""
     errors, paths = [], expected["paths"]
     requests = [reference.greedy_request(path, 0) | {"prompt_logprobs": True} for path in paths]
     for path, answer in zip(paths, generate(requests), strict=True):
@@ -42,7 +42,7 @@ class TinyModels(Runs):
     options = ()
 
     def errors_by_type(self, name):
-        """And transformers' own error in bf16, which the bf16 cache is held to here."""
+        """Returns the RMS error for each cache type, and transformers' own error in bf16."""
         folder, expected = self.tiny_model(name)
         errors = {
             kv_type: rms_error(

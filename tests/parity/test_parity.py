@@ -10,13 +10,13 @@ from tests.support import program
 # In addition to a back end's own rank counts.
 MORE_RANKS = {"llama-64-heads": (6, 16), "mistral-40-heads": (6,)}
 
-# The longest path has seven pages, and no team here has more than six members.
+# The longest path has seven pages, and no context-parallel (CP) group here has more than six ranks.
 STRIPED_RANKS = {
-    "llama-linear-biases": (2, 3, 4, 6),  # MQA: one team
-    "llama3": (2, 4),  # 3 KV heads: one team
-    "qwen2": (3, 4, 6),  # 2 KV heads: one team, then two of two and of three
-    "qwen2-window-yarn": (3, 6),  # MQA in a window that most members have no key in
-    "llama-64-heads": (6, 16),  # two teams of three, eight of two
+    "llama-linear-biases": (2, 3, 4, 6),  # MQA: one group
+    "llama3": (2, 4),  # 3 KV heads: one group
+    "qwen2": (3, 4, 6),  # 2 KV heads: one group, then two of two and of three
+    "qwen2-window-yarn": (3, 6),  # MQA in a window that most ranks have no key in
+    "llama-64-heads": (6, 16),  # two groups of three, eight of two
 }
 
 BEAM_MODELS = ("llama-linear-biases", "llama3", "deepseek-dense", "gemma2")
@@ -26,7 +26,7 @@ BEAM_SCHEDULES = ((), ("--max-step-tokens", 13, "--max-batch", 9))
 
 
 class TinyModels(Runs):
-    """Gets tests for the models of the tables."""
+    """_add_tests gives this class a test for each tiny model."""
 
     rank_counts = (1, 2, 3)
     more_ranks = MORE_RANKS
@@ -48,8 +48,8 @@ class TinyModels(Runs):
         run = (reference.judge, *self.tiny_model(name))
         self.compare(*run, self.family_rank_counts, turn=turn)
         kv_heads = tensors.kv_heads(FAMILY_MODELS[name].text_config)
-        with_teams = [ranks for ranks in self.family_striped_ranks if kv_heads % ranks]
-        self.compare(*run, with_teams, *STRIPE, turn=turn)
+        with_cp_groups = [ranks for ranks in self.family_striped_ranks if kv_heads % ranks]
+        self.compare(*run, with_cp_groups, *STRIPE, turn=turn)
 
     def check_beams(self, name, turn):
         run = (reference.judge_beams, *self.tiny_model(name))
@@ -131,7 +131,7 @@ class RealModel(Runs):
         self.check(reference.judge, self.gpt2_rank_counts, model=reference.REAL_GPT2)
 
     def test_beams_striped(self):
-        # With 3 KV heads, two ranks make a team and three would not.
+        # With 3 KV heads, two ranks make a CP group and three would not.
         self.check(reference.judge_beams, (2,), *STRIPE, turn=1, schedules=BEAM_SCHEDULES)
 
 

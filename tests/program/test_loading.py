@@ -10,7 +10,7 @@ REQUEST = {"prompt": [5, 9, 2], "max_tokens": 4, "temperature": 0, "logprobs": T
 
 
 def reads_so_far():
-    """Of this process and the children that have ended."""
+    """Counts the read system calls of this process and its finished children."""
     return int(re.search(r"syscr: (\d+)", Path("/proc/self/io").read_text())[1])
 
 

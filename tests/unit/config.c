@@ -1,4 +1,4 @@
-/* Published configs, where a copy of them lies beside the repository. */
+/* Reads the configs of published models, if a copy of them lies beside the repository. */
 #include <dirent.h>
 #include <stdlib.h>
 #include <unistd.h>

@@ -50,7 +50,7 @@ def block_shape(quantization, shape):
 
 
 def quantised(tensor, quantization):
-    """The tensors that stand for it in the file. Scales differ widely, so that each one shows."""
+    """Yields the FP8 tensor and its scales, which differ widely so that a wrong one shows."""
     module = tensor.name.removesuffix(".weight")
     if "_proj" not in module or len(tensor.shape) != 2 or module in quantization.get("ignore", ()):
         yield tensor

@@ -43,7 +43,7 @@ def _experts(config):
 
 
 def _next_token_predictor(config):
-    """What the spare layer has besides a layer's tensors."""
+    """The extra tensors of the multi-token prediction layer."""
     hidden = config["hidden_size"]
     yield from norms(hidden, "enorm", "hnorm", "shared_head.norm")
     yield from linear("eh_proj", hidden, 2 * hidden)

@@ -1,4 +1,4 @@
-"""What a row of the tables says, and the shorthands for writing one."""
+"""The description of a tiny test model, and shorthands for writing one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

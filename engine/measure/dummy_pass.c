@@ -1,0 +1,43 @@
+#include "engine/measure/dummy_pass.h"
+
+#include "engine/model/attention.h"
+#include "engine/model/residual.h"
+
+static const ls_layer *layer_with_widest_qkv(const ls_model *model) {
+    const ls_layer *widest = &model->layers[0];
+    for (int index = 1; index < model->config->layers; index++)
+        if (model->layers[index].qkv.matrix.rows > widest->qkv.matrix.rows)
+            widest = &model->layers[index];
+    return widest;
+}
+
+/* Runs a single QKV projection, the widest, and stores its first columns as the keys and values of
+ * every layer. */
+void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch) {
+    const ls_model *model = pass->model;
+    const ls_layer *widest = layer_with_widest_qkv(model);
+    ls_forward_embedding(pass, batch);
+    ls_run_linear(pass, ls_from_residual(pass, batch->row_count, widest->attention_norm,
+                                         widest->qkv, LS_STORE, pass->qkv));
+    for (int index = 0; index < model->config->layers; index++) {
+        const ls_layer *layer = &model->layers[index];
+        if (layer->config->kv_layer != index)
+            continue; /* it reads another layer's cache */
+        ls_batch layer_batch = ls_layer_batch(pass, batch, layer);
+        ls_rope_store store = {.qkv = pass->qkv,
+                               .qkv_stride = widest->qkv.matrix.rows,
+                               .kv = ls_layer_kv(pass, layer)};
+        pass->device->kernels->rope_store(pass->device, &layer_batch, &store);
+    }
+}
+
+double ls_multiply_alone(const ls_pass *pass, int rows) {
+    const ls_layer *layer = &pass->model->layers[0];
+    bool down_is_larger = layer->down.matrix.columns > layer->output.matrix.columns;
+    ls_matrix weights = down_is_larger ? layer->down.matrix : layer->output.matrix;
+    const ls_bf16 *input = down_is_larger ? pass->gated : pass->attended[layer->config->kind];
+    ls_run_linear(
+        pass,
+        (ls_linear){.weights = weights, .tokens = rows, .input = input, .output = pass->residual});
+    return 2.0 * rows * weights.rows * weights.columns;
+}

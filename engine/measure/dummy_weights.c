@@ -1,0 +1,61 @@
+/* Generating billions of random numbers would be slow. So the loader's staging buffers are filled
+ * once, and the same random bytes are uploaded for every matrix. */
+#include "engine/measure/dummy_weights.h"
+
+#include "engine/checkpoint/reading.h"
+
+static void fill_staging_randomly(void *staging, size_t bytes, int buffer, bool for_fp8) {
+    ls_bf16 *words = staging;
+    for (size_t i = 0; i < bytes / sizeof *words; i++) {
+        int16_t bits = (int16_t)ls_random(buffer, i);
+        if (for_fp8)
+            words[i] = (ls_bf16)(bits & 0xfefe); /* two e4m3 values, neither of them NaN */
+        else
+            words[i] = ls_to_bf16((float)bits * 0x1p-20F);
+    }
+}
+
+/* Leaves the random weights in the staging buffer. Only an FP8 matrix's scales, which follow its
+ * weights there, have to be written. */
+static bool stage_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout,
+                       int item, int first_row, int rows, void *staging, ls_error *error) {
+    (void)model, (void)spec, (void)item, (void)first_row, (void)error;
+    float *scales = (float *)((char *)staging + (size_t)rows * layout.columns);
+    for (int i = 0; i < rows * ls_row_scales(layout); i++)
+        scales[i] = 0x1p-13F;
+    return true;
+}
+
+/* Gains are 1 and biases are 0. The padding stays 0. */
+static bool fill_neutral_vector(const ls_weight_specs *specs, const ls_weight_spec *spec,
+                                float *values, ls_error *error) {
+    (void)specs, (void)error;
+    for (int source = 0; source < spec->source_count; source++) {
+        ls_tensor_slice slice = spec->sources[source].rows;
+        for (int run = 0; run < slice.runs; run++, values += slice.padded_run)
+            for (int i = 0; i < slice.run_length; i++)
+                values[slice.leading_zeros + i] = ls_neutral_value(spec);
+    }
+    return true;
+}
+
+/* Random weights have no outlier channels, so every smoothing factor is 1. */
+static bool fill_neutral_smoothing(const ls_model *model, int index, float *factors,
+                                   ls_error *error) {
+    (void)error;
+    const ls_layer *layer = &model->layers[index];
+    int width = model->config->head_widths[layer->config->kind];
+    for (int head = 0; head < model->heads.query.count + model->heads.kv.count; head++)
+        for (int i = 0; i < width; i++)
+            factors[head * layer->head_width + i] = 1;
+    return true;
+}
+
+bool ls_dummy_weights_load(const ls_model *model, ls_device *device, ls_progress progress,
+                           ls_error *error) {
+    static const ls_weight_reader reader = {.read_vector = fill_neutral_vector,
+                                            .read_rows = stage_rows,
+                                            .smoothing_factors = fill_neutral_smoothing,
+                                            .prepare_staging = fill_staging_randomly};
+    return ls_weights_load_from(&reader, model, device, progress, error);
+}

@@ -1,0 +1,384 @@
+/* Lays out a rank's weights. For each weight array it says which slices of which checkpoint tensors
+ * the rank holds (a weight spec), and gives the array a place in an arena. All of the model's
+ * tensor-parallel sharding is decided here. Nothing is read; engine/checkpoint/ does that later. */
+#include "engine/model/model.h"
+
+/* MLA's inner norms use this epsilon, whatever the config says. */
+#define LATENT_EPSILON 1e-6F
+
+/* A range of heads, each `width` wide and padded to `padded_width`, in a dimension of `size`. */
+static ls_tensor_slice head_slice(int size, ls_range heads, int width, int padded_width) {
+    return (ls_tensor_slice){.size = size,
+                             .first = heads.first * width,
+                             .runs = heads.count,
+                             .run_length = width,
+                             .stride = width,
+                             .padded_run = padded_width};
+}
+
+/* One range of a dimension of `size`, padded to whole tiles. */
+static ls_tensor_slice range_slice(int size, ls_range range) {
+    return (ls_tensor_slice){.size = size,
+                             .first = range.first,
+                             .runs = 1,
+                             .run_length = range.count,
+                             .stride = range.count,
+                             .padded_run = LS_ROUND_UP(range.count, LS_TILE)};
+}
+
+static ls_tensor_slice full_slice(int size) {
+    return range_slice(size, (ls_range){0, size});
+}
+
+/* Moves a slice into a fused tensor of `size`, in which its own tensor starts at `offset`. */
+static ls_tensor_slice within_fused(ls_tensor_slice slice, int size, int offset) {
+    slice.size = size;
+    slice.first += offset;
+    return slice;
+}
+
+/* Returns this rank's share of an MLP's intermediate dimension. In an FP8 model the shares are
+ * whole scale blocks, which can be uneven, so the larger shares rotate among the ranks by layer. */
+static ls_tensor_slice intermediate_slice(const ls_model *model, int layer, int width) {
+    int block = model->config->fp8.block_columns;
+    int multiple = block > 0 && block % LS_TILE == 0 ? block : LS_TILE;
+    int share = (model->rank + layer) % model->ranks;
+    return range_slice(width, ls_shard_width(width, multiple, model->ranks, share));
+}
+
+typedef struct {
+    ls_model *model;
+    ls_arena *arena;
+    int layer; /* the one being laid out, or -1 outside the layers */
+} builder;
+
+/* Starts a weight spec from a list of {module, rows}, whose rows are concatenated. */
+#define SPEC_FROM(...)                                                                             \
+    ((ls_weight_spec){.source_count =                                                              \
+                          sizeof((ls_weight_source[]){__VA_ARGS__}) / sizeof(ls_weight_source),    \
+                      .sources = {__VA_ARGS__}})
+
+static ls_weight_spec *add_weight(builder *self, ls_weight_spec spec, ls_weight_kind kind,
+                                  const char *suffix, bool may_be_fp8) {
+    spec.kind = kind;
+    spec.layer = self->layer;
+    spec.suffix = suffix;
+    spec.factor = 1;
+    return ls_weight_specs_add(&self->model->specs, spec, may_be_fp8, self->arena);
+}
+
+static ls_matrix add_matrix(builder *self, ls_weight_spec spec, ls_tensor_slice columns,
+                            bool may_be_fp8) {
+    spec.columns = columns;
+    return add_weight(self, spec, LS_MATRIX, ".weight", may_be_fp8)->matrix;
+}
+
+/* Adds a linear layer's matrix, which may stay FP8, and its bias if it has one. */
+static ls_projection add_projection(builder *self, ls_weight_spec spec, ls_tensor_slice columns,
+                                    bool biased) {
+    ls_projection result = {add_matrix(self, spec, columns, true), NULL};
+    if (biased)
+        result.bias = add_weight(self, spec, LS_VECTOR, ".bias", false)->vector;
+    return result;
+}
+
+/* With a NULL module, the norm has no stored weight and its gain is 1. */
+static ls_norm add_padded_norm(builder *self, const char *module, int width, int padded_width) {
+    const ls_config *config = self->model->config;
+    ls_weight_spec spec =
+        SPEC_FROM({module, head_slice(width, (ls_range){0, 1}, width, padded_width)});
+    spec.offset = module ? config->gain_offset : 1;
+    ls_norm norm = {.gain = add_weight(self, spec, LS_VECTOR, ".weight", false)->vector,
+                    .width = width,
+                    .epsilon = config->norm_epsilon};
+    if (config->layer_norm)
+        norm.bias = add_weight(self, spec, LS_VECTOR, ".bias", false)->vector;
+    return norm;
+}
+
+/* With a NULL module, the model has no such norm. */
+static ls_norm add_norm(builder *self, const char *module, int width) {
+    return module ? add_padded_norm(self, module, width, width) : (ls_norm){0};
+}
+
+/* Returns the sources of this rank's query, key and value rows. A checkpoint stores them as three
+ * tensors, as one tensor of [all Q, all K, all V], or as one of [Q, K, V] for each head in turn. */
+static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
+                               ls_tensor_slice queries) {
+    const ls_config *config = model->config;
+    const ls_names *names = config->names;
+    int width = queries.run_length;
+    ls_tensor_slice keys =
+        head_slice(config->kv_heads * width, model->heads.kv, width, layer->head_width);
+    ls_tensor_slice values = keys;
+    if (config->qkv_by_head) {
+        queries.first *= 3;
+        queries.stride *= 3;
+        queries.size *= 3;
+        keys = within_fused(queries, queries.size, width);
+        keys.first += 3 * width * (model->heads.kv.first - model->heads.query.first);
+        keys.runs = model->heads.kv.count;
+        values = within_fused(keys, keys.size, width);
+    } else if (strcmp(names->query, names->key) == 0) {
+        int size = queries.size + 2 * keys.size;
+        values = within_fused(keys, size, queries.size + keys.size);
+        keys = within_fused(keys, size, queries.size);
+        queries.size = size;
+    }
+    return SPEC_FROM({names->query, queries}, {names->key, keys}, {names->value, values});
+}
+
+/* Adds the weights of MHA, GQA or MQA. Returns the columns of the output projection that this
+ * rank's heads feed. */
+static ls_tensor_slice add_qkv(builder *self, ls_layer *layer) {
+    const ls_model *model = self->model;
+    const ls_config *config = model->config;
+    int width = config->head_widths[layer->config->kind];
+    bool has_own_kv = layer->config->kv_layer == self->layer;
+    ls_tensor_slice queries =
+        head_slice(config->query_heads * width, model->heads.query, width, layer->head_width);
+    ls_weight_spec qkv = qkv_spec(model, layer, queries);
+    qkv.source_count = has_own_kv ? 3 : 1; /* a layer that shares a cache has only queries */
+    layer->qkv = add_projection(self, qkv, full_slice(config->hidden), config->qkv_bias);
+    layer->query_norm = add_norm(self, config->qk_norm ? "self_attn.q_norm" : NULL, width);
+    layer->key_norm =
+        add_norm(self, config->qk_norm && has_own_kv ? "self_attn.k_norm" : NULL, width);
+    if (config->value_norm && has_own_kv)
+        layer->value_norm = add_padded_norm(self, NULL, width, width);
+    if (model->kv_type == LS_KV_INT8)
+        LS_ARENA_ALLOC(self->arena, layer->smoothing,
+                       (size_t)(model->heads.query.count + model->heads.kv.count) *
+                           layer->head_width);
+    return queries;
+}
+
+/* Adds one of MLA's arrangements of kv_b_proj, as `stack` bf16 matrices of `rows` by `columns`. */
+static ls_matrix add_kv_up_projection(builder *self, ls_weight_kind kind, int rows, int columns,
+                                      int stack) {
+    const ls_model *model = self->model;
+    const ls_latent_config *mla = &model->config->mla;
+    int head_rows = mla->nope_width + mla->value_width;
+    ls_tensor_slice heads = head_slice(model->config->query_heads * head_rows, model->heads.query,
+                                       head_rows, head_rows);
+    ls_weight_spec spec = SPEC_FROM({"self_attn.kv_b_proj", heads});
+    spec.columns = full_slice(mla->latent);
+    spec.matrix =
+        (ls_matrix){.rows = LS_ROUND_UP(rows, LS_TILE), .columns = LS_ROUND_UP(columns, LS_TILE)};
+    spec.stack = stack;
+    return add_weight(self, spec, kind, ".weight", false)->matrix;
+}
+
+/* Adds MLA's weights. The down-projections are replicated, and the up-projections are split by
+ * head. Returns the columns of the output projection that this rank's heads feed. */
+static ls_tensor_slice add_mla(builder *self, ls_layer *layer) {
+    const ls_model *model = self->model;
+    const ls_config *config = model->config;
+    const ls_latent_config *mla = &config->mla;
+    ls_latent_widths padded = model->mla;
+    int width = mla->nope_width + mla->rotary_width, heads = model->heads.query.count;
+    ls_tensor_slice queries =
+        head_slice(config->query_heads * width, model->heads.query, width, padded.query);
+    /* Pad before the non-RoPE part, so that the RoPE part after it starts on a tile's edge. */
+    queries.leading_zeros = padded.rotary_start - mla->nope_width;
+    int size = mla->latent + mla->rotary_width;
+    ls_tensor_slice latent = range_slice(size, (ls_range){0, mla->latent});
+    ls_tensor_slice rotary = range_slice(size, (ls_range){mla->latent, mla->rotary_width});
+
+    ls_weight_source first =
+        mla->query_rank ? (ls_weight_source){"self_attn.q_a_proj", full_slice(mla->query_rank)}
+                        : (ls_weight_source){config->names->query, queries};
+    const char *down = "self_attn.kv_a_proj_with_mqa";
+    layer->qkv = add_projection(self, SPEC_FROM(first, {down, latent}, {down, rotary}),
+                                full_slice(config->hidden), false);
+    layer->mla.key_offset = first.rows.runs * first.rows.padded_run;
+    if (mla->query_rank) {
+        layer->mla.query_norm = add_norm(self, "self_attn.q_a_layernorm", mla->query_rank);
+        layer->mla.query_norm.epsilon = LATENT_EPSILON;
+        layer->mla.query_up =
+            add_matrix(self, SPEC_FROM({"self_attn.q_b_proj", queries}), first.rows, true);
+    }
+    layer->key_norm = add_padded_norm(self, "self_attn.kv_a_layernorm", mla->latent, padded.key);
+    layer->key_norm.epsilon = LATENT_EPSILON;
+    layer->mla.absorb = add_kv_up_projection(self, LS_ABSORB, padded.key, padded.query, heads);
+    layer->mla.value_up =
+        add_kv_up_projection(self, LS_VALUE_UP, padded.value, padded.latent, heads);
+    return head_slice(config->query_heads * mla->value_width, model->heads.query, mla->value_width,
+                      padded.value);
+}
+
+/* Returns the sources of an MLP's first matrix: the gate's rows, if it has a gate, and then the up
+ * projection's. A checkpoint that fuses the two gives them the same name. */
+static ls_weight_spec gate_up_spec(const char *gate, const char *up, ls_tensor_slice intermediate) {
+    if (!gate)
+        return SPEC_FROM({up, intermediate});
+    if (strcmp(gate, up) != 0)
+        return SPEC_FROM({gate, intermediate}, {up, intermediate});
+    return SPEC_FROM({gate, within_fused(intermediate, 2 * intermediate.size, 0)},
+                     {up, within_fused(intermediate, 2 * intermediate.size, intermediate.size)});
+}
+
+static void add_experts(builder *self, ls_layer *layer) {
+    const ls_config *config = self->model->config;
+    const ls_names *names = config->names;
+    ls_tensor_slice hidden = full_slice(config->hidden),
+                    intermediate =
+                        intermediate_slice(self->model, self->layer, config->experts.width);
+    ls_weight_spec router = SPEC_FROM({names->router, full_slice(config->experts.count)});
+    layer->router.matrix = add_matrix(self, router, hidden, false);
+    if (config->experts.sigmoid)
+        layer->router.bias =
+            add_weight(self, router, LS_VECTOR, ".e_score_correction_bias", false)->vector;
+
+    ls_weight_spec gate_up = gate_up_spec(names->expert_gate, names->expert_up, intermediate);
+    ls_weight_spec down = SPEC_FROM({names->expert_down, hidden});
+    gate_up.stack = down.stack = config->experts.count;
+    size_t start_bytes = self->arena->used_bytes;
+    layer->expert_gate_up = add_matrix(self, gate_up, hidden, true);
+    layer->expert_down = add_matrix(self, down, intermediate, true);
+    self->model->expert_bytes += self->arena->used_bytes - start_bytes;
+}
+
+/* Adds a layer's dense MLP, which in a layer with routed experts is its shared experts. */
+static void add_mlp(builder *self, ls_layer *layer) {
+    const ls_config *config = self->model->config;
+    const ls_names *names = config->names;
+    bool shared = layer->config->has_experts;
+    const char *gate = shared ? names->shared_gate : names->gate;
+    const char *up = shared ? names->shared_up : names->up;
+    const char *down = shared ? names->shared_down : names->down;
+    ls_tensor_slice hidden = full_slice(config->hidden);
+    ls_tensor_slice intermediate =
+        intermediate_slice(self->model, self->layer, layer->config->intermediate);
+    layer->gate_up =
+        add_projection(self, gate_up_spec(gate, up, intermediate), hidden, config->mlp_bias);
+    layer->down = add_projection(self, SPEC_FROM({down, hidden}), intermediate, config->mlp_bias);
+}
+
+static void add_layer(builder *self, ls_layer *layer) {
+    const ls_config *config = self->model->config;
+    const ls_names *names = config->names;
+    ls_tensor_slice hidden = full_slice(config->hidden);
+    layer->attention_norm = add_norm(self, names->attention_norm, config->hidden);
+    ls_tensor_slice attended = config->mla.latent ? add_mla(self, layer) : add_qkv(self, layer);
+    layer->output =
+        add_projection(self, SPEC_FROM({names->output, hidden}), attended, config->output_bias);
+    layer->post_attention_norm = add_norm(self, names->post_attention_norm, config->hidden);
+
+    layer->mlp_norm = add_norm(self, names->mlp_norm, config->hidden);
+    if (layer->config->intermediate > 0)
+        add_mlp(self, layer);
+    if (layer->config->has_experts)
+        add_experts(self, layer);
+    layer->post_mlp_norm = add_norm(self, names->post_mlp_norm, config->hidden);
+
+    if (config->per_layer_width > 0) {
+        ls_tensor_slice input = full_slice(config->per_layer_width);
+        layer->per_layer_gate =
+            add_matrix(self, SPEC_FROM({"per_layer_input_gate", input}), hidden, true);
+        layer->per_layer_projection =
+            add_matrix(self, SPEC_FROM({"per_layer_projection", hidden}), input, true);
+        layer->post_per_layer_norm = add_norm(self, "post_per_layer_input_norm", config->hidden);
+    }
+    if (config->layer_scalars)
+        add_weight(self, SPEC_FROM({"layer_scalar", full_slice(1)}), LS_SCALAR, "", false)->vector =
+            &layer->output_scale;
+}
+
+/* Gemma 4's per-layer embeddings of all layers, side by side and each padded to whole tiles. */
+static ls_tensor_slice per_layer_embeddings_slice(const ls_config *config) {
+    return head_slice(config->layers * config->per_layer_width, (ls_range){0, config->layers},
+                      config->per_layer_width, LS_ROUND_UP(config->per_layer_width, LS_TILE));
+}
+
+/* Adds this rank's rows of a [vocabulary][hidden] matrix: the embedding or the output head. */
+static ls_matrix add_vocabulary_matrix(builder *self, const char *module) {
+    const ls_config *config = self->model->config;
+    return add_matrix(self,
+                      SPEC_FROM({module, range_slice(config->vocabulary, self->model->vocabulary)}),
+                      full_slice(config->hidden), false);
+}
+
+static void add_position_embedding(builder *self) {
+    ls_model *model = self->model;
+    const ls_config *config = model->config;
+    if (config->learned_positions > 0)
+        model->position_embedding =
+            add_matrix(self,
+                       SPEC_FROM({config->names->positions,
+                                  range_slice(config->learned_positions, model->positions)}),
+                       full_slice(config->hidden), false);
+}
+
+/* Returns the module that holds the embedding. A tied one may be stored under the head's name. */
+static const char *embedding_module(const ls_model *model) {
+    const char *usual = model->config->names->embedding;
+    bool only_head_is_stored =
+        ls_has_module(&model->specs, LS_HEAD_MODULE) && !ls_has_module(&model->specs, usual);
+    return model->config->tied && only_head_is_stored ? LS_HEAD_MODULE : usual;
+}
+
+/* Forgets any earlier layout, and places the RoPE frequencies. */
+static builder begin_layout(ls_model *model, ls_arena *arena, int layer) {
+    model->specs.count = model->expert_bytes = 0;
+    for (int kind = 0; kind < LS_CLASSES; kind++)
+        LS_ARENA_ALLOC(arena, model->frequencies[kind], 2 * model->config->ropes[kind].pairs);
+    return (builder){model, arena, layer};
+}
+
+/* Adds the weights that a decode step does not read in full: the embedding tables, and the matrices
+ * that only MLA's prefill uses. */
+static void add_unstreamed_weights(builder *self) {
+    ls_model *model = self->model;
+    const ls_config *config = model->config;
+    model->embedding =
+        config->tied ? model->head : add_vocabulary_matrix(self, config->names->embedding);
+    add_position_embedding(self);
+    if (config->per_layer_width > 0)
+        model->per_layer_embedding =
+            add_matrix(self,
+                       SPEC_FROM({"embed_tokens_per_layer",
+                                  range_slice(config->per_layer_vocabulary, model->vocabulary)}),
+                       per_layer_embeddings_slice(config), false);
+    int expanded_rows = model->heads.query.count * (model->mla.query + model->mla.value);
+    for (self->layer = 0; config->mla.latent && self->layer < config->layers; self->layer++)
+        model->layers[self->layer].mla.expand =
+            add_kv_up_projection(self, LS_EXPAND, expanded_rows, model->mla.key, 1);
+}
+
+/* The weights are placed in the order in which a step reads them, so that it streams through
+ * memory. */
+void ls_model_lay_out(ls_model *model, ls_arena *arena) {
+    const ls_config *config = model->config;
+    size_t start_bytes = arena->used_bytes;
+    builder self = begin_layout(model, arena, -1);
+    if (config->per_layer_width > 0) {
+        model->per_layer_projection = add_matrix(
+            &self, SPEC_FROM({"per_layer_model_projection", per_layer_embeddings_slice(config)}),
+            full_slice(config->hidden), true);
+        model->per_layer_norm =
+            add_norm(&self, "per_layer_projection_norm", config->per_layer_width);
+        /* The model divides this projection by sqrt(hidden) before the norm. The norm cancels that
+         * factor except in its epsilon, so scaling the epsilon has the same effect. */
+        model->per_layer_norm.epsilon *= (float)config->hidden;
+    }
+    for (self.layer = 0; self.layer < config->layers; self.layer++)
+        add_layer(&self, &model->layers[self.layer]);
+    self.layer = -1;
+    size_t gain_spec = model->specs.count;
+    model->final_norm = add_norm(&self, config->names->final_norm, config->hidden);
+    model->specs.items[gain_spec].factor = config->logit_scale; /* folded into the norm's gain */
+    model->head =
+        add_vocabulary_matrix(&self, config->tied ? embedding_module(model) : LS_HEAD_MODULE);
+    model->streamed_bytes = arena->used_bytes - start_bytes - model->expert_bytes;
+    add_unstreamed_weights(&self);
+}
+
+void ls_model_lay_out_part(ls_model *model, int layer, ls_arena *arena) {
+    builder self = begin_layout(model, arena, layer);
+    if (layer >= 0) {
+        add_layer(&self, &model->layers[layer]);
+        return;
+    }
+    model->embedding = add_vocabulary_matrix(&self, embedding_module(model));
+    add_position_embedding(&self);
+}
