@@ -39,7 +39,7 @@ const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name
 const ls_tensor *ls_checkpoint_tensor(const ls_checkpoint *checkpoint, size_t index);
 
 /* Converts an FP8 (e4m3) value. */
-float ls_from_fp8(uint8_t code);
+float ls_from_fp8(uint8_t value);
 
 /* Reads raw bytes of a tensor of any type. */
 bool ls_tensor_read_bytes(const ls_tensor *tensor, size_t first_byte, size_t bytes, void *to,

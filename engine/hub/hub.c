@@ -147,6 +147,7 @@ static bool download(snapshot *version, const char *revision, unsigned parts, ls
 static bool find_snapshot(snapshot *version, const ls_hub_settings *settings,
                           const ls_hub_name *name, unsigned parts, bool refresh, ls_error *error) {
     bool by_commit = ls_is_commit(name->revision);
+    /* The commit that the revision names outright, or else was last seen at; empty if unknown. */
     char ref_commit[LS_SHA1_DIGITS + 1];
     if (by_commit)
         memcpy(ref_commit, name->revision, sizeof ref_commit);

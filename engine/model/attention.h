@@ -8,7 +8,7 @@
  * softmax(Q K^T * scale) V for this rank's heads to `pass->attended`. */
 void ls_self_attention(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 
-/* The rest is shared by attention.c (MHA, GQA and MQA) and latent.c (MLA). The functions that take
+/* The rest is shared by attention.c (MHA, GQA and MQA) and mla.c. The functions that take
  * both a batch and a layer expect the batch that ls_layer_batch returns. */
 
 /* Returns the batch with the page table that this layer uses. */

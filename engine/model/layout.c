@@ -58,6 +58,7 @@ typedef struct {
                           sizeof((ls_weight_source[]){__VA_ARGS__}) / sizeof(ls_weight_source),    \
                       .sources = {__VA_ARGS__}})
 
+/* Completes a spec, and places its array in the arena. `suffix` ends its tensors' names. */
 static ls_weight_spec *add_weight(builder *self, ls_weight_spec spec, ls_weight_kind kind,
                                   const char *suffix, bool may_be_fp8) {
     spec.kind = kind;
@@ -184,18 +185,18 @@ static ls_tensor_slice add_mla(builder *self, ls_layer *layer) {
     ls_tensor_slice latent = range_slice(size, (ls_range){0, mla->latent});
     ls_tensor_slice rotary = range_slice(size, (ls_range){mla->latent, mla->rotary_width});
 
-    ls_weight_source first =
+    ls_weight_source query_source =
         mla->query_rank ? (ls_weight_source){"self_attn.q_a_proj", full_slice(mla->query_rank)}
                         : (ls_weight_source){config->names->query, queries};
     const char *down = "self_attn.kv_a_proj_with_mqa";
-    layer->qkv = add_projection(self, SPEC_FROM(first, {down, latent}, {down, rotary}),
+    layer->qkv = add_projection(self, SPEC_FROM(query_source, {down, latent}, {down, rotary}),
                                 full_slice(config->hidden), false);
-    layer->mla.key_offset = first.rows.runs * first.rows.padded_run;
+    layer->mla.key_offset = query_source.rows.runs * query_source.rows.padded_run;
     if (mla->query_rank) {
         layer->mla.query_norm = add_norm(self, "self_attn.q_a_layernorm", mla->query_rank);
         layer->mla.query_norm.epsilon = LATENT_EPSILON;
         layer->mla.query_up =
-            add_matrix(self, SPEC_FROM({"self_attn.q_b_proj", queries}), first.rows, true);
+            add_matrix(self, SPEC_FROM({"self_attn.q_b_proj", queries}), query_source.rows, true);
     }
     layer->key_norm = add_padded_norm(self, "self_attn.kv_a_layernorm", mla->latent, padded.key);
     layer->key_norm.epsilon = LATENT_EPSILON;
@@ -217,6 +218,7 @@ static ls_weight_spec gate_up_spec(const char *gate, const char *up, ls_tensor_s
                      {up, within_fused(intermediate, 2 * intermediate.size, intermediate.size)});
 }
 
+/* Adds the router, which is replicated, and this rank's slice of every routed expert. */
 static void add_experts(builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;

@@ -1,5 +1,5 @@
 /* The forward pass, from a batch's tokens to this rank's shard of the logits. forward.c is the
- * model, and the place to start reading. attention.c and latent.c (MLA) compute attention,
+ * model, and the place to start reading. attention.c and mla.c compute attention,
  * residual.c adds sublayers' outputs across ranks, and pass.c lays out the activations' memory. */
 #ifndef LOCKSTEP_ENGINE_MODEL_PASS_H
 #define LOCKSTEP_ENGINE_MODEL_PASS_H
@@ -12,7 +12,7 @@
 enum { LS_SEGMENT_PARTS = 4 };
 
 /* MLA's scratch memory. A long prefill expands the cached latents into per-head keys and values,
- * one segment of the sequence at a time (latent.c). */
+ * one segment of the sequence at a time (mla.c). */
 typedef struct {
     float *projected_queries; /* [row][heads * query]: the output of `query_up` */
     ls_bf16 *queries;         /* [row][heads][query] */
@@ -42,9 +42,9 @@ typedef struct {
     float *sublayer; /* [row][hidden]: an output that is normalised or scaled before it is added */
     float *next_residual; /* [LS_SUBLAYER_LINEAR_ROWS][hidden]: for the fused add and project */
     float *qkv;           /* [row][qkv rows] */
-    ls_bf16 *queries;     /* [the CP group's query heads][row][query width] */
-    size_t queries_bytes; /* they start as zeros, since --shard-of never receives other ranks'
-                             queries */
+    /* The queries start as zeros, because --shard-of never receives those of other ranks. */
+    ls_bf16 *queries; /* [the CP group's query heads][row][query width] */
+    size_t queries_bytes;
     /* [row][output columns]: attention's output. It must start as zeros, because its padding is
      * never written. */
     ls_bf16 *attended[LS_CLASSES];

@@ -1,4 +1,4 @@
-/* The engine's state. startup.c builds it and stepping.c drives it. On rank 0, limits.c validates
+/* The engine's state. startup.c builds it and stepping.c drives it. On rank 0, validation.c checks
  * requests, and requests.c tracks them and delivers their events. */
 #ifndef LOCKSTEP_ENGINE_RUNTIME_ENGINE_H
 #define LOCKSTEP_ENGINE_RUNTIME_ENGINE_H
@@ -22,8 +22,8 @@ struct ls_engine {
     uint64_t digest;           /* of the configs and, once it is open, of the checkpoint */
     ls_placement placement;
     ls_plan plan;
-    ls_plan striped; /* what --kv-layout stripe would hold; no pages unless `plan` duplicates KV
-                        heads */
+    /* What --kv-layout stripe would hold. It has no pages unless `plan` duplicates KV heads. */
+    ls_plan striped;
     ls_shard shard;
     ls_summary summary;
     enum {
@@ -31,7 +31,7 @@ struct ls_engine {
         LS_LOAD_FAILED,
         LS_LOADED,
         LS_DELIVERING, /* rank 0 is calling on_event */
-        LS_FOLLOWED,   /* another rank has entered ls_engine_follow */
+        LS_FOLLOWED,   /* this rank, a follower, has entered ls_engine_follow */
     } stage;
 
     int next_fence; /* of the next step; it also selects the step's staging buffers */

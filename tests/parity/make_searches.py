@@ -123,4 +123,7 @@ def _find_search(scenario, network, bf16_network, noise, random_prompt, rng):
 
 def find(scenarios, network, bf16_network, noise, random_prompt, rng):
     """For each scenario, the first random search that meets it and is kept."""
-    return [_find_search(scenario, network, bf16_network, noise, random_prompt, rng) for scenario in scenarios]
+    return [
+        _find_search(scenario, network, bf16_network, noise, random_prompt, rng)
+        for scenario in scenarios
+    ]

@@ -8,7 +8,7 @@ At each step the engine must choose fp32's token, or one whose fp32 logprob is w
 of it. After such a near tie it is put back on the path by a new request, so every step is judged.
 
 The logprobs of the prompts and of the beams are judged alike, each against the error that bf16 has
-on them. The beams themselves must be transformers' own: make_searches.py makes sure that this is fair.
+on them. The beams themselves must be transformers' own: make_searches.py keeps this fair.
 Likewise make_routes.py makes sure that no path hangs on a near tie between experts.
 """
 
