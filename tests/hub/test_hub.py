@@ -295,7 +295,7 @@ class Refusals(HubTest):
             (UNREAD, "has no config.json"),
             (UNREAD | {"config.json": b"{}"}, "only as safetensors"),
             (shard_missing, "has no b.safetensors"),
-            (shard_missing | {INDEX: b"[1"}, f"{INDEX}, line 1"),
+            (shard_missing | {INDEX: b"[1"}, f"{INDEX}.* line 1"),
             (shard_missing | {INDEX: b"{}"}, "no valid weight_map"),
             (shard_missing | {INDEX: b'{"weight_map": {}}'}, "no valid weight_map"),
             (shard_missing | {INDEX: b'{"weight_map": {"a": 1}}'}, "not a plain file name"),
