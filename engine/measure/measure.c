@@ -1,4 +1,4 @@
-/* The measuring side of an engine. */
+/* The calls of lockstep/measure.h: a step's cost, and the rates that the hardware can reach. */
 #include "base/host.h"
 #include "engine/plan/cost.h"
 #include "engine/runtime/engine.h"
@@ -7,21 +7,17 @@ ls_cost ls_engine_cost(const ls_engine *engine, int rank, ls_load load) {
     ls_plan_inputs inputs = {.config = &engine->config,
                              .settings = engine->settings,
                              .ranks = engine->shard.model.ranks};
-    int first = (int)(engine->summary.rank - engine->plan.ranks);
-    return ls_cost_of(&inputs, &engine->plan, first + rank, load);
+    /* With --shard-of, the engine's rank 0 stands for a later rank of the plan. */
+    int first_planned_rank = (int)(engine->summary.rank - engine->plan.ranks);
+    return ls_step_cost(&inputs, &engine->plan, first_planned_rank + rank, load);
 }
 
-/* The last shared page may be computed again, and windows are left out of the sharing. */
 int64_t ls_engine_sequences(const ls_engine *engine, int tokens, int shared_tokens) {
-    const ls_step_limits *limits = &engine->plan.limits;
-    int shared_pages = LS_MAX(shared_tokens / LS_PAGE_TOKENS - 1, 0) / limits->cp_size *
-                       limits->tables.full_tables;
-    int64_t own_pages = ls_sequence_pages(&limits->tables, limits->cp_size, tokens) - shared_pages;
-    return LS_MAX(engine->plan.pages - shared_pages, 0) / own_pages;
+    return ls_plan_sequences(&engine->plan, engine->plan.pages, tokens, shared_tokens);
 }
 
 size_t ls_engine_sequence_bytes(const ls_engine *engine, int tokens) {
-    return ls_sequence_bytes(&engine->config, engine->settings.kv_type, 0, tokens);
+    return ls_sequence_bytes(&engine->config, engine->settings.kv_type, LS_OWN_ATTENTION, tokens);
 }
 
 void ls_engine_set_trial(ls_engine *engine, ls_trial trial) {
@@ -32,8 +28,8 @@ void ls_engine_read_clocks(const ls_engine *engine, uint64_t nanoseconds[LS_PHAS
     memcpy(nanoseconds, engine->clocks, sizeof engine->clocks);
 }
 
-/* Each does a round of work, and returns how much that was. */
-typedef double exercise(ls_shard *shard);
+/* Queues one round of work on the device, and returns its bytes or FLOPs. */
+typedef double microbenchmark(ls_shard *shard);
 
 static double read_weights(ls_shard *shard) {
     ls_device *device = shard->runner.pass.device;
@@ -42,12 +38,12 @@ static double read_weights(ls_shard *shard) {
     return (double)shard->weights.used_bytes;
 }
 
-static double multiply(ls_shard *shard) {
+static double multiply_largest_matrix(ls_shard *shard) {
     return ls_multiply_alone(&shard->runner.pass, shard->runner.limits.rows);
 }
 
-/* All ranks at once. */
-static bool time_rounds(ls_engine *self, exercise *work, int rounds, double *amount,
+/* Times some rounds on all ranks at once. `amount` gets the work that this rank did. */
+static bool time_rounds(ls_engine *self, microbenchmark *work, int rounds, double *amount,
                         double *seconds, ls_error *error) {
     ls_group_barrier(self->group);
     double start_s = ls_seconds();
@@ -61,14 +57,15 @@ static bool time_rounds(ls_engine *self, exercise *work, int rounds, double *amo
     return true;
 }
 
-/* The best of a few tries, since a limit is what is wanted. */
-static bool measure_rate(ls_engine *self, exercise *work, double *rate, ls_error *error) {
+/* Measures the rate of all ranks together. A roofline needs the peak, so the best try counts. */
+static bool measure_rate(ls_engine *self, microbenchmark *work, double *rate, ls_error *error) {
+    enum { TRIES = 3, MAX_EXTRA_ROUNDS = 250 };
     const double try_s = 0.025;
     double amount = 0, seconds = 0, least_s = INFINITY;
     if (!time_rounds(self, work, 1, &amount, &seconds, error))
         return false;
-    int rounds = ls_group_min(self->group, 1 + (int)fmin(try_s / seconds, 250));
-    for (int try = 0; try < 3; try++) {
+    int rounds = ls_group_min(self->group, 1 + (int)fmin(try_s / seconds, MAX_EXTRA_ROUNDS));
+    for (int try = 0; try < TRIES; try++) {
         if (!time_rounds(self, work, rounds, &amount, &seconds, error))
             return false;
         least_s = fmin(least_s, seconds);
@@ -79,5 +76,5 @@ static bool measure_rate(ls_engine *self, exercise *work, double *rate, ls_error
 
 bool ls_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error) {
     return measure_rate(engine, read_weights, &rate->bytes, error) &&
-           measure_rate(engine, multiply, &rate->flops, error);
+           measure_rate(engine, multiply_largest_matrix, &rate->flops, error);
 }

@@ -2,67 +2,88 @@
 
 #include <math.h>
 
+/* The work of the rank's weight matrices for `rows` tokens, of which `samples` go through the
+ * output head. An expert's weights are read if any token is routed to it; routing counts as random.
+ */
 static ls_work matrix_work(const ls_config *config, const ls_rank_summary *rank, double rows,
                            int samples) {
-    double unpicked = 1 - (double)config->experts.top_k / LS_MAX(config->experts.count, 1);
-    return (ls_work){(double)rank->streamed_bytes +
-                         (double)rank->expert_bytes * (1 - pow(unpicked, rows)),
-                     rows * rank->token_flops + samples * rank->draw_flops};
+    double miss_chance = 1 - (double)config->experts.top_k / LS_MAX(config->experts.count, 1);
+    double share_of_experts_read = 1 - pow(miss_chance, rows);
+    return (ls_work){.bytes = (double)rank->streamed_bytes +
+                              (double)rank->expert_bytes * share_of_experts_read,
+                     .flops = rows * rank->token_flops + samples * rank->draw_flops};
 }
 
-/* Of one head and one sequence, in all layers. Decoding MLA works on the latents, and a prefill on
- * the keys and values that they expand to. */
-static double head_flops(const ls_config *config, ls_load load) {
+/* The key width plus the value width that attention multiplies with. MLA decodes on the latents,
+ * but prefills on the keys and values that the latents expand to. */
+static int key_and_value_width(const ls_config *config, int kind, bool prefill) {
     const ls_latent_config *mla = &config->mla;
+    int width = config->head_widths[kind];
+    if (!mla->latent)
+        return 2 * width;
+    return prefill ? width + mla->value_width : 2 * mla->latent + mla->rotary_width;
+}
+
+/* The attention FLOPs of one query head and one sequence, summed over the layers. */
+static double head_flops(const ls_config *config, ls_load load) {
     double flops = 0;
     for (int layer = 0; layer < config->layers; layer++) {
-        int kind = config->layer[layer].kind, width = config->head_widths[kind];
+        int kind = config->layer[layer].kind;
         double keys = kind == LS_WINDOW_CLASS ? LS_MIN(load.tokens, config->window) : load.tokens;
-        double pairs = load.prefill ? keys * (load.tokens - (keys - 1) / 2) : keys;
-        flops += 2 * pairs *
-                 (!mla->latent   ? 2 * width
-                  : load.prefill ? width + mla->value_width
-                                 : 2 * mla->latent + mla->rotary_width);
+        /* In a prefill, causal masking leaves the first queries fewer keys. */
+        double query_key_pairs = load.prefill ? keys * (load.tokens - (keys - 1) / 2) : keys;
+        flops += 2 * query_key_pairs * key_and_value_width(config, kind, load.prefill);
     }
     return flops;
 }
 
-/* Of one copy of the cache. What the sequences share is read once. */
+/* The bytes that attention reads from one copy of the KV cache. A shared prefix is read once. */
 static double attended_bytes(const ls_config *config, ls_cache_type type, ls_load load) {
-    double all = (double)ls_attended_bytes(config, type, 0, load.tokens);
-    double own = (double)ls_attended_bytes(config, type, load.shared_tokens, load.tokens);
-    return all + own * (load.sequences - 1);
+    double whole = (double)ls_attended_bytes(config, type, 0, load.tokens);
+    double unshared = (double)ls_attended_bytes(config, type, load.shared_tokens, load.tokens);
+    return whole + unshared * (load.sequences - 1);
 }
 
-/* An all-reduce sends its numbers twice round the ring. A team trades queries and outputs. */
+/* A step has an all-reduce for the embedding and two for each layer, each of which sends its data
+ * twice round a ring, and one gather for sampling. With a striped cache, the context-parallel group
+ * also exchanges queries and attention outputs in each layer. */
 static void count_collectives(const ls_config *config, const ls_rank_summary *rank, int ranks,
                               int cp_size, double rows, ls_cost *cost) {
-    int sums = 1 + 2 * config->layers, exchanges = cp_size > 1 ? 2 * config->layers : 0;
+    int all_reduces = 1 + 2 * config->layers;
+    int exchanges = cp_size > 1 ? 2 * config->layers : 0;
     int width = config->mla.latent ? config->mla.latent + config->mla.rotary_width
                                    : config->head_widths[LS_FULL_CLASS];
-    cost->collectives = ranks > 1 ? sums + exchanges + 1 : 0;
-    cost->sent_bytes =
-        rows * (sums * 2.0 * config->hidden * sizeof(float) * (ranks - 1) / ranks +
-                (double)exchanges * rank->query_heads * width * sizeof(ls_bf16) * (cp_size - 1));
+    double all_reduce_bytes =
+        all_reduces * 2.0 * config->hidden * sizeof(float) * (ranks - 1) / ranks;
+    double exchange_bytes =
+        (double)exchanges * rank->query_heads * width * sizeof(ls_bf16) * (cp_size - 1);
+    cost->collectives = ranks > 1 ? all_reduces + exchanges + 1 : 0;
+    cost->sent_bytes = rows * (all_reduce_bytes + exchange_bytes);
 }
 
-ls_cost ls_cost_of(const ls_plan_inputs *inputs, const ls_plan *plan, int rank, ls_load load) {
+ls_cost ls_step_cost(const ls_plan_inputs *inputs, const ls_plan *plan, int rank, ls_load load) {
     const ls_config *config = inputs->config;
     const ls_rank_summary *own = &plan->ranks[rank];
+    int cp_size = plan->limits.cp_size;
     double rows = (double)load.sequences * (load.prefill ? load.tokens : 1);
-    ls_cost cost = {.matrices = matrix_work(config, own, rows, load.sequences),
-                    .attention = {attended_bytes(config, inputs->settings.kv_type, load) *
-                                      own->kv_heads / config->kv_heads / plan->limits.cp_size,
-                                  head_flops(config, load) * own->query_heads * load.sequences}};
-    count_collectives(config, own, inputs->ranks, plan->limits.cp_size, rows, &cost);
+    double kv_bytes = attended_bytes(config, inputs->settings.kv_type, load);
+    ls_cost cost = {.matrices = matrix_work(config, own, rows, load.sequences)};
+    cost.attention.bytes = kv_bytes * own->kv_heads / config->kv_heads / cp_size;
+    cost.attention.flops = head_flops(config, load) * own->query_heads * load.sequences;
+    count_collectives(config, own, inputs->ranks, cp_size, rows, &cost);
     return cost;
 }
 
+static bool is_busier(const ls_rank_summary *a, const ls_rank_summary *b) {
+    if (a->kv_heads != b->kv_heads)
+        return a->kv_heads > b->kv_heads;
+    return a->weight_bytes > b->weight_bytes;
+}
+
 int ls_busiest_rank(const ls_plan *plan, int ranks) {
-    const ls_rank_summary *busiest = plan->ranks;
-    for (const ls_rank_summary *rank = plan->ranks; rank < plan->ranks + ranks; rank++)
-        if (rank->kv_heads != busiest->kv_heads ? rank->kv_heads > busiest->kv_heads
-                                                : rank->weight_bytes > busiest->weight_bytes)
+    int busiest = 0;
+    for (int rank = 1; rank < ranks; rank++)
+        if (is_busier(&plan->ranks[rank], &plan->ranks[busiest]))
             busiest = rank;
-    return (int)(busiest - plan->ranks);
+    return busiest;
 }

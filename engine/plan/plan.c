@@ -10,8 +10,31 @@ enum {
     DEFAULT_BATCH_GPU = 256,
     DEFAULT_STEP_TOKENS_CPU = 512,
     DEFAULT_STEP_TOKENS_GPU = 4096,
-    SCORES_A_STEP = 128, /* rows of prompts whose logits are computed */
+    PROMPT_LOGPROBS_PER_STEP = 128, /* each of them needs a row of logits */
+    MAX_COUNT_SETTING = 1 << 24,
 };
+
+bool ls_check_setting_ranges(const ls_settings *settings, ls_error *error) {
+    if ((unsigned)settings->device > LS_DEVICE_CUDA || (unsigned)settings->kv_layout > LS_STRIPE ||
+        (unsigned)settings->kv_type > LS_CACHE_INT8)
+        return ls_fail(error, "device, kv_layout or kv_type is not one of its enum's values");
+    const struct {
+        const char *name;
+        int value;
+    } counts[] = {{"max_context", settings->max_context},
+                  {"max_batch", settings->max_batch},
+                  {"max_step_tokens", settings->max_step_tokens},
+                  {"most_sequences", settings->most_sequences},
+                  {"max_input_tokens", settings->max_input_tokens},
+                  {"max_output_tokens", settings->max_output_tokens},
+                  {"max_queue", settings->max_queue},
+                  {"threads", settings->threads}};
+    for (int i = 0; i < LS_COUNT(counts); i++)
+        if (counts[i].value < 0 || counts[i].value > MAX_COUNT_SETTING)
+            return ls_fail(error, "the setting %s is %d; it must be from 0 to %d", counts[i].name,
+                           counts[i].value, MAX_COUNT_SETTING);
+    return true;
+}
 
 bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks, ls_error *error) {
     if (settings->position_limit > 0)
@@ -21,29 +44,33 @@ bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks
                        "%d ranks are more than the model's %d query heads; start at most %d ranks",
                        ranks, config->query_heads, config->query_heads);
     if (settings->max_context > config->max_positions)
-        return ls_fail(error, "--max-context %d is more than the model's %d positions",
+        return ls_fail(error, "--max-context %d is more than the model's %d positions; lower it",
                        settings->max_context, config->max_positions);
     return true;
 }
 
-int ls_default_batch(bool on_gpu) {
+int ls_default_max_batch(bool on_gpu) {
     return on_gpu ? DEFAULT_BATCH_GPU : DEFAULT_BATCH_CPU;
 }
 
 static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_tokens) {
     const ls_settings *settings = &inputs->settings;
-    int slots = ls_default_batch(inputs->on_gpu);
-    slots = settings->most_sequences ? LS_MIN(slots, settings->most_sequences) : slots;
-    slots = settings->max_batch ? settings->max_batch : slots;
+    int slots = ls_default_max_batch(inputs->on_gpu);
+    if (settings->most_sequences)
+        slots = LS_MIN(slots, settings->most_sequences);
+    if (settings->max_batch)
+        slots = settings->max_batch;
     int rows = LS_MAX(slots, inputs->on_gpu ? DEFAULT_STEP_TOKENS_GPU : DEFAULT_STEP_TOKENS_CPU);
-    rows = settings->max_step_tokens ? settings->max_step_tokens : rows;
+    if (settings->max_step_tokens)
+        rows = settings->max_step_tokens;
     slots = LS_MIN(slots, rows);
+    /* The model is built only to learn its context-parallel size and its page tables. */
     ls_model model;
     ls_model_init(&model, inputs->config, NULL, settings, inputs->ranks, 0);
     ls_model_free(&model);
     return (ls_step_limits){.slots = slots,
                             .rows = rows,
-                            .samples = slots + LS_MIN(rows, SCORES_A_STEP),
+                            .samples = slots + LS_MIN(rows, PROMPT_LOGPROBS_PER_STEP),
                             .table_width = LS_CEIL_DIV(context_tokens, LS_PAGE_TOKENS),
                             .vocabulary = inputs->config->vocabulary,
                             .cp_size = model.heads.cp_size,
@@ -51,20 +78,34 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
                             .short_tokens = inputs->config->ropes[0].short_tokens};
 }
 
-/* MLA's expansion stands in for two other matrices, and only some experts are picked. */
+/* The FLOPs of the layers' matrices for one token. A token runs only its top-k experts. MLA's
+ * expansion matrix is left out, since it is an alternative to two matrices that are counted. */
 static double token_flops(const ls_model *model) {
     double flops = 0;
     for (const ls_weight_spec *spec = model->specs.items;
          spec < model->specs.items + model->specs.count; spec++) {
-        bool of_experts = spec->kind == LS_MATRIX && spec->stack > 1;
+        bool is_experts = spec->kind == LS_MATRIX && spec->stack > 1;
         if (spec->layer >= 0 && spec->kind != LS_EXPAND)
             flops += 2.0 * spec->matrix.rows * spec->matrix.columns *
-                     (of_experts ? model->config->experts.top_k : spec->stack);
+                     (is_experts ? model->config->experts.top_k : spec->stack);
     }
     return flops;
 }
 
-/* Fills in a rank's summary, and returns what its memory is divided by. */
+/* The most pages that a rank could ever use: a full batch at the longest context, plus the pages
+ * that beams need while they copy, plus those that sliding windows borrow for a prefill chunk. */
+static size_t useful_pages(const ls_plan *plan) {
+    const ls_step_limits *limits = &plan->limits;
+    const ls_tables *tables = &limits->tables;
+    size_t sequence_pages = ls_sequence_pages(tables, limits->cp_size, plan->context_tokens);
+    size_t beam_pages = limits->slots > 1 ? (limits->slots / 2 + 1) * tables->count : 0;
+    size_t chunk_pages = ls_pages_for(LS_MIN(limits->rows, plan->context_tokens));
+    size_t window_tables = tables->count - tables->full_tables;
+    return limits->slots * sequence_pages + beam_pages + window_tables * chunk_pages;
+}
+
+/* Lays out a rank's memory without allocating it. Fills in the rank's summary, and returns the
+ * inputs from which its KV cache is sized. */
 static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank) {
     const ls_settings *settings = &inputs->settings;
     ls_shard shard;
@@ -75,8 +116,8 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
     size_t scratch_bytes = shard.scratch.used_bytes + shard.sums.used_bytes +
                            (inputs->on_gpu ? 0 : shard.staging.used_bytes);
     const ls_step_limits *limits = &plan->limits;
-    double token_pages = (double)ls_sequence_pages(&limits->tables, 1, plan->context_tokens) /
-                         ls_pages_for(plan->context_tokens) / LS_PAGE_TOKENS;
+    double pages_per_token = (double)ls_sequence_pages(&limits->tables, 1, plan->context_tokens) /
+                             ls_pages_for(plan->context_tokens) / LS_PAGE_TOKENS;
     plan->page_bytes = LS_MAX(plan->page_bytes, page_bytes);
     if (rank == 0)
         plan->parameters = ls_count_parameters(&shard.model.specs);
@@ -93,12 +134,8 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
                           .expert_bytes = shard.model.expert_bytes,
                           .token_flops = token_flops(&shard.model),
                           .draw_flops = 2.0 * shard.model.head.rows * shard.model.head.columns,
-                          .token_bytes = (double)page_bytes * token_pages / heads.cp_size};
+                          .token_bytes = (double)page_bytes * pages_per_token / heads.cp_size};
     size_t sequence_pages = ls_sequence_pages(&limits->tables, heads.cp_size, plan->context_tokens);
-    /* Beams may need a little more than as many samples, and windows borrow pages for a chunk. */
-    size_t extra_pages = (limits->slots > 1 ? limits->slots / 2 + 1 : 0) * limits->tables.count +
-                         (limits->tables.count - limits->tables.full_tables) *
-                             ls_pages_for(LS_MIN(limits->rows, plan->context_tokens));
     ls_budget budget = {.on_gpu = inputs->on_gpu,
                         .collectives = inputs->ranks > 1,
                         .available_bytes = inputs->available_bytes[rank],
@@ -108,24 +145,26 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
                         .offload_bytes = settings->kv_offload_bytes,
                         .asked_bytes = settings->kv_bytes,
                         .least_pages = settings->max_context ? sequence_pages : 0,
-                        .useful_pages = limits->slots * sequence_pages + extra_pages};
+                        .useful_pages = useful_pages(plan)};
     ls_shard_free(&shard);
     return budget;
 }
 
+/* Sets how many ranks store the most replicated part of each rank's KV cache. */
 static void count_copies(const ls_plan_inputs *inputs, ls_plan *plan) {
-    int *holders = ls_alloc(inputs->config->kv_heads, sizeof *holders);
+    int *ranks_with_head = ls_alloc(inputs->config->kv_heads, sizeof *ranks_with_head);
     ls_rank_summary *end = plan->ranks + inputs->ranks;
     for (const ls_rank_summary *rank = plan->ranks; rank < end; rank++)
         for (int i = 0; i < rank->kv_heads; i++)
-            holders[rank->first_kv_head + i]++;
+            ranks_with_head[rank->first_kv_head + i]++;
     for (ls_rank_summary *rank = plan->ranks; rank < end; rank++)
         for (int i = 0; i < rank->kv_heads; i++)
-            rank->copies =
-                LS_MAX(rank->copies, holders[rank->first_kv_head + i] / plan->limits.cp_size);
-    free(holders);
+            rank->copies = LS_MAX(rank->copies,
+                                  ranks_with_head[rank->first_kv_head + i] / plan->limits.cp_size);
+    free(ranks_with_head);
 }
 
+/* Finds by binary search the longest sequence, up to the planned context, that the cache holds. */
 static int longest_context(const ls_plan *plan) {
     int fitting = 0;
     for (int step = LS_MAX_POSITIONS; step > 0; step /= 2)
@@ -138,7 +177,8 @@ static int longest_context(const ls_plan *plan) {
 
 bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error) {
     int context_tokens = inputs->settings.max_context;
-    context_tokens = context_tokens ? context_tokens : inputs->config->max_positions;
+    if (context_tokens == 0)
+        context_tokens = inputs->config->max_positions;
     ls_plan_free(plan);
     memset(plan, 0, sizeof *plan);
     plan->limits = choose_limits(inputs, context_tokens);
@@ -163,6 +203,8 @@ bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error)
         return ls_fail(error, "--kv-offload %s is less than one page of the cache",
                        ls_size(inputs->settings.kv_offload_bytes).text);
 
+    /* A context that was asked for must fit. The default one shrinks, down to a prompt token and a
+     * generated one. */
     int tokens = longest_context(plan);
     if (tokens < LS_MAX(inputs->settings.max_context, 2))
         return ls_fail(error, "a context of %d does not fit: the KV cache has room for %d tokens",
@@ -183,18 +225,21 @@ bool ls_make_plan(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error) 
 bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan *striped) {
     ls_plan_inputs other = *inputs;
     other.settings.kv_layout = LS_STRIPE;
-    bool copies = false;
+    bool has_copies = false;
     for (int rank = 0; rank < inputs->ranks; rank++) {
-        copies |= plan->ranks[rank].copies > 1;
+        has_copies |= plan->ranks[rank].copies > 1;
         other.settings.kv_bytes = LS_MAX(other.settings.kv_bytes, plan->ranks[rank].cache_bytes);
     }
     bool fits = false;
-    if (copies && plan->pages > 0) {
+    if (has_copies && plan->pages > 0) {
         ls_error ignored;
         fits = ls_make_plan(&other, striped, &ignored);
-        /* Striping needs a little more for weights and scratch, so the same cache may not fit. */
-        other.settings.kv_bytes = inputs->settings.kv_bytes;
-        fits = fits || ls_make_plan(&other, striped, &ignored);
+        if (!fits) {
+            /* Striping needs a little more for weights and scratch, so a cache of the same size may
+             * not fit. Try again with the user's own setting. */
+            other.settings.kv_bytes = inputs->settings.kv_bytes;
+            fits = ls_make_plan(&other, striped, &ignored);
+        }
     }
     if (!fits || ls_plan_tokens(striped, striped->pages) <= ls_plan_tokens(plan, plan->pages))
         striped->pages = 0;
@@ -205,9 +250,17 @@ void ls_plan_free(ls_plan *plan) {
     free(plan->ranks);
 }
 
-int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens) {
-    return (int64_t)pages * plan->limits.cp_size /
-           ls_sequence_pages(&plan->limits.tables, 1, tokens);
+/* With a striped cache, a sequence's pages seldom divide evenly among the ranks, and the odd pages
+ * of all sequences may land on the same rank. So each sequence counts with its largest share. */
+int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens, int shared_tokens) {
+    if (tokens < 1)
+        return 0;
+    const ls_step_limits *limits = &plan->limits;
+    /* The last shared page may be computed again, and sliding-window layers count as unshared. */
+    int prefix_pages = LS_MAX(LS_MIN(shared_tokens, tokens) / LS_PAGE_TOKENS - 1, 0);
+    int shared_pages = prefix_pages / limits->cp_size * limits->tables.full_tables;
+    int64_t own_pages = ls_sequence_pages(&limits->tables, limits->cp_size, tokens) - shared_pages;
+    return LS_MAX(pages - shared_pages, 0) / own_pages;
 }
 
 int64_t ls_plan_tokens(const ls_plan *plan, int pages) {
@@ -218,39 +271,42 @@ int64_t ls_plan_tokens(const ls_plan *plan, int pages) {
            ls_sequence_pages(&plan->limits.tables, 1, plan->context_tokens) * LS_PAGE_TOKENS;
 }
 
+/* How many of a sequence's tokens the layer keeps in its cache. */
 static int cached_tokens(const ls_config *config, int layer, int tokens) {
     return config->layer[layer].kind == LS_WINDOW_CLASS ? LS_MIN(tokens, config->window) : tokens;
 }
 
-static size_t layer_bytes(const ls_config *config, ls_cache_type type, int other_kv_heads,
-                          int layer, int tokens) {
+/* One layer's part of ls_sequence_bytes. */
+static size_t layer_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int layer,
+                          int tokens) {
     const ls_latent_config *mla = &config->mla;
     int width = config->head_widths[config->layer[layer].kind];
-    ls_kv kv = {.heads = other_kv_heads > 0 ? other_kv_heads : config->kv_heads,
+    bool latent = kv_heads == LS_MLA_ATTENTION || (mla->latent && kv_heads == LS_OWN_ATTENTION);
+    ls_kv kv = {.heads = kv_heads > 0 ? kv_heads : config->kv_heads,
                 .key_width = width,
                 .value_width = mla->latent ? mla->value_width : width,
                 .type = ls_kv_type_of(type),
-                .latent = other_kv_heads == LS_AS_LATENT || (mla->latent && other_kv_heads == 0)};
+                .latent = latent};
     if (kv.latent) {
         kv.heads = 1;
+        /* DeepSeek's latent with its rotary key is the widest head that is supported. */
         kv.key_width = mla->latent ? mla->latent + mla->rotary_width : LS_MAX_HEAD_WIDTH;
     }
     return ls_block_bytes(kv) * kv.heads * cached_tokens(config, layer, tokens) / LS_PAGE_TOKENS;
 }
 
-size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int other_kv_heads,
-                         int tokens) {
+size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int tokens) {
     size_t bytes = 0;
     for (int layer = 0; layer < config->layers; layer++)
         if (config->layer[layer].kv_layer == layer)
-            bytes += layer_bytes(config, type, other_kv_heads, layer, tokens);
+            bytes += layer_bytes(config, type, kv_heads, layer, tokens);
     return bytes;
 }
 
 size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens) {
     size_t bytes = 0;
     for (int layer = 0; layer < config->layers; layer++)
-        bytes += layer_bytes(config, type, 0, layer, tokens - first);
+        bytes += layer_bytes(config, type, LS_OWN_ATTENTION, layer, tokens - first);
     return bytes;
 }
 

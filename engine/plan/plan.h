@@ -1,49 +1,56 @@
-/* The sizes of a run, from a config alone. The engine sizes itself with this, and `plan` prints it.
- */
+/* Sizes a run from the model's config and each rank's free memory: the batch limits, the KV cache
+ * and each rank's bytes. The engine sizes itself with this code, and lockstep/plan.h offers it to
+ * users. */
 #ifndef LOCKSTEP_ENGINE_PLAN_PLAN_H
 #define LOCKSTEP_ENGINE_PLAN_PLAN_H
 
 #include "engine/runtime/shard.h"
+#include "lockstep/plan.h"
 
+/* Page counts are per rank. All ranks get the same count, set by the one with the least room. */
 typedef struct {
     ls_step_limits limits;
     int context_tokens;
-    int pages, host_pages; /* of each rank; as many as the tightest one has room for */
-    int room_pages;        /* that --kv-memory gives, or else all that the memory could hold */
+    int pages, host_pages; /* of the KV cache, and of its offload space in host memory */
+    int room_pages;        /* what --kv-memory gives, or else all that the memory could hold */
     size_t page_bytes;     /* on the rank with the most KV heads */
-    size_t reserve_bytes;
+    size_t reserve_bytes;  /* left to libraries on each rank */
     int64_t parameters;
     ls_rank_summary *ranks;
 } ls_plan;
 
-/* Refuses what the model rules out, whatever the memory. Applies the settings' position limit. */
+/* Refuses enums and counts that are out of range, which only a caller of the library can pass. */
+bool ls_check_setting_ranges(const ls_settings *settings, ls_error *error);
+/* Applies the settings' position limit to the config, and then refuses settings that the model
+ * rules out however much memory there is. */
 bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks, ls_error *error);
 
-int ls_default_batch(bool on_gpu);
-
-/* Replaces a zeroed or an earlier plan. If the run does not fit, the plan still has its sizes. */
+/* Overwrites `plan`, which is zeroed or holds an earlier plan. Returns false if the run does not
+ * fit; the plan then still has its sizes. Free it in either case. */
 bool ls_make_plan(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error);
-/* What striping would make of the same memory. False, and no pages, unless that is more. */
+/* Plans the same run with the striped KV layout. Returns false, and leaves `striped` with no pages,
+ * unless that holds more tokens than `plan`. */
 bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan *striped);
-/* The first half of ls_make_plan, for trying many: it fills in no rank. */
+/* The first half of ls_make_plan, for trying many inputs quickly: it sets the limits and the page
+ * counts, but leaves the ranks' summaries incomplete. */
 bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error);
 void ls_plan_free(ls_plan *plan);
 
-/* One copy of a sequence's cache, unrounded: with `other_kv_heads` 0 the model's own, else what it
- * would be with so many KV heads, or with DeepSeek's latent. */
-enum { LS_AS_LATENT = -1 };
-size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int other_kv_heads,
-                         int tokens);
-/* What a decode step reads of one copy, which is more where layers share a cache, from the token
- * `first` on. */
+/* The bytes of one copy of a sequence's KV cache, not rounded up to pages. `kv_heads` is
+ * LS_OWN_ATTENTION, LS_MLA_ATTENTION, or a number of KV heads to assume in place of the model's. */
+size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int tokens);
+/* The bytes that a decode step reads from one copy of a sequence's KV cache, leaving out the tokens
+ * before `first`. A cache that several layers share counts once for each of them. */
 size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens);
 
-/* All that follows from the plan alone. It points into the plan and the config. */
+/* The part of the summary that needs no device. It points into the plan and the config. */
 ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan);
 
-/* The sequences of a length, and the tokens of the longest ones, that so many pages on each rank
- * hold. */
-int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens);
+/* How many sequences of `tokens` are sure to fit at once in `pages` pages a rank, if their first
+ * `shared_tokens` are the same. */
+int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens, int shared_tokens);
+/* How many tokens `pages` pages a rank hold, counted in sequences of the longest context. The
+ * length matters because sliding-window layers make long sequences cheaper for each token. */
 int64_t ls_plan_tokens(const ls_plan *plan, int pages);
 
 #endif

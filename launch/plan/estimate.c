@@ -1,5 +1,6 @@
-/* The matrices and attention of a layer each take a fixed time plus a multiple of their limit. Both
- * numbers are fitted to the rows whose batch is nearest, since kernels change with the batch. */
+/* The model behind the estimate: a layer's matrices, and its attention, each take a fixed time plus
+ * a multiple of their roofline time. Both coefficients are fitted to the measured rows whose batch
+ * size is nearest, because different batch sizes run different kernels. */
 #include "launch/plan/estimate.h"
 
 #include <math.h>
@@ -11,35 +12,36 @@
 #include "launch/bench/trial.h"
 #include "launch/results/results.h"
 
+/* One result row of `bench`. */
 typedef struct {
-    step_task task;
+    step_work work;
     int ranks;
-    ls_work rate; /* of one rank */
+    ls_work rate; /* the peak rates of one rank */
     double phase_s[LS_PHASES];
-    double step_s; /* NaN for a shard that ran alone */
-} sample;
+    double step_s; /* NaN for a shard that ran alone, with --shard-of */
+} measurement;
 
 typedef struct {
-    sample *items;
+    measurement *items;
     size_t count;
     link_speed link;
-} evidence;
+} measurements;
 
-/* False for a row without phase times. */
-static bool read_sample(const json_t *row, sample *to) {
+/* Returns false for a row without phase times. */
+static bool read_measurement(const json_t *row, measurement *to) {
 #define NUMBER(key) result_number(row, key)
     double ranks = NUMBER("ranks"), layers = NUMBER("layers"), collectives = NUMBER("collectives");
     if (!(layers >= 1 && layers < 1e6 && collectives >= 0 && collectives < 1e6))
         return false;
-    *to = (sample){{{{NUMBER("matrix_bytes"), NUMBER("matrix_flops")},
-                     {NUMBER("attention_bytes"), NUMBER("attention_flops")},
-                     (int)collectives,
-                     NUMBER("sent_bytes")},
-                    (int)layers,
-                    (int)NUMBER("batch")},
-                   (int)ranks,
-                   {NUMBER("read_bytes_per_s") / ranks, NUMBER("flops_per_s") / ranks},
-                   .step_s = NUMBER("shard_of") > 0 ? NAN : NUMBER("between_tokens_s")};
+    to->work.cost = (ls_cost){.matrices = {NUMBER("matrix_bytes"), NUMBER("matrix_flops")},
+                              .attention = {NUMBER("attention_bytes"), NUMBER("attention_flops")},
+                              .collectives = (int)collectives,
+                              .sent_bytes = NUMBER("sent_bytes")};
+    to->work.layers = (int)layers;
+    to->work.batch = (int)NUMBER("batch");
+    to->ranks = (int)ranks;
+    to->rate = (ls_work){NUMBER("read_bytes_per_s") / ranks, NUMBER("flops_per_s") / ranks};
+    to->step_s = NUMBER("shard_of") > 0 ? NAN : NUMBER("between_tokens_s");
     for (int phase = 0; phase < LS_PHASES; phase++)
         to->phase_s[phase] = NUMBER(phase_keys[phase]);
 #undef NUMBER
@@ -47,71 +49,99 @@ static bool read_sample(const json_t *row, sample *to) {
            to->rate.flops > 0;
 }
 
-static double layer_limit_s(const step_task *task, int phase, ls_work rate) {
-    return ls_limit_s(phase == LS_MATRICES ? task->cost.matrices : task->cost.attention, rate) /
-           task->layers;
+/* The roofline time of one layer in a phase, which is LS_MATRICES or LS_ATTENTION. */
+static double layer_roofline_s(const step_work *work, int phase, ls_work rate) {
+    return ls_limit_s(phase == LS_MATRICES ? work->cost.matrices : work->cost.attention, rate) /
+           work->layers;
 }
 
-/* By least squares of the relative errors. A fixed time shows only if the sizes differ enough. */
-static double fit_phase(const sample *near, size_t count, int phase, const step_task *task,
-                        ls_work rate) {
-    double uu = 0, uv = 0, vv = 0, u1 = 0, v1 = 0, least = INFINITY, most = 0;
-    for (const sample *each = near; each < near + count; each++) {
-        double limit_s = layer_limit_s(&each->task, phase, each->rate);
-        double u = each->task.layers / each->phase_s[phase], v = u * limit_s;
-        uu += u * u, uv += u * v, vv += v * v, u1 += u, v1 += v;
-        least = fmin(least, limit_s), most = fmax(most, limit_s);
+/* Fits a layer's time in a phase as fixed_s + factor * roofline, and predicts the phase's time for
+ * `work`. To minimise relative errors, each row's equation is divided by its measured time, which
+ * gives fixed_s * u + factor * v = 1, and these are solved by least squares. */
+static double predict_phase(const measurement *rows, size_t count, int phase, const step_work *work,
+                            ls_work rate) {
+    double sum_uu = 0, sum_uv = 0, sum_vv = 0, sum_u = 0, sum_v = 0;
+    double shortest_s = INFINITY, longest_s = 0;
+    for (const measurement *row = rows; row < rows + count; row++) {
+        double roofline_s = layer_roofline_s(&row->work, phase, row->rate);
+        double u = row->work.layers / row->phase_s[phase];
+        double v = u * roofline_s;
+        sum_uu += u * u;
+        sum_uv += u * v;
+        sum_vv += v * v;
+        sum_u += u;
+        sum_v += v;
+        shortest_s = fmin(shortest_s, roofline_s);
+        longest_s = fmax(longest_s, roofline_s);
     }
-    double fixed_s = (u1 * vv - v1 * uv) / (uu * vv - uv * uv), factor = (v1 - fixed_s * uv) / vv;
-    if (most < 1.5 * least || !(fixed_s > 0 && factor > 0))
-        fixed_s = 0, factor = v1 / vv;
-    return task->layers * (fixed_s + factor * layer_limit_s(task, phase, rate));
+    double fixed_s = (sum_u * sum_vv - sum_v * sum_uv) / (sum_uu * sum_vv - sum_uv * sum_uv);
+    double factor = (sum_v - fixed_s * sum_uv) / sum_vv;
+    /* A fixed time can be told from the factor only if the rows differ enough in size. */
+    if (longest_s < 1.5 * shortest_s || !(fixed_s > 0 && factor > 0)) {
+        fixed_s = 0;
+        factor = sum_v / sum_vv;
+    }
+    return work->layers * (fixed_s + factor * layer_roofline_s(work, phase, rate));
 }
 
-/* From the samples of other rank counts than `left_out`. Returns the sum, NaN if there are none. */
-static double predict(const evidence *all, int left_out, const step_task *task, double *phase_s) {
-    sample *near = ls_alloc(all->count, sizeof *near);
+/* Copies to `nearest` the rows whose batch size is nearest to `batch` by ratio, leaving out those
+ * measured on `excluded_ranks` ranks. Returns their number. */
+static size_t find_nearest(const measurements *all, int excluded_ranks, int batch,
+                           measurement *nearest) {
     size_t count = 0;
-    double nearest = INFINITY;
-    for (const sample *each = all->items; each < all->items + all->count; each++) {
-        double distance = fabs(log((double)each->task.batch / task->batch));
-        if (each->ranks == left_out || distance > nearest)
+    double least_distance = INFINITY;
+    for (const measurement *row = all->items; row < all->items + all->count; row++) {
+        double distance = fabs(log((double)row->work.batch / batch));
+        if (row->ranks == excluded_ranks || distance > least_distance)
             continue;
-        count = distance < nearest ? 0 : count;
-        nearest = distance;
-        near[count++] = *each;
+        if (distance < least_distance)
+            count = 0;
+        least_distance = distance;
+        nearest[count++] = *row;
     }
+    return count;
+}
+
+/* Predicts each phase's time from the rows that were not measured on `excluded_ranks` ranks.
+ * Returns the step's time, or NaN if there are no such rows. */
+static double predict_step(const measurements *all, int excluded_ranks, const step_work *work,
+                           double *phase_s) {
+    measurement *nearest = ls_alloc(all->count, sizeof *nearest);
+    size_t count = find_nearest(all, excluded_ranks, work->batch, nearest);
+    /* The rates, the sampling time per sequence and the host's time are means over those rows. */
     ls_work rate = {0};
     phase_s[LS_SAMPLING] = phase_s[LS_HOST] = 0;
-    for (const sample *each = near; each < near + count; each++) {
-        rate = ls_add_work(
-            rate, (ls_work){each->rate.bytes / (double)count, each->rate.flops / (double)count});
+    for (const measurement *row = nearest; row < nearest + count; row++) {
+        rate.bytes += row->rate.bytes / (double)count;
+        rate.flops += row->rate.flops / (double)count;
         phase_s[LS_SAMPLING] +=
-            each->phase_s[LS_SAMPLING] * task->batch / each->task.batch / (double)count;
-        phase_s[LS_HOST] += each->phase_s[LS_HOST] / (double)count;
+            row->phase_s[LS_SAMPLING] * work->batch / row->work.batch / (double)count;
+        phase_s[LS_HOST] += row->phase_s[LS_HOST] / (double)count;
     }
-    phase_s[LS_MATRICES] = fit_phase(near, count, LS_MATRICES, task, rate);
-    phase_s[LS_ATTENTION] = fit_phase(near, count, LS_ATTENTION, task, rate);
-    phase_s[LS_COLLECTIVES] = task->cost.collectives * all->link.latency_s +
-                              task->cost.sent_bytes / all->link.bytes_per_s;
-    free(near);
-    double sum_s = 0;
+    phase_s[LS_MATRICES] = predict_phase(nearest, count, LS_MATRICES, work, rate);
+    phase_s[LS_ATTENTION] = predict_phase(nearest, count, LS_ATTENTION, work, rate);
+    phase_s[LS_COLLECTIVES] = work->cost.collectives * all->link.latency_s +
+                              work->cost.sent_bytes / all->link.bytes_per_s;
+    free(nearest);
+    double step_s = 0;
     for (int phase = 0; phase < LS_PHASES; phase++)
-        sum_s += phase_s[phase];
-    return sum_s;
+        step_s += phase_s[phase];
+    return step_s;
 }
 
-static estimate_check check_rank_count(const evidence *all, int ranks) {
+/* Predicts the rows of one rank count from all the others, and reports the errors. */
+static estimate_check cross_validate(const measurements *all, int ranks) {
     estimate_check check = {.ranks = ranks};
     double *errors = ls_alloc(all->count, sizeof *errors), phase_s[LS_PHASES];
-    for (const sample *each = all->items; each < all->items + all->count; each++) {
-        double error = each->ranks == ranks
-                           ? predict(all, ranks, &each->task, phase_s) / each->step_s - 1
-                           : NAN;
+    for (const measurement *row = all->items; row < all->items + all->count; row++) {
+        if (row->ranks != ranks)
+            continue;
+        double error = predict_step(all, ranks, &row->work, phase_s) / row->step_s - 1;
         if (!isfinite(error))
             continue;
         errors[check.rows++] = error;
-        check.worst_error = fabs(error) > fabs(check.worst_error) ? error : check.worst_error;
+        if (fabs(error) > fabs(check.worst_error))
+            check.worst_error = error;
     }
     check.median_error = quantiles_of(errors, check.rows).median;
     free(errors);
@@ -119,39 +149,48 @@ static estimate_check check_rank_count(const evidence *all, int ranks) {
 }
 
 static int compare_ranks(const void *a, const void *b) {
-    return ((const sample *)a)->ranks - ((const sample *)b)->ranks;
+    return ((const measurement *)a)->ranks - ((const measurement *)b)->ranks;
 }
 
-static void note_device(estimate *result, const char *device) {
+/* Appends a device's name to the estimate's list, unless it is there already. */
+static void note_device(step_estimate *result, const char *device) {
     size_t used = strlen(result->devices);
     if (!strstr(result->devices, device))
         snprintf(result->devices + used, sizeof result->devices - used, "%s%s", used ? "; " : "",
                  device);
 }
 
-bool estimate_step(const char *results_path, link_speed link, step_task task, estimate *result,
+bool estimate_step(const char *results_path, link_speed link, step_work work, step_estimate *result,
                    ls_error *error) {
     json_t *rows = json_array();
     bool ok = read_results(results_path, rows, error);
-    evidence all = {ls_alloc(json_array_size(rows), sizeof(sample)), 0, link};
-    *result = (estimate){0};
-    for (size_t i = 0; ok && i < json_array_size(rows); i++)
-        if (read_sample(json_array_get(rows, i), &all.items[all.count])) {
-            note_device(result, result_text(json_array_get(rows, i), "device"));
-            result->rows = (int)++all.count;
+    measurements all = {.items = ls_alloc(json_array_size(rows), sizeof(measurement)),
+                        .link = link};
+    *result = (step_estimate){0};
+    for (size_t i = 0; ok && i < json_array_size(rows); i++) {
+        const json_t *row = json_array_get(rows, i);
+        if (read_measurement(row, &all.items[all.count])) {
+            note_device(result, result_text(row, "device"));
+            all.count++;
         }
+    }
     json_decref(rows);
-    qsort(all.items, all.count, sizeof(sample), compare_ranks);
+    result->rows = (int)all.count;
+    qsort(all.items, all.count, sizeof(measurement), compare_ranks);
 
-    result->step_s = predict(&all, 0, &task, result->phase_s);
+    result->step_s = predict_step(&all, 0, &work, result->phase_s);
     for (size_t i = 0; i < all.count && result->check_count < MAX_CHECKS; i++) {
         if (i > 0 && all.items[i].ranks == all.items[i - 1].ranks)
             continue;
-        result->checks[result->check_count] = check_rank_count(&all, all.items[i].ranks);
-        result->check_count += result->checks[result->check_count].rows > 0;
+        estimate_check check = cross_validate(&all, all.items[i].ranks);
+        if (check.rows > 0)
+            result->checks[result->check_count++] = check;
     }
     free(all.items);
-    return ok && (isfinite(result->step_s) ||
-                  ls_fail(error, "%s has no row of a batch with phase times; run bench --json",
-                          results_path));
+    if (ok && !isfinite(result->step_s))
+        return ls_fail(error,
+                       "%s has no row of a fixed batch with phase times; write some with "
+                       "bench --json",
+                       results_path);
+    return ok;
 }

@@ -1,5 +1,5 @@
-/* The time of a decode step on ranks that are not at hand, from `bench`'s rows for some that are.
- */
+/* Estimates the time of a decode step on a rank count that has not been measured, from the result
+ * rows that `bench --json` wrote for other rank counts. */
 #ifndef LOCKSTEP_LAUNCH_PLAN_ESTIMATE_H
 #define LOCKSTEP_LAUNCH_PLAN_ESTIMATE_H
 
@@ -8,15 +8,17 @@
 #include "lockstep/measure.h"
 
 typedef struct {
-    double latency_s, bytes_per_s; /* of one collective, and of one rank's link */
+    double latency_s;   /* of one collective */
+    double bytes_per_s; /* of one rank's link */
 } link_speed;
 
 typedef struct {
     ls_cost cost; /* of the busiest rank */
     int layers, batch;
-} step_task;
+} step_work;
 
-/* How estimates for the rows of one rank count, made from all other rows, compare with them. */
+/* Cross-validation: the errors when the rows of one rank count are predicted from all the others.
+ */
 typedef struct {
     int ranks, rows;
     double median_error, worst_error; /* (estimate - measurement) / measurement */
@@ -26,13 +28,14 @@ enum { MAX_CHECKS = 32 };
 
 typedef struct {
     double phase_s[LS_PHASES], step_s;
-    int rows;          /* that it rests on */
-    char devices[256]; /* of those rows, which need not be the planned one */
+    int rows;          /* the measured rows that the estimate is based on */
+    char devices[256]; /* the devices of those rows, which may differ from the planned one */
     estimate_check checks[MAX_CHECKS];
     int check_count;
-} estimate;
+} step_estimate;
 
-bool estimate_step(const char *results_path, link_speed link, step_task task, estimate *result,
+/* Fails if the file cannot be read, or has no row with phase times. */
+bool estimate_step(const char *results_path, link_speed link, step_work work, step_estimate *result,
                    ls_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-/* A plan for people to read. */
+/* Prints a plan as text and tables, for `plan` without --json. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -7,13 +7,14 @@
 #include "launch/cli/display.h"
 #include "launch/plan/plan.h"
 
-enum { BAR_CELLS = 30 };
+enum { BAR_CELLS = 30, INDENT = 2 };
 
-/* Returns a bar that shows how a rank's memory is used under the load. Free it. */
+/* Draws a rank's memory use under the load, such as "[WWWsKK....] 60%". The bar ends with '>' if
+ * the load overflows the device. The caller frees it. */
 static char *memory_bar(const plan_report *report, const ls_rank_summary *rank) {
     double load_bytes = rank->token_bytes * report->context * report->given->sequences;
     const struct {
-        char mark;
+        char letter;
         double bytes;
     } parts[] = {{'W', (double)rank->weight_bytes},
                  {'s', (double)(rank->scratch_bytes + report->reserve_bytes)},
@@ -25,61 +26,112 @@ static char *memory_bar(const plan_report *report, const ls_rank_summary *rank) 
     for (int i = 0; i < LS_COUNT(parts); i++) {
         share += parts[i].bytes / (double)report->given->device_bytes;
         for (; cell < fmin(round(share * BAR_CELLS), BAR_CELLS); cell++)
-            cells[cell] = parts[i].mark;
+            cells[cell] = parts[i].letter;
     }
     return ls_format("[%s%c %.0f%%", cells, share > 1 ? '>' : ']', 100 * share);
 }
 
+static void print_with_legend_and_destroy(table *finished) {
+    putchar('\n');
+    table_print(finished, stdout);
+    table_print_legend(finished, stdout);
+    table_destroy(finished);
+}
+
+static void print_ranks(const plan_report *report) {
+    table *ranks = create_rank_table((table_column){
+        .heading = "memory use",
+        .meaning = "W weights, s scratch and libraries, K the KV cache that the load fills"});
+    for (int i = 0; i < report->summary.ranks; i++) {
+        char *bar = memory_bar(report, &report->summary.rank[i]);
+        add_rank_row(ranks, i, &report->summary.rank[i], bar);
+        free(bar);
+    }
+    print_with_legend_and_destroy(ranks);
+}
+
 static void print_variants(const plan_report *report) {
-    printf("\n  layout     type  one sequence  tokens      sequences  fewest %s\n",
-           report->summary.on_gpu ? "GPUs" : "ranks");
+    const table_column columns[] = {
+        {.heading = "layout",
+         .meaning = "--kv-layout, which copies or splits a KV head that ranks share; * is chosen"},
+        {.heading = "type", .meaning = "--kv-dtype, in which keys and values are stored"},
+        {.heading = "one sequence",
+         .meaning = "one copy of the KV cache of a sequence of the load",
+         .right_aligned = true},
+        {.heading = "tokens",
+         .meaning = "what --kv-memory holds, or else all the memory that the model leaves",
+         .right_aligned = true},
+        {.heading = "sequences",
+         .meaning = "how many sequences of the load's length are sure to fit there at once",
+         .right_aligned = true},
+        {.heading = report->summary.on_gpu ? "fewest GPUs" : "fewest ranks",
+         .meaning = "the smallest number that holds the whole load",
+         .right_aligned = true},
+    };
+    table *variants = table_create(columns, LS_COUNT(columns), INDENT);
     for (int layout = 0; layout < LAYOUTS; layout++)
         for (int type = 0; type < CACHE_TYPES; type++) {
-            const variant *found = &report->variants[layout][type];
-            printf("%c %-11s%-6s%-14s%-12lld%-11lld", found == report->chosen ? '*' : ' ',
-                   layout_names[layout], cache_type_names[type],
-                   ls_size(found->sequence_bytes).text, (long long)found->cache_tokens,
-                   (long long)found->max_sequences);
-            if (found->fewest_ranks)
-                printf("%d\n", found->fewest_ranks);
+            const cache_variant *variant = &report->variants[layout][type];
+            if (variant == report->chosen)
+                table_star_row(variants);
+            table_add(variants, "%s", layout_names[layout]);
+            table_add(variants, "%s", cache_type_names[type]);
+            table_add(variants, "%s", ls_size(variant->sequence_bytes).text);
+            table_add(variants, "%lld", (long long)variant->capacity.tokens);
+            table_add(variants, "%lld", (long long)variant->capacity.sequences);
+            if (variant->fewest_ranks)
+                table_add(variants, "%d", variant->fewest_ranks);
             else
-                puts("none will do");
+                table_add(variants, "never fits");
         }
+    print_with_legend_and_destroy(variants);
 }
 
 static void print_designs(const plan_report *report) {
-    puts("\n  design  KV heads  one sequence");
-    for (const design *other = report->designs; other < report->designs + DESIGNS; other++) {
-        printf("%c %-8s",
-               other->kv_heads == (report->summary.latent_width ? 0 : report->summary.kv_heads)
-                   ? '*'
-                   : ' ',
-               other->name);
-        if (other->kv_heads)
-            printf("%-10d", other->kv_heads);
+    const table_column columns[] = {
+        {.heading = "design",
+         .meaning = "the same layers and query heads with this attention; * is the model's own"},
+        {.heading = "KV heads",
+         .meaning = "in each layer; MLA caches one latent vector a token in their place",
+         .right_aligned = true},
+        {.heading = "one sequence",
+         .meaning = "one copy of the KV cache of a sequence of the load, in the chosen type",
+         .right_aligned = true},
+    };
+    table *designs = table_create(columns, LS_COUNT(columns), INDENT);
+    int own_kv_heads = report->summary.latent_width ? 0 : report->summary.kv_heads;
+    for (int i = 0; i < DESIGNS; i++) {
+        const attention_design *design = &report->designs[i];
+        if (design->kv_heads == own_kv_heads)
+            table_star_row(designs);
+        table_add(designs, "%s", design->name);
+        if (design->kv_heads)
+            table_add(designs, "%d", design->kv_heads);
         else
-            fputs("latent    ", stdout);
-        puts(ls_size(other->sequence_bytes).text);
+            table_add(designs, "latent");
+        table_add(designs, "%s", ls_size(design->sequence_bytes).text);
     }
+    print_with_legend_and_destroy(designs);
 }
 
 static void print_estimate(const plan_report *report) {
     const options *given = report->given;
-    const estimate *step = &report->step;
+    const step_estimate *step = &report->step;
     const double *phase_s = step->phase_s;
     printf("\nEstimate %.3g ms a decode step, %.0f tokens/s; not measured\n", 1e3 * step->step_s,
            given->sequences / step->step_s);
-    printf("         matrices %.3g, attention %.3g, collectives %.3g, the rest %.3g\n",
+    printf("         matrices %.3g ms, attention %.3g ms, collectives %.3g ms, sampling and "
+           "host %.3g ms\n",
            1e3 * phase_s[LS_MATRICES], 1e3 * phase_s[LS_ATTENTION], 1e3 * phase_s[LS_COLLECTIVES],
            1e3 * (phase_s[LS_SAMPLING] + phase_s[LS_HOST]));
     printf("         from %d measured rows (%s), and links of %g us and %.3g GB/s\n", step->rows,
            step->devices, given->link_microseconds, (double)given->link_bytes / 1e9);
     if (step->check_count == 0)
-        puts("         unchecked: that takes rows of two rank counts");
+        puts("         its accuracy is unknown: checking it needs rows from two rank counts");
     for (const estimate_check *check = step->checks; check < step->checks + step->check_count;
          check++)
-        printf("         the %d rows of -np %d, estimated from the others: median %+.0f%%, worst "
-               "%+.0f%%\n",
+        printf("         error in predicting the %d rows of -np %d from the other rows: median "
+               "%+.0f%%, worst %+.0f%%\n",
                check->rows, check->ranks, 100 * check->median_error, 100 * check->worst_error);
 }
 
@@ -91,27 +143,15 @@ void print_plan_table(const plan_report *report) {
            ls_size(given->device_bytes).text, summary->on_gpu ? "cuda" : "cpu",
            ls_size(report->reserve_bytes).text);
     printf("Load     %d x %d tokens %s; memory holds %lld such sequences\n", given->sequences,
-           report->context,
-           report->chosen->max_sequences >= given->sequences ? "fits" : "does not fit",
-           (long long)report->chosen->max_sequences);
-    if (report->chosen->max_sequences >= given->sequences)
+           report->context, report->load_fits ? "fits" : "does not fit",
+           (long long)report->chosen->capacity.sequences);
+    if (report->load_fits)
         printf("         run it with %s\n", report->options);
     if (report->context > report->model_context)
         printf("         the model itself has only %d positions\n", report->model_context);
     if (report->refusal.message[0])
         printf("         %s\n", report->refusal.message);
-    putchar('\n');
-    table *ranks = create_rank_table((table_column){
-        .heading = "memory use",
-        .meaning = "W weights, s scratch and libraries, K the KV cache that the load fills"});
-    for (int i = 0; i < summary->ranks; i++) {
-        char *bar = memory_bar(report, &summary->rank[i]);
-        add_rank_row(ranks, i, &summary->rank[i], bar);
-        free(bar);
-    }
-    table_print(ranks, stdout);
-    table_print_legend(ranks, stdout);
-    table_destroy(ranks);
+    print_ranks(report);
     print_variants(report);
     print_designs(report);
     if (given->rates)

@@ -1,10 +1,10 @@
-"""`plan`, and that the engine keeps to it."""
+"""The `plan` command, and that the engine starts with the sizes that it predicts."""
 
 import json
 import re
 
 from tests.program.scratch import ScratchCase
-from tests.support.program import CORPUS, peak_memory, run
+from tests.support.program import CORPUS, json_lines, peak_memory, run
 
 MIB, GIB = 2**20, 2**30
 BYTES = ("weight_bytes", "cache_bytes", "scratch_bytes", "offload_bytes")
@@ -61,13 +61,38 @@ class Plan(ScratchCase):
             ]
             self.assertEqual(fits, [False] * (fewest - 1) + [True])
 
-    def test_the_advised_options_hold_the_load(self):
+    def test_the_recommended_options_hold_the_load(self):
         load = [self.config(), "--context", 8192, "--sequences", 70, "--device", "cpu"]
         load += ["--device-memory", "100GB"]
         default = self.plan(*load)
-        advised = self.plan(*load, *default["options"].split())
+        recommended = self.plan(*load, *default["options"].split())
         self.assertLess(default["cache_tokens"], 70 * 8192)
-        self.assertEqual((advised["cache_tokens"], advised["refusal"]), (70 * 8192, None))
+        self.assertEqual((recommended["cache_tokens"], recommended["refusal"]), (70 * 8192, None))
+
+    def test_a_striped_plan_promises_only_what_the_engine_runs(self):
+        """Each sequence has 3 pages on 2 ranks, so one rank may get 2 pages of every sequence."""
+        model = self.config(layers=2, heads=4, kv_heads=1, head_width=16, hidden=32, vocabulary=64)
+        page_bytes = 2 * 16 * 16 * 2 * 2
+        layout, six_pages = ["--kv-layout", "stripe"], ["--kv-memory", 6 * page_bytes]
+        load = [model, "--device", "cpu", "--ranks", 2, "--context", 48, "--sequences", 4, *layout]
+        plan = self.plan(*load, *six_pages)
+        self.assertEqual((plan["max_sequences"], plan["fits"]), (3, False))
+
+        def bench_errors(*options):
+            cells = ["--context", 46, "--new-tokens", 1, "--batch", "3,4", "--repeats", 1]
+            cells += ["--dummy-weights", "--json", *layout, *options]
+            done = run("bench", model, *cells, ranks=2, back_end="cpu")
+            return [row.get("error") for row in json_lines(done.stdout)]
+
+        three, four = bench_errors(*six_pages)
+        self.assertIsNone(three)
+        self.assertIn("does not fit", four)
+        self.assertEqual(bench_errors(*plan["options"].split()), [None, None])
+
+    def test_every_table_has_a_legend(self):
+        output = run("plan", self.config()).stdout
+        for heading in ("layout", "one sequence", "fewest GPUs", "design", "KV heads"):
+            self.assertRegex(output, rf"\n +{heading}: +\S")
 
     def test_nothing_fits(self):
         plan = self.plan(self.config(), "--device-memory", "1GB")
@@ -104,7 +129,7 @@ class Plan(ScratchCase):
         self.assertEqual(plan["kv_bytes_per_sequence"], exact)
         self.assertLess(plan["ranks"][0]["kv_bytes_per_token"] * 32768, 1.01 * exact)
 
-    def banner(self, model, *options, ranks):
+    def startup_summary(self, model, *options, ranks):
         cell = ["--dummy-weights", "--context", 1, "--batch", 1, "--new-tokens", 1, "--repeats", 1]
         done = run("bench", model, *cell, *options, ranks=ranks, back_end="cpu")
         self.assertEqual(done.returncode, 0, done.stderr)
@@ -120,11 +145,11 @@ class Plan(ScratchCase):
             for ranks in (2, 3, 4, 6):
                 planned = self.plan(model, *memory, "--ranks", ranks, "--kv-layout", "stripe")
                 self.assertEqual(planned["cache_tokens"], ranks * one)
-            striped = self.banner(model, *memory, "--kv-layout", "stripe", ranks=6)
+            striped = self.startup_summary(model, *memory, "--kv-layout", "stripe", ranks=6)
             self.assertIn(f"Cache    {6 * one} tokens", striped)
             self.assertNotIn("would hold", striped)
             gain = 6 * one - kv_heads * one
-            self.assertIn(f"would hold {gain} more", self.banner(model, *memory, ranks=6))
+            self.assertIn(f"would hold {gain} more", self.startup_summary(model, *memory, ranks=6))
 
     def test_the_engine_starts_with_the_plans_table(self):
         model = self.model("qwen2-window-yarn", max_position_embeddings=100000)

@@ -5,6 +5,10 @@ ls_c_test(scheduler SOURCES scheduler.c simulator.c device.c LINK ls_schedule)
 ls_c_test(budget SOURCES budget.c LINK ls_schedule)
 ls_c_test(config SOURCES config.c LINK ls_model)
 
+# The public planning interface. It is part of the engine's library, but starts no MPI or device.
+ls_c_test(planner SOURCES planner.c LINK ls_engine)
+target_link_libraries(test_planner PRIVATE ls_cuda) # for the size of the CUDA workspace
+
 set(launch ${PROJECT_SOURCE_DIR}/launch)
 ls_c_test(findings SOURCES findings.c ${launch}/doctor/findings.c LINK ls_fields)
 ls_c_test(marking

@@ -1,0 +1,154 @@
+/* The public planning interface of lockstep/plan.h, on top of the engine's own sizing. */
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "engine/hub/hub.h"
+#include "engine/plan/cost.h"
+#include "lockstep/plan.h"
+
+struct ls_planner {
+    ls_location location;
+    ls_config config;
+};
+
+struct ls_deployment {
+    ls_config config;        /* a shallow copy of the planner's, with the position limit applied */
+    size_t *available_bytes; /* [rank] */
+    ls_plan_inputs inputs;   /* points to the two members above */
+    ls_plan plan;
+    ls_summary summary;
+    bool fits;
+    ls_error refusal; /* set if it does not fit */
+};
+
+ls_planner *ls_planner_create(const ls_settings *settings, ls_error *error) {
+    if (!settings->model) {
+        ls_error_set(error, "the settings need a model: a Hugging Face folder or hub name");
+        return NULL;
+    }
+    ls_planner *planner = ls_alloc(1, sizeof *planner);
+    if (ls_hub_locate(settings->model, LS_HUB_CONFIG, false, settings->progress, &planner->location,
+                      error) &&
+        ls_config_load(planner->location.folder, settings->reshaping, &planner->config, error))
+        return planner;
+    ls_planner_destroy(planner);
+    return NULL;
+}
+
+void ls_planner_destroy(ls_planner *planner) {
+    if (!planner)
+        return;
+    ls_config_free(&planner->config);
+    free(planner);
+}
+
+int ls_planner_max_context(const ls_planner *planner) {
+    return planner->config.max_positions;
+}
+
+size_t ls_planner_sequence_bytes(const ls_planner *planner, ls_cache_type type, int kv_heads,
+                                 int tokens) {
+    if ((unsigned)type > LS_CACHE_INT8 || kv_heads < LS_MLA_ATTENTION || tokens < 0)
+        return 0;
+    return ls_sequence_bytes(&planner->config, type, kv_heads, tokens);
+}
+
+/* Checks the arguments, and returns a deployment that has its inputs but no plan yet. */
+static ls_deployment *create_unplanned(const ls_planner *planner, const ls_settings *settings,
+                                       int ranks, size_t device_bytes, ls_error *error) {
+    if (ranks < 1) {
+        ls_error_set(error, "a plan needs at least 1 rank, not %d", ranks);
+        return NULL;
+    }
+    ls_deployment *self = ls_alloc(1, sizeof *self);
+    self->config = planner->config;
+    if (!ls_check_setting_ranges(settings, error) ||
+        !ls_check_settings(&self->config, settings, ranks, error)) {
+        ls_deployment_destroy(self);
+        return NULL;
+    }
+    self->available_bytes = ls_alloc(ranks, sizeof *self->available_bytes);
+    for (int rank = 0; rank < ranks; rank++)
+        self->available_bytes[rank] = device_bytes;
+    self->inputs = (ls_plan_inputs){.config = &self->config,
+                                    .settings = *settings,
+                                    .on_gpu = settings->device != LS_DEVICE_CPU,
+                                    .ranks = ranks,
+                                    .available_bytes = self->available_bytes};
+    return self;
+}
+
+bool ls_planner_capacity(const ls_planner *planner, const ls_settings *settings, int ranks,
+                         size_t device_bytes, int tokens, ls_capacity *capacity, ls_error *error) {
+    ls_deployment *deployment = create_unplanned(planner, settings, ranks, device_bytes, error);
+    if (!deployment)
+        return false;
+    ls_plan *plan = &deployment->plan;
+    ls_size_cache(&deployment->inputs, plan, &deployment->refusal);
+    capacity->tokens = ls_plan_tokens(plan, plan->room_pages);
+    capacity->sequences = ls_plan_sequences(plan, plan->room_pages, tokens, 0);
+    ls_deployment_destroy(deployment);
+    return true;
+}
+
+ls_deployment *ls_deployment_create(const ls_planner *planner, const ls_settings *settings,
+                                    int ranks, size_t device_bytes, ls_error *error) {
+    ls_deployment *self = create_unplanned(planner, settings, ranks, device_bytes, error);
+    if (!self)
+        return NULL;
+    self->fits = ls_make_plan(&self->inputs, &self->plan, &self->refusal);
+    self->summary = ls_summarise_plan(&self->inputs, &self->plan);
+    self->summary.folder = planner->location.folder;
+    self->summary.device_reason = "";
+
+    ls_plan striped = {0};
+    if (ls_plan_striped(&self->inputs, &self->plan, &striped))
+        self->summary.striped_tokens = ls_plan_tokens(&striped, striped.pages);
+    ls_plan_free(&striped);
+    return self;
+}
+
+void ls_deployment_destroy(ls_deployment *deployment) {
+    if (!deployment)
+        return;
+    ls_plan_free(&deployment->plan);
+    free(deployment->available_bytes);
+    free(deployment);
+}
+
+bool ls_deployment_fits(const ls_deployment *deployment, ls_error *reason) {
+    if (!deployment->fits && reason)
+        *reason = deployment->refusal;
+    return deployment->fits;
+}
+
+const ls_summary *ls_deployment_summary(const ls_deployment *deployment) {
+    return &deployment->summary;
+}
+
+size_t ls_deployment_reserve_bytes(const ls_deployment *deployment) {
+    return deployment->plan.reserve_bytes;
+}
+
+int64_t ls_deployment_sequences(const ls_deployment *deployment, int tokens, int shared_tokens) {
+    return ls_plan_sequences(&deployment->plan, deployment->plan.pages, tokens, shared_tokens);
+}
+
+size_t ls_deployment_kv_bytes(const ls_deployment *deployment, int sequences, int tokens) {
+    if (sequences < 1 || tokens < 1)
+        return 0;
+    const ls_plan *plan = &deployment->plan;
+    size_t pages = ls_sequence_pages(&plan->limits.tables, plan->limits.cp_size, tokens);
+    size_t sequence_bytes = pages * plan->page_bytes;
+    return sequence_bytes > SIZE_MAX / sequences ? SIZE_MAX : sequence_bytes * sequences;
+}
+
+int ls_deployment_busiest_rank(const ls_deployment *deployment) {
+    return ls_busiest_rank(&deployment->plan, deployment->inputs.ranks);
+}
+
+ls_cost ls_deployment_cost(const ls_deployment *deployment, int rank, ls_load load) {
+    if (rank < 0 || rank >= deployment->inputs.ranks)
+        return (ls_cost){0};
+    return ls_step_cost(&deployment->inputs, &deployment->plan, rank, load);
+}
