@@ -5,38 +5,42 @@
 
 size_t ls_reserve_bytes(const ls_budget *budget) {
     const size_t mib = 1 << 20;
-    return !budget->on_gpu ? 128 * mib : budget->collectives ? 2048 * mib : 1024 * mib;
+    if (!budget->on_gpu)
+        return 128 * mib;
+    return budget->collectives ? 2048 * mib : 1024 * mib;
 }
 
-static size_t other_bytes(const ls_budget *budget) {
+static size_t overhead_bytes(const ls_budget *budget) {
     return budget->scratch_bytes + ls_reserve_bytes(budget);
 }
 
 size_t ls_room_bytes(const ls_budget *budget) {
-    size_t fixed_bytes =
-        budget->weight_bytes + other_bytes(budget) + (budget->on_gpu ? 0 : budget->offload_bytes);
+    size_t fixed_bytes = budget->weight_bytes + overhead_bytes(budget) +
+                         (budget->on_gpu ? 0 : budget->offload_bytes);
     return LS_MAX(budget->available_bytes, fixed_bytes) - fixed_bytes;
 }
 
 int ls_budget_pages(const ls_budget *budget, ls_error *error) {
-    if (budget->weight_bytes + other_bytes(budget) + budget->page_bytes > budget->available_bytes) {
+    if (budget->weight_bytes + overhead_bytes(budget) + budget->page_bytes >
+        budget->available_bytes) {
         ls_error_set(error,
                      "the model does not fit: a rank needs %s for weights and %s for scratch and "
                      "libraries, and has %s of %s memory; use more %s, or a smaller model",
-                     ls_size(budget->weight_bytes).text, ls_size(other_bytes(budget)).text,
+                     ls_size(budget->weight_bytes).text, ls_size(overhead_bytes(budget)).text,
                      ls_size(budget->available_bytes).text, budget->on_gpu ? "GPU" : "host",
                      budget->on_gpu ? "GPUs" : "nodes");
         return 0;
     }
-    size_t left_bytes = ls_room_bytes(budget), room = left_bytes / budget->page_bytes;
-    if (room == 0) {
+    size_t room_bytes = ls_room_bytes(budget);
+    size_t room_pages = room_bytes / budget->page_bytes;
+    if (room_pages == 0) {
         ls_error_set(error, "--kv-offload %s leaves no memory for the cache itself",
                      ls_size(budget->offload_bytes).text);
         return 0;
     }
-    if (budget->asked_bytes > left_bytes) {
+    if (budget->asked_bytes > room_bytes) {
         ls_error_set(error, "--kv-memory %s does not fit: beside the model a rank has %s left",
-                     ls_size(budget->asked_bytes).text, ls_size(left_bytes).text);
+                     ls_size(budget->asked_bytes).text, ls_size(room_bytes).text);
         return 0;
     }
     if (budget->asked_bytes > 0 && budget->asked_bytes < budget->page_bytes) {
@@ -46,8 +50,9 @@ int ls_budget_pages(const ls_budget *budget, ls_error *error) {
     }
     size_t pages = budget->asked_bytes / budget->page_bytes;
     if (budget->asked_bytes == 0) {
-        pages = budget->on_gpu ? room : LS_MAX(LS_CEIL_DIV(room, 2), budget->least_pages);
-        pages = LS_MIN(LS_MIN(pages, room), budget->useful_pages);
+        pages =
+            budget->on_gpu ? room_pages : LS_MAX(LS_CEIL_DIV(room_pages, 2), budget->least_pages);
+        pages = LS_MIN(LS_MIN(pages, room_pages), budget->useful_pages);
     }
     return (int)LS_MIN(pages, LS_MAX_PAGES);
 }

@@ -4,10 +4,11 @@
 
 #include "base/host.h"
 
-LIST_HEAD(nodes, ls_node);
+LIST_HEAD(node_list, ls_prefix_node);
 
 struct ls_index {
-    struct nodes *buckets, unused;
+    struct node_list *buckets;
+    struct node_list unused; /* removed nodes, kept for reuse */
     size_t bucket_count;
     int tables;
     uint64_t hash_key;
@@ -15,13 +16,16 @@ struct ls_index {
 
 ls_index *ls_index_create(size_t buckets, int tables, uint64_t hash_key) {
     ls_index *index = ls_alloc(1, sizeof *index);
-    *index = (ls_index){ls_alloc(buckets, sizeof(struct nodes)), {NULL}, buckets, tables, hash_key};
+    *index = (ls_index){.buckets = ls_alloc(buckets, sizeof(struct node_list)),
+                        .bucket_count = buckets,
+                        .tables = tables,
+                        .hash_key = hash_key};
     return index;
 }
 
-static void free_nodes(struct nodes *list) {
-    for (ls_node *node = LIST_FIRST(list), *next; node; node = next) {
-        next = LIST_NEXT(node, chain);
+static void free_nodes(struct node_list *list) {
+    for (ls_prefix_node *node = LIST_FIRST(list), *next; node; node = next) {
+        next = LIST_NEXT(node, link);
         free(node);
     }
 }
@@ -34,7 +38,7 @@ void ls_index_destroy(ls_index *index) {
     free(index);
 }
 
-static struct nodes *bucket_of(const ls_index *index, ls_node_key key) {
+static struct node_list *bucket_of(const ls_index *index, ls_prefix_key key) {
     uint64_t hash = ls_mix(index->hash_key ^ key.space.words[0]) ^ key.space.words[1];
     hash = ls_mix(hash) ^ (uintptr_t)key.parent;
     for (int i = 0; i < LS_PAGE_TOKENS; i += 2)
@@ -42,9 +46,9 @@ static struct nodes *bucket_of(const ls_index *index, ls_node_key key) {
     return &index->buckets[ls_mix(hash) % index->bucket_count];
 }
 
-ls_node *ls_index_find(const ls_index *index, ls_node_key key) {
-    ls_node *node = NULL;
-    LIST_FOREACH (node, bucket_of(index, key), chain)
+ls_prefix_node *ls_index_find(const ls_index *index, ls_prefix_key key) {
+    ls_prefix_node *node = NULL;
+    LIST_FOREACH (node, bucket_of(index, key), link)
         if (node->parent == key.parent && node->cp_rank == key.cp_rank &&
             memcmp(&node->space, &key.space, sizeof key.space) == 0 &&
             memcmp(node->tokens, key.tokens, sizeof node->tokens) == 0)
@@ -52,33 +56,38 @@ ls_node *ls_index_find(const ls_index *index, ls_node_key key) {
     return node;
 }
 
-static ls_node *add_node(ls_index *index, ls_node_key key) {
-    ls_node *node = LIST_FIRST(&index->unused);
+static ls_prefix_node *add_node(ls_index *index, ls_prefix_key key) {
+    ls_prefix_node *node = LIST_FIRST(&index->unused);
     if (node)
-        LIST_REMOVE(node, chain);
+        LIST_REMOVE(node, link);
     else
-        node = ls_alloc(1, sizeof *node + index->tables * sizeof(ls_place));
-    *node = (ls_node){.space = key.space, .parent = key.parent, .cp_rank = key.cp_rank};
+        node = ls_alloc(1, sizeof *node + index->tables * sizeof(ls_cache_entry));
+    *node = (ls_prefix_node){.space = key.space, .parent = key.parent, .cp_rank = key.cp_rank};
     memcpy(node->tokens, key.tokens, sizeof node->tokens);
     for (int table = 0; table < index->tables; table++)
-        node->places[table] = (ls_place){.node = node, .page = LS_NO_PAGE, .host_page = LS_NO_PAGE};
+        node->entries[table] =
+            (ls_cache_entry){.node = node, .page = LS_NO_PAGE, .host_page = LS_NO_PAGE};
     if (key.parent)
-        key.parent->users++;
-    struct nodes *bucket = bucket_of(index, key);
-    LIST_INSERT_HEAD(bucket, node, chain);
+        key.parent->ref_count++;
+    struct node_list *bucket = bucket_of(index, key);
+    LIST_INSERT_HEAD(bucket, node, link);
     return node;
 }
 
-ls_node *ls_index_use(ls_index *index, ls_node_key key) {
-    ls_node *node = ls_index_find(index, key);
-    node = node ? node : add_node(index, key);
-    node->users++;
+ls_prefix_node *ls_index_acquire(ls_index *index, ls_prefix_key key) {
+    ls_prefix_node *node = ls_index_find(index, key);
+    if (!node)
+        node = add_node(index, key);
+    node->ref_count++;
     return node;
 }
 
-void ls_index_leave(ls_index *index, ls_node *node) {
-    for (; node && --node->users == 0; node = node->parent) {
-        LIST_REMOVE(node, chain);
-        LIST_INSERT_HEAD(&index->unused, node, chain);
+void ls_index_release(ls_index *index, ls_prefix_node *node) {
+    for (; node; node = node->parent) {
+        node->ref_count--;
+        if (node->ref_count > 0)
+            return;
+        LIST_REMOVE(node, link);
+        LIST_INSERT_HEAD(&index->unused, node, link);
     }
 }

@@ -1,6 +1,9 @@
-/* The prefixes that the cache knows: a tree with a node for each 16 tokens, found by comparing the
- * tokens themselves. A node lasts while it has a page somewhere, a child or another user, so the
- * end of a long prefix is still found when a window has let its beginning go. */
+/* The prefix cache's index: a radix tree with one node for each full page of tokens. A node's
+ * children are found through one hash table, and a hit compares the tokens themselves, so a hash
+ * collision cannot return the wrong page.
+ *
+ * Nodes are reference-counted by their pages, their children and the sequences that end at them. So
+ * the end of a long prefix is still found after a sliding window has released its beginning. */
 #ifndef LOCKSTEP_ENGINE_CACHE_INDEX_H
 #define LOCKSTEP_ENGINE_CACHE_INDEX_H
 
@@ -10,48 +13,48 @@
 
 enum { LS_NO_PAGE = -1 };
 
-/* Only sequences of one name space share nodes. */
+/* Keeps tenants apart: only sequences of the same namespace share nodes. */
 typedef struct {
     uint64_t words[2];
 } ls_namespace;
 
-typedef struct ls_node ls_node;
+typedef struct ls_prefix_node ls_prefix_node;
 
-/* Where a node's tokens are cached for one page table. The pool keeps this. */
-typedef struct ls_place {
-    ls_node *node;
-    int32_t page, host_page;
-    TAILQ_ENTRY(ls_place) age; /* among those with a host page */
-} ls_place;
+/* Where one page table's keys and values for a node's tokens are cached. pool.c maintains it. */
+typedef struct ls_cache_entry {
+    ls_prefix_node *node;
+    int32_t page, host_page;              /* either or both may be LS_NO_PAGE */
+    TAILQ_ENTRY(ls_cache_entry) host_lru; /* in the list of entries that have a host page */
+} ls_cache_entry;
 
 typedef struct {
     ls_namespace space;
-    ls_node *parent; /* NULL for a sequence's first tokens */
-    const int32_t *tokens;
-    int cp_rank; /* that has its pages */
-} ls_node_key;
+    ls_prefix_node *parent; /* NULL for a sequence's first page */
+    const int32_t *tokens;  /* [LS_PAGE_TOKENS] */
+    int cp_rank;            /* the context-parallel rank that stores the node's pages */
+} ls_prefix_key;
 
-struct ls_node {
+struct ls_prefix_node {
     ls_namespace space;
-    ls_node *parent;
+    ls_prefix_node *parent;
     int32_t tokens[LS_PAGE_TOKENS];
     int cp_rank;
-    int users;
-    LIST_ENTRY(ls_node) chain; /* of its bucket, or of the unused nodes */
-    ls_place places[];         /* [table] */
+    int ref_count;
+    LIST_ENTRY(ls_prefix_node) link; /* in its hash bucket, or in the list of unused nodes */
+    ls_cache_entry entries[];        /* [table] */
 };
 
 typedef struct ls_index ls_index;
 
-/* `hash_key` is secret, so that no prompt can crowd a bucket. */
+/* `hash_key` must be secret, so that nobody can craft prompts that all fall into one bucket. */
 ls_index *ls_index_create(size_t buckets, int tables, uint64_t hash_key);
 void ls_index_destroy(ls_index *index);
 
-/* NULL on a miss. */
-ls_node *ls_index_find(const ls_index *index, ls_node_key key);
-/* Finds or makes the node, and counts the caller as a user. */
-ls_node *ls_index_use(ls_index *index, ls_node_key key);
-/* Accepts NULL. */
-void ls_index_leave(ls_index *index, ls_node *node);
+/* Returns NULL on a miss. */
+ls_prefix_node *ls_index_find(const ls_index *index, ls_prefix_key key);
+/* Finds or adds the node, and gives the caller a reference to it. */
+ls_prefix_node *ls_index_acquire(ls_index *index, ls_prefix_key key);
+/* Drops a reference. A node without any is removed, and releases its parent. Accepts NULL. */
+void ls_index_release(ls_index *index, ls_prefix_node *node);
 
 #endif

@@ -1,46 +1,68 @@
-/* A sequence's pages, in all its tables. Sequences share the pages of a common prefix, and one that
- * is about to write to a shared page gets a copy of it first. */
+/* One sequence's page tables (vLLM's block tables). Sequences share the pages of a common prefix,
+ * with copy-on-write: a sequence that is about to write to a shared page gets its own copy. */
 #ifndef LOCKSTEP_ENGINE_CACHE_PAGES_H
 #define LOCKSTEP_ENGINE_CACHE_PAGES_H
 
 #include "engine/cache/pool.h"
 
 typedef struct {
-    int32_t *ids; /* [page][table]; a table has those from ls_first_page(slid_to) on */
-    int count;
-    int tokens;      /* that steps have written, or will have before the next one reads them */
-    int slid_to;     /* the position for which the windows were last trimmed */
-    int page_offset; /* the member that has the first page */
-    int sent;        /* pages that the devices' tables have */
+    /* [page index][table]. A sliding-window table has released the pages before
+     * ls_first_page(window_position), and its ids for them are stale. */
+    int32_t *ids;
+    int count; /* page indices in use */
+    /* Tokens whose keys and values are cached, or will be before the next step reads them. */
+    int computed_tokens;
+    int window_position; /* the token position to which the sliding windows were last moved */
+    int page_offset;     /* the context-parallel rank that stores the first page */
+    int synced_count;    /* page indices that the devices' copies of the tables already have */
     ls_namespace space;
-    int indexed;
-    ls_node *tip; /* the node of the last of those */
+    int indexed_count;         /* page indices that have been entered into the prefix cache */
+    ls_prefix_node *last_node; /* of those pages; the sequence holds a reference to it */
 } ls_pages;
 
-/* Readies an empty list for a sequence of these tokens. */
-void ls_pages_begin(const ls_pool *pool, ls_pages *pages, ls_namespace space, const int32_t *tokens,
-                    int count);
+/* The page's id in one of the sequence's tables. */
+static inline int32_t *ls_page_id(const ls_pool *pool, const ls_pages *pages, int index,
+                                  int table) {
+    return &pages->ids[index * ls_pool_tables(pool)->count + table];
+}
+
+/* The context-parallel rank that stores the sequence's page number `index`. */
+static inline int ls_page_cp_rank(const ls_pool *pool, const ls_pages *pages, int index) {
+    return (pages->page_offset + index) % ls_pool_cp_size(pool);
+}
+
+/* The first page index that a table still holds: 0, unless its sliding window has moved on. */
+static inline int ls_first_held_page(const ls_pool *pool, const ls_pages *pages, int table) {
+    return ls_first_page(ls_pool_tables(pool), table, pages->window_position);
+}
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `table` */
+#define FOR_EACH_TABLE(table, pool)                                                                \
+    for (int table = 0; (table) < ls_pool_tables(pool)->count; (table)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* Prepares empty tables for a sequence of these tokens. The caller allocates and owns `ids`. */
+void ls_pages_init(const ls_pool *pool, ls_pages *pages, ls_namespace space, const int32_t *tokens,
+                   int count);
+/* Releases all pages, and leaves the tables empty. */
 void ls_pages_release(ls_pool *pool, ls_pages *pages);
-/* Between steps: lets go of the pages that no window will see again. */
-void ls_pages_slide(ls_pool *pool, ls_pages *pages);
+/* Releases the pages from index `count` on. The caller updates `computed_tokens`. */
+void ls_pages_truncate(ls_pool *pool, ls_pages *pages, int count);
+/* Releases the pages that no sliding window needs for the tokens from `position` on. */
+void ls_pages_slide_window(ls_pool *pool, ls_pages *pages, int position);
 
-/* Subtracts from `spare`, by member, the further pages that the sequence needs to get to `end`. */
+/* Subtracts from spare[cp_rank] the further pages that the sequence needs to grow to `end` tokens.
+ */
 void ls_pages_subtract_need(const ls_pool *pool, const ls_pages *pages, int end, int *spare);
-/* How far towards `end` the pages that are ready in this step reach. */
-int ls_pages_reach(const ls_pool *pool, const ls_pages *pages, int end);
-/* Makes the tokens up to `end` writable, and counts them as written. */
-void ls_pages_extend(ls_pool *pool, ls_pages *pages, int end, ls_moves *copies);
+/* The length, at most `end`, to which the sequence can grow with this step's allocatable pages. */
+int ls_pages_reachable_end(const ls_pool *pool, const ls_pages *pages, int end);
+/* Allocates pages for the tokens up to `end`, and counts those tokens as computed. Copy-on-write
+ * adds its copies to `copies`. */
+void ls_pages_extend(ls_pool *pool, ls_pages *pages, int end, ls_move_list *copies);
 
-/* Whether `source` still has all that its first `tokens` need to go on. */
-bool ls_pages_can_share(const ls_pool *pool, const ls_pages *source, int tokens);
-/* Makes `pages` those tokens, at the cost of the pages in which they differ. */
-void ls_pages_share(ls_pool *pool, ls_pages *pages, const ls_pages *source, int tokens);
-
-/* Indexes the full pages among the first `count` tokens. */
-void ls_pages_index(ls_pool *pool, ls_pages *pages, const int32_t *tokens, int count);
-/* Skips ahead as far as the cache has what is needed, within the first `count` tokens. With `loads`
- * the host counts too, and false says to ask again in the next step, when more has arrived. */
-bool ls_pages_catch_up(ls_pool *pool, ls_pages *pages, const int32_t *tokens, int count,
-                       ls_moves *loads);
+/* Whether `source` has computed `tokens`, and still holds all pages needed to go on from there. */
+bool ls_pages_can_fork(const ls_pool *pool, const ls_pages *source, int tokens);
+/* Makes `pages` share the first `tokens` of `source`. It touches only the pages that differ. */
+void ls_pages_fork(ls_pool *pool, ls_pages *pages, const ls_pages *source, int tokens);
 
 #endif

@@ -5,41 +5,50 @@
 #include "base/host.h"
 
 typedef struct page_state {
-    int holders;
-    bool stored; /* it is cold and has been sent to the host */
-    ls_place *place;
-    uint64_t loaded_step;
-    TAILQ_ENTRY(page_state) age;
+    int ref_count;
+    bool offloaded;        /* it is evictable, and has been copied to the host */
+    ls_cache_entry *entry; /* where the prefix cache lists it, or NULL */
+    uint64_t swap_in_step; /* the last step in which it was filled from the host */
+    TAILQ_ENTRY(page_state) lru;
 } page_state;
 
 /* A stack, so that memory which has been touched is used again before any that has not. */
 typedef struct {
     int32_t *ids;
     int count;
-} blanks;
+} free_list;
 
+/* The unreferenced pages of one context-parallel rank. All lists have their oldest item first. */
 typedef struct {
-    blanks blank, host_blank;
-    /* Oldest first. A sequence drops its last page first, so a prefix outlives what follows it. */
-    TAILQ_HEAD(, page_state) stored, unstored;
-    TAILQ_HEAD(, ls_place) on_host;
-    int stored_count, unstored_count;
-} member_state;
+    free_list free_pages, free_host_pages;
+    TAILQ_HEAD(, page_state) offloaded, not_offloaded; /* the evictable pages */
+    int offloaded_count, not_offloaded_count;
+    TAILQ_HEAD(, ls_cache_entry) on_host;
+} rank_pool;
 
 struct ls_pool {
     ls_pool_settings settings;
-    member_state *cp_size;
+    rank_pool *ranks; /* [cp_rank] */
     page_state *pages;
     ls_index *index;
     uint64_t step;
     int64_t evictions;
 };
 
-static blanks all_blank(int count, int cp_size, int cp_rank) {
-    blanks stack = {ls_alloc(count, sizeof(int32_t)), count};
+/* Lists all `count` pages of a CP rank, with the lowest id on top. */
+static free_list full_free_list(int count, int cp_size, int cp_rank) {
+    free_list stack = {ls_alloc(count, sizeof(int32_t)), count};
     for (int i = 0; i < count; i++)
         stack.ids[i] = (count - 1 - i) * cp_size + cp_rank;
     return stack;
+}
+
+static void push_free(free_list *list, int32_t page) {
+    list->ids[list->count++] = page;
+}
+
+static int32_t pop_free(free_list *list) {
+    return list->ids[--list->count];
 }
 
 ls_pool *ls_pool_create(const ls_pool_settings *settings) {
@@ -48,27 +57,27 @@ ls_pool *ls_pool_create(const ls_pool_settings *settings) {
     ls_pool *pool = ls_alloc(1, sizeof *pool);
     *pool =
         (ls_pool){.settings = *settings,
-                  .cp_size = ls_alloc(cp_size, sizeof(member_state)),
+                  .ranks = ls_alloc(cp_size, sizeof(rank_pool)),
                   .pages = ls_alloc(cp_size * settings->pages, sizeof(page_state)),
                   .index = ls_index_create(all_pages, settings->tables.count, settings->hash_key),
                   .step = 1};
-    for (int i = 0; i < settings->cp_size; i++) {
-        member_state *cp_rank = &pool->cp_size[i];
-        cp_rank->blank = all_blank(settings->pages, settings->cp_size, i);
-        cp_rank->host_blank = all_blank(settings->host_pages, settings->cp_size, i);
-        TAILQ_INIT(&cp_rank->stored);
-        TAILQ_INIT(&cp_rank->unstored);
-        TAILQ_INIT(&cp_rank->on_host);
+    for (int cp_rank = 0; cp_rank < settings->cp_size; cp_rank++) {
+        rank_pool *rank = &pool->ranks[cp_rank];
+        rank->free_pages = full_free_list(settings->pages, settings->cp_size, cp_rank);
+        rank->free_host_pages = full_free_list(settings->host_pages, settings->cp_size, cp_rank);
+        TAILQ_INIT(&rank->offloaded);
+        TAILQ_INIT(&rank->not_offloaded);
+        TAILQ_INIT(&rank->on_host);
     }
     return pool;
 }
 
 void ls_pool_destroy(ls_pool *pool) {
-    for (int i = 0; i < pool->settings.cp_size; i++) {
-        free(pool->cp_size[i].blank.ids);
-        free(pool->cp_size[i].host_blank.ids);
+    for (int cp_rank = 0; cp_rank < pool->settings.cp_size; cp_rank++) {
+        free(pool->ranks[cp_rank].free_pages.ids);
+        free(pool->ranks[cp_rank].free_host_pages.ids);
     }
-    free(pool->cp_size);
+    free(pool->ranks);
     free(pool->pages);
     ls_index_destroy(pool->index);
     free(pool);
@@ -86,149 +95,165 @@ ls_index *ls_pool_index(const ls_pool *pool) {
     return pool->index;
 }
 
+/* The pages that can be allocated without losing any cached contents. */
+static int lossless_pages(const rank_pool *rank) {
+    return rank->free_pages.count + rank->offloaded_count;
+}
+
 int ls_pool_available(const ls_pool *pool, int cp_rank) {
-    const member_state *state = &pool->cp_size[cp_rank];
-    return state->blank.count + state->stored_count + state->unstored_count;
+    const rank_pool *rank = &pool->ranks[cp_rank];
+    return lossless_pages(rank) + rank->not_offloaded_count;
 }
 
-int ls_pool_ready(const ls_pool *pool, int cp_rank) {
-    int safe = pool->cp_size[cp_rank].blank.count + pool->cp_size[cp_rank].stored_count;
-    return safe < pool->settings.host_pages ? safe : ls_pool_available(pool, cp_rank);
+int ls_pool_allocatable(const ls_pool *pool, int cp_rank) {
+    /* Offload never runs further ahead than the host's size, so beyond that waiting gains nothing.
+     * This also covers a pool without host pages. */
+    int lossless = lossless_pages(&pool->ranks[cp_rank]);
+    return lossless < pool->settings.host_pages ? lossless : ls_pool_available(pool, cp_rank);
 }
 
-int ls_pool_holders(const ls_pool *pool, int32_t page) {
-    return pool->pages[page].holders;
+int ls_pool_ref_count(const ls_pool *pool, int32_t page) {
+    return pool->pages[page].ref_count;
 }
 
 int64_t ls_pool_evictions(const ls_pool *pool) {
     return pool->evictions;
 }
 
-static member_state *owner_of(const ls_pool *pool, int32_t page) {
-    return &pool->cp_size[page % pool->settings.cp_size];
+static rank_pool *rank_of_page(const ls_pool *pool, int32_t page) {
+    return &pool->ranks[page % pool->settings.cp_size];
 }
 
-/* Each page and host page of a place is a user of its node. */
-static void free_host_page(ls_pool *pool, ls_place *place) {
-    member_state *cp_rank = &pool->cp_size[place->node->cp_rank];
-    cp_rank->host_blank.ids[cp_rank->host_blank.count++] = place->host_page;
-    TAILQ_REMOVE(&cp_rank->on_host, place, age);
-    place->host_page = LS_NO_PAGE;
-    ls_index_leave(pool->index, place->node);
+/* Also drops the reference to the entry's node that each page and host page holds. */
+static void free_host_page(ls_pool *pool, ls_cache_entry *entry) {
+    rank_pool *rank = &pool->ranks[entry->node->cp_rank];
+    push_free(&rank->free_host_pages, entry->host_page);
+    TAILQ_REMOVE(&rank->on_host, entry, host_lru);
+    entry->host_page = LS_NO_PAGE;
+    ls_index_release(pool->index, entry->node);
 }
 
-void ls_pool_forget(ls_pool *pool, int32_t page) {
-    ls_place *place = pool->pages[page].place;
-    if (!place)
+void ls_pool_uncache_page(ls_pool *pool, int32_t page) {
+    ls_cache_entry *entry = pool->pages[page].entry;
+    if (!entry)
         return;
-    pool->pages[page].place = NULL;
-    place->page = LS_NO_PAGE;
-    ls_index_leave(pool->index, place->node);
+    pool->pages[page].entry = NULL;
+    entry->page = LS_NO_PAGE;
+    ls_index_release(pool->index, entry->node);
 }
 
-void ls_pool_record(ls_pool *pool, ls_place *place, int32_t page) {
-    if (place->page != LS_NO_PAGE)
+void ls_pool_cache_page(ls_pool *pool, ls_cache_entry *entry, int32_t page) {
+    if (entry->page != LS_NO_PAGE)
         return;
-    place->node->users++;
-    ls_pool_forget(pool, page);
-    place->page = page;
-    pool->pages[page].place = place;
-    /* A step's loads run before its stores, so a host page is free as soon as its load is listed.
-     */
-    if (place->host_page != LS_NO_PAGE)
-        free_host_page(pool, place);
+    entry->node->ref_count++;
+    ls_pool_uncache_page(pool, page);
+    entry->page = page;
+    pool->pages[page].entry = entry;
+    /* The host's copy can be freed even if this step is still to swap it in, because a step's
+     * swap-ins run before its swap-outs. */
+    if (entry->host_page != LS_NO_PAGE)
+        free_host_page(pool, entry);
 }
 
-static void warm(ls_pool *pool, int32_t page) {
+static void remove_from_evictable(ls_pool *pool, int32_t page) {
     page_state *state = &pool->pages[page];
-    member_state *cp_rank = owner_of(pool, page);
-    if (state->stored) {
-        TAILQ_REMOVE(&cp_rank->stored, state, age);
-        cp_rank->stored_count--;
+    rank_pool *rank = rank_of_page(pool, page);
+    if (state->offloaded) {
+        TAILQ_REMOVE(&rank->offloaded, state, lru);
+        rank->offloaded_count--;
     } else {
-        TAILQ_REMOVE(&cp_rank->unstored, state, age);
-        cp_rank->unstored_count--;
+        TAILQ_REMOVE(&rank->not_offloaded, state, lru);
+        rank->not_offloaded_count--;
     }
-    state->stored = false;
+    state->offloaded = false;
 }
 
-void ls_pool_hold(ls_pool *pool, int32_t page) {
+void ls_pool_retain(ls_pool *pool, int32_t page) {
     page_state *state = &pool->pages[page];
-    if (state->holders++ > 0)
+    state->ref_count++;
+    if (state->ref_count > 1)
         return;
-    warm(pool, page);
-    if (state->place->host_page != LS_NO_PAGE)
-        free_host_page(pool, state->place);
+    remove_from_evictable(pool, page);
+    if (state->entry->host_page != LS_NO_PAGE)
+        free_host_page(pool, state->entry);
 }
 
-int32_t ls_pool_take(ls_pool *pool, int cp_rank) {
-    member_state *from = &pool->cp_size[cp_rank];
-    if (from->blank.count > 0) {
-        int32_t page = from->blank.ids[--from->blank.count];
-        pool->pages[page].holders = 1;
-        return page;
-    }
-    page_state *oldest =
-        from->stored_count > 0 ? TAILQ_FIRST(&from->stored) : TAILQ_FIRST(&from->unstored);
+/* Takes the least recently used page out of the prefix cache. Offloaded pages are the oldest. */
+static int32_t evict_oldest(ls_pool *pool, rank_pool *rank) {
+    page_state *oldest = rank->offloaded_count > 0 ? TAILQ_FIRST(&rank->offloaded)
+                                                   : TAILQ_FIRST(&rank->not_offloaded);
     int32_t page = (int32_t)(oldest - pool->pages);
-    oldest->holders = 1;
-    warm(pool, page);
-    ls_pool_forget(pool, page);
+    remove_from_evictable(pool, page);
+    ls_pool_uncache_page(pool, page);
     pool->evictions++;
     return page;
 }
 
-void ls_pool_drop(ls_pool *pool, int32_t page) {
+int32_t ls_pool_allocate(ls_pool *pool, int cp_rank) {
+    rank_pool *rank = &pool->ranks[cp_rank];
+    int32_t page =
+        rank->free_pages.count > 0 ? pop_free(&rank->free_pages) : evict_oldest(pool, rank);
+    pool->pages[page].ref_count = 1;
+    return page;
+}
+
+void ls_pool_release(ls_pool *pool, int32_t page) {
     page_state *state = &pool->pages[page];
-    member_state *cp_rank = owner_of(pool, page);
-    if (--state->holders > 0)
+    rank_pool *rank = rank_of_page(pool, page);
+    state->ref_count--;
+    if (state->ref_count > 0)
         return;
-    if (state->place) {
-        TAILQ_INSERT_TAIL(&cp_rank->unstored, state, age);
-        cp_rank->unstored_count++;
+    if (state->entry) {
+        TAILQ_INSERT_TAIL(&rank->not_offloaded, state, lru);
+        rank->not_offloaded_count++;
     } else {
-        cp_rank->blank.ids[cp_rank->blank.count++] = page;
+        push_free(&rank->free_pages, page);
     }
 }
 
-void ls_pool_load(ls_pool *pool, ls_place *place, ls_moves *loads) {
-    if (loads->count == loads->capacity || ls_pool_ready(pool, place->node->cp_rank) == 0)
+void ls_pool_swap_in(ls_pool *pool, ls_cache_entry *entry, ls_move_list *swap_ins) {
+    int cp_rank = entry->node->cp_rank;
+    if (swap_ins->count == swap_ins->capacity || ls_pool_allocatable(pool, cp_rank) == 0)
         return;
-    int32_t page = ls_pool_take(pool, place->node->cp_rank);
-    loads->moves[loads->count++] = (ls_page_move){place->host_page, page};
-    pool->pages[page].loaded_step = pool->step;
-    ls_pool_record(pool, place, page);
+    int32_t page = ls_pool_allocate(pool, cp_rank); /* ls_pool_end_step releases it */
+    swap_ins->moves[swap_ins->count++] = (ls_page_move){.from = entry->host_page, .to = page};
+    pool->pages[page].swap_in_step = pool->step;
+    ls_pool_cache_page(pool, entry, page);
 }
 
-bool ls_pool_is_arriving(const ls_pool *pool, int32_t page) {
-    return pool->pages[page].loaded_step == pool->step;
+bool ls_pool_is_swapping_in(const ls_pool *pool, int32_t page) {
+    return pool->pages[page].swap_in_step == pool->step;
 }
 
-static void store_oldest(ls_pool *pool, member_state *cp_rank, ls_moves *stores) {
-    page_state *page = TAILQ_FIRST(&cp_rank->unstored);
-    TAILQ_REMOVE(&cp_rank->unstored, page, age);
-    TAILQ_INSERT_TAIL(&cp_rank->stored, page, age);
-    cp_rank->unstored_count--;
-    cp_rank->stored_count++;
-    page->stored = true;
+/* Lists a copy to the host of the oldest evictable page that has none. If the host is full, its own
+ * oldest page makes room. */
+static void offload_oldest(ls_pool *pool, rank_pool *rank, ls_move_list *swap_outs) {
+    page_state *state = TAILQ_FIRST(&rank->not_offloaded);
+    TAILQ_REMOVE(&rank->not_offloaded, state, lru);
+    TAILQ_INSERT_TAIL(&rank->offloaded, state, lru);
+    rank->not_offloaded_count--;
+    rank->offloaded_count++;
+    state->offloaded = true;
 
-    if (cp_rank->host_blank.count == 0)
-        free_host_page(pool, TAILQ_FIRST(&cp_rank->on_host));
-    page->place->host_page = cp_rank->host_blank.ids[--cp_rank->host_blank.count];
-    page->place->node->users++;
-    TAILQ_INSERT_TAIL(&cp_rank->on_host, page->place, age);
-    stores->moves[stores->count++] = (ls_page_move){page->place->page, page->place->host_page};
+    if (rank->free_host_pages.count == 0)
+        free_host_page(pool, TAILQ_FIRST(&rank->on_host));
+    ls_cache_entry *entry = state->entry;
+    entry->host_page = pop_free(&rank->free_host_pages);
+    entry->node->ref_count++;
+    TAILQ_INSERT_TAIL(&rank->on_host, entry, host_lru);
+    swap_outs->moves[swap_outs->count++] =
+        (ls_page_move){.from = entry->page, .to = entry->host_page};
 }
 
-void ls_pool_end_step(ls_pool *pool, const ls_moves *loads, ls_moves *stores) {
-    /* Running further ahead than the host has room for would only overwrite what was stored. */
-    int wanted = LS_MIN(stores->capacity / pool->settings.cp_size, pool->settings.host_pages);
-    for (int i = 0; i < pool->settings.cp_size; i++) {
-        member_state *cp_rank = &pool->cp_size[i];
-        while (cp_rank->unstored_count > 0 && cp_rank->blank.count + cp_rank->stored_count < wanted)
-            store_oldest(pool, cp_rank, stores);
+void ls_pool_end_step(ls_pool *pool, const ls_move_list *swap_ins, ls_move_list *swap_outs) {
+    /* Offloading further ahead than the host has room for would only overwrite earlier copies. */
+    int wanted = LS_MIN(swap_outs->capacity / pool->settings.cp_size, pool->settings.host_pages);
+    for (int cp_rank = 0; cp_rank < pool->settings.cp_size; cp_rank++) {
+        rank_pool *rank = &pool->ranks[cp_rank];
+        while (rank->not_offloaded_count > 0 && lossless_pages(rank) < wanted)
+            offload_oldest(pool, rank, swap_outs);
     }
-    for (int i = 0; i < loads->count; i++)
-        ls_pool_drop(pool, loads->moves[i].to);
+    for (int i = 0; i < swap_ins->count; i++)
+        ls_pool_release(pool, swap_ins->moves[i].to);
     pool->step++;
 }

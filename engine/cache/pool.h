@@ -1,11 +1,14 @@
-/* The pages of the KV cache, as rank 0 accounts for them.
+/* The KV cache's page allocator (vLLM's block pool). It runs on rank 0 and only keeps the books.
  *
- * Page p belongs to member p % members of each team, and is that member's page p / members; host
- * pages are numbered alike. A page is held, or blank, or cold: nobody holds it, but the index still
- * finds it. Blank pages are taken first, then the cold one that has been unused the longest.
+ * With a striped cache, the ranks of a context-parallel (CP) group each store a part of the pages:
+ * page p is on CP rank p % cp_size, where it is the local page p / cp_size. Host pages are numbered
+ * in the same way. Without striping, cp_size is 1.
  *
- * With host pages, cold ones are stored there shortly before their turn comes, so taking a page
- * seldom waits for a copy, and then for one step. */
+ * A page is in use, free, or evictable: no sequence references it, but the prefix cache can still
+ * find it. Allocation takes free pages first, and then evicts the least recently used page.
+ *
+ * With offload, evictable pages are copied to host memory shortly before their eviction. So an
+ * allocation seldom waits for a copy, and then only for one step. */
 #ifndef LOCKSTEP_ENGINE_CACHE_POOL_H
 #define LOCKSTEP_ENGINE_CACHE_POOL_H
 
@@ -14,16 +17,17 @@
 
 typedef struct ls_pool ls_pool;
 
+/* A bounded list of page copies for the devices to make in this step. */
 typedef struct {
     ls_page_move *moves;
     int count, capacity;
-} ls_moves;
+} ls_move_list;
 
 typedef struct {
     int cp_size;
-    int pages, host_pages; /* of each member */
+    int pages, host_pages; /* on each CP rank */
     ls_tables tables;
-    uint64_t hash_key;
+    uint64_t hash_key; /* see ls_index_create */
 } ls_pool_settings;
 
 ls_pool *ls_pool_create(const ls_pool_settings *settings);
@@ -32,32 +36,36 @@ void ls_pool_destroy(ls_pool *pool);
 int ls_pool_cp_size(const ls_pool *pool);
 const ls_tables *ls_pool_tables(const ls_pool *pool);
 ls_index *ls_pool_index(const ls_pool *pool);
-/* Blank or cold. */
+/* The number of free and evictable pages on a CP rank. */
 int ls_pool_available(const ls_pool *pool, int cp_rank);
-/* Of those, how many to take in this step: the others are better stored first. */
-int ls_pool_ready(const ls_pool *pool, int cp_rank);
-int ls_pool_holders(const ls_pool *pool, int32_t page);
-/* Cold pages that have been taken so far. */
+/* How many of the available pages to allocate in this step. The others should be offloaded to the
+ * host first, so that their contents are not lost. */
+int ls_pool_allocatable(const ls_pool *pool, int cp_rank);
+int ls_pool_ref_count(const ls_pool *pool, int32_t page);
+/* The number of evictions so far. */
 int64_t ls_pool_evictions(const ls_pool *pool);
 
-/* The member has one available. */
-int32_t ls_pool_take(ls_pool *pool, int cp_rank);
-void ls_pool_hold(ls_pool *pool, int32_t page);
-void ls_pool_drop(ls_pool *pool, int32_t page);
-
-/* Lets a full page be found at a place, unless another one is already. */
-void ls_pool_record(ls_pool *pool, ls_place *place, int32_t page);
-/* For a page that is about to change. */
-void ls_pool_forget(ls_pool *pool, int32_t page);
-
-/* For a place that is only on the host: loads it into a page that is cold from the next step on. It
- * does nothing without room in `loads` or a page that is ready. */
-void ls_pool_load(ls_pool *pool, ls_place *place, ls_moves *loads);
-/* Whether the page is the target of one of this step's loads, and so not to be read yet. */
-bool ls_pool_is_arriving(const ls_pool *pool, int32_t page);
-
-/* Ends a step. Adds stores until as many pages as `stores` has room for can be taken without loss.
+/* Returns a page with one reference. The CP rank must have one available. */
+int32_t ls_pool_allocate(ls_pool *pool, int cp_rank);
+/* Adds a reference to a page that is in use or evictable. */
+void ls_pool_retain(ls_pool *pool, int32_t page);
+/* Drops a reference. After the last one, a page in the prefix cache is evictable, any other free.
  */
-void ls_pool_end_step(ls_pool *pool, const ls_moves *loads, ls_moves *stores);
+void ls_pool_release(ls_pool *pool, int32_t page);
+
+/* Puts a full page into the prefix cache at `entry`, unless the entry has a page already. */
+void ls_pool_cache_page(ls_pool *pool, ls_cache_entry *entry, int32_t page);
+/* Takes a page out of the prefix cache, if it is there, because it is about to be overwritten. */
+void ls_pool_uncache_page(ls_pool *pool, int32_t page);
+
+/* Lists a copy of an entry that is only on the host into a new page, which is evictable from the
+ * next step on. Does nothing if `swap_ins` is full or no page is allocatable. */
+void ls_pool_swap_in(ls_pool *pool, ls_cache_entry *entry, ls_move_list *swap_ins);
+/* Whether the page is being swapped in during this step, and so must not be read yet. */
+bool ls_pool_is_swapping_in(const ls_pool *pool, int32_t page);
+
+/* Ends a step. It lists evictable pages for offload, oldest first, until the next step can allocate
+ * as many pages as `swap_outs` has capacity without losing any contents. */
+void ls_pool_end_step(ls_pool *pool, const ls_move_list *swap_ins, ls_move_list *swap_outs);
 
 #endif

@@ -1,9 +1,12 @@
-/* How a model's layers share pages.
+/* How a model's layers are laid out in KV cache pages (vLLM's hybrid KV cache groups).
  *
- * Layers with a window and layers without are two classes, since only the first can let old pages
- * go. So that both draw on one pool, every page has the same size, and a class has as many page
- * tables as its layers need pages for 16 tokens. A page is some planes for each KV head, and a
- * plane holds the block of one layer, or of several where a class's heads are narrower. */
+ * Full-attention layers and sliding-window layers form two classes, because only the latter can
+ * release old pages. All pages have the same size, so that both classes can use one pool.
+ *
+ * A block is one layer's keys and values for one KV head and LS_PAGE_TOKENS tokens. A page has a
+ * fixed number of planes for each KV head. A plane holds one block, or several if the class has
+ * narrower heads than the other. A class whose layers do not fit into one page has several page
+ * tables. */
 #ifndef LOCKSTEP_ENGINE_CACHE_TABLES_H
 #define LOCKSTEP_ENGINE_CACHE_TABLES_H
 
@@ -12,50 +15,60 @@
 enum { LS_MAX_TABLES = 16 };
 enum { LS_FULL_CLASS, LS_WINDOW_CLASS, LS_CLASSES };
 
-/* A sequence's page tables. The first `full_tables` keep all its pages. */
+/* The page tables that each sequence has. The first `full_tables` are for full-attention layers and
+ * keep all pages; the others are for sliding-window layers. */
 typedef struct {
     int count, full_tables;
-    int window; /* of the others */
+    int window; /* in tokens */
 } ls_tables;
 
 typedef struct {
-    int layers; /* that have a cache of their own */
+    int layers; /* not counting those that read another layer's cache */
     size_t block_bytes;
 } ls_class;
 
 typedef struct {
     ls_class classes[LS_CLASSES];
     ls_tables tables;
-    int planes; /* of a page, for each KV head */
+    int planes; /* in a page, for each KV head */
     size_t plane_bytes;
 } ls_geometry;
 
+/* Where a layer's blocks are. */
 typedef struct {
     int table, plane;
     size_t offset_bytes; /* in the plane */
 } ls_layer_place;
 
-/* Chooses the page size that wastes least on a sequence of `context_tokens`. */
+/* Chooses the page size that wastes the least memory on a sequence of `context_tokens`. */
 ls_geometry ls_choose_geometry(const ls_class classes[LS_CLASSES], int window, int context_tokens);
-/* Of the layer that is number `index` in its class. */
+/* Finds the place of the layer that is number `index` in the class `kind`. */
 ls_layer_place ls_place_layer(const ls_geometry *geometry, int kind, int index);
 
 static inline int ls_pages_for(int tokens) {
     return LS_CEIL_DIV(tokens, LS_PAGE_TOKENS);
 }
 
-/* The first page that a table needs for the token at `position`. */
+/* The first page index that a table needs for the token at `position` to attend to. */
 static inline int ls_first_page(const ls_tables *tables, int table, int position) {
-    return table < tables->full_tables ? 0
-                                       : LS_MAX(position - tables->window + 1, 0) / LS_PAGE_TOKENS;
+    if (table < tables->full_tables)
+        return 0;
+    return LS_MAX(position - tables->window + 1, 0) / LS_PAGE_TOKENS;
 }
 
-/* With these a windowed table can always go on. A prefill chunk borrows more if there are any. */
+/* The same for the sliding-window tables; 0 if there are none. */
+static inline int ls_first_window_page(const ls_tables *tables, int position) {
+    return ls_first_page(tables, tables->count - 1, position);
+}
+
+/* The pages with which a sliding-window table can always advance by a token. A prefill chunk
+ * borrows more if they are available. */
 static inline int ls_window_pages(const ls_tables *tables) {
     return ls_pages_for(tables->window) + 1;
 }
 
-/* What each of a team's `cp_size` must have for a sequence of this length. */
+/* The most pages that a sequence of this length needs on one of `cp_size` context-parallel ranks.
+ */
 int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int tokens);
 
 #endif

@@ -1,227 +1,245 @@
-/* Which sequences are active. Pages are taken as rows are written, but promised from the start: the
- * pages that all backlogs need never exceed those available, on any member. */
+/* Decides which sequences run: admits waiting ones, and preempts running ones when pages run out.
+ *
+ * Pages are allocated only as tokens are scheduled, but they are reserved from admission on: on
+ * every context-parallel rank, the pages that the running sequences need for all the tokens that
+ * they already have never exceed the available ones. */
+#include "engine/cache/prefix.h"
 #include "engine/schedule/state.h"
 
-static int cp_size(const ls_scheduler *self) {
-    return self->settings.limits.cp_size;
-}
-
-static bool spare_suffices(const ls_scheduler *self, int64_t pages) {
-    for (int cp_rank = 0; cp_rank < cp_size(self); cp_rank++)
-        if (self->spare[cp_rank] < pages)
+/* Whether every context-parallel rank had so many spare pages at the last count_spare_pages. */
+static bool has_spare_pages(const ls_scheduler *self, int64_t pages) {
+    for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
+        if (self->spare_pages[cp_rank] < pages)
             return false;
     return true;
 }
 
-/* The length to promise pages for. With `ahead`, that includes the sequence's next page. */
-static int promised_length(const ls_sequence *sequence, bool ahead) {
-    int length = sequence->parked ? sequence->pages.tokens : sequence->count + sequence->drawn;
-    return LS_MIN(length + (ahead ? LS_PAGE_TOKENS : 0), sequence->job->max_count - 1);
+/* The length for which a running sequence has pages reserved. Its very last token needs no page,
+ * because it is sampled but never computed. */
+static int reserved_length(const ls_sequence *sequence, int headroom_tokens) {
+    int length =
+        sequence->beam_paused ? sequence->pages.computed_tokens : ls_scheduled_length(sequence);
+    return LS_MIN(length + headroom_tokens, sequence->job->max_count - 1);
 }
 
-/* All but the newcomer are left their next page, or it would soon be suspended again. */
-static void count_spare(ls_scheduler *self, const ls_job *newcomer) {
-    for (int cp_rank = 0; cp_rank < cp_size(self); cp_rank++)
-        self->spare[cp_rank] = ls_pool_available(self->pool, cp_rank);
+/* Counts the pages that are available and not reserved. While a `candidate` is being admitted, the
+ * other groups also reserve their next page, or else it would soon be preempted again. */
+static void count_spare_pages(ls_scheduler *self, const ls_job *candidate) {
+    for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
+        self->spare_pages[cp_rank] = ls_pool_available(self->pool, cp_rank);
     ls_sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &self->active, link)
-        if (!sequence->parked || sequence->pages.count > 0)
-            ls_pages_subtract_need(self->pool, &sequence->pages,
-                                   promised_length(sequence, newcomer && sequence->job != newcomer),
-                                   self->spare);
-}
-
-static void send_back(ls_scheduler *self, ls_sequence *sequence) {
-    ls_job *job = sequence->job;
-    for (int i = job->size - 1; job->of_beams && i >= 0; i--) {
-        sequence = &job->sequences[i];
-        sequence->count = job->prompt_count;
-        if (i > 0)
-            ls_set_stage(self, sequence, LS_DORMANT);
+    TAILQ_FOREACH (sequence, &self->running, link) {
+        if (sequence->beam_paused && sequence->pages.count == 0)
+            continue; /* a beam that will fork from the first one's prompt */
+        int headroom_tokens = candidate && sequence->job != candidate ? LS_PAGE_TOKENS : 0;
+        ls_pages_subtract_need(self->pool, &sequence->pages,
+                               reserved_length(sequence, headroom_tokens), self->spare_pages);
     }
-    ls_set_stage(self, sequence, LS_WAITING);
 }
 
-static bool keeps_pages(const ls_scheduler *self) {
+/* Puts a running sequence back at the front of the waiting queue. A beam takes its whole search
+ * with it, and the search starts again from the prompt. */
+static void requeue(ls_scheduler *self, ls_sequence *sequence) {
+    ls_job *group = sequence->job;
+    if (!group->beam_search) {
+        ls_set_status(self, sequence, LS_SEQUENCE_WAITING);
+        return;
+    }
+    for (int i = group->size - 1; i >= 0; i--) {
+        ls_sequence *beam = &group->sequences[i];
+        beam->count = group->prompt_count;
+        ls_set_status(self, beam, i == 0 ? LS_SEQUENCE_WAITING : LS_SEQUENCE_AWAITING_FORK);
+    }
+}
+
+/* Offload finds pages through the prefix cache's index too. Without prefix caching, each request
+ * then has a namespace of its own. */
+static bool uses_prefix_index(const ls_scheduler *self) {
     return self->settings.shares_prefixes || self->settings.host_pages > 0;
 }
 
-static void suspend_youngest(ls_scheduler *self) {
-    ls_sequence *youngest = TAILQ_LAST(&self->active, ls_sequences);
-    if (keeps_pages(self))
-        ls_index_pages(self, youngest->job->of_beams ? youngest->job->sequences : youngest);
-    send_back(self, youngest);
+/* The preempted sequence's pages stay findable, so that it can reuse those that are not evicted. */
+static void preempt_youngest(ls_scheduler *self) {
+    ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);
+    ls_job *group = youngest->job;
+    if (uses_prefix_index(self))
+        ls_cache_prefix(self, group->beam_search ? &group->sequences[0] : youngest);
+    requeue(self, youngest);
     self->counters.preemptions++;
 }
 
-bool ls_catch_up(ls_scheduler *scheduler, ls_sequence *sequence, ls_moves *loads) {
-    const ls_job *job = sequence->job;
-    /* The rows that are to be scored or drawn from have to be computed. */
-    int count = job->scored < job->prompt_count - 1 ? job->scored : sequence->count - 1;
-    return !keeps_pages(scheduler) ||
-           ls_pages_catch_up(scheduler->pool, &sequence->pages, sequence->tokens, count, loads);
+bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence,
+                            ls_move_list *swap_ins) {
+    if (!uses_prefix_index(scheduler))
+        return true;
+    /* A token whose logits are needed must be computed: the last one, and any for prompt logprobs.
+     */
+    const ls_job *group = sequence->job;
+    bool logprobs_pending = group->logprobs_done < ls_last_prompt_position(group);
+    int skippable = logprobs_pending ? group->logprobs_done : sequence->count - 1;
+    return ls_prefix_reuse(scheduler->pool, &sequence->pages, sequence->tokens, skippable,
+                           swap_ins);
 }
 
-void ls_count_cached(ls_scheduler *scheduler, ls_sequence *sequence) {
-    ls_job *job = sequence->job;
-    int skipped = LS_MAX(sequence->pages.tokens - job->reached, 0);
-    job->reached += skipped;
-    job->cached_tokens += skipped;
+void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence) {
+    ls_job *group = sequence->job;
+    int skipped = LS_MAX(sequence->pages.computed_tokens - group->most_computed_tokens, 0);
+    group->most_computed_tokens += skipped;
+    group->cached_tokens += skipped;
     scheduler->counters.cached_tokens += skipped;
 }
 
-/* The active sample that is furthest along, among those that `next` could fork from, now or later.
+/* Whether the sequence has computed the part of the prompt that its group's samples share. */
+static bool has_reached_fork_point(const ls_sequence *sequence) {
+    return sequence->pages.computed_tokens >= ls_last_prompt_position(sequence->job);
+}
+
+/* Finds the running sequence of the same group from which `child` can fork, now or once it has
+ * prefilled the prompt. Of several it takes the one that is furthest along. NULL if there is none.
  */
-static const ls_sequence *leading_sample(const ls_scheduler *self, const ls_sequence *next) {
-    const ls_job *job = next->job;
-    const ls_sequence *leader = NULL;
-    for (const ls_sequence *other = job->sequences; other < job->sequences + job->size; other++)
-        if (other->stage == LS_ACTIVE &&
-            other->frequency_set == ls_frequency_set(self, next->count) &&
-            (other->pages.tokens < job->prompt_count - 1 ||
-             ls_pages_can_share(self->pool, &other->pages, job->prompt_count - 1)) &&
-            (!leader || other->pages.tokens > leader->pages.tokens))
-            leader = other;
-    return leader;
-}
-
-static bool is_through_prompt(const ls_job *job) {
-    for (const ls_sequence *sample = job->sequences; sample < job->sequences + job->size; sample++)
-        if (sample->stage == LS_ACTIVE && sample->pages.tokens < job->prompt_count - 1)
-            return false;
-    return true;
-}
-
-static void wake_samples(ls_scheduler *self) {
-    ls_sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &self->active, link) {
-        ls_job *job = sequence->job;
-        if (job->dormant == 0 || !is_through_prompt(job))
+static const ls_sequence *find_fork_parent(const ls_scheduler *self, const ls_sequence *child) {
+    const ls_job *group = child->job;
+    const ls_sequence *parent = NULL;
+    for (int i = 0; i < group->size; i++) {
+        const ls_sequence *other = &group->sequences[i];
+        if (other->status != LS_SEQUENCE_RUNNING ||
+            other->frequency_set != ls_frequency_set(self, child->count))
             continue;
-        for (int i = job->size - 1; i >= 0; i--)
-            if (job->sequences[i].stage == LS_DORMANT)
-                ls_set_stage(self, &job->sequences[i], LS_WAITING);
+        if (has_reached_fork_point(other) &&
+            !ls_pages_can_fork(self->pool, &other->pages, ls_last_prompt_position(group)))
+            continue; /* its sliding window has moved past the prompt's end */
+        if (!parent || other->pages.computed_tokens > parent->pages.computed_tokens)
+            parent = other;
     }
+    return parent;
 }
 
-static void write_mark(ls_scheduler *self, int slot, int32_t token, int word, uint32_t value) {
-    uint64_t index = ((uint64_t)slot * self->settings.limits.vocabulary + token) * 2 + word;
-    self->lists.penalty_writes[self->shape.penalty_writes++] = (ls_write){index, value};
-}
-
-static bool marks_fit(const ls_scheduler *self, const ls_sequence *sequence) {
-    const ls_step_limits *limits = &self->settings.limits;
-    int writes = LS_MIN(sequence->count, limits->vocabulary) + sequence->job->bias_count;
-    return !sequence->job->sample.penalised ||
-           self->shape.penalty_writes + writes <= ls_largest_step(limits).penalty_writes;
-}
-
-/* From here on the device counts the sequence's tokens itself. */
-static void write_marks(ls_scheduler *self, const ls_sequence *sequence) {
-    const ls_job *job = sequence->job;
-    self->lists.cleared_slots[self->shape.cleared_slots++] = sequence->slot;
-    for (int i = 0; i < job->bias_count; i++)
-        write_mark(self, sequence->slot, job->biases[i].token, 0,
-                   ls_float_bits(job->biases[i].bias));
-    for (int i = 0; i < sequence->count; i++) {
-        uint32_t *seen = &self->seen[sequence->tokens[i]];
-        *seen = i < job->prompt_count ? LS_IN_PROMPT : *seen + 1;
+static bool is_prefilling_prompt(const ls_job *group) {
+    for (int i = 0; i < group->size; i++) {
+        const ls_sequence *sequence = &group->sequences[i];
+        if (sequence->status == LS_SEQUENCE_RUNNING && !has_reached_fork_point(sequence))
+            return true;
     }
-    for (int i = 0; i < sequence->count; i++) {
-        uint32_t *seen = &self->seen[sequence->tokens[i]];
-        if (*seen)
-            write_mark(self, sequence->slot, sequence->tokens[i], 1, *seen);
-        *seen = 0;
+    return false;
+}
+
+/* Once a group's prompt is prefilled, its other samples go to the front of the waiting queue. */
+static void queue_forks(ls_scheduler *self) {
+    ls_sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &self->running, link) {
+        ls_job *group = sequence->job;
+        if (group->awaiting_fork_count == 0 || is_prefilling_prompt(group))
+            continue;
+        for (int i = group->size - 1; i >= 0; i--)
+            if (group->sequences[i].status == LS_SEQUENCE_AWAITING_FORK)
+                ls_set_status(self, &group->sequences[i], LS_SEQUENCE_WAITING);
     }
 }
 
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams) {
     const ls_tables *tables = &limits->tables;
+    int cp_size = limits->cp_size;
     int length = prompt_tokens + max_tokens - 1;
-    /* Beams that outgrow the first RoPE frequencies are each computed anew. */
-    bool part = prompt_tokens <= limits->short_tokens && length > limits->short_tokens;
-    int shared = part ? 0 : prompt_tokens / LS_PAGE_TOKENS;
-    int64_t together = LS_CEIL_DIV(shared, limits->cp_size) +
-                       (int64_t)beams * LS_CEIL_DIV(ls_pages_for(length) - shared, limits->cp_size);
-    int64_t windowed =
-        LS_MIN(together, (int64_t)beams * LS_CEIL_DIV(ls_window_pages(tables), limits->cp_size));
-    /* While they copy, every two beams may still share one more. */
-    return tables->full_tables * together + (tables->count - tables->full_tables) * windowed +
-           tables->count * (beams / 2);
+    /* Beams that outgrow LongRoPE's short frequencies are each computed anew, and share nothing. */
+    bool changes_rope = prompt_tokens <= limits->short_tokens && length > limits->short_tokens;
+    int shared_pages = changes_rope ? 0 : prompt_tokens / LS_PAGE_TOKENS;
+    int own_pages = ls_pages_for(length) - shared_pages;
+    int64_t per_full_table =
+        LS_CEIL_DIV(shared_pages, cp_size) + (int64_t)beams * LS_CEIL_DIV(own_pages, cp_size);
+    int64_t per_window_table =
+        LS_MIN(per_full_table, (int64_t)beams * LS_CEIL_DIV(ls_window_pages(tables), cp_size));
+    /* During copy-on-write, every two beams may hold one more page: the one that they shared. */
+    int copied_pages = tables->count * (beams / 2);
+    return tables->full_tables * per_full_table +
+           (tables->count - tables->full_tables) * per_window_table + copied_pages;
 }
 
-/* Takes what exists of the sequence already, since that costs no pages if others hold it too, and
- * then sees whether the rest can be promised. */
-static bool try_to_admit(ls_scheduler *self, ls_sequence *next, const ls_sequence *sibling) {
-    ls_job *job = next->job;
-    bool alone = TAILQ_EMPTY(&self->active);
-    ls_set_stage(self, next, LS_ACTIVE);
-    if (sibling) {
-        ls_pages_share(self->pool, &next->pages, &sibling->pages, job->prompt_count - 1);
-        if (keeps_pages(self))
-            ls_index_pages(self, next);
+/* The spare pages that must be left after a group's prompt is reserved. A preempted beam search
+ * loses all its work, so it starts only with room to finish. */
+static int64_t admission_margin(const ls_scheduler *self, const ls_job *group) {
+    if (!group->beam_search)
+        return 0;
+    const ls_step_limits *limits = &self->settings.limits;
+    int prompt = group->prompt_count;
+    return ls_beam_pages(limits, prompt, group->max_count - prompt, group->size) -
+           ls_sequence_pages(&limits->tables, limits->cp_size, prompt);
+}
+
+/* Starts a waiting sequence, and requeues it if its pages cannot be reserved. It first takes what
+ * it can from `parent`, which may be NULL, and from the prefix cache, since pages that other
+ * sequences hold cost nothing. A sequence that would run alone is always admitted. */
+static bool try_to_admit(ls_scheduler *self, ls_sequence *sequence, const ls_sequence *parent) {
+    ls_job *group = sequence->job;
+    bool alone = TAILQ_EMPTY(&self->running);
+    ls_set_status(self, sequence, LS_SEQUENCE_RUNNING);
+    if (parent) {
+        ls_pages_fork(self->pool, &sequence->pages, &parent->pages, ls_last_prompt_position(group));
+        if (uses_prefix_index(self))
+            ls_cache_prefix(self, sequence);
     }
-    ls_catch_up(self, next, NULL);
-    for (int i = 1; job->of_beams && i < job->size; i++) {
-        ls_set_stage(self, &job->sequences[i], LS_ACTIVE);
-        job->sequences[i].parked = true;
+    ls_reuse_cached_prefix(self, sequence, NULL);
+    /* The other beams take their slots now, and are paused until the first has done the prompt. */
+    for (int i = 1; group->beam_search && i < group->size; i++) {
+        ls_set_status(self, &group->sequences[i], LS_SEQUENCE_RUNNING);
+        group->sequences[i].beam_paused = true;
     }
 
-    /* Starting again is dear for beams, so they start only with room to finish. */
-    const ls_step_limits *limits = &self->settings.limits;
-    int64_t margin = 0;
-    if (job->of_beams)
-        margin = ls_beam_pages(limits, job->prompt_count, job->max_count - job->prompt_count,
-                               job->size) -
-                 ls_sequence_pages(&limits->tables, limits->cp_size, job->prompt_count);
-    count_spare(self, job);
-    if (alone || spare_suffices(self, margin))
+    count_spare_pages(self, group);
+    if (alone || has_spare_pages(self, admission_margin(self, group)))
         return true;
-    send_back(self, next);
-    self->stuck = true;
+    requeue(self, sequence);
+    self->admission_blocked = true;
     return false;
 }
 
-/* LongRoPE rotates all of a sequence's keys anew once it is long. */
-static void trim_pages(ls_scheduler *self) {
-    ls_sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &self->active, link)
-        if (ls_frequency_set(self, sequence->count) != sequence->frequency_set)
-            ls_begin_pages(self, sequence);
-        else
-            ls_pages_slide(self->pool, &sequence->pages);
-}
-
-/* Promises are generous, but the oldest is sure to fit when it is alone. */
-static bool can_suspend(const ls_scheduler *self) {
-    const ls_sequence *oldest = TAILQ_FIRST(&self->active);
-    const ls_sequence *youngest = TAILQ_LAST(&self->active, ls_sequences);
-    return oldest->job->of_beams ? youngest->job != oldest->job : youngest != oldest;
-}
-
-void ls_admit(ls_scheduler *scheduler) {
-    trim_pages(scheduler);
-    bool pressed = false;
-    for (count_spare(scheduler, NULL); !spare_suffices(scheduler, 0) && can_suspend(scheduler);
-         count_spare(scheduler, NULL)) {
-        suspend_youngest(scheduler);
-        pressed = true;
-    }
-    wake_samples(scheduler);
-
-    ls_sequence *next = NULL;
-    while (!pressed && !scheduler->stuck && (next = TAILQ_FIRST(&scheduler->waiting))) {
-        ls_job *job = next->job;
-        const ls_sequence *sibling = job->size > 1 ? leading_sample(scheduler, next) : NULL;
-        if (sibling && sibling->pages.tokens < job->prompt_count - 1) {
-            ls_set_stage(scheduler, next, LS_DORMANT);
+/* Admits waiting sequences in order, up to the first that does not fit. */
+static void admit_waiting(ls_scheduler *self) {
+    while (!self->admission_blocked && !TAILQ_EMPTY(&self->waiting)) {
+        ls_sequence *sequence = TAILQ_FIRST(&self->waiting);
+        const ls_job *group = sequence->job;
+        const ls_sequence *parent = group->size > 1 ? find_fork_parent(self, sequence) : NULL;
+        if (parent && !has_reached_fork_point(parent)) {
+            ls_set_status(self, sequence, LS_SEQUENCE_AWAITING_FORK);
             continue;
         }
-        if (scheduler->free_slot_count < (job->of_beams ? job->size : 1) ||
-            !marks_fit(scheduler, next) || !try_to_admit(scheduler, next, sibling))
-            break;
-        ls_count_cached(scheduler, next);
-        if (job->sample.penalised)
-            write_marks(scheduler, next);
+        int slots = group->beam_search ? group->size : 1;
+        if (self->free_slot_count < slots || !ls_penalty_state_fits(self, sequence) ||
+            !try_to_admit(self, sequence, parent))
+            return;
+        ls_count_cached_tokens(self, sequence);
+        ls_write_penalty_state(self, sequence);
     }
+}
+
+/* Releases the pages that sliding windows have left behind. A sequence that has outgrown LongRoPE's
+ * short frequencies releases all its pages, since every key must be rotated anew. */
+static void release_stale_pages(ls_scheduler *self) {
+    ls_sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &self->running, link)
+        if (ls_frequency_set(self, sequence->count) != sequence->frequency_set)
+            ls_reset_pages(self, sequence);
+        else
+            ls_pages_slide_window(self->pool, &sequence->pages, sequence->pages.computed_tokens);
+}
+
+/* The oldest sequence, or beam search, is never preempted. Reservations err on the high side, but
+ * it is sure to fit when it runs alone. */
+static bool can_preempt(const ls_scheduler *self) {
+    const ls_sequence *oldest = TAILQ_FIRST(&self->running);
+    const ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);
+    return oldest->job->beam_search ? youngest->job != oldest->job : youngest != oldest;
+}
+
+void ls_preempt_and_admit(ls_scheduler *scheduler) {
+    release_stale_pages(scheduler);
+    bool preempted = false;
+    count_spare_pages(scheduler, NULL);
+    while (!has_spare_pages(scheduler, 0) && can_preempt(scheduler)) {
+        preempt_youngest(scheduler);
+        preempted = true;
+        count_spare_pages(scheduler, NULL);
+    }
+    queue_forks(scheduler);
+    if (!preempted)
+        admit_waiting(scheduler);
 }

@@ -4,9 +4,9 @@
 
 #include "base/host.h"
 
-/* The best twigs so far, by falling score. */
+/* The best candidates so far, highest score first. */
 typedef struct {
-    ls_twig *twigs;
+    ls_twig *items;
     int count, capacity;
 } ranking;
 
@@ -16,129 +16,148 @@ struct ls_beams {
     const int32_t *stop_tokens;
     int stop_count;
 
-    int length;    /* of the running beams */
-    ls_twig *tree; /* [length][width]: what each beam was after each step */
-    size_t tree_capacity;
-    int beams_in;
-    ranking offers; /* scored by their totals */
-    ranking ended;
+    int length;       /* of the running beams */
+    ls_twig *history; /* [length][width]: each beam's last token after each step */
+    size_t history_capacity;
+    int beams_offered;
+    ranking candidates; /* of this step, scored by their cumulative logprobs */
+    ranking finished;
 };
 
 ls_beams *ls_beams_create(int width, float length_penalty, int max_tokens,
                           const int32_t *stop_tokens, int stop_count) {
-    /* Enough that `width` offers go on even if every beam's stop tokens come first. */
-    int offers = width * (1 + stop_count);
+    /* Enough that `width` candidates go on even if every beam's stop tokens rank first. */
+    int capacity = width * (1 + stop_count);
     ls_beams *beams = ls_alloc(1, sizeof *beams);
-    *beams = (ls_beams){.width = width,
-                        .max_tokens = max_tokens,
-                        .length_penalty = length_penalty,
-                        .stop_tokens = stop_tokens,
-                        .stop_count = stop_count,
-                        .offers = {ls_alloc(offers, sizeof(ls_twig)), 0, offers},
-                        .ended = {ls_alloc(width, sizeof(ls_twig)), 0, width}};
+    *beams = (ls_beams){
+        .width = width,
+        .max_tokens = max_tokens,
+        .length_penalty = length_penalty,
+        .stop_tokens = stop_tokens,
+        .stop_count = stop_count,
+        .candidates = {.items = ls_alloc(capacity, sizeof(ls_twig)), .capacity = capacity},
+        .finished = {.items = ls_alloc(width, sizeof(ls_twig)), .capacity = width}};
     return beams;
 }
 
 void ls_beams_destroy(ls_beams *beams) {
     if (!beams)
         return;
-    free(beams->tree);
-    free(beams->offers.twigs);
-    free(beams->ended.twigs);
+    free(beams->history);
+    free(beams->candidates.items);
+    free(beams->finished.items);
     free(beams);
 }
 
 void ls_beams_restart(ls_beams *beams) {
-    beams->length = beams->beams_in = beams->offers.count = beams->ended.count = 0;
+    beams->length = beams->beams_offered = beams->candidates.count = beams->finished.count = 0;
 }
 
-/* Ties are broken so that the order of the offers does not matter. */
-static bool beats(const ls_twig *a, const ls_twig *b) {
-    return a->score != b->score     ? a->score > b->score
-           : a->parent != b->parent ? a->parent < b->parent
-                                    : a->token < b->token;
+/* Ties are broken so that the order in which candidates are offered does not matter. */
+static bool ranks_before(const ls_twig *a, const ls_twig *b) {
+    if (a->score != b->score)
+        return a->score > b->score;
+    if (a->parent != b->parent)
+        return a->parent < b->parent;
+    return a->token < b->token;
 }
 
-static void rank_twig(ranking *list, ls_twig twig) {
+/* Inserts a candidate in order. If the list is full, the worst one drops out. */
+static void insert_ranked(ranking *list, ls_twig candidate) {
     int place = list->count;
-    list->count += list->count < list->capacity;
-    for (; place > 0 && beats(&twig, &list->twigs[place - 1]); place--)
+    if (list->count < list->capacity)
+        list->count++;
+    for (; place > 0 && ranks_before(&candidate, &list->items[place - 1]); place--)
         if (place < list->capacity)
-            list->twigs[place] = list->twigs[place - 1];
+            list->items[place] = list->items[place - 1];
     if (place < list->capacity)
-        list->twigs[place] = twig;
+        list->items[place] = candidate;
 }
 
 void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *list, float log_sum_exp) {
-    float before = beams->length ? beams->tree[(beams->length - 1) * beams->width + beam].total : 0;
+    float parent_logprob = 0;
+    if (beams->length > 0)
+        parent_logprob =
+            beams->history[(beams->length - 1) * beams->width + beam].cumulative_logprob;
     for (int i = 0; i < beams->width + beams->stop_count && list[i].token != LS_NO_TOKEN; i++) {
         float logprob = list[i].logit - log_sum_exp;
-        ls_twig twig = {.token = list[i].token,
-                        .logprob = logprob,
-                        .parent = beam,
-                        .length = beams->length + 1,
-                        .total = before + logprob,
-                        .score = before + logprob};
+        ls_twig candidate = {.token = list[i].token,
+                             .logprob = logprob,
+                             .parent = beam,
+                             .length = beams->length + 1,
+                             .cumulative_logprob = parent_logprob + logprob,
+                             .score = parent_logprob + logprob};
         for (int stop = 0; stop < beams->stop_count; stop++)
-            twig.stops |= twig.token == beams->stop_tokens[stop];
-        rank_twig(&beams->offers, twig);
+            candidate.stops |= candidate.token == beams->stop_tokens[stop];
+        insert_ranked(&beams->candidates, candidate);
     }
 }
 
 bool ls_beams_count_in(ls_beams *beams) {
-    return ++beams->beams_in == (beams->length ? beams->width : 1);
+    int running_beams =
+        beams->length > 0 ? beams->width : 1; /* at first there is only the prompt */
+    beams->beams_offered++;
+    return beams->beams_offered == running_beams;
 }
 
-/* A beam that has children goes on as its best one, so that most pages and slots stay put. */
-static void affinity(const ls_twig *chosen, int width, ls_twig *seats) {
-    bool taken[LS_MAX_BEAMS] = {0}, seated[LS_MAX_BEAMS] = {0};
+/* Assigns the chosen candidates, best first, to the beams of the next step. A beam keeps its own
+ * best continuation, so that most pages and slots stay in place; the rest go to the beams that have
+ * none. */
+static void assign_beams(const ls_twig *chosen, int width, ls_twig *next) {
+    bool taken[LS_MAX_BEAMS] = {0}, assigned[LS_MAX_BEAMS] = {0};
     for (int i = 0; i < width; i++)
         if (!taken[chosen[i].parent]) {
-            seats[chosen[i].parent] = chosen[i];
-            taken[chosen[i].parent] = seated[i] = true;
+            next[chosen[i].parent] = chosen[i];
+            taken[chosen[i].parent] = true;
+            assigned[i] = true;
         }
     for (int i = 0, beam = 0; i < width; i++) {
-        if (seated[i])
+        if (assigned[i])
             continue;
         while (taken[beam])
             beam++;
-        seats[beam++] = chosen[i];
+        next[beam++] = chosen[i];
     }
 }
 
 bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens) {
     int width = beams->width, length = beams->length + 1, chosen = 0;
-    float divisor = powf((float)length, beams->length_penalty);
-    ls_twig *offers = beams->offers.twigs;
-    for (int i = 0; i < beams->offers.count && chosen < width; i++) {
-        ls_twig twig = offers[i];
-        twig.score = twig.total / divisor;
-        if (!twig.stops && length < beams->max_tokens)
-            offers[chosen++] = twig;
+    float length_divisor = powf((float)length, beams->length_penalty);
+    ls_twig *candidates = beams->candidates.items;
+    /* The candidates that go on are moved to the front of their list. */
+    for (int i = 0; i < beams->candidates.count && chosen < width; i++) {
+        ls_twig candidate = candidates[i];
+        candidate.score = candidate.cumulative_logprob / length_divisor;
+        if (!candidate.stops && length < beams->max_tokens)
+            candidates[chosen++] = candidate;
         else if (i < width)
-            rank_twig(&beams->ended, twig);
+            insert_ranked(&beams->finished, candidate);
     }
-    beams->beams_in = beams->offers.count = 0;
-    if (chosen < width ||
-        (beams->ended.count == width && offers[0].score <= beams->ended.twigs[width - 1].score))
+    beams->beams_offered = beams->candidates.count = 0;
+    if (chosen < width)
+        return false;
+    const ranking *finished = &beams->finished;
+    if (finished->count == width && candidates[0].score <= finished->items[width - 1].score)
         return false;
 
-    beams->tree =
-        ls_reserve(beams->tree, &beams->tree_capacity, (size_t)length * width, sizeof(ls_twig));
-    ls_twig *seats = beams->tree + beams->length++ * width;
-    affinity(offers, width, seats);
+    beams->history = ls_reserve(beams->history, &beams->history_capacity, (size_t)length * width,
+                                sizeof(ls_twig));
+    ls_twig *next = beams->history + beams->length * width;
+    beams->length = length;
+    assign_beams(candidates, width, next);
     for (int beam = 0; beam < width; beam++) {
-        parents[beam] = seats[beam].parent;
-        tokens[beam] = seats[beam].token;
+        parents[beam] = next[beam].parent;
+        tokens[beam] = next[beam].token;
     }
     return true;
 }
 
-ls_twig *ls_beams_result(const ls_beams *beams, int rank, int *count) {
-    ls_twig last = beams->ended.twigs[rank];
-    ls_twig *twigs = ls_alloc(*count = last.length, sizeof *twigs);
-    twigs[last.length - 1] = last;
+ls_twig *ls_beams_result(const ls_beams *beams, int place, int *count) {
+    ls_twig last = beams->finished.items[place];
+    ls_twig *path = ls_alloc(last.length, sizeof *path);
+    path[last.length - 1] = last;
     for (int step = last.length - 2; step >= 0; step--)
-        twigs[step] = beams->tree[step * beams->width + twigs[step + 1].parent];
-    return twigs;
+        path[step] = beams->history[step * beams->width + path[step + 1].parent];
+    *count = last.length;
+    return path;
 }

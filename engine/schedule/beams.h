@@ -1,7 +1,8 @@
-/* Beam search as transformers does it by default. The `width` likeliest continuations go on. One
- * that ends counts only if it is among the `width` likeliest of its step, and is ranked by its
- * log-probability over length^length_penalty. The search stops when `width` have ended and the best
- * running beam, at its present length, ranks below them all. */
+/* Beam search, as transformers does it by default. In each step the `width` likeliest continuations
+ * go on. A continuation that finishes is kept only if it is among the `width` likeliest of its
+ * step, and is scored by its cumulative logprob over length^length_penalty. The search stops when
+ * `width` have finished and the best running beam, scored at its present length, ranks below them
+ * all. */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_BEAMS_H
 #define LOCKSTEP_ENGINE_SCHEDULE_BEAMS_H
 
@@ -15,28 +16,32 @@ typedef struct ls_beams ls_beams;
 typedef struct {
     int32_t token;
     float logprob;
-    int parent;
-    int length;
-    float total; /* log-probability */
-    float score; /* of one that has ended */
-    bool stops;
+    int parent; /* the beam that it continues */
+    int length; /* of the output, with this token */
+    float cumulative_logprob;
+    float score; /* for ranking; once it has finished, this includes the length penalty */
+    bool stops;  /* the token is a stop token */
 } ls_twig;
 
-/* The stop tokens outlive the search. Shortlists are `width + stop_count` long. */
+/* The stop tokens are not copied, and must outlive the search. */
 ls_beams *ls_beams_create(int width, float length_penalty, int max_tokens,
                           const int32_t *stop_tokens, int stop_count);
+/* Accepts NULL. */
 void ls_beams_destroy(ls_beams *beams);
 
-/* Before the draw from the prompt, also when the search starts again. */
+/* Empties the search. Call it before the prompt's logits are offered, also after a preemption. */
 void ls_beams_restart(ls_beams *beams);
-/* Takes a shard's shortlist for a beam, whose logits' log-sum-exp is `log_sum_exp`. */
+/* Offers as candidates a beam's `width + stop_count` top logits from one shard of the vocabulary.
+ * `log_sum_exp` is over the beam's logits for the whole vocabulary. */
 void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *list, float log_sum_exp);
-/* Says that a beam's shortlists are all in. Returns whether that holds for every beam now. */
+/* Notes that all shards of one beam have been offered. Returns whether that was the step's last. */
 bool ls_beams_count_in(ls_beams *beams);
-/* Then gives the arguments of ls_scheduler_branch, or false when the search is over. */
+/* After the last beam's offer, chooses the continuations: beam i goes on from parents[i] with
+ * tokens[i]. Returns false if the search is over. */
 bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens);
 
-/* Afterwards, the twigs of the result of some rank, from first to last. Free them. */
-ls_twig *ls_beams_result(const ls_beams *beams, int rank, int *count);
+/* After the search, returns the tokens of the best result for `place` 0, of the second best for 1,
+ * and so on. The caller frees them. */
+ls_twig *ls_beams_result(const ls_beams *beams, int place, int *count);
 
 #endif

@@ -2,63 +2,75 @@
 
 #include <stdlib.h>
 
-/* Below this, merging a second partial result costs as much as is saved. */
-enum { LEAST_SHARED_PAGES = 4 };
+/* With a shorter prefix, merging a second partial attention result costs as much as is saved. */
+enum { MIN_SHARED_PAGES = 4 };
 
-/* The step's own token may go into the next one. */
-static int whole_pages(const ls_decoder_row *row) {
-    return (row->sequence->pages.tokens - 1) / LS_PAGE_TOKENS;
+/* The pages that are full without this step's own token. Only those can be shared. */
+static int full_pages(const ls_decode_row *row) {
+    return (row->sequence->pages.computed_tokens - 1) / LS_PAGE_TOKENS;
 }
 
-/* The first table keeps all pages. Past the whole ones, it is -1. */
-static int32_t page_at(const ls_decoder_row *row, int place) {
-    return place < whole_pages(row) ? row->sequence->pages.ids[place * row->tables] : -1;
+/* The id of a full page in the first table, which has no sliding window; -1 past the full pages. */
+static int32_t page_at(const ls_decode_row *row, int index) {
+    return index < full_pages(row) ? row->sequence->pages.ids[index * row->table_count] : -1;
 }
 
-/* Two sequences have one page only if all their tokens up to its end are the same. */
-static int count_common(const ls_decoder_row *a, const ls_decoder_row *b) {
-    int common = 0, most = LS_MIN(whole_pages(a), whole_pages(b));
-    for (int probe = LEAST_SHARED_PAGES; probe <= most;
-         probe = (common + most + 1) / 2 + (common == most))
-        if (page_at(a, probe - 1) == page_at(b, probe - 1))
-            common = probe;
+/* Counts the leading pages that two sequences share, or returns 0 if they are too few. A binary
+ * search will do, because sequences share a page only if all tokens up to its end are the same. */
+static int count_common_pages(const ls_decode_row *a, const ls_decode_row *b) {
+    int low = MIN_SHARED_PAGES, high = LS_MIN(full_pages(a), full_pages(b));
+    if (high < low || page_at(a, low - 1) != page_at(b, low - 1))
+        return 0;
+    while (low < high) {
+        int middle = (low + high + 1) / 2;
+        if (page_at(a, middle - 1) == page_at(b, middle - 1))
+            low = middle;
         else
-            most = common > 0 ? probe - 1 : 0;
-    return common;
+            high = middle - 1;
+    }
+    return low;
 }
 
+/* Orders rows by the first page in which they differ, like words in a dictionary, and then by slot.
+ */
 static int compare_pages(const void *left, const void *right) {
-    const ls_decoder_row *a = left, *b = right;
-    int place = LS_MAX(count_common(a, b), LEAST_SHARED_PAGES - 1);
-    int32_t first = page_at(a, place), second = page_at(b, place);
-    return first != second ? first - second : a->sequence->slot - b->sequence->slot;
+    const ls_decode_row *a = left, *b = right;
+    int index = LS_MAX(count_common_pages(a, b), MIN_SHARED_PAGES - 1);
+    int32_t page_a = page_at(a, index), page_b = page_at(b, index);
+    return page_a != page_b ? page_a - page_b : a->sequence->slot - b->sequence->slot;
 }
 
-/* Rows are one set, or they part where they have least in common. Returns the pages saved. */
-static int64_t choose_sets(ls_decoder_row *rows, int count) {
+/* Either makes sorted rows one group, on the prefix that they all share, or splits them where
+ * neighbours have least in common and groups each part, whichever saves more page reads. Returns
+ * the reads saved. */
+static int64_t choose_groups(ls_decode_row *rows, int count) {
     if (count == 1)
         return 0;
-    int least = INT32_MAX;
+    int shared_by_all = INT32_MAX;
     for (int i = 1; i < count; i++)
-        least = LS_MIN(least, rows[i].common_pages);
-    int64_t apart = 0, together = (int64_t)(count - 1) * least;
+        shared_by_all = LS_MIN(shared_by_all, rows[i].common_pages);
+    int64_t saved_together = (int64_t)(count - 1) * shared_by_all;
+    int64_t saved_apart = 0;
     for (int first = 0, end = 1; end <= count; end++)
-        if (end == count || rows[end].common_pages == least) {
-            apart += choose_sets(rows + first, end - first);
+        if (end == count || rows[end].common_pages == shared_by_all) {
+            saved_apart += choose_groups(rows + first, end - first);
             first = end;
         }
-    for (int i = 0; together > apart && i < count; i++)
-        rows[i].prefix_group = (ls_prefix_group){least * LS_PAGE_TOKENS, i, count};
-    return LS_MAX(together, apart);
+    if (saved_together <= saved_apart)
+        return saved_apart;
+    for (int i = 0; i < count; i++)
+        rows[i].prefix_group =
+            (ls_prefix_group){.tokens = shared_by_all * LS_PAGE_TOKENS, .index = i, .size = count};
+    return saved_together;
 }
 
-void ls_find_prefix_groups(ls_decoder_row *rows, int count, const ls_tables *tables) {
+void ls_find_prefix_groups(ls_decode_row *rows, int count, const ls_tables *tables) {
     if (count < 2 || tables->full_tables == 0)
         return;
     for (int i = 0; i < count; i++)
-        rows[i].tables = tables->count;
+        rows[i].table_count = tables->count;
     qsort(rows, count, sizeof *rows, compare_pages);
     for (int i = 1; i < count; i++)
-        rows[i].common_pages = count_common(&rows[i - 1], &rows[i]);
-    choose_sets(rows, count);
+        rows[i].common_pages = count_common_pages(&rows[i - 1], &rows[i]);
+    choose_groups(rows, count);
 }

@@ -1,19 +1,20 @@
-/* Finding the decoding sequences that begin with the same pages, so that attention reads those once
- * for all of them. The cost grows with the logarithm of the contexts. */
+/* Groups the decoding sequences that begin with the same pages, for cascade attention, which reads
+ * a shared prefix once for its whole group. The search takes time logarithmic in the context. */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_PREFIX_GROUPS_H
 #define LOCKSTEP_ENGINE_SCHEDULE_PREFIX_GROUPS_H
 
 #include "engine/schedule/scheduler.h"
 
+/* The caller sets `sequence` and zeroes the rest. */
 typedef struct {
     ls_sequence *sequence;
-    int tables;
-    int common_pages; /* with the one before it */
-    ls_prefix_group prefix_group;
-} ls_decoder_row;
+    ls_prefix_group prefix_group; /* the result; it stays zero for a row that is in no group */
+    int table_count;              /* kept in each row because qsort passes no context */
+    int common_pages;             /* with the previous row, once they are sorted */
+} ls_decode_row;
 
-/* Puts sequences that share pages next to one another, and gives each its set. Sets do not nest,
- * so where prefixes do, it picks those that save the most reading. */
-void ls_find_prefix_groups(ls_decoder_row *rows, int count, const ls_tables *tables);
+/* Sorts the rows so that sequences that share pages are adjacent, and sets each row's prefix group.
+ * Groups cannot nest, so where prefixes do, it chooses the groups that save the most reading. */
+void ls_find_prefix_groups(ls_decode_row *rows, int count, const ls_tables *tables);
 
 #endif

@@ -1,13 +1,15 @@
-/* Continuous batching: which sequences run in a step, and with which pages. Integers in, integers
- * out; no device and no MPI.
+/* The scheduler: continuous batching with chunked prefill, prefix caching and preemption. It
+ * decides which sequences run in a step, and with which KV cache pages. It makes no device or MPI
+ * call.
  *
- * Jobs start in the order of their arrival, when the pages for their prompts can be promised. Each
- * step gives every decoding sequence its token and shares the remaining rows among the prompts.
- * When pages run out the youngest sequence gives its own up, so the oldest always advances. It
- * later gets back what is still in the cache or on the host, and recomputes the rest.
+ * Requests start in the order of their arrival, once the pages for their prompts can be reserved.
+ * Each step gives every decoding sequence its token, and shares the rest of the token budget among
+ * the prefills. When pages run out, the youngest running sequence is preempted, so the oldest
+ * always advances. A preempted sequence later reuses those of its pages that are still in the cache
+ * or on the host, and recomputes the rest.
  *
- * A step may be scheduled while the one before it is still in flight. Devices work in order, so
- * pages and slots that a flight uses may be handed on at once. */
+ * A step may be scheduled while the one before it is still in flight. Devices work in order, so the
+ * pages and slots that an in-flight step uses may be given to other sequences at once. */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_SCHEDULER_H
 #define LOCKSTEP_ENGINE_SCHEDULE_SCHEDULER_H
 
@@ -21,91 +23,113 @@ enum { LS_STEPS_IN_FLIGHT = 2 };
 
 typedef struct ls_job ls_job;
 
+typedef enum {
+    /* It waits for another sequence of its group to prefill the prompt, and then forks from that.
+     */
+    LS_SEQUENCE_AWAITING_FORK,
+    LS_SEQUENCE_WAITING, /* in the waiting queue: new, or preempted */
+    LS_SEQUENCE_RUNNING, /* it has a slot and pages */
+    LS_SEQUENCE_FINISHED
+} ls_sequence_status;
+
 typedef struct ls_sequence {
     ls_job *job;
-    /* A dormant one waits for a sibling to get through the prompt, and then forks from it. */
-    enum { LS_DORMANT, LS_WAITING, LS_ACTIVE, LS_ENDED } stage;
-    int32_t *tokens; /* the prompt, then those committed */
-    int count;
-    int drawn;   /* tokens that steps in flight are choosing */
-    bool parked; /* a beam between its draw and the next ls_scheduler_branch */
-    int slot;
-    int frequency_set; /* that its cached keys were rotated with */
+    ls_sequence_status status;
+    int32_t *tokens;      /* the prompt, then the committed output */
+    int count;            /* of `tokens` */
+    int in_flight_tokens; /* being sampled by steps in flight, and so not in `tokens` yet */
+    bool beam_paused;     /* a beam that waits for the search to choose its next token */
+    int slot;             /* its row in the devices' page tables and penalty state */
+    int frequency_set;    /* the RoPE frequencies of its cached keys; see ls_frequency_set */
     ls_pages pages;
+    int step_token_limit; /* a step computes no token past this; only trial.c lowers it */
 
-    /* Its part in the step being composed. */
-    bool considered, samples;
-    int rows, first_scored, scored_rows;
-    TAILQ_ENTRY(ls_sequence) link;
+    /* Its part in the step that is being scheduled. */
+    bool considered;                          /* it has had its turn at the token budget */
+    int rows;                                 /* tokens to compute */
+    bool samples;                             /* its last row yields a new token */
+    int first_logprob_position, logprob_rows; /* the rows that yield prompt logprobs */
+
+    TAILQ_ENTRY(ls_sequence) link; /* in the waiting or the running queue */
 } ls_sequence;
 
-/* A request: one prompt, and its samples or beams. */
+/* A request: one prompt, and a sequence for each of its `n` choices or its beams. */
 struct ls_job {
-    void *owner;
-    int prompt_count, max_count;
+    void *owner; /* the caller's state for the request */
+    int prompt_count;
+    int max_count; /* of a sequence, with the prompt */
     ls_sampling_params sample;
     uint64_t seed;
     ls_bias *biases;
     int bias_count;
     ls_namespace name_space;
-    bool of_beams;
-    int top_count;     /* the length of its draws' shortlists, or 0 */
-    int scored;        /* rows of the prompt whose next token has been, or need not be, scored */
-    int reached;       /* the most tokens that a sequence has had in the cache */
-    int cached_tokens; /* of the prompt, that it never had to compute */
-    int dormant;
+    bool beam_search;
+    int top_count; /* how many top logits to return with each sample, or 0 */
+    /* Prompt positions whose logprobs have been scheduled; all, if the request wants none. */
+    int logprobs_done;
+    int most_computed_tokens; /* that any of its sequences has had so far */
+    int cached_tokens;        /* prompt tokens that the prefix cache supplied */
+    int awaiting_fork_count;
     TAILQ_ENTRY(ls_job) link;
-    int size;
+    int size; /* of `sequences` */
     ls_sequence sequences[];
 };
 
 typedef struct {
     ls_step_limits limits;
-    int pages, host_pages; /* of each member; the longest sequence fits */
-    uint64_t hash_key;
-    bool shares_prefixes; /* among jobs of one name space */
-    bool pads;            /* decode steps, to ls_padded_batch */
+    /* On each context-parallel rank. `pages` must hold at least one sequence of the longest length.
+     */
+    int pages, host_pages;
+    uint64_t hash_key;    /* see ls_index_create */
+    bool shares_prefixes; /* among the requests of one namespace */
+    bool pads;            /* decode steps are padded to ls_padded_batch, for CUDA graphs */
 } ls_schedule_settings;
 
 typedef struct ls_scheduler ls_scheduler;
 
 ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings);
-/* It holds no jobs. Accepts NULL. */
+/* All groups must have been removed. Accepts NULL. */
 void ls_scheduler_destroy(ls_scheduler *scheduler);
 
-void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial);
-
-/* The pages that each member must have for a beam search, whose beams all run at once. */
+/* The pages that each context-parallel rank needs for a beam search, whose beams all run at once.
+ */
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams);
 
-/* Queues a valid request, of which it copies the prompt and all that sampling needs. */
+/* Queues a request that has been validated. It copies the prompt and the sampling parameters. */
 ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
                          ls_namespace name_space, int top_count, void *owner);
-/* Both at any time; tokens that flights draw for them are dropped. The first ends one sample, the
- * second frees a whole job. */
-void ls_scheduler_end(ls_scheduler *scheduler, ls_sequence *sample);
-void ls_scheduler_remove(ls_scheduler *scheduler, ls_job *job);
+/* Finishes one sequence, at any time. A token that is in flight for it is dropped. */
+void ls_scheduler_end(ls_scheduler *scheduler, ls_sequence *sequence);
+/* Finishes all of a group's sequences, at any time, and frees the group. */
+void ls_scheduler_remove(ls_scheduler *scheduler, ls_job *group);
 
-/* Once all of a job's beams are parked: beam i goes on from beam parents[i] with tokens[i], and
- * a beam that is a parent is its own. A beam search that has to give up its pages starts again from
- * its prompt. */
-void ls_scheduler_branch(ls_scheduler *scheduler, ls_job *job, const int *parents,
+/* Advances a beam search once all its beams have sampled: beam i continues beam parents[i] with
+ * tokens[i]. A beam that is any beam's parent must be its own parent too. A search that is
+ * preempted starts again from its prompt. */
+void ls_scheduler_branch(ls_scheduler *scheduler, ls_job *group, const int *parents,
                          const int32_t *tokens);
 
-/* NULL if there is none. The others follow by their links. */
+/* The oldest group, or NULL if there is none. The younger ones follow through `link`. */
 ls_job *ls_scheduler_oldest(const ls_scheduler *scheduler);
 const ls_pool *ls_scheduler_pool(const ls_scheduler *scheduler);
 ls_counters ls_scheduler_counters(const ls_scheduler *scheduler);
 
-/* Writes the next step to `base` as a flight that is not in use. False if it would do nothing. */
-bool ls_schedule(ls_scheduler *scheduler, int flight, void *base, ls_step_shape *shape);
+/* Schedules the next step and writes it to `base`. `step_index`, below LS_STEPS_IN_FLIGHT, names
+ * the step until it is committed, and must not be in use. Returns false if there is nothing to do.
+ */
+bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_shape *shape);
 
+/* Who gets the result of one of a step's samples. */
 typedef struct {
-    ls_sequence *sequence; /* NULL if the draw has no taker */
-    bool scores_prompt;
+    ls_sequence *sequence; /* NULL for padding, or if the result is no longer wanted */
+    bool scores_prompt;    /* the result is a prompt logprob, not a new token */
 } ls_sample_owner;
 
-/* Commits a flight's draw, oldest flight first. A sample gets the token appended. */
-ls_sample_owner ls_commit(ls_scheduler *scheduler, int flight, int sample, int32_t token);
+/* Commits one sample of a finished step; steps are committed oldest first. A new token is appended
+ * to its sequence, except in a beam search, where the search chooses the tokens. */
+ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_index, int32_t token);
+
+/* For benchmarks; see trial.c. */
+void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial);
 
 #endif

@@ -1,73 +1,96 @@
-/* The inside of a scheduler. jobs.c keeps the jobs, admission.c decides which sequences hold pages,
- * and compose.c makes a step of those. */
+/* The scheduler's private state, shared by its files:
+ *
+ *   sequences.c   sequences and their groups, from arrival to removal
+ *   admission.c   which sequences run: admission and preemption
+ *   batch.c       how a step's token budget is shared among the running sequences
+ *   step_writer.c writing the scheduled step out for the devices
+ *   trial.c       the options for benchmarks */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_STATE_H
 #define LOCKSTEP_ENGINE_SCHEDULE_STATE_H
 
 #include "engine/schedule/prefix_groups.h"
 
-TAILQ_HEAD(ls_sequences, ls_sequence);
+TAILQ_HEAD(ls_sequence_queue, ls_sequence);
 
 struct ls_scheduler {
     ls_schedule_settings settings;
-    ls_trial trial;
+    ls_trial trial; /* read only by trial.c */
     ls_pool *pool;
-    TAILQ_HEAD(, ls_job) jobs;
-    struct ls_sequences active, waiting; /* oldest first */
-    int waiting_count;                   /* with the dormant ones */
+    TAILQ_HEAD(, ls_job) groups;
+    struct ls_sequence_queue running, waiting; /* oldest first */
+    int waiting_count;                         /* includes the sequences that await a fork */
     int *free_slots, free_slot_count;
-    ls_sample_owner *flights[LS_STEPS_IN_FLIGHT]; /* [sample] */
+    ls_sample_owner *sample_owners[LS_STEPS_IN_FLIGHT]; /* [step index][sample] */
     ls_counters counters;
+    uint64_t groups_added;
 
-    int *spare; /* [cp_rank] pages that are available and not promised */
-    /* The head of the queue did not fit, and nothing has happened since that could change that. */
-    bool stuck;
-    uint64_t jobs_added;
+    int *spare_pages; /* [cp_rank] available, and not reserved for a running sequence */
+    /* The first waiting sequence did not fit, and nothing has happened since to change that. */
+    bool admission_blocked;
 
-    /* The step being composed: its shape so far, and its lists of changes. */
+    /* The step that is being scheduled: its counts so far, and its changes to the devices' state.
+     */
     ls_step_shape shape;
-    ls_step lists;
-    ls_moves copies, loads, stores;
-    int rows_left, scores_left, bulk_writes_left;
-    ls_decoder_row *decoders; /* [slot] */
-    uint32_t *seen;           /* [vocabulary], zeros between uses */
+    ls_step changes;
+    ls_move_list copies, swap_ins, swap_outs; /* their items are stored in `changes` */
+    /* What is left of the step's budgets. */
+    int token_budget, logprob_budget, table_write_budget;
+
+    ls_decode_row *decode_rows; /* [slots], scratch */
+    uint32_t *token_counts;     /* [vocabulary], scratch that is all zeros between uses */
 };
 
+/* Which RoPE frequencies a sequence of this length uses: 0, or 1 for LongRoPE's long ones. */
 static inline int ls_frequency_set(const ls_scheduler *scheduler, int length) {
     int short_tokens = scheduler->settings.limits.short_tokens;
     return short_tokens > 0 && length > short_tokens;
 }
 
-/* Whether its next rows only fill the cache. A prompt's last one is real, since it is drawn from.
+/* The sequence's length once the steps in flight have been committed. */
+static inline int ls_scheduled_length(const ls_sequence *sequence) {
+    return sequence->count + sequence->in_flight_tokens;
+}
+
+/* The position of the prompt's last token, whose logits give the first output token. Each of a
+ * group's parallel samples computes this token itself, so they share only the tokens before it. */
+static inline int ls_last_prompt_position(const ls_job *group) {
+    return group->prompt_count - 1;
+}
+
+/* Whether the sequence computes exactly one token in this step, and samples from it. */
+static inline bool ls_is_decoding(const ls_sequence *sequence) {
+    return sequence->rows == 1 && sequence->samples;
+}
+
+/* Moves a sequence to a status and its queue. A sequence that was running loses its pages and slot;
+ * one that becomes waiting goes to the front of the queue. */
+void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_status status);
+/* Releases a sequence's pages, so that it is computed again from its start. */
+void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence);
+
+/* Enters the sequence's full pages into the prefix cache. */
+void ls_cache_prefix(ls_scheduler *scheduler, ls_sequence *sequence);
+/* Skips the tokens that the prefix cache has. Arguments and result are as for ls_prefix_reuse. */
+bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence, ls_move_list *swap_ins);
+/* Counts as cache hits the tokens that the sequence has skipped and its group never computed. */
+void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence);
+
+/* Preempts and admits sequences, so that every running one can have the pages for its tokens. */
+void ls_preempt_and_admit(ls_scheduler *scheduler);
+
+/* The one hook for benchmarks, called before the token budget is shared out. It does nothing in
+ * normal operation. */
+void ls_apply_trial(ls_scheduler *scheduler);
+
+/* Adds to the step the entries of the sequence's page tables that the devices do not have yet. */
+void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence);
+/* Whether the step has room for ls_write_penalty_state. */
+bool ls_penalty_state_fits(const ls_scheduler *scheduler, const ls_sequence *sequence);
+/* Adds to the step the logit biases and token counts of a sequence that has just been admitted.
+ * From then on the device counts the sequence's tokens itself. Does nothing if it has no penalties.
  */
-static inline bool ls_in_dummy_prefill(const ls_scheduler *scheduler, const ls_sequence *sequence) {
-    return scheduler->trial.hollow_prefill &&
-           sequence->pages.tokens < sequence->job->prompt_count - 1;
-}
-
-/* The rows that a sequence could be given now. */
-static inline int ls_backlog(const ls_scheduler *scheduler, const ls_sequence *sequence) {
-    const ls_job *job = sequence->job;
-    int length = sequence->count + sequence->drawn;
-    if (sequence->parked || length == job->max_count ||
-        ls_frequency_set(scheduler, length) != sequence->frequency_set)
-        return 0;
-    /* The prompt's last token gives the first draw, so each sample runs that one itself. */
-    bool stops_short =
-        (job->dormant > 0 && !job->of_beams) || ls_in_dummy_prefill(scheduler, sequence);
-    int goal = stops_short ? job->prompt_count - 1 : length;
-    return LS_MAX(goal - sequence->pages.tokens, 0);
-}
-
-/* Empties a sequence's pages, and readies them for its tokens. */
-void ls_begin_pages(ls_scheduler *scheduler, ls_sequence *sequence);
-/* Moves a sequence to a stage and its list. One that was active gives up its pages and slot. */
-void ls_set_stage(ls_scheduler *scheduler, ls_sequence *sequence, int stage);
-void ls_index_pages(ls_scheduler *scheduler, ls_sequence *sequence);
-/* ls_pages_catch_up, as far as the sequence may go. */
-bool ls_catch_up(ls_scheduler *scheduler, ls_sequence *sequence, ls_moves *loads);
-void ls_count_cached(ls_scheduler *scheduler, ls_sequence *sequence);
-
-/* Suspends and admits sequences, so that every active one can have the pages for its backlog. */
-void ls_admit(ls_scheduler *scheduler);
+void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence);
+/* Writes the scheduled step to `base`, and notes who owns each of its samples. */
+void ls_write_step(ls_scheduler *scheduler, int step_index, void *base, const ls_step_shape *shape);
 
 #endif

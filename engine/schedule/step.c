@@ -20,11 +20,12 @@ ls_step ls_step_at(void *base, const ls_step_shape *shape) {
 }
 
 int ls_bulk_page_writes(const ls_step_limits *limits) {
-    return 4 * limits->table_width; /* for each table */
+    return 4 * limits->table_width;
 }
 
 ls_step_shape ls_largest_step(const ls_step_limits *limits) {
-    int new_pages = limits->rows / LS_PAGE_TOKENS + limits->slots, tables = limits->tables.count;
+    int tables = limits->tables.count;
+    int new_pages = limits->rows / LS_PAGE_TOKENS + limits->slots; /* in each table */
     return (ls_step_shape){.rows = limits->rows,
                            .spans = limits->slots,
                            .samples = limits->samples,
@@ -34,15 +35,23 @@ ls_step_shape ls_largest_step(const ls_step_limits *limits) {
                            .penalty_writes = 2 * limits->vocabulary,
                            .copies = limits->slots * tables,
                            .loads = new_pages * tables,
-                           /* As many as the next step can take, for its rows and for its loads. */
+                           /* As many as the next step can allocate, for its rows and its loads. */
                            .stores = LS_ROUND_UP(2 * new_pages, limits->cp_size) * tables};
 }
 
+/* The sizes are 1, 2, 4, the multiples of 8 up to 32 and of 16 up to 128, and then four sizes for
+ * each doubling. */
 int ls_padded_batch(int sequences, int slots) {
-    int grain = sequences <= 2 ? 1 : sequences <= 4 ? 4 : sequences <= 32 ? 8 : 16;
-    while (8 * grain < sequences)
-        grain *= 2;
-    return LS_MIN(LS_ROUND_UP(sequences, grain), slots);
+    int multiple = 16;
+    if (sequences <= 2)
+        multiple = 1;
+    else if (sequences <= 4)
+        multiple = 4;
+    else if (sequences <= 32)
+        multiple = 8;
+    while (8 * multiple < sequences)
+        multiple *= 2;
+    return LS_MIN(LS_ROUND_UP(sequences, multiple), slots);
 }
 
 void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first) {

@@ -7,54 +7,62 @@
 #include "engine/cache/tables.h"
 #include "kernels/sampling.h"
 
+/* The lengths of a step's arrays, and which kernels it needs. */
 typedef struct {
-    int rows, spans, decode_spans, samples;
+    int rows;         /* tokens to compute */
+    int spans;        /* sequences; a span is one sequence's rows */
+    int decode_spans; /* the first spans, which have one row each and sample from it */
+    int samples;      /* new tokens and prompt logprobs */
     int page_writes, cleared_slots, penalty_writes;
     int copies, loads, stores;
-    int top_count;      /* the length of the shortlists; 0 if no draw wants one */
-    unsigned passes;    /* bit i: some draw takes sampling pass i */
-    bool filters;       /* some draw has a filter */
-    bool hollow, timed; /* see ls_trial */
+    int top_count;      /* top logits to return for each sample; 0 if no sample wants any */
+    unsigned passes;    /* bit i is set if some sample needs sampling pass i */
+    bool filters;       /* some sample uses top-k, top-p or min-p */
+    bool hollow, timed; /* for benchmarks; see ls_trial */
 } ls_step_shape;
 
-/* The first four arrays lie where rows, spans and draws alone put them, so graphs find them. The
- * others name pages and tokens of the whole job, and each rank keeps and renumbers its own. */
+/* The positions of the first four arrays depend only on the numbers of rows, spans and samples, so
+ * a CUDA graph finds them at fixed addresses. The other arrays use global page and token ids; each
+ * rank picks out its own entries and converts them to local ids. */
 typedef struct {
     ls_row *rows;
     ls_row_span *spans;
     ls_sampling_params *samples;
-    int32_t *sample_rows;
-    ls_write *page_writes;    /* into [table][slot][table_width] */
-    int32_t *cleared_slots;   /* whose marks start anew */
-    ls_write *penalty_writes; /* into words [slot][vocabulary][2]*/
-    ls_page_move *copies;     /* before the pass */
-    ls_page_move *loads;      /* from the host, beside the pass; the next step may read them */
-    ls_page_move *stores;     /* to the host, after the loads */
-    size_t bytes;
+    int32_t *sample_rows;     /* [sample] the row whose logits it uses */
+    ls_write *page_writes;    /* updates of the page tables: [table][slot][table_width] */
+    int32_t *cleared_slots;   /* whose penalty state is reset */
+    ls_write *penalty_writes; /* updates of the penalty state, as words: [slot][vocabulary][2] */
+    ls_page_move *copies;     /* copy-on-write, before the forward pass */
+    ls_page_move *loads;  /* swap-ins from the host, beside the pass, for the next step to read */
+    ls_page_move *stores; /* swap-outs to the host, after the loads */
+    size_t bytes;         /* of the whole block */
 } ls_step;
 
 /* The bounds of a run, on which the scheduler and the ranks agree. */
 typedef struct {
-    int slots; /* sequences that run at once */
-    int rows;
-    int samples;     /* more than slots, for scoring prompts */
+    int slots;       /* the most sequences that run at once: --max-batch */
+    int rows;        /* a step's token budget: --max-step-tokens */
+    int samples;     /* `slots`, plus a step's budget of prompt logprobs */
     int table_width; /* pages of the longest sequence */
     int vocabulary;
-    int cp_size; /* of a team */
+    int cp_size; /* ranks in a context-parallel group; 1 unless the cache is striped */
     ls_tables tables;
-    int short_tokens; /* a longer sequence has the second set of RoPE frequencies; 0: there is one
-                       */
+    /* With LongRoPE, a sequence longer than this uses the long frequencies. Otherwise 0. */
+    int short_tokens;
 } ls_step_limits;
 
-/* Lays a step over `base`; with NULL, only `bytes` is of use. */
+/* Returns pointers to the arrays of a step that starts at `base`. Pass NULL to learn only `bytes`.
+ */
 ls_step ls_step_at(void *base, const ls_step_shape *shape);
-/* Beyond a page or two for each span, for sequences that take up a prefix or fork. */
+/* A step's budget, in each page table, for the entries that sequences gain all at once by a prefix
+ * cache hit or a fork. It is in addition to the entries for newly allocated pages. */
 int ls_bulk_page_writes(const ls_step_limits *limits);
+/* A shape that no step exceeds in any array, for sizing buffers. */
 ls_step_shape ls_largest_step(const ls_step_limits *limits);
 
-/* Graphs exist for some batch sizes only. This is the next of them. */
+/* Rounds a decode batch up to the next size for which a CUDA graph is captured. */
 int ls_padded_batch(int sequences, int slots);
-/* Fills a step of one row a span with padding, from row `first` to its end. */
+/* Fills a decode step with padding, from row `first` to its end. */
 void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first);
 
 #endif

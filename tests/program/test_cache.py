@@ -1,4 +1,4 @@
-"""Whatever happens to a sequence's pages, its answer is that of an undisturbed run."""
+"""Preemption, offload, prefix caching and forks must not change a sequence's answer."""
 
 import json
 import random
@@ -11,7 +11,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
 # Another chunking rounds differently, which moves these logprobs by hundredths. A wrong page moves
 # them by whole numbers.
 TOLERANCE = 0.1
-FP8_TOLERANCE = 0.3  # where a flipped last bit is worth a sixteenth of a key's number
+FP8_TOLERANCE = 0.3  # where a flipped last bit is worth a sixteenth of a key's element
 
 
 def tokens(count, seed):
@@ -58,7 +58,7 @@ class Cpu(ScratchCase):
         return json_lines(done.stdout), *(map(int, counts.groups()) if counts else (0, 0))
 
     def assert_same(self, answers, expected, setup=()):
-        """Up to a near tie, where the two likeliest tokens have almost one logprob."""
+        """Compares logprobs up to the first different token, which only a near tie can cause."""
         compared, tolerance = 0, FP8_TOLERANCE if "fp8" in setup else TOLERANCE
         for got, wanted in zip(answers, expected, strict=True):
             self.assertEqual(len(got["token_ids"]), len(wanted["token_ids"]))
@@ -87,34 +87,42 @@ class Cpu(ScratchCase):
                 self.assert_same(offloaded, roomy, setup)
 
     def test_prefixes(self):
-        story = tokens(100, 1)
-        prompts = [story, story, story[:64], story[:40] + tokens(30, 2), [299, *story[1:]], story]
+        prefix = tokens(100, 1)
+        prompts = [
+            prefix,
+            prefix,
+            prefix[:64],
+            prefix[:40] + tokens(30, 2),
+            [299, *prefix[1:]],
+            prefix,
+        ]
         requests = [{"prompt": prompt, "max_tokens": 6} for prompt in prompts]
         requests[-1]["cache_salt"] = "another tenant"
         for setup in self.setups:
             with self.subTest(setup):
-                cold, *_ = self.generate(requests, "--no-prefix-cache", setup=setup)
-                warm, *_ = self.generate(requests, "--max-queue", 1, setup=setup)
-                self.assert_same(warm, cold, setup)
+                uncached, *_ = self.generate(requests, "--no-prefix-cache", setup=setup)
+                with_cache, *_ = self.generate(requests, "--max-queue", 1, setup=setup)
+                self.assert_same(with_cache, uncached, setup)
                 cached = [
                     [line["usage"]["prompt_tokens_details"]["cached_tokens"] for line in lines]
-                    for lines in (cold, warm)
+                    for lines in (uncached, with_cache)
                 ]
                 self.assertEqual(cached, [[0] * 6, [0, 96, 48, 32, 0, 0]])
 
     def test_prefixes_with_a_window(self):
-        story = tokens(400, 1)
-        prompts = [story[:n] for n in (127, 128, 129, 400, 400)] + [story[:250] + tokens(60, 2)]
+        prefix = tokens(400, 1)
+        prompts = [prefix[:n] for n in (127, 128, 129, 400, 400)] + [prefix[:250] + tokens(60, 2)]
         requests = [{"prompt": prompt, "max_tokens": 5} for prompt in prompts]
         for name in ("mistral-window", "qwen2-window-yarn"):  # all layers, and two of three
             self.checkpoint = self.model(name, sliding_window=128, max_position_embeddings=4096)
             for setup in self.setups[:2]:
                 with self.subTest(name=name, setup=setup):
-                    cold, *_ = self.generate(requests, "--no-prefix-cache", setup=setup)
-                    warm, *_ = self.generate(requests, "--max-step-tokens", 48, setup=setup)
-                    self.assert_same(warm, cold, setup)
+                    uncached, *_ = self.generate(requests, "--no-prefix-cache", setup=setup)
+                    with_cache, *_ = self.generate(requests, "--max-step-tokens", 48, setup=setup)
+                    self.assert_same(with_cache, uncached, setup)
                     cached = [
-                        line["usage"]["prompt_tokens_details"]["cached_tokens"] for line in warm
+                        line["usage"]["prompt_tokens_details"]["cached_tokens"]
+                        for line in with_cache
                     ]
                     self.assertGreaterEqual(sum(cached), 3 * 112 + 384)
 
@@ -128,7 +136,7 @@ class Cpu(ScratchCase):
         tight, *_ = self.generate([request], "--kv-memory", five_pages)
         self.assert_same(tight, self.generate([request])[0])
 
-    def test_a_cold_prefix_comes_back_from_the_host(self):
+    def test_an_evicted_prefix_comes_back_from_the_host(self):
         requests = [{"prompt": tokens(120, seed), "max_tokens": 3} for seed in (1, 2, 3, 1)]
         lines, _, restored = self.generate(requests, "--kv-offload", "1MiB", cache_tokens=128)
         self.assertEqual(
@@ -136,7 +144,7 @@ class Cpu(ScratchCase):
         )
         self.assert_same(lines[3:], lines[:1])
 
-    def test_samples_share_their_prompt_and_then_part(self):
+    def test_samples_share_their_prompt_and_then_diverge(self):
         request = {"prompt": tokens(200, 1), "max_tokens": 10, "temperature": 1, "seed": 3, "n": 6}
         for setup in self.setups[:2]:
             with self.subTest(setup):
@@ -159,10 +167,10 @@ class Cpu(ScratchCase):
                         self.assertAlmostEqual(got, wanted, delta=TOLERANCE)
 
     def test_sequences_on_one_long_prefix_decode_as_if_alone(self):
-        story = tokens(150, 1)
-        hits = [{"prompt": story[:n] + tokens(9, n), "max_tokens": 12} for n in (150, 144, 100)]
-        samples = {"prompt": story, "max_tokens": 12, "temperature": 1, "seed": 3, "n": 2}
-        beams = {"prompt": story, "max_tokens": 12, "beam_width": 4}  # the others wait for it
+        prefix = tokens(150, 1)
+        hits = [{"prompt": prefix[:n] + tokens(9, n), "max_tokens": 12} for n in (150, 144, 100)]
+        samples = {"prompt": prefix, "max_tokens": 12, "temperature": 1, "seed": 3, "n": 2}
+        beams = {"prompt": prefix, "max_tokens": 12, "beam_width": 4}  # the others wait for it
         for setup in self.setups[:2]:
             with self.subTest(setup):
                 *lines, sampled = self.generate([beams, *hits, samples], setup=setup)[0]

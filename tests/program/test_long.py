@@ -1,4 +1,7 @@
-"""Outside the default tests: python3 -m tests.support.main tests.program.test_long"""
+"""Long contexts that overfill the KV cache. This is too slow for the default tests, so run:
+
+python3 -m tests.support.main tests.program.test_long
+"""
 
 import json
 import random

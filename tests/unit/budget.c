@@ -1,3 +1,4 @@
+/* How the KV cache is sized from a rank's memory. */
 #include "engine/cache/budget.h"
 
 #include <string.h>
@@ -6,7 +7,7 @@
 
 #define MIB ((size_t)1 << 20)
 
-/* It leaves 1,000 pages of a MiB. */
+/* A budget with room for 1,000 pages of 1 MiB. */
 static ls_budget roomy(bool on_gpu) {
     ls_budget budget = {.on_gpu = on_gpu,
                         .weight_bytes = 3000 * MIB,

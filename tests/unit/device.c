@@ -88,7 +88,7 @@ static int page_of(device *self, int table, ls_row row, int position) {
     int id =
         self->table[(table * self->limits.slots + row.slot) * self->limits.table_width + place];
     require(self, (row.page_offset + place - id) % self->limits.cp_size == 0,
-            "a page is with the wrong member");
+            "a page is on the wrong CP rank");
     return id;
 }
 
@@ -101,7 +101,7 @@ static void move_pages(device *self, const page *from, page *to, const ls_page_m
                        int count) {
     for (int i = 0; i < count; i++) {
         require(self, (moves[i].from - moves[i].to) % self->limits.cp_size == 0,
-                "a page changes member");
+                "a page moves to another CP rank");
         to[moves[i].to] = from[moves[i].from];
     }
 }
@@ -131,7 +131,7 @@ static void check_shape(device *self, const ls_step *step, const ls_step_shape *
     }
     require(self, row == shape->rows, "rows have no span");
     for (int i = 0; i < shape->samples && shape->samples == shape->rows; i++)
-        require(self, step->sample_rows[i] == i, "all rows draw, but out of order");
+        require(self, step->sample_rows[i] == i, "all rows sample, but out of order");
 }
 
 static void apply_changes(device *self, const ls_step *step, const ls_step_shape *shape) {
@@ -172,40 +172,41 @@ static void run_layers(device *self, int table, const ls_step *step, const ls_st
         if (row->slot == LS_PADDING)
             continue;
         int first = first_seen(&self->limits.tables, table, row->position);
-        bool goes_on = first == 0 && row > step->rows && row[-1].slot == row->slot;
-        uint64_t context = goes_on ? *cell(self, table, 1, *row, row->position - 1) : 0;
-        for (int i = goes_on ? row->position : first; i <= row->position; i++)
+        bool continues_span = first == 0 && row > step->rows && row[-1].slot == row->slot;
+        uint64_t context = continues_span ? *cell(self, table, 1, *row, row->position - 1) : 0;
+        for (int i = continues_span ? row->position : first; i <= row->position; i++)
             context = fold(context, *cell(self, table, 0, *row, i));
         *cell(self, table, 1, *row, row->position) = context;
     }
 }
 
-/* Attention may read a set's keys through its first span's pages. */
-static void check_set(device *self, const ls_step *step, const ls_step_shape *shape, int index) {
+/* Attention may read a prefix group's keys through its first span's pages. */
+static void check_prefix_group(device *self, const ls_step *step, const ls_step_shape *shape,
+                               int index) {
     ls_row_span span = step->spans[index];
-    ls_prefix_group set = span.prefix_group;
-    int first = index - set.index;
-    bool placed = first >= 0 && set.size > 1 && set.index < set.size &&
-                  first + set.size <= shape->decode_spans;
-    require(self, placed, "a set is not among the decode spans");
+    ls_prefix_group group = span.prefix_group;
+    int first = index - group.index;
+    bool placed = first >= 0 && group.size > 1 && group.index < group.size &&
+                  first + group.size <= shape->decode_spans;
+    require(self, placed, "a prefix group is not among the decode spans");
     if (!placed)
         return;
-    for (int i = 0; i < set.size; i++) {
+    for (int i = 0; i < group.size; i++) {
         ls_row_span other = step->spans[first + i];
         require(self,
-                other.prefix_group.index == i && other.prefix_group.size == set.size &&
-                    other.prefix_group.tokens == set.tokens &&
+                other.prefix_group.index == i && other.prefix_group.size == group.size &&
+                    other.prefix_group.tokens == group.tokens &&
                     other.page_offset == span.page_offset,
-                "a set's spans disagree");
+                "a prefix group's spans disagree");
     }
-    require(self, set.tokens % LS_PAGE_TOKENS == 0 && set.tokens <= span.position,
-            "a set shares a page that is not whole");
+    require(self, group.tokens % LS_PAGE_TOKENS == 0 && group.tokens <= span.position,
+            "a prefix group shares a page that is not whole");
     for (int table = 0; table < self->limits.tables.full_tables; table++)
-        for (int key = 0; key < set.tokens; key++)
+        for (int key = 0; key < group.tokens; key++)
             require(self,
                     *cell(self, table, 1, step->rows[first], key) ==
                         *cell(self, table, 1, step->rows[index], key),
-                    "a set's keys differ");
+                    "a prefix group's keys differ");
 }
 
 const char *device_run(device *self, const ls_step *step, const ls_step_shape *shape,
@@ -218,7 +219,7 @@ const char *device_run(device *self, const ls_step *step, const ls_step_shape *s
         run_layers(self, table, step, shape);
     for (int span = 0; span < shape->spans; span++)
         if (step->spans[span].prefix_group.size > 0)
-            check_set(self, step, shape, span);
+            check_prefix_group(self, step, shape, span);
     for (int i = 0; i < shape->samples; i++) {
         ls_sampling_params sample = step->samples[i];
         if (sample.slot == LS_PADDING)

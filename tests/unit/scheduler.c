@@ -1,3 +1,4 @@
+/* The scheduler and the KV cache, on the fake device of simulator.h. */
 #include <stdio.h>
 
 #include "tests/support/suite.h"
@@ -8,16 +9,16 @@ static ls_schedule_settings settings_for(int slots, int rows, int context_pages,
         .limits = {.slots = slots, .rows = rows, .table_width = context_pages}, .pages = pages};
 }
 
-static simulated_job *add(simulator *world, int prompt_tokens, int max_tokens) {
-    return simulator_add(world,
-                         (job_order){.prompt_tokens = prompt_tokens, .max_tokens = max_tokens});
+static simulated_request *add(simulator *sim, int prompt_tokens, int max_tokens) {
+    return simulator_add(sim,
+                         (request_spec){.prompt_tokens = prompt_tokens, .max_tokens = max_tokens});
 }
 
 static bool chance(int one_in) {
     return random_between(1, one_in) == 1;
 }
 
-static simulator *random_world(void) {
+static simulator *random_simulator(void) {
     int slots = random_between(1, 12), context_pages = random_between(1, 7);
     int cp_size = chance(2) ? 1 : random_between(2, 4);
     ls_tables tables = {1, 1, 0};
@@ -43,24 +44,24 @@ static simulator *random_world(void) {
     return created;
 }
 
-static job_order random_order(const ls_schedule_settings *settings) {
+static request_spec random_request(const ls_schedule_settings *settings) {
     int total = random_between(2, settings->limits.table_width * LS_PAGE_TOKENS);
-    job_order order = {.prompt_tokens = random_between(LS_MAX(1, total - 24), total - 1)};
-    order.max_tokens = total - order.prompt_tokens;
-    order.stop_after = random_between(1, 2 * order.max_tokens);
-    order.story = random_between(0, 3);
-    order.shared_tokens = random_between(0, 2 * order.prompt_tokens);
-    order.tenant = chance(8);
-    order.scores = chance(8);
-    order.biased = chance(4);
+    request_spec spec = {.prompt_tokens = random_between(LS_MAX(1, total - 24), total - 1)};
+    spec.max_tokens = total - spec.prompt_tokens;
+    spec.stop_after = random_between(1, 2 * spec.max_tokens);
+    spec.prefix_id = random_between(0, 3);
+    spec.shared_tokens = random_between(0, 2 * spec.prompt_tokens);
+    spec.tenant = chance(8);
+    spec.scores = chance(8);
+    spec.biased = chance(4);
     int beams = random_between(2, 6);
     if (chance(2) && beams <= settings->limits.slots &&
-        ls_beam_pages(&settings->limits, order.prompt_tokens, order.max_tokens, beams) <=
+        ls_beam_pages(&settings->limits, spec.prompt_tokens, spec.max_tokens, beams) <=
             settings->pages)
-        order.beams = beams;
+        spec.beams = beams;
     else if (chance(4))
-        order.samples = random_between(2, 5);
-    return order;
+        spec.samples = random_between(2, 5);
+    return spec;
 }
 
 static void a_million_random_events(void) {
@@ -70,16 +71,16 @@ static void a_million_random_events(void) {
     int64_t counts[KINDS] = {0}, total = 0;
     for (int seed = 0; total < 1000000 && CU_get_number_of_failures() == 0; seed++) {
         random_seed(seed);
-        simulator *world = random_world();
-        while (world->job_count < MOST_JOBS / 4 && !world->fault) {
-            simulator_add(world, random_order(&world->settings));
+        simulator *sim = random_simulator();
+        while (sim->request_count < MAX_REQUESTS / 4 && !sim->fault) {
+            simulator_add(sim, random_request(&sim->settings));
             for (int steps = random_between(-10, 16); steps > 0; steps--)
-                simulator_step(world);
-            simulated_job *victim = &world->jobs[random_between(0, world->job_count - 1)];
+                simulator_step(sim);
+            simulated_request *victim = &sim->requests[random_between(0, sim->request_count - 1)];
             if (victim->job && chance(2))
-                simulator_cancel(world, victim);
+                simulator_cancel(sim, victim);
         }
-        event_counts seen = simulator_finish(world);
+        event_counts seen = simulator_finish(sim);
         CHECK(CU_get_number_of_failures() == 0, "with the seed %d", seed);
         const int64_t more[KINDS] = {seen.arrivals, seen.cancels, seen.forks,     seen.preemptions,
                                      seen.stores,   seen.loads,   seen.evictions, seen.reuses};
@@ -95,12 +96,12 @@ static void a_million_random_events(void) {
 }
 
 static void the_oldest_advances_when_two_do_not_fit(void) {
-    simulator *world = simulator_create(settings_for(4, 64, 8, 8), true);
-    simulated_job *older = add(world, 20, 100), *younger = add(world, 20, 100);
-    simulator_drain(world);
+    simulator *sim = simulator_create(settings_for(4, 64, 8, 8), true);
+    simulated_request *older = add(sim, 20, 100), *younger = add(sim, 20, 100);
+    simulator_drain(sim);
     CU_ASSERT_EQUAL(older->longest_gap_steps, 1);
     CU_ASSERT(younger->longest_gap_steps > 1);
-    CU_ASSERT_EQUAL(simulator_finish(world).preemptions, 1);
+    CU_ASSERT_EQUAL(simulator_finish(sim).preemptions, 1);
 }
 
 static void an_offloaded_sequence_is_not_recomputed(void) {
@@ -108,80 +109,85 @@ static void an_offloaded_sequence_is_not_recomputed(void) {
         ls_schedule_settings settings = settings_for(4, 64, 60, 60 / cp_size);
         settings.limits.cp_size = cp_size;
         settings.host_pages = 60;
-        simulator *world = simulator_create(settings, true);
-        add(world, 400, 550);
-        add(world, 400, 550);
-        event_counts events = simulator_finish(world);
+        simulator *sim = simulator_create(settings, true);
+        add(sim, 400, 550);
+        add(sim, 400, 550);
+        event_counts events = simulator_finish(sim);
         CU_ASSERT(events.preemptions == 1 && events.loads >= 26);
         CU_ASSERT(events.rows <= 2 * 949 + LS_PAGE_TOKENS);
     }
 }
 
 static void a_long_prompt_blocks_neither_short_ones_nor_streams(void) {
-    simulator *world = simulator_create(settings_for(4, 64, 512, 1024), false);
-    simulated_job *stream = add(world, 5, 200);
-    simulator_step(world);
-    simulated_job *long_prompt = add(world, 100 * 64, 2);
-    simulator_step(world);
-    simulated_job *short_prompt = add(world, 20, 2);
-    int arrival_step = world->steps;
-    simulator_drain(world);
+    simulator *sim = simulator_create(settings_for(4, 64, 512, 1024), false);
+    simulated_request *stream = add(sim, 5, 200);
+    simulator_step(sim);
+    simulated_request *long_prompt = add(sim, 100 * 64, 2);
+    simulator_step(sim);
+    simulated_request *short_prompt = add(sim, 20, 2);
+    int arrival_step = sim->steps;
+    simulator_drain(sim);
     CU_ASSERT_EQUAL(short_prompt->first_token_step, arrival_step + 1);
     CU_ASSERT_EQUAL(stream->longest_gap_steps, 1);
     CU_ASSERT(long_prompt->first_token_step <= 2 + 6422 / 63 + 1);
-    simulator_finish(world);
+    simulator_finish(sim);
 }
 
 static void short_prompts_do_not_starve_a_long_one(void) {
     for (int scores = 0; scores <= 1; scores++) {
         ls_schedule_settings settings = settings_for(8, scores ? 256 : 64, 128, 256);
         settings.limits.samples = 8 + 64;
-        simulator *world = simulator_create(settings, false);
-        job_order order = {.prompt_tokens = 640, .max_tokens = 1, .scores = scores};
-        simulated_job *long_prompt = simulator_add(world, order);
-        order.prompt_tokens = 60;
+        simulator *sim = simulator_create(settings, false);
+        request_spec spec = {.prompt_tokens = 640, .max_tokens = 1, .scores = scores};
+        simulated_request *long_prompt = simulator_add(sim, spec);
+        spec.prompt_tokens = 60;
         for (int step = 0; step < 20; step++) {
-            simulator_add(world, order);
-            simulator_add(world, order);
-            simulator_step(world);
+            simulator_add(sim, spec);
+            simulator_add(sim, spec);
+            simulator_step(sim);
         }
         CU_ASSERT(long_prompt->first_token_step > 0);
-        simulator_finish(world);
+        simulator_finish(sim);
     }
 }
 
 static void a_decode_step_is_small_at_any_length(void) {
-    simulator *world = simulator_create(settings_for(1, 2048, 128, 128), true);
-    simulator_add(world, (job_order){.prompt_tokens = 1990, .max_tokens = 20, .biased = true});
-    simulator_step(world);
-    while (world->live_jobs > 0 && world->steps < 100) {
-        simulator_step(world);
-        CU_ASSERT(world->shape.rows <= 1 && world->shape.page_writes <= 1 &&
-                  world->shape.penalty_writes == 0);
+    simulator *sim = simulator_create(settings_for(1, 2048, 128, 128), true);
+    simulator_add(sim, (request_spec){.prompt_tokens = 1990, .max_tokens = 20, .biased = true});
+    simulator_step(sim);
+    while (sim->live_requests > 0 && sim->steps < 100) {
+        simulator_step(sim);
+        CU_ASSERT(sim->shape.rows <= 1 && sim->shape.page_writes <= 1 &&
+                  sim->shape.penalty_writes == 0);
     }
-    simulator_finish(world);
+    simulator_finish(sim);
 }
 
-static int tell(simulator *world, int story, int tenant) {
-    simulated_job *job = simulator_add(world, (job_order){.prompt_tokens = 65,
-                                                          .max_tokens = 1,
-                                                          .story = story,
-                                                          .shared_tokens = 65,
-                                                          .tenant = tenant});
-    simulator_drain(world);
-    return job->cached_tokens;
+/* Runs one request to its end, and returns how much of its prompt was cached. */
+static int cached_tokens_for(simulator *sim, int prefix_id, int tenant) {
+    simulated_request *request = simulator_add(sim, (request_spec){.prompt_tokens = 65,
+                                                                   .max_tokens = 1,
+                                                                   .prefix_id = prefix_id,
+                                                                   .shared_tokens = 65,
+                                                                   .tenant = tenant});
+    simulator_drain(sim);
+    return request->cached_tokens;
 }
 
 static void the_least_recently_used_prefix_goes_first(void) {
-    ls_schedule_settings settings = settings_for(2, 64, 5, 13); /* three stories and a page */
+    ls_schedule_settings settings = settings_for(2, 64, 5, 13); /* three prompts and a page */
     settings.shares_prefixes = true;
-    simulator *world = simulator_create(settings, false);
-    CU_ASSERT_EQUAL(tell(world, 1, 0) + tell(world, 2, 0) + tell(world, 3, 0), 0);
-    CU_ASSERT_EQUAL(tell(world, 1, 0), 64);
-    CU_ASSERT_EQUAL(tell(world, 1, 1), 0); /* another tenant's, in place of story 2 */
-    CU_ASSERT_EQUAL(tell(world, 3, 0) + tell(world, 1, 0) + tell(world, 1, 1), 3 * 64);
-    CU_ASSERT_EQUAL(tell(world, 2, 0), 0);
-    simulator_finish(world);
+    simulator *sim = simulator_create(settings, false);
+    CU_ASSERT_EQUAL(cached_tokens_for(sim, 1, 0) + cached_tokens_for(sim, 2, 0) +
+                        cached_tokens_for(sim, 3, 0),
+                    0);
+    CU_ASSERT_EQUAL(cached_tokens_for(sim, 1, 0), 64);
+    CU_ASSERT_EQUAL(cached_tokens_for(sim, 1, 1), 0); /* another tenant's, which evicts prefix 2 */
+    CU_ASSERT_EQUAL(cached_tokens_for(sim, 3, 0) + cached_tokens_for(sim, 1, 0) +
+                        cached_tokens_for(sim, 1, 1),
+                    3 * 64);
+    CU_ASSERT_EQUAL(cached_tokens_for(sim, 2, 0), 0);
+    simulator_finish(sim);
 }
 
 static void a_prefix_is_computed_once_for_a_batch_and_for_samples(void) {
@@ -189,66 +195,81 @@ static void a_prefix_is_computed_once_for_a_batch_and_for_samples(void) {
         ls_schedule_settings settings = settings_for(16, 100, 21, 48 / cp_size);
         settings.limits.cp_size = cp_size;
         settings.shares_prefixes = true;
-        simulator *world = simulator_create(settings, false);
+        simulator *sim = simulator_create(settings, false);
         for (int i = 0; i < 12; i++)
-            simulator_add(world,
-                          (job_order){.prompt_tokens = 330, .max_tokens = 1, .shared_tokens = 320});
-        CU_ASSERT(simulator_finish(world).rows <= 330 + 11 * 10 + 2 * LS_PAGE_TOKENS);
+            simulator_add(
+                sim, (request_spec){.prompt_tokens = 330, .max_tokens = 1, .shared_tokens = 320});
+        CU_ASSERT(simulator_finish(sim).rows <= 330 + 11 * 10 + 2 * LS_PAGE_TOKENS);
 
         settings.shares_prefixes = false;
-        world = simulator_create(settings, false);
-        simulator_add(world, (job_order){.prompt_tokens = 330, .max_tokens = 3, .samples = 8});
-        CU_ASSERT_EQUAL(simulator_finish(world).rows, 329 + 8 * 3);
+        sim = simulator_create(settings, false);
+        simulator_add(sim, (request_spec){.prompt_tokens = 330, .max_tokens = 3, .samples = 8});
+        CU_ASSERT_EQUAL(simulator_finish(sim).rows, 329 + 8 * 3);
     }
 }
 
 static void sequences_read_the_prefix_that_saves_most_together(void) {
     ls_schedule_settings settings = settings_for(8, 4096, 64, 1000);
     settings.shares_prefixes = true;
-    simulator *world = simulator_create(settings, false);
-    /* A story's first 128 tokens go to five jobs, and its first 800 to three of them. */
-    const int stories[] = {1, 2, 1, 1, 2, 1, 1, 3},
+    simulator *sim = simulator_create(settings, false);
+    /* Five requests share the first 128 tokens of prefix 1, and three of them its first 800. */
+    const int prefix_ids[] = {1, 2, 1, 1, 2, 1, 1, 3},
               shared[] = {800, 200, 130, 800, 200, 130, 800, 900};
     for (int i = 0; i < 8; i++)
-        simulator_add(world, (job_order){.prompt_tokens = 900 + i,
-                                         .max_tokens = 9,
-                                         .story = stories[i],
-                                         .shared_tokens = shared[i]});
-    while (world->shape.decode_spans < 8)
-        simulator_step(world);
+        simulator_add(sim, (request_spec){.prompt_tokens = 900 + i,
+                                          .max_tokens = 9,
+                                          .prefix_id = prefix_ids[i],
+                                          .shared_tokens = shared[i]});
+    while (sim->shape.decode_spans < 8)
+        simulator_step(sim);
     int saved_tokens = 0;
     for (int i = 0; i < 8; i++) {
-        ls_prefix_group set = ls_step_at(world->step, &world->shape).spans[i].prefix_group;
-        saved_tokens += set.index > 0 ? set.tokens : 0;
+        ls_prefix_group group = ls_step_at(sim->step, &sim->shape).spans[i].prefix_group;
+        saved_tokens += group.index > 0 ? group.tokens : 0;
     }
     CU_ASSERT(saved_tokens >= 2 * 800 + 192);
-    simulator_finish(world);
+    simulator_finish(sim);
 }
 
 static void a_window_stops_growing_at_itself_and_one_chunk(void) {
     ls_schedule_settings settings = settings_for(1, 64, 128, 1000);
     settings.limits.tables = (ls_tables){3, 1, 128};
     settings.shares_prefixes = true;
-    simulator *world = simulator_create(settings, true);
-    add(world, 1500, 100);
-    CU_ASSERT(simulator_finish(world).most_pages <= 1600 / 16 + 2 * ((128 + 64) / 16 + 1));
+    simulator *sim = simulator_create(settings, true);
+    add(sim, 1500, 100);
+    CU_ASSERT(simulator_finish(sim).most_pages <= 1600 / 16 + 2 * ((128 + 64) / 16 + 1));
 }
 
 static void a_long_prefix_is_found_when_only_its_last_window_is_left(void) {
     ls_schedule_settings settings = settings_for(1, 32, 128, 12);
     settings.limits.tables = (ls_tables){1, 0, 128};
     settings.shares_prefixes = true;
-    simulator *world = simulator_create(settings, false);
-    job_order order = {.prompt_tokens = 1025, .max_tokens = 1, .shared_tokens = 1025};
-    simulator_add(world, order);
-    simulator_drain(world);
-    simulated_job *again = simulator_add(world, order);
-    simulator_drain(world);
-    order.shared_tokens = 500;
-    simulated_job *sublayer = simulator_add(world, order);
-    simulator_drain(world);
-    CU_ASSERT(again->cached_tokens == 1024 && sublayer->cached_tokens == 0);
-    simulator_finish(world);
+    simulator *sim = simulator_create(settings, false);
+    request_spec spec = {.prompt_tokens = 1025, .max_tokens = 1, .shared_tokens = 1025};
+    simulator_add(sim, spec);
+    simulator_drain(sim);
+    simulated_request *again = simulator_add(sim, spec);
+    simulator_drain(sim);
+    spec.shared_tokens = 500;
+    simulated_request *diverging = simulator_add(sim, spec);
+    simulator_drain(sim);
+    CU_ASSERT(again->cached_tokens == 1024 && diverging->cached_tokens == 0);
+    simulator_finish(sim);
+}
+
+static void a_dummy_prefill_pauses_decoding_and_leaves_the_last_prompt_token(void) {
+    simulator *sim = simulator_create(settings_for(2, 64, 16, 32), false);
+    ls_scheduler_set_trial(sim->scheduler, (ls_trial){.hollow_prefill = true});
+    add(sim, 10, 3);
+    add(sim, 200, 3);
+    int dummy_rows = 0;
+    for (simulator_step(sim); sim->shape.hollow; simulator_step(sim)) {
+        CU_ASSERT_EQUAL(sim->shape.samples, 0);
+        dummy_rows += sim->shape.rows;
+    }
+    CU_ASSERT_EQUAL(dummy_rows, 9 + 199);
+    CU_ASSERT(sim->shape.rows == 2 && sim->shape.decode_spans == 2);
+    simulator_finish(sim);
 }
 
 static void padded_batches_are_few_and_close(void) {
@@ -274,5 +295,6 @@ int main(void) {
                      TEST(sequences_read_the_prefix_that_saves_most_together),
                      TEST(a_window_stops_growing_at_itself_and_one_chunk),
                      TEST(a_long_prefix_is_found_when_only_its_last_window_is_left),
+                     TEST(a_dummy_prefill_pauses_decoding_and_leaves_the_last_prompt_token),
                      TEST(padded_batches_are_few_and_close));
 }

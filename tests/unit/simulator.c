@@ -20,23 +20,23 @@ simulator *simulator_create(ls_schedule_settings settings, bool overlaps) {
     self->scheduler = ls_scheduler_create(&settings);
     self->device = device_create(&settings);
     self->step = ls_alloc(ls_step_at(NULL, &largest).bytes, 1);
-    for (int flight = 0; flight < LS_STEPS_IN_FLIGHT; flight++)
-        self->hashes[flight] = ls_alloc(limits->samples, sizeof(uint64_t));
+    for (int step_index = 0; step_index < LS_STEPS_IN_FLIGHT; step_index++)
+        self->hashes[step_index] = ls_alloc(limits->samples, sizeof(uint64_t));
     return self;
 }
 
 void simulator_drain(simulator *self) {
-    for (int steps = 0; self->live_jobs > 0 && !self->fault && steps < 200000; steps++)
+    for (int steps = 0; self->live_requests > 0 && !self->fault && steps < 200000; steps++)
         simulator_step(self);
 }
 
 event_counts simulator_finish(simulator *self) {
     simulator_drain(self);
     CHECK(!self->fault, "step %d: %s", self->steps, self->fault);
-    CHECK(self->fault || self->live_jobs == 0, "%d jobs never end", self->live_jobs);
-    for (int i = 0; i < self->job_count; i++)
-        if (self->jobs[i].job)
-            simulator_cancel(self, &self->jobs[i]);
+    CHECK(self->fault || self->live_requests == 0, "%d requests never end", self->live_requests);
+    for (int i = 0; i < self->request_count; i++)
+        if (self->requests[i].job)
+            simulator_cancel(self, &self->requests[i]);
     const ls_pool *pool = ls_scheduler_pool(self->scheduler);
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
         CHECK(ls_pool_available(pool, cp_rank) == self->settings.pages, "pages are lost");
@@ -47,54 +47,54 @@ event_counts simulator_finish(simulator *self) {
     events.evictions = ls_pool_evictions(pool);
     ls_scheduler_destroy(self->scheduler);
     device_destroy(self->device);
-    for (int flight = 0; flight < LS_STEPS_IN_FLIGHT; flight++)
-        free(self->hashes[flight]);
+    for (int step_index = 0; step_index < LS_STEPS_IN_FLIGHT; step_index++)
+        free(self->hashes[step_index]);
     free(self->step);
     free(self);
     return events;
 }
 
-simulated_job *simulator_add(simulator *self, job_order order) {
-    simulated_job *added = &self->jobs[self->job_count++];
-    int32_t *prompt = ls_alloc(order.prompt_tokens, sizeof *prompt);
-    for (int i = 0; i < order.prompt_tokens; i++) {
-        uint64_t key = i < order.shared_tokens ? order.story : 1000 + self->job_count;
+simulated_request *simulator_add(simulator *self, request_spec spec) {
+    simulated_request *added = &self->requests[self->request_count++];
+    int32_t *prompt = ls_alloc(spec.prompt_tokens, sizeof *prompt);
+    for (int i = 0; i < spec.prompt_tokens; i++) {
+        uint64_t key = i < spec.shared_tokens ? spec.prefix_id : 1000 + self->request_count;
         prompt[i] = (int32_t)(ls_random(ls_mix(key), i) % SIMULATED_VOCABULARY);
     }
     ls_request request = {.prompt = prompt,
-                          .prompt_tokens = order.prompt_tokens,
-                          .max_tokens = order.max_tokens,
+                          .prompt_tokens = spec.prompt_tokens,
+                          .max_tokens = spec.max_tokens,
                           .sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
-                          .seed = self->job_count,
-                          .choices = order.samples,
-                          .beam_width = order.beams,
-                          .prompt_logprobs = order.scores,
+                          .seed = self->request_count,
+                          .choices = spec.samples,
+                          .beam_width = spec.beams,
+                          .prompt_logprobs = spec.scores,
                           .biases = &the_bias,
-                          .bias_count = order.biased && !order.beams};
-    *added = (simulated_job){.order = order, .samples_left = LS_MAX(order.samples, 1)};
-    added->job = ls_scheduler_add(self->scheduler, &request, (ls_namespace){{3, order.tenant}},
-                                  order.beams, added);
+                          .bias_count = spec.biased && !spec.beams};
+    *added = (simulated_request){.spec = spec, .samples_left = LS_MAX(spec.samples, 1)};
+    added->job = ls_scheduler_add(self->scheduler, &request, (ls_namespace){{3, spec.tenant}},
+                                  spec.beams, added);
     free(prompt);
-    self->live_jobs++;
+    self->live_requests++;
     self->events.arrivals++;
     self->events.forks += added->samples_left - 1;
     return added;
 }
 
-static void end_job(simulator *self, simulated_job *ended) {
+static void end_request(simulator *self, simulated_request *ended) {
     ended->cached_tokens = ended->job->cached_tokens;
     self->events.reuses += ended->cached_tokens > 0;
     ls_scheduler_remove(self->scheduler, ended->job);
     ended->job = NULL;
-    self->live_jobs--;
+    self->live_requests--;
 }
 
-void simulator_cancel(simulator *self, simulated_job *job) {
+void simulator_cancel(simulator *self, simulated_request *request) {
     self->events.cancels++;
-    end_job(self, job);
+    end_request(self, request);
 }
 
-/* For a sequence of `length` tokens. */
+/* expected_hash, with the RoPE frequencies of a sequence of `length` tokens. */
 static uint64_t hash_of(const simulator *self, int length, uint64_t key, const int32_t *tokens,
                         int count, const ls_token_penalty *penalty_state) {
     const ls_step_limits *limits = &self->settings.limits;
@@ -103,44 +103,44 @@ static uint64_t hash_of(const simulator *self, int length, uint64_t key, const i
 }
 
 static void check_sample(simulator *self, const ls_sequence *sequence, int count, uint64_t hash) {
-    const ls_job *job = sequence->job;
-    const simulated_job *owner = job->owner;
+    const ls_job *group = sequence->job;
+    const simulated_request *owner = group->owner;
     ls_token_penalty penalty_state[SIMULATED_VOCABULARY] = {0};
     penalty_state[the_bias.token].bias = the_bias.bias;
     for (int i = 0; i < count; i++) {
         uint32_t *seen = &penalty_state[sequence->tokens[i]].seen;
-        *seen = i < job->prompt_count ? LS_IN_PROMPT : *seen + 1;
+        *seen = i < group->prompt_count ? LS_IN_PROMPT : *seen + 1;
     }
-    uint64_t sample_key = ls_mix(job->seed) ^ ls_mix(sequence - job->sequences);
+    uint64_t sample_key = ls_mix(group->seed) ^ ls_mix(sequence - group->sequences);
     if (hash != hash_of(self, count, ls_random(sample_key, count), sequence->tokens, count,
-                        job->sample.penalised ? penalty_state : NULL))
-        self->fault = "a draw is wrong";
-    if (owner->order.scores && owner->scores != job->prompt_count - 1)
+                        group->sample.penalised ? penalty_state : NULL))
+        self->fault = "a sample is wrong";
+    if (owner->spec.scores && owner->scores != group->prompt_count - 1)
         self->fault = "a token comes before the prompt's scores";
 }
 
 /* Some beams survive, and the others continue from those. */
-static void sublayer(simulator *self, ls_job *job, bool first) {
+static void fork_random_beams(simulator *self, ls_job *group, bool first) {
     int parents[16], survivors[16] = {0}, survivor_count = 0;
     int32_t tokens[16];
-    for (int i = 0; i < job->size; i++) {
+    for (int i = 0; i < group->size; i++) {
         bool survives =
-            first ? i == 0 : random_between(0, 1) || (i == job->size - 1 && !survivor_count);
+            first ? i == 0 : random_between(0, 1) || (i == group->size - 1 && !survivor_count);
         parents[i] = survives ? survivors[survivor_count++] = i : -1;
         tokens[i] = random_between(0, SIMULATED_VOCABULARY - 1);
     }
-    for (int i = 0; i < job->size; i++)
+    for (int i = 0; i < group->size; i++)
         if (parents[i] < 0) {
             parents[i] = survivors[random_between(0, survivor_count - 1)];
             self->events.forks++;
         }
-    ls_scheduler_branch(self->scheduler, job, parents, tokens);
+    ls_scheduler_branch(self->scheduler, group, parents, tokens);
 }
 
 static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
-    ls_job *job = sequence->job;
-    simulated_job *owner = job->owner;
-    int count = sequence->count - !owner->order.beams, made = count + 1 - job->prompt_count;
+    ls_job *group = sequence->job;
+    simulated_request *owner = group->owner;
+    int count = sequence->count - !owner->spec.beams, generated = count + 1 - group->prompt_count;
     check_sample(self, sequence, count, hash);
     if (!owner->first_token_step)
         owner->first_token_step = owner->last_token_step = self->steps;
@@ -148,26 +148,27 @@ static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
         LS_MAX(owner->longest_gap_steps, self->steps - owner->last_token_step);
     owner->last_token_step = self->steps;
 
-    bool ends = made == owner->order.max_tokens || made == owner->order.stop_after;
-    if (owner->order.beams && made > 1 && ++owner->beams_in < job->size)
+    bool ends = generated == owner->spec.max_tokens || generated == owner->spec.stop_after;
+    if (owner->spec.beams && generated > 1 && ++owner->beams_sampled < group->size)
         return;
-    owner->beams_in = 0;
-    if (ends && (owner->order.beams || --owner->samples_left == 0))
-        end_job(self, owner);
+    owner->beams_sampled = 0;
+    if (ends && (owner->spec.beams || --owner->samples_left == 0))
+        end_request(self, owner);
     else if (ends)
         ls_scheduler_end(self->scheduler, sequence);
-    else if (owner->order.beams)
-        sublayer(self, job, made == 1);
+    else if (owner->spec.beams)
+        fork_random_beams(self, group, generated == 1);
 }
 
 static void commit_oldest(simulator *self) {
-    int flight = (self->next_flight + LS_STEPS_IN_FLIGHT - self->flights--) % LS_STEPS_IN_FLIGHT;
-    for (int sample = 0; sample < self->samples[flight]; sample++) {
-        uint64_t hash = self->hashes[flight][sample];
+    int step_index =
+        (self->next_step_index + LS_STEPS_IN_FLIGHT - self->steps_in_flight--) % LS_STEPS_IN_FLIGHT;
+    for (int sample = 0; sample < self->samples[step_index]; sample++) {
+        uint64_t hash = self->hashes[step_index][sample];
         ls_sample_owner owner =
-            ls_commit(self->scheduler, flight, sample, (int32_t)(hash % SIMULATED_VOCABULARY));
+            ls_commit(self->scheduler, step_index, sample, (int32_t)(hash % SIMULATED_VOCABULARY));
         if (owner.sequence && owner.scores_prompt) {
-            int count = ++((simulated_job *)owner.sequence->job->owner)->scores;
+            int count = ++((simulated_request *)owner.sequence->job->owner)->scores;
             const int32_t *tokens = owner.sequence->tokens;
             if (hash != hash_of(self, owner.sequence->job->prompt_count, tokens[count], tokens,
                                 count, NULL))
@@ -179,22 +180,22 @@ static void commit_oldest(simulator *self) {
 }
 
 void simulator_step(simulator *self) {
-    int flight = self->next_flight;
+    int step_index = self->next_step_index;
     self->steps++;
-    bool started = ls_schedule(self->scheduler, flight, self->step, &self->shape);
+    bool started = ls_schedule(self->scheduler, step_index, self->step, &self->shape);
     if (started) {
         ls_step step = ls_step_at(self->step, &self->shape);
-        const char *fault = device_run(self->device, &step, &self->shape, self->hashes[flight]);
+        const char *fault = device_run(self->device, &step, &self->shape, self->hashes[step_index]);
         self->fault = fault ? fault : self->fault;
-        self->samples[flight] = self->shape.samples;
-        self->next_flight = (flight + 1) % LS_STEPS_IN_FLIGHT;
-        self->flights++;
+        self->samples[step_index] = self->shape.samples;
+        self->next_step_index = (step_index + 1) % LS_STEPS_IN_FLIGHT;
+        self->steps_in_flight++;
         int held = self->settings.pages - ls_pool_available(ls_scheduler_pool(self->scheduler), 0);
         self->events.most_pages = LS_MAX(self->events.most_pages, held);
         self->events.rows += self->shape.rows;
         self->events.loads += self->shape.loads;
         self->events.stores += self->shape.stores;
     }
-    if (self->flights > (started && self->overlaps))
+    if (self->steps_in_flight > (started && self->overlaps))
         commit_oldest(self);
 }

@@ -1,58 +1,61 @@
-/* A scheduler, a make-believe device, and the engine's part between them. Every draw is checked
- * against what its sequence's tokens alone say that it must be. */
+/* Drives a scheduler and a fake device as the engine would. Every sample is checked against the
+ * value that its sequence's tokens alone determine. */
 #ifndef LOCKSTEP_TESTS_UNIT_SIMULATOR_H
 #define LOCKSTEP_TESTS_UNIT_SIMULATOR_H
 
 #include "tests/unit/device.h"
 
-enum { MOST_JOBS = 400 };
+enum { MAX_REQUESTS = 400 };
 
 typedef struct {
     int prompt_tokens, max_tokens;
     int stop_after; /* new tokens, as if an end token came; 0: never */
-    /* The prompt is `shared_tokens` of a story that other jobs tell too, and then its own. */
-    int story, shared_tokens;
+    /* The prompt has `shared_tokens` of the common prefix `prefix_id`, and then tokens of its own.
+     */
+    int prefix_id, shared_tokens;
     int tenant, samples, beams;
-    bool scores, biased;
-} job_order;
+    bool scores; /* it asks for prompt logprobs */
+    bool biased; /* it has a logit bias, and so a penalty state */
+} request_spec;
 
 typedef struct {
-    job_order order;
+    request_spec spec;
     ls_job *job; /* NULL once it has ended */
-    int samples_left, beams_in, scores, cached_tokens;
+    int samples_left, beams_sampled, scores, cached_tokens;
     int first_token_step, last_token_step, longest_gap_steps;
-} simulated_job;
+} simulated_request;
 
 typedef struct {
     int64_t arrivals, cancels, forks, preemptions, stores, loads, evictions, reuses, rows;
-    int most_pages; /* that the first member had to hold at once */
+    int most_pages; /* the most that the first context-parallel rank held at once */
 } event_counts;
 
 typedef struct {
     ls_schedule_settings settings;
-    bool overlaps;
+    bool overlaps; /* a step is scheduled while the one before it is in flight */
     ls_scheduler *scheduler;
     device *device;
-    simulated_job jobs[MOST_JOBS];
-    int job_count, live_jobs, steps;
+    simulated_request requests[MAX_REQUESTS];
+    int request_count, live_requests, steps;
     event_counts events;
     const char *fault;
 
     void *step;
     ls_step_shape shape; /* of the last step */
     uint64_t *hashes[LS_STEPS_IN_FLIGHT];
-    int samples[LS_STEPS_IN_FLIGHT], next_flight, flights;
+    int samples[LS_STEPS_IN_FLIGHT], next_step_index, steps_in_flight;
 } simulator;
 
-/* Fills in the vocabulary, and the draws, members and tables if they are 0. */
+/* Fills in the vocabulary, and the limits `samples`, `cp_size` and `tables` if they are 0. */
 simulator *simulator_create(ls_schedule_settings settings, bool overlaps);
-/* Checks that every job ends, that nothing went wrong and that no page is still held. */
+/* Checks that every request ends, that nothing went wrong and that no page is still held. Then
+ * frees the simulator. */
 event_counts simulator_finish(simulator *self);
 
-simulated_job *simulator_add(simulator *self, job_order order);
-void simulator_cancel(simulator *self, simulated_job *job);
+simulated_request *simulator_add(simulator *self, request_spec spec);
+void simulator_cancel(simulator *self, simulated_request *request);
 void simulator_step(simulator *self);
-/* Steps until no job is left. */
+/* Steps until no request is left. */
 void simulator_drain(simulator *self);
 
 #endif

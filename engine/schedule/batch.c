@@ -1,0 +1,184 @@
+/* Forms a step's batch: shares the token budget among the running sequences, decodes first and then
+ * chunked prefills. */
+#include "engine/schedule/state.h"
+
+/* The tokens that the sequence could compute now if the budget allowed: 1 when it is decoding, more
+ * in a prefill, and 0 if it has to wait. */
+static int pending_tokens(const ls_scheduler *self, const ls_sequence *sequence) {
+    const ls_job *group = sequence->job;
+    int end = ls_scheduled_length(sequence);
+    bool needs_other_rope = ls_frequency_set(self, end) != sequence->frequency_set;
+    if (sequence->beam_paused || end == group->max_count || needs_other_rope)
+        return 0;
+    /* It stops at the point from which the group's other samples are still to fork. */
+    if (group->awaiting_fork_count > 0 && !group->beam_search)
+        end = ls_last_prompt_position(group);
+    end = LS_MIN(end, sequence->step_token_limit);
+    return LS_MAX(end - sequence->pages.computed_tokens, 0);
+}
+
+/* Adds one sample to the step's shape, with the sampling kernels that the request needs. */
+static void count_sample(ls_step_shape *shape, const ls_job *group) {
+    shape->samples++;
+    if (group->sample.wants_top_logits)
+        shape->top_count = LS_MAX(shape->top_count, group->top_count);
+    if (!ls_has_filter(&group->sample))
+        return;
+    shape->filters = true;
+    for (int pass = 0; pass < LS_PASSES; pass++)
+        shape->passes |= (unsigned)ls_takes_pass(&group->sample, pass) << pass;
+}
+
+static int pending_prompt_logprobs(const ls_job *group) {
+    return ls_last_prompt_position(group) - group->logprobs_done;
+}
+
+/* Clamps a prefill chunk of `rows` tokens from position `first` to this step's budget of prompt
+ * logprobs, and schedules the logprobs that fall into it. Returns the chunk's new length. */
+static int schedule_prompt_logprobs(ls_scheduler *self, ls_sequence *sequence, int first,
+                                    int rows) {
+    ls_job *group = sequence->job;
+    int pending = pending_prompt_logprobs(group);
+    if (pending > self->logprob_budget)
+        rows = LS_MIN(rows, group->logprobs_done + self->logprob_budget - first);
+    int count = LS_MAX(LS_MIN(first + rows - group->logprobs_done, pending), 0);
+    sequence->first_logprob_position = group->logprobs_done;
+    sequence->logprob_rows = count;
+    group->logprobs_done += count;
+    self->logprob_budget -= count;
+    self->shape.samples += count;
+    if (count > 0 && !group->beam_search)
+        self->shape.top_count = LS_MAX(self->shape.top_count, group->top_count);
+    return rows;
+}
+
+/* Adds the sequence's next `rows` tokens to the step, and allocates their pages. */
+static void add_span(ls_scheduler *self, ls_sequence *sequence, int rows) {
+    ls_job *group = sequence->job;
+    int end = sequence->pages.computed_tokens + rows;
+    self->token_budget -= rows;
+    sequence->rows = rows;
+    sequence->samples = end == ls_scheduled_length(sequence);
+    ls_pages_extend(self->pool, &sequence->pages, end, &self->copies);
+    ls_write_page_tables(self, sequence);
+    group->most_computed_tokens = LS_MAX(group->most_computed_tokens, end);
+    if (self->settings.shares_prefixes) {
+        /* The pages enter the prefix cache before they are computed, so that the next prompt can
+         * share them within this step. A layer stores all rows' keys before it attends to any. */
+        ls_cache_prefix(self, sequence);
+        if (rows > 1)
+            self->admission_blocked = false; /* the first waiting prompt may now hit the cache */
+    }
+
+    self->shape.rows += rows;
+    self->shape.spans++;
+    if (ls_is_decoding(sequence))
+        self->shape.decode_spans++;
+    if (sequence->samples)
+        count_sample(&self->shape, group);
+}
+
+/* Schedules up to `max_rows` of the sequence's pending tokens, after skipping those that the prefix
+ * cache has. The sequence sits the step out if it waits for pages or a budget is used up. */
+static void schedule_sequence(ls_scheduler *self, ls_sequence *sequence, int max_rows) {
+    const ls_pages *pages = &sequence->pages;
+    sequence->considered = true;
+    if (pending_tokens(self, sequence) > 1) {
+        bool swapped_in = ls_reuse_cached_prefix(self, sequence, &self->swap_ins);
+        ls_count_cached_tokens(self, sequence);
+        if (!swapped_in)
+            return;
+    }
+    /* Pages from the prefix cache or a fork are not in the devices' page tables yet. */
+    int unsynced_pages = pages->count - pages->synced_count;
+    if (unsynced_pages > self->table_write_budget)
+        return;
+    int first = pages->computed_tokens;
+    int rows = LS_MIN(pending_tokens(self, sequence), max_rows);
+    rows = ls_pages_reachable_end(self->pool, pages, first + rows) - first;
+    rows = schedule_prompt_logprobs(self, sequence, first, rows);
+    if (rows <= 0)
+        return;
+    self->table_write_budget -= unsynced_pages;
+    add_span(self, sequence, rows);
+}
+
+/* Schedules every sequence that has one pending token. Returns the oldest one with more, or NULL.
+ */
+static ls_sequence *schedule_decodes(ls_scheduler *self) {
+    ls_sequence *oldest_prefill = NULL, *sequence = NULL;
+    TAILQ_FOREACH (sequence, &self->running, link) {
+        int pending = pending_tokens(self, sequence);
+        sequence->considered = pending == 0;
+        if (pending == 1)
+            schedule_sequence(self, sequence, 1);
+        else if (pending > 1 && !oldest_prefill)
+            oldest_prefill = sequence;
+    }
+    return oldest_prefill;
+}
+
+/* The sequence with the fewest pending tokens among those that have not had their turn, or NULL. */
+static ls_sequence *shortest_prefill(ls_scheduler *self) {
+    ls_sequence *shortest = NULL, *sequence = NULL;
+    TAILQ_FOREACH (sequence, &self->running, link)
+        if (!sequence->considered &&
+            (!shortest || pending_tokens(self, sequence) < pending_tokens(self, shortest)))
+            shortest = sequence;
+    return shortest;
+}
+
+/* Shares what the decodes have left of the budgets. The shortest prefills go first, which keeps
+ * their TTFT low, but up to half of each budget is reserved for the oldest, so that it cannot
+ * starve. */
+static void schedule_prefills(ls_scheduler *self, ls_sequence *oldest) {
+    int reserved_tokens = LS_MIN(pending_tokens(self, oldest), LS_CEIL_DIV(self->token_budget, 2));
+    int reserved_logprobs =
+        LS_MIN(pending_prompt_logprobs(oldest->job), LS_CEIL_DIV(self->logprob_budget, 2));
+    self->logprob_budget -= reserved_logprobs;
+    while (self->token_budget > 0) {
+        ls_sequence *next = shortest_prefill(self);
+        if (!next)
+            break;
+        if (self->token_budget <= reserved_tokens)
+            next = oldest;
+        if (next == oldest) {
+            self->logprob_budget += reserved_logprobs;
+            reserved_tokens = 0;
+        }
+        schedule_sequence(self, next, self->token_budget - reserved_tokens);
+    }
+}
+
+static void begin_step(ls_scheduler *self) {
+    const ls_step_limits *limits = &self->settings.limits;
+    self->shape = (ls_step_shape){0};
+    self->copies.count = self->swap_ins.count = self->swap_outs.count = 0;
+    self->token_budget = limits->rows;
+    self->logprob_budget = limits->samples - limits->slots;
+    self->table_write_budget = ls_bulk_page_writes(limits);
+}
+
+bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_shape *shape) {
+    begin_step(scheduler);
+    ls_preempt_and_admit(scheduler);
+    ls_apply_trial(scheduler);
+    ls_sequence *oldest_prefill = schedule_decodes(scheduler);
+    if (oldest_prefill)
+        schedule_prefills(scheduler, oldest_prefill);
+    ls_pool_end_step(scheduler->pool, &scheduler->swap_ins, &scheduler->swap_outs);
+
+    *shape = scheduler->shape;
+    shape->copies = scheduler->copies.count;
+    shape->loads = scheduler->swap_ins.count;
+    shape->stores = scheduler->swap_outs.count;
+    scheduler->counters.restored_tokens += shape->loads * LS_PAGE_TOKENS;
+    if (shape->rows + shape->cleared_slots + shape->loads + shape->stores == 0)
+        return false;
+    if (scheduler->settings.pads && shape->decode_spans == shape->spans) {
+        int batch = ls_padded_batch(shape->spans, scheduler->settings.limits.slots);
+        shape->rows = shape->spans = shape->decode_spans = shape->samples = batch;
+    }
+    ls_write_step(scheduler, step_index, base, shape);
+    return true;
+}

@@ -1,0 +1,267 @@
+/* The scheduler's bookkeeping of sequences and their groups, from arrival to removal. */
+#include <limits.h>
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "engine/cache/prefix.h"
+#include "engine/schedule/state.h"
+
+ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings) {
+    const ls_step_limits *limits = &settings->limits;
+    ls_scheduler *self = ls_alloc(1, sizeof *self);
+    self->settings = *settings;
+    self->pool = ls_pool_create(&(ls_pool_settings){.cp_size = limits->cp_size,
+                                                    .pages = settings->pages,
+                                                    .host_pages = settings->host_pages,
+                                                    .tables = limits->tables,
+                                                    .hash_key = settings->hash_key});
+    TAILQ_INIT(&self->groups);
+    TAILQ_INIT(&self->running);
+    TAILQ_INIT(&self->waiting);
+    self->free_slots = ls_alloc(limits->slots, sizeof(int));
+    for (int slot = limits->slots - 1; slot >= 0; slot--)
+        self->free_slots[self->free_slot_count++] = slot;
+    for (int i = 0; i < LS_STEPS_IN_FLIGHT; i++)
+        self->sample_owners[i] = ls_alloc(limits->samples, sizeof(ls_sample_owner));
+    self->spare_pages = ls_alloc(limits->cp_size, sizeof(int));
+
+    ls_step_shape largest = ls_largest_step(limits);
+    self->changes = ls_step_at(ls_alloc(ls_step_at(NULL, &largest).bytes, 1), &largest);
+    self->copies = (ls_move_list){.moves = self->changes.copies, .capacity = largest.copies};
+    self->swap_ins = (ls_move_list){.moves = self->changes.loads, .capacity = largest.loads};
+    self->swap_outs = (ls_move_list){.moves = self->changes.stores, .capacity = largest.stores};
+    self->decode_rows = ls_alloc(limits->slots, sizeof *self->decode_rows);
+    self->token_counts = ls_alloc(limits->vocabulary, sizeof(uint32_t));
+    return self;
+}
+
+void ls_scheduler_destroy(ls_scheduler *scheduler) {
+    if (!scheduler)
+        return;
+    ls_pool_destroy(scheduler->pool);
+    free(scheduler->free_slots);
+    for (int i = 0; i < LS_STEPS_IN_FLIGHT; i++)
+        free(scheduler->sample_owners[i]);
+    free(scheduler->spare_pages);
+    free(scheduler->changes.rows); /* the start of the block that has all its lists */
+    free(scheduler->decode_rows);
+    free(scheduler->token_counts);
+    free(scheduler);
+}
+
+/* Converts a request's sampler, in which 0 turns a setting off, to what the sampling kernels read.
+ * A beam search needs only the top logits. */
+static ls_sampling_params sampling_params_for(const ls_request *request, int vocabulary) {
+    if (request->beam_width > 1)
+        return (ls_sampling_params){.top_p = 1, .logprob = true, .wants_top_logits = true};
+    ls_sampler sampler = request->sampler;
+    sampler.top_p = sampler.top_p > 0 ? sampler.top_p : 1;
+    sampler.repetition_penalty = sampler.repetition_penalty > 0 ? sampler.repetition_penalty : 1;
+    ls_sampling_params params = {.top_p = 1,
+                                 .logprob = request->logprobs,
+                                 .wants_top_logits = request->logprobs && request->top_logprobs > 0,
+                                 .repetition_penalty = sampler.repetition_penalty,
+                                 .frequency_penalty = sampler.frequency_penalty,
+                                 .presence_penalty = sampler.presence_penalty};
+    params.penalised = request->bias_count > 0 || sampler.repetition_penalty != 1 ||
+                       sampler.frequency_penalty != 0 || sampler.presence_penalty != 0;
+    bool greedy = sampler.temperature < 1e-5F || sampler.top_k == 1 || sampler.top_p < 1e-30F;
+    if (!greedy) {
+        params.temperature = sampler.temperature;
+        params.top_k = sampler.top_k < vocabulary ? sampler.top_k : 0;
+        params.top_p = sampler.top_p;
+        params.min_p = sampler.min_p;
+    }
+    return params;
+}
+
+ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
+                         ls_namespace name_space, int top_count, void *owner) {
+    int size = request->beam_width > 1 ? request->beam_width : LS_MAX(request->choices, 1);
+    int prompt_count = (int)request->prompt_tokens;
+    scheduler->groups_added++;
+    if (!scheduler->settings.shares_prefixes)
+        name_space = (ls_namespace){{1, scheduler->groups_added}}; /* shared with no other group */
+    ls_job *group = ls_alloc(1, sizeof *group + size * sizeof(ls_sequence));
+    *group = (ls_job){.owner = owner,
+                      .prompt_count = prompt_count,
+                      .max_count = prompt_count + LS_MAX(request->max_tokens, 1),
+                      .sample = sampling_params_for(request, scheduler->settings.limits.vocabulary),
+                      .seed = request->seed,
+                      .biases = ls_copy(request->biases, request->bias_count, sizeof(ls_bias)),
+                      .bias_count = request->bias_count,
+                      .name_space = name_space,
+                      .beam_search = request->beam_width > 1,
+                      .top_count = top_count,
+                      .logprobs_done = request->prompt_logprobs ? 0 : prompt_count - 1,
+                      .awaiting_fork_count = size - 1,
+                      .size = size};
+    for (int i = 0; i < size; i++)
+        group->sequences[i] =
+            (ls_sequence){.job = group, .status = LS_SEQUENCE_AWAITING_FORK, .count = prompt_count};
+    TAILQ_INSERT_TAIL(&scheduler->groups, group, link);
+
+    /* Only the first sequence is queued. It prefills the prompt for all. */
+    ls_sequence *first = &group->sequences[0];
+    first->tokens = ls_copy(request->prompt, prompt_count, sizeof(int32_t));
+    first->status = LS_SEQUENCE_WAITING;
+    TAILQ_INSERT_TAIL(&scheduler->waiting, first, link);
+    scheduler->waiting_count += size;
+    return group;
+}
+
+/* Marks the sequence's samples in the steps in flight as unwanted. Prompt logprobs belong to the
+ * whole group and are not computed again, so only the group's removal drops them. */
+static void drop_in_flight_samples(ls_scheduler *self, const ls_sequence *sequence,
+                                   bool prompt_logprobs_too) {
+    for (int step_index = 0; step_index < LS_STEPS_IN_FLIGHT; step_index++)
+        for (int sample = 0; sample < self->settings.limits.samples; sample++) {
+            ls_sample_owner *owner = &self->sample_owners[step_index][sample];
+            if (owner->sequence == sequence && (prompt_logprobs_too || !owner->scores_prompt))
+                owner->sequence = NULL;
+        }
+}
+
+void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
+    sequence->frequency_set = ls_frequency_set(scheduler, sequence->count);
+    /* Keys that were rotated with different RoPE frequencies must not be shared. */
+    ls_namespace space = sequence->job->name_space;
+    space.words[0] = 2 * space.words[0] + sequence->frequency_set;
+    ls_pages_release(scheduler->pool, &sequence->pages);
+    ls_pages_init(scheduler->pool, &sequence->pages, space, sequence->tokens, sequence->count);
+}
+
+/* Gives a sequence a slot and empty page tables. Host memory for its full length is allocated only
+ * when it first runs, so that a long queue costs no more than its prompts. */
+static void start_running(ls_scheduler *self, ls_sequence *sequence) {
+    const ls_job *group = sequence->job;
+    const ls_sequence *first = &group->sequences[0];
+    if (!sequence->pages.ids) {
+        sequence->pages.ids = ls_alloc(ls_pages_for(group->max_count),
+                                       self->settings.limits.tables.count * sizeof(int32_t));
+        sequence->tokens = ls_resize(sequence->tokens, group->max_count, sizeof(int32_t));
+        if (sequence != first)
+            memcpy(sequence->tokens, first->tokens, group->prompt_count * sizeof(int32_t));
+    }
+    ls_reset_pages(self, sequence);
+    sequence->step_token_limit = INT_MAX;
+    sequence->slot = self->free_slots[--self->free_slot_count];
+    TAILQ_INSERT_TAIL(&self->running, sequence, link);
+}
+
+/* Takes a sequence's pages and slot away. A token in flight is dropped. If the sequence runs again,
+ * it samples the same token, because the sampling noise is a function of the position. */
+static void stop_running(ls_scheduler *self, ls_sequence *sequence) {
+    if (sequence->in_flight_tokens > 0)
+        drop_in_flight_samples(self, sequence, false);
+    sequence->in_flight_tokens = 0;
+    sequence->beam_paused = false;
+    ls_pages_release(self->pool, &sequence->pages);
+    self->free_slots[self->free_slot_count++] = sequence->slot;
+    TAILQ_REMOVE(&self->running, sequence, link);
+}
+
+/* Adds `change` to the counters that include sequences of this one's status. */
+static void count_status(ls_scheduler *self, const ls_sequence *sequence, int change) {
+    if (sequence->status == LS_SEQUENCE_AWAITING_FORK)
+        sequence->job->awaiting_fork_count += change;
+    if (sequence->status == LS_SEQUENCE_AWAITING_FORK || sequence->status == LS_SEQUENCE_WAITING)
+        self->waiting_count += change;
+}
+
+void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_status status) {
+    if (sequence->status == LS_SEQUENCE_RUNNING)
+        stop_running(scheduler, sequence);
+    if (sequence->status == LS_SEQUENCE_WAITING)
+        TAILQ_REMOVE(&scheduler->waiting, sequence, link);
+    count_status(scheduler, sequence, -1);
+    sequence->status = status;
+    count_status(scheduler, sequence, +1);
+    scheduler->admission_blocked = false;
+    if (status == LS_SEQUENCE_RUNNING)
+        start_running(scheduler, sequence);
+    if (status == LS_SEQUENCE_WAITING)
+        TAILQ_INSERT_HEAD(&scheduler->waiting, sequence, link);
+}
+
+void ls_cache_prefix(ls_scheduler *scheduler, ls_sequence *sequence) {
+    const ls_job *group = sequence->job;
+    int count = sequence->count;
+    /* A beam's output changes with every fork, so only the first beam's prompt is cached. */
+    if (group->beam_search)
+        count = sequence == &group->sequences[0] ? group->prompt_count : 0;
+    ls_prefix_insert(scheduler->pool, &sequence->pages, sequence->tokens, count);
+}
+
+void ls_scheduler_end(ls_scheduler *scheduler, ls_sequence *sequence) {
+    if (sequence->status == LS_SEQUENCE_RUNNING && scheduler->settings.shares_prefixes)
+        ls_cache_prefix(scheduler, sequence);
+    ls_set_status(scheduler, sequence, LS_SEQUENCE_FINISHED);
+}
+
+void ls_scheduler_remove(ls_scheduler *scheduler, ls_job *group) {
+    for (int i = 0; i < group->size; i++) {
+        ls_sequence *sequence = &group->sequences[i];
+        ls_scheduler_end(scheduler, sequence);
+        drop_in_flight_samples(scheduler, sequence, true);
+        free(sequence->tokens);
+        free(sequence->pages.ids);
+    }
+    TAILQ_REMOVE(&scheduler->groups, group, link);
+    free(group->biases);
+    free(group);
+}
+
+/* Replaces a beam's output and pages with those of `parent`. */
+static void fork_beam(ls_scheduler *self, ls_sequence *beam, const ls_sequence *parent) {
+    int prompt_count = beam->job->prompt_count;
+    ls_pages_fork(self->pool, &beam->pages, &parent->pages, parent->pages.computed_tokens);
+    memcpy(beam->tokens + prompt_count, parent->tokens + prompt_count,
+           (parent->count - prompt_count) * sizeof(int32_t));
+    beam->count = parent->count;
+}
+
+void ls_scheduler_branch(ls_scheduler *scheduler, ls_job *group, const int *parents,
+                         const int32_t *tokens) {
+    for (int i = 0; i < group->size; i++)
+        if (parents[i] != i)
+            fork_beam(scheduler, &group->sequences[i], &group->sequences[parents[i]]);
+    for (int i = 0; i < group->size; i++) {
+        ls_sequence *beam = &group->sequences[i];
+        beam->tokens[beam->count++] = tokens[i];
+        beam->beam_paused = false;
+    }
+}
+
+ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_index,
+                          int32_t token) {
+    ls_sample_owner owner = scheduler->sample_owners[step_index][sample_index];
+    scheduler->sample_owners[step_index][sample_index].sequence = NULL;
+    ls_sequence *sequence = owner.sequence;
+    if (sequence && !owner.scores_prompt) {
+        sequence->in_flight_tokens--;
+        if (!sequence->job->beam_search)
+            sequence->tokens[sequence->count++] = token;
+    }
+    return owner;
+}
+
+ls_job *ls_scheduler_oldest(const ls_scheduler *scheduler) {
+    return TAILQ_FIRST(&scheduler->groups);
+}
+
+const ls_pool *ls_scheduler_pool(const ls_scheduler *scheduler) {
+    return scheduler->pool;
+}
+
+ls_counters ls_scheduler_counters(const ls_scheduler *scheduler) {
+    const ls_schedule_settings *settings = &scheduler->settings;
+    ls_counters counters = scheduler->counters;
+    counters.waiting = scheduler->waiting_count;
+    counters.running = settings->limits.slots - scheduler->free_slot_count;
+    counters.pages = (int64_t)settings->pages * settings->limits.cp_size;
+    counters.held_pages = counters.pages;
+    for (int cp_rank = 0; cp_rank < settings->limits.cp_size; cp_rank++)
+        counters.held_pages -= ls_pool_available(scheduler->pool, cp_rank);
+    return counters;
+}

@@ -1,0 +1,154 @@
+/* Turns the scheduler's decisions into the flat step (step.h) that the devices read. */
+#include "engine/schedule/state.h"
+
+void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence) {
+    ls_pages *pages = &sequence->pages;
+    const ls_step_limits *limits = &scheduler->settings.limits;
+    for (int table = 0; table < limits->tables.count; table++) {
+        uint64_t start = ((uint64_t)table * limits->slots + sequence->slot) * limits->table_width;
+        int first = LS_MAX(pages->synced_count,
+                           ls_first_page(&limits->tables, table, pages->window_position));
+        for (int i = first; i < pages->count; i++)
+            scheduler->changes.page_writes[scheduler->shape.page_writes++] = (ls_write){
+                .index = start + i, .value = *ls_page_id(scheduler->pool, pages, i, table)};
+    }
+    pages->synced_count = pages->count;
+}
+
+/* The two 32-bit words of an ls_token_penalty. */
+enum { BIAS_WORD, SEEN_WORD, PENALTY_WORDS };
+
+static void write_penalty_word(ls_scheduler *self, int slot, int32_t token, int word,
+                               uint32_t value) {
+    uint64_t entry = (uint64_t)slot * self->settings.limits.vocabulary + token;
+    self->changes.penalty_writes[self->shape.penalty_writes++] =
+        (ls_write){.index = entry * PENALTY_WORDS + word, .value = value};
+}
+
+bool ls_penalty_state_fits(const ls_scheduler *scheduler, const ls_sequence *sequence) {
+    const ls_step_limits *limits = &scheduler->settings.limits;
+    int most_writes = LS_MIN(sequence->count, limits->vocabulary) + sequence->job->bias_count;
+    return !sequence->job->sample.penalised ||
+           scheduler->shape.penalty_writes + most_writes <= ls_largest_step(limits).penalty_writes;
+}
+
+void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence) {
+    const ls_job *group = sequence->job;
+    if (!group->sample.penalised)
+        return;
+    scheduler->changes.cleared_slots[scheduler->shape.cleared_slots++] = sequence->slot;
+    for (int i = 0; i < group->bias_count; i++)
+        write_penalty_word(scheduler, sequence->slot, group->biases[i].token, BIAS_WORD,
+                           ls_float_bits(group->biases[i].bias));
+    for (int i = 0; i < sequence->count; i++) {
+        uint32_t *seen = &scheduler->token_counts[sequence->tokens[i]];
+        *seen = i < group->prompt_count ? LS_IN_PROMPT : *seen + 1;
+    }
+    /* Zeroing each count as it is written lists every token once, and leaves the scratch clean. */
+    for (int i = 0; i < sequence->count; i++) {
+        uint32_t *seen = &scheduler->token_counts[sequence->tokens[i]];
+        if (*seen)
+            write_penalty_word(scheduler, sequence->slot, sequence->tokens[i], SEEN_WORD, *seen);
+        *seen = 0;
+    }
+}
+
+typedef struct {
+    ls_step step;
+    ls_sample_owner *owners;  /* [sample] */
+    int rows, spans, samples; /* written so far */
+} step_writer;
+
+/* Asks for a sample from the logits of `row`. */
+static void write_sample(step_writer *out, ls_sequence *sequence, ls_sampling_params params,
+                         int row) {
+    int sample = out->samples++;
+    params.slot = sequence->slot;
+    out->step.samples[sample] = params;
+    out->step.sample_rows[sample] = row;
+    out->owners[sample] = (ls_sample_owner){.sequence = sequence, .scores_prompt = params.forced};
+}
+
+/* A prompt logprob is a sample that is forced to choose the prompt's own next token. */
+static void write_prompt_logprobs(step_writer *out, ls_sequence *sequence, ls_row_span span) {
+    const ls_job *group = sequence->job;
+    for (int i = 0; i < sequence->logprob_rows; i++) {
+        int position = sequence->first_logprob_position + i;
+        ls_sampling_params params = {.top_p = 1,
+                                     .logprob = true,
+                                     .wants_top_logits =
+                                         group->top_count > 0 && !group->beam_search,
+                                     .forced = true,
+                                     .forced_token = sequence->tokens[position + 1]};
+        write_sample(out, sequence, params, span.first_row + position - span.position);
+    }
+}
+
+/* Asks for the sequence's next token. Its random noise depends only on the request's seed, the
+ * sequence's index in its group and the position, so batching and preemption do not change it. */
+static void write_next_token(step_writer *out, ls_sequence *sequence, int row) {
+    const ls_job *group = sequence->job;
+    uint64_t sequence_key = ls_mix(group->seed) ^ ls_mix((uint64_t)(sequence - group->sequences));
+    ls_sampling_params params = group->sample;
+    params.noise_key = ls_random(sequence_key, sequence->pages.computed_tokens);
+    write_sample(out, sequence, params, row);
+    sequence->in_flight_tokens++;
+    sequence->beam_paused = group->beam_search;
+}
+
+/* Writes the span, rows and samples that were scheduled for a sequence. */
+static void write_span(step_writer *out, ls_sequence *sequence, ls_prefix_group prefix_group) {
+    int end = sequence->pages.computed_tokens;
+    ls_row_span span = {.slot = sequence->slot,
+                        .first_row = out->rows,
+                        .rows = sequence->rows,
+                        .position = end - sequence->rows,
+                        .page_offset = sequence->pages.page_offset,
+                        .prefix_group = prefix_group};
+    out->step.spans[out->spans++] = span;
+    for (int position = span.position; position < end; position++) {
+        /* Only the device knows a token that the previous step is still sampling. */
+        int32_t token = position < sequence->count ? sequence->tokens[position] : LS_LAST_SAMPLED;
+        out->step.rows[out->rows++] = (ls_row){.token = token,
+                                               .slot = span.slot,
+                                               .position = position,
+                                               .page_offset = span.page_offset,
+                                               .frequency_set = sequence->frequency_set};
+    }
+    write_prompt_logprobs(out, sequence, span);
+    if (sequence->samples)
+        write_next_token(out, sequence, out->rows - 1);
+    sequence->rows = 0;
+}
+
+/* The decode spans come first, ordered by their shared prefixes, and then the prefill chunks. */
+static void write_spans(const ls_scheduler *self, step_writer *out) {
+    int count = 0;
+    ls_sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &self->running, link)
+        if (ls_is_decoding(sequence))
+            self->decode_rows[count++] = (ls_decode_row){.sequence = sequence};
+    ls_find_prefix_groups(self->decode_rows, count, &self->settings.limits.tables);
+    for (int i = 0; i < count; i++)
+        write_span(out, self->decode_rows[i].sequence, self->decode_rows[i].prefix_group);
+    TAILQ_FOREACH (sequence, &self->running, link)
+        if (sequence->rows > 0)
+            write_span(out, sequence, (ls_prefix_group){0});
+}
+
+void ls_write_step(ls_scheduler *scheduler, int step_index, void *base,
+                   const ls_step_shape *shape) {
+    step_writer out = {.step = ls_step_at(base, shape),
+                       .owners = scheduler->sample_owners[step_index]};
+    write_spans(scheduler, &out);
+    ls_pad_step(&out.step, shape, out.rows);
+#define COPY_LIST(list)                                                                            \
+    memcpy(out.step.list, scheduler->changes.list, shape->list * sizeof *out.step.list)
+    COPY_LIST(page_writes);
+    COPY_LIST(cleared_slots);
+    COPY_LIST(penalty_writes);
+    COPY_LIST(copies);
+    COPY_LIST(loads);
+    COPY_LIST(stores);
+#undef COPY_LIST
+}

@@ -1,0 +1,44 @@
+/* The scheduler's part in benchmarks (ls_trial in lockstep/measure.h). To time prefill and decode
+ * apart, a trial pauses all decoding while any prompt is unfinished. It does that only by lowering
+ * the sequences' step_token_limit, so the rest of the scheduler knows nothing of trials. */
+#include <limits.h>
+
+#include "engine/schedule/state.h"
+
+void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial) {
+    scheduler->trial = trial;
+    ls_sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &scheduler->running, link)
+        sequence->step_token_limit = INT_MAX;
+}
+
+/* Whether the sequence is in the prefill for which the others are paused. A dummy prefill stops
+ * before the prompt's last token, which is computed in earnest because it is sampled from. */
+static bool is_prefilling(ls_trial trial, const ls_sequence *sequence) {
+    const ls_job *group = sequence->job;
+    if (trial.hollow_prefill)
+        return sequence->pages.computed_tokens < ls_last_prompt_position(group);
+    return sequence->pages.computed_tokens < group->prompt_count && !sequence->beam_paused;
+}
+
+void ls_apply_trial(ls_scheduler *scheduler) {
+    ls_trial trial = scheduler->trial;
+    scheduler->shape.timed = trial.times_phases;
+    if (!trial.prefill_first && !trial.hollow_prefill)
+        return;
+
+    bool any_prefilling = false;
+    ls_sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &scheduler->running, link)
+        any_prefilling |= is_prefilling(trial, sequence);
+    scheduler->shape.hollow = any_prefilling && trial.hollow_prefill;
+
+    TAILQ_FOREACH (sequence, &scheduler->running, link) {
+        if (any_prefilling && !is_prefilling(trial, sequence))
+            sequence->step_token_limit = 0;
+        else if (scheduler->shape.hollow)
+            sequence->step_token_limit = ls_last_prompt_position(sequence->job);
+        else
+            sequence->step_token_limit = INT_MAX;
+    }
+}
