@@ -1,64 +1,75 @@
-/* What the engine has produced for a request so far. Answer lines, HTTP answers and the chunks of a
- * stream are all views of it, so they cannot disagree. */
+/* Collects what the engine has produced for a request so far, like vLLM's RequestOutput. The answer
+ * lines of `generate`, HTTP responses and streamed chunks are all built from it, so they cannot
+ * disagree. */
 #ifndef LOCKSTEP_LAUNCH_API_OUTCOME_H
 #define LOCKSTEP_LAUNCH_API_OUTCOME_H
 
 #include "launch/api/request.h"
+#include "text/tokenizer/tokenizer.h"
 
-/* What to say of an LS_BROKEN event. */
+/* The error message for an LS_BROKEN event. */
 #define BROKEN_MESSAGE "the model's logits are not finite; are its weights damaged?"
 
+/* Tokens with their logprobs, each followed by the top logprobs at its position. */
 typedef struct {
-    ls_candidate *items; /* [token][1 + width]: the token itself, then the likeliest ones */
+    ls_candidate *items; /* [token][1 + top_count] */
     size_t count, capacity;
-    int width;
+    int top_count;
 } token_list;
 
+/* Returns a token's entry. Its top logprobs are the next `top_count` entries, best first. */
 static inline const ls_candidate *token_at(const token_list *list, size_t index) {
-    return list->items + index * (1 + list->width);
+    return list->items + index * (1 + list->top_count);
 }
 
+/* The output of one of a request's `n` choices. */
 typedef struct {
-    /* Since the start, or since clear_choice. */
+    /* These hold only what has come since the last clear_sent. */
     ls_buffer text, reasoning;
-    json_t *calls; /* in OpenAI's shape */
+    json_t *calls; /* tool calls, in OpenAI's shape */
     token_list tokens;
 
     ls_state state;
-    float score; /* of a beam */
-    int call_count, most_calls;
-    ls_reply *reply;
-} choice;
+    float score;    /* in a beam search, the beam's score */
+    int call_count; /* all tool calls so far, cleared ones included */
+    int max_calls;  /* later tool calls are dropped */
+    ls_reply_parser *parser;
+} choice_output;
 
 typedef struct {
     const parsed_request *request;
-    choice *choices; /* [prompt][n] */
+    choice_output *choices; /* [prompt][n] */
     int choice_count;
-    token_list *prompt_scores; /* [prompt], from its second token on */
+    token_list *prompt_logprobs; /* [prompt]; each list starts at its prompt's second token */
     json_int_t prompt_tokens, completion_tokens, cached_tokens;
-    bool broken;
-} outcome;
+    bool non_finite_logits; /* the request has failed with an LS_BROKEN event */
+} request_output;
 
-/* The request has passed check_request, and outlives the outcome. */
-outcome start_outcome(const parsed_request *request);
-/* Accepts a zeroed outcome. */
-void free_outcome(outcome *self);
+/* The request must have passed check_request, and must outlive the output. */
+request_output start_request_output(const parsed_request *request);
+/* Accepts a zeroed output. */
+void free_request_output(request_output *self);
 
-void record_event(outcome *self, int prompt, const ls_event *event);
-/* Forgets what a stream has sent. */
-void clear_choice(choice *sent);
+/* Adds an engine event that belongs to the request's prompt number `prompt`. */
+void record_event(request_output *self, int prompt, const ls_event *event);
+/* Empties a choice's text, reasoning, calls and tokens, once they have been sent. */
+void clear_sent(choice_output *choice);
 
-/* NULL while it runs. */
-const char *finish_reason(const choice *of);
-json_t *usage_of(const outcome *self);
-json_t *ids_of(const token_list *list);
-json_t *prompt_ids_of(const parsed_prompt *prompt);
-/* Appends to the array, and returns it. */
-json_t *logprobs_of(json_t *array, const token_list *list);
-json_t *joined_text(const ls_buffer *echo, const choice *of);
-/* Unique, not secret. */
-json_t *fresh_id(const char *prefix);
-/* A JSON string; bytes that are not UTF-8 become U+FFFD. */
+/* Returns OpenAI's `finish_reason`, or NULL while the choice is still running. */
+const char *finish_reason(const choice_output *choice);
+/* Appends the tokens' logprobs to a JSON array, and returns that array. */
+json_t *append_logprobs(json_t *array, const token_list *list);
+
+/* Each of the following functions returns a new JSON value. */
+
+json_t *usage_json(const request_output *self);
+json_t *token_ids_json(const token_list *list);
+json_t *prompt_ids_json(const parsed_prompt *prompt);
+/* Returns the echoed prompt, which may be empty, followed by the choice's text. */
+json_t *completion_text(const ls_buffer *echo, const choice_output *choice);
+/* Returns an id such as "cmpl-" and 16 hexadecimal digits. It is unique, but not secret. */
+json_t *unique_id(const char *prefix);
+/* Returns the text as a JSON string, in which bytes that are not UTF-8 have become U+FFFD. */
 json_t *string_of(ls_span text);
 
 #endif

@@ -4,19 +4,25 @@
 
 #include "text/unicode.h"
 
-enum { MAX_SEQUENCES = 1024 }; /* of a body with several prompts */
+enum { MAX_SEQUENCES = 1024 }; /* prompts times n, in a request with several prompts */
 
-static bool read_prompt(request_reader *reader, ls_fields *fields, json_t *prompt,
-                        const parsed_request *parsed, parsed_prompt *result) {
-    if (json_is_string(prompt)) {
-        ls_span text = {json_string_value(prompt), json_string_length(prompt)};
-        bool framed = ls_field_flag(fields, "add_special_tokens", true);
-        if (parsed->echo)
-            ls_append(&result->echo, text);
-        return !fields->failed && need_tokenizer(reader, fields->error) &&
-               (framed ? ls_tokenizer_encode : ls_tokenizer_encode_bare)(
-                   reader->tokenizer, text.text, text.bytes, &result->tokens, fields->error);
-    }
+static bool read_text_prompt(request_reader *reader, ls_fields *fields, json_t *prompt,
+                             const parsed_request *parsed, parsed_prompt *result) {
+    const char *text = json_string_value(prompt);
+    size_t bytes = json_string_length(prompt);
+    bool add_special_tokens = ls_field_flag(fields, "add_special_tokens", true);
+    if (parsed->echo)
+        ls_append(&result->echo, (ls_span){text, bytes});
+    if (fields->failed || !need_tokenizer(reader, fields->error))
+        return false;
+    if (add_special_tokens)
+        return ls_tokenizer_encode(reader->tokenizer, text, bytes, &result->tokens, fields->error);
+    return ls_tokenizer_encode_bare(reader->tokenizer, text, bytes, &result->tokens, fields->error);
+}
+
+/* Reads a prompt of token ids, and detokenizes it if it is to be echoed as text. */
+static bool read_token_prompt(request_reader *reader, ls_fields *fields, json_t *prompt,
+                              const parsed_request *parsed, parsed_prompt *result) {
     if (!json_is_array(prompt))
         ls_fields_reject(fields, "prompt", prompt, "text or a list of token ids");
     int count = 0;
@@ -26,101 +32,120 @@ static bool read_prompt(request_reader *reader, ls_fields *fields, json_t *promp
         return !fields->failed;
     if (!need_tokenizer(reader, fields->error))
         return false;
-    ls_buffer bytes = {0};
-    for (int i = 0; i < count; i++)
-        ls_tokenizer_spell(reader->tokenizer, result->tokens.ids[i], &bytes);
-    ls_append_valid(&result->echo, ls_contents(&bytes));
-    free(bytes.text);
+    size_t bytes = 0;
+    char *raw = ls_tokenizer_bytes(reader->tokenizer, result->tokens.ids, count, false, &bytes);
+    ls_append_valid(&result->echo, (ls_span){raw, bytes});
+    free(raw);
     return true;
 }
 
+/* Reads `prompt`: a text, a list of token ids, or for /v1/completions a list of such prompts. */
 static bool read_completion(request_reader *reader, ls_fields *fields, request_purpose purpose,
                             parsed_request *parsed) {
-    json_t *prompt = ls_field(fields, "prompt"), *first = json_array_get(prompt, 0);
-    bool several = json_is_string(first) || json_is_array(first);
-    size_t count = several ? json_array_size(prompt) : 1;
-    if (several && purpose != FOR_COMPLETION)
-        ls_fields_reject(fields, "prompt", prompt, "one text or one list of token ids");
+    json_t *field = ls_field(fields, "prompt"), *first = json_array_get(field, 0);
+    bool has_several = json_is_string(first) || json_is_array(first);
+    size_t count = has_several ? json_array_size(field) : 1;
+    if (has_several && purpose != FOR_COMPLETION)
+        ls_fields_reject(fields, "prompt", field, "one text or one list of token ids");
     if (count > 1 && count * parsed->settings.choices > MAX_SEQUENCES)
-        ls_fields_fail(fields, "%zu prompts with n %d are more than %d sequences", count,
-                       parsed->settings.choices, MAX_SEQUENCES);
+        ls_fields_fail(fields,
+                       "%zu prompts with n = %d exceed the limit of %d sequences in one request",
+                       count, parsed->settings.choices, MAX_SEQUENCES);
     if (fields->failed)
         return false;
-    parsed->prompts = ls_alloc(parsed->prompt_count = (int)count, sizeof(parsed_prompt));
-    for (size_t i = 0; i < count; i++)
-        if (!read_prompt(reader, fields, several ? json_array_get(prompt, i) : prompt, parsed,
-                         &parsed->prompts[i]))
+    parsed->prompt_count = (int)count;
+    parsed->prompts = ls_alloc(count, sizeof(parsed_prompt));
+    for (size_t i = 0; i < count; i++) {
+        json_t *prompt = has_several ? json_array_get(field, i) : field;
+        bool ok = json_is_string(prompt)
+                      ? read_text_prompt(reader, fields, prompt, parsed, &parsed->prompts[i])
+                      : read_token_prompt(reader, fields, prompt, parsed, &parsed->prompts[i]);
+        if (!ok)
             return false;
+    }
     return true;
 }
 
-static bool mentions(ls_span source, const char *name) {
-    return memmem(source.text, source.bytes, name, strlen(name));
+static bool is_word(const json_t *value, const char *word) {
+    return json_is_string(value) && strcmp(json_string_value(value), word) == 0;
 }
 
-/* NULL if the model is not to call any. */
+/* Returns the tools to offer the model, or NULL if there are none or `tool_choice` is "none". */
 static json_t *read_tools(ls_fields *fields) {
-    json_t *tools = ls_field(fields, "tools"), *choice = ls_field(fields, "tool_choice");
-    const char *word = json_is_string(choice) ? json_string_value(choice) : choice ? "" : "auto";
-    if (strcmp(word, "auto") != 0 && strcmp(word, "none") != 0)
-        ls_fields_reject(fields, "tool_choice", choice, "\"auto\" or \"none\"");
+    json_t *tools = ls_field(fields, "tools"), *tool_choice = ls_field(fields, "tool_choice");
+    bool is_auto = !tool_choice || is_word(tool_choice, "auto");
+    if (!is_auto && !is_word(tool_choice, "none"))
+        ls_fields_reject(fields, "tool_choice", tool_choice, "\"auto\" or \"none\"");
     if (tools && !json_is_array(tools))
         ls_fields_reject(fields, "tools", tools, "a list");
-    return json_array_size(tools) > 0 && strcmp(word, "auto") == 0 ? tools : NULL;
+    return is_auto && json_array_size(tools) > 0 ? tools : NULL;
 }
 
-/* A new object. */
-static json_t *read_variables(ls_fields *fields, ls_span source) {
+/* Returns a new object with the template variables: `chat_template_kwargs`, and `reasoning_effort`
+ * if it is given. */
+static json_t *read_variables(ls_fields *fields, const ls_chat *chat, bool with_tools) {
     json_t *given = ls_field(fields, "chat_template_kwargs"), *variables = json_object();
     if (given && json_object_update(variables, given) != 0)
         ls_fields_reject(fields, "chat_template_kwargs", given, "an object");
     if (!ls_field_text(fields, "reasoning_effort", NULL))
         return variables;
-    if (!mentions(source, "reasoning_effort"))
-        ls_fields_fail(fields, "this model's chat template has no use for reasoning_effort");
+    if (!ls_chat_mentions(chat, with_tools, "reasoning_effort"))
+        ls_fields_fail(fields, "this model's chat template does not support reasoning_effort");
     json_object_set(variables, "reasoning_effort", ls_field(fields, "reasoning_effort"));
     return variables;
 }
 
-/* Tools that the model never sees, or calls that nobody reads, would be dropped in silence. */
-static bool check_tools(ls_span source, ls_call_form calls, ls_error *error) {
-    if (!mentions(source, "tools"))
-        return ls_fail(error, "this model's chat template takes no tools");
-    return calls != LS_NO_CALLS ||
-           ls_fail(error, "this model's tool calls have neither the Hermes nor the Llama 3 form; "
-                          "tokenize the chat and send its ids as a prompt");
+/* Refuses tools that the template would not show to the model, or whose calls could not be parsed.
+ * Either would make the tools silently useless. */
+static bool check_tool_support(const ls_chat *chat, ls_reply_format format, ls_error *error) {
+    if (!ls_chat_mentions(chat, true, "tools"))
+        return ls_fail(error, "this model's chat template takes no tools; leave `tools` out");
+    if (format.tool_calls == LS_TOOL_CALLS_NONE)
+        return ls_fail(error, "this model's tool calls are in neither the Hermes nor the Llama 3 "
+                              "format, so they cannot be parsed; tokenize the chat and send its "
+                              "ids as a prompt to get the raw text");
+    return true;
+}
+
+/* Returns JSON text that the caller frees, or NULL if the value is NULL. */
+static char *to_json_text(const json_t *value) {
+    return value ? json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
 }
 
 static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose purpose,
                       parsed_request *parsed) {
-    if (!need_chat(reader, fields->error))
+    const ls_chat *chat = need_chat(reader, fields->error);
+    if (!chat)
         return false;
     bool continues = ls_field_flag(fields, "continue_final_message", false);
-    ls_conversation conversation = {.messages = ls_field(fields, "messages"),
-                                    .tools = read_tools(fields),
-                                    .add_generation_prompt =
-                                        ls_field_flag(fields, "add_generation_prompt", !continues),
-                                    .continue_final_message = continues};
-    ls_span source = ls_chat_source(reader->chat, conversation.tools);
-    conversation.variables = read_variables(fields, source);
-    parsed->one_call = !ls_field_flag(fields, "parallel_tool_calls", true);
+    json_t *tools = read_tools(fields);
+    bool add_generation_prompt = ls_field_flag(fields, "add_generation_prompt", !continues);
+    json_t *variables = read_variables(fields, chat, tools != NULL);
+    parsed->single_tool_call = !ls_field_flag(fields, "parallel_tool_calls", true);
     if (ls_field_flag(fields, "add_special_tokens", false))
         ls_fields_fail(fields, "add_special_tokens must be false: the chat template adds them");
 
-    ls_buffer text = {0};
-    parsed->prompts = ls_alloc(parsed->prompt_count = 1, sizeof(parsed_prompt));
-    bool ok = !fields->failed && ls_chat_encode(reader->chat, &conversation, &text,
-                                                &parsed->prompts->tokens, fields->error);
-    parsed->reply_form = ls_reply_form_of(source, ls_contents(&text));
-    free(text.text);
-    json_decref(conversation.variables);
-    if (!conversation.tools)
-        parsed->reply_form.calls = LS_NO_CALLS;
-    return ok && (!conversation.tools || purpose == FOR_TOKENS ||
-                  check_tools(source, parsed->reply_form.calls, fields->error));
+    parsed->prompt_count = 1;
+    parsed->prompts = ls_alloc(1, sizeof(parsed_prompt));
+    ls_chat_request request = {.messages_json = to_json_text(ls_field(fields, "messages")),
+                               .tools_json = to_json_text(tools),
+                               .variables_json = to_json_text(variables),
+                               .add_generation_prompt = add_generation_prompt,
+                               .continue_final_message = continues};
+    json_decref(variables);
+    bool ok = !fields->failed && ls_chat_build_prompt(chat, &request, &parsed->prompts->tokens,
+                                                      &parsed->reply_format, fields->error);
+    free((void *)request.messages_json);
+    free((void *)request.tools_json);
+    free((void *)request.variables_json);
+    if (ok && tools && purpose != FOR_TOKENIZE)
+        return check_tool_support(chat, parsed->reply_format, fields->error);
+    return ok;
 }
 
 bool read_prompts(request_reader *reader, ls_fields *fields, request_purpose purpose,
                   parsed_request *parsed) {
-    return (parsed->is_chat ? read_chat : read_completion)(reader, fields, purpose, parsed);
+    if (parsed->is_chat)
+        return read_chat(reader, fields, purpose, parsed);
+    return read_completion(reader, fields, purpose, parsed);
 }

@@ -1,10 +1,12 @@
-/* The part of a body that becomes tokens: texts, ids, or a conversation with its tools. */
+/* Reads the part of a request body that becomes tokens: texts, token ids, or a conversation with
+ * its tools. */
 #ifndef LOCKSTEP_LAUNCH_API_PROMPTS_H
 #define LOCKSTEP_LAUNCH_API_PROMPTS_H
 
 #include "launch/api/request.h"
 
-/* Fills `prompts` but for their max_tokens, and for a chat the form of its reply. */
+/* Fills in `parsed->prompts`, except for their max_tokens. For a chat, it also sets `reply_format`
+ * and `single_tool_call`. The settings must have been read already. */
 bool read_prompts(request_reader *reader, ls_fields *fields, request_purpose purpose,
                   parsed_request *parsed);
 

@@ -1,6 +1,6 @@
 #include "launch/api/reader.h"
 
-request_reader reader_for(const ls_engine *engine, const ls_settings *settings, json_t *defaults) {
+request_reader make_reader(const ls_engine *engine, const ls_settings *settings, json_t *defaults) {
     const ls_summary *summary = ls_engine_summary(engine);
     return (request_reader){.folder = summary->folder,
                             .defaults = defaults,

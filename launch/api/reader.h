@@ -1,28 +1,33 @@
-/* What requests are read against: the model's defaults and limits, its tokenizer and its chat
- * template. */
+/* What is needed to read requests for one model: its defaults and limits, its tokenizer and its
+ * chat template. */
 #ifndef LOCKSTEP_LAUNCH_API_READER_H
 #define LOCKSTEP_LAUNCH_API_READER_H
 
+#include <jansson.h>
+
+#include "lockstep/chat.h"
 #include "lockstep/lockstep.h"
-#include "text/chat/chat.h"
 
 typedef struct {
-    const char *folder; /* of the model */
-    json_t *defaults;   /* fields for the bodies that lack them */
-    ls_sampler sampler; /* where both do */
+    const char *folder; /* the model's folder */
+    json_t *defaults;   /* request fields from the command line, for bodies that lack them */
+    ls_sampler sampler; /* sampling parameters that neither a body nor `defaults` sets */
     int max_context, max_output_tokens;
     int max_new_tokens; /* the checkpoint's default, or 0 */
 
-    /* Each is loaded when first needed, so that token ids work with any model. Once both have been
-     * asked for, the reader is constant and threads may share it. */
+    /* The tokenizer and the chat template are loaded on first use, so that prompts of token ids
+     * work with a model that has neither. A failure is remembered. Once both have been asked for,
+     * the reader no longer changes, and threads may share it. */
     ls_tokenizer *tokenizer;
     ls_chat *chat;
     ls_error tokenizer_error, chat_error;
 } request_reader;
 
-request_reader reader_for(const ls_engine *engine, const ls_settings *settings, json_t *defaults);
+/* The engine and `defaults` must outlive the reader. */
+request_reader make_reader(const ls_engine *engine, const ls_settings *settings, json_t *defaults);
 void free_reader(request_reader *reader);
 
+/* These return the reader's own tokenizer or chat, which they load if need be, or NULL. */
 const ls_tokenizer *need_tokenizer(request_reader *reader, ls_error *error);
 const ls_chat *need_chat(request_reader *reader, ls_error *error);
 

@@ -10,22 +10,28 @@
 
 enum { MAX_STOPS = 256, MAX_STOP_BYTES = 16 << 10, MAX_STOP_TOKENS = 1024 };
 
-static const char shared_fields[] =
+/* Defaults of max_tokens. */
+enum { GENERATE_MAX_TOKENS = 256, OPENAI_COMPLETION_MAX_TOKENS = 16 };
+
+/* The supported fields: of all requests, of completions only, and of chats only. Each name has a
+ * space on both sides. */
+static const char common_fields[] =
     " max_tokens max_completion_tokens temperature top_k top_p min_p repetition_penalty"
     " frequency_penalty presence_penalty logit_bias seed stop stop_token_ids ignore_eos logprobs"
     " top_logprobs prompt_logprobs n beam_width length_penalty cache_salt detokenize"
     " add_special_tokens return_token_ids return_tokens_as_token_ids stream stream_options"
-    /* These have no bearing on the result. */
+    /* These are accepted because they do not affect the result. */
     " id model user metadata service_tier safety_identifier prompt_cache_key ";
 static const char completion_fields[] = " prompt echo ";
 static const char chat_fields[] =
     " messages tools tool_choice parallel_tool_calls chat_template_kwargs reasoning_effort"
     " add_generation_prompt continue_final_message ";
 
-/* Other fields are refused, unless they have the one value that changes nothing. */
+/* Unsupported fields that clients often send anyway. Each is accepted only with its default value,
+ * given here as JSON. */
 static const struct {
     const char *name, *value;
-} neutral_fields[] = {
+} default_only_fields[] = {
     {"best_of", "1"},
     {"echo", "false"},
     {"include_stop_str_in_output", "false"},
@@ -41,36 +47,39 @@ static const struct {
     {"use_beam_search", "false"},
 };
 
+/* Tells whether `name` is in one of the lists of supported fields. */
 static bool is_among(const char *names, const char *name) {
     char word[64];
     return snprintf(word, sizeof word, " %s ", name) < (int)sizeof word && !strchr(name, ' ') &&
            strstr(names, word);
 }
 
-static void refuse_unless_neutral(ls_fields *fields, const char *name, const json_t *value,
+/* Refuses an unsupported field, unless it is in default_only_fields and has its default value. */
+static void refuse_unless_default(ls_fields *fields, const char *name, const json_t *value,
                                   bool is_chat) {
-    for (int i = 0; i < LS_COUNT(neutral_fields); i++) {
-        if (strcmp(name, neutral_fields[i].name) != 0)
+    for (int i = 0; i < LS_COUNT(default_only_fields); i++) {
+        if (strcmp(name, default_only_fields[i].name) != 0)
             continue;
-        json_t *neutral = json_loads(neutral_fields[i].value, JSON_DECODE_ANY, NULL);
-        if (!json_equal(value, neutral))
-            ls_fields_reject(fields, name, value, neutral_fields[i].value);
-        json_decref(neutral);
+        json_t *default_value = json_loads(default_only_fields[i].value, JSON_DECODE_ANY, NULL);
+        if (!json_equal(value, default_value))
+            ls_fields_reject(fields, name, value, default_only_fields[i].value);
+        json_decref(default_value);
         return;
     }
     if (is_among(is_chat ? completion_fields : chat_fields, name))
-        ls_fields_fail(fields, "the field \"%s\" is not for a %s", name,
+        ls_fields_fail(fields, "the field \"%s\" is not allowed in a %s request", name,
                        is_chat ? "chat" : "completion");
-    ls_fields_fail(fields, "the field \"%.100s\" is not supported", name);
+    else
+        ls_fields_fail(fields, "the field \"%.100s\" is not supported", name);
 }
 
-static void refuse_unknown(ls_fields *fields, bool is_chat) {
+static void refuse_unsupported_fields(ls_fields *fields, bool is_chat) {
     const char *name = NULL;
     json_t *value = NULL;
     json_object_foreach (fields->object, name, value)
-        if (!fields->failed && !json_is_null(value) && !is_among(shared_fields, name) &&
+        if (!fields->failed && !json_is_null(value) && !is_among(common_fields, name) &&
             !is_among(is_chat ? chat_fields : completion_fields, name))
-            refuse_unless_neutral(fields, name, value, is_chat);
+            refuse_unless_default(fields, name, value, is_chat);
 }
 
 static void read_biases(ls_fields *fields, parsed_request *parsed) {
@@ -82,12 +91,13 @@ static void read_biases(ls_fields *fields, parsed_request *parsed) {
     const char *key = NULL;
     json_t *value = NULL;
     json_object_foreach (biases.object, key, value) {
-        /* Ids have one spelling, so that distinct keys are distinct tokens. */
-        char spelling[16];
+        /* Only an id's canonical spelling is accepted ("7", not "07"), so that distinct keys are
+         * distinct tokens. */
+        char canonical[16];
         int32_t token = (int32_t)strtol(key, NULL, 10);
-        snprintf(spelling, sizeof spelling, "%d", token);
-        if (strcmp(key, spelling) != 0)
-            ls_fields_fail(&biases, "logit_bias has the key \"%s\", which is no token id", key);
+        snprintf(canonical, sizeof canonical, "%d", token);
+        if (strcmp(key, canonical) != 0)
+            ls_fields_fail(&biases, "logit_bias has the key \"%s\", which is not a token id", key);
         if (!json_is_number(value) || fabs(json_number_value(value)) > 100)
             ls_fields_reject(&biases, "a logit_bias", value, "a number from -100 to 100");
         if (!biases.failed)
@@ -101,7 +111,9 @@ static void read_biases(ls_fields *fields, parsed_request *parsed) {
 static void read_stops(ls_fields *fields, parsed_request *parsed) {
     ls_request *request = &parsed->settings;
     json_t *stops = ls_field(fields, "stop");
-    size_t count = json_is_array(stops) ? json_array_size(stops) : stops != NULL, bytes = 0;
+    size_t count = json_array_size(stops), bytes = 0;
+    if (stops && !json_is_array(stops)) /* a single string */
+        count = 1;
     if (count > MAX_STOPS)
         ls_fields_fail(fields, "stop has %zu strings; the limit is %d", count, MAX_STOPS);
     parsed->stops = ls_alloc(count, sizeof(char *));
@@ -111,18 +123,19 @@ static void read_stops(ls_fields *fields, parsed_request *parsed) {
         const char *text = json_string_value(stop);
         bytes += json_string_length(stop);
         if (!text || !*text || strlen(text) != json_string_length(stop))
-            ls_fields_reject(fields, "stop", stop, "text that is not empty and has no NUL");
+            ls_fields_reject(fields, "stop", stop, "a non-empty string without NUL");
         else if (bytes > MAX_STOP_BYTES)
             ls_fields_fail(fields, "stop has more than %d bytes of text", MAX_STOP_BYTES);
         else
             parsed->stops[request->stop_count++] = ls_format("%s", text);
     }
-    request->stop_tokens = parsed->stop_tokens =
-        ls_field_tokens(fields, "stop_token_ids", &request->stop_token_count);
+    parsed->stop_tokens = ls_field_tokens(fields, "stop_token_ids", &request->stop_token_count);
+    request->stop_tokens = parsed->stop_tokens;
     if (request->stop_token_count > MAX_STOP_TOKENS)
         ls_fields_fail(fields, "stop_token_ids has more than %d ids", MAX_STOP_TOKENS);
 }
 
+/* Returns the request's seed, or a random one if it has none. */
 static uint64_t read_seed(ls_fields *fields) {
     json_t *seed = ls_field(fields, "seed");
     if (seed && !json_is_integer(seed))
@@ -133,70 +146,80 @@ static uint64_t read_seed(ls_fields *fields) {
     return value;
 }
 
-/* OpenAI's completions give a number of candidates where its chats give a flag. -1 is no. */
-static int read_wish(ls_fields *fields, const char *key) {
-    return json_is_boolean(ls_field(fields, key))
-               ? ls_field_flag(fields, key, false) - 1
-               : ls_field_int(fields, key, -1, 0, LS_MAX_TOP_LOGPROBS);
+/* Reads `logprobs` or `prompt_logprobs`, which is a number of top logprobs in OpenAI's completions
+ * and a flag in its chats. Returns that number, 0 for true, and -1 for false or a missing field. */
+static int read_logprobs_count(ls_fields *fields, const char *key) {
+    if (json_is_boolean(ls_field(fields, key)))
+        return ls_field_flag(fields, key, false) ? 0 : -1;
+    return ls_field_int(fields, key, -1, 0, LS_MAX_TOP_LOGPROBS);
 }
 
-static void read_logprobs(ls_fields *fields, bool served, parsed_request *parsed) {
+static void read_logprobs(ls_fields *fields, bool is_http, parsed_request *parsed) {
     ls_request *request = &parsed->settings;
-    int of_output = read_wish(fields, "logprobs"), of_prompt = read_wish(fields, "prompt_logprobs");
-    request->logprobs = of_output >= 0;
-    parsed->lists_prompt_logprobs = of_prompt >= 0;
-    request->prompt_logprobs = of_prompt >= 0 || (parsed->echo && request->logprobs);
+    int output_count = read_logprobs_count(fields, "logprobs");
+    int prompt_count = read_logprobs_count(fields, "prompt_logprobs");
+    request->logprobs = output_count >= 0;
+    parsed->wants_prompt_logprobs_field = prompt_count >= 0;
+    request->prompt_logprobs = prompt_count >= 0 || (parsed->echo && request->logprobs);
     request->top_logprobs = ls_field_int(fields, "top_logprobs", 0, 0, LS_MAX_TOP_LOGPROBS);
     if (request->top_logprobs > 0 && !request->logprobs)
         ls_fields_fail(fields, "top_logprobs needs logprobs to be set");
-    /* An answer line has candidates only for top_logprobs. */
-    parsed->output_candidates = LS_MAX(request->top_logprobs, served ? of_output : 0);
-    parsed->prompt_candidates = served ? LS_MAX(of_prompt, 0) : 0;
-    request->top_logprobs = LS_MAX(parsed->output_candidates, parsed->prompt_candidates);
+    /* Over HTTP, a number in `logprobs` or `prompt_logprobs` asks for top logprobs. In `generate`,
+     * only `top_logprobs` does. The engine computes enough for both the prompt and the output. */
+    parsed->output_top_logprobs = LS_MAX(request->top_logprobs, is_http ? output_count : 0);
+    parsed->prompt_top_logprobs = is_http ? LS_MAX(prompt_count, 0) : 0;
+    request->top_logprobs = LS_MAX(parsed->output_top_logprobs, parsed->prompt_top_logprobs);
 }
 
-static void read_delivery(ls_fields *fields, parsed_request *parsed) {
+/* Reads the fields that only shape an HTTP response. */
+static void read_response_options(ls_fields *fields, parsed_request *parsed) {
     parsed->wants_token_ids = ls_field_flag(fields, "return_token_ids", false);
-    parsed->names_tokens_by_id = ls_field_flag(fields, "return_tokens_as_token_ids", false);
+    parsed->tokens_as_ids = ls_field_flag(fields, "return_tokens_as_token_ids", false);
     parsed->streams = ls_field_flag(fields, "stream", false);
     ls_fields stream = {ls_field(fields, "stream_options"), fields->error, fields->failed};
     if (stream.object && !json_is_object(stream.object))
         ls_fields_reject(&stream, "stream_options", stream.object, "an object");
-    parsed->streams_usage = ls_field_flag(&stream, "include_usage", false);
-    parsed->repeats_usage = ls_field_flag(&stream, "continuous_usage_stats", false);
+    parsed->include_usage = ls_field_flag(&stream, "include_usage", false);
+    parsed->continuous_usage = ls_field_flag(&stream, "continuous_usage_stats", false);
     fields->failed = stream.failed;
 }
 
+/* `cache_salt` becomes the engine's tenant: only requests of one tenant share cached prefixes. */
 static void read_tenant(ls_fields *fields, parsed_request *parsed) {
     const char *salt = ls_field_text(fields, "cache_salt", NULL);
     if (salt && strlen(salt) != json_string_length(ls_field(fields, "cache_salt")))
-        ls_fields_fail(fields, "cache_salt must have no NUL");
-    parsed->settings.tenant = parsed->tenant = salt ? ls_format("%s", salt) : NULL;
+        ls_fields_fail(fields, "cache_salt must not contain NUL");
+    parsed->tenant = salt ? ls_format("%s", salt) : NULL;
+    parsed->settings.tenant = parsed->tenant;
 }
 
+/* Reads `n` and the fields of beam search. A beam search ignores the checkpoint's default sampling
+ * parameters, and is refused if the request sets any of its own. */
 static void read_choices(ls_fields *fields, ls_request *request) {
     request->choices = ls_field_int(fields, "n", 1, 1, INT_MAX);
     request->beam_width = ls_field_int(fields, "beam_width", 0, 1, INT_MAX);
     request->length_penalty = (float)ls_field_number(fields, "length_penalty", 1, -10, 10);
     if (request->beam_width == 0)
         return;
-    const ls_sampler plain = {.top_p = 1, .repetition_penalty = 1};
-    ls_sampler asked = request->sampler = plain;
-    ls_read_sampler(fields, &asked);
-    if ((asked.temperature != 0 && asked.temperature != 1) || asked.top_k != 0 ||
-        asked.top_p != 1 || asked.min_p != 0 || asked.repetition_penalty != 1 ||
-        asked.frequency_penalty != 0 || asked.presence_penalty != 0)
-        ls_fields_fail(fields,
-                       "beam_width goes with no temperature, top_k, top_p, min_p or penalty");
+    const ls_sampler no_sampling = {.top_p = 1, .repetition_penalty = 1};
+    request->sampler = no_sampling;
+    ls_sampler requested = no_sampling;
+    ls_read_sampler(fields, &requested);
+    if ((requested.temperature != 0 && requested.temperature != 1) || requested.top_k != 0 ||
+        requested.top_p != 1 || requested.min_p != 0 || requested.repetition_penalty != 1 ||
+        requested.frequency_penalty != 0 || requested.presence_penalty != 0)
+        ls_fields_fail(
+            fields,
+            "beam_width cannot be combined with temperature, top_k, top_p, min_p or penalties");
     if (request->choices > request->beam_width)
         ls_fields_fail(fields, "n %d is more than beam_width %d", request->choices,
                        request->beam_width);
 }
 
-/* All but the prompt. max_tokens is left -1 if the body does not set it. */
-static void read_settings(ls_fields *fields, bool served, parsed_request *parsed) {
+/* Reads every field but the prompts. It leaves max_tokens at -1 if the body does not set it. */
+static void read_settings(ls_fields *fields, bool is_http, parsed_request *parsed) {
     ls_request *request = &parsed->settings;
-    refuse_unknown(fields, parsed->is_chat);
+    refuse_unsupported_fields(fields, parsed->is_chat);
     request->max_tokens = ls_field_int(fields, "max_tokens", -1, 0, INT_MAX);
     request->max_tokens =
         ls_field_int(fields, "max_completion_tokens", request->max_tokens, 0, INT_MAX);
@@ -205,9 +228,9 @@ static void read_settings(ls_fields *fields, bool served, parsed_request *parsed
     request->ignore_eos = ls_field_flag(fields, "ignore_eos", false);
     parsed->echo = ls_field_flag(fields, "echo", false);
     parsed->wants_text = ls_field_flag(fields, "detokenize", parsed->wants_text);
-    read_logprobs(fields, served, parsed);
-    if (served)
-        read_delivery(fields, parsed);
+    read_logprobs(fields, is_http, parsed);
+    if (is_http)
+        read_response_options(fields, parsed);
     read_tenant(fields, parsed);
     read_choices(fields, request);
     read_biases(fields, parsed);
@@ -228,13 +251,17 @@ json_t *parse_body(ls_span text, ls_error *error) {
     return NULL;
 }
 
+/* Returns max_tokens for a request that does not set it, clamped to the limit on output tokens and
+ * to the context that the prompt leaves. */
 static int default_max_tokens(const request_reader *reader, request_purpose purpose,
                               size_t prompt_tokens) {
-    /* The server's are OpenAI's, unless the checkpoint has its own. */
-    int64_t tokens = purpose == FOR_LINE          ? 256
-                     : reader->max_new_tokens > 0 ? reader->max_new_tokens
-                     : purpose == FOR_COMPLETION  ? 16
-                                                  : INT_MAX;
+    int64_t tokens = INT_MAX; /* as in OpenAI's API, a chat may fill the context */
+    if (purpose == FOR_GENERATE)
+        tokens = GENERATE_MAX_TOKENS;
+    else if (reader->max_new_tokens > 0)
+        tokens = reader->max_new_tokens;
+    else if (purpose == FOR_COMPLETION)
+        tokens = OPENAI_COMPLETION_MAX_TOKENS;
     if (reader->max_output_tokens > 0)
         tokens = LS_MIN(tokens, reader->max_output_tokens);
     return (int)LS_MAX(1, LS_MIN(tokens, reader->max_context - (int64_t)prompt_tokens));
@@ -249,21 +276,24 @@ bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
         if (!ls_field(&fields, name))
             json_object_set(body, name, value);
 
-    bool served = purpose == FOR_COMPLETION || purpose == FOR_CHAT;
-    bool is_chat = served ? purpose == FOR_CHAT : ls_field(&fields, "messages") != NULL;
-    *parsed = (parsed_request){.settings.sampler = reader->sampler,
-                               .is_chat = is_chat,
-                               .wants_text = is_chat || (served && reader->tokenizer) ||
-                                             json_is_string(ls_field(&fields, "prompt"))};
+    bool is_http = purpose == FOR_COMPLETION || purpose == FOR_CHAT;
+    bool is_chat = is_http ? purpose == FOR_CHAT : ls_field(&fields, "messages") != NULL;
+    /* Unless `detokenize` says otherwise, `generate` answers token ids with token ids alone, and
+     * the server gives text whenever the model has a tokenizer. */
+    bool wants_text =
+        is_chat || (is_http && reader->tokenizer) || json_is_string(ls_field(&fields, "prompt"));
+    *parsed = (parsed_request){
+        .settings.sampler = reader->sampler, .is_chat = is_chat, .wants_text = wants_text};
     ls_request *request = &parsed->settings;
-    read_settings(&fields, served, parsed);
+    read_settings(&fields, is_http, parsed);
     if (fields.failed || !read_prompts(reader, &fields, purpose, parsed))
         return false;
-    for (parsed_prompt *prompt = parsed->prompts; prompt < parsed->prompts + parsed->prompt_count;
-         prompt++)
-        prompt->max_tokens = request->max_tokens >= 0
-                                 ? request->max_tokens
-                                 : default_max_tokens(reader, purpose, prompt->tokens.count);
+    for (int i = 0; i < parsed->prompt_count; i++) {
+        parsed_prompt *prompt = &parsed->prompts[i];
+        prompt->max_tokens = request->max_tokens;
+        if (prompt->max_tokens < 0)
+            prompt->max_tokens = default_max_tokens(reader, purpose, prompt->tokens.count);
+    }
     if (!parsed->wants_text && request->stop_count == 0)
         return true;
     request->tokenizer = need_tokenizer(reader, error);
@@ -284,8 +314,8 @@ void free_request(parsed_request *parsed) {
     free(parsed->tenant);
 }
 
-ls_request request_of(const parsed_request *parsed, int prompt,
-                      void (*on_event)(void *context, const ls_event *event), void *context) {
+ls_request engine_request(const parsed_request *parsed, int prompt,
+                          void (*on_event)(void *context, const ls_event *event), void *context) {
     ls_request request = parsed->settings;
     request.prompt = parsed->prompts[prompt].tokens.ids;
     request.prompt_tokens = parsed->prompts[prompt].tokens.count;
@@ -297,15 +327,17 @@ ls_request request_of(const parsed_request *parsed, int prompt,
 
 bool check_request(const ls_engine *engine, const parsed_request *parsed, ls_error *error) {
     for (int prompt = 0; prompt < parsed->prompt_count; prompt++) {
-        ls_request request = request_of(parsed, prompt, NULL, NULL);
-        if (!ls_engine_check(engine, &request, error))
-            return parsed->prompt_count > 1 &&
-                   ls_fail(error, "prompt[%d]: %s", prompt, error->message);
+        ls_request request = engine_request(parsed, prompt, NULL, NULL);
+        if (ls_engine_check(engine, &request, error))
+            continue;
+        if (parsed->prompt_count > 1)
+            ls_error_set(error, "prompt[%d]: %s", prompt, error->message);
+        return false;
     }
     return true;
 }
 
-int sequences_of(const json_t *body, const json_t *defaults) {
+int max_sequences_of(const json_t *body, const json_t *defaults) {
     static const char *const keys[] = {"n", "beam_width"};
     double sequences = 1;
     for (int i = 0; i < LS_COUNT(keys); i++) {

@@ -1,60 +1,72 @@
-/* Reads an OpenAI completion or chat body. A field that would change the result is honoured or
- * refused, never dropped. request.c reads the settings and prompts.c the prompts. */
+/* Reads the body of an OpenAI completion or chat request. A field that would change the result is
+ * either honoured or refused, never ignored. request.c reads the settings, and prompts.c the
+ * prompts. */
 #ifndef LOCKSTEP_LAUNCH_API_REQUEST_H
 #define LOCKSTEP_LAUNCH_API_REQUEST_H
 
 #include "base/fields.h"
+#include "base/span.h"
 #include "launch/api/reader.h"
-#include "text/output/reply.h"
 
-/* Where a body came from. That settles a few defaults, and whether it has to be a chat. */
-typedef enum { FOR_LINE, FOR_TOKENS, FOR_COMPLETION, FOR_CHAT } request_purpose;
+/* Where a body came from, which decides a few defaults and whether it must be a chat. */
+typedef enum {
+    FOR_GENERATE,   /* the `generate` command; a completion or a chat */
+    FOR_TOKENIZE,   /* the `tokenize` command or /tokenize; a completion or a chat */
+    FOR_COMPLETION, /* /v1/completions */
+    FOR_CHAT        /* /v1/chat/completions */
+} request_purpose;
 
 typedef struct {
     ls_tokens tokens;
-    ls_buffer echo; /* what goes before the text */
+    ls_buffer echo; /* with `echo`, the prompt's text, which goes before the generated text */
     int max_tokens;
 } parsed_prompt;
 
-/* It holds nothing of the body. */
+/* A validated and tokenized request. It owns its memory, and does not point into the JSON body. */
 typedef struct {
-    ls_request settings; /* all but the prompt and the callback; see request_of */
+    ls_request settings; /* all but the prompt and the callback, which engine_request adds */
     parsed_prompt *prompts;
-    int prompt_count; /* only a served completion may have several */
+    int prompt_count; /* above 1 only for /v1/completions */
 
     bool is_chat;
-    ls_reply_form reply_form;
-    bool one_call; /* tool calls after the first are dropped */
-    bool wants_text, echo;
-    bool lists_prompt_logprobs; /* in a field of their own */
-    int output_candidates, prompt_candidates;
-    bool wants_token_ids, names_tokens_by_id;
-    bool streams, streams_usage, repeats_usage;
+    ls_reply_format reply_format;
+    bool single_tool_call; /* `parallel_tool_calls` is false: calls after the first are dropped */
+    bool wants_text;       /* the output is detokenized */
+    bool echo;
+    bool wants_prompt_logprobs_field; /* vLLM's `prompt_logprobs`, as opposed to those of `echo` */
+    int output_top_logprobs;          /* how many to list with each generated token */
+    int prompt_top_logprobs;          /* how many to list in the `prompt_logprobs` field */
+    bool wants_token_ids;             /* `return_token_ids` */
+    bool tokens_as_ids;               /* `return_tokens_as_token_ids` */
+    bool streams;
+    bool include_usage, continuous_usage; /* from `stream_options` */
 
-    /* What the settings point to. */
+    /* The memory that `settings` points to. */
     int32_t *stop_tokens;
     ls_bias *biases;
     char **stops, *tenant;
 } parsed_request;
 
-/* A JSON object, or NULL. */
+/* Parses text that must be a JSON object. Returns a new reference, or NULL. */
 json_t *parse_body(ls_span text, ls_error *error);
-/* Fills the body up with the defaults. Free the request also after a failure. */
+/* Adds the reader's defaults to `body`, validates its fields and tokenizes its prompts. The caller
+ * frees `parsed`, also after a failure. */
 bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
                   parsed_request *parsed, ls_error *error);
 void free_request(parsed_request *parsed);
 
-/* For the engine; it points into `parsed`. */
-ls_request request_of(const parsed_request *parsed, int prompt,
-                      void (*on_event)(void *context, const ls_event *event), void *context);
-/* Whether the engine could ever run all of it. */
+/* Returns the engine's request for the prompt number `prompt`. It points into `parsed`. */
+ls_request engine_request(const parsed_request *parsed, int prompt,
+                          void (*on_event)(void *context, const ls_event *event), void *context);
+/* Checks that the engine could run each of the request's prompts, given enough time. */
 bool check_request(const ls_engine *engine, const parsed_request *parsed, ls_error *error);
 
-/* At least as many as the request runs at once, whether or not it is valid. */
-int sequences_of(const json_t *body, const json_t *defaults);
-/* Refuses defaults that no request could use. */
+/* Returns an upper bound on the sequences that a request runs at once, from its `n` and
+ * `beam_width`. The body may be invalid or NULL. */
+int max_sequences_of(const json_t *body, const json_t *defaults);
+/* Validates request fields that were given as command-line options, before any model is loaded. */
 bool check_defaults(json_t *defaults, ls_error *error);
-/* The body for --prompt. */
+/* Returns a new request body for --prompt: a completion, or a chat with one user message. */
 json_t *prompt_body(const char *prompt, bool as_chat, ls_error *error);
 
 #endif

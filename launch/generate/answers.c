@@ -12,7 +12,7 @@ json_t *error_answer(const json_t *body, input_line line, const ls_error *proble
                      string_of(ls_span_of(shown.message)));
 }
 
-static json_t *candidates_of(const token_list *list) {
+static json_t *top_logprobs_json(const token_list *list) {
     json_t *all = json_array();
     for (size_t i = 0; i < list->count; i++) {
         json_t *top = json_array();
@@ -24,38 +24,47 @@ static json_t *candidates_of(const token_list *list) {
     return all;
 }
 
-static json_t *choice_fields(const parsed_request *request, const choice *of) {
-    const ls_request *asked = &request->settings;
-    return json_pack(
-        "{s:o, s:o*, s:O*, s:o, s:o*, s:o*, s:s, s:o*}", "text",
-        joined_text(&request->prompts->echo, of), "reasoning",
-        of->reasoning.bytes > 0 ? string_of(ls_contents(&of->reasoning)) : NULL, "tool_calls",
-        of->call_count > 0 ? of->calls : NULL, "token_ids", ids_of(&of->tokens), "logprobs",
-        asked->logprobs ? logprobs_of(json_array(), &of->tokens) : NULL, "top_logprobs",
-        asked->top_logprobs > 0 ? candidates_of(&of->tokens) : NULL, "finish_reason",
-        finish_reason(of), "score", asked->beam_width > 1 ? json_real(of->score) : NULL);
+/* Adds a choice's text, tokens and so on to `object`, leaving out the fields that do not apply. */
+static void add_choice_fields(json_t *object, const parsed_request *request,
+                              const choice_output *choice) {
+    const ls_request *settings = &request->settings;
+    json_object_set_new(object, "text", completion_text(&request->prompts->echo, choice));
+    if (choice->reasoning.bytes > 0)
+        json_object_set_new(object, "reasoning", string_of(ls_contents(&choice->reasoning)));
+    if (choice->call_count > 0)
+        json_object_set(object, "tool_calls", choice->calls);
+    json_object_set_new(object, "token_ids", token_ids_json(&choice->tokens));
+    if (settings->logprobs)
+        json_object_set_new(object, "logprobs", append_logprobs(json_array(), &choice->tokens));
+    if (settings->top_logprobs > 0)
+        json_object_set_new(object, "top_logprobs", top_logprobs_json(&choice->tokens));
+    json_object_set_new(object, "finish_reason", json_string(finish_reason(choice)));
+    if (settings->beam_width > 1)
+        json_object_set_new(object, "score", json_real(choice->score));
 }
 
-/* The first choice's fields stand at the top, so that one choice needs no list. */
-json_t *whole_answer(const json_t *body, const outcome *result) {
+json_t *success_answer(const json_t *body, const request_output *result) {
     const parsed_request *request = result->request;
-    json_t *answer = json_pack("{s:o, s:o*}", "id", answer_id(body), "prompt_logprobs",
-                               request->settings.prompt_logprobs
-                                   ? logprobs_of(json_pack("[n]"), result->prompt_scores)
-                                   : NULL);
-    json_object_update_new(answer, choice_fields(request, result->choices));
-    json_t *choices = result->choice_count > 1 ? json_array() : NULL;
-    for (int i = 0; choices && i < result->choice_count; i++) {
-        json_t *item = json_pack("{s:i}", "index", i);
-        json_object_update_new(item, choice_fields(request, &result->choices[i]));
-        json_array_append_new(choices, item);
+    json_t *answer = json_pack("{s:o}", "id", answer_id(body));
+    if (request->settings.prompt_logprobs) /* the first token has none, so it gets null */
+        json_object_set_new(answer, "prompt_logprobs",
+                            append_logprobs(json_pack("[n]"), result->prompt_logprobs));
+    /* The first choice's fields are at the top level, so that a single choice needs no list. */
+    add_choice_fields(answer, request, &result->choices[0]);
+    if (result->choice_count > 1) {
+        json_t *choices = json_array();
+        for (int i = 0; i < result->choice_count; i++) {
+            json_t *item = json_pack("{s:i}", "index", i);
+            add_choice_fields(item, request, &result->choices[i]);
+            json_array_append_new(choices, item);
+        }
+        json_object_set_new(answer, "choices", choices);
     }
-    json_object_update_new(answer,
-                           json_pack("{s:o*, s:o}", "choices", choices, "usage", usage_of(result)));
+    json_object_set_new(answer, "usage", usage_json(result));
     return answer;
 }
 
-bool all_answered(size_t failed, const input *file, ls_error *error) {
+bool check_none_failed(size_t failed, const input *file, ls_error *error) {
     return failed == 0 ||
            ls_fail(error, "%zu of %zu requests failed; their answers say why", failed, file->count);
 }

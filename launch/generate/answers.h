@@ -1,4 +1,4 @@
-/* Writing answer lines. */
+/* Builds answers: the JSON lines that `generate --input` writes, one for each request. */
 #ifndef LOCKSTEP_LAUNCH_GENERATE_ANSWERS_H
 #define LOCKSTEP_LAUNCH_GENERATE_ANSWERS_H
 
@@ -6,10 +6,12 @@
 #include "launch/cli/input.h"
 #include "launch/cli/output.h"
 
-/* {"id", "error"} for a line whose body may be NULL. */
+/* Returns a new {"id", "error"} object. `body` is NULL if the line could not be parsed. */
 json_t *error_answer(const json_t *body, input_line line, const ls_error *problem);
-json_t *whole_answer(const json_t *body, const outcome *result);
-/* False, with a message for the end of the job, if any line got an error. */
-bool all_answered(size_t failed, const input *file, ls_error *error);
+/* Returns a new object with the `id` of `body` and all that the request has generated. */
+json_t *success_answer(const json_t *body, const request_output *result);
+/* Returns false, with the job's closing error message, if any request got an error as its answer.
+ */
+bool check_none_failed(size_t failed, const input *file, ls_error *error);
 
 #endif

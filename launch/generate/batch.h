@@ -1,11 +1,12 @@
-/* Answering a file of requests with continuous batching, in the order of its lines. */
+/* Runs a file of requests with continuous batching, and writes the answers in the file's order. */
 #ifndef LOCKSTEP_LAUNCH_GENERATE_BATCH_H
 #define LOCKSTEP_LAUNCH_GENERATE_BATCH_H
 
 #include "launch/api/request.h"
 #include "launch/generate/resume.h"
 
-/* A bad line gets an error as its answer. The others still run, and then the result is false. */
+/* Answers the lines that `output` has no answers for yet. A bad line gets an error as its answer;
+ * the other lines still run, and the function then returns false. */
 bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *reader,
                   const input *file, const answer_file *output, ls_error *error);
 

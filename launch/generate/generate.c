@@ -1,4 +1,4 @@
-/* `generate`: one prompt streamed as text, or a file of requests answered as a batch. */
+/* The `generate` command: it streams the text for one prompt, or answers a file of requests. */
 #include "base/host.h"
 #include "base/numbers.h"
 #include "launch/commands.h"
@@ -12,11 +12,11 @@ typedef struct {
     const options *given;
     request_reader reader;
 
-    /* --input */
+    /* Used with --input. */
     input file;
     answer_file output;
 
-    /* --prompt */
+    /* Used with --prompt. */
     json_t *body;
     parsed_request prompt;
     ls_state state;
@@ -24,7 +24,8 @@ typedef struct {
     double first_token_s;
 } generation;
 
-/* All that can be refused before the model is even looked for. */
+/* Reads the input and opens the output first, so that a mistake in either is reported before the
+ * model is looked for or downloaded. */
 static bool read_requests(generation *self, ls_error *error) {
     const options *given = self->given;
     if (given->input)
@@ -34,19 +35,20 @@ static bool read_requests(generation *self, ls_error *error) {
     return self->body;
 }
 
-/* So that a small job takes little memory. Past any default batch size, the count does not matter.
- */
+/* Counts the sequences of all requests, so that the engine reserves little memory for a small job.
+ * Counting stops once the total is past any default batch size. */
 static int count_sequences(const generation *self) {
     const int enough = 1024;
-    int sequences = self->file.count == 0 ? sequences_of(NULL, self->given->defaults) : 0;
+    int sequences = self->file.count == 0 ? max_sequences_of(NULL, self->given->defaults) : 0;
     for (size_t i = 0; i < self->file.count && sequences < enough; i++) {
         json_t *body = parse_line(self->file.lines[i], &(ls_error){0});
-        sequences += sequences_of(body, self->given->defaults);
+        sequences += max_sequences_of(body, self->given->defaults);
         json_decref(body);
     }
     return sequences;
 }
 
+/* Tells whether the command line has an option that makes sense only with sampling. */
 static bool asks_for_sampling(const json_t *defaults) {
     static const char *const fields[] = {"top_k", "top_p", "min_p", "seed"};
     for (int i = 0; i < LS_COUNT(fields); i++)
@@ -55,21 +57,25 @@ static bool asks_for_sampling(const json_t *defaults) {
     return false;
 }
 
-/* All that answers depend on, besides their requests and rounding. */
+/* Hashes what answers depend on, apart from their requests and from rounding: the checkpoint, the
+ * KV cache's type and the request defaults. Changing this hash would stop old files from resuming.
+ */
 static uint64_t digest_job(const options *given, const ls_summary *summary) {
     return ls_digest_json(ls_random(summary->digest, given->settings.kv_type), given->defaults);
 }
 
+/* Runs before the weights are loaded: resumes the output file, or reads and checks --prompt. */
 static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
     generation *self = context;
     const ls_summary *summary = ls_engine_summary(engine);
-    self->reader = reader_for(engine, &self->given->settings, self->given->defaults);
+    self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
     if (!self->body)
         return resume_answers(&self->output, digest_job(self->given, summary), &self->file, error);
-    /* Request lines follow OpenAI's API, which samples. A prompt follows transformers' generate. */
+    /* Request lines sample by default, as in OpenAI's API. But --prompt follows transformers'
+     * generate(), which is greedy unless the checkpoint or the user asks for sampling. */
     if (!summary->samples && !asks_for_sampling(self->given->defaults))
         self->reader.sampler.temperature = 0;
-    return read_request(&self->reader, self->body, FOR_LINE, &self->prompt, error) &&
+    return read_request(&self->reader, self->body, FOR_GENERATE, &self->prompt, error) &&
            check_request(engine, &self->prompt, error);
 }
 
@@ -85,7 +91,7 @@ static void print_event(void *context, const ls_event *event) {
 
 static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
     generation *self = context;
-    ls_request request = request_of(&self->prompt, 0, print_event, self);
+    ls_request request = engine_request(&self->prompt, 0, print_event, self);
     double start_s = ls_seconds();
     if (!ls_engine_submit(engine, &request, error))
         return false;
@@ -120,11 +126,13 @@ bool run_generate(ls_group *group, const options *given, ls_error *error) {
         ls_settings settings = given->settings;
         settings.most_sequences = count_sequences(&self);
         ls_group_broadcast(group, &settings.most_sequences, sizeof settings.most_sequences);
-        ok = run_job(group, &settings,
-                     (job){prepare, given->input ? answer_input : stream_prompt, &self, NULL},
-                     error);
+        job work = {.prepare = prepare,
+                    .lead = given->input ? answer_input : stream_prompt,
+                    .context = &self};
+        ok = run_job(group, &settings, work, error);
     }
-    ok = close_answers(&self.output, ok ? error : &(ls_error){0}) && ok;
+    ls_error ignored; /* an earlier error is the one to report */
+    ok = close_answers(&self.output, ok ? error : &ignored) && ok;
     free_request(&self.prompt);
     free_reader(&self.reader);
     free_input(&self.file);

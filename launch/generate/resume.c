@@ -26,7 +26,7 @@ bool open_answers(const char *path, answer_file *answers, ls_error *error) {
 }
 
 typedef struct {
-    char text[17];
+    char text[17]; /* 16 hexadecimal digits */
 } fingerprint;
 
 static fingerprint fingerprint_of(const answer_file *answers, input_line request) {
@@ -36,24 +36,24 @@ static fingerprint fingerprint_of(const answer_file *answers, input_line request
     return result;
 }
 
-/* Counts the line if it is a whole answer to the next request. One that is the start of such an
- * answer passes too. */
-static bool take_line(answer_file *answers, const input *requests, ls_span line) {
+/* Tells whether a line of the output file belongs to this job: it must be the answer to the next
+ * request, or the incomplete start of that answer. Only a complete answer is counted. */
+static bool accept_answer_line(answer_file *answers, const input *requests, ls_span line) {
     if (answers->answered == requests->count)
         return false;
-    char opening[64];
-    size_t bytes = snprintf(opening, sizeof opening, "{\"fingerprint\": \"%s\", ",
+    char prefix[64];
+    size_t bytes = snprintf(prefix, sizeof prefix, "{\"fingerprint\": \"%s\", ",
                             fingerprint_of(answers, requests->lines[answers->answered]).text);
-    if (memcmp(line.text, opening, LS_MIN(bytes, line.bytes)) != 0)
+    if (memcmp(line.text, prefix, LS_MIN(bytes, line.bytes)) != 0)
         return false;
     if (line.text[line.bytes - 1] != '\n')
         return true;
     json_t *answer = json_loadb(line.text, line.bytes, JSON_ALLOW_NUL, NULL);
-    bool whole = answer;
-    answers->answered += whole;
+    bool is_valid = answer;
+    answers->answered += is_valid;
     answers->failed += json_object_get(answer, "error") != NULL;
     json_decref(answer);
-    return whole;
+    return is_valid;
 }
 
 bool resume_answers(answer_file *answers, uint64_t job_digest, const input *requests,
@@ -63,22 +63,22 @@ bool resume_answers(answer_file *answers, uint64_t job_digest, const input *requ
         return true;
     char *line = NULL;
     size_t capacity = 0;
-    off_t whole_bytes = 0;
-    bool ours = true;
+    off_t complete_bytes = 0;
+    bool matches = true;
     rewind(answers->file);
-    for (ssize_t bytes; ours && (bytes = getline(&line, &capacity, answers->file)) > 0;) {
-        ours = take_line(answers, requests, (ls_span){line, bytes});
-        whole_bytes += line[bytes - 1] == '\n' ? bytes : 0;
+    for (ssize_t bytes; matches && (bytes = getline(&line, &capacity, answers->file)) > 0;) {
+        matches = accept_answer_line(answers, requests, (ls_span){line, bytes});
+        complete_bytes += line[bytes - 1] == '\n' ? bytes : 0;
     }
     free(line);
-    if (!ours)
+    if (!matches)
         return ls_fail(error,
-                       "%s has contents that this model, these options and this input did not "
-                       "make, from line %zu on; remove it or name another --output",
+                       "cannot resume %s: its line %zu is not an answer from this model, these "
+                       "options and this input; remove the file or name another --output",
                        answers->path, answers->answered + 1);
-    if (!feof(answers->file) || ftruncate(fileno(answers->file), whole_bytes) != 0 ||
+    if (!feof(answers->file) || ftruncate(fileno(answers->file), complete_bytes) != 0 ||
         fseeko(answers->file, 0, SEEK_END) != 0)
-        return ls_fail(error, "cannot go on with %s: %s", answers->path, strerror(errno));
+        return ls_fail(error, "cannot resume %s: %s", answers->path, strerror(errno));
     return true;
 }
 

@@ -1,8 +1,9 @@
-/* The file of `generate --output`, which a job that was cut short goes on with.
+/* The output file of `generate --output`, from which an interrupted job resumes.
  *
- * Answers are in the order of the requests, so those that are there are the first ones. Each opens
- * with a fingerprint of all that it was made from, which tells this job's answers from any other
- * contents. Only a last line that is cut short is ever removed. */
+ * Answers are written in the order of the requests, so the file always holds the answers to the
+ * first requests. Each line opens with a fingerprint of the model, the options and its request,
+ * which tells this job's answers from any other contents. The only thing that is ever removed from
+ * the file is an incomplete last line. */
 #ifndef LOCKSTEP_LAUNCH_GENERATE_RESUME_H
 #define LOCKSTEP_LAUNCH_GENERATE_RESUME_H
 
@@ -13,19 +14,21 @@
 typedef struct {
     FILE *file;
     const char *path;        /* NULL for standard output */
-    bool resumable;          /* it is a regular file */
-    uint64_t job_digest;     /* of the model and the options */
-    size_t answered, failed; /* before this job */
+    bool resumable;          /* true for a regular file, false for a pipe or a device */
+    uint64_t job_digest;     /* a hash of the model and the options */
+    size_t answered, failed; /* answers that the file already had, and errors among them */
 } answer_file;
 
-/* Changes no contents yet. Close the file also after a failure. */
+/* Opens and locks the file without changing its contents. A NULL path means standard output. The
+ * caller closes the file, also after a failure. */
 bool open_answers(const char *path, answer_file *answers, ls_error *error);
-/* Counts the answers that are there, or refuses the file. */
+/* Counts the answers that the file already has, and removes an incomplete last line. Fails, and
+ * leaves the file unchanged, if it holds anything but this job's answers. */
 bool resume_answers(answer_file *answers, uint64_t job_digest, const input *requests,
                     ls_error *error);
-/* Takes the answer over. */
+/* Writes an answer, with its fingerprint if the file is resumable, and releases `answer`. */
 void add_answer(const answer_file *answers, input_line request, json_t *answer);
-/* Says whether all that was written is on the disk. */
+/* Syncs and closes the file. Fails if not everything that was written has reached the disk. */
 bool close_answers(answer_file *answers, ls_error *error);
 
 #endif

@@ -1,14 +1,14 @@
-/* `tokenize`: the ids that `generate` would feed to the model. */
+/* The `tokenize` command: it prints the token ids that `generate` would feed to the model. */
 #include "engine/hub/hub.h"
 #include "launch/commands.h"
 #include "launch/generate/answers.h"
 
 static bool print_tokens(request_reader *reader, json_t *body, ls_error *error) {
     parsed_request parsed;
-    bool ok = read_request(reader, body, FOR_TOKENS, &parsed, error);
+    bool ok = read_request(reader, body, FOR_TOKENIZE, &parsed, error);
     if (ok)
         write_json_line(stdout, json_pack("{s:O*, s:o}", "id", json_object_get(body, "id"),
-                                          "token_ids", prompt_ids_of(parsed.prompts)));
+                                          "token_ids", prompt_ids_json(parsed.prompts)));
     free_request(&parsed);
     return ok;
 }
@@ -24,12 +24,12 @@ static bool print_file(request_reader *reader, const input *file, ls_error *erro
         }
         json_decref(body);
     }
-    return all_answered(failed, file, error);
+    return check_none_failed(failed, file, error);
 }
 
 bool run_tokenize(const options *given, ls_error *error) {
     ls_location location = {0};
-    request_reader reader = {.folder = location.folder};
+    request_reader reader = {.folder = location.folder}; /* which ls_hub_locate fills in */
     input file = {0};
     json_t *body = given->prompt ? prompt_body(given->prompt, given->chat, error) : NULL;
     bool ok = (given->prompt ? body != NULL : read_input(given->input, &file, error)) &&

@@ -1,4 +1,5 @@
-/* The inside of the HTTP server. connections.c keeps the connections, replies.c writes to them. */
+/* The HTTP server's private state. connections.c manages the connections, and responses.c writes to
+ * them. */
 #ifndef LOCKSTEP_LAUNCH_SERVE_CONNECTION_H
 #define LOCKSTEP_LAUNCH_SERVE_CONNECTION_H
 
@@ -7,39 +8,48 @@
 
 #include "launch/serve/http.h"
 
-/* A connection has one call at a time, so one struct is both. */
-struct http_call {
-    http_server *server;
-    struct bufferevent *wire;
-    struct evhttp_connection *connection;
-    struct event *chore; /* for what cannot be done inside evhttp's own callbacks */
-    enum { RECEIVING, ANSWERING, TURNED_AWAY } stage;
-    double since_s;        /* the stage began, or the client last took bytes or had none to take */
-    size_t received_bytes; /* of a request that is not whole yet */
-    int verdict;           /* the status to turn it away with, and why */
-    const char *reason;
+typedef enum {
+    RECEIVING,  /* waiting for a request, or for the rest of one */
+    RESPONDING, /* from a whole request's arrival until its response has been sent */
+    REJECTED    /* it gets an error without reaching a handler, lingers briefly, and is closed */
+} connection_state;
 
-    struct evhttp_request *request; /* until its reply has ended */
-    bool streams;
-    void (*on_leave)(void *context);
+/* A connection serves one request at a time, so this also holds the current request. */
+struct http_connection {
+    http_server *server;
+    struct bufferevent *io; /* the socket with its input and output buffers */
+    struct evhttp_connection *evhttp;
+    struct event *deferred; /* runs the work that cannot be done inside evhttp's own callbacks */
+    connection_state state;
+    /* Timeouts count from here: the start of the state or, while responding, the last time that the
+     * client read some output or had none to read. */
+    double since_s;
+    size_t received_bytes; /* of a request that is still incomplete */
+    int reject_status;
+    const char *reject_reason;
+
+    struct evhttp_request *request; /* NULL once its response has ended */
+    bool streams;                   /* the response is a stream of events, and has started */
+    void (*on_disconnect)(void *context);
     void *context;
-    LIST_ENTRY(http_call) link;
+    LIST_ENTRY(http_connection) link;
 };
 
 struct http_server {
     http_settings settings;
     struct evhttp *http;
-    struct event *inspection;
-    LIST_HEAD(, http_call) connections;
+    struct event *sweep_timer; /* checks for timeouts, while there are connections */
+    LIST_HEAD(, http_connection) connections;
     http_counts counts;
-    size_t held_bytes; /* of all bodies that have not been read yet */
-    char too_large[96];
+    size_t held_bytes; /* of all requests that are arriving, and of bodies not freed yet */
+    char too_large_message[96];
 };
 
-/* Counts a refusal, and gives its body. */
-json_t *note_refusal(http_server *server, int status, const char *message);
-/* Writes a refusal to the socket itself, for a call that evhttp will not answer. */
-void send_verdict(http_call *call);
-void send_keep_alive(http_call *call);
+/* Counts an error for /metrics, and returns a new JSON body for it in OpenAI's shape. */
+json_t *record_error(http_server *server, int status, const char *message);
+/* Writes a rejected connection's error straight to its socket, bypassing evhttp. */
+void send_rejection(http_connection *connection);
+/* Sends a comment line on a stream, so that proxies and clients do not time out. */
+void send_keep_alive(http_connection *connection);
 
 #endif

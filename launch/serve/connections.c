@@ -1,3 +1,5 @@
+/* Tracks the HTTP server's connections, and enforces the limits on their number, their memory and
+ * their time. evhttp has few hooks, so much of this watches its buffers from outside. */
 #include "launch/serve/connection.h"
 
 #include <errno.h>
@@ -14,191 +16,218 @@
 
 enum {
     MAX_HEADER_BYTES = 64 << 10,
-    HELD_BODIES = 32,      /* of the largest size, that all clients together may have on the way */
-    FREE_BYTES = 64 << 10, /* a request this small passes even then */
-    MAX_LINGERING = 256,   /* connections past the limit, while they read their refusal */
-    OTHER_FILES = 256,
-    INSPECTION_MICROSECONDS = 250000,
-    LINGER_S = 2,
-    KEEP_ALIVE_S = 5,
+    /* All bodies in memory together may take this many times the largest body's size. */
+    MAX_HELD_BODIES = 32,
+    SMALL_REQUEST_BYTES = 64 << 10, /* a request this small is accepted even past that limit */
+    MAX_LINGERING = 256,            /* connections over the limit that may stay to read their 429 */
+    OTHER_FILES = 256,              /* file descriptors kept for the rest of the process */
+    SWEEP_MICROSECONDS = 250000,
+    LINGER_S = 2,     /* how long a rejected connection stays open */
+    KEEP_ALIVE_S = 5, /* how long a stream may be silent */
 };
 
-static void enter(http_call *call, int stage) {
-    http_server *server = call->server;
-    server->counts.calls += (stage == ANSWERING) - (call->stage == ANSWERING);
-    server->held_bytes -= call->received_bytes;
-    call->received_bytes = 0;
-    call->stage = stage;
-    call->since_s = ls_seconds();
+/* Enters a state, restarts the timeout, and keeps the server's totals in step. */
+static void set_state(http_connection *connection, connection_state state) {
+    http_server *server = connection->server;
+    if (connection->state == RESPONDING)
+        server->counts.active_requests--;
+    if (state == RESPONDING)
+        server->counts.active_requests++;
+    server->held_bytes -= connection->received_bytes;
+    connection->received_bytes = 0;
+    connection->state = state;
+    connection->since_s = ls_seconds();
 }
 
-static void turn_away(http_call *call, int status, const char *reason) {
-    enter(call, TURNED_AWAY);
-    call->verdict = status;
-    call->reason = reason;
-    event_active(call->chore, 0, 0);
+/* Marks the connection as rejected. run_deferred then sends the error. */
+static void reject_connection(http_connection *connection, int status, const char *reason) {
+    set_state(connection, REJECTED);
+    connection->reject_status = status;
+    connection->reject_reason = reason;
+    event_active(connection->deferred, 0, 0);
 }
 
-static void on_close(struct evhttp_connection *connection, void *context) {
-    (void)connection;
-    http_call *call = context;
-    /* evhttp leaves a request to us if it saw the client go, and frees it otherwise. */
-    if (call->request && !evhttp_request_get_connection(call->request))
-        evhttp_request_free(call->request);
-    if (call->request && call->on_leave)
-        call->on_leave(call->context);
-    enter(call, TURNED_AWAY);
-    call->server->counts.connections--;
-    LIST_REMOVE(call, link);
-    event_free(call->chore);
-    free(call);
+static void on_close(struct evhttp_connection *evhttp, void *context) {
+    (void)evhttp;
+    http_connection *connection = context;
+    /* If evhttp has seen the client go, it has detached the request, and leaves it to us to free.
+     * Otherwise it frees the request itself. */
+    if (connection->request && !evhttp_request_get_connection(connection->request))
+        evhttp_request_free(connection->request);
+    if (connection->request && connection->on_disconnect)
+        connection->on_disconnect(connection->context);
+    set_state(connection, REJECTED); /* to take it out of the server's totals */
+    connection->server->counts.connections--;
+    LIST_REMOVE(connection, link);
+    event_free(connection->deferred);
+    free(connection);
 }
 
+/* Counts a request's bytes as they arrive, and rejects a large one if memory is at its limit. */
 static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context) {
     (void)input;
     if (change->n_added == 0)
         return;
-    http_call *call = context;
-    http_server *server = call->server;
-    if (call->stage != RECEIVING)
+    http_connection *connection = context;
+    http_server *server = connection->server;
+    if (connection->state != RECEIVING)
         return;
-    call->received_bytes += change->n_added;
+    connection->received_bytes += change->n_added;
     server->held_bytes += change->n_added;
-    if (server->held_bytes / HELD_BODIES > server->settings.max_body_bytes &&
-        call->received_bytes > FREE_BYTES)
-        turn_away(call, HTTP_TOO_MANY, "too many large requests are on their way; try again later");
+    if (server->held_bytes / MAX_HELD_BODIES > server->settings.max_body_bytes &&
+        connection->received_bytes > SMALL_REQUEST_BYTES)
+        reject_connection(connection, HTTP_TOO_MANY,
+                          "too many large requests are being received; try again later");
 }
 
-/* evhttp refuses bad HTTP and large bodies by itself, in HTML, and has no hook for that. Its status
- * line is what tells us. */
+/* Watches the output buffer. While responding, this restarts the timeout when the client makes
+ * progress. While receiving, any output but "100 Continue" is evhttp refusing bad HTTP or a large
+ * body by itself, in HTML. It has no hook for that, so its status line is read here, and a JSON
+ * error is sent instead. */
 static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *change,
                       void *context) {
-    http_call *call = context;
-    if (call->stage == ANSWERING && (change->n_deleted > 0 || change->orig_size == 0))
-        call->since_s = ls_seconds();
-    if (call->stage != RECEIVING || change->n_added == 0)
+    http_connection *connection = context;
+    if (connection->state == RESPONDING && (change->n_deleted > 0 || change->orig_size == 0))
+        connection->since_s = ls_seconds();
+    if (connection->state != RECEIVING || change->n_added == 0)
         return;
     struct evbuffer_iovec line;
     evbuffer_peek(output, -1, NULL, &line, 1);
     if (memmem(line.iov_base, line.iov_len, " 413 ", 5))
-        turn_away(call, HTTP_ENTITYTOOLARGE, call->server->too_large);
+        reject_connection(connection, HTTP_ENTITYTOOLARGE, connection->server->too_large_message);
     else if (!memmem(line.iov_base, line.iov_len, " 100 ", 5))
-        turn_away(call, HTTP_BADREQUEST, "this is not HTTP/1.1, or its headers are over 64 KiB");
+        reject_connection(connection, HTTP_BADREQUEST,
+                          "the request is not valid HTTP/1.1, or its headers exceed 64 KiB");
 }
 
-static void discard(struct bufferevent *wire, void *unused) {
+static void discard_input(struct bufferevent *io, void *unused) {
     (void)unused;
-    evbuffer_drain(bufferevent_get_input(wire), SIZE_MAX);
+    evbuffer_drain(bufferevent_get_input(io), SIZE_MAX);
 }
 
-static void on_linger_end(struct bufferevent *wire, short what, void *context) {
-    (void)wire, (void)what;
-    evhttp_connection_free(((http_call *)context)->connection);
+static void on_linger_end(struct bufferevent *io, short what, void *context) {
+    (void)io, (void)what;
+    evhttp_connection_free(((http_connection *)context)->evhttp);
 }
 
-/* evhttp tells of no new connection, but makes itself the argument of the wire's callbacks. */
-static void adopt(http_call *call) {
-    http_server *server = call->server;
-    bufferevent_getcb(call->wire, NULL, NULL, NULL, (void **)&call->connection);
-    evhttp_connection_set_closecb(call->connection, on_close, call);
-    evbuffer_add_cb(bufferevent_get_input(call->wire), on_input, call);
-    evbuffer_add_cb(bufferevent_get_output(call->wire), on_output, call);
-    LIST_INSERT_HEAD(&server->connections, call, link);
+/* Hooks into a new connection, and rejects it if there are too many. evhttp does not announce its
+ * connection object, but makes that object the argument of the bufferevent's callbacks. */
+static void register_connection(http_connection *connection) {
+    http_server *server = connection->server;
+    bufferevent_getcb(connection->io, NULL, NULL, NULL, (void **)&connection->evhttp);
+    evhttp_connection_set_closecb(connection->evhttp, on_close, connection);
+    evbuffer_add_cb(bufferevent_get_input(connection->io), on_input, connection);
+    evbuffer_add_cb(bufferevent_get_output(connection->io), on_output, connection);
+    LIST_INSERT_HEAD(&server->connections, connection, link);
     if (++server->counts.connections > server->settings.max_connections)
-        turn_away(call, HTTP_TOO_MANY, "there are too many connections; try again later");
+        reject_connection(connection, HTTP_TOO_MANY,
+                          "there are too many connections; try again later");
     if (server->counts.connections == 1)
-        event_add(server->inspection, &(struct timeval){0, INSPECTION_MICROSECONDS});
+        event_add(server->sweep_timer, &(struct timeval){0, SWEEP_MICROSECONDS});
 }
 
-static void do_chore(evutil_socket_t none, short what, void *context) {
-    (void)none, (void)what;
-    http_call *call = context;
-    const http_server *server = call->server;
-    if (!call->connection) {
-        adopt(call);
+/* Runs once to register a new connection, and once more if the connection is rejected. */
+static void run_deferred(evutil_socket_t fd_unused, short what, void *context) {
+    (void)fd_unused, (void)what;
+    http_connection *connection = context;
+    const http_server *server = connection->server;
+    if (!connection->evhttp) {
+        register_connection(connection);
         return;
     }
-    send_verdict(call);
-    /* Closing on a client that still sends would reset the connection, and lose the refusal. */
-    bufferevent_setcb(call->wire, discard, NULL, on_linger_end, call);
-    bufferevent_disable(call->wire, EV_WRITE);
-    bufferevent_enable(call->wire, EV_READ);
-    discard(call->wire, NULL);
+    send_rejection(connection);
+    /* Linger, and discard the input: closing while the client is still sending would reset the
+     * connection, and the client would lose the error. */
+    bufferevent_setcb(connection->io, discard_input, NULL, on_linger_end, connection);
+    bufferevent_disable(connection->io, EV_WRITE);
+    bufferevent_enable(connection->io, EV_READ);
+    discard_input(connection->io, NULL);
     if (server->counts.connections > server->settings.max_connections + MAX_LINGERING)
-        evhttp_connection_free(call->connection);
+        evhttp_connection_free(connection->evhttp);
 }
 
-/* The chore runs before the socket is first polled. */
-static struct bufferevent *make_wire(struct event_base *events, void *server) {
-    http_call *call = ls_alloc(1, sizeof *call);
-    *call = (http_call){.server = server,
-                        .wire = bufferevent_socket_new(events, -1, BEV_OPT_CLOSE_ON_FREE),
-                        .chore = event_new(events, -1, 0, do_chore, call),
-                        .since_s = ls_seconds()};
-    event_active(call->chore, 0, 0);
-    return call->wire;
+/* evhttp calls this for the bufferevent of each accepted socket. The deferred registration runs
+ * before the socket is first polled. */
+static struct bufferevent *create_connection(struct event_base *events, void *server) {
+    http_connection *connection = ls_alloc(1, sizeof *connection);
+    *connection = (http_connection){.server = server,
+                                    .io = bufferevent_socket_new(events, -1, BEV_OPT_CLOSE_ON_FREE),
+                                    .deferred = event_new(events, -1, 0, run_deferred, connection),
+                                    .since_s = ls_seconds()};
+    event_active(connection->deferred, 0, 0);
+    return connection->io;
 }
 
-static void on_replied(struct evhttp_request *request, void *context) {
+/* Makes a kept-alive connection ready for its next request. */
+static void on_response_sent(struct evhttp_request *request, void *context) {
     (void)request;
-    http_call *call = context;
-    bufferevent_setwatermark(call->wire, EV_READ, 0, 0);
-    enter(call, RECEIVING);
+    http_connection *connection = context;
+    bufferevent_setwatermark(connection->io, EV_READ, 0, 0);
+    set_state(connection, RECEIVING);
 }
 
+/* Finds the connection of a request that has arrived in full, and calls the server's handler. */
 static void on_request(struct evhttp_request *request, void *context) {
     http_server *server = context;
-    http_call *call = NULL;
-    LIST_FOREACH (call, &server->connections, link)
-        if (call->connection == evhttp_request_get_connection(request))
+    http_connection *connection = NULL;
+    LIST_FOREACH (connection, &server->connections, link)
+        if (connection->evhttp == evhttp_request_get_connection(request))
             break;
-    if (!call || call->stage == TURNED_AWAY)
+    if (!connection || connection->state == REJECTED)
         return;
-    enter(call, ANSWERING);
-    call->request = request;
-    call->streams = false;
-    call->on_leave = NULL;
-    bufferevent_setwatermark(call->wire, EV_READ, 0, FREE_BYTES); /* what comes during the reply */
-    evhttp_request_set_on_complete_cb(request, on_replied, call);
-    server->settings.on_call(server->settings.context, call);
+    set_state(connection, RESPONDING);
+    connection->request = request;
+    connection->streams = false;
+    connection->on_disconnect = NULL;
+    /* Limit the input that is buffered while the response is under way. */
+    bufferevent_setwatermark(connection->io, EV_READ, 0, SMALL_REQUEST_BYTES);
+    evhttp_request_set_on_complete_cb(request, on_response_sent, connection);
+    server->settings.on_request(server->settings.context, connection);
 }
 
-/* evhttp does not read while a reply is being prepared, so it would not notice. */
-static bool has_left(const http_call *call) {
-    struct pollfd state = {.fd = bufferevent_getfd(call->wire), .events = POLLRDHUP};
+/* Polls the socket for a hang-up. evhttp does not read while a response is being prepared, so it
+ * would not notice one. */
+static bool has_disconnected(const http_connection *connection) {
+    struct pollfd state = {.fd = bufferevent_getfd(connection->io), .events = POLLRDHUP};
     return poll(&state, 1, 0) > 0;
 }
 
-static void inspect(http_call *call, double waited_s) {
-    bool late = waited_s > call->server->settings.timeout_s, lost = false;
-    bool owed = evbuffer_get_length(bufferevent_get_output(call->wire)) > 0;
-    if (call->stage == RECEIVING)
-        lost = late;
-    else if (call->stage == ANSWERING)
-        lost = (late && owed) || (call->request && has_left(call));
+/* Closes a connection that has timed out or whose client has gone, or keeps its stream alive. */
+static void check_connection(http_connection *connection, double waited_s) {
+    bool timed_out = waited_s > connection->server->settings.timeout_s;
+    bool should_close = false;
+    bool has_unsent_output = evbuffer_get_length(bufferevent_get_output(connection->io)) > 0;
+    if (connection->state == RECEIVING)
+        should_close = timed_out;
+    else if (connection->state == RESPONDING)
+        should_close = (timed_out && has_unsent_output) ||
+                       (connection->request && has_disconnected(connection));
     else
-        lost = waited_s > LINGER_S;
-    if (lost)
-        evhttp_connection_free(call->connection);
-    else if (call->request && call->streams && !owed && waited_s > KEEP_ALIVE_S)
-        send_keep_alive(call);
+        should_close = waited_s > LINGER_S;
+    if (should_close)
+        evhttp_connection_free(connection->evhttp);
+    else if (connection->request && connection->streams && !has_unsent_output &&
+             waited_s > KEEP_ALIVE_S)
+        send_keep_alive(connection);
 }
 
-static void inspect_all(evutil_socket_t none, short what, void *context) {
-    (void)none, (void)what;
+static void sweep_connections(evutil_socket_t fd_unused, short what, void *context) {
+    (void)fd_unused, (void)what;
     http_server *server = context;
     double now_s = ls_seconds();
-    for (http_call *call = LIST_FIRST(&server->connections), *next; call; call = next) {
-        next = LIST_NEXT(call, link);
-        inspect(call, now_s - call->since_s);
+    for (http_connection *connection = LIST_FIRST(&server->connections), *next; connection;
+         connection = next) {
+        next = LIST_NEXT(connection, link);
+        check_connection(connection, now_s - connection->since_s);
     }
-    malloc_trim(0); /* or each thread's heap would keep the most that it ever held */
+    malloc_trim(0); /* otherwise each thread's heap would stay at its peak size */
     if (server->counts.connections == 0)
-        event_del(server->inspection);
+        event_del(server->sweep_timer);
 }
 
-/* Returns how many connections this process may open files for. */
-static int allow_files(int connections) {
+/* Raises the limit on open files to fit `connections`, as far as the hard limit allows. Returns how
+ * many connections fit then, which is at least one. */
+static int raise_file_limit(int connections) {
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);
     rlim_t others = MAX_LINGERING + OTHER_FILES;
@@ -215,16 +244,18 @@ http_server *http_open(struct event_base *events, int socket_fd, const http_sett
         return NULL;
     }
     http_server *server = ls_alloc(1, sizeof *server);
-    *server = (http_server){.settings = *settings,
-                            .http = evhttp_new(events),
-                            .inspection = event_new(events, -1, EV_PERSIST, inspect_all, server)};
-    server->settings.max_connections = allow_files(settings->max_connections);
-    snprintf(server->too_large, sizeof server->too_large, "the body is over the limit of %s",
+    *server =
+        (http_server){.settings = *settings,
+                      .http = evhttp_new(events),
+                      .sweep_timer = event_new(events, -1, EV_PERSIST, sweep_connections, server)};
+    server->settings.max_connections = raise_file_limit(settings->max_connections);
+    snprintf(server->too_large_message, sizeof server->too_large_message,
+             "the request body exceeds the server's --max-body of %s",
              ls_size(settings->max_body_bytes).text);
     evhttp_set_max_headers_size(server->http, MAX_HEADER_BYTES);
     evhttp_set_max_body_size(server->http, (ev_ssize_t)settings->max_body_bytes);
     evhttp_set_allowed_methods(server->http, UINT16_MAX);
-    evhttp_set_bevcb(server->http, make_wire, server);
+    evhttp_set_bevcb(server->http, create_connection, server);
     evhttp_set_gencb(server->http, on_request, server);
     evhttp_accept_socket(server->http, socket_fd);
     return server;
@@ -234,22 +265,22 @@ void http_close(http_server *server) {
     if (!server)
         return;
     evhttp_free(server->http);
-    event_free(server->inspection);
+    event_free(server->sweep_timer);
     free(server);
 }
 
-const http_counts *http_count(const http_server *server) {
+const http_counts *http_get_counts(const http_server *server) {
     return &server->counts;
 }
 
-struct evhttp_request *http_request(const http_call *call) {
-    return call->request;
+struct evhttp_request *http_request(const http_connection *connection) {
+    return connection->request;
 }
 
-struct evbuffer *http_take_body(http_call *call) {
+struct evbuffer *http_take_body(http_connection *connection) {
     struct evbuffer *body = evbuffer_new();
-    evbuffer_add_buffer(body, evhttp_request_get_input_buffer(call->request));
-    call->server->held_bytes += evbuffer_get_length(body);
+    evbuffer_add_buffer(body, evhttp_request_get_input_buffer(connection->request));
+    connection->server->held_bytes += evbuffer_get_length(body);
     return body;
 }
 
@@ -258,7 +289,8 @@ void http_free_body(http_server *server, struct evbuffer *body) {
     evbuffer_free(body);
 }
 
-void http_watch(http_call *call, void (*on_leave)(void *context), void *context) {
-    call->on_leave = on_leave;
-    call->context = context;
+void http_on_disconnect(http_connection *connection, void (*on_disconnect)(void *context),
+                        void *context) {
+    connection->on_disconnect = on_disconnect;
+    connection->context = context;
 }

@@ -1,4 +1,5 @@
-/* The event loop: it hands exchanges on, turns the engine's events into replies, and drains. */
+/* The event loop. It hands requests to the workers, turns the engine's events into responses and
+ * metrics, and drains the server when a signal tells it to. */
 #include "launch/serve/server.h"
 
 #include <event2/thread.h>
@@ -9,231 +10,249 @@
 #include "launch/job.h"
 
 enum {
-    ANSWER_BYTES_A_TOKEN = 64,
-    TURN_MICROSECONDS = 5000,
-    CLOSING_MICROSECONDS = 20000,
-    FAREWELL_MICROSECONDS = 300000
+    RESPONSE_BYTES_PER_ENTRY = 64,    /* an estimate, for each token and each top logprob */
+    MAX_DISPATCH_MICROSECONDS = 5000, /* of callbacks, before the sockets are polled again */
+    DRAIN_POLL_MICROSECONDS = 20000,
+    FAULT_GRACE_MICROSECONDS = 300000
 };
 
-static mailbox *clerks_for(server *self, size_t bytes) {
-    return &self->to_clerks[bytes < LARGE_BYTES ? SMALL : LARGE];
+/* Returns the queue of the worker pool that handles a body or a response of this size. */
+static message_queue *worker_queue_for(server *self, size_t bytes) {
+    return &self->worker_queues[bytes < LARGE_POOL_MIN_BYTES ? SMALL_POOL : LARGE_POOL];
 }
 
-static void on_leave(void *context) {
-    exchange *left = context;
-    left->call = NULL;
-    left->abandoned = true;
-    left->server->metrics.abandoned++;
+/* Another thread may be using the request, so it is only marked, and freed once it is returned. */
+static void on_disconnect(void *context) {
+    request_state *request = context;
+    request->connection = NULL;
+    request->abandoned = true;
+    request->server->metrics.abandoned++;
 }
 
-void begin_exchange(server *self, http_call *call, exchange_kind kind, int key) {
-    exchange *begun = ls_alloc(1, sizeof *begun);
-    *begun = (exchange){.server = self,
-                        .kind = kind,
-                        .key = key,
-                        .body = http_take_body(call),
-                        .call = call,
-                        .arrived_s = ls_seconds()};
-    http_watch(call, on_leave, begun);
-    self->exchanges++;
-    post(clerks_for(self, evbuffer_get_length(begun->body)), READ, begun);
+void begin_request(server *self, http_connection *connection, endpoint target, int key_index) {
+    request_state *request = ls_alloc(1, sizeof *request);
+    *request = (request_state){.server = self,
+                               .endpoint = target,
+                               .key_index = key_index,
+                               .body = http_take_body(connection),
+                               .connection = connection,
+                               .arrival_s = ls_seconds()};
+    http_on_disconnect(connection, on_disconnect, request);
+    self->open_requests++;
+    send_message(worker_queue_for(self, evbuffer_get_length(request->body)), PARSE_BODY, request);
 }
 
-static void free_body(exchange *read) {
-    if (read->body)
-        http_free_body(read->server->http, read->body);
-    read->body = NULL;
+static void free_body(request_state *request) {
+    if (request->body)
+        http_free_body(request->server->http, request->body);
+    request->body = NULL;
 }
 
-static void forget_news(exchange *stream) {
-    if (stream->has_news)
-        LIST_REMOVE(stream, with_news);
-    stream->has_news = false;
+static void remove_from_flush_list(request_state *request) {
+    if (request->needs_flush)
+        LIST_REMOVE(request, flush_link);
+    request->needs_flush = false;
 }
 
-static void free_exchange(exchange *ended) {
-    forget_news(ended);
-    ended->server->exchanges--;
-    free_body(ended);
-    if (ended->answer)
-        evbuffer_free(ended->answer);
-    free_output(&ended->output);
-    free_request(&ended->request);
-    free(ended->token_s);
-    free(ended);
+static void free_request_state(request_state *request) {
+    remove_from_flush_list(request);
+    request->server->open_requests--;
+    free_body(request);
+    if (request->response_body)
+        evbuffer_free(request->response_body);
+    free_response(&request->response);
+    free_request(&request->parsed);
+    free(request->last_token_s);
+    free(request);
 }
 
-static void on_accepted(server *self, exchange *accepted) {
-    free_body(accepted);
-    accepted->output = start_output(&accepted->request, self->reader.tokenizer, self->name);
-    accepted->token_s = ls_alloc(accepted->output.result.choice_count, sizeof(double));
-    self->metrics.prompt_tokens += accepted->output.result.prompt_tokens;
-    if (accepted->call && accepted->request.streams)
-        http_start_stream(accepted->call);
+static void on_request_accepted(server *self, request_state *request) {
+    free_body(request);
+    request->response = start_response(&request->parsed, self->reader.tokenizer, self->model_name);
+    request->last_token_s = ls_alloc(request->response.result.choice_count, sizeof(double));
+    self->metrics.prompt_tokens += request->response.result.prompt_tokens;
+    if (request->connection && request->parsed.streams)
+        http_start_stream(request->connection);
 }
 
-static void on_event(server *self, const letter *news) {
-    exchange *about = news->about;
-    record_event(&about->output.result, news->prompt, &news->event);
-    if (news->event.of_prompt || news->event.token < 0)
+/* Records an event. For a generated token, it also schedules a stream's flush, and measures the
+ * time to first token or the inter-token latency. */
+static void on_engine_event(server *self, const thread_message *message) {
+    request_state *request = message->request;
+    const ls_event *event = &message->event;
+    record_event(&request->response.result, message->prompt, event);
+    if (event->of_prompt || event->token < 0)
         return;
-    if (about->request.streams && !about->has_news) {
-        LIST_INSERT_HEAD(&self->with_news, about, with_news);
-        about->has_news = true;
+    if (request->parsed.streams && !request->needs_flush) {
+        LIST_INSERT_HEAD(&self->streams_to_flush, request, flush_link);
+        request->needs_flush = true;
     }
-    double now_s = ls_seconds();
-    double *last_s =
-        &about->token_s[news->prompt * about->request.settings.choices + news->event.choice];
-    if (*last_s > 0)
-        observe(&self->metrics.between_tokens, now_s - *last_s);
+    int choice = message->prompt * request->parsed.settings.choices + event->choice;
+    double now_s = ls_seconds(), previous_s = request->last_token_s[choice];
+    if (previous_s > 0)
+        observe(&self->metrics.inter_token_latency, now_s - previous_s);
     else
-        observe(&self->metrics.first_token, now_s - about->arrived_s);
-    *last_s = now_s;
+        observe(&self->metrics.time_to_first_token, now_s - request->arrival_s);
+    request->last_token_s[choice] = now_s;
 }
 
-static void send_news(exchange *stream) {
-    for (int index = 0; index < stream->output.result.choice_count; index++) {
-        json_t *chunk = next_chunk(&stream->output, index);
+/* Sends one chunk for each choice that has unsent output. */
+static void flush_stream(request_state *request) {
+    for (int index = 0; index < request->response.result.choice_count; index++) {
+        json_t *chunk = next_chunk(&request->response, index);
         if (chunk)
-            http_send(stream->call, chunk);
+            http_send_event(request->connection, chunk);
     }
 }
 
-/* Returns whether the exchange is over. */
-static bool answer(server *self, exchange *done) {
-    const outcome *result = &done->output.result;
-    if (done->status) {
-        http_refuse(done->call, done->status, "%s", done->problem.message);
-    } else if (result->broken) {
-        http_refuse(done->call, HTTP_INTERNAL, BROKEN_MESSAGE);
-    } else if (done->answer) {
-        http_reply(done->call, "application/json", done->answer);
-        done->answer = NULL;
-    } else if (done->request.streams) {
-        send_news(done);
-        if (done->request.streams_usage)
-            http_send(done->call, usage_chunk(&done->output));
-        http_end(done->call);
+/* Sends a returned request's error, its whole response or the end of its stream, and returns true.
+ * If the whole response has yet to be serialised, it hands the request to a worker for that, and
+ * returns false. */
+static bool try_to_respond(server *self, request_state *request) {
+    const request_output *result = &request->response.result;
+    http_connection *connection = request->connection;
+    if (request->error_status) {
+        http_send_error(connection, request->error_status, "%s", request->error.message);
+    } else if (result->non_finite_logits) {
+        http_send_error(connection, HTTP_INTERNAL, BROKEN_MESSAGE);
+    } else if (request->response_body) {
+        http_respond(connection, "application/json", request->response_body);
+        request->response_body = NULL;
+    } else if (request->parsed.streams) {
+        flush_stream(request);
+        if (request->parsed.include_usage)
+            http_send_event(request->connection, usage_chunk(&request->response));
+        http_end_stream(request->connection);
     } else {
         size_t entries = (size_t)(result->prompt_tokens + result->completion_tokens) *
-                         (1 + done->request.settings.top_logprobs);
-        post(clerks_for(self, entries * ANSWER_BYTES_A_TOKEN), WRITE, done);
+                         (1 + request->parsed.settings.top_logprobs);
+        send_message(worker_queue_for(self, entries * RESPONSE_BYTES_PER_ENTRY), BUILD_RESPONSE,
+                     request);
         return false;
     }
     return true;
 }
 
-static void on_done(server *self, exchange *done) {
-    if (done->call && !answer(self, done))
+static void on_request_returned(server *self, request_state *request) {
+    if (request->connection && !try_to_respond(self, request))
         return;
-    if (done->call && done->token_s && !done->status && !done->output.result.broken)
-        observe(&self->metrics.whole_request, ls_seconds() - done->arrived_s);
-    free_exchange(done);
+    bool ran_in_engine = request->last_token_s != NULL;
+    bool failed = request->error_status || request->response.result.non_finite_logits;
+    if (request->connection && ran_in_engine && !failed)
+        observe(&self->metrics.request_latency, ls_seconds() - request->arrival_s);
+    free_request_state(request);
 }
 
-static void refuse_all(server *self) {
+static void on_fatal_error(server *self) {
     self->draining = true;
-    http_refuse_all(self->http, HTTP_INTERNAL, self->fault.message);
+    http_fail_all(self->http, HTTP_INTERNAL, self->fault.message);
 }
 
-/* Streams get their news after all the letters, and not while they are behind. So the more there is
- * to do, the more tokens share a chunk. */
-static void read_letters(evutil_socket_t none, short what, void *context) {
-    (void)none, (void)what;
+/* Handles all queued messages, and only then flushes the streams, skipping those whose clients are
+ * behind. So the busier the server or the slower the client, the more tokens share a chunk. */
+static void handle_messages(evutil_socket_t fd_unused, short what, void *context) {
+    (void)fd_unused, (void)what;
     server *self = context;
-    letters all = STAILQ_HEAD_INITIALIZER(all);
-    take_all(&self->to_desk, &all, false);
-    for (letter *next; (next = take_first(&all)); free(next)) {
-        if (next->kind == EVENT)
-            on_event(self, next);
-        else if (next->kind == ACCEPTED)
-            on_accepted(self, next->about);
-        else if (next->kind == DONE)
-            on_done(self, next->about);
-        else if (next->kind == FAULT)
-            refuse_all(self);
+    message_list arrived = STAILQ_HEAD_INITIALIZER(arrived);
+    receive_messages(&self->event_loop_queue, &arrived, false);
+    for (thread_message *message; (message = pop_message(&arrived)); free(message)) {
+        if (message->kind == ENGINE_EVENT)
+            on_engine_event(self, message);
+        else if (message->kind == REQUEST_ACCEPTED)
+            on_request_accepted(self, message->request);
+        else if (message->kind == REQUEST_RETURNED)
+            on_request_returned(self, message->request);
+        else if (message->kind == FATAL_ERROR)
+            on_fatal_error(self);
         else
-            self->metrics.engine = next->counters;
+            self->metrics.engine = message->counters;
     }
-    for (exchange *stream; (stream = LIST_FIRST(&self->with_news));) {
-        forget_news(stream);
-        if (stream->call && !http_is_congested(stream->call))
-            send_news(stream);
+    for (request_state *request; (request = LIST_FIRST(&self->streams_to_flush));) {
+        remove_from_flush_list(request);
+        if (request->connection && !http_is_congested(request->connection))
+            flush_stream(request);
     }
 }
 
-static void close_when_drained(evutil_socket_t none, short what, void *context) {
-    (void)none, (void)what;
+static void exit_if_drained(evutil_socket_t fd_unused, short what, void *context) {
+    (void)fd_unused, (void)what;
     server *self = context;
-    if (self->exchanges == 0 && http_count(self->http)->calls == 0)
+    if (self->open_requests == 0 && http_get_counts(self->http)->active_requests == 0)
         event_base_loopexit(self->events, NULL);
 }
 
+/* Starts to drain: new requests are refused, and the loop ends when the open ones have finished. */
 static void on_signal(evutil_socket_t number, short what, void *context) {
     (void)what;
     server *self = context;
     if (number == SIGINT)
-        signal(SIGINT, SIG_DFL); /* a second Ctrl-C does not wait */
+        signal(SIGINT, SIG_DFL); /* a second Ctrl-C ends the process at once */
     if (self->draining)
         return;
     self->draining = true;
-    fprintf(stderr, "Draining %d requests\n", self->exchanges);
-    event_add(self->closing, &(struct timeval){0, CLOSING_MICROSECONDS});
+    fprintf(stderr, "Draining %d requests\n", self->open_requests);
+    event_add(self->drain_timer, &(struct timeval){0, DRAIN_POLL_MICROSECONDS});
 }
 
-void open_desk(server *self) {
+void open_event_loop(server *self) {
     static const int signals[DRAIN_SIGNALS] = {SIGTERM, SIGUSR1, SIGINT};
     evthread_use_pthreads();
-    /* Letters that keep coming must not keep the loop from its sockets. */
+    /* A steady flow of messages must not keep the loop from polling its sockets. */
     struct event_config *config = event_config_new();
-    event_config_set_max_dispatch_interval(config, &(struct timeval){0, TURN_MICROSECONDS}, -1, 0);
+    struct timeval max_dispatch = {0, MAX_DISPATCH_MICROSECONDS};
+    event_config_set_max_dispatch_interval(config, &max_dispatch, -1, 0);
     self->events = event_base_new_with_config(config);
     event_config_free(config);
-    open_mailbox(&self->to_desk, event_new(self->events, -1, 0, read_letters, self));
-    self->closing = event_new(self->events, -1, EV_PERSIST, close_when_drained, self);
+    init_queue(&self->event_loop_queue, event_new(self->events, -1, 0, handle_messages, self));
+    self->drain_timer = event_new(self->events, -1, EV_PERSIST, exit_if_drained, self);
     for (int i = 0; i < DRAIN_SIGNALS; i++) {
         self->signals[i] = evsignal_new(self->events, signals[i], on_signal, self);
         event_add(self->signals[i], NULL);
     }
 }
 
-/* The desk needs a moment to tell the clients, and a client that does not read gets no more. */
+/* Called on any thread just before a fault, such as a lost rank, ends the process. It gives the
+ * event loop a fixed time to tell the clients, so that one that does not read cannot delay the
+ * exit. */
 static void announce_fault(void *context, const ls_error *fault) {
     server *self = context;
     self->fault = *fault;
-    post(&self->to_desk, FAULT, NULL);
-    usleep(FAREWELL_MICROSECONDS);
+    send_message(&self->event_loop_queue, FATAL_ERROR, NULL);
+    usleep(FAULT_GRACE_MICROSECONDS);
 }
 
-static void *run_desk(void *context) {
+static void *run_event_loop(void *context) {
     server *self = context;
     set_fault_handler(announce_fault, self);
     event_base_dispatch(self->events);
     set_fault_handler(NULL, NULL);
-    post(&self->to_driver, STOP, NULL);
+    send_message(&self->engine_queue, STOP_THREAD, NULL);
     return NULL;
 }
 
-bool start_desk(server *self, ls_error *error) {
+bool start_event_loop(server *self, ls_error *error) {
     const options *given = self->given;
-    http_settings settings = {given->max_body_bytes, given->max_connections,
-                              given->client_timeout_s, route_call, self};
-    self->http = http_open(self->events, self->entrance.socket_fd, &settings, error);
-    self->entrance.socket_fd = -1;
+    http_settings settings = {.max_body_bytes = given->max_body_bytes,
+                              .max_connections = given->max_connections,
+                              .timeout_s = given->client_timeout_s,
+                              .on_request = route_request,
+                              .context = self};
+    self->http = http_open(self->events, self->listener.socket_fd, &settings, error);
+    self->listener.socket_fd = -1; /* http_open has taken it over */
     if (!self->http)
         return false;
     self->started = time(NULL);
     self->metrics.engine = ls_engine_counters(self->engine);
-    self->desk = ls_start_thread(run_desk, self);
+    self->event_loop_thread = ls_start_thread(run_event_loop, self);
     return true;
 }
 
-void close_desk(server *self) {
+void close_event_loop(server *self) {
     if (self->http)
-        pthread_join(self->desk, NULL);
+        pthread_join(self->event_loop_thread, NULL);
     http_close(self->http);
-    event_free(self->to_desk.bell);
-    event_free(self->closing);
+    event_free(self->event_loop_queue.wake_up);
+    event_free(self->drain_timer);
     for (int i = 0; i < DRAIN_SIGNALS; i++)
         event_free(self->signals[i]);
     event_base_free(self->events);

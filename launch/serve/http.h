@@ -1,5 +1,6 @@
-/* libevent's HTTP server with the guards that it lacks: limits on connections, memory and time,
- * notice of clients that leave, and every refusal in OpenAI's shape. It all runs on one thread. */
+/* libevent's HTTP server (evhttp), with the guards that it lacks: limits on connections, memory and
+ * time, notice of clients that disconnect, and errors in OpenAI's JSON shape. Everything here runs
+ * on the event loop's thread. */
 #ifndef LOCKSTEP_LAUNCH_SERVE_HTTP_H
 #define LOCKSTEP_LAUNCH_SERVE_HTTP_H
 
@@ -9,54 +10,64 @@
 
 #include "lockstep/error.h"
 
+/* Statuses that evhttp has no names for, and a bound on all statuses. */
 enum { HTTP_UNAUTHORIZED = 401, HTTP_FORBIDDEN = 403, HTTP_TOO_MANY = 429, HTTP_STATUSES = 600 };
 
 typedef struct http_server http_server;
-/* A request and its reply. It is gone after http_reply, http_refuse, http_end or `on_leave`. */
-typedef struct http_call http_call;
+/* A client's connection, together with the request that it is waiting on. A handler must not use it
+ * after http_respond, http_send_error, http_end_stream or the `on_disconnect` callback. */
+typedef struct http_connection http_connection;
 
 typedef struct {
     size_t max_body_bytes;
     int max_connections;
-    int timeout_s;
-    void (*on_call)(void *context, http_call *call);
+    int timeout_s; /* for a client to send a whole request, or to read any of a response */
+    /* Called when a whole request has arrived. It may respond at once or later. */
+    void (*on_request)(void *context, http_connection *connection);
     void *context;
 } http_settings;
 
 typedef struct {
-    int connections, calls;
-    int64_t refusals[HTTP_STATUSES];
+    int connections;
+    int active_requests;             /* whose responses have not been sent in full */
+    int64_t refusals[HTTP_STATUSES]; /* error responses so far, by status */
 } http_counts;
 
-/* Takes over a bound socket, and listens on it. */
+/* Takes over a bound socket, and listens on it. A failure closes the socket. */
 http_server *http_open(struct event_base *events, int socket_fd, const http_settings *settings,
                        ls_error *error);
 /* Accepts NULL. */
 void http_close(http_server *server);
-const http_counts *http_count(const http_server *server);
+const http_counts *http_get_counts(const http_server *server);
 
-/* For its method, path and headers. */
-struct evhttp_request *http_request(const http_call *call);
-/* Any thread may use the body. It counts against the server's memory until it is freed. */
-struct evbuffer *http_take_body(http_call *call);
+/* Returns evhttp's view of the current request, for its method, path and headers. */
+struct evhttp_request *http_request(const http_connection *connection);
+/* Takes the request's body, which any thread may then use. The body counts against the server's
+ * memory limit until http_free_body frees it. */
+struct evbuffer *http_take_body(http_connection *connection);
 void http_free_body(http_server *server, struct evbuffer *body);
-/* For a call that is not answered at once: the client may leave, or stop reading, before it is. */
-void http_watch(http_call *call, void (*on_leave)(void *context), void *context);
+/* A handler that responds later must set this callback. It is called if the client disconnects, or
+ * stops reading, before the response is complete. */
+void http_on_disconnect(http_connection *connection, void (*on_disconnect)(void *context),
+                        void *context);
 
-/* Both take over their last argument. */
+/* Serialises a JSON value into a new buffer, and releases the value. Any thread may call this. */
 struct evbuffer *json_body(json_t *value);
-void http_reply(http_call *call, const char *content_type, struct evbuffer *body);
-void http_refuse(http_call *call, int status, const char *format, ...)
+/* Sends a whole response with the status 200, and frees `body`. */
+void http_respond(http_connection *connection, const char *content_type, struct evbuffer *body);
+/* Sends an error in OpenAI's shape. If a stream has started, the error is its last event. */
+void http_send_error(http_connection *connection, int status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+/* Sends an error to every request that awaits its response, after calling its `on_disconnect`. */
+void http_fail_all(http_server *server, int status, const char *message);
 
-/* Refuses every call that is being watched, as if its client had also left. */
-void http_refuse_all(http_server *server, int status, const char *message);
-
-/* Server-sent events. A silent stream gets comments that keep it alive, and http_refuse ends one
- * with an error event. */
-void http_start_stream(http_call *call);
-void http_send(http_call *call, json_t *event); /* takes it over */
-bool http_is_congested(const http_call *call);
-void http_end(http_call *call);
+/* Starts a response of server-sent events. While it is silent, comments keep it alive. */
+void http_start_stream(http_connection *connection);
+/* Sends one event, and releases it. */
+void http_send_event(http_connection *connection, json_t *event);
+/* Tells whether so much output waits for the client to read it that more should be held back. */
+bool http_is_congested(const http_connection *connection);
+/* Sends "[DONE]", and ends the response. */
+void http_end_stream(http_connection *connection);
 
 #endif

@@ -3,19 +3,21 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "text/tokenizer/decoder.h"
 #include "text/unicode.h"
 
-static ls_buffer bytes_of(const output *self, int32_t token) {
+/* Returns a token's raw bytes, which are empty without a tokenizer. The caller frees `text`. */
+static ls_buffer token_bytes(const response *self, int32_t token, bool skip_special) {
     ls_buffer bytes = {0};
     if (self->tokenizer)
-        ls_tokenizer_spell(self->tokenizer, token, &bytes);
+        bytes.text = ls_tokenizer_bytes(self->tokenizer, &token, 1, skip_special, &bytes.bytes);
     return bytes;
 }
 
-/* Names are keys, so a token that has NUL or part of a character is named by its bytes. */
-static json_t *name_of(const output *self, int32_t token) {
-    ls_buffer bytes = bytes_of(self, token), escaped = {0};
+/* Returns the string that stands for a token in logprobs. Such strings serve as JSON keys, so a
+ * token with NUL or part of a character becomes "bytes:\xc3", and one without any text becomes
+ * "token_id:17". */
+static json_t *token_name(const response *self, int32_t token) {
+    ls_buffer bytes = token_bytes(self, token, false), escaped = {0};
     ls_span name = ls_contents(&bytes);
     if (ls_utf8_valid_bytes(name) < name.bytes || memchr(name.text, 0, name.bytes)) {
         ls_append(&escaped, ls_span_of("bytes:"));
@@ -23,7 +25,7 @@ static json_t *name_of(const output *self, int32_t token) {
             escaped.bytes += sprintf(ls_room(&escaped, 5), "\\x%02x", (uint8_t)name.text[i]);
         name = ls_contents(&escaped);
     }
-    json_t *string = name.bytes == 0 || self->result.request->names_tokens_by_id
+    json_t *string = name.bytes == 0 || self->result.request->tokens_as_ids
                          ? json_sprintf("token_id:%d", token)
                          : json_stringn_nocheck(name.text, name.bytes);
     free(escaped.text);
@@ -31,6 +33,7 @@ static json_t *name_of(const output *self, int32_t token) {
     return string;
 }
 
+/* Counts the bytes that are not UTF-8 continuation bytes. */
 static json_int_t count_characters(ls_span text) {
     json_int_t count = 0;
     for (size_t i = 0; i < text.bytes; i++)
@@ -38,92 +41,102 @@ static json_int_t count_characters(ls_span text) {
     return count;
 }
 
+/* The parallel arrays of a completion's `logprobs`, which have one row for each token. */
 typedef struct {
-    json_t *tokens, *logprobs, *tops, *offsets;
-    json_int_t *characters;
-} columns;
+    json_t *tokens, *logprobs, *top_logprobs, *offsets;
+    json_int_t *text_offset; /* the next token's offset in the text, in characters */
+} logprob_columns;
 
-static void add_row(const output *self, columns to, int32_t token, json_t *logprob, json_t *top) {
-    json_array_append_new(to.tokens, name_of(self, token));
-    json_array_append_new(to.logprobs, logprob);
-    json_array_append_new(to.tops, top);
-    json_array_append_new(to.offsets, json_integer(*to.characters));
-    ls_buffer text = {0};
-    if (self->tokenizer)
-        ls_tokenizer_decode(self->tokenizer, token, &text);
-    *to.characters += count_characters(ls_contents(&text));
+/* Appends one token's row. It takes over `logprob` and `top`. */
+static void add_row(const response *self, logprob_columns columns, int32_t token, json_t *logprob,
+                    json_t *top) {
+    json_array_append_new(columns.tokens, token_name(self, token));
+    json_array_append_new(columns.logprobs, logprob);
+    json_array_append_new(columns.top_logprobs, top);
+    json_array_append_new(columns.offsets, json_integer(*columns.text_offset));
+    ls_buffer text = token_bytes(self, token, true);
+    *columns.text_offset += count_characters(ls_contents(&text));
     free(text.text);
 }
 
-/* The token itself is always among its candidates. Of two with one name, the likelier stays. */
-static void add_rows(const output *self, columns to, const token_list *list) {
-    int wanted = LS_MIN(self->result.request->output_candidates, list->width);
+/* Appends a row for each token of the list. As in OpenAI's API, a row's top logprobs always include
+ * the token itself. If two tokens have the same name, the likelier one is kept. */
+static void add_rows(const response *self, logprob_columns columns, const token_list *list) {
+    int top_count = LS_MIN(self->result.request->output_top_logprobs, list->top_count);
     for (size_t i = 0; i < list->count; i++) {
         const ls_candidate *token = token_at(list, i);
         json_t *top = json_object();
-        for (int place = 1; place <= wanted + 1; place++) {
-            const ls_candidate *each = place <= wanted ? token + place : token;
-            json_t *name = name_of(self, each->token);
+        for (int rank = 1; rank <= top_count + 1; rank++) {
+            const ls_candidate *candidate = rank <= top_count ? token + rank : token;
+            json_t *name = token_name(self, candidate->token);
             if (!json_object_get(top, json_string_value(name)))
-                json_object_set_new(top, json_string_value(name), json_real(each->logprob));
+                json_object_set_new(top, json_string_value(name), json_real(candidate->logprob));
             json_decref(name);
         }
-        add_row(self, to, token->token, json_real(token->logprob), top);
+        add_row(self, columns, token->token, json_real(token->logprob), top);
     }
 }
 
-json_t *completion_logprobs(const output *self, int index, progress *sent) {
+json_t *completion_logprobs(const response *self, int index, choice_progress *sent) {
     const parsed_request *request = self->result.request;
-    columns to = {json_array(), json_array(), json_array(), json_array(), &sent->characters};
+    logprob_columns columns = {.tokens = json_array(),
+                               .logprobs = json_array(),
+                               .top_logprobs = json_array(),
+                               .offsets = json_array(),
+                               .text_offset = &sent->text_offset};
     int prompt = index / request->settings.choices;
-    if (request->echo && !sent->begun) {
-        add_row(self, to, request->prompts[prompt].tokens.ids[0], json_null(), json_null());
-        add_rows(self, to, &self->result.prompt_scores[prompt]);
-        sent->characters = count_characters(ls_contents(&request->prompts[prompt].echo));
+    if (request->echo && !sent->started) {
+        add_row(self, columns, request->prompts[prompt].tokens.ids[0], json_null(), json_null());
+        add_rows(self, columns, &self->result.prompt_logprobs[prompt]);
+        sent->text_offset = count_characters(ls_contents(&request->prompts[prompt].echo));
     }
-    add_rows(self, to, &self->result.choices[index].tokens);
-    return json_pack("{s:o, s:o, s:o, s:o}", "tokens", to.tokens, "token_logprobs", to.logprobs,
-                     "top_logprobs", to.tops, "text_offset", to.offsets);
+    add_rows(self, columns, &self->result.choices[index].tokens);
+    return json_pack("{s:o, s:o, s:o, s:o}", "tokens", columns.tokens, "token_logprobs",
+                     columns.logprobs, "top_logprobs", columns.top_logprobs, "text_offset",
+                     columns.offsets);
 }
 
-static json_t *chat_entry(const output *self, const ls_candidate *token) {
-    ls_buffer bytes = bytes_of(self, token->token);
-    json_t *numbers = json_array();
+/* Returns a token's {"token", "logprob", "bytes"} for a chat. */
+static json_t *chat_entry(const response *self, const ls_candidate *token) {
+    ls_buffer bytes = token_bytes(self, token->token, false);
+    json_t *byte_values = json_array();
     for (size_t i = 0; i < bytes.bytes; i++)
-        json_array_append_new(numbers, json_integer((uint8_t)bytes.text[i]));
+        json_array_append_new(byte_values, json_integer((uint8_t)bytes.text[i]));
     free(bytes.text);
-    return json_pack("{s:o, s:f, s:o}", "token", name_of(self, token->token), "logprob",
-                     (double)token->logprob, "bytes", numbers);
+    return json_pack("{s:o, s:f, s:o}", "token", token_name(self, token->token), "logprob",
+                     (double)token->logprob, "bytes", byte_values);
 }
 
-json_t *chat_logprobs(const output *self, int index) {
+json_t *chat_logprobs(const response *self, int index) {
     const token_list *list = &self->result.choices[index].tokens;
+    int top_count = LS_MIN(self->result.request->output_top_logprobs, list->top_count);
     json_t *content = json_array();
     for (size_t i = 0; i < list->count; i++) {
         json_t *entry = chat_entry(self, token_at(list, i)), *top = json_array();
-        for (int place = 1; place <= LS_MIN(self->result.request->output_candidates, list->width);
-             place++)
-            json_array_append_new(top, chat_entry(self, token_at(list, i) + place));
+        for (int rank = 1; rank <= top_count; rank++)
+            json_array_append_new(top, chat_entry(self, token_at(list, i) + rank));
         json_object_set_new(entry, "top_logprobs", top);
         json_array_append_new(content, entry);
     }
     return json_pack("{s:o}", "content", content);
 }
 
-json_t *prompt_logprobs(const output *self, int prompt) {
-    const token_list *list = &self->result.prompt_scores[prompt];
+json_t *prompt_logprobs_json(const response *self, int prompt) {
+    const token_list *list = &self->result.prompt_logprobs[prompt];
+    int top_count = LS_MIN(self->result.request->prompt_top_logprobs, list->top_count);
     json_t *all = json_pack("[n]");
     for (size_t i = 0; i < list->count; i++) {
         json_t *entries = json_object();
-        for (int place = 0; place <= LS_MIN(self->result.request->prompt_candidates, list->width);
-             place++) {
-            const ls_candidate *each = token_at(list, i) + place;
+        /* The prompt's own token comes first, with a null rank. If it is also among the top
+         * logprobs, its entry is then replaced by one that has the rank. */
+        for (int rank = 0; rank <= top_count; rank++) {
+            const ls_candidate *candidate = token_at(list, i) + rank;
             char key[16];
-            snprintf(key, sizeof key, "%d", each->token);
+            snprintf(key, sizeof key, "%d", candidate->token);
             json_object_set_new(entries, key,
-                                json_pack("{s:f, s:o, s:o}", "logprob", (double)each->logprob,
-                                          "rank", place > 0 ? json_integer(place) : json_null(),
-                                          "decoded_token", name_of(self, each->token)));
+                                json_pack("{s:f, s:o, s:o}", "logprob", (double)candidate->logprob,
+                                          "rank", rank > 0 ? json_integer(rank) : json_null(),
+                                          "decoded_token", token_name(self, candidate->token)));
         }
         json_array_append_new(all, entries);
     }

@@ -1,13 +1,17 @@
-/* Log-probabilities in the three shapes that clients know. */
+/* Formats logprobs in the three JSON shapes that clients expect. Each function returns a new value.
+ */
 #ifndef LOCKSTEP_LAUNCH_SERVE_LOGPROBS_H
 #define LOCKSTEP_LAUNCH_SERVE_LOGPROBS_H
 
 #include "launch/serve/openai.h"
 
-/* Of a choice's tokens, which a completion's first ones follow those of an echoed prompt. */
-json_t *completion_logprobs(const output *self, int index, progress *sent);
-json_t *chat_logprobs(const output *self, int index);
-/* vLLM's: for each token of a prompt, an object keyed by ids. */
-json_t *prompt_logprobs(const output *self, int prompt);
+/* Returns OpenAI's completion `logprobs` for the unsent tokens of the choice `index`, and advances
+ * `sent->text_offset`. With `echo`, a choice's first result starts with the prompt's tokens. */
+json_t *completion_logprobs(const response *self, int index, choice_progress *sent);
+/* Returns OpenAI's chat `logprobs` for the unsent tokens of the choice `index`. */
+json_t *chat_logprobs(const response *self, int index);
+/* Returns vLLM's `prompt_logprobs`: null for the first token, and for each later one an object that
+ * is keyed by token id. */
+json_t *prompt_logprobs_json(const response *self, int prompt);
 
 #endif

@@ -1,4 +1,4 @@
-/* What /metrics reports, in Prometheus's text format. */
+/* The server's metrics, which /metrics reports in Prometheus's text format. */
 #ifndef LOCKSTEP_LAUNCH_SERVE_METRICS_H
 #define LOCKSTEP_LAUNCH_SERVE_METRICS_H
 
@@ -8,17 +8,21 @@
 enum { BUCKETS = 21 };
 
 typedef struct {
-    int64_t counts[BUCKETS], count;
+    int64_t counts[BUCKETS]; /* of each bucket alone, not cumulative */
+    int64_t count;
     double sum_s;
 } histogram;
 
 typedef struct {
-    ls_counters engine;
-    int64_t prompt_tokens, abandoned;
-    histogram first_token, between_tokens, whole_request;
+    ls_counters engine;    /* as of the last step */
+    int64_t prompt_tokens; /* of accepted requests */
+    int64_t abandoned;     /* requests whose clients disconnected or stopped reading */
+    histogram time_to_first_token, inter_token_latency, request_latency;
 } metrics;
 
-void observe(histogram *into, double seconds);
+/* Adds one duration to a histogram. */
+void observe(histogram *values, double seconds);
+/* Returns the body of /metrics in a new buffer. */
 struct evbuffer *print_metrics(const metrics *self, const http_counts *http, const char *model);
 
 #endif

@@ -4,124 +4,139 @@
 
 #include "launch/serve/logprobs.h"
 
-output start_output(const parsed_request *request, const ls_tokenizer *tokenizer, json_t *model) {
-    output self = {.result = start_outcome(request),
-                   .tokenizer = tokenizer,
-                   .id = fresh_id(request->is_chat ? "chatcmpl-" : "cmpl-"),
-                   .model = model,
-                   .created = time(NULL)};
+response start_response(const parsed_request *request, const ls_tokenizer *tokenizer,
+                        json_t *model) {
+    response self = {.result = start_request_output(request),
+                     .tokenizer = tokenizer,
+                     .id = unique_id(request->is_chat ? "chatcmpl-" : "cmpl-"),
+                     .model = model,
+                     .created = time(NULL)};
     self.sent = ls_alloc(self.result.choice_count, sizeof *self.sent);
     return self;
 }
 
-void free_output(output *self) {
-    free_outcome(&self->result);
+void free_response(response *self) {
+    free_request_output(&self->result);
     json_decref(self->id);
     free(self->sent);
 }
 
-static void set(json_t *object, const char *key, json_t *value) {
+static void set_field(json_t *object, const char *key, json_t *value) {
     json_object_set_new_nocheck(object, key, value);
 }
 
-/* Takes over `choices`. */
-static json_t *envelope(const output *self, json_t *choices, bool with_usage) {
+/* Wraps `choices`, which it takes over, in the fields that every response and chunk has. */
+static json_t *envelope(const response *self, json_t *choices, bool with_usage) {
     const parsed_request *request = self->result.request;
-    const char *type = !request->is_chat  ? "text_completion"
-                       : request->streams ? "chat.completion.chunk"
-                                          : "chat.completion";
+    const char *type = "text_completion";
+    if (request->is_chat)
+        type = request->streams ? "chat.completion.chunk" : "chat.completion";
     return json_pack("{s:O, s:s, s:I, s:O, s:o, s:o*}", "id", self->id, "object", type, "created",
                      (json_int_t)self->created, "model", self->model, "choices", choices, "usage",
-                     with_usage ? usage_of(&self->result) : NULL);
+                     with_usage ? usage_json(&self->result) : NULL);
 }
 
-/* A whole message, or a stream's delta. */
-static json_t *message_of(const choice *of, bool streams, bool begun) {
-    json_t *message = begun ? json_object() : json_pack("{s:s}", "role", "assistant");
-    bool has_more = of->reasoning.bytes > 0 || of->call_count > 0;
-    if (of->text.bytes > 0 || (!begun && (streams || !has_more)))
-        set(message, "content", string_of(ls_contents(&of->text)));
+/* Returns a chat's `message`, or for a stream its next `delta`. `started` says that a delta has
+ * been sent before. */
+static json_t *chat_message(const choice_output *choice, bool streams, bool started) {
+    json_t *message = started ? json_object() : json_pack("{s:s}", "role", "assistant");
+    /* Without text, `content` is "" in a first delta and in an otherwise empty message, null in a
+     * message with reasoning or calls, and left out of later deltas. */
+    bool has_other_parts = choice->reasoning.bytes > 0 || choice->call_count > 0;
+    if (choice->text.bytes > 0 || (!started && (streams || !has_other_parts)))
+        set_field(message, "content", string_of(ls_contents(&choice->text)));
     else if (!streams)
-        set(message, "content", json_null());
-    if (of->reasoning.bytes > 0) { /* clients know one name or the other */
-        set(message, "reasoning", string_of(ls_contents(&of->reasoning)));
-        set(message, "reasoning_content", string_of(ls_contents(&of->reasoning)));
+        set_field(message, "content", json_null());
+    if (choice->reasoning.bytes > 0) { /* clients read one name or the other */
+        set_field(message, "reasoning", string_of(ls_contents(&choice->reasoning)));
+        set_field(message, "reasoning_content", string_of(ls_contents(&choice->reasoning)));
     }
-    int calls = (int)json_array_size(of->calls);
+    int calls = (int)json_array_size(choice->calls);
+    /* In a stream, each call has its index among all calls of the choice. */
     for (int i = 0; streams && i < calls; i++)
-        set(json_array_get(of->calls, i), "index", json_integer(of->call_count - calls + i));
+        set_field(json_array_get(choice->calls, i), "index",
+                  json_integer(choice->call_count - calls + i));
     if (calls > 0)
-        set(message, "tool_calls", json_copy(of->calls));
+        set_field(message, "tool_calls", json_copy(choice->calls));
     return message;
 }
 
-/* Completions have these in each choice, chats once. */
-static void describe_prompt(const output *self, int prompt, json_t *into) {
+/* Adds the prompt's token ids and logprobs, if they were asked for. A completion has them in each
+ * choice, and a chat once at the top level. */
+static void add_prompt_fields(const response *self, int prompt, json_t *object) {
     const parsed_request *request = self->result.request;
     if (request->wants_token_ids)
-        set(into, "prompt_token_ids", prompt_ids_of(&request->prompts[prompt]));
-    if (request->lists_prompt_logprobs)
-        set(into, "prompt_logprobs", prompt_logprobs(self, prompt));
+        set_field(object, "prompt_token_ids", prompt_ids_json(&request->prompts[prompt]));
+    if (request->wants_prompt_logprobs_field)
+        set_field(object, "prompt_logprobs", prompt_logprobs_json(self, prompt));
 }
 
-/* All of a choice that has not been sent. */
-static json_t *take_choice(output *self, int index) {
+/* Returns an item of `choices` with all of the choice's unsent output, which it marks as sent. */
+static json_t *take_unsent(response *self, int index) {
     const parsed_request *request = self->result.request;
-    choice *of = &self->result.choices[index];
-    progress *sent = &self->sent[index];
+    choice_output *choice = &self->result.choices[index];
+    choice_progress *sent = &self->sent[index];
     int prompt = index / request->settings.choices;
     json_t *item = json_pack("{s:i}", "index", index);
     if (request->is_chat)
-        set(item, request->streams ? "delta" : "message",
-            message_of(of, request->streams, sent->begun));
+        set_field(item, request->streams ? "delta" : "message",
+                  chat_message(choice, request->streams, sent->started));
     else
-        set(item, "text",
-            joined_text(sent->begun ? &(ls_buffer){0} : &request->prompts[prompt].echo, of));
-    set(item, "logprobs",
-        !request->settings.logprobs ? json_null()
-        : request->is_chat          ? chat_logprobs(self, index)
-                                    : completion_logprobs(self, index, sent));
-    sent->ended = of->state != LS_RUNNING;
-    set(item, "finish_reason", sent->ended ? json_string(finish_reason(of)) : json_null());
+        set_field(item, "text",
+                  completion_text(sent->started ? &(ls_buffer){0} : &request->prompts[prompt].echo,
+                                  choice));
+    if (!request->settings.logprobs)
+        set_field(item, "logprobs", json_null());
+    else if (request->is_chat)
+        set_field(item, "logprobs", chat_logprobs(self, index));
+    else
+        set_field(item, "logprobs", completion_logprobs(self, index, sent));
+    sent->finished = choice->state != LS_RUNNING;
+    set_field(item, "finish_reason",
+              sent->finished ? json_string(finish_reason(choice)) : json_null());
     if (request->wants_token_ids)
-        set(item, "token_ids", ids_of(&of->tokens));
-    if (!request->is_chat && !sent->begun)
-        describe_prompt(self, prompt, item);
-    sent->begun = true;
-    clear_choice(of);
+        set_field(item, "token_ids", token_ids_json(&choice->tokens));
+    if (!request->is_chat && !sent->started)
+        add_prompt_fields(self, prompt, item);
+    sent->started = true;
+    clear_sent(choice);
     return item;
 }
 
-json_t *whole_output(output *self) {
+json_t *full_response(response *self) {
     json_t *choices = json_array();
     for (int index = 0; index < self->result.choice_count; index++)
-        json_array_append_new(choices, take_choice(self, index));
+        json_array_append_new(choices, take_unsent(self, index));
     json_t *answer = envelope(self, choices, true);
     if (self->result.request->is_chat)
-        describe_prompt(self, 0, answer);
+        add_prompt_fields(self, 0, answer);
     return answer;
 }
 
-static bool has_news(const parsed_request *request, const choice *of, const progress *sent) {
-    bool shows_tokens = !sent->begun || request->settings.logprobs || request->wants_token_ids;
-    return of->state != LS_RUNNING
-               ? !sent->ended
-               : of->text.bytes + of->reasoning.bytes + json_array_size(of->calls) > 0 ||
-                     (shows_tokens && of->tokens.count > 0);
+/* Tells whether a choice has anything to put in a chunk. A token whose text is held back counts
+ * only for the first chunk, or if the client wants logprobs or token ids. */
+static bool has_unsent(const parsed_request *request, const choice_output *choice,
+                       const choice_progress *sent) {
+    if (choice->state != LS_RUNNING)
+        return !sent->finished;
+    if (choice->text.bytes > 0 || choice->reasoning.bytes > 0 || json_array_size(choice->calls) > 0)
+        return true;
+    bool shows_tokens = !sent->started || request->settings.logprobs || request->wants_token_ids;
+    return shows_tokens && choice->tokens.count > 0;
 }
 
-json_t *next_chunk(output *self, int index) {
+json_t *next_chunk(response *self, int index) {
     const parsed_request *request = self->result.request;
-    if (!has_news(request, &self->result.choices[index], &self->sent[index]))
+    if (!has_unsent(request, &self->result.choices[index], &self->sent[index]))
         return NULL;
-    bool opens_chat = request->is_chat && index == 0 && !self->sent[0].begun;
-    json_t *chunk = envelope(self, json_pack("[o]", take_choice(self, index)),
-                             request->streams_usage && request->repeats_usage);
+    bool opens_chat = request->is_chat && index == 0 && !self->sent[0].started;
+    json_t *chunk = envelope(self, json_pack("[o]", take_unsent(self, index)),
+                             request->include_usage && request->continuous_usage);
     if (opens_chat)
-        describe_prompt(self, 0, chunk);
+        add_prompt_fields(self, 0, chunk);
     return chunk;
 }
 
-json_t *usage_chunk(const output *self) {
+json_t *usage_chunk(const response *self) {
     return envelope(self, json_array(), true);
 }

@@ -1,4 +1,5 @@
-/* An outcome in OpenAI's shapes, whole or as the chunks of a stream. */
+/* Formats a request's output as OpenAI's JSON: as one whole response, or as the chunks of a stream.
+ */
 #ifndef LOCKSTEP_LAUNCH_SERVE_OPENAI_H
 #define LOCKSTEP_LAUNCH_SERVE_OPENAI_H
 
@@ -8,26 +9,33 @@
 
 /* How much of a choice has been sent. */
 typedef struct {
-    bool begun, ended;
-    json_int_t characters;
-} progress;
+    bool started;           /* its first chunk, which has the role or the echoed prompt */
+    bool finished;          /* its finish_reason */
+    json_int_t text_offset; /* the characters so far, for a completion's logprobs */
+} choice_progress;
 
 typedef struct {
-    outcome result;
-    const ls_tokenizer *tokenizer; /* or NULL */
+    request_output result;
+    const ls_tokenizer *tokenizer; /* NULL if the model has none */
     json_t *id, *model;
     time_t created;
-    progress *sent; /* [choice] */
-} output;
+    choice_progress *sent; /* [choice] */
+} response;
 
-/* All three outlive the output. */
-output start_output(const parsed_request *request, const ls_tokenizer *tokenizer, json_t *model);
-/* Accepts a zeroed output. */
-void free_output(output *self);
+/* The request, the tokenizer and the model's name must outlive the response. */
+response start_response(const parsed_request *request, const ls_tokenizer *tokenizer,
+                        json_t *model);
+/* Accepts a zeroed response. */
+void free_response(response *self);
 
-json_t *whole_output(output *self);
-/* What is new in a choice; NULL if that is nothing. */
-json_t *next_chunk(output *self, int index);
-json_t *usage_chunk(const output *self);
+/* Each of the following functions returns a new JSON value. */
+
+/* Returns the response to a finished request that is not streamed. Call it only once. */
+json_t *full_response(response *self);
+/* Returns a chunk with the unsent output of the choice `index`, and marks that output as sent.
+ * Returns NULL if there is nothing to send. */
+json_t *next_chunk(response *self, int index);
+/* Returns a stream's last chunk, which has the usage and no choices. */
+json_t *usage_chunk(const response *self);
 
 #endif

@@ -1,86 +1,94 @@
-/* The server's paths, and the answers that need no body. */
+/* Routes HTTP requests by their path. GET requests are answered here, and POST requests go on to a
+ * worker. */
 #include "launch/serve/server.h"
 
 #include "base/numbers.h"
 
-static const char json_media[] = "application/json", models_path[] = "/v1/models";
+static const char json_content_type[] = "application/json", models_path[] = "/v1/models";
 
 static const struct {
     const char *path;
-    exchange_kind kind;
-} posts[] = {
-    {"/v1/completions", COMPLETE},
-    {"/v1/chat/completions", CHAT},
-    {"/tokenize", TOKENIZE_TEXT},
-    {"/detokenize", DETOKENIZE},
+    endpoint endpoint;
+} post_routes[] = {
+    {"/v1/completions", COMPLETIONS_ENDPOINT},
+    {"/v1/chat/completions", CHAT_ENDPOINT},
+    {"/tokenize", TOKENIZE_ENDPOINT},
+    {"/detokenize", DETOKENIZE_ENDPOINT},
 };
 
 static json_t *describe_model(const server *self) {
-    return json_pack("{s:O, s:s, s:I, s:s, s:i}", "id", self->name, "object", "model", "created",
-                     (json_int_t)self->started, "owned_by", "lockstep", "max_model_len",
+    return json_pack("{s:O, s:s, s:I, s:s, s:i}", "id", self->model_name, "object", "model",
+                     "created", (json_int_t)self->started, "owned_by", "lockstep", "max_model_len",
                      self->reader.max_context);
 }
 
-static bool has_method(http_call *call, unsigned methods, const char *names) {
-    if (evhttp_request_get_command(http_request(call)) & methods)
+/* Each require_ function returns true if the request may go on, and otherwise sends the error. */
+
+static bool require_method(http_connection *connection, unsigned methods, const char *names) {
+    if (evhttp_request_get_command(http_request(connection)) & methods)
         return true;
-    evhttp_add_header(evhttp_request_get_output_headers(http_request(call)), "Allow", names);
-    http_refuse(call, HTTP_BADMETHOD, "this path takes %s", names);
+    evhttp_add_header(evhttp_request_get_output_headers(http_request(connection)), "Allow", names);
+    http_send_error(connection, HTTP_BADMETHOD, "method not allowed; this path takes %s", names);
     return false;
 }
 
-static bool is_read(http_call *call) {
-    return has_method(call, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD, "GET, HEAD");
+static bool require_get(http_connection *connection) {
+    return require_method(connection, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD, "GET, HEAD");
 }
 
-static bool is_open(const server *self, http_call *call) {
+static bool require_not_draining(const server *self, http_connection *connection) {
     if (self->draining)
-        http_refuse(call, HTTP_SERVUNAVAIL, "the server is shutting down");
+        http_send_error(connection, HTTP_SERVUNAVAIL, "the server is shutting down");
     return !self->draining;
 }
 
-static bool names_the_model(const server *self, const char *path) {
+/* Tells whether the path is /v1/models/NAME for the served model. */
+static bool is_model_path(const server *self, const char *path) {
     size_t length = strlen(models_path);
     return strncmp(path, models_path, length) == 0 && path[length] == '/' &&
-           strcmp(path + length + 1, json_string_value(self->name)) == 0;
+           strcmp(path + length + 1, json_string_value(self->model_name)) == 0;
 }
 
-static void route_admitted(server *self, http_call *call, const char *path, int key) {
-    for (int i = 0; i < LS_COUNT(posts); i++) {
-        if (strcmp(path, posts[i].path) != 0)
+static void route_authorised(server *self, http_connection *connection, const char *path,
+                             int key_index) {
+    for (int i = 0; i < LS_COUNT(post_routes); i++) {
+        if (strcmp(path, post_routes[i].path) != 0)
             continue;
-        if (has_method(call, EVHTTP_REQ_POST, "POST") && is_open(self, call))
-            begin_exchange(self, call, posts[i].kind, key);
+        if (require_method(connection, EVHTTP_REQ_POST, "POST") &&
+            require_not_draining(self, connection))
+            begin_request(self, connection, post_routes[i].endpoint, key_index);
         return;
     }
     if (strcmp(path, "/metrics") == 0) {
-        if (is_read(call))
-            http_reply(call, "text/plain; version=0.0.4; charset=utf-8",
-                       print_metrics(&self->metrics, http_count(self->http),
-                                     json_string_value(self->name)));
+        if (require_get(connection))
+            http_respond(connection, "text/plain; version=0.0.4; charset=utf-8",
+                         print_metrics(&self->metrics, http_get_counts(self->http),
+                                       json_string_value(self->model_name)));
     } else if (strcmp(path, models_path) == 0) {
-        if (is_read(call))
-            http_reply(call, json_media,
-                       json_body(json_pack("{s:s, s:[o]}", "object", "list", "data",
-                                           describe_model(self))));
-    } else if (names_the_model(self, path)) {
-        if (is_read(call))
-            http_reply(call, json_media, json_body(describe_model(self)));
+        if (require_get(connection))
+            http_respond(connection, json_content_type,
+                         json_body(json_pack("{s:s, s:[o]}", "object", "list", "data",
+                                             describe_model(self))));
+    } else if (is_model_path(self, path)) {
+        if (require_get(connection))
+            http_respond(connection, json_content_type, json_body(describe_model(self)));
     } else {
-        http_refuse(call, HTTP_NOTFOUND, "there is nothing at %.200s", path);
+        http_send_error(connection, HTTP_NOTFOUND, "there is no endpoint at %.200s", path);
     }
 }
 
-void route_call(void *context, http_call *call) {
+void route_request(void *context, http_connection *connection) {
     server *self = context;
-    const char *spelled = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(http_request(call)));
-    char *path = evhttp_uridecode(spelled ? spelled : "", false, NULL);
-    int key = 0;
-    if (strcmp(path, "/health") == 0) {
-        if (is_read(call) && is_open(self, call))
-            http_reply(call, "text/plain", evbuffer_new());
-    } else if ((key = admit(&self->entrance, call)) >= 0) {
-        route_admitted(self, call, path, key);
+    const char *encoded =
+        evhttp_uri_get_path(evhttp_request_get_evhttp_uri(http_request(connection)));
+    char *path = evhttp_uridecode(encoded ? encoded : "", false, NULL);
+    if (strcmp(path, "/health") == 0) { /* the one path that needs no API key */
+        if (require_get(connection) && require_not_draining(self, connection))
+            http_respond(connection, "text/plain", evbuffer_new());
+    } else {
+        int key_index = authorise(&self->listener, connection);
+        if (key_index >= 0)
+            route_authorised(self, connection, path, key_index);
     }
     free(path);
 }

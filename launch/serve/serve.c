@@ -1,4 +1,4 @@
-/* `serve`: from the options to a drained server. */
+/* The `serve` command: it starts the server's threads on rank 0, and stops them after the drain. */
 #include <signal.h>
 
 #include "launch/commands.h"
@@ -6,11 +6,13 @@
 #include "launch/serve/server.h"
 #include "parallel/group/group.h"
 
-/* A model without a tokenizer takes token ids, and one without a template plain prompts. */
+/* Loads the tokenizer and the chat template before any thread needs them. A model without a
+ * tokenizer is served for token ids only, and one without a template for plain prompts only. But a
+ * tokenizer.json that cannot be loaded is an error. */
 static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
     server *self = context;
     self->engine = engine;
-    self->reader = reader_for(engine, &self->given->settings, self->given->defaults);
+    self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
     if (!need_tokenizer(&self->reader, error) &&
         ls_file_exists(self->reader.folder, "tokenizer.json"))
         return false;
@@ -19,26 +21,27 @@ static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
     return true;
 }
 
-/* Only rank 0 acts on these, and it tells the others when to end. */
-static void take_signals(void *context) {
+/* Runs on every rank. The other ranks ignore the signals that start a drain, because rank 0 handles
+ * them and tells those ranks when to exit. */
+static void set_up_signals(void *context) {
     server *self = context;
     signal(SIGTERM, SIG_IGN);
     signal(SIGUSR1, SIG_IGN);
     if (ls_group_self(self->group)->rank == 0)
-        open_desk(self);
+        open_event_loop(self);
 }
 
 static bool serve(void *context, ls_engine *engine, ls_error *error) {
     server *self = context;
-    open_mailbox(&self->to_driver, NULL);
-    start_clerks(self);
-    bool ok = start_desk(self, error);
+    init_queue(&self->engine_queue, NULL);
+    start_workers(self);
+    bool ok = start_event_loop(self, error);
     if (ok) {
-        fprintf(stderr, "Ready    %s\n", self->entrance.url);
-        drive(self, engine);
+        fprintf(stderr, "Ready    %s\n", self->listener.url);
+        run_engine_loop(self, engine);
     }
-    stop_clerks(self);
-    close_desk(self);
+    stop_workers(self);
+    close_event_loop(self);
     return ok;
 }
 
@@ -46,13 +49,13 @@ bool run_serve(ls_group *group, const options *given, ls_error *error) {
     const char *name = given->served_name ? given->served_name : given->settings.model;
     server self = {.given = given,
                    .group = group,
-                   .name = string_of(ls_span_of(name)),
-                   .entrance.socket_fd = -1};
-    bool ok = ls_group_self(group)->rank > 0 || open_entrance(given, &self.entrance, error);
-    ok = ls_group_agree(group, ok, error) &&
-         run_job(group, &given->settings, (job){prepare, serve, &self, take_signals}, error);
-    free_entrance(&self.entrance);
+                   .model_name = string_of(ls_span_of(name)),
+                   .listener.socket_fd = -1};
+    bool ok = ls_group_self(group)->rank > 0 || open_listener(given, &self.listener, error);
+    job work = {.prepare = prepare, .lead = serve, .context = &self, .loaded = set_up_signals};
+    ok = ls_group_agree(group, ok, error) && run_job(group, &given->settings, work, error);
+    free_listener(&self.listener);
     free_reader(&self.reader);
-    json_decref(self.name);
+    json_decref(self.model_name);
     return ok;
 }

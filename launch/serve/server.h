@@ -1,92 +1,113 @@
-/* Rank 0 of `serve`. A request passes through three kinds of thread, so that none waits for
- * another's work:
+/* The server, which runs on rank 0 of `serve`. A request passes through three kinds of thread, so
+ * that none of them waits for another's work:
  *
- *     desk.c    one event loop, which alone touches connections
- *     clerks.c  a few threads that parse and tokenize, and write whole answers
- *     driver.c  the thread that owns the engine, and steps it */
+ *     event_loop.c   one thread, the only one that touches connections
+ *     workers.c      a few threads that parse and tokenize bodies, and serialise whole responses
+ *     engine_loop.c  the thread that owns the engine and steps it
+ *
+ * They hand a request on with messages (messages.h). The usual way is:
+ *
+ *     event loop --PARSE_BODY--> worker --SUBMIT_REQUEST--> engine loop
+ *     engine loop --REQUEST_ACCEPTED, ENGINE_EVENT..., REQUEST_RETURNED--> event loop
+ *     unless it is streamed: event loop --BUILD_RESPONSE--> worker --REQUEST_RETURNED--> event loop
+ */
 #ifndef LOCKSTEP_LAUNCH_SERVE_SERVER_H
 #define LOCKSTEP_LAUNCH_SERVE_SERVER_H
 
 #include <stdatomic.h>
 
-#include "launch/serve/access.h"
-#include "launch/serve/mailbox.h"
+#include "launch/serve/listener.h"
+#include "launch/serve/messages.h"
 #include "launch/serve/metrics.h"
 #include "launch/serve/openai.h"
 
-/* Large jobs have clerks of their own, so they hold up only each other. */
-enum { SMALL, LARGE, LANES, LANE_CLERKS = 2, LARGE_BYTES = 256 << 10 };
+/* Large bodies and responses have their own pool of workers, so that they delay only each other. */
+enum { SMALL_POOL, LARGE_POOL, WORKER_POOLS };
+enum { WORKERS_PER_POOL = 2, LARGE_POOL_MIN_BYTES = 256 << 10 };
 
-enum { DRAIN_SIGNALS = 3 };
+enum { DRAIN_SIGNALS = 3 }; /* SIGTERM, SIGUSR1 and SIGINT */
 
-typedef enum { COMPLETE, CHAT, TOKENIZE_TEXT, DETOKENIZE } exchange_kind;
+typedef enum {
+    COMPLETIONS_ENDPOINT,
+    CHAT_ENDPOINT,
+    TOKENIZE_ENDPOINT,
+    DETOKENIZE_ENDPOINT
+} endpoint;
 
 typedef struct server server;
 
-/* A call that has a body. The desk makes it, and frees it after a DONE that leaves nothing to do.
- */
-typedef struct exchange {
+/* One POST request, from its arrival to its response. The event loop creates it, and frees it when
+ * another thread has returned it and nothing is left to do. */
+typedef struct request_state {
     server *server;
-    exchange_kind kind;
-    int key;
-    atomic_bool abandoned;
+    endpoint endpoint;
+    int key_index;         /* which API key it came with; 0 if the server has none */
+    atomic_bool abandoned; /* the client has gone, so any thread may stop working on it */
 
-    /* Of the thread that has the letter. */
-    struct evbuffer *body, *answer;
-    parsed_request request;
-    int status; /* of a refusal, or 0 */
-    ls_error problem;
+    /* Owned by the thread that is handling the request. */
+    struct evbuffer *body;
+    parsed_request parsed;
+    struct evbuffer *response_body; /* set once a worker has serialised the whole response */
+    int error_status;               /* the HTTP status if the request has failed, else 0 */
+    ls_error error;
 
-    /* The desk's; a clerk that writes the answer borrows `output`. */
-    http_call *call; /* NULL once it is abandoned */
-    output output;
-    double arrived_s, *token_s; /* [choice]: when its last token came, or 0 */
-    bool has_news;
-    LIST_ENTRY(exchange) with_news;
-} exchange;
+    /* Owned by the event loop. A worker borrows `response` for BUILD_RESPONSE. */
+    http_connection *connection; /* NULL once the request is abandoned */
+    response response;
+    double arrival_s;
+    /* [choice]: when its last token came, or 0. NULL until the engine has accepted the request. */
+    double *last_token_s;
+    bool needs_flush; /* it is in the server's `streams_to_flush` */
+    LIST_ENTRY(request_state) flush_link;
+} request_state;
 
 typedef struct {
     server *server;
-    int lane;
+    int pool;
     pthread_t thread;
-} clerk;
+} worker;
 
 struct server {
     const options *given;
     const ls_group *group;
-    const ls_engine *engine; /* for ls_engine_check */
+    const ls_engine *engine; /* for ls_engine_check, which any thread may call */
     request_reader reader;
-    json_t *name; /* of the model */
-    entrance entrance;
-    mailbox to_clerks[LANES], to_driver, to_desk;
-    clerk clerks[LANES * LANE_CLERKS];
+    json_t *model_name;
+    listener listener;
+    message_queue worker_queues[WORKER_POOLS], engine_queue, event_loop_queue;
+    worker workers[WORKER_POOLS * WORKERS_PER_POOL];
 
-    /* The desk's. */
-    pthread_t desk;
+    /* Owned by the event loop. */
+    pthread_t event_loop_thread;
     struct event_base *events;
-    struct event *signals[DRAIN_SIGNALS], *closing;
+    struct event *signals[DRAIN_SIGNALS], *drain_timer;
     http_server *http;
     metrics metrics;
     time_t started;
-    int exchanges;
-    LIST_HEAD(, exchange) with_news;
-    bool draining;
-    ls_error fault;
+    int open_requests;                           /* request_states that have not been freed */
+    LIST_HEAD(, request_state) streams_to_flush; /* streamed requests that have new tokens */
+    bool draining;                               /* new requests are refused with 503 */
+    ls_error fault;                              /* the cause of a FATAL_ERROR message */
 };
 
-/* The desk is opened before its thread starts, so that no signal is missed. */
-void open_desk(server *self);
-bool start_desk(server *self, ls_error *error);
-/* Waits for the desk to have drained, if it was started. */
-void close_desk(server *self);
+/* Creates the event loop and its signal handlers. This comes before the loop's thread is started,
+ * so that no signal is missed. */
+void open_event_loop(server *self);
+/* Starts to accept connections, on a new thread. */
+bool start_event_loop(server *self, ls_error *error);
+/* Waits for the loop to have drained, if it was started, and frees it. */
+void close_event_loop(server *self);
 
-void route_call(void *context, http_call *call);
-void begin_exchange(server *self, http_call *call, exchange_kind kind, int key);
+/* Answers an HTTP request, or passes it to begin_request. `context` is the server. */
+void route_request(void *context, http_connection *connection);
+/* Takes a POST request's body and hands it to a worker. */
+void begin_request(server *self, http_connection *connection, endpoint target, int key_index);
 
-void start_clerks(server *self);
-void stop_clerks(server *self);
+void start_workers(server *self);
+/* Lets the workers finish their queued messages, and joins them. */
+void stop_workers(server *self);
 
-/* Returns when the desk says STOP. */
-void drive(server *self, ls_engine *engine);
+/* Runs on the calling thread until the event loop has drained and sends STOP_THREAD. */
+void run_engine_loop(server *self, ls_engine *engine);
 
 #endif

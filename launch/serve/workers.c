@@ -1,4 +1,5 @@
-/* The work whose size a client chooses: reading bodies, and writing whole answers. */
+/* The worker threads. They do the work whose size a client chooses, which would stall the event
+ * loop or the engine: parsing and tokenizing bodies, and serialising whole responses. */
 #include "launch/serve/server.h"
 
 #include <sys/resource.h>
@@ -6,106 +7,134 @@
 
 #include "base/numbers.h"
 
-enum { LARGE_NICENESS = 10 };
+enum { LARGE_POOL_NICENESS = 10 };
 
-static bool detokenize(exchange *self, ls_fields *fields) {
-    request_reader *reader = &self->server->reader;
+/* Builds the response of /detokenize. */
+static bool detokenize(request_state *request, ls_fields *fields) {
+    request_reader *reader = &request->server->reader;
     if (!json_is_array(ls_field(fields, "tokens")))
         ls_fields_reject(fields, "tokens", ls_field(fields, "tokens"), "a list of token ids");
     int count = 0;
     int32_t *ids = ls_field_tokens(fields, "tokens", &count);
-    ls_buffer text = {0};
-    if (!fields->failed && need_tokenizer(reader, fields->error) &&
-        ls_tokenizer_detokenize(reader->tokenizer, ids, count, &text, fields->error))
-        self->answer = json_body(json_pack("{s:o}", "prompt", string_of(ls_contents(&text))));
-    free(text.text);
+    char *text = NULL;
+    size_t bytes = 0;
+    if (!fields->failed && need_tokenizer(reader, fields->error))
+        text = ls_tokenizer_text(reader->tokenizer, ids, count, &bytes, fields->error);
+    if (text)
+        request->response_body =
+            json_body(json_pack("{s:o}", "prompt", string_of((ls_span){text, bytes})));
+    free(text);
     free(ids);
-    return self->answer;
+    return request->response_body != NULL;
 }
 
-static bool tokenize(exchange *self, json_t *body) {
-    request_reader *reader = &self->server->reader;
-    if (!read_request(reader, body, FOR_TOKENS, &self->request, &self->problem))
+/* Builds the response of /tokenize. */
+static bool tokenize(request_state *request, json_t *body) {
+    request_reader *reader = &request->server->reader;
+    if (!read_request(reader, body, FOR_TOKENIZE, &request->parsed, &request->error))
         return false;
-    const parsed_prompt *prompt = self->request.prompts;
-    self->answer =
-        json_body(json_pack("{s:I, s:i, s:o}", "count", (json_int_t)prompt->tokens.count,
-                            "max_model_len", reader->max_context, "tokens", prompt_ids_of(prompt)));
+    const parsed_prompt *prompt = request->parsed.prompts;
+    request->response_body = json_body(
+        json_pack("{s:I, s:i, s:o}", "count", (json_int_t)prompt->tokens.count, "max_model_len",
+                  reader->max_context, "tokens", prompt_ids_json(prompt)));
     return true;
 }
 
-static bool prepare_to_run(exchange *self, json_t *body) {
-    server *to = self->server;
-    parsed_request *request = &self->request;
-    if (!read_request(&to->reader, body, self->kind == CHAT ? FOR_CHAT : FOR_COMPLETION, request,
-                      &self->problem))
+/* Reads a completion or a chat, and checks that the engine can run it. */
+static bool prepare_generation(request_state *request, json_t *body) {
+    server *self = request->server;
+    parsed_request *parsed = &request->parsed;
+    request_purpose purpose = request->endpoint == CHAT_ENDPOINT ? FOR_CHAT : FOR_COMPLETION;
+    if (!read_request(&self->reader, body, purpose, parsed, &request->error))
         return false;
-    /* A salt divides a key's prefixes further, and cannot reach another key's. */
-    char *tenant = ls_format("%d:%s", self->key, request->tenant ? request->tenant : "");
-    free(request->tenant);
-    request->settings.tenant = request->tenant = tenant;
-    request->wants_token_ids |= !request->wants_text;
-    return check_request(to->engine, request, &self->problem);
+    /* Each API key has its own prefix cache. The key's index leads the tenant's name, so that a
+     * `cache_salt` divides that cache further and can never reach another key's. */
+    char *tenant = ls_format("%d:%s", request->key_index, parsed->tenant ? parsed->tenant : "");
+    free(parsed->tenant);
+    parsed->tenant = tenant;
+    parsed->settings.tenant = tenant;
+    if (!parsed->wants_text) /* or the response would be empty */
+        parsed->wants_token_ids = true;
+    return check_request(self->engine, parsed, &request->error);
 }
 
-/* Returns the status of a refusal, or 0. */
-static int act_on(exchange *self, json_t *body) {
-    const json_t *name = self->server->name;
-    ls_fields fields = {body, &self->problem, false};
+/* Does what the request's endpoint asks for with its JSON body. Returns 0, or the HTTP status of
+ * the error that it has put in the request. */
+static int handle_body(request_state *request, json_t *body) {
+    const json_t *served_name = request->server->model_name;
+    ls_fields fields = {.object = body, .error = &request->error};
     const char *model = ls_field_text(&fields, "model", "");
-    if (*model && !json_equal(ls_field(&fields, "model"), name)) {
-        ls_error_set(&self->problem, "the model \"%.200s\" does not exist; this server has \"%s\"",
-                     model, json_string_value(name));
+    if (*model && !json_equal(ls_field(&fields, "model"), served_name)) {
+        ls_error_set(&request->error, "the model \"%.200s\" does not exist; this server has \"%s\"",
+                     model, json_string_value(served_name));
         return HTTP_NOTFOUND;
     }
-    bool ok = !fields.failed && (self->kind == DETOKENIZE      ? detokenize(self, &fields)
-                                 : self->kind == TOKENIZE_TEXT ? tokenize(self, body)
-                                                               : prepare_to_run(self, body));
+    if (fields.failed)
+        return HTTP_BADREQUEST;
+    bool ok = false;
+    if (request->endpoint == DETOKENIZE_ENDPOINT)
+        ok = detokenize(request, &fields);
+    else if (request->endpoint == TOKENIZE_ENDPOINT)
+        ok = tokenize(request, body);
+    else
+        ok = prepare_generation(request, body);
     return ok ? 0 : HTTP_BADREQUEST;
 }
 
-static void read_body(exchange *self) {
-    const char *text = (const char *)evbuffer_pullup(self->body, -1);
-    json_t *body =
-        parse_body((ls_span){text ? text : "", evbuffer_get_length(self->body)}, &self->problem);
-    self->status = body ? act_on(self, body) : HTTP_BADREQUEST;
+static void read_body(request_state *request) {
+    const char *text = (const char *)evbuffer_pullup(request->body, -1); /* NULL if it is empty */
+    size_t bytes = evbuffer_get_length(request->body);
+    json_t *body = parse_body((ls_span){text ? text : "", bytes}, &request->error);
+    request->error_status = body ? handle_body(request, body) : HTTP_BADREQUEST;
     json_decref(body);
 }
 
-static void *run_clerk(void *context) {
-    const clerk *self = context;
-    server *to = self->server;
-    if (self->lane == LARGE) /* on the CPU, decoding wants the same cores */
-        setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, 0) + LARGE_NICENESS);
-    letter *next = NULL;
-    for (; (next = take_letter(&to->to_clerks[self->lane]))->kind != STOP; free(next)) {
-        exchange *task = next->about;
-        bool wanted = !task->abandoned;
-        if (wanted && next->kind == READ)
-            read_body(task);
-        else if (wanted)
-            task->answer = json_body(whole_output(&task->output));
-        if (wanted && !task->status && !task->answer)
-            post(&to->to_driver, RUN, task);
-        else
-            post(&to->to_desk, DONE, task);
+/* Does a message's work, unless the client has gone. A request that still has to generate goes on
+ * to the engine loop, and any other goes back to the event loop. */
+static void handle_message(server *self, const thread_message *message) {
+    request_state *request = message->request;
+    if (request->abandoned) {
+        send_message(&self->event_loop_queue, REQUEST_RETURNED, request);
+        return;
     }
-    free(next);
+    if (message->kind == PARSE_BODY)
+        read_body(request);
+    else
+        request->response_body = json_body(full_response(&request->response));
+    if (request->error_status || request->response_body)
+        send_message(&self->event_loop_queue, REQUEST_RETURNED, request);
+    else
+        send_message(&self->engine_queue, SUBMIT_REQUEST, request);
+}
+
+static void *run_worker(void *context) {
+    const worker *self = context;
+    /* When the model runs on the CPU, decoding needs the same cores, and should come first. */
+    if (self->pool == LARGE_POOL)
+        setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, 0) + LARGE_POOL_NICENESS);
+    bool stopped = false;
+    while (!stopped) {
+        thread_message *message = receive_message(&self->server->worker_queues[self->pool]);
+        stopped = message->kind == STOP_THREAD;
+        if (!stopped)
+            handle_message(self->server, message);
+        free(message);
+    }
     return NULL;
 }
 
-void start_clerks(server *self) {
-    for (int lane = 0; lane < LANES; lane++)
-        open_mailbox(&self->to_clerks[lane], NULL);
-    for (int i = 0; i < LS_COUNT(self->clerks); i++) {
-        self->clerks[i] = (clerk){.server = self, .lane = i % LANES};
-        self->clerks[i].thread = ls_start_thread(run_clerk, &self->clerks[i]);
+void start_workers(server *self) {
+    for (int pool = 0; pool < WORKER_POOLS; pool++)
+        init_queue(&self->worker_queues[pool], NULL);
+    for (int i = 0; i < LS_COUNT(self->workers); i++) {
+        self->workers[i] = (worker){.server = self, .pool = i % WORKER_POOLS};
+        self->workers[i].thread = ls_start_thread(run_worker, &self->workers[i]);
     }
 }
 
-void stop_clerks(server *self) {
-    for (int i = 0; i < LS_COUNT(self->clerks); i++)
-        post(&self->to_clerks[self->clerks[i].lane], STOP, NULL);
-    for (int i = 0; i < LS_COUNT(self->clerks); i++)
-        pthread_join(self->clerks[i].thread, NULL);
+void stop_workers(server *self) {
+    for (int i = 0; i < LS_COUNT(self->workers); i++)
+        send_message(&self->worker_queues[self->workers[i].pool], STOP_THREAD, NULL);
+    for (int i = 0; i < LS_COUNT(self->workers); i++)
+        pthread_join(self->workers[i].thread, NULL);
 }

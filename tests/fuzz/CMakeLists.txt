@@ -1,7 +1,7 @@
 # tests/fuzz/run sets LOCKSTEP_FUZZ. Without it, a target only replays its seeds, as a test.
 ls_library(ls_fuzz SOURCES fuzz.c mutate.c replay.c LINK ls_base PkgConfig::jansson)
 
-# ls_fuzz_target(NAME LIBRARIES...) needs NAME.c here, and the function NAME in seeds.py.
+# ls_fuzz_target(NAME LIBRARIES...) needs NAME.c here, and a function NAME in seeds.py.
 function(ls_fuzz_target name)
   list(TRANSFORM ARGN APPEND _checked REGEX "^ls_")
   add_executable(fuzz_${name} ${name}.c)

@@ -1,4 +1,5 @@
-/* Parts: a request's body, and what a model replies to it. The body is read for every purpose. */
+/* Fuzzes the request reader and the reply parser. The input has two parts: a request's body, which
+ * is read for every endpoint, and a model's reply, which is parsed in every format. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -19,9 +20,11 @@ static bool is_valid(ls_span text) {
     return ls_utf8_valid_bytes(text) == text.bytes;
 }
 
-/* These two stand in for the engine, and hold the reader to what the engine takes on trust. */
+/* The next two functions replace the engine's. They assert what the real engine assumes of a
+ * request without checking it. */
 const ls_summary *ls_engine_summary(const ls_engine *engine) {
-    static ls_summary summary = {.sampler = {1, 0, 1, 0, 1, 0, 0}, .max_context = 64};
+    static ls_summary summary = {.sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
+                                 .max_context = 64};
     (void)engine;
     summary.folder = scratch_folder();
     return &summary;
@@ -46,34 +49,41 @@ bool ls_engine_check(const ls_engine *engine, const ls_request *request, ls_erro
     return request->prompt_tokens > 0 || ls_fail(error, "the prompt is empty");
 }
 
-/* Writes each byte with its kind, so that cuts do not show. */
-static void write_down(void *seen, const ls_reply_part *part) {
-    REQUIRE(is_valid(part->text) && is_valid(part->name));
-    for (size_t i = 0; i < part->text.bytes; i++)
-        ls_append(seen, (ls_span){(char[]){(char)part->kind, part->text.text[i]}, 2});
-    if (part->kind == LS_CALL)
-        ls_append(seen, part->name);
+/* Records each byte with its part's kind, so that the record does not depend on how parts are cut.
+ */
+static void record_part(void *seen, const ls_reply_part *part) {
+    ls_span text = {part->text, part->text_bytes}, name = {part->name, part->name_bytes};
+    REQUIRE(is_valid(text) && is_valid(name));
+    for (size_t i = 0; i < text.bytes; i++)
+        ls_append(seen, (ls_span){(char[]){(char)part->kind, text.text[i]}, 2});
+    if (part->kind == LS_PART_TOOL_CALL)
+        ls_append(seen, name);
 }
 
-static void sort_reply(ls_reply_form form, ls_span text) {
+static void push(ls_reply_parser *parser, ls_span text, bool last) {
+    ls_reply_parser_push(parser, text.text, text.bytes, last);
+}
+
+/* The reply must parse alike whether it is pushed whole or one character at a time. */
+static void check_reply_parser(ls_reply_format format, ls_span text) {
     ls_buffer seen[2] = {0};
     for (int cut = 0; cut < 2; cut++) {
-        ls_reply *reply = ls_reply_create(form, write_down, &seen[cut]);
+        ls_reply_parser *parser = ls_reply_parser_create(format, record_part, &seen[cut]);
         size_t end = 0;
         while (cut && end < text.bytes) {
             size_t begin = end;
             ls_next_character(text, &end);
-            ls_reply_push(reply, ls_slice(text, begin, end), false);
+            push(parser, ls_slice(text, begin, end), false);
         }
-        ls_reply_push(reply, ls_slice(text, end, text.bytes), true);
-        ls_reply_destroy(reply);
+        push(parser, ls_slice(text, end, text.bytes), true);
+        ls_reply_parser_destroy(parser);
     }
     REQUIRE(ls_spans_equal(ls_contents(&seen[0]), ls_contents(&seen[1])));
     free(seen[0].text);
     free(seen[1].text);
 }
 
-static request_reader *the_reader(void) {
+static request_reader *shared_reader(void) {
     static request_reader reader;
     if (!reader.folder) {
         json_t *file = fixture_file();
@@ -82,7 +92,7 @@ static request_reader *the_reader(void) {
         write_file("chat_template.jinja", ls_span_of(template));
         free(text);
         json_decref(file);
-        reader = reader_for(NULL, &(ls_settings){0}, NULL);
+        reader = make_reader(NULL, &(ls_settings){0}, NULL);
         REQUIRE(need_chat(&reader, &(ls_error){0}));
     }
     return &reader;
@@ -90,18 +100,22 @@ static request_reader *the_reader(void) {
 
 void fuzz(ls_span input) {
     ls_span text = next_part(&input);
-    for (request_purpose purpose = FOR_LINE; purpose <= FOR_CHAT; purpose++) {
+    for (request_purpose purpose = FOR_GENERATE; purpose <= FOR_CHAT; purpose++) {
         ls_error error = {""};
         parsed_request parsed = {0};
         json_t *body = parse_body(text, &error);
-        bool ok = body && read_request(the_reader(), body, purpose, &parsed, &error);
-        REQUIRE(sequences_of(body, NULL) >= 1);
+        bool ok = body && read_request(shared_reader(), body, purpose, &parsed, &error);
+        REQUIRE(max_sequences_of(body, NULL) >= 1);
         json_decref(body);
         REQUIRE((ok && check_request(NULL, &parsed, &error)) || error.message[0]);
         for (int i = 0; ok && i < parsed.prompt_count; i++)
             REQUIRE(is_valid(ls_contents(&parsed.prompts[i].echo)));
         free_request(&parsed);
     }
-    for (int form = 0; is_valid(input) && form < 6; form++)
-        sort_reply((ls_reply_form){LS_HERMES_CALLS + form % 2, form > 1, form > 3}, input);
+    for (int i = 0; is_valid(input) && i < 6; i++) {
+        ls_reply_format format = {.tool_calls = i % 2 ? LS_TOOL_CALLS_LLAMA3 : LS_TOOL_CALLS_HERMES,
+                                  .may_reason = i > 1,
+                                  .starts_in_reasoning = i > 3};
+        check_reply_parser(format, input);
+    }
 }

@@ -120,14 +120,14 @@ CONVERSATIONS = {
 
 
 def published_templates():
-    """Names, each with a model's files."""
+    """Yields each published template's name, with the files of a model that has it."""
     for path in sorted(TEMPLATES.glob("*.jinja")):
         files = {"chat_template.jinja": path.read_bytes(), "tokenizer_config.json": SPECIAL_TOKENS}
         yield path.stem, files
 
 
 def published_tokenizers():
-    """The same, with the templates of their own configs."""
+    """Returns each published tokenizer's files by name. The template is in their config."""
     models = {}
     with tarfile.open(ARCHIVE, "r|xz") as archive:
         for member in archive:
@@ -135,7 +135,7 @@ def published_tokenizers():
             if member.isfile():
                 files = models.setdefault(path.parent.name, {})
                 files[path.name] = archive.extractfile(member).read()
-    for name in "llama-2", "starcoder":  # which have none
+    for name in "llama-2", "starcoder":  # these have no template
         models[name]["chat_template.jinja"] = (
             "{% for m in messages %}{{ bos_token + m.role }}: {{ m.content }} "
             "{{ eos_token }}{% endfor %}"

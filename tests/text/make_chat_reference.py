@@ -28,10 +28,10 @@ FAILURES = (
     ValueError,
 )
 
-# What a user of transformers has to know about these templates, and Lockstep finds out.
+# The quirks that a user of transformers must know for each family. Lockstep finds them by probing.
 KNOW_DEVELOPER = ("gpt-oss", "gemma-4")
 TAKE_EITHER_ARGUMENTS = ("qwen3",)
-TAKE_TEXT_OR_CALLS = ("deepseek",)  # and arguments as text, and none for no text
+TAKE_TEXT_OR_CALLS = ("deepseek",)  # also needs arguments as text, and None as missing content
 TAKE_SINGLE_CALLS = ("llama-3", "gpt-oss")
 TAKE_SHORT_IDS = ("nemo",)
 NEED_CONTENT = ("qwen3",)
@@ -50,7 +50,7 @@ def adapt_calls(message, is_among):
 
 
 def adapt(name, conversation):
-    """Returns the messages and tools."""
+    """Returns the messages and tools in the shape that the named model's template needs."""
 
     def is_among(families):
         return any(family in name.lower() for family in families)
@@ -87,12 +87,12 @@ def adapt(name, conversation):
 
 
 def keep_null_content(messages):
-    """transformers drops it, after which DeepSeek-V3's template fails on every call."""
+    """Keeps a null content, which transformers drops but DeepSeek-V3's template needs."""
     return [{k: v for k, v in m.items() if v is not None or k == "content"} for m in messages]
 
 
 def prompt(name, tokenizer, conversation):
-    """None where transformers fails, or would leave the calls out."""
+    """Returns transformers' prompt, or None if it fails or would leave the tool calls out."""
     messages, tools = adapt(name, conversation)
     has_calls = any(message.get("tool_calls") for message in messages)
     if has_calls and "tool_calls" not in tokenizer.get_chat_template(tools=tools):
@@ -123,7 +123,7 @@ def load(files):
 
 
 def digests(name, files):
-    """One for each conversation, in order: of the ids if there is a tokenizer, else of the text."""
+    """Digests each conversation's ids, or its text if the files have no tokenizer."""
     tokenizer = load(files)
     results = [prompt(name, tokenizer, each) for each in conversations.CONVERSATIONS.values()]
     if "tokenizer.json" in files:

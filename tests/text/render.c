@@ -1,20 +1,21 @@
-/* Renders for the Python tests. Each line of input is an object and gets one line of output.
+/* Renders templates and chats for the Python tests. Each line of input is a JSON object, and gets
+ * one line of output:
  *
- *   {"template", "variables"} gives the text, and with "typed" the bytes that came from variables.
+ *   {"template", "variables"} gives the text, and as "typed" its tainted bytes.
  *   {"tokenizer"} loads that file, and {"folder"} that folder's chat.
  *   {"messages", "tools", "variables", "generate", "continue"} gives the chat's text and ids.
  */
 #include <stdio.h>
 #include <time.h>
 
+#include "base/fields.h"
 #include "text/chat/chat.h"
 #include "text/jinja/template.h"
-#include "text/tokenizer/fields.h"
 
 static ls_tokenizer *tokenizer;
 static ls_chat *chat;
 
-/* The linker puts this in the place of `time`: noon of 15 March 2026, UTC. */
+/* The linker replaces `time` with this fixed date: noon of 15 March 2026, UTC. */
 time_t fixed_time(time_t *unused) __asm__("__wrap_time");
 time_t fixed_time(time_t *unused) {
     (void)unused;
@@ -25,7 +26,7 @@ static json_t *string_of(const ls_buffer *text) {
     return json_stringn(ls_contents(text).text, text->bytes);
 }
 
-static ls_value all_typed(ls_run *r, const void *variables) {
+static ls_value all_tainted(ls_run *r, const void *variables) {
     return ls_from_json(r, (json_t *)variables, true);
 }
 
@@ -34,7 +35,7 @@ static json_t *render_template(json_t *job, ls_error *error) {
         ls_template_parse(ls_string_span(json_object_get(job, "template")), error);
     ls_marked output = {0};
     json_t *answer = NULL;
-    if (template && ls_template_render(template, ls_template_bounds, all_typed,
+    if (template && ls_template_render(template, ls_template_bounds, all_tainted,
                                        json_object_get(job, "variables"), &output, error)) {
         ls_buffer typed = {0};
         for (size_t i = 0; i < output.text.bytes; i++)
@@ -49,10 +50,12 @@ static json_t *render_template(json_t *job, ls_error *error) {
 }
 
 static json_t *encode_chat(json_t *job, ls_error *error) {
-    ls_conversation conversation = {json_object_get(job, "messages"), json_object_get(job, "tools"),
-                                    json_object_get(job, "variables"),
-                                    !json_is_false(json_object_get(job, "generate")),
-                                    json_is_true(json_object_get(job, "continue"))};
+    ls_conversation conversation = {
+        .messages = json_object_get(job, "messages"),
+        .tools = json_object_get(job, "tools"),
+        .variables = json_object_get(job, "variables"),
+        .add_generation_prompt = !json_is_false(json_object_get(job, "generate")),
+        .continue_final_message = json_is_true(json_object_get(job, "continue"))};
     ls_buffer text = {0};
     ls_tokens tokens = {0};
     json_t *answer = NULL;
@@ -67,7 +70,7 @@ static json_t *encode_chat(json_t *job, ls_error *error) {
     return answer;
 }
 
-static json_t *carry_out(json_t *job, ls_error *error) {
+static json_t *run_job(json_t *job, ls_error *error) {
     const char *path = json_string_value(json_object_get(job, "tokenizer"));
     const char *folder = json_string_value(json_object_get(job, "folder"));
     if (path) {
@@ -88,7 +91,7 @@ int main(void) {
     for (size_t capacity = 0; getline(&line, &capacity, stdin) > 0;) {
         json_t *job = json_loads(line, JSON_ALLOW_NUL, NULL);
         ls_error error = {"the answer is not valid UTF-8"};
-        json_t *answer = carry_out(job, &error);
+        json_t *answer = run_job(job, &error);
         if (!answer)
             answer = json_pack("{s:s}", "error", error.message);
         char *text = json_dumps(answer, JSON_COMPACT);

@@ -1,4 +1,4 @@
-"""Talks to render.c."""
+"""Runs the program of render.c, which renders templates and chats."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def render(templates, variables, **how):
 
 
 def write_files(folder, files):
-    """Each value is bytes, text or what JSON can hold."""
+    """Writes files from a dictionary whose values are bytes, text, or data to write as JSON."""
     for name, contents in files.items():
         path = Path(folder, name)
         path.parent.mkdir(exist_ok=True)
@@ -38,7 +38,7 @@ def write_files(folder, files):
 
 
 def chat(files, conversations, **how):
-    """The answers of a model with these files. Without conversations, the answer to loading it."""
+    """Renders conversations for a model with these files. Given none, returns how loading went."""
     usual = {
         "tokenizer.json": small.byte_tokenizer(pre_tokenizer=small.byte_level()),
         "tokenizer_config.json": SPECIAL_TOKENS,

@@ -1,4 +1,4 @@
-"""From OpenAI's messages to a prompt and its ids."""
+"""Chat templates: from OpenAI's messages to a prompt and its token ids."""
 
 import json
 import unittest
@@ -61,7 +61,7 @@ class Loading(unittest.TestCase):
 
 
 def with_calls(each_call, before="", condition="m.tool_calls"):
-    """A template that writes a call `c` as it is told."""
+    """Returns the files of a model whose template writes `each_call` for every tool call `c`."""
     return {
         TEMPLATE: f"{{% for m in messages %}}{before}{{% if {condition} %}}"
         f"{{% for c in m.tool_calls %}}[{each_call}]{{% endfor %}}"
@@ -98,7 +98,7 @@ class Messages(unittest.TestCase):
             "may not set `tools`": ask(ASK, variables={"tools": []}),
             "may not set `bos_token`": ask(ASK, variables={"bos_token": ""}),
             "`add_generation_prompt` to be false": ask(ASK, **{"continue": True}),
-            "needs a text in `messages[1].content`": calling()
+            "needs a string in `messages[1].content`": calling()
             | {"continue": True, "generate": False},
         }
         answers = chat(with_calls("{{ c.function.arguments | tojson }}"), errors.values())
@@ -144,8 +144,8 @@ class Messages(unittest.TestCase):
         self.assertIn("leaves out the last message", texts({TEMPLATE: "a"}, request)[0]["error"])
 
 
-def attacks(token):
-    """Requests with the text in every place that a client can fill."""
+def injections(token):
+    """Returns requests that have the token's text in every place that a client can fill."""
     half = len(token) // 2
     parts = [{"type": "text", "text": text} for text in (token, token[:half], token[half:])]
     schema = {"type": "object", "properties": {token: {"type": "string", "description": token}}}
@@ -160,15 +160,15 @@ def attacks(token):
     ]
 
 
-def attacks_with(tokens):
-    return [request for word in ["harmless", *tokens] for request in attacks(word)]
+def injections_of(tokens):
+    return [request for word in ["harmless", *tokens] for request in injections(word)]
 
 
-class Guarded(unittest.TestCase):
+class InjectionCase(unittest.TestCase):
     def check_stayed_text(self, tokens, answers, ids):
-        """The control tokens of each prompt are the same as with a harmless word typed."""
+        """The control tokens of each prompt are the same as with a harmless word instead."""
         controls = [[i for i in answer.get("ids", []) if i in ids] for answer in answers]
-        count = len(attacks(""))
+        count = len(injections(""))
         self.assertTrue(controls[0], answers[0])
         for number, token in enumerate(tokens, start=1):
             self.assertEqual(
@@ -176,7 +176,7 @@ class Guarded(unittest.TestCase):
             )
 
 
-class Controls(Guarded):
+class ControlTokens(InjectionCase):
     ADDED = (
         small.added("<s>", "special"),
         small.added("<é end>", "special", "normalized"),
@@ -195,7 +195,7 @@ class Controls(Guarded):
         files = {TEMPLATE: template, "tokenizer.json": tokenizer | {"added_tokens": self.ADDED}}
         return files, {token["content"]: ids[token["content"]] for token in self.ADDED}
 
-    def test_typed_tokens_stay_text_under_every_normalizer(self):
+    def test_injected_tokens_stay_text_under_every_normalizer(self):
         template = (
             "{{ bos_token }}{{ tools | tojson }}{{ date_string }}{% for m in messages %}"
             "<|{{ m.role }}|>{{ m.name }} {{ m.content | trim }} <é end> <call>"
@@ -205,7 +205,7 @@ class Controls(Guarded):
         for name in "byte level", "nfc", "byte fallback", "metaspace first":
             with self.subTest(name):
                 files, ids = self.model(template, small.tokenizers()[name])
-                answers = chat(files, attacks_with(tokens))
+                answers = chat(files, injections_of(tokens))
                 self.check_stayed_text(tokens, answers, set(ids.values()) - {ids["\n\n"]})
 
     def test_pieces_do_not_add_up_to_a_token(self):
@@ -234,7 +234,7 @@ class Controls(Guarded):
 
 
 @unittest.skipUnless(conversations.TEMPLATES.exists(), f"there is no {conversations.TEMPLATES}")
-class Corpus(Guarded):
+class Corpus(InjectionCase):
     EXPECTED = json.loads(conversations.EXPECTED.read_text())
 
     def compare(self, name, field, answers):
@@ -268,13 +268,13 @@ class Corpus(Guarded):
         [answer] = chat(files, [request], sanitized=False)
         self.assertEqual(answer.get("text", "").count(text.strip()), 4000, answer.get("error"))
 
-    def test_ids_are_those_of_transformers_and_typed_tokens_stay_text(self):
+    def test_ids_are_those_of_transformers_and_injected_tokens_stay_text(self):
         markup = ("<｜User｜>", "<｜tool▁sep｜>", "<tool_call>", "</tool_response>")  # noqa: RUF001
         for name, files in conversations.published_tokenizers().items():
             added = json.loads(files["tokenizer.json"])["added_tokens"]
             ids = {t["content"]: t["id"] for t in added if t["special"] or t["content"] in markup}
             tokens = [token for token in ids if "reserved" not in token and "holder" not in token]
-            requests = [*CONVERSATIONS.values(), *attacks_with(tokens)]
+            requests = [*CONVERSATIONS.values(), *injections_of(tokens)]
             answers = chat(files, requests, sanitized=False)
             self.compare(name, "ids", answers[: len(CONVERSATIONS)])
             with self.subTest(name):

@@ -1,10 +1,11 @@
+/* The incremental detokenizer, and its stop strings. */
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "base/span.h"
 #include "tests/support/suite.h"
 #include "tests/text/fixture.h"
 #include "text/output/detokenizer.h"
-#include "text/span.h"
 #include "text/unicode.h"
 
 static ls_tokenizer *tokenizer;
@@ -13,20 +14,22 @@ static ls_tokenizer *tokenizer;
 #define STOPS(...) (const char *[]){__VA_ARGS__}, LS_COUNT(((const char *[]){__VA_ARGS__}))
 #define NO_STOPS NULL, 0
 
-/* `expected` has each token's piece and the final one, between bars, with # where it is stopped. */
+/* `expected` lists the text that each token releases and then the final text, separated by bars. A
+ * # marks each text that reports a stop. */
 static void check_pieces(const char *const *stops, int stop_count, const int32_t *ids, int count,
                          const char *expected) {
-    ls_stream *stream = ls_stream_create(tokenizer, stops, stop_count);
+    ls_stream *detokenizer = ls_stream_create(tokenizer, stops, stop_count);
     ls_buffer seen = {0};
     for (int i = 0; i <= count; i++) {
-        ls_piece piece = i < count ? ls_stream_push(stream, ids[i]) : ls_stream_finish(stream);
+        ls_piece piece =
+            i < count ? ls_stream_push(detokenizer, ids[i]) : ls_stream_finish(detokenizer);
         ls_append(&seen, (ls_span){piece.text, piece.bytes});
         ls_append(&seen, ls_span_of(piece.stopped ? "#" : ""));
         ls_append(&seen, (ls_span){i < count ? "|" : "", 1});
     }
     CHECK(strcmp(seen.text, expected) == 0, "got %s, expected %s", seen.text, expected);
     free(seen.text);
-    ls_stream_destroy(stream);
+    ls_stream_destroy(detokenizer);
 }
 
 static void keeps_the_leading_space(void) {
@@ -43,7 +46,7 @@ static void replaces_bad_bytes(void) {
     check_pieces(NO_STOPS, IDS(A, 0xf0, 0x9f), "a|||\ufffd");
 }
 
-static void passes_over_special_and_padded_ids(void) {
+static void skips_special_and_unknown_ids(void) {
     check_pieces(NO_STOPS, IDS(BEGIN, ID_COUNT, INT32_MAX, -1, A), "||||a|");
 }
 
@@ -117,17 +120,17 @@ static void stops_alike_however_the_text_is_cut(void) {
         fill_randomly(text, random_between(0, 30));
         for (int i = 0; i < LS_COUNT(words); i++)
             fill_randomly(words[i], random_between(2, 7));
-        ls_stream *stream = ls_stream_create(tokenizer, stops, LS_COUNT(stops));
+        ls_stream *detokenizer = ls_stream_create(tokenizer, stops, LS_COUNT(stops));
         ls_buffer seen = {0};
         ls_piece piece;
         for (const char *rest = text; *rest;) {
             int most = random_between(1, 6), bytes = LS_MIN((int)strspn(rest, "a"), most);
             bytes = bytes >= 4 ? 4 : bytes >= 2 ? 2 : 1;
-            piece = ls_stream_push(stream, bytes == 4 ? AAAA : bytes == 2 ? AA : *rest);
+            piece = ls_stream_push(detokenizer, bytes == 4 ? AAAA : bytes == 2 ? AA : *rest);
             ls_append(&seen, (ls_span){piece.text, piece.bytes});
             rest += bytes;
         }
-        piece = ls_stream_finish(stream);
+        piece = ls_stream_finish(detokenizer);
         ls_append(&seen, (ls_span){piece.text, piece.bytes});
         size_t expected = bytes_before_stop(text, stops, LS_COUNT(stops));
         CHECK(seen.bytes == expected && ls_begins_with(ls_span_of(text), ls_contents(&seen)) &&
@@ -135,7 +138,7 @@ static void stops_alike_however_the_text_is_cut(void) {
               "%s with stops %s %s %s gave %zu bytes", text, words[0], words[1], words[2],
               seen.bytes);
         free(seen.text);
-        ls_stream_destroy(stream);
+        ls_stream_destroy(detokenizer);
     }
 }
 
@@ -145,22 +148,22 @@ static void holds_back_a_long_stop(void) {
     char *stop = ls_alloc(STOP_BYTES + 1, 1);
     memset(stop, 'a', STOP_BYTES - 1);
     stop[STOP_BYTES - 1] = 'b';
-    ls_stream *stream = ls_stream_create(tokenizer, STOPS(stop));
+    ls_stream *detokenizer = ls_stream_create(tokenizer, STOPS(stop));
     free(stop);
     size_t given_bytes = 0;
     for (int i = 0; i < TOKENS; i++)
-        given_bytes += ls_stream_push(stream, AAAA).bytes;
+        given_bytes += ls_stream_push(detokenizer, AAAA).bytes;
     CU_ASSERT_EQUAL(given_bytes, 4 * TOKENS - (STOP_BYTES - 1));
-    ls_piece last = ls_stream_push(stream, B);
+    ls_piece last = ls_stream_push(detokenizer, B);
     CU_ASSERT(last.stopped && last.bytes == 0);
-    ls_stream_destroy(stream);
+    ls_stream_destroy(detokenizer);
 }
 
 int main(void) {
     ls_error error;
     tokenizer = load_file(fixture_file(), &error);
     int status = RUN_SUITE(TEST(keeps_the_leading_space), TEST(gives_whole_characters),
-                           TEST(replaces_bad_bytes), TEST(passes_over_special_and_padded_ids),
+                           TEST(replaces_bad_bytes), TEST(skips_special_and_unknown_ids),
                            TEST(keeps_special_tags_of_a_reply), TEST(finds_a_stop_across_tokens),
                            TEST(decodes_the_byte_level_alphabet),
                            TEST(stops_alike_however_the_text_is_cut), TEST(holds_back_a_long_stop));

@@ -1,47 +1,52 @@
 #include "text/chat/chat.h"
 
+#include "base/fields.h"
 #include "text/chat/dialect.h"
 #include "text/chat/files.h"
-#include "text/tokenizer/fields.h"
 #include "text/tokenizer/guard.h"
 
 struct ls_chat {
     const ls_tokenizer *tokenizer;
     ls_chat_files files;
-    ls_dialect plain, tool_use; /* the second may have no template */
-    ls_error tool_use_problem;  /* why, if the folder has one */
-    bool *controls;
+    ls_dialect default_template;
+    /* The template for conversations with tools. Its `template` is NULL if the checkpoint has none,
+     * or if it failed to parse; such conversations are then refused with `tool_use_error`. */
+    ls_dialect tool_use_template;
+    ls_error tool_use_error;
+    bool *is_control_token; /* [token id] */
 };
 
-/* Appends to `markup` all that the template is seen to write. */
-static bool load_dialect(const ls_chat *chat, ls_dialect *dialect, const json_t *source,
-                         ls_buffer *markup, ls_error *error) {
-    dialect->special_tokens = chat->files.special_tokens;
-    dialect->template = ls_template_parse(ls_string_span(source), error);
-    if (!dialect->template)
+/* Parses and probes one template. Appends its literals and its probe renderings to `markup`, the
+ * text in which the chat's control tokens are later looked for. */
+static bool load_template(const ls_chat *chat, ls_dialect *profile, const json_t *source,
+                          ls_buffer *markup, ls_error *error) {
+    profile->special_tokens = chat->files.special_tokens;
+    profile->template = ls_template_parse(ls_string_span(source), error);
+    if (!profile->template)
         return false;
-    ls_append(markup, ls_template_literals(dialect->template));
-    ls_learn_dialect(dialect, markup);
+    ls_append(markup, ls_template_literals(profile->template));
+    ls_learn_dialect(profile, markup);
     return true;
 }
 
-static bool load(ls_chat *chat, const char *folder, ls_buffer *markup, ls_error *error) {
+static bool load_templates(ls_chat *chat, const char *folder, ls_buffer *markup, ls_error *error) {
     if (!ls_chat_files_read(&chat->files, folder, error))
         return false;
-    const json_t *plain = json_object_get(chat->files.templates, "default");
-    const json_t *tool_use = json_object_get(chat->files.templates, "tool_use");
-    if (!json_string_length(plain))
+    const json_t *default_source = json_object_get(chat->files.templates, "default");
+    const json_t *tool_use_source = json_object_get(chat->files.templates, "tool_use");
+    if (!json_string_length(default_source))
         return ls_fail(
             error, "this model has no chat template, so send a plain prompt instead of messages");
-    if (!load_dialect(chat, &chat->plain, plain, markup, error))
+    if (!load_template(chat, &chat->default_template, default_source, markup, error))
         return false;
-    if (tool_use)
-        load_dialect(chat, &chat->tool_use, tool_use, markup, &chat->tool_use_problem);
+    if (tool_use_source)
+        load_template(chat, &chat->tool_use_template, tool_use_source, markup,
+                      &chat->tool_use_error);
     const char *name;
     json_t *token;
     json_object_foreach (chat->files.special_tokens, name, token)
         ls_append(markup, ls_string_span(token));
-    chat->controls = ls_tokenizer_find_controls(chat->tokenizer, ls_contents(markup));
+    chat->is_control_token = ls_tokenizer_find_controls(chat->tokenizer, ls_contents(markup));
     return true;
 }
 
@@ -57,7 +62,7 @@ ls_chat *ls_chat_load(const char *folder, const ls_tokenizer *tokenizer, ls_erro
     ls_chat *chat = ls_alloc(1, sizeof *chat);
     chat->tokenizer = tokenizer;
     ls_buffer markup = {0};
-    bool ok = load(chat, folder, &markup, error);
+    bool ok = load_templates(chat, folder, &markup, error);
     free(markup.text);
     if (ok)
         return chat;
@@ -68,30 +73,32 @@ ls_chat *ls_chat_load(const char *folder, const ls_tokenizer *tokenizer, ls_erro
 void ls_chat_destroy(ls_chat *chat) {
     if (!chat)
         return;
-    ls_template_destroy(chat->plain.template);
-    ls_template_destroy(chat->tool_use.template);
+    ls_template_destroy(chat->default_template.template);
+    ls_template_destroy(chat->tool_use_template.template);
     ls_chat_files_free(&chat->files);
-    free(chat->controls);
+    free(chat->is_control_token);
     free(chat);
 }
 
-static const ls_dialect *dialect_for(const ls_chat *chat, bool with_tools) {
-    return with_tools && chat->tool_use.template ? &chat->tool_use : &chat->plain;
+static const ls_dialect *template_for(const ls_chat *chat, bool with_tools) {
+    return with_tools && chat->tool_use_template.template ? &chat->tool_use_template
+                                                          : &chat->default_template;
 }
 
 ls_span ls_chat_source(const ls_chat *chat, bool with_tools) {
-    return ls_template_source(dialect_for(chat, with_tools)->template);
+    return ls_template_source(template_for(chat, with_tools)->template);
 }
 
 bool ls_chat_encode(const ls_chat *chat, const ls_conversation *conversation, ls_buffer *text,
                     ls_tokens *tokens, ls_error *error) {
     bool with_tools = json_array_size(conversation->tools);
-    if (with_tools && *chat->tool_use_problem.message)
-        return ls_fail(error, "%s", chat->tool_use_problem.message);
+    if (with_tools && *chat->tool_use_error.message)
+        return ls_fail(error, "%s", chat->tool_use_error.message);
     ls_marked prompt = {0};
-    bool ok = ls_render_conversation(dialect_for(chat, with_tools), conversation,
+    bool ok = ls_render_conversation(template_for(chat, with_tools), conversation,
                                      ls_template_bounds, &prompt, error) &&
-              ls_tokenizer_encode_guarded(chat->tokenizer, &prompt, chat->controls, tokens, error);
+              ls_tokenizer_encode_guarded(chat->tokenizer, &prompt, chat->is_control_token, tokens,
+                                          error);
     if (ok)
         ls_append(text, ls_contents(&prompt.text));
     ls_marked_free(&prompt);

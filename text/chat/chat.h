@@ -1,28 +1,28 @@
-/* From an OpenAI conversation to a prompt, by way of the checkpoint's own Jinja template. A loaded
- * chat is constant, so threads may share it. */
+/* Turns an OpenAI conversation into a prompt with the checkpoint's own Jinja chat template. These
+ * are the Jansson-based calls behind lockstep/chat.h. A loaded chat is constant, so threads may
+ * share it. */
 #ifndef LOCKSTEP_TEXT_CHAT_CHAT_H
 #define LOCKSTEP_TEXT_CHAT_CHAT_H
 
 #include <jansson.h>
 
-#include "text/span.h"
+#include "base/span.h"
+#include "lockstep/chat.h"
 #include "text/tokenizer/tokenizer.h"
 
-/* Straight from a request: encoding checks them all, and changes none. */
+/* An ls_chat_request with its JSON parsed. The values may come unchecked from a client: encoding
+ * validates them, and does not modify them. */
 typedef struct {
     json_t *messages;
-    json_t *tools, *variables; /* or NULL */
+    json_t *tools, *variables; /* each may be NULL */
     bool add_generation_prompt, continue_final_message;
 } ls_conversation;
 
-/* False only if the folder's files can be read, and hold no template. */
-bool ls_chat_exists(const char *folder);
-
-/* The text of the template that a conversation with or without tools gets. */
+/* Returns the source of the template that is used for conversations with, or without, tools. */
 ls_span ls_chat_source(const ls_chat *chat, bool with_tools);
 
 /* Appends the prompt to `text` and its ids to `tokens`. Only the template can write a control
- * token: one that is typed in the conversation stays text. */
+ * token: one that is spelled out in the conversation is encoded as ordinary text. */
 bool ls_chat_encode(const ls_chat *chat, const ls_conversation *conversation, ls_buffer *text,
                     ls_tokens *tokens, ls_error *error);
 

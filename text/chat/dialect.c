@@ -1,87 +1,106 @@
 #include "text/chat/dialect.h"
 
-static const ls_bounds sample_bounds = {
+static const ls_bounds probe_bounds = {
     .steps = 1 << 20, .memory_bytes = 16 << 20, .text_bytes = 1 << 20};
 
-/* A round trip with tools. Zeros give the one that most templates take. */
+/* A probe is a short conversation: a question, a tool call and its result. A zeroed probe is the
+ * basic one that most templates accept, and each flag adds one thing that some templates do not. */
 typedef struct {
-    bool long_id, with_text, two_calls, undescribed;
-} sample;
+    bool long_id;        /* the call's id is not nine characters long */
+    bool with_text;      /* the message with the call also has text */
+    bool two_calls;      /* the message has a second call */
+    bool no_description; /* the tool has no description */
+} probe;
 
-static bool holds(ls_span text, ls_span part) {
+static bool contains(ls_span text, ls_span part) {
     return memmem(text.text, text.bytes, part.text, part.bytes);
 }
 
-static bool mentions(const ls_marked *prompt, const char *part) {
-    return holds(ls_contents(&prompt->text), ls_span_of(part));
+static bool prompt_contains(const ls_marked *prompt, const char *part) {
+    return contains(ls_contents(&prompt->text), ls_span_of(part));
 }
 
-/* Takes over the messages and tools. The prompt is empty if the template fails. */
-static ls_marked render(const ls_dialect *dialect, json_t *messages, json_t *tools) {
+/* Renders the messages and tools, and releases them. The prompt is empty if the template fails. */
+static ls_marked render(const ls_dialect *profile, json_t *messages, json_t *tools) {
     ls_conversation conversation = {
         .messages = messages, .tools = tools, .add_generation_prompt = true};
     ls_marked prompt = {0};
-    ls_render_conversation(dialect, &conversation, sample_bounds, &prompt, &(ls_error){0});
+    ls_render_conversation(profile, &conversation, probe_bounds, &prompt, &(ls_error){0});
     json_decref(messages);
     json_decref(tools);
     return prompt;
 }
 
-static json_t *message(const char *role, const char *content) {
+static json_t *make_message(const char *role, const char *content) {
     return json_pack("{s:s, s:s?}", "role", role, "content", content);
 }
 
-static void add_call(json_t *messages, json_t *calls, const char *id, const char *arguments) {
+static void add_call_and_result(json_t *messages, json_t *calls, const char *id,
+                                const char *arguments) {
     json_array_append_new(calls, json_pack("{s:s, s:s, s:{s:s, s:s}}", "id", id, "type", "function",
                                            "function", "name", "look", "arguments", arguments));
     json_array_append_new(messages, json_pack("{s:s, s:s, s:s}", "role", "tool", "tool_call_id", id,
                                               "content", "found"));
 }
 
-static ls_marked render_sample(const ls_dialect *dialect, sample s) {
-    json_t *asking = message("assistant", s.with_text ? "wait" : NULL), *calls = json_array();
-    json_object_set_new(asking, "tool_calls", calls);
-    json_t *messages = json_pack("[o, o]", message("user", "where"), asking);
-    add_call(messages, calls, s.long_id ? "call_of_any_length" : "abcdefgh1",
-             "{\"place\": \"Aalborg\"}");
-    if (s.two_calls)
-        add_call(messages, calls, "abcdefgh2", "{\"place\": \"Zwolle\"}");
-    return render(dialect, messages,
-                  json_pack("[{s:s, s:{s:s, s:s*, s:{s:s, s:{s:{s:s, s:s}}, s:[s]}}}]", "type",
-                            "function", "function", "name", "look", "description",
-                            s.undescribed ? NULL : "Looks", "parameters", "type", "object",
-                            "properties", "place", "type", "string", "description", "Where",
-                            "required", "place"));
+/* Returns a list with the probes' one tool, look(place). Its description may be NULL. */
+static json_t *make_tools(const char *description) {
+    json_t *place = json_pack("{s:s, s:s}", "type", "string", "description", "Where");
+    json_t *parameters = json_pack("{s:s, s:{s:o}, s:[s]}", "type", "object", "properties", "place",
+                                   place, "required", "place");
+    json_t *function = json_pack("{s:s, s:s*, s:o}", "name", "look", "description", description,
+                                 "parameters", parameters);
+    return json_pack("[{s:s, s:o}]", "type", "function", "function", function);
 }
 
-/* Every call is there, neither encoded twice nor in Python's spelling. */
-static bool understands(const ls_dialect *dialect, sample s) {
-    ls_marked prompt = render_sample(dialect, s);
-    bool ok = mentions(&prompt, "Aalborg") && (!s.two_calls || mentions(&prompt, "Zwolle")) &&
-              !mentions(&prompt, "\\\"Aalborg") && !mentions(&prompt, "{'place': 'Aalborg'}");
+static ls_marked render_probe(const ls_dialect *profile, probe variant) {
+    json_t *assistant = make_message("assistant", variant.with_text ? "wait" : NULL);
+    json_t *calls = json_array();
+    json_object_set_new(assistant, "tool_calls", calls);
+    json_t *messages = json_pack("[o, o]", make_message("user", "where"), assistant);
+    add_call_and_result(messages, calls, variant.long_id ? "call_of_any_length" : "abcdefgh1",
+                        "{\"place\": \"Aalborg\"}");
+    if (variant.two_calls)
+        add_call_and_result(messages, calls, "abcdefgh2", "{\"place\": \"Zwolle\"}");
+    return render(profile, messages, make_tools(variant.no_description ? NULL : "Looks"));
+}
+
+/* Tells whether the probe's prompt shows the arguments of every call, and shows them neither
+ * JSON-encoded twice nor printed as a Python dictionary. */
+static bool renders_correctly(const ls_dialect *profile, probe variant) {
+    ls_marked prompt = render_probe(profile, variant);
+    bool ok = prompt_contains(&prompt, "Aalborg") &&
+              (!variant.two_calls || prompt_contains(&prompt, "Zwolle")) &&
+              !prompt_contains(&prompt, "\\\"Aalborg") &&
+              !prompt_contains(&prompt, "{'place': 'Aalborg'}");
     ls_marked_free(&prompt);
     return ok;
 }
 
+/* Tells whether the basic probe gives the same prompt with both profiles. */
 static bool render_alike(const ls_dialect *a, const ls_dialect *b) {
-    ls_marked first = render_sample(a, (sample){0}), second = render_sample(b, (sample){0});
+    ls_marked first = render_probe(a, (probe){0}), second = render_probe(b, (probe){0});
     bool alike = ls_spans_equal(ls_contents(&first.text), ls_contents(&second.text));
     ls_marked_free(&first);
     ls_marked_free(&second);
     return alike;
 }
 
-static bool learn_plain_call(ls_dialect *dialect) {
-    ls_dialect trial = *dialect;
-    for (trial.arguments = LS_ARGUMENTS_AS_OBJECT; trial.arguments <= LS_ARGUMENTS_AS_TEXT;
-         trial.arguments++) {
-        for (trial.no_content = LS_CONTENT_LEFT_OUT; trial.no_content <= LS_CONTENT_NONE;
-             trial.no_content++) {
-            if (understands(&trial, (sample){0})) {
-                *dialect = trial;
-                trial.arguments = LS_ARGUMENTS_AS_TEXT;
-                if (dialect->arguments == LS_ARGUMENTS_AS_OBJECT && render_alike(dialect, &trial))
-                    dialect->arguments = LS_ARGUMENTS_AS_GIVEN;
+/* Tries each form of arguments and of missing content, and keeps the first pair with which the
+ * basic probe renders correctly. Returns false, with the profile unchanged, if none does. */
+static bool probe_basic_call(ls_dialect *profile) {
+    ls_dialect candidate = *profile;
+    for (candidate.arguments = LS_ARGUMENTS_AS_OBJECT; candidate.arguments <= LS_ARGUMENTS_AS_TEXT;
+         candidate.arguments++) {
+        for (candidate.missing_content = LS_CONTENT_LEFT_OUT;
+             candidate.missing_content <= LS_CONTENT_NONE; candidate.missing_content++) {
+            if (renders_correctly(&candidate, (probe){0})) {
+                *profile = candidate;
+                /* A template that renders both forms alike gets the arguments as they came. */
+                candidate.arguments = LS_ARGUMENTS_AS_TEXT;
+                if (profile->arguments == LS_ARGUMENTS_AS_OBJECT &&
+                    render_alike(profile, &candidate))
+                    profile->arguments = LS_ARGUMENTS_AS_GIVEN;
                 return true;
             }
         }
@@ -89,34 +108,40 @@ static bool learn_plain_call(ls_dialect *dialect) {
     return false;
 }
 
-static void keep_if_it_helps(ls_dialect *dialect, bool *setting, sample s) {
-    if (understands(dialect, s))
+/* Turns on `setting`, a flag of the profile, if the probe fails without it and passes with it. */
+static void enable_if_needed(ls_dialect *profile, bool *setting, probe variant) {
+    if (renders_correctly(profile, variant))
         return;
     *setting = true;
-    *setting = understands(dialect, s);
+    *setting = renders_correctly(profile, variant);
 }
 
-static void collect(ls_buffer *samples, ls_marked prompt) {
-    ls_append(samples, ls_contents(&prompt.text));
+static void append_and_free(ls_buffer *markup, ls_marked prompt) {
+    ls_append(markup, ls_contents(&prompt.text));
     ls_marked_free(&prompt);
 }
 
-void ls_learn_dialect(ls_dialect *dialect, ls_buffer *samples) {
+void ls_learn_dialect(ls_dialect *profile, ls_buffer *markup) {
+    /* Literals have a NUL on both sides, so this matches only the whole string "developer". */
     static const char developer[] = "\0developer";
-    dialect->lacks_developer =
-        !holds(ls_template_literals(dialect->template), (ls_span){developer, sizeof developer});
-    dialect->lacks_calls = !holds(ls_template_source(dialect->template), ls_span_of("tool_calls"));
-    dialect->arguments = LS_ARGUMENTS_AS_OBJECT;
-    if (learn_plain_call(dialect)) {
-        keep_if_it_helps(dialect, &dialect->short_ids, (sample){.long_id = true});
-        keep_if_it_helps(dialect, &dialect->text_apart, (sample){.with_text = true});
-        keep_if_it_helps(dialect, &dialect->single_calls, (sample){.two_calls = true});
-        keep_if_it_helps(dialect, &dialect->needs_descriptions, (sample){.undescribed = true});
-        collect(samples, render_sample(dialect, (sample){0}));
+    profile->lacks_developer_role =
+        !contains(ls_template_literals(profile->template), (ls_span){developer, sizeof developer});
+    profile->lacks_tool_calls =
+        !contains(ls_template_source(profile->template), ls_span_of("tool_calls"));
+    profile->arguments = LS_ARGUMENTS_AS_OBJECT;
+    if (probe_basic_call(profile)) {
+        enable_if_needed(profile, &profile->needs_short_ids, (probe){.long_id = true});
+        enable_if_needed(profile, &profile->needs_text_apart, (probe){.with_text = true});
+        enable_if_needed(profile, &profile->needs_single_calls, (probe){.two_calls = true});
+        enable_if_needed(profile, &profile->needs_tool_descriptions,
+                         (probe){.no_description = true});
+        append_and_free(markup, render_probe(profile, (probe){0}));
     }
+    /* A template may build a tag from the role, as in <|user|>, so render each role once. */
     static const char *const roles[] = {"system", "developer", "user", "tool", NULL};
-    for (const char *const *role = roles; *role; role++)
-        collect(samples,
-                render(dialect, json_pack("[o, o]", message(*role, "a"), message("assistant", "b")),
-                       NULL));
+    for (const char *const *role = roles; *role; role++) {
+        json_t *messages =
+            json_pack("[o, o]", make_message(*role, "a"), make_message("assistant", "b"));
+        append_and_free(markup, render(profile, messages, NULL));
+    }
 }

@@ -1,38 +1,43 @@
-/* Templates disagree on the shape of a conversation with tool calls. A dialect is a template with
- * the shape that it understands. */
+/* Chat templates disagree on the shape of a conversation with tool calls. A template's profile is
+ * the parsed template together with the shape that it needs, which is found by probing it. */
 #ifndef LOCKSTEP_TEXT_CHAT_DIALECT_H
 #define LOCKSTEP_TEXT_CHAT_DIALECT_H
 
 #include "text/chat/chat.h"
 #include "text/jinja/template.h"
 
+/* How the template wants a tool call's `arguments`. */
 typedef enum {
-    LS_ARGUMENTS_AS_GIVEN,
+    LS_ARGUMENTS_AS_GIVEN, /* it takes both of the other forms */
     LS_ARGUMENTS_AS_OBJECT,
-    LS_ARGUMENTS_AS_TEXT
+    LS_ARGUMENTS_AS_TEXT /* a string of JSON */
 } ls_arguments_form;
 
-/* The content of a message that has calls and no text. */
-typedef enum { LS_CONTENT_LEFT_OUT, LS_CONTENT_EMPTY, LS_CONTENT_NONE } ls_no_content_form;
+/* How the template wants the `content` of a message that has tool calls and no text: absent, the
+ * empty string, or Python's None. */
+typedef enum { LS_CONTENT_LEFT_OUT, LS_CONTENT_EMPTY, LS_CONTENT_NONE } ls_missing_content_form;
 
 /* With all settings zero, a conversation reaches the template as transformers would pass it. */
 typedef struct {
     ls_template *template;
-    json_t *special_tokens;
+    json_t *special_tokens; /* the variables bos_token, eos_token and the like */
     ls_arguments_form arguments;
-    ls_no_content_form no_content;
-    bool lacks_developer, lacks_calls;
-    bool short_ids;          /* of calls: nine letters and digits */
-    bool text_apart;         /* a message has text or calls, not both */
-    bool single_calls;       /* a message has one call, and its result comes next */
-    bool needs_descriptions; /* of tools */
+    ls_missing_content_form missing_content;
+    bool lacks_developer_role;    /* so "developer" is passed as "system" */
+    bool lacks_tool_calls;        /* so a conversation with tool calls is refused */
+    bool needs_short_ids;         /* a call's id must be nine letters and digits */
+    bool needs_text_apart;        /* a message may have text or calls, but not both */
+    bool needs_single_calls;      /* a message may have one call, and its result must come next */
+    bool needs_tool_descriptions; /* every tool must have a description, even an empty one */
 } ls_dialect;
 
-/* dialect.c. Finds the settings by rendering samples, which it appends to `samples`. */
-void ls_learn_dialect(ls_dialect *dialect, ls_buffer *samples);
+/* Fills in the profile's settings by rendering small probe conversations. Appends some of the
+ * renderings to `markup`, because they show tags that the template builds from several pieces. */
+void ls_learn_dialect(ls_dialect *profile, ls_buffer *markup);
 
-/* conversation.c. Checks the conversation, and replaces the contents of `prompt`. */
-bool ls_render_conversation(const ls_dialect *dialect, const ls_conversation *conversation,
+/* Validates and renders the conversation, and replaces the contents of `prompt` with the result.
+ * It is defined in conversation.c. */
+bool ls_render_conversation(const ls_dialect *profile, const ls_conversation *conversation,
                             ls_bounds bounds, ls_marked *prompt, ls_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-/* What a checkpoint's folder says about chats, read as transformers reads it. */
+/* Reads a checkpoint's chat templates and special tokens from the files that transformers uses. */
 #ifndef LOCKSTEP_TEXT_CHAT_FILES_H
 #define LOCKSTEP_TEXT_CHAT_FILES_H
 
@@ -6,13 +6,13 @@
 
 #include "lockstep/error.h"
 
-/* Both are objects of strings. */
+/* Both members are JSON objects whose values are strings. */
 typedef struct {
     json_t *templates;      /* by name: "default", "tool_use" */
     json_t *special_tokens; /* by variable: "bos_token" and the like */
 } ls_chat_files;
 
-/* Free them also after a failure. */
+/* The caller frees `files`, also after a failure. */
 bool ls_chat_files_read(ls_chat_files *files, const char *folder, ls_error *error);
 void ls_chat_files_free(ls_chat_files *files);
 

@@ -1,12 +1,13 @@
-/* OpenAI's messages and tools, checked and put into a template's dialect. Both functions raise. */
+/* Validates OpenAI's messages and tools, and converts them to Jinja values in the shape that a
+ * template needs. Both functions report bad input with ls_raise, which ends the rendering. */
 #ifndef LOCKSTEP_TEXT_CHAT_MESSAGES_H
 #define LOCKSTEP_TEXT_CHAT_MESSAGES_H
 
 #include "text/chat/dialect.h"
 
-/* `ending` is put after the text of the last message. */
-ls_value ls_adapt_messages(ls_run *r, const ls_dialect *dialect, json_t *messages, ls_value ending);
-/* None if there are none. */
-ls_value ls_adapt_tools(ls_run *r, const ls_dialect *dialect, json_t *tools);
+/* Returns the `messages` variable, with `suffix` appended to the text of the last message. */
+ls_value ls_adapt_messages(ls_run *r, const ls_dialect *profile, json_t *messages, ls_value suffix);
+/* Returns the `tools` variable, which is Jinja's None if no tools are offered. */
+ls_value ls_adapt_tools(ls_run *r, const ls_dialect *profile, json_t *tools);
 
 #endif

@@ -10,21 +10,22 @@
 typedef struct {
     char *text;
     size_t bytes;
-    size_t *fallback; /* [n]: what stays matched when the byte after n matched ones does not fit */
-    size_t matched_bytes;
+    size_t *fallback;     /* [n]: the bytes that stay matched after a mismatch at byte n */
+    size_t matched_bytes; /* the length of its prefix that the generated text ends with */
 } stop_string;
 
 struct ls_stream {
     const ls_tokenizer *tokenizer;
     stop_string *stops;
     int stop_count;
-    ls_buffer raw;      /* between calls, the start of a character */
-    ls_buffer text;     /* whole characters */
-    size_t given_bytes; /* of `text`; the rest is held back */
+    ls_buffer raw;        /* between calls, the first bytes of an unfinished character */
+    ls_buffer text;       /* whole characters */
+    size_t emitted_bytes; /* how much of `text` has been returned; the rest is held back */
     bool stopped;
 };
 
-static size_t advance(const stop_string *stop, size_t matched_bytes, char byte) {
+/* Returns how many bytes of the stop string are matched after one more byte of text. */
+static size_t advance_match(const stop_string *stop, size_t matched_bytes, char byte) {
     while (matched_bytes && stop->text[matched_bytes] != byte)
         matched_bytes = stop->fallback[matched_bytes];
     return matched_bytes + (stop->text[matched_bytes] == byte);
@@ -32,32 +33,32 @@ static size_t advance(const stop_string *stop, size_t matched_bytes, char byte) 
 
 ls_stream *ls_stream_create(const ls_tokenizer *tokenizer, const char *const *stops,
                             int stop_count) {
-    ls_stream *stream = ls_alloc(1, sizeof *stream);
-    stream->tokenizer = tokenizer;
-    stream->stops = ls_alloc((size_t)stop_count, sizeof *stream->stops);
-    stream->stop_count = stop_count;
+    ls_stream *detokenizer = ls_alloc(1, sizeof *detokenizer);
+    detokenizer->tokenizer = tokenizer;
+    detokenizer->stops = ls_alloc((size_t)stop_count, sizeof *detokenizer->stops);
+    detokenizer->stop_count = stop_count;
     for (int i = 0; i < stop_count; i++) {
-        stop_string *stop = &stream->stops[i];
+        stop_string *stop = &detokenizer->stops[i];
         stop->text = ls_format("%s", stops[i]);
         stop->bytes = strlen(stop->text);
         stop->fallback = ls_alloc(stop->bytes, sizeof *stop->fallback);
         for (size_t n = 2; n < stop->bytes; n++)
-            stop->fallback[n] = advance(stop, stop->fallback[n - 1], stop->text[n - 1]);
+            stop->fallback[n] = advance_match(stop, stop->fallback[n - 1], stop->text[n - 1]);
     }
-    return stream;
+    return detokenizer;
 }
 
-void ls_stream_destroy(ls_stream *stream) {
-    if (!stream)
+void ls_stream_destroy(ls_stream *detokenizer) {
+    if (!detokenizer)
         return;
-    for (int i = 0; i < stream->stop_count; i++) {
-        free(stream->stops[i].text);
-        free(stream->stops[i].fallback);
+    for (int i = 0; i < detokenizer->stop_count; i++) {
+        free(detokenizer->stops[i].text);
+        free(detokenizer->stops[i].fallback);
     }
-    free(stream->stops);
-    free(stream->raw.text);
-    free(stream->text.text);
-    free(stream);
+    free(detokenizer->stops);
+    free(detokenizer->raw.text);
+    free(detokenizer->text.text);
+    free(detokenizer);
 }
 
 static void drop_front(ls_buffer *buffer, size_t bytes) {
@@ -66,58 +67,67 @@ static void drop_front(ls_buffer *buffer, size_t bytes) {
         memmove(buffer->text, buffer->text + bytes, buffer->bytes);
 }
 
-static void take_characters(ls_stream *stream, bool last) {
-    ls_span raw = ls_contents(&stream->raw);
+/* Moves the whole characters from `raw` to `text`. At the end of the text, an unfinished character
+ * is moved too, as U+FFFD. */
+static void move_whole_characters(ls_stream *detokenizer, bool last) {
+    ls_span raw = ls_contents(&detokenizer->raw);
+    size_t moved_bytes = raw.bytes;
     if (last)
-        ls_append_valid(&stream->text, raw);
-    drop_front(&stream->raw, last ? raw.bytes : ls_append_decided(&stream->text, raw));
+        ls_append_valid(&detokenizer->text, raw);
+    else
+        moved_bytes = ls_append_decided(&detokenizer->text, raw);
+    drop_front(&detokenizer->raw, moved_bytes);
 }
 
-/* Goes through the text from `offset` byte by byte, so the cuts between tokens play no part. Ends
- * it before the first stop string to be complete, the longest if several are at once. */
-static void find_stop(ls_stream *stream, size_t offset) {
-    for (; offset < stream->text.bytes; offset++) {
+/* Searches the text from `offset` on, and truncates it before the stop string that is completed
+ * first, or the longest of several that end at the same byte. The search goes byte by byte, so
+ * token boundaries do not affect the result. */
+static void find_stop(ls_stream *detokenizer, size_t offset) {
+    for (; offset < detokenizer->text.bytes; offset++) {
         size_t complete_bytes = 0;
-        for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++) {
-            stop->matched_bytes = advance(stop, stop->matched_bytes, stream->text.text[offset]);
+        for (stop_string *stop = detokenizer->stops;
+             stop < detokenizer->stops + detokenizer->stop_count; stop++) {
+            stop->matched_bytes =
+                advance_match(stop, stop->matched_bytes, detokenizer->text.text[offset]);
             if (stop->matched_bytes == stop->bytes)
                 complete_bytes = LS_MAX(complete_bytes, stop->bytes);
         }
         if (complete_bytes) {
-            stream->text.bytes = offset + 1 - complete_bytes;
-            stream->stopped = true;
+            detokenizer->text.bytes = offset + 1 - complete_bytes;
+            detokenizer->stopped = true;
         }
     }
 }
 
-static ls_piece give(ls_stream *stream, bool last) {
-    if (stream->stopped)
+/* Returns the text that has not been returned yet and can no longer be part of a stop string. */
+static ls_piece next_delta(ls_stream *detokenizer, bool last) {
+    if (detokenizer->stopped)
         return (ls_piece){.text = "", .stopped = true};
-    /* Moving what is held only once as much has been given keeps the cost linear. */
-    if (2 * stream->given_bytes >= stream->text.bytes) {
-        drop_front(&stream->text, stream->given_bytes);
-        stream->given_bytes = 0;
+    /* Compacting the buffer only when half of it has been returned keeps the total cost linear. */
+    if (2 * detokenizer->emitted_bytes >= detokenizer->text.bytes) {
+        drop_front(&detokenizer->text, detokenizer->emitted_bytes);
+        detokenizer->emitted_bytes = 0;
     }
-    size_t searched_bytes = stream->text.bytes, held_bytes = 0;
-    take_characters(stream, last);
-    find_stop(stream, searched_bytes);
-    for (int i = 0; i < stream->stop_count; i++) {
-        if (last || stream->stopped)
-            stream->stops[i].matched_bytes = 0;
-        held_bytes = LS_MAX(held_bytes, stream->stops[i].matched_bytes);
+    size_t searched_bytes = detokenizer->text.bytes, held_bytes = 0;
+    move_whole_characters(detokenizer, last);
+    find_stop(detokenizer, searched_bytes);
+    for (int i = 0; i < detokenizer->stop_count; i++) {
+        if (last || detokenizer->stopped)
+            detokenizer->stops[i].matched_bytes = 0;
+        held_bytes = LS_MAX(held_bytes, detokenizer->stops[i].matched_bytes);
     }
-    ls_span fresh =
-        ls_slice(ls_contents(&stream->text), stream->given_bytes, stream->text.bytes - held_bytes);
-    stream->given_bytes += fresh.bytes;
-    return (ls_piece){fresh.text, fresh.bytes, stream->stopped};
+    ls_span delta = ls_slice(ls_contents(&detokenizer->text), detokenizer->emitted_bytes,
+                             detokenizer->text.bytes - held_bytes);
+    detokenizer->emitted_bytes += delta.bytes;
+    return (ls_piece){delta.text, delta.bytes, detokenizer->stopped};
 }
 
-ls_piece ls_stream_push(ls_stream *stream, int32_t token) {
-    if (!stream->stopped)
-        ls_tokenizer_decode(stream->tokenizer, token, &stream->raw);
-    return give(stream, false);
+ls_piece ls_stream_push(ls_stream *detokenizer, int32_t token) {
+    if (!detokenizer->stopped)
+        ls_tokenizer_decode(detokenizer->tokenizer, token, &detokenizer->raw);
+    return next_delta(detokenizer, false);
 }
 
-ls_piece ls_stream_finish(ls_stream *stream) {
-    return give(stream, true);
+ls_piece ls_stream_finish(ls_stream *detokenizer) {
+    return next_delta(detokenizer, true);
 }

@@ -1,5 +1,6 @@
-/* Turns generated tokens into text as they come: whole characters only, and nothing that may yet
- * turn out to begin a stop string. The text continues a prompt, so a leading space stays. */
+/* The incremental detokenizer. It turns generated tokens into text as they come, and holds back
+ * partial UTF-8 characters and text that may yet turn out to begin a stop string. The text
+ * continues a prompt, so a leading space is kept. */
 #ifndef LOCKSTEP_TEXT_OUTPUT_DETOKENIZER_H
 #define LOCKSTEP_TEXT_OUTPUT_DETOKENIZER_H
 
@@ -7,22 +8,25 @@
 
 typedef struct ls_stream ls_stream;
 
-/* Valid UTF-8, which may hold NUL and is not terminated. It lives until the stream's next call. */
+/* The text that one call releases: valid UTF-8, which may hold NUL and is not terminated. It lives
+ * until the next call on its detokenizer. */
 typedef struct {
     const char *text;
     size_t bytes;
-    bool stopped; /* a stop string came next; the stream gives no more text */
+    bool stopped; /* a stop string came next, so no more text will follow */
 } ls_piece;
 
-/* Copies the stop strings, which are UTF-8 and not empty. The tokenizer outlives the stream. */
+/* Copies the stop strings, which must be UTF-8 and not empty. The tokenizer must outlive the
+ * detokenizer. */
 ls_stream *ls_stream_create(const ls_tokenizer *tokenizer, const char *const *stops,
                             int stop_count);
-void ls_stream_destroy(ls_stream *stream);
+void ls_stream_destroy(ls_stream *detokenizer);
 
-/* Special tokens give no text, but for the tags around reasoning and tool calls. Nor do ids that
- * the tokenizer lacks. Bad bytes give U+FFFD. */
-ls_piece ls_stream_push(ls_stream *stream, int32_t token);
-/* Gives what was held back. */
-ls_piece ls_stream_finish(ls_stream *stream);
+/* Adds a token, and returns the text that is now final. Special tokens have no text, except for the
+ * tags around reasoning and tool calls, and neither have ids that the tokenizer lacks. Bytes that
+ * are not UTF-8 become U+FFFD. */
+ls_piece ls_stream_push(ls_stream *detokenizer, int32_t token);
+/* Ends the text, and returns what was still held back. */
+ls_piece ls_stream_finish(ls_stream *detokenizer);
 
 #endif

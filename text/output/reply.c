@@ -1,329 +1,415 @@
+/* The reasoning and tool-call parser: a state machine over a reply's text as it is streamed. It
+ * holds back only text that may yet turn out to be markup, and takes linear time. */
 #include "text/output/reply.h"
 
 #include <jansson.h>
 #include <stdlib.h>
 
-#define THINK "<think>"
-#define THINK_END "</think>"
-#define CALL "<tool_call>"
-#define CALL_END "</tool_call>"
+#define THINK_OPEN "<think>"
+#define THINK_CLOSE "</think>"
+#define CALL_OPEN "<tool_call>"
+#define CALL_CLOSE "</tool_call>"
 #define PYTHON_TAG "<|python_tag|>"
 
-typedef enum { OPENING, REASONING, ANSWER, CONTENT, BEFORE_OBJECT, OBJECT, AFTER_OBJECT } stage;
+typedef enum {
+    REPLY_START,      /* <think> may come next */
+    IN_REASONING,     /* until </think> */
+    ANSWER_START,     /* past any reasoning; Llama 3's tool calls can start only here */
+    IN_CONTENT,       /* until the next <tool_call>, or to the end */
+    BEFORE_CALL_JSON, /* a tool call's JSON object should come next */
+    IN_CALL_JSON,
+    AFTER_CALL_JSON /* </tool_call> should come next, or for Llama 3 a semicolon or the end */
+} parser_state;
 
-struct ls_reply {
-    ls_reply_form form;
-    void (*take)(void *context, const ls_reply_part *);
+struct ls_reply_parser {
+    ls_reply_format format;
+    void (*on_part)(void *context, const ls_reply_part *part);
     void *context;
-    stage stage;
+    parser_state state;
+
     ls_buffer text;
-    /* Offsets in `text`. What lies between the first two is held back. */
-    size_t given, read, object_begin, object_end;
-    size_t depth;
-    bool in_string, is_escaped;
-    json_t *calls; /* [name, arguments] of each that the rest of the text has yet to confirm */
-    bool follows_markup, has_content, is_last;
+    /* Offsets in `text`. Bytes before `emitted` have been passed on or dropped, and bytes from
+     * there up to `scanned` have been looked at and are held back. */
+    size_t emitted, scanned;
+    bool at_end;         /* no more text will be pushed */
+    bool follows_markup; /* nothing has been emitted since the last tag or call */
+    bool has_content;    /* some content has been emitted */
+
+    /* The JSON object that is being scanned. */
+    size_t object_begin, object_end;
+    size_t brace_depth;
+    bool in_string, after_backslash;
+    /* [name, arguments] of each parsed call. They become content if the wrong text follows. */
+    json_t *pending_calls;
 };
 
 static bool is_one_of(char byte, const char *set) {
     return byte && strchr(set, byte);
 }
 
-static bool is_blank(char byte) {
+static bool is_space(char byte) {
     return is_one_of(byte, " \t\r\n");
 }
 
-static size_t past_blanks(ls_span text, size_t offset) {
-    while (offset < text.bytes && is_blank(text.text[offset]))
+/* Returns the first offset from `offset` on that is not white space. */
+static size_t after_spaces(ls_span text, size_t offset) {
+    while (offset < text.bytes && is_space(text.text[offset]))
         offset++;
     return offset;
 }
 
-static bool has(ls_span text, const char *word) {
+static bool contains(ls_span text, const char *word) {
     return text.bytes && memmem(text.text, text.bytes, word, strlen(word));
 }
 
-static bool closes_with(ls_span text, const char *tag) {
-    while (text.bytes && is_blank(text.text[text.bytes - 1]))
+/* White space after the tag is ignored. */
+static bool ends_with_tag(ls_span text, const char *tag) {
+    while (text.bytes && is_space(text.text[text.bytes - 1]))
         text.bytes--;
     return text.bytes >= strlen(tag) &&
-           has(ls_slice(text, text.bytes - strlen(tag), text.bytes), tag);
+           contains(ls_slice(text, text.bytes - strlen(tag), text.bytes), tag);
 }
 
-ls_reply_form ls_reply_form_of(ls_span template_source, ls_span prompt) {
-    ls_reply_form form = {0};
-    /* GLM and Qwen3-Coder have the same tag, with other markup than JSON inside. */
-    if (has(template_source, CALL) && !has(template_source, "<arg_key>") &&
-        !has(template_source, "<function="))
-        form.calls = LS_HERMES_CALLS;
-    else if (has(template_source, "ipython") && has(template_source, "\"parameters\""))
-        form.calls = LS_LLAMA_CALLS;
-    form.may_reason = (has(template_source, THINK) || has(template_source, THINK_END)) &&
-                      !closes_with(prompt, THINK_END);
-    form.is_reasoning = form.may_reason && closes_with(prompt, THINK);
-    return form;
+ls_reply_format ls_detect_reply_format(ls_span template_source, ls_span prompt) {
+    ls_reply_format format = {0};
+    /* GLM and Qwen3-Coder use <tool_call> too, but with XML-like markup instead of JSON inside. */
+    if (contains(template_source, CALL_OPEN) && !contains(template_source, "<arg_key>") &&
+        !contains(template_source, "<function="))
+        format.tool_calls = LS_TOOL_CALLS_HERMES;
+    else if (contains(template_source, "ipython") && contains(template_source, "\"parameters\""))
+        format.tool_calls = LS_TOOL_CALLS_LLAMA3;
+    bool has_think_tags =
+        contains(template_source, THINK_OPEN) || contains(template_source, THINK_CLOSE);
+    format.may_reason = has_think_tags && !ends_with_tag(prompt, THINK_CLOSE);
+    format.starts_in_reasoning = format.may_reason && ends_with_tag(prompt, THINK_OPEN);
+    return format;
 }
 
-/* Reads the JSON value at *offset and moves past it. Integers may have any length. */
-static json_t *read_value(ls_span text, size_t *offset) {
+/* Parses the JSON value at `*offset` and moves past it. Integers are read as reals, so that they
+ * may have any length. */
+static json_t *parse_json_value(ls_span text, size_t *offset) {
+    size_t flags =
+        JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
     json_error_t error;
-    json_t *value = json_loadb(text.text + *offset, text.bytes - *offset,
-                               JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_DECODE_INT_AS_REAL |
-                                   JSON_ALLOW_NUL,
-                               &error);
+    json_t *value = json_loadb(text.text + *offset, text.bytes - *offset, flags, &error);
     *offset += (size_t)error.position;
     return value;
 }
 
-static ls_span text_of(const json_t *string) {
-    return (ls_span){json_string_value(string), json_string_length(string)};
-}
-
-static bool is_json_object(ls_span text) {
+static bool holds_json_object(const json_t *string) {
+    ls_span text = {json_string_value(string), json_string_length(string)};
     size_t end = 0;
-    json_t *value = read_value(text, &end);
-    bool is_object = json_is_object(value) && past_blanks(text, end) == text.bytes;
+    json_t *value = parse_json_value(text, &end);
+    bool is_object = json_is_object(value) && after_spaces(text, end) == text.bytes;
     json_decref(value);
     return is_object;
 }
 
-/* The members of a valid object, each as a string: its own if it is one, otherwise its source. */
-static json_t *spell_members(ls_span object) {
+/* Returns the members of a valid JSON object with every value as a string: a string stays itself,
+ * and any other value becomes its source text. So a call's arguments reach the client exactly as
+ * the model wrote them, without rounded numbers. */
+static json_t *members_as_text(ls_span object) {
     json_t *members = json_object();
-    for (size_t offset = past_blanks(object, 1); offset < object.bytes - 1;) {
-        json_t *key = read_value(object, &offset);
-        size_t begin = offset = past_blanks(object, past_blanks(object, offset) + 1);
-        json_t *value = read_value(object, &offset);
-        json_object_set_new(members, json_string_value(key),
-                            json_is_string(value)
-                                ? json_incref(value)
-                                : json_stringn(object.text + begin, offset - begin));
+    size_t offset = after_spaces(object, 1);
+    while (offset < object.bytes - 1) {
+        json_t *key = parse_json_value(object, &offset);
+        size_t colon = after_spaces(object, offset);
+        size_t value_begin = after_spaces(object, colon + 1);
+        offset = value_begin;
+        json_t *value = parse_json_value(object, &offset);
+        json_t *text = json_is_string(value)
+                           ? json_incref(value)
+                           : json_stringn(object.text + value_begin, offset - value_begin);
+        json_object_set_new(members, json_string_value(key), text);
         json_decref(key);
         json_decref(value);
-        offset = past_blanks(object, offset) + 1;
+        offset = after_spaces(object, offset) + 1; /* past the comma or the closing brace */
     }
     return members;
 }
 
-/* Keeps the object that has just ended if it is a call. */
-static bool note_call(ls_reply *reply) {
-    ls_span source = ls_slice(ls_contents(&reply->text), reply->object_begin, reply->object_end);
-    json_t *object = read_value(source, &(size_t){0}), *name = json_object_get(object, "name");
-    bool is_call = json_string_length(name) > 0;
-    if (is_call) {
-        json_t *members = spell_members(source);
-        json_t *arguments = json_object_get(members, "arguments");
-        arguments = arguments ? arguments : json_object_get(members, "parameters");
-        /* With no tag around it, a name alone is an answer in JSON. */
-        is_call = arguments ? is_json_object(text_of(arguments))
-                            : reply->form.calls == LS_HERMES_CALLS && json_object_size(object) == 1;
-        if (is_call)
-            json_array_append_new(
-                reply->calls,
-                json_pack("[Oo]", name, arguments ? json_incref(arguments) : json_string("{}")));
-        json_decref(members);
+/* Adds the object that has just been scanned to the pending calls. Returns false if it is not a
+ * valid tool call. */
+static bool add_pending_call(ls_reply_parser *parser) {
+    ls_span source = ls_slice(ls_contents(&parser->text), parser->object_begin, parser->object_end);
+    json_t *object = parse_json_value(source, &(size_t){0});
+    json_t *name = json_object_get(object, "name");
+    if (json_string_length(name) == 0) {
+        json_decref(object);
+        return false;
     }
+    json_t *members = members_as_text(source);
+    json_t *arguments = json_object_get(members, "arguments");
+    if (!arguments)
+        arguments = json_object_get(members, "parameters");
+    /* A name alone is a call only inside <tool_call>. Without tags it is an answer in JSON. */
+    bool is_tagged = parser->format.tool_calls == LS_TOOL_CALLS_HERMES;
+    bool is_call =
+        arguments ? holds_json_object(arguments) : is_tagged && json_object_size(object) == 1;
+    if (is_call) {
+        json_t *arguments_text = arguments ? json_incref(arguments) : json_string("{}");
+        json_array_append_new(parser->pending_calls, json_pack("[O, o]", name, arguments_text));
+    }
+    json_decref(members);
     json_decref(object);
     return is_call;
 }
 
-/* Whether the unread text begins with a tag. It is too early to say while it may yet do so. */
-typedef enum { NO, YES, TOO_EARLY } match;
-
-static ls_span unread(const ls_reply *reply) {
-    return ls_slice(ls_contents(&reply->text), reply->read, reply->text.bytes);
+static ls_span unscanned(const ls_reply_parser *parser) {
+    return ls_slice(ls_contents(&parser->text), parser->scanned, parser->text.bytes);
 }
 
-static match comes_next(const ls_reply *reply, const char *tag) {
-    if (ls_begins_with(unread(reply), ls_span_of(tag)))
-        return YES;
-    return !reply->is_last && ls_begins_with(ls_span_of(tag), unread(reply)) ? TOO_EARLY : NO;
+typedef enum { NO_MATCH, MATCH, NEEDS_MORE_TEXT } tag_match;
+
+/* Tells whether the unscanned text begins with `tag`, or may do so once more text has come. */
+static tag_match match_tag(const ls_reply_parser *parser, const char *tag) {
+    if (ls_begins_with(unscanned(parser), ls_span_of(tag)))
+        return MATCH;
+    if (!parser->at_end && ls_begins_with(ls_span_of(tag), unscanned(parser)))
+        return NEEDS_MORE_TEXT;
+    return NO_MATCH;
 }
 
-static void skip_blanks(ls_reply *reply) {
-    reply->read = past_blanks(ls_contents(&reply->text), reply->read);
+static void skip_spaces(ls_reply_parser *parser) {
+    parser->scanned = after_spaces(ls_contents(&parser->text), parser->scanned);
 }
 
-static void give_text(ls_reply *reply, size_t end) {
-    ls_span text = ls_slice(ls_contents(&reply->text), reply->given, end);
+/* Emits the held text up to the offset `end`, as reasoning or as content. */
+static void emit_text(ls_reply_parser *parser, size_t end) {
+    ls_span text = ls_slice(ls_contents(&parser->text), parser->emitted, end);
     if (!text.bytes)
         return;
-    reply->given = end;
-    /* Between two stretches of content, the white space after a call keeps their words apart. */
-    size_t blank_bytes = reply->follows_markup ? past_blanks(text, 0) : 0;
-    if (blank_bytes == text.bytes)
+    parser->emitted = end;
+    /* White space after markup is dropped, unless it separates earlier content from this text. */
+    size_t space_bytes = parser->follows_markup ? after_spaces(text, 0) : 0;
+    if (space_bytes == text.bytes)
         return;
-    ls_reply_part part = {.kind = reply->stage == REASONING ? LS_REASONING : LS_CONTENT,
-                          .text = ls_slice(text, reply->has_content ? 0 : blank_bytes, text.bytes)};
-    reply->follows_markup = false;
-    reply->has_content |= part.kind == LS_CONTENT;
-    reply->take(reply->context, &part);
+    if (!parser->has_content)
+        text = ls_slice(text, space_bytes, text.bytes);
+    ls_reply_part part = {.kind =
+                              parser->state == IN_REASONING ? LS_PART_REASONING : LS_PART_CONTENT,
+                          .text = text.text,
+                          .text_bytes = text.bytes};
+    parser->follows_markup = false;
+    parser->has_content |= part.kind == LS_PART_CONTENT;
+    parser->on_part(parser->context, &part);
 }
 
-/* Drops what is held and `tag_bytes` more. Like the steps below, returns whether to go on. */
-static bool pass_markup(ls_reply *reply, size_t tag_bytes, stage next) {
-    reply->given = reply->read += tag_bytes;
-    reply->follows_markup = true;
-    reply->stage = next;
-    return true;
+/* Drops the held text and the next `tag_bytes` as markup, and enters the state `next`. */
+static void drop_markup(ls_reply_parser *parser, size_t tag_bytes, parser_state next) {
+    parser->scanned += tag_bytes;
+    parser->emitted = parser->scanned;
+    parser->follows_markup = true;
+    parser->state = next;
 }
 
-static bool give_calls(ls_reply *reply, size_t tag_bytes) {
-    for (size_t i = 0; i < json_array_size(reply->calls); i++) {
-        const json_t *call = json_array_get(reply->calls, i);
-        reply->take(reply->context, &(ls_reply_part){LS_CALL, text_of(json_array_get(call, 1)),
-                                                     text_of(json_array_get(call, 0))});
+/* Emits the pending calls, and drops their text together with a closing tag of `tag_bytes`. */
+static void emit_calls(ls_reply_parser *parser, size_t tag_bytes) {
+    for (size_t i = 0; i < json_array_size(parser->pending_calls); i++) {
+        const json_t *call = json_array_get(parser->pending_calls, i);
+        const json_t *name = json_array_get(call, 0), *arguments = json_array_get(call, 1);
+        ls_reply_part part = {.kind = LS_PART_TOOL_CALL,
+                              .text = json_string_value(arguments),
+                              .text_bytes = json_string_length(arguments),
+                              .name = json_string_value(name),
+                              .name_bytes = json_string_length(name)};
+        parser->on_part(parser->context, &part);
     }
-    json_array_clear(reply->calls);
-    return pass_markup(reply, tag_bytes, CONTENT);
+    json_array_clear(parser->pending_calls);
+    drop_markup(parser, tag_bytes, IN_CONTENT);
 }
 
-/* What is held turns out to be content. Of it, only the white space at its end is read again. */
-static bool give_up_calls(ls_reply *reply) {
-    json_array_clear(reply->calls);
-    while (reply->read > reply->given && is_blank(reply->text.text[reply->read - 1]))
-        reply->read--;
-    reply->stage = CONTENT;
-    give_text(reply, reply->read);
+/* Emits the held text as content, since it has turned out not to be a tool call. Only its trailing
+ * white space is scanned again, because a real <tool_call> may follow that. */
+static void fall_back_to_content(ls_reply_parser *parser) {
+    json_array_clear(parser->pending_calls);
+    while (parser->scanned > parser->emitted && is_space(parser->text.text[parser->scanned - 1]))
+        parser->scanned--;
+    parser->state = IN_CONTENT;
+    emit_text(parser, parser->scanned);
+}
+
+/* Emits the text before `tag`, except for white space that the tag follows or may yet follow.
+ * Returns whether the tag comes next. */
+static bool emit_until_tag(ls_reply_parser *parser, const char *tag) {
+    size_t trimmed_end = parser->emitted;
+    tag_match found = match_tag(parser, tag);
+    while (found == NO_MATCH && unscanned(parser).bytes) {
+        if (!is_space(*unscanned(parser).text))
+            trimmed_end = parser->scanned + 1;
+        parser->scanned++;
+        found = match_tag(parser, tag);
+    }
+    emit_text(parser, found == NO_MATCH ? parser->scanned : trimmed_end);
+    return found == MATCH;
+}
+
+/* Each of the following functions handles one state. It returns true after it has moved the parser
+ * to another state, and false if it needs more text. */
+
+static bool parse_reply_start(ls_reply_parser *parser) {
+    skip_spaces(parser);
+    tag_match found = match_tag(parser, THINK_OPEN);
+    if (found == MATCH)
+        drop_markup(parser, strlen(THINK_OPEN), IN_REASONING);
+    else if (found == NO_MATCH)
+        parser->state = ANSWER_START;
+    return found != NEEDS_MORE_TEXT;
+}
+
+static bool parse_reasoning(ls_reply_parser *parser) {
+    if (!emit_until_tag(parser, THINK_CLOSE))
+        return false;
+    drop_markup(parser, strlen(THINK_CLOSE), ANSWER_START);
     return true;
 }
 
-/* Gives the text before `tag`, and holds back white space that the tag may follow. */
-static bool give_until(ls_reply *reply, const char *tag) {
-    size_t end = reply->given;
-    match found;
-    for (; (found = comes_next(reply, tag)) == NO && unread(reply).bytes; reply->read++)
-        if (!is_blank(*unread(reply).text))
-            end = reply->read + 1;
-    give_text(reply, found == NO ? reply->read : end);
-    return found == YES;
-}
-
-static bool read_opening(ls_reply *reply) {
-    skip_blanks(reply);
-    match found = comes_next(reply, THINK);
-    if (found == NO)
-        reply->stage = ANSWER;
-    return found == YES ? pass_markup(reply, strlen(THINK), REASONING) : found == NO;
-}
-
-static bool read_answer(ls_reply *reply) {
-    reply->stage = CONTENT;
-    if (reply->form.calls != LS_LLAMA_CALLS)
+static bool parse_answer_start(ls_reply_parser *parser) {
+    if (parser->format.tool_calls != LS_TOOL_CALLS_LLAMA3) {
+        parser->state = IN_CONTENT;
         return true;
-    skip_blanks(reply);
-    match found = comes_next(reply, PYTHON_TAG);
-    reply->read += found == YES ? strlen(PYTHON_TAG) : 0;
-    reply->stage = found == TOO_EARLY ? ANSWER : BEFORE_OBJECT;
-    return found != TOO_EARLY;
+    }
+    skip_spaces(parser);
+    tag_match found = match_tag(parser, PYTHON_TAG);
+    if (found == NEEDS_MORE_TEXT)
+        return false;
+    if (found == MATCH)
+        parser->scanned += strlen(PYTHON_TAG);
+    parser->state = BEFORE_CALL_JSON;
+    return true;
 }
 
-static bool read_content(ls_reply *reply) {
-    if (reply->form.calls == LS_HERMES_CALLS) {
-        if (!give_until(reply, CALL))
+static bool parse_content(ls_reply_parser *parser) {
+    if (parser->format.tool_calls == LS_TOOL_CALLS_HERMES) {
+        if (!emit_until_tag(parser, CALL_OPEN))
             return false;
-        reply->read += strlen(CALL);
-        reply->stage = BEFORE_OBJECT;
+        parser->scanned += strlen(CALL_OPEN);
+        parser->state = BEFORE_CALL_JSON;
         return true;
     }
-    skip_blanks(reply);
-    if (unread(reply).bytes || !reply->follows_markup)
-        give_text(reply, reply->read = reply->text.bytes);
+    /* All the rest is content. White space after markup waits for some other text to follow. */
+    skip_spaces(parser);
+    if (unscanned(parser).bytes || !parser->follows_markup) {
+        parser->scanned = parser->text.bytes;
+        emit_text(parser, parser->scanned);
+    }
     return false;
 }
 
-static bool read_before_object(ls_reply *reply) {
-    skip_blanks(reply);
-    match found = comes_next(reply, "{");
-    if (found == NO) /* The calls may end with their separator. */
-        return !unread(reply).bytes && json_array_size(reply->calls) ? give_calls(reply, 0)
-                                                                     : give_up_calls(reply);
-    if (found == YES) {
-        reply->object_begin = reply->read;
-        reply->depth = 0;
-        reply->in_string = reply->is_escaped = false;
-        reply->stage = OBJECT;
-    }
-    return found == YES;
-}
-
-/* Finds the object's end, or a byte that JSON does not allow there. Jansson judges the rest. */
-static bool read_object(ls_reply *reply) {
-    for (; unread(reply).bytes; reply->read++) {
-        char byte = *unread(reply).text;
-        if (reply->in_string) {
-            if ((unsigned char)byte < ' ')
-                return give_up_calls(reply);
-            reply->in_string = reply->is_escaped || byte != '"';
-            reply->is_escaped = !reply->is_escaped && byte == '\\';
-        } else if (byte == '}' && --reply->depth == 0) {
-            reply->object_end = ++reply->read;
-            reply->stage = AFTER_OBJECT;
-            return note_call(reply) || give_up_calls(reply);
-        } else if (is_blank(byte) || is_one_of(byte, "{}[]\":,+-.0123456789Etruefalsn")) {
-            reply->in_string = byte == '"';
-            reply->depth += byte == '{';
-        } else {
-            return give_up_calls(reply);
-        }
-    }
-    return reply->is_last && give_up_calls(reply);
-}
-
-static bool read_after_object(ls_reply *reply) {
-    bool has_tags = reply->form.calls == LS_HERMES_CALLS;
-    const char *closing = has_tags ? CALL_END : ";";
-    skip_blanks(reply);
-    match found = comes_next(reply, closing);
-    if (found == TOO_EARLY)
+static bool parse_before_call_json(ls_reply_parser *parser) {
+    skip_spaces(parser);
+    tag_match found = match_tag(parser, "{");
+    if (found == NEEDS_MORE_TEXT)
         return false;
-    if (found == NO) /* The text may end before the closing tag does. */
-        return ls_begins_with(ls_span_of(closing), unread(reply))
-                   ? give_calls(reply, unread(reply).bytes)
-                   : give_up_calls(reply);
-    if (has_tags)
-        return give_calls(reply, strlen(closing));
-    reply->read += strlen(closing);
-    reply->stage = BEFORE_OBJECT;
+    if (found == MATCH) {
+        parser->object_begin = parser->scanned;
+        parser->brace_depth = 0;
+        parser->in_string = false;
+        parser->after_backslash = false;
+        parser->state = IN_CALL_JSON;
+    } else if (!unscanned(parser).bytes && json_array_size(parser->pending_calls)) {
+        emit_calls(parser, 0); /* Llama 3's last call may be followed by a semicolon */
+    } else {
+        fall_back_to_content(parser);
+    }
     return true;
 }
 
-static bool read_reasoning(ls_reply *reply) {
-    return give_until(reply, THINK_END) && pass_markup(reply, strlen(THINK_END), ANSWER);
+/* Scans to the object's closing brace, and gives up early at a byte that JSON does not allow there,
+ * so that ordinary text is not held back for long. Jansson then validates the whole object. */
+static bool parse_call_json(ls_reply_parser *parser) {
+    static const char outside_strings[] = "{}[]\":,+-.0123456789Etruefalsn \t\r\n";
+    for (; unscanned(parser).bytes; parser->scanned++) {
+        char byte = *unscanned(parser).text;
+        bool is_allowed =
+            parser->in_string ? (unsigned char)byte >= ' ' : is_one_of(byte, outside_strings);
+        if (!is_allowed) {
+            fall_back_to_content(parser);
+            return true;
+        }
+        if (parser->in_string) {
+            parser->in_string = parser->after_backslash || byte != '"';
+            parser->after_backslash = !parser->after_backslash && byte == '\\';
+        } else if (byte == '"') {
+            parser->in_string = true;
+        } else if (byte == '{') {
+            parser->brace_depth++;
+        } else if (byte == '}' && --parser->brace_depth == 0) {
+            parser->scanned++;
+            parser->object_end = parser->scanned;
+            parser->state = AFTER_CALL_JSON;
+            if (!add_pending_call(parser))
+                fall_back_to_content(parser);
+            return true;
+        }
+    }
+    if (!parser->at_end)
+        return false;
+    fall_back_to_content(parser);
+    return true;
 }
 
-void ls_reply_push(ls_reply *reply, ls_span text, bool last) {
-    static bool (*const steps[])(ls_reply *) = {
-        [OPENING] = read_opening,
-        [REASONING] = read_reasoning,
-        [ANSWER] = read_answer,
-        [CONTENT] = read_content,
-        [BEFORE_OBJECT] = read_before_object,
-        [OBJECT] = read_object,
-        [AFTER_OBJECT] = read_after_object,
+static bool parse_after_call_json(ls_reply_parser *parser) {
+    bool is_tagged = parser->format.tool_calls == LS_TOOL_CALLS_HERMES;
+    const char *terminator = is_tagged ? CALL_CLOSE : ";";
+    skip_spaces(parser);
+    tag_match found = match_tag(parser, terminator);
+    if (found == NEEDS_MORE_TEXT)
+        return false;
+    if (found == MATCH && is_tagged) {
+        emit_calls(parser, strlen(terminator));
+    } else if (found == MATCH) {
+        parser->scanned += strlen(terminator);
+        parser->state = BEFORE_CALL_JSON;
+    } else if (ls_begins_with(ls_span_of(terminator), unscanned(parser))) {
+        emit_calls(parser, unscanned(parser).bytes); /* the reply ends before the terminator does */
+    } else {
+        fall_back_to_content(parser);
+    }
+    return true;
+}
+
+void ls_reply_parser_push(ls_reply_parser *parser, const char *text, size_t bytes, bool last) {
+    static bool (*const handlers[])(ls_reply_parser *) = {
+        [REPLY_START] = parse_reply_start,           [IN_REASONING] = parse_reasoning,
+        [ANSWER_START] = parse_answer_start,         [IN_CONTENT] = parse_content,
+        [BEFORE_CALL_JSON] = parse_before_call_json, [IN_CALL_JSON] = parse_call_json,
+        [AFTER_CALL_JSON] = parse_after_call_json,
     };
-    if (text.bytes)
-        ls_append(&reply->text, text);
-    reply->is_last = last;
-    while (steps[reply->stage](reply))
-        ;
-    if (reply->given == reply->text.bytes)
-        reply->given = reply->read = reply->text.bytes = 0;
+    if (bytes)
+        ls_append(&parser->text, (ls_span){text, bytes});
+    parser->at_end = last;
+    bool changed_state = true;
+    while (changed_state)
+        changed_state = handlers[parser->state](parser);
+    if (parser->emitted == parser->text.bytes) { /* nothing is held back: reuse the buffer */
+        parser->text.bytes = 0;
+        parser->emitted = 0;
+        parser->scanned = 0;
+    }
 }
 
-ls_reply *ls_reply_create(ls_reply_form form, void (*take)(void *context, const ls_reply_part *),
-                          void *context) {
-    ls_reply *reply = ls_alloc(1, sizeof *reply);
-    *reply = (ls_reply){.form = form, .take = take, .context = context, .calls = json_array()};
-    reply->stage = form.is_reasoning ? REASONING : form.may_reason ? OPENING : ANSWER;
-    reply->follows_markup = form.is_reasoning;
-    return reply;
+ls_reply_parser *ls_reply_parser_create(ls_reply_format format,
+                                        void (*on_part)(void *context, const ls_reply_part *part),
+                                        void *context) {
+    ls_reply_parser *parser = ls_alloc(1, sizeof *parser);
+    *parser = (ls_reply_parser){.format = format,
+                                .on_part = on_part,
+                                .context = context,
+                                .state = ANSWER_START,
+                                .follows_markup = format.starts_in_reasoning,
+                                .pending_calls = json_array()};
+    if (format.starts_in_reasoning)
+        parser->state = IN_REASONING;
+    else if (format.may_reason)
+        parser->state = REPLY_START;
+    return parser;
 }
 
-void ls_reply_destroy(ls_reply *reply) {
-    if (!reply)
+void ls_reply_parser_destroy(ls_reply_parser *parser) {
+    if (!parser)
         return;
-    json_decref(reply->calls);
-    free(reply->text.text);
-    free(reply);
+    json_decref(parser->pending_calls);
+    free(parser->text.text);
+    free(parser);
 }

@@ -1,4 +1,4 @@
-#include "launch/serve/access.h"
+#include "launch/serve/listener.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/span.h"
 #include "launch/cli/input.h"
-#include "text/span.h"
 
 static ls_span trimmed(ls_span text) {
     while (text.bytes > 0 && isblank((unsigned char)text.text[0]))
@@ -26,20 +26,23 @@ static bool is_one_word(ls_span text) {
     return true;
 }
 
-static bool read_keys(const char *path, entrance *self, ls_error *error) {
+/* Reads a file with one key on each line, and keeps only the keys' SHA-256 digests. */
+static bool read_keys(const char *path, listener *self, ls_error *error) {
     input file;
     bool ok = read_input(path, &file, error);
-    self->digests = ls_alloc(file.count, sizeof *self->digests);
+    self->key_digests = ls_alloc(file.count, sizeof *self->key_digests);
     for (const input_line *line = file.lines; ok && line < file.lines + file.count; line++) {
         ls_span key = trimmed((ls_span){line->text, line->bytes});
         if (key.text[0] == '#')
             continue;
         ok = is_one_word(key) ||
-             ls_fail(error, "%s, line %zu: a key is one word of ASCII", path, line->number);
-        SHA256((const unsigned char *)key.text, key.bytes, self->digests[self->key_count++]);
+             ls_fail(error, "%s, line %zu: a key must be printable ASCII without spaces", path,
+                     line->number);
+        SHA256((const unsigned char *)key.text, key.bytes, self->key_digests[self->key_count++]);
     }
     free_input(&file);
-    return ok && (self->key_count > 0 || ls_fail(error, "%s has no key", path));
+    return ok &&
+           (self->key_count > 0 || ls_fail(error, "%s has no keys; put one on each line", path));
 }
 
 static bool is_loopback(const struct sockaddr *address) {
@@ -48,7 +51,8 @@ static bool is_loopback(const struct sockaddr *address) {
     return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
 }
 
-static bool bind_socket(const options *given, const struct addrinfo *address, entrance *self,
+/* Binds the socket, and sets the listener's URL from the port that it actually got. */
+static bool bind_socket(const options *given, const struct addrinfo *address, listener *self,
                         ls_error *error) {
     if (self->local_only && !is_loopback(address->ai_addr))
         return ls_fail(error,
@@ -58,8 +62,8 @@ static bool bind_socket(const options *given, const struct addrinfo *address, en
     const int on = 1;
     struct sockaddr_storage bound;
     socklen_t bytes = sizeof bound;
-    int fd = self->socket_fd =
-        socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    self->socket_fd = fd;
     /* Connections inherit TCP_NODELAY, without which a token could wait 40 ms. */
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0 ||
@@ -75,8 +79,8 @@ static bool bind_socket(const options *given, const struct addrinfo *address, en
     return true;
 }
 
-bool open_entrance(const options *given, entrance *opened, ls_error *error) {
-    *opened = (entrance){.socket_fd = -1, .local_only = !given->key_file && !given->no_key};
+bool open_listener(const options *given, listener *opened, ls_error *error) {
+    *opened = (listener){.socket_fd = -1, .local_only = !given->key_file && !given->no_key};
     if (given->key_file && !read_keys(given->key_file, opened, error))
         return false;
     char port[8];
@@ -91,13 +95,14 @@ bool open_entrance(const options *given, entrance *opened, ls_error *error) {
     return ok;
 }
 
-void free_entrance(entrance *self) {
+void free_listener(listener *self) {
     if (self->socket_fd >= 0)
         close(self->socket_fd);
-    free((void *)self->digests);
+    free((void *)self->key_digests);
 }
 
-/* A browser on this machine would let any site post to the loopback address, but names the site. */
+/* Tells whether an Origin header names a web site other than localhost. A browser on this machine
+ * lets any site post to the loopback address, but it names that site in the header. */
 static bool is_web_site(const char *origin) {
     if (!origin || (strncasecmp(origin, "http", 4) != 0 && strcmp(origin, "null") != 0))
         return false;
@@ -110,8 +115,9 @@ static bool is_web_site(const char *origin) {
     return !local;
 }
 
-/* Comparing digests hides the keys' lengths too. */
-static int find_key(const entrance *self, const char *authorization) {
+/* Returns the index of the key in an Authorization header, or -1. It compares with every key's
+ * digest in constant time, so that timing reveals neither a key nor its length. */
+static int find_key(const listener *self, const char *authorization) {
     static const char scheme[] = "Bearer ";
     if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
         return -1;
@@ -120,19 +126,22 @@ static int find_key(const entrance *self, const char *authorization) {
     SHA256((const unsigned char *)key.text, key.bytes, digest);
     int found = -1;
     for (size_t i = 0; i < self->key_count; i++)
-        found = CRYPTO_memcmp(digest, self->digests[i], sizeof digest) == 0 ? (int)i : found;
+        found = CRYPTO_memcmp(digest, self->key_digests[i], sizeof digest) == 0 ? (int)i : found;
     return found;
 }
 
-int admit(const entrance *self, http_call *call) {
-    struct evkeyvalq *headers = evhttp_request_get_input_headers(http_request(call));
+int authorise(const listener *self, http_connection *connection) {
+    struct evkeyvalq *headers = evhttp_request_get_input_headers(http_request(connection));
     if (self->local_only && is_web_site(evhttp_find_header(headers, "Origin"))) {
-        http_refuse(call, HTTP_FORBIDDEN, "a server without keys takes no requests from web sites");
+        http_send_error(connection, HTTP_FORBIDDEN,
+                        "requests from web sites are refused unless the server has --api-key-file "
+                        "or --no-api-key");
         return -1;
     }
     int key =
         self->key_count > 0 ? find_key(self, evhttp_find_header(headers, "Authorization")) : 0;
     if (key < 0)
-        http_refuse(call, HTTP_UNAUTHORIZED, "send a valid key as \"Authorization: Bearer KEY\"");
+        http_send_error(connection, HTTP_UNAUTHORIZED,
+                        "send a valid key as \"Authorization: Bearer KEY\"");
     return key;
 }

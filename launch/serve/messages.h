@@ -1,0 +1,67 @@
+/* The messages that the server's threads send each other, and the FIFO queues that carry them. */
+#ifndef LOCKSTEP_LAUNCH_SERVE_MESSAGES_H
+#define LOCKSTEP_LAUNCH_SERVE_MESSAGES_H
+
+#include <event2/event.h>
+#include <pthread.h>
+#include <sys/queue.h>
+
+#include "lockstep/lockstep.h"
+
+typedef enum {
+    /* To a worker. */
+    PARSE_BODY,     /* parse and tokenize the request's body */
+    BUILD_RESPONSE, /* serialise a finished request's response, which is not streamed */
+    /* To the engine loop. */
+    SUBMIT_REQUEST,
+    /* To a worker or the engine loop. */
+    STOP_THREAD,
+    /* To the event loop. */
+    REQUEST_ACCEPTED, /* the engine has queued the request */
+    ENGINE_EVENT,
+    REQUEST_RETURNED, /* the sender has finished with the request, and will not touch it again */
+    ENGINE_COUNTERS,
+    FATAL_ERROR, /* the process is about to exit */
+} message_kind;
+
+/* The thread that takes a message from a queue frees it. */
+typedef struct thread_message {
+    message_kind kind;
+    struct request_state *request; /* NULL for STOP_THREAD, ENGINE_COUNTERS and FATAL_ERROR */
+    int prompt;                    /* which of the request's prompts an ENGINE_EVENT belongs to */
+    union {
+        ls_event event;
+        ls_counters counters;
+    };
+    STAILQ_ENTRY(thread_message) link;
+    ls_candidate payload[]; /* a copy of the event's top logprobs, followed by its text */
+} thread_message;
+
+/* Messages that one thread holds, so without a lock. */
+typedef STAILQ_HEAD(message_list, thread_message) message_list;
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t not_empty;
+    message_list messages;
+    struct event *wake_up; /* activated by each send, if the reader is an event loop; or NULL */
+} message_queue;
+
+/* Appends a new message with room for `payload_bytes` to a list, and returns it. */
+thread_message *append_message(message_list *list, message_kind kind, struct request_state *request,
+                               size_t payload_bytes);
+/* Removes and returns the list's first message, or returns NULL if the list is empty. */
+thread_message *pop_message(message_list *list);
+
+void init_queue(message_queue *queue, struct event *wake_up);
+
+void send_message(message_queue *queue, message_kind kind, struct request_state *request);
+/* Moves all of the list's messages to the queue at once. */
+void send_messages(message_queue *queue, message_list *list);
+/* Takes the queue's first message, and waits for one if need be. */
+thread_message *receive_message(message_queue *queue);
+/* Moves all queued messages to the end of the list. With `wait`, it first waits for at least one.
+ */
+void receive_messages(message_queue *queue, message_list *list, bool wait);
+
+#endif

@@ -1,0 +1,107 @@
+/* The public tokenizer and chat calls that only convert their arguments: from folders, C strings
+ * and JSON text to the buffers and Jansson values that the rest of text/ works with. */
+#include <stdlib.h>
+
+#include "base/fields.h"
+#include "text/chat/chat.h"
+#include "text/output/reply.h"
+#include "text/tokenizer/decoder.h"
+
+ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error) {
+    char *path = ls_format("%s/tokenizer.json", folder);
+    ls_tokenizer *tokenizer = NULL;
+    if (ls_file_exists(folder, "tokenizer.json"))
+        tokenizer = ls_tokenizer_load(path, error);
+    else
+        ls_error_set(error, "text needs %s, which does not exist; give token ids instead", path);
+    free(path);
+    return tokenizer;
+}
+
+/* Turns a buffer into a terminated string that the caller frees. `bytes` may be NULL. */
+static char *to_c_string(ls_buffer buffer, size_t *bytes) {
+    *ls_room(&buffer, 1) = '\0';
+    if (bytes)
+        *bytes = buffer.bytes;
+    return buffer.text;
+}
+
+char *ls_tokenizer_text(const ls_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                        size_t *bytes, ls_error *error) {
+    ls_buffer text = {0};
+    if (!ls_tokenizer_detokenize(tokenizer, ids, count, &text, error))
+        return NULL;
+    return to_c_string(text, bytes);
+}
+
+char *ls_tokenizer_bytes(const ls_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                         bool skip_special, size_t *bytes) {
+    ls_buffer raw = {0};
+    for (size_t i = 0; i < count; i++) {
+        if (skip_special)
+            ls_tokenizer_decode(tokenizer, ids[i], &raw);
+        else
+            ls_tokenizer_spell(tokenizer, ids[i], &raw);
+    }
+    return to_c_string(raw, bytes);
+}
+
+/* Appends the conversation's prompt to `tokens`, and on success sets `format` unless it is NULL. */
+static bool build_prompt(const ls_chat *chat, const ls_conversation *conversation,
+                         ls_tokens *tokens, ls_reply_format *format, ls_error *error) {
+    ls_buffer prompt = {0};
+    bool ok = ls_chat_encode(chat, conversation, &prompt, tokens, error);
+    if (ok && format) {
+        bool with_tools = json_array_size(conversation->tools) > 0;
+        *format = ls_detect_reply_format(ls_chat_source(chat, with_tools), ls_contents(&prompt));
+        if (!with_tools)
+            format->tool_calls = LS_TOOL_CALLS_NONE;
+    }
+    free(prompt.text);
+    return ok;
+}
+
+bool ls_chat_prompt(const ls_chat *chat, const ls_message *messages, size_t count,
+                    ls_tokens *tokens, ls_error *error) {
+    ls_conversation conversation = {.messages = json_array(), .add_generation_prompt = true};
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++) {
+        json_t *message =
+            json_pack("{s:s, s:s}", "role", messages[i].role, "content", messages[i].content);
+        if (json_array_append_new(conversation.messages, message) != 0)
+            ok = ls_fail(error, "message %zu needs a role and a content in UTF-8", i);
+    }
+    ok = ok && build_prompt(chat, &conversation, tokens, NULL, error);
+    json_decref(conversation.messages);
+    return ok;
+}
+
+/* Parses one JSON text of an ls_chat_request into `*value`, which stays NULL if the text is. */
+static bool parse_member(const char *name, const char *text, json_t **value, ls_error *error) {
+    if (!text)
+        return true;
+    json_error_t problem;
+    *value = json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
+    return *value || ls_fail(error, "%s is not valid JSON: %s (line %d, column %d)", name,
+                             problem.text, problem.line, problem.column);
+}
+
+bool ls_chat_build_prompt(const ls_chat *chat, const ls_chat_request *request, ls_tokens *tokens,
+                          ls_reply_format *format, ls_error *error) {
+    ls_conversation conversation = {.add_generation_prompt = request->add_generation_prompt,
+                                    .continue_final_message = request->continue_final_message};
+    bool ok =
+        parse_member("messages_json", request->messages_json, &conversation.messages, error) &&
+        parse_member("tools_json", request->tools_json, &conversation.tools, error) &&
+        parse_member("variables_json", request->variables_json, &conversation.variables, error) &&
+        build_prompt(chat, &conversation, tokens, format, error);
+    json_decref(conversation.messages);
+    json_decref(conversation.tools);
+    json_decref(conversation.variables);
+    return ok;
+}
+
+bool ls_chat_mentions(const ls_chat *chat, bool with_tools, const char *name) {
+    ls_span source = ls_chat_source(chat, with_tools);
+    return memmem(source.text, source.bytes, name, strlen(name)) != NULL;
+}
