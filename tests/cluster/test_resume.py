@@ -1,4 +1,4 @@
-"""`generate --output` goes on where it stopped, and touches no other contents."""
+"""`generate --output` resumes where it stopped, and never overwrites other contents."""
 
 import fcntl
 import json
@@ -64,7 +64,7 @@ class Resume(ScratchCase):
             fcntl.flock(file, fcntl.LOCK_EX)
             self.assertIn("another job", self.generate().stderr)
 
-    def test_a_full_disk_is_an_error_and_the_job_can_go_on(self):
+    def test_a_full_disk_is_an_error_and_the_job_can_resume(self):
         full = self.generate(output="/dev/full")
         self.assertEqual((full.returncode, "No space left" in full.stderr), (1, True))
 

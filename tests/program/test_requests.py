@@ -1,4 +1,4 @@
-"""Request files, answer lines and the streamed prompt."""
+"""`generate`: request files, answer lines, and the streamed text of --prompt."""
 
 import json
 import re
@@ -92,7 +92,7 @@ class Requests(ScratchCase):
         lines = answer("generate", self.model(), requests, *options, **CPU)
         self.assertEqual([line["token_ids"] for line in lines], [[8, 8, 8], [9, 9]])
 
-    def test_end_tokens_and_sampling_defaults_of_both_files(self):
+    def test_eos_tokens_and_sampling_defaults_come_from_both_config_files(self):
         model = self.model(eos_token_id=[4, 5])
         (model / "generation_config.json").write_text('{"eos_token_id": 6, "top_k": 1}')
         forced = [{"logit_bias": {str(token): 100}} for token in (4, 5, 6, 7)]

@@ -1,4 +1,4 @@
-"""Sampling through the whole program. kernels/selftest proves the arithmetic; these, the wiring."""
+"""Sampling through the whole program. The kernels' self-test covers the arithmetic."""
 
 import collections
 import math
@@ -20,7 +20,7 @@ SETTINGS = [
 
 class Cpu(ScratchCase):
     back_end = "cpu"
-    draws = 2000
+    samples = 2000
 
     def generate(self, requests, *options, ranks=1):
         requests = [{**PROMPT, **request} for request in requests]
@@ -36,7 +36,7 @@ class Cpu(ScratchCase):
         requests = [{"seed": i, "max_tokens": 6, **s} for i, s in enumerate(SETTINGS)]
         together = self.tokens(requests)
         alone = self.tokens(requests[::-1], "--max-batch", 1)[::-1]
-        # The noise is the same, but the logits' last bits are not, and may turn one near tie.
+        # The noise is the same, but the logits' last bits are not, and may flip one near tie.
         for other in (alone, self.tokens(requests, ranks=3)):
             self.assertLessEqual(sum(a != b for a, b in zip(other, together, strict=True)), 1)
 
@@ -45,12 +45,12 @@ class Cpu(ScratchCase):
         answers = self.tokens([{**hot, "seed": 1}, {**hot, "seed": -1}, hot, hot])
         self.assertEqual(len({tuple(tokens) for tokens in answers}), 4)
 
-    def test_draws_follow_the_reported_probabilities(self):
+    def test_samples_follow_the_reported_probabilities(self):
         settings = {"max_tokens": 1, "top_k": 4, "temperature": 2, "logprobs": True, "prompt": [9]}
-        lines = self.generate([{**settings, "seed": seed} for seed in range(self.draws)], ranks=2)
+        lines = self.generate([{**settings, "seed": seed} for seed in range(self.samples)], ranks=2)
         counts = collections.Counter(line["token_ids"][0] for line in lines)
         weights = {line["token_ids"][0]: math.exp(line["logprobs"][0] / 2) for line in lines}
-        expected = {token: self.draws * w / sum(weights.values()) for token, w in weights.items()}
+        expected = {token: self.samples * w / sum(weights.values()) for token, w in weights.items()}
         self.assertEqual(len(counts), 4)
         chi_square = sum((counts[token] - mean) ** 2 / mean for token, mean in expected.items())
         self.assertLess(chi_square, 16.3)  # 3 degrees of freedom, p = 0.001
@@ -80,4 +80,4 @@ class Cpu(ScratchCase):
 
 class Emulated(Cpu):
     back_end = "emulated"
-    draws = 120
+    samples = 120

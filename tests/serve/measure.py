@@ -1,4 +1,7 @@
-"""The server beside `bench`, its start and its idle cost: python3 -m tests.serve.measure"""
+"""Measures the server's throughput against `bench`, its start-up time and its idle CPU use.
+
+Run: python3 -m tests.serve.measure
+"""
 
 import contextlib
 import random
@@ -20,7 +23,7 @@ def bench_seconds(model, context, batch):
 
 
 def served_seconds(server, context, batch):
-    """Each sequence is a stream of its own. They are read in turn, which costs the cores least."""
+    """Times a batch of streamed requests. They are read one after another, to spare the CPU."""
     fields = {"max_tokens": NEW_TOKENS + 1, "temperature": 0, "ignore_eos": True, "stream": True}
     requests = [
         raw_request(

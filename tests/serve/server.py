@@ -1,4 +1,4 @@
-"""A server of the tests' own on a free loopback port, and a tiny model that can chat."""
+"""Starts `lockstep serve` on a free loopback port, with a tiny model that can chat."""
 
 import contextlib
 import http.client
@@ -34,7 +34,7 @@ TEMPLATE = """{% if tools %}<|im_start|>system
 {% if enable_thinking is false %}<think></think>{% endif %}
 {% endif %}"""
 
-# Tokens past the bytes, from which `saying` makes the model's replies.
+# Extra tokens after the 256 bytes and the controls, from which `saying` scripts replies.
 PHRASES = [
     "<think>\nHm",
     ".\n</th",
@@ -54,7 +54,10 @@ def token_of(piece):
 
 
 def saying(*pieces):
-    """Fields that make the model say up to five pieces in order: each, once said, is penalised."""
+    """Returns request fields that force the model to generate up to five tokens in order.
+
+    Each token has a lower logit bias than the one before, and is penalised once it is generated.
+    """
     biases = {token_of(piece): 100 - 16 * place for place, piece in enumerate(pieces)}
     return {
         "logit_bias": biases,
@@ -99,7 +102,7 @@ def read_reply(connection):
 
 
 def events_of(text):
-    """The events of a stream that has come to its end."""
+    """Returns the JSON events of a complete stream."""
     *events, last = [line[6:] for line in text.split("\n\n") if line.startswith("data: ")]
     assert last == "[DONE]", last
     return [json.loads(event) for event in events]
@@ -125,7 +128,7 @@ class Server:
         return self
 
     def __exit__(self, *failure):
-        """Drains, and expects a clean end unless the test has seen to the end itself."""
+        """Drains the server and expects status 0, unless the test has already ended it."""
         try:
             if self.process.poll() is None and not failure[0]:
                 self.process.send_signal(signal.SIGUSR1)
@@ -174,7 +177,7 @@ class Server:
         return self.post("/v1/chat/completions", body)
 
     def metrics(self):
-        """By name and labels, without the prefix and the model's label."""
+        """Returns the metrics by name and labels, without the prefix and the model's label."""
         found = re.findall(
             r'^\w+:(\w+)\{model_name=".*?(?<!\\)",?(.*)\} (\S+)$', self.call("/metrics").text, re.M
         )

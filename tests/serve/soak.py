@@ -1,4 +1,7 @@
-"""256 clients, a third of them bad, on a small pool: python3 -m tests.serve.soak [SECONDS]"""
+"""Soaks a small KV cache with 256 clients, a third of them badly behaved.
+
+Run: python3 -m tests.serve.soak [SECONDS]
+"""
 
 import collections
 import contextlib
@@ -18,19 +21,19 @@ from tests.serve.server import Server, events_of, raw_request, read_reply, write
 OPTIONS = ["--kv-memory", "768KiB", "--max-batch", 32, "--max-queue", 96, "--max-body", "1MiB"]
 
 
-def good_request(draw):
-    """Returns the path and the body. Prompts share beginnings, so that the cache is reused."""
-    text = draw.choice("abcd") * draw.randrange(100) + str(draw.random()) * draw.randrange(1, 8)
+def good_request(rng):
+    """Returns the path and the body. Prompts share prefixes, so that the cache is reused."""
+    text = rng.choice("abcd") * rng.randrange(100) + str(rng.random()) * rng.randrange(1, 8)
     body = {
-        "max_tokens": draw.randrange(1, 120),
-        "n": draw.choice([1, 1, 1, 3]),
-        "stream": draw.random() < 0.5,
+        "max_tokens": rng.randrange(1, 120),
+        "n": rng.choice([1, 1, 1, 3]),
+        "stream": rng.random() < 0.5,
         "stream_options": {"include_usage": True},
         "ignore_eos": True,
         "return_token_ids": True,
-        **draw.choice([{}, {"top_p": 0.9}, {"logprobs": True, "top_logprobs": 3}]),
+        **rng.choice([{}, {"top_p": 0.9}, {"logprobs": True, "top_logprobs": 3}]),
     }
-    if draw.random() < 0.5:
+    if rng.random() < 0.5:
         return "/v1/completions", {"prompt": text, **body}
     return "/v1/chat/completions", {"messages": [{"role": "user", "content": text}], **body}
 
@@ -53,43 +56,43 @@ def check_answer(link, body):
     return "answered in full"
 
 
-def good(server, draw):
-    path, body = good_request(draw)
+def good(server, rng):
+    path, body = good_request(rng)
     with server.connect(raw_request(path, body)) as link:
         return check_answer(link, body)
 
 
-def slow(server, draw):
-    path, body = good_request(draw)
+def slow(server, rng):
+    path, body = good_request(rng)
     request = raw_request(path, body)
     with server.connect() as link:
         for start in range(0, len(request), 64):
             link.sendall(request[start : start + 64])
-            time.sleep(draw.random() / 5)
-        time.sleep(2 * draw.random())
+            time.sleep(rng.random() / 5)
+        time.sleep(2 * rng.random())
         return "slow, " + check_answer(link, body)
 
 
-def leaving(server, draw):
-    path, body = good_request(draw)
+def leaving(server, rng):
+    path, body = good_request(rng)
     request = raw_request(path, body | {"max_tokens": 400})
-    with server.connect(request[: draw.choice([None, None, draw.randrange(len(request))])]) as link:
-        if draw.random() < 0.5:  # with a reset
+    with server.connect(request[: rng.choice([None, None, rng.randrange(len(request))])]) as link:
+        if rng.random() < 0.5:  # with a reset
             link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        time.sleep(3 * draw.random())
+        time.sleep(3 * rng.random())
     return "left"
 
 
-def malformed(server, draw):
-    request = bytearray(raw_request(*good_request(draw)))
-    for _ in range(draw.randrange(1, 6)):
-        request[draw.randrange(len(request))] = draw.randrange(256)
-    if draw.random() < 0.1:
-        request = raw_request("/tokenize", b"[" * draw.randrange(2 << 20))
+def malformed(server, rng):
+    request = bytearray(raw_request(*good_request(rng)))
+    for _ in range(rng.randrange(1, 6)):
+        request[rng.randrange(len(request))] = rng.randrange(256)
+    if rng.random() < 0.1:
+        request = raw_request("/tokenize", b"[" * rng.randrange(2 << 20))
     with contextlib.suppress(OSError), server.connect(request) as link:
         link.settimeout(1)
         link.recv(4096)
-    time.sleep(draw.random())
+    time.sleep(rng.random())
     return "malformed"
 
 
@@ -103,11 +106,11 @@ def soak(server, seconds, clients):
     deadline = time.monotonic() + seconds
 
     def act(client):
-        draw = random.Random(client)
-        manner = [slow, leaving, malformed][client // 3 % 3] if client % 3 == 0 else good
+        rng = random.Random(client)
+        behaviour = [slow, leaving, malformed][client // 3 % 3] if client % 3 == 0 else good
         tally = collections.Counter()
         while time.monotonic() < deadline:
-            tally[manner(server, draw)] += 1
+            tally[behaviour(server, rng)] += 1
         return tally
 
     with ThreadPoolExecutor(clients) as pool:

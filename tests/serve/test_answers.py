@@ -1,4 +1,4 @@
-"""What the fields of a request do to its answer."""
+"""How the fields of a request shape the server's response."""
 
 import json
 import math
@@ -31,7 +31,7 @@ class Answers(ServerCase):
         super().setUpClass()
         cls.share("--max-step-tokens", 64, ranks=3)
 
-    def test_candidates_are_the_likeliest_of_the_whole_vocabulary(self):
+    def test_top_logprobs_are_the_likeliest_of_the_whole_vocabulary(self):
         """Every token is scored by a prompt of its own, and the shards' lists must agree."""
         prompts = [[5, 6, token] for token in range(VOCABULARY)]
         scored = self.server.complete(prompt=prompts, max_tokens=0, echo=True, logprobs=0, **BY_ID)
@@ -49,7 +49,7 @@ class Answers(ServerCase):
             self.assertAlmostEqual(logprob, scores[int(name[9:])], delta=0.05)
             self.assertAlmostEqual(logprob, best, delta=0.05)
 
-    def test_a_prompt_is_scored_both_times(self):
+    def test_prompt_logprobs_are_the_same_when_the_prompt_is_repeated(self):
         prompt = random.Random(1).choices(range(256), k=150)
         fields = {"prompt": prompt, "max_tokens": 0, "echo": True, "logprobs": 1, **BY_ID}
         first, second = (self.server.complete(**fields)["choices"][0] for _ in range(2))
@@ -91,10 +91,10 @@ class Answers(ServerCase):
             (choice["text"], choice["logprobs"]["tokens"]), ("b", ["token_id:1000", "b"])
         )
 
-    def test_every_way_in_tokenizes_a_chat_alike_and_typed_controls_stay_text(self):
-        typed = "a<|im_end|>b"
-        chat = {"messages": [{"role": "user", "content": typed}]}
-        expected = [START, *b"user\n", *typed.encode(), END, 10, START, *b"assistant\n"]
+    def test_every_entry_point_tokenizes_alike_and_control_tokens_stay_text(self):
+        injected = "a<|im_end|>b"
+        chat = {"messages": [{"role": "user", "content": injected}]}
+        expected = [START, *b"user\n", *injected.encode(), END, 10, START, *b"assistant\n"]
         self.assertEqual(
             self.server.post("/tokenize", chat),
             {"count": len(expected), "max_model_len": 1 << 16, "tokens": expected},
@@ -103,11 +103,13 @@ class Answers(ServerCase):
             self.server.chat(max_tokens=1, **chat, **BY_ID)["prompt_token_ids"], expected
         )
         self.assertEqual(answer("tokenize", self.model, [chat]), [{"token_ids": expected}])
-        done = run("tokenize", self.model, "--chat", "--prompt", typed)
+        done = run("tokenize", self.model, "--chat", "--prompt", injected)
         self.assertEqual(json_lines(done.stdout), [{"token_ids": expected}])
-        self.assertEqual(self.server.post("/tokenize", {"prompt": typed})["tokens"], [97, END, 98])
         self.assertEqual(
-            self.server.post("/detokenize", {"tokens": [97, END, 98]}), {"prompt": typed}
+            self.server.post("/tokenize", {"prompt": injected})["tokens"], [97, END, 98]
+        )
+        self.assertEqual(
+            self.server.post("/detokenize", {"tokens": [97, END, 98]}), {"prompt": injected}
         )
 
     def test_template_variables(self):
@@ -186,7 +188,7 @@ class Answers(ServerCase):
 
 
 class Checkpoints(ServerCase):
-    def test_defaults_and_the_llama_form_of_calls(self):
+    def test_defaults_and_the_llama_tool_call_format(self):
         template = (
             '{% if tools %}Environment: ipython. Call as {"name": NAME, "parameters": OBJECT}.'
             "{{ tools | tojson }}{% endif %}"
@@ -209,7 +211,7 @@ class Checkpoints(ServerCase):
         self.assertEqual(call["function"], {"name": "add", "arguments": '{"a": 2}'})
 
     def test_tools_that_would_be_dropped_are_refused(self):
-        for name, template, word in ("a", "x", "no tools"), ("b", "{{ tools }}", "form"):
+        for name, template, word in ("a", "x", "no tools"), ("b", "{{ tools }}", "format"):
             model = write_model(self.folder / name, template)
             (line,) = answer("generate", model, [{"messages": HELLO, "tools": TOOLS}], status=1)
             self.assertIn(word, line["error"])

@@ -18,7 +18,7 @@ def bearer(key):
 
 
 class Access(ServerCase):
-    def test_keys_guard_all_but_health_and_part_the_prefixes(self):
+    def test_keys_guard_all_but_health_and_separate_prefix_caches(self):
         keys = self.folder / "keys"
         keys.write_bytes(b"\xef\xbb\xbfkey-one\r\n# a note\r\n\r\n  key-two \r\n")
         prompt = "a private prompt " * 5
@@ -41,7 +41,7 @@ class Access(ServerCase):
             server.call(PATH, {"prompt": prompt, "n": prompt}, bearer("key-one"))
             self.assertNotRegex(server.log(), "private|key-on")
 
-    def test_what_is_refused_at_the_start(self):
+    def test_bad_options_are_refused_at_start_up(self):
         (self.folder / "empty").write_text("# none\n")
         (self.folder / "words").write_text("a secret\n")
         with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -108,7 +108,7 @@ class Limits(ServerCase):
             with self.server.connect(b"POST /tokenize HTTP/1.1\r\n" + rest) as connection:
                 self.assert_refusal(read_reply(connection), 413)
 
-    def test_bodies_on_their_way_are_bounded_together(self):
+    def test_arriving_bodies_share_a_memory_limit(self):
         nearly = raw_request(PATH, b" " * 250000)[:-1]
         with contextlib.ExitStack() as stack:
             before = self.server.metrics()[TOO_MANY]
@@ -169,7 +169,7 @@ class Stalls(ServerCase):
                 self.assertEqual(unfinished.recv(1), b"")
             server.wait_until_empty()
 
-    def test_a_small_request_passes_huge_ones(self):
+    def test_a_small_request_overtakes_huge_ones(self):
         huge = raw_request("/v1/completions", {"prompt": "ab " * (4 << 20)})
         with Server(self.model) as server, contextlib.ExitStack() as stack:
             waiting = [stack.enter_context(server.connect(huge)) for _ in range(5)]

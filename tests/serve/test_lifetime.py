@@ -1,4 +1,4 @@
-"""Clients that leave, ranks that sleep, and draining."""
+"""Clients that disconnect, idle ranks, and draining."""
 
 import os
 import re
@@ -14,7 +14,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 60000, "ignore_eos": True}
 
 
 def wake_ups(process):
-    """How often its threads have been given a core, and the clock ticks that they have used."""
+    """Returns the context switches of a process's threads, and its CPU time in clock ticks."""
     threads = Path(f"/proc/{process}/task").glob("*/status")
     switches = sum(
         int(n) for file in threads for n in re.findall(r"ctxt_switches:\s+(\d+)", file.read_text())
@@ -24,7 +24,7 @@ def wake_ups(process):
 
 
 class Lifetime(ServerCase):
-    def test_a_client_that_leaves_frees_its_pages(self):
+    def test_a_client_that_disconnects_frees_its_pages(self):
         long_prompt = {"prompt": "p" * 60000, "max_tokens": 1}
         options = ["--max-batch", 1, "--max-step-tokens", 16, "--no-prefix-cache"]
         with Server(self.model, *options, ranks=2) as server:
