@@ -1,11 +1,13 @@
-/* `bench`: warms up, repeats and profiles each cell of contexts and batches. */
+/* The `bench` command. Each pair of a context and a batch size is one workload, which is warmed up,
+ * timed several times, profiled, and printed as a row. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/host.h"
 #include "base/numbers.h"
 #include "engine/config/config.h"
-#include "launch/bench/rows.h"
+#include "launch/bench/print.h"
+#include "launch/bench/row.h"
 #include "launch/cli/output.h"
 #include "launch/commands.h"
 #include "launch/job.h"
@@ -16,119 +18,158 @@ typedef struct {
     const ls_group *group;
     const options *given;
     ls_engine *engine;
-    uint64_t trials; /* each has prompts of its own, so that it starts cold */
+    uint64_t trial_count; /* seeds the prompts */
 } bench;
 
-static bool try_cell(bench *self, cell shape, ls_trial how, trial_result *result, ls_error *error) {
-    return run_trial(self->group, self->engine, shape, how, ls_mix(++self->trials), result, error);
+/* Runs a trial with prompts that no earlier one had, so that the prefix cache has none of them. */
+static bool run_with_new_prompts(bench *self, workload work, ls_trial mode, trial_result *result,
+                                 ls_error *error) {
+    self->trial_count++;
+    return run_trial(self->group, self->engine, work, mode, ls_mix(self->trial_count), result,
+                     error);
 }
 
-static bool repeat_cell(bench *self, cell shape, repeat *run, ls_error *error) {
-    ls_trial how = {.prefill_first = shape.rate_per_s == 0,
-                    .hollow_prefill = self->given->decode_only};
-    if (!try_cell(self, shape, how, &run->trial, error))
+/* Times the workload once. With --cached-prefix it then times a prefill of the same prompts, which
+ * are now in the prefix cache. Last, it measures the hardware's peak rates for the roofline. */
+static bool measure_repeat(bench *self, workload work, repeat_result *repeat, ls_error *error) {
+    ls_trial mode = {.prefill_first = !is_serving_load(&work),
+                     .hollow_prefill = self->given->decode_only};
+    if (!run_with_new_prompts(self, work, mode, &repeat->trial, error))
         return false;
-    trial_result again = {.prefill_s = NAN};
-    shape.new_tokens = 0;
-    if (self->given->cached_prefix &&
-        !run_trial(self->group, self->engine, shape, how, ls_mix(self->trials), &again, error))
-        return false;
-    run->cached_prefill_s = again.prefill_s;
-    if (!ls_engine_measure_rates(self->engine, &run->rate, error))
+    repeat->cached_prefill_s = NAN;
+    if (self->given->cached_prefix) {
+        trial_result cached;
+        uint64_t same_seed = ls_mix(self->trial_count);
+        work.new_tokens = 0;
+        if (!run_trial(self->group, self->engine, work, mode, same_seed, &cached, error))
+            return false;
+        repeat->cached_prefill_s = cached.prefill_s;
+    }
+    if (!ls_engine_measure_rates(self->engine, &repeat->peak_rates, error))
         ls_group_abort(self->group, error);
     return true;
 }
 
-/* Touches the cell's pages, records its graphs, and has the libraries load what a prefill needs. */
-static bool warm_up(bench *self, cell shape, ls_error *error) {
+/* A short real prefill makes the libraries load their kernels. Then a few decode steps after a
+ * dummy prefill touch the workload's KV pages and capture its CUDA graphs. */
+static bool warm_up(bench *self, workload work, ls_error *error) {
     trial_result ignored;
-    shape.rate_per_s = 0;
-    shape.new_tokens = LS_MIN(shape.new_tokens, WARM_UP_TOKENS);
-    cell prompt = {LS_MIN(shape.context, WARM_UP_PROMPT_TOKENS), 1, .sampler = shape.sampler};
-    return try_cell(self, prompt, (ls_trial){0}, &ignored, error) &&
-           try_cell(self, shape, (ls_trial){.hollow_prefill = true, .times_phases = true}, &ignored,
-                    error);
+    workload short_prompt = {.context = LS_MIN(work.context, WARM_UP_PROMPT_TOKENS),
+                             .batch = 1,
+                             .sampler = work.sampler};
+    if (!run_with_new_prompts(self, short_prompt, (ls_trial){0}, &ignored, error))
+        return false;
+    work.arrivals_per_s = 0;
+    work.new_tokens = LS_MIN(work.new_tokens, WARM_UP_TOKENS);
+    ls_trial mode = {.hollow_prefill = true, .times_phases = true};
+    return run_with_new_prompts(self, work, mode, &ignored, error);
 }
 
-/* The clocks would disturb the other figures, so this is a pass of its own. */
-static bool profile(bench *self, cell shape, trial_result *result, ls_error *error) {
-    bool even = shape.rate_per_s == 0;
-    shape.new_tokens = even ? LS_MIN(shape.new_tokens, PROFILED_TOKENS) : shape.new_tokens;
-    return try_cell(self, shape, (ls_trial){.hollow_prefill = even, .times_phases = true}, result,
-                    error);
+/* Times the phases of a step, in a trial of its own because reading the clocks slows the step. A
+ * fixed batch needs only a few decode steps for that, after a dummy prefill. */
+static bool profile_phases(bench *self, workload work, trial_result *result, ls_error *error) {
+    ls_trial mode = {.times_phases = true};
+    if (!is_serving_load(&work)) {
+        mode.hollow_prefill = true;
+        work.new_tokens = LS_MIN(work.new_tokens, PROFILED_TOKENS);
+    }
+    return run_with_new_prompts(self, work, mode, result, error);
 }
 
-/* A batch is measured only if all its sequences run side by side to their end. A load may queue. */
-static bool cell_fits(const bench *self, cell shape, ls_error *why) {
-    const ls_summary *summary = ls_engine_summary(self->engine);
-    int64_t length = (int64_t)shape.context + 1 + shape.new_tokens;
-    int64_t held = ls_engine_sequences(self->engine, (int)length, shape.shared_tokens);
-    if (held < (shape.rate_per_s > 0 ? 1 : shape.batch))
-        return ls_fail(why, "does not fit: the cache holds %lld sequences of this length",
-                       (long long)held);
-    if (length > summary->max_context || shape.batch > summary->max_batch)
-        return ls_fail(why, "does not fit: the limits are a context of %d and a batch of %d",
+/* A fixed batch is measured only if all its sequences can run to their end without preemption. A
+ * serving load may queue, so it needs room for only one. */
+static bool workload_fits(const ls_engine *engine, const workload *work, ls_error *reason) {
+    const ls_summary *summary = ls_engine_summary(engine);
+    int64_t length = (int64_t)work->context + 1 + work->new_tokens;
+    int64_t capacity = ls_engine_sequences(engine, (int)length, work->shared_tokens);
+    if (capacity < (is_serving_load(work) ? 1 : work->batch))
+        return ls_fail(reason, "does not fit: the cache holds %lld sequences of this length",
+                       (long long)capacity);
+    if (length > summary->max_context || work->batch > summary->max_batch)
+        return ls_fail(reason, "does not fit: the limits are a context of %d and a batch of %d",
                        summary->max_context, summary->max_batch);
     return true;
 }
 
-static bool run_cell(bench *self, cell shape, bool first, ls_error *error) {
-    ls_error why = {""};
-    int count = cell_fits(self, shape, &why) ? self->given->repeats : 0;
-    repeat *repeats = ls_alloc(count, sizeof *repeats);
-    trial_result profiled = {0};
-    bool ok = count == 0 || warm_up(self, shape, error);
-    for (int i = 0; ok && i < count; i++)
-        ok = repeat_cell(self, shape, &repeats[i], error);
-    if (ok && (count == 0 || (ok = profile(self, shape, &profiled, error)))) {
-        json_t *row = make_row(self->given, self->engine, shape, repeats, count, profiled.phase_s,
-                               why.message);
-        print_row(self->given, row, first);
-        json_decref(row);
-    }
+/* Returns the workload's row, or NULL on failure. Not fitting is no failure: the row says so. */
+static json_t *measure_workload(bench *self, workload work, ls_error *error) {
+    ls_error reason;
+    if (!workload_fits(self->engine, &work, &reason))
+        return make_error_row(self->given, self->engine, &work, reason.message);
+    repeat_result *repeats = ls_alloc(self->given->repeats, sizeof *repeats);
+    bool ok = warm_up(self, work, error);
+    for (int i = 0; ok && i < self->given->repeats; i++)
+        ok = measure_repeat(self, work, &repeats[i], error);
+    trial_result profile;
+    json_t *row = NULL;
+    if (ok && profile_phases(self, work, &profile, error))
+        row = make_row(self->given, self->engine, &work, repeats, profile.phase_s);
     free(repeats);
+    return row;
+}
+
+static workload make_workload(const options *given, ls_sampler sampler, int context, int batch) {
+    workload work = {.context = context,
+                     .batch = batch,
+                     .new_tokens = given->new_tokens,
+                     .arrivals_per_s = given->rate_per_s,
+                     .requests = given->requests,
+                     .sampler = sampler};
+    if (given->shared_tokens)
+        work.shared_tokens = LS_MIN(given->shared_tokens, context);
+    else if (is_serving_load(&work))
+        work.shared_tokens = context / 4;
+    return work;
+}
+
+/* Rank 0's part of the job: measures and prints every workload. */
+static bool run_workloads(void *context, ls_engine *engine, ls_error *error) {
+    bench *self = context;
+    const options *given = self->given;
+    const ls_summary *summary = ls_engine_summary(engine);
+    self->engine = engine;
+    int_list batches = given->batches;
+    if (given->rate_per_s > 0)
+        batches = (int_list){.values = {summary->max_batch}, .count = 1};
+    /* Decoding is greedy, unless any sampling option is given. */
+    ls_sampler sampler = {.temperature = json_object_size(given->defaults) > 0 ? 1 : 0, .top_p = 1};
+    ls_read_sampler(&(ls_fields){.object = given->defaults, .error = error}, &sampler);
+
+    row_printer *printer = create_row_printer(given, summary->ranks);
+    bool ok = true;
+    for (int i = 0; ok && i < given->contexts.count; i++) {
+        for (int j = 0; ok && j < batches.count; j++) {
+            workload work =
+                make_workload(given, sampler, given->contexts.values[i], batches.values[j]);
+            json_t *row = measure_workload(self, work, error);
+            if (row)
+                print_row(printer, row);
+            ok = row && flush_output(stdout, error);
+            json_decref(row);
+        }
+    }
+    finish_row_printer(printer);
     return ok && flush_output(stdout, error);
 }
 
-static bool run_cells(void *context, ls_engine *engine, ls_error *error) {
-    bench *self = context;
-    const options *given = self->given;
-    self->engine = engine;
-    bool is_load = given->rate_per_s > 0;
-    int_list batches =
-        is_load ? (int_list){{ls_engine_summary(engine)->max_batch}, 1} : given->batches;
-    cell shape = {.new_tokens = given->new_tokens,
-                  .rate_per_s = given->rate_per_s,
-                  .requests = given->requests,
-                  .sampler = {.temperature = json_object_size(given->defaults) > 0, .top_p = 1}};
-    ls_read_sampler(&(ls_fields){given->defaults, error, false}, &shape.sampler);
-    for (int i = 0; i < given->contexts.count * batches.count; i++) {
-        shape.context = given->contexts.values[i / batches.count];
-        shape.batch = batches.values[i % batches.count];
-        shape.shared_tokens = given->shared_tokens ? LS_MIN(given->shared_tokens, shape.context)
-                              : is_load            ? shape.context / 4
-                                                   : 0;
-        if (!run_cell(self, shape, i == 0, error))
-            return false;
-    }
-    return true;
-}
-
 static int largest(const int_list *list) {
-    int most = 0;
+    int max = 0;
     for (int i = 0; i < list->count; i++)
-        most = LS_MAX(most, list->values[i]);
-    return most;
+        max = LS_MAX(max, list->values[i]);
+    return max;
 }
 
 bool run_bench(ls_group *group, const options *given, ls_error *error) {
     ls_settings settings = given->settings;
-    bool is_load = given->rate_per_s > 0;
-    settings.no_prefix_cache = !given->cached_prefix && !given->shared_tokens && !is_load;
-    settings.max_queue = is_load ? settings.max_queue : largest(&given->batches);
+    bool is_serving = given->rate_per_s > 0;
+    settings.no_prefix_cache = !given->cached_prefix && !given->shared_tokens && !is_serving;
+    if (!is_serving)
+        settings.max_queue = largest(&given->batches);
+    if (!settings.max_batch)
+        settings.max_batch = largest(&given->batches);
+    /* The output's quality does not matter, so contexts may exceed the model's trained length. */
     settings.position_limit =
         LS_MAX(largest(&given->contexts) + 1 + given->new_tokens, settings.max_context);
-    settings.max_batch = settings.max_batch ? settings.max_batch : largest(&given->batches);
     bench self = {.group = group, .given = given};
-    return run_job(group, &settings, (job){.lead = run_cells, .context = &self}, error);
+    return run_job(group, &settings, (job){.lead = run_workloads, .context = &self}, error);
 }

@@ -1,103 +1,231 @@
-/* A row as a line of a table, of JSON Lines or of CSV. */
+#include "launch/bench/print.h"
+
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/host.h"
-#include "launch/bench/rows.h"
+#include "base/numbers.h"
 #include "launch/cli/output.h"
+#include "launch/cli/table.h"
 #include "launch/results/results.h"
 
-static void print_cell(double value, int width, int decimals, const char *unit) {
-    if (isnan(value))
-        printf("%*s", width, "-");
-    else
-        printf("%*.*f%s", width - (int)strlen(unit), decimals, value, unit);
+/* How a cell is worked out from the row's value for the column's key. */
+typedef enum {
+    AS_INTEGER,
+    AS_DECIMAL,
+    AS_MILLISECONDS,
+    AS_GIB,
+    AS_PERCENT,
+    AS_SPREAD,         /* half of the range over the repeats, in percent of the median */
+    AS_PERCENT_OF_STEP /* of the sum of the phases */
+} cell_format;
+
+/* What a run must have for a column to be shown. Leaving out the rest keeps the table narrow. */
+enum {
+    NEEDS_PREFILL = 1 << 0,
+    NEEDS_REPEATS = 1 << 1,
+    NEEDS_FIXED_BATCH = 1 << 2,
+    NEEDS_SERVING_LOAD = 1 << 3,
+    NEEDS_SEVERAL_RANKS = 1 << 4,
+    NEEDS_CACHED_PREFIX = 1 << 5,
+};
+
+typedef struct {
+    const char *heading, *key;
+    cell_format format;
+    int min_width;
+    unsigned needs;
+    const char *meaning; /* NULL if a later column with the same heading gives it */
+} column_spec;
+
+static const column_spec column_specs[] = {
+    {"context", "context", AS_INTEGER, 0, 0, "prompt tokens of a request; with --rate, the most"},
+    {"batch", "batch", AS_INTEGER, 0, 0, "sequences that run at once; with --rate, the most"},
+    {"prefill\ntok/s", "prefill_tokens_per_s", AS_DECIMAL, 0, NEEDS_PREFILL,
+     "prompt tokens a second, over all sequences"},
+    {"+-\n%", "prefill_tokens_per_s", AS_SPREAD, 0, NEEDS_PREFILL | NEEDS_REPEATS, NULL},
+    {"% of\nroofline", "prefill_limit_share", AS_PERCENT, 0, NEEDS_PREFILL | NEEDS_FIXED_BATCH,
+     NULL},
+    {"decode\ntok/s", "decode_tokens_per_s", AS_DECIMAL, 0, 0,
+     "generated tokens a second, over all sequences"},
+    {"+-\n%", "decode_tokens_per_s", AS_SPREAD, 0, NEEDS_REPEATS,
+     "half the range over the repeats of the tok/s to its left, which is their median"},
+    {"% of\nroofline", "decode_limit_share", AS_PERCENT, 0, NEEDS_FIXED_BATCH,
+     "the tok/s to its left against the best that measured bandwidth and FLOP/s allow"},
+    {"TTFT\nms", "first_token_s", AS_MILLISECONDS, 6, NEEDS_PREFILL,
+     "time to first token, the median over requests"},
+    {"ITL\nms", "between_tokens_s", AS_MILLISECONDS, 5, 0,
+     "inter-token latency, the median over tokens"},
+    {"p95\nms", "between_tokens_s_p95", AS_MILLISECONDS, 5, 0, "the ITL's 95th percentile"},
+    {"p99\nms", "between_tokens_s_p99", AS_MILLISECONDS, 5, 0, "the ITL's 99th percentile"},
+    {"GEMM\n%", "matrices_s", AS_PERCENT_OF_STEP, 0, 0,
+     "share of a step on rank 0 that goes to the weight matrices"},
+    {"attn\n%", "attention_s", AS_PERCENT_OF_STEP, 0, 0, "share that goes to attention"},
+    {"comm\n%", "collectives_s", AS_PERCENT_OF_STEP, 0, NEEDS_SEVERAL_RANKS,
+     "share that goes to collectives, including the wait for slower ranks"},
+    {"samp\n%", "sampling_s", AS_PERCENT_OF_STEP, 0, 0, "share that goes to sampling"},
+    {"host\n%", "host_s", AS_PERCENT_OF_STEP, 0, 0, "share in which the device waits for the host"},
+    {"memory\nGiB", "peak_memory_bytes", AS_GIB, 0, 0,
+     "peak use on the fullest rank: weights, scratch and KV cache"},
+    {"refused", "refused_requests", AS_INTEGER, 0, NEEDS_SERVING_LOAD,
+     "requests that found the queue full"},
+    {"cached\nspeedup", "cached_prefix_speedup", AS_DECIMAL, 0, NEEDS_CACHED_PREFIX,
+     "how many times faster the prefill is when its prompts are in the prefix cache"},
+};
+
+/* The context and the batch, which even a workload that did not run has. */
+enum { WORKLOAD_COLUMNS = 2, MAX_COLUMNS = LS_COUNT(column_specs) };
+
+struct row_printer {
+    const options *given;
+    int printed_rows;
+    table *lines; /* NULL for JSON and CSV */
+    const column_spec *columns[MAX_COLUMNS];
+    int column_count;
+};
+
+/* Which of the NEEDS_ conditions a run meets. */
+static unsigned needs_met(const options *given, int ranks) {
+    unsigned met = given->rate_per_s > 0 ? NEEDS_SERVING_LOAD : NEEDS_FIXED_BATCH;
+    met |= given->decode_only ? 0 : NEEDS_PREFILL;
+    met |= given->repeats > 1 ? NEEDS_REPEATS : 0;
+    met |= ranks > 1 ? NEEDS_SEVERAL_RANKS : 0;
+    met |= given->cached_prefix ? NEEDS_CACHED_PREFIX : 0;
+    return met;
 }
 
-/* Half of the range over the repeats. */
-static void print_rate(const json_t *row, const char *key) {
-    char *least = ls_format("%s_min", key), *most = ls_format("%s_max", key);
-    double rate = result_number(row, key);
-    print_cell(rate, 10, 1, "");
-    print_cell(50 * (result_number(row, most) - result_number(row, least)) / rate, 6, 0, "%");
-    free(least);
-    free(most);
+row_printer *create_row_printer(const options *given, int ranks) {
+    row_printer *self = ls_alloc(1, sizeof *self);
+    self->given = given;
+    if (given->json || given->csv)
+        return self;
+    table_column columns[MAX_COLUMNS];
+    for (const column_spec *spec = column_specs; spec < column_specs + MAX_COLUMNS; spec++) {
+        if (spec->needs & ~needs_met(given, ranks))
+            continue;
+        columns[self->column_count] = (table_column){.heading = spec->heading,
+                                                     .meaning = spec->meaning,
+                                                     .right_aligned = true,
+                                                     .min_width = spec->min_width};
+        self->columns[self->column_count++] = spec;
+    }
+    self->lines = table_create(columns, self->column_count, 0);
+    return self;
 }
 
-static void print_table_line(const options *given, const json_t *row) {
-    printf("%7.0f %5.0f", result_number(row, "context"), result_number(row, "batch"));
+static double half_range_over_repeats(const json_t *row, const char *key) {
+    char *min_key = ls_format("%s_min", key), *max_key = ls_format("%s_max", key);
+    double range = result_number(row, max_key) - result_number(row, min_key);
+    free(min_key);
+    free(max_key);
+    return range / 2;
+}
+
+static double sum_of_phases_s(const json_t *row) {
+    double sum_s = 0;
+    for (int phase = 0; phase < LS_PHASES; phase++)
+        sum_s += result_number(row, phase_keys[phase]);
+    return sum_s;
+}
+
+/* Gives a larger value fewer decimals, so that any below 100,000 takes five characters at most. */
+static void add_decimal(table *lines, double value) {
+    int decimals = 0;
+    if (value < 99.995)
+        decimals = 2;
+    else if (value < 999.95)
+        decimals = 1;
+    table_add_number(lines, value, decimals, "");
+}
+
+static void add_cell(table *lines, const column_spec *column, const json_t *row) {
+    double value = result_number(row, column->key);
+    switch (column->format) {
+    case AS_INTEGER:
+        table_add_number(lines, value, 0, "");
+        break;
+    case AS_DECIMAL:
+        add_decimal(lines, value);
+        break;
+    case AS_MILLISECONDS:
+        add_decimal(lines, 1e3 * value);
+        break;
+    case AS_GIB:
+        add_decimal(lines, value / (1 << 30));
+        break;
+    case AS_PERCENT:
+        table_add_number(lines, 100 * value, 0, "");
+        break;
+    case AS_SPREAD:
+        table_add_number(lines, 100 * half_range_over_repeats(row, column->key) / value, 0, "");
+        break;
+    case AS_PERCENT_OF_STEP:
+        table_add_number(lines, 100 * value / sum_of_phases_s(row), 0, "");
+        break;
+    }
+}
+
+static void print_table_line(row_printer *self, const json_t *row) {
     const char *error = json_string_value(json_object_get(row, "error"));
-    if (error) {
-        printf("  %s\n", error);
-        return;
+    for (int i = 0; i < (error ? WORKLOAD_COLUMNS : self->column_count); i++)
+        add_cell(self->lines, self->columns[i], row);
+    if (error)
+        table_end_row(self->lines, error);
+    table_print(self->lines, stdout);
+}
+
+/* Text that a spreadsheet would take for a formula gets an apostrophe in front. */
+static void print_csv_text(const char *text) {
+    putchar('"');
+    if (*text && strchr("=+-@\t\r", *text))
+        putchar('\'');
+    for (; *text; text++) {
+        if (*text == '"')
+            putchar('"');
+        putchar(*text);
     }
-    print_rate(row, "prefill_tokens_per_s");
-    print_cell(100 * result_number(row, "prefill_limit_share"), 6, 0, "%");
-    print_rate(row, "decode_tokens_per_s");
-    print_cell(100 * result_number(row, "decode_limit_share"), 6, 0, "%");
-    print_cell(1e3 * result_number(row, "first_token_s"), 9, 0, "");
-    print_cell(1e3 * result_number(row, "between_tokens_s"), 8, 2, "");
-    print_cell(1e3 * result_number(row, "between_tokens_s_p95"), 8, 2, "");
-    print_cell(1e3 * result_number(row, "between_tokens_s_p99"), 8, 2, "");
-    double step_s = 0;
-    for (int phase = 0; phase < LS_PHASES; phase++)
-        step_s += result_number(row, phase_keys[phase]);
-    for (int phase = 0; phase < LS_PHASES; phase++)
-        print_cell(100 * result_number(row, phase_keys[phase]) / step_s, 5, 0, "");
-    printf("%10s", ls_size((size_t)result_number(row, "peak_memory_bytes")).text);
-    print_cell(result_number(row, "refused_requests"), 8, 0, "");
-    if (given->cached_prefix)
-        print_cell(result_number(row, "cached_prefix_speedup"), 8, 1, "x");
-    putchar('\n');
+    putchar('"');
 }
 
-static void print_table_heading(const options *given) {
-    printf("%13s%22s%22s%9s%24s%25s\n", "", "prefill", "decode", "first", "between tokens, ms",
-           "a step's time, %");
-    printf("context batch%10s%6s%6s%10s%6s%6s%9s%8s%8s%8s%5s%5s%5s%5s%5s%10s%8s%s\n", "tokens/s",
-           "+-", "limit", "tokens/s", "+-", "limit", "ms", "median", "p95", "p99", "mat", "att",
-           "coll", "draw", "host", "memory", "refused", given->cached_prefix ? "  cached" : "");
-}
-
-/* An apostrophe keeps a spreadsheet from taking text for a formula. */
-static void print_csv_value(const json_t *value) {
-    const char *text = json_string_value(value);
-    if (text) {
-        fputs(*text && strchr("=+-@\t\r", *text) ? "\"'" : "\"", stdout);
-        for (; *text; text++)
-            fputs(*text == '"' ? "\"\"" : (char[]){*text, '\0'}, stdout);
-        putchar('"');
-    } else if (!json_is_null(value)) {
-        json_dumpf(value, stdout, JSON_ENCODE_ANY | JSON_REAL_PRECISION(9));
-    }
-}
-
-static void print_csv_line(json_t *row, bool heading) {
-    const char *key = NULL, *comma = "";
+/* Prints the row's values, or with `as_heading` its keys. A null leaves its field empty. */
+static void print_csv_line(json_t *row, bool as_heading) {
+    const char *key = NULL, *separator = "";
     json_t *value = NULL;
     json_object_foreach (row, key, value) {
-        printf("%s%s", comma, heading ? key : "");
-        if (!heading)
-            print_csv_value(value);
-        comma = ",";
+        fputs(separator, stdout);
+        if (as_heading)
+            fputs(key, stdout);
+        else if (json_is_string(value))
+            print_csv_text(json_string_value(value));
+        else if (!json_is_null(value))
+            json_dumpf(value, stdout, JSON_ENCODE_ANY | JSON_REAL_PRECISION(9));
+        separator = ",";
     }
     putchar('\n');
 }
 
-void print_row(const options *given, json_t *row, bool first) {
-    if (given->json) {
-        /* CSV has all columns in every line; here a row that has no error lacks the key. */
+void print_row(row_printer *self, json_t *row) {
+    if (self->given->json) {
+        /* Only CSV needs every key in every row. In JSON, a row without an error lacks the key. */
         if (json_is_null(json_object_get(row, "error")))
             json_object_del(row, "error");
         write_json_line(stdout, json_incref(row));
-    } else if (given->csv) {
-        if (first)
+    } else if (self->given->csv) {
+        if (self->printed_rows == 0)
             print_csv_line(row, true);
         print_csv_line(row, false);
     } else {
-        if (first)
-            print_table_heading(given);
-        print_table_line(given, row);
+        print_table_line(self, row);
     }
+    self->printed_rows++;
+}
+
+void finish_row_printer(row_printer *self) {
+    if (self->lines && self->printed_rows > 0) {
+        putchar('\n');
+        table_print_legend(self->lines, stdout);
+    }
+    if (self->lines)
+        table_destroy(self->lines);
+    free(self);
 }

@@ -8,171 +8,204 @@
 #include "launch/api/outcome.h"
 #include "launch/job.h"
 
-enum { LOAD_PREFIXES = 4 };
+/* Each prompt of a serving load starts with one of this many prefixes. */
+enum { SERVING_PREFIXES = 4 };
+
+/* The random streams that shape a serving load. */
+typedef enum { ARRIVAL_GAP, PROMPT_LENGTH, OUTPUT_LENGTH } random_stream;
 
 typedef struct {
-    double *values;
+    double *seconds;
     size_t count, capacity;
-} samples;
+} latency_list;
 
 typedef struct trial trial;
 
 typedef struct {
-    trial *of;
-    double last_s; /* its arrival, and then its last token */
-    bool begun;
-} client;
+    trial *owner;
+    double last_event_s; /* when the request arrived, and later when its last token did */
+    bool has_first_token;
+} request_timer;
 
 struct trial {
     const ls_group *group;
     ls_engine *engine;
-    cell shape;
+    workload work;
     uint64_t seed;
-    client *clients;
-    samples first_tokens, gaps;
+    request_timer *timers; /* [request] */
+    latency_list ttfts, itls;
     trial_result result;
-    bool broken;
+    bool logits_not_finite;
 
-    /* Since the clocks were read. */
-    uint64_t clocks[LS_PHASES];
+    /* The engine's phase clocks when timing started, and the steps and sleep since then. */
+    uint64_t start_clocks_ns[LS_PHASES];
     int steps;
     double slept_s;
 };
 
-static int compare_numbers(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+static int compare_doubles(const void *a, const void *b) {
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
 }
 
+/* Interpolates linearly between the two nearest values. `share` is from 0 to 1. */
 static double quantile(const double *sorted, size_t count, double share) {
-    double place = share * (double)(count - 1), below = floor(place);
-    return sorted[(size_t)below] * (1 - (place - below)) +
-           sorted[(size_t)ceil(place)] * (place - below);
+    double position = share * (double)(count - 1);
+    double fraction = position - floor(position);
+    return sorted[(size_t)floor(position)] * (1 - fraction) +
+           sorted[(size_t)ceil(position)] * fraction;
 }
 
 quantiles quantiles_of(double *values, size_t count) {
     if (count == 0)
         return (quantiles){NAN, NAN, NAN};
-    qsort(values, count, sizeof *values, compare_numbers);
-    return (quantiles){quantile(values, count, 0.5), quantile(values, count, 0.95),
-                       quantile(values, count, 0.99)};
+    qsort(values, count, sizeof *values, compare_doubles);
+    return (quantiles){.median = quantile(values, count, 0.5),
+                       .p95 = quantile(values, count, 0.95),
+                       .p99 = quantile(values, count, 0.99)};
 }
 
-static void on_event(void *context, const ls_event *event) {
-    client *to = context;
-    samples *list = to->begun ? &to->of->gaps : &to->of->first_tokens;
+/* The engine's callback for each token: records the request's TTFT, or one inter-token latency. */
+static void record_token(void *context, const ls_event *event) {
+    request_timer *timer = context;
+    latency_list *list = timer->has_first_token ? &timer->owner->itls : &timer->owner->ttfts;
     double now_s = ls_seconds();
-    list->values = ls_reserve(list->values, &list->capacity, list->count + 1, sizeof(double));
-    list->values[list->count++] = now_s - to->last_s;
-    to->last_s = now_s;
-    to->begun = true;
-    to->of->broken |= event->state == LS_BROKEN;
+    list->seconds = ls_reserve(list->seconds, &list->capacity, list->count + 1, sizeof(double));
+    list->seconds[list->count++] = now_s - timer->last_event_s;
+    timer->last_event_s = now_s;
+    timer->has_first_token = true;
+    timer->owner->logits_not_finite |= event->state == LS_BROKEN;
 }
 
-/* In (0, 1). It does not follow the seed, so every trial of a cell has the same load. */
-static double uniform(int request, int use) {
-    return ((double)(ls_random(use, request) >> 12) + 0.5) * 0x1p-52;
+/* A uniform number in (0, 1). It ignores the trial's seed, so that every trial of a workload has
+ * the same arrivals and lengths. */
+static double uniform(random_stream stream, int request) {
+    return ((double)(ls_random(stream, request) >> 12) + 0.5) * 0x1p-52;
 }
 
-/* From half of `most` to all of it. */
-static int mixed_length(int most, int request, int use) {
-    return (int)ceil(most * (1 + uniform(request, use)) / 2);
+/* A length from half of `max_length` to all of it. */
+static int random_length(int max_length, random_stream stream, int request) {
+    return (int)ceil(max_length * (1 + uniform(stream, request)) / 2);
 }
 
-static void submit(trial *self, int index, double arrival_s) {
-    cell shape = self->shape;
-    bool mixed = shape.rate_per_s > 0;
-    int length = mixed ? mixed_length(shape.context, index, 1) : shape.context;
-    int32_t *prompt = ls_alloc(length, sizeof *prompt);
-    uint64_t own = ls_random(self->seed, LOAD_PREFIXES + index);
-    uint64_t shared = ls_random(self->seed, mixed ? index % LOAD_PREFIXES : 0);
-    for (int i = 0; i < length; i++)
-        prompt[i] = (int32_t)(ls_random(i < shape.shared_tokens ? shared : own, i) %
-                              ls_engine_summary(self->engine)->vocabulary);
-    self->clients[index] = (client){self, arrival_s, false};
-    ls_request request = {
-        .prompt = prompt,
-        .prompt_tokens = length,
-        .max_tokens = 1 + (mixed ? mixed_length(shape.new_tokens, index, 2) : shape.new_tokens),
-        .sampler = shape.sampler,
-        .seed = own,
-        .ignore_eos = true,
-        .on_event = on_event,
-        .context = &self->clients[index]};
+/* Submits request number `index`, with a prompt of random tokens. */
+static void submit_request(trial *self, int index, double arrival_s) {
+    const workload *work = &self->work;
+    int prompt_tokens = work->context, new_tokens = work->new_tokens, prefix = 0;
+    if (is_serving_load(work)) {
+        prompt_tokens = random_length(work->context, PROMPT_LENGTH, index);
+        new_tokens = random_length(work->new_tokens, OUTPUT_LENGTH, index);
+        prefix = index % SERVING_PREFIXES;
+    }
+    uint64_t prefix_seed = ls_random(self->seed, prefix);
+    uint64_t own_seed = ls_random(self->seed, SERVING_PREFIXES + index);
+    int32_t *prompt = ls_alloc(prompt_tokens, sizeof *prompt);
+    for (int i = 0; i < prompt_tokens; i++) {
+        uint64_t seed = i < work->shared_tokens ? prefix_seed : own_seed;
+        prompt[i] = (int32_t)(ls_random(seed, i) % ls_engine_summary(self->engine)->vocabulary);
+    }
+    self->timers[index] = (request_timer){.owner = self, .last_event_s = arrival_s};
+    ls_request request = {.prompt = prompt,
+                          .prompt_tokens = prompt_tokens,
+                          .max_tokens = 1 + new_tokens,
+                          .sampler = work->sampler,
+                          .seed = own_seed,
+                          .ignore_eos = true,
+                          .on_event = record_token,
+                          .context = &self->timers[index]};
     if (ls_engine_submit(self->engine, &request, &(ls_error){0}))
-        self->result.prompt_tokens += length;
+        self->result.prompt_tokens += prompt_tokens;
     else
-        self->result.refused++;
+        self->result.refused_requests++;
     free(prompt);
 }
 
-static void step(trial *self) {
+/* Runs one engine step, and tracks the KV cache's peak use. */
+static void run_step(trial *self) {
     step_or_abort(self->group, self->engine);
-    ls_counters now = ls_engine_counters(self->engine);
-    self->result.peak_cache_share =
-        fmax(self->result.peak_cache_share, (double)now.held_pages / (double)now.pages);
+    ls_counters counters = ls_engine_counters(self->engine);
+    double cache_share = (double)counters.held_pages / (double)counters.pages;
+    self->result.peak_cache_share = fmax(self->result.peak_cache_share, cache_share);
     self->steps++;
 }
 
-static void start_clocks(trial *self) {
-    ls_engine_read_clocks(self->engine, self->clocks);
+static void start_phase_timing(trial *self) {
+    ls_engine_read_clocks(self->engine, self->start_clocks_ns);
     self->steps = 0;
     self->slept_s = 0;
 }
 
-static void run_batch(trial *self) {
-    double start_s = ls_seconds();
-    for (int index = 0; index < self->shape.batch; index++)
-        submit(self, index, start_s);
-    while (self->first_tokens.count + self->result.refused < (size_t)self->shape.batch)
-        step(self);
-    self->result.prefill_s = ls_seconds() - start_s;
-    start_clocks(self);
-    while (ls_engine_requests(self->engine) > 0)
-        step(self);
-    self->result.decode_s = ls_seconds() - start_s - self->result.prefill_s;
-    self->result.new_tokens = (double)self->gaps.count;
+/* Sets the mean time of each phase in the steps since start_phase_timing. */
+static void finish_phase_timing(trial *self) {
+    uint64_t clocks_ns[LS_PHASES];
+    ls_engine_read_clocks(self->engine, clocks_ns);
+    for (int phase = 0; phase < LS_PHASES; phase++) {
+        double seconds = 1e-9 * (double)(clocks_ns[phase] - self->start_clocks_ns[phase]);
+        if (phase == LS_HOST)
+            seconds -= self->slept_s; /* waiting for an arrival is no part of a step */
+        self->result.phase_s[phase] = seconds / self->steps;
+    }
 }
 
-/* A request's wait counts from when it was due, also if a step was running then. */
-static void run_load(trial *self) {
+/* Submits the whole batch, and times its prefill and then its decoding. */
+static void run_fixed_batch(trial *self) {
+    double start_s = ls_seconds();
+    for (int index = 0; index < self->work.batch; index++)
+        submit_request(self, index, start_s);
+    while (self->ttfts.count + self->result.refused_requests < (size_t)self->work.batch)
+        run_step(self);
+    self->result.prefill_s = ls_seconds() - start_s;
+    start_phase_timing(self);
+    while (ls_engine_requests(self->engine) > 0)
+        run_step(self);
+    self->result.decode_s = ls_seconds() - start_s - self->result.prefill_s;
+    self->result.new_tokens = (double)self->itls.count;
+}
+
+/* Submits requests at Poisson arrival times, and steps the engine between them. A request's TTFT
+ * counts from when it was due, even if a running step delayed its submission. */
+static void run_serving_load(trial *self) {
     double start_s = ls_seconds(), due_s = start_s;
-    bool clocked = false;
-    for (int next = 0; next < self->shape.requests || ls_engine_requests(self->engine) > 0;) {
-        double early_s = due_s - ls_seconds();
-        if (next < self->shape.requests && early_s <= 0) {
-            submit(self, next++, due_s);
-            due_s -= log(uniform(next, 0)) / self->shape.rate_per_s;
+    bool is_timing_phases = false;
+    int submitted = 0;
+    while (submitted < self->work.requests || ls_engine_requests(self->engine) > 0) {
+        double now_s = ls_seconds();
+        if (submitted < self->work.requests && now_s >= due_s) {
+            submit_request(self, submitted++, due_s);
+            due_s -= log(uniform(ARRIVAL_GAP, submitted)) / self->work.arrivals_per_s;
         } else if (ls_engine_requests(self->engine) > 0) {
-            step(self);
-            if (!clocked && (clocked = self->first_tokens.count > 0))
-                start_clocks(self); /* by now they are this trial's */
+            run_step(self);
+            /* Until the first token, the engine's clocks may still be the previous trial's. */
+            if (!is_timing_phases && self->ttfts.count > 0) {
+                start_phase_timing(self);
+                is_timing_phases = true;
+            }
         } else {
-            usleep((useconds_t)(1e6 * fmin(early_s, 1)));
-            self->slept_s += ls_seconds() - (due_s - early_s);
+            usleep((useconds_t)(1e6 * fmin(due_s - now_s, 1)));
+            self->slept_s += ls_seconds() - now_s;
         }
     }
-    self->result.prefill_s = self->result.decode_s = ls_seconds() - start_s;
-    self->result.new_tokens = (double)(self->first_tokens.count + self->gaps.count);
+    self->result.prefill_s = ls_seconds() - start_s;
+    self->result.decode_s = self->result.prefill_s;
+    self->result.new_tokens = (double)(self->ttfts.count + self->itls.count);
 }
 
-bool run_trial(const ls_group *group, ls_engine *engine, cell shape, ls_trial how, uint64_t seed,
-               trial_result *result, ls_error *error) {
-    trial self = {group, engine, shape, seed,
-                  .clients = ls_alloc(LS_MAX(shape.batch, shape.requests), sizeof(client))};
-    ls_engine_set_trial(engine, how);
-    (shape.rate_per_s > 0 ? run_load : run_batch)(&self);
+bool run_trial(const ls_group *group, ls_engine *engine, workload work, ls_trial mode,
+               uint64_t seed, trial_result *result, ls_error *error) {
+    trial self = {.group = group, .engine = engine, .work = work, .seed = seed};
+    self.timers = ls_alloc(LS_MAX(work.batch, work.requests), sizeof *self.timers);
+    ls_engine_set_trial(engine, mode);
+    if (is_serving_load(&work))
+        run_serving_load(&self);
+    else
+        run_fixed_batch(&self);
+    finish_phase_timing(&self);
 
     *result = self.result;
-    uint64_t clocks[LS_PHASES];
-    ls_engine_read_clocks(engine, clocks);
-    for (int phase = 0; phase < LS_PHASES; phase++) {
-        double seconds = 1e-9 * (double)(clocks[phase] - self.clocks[phase]);
-        result->phase_s[phase] = (seconds - (phase == LS_HOST ? self.slept_s : 0)) / self.steps;
-    }
-    result->first_token_s = quantiles_of(self.first_tokens.values, self.first_tokens.count);
-    result->between_tokens_s = quantiles_of(self.gaps.values, self.gaps.count);
-    free(self.first_tokens.values);
-    free(self.gaps.values);
-    free(self.clients);
-    return !self.broken || ls_fail(error, BROKEN_MESSAGE);
+    result->ttft_s = quantiles_of(self.ttfts.seconds, self.ttfts.count);
+    result->itl_s = quantiles_of(self.itls.seconds, self.itls.count);
+    free(self.ttfts.seconds);
+    free(self.itls.seconds);
+    free(self.timers);
+    return !self.logits_not_finite || ls_fail(error, BROKEN_MESSAGE);
 }

@@ -1,38 +1,46 @@
-/* One run of a cell: its requests go through the engine's own steps, and their tokens are timed. */
+/* A trial is one timed run of a workload. Its requests go through the engine's own scheduler, and
+ * the arrival of every token is timed. */
 #ifndef LOCKSTEP_LAUNCH_BENCH_TRIAL_H
 #define LOCKSTEP_LAUNCH_BENCH_TRIAL_H
 
 #include "lockstep/measure.h"
 
+/* The requests of one row of the results: either a fixed batch that is submitted at once, or a
+ * serving load, in which requests of mixed lengths arrive as a Poisson process. */
 typedef struct {
-    int context, batch;
-    int new_tokens;    /* after the first, which is the prefill's */
-    int shared_tokens; /* at the start of the prompts */
-    /* With a rate, so many requests of mixed lengths arrive at random; else a batch at once. */
-    double rate_per_s;
-    int requests;
+    int context;           /* prompt tokens; in a serving load, the most */
+    int batch;             /* sequences at once; in a serving load, the most */
+    int new_tokens;        /* to decode after the first token, which the prefill gives */
+    int shared_tokens;     /* the length of the prefix that prompts share */
+    double arrivals_per_s; /* above 0 for a serving load */
+    int requests;          /* in a serving load */
     ls_sampler sampler;
-} cell;
+} workload;
+
+static inline bool is_serving_load(const workload *work) {
+    return work->arrivals_per_s > 0;
+}
 
 typedef struct {
     double median, p95, p99;
 } quantiles;
 
 typedef struct {
-    double prefill_s,
-        decode_s; /* until all have their first token, and after; with a rate, both are all */
-    double prompt_tokens, new_tokens;
-    quantiles first_token_s, between_tokens_s;
-    double phase_s[LS_PHASES]; /* of a step, if they were timed */
-    double peak_cache_share;
-    int refused;
+    /* The time until every request has its first token, and the time from then to the end. In a
+     * serving load the two overlap, so each is the whole trial's time. */
+    double prefill_s, decode_s;
+    double prompt_tokens, new_tokens; /* summed over the requests */
+    quantiles ttft_s, itl_s;          /* time to first token, and inter-token latency */
+    double phase_s[LS_PHASES];        /* the mean for a step, if the phases were timed */
+    double peak_cache_share;          /* of the KV cache's pages, from 0 to 1 */
+    int refused_requests;             /* that found the queue full */
 } trial_result;
 
-/* Trials with one seed have the same prompts. */
-bool run_trial(const ls_group *group, ls_engine *engine, cell shape, ls_trial how, uint64_t seed,
-               trial_result *result, ls_error *error);
+/* Runs on rank 0. Trials with the same seed have the same prompts. */
+bool run_trial(const ls_group *group, ls_engine *engine, workload work, ls_trial mode,
+               uint64_t seed, trial_result *result, ls_error *error);
 
-/* Sorts the values. Without any, the quantiles are NaN. */
+/* Sorts `values` in place. If `count` is 0, the quantiles are NaN. */
 quantiles quantiles_of(double *values, size_t count);
 
 #endif

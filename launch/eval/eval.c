@@ -1,5 +1,6 @@
-/* `eval`: sets a task for a model, and for each model or setting that it is compared with. A group
- * has one engine at a time, so the sides run one after the other. */
+/* The `eval` command. It runs one task on each variant: first on MODEL, which is the baseline, and
+ * then on each model or setting of --versus. The ranks hold one engine at a time, so the variants
+ * run one after the other. In result rows, a variant's index has the key "side". */
 #include <stdlib.h>
 
 #include "base/numbers.h"
@@ -10,133 +11,166 @@
 #include "launch/cli/output.h"
 #include "launch/commands.h"
 #include "launch/eval/arguments.h"
-#include "launch/eval/table.h"
+#include "launch/eval/comparison.h"
 #include "launch/eval/tasks.h"
 #include "launch/job.h"
 #include "launch/results/results.h"
 #include "parallel/group/group.h"
 
-static const task *const tasks[EVAL_TASKS] = {&perplexity_task, &retrieval_task,
-                                              &instructions_task};
+static const task_functions *const tasks[EVAL_TASKS] = {
+    [PERPLEXITY] = &perplexity_task,
+    [RETRIEVAL] = &retrieval_task,
+    [INSTRUCTIONS] = &instructions_task,
+};
 
+/* A model with its engine settings: one column of the comparison. */
 typedef struct {
     ls_settings settings;
-    char *folder;
-    request_reader reader;
-    syllabus source;
-    exam paper;
-} side;
+    char *folder;          /* of the checkpoint */
+    request_reader reader; /* loads and owns the tokenizer and the chat template */
+    task_settings task;
+    eval_set set;
+} model_variant;
 
 typedef struct {
     ls_group *group;
     const options *given;
-    ls_buffer text;
-    side sides[1 + MAX_TEXTS];
-    int count, max_context;
-    json_t *rows; /* of the sides that have run */
+    ls_buffer text; /* the contents of --text */
+    model_variant variants[1 + MAX_TEXTS];
+    int variant_count;
+    int max_context; /* the longest context that all variants take */
+    json_t *rows;    /* of the variants that have run */
 } evaluation;
 
-static bool leads(const evaluation *self) {
-    return ls_group_self(self->group)->rank == 0;
-}
-
-/* Without its weights, so that a mistake in the last side shows before the first has run. */
-static bool survey(evaluation *self, side *each, ls_error *error) {
-    ls_engine *engine = ls_engine_create(self->group, &each->settings, error);
+/* Finds a variant's folder and context limit without loading its weights, so that a mistake in the
+ * last variant shows before the first has run. Every rank must call it. */
+static bool inspect_variant(evaluation *self, model_variant *variant, ls_error *error) {
+    ls_engine *engine = ls_engine_create(self->group, &variant->settings, error);
     if (!engine)
         return false;
     const ls_summary *summary = ls_engine_summary(engine);
-    each->reader.folder = each->folder = ls_format("%s", summary->folder);
+    variant->folder = ls_format("%s", summary->folder);
+    variant->reader.folder = variant->folder;
     self->max_context = LS_MIN(self->max_context, summary->max_context);
     ls_engine_destroy(engine);
     return true;
 }
 
-static bool set_exam(const evaluation *self, side *each, ls_error *error) {
+/* Builds the task's prompts with the variant's own tokenizer and chat template. */
+static bool build_eval_set(const evaluation *self, model_variant *variant, ls_error *error) {
     const eval_options *given = &self->given->eval;
-    syllabus *source = &each->source;
-    *source = (syllabus){given, json_integer_value(json_object_get(self->given->defaults, "seed")),
-                         ls_contents(&self->text), self->max_context,
-                         .tokenizer = need_tokenizer(&each->reader, error)};
-    each->paper = (exam){source->tokenizer, .parts = json_array()};
-    if (!source->tokenizer)
+    const ls_tokenizer *tokenizer = need_tokenizer(&variant->reader, error);
+    if (!tokenizer)
         return false;
-    /* A template that is there but broken must not pass for a base model. */
-    if (given->task != PERPLEXITY && !given->no_chat && ls_chat_exists(each->folder) &&
-        !(source->chat = need_chat(&each->reader, error)))
-        return ls_fail(error, "%s; --no-chat does without the template", error->message);
-    return tasks[given->task]->set(source, &each->paper, error);
+    variant->task =
+        (task_settings){.given = given,
+                        .seed = json_integer_value(json_object_get(self->given->defaults, "seed")),
+                        .text = ls_contents(&self->text),
+                        .max_context = self->max_context,
+                        .tokenizer = tokenizer};
+    variant->set = (eval_set){.tokenizer = tokenizer, .parts = json_array()};
+    if (given->task != PERPLEXITY && !given->no_chat && ls_chat_exists(variant->folder)) {
+        /* A broken template is an error: plain prompts in its place would skew the results. */
+        variant->task.chat = need_chat(&variant->reader, error);
+        if (!variant->task.chat)
+            return ls_fail(error, "%s; use --no-chat to prompt without the chat template",
+                           error->message);
+    }
+    return tasks[given->task]->build(&variant->task, &variant->set, error);
 }
 
-static bool run_side(void *context, ls_engine *engine, ls_error *error) {
+/* The value of a row's "baseline" key. */
+static json_t *describe_baseline(const ls_settings *settings) {
+    json_t *baseline = json_object();
+    set_string(baseline, "model", settings->model);
+    set_string(baseline, "kv_dtype", cache_type_names[settings->kv_type]);
+    return baseline;
+}
+
+/* Rank 0's part of a job: runs and grades the next variant, and adds its result row. */
+static bool run_next_variant(void *context, ls_engine *engine, ls_error *error) {
     evaluation *self = context;
-    const options *given = self->given;
-    const side *first = self->sides;
-    side *own = &self->sides[json_array_size(self->rows)];
-    exam *paper = &own->paper;
-    const exam *baseline =
-        own > first && same_questions(paper, &first->paper) ? &first->paper : NULL;
-    if (!sit_exam(paper, baseline, self->group, engine, error))
+    eval_task task = self->given->eval.task;
+    int index = (int)json_array_size(self->rows);
+    model_variant *variant = &self->variants[index];
+    const model_variant *first = &self->variants[0];
+    eval_set *set = &variant->set;
+    bool is_comparable = index > 0 && have_same_prompts(set, &first->set);
+    const eval_set *baseline = is_comparable ? &first->set : NULL;
+    if (!run_eval_set(set, baseline, self->group, engine, error))
         return false;
 
     const ls_summary *summary = ls_engine_summary(engine);
-    json_t *row = json_pack("{s:i, s:s, s:i, s:i, s:i}", "format", RESULTS_FORMAT, "eval",
-                            eval_task_names[given->eval.task], "side", (int)(own - first), "ranks",
-                            summary->ranks, "context", paper->context);
-    tasks[given->eval.task]->mark(&own->source, paper, baseline, row);
-    put_figure(row, "top_token_agreement", (double)paper->agreed / (double)paper->compared);
-    json_object_set_new(row, "compared_tokens", json_integer((json_int_t)paper->compared));
-    json_object_set_new(
-        row, "baseline",
-        own > first ? json_pack("{s:o, s:s}", "model", string_of(ls_span_of(first->settings.model)),
-                                "kv_dtype", cache_type_names[first->settings.kv_type])
-                    : json_null());
-    json_object_update_new(row, describe_model(&own->settings, engine, paper->context));
+    json_t *row = json_object();
+    set_integer(row, "format", RESULTS_FORMAT);
+    set_string(row, "eval", eval_task_names[task]);
+    set_integer(row, "side", index);
+    set_integer(row, "ranks", summary->ranks);
+    set_integer(row, "context", set->context);
+    tasks[task]->grade(&variant->task, set, baseline, row);
+    set_number(row, "top_token_agreement",
+               (double)set->agreeing_tokens / (double)set->compared_tokens);
+    set_integer(row, "compared_tokens", (int64_t)set->compared_tokens);
+    json_object_set_new(row, "baseline",
+                        index > 0 ? describe_baseline(&first->settings) : json_null());
+    json_object_update_new(row, describe_model(&variant->settings, engine, set->context));
     json_object_update_new(row, describe_machine(summary));
     json_array_append_new(self->rows, row);
-    if (given->json)
+    if (self->given->json)
         write_json_line(stdout, json_incref(row));
     return flush_output(stdout, error);
 }
 
-static bool prepare(evaluation *self, ls_error *error) {
+/* Checks every variant and builds its eval set, before any weights are loaded. Every rank must
+ * call it, and all get the same result. */
+static bool prepare_variants(evaluation *self, ls_error *error) {
     const eval_options *given = &self->given->eval;
-    bool ok = ls_group_matches(self->group, self->count) ||
-              ls_fail(error, "its --versus options are not rank 0's; start all ranks alike");
-    if (ok && leads(self) && given->text)
+    bool is_rank_0 = ls_group_self(self->group)->rank == 0;
+    bool ok = true;
+    if (!ls_group_matches(self->group, self->variant_count))
+        ok = ls_fail(
+            error, "its --versus options are not rank 0's; start all ranks with the same options");
+    if (ok && is_rank_0 && given->text)
         ok = read_text(given->text, given->max_text_bytes, &self->text, error);
-    for (int i = 0; ok && i < self->count; i++)
-        ok = side_settings(self->given, i, &self->sides[i].settings, error);
+    for (int i = 0; ok && i < self->variant_count; i++)
+        ok = variant_settings(self->given, i, &self->variants[i].settings, error);
     ok = ls_group_agree(self->group, ok, error);
-    for (int i = 0; ok && i < self->count; i++)
-        ok = survey(self, &self->sides[i], error);
+    for (int i = 0; ok && i < self->variant_count; i++)
+        ok = inspect_variant(self, &self->variants[i], error);
     if (!ok)
         return false;
-    for (int i = 0; ok && leads(self) && i < self->count; i++)
-        ok = set_exam(self, &self->sides[i], error);
+    for (int i = 0; ok && is_rank_0 && i < self->variant_count; i++)
+        ok = build_eval_set(self, &self->variants[i], error);
     return ls_group_agree(self->group, ok, error);
 }
 
+static void free_variant(model_variant *variant) {
+    free_eval_set(&variant->set);
+    free_reader(&variant->reader);
+    free(variant->folder);
+    free((char *)variant->settings.model);
+}
+
 bool run_eval(ls_group *group, const options *given, ls_error *error) {
-    evaluation self = {group, given, .count = 1 + given->eval.versus.count,
-                       .max_context = INT32_MAX, .rows = json_array()};
-    bool ok = prepare(&self, error);
-    for (side *each = self.sides; ok && each < self.sides + self.count; each++) {
-        /* Scored prompts are always computed, so their pages would only fill the cache. */
-        each->settings.no_prefix_cache |= given->eval.task == PERPLEXITY;
-        ok = run_job(group, &each->settings, (job){.lead = run_side, .context = &self}, error);
+    evaluation self = {.group = group,
+                       .given = given,
+                       .variant_count = 1 + given->eval.versus.count,
+                       .max_context = INT32_MAX,
+                       .rows = json_array()};
+    bool ok = prepare_variants(&self, error);
+    for (int i = 0; ok && i < self.variant_count; i++) {
+        ls_settings *settings = &self.variants[i].settings;
+        /* A prompt that is scored never reads the prefix cache, so caching it would be in vain. */
+        settings->no_prefix_cache |= given->eval.task == PERPLEXITY;
+        ok = run_job(group, settings, (job){.lead = run_next_variant, .context = &self}, error);
         ok = ls_group_agree(group, ok, error);
     }
     if (json_array_size(self.rows) > 0) {
         hide_bar();
         print_comparison(given->json ? stderr : stdout, self.rows);
     }
-    for (side *each = self.sides; each < self.sides + self.count; each++) {
-        free_exam(&each->paper);
-        free_reader(&each->reader);
-        free(each->folder);
-        free((char *)each->settings.model);
-    }
+    for (int i = 0; i < self.variant_count; i++)
+        free_variant(&self.variants[i]);
     free(self.text.text);
     json_decref(self.rows);
     return ok;

@@ -8,173 +8,194 @@
 #include "launch/job.h"
 #include "text/tokenizer/tokens.h"
 
-void add_question(exam *self, question added) {
-    self->questions = ls_reserve(self->questions, &self->capacity, self->count + 1, sizeof added);
-    self->questions[self->count++] = added;
-    self->context = LS_MAX(self->context, (int)added.count + added.max_tokens);
-    self->scored += added.scored;
+void add_item(eval_set *set, eval_item item) {
+    set->items = ls_reserve(set->items, &set->item_capacity, set->item_count + 1, sizeof item);
+    set->items[set->item_count++] = item;
+    set->context = LS_MAX(set->context, (int)item.prompt_tokens + item.max_tokens);
+    set->scored_tokens += item.scored_tokens;
 }
 
-void free_exam(exam *self) {
-    for (size_t i = 0; i < self->count; i++) {
-        free(self->questions[i].answer.ids);
-        free(self->questions[i].text.text);
+void free_eval_set(eval_set *set) {
+    for (size_t i = 0; i < set->item_count; i++) {
+        free(set->items[i].answer_tokens.ids);
+        free(set->items[i].answer_text.text);
     }
-    free(self->questions);
-    json_decref(self->parts);
-    free(self->tokens.ids);
-    free(self->logprobs);
-    free(self->favourites);
+    free(set->items);
+    json_decref(set->parts);
+    free(set->tokens.ids);
+    free(set->logprobs);
+    free(set->top_tokens);
 }
 
-bool same_questions(const exam *a, const exam *b) {
-    return a->count == b->count && a->tokens.count == b->tokens.count &&
+bool have_same_prompts(const eval_set *a, const eval_set *b) {
+    return a->item_count == b->item_count && a->tokens.count == b->tokens.count &&
            memcmp(a->tokens.ids, b->tokens.ids, a->tokens.count * sizeof(int32_t)) == 0;
 }
 
-typedef struct sitting sitting;
-
-/* A question on its way through the engine.
- *
- * Agreement is teacher-forced: at each token of the baseline's answer, does this model prefer that
- * token too, given the baseline's tokens before it? Scoring that answer as a prompt would compute
- * the whole question again. So the model generates, and wherever it strays it starts again behind
- * the baseline's token, which the prefix cache makes cheap. */
+/* The state of run_eval_set. */
 typedef struct {
-    sitting *room;
-    question *asked;        /* NULL while the seat is free */
-    const ls_tokens *guide; /* the baseline's answer, or NULL */
-    size_t scores_end;      /* among the exam's */
-    size_t position; /* of the next token, in the prompt if it is scored, else in the guide */
-    bool running, answered, strayed;
-} seat;
-
-struct sitting {
-    exam *paper;
-    const exam *baseline;
+    eval_set *set;
+    const eval_set *baseline;
     ls_engine *engine;
-    size_t begun, finished; /* questions */
-    size_t scores_end;      /* of those begun */
-    size_t done_tokens, all_tokens;
-    ls_tokens prompt; /* scratch */
-    bool broken;
-};
+    size_t started_items, finished_items;
+    size_t started_scores;            /* the scored tokens of all started items */
+    size_t done_tokens, total_tokens; /* for the progress bar */
+    ls_tokens prompt;                 /* scratch */
+    bool logits_not_finite;
+} eval_run;
 
-static void take_score(seat *self, const ls_event *event) {
-    exam *paper = self->room->paper;
-    const exam *baseline = self->room->baseline;
-    size_t to_end = self->asked->count - ++self->position;
-    self->room->done_tokens++;
-    if (to_end > self->asked->scored)
+/* One of the batch's slots, which works on one item at a time.
+ *
+ * Agreement is teacher-forced: at each token of the baseline's answer, is that token this model's
+ * top-1 too, given the baseline's tokens before it? Scoring the baseline's answer as a prompt would
+ * bypass the prefix cache, and compute the whole question again. So the model generates, and
+ * wherever it diverges it is restarted after the baseline's token, which that cache makes cheap. */
+typedef struct {
+    eval_run *run;
+    eval_item *item;                  /* NULL while the slot is free */
+    const ls_tokens *baseline_answer; /* or NULL */
+    size_t scores_end;                /* where the item's scores end in the set's arrays */
+    size_t position; /* of the next token: in a scored prompt, or else in baseline_answer */
+    bool running;    /* the engine has a request of this slot */
+    bool answered;   /* the model's own answer is complete; further requests are teacher-forced */
+    bool diverged;   /* the running request has left baseline_answer */
+} eval_slot;
+
+/* Stores the logprob and the top-1 token at the next prompt position, if that one is scored. */
+static void record_prompt_logprob(eval_slot *slot, const ls_event *event) {
+    eval_set *set = slot->run->set;
+    const eval_set *baseline = slot->run->baseline;
+    slot->position++; /* the first event is for position 1, since nothing predicts position 0 */
+    slot->run->done_tokens++;
+    size_t tokens_to_end = slot->item->prompt_tokens - slot->position;
+    if (tokens_to_end > slot->item->scored_tokens)
         return;
-    size_t index = self->scores_end - to_end;
-    paper->logprobs[index] = event->logprob;
-    paper->favourites[index] = event->top->token;
-    paper->compared += baseline != NULL;
-    paper->agreed += baseline && baseline->favourites[index] == event->top->token;
+    size_t index = slot->scores_end - tokens_to_end;
+    set->logprobs[index] = event->logprob;
+    set->top_tokens[index] = event->top->token;
+    if (baseline) {
+        set->compared_tokens++;
+        set->agreeing_tokens += baseline->top_tokens[index] == event->top->token;
+    }
 }
 
-static void take_token(seat *self, const ls_event *event) {
-    if (!self->answered) {
-        ls_tokens_push(&self->asked->answer, event->token);
-        ls_append(&self->asked->text, (ls_span){event->text, event->text_bytes});
-        self->asked->cut = event->state == LS_AT_LENGTH;
+static bool has_tokens_to_compare(const eval_slot *slot) {
+    return slot->baseline_answer && slot->position < slot->baseline_answer->count;
+}
+
+/* Adds a generated token to the model's answer, and compares it with the baseline's. A
+ * teacher-forced request is cancelled once it diverges, so that it can be restarted. */
+static void record_generated_token(eval_slot *slot, const ls_event *event) {
+    if (!slot->answered) {
+        ls_tokens_push(&slot->item->answer_tokens, event->token);
+        ls_append(&slot->item->answer_text, (ls_span){event->text, event->text_bytes});
+        slot->item->truncated = event->state == LS_AT_LENGTH;
     }
-    if (self->guide && !self->strayed && self->position < self->guide->count) {
-        self->strayed = event->token != self->guide->ids[self->position++];
-        self->room->paper->compared++;
-        self->room->paper->agreed += !self->strayed;
+    if (!slot->diverged && has_tokens_to_compare(slot)) {
+        slot->diverged = event->token != slot->baseline_answer->ids[slot->position];
+        slot->position++;
+        slot->run->set->compared_tokens++;
+        slot->run->set->agreeing_tokens += !slot->diverged;
     }
-    if (self->answered && self->strayed) {
-        ls_engine_cancel(self->room->engine, self);
-        self->running = false;
+    if (slot->answered && slot->diverged) {
+        ls_engine_cancel(slot->run->engine, slot);
+        slot->running = false;
     }
 }
 
 static void on_event(void *context, const ls_event *event) {
-    seat *self = context;
+    eval_slot *slot = context;
     if (event->state == LS_BROKEN)
-        self->room->broken = true;
+        slot->run->logits_not_finite = true;
     else if (event->of_prompt)
-        take_score(self, event);
-    else if (self->asked->max_tokens > 0)
-        take_token(self, event);
+        record_prompt_logprob(slot, event);
+    else if (slot->item->max_tokens > 0)
+        record_generated_token(slot, event);
     if (event->last) {
-        self->running = false;
-        self->answered = true;
+        slot->running = false;
+        slot->answered = true;
     }
 }
 
-static bool submit(seat *self, ls_error *error) {
-    const exam *paper = self->room->paper;
-    const question *asked = self->asked;
-    ls_tokens *prompt = &self->room->prompt;
+/* Submits the slot's item: to be scored, to be answered, or, once it is answered, to go on after
+ * the tokens of the baseline's answer that have been compared. */
+static bool submit_item(eval_slot *slot, ls_error *error) {
+    const eval_set *set = slot->run->set;
+    const eval_item *item = slot->item;
+    ls_tokens *prompt = &slot->run->prompt;
     prompt->count = 0;
-    for (size_t i = 0; i < asked->count; i++)
-        ls_tokens_push(
-            prompt, paper->tokens.ids[i == 0 && paper->repeats_first_token ? 0 : asked->start + i]);
-    ls_request request = {.max_tokens = asked->max_tokens, .on_event = on_event, .context = self};
-    if (asked->scored > 0) {
+    for (size_t i = 0; i < item->prompt_tokens; i++) {
+        bool is_bos = i == 0 && set->repeats_bos;
+        ls_tokens_push(prompt, set->tokens.ids[is_bos ? 0 : item->first_token + i]);
+    }
+
+    ls_request request = {.max_tokens = item->max_tokens, .on_event = on_event, .context = slot};
+    if (item->scored_tokens > 0) {
         request.prompt_logprobs = true;
         request.top_logprobs = 1;
-    } else if (self->answered) {
-        for (size_t i = 0; i < self->position; i++)
-            ls_tokens_push(prompt, self->guide->ids[i]);
-        request.max_tokens = (int)(self->guide->count - self->position);
+    } else if (slot->answered) {
+        for (size_t i = 0; i < slot->position; i++)
+            ls_tokens_push(prompt, slot->baseline_answer->ids[i]);
+        request.max_tokens = (int)(slot->baseline_answer->count - slot->position);
         request.ignore_eos = true;
     } else {
-        request.tokenizer = paper->tokenizer;
-        request.stops = &asked->stop;
-        request.stop_count = asked->stop != NULL;
+        request.tokenizer = set->tokenizer;
+        request.stops = &item->stop;
+        request.stop_count = item->stop ? 1 : 0;
     }
     request.prompt = prompt->ids;
     request.prompt_tokens = prompt->count;
-    self->running = true;
-    self->strayed = false;
-    return ls_engine_submit(self->room->engine, &request, error);
+    slot->running = true;
+    slot->diverged = false;
+    return ls_engine_submit(slot->run->engine, &request, error);
 }
 
-/* Has an idle seat go on with its question, or with the next that has not begun. */
-static bool occupy(seat *self, sitting *room, ls_error *error) {
-    if (self->asked && self->guide && self->position < self->guide->count)
-        return submit(self, error);
-    if (self->asked) {
-        room->finished++;
-        room->done_tokens += self->asked->scored > 0 ? 1 : self->asked->count;
+/* Gives an idle slot its next request: more teacher forcing for its item, or else the next item. */
+static bool refill_slot(eval_slot *slot, eval_run *run, ls_error *error) {
+    if (slot->item && has_tokens_to_compare(slot))
+        return submit_item(slot, error);
+    if (slot->item) {
+        run->finished_items++;
+        /* A scored prompt has counted all its tokens but the first as they came. */
+        run->done_tokens += slot->item->scored_tokens > 0 ? 1 : slot->item->prompt_tokens;
     }
-    *self = (seat){.room = room};
-    if (room->begun == room->paper->count)
+    *slot = (eval_slot){.run = run};
+    if (run->started_items == run->set->item_count)
         return true;
-    self->asked = &room->paper->questions[room->begun];
-    if (room->baseline && self->asked->max_tokens > 0)
-        self->guide = &room->baseline->questions[room->begun].answer;
-    self->scores_end = room->scores_end += self->asked->scored;
-    room->begun++;
-    return submit(self, error);
+    size_t index = run->started_items++;
+    slot->item = &run->set->items[index];
+    if (run->baseline && slot->item->max_tokens > 0)
+        slot->baseline_answer = &run->baseline->items[index].answer_tokens;
+    run->started_scores += slot->item->scored_tokens;
+    slot->scores_end = run->started_scores;
+    return submit_item(slot, error);
 }
 
-bool sit_exam(exam *self, const exam *baseline, const ls_group *group, ls_engine *engine,
-              ls_error *error) {
-    self->logprobs = ls_alloc(self->scored, sizeof *self->logprobs);
-    self->favourites = ls_alloc(self->scored, sizeof *self->favourites);
-    sitting room = {.paper = self, .baseline = baseline, .engine = engine};
-    for (size_t i = 0; i < self->count; i++)
-        room.all_tokens += self->questions[i].count;
-    int seat_count = ls_engine_summary(engine)->max_batch;
-    seat *seats = ls_alloc(seat_count, sizeof *seats);
+bool run_eval_set(eval_set *set, const eval_set *baseline, const ls_group *group, ls_engine *engine,
+                  ls_error *error) {
+    set->logprobs = ls_alloc(set->scored_tokens, sizeof *set->logprobs);
+    set->top_tokens = ls_alloc(set->scored_tokens, sizeof *set->top_tokens);
+    eval_run run = {.set = set, .baseline = baseline, .engine = engine};
+    for (size_t i = 0; i < set->item_count; i++)
+        run.total_tokens += set->items[i].prompt_tokens;
+    int slot_count = ls_engine_summary(engine)->max_batch;
+    eval_slot *slots = ls_alloc(slot_count, sizeof *slots);
     bool ok = true;
-    while (ok && room.finished < self->count) {
+    while (ok && run.finished_items < set->item_count) {
         if (ls_engine_requests(engine) > 0)
             step_or_abort(group, engine);
-        ok = !room.broken || ls_fail(error, BROKEN_MESSAGE);
-        for (int i = 0; ok && i < seat_count && !ls_engine_queue_is_full(engine); i++)
-            ok = seats[i].running || occupy(&seats[i], &room, error);
-        show_bar("Testing", (double)room.done_tokens / (double)room.all_tokens,
-                 room.finished == self->count, "%zu of %zu prompts", room.finished, self->count);
+        if (run.logits_not_finite)
+            ok = ls_fail(error, BROKEN_MESSAGE);
+        for (int i = 0; ok && i < slot_count && !ls_engine_queue_is_full(engine); i++)
+            if (!slots[i].running)
+                ok = refill_slot(&slots[i], &run, error);
+        show_bar("Evaluating", (double)run.done_tokens / (double)run.total_tokens,
+                 run.finished_items == set->item_count, "%zu of %zu prompts", run.finished_items,
+                 set->item_count);
     }
-    for (int i = 0; i < seat_count; i++)
-        ls_engine_cancel(engine, &seats[i]);
-    free(seats);
-    free(room.prompt.ids);
+    for (int i = 0; i < slot_count; i++)
+        ls_engine_cancel(engine, &slots[i]);
+    free(slots);
+    free(run.prompt.ids);
     return ok;
 }

@@ -1,46 +1,51 @@
-/* Instructions: so many of each rule, as rules.h words and checks them. */
+/* The instruction-following task: --samples prompts for each rule of rules.h. */
 #include <stdlib.h>
 
-#include "launch/eval/quiz.h"
+#include "launch/eval/pass_fail.h"
 #include "launch/eval/rules.h"
 
-enum { ANSWER_TOKENS = 96 };
+enum { MAX_ANSWER_TOKENS = 96 };
 
-static bool add_instruction(const syllabus *from, rule which, int sample, exam *paper,
-                            ls_error *error) {
-    instruction given = write_instruction(which, from->seed, sample);
-    size_t start = paper->tokens.count;
-    bool ok = encode_question(from, ls_span_of(given.text), "", &paper->tokens, error);
-    free(given.text);
-    /* A base model does not end its turn, so its first paragraph is its answer. */
-    add_question(paper,
-                 (question){start, paper->tokens.count - start, .max_tokens = ANSWER_TOKENS,
-                            .stop = from->chat ? NULL : "\n\n", .part = which, .sample = sample});
+static bool add_instruction(const task_settings *settings, rule_kind rule, int sample,
+                            eval_set *set, ls_error *error) {
+    instruction asked = make_instruction(rule, settings->seed, sample);
+    size_t first_token = set->tokens.count;
+    bool ok = encode_question(settings, ls_span_of(asked.text), "", &set->tokens, error);
+    free(asked.text);
+    /* A base model does not end its turn, so its first paragraph counts as its answer. */
+    add_item(set, (eval_item){.first_token = first_token,
+                              .prompt_tokens = set->tokens.count - first_token,
+                              .max_tokens = MAX_ANSWER_TOKENS,
+                              .stop = settings->chat ? NULL : "\n\n",
+                              .part = rule,
+                              .sample = sample});
     return ok;
 }
 
-static bool set_instructions(const syllabus *from, exam *paper, ls_error *error) {
-    for (rule which = 0; which < RULES; which++) {
-        json_array_append_new(paper->parts,
-                              json_pack("{s:s, s:s}", "group", rule_names[which].group, "kind",
-                                        rule_names[which].kind));
-        for (int sample = 0; sample < samples_of(from); sample++)
-            if (!add_instruction(from, which, sample, paper, error))
+static bool build_instructions(const task_settings *settings, eval_set *set, ls_error *error) {
+    for (rule_kind rule = 0; rule < RULE_KINDS; rule++) {
+        json_array_append_new(set->parts, json_pack("{s:s, s:s}", "group", rule_names[rule].group,
+                                                    "kind", rule_names[rule].kind));
+        for (int sample = 0; sample < sample_count(settings); sample++)
+            if (!add_instruction(settings, rule, sample, set, error))
                 return false;
     }
-    return paper->context <= from->max_context ||
-           ls_fail(error, "the instructions need a context of %d, and the limit is %d",
-                   paper->context, from->max_context);
+    if (set->context > settings->max_context)
+        return ls_fail(error, "the instructions need a context of %d tokens, but the limit is %d",
+                       set->context, settings->max_context);
+    return true;
 }
 
-static void mark_instructions(const syllabus *from, exam *paper, const exam *baseline,
-                              json_t *row) {
-    for (question *each = paper->questions; each < paper->questions + paper->count; each++) {
-        instruction given = write_instruction(each->part, from->seed, each->sample);
-        each->passed = obeys(&given, ls_contents(&each->text), each->cut);
-        free(given.text);
+/* Makes each item's instruction again from the seed, and checks the answer against it. */
+static void grade_instructions(const task_settings *settings, eval_set *set,
+                               const eval_set *baseline, json_t *row) {
+    for (eval_item *item = set->items; item < set->items + set->item_count; item++) {
+        instruction asked = make_instruction(item->part, settings->seed, item->sample);
+        item->passed =
+            follows_instruction(&asked, ls_contents(&item->answer_text), item->truncated);
+        free(asked.text);
     }
-    count_passes(from, paper, baseline, row);
+    put_pass_counts(settings, set, baseline, row);
 }
 
-const task instructions_task = {set_instructions, mark_instructions};
+const task_functions instructions_task = {.build = build_instructions, .grade = grade_instructions};

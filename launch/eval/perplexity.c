@@ -1,91 +1,102 @@
-/* Perplexity by the method of transformers' guide: the text is tokenized once, a window slides over
- * it, and each token is scored in the first window that has something before it. */
+/* The perplexity task, by the sliding-window method of transformers' guide: the text is tokenized
+ * once, and each token is scored in the first window in which another token comes before it. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "launch/api/outcome.h"
 #include "launch/eval/statistics.h"
 #include "launch/eval/tasks.h"
 #include "launch/results/results.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum { DEFAULT_WINDOW_TOKENS = 2048 };
 
-static int window_of(const syllabus *from) {
-    return from->given->contexts.count > 0 ? *from->given->contexts.values
-                                           : LS_MIN(DEFAULT_WINDOW_TOKENS, from->max_context);
+static int window_tokens(const task_settings *settings) {
+    if (settings->given->contexts.count > 0)
+        return settings->given->contexts.values[0];
+    return LS_MIN(DEFAULT_WINDOW_TOKENS, settings->max_context);
 }
 
-static int stride_of(const syllabus *from) {
-    return from->given->stride ? from->given->stride : window_of(from);
+static int stride_tokens(const task_settings *settings) {
+    return settings->given->stride ? settings->given->stride : window_tokens(settings);
 }
 
-static bool adds_bos(const ls_tokenizer *tokenizer, int32_t first_token, ls_error *error) {
+/* Whether `token` is the BOS: the token that the tokenizer puts at the start of an empty text. */
+static bool is_bos(const ls_tokenizer *tokenizer, int32_t token, ls_error *error) {
     ls_tokens added = {0};
-    bool adds = ls_tokenizer_encode(tokenizer, "", 0, &added, error) && added.count > 0 &&
-                *added.ids == first_token;
+    bool matches = ls_tokenizer_encode(tokenizer, "", 0, &added, error) && added.count > 0 &&
+                   added.ids[0] == token;
     free(added.ids);
-    return adds;
+    return matches;
 }
 
-static bool set_windows(const syllabus *from, exam *paper, ls_error *error) {
-    const char *path = from->given->text;
-    int window = window_of(from), stride = stride_of(from);
-    if (window > from->max_context)
+static bool build_windows(const task_settings *settings, eval_set *set, ls_error *error) {
+    const char *path = settings->given->text;
+    int window = window_tokens(settings), stride = stride_tokens(settings);
+    if (window > settings->max_context)
         return ls_fail(error, "--context %d is more than the %d tokens that fit", window,
-                       from->max_context);
+                       settings->max_context);
     if (window < 2)
         return ls_fail(error, "--context must be at least 2");
     if (stride > window)
-        return ls_fail(error, "--stride %d is more than the window of %d tokens", stride, window);
-    if (!ls_tokenizer_encode(from->tokenizer, from->text.text, from->text.bytes, &paper->tokens,
-                             error))
+        return ls_fail(
+            error, "--stride %d is more than the window of %d tokens; lower it, or raise --context",
+            stride, window);
+    if (!ls_tokenizer_encode(settings->tokenizer, settings->text.text, settings->text.bytes,
+                             &set->tokens, error))
         return ls_fail(error, "%s: %s", path, error->message);
-    size_t count = paper->tokens.count;
+    size_t count = set->tokens.count;
     if (count < 2)
-        return ls_fail(error, "%s has nothing to score: that takes 2 tokens, and it has %zu", path,
-                       count);
-    paper->repeats_first_token =
-        from->given->repeat_bos && adds_bos(from->tokenizer, *paper->tokens.ids, error);
-    for (size_t start = 0, done = 0; done < count && start + 1 < count; start += stride) {
+        return ls_fail(error, "%s has nothing to score: perplexity needs 2 tokens, and it has %zu",
+                       path, count);
+    set->repeats_bos =
+        settings->given->repeat_bos && is_bos(settings->tokenizer, set->tokens.ids[0], error);
+    size_t previous_end = 0;
+    for (size_t start = 0; previous_end < count && start + 1 < count; start += stride) {
         size_t end = LS_MIN(start + window, count);
-        add_question(paper,
-                     (question){start, end - start, .scored = end - LS_MAX(done, start + 1)});
-        done = end;
+        size_t first_scored = LS_MAX(previous_end, start + 1);
+        add_item(set, (eval_item){.first_token = start,
+                                  .prompt_tokens = end - start,
+                                  .scored_tokens = end - first_scored});
+        previous_end = end;
     }
     return true;
 }
 
-static size_t scored_bytes(const exam *paper) {
-    ls_buffer spelling = {0};
+/* The bytes of text that the scored tokens stand for. */
+static size_t scored_bytes(const eval_set *set) {
+    ls_buffer token_text = {0};
     size_t bytes = 0;
-    for (const question *each = paper->questions; each < paper->questions + paper->count; each++) {
-        for (size_t i = each->count - each->scored; i < each->count; i++) {
-            ls_tokenizer_spell(paper->tokenizer, paper->tokens.ids[each->start + i], &spelling);
-            bytes += spelling.bytes;
-            spelling.bytes = 0;
+    for (const eval_item *item = set->items; item < set->items + set->item_count; item++) {
+        size_t end = item->first_token + item->prompt_tokens;
+        for (size_t i = end - item->scored_tokens; i < end; i++) {
+            ls_tokenizer_spell(set->tokenizer, set->tokens.ids[i], &token_text);
+            bytes += token_text.bytes;
+            token_text.bytes = 0;
         }
     }
-    free(spelling.text);
+    free(token_text.text);
     return bytes;
 }
 
-static void mark_windows(const syllabus *from, exam *paper, const exam *baseline, json_t *row) {
-    mean logprob = mean_of_series(paper->logprobs, NULL, paper->scored);
-    mean change = baseline ? mean_of_series(baseline->logprobs, paper->logprobs, paper->scored)
-                           : (mean){NAN, NAN};
-    double bits = -logprob.value * (double)paper->scored / M_LN2;
-    json_object_update_new(row, json_pack("{s:o, s:I, s:i, s:b, s:I}", "text",
-                                          string_of(ls_span_of(from->given->text)), "text_bytes",
-                                          (json_int_t)from->text.bytes, "stride", stride_of(from),
-                                          "repeat_bos", paper->repeats_first_token, "tokens",
-                                          (json_int_t)paper->scored));
-    put_figure(row, "perplexity", exp(-logprob.value));
-    put_figure(row, "bits_per_byte", bits / (double)scored_bytes(paper));
-    put_figure(row, "log_perplexity", -logprob.value);
-    put_figure(row, "log_perplexity_margin", logprob.margin);
-    put_figure(row, "log_perplexity_change", change.value);
-    put_figure(row, "log_perplexity_change_margin", change.margin);
+static void grade_windows(const task_settings *settings, eval_set *set, const eval_set *baseline,
+                          json_t *row) {
+    mean_estimate logprob = mean_of_series(set->logprobs, NULL, set->scored_tokens);
+    mean_estimate change = {NAN, NAN};
+    if (baseline)
+        change = mean_of_series(baseline->logprobs, set->logprobs, set->scored_tokens);
+    double bits = -logprob.value * (double)set->scored_tokens / M_LN2;
+    set_string(row, "text", settings->given->text);
+    set_integer(row, "text_bytes", (int64_t)settings->text.bytes);
+    set_integer(row, "stride", stride_tokens(settings));
+    set_flag(row, "repeat_bos", set->repeats_bos);
+    set_integer(row, "tokens", (int64_t)set->scored_tokens);
+    set_number(row, "perplexity", exp(-logprob.value));
+    set_number(row, "bits_per_byte", bits / (double)scored_bytes(set));
+    set_number(row, "log_perplexity", -logprob.value);
+    set_number(row, "log_perplexity_margin", logprob.margin);
+    set_number(row, "log_perplexity_change", change.value);
+    set_number(row, "log_perplexity_change_margin", change.margin);
 }
 
-const task perplexity_task = {set_windows, mark_windows};
+const task_functions perplexity_task = {.build = build_windows, .grade = grade_windows};

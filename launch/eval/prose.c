@@ -18,9 +18,10 @@ static const char *const phrases[][12] = {
      "past the orchard", "below the chapel"},
 };
 
-void add_filler(ls_buffer *text, dice *chance) {
+void append_filler_sentence(ls_buffer *text, random_generator *generator) {
     for (int i = 0; i < LS_COUNT(phrases); i++) {
-        ls_append(text, ls_span_of(phrases[i][roll(chance, LS_COUNT(phrases[i]))]));
+        int choice = random_below(generator, LS_COUNT(phrases[i]));
+        ls_append(text, ls_span_of(phrases[i][choice]));
         ls_append(text, ls_span_of(i + 1 < LS_COUNT(phrases) ? " " : ". "));
     }
 }

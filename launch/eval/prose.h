@@ -1,4 +1,4 @@
-/* Seeded choices, and filler text. */
+/* Filler text for generated prompts, and the seeded random numbers that choose it. */
 #ifndef LOCKSTEP_LAUNCH_EVAL_PROSE_H
 #define LOCKSTEP_LAUNCH_EVAL_PROSE_H
 
@@ -6,20 +6,21 @@
 #include "text/span.h"
 
 typedef struct {
-    uint64_t key, rolls;
-} dice;
+    uint64_t key, counter;
+} random_generator;
 
-/* Each seed, purpose and sample has numbers of its own, so more samples extend fewer. */
-static inline dice dice_for(uint64_t seed, int purpose, int sample) {
-    return (dice){ls_random(ls_random(ls_mix(seed), purpose), sample), 0};
+/* Each seed, purpose and sample has a stream of its own. So a run with more --samples starts with
+ * the same prompts as one with fewer. */
+static inline random_generator seeded_generator(uint64_t seed, int purpose, int sample) {
+    return (random_generator){.key = ls_random(ls_random(ls_mix(seed), purpose), sample)};
 }
 
-/* From 0 to `sides` - 1. */
-static inline int roll(dice *self, int sides) {
-    return (int)(ls_random(self->key, self->rolls++) % (uint64_t)sides);
+/* The next number, from 0 to `limit` - 1. */
+static inline int random_below(random_generator *generator, int limit) {
+    return (int)(ls_random(generator->key, generator->counter++) % (uint64_t)limit);
 }
 
-/* Appends a sentence about village life, without digits, and a space. */
-void add_filler(ls_buffer *text, dice *chance);
+/* Appends a random sentence about village life, which has no digits, and a space. */
+void append_filler_sentence(ls_buffer *text, random_generator *generator);
 
 #endif

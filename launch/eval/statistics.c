@@ -2,43 +2,49 @@
 
 #include <math.h>
 
-/* The means of long blocks are nearly independent, even where neighbouring values are not. */
-enum { BLOCKS = 16, LEAST_BLOCK_VALUES = 16 };
+/* The method of batch means: the means of long blocks are nearly independent, even where
+ * neighbouring values are not. */
+enum { BLOCKS = 16, MIN_BLOCK_VALUES = 16 };
 static const double student_quantile = 2.1314; /* for BLOCKS - 1 degrees of freedom */
 static const double normal_quantile = 1.96;
 
-static double mean_between(const float *values, const float *others, size_t begin, size_t end) {
+static double mean_between(const float *values, const float *subtracted, size_t begin, size_t end) {
     double sum = 0;
     for (size_t i = begin; i < end; i++)
-        sum += (double)values[i] - (others ? others[i] : 0);
+        sum += (double)values[i] - (subtracted ? subtracted[i] : 0);
     return sum / (double)(end - begin);
 }
 
-mean mean_of_series(const float *values, const float *others, size_t count) {
-    double whole = mean_between(values, others, 0, count), squares = 0;
-    if (count < (size_t)BLOCKS * LEAST_BLOCK_VALUES)
-        return (mean){whole, NAN};
+mean_estimate mean_of_series(const float *values, const float *subtracted, size_t count) {
+    double mean = mean_between(values, subtracted, 0, count), squared_deviations = 0;
+    if (count < (size_t)BLOCKS * MIN_BLOCK_VALUES)
+        return (mean_estimate){mean, NAN};
     for (size_t block = 0; block < BLOCKS; block++) {
-        double part =
-            mean_between(values, others, block * count / BLOCKS, (block + 1) * count / BLOCKS);
-        squares += (part - whole) * (part - whole);
+        double block_mean =
+            mean_between(values, subtracted, block * count / BLOCKS, (block + 1) * count / BLOCKS);
+        squared_deviations += (block_mean - mean) * (block_mean - mean);
     }
-    return (mean){whole, student_quantile * sqrt(squares / (BLOCKS - 1) / BLOCKS)};
+    return (mean_estimate){mean,
+                           student_quantile * sqrt(squared_deviations / (BLOCKS - 1) / BLOCKS)};
 }
 
-interval share_interval(int passed, int samples) {
-    double prior = normal_quantile * normal_quantile;
-    double centre = (passed + prior / 2) / (samples + prior);
-    double margin = normal_quantile / (samples + prior) *
-                    sqrt((double)passed * (samples - passed) / samples + prior / 4);
-    return (interval){passed == 0 ? 0 : centre - margin, passed == samples ? 1 : centre + margin};
+interval wilson_interval(int passed, int samples) {
+    double z_squared = normal_quantile * normal_quantile;
+    double centre = (passed + z_squared / 2) / (samples + z_squared);
+    double margin = normal_quantile / (samples + z_squared) *
+                    sqrt((double)passed * (samples - passed) / samples + z_squared / 4);
+    /* At the two ends the bound is exact, whatever the rounding. */
+    return (interval){.low = passed == 0 ? 0 : centre - margin,
+                      .high = passed == samples ? 1 : centre + margin};
 }
 
-double chance_of_split(int lost, int gained) {
+double mcnemar_p_value(int lost, int gained) {
     int changed = lost + gained;
+    /* The lower tail of the binomial distribution with p = 1/2, which the two-sided test doubles.
+     */
     double tail = 0;
-    for (int fewer = 0; fewer <= lost && fewer <= gained; fewer++)
-        tail += exp(lgamma(changed + 1) - lgamma(fewer + 1) - lgamma(changed - fewer + 1) -
-                    changed * M_LN2);
+    for (int k = 0; k <= lost && k <= gained; k++)
+        tail +=
+            exp(lgamma(changed + 1) - lgamma(k + 1) - lgamma(changed - k + 1) - changed * M_LN2);
     return fmin(2 * tail, 1);
 }

@@ -2,36 +2,43 @@
 
 #include <math.h>
 
-enum { MOST_STEPS = 6 };
-/* Keeps a value that is round but for its last bits from costing another tick. */
-static const double slack = 1e-9;
+enum { MAX_STEPS = 6 };
+/* A relative tolerance, so that a rounding error in a round value does not add a tick. */
+static const double tolerance = 1e-9;
 
-/* ..., 0.5, 1, 2, 5, 10, ... with 1 at index 0. */
+/* The round numbers are ..., 0.5, 1, 2, 5, 10, ..., with 1 at index 0. */
 static double round_number(int index) {
+    static const double mantissas[] = {1, 2, 5};
     int decade = (int)floor(index / 3.0);
-    return (double[]){1, 2, 5}[index - 3 * decade] * pow(10, decade);
+    return mantissas[index - 3 * decade] * pow(10, decade);
 }
 
+/* The index of the smallest round number that is not below `value`. */
 static int index_at_or_above(double value) {
     int index = 3 * (int)floor(log10(value));
-    while (round_number(index) < value * (1 - slack))
+    while (round_number(index) < value * (1 - tolerance))
         index++;
     return index;
 }
 
-axis axis_from_zero(double most) {
-    double step = round_number(index_at_or_above(most / MOST_STEPS));
-    axis scale = {.tick_count = (int)ceil(most / step - 2 * MOST_STEPS * slack) + 1};
+axis axis_from_zero(double max) {
+    double step = round_number(index_at_or_above(max / MAX_STEPS));
+    axis scale = {.tick_count = (int)ceil(max / step - 2 * MAX_STEPS * tolerance) + 1};
     for (int i = 0; i < scale.tick_count; i++)
-        scale.ticks[i] = scale.most = i * step;
+        scale.ticks[i] = i * step;
+    scale.max = (scale.tick_count - 1) * step;
     return scale;
 }
 
-axis logarithmic_axis(double least, double most) {
-    int first = index_at_or_above(least * (1 + 2 * slack)) - 1, last = index_at_or_above(most);
-    axis scale = {true, .least = round_number(first), .most = round_number(last)};
+axis logarithmic_axis(double min, double max) {
+    int first = index_at_or_above(min * (1 + 2 * tolerance)) - 1, last = index_at_or_above(max);
+    axis scale = {.logarithmic = true, .min = round_number(first), .max = round_number(last)};
     /* Over a wide range, only powers of ten get a tick, and then only some of them. */
-    int stride = last - first <= 9 ? 1 : 3 * (1 + (last - first) / 3 / (MOST_STEPS + 1));
+    int stride = 1;
+    if (last - first > 9) {
+        int decades = (last - first) / 3;
+        stride = 3 * (1 + decades / (MAX_STEPS + 1));
+    }
     for (int index = first; index <= last; index++)
         if (index % stride == 0)
             scale.ticks[scale.tick_count++] = round_number(index);
@@ -39,8 +46,10 @@ axis logarithmic_axis(double least, double most) {
 }
 
 double position_px(const axis *scale, double value) {
-    double share = scale->logarithmic ? log(value / scale->least) / log(scale->most / scale->least)
-                                      : (value - scale->least) / (scale->most - scale->least);
-    return scale->from_px +
-           (scale->most > scale->least ? share : 0.5) * (scale->to_px - scale->from_px);
+    double share = 0.5;
+    if (scale->max > scale->min && scale->logarithmic)
+        share = log(value / scale->min) / log(scale->max / scale->min);
+    else if (scale->max > scale->min)
+        share = (value - scale->min) / (scale->max - scale->min);
+    return scale->from_px + share * (scale->to_px - scale->from_px);
 }

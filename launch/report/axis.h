@@ -1,4 +1,4 @@
-/* Scales and their ticks. */
+/* A chart's axes: their range, their ticks, and the mapping from values to pixels. */
 #ifndef LOCKSTEP_LAUNCH_REPORT_AXIS_H
 #define LOCKSTEP_LAUNCH_REPORT_AXIS_H
 
@@ -8,16 +8,18 @@ enum { MAX_TICKS = 12 };
 
 typedef struct {
     bool logarithmic;
-    double least, most;
-    double from_px, to_px; /* where those two lie; the caller sets them */
+    double min, max;
+    double from_px, to_px; /* the positions of `min` and `max`, which the caller sets */
     double ticks[MAX_TICKS];
     int tick_count;
 } axis;
 
-/* These end on round numbers. Their arguments are above 0. */
-axis axis_from_zero(double most);
-axis logarithmic_axis(double least, double most);
+/* Each returns an axis that holds its arguments, which must be above 0, and ends on round numbers.
+ */
+axis axis_from_zero(double max);
+axis logarithmic_axis(double min, double max);
 
+/* An axis whose ends are equal puts every value in its middle. */
 double position_px(const axis *scale, double value);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { LETTER_PX = 7, BOLD_LETTER_PX = 8, KEY_PX = 26, TOP_PX = 6, MOST_LINES = 6 };
+enum { LETTER_PX = 7, BOLD_LETTER_PX = 8, KEY_PX = 26, TOP_PX = 6, MAX_LINES = 6 };
 
 const char chart_styles[] =
     ":root{--paper:#fff;--ink:#1f2328;--soft:#59636e;--rule:#dfe4e9}\n"
@@ -35,64 +35,70 @@ const char *style_colour(int style) {
     return styles[style].colour;
 }
 
-void draw_marker(chart *on, int style, double x_px, double y_px, const char *tip) {
-    put(&on->svg, "<path fill=\"%s\" d=\"M%.1f %.1f%s\">", styles[style].colour, x_px, y_px,
-        styles[style].shape);
-    if (tip)
-        put_element(&on->svg, "title", tip);
-    put(&on->svg, "</path>\n");
+void draw_marker(chart *canvas, int style, double x_px, double y_px, const char *tooltip) {
+    put_markup(&canvas->svg, "<path fill=\"%s\" d=\"M%.1f %.1f%s\">", styles[style].colour, x_px,
+               y_px, styles[style].shape);
+    if (tooltip)
+        put_element(&canvas->svg, "title", tooltip);
+    put_markup(&canvas->svg, "</path>\n");
 }
 
-void draw_rule(chart *on, const char *class, double x1_px, double y1_px, double x2_px,
-               double y2_px) {
-    put(&on->svg, "<path class=\"%s\" d=\"M%.1f %.1fL%.1f %.1f\"/>\n", class, x1_px, y1_px, x2_px,
-        y2_px);
+void draw_straight_line(chart *canvas, const char *class, double x1_px, double y1_px, double x2_px,
+                        double y2_px) {
+    put_markup(&canvas->svg, "<path class=\"%s\" d=\"M%.1f %.1fL%.1f %.1f\"/>\n", class, x1_px,
+               y1_px, x2_px, y2_px);
 }
 
-void draw_text(chart *on, const char *classes, double x_px, double y_px, const char *text) {
-    put(&on->svg, "<text class=\"%s\" x=\"%.1f\" y=\"%.1f\">", classes, x_px, y_px);
-    put_text(&on->svg, ls_span_of(text));
-    put(&on->svg, "</text>\n");
+void draw_text(chart *canvas, const char *classes, double x_px, double y_px, const char *text) {
+    put_markup(&canvas->svg, "<text class=\"%s\" x=\"%.1f\" y=\"%.1f\">", classes, x_px, y_px);
+    put_escaped(&canvas->svg, ls_span_of(text));
+    put_markup(&canvas->svg, "</text>\n");
 }
 
 double text_width_px(const char *text) {
     return LETTER_PX * (double)strlen(text);
 }
 
-/* Ends a line between phrases, else between words, else between characters. */
-static size_t line_bytes(const char *text, size_t most) {
-    if (strnlen(text, most + 1) <= most)
+/* How many bytes of `text` go on a line of at most `max_bytes`. The line ends between phrases if it
+ * can, else between words, else between UTF-8 characters. */
+static size_t line_bytes(const char *text, size_t max_bytes) {
+    if (strnlen(text, max_bytes + 1) <= max_bytes)
         return strlen(text);
-    static const char *const joints[] = {"· ", ", ", " ", "/"};
-    for (size_t i = 0; i < sizeof joints / sizeof *joints; i++)
-        for (size_t bytes = most, width = strlen(joints[i]); bytes > most / 3; bytes--)
-            if (memcmp(text + bytes - width, joints[i], width) == 0)
+    static const char *const separators[] = {"· ", ", ", " ", "/"};
+    for (size_t i = 0; i < sizeof separators / sizeof *separators; i++) {
+        size_t width = strlen(separators[i]);
+        for (size_t bytes = max_bytes; bytes > max_bytes / 3; bytes--)
+            if (memcmp(text + bytes - width, separators[i], width) == 0)
                 return bytes;
-    while ((text[most] & 0xc0) == 0x80)
-        most--;
-    return most;
+    }
+    size_t bytes = max_bytes;
+    while ((text[bytes] & 0xc0) == 0x80) /* a continuation byte */
+        bytes--;
+    return bytes;
 }
 
-static void wrap(chart *on, const char *classes, double x_px, int letter_px, const char *text) {
-    size_t most = (size_t)(CHART_WIDTH_PX - MARGIN_PX - x_px) / letter_px;
-    for (int lines = 1; *text && lines <= MOST_LINES; lines++) {
-        size_t bytes = line_bytes(text, most);
+/* Draws text below all that has been drawn, and cuts it off after MAX_LINES lines. */
+static void draw_wrapped(chart *canvas, const char *classes, double x_px, int letter_px,
+                         const char *text) {
+    size_t max_bytes = (size_t)(CHART_WIDTH_PX - MARGIN_PX - x_px) / letter_px;
+    for (int lines = 1; *text && lines <= MAX_LINES; lines++) {
+        size_t bytes = line_bytes(text, max_bytes);
         char *line =
-            ls_format("%.*s%s", (int)bytes, text, lines == MOST_LINES && text[bytes] ? "…" : "");
-        on->height_px += LINE_PX;
-        draw_text(on, classes, x_px, on->height_px, line);
+            ls_format("%.*s%s", (int)bytes, text, lines == MAX_LINES && text[bytes] ? "…" : "");
+        canvas->height_px += LINE_PX;
+        draw_text(canvas, classes, x_px, canvas->height_px, line);
         free(line);
         text += bytes;
     }
 }
 
-void draw_paragraph(chart *on, const char *classes, double x_px, const char *text) {
-    wrap(on, classes, x_px, LETTER_PX, text);
+void draw_paragraph(chart *canvas, const char *classes, double x_px, const char *text) {
+    draw_wrapped(canvas, classes, x_px, LETTER_PX, text);
 }
 
-void draw_legend(chart *on, const legend_key *keys, int count) {
-    double x_px = CHART_WIDTH_PX;
-    on->height_px += 4;
+void draw_legend(chart *canvas, const legend_key *keys, int count) {
+    double x_px = CHART_WIDTH_PX; /* so that the first key starts a line */
+    canvas->height_px += 4;
     for (const legend_key *key = keys; key < keys + count; key++) {
         if (!*key->label)
             continue;
@@ -100,16 +106,16 @@ void draw_legend(chart *on, const legend_key *keys, int count) {
         if (x_px + width_px > CHART_WIDTH_PX - MARGIN_PX)
             x_px = MARGIN_PX;
         else
-            on->height_px -= LINE_PX;
-        double y_px = on->height_px + LINE_PX - 4.5;
+            canvas->height_px -= LINE_PX; /* stays on the previous key's line */
+        double y_px = canvas->height_px + LINE_PX - 4.5;
         if (key->look == BLOCK_KEY)
-            put(&on->svg, "<path fill=\"%s\" d=\"M%.1f %.1fh20v10h-20z\"/>\n",
-                style_colour(key->style), x_px, y_px - 5);
+            put_markup(&canvas->svg, "<path fill=\"%s\" d=\"M%.1f %.1fh20v10h-20z\"/>\n",
+                       style_colour(key->style), x_px, y_px - 5);
         else if (key->look == DASHES_KEY)
-            draw_rule(on, "ideal base", x_px, y_px, x_px + 20, y_px);
+            draw_straight_line(canvas, "ideal base", x_px, y_px, x_px + 20, y_px);
         else
-            draw_marker(on, key->style, x_px + 14, y_px, NULL);
-        draw_paragraph(on, "key", x_px + KEY_PX, key->label);
+            draw_marker(canvas, key->style, x_px + 14, y_px, NULL);
+        draw_paragraph(canvas, "key", x_px + KEY_PX, key->label);
         x_px += width_px + 10;
     }
 }
@@ -117,27 +123,31 @@ void draw_legend(chart *on, const legend_key *keys, int count) {
 chart begin_chart(const char *title, const char *subtitle, const char *footnote) {
     chart drawn = {.title = ls_format("%s", title), .footnote = ls_format("%s", footnote)};
     put_element(&drawn.svg, "title", title);
-    wrap(&drawn, "subtitle", MARGIN_PX, BOLD_LETTER_PX, subtitle);
+    draw_wrapped(&drawn, "subtitle", MARGIN_PX, BOLD_LETTER_PX, subtitle);
     return drawn;
 }
 
-void put_chart_in_page(ls_buffer *to, const chart *drawn) {
-    put(to, "<svg role=\"img\" viewBox=\"0 %d %d %.0f\">\n%s</svg>\n", -TOP_PX, CHART_WIDTH_PX,
-        TOP_PX + drawn->height_px + MARGIN_PX, drawn->svg.text);
+void put_chart_in_page(ls_buffer *out, const chart *drawn) {
+    put_markup(out, "<svg role=\"img\" viewBox=\"0 %d %d %.0f\">\n%s</svg>\n", -TOP_PX,
+               CHART_WIDTH_PX, TOP_PX + drawn->height_px + MARGIN_PX, drawn->svg.text);
 }
 
-void put_chart_as_file(ls_buffer *to, const chart *drawn) {
+void put_chart_as_file(ls_buffer *out, const chart *drawn) {
+    /* The title and the footnote are drawn around the chart, which stays as it is. */
     chart frame = {.height_px = drawn->height_px + 8};
     draw_text(&frame, "title", MARGIN_PX, 0, drawn->title);
     draw_paragraph(&frame, "soft", MARGIN_PX, drawn->footnote);
     int top_px = TOP_PX + LINE_PX;
     double height_px = top_px + frame.height_px + MARGIN_PX, zoom = 1.25;
-    put(to,
-        SIGNATURE "\n<svg xmlns=\"http://www.w3.org/2000/svg\" role=\"img\" width=\"%.0f\" "
-                  "height=\"%.0f\" viewBox=\"0 %d %d %.0f\">\n<style>\n%s</style>\n",
-        zoom * CHART_WIDTH_PX, zoom * height_px, -top_px, CHART_WIDTH_PX, height_px, chart_styles);
-    /* It brings its own paper, in case the page's theme is not the one that the browser reports. */
-    put(to,
+    put_markup(out,
+               SIGNATURE "\n<svg xmlns=\"http://www.w3.org/2000/svg\" role=\"img\" width=\"%.0f\" "
+                         "height=\"%.0f\" viewBox=\"0 %d %d %.0f\">\n<style>\n%s</style>\n",
+               zoom * CHART_WIDTH_PX, zoom * height_px, -top_px, CHART_WIDTH_PX, height_px,
+               chart_styles);
+    /* The file has its own background, because a page that shows it may use another theme than the
+     * browser reports. */
+    put_markup(
+        out,
         "<rect class=\"paper\" y=\"%d\" width=\"100%%\" height=\"100%%\" rx=\"8\"/>\n%s%s</svg>\n",
         -top_px, drawn->svg.text, frame.svg.text);
     free_chart(&frame);

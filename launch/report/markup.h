@@ -1,22 +1,25 @@
-/* Writing HTML and SVG. */
+/* Helpers for writing HTML and SVG into a buffer. */
 #ifndef LOCKSTEP_LAUNCH_REPORT_MARKUP_H
 #define LOCKSTEP_LAUNCH_REPORT_MARKUP_H
 
 #include "text/span.h"
 
-/* Near the start of every file, so that a later report knows what it may replace. */
+/* Stands near the start of every file of a report, so that a later report knows which files it may
+ * replace. */
 #define SIGNATURE "<!-- Written by lockstep report -->"
 
-/* Appends as it is. The buffer is then a C string. */
-void put(ls_buffer *to, const char *format, ...) __attribute__((format(printf, 2, 3)));
-/* Appends UTF-8 that is to stay text, in an element or a quoted attribute. */
-void put_text(ls_buffer *to, ls_span text);
-void put_element(ls_buffer *to, const char *tag, const char *text);
+/* Appends formatted text without escaping it. The buffer then holds a C string. */
+void put_markup(ls_buffer *out, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Appends UTF-8 text, escaped for an element's content or a quoted attribute. */
+void put_escaped(ls_buffer *out, ls_span text);
+/* Appends <tag>text</tag>, with the text escaped. */
+void put_element(ls_buffer *out, const char *tag, const char *text);
 
-/* Three digits, or all whole ones, as in 0.0125, 12.5 and 32,000. A dash for NaN. */
+/* A number for people to read: three significant digits, or all before the point, as in
+ * 0.0125, 12.5 and 32,000. NaN gives a dash. */
 typedef struct {
     char text[32];
 } number_text;
-number_text number(double value);
+number_text format_number(double value);
 
 #endif

@@ -27,185 +27,243 @@ static const char page_styles[] =
     "th,td{padding:3px 10px;text-align:right;border-bottom:1px solid var(--rule)}"
     "th{vertical-align:bottom}\n"
     "small,td[colspan]{color:var(--soft);font-weight:400}td[colspan]{text-align:left}\n"
-    "th[scope=row]{text-align:left;font-weight:400}ul.sides{list-style:none;padding:0}\n";
+    "th[scope=row]{text-align:left;font-weight:400}ul.variants{list-style:none;padding:0}\n"
+    "dl.legend{font-size:13px}\n";
 
-static const char *const trait_names[CONTEXT] = {
-    [MODEL] = "Model",     [DESIGN] = "Design",         [PARAMETERS] = "Size",
-    [LAYOUT] = "Layout",   [CACHE_TYPE] = "Cache type", [MODE] = "Mode",
-    [PREFIX] = "Prompts",  [SHARD] = "Shard",           [NEW_TOKENS] = "Output",
-    [DEVICE] = "Device",   [PROCESSOR] = "Processor",   [NCCL] = "NCCL",
+/* The attributes before CONTEXT describe a whole run of bench, and head one of the page's tables.
+ * The others are columns of that table. */
+static const attribute_set run_attributes = BIT(CONTEXT) - 1;
+
+static const char *const run_attribute_names[CONTEXT] = {
+    [MODEL] = "Model",           [ATTENTION_DESIGN] = "Attention",
+    [PARAMETERS] = "Size",       [KV_LAYOUT] = "KV layout",
+    [KV_DTYPE] = "KV dtype",     [MODE] = "Mode",
+    [SHARED_PREFIX] = "Prompts", [SHARD_OF] = "Shard",
+    [NEW_TOKENS] = "Output",     [DEVICE] = "Device",
+    [PROCESSOR] = "Processor",   [NCCL_SETTINGS] = "NCCL",
     [VERSION] = "Version",
 };
 
 static const struct {
-    const char *name, *unit;
-    double scale;
-} columns[FIRST_PHASE] = {
-    [PREFILL_RATE] = {"Prefill", "tokens/s", 1},
-    [DECODE_RATE] = {"Decode", "tokens/s", 1},
-    [FIRST_TOKEN] = {"First token", "s", 1},
-    [BETWEEN_TOKENS] = {"Between tokens", "ms", 1e3},
-    [BETWEEN_TOKENS_P99] = {"p99", "ms", 1e3},
-    [DECODE_LIMIT_SHARE] = {"Decode limit", "%", 100},
-    [BANDWIDTH_SHARE] = {"Bandwidth", "%", 100},
-    [PEAK_MEMORY] = {"Peak memory", "GiB a rank", 0x1p-30},
-    [REFUSED] = {"Refused", "requests", 1},
-    [CACHED_SPEEDUP] = {"Cached prefix", "times sooner", 1},
-    [SEQUENCE_BYTES] = {"Cache", "MiB a sequence", 0x1p-20},
+    const char *name, *meaning;
+} attribute_columns[ATTRIBUTES] = {
+    [CONTEXT] = {"Context", "prompt tokens of a request; in a serving load, the most"},
+    [BATCH] = {"Batch", "sequences that run at once; in a serving load, the most"},
+    [RANKS] = {"Ranks", "the tensor-parallel size"},
+    [HOSTS] = {"Hosts", "machines that the ranks ran on"},
+    [KV_COPIES] = {"KV copies", "the most ranks that store the same keys and values"},
 };
 
-/* The traits before the context describe a run of bench; the others, a cell in it. */
-static const trait_set run_traits = BIT(CONTEXT) - 1;
+static const struct {
+    const char *name, *unit;
+    double scale; /* from the metric to `unit` */
+    const char *meaning;
+} metric_columns[FIRST_PHASE] = {
+    [PREFILL_RATE] = {"Prefill", "tokens/s", 1, "prompt tokens a second, over all sequences"},
+    [DECODE_RATE] = {"Decode", "tokens/s", 1, "generated tokens a second, over all sequences"},
+    [TTFT] = {"TTFT", "s", 1, "time to first token, the median over requests"},
+    [ITL] = {"ITL", "ms", 1e3, "inter-token latency, the median over tokens"},
+    [ITL_P99] = {"ITL p99", "ms", 1e3, "the inter-token latency's 99th percentile"},
+    [DECODE_ROOFLINE_SHARE] =
+        {"Decode", "% of roofline", 100,
+         "the decode rate against the best that the measured bandwidth and FLOP/s allow"},
+    [BANDWIDTH_SHARE] =
+        {"Bandwidth", "% used", 100,
+         "the weights and KV cache that decoding reads, against the measured memory bandwidth"},
+    [PEAK_MEMORY] = {"Peak memory", "GiB a rank", 0x1p-30,
+                     "weights, scratch and KV cache on the rank that used the most"},
+    [REFUSED_REQUESTS] = {"Refused", "requests", 1, "requests for which the queue had no room"},
+    [CACHED_SPEEDUP] =
+        {"Cached prefix", "speedup", 1,
+         "how many times faster the prefill is when its prompts are in the prefix cache"},
+    [KV_BYTES_PER_SEQUENCE] = {"KV cache", "MiB a sequence", 0x1p-20,
+                               "one copy of a sequence's keys and values at this context"},
+};
 
-static void put_setup(ls_buffer *to, cell_list cells) {
-    enum { MOST_VALUES = 8 };
-    put(to, "<dl>\n");
-    for (int which = 0; which < CONTEXT; which++) {
-        int values = 0;
-        sort_cells(cells, BIT(which));
-        for (cell_list rest = cells; rest.count > 0 && values <= MOST_VALUES;) {
-            const char *text = (*take_group(&rest, BIT(which)).at)->traits[which].text;
-            if (!*text)
-                continue;
-            if (values++ == 0)
-                put(to, "<dt>%s</dt><dd>", trait_names[which]);
-            else
-                put(to, " · ");
-            put_text(to, ls_span_of(values > MOST_VALUES ? "…" : text));
-        }
-        put(to, "%s", values > 0 ? "</dd>\n" : "");
-    }
-    put(to, "</dl>\n");
-}
-
-static void put_introduction(ls_buffer *to, const cell_table *table) {
-    put(to, "<p>A point is the median of a cell's repeats, and its "
-            "error bar their range. Each chart has scales of its own.");
-    if (table->has_mean_times)
-        put(to, " Rows without a time between tokens show the mean, from their decode rate.");
-    if (table->odd_figures > 0)
-        put(to, " Figures that cannot be measurements are left out: %zu.", table->odd_figures);
-    put(to, "</p>\n");
-    put_setup(to, table->cells);
-}
-
-static void put_section(ls_buffer *to, const section *part) {
-    enum { OPEN_CHARTS = 12 };
-    put(to, "<h2 id=\"%s\">%s</h2>\n<p>%s</p>\n<div class=\"charts\">\n", part->name, part->title,
-        part->caption);
-    for (int i = 0; i < part->count; i++) {
-        if (i == OPEN_CHARTS)
-            put(to, "</div>\n<details><summary>%d more</summary>\n<div class=\"charts\">\n",
-                part->count - i);
-        put(to, "<figure id=\"%s-%d\">", part->name, i + 1);
-        put_chart_in_page(to, &part->charts[i]);
-        put(to, "</figure>\n");
-    }
-    put(to, "</div>%s\n", part->count > OPEN_CHARTS ? "</details>" : "");
-    if (part->left_out > 0)
-        put(to, "<p>Charts left out: %zu. A report of fewer rows shows them.</p>\n",
-            part->left_out);
-}
-
-static void put_omissions(ls_buffer *to, const cell_table *table, const section *sections) {
-    ls_buffer items = {0};
-    trait_set named =
-        (varying_traits(table->cells) & table->identity) | BIT(CONTEXT) | BIT(BATCH) | BIT(RANKS);
-    sort_cells(table->cells, 0);
-    for (size_t i = 0; i < table->cells.count; i++) {
-        const bench_cell *cell = table->cells.at[i];
-        if (!cell->error)
+/* Lists the distinct values of one attribute, if it has any. */
+static void put_attribute_values(ls_buffer *out, experiment_list list, attribute which) {
+    enum { MAX_VALUES = 8 };
+    int count = 0;
+    sort_experiments(list, BIT(which));
+    while (list.count > 0 && count <= MAX_VALUES) {
+        const char *text = take_group(&list, BIT(which)).items[0]->attributes[which].text;
+        if (!*text)
             continue;
-        char *name = name_traits(cell, named), *item = ls_format("%s: %s", name, cell->error);
+        if (count == 0)
+            put_markup(out, "<dt>%s</dt><dd>", run_attribute_names[which]);
+        else
+            put_markup(out, " · ");
+        put_escaped(out, ls_span_of(count == MAX_VALUES ? "…" : text));
+        count++;
+    }
+    if (count > 0)
+        put_markup(out, "</dd>\n");
+}
+
+/* Says how to read the charts, and lists the models, settings and machines of all the runs. */
+static void put_introduction(ls_buffer *out, const experiment_table *table) {
+    put_markup(out, "<p>A point is the median of a workload's repeats, and its error bar is their "
+                    "range. Each chart has scales of its own.");
+    if (table->implausible_values > 0)
+        put_markup(out, " Values that cannot be measurements are left out: %zu.",
+                   table->implausible_values);
+    put_markup(out, "</p>\n<dl>\n");
+    for (attribute which = 0; which < CONTEXT; which++)
+        put_attribute_values(out, table->experiments, which);
+    put_markup(out, "</dl>\n");
+}
+
+/* Appends a section's charts. Those after the first OPEN_CHARTS are folded away. */
+static void put_section(ls_buffer *out, const section *each) {
+    enum { OPEN_CHARTS = 12 };
+    put_markup(out, "<h2 id=\"%s\">%s</h2>\n<p>%s</p>\n<div class=\"charts\">\n", each->name,
+               each->title, each->caption);
+    for (int i = 0; i < each->chart_count; i++) {
+        if (i == OPEN_CHARTS)
+            put_markup(out, "</div>\n<details><summary>%d more</summary>\n<div class=\"charts\">\n",
+                       each->chart_count - i);
+        put_markup(out, "<figure id=\"%s-%d\">", each->name, i + 1);
+        put_chart_in_page(out, &each->charts[i]);
+        put_markup(out, "</figure>\n");
+    }
+    put_markup(out, "</div>%s\n", each->chart_count > OPEN_CHARTS ? "</details>" : "");
+    if (each->omitted_charts > 0)
+        put_markup(out, "<p>Charts left out: %zu. A report of fewer rows shows them.</p>\n",
+                   each->omitted_charts);
+}
+
+/* Lists the experiments that did not run, and what each section without a chart would need. */
+static void put_omissions(ls_buffer *out, const experiment_table *table, const section *sections) {
+    ls_buffer items = {0};
+    experiment_list all = table->experiments;
+    attribute_set named =
+        (varying_attributes(all) & table->identity) | BIT(CONTEXT) | BIT(BATCH) | BIT(RANKS);
+    sort_experiments(all, 0);
+    for (size_t i = 0; i < all.count; i++) {
+        if (!all.items[i]->error)
+            continue;
+        char *label = make_label(all.items[i], named);
+        char *item = ls_format("%s: %s", label, all.items[i]->error);
         put_element(&items, "li", item);
         free(item);
-        free(name);
+        free(label);
     }
-    for (const section *part = sections; part < sections + BENCH_SECTIONS; part++)
-        if (part->count == 0)
-            put(&items, "<li>%s: needs %s</li>\n", part->title, part->needs);
+    for (const section *each = sections; each < sections + BENCH_SECTIONS; each++)
+        if (each->chart_count == 0)
+            put_markup(&items, "<li>%s: needs %s</li>\n", each->title, each->needs);
     if (items.bytes > 0)
-        put(to, "<h2>Not in the charts</h2>\n<ul>%s</ul>\n", items.text);
+        put_markup(out, "<h2>Not in the charts</h2>\n<ul>%s</ul>\n", items.text);
     free(items.text);
 }
 
-static void put_row(ls_buffer *to, const bench_cell *cell, const bool shown[FIRST_PHASE]) {
-    put(to, "<tr>");
-    for (int which = CONTEXT; which < TRAITS; which++)
-        put_element(to, "td",
-                    number(cell->traits[which].value > 0 ? cell->traits[which].value : NAN).text);
-    if (cell->error) {
-        put(to, "<td colspan=\"%d\">", FIRST_PHASE);
-        put_text(to, ls_span_of(cell->error));
-        put(to, "</td>");
-    }
-    for (int i = 0; !cell->error && i < FIRST_PHASE; i++) {
-        reading value = cell->figures[i];
-        if (!shown[i])
-            continue;
-        put(to, "<td>%s", number(value.median * columns[i].scale).text);
-        if (value.low < value.high && i <= BETWEEN_TOKENS)
-            put(to, " <small>±%.0f%%</small>", 50 * (value.high - value.low) / value.median);
-        put(to, "</td>");
-    }
-    put(to, "</tr>\n");
+/* A metric gets a column only if some experiment has it above 0. */
+static bool has_metric(experiment_list list, metric which) {
+    for (size_t i = 0; i < list.count; i++)
+        if (list.items[i]->metrics[which].median > 0)
+            return true;
+    return false;
 }
 
-static void put_table(ls_buffer *to, cell_list cells) {
-    bool shown[FIRST_PHASE] = {0};
-    put(to, "<div class=\"rows\"><table>\n<tr><th>Context</th><th>Batch</th><th>Ranks</th>"
-            "<th>Hosts</th><th>KV copies</th>");
-    for (int i = 0; i < FIRST_PHASE; i++) {
-        for (size_t row = 0; row < cells.count; row++)
-            shown[i] |= cells.at[row]->figures[i].median > 0;
-        if (shown[i])
-            put(to, "<th>%s<br><small>%s</small></th>", columns[i].name, columns[i].unit);
-    }
-    put(to, "</tr>\n");
-    for (size_t row = 0; row < cells.count; row++)
-        put_row(to, cells.at[row], shown);
-    put(to, "</table></div>\n");
+static void put_metric_cell(ls_buffer *out, const experiment *row, metric which) {
+    measurement value = row->metrics[which];
+    put_markup(out, "<td>%s", format_number(value.median * metric_columns[which].scale).text);
+    bool has_range = which <= ITL; /* bench records the range of these four only */
+    if (has_range && value.min < value.max)
+        put_markup(out, " <small>±%.0f%%</small>", 50 * (value.max - value.min) / value.median);
+    put_markup(out, "</td>");
 }
 
-static void put_tables(ls_buffer *to, cell_list cells) {
-    put(to, "<h2 id=\"rows\">Rows</h2>\n<p>± is half of the range over the repeats.</p>\n");
-    /* What all runs share is at the top of the page. */
-    trait_set named = run_traits & varying_traits(cells);
-    for (sort_cells(cells, run_traits); cells.count > 0;) {
-        cell_list run = take_group(&cells, run_traits);
-        char *name = name_traits(*run.at, named);
-        if (*name)
-            put_element(to, "h3", name);
-        free(name);
-        put_table(to, run);
+static void put_table_row(ls_buffer *out, const experiment *row, const bool shown[FIRST_PHASE]) {
+    put_markup(out, "<tr>");
+    for (attribute which = CONTEXT; which < ATTRIBUTES; which++) {
+        double value = row->attributes[which].value;
+        put_element(out, "td", format_number(value > 0 ? value : NAN).text);
+    }
+    if (row->error) {
+        put_markup(out, "<td colspan=\"%d\">", FIRST_PHASE);
+        put_escaped(out, ls_span_of(row->error));
+        put_markup(out, "</td>");
+    } else {
+        for (metric which = 0; which < FIRST_PHASE; which++)
+            if (shown[which])
+                put_metric_cell(out, row, which);
+    }
+    put_markup(out, "</tr>\n");
+}
+
+static void put_table(ls_buffer *out, experiment_list list) {
+    bool shown[FIRST_PHASE];
+    put_markup(out, "<div class=\"rows\"><table>\n<tr>");
+    for (attribute which = CONTEXT; which < ATTRIBUTES; which++)
+        put_element(out, "th", attribute_columns[which].name);
+    for (metric which = 0; which < FIRST_PHASE; which++) {
+        shown[which] = has_metric(list, which);
+        if (shown[which])
+            put_markup(out, "<th>%s<br><small>%s</small></th>", metric_columns[which].name,
+                       metric_columns[which].unit);
+    }
+    put_markup(out, "</tr>\n");
+    for (size_t i = 0; i < list.count; i++)
+        put_table_row(out, list.items[i], shown);
+    put_markup(out, "</table></div>\n");
+}
+
+/* Explains every column that any of the tables has. */
+static void put_table_legend(ls_buffer *out, experiment_list list) {
+    put_markup(out, "<dl class=\"legend\">\n");
+    for (attribute which = CONTEXT; which < ATTRIBUTES; which++)
+        put_markup(out, "<dt>%s</dt><dd>%s</dd>\n", attribute_columns[which].name,
+                   attribute_columns[which].meaning);
+    for (metric which = 0; which < FIRST_PHASE; which++)
+        if (has_metric(list, which))
+            put_markup(out, "<dt>%s, %s</dt><dd>%s</dd>\n", metric_columns[which].name,
+                       metric_columns[which].unit, metric_columns[which].meaning);
+    put_markup(out, "<dt>±</dt><dd>half of the range over the repeats</dd>\n</dl>\n");
+}
+
+/* Appends a table for each run of bench. Its heading names only what differs between the runs,
+ * since the top of the page has what they share. */
+static void put_tables(ls_buffer *out, experiment_list list) {
+    put_markup(out, "<h2 id=\"rows\">All results</h2>\n");
+    put_table_legend(out, list);
+    attribute_set named = run_attributes & varying_attributes(list);
+    sort_experiments(list, run_attributes);
+    while (list.count > 0) {
+        experiment_list run = take_group(&list, run_attributes);
+        char *label = make_label(run.items[0], named);
+        if (*label)
+            put_element(out, "h3", label);
+        free(label);
+        put_table(out, run);
     }
 }
 
-void put_page(ls_buffer *to, const cell_table *table, const json_t *evaluations,
+void put_page(ls_buffer *out, const experiment_table *table, const json_t *evaluations,
               const section sections[SECTIONS]) {
-    bool has_speed = table->rows > 0, has_quality = json_array_size(evaluations) > 0;
+    bool has_speed = table->row_count > 0, has_quality = json_array_size(evaluations) > 0;
     const char *title = has_speed ? "Lockstep benchmarks" : "Lockstep evaluations";
-    put(to,
-        "<!DOCTYPE html>\n" SIGNATURE "\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
-        "<meta name=\"viewport\" content=\"width=device-width,initial-scale=1\">\n"
-        "<title>%s</title>\n<style>\n%s%s</style>\n</head>\n<body>\n<h1>%s</h1>\n",
-        title, chart_styles, page_styles, title);
+    put_markup(out,
+               "<!DOCTYPE html>\n" SIGNATURE
+               "\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
+               "<meta name=\"viewport\" content=\"width=device-width,initial-scale=1\">\n"
+               "<title>%s</title>\n<style>\n%s%s</style>\n</head>\n<body>\n<h1>%s</h1>\n",
+               title, chart_styles, page_styles, title);
     if (has_speed)
-        put_introduction(to, table);
-    put(to, "<nav>\n");
-    for (const section *part = sections; part < sections + SECTIONS; part++)
-        if (part->count > 0)
-            put(to, "<a href=\"#%s\">%s</a>\n", part->name, part->title);
-    put(to, "%s%s</nav>\n", has_quality ? "<a href=\"#quality\">Quality</a>\n" : "",
-        has_speed ? "<a href=\"#rows\">Rows</a>\n" : "");
-    for (const section *part = sections; part < sections + SECTIONS; part++)
-        if (part->count > 0)
-            put_section(to, part);
+        put_introduction(out, table);
+    put_markup(out, "<nav>\n");
+    for (const section *each = sections; each < sections + SECTIONS; each++)
+        if (each->chart_count > 0)
+            put_markup(out, "<a href=\"#%s\">%s</a>\n", each->name, each->title);
+    put_markup(out, "%s%s</nav>\n", has_quality ? "<a href=\"#quality\">Quality</a>\n" : "",
+               has_speed ? "<a href=\"#rows\">All results</a>\n" : "");
+    for (const section *each = sections; each < sections + SECTIONS; each++)
+        if (each->chart_count > 0)
+            put_section(out, each);
     if (has_quality)
-        put_comparisons(to, evaluations);
+        put_comparisons(out, evaluations);
     if (has_speed) {
-        put_omissions(to, table, sections);
-        put_tables(to, table->cells);
+        put_omissions(out, table, sections);
+        put_tables(out, table->experiments);
     }
-    put(to, "</body>\n</html>\n");
+    put_markup(out, "</body>\n</html>\n");
 }

@@ -1,10 +1,11 @@
-/* The kinds of plot that a chart can hold. */
+/* Line plots and stacked bar plots, which are drawn on a chart. */
 #ifndef LOCKSTEP_LAUNCH_REPORT_PLOTS_H
 #define LOCKSTEP_LAUNCH_REPORT_PLOTS_H
 
 #include "launch/report/chart.h"
 
-/* All are above 0, but `ideal` is NaN where there is none. */
+/* `low` and `high` are the ends of the error bar, and `ideal` lies on a dashed reference line. All
+ * values are above 0, but `ideal` is NaN if there is no such line. */
 typedef struct {
     double x, y, low, high, ideal;
 } point;
@@ -12,29 +13,29 @@ typedef struct {
 typedef struct {
     char *label;
     int style;
-    point *points; /* one or more, by x */
+    point *points; /* one or more, sorted by x */
     size_t count;
 } series;
 
 typedef struct {
     const char *x_unit, *y_unit;
-    bool of_ideal; /* the values are shares of it, so they start at zero and have one in common */
+    bool is_share_of_ideal; /* then the y axis starts at zero, and all lines have one grey ideal */
     series lines[STYLES];
     int count;
 } line_plot;
-void draw_lines(chart *on, const line_plot *plot);
+void draw_lines(chart *canvas, const line_plot *plot);
 
 typedef struct {
     char *label;
-    double parts[STYLES]; /* none below 0, and some above */
+    double segments[STYLES]; /* stacked; none is below 0, and some are above */
 } bar;
 
 typedef struct {
-    const char *unit, *const *part_names;
-    int part_count;
+    const char *unit, *const *segment_names;
+    int segment_count;
     bar *bars; /* one or more */
     size_t count;
 } bar_plot;
-void draw_bars(chart *on, const bar_plot *plot);
+void draw_bars(chart *canvas, const bar_plot *plot);
 
 #endif

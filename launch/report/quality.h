@@ -1,14 +1,17 @@
-/* Eval's rows in a report: the table of each comparison, and retrieval as heat maps. */
+/* The part of a report that shows eval's results: a comparison table for each run, and retrieval as
+ * heat maps. */
 #ifndef LOCKSTEP_LAUNCH_REPORT_QUALITY_H
 #define LOCKSTEP_LAUNCH_REPORT_QUALITY_H
 
 #include "launch/report/sections.h"
 
-/* `evaluations` is an array with an array for each run of eval, of its sides' rows. Give the rows
- * in the order of their files. */
-void add_side(json_t *evaluations, json_t *row);
+/* Adds a row to `evaluations`, which has an array for each run of eval, with a row for each variant
+ * that the run compared. Add the rows in the order of their files. */
+void add_eval_row(json_t *evaluations, json_t *row);
 
-void draw_retrieval(const json_t *evaluations, section *to);
-void put_comparisons(ls_buffer *to, const json_t *evaluations);
+/* Fills the section with a heat map for each variant of each retrieval run. */
+void draw_retrieval_section(const json_t *evaluations, section *target);
+/* Appends the page's "Quality" section. */
+void put_comparisons(ls_buffer *out, const json_t *evaluations);
 
 #endif

@@ -6,264 +6,401 @@
 #include "base/numbers.h"
 #include "launch/report/plots.h"
 
-enum { COMFORTABLE_LINES = 6, COMFORTABLE_BARS = 8, MAX_BARS = 16 };
+enum { PREFERRED_LINES = 6, PREFERRED_BARS = 8, MAX_BARS = 16 }; /* in one chart */
 
-typedef struct subject subject;
-/* `cells` are those that have the subject's figure, in a list that may be changed. */
-typedef void painter(section *to, const subject *about, cell_list cells, trait_set identity);
+typedef struct section_spec section_spec;
 
-struct subject {
-    const char *name, *title, *caption, *needs;
-    painter *paint;
-    figure shown;
+/* Draws all of a section's charts. `list` holds the experiments that have the section's metric, and
+ * may be reordered and overwritten. `identity` are the attributes that tell experiments apart. */
+typedef void section_drawer(section *target, const section_spec *spec, experiment_list list,
+                            attribute_set identity);
+
+struct section_spec {
+    const char *name, *title, *caption, *needs; /* as in `section` */
+    section_drawer *draw;
+    metric y;
     const char *unit;
-    double scale;
-    trait x;
-    bool is_efficiency;
+    double scale;       /* from the metric to `unit` */
+    attribute x;        /* of a line chart: RANKS or CONTEXT */
+    bool is_efficiency; /* shows the metric as a share of linear scaling */
 };
 
-/* Which traits differ within a chart; the others make small multiples. Those that people most often
- * compare come first, and the first that varies may crowd the chart. */
-static trait_set traits_to_compare(cell_list cells, trait_set among, size_t comfortable,
-                                   size_t most) {
-    static const trait wanted[] = {DESIGN, LAYOUT, CACHE_TYPE, RANKS, SHARD,
-                                   PREFIX, BATCH,  CONTEXT,    MODE,  DEVICE};
-    trait_set chosen = 0;
-    among &= varying_traits(cells);
-    for (int i = 0; i < LS_COUNT(wanted); i++)
-        if (among & BIT(wanted[i]) &&
-            count_groups(cells, chosen | BIT(wanted[i])) <= (chosen ? comfortable : most))
-            chosen |= BIT(wanted[i]);
+/* Chooses, among `candidates`, the attributes whose values share a chart as its lines or bars. Each
+ * combination of the other attributes gets a chart of its own. The first attribute that is chosen
+ * may give up to `max_count` lines or bars; more are chosen while that gives `preferred_count` or
+ * fewer. */
+static attribute_set attributes_to_compare(experiment_list list, attribute_set candidates,
+                                           size_t preferred_count, size_t max_count) {
+    /* Those that people most often compare come first. */
+    static const attribute by_priority[] = {ATTENTION_DESIGN, KV_LAYOUT, KV_DTYPE, RANKS, SHARD_OF,
+                                            SHARED_PREFIX,    BATCH,     CONTEXT,  MODE,  DEVICE};
+    attribute_set chosen = 0;
+    candidates &= varying_attributes(list);
+    for (int i = 0; i < LS_COUNT(by_priority); i++) {
+        attribute_set next = BIT(by_priority[i]);
+        size_t limit = chosen ? preferred_count : max_count;
+        if (candidates & next && count_groups(list, chosen | next) <= limit)
+            chosen |= next;
+    }
     return chosen;
 }
 
-chart *add_chart(section *to, const char *subtitle, const char *footnote) {
-    if (to->count == MAX_CHARTS) {
-        to->left_out++;
+chart *add_chart(section *target, const char *subtitle, const char *footnote) {
+    if (target->chart_count == MAX_CHARTS) {
+        target->omitted_charts++;
         return NULL;
     }
-    to->charts[to->count] = begin_chart(to->title, subtitle, footnote);
-    return &to->charts[to->count++];
+    target->charts[target->chart_count] = begin_chart(target->title, subtitle, footnote);
+    return &target->charts[target->chart_count++];
 }
 
-/* Under the title stands what sets the chart apart in its section. */
-static chart *add_panel(section *to, const bench_cell *cell, trait_set fixed, trait_set varying) {
-    trait_set on_top = varying | BIT(CONTEXT) | BIT(BATCH) | BIT(RANKS);
-    char *subtitle = name_traits(cell, fixed & on_top);
-    char *footnote = name_traits(cell, fixed & ~on_top);
-    chart *added = add_chart(to, subtitle, footnote);
+/* Like add_chart, for experiments that agree with `example` in the attributes `fixed`. The subtitle
+ * names the workload and whatever is `varying` across the section; the footnote names the rest. */
+static chart *add_labelled_chart(section *target, const experiment *example, attribute_set fixed,
+                                 attribute_set varying) {
+    attribute_set in_subtitle = varying | BIT(CONTEXT) | BIT(BATCH) | BIT(RANKS);
+    char *subtitle = make_label(example, fixed & in_subtitle);
+    char *footnote = make_label(example, fixed & ~in_subtitle);
+    chart *added = add_chart(target, subtitle, footnote);
     free(subtitle);
     free(footnote);
     return added;
 }
 
-static series make_series(const subject *about, cell_list cells, trait_set named) {
-    series line = {name_traits(*cells.at, named), .points = ls_alloc(cells.count, sizeof(point)),
-                   .count = cells.count};
-    const bench_cell *base = *cells.at;
-    double rate_per_rank = base->figures[about->shown].median / base->traits[RANKS].value;
-    for (size_t i = 0; i < cells.count; i++) {
-        reading y = cells.at[i]->figures[about->shown];
-        double x = cells.at[i]->traits[about->x].value;
-        double ideal = about->x == RANKS ? rate_per_rank * x : NAN;
-        double scale = about->is_efficiency ? about->scale / ideal : about->scale;
-        line.points[i] = (point){x, y.median * scale, y.low * scale, y.high * scale, ideal * scale};
+/* A line through experiments that are sorted by spec->x. Against ranks, each point also has its
+ * ideal value: linear scaling from the first point. Free the line's label and points. */
+static series make_series(const section_spec *spec, experiment_list list, attribute_set named) {
+    const experiment *first = list.items[0];
+    series line = {.label = make_label(first, named),
+                   .points = ls_alloc(list.count, sizeof(point)),
+                   .count = list.count};
+    double rate_per_rank = first->metrics[spec->y].median / first->attributes[RANKS].value;
+    for (size_t i = 0; i < list.count; i++) {
+        measurement y = list.items[i]->metrics[spec->y];
+        double x = list.items[i]->attributes[spec->x].value;
+        double ideal = spec->x == RANKS ? rate_per_rank * x : NAN;
+        double scale = spec->is_efficiency ? spec->scale / ideal : spec->scale;
+        line.points[i] = (point){.x = x,
+                                 .y = y.median * scale,
+                                 .low = y.min * scale,
+                                 .high = y.max * scale,
+                                 .ideal = ideal * scale};
     }
     return line;
 }
 
-static char *against(const char *text, const series *line) {
-    double ranks = line->points->x;
-    return ls_format("%s%sagainst %s rank%s", text, *text ? ", " : "", number(ranks).text,
+/* Returns new text that adds the line's first rank count, as in "batch 8, against 2 ranks". */
+static char *with_base_ranks(const char *text, const series *line) {
+    double ranks = line->points[0].x;
+    return ls_format("%s%sagainst %s rank%s", text, *text ? ", " : "", format_number(ranks).text,
                      ranks == 1 ? "" : "s");
 }
 
-/* Says which rank count is 100%: on the axis, or in the legend if the lines differ in that. */
-static void draw_efficiency(chart *on, line_plot *plot) {
-    bool alike = true;
+/* Draws the lines, and says which rank count is 100%: on the axis if all lines start at the same
+ * one, and otherwise in each line's label. */
+static void draw_efficiency(chart *canvas, line_plot *plot) {
+    bool have_same_base = true;
     for (int i = 0; i < plot->count; i++)
-        alike &= plot->lines[i].points->x == plot->lines->points->x;
-    for (series *line = plot->lines; !alike && line < plot->lines + plot->count; line++) {
-        char *label = against(line->label, line);
-        free(line->label);
-        line->label = label;
+        have_same_base &= plot->lines[i].points[0].x == plot->lines[0].points[0].x;
+    char *unit = NULL;
+    if (have_same_base) {
+        unit = with_base_ranks(plot->y_unit, &plot->lines[0]);
+        plot->y_unit = unit;
+    } else {
+        for (series *line = plot->lines; line < plot->lines + plot->count; line++) {
+            char *label = with_base_ranks(line->label, line);
+            free(line->label);
+            line->label = label;
+        }
     }
-    char *unit = against(plot->y_unit, plot->lines);
-    plot->y_unit = alike ? unit : plot->y_unit;
-    draw_lines(on, plot);
+    draw_lines(canvas, plot);
     free(unit);
 }
 
-/* Drops the cells of experiments that have only one value of x. */
-static cell_list keep_lines(cell_list cells, trait_set line_traits) {
-    cell_list kept = {cells.at, 0};
-    for (sort_cells(cells, line_traits); cells.count > 0;) {
-        cell_list line = take_group(&cells, line_traits);
+/* Experiments that agree in `line_attributes` form a line. Drops, in place, the experiments that
+ * would be the only point of theirs. */
+static experiment_list drop_single_points(experiment_list list, attribute_set line_attributes) {
+    experiment_list kept = {.items = list.items};
+    sort_experiments(list, line_attributes);
+    while (list.count > 0) {
+        experiment_list line = take_group(&list, line_attributes);
         for (size_t i = 0; line.count > 1 && i < line.count; i++)
-            kept.at[kept.count++] = line.at[i];
+            kept.items[kept.count++] = line.items[i];
     }
     return kept;
 }
 
-/* A series has the same style in all of a section's charts. */
-static int style_of(bench_cell *cell, bench_cell *const firsts[STYLES], trait_set compared) {
+/* Gives each combination of the compared attributes one style in all of a section's charts. */
+typedef struct {
+    attribute_set compared;
+    const experiment *examples[STYLES]; /* [style]: an experiment that is drawn in it */
+} style_map;
+
+static style_map assign_styles(experiment_list list, attribute_set compared) {
+    style_map map = {.compared = compared};
+    sort_experiments(list, compared);
+    for (int style = 0; list.count > 0; style++)
+        map.examples[style] = take_group(&list, compared).items[0];
+    return map;
+}
+
+static int style_of(const style_map *map, const experiment *drawn) {
     int style = 0;
-    while (varying_traits((cell_list){(bench_cell *[]){firsts[style], cell}, 2}) & compared)
+    while (!agree_in(map->examples[style], drawn, map->compared))
         style++;
     return style;
 }
 
-static void paint_lines(section *to, const subject *about, cell_list cells, trait_set identity) {
-    trait_set line_traits = identity & ~BIT(about->x);
-    cells = keep_lines(cells, line_traits);
-    trait_set compared = traits_to_compare(cells, line_traits, COMFORTABLE_LINES, STYLES);
-    trait_set fixed = line_traits & ~compared, varying = varying_traits(cells);
-    bench_cell *firsts[STYLES] = {0}, **next = firsts;
-    sort_cells(cells, compared);
-    for (cell_list rest = cells; rest.count > 0;)
-        *next++ = *take_group(&rest, compared).at;
-
-    for (sort_cells(cells, fixed); cells.count > 0;) {
-        cell_list panel = take_group(&cells, fixed);
-        chart *on = add_panel(to, *panel.at, fixed, varying);
-        if (!on)
-            continue;
-        line_plot plot = {about->x == RANKS ? "ranks" : "context, tokens", about->unit,
-                          .of_ideal = about->is_efficiency};
-        sort_cells(panel, compared);
-        do {
-            cell_list line = take_group(&panel, compared);
-            sort_cells(line, BIT(about->x));
-            plot.lines[plot.count] = make_series(about, line, compared);
-            plot.lines[plot.count++].style = style_of(*line.at, firsts, compared);
-        } while (panel.count > 0);
-        about->is_efficiency ? draw_efficiency(on, &plot) : draw_lines(on, &plot);
-        for (int i = 0; i < plot.count; i++) {
-            free(plot.lines[i].label);
-            free(plot.lines[i].points);
-        }
+/* Draws one chart, with a line for each combination of the compared attributes in `list`. */
+static void draw_line_chart(chart *canvas, const section_spec *spec, experiment_list list,
+                            const style_map *styles) {
+    line_plot plot = {.x_unit = spec->x == RANKS ? "ranks" : "context, tokens",
+                      .y_unit = spec->unit,
+                      .is_share_of_ideal = spec->is_efficiency};
+    sort_experiments(list, styles->compared);
+    do {
+        experiment_list line = take_group(&list, styles->compared);
+        sort_experiments(line, BIT(spec->x));
+        plot.lines[plot.count] = make_series(spec, line, styles->compared);
+        plot.lines[plot.count].style = style_of(styles, line.items[0]);
+        plot.count++;
+    } while (list.count > 0);
+    if (spec->is_efficiency)
+        draw_efficiency(canvas, &plot);
+    else
+        draw_lines(canvas, &plot);
+    for (int i = 0; i < plot.count; i++) {
+        free(plot.lines[i].label);
+        free(plot.lines[i].points);
     }
 }
 
-static void finish_bars(chart *on, bar_plot *plot) {
-    if (on)
-        draw_bars(on, plot);
+/* The section_drawer for a metric against the ranks or the context. */
+static void draw_line_section(section *target, const section_spec *spec, experiment_list list,
+                              attribute_set identity) {
+    attribute_set line_attributes = identity & ~BIT(spec->x);
+    list = drop_single_points(list, line_attributes);
+    attribute_set compared = attributes_to_compare(list, line_attributes, PREFERRED_LINES, STYLES);
+    attribute_set fixed = line_attributes & ~compared, varying = varying_attributes(list);
+    style_map styles = assign_styles(list, compared);
+    sort_experiments(list, fixed);
+    while (list.count > 0) {
+        experiment_list in_chart = take_group(&list, fixed);
+        chart *canvas = add_labelled_chart(target, in_chart.items[0], fixed, varying);
+        if (canvas)
+            draw_line_chart(canvas, spec, in_chart, &styles);
+    }
+}
+
+/* `canvas` is NULL if its section was full. The bars are freed all the same. */
+static void draw_and_free_bars(chart *canvas, bar_plot *plot) {
+    if (canvas)
+        draw_bars(canvas, plot);
     for (size_t i = 0; i < plot->count; i++)
         free(plot->bars[i].label);
     free(plot->bars);
 }
 
-static double copies_of(const bench_cell *cell) {
-    return fmin(fmax(cell->traits[COPIES].value, 1), cell->traits[RANKS].value);
+/* How often the KV cache is duplicated across ranks, held between 1 and the rank count. */
+static double kv_copies_of(const experiment *self) {
+    return fmin(fmax(self->attributes[KV_COPIES].value, 1), self->attributes[RANKS].value);
 }
 
-static void draw_cache_sizes(chart *on, cell_list cells, trait_set named) {
-    static const char *const parts[] = {"one copy", "further copies, at most"};
+/* Draws a bar for each experiment: one sequence's KV cache, and its duplicates on other ranks. */
+static void draw_kv_size_chart(chart *canvas, experiment_list list, attribute_set named) {
+    static const char *const segments[] = {"one copy", "further copies, at most"};
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
-    double most_bytes = 1;
-    for (size_t i = 0; i < cells.count; i++)
-        most_bytes = fmax(most_bytes, cells.at[i]->figures[SEQUENCE_BYTES].median);
-    int unit = LS_MIN((int)log2(most_bytes) / 10, LS_COUNT(units) - 1);
-    bar_plot plot = {units[unit], parts, LS_COUNT(parts), ls_alloc(cells.count, sizeof(bar)),
-                     cells.count};
-    for (size_t i = 0; i < cells.count; i++) {
-        const bench_cell *cell = cells.at[i];
-        double size = ldexp(cell->figures[SEQUENCE_BYTES].median, -10 * unit);
-        double copies = copies_of(cell);
-        char *name = name_traits(cell, named);
-        plot.bars[i] = (bar){copies > 1 ? ls_format("%s · %s copies on %s", name,
-                                                    number(copies).text, cell->traits[RANKS].text)
-                                        : ls_format("%s", name),
-                             {size, size * (copies - 1)}};
-        free(name);
-    }
-    finish_bars(on, &plot);
-}
-
-/* Each kind of cache at its longest context, on the fewest ranks and on the most. */
-static void paint_caches(section *to, const subject *about, cell_list cells, trait_set identity) {
-    (void)about;
-    trait_set model = identity & (BIT(MODEL) | BIT(PARAMETERS) | BIT(SHARD));
-    trait_set kind = BIT(DESIGN) | BIT(LAYOUT) | BIT(CACHE_TYPE), fixed = model | BIT(CONTEXT);
-    cell_list kept = {cells.at, 0};
-    for (sort_cells(cells, model | kind); cells.count > 0;) {
-        cell_list same = take_group(&cells, model | kind), longest = same;
-        for (sort_cells(same, BIT(CONTEXT) | BIT(RANKS)); same.count > 0;)
-            longest = take_group(&same, BIT(CONTEXT));
-        bench_cell *fewest = *longest.at, *most = longest.at[longest.count - 1];
-        kept.at[kept.count++] = fewest;
-        if (copies_of(most) != copies_of(fewest))
-            kept.at[kept.count++] = most;
-    }
-    trait_set varying = varying_traits(kept), named = BIT(DESIGN) | (kind & varying);
-    for (sort_cells(kept, fixed); kept.count > 0;) {
-        cell_list panel = take_group(&kept, fixed);
-        sort_cells(panel, kind | BIT(RANKS));
-        draw_cache_sizes(add_panel(to, *panel.at, fixed | (kind & ~named), varying), panel, named);
-    }
-}
-
-static void paint_phases(section *to, const subject *about, cell_list cells, trait_set identity) {
-    static const char *const parts[LS_PHASES] = {"matrices", "attention", "collectives", "sampling",
-                                                 "host"};
-    trait_set compared = traits_to_compare(cells, BIT(RANKS), MAX_BARS, MAX_BARS);
-    if (count_groups(cells, compared) <= COMFORTABLE_BARS / 2)
-        compared = traits_to_compare(cells, identity, COMFORTABLE_BARS, MAX_BARS);
-    trait_set fixed = identity & ~compared, varying = varying_traits(cells);
-    for (sort_cells(cells, fixed); cells.count > 0;) {
-        cell_list panel = take_group(&cells, fixed);
-        bar_plot plot = {about->unit, parts, LS_PHASES, ls_alloc(panel.count, sizeof(bar)),
-                         panel.count};
-        for (size_t i = 0; i < panel.count; i++) {
-            plot.bars[i].label = name_traits(panel.at[i], compared);
-            for (int phase = 0; phase < LS_PHASES; phase++)
-                plot.bars[i].parts[phase] =
-                    about->scale * fmax(panel.at[i]->figures[FIRST_PHASE + phase].median, 0);
+    double max_bytes = 1;
+    for (size_t i = 0; i < list.count; i++)
+        max_bytes = fmax(max_bytes, list.items[i]->metrics[KV_BYTES_PER_SEQUENCE].median);
+    int unit = LS_MIN((int)log2(max_bytes) / 10, LS_COUNT(units) - 1);
+    bar_plot plot = {.unit = units[unit],
+                     .segment_names = segments,
+                     .segment_count = LS_COUNT(segments),
+                     .bars = ls_alloc(list.count, sizeof(bar)),
+                     .count = list.count};
+    for (size_t i = 0; i < list.count; i++) {
+        const experiment *each = list.items[i];
+        double size = ldexp(each->metrics[KV_BYTES_PER_SEQUENCE].median, -10 * unit);
+        double copies = kv_copies_of(each);
+        char *label = make_label(each, named);
+        if (copies > 1) {
+            char *longer = ls_format("%s · %s copies on %s", label, format_number(copies).text,
+                                     each->attributes[RANKS].text);
+            free(label);
+            label = longer;
         }
-        finish_bars(add_panel(to, *panel.at, fixed, varying), &plot);
+        plot.bars[i] = (bar){.label = label, .segments = {size, size * (copies - 1)}};
+    }
+    draw_and_free_bars(canvas, &plot);
+}
+
+/* Of each group that agrees in the attributes `by`, keeps in place only the longest context: on the
+ * fewest ranks, and on the most ranks too if that changes the number of KV copies. */
+static experiment_list keep_longest_contexts(experiment_list list, attribute_set by) {
+    experiment_list kept = {.items = list.items};
+    sort_experiments(list, by);
+    while (list.count > 0) {
+        experiment_list group = take_group(&list, by), longest = group;
+        sort_experiments(group, BIT(CONTEXT) | BIT(RANKS));
+        while (group.count > 0)
+            longest = take_group(&group, BIT(CONTEXT));
+        experiment *fewest_ranks = longest.items[0], *most_ranks = longest.items[longest.count - 1];
+        kept.items[kept.count++] = fewest_ranks;
+        if (kv_copies_of(most_ranks) != kv_copies_of(fewest_ranks))
+            kept.items[kept.count++] = most_ranks;
+    }
+    return kept;
+}
+
+/* The section_drawer for KV cache sizes: a chart for each model, and a bar for each kind of cache.
+ */
+static void draw_kv_size_section(section *target, const section_spec *spec, experiment_list list,
+                                 attribute_set identity) {
+    (void)spec;
+    attribute_set model = identity & (BIT(MODEL) | BIT(PARAMETERS) | BIT(SHARD_OF));
+    attribute_set cache_kind = BIT(ATTENTION_DESIGN) | BIT(KV_LAYOUT) | BIT(KV_DTYPE);
+    attribute_set fixed = model | BIT(CONTEXT);
+    list = keep_longest_contexts(list, model | cache_kind);
+    attribute_set varying = varying_attributes(list);
+    attribute_set on_bars = BIT(ATTENTION_DESIGN) | (cache_kind & varying);
+    attribute_set on_chart = fixed | (cache_kind & ~on_bars);
+    sort_experiments(list, fixed);
+    while (list.count > 0) {
+        experiment_list in_chart = take_group(&list, fixed);
+        sort_experiments(in_chart, cache_kind | BIT(RANKS));
+        chart *canvas = add_labelled_chart(target, in_chart.items[0], on_chart, varying);
+        draw_kv_size_chart(canvas, in_chart, on_bars);
     }
 }
 
-#define RANK_COUNTS "two rank counts that are otherwise alike, on CPUs also in --threads"
+/* The section_drawer for a step's time: a bar for each experiment, with a segment for each phase.
+ */
+static void draw_phase_section(section *target, const section_spec *spec, experiment_list list,
+                               attribute_set identity) {
+    static const char *const phase_names[LS_PHASES] = {[LS_MATRICES] = "GEMM",
+                                                       [LS_ATTENTION] = "attention",
+                                                       [LS_COLLECTIVES] = "collectives",
+                                                       [LS_SAMPLING] = "sampling",
+                                                       [LS_HOST] = "host"};
+    /* A chart compares rank counts, and other attributes too only if there are few of those. */
+    attribute_set compared = attributes_to_compare(list, BIT(RANKS), MAX_BARS, MAX_BARS);
+    if (count_groups(list, compared) <= PREFERRED_BARS / 2)
+        compared = attributes_to_compare(list, identity, PREFERRED_BARS, MAX_BARS);
+    attribute_set fixed = identity & ~compared, varying = varying_attributes(list);
+    sort_experiments(list, fixed);
+    while (list.count > 0) {
+        experiment_list in_chart = take_group(&list, fixed);
+        bar_plot plot = {.unit = spec->unit,
+                         .segment_names = phase_names,
+                         .segment_count = LS_PHASES,
+                         .bars = ls_alloc(in_chart.count, sizeof(bar)),
+                         .count = in_chart.count};
+        for (size_t i = 0; i < in_chart.count; i++) {
+            const measurement *phases = &in_chart.items[i]->metrics[FIRST_PHASE];
+            plot.bars[i].label = make_label(in_chart.items[i], compared);
+            for (int phase = 0; phase < LS_PHASES; phase++) /* fmax turns NaN into 0 */
+                plot.bars[i].segments[phase] = spec->scale * fmax(phases[phase].median, 0);
+        }
+        draw_and_free_bars(add_labelled_chart(target, in_chart.items[0], fixed, varying), &plot);
+    }
+}
 
-static const subject subjects[BENCH_SECTIONS] = {
-    {"decode-scaling", "Decode scaling",
-     "Tokens a second over the whole batch. The ideal grows in proportion from the smallest rank "
-     "count that fits.",
-     RANK_COUNTS, paint_lines, DECODE_RATE, "tokens/s", 1, .x = RANKS},
-    {"decode-efficiency", "Decode efficiency",
-     "Throughput for each rank, against the smallest rank count that fits.", RANK_COUNTS,
-     paint_lines, DECODE_RATE, "% of the ideal", 100, .x = RANKS, .is_efficiency = true},
-    {"prefill-scaling", "Prefill scaling", "Prompt tokens a second over the whole batch.",
-     "prefill at " RANK_COUNTS, paint_lines, PREFILL_RATE, "tokens/s", 1, .x = RANKS},
-    {"prefill-efficiency", "Prefill efficiency",
-     "Prompt tokens for each rank, against the smallest rank count that fits.",
-     "prefill at " RANK_COUNTS, paint_lines, PREFILL_RATE, "% of the ideal", 100, .x = RANKS,
+#define TWO_RANK_COUNTS "two rank counts with otherwise equal options, on CPUs including --threads"
+
+static const section_spec section_specs[BENCH_SECTIONS] = {
+    {.name = "decode-scaling",
+     .title = "Decode scaling",
+     .caption = "Generated tokens a second, over the whole batch. The ideal is linear scaling from "
+                "the smallest rank count that fits.",
+     .needs = TWO_RANK_COUNTS,
+     .draw = draw_line_section,
+     .y = DECODE_RATE,
+     .unit = "tokens/s",
+     .scale = 1,
+     .x = RANKS},
+    {.name = "decode-efficiency",
+     .title = "Decode efficiency",
+     .caption = "Decode throughput as a share of the ideal, which is linear scaling from the "
+                "smallest rank count that fits.",
+     .needs = TWO_RANK_COUNTS,
+     .draw = draw_line_section,
+     .y = DECODE_RATE,
+     .unit = "% of the ideal",
+     .scale = 100,
+     .x = RANKS,
      .is_efficiency = true},
-    {"between-tokens", "Time between tokens", "The median wait for a sequence's next token.",
-     "two contexts", paint_lines, BETWEEN_TOKENS, "ms", 1e3, .x = CONTEXT},
-    {"first-token", "Time to the first token", "The median over sequences.",
-     "prefill at two contexts", paint_lines, FIRST_TOKEN, "seconds", 1, .x = CONTEXT},
-    {"cache-size", "Cache size of one sequence",
-     "Over all ranks, at the longest context that was asked for. Where ranks share heads unevenly, "
-     "only some heads have that many copies.",
-     "rows that record the cache's size", paint_caches, .shown = SEQUENCE_BYTES},
-    {"step-time", "Where a step's time goes",
-     "One decode step on rank 0, timed in a pass of its own. Collectives include waiting for "
-     "slower ranks.",
-     "rows with phase times", paint_phases, FIRST_PHASE, "ms", .scale = 1e3},
+    {.name = "prefill-scaling",
+     .title = "Prefill scaling",
+     .caption = "Prompt tokens a second, over the whole batch.",
+     .needs = "prefill at " TWO_RANK_COUNTS,
+     .draw = draw_line_section,
+     .y = PREFILL_RATE,
+     .unit = "tokens/s",
+     .scale = 1,
+     .x = RANKS},
+    {.name = "prefill-efficiency",
+     .title = "Prefill efficiency",
+     .caption = "Prefill throughput as a share of the ideal, which is linear scaling from the "
+                "smallest rank count that fits.",
+     .needs = "prefill at " TWO_RANK_COUNTS,
+     .draw = draw_line_section,
+     .y = PREFILL_RATE,
+     .unit = "% of the ideal",
+     .scale = 100,
+     .x = RANKS,
+     .is_efficiency = true},
+    {.name = "between-tokens",
+     .title = "Inter-token latency (ITL)",
+     .caption = "The median wait for a sequence's next token.",
+     .needs = "two contexts",
+     .draw = draw_line_section,
+     .y = ITL,
+     .unit = "ms",
+     .scale = 1e3,
+     .x = CONTEXT},
+    {.name = "first-token",
+     .title = "Time to first token (TTFT)",
+     .caption = "The median wait from a request's arrival to its first token.",
+     .needs = "prefill at two contexts",
+     .draw = draw_line_section,
+     .y = TTFT,
+     .unit = "seconds",
+     .scale = 1,
+     .x = CONTEXT},
+    {.name = "cache-size",
+     .title = "KV cache size of one sequence",
+     .caption = "Summed over all ranks, at the longest context that was asked for. If the KV heads "
+                "do not divide evenly among the ranks, only some heads have that many copies.",
+     .needs = "rows that record the KV cache's size",
+     .draw = draw_kv_size_section,
+     .y = KV_BYTES_PER_SEQUENCE},
+    {.name = "step-time",
+     .title = "Step time by phase",
+     .caption = "One decode step on rank 0, timed in a separate run. GEMM is the weight matrices. "
+                "Collectives include waiting for slower ranks, and host is the time in which the "
+                "device is idle.",
+     .needs = "rows with phase times",
+     .draw = draw_phase_section,
+     .y = FIRST_PHASE,
+     .unit = "ms",
+     .scale = 1e3},
 };
 
-void draw_sections(const cell_table *table, section sections[BENCH_SECTIONS]) {
-    cell_list cells = {ls_alloc(table->cells.count, sizeof(bench_cell *)), 0};
+void draw_bench_sections(const experiment_table *table, section sections[BENCH_SECTIONS]) {
+    experiment_list all = table->experiments;
+    experiment_list with_metric = {.items = ls_alloc(all.count, sizeof(experiment *))};
     for (int i = 0; i < BENCH_SECTIONS; i++) {
-        const subject *about = &subjects[i];
-        sections[i] = (section){about->name, about->title, about->caption, .needs = about->needs};
-        cells.count = 0;
-        for (size_t row = 0; row < table->cells.count; row++)
-            if (table->cells.at[row]->figures[about->shown].median > 0)
-                cells.at[cells.count++] = table->cells.at[row];
-        about->paint(&sections[i], about, cells, table->identity);
+        const section_spec *spec = &section_specs[i];
+        sections[i] = (section){.name = spec->name,
+                                .title = spec->title,
+                                .caption = spec->caption,
+                                .needs = spec->needs};
+        with_metric.count = 0;
+        for (size_t j = 0; j < all.count; j++)
+            if (all.items[j]->metrics[spec->y].median > 0)
+                with_metric.items[with_metric.count++] = all.items[j];
+        spec->draw(&sections[i], spec, with_metric, table->identity);
     }
-    free(cells.at);
+    free(with_metric.items);
 }

@@ -1,25 +1,25 @@
-/* What a report shows: its sections, and which cells go into which chart. */
+/* The sections of charts in a report, and which of bench's experiments go into which chart. */
 #ifndef LOCKSTEP_LAUNCH_REPORT_SECTIONS_H
 #define LOCKSTEP_LAUNCH_REPORT_SECTIONS_H
 
-#include "launch/report/cells.h"
 #include "launch/report/chart.h"
+#include "launch/report/experiments.h"
 
-/* The last section is retrieval's. */
-enum { BENCH_SECTIONS = 8, SECTIONS, MAX_CHARTS = 48 };
+/* After bench's sections comes one for eval's retrieval task. MAX_CHARTS is for each section. */
+enum { BENCH_SECTIONS = 8, SECTIONS = BENCH_SECTIONS + 1, MAX_CHARTS = 48 };
 
 typedef struct {
-    const char *name; /* of its files, and its anchor */
+    const char *name; /* starts the names of its SVG files, and is its anchor in the page */
     const char *title, *caption;
-    const char *needs; /* to have a chart */
+    const char *needs; /* the rows that a chart would take; shown if there is none */
     chart charts[MAX_CHARTS];
-    int count;
-    size_t left_out;
+    int chart_count;
+    size_t omitted_charts; /* beyond MAX_CHARTS */
 } section;
 
-/* NULL if the section is full. */
-chart *add_chart(section *to, const char *subtitle, const char *footnote);
+/* Starts a chart for the caller to draw on. Returns NULL if the section is full. */
+chart *add_chart(section *target, const char *subtitle, const char *footnote);
 
-void draw_sections(const cell_table *table, section sections[BENCH_SECTIONS]);
+void draw_bench_sections(const experiment_table *table, section sections[BENCH_SECTIONS]);
 
 #endif

@@ -1,4 +1,4 @@
-"""`bench`, and the cores that a rank takes. Nothing here depends on speed."""
+"""Tests `bench`, `plan --rates`, and the cores that a rank takes. No test depends on speed."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ import subprocess
 import unittest
 
 from tests.program.scratch import ScratchCase
-from tests.support.program import MPI_ENVIRONMENT, command, json_lines, run
+from tests.support.program import MPI_ENVIRONMENT, ROOT, command, json_lines, run
 
 QUICK = ["--dummy-weights", "--new-tokens", 2, "--repeats", 1]
 
@@ -21,9 +21,11 @@ class Bench(ScratchCase):
             weights.unlink()
         return model
 
-    def test_cells_past_the_position_limit_and_past_the_cache(self):
-        cells = ["--context", "8,300,100000", "--batch", "1,3", "--kv-memory", "4MiB"]
-        done = run("bench", self.config_only(), *QUICK, *cells, "--json", ranks=2, back_end="cpu")
+    def test_workloads_past_the_position_limit_and_past_the_cache(self):
+        workloads = ["--context", "8,300,100000", "--batch", "1,3", "--kv-memory", "4MiB"]
+        done = run(
+            "bench", self.config_only(), *QUICK, *workloads, "--json", ranks=2, back_end="cpu"
+        )
         rows = json_lines(done.stdout)
         self.assertEqual(
             [(row["ranks"], row["context"], row["batch"]) for row in rows],
@@ -43,9 +45,11 @@ class Bench(ScratchCase):
         return json_lines(done.stdout)
 
     def test_a_row_records_its_run_and_its_phases(self):
-        cell = ["--context", 40, "--batch", 3, "--repeats", 3, "--kv-layout", "stripe"]
+        workload = ["--context", 40, "--batch", 3, "--repeats", 3, "--kv-layout", "stripe"]
         for back_end in "cpu", "emulated":
-            (row,) = self.rows(*cell, ranks=3, back_end=back_end, environment={"NCCL_ALGO": "Ring"})
+            (row,) = self.rows(
+                *workload, ranks=3, back_end=back_end, environment={"NCCL_ALGO": "Ring"}
+            )
             expected = {"design": "GQA", "kv_layout": "stripe", "kv_copies": 1, "hosts": 1}
             expected |= {"collectives": 2 + 4 * row["layers"], "refused_requests": 0}
             self.assertEqual({key: row[key] for key in expected}, expected)
@@ -59,29 +63,31 @@ class Bench(ScratchCase):
         shape = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
         shape |= {"intermediate_size": 96, "vocab_size": 256, "num_hidden_layers": 3}
         (self.folder / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
-        cell = ["--context", 63, "--batch", 5]
-        (row,) = self.rows(*cell, model=self.folder)
+        workload = ["--context", 63, "--batch", 5]
+        (row,) = self.rows(*workload, model=self.folder)
         weights = 3 * 128 * (2 * 128 + 2 * 64 + 3 * 96) + 256 * 128
         self.assertEqual(row["matrix_flops"], 2 * 5 * weights)
         self.assertEqual(row["attention_flops"], 5 * 3 * 4 * 64 * 4 * 32)
         self.assertEqual(row["attention_bytes"], 5 * 3 * 2 * 64 * 2 * 32 * 2)
-        (shared,) = self.rows(*cell, "--shared-prefix", 48, model=self.folder)
+        (shared,) = self.rows(*workload, "--shared-prefix", 48, model=self.folder)
         self.assertEqual(shared["attention_bytes"], row["attention_bytes"] * (64 + 4 * 16) / 320)
         self.assertLess(shared["peak_memory_bytes"], row["peak_memory_bytes"])
 
-    def test_every_cell_starts_cold(self):
+    def test_every_repeat_starts_with_an_empty_prefix_cache(self):
         """A prefix that was cached would be shared, and so take less memory."""
-        cells = ["--context", "64,64", "--batch", 4, "--cached-prefix", "--repeats", 2]
-        cold = self.rows("--context", 64, "--batch", 4)[0]["peak_memory_bytes"]
-        self.assertEqual([row["peak_memory_bytes"] for row in self.rows(*cells)], [cold] * 2)
+        workloads = ["--context", "64,64", "--batch", 4, "--cached-prefix", "--repeats", 2]
+        uncached = self.rows("--context", 64, "--batch", 4)[0]["peak_memory_bytes"]
+        self.assertEqual(
+            [row["peak_memory_bytes"] for row in self.rows(*workloads)], [uncached] * 2
+        )
 
-    def test_designs_on_one_shape(self):
-        cell = ["--context", 32, "--batch", 2, "--layers", 5, "--decode-only"]
+    def test_attention_designs_on_one_shape(self):
+        workload = ["--context", 32, "--batch", 2, "--layers", 5, "--decode-only"]
         for family in "llama3", "deepseek-v3":
             model = self.model(family)
             heads = json.loads((model / "config.json").read_text())["num_attention_heads"]
             mha, mqa, mla = (
-                self.rows(*cell, *design, model=model)[0]
+                self.rows(*workload, *design, model=model)[0]
                 for design in (["--kv-heads", heads], ["--kv-heads", 1], ["--mla-latent", 32])
             )
             self.assertEqual([row["design"] for row in (mha, mqa, mla)], ["MHA", "MQA", "MLA"])
@@ -91,13 +97,13 @@ class Bench(ScratchCase):
 
     def test_decode_only_leaves_valid_pages_of_every_kind(self):
         """--kv-memory starts the pool as NaN, which would break the logits."""
-        cell = ["--context", 200, "--batch", 3, "--decode-only", "--kv-memory", "8MiB"]
+        workload = ["--context", 200, "--batch", 3, "--decode-only", "--kv-memory", "8MiB"]
         for family, options in (
             ("gemma4", ["--kv-dtype", "fp8"]),
             ("deepseek-v3", ["--kv-layout", "stripe"]),
             ("phi3", ["--shared-prefix", 200, "--top-p", 0.9]),
         ):
-            (row,) = self.rows(*cell, *options, model=self.model(family), ranks=2)
+            (row,) = self.rows(*workload, *options, model=self.model(family), ranks=2)
             self.assertGreater(row["decode_tokens_per_s"], 0)
 
     def test_one_shard_alone(self):
@@ -110,7 +116,7 @@ class Bench(ScratchCase):
             share = {"replicate": 2 / 8, "stripe": 1 / 6}[layout]
             self.assertAlmostEqual(row["attention_bytes"] / whole["attention_bytes"], share)
 
-    def test_a_load_counts_what_the_queue_refuses(self):
+    def test_a_serving_load_counts_what_the_queue_refuses(self):
         load = ["--context", 64, "--batch", 2, "--requests", 12, "--max-queue", 3]
         (flood,) = self.rows(*load, "--rate", 1e9)
         self.assertEqual((flood["refused_requests"], flood["shared_tokens"]), (9, 16))
@@ -131,14 +137,41 @@ class Bench(ScratchCase):
         self.assertEqual((good["model"], good["error"]), ('\'=a,"b"', ""))
         self.assertGreater(float(good["decode_tokens_per_s"]), 0)
         self.assertEqual((unfit["context"], unfit["decode_tokens_per_s"]), ("100000", ""))
-        self.assertRegex(table, r"context batch.*\n +8 +1 +[\d.]+ .*\n +100000 +1 +does not fit")
+        self.assertRegex(table, r"context +batch.*\n +8 +1 +[\d.]+ .*\n +100000 +1 +does not fit")
+
+    def test_the_legend_explains_every_column_of_the_table(self):
+        model = self.config_only()
+        always = {"context", "batch", "decode tok/s", "ITL ms", "p95 ms", "p99 ms", "memory GiB"}
+        always |= {"GEMM %", "attn %", "samp %", "host %"}
+        prefill = {"prefill tok/s", "TTFT ms"}
+        for ranks, options, others in (
+            (1, ["--decode-only"], {"% of roofline"}),
+            (1, ["--rate", 1000, "--requests", 2], prefill | {"refused"}),
+            (
+                2,
+                ["--repeats", 2, "--cached-prefix"],
+                prefill | {"+- %", "% of roofline", "comm %", "cached speedup"},
+            ),
+        ):
+            workloads = ["--context", "100000,8", "--batch", 1, "--kv-memory", "1MiB"]
+            done = run("bench", model, *QUICK, *workloads, *options, ranks=ranks, back_end="cpu")
+            table, legend = done.stdout.split("\n\n")
+            upper, lower, unfit, measured = table.split("\n")
+            headings = [  # columns are aligned to the right
+                f"{upper.ljust(len(lower))[: word.end()].split('  ')[-1]} {word[0]}".strip()
+                for word in re.finditer(r"\S+", lower)
+            ]
+            self.assertEqual(set(headings), always | others)
+            self.assertEqual(set(re.findall(r"^  (.+?): +\S", legend, re.M)), always | others)
+            self.assertIn("does not fit", unfit)
+            self.assertEqual(len([float(cell) for cell in measured.split()]), len(headings))
 
     def test_plan_estimates_from_rows(self):
         """The rows are given times that follow a known law, which the estimate must recover."""
         model, path = self.config_only(), self.folder / "rows.jsonl"
-        cells = ["--context", "32,512", "--batch", 2, "--decode-only", "--kv-layout", "stripe"]
-        rows = [row for ranks in (1, 2) for row in self.rows(*cells, model=model, ranks=ranks)]
-        rows += self.rows(*cells, "--shard-of", 7, model=model)
+        workloads = ["--context", "32,512", "--batch", 2, "--decode-only", "--kv-layout", "stripe"]
+        rows = [row for ranks in (1, 2) for row in self.rows(*workloads, model=model, ranks=ranks)]
+        rows += self.rows(*workloads, "--shard-of", 7, model=model)
         for row in rows:
             row |= {"read_bytes_per_s": 1e9 * row["ranks"], "flops_per_s": 1e15}
             times = {"matrices_s": 2e-9 * row["matrix_bytes"], "sampling_s": 1e-5, "host_s": 2e-5}
@@ -154,8 +187,20 @@ class Bench(ScratchCase):
         self.assertLess(max(abs(check["worst_error"]) for check in estimate["checks"]), 1e-3)
         self.assertIn(rows[0]["device"], estimate["devices"])
         self.assertIn("not measured", run("plan", model, *asked).stdout)
-        path.write_text('{"ranks": 1, "context": 8, "batch": 1, "decode_tokens_per_s": 5}\n')
-        self.assertIn("phase times", run("plan", model, *asked).stderr)
+        bare = {"ranks": 1, "context": 8, "batch": 1, "decode_tokens_per_s": 5}
+        for row, words in ((bare | {"format": 1}, "phase times"), (bare, 'no "format" key')):
+            path.write_text(json.dumps(row) + "\n")
+            self.assertIn(words, run("plan", model, *asked).stderr)
+
+    def test_plan_reads_the_rows_of_format_1(self):
+        """Release 0.1.0 wrote the file. Of its rows, two are of a fixed batch that ran."""
+        asked = ["--ranks", 1, "--context", 64, "--sequences", 2, "--json"]
+        rows = ROOT / "tests" / "program" / "rows-format-1.jsonl"
+        done = run("plan", self.config_only(), *asked, "--rates", rows)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        estimate, measured = json.loads(done.stdout)["estimate"], json_lines(rows.read_text())[1]
+        self.assertEqual((estimate["rows"], estimate["devices"]), (2, measured["device"]))
+        self.assertAlmostEqual(estimate["matrices_s"] / measured["matrices_s"], 1, delta=0.5)
 
     def threads(self, *launcher, options=()):
         program = command("bench", self.config_only(), *QUICK, "--context", 1, back_end="cpu")

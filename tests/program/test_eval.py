@@ -1,4 +1,4 @@
-"""`eval`. Its figures are worked out again from what `generate` says, and from transformers."""
+"""Tests `eval`. Its metrics are worked out again from `generate`'s output and transformers'."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from tests.support.program import answer, json_lines, real_model, run
 from tests.text import small
 
 TEXT = "".join(f"Zeile {i}: {i * i} Äpfel.\n" for i in range(14))
-ROOMY = {"tokenizer": True, "max_position_embeddings": 1024}
+LONG_CONTEXT = {"tokenizer": True, "max_position_embeddings": 1024}
 ONE_THREAD = ("--threads", 1)
 FACT = r"The code of the (\w+) is (\d+)\."
 
@@ -24,7 +24,7 @@ def evaluate(*arguments, **how):
 
 
 def ids_of(text):
-    """With a token for each byte."""
+    """The tiny models' tokenizer has a token for each byte."""
     return list(text.encode())
 
 
@@ -32,7 +32,7 @@ def generate(model, requests, *options):
     return answer("generate", model, requests, *options, *ONE_THREAD, back_end="cpu")
 
 
-def favourites(model, prompts, *options):
+def top_tokens(model, prompts, *options):
     requests = [{"prompt": prompt, "max_tokens": 1, "temperature": 0} for prompt in prompts]
     return [each["token_ids"][0] for each in generate(model, requests, *options)]
 
@@ -64,7 +64,7 @@ class Tiny(ScratchCase):
     def test_every_window_can_start_with_the_bos(self):
         model, bos = self.model(tokenizer=True), 255
         tokenizer = json.loads((model / "tokenizer.json").read_text())
-        tokenizer["post_processor"] = small.part(
+        tokenizer["post_processor"] = small.component(
             "TemplateProcessing",
             single=[{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
             special_tokens={"<s>": {"ids": [bos]}},
@@ -77,10 +77,10 @@ class Tiny(ScratchCase):
         (row,) = evaluate("perplexity", model, *self.text(), "--context", 8, "--repeat-bos")
         self.assertAlmostEqual(row["log_perplexity"], -fmean(scores), delta=0.005)
 
-    def test_sides_are_compared_token_by_token(self):
+    def test_variants_are_compared_token_by_token(self):
         model, other = self.model(tokenizer=True), self.model(tokenizer=True, rope_theta=100.0)
-        sides = ("kv-layout=stripe", "kv-dtype=int8", other, f"{other},kv-dtype=fp8")
-        versus = [word for side in sides for word in ("--versus", side)]
+        variants = ("kv-layout=stripe", "kv-dtype=int8", other, f"{other},kv-dtype=fp8")
+        versus = [word for variant in variants for word in ("--versus", variant)]
         rows = evaluate("perplexity", model, *self.text(TEXT[:99]), *versus)
         base, striped, coarse, changed, _ = rows
         self.assertEqual([row["kv_dtype"] for row in rows], ["bf16", "bf16", "int8", "bf16", "fp8"])
@@ -90,13 +90,13 @@ class Tiny(ScratchCase):
         self.assertAlmostEqual(changed["log_perplexity_change"], change, 5)
         ids = ids_of(TEXT[:99])
         prompts = [ids[:end] for end in range(1, len(ids))]
-        pairs = zip(favourites(model, prompts), favourites(other, prompts), strict=True)
+        pairs = zip(top_tokens(model, prompts), top_tokens(other, prompts), strict=True)
         agreement = fmean(one == two for one, two in pairs)
         self.assertLess(agreement, 0.9)
         self.assertAlmostEqual(changed["top_token_agreement"], agreement, delta=0.021)
 
-    def test_agreement_follows_the_first_sides_answers(self):
-        model, other = self.model(**ROOMY), self.model(**ROOMY, rope_theta=5e5)
+    def test_agreement_follows_the_baselines_answers(self):
+        model, other = self.model(**LONG_CONTEXT), self.model(**LONG_CONTEXT, rope_theta=5e5)
         options = ("--context", 300, "--samples", 2, "--answers", "--versus", other)
         striped = ("--kv-layout", "stripe", "--max-context", 300, "--max-batch", 4)
         base, changed = evaluate("retrieval", model, *options, *striped, ranks=3)
@@ -105,7 +105,7 @@ class Tiny(ScratchCase):
             for each in base["answers"]
             for i, token in enumerate(each["token_ids"])
         ]
-        found = favourites(other, [prompt for prompt, _ in steps])
+        found = top_tokens(other, [prompt for prompt, _ in steps])
         agreement = fmean(one == two for one, (_, two) in zip(found, steps, strict=True))
         self.assertTrue(0.1 < agreement < 0.9, agreement)
         self.assertEqual(changed["compared_tokens"], len(steps))
@@ -118,12 +118,27 @@ class Tiny(ScratchCase):
         (other / "tokenizer.json").write_text(json.dumps(tokenizer))
         done = run("eval", "perplexity", model, *self.text(), "--versus", other, back_end="cpu")
         self.assertIn("no token is compared with A's", done.stdout)
-        self.assertRegex(done.stdout, r"\nbits a byte +[\d.]+ +[\d.]+\n")
+        self.assertRegex(done.stdout, r"\nbits per byte +[\d.]+ +[\d.]+\n")
         self.assertNotIn("agreement", done.stdout)
+
+    def test_the_legend_explains_every_line_of_the_table(self):
+        model = self.model(**LONG_CONTEXT)
+        for task, *options in (
+            ("perplexity", *self.text()),
+            ("retrieval", "--context", 300, "--samples", 1),
+            ("instructions", "--samples", 1),
+        ):
+            options += ["--versus", "kv-dtype=int8", *ONE_THREAD]
+            done = run("eval", task, model, *options, back_end="cpu")
+            _, table, legend = done.stdout.split("\n\n")
+            names = {line.split("  ")[0] for line in table.split("\n")[1:]}
+            # One entry explains all the lines of a group, and all contexts and depths.
+            expected = {re.sub(r": .*| \d+(?=,)| \d+%$", "", name) for name in names}
+            self.assertEqual(set(re.findall(r"^  (.+?)  +\S", legend, re.M)), expected)
 
     def test_facts_lie_at_their_depths_in_documents_that_fill_the_context(self):
         options = ("--context", "600,2000,1024", "--depths", 3, "--samples", 2, "--answers")
-        (row,) = evaluate("retrieval", self.model(**ROOMY), *options)
+        (row,) = evaluate("retrieval", self.model(**LONG_CONTEXT), *options)
         self.assertEqual([part["samples"] for part in row["parts"]], [2] * 3 + [0] * 3 + [2] * 3)
         self.assertIn("does not fit", row["parts"][3]["error"])
         self.assertEqual((row["samples"], row["passed"], row["chat"]), (12, 0, False))
@@ -136,7 +151,7 @@ class Tiny(ScratchCase):
             self.assertAlmostEqual(fact.start(), part["depth"] * prompt.index("\n"), delta=90)
 
     def test_a_seed_repeats_and_more_samples_extend_fewer(self):
-        model = self.model(**ROOMY)
+        model = self.model(**LONG_CONTEXT)
         (model / "chat_template.jinja").write_text(
             "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
             "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -167,7 +182,7 @@ class Tiny(ScratchCase):
             self.assertEqual((done.returncode, done.stdout), (1, ""))
             self.assertIn(words, done.stderr)
 
-    def test_mistakes_are_named_before_any_side_runs(self):
+    def test_mistakes_are_named_before_any_variant_runs(self):
         model, text = self.model(tokenizer=True), self.text()
         for status, words, task, *options in (
             (2, "needs a TASK", "perplexities", *text),
@@ -192,7 +207,9 @@ class Tiny(ScratchCase):
     def test_report_reads_the_rows(self):
         options = ("--context", "300,400", "--samples", 1, "--versus", "kv-dtype=fp8")
         rows = self.folder / "rows.jsonl"
-        done = run("eval", "retrieval", self.model(**ROOMY), *options, "--json", back_end="cpu")
+        done = run(
+            "eval", "retrieval", self.model(**LONG_CONTEXT), *options, "--json", back_end="cpu"
+        )
         rows.write_text(done.stdout)
         self.assertRegex(done.stderr, r"\ncontext 400, depth 75% +0/1 +0/1\n")
         self.assertEqual(run("report", rows, "--output", self.folder / "out").returncode, 0)

@@ -1,10 +1,11 @@
-"""`report` and `launch/sweep`. The charts are read back from their SVG."""
+"""Tests `report` and `launch/sweep`. The charts are read back from their SVG."""
 
 import json
 import math
 import os
 import random
 import re
+import shutil
 import subprocess
 from xml.etree import ElementTree
 
@@ -16,14 +17,14 @@ FIGURES = ("prefill_tokens_per_s", "decode_tokens_per_s", "first_token_s", "betw
 
 
 def row(ranks, rate=100, context=2000, batch=1, **changes):
-    cell = {"format": 1, "ranks": ranks, "context": context, "batch": batch}
+    workload = {"format": 1, "ranks": ranks, "context": context, "batch": batch}
     setup = {"model": "m", "parameters": 1000, "design": "GQA", "kv_heads": 2, "device": "card"}
     cache = {"kv_layout": "replicate", "kv_dtype": "bf16", "kv_copies": 1}
-    return {**cell, **setup, **cache, "decode_tokens_per_s": rate, **changes}
+    return {**workload, **setup, **cache, "decode_tokens_per_s": rate, **changes}
 
 
 def retrieval(side=0, found=((4, 3, 0), (1, 2, 4)), **changes):
-    """A row of format 1, which every later release must read."""
+    """A row of `eval retrieval`. `found` has the facts found of 4, by context and depth."""
     parts = [
         {"context": 1000 * (1 + i), "depth": j / 2, "samples": 4, "passed": passed}
         for i, line in enumerate(found)
@@ -36,7 +37,7 @@ def retrieval(side=0, found=((4, 3, 0), (1, 2, 4)), **changes):
 
 
 def tables(page):
-    """Each one's cells, by the names of its lines."""
+    """For each table of the page, its cells by the names of its lines."""
     return [
         {
             name: re.findall("<td>(.*?)</td>", cells)
@@ -50,7 +51,7 @@ def texts(chart, classes=""):
     return [each.text for each in chart.iterfind(".//{*}text") if classes in each.get("class")]
 
 
-def tips(chart):
+def tooltips(chart):
     return [each.text for each in chart.iterfind("*/{*}title")]
 
 
@@ -62,7 +63,7 @@ def lines(chart, kind="series"):
 
 
 def value_at(chart, y, scale=lambda value: value):
-    """What a reader would make of a height, from the first tick and the last."""
+    """The value at a height of the chart, read off its first and last ticks."""
     grid = [float(each.get("d").split()[-1]) for each in chart.iterfind("*[@class='grid']")]
     ticks = [scale(float(text.replace(",", ""))) for text in texts(chart, "end")]
     return ticks[0] + (ticks[-1] - ticks[0]) * (y - grid[0]) / (grid[-1] - grid[0])
@@ -78,7 +79,7 @@ class Report(ScratchCase):
         return run("report", *paths, "--output", self.folder / "out")
 
     def report(self, *files):
-        """The page, and the charts by name."""
+        """Returns the page, and the charts by name."""
         done = self.run_report(*files)
         out = self.folder / "out"
         self.assertEqual((done.returncode, done.stdout), (0, f"{out}/index.html\n"), done.stderr)
@@ -123,11 +124,11 @@ class Report(ScratchCase):
             self.assertAlmostEqual(value_at(chart, y, math.log), math.log(1e3 * seconds), 2)
         self.assertIn("ms (log scale)", texts(chart))
 
-    def test_one_stray_repeat_does_not_make_it_so(self):
+    def test_one_stray_repeat_does_not_make_a_scale_logarithmic(self):
         _, charts = self.report([row(1, decode_tokens_per_s_min=1), row(2)])
         self.assertIn("tokens/s", texts(charts["decode-scaling-1"]))
 
-    def test_retrieval_is_a_heat_map_for_each_side(self):
+    def test_retrieval_is_a_heat_map_for_each_variant(self):
         page, charts = self.report([retrieval(), retrieval(1, [[0] * 3] * 2, kv_dtype="int8")])
         self.assertEqual(set(charts), {"retrieval-1", "retrieval-2"})
         self.assertEqual(texts(charts["retrieval-2"], "subtitle"), ["B: m, 2 KV heads, int8 cache"])
@@ -151,14 +152,14 @@ class Report(ScratchCase):
         (table,) = tables(page)
         self.assertEqual(table["context 1000, depth 50%"], ["3/4", "0/4"])
         self.assertEqual(table["context 9000, depth 0%"], ["does not fit"] * 2)
-        self.assertEqual(table["cache bytes a token"], ["32", "32"])
+        self.assertEqual(table["KV bytes per token"], ["32", "32"])
 
     def test_each_run_of_eval_has_its_table_beside_the_benchmarks(self):
         scored = retrieval(2, eval="perplexity", parts=None, text="<b>", perplexity=12.5)
         page, charts = self.report(
             [retrieval(), row(1), retrieval(1), retrieval(), row(2)], [retrieval(1, seed=4), scored]
         )
-        widths = [len(table["cache bytes a token"]) for table in tables(page) if table]
+        widths = [len(table["KV bytes per token"]) for table in tables(page) if table]
         self.assertEqual(widths, [2, 1, 1, 1])
         self.assertEqual(tables(page)[3]["perplexity"], ["12.500"])
         self.assertIn("<th>C</th>", page)
@@ -168,10 +169,10 @@ class Report(ScratchCase):
             self.assertIn(words, self.run_report([retrieval(**change)]).stderr)
 
     def test_odd_parts_stay_inside_their_map(self):
-        draw = random.Random(7)
+        generator = random.Random(7)
         odd = [-1, 1e308, 2**62, "7", None, [], *range(1, 50), *(i / 20 for i in range(21))]
         keys = ("context", "depth", "samples", "passed")
-        parts = [{key: draw.choice(odd) for key in keys} for _ in range(3000)]
+        parts = [{key: generator.choice(odd) for key in keys} for _ in range(3000)]
         rows = [retrieval(parts=parts, model="</li><script>"), retrieval(1e30, parts=[5, None])]
         _, charts = self.report(rows)
         (chart,) = charts.values()
@@ -194,11 +195,11 @@ class Report(ScratchCase):
         drawn = [line for name in charts if "scaling" in name for line in lines(charts[name])]
         self.assertEqual([len(line) for line in drawn], [2] * (1 + len(changes)))
 
-    def test_repeated_cells_are_merged(self):
+    def test_repeated_experiments_are_merged(self):
         rows = [row(1, 10), row(2, None, error="full"), row(2, 20), row(1, 50), row(1, 12)]
         page, charts = self.report(rows)
         self.assertEqual(
-            tips(charts["decode-scaling-1"]), ["12 tokens/s (10 to 50)", "20 tokens/s"]
+            tooltips(charts["decode-scaling-1"]), ["12 tokens/s (10 to 50)", "20 tokens/s"]
         )
         self.assertNotIn("full", page)
 
@@ -219,27 +220,48 @@ class Report(ScratchCase):
             "MQA, 1 KV head · replicate · 4 copies on 4 ranks", texts(charts["cache-size-1"])
         )
         self.assertEqual(
-            tips(charts["step-time-1"]),
-            ["matrices: 4 ms", "attention: 2 ms", "sampling: 1 ms", "host: 0.5 ms"],
+            tooltips(charts["step-time-1"]),
+            ["GEMM: 4 ms", "attention: 2 ms", "sampling: 1 ms", "host: 0.5 ms"],
         )
 
-    def test_rows_without_a_format(self):
-        setup = {"batch": 4, "new_tokens": 32, "device": "avx2, 1 thread", "parameters": 134515008}
-        setup |= {"kv_layout": "replicate", "kv_dtype": "bf16"}
-        rates = {"prefill_tokens_per_s": 2345.0, "read_bytes_per_s": 5e10}
-        rates |= {"weight_bandwidth_share": 0.5, "bandwidth_share": 0.617}
-        rows = [
-            {"ranks": n, "context": c, **setup, **rates, "decode_tokens_per_s": n * 1e4 / c}
-            for n in (1, 2)
-            for c in (100, 200)
-        ]
-        page, charts = self.report([*rows, {"ranks": 1, "context": 9000, **setup, "error": "no"}])
-        for words in ("134,515,008 parameters", "avx2, 1 thread", "2,345", "61.7", "1 rank: no"):
-            self.assertIn(words, page)
-        self.assertEqual(len(lines(charts["prefill-scaling-1"])), 2)
-        self.assertEqual(tips(charts["between-tokens-1"]), ["40 ms", "80 ms", "20 ms", "40 ms"])
+    def test_a_row_without_a_format_is_refused(self):
+        unmarked = {key: value for key, value in row(2).items() if key != "format"}
+        done = self.run_report([row(1), unmarked])
+        self.assertEqual(done.returncode, 1)
+        self.assertRegex(done.stderr, '0.jsonl, line 2: the row has no "format" key.*bench --json')
+        self.assertFalse((self.folder / "out").exists())
 
-    def test_text_stays_text(self):
+    def test_the_rows_of_format_1_are_read(self):
+        """Release 0.1.0 wrote the file, with a row of each kind. Every release must read it."""
+        text = (ROOT / "tests" / "program" / "rows-format-1.jsonl").read_text()
+        short, long, unfit, serving, baseline, variant, *_ = json_lines(text)
+        page, charts = self.report(text)
+        for words in (f"{short['parameters']:,} parameters", short["device"], unfit["error"]):
+            self.assertIn(words, page)
+        for each in (short, long, serving):
+            self.assertIn(f"<td>{each['decode_tokens_per_s']:,.0f}", page)
+        self.assertIn("load of 500 a second, 4 requests", page)
+        self.assertNotIn("cannot be measurements", page)
+        self.assertEqual(
+            [tooltip.split()[0] for tooltip in tooltips(charts["between-tokens-1"])],
+            [f"{1e3 * each['between_tokens_s']:.3g}" for each in (short, long)],
+        )
+        self.assertLess({"first-token-1", "cache-size-1", "step-time-1", "retrieval-1"}, {*charts})
+        perplexity, facts, instructions = filter(None, tables(page))
+        expected = [f"{each['perplexity']:.3f}" for each in (baseline, variant)]
+        self.assertEqual(perplexity["perplexity"], expected)
+        self.assertEqual(facts["context 400, depth 100%"], ["0/2"])
+        self.assertEqual(instructions["format: json"], ["0/1"])
+
+    def test_the_legends_explain_the_tables(self):
+        page, _ = self.report((ROOT / "tests" / "program" / "rows-format-1.jsonl").read_text())
+        explained = set(re.findall("<dt>(.*?)</dt>", page))
+        headings = re.findall("<th>(.*?)</th>", page.split('<h2 id="rows">')[1])
+        headings = {re.sub("<br><small>(.*)</small>", r", \1", each) for each in headings}
+        self.assertLess({"TTFT, s", "ITL, ms", "Decode, % of roofline"}, headings)
+        self.assertLess(headings | set(tables(page)[0]), explained)
+
+    def test_text_is_escaped(self):
         typed = "</text><script>\"'&lt;%n]]>"
         keys = ("model", "design", "kv_layout", "device", "version", "nccl_settings")
         rows = [row(n, **dict.fromkeys(keys, typed)) for n in (1, 2)]
@@ -249,12 +271,12 @@ class Report(ScratchCase):
         self.assertTrue(any(typed in text for each in charts.values() for text in texts(each)))
 
     def test_odd_numbers_stay_inside_their_charts(self):
-        draw = random.Random(7)
+        generator = random.Random(7)
         odd = [0, -1, 1e308, 1e-300, 1e18, 1e-12, 2**62, 1, 1.0000001, 3.5, "7", True, None, [], {}]
         keys = [name + end for name in FIGURES for end in ("", "_min", "_max")]
         keys += [*PHASES, "kv_bytes_per_sequence", "kv_copies"]
         rows = [
-            row(ranks, context=context, model=model, **{key: draw.choice(odd) for key in keys})
+            row(ranks, context=context, model=model, **{key: generator.choice(odd) for key in keys})
             for model in (*"abcdefgh", 5, [1], None)
             for ranks in (1, 2, 2**31 - 1)
             for context in (1, 2**31 - 2, 2**31 - 1)
@@ -319,3 +341,96 @@ class Report(ScratchCase):
         self.assertEqual([each["ranks"] for each in rows], [1, 1, 2, 2])
         self.assertEqual(len(list(out.glob("*-1.svg"))), 8, "each section has a chart")
         self.assertNotIn("cannot be measurements", (out / "index.html").read_text("utf-8"))
+
+
+class SweepLaunch(ScratchCase):
+    """Runs a copy of the script, with stand-ins that log their arguments for all that it calls."""
+
+    def setUp(self):
+        super().setUp()
+        self.folder = self.folder.resolve()
+        self.log, self.out = self.folder / "log", self.folder / "out"
+        self.script = self.folder / "source tree" / "launch" / "sweep"
+        self.script.parent.mkdir(parents=True)
+        shutil.copy(ROOT / "launch" / "sweep", self.script)
+        for launcher in ("mpirun", "srun", "other"):
+            self.stand_in(f"path/{launcher}")
+        for tool in ("bash", "cat", "dirname", "grep", "mkdir", "readlink"):
+            (self.folder / "path" / tool).symlink_to(shutil.which(tool))
+
+    def stand_in(self, name, status=0):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        log = f"(IFS='|'; echo \"$0|$*\") >>'{self.log}'"
+        path.write_text(f"#!/bin/sh\n{log}\necho noise\necho '{{}}'\nexit {status}\n")
+        path.chmod(0o755)
+        return str(path)
+
+    def sweep(self, *arguments, **variables):
+        """Returns the CompletedProcess, and the command lines that the stand-ins got."""
+        self.log.write_text("")
+        done = subprocess.run(
+            [self.script, *arguments],
+            env={"PATH": str(self.folder / "path"), **variables},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=600,
+        )
+        return done, [line.split("|") for line in self.log.read_text().splitlines()]
+
+    def test_the_program_is_found_in_order(self):
+        arguments = ("1", self.out, "m")
+        done, _ = self.sweep(*arguments)
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("cannot find lockstep", done.stderr)
+        for folder in ("path", "source tree/build", "source tree/launch"):
+            program = self.stand_in(f"{folder}/lockstep")
+            _, (launch, report) = self.sweep(*arguments)
+            self.assertEqual((launch[-4], report[0]), (program, program))
+        program = self.stand_in("chosen/lockstep")
+        _, (launch, report) = self.sweep(*arguments, LOCKSTEP_BUILD=str(self.folder / "chosen"))
+        self.assertEqual((launch[-4], report[0]), (program, program))
+        done, calls = self.sweep(*arguments, LOCKSTEP_BUILD=str(self.folder))
+        self.assertEqual((done.returncode, calls), (1, []))
+        self.assertIn("which has no lockstep", done.stderr)
+
+    def test_the_launcher_is_srun_in_slurm_and_else_mpirun_unless_one_is_named(self):
+        program = self.stand_in("path/lockstep")
+        batch_script = (ROOT / "examples" / "lockstep.sbatch").read_text()
+        srun = ["srun", *re.search('exec srun (.*?) "', batch_script)[1].split()]
+        slurm = {"SLURM_JOB_ID": "7"}
+        eight_a_node = slurm | {"SLURM_NTASKS_PER_NODE": "8"}
+        for options, variables, expected in (
+            ([], {}, [["mpirun", "--allow-run-as-root"]] * 2),
+            ([], slurm, [srun] * 2),
+            ([], eight_a_node, [[*srun, "--nodes=1"], [*srun, "--nodes=2"]]),
+            (["--launcher", "other -x A"], eight_a_node, [["other", "-x", "A"]] * 2),
+            (["--launcher=mpirun"], slurm, [["mpirun"]] * 2),
+        ):
+            arguments = ("8,9", self.out, "a model", "--batch", "1")
+            done, (*launches, report) = self.sweep(*options, *arguments, **variables)
+            self.assertEqual(done.returncode, 0, done.stderr)
+            bench = [program, "bench", "a model", "--batch", "1", "--json"]
+            for launch, (name, *flags), ranks in zip(launches, expected, "89", strict=True):
+                launcher = str(self.folder / "path" / name)
+                self.assertEqual(launch, [launcher, *flags, "-n", ranks, *bench])
+            self.assertEqual(report[1:4], ["report", "--output", str(self.out)])
+        self.assertEqual((self.out / "rows.jsonl").read_text(), "{}\n" * 10)
+
+    def test_help_and_mistakes(self):
+        self.stand_in("path/lockstep")
+        self.stand_in("path/failing", status=1)
+        done, _ = self.sweep("--help")
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+        self.assertIn("Usage: sweep [--launcher COMMAND] RANKS", done.stdout)
+        for status, words, *arguments in (
+            (2, "Usage:"),
+            (2, "RANKS must be", "1,,2", self.out, "m"),
+            (2, "no option --batch", "--batch", "1", self.out, "m"),
+            (2, "--launcher needs", "--launcher"),
+            (1, "cannot find absent", "--launcher", "absent", "1", self.out, "m"),
+            (1, "every rank count", "--launcher", "failing", "1,2", self.out, "m"),
+        ):
+            done, _ = self.sweep(*arguments)
+            self.assertEqual((done.returncode, done.stdout), (status, ""))
+            self.assertIn(words, done.stderr)
