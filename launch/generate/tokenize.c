@@ -1,7 +1,7 @@
 /* The `tokenize` command: it prints the token ids that `generate` would feed to the model. */
-#include "engine/hub/hub.h"
 #include "launch/commands.h"
 #include "launch/generate/answers.h"
+#include "lockstep/hub.h"
 
 static bool print_tokens(request_reader *reader, json_t *body, ls_error *error) {
     parsed_request parsed;
