@@ -1,9 +1,10 @@
 ls_library(ls_launch
-  SOURCES job.c convert.c fetch.c cli/options.c cli/display.c cli/input.c cli/output.c cli/table.c
+  SOURCES job.c convert.c fetch.c
+          cli/display.c cli/help.c cli/input.c cli/option_table.c cli/options.c cli/output.c cli/table.c
           api/ generate/ serve/ plan/ results/ bench/ eval/ report/ doctor/
   LINK ls_collectives_selftest ls_node_info ls_convert ls_engine PkgConfig::event)
 
-# ls_program(NAME LIBRARIES...) links the program with a CUDA side.
+# ls_program(NAME LIBRARIES...) links the program with a CUDA back end: the real or the emulated one.
 function(ls_program name)
   add_executable(${name} ${PROJECT_SOURCE_DIR}/launch/main.c)
   target_link_libraries(${name} PRIVATE ls_launch ls_engine ls_placement ${ARGN})
@@ -11,8 +12,8 @@ endfunction()
 
 ls_program(lockstep ls_cuda ls_nccl)
 
-add_executable(write-manual cli/manual.c)
-target_link_libraries(write-manual PRIVATE ls_launch ls_engine ls_placement ls_cuda ls_nccl)
+add_executable(write-manual cli/manual.c cli/option_table.c)
+target_link_libraries(write-manual PRIVATE ls_fields)
 set_target_properties(write-manual PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(page ${PROJECT_BINARY_DIR}/lockstep.1)
 add_custom_command(OUTPUT ${page} COMMAND write-manual > ${page} DEPENDS write-manual)

@@ -7,23 +7,24 @@
 
 static struct {
     pthread_mutex_t lock;
-    void (*say)(void *context, const ls_error *fault);
+    void (*handle)(void *context, const ls_error *fault);
     void *context;
 } fault_handler = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-void set_fault_handler(void (*say)(void *context, const ls_error *fault), void *context) {
+void set_fault_handler(void (*handle)(void *context, const ls_error *fault), void *context) {
     pthread_mutex_lock(&fault_handler.lock);
-    fault_handler.say = say;
+    fault_handler.handle = handle;
     fault_handler.context = context;
     pthread_mutex_unlock(&fault_handler.lock);
 }
 
+/* The lock is never released, since the process is about to end. */
 static void on_fault(void *unused, const ls_error *fault) {
     (void)unused;
     pthread_mutex_lock(&fault_handler.lock);
     show_error(fault);
-    if (fault_handler.say)
-        fault_handler.say(fault_handler.context, fault);
+    if (fault_handler.handle)
+        fault_handler.handle(fault_handler.context, fault);
 }
 
 ls_watch watch_for(int timeout_s) {
@@ -41,16 +42,16 @@ bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *e
     if (!engine)
         return false;
     const ls_summary *summary = ls_engine_summary(engine);
-    bool leads = ls_group_self(group)->rank == 0;
-    if (leads)
+    bool is_rank_0 = ls_group_rank(group) == 0;
+    if (is_rank_0)
         show_summary(settings, summary);
-    bool ok = !leads || !work.prepare || work.prepare(work.context, engine, error);
+    bool ok = !is_rank_0 || !work.prepare || work.prepare(work.context, engine, error);
     ok = ls_group_agree(group, ok, error) && ls_engine_load(engine, error);
     if (ok && work.loaded) {
         work.loaded(work.context);
         ls_group_barrier(group);
     }
-    if (ok && leads)
+    if (ok && is_rank_0)
         ok = work.lead(work.context, engine, error);
     else if (ok && !ls_engine_follow(engine, error))
         ls_group_abort(group, error);

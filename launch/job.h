@@ -1,4 +1,4 @@
-/* The life of an engine on all ranks, around what rank 0 wants of it. */
+/* Runs an engine on all ranks: creates it, loads it, lets rank 0 drive it, and destroys it. */
 #ifndef LOCKSTEP_LAUNCH_JOB_H
 #define LOCKSTEP_LAUNCH_JOB_H
 
@@ -6,22 +6,25 @@
 #include "lockstep/lockstep.h"
 
 typedef struct {
-    /* Before the weights are loaded, for what can fail early. May be NULL. */
+    /* Runs on rank 0 before the weights are loaded, so that bad input fails early. May be NULL. */
     bool (*prepare)(void *context, const ls_engine *engine, ls_error *error);
+    /* Runs on rank 0, and submits and steps the requests while the other ranks follow. */
     bool (*lead)(void *context, ls_engine *engine, ls_error *error);
     void *context;
-    /* On every rank, between loading and leading. May be NULL. */
+    /* Runs on every rank, after loading and before `lead`. May be NULL. */
     void (*loaded)(void *context);
 } job;
 
-/* Collective. Only rank 0 prepares and leads. */
+/* Collective. */
 bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *error);
 
+/* Runs one step. A failure leaves the other ranks waiting, so it ends the whole job. */
 void step_or_abort(const ls_group *group, ls_engine *engine);
 
-/* The watch whose faults are printed. */
+/* The watchdog's settings for this program: a fault is printed on standard error. */
 ls_watch watch_for(int timeout_s);
-/* Has `say` called too, from any thread, before a fault ends the process; NULL ends that. */
-void set_fault_handler(void (*say)(void *context, const ls_error *fault), void *context);
+/* Registers a function that is also called, from any thread, before a fault ends the process. NULL
+ * removes it. */
+void set_fault_handler(void (*handle)(void *context, const ls_error *fault), void *context);
 
 #endif

@@ -1,7 +1,9 @@
+/* The program: parses the command line, joins the MPI job, and runs one command on all ranks. */
 #include <signal.h>
 #include <stdlib.h>
 
 #include "launch/cli/display.h"
+#include "launch/cli/help.h"
 #include "launch/cli/output.h"
 #include "launch/commands.h"
 #include "launch/job.h"
@@ -10,33 +12,45 @@
 
 enum { EXIT_USAGE = 2 };
 
+/* Each command has one of the two. */
+static const struct {
+    bool (*on_all_ranks)(ls_group *group, const options *given, ls_error *error);
+    bool (*on_rank_0)(const options *given, ls_error *error);
+} handlers[COMMANDS] = {
+    [GENERATE] = {.on_all_ranks = run_generate},
+    [SERVE] = {.on_all_ranks = run_serve},
+    [BENCH] = {.on_all_ranks = run_bench},
+    [EVAL] = {.on_all_ranks = run_eval},
+    [DOCTOR] = {.on_all_ranks = run_doctor},
+    [TOKENIZE] = {.on_rank_0 = run_tokenize},
+    [FETCH] = {.on_rank_0 = run_fetch},
+    [CONVERT] = {.on_rank_0 = run_convert},
+    [PLAN] = {.on_rank_0 = run_plan},
+    [REPORT] = {.on_rank_0 = run_report},
+};
+
 static bool run_command(ls_group *group, const options *given, ls_error *error) {
-    bool leads = ls_group_self(group)->rank == 0, ok = true;
-    if (given->wants_version || given->wants_help) {
-        if (leads)
-            given->wants_help ? print_help(given->command) : print_version();
-    } else if (given->command == GENERATE) {
-        ok = run_generate(group, given, error);
-    } else if (given->command == SERVE) {
-        ok = run_serve(group, given, error);
-    } else if (given->command == BENCH) {
-        ok = run_bench(group, given, error);
-    } else if (given->command == EVAL) {
-        ok = run_eval(group, given, error);
-    } else if (given->command == DOCTOR) {
-        ok = run_doctor(group, given, error);
-    } else if (leads) {
-        ok = (given->command == TOKENIZE  ? run_tokenize
-              : given->command == PLAN    ? run_plan
-              : given->command == REPORT  ? run_report
-              : given->command == CONVERT ? run_convert
-                                          : run_fetch)(given, error);
+    bool is_rank_0 = ls_group_rank(group) == 0;
+    if (given->wants_help || given->wants_version) {
+        if (is_rank_0 && given->wants_help)
+            print_help(given->command);
+        else if (is_rank_0)
+            print_version();
+        return true;
     }
-    return ok && flush_output(stdout, error);
+    if (handlers[given->command].on_all_ranks)
+        return handlers[given->command].on_all_ranks(group, given, error);
+    return !is_rank_0 || handlers[given->command].on_rank_0(given, error);
+}
+
+/* Collective. mpirun can start the ranks with different command lines. */
+static bool has_rank_0s_command(ls_group *group, const options *given) {
+    return ls_group_matches(group, (uint64_t)given->command << 2 | given->wants_help << 1 |
+                                       given->wants_version);
 }
 
 int main(int count, char **arguments) {
-    /* A reader that has left, and a file at its size limit, are errors like a full disk. */
+    /* Make a closed pipe and the file size limit ordinary write errors, like a full disk. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 
@@ -45,19 +59,17 @@ int main(int count, char **arguments) {
     bool parsed = parse_options(count, arguments, &given, &error);
     ls_watch watch = watch_for(given.rank_timeout_s);
     ls_group *group = ls_world_join(&watch);
-    if (!ls_group_matches(group, (uint64_t)given.command << 2 | given.wants_help << 1 |
-                                     given.wants_version) &&
-        parsed)
-        parsed = ls_fail(&error, "its command is not rank 0's; start all ranks alike");
+    if (!has_rank_0s_command(group, &given) && parsed)
+        parsed = ls_fail(&error, "its command is not rank 0's; start all ranks with the same one");
     int status = EXIT_USAGE;
     if (ls_group_agree(group, parsed, &error)) {
         given.settings.progress = byte_progress();
-        bool ok = run_command(group, &given, &error);
+        bool ok = run_command(group, &given, &error) && flush_output(stdout, &error);
         status = ls_group_agree(group, ok, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
     }
-    /* Before leaving: mpirun kills the job as soon as one rank has exited with a failure. */
+    /* Print everything before MPI ends: mpirun kills the job once any rank exits with a failure. */
     fflush(stdout);
-    if (status != EXIT_SUCCESS && ls_group_self(group)->rank == 0)
+    if (status != EXIT_SUCCESS && ls_group_rank(group) == 0)
         show_error(&error);
     free_options(&given);
     ls_world_leave(group, &watch);

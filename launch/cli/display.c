@@ -10,14 +10,14 @@
 #include "base/process.h"
 #include "launch/cli/options.h"
 
-/* Standard error is one for the process, and so is its state. */
+/* The state of standard error, which the whole process shares. */
 static struct {
     enum { UNKNOWN, TERMINAL, LOG } kind;
     bool bar_shown;
-    double drawn_s, started_s; /* of the bar at hand; 0 before it */
+    double drawn_s, started_s; /* when the current bar was last and first drawn; 0 without one */
 } screen;
 
-/* Under mpirun a rank writes to a pipe, and it is mpirun's standard error that counts. */
+/* Under mpirun a rank's standard error is a pipe, so this also looks at mpirun's own. */
 static bool is_terminal(void) {
     if (screen.kind == UNKNOWN) {
         char *link = ls_format("/proc/%d/fd/2", ls_launcher()), target[16] = "";
@@ -106,11 +106,9 @@ void add_rank_row(table *ranks, int index, const ls_rank_summary *rank, const ch
 
 void print_shape(FILE *file, const char *model, const ls_summary *summary) {
     bool billions = summary->parameters >= 1000000000;
+    int decimals_of_millions = summary->parameters < 10000000 ? 2 : 0;
     fprintf(file, "Model    %s\n         %s, %.*f%s parameters, %d layer%s, %d query", model,
-            summary->family,
-            billions                         ? 1
-            : summary->parameters < 10000000 ? 2
-                                             : 0,
+            summary->family, billions ? 1 : decimals_of_millions,
             (double)summary->parameters / (billions ? 1e9 : 1e6), billions ? "B" : "M",
             summary->layers, summary->layers == 1 ? "" : "s", summary->query_heads);
     if (summary->latent_width)

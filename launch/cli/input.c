@@ -12,7 +12,14 @@ enum { MAX_LINE_BYTES = 64 << 20, MAX_TEXT_BYTES = 64 << 20, READ_BYTES = 1 << 1
 
 static const char byte_order_mark[] = "\xef\xbb\xbf";
 
-/* Stops soon after `enough_bytes`. */
+/* The length of the byte-order mark at the start of `text`, or 0 if there is none. */
+static size_t byte_order_mark_bytes(const char *text) {
+    size_t bytes = strlen(byte_order_mark);
+    return strncmp(text, byte_order_mark, bytes) == 0 ? bytes : 0;
+}
+
+/* Reads a file into a NUL-terminated buffer. It stops early once it has more than `enough_bytes`.
+ */
 static bool read_all(const char *path, size_t enough_bytes, char **text, size_t *bytes,
                      ls_error *error) {
     FILE *file = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe");
@@ -23,7 +30,7 @@ static bool read_all(const char *path, size_t enough_bytes, char **text, size_t 
         *text = ls_reserve(*text, &capacity, *bytes + READ_BYTES + 1, 1);
         *bytes += fread(*text + *bytes, 1, READ_BYTES, file);
         (*text)[*bytes] = '\0';
-        /* UTF-16 and binary files start so, and need not be read to the end. */
+        /* A NUL in the first bytes means UTF-16 or a binary file, so the rest is not read. */
         if (memchr(*text, '\0', *bytes < 4 ? *bytes : 4)) {
             fclose(file);
             return ls_fail(error, "%s is not UTF-8 text (UTF-16?); save it as UTF-8", path);
@@ -40,9 +47,8 @@ bool read_input(const char *path, input *file, ls_error *error) {
     if (!read_all(path, SIZE_MAX, &file->text, &bytes, error))
         return false;
     for (const char *at = file->text, *end = at + bytes; at < end; number++) {
-        /* Files that were joined have their marks in the middle. */
-        at += strncmp(at, byte_order_mark, strlen(byte_order_mark)) == 0 ? strlen(byte_order_mark)
-                                                                         : 0;
+        /* Files that were concatenated have byte-order marks in the middle too. */
+        at += byte_order_mark_bytes(at);
         const char *start = at;
         while (at < end && *at != '\r' && *at != '\n')
             at++;
@@ -62,24 +68,25 @@ void free_input(input *file) {
 
 bool read_text(const char *path, size_t most_bytes, ls_buffer *text, ls_error *error) {
     size_t limit = most_bytes > 0 && most_bytes < MAX_TEXT_BYTES ? most_bytes : MAX_TEXT_BYTES;
-    size_t bytes = 0, kept = 0, mark_bytes = strlen(byte_order_mark);
-    /* Enough, even if half of it is dropped from the line ends. */
-    if (!read_all(path, 2 * limit + mark_bytes, &text->text, &bytes, error))
+    size_t bytes = 0, kept = 0;
+    /* Turning "\r\n" into "\n" can halve the text, so read up to twice the limit. */
+    if (!read_all(path, 2 * limit + strlen(byte_order_mark), &text->text, &bytes, error))
         return false;
     char *all = text->text;
-    for (size_t i = strncmp(all, byte_order_mark, mark_bytes) == 0 ? mark_bytes : 0; i < bytes; i++)
+    for (size_t i = byte_order_mark_bytes(all); i < bytes; i++)
         if (all[i] != '\r' || all[i + 1] != '\n')
             all[kept++] = (char)(all[i] == '\r' ? '\n' : all[i]);
     if (kept > limit && limit != most_bytes)
-        return ls_fail(error, "%s is past the limit of %s; --max-text takes its start", path,
-                       ls_size(limit).text);
+        return ls_fail(error, "%s is past the limit of %s; use --max-text to take only its start",
+                       path, ls_size(limit).text);
     text->bytes = LS_MIN(kept, limit);
+    /* Do not cut inside a character. */
     while (text->bytes > 0 && text->bytes < kept && (all[text->bytes] & 0xc0) == 0x80)
         text->bytes--;
-    size_t sound_bytes = strnlen(all, ls_utf8_valid_bytes(ls_contents(text))), line = 1;
-    for (size_t i = 0; i < sound_bytes; i++)
+    size_t valid_bytes = strnlen(all, ls_utf8_valid_bytes(ls_contents(text))), line = 1;
+    for (size_t i = 0; i < valid_bytes; i++)
         line += all[i] == '\n';
-    return sound_bytes == text->bytes ||
+    return valid_bytes == text->bytes ||
            ls_fail(error, "%s, line %zu: this is not UTF-8 text; save it as UTF-8", path, line);
 }
 

@@ -1,4 +1,5 @@
-/* A user's file: JSON Lines, or plain text. A byte-order mark and any line ends are fine. */
+/* Reading the user's input files: JSON Lines, or plain text. A UTF-8 byte-order mark and any kind
+ * of line end are accepted. */
 #ifndef LOCKSTEP_LAUNCH_CLI_INPUT_H
 #define LOCKSTEP_LAUNCH_CLI_INPUT_H
 
@@ -10,23 +11,25 @@
 typedef struct {
     const char *text;
     size_t bytes;
-    size_t number; /* in the file, from 1 */
+    size_t number; /* the line number, from 1 */
 } input_line;
 
 typedef struct {
     char *text;
-    input_line *lines; /* those that are not empty */
+    input_line *lines; /* pointing into `text`; blank lines are left out */
     size_t count;
 } input;
 
-/* "-" is standard input. Free the result also after a failure. */
+/* Reads a file, or standard input for "-", and splits it into lines. Call free_input afterwards,
+ * even after a failure. */
 bool read_input(const char *path, input *file, ls_error *error);
 void free_input(input *file);
 
+/* Parses a line as a JSON object. Returns NULL if it is not one. */
 json_t *parse_line(input_line line, ls_error *error);
 
-/* Valid UTF-8 without the mark, whose lines end with "\n", up to `most_bytes` unless that is 0.
- * Free text->text, also after a failure. */
+/* Reads a text file as valid UTF-8, without a byte-order mark and with "\n" for every line end. It
+ * keeps the first `most_bytes`, or all if that is 0. Free text->text, even after a failure. */
 bool read_text(const char *path, size_t most_bytes, ls_buffer *text, ls_error *error);
 
 #endif

@@ -1,30 +1,46 @@
 /* Writes the manual page to standard output at build time, from the tables that give --help. */
+#include <limits.h>
 #include <stdlib.h>
 
 #include "base/host.h"
-#include "launch/cli/options.h"
+#include "launch/cli/option_table.h"
 
-/* Text that roff would take for its own stays text, and hyphens stay those that a shell reads. */
+/* Escapes text for roff, so that none of it is taken for markup, and so that an option which is
+ * copied from the page has the plain hyphens and quotes that a shell expects. */
 static void put_text(const char *text) {
+    static const char *const escapes[UCHAR_MAX + 1] = {
+        ['-'] = "\\-", ['\\'] = "\\e", ['^'] = "\\(ha", ['\''] = "\\(aq"};
     fputs("\\&", stdout);
     for (; *text; text++) {
-        const char *escape = *text == '-'    ? "\\-"
-                             : *text == '\\' ? "\\e"
-                             : *text == '^'  ? "\\(ha"
-                             : *text == '\'' ? "\\(aq"
-                                             : NULL;
-        escape ? fputs(escape, stdout) : putchar(*text);
+        const char *escape = escapes[(unsigned char)*text];
+        if (escape)
+            fputs(escape, stdout);
+        else
+            putchar(*text);
     }
 }
 
-static void put_entry(const char *prefix, help_entry entry) {
+/* A command or an option: its name in bold, its arguments, and its help on the next line. */
+static void put_entry(const char *prefix, const char *name, const char *arguments,
+                      const char *help) {
     printf("\\fB%s", prefix);
-    put_text(entry.name);
+    put_text(name);
     fputs("\\fR ", stdout);
-    put_text(entry.arguments);
+    put_text(arguments ? arguments : "");
     putchar('\n');
-    put_text(entry.help);
+    put_text(help);
     putchar('\n');
+}
+
+static void put_command(command which) {
+    const command_row *about = &command_table[which];
+    puts(".SS");
+    put_entry("lockstep ", about->name, about->arguments, about->help);
+    for (const option_row *row = option_table; row < option_table + option_table_rows; row++)
+        if (is_option_of(row, which)) {
+            puts(".TP");
+            put_entry("\\-\\-", row->name, row->value_name, row->help);
+        }
 }
 
 int main(void) {
@@ -35,20 +51,13 @@ int main(void) {
          ".SH SYNOPSIS\n"
          "[\\fBmpirun \\-np\\fR N] \\fBlockstep\\fR COMMAND [ARGUMENT...] [OPTION...]\n"
          ".SH DESCRIPTION\n"
-         "The ranks of an MPI job share a model's heads and decode together, on NVIDIA GPUs or on\n"
-         "CPUs. Without a launcher there is one rank. MODEL is a Hugging Face folder or hub name.\n"
-         "Results go to standard output, progress to standard error. An option's default is in\n"
-         "parentheses.\n"
+         "Runs an LLM with tensor parallelism over the ranks of an MPI job, on NVIDIA GPUs or on\n"
+         "CPUs. Without a launcher there is one rank. MODEL is a folder in Hugging Face's format,\n"
+         "or a model's name on the hub. Results go to standard output, and progress and messages\n"
+         "to standard error.\n"
          ".SH COMMANDS");
-    for (command which = 0; which < COMMANDS; which++) {
-        puts(".SS");
-        put_entry("lockstep ", command_help(which));
-        help_entry option;
-        for (int cursor = 0; next_option_help(which, &cursor, &option);) {
-            puts(".TP");
-            put_entry("\\-\\-", option);
-        }
-    }
+    for (command which = 0; which < COMMANDS; which++)
+        put_command(which);
     puts(".SH EXIT STATUS\n"
          "0 for success, 1 for a failure, and 2 for a wrong command line.\n"
          ".SH SEE ALSO\n"

@@ -1,4 +1,4 @@
-/* The command line. Commands and options are declared once, in tables that also give --help. */
+/* The parsed command line. option_table.c says what each option means. */
 #ifndef LOCKSTEP_LAUNCH_CLI_OPTIONS_H
 #define LOCKSTEP_LAUNCH_CLI_OPTIONS_H
 
@@ -37,7 +37,7 @@ typedef enum { PERPLEXITY, RETRIEVAL, INSTRUCTIONS, EVAL_TASKS } eval_task;
 
 enum { MAX_DEPTHS = 11 };
 
-/* Zero is the task's default. */
+/* The options of `eval`. A zero stands for the task's default. */
 typedef struct {
     const char *task_name, *text;
     eval_task task;
@@ -54,17 +54,20 @@ typedef struct {
     ls_settings settings;
     int rank_timeout_s;
 
+    /* generate, tokenize and report */
     const char *prompt, *input, *output;
-    const char **files; /* that report reads */
+    const char **files; /* report's input files */
     int file_count;
     bool chat;
-    json_t *defaults; /* request fields given as options */
+    json_t *defaults; /* request fields that were given as options, such as --top-p */
 
+    /* serve */
     const char *host, *served_name, *key_file;
     int port, max_connections, client_timeout_s;
     bool no_key;
     size_t max_body_bytes;
 
+    /* bench */
     int_list contexts, batches;
     int new_tokens, repeats, shared_tokens, requests;
     double rate_per_s;
@@ -72,35 +75,28 @@ typedef struct {
 
     eval_options eval;
 
+    /* plan */
     int ranks, context, sequences;
     size_t device_bytes, link_bytes;
     const char *rates;
     double link_microseconds;
-    const char *kernel_checks; /* the start of their names */
 
+    /* doctor */
+    const char *kernel_checks; /* run only the checks whose names start with this */
+
+    /* convert */
     const char *new_folder, *calibration;
     ls_method method;
     int calibration_tokens;
 } options;
 
-/* The spellings of ls_layout and ls_cache_type. */
+/* How options and JSON output spell the values of ls_layout and ls_cache_type. */
 extern const char *const layout_names[2], *const cache_type_names[3];
 
-/* Free the options also after a failure. */
+/* Call free_options afterwards, even if parsing has failed. */
 bool parse_options(int count, char **arguments, options *parsed, ls_error *error);
 void free_options(options *parsed);
-/* As the command's option of that name would. */
+/* Has the effect of `--name value` on the command line. */
 bool set_option(options *parsed, const char *name, const char *value, ls_error *error);
-
-/* The tables' words, for the manual page. `next_option_help` starts with a cursor of 0. */
-typedef struct {
-    const char *name, *arguments, *help;
-} help_entry;
-help_entry command_help(command which);
-bool next_option_help(command which, int *cursor, help_entry *entry);
-
-/* To standard output: the version, a command's options, or with COMMANDS the list of commands. */
-void print_version(void);
-void print_help(command which);
 
 #endif

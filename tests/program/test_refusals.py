@@ -114,7 +114,6 @@ class Refusals(ScratchCase):
 
     def test_command_lines(self):
         for arguments, word in [
-            ([], "command"),
             (["generat"], '"generat"'),
             (["generate", "--prompt", "a"], "MODEL"),
             (["generate", "m"], "--prompt or --input"),

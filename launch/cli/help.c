@@ -1,0 +1,174 @@
+#include "launch/cli/help.h"
+
+#include <ctype.h>
+#include <limits.h>
+
+#include "base/host.h"
+#include "base/numbers.h"
+#include "launch/cli/option_table.h"
+
+enum { HELP_INDENT = 32, LINE_WIDTH = 100, MAX_NAME_BYTES = 48, MAX_SUGGESTIONS = 3 };
+
+void print_version(void) {
+    printf("lockstep %s\n", ls_version);
+}
+
+static void print_commands(void) {
+    puts("Usage: [mpirun -np N] lockstep COMMAND MODEL [OPTION...]\n\n"
+         "Runs an LLM with tensor parallelism over N ranks, on NVIDIA GPUs or on CPUs.\n"
+         "MODEL is a folder in Hugging Face's format, or a model's name on the hub.\n\n"
+         "Commands:");
+    for (int i = 0; i < COMMANDS; i++)
+        printf("  %-10s%s\n", command_table[i].name, command_table[i].help);
+    printf("\nExample:\n    %s\n\n\"lockstep help COMMAND\" lists a command's options.\n",
+           command_table[GENERATE].example);
+}
+
+/* Prints an option, and its help as a wrapped column beside it. */
+static void print_option(const option_row *row) {
+    int column = printf("  --%s %s", row->name, row->value_name ? row->value_name : "");
+    for (const char *word = row->help; *word; word += strspn(word, " ")) {
+        int length = (int)strcspn(word, " ");
+        if (column + 1 + length > LINE_WIDTH) {
+            putchar('\n');
+            column = 0;
+        }
+        column += printf("%*s%.*s", LS_MAX(HELP_INDENT - column, 1), "", length, word);
+        word += length;
+    }
+    putchar('\n');
+}
+
+static void print_options(command which) {
+    const command_row *about = &command_table[which];
+    printf("Usage: lockstep %s %s%s[OPTION...]\n\n%s.\n\nExample:\n    %s\n", about->name,
+           about->arguments, *about->arguments ? " " : "", about->help, about->example);
+    /* A heading is printed only once the command proves to have an option under it. */
+    const char *pending_heading = NULL;
+    for (const option_row *row = option_table; row < option_table + option_table_rows; row++) {
+        if (row->kind == HEADING)
+            pending_heading = row->help;
+        if (!is_option_of(row, which))
+            continue;
+        if (pending_heading)
+            printf("\n%s:\n", pending_heading);
+        pending_heading = NULL;
+        print_option(row);
+    }
+}
+
+void print_help(command which) {
+    if (which == COMMANDS)
+        print_commands();
+    else
+        print_options(which);
+}
+
+/* The fewest insertions, deletions, replacements and swaps of neighbours that turn `a` into `b`.
+ * Both are shorter than MAX_NAME_BYTES. */
+static int edit_distance(const char *a, const char *b) {
+    int a_length = (int)strlen(a), b_length = (int)strlen(b);
+    int edits[MAX_NAME_BYTES][MAX_NAME_BYTES] = {{0}}; /* [length of a's prefix][of b's] */
+    for (int i = 0; i <= a_length; i++)
+        for (int j = 0; j <= b_length; j++) {
+            if (i == 0 || j == 0) {
+                edits[i][j] = i + j;
+                continue;
+            }
+            int replaced = edits[i - 1][j - 1] + (a[i - 1] != b[j - 1]);
+            int inserted_or_deleted = LS_MIN(edits[i - 1][j], edits[i][j - 1]) + 1;
+            edits[i][j] = LS_MIN(replaced, inserted_or_deleted);
+            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+                edits[i][j] = LS_MIN(edits[i][j], edits[i - 2][j - 2] + 1);
+        }
+    return edits[a_length][b_length];
+}
+
+/* The names that are nearest to what the user typed, among those considered so far. */
+typedef struct {
+    char typed[MAX_NAME_BYTES]; /* in lower case, with "-" for "_" */
+    int distance;
+    const char *names[MAX_SUGGESTIONS];
+    int count;
+} suggestions;
+
+static suggestions start_suggestions(const char *word, size_t length) {
+    suggestions found = {.distance = INT_MAX};
+    for (size_t i = 0; i < LS_MIN(length, sizeof found.typed - 1); i++)
+        found.typed[i] = (char)(word[i] == '_' ? '-' : tolower((unsigned char)word[i]));
+    return found;
+}
+
+static void consider(suggestions *found, const char *name) {
+    int length = (int)strlen(found->typed), distance = edit_distance(found->typed, name);
+    /* A part of a name, as "dtype" is of "kv-dtype", counts as a small slip. */
+    if (length >= 3 && strstr(name, found->typed))
+        distance = LS_MIN(distance, 1);
+    if (distance > (length + 1) / 3 || distance > found->distance)
+        return;
+    if (distance < found->distance)
+        found->count = 0;
+    found->distance = distance;
+    if (found->count < MAX_SUGGESTIONS)
+        found->names[found->count++] = name;
+}
+
+/* Appends "; did you mean --a or --b?" to the error. */
+static void append_suggestions(const suggestions *found, const char *prefix, ls_error *error) {
+    for (int i = 0; i < found->count; i++)
+        ls_error_set(error, "%s%s%s%s%s", error->message, i == 0 ? "; did you mean " : " or ",
+                     prefix, found->names[i], i == found->count - 1 ? "?" : "");
+}
+
+bool fail_unknown_command(const char *word, ls_error *error) {
+    int length = (int)strcspn(word, "=");
+    suggestions found = start_suggestions(word, length);
+    for (int i = 0; i < COMMANDS; i++)
+        consider(&found, command_table[i].name);
+    consider(&found, "help");
+    consider(&found, "--help");
+    consider(&found, "--version");
+    ls_error_set(error, "there is no command \"%.*s\"%s", length, word,
+                 found.count == 0 ? "; see lockstep help" : "");
+    append_suggestions(&found, "", error);
+    return false;
+}
+
+/* Options of vLLM and llama.cpp that have another name here. */
+static const struct {
+    const char *theirs, *ours;
+} other_names[] = {
+    {"max-model-len", "max-context"},
+    {"ctx-size", "max-context"},
+    {"max-num-seqs", "max-batch"},
+    {"max-num-batched-tokens", "max-step-tokens"},
+    {"kv-cache-dtype", "kv-dtype"},
+    {"gpu-memory-utilization", "kv-memory"},
+    {"no-enable-prefix-caching", "no-prefix-cache"},
+    {"n-predict", "max-tokens"},
+};
+
+static const char *our_name_for(const char *name) {
+    for (int i = 0; i < LS_COUNT(other_names); i++)
+        if (strcmp(name, other_names[i].theirs) == 0)
+            return other_names[i].ours;
+    return name;
+}
+
+bool fail_unknown_option(command which, const char *word, ls_error *error) {
+    size_t length = strcspn(word, "="), dashes = strspn(word, "-");
+    suggestions found = start_suggestions(word + dashes, length - dashes);
+    const char *wanted = our_name_for(found.typed);
+    if (wanted != found.typed)
+        found = start_suggestions(wanted, strlen(wanted));
+    for (const option_row *row = option_table; row < option_table + option_table_rows; row++)
+        if (is_option_of(row, which))
+            consider(&found, row->name);
+
+    const char *name = command_table[which].name;
+    ls_error_set(error, "%s has no option %.*s", name, (int)length, word);
+    if (found.count == 0)
+        ls_error_set(error, "%s; see lockstep help %s", error->message, name);
+    append_suggestions(&found, "--", error);
+    return false;
+}

@@ -1,0 +1,51 @@
+/* The commands and their options, declared once. Parsing, --help and the manual page all read these
+ * tables. */
+#ifndef LOCKSTEP_LAUNCH_CLI_OPTION_TABLE_H
+#define LOCKSTEP_LAUNCH_CLI_OPTION_TABLE_H
+
+#include "launch/cli/options.h"
+
+typedef struct {
+    const char *name, *arguments, *help;
+    const char *example; /* a whole command line */
+} command_row;
+
+extern const command_row command_table[COMMANDS];
+
+/* How an option's value is parsed and stored. */
+typedef enum {
+    HEADING, /* not an option: in --help, it heads the rows that follow */
+    FLAG,    /* bool */
+    TEXT,    /* const char * */
+    TEXTS,   /* text_list; the option may be repeated */
+    COUNT,   /* int, from 1 */
+    COUNTS,  /* int_list */
+    PORT,    /* int, from 0 to 65535 */
+    AMOUNT,  /* double, above 0 */
+    SIZE,    /* size_t, written with a unit */
+    CHOICE,  /* an enum, whose values `value_name` lists in order */
+    /* These set a default for the request field of the same name, in options.defaults. The request
+     * parser checks the value. */
+    FIELD_FLAG,
+    FIELD_JSON,
+    FIELD_TEXTS,
+    FIELD_IDS,
+} option_kind;
+
+typedef struct {
+    const char *name;
+    const char *value_name; /* NULL if the option takes no value */
+    option_kind kind;
+    unsigned commands; /* bit i is set if command i has the option */
+    size_t offset;     /* of the member of `options` that it sets */
+    const char *help;
+} option_row;
+
+extern const option_row option_table[];
+extern const int option_table_rows;
+
+static inline bool is_option_of(const option_row *row, command which) {
+    return row->kind != HEADING && row->commands >> which & 1;
+}
+
+#endif
