@@ -24,6 +24,7 @@ configure_file(${CMAKE_CURRENT_LIST_DIR}/lockstep.pc.in lockstep.pc @ONLY)
 write_basic_package_version_file(lockstep-config-version.cmake COMPATIBILITY SameMinorVersion)
 
 install(TARGETS lockstep)
+install(PROGRAMS launch/sweep TYPE BIN RENAME lockstep-sweep)
 install(TARGETS liblockstep EXPORT lockstep-targets)
 install(EXPORT lockstep-targets NAMESPACE lockstep:: DESTINATION ${package_folder})
 install(FILES ${CMAKE_CURRENT_LIST_DIR}/lockstep-config.cmake
@@ -34,6 +35,8 @@ install(FILES ${PROJECT_BINARY_DIR}/lockstep.1 DESTINATION ${CMAKE_INSTALL_MANDI
 install(FILES README.md CHANGELOG.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
 
+configure_file(${CMAKE_CURRENT_LIST_DIR}/package.cmake.in package.cmake @ONLY)
+set(CPACK_PROJECT_CONFIG_FILE ${PROJECT_BINARY_DIR}/package.cmake)
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The Lockstep project")
 set(CPACK_PACKAGE_DESCRIPTION "The lockstep program, and liblockstep with its headers.")

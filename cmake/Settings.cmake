@@ -4,6 +4,8 @@ endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Lets a static library compile without waiting for the libraries that it links.
+set(CMAKE_OPTIMIZE_DEPENDENCIES ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
@@ -19,15 +21,15 @@ set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-fr
 target_compile_options(ls_sanitize INTERFACE ${sanitize} -O1 -g1)
 target_link_options(ls_sanitize INTERFACE ${sanitize})
 
-# Lets the shared library and the program use the same objects. Since only the public headers' names
-# are visible, the others are reached as directly as without position independence.
+# Lets the shared library and the program use the same objects. Only the public headers' functions are
+# exported, so position-independent code still calls all the others directly.
 function(ls_shareable)
   set_target_properties(${ARGN} PROPERTIES
     POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 endfunction()
 
 # ls_library(NAME SOURCES ... [LINK ...] [OPTIONS ...]) makes a static library and, for the tests,
-# its twin NAME_checked under the sanitizers. The twin links the twins of the project's libraries.
+# a copy NAME_checked under the sanitizers, which links the _checked copies of the other libraries.
 # A source that ends in / stands for all C files of that folder.
 function(ls_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK;OPTIONS")
