@@ -7,3 +7,4 @@ add_library(example OBJECT ${PROJECT_SOURCE_DIR}/examples/complete.c)
 target_link_libraries(example PRIVATE MPI::MPI_C)
 
 ls_python_test(install install.test_install)
+ls_python_test(build install.test_build)
