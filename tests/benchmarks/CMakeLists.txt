@@ -12,3 +12,11 @@ if(TARGET ls_cuda_emulated)
   target_link_libraries(time_attention_emulated PRIVATE ls_selftest ls_cuda_emulated)
   ls_test(gpu_targets_dry_run ${Python3_EXECUTABLE} -m tests.benchmarks.gpu --dry-run --no-peer)
 endif()
+
+if(TARGET CUDA::cupti)
+  add_library(timeline_recorder MODULE timeline_recorder.c)
+  target_link_libraries(timeline_recorder PRIVATE CUDA::cupti)
+  set_target_properties(timeline_recorder PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()
+ls_python_test(timeline benchmarks.test_timeline)
