@@ -13,10 +13,11 @@ typedef struct {
     char message[1024];
 } ls_error;
 
-/* Sets the message. The arguments may refer to the current one, to put context around it. */
+/* Sets the message, as printf would. An argument may be the current message, to add context to it.
+ */
 void ls_error_set(ls_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* For `return ls_fail(error, "...", ...);` */
+/* Sets the message and evaluates to false, as in `return ls_fail(error, "no file %s", path);` */
 #define ls_fail(...) (ls_error_set(__VA_ARGS__), false)
 
 LS_END_PUBLIC

@@ -1,9 +1,11 @@
-/* liblockstep: tensor-parallel decoding on the ranks of a group.
+/* liblockstep: tensor-parallel LLM decoding on the ranks of an MPI job.
  *
- * Every rank creates a group (lockstep/group.h), and on it creates and loads an engine. Then rank 0
- * submits requests and steps, while the others follow, until rank 0 destroys its engine. A call out
- * of turn, or on the wrong rank, fails and changes nothing. An engine belongs to one thread: the
- * one that may call MPI. */
+ * Every rank creates a group (lockstep/group.h), creates an engine on it, and loads the engine.
+ * Rank 0 then submits requests and calls ls_engine_step. The other ranks call ls_engine_follow,
+ * which returns when rank 0 destroys its engine.
+ *
+ * A call that is made in the wrong order, or on the wrong rank, fails and changes nothing. An
+ * engine must be used from one thread only: the thread that may call MPI. */
 #ifndef LOCKSTEP_LOCKSTEP_H
 #define LOCKSTEP_LOCKSTEP_H
 
@@ -21,103 +23,115 @@ typedef struct ls_engine ls_engine;
 
 typedef enum { LS_DEVICE_AUTO, LS_DEVICE_CPU, LS_DEVICE_CUDA } ls_device_choice;
 
+/* What happens when several ranks need the same KV head. With LS_REPLICATE each of them stores a
+ * copy. With LS_STRIPE they split its tokens, page by page (context parallelism). */
 typedef enum { LS_REPLICATE, LS_STRIPE } ls_layout;
 typedef enum { LS_CACHE_BF16, LS_CACHE_FP8, LS_CACHE_INT8 } ls_cache_type;
 
-/* Zeros keep the model's own. A latent makes its attention MLA, and KV heads make it the plain
- * kind. */
+/* Overrides the model's shape, for experiments. A zero keeps the model's own value. Setting
+ * `latent` turns the attention into MLA of that width, and setting `kv_heads` turns it into MHA,
+ * GQA or MQA. */
 typedef struct {
     int layers, kv_heads, latent;
 } ls_reshaping;
 
-/* Zero is the default of each setting. */
+/* Only `model` is required. A zero selects a setting's default. */
 typedef struct {
-    const char *model; /* a folder or a hub name */
+    const char *model; /* a folder, or a name on the Hugging Face hub */
     ls_device_choice device;
-    int threads;
-    bool keep_binding;
-    bool share_gpu;
-    int max_context;                         /* tokens of a sequence */
-    int max_batch;                           /* sequences that run at once */
-    int max_step_tokens;                     /* of all sequences in one step */
-    int most_sequences;                      /* if known; the default max_batch is no larger */
-    int max_input_tokens, max_output_tokens; /* of a request */
-    int max_queue;                           /* sequences that wait */
-    size_t kv_bytes, kv_offload_bytes;       /* a rank */
+    int threads;         /* of each CPU rank */
+    bool keep_binding;   /* keep the CPU binding that the launcher has set */
+    bool share_gpu;      /* let several ranks use one GPU; slow, and meant for tests */
+    int max_context;     /* tokens in a sequence, prompt and output together */
+    int max_batch;       /* sequences that run at once */
+    int max_step_tokens; /* the token budget of a step; longer prompts are prefilled in chunks */
+    int most_sequences;  /* in the whole workload, if that is known; caps the default max_batch */
+    int max_input_tokens, max_output_tokens; /* limits for each request */
+    int max_queue;                           /* sequences that may wait */
+    /* For each rank: the KV cache's size, and the host memory for pages evicted from it. */
+    size_t kv_bytes, kv_offload_bytes;
     ls_layout kv_layout;
     ls_cache_type kv_type;
     bool no_prefix_cache;
-    ls_progress progress;
+    ls_progress progress; /* of downloading and loading */
 
-    /* For measurements. */
-    bool dummy_weights;
-    ls_reshaping reshaping; /* of dummy weights */
-    int position_limit;     /* in place of the model's */
-    /* One rank holds the busiest shard of so many, and runs it without the others. */
+    /* The rest is for benchmarks. */
+    bool dummy_weights;     /* use random weights, and read only config.json */
+    ls_reshaping reshaping; /* needs dummy_weights */
+    int position_limit;     /* overrides the model's maximum context */
+    /* In a job of one rank: run only the largest shard of a job of this many, without collectives.
+     */
     int shard_of;
 } ls_settings;
 
+/* An entry of OpenAI's logit_bias. */
 typedef struct {
     int32_t token;
     float bias;
 } ls_bias;
 
-/* Zero turns each part off, so a zeroed sampler is greedy. */
+/* Sampling parameters. A zero turns each one off, so a zeroed sampler is greedy. */
 typedef struct {
     float temperature;
     int top_k;
-    float top_p, min_p;                        /* up to 1 */
-    float repetition_penalty;                  /* above 1, against the tokens seen so far */
-    float frequency_penalty, presence_penalty; /* off the logits of those generated */
+    float top_p, min_p;       /* at most 1 */
+    float repetition_penalty; /* above 1 discourages the tokens of the prompt and the output */
+    float frequency_penalty, presence_penalty; /* subtracted from generated tokens' logits */
 } ls_sampler;
 
-/* What one rank holds. */
+/* One rank's device and its shard of the model. */
 typedef struct {
     char host[64], device[128];
-    int gpu;                        /* among those that the rank sees; -1 on the CPU */
-    char cpus[128], numa_nodes[32]; /* as Linux numbers them: "0-15,64-79" */
+    int gpu;                        /* its index among the rank's visible GPUs; -1 on the CPU */
+    char cpus[128], numa_nodes[32]; /* as Linux lists them: "0-15,64-79" */
     int first_query_head, query_heads, first_kv_head, kv_heads;
-    int copies; /* the most ranks that store one of its cached numbers */
+    int copies; /* how many ranks store the most replicated of its KV heads */
     size_t weight_bytes, cache_bytes, scratch_bytes, offload_bytes;
-    size_t streamed_bytes;          /* the weights that every decode step reads */
-    size_t expert_bytes;            /* of which it reads those that are picked */
-    double token_flops, draw_flops; /* in the layers' matrices, and in the output head */
-    double token_bytes;             /* of cache, as a mean over the longest sequence */
+    size_t streamed_bytes; /* weights that every decode step reads */
+    size_t expert_bytes;   /* weights of all experts; a step reads only those that it routes to */
+    /* FLOPs for each token in the layers' matrices, and for each sampled token in the LM head. */
+    double token_flops, draw_flops;
+    double token_bytes; /* KV cache for each token, averaged over a sequence of the full context */
 } ls_rank_summary;
 
+/* The model, and the sizes that the engine has chosen for it. */
 typedef struct {
     const char *folder, *family;
-    uint64_t digest; /* tells checkpoints apart */
+    uint64_t digest; /* a hash that tells checkpoints apart */
     int layers, query_heads, kv_heads, head_width, vocabulary;
-    int latent_width;           /* that MLA caches in place of heads; else 0 */
-    int window, experts, picks; /* 0 without any */
+    int latent_width; /* of MLA's cached latent; 0 for other kinds of attention */
+    /* The sliding window, the number of experts, and the experts for each token; 0 without them. */
+    int window, experts, picks;
     bool fp8_weights;
     int64_t parameters;
-    const char *rounded_from; /* the checkpoint's number type if that is not bf16, else NULL */
-    ls_sampler sampler;       /* the checkpoint's defaults */
-    bool samples;             /* it asks for sampling */
-    int max_new_tokens;       /* its default; 0 without one */
+    const char *rounded_from; /* the weights' stored type, if loading rounds it to bf16; or NULL */
+    ls_sampler sampler;       /* the defaults of generation_config.json */
+    bool samples;             /* its do_sample */
+    int max_new_tokens;       /* its max_new_tokens; 0 if it has none */
     bool on_gpu;
-    const char *device_reason;
+    const char *device_reason; /* why this kind of device was chosen */
     int max_context, max_batch, max_step_tokens;
-    int64_t cache_tokens, offload_tokens;
-    int64_t striped_tokens; /* that striping would hold, where replication makes copies; else 0 */
-    int team_ranks;         /* that deal a sequence's pages round */
-    int page_tokens;
+    int64_t cache_tokens, offload_tokens; /* the capacity of the KV cache and of its host memory */
+    int64_t striped_tokens; /* what cache_tokens would be with LS_STRIPE, if that is more; else 0 */
+    int team_ranks;         /* context-parallel size: ranks that split one KV head's tokens */
+    int page_tokens;        /* tokens in a page (block) of the KV cache */
     int ranks;
-    const ls_rank_summary *rank;
+    const ls_rank_summary *rank; /* [ranks] */
 } ls_summary;
 
 typedef struct {
-    /* Now. */
-    int waiting, running;      /* sequences */
-    int64_t held_pages, pages; /* of the cache; one that only keeps a prefix is not held */
-    /* Since the start. */
-    int64_t cached_tokens;   /* of prompts, that did not have to be computed */
-    int64_t restored_tokens; /* that came back from the host */
+    /* The current state. */
+    int waiting, running; /* sequences */
+    /* KV cache pages in use, and in all. A page that only the prefix cache keeps counts as free. */
+    int64_t held_pages, pages;
+    /* Totals since the start. */
+    int64_t cached_tokens;   /* prompt tokens that were found in the prefix cache */
+    int64_t restored_tokens; /* tokens that were copied back from host memory */
     int64_t preemptions;
 } ls_counters;
 
+/* LS_STOPPED and LS_AT_LENGTH are OpenAI's finish reasons "stop" and "length". LS_BROKEN means that
+ * the model's logits were NaN or infinite, and ends all choices of the request. */
 typedef enum { LS_RUNNING, LS_STOPPED, LS_AT_LENGTH, LS_BROKEN } ls_state;
 
 enum { LS_MAX_TOP_LOGPROBS = 20 };
@@ -127,43 +141,43 @@ typedef struct {
     float logprob;
 } ls_candidate;
 
-/* The next token of one of a request's choices, which ends with a state other than LS_RUNNING.
- * LS_BROKEN ends the whole request: the model's logits were not finite. */
+/* The next token of one choice of a request. The pointers are valid only during the callback. */
 typedef struct {
     int choice;
-    bool of_prompt;          /* it scores the prompt's next token, from the second on */
-    int32_t token;           /* -1 if it is broken, or max_tokens is 0 */
-    float logprob;           /* if asked for; under the model's unmodified distribution */
-    float score;             /* of a beam, with its last token */
-    const ls_candidate *top; /* the likeliest tokens, best first; valid during the call */
+    bool of_prompt; /* this is a prompt token's logprob; they start with the second token */
+    int32_t token;  /* -1 with LS_BROKEN, or if max_tokens is 0 */
+    float logprob;  /* if requested; before temperature, penalties and filters */
+    float score;    /* a beam's final score, which comes with its last token */
+    const ls_candidate *top; /* the top logprobs, best first */
     int top_count;
-    const char *text; /* UTF-8, not terminated, valid during the call */
+    const char *text; /* the new text, in UTF-8 and without a terminating NUL */
     size_t text_bytes;
-    int cached_tokens; /* of the prompt */
-    ls_state state;
-    bool last; /* the request is gone after this call */
+    int cached_tokens; /* prompt tokens that were found in the prefix cache */
+    ls_state state;    /* anything but LS_RUNNING ends the choice */
+    bool last;         /* this is the last event of the whole request */
 } ls_event;
 
-/* It needs a prompt, max_tokens and on_event. Zero is the default of the rest. */
+/* The prompt, max_tokens and on_event are required. A zero selects the default of the others. */
 typedef struct {
     const int32_t *prompt;
     size_t prompt_tokens;
     int max_tokens;
     ls_sampler sampler;
     uint64_t seed;
-    int choices; /* samples, or the best beams; 0 is 1 */
-    /* Above 1, a beam search, whose events all come at its end. It uses neither the sampler, nor
-     * biases, nor stop strings. */
+    int choices; /* OpenAI's n: the number of samples, or of best beams; 0 means 1 */
+    /* Above 1, this selects beam search. Its events all come when the search ends. It ignores the
+     * sampler, and cannot be combined with biases or stop strings. */
     int beam_width;
-    float length_penalty; /* beams rank by logprob / length^this */
-    const char *tenant;   /* only requests of one tenant share prefixes; NULL is one too */
+    float length_penalty; /* beams are ranked by logprob / length^length_penalty */
+    /* Only requests with the same tenant share cached prefixes. NULL counts as a tenant too. */
+    const char *tenant;
     bool logprobs, prompt_logprobs, ignore_eos;
-    int top_logprobs;      /* candidates beside each logprob */
-    const ls_bias *biases; /* of distinct tokens */
+    int top_logprobs;      /* the number of likeliest tokens to report with each logprob */
+    const ls_bias *biases; /* at most one for each token */
     int bias_count;
     const int32_t *stop_tokens;
     int stop_token_count;
-    const ls_tokenizer *tokenizer; /* NULL: no text, and no stop strings */
+    const ls_tokenizer *tokenizer; /* if NULL, events have no text and `stops` cannot be used */
     const char *const *stops;
     int stop_count;
     /* Called from ls_engine_step. It may cancel requests, but must not destroy the engine. */
@@ -171,36 +185,41 @@ typedef struct {
     void *context;
 } ls_request;
 
-/* Collective: both fail on all ranks or on none. `create` finds the model, checks it, opens the
- * devices and sizes their memory; `load` takes that memory and reads the weights. A group
- * has one engine at a time. */
+/* Finds or downloads the model, checks it, opens the devices and plans their memory. A group has
+ * one engine at a time. Collective: it returns NULL on all ranks, with the same error, or on none.
+ */
 ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_error *error);
+/* Allocates all device memory and reads the weights. Collective: it fails on all ranks or on none.
+ */
 bool ls_engine_load(ls_engine *engine, ls_error *error);
-/* Collective, and accepts NULL. On rank 0 it drops unfinished requests and releases the followers.
- * Another rank that has not followed yet does so first. */
+/* Collective, and accepts NULL. On rank 0 it drops unfinished requests and makes the other ranks
+ * return from ls_engine_follow. On a rank that has not called ls_engine_follow, it calls it first.
+ */
 void ls_engine_destroy(ls_engine *engine);
 
-/* Lives as long as the engine. */
+/* The result is valid until the engine is destroyed. */
 const ls_summary *ls_engine_summary(const ls_engine *engine);
 
-/* Whether the engine could ever run the request; it need not be loaded yet. Any thread may
- * ask. */
+/* Checks that the request is valid and fits the engine's limits, without submitting it. The engine
+ * need not be loaded yet, and any thread may call this. */
 bool ls_engine_check(const ls_engine *engine, const ls_request *request, ls_error *error);
-/* Copies the request, except for the tokenizer, or refuses it and changes nothing. */
+/* Queues a copy of the request. Only the tokenizer is not copied, and must outlive the request. If
+ * the request is refused, nothing has changed. */
 bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *error);
 /* Drops the requests that have this context, and frees their pages. They get no more events. */
 void ls_engine_cancel(ls_engine *engine, const void *context);
-/* The requests that are waiting or running. While there are none, the other ranks sleep. */
+/* The number of waiting and running requests. While it is 0, the other ranks sleep. */
 int ls_engine_requests(const ls_engine *engine);
-/* While it is, every request is refused. */
+/* While the queue is full, ls_engine_submit refuses every request. */
 bool ls_engine_queue_is_full(const ls_engine *engine);
 ls_counters ls_engine_counters(const ls_engine *engine);
 
-/* If one of these two fails in its turn, the other ranks are stuck: call ls_group_abort. */
+/* If one of the next two fails although it was called correctly, the other ranks are left waiting
+ * in a collective. End the job with ls_group_abort. */
 
-/* On rank 0: advances the requests, and calls their on_event. */
+/* On rank 0: runs one step of continuous batching, and calls on_event for the new tokens. */
 bool ls_engine_step(ls_engine *engine, ls_error *error);
-/* On the other ranks: takes part in rank 0's steps, and returns when that destroys its engine. */
+/* On the other ranks: takes part in rank 0's steps, and returns when rank 0 destroys its engine. */
 bool ls_engine_follow(ls_engine *engine, ls_error *error);
 
 LS_END_PUBLIC

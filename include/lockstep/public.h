@@ -1,4 +1,5 @@
-/* What stands between these two has C linkage, and is all that the shared library exports. */
+/* Declarations between LS_BEGIN_PUBLIC and LS_END_PUBLIC have C linkage. The shared library exports
+ * those and nothing else. */
 #ifndef LOCKSTEP_PUBLIC_H
 #define LOCKSTEP_PUBLIC_H
 
