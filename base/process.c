@@ -78,7 +78,7 @@ double ls_core_quota(void) {
     return tightest_cgroup_limit("/sys/fs/cgroup", "0::", cgroup_v2_cores);
 }
 
-pid_t ls_launcher(void) {
+pid_t ls_launcher_pid(void) {
     if (!getenv("OMPI_COMM_WORLD_RANK"))
         return 0;
     /* mpirun starts each rank as the leader of a new process group. Wrapper scripts pass the group
@@ -89,7 +89,7 @@ pid_t ls_launcher(void) {
     return parent;
 }
 
-void ls_set_variable(const char *name, const char *value) {
+void ls_setenv(const char *name, const char *value) {
     size_t count = 0, kept = 0;
     while (environ && environ[count])
         count++;

@@ -19,12 +19,12 @@ double ls_core_quota(void);
 char *ls_processor_name(void);
 
 /* Returns the id of the mpirun process that started this rank, or 0 if mpirun did not start it. */
-pid_t ls_launcher(void);
+pid_t ls_launcher_pid(void);
 
 /* Like setenv, but safe while other threads read the environment: they see the old or the new one,
  * never freed memory. Only one thread may call it at a time. Each call keeps a copy of the list of
  * variables forever, so call it rarely. */
-void ls_set_variable(const char *name, const char *value);
+void ls_setenv(const char *name, const char *value);
 
 /* Fills `bytes` with cryptographically secure random bytes. `count` is at most 256. */
 bool ls_random_bytes(void *bytes, size_t count, ls_error *error);

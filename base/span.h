@@ -44,14 +44,14 @@ static inline ls_span ls_contents(const ls_buffer *buffer) {
 
 /* Reserves space for `bytes` more bytes and returns where they go. The caller adds what it writes
  * to buffer->bytes. */
-static inline char *ls_room(ls_buffer *buffer, size_t bytes) {
+static inline char *ls_buffer_reserve(ls_buffer *buffer, size_t bytes) {
     if (!buffer->text || buffer->bytes + bytes > buffer->capacity)
         buffer->text = ls_reserve(buffer->text, &buffer->capacity, buffer->bytes + bytes, 1);
     return buffer->text + buffer->bytes;
 }
 
 static inline void ls_append(ls_buffer *buffer, ls_span span) {
-    memcpy(ls_room(buffer, span.bytes), span.text, span.bytes);
+    memcpy(ls_buffer_reserve(buffer, span.bytes), span.text, span.bytes);
     buffer->bytes += span.bytes;
 }
 

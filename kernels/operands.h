@@ -452,7 +452,7 @@ typedef struct {
 typedef struct {
     uint64_t index;
     uint32_t value;
-} ls_write;
+} ls_word_write;
 
 /* The largest operands that a run will use, which determine the size of a back end's workspace. */
 typedef struct {
@@ -462,9 +462,9 @@ typedef struct {
     int gate_rows; /* rows of a matrix whose epilogue is LS_GATE or LS_ACTIVATE */
     int query_heads;
     int head_width;
-    int vocabulary;         /* tokens in this rank's shard, with padding */
-    size_t widened_numbers; /* rows * columns of a `linear`'s FP8 matrix; 0 if there is none */
-    int top_k;              /* experts for each token; 0 in a dense model */
+    int vocabulary;          /* tokens in this rank's shard, with padding */
+    size_t widened_elements; /* rows * columns of a `linear`'s FP8 matrix; 0 if there is none */
+    int top_k;               /* experts for each token; 0 in a dense model */
     int experts, expert_width, hidden;
 } ls_limits;
 

@@ -10,7 +10,7 @@
  *     3. local_argmax, all-gather, global_argmax
  *
  * Line 2 is a radix select, which finds a filter's threshold exactly and without sorting. It maps
- * each score to an integer key (ls_order), and each pass finds one byte of the threshold's key.
+ * each score to an integer key (ls_score_key), and each pass finds one byte of the threshold's key.
  * Top-k's passes come first, and count tokens. Top-p's passes then sum the fixed-point
  * probabilities of the tokens that top-k kept. All sums are of integers, so the result is the same
  * at every rank count. Tokens that tie with a threshold are all kept.
@@ -61,10 +61,11 @@ typedef struct {
 
 /* The state of one sample's radix select. */
 typedef struct {
-    uint64_t wanted;  /* what the tokens whose keys start with `prefix` must still add up to */
-    uint32_t prefix;  /* the threshold's high bytes found so far; the other bytes are zero */
-    uint32_t min_key; /* tokens with lower keys were rejected by a finished filter */
-} ls_search;
+    uint64_t
+        remaining_weight; /* what the tokens whose keys start with `prefix` must still add up to */
+    uint32_t prefix;      /* the threshold's high bytes found so far; the other bytes are zero */
+    uint32_t min_key;     /* tokens with lower keys were rejected by a finished filter */
+} ls_threshold_search;
 
 /* The token that wins a sample within one shard. */
 typedef struct {
@@ -72,9 +73,9 @@ typedef struct {
     int32_t token;         /* its ID, the lowest if several tie; or LS_NO_TOKEN */
     float logit;           /* the token's raw logit: before bias, penalties and temperature */
     /* The shard's part of the softmax denominator, if the logprob is wanted: the highest raw logit,
-     * and the sum of exp(logit - logit_peak). They are -infinity and 0 in an empty shard. */
-    float logit_peak, logit_sum;
-    int32_t broken; /* nonzero if any logit of the shard is NaN or infinite */
+     * and the sum of exp(logit - max_logit). They are -infinity and 0 in an empty shard. */
+    float max_logit, sum_exp;
+    int32_t non_finite; /* nonzero if any logit of the shard is NaN or infinite */
 } ls_shard_candidate;
 
 typedef struct {
@@ -102,8 +103,8 @@ typedef struct {
     ls_token_penalty *penalty_state; /* [slot][stride] */
 
     /* Intermediate results. */
-    float *peaks;                            /* [sample]: the highest score */
-    ls_search *searches;                     /* [sample] */
+    float *max_scores;                       /* [sample]: the highest score */
+    ls_threshold_search *searches;           /* [sample] */
     uint64_t *histograms;                    /* [sample][LS_BINS] */
     ls_shard_candidate *candidates;          /* [sample]: this shard's */
     int ranks;                               /* the number of shards */
@@ -142,7 +143,7 @@ LS_INLINE float ls_penalised_score(const ls_sampling_params *sample, float logit
 }
 
 /* Maps a score to an unsigned key that sorts in the same order. Adding zero turns -0 into +0. */
-LS_INLINE uint32_t ls_order(float score) {
+LS_INLINE uint32_t ls_score_key(float score) {
     uint32_t bits = ls_float_bits(score + 0.0F);
     return bits >> 31 ? ~bits : bits | 0x80000000U;
 }
@@ -154,15 +155,15 @@ LS_INLINE int ls_pass_shift(int pass) {
 
 /* Returns the histogram bin of a token's key in this pass. Returns -1 if the key does not start
  * with the bytes found so far, or if an earlier filter rejected the token. */
-LS_INLINE int ls_bin(const ls_search *search, int pass, uint32_t key) {
+LS_INLINE int ls_histogram_bin(const ls_threshold_search *search, int pass, uint32_t key) {
     uint32_t offset = (key ^ search->prefix) >> ls_pass_shift(pass);
     return key >= search->min_key && offset < LS_BINS ? (int)offset : -1;
 }
 
 /* Returns what a token adds to its histogram bin: 1 for top-k, and for top-p its probability in
  * fixed point, scaled so that the most likely token has 2^40. */
-LS_INLINE uint64_t ls_weight(const ls_sampling_params *sample, int pass, float score,
-                             float max_score) {
+LS_INLINE uint64_t ls_histogram_weight(const ls_sampling_params *sample, int pass, float score,
+                                       float max_score) {
     if (pass < LS_FILTER_PASSES)
         return 1;
     float relative = expf((score - max_score) / sample->temperature);
@@ -171,7 +172,7 @@ LS_INLINE uint64_t ls_weight(const ls_sampling_params *sample, int pass, float s
 
 /* Returns the weight that the tokens which a filter keeps must add up to: k for top-k, and p *
  * total for top-p. `total` is the sum of the filter's first histogram. */
-LS_INLINE uint64_t ls_wanted(const ls_sampling_params *sample, int pass, uint64_t total) {
+LS_INLINE uint64_t ls_target_weight(const ls_sampling_params *sample, int pass, uint64_t total) {
     uint64_t target = pass < LS_FILTER_PASSES ? (uint64_t)sample->top_k
                                               : (uint64_t)ceil((double)total * sample->top_p);
     return LS_MAX(LS_MIN(target, total), 1U);
@@ -181,8 +182,8 @@ LS_INLINE uint64_t ls_wanted(const ls_sampling_params *sample, int pass, uint64_
  * passes the first bin at which that sum reaches the weight still needed, or bin 0 if the sum never
  * does. `above` is the total weight of the higher bins. After a filter's last pass, its threshold
  * becomes `min_key` and the search is ready for the next filter. */
-LS_INLINE void ls_descend(ls_search *search, int pass, int bin, uint64_t above) {
-    search->wanted -= above;
+LS_INLINE void ls_select_bin(ls_threshold_search *search, int pass, int bin, uint64_t above) {
+    search->remaining_weight -= above;
     search->prefix |= (uint32_t)bin << ls_pass_shift(pass);
     if (ls_pass_shift(pass) == 0) {
         search->min_key = LS_MAX(search->min_key, search->prefix);
@@ -191,11 +192,11 @@ LS_INLINE void ls_descend(ls_search *search, int pass, int bin, uint64_t above) 
 }
 
 /* Returns the lowest key that passes all the filters. Only for a sample that has a filter. */
-LS_INLINE uint32_t ls_floor(const ls_sampling_params *sample, const ls_search *search,
-                            float max_score) {
+LS_INLINE uint32_t ls_lowest_kept_key(const ls_sampling_params *sample,
+                                      const ls_threshold_search *search, float max_score) {
     if (sample->min_p <= 0)
         return search->min_key;
-    uint32_t min_p_key = ls_order(fmaf(sample->temperature, logf(sample->min_p), max_score));
+    uint32_t min_p_key = ls_score_key(fmaf(sample->temperature, logf(sample->min_p), max_score));
     return LS_MAX(search->min_key, min_p_key);
 }
 
@@ -239,21 +240,22 @@ LS_INLINE void ls_global_argmax(const ls_sampling *op, int index) {
         return;
     const ls_shard_candidate *best = &op->gathered_candidates[index];
     float highest_logit = -INFINITY;
-    int32_t broken = 0;
+    int32_t non_finite = 0;
     for (int rank = 0; rank < op->ranks; rank++) {
         const ls_shard_candidate *candidate =
             &op->gathered_candidates[rank * op->sample_count + index];
         best = candidate->perturbed_logit > best->perturbed_logit ? candidate : best;
-        highest_logit = LS_MAX(highest_logit, candidate->logit_peak);
-        broken |= candidate->broken;
+        highest_logit = LS_MAX(highest_logit, candidate->max_logit);
+        non_finite |= candidate->non_finite;
     }
-    ls_sampled_token choice = {broken ? LS_NO_TOKEN : best->token, best->logit, /* logprob */ 0};
+    ls_sampled_token choice = {non_finite ? LS_NO_TOKEN : best->token, best->logit,
+                               /* logprob */ 0};
     if (sample->logprob) {
         float sum = 0;
         for (int rank = 0; rank < op->ranks; rank++) {
             const ls_shard_candidate *candidate =
                 &op->gathered_candidates[rank * op->sample_count + index];
-            sum += candidate->logit_sum * expf(candidate->logit_peak - highest_logit);
+            sum += candidate->sum_exp * expf(candidate->max_logit - highest_logit);
         }
         choice.logprob = best->logit - highest_logit - logf(sum);
     }

@@ -45,8 +45,8 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
 
 /* Collective. mpirun can start the ranks with different command lines. */
 static bool has_rank_0s_command(ls_group *group, const options *given) {
-    return ls_group_matches(group, (uint64_t)given->command << 2 | given->wants_help << 1 |
-                                       given->wants_version);
+    return ls_group_matches_rank_0(group, (uint64_t)given->command << 2 | given->wants_help << 1 |
+                                              given->wants_version);
 }
 
 int main(int count, char **arguments) {

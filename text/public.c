@@ -20,7 +20,7 @@ ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error) {
 
 /* Turns a buffer into a terminated string that the caller frees. `bytes` may be NULL. */
 static char *to_c_string(ls_buffer buffer, size_t *bytes) {
-    *ls_room(&buffer, 1) = '\0';
+    *ls_buffer_reserve(&buffer, 1) = '\0';
     if (bytes)
         *bytes = buffer.bytes;
     return buffer.text;
@@ -39,9 +39,9 @@ char *ls_tokenizer_bytes(const ls_tokenizer *tokenizer, const int32_t *ids, size
     ls_buffer raw = {0};
     for (size_t i = 0; i < count; i++) {
         if (skip_special)
-            ls_tokenizer_decode(tokenizer, ids[i], &raw);
+            ls_tokenizer_decode_generated(tokenizer, ids[i], &raw);
         else
-            ls_tokenizer_spell(tokenizer, ids[i], &raw);
+            ls_tokenizer_token_bytes(tokenizer, ids[i], &raw);
     }
     return to_c_string(raw, bytes);
 }

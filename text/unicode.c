@@ -55,11 +55,11 @@ int32_t ls_previous_character(ls_span text, size_t *offset) {
 }
 
 void ls_append_character(ls_buffer *buffer, int32_t character) {
-    uint8_t *end = (uint8_t *)ls_room(buffer, 4);
+    uint8_t *end = (uint8_t *)ls_buffer_reserve(buffer, 4);
     buffer->bytes += (size_t)utf8proc_encode_char(character, end);
 }
 
-size_t ls_append_decided(ls_buffer *text, ls_span bytes) {
+size_t ls_append_complete_utf8(ls_buffer *text, ls_span bytes) {
     for (ls_span rest = bytes;;) {
         size_t valid_bytes = ls_utf8_valid_bytes(rest), expected_bytes;
         ls_append(text, ls_slice(rest, 0, valid_bytes));
@@ -72,8 +72,8 @@ size_t ls_append_decided(ls_buffer *text, ls_span bytes) {
     }
 }
 
-void ls_append_valid(ls_buffer *text, ls_span bytes) {
-    if (ls_append_decided(text, bytes) < bytes.bytes)
+void ls_append_valid_utf8(ls_buffer *text, ls_span bytes) {
+    if (ls_append_complete_utf8(text, bytes) < bytes.bytes)
         ls_append_character(text, REPLACEMENT_CHARACTER);
 }
 
@@ -104,8 +104,8 @@ static int32_t byte_to_character(uint8_t byte) {
     return byte == 0xad ? MAPPED_AD : byte;
 }
 
-void ls_spell_bytes(ls_span bytes, ls_buffer *mapped) {
-    char *end = ls_room(mapped, 2 * bytes.bytes);
+void ls_byte_level_encode(ls_span bytes, ls_buffer *mapped) {
+    char *end = ls_buffer_reserve(mapped, 2 * bytes.bytes);
     for (size_t i = 0; i < bytes.bytes; i++) {
         int32_t character = byte_to_character((uint8_t)bytes.text[i]);
         if (character >= 0x80) { /* two bytes of UTF-8 */
@@ -117,8 +117,8 @@ void ls_spell_bytes(ls_span bytes, ls_buffer *mapped) {
     mapped->bytes = (size_t)(end - mapped->text);
 }
 
-bool ls_unspell_bytes(ls_span mapped, ls_buffer *bytes) {
-    char *end = ls_room(bytes, mapped.bytes);
+bool ls_byte_level_decode(ls_span mapped, ls_buffer *bytes) {
+    char *end = ls_buffer_reserve(bytes, mapped.bytes);
     for (size_t offset = 0; offset < mapped.bytes;) {
         int32_t character = ls_next_character(mapped, &offset);
         uint8_t byte = (uint8_t)character; /* the cast undoes MAPPED_00 too */

@@ -34,10 +34,10 @@ int32_t ls_previous_character(ls_span text, size_t *offset);
 void ls_append_character(ls_buffer *buffer, int32_t character);
 
 /* Appends arbitrary bytes as valid UTF-8: each maximal invalid sequence becomes one U+FFFD. */
-void ls_append_valid(ls_buffer *text, ls_span bytes);
-/* Like ls_append_valid, for streaming: it stops before an incomplete last character, which later
- * bytes may complete. Returns the number of bytes consumed. */
-size_t ls_append_decided(ls_buffer *text, ls_span bytes);
+void ls_append_valid_utf8(ls_buffer *text, ls_span bytes);
+/* Like ls_append_valid_utf8, for streaming: it stops before an incomplete last character, which
+ * later bytes may complete. Returns the number of bytes consumed. */
+size_t ls_append_complete_utf8(ls_buffer *text, ls_span bytes);
 
 /* An inclusive range of code points. */
 typedef struct {
@@ -60,10 +60,10 @@ extern const ls_character_set ls_white_space;
 
 /* Appends one printable character for each byte, as GPT-2's bytes_to_unicode maps them. A byte that
  * is printable in Latin-1 maps to itself; the others map, in order, to U+0100 and up. */
-void ls_spell_bytes(ls_span bytes, ls_buffer *mapped);
+void ls_byte_level_encode(ls_span bytes, ls_buffer *mapped);
 
-/* Reverses ls_spell_bytes. Returns false, and appends nothing, if a character is not in the
+/* Reverses ls_byte_level_encode. Returns false, and appends nothing, if a character is not in the
  * mapping. */
-bool ls_unspell_bytes(ls_span mapped, ls_buffer *bytes);
+bool ls_byte_level_decode(ls_span mapped, ls_buffer *bytes);
 
 #endif

@@ -3,18 +3,19 @@
 /* How many of this class's blocks are as large as one of the other class's; at least 1. With its
  * scales, an 8-bit block is a little more than half of one twice as wide, and still counts as half.
  */
-static int blocks_per_plane(const ls_class classes[LS_CLASSES], int kind) {
+static int blocks_per_plane(const ls_layer_class classes[LS_CLASSES], int kind) {
     size_t own_bytes = classes[kind].block_bytes;
-    const ls_class *other = &classes[kind == LS_FULL_CLASS ? LS_WINDOW_CLASS : LS_FULL_CLASS];
+    const ls_layer_class *other = &classes[kind == LS_FULL_CLASS ? LS_WINDOW_CLASS : LS_FULL_CLASS];
     size_t other_bytes = other->layers > 0 ? other->block_bytes : 0;
     return own_bytes ? (int)LS_MAX((other_bytes + own_bytes / 8) / own_bytes, 1) : 1;
 }
 
-static int count_tables(const ls_class classes[LS_CLASSES], int kind, int planes) {
+static int count_tables(const ls_layer_class classes[LS_CLASSES], int kind, int planes) {
     return LS_CEIL_DIV(classes[kind].layers, planes * blocks_per_plane(classes, kind));
 }
 
-ls_geometry ls_choose_geometry(const ls_class classes[LS_CLASSES], int window, int context_tokens) {
+ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window,
+                               int context_tokens) {
     ls_geometry best = {.classes = {classes[0], classes[1]}};
     for (int kind = 0; kind < LS_CLASSES; kind++)
         if (classes[kind].layers > 0)

@@ -25,10 +25,10 @@ typedef struct {
 typedef struct {
     int layers; /* not counting those that read another layer's cache */
     size_t block_bytes;
-} ls_class;
+} ls_layer_class;
 
 typedef struct {
-    ls_class classes[LS_CLASSES];
+    ls_layer_class classes[LS_CLASSES];
     ls_tables tables;
     int planes; /* in a page, for each KV head */
     size_t plane_bytes;
@@ -41,7 +41,8 @@ typedef struct {
 } ls_layer_place;
 
 /* Chooses the page size that wastes the least memory on a sequence of `context_tokens`. */
-ls_geometry ls_choose_geometry(const ls_class classes[LS_CLASSES], int window, int context_tokens);
+ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window,
+                               int context_tokens);
 /* Finds the place of the layer that is number `index` in the class `kind`. */
 ls_layer_place ls_place_layer(const ls_geometry *geometry, int kind, int index);
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "base/sampler_fields.h"
 #include "engine/config/layers.h"
 #include "engine/config/reshaping.h"
 
@@ -193,23 +194,6 @@ static void read_model(ls_fields *fields, ls_config *config) {
     ls_read_layers(fields, traits, config);
     config->model_positions = config->max_positions;
     add_eos_tokens(fields, config);
-}
-
-void ls_read_sampler(ls_fields *fields, ls_sampler *sampler) {
-#define READ(name, lowest, highest)                                                                \
-    sampler->name = (float)ls_field_number(fields, #name, sampler->name, lowest, highest)
-    READ(temperature, 0, 1000);
-    READ(top_p, 0, 1);
-    READ(min_p, 0, 1);
-    READ(repetition_penalty, 0.001, 1000);
-    READ(frequency_penalty, -2, 2);
-    READ(presence_penalty, -2, 2);
-#undef READ
-    /* A top_p of 0 in JSON keeps only the likeliest token, but in ls_sampler 0 means no filter. */
-    if (sampler->top_p == 0)
-        sampler->top_p = FLT_MIN;
-    int top_k = ls_field_int(fields, "top_k", sampler->top_k, -1, INT_MAX);
-    sampler->top_k = LS_MAX(top_k, 0);
 }
 
 static void read_generation(ls_fields *fields, ls_config *config) {

@@ -90,8 +90,4 @@ typedef struct {
 bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config, ls_error *error);
 void ls_config_free(ls_config *config);
 
-/* Overwrites those sampling parameters that the JSON object has. Requests and
- * generation_config.json use the same names. */
-void ls_read_sampler(ls_fields *fields, ls_sampler *sampler);
-
 #endif

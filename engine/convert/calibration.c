@@ -23,7 +23,8 @@ static int longest_window(const ls_config *config) {
  * fails, and leaves in `error` the reason why none could be opened. */
 static bool encode(const ls_tokenizer *tokenizer, ls_span text, int vocabulary, ls_tokens *tokens,
                    ls_error *error) {
-    if (!tokenizer || !ls_tokenizer_encode_bare(tokenizer, text.text, text.bytes, tokens, error))
+    if (!tokenizer ||
+        !ls_tokenizer_encode_no_special(tokenizer, text.text, text.bytes, tokens, error))
         return false;
     for (size_t i = 0; i < tokens->count; i++)
         if (tokens->ids[i] >= vocabulary)

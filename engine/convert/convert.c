@@ -7,8 +7,8 @@
 #include "base/host.h"
 #include "engine/checkpoint/weights.h"
 #include "engine/convert/aligned.h"
-#include "engine/hub/hub.h"
 #include "engine/plan/plan.h"
+#include "lockstep/hub.h"
 
 typedef struct {
     ls_conversion request;

@@ -1,5 +1,6 @@
 /* The calls of lockstep/measure.h: a step's cost, and the rates that the hardware can reach. */
 #include "base/host.h"
+#include "engine/measure/dummy_pass.h"
 #include "engine/plan/cost.h"
 #include "engine/runtime/engine.h"
 

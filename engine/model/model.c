@@ -42,7 +42,7 @@ ls_kv ls_class_kv(const ls_model *model, int kind) {
  * earlier layer's KV cache gets that layer's place. */
 static void init_layers(ls_model *model) {
     const ls_config *config = model->config;
-    ls_class classes[LS_CLASSES] = {{0}};
+    ls_layer_class classes[LS_CLASSES] = {{0}};
     for (int index = 0; index < config->layers; index++)
         if (config->layer[index].kv_layer == index)
             classes[config->layer[index].kind].layers++;

@@ -40,8 +40,8 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
         if (spec->layer >= 0)
             limits.matrix_columns = LS_MAX(limits.matrix_columns, matrix.columns);
         if (matrix.scale_columns && spec->stack == 1)
-            limits.widened_numbers =
-                LS_MAX(limits.widened_numbers, (size_t)matrix.rows * matrix.columns);
+            limits.widened_elements =
+                LS_MAX(limits.widened_elements, (size_t)matrix.rows * matrix.columns);
     }
     for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
          layer++) {

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "base/host.h"
-#include "engine/hub/hub.h"
 #include "engine/plan/cost.h"
+#include "lockstep/hub.h"
 #include "lockstep/plan.h"
 
 struct ls_planner {

@@ -4,7 +4,6 @@
 #define LOCKSTEP_ENGINE_RUNTIME_ENGINE_H
 
 #include "engine/checkpoint/checkpoint.h"
-#include "engine/measure/dummy_pass.h"
 #include "engine/plan/plan.h"
 #include "engine/schedule/scheduler.h"
 #include "lockstep/hub.h"

@@ -16,8 +16,8 @@ typedef struct {
     int stop_token_count;
     int max_tokens;
     int choices, choices_left;
-    ls_stream **streams; /* [choice]: incremental detokenisers; NULL without a tokenizer */
-    ls_beams *beams;     /* or NULL */
+    ls_detokenizer **streams; /* [choice]: incremental detokenisers; NULL without a tokenizer */
+    ls_beams *beams;          /* or NULL */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
     bool cancelled;
@@ -72,10 +72,10 @@ bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *er
                              .context = request->context};
     set_stop_tokens(state, &engine->config, request);
     if (request->tokenizer)
-        state->streams = ls_alloc(state->choices, sizeof(ls_stream *));
+        state->streams = ls_alloc(state->choices, sizeof(ls_detokenizer *));
     for (int i = 0; state->streams && i < state->choices; i++)
         state->streams[i] =
-            ls_stream_create(request->tokenizer, request->stops, request->stop_count);
+            ls_detokenizer_create(request->tokenizer, request->stops, request->stop_count);
     if (request->beam_width > 1)
         state->beams =
             ls_beams_create(request->beam_width, request->length_penalty, request->max_tokens,
@@ -97,30 +97,31 @@ ls_counters ls_engine_counters(const ls_engine *engine) {
     return engine->scheduler ? ls_scheduler_counters(engine->scheduler) : (ls_counters){0};
 }
 
-static void end_request(ls_engine *engine, ls_job *job) {
-    request_state *state = job->owner;
+static void end_request(ls_engine *engine, ls_sequence_group *group) {
+    request_state *state = group->owner;
     for (int i = 0; state->streams && i < state->choices; i++)
-        ls_stream_destroy(state->streams[i]);
+        ls_detokenizer_destroy(state->streams[i]);
     ls_beams_destroy(state->beams);
     free((void *)state->streams);
     free(state->stop_tokens);
     free(state);
-    ls_scheduler_remove(engine->scheduler, job);
+    ls_scheduler_remove(engine->scheduler, group);
     engine->requests--;
 }
 
 void ls_drop_requests(ls_engine *engine) {
-    for (ls_job *job; (job = ls_scheduler_oldest(engine->scheduler));)
-        end_request(engine, job);
+    for (ls_sequence_group *group; (group = ls_scheduler_oldest(engine->scheduler));)
+        end_request(engine, group);
 }
 
 void ls_drop_cancelled(ls_engine *engine) {
     if (!engine->has_cancelled)
         return;
-    for (ls_job *job = ls_scheduler_oldest(engine->scheduler), *next; job; job = next) {
-        next = TAILQ_NEXT(job, link);
-        if (((request_state *)job->owner)->cancelled)
-            end_request(engine, job);
+    for (ls_sequence_group *group = ls_scheduler_oldest(engine->scheduler), *next; group;
+         group = next) {
+        next = TAILQ_NEXT(group, link);
+        if (((request_state *)group->owner)->cancelled)
+            end_request(engine, group);
     }
     engine->has_cancelled = false;
 }
@@ -128,8 +129,9 @@ void ls_drop_cancelled(ls_engine *engine) {
 void ls_engine_cancel(ls_engine *engine, const void *context) {
     if (!engine->scheduler)
         return;
-    for (ls_job *job = ls_scheduler_oldest(engine->scheduler); job; job = TAILQ_NEXT(job, link)) {
-        request_state *state = job->owner;
+    for (ls_sequence_group *group = ls_scheduler_oldest(engine->scheduler); group;
+         group = TAILQ_NEXT(group, link)) {
+        request_state *state = group->owner;
         if (state->context == context) {
             state->cancelled = true;
             engine->has_cancelled = true;
@@ -166,18 +168,18 @@ static int merge_top_logprobs(const ls_engine *engine, const ls_sample_result *r
 /* Sets the event's text, and stops it if the text completes a stop string. A stop token has no
  * text. A choice's last event also gets the text that the detokeniser held back. Returns a buffer
  * for the caller to free after the event, or NULL. */
-static char *add_text(ls_stream *stream, ls_event *event) {
-    ls_piece piece = {"", 0, false};
+static char *add_text(ls_detokenizer *stream, ls_event *event) {
+    ls_text_delta piece = {"", 0, false};
     if (event->state != LS_STOPPED)
-        piece = ls_stream_push(stream, event->token);
+        piece = ls_detokenizer_push(stream, event->token);
     char *joined = NULL;
     if (event->state != LS_RUNNING && !piece.stopped) {
         joined = ls_copy(piece.text, piece.bytes, 1);
-        ls_piece rest = ls_stream_finish(stream);
+        ls_text_delta rest = ls_detokenizer_finish(stream);
         joined = ls_resize(joined, piece.bytes + rest.bytes, 1);
         if (rest.bytes > 0)
             memcpy(joined + piece.bytes, rest.text, rest.bytes);
-        piece = (ls_piece){joined, piece.bytes + rest.bytes, rest.stopped};
+        piece = (ls_text_delta){joined, piece.bytes + rest.bytes, rest.stopped};
     }
     event->text = piece.text;
     event->text_bytes = piece.bytes;
@@ -186,8 +188,8 @@ static char *add_text(ls_stream *stream, ls_event *event) {
 }
 
 /* Completes the event and passes it to on_event. Returns whether its choice is still running. */
-static bool emit(const ls_job *job, ls_event event) {
-    request_state *state = job->owner;
+static bool emit(const ls_sequence_group *group, ls_event event) {
+    request_state *state = group->owner;
     event.text = "";
     bool has_text = state->streams && !event.of_prompt && event.token != LS_NO_TOKEN;
     char *joined = has_text ? add_text(state->streams[event.choice], &event) : NULL;
@@ -196,7 +198,7 @@ static bool emit(const ls_job *job, ls_event event) {
     else if (event.state != LS_RUNNING)
         state->choices_left--;
     event.last = state->choices_left == 0;
-    event.cached_tokens = job->cached_tokens;
+    event.cached_tokens = group->cached_tokens;
     if (!state->cancelled)
         state->on_event(state->context, &event);
     free(joined);
@@ -205,33 +207,33 @@ static bool emit(const ls_job *job, ls_event event) {
 
 /* Emits a generated token, and ends its sequence at a stop or at max_tokens. */
 static void deliver_sample(ls_engine *engine, ls_sequence *sample, ls_event event) {
-    ls_job *job = sample->job;
-    const request_state *state = job->owner;
-    event.choice = (int)(sample - job->sequences);
+    ls_sequence_group *group = sample->group;
+    const request_state *state = group->owner;
+    event.choice = (int)(sample - group->sequences);
     event.token = state->max_tokens > 0 ? event.token : LS_NO_TOKEN;
     bool stops = bsearch(&event.token, state->stop_tokens, state->stop_token_count, sizeof(int32_t),
                          compare_tokens);
     if (stops)
         event.state = LS_STOPPED;
     else
-        event.state = sample->count == job->max_count ? LS_AT_LENGTH : LS_RUNNING;
-    if (!emit(job, event))
-        ls_scheduler_end(engine->scheduler, sample);
+        event.state = sample->count == group->max_length ? LS_AT_LENGTH : LS_RUNNING;
+    if (!emit(group, event))
+        ls_scheduler_finish(engine->scheduler, sample);
 }
 
 /* Emits all tokens of a finished search's best beams, one choice after another. */
-static void emit_beams(const ls_job *job) {
-    const request_state *state = job->owner;
+static void emit_beams(const ls_sequence_group *group) {
+    const request_state *state = group->owner;
     for (int choice = 0; choice < state->choices; choice++) {
         int count = 0;
-        ls_twig *steps = ls_beams_result(state->beams, choice, &count);
+        ls_beam_token *steps = ls_beams_result(state->beams, choice, &count);
         for (int i = 0; i < count; i++) {
             ls_state end = steps[i].stops ? LS_STOPPED : LS_AT_LENGTH;
-            emit(job, (ls_event){.choice = choice,
-                                 .token = steps[i].token,
-                                 .logprob = steps[i].logprob,
-                                 .score = steps[i].score,
-                                 .state = i + 1 < count ? LS_RUNNING : end});
+            emit(group, (ls_event){.choice = choice,
+                                   .token = steps[i].token,
+                                   .logprob = steps[i].logprob,
+                                   .score = steps[i].score,
+                                   .state = i + 1 < count ? LS_RUNNING : end});
         }
         free(steps);
     }
@@ -240,43 +242,43 @@ static void emit_beams(const ls_job *job) {
 /* Offers one beam's top tokens to its search. Once all beams have reported, the search either forks
  * the surviving beams or ends and emits its results. */
 static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_sample_result *result) {
-    ls_job *job = beam->job;
-    ls_beams *beams = ((request_state *)job->owner)->beams;
+    ls_sequence_group *group = beam->group;
+    ls_beams *beams = ((request_state *)group->owner)->beams;
     /* A beam with no generated tokens means that the search is at its start. */
-    if (beam->count == job->prompt_count)
+    if (beam->count == group->prompt_length)
         ls_beams_restart(beams);
     for (int rank = 0; rank < engine->summary.ranks; rank++)
-        ls_beams_offer(beams, (int)(beam - job->sequences),
+        ls_beams_offer(beams, (int)(beam - group->sequences),
                        result->top_logits + rank * result->shard_stride,
                        result->sampled.logit - result->sampled.logprob);
-    if (!ls_beams_count_in(beams))
+    if (!ls_beams_end_offer(beams))
         return;
     int parents[LS_MAX_BEAMS];
     int32_t tokens[LS_MAX_BEAMS];
     if (ls_beams_advance(beams, parents, tokens))
-        ls_scheduler_branch(engine->scheduler, job, parents, tokens);
+        ls_scheduler_fork_beams(engine->scheduler, group, parents, tokens);
     else
-        emit_beams(job);
+        emit_beams(group);
 }
 
 void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_sample_result *result) {
-    ls_job *job = owner.sequence->job;
-    const request_state *state = job->owner;
+    ls_sequence_group *group = owner.sequence->group;
+    const request_state *state = group->owner;
     ls_candidate top[LS_MAX_TOP_LOGPROBS + 1]; /* see merge_top_logprobs */
     ls_event event = {.of_prompt = owner.scores_prompt,
                       .token = result->sampled.token,
                       .logprob = result->sampled.logprob,
                       .top = top};
-    if (!state->beams && (owner.scores_prompt || job->sample.wants_top_logits))
-        event.top_count = merge_top_logprobs(engine, result, job->top_count, top);
+    if (!state->beams && (owner.scores_prompt || group->sampling.wants_top_logits))
+        event.top_count = merge_top_logprobs(engine, result, group->top_count, top);
     if (event.token == LS_NO_TOKEN)
-        emit(job, (ls_event){.token = LS_NO_TOKEN, .state = LS_BROKEN});
+        emit(group, (ls_event){.token = LS_NO_TOKEN, .state = LS_BROKEN});
     else if (owner.scores_prompt)
-        emit(job, event);
+        emit(group, event);
     else if (state->beams)
         deliver_beam(engine, owner.sequence, result);
     else
         deliver_sample(engine, owner.sequence, event);
     if (state->choices_left == 0)
-        end_request(engine, job);
+        end_request(engine, group);
 }

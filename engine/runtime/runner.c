@@ -24,7 +24,7 @@ static void lay_out_sampling(ls_runner *runner, ls_arena *scratch) {
     op->count = model->vocabulary.count;
     op->logits = runner->pass.logits;
     op->last_sampled = runner->pass.last_sampled;
-    LS_ARENA_ALLOC(scratch, op->peaks, samples);
+    LS_ARENA_ALLOC(scratch, op->max_scores, samples);
     LS_ARENA_ALLOC(scratch, op->searches, samples);
     LS_ARENA_ALLOC(scratch, op->histograms, samples * LS_BINS);
     LS_ARENA_ALLOC(scratch, op->sampled, samples);
@@ -86,7 +86,7 @@ static void sample(ls_runner *runner, const ls_step_shape *shape,
     if (shape->filters) {
         kernels->local_max(device, op);
         if (collectives)
-            collectives->all_reduce(collectives, op->peaks, shape->samples, LS_MAX_FLOAT);
+            collectives->all_reduce(collectives, op->max_scores, shape->samples, LS_MAX_FLOAT);
     }
     for (int pass = 0; pass < LS_PASSES; pass++) {
         if (!(shape->passes >> pass & 1))
@@ -122,7 +122,7 @@ static void forward_and_sample(ls_runner *runner, int fence, const ls_step_shape
     ls_end_phase(pass, LS_HOST);
     /* Without a list, every row is sampled. */
     const int32_t *sample_rows = shape->samples < shape->rows ? step.sample_rows : NULL;
-    if (shape->hollow)
+    if (shape->dummy_prefill)
         ls_dummy_prefill(pass, &batch);
     else
         ls_forward(pass, &batch, sample_rows, shape->samples);
@@ -182,7 +182,7 @@ static void run_computation(void *context) {
  * entries that concern this rank, renumbers them in place, and returns how many it kept. */
 
 /* Keeps the writes to the penalty state of the tokens in this rank's vocabulary shard. */
-static int localise_penalty_writes(const ls_runner *runner, ls_write *writes, int count) {
+static int localise_penalty_writes(const ls_runner *runner, ls_word_write *writes, int count) {
     enum { WORDS = 2 }; /* in an ls_token_penalty */
     const ls_sampling *shard = &runner->sampling;
     int kept = 0;
@@ -192,22 +192,22 @@ static int localise_penalty_writes(const ls_runner *runner, ls_write *writes, in
         int token = (int)(entry % runner->limits.vocabulary) - shard->first_token;
         if (token >= 0 && token < shard->count)
             writes[kept++] =
-                (ls_write){(slot * shard->stride + token) * WORDS + word, writes[i].value};
+                (ls_word_write){(slot * shard->stride + token) * WORDS + word, writes[i].value};
     }
     return kept;
 }
 
 /* Keeps the page table writes for this rank's pages. With context parallelism, the job's page p is
  * page p / cp_size on CP rank p % cp_size. */
-static int localise_page_writes(const ls_runner *runner, ls_write *writes, int count) {
+static int localise_page_writes(const ls_runner *runner, ls_word_write *writes, int count) {
     uint32_t cp_size = runner->limits.cp_size, cp_rank = runner->pass.model->heads.cp_rank;
     int kept = 0;
     for (int i = 0; i < count; i++) {
         uint64_t row = writes[i].index / runner->limits.table_width;
         uint64_t entry = writes[i].index % runner->limits.table_width;
         if (writes[i].value % cp_size == cp_rank)
-            writes[kept++] = (ls_write){row * local_table_width(runner) + entry / cp_size,
-                                        writes[i].value / cp_size};
+            writes[kept++] = (ls_word_write){row * local_table_width(runner) + entry / cp_size,
+                                             writes[i].value / cp_size};
     }
     return kept;
 }

@@ -73,7 +73,7 @@ static void summarise(ls_engine *self, const ls_plan_inputs *inputs) {
     own.gpu = self->placement.affinity.gpu;
     memcpy(own.cpus, self->placement.affinity.cpus, sizeof own.cpus);
     memcpy(own.numa_nodes, self->placement.affinity.numa_nodes, sizeof own.numa_nodes);
-    ls_group_gather(self->group, &own, first, sizeof own);
+    ls_group_all_gather(self->group, &own, first, sizeof own);
     self->summary = ls_summarise_plan(inputs, &self->plan);
     self->summary.ranks = process->ranks;
     self->summary.rank = first;
@@ -96,11 +96,11 @@ static bool plan_memory(ls_engine *self, ls_error *error) {
     const ls_rank_info *process = ls_group_self(self->group);
     const ls_placement *placement = &self->placement;
     size_t own_bytes =
-        placement->device->kernels->available_bytes(placement->device) / placement->sharers;
+        placement->device->kernels->available_bytes(placement->device) / placement->ranks_on_device;
     size_t *available_bytes = ls_alloc(count_shards(self), sizeof own_bytes);
     for (int rank = 0; rank < count_shards(self); rank++)
         available_bytes[rank] = own_bytes;
-    ls_group_gather(self->group, &own_bytes, available_bytes, sizeof own_bytes);
+    ls_group_all_gather(self->group, &own_bytes, available_bytes, sizeof own_bytes);
     ls_plan_inputs inputs = {.config = &self->config,
                              .checkpoint = self->checkpoint,
                              .settings = self->settings,
@@ -155,18 +155,7 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
 static bool check_ranges(const ls_settings *settings, ls_error *error) {
     if (!settings->model)
         return ls_fail(error, "the settings need a model: a Hugging Face folder or hub name");
-    if ((unsigned)settings->device > LS_DEVICE_CUDA || (unsigned)settings->kv_layout > LS_STRIPE ||
-        (unsigned)settings->kv_type > LS_CACHE_INT8)
-        return ls_fail(error, "device, kv_layout or kv_type is not one of its enum's values");
-    const int counts[] = {settings->max_context,       settings->max_batch,
-                          settings->max_step_tokens,   settings->most_sequences,
-                          settings->max_input_tokens,  settings->max_queue,
-                          settings->max_output_tokens, settings->threads};
-    for (int i = 0; i < LS_COUNT(counts); i++)
-        if (counts[i] < 0 || counts[i] > 1 << 24)
-            return ls_fail(error, "a count in the settings is %d, not from 0 to 16777216",
-                           counts[i]);
-    return true;
+    return ls_check_setting_ranges(settings, error);
 }
 
 ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_error *error) {
@@ -242,8 +231,8 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
                                      .pages = engine->plan.pages,
                                      .host_pages = engine->plan.host_pages,
                                      .hash_key = hash_key,
-                                     .shares_prefixes = !engine->settings.no_prefix_cache,
-                                     .pads = engine->shard.runner.graphs};
+                                     .prefix_caching = !engine->settings.no_prefix_cache,
+                                     .pad_batches = engine->shard.runner.graphs};
     if (ls_group_self(engine->group)->rank == 0)
         engine->scheduler = ls_scheduler_create(&schedule);
     engine->stage = LS_LOADED;

@@ -19,19 +19,19 @@ static bool has_spare_pages(const ls_scheduler *self, int64_t pages) {
 static int reserved_length(const ls_sequence *sequence, int headroom_tokens) {
     int length =
         sequence->beam_paused ? sequence->pages.computed_tokens : ls_scheduled_length(sequence);
-    return LS_MIN(length + headroom_tokens, sequence->job->max_count - 1);
+    return LS_MIN(length + headroom_tokens, sequence->group->max_length - 1);
 }
 
 /* Counts the pages that are available and not reserved. While a `candidate` is being admitted, the
  * other groups also reserve their next page, or else it would soon be preempted again. */
-static void count_spare_pages(ls_scheduler *self, const ls_job *candidate) {
+static void count_spare_pages(ls_scheduler *self, const ls_sequence_group *candidate) {
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
         self->spare_pages[cp_rank] = ls_pool_available(self->pool, cp_rank);
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link) {
         if (sequence->beam_paused && sequence->pages.count == 0)
             continue; /* a beam that will fork from the first one's prompt */
-        int headroom_tokens = candidate && sequence->job != candidate ? LS_PAGE_TOKENS : 0;
+        int headroom_tokens = candidate && sequence->group != candidate ? LS_PAGE_TOKENS : 0;
         ls_pages_subtract_need(self->pool, &sequence->pages,
                                reserved_length(sequence, headroom_tokens), self->spare_pages);
     }
@@ -40,14 +40,14 @@ static void count_spare_pages(ls_scheduler *self, const ls_job *candidate) {
 /* Puts a running sequence back at the front of the waiting queue. A beam takes its whole search
  * with it, and the search starts again from the prompt. */
 static void requeue(ls_scheduler *self, ls_sequence *sequence) {
-    ls_job *group = sequence->job;
+    ls_sequence_group *group = sequence->group;
     if (!group->beam_search) {
         ls_set_status(self, sequence, LS_SEQUENCE_WAITING);
         return;
     }
     for (int i = group->size - 1; i >= 0; i--) {
         ls_sequence *beam = &group->sequences[i];
-        beam->count = group->prompt_count;
+        beam->count = group->prompt_length;
         ls_set_status(self, beam, i == 0 ? LS_SEQUENCE_WAITING : LS_SEQUENCE_AWAITING_FORK);
     }
 }
@@ -55,13 +55,13 @@ static void requeue(ls_scheduler *self, ls_sequence *sequence) {
 /* Offload finds pages through the prefix cache's index too. Without prefix caching, each request
  * then has a namespace of its own. */
 static bool uses_prefix_index(const ls_scheduler *self) {
-    return self->settings.shares_prefixes || self->settings.host_pages > 0;
+    return self->settings.prefix_caching || self->settings.host_pages > 0;
 }
 
 /* The preempted sequence's pages stay findable, so that it can reuse those that are not evicted. */
 static void preempt_youngest(ls_scheduler *self) {
     ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);
-    ls_job *group = youngest->job;
+    ls_sequence_group *group = youngest->group;
     if (uses_prefix_index(self))
         ls_cache_prefix(self, group->beam_search ? &group->sequences[0] : youngest);
     requeue(self, youngest);
@@ -74,7 +74,7 @@ bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence,
         return true;
     /* A token whose logits are needed must be computed: the last one, and any for prompt logprobs.
      */
-    const ls_job *group = sequence->job;
+    const ls_sequence_group *group = sequence->group;
     bool logprobs_pending = group->logprobs_done < ls_last_prompt_position(group);
     int skippable = logprobs_pending ? group->logprobs_done : sequence->count - 1;
     return ls_prefix_reuse(scheduler->pool, &sequence->pages, sequence->tokens, skippable,
@@ -82,7 +82,7 @@ bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence,
 }
 
 void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence) {
-    ls_job *group = sequence->job;
+    ls_sequence_group *group = sequence->group;
     int skipped = LS_MAX(sequence->pages.computed_tokens - group->most_computed_tokens, 0);
     group->most_computed_tokens += skipped;
     group->cached_tokens += skipped;
@@ -91,14 +91,14 @@ void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence) {
 
 /* Whether the sequence has computed the part of the prompt that its group's samples share. */
 static bool has_reached_fork_point(const ls_sequence *sequence) {
-    return sequence->pages.computed_tokens >= ls_last_prompt_position(sequence->job);
+    return sequence->pages.computed_tokens >= ls_last_prompt_position(sequence->group);
 }
 
 /* Finds the running sequence of the same group from which `child` can fork, now or once it has
  * prefilled the prompt. Of several it takes the one that is furthest along. NULL if there is none.
  */
 static const ls_sequence *find_fork_parent(const ls_scheduler *self, const ls_sequence *child) {
-    const ls_job *group = child->job;
+    const ls_sequence_group *group = child->group;
     const ls_sequence *parent = NULL;
     for (int i = 0; i < group->size; i++) {
         const ls_sequence *other = &group->sequences[i];
@@ -114,7 +114,7 @@ static const ls_sequence *find_fork_parent(const ls_scheduler *self, const ls_se
     return parent;
 }
 
-static bool is_prefilling_prompt(const ls_job *group) {
+static bool is_prefilling_prompt(const ls_sequence_group *group) {
     for (int i = 0; i < group->size; i++) {
         const ls_sequence *sequence = &group->sequences[i];
         if (sequence->status == LS_SEQUENCE_RUNNING && !has_reached_fork_point(sequence))
@@ -127,7 +127,7 @@ static bool is_prefilling_prompt(const ls_job *group) {
 static void queue_forks(ls_scheduler *self) {
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link) {
-        ls_job *group = sequence->job;
+        ls_sequence_group *group = sequence->group;
         if (group->awaiting_fork_count == 0 || is_prefilling_prompt(group))
             continue;
         for (int i = group->size - 1; i >= 0; i--)
@@ -156,12 +156,12 @@ int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_t
 
 /* The spare pages that must be left after a group's prompt is reserved. A preempted beam search
  * loses all its work, so it starts only with room to finish. */
-static int64_t admission_margin(const ls_scheduler *self, const ls_job *group) {
+static int64_t admission_margin(const ls_scheduler *self, const ls_sequence_group *group) {
     if (!group->beam_search)
         return 0;
     const ls_step_limits *limits = &self->settings.limits;
-    int prompt = group->prompt_count;
-    return ls_beam_pages(limits, prompt, group->max_count - prompt, group->size) -
+    int prompt = group->prompt_length;
+    return ls_beam_pages(limits, prompt, group->max_length - prompt, group->size) -
            ls_sequence_pages(&limits->tables, limits->cp_size, prompt);
 }
 
@@ -169,7 +169,7 @@ static int64_t admission_margin(const ls_scheduler *self, const ls_job *group) {
  * it can from `parent`, which may be NULL, and from the prefix cache, since pages that other
  * sequences hold cost nothing. A sequence that would run alone is always admitted. */
 static bool try_to_admit(ls_scheduler *self, ls_sequence *sequence, const ls_sequence *parent) {
-    ls_job *group = sequence->job;
+    ls_sequence_group *group = sequence->group;
     bool alone = TAILQ_EMPTY(&self->running);
     ls_set_status(self, sequence, LS_SEQUENCE_RUNNING);
     if (parent) {
@@ -196,7 +196,7 @@ static bool try_to_admit(ls_scheduler *self, ls_sequence *sequence, const ls_seq
 static void admit_waiting(ls_scheduler *self) {
     while (!self->admission_blocked && !TAILQ_EMPTY(&self->waiting)) {
         ls_sequence *sequence = TAILQ_FIRST(&self->waiting);
-        const ls_job *group = sequence->job;
+        const ls_sequence_group *group = sequence->group;
         const ls_sequence *parent = group->size > 1 ? find_fork_parent(self, sequence) : NULL;
         if (parent && !has_reached_fork_point(parent)) {
             ls_set_status(self, sequence, LS_SEQUENCE_AWAITING_FORK);
@@ -227,7 +227,7 @@ static void release_stale_pages(ls_scheduler *self) {
 static bool can_preempt(const ls_scheduler *self) {
     const ls_sequence *oldest = TAILQ_FIRST(&self->running);
     const ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);
-    return oldest->job->beam_search ? youngest->job != oldest->job : youngest != oldest;
+    return oldest->group->beam_search ? youngest->group != oldest->group : youngest != oldest;
 }
 
 void ls_preempt_and_admit(ls_scheduler *scheduler) {

@@ -5,10 +5,10 @@
 /* The tokens that the sequence could compute now if the budget allowed: 1 when it is decoding, more
  * in a prefill, and 0 if it has to wait. */
 static int pending_tokens(const ls_scheduler *self, const ls_sequence *sequence) {
-    const ls_job *group = sequence->job;
+    const ls_sequence_group *group = sequence->group;
     int end = ls_scheduled_length(sequence);
     bool needs_other_rope = ls_frequency_set(self, end) != sequence->frequency_set;
-    if (sequence->beam_paused || end == group->max_count || needs_other_rope)
+    if (sequence->beam_paused || end == group->max_length || needs_other_rope)
         return 0;
     /* It stops at the point from which the group's other samples are still to fork. */
     if (group->awaiting_fork_count > 0 && !group->beam_search)
@@ -18,18 +18,18 @@ static int pending_tokens(const ls_scheduler *self, const ls_sequence *sequence)
 }
 
 /* Adds one sample to the step's shape, with the sampling kernels that the request needs. */
-static void count_sample(ls_step_shape *shape, const ls_job *group) {
+static void count_sample(ls_step_shape *shape, const ls_sequence_group *group) {
     shape->samples++;
-    if (group->sample.wants_top_logits)
+    if (group->sampling.wants_top_logits)
         shape->top_count = LS_MAX(shape->top_count, group->top_count);
-    if (!ls_has_filter(&group->sample))
+    if (!ls_has_filter(&group->sampling))
         return;
     shape->filters = true;
     for (int pass = 0; pass < LS_PASSES; pass++)
-        shape->passes |= (unsigned)ls_takes_pass(&group->sample, pass) << pass;
+        shape->passes |= (unsigned)ls_takes_pass(&group->sampling, pass) << pass;
 }
 
-static int pending_prompt_logprobs(const ls_job *group) {
+static int pending_prompt_logprobs(const ls_sequence_group *group) {
     return ls_last_prompt_position(group) - group->logprobs_done;
 }
 
@@ -37,7 +37,7 @@ static int pending_prompt_logprobs(const ls_job *group) {
  * logprobs, and schedules the logprobs that fall into it. Returns the chunk's new length. */
 static int schedule_prompt_logprobs(ls_scheduler *self, ls_sequence *sequence, int first,
                                     int rows) {
-    ls_job *group = sequence->job;
+    ls_sequence_group *group = sequence->group;
     int pending = pending_prompt_logprobs(group);
     if (pending > self->logprob_budget)
         rows = LS_MIN(rows, group->logprobs_done + self->logprob_budget - first);
@@ -54,7 +54,7 @@ static int schedule_prompt_logprobs(ls_scheduler *self, ls_sequence *sequence, i
 
 /* Adds the sequence's next `rows` tokens to the step, and allocates their pages. */
 static void add_span(ls_scheduler *self, ls_sequence *sequence, int rows) {
-    ls_job *group = sequence->job;
+    ls_sequence_group *group = sequence->group;
     int end = sequence->pages.computed_tokens + rows;
     self->token_budget -= rows;
     sequence->rows = rows;
@@ -62,7 +62,7 @@ static void add_span(ls_scheduler *self, ls_sequence *sequence, int rows) {
     ls_pages_extend(self->pool, &sequence->pages, end, &self->copies);
     ls_write_page_tables(self, sequence);
     group->most_computed_tokens = LS_MAX(group->most_computed_tokens, end);
-    if (self->settings.shares_prefixes) {
+    if (self->settings.prefix_caching) {
         /* The pages enter the prefix cache before they are computed, so that the next prompt can
          * share them within this step. A layer stores all rows' keys before it attends to any. */
         ls_cache_prefix(self, sequence);
@@ -134,7 +134,7 @@ static ls_sequence *shortest_prefill(ls_scheduler *self) {
 static void schedule_prefills(ls_scheduler *self, ls_sequence *oldest) {
     int reserved_tokens = LS_MIN(pending_tokens(self, oldest), LS_CEIL_DIV(self->token_budget, 2));
     int reserved_logprobs =
-        LS_MIN(pending_prompt_logprobs(oldest->job), LS_CEIL_DIV(self->logprob_budget, 2));
+        LS_MIN(pending_prompt_logprobs(oldest->group), LS_CEIL_DIV(self->logprob_budget, 2));
     self->logprob_budget -= reserved_logprobs;
     while (self->token_budget > 0) {
         ls_sequence *next = shortest_prefill(self);
@@ -175,7 +175,7 @@ bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_sh
     scheduler->counters.restored_tokens += shape->loads * LS_PAGE_TOKENS;
     if (shape->rows + shape->cleared_slots + shape->loads + shape->stores == 0)
         return false;
-    if (scheduler->settings.pads && shape->decode_spans == shape->spans) {
+    if (scheduler->settings.pad_batches && shape->decode_spans == shape->spans) {
         int batch = ls_padded_batch(shape->spans, scheduler->settings.limits.slots);
         shape->rows = shape->spans = shape->decode_spans = shape->samples = batch;
     }

@@ -6,7 +6,7 @@
 
 /* The best candidates so far, highest score first. */
 typedef struct {
-    ls_twig *items;
+    ls_beam_token *items;
     int count, capacity;
 } ranking;
 
@@ -16,8 +16,8 @@ struct ls_beams {
     const int32_t *stop_tokens;
     int stop_count;
 
-    int length;       /* of the running beams */
-    ls_twig *history; /* [length][width]: each beam's last token after each step */
+    int length;             /* of the running beams */
+    ls_beam_token *history; /* [length][width]: each beam's last token after each step */
     size_t history_capacity;
     int beams_offered;
     ranking candidates; /* of this step, scored by their cumulative logprobs */
@@ -35,8 +35,8 @@ ls_beams *ls_beams_create(int width, float length_penalty, int max_tokens,
         .length_penalty = length_penalty,
         .stop_tokens = stop_tokens,
         .stop_count = stop_count,
-        .candidates = {.items = ls_alloc(capacity, sizeof(ls_twig)), .capacity = capacity},
-        .finished = {.items = ls_alloc(width, sizeof(ls_twig)), .capacity = width}};
+        .candidates = {.items = ls_alloc(capacity, sizeof(ls_beam_token)), .capacity = capacity},
+        .finished = {.items = ls_alloc(width, sizeof(ls_beam_token)), .capacity = width}};
     return beams;
 }
 
@@ -54,7 +54,7 @@ void ls_beams_restart(ls_beams *beams) {
 }
 
 /* Ties are broken so that the order in which candidates are offered does not matter. */
-static bool ranks_before(const ls_twig *a, const ls_twig *b) {
+static bool ranks_before(const ls_beam_token *a, const ls_beam_token *b) {
     if (a->score != b->score)
         return a->score > b->score;
     if (a->parent != b->parent)
@@ -63,7 +63,7 @@ static bool ranks_before(const ls_twig *a, const ls_twig *b) {
 }
 
 /* Inserts a candidate in order. If the list is full, the worst one drops out. */
-static void insert_ranked(ranking *list, ls_twig candidate) {
+static void insert_ranked(ranking *list, ls_beam_token candidate) {
     int place = list->count;
     if (list->count < list->capacity)
         list->count++;
@@ -81,19 +81,19 @@ void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *list, float l
             beams->history[(beams->length - 1) * beams->width + beam].cumulative_logprob;
     for (int i = 0; i < beams->width + beams->stop_count && list[i].token != LS_NO_TOKEN; i++) {
         float logprob = list[i].logit - log_sum_exp;
-        ls_twig candidate = {.token = list[i].token,
-                             .logprob = logprob,
-                             .parent = beam,
-                             .length = beams->length + 1,
-                             .cumulative_logprob = parent_logprob + logprob,
-                             .score = parent_logprob + logprob};
+        ls_beam_token candidate = {.token = list[i].token,
+                                   .logprob = logprob,
+                                   .parent = beam,
+                                   .length = beams->length + 1,
+                                   .cumulative_logprob = parent_logprob + logprob,
+                                   .score = parent_logprob + logprob};
         for (int stop = 0; stop < beams->stop_count; stop++)
             candidate.stops |= candidate.token == beams->stop_tokens[stop];
         insert_ranked(&beams->candidates, candidate);
     }
 }
 
-bool ls_beams_count_in(ls_beams *beams) {
+bool ls_beams_end_offer(ls_beams *beams) {
     int running_beams =
         beams->length > 0 ? beams->width : 1; /* at first there is only the prompt */
     beams->beams_offered++;
@@ -103,7 +103,7 @@ bool ls_beams_count_in(ls_beams *beams) {
 /* Assigns the chosen candidates, best first, to the beams of the next step. A beam keeps its own
  * best continuation, so that most pages and slots stay in place; the rest go to the beams that have
  * none. */
-static void assign_beams(const ls_twig *chosen, int width, ls_twig *next) {
+static void assign_beams(const ls_beam_token *chosen, int width, ls_beam_token *next) {
     bool taken[LS_MAX_BEAMS] = {0}, assigned[LS_MAX_BEAMS] = {0};
     for (int i = 0; i < width; i++)
         if (!taken[chosen[i].parent]) {
@@ -123,10 +123,10 @@ static void assign_beams(const ls_twig *chosen, int width, ls_twig *next) {
 bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens) {
     int width = beams->width, length = beams->length + 1, chosen = 0;
     float length_divisor = powf((float)length, beams->length_penalty);
-    ls_twig *candidates = beams->candidates.items;
+    ls_beam_token *candidates = beams->candidates.items;
     /* The candidates that go on are moved to the front of their list. */
     for (int i = 0; i < beams->candidates.count && chosen < width; i++) {
-        ls_twig candidate = candidates[i];
+        ls_beam_token candidate = candidates[i];
         candidate.score = candidate.cumulative_logprob / length_divisor;
         if (!candidate.stops && length < beams->max_tokens)
             candidates[chosen++] = candidate;
@@ -141,8 +141,8 @@ bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens) {
         return false;
 
     beams->history = ls_reserve(beams->history, &beams->history_capacity, (size_t)length * width,
-                                sizeof(ls_twig));
-    ls_twig *next = beams->history + beams->length * width;
+                                sizeof(ls_beam_token));
+    ls_beam_token *next = beams->history + beams->length * width;
     beams->length = length;
     assign_beams(candidates, width, next);
     for (int beam = 0; beam < width; beam++) {
@@ -152,9 +152,9 @@ bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens) {
     return true;
 }
 
-ls_twig *ls_beams_result(const ls_beams *beams, int place, int *count) {
-    ls_twig last = beams->finished.items[place];
-    ls_twig *path = ls_alloc(last.length, sizeof *path);
+ls_beam_token *ls_beams_result(const ls_beams *beams, int place, int *count) {
+    ls_beam_token last = beams->finished.items[place];
+    ls_beam_token *path = ls_alloc(last.length, sizeof *path);
     path[last.length - 1] = last;
     for (int step = last.length - 2; step >= 0; step--)
         path[step] = beams->history[step * beams->width + path[step + 1].parent];

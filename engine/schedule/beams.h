@@ -21,7 +21,7 @@ typedef struct {
     float cumulative_logprob;
     float score; /* for ranking; once it has finished, this includes the length penalty */
     bool stops;  /* the token is a stop token */
-} ls_twig;
+} ls_beam_token;
 
 /* The stop tokens are not copied, and must outlive the search. */
 ls_beams *ls_beams_create(int width, float length_penalty, int max_tokens,
@@ -35,13 +35,13 @@ void ls_beams_restart(ls_beams *beams);
  * `log_sum_exp` is over the beam's logits for the whole vocabulary. */
 void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *list, float log_sum_exp);
 /* Notes that all shards of one beam have been offered. Returns whether that was the step's last. */
-bool ls_beams_count_in(ls_beams *beams);
+bool ls_beams_end_offer(ls_beams *beams);
 /* After the last beam's offer, chooses the continuations: beam i goes on from parents[i] with
  * tokens[i]. Returns false if the search is over. */
 bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens);
 
 /* After the search, returns the tokens of the best result for `place` 0, of the second best for 1,
  * and so on. The caller frees them. */
-ls_twig *ls_beams_result(const ls_beams *beams, int place, int *count);
+ls_beam_token *ls_beams_result(const ls_beams *beams, int place, int *count);
 
 #endif

@@ -21,7 +21,7 @@
 
 enum { LS_STEPS_IN_FLIGHT = 2 };
 
-typedef struct ls_job ls_job;
+typedef struct ls_sequence_group ls_sequence_group;
 
 typedef enum {
     /* It waits for another sequence of its group to prefill the prompt, and then forks from that.
@@ -33,7 +33,7 @@ typedef enum {
 } ls_sequence_status;
 
 typedef struct ls_sequence {
-    ls_job *job;
+    ls_sequence_group *group;
     ls_sequence_status status;
     int32_t *tokens;      /* the prompt, then the committed output */
     int count;            /* of `tokens` */
@@ -54,11 +54,11 @@ typedef struct ls_sequence {
 } ls_sequence;
 
 /* A request: one prompt, and a sequence for each of its `n` choices or its beams. */
-struct ls_job {
+struct ls_sequence_group {
     void *owner; /* the caller's state for the request */
-    int prompt_count;
-    int max_count; /* of a sequence, with the prompt */
-    ls_sampling_params sample;
+    int prompt_length;
+    int max_length; /* of a sequence, with the prompt */
+    ls_sampling_params sampling;
     uint64_t seed;
     ls_bias *biases;
     int bias_count;
@@ -70,7 +70,7 @@ struct ls_job {
     int most_computed_tokens; /* that any of its sequences has had so far */
     int cached_tokens;        /* prompt tokens that the prefix cache supplied */
     int awaiting_fork_count;
-    TAILQ_ENTRY(ls_job) link;
+    TAILQ_ENTRY(ls_sequence_group) link;
     int size; /* of `sequences` */
     ls_sequence sequences[];
 };
@@ -80,9 +80,9 @@ typedef struct {
     /* On each context-parallel rank. `pages` must hold at least one sequence of the longest length.
      */
     int pages, host_pages;
-    uint64_t hash_key;    /* see ls_index_create */
-    bool shares_prefixes; /* among the requests of one namespace */
-    bool pads;            /* decode steps are padded to ls_padded_batch, for CUDA graphs */
+    uint64_t hash_key;   /* see ls_index_create */
+    bool prefix_caching; /* among the requests of one namespace */
+    bool pad_batches;    /* decode steps are padded to ls_padded_batch, for CUDA graphs */
 } ls_schedule_settings;
 
 typedef struct ls_scheduler ls_scheduler;
@@ -96,21 +96,21 @@ void ls_scheduler_destroy(ls_scheduler *scheduler);
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams);
 
 /* Queues a request that has been validated. It copies the prompt and the sampling parameters. */
-ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
-                         ls_namespace name_space, int top_count, void *owner);
+ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
+                                    ls_namespace name_space, int top_count, void *owner);
 /* Finishes one sequence, at any time. A token that is in flight for it is dropped. */
-void ls_scheduler_end(ls_scheduler *scheduler, ls_sequence *sequence);
+void ls_scheduler_finish(ls_scheduler *scheduler, ls_sequence *sequence);
 /* Finishes all of a group's sequences, at any time, and frees the group. */
-void ls_scheduler_remove(ls_scheduler *scheduler, ls_job *group);
+void ls_scheduler_remove(ls_scheduler *scheduler, ls_sequence_group *group);
 
 /* Advances a beam search once all its beams have sampled: beam i continues beam parents[i] with
  * tokens[i]. A beam that is any beam's parent must be its own parent too. A search that is
  * preempted starts again from its prompt. */
-void ls_scheduler_branch(ls_scheduler *scheduler, ls_job *group, const int *parents,
-                         const int32_t *tokens);
+void ls_scheduler_fork_beams(ls_scheduler *scheduler, ls_sequence_group *group, const int *parents,
+                             const int32_t *tokens);
 
 /* The oldest group, or NULL if there is none. The younger ones follow through `link`. */
-ls_job *ls_scheduler_oldest(const ls_scheduler *scheduler);
+ls_sequence_group *ls_scheduler_oldest(const ls_scheduler *scheduler);
 const ls_pool *ls_scheduler_pool(const ls_scheduler *scheduler);
 ls_counters ls_scheduler_counters(const ls_scheduler *scheduler);
 

@@ -75,35 +75,36 @@ static ls_sampling_params sampling_params_for(const ls_request *request, int voc
     return params;
 }
 
-ls_job *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
-                         ls_namespace name_space, int top_count, void *owner) {
+ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
+                                    ls_namespace name_space, int top_count, void *owner) {
     int size = request->beam_width > 1 ? request->beam_width : LS_MAX(request->choices, 1);
-    int prompt_count = (int)request->prompt_tokens;
+    int prompt_length = (int)request->prompt_tokens;
     scheduler->groups_added++;
-    if (!scheduler->settings.shares_prefixes)
+    if (!scheduler->settings.prefix_caching)
         name_space = (ls_namespace){{1, scheduler->groups_added}}; /* shared with no other group */
-    ls_job *group = ls_alloc(1, sizeof *group + size * sizeof(ls_sequence));
-    *group = (ls_job){.owner = owner,
-                      .prompt_count = prompt_count,
-                      .max_count = prompt_count + LS_MAX(request->max_tokens, 1),
-                      .sample = sampling_params_for(request, scheduler->settings.limits.vocabulary),
-                      .seed = request->seed,
-                      .biases = ls_copy(request->biases, request->bias_count, sizeof(ls_bias)),
-                      .bias_count = request->bias_count,
-                      .name_space = name_space,
-                      .beam_search = request->beam_width > 1,
-                      .top_count = top_count,
-                      .logprobs_done = request->prompt_logprobs ? 0 : prompt_count - 1,
-                      .awaiting_fork_count = size - 1,
-                      .size = size};
+    ls_sequence_group *group = ls_alloc(1, sizeof *group + size * sizeof(ls_sequence));
+    *group = (ls_sequence_group){
+        .owner = owner,
+        .prompt_length = prompt_length,
+        .max_length = prompt_length + LS_MAX(request->max_tokens, 1),
+        .sampling = sampling_params_for(request, scheduler->settings.limits.vocabulary),
+        .seed = request->seed,
+        .biases = ls_copy(request->biases, request->bias_count, sizeof(ls_bias)),
+        .bias_count = request->bias_count,
+        .name_space = name_space,
+        .beam_search = request->beam_width > 1,
+        .top_count = top_count,
+        .logprobs_done = request->prompt_logprobs ? 0 : prompt_length - 1,
+        .awaiting_fork_count = size - 1,
+        .size = size};
     for (int i = 0; i < size; i++)
-        group->sequences[i] =
-            (ls_sequence){.job = group, .status = LS_SEQUENCE_AWAITING_FORK, .count = prompt_count};
+        group->sequences[i] = (ls_sequence){
+            .group = group, .status = LS_SEQUENCE_AWAITING_FORK, .count = prompt_length};
     TAILQ_INSERT_TAIL(&scheduler->groups, group, link);
 
     /* Only the first sequence is queued. It prefills the prompt for all. */
     ls_sequence *first = &group->sequences[0];
-    first->tokens = ls_copy(request->prompt, prompt_count, sizeof(int32_t));
+    first->tokens = ls_copy(request->prompt, prompt_length, sizeof(int32_t));
     first->status = LS_SEQUENCE_WAITING;
     TAILQ_INSERT_TAIL(&scheduler->waiting, first, link);
     scheduler->waiting_count += size;
@@ -125,7 +126,7 @@ static void drop_in_flight_samples(ls_scheduler *self, const ls_sequence *sequen
 void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
     sequence->frequency_set = ls_frequency_set(scheduler, sequence->count);
     /* Keys that were rotated with different RoPE frequencies must not be shared. */
-    ls_namespace space = sequence->job->name_space;
+    ls_namespace space = sequence->group->name_space;
     space.words[0] = 2 * space.words[0] + sequence->frequency_set;
     ls_pages_release(scheduler->pool, &sequence->pages);
     ls_pages_init(scheduler->pool, &sequence->pages, space, sequence->tokens, sequence->count);
@@ -134,14 +135,14 @@ void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
 /* Gives a sequence a slot and empty page tables. Host memory for its full length is allocated only
  * when it first runs, so that a long queue costs no more than its prompts. */
 static void start_running(ls_scheduler *self, ls_sequence *sequence) {
-    const ls_job *group = sequence->job;
+    const ls_sequence_group *group = sequence->group;
     const ls_sequence *first = &group->sequences[0];
     if (!sequence->pages.ids) {
-        sequence->pages.ids = ls_alloc(ls_pages_for(group->max_count),
+        sequence->pages.ids = ls_alloc(ls_pages_for(group->max_length),
                                        self->settings.limits.tables.count * sizeof(int32_t));
-        sequence->tokens = ls_resize(sequence->tokens, group->max_count, sizeof(int32_t));
+        sequence->tokens = ls_resize(sequence->tokens, group->max_length, sizeof(int32_t));
         if (sequence != first)
-            memcpy(sequence->tokens, first->tokens, group->prompt_count * sizeof(int32_t));
+            memcpy(sequence->tokens, first->tokens, group->prompt_length * sizeof(int32_t));
     }
     ls_reset_pages(self, sequence);
     sequence->step_token_limit = INT_MAX;
@@ -164,7 +165,7 @@ static void stop_running(ls_scheduler *self, ls_sequence *sequence) {
 /* Adds `change` to the counters that include sequences of this one's status. */
 static void count_status(ls_scheduler *self, const ls_sequence *sequence, int change) {
     if (sequence->status == LS_SEQUENCE_AWAITING_FORK)
-        sequence->job->awaiting_fork_count += change;
+        sequence->group->awaiting_fork_count += change;
     if (sequence->status == LS_SEQUENCE_AWAITING_FORK || sequence->status == LS_SEQUENCE_WAITING)
         self->waiting_count += change;
 }
@@ -185,24 +186,24 @@ void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_s
 }
 
 void ls_cache_prefix(ls_scheduler *scheduler, ls_sequence *sequence) {
-    const ls_job *group = sequence->job;
+    const ls_sequence_group *group = sequence->group;
     int count = sequence->count;
     /* A beam's output changes with every fork, so only the first beam's prompt is cached. */
     if (group->beam_search)
-        count = sequence == &group->sequences[0] ? group->prompt_count : 0;
+        count = sequence == &group->sequences[0] ? group->prompt_length : 0;
     ls_prefix_insert(scheduler->pool, &sequence->pages, sequence->tokens, count);
 }
 
-void ls_scheduler_end(ls_scheduler *scheduler, ls_sequence *sequence) {
-    if (sequence->status == LS_SEQUENCE_RUNNING && scheduler->settings.shares_prefixes)
+void ls_scheduler_finish(ls_scheduler *scheduler, ls_sequence *sequence) {
+    if (sequence->status == LS_SEQUENCE_RUNNING && scheduler->settings.prefix_caching)
         ls_cache_prefix(scheduler, sequence);
     ls_set_status(scheduler, sequence, LS_SEQUENCE_FINISHED);
 }
 
-void ls_scheduler_remove(ls_scheduler *scheduler, ls_job *group) {
+void ls_scheduler_remove(ls_scheduler *scheduler, ls_sequence_group *group) {
     for (int i = 0; i < group->size; i++) {
         ls_sequence *sequence = &group->sequences[i];
-        ls_scheduler_end(scheduler, sequence);
+        ls_scheduler_finish(scheduler, sequence);
         drop_in_flight_samples(scheduler, sequence, true);
         free(sequence->tokens);
         free(sequence->pages.ids);
@@ -214,15 +215,15 @@ void ls_scheduler_remove(ls_scheduler *scheduler, ls_job *group) {
 
 /* Replaces a beam's output and pages with those of `parent`. */
 static void fork_beam(ls_scheduler *self, ls_sequence *beam, const ls_sequence *parent) {
-    int prompt_count = beam->job->prompt_count;
+    int prompt_length = beam->group->prompt_length;
     ls_pages_fork(self->pool, &beam->pages, &parent->pages, parent->pages.computed_tokens);
-    memcpy(beam->tokens + prompt_count, parent->tokens + prompt_count,
-           (parent->count - prompt_count) * sizeof(int32_t));
+    memcpy(beam->tokens + prompt_length, parent->tokens + prompt_length,
+           (parent->count - prompt_length) * sizeof(int32_t));
     beam->count = parent->count;
 }
 
-void ls_scheduler_branch(ls_scheduler *scheduler, ls_job *group, const int *parents,
-                         const int32_t *tokens) {
+void ls_scheduler_fork_beams(ls_scheduler *scheduler, ls_sequence_group *group, const int *parents,
+                             const int32_t *tokens) {
     for (int i = 0; i < group->size; i++)
         if (parents[i] != i)
             fork_beam(scheduler, &group->sequences[i], &group->sequences[parents[i]]);
@@ -240,13 +241,13 @@ ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_in
     ls_sequence *sequence = owner.sequence;
     if (sequence && !owner.scores_prompt) {
         sequence->in_flight_tokens--;
-        if (!sequence->job->beam_search)
+        if (!sequence->group->beam_search)
             sequence->tokens[sequence->count++] = token;
     }
     return owner;
 }
 
-ls_job *ls_scheduler_oldest(const ls_scheduler *scheduler) {
+ls_sequence_group *ls_scheduler_oldest(const ls_scheduler *scheduler) {
     return TAILQ_FIRST(&scheduler->groups);
 }
 

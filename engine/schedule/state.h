@@ -16,7 +16,7 @@ struct ls_scheduler {
     ls_schedule_settings settings;
     ls_trial trial; /* read only by trial.c */
     ls_pool *pool;
-    TAILQ_HEAD(, ls_job) groups;
+    TAILQ_HEAD(, ls_sequence_group) groups;
     struct ls_sequence_queue running, waiting; /* oldest first */
     int waiting_count;                         /* includes the sequences that await a fork */
     int *free_slots, free_slot_count;
@@ -53,8 +53,8 @@ static inline int ls_scheduled_length(const ls_sequence *sequence) {
 
 /* The position of the prompt's last token, whose logits give the first output token. Each of a
  * group's parallel samples computes this token itself, so they share only the tokens before it. */
-static inline int ls_last_prompt_position(const ls_job *group) {
-    return group->prompt_count - 1;
+static inline int ls_last_prompt_position(const ls_sequence_group *group) {
+    return group->prompt_length - 1;
 }
 
 /* Whether the sequence computes exactly one token in this step, and samples from it. */

@@ -15,10 +15,10 @@ typedef struct {
     int samples;      /* new tokens and prompt logprobs */
     int page_writes, cleared_slots, penalty_writes;
     int copies, loads, stores;
-    int top_count;      /* top logits to return for each sample; 0 if no sample wants any */
-    unsigned passes;    /* bit i is set if some sample needs sampling pass i */
-    bool filters;       /* some sample uses top-k, top-p or min-p */
-    bool hollow, timed; /* for benchmarks; see ls_trial */
+    int top_count;             /* top logits to return for each sample; 0 if no sample wants any */
+    unsigned passes;           /* bit i is set if some sample needs sampling pass i */
+    bool filters;              /* some sample uses top-k, top-p or min-p */
+    bool dummy_prefill, timed; /* for benchmarks; see ls_trial */
 } ls_step_shape;
 
 /* The positions of the first four arrays depend only on the numbers of rows, spans and samples, so
@@ -28,11 +28,12 @@ typedef struct {
     ls_row *rows;
     ls_row_span *spans;
     ls_sampling_params *samples;
-    int32_t *sample_rows;     /* [sample] the row whose logits it uses */
-    ls_write *page_writes;    /* updates of the page tables: [table][slot][table_width] */
-    int32_t *cleared_slots;   /* whose penalty state is reset */
-    ls_write *penalty_writes; /* updates of the penalty state, as words: [slot][vocabulary][2] */
-    ls_page_move *copies;     /* copy-on-write, before the forward pass */
+    int32_t *sample_rows;       /* [sample] the row whose logits it uses */
+    ls_word_write *page_writes; /* updates of the page tables: [table][slot][table_width] */
+    int32_t *cleared_slots;     /* whose penalty state is reset */
+    ls_word_write
+        *penalty_writes;  /* updates of the penalty state, as words: [slot][vocabulary][2] */
+    ls_page_move *copies; /* copy-on-write, before the forward pass */
     ls_page_move *loads;  /* swap-ins from the host, beside the pass, for the next step to read */
     ls_page_move *stores; /* swap-outs to the host, after the loads */
     size_t bytes;         /* of the whole block */

@@ -9,7 +9,7 @@ void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence) {
         int first = LS_MAX(pages->synced_count,
                            ls_first_page(&limits->tables, table, pages->window_position));
         for (int i = first; i < pages->count; i++)
-            scheduler->changes.page_writes[scheduler->shape.page_writes++] = (ls_write){
+            scheduler->changes.page_writes[scheduler->shape.page_writes++] = (ls_word_write){
                 .index = start + i, .value = *ls_page_id(scheduler->pool, pages, i, table)};
     }
     pages->synced_count = pages->count;
@@ -22,19 +22,19 @@ static void write_penalty_word(ls_scheduler *self, int slot, int32_t token, int 
                                uint32_t value) {
     uint64_t entry = (uint64_t)slot * self->settings.limits.vocabulary + token;
     self->changes.penalty_writes[self->shape.penalty_writes++] =
-        (ls_write){.index = entry * PENALTY_WORDS + word, .value = value};
+        (ls_word_write){.index = entry * PENALTY_WORDS + word, .value = value};
 }
 
 bool ls_penalty_state_fits(const ls_scheduler *scheduler, const ls_sequence *sequence) {
     const ls_step_limits *limits = &scheduler->settings.limits;
-    int most_writes = LS_MIN(sequence->count, limits->vocabulary) + sequence->job->bias_count;
-    return !sequence->job->sample.penalised ||
+    int most_writes = LS_MIN(sequence->count, limits->vocabulary) + sequence->group->bias_count;
+    return !sequence->group->sampling.penalised ||
            scheduler->shape.penalty_writes + most_writes <= ls_largest_step(limits).penalty_writes;
 }
 
 void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence) {
-    const ls_job *group = sequence->job;
-    if (!group->sample.penalised)
+    const ls_sequence_group *group = sequence->group;
+    if (!group->sampling.penalised)
         return;
     scheduler->changes.cleared_slots[scheduler->shape.cleared_slots++] = sequence->slot;
     for (int i = 0; i < group->bias_count; i++)
@@ -42,7 +42,7 @@ void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence
                            ls_float_bits(group->biases[i].bias));
     for (int i = 0; i < sequence->count; i++) {
         uint32_t *seen = &scheduler->token_counts[sequence->tokens[i]];
-        *seen = i < group->prompt_count ? LS_IN_PROMPT : *seen + 1;
+        *seen = i < group->prompt_length ? LS_IN_PROMPT : *seen + 1;
     }
     /* Zeroing each count as it is written lists every token once, and leaves the scratch clean. */
     for (int i = 0; i < sequence->count; i++) {
@@ -71,7 +71,7 @@ static void write_sample(step_writer *out, ls_sequence *sequence, ls_sampling_pa
 
 /* A prompt logprob is a sample that is forced to choose the prompt's own next token. */
 static void write_prompt_logprobs(step_writer *out, ls_sequence *sequence, ls_row_span span) {
-    const ls_job *group = sequence->job;
+    const ls_sequence_group *group = sequence->group;
     for (int i = 0; i < sequence->logprob_rows; i++) {
         int position = sequence->first_logprob_position + i;
         ls_sampling_params params = {.top_p = 1,
@@ -87,9 +87,9 @@ static void write_prompt_logprobs(step_writer *out, ls_sequence *sequence, ls_ro
 /* Asks for the sequence's next token. Its random noise depends only on the request's seed, the
  * sequence's index in its group and the position, so batching and preemption do not change it. */
 static void write_next_token(step_writer *out, ls_sequence *sequence, int row) {
-    const ls_job *group = sequence->job;
+    const ls_sequence_group *group = sequence->group;
     uint64_t sequence_key = ls_mix(group->seed) ^ ls_mix((uint64_t)(sequence - group->sequences));
-    ls_sampling_params params = group->sample;
+    ls_sampling_params params = group->sampling;
     params.noise_key = ls_random(sequence_key, sequence->pages.computed_tokens);
     write_sample(out, sequence, params, row);
     sequence->in_flight_tokens++;

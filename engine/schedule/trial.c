@@ -15,10 +15,10 @@ void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial) {
 /* Whether the sequence is in the prefill for which the others are paused. A dummy prefill stops
  * before the prompt's last token, which is computed in earnest because it is sampled from. */
 static bool is_prefilling(ls_trial trial, const ls_sequence *sequence) {
-    const ls_job *group = sequence->job;
+    const ls_sequence_group *group = sequence->group;
     if (trial.hollow_prefill)
         return sequence->pages.computed_tokens < ls_last_prompt_position(group);
-    return sequence->pages.computed_tokens < group->prompt_count && !sequence->beam_paused;
+    return sequence->pages.computed_tokens < group->prompt_length && !sequence->beam_paused;
 }
 
 void ls_apply_trial(ls_scheduler *scheduler) {
@@ -31,13 +31,13 @@ void ls_apply_trial(ls_scheduler *scheduler) {
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &scheduler->running, link)
         any_prefilling |= is_prefilling(trial, sequence);
-    scheduler->shape.hollow = any_prefilling && trial.hollow_prefill;
+    scheduler->shape.dummy_prefill = any_prefilling && trial.hollow_prefill;
 
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
         if (any_prefilling && !is_prefilling(trial, sequence))
             sequence->step_token_limit = 0;
-        else if (scheduler->shape.hollow)
-            sequence->step_token_limit = ls_last_prompt_position(sequence->job);
+        else if (scheduler->shape.dummy_prefill)
+            sequence->step_token_limit = ls_last_prompt_position(sequence->group);
         else
             sequence->step_token_limit = INT_MAX;
     }

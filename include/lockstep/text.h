@@ -41,8 +41,8 @@ bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t
                          ls_tokens *tokens, ls_error *error);
 /* Works as ls_tokenizer_encode does, but adds no BOS or other post-processor tokens. This is
  * add_special_tokens=False in transformers. */
-bool ls_tokenizer_encode_bare(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
-                              ls_tokens *tokens, ls_error *error);
+bool ls_tokenizer_encode_no_special(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
+                                    ls_tokens *tokens, ls_error *error);
 
 /* Detokenizes the ids of a whole text, special tokens included. Returns a terminated UTF-8 string
  * that the caller frees, or NULL if the tokenizer lacks one of the ids. The text may itself hold

@@ -132,7 +132,7 @@ static void read_clock(ls_device *device, uint64_t *reading, uint64_t *total) {
     *reading = now;
 }
 
-static void scatter(ls_device *device, uint32_t *words, const ls_write *writes, int count) {
+static void scatter(ls_device *device, uint32_t *words, const ls_word_write *writes, int count) {
     (void)device;
     for (int i = 0; i < count; i++)
         memcpy(words + writes[i].index, &writes[i].value, sizeof *words);

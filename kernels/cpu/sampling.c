@@ -41,13 +41,13 @@ VECTOR_INLINE floats load_scores(const ls_sampling *op, int index, int token) {
     return load(scores);
 }
 
-/* The vector form of ls_order. */
+/* The vector form of ls_score_key. */
 VECTOR_INLINE words score_keys(floats scores) {
     masks bits = (masks)(scores + 0.0F);
     return (words)bits ^ ((words)(bits >> 31) | 0x80000000U);
 }
 
-/* The vector form of ls_weight. */
+/* The vector form of ls_histogram_weight. */
 VECTOR_INLINE floats histogram_weights(const ls_sampling_params *sample, int pass, floats scores,
                                        float maximum) {
     if (pass < LS_FILTER_PASSES)
@@ -63,8 +63,8 @@ static void local_max_sample(const void *context, int index) {
     int count = ls_has_filter(&op->samples[index]) ? op->count : 0;
     for (int token = 0; token < count; token += LANES)
         maxima = vector_max(load_scores(op, index, token), maxima);
-    op->peaks[index] = lane_max(maxima);
-    op->searches[index] = (ls_search){0};
+    op->max_scores[index] = lane_max(maxima);
+    op->searches[index] = (ls_threshold_search){0};
     memset(op->histograms + index * LS_BINS, 0, LS_BINS * sizeof *op->histograms);
 }
 
@@ -79,15 +79,15 @@ static void histogram_sample(const void *context, int index) {
     const ls_sampling_params *sample = &op->samples[index];
     if (!ls_takes_pass(sample, pass))
         return;
-    ls_search search = op->searches[index];
+    ls_threshold_search search = op->searches[index];
     uint64_t *histogram = op->histograms + index * LS_BINS;
-    float maximum = op->peaks[index];
+    float maximum = op->max_scores[index];
     /* The range of keys that start with the bytes found so far, and that no filter has rejected. */
     uint32_t lowest = LS_MAX(search.min_key, search.prefix);
     uint32_t highest = search.prefix | 0xffffffffU >> (24 - ls_pass_shift(pass));
     /* Top-p skips tokens whose relative probability is below e^-28: their weight rounds to 0. */
     if (pass >= LS_FILTER_PASSES)
-        lowest = LS_MAX(lowest, ls_order(maximum - 28 * sample->temperature) - 1);
+        lowest = LS_MAX(lowest, ls_score_key(maximum - 28 * sample->temperature) - 1);
     for (int token = 0; token < op->count; token += LANES) {
         floats scores = load_scores(op, index, token);
         words keys = score_keys(scores);
@@ -116,19 +116,19 @@ void ISA(refine_threshold)(ls_device *device, const ls_sampling *op, int pass) {
     for (int index = 0; index < op->sample_count; index++) {
         if (!ls_takes_pass(&op->samples[index], pass))
             continue;
-        ls_search *search = &op->searches[index];
+        ls_threshold_search *search = &op->searches[index];
         uint64_t *histogram = op->histograms + index * LS_BINS;
         if (pass % LS_FILTER_PASSES == 0) {
             uint64_t total = 0;
             for (int bin = 0; bin < LS_BINS; bin++)
                 total += histogram[bin];
-            search->wanted = ls_wanted(&op->samples[index], pass, total);
+            search->remaining_weight = ls_target_weight(&op->samples[index], pass, total);
         }
         int bin = LS_BINS - 1;
         uint64_t above = 0;
-        for (; bin > 0 && above + histogram[bin] < search->wanted; bin--)
+        for (; bin > 0 && above + histogram[bin] < search->remaining_weight; bin--)
             above += histogram[bin];
-        ls_descend(search, pass, bin, above);
+        ls_select_bin(search, pass, bin, above);
         memset(histogram, 0, LS_BINS * sizeof *histogram);
     }
 }
@@ -139,7 +139,7 @@ static void summarise_logits(const ls_sampling *op, int index, ls_shard_candidat
     floats zeros = {0}; /* a NaN or an infinity times zero is NaN */
     for (int token = 0; token < op->count; token += LANES)
         zeros += load_logits(op, index, token, 0) * 0;
-    candidate->broken = isnan(lane_sum(zeros)) != 0;
+    candidate->non_finite = isnan(lane_sum(zeros)) != 0;
     if (!op->samples[index].logprob)
         return;
     floats maxima = splat(-INFINITY), sums = {0};
@@ -148,8 +148,8 @@ static void summarise_logits(const ls_sampling *op, int index, ls_shard_candidat
     float maximum = lane_max(maxima);
     for (int token = 0; token < op->count; token += LANES)
         sums += vector_exp2((load_logits(op, index, token, -INFINITY) - maximum) * LOG2_E);
-    candidate->logit_peak = maximum;
-    candidate->logit_sum = lane_sum(sums);
+    candidate->max_logit = maximum;
+    candidate->sum_exp = lane_sum(sums);
 }
 
 /* Returns the lanes whose perturbed logit may exceed `best`, without computing logarithms. The
@@ -170,11 +170,12 @@ VECTOR_INLINE masks may_beat(const ls_sampling_params *sample, floats scores, in
 static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
     const ls_sampling_params *sample = &op->samples[index];
     ls_shard_candidate best = {
-        .perturbed_logit = -INFINITY, .token = LS_NO_TOKEN, .logit_peak = -INFINITY};
+        .perturbed_logit = -INFINITY, .token = LS_NO_TOKEN, .max_logit = -INFINITY};
     if (sample->slot == LS_PADDING)
         return best;
-    uint32_t min_key =
-        ls_has_filter(sample) ? ls_floor(sample, &op->searches[index], op->peaks[index]) : 0;
+    uint32_t min_key = ls_has_filter(sample)
+                           ? ls_lowest_kept_key(sample, &op->searches[index], op->max_scores[index])
+                           : 0;
     for (int local = 0; local < op->count; local += LANES) {
         int token = op->first_token + local;
         floats scores = load_scores(op, index, local);

@@ -45,11 +45,11 @@ LS_DEVICE ls_shard_candidate merge_candidates(ls_shard_candidate a, ls_shard_can
     bool b_wins = b.perturbed_logit > a.perturbed_logit ||
                   (b.perturbed_logit == a.perturbed_logit && b.token < a.token);
     ls_shard_candidate both = b_wins ? b : a;
-    both.logit_peak = fmaxf(a.logit_peak, b.logit_peak);
-    float origin = both.logit_peak == -INFINITY ? 0 : both.logit_peak;
-    both.logit_sum = a.logit_sum * fast_exp2((a.logit_peak - origin) * LOG2_E) +
-                     b.logit_sum * fast_exp2((b.logit_peak - origin) * LOG2_E);
-    both.broken = a.broken | b.broken;
+    both.max_logit = fmaxf(a.max_logit, b.max_logit);
+    float origin = both.max_logit == -INFINITY ? 0 : both.max_logit;
+    both.sum_exp = a.sum_exp * fast_exp2((a.max_logit - origin) * LOG2_E) +
+                   b.sum_exp * fast_exp2((b.max_logit - origin) * LOG2_E);
+    both.non_finite = a.non_finite | b.non_finite;
     return both;
 }
 
@@ -73,12 +73,13 @@ static __global__ void __launch_bounds__(THREADS)
     if (for_max_score)
         sample.temperature = 0;
     else if (ls_has_filter(&sample))
-        threshold = ls_floor(&sample, &op.searches[index], op.peaks[index]);
+        threshold = ls_lowest_kept_key(&sample, &op.searches[index], op.max_scores[index]);
 
     ls_shard_candidate best = empty_candidate();
     for_each_token(op, sample, [&](int token, float logit, float score) {
-        float perturbed_logit =
-            ls_order(score) >= threshold ? ls_perturbed_logit(&sample, score, token) : -INFINITY;
+        float perturbed_logit = ls_score_key(score) >= threshold
+                                    ? ls_perturbed_logit(&sample, score, token)
+                                    : -INFINITY;
         best = merge_candidates(
             best, {perturbed_logit, token, logit, logit, 1, !(fabsf(logit) < INFINITY)});
     });
@@ -116,7 +117,7 @@ static __global__ void begin_search(ls_sampling op, const ls_shard_candidate *sl
     for (int bin = lane_index(); bin < LS_BINS; bin += WARP)
         op.histograms[index * LS_BINS + bin] = 0;
     if (lane_index() == 0) {
-        op.peaks[index] = max_score;
+        op.max_scores[index] = max_score;
         op.searches[index] = {};
     }
 }
@@ -143,18 +144,18 @@ static __global__ void __launch_bounds__(THREADS) add_to_histogram(ls_sampling o
     ls_sampling_params sample = op.samples[index];
     if (!ls_takes_pass(&sample, pass))
         return;
-    ls_search search = op.searches[index];
-    float max_score = op.peaks[index];
+    ls_threshold_search search = op.searches[index];
+    float max_score = op.max_scores[index];
     uint32_t *low = (uint32_t *)shared_memory(), *high = low + LS_BINS;
     for (int bin = threadIdx.x; bin < LS_BINS; bin += THREADS)
         low[bin] = high[bin] = 0;
     __syncthreads();
 
     for_each_token(op, sample, [&](int, float, float score) {
-        int bin = ls_bin(&search, pass, ls_order(score));
+        int bin = ls_histogram_bin(&search, pass, ls_score_key(score));
         if (bin < 0)
             return;
-        uint64_t weight = ls_weight(&sample, pass, score, max_score);
+        uint64_t weight = ls_histogram_weight(&sample, pass, score, max_score);
         atomicAdd(&low[bin], (uint32_t)weight % (1U << DIGIT_BITS));
         if (weight >> DIGIT_BITS)
             atomicAdd(&high[bin], (uint32_t)(weight >> DIGIT_BITS));
@@ -178,7 +179,7 @@ static __global__ void refine_threshold(ls_sampling op, int pass) {
     ls_sampling_params sample = op.samples[index];
     if (!ls_takes_pass(&sample, pass))
         return;
-    ls_search search = op.searches[index];
+    ls_threshold_search search = op.searches[index];
     int top_bin = LS_BINS - 1 - lane_index() * LANE_BINS;
     uint64_t *histogram = op.histograms + index * LS_BINS, weights[LANE_BINS], own = 0;
 #pragma unroll
@@ -189,19 +190,21 @@ static __global__ void refine_threshold(ls_sampling op, int pass) {
     }
     uint64_t weight_through = warp_prefix_sum(own), weight_above = weight_through - own;
     if (pass % LS_FILTER_PASSES == 0)
-        search.wanted = ls_wanted(&sample, pass, __shfl_sync(ALL_LANES, weight_through, WARP - 1));
+        search.remaining_weight =
+            ls_target_weight(&sample, pass, __shfl_sync(ALL_LANES, weight_through, WARP - 1));
 
     bool last = lane_index() == WARP - 1;
-    int owner_lane = __ffs(__ballot_sync(ALL_LANES, weight_through >= search.wanted || last)) - 1;
+    int owner_lane =
+        __ffs(__ballot_sync(ALL_LANES, weight_through >= search.remaining_weight || last)) - 1;
     int bin = top_bin;
 #pragma unroll
     for (int i = 0; i < LANE_BINS - 1; i++) {
-        if (bin == top_bin - i && weight_above + weights[i] < search.wanted) {
+        if (bin == top_bin - i && weight_above + weights[i] < search.remaining_weight) {
             weight_above += weights[i];
             bin--;
         }
     }
-    ls_descend(&search, pass, bin, weight_above);
+    ls_select_bin(&search, pass, bin, weight_above);
     __syncwarp();
     if (lane_index() == owner_lane)
         op.searches[index] = search;
@@ -224,7 +227,7 @@ LS_DEVICE uint64_t largest_sort_key(const float *logits, int count, int slice, u
 #pragma unroll
     for (int i = 0; i < LS_SLICE_TOKENS; i += WARP) {
         uint32_t local = LS_MIN(slice * LS_SLICE_TOKENS + i + lane_index(), count - 1);
-        uint64_t sort_key = (uint64_t)ls_order(logits[local]) << 32 | ~local;
+        uint64_t sort_key = (uint64_t)ls_score_key(logits[local]) << 32 | ~local;
         best = sort_key < limit ? LS_MAX(best, sort_key) : best;
     }
     return max_lanes(best);

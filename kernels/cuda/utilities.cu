@@ -6,7 +6,7 @@ constexpr int THREADS = 256;
 constexpr int READ_LOADS = 4, READ_BLOCKS_PER_SM = 4;
 
 /* One thread per write. Limited by: the launch. */
-static __global__ void scatter(uint32_t *words, const ls_write *writes, int count) {
+static __global__ void scatter(uint32_t *words, const ls_word_write *writes, int count) {
     int index = blockIdx.x * THREADS + threadIdx.x;
     if (index < count)
         words[writes[index].index] = writes[index].value;
@@ -47,7 +47,7 @@ void ls_cuda_clock(ls_device *device, uint64_t *reading, uint64_t *total) {
 
 /* This ends the PDL chain, because it writes the page table, which later kernels read before
  * wait_for_inputs(). */
-void ls_cuda_scatter(ls_device *device, uint32_t *words, const ls_write *writes, int count) {
+void ls_cuda_scatter(ls_device *device, uint32_t *words, const ls_word_write *writes, int count) {
     if (count > 0)
         launch_serialised(ls_cuda_of(device), {LS_CEIL_DIV(count, THREADS), THREADS}, scatter,
                           words, writes, count);

@@ -3,7 +3,7 @@ ls_library(ls_random SOURCES random.c)
 # Only the double-precision references run long enough to be worth -O2. They touch no device memory,
 # so they are built without the sanitizers, under which they would take most of the tests' time.
 ls_library(ls_selftest
-  SOURCES checks.c rig.c batch.c norm.c matrix.c vectors.c quantise.c history.c probe.c
+  SOURCES checks.c harness.c batch.c norm.c matrix.c vectors.c quantise.c history.c probe.c
           sharded_sampling.c attention_reference.c sampling_reference.c memory.c pages.c embed.c
           rotate.c linear.c per_head.c add_sublayer.c route.c experts.c rope_store.c cache.c
           read_keys.c attention.c segments.c merge.c sampling.c step.c

@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_KERNELS_SELFTEST_ADD_SUBLAYER_H
 #define LOCKSTEP_KERNELS_SELFTEST_ADD_SUBLAYER_H
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 typedef struct {
     int rows, columns;

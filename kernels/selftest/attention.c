@@ -471,7 +471,8 @@ void attention_with_offsets_past_32_bits(void) {
     kv.head_stride_bytes =
         (sizeof(ls_bf16) << 32) / kv.heads + HUGE_CACHE_USED_PAGES * kv.page_stride_bytes;
     size_t bytes = pool_bytes(kv);
-    if (frugal || (device->stream && device->kernels->available_bytes(device) < 2 * bytes)) {
+    if (skip_huge_cases ||
+        (device->stream && device->kernels->available_bytes(device) < 2 * bytes)) {
         skip_case("attention in a KV cache of 8 GiB");
         return;
     }

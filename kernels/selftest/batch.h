@@ -3,7 +3,7 @@
 #ifndef LOCKSTEP_KERNELS_SELFTEST_BATCH_H
 #define LOCKSTEP_KERNELS_SELFTEST_BATCH_H
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 enum { MAX_DECODES = 70, MAX_CHUNKS = 12, MAX_PREFIX_GROUPS = 6 };
 

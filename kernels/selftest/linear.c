@@ -193,7 +193,7 @@ static void check_linear(int variant, linear_shape shape) {
         .rows = shape.tokens,
         .matrix_columns = shape.columns,
         .gate_rows = 2 * shape.outputs,
-        .widened_numbers = shape.scale_columns ? (size_t)2 * shape.outputs * shape.columns : 0,
+        .widened_elements = shape.scale_columns ? (size_t)2 * shape.outputs * shape.columns : 0,
     });
     check_combination(LS_STORE, INPUT, LS_SILU, shape);
     check_combination(LS_ADD, INPUT, LS_SILU, shape);

@@ -66,7 +66,7 @@ ls_matrix uploaded_stack(ls_matrix host, int count) {
     first.data = poisoned(count, ls_matrix_bytes(host));
     for (int i = count - 1; i >= 0; i--)
         upload_pieces(ls_stacked(first, i), ls_stacked(host, i));
-    finish();
+    wait_for_device();
     return first;
 }
 

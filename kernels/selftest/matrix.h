@@ -3,7 +3,7 @@
 #ifndef LOCKSTEP_KERNELS_SELFTEST_MATRIX_H
 #define LOCKSTEP_KERNELS_SELFTEST_MATRIX_H
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 enum { PER_ROW = 1 << 14 }; /* as `scale_columns`, this gives one scale for each row */
 

@@ -4,7 +4,7 @@
 
 #include "base/host.h"
 #include "kernels/selftest/checks.h"
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 /* Two rounds of upload, zero and download are in flight at once, each with its own fence, as two
  * steps are in the engine. */
@@ -70,7 +70,7 @@ void plan_covers_the_workspace(void) {
          .query_heads = 128,
          .head_width = 256,
          .vocabulary = 262144,
-         .widened_numbers = (size_t)106496 * 16384},
+         .widened_elements = (size_t)106496 * 16384},
         {.rows = 8192,
          .spans = 256,
          .matrix_columns = 7168,
@@ -78,7 +78,7 @@ void plan_covers_the_workspace(void) {
          .query_heads = 128,
          .head_width = 576,
          .vocabulary = 16160,
-         .widened_numbers = (size_t)4608 * 7168,
+         .widened_elements = (size_t)4608 * 7168,
          .top_k = 8,
          .experts = 384,
          .expert_width = 256,
@@ -101,9 +101,9 @@ void scatter_writes_only_its_words(void) {
         uint32_t *words = uploaded(expected, WORDS, sizeof *words);
         const int32_t *indices = random_permutation(WORDS);
         const uint32_t *values = random_words(count);
-        ls_write *writes = host_array(count, sizeof *writes);
+        ls_word_write *writes = host_array(count, sizeof *writes);
         for (int j = 0; j < count; j++) {
-            writes[j] = (ls_write){(uint64_t)indices[j], values[j]};
+            writes[j] = (ls_word_write){(uint64_t)indices[j], values[j]};
             expected[indices[j]] = values[j];
         }
         RUN(scatter, words, uploaded(writes, count, sizeof *writes), count);

@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_KERNELS_SELFTEST_NORM_H
 #define LOCKSTEP_KERNELS_SELFTEST_NORM_H
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 /* These return an RMSNorm and a LayerNorm with host arrays, padded with zeros from `width` to
  * `columns`. A width of 0 gives no norm. */

@@ -1,6 +1,6 @@
 /* Checks `copy_pages` and `transfer_pages` against the same moves made one by one on the host. */
 #include "kernels/selftest/checks.h"
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 /* A page pool, with a host copy of what it should hold. */
 typedef struct {
@@ -98,7 +98,7 @@ void transfer_pages_keeps_order(void) {
         device->kernels->join_transfers(device);
         RUN(copy_pages, cache.pool, later_copies, c->moves);
         device->kernels->join_transfers(device); /* no transfer is pending */
-        finish();
+        wait_for_device();
         check_pool(&offload);
         check_pool(&cache);
         end_case();

@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_KERNELS_SELFTEST_QUANTISE_H
 #define LOCKSTEP_KERNELS_SELFTEST_QUANTISE_H
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 enum { KV_TYPES = LS_KV_INT8 + 1 };
 extern const char *const kv_type_names[KV_TYPES];

@@ -1,6 +1,6 @@
 /* Checks `route`, the router of a mixture-of-experts layer, with each model family's settings. */
 #include "kernels/selftest/checks.h"
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 enum { MAX_GROUPS = 32 };
 

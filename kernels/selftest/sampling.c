@@ -103,7 +103,7 @@ static sampling_setup random_setup(sampling_setup setup, const sample_spec *from
     return setup;
 }
 
-/* The inverse of ls_order. */
+/* The inverse of ls_score_key. */
 static double score_of_key(uint32_t key) {
     return ls_bits_float(key >= 0x80000000U ? key - 0x80000000U : ~key);
 }
@@ -114,8 +114,8 @@ static void check_filters(const reference_sample *reference, const ls_sampling *
     bool searches = sample->top_k > 0 || sample->top_p < 1;
     double max_score =
         reference_max_score(reference, shard->first_token, shard->first_token + shard->count);
-    if (shard->peaks)
-        expect_near("maximum score", shard->first_token, index, shard->peaks[index],
+    if (shard->max_scores)
+        expect_near("maximum score", shard->first_token, index, shard->max_scores[index],
                     searches || sample->min_p > 0 ? max_score : -INFINITY, 0);
     double threshold = score_of_key(shard->searches[index].min_key);
     threshold_range expected = reference->top_k_top_p;
@@ -133,7 +133,8 @@ static void check_candidate(const reference_sample *reference, const ls_sampling
                             int index) {
     ls_shard_candidate candidate = shard->candidates[index];
     int first = shard->first_token;
-    expect(!candidate.broken, "sample %d is wrongly reported to have a non-finite logit", index);
+    expect(!candidate.non_finite, "sample %d is wrongly reported to have a non-finite logit",
+           index);
     if (!expect(reference_may_win(reference, candidate.token, first, first + shard->count),
                 "sample %d has the wrong candidate %d in the shard that starts at token %d", index,
                 candidate.token, first))
@@ -148,7 +149,7 @@ static void check_candidate(const reference_sample *reference, const ls_sampling
     double log_sum_exp = reference_log_sum_exp(reference->logits + first, shard->count);
     if (reference->sample->logprob)
         expect_near("log-sum-exp", first, index,
-                    candidate.logit_peak + log((double)candidate.logit_sum), log_sum_exp,
+                    candidate.max_logit + log((double)candidate.sum_exp), log_sum_exp,
                     log_sum_exp_error(log_sum_exp, shard->count));
 }
 

@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_KERNELS_SELFTEST_SAMPLING_REFERENCE_H
 #define LOCKSTEP_KERNELS_SELFTEST_SAMPLING_REFERENCE_H
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 /* A filter's threshold. One that depends on exponentials may move a little in fp32, so it is a
  * range: scores below `lenient` are certainly rejected, and scores from `strict` up are certainly

@@ -15,11 +15,11 @@ typedef struct {
     /* The function with which `plan` sizes this back end's workspace, to be checked against the
      * device's. */
     size_t (*planned_workspace_bytes)(const ls_limits *);
-    bool frugal; /* skips the one case that needs gigabytes of memory */
+    bool skip_huge_cases; /* skips the one case that needs gigabytes of memory */
     /* Called after each case. The text names the case and, unless it passed, gives the reason. */
     void (*report)(void *context, ls_case_outcome, const char *text);
     /* Called if an allocation fails. It must not return. */
-    void (*give_up)(void *context, const ls_error *);
+    void (*on_out_of_memory)(void *context, const ls_error *);
     void *context;
 } ls_selftest;
 

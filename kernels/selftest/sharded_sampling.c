@@ -20,8 +20,8 @@ static ls_sampling uploaded_shard(const sampling_setup *setup, int shard) {
         .stride = LS_ROUND_UP(count, LS_TILE),
         .first_token = setup->cuts[shard],
         .count = count,
-        .peaks = poisoned(samples, sizeof(float)),
-        .searches = poisoned(samples, sizeof(ls_search)),
+        .max_scores = poisoned(samples, sizeof(float)),
+        .searches = poisoned(samples, sizeof(ls_threshold_search)),
         .histograms = poisoned(samples * LS_BINS, sizeof(uint64_t)),
         .candidates = poisoned(samples, sizeof(ls_shard_candidate)),
         .ranks = setup->shards,
@@ -40,16 +40,16 @@ static ls_sampling uploaded_shard(const sampling_setup *setup, int shard) {
 /* Runs `local_max` on every shard, and then the all-reduce. */
 static void find_max_scores(const sampling_setup *setup, const ls_sampling *ops,
                             ls_sampling *results) {
-    float *peaks = host_array(setup->sample_count, sizeof *peaks);
+    float *max_scores = host_array(setup->sample_count, sizeof *max_scores);
     for (int shard = 0; shard < setup->shards; shard++) {
         RUN(local_max, &ops[shard]);
-        float *own = downloaded(ops[shard].peaks, setup->sample_count, sizeof *own);
-        results[shard].peaks = own;
+        float *own = downloaded(ops[shard].max_scores, setup->sample_count, sizeof *own);
+        results[shard].max_scores = own;
         for (int i = 0; i < setup->sample_count; i++)
-            peaks[i] = shard == 0 ? own[i] : fmaxf(peaks[i], own[i]);
+            max_scores[i] = shard == 0 ? own[i] : fmaxf(max_scores[i], own[i]);
     }
     for (int shard = 0; shard < setup->shards; shard++)
-        overwrite(ops[shard].peaks, peaks, setup->sample_count, sizeof *peaks);
+        overwrite(ops[shard].max_scores, max_scores, setup->sample_count, sizeof *max_scores);
 }
 
 /* Runs one pass of the radix select: the shards' histograms, their all-reduce, and the
@@ -121,7 +121,7 @@ const ls_sampling *run_sharded_sampling(const sampling_setup *setup) {
         result->count = op->count;
         result->penalty_state =
             downloaded(op->penalty_state, setup->slots * op->stride, sizeof(ls_token_penalty));
-        result->searches = downloaded(op->searches, samples, sizeof(ls_search));
+        result->searches = downloaded(op->searches, samples, sizeof(ls_threshold_search));
         result->sampled = downloaded(op->sampled, samples, sizeof(ls_sampled_token));
         result->top_logits =
             downloaded(op->top_logits, samples * setup->top_count, sizeof(ls_top_logit));

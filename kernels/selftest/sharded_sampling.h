@@ -3,7 +3,7 @@
 #ifndef LOCKSTEP_KERNELS_SELFTEST_SHARDED_SAMPLING_H
 #define LOCKSTEP_KERNELS_SELFTEST_SHARDED_SAMPLING_H
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 enum { MAX_SHARDS = 5 };
 
@@ -24,8 +24,8 @@ static inline int vocabulary_of(const sampling_setup *setup) {
 }
 
 /* Runs all the sampling operations, and returns a host copy of each shard's results. `samples`,
- * `logits` and `gathered_candidates` are left out, and `peaks` holds the values from before the
- * all-reduce. Whatever no operation wrote is POISON. */
+ * `logits` and `gathered_candidates` are left out, and `max_scores` holds the values from before
+ * the all-reduce. Whatever no operation wrote is POISON. */
 const ls_sampling *run_sharded_sampling(const sampling_setup *setup);
 
 #endif

@@ -64,8 +64,8 @@ static ls_sampling sampling_of(const float *logits) {
         .stride = VOCABULARY,
         .count = VOCABULARY,
         .penalty_state = poisoned(SLOTS * VOCABULARY, sizeof(ls_token_penalty)),
-        .peaks = poisoned(ROWS, sizeof(float)),
-        .searches = poisoned(ROWS, sizeof(ls_search)),
+        .max_scores = poisoned(ROWS, sizeof(float)),
+        .searches = poisoned(ROWS, sizeof(ls_threshold_search)),
         .histograms = poisoned(ROWS * LS_BINS, sizeof(uint64_t)),
         .candidates = candidates,
         .ranks = 1,
@@ -196,7 +196,7 @@ static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uin
         if (run == 0 && graph)
             RUN(replay, graph);
         else
-            run_step(*s, run == 0 ? no_wait : finish);
+            run_step(*s, run == 0 ? no_wait : wait_for_device);
         logits[run] = downloaded(s->sampling.logits, ROWS * VOCABULARY, sizeof(float));
         choices[run] = downloaded(s->sampling.sampled, ROWS, sizeof(ls_sampled_token));
     }

@@ -3,7 +3,7 @@
 #ifndef LOCKSTEP_KERNELS_SELFTEST_VECTORS_H
 #define LOCKSTEP_KERNELS_SELFTEST_VECTORS_H
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 typedef struct {
     ls_vectors host;

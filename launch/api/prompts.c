@@ -13,11 +13,12 @@ static bool read_text_prompt(request_reader *reader, ls_fields *fields, json_t *
     bool add_special_tokens = ls_field_flag(fields, "add_special_tokens", true);
     if (parsed->echo)
         ls_append(&result->echo, (ls_span){text, bytes});
-    if (fields->failed || !need_tokenizer(reader, fields->error))
+    if (fields->failed || !get_tokenizer(reader, fields->error))
         return false;
     if (add_special_tokens)
         return ls_tokenizer_encode(reader->tokenizer, text, bytes, &result->tokens, fields->error);
-    return ls_tokenizer_encode_bare(reader->tokenizer, text, bytes, &result->tokens, fields->error);
+    return ls_tokenizer_encode_no_special(reader->tokenizer, text, bytes, &result->tokens,
+                                          fields->error);
 }
 
 /* Reads a prompt of token ids, and detokenizes it if it is to be echoed as text. */
@@ -30,11 +31,11 @@ static bool read_token_prompt(request_reader *reader, ls_fields *fields, json_t 
     result->tokens.count = count;
     if (fields->failed || !parsed->echo || !parsed->wants_text)
         return !fields->failed;
-    if (!need_tokenizer(reader, fields->error))
+    if (!get_tokenizer(reader, fields->error))
         return false;
     size_t bytes = 0;
     char *raw = ls_tokenizer_bytes(reader->tokenizer, result->tokens.ids, count, false, &bytes);
-    ls_append_valid(&result->echo, (ls_span){raw, bytes});
+    ls_append_valid_utf8(&result->echo, (ls_span){raw, bytes});
     free(raw);
     return true;
 }
@@ -114,7 +115,7 @@ static char *to_json_text(const json_t *value) {
 
 static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose purpose,
                       parsed_request *parsed) {
-    const ls_chat *chat = need_chat(reader, fields->error);
+    const ls_chat *chat = get_chat(reader, fields->error);
     if (!chat)
         return false;
     bool continues = ls_field_flag(fields, "continue_final_message", false);

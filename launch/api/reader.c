@@ -15,7 +15,7 @@ void free_reader(request_reader *reader) {
     ls_tokenizer_destroy(reader->tokenizer);
 }
 
-const ls_tokenizer *need_tokenizer(request_reader *reader, ls_error *error) {
+const ls_tokenizer *get_tokenizer(request_reader *reader, ls_error *error) {
     ls_error *problem = &reader->tokenizer_error;
     if (!reader->tokenizer && !problem->message[0])
         reader->tokenizer = ls_tokenizer_open(reader->folder, problem);
@@ -24,9 +24,9 @@ const ls_tokenizer *need_tokenizer(request_reader *reader, ls_error *error) {
     return reader->tokenizer;
 }
 
-const ls_chat *need_chat(request_reader *reader, ls_error *error) {
+const ls_chat *get_chat(request_reader *reader, ls_error *error) {
     ls_error *problem = &reader->chat_error;
-    if (!reader->chat && !problem->message[0] && need_tokenizer(reader, problem))
+    if (!reader->chat && !problem->message[0] && get_tokenizer(reader, problem))
         reader->chat = ls_chat_load(reader->folder, reader->tokenizer, problem);
     if (!reader->chat)
         *error = *problem;

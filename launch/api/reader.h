@@ -28,7 +28,7 @@ request_reader make_reader(const ls_engine *engine, const ls_settings *settings,
 void free_reader(request_reader *reader);
 
 /* These return the reader's own tokenizer or chat, which they load if need be, or NULL. */
-const ls_tokenizer *need_tokenizer(request_reader *reader, ls_error *error);
-const ls_chat *need_chat(request_reader *reader, ls_error *error);
+const ls_tokenizer *get_tokenizer(request_reader *reader, ls_error *error);
+const ls_chat *get_chat(request_reader *reader, ls_error *error);
 
 #endif

@@ -4,8 +4,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/numbers.h"
 #include "base/process.h"
-#include "engine/config/config.h"
+#include "base/sampler_fields.h"
 #include "launch/api/prompts.h"
 
 enum { MAX_STOPS = 256, MAX_STOP_BYTES = 16 << 10, MAX_STOP_TOKENS = 1024 };
@@ -296,7 +297,7 @@ bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
     }
     if (!parsed->wants_text && request->stop_count == 0)
         return true;
-    request->tokenizer = need_tokenizer(reader, error);
+    request->tokenizer = get_tokenizer(reader, error);
     return request->tokenizer;
 }
 

@@ -5,7 +5,7 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
-#include "engine/config/config.h"
+#include "base/sampler_fields.h"
 #include "launch/bench/print.h"
 #include "launch/bench/row.h"
 #include "launch/cli/output.h"

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/numbers.h"
-#include "launch/api/outcome.h"
+#include "launch/api/request_output.h"
 #include "launch/job.h"
 
 /* Each prompt of a serving load starts with one of this many prefixes. */
@@ -207,5 +207,5 @@ bool run_trial(const ls_group *group, ls_engine *engine, workload work, ls_trial
     free(self.ttfts.seconds);
     free(self.itls.seconds);
     free(self.timers);
-    return !self.logits_not_finite || ls_fail(error, BROKEN_MESSAGE);
+    return !self.logits_not_finite || ls_fail(error, NON_FINITE_LOGITS_MESSAGE);
 }

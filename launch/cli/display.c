@@ -20,7 +20,7 @@ static struct {
 /* Under mpirun a rank's standard error is a pipe, so this also looks at mpirun's own. */
 static bool is_terminal(void) {
     if (screen.kind == UNKNOWN) {
-        char *link = ls_format("/proc/%d/fd/2", ls_launcher()), target[16] = "";
+        char *link = ls_format("/proc/%d/fd/2", ls_launcher_pid()), target[16] = "";
         bool relayed = readlink(link, target, sizeof target - 1) > 0 &&
                        (strstr(target, "/dev/pts/") || strstr(target, "/dev/tty"));
         screen.kind = relayed || isatty(STDERR_FILENO) ? TERMINAL : LOG;

@@ -5,8 +5,8 @@
 
 #include <jansson.h>
 
+#include "base/span.h"
 #include "lockstep/error.h"
-#include "text/span.h"
 
 typedef struct {
     const char *text;

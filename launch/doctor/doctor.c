@@ -80,7 +80,7 @@ static void record_links(doctor *self) {
     const ls_device *device = self->placement.device;
     int node_ranks = ls_group_self(self->group)->node_ranks;
     char(*uuids)[sizeof device->uuid] = ls_alloc(node_ranks, sizeof *uuids);
-    ls_group_gather_node(self->group, device->uuid, uuids, sizeof *uuids);
+    ls_group_all_gather_on_node(self->group, device->uuid, uuids, sizeof *uuids);
     json_t *peers = json_array(), *transports = json_array();
     for (int rank = 0; rank < node_ranks; rank++)
         json_array_append_new(peers, json_string(words[ls_cuda_peer_access(device, uuids[rank])]));
@@ -126,7 +126,7 @@ static json_t *gather_records(ls_group *group, const json_t *own) {
     size_t bytes = (size_t)longest_bytes + 1;
     char *text = ls_alloc(bytes, 1), *all = ls_alloc(ranks, bytes);
     json_dumpb(own, text, bytes, JSON_COMPACT);
-    ls_group_gather(group, text, all, bytes);
+    ls_group_all_gather(group, text, all, bytes);
     json_t *records = json_array();
     for (int rank = 0; rank < ranks; rank++)
         json_array_append_new(records, json_loads(all + rank * bytes, 0, NULL));
@@ -150,7 +150,8 @@ static bool report_on_ranks(json_t *records, bool as_json, ls_error *error) {
 }
 
 static bool check_options(ls_group *group, const options *given, ls_error *error) {
-    if (!ls_group_matches(group, (uint64_t)given->settings.device << 1 | given->settings.share_gpu))
+    if (!ls_group_matches_rank_0(group,
+                                 (uint64_t)given->settings.device << 1 | given->settings.share_gpu))
         return ls_fail(
             error,
             "its --device or --share-gpu differs from rank 0's; give all ranks the same options");

@@ -48,9 +48,9 @@ static void begin_selftests(selftest_results *self, ls_group *group,
         .device = placement->device,
         .planned_workspace_bytes =
             placement->on_gpu ? ls_cuda_workspace_bytes : ls_cpu_workspace_bytes,
-        .frugal = !placement->on_gpu || placement->sharers > 1,
+        .skip_huge_cases = !placement->on_gpu || placement->ranks_on_device > 1,
         .report = count_case,
-        .give_up = abort_out_of_memory,
+        .on_out_of_memory = abort_out_of_memory,
         .context = self,
     });
 }
@@ -167,7 +167,8 @@ static double memory_bytes_per_s(timed_work work) {
     const double uncached_s = 0.02;
     const size_t min_bytes = 1 << 20, max_bytes = 1 << 30;
     ls_device *device = work.placement->device;
-    size_t spare_bytes = device->kernels->available_bytes(device) / work.placement->sharers / 2;
+    size_t spare_bytes =
+        device->kernels->available_bytes(device) / work.placement->ranks_on_device / 2;
     for (work.bytes = min_bytes;; work.bytes *= 4) {
         work.memory = allocate_zeroed(&work, NULL, work.bytes);
         mean_seconds(read_memory, &work, 1);

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "launch/api/outcome.h"
 #include "launch/api/reader.h"
+#include "launch/api/request_output.h"
 #include "launch/cli/display.h"
 #include "launch/cli/input.h"
 #include "launch/cli/output.h"
@@ -59,7 +59,7 @@ static bool inspect_variant(evaluation *self, model_variant *variant, ls_error *
 /* Builds the task's prompts with the variant's own tokenizer and chat template. */
 static bool build_eval_set(const evaluation *self, model_variant *variant, ls_error *error) {
     const eval_options *given = &self->given->eval;
-    const ls_tokenizer *tokenizer = need_tokenizer(&variant->reader, error);
+    const ls_tokenizer *tokenizer = get_tokenizer(&variant->reader, error);
     if (!tokenizer)
         return false;
     variant->task =
@@ -71,7 +71,7 @@ static bool build_eval_set(const evaluation *self, model_variant *variant, ls_er
     variant->set = (eval_set){.tokenizer = tokenizer, .parts = json_array()};
     if (given->task != PERPLEXITY && !given->no_chat && ls_chat_exists(variant->folder)) {
         /* A broken template is an error: plain prompts in its place would skew the results. */
-        variant->task.chat = need_chat(&variant->reader, error);
+        variant->task.chat = get_chat(&variant->reader, error);
         if (!variant->task.chat)
             return ls_fail(error, "%s; use --no-chat to prompt without the chat template",
                            error->message);
@@ -127,7 +127,7 @@ static bool prepare_variants(evaluation *self, ls_error *error) {
     const eval_options *given = &self->given->eval;
     bool is_rank_0 = ls_group_self(self->group)->rank == 0;
     bool ok = true;
-    if (!ls_group_matches(self->group, self->variant_count))
+    if (!ls_group_matches_rank_0(self->group, self->variant_count))
         ok = ls_fail(
             error, "its --versus options are not rank 0's; start all ranks with the same options");
     if (ok && is_rank_0 && given->text)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "launch/api/outcome.h"
+#include "launch/api/request_output.h"
 #include "launch/cli/display.h"
 #include "launch/job.h"
 #include "text/tokenizer/tokens.h"
@@ -185,7 +185,7 @@ bool run_eval_set(eval_set *set, const eval_set *baseline, const ls_group *group
         if (ls_engine_requests(engine) > 0)
             step_or_abort(group, engine);
         if (run.logits_not_finite)
-            ok = ls_fail(error, BROKEN_MESSAGE);
+            ok = ls_fail(error, NON_FINITE_LOGITS_MESSAGE);
         for (int i = 0; ok && i < slot_count && !ls_engine_queue_is_full(engine); i++)
             if (!slots[i].running)
                 ok = refill_slot(&slots[i], &run, error);

@@ -5,9 +5,9 @@
 
 #include <jansson.h>
 
+#include "base/span.h"
 #include "lockstep/group.h"
 #include "lockstep/lockstep.h"
-#include "text/span.h"
 
 /* One prompt. The model either scores its tokens (perplexity) or generates an answer to it. */
 typedef struct {

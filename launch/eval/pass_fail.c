@@ -3,10 +3,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "launch/api/outcome.h"
+#include "launch/api/request_output.h"
 #include "launch/eval/statistics.h"
 #include "launch/results/results.h"
-#include "text/chat/chat.h"
+#include "lockstep/chat.h"
 
 enum { DEFAULT_SAMPLES = 16 };
 
@@ -22,19 +22,17 @@ static bool encode_chat(const ls_chat *chat, ls_span question, const char *answe
     if (has_prefix)
         json_array_append_new(
             messages, json_pack("{s:s, s:s}", "role", "assistant", "content", answer_prefix));
+    char *messages_json = json_dumps(messages, JSON_COMPACT);
     /* Thinking would use up the answer's tokens. The date is fixed because Llama 3.2's template
      * would put in today's, and the results would change from day to day. */
-    json_t *variables =
-        json_pack("{s:b, s:s}", "enable_thinking", false, "date_string", "26 Jul 2024");
-    ls_conversation conversation = {.messages = messages,
-                                    .variables = variables,
-                                    .add_generation_prompt = !has_prefix,
-                                    .continue_final_message = has_prefix};
-    ls_buffer text = {0};
-    bool ok = ls_chat_encode(chat, &conversation, &text, tokens, error);
-    free(text.text);
+    ls_chat_request request = {.messages_json = messages_json,
+                               .variables_json =
+                                   "{\"enable_thinking\": false, \"date_string\": \"26 Jul 2024\"}",
+                               .add_generation_prompt = !has_prefix,
+                               .continue_final_message = has_prefix};
+    bool ok = ls_chat_build_prompt(chat, &request, tokens, NULL, error);
+    free(messages_json);
     json_decref(messages);
-    json_decref(variables);
     return ok ||
            ls_fail(error, "%s; use --no-chat to prompt without the chat template", error->message);
 }
@@ -70,20 +68,21 @@ static void put_pass_rate(json_t *object, pass_count count) {
 static json_t *list_answers(const eval_set *set) {
     json_t *answers = json_array();
     for (const eval_item *item = set->items; item < set->items + set->item_count; item++) {
-        ls_buffer prompt = {0};
-        ls_tokenizer_detokenize(set->tokenizer, set->tokens.ids + item->first_token,
-                                item->prompt_tokens, &prompt, &(ls_error){0});
+        size_t prompt_bytes = 0;
+        char *prompt = ls_tokenizer_text(set->tokenizer, set->tokens.ids + item->first_token,
+                                         item->prompt_tokens, &prompt_bytes, &(ls_error){0});
         json_t *ids = json_array();
         for (size_t i = 0; i < item->answer_tokens.count; i++)
             json_array_append_new(ids, json_integer(item->answer_tokens.ids[i]));
         json_t *answer = json_object();
         set_integer(answer, "part", item->part);
-        json_object_set_new(answer, "prompt", string_of(ls_contents(&prompt)));
-        json_object_set_new(answer, "text", string_of(ls_contents(&item->answer_text)));
+        json_object_set_new(answer, "prompt",
+                            to_json_string((ls_span){prompt ? prompt : "", prompt_bytes}));
+        json_object_set_new(answer, "text", to_json_string(ls_contents(&item->answer_text)));
         json_object_set_new(answer, "token_ids", ids);
         set_flag(answer, "passed", item->passed);
         json_array_append_new(answers, answer);
-        free(prompt.text);
+        free(prompt);
     }
     return answers;
 }

@@ -7,7 +7,6 @@
 #include "launch/eval/statistics.h"
 #include "launch/eval/tasks.h"
 #include "launch/results/results.h"
-#include "text/tokenizer/tokenizer.h"
 
 enum { DEFAULT_WINDOW_TOKENS = 2048 };
 
@@ -65,17 +64,14 @@ static bool build_windows(const task_settings *settings, eval_set *set, ls_error
 
 /* The bytes of text that the scored tokens stand for. */
 static size_t scored_bytes(const eval_set *set) {
-    ls_buffer token_text = {0};
     size_t bytes = 0;
     for (const eval_item *item = set->items; item < set->items + set->item_count; item++) {
-        size_t end = item->first_token + item->prompt_tokens;
-        for (size_t i = end - item->scored_tokens; i < end; i++) {
-            ls_tokenizer_spell(set->tokenizer, set->tokens.ids[i], &token_text);
-            bytes += token_text.bytes;
-            token_text.bytes = 0;
-        }
+        size_t first_scored = item->first_token + item->prompt_tokens - item->scored_tokens;
+        size_t item_bytes = 0;
+        free(ls_tokenizer_bytes(set->tokenizer, set->tokens.ids + first_scored, item->scored_tokens,
+                                false, &item_bytes));
+        bytes += item_bytes;
     }
-    free(token_text.text);
     return bytes;
 }
 

@@ -3,7 +3,7 @@
 #define LOCKSTEP_LAUNCH_EVAL_PROSE_H
 
 #include "base/numbers.h"
-#include "text/span.h"
+#include "base/span.h"
 
 typedef struct {
     uint64_t key, counter;

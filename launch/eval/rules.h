@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#include "text/span.h"
+#include "base/span.h"
 
 /* What an instruction demands of the answer. */
 typedef enum {

@@ -9,7 +9,7 @@ json_t *error_answer(const json_t *body, input_line line, const ls_error *proble
     ls_error shown;
     ls_error_set(&shown, "line %zu: %s", line.number, problem->message);
     return json_pack("{s:o, s:o}", "id", answer_id(body), "error",
-                     string_of(ls_span_of(shown.message)));
+                     to_json_string(ls_span_of(shown.message)));
 }
 
 static json_t *top_logprobs_json(const token_list *list) {
@@ -30,7 +30,7 @@ static void add_choice_fields(json_t *object, const parsed_request *request,
     const ls_request *settings = &request->settings;
     json_object_set_new(object, "text", completion_text(&request->prompts->echo, choice));
     if (choice->reasoning.bytes > 0)
-        json_object_set_new(object, "reasoning", string_of(ls_contents(&choice->reasoning)));
+        json_object_set_new(object, "reasoning", to_json_string(ls_contents(&choice->reasoning)));
     if (choice->call_count > 0)
         json_object_set(object, "tool_calls", choice->calls);
     json_object_set_new(object, "token_ids", token_ids_json(&choice->tokens));

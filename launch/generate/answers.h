@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_LAUNCH_GENERATE_ANSWERS_H
 #define LOCKSTEP_LAUNCH_GENERATE_ANSWERS_H
 
-#include "launch/api/outcome.h"
+#include "launch/api/request_output.h"
 #include "launch/cli/input.h"
 #include "launch/cli/output.h"
 

@@ -45,7 +45,8 @@ static void on_event(void *context, const ls_event *event) {
     record_event(&self->result, 0, event);
     self->batch->tokens += !event->of_prompt && event->token >= 0;
     if (event->last)
-        finish_entry(self, self->result.non_finite_logits ? &(ls_error){BROKEN_MESSAGE} : NULL);
+        finish_entry(self, self->result.non_finite_logits ? &(ls_error){NON_FINITE_LOGITS_MESSAGE}
+                                                          : NULL);
 }
 
 static void submit_line(batch *self, ls_engine *engine, request_reader *reader, input_line line) {

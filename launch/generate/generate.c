@@ -101,7 +101,7 @@ static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
             return false;
     }
     if (self->state == LS_BROKEN)
-        return ls_fail(error, BROKEN_MESSAGE);
+        return ls_fail(error, NON_FINITE_LOGITS_MESSAGE);
     double end_s = ls_seconds();
     if (request.beam_width > 1 || self->tokens < 2) /* all tokens came at once */
         fprintf(stderr, "Done     %zu prompt tokens and %zu new in %.0f ms", request.prompt_tokens,

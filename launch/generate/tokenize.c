@@ -35,7 +35,7 @@ bool run_tokenize(const options *given, ls_error *error) {
     bool ok = (given->prompt ? body != NULL : read_input(given->input, &file, error)) &&
               ls_hub_locate(given->settings.model, LS_HUB_TOKENIZER, false,
                             given->settings.progress, &location, error) &&
-              need_tokenizer(&reader, error) &&
+              get_tokenizer(&reader, error) &&
               (body ? print_tokens(&reader, body, error) : print_file(&reader, &file, error));
     json_decref(body);
     free_input(&file);

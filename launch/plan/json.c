@@ -7,32 +7,28 @@ static json_t *count_or_null(int count) {
     return count > 0 ? json_integer(count) : json_null();
 }
 
-static void put_integer(json_t *object, const char *key, int64_t value) {
-    json_object_set_new(object, key, json_integer(value));
-}
-
 static json_t *variant_json(const cache_variant *variant, ls_layout layout, ls_cache_type type) {
     json_t *object = json_pack("{s:s, s:s}", "kv_layout", layout_names[layout], "kv_dtype",
                                cache_type_names[type]);
-    put_integer(object, "kv_bytes_per_sequence", (int64_t)variant->sequence_bytes);
-    put_integer(object, "max_tokens", variant->capacity.tokens);
-    put_integer(object, "max_sequences", variant->capacity.sequences);
+    set_integer(object, "kv_bytes_per_sequence", (int64_t)variant->sequence_bytes);
+    set_integer(object, "max_tokens", variant->capacity.tokens);
+    set_integer(object, "max_sequences", variant->capacity.sequences);
     json_object_set_new(object, "fewest_ranks", count_or_null(variant->fewest_ranks));
     return object;
 }
 
 static json_t *rank_json(const ls_rank_summary *rank, int index) {
     json_t *object = json_object();
-    put_integer(object, "rank", index);
-    put_integer(object, "first_query_head", rank->first_query_head);
-    put_integer(object, "query_heads", rank->query_heads);
-    put_integer(object, "first_kv_head", rank->first_kv_head);
-    put_integer(object, "kv_heads", rank->kv_heads);
-    put_integer(object, "copies", rank->copies);
-    put_integer(object, "weight_bytes", (int64_t)rank->weight_bytes);
-    put_integer(object, "cache_bytes", (int64_t)rank->cache_bytes);
-    put_integer(object, "scratch_bytes", (int64_t)rank->scratch_bytes);
-    put_integer(object, "offload_bytes", (int64_t)rank->offload_bytes);
+    set_integer(object, "rank", index);
+    set_integer(object, "first_query_head", rank->first_query_head);
+    set_integer(object, "query_heads", rank->query_heads);
+    set_integer(object, "first_kv_head", rank->first_kv_head);
+    set_integer(object, "kv_heads", rank->kv_heads);
+    set_integer(object, "copies", rank->copies);
+    set_integer(object, "weight_bytes", (int64_t)rank->weight_bytes);
+    set_integer(object, "cache_bytes", (int64_t)rank->cache_bytes);
+    set_integer(object, "scratch_bytes", (int64_t)rank->scratch_bytes);
+    set_integer(object, "offload_bytes", (int64_t)rank->offload_bytes);
     json_object_set_new(object, "kv_bytes_per_token", json_real(rank->token_bytes));
     return object;
 }
@@ -40,7 +36,7 @@ static json_t *rank_json(const ls_rank_summary *rank, int index) {
 static json_t *design_json(const attention_design *design) {
     json_t *object = json_pack("{s:s}", "design", design->name);
     json_object_set_new(object, "kv_heads", count_or_null(design->kv_heads));
-    put_integer(object, "kv_bytes_per_sequence", (int64_t)design->sequence_bytes);
+    set_integer(object, "kv_bytes_per_sequence", (int64_t)design->sequence_bytes);
     return object;
 }
 
@@ -74,14 +70,14 @@ void print_plan_json(const plan_report *report) {
 
     const char *refusal = report->refusal.message;
     json_t *plan = variant_json(report->chosen, given->settings.kv_layout, given->settings.kv_type);
-    put_integer(plan, "context", report->context);
-    put_integer(plan, "sequences", given->sequences);
+    set_integer(plan, "context", report->context);
+    set_integer(plan, "sequences", given->sequences);
     json_object_set_new(plan, "fits", json_boolean(report->load_fits));
     json_object_set_new(plan, "refusal", refusal[0] ? json_string(refusal) : json_null());
-    put_integer(plan, "parameters", report->summary.parameters);
-    put_integer(plan, "device_bytes", (int64_t)given->device_bytes);
-    put_integer(plan, "reserve_bytes", (int64_t)report->reserve_bytes);
-    put_integer(plan, "cache_tokens", report->summary.cache_tokens);
+    set_integer(plan, "parameters", report->summary.parameters);
+    set_integer(plan, "device_bytes", (int64_t)given->device_bytes);
+    set_integer(plan, "reserve_bytes", (int64_t)report->reserve_bytes);
+    set_integer(plan, "cache_tokens", report->summary.cache_tokens);
     json_object_set_new(plan, "ranks", ranks);
     json_object_set_new(plan, "variants", variants);
     json_object_set_new(plan, "designs", designs);

@@ -9,7 +9,7 @@ void put_markup(ls_buffer *out, const char *format, ...) {
     va_start(measured, format);
     va_copy(written, measured);
     size_t room = (size_t)vsnprintf(NULL, 0, format, measured) + 1;
-    vsnprintf(ls_room(out, room), room, format, written);
+    vsnprintf(ls_buffer_reserve(out, room), room, format, written);
     out->bytes += room - 1;
     va_end(written);
     va_end(measured);

@@ -2,7 +2,7 @@
 #ifndef LOCKSTEP_LAUNCH_REPORT_MARKUP_H
 #define LOCKSTEP_LAUNCH_REPORT_MARKUP_H
 
-#include "text/span.h"
+#include "base/span.h"
 
 /* Stands near the start of every file of a report, so that a later report knows which files it may
  * replace. */

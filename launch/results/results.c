@@ -8,7 +8,7 @@
 #include "base/fields.h"
 #include "base/numbers.h"
 #include "base/process.h"
-#include "launch/api/outcome.h"
+#include "launch/api/request_output.h"
 #include "launch/cli/input.h"
 
 const char *const phase_keys[LS_PHASES] = {"matrices_s", "attention_s", "collectives_s",
@@ -83,7 +83,7 @@ void set_flag(json_t *row, const char *key, bool value) {
 }
 
 void set_string(json_t *row, const char *key, const char *value) {
-    json_object_set_new(row, key, string_of(ls_span_of(value)));
+    json_object_set_new(row, key, to_json_string(ls_span_of(value)));
 }
 
 /* A new string with this process's NCCL_ variables, as NAME=VALUE with spaces between. */
@@ -95,7 +95,7 @@ static json_t *nccl_settings(void) {
         ls_append(&text, ls_span_of(text.bytes > 0 ? " " : ""));
         ls_append(&text, ls_span_of(*variable));
     }
-    json_t *settings = string_of(ls_contents(&text));
+    json_t *settings = to_json_string(ls_contents(&text));
     free(text.text);
     return settings;
 }

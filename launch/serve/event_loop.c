@@ -114,7 +114,7 @@ static bool try_to_respond(server *self, request_state *request) {
     if (request->error_status) {
         http_send_error(connection, request->error_status, "%s", request->error.message);
     } else if (result->non_finite_logits) {
-        http_send_error(connection, HTTP_INTERNAL, BROKEN_MESSAGE);
+        http_send_error(connection, HTTP_INTERNAL, NON_FINITE_LOGITS_MESSAGE);
     } else if (request->response_body) {
         http_respond(connection, "application/json", request->response_body);
         request->response_body = NULL;

@@ -22,7 +22,8 @@ static json_t *token_name(const response *self, int32_t token) {
     if (ls_utf8_valid_bytes(name) < name.bytes || memchr(name.text, 0, name.bytes)) {
         ls_append(&escaped, ls_span_of("bytes:"));
         for (size_t i = 0; i < name.bytes; i++)
-            escaped.bytes += sprintf(ls_room(&escaped, 5), "\\x%02x", (uint8_t)name.text[i]);
+            escaped.bytes +=
+                sprintf(ls_buffer_reserve(&escaped, 5), "\\x%02x", (uint8_t)name.text[i]);
         name = ls_contents(&escaped);
     }
     json_t *string = name.bytes == 0 || self->result.request->tokens_as_ids

@@ -44,12 +44,12 @@ static json_t *chat_message(const choice_output *choice, bool streams, bool star
      * message with reasoning or calls, and left out of later deltas. */
     bool has_other_parts = choice->reasoning.bytes > 0 || choice->call_count > 0;
     if (choice->text.bytes > 0 || (!started && (streams || !has_other_parts)))
-        set_field(message, "content", string_of(ls_contents(&choice->text)));
+        set_field(message, "content", to_json_string(ls_contents(&choice->text)));
     else if (!streams)
         set_field(message, "content", json_null());
     if (choice->reasoning.bytes > 0) { /* clients read one name or the other */
-        set_field(message, "reasoning", string_of(ls_contents(&choice->reasoning)));
-        set_field(message, "reasoning_content", string_of(ls_contents(&choice->reasoning)));
+        set_field(message, "reasoning", to_json_string(ls_contents(&choice->reasoning)));
+        set_field(message, "reasoning_content", to_json_string(ls_contents(&choice->reasoning)));
     }
     int calls = (int)json_array_size(choice->calls);
     /* In a stream, each call has its index among all calls of the choice. */

@@ -5,7 +5,7 @@
 
 #include <time.h>
 
-#include "launch/api/outcome.h"
+#include "launch/api/request_output.h"
 
 /* How much of a choice has been sent. */
 typedef struct {

@@ -5,7 +5,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-#include "launch/api/outcome.h"
+#include "launch/api/request_output.h"
 
 enum { CONGESTED_BYTES = 64 << 10 };
 
@@ -35,8 +35,9 @@ static const char *openai_error_type(int status) {
 
 json_t *record_error(http_server *server, int status, const char *message) {
     server->counts.refusals[status]++;
-    return json_pack("{s:{s:o, s:s, s:n, s:i}}", "error", "message", string_of(ls_span_of(message)),
-                     "type", openai_error_type(status), "param", "code", status);
+    return json_pack("{s:{s:o, s:s, s:n, s:i}}", "error", "message",
+                     to_json_string(ls_span_of(message)), "type", openai_error_type(status),
+                     "param", "code", status);
 }
 
 void send_rejection(http_connection *connection) {

@@ -13,10 +13,10 @@ static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
     server *self = context;
     self->engine = engine;
     self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
-    if (!need_tokenizer(&self->reader, error) &&
+    if (!get_tokenizer(&self->reader, error) &&
         ls_file_exists(self->reader.folder, "tokenizer.json"))
         return false;
-    if (!need_chat(&self->reader, error))
+    if (!get_chat(&self->reader, error))
         fprintf(stderr, "Chats    will be refused: %s\n", error->message);
     return true;
 }
@@ -49,7 +49,7 @@ bool run_serve(ls_group *group, const options *given, ls_error *error) {
     const char *name = given->served_name ? given->served_name : given->settings.model;
     server self = {.given = given,
                    .group = group,
-                   .model_name = string_of(ls_span_of(name)),
+                   .model_name = to_json_string(ls_span_of(name)),
                    .listener.socket_fd = -1};
     bool ok = ls_group_self(group)->rank > 0 || open_listener(given, &self.listener, error);
     job work = {.prepare = prepare, .lead = serve, .context = &self, .loaded = set_up_signals};

@@ -18,11 +18,11 @@ static bool detokenize(request_state *request, ls_fields *fields) {
     int32_t *ids = ls_field_tokens(fields, "tokens", &count);
     char *text = NULL;
     size_t bytes = 0;
-    if (!fields->failed && need_tokenizer(reader, fields->error))
+    if (!fields->failed && get_tokenizer(reader, fields->error))
         text = ls_tokenizer_text(reader->tokenizer, ids, count, &bytes, fields->error);
     if (text)
         request->response_body =
-            json_body(json_pack("{s:o}", "prompt", string_of((ls_span){text, bytes})));
+            json_body(json_pack("{s:o}", "prompt", to_json_string((ls_span){text, bytes})));
     free(text);
     free(ids);
     return request->response_body != NULL;

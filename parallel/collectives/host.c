@@ -73,7 +73,7 @@ static void all_reduce(ls_collectives *base, void *values, size_t count, ls_redu
 }
 
 static void all_gather(ls_collectives *base, const void *own, void *all, size_t bytes) {
-    ls_group_gather(((host_collectives *)base)->group, own, all, bytes);
+    ls_group_all_gather(((host_collectives *)base)->group, own, all, bytes);
 }
 
 static void exchange(ls_collectives *base, const ls_sendrecv *transfers, int count) {

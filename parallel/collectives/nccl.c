@@ -237,14 +237,14 @@ static void close_collectives(ls_collectives *base) {
  * separate host, and they communicate over loopback sockets. */
 static void pose_as_own_host(int rank) {
     char *host = ls_format("lockstep-rank-%d", rank);
-    ls_set_variable("NCCL_HOSTID", host);
+    ls_setenv("NCCL_HOSTID", host);
     free(host);
     static const char *const settings[][2] = {
         {"NCCL_NET", "Socket"},     {"NCCL_SOCKET_IFNAME", "lo"}, {"NCCL_IB_DISABLE", "1"},
         {"NCCL_MNNVL_ENABLE", "0"}, {"NCCL_NVLS_ENABLE", "0"},    {"NCCL_MAX_CTAS", "2"},
     };
     for (int i = 0; i < LS_COUNT(settings); i++)
-        ls_set_variable(settings[i][0], settings[i][1]);
+        ls_setenv(settings[i][0], settings[i][1]);
 }
 
 /* Refuses NCCL_COMM_BLOCKING=0, which overrides the program's choice and makes calls return before

@@ -2,7 +2,7 @@
  * result. The floats are small integers, whose sum is exact in any order. */
 #include "parallel/collectives/selftest.h"
 
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 #include "parallel/group/group.h"
 
 enum { GRAPH_ROUNDS = 2 };
@@ -139,7 +139,7 @@ static void run_round(const operands *op, int round, ls_graph *graph) {
         RUN(replay, graph);
     else
         communicate(op);
-    finish();
+    wait_for_device();
     ls_error error = {""};
     expect(op->collectives->check(op->collectives, &error), "%s", error.message);
     check_reductions(op, round);

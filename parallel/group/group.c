@@ -128,12 +128,12 @@ void ls_group_broadcast(ls_group *group, void *data, size_t bytes) {
     MPI_Bcast(data, mpi_count(group, bytes), MPI_BYTE, 0, ls_enter_collective(group));
 }
 
-void ls_group_gather(ls_group *group, const void *own, void *all, size_t bytes) {
+void ls_group_all_gather(ls_group *group, const void *own, void *all, size_t bytes) {
     MPI_Allgather(own, mpi_count(group, bytes), MPI_BYTE, all, mpi_count(group, bytes), MPI_BYTE,
                   ls_enter_collective(group));
 }
 
-void ls_group_gather_node(ls_group *group, const void *own, void *all, size_t bytes) {
+void ls_group_all_gather_on_node(ls_group *group, const void *own, void *all, size_t bytes) {
     ls_enter_collective(group);
     MPI_Allgather(own, mpi_count(group, bytes), MPI_BYTE, all, mpi_count(group, bytes), MPI_BYTE,
                   group->node);
@@ -149,7 +149,7 @@ double ls_group_sum(ls_group *group, double value) {
     return value;
 }
 
-bool ls_group_matches(ls_group *group, uint64_t value) {
+bool ls_group_matches_rank_0(ls_group *group, uint64_t value) {
     uint64_t on_rank_0 = value;
     ls_group_broadcast(group, &on_rank_0, sizeof on_rank_0);
     return on_rank_0 == value;

@@ -52,9 +52,9 @@ void ls_group_barrier(ls_group *group);
 /* Copies rank 0's `data` to all ranks. */
 void ls_group_broadcast(ls_group *group, void *data, size_t bytes);
 /* An all-gather: `all` is [rank][bytes]. */
-void ls_group_gather(ls_group *group, const void *own, void *all, size_t bytes);
+void ls_group_all_gather(ls_group *group, const void *own, void *all, size_t bytes);
 /* An all-gather within each node: `all` is [node rank][bytes]. */
-void ls_group_gather_node(ls_group *group, const void *own, void *all, size_t bytes);
+void ls_group_all_gather_on_node(ls_group *group, const void *own, void *all, size_t bytes);
 
 /* The other ranks call ls_group_sleep, and block without using a core until rank 0 calls
  * ls_group_wake. */
@@ -66,7 +66,7 @@ int ls_group_min(ls_group *group, int value);
 double ls_group_sum(ls_group *group, double value);
 
 /* Returns whether this rank's value equals rank 0's. */
-bool ls_group_matches(ls_group *group, uint64_t value);
+bool ls_group_matches_rank_0(ls_group *group, uint64_t value);
 
 /* Returns whether `ok` is true on every rank. If not, all ranks get the error of the lowest one
  * that failed. Waiting ranks sleep instead of spinning, so it suits a rank that arrives much later.

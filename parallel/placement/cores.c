@@ -50,7 +50,7 @@ cpu_set_t ls_allowed_cores(bool keep_binding) {
     if (openmp_binds())
         return openmp_places();
     cpu_set_t cpus = {0};
-    pid_t launcher = keep_binding || binding_was_chosen() ? 0 : ls_launcher();
+    pid_t launcher = keep_binding || binding_was_chosen() ? 0 : ls_launcher_pid();
     if (launcher && sched_getaffinity(launcher, sizeof cpus, &cpus) == 0)
         sched_setaffinity(0, sizeof cpus, &cpus);
     sched_getaffinity(0, sizeof cpus, &cpus);
@@ -115,7 +115,7 @@ int ls_bind_to_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *aff
     const ls_rank_info *self = ls_group_self(group);
     ls_rank_resources own = {*allowed, affinity->bus_id},
                       *resources = ls_alloc(self->node_ranks, sizeof own);
-    ls_group_gather_node(group, &own, resources, sizeof own);
+    ls_group_all_gather_on_node(group, &own, resources, sizeof own);
     int cores = 1;
     hwloc_topology_t topology = load_topology(affinity->gpu >= 0);
     if (topology) {

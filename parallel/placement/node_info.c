@@ -41,9 +41,9 @@ FILE *ls_divert_nccl_log(void) {
     if (!log)
         return NULL;
     char *path = ls_format("/proc/self/fd/%d", fileno(log));
-    ls_set_variable("NCCL_DEBUG", "INFO");
-    ls_set_variable("NCCL_DEBUG_SUBSYS", "INIT,P2P,SHM,NET");
-    ls_set_variable("NCCL_DEBUG_FILE", path);
+    ls_setenv("NCCL_DEBUG", "INFO");
+    ls_setenv("NCCL_DEBUG_SUBSYS", "INIT,P2P,SHM,NET");
+    ls_setenv("NCCL_DEBUG_FILE", path);
     free(path);
     return log;
 }

@@ -15,15 +15,15 @@ static bool count_ranks_on_gpu(ls_group *group, bool allowed, int gpus, ls_place
     const ls_rank_info *self = ls_group_self(group);
     const ls_device *device = placement->device;
     char(*uuids)[sizeof device->uuid] = ls_alloc(self->ranks, sizeof *uuids);
-    ls_group_gather(group, device->uuid, uuids, sizeof *uuids);
+    ls_group_all_gather(group, device->uuid, uuids, sizeof *uuids);
     for (int rank = 0; rank < self->ranks; rank++)
-        placement->sharers += memcmp(uuids[rank], device->uuid, sizeof *uuids) == 0;
+        placement->ranks_on_device += memcmp(uuids[rank], device->uuid, sizeof *uuids) == 0;
     free(uuids);
-    if (placement->sharers > 1 && !allowed)
+    if (placement->ranks_on_device > 1 && !allowed)
         return ls_fail(error,
                        "%d ranks on %s would share a GPU (visible GPUs: %d); start one rank for "
                        "each GPU, or use --device cpu",
-                       placement->sharers, self->host, gpus);
+                       placement->ranks_on_device, self->host, gpus);
     return true;
 }
 
@@ -67,7 +67,7 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
             return false;
     } else {
         placement->device = ls_cpu_open(NULL, settings->threads ? settings->threads : cores, error);
-        placement->sharers = self->node_ranks;
+        placement->ranks_on_device = self->node_ranks;
     }
     if (self->ranks == 1)
         return true;

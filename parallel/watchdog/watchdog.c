@@ -99,7 +99,7 @@ static bool is_a_node_unreachable(const ls_watchdog *self) {
 /* Exits. If a node is unreachable, it first kills the mpirun or daemon that started this process,
  * which would wait for that node until TCP times out, even after SIGTERM. */
 static _Noreturn void end_process(const ls_watchdog *self) {
-    if (self->launcher > 1 && is_a_node_unreachable(self) && ls_launcher() == self->launcher)
+    if (self->launcher > 1 && is_a_node_unreachable(self) && ls_launcher_pid() == self->launcher)
         kill(self->launcher, SIGKILL);
     _exit(EXIT_FAILURE);
 }
@@ -248,7 +248,7 @@ static void check_silence(ls_watchdog *self, double elapsed_s) {
 /* Fails if the launcher has died, which shows in this process having another parent. Under Open MPI
  * 5 the ranks would otherwise keep running. */
 static bool check_launcher(const ls_watchdog *self, ls_error *error) {
-    pid_t parent = self->launcher ? ls_launcher() : 0;
+    pid_t parent = self->launcher ? ls_launcher_pid() : 0;
     return !parent || parent == self->launcher || ls_fail(error, "its launcher has died");
 }
 
@@ -317,7 +317,7 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
     ls_watchdog *self = ls_alloc(1, sizeof *self);
     *self = (ls_watchdog){.group = group,
                           .watch = *watch,
-                          .launcher = ls_launcher(),
+                          .launcher = ls_launcher_pid(),
                           .sockets = ls_alloc(rank_info->ranks, sizeof(int)),
                           .polls = ls_alloc(rank_info->ranks, sizeof(struct pollfd)),
                           .peers = ls_alloc(rank_info->ranks, sizeof(peer)),
@@ -330,7 +330,7 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
     self->heartbeat_s = fmin(self->watch.timeout_s / 8, 1);
     peer own = {0};
     memcpy(own.host, rank_info->host, sizeof own.host);
-    ls_group_gather(group, &own, self->peers, sizeof own);
+    ls_group_all_gather(group, &own, self->peers, sizeof own);
     if (!ls_link_ranks(group, self->sockets, error)) {
         free_watchdog(self);
         return NULL;

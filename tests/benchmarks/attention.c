@@ -46,11 +46,11 @@ static ls_vectors random_vectors(int rows, int heads, int width) {
 static double replay_seconds(ls_graph *graph) {
     double least_s = INFINITY;
     for (int try = 0; try < TRIES; try++) {
-        finish();
+        wait_for_device();
         double start_s = ls_seconds();
         for (int i = 0; i < REPLAYS_A_TRY; i++)
             RUN(replay, graph);
-        finish();
+        wait_for_device();
         least_s = fmin(least_s, (ls_seconds() - start_s) / REPLAYS_A_TRY);
     }
     return least_s;
@@ -100,8 +100,8 @@ int main(int count, char **words) {
     ls_device *gpu = ls_cuda_count(&error) ? ls_cuda_open(0, &error) : NULL;
     if (!gpu)
         give_up(NULL, &error);
-    ls_selftest_begin(
-        &(ls_selftest){gpu, ls_cuda_workspace_bytes, .report = report, .give_up = give_up});
+    ls_selftest_begin(&(ls_selftest){gpu, ls_cuda_workspace_bytes, .report = report,
+                                     .on_out_of_memory = give_up});
     begin_case("timing attention");
     batch_shape shape = {0};
     for (int row = 0; row < given[BATCH]; row++)

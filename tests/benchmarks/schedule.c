@@ -41,7 +41,7 @@ static void measure(ls_group *group, int context) {
     ls_schedule_settings settings = {
         .limits = {SEQUENCES, 4096, SEQUENCES + 1, width, VOCABULARY, 1, {1, 1, 0}, 0},
         .pages = SEQUENCES * (width + 1),
-        .shares_prefixes = true};
+        .prefix_caching = true};
     ls_step_shape shape = ls_largest_step(&settings.limits);
     void *step = ls_alloc(ls_step_at(NULL, &shape).bytes, 1);
     ls_scheduler *scheduler =

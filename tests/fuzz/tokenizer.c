@@ -12,14 +12,14 @@ static bool is_valid(ls_span text) {
 
 static void decode(const ls_tokenizer *tokenizer, const ls_tokens *tokens, ls_span stop_part) {
     char *stop = ls_format("%.*s", (int)stop_part.bytes, stop_part.text);
-    ls_stream *stream =
-        ls_stream_create(tokenizer, (const char *[]){stop}, *stop && is_valid(ls_span_of(stop)));
+    ls_detokenizer *stream = ls_detokenizer_create(tokenizer, (const char *[]){stop},
+                                                   *stop && is_valid(ls_span_of(stop)));
     for (size_t i = 0; i <= tokens->count; i++) {
-        ls_piece piece =
-            i < tokens->count ? ls_stream_push(stream, tokens->ids[i]) : ls_stream_finish(stream);
+        ls_text_delta piece = i < tokens->count ? ls_detokenizer_push(stream, tokens->ids[i])
+                                                : ls_detokenizer_finish(stream);
         REQUIRE(is_valid((ls_span){piece.text, piece.bytes}));
     }
-    ls_stream_destroy(stream);
+    ls_detokenizer_destroy(stream);
     free(stop);
 
     ls_buffer text = {0};

@@ -2,8 +2,9 @@
 add_executable(library_caller caller.c)
 target_link_libraries(library_caller PRIVATE liblockstep ls_suite MPI::MPI_C)
 
-# So that the linters know the example.
-add_library(example OBJECT ${PROJECT_SOURCE_DIR}/examples/complete.c)
+# So that the linters know the examples.
+add_library(example OBJECT
+  ${PROJECT_SOURCE_DIR}/examples/complete.c ${PROJECT_SOURCE_DIR}/examples/chat.c)
 target_link_libraries(example PRIVATE MPI::MPI_C)
 
 ls_python_test(install install.test_install)

@@ -76,7 +76,7 @@ class Installed(ScratchCase):
         options = re.findall(r"(?m)^  (--\S+)", run(commands[0], "--help").stdout)
         self.assertEqual(re.findall(r"(?m)^\.TP\n(\S+)", sections[commands[0]]), options)
 
-    def test_the_example_continues_a_text_as_the_program_does(self):
+    def test_the_examples_build_and_run(self):
         examples, built = self.prefix / "share/doc/lockstep/examples", self.folder / "built"
         output_of("cmake", "-S", examples, "-B", built, f"-DCMAKE_PREFIX_PATH={self.prefix}")
         output_of("cmake", "--build", built)
@@ -90,6 +90,17 @@ class Installed(ScratchCase):
         self.assertTrue(expected.strip())
         for example in "complete", "plain":
             self.assertEqual(launch(2, built / example, model, "Once"), expected)
+
+        model = self.model(tokenizer=True, max_position_embeddings=1024)
+        (model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+        self.assertIn("\n[content]\n", launch(2, built / "chat", model))
+
+    def test_sweep_runs_the_installed_program(self):
+        sweep, report = self.prefix / "bin" / "lockstep-sweep", self.folder / "report"
+        workload = ["--context", 16, "--batch", 1, "--repeats", 1, "--device", "cpu"]
+        output_of(sweep, 1, report, self.model(), *workload, LOCKSTEP_BUILD="")
+        self.assertEqual(len((report / "rows.jsonl").read_text().splitlines()), 1)
+        self.assertTrue((report / "index.html").exists())
 
     def test_two_groups_decode_side_by_side_and_refuse_misuse(self):
         models = [self.model(tokenizer=True), self.model("llama3")]

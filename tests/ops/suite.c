@@ -19,7 +19,7 @@ static void assert_case(void *unused, ls_case_outcome outcome, const char *text)
     CHECK(outcome != LS_CASE_FAILED, "%s", text);
 }
 
-static void give_up(void *unused, const ls_error *error) {
+static void on_out_of_memory(void *unused, const ls_error *error) {
     (void)unused;
     fprintf(stderr, "%s\n", error->message);
     exit(EXIT_FAILURE);
@@ -29,7 +29,7 @@ void begin_asserted_selftest(ls_device *device, size_t (*planned_bytes)(const ls
     ls_selftest_begin(&(ls_selftest){.device = device,
                                      .planned_workspace_bytes = planned_bytes,
                                      .report = assert_case,
-                                     .give_up = give_up});
+                                     .on_out_of_memory = on_out_of_memory});
 }
 
 int test_operations(ls_device *device, size_t (*planned_bytes)(const ls_limits *),

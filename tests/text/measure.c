@@ -12,7 +12,7 @@ int main(int count, char **arguments) {
     if (count != 2)
         return EXIT_FAILURE;
     ls_buffer text = {0};
-    for (size_t got; (got = fread(ls_room(&text, BUFSIZ), 1, BUFSIZ, stdin));)
+    for (size_t got; (got = fread(ls_buffer_reserve(&text, BUFSIZ), 1, BUFSIZ, stdin));)
         text.bytes += got;
     double load_seconds = 1e9, encode_seconds = 1e9;
     ls_error error;

@@ -33,18 +33,18 @@ static ls_value all_tainted(ls_run *r, const void *variables) {
 static json_t *render_template(json_t *job, ls_error *error) {
     ls_template *template =
         ls_template_parse(ls_string_span(json_object_get(job, "template")), error);
-    ls_marked output = {0};
+    ls_tainted_text output = {0};
     json_t *answer = NULL;
     if (template && ls_template_render(template, ls_template_bounds, all_tainted,
                                        json_object_get(job, "variables"), &output, error)) {
         ls_buffer typed = {0};
         for (size_t i = 0; i < output.text.bytes; i++)
-            ls_append(&typed, (ls_span){output.text.text + i, (size_t)output.marks.text[i]});
+            ls_append(&typed, (ls_span){output.text.text + i, (size_t)output.taint.text[i]});
         answer =
             json_pack("{s:o, s:o}", "text", string_of(&output.text), "typed", string_of(&typed));
         free(typed.text);
     }
-    ls_marked_free(&output);
+    ls_tainted_text_free(&output);
     ls_template_destroy(template);
     return answer;
 }

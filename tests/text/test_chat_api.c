@@ -80,7 +80,7 @@ static void check_refusal(ls_chat_request request, const char *words) {
     ls_tokens tokens = {0};
     ls_reply_format format = {.tool_calls = LS_TOOL_CALLS_LLAMA3};
     ls_error error = {""};
-    CU_ASSERT_FATAL(ls_tokenizer_encode_bare(tokenizer, "b", 1, &tokens, &error));
+    CU_ASSERT_FATAL(ls_tokenizer_encode_no_special(tokenizer, "b", 1, &tokens, &error));
     CU_ASSERT_FALSE(ls_chat_build_prompt(chat, &request, &tokens, &format, &error));
     CHECK(strstr(error.message, words), "expected %s in: %s", words, error.message);
     CU_ASSERT(tokens.count == 1 && tokens.ids[0] == B);

@@ -18,18 +18,18 @@ static ls_tokenizer *tokenizer;
  * # marks each text that reports a stop. */
 static void check_pieces(const char *const *stops, int stop_count, const int32_t *ids, int count,
                          const char *expected) {
-    ls_stream *detokenizer = ls_stream_create(tokenizer, stops, stop_count);
+    ls_detokenizer *detokenizer = ls_detokenizer_create(tokenizer, stops, stop_count);
     ls_buffer seen = {0};
     for (int i = 0; i <= count; i++) {
-        ls_piece piece =
-            i < count ? ls_stream_push(detokenizer, ids[i]) : ls_stream_finish(detokenizer);
+        ls_text_delta piece = i < count ? ls_detokenizer_push(detokenizer, ids[i])
+                                        : ls_detokenizer_finish(detokenizer);
         ls_append(&seen, (ls_span){piece.text, piece.bytes});
         ls_append(&seen, ls_span_of(piece.stopped ? "#" : ""));
         ls_append(&seen, (ls_span){i < count ? "|" : "", 1});
     }
     CHECK(strcmp(seen.text, expected) == 0, "got %s, expected %s", seen.text, expected);
     free(seen.text);
-    ls_stream_destroy(detokenizer);
+    ls_detokenizer_destroy(detokenizer);
 }
 
 static void keeps_the_leading_space(void) {
@@ -83,8 +83,8 @@ static void decodes_the_byte_level_alphabet(void) {
 
     for (int byte = 0; byte < 256; byte++) {
         ls_buffer spelling = {0}, back = {0};
-        ls_spell_bytes((ls_span){&(char){(char)byte}, 1}, &spelling);
-        CHECK(ls_unspell_bytes(ls_contents(&spelling), &back) && back.bytes == 1 &&
+        ls_byte_level_encode((ls_span){&(char){(char)byte}, 1}, &spelling);
+        CHECK(ls_byte_level_decode(ls_contents(&spelling), &back) && back.bytes == 1 &&
                   (uint8_t)back.text[0] == byte,
               "byte %d does not come back", byte);
         free(spelling.text);
@@ -120,17 +120,17 @@ static void stops_alike_however_the_text_is_cut(void) {
         fill_randomly(text, random_between(0, 30));
         for (int i = 0; i < LS_COUNT(words); i++)
             fill_randomly(words[i], random_between(2, 7));
-        ls_stream *detokenizer = ls_stream_create(tokenizer, stops, LS_COUNT(stops));
+        ls_detokenizer *detokenizer = ls_detokenizer_create(tokenizer, stops, LS_COUNT(stops));
         ls_buffer seen = {0};
-        ls_piece piece;
+        ls_text_delta piece;
         for (const char *rest = text; *rest;) {
             int most = random_between(1, 6), bytes = LS_MIN((int)strspn(rest, "a"), most);
             bytes = bytes >= 4 ? 4 : bytes >= 2 ? 2 : 1;
-            piece = ls_stream_push(detokenizer, bytes == 4 ? AAAA : bytes == 2 ? AA : *rest);
+            piece = ls_detokenizer_push(detokenizer, bytes == 4 ? AAAA : bytes == 2 ? AA : *rest);
             ls_append(&seen, (ls_span){piece.text, piece.bytes});
             rest += bytes;
         }
-        piece = ls_stream_finish(detokenizer);
+        piece = ls_detokenizer_finish(detokenizer);
         ls_append(&seen, (ls_span){piece.text, piece.bytes});
         size_t expected = bytes_before_stop(text, stops, LS_COUNT(stops));
         CHECK(seen.bytes == expected && ls_begins_with(ls_span_of(text), ls_contents(&seen)) &&
@@ -138,7 +138,7 @@ static void stops_alike_however_the_text_is_cut(void) {
               "%s with stops %s %s %s gave %zu bytes", text, words[0], words[1], words[2],
               seen.bytes);
         free(seen.text);
-        ls_stream_destroy(detokenizer);
+        ls_detokenizer_destroy(detokenizer);
     }
 }
 
@@ -148,15 +148,15 @@ static void holds_back_a_long_stop(void) {
     char *stop = ls_alloc(STOP_BYTES + 1, 1);
     memset(stop, 'a', STOP_BYTES - 1);
     stop[STOP_BYTES - 1] = 'b';
-    ls_stream *detokenizer = ls_stream_create(tokenizer, STOPS(stop));
+    ls_detokenizer *detokenizer = ls_detokenizer_create(tokenizer, STOPS(stop));
     free(stop);
     size_t given_bytes = 0;
     for (int i = 0; i < TOKENS; i++)
-        given_bytes += ls_stream_push(detokenizer, AAAA).bytes;
+        given_bytes += ls_detokenizer_push(detokenizer, AAAA).bytes;
     CU_ASSERT_EQUAL(given_bytes, 4 * TOKENS - (STOP_BYTES - 1));
-    ls_piece last = ls_stream_push(detokenizer, B);
+    ls_text_delta last = ls_detokenizer_push(detokenizer, B);
     CU_ASSERT(last.stopped && last.bytes == 0);
-    ls_stream_destroy(detokenizer);
+    ls_detokenizer_destroy(detokenizer);
 }
 
 int main(void) {

@@ -218,10 +218,10 @@ static void survives_mutated_files(void) {
         ls_tokens tokens = {0};
         CHECK(ls_tokenizer_encode(subject, text, sizeof text - 1, &tokens, &error), "%s",
               error.message);
-        ls_stream *stream = ls_stream_create(subject, NULL, 0);
+        ls_detokenizer *stream = ls_detokenizer_create(subject, NULL, 0);
         for (size_t i = 0; i < tokens.count; i++)
-            ls_stream_push(stream, tokens.ids[i]);
-        ls_stream_destroy(stream);
+            ls_detokenizer_push(stream, tokens.ids[i]);
+        ls_detokenizer_destroy(stream);
         free(tokens.ids);
         ls_tokenizer_destroy(subject);
     }
@@ -257,13 +257,13 @@ static void detokenizes_a_whole_text(void) {
 static void decodes_any_token_and_encodes_without_bos(void) {
     ls_tokens tokens = {0};
     ls_error error;
-    CU_ASSERT(ls_tokenizer_encode_bare(tokenizer, " a<s>", 5, &tokens, &error) &&
+    CU_ASSERT(ls_tokenizer_encode_no_special(tokenizer, " a<s>", 5, &tokens, &error) &&
               tokens.count == 2);
     ls_buffer bytes = {0};
     for (size_t i = 0; i < tokens.count; i++)
-        ls_tokenizer_spell(tokenizer, tokens.ids[i], &bytes);
-    ls_tokenizer_spell(tokenizer, ID_COUNT, &bytes);
-    ls_tokenizer_spell(tokenizer, 0xc3, &bytes);
+        ls_tokenizer_token_bytes(tokenizer, tokens.ids[i], &bytes);
+    ls_tokenizer_token_bytes(tokenizer, ID_COUNT, &bytes);
+    ls_tokenizer_token_bytes(tokenizer, 0xc3, &bytes);
     CU_ASSERT(ls_spans_equal(ls_contents(&bytes), ls_span_of(" a<s>\xc3")));
     free(bytes.text);
     free(tokens.ids);

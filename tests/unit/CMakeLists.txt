@@ -11,6 +11,6 @@ target_link_libraries(test_planner PRIVATE ls_cuda) # for the size of the CUDA w
 
 set(launch ${PROJECT_SOURCE_DIR}/launch)
 ls_c_test(findings SOURCES findings.c ${launch}/doctor/findings.c LINK ls_fields)
-ls_c_test(marking
-  SOURCES marking.c ${launch}/eval/rules.c ${launch}/eval/prose.c ${launch}/eval/statistics.c
+ls_c_test(grading
+  SOURCES grading.c ${launch}/eval/rules.c ${launch}/eval/prose.c ${launch}/eval/statistics.c
   LINK ls_fields)

@@ -106,7 +106,7 @@ static void move_pages(device *self, const page *from, page *to, const ls_page_m
     }
 }
 
-static void scatter(void *words, const ls_write *writes, int count) {
+static void scatter(void *words, const ls_word_write *writes, int count) {
     for (int i = 0; i < count; i++)
         memcpy((uint32_t *)words + writes[i].index, &writes[i].value, sizeof(uint32_t));
 }

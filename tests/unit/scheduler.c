@@ -36,8 +36,8 @@ static simulator *random_simulator(void) {
     settings.limits.cp_size = cp_size;
     settings.limits.samples = slots + random_between(1, 40);
     settings.host_pages = chance(3) ? 0 : random_between(1, 3 * context_pages * tables.count);
-    settings.shares_prefixes = !chance(4);
-    settings.pads = chance(2);
+    settings.prefix_caching = !chance(4);
+    settings.pad_batches = chance(2);
     ls_trial trial = {.prefill_first = chance(10)};
     simulator *created = simulator_create(settings, chance(2));
     ls_scheduler_set_trial(created->scheduler, trial);
@@ -77,7 +77,7 @@ static void a_million_random_events(void) {
             for (int steps = random_between(-10, 16); steps > 0; steps--)
                 simulator_step(sim);
             simulated_request *victim = &sim->requests[random_between(0, sim->request_count - 1)];
-            if (victim->job && chance(2))
+            if (victim->group && chance(2))
                 simulator_cancel(sim, victim);
         }
         event_counts seen = simulator_finish(sim);
@@ -176,7 +176,7 @@ static int cached_tokens_for(simulator *sim, int prefix_id, int tenant) {
 
 static void the_least_recently_used_prefix_goes_first(void) {
     ls_schedule_settings settings = settings_for(2, 64, 5, 13); /* three prompts and a page */
-    settings.shares_prefixes = true;
+    settings.prefix_caching = true;
     simulator *sim = simulator_create(settings, false);
     CU_ASSERT_EQUAL(cached_tokens_for(sim, 1, 0) + cached_tokens_for(sim, 2, 0) +
                         cached_tokens_for(sim, 3, 0),
@@ -194,14 +194,14 @@ static void a_prefix_is_computed_once_for_a_batch_and_for_samples(void) {
     for (int cp_size = 1; cp_size <= 3; cp_size++) {
         ls_schedule_settings settings = settings_for(16, 100, 21, 48 / cp_size);
         settings.limits.cp_size = cp_size;
-        settings.shares_prefixes = true;
+        settings.prefix_caching = true;
         simulator *sim = simulator_create(settings, false);
         for (int i = 0; i < 12; i++)
             simulator_add(
                 sim, (request_spec){.prompt_tokens = 330, .max_tokens = 1, .shared_tokens = 320});
         CU_ASSERT(simulator_finish(sim).rows <= 330 + 11 * 10 + 2 * LS_PAGE_TOKENS);
 
-        settings.shares_prefixes = false;
+        settings.prefix_caching = false;
         sim = simulator_create(settings, false);
         simulator_add(sim, (request_spec){.prompt_tokens = 330, .max_tokens = 3, .samples = 8});
         CU_ASSERT_EQUAL(simulator_finish(sim).rows, 329 + 8 * 3);
@@ -210,7 +210,7 @@ static void a_prefix_is_computed_once_for_a_batch_and_for_samples(void) {
 
 static void sequences_read_the_prefix_that_saves_most_together(void) {
     ls_schedule_settings settings = settings_for(8, 4096, 64, 1000);
-    settings.shares_prefixes = true;
+    settings.prefix_caching = true;
     simulator *sim = simulator_create(settings, false);
     /* Five requests share the first 128 tokens of prefix 1, and three of them its first 800. */
     const int prefix_ids[] = {1, 2, 1, 1, 2, 1, 1, 3},
@@ -234,7 +234,7 @@ static void sequences_read_the_prefix_that_saves_most_together(void) {
 static void a_window_stops_growing_at_itself_and_one_chunk(void) {
     ls_schedule_settings settings = settings_for(1, 64, 128, 1000);
     settings.limits.tables = (ls_tables){3, 1, 128};
-    settings.shares_prefixes = true;
+    settings.prefix_caching = true;
     simulator *sim = simulator_create(settings, true);
     add(sim, 1500, 100);
     CU_ASSERT(simulator_finish(sim).most_pages <= 1600 / 16 + 2 * ((128 + 64) / 16 + 1));
@@ -243,7 +243,7 @@ static void a_window_stops_growing_at_itself_and_one_chunk(void) {
 static void a_long_prefix_is_found_when_only_its_last_window_is_left(void) {
     ls_schedule_settings settings = settings_for(1, 32, 128, 12);
     settings.limits.tables = (ls_tables){1, 0, 128};
-    settings.shares_prefixes = true;
+    settings.prefix_caching = true;
     simulator *sim = simulator_create(settings, false);
     request_spec spec = {.prompt_tokens = 1025, .max_tokens = 1, .shared_tokens = 1025};
     simulator_add(sim, spec);
@@ -263,7 +263,7 @@ static void a_dummy_prefill_pauses_decoding_and_leaves_the_last_prompt_token(voi
     add(sim, 10, 3);
     add(sim, 200, 3);
     int dummy_rows = 0;
-    for (simulator_step(sim); sim->shape.hollow; simulator_step(sim)) {
+    for (simulator_step(sim); sim->shape.dummy_prefill; simulator_step(sim)) {
         CU_ASSERT_EQUAL(sim->shape.samples, 0);
         dummy_rows += sim->shape.rows;
     }

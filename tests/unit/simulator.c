@@ -35,7 +35,7 @@ event_counts simulator_finish(simulator *self) {
     CHECK(!self->fault, "step %d: %s", self->steps, self->fault);
     CHECK(self->fault || self->live_requests == 0, "%d requests never end", self->live_requests);
     for (int i = 0; i < self->request_count; i++)
-        if (self->requests[i].job)
+        if (self->requests[i].group)
             simulator_cancel(self, &self->requests[i]);
     const ls_pool *pool = ls_scheduler_pool(self->scheduler);
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
@@ -72,8 +72,8 @@ simulated_request *simulator_add(simulator *self, request_spec spec) {
                           .biases = &the_bias,
                           .bias_count = spec.biased && !spec.beams};
     *added = (simulated_request){.spec = spec, .samples_left = LS_MAX(spec.samples, 1)};
-    added->job = ls_scheduler_add(self->scheduler, &request, (ls_namespace){{3, spec.tenant}},
-                                  spec.beams, added);
+    added->group = ls_scheduler_add(self->scheduler, &request, (ls_namespace){{3, spec.tenant}},
+                                    spec.beams, added);
     free(prompt);
     self->live_requests++;
     self->events.arrivals++;
@@ -82,10 +82,10 @@ simulated_request *simulator_add(simulator *self, request_spec spec) {
 }
 
 static void end_request(simulator *self, simulated_request *ended) {
-    ended->cached_tokens = ended->job->cached_tokens;
+    ended->cached_tokens = ended->group->cached_tokens;
     self->events.reuses += ended->cached_tokens > 0;
-    ls_scheduler_remove(self->scheduler, ended->job);
-    ended->job = NULL;
+    ls_scheduler_remove(self->scheduler, ended->group);
+    ended->group = NULL;
     self->live_requests--;
 }
 
@@ -103,24 +103,24 @@ static uint64_t hash_of(const simulator *self, int length, uint64_t key, const i
 }
 
 static void check_sample(simulator *self, const ls_sequence *sequence, int count, uint64_t hash) {
-    const ls_job *group = sequence->job;
+    const ls_sequence_group *group = sequence->group;
     const simulated_request *owner = group->owner;
     ls_token_penalty penalty_state[SIMULATED_VOCABULARY] = {0};
     penalty_state[the_bias.token].bias = the_bias.bias;
     for (int i = 0; i < count; i++) {
         uint32_t *seen = &penalty_state[sequence->tokens[i]].seen;
-        *seen = i < group->prompt_count ? LS_IN_PROMPT : *seen + 1;
+        *seen = i < group->prompt_length ? LS_IN_PROMPT : *seen + 1;
     }
     uint64_t sample_key = ls_mix(group->seed) ^ ls_mix(sequence - group->sequences);
     if (hash != hash_of(self, count, ls_random(sample_key, count), sequence->tokens, count,
-                        group->sample.penalised ? penalty_state : NULL))
+                        group->sampling.penalised ? penalty_state : NULL))
         self->fault = "a sample is wrong";
-    if (owner->spec.scores && owner->scores != group->prompt_count - 1)
+    if (owner->spec.scores && owner->scores != group->prompt_length - 1)
         self->fault = "a token comes before the prompt's scores";
 }
 
 /* Some beams survive, and the others continue from those. */
-static void fork_random_beams(simulator *self, ls_job *group, bool first) {
+static void fork_random_beams(simulator *self, ls_sequence_group *group, bool first) {
     int parents[16], survivors[16] = {0}, survivor_count = 0;
     int32_t tokens[16];
     for (int i = 0; i < group->size; i++) {
@@ -134,13 +134,13 @@ static void fork_random_beams(simulator *self, ls_job *group, bool first) {
             parents[i] = survivors[random_between(0, survivor_count - 1)];
             self->events.forks++;
         }
-    ls_scheduler_branch(self->scheduler, group, parents, tokens);
+    ls_scheduler_fork_beams(self->scheduler, group, parents, tokens);
 }
 
 static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
-    ls_job *group = sequence->job;
+    ls_sequence_group *group = sequence->group;
     simulated_request *owner = group->owner;
-    int count = sequence->count - !owner->spec.beams, generated = count + 1 - group->prompt_count;
+    int count = sequence->count - !owner->spec.beams, generated = count + 1 - group->prompt_length;
     check_sample(self, sequence, count, hash);
     if (!owner->first_token_step)
         owner->first_token_step = owner->last_token_step = self->steps;
@@ -155,7 +155,7 @@ static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
     if (ends && (owner->spec.beams || --owner->samples_left == 0))
         end_request(self, owner);
     else if (ends)
-        ls_scheduler_end(self->scheduler, sequence);
+        ls_scheduler_finish(self->scheduler, sequence);
     else if (owner->spec.beams)
         fork_random_beams(self, group, generated == 1);
 }
@@ -168,9 +168,9 @@ static void commit_oldest(simulator *self) {
         ls_sample_owner owner =
             ls_commit(self->scheduler, step_index, sample, (int32_t)(hash % SIMULATED_VOCABULARY));
         if (owner.sequence && owner.scores_prompt) {
-            int count = ++((simulated_request *)owner.sequence->job->owner)->scores;
+            int count = ++((simulated_request *)owner.sequence->group->owner)->scores;
             const int32_t *tokens = owner.sequence->tokens;
-            if (hash != hash_of(self, owner.sequence->job->prompt_count, tokens[count], tokens,
+            if (hash != hash_of(self, owner.sequence->group->prompt_length, tokens[count], tokens,
                                 count, NULL))
                 self->fault = "a score is wrong";
         } else if (owner.sequence) {

@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     request_spec spec;
-    ls_job *job; /* NULL once it has ended */
+    ls_sequence_group *group; /* NULL once it has ended */
     int samples_left, beams_sampled, scores, cached_tokens;
     int first_token_step, last_token_step, longest_gap_steps;
 } simulated_request;

@@ -1,31 +1,31 @@
 #include "text/chat/chat.h"
 
 #include "base/fields.h"
-#include "text/chat/dialect.h"
 #include "text/chat/files.h"
+#include "text/chat/profile.h"
 #include "text/tokenizer/guard.h"
 
 struct ls_chat {
     const ls_tokenizer *tokenizer;
     ls_chat_files files;
-    ls_dialect default_template;
+    ls_template_profile default_template;
     /* The template for conversations with tools. Its `template` is NULL if the checkpoint has none,
      * or if it failed to parse; such conversations are then refused with `tool_use_error`. */
-    ls_dialect tool_use_template;
+    ls_template_profile tool_use_template;
     ls_error tool_use_error;
     bool *is_control_token; /* [token id] */
 };
 
 /* Parses and probes one template. Appends its literals and its probe renderings to `markup`, the
  * text in which the chat's control tokens are later looked for. */
-static bool load_template(const ls_chat *chat, ls_dialect *profile, const json_t *source,
+static bool load_template(const ls_chat *chat, ls_template_profile *profile, const json_t *source,
                           ls_buffer *markup, ls_error *error) {
     profile->special_tokens = chat->files.special_tokens;
     profile->template = ls_template_parse(ls_string_span(source), error);
     if (!profile->template)
         return false;
     ls_append(markup, ls_template_literals(profile->template));
-    ls_learn_dialect(profile, markup);
+    ls_probe_template(profile, markup);
     return true;
 }
 
@@ -80,7 +80,7 @@ void ls_chat_destroy(ls_chat *chat) {
     free(chat);
 }
 
-static const ls_dialect *template_for(const ls_chat *chat, bool with_tools) {
+static const ls_template_profile *template_for(const ls_chat *chat, bool with_tools) {
     return with_tools && chat->tool_use_template.template ? &chat->tool_use_template
                                                           : &chat->default_template;
 }
@@ -94,13 +94,13 @@ bool ls_chat_encode(const ls_chat *chat, const ls_conversation *conversation, ls
     bool with_tools = json_array_size(conversation->tools);
     if (with_tools && *chat->tool_use_error.message)
         return ls_fail(error, "%s", chat->tool_use_error.message);
-    ls_marked prompt = {0};
+    ls_tainted_text prompt = {0};
     bool ok = ls_render_conversation(template_for(chat, with_tools), conversation,
                                      ls_template_bounds, &prompt, error) &&
               ls_tokenizer_encode_guarded(chat->tokenizer, &prompt, chat->is_control_token, tokens,
                                           error);
     if (ok)
         ls_append(text, ls_contents(&prompt.text));
-    ls_marked_free(&prompt);
+    ls_tainted_text_free(&prompt);
     return ok;
 }

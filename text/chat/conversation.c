@@ -8,7 +8,7 @@
 static const char continuation_tag[] = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 typedef struct {
-    const ls_dialect *profile;
+    const ls_template_profile *profile;
     const ls_conversation *conversation;
 } render_input;
 
@@ -22,13 +22,13 @@ static void add_request_variables(ls_run *r, ls_table *variables, json_t *json) 
     for (size_t i = 0; i < given->count; i++)
         if (ls_table_get(r, variables, given->keys[i]).kind != LS_ABSENT)
             ls_raise(r, "`chat_template_kwargs` may not set `%.*s`",
-                     LS_SHOWN(ls_bytes_of(given->keys[i])));
+                     LS_EXCERPT(ls_bytes_of(given->keys[i])));
     ls_table_update(r, variables, given);
 }
 
 static ls_value make_variables(ls_run *r, const void *context) {
     const render_input *input = context;
-    const ls_dialect *profile = input->profile;
+    const ls_template_profile *profile = input->profile;
     const ls_conversation *conversation = input->conversation;
     if (conversation->continue_final_message && conversation->add_generation_prompt)
         ls_raise(r, "`continue_final_message` needs `add_generation_prompt` to be false");
@@ -48,27 +48,27 @@ static ls_value make_variables(ls_run *r, const void *context) {
 
 /* Truncates the prompt at the last continuation tag that the client did not write itself. If the
  * template has trimmed the message, the white space before the tag is removed too. */
-static bool cut_at_continuation_tag(ls_marked *prompt, ls_error *error) {
+static bool cut_at_continuation_tag(ls_tainted_text *prompt, ls_error *error) {
     ls_span text = ls_contents(&prompt->text),
             tag = {continuation_tag, strlen(continuation_tag) - 1};
     for (size_t end = text.bytes; end-- > 0;) {
         ls_span rest = ls_slice(text, end, text.bytes);
-        if (!ls_begins_with(rest, tag) || prompt->marks.text[end])
+        if (!ls_begins_with(rest, tag) || prompt->taint.text[end])
             continue;
         bool trimmed = !ls_begins_with(rest, ls_span_of(continuation_tag));
         size_t before = end;
-        while (trimmed && before && ls_is_blank(ls_previous_character(text, &before)))
+        while (trimmed && before && ls_is_python_space(ls_previous_character(text, &before)))
             end = before;
         prompt->text.bytes = end;
-        prompt->marks.bytes = end;
+        prompt->taint.bytes = end;
         return true;
     }
     return ls_fail(error,
                    "`continue_final_message`: the chat template leaves out the last message");
 }
 
-bool ls_render_conversation(const ls_dialect *profile, const ls_conversation *conversation,
-                            ls_bounds bounds, ls_marked *prompt, ls_error *error) {
+bool ls_render_conversation(const ls_template_profile *profile, const ls_conversation *conversation,
+                            ls_bounds bounds, ls_tainted_text *prompt, ls_error *error) {
     return ls_template_render(profile->template, bounds, make_variables,
                               &(render_input){profile, conversation}, prompt, error) &&
            (!conversation->continue_final_message || cut_at_continuation_tag(prompt, error));

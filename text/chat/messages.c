@@ -9,7 +9,7 @@ enum { SHORT_ID_BYTES = 9 };
 /* The state of one pass over a conversation's messages. */
 typedef struct {
     ls_run *run;
-    const ls_dialect *profile;
+    const ls_template_profile *profile;
     size_t index; /* of the message that is being validated, for errors */
 } adapter;
 
@@ -24,7 +24,7 @@ static void set_field(ls_run *r, ls_value object, const char *key, ls_value valu
 
 /* `words` are separated by spaces. */
 static bool is_one_of(ls_value value, const char *words) {
-    return value.kind == LS_STRING && ls_is_among(ls_bytes_of(value), words);
+    return value.kind == LS_STRING && ls_is_in_word_list(ls_bytes_of(value), words);
 }
 
 /* Copies a dictionary, except for its null fields and the fields listed in `names`. */
@@ -45,7 +45,7 @@ static ls_value read_role(const adapter *self, ls_value role) {
         ls_raise(self->run, "`messages[%zu].role` must be a string such as \"user\"", self->index);
     if (self->profile->lacks_developer_role && is_one_of(role, "developer"))
         return ls_literal("system");
-    role.typed = !is_one_of(role, "system developer user assistant tool observation");
+    role.tainted = !is_one_of(role, "system developer user assistant tool observation");
     return role;
 }
 
@@ -64,7 +64,7 @@ static ls_value read_content(const adapter *self, ls_value content) {
         if (type.kind == LS_STRING && !is_one_of(type, "text"))
             ls_raise(r,
                      "`messages[%zu].content[%zu]` has the type `%.*s`; only `text` is supported",
-                     self->index, i, LS_SHOWN(ls_bytes_of(type)));
+                     self->index, i, LS_EXCERPT(ls_bytes_of(type)));
         if (type.kind != LS_STRING || text.kind != LS_STRING)
             ls_raise(r, "`messages[%zu].content[%zu]` must be an object with `type` and `text`",
                      self->index, i);
@@ -110,9 +110,9 @@ static ls_value read_arguments(const adapter *self, size_t call, ls_value argume
                          : NULL;
     ls_run_keep(r, parsed);
     if (!json_is_object(parsed))
-        ls_raise(r,
-                 "`messages[%zu].tool_calls[%zu].function.arguments` must hold a JSON object%s%.*s",
-                 self->index, call, *problem.text ? ": " : "", LS_SHOWN(ls_span_of(problem.text)));
+        ls_raise(
+            r, "`messages[%zu].tool_calls[%zu].function.arguments` must hold a JSON object%s%.*s",
+            self->index, call, *problem.text ? ": " : "", LS_EXCERPT(ls_span_of(problem.text)));
     return ls_from_json(r, parsed, true);
 }
 
@@ -165,12 +165,12 @@ static ls_value read_message(const adapter *self, json_t *json, ls_value suffix)
     ls_value given = ls_from_json(r, json, true), calls = get_field(r, given, "tool_calls");
     if (ls_is_given(calls))
         read_calls(self, calls);
-    ls_value message = copy_without(r, given, ls_truth(calls) ? "" : "tool_calls");
+    ls_value message = copy_without(r, given, ls_is_truthy(calls) ? "" : "tool_calls");
     ls_value role = read_role(self, get_field(r, message, "role")),
              content = read_content(self, get_field(r, message, "content"));
     if (get_field(r, given, "content").kind == LS_ABSENT && !is_one_of(role, "assistant"))
         ls_raise(r, "`messages[%zu].content` is missing", self->index);
-    if (ls_truth(calls) && !is_one_of(role, "assistant"))
+    if (ls_is_truthy(calls) && !is_one_of(role, "assistant"))
         ls_raise(r, "`messages[%zu].tool_calls` needs the role \"assistant\"", self->index);
     if (suffix.count && content.kind == LS_ABSENT)
         ls_raise(r, "`continue_final_message` needs a string in `messages[%zu].content`",
@@ -178,7 +178,7 @@ static ls_value read_message(const adapter *self, json_t *json, ls_value suffix)
     set_field(r, message, "role", role);
     if (content.kind != LS_ABSENT)
         set_field(r, message, "content", ls_concatenate(r, content, suffix));
-    else if (!ls_truth(calls))
+    else if (!ls_is_truthy(calls))
         set_field(r, message, "content", ls_literal(""));
     shorten_id(self, message, "tool_call_id");
     return alias_reasoning(self, message);
@@ -193,7 +193,7 @@ static void add_message(const adapter *self, ls_value *messages, ls_value messag
         return;
     }
     if (self->profile->needs_text_apart) {
-        if (ls_truth(get_field(r, message, "content")))
+        if (ls_is_truthy(get_field(r, message, "content")))
             ls_add_item(r, messages, copy_without(r, message, "tool_calls"));
         message = copy_without(r, message, "content");
     }
@@ -253,7 +253,7 @@ static void add_calls_singly(const adapter *self, ls_value *messages, ls_value m
             ls_add_item(r, messages, results.items[i]);
 }
 
-ls_value ls_adapt_messages(ls_run *r, const ls_dialect *profile, json_t *messages,
+ls_value ls_adapt_messages(ls_run *r, const ls_template_profile *profile, json_t *messages,
                            ls_value suffix) {
     size_t count = json_array_size(messages);
     if (!count)
@@ -280,7 +280,7 @@ ls_value ls_adapt_messages(ls_run *r, const ls_dialect *profile, json_t *message
     return adapted;
 }
 
-ls_value ls_adapt_tools(ls_run *r, const ls_dialect *profile, json_t *tools) {
+ls_value ls_adapt_tools(ls_run *r, const ls_template_profile *profile, json_t *tools) {
     if (!ls_is_absent(tools) && !json_is_array(tools))
         ls_raise(r, "`tools` must be a list");
     if (!json_array_size(tools))

@@ -3,11 +3,12 @@
 #ifndef LOCKSTEP_TEXT_CHAT_MESSAGES_H
 #define LOCKSTEP_TEXT_CHAT_MESSAGES_H
 
-#include "text/chat/dialect.h"
+#include "text/chat/profile.h"
 
 /* Returns the `messages` variable, with `suffix` appended to the text of the last message. */
-ls_value ls_adapt_messages(ls_run *r, const ls_dialect *profile, json_t *messages, ls_value suffix);
+ls_value ls_adapt_messages(ls_run *r, const ls_template_profile *profile, json_t *messages,
+                           ls_value suffix);
 /* Returns the `tools` variable, which is Jinja's None if no tools are offered. */
-ls_value ls_adapt_tools(ls_run *r, const ls_dialect *profile, json_t *tools);
+ls_value ls_adapt_tools(ls_run *r, const ls_template_profile *profile, json_t *tools);
 
 #endif

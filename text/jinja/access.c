@@ -33,8 +33,8 @@ static ls_value bind_method(ls_run *run, ls_value owner, ls_span name) {
     } else if (owner.kind == LS_RANGE || owner.kind == LS_MACRO) {
         unsupported = "arguments count index name start step stop";
     }
-    if (!method && ls_is_among(name, unsupported))
-        ls_raise(run, "the attribute `%.*s` is not supported", LS_SHOWN(name));
+    if (!method && ls_is_in_word_list(name, unsupported))
+        ls_raise(run, "the attribute `%.*s` is not supported", LS_EXCERPT(name));
     if (!method)
         return ls_absent();
     if (!method->function)

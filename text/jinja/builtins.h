@@ -71,7 +71,7 @@ typedef struct ls_builtin {
 } ls_builtin;
 
 /* Returns whether `word` is in the space-separated list `words`. */
-bool ls_is_among(ls_span word, const char *words);
+bool ls_is_in_word_list(ls_span word, const char *words);
 const ls_builtin *ls_find_builtin(const ls_builtin *table, ls_span name);
 /* Looks up a filter, or a test if `is_test`. For an unknown name, the first returns NULL and the
  * second raises. */

@@ -10,7 +10,7 @@ static ls_span take_word(const char **words) {
     return word;
 }
 
-bool ls_is_among(ls_span word, const char *words) {
+bool ls_is_in_word_list(ls_span word, const char *words) {
     while (*words)
         if (ls_spans_equal(take_word(&words), word))
             return true;
@@ -35,7 +35,7 @@ const ls_builtin *ls_require_filter(ls_run *run, ls_value name, bool is_test) {
     const ls_builtin *found = ls_find_filter(ls_require_string(run, name), is_test);
     if (!found)
         ls_raise(run, "the %s `%.*s` is not supported", is_test ? "test" : "filter",
-                 LS_SHOWN(ls_bytes_of(name)));
+                 LS_EXCERPT(ls_bytes_of(name)));
     return found;
 }
 
@@ -60,7 +60,7 @@ static ls_value invoke_with_parameters(const ls_builtin *builtin, ls_call call) 
                                                        : ls_keyword_argument(&call, name);
         used += matched[count].kind != LS_ABSENT;
         if (matched[count].kind == LS_ABSENT && !optional)
-            ls_raise(call.run, "`%s` needs the argument `%.*s`", builtin->name, LS_SHOWN(name));
+            ls_raise(call.run, "`%s` needs the argument `%.*s`", builtin->name, LS_EXCERPT(name));
     }
     if (used < call.count)
         ls_raise(call.run, "`%s` got an argument that is not supported", builtin->name);

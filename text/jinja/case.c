@@ -68,17 +68,17 @@ static bool has_cased_neighbour(ls_span text, size_t offset, bool before) {
  * string decides whether a sigma is word-final. */
 static void write_lower(ls_run *run, ls_value string, size_t begin, size_t end, int32_t character) {
     ls_span text = ls_bytes_of(string);
-    bool typed = ls_is_tainted_at(string, begin);
+    bool tainted = ls_is_tainted_at(string, begin);
     bool final = character == CAPITAL_SIGMA && has_cased_neighbour(text, begin, true) &&
                  !has_cased_neighbour(text, end, false);
-    ls_write_character(run, final ? FINAL_SIGMA : utf8proc_tolower(character), typed);
+    ls_write_character(run, final ? FINAL_SIGMA : utf8proc_tolower(character), tainted);
     if (character == DOTTED_CAPITAL_I)
-        ls_write_character(run, DOT_ABOVE, typed);
+        ls_write_character(run, DOT_ABOVE, tainted);
 }
 
 /* Writes the upper case of `character`, or its title case if `title`. Some letters, such as ß and
  * the ligatures, become several; case folding, which expands the same letters, supplies them. */
-static void write_upper(ls_run *run, int32_t character, bool title, bool typed) {
+static void write_upper(ls_run *run, int32_t character, bool title, bool tainted) {
     int32_t parts[4];
     utf8proc_ssize_t count =
         is_upper(character) ? 1
@@ -87,7 +87,7 @@ static void write_upper(ls_run *run, int32_t character, bool title, bool typed) 
         character != SHARP_S && (utf8proc_totitle(character) != character || !is_lower(character));
     if (count <= 1 || (title && has_own_title)) {
         ls_write_character(run, title ? utf8proc_totitle(character) : utf8proc_toupper(character),
-                           typed);
+                           tainted);
         return;
     }
     for (int i = 0; i < count; i++) {
@@ -97,13 +97,13 @@ static void write_upper(ls_run *run, int32_t character, bool title, bool typed) 
             part = utf8proc_toupper(part);
         else if (part == IOTA)
             part = IOTA_BELOW;
-        ls_write_character(run, part, typed);
+        ls_write_character(run, part, tainted);
     }
 }
 
 static bool separates_words(int32_t character) {
-    return ls_is_blank(character) || character == '-' || character == '(' || character == '{' ||
-           character == '[' || character == '<';
+    return ls_is_python_space(character) || character == '-' || character == '(' ||
+           character == '{' || character == '[' || character == '<';
 }
 
 ls_value ls_change_case(ls_run *run, ls_value string, ls_case wanted) {

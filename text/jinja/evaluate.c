@@ -47,7 +47,7 @@ static ls_value evaluate_collection(ls_frame *frame, const ls_node *node) {
 
 static void add_keyword_argument(ls_run *run, ls_table *named, ls_value keyword, ls_value value) {
     if (ls_table_get(run, named, ls_require_string(run, keyword)).kind != LS_ABSENT)
-        ls_raise(run, "the argument `%.*s` is given twice", LS_SHOWN(ls_bytes_of(keyword)));
+        ls_raise(run, "the argument `%.*s` is given twice", LS_EXCERPT(ls_bytes_of(keyword)));
     ls_table_set(run, named, keyword, value);
 }
 
@@ -164,15 +164,15 @@ static ls_value evaluate_compound(ls_frame *frame, const ls_node *node) {
     case LS_NODE_TEST:
         return evaluate_call(frame, node, first);
     case LS_NODE_NOT:
-        return ls_boolean(!ls_truth(first));
+        return ls_boolean(!ls_is_truthy(first));
     case LS_NODE_AND:
-        return ls_truth(first) ? ls_evaluate(frame, node->right) : first;
+        return ls_is_truthy(first) ? ls_evaluate(frame, node->right) : first;
     case LS_NODE_OR:
-        return ls_truth(first) ? first : ls_evaluate(frame, node->right);
+        return ls_is_truthy(first) ? first : ls_evaluate(frame, node->right);
     case LS_NODE_COMPARE:
         return ls_boolean(evaluate_comparisons(frame, first, node->comparisons));
     case LS_NODE_CONDITIONAL:
-        if (ls_truth(first))
+        if (ls_is_truthy(first))
             return ls_evaluate(frame, node->then_branch);
         return node->else_branch ? ls_evaluate(frame, node->else_branch)
                                  : ls_undefined(ls_span_of(""));

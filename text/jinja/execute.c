@@ -51,7 +51,7 @@ static ls_flow execute_statement(ls_frame *frame, const ls_node *node) {
         ls_write_value(frame->run, ls_evaluate(frame, node->operand));
         return LS_FLOW_NORMAL;
     case LS_NODE_IF:
-        return execute_statements(frame, ls_truth(ls_evaluate(frame, node->condition))
+        return execute_statements(frame, ls_is_truthy(ls_evaluate(frame, node->condition))
                                              ? node->then_branch
                                              : node->else_branch);
     case LS_NODE_FOR:
@@ -106,7 +106,7 @@ ls_value ls_call_macro(ls_value macro, const ls_call *call) {
     }
     if (used < call->count)
         ls_raise(run, "the macro `%.*s` got an argument that it does not take",
-                 LS_SHOWN(ls_bytes_of(macro.macro->target->value)));
+                 LS_EXCERPT(ls_bytes_of(macro.macro->target->value)));
     execute_statements(frame, scope->prologue);
     for (const ls_node *parameter = scope->parameters; parameter; parameter = parameter->next)
         if (parameter->default_value && frame->slots[parameter->slot].kind == LS_ABSENT)

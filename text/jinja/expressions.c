@@ -33,7 +33,7 @@ void ls_unexpected(const ls_parser *parser, const char *wanted) {
     parser->run->line = parser->current->line;
     if (parser->current->kind == LS_LEXEME_END)
         ls_raise(parser->run, "expected %s, but the template ends", wanted);
-    ls_raise(parser->run, "expected %s, not `%.*s`", wanted, LS_SHOWN(parser->current->spelling));
+    ls_raise(parser->run, "expected %s, not `%.*s`", wanted, LS_EXCERPT(parser->current->spelling));
 }
 
 void ls_expect(ls_parser *parser, const char *spelling) {

@@ -18,8 +18,8 @@ static ls_value input_as_string(const ls_call *call) {
 
 static ls_value with_default(const ls_call *call) {
     ls_value default_value = or_else(call->arguments[0], ls_literal(""));
-    bool replaces_falsy = ls_truth(call->arguments[1]);
-    bool missing = call->self.kind == LS_UNDEFINED || (replaces_falsy && !ls_truth(call->self));
+    bool replaces_falsy = ls_is_truthy(call->arguments[1]);
+    bool missing = call->self.kind == LS_UNDEFINED || (replaces_falsy && !ls_is_truthy(call->self));
     return missing ? default_value : call->self;
 }
 
@@ -76,7 +76,8 @@ static ls_value indent(const ls_call *call) {
     ls_value margin = indentation(run, or_else(call->arguments[0], ls_integer(4)));
     ls_value lines =
         ls_split_lines(run, ls_concatenate(run, input_as_string(call), ls_literal("\n")), false);
-    bool indents_first = ls_truth(call->arguments[1]), indents_blank = ls_truth(call->arguments[2]);
+    bool indents_first = ls_is_truthy(call->arguments[1]),
+         indents_blank = ls_is_truthy(call->arguments[2]);
     size_t position = ls_written(run);
     for (size_t i = 0; i < lines.count; i++) {
         ls_write_text(run, i ? "\n" : "", false);
@@ -92,8 +93,8 @@ static ls_value to_json(const ls_call *call) {
     ls_value ensure_ascii = call->arguments[0], indent_width = call->arguments[1];
     ls_value given_separators = call->arguments[2], sort_keys = call->arguments[3];
     ls_json_style style = ls_default_json_style();
-    style.ascii = ls_truth(ensure_ascii);
-    style.sorted = ls_truth(sort_keys);
+    style.ascii = ls_is_truthy(ensure_ascii);
+    style.sorted = ls_is_truthy(sort_keys);
     if (ls_is_given(indent_width) && call->self.kind != LS_STRING) {
         style.indent = indentation(run, indent_width);
         style.comma = ls_literal(",");
@@ -142,12 +143,12 @@ static ls_value round_number(const ls_call *call) {
     int64_t decimals = ls_require_integer(run, or_else(call->arguments[0], ls_integer(0)));
     ls_span method =
         ls_bytes_of(ls_require_string(run, or_else(call->arguments[1], ls_literal("common"))));
-    if (decimals < 0 || decimals > MAX_DECIMALS || !ls_is_among(method, "common ceil floor"))
+    if (decimals < 0 || decimals > MAX_DECIMALS || !ls_is_in_word_list(method, "common ceil floor"))
         ls_raise(run, "`round` supports 0 to %d decimals, and common, ceil or floor", MAX_DECIMALS);
-    if (!ls_is_among(method, "common")) {
+    if (!ls_is_in_word_list(method, "common")) {
         double scale = pow(10, (double)decimals), scaled = ls_as_double(value) * scale;
         value.kind = LS_FLOAT;
-        double rounded = ls_is_among(method, "ceil") ? ceil(scaled) : floor(scaled);
+        double rounded = ls_is_in_word_list(method, "ceil") ? ceil(scaled) : floor(scaled);
         value.real = rounded / scale + 0.0; /* adding 0.0 turns -0.0 into 0.0 */
     } else if (value.kind == LS_FLOAT) {
         char text[400]; /* printf rounds the exact value, as Python does */

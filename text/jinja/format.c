@@ -45,7 +45,7 @@ static int take_number(ls_value *rest) {
 static void raise_bad_format(ls_run *run, ls_value format) __attribute__((noreturn));
 static void raise_bad_format(ls_run *run, ls_value format) {
     ls_raise(run, "the format `%.*s` is not supported, or does not match its arguments",
-             LS_SHOWN(ls_bytes_of(format)));
+             LS_EXCERPT(ls_bytes_of(format)));
 }
 
 static conversion take_conversion(ls_value *rest) {
@@ -78,7 +78,7 @@ static bool write_converted(ls_run *run, conversion spec, ls_value value) {
                  ls_as_double(value));
     else
         return false;
-    ls_write_text(run, text, value.typed);
+    ls_write_text(run, text, value.tainted);
     return true;
 }
 

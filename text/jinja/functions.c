@@ -54,7 +54,7 @@ static ls_value dict(const ls_call *call) {
 static void check_attribute(ls_run *run, ls_value name) {
     if (name.kind == LS_STRING && name.count && name.text[0] == '_')
         ls_raise(run, "the attribute `%.*s` of a namespace must not begin with an underscore",
-                 LS_SHOWN(ls_bytes_of(name)));
+                 LS_EXCERPT(ls_bytes_of(name)));
 }
 
 static ls_value new_namespace(const ls_call *call) {
@@ -74,7 +74,7 @@ void ls_set_in_namespace(ls_run *run, ls_value owner, ls_value name, ls_value va
 
 static ls_value raise_exception(const ls_call *call) {
     ls_span message = ls_bytes_of(ls_to_string(call->run, call->arguments[0]));
-    ls_raise(call->run, "%.*s", LS_SHOWN(message));
+    ls_raise(call->run, "%.*s", LS_EXCERPT(message));
 }
 
 /* Formats the local time. Conversions in which Python differs from C are rejected: its
@@ -89,7 +89,7 @@ static ls_value strftime_now(const ls_call *call) {
         at += at[1] == '-';
         if (!at[1] || !strchr("aAbBcCdDeFgGhHIjklmMnpPrRsStTuUVwWxXyY%", at[1]))
             ls_raise(run, "a conversion in the date format `%.*s` is not supported",
-                     LS_SHOWN(ls_bytes_of(format)));
+                     LS_EXCERPT(ls_bytes_of(format)));
     }
     struct tm now;
     localtime_r(&(time_t){time(NULL)}, &now);

@@ -38,7 +38,7 @@ static bool matches_at(const lexer_state *lexer, size_t offset, const char *text
 /* Returns the offset of the first character from `offset` on that is not white space. */
 static size_t skip_space(const lexer_state *lexer, size_t offset) {
     for (size_t next = offset;
-         next < lexer->source.bytes && ls_is_blank(ls_next_character(lexer->source, &next));)
+         next < lexer->source.bytes && ls_is_python_space(ls_next_character(lexer->source, &next));)
         offset = next;
     return offset;
 }
@@ -240,7 +240,7 @@ static size_t symbol_bytes(const lexer_state *lexer) {
     int32_t c = ls_next_character(lexer->source, &end);
     if (!c || c >= 0x80 || !strchr("+-*/%~[](){}<>=.:|,", c))
         ls_raise(lexer->run, "unexpected character `%.*s`",
-                 LS_SHOWN(ls_slice(lexer->source, lexer->offset, end)));
+                 LS_EXCERPT(ls_slice(lexer->source, lexer->offset, end)));
     return 1;
 }
 

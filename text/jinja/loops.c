@@ -28,7 +28,7 @@ static bool has_item(ls_run *run, ls_loop *loop, size_t index) {
         ls_value item = ls_item_at(loop->source, loop->tested++);
         ls_assign(loop->frame, loop->filter->parameters, item);
         ls_execute_scope(loop->frame, loop->filter);
-        if (ls_truth(ls_evaluate(loop->frame, loop->filter->expression)))
+        if (ls_is_truthy(ls_evaluate(loop->frame, loop->filter->expression)))
             ls_add_item(run, &loop->passed, item);
     }
     loop->testing = false;

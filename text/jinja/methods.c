@@ -150,8 +150,8 @@ static ls_value split_off_word(ls_run *run, ls_value *rest, int side) {
     ls_span text = ls_bytes_of(*rest);
     size_t bytes = 0;
     for (size_t at = side == LS_LEFT ? 0 : text.bytes; bytes < text.bytes;) {
-        if (ls_is_blank(side == LS_LEFT ? ls_next_character(text, &at)
-                                        : ls_previous_character(text, &at)))
+        if (ls_is_python_space(side == LS_LEFT ? ls_next_character(text, &at)
+                                               : ls_previous_character(text, &at)))
             break;
         bytes = side == LS_LEFT ? at : text.bytes - at;
     }
@@ -200,7 +200,7 @@ static ls_value partition(const ls_call *call) {
 }
 
 static ls_value split_lines(const ls_call *call) {
-    return ls_split_lines(call->run, call->self, ls_truth(call->arguments[0]));
+    return ls_split_lines(call->run, call->self, ls_is_truthy(call->arguments[0]));
 }
 
 static ls_value join(const ls_call *call) {

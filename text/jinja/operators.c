@@ -70,7 +70,7 @@ static double calculate_floats(ls_run *run, ls_operator operation, double a, dou
 static ls_value calculate_numbers(ls_run *run, ls_operator operation, ls_value a, ls_value b) {
     if (!ls_is_number(a) || !ls_is_number(b))
         ls_raise_type_error(run, "a number", ls_is_number(a) ? b : a);
-    if (operation >= LS_DIVIDE && operation <= LS_MODULO && !ls_truth(b))
+    if (operation >= LS_DIVIDE && operation <= LS_MODULO && !ls_is_truthy(b))
         ls_raise(run, "division by zero");
     bool is_integer_result = ls_is_integral(a) && ls_is_integral(b) && operation != LS_DIVIDE &&
                              (operation != LS_POWER || b.integer >= 0);
@@ -78,7 +78,7 @@ static ls_value calculate_numbers(ls_run *run, ls_operator operation, ls_value a
         is_integer_result
             ? ls_integer(calculate_integers(run, operation, a.integer, b.integer))
             : ls_float(calculate_floats(run, operation, ls_as_double(a), ls_as_double(b)));
-    result.typed = a.typed || b.typed;
+    result.tainted = a.tainted || b.tainted;
     return result;
 }
 
@@ -169,7 +169,7 @@ bool ls_apply_comparison(ls_run *run, ls_operator operation, ls_value a, ls_valu
 ls_value ls_truncate(ls_run *run, ls_value number) {
     raise_if_overflowed(run, number.kind == LS_FLOAT && !(fabs(number.real) < 0x1p63));
     ls_value integer = ls_integer(number.kind == LS_FLOAT ? (int64_t)number.real : number.integer);
-    integer.typed = number.typed;
+    integer.tainted = number.tainted;
     return integer;
 }
 
@@ -193,6 +193,6 @@ ls_value ls_parse_number(ls_run *run, ls_value string, ls_kind kind) {
     if (parsed != end || end == digits)
         return ls_absent();
     raise_if_overflowed(run, kind == LS_INTEGER && errno == ERANGE);
-    number.typed = ls_has_taint(string);
+    number.tainted = ls_has_taint(string);
     return number;
 }

@@ -11,7 +11,7 @@ enum { INTEGER_STEPS = 16, FLOAT_STEPS = 256, ESCAPE_STEPS = 8, ESCAPE_BYTES = 1
 
 /* Writes a float as Python's repr does: with the fewest digits that parse back to the same number,
  * and in scientific notation if its exponent is below -4 or above 15. */
-static void write_finite(ls_run *run, double real, bool typed) {
+static void write_finite(ls_run *run, double real, bool tainted) {
     ls_charge_steps(run, FLOAT_STEPS);
     char text[48];
     for (int digits = fabs(real) < DBL_MIN ? 1 : DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
@@ -29,28 +29,28 @@ static void write_finite(ls_run *run, double real, bool typed) {
         memmove(end, exponent, strlen(exponent) + 1);
     else
         snprintf(text, sizeof text, "%.*f", decimals > 1 ? decimals : 1, real);
-    ls_write_text(run, text, typed);
+    ls_write_text(run, text, tainted);
 }
 
 /* Writes none, a boolean or a number, in JSON's or in Python's notation. */
 static void write_scalar(ls_run *run, ls_value value, bool json) {
     if (value.kind == LS_NONE) {
-        ls_write_text(run, json ? "null" : "None", value.typed);
+        ls_write_text(run, json ? "null" : "None", value.tainted);
     } else if (value.kind == LS_BOOLEAN) {
         const char *true_text = json ? "true" : "True", *false_text = json ? "false" : "False";
-        ls_write_text(run, value.integer ? true_text : false_text, value.typed);
+        ls_write_text(run, value.integer ? true_text : false_text, value.tainted);
     } else if (value.kind == LS_INTEGER) {
         ls_charge_steps(run, INTEGER_STEPS);
         char text[24];
         snprintf(text, sizeof text, "%" PRId64, value.integer);
-        ls_write_text(run, text, value.typed);
+        ls_write_text(run, text, value.tainted);
     } else if (isnan(value.real)) {
-        ls_write_text(run, json ? "NaN" : "nan", value.typed);
+        ls_write_text(run, json ? "NaN" : "nan", value.tainted);
     } else if (isinf(value.real)) {
-        ls_write_text(run, value.real < 0 ? "-" : "", value.typed);
-        ls_write_text(run, json ? "Infinity" : "inf", value.typed);
+        ls_write_text(run, value.real < 0 ? "-" : "", value.tainted);
+        ls_write_text(run, json ? "Infinity" : "inf", value.tainted);
     } else {
-        write_finite(run, value.real, value.typed);
+        write_finite(run, value.real, value.tainted);
     }
 }
 
@@ -154,22 +154,22 @@ void ls_write_repr(ls_run *run, ls_value value) {
     } else if (value.kind == LS_STRING) {
         write_quoted(run, value);
     } else if (ls_is_array(value)) {
-        ls_write_text(run, value.kind == LS_LIST ? "[" : "(", value.typed);
+        ls_write_text(run, value.kind == LS_LIST ? "[" : "(", value.tainted);
         for (size_t i = 0; i < value.count; i++) {
-            ls_write_text(run, i ? ", " : "", value.typed);
+            ls_write_text(run, i ? ", " : "", value.tainted);
             ls_write_repr(run, value.items[i]);
         }
         const char *tuple_end = value.count == 1 ? ",)" : ")";
-        ls_write_text(run, value.kind == LS_LIST ? "]" : tuple_end, value.typed);
+        ls_write_text(run, value.kind == LS_LIST ? "]" : tuple_end, value.tainted);
     } else if (value.kind == LS_DICT) {
-        ls_write_text(run, "{", value.typed);
+        ls_write_text(run, "{", value.tainted);
         for (size_t i = 0; i < value.table->count; i++) {
-            ls_write_text(run, i ? ", " : "", value.typed);
+            ls_write_text(run, i ? ", " : "", value.tainted);
             ls_write_repr(run, value.table->keys[i]);
-            ls_write_text(run, ": ", value.typed);
+            ls_write_text(run, ": ", value.tainted);
             ls_write_repr(run, value.table->values[i]);
         }
-        ls_write_text(run, "}", value.typed);
+        ls_write_text(run, "}", value.tainted);
     } else {
         ls_raise_type_error(run, "a printable value", value);
     }
@@ -217,7 +217,7 @@ static void write_json_members(ls_run *run, ls_value value, const ls_json_style 
     ls_value members = ls_items_of(run, value);
     if (object && style->sorted)
         members = ls_sort(run, members, members, false);
-    ls_write_text(run, object ? "{" : "[", value.typed);
+    ls_write_text(run, object ? "{" : "[", value.tainted);
     for (size_t i = 0; i < members.count; i++) {
         if (i)
             ls_write(run, style->comma);
@@ -232,7 +232,7 @@ static void write_json_members(ls_run *run, ls_value value, const ls_json_style 
     }
     if (members.count)
         write_json_newline(run, style, level);
-    ls_write_text(run, object ? "}" : "]", value.typed);
+    ls_write_text(run, object ? "}" : "]", value.tainted);
 }
 
 static void write_json(ls_run *run, ls_value value, const ls_json_style *style, int level) {

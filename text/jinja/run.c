@@ -24,7 +24,7 @@ bool ls_run_try(ls_run *run, void (*work)(ls_run *run, void *context), void *con
 void ls_run_free(ls_run *run) {
     ls_scratch_free(&run->memory);
     json_decref(run->kept);
-    ls_marked_free(&run->written);
+    ls_tainted_text_free(&run->written);
 }
 
 void ls_raise(ls_run *run, const char *format, ...) {

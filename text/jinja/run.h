@@ -9,7 +9,7 @@
 
 #include "base/scratch.h"
 #include "lockstep/error.h"
-#include "text/marked.h"
+#include "text/taint.h"
 
 enum { LS_MAX_TEMPLATE_DEPTH = 1000, LS_BYTES_PER_STEP = 4 };
 
@@ -27,8 +27,8 @@ typedef struct {
     int depth;
     int line; /* the current template line, for error messages; 0 outside the template */
     ls_scratch memory;
-    json_t *kept;      /* an array of the values given to ls_run_keep */
-    ls_marked written; /* the output, followed by any strings that are being built */
+    json_t *kept;            /* an array of the values given to ls_run_keep */
+    ls_tainted_text written; /* the output, followed by any strings that are being built */
     ls_error *error;
     jmp_buf exit;
 } ls_run;
@@ -42,7 +42,7 @@ void ls_run_free(ls_run *run);
 void ls_raise(ls_run *run, const char *format, ...) __attribute__((noreturn, format(printf, 2, 3)));
 
 /* Expands to the two arguments of "%.*s", cutting a long text at a character boundary. */
-#define LS_SHOWN(span) ls_excerpt_bytes(span), (span).text
+#define LS_EXCERPT(span) ls_excerpt_bytes(span), (span).text
 int ls_excerpt_bytes(ls_span text);
 
 /* Returns zeroed memory that lives as long as the run. Raises if the memory limit is exceeded. */

@@ -66,9 +66,9 @@ static void define(name_scope *scope, ls_node *variable, ls_node *initial_value)
 static void resolve_read(name_scope *scope, ls_node *variable) {
     if (look_up(scope, variable))
         return;
-    if (ls_is_among(ls_bytes_of(variable->value),
-                    "varargs kwargs caller self cycler joiner lipsum"))
-        ls_raise(scope->run, "`%.*s` is not supported", LS_SHOWN(ls_bytes_of(variable->value)));
+    if (ls_is_in_word_list(ls_bytes_of(variable->value),
+                           "varargs kwargs caller self cycler joiner lipsum"))
+        ls_raise(scope->run, "`%.*s` is not supported", LS_EXCERPT(ls_bytes_of(variable->value)));
     define(scope, variable, copy_as(scope, variable, LS_NODE_GLOBAL));
 }
 

@@ -122,7 +122,7 @@ static ls_value sum(const ls_call *call) {
 static ls_value min_or_max(const ls_call *call) {
     ls_value items = ls_to_list(call->run, call->self);
     ls_value keys =
-        values_at_path(call->run, items, call->arguments[1], ls_truth(call->arguments[0]));
+        values_at_path(call->run, items, call->arguments[1], ls_is_truthy(call->arguments[0]));
     size_t best = 0;
     for (size_t i = 1; i < items.count; i++)
         if (ls_apply_comparison(call->run, (ls_operator)call->variant, keys.items[i],
@@ -134,7 +134,8 @@ static ls_value min_or_max(const ls_call *call) {
 static ls_value unique(const ls_call *call) {
     ls_run *run = call->run;
     ls_value items = ls_to_list(run, call->self), kept = ls_empty(LS_LIST);
-    ls_value keys = values_at_path(run, items, call->arguments[1], ls_truth(call->arguments[0]));
+    ls_value keys =
+        values_at_path(run, items, call->arguments[1], ls_is_truthy(call->arguments[0]));
     ls_table *seen = ls_dict(run, 0).table;
     for (size_t i = 0; i < items.count; i++) {
         ls_table_set(run, seen, keys.items[i], ls_none());
@@ -186,7 +187,7 @@ static ls_value sort(const ls_call *call) {
     for (int64_t comma = 0; comma >= 0;) {
         comma = paths.kind == LS_STRING ? ls_find_first(run, paths, 0, ls_literal(",")) : -1;
         ls_value path = comma < 0 ? paths : ls_substring(paths, 0, (size_t)comma);
-        ls_value column = values_at_path(run, items, path, ls_truth(call->arguments[1]));
+        ls_value column = values_at_path(run, items, path, ls_is_truthy(call->arguments[1]));
         for (size_t i = 0; i < items.count; i++)
             ls_add_item(run, (ls_value *)&keys.items[i], column.items[i]);
         if (comma >= 0)
@@ -198,11 +199,12 @@ static ls_value sort(const ls_call *call) {
 static ls_value sort_dict(const ls_call *call) {
     ls_run *run = call->run;
     ls_value pairs = pairs_of(run, call->self), by = call->arguments[1];
-    if (by.kind != LS_ABSENT && !ls_is_among(ls_bytes_of(ls_require_string(run, by)), "key value"))
+    if (by.kind != LS_ABSENT &&
+        !ls_is_in_word_list(ls_bytes_of(ls_require_string(run, by)), "key value"))
         ls_raise(run, "`dictsort` sorts by key or by value");
     bool by_value = by.kind != LS_ABSENT && by.text[0] == 'v';
     ls_value column = ls_integer(by_value ? 1 : 0); /* an index into each (key, value) pair */
-    return ls_sort(run, pairs, values_at_path(run, pairs, column, ls_truth(call->arguments[0])),
+    return ls_sort(run, pairs, values_at_path(run, pairs, column, ls_is_truthy(call->arguments[0])),
                    is_reversed(run, call->arguments[2]));
 }
 
@@ -222,7 +224,7 @@ static ls_value pop_first_argument(ls_call *call, const char *description) {
 static ls_value map(const ls_call *call) {
     ls_run *run = call->run;
     ls_value results = ls_empty(LS_LIST);
-    if (!ls_truth(call->self))
+    if (!ls_is_truthy(call->self))
         return ls_iterator(run, results);
     ls_value items = ls_items_of(run, call->self);
     ls_value path = ls_keyword_argument(call, ls_span_of("attribute")),
@@ -245,7 +247,7 @@ static ls_value map(const ls_call *call) {
 static ls_value select_items(const ls_call *call) {
     ls_run *run = call->run;
     ls_value kept = ls_empty(LS_LIST);
-    if (!ls_truth(call->self))
+    if (!ls_is_truthy(call->self))
         return ls_iterator(run, kept);
     ls_value items = ls_items_of(run, call->self);
     ls_call inner = *call;
@@ -257,7 +259,7 @@ static ls_value select_items(const ls_call *call) {
     for (size_t i = 0; i < items.count; i++) {
         ls_charge_steps(run, 1);
         inner.self = value_at_path(run, ls_item_at(items, i), path, ls_none());
-        bool passes = ls_truth(test ? ls_invoke(test, inner) : inner.self);
+        bool passes = ls_is_truthy(test ? ls_invoke(test, inner) : inner.self);
         if (call->variant & REJECTS ? !passes : passes)
             ls_add_item(run, &kept, ls_item_at(items, i));
     }

@@ -156,7 +156,7 @@ static ls_node *parse_tag(ls_parser *parser) {
     ls_span word = parser->current->spelling;
     if (ls_accept(parser, "break") || ls_accept(parser, "continue")) {
         if (!parser->in_loop)
-            ls_raise(parser->run, "`%.*s` is outside a loop", LS_SHOWN(word));
+            ls_raise(parser->run, "`%.*s` is outside a loop", LS_EXCERPT(word));
         return ls_new_node(parser->run, word.text[0] == 'b' ? LS_NODE_BREAK : LS_NODE_CONTINUE,
                            NULL, NULL);
     }
@@ -164,7 +164,7 @@ static ls_node *parse_tag(ls_parser *parser) {
         ls_begins_with(word, ls_span_of("end")))
         return NULL;
     ls_parse_variable(parser); /* raises a better error if this is not a name at all */
-    ls_raise(parser->run, "the tag `%.*s` is not supported", LS_SHOWN(word));
+    ls_raise(parser->run, "the tag `%.*s` is not supported", LS_EXCERPT(word));
 }
 
 /* Returns NULL at the end of the enclosing block or of the template. */

@@ -70,12 +70,12 @@ static void render(ls_run *run, void *context) {
 }
 
 bool ls_template_render(const ls_template *template, ls_bounds bounds, ls_make_variables *variables,
-                        const void *context, ls_marked *output, ls_error *error) {
+                        const void *context, ls_tainted_text *output, ls_error *error) {
     ls_run run = {.bounds = bounds};
     rendering job = {.root = template->root, .variables = variables, .context = context};
     bool ok = ls_run_try(&run, render, &job, error);
     if (ok) { /* swap, so that the run frees the previous output */
-        ls_marked former = *output;
+        ls_tainted_text former = *output;
         *output = run.written;
         run.written = former;
     }

@@ -30,6 +30,6 @@ typedef ls_value ls_make_variables(ls_run *run, const void *context);
 /* Renders the template with the variables that `variables(run, context)` returns. On success,
  * replaces the contents of `output` with valid UTF-8 and its taint flags. */
 bool ls_template_render(const ls_template *template, ls_bounds bounds, ls_make_variables *variables,
-                        const void *context, ls_marked *output, ls_error *error);
+                        const void *context, ls_tainted_text *output, ls_error *error);
 
 #endif

@@ -8,7 +8,7 @@ enum { SPARE_BYTES = 32 };
 ls_store *ls_new_store(ls_run *run, size_t capacity_bytes, bool with_taint) {
     ls_store *store = ls_run_alloc(run, 1, sizeof *store + capacity_bytes * (1 + with_taint));
     store->start = (char *)(store + 1);
-    store->marks = store->start + capacity_bytes;
+    store->taint = store->start + capacity_bytes;
     store->capacity_bytes = capacity_bytes;
     return store;
 }
@@ -21,7 +21,7 @@ bool ls_can_grow_in_place(const ls_store *store, const void *start, size_t bytes
 
 /* Returns the taint flags of a string that has a store. */
 static const char *taint_of(ls_value string) {
-    return string.store->marks + (string.text - string.store->start);
+    return string.store->taint + (string.text - string.store->start);
 }
 
 static void check_length(ls_run *run, size_t bytes) {
@@ -37,26 +37,26 @@ static void copy_with_taint(ls_run *run, ls_value string, char *text, char *tain
     if (string.store)
         memcpy(taint, taint_of(string), string.count);
     else
-        memset(taint, string.typed, string.count);
+        memset(taint, string.tainted, string.count);
 }
 
 void ls_write(ls_run *run, ls_value string) {
-    ls_marked *out = &run->written;
+    ls_tainted_text *out = &run->written;
     check_length(run, out->text.bytes + string.count);
-    copy_with_taint(run, string, ls_room(&out->text, string.count),
-                    ls_room(&out->marks, string.count));
+    copy_with_taint(run, string, ls_buffer_reserve(&out->text, string.count),
+                    ls_buffer_reserve(&out->taint, string.count));
     out->text.bytes += string.count;
-    out->marks.bytes = out->text.bytes;
+    out->taint.bytes = out->text.bytes;
 }
 
-void ls_write_text(ls_run *run, const char *text, bool typed) {
-    ls_write(run, ls_string(ls_span_of(text), typed));
+void ls_write_text(ls_run *run, const char *text, bool tainted) {
+    ls_write(run, ls_string(ls_span_of(text), tainted));
 }
 
-void ls_write_character(ls_run *run, int32_t character, bool typed) {
+void ls_write_character(ls_run *run, int32_t character, bool tainted) {
     char text[4];
     size_t bytes = (size_t)utf8proc_encode_char(character, (uint8_t *)text);
-    ls_write(run, ls_string((ls_span){text, bytes}, typed));
+    ls_write(run, ls_string((ls_span){text, bytes}, tainted));
 }
 
 static ls_value new_string_with_capacity(ls_run *run, size_t bytes) {
@@ -67,7 +67,7 @@ static ls_value new_string_with_capacity(ls_run *run, size_t bytes) {
 /* Appends `more` to a string that ends at its store's used part. The store must have room. */
 static void grow_in_place(ls_run *run, ls_value *string, ls_value more) {
     ls_store *store = string->store;
-    copy_with_taint(run, more, store->start + store->used_bytes, store->marks + store->used_bytes);
+    copy_with_taint(run, more, store->start + store->used_bytes, store->taint + store->used_bytes);
     store->used_bytes += more.count;
     string->count += more.count;
 }
@@ -76,11 +76,11 @@ ls_value ls_take_written(ls_run *run, size_t position) {
     size_t bytes = ls_written(run) - position;
     if (!bytes)
         return ls_literal("");
-    ls_store output = {.start = run->written.text.text, .marks = run->written.marks.text};
+    ls_store output = {.start = run->written.text.text, .taint = run->written.taint.text};
     ls_value tail = {.count = (uint32_t)bytes, .text = output.start + position, .store = &output};
     ls_value string = new_string_with_capacity(run, bytes);
     grow_in_place(run, &string, tail);
-    run->written.text.bytes = run->written.marks.bytes = position;
+    run->written.text.bytes = run->written.taint.bytes = position;
     return string;
 }
 
@@ -110,12 +110,12 @@ ls_value ls_substring(ls_value string, size_t begin, size_t end) {
 }
 
 bool ls_is_tainted_at(ls_value string, size_t offset) {
-    return string.store ? taint_of(string)[offset] : string.typed;
+    return string.store ? taint_of(string)[offset] : string.tainted;
 }
 
 bool ls_has_taint(ls_value value) {
-    return value.kind == LS_STRING && value.store ? ls_any_typed(taint_of(value), value.count)
-                                                  : value.typed;
+    return value.kind == LS_STRING && value.store ? ls_any_tainted(taint_of(value), value.count)
+                                                  : value.tainted;
 }
 
 size_t ls_count_characters(ls_run *run, ls_value string) {
@@ -156,7 +156,7 @@ int64_t ls_find_last(ls_run *run, ls_value string, size_t end, ls_value part) {
     return offset < 0 ? -1 : offset;
 }
 
-bool ls_is_blank(int32_t character) {
+bool ls_is_python_space(int32_t character) {
     if (character < 0x80)
         return (character >= 0x1c && character <= ' ') || (character >= '\t' && character <= '\r');
     return ls_set_has(ls_white_space, character);
@@ -166,7 +166,7 @@ static bool should_strip(ls_run *run, ls_value character, ls_value characters) {
     ls_charge_steps(run, 1);
     if (ls_is_given(characters))
         return ls_find_first(run, characters, 0, character) >= 0;
-    return ls_is_blank(ls_next_character(ls_bytes_of(character), &(size_t){0}));
+    return ls_is_python_space(ls_next_character(ls_bytes_of(character), &(size_t){0}));
 }
 
 ls_value ls_strip(ls_run *run, ls_value string, ls_value characters, int sides) {

@@ -1,5 +1,5 @@
 /* String operations for templates. Each one preserves taint: a byte of a result is tainted if the
- * byte that it came from was (see text/marked.h). */
+ * byte that it came from was (see text/taint.h). */
 #ifndef LOCKSTEP_TEXT_JINJA_TEXT_H
 #define LOCKSTEP_TEXT_JINJA_TEXT_H
 
@@ -21,8 +21,8 @@ static inline size_t ls_written(const ls_run *run) {
     return run->written.text.bytes;
 }
 void ls_write(ls_run *run, ls_value string);
-void ls_write_text(ls_run *run, const char *text, bool typed);
-void ls_write_character(ls_run *run, int32_t character, bool typed);
+void ls_write_text(ls_run *run, const char *text, bool tainted);
+void ls_write_character(ls_run *run, int32_t character, bool tainted);
 /* Removes everything written since `position` from the output, and returns it as a string. */
 ls_value ls_take_written(ls_run *run, size_t position);
 
@@ -44,7 +44,7 @@ int64_t ls_find_first(ls_run *run, ls_value string, size_t from, ls_value part);
 int64_t ls_find_last(ls_run *run, ls_value string, size_t end, ls_value part);
 
 /* Python's str.isspace, which accepts U+001C to U+001F besides Unicode's white space. */
-bool ls_is_blank(int32_t character);
+bool ls_is_python_space(int32_t character);
 enum { LS_LEFT = 1, LS_RIGHT = 2 };
 /* Python's strip, on the `sides` (LS_LEFT, LS_RIGHT or both). Strips white space unless
  * `characters` is given. */

@@ -17,7 +17,7 @@ static const char *const kind_names[] = {
 
 void ls_raise_type_error(ls_run *run, const char *wanted, ls_value value) {
     if (value.kind == LS_UNDEFINED && value.count)
-        ls_raise(run, "`%.*s` is undefined", LS_SHOWN(ls_bytes_of(value)));
+        ls_raise(run, "`%.*s` is undefined", LS_EXCERPT(ls_bytes_of(value)));
     ls_raise(run, "expected %s, not %s", wanted, kind_names[value.kind]);
 }
 
@@ -38,7 +38,7 @@ void ls_require_defined(ls_run *run, ls_value value) {
         ls_raise_type_error(run, "a value", value);
 }
 
-bool ls_truth(ls_value value) {
+bool ls_is_truthy(ls_value value) {
     if (value.kind <= LS_NONE)
         return false;
     if (ls_is_number(value))
@@ -128,38 +128,38 @@ int ls_compare_values(ls_run *run, ls_value a, ls_value b) {
     return order ? order : (a.count > b.count) - (a.count < b.count);
 }
 
-static ls_value string_from_json(ls_run *run, const char *text, size_t bytes, bool typed) {
+static ls_value string_from_json(ls_run *run, const char *text, size_t bytes, bool tainted) {
     if (bytes > run->bounds.text_bytes)
         ls_raise(run, "a string is longer than %s, which is the limit",
                  ls_size(run->bounds.text_bytes).text);
-    return ls_string((ls_span){text, bytes}, typed);
+    return ls_string((ls_span){text, bytes}, tainted);
 }
 
-ls_value ls_from_json(ls_run *run, json_t *json, bool typed) {
+ls_value ls_from_json(ls_run *run, json_t *json, bool tainted) {
     ls_enter_recursion(run);
     ls_value value = ls_none();
     if (json_is_object(json)) {
         value = ls_dict(run, json_object_size(json));
         for (void *at = json_object_iter(json); at; at = json_object_iter_next(json, at)) {
             const char *key = json_object_iter_key(at);
-            ls_table_set(run, value.table, string_from_json(run, key, strlen(key), typed),
-                         ls_from_json(run, json_object_iter_value(at), typed));
+            ls_table_set(run, value.table, string_from_json(run, key, strlen(key), tainted),
+                         ls_from_json(run, json_object_iter_value(at), tainted));
         }
     } else if (json_is_array(json)) {
         size_t count = json_array_size(json);
         ls_value *items = ls_run_alloc(run, count, sizeof *items);
         for (size_t i = 0; i < count; i++)
-            items[i] = ls_from_json(run, json_array_get(json, i), typed);
+            items[i] = ls_from_json(run, json_array_get(json, i), tainted);
         value = (ls_value){.kind = LS_LIST, .count = (uint32_t)count, .items = items};
     } else if (json_is_string(json)) {
-        value = string_from_json(run, json_string_value(json), json_string_length(json), typed);
+        value = string_from_json(run, json_string_value(json), json_string_length(json), tainted);
     } else if (json_is_number(json)) {
         value = json_is_real(json) ? ls_float(json_real_value(json))
                                    : ls_integer(json_integer_value(json));
     } else if (json_is_boolean(json)) {
         value = ls_boolean(json_is_true(json));
     }
-    value.typed = typed;
+    value.tainted = tainted;
     ls_leave_recursion(run);
     return value;
 }

@@ -32,7 +32,7 @@ typedef enum {
  * the used part ends can be appended to in place, so repeated concatenation takes linear time. */
 typedef struct {
     char *start;
-    char *marks; /* for strings: a taint flag for each byte */
+    char *taint; /* for strings: a taint flag for each byte */
     size_t used_bytes, capacity_bytes;
 } ls_store;
 
@@ -41,8 +41,9 @@ typedef struct ls_table ls_table;
 
 struct ls_value {
     uint8_t kind; /* an ls_kind */
-    bool typed; /* it came from the request; a string with a store uses the store's flags instead */
-    bool safe;  /* a string that went through `safe` or `escape` (Python's Markup) */
+    bool tainted; /* it came from the request; a string with a store uses the store's flags instead
+                   */
+    bool safe;    /* a string that went through `safe` or `escape` (Python's Markup) */
     uint32_t count; /* a string's bytes, or a sequence's items */
     union {
         int64_t integer; /* also a boolean, and the start of a range */
@@ -91,9 +92,9 @@ static inline ls_value ls_float(double real) {
 }
 
 /* Makes a string value that points to `text` without copying it. The text must be valid UTF-8. */
-static inline ls_value ls_string(ls_span text, bool typed) {
+static inline ls_value ls_string(ls_span text, bool tainted) {
     return (ls_value){
-        .kind = LS_STRING, .typed = typed, .count = (uint32_t)text.bytes, .text = text.text};
+        .kind = LS_STRING, .tainted = tainted, .count = (uint32_t)text.bytes, .text = text.text};
 }
 
 /* Makes an untainted string value that points to a C string. */
@@ -140,7 +141,7 @@ int64_t ls_require_integer(ls_run *run, ls_value value);
 void ls_require_defined(ls_run *run, ls_value value);
 
 /* Python's bool() and ==. */
-bool ls_truth(ls_value value);
+bool ls_is_truthy(ls_value value);
 bool ls_equal(ls_run *run, ls_value a, ls_value b);
 /* Three-way comparison: returns -1, 0 or 1, or LS_UNORDERED for a NaN. Raises for types that Python
  * cannot order. */
@@ -149,7 +150,7 @@ int ls_compare_values(ls_run *run, ls_value a, ls_value b);
 
 /* Converts JSON to a value. Strings point into `json`, which must outlive the run and is not
  * modified. */
-ls_value ls_from_json(ls_run *run, json_t *json, bool typed);
+ls_value ls_from_json(ls_run *run, json_t *json, bool tainted);
 
 /* list.c */
 

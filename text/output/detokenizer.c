@@ -14,7 +14,7 @@ typedef struct {
     size_t matched_bytes; /* the length of its prefix that the generated text ends with */
 } stop_string;
 
-struct ls_stream {
+struct ls_detokenizer {
     const ls_tokenizer *tokenizer;
     stop_string *stops;
     int stop_count;
@@ -31,9 +31,9 @@ static size_t advance_match(const stop_string *stop, size_t matched_bytes, char 
     return matched_bytes + (stop->text[matched_bytes] == byte);
 }
 
-ls_stream *ls_stream_create(const ls_tokenizer *tokenizer, const char *const *stops,
-                            int stop_count) {
-    ls_stream *detokenizer = ls_alloc(1, sizeof *detokenizer);
+ls_detokenizer *ls_detokenizer_create(const ls_tokenizer *tokenizer, const char *const *stops,
+                                      int stop_count) {
+    ls_detokenizer *detokenizer = ls_alloc(1, sizeof *detokenizer);
     detokenizer->tokenizer = tokenizer;
     detokenizer->stops = ls_alloc((size_t)stop_count, sizeof *detokenizer->stops);
     detokenizer->stop_count = stop_count;
@@ -48,7 +48,7 @@ ls_stream *ls_stream_create(const ls_tokenizer *tokenizer, const char *const *st
     return detokenizer;
 }
 
-void ls_stream_destroy(ls_stream *detokenizer) {
+void ls_detokenizer_destroy(ls_detokenizer *detokenizer) {
     if (!detokenizer)
         return;
     for (int i = 0; i < detokenizer->stop_count; i++) {
@@ -69,20 +69,20 @@ static void drop_front(ls_buffer *buffer, size_t bytes) {
 
 /* Moves the whole characters from `raw` to `text`. At the end of the text, an unfinished character
  * is moved too, as U+FFFD. */
-static void move_whole_characters(ls_stream *detokenizer, bool last) {
+static void move_whole_characters(ls_detokenizer *detokenizer, bool last) {
     ls_span raw = ls_contents(&detokenizer->raw);
     size_t moved_bytes = raw.bytes;
     if (last)
-        ls_append_valid(&detokenizer->text, raw);
+        ls_append_valid_utf8(&detokenizer->text, raw);
     else
-        moved_bytes = ls_append_decided(&detokenizer->text, raw);
+        moved_bytes = ls_append_complete_utf8(&detokenizer->text, raw);
     drop_front(&detokenizer->raw, moved_bytes);
 }
 
 /* Searches the text from `offset` on, and truncates it before the stop string that is completed
  * first, or the longest of several that end at the same byte. The search goes byte by byte, so
  * token boundaries do not affect the result. */
-static void find_stop(ls_stream *detokenizer, size_t offset) {
+static void find_stop(ls_detokenizer *detokenizer, size_t offset) {
     for (; offset < detokenizer->text.bytes; offset++) {
         size_t complete_bytes = 0;
         for (stop_string *stop = detokenizer->stops;
@@ -100,9 +100,9 @@ static void find_stop(ls_stream *detokenizer, size_t offset) {
 }
 
 /* Returns the text that has not been returned yet and can no longer be part of a stop string. */
-static ls_piece next_delta(ls_stream *detokenizer, bool last) {
+static ls_text_delta next_delta(ls_detokenizer *detokenizer, bool last) {
     if (detokenizer->stopped)
-        return (ls_piece){.text = "", .stopped = true};
+        return (ls_text_delta){.text = "", .stopped = true};
     /* Compacting the buffer only when half of it has been returned keeps the total cost linear. */
     if (2 * detokenizer->emitted_bytes >= detokenizer->text.bytes) {
         drop_front(&detokenizer->text, detokenizer->emitted_bytes);
@@ -119,15 +119,15 @@ static ls_piece next_delta(ls_stream *detokenizer, bool last) {
     ls_span delta = ls_slice(ls_contents(&detokenizer->text), detokenizer->emitted_bytes,
                              detokenizer->text.bytes - held_bytes);
     detokenizer->emitted_bytes += delta.bytes;
-    return (ls_piece){delta.text, delta.bytes, detokenizer->stopped};
+    return (ls_text_delta){delta.text, delta.bytes, detokenizer->stopped};
 }
 
-ls_piece ls_stream_push(ls_stream *detokenizer, int32_t token) {
+ls_text_delta ls_detokenizer_push(ls_detokenizer *detokenizer, int32_t token) {
     if (!detokenizer->stopped)
-        ls_tokenizer_decode(detokenizer->tokenizer, token, &detokenizer->raw);
+        ls_tokenizer_decode_generated(detokenizer->tokenizer, token, &detokenizer->raw);
     return next_delta(detokenizer, false);
 }
 
-ls_piece ls_stream_finish(ls_stream *detokenizer) {
+ls_text_delta ls_detokenizer_finish(ls_detokenizer *detokenizer) {
     return next_delta(detokenizer, true);
 }

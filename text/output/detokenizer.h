@@ -6,7 +6,7 @@
 
 #include "text/tokenizer/tokenizer.h"
 
-typedef struct ls_stream ls_stream;
+typedef struct ls_detokenizer ls_detokenizer;
 
 /* The text that one call releases: valid UTF-8, which may hold NUL and is not terminated. It lives
  * until the next call on its detokenizer. */
@@ -14,19 +14,19 @@ typedef struct {
     const char *text;
     size_t bytes;
     bool stopped; /* a stop string came next, so no more text will follow */
-} ls_piece;
+} ls_text_delta;
 
 /* Copies the stop strings, which must be UTF-8 and not empty. The tokenizer must outlive the
  * detokenizer. */
-ls_stream *ls_stream_create(const ls_tokenizer *tokenizer, const char *const *stops,
-                            int stop_count);
-void ls_stream_destroy(ls_stream *detokenizer);
+ls_detokenizer *ls_detokenizer_create(const ls_tokenizer *tokenizer, const char *const *stops,
+                                      int stop_count);
+void ls_detokenizer_destroy(ls_detokenizer *detokenizer);
 
 /* Adds a token, and returns the text that is now final. Special tokens have no text, except for the
  * tags around reasoning and tool calls, and neither have ids that the tokenizer lacks. Bytes that
  * are not UTF-8 become U+FFFD. */
-ls_piece ls_stream_push(ls_stream *detokenizer, int32_t token);
+ls_text_delta ls_detokenizer_push(ls_detokenizer *detokenizer, int32_t token);
 /* Ends the text, and returns what was still held back. */
-ls_piece ls_stream_finish(ls_stream *detokenizer);
+ls_text_delta ls_detokenizer_finish(ls_detokenizer *detokenizer);
 
 #endif

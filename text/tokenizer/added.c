@@ -4,7 +4,7 @@
 #include <utf8proc.h>
 
 #include "base/numbers.h"
-#include "text/marked.h"
+#include "text/taint.h"
 #include "text/tokenizer/recent.h"
 
 void ls_added_insert(ls_added_set *set, ls_added_token token) {
@@ -57,7 +57,7 @@ static const ls_added_token *longest_match(const ls_added_set *set, const ls_add
         if (low == high || low->content.bytes != depth + 1)
             continue;
         bool injected = search->taint && search->controls[low->id] &&
-                        ls_any_typed(search->taint + begin, depth + 1);
+                        ls_any_tainted(search->taint + begin, depth + 1);
         if (!injected)
             longest = low;
     }

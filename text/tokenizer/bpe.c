@@ -206,7 +206,8 @@ static void apply_merges(const ls_bpe *bpe, ls_tokens *tokens, size_t first, ls_
     size_t count = tokens->count - first;
     if (count < 2)
         return;
-    uint64_t *nodes = (uint64_t *)ls_room(scratch, count * (2 * sizeof *nodes + sizeof(symbol)));
+    uint64_t *nodes =
+        (uint64_t *)ls_buffer_reserve(scratch, count * (2 * sizeof *nodes + sizeof(symbol)));
     merge_tree tree = {.ids = tokens->ids + first,
                        .symbols = (symbol *)(nodes + 2 * count),
                        .nodes = nodes,

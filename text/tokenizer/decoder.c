@@ -104,7 +104,7 @@ static bool is_byte_token(ls_span token_string) {
 
 void ls_decode_token_string(const ls_decoder *decoder, ls_span token_string, bool first,
                             ls_buffer *bytes) {
-    if (decoder->byte_level && ls_unspell_bytes(token_string, bytes))
+    if (decoder->byte_level && ls_byte_level_decode(token_string, bytes))
         return;
     if (decoder->byte_fallback && is_byte_token(token_string)) {
         char digits[] = {token_string.text[3], token_string.text[4], '\0'};

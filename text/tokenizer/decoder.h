@@ -29,8 +29,8 @@ void ls_decode_token_string(const ls_decoder *decoder, ls_span token_string, boo
 /* Removes from a whole decoded text the prefix that encoding added, usually one space. */
 ls_span ls_decoder_strip(const ls_decoder *decoder, ls_span text);
 
-/* Appends a generated token's bytes. Like ls_tokenizer_spell, but special tokens give none, except
- * for the reasoning and tool-call tags. */
-void ls_tokenizer_decode(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes);
+/* Appends a generated token's bytes. Like ls_tokenizer_token_bytes, but special tokens give none,
+ * except for the reasoning and tool-call tags. */
+void ls_tokenizer_decode_generated(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes);
 
 #endif

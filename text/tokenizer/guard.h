@@ -1,9 +1,9 @@
-/* Encoding that guards against control-token injection: text from the request (see text/marked.h)
+/* Encoding that guards against control-token injection: text from the request (see text/taint.h)
  * cannot become a control token such as <|im_end|>. */
 #ifndef LOCKSTEP_TEXT_TOKENIZER_GUARD_H
 #define LOCKSTEP_TEXT_TOKENIZER_GUARD_H
 
-#include "text/marked.h"
+#include "text/taint.h"
 #include "text/tokenizer/tokenizer.h"
 
 /* Returns an array with a flag for each token id that says whether it is a control token. Control
@@ -11,9 +11,9 @@
  * which is the text that the chat template can write. Free the result. */
 bool *ls_tokenizer_find_controls(const ls_tokenizer *tokenizer, ls_span markup);
 
-/* Like ls_tokenizer_encode_bare, but a control token is produced only from bytes that are all
+/* Like ls_tokenizer_encode_no_special, but a control token is produced only from bytes that are all
  * untainted. Elsewhere its text is encoded as ordinary text. */
-bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_marked *text,
+bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_tainted_text *text,
                                  const bool *controls, ls_tokens *tokens, ls_error *error);
 
 #endif

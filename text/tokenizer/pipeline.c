@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "text/marked.h"
+#include "text/taint.h"
 #include "text/tokenizer/normal_form.h"
 #include "text/tokenizer/tokens.h"
 #include "text/unicode.h"
@@ -17,10 +17,10 @@ typedef struct {
     const ls_pipeline *pipeline;
     ls_matcher *matcher;
     size_t max_piece_bytes;
-    ls_marked rewritten[LS_MAX_STEPS]; /* each step's latest result */
-    ls_buffer scratch;                 /* for BPE */
-    const bool *controls;              /* by token id, or NULL if control tokens are not guarded */
-    int last_added_step; /* the last step that matches added tokens; later ones ignore taint */
+    ls_tainted_text rewritten[LS_MAX_STEPS]; /* each step's latest result */
+    ls_buffer scratch;                       /* for BPE */
+    const bool *controls; /* by token id, or NULL if control tokens are not guarded */
+    int last_added_step;  /* the last step that matches added tokens; later ones ignore taint */
     ls_tokens *tokens;
     ls_error *error;
 } encoder_state;
@@ -43,7 +43,7 @@ static encoder_state begin_encoding(const ls_pipeline *pipeline, size_t text_byt
 static void end_encoding(encoder_state *encoder) {
     ls_matcher_destroy(encoder->matcher);
     for (int i = 0; i < encoder->pipeline->step_count; i++)
-        ls_marked_free(&encoder->rewritten[i]);
+        ls_tainted_text_free(&encoder->rewritten[i]);
     free(encoder->scratch.text);
 }
 
@@ -53,23 +53,23 @@ static piece part_of(piece whole, size_t begin, size_t end) {
                    .taint = whole.taint ? whole.taint + begin : NULL};
 }
 
-static void append_piece(ls_marked *result, piece input) {
+static void append_piece(ls_tainted_text *result, piece input) {
     ls_append(&result->text, input.span);
     if (input.taint)
-        ls_append(&result->marks, (ls_span){input.taint, input.span.bytes});
+        ls_append(&result->taint, (ls_span){input.taint, input.span.bytes});
 }
 
 /* Appends the step's own text (a replacement or a prefix) to the rewritten form of `input`. That
  * text is untainted: the normalized form of a control token can be "▁</s>", and it must still match
  * when its "▁" replaces a message's trailing space. */
-static void append_step_text(ls_marked *result, const ls_pipeline_step *step, piece input) {
+static void append_step_text(ls_tainted_text *result, const ls_pipeline_step *step, piece input) {
     ls_append(&result->text, ls_contents(&step->text));
     if (input.taint)
-        ls_append_marks(&result->marks, false, step->text.bytes);
+        ls_append_taint(&result->taint, false, step->text.bytes);
 }
 
 static bool replace_matches(encoder_state *encoder, const ls_pipeline_step *step, piece input,
-                            ls_marked *result) {
+                            ls_tainted_text *result) {
     for (ls_match match = {0};
          match.end < input.span.bytes && result->text.bytes <= encoder->max_piece_bytes;) {
         size_t from = match.end;
@@ -85,7 +85,7 @@ static bool replace_matches(encoder_state *encoder, const ls_pipeline_step *step
 
 /* Appends the NFC form of the piece, with its taint. Bytes that are unchanged at either end keep
  * their flags. The changed middle is tainted if any of its source bytes was. */
-static void compose_segment(piece input, ls_marked *result) {
+static void compose_segment(piece input, ls_tainted_text *result) {
     size_t start = result->text.bytes, head = 0, tail = 0;
     ls_append_nfc(input.span, &result->text);
     ls_span old = input.span, new = ls_slice(ls_contents(&result->text), start, result->text.bytes);
@@ -95,15 +95,15 @@ static void compose_segment(piece input, ls_marked *result) {
     while (head + tail < shorter &&
            old.text[old.bytes - 1 - tail] == new.text[new.bytes - 1 - tail])
         tail++;
-    ls_append(&result->marks, (ls_span){input.taint, head});
-    ls_append_marks(&result->marks, ls_any_typed(input.taint + head, old.bytes - head - tail),
+    ls_append(&result->taint, (ls_span){input.taint, head});
+    ls_append_taint(&result->taint, ls_any_tainted(input.taint + head, old.bytes - head - tail),
                     new.bytes - head - tail);
-    ls_append(&result->marks, (ls_span){input.taint + old.bytes - tail, tail});
+    ls_append(&result->taint, (ls_span){input.taint + old.bytes - tail, tail});
 }
 
 /* Normalizes in short segments, so that taint spreads as little as possible. Cutting before an
  * ASCII character is safe, because it never combines with what precedes it. */
-static void compose_with_taint(piece input, ls_marked *result) {
+static void compose_with_taint(piece input, ls_tainted_text *result) {
     for (size_t begin = 0, end = 0; begin < input.span.bytes; begin = end) {
         while (end < input.span.bytes && !(input.span.text[end] & 0x80))
             end++;
@@ -124,8 +124,8 @@ static bool wants_prefix(const ls_pipeline_step *step, piece input) {
 /* Applies step `index`, which must not be one that splits, and points *input at the result. */
 static bool apply_rewrite_step(encoder_state *encoder, int index, piece *input) {
     const ls_pipeline_step *step = &encoder->pipeline->steps[index];
-    ls_marked *result = &encoder->rewritten[index];
-    result->text.bytes = result->marks.bytes = 0;
+    ls_tainted_text *result = &encoder->rewritten[index];
+    result->text.bytes = result->taint.bytes = 0;
     if (index > encoder->last_added_step)
         input->taint = NULL;
     switch (step->kind) {
@@ -146,10 +146,10 @@ static bool apply_rewrite_step(encoder_state *encoder, int index, piece *input) 
         append_piece(result, *input);
         break;
     default: /* LS_STEP_BYTE_LEVEL */
-        ls_spell_bytes(input->span, &result->text);
+        ls_byte_level_encode(input->span, &result->text);
     }
     input->span = ls_contents(&result->text);
-    input->taint = input->taint ? result->marks.text : NULL;
+    input->taint = input->taint ? result->taint.text : NULL;
     return result->text.bytes <= encoder->max_piece_bytes ||
            ls_fail(encoder->error,
                    "the tokenizer's rewriting steps make the text over %d times as long",

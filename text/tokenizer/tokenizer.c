@@ -68,21 +68,21 @@ static bool encode(const ls_tokenizer *tokenizer, ls_span text, const char *tain
     return false;
 }
 
-bool ls_tokenizer_encode_bare(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
-                              ls_tokens *tokens, ls_error *error) {
+bool ls_tokenizer_encode_no_special(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
+                                    ls_tokens *tokens, ls_error *error) {
     return encode(tokenizer, (ls_span){text, bytes}, NULL, NULL, tokens, error);
 }
 
-bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_marked *text,
+bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_tainted_text *text,
                                  const bool *controls, ls_tokens *tokens, ls_error *error) {
-    return encode(tokenizer, ls_contents(&text->text), text->marks.text, controls, tokens, error);
+    return encode(tokenizer, ls_contents(&text->text), text->taint.text, controls, tokens, error);
 }
 
 bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
                          ls_tokens *tokens, ls_error *error) {
     size_t first = tokens->count;
     push_all(tokens, &tokenizer->pipeline.before);
-    if (!ls_tokenizer_encode_bare(tokenizer, text, bytes, tokens, error)) {
+    if (!ls_tokenizer_encode_no_special(tokenizer, text, bytes, tokens, error)) {
         tokens->count = first;
         return false;
     }
@@ -123,7 +123,7 @@ static bool has_id(const ls_vocabulary *vocabulary, int32_t id) {
     return id >= 0 && (size_t)id < vocabulary->id_count && vocabulary->entries[id].defined;
 }
 
-void ls_tokenizer_spell(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
+void ls_tokenizer_token_bytes(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
     if (has_id(&tokenizer->vocabulary, id))
         ls_decode_token_string(&tokenizer->decoder, ls_token_string(&tokenizer->vocabulary, id),
                                false, bytes);
@@ -139,11 +139,11 @@ static bool is_reasoning_or_tool_tag(ls_span token_string) {
     return false;
 }
 
-void ls_tokenizer_decode(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
+void ls_tokenizer_decode_generated(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
     const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
     if (has_id(vocabulary, id) && (!vocabulary->entries[id].special ||
                                    is_reasoning_or_tool_tag(ls_token_string(vocabulary, id))))
-        ls_tokenizer_spell(tokenizer, id, bytes);
+        ls_tokenizer_token_bytes(tokenizer, id, bytes);
 }
 
 bool ls_tokenizer_detokenize(const ls_tokenizer *tokenizer, const int32_t *ids, size_t count,
@@ -156,7 +156,7 @@ bool ls_tokenizer_detokenize(const ls_tokenizer *tokenizer, const int32_t *ids, 
     for (size_t i = 0; i < count; i++)
         ls_decode_token_string(&tokenizer->decoder, ls_token_string(vocabulary, ids[i]), i == 0,
                                &raw);
-    ls_append_valid(text, ls_decoder_strip(&tokenizer->decoder, ls_contents(&raw)));
+    ls_append_valid_utf8(text, ls_decoder_strip(&tokenizer->decoder, ls_contents(&raw)));
     free(raw.text);
     return true;
 }

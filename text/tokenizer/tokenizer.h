@@ -9,13 +9,9 @@
 /* Loads a tokenizer.json. If the file uses an unsupported component, the error names it. */
 ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error);
 
-/* Like ls_tokenizer_encode, but adds no special tokens such as BOS. */
-bool ls_tokenizer_encode_bare(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
-                              ls_tokens *tokens, ls_error *error);
-
 /* Appends the bytes that a token, even a special one, decodes to in the middle of a text. They may
  * be an incomplete UTF-8 character. An unknown id appends nothing. */
-void ls_tokenizer_spell(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes);
+void ls_tokenizer_token_bytes(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes);
 /* Decodes a whole text, special tokens included, and appends it as valid UTF-8. Fails on an unknown
  * id. */
 bool ls_tokenizer_detokenize(const ls_tokenizer *tokenizer, const int32_t *ids, size_t count,

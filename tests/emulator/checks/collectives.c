@@ -149,17 +149,16 @@ static void windows_need_a_safe_version_and_success_on_every_rank(void) {
         {"23007", "unsupported", false},
     };
     for (int i = 0; i < LS_COUNT(last_rank); i++) {
-        ls_set_variable("EMULATED_NCCL_VERSION",
-                        rank == ranks - 1 ? last_rank[i].version : "23007");
-        ls_set_variable("EMULATED_WINDOWS", rank == ranks - 1 ? last_rank[i].failure : "");
+        ls_setenv("EMULATED_NCCL_VERSION", rank == ranks - 1 ? last_rank[i].version : "23007");
+        ls_setenv("EMULATED_WINDOWS", rank == ranks - 1 ? last_rank[i].failure : "");
         CHECK(sums_lie_in_a_window() == last_rank[i].has_window, "%s %s", last_rank[i].version,
               last_rank[i].failure);
     }
-    ls_set_variable("EMULATED_WINDOWS", "");
+    ls_setenv("EMULATED_WINDOWS", "");
 }
 
 static void windows_keep_the_rules_of_registration(void) {
-    ls_set_variable("EMULATED_NCCL_VERSION", "23007");
+    ls_setenv("EMULATED_NCCL_VERSION", "23007");
     collectives_match_their_reference();
 
     connect(false);
@@ -180,11 +179,11 @@ static void windows_keep_the_rules_of_registration(void) {
 }
 
 static void calls_that_would_not_block_are_refused(void) {
-    ls_set_variable("NCCL_COMM_BLOCKING", rank == 1 ? "0" : "1");
+    ls_setenv("NCCL_COMM_BLOCKING", rank == 1 ? "0" : "1");
     CHECK(!ls_nccl_open(group, gpu.device, false, &error) &&
               strstr(error.message, "unset NCCL_COMM_BLOCKING"),
           "%s", error.message);
-    ls_set_variable("NCCL_COMM_BLOCKING", "1");
+    ls_setenv("NCCL_COMM_BLOCKING", "1");
 }
 
 static void one_gpu_serves_two_ranks_only_if_shared(void) {

@@ -1,14 +1,13 @@
 /* Collects what the engine has produced for a request so far, like vLLM's RequestOutput. The answer
  * lines of `generate`, HTTP responses and streamed chunks are all built from it, so they cannot
  * disagree. */
-#ifndef LOCKSTEP_LAUNCH_API_OUTCOME_H
-#define LOCKSTEP_LAUNCH_API_OUTCOME_H
+#ifndef LOCKSTEP_LAUNCH_API_REQUEST_OUTPUT_H
+#define LOCKSTEP_LAUNCH_API_REQUEST_OUTPUT_H
 
 #include "launch/api/request.h"
-#include "text/tokenizer/tokenizer.h"
 
 /* The error message for an LS_BROKEN event. */
-#define BROKEN_MESSAGE "the model's logits are not finite; are its weights damaged?"
+#define NON_FINITE_LOGITS_MESSAGE "the model's logits are not finite; are its weights damaged?"
 
 /* Tokens with their logprobs, each followed by the top logprobs at its position. */
 typedef struct {
@@ -70,6 +69,6 @@ json_t *completion_text(const ls_buffer *echo, const choice_output *choice);
 /* Returns an id such as "cmpl-" and 16 hexadecimal digits. It is unique, but not secret. */
 json_t *unique_id(const char *prefix);
 /* Returns the text as a JSON string, in which bytes that are not UTF-8 have become U+FFFD. */
-json_t *string_of(ls_span text);
+json_t *to_json_string(ls_span text);
 
 #endif

@@ -1,4 +1,4 @@
-#include "text/chat/dialect.h"
+#include "text/chat/profile.h"
 
 static const ls_bounds probe_bounds = {
     .steps = 1 << 20, .memory_bytes = 16 << 20, .text_bytes = 1 << 20};
@@ -16,15 +16,15 @@ static bool contains(ls_span text, ls_span part) {
     return memmem(text.text, text.bytes, part.text, part.bytes);
 }
 
-static bool prompt_contains(const ls_marked *prompt, const char *part) {
+static bool prompt_contains(const ls_tainted_text *prompt, const char *part) {
     return contains(ls_contents(&prompt->text), ls_span_of(part));
 }
 
 /* Renders the messages and tools, and releases them. The prompt is empty if the template fails. */
-static ls_marked render(const ls_dialect *profile, json_t *messages, json_t *tools) {
+static ls_tainted_text render(const ls_template_profile *profile, json_t *messages, json_t *tools) {
     ls_conversation conversation = {
         .messages = messages, .tools = tools, .add_generation_prompt = true};
-    ls_marked prompt = {0};
+    ls_tainted_text prompt = {0};
     ls_render_conversation(profile, &conversation, probe_bounds, &prompt, &(ls_error){0});
     json_decref(messages);
     json_decref(tools);
@@ -53,7 +53,7 @@ static json_t *make_tools(const char *description) {
     return json_pack("[{s:s, s:o}]", "type", "function", "function", function);
 }
 
-static ls_marked render_probe(const ls_dialect *profile, probe variant) {
+static ls_tainted_text render_probe(const ls_template_profile *profile, probe variant) {
     json_t *assistant = make_message("assistant", variant.with_text ? "wait" : NULL);
     json_t *calls = json_array();
     json_object_set_new(assistant, "tool_calls", calls);
@@ -67,29 +67,29 @@ static ls_marked render_probe(const ls_dialect *profile, probe variant) {
 
 /* Tells whether the probe's prompt shows the arguments of every call, and shows them neither
  * JSON-encoded twice nor printed as a Python dictionary. */
-static bool renders_correctly(const ls_dialect *profile, probe variant) {
-    ls_marked prompt = render_probe(profile, variant);
+static bool renders_correctly(const ls_template_profile *profile, probe variant) {
+    ls_tainted_text prompt = render_probe(profile, variant);
     bool ok = prompt_contains(&prompt, "Aalborg") &&
               (!variant.two_calls || prompt_contains(&prompt, "Zwolle")) &&
               !prompt_contains(&prompt, "\\\"Aalborg") &&
               !prompt_contains(&prompt, "{'place': 'Aalborg'}");
-    ls_marked_free(&prompt);
+    ls_tainted_text_free(&prompt);
     return ok;
 }
 
 /* Tells whether the basic probe gives the same prompt with both profiles. */
-static bool render_alike(const ls_dialect *a, const ls_dialect *b) {
-    ls_marked first = render_probe(a, (probe){0}), second = render_probe(b, (probe){0});
+static bool render_alike(const ls_template_profile *a, const ls_template_profile *b) {
+    ls_tainted_text first = render_probe(a, (probe){0}), second = render_probe(b, (probe){0});
     bool alike = ls_spans_equal(ls_contents(&first.text), ls_contents(&second.text));
-    ls_marked_free(&first);
-    ls_marked_free(&second);
+    ls_tainted_text_free(&first);
+    ls_tainted_text_free(&second);
     return alike;
 }
 
 /* Tries each form of arguments and of missing content, and keeps the first pair with which the
  * basic probe renders correctly. Returns false, with the profile unchanged, if none does. */
-static bool probe_basic_call(ls_dialect *profile) {
-    ls_dialect candidate = *profile;
+static bool probe_basic_call(ls_template_profile *profile) {
+    ls_template_profile candidate = *profile;
     for (candidate.arguments = LS_ARGUMENTS_AS_OBJECT; candidate.arguments <= LS_ARGUMENTS_AS_TEXT;
          candidate.arguments++) {
         for (candidate.missing_content = LS_CONTENT_LEFT_OUT;
@@ -109,19 +109,19 @@ static bool probe_basic_call(ls_dialect *profile) {
 }
 
 /* Turns on `setting`, a flag of the profile, if the probe fails without it and passes with it. */
-static void enable_if_needed(ls_dialect *profile, bool *setting, probe variant) {
+static void enable_if_needed(ls_template_profile *profile, bool *setting, probe variant) {
     if (renders_correctly(profile, variant))
         return;
     *setting = true;
     *setting = renders_correctly(profile, variant);
 }
 
-static void append_and_free(ls_buffer *markup, ls_marked prompt) {
+static void append_and_free(ls_buffer *markup, ls_tainted_text prompt) {
     ls_append(markup, ls_contents(&prompt.text));
-    ls_marked_free(&prompt);
+    ls_tainted_text_free(&prompt);
 }
 
-void ls_learn_dialect(ls_dialect *profile, ls_buffer *markup) {
+void ls_probe_template(ls_template_profile *profile, ls_buffer *markup) {
     /* Literals have a NUL on both sides, so this matches only the whole string "developer". */
     static const char developer[] = "\0developer";
     profile->lacks_developer_role =

@@ -1,14 +1,14 @@
 /* The test harness that all the checks share: the device under test, arrays that last for one case,
  * error bounds and assertions. Device memory is accessed only through the table of kernels. */
-#ifndef LOCKSTEP_KERNELS_SELFTEST_RIG_H
-#define LOCKSTEP_KERNELS_SELFTEST_RIG_H
+#ifndef LOCKSTEP_KERNELS_SELFTEST_HARNESS_H
+#define LOCKSTEP_KERNELS_SELFTEST_HARNESS_H
 
 #include "kernels/selftest/random.h"
 #include "kernels/selftest/selftest.h"
 
 /* These two are copied from the ls_selftest by ls_selftest_begin. */
 extern ls_device *device;
-extern bool frugal;
+extern bool skip_huge_cases;
 
 /* Calls an entry of ls_kernels on the device under test. */
 #define RUN(operation, ...) device->kernels->operation(device, __VA_ARGS__)
@@ -27,7 +27,7 @@ size_t checked_workspace_bytes(const ls_limits *limits);
 void use_limits(ls_limits limits);
 
 /* Waits for the device, and fails the case if it has an error to report. */
-void finish(void);
+void wait_for_device(void);
 
 /* `begin_recording` starts recording a graph, or returns false if the back end has no graphs.
  * `end_recording` fails the case if the graph cannot be built. */

@@ -1,7 +1,7 @@
 /* Chat templates disagree on the shape of a conversation with tool calls. A template's profile is
  * the parsed template together with the shape that it needs, which is found by probing it. */
-#ifndef LOCKSTEP_TEXT_CHAT_DIALECT_H
-#define LOCKSTEP_TEXT_CHAT_DIALECT_H
+#ifndef LOCKSTEP_TEXT_CHAT_PROFILE_H
+#define LOCKSTEP_TEXT_CHAT_PROFILE_H
 
 #include "text/chat/chat.h"
 #include "text/jinja/template.h"
@@ -29,15 +29,15 @@ typedef struct {
     bool needs_text_apart;        /* a message may have text or calls, but not both */
     bool needs_single_calls;      /* a message may have one call, and its result must come next */
     bool needs_tool_descriptions; /* every tool must have a description, even an empty one */
-} ls_dialect;
+} ls_template_profile;
 
 /* Fills in the profile's settings by rendering small probe conversations. Appends some of the
  * renderings to `markup`, because they show tags that the template builds from several pieces. */
-void ls_learn_dialect(ls_dialect *profile, ls_buffer *markup);
+void ls_probe_template(ls_template_profile *profile, ls_buffer *markup);
 
 /* Validates and renders the conversation, and replaces the contents of `prompt` with the result.
  * It is defined in conversation.c. */
-bool ls_render_conversation(const ls_dialect *profile, const ls_conversation *conversation,
-                            ls_bounds bounds, ls_marked *prompt, ls_error *error);
+bool ls_render_conversation(const ls_template_profile *profile, const ls_conversation *conversation,
+                            ls_bounds bounds, ls_tainted_text *prompt, ls_error *error);
 
 #endif

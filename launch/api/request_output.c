@@ -1,4 +1,4 @@
-#include "launch/api/outcome.h"
+#include "launch/api/request_output.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -8,9 +8,9 @@
 #include "base/numbers.h"
 #include "text/unicode.h"
 
-json_t *string_of(ls_span text) {
+json_t *to_json_string(ls_span text) {
     ls_buffer valid = {0};
-    ls_append_valid(&valid, text);
+    ls_append_valid_utf8(&valid, text);
     json_t *string = json_stringn_nocheck(ls_contents(&valid).text, valid.bytes);
     free(valid.text);
     return string;
@@ -33,8 +33,8 @@ static void on_reply_part(void *context, const ls_reply_part *part) {
         ls_append(&choice->reasoning, text);
     } else if (choice->call_count < choice->max_calls) {
         ls_span name = {part->name, part->name_bytes};
-        json_t *function =
-            json_pack("{s:o, s:o}", "name", string_of(name), "arguments", string_of(text));
+        json_t *function = json_pack("{s:o, s:o}", "name", to_json_string(name), "arguments",
+                                     to_json_string(text));
         json_t *call = json_pack("{s:o, s:s, s:o}", "id", unique_id("call_"), "type", "function",
                                  "function", function);
         json_array_append_new(choice->calls, call);

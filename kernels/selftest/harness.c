@@ -1,4 +1,4 @@
-#include "kernels/selftest/rig.h"
+#include "kernels/selftest/harness.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 #include "base/host.h"
 
 ls_device *device;
-bool frugal;
+bool skip_huge_cases;
 static ls_selftest selftest;
 
 typedef enum { ON_HOST, IN_STAGING, ON_DEVICE } location;
@@ -47,7 +47,7 @@ static allocation allocate(location where, size_t bytes) {
     if (!memory) {
         ls_error_set(&error, "the self-test cannot allocate memory for the case \"%s\": %s",
                      current.name, error.message);
-        selftest.give_up(selftest.context, &error);
+        selftest.on_out_of_memory(selftest.context, &error);
         abort();
     }
     return (allocation){where, memory, bytes};
@@ -89,7 +89,7 @@ void end_case(void) {
         expect(is_poison(downloaded(end - spare, spare, 1), spare, 1),
                "an operation wrote past the end of the workspace");
     }
-    finish();
+    wait_for_device();
     while (current.count > 0)
         release(current.allocations[--current.count]);
     if (current.failures == 0) {
@@ -121,7 +121,7 @@ static void *poison(void *memory, size_t bytes) {
     memset(piece.memory, POISON, piece.bytes);
     for (size_t done = 0; done < bytes; done += PIECE_BYTES)
         RUN(upload, (char *)memory + done, piece.memory, LS_MIN(bytes - done, PIECE_BYTES));
-    finish();
+    wait_for_device();
     release(piece);
     return memory;
 }
@@ -135,7 +135,7 @@ static void release_workspace(void) {
 void ls_selftest_begin(const ls_selftest *options) {
     selftest = *options;
     device = selftest.device;
-    frugal = selftest.frugal;
+    skip_huge_cases = selftest.skip_huge_cases;
 }
 
 void ls_selftest_end(void) {
@@ -163,7 +163,7 @@ void use_limits(ls_limits limits) {
     RUN(use_workspace, poisoned_workspace(checked_workspace_bytes(&limits)), &limits);
 }
 
-void finish(void) {
+void wait_for_device(void) {
     ls_error error = {""};
     RUN(signal, 0);
     bool done = RUN(wait, 0, &error);
@@ -203,7 +203,7 @@ void overwrite(void *memory, const void *host, size_t count, size_t size) {
     allocation staging = allocate(IN_STAGING, count * size);
     memcpy(staging.memory, host, count * size);
     RUN(upload, memory, staging.memory, count * size);
-    finish();
+    wait_for_device();
     release(staging);
 }
 
@@ -220,7 +220,7 @@ void *uploaded_if_any(const void *host, size_t count, size_t size) {
 void *downloaded(const void *memory, size_t count, size_t size) {
     allocation staging = allocate(IN_STAGING, count * size);
     RUN(download, staging.memory, memory, count * size);
-    finish();
+    wait_for_device();
     void *host = memcpy(host_array(count, size), staging.memory, count * size);
     release(staging);
     return host;

@@ -1,2 +1,0 @@
-/* The hub's interface is public. */
-#include "lockstep/hub.h"
