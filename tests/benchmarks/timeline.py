@@ -23,7 +23,7 @@ from tests.support.program import BUILD
 IDLE_NS = 100_000  # a longer gap before a kernel is the host's time, not the kernel's
 LEAST_SHARE = 0.003  # of a step; smaller lines are left out
 # Kernels that `bench` runs for its own measurements.
-BANDWIDTH_KERNEL, CLOCK_KERNEL = "stream_memory", "read_clock"
+BANDWIDTH_KERNEL, CLOCK_KERNEL = "read_all_memory", "read_clock"
 LEGEND = """\
   share:   of a step's time
   calls:   in one step
