@@ -1,3 +1,6 @@
+/* Fits each layer of the converted model (with merged KV heads) to the original one, on calibration
+ * tokens. The tokens form windows, each of which is a separate sequence. `runner` runs one layer at
+ * a time on the CPU. */
 #include "engine/convert/aligned.h"
 
 #include <math.h>
@@ -31,8 +34,9 @@ const char *ls_why_not_alignable(const ls_config *config) {
 static bool check_memory(const ls_aligner *self, size_t tokens, ls_error *error) {
     const ls_config *config = self->config;
     size_t width = LS_MAX(config->head_widths[LS_FULL_CLASS], config->head_widths[LS_WINDOW_CLASS]);
-    size_t wide = LS_MAX((size_t)config->hidden, config->query_heads * width);
-    size_t bytes = (tokens + wide) * (8 * wide + 6 * width * config->kv_heads) * sizeof(float);
+    size_t widest_row = LS_MAX((size_t)config->hidden, config->query_heads * width);
+    size_t bytes =
+        (tokens + widest_row) * (8 * widest_row + 6 * width * config->kv_heads) * sizeof(float);
     size_t available_bytes = ls_layerwise_available_bytes(self->runner);
     return bytes <= available_bytes ||
            ls_fail(error,
@@ -41,9 +45,11 @@ static bool check_memory(const ls_aligner *self, size_t tokens, ls_error *error)
                    tokens, ls_size(bytes).text, ls_size(available_bytes).text);
 }
 
-/* Sets both residual streams to the embeddings of the calibration tokens. */
-static bool embed_calibration(ls_aligner *self, const ls_weight_specs *source,
-                              const ls_calibration *calibration, int threads, ls_error *error) {
+/* Loads LAPACK, creates the runner, and sets both models' residual streams to the embeddings of the
+ * calibration tokens. */
+static bool start_residual_streams(ls_aligner *self, const ls_weight_specs *source,
+                                   const ls_calibration *calibration, int threads,
+                                   ls_error *error) {
     if (!ls_load_lapack(threads, error))
         return false;
     self->runner = ls_layerwise_create(source, self->window_tokens, threads, error);
@@ -60,8 +66,8 @@ ls_aligner *ls_aligner_create(const ls_weight_specs *source, const ls_calibratio
                               int threads, ls_error *error) {
     ls_aligner *self = ls_alloc(1, sizeof *self);
     *self = (ls_aligner){.config = source->config, .window_tokens = calibration->window_tokens};
-    if (embed_calibration(self, source, calibration, threads ? threads : ls_allowed_cpu_count(),
-                          error))
+    if (start_residual_streams(self, source, calibration,
+                               threads ? threads : ls_allowed_cpu_count(), error))
         return self;
     ls_aligner_destroy(self);
     return NULL;
@@ -85,15 +91,15 @@ static ls_dense ridge_regression(ls_scratch *scratch, ls_dense inputs, ls_dense 
 
 /* Merging earlier layers has changed this layer's inputs. This fits a linear map from the changed
  * inputs back to the original ones, and folds it into the Q, K and V projections. */
-static void undo_drift(const ls_aligner *self, ls_scratch *scratch,
-                       const ls_layer_activations *observed, ls_projections *projections) {
+static void undo_input_drift(const ls_aligner *self, ls_scratch *scratch,
+                             const ls_layer_activations *activations, ls_projections *projections) {
     size_t mark = scratch->count;
-    ls_dense drift = ls_layerwise_inputs(self->runner, scratch, self->original);
-    ls_add(drift, -1, observed->inputs);
-    ls_dense map = ridge_regression(scratch, observed->inputs, observed->moments, drift);
+    ls_dense drift = ls_layerwise_qkv_inputs(self->runner, scratch, self->original);
+    ls_add_scaled(drift, -1, activations->inputs);
+    ls_dense map = ridge_regression(scratch, activations->inputs, activations->moments, drift);
     for (int i = LS_QUERY; i <= LS_VALUE; i++)
-        ls_add(projections->matrices[i], 1,
-               ls_product(scratch, projections->matrices[i], ls_transposed(map)));
+        ls_add_scaled(projections->matrices[i], 1,
+                      ls_product(scratch, projections->matrices[i], ls_transposed(map)));
     ls_scratch_rewind(scratch, mark);
 }
 
@@ -118,39 +124,44 @@ static float *inverse_channel_norms(ls_scratch *scratch, ls_dense tokens) {
 /* Refits the output projection so that the converted layer's result comes closest to `wanted`, the
  * original's. Other heads can make up for what one has lost, and some of the earlier layers' error
  * can be undone. Overwrites `wanted`. */
-static void fit_output(ls_aligner *self, ls_scratch *scratch, ls_dense wanted, ls_dense output) {
+static void refit_output_projection(ls_aligner *self, ls_scratch *scratch, ls_dense wanted,
+                                    ls_dense output) {
     size_t mark = scratch->count;
     float *factors = inverse_row_norms(scratch, wanted);
     for (int first = 0; first < wanted.rows; first += self->window_tokens)
         factors[first] *= FIRST_TOKEN_WEIGHT;
-    ls_attention_result current = ls_layerwise_attend(self->runner, scratch, self->converted);
-    ls_add(wanted, -1, current.result);
+    ls_attention_result current =
+        ls_layerwise_run_attention(self->runner, scratch, self->converted);
+    ls_add_scaled(wanted, -1, current.result);
     ls_scale_rows(wanted, factors);
     ls_scale_rows(current.attended, factors);
-    ls_add(ls_transposed(output), 1,
-           ridge_regression(scratch, current.attended, ls_gram(scratch, current.attended), wanted));
+    ls_add_scaled(
+        ls_transposed(output), 1,
+        ridge_regression(scratch, current.attended, ls_gram(scratch, current.attended), wanted));
     ls_scratch_rewind(scratch, mark);
 }
 
 bool ls_align_layer(ls_aligner *self, int index, int kv_heads, ls_scratch *scratch,
                     ls_projections *projections, ls_error *error) {
-    ls_layer_activations observed = {.config = self->config,
-                                     .layer = ls_layerwise_load(self->runner, index, error),
-                                     .window_tokens = self->window_tokens};
-    if (!observed.layer)
+    ls_layer_activations activations = {.config = self->config,
+                                        .layer = ls_layerwise_load(self->runner, index, error),
+                                        .window_tokens = self->window_tokens};
+    if (!activations.layer)
         return false;
-    observed.inputs = ls_layerwise_inputs(self->runner, scratch, self->converted);
-    observed.moments = ls_gram(scratch, observed.inputs);
-    undo_drift(self, scratch, &observed, projections);
+    activations.inputs = ls_layerwise_qkv_inputs(self->runner, scratch, self->converted);
+    activations.moments = ls_gram(scratch, activations.inputs);
+    undo_input_drift(self, scratch, &activations, projections);
 
-    ls_attention_result wanted = ls_layerwise_advance(self->runner, scratch, self->original);
-    observed.attended = wanted.attended;
-    observed.importance = inverse_channel_norms(scratch, wanted.result);
-    ls_merge_heads(scratch, &observed, kv_heads, projections);
+    /* The original layer's results are the target of the fit. */
+    ls_attention_result wanted = ls_layerwise_run_layer(self->runner, scratch, self->original);
+    activations.attended = wanted.attended;
+    activations.importance = inverse_channel_norms(scratch, wanted.result);
+    ls_merge_heads(scratch, &activations, kv_heads, projections);
 
-    ls_layerwise_replace(self->runner, projections);
-    fit_output(self, scratch, wanted.result, projections->matrices[LS_OUTPUT]);
-    ls_layerwise_replace(self->runner, projections);
-    ls_layerwise_advance(self->runner, NULL, self->converted);
+    ls_layerwise_set_projections(self->runner, projections);
+    refit_output_projection(self, scratch, wanted.result, projections->matrices[LS_OUTPUT]);
+    ls_layerwise_set_projections(self->runner, projections);
+    /* The finished layer turns the converted model's residuals into the next layer's inputs. */
+    ls_layerwise_run_layer(self->runner, NULL, self->converted);
     return true;
 }

@@ -12,8 +12,8 @@ typedef struct ls_aligner ls_aligner;
 /* Returns the reason why this method cannot convert a model, or NULL if it can. */
 const char *ls_why_not_alignable(const ls_config *config);
 
-/* `source` must outlive the result. With `threads` 0 it uses all of the process's CPUs.
- * ls_aligner_destroy accepts NULL. */
+/* Prepares to fit the first layer, by embedding the calibration tokens. `source` must outlive the
+ * result. With `threads` 0 it uses all of the process's CPUs. ls_aligner_destroy accepts NULL. */
 ls_aligner *ls_aligner_create(const ls_weight_specs *source, const ls_calibration *calibration,
                               int threads, ls_error *error);
 void ls_aligner_destroy(ls_aligner *self);

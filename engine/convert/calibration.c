@@ -1,3 +1,5 @@
+/* Chooses the tokens on which a converted model is fitted to the original. They are cut into
+ * windows of equal length, and each window is run as a separate sequence. */
 #include "engine/convert/calibration.h"
 
 #include <math.h>
@@ -12,8 +14,9 @@ enum { DEFAULT_TOKENS = 16384, MIN_TOKENS = 256, MAX_TOKENS = 1 << 20, WINDOW_TO
 /* sample.txt: a few pages in many styles, written for this purpose. */
 extern const char ls_sample_text[];
 
-/* A window stays within the model's context, and within the range of LongRoPE's short factors. */
-static int longest_window(const ls_config *config) {
+/* Returns the longest that a window may be. It stays within the model's context, and within the
+ * range of LongRoPE's short factors. */
+static int max_window_tokens(const ls_config *config) {
     int tokens = LS_MIN(WINDOW_TOKENS, config->max_positions);
     int short_tokens = config->ropes[LS_FULL_CLASS].short_tokens;
     return short_tokens > 0 ? LS_MIN(tokens, short_tokens) : tokens;
@@ -21,8 +24,8 @@ static int longest_window(const ls_config *config) {
 
 /* Tokenizes calibration text, and checks that there is enough of it. With a NULL tokenizer it
  * fails, and leaves in `error` the reason why none could be opened. */
-static bool encode(const ls_tokenizer *tokenizer, ls_span text, int vocabulary, ls_tokens *tokens,
-                   ls_error *error) {
+static bool tokenize_text(const ls_tokenizer *tokenizer, ls_span text, int vocabulary,
+                          ls_tokens *tokens, ls_error *error) {
     if (!tokenizer ||
         !ls_tokenizer_encode_no_special(tokenizer, text.text, text.bytes, tokens, error))
         return false;
@@ -60,9 +63,9 @@ static void repeat_with_variations(ls_tokens *tokens, size_t count, int vocabula
 }
 
 /* Takes as many whole windows as fit in `max_tokens`, evenly spaced over `all`. */
-static void take_windows(ls_tokens all, int max_tokens, int longest, ls_calibration *result) {
+static void take_windows(ls_tokens all, int max_tokens, int max_window, ls_calibration *result) {
     int usable = (int)LS_MIN(all.count, (size_t)max_tokens);
-    int window = LS_MIN(usable, longest), windows = usable / window;
+    int window = LS_MIN(usable, max_window), windows = usable / window;
     result->tokens = ls_alloc(usable, sizeof *all.ids);
     result->count = windows * window;
     result->window_tokens = window;
@@ -76,6 +79,7 @@ static void take_windows(ls_tokens all, int max_tokens, int longest, ls_calibrat
 static void start_windows_with_bos(const ls_tokenizer *tokenizer, int vocabulary,
                                    ls_calibration *result) {
     ls_tokens added = {0};
+    /* Encoding the empty string gives only the tokens that the tokenizer adds. */
     if (ls_tokenizer_encode(tokenizer, "", 0, &added, &(ls_error){0}) && added.count > 0 &&
         *added.ids < vocabulary)
         for (int first = 0; first < result->count; first += result->window_tokens)
@@ -92,7 +96,8 @@ bool ls_choose_calibration(const ls_conversion *request, const char *folder,
     ls_tokens all = {0};
     ls_span text =
         request->text ? (ls_span){request->text, request->text_bytes} : ls_span_of(ls_sample_text);
-    bool encoded = encode(tokenizer, text, config->vocabulary, &all, error);
+    bool encoded = tokenize_text(tokenizer, text, config->vocabulary, &all, error);
+    /* The user's text must be usable, but the built-in one can give way to random ids. */
     bool ok = encoded || !request->text ||
               ls_fail(error, "cannot calibrate on the text: %s", error->message);
     if (request->text) {
@@ -104,7 +109,7 @@ bool ls_choose_calibration(const ls_conversion *request, const char *folder,
         repeat_with_variations(&all, max_tokens, config->vocabulary);
     }
     if (ok)
-        take_windows(all, max_tokens, longest_window(config), result);
+        take_windows(all, max_tokens, max_window_tokens(config), result);
     if (ok && tokenizer)
         start_windows_with_bos(tokenizer, config->vocabulary, result);
     ls_tokenizer_destroy(tokenizer);

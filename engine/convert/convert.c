@@ -1,3 +1,6 @@
+/* The steps of converting a model to fewer KV heads. There are two methods: `mean` averages the K
+ * and V projections of the heads in a group, and `aligned` fits the merged heads by least squares
+ * to the original model's activations on calibration text. */
 #include "engine/convert/convert.h"
 
 #include <fnmatch.h>
@@ -22,7 +25,7 @@ typedef struct {
     ls_aligner *aligner; /* NULL for mean pooling */
 } converter;
 
-static bool merges_heads(const converter *self) {
+static bool has_heads_to_merge(const converter *self) {
     return self->request.kv_heads < self->config.kv_heads;
 }
 
@@ -55,7 +58,7 @@ static bool choose_method(converter *self, ls_error *error) {
     if (request->method == LS_MEAN && wants_calibration)
         return ls_fail(error, "--method mean takes no calibration; leave out --calibration and "
                               "--calibration-tokens, or use --method aligned");
-    if (request->method == LS_ALIGNED && unsupported && merges_heads(self))
+    if (request->method == LS_ALIGNED && unsupported && has_heads_to_merge(self))
         return ls_fail(error, "%s cannot be aligned or calibrated, because %s; use --method mean",
                        self->config.family, unsupported);
     return true;
@@ -88,6 +91,7 @@ static bool open_checkpoint(converter *self, ls_error *error) {
     self->checkpoint = ls_checkpoint_open(self->location.folder, error);
     if (!self->checkpoint)
         return false;
+    /* Laying the model out for one rank, in an arena without memory, lists its tensors. */
     ls_model_init(&self->model, &self->config, self->checkpoint, &(ls_settings){0}, 1, 0);
     ls_model_lay_out(&self->model, &(ls_arena){0});
     return ls_weights_check(&self->model, &(ls_number_type){0}, error);
@@ -95,7 +99,7 @@ static bool open_checkpoint(converter *self, ls_error *error) {
 
 /* Prepares the `aligned` method, if that is the one to be used. */
 static bool open_aligner(converter *self, ls_error *error) {
-    if (!merges_heads(self) || self->request.method != LS_ALIGNED)
+    if (!has_heads_to_merge(self) || self->request.method != LS_ALIGNED)
         return true;
     if (!ls_choose_calibration(&self->request, self->location.folder, &self->config,
                                &self->calibration, error))
@@ -108,7 +112,7 @@ static bool open_aligner(converter *self, ls_error *error) {
 /* Creates the new checkpoint's files, with the attention tensors in their new shapes. */
 static bool open_output(converter *self, ls_error *error) {
     self->output = ls_output_create(self->checkpoint);
-    for (int layer = 0; merges_heads(self) && layer < self->config.layers; layer++)
+    for (int layer = 0; has_heads_to_merge(self) && layer < self->config.layers; layer++)
         ls_plan_projections(&self->model.specs, layer, self->request.kv_heads, self->output);
     return ls_output_open(self->output, self->folder, error);
 }
@@ -138,6 +142,7 @@ static void mean_pool(const converter *self, ls_scratch *scratch, ls_projections
         mean_of_heads(scratch, layer->matrices[LS_VALUE], layer->head_width, group_size);
 }
 
+/* Reads one layer's attention projections, merges their KV heads, and writes them to the output. */
 static bool convert_layer(converter *self, int index, ls_error *error) {
     const ls_config *config = &self->config;
     ls_scratch scratch = {0};
@@ -147,8 +152,8 @@ static bool convert_layer(converter *self, int index, ls_error *error) {
         ok = ls_align_layer(self->aligner, index, self->request.kv_heads, &scratch, &layer, error);
     else if (ok)
         mean_pool(self, &scratch, &layer);
-    /* GPT-2 becomes GPTBigCode, which lacks scale_attn_by_inverse_layer_idx. So that factor is
-     * folded into the Q projection. */
+    /* GPT-2, known by its transposed matrices, becomes GPTBigCode. That lacks
+     * scale_attn_by_inverse_layer_idx, so the factor is folded into the Q projection. */
     if (ok && config->transposed)
         ls_scale(layer.matrices[LS_QUERY],
                  config->layer[index].score_scale / config->layer[0].score_scale);
@@ -159,7 +164,7 @@ static bool convert_layer(converter *self, int index, ls_error *error) {
 
 static bool convert_layers(converter *self, ls_error *error) {
     ls_progress progress = self->request.progress;
-    for (int layer = 0; merges_heads(self) && layer < self->config.layers; layer++) {
+    for (int layer = 0; has_heads_to_merge(self) && layer < self->config.layers; layer++) {
         if (!convert_layer(self, layer, error))
             return false;
         if (progress.report)
@@ -205,7 +210,7 @@ static bool copy_small_files(const converter *self, ls_error *error) {
 /* Edits the contents of config.json to describe the converted model. */
 static void update_config(const converter *self, const ls_conversion_result *result,
                           json_t *config) {
-    if (self->config.learned_positions) {
+    if (self->config.learned_positions) { /* GPT-2 or GPTBigCode; the result has MQA */
         json_object_update_new(config, json_pack("{s:s, s:[s], s:b}", "model_type", "gpt_bigcode",
                                                  "architectures", "GPTBigCodeForCausalLM",
                                                  "multi_query", true));
@@ -233,13 +238,15 @@ static bool write_config(const converter *self, const ls_conversion_result *resu
     /* auto_map names Python files, which are not copied. transformers has all these families built
      * in. */
     json_object_del(config, "auto_map");
-    if (merges_heads(self))
+    if (has_heads_to_merge(self))
         update_config(self, result, config);
     bool ok = ls_folder_add_json(self->folder, "config.json", config, error);
     json_decref(config);
     return ok;
 }
 
+/* Runs all the steps, and fills in `result`. The new folder gets its final name only when it is
+ * complete. The caller frees what `self` holds, also after a failure. */
 static bool convert_model(converter *self, ls_conversion_result *result, ls_error *error) {
     const ls_config *config = &self->config;
     if (!read_config(self, error))
@@ -247,12 +254,14 @@ static bool convert_model(converter *self, ls_conversion_result *result, ls_erro
     self->folder = ls_folder_begin(self->request.path, error);
     if (!self->folder || !open_checkpoint(self, error) || !open_aligner(self, error))
         return false;
+    /* Only GPT-2 is `transposed`. The sizes are of one token's KV cache; 0 heads means the model's
+     * own. */
     const char *method = self->aligner ? "aligned" : "mean";
     *result = (ls_conversion_result){
-        .method = merges_heads(self) ? method : NULL,
+        .method = has_heads_to_merge(self) ? method : NULL,
         .calibration_tokens = self->calibration.count,
         .calibration_source = self->calibration.source,
-        .family = merges_heads(self) && config->transposed ? "GPTBigCode" : NULL,
+        .family = has_heads_to_merge(self) && config->transposed ? "GPTBigCode" : NULL,
         .old_kv_heads = config->kv_heads,
         .old_token_bytes = ls_sequence_bytes(config, LS_CACHE_BF16, 0, 1),
         .token_bytes = ls_sequence_bytes(config, LS_CACHE_BF16, self->request.kv_heads, 1)};

@@ -34,7 +34,8 @@ typedef struct {
     const char *calibration_source; /* a description for the user; NULL for mean pooling */
 } ls_conversion_result;
 
-/* A failure leaves nothing new on disk, except files downloaded to the hub cache. */
+/* Writes the converted model to `conversion->path`. A failure leaves nothing new on disk, except
+ * files downloaded to the hub cache. */
 bool ls_convert(const ls_conversion *conversion, ls_conversion_result *result, ls_error *error);
 
 #endif

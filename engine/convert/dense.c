@@ -1,3 +1,5 @@
+/* An ls_dense is a strided view of fp32 elements. New matrices come from a scratch pool, and
+ * rewinding the pool to a `mark` frees all that was allocated since. */
 #include "engine/convert/dense.h"
 
 #include <float.h>
@@ -26,28 +28,28 @@ ls_dense ls_zeros(ls_scratch *scratch, int rows, int columns) {
 
 ls_dense ls_scaled_copy(ls_scratch *scratch, float factor, ls_dense a) {
     ls_dense result = ls_zeros(scratch, a.rows, a.columns);
-    ls_add(result, factor, a);
+    ls_add_scaled(result, factor, a);
     return result;
 }
 
-#define FOR_EACH(a)                                                                                \
+#define FOR_EACH_IJ(a)                                                                             \
     for (int i = 0; i < (a).rows; i++)                                                             \
         for (int j = 0; j < (a).columns; j++)
 
 void ls_copy_elements(ls_dense to, ls_dense from) {
-    FOR_EACH(to) LS_AT(to, i, j) = LS_AT(from, i, j);
+    FOR_EACH_IJ(to) LS_AT(to, i, j) = LS_AT(from, i, j);
 }
 
-void ls_add(ls_dense to, float factor, ls_dense a) {
-    FOR_EACH(to) LS_AT(to, i, j) += factor * LS_AT(a, i, j);
+void ls_add_scaled(ls_dense to, float factor, ls_dense a) {
+    FOR_EACH_IJ(to) LS_AT(to, i, j) += factor * LS_AT(a, i, j);
 }
 
 void ls_scale(ls_dense a, float factor) {
-    FOR_EACH(a) LS_AT(a, i, j) *= factor;
+    FOR_EACH_IJ(a) LS_AT(a, i, j) *= factor;
 }
 
 void ls_scale_rows(ls_dense a, const float *factors) {
-    FOR_EACH(a) LS_AT(a, i, j) *= factors[i];
+    FOR_EACH_IJ(a) LS_AT(a, i, j) *= factors[i];
 }
 
 double ls_trace(ls_dense a) {
@@ -59,7 +61,7 @@ double ls_trace(ls_dense a) {
 
 double ls_inner_product(ls_dense a, ls_dense b) {
     double sum = 0;
-    FOR_EACH(a) sum += (double)LS_AT(a, i, j) * LS_AT(b, i, j);
+    FOR_EACH_IJ(a) sum += (double)LS_AT(a, i, j) * LS_AT(b, i, j);
     return sum;
 }
 
@@ -98,24 +100,25 @@ bool ls_load_lapack(int threads, ls_error *error) {
 typedef struct {
     const char *form; /* "N" if it is column-major, "T" (transposed) if it is row-major */
     int stride;       /* the leading dimension */
-} operand;
+} blas_operand;
 
-static operand operand_of(ls_dense a) {
+static blas_operand to_blas_operand(ls_dense a) {
     bool column_major = a.row_stride == 1 && a.column_stride >= (size_t)a.rows;
     if (column_major)
-        return (operand){"N", (int)a.column_stride};
-    return (operand){"T", (int)a.row_stride};
+        return (blas_operand){"N", (int)a.column_stride};
+    return (blas_operand){"T", (int)a.row_stride};
 }
 
 void ls_add_product(ls_dense to, float factor, ls_dense a, ls_dense b) {
     /* BLAS writes only column-major results, so a row-major one is computed as to^T += b^T a^T. */
-    if (*operand_of(to).form == 'T') {
+    if (*to_blas_operand(to).form == 'T') {
         ls_dense first = ls_transposed(b);
         b = ls_transposed(a);
         a = first;
         to = ls_transposed(to);
     }
-    operand left = operand_of(a), right = operand_of(b), result = operand_of(to);
+    blas_operand left = to_blas_operand(a), right = to_blas_operand(b),
+                 result = to_blas_operand(to);
     lapack.sgemm_(left.form, right.form, &to.rows, &to.columns, &a.columns, &factor, a.data,
                   &left.stride, b.data, &right.stride, &(float){1}, to.data, &result.stride, 1, 1);
 }
@@ -128,9 +131,10 @@ ls_dense ls_product(ls_scratch *scratch, ls_dense a, ls_dense b) {
 
 ls_dense ls_gram(ls_scratch *scratch, ls_dense a) {
     ls_dense result = ls_zeros(scratch, a.columns, a.columns);
-    operand factor = operand_of(ls_transposed(a));
+    blas_operand factor = to_blas_operand(ls_transposed(a));
     lapack.ssyrk_("U", factor.form, &a.columns, &a.rows, &(float){1}, a.data, &factor.stride,
                   &(float){0}, result.data, &a.columns, 1, 1);
+    /* ssyrk fills only one triangle of the symmetric result. */
     for (int i = 0; i < result.rows; i++)
         for (int j = 0; j < i; j++)
             LS_AT(result, j, i) = LS_AT(result, i, j);
@@ -140,12 +144,13 @@ ls_dense ls_gram(ls_scratch *scratch, ls_dense a) {
 ls_dense ls_product_by_head(ls_scratch *scratch, ls_dense blocks, ls_dense a) {
     ls_dense result = ls_zeros(scratch, a.rows, a.columns);
     for (int head = 0, width = blocks.columns; head < a.rows / width; head++)
-        ls_add_product(ls_head(result, head, width), 1, ls_head(blocks, head, width),
-                       ls_head(a, head, width));
+        ls_add_product(ls_head_rows(result, head, width), 1, ls_head_rows(blocks, head, width),
+                       ls_head_rows(a, head, width));
     return result;
 }
 
 ls_dense ls_solve(ls_scratch *scratch, ls_dense system, ls_dense right_sides, float ridge) {
+    /* LAPACK overwrites a column-major copy of the right sides with the solution. */
     ls_dense result = ls_transposed(ls_scaled_copy(scratch, 1, ls_transposed(right_sides)));
     size_t mark = scratch->count;
     ls_dense regularised = ls_scaled_copy(scratch, 1, system);
@@ -166,6 +171,7 @@ ls_dense ls_solve(ls_scratch *scratch, ls_dense system, ls_dense right_sides, fl
  * LAPACK fails, the vectors are NaN. */
 static ls_dense eigendecompose(ls_scratch *scratch, ls_dense a, float **values) {
     ls_dense vectors = ls_scaled_copy(scratch, 1, a);
+    /* The two work arrays have the smallest sizes that ssyevd accepts. */
     int size = a.rows, work_size = 1 + (6 + 2 * size) * size, integer_count = 3 + 5 * size;
     int failure = !isfinite(ls_inner_product(a, a));
     *values = ls_scratch_alloc(scratch, size + work_size, sizeof **values);

@@ -25,7 +25,7 @@ ls_dense ls_transposed(ls_dense a);
 ls_dense ls_rows(ls_dense a, int first, int count);
 ls_dense ls_columns(ls_dense a, int first, int count);
 /* The rows of one head, where each head has `width` rows. */
-static inline ls_dense ls_head(ls_dense a, int head, int width) {
+static inline ls_dense ls_head_rows(ls_dense a, int head, int width) {
     return ls_rows(a, head * width, width);
 }
 
@@ -35,14 +35,15 @@ ls_dense ls_scaled_copy(ls_scratch *scratch, float factor, ls_dense a);
 
 void ls_copy_elements(ls_dense to, ls_dense from);
 /* to += factor * a */
-void ls_add(ls_dense to, float factor, ls_dense a);
+void ls_add_scaled(ls_dense to, float factor, ls_dense a);
 void ls_scale(ls_dense a, float factor);
 void ls_scale_rows(ls_dense a, const float *factors);
 double ls_trace(ls_dense a);
 /* The Frobenius inner product: the sum of a[i][j] * b[i][j]. */
 double ls_inner_product(ls_dense a, ls_dense b);
 
-/* Must be called before any of the functions below. */
+/* Loads LAPACK and, if it is OpenBLAS, sets its thread count. Must be called before any of the
+ * functions below. */
 bool ls_load_lapack(int threads, ls_error *error);
 
 /* to += factor * a b */

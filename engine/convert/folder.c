@@ -1,3 +1,5 @@
+/* A new folder is written under a temporary name, and published by renaming it to its final
+ * path. */
 #include "engine/convert/folder.h"
 
 #include <errno.h>
@@ -16,8 +18,8 @@ static const char lock_name[] = ".lock";
 
 struct ls_folder {
     char *path, *temporary_path;
-    int temporary, lock; /* descriptors of the temporary folder and its lock file, or -1 */
-    bool owns_temporary; /* this process must remove the temporary folder on closing */
+    int temporary_fd, lock_fd; /* descriptors of the temporary folder and its lock file, or -1 */
+    bool owns_temporary;       /* this process must remove the temporary folder on closing */
 };
 
 bool ls_write_at(int file, int64_t offset, const void *data, size_t bytes) {
@@ -31,12 +33,14 @@ bool ls_write_at(int file, int64_t offset, const void *data, size_t bytes) {
     return true;
 }
 
-bool ls_folder_fail(const ls_folder *folder, const char *name, ls_error *error) {
+bool ls_folder_write_error(const ls_folder *folder, const char *name, ls_error *error) {
     return ls_fail(error, "cannot write %s%s%s: %s", folder->path, *name ? "/" : "", name,
                    strerror(errno));
 }
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
+/* The callback for nftw. It removes any entry except the top folder and the lock file. */
+static int remove_unless_lock(const char *path, const struct stat *status, int type,
+                              struct FTW *place) {
     (void)status;
     (void)type;
     if (place->level > 0 && strcmp(path + place->base, lock_name) != 0)
@@ -46,7 +50,7 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
 
 /* Removes everything in the temporary folder except the lock file. */
 static void clear_temporary(const ls_folder *self) {
-    nftw(self->temporary_path, remove_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+    nftw(self->temporary_path, remove_unless_lock, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
 static bool check_path_is_free(const ls_folder *self, ls_error *error) {
@@ -60,19 +64,19 @@ static bool check_path_is_free(const ls_folder *self, ls_error *error) {
 static bool claim_temporary(ls_folder *self, ls_error *error) {
     bool created = mkdir(self->temporary_path, 0777) == 0;
     if (created || errno == EEXIST)
-        self->temporary =
+        self->temporary_fd =
             open(self->temporary_path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (self->temporary < 0)
-        return ls_folder_fail(self, "", error);
-    self->lock =
-        openat(self->temporary, lock_name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
-    if (self->lock < 0) {
+    if (self->temporary_fd < 0)
+        return ls_folder_write_error(self, "", error);
+    self->lock_fd =
+        openat(self->temporary_fd, lock_name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (self->lock_fd < 0) {
         self->owns_temporary = created;
-        return ls_folder_fail(self, "", error);
+        return ls_folder_write_error(self, "", error);
     }
     /* On a file system without locks, only the process that created the temporary folder may use
      * it. */
-    if (flock(self->lock, LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || !created))
+    if (flock(self->lock_fd, LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || !created))
         return ls_fail(error, "another process is writing %s; if none is, remove %s", self->path,
                        self->temporary_path);
     /* The previous holder of the lock may have just renamed this folder to the final path. */
@@ -90,8 +94,8 @@ ls_folder *ls_folder_begin(const char *path, ls_error *error) {
     ls_folder *self = ls_alloc(1, sizeof *self);
     *self = (ls_folder){.path = ls_format("%.*s", length, path),
                         .temporary_path = ls_format("%.*s.lockstep-incomplete", length, path),
-                        .temporary = -1,
-                        .lock = -1};
+                        .temporary_fd = -1,
+                        .lock_fd = -1};
     if (length == 0)
         ls_error_set(error, "the new folder's name is empty");
     else if (check_path_is_free(self, error) && claim_temporary(self, error))
@@ -104,11 +108,11 @@ bool ls_folder_publish(ls_folder *folder, ls_error *error) {
     /* If the path is created after this check, rename fails unless it is an empty folder. */
     if (!check_path_is_free(folder, error))
         return false;
-    fsync(folder->temporary);
+    fsync(folder->temporary_fd);
     if (rename(folder->temporary_path, folder->path) != 0)
-        return ls_folder_fail(folder, "", error);
+        return ls_folder_write_error(folder, "", error);
     folder->owns_temporary = false;
-    unlinkat(folder->temporary, lock_name, 0);
+    unlinkat(folder->temporary_fd, lock_name, 0);
     return true;
 }
 
@@ -117,12 +121,12 @@ void ls_folder_close(ls_folder *folder) {
         return;
     if (folder->owns_temporary) {
         clear_temporary(folder);
-        unlinkat(folder->temporary, lock_name, 0);
+        unlinkat(folder->temporary_fd, lock_name, 0);
     }
-    if (folder->lock >= 0)
-        close(folder->lock);
-    if (folder->temporary >= 0)
-        close(folder->temporary);
+    if (folder->lock_fd >= 0)
+        close(folder->lock_fd);
+    if (folder->temporary_fd >= 0)
+        close(folder->temporary_fd);
     if (folder->owns_temporary)
         rmdir(folder->temporary_path);
     free(folder->path);
@@ -133,22 +137,22 @@ void ls_folder_close(ls_folder *folder) {
 int ls_folder_create_file(const ls_folder *folder, const char *name, ls_error *error) {
     if (strchr(name, '/')) {
         char *subfolder = ls_format("%.*s", (int)strcspn(name, "/"), name);
-        mkdirat(folder->temporary, subfolder, 0777);
+        mkdirat(folder->temporary_fd, subfolder, 0777);
         free(subfolder);
     }
-    int file = openat(folder->temporary, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    int file = openat(folder->temporary_fd, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (file < 0)
-        ls_folder_fail(folder, name, error);
+        ls_folder_write_error(folder, name, error);
     return file;
 }
 
-static bool add_file(const ls_folder *folder, const char *name, const char *data, size_t bytes,
-                     ls_error *error) {
+static bool write_and_sync_file(const ls_folder *folder, const char *name, const char *data,
+                                size_t bytes, ls_error *error) {
     int file = ls_folder_create_file(folder, name, error);
     if (file < 0)
         return false;
     bool ok = (ls_write_at(file, 0, data, bytes) && fsync(file) == 0) ||
-              ls_folder_fail(folder, name, error);
+              ls_folder_write_error(folder, name, error);
     close(file);
     return ok;
 }
@@ -166,7 +170,7 @@ bool ls_folder_add_json(const ls_folder *folder, const char *name, const json_t 
         json_decref(read);
     }
     char *line = ls_format("%s\n", text);
-    bool ok = add_file(folder, name, line, strlen(line), error);
+    bool ok = write_and_sync_file(folder, name, line, strlen(line), error);
     free(line);
     free(text);
     return ok;
@@ -183,7 +187,7 @@ bool ls_folder_add_copy(const ls_folder *folder, const char *name, const char *f
         ok = fread(data, 1, status.st_size, file) == (size_t)status.st_size;
     }
     if (ok)
-        ok = add_file(folder, name, data, status.st_size, error);
+        ok = write_and_sync_file(folder, name, data, status.st_size, error);
     else
         ls_error_set(error, "cannot read %s: %s", path, strerror(errno));
     if (file)

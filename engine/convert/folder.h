@@ -11,7 +11,8 @@
 
 typedef struct ls_folder ls_folder;
 
-/* Fails if the path exists, or if another process is creating it. */
+/* Creates and locks the temporary folder for `path`. Returns NULL if the path exists, or if another
+ * process is creating it. */
 ls_folder *ls_folder_begin(const char *path, ls_error *error);
 /* Renames the temporary folder to its final path. Call it once all files are synced to disk. */
 bool ls_folder_publish(ls_folder *folder, ls_error *error);
@@ -29,7 +30,8 @@ bool ls_folder_add_copy(const ls_folder *folder, const char *name, const char *f
 
 /* Like pwrite, but writes all the bytes. On failure, errno has the cause. */
 bool ls_write_at(int file, int64_t offset, const void *data, size_t bytes);
-/* Sets `error` to "cannot write NAME" with the cause in errno, and returns false. */
-bool ls_folder_fail(const ls_folder *folder, const char *name, ls_error *error);
+/* Sets `error` to "cannot write NAME" with the cause in errno, and returns false. An empty `name`
+ * stands for the folder itself. */
+bool ls_folder_write_error(const ls_folder *folder, const char *name, ls_error *error);
 
 #endif

@@ -1,3 +1,8 @@
+/* Runs the engine's forward pass (`pass`) on the CPU, one layer and one window of tokens at a time.
+ * A window is one calibration sequence, and `span` describes its rows.
+ *
+ * Memory comes from arenas, each of which is laid out twice: first without memory, to count the
+ * bytes, and then for real. The engine pads the hidden size and each head's width with zeros. */
 #include "engine/convert/layerwise.h"
 
 #include <stdlib.h>
@@ -21,7 +26,7 @@ struct ls_layerwise {
     ls_layer *layer;  /* the one that is loaded */
 };
 
-static void release(ls_layerwise *self, ls_arena *arena) {
+static void release_arena(ls_layerwise *self, ls_arena *arena) {
     if (arena->base)
         self->device->kernels->release(self->device, arena->base, arena->used_bytes);
     *arena = (ls_arena){0};
@@ -29,7 +34,7 @@ static void release(ls_layerwise *self, ls_arena *arena) {
 
 /* Allocates as many bytes as a first lay-out of the arena has counted, and rewinds it for the real
  * lay-out. */
-static bool allocate(ls_layerwise *self, ls_arena *arena, ls_error *error) {
+static bool allocate_arena(ls_layerwise *self, ls_arena *arena, ls_error *error) {
     void *memory = self->device->kernels->allocate(self->device, arena->used_bytes, error);
     *arena = (ls_arena){.base = memory};
     return memory != NULL;
@@ -51,13 +56,13 @@ static void lay_out_buffers(ls_layerwise *self) {
 }
 
 /* Opens the CPU device, and allocates everything except the weights. */
-static bool prepare(ls_layerwise *self, int threads, ls_error *error) {
+static bool open_device_and_buffers(ls_layerwise *self, int threads, ls_error *error) {
     ls_model_lay_out(&self->model, &(ls_arena){0});
     ls_pass_init(&self->pass, &self->model);
     self->limits = ls_pass_limits(&self->model, self->span.rows, 1);
     lay_out_buffers(self);
     self->pass.device = self->device = ls_cpu_open(NULL, threads, error);
-    if (!self->device || !allocate(self, &self->buffers, error))
+    if (!self->device || !allocate_arena(self, &self->buffers, error))
         return false;
     lay_out_buffers(self);
     for (int page = 0; page < self->pass.cache.pages; page++)
@@ -71,8 +76,9 @@ ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int window_toke
                                   ls_error *error) {
     ls_layerwise *self = ls_alloc(1, sizeof *self);
     self->span.rows = window_tokens;
+    /* The whole model is on one rank. */
     ls_model_init(&self->model, source->config, source->checkpoint, &(ls_settings){0}, 1, 0);
-    if (prepare(self, threads, error))
+    if (open_device_and_buffers(self, threads, error))
         return self;
     ls_layerwise_destroy(self);
     return NULL;
@@ -81,8 +87,8 @@ ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int window_toke
 void ls_layerwise_destroy(ls_layerwise *self) {
     if (!self)
         return;
-    release(self, &self->weights);
-    release(self, &self->buffers);
+    release_arena(self, &self->weights);
+    release_arena(self, &self->buffers);
     if (self->device)
         self->device->kernels->close(self->device);
     ls_pass_free(&self->pass);
@@ -95,16 +101,17 @@ size_t ls_layerwise_available_bytes(const ls_layerwise *self) {
 }
 
 /* Loads the weights of layer `index`, or the embeddings if it is -1, in place of the last ones. */
-static bool load_part(ls_layerwise *self, int index, ls_error *error) {
-    release(self, &self->weights);
+static bool load_weights(ls_layerwise *self, int index, ls_error *error) {
+    release_arena(self, &self->weights);
     ls_model_lay_out_part(&self->model, index, &self->weights);
-    if (!allocate(self, &self->weights, error))
+    if (!allocate_arena(self, &self->weights, error))
         return false;
     ls_model_lay_out_part(&self->model, index, &self->weights);
     return ls_weights_load(&self->model, self->device, (ls_progress){0}, error);
 }
 
-static ls_batch batch_of(const ls_layerwise *self) {
+/* Returns the batch that prefills one window, without context parallelism. */
+static ls_batch window_batch(const ls_layerwise *self) {
     return (ls_batch){.row_count = self->span.rows,
                       .span_count = 1,
                       .rows = self->rows,
@@ -116,7 +123,7 @@ static ls_batch batch_of(const ls_layerwise *self) {
 }
 
 /* A view of one of the forward pass's [row][padded hidden] arrays, without the padding. */
-static ls_dense unpadded(const ls_layerwise *self, float *array) {
+static ls_dense unpadded_view(const ls_layerwise *self, float *array) {
     return (ls_dense){.data = array,
                       .rows = self->span.rows,
                       .columns = self->model.config->hidden,
@@ -127,25 +134,27 @@ static ls_dense unpadded(const ls_layerwise *self, float *array) {
 /* The embedding pass also computes the RoPE angles, which all windows and layers then reuse. */
 bool ls_layerwise_embed(ls_layerwise *self, const int32_t *tokens, ls_dense residuals,
                         ls_error *error) {
-    if (!load_part(self, -1, error))
+    if (!load_weights(self, -1, error))
         return false;
-    ls_batch batch = batch_of(self);
+    ls_batch batch = window_batch(self);
     for (int first = 0; first < residuals.rows; first += batch.row_count) {
         for (int row = 0; row < batch.row_count; row++)
             self->rows[row] = (ls_row){.token = tokens[first + row], .position = row};
         ls_forward_embedding(&self->pass, &batch);
         ls_copy_elements(ls_rows(residuals, first, batch.row_count),
-                         unpadded(self, self->pass.residual));
+                         unpadded_view(self, self->pass.residual));
     }
     return true;
 }
 
 const ls_layer *ls_layerwise_load(ls_layerwise *self, int index, ls_error *error) {
     self->layer = &self->model.layers[index];
+    /* The KV cache has room for one layer, so every layer is placed at its start. */
     self->layer->place = (ls_layer_place){0};
-    return load_part(self, index, error) ? self->layer : NULL;
+    return load_weights(self, index, error) ? self->layer : NULL;
 }
 
+/* Returns the loaded layer's head width, without padding. */
 static int head_width(const ls_layerwise *self) {
     return self->model.config->head_widths[self->layer->config->kind];
 }
@@ -156,15 +165,14 @@ static size_t padded_index(const ls_layerwise *self, int index) {
     return (size_t)index / width * self->layer->head_width + index % width;
 }
 
-/* Fewer heads than a part has room for are each repeated, which computes the same. */
 /* Stacks `count` matrices into one of the engine's projections, as bf16 with padded heads. The
  * heads run along the rows of Q, K and V (`rows_are_heads`), and along the columns of the output
  * projection.
  *
  * Part i has to fill engine_rows[i] rows. If it has fewer heads than that, each is repeated, so the
  * engine computes the merged model with the original's shapes. */
-static void upload(ls_layerwise *self, ls_projection to, const ls_dense *parts,
-                   const int *engine_rows, int count, bool rows_are_heads) {
+static void upload_projection(ls_layerwise *self, ls_projection to, const ls_dense *parts,
+                              const int *engine_rows, int count, bool rows_are_heads) {
     int width = head_width(self), first_row = 0;
     ls_bf16 *weights = ls_alloc(ls_matrix_bytes(to.matrix), 1);
     for (int part = 0; part < count; part++) {
@@ -187,16 +195,17 @@ static void upload(ls_layerwise *self, ls_projection to, const ls_dense *parts,
     free(weights);
 }
 
-void ls_layerwise_replace(ls_layerwise *self, const ls_projections *projections) {
+void ls_layerwise_set_projections(ls_layerwise *self, const ls_projections *projections) {
     const ls_dense *matrices = projections->matrices;
     int kv_rows = self->model.config->kv_heads * head_width(self);
-    upload(self, self->layer->qkv, matrices, (int[]){matrices[LS_QUERY].rows, kv_rows, kv_rows}, 3,
-           true);
-    upload(self, self->layer->output, &matrices[LS_OUTPUT], &matrices[LS_OUTPUT].rows, 1, false);
+    upload_projection(self, self->layer->qkv, matrices,
+                      (int[]){matrices[LS_QUERY].rows, kv_rows, kv_rows}, 3, true);
+    upload_projection(self, self->layer->output, &matrices[LS_OUTPUT], &matrices[LS_OUTPUT].rows, 1,
+                      false);
 }
 
 /* Returns zeros of [rows][columns], followed by a column of ones for a bias if `ones` is set. */
-static ls_dense with_ones(ls_scratch *scratch, int rows, int columns, bool ones) {
+static ls_dense zeros_with_bias_column(ls_scratch *scratch, int rows, int columns, bool ones) {
     ls_dense result = ls_zeros(scratch, rows, columns + ones);
     for (int row = 0; ones && row < rows; row++)
         LS_AT(result, row, columns) = 1;
@@ -205,12 +214,15 @@ static ls_dense with_ones(ls_scratch *scratch, int rows, int columns, bool ones)
 
 /* The forward pass never stores the normalised inputs, because its norm is fused into the QKV
  * product. So they are computed here by add_sublayer, which adds their norm to zeros. */
-ls_dense ls_layerwise_inputs(const ls_layerwise *self, ls_scratch *scratch, ls_dense residuals) {
-    ls_dense inputs = with_ones(scratch, residuals.rows, residuals.columns, self->layer->qkv.bias);
+ls_dense ls_layerwise_qkv_inputs(const ls_layerwise *self, ls_scratch *scratch,
+                                 ls_dense residuals) {
+    ls_dense inputs =
+        zeros_with_bias_column(scratch, residuals.rows, residuals.columns, self->layer->qkv.bias);
     size_t mark = scratch->count;
-    ls_dense normed = unpadded(self, ls_zeros(scratch, self->span.rows, self->limits.hidden).data);
+    ls_dense normed =
+        unpadded_view(self, ls_zeros(scratch, self->span.rows, self->limits.hidden).data);
     for (int first = 0; first < residuals.rows; first += normed.rows) {
-        ls_copy_elements(unpadded(self, self->pass.residual),
+        ls_copy_elements(unpadded_view(self, self->pass.residual),
                          ls_rows(residuals, first, normed.rows));
         ls_scale(normed, 0);
         self->device->kernels->add_sublayer(self->device,
@@ -224,7 +236,9 @@ ls_dense ls_layerwise_inputs(const ls_layerwise *self, ls_scratch *scratch, ls_d
     return inputs;
 }
 
-/* Copies the attention results of the window that has just run to the rows from `first` on. */
+/* Copies the attention results of the window that has just run to the rows of `to` from `first` on.
+ * `attended` is the output projection's input. `result` is its output if a norm follows it, and
+ * otherwise the new residuals. */
 static void record_attention(const ls_layerwise *self, ls_attention_result to, int first) {
     const ls_layer *layer = self->layer;
     const ls_config *config = self->model.config;
@@ -238,28 +252,28 @@ static void record_attention(const ls_layerwise *self, ls_attention_result to, i
                 LS_AT(to.attended, first + row, head * width + i) = ls_from_bf16(from[i]);
         }
     ls_copy_elements(ls_rows(to.result, first, self->span.rows),
-                     unpadded(self, layer->post_attention_norm.gain ? self->pass.sublayer
-                                                                    : self->pass.residual));
+                     unpadded_view(self, layer->post_attention_norm.gain ? self->pass.sublayer
+                                                                         : self->pass.residual));
 }
 
-/* Runs attention on each window, and records its results unless `scratch` is NULL. With `advances`
- * it also runs the MLP, and writes the new residuals back. */
-static ls_attention_result run_layer(ls_layerwise *self, ls_scratch *scratch, ls_dense residuals,
-                                     bool advances) {
+/* Runs attention on each window, and records its results unless `scratch` is NULL. With
+ * `whole_layer` it also runs the MLP, and writes the new residuals back. */
+static ls_attention_result run_windows(ls_layerwise *self, ls_scratch *scratch, ls_dense residuals,
+                                       bool whole_layer) {
     const ls_config *config = self->model.config;
     int heads_width = config->query_heads * head_width(self);
     ls_attention_result recorded = {0};
     if (scratch)
         recorded = (ls_attention_result){
-            with_ones(scratch, residuals.rows, heads_width, config->output_bias),
+            zeros_with_bias_column(scratch, residuals.rows, heads_width, config->output_bias),
             ls_zeros(scratch, residuals.rows, residuals.columns)};
-    ls_dense window = unpadded(self, self->pass.residual);
+    ls_dense window = unpadded_view(self, self->pass.residual);
     for (int first = 0; first < residuals.rows; first += window.rows) {
         ls_copy_elements(window, ls_rows(residuals, first, window.rows));
-        ls_forward_attention(&self->pass, batch_of(self), self->layer);
+        ls_forward_attention(&self->pass, window_batch(self), self->layer);
         if (scratch)
             record_attention(self, recorded, first);
-        if (advances) {
+        if (whole_layer) {
             ls_forward_mlp(&self->pass, window.rows, self->layer);
             ls_copy_elements(ls_rows(residuals, first, window.rows), window);
         }
@@ -267,12 +281,12 @@ static ls_attention_result run_layer(ls_layerwise *self, ls_scratch *scratch, ls
     return recorded;
 }
 
-ls_attention_result ls_layerwise_attend(ls_layerwise *self, ls_scratch *scratch,
-                                        ls_dense residuals) {
-    return run_layer(self, scratch, residuals, false);
+ls_attention_result ls_layerwise_run_attention(ls_layerwise *self, ls_scratch *scratch,
+                                               ls_dense residuals) {
+    return run_windows(self, scratch, residuals, false);
 }
 
-ls_attention_result ls_layerwise_advance(ls_layerwise *self, ls_scratch *scratch,
-                                         ls_dense residuals) {
-    return run_layer(self, scratch, residuals, true);
+ls_attention_result ls_layerwise_run_layer(ls_layerwise *self, ls_scratch *scratch,
+                                           ls_dense residuals) {
+    return run_windows(self, scratch, residuals, true);
 }

@@ -9,8 +9,8 @@
 
 typedef struct ls_layerwise ls_layerwise;
 
-/* Does not support models with cross-layer KV sharing or per-layer embeddings. ls_layerwise_destroy
- * accepts NULL. */
+/* Opens a CPU device with buffers for one window, and loads no weights yet. Models with cross-layer
+ * KV sharing or per-layer embeddings are not supported. ls_layerwise_destroy accepts NULL. */
 ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int window_tokens, int threads,
                                   ls_error *error);
 void ls_layerwise_destroy(ls_layerwise *self);
@@ -26,11 +26,11 @@ bool ls_layerwise_embed(ls_layerwise *self, const int32_t *tokens, ls_dense resi
  * be read until the next call. Returns NULL on failure. */
 const ls_layer *ls_layerwise_load(ls_layerwise *self, int index, ls_error *error);
 /* Replaces the loaded layer's attention projections. The new ones may have fewer KV heads. */
-void ls_layerwise_replace(ls_layerwise *self, const ls_projections *projections);
+void ls_layerwise_set_projections(ls_layerwise *self, const ls_projections *projections);
 
 /* Returns the input of the Q, K and V projections: the normalised residuals, plus a column of ones
  * if the projections have biases. */
-ls_dense ls_layerwise_inputs(const ls_layerwise *self, ls_scratch *scratch, ls_dense residuals);
+ls_dense ls_layerwise_qkv_inputs(const ls_layerwise *self, ls_scratch *scratch, ls_dense residuals);
 
 typedef struct {
     ls_dense attended; /* the output projection's input, and ones if it has a bias */
@@ -38,11 +38,11 @@ typedef struct {
 } ls_attention_result;
 
 /* Runs only the attention sublayer, and leaves `residuals` unchanged. */
-ls_attention_result ls_layerwise_attend(ls_layerwise *self, ls_scratch *scratch,
-                                        ls_dense residuals);
-/* Runs the whole layer, and updates `residuals`. It also returns what ls_layerwise_attend would,
- * unless `scratch` is NULL. */
-ls_attention_result ls_layerwise_advance(ls_layerwise *self, ls_scratch *scratch,
-                                         ls_dense residuals);
+ls_attention_result ls_layerwise_run_attention(ls_layerwise *self, ls_scratch *scratch,
+                                               ls_dense residuals);
+/* Runs the whole layer, and updates `residuals`. It also returns what ls_layerwise_run_attention
+ * would, unless `scratch` is NULL. */
+ls_attention_result ls_layerwise_run_layer(ls_layerwise *self, ls_scratch *scratch,
+                                           ls_dense residuals);
 
 #endif

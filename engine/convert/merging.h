@@ -19,7 +19,7 @@ typedef struct {
 
 /* Replaces `projections` by ones with `kv_heads` KV heads. The query heads may be reordered, since
  * they move with their KV heads into groups. */
-void ls_merge_heads(ls_scratch *scratch, const ls_layer_activations *observed, int kv_heads,
+void ls_merge_heads(ls_scratch *scratch, const ls_layer_activations *activations, int kv_heads,
                     ls_projections *projections);
 
 #endif

@@ -1,3 +1,9 @@
+/* Groups KV heads, and mixes each group linearly into one head.
+ *
+ * `moments` are the second moments of all heads' channels. An error vector e in a head costs e^T C
+ * e, where C is that head's block of `costs`. `order` is a permutation of the heads, in which each
+ * run of `group_size` is a group. A channel set is the channels that may be mixed with each other
+ * across a group's heads: one RoPE pair, or all the channels that RoPE does not rotate. */
 #include "engine/convert/mixing.h"
 
 #include <float.h>
@@ -5,44 +11,45 @@
 
 #include "kernels/operands.h"
 
-static int width_of(const ls_head_statistics *statistics) {
+static int head_width(const ls_head_statistics *statistics) {
     return statistics->costs.columns;
 }
 
 /* The [width][width] block of `a` for the heads `row` and `column`. */
-static ls_dense block(ls_dense a, int row, int column, int width) {
-    return ls_columns(ls_head(a, row, width), column * width, width);
+static ls_dense head_block(ls_dense a, int row, int column, int width) {
+    return ls_columns(ls_head_rows(a, row, width), column * width, width);
 }
 
 /* Adds to similarity[known][head] the fraction of `head`'s cost that is saved by predicting it from
  * `known` by linear regression. */
 static void add_similarity(ls_scratch *scratch, const ls_head_statistics *statistics,
                            ls_dense similarity) {
-    int width = width_of(statistics);
+    int width = head_width(statistics);
     for (int known = 0; known < similarity.rows; known++) {
         size_t mark = scratch->count;
-        ls_dense cross_moments = ls_head(statistics->moments, known, width);
-        ls_dense regression = ls_solve(scratch, block(statistics->moments, known, known, width),
-                                       cross_moments, LS_SLIGHT_RIDGE);
+        ls_dense cross_moments = ls_head_rows(statistics->moments, known, width);
+        ls_dense regression =
+            ls_solve(scratch, head_block(statistics->moments, known, known, width), cross_moments,
+                     LS_SLIGHT_RIDGE);
         for (int head = 0; head < similarity.rows; head++) {
-            ls_dense cost = ls_head(statistics->costs, head, width);
+            ls_dense cost = ls_head_rows(statistics->costs, head, width);
             double saved =
-                ls_inner_product(ls_product(scratch, block(regression, 0, head, width), cost),
-                                 block(cross_moments, 0, head, width));
-            double all = ls_inner_product(cost, block(statistics->moments, head, head, width));
+                ls_inner_product(ls_product(scratch, head_block(regression, 0, head, width), cost),
+                                 head_block(cross_moments, 0, head, width));
+            double all = ls_inner_product(cost, head_block(statistics->moments, head, head, width));
             LS_AT(similarity, known, head) += (float)(saved / (all + FLT_MIN));
         }
         ls_scratch_rewind(scratch, mark);
     }
 }
 
-/* The total similarity of `head` to the group that contains order[place], without the head that is
- * at that place now. */
+/* The total similarity of `head` to the group that contains order[position], without the head that
+ * is at that position now. */
 static double similarity_to_group(ls_dense similarity, const int *order, int group_size, int head,
-                                  int place) {
+                                  int position) {
     double sum = 0;
-    for (int i = place - place % group_size, end = i + group_size; i < end; i++)
-        if (i != place)
+    for (int i = position - position % group_size, end = i + group_size; i < end; i++)
+        if (i != position)
             sum += LS_AT(similarity, head, order[i]) + LS_AT(similarity, order[i], head);
     return sum;
 }
@@ -72,7 +79,7 @@ static bool swap_best_pair(ls_dense similarity, int *order, int group_size) {
 
 int *ls_group_heads(ls_scratch *scratch, const ls_head_statistics *keys,
                     const ls_head_statistics *values, int group_size) {
-    int heads = keys->moments.rows / width_of(keys);
+    int heads = keys->moments.rows / head_width(keys);
     int *order = ls_scratch_alloc(scratch, heads, sizeof(int));
     for (int head = 0; head < heads; head++)
         order[head] = head;
@@ -97,18 +104,18 @@ typedef struct {
 
 /* Maps an index into the set's [group_size][count] to one into all [heads][width]. */
 static int channel_index(const ls_head_statistics *statistics, const channel_set *set, int index) {
-    return set->heads[index / set->count] * width_of(statistics) +
+    return set->heads[index / set->count] * head_width(statistics) +
            set->channels[index % set->count];
 }
 
 /* Averages each 2 x 2 block of `a` over all rotations. A RoPE pair is a complex number, and only a
- * complex factor commutes with RoPE; under a norm's gain, only a `real` one. The average is the
- * part of the matrix that matters to such factors. */
-static void average_over_rotations(ls_dense a, bool real) {
+ * complex factor commutes with RoPE; under a norm's gain, only a real one (`real_only`). The
+ * average is the part of the matrix that matters to such factors. */
+static void average_over_rotations(ls_dense a, bool real_only) {
     for (int i = 0; i < a.rows; i += 2)
         for (int j = 0; j < a.columns; j += 2) {
             float real_part = (LS_AT(a, i, j) + LS_AT(a, i + 1, j + 1)) / 2;
-            float imaginary_part = real ? 0 : (LS_AT(a, i + 1, j) - LS_AT(a, i, j + 1)) / 2;
+            float imaginary_part = real_only ? 0 : (LS_AT(a, i + 1, j) - LS_AT(a, i, j + 1)) / 2;
             LS_AT(a, i, j) = real_part;
             LS_AT(a, i + 1, j + 1) = real_part;
             LS_AT(a, i + 1, j) = imaginary_part;
@@ -117,8 +124,8 @@ static void average_over_rotations(ls_dense a, bool real) {
 }
 
 /* Makes two rows into a mix that commutes with RoPE. Row 0 holds a complex factor for each head,
- * which is made real if `real` is set. Row 1 becomes row 0 rotated by 90 degrees. */
-static void complete_pair(ls_dense rows, bool real) {
+ * which is made real if `real_only` is set. Row 1 becomes row 0 rotated by 90 degrees. */
+static void make_mix_commute_with_rope(ls_dense rows, bool real_only) {
     ls_dense pairs = {.data = rows.data,
                       .rows = rows.columns / 2,
                       .columns = 2,
@@ -127,10 +134,10 @@ static void complete_pair(ls_dense rows, bool real) {
     ls_dense real_part = ls_columns(pairs, 0, 1), imaginary_part = ls_columns(pairs, 1, 1);
     /* If the factors must be real, both columns are multiples of the solution. One may be zero, so
      * the larger is kept. */
-    if (real &&
+    if (real_only &&
         ls_inner_product(imaginary_part, imaginary_part) > ls_inner_product(real_part, real_part))
         ls_copy_elements(real_part, imaginary_part);
-    if (real)
+    if (real_only)
         ls_scale(imaginary_part, 0);
     for (int j = 0; j < rows.columns; j += 2) {
         LS_AT(rows, 1, j) = -LS_AT(rows, 0, j + 1);
@@ -140,7 +147,8 @@ static void complete_pair(ls_dense rows, bool real) {
 
 /* Returns the best [count][group_size * count] mix of a channel set, by weighted PCA. The square
  * root of a head's cost matrix maps it to a basis in which all errors cost the same. There the top
- * principal components are the best low-rank approximation (Eckart-Young). */
+ * principal components are the best low-rank approximation (Eckart-Young). `moments` are those of
+ * the set's own channels. */
 static ls_dense principal_mixes(ls_scratch *scratch, const ls_head_statistics *statistics,
                                 const channel_set *set, ls_dense moments) {
     int count = set->count;
@@ -152,13 +160,13 @@ static ls_dense principal_mixes(ls_scratch *scratch, const ls_head_statistics *s
     if (set->is_rope_pair)
         average_over_rotations(roots, true);
     for (int head = 0; head < set->group_size; head++)
-        ls_take_square_root(scratch, ls_head(roots, head, count));
+        ls_take_square_root(scratch, ls_head_rows(roots, head, count));
     /* weighted = roots * moments * roots */
     ls_dense left_weighted = ls_product_by_head(scratch, roots, moments);
     ls_dense weighted = ls_product_by_head(scratch, roots, ls_transposed(left_weighted));
     ls_dense components = ls_principal_components(scratch, weighted, count);
     if (set->is_rope_pair)
-        complete_pair(components, statistics->normed);
+        make_mix_commute_with_rope(components, statistics->normed);
     return ls_transposed(ls_product_by_head(scratch, roots, ls_transposed(components)));
 }
 
@@ -182,6 +190,7 @@ static void mix_channels(ls_scratch *scratch, const ls_head_statistics *statisti
     for (int i = 0; i < set->count; i++) {
         ls_dense mix = ls_rows(mixes, i, 1);
         double mean_square = ls_inner_product(ls_rows(mixed_moments, i, 1), mix);
+        /* The floor keeps a channel that is nearly zero from being magnified without limit. */
         mean_square = fmax(mean_square, 1e-4 * old_mean_square * ls_inner_product(mix, mix));
         for (int j = 0; mean_square > 0 && j < size; j++)
             LS_AT(to, set->channels[i], channel_index(statistics, set, j)) =
@@ -192,12 +201,12 @@ static void mix_channels(ls_scratch *scratch, const ls_head_statistics *statisti
 
 ls_dense ls_mixing_matrix(ls_scratch *scratch, const ls_head_statistics *statistics,
                           const int *order, int group_size) {
-    int width = width_of(statistics);
+    int width = head_width(statistics);
     ls_dense mixing =
         ls_zeros(scratch, statistics->moments.rows / group_size, statistics->moments.rows);
     for (int group = 0; group < mixing.rows / width; group++) {
         const int *heads = order + group * group_size;
-        ls_dense to = ls_head(mixing, group, width);
+        ls_dense to = ls_head_rows(mixing, group, width);
         for (int i = 0; i < statistics->pairs; i++) {
             channel_set pair = {.heads = heads,
                                 .group_size = group_size,

@@ -1,3 +1,5 @@
+/* Writes the converted checkpoint. A shard is one safetensors file, and an entry is one tensor,
+ * whose `source` is the tensor of the same name in the original checkpoint. */
 #include "engine/convert/output.h"
 
 #include <errno.h>
@@ -17,7 +19,7 @@ typedef struct {
     json_t *shape;
     int shard;
     int64_t start_bytes, bytes, written_bytes; /* within the shard's data */
-} entry;
+} tensor_entry;
 
 /* One safetensors file of the new checkpoint. */
 typedef struct {
@@ -28,7 +30,7 @@ typedef struct {
 } shard;
 
 struct ls_output {
-    entry *entries; /* in the order of the source's files */
+    tensor_entry *entries; /* in the order of the source's files */
     size_t count;
     json_t *index_by_name; /* maps a tensor's name to its index in `entries` */
     shard *shards;
@@ -37,7 +39,8 @@ struct ls_output {
 };
 
 static int compare_file_position(const void *first, const void *second) {
-    const ls_tensor *a = ((const entry *)first)->source, *b = ((const entry *)second)->source;
+    const ls_tensor *a = ((const tensor_entry *)first)->source,
+                    *b = ((const tensor_entry *)second)->source;
     int order = strcmp(a->path, b->path);
     return order ? order
                  : (a->offset_bytes > b->offset_bytes) - (a->offset_bytes < b->offset_bytes);
@@ -47,16 +50,16 @@ ls_output *ls_output_create(const ls_checkpoint *source) {
     ls_output *self = ls_alloc(1, sizeof *self);
     while (ls_checkpoint_tensor(source, self->count))
         self->count++;
-    self->entries = ls_alloc(self->count, sizeof(entry));
+    self->entries = ls_alloc(self->count, sizeof(tensor_entry));
     for (size_t i = 0; i < self->count; i++) {
         const ls_tensor *tensor = ls_checkpoint_tensor(source, i);
-        self->entries[i] = (entry){
+        self->entries[i] = (tensor_entry){
             .source = tensor, .shape = json_loads(tensor->shape, 0, NULL), .bytes = tensor->bytes};
     }
-    qsort(self->entries, self->count, sizeof(entry), compare_file_position);
+    qsort(self->entries, self->count, sizeof(tensor_entry), compare_file_position);
     self->index_by_name = json_object();
     for (size_t i = 0; i < self->count; i++) {
-        entry *item = &self->entries[i];
+        tensor_entry *item = &self->entries[i];
         bool starts_file = i == 0 || item->source->file != self->entries[i - 1].source->file;
         if (starts_file)
             self->shard_count++;
@@ -91,21 +94,21 @@ void ls_output_destroy(ls_output *output) {
     free(output);
 }
 
-static entry *find_entry(const ls_output *self, const char *name) {
+static tensor_entry *find_entry(const ls_output *self, const char *name) {
     json_t *index = json_object_get(self->index_by_name, name);
     return index ? &self->entries[json_integer_value(index)] : NULL;
 }
 
-static int element_bytes(const entry *item) {
+static int element_bytes(const tensor_entry *item) {
     return item->source->type == LS_FP32 ? 4 : 2;
 }
 
-static int dimension(const entry *item, int axis) {
+static int dimension(const tensor_entry *item, int axis) {
     return (int)json_integer_value(json_array_get(item->shape, axis));
 }
 
 void ls_output_replace(ls_output *output, const char *name, int rows, int columns) {
-    entry *item = find_entry(output, name);
+    tensor_entry *item = find_entry(output, name);
     if (!item)
         return;
     json_decref(item->shape);
@@ -115,7 +118,7 @@ void ls_output_replace(ls_output *output, const char *name, int rows, int column
 }
 
 void ls_output_transpose(ls_output *output, const char *name) {
-    entry *item = find_entry(output, name);
+    tensor_entry *item = find_entry(output, name);
     if (!item)
         return;
     ls_output_replace(output, name, dimension(item, 1), dimension(item, 0));
@@ -123,7 +126,7 @@ void ls_output_transpose(ls_output *output, const char *name) {
 }
 
 void ls_output_drop(ls_output *output, const char *name) {
-    entry *item = find_entry(output, name);
+    tensor_entry *item = find_entry(output, name);
     if (item)
         item->action = DROPPED;
 }
@@ -133,7 +136,7 @@ static bool lay_out_shard(ls_output *self, int index, json_t *weight_map, ls_err
     shard *to = &self->shards[index];
     json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
     bool ok = true;
-    for (entry *item = self->entries; ok && item < self->entries + self->count; item++) {
+    for (tensor_entry *item = self->entries; ok && item < self->entries + self->count; item++) {
         if (item->shard != index || item->action == DROPPED)
             continue;
         item->start_bytes = to->data_bytes;
@@ -158,7 +161,8 @@ static bool lay_out_shard(ls_output *self, int index, json_t *weight_map, ls_err
 }
 
 /* Creates a shard's file and reserves its space, where the file system can. A full disk then fails
- * now, and not after hours of work. */
+ * now, and not after hours of work. `total_bytes`, the size of all the shards, is for the
+ * message. */
 static bool create_shard_file(const ls_output *self, shard *to, int64_t total_bytes,
                               ls_error *error) {
     to->file = ls_folder_create_file(self->folder, to->name, error);
@@ -166,7 +170,7 @@ static bool create_shard_file(const ls_output *self, shard *to, int64_t total_by
         return false;
     if (fallocate(to->file, 0, 0, to->header_bytes + to->data_bytes) == 0 || errno == EOPNOTSUPP)
         return true;
-    ls_folder_fail(self->folder, to->name, error);
+    ls_folder_write_error(self->folder, to->name, error);
     return ls_fail(error, "%s; the model needs %s", error->message, ls_size(total_bytes).text);
 }
 
@@ -189,19 +193,21 @@ bool ls_output_open(ls_output *output, const ls_folder *folder, ls_error *error)
     return ok;
 }
 
-static bool append_bytes(const ls_output *self, entry *item, const void *data, size_t bytes,
+/* Writes the next bytes of a tensor, at their place in its shard's file. */
+static bool append_bytes(const ls_output *self, tensor_entry *item, const void *data, size_t bytes,
                          ls_error *error) {
     const shard *to = &self->shards[item->shard];
     int64_t offset = to->header_bytes + item->start_bytes + item->written_bytes;
     item->written_bytes += (int64_t)bytes;
     return ls_write_at(to->file, offset, data, bytes) ||
-           ls_folder_fail(self->folder, to->name, error);
+           ls_folder_write_error(self->folder, to->name, error);
 }
 
 /* Converts to fp16, rounding to nearest with ties to even. The magnitude must be below 65520. */
 static uint16_t to_fp16(float value) {
     int exponent = LS_MAX(ilogbf(value), -14);
     int mantissa = (int)rintf(scalbnf(fabsf(value), 10 - exponent));
+    /* The exponent's bias is 15, of which the mantissa's leading bit supplies 1. */
     return (uint16_t)((signbit(value) ? 0x8000 : 0) | (((exponent + 14) << 10) + mantissa));
 }
 
@@ -213,7 +219,7 @@ static float overflow_threshold(ls_number_type type) {
 }
 
 bool ls_output_append(ls_output *output, const char *name, ls_dense rows, ls_error *error) {
-    entry *item = find_entry(output, name);
+    tensor_entry *item = find_entry(output, name);
     ls_number_type type = item->source->type;
     float limit = overflow_threshold(type);
     size_t count = (size_t)rows.rows * rows.columns, at = 0;
@@ -235,7 +241,8 @@ bool ls_output_append(ls_output *output, const char *name, ls_dense rows, ls_err
     return ok;
 }
 
-static bool write_transposed(ls_output *self, const entry *item, ls_error *error) {
+/* Writes the transpose of the source tensor. The entry's shape is already the transposed one. */
+static bool write_transposed(ls_output *self, const tensor_entry *item, ls_error *error) {
     ls_scratch scratch = {0};
     ls_dense stored = ls_zeros(&scratch, dimension(item, 1), dimension(item, 0));
     bool ok = ls_tensor_read_floats(item->source, 0, item->source->elements, stored.data, error) &&
@@ -244,7 +251,7 @@ static bool write_transposed(ls_output *self, const entry *item, ls_error *error
     return ok;
 }
 
-static bool write_copy(const ls_output *self, entry *item, ls_error *error) {
+static bool write_copy(const ls_output *self, tensor_entry *item, ls_error *error) {
     void *chunk = ls_resize(NULL, COPY_CHUNK_BYTES, 1);
     bool ok = true;
     while (ok && item->written_bytes < item->bytes) {
@@ -260,7 +267,7 @@ bool ls_output_finish(ls_output *output, ls_progress progress, ls_error *error) 
     uint64_t done_bytes = 0, total_bytes = 0;
     for (int i = 0; i < output->shard_count; i++)
         total_bytes += output->shards[i].data_bytes;
-    for (entry *item = output->entries; item < output->entries + output->count; item++) {
+    for (tensor_entry *item = output->entries; item < output->entries + output->count; item++) {
         if ((item->action == COPIED && !write_copy(output, item, error)) ||
             (item->action == TRANSPOSED && !write_transposed(output, item, error)))
             return false;
@@ -270,6 +277,6 @@ bool ls_output_finish(ls_output *output, ls_progress progress, ls_error *error) 
     }
     for (shard *to = output->shards; to < output->shards + output->shard_count; to++)
         if (!ls_write_at(to->file, 0, to->header, to->header_bytes) || fsync(to->file) != 0)
-            return ls_folder_fail(output->folder, to->name, error);
+            return ls_folder_write_error(output->folder, to->name, error);
     return true;
 }

@@ -11,7 +11,8 @@
 
 typedef struct ls_output ls_output;
 
-/* `source` must outlive the result. ls_output_destroy accepts NULL. */
+/* Starts with every tensor of `source` to be copied, and one shard file for each of its files.
+ * `source` must outlive the result. ls_output_destroy accepts NULL. */
 ls_output *ls_output_create(const ls_checkpoint *source);
 void ls_output_destroy(ls_output *output);
 

@@ -1,3 +1,6 @@
+/* A projection is one of attention's Q, K, V and output matrices, with its bias as an extra last
+ * column. A module is a linear layer as the checkpoint stores it, and may fuse Q, K and V.
+ * `config->transposed` marks GPT-2, whose matrices are stored [inputs][outputs]. */
 #include "engine/convert/projections.h"
 
 /* A linear module of the checkpoint: a weight tensor and its bias. A fused one holds several
@@ -14,14 +17,16 @@ static int head_width(const ls_config *config, int layer) {
 }
 
 /* The rows of one projection's matrix, in a model with `kv_heads` KV heads. */
-static int rows_of(const ls_config *config, int layer, int kv_heads, int projection) {
+static int projection_rows(const ls_config *config, int layer, int kv_heads, int projection) {
     if (projection == LS_OUTPUT)
         return config->hidden;
     int heads = projection == LS_QUERY ? config->query_heads : kv_heads;
     return heads * head_width(config, layer);
 }
 
-/* Lists the layer's attention modules that the checkpoint has, and returns their number. */
+/* Lists the layer's attention modules that the checkpoint has, and returns their number.
+ * Consecutive projections with the same module name are fused. `kv_heads` affects only the modules'
+ * `rows`. */
 static int list_modules(const ls_weight_specs *source, int layer, int kv_heads,
                         linear_module modules[LS_PROJECTIONS]) {
     const ls_config *config = source->config;
@@ -37,19 +42,21 @@ static int list_modules(const ls_weight_specs *source, int layer, int kv_heads,
             modules[count++] = (linear_module){
                 .name = module_names[i],
                 .first = i,
-                .inputs = i == LS_OUTPUT ? rows_of(config, layer, 0, LS_QUERY) : config->hidden,
+                .inputs =
+                    i == LS_OUTPUT ? projection_rows(config, layer, 0, LS_QUERY) : config->hidden,
                 .has_bias = i == LS_OUTPUT ? config->output_bias : config->qkv_bias};
         modules[count - 1].count++;
-        modules[count - 1].rows += rows_of(config, layer, kv_heads, i);
+        modules[count - 1].rows += projection_rows(config, layer, kv_heads, i);
     }
     return count;
 }
 
 /* Reads a tensor as fp32 into `to`, whose shape it must have. A vector is read into one column. */
-static bool read_tensor(const ls_weight_specs *source, ls_name name, bool vector,
+static bool read_tensor(const ls_weight_specs *source, ls_name name, bool is_vector,
                         ls_scratch *scratch, ls_dense to, ls_error *error) {
-    const ls_tensor *tensor = ls_checkpoint_claim(
-        source->checkpoint, name.text, vector ? 0 : to.rows, vector ? to.rows : to.columns, error);
+    const ls_tensor *tensor =
+        ls_checkpoint_claim(source->checkpoint, name.text, is_vector ? 0 : to.rows,
+                            is_vector ? to.rows : to.columns, error);
     size_t mark = scratch->count;
     ls_dense stored = ls_zeros(scratch, to.rows, to.columns);
     bool ok = tensor && ls_tensor_read_floats(tensor, 0, tensor->elements, stored.data, error);
@@ -73,12 +80,12 @@ static bool read_module(const ls_weight_specs *source, int layer, linear_module 
     bool by_head = config->qkv_by_head && from.count > 1;
     int width = result->head_width, first_row = 0;
     for (int part = 0; part < from.count; part++) {
-        int rows = rows_of(config, layer, config->kv_heads, from.first + part);
+        int rows = projection_rows(config, layer, config->kv_heads, from.first + part);
         ls_dense *to = &result->matrices[from.first + part];
         *to = by_head ? ls_zeros(scratch, rows, all.columns) : ls_rows(all, first_row, rows);
         for (int head = 0; by_head && head < config->query_heads; head++)
-            ls_copy_elements(ls_head(*to, head, width),
-                             ls_head(all, head * from.count + part, width));
+            ls_copy_elements(ls_head_rows(*to, head, width),
+                             ls_head_rows(all, head * from.count + part, width));
         first_row += rows;
     }
     return true;
@@ -119,7 +126,7 @@ void ls_plan_projections(const ls_weight_specs *source, int layer, int kv_heads,
 bool ls_write_projections(const ls_weight_specs *source, int layer,
                           const ls_projections *projections, ls_output *output, ls_error *error) {
     linear_module modules[LS_PROJECTIONS];
-    int count = list_modules(source, layer, 0, modules);
+    int count = list_modules(source, layer, 0, modules); /* their `rows` are not needed */
     for (const linear_module *module = modules; module < modules + count; module++) {
         ls_name weight = ls_tensor_name(source, layer, module->name, 0, ".weight");
         ls_name bias = ls_tensor_name(source, layer, module->name, 0, ".bias");

@@ -1,3 +1,5 @@
+/* Checks `add_sublayer`, which adds attention's or the MLP's output to the residual stream:
+ * residual = (residual + sublayer_scale * norm(sublayer)) * sum_scale. */
 #include "kernels/selftest/add_sublayer.h"
 
 #include "kernels/selftest/checks.h"
@@ -33,7 +35,7 @@ const float *check_new_residual(const ls_add_sublayer *host, const float *sum) {
     for (int row = 0; row < host->rows; row++) {
         reference_norm(normed, host->sublayer + row * columns, columns, host->norm);
         for (int i = 0; i < columns; i++) {
-            exact_sum terms = {0};
+            reference_sum terms = {0};
             add_term(&terms, (double)host->residual[row * columns + i] * host->sum_scale);
             add_term(&terms, normed[i] * host->sublayer_scale * host->sum_scale);
             expect_near("residual", row, i, actual[row * columns + i], terms.value,
@@ -55,6 +57,7 @@ static void check_add_sublayer(add_sublayer_case c) {
 
 void add_sublayer_norms_and_scales(void) {
     static const add_sublayer_case cases[] = {
+        /* Rows, columns, the norm's width, sublayer_scale, sum_scale. */
         {1, 32, 32, 1, 1},           {1, 5376, 5376, 1, 0.6F}, {3, 96, 75, 0.3F, 1.7F},
         {2, 2560, 0, 0.178F, 1},     {9, 1056, 1050, 1, 1},    {67, 64, 0, 2, 0.5F},
         {131, 160, 160, 0.7F, 0.9F},

@@ -12,6 +12,7 @@ typedef struct {
 
 /* Returns an operation with random operands on the host. */
 ls_add_sublayer random_add_sublayer(add_sublayer_case c);
+/* Returns the same operation with its operands copied to the device. */
 ls_add_sublayer uploaded_add_sublayer(ls_add_sublayer host);
 /* Checks the new residual `sum`, which is in device memory, against the reference for `host`.
  * Returns a host copy of it. */

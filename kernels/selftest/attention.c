@@ -1,4 +1,10 @@
-/* Checks of `attention`, and of the fused `rope_attention`, against attention_reference.c. */
+/* Checks of `attention`, and of the fused `rope_attention`, against attention_reference.c.
+ *
+ * A batch_shape lists each decoding sequence's length in `contexts`, and each prefill chunk's
+ * {position, rows} in `chunks`. A span is one sequence's rows in a batch, and a history holds the
+ * keys and values of all its tokens on the host. A head_shape is written {query heads, GQA group
+ * size, the first head's offset in its group, key width, value width, standard deviation of the
+ * scores}. With context parallelism (CP), the KV pages are spread round-robin over CP ranks. */
 #include <sys/mman.h>
 
 #include "kernels/selftest/attention_reference.h"
@@ -9,40 +15,40 @@
 /* Standard deviations of the attention scores. Flat scores make every key matter. Sharp ones move
  * the online softmax's maximum, and the largest overflow an exponential that does not subtract
  * it. */
-#define FLAT 0.2
-#define SHARP 4.0
-#define OVERFLOWING 60.0
+#define FLAT_SCORES 0.2
+#define SHARP_SCORES 4.0
+#define HUGE_SCORES 60.0
 
 enum { MAX_CP_SIZE = 5 };
 
 typedef struct {
     int query_heads, group, group_offset, key_width, value_width;
-    double spread; /* the scores' standard deviation */
+    double score_deviation;
 } head_shape;
 
 typedef struct {
     ls_kv_type type;
-    token_kind tokens;
-    bool latent;
-    float cap;
-} variant;
+    kv_pattern pattern;
+    bool latent; /* an MLA cache */
+    float cap;   /* the soft cap of the scores; 0 for none */
+} attention_variant;
 
-static const variant plain = {.type = LS_KV_BF16, .tokens = ORDINARY};
+static const attention_variant plain_bf16 = {.type = LS_KV_BF16, .pattern = ORDINARY};
 
 /* Fills the cache of the batch's CP rank, runs attention on it, checks the output and returns it.
  * If the operation has no cache yet, a poisoned one just large enough for the batch is
  * allocated. */
-static host_vectors attend_on_cp_rank(attention_result result, const host_batch *batch) {
+static host_vectors check_on_cp_rank(attention_result result, const host_batch *batch) {
     ls_attention op = result.op;
     if (!op.kv.data)
         op.kv = poisoned_cache(op.kv, batch->pages);
     fill_cache(result.past, batch, op.kv);
     if (batch->stripe.cp_size > 1) {
-        host_batch stored = history_of(batch, true);
-        check_other_pages(&stored, op.kv);
+        host_batch stored = history_batch(batch, true);
+        check_other_pages_untouched(&stored, op.kv);
     }
     result.output =
-        make_vectors(batch->row_count, op.query_heads, op.kv.value_width, op.with_log_sum_exp);
+        poisoned_vectors(batch->row_count, op.query_heads, op.kv.value_width, op.with_log_sum_exp);
     op.queries = uploaded_vectors(&result.queries);
     op.output = uploaded_vectors(&result.output);
     ls_batch on_device = uploaded_batch(batch);
@@ -53,10 +59,10 @@ static host_vectors attend_on_cp_rank(attention_result result, const host_batch 
 }
 
 /* Checks attention on each CP rank in turn, and then the merge of their outputs. */
-static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant kind,
-                   bool with_log_sum_exp) {
+static void check_on_all_cp_ranks(head_shape heads, const batch_shape *shape, ls_kv kv,
+                                  attention_variant variant, bool with_log_sum_exp) {
     host_batch batch = make_batch(shape);
-    history past = random_history(&batch, kv, kind.tokens);
+    kv_history past = random_history(&batch, kv, variant.pattern);
     ls_limits limits = batch_limits(&batch, heads.query_heads, kv);
     limits.rows = LS_MAX(limits.rows, past.batch.row_count);
     use_limits(limits);
@@ -68,8 +74,8 @@ static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant
                .kv = kv,
                .window = shape->window,
                /* A product of a query's and a key's elements has a standard deviation of 1/3. */
-               .scale = (float)(3 * heads.spread / sqrt(kv.key_width)),
-               .cap = kind.cap,
+               .scale = (float)(3 * heads.score_deviation / sqrt(kv.key_width)),
+               .cap = variant.cap,
                .with_log_sum_exp = with_log_sum_exp || cp_size > 1},
         .past = &past,
         .queries = random_queries(&batch, heads.query_heads, kv.key_width),
@@ -77,7 +83,7 @@ static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant
     host_vectors parts[MAX_CP_SIZE] = {0};
     for (int cp_rank = 0; cp_rank < cp_size; cp_rank++) {
         batch = batch_on_cp_rank(batch, shape, cp_rank);
-        parts[cp_rank] = attend_on_cp_rank(result, &batch);
+        parts[cp_rank] = check_on_cp_rank(result, &batch);
     }
     if (cp_size > 1) {
         result.output = run_merge(parts, cp_size, false, false);
@@ -88,22 +94,24 @@ static void attend(head_shape heads, const batch_shape *shape, ls_kv kv, variant
 
 /* Runs case number `index` of the table named `table`. Without context parallelism, every third
  * case asks for no log-sum-exp. */
-static void check_attention(const char *table, int index, head_shape heads, variant kind,
-                            const batch_shape *shape) {
+static void check_attention(const char *table, int index, head_shape heads,
+                            attention_variant variant, const batch_shape *shape) {
     begin_case("attention, %s case %d: %d query heads at offset %d in groups of %d, key width %d, "
                "value width %d, %s, %s tokens, window %d, spread %g, %d CP ranks, page offset %d",
                table, index, heads.query_heads, heads.group_offset, heads.group, heads.key_width,
-               heads.value_width, kv_type_names[kind.type], token_kind_names[kind.tokens],
-               shape->window, heads.spread, LS_MAX(shape->cp_size, 1), shape->page_offset);
+               heads.value_width, kv_type_names[variant.type], kv_pattern_names[variant.pattern],
+               shape->window, heads.score_deviation, LS_MAX(shape->cp_size, 1), shape->page_offset);
     ls_kv kv = {.heads = LS_CEIL_DIV(heads.group_offset + heads.query_heads, heads.group),
                 .key_width = heads.key_width,
                 .value_width = heads.value_width,
-                .type = kind.type,
-                .latent = kind.latent};
-    attend(heads, shape, kv, kind, index % 3 != 2);
+                .type = variant.type,
+                .latent = variant.latent};
+    check_on_all_cp_ranks(heads, shape, kv, variant, index % 3 != 2);
     end_case();
 }
 
+/* Runs each {key width, value width} with every cache type. The 8-bit caches also get a different
+ * pattern of keys and values from case to case. */
 void attention_at_every_width(void) {
     static const int widths[][2] = {
         {16, 16},   {32, 32},   {48, 48}, {64, 64}, {80, 80},   {96, 96},  {112, 112}, {128, 128},
@@ -113,8 +121,11 @@ void attention_at_every_width(void) {
     for (ls_kv_type type = 0; type <= LS_KV_INT8; type++)
         for (int i = 0; i < LS_COUNT(widths); i++)
             check_attention(
-                "width", i, (head_shape){3, 2, 0, widths[i][0], widths[i][1], i % 2 ? SHARP : FLAT},
-                (variant){.type = type, .tokens = type ? (i / 2 + type) % TOKEN_KINDS : ORDINARY},
+                "width", i,
+                (head_shape){3, 2, 0, widths[i][0], widths[i][1],
+                             i % 2 ? SHARP_SCORES : FLAT_SCORES},
+                (attention_variant){.type = type,
+                                    .pattern = type ? (i / 2 + type) % KV_PATTERNS : ORDINARY},
                 &batch);
 }
 
@@ -132,7 +143,7 @@ void attention_at_every_group_size(void) {
         int width = i % 4 == 2 ? 64 : 16 << i % 2;
         check_attention("group", i,
                         (head_shape){groups[i][0], groups[i][1], groups[i][2], width, width, 1},
-                        plain, &batch);
+                        plain_bf16, &batch);
     }
 }
 
@@ -143,27 +154,29 @@ typedef struct {
 
 void attention_at_every_length(void) {
     static const attention_case cases[] = {
-        {{2, 2, 0, 32, 32, FLAT}, {.contexts = {1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65}}},
-        {{3, 3, 0, 16, 16, SHARP}, {.contexts = {127, 128, 129, 255, 256, 257, 511, 513}}},
-        {{4, 4, 0, 64, 64, FLAT}, {.contexts = {2, 2501, LS_PADDING, 19, 1}}},
-        {{3, 2, 0, 16, 16, FLAT}, {.contexts = {4099}}},
-        {{8, 8, 0, 128, 128, SHARP}, {.contexts = {1025}}},
-        {{2, 1, 0, 32, 16, OVERFLOWING}, {.contexts = {700, 5}, .chunks = {{90, 40}}}},
+        {{2, 2, 0, 32, 32, FLAT_SCORES}, {.contexts = {1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65}}},
+        {{3, 3, 0, 16, 16, SHARP_SCORES}, {.contexts = {127, 128, 129, 255, 256, 257, 511, 513}}},
+        {{4, 4, 0, 64, 64, FLAT_SCORES}, {.contexts = {2, 2501, LS_PADDING, 19, 1}}},
+        {{3, 2, 0, 16, 16, FLAT_SCORES}, {.contexts = {4099}}},
+        {{8, 8, 0, 128, 128, SHARP_SCORES}, {.contexts = {1025}}},
+        {{2, 1, 0, 32, 16, HUGE_SCORES}, {.contexts = {700, 5}, .chunks = {{90, 40}}}},
         {{2, 2, 0, 16, 16, 1}, {.contexts = {LS_PADDING, LS_PADDING}}},
-        {{1, 1, 0, 16, 16, FLAT}, {.chunks = {{0, 1}, {0, 2}, {0, 7}, {0, 15}, {0, 16}, {0, 17}}}},
-        {{2, 1, 0, 16, 32, SHARP}, {.chunks = {{0, 31}, {1, 32}, {15, 33}, {16, 8}, {255, 2}}}},
-        {{3, 3, 0, 32, 32, FLAT}, {.chunks = {{0, 63}, {17, 64}, {64, 65}}}},
-        {{1, 1, 0, 64, 64, SHARP}, {.chunks = {{0, 259}}}},
+        {{1, 1, 0, 16, 16, FLAT_SCORES},
+         {.chunks = {{0, 1}, {0, 2}, {0, 7}, {0, 15}, {0, 16}, {0, 17}}}},
+        {{2, 1, 0, 16, 32, SHARP_SCORES},
+         {.chunks = {{0, 31}, {1, 32}, {15, 33}, {16, 8}, {255, 2}}}},
+        {{3, 3, 0, 32, 32, FLAT_SCORES}, {.chunks = {{0, 63}, {17, 64}, {64, 65}}}},
+        {{1, 1, 0, 64, 64, SHARP_SCORES}, {.chunks = {{0, 259}}}},
         {{4, 4, 0, 128, 128, 1}, {.contexts = {130}, .chunks = {{3, 67}}}},
-        {{2, 2, 0, 16, 16, FLAT}, {.contexts = {300, 7}, .chunks = {{2040, 19}, {5, 131}}}},
+        {{2, 2, 0, 16, 16, FLAT_SCORES}, {.contexts = {300, 7}, .chunks = {{2040, 19}, {5, 131}}}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
-        check_attention("length", i, cases[i].heads, plain, &cases[i].batch);
+        check_attention("length", i, cases[i].heads, plain_bf16, &cases[i].batch);
 
     batch_shape large_batch = {0};
     for (int i = 0; i < MAX_DECODES; i++)
         large_batch.contexts[i] = i % 9 == 4 ? LS_PADDING : 1 + i * i % 97;
-    check_attention("large batch", 0, (head_shape){5, 2, 0, 16, 16, 1}, plain, &large_batch);
+    check_attention("large batch", 0, (head_shape){5, 2, 0, 16, 16, 1}, plain_bf16, &large_batch);
 }
 
 /* The 8-bit paths that attention_at_every_width does not reach: long contexts, larger batches,
@@ -172,17 +185,18 @@ void attention_with_quantised_cache(void) {
     static const attention_case cases[] = {
         {{4, 4, 0, 64, 64, 1}, {.contexts = {2, 1100, LS_PADDING, 16, 17}}},
         {{19, 17, 9, 32, 32, 1}, {.contexts = {83}, .chunks = {{28, 9}, {0, 1}}}},
-        {{2, 2, 0, 16, 16, SHARP}, {.chunks = {{0, 131}, {500, 19}, {15, 2}}}},
-        {{8, 8, 0, 128, 128, FLAT}, {.contexts = {257}, .chunks = {{3, 14}}}},
+        {{2, 2, 0, 16, 16, SHARP_SCORES}, {.chunks = {{0, 131}, {500, 19}, {15, 2}}}},
+        {{8, 8, 0, 128, 128, FLAT_SCORES}, {.contexts = {257}, .chunks = {{3, 14}}}},
         {{3, 2, 1, 16, 32, 1}, {.contexts = {41, 100003}, .chunks = {{115, 30}}, .window = 40}},
-        {{32, 32, 0, 128, 128, SHARP}, {.contexts = {203, 3}}},
+        {{32, 32, 0, 128, 128, SHARP_SCORES}, {.contexts = {203, 3}}},
         {{43, 40, 3, 80, 96, 1}, {.contexts = {70}}},
     };
     for (ls_kv_type type = LS_KV_FP8; type <= LS_KV_INT8; type++)
         for (int i = 0; i < LS_COUNT(cases); i++)
             check_attention(
                 "8-bit", i, cases[i].heads,
-                (variant){.type = type, .tokens = (i + type) % 2 ? CONSTANT_CHANNEL : ORDINARY},
+                (attention_variant){.type = type,
+                                    .pattern = (i + type) % 2 ? CONSTANT_CHANNEL : ORDINARY},
                 &cases[i].batch);
 }
 
@@ -195,11 +209,13 @@ void attention_with_sliding_window(void) {
             .chunks = {{0, window + 20}, {window + 75, 70}, {70001, 3}},
             .window = window,
         };
-        check_attention("window", i, (head_shape){3, 2, 1, width, width, i % 2 ? SHARP : FLAT},
-                        plain, &batch);
+        check_attention("window", i,
+                        (head_shape){3, 2, 1, width, width, i % 2 ? SHARP_SCORES : FLAT_SCORES},
+                        plain_bf16, &batch);
     }
     static const batch_shape wide = {.contexts = {5000, 9}, .chunks = {{1490, 20}}, .window = 1500};
-    check_attention("wide window", 0, (head_shape){2, 2, 0, 32, 32, FLAT}, plain, &wide);
+    check_attention("wide window", 0, (head_shape){2, 2, 0, 32, 32, FLAT_SCORES}, plain_bf16,
+                    &wide);
 }
 
 /* Short sequences and narrow windows leave some CP ranks with no key to see. Every rank is run, so
@@ -207,10 +223,11 @@ void attention_with_sliding_window(void) {
 void attention_with_context_parallelism(void) {
     static const int cp_sizes[] = {2, 3, MAX_CP_SIZE};
     static const attention_case cases[] = {
-        {{3, 2, 1, 16, 16, FLAT}, {.contexts = {1, 16, 17, LS_PADDING, 48, 49, 81, 700}}},
-        {{2, 2, 0, 32, 16, SHARP}, {.chunks = {{0, 1}, {0, 100}, {15, 2}, {32, 16}, {203, 37}}}},
+        {{3, 2, 1, 16, 16, FLAT_SCORES}, {.contexts = {1, 16, 17, LS_PADDING, 48, 49, 81, 700}}},
+        {{2, 2, 0, 32, 16, SHARP_SCORES},
+         {.chunks = {{0, 1}, {0, 100}, {15, 2}, {32, 16}, {203, 37}}}},
         {{2, 2, 0, 16, 16, 1}, {.contexts = {9, 33, 100003}, .chunks = {{70, 45}}, .window = 2}},
-        {{1, 1, 0, 16, 32, FLAT},
+        {{1, 1, 0, 16, 32, FLAT_SCORES},
          {.contexts = {40, 56, 70009}, .chunks = {{0, 70}, {155, 66}}, .window = 40}},
         {{8, 8, 0, 64, 64, 1}, {.contexts = {150}, .chunks = {{27, 6}}}},
     };
@@ -220,7 +237,7 @@ void attention_with_context_parallelism(void) {
             shape.cp_size = cp_sizes[size_index];
             shape.page_offset = i % shape.cp_size;
             check_attention("context-parallel", i, cases[i].heads,
-                            (variant){.type = (i + size_index) % KV_TYPES}, &shape);
+                            (attention_variant){.type = (i + size_index) % KV_TYPES}, &shape);
         }
 }
 
@@ -229,39 +246,41 @@ void attention_with_context_parallelism(void) {
 void attention_with_soft_cap(void) {
     static const float caps[] = {2, 5, 50, 1.5F};
     static const attention_case cases[] = {
-        {{4, 2, 0, 32, 32, OVERFLOWING}, {.contexts = {300, 5}, .chunks = {{20, 35}}}},
-        {{2, 2, 0, 256, 256, SHARP}, {.contexts = {70}, .chunks = {{37, 5}}, .window = 24}},
-        {{3, 3, 0, 16, 16, SHARP}, {.contexts = {33, LS_PADDING}, .chunks = {{0, 67}}}},
+        {{4, 2, 0, 32, 32, HUGE_SCORES}, {.contexts = {300, 5}, .chunks = {{20, 35}}}},
+        {{2, 2, 0, 256, 256, SHARP_SCORES}, {.contexts = {70}, .chunks = {{37, 5}}, .window = 24}},
+        {{3, 3, 0, 16, 16, SHARP_SCORES}, {.contexts = {33, LS_PADDING}, .chunks = {{0, 67}}}},
         {{2, 1, 0, 64, 64, 1}, {.contexts = {9, 50}, .chunks = {{10, 12}}, .cp_size = 2}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
-        check_attention("cap", i, cases[i].heads, (variant){.type = i % KV_TYPES, .cap = caps[i]},
-                        &cases[i].batch);
+        check_attention("cap", i, cases[i].heads,
+                        (attention_variant){.type = i % KV_TYPES, .cap = caps[i]}, &cases[i].batch);
 }
 
 /* The first four cases run with every cache type, and the others with one type each. */
 void attention_with_mla_cache(void) {
     static const attention_case cases[] = {
         {{16, 16, 0, 576, 512, 1}, {.contexts = {35}, .chunks = {{15, 2}}}},
-        {{5, 5, 0, 288, 256, SHARP}, {.contexts = {1, 70}, .chunks = {{12, 7}}}},
-        {{20, 20, 0, 48, 32, FLAT}, {.contexts = {16, LS_PADDING, 131}, .chunks = {{28, 9}}}},
+        {{5, 5, 0, 288, 256, SHARP_SCORES}, {.contexts = {1, 70}, .chunks = {{12, 7}}}},
+        {{20, 20, 0, 48, 32, FLAT_SCORES},
+         {.contexts = {16, LS_PADDING, 131}, .chunks = {{28, 9}}}},
         {{1, 1, 0, 144, 128, 1}, {.contexts = {17, 64}, .chunks = {{0, 35}}, .cp_size = 2}},
-        {{128, 128, 0, 576, 512, SHARP}, {.contexts = {18}}},
+        {{128, 128, 0, 576, 512, SHARP_SCORES}, {.contexts = {18}}},
         {{64, 64, 0, 144, 128, 1}, {.contexts = {33}, .chunks = {{0, 3}}}},
         {{128, 128, 0, 48, 32, 1}, {.contexts = {65, 2}, .chunks = {{30, 3}}}},
-        {{2, 2, 0, 576, 512, FLAT}, {.contexts = {530}}},
+        {{2, 2, 0, 576, 512, FLAT_SCORES}, {.contexts = {530}}},
         {{20, 20, 0, 288, 256, 1}, {.contexts = {50, 3}, .cp_size = 3, .page_offset = 2}},
-        {{5, 5, 0, 48, 32, OVERFLOWING}, {.contexts = {1100, 32}, .chunks = {{60, 67}}}},
-        {{3, 16, 9, 48, 32, FLAT}, {.contexts = {200}, .chunks = {{5, 40}}, .cp_size = 3}},
+        {{5, 5, 0, 48, 32, HUGE_SCORES}, {.contexts = {1100, 32}, .chunks = {{60, 67}}}},
+        {{3, 16, 9, 48, 32, FLAT_SCORES}, {.contexts = {200}, .chunks = {{5, 40}}, .cp_size = 3}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
         for (ls_kv_type type = 0; type <= LS_KV_INT8; type++)
             if (i < 4 || type == (ls_kv_type)((i + 2) % KV_TYPES))
-                check_attention("latent", i, cases[i].heads,
-                                (variant){.type = type,
-                                          .tokens = type ? (i + type) % TOKEN_KINDS : ORDINARY,
-                                          .latent = true},
-                                &cases[i].batch);
+                check_attention(
+                    "latent", i, cases[i].heads,
+                    (attention_variant){.type = type,
+                                        .pattern = type ? (i + type) % KV_PATTERNS : ORDINARY,
+                                        .latent = true},
+                    &cases[i].batch);
 }
 
 /* Cascade attention. Beyond the shared prefix, a span has only its new key, a few keys, or many.
@@ -269,21 +288,25 @@ void attention_with_mla_cache(void) {
 void attention_with_shared_prefixes(void) {
     static const struct {
         head_shape heads;
-        variant kind;
+        attention_variant variant;
         batch_shape batch;
     } cases[] = {
-        {{3, 3, 0, 64, 64, FLAT}, {0}, {.contexts = {65, 65}, .prefix_groups = {{2, 0, 64}}}},
-        {{2, 1, 0, 16, 16, SHARP}, {0}, {.contexts = {17, 600, 33}, .prefix_groups = {{3, 0, 16}}}},
-        {{4, 4, 0, 32, 32, FLAT},
+        {{3, 3, 0, 64, 64, FLAT_SCORES},
+         {0},
+         {.contexts = {65, 65}, .prefix_groups = {{2, 0, 64}}}},
+        {{2, 1, 0, 16, 16, SHARP_SCORES},
+         {0},
+         {.contexts = {17, 600, 33}, .prefix_groups = {{3, 0, 16}}}},
+        {{4, 4, 0, 32, 32, FLAT_SCORES},
          {0},
          {.contexts = {1105, 1130, 1106}, .prefix_groups = {{3, 0, 1104}}}},
-        {{5, 3, 2, 16, 32, OVERFLOWING},
+        {{5, 3, 2, 16, 32, HUGE_SCORES},
          {0},
          {.contexts = {40, 81, 90, LS_PADDING, 33, 49, 300, 270, 257, 7, LS_PADDING},
           .chunks = {{28, 9}, {0, 1}},
           .prefix_groups = {{2, 1, 80}, {3, 4, 32}, {2, 7, 256}}}},
-        {{8, 8, 0, 128, 128, SHARP},
-         {.type = LS_KV_FP8, .tokens = CONSTANT_CHANNEL},
+        {{8, 8, 0, 128, 128, SHARP_SCORES},
+         {.type = LS_KV_FP8, .pattern = CONSTANT_CHANNEL},
          {.contexts = {97, 112, 113}, .prefix_groups = {{3, 0, 96}}}},
         {{20, 17, 9, 32, 16, 1},
          {.type = LS_KV_INT8, .cap = 2},
@@ -291,33 +314,35 @@ void attention_with_shared_prefixes(void) {
         {{20, 20, 0, 128, 128, 1},
          {.type = LS_KV_INT8},
          {.contexts = {81, 90, 83, 97, 82}, .prefix_groups = {{5, 0, 80}}}},
-        {{6, 6, 0, 256, 256, FLAT}, {0}, {.contexts = {65, 70, 66}, .prefix_groups = {{3, 0, 64}}}},
+        {{6, 6, 0, 256, 256, FLAT_SCORES},
+         {0},
+         {.contexts = {65, 70, 66}, .prefix_groups = {{3, 0, 64}}}},
         {{131, 131, 0, 16, 16, 1}, {0}, {.contexts = {35, 33}, .prefix_groups = {{2, 0, 32}}}},
         {{5, 5, 0, 576, 512, 1},
          {.latent = true},
          {.contexts = {33, 50}, .prefix_groups = {{2, 0, 32}}}},
-        {{4, 4, 0, 48, 32, FLAT},
+        {{4, 4, 0, 48, 32, FLAT_SCORES},
          {.latent = true},
          {.contexts = {7, 321, 330, 400, 322, 323, 337}, .prefix_groups = {{6, 1, 320}}}},
-        {{20, 20, 0, 48, 32, SHARP},
+        {{20, 20, 0, 48, 32, SHARP_SCORES},
          {.type = LS_KV_FP8, .latent = true},
          {.contexts = {81, 85, 140, 96, 97}, .prefix_groups = {{5, 0, 80}}, .cp_size = 2}},
         /* Some CP ranks have none of the shared keys, and some have only shared keys. */
-        {{3, 2, 1, 16, 16, FLAT},
+        {{3, 2, 1, 16, 16, FLAT_SCORES},
          {0},
          {.contexts = {9, 17, 70, 290, 273, 330, 33, 40},
           .chunks = {{15, 2}},
           .prefix_groups = {{2, 1, 16}, {3, 3, 272}, {2, 6, 32}},
           .cp_size = 3,
           .page_offset = 1}},
-        {{2, 2, 0, 16, 16, FLAT},
+        {{2, 2, 0, 16, 16, FLAT_SCORES},
          {0},
          {.contexts = {65, 70, 200, 33, 36},
           .prefix_groups = {{3, 0, 64}, {2, 3, 32}},
           .window = 40}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
-        check_attention("prefix group", i, cases[i].heads, cases[i].kind, &cases[i].batch);
+        check_attention("prefix group", i, cases[i].heads, cases[i].variant, &cases[i].batch);
 
     /* Spans in the prefix group, GQA group size. */
     static const int large_groups[][2] = {{8, 4}, {17, 1}, {32, 3}, {33, 2}, {MAX_DECODES - 1, 2}};
@@ -327,29 +352,30 @@ void attention_with_shared_prefixes(void) {
         for (int span = 0; span < size; span++)
             large_batch.contexts[1 + span] = tokens + 1 + span * span % 37;
         check_attention("large prefix group", i, (head_shape){group + 1, group, 0, 16, 16, 1},
-                        plain, &large_batch);
+                        plain_bf16, &large_batch);
     }
 }
 
-/* Returns a `rope_store` whose results are exactly the batch's queries, keys and values. It rotates
- * each pair by a quarter turn and smooths by a factor of 2, so its input is the inverse of that. */
+/* Returns a `rope_store` whose outputs are exactly the queries, keys and values in `result`. It
+ * rotates each RoPE pair by a quarter turn and multiplies by 2 (`smoothing`), so its input is made
+ * by the inverse of that. */
 static ls_rope_store rope_store_inputs(const attention_result *result, const host_batch *batch) {
-    const history *past = result->past;
+    const kv_history *past = result->past;
     int heads = result->op.query_heads, width = past->kv.key_width, pairs = width / 2;
-    int rotated = (heads + past->kv.heads) * width, stride = heads * width + past->stride;
+    int rotated_elements = (heads + past->kv.heads) * width, stride = heads * width + past->stride;
     float *qkv = host_poison((size_t)batch->row_count * stride, sizeof *qkv);
     float *rotations = host_array((size_t)batch->row_count * width, sizeof *rotations);
-    float *smoothing = host_array(rotated, sizeof *smoothing);
+    float *smoothing = host_array(rotated_elements, sizeof *smoothing);
     for (int row = 0; row < batch->row_count; row++) {
-        float *own = qkv + row * stride;
+        float *qkv_row = qkv + row * stride;
         if (batch->rows[row].slot == LS_PADDING)
             continue;
         for (int i = 0; i < heads * width; i++)
-            own[i] = (float)element_of(&result->queries, row, i / width, i % width);
-        memcpy(own + heads * width,
+            qkv_row[i] = (float)element_of(&result->queries, row, i / width, i % width);
+        memcpy(qkv_row + heads * width,
                past->qkv + key_index(past, history_row(past, batch->rows[row]), 0),
-               past->stride * sizeof *own);
-        for (float *head = own; head < own + rotated; head += width)
+               past->stride * sizeof *qkv_row);
+        for (float *head = qkv_row; head < qkv_row + rotated_elements; head += width)
             for (int i = 0; i < pairs; i++) {
                 float first = head[i];
                 head[i] = head[pairs + i] / 2;
@@ -357,7 +383,7 @@ static ls_rope_store rope_store_inputs(const attention_result *result, const hos
                 rotations[row * width + 2 * i + 1] = 1;
             }
     }
-    for (int i = 0; i < rotated; i++)
+    for (int i = 0; i < rotated_elements; i++)
         smoothing[i] = 2;
     return (ls_rope_store){
         .qkv = uploaded(qkv, (size_t)batch->row_count * stride, sizeof *qkv),
@@ -365,13 +391,14 @@ static ls_rope_store rope_store_inputs(const attention_result *result, const hos
         .query_heads = heads,
         .rotations = uploaded(rotations, (size_t)batch->row_count * width, sizeof *rotations),
         .pairs = pairs,
-        .smoothing = uploaded(smoothing, rotated, sizeof *smoothing),
+        .smoothing = uploaded(smoothing, rotated_elements, sizeof *smoothing),
     };
 }
 
-/* Runs `rope_attention` twice and then plain `attention`. The second run exposes any state that the
- * first left in the workspace, and the third checks what they stored in the cache. A device may
- * decline any case. */
+/* Runs the fused `rope_attention` twice and then plain `attention`. The second run exposes any
+ * state that the first left in the workspace, and the third checks what they stored in the cache.
+ * `rope_attention` may return false for a shape that it does not support, and the case then
+ * passes. */
 static void check_rope_attention(int index, const attention_case *c) {
     head_shape heads = c->heads;
     begin_case("rope_attention, case %d: %d query heads at offset %d in groups of %d, key width "
@@ -382,7 +409,7 @@ static void check_rope_attention(int index, const attention_case *c) {
     ls_kv kv = {.heads = LS_CEIL_DIV(heads.group_offset + heads.query_heads, heads.group),
                 .key_width = heads.key_width,
                 .value_width = heads.value_width};
-    history past = random_history(&batch, kv, ORDINARY);
+    kv_history past = random_history(&batch, kv, ORDINARY);
     ls_limits limits = batch_limits(&batch, heads.query_heads, kv);
     limits.rows = LS_MAX(limits.rows, past.batch.row_count);
     use_limits(limits);
@@ -392,19 +419,20 @@ static void check_rope_attention(int index, const attention_case *c) {
                .group_offset = heads.group_offset,
                .kv = poisoned_cache(kv, batch.pages),
                .window = c->batch.window,
-               .scale = (float)(3 * heads.spread / sqrt(kv.key_width)),
+               /* A product of a query's and a key's elements has a standard deviation of 1/3. */
+               .scale = (float)(3 * heads.score_deviation / sqrt(kv.key_width)),
                .cap = index % 4 == 3 ? 2 : 0},
         .past = &past,
         .queries = random_queries(&batch, heads.query_heads, kv.key_width),
     };
     ls_attention op = result.op;
-    store_rows(&past, history_of(&batch, false), op.kv);
+    store_rows_in_cache(&past, history_batch(&batch, false), op.kv);
     ls_rope_store store = rope_store_inputs(&result, &batch);
     store.kv = op.kv;
     store.queries = op.queries = uploaded_vectors(&result.queries);
     ls_batch on_device = uploaded_batch(&batch);
     for (int round = 0; round < 3; round++) {
-        result.output = make_vectors(batch.row_count, op.query_heads, kv.value_width, false);
+        result.output = poisoned_vectors(batch.row_count, op.query_heads, kv.value_width, false);
         op.output = uploaded_vectors(&result.output);
         if (round == 2)
             RUN(attention, &on_device, &op);
@@ -416,19 +444,20 @@ static void check_rope_attention(int index, const attention_case *c) {
     end_case();
 }
 
+/* The fused operation is optional, so nothing runs on a back end that lacks it. */
 void rope_attention_fused(void) {
     static const attention_case cases[] = {
-        {{1, 1, 0, 16, 16, FLAT}, {.contexts = {1}}},
-        {{8, 4, 0, 64, 64, SHARP}, {.contexts = {129}}},
-        {{8, 8, 0, 128, 128, FLAT}, {.contexts = {192}}},
-        {{7, 7, 0, 128, 128, SHARP}, {.contexts = {193}}},
-        {{4, 4, 0, 64, 64, OVERFLOWING}, {.contexts = {2501}}},
-        {{8, 8, 0, 128, 128, FLAT}, {.contexts = {4500}}},
+        {{1, 1, 0, 16, 16, FLAT_SCORES}, {.contexts = {1}}},
+        {{8, 4, 0, 64, 64, SHARP_SCORES}, {.contexts = {129}}},
+        {{8, 8, 0, 128, 128, FLAT_SCORES}, {.contexts = {192}}},
+        {{7, 7, 0, 128, 128, SHARP_SCORES}, {.contexts = {193}}},
+        {{4, 4, 0, 64, 64, HUGE_SCORES}, {.contexts = {2501}}},
+        {{8, 8, 0, 128, 128, FLAT_SCORES}, {.contexts = {4500}}},
         {{11, 8, 6, 80, 96, 1}, {.contexts = {700}}},
         {{3, 3, 0, 96, 32, 1}, {.contexts = {900}}},
-        {{2, 2, 0, 16, 64, FLAT}, {.contexts = {LS_PADDING}}},
-        {{2, 2, 0, 32, 32, FLAT}, {.contexts = {100003}, .window = 1}},
-        {{3, 2, 1, 128, 128, FLAT}, {.contexts = {100003}, .window = 410}},
+        {{2, 2, 0, 16, 64, FLAT_SCORES}, {.contexts = {LS_PADDING}}},
+        {{2, 2, 0, 32, 32, FLAT_SCORES}, {.contexts = {100003}, .window = 1}},
+        {{3, 2, 1, 128, 128, FLAT_SCORES}, {.contexts = {100003}, .window = 410}},
         {{45, 1, 0, 16, 80, 1}, {.contexts = {600}}},
         {{2, 2, 0, 16, 16, 1}, {.contexts = {17, 40}}},
     };
@@ -440,15 +469,15 @@ enum { HUGE_CACHE_USED_PAGES = 16 };
 
 /* Checks attention and `copy_pages` in the last pages of a huge cache, whose offsets need more than
  * 32 bits. */
-static void attend_in_last_pages(ls_kv kv) {
-    ls_page_pool pool = pool_of(kv);
+static void check_last_pages(ls_kv kv) {
+    ls_page_pool pool = page_pool_of(kv);
     size_t bytes = HUGE_CACHE_USED_PAGES * pool.block_bytes;
     char *last_pages = (char *)kv.data + pool_bytes(kv) - bytes;
     RUN(zero, last_pages, bytes);
     batch_shape shape = {
         .contexts = {40}, .chunks = {{10, 20}}, .first_page = pool.pages - HUGE_CACHE_USED_PAGES};
-    attend((head_shape){2 * kv.heads, 2, 0, kv.key_width, kv.value_width, 1}, &shape, kv, plain,
-           true);
+    check_on_all_cp_ranks((head_shape){2 * kv.heads, 2, 0, kv.key_width, kv.value_width, 1}, &shape,
+                          kv, plain_bf16, true);
     /* If `rope_store` and `attention` truncated their offsets alike, the check above would still
      * pass. */
     expect(memcmp(downloaded(last_pages, bytes, 1), host_array(bytes, 1), bytes) != 0,
@@ -463,8 +492,8 @@ static void attend_in_last_pages(ls_kv kv) {
            "nothing was copied to the cache's last page");
 }
 
-/* On the CPU the 8 GiB cache is only mapped, and most of it is never touched. A GPU has to have the
- * memory free. */
+/* Checks attention in a KV cache of 8 GiB. On the CPU (which has no `stream`) the cache is only
+ * mapped, and most of it is never touched. A GPU has to have the memory free. */
 void attention_with_offsets_past_32_bits(void) {
     ls_kv kv = {.heads = 2, .key_width = 128, .value_width = 128};
     kv.page_stride_bytes = ls_block_bytes(kv);
@@ -482,7 +511,7 @@ void attention_with_offsets_past_32_bits(void) {
                              : mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (expect(kv.data && kv.data != MAP_FAILED, "%s", error.message)) {
-        attend_in_last_pages(kv);
+        check_last_pages(kv);
         if (device->stream)
             RUN(release, kv.data, bytes);
         else

@@ -1,10 +1,12 @@
+/* The reference for attention. The history (`past`) holds every token's key and value on the host,
+ * one token to a row. `cap` is the soft cap of the scores, or 0 for none. */
 #include "kernels/selftest/attention_reference.h"
 
 host_vectors random_queries(const host_batch *batch, int heads, int width) {
-    host_vectors queries = make_vectors(batch->row_count, heads, width, false);
+    host_vectors queries = poisoned_vectors(batch->row_count, heads, width, false);
     for (int row = 0; row < batch->row_count; row++)
         if (batch->rows[row].slot != LS_PADDING)
-            fill_row(&queries, row);
+            randomise_row(&queries, row);
     return queries;
 }
 
@@ -21,7 +23,8 @@ typedef struct {
     double lowest_total; /* the lowest that a back end's total may be */
 } softmax;
 
-/* Computes the softmax weights of one query over `keys`, with their error bounds. */
+/* Sets the weight of each of `keys` to exp(score - max_score) for one query, with a relative error
+ * bound. Returns the maximum and the weights' total, by which they are not yet divided. */
 static softmax reference_softmax(const attention_result *result, int row, int head, int kv_head,
                                  visible_key *keys, int count) {
     const ls_bf16 *query = ls_vector_at(result->queries.host, row, head);
@@ -30,7 +33,7 @@ static softmax reference_softmax(const attention_result *result, int row, int he
     for (visible_key *visible = keys; visible < keys + count; visible++) {
         const cached_element *key =
             result->past->cached + key_index(result->past, visible->row, kv_head);
-        exact_sum score = {0}, key_errors = {0};
+        reference_sum score = {0}, key_errors = {0};
         for (int i = 0; i < result->queries.width; i++) {
             add_term(&score, (double)ls_from_bf16(query[i]) * key[i].value);
             if (key[i].error > 0)
@@ -65,7 +68,7 @@ static void check_head(const attention_result *result, int row, int head, visibl
 
     const cached_element *values = result->past->cached + value_index(result->past, 0, kv_head);
     for (int i = 0; i < output->width; i++) {
-        exact_sum sum = {0};
+        reference_sum sum = {0};
         double error = 0;
         for (const visible_key *visible = keys; visible < keys + count; visible++) {
             cached_element value = values[(size_t)visible->row * result->past->stride + i];
@@ -80,24 +83,27 @@ static void check_head(const attention_result *result, int row, int head, visibl
     }
 }
 
+/* The cache may hold only a segment of a sequence's keys: `segment_keys` of them from position
+ * `segment_first` on, or all if `segment_keys` is 0. Returns whether `key` is among them. */
 static bool is_in_segment(const ls_attention *op, ls_row key) {
     int index = key.position - op->segment_first;
     return op->segment_keys == 0 || (index >= 0 && index < op->segment_keys);
 }
 
 void check_attention_result(const attention_result *result, const host_batch *batch) {
-    const history *past = result->past;
+    const kv_history *past = result->past;
     visible_key *keys = host_array(past->batch.row_count, sizeof *keys);
     const ls_row_span *last_span = &batch->spans[batch->span_count - 1];
     for (int row = batch->spans->first_row; row < last_span->first_row + last_span->rows; row++) {
         ls_row r = batch->rows[row];
         if (r.slot == LS_PADDING)
             continue;
+        /* A sequence's tokens are consecutive rows of the history, up to this row's own. */
         int window = result->op.window, last = history_row(past, r), count = 0;
         int visible_count = window ? LS_MIN(window, r.position + 1) : r.position + 1;
         for (int key = last + 1 - visible_count; key <= last; key++)
             if (is_in_segment(&result->op, past->batch.rows[key]) &&
-                (result->merges || stores_row(batch, past->batch.rows[key])))
+                (result->merges || row_is_on_rank(batch, past->batch.rows[key])))
                 keys[count++].row = key;
         for (int head = 0; head < result->op.query_heads; head++)
             check_head(result, row, head, keys, count);

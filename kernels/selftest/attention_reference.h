@@ -8,16 +8,16 @@
 /* The inputs and the output of a run of attention. */
 typedef struct {
     ls_attention op; /* the reference uses only its settings, not its arrays */
-    const history *past;
+    const kv_history *past;
     host_vectors queries, output;
     int merges; /* merges of partial outputs that led to `output`; each adds a rounding */
 } attention_result;
 
-/* The queries of padding rows are NaN. */
+/* Returns random queries for the batch's rows. Those of padding rows are NaN. */
 host_vectors random_queries(const host_batch *batch, int heads, int width);
 
-/* Checks the output for the rows of the batch's spans. Unless the result is a merged one, only the
- * keys on the batch's CP rank count. */
+/* Compares the output of each of the batch's rows with the reference. Unless the result is a merged
+ * one, only the keys on the batch's context-parallel (CP) rank count. */
 void check_attention_result(const attention_result *result, const host_batch *batch);
 
 #endif

@@ -1,8 +1,11 @@
+/* A row is one new token of a batch, a span is one sequence's consecutive rows, and a slot is a
+ * sequence's index in the page table. With context parallelism (CP), page j of a sequence is stored
+ * on CP rank (page_offset + j) % cp_size. */
 #include "kernels/selftest/batch.h"
 
 enum { SPARE_SLOTS = 2, SPARE_PAGES = 3 };
 
-static void add_span(host_batch *batch, int slot, int position, int rows, int page_offset) {
+static void append_span(host_batch *batch, int slot, int position, int rows, int page_offset) {
     batch->spans[batch->span_count++] = (ls_row_span){.slot = slot,
                                                       .first_row = batch->row_count,
                                                       .rows = rows,
@@ -12,7 +15,7 @@ static void add_span(host_batch *batch, int slot, int position, int rows, int pa
 }
 
 /* Derives the batch's rows from its spans. */
-static void fill_rows(host_batch *batch) {
+static void derive_rows(host_batch *batch) {
     batch->rows = host_array(batch->row_count, sizeof(ls_row));
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         for (int i = 0; i < span->rows; i++)
@@ -26,21 +29,22 @@ static int first_live_page(const ls_row_span *span, int window) {
     return window ? LS_MAX(span->position - window + 1, 0) / LS_PAGE_TOKENS : 0;
 }
 
+/* Returns the number of pages up to and including the span's last token. */
 static int end_page(const ls_row_span *span) {
     return span->slot == LS_PADDING ? 0 : LS_CEIL_DIV(span->position + span->rows, LS_PAGE_TOKENS);
 }
 
-static bool has_page(const host_batch *batch, int page_offset, int page) {
+static bool page_is_on_rank(const host_batch *batch, int page_offset, int page) {
     return (page_offset + page) % batch->stripe.cp_size == batch->stripe.cp_rank;
 }
 
-bool stores_row(const host_batch *batch, ls_row row) {
+bool row_is_on_rank(const host_batch *batch, ls_row row) {
     return row.slot != LS_PADDING &&
-           has_page(batch, row.page_offset, row.position / LS_PAGE_TOKENS);
+           page_is_on_rank(batch, row.page_offset, row.position / LS_PAGE_TOKENS);
 }
 
 /* A CP rank has one of every `cp_size` consecutive pages. */
-int32_t *table_entry(const host_batch *batch, int slot, int page) {
+int32_t *page_table_entry(const host_batch *batch, int slot, int page) {
     return &batch->page_table[slot * batch->table_width + page / batch->stripe.cp_size];
 }
 
@@ -62,14 +66,16 @@ host_batch batch_on_cp_rank(host_batch batch, const batch_shape *shape, int cp_r
     for (int i = 0; i < entries; i++)
         batch.page_table[i] = random_between(1 << 28, 1 << 30) * (i % 2 ? 1 : -1);
 
-    const int32_t *next = random_permutation(pages);
+    const int32_t *next_free_page = random_permutation(pages);
     for (const ls_row_span *span = batch.spans; span < end; span++)
         for (int page = first_live_page(span, batch.window); page < end_page(span); page++)
-            if (has_page(&batch, span->page_offset, page))
-                *table_entry(&batch, span->slot, page) = shape->first_page + *next++;
+            if (page_is_on_rank(&batch, span->page_offset, page))
+                *page_table_entry(&batch, span->slot, page) = shape->first_page + *next_free_page++;
     return batch;
 }
 
+/* Marks the spans of each prefix group: decoding sequences that share their first `tokens` tokens,
+ * for cascade attention. */
 static void mark_prefix_groups(host_batch *batch, const batch_shape *shape) {
     for (int group = 0; group < MAX_PREFIX_GROUPS && shape->prefix_groups[group].size; group++) {
         int size = shape->prefix_groups[group].size, tokens = shape->prefix_groups[group].tokens;
@@ -98,29 +104,29 @@ host_batch make_batch(const batch_shape *shape) {
     const int32_t *slots = random_permutation(batch.slots);
     for (int i = 0; i < decodes; i++) {
         bool padding = shape->contexts[i] == LS_PADDING;
-        add_span(&batch, padding ? LS_PADDING : slots[i], padding ? 0 : shape->contexts[i] - 1, 1,
-                 (shape->page_offset + i) % cp_size);
+        append_span(&batch, padding ? LS_PADDING : slots[i], padding ? 0 : shape->contexts[i] - 1,
+                    1, (shape->page_offset + i) % cp_size);
     }
     for (int i = 0; i < chunks; i++)
-        add_span(&batch, slots[decodes + i], shape->chunks[i].position, shape->chunks[i].rows,
-                 (shape->page_offset + decodes + i) % cp_size);
+        append_span(&batch, slots[decodes + i], shape->chunks[i].position, shape->chunks[i].rows,
+                    (shape->page_offset + decodes + i) % cp_size);
     mark_prefix_groups(&batch, shape);
-    fill_rows(&batch);
+    derive_rows(&batch);
     return batch_on_cp_rank(batch, shape, 0);
 }
 
-host_batch history_of(const host_batch *batch, bool with_new) {
-    host_batch history = *batch;
-    history.row_count = history.span_count = history.decode_spans = 0;
-    history.spans = host_array(batch->span_count, sizeof(ls_row_span));
+host_batch history_batch(const host_batch *batch, bool with_new) {
+    host_batch prefill = *batch;
+    prefill.row_count = prefill.span_count = prefill.decode_spans = 0;
+    prefill.spans = host_array(batch->span_count, sizeof(ls_row_span));
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         int first = first_live_page(span, batch->window) * LS_PAGE_TOKENS;
         int end = span->position + (with_new ? span->rows : 0);
         if (span->slot != LS_PADDING && end > first)
-            add_span(&history, span->slot, first, end - first, span->page_offset);
+            append_span(&prefill, span->slot, first, end - first, span->page_offset);
     }
-    fill_rows(&history);
-    return history;
+    derive_rows(&prefill);
+    return prefill;
 }
 
 ls_batch uploaded_batch(const host_batch *batch) {
@@ -154,7 +160,7 @@ ls_kv poisoned_cache(ls_kv shape, int pages) {
     return shape;
 }
 
-ls_page_pool pool_of(ls_kv kv) {
+ls_page_pool page_pool_of(ls_kv kv) {
     return (ls_page_pool){kv.data, kv.heads, (int)(kv.head_stride_bytes / kv.page_stride_bytes),
                           kv.page_stride_bytes};
 }

@@ -38,32 +38,35 @@ typedef struct {
     int pages; /* the size of a cache that holds the batch, with some pages to spare */
 } host_batch;
 
-/* Returns the batch with the page table of CP rank 0. */
+/* Builds the batch that `shape` describes, with the page table of CP rank 0. */
 host_batch make_batch(const batch_shape *shape);
 
-/* Returns the same batch with a new page table, for another CP rank. */
+/* Returns the same batch with a new page table, for another context-parallel (CP) rank. The rank's
+ * live pages get distinct random places in the cache. */
 host_batch batch_on_cp_rank(host_batch batch, const batch_shape *shape, int cp_rank);
 
 /* Returns whether the row is a real token whose page is on the batch's CP rank. */
-bool stores_row(const host_batch *batch, ls_row row);
+bool row_is_on_rank(const host_batch *batch, ls_row row);
 
 /* Returns a page's entry in the page table. `page` counts from the start of the sequence, and must
  * be on the batch's CP rank. */
-int32_t *table_entry(const host_batch *batch, int slot, int page);
+int32_t *page_table_entry(const host_batch *batch, int slot, int page);
 
 /* Returns a batch that prefills the tokens in this batch's pages: those cached before it and, if
- * `with_new`, its own new tokens too. */
-host_batch history_of(const host_batch *batch, bool with_new);
+ * `with_new`, its own new tokens too. It shares the page table of `batch`. */
+host_batch history_batch(const host_batch *batch, bool with_new);
 
+/* Copies the batch's rows, spans and page table to the device. */
 ls_batch uploaded_batch(const host_batch *batch);
 
-/* Returns the smallest limits that fit the batch. */
+/* Returns the smallest limits that fit the batch. Limits determine a back end's workspace size. */
 ls_limits batch_limits(const host_batch *batch, int query_heads, ls_kv kv);
 
 /* Allocates a cache filled with POISON. Its pages may have gaps between them, as if other layers'
  * blocks lay there. */
 ls_kv poisoned_cache(ls_kv shape, int pages);
-ls_page_pool pool_of(ls_kv kv);
+/* Returns the cache as the plain array of [head][page] blocks that `copy_pages` takes. */
+ls_page_pool page_pool_of(ls_kv kv);
 size_t pool_bytes(ls_kv kv);
 
 #endif

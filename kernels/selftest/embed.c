@@ -1,4 +1,5 @@
-/* Checks `embed`, on shards of token tables and of position tables. */
+/* Checks `embed`, on shards of token tables and of position tables. A shard is one rank's `count`
+ * rows of an embedding table, from entry `first` on. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
@@ -19,6 +20,9 @@ static int32_t random_token(const embed_case *c) {
     return LS_MAX(token, 0);
 }
 
+/* Checks that each row gets its scaled table entry, or zeros if that is outside the shard. Position
+ * embeddings are added to the output instead. A token of LS_LAST_SAMPLED stands for its sequence's
+ * entry in `last_sampled`. */
 static void check_embed(const embed_case *c) {
     begin_case("embed: %s from %d, %d in the shard, %d columns",
                c->by_position ? "positions" : "tokens", c->first, c->count, c->columns);
@@ -29,14 +33,14 @@ static void check_embed(const embed_case *c) {
     for (int row = 0; row < batch.row_count; row++)
         batch.rows[row].token =
             row < batch.decode_spans && row % 3 != 1 ? LS_LAST_SAMPLED : random_token(c);
-    ls_matrix table = random_stack(LS_ROUND_UP(c->count, LS_TILE), c->columns, 0, 1);
+    ls_matrix table = random_matrices(LS_ROUND_UP(c->count, LS_TILE), c->columns, 0, 1);
     const ls_bf16 *elements = table.data;
 
     size_t outputs = (size_t)batch.row_count * c->columns;
     const float *before =
         c->by_position ? random_floats(outputs, 1) : host_poison(outputs, sizeof(float));
     ls_embed op = {
-        .table = uploaded_stack(table, 1),
+        .table = uploaded_matrices(table, 1),
         .first = c->first,
         .count = c->count,
         .scale = c->scale,
@@ -60,7 +64,7 @@ static void check_embed(const embed_case *c) {
         int token = r.token == LS_LAST_SAMPLED ? last_sampled[r.slot] : r.token;
         int local = (c->by_position ? r.position : token) - c->first;
         for (int i = 0; i < c->columns; i++) {
-            exact_sum sum = {0};
+            reference_sum sum = {0};
             if (local >= 0 && local < c->count)
                 add_term(&sum, (double)c->scale * ls_from_bf16(elements[local * c->columns + i]));
             if (c->by_position)
@@ -74,6 +78,7 @@ static void check_embed(const embed_case *c) {
 
 void embed_looks_up_its_shard(void) {
     static const embed_case cases[] = {
+        /* First entry, entries, columns, scale, whether by position, batch. */
         {0, 1, 32, 1, false, {.contexts = {1}}},
         {0, 1001, 96, 1, false, {.contexts = {5, LS_PADDING, 2, LS_PADDING}, .chunks = {{0, 33}}}},
         {352, 297, 160, 12, false, {.contexts = {3, 8, 1, 7, 4, 2, 9}, .chunks = {{70, 131}}}},

@@ -1,4 +1,6 @@
-/* Checks `experts` against a reference that runs each token through each of its experts. */
+/* Checks `experts` against a reference that runs each token through each of its experts. A case is
+ * written {tokens, top-k, experts, experts that may be routed to, hidden size, the experts'
+ * intermediate width, columns for each FP8 scale or 0 for bf16}. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
 #include "kernels/selftest/norm.h"
@@ -11,9 +13,9 @@ typedef struct {
 
 /* One layer, on the host and on the device. */
 typedef struct {
-    ls_experts host, op;
+    ls_experts host, op;  /* the same operation, with host arrays and with device arrays */
     const int32_t *order; /* a permutation of the experts, with the usable ones first */
-} layer;
+} moe_layer;
 
 /* These tokens are all NaN, as padding rows may be. They must not affect the others. */
 static bool is_nan_token(int token) {
@@ -22,7 +24,7 @@ static bool is_nan_token(int token) {
 
 /* Begins a case, and creates its layer. `variant` cycles through the four combinations of adding to
  * the output and of working in place. */
-static layer begin_layer(const char *name, int variant, const experts_case *c) {
+static moe_layer begin_layer_case(const char *name, int variant, const experts_case *c) {
     bool adds = variant % 2, in_place = variant / 2 % 2;
     begin_case(
         "%s: %d tokens, top-%d among %d of %d experts, hidden %d, width %d, scale columns %d%s%s",
@@ -34,10 +36,10 @@ static layer begin_layer(const char *name, int variant, const experts_case *c) {
                            .experts = c->experts,
                            .expert_width = c->width,
                            .hidden = c->hidden});
-    layer l = {.order = random_permutation(c->experts)};
-    l.host = (ls_experts){
-        .gate_up = random_stack(2 * c->width, c->hidden, c->scale_columns, c->experts),
-        .down = random_stack(c->hidden, c->width, c->scale_columns, c->experts),
+    moe_layer layer = {.order = random_permutation(c->experts)};
+    layer.host = (ls_experts){
+        .gate_up = random_matrices(2 * c->width, c->hidden, c->scale_columns, c->experts),
+        .down = random_matrices(c->hidden, c->width, c->scale_columns, c->experts),
         .experts = c->experts,
         .tokens = c->tokens,
         .top_k = c->top_k,
@@ -45,23 +47,24 @@ static layer begin_layer(const char *name, int variant, const experts_case *c) {
         .adds = adds,
     };
     for (int i = c->usable; i < c->experts; i++) {
-        memset(ls_stacked(l.host.gate_up, l.order[i]).data, POISON,
-               ls_matrix_bytes(l.host.gate_up));
-        memset(ls_stacked(l.host.down, l.order[i]).data, POISON, ls_matrix_bytes(l.host.down));
+        memset(ls_stacked(layer.host.gate_up, layer.order[i]).data, POISON,
+               ls_matrix_bytes(layer.host.gate_up));
+        memset(ls_stacked(layer.host.down, layer.order[i]).data, POISON,
+               ls_matrix_bytes(layer.host.down));
     }
-    l.op = l.host;
-    l.op.gate_up = uploaded_stack(l.host.gate_up, c->experts);
-    l.op.down = uploaded_stack(l.host.down, c->experts);
-    l.op.norm = uploaded_norm(l.host.norm, c->hidden);
-    l.op.routed = poisoned(c->tokens * c->top_k, sizeof(ls_routed_expert));
-    l.op.output = poisoned(c->tokens * c->hidden, sizeof(float));
-    l.op.residual = in_place ? l.op.output : poisoned(c->tokens * c->hidden, sizeof(float));
-    return l;
+    layer.op = layer.host;
+    layer.op.gate_up = uploaded_matrices(layer.host.gate_up, c->experts);
+    layer.op.down = uploaded_matrices(layer.host.down, c->experts);
+    layer.op.norm = uploaded_norm(layer.host.norm, c->hidden);
+    layer.op.routed = poisoned(c->tokens * c->top_k, sizeof(ls_routed_expert));
+    layer.op.output = poisoned(c->tokens * c->hidden, sizeof(float));
+    layer.op.residual = in_place ? layer.op.output : poisoned(c->tokens * c->hidden, sizeof(float));
+    return layer;
 }
 
 /* Gives the layer random tokens, each routed among the first `candidates` experts of `order`. */
-static void randomise_tokens(layer *l, int candidates) {
-    ls_experts *host = &l->host;
+static void randomise_tokens(moe_layer *layer, int candidates) {
+    ls_experts *host = &layer->host;
     int hidden = host->down.rows, count = host->tokens * hidden;
     float *residual = host_array(count, sizeof *residual);
     ls_routed_expert *routed = host_array(host->tokens * host->top_k, sizeof *routed);
@@ -69,14 +72,14 @@ static void randomise_tokens(layer *l, int candidates) {
         fill_norm_input(residual + token * hidden, host->norm.width);
         if (is_nan_token(token))
             memset(residual + token * hidden, POISON, hidden * sizeof *residual);
-        const int32_t *places = random_permutation(candidates);
+        const int32_t *picks = random_permutation(candidates);
         for (int i = 0; i < host->top_k; i++)
             routed[token * host->top_k + i] = (ls_routed_expert){
-                l->order[places[i]], is_nan_token(token) ? NAN : 1 + random_float(0.6)};
+                layer->order[picks[i]], is_nan_token(token) ? NAN : 1 + random_float(0.6)};
     }
     host->routed = routed;
     host->residual = residual;
-    if (l->op.output == l->op.residual)
+    if (layer->op.output == layer->op.residual)
         host->output = residual;
     else
         host->output = host->adds ? random_floats(count, 1) : host_poison(count, sizeof(float));
@@ -84,49 +87,51 @@ static void randomise_tokens(layer *l, int candidates) {
 
 /* Uploads the tokens, runs the operation or replays `graph` if there is one, and returns the
  * output. */
-static const float *run_layer(const layer *l, ls_graph *graph) {
-    const ls_experts *host = &l->host;
+static const float *run_layer(const moe_layer *layer, ls_graph *graph) {
+    const ls_experts *host = &layer->host;
     int count = host->tokens * host->down.rows;
-    overwrite((void *)l->op.routed, host->routed, host->tokens * host->top_k,
+    overwrite((void *)layer->op.routed, host->routed, host->tokens * host->top_k,
               sizeof(ls_routed_expert));
-    overwrite((void *)l->op.residual, host->residual, count, sizeof(float));
-    overwrite(l->op.output, host->output, count, sizeof(float));
+    overwrite((void *)layer->op.residual, host->residual, count, sizeof(float));
+    overwrite(layer->op.output, host->output, count, sizeof(float));
     if (graph)
         RUN(replay, graph);
     else
-        RUN(experts, &l->op);
-    return downloaded(l->op.output, count, sizeof(float));
+        RUN(experts, &layer->op);
+    return downloaded(layer->op.output, count, sizeof(float));
 }
 
 /* Adds one expert's reference output for the input `x` to `sums`. Different experts' weights are
  * unrelated, so their errors are independent and add in quadrature. */
-static void add_expert(bounded *sums, const ls_experts *host, ls_routed_expert routed,
-                       const bounded *x) {
+static void add_expert(bounded_value *sums, const ls_experts *host, ls_routed_expert routed,
+                       const bounded_value *x) {
     ls_matrix gate_up = ls_stacked(host->gate_up, routed.expert);
     ls_matrix down = ls_stacked(host->down, routed.expert);
-    bounded *gated = host_array(down.columns, sizeof *gated);
+    bounded_value *gated = host_array(down.columns, sizeof *gated);
     for (int i = 0; i < down.columns; i++)
-        gated[i] = reference_activation(LS_SILU, reference_product(gate_up, i, x),
-                                        reference_product(gate_up, down.columns + i, x));
+        gated[i] = reference_activation(LS_SILU, reference_row_dot(gate_up, i, x),
+                                        reference_row_dot(gate_up, down.columns + i, x));
     for (int i = 0; i < down.rows; i++) {
-        bounded y = reference_product(down, i, gated);
+        bounded_value y = reference_row_dot(down, i, gated);
         sums[i].value += routed.weight * y.value;
         sums[i].error = hypot(sums[i].error, routed.weight * y.error);
     }
 }
 
+/* Compares the device's output with the reference, for every token that is not NaN. */
 static void check_output(const ls_experts *host, const float *actual) {
     int hidden = host->down.rows;
     for (int token = 0; token < host->tokens; token++) {
         if (is_nan_token(token))
             continue;
-        const bounded *x = reference_input(host->residual + token * hidden, hidden, host->norm);
-        bounded *sums = host_array(hidden, sizeof *sums);
+        const bounded_value *x =
+            reference_normed_input(host->residual + token * hidden, hidden, host->norm);
+        bounded_value *sums = host_array(hidden, sizeof *sums);
         for (int i = 0; i < host->top_k; i++)
             add_expert(sums, host, host->routed[token * host->top_k + i], x);
         for (int i = 0; i < hidden; i++) {
-            bounded y = add_to_sum(sums[i], host->adds ? host->output[token * hidden + i] : 0,
-                                   host->top_k * host->down.columns);
+            bounded_value y = add_to_sum(sums[i], host->adds ? host->output[token * hidden + i] : 0,
+                                         host->top_k * host->down.columns);
             expect_near("output", token, i, actual[token * hidden + i], y.value, y.error);
         }
     }
@@ -134,13 +139,14 @@ static void check_output(const ls_experts *host, const float *actual) {
 
 static void check_experts(const experts_case *cases, int count) {
     for (int i = 0; i < count; i++) {
-        layer l = begin_layer("experts", i, &cases[i]);
-        randomise_tokens(&l, cases[i].usable);
-        check_output(&l.host, run_layer(&l, NULL));
+        moe_layer layer = begin_layer_case("experts", i, &cases[i]);
+        randomise_tokens(&layer, cases[i].usable);
+        check_output(&layer.host, run_layer(&layer, NULL));
         end_case();
     }
 }
 
+/* Varies the load, that is, how many tokens each expert gets: from none to hundreds. */
 void experts_at_every_load(void) {
     static const experts_case cases[] = {
         {1, 1, 1, 1, 32, 32, 0},      {1, 2, 4, 2, 1056, 32, 0},  {1, 8, 12, 9, 64, 96, 0},
@@ -173,16 +179,16 @@ void experts_with_fp8_weights(void) {
 void experts_graph_replays_with_new_routing(void) {
     static const experts_case cases[] = {{2, 3, 9, 8, 64, 32, 64}, {24, 3, 16, 15, 32, 32, 0}};
     for (const experts_case *c = cases; c < cases + LS_COUNT(cases); c++) {
-        layer l = begin_layer("replayed experts", 3 * (int)(c - cases), c);
+        moe_layer layer = begin_layer_case("replayed experts", 3 * (int)(c - cases), c);
         ls_graph *graph = NULL;
         if (begin_recording()) {
-            RUN(experts, &l.op);
+            RUN(experts, &layer.op);
             graph = end_recording();
         }
         for (int round = 0; round < 2; round++) {
-            randomise_tokens(&l, round ? c->usable : c->top_k);
-            const float *first = run_layer(&l, graph), *second = run_layer(&l, NULL);
-            check_output(&l.host, first);
+            randomise_tokens(&layer, round ? c->usable : c->top_k);
+            const float *first = run_layer(&layer, graph), *second = run_layer(&layer, NULL);
+            check_output(&layer.host, first);
             for (int i = 0; i < c->tokens * c->hidden; i++)
                 if (!is_nan_token(i / c->hidden))
                     expect_near("second run", i / c->hidden, i % c->hidden, second[i], first[i], 0);

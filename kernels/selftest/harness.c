@@ -1,3 +1,6 @@
+/* The self-test's harness. A case is one run of a check with particular shapes. Staging is host
+ * memory that the device can copy to and from (pinned, on a GPU), and the workspace is the kernels'
+ * scratch memory on the device. POISON is the byte that marks memory as unwritten. */
 #include "kernels/selftest/harness.h"
 
 #include <stdarg.h>
@@ -24,7 +27,7 @@ static struct {
     int failures;
     allocation *allocations;
     size_t count, capacity;
-} current;
+} current_case;
 
 /* Allocating a workspace takes longer than most cases do, so all cases share one allocation. Each
  * case uses its end, where a sanitizer detects overruns. Keeping the workspace's start aligned
@@ -34,6 +37,7 @@ static struct {
     size_t spare_bytes;
 } workspace;
 
+/* Allocates memory for the caller to release. It does not return if there is none. */
 static allocation allocate(location where, size_t bytes) {
     ls_error error = {""};
     bytes = LS_MAX(bytes, 1);
@@ -46,7 +50,7 @@ static allocation allocate(location where, size_t bytes) {
         memory = RUN(allocate, bytes, &error);
     if (!memory) {
         ls_error_set(&error, "the self-test cannot allocate memory for the case \"%s\": %s",
-                     current.name, error.message);
+                     current_case.name, error.message);
         selftest.on_out_of_memory(selftest.context, &error);
         abort();
     }
@@ -64,22 +68,22 @@ static void release(allocation array) {
 
 /* Allocates memory that `end_case` will free. */
 static void *allocate_for_case(location where, size_t bytes) {
-    current.allocations =
-        ls_reserve(current.allocations, &current.capacity, current.count + 1, sizeof(allocation));
-    current.allocations[current.count] = allocate(where, bytes);
-    return current.allocations[current.count++].memory;
+    current_case.allocations = ls_reserve(current_case.allocations, &current_case.capacity,
+                                          current_case.count + 1, sizeof(allocation));
+    current_case.allocations[current_case.count] = allocate(where, bytes);
+    return current_case.allocations[current_case.count++].memory;
 }
 
 void begin_case(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(current.name, sizeof current.name, format, arguments);
+    vsnprintf(current_case.name, sizeof current_case.name, format, arguments);
     va_end(arguments);
     uint64_t seed = 0;
-    for (const char *character = current.name; *character; character++)
+    for (const char *character = current_case.name; *character; character++)
         seed = ls_random(seed, (uint64_t)*character);
     random_seed(seed);
-    current.failures = 0;
+    current_case.failures = 0;
 }
 
 void end_case(void) {
@@ -90,14 +94,14 @@ void end_case(void) {
                "an operation wrote past the end of the workspace");
     }
     wait_for_device();
-    while (current.count > 0)
-        release(current.allocations[--current.count]);
-    if (current.failures == 0) {
-        selftest.report(selftest.context, LS_CASE_PASSED, current.name);
+    while (current_case.count > 0)
+        release(current_case.allocations[--current_case.count]);
+    if (current_case.failures == 0) {
+        selftest.report(selftest.context, LS_CASE_PASSED, current_case.name);
         return;
     }
-    char *text =
-        ls_format("%s: %s (failure 1 of %d)", current.name, current.failure, current.failures);
+    char *text = ls_format("%s: %s (failure 1 of %d)", current_case.name, current_case.failure,
+                           current_case.failures);
     selftest.report(selftest.context, LS_CASE_FAILED, text);
     free(text);
 }
@@ -115,7 +119,7 @@ size_t checked_workspace_bytes(const ls_limits *limits) {
 }
 
 /* Fills device memory with POISON, and returns it. */
-static void *poison(void *memory, size_t bytes) {
+static void *fill_with_poison(void *memory, size_t bytes) {
     enum { PIECE_BYTES = 1 << 19 };
     allocation piece = allocate(IN_STAGING, LS_MIN(bytes, PIECE_BYTES));
     memset(piece.memory, POISON, piece.bytes);
@@ -140,18 +144,21 @@ void ls_selftest_begin(const ls_selftest *options) {
 
 void ls_selftest_end(void) {
     release_workspace();
-    free(current.allocations);
-    memset(&current, 0, sizeof current);
+    free(current_case.allocations);
+    memset(&current_case, 0, sizeof current_case);
 }
 
+/* Returns a poisoned workspace of `bytes`, aligned to 256 bytes, at the end of the allocation that
+ * all cases share. That allocation grows if it is too small. */
 static void *poisoned_workspace(size_t bytes) {
-    size_t room = LS_ROUND_UP(LS_MAX(bytes, 1), 256);
-    if (room > workspace.whole.bytes) {
+    size_t aligned_bytes = LS_ROUND_UP(LS_MAX(bytes, 1), 256);
+    if (aligned_bytes > workspace.whole.bytes) {
         release_workspace();
-        workspace.whole = allocate(ON_DEVICE, room);
+        workspace.whole = allocate(ON_DEVICE, aligned_bytes);
     }
-    workspace.spare_bytes = room - bytes;
-    return poison((char *)workspace.whole.memory + workspace.whole.bytes - room, room);
+    workspace.spare_bytes = aligned_bytes - bytes;
+    return fill_with_poison((char *)workspace.whole.memory + workspace.whole.bytes - aligned_bytes,
+                            aligned_bytes);
 }
 
 void use_limits(ls_limits limits) {
@@ -165,7 +172,7 @@ void use_limits(ls_limits limits) {
 
 void wait_for_device(void) {
     ls_error error = {""};
-    RUN(signal, 0);
+    RUN(signal, 0); /* fence 0 */
     bool done = RUN(wait, 0, &error);
     expect(done, "the device reports: %s", error.message);
 }
@@ -196,7 +203,7 @@ void *staging_array(size_t count, size_t size) {
 }
 
 void *poisoned(size_t count, size_t size) {
-    return poison(allocate_for_case(ON_DEVICE, count * size), count * size);
+    return fill_with_poison(allocate_for_case(ON_DEVICE, count * size), count * size);
 }
 
 void overwrite(void *memory, const void *host, size_t count, size_t size) {
@@ -228,6 +235,7 @@ void *downloaded(const void *memory, size_t count, size_t size) {
 
 bool is_poison(const void *host, size_t count, size_t size) {
     const unsigned char *bytes = host;
+    /* All bytes are equal if the array equals itself shifted by one byte. */
     return count == 0 || (bytes[0] == POISON && memcmp(bytes, bytes + 1, count * size - 1) == 0);
 }
 
@@ -258,7 +266,7 @@ uint32_t *random_words(size_t count) {
 
 int32_t *random_permutation(int count) {
     int32_t *order = host_array(count, sizeof *order);
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++) { /* the inside-out Fisher-Yates shuffle */
         int other = random_between(0, i);
         order[i] = order[other];
         order[other] = i;
@@ -266,18 +274,18 @@ int32_t *random_permutation(int count) {
     return order;
 }
 
-const bounded *exact_elements(const ls_bf16 *elements, int count) {
-    bounded *exact = host_array(count, sizeof *exact);
+const bounded_value *exact_elements(const ls_bf16 *elements, int count) {
+    bounded_value *exact = host_array(count, sizeof *exact);
     for (int i = 0; i < count; i++)
         exact[i].value = ls_from_bf16(elements[i]);
     return exact;
 }
 
 bool expect(bool condition, const char *format, ...) {
-    if (!condition && current.failures++ == 0) {
+    if (!condition && current_case.failures++ == 0) {
         va_list arguments;
         va_start(arguments, format);
-        vsnprintf(current.failure, sizeof current.failure, format, arguments);
+        vsnprintf(current_case.failure, sizeof current_case.failure, format, arguments);
         va_end(arguments);
     }
     return condition;

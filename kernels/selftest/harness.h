@@ -1,5 +1,6 @@
 /* The test harness that all the checks share: the device under test, arrays that last for one case,
- * error bounds and assertions. Device memory is accessed only through the table of kernels. */
+ * error bounds and assertions. Device memory is accessed only through the table of kernels.
+ * "Staging" is host memory that the device can copy to and from: pinned memory on a GPU. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_HARNESS_H
 #define LOCKSTEP_KERNELS_SELFTEST_HARNESS_H
 
@@ -19,11 +20,12 @@ void begin_case(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void end_case(void);
 void skip_case(const char *reason); /* called instead of both */
 
-/* Returns the device's workspace size for the limits. Fails the case if `plan` would reserve
- * less. */
+/* Returns the device's workspace size for `limits`, the largest operand sizes. Fails the case if
+ * the memory planner (`lockstep plan`) would reserve less. */
 size_t checked_workspace_bytes(const ls_limits *limits);
 
-/* Gives the device a workspace of exactly the size that the limits call for, filled with POISON. */
+/* Gives the device a workspace, filled with POISON, of exactly the size that operands within
+ * `limits` need. Limits that are left at 0 get their smallest valid values. */
 void use_limits(ls_limits limits);
 
 /* Waits for the device, and fails the case if it has an error to report. */
@@ -50,12 +52,14 @@ void *downloaded(const void *memory, size_t count, size_t size);    /* a copy on
 
 /* Copies a host array over existing device memory. */
 void overwrite(void *memory, const void *host, size_t count, size_t size);
+/* Returns whether every byte of a host array is still POISON. */
 bool is_poison(const void *host, size_t count, size_t size);
 
 /* Random numbers, and host arrays of them. The floats are uniform in (-bound, bound). */
 float random_float(double bound);
 float *random_floats(size_t count, double bound);
 ls_bf16 *random_bf16s(size_t count, double bound);
+/* Returns a host array of random 32-bit words. */
 uint32_t *random_words(size_t count);
 int32_t *random_permutation(int count);
 
@@ -67,7 +71,7 @@ int32_t *random_permutation(int count);
 #define FP32_SLACK 0x1p-19
 
 /* A rounding error is uniformly distributed, so 4 times its bound is seven standard deviations. */
-#define SEVEN_DEVIATIONS 4
+#define SEVEN_SIGMA_FACTOR 4
 
 /* Rounds to the nearest value that bf16 represents exactly. */
 static inline float round_to_bf16(double number) {
@@ -77,19 +81,19 @@ static inline float round_to_bf16(double number) {
 /* A reference value, with the largest error that a back end's result may have. */
 typedef struct {
     double value, error;
-} bounded;
+} bounded_value;
 
 /* Converts bf16 elements to reference values that have no error. */
-const bounded *exact_elements(const ls_bf16 *elements, int count);
+const bounded_value *exact_elements(const ls_bf16 *elements, int count);
 
 /* A sum in double precision, with the statistics that bound its error in lower precision. */
 typedef struct {
     double value;
     double magnitudes; /* the sum of the terms' absolute values */
     double squares;    /* the sum of the terms' squares */
-} exact_sum;
+} reference_sum;
 
-static inline void add_term(exact_sum *sum, double term) {
+static inline void add_term(reference_sum *sum, double term) {
     sum->value += term;
     sum->magnitudes += fabs(term);
     sum->squares += term * term;
@@ -98,8 +102,8 @@ static inline void add_term(exact_sum *sum, double term) {
 /* Returns how far the sum may move if one factor of each term is rounded to bf16. In a long sum the
  * worst case would hide a missing term, so the bound is capped at about seven standard
  * deviations. */
-static inline double rounded_terms_error(const exact_sum *sum) {
-    return BF16_ROUNDING * fmin(sum->magnitudes, SEVEN_DEVIATIONS * sqrt(sum->squares));
+static inline double rounded_terms_error(const reference_sum *sum) {
+    return BF16_ROUNDING * fmin(sum->magnitudes, SEVEN_SIGMA_FACTOR * sqrt(sum->squares));
 }
 
 /* The tolerance of a result that is within `error` of `expected` and then rounded to bf16. */

@@ -7,14 +7,15 @@
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/quantise.h"
 
+/* What the random keys and values look like. */
 typedef enum {
     ORDINARY,
     CONSTANT_CHANNEL, /* one element of every key is 600: an outlier channel */
     DRIFTING_CHANNEL, /* that element varies a little around 600 */
     MANY_ZEROS,       /* some keys, values, zero points and whole pages are all zero */
-    TOKEN_KINDS,
-} token_kind;
-extern const char *const token_kind_names[TOKEN_KINDS];
+    KV_PATTERNS,
+} kv_pattern;
+extern const char *const kv_pattern_names[KV_PATTERNS];
 
 /* Both arrays have a row for each row of `batch`: the token's keys, and then its values unless the
  * cache is latent. */
@@ -24,23 +25,23 @@ typedef struct {
     int stride;
     float *qkv;             /* what is given to `rope_store` */
     cached_element *cached; /* what the cache should then hold */
-} history;
+} kv_history;
 
 /* Returns a history of all the tokens in the batch's pages, including its new ones. */
-history random_history(const host_batch *batch, ls_kv kv, token_kind kind);
+kv_history random_history(const host_batch *batch, ls_kv kv, kv_pattern pattern);
 
 /* Returns the history's row for the token with this slot and position. */
-int history_row(const history *past, ls_row row);
+int history_row(const kv_history *past, ls_row row);
 
 /* These return where a head's key and value start in `qkv` and in `cached`. */
-size_t key_index(const history *past, int row, int head);
-size_t value_index(const history *past, int row, int head);
+size_t key_index(const kv_history *past, int row, int head);
+size_t value_index(const kv_history *past, int row, int head);
 
 /* Stores the batch's rows in the cache, with one call of `rope_store`. */
-void store_rows(const history *past, host_batch batch, ls_kv kv);
+void store_rows_in_cache(const kv_history *past, host_batch batch, ls_kv kv);
 
 /* Stores first the tokens before the batch, and then the batch's own. Using two calls makes the
  * second find some zero points in the cache. */
-void fill_cache(const history *past, const host_batch *batch, ls_kv kv);
+void fill_cache(const kv_history *past, const host_batch *batch, ls_kv kv);
 
 #endif

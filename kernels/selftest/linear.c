@@ -1,4 +1,10 @@
-/* Checks `linear` with every epilogue and kind of input, and the fused `sublayer_linear`. */
+/* Checks `linear` with every epilogue and kind of input, and the fused `sublayer_linear`.
+ *
+ * `linear` computes y = weights * x + bias. x is either a bf16 `input` or the fp32 residual stream
+ * after a norm. The epilogue then stores y (LS_STORE), adds it to the output (LS_ADD), activates
+ * its first half and multiplies by the second as in SwiGLU (LS_GATE), or activates it and
+ * multiplies by optional `factors` (LS_ACTIVATE). `scale_columns` is the number of columns that
+ * share an FP8 scale, or 0 for bf16 weights. */
 #include <stdio.h>
 
 #include "kernels/selftest/add_sublayer.h"
@@ -7,7 +13,7 @@
 #include "kernels/selftest/norm.h"
 
 /* Where x comes from: `input`, or the residual with one of three norms. */
-typedef enum { INPUT, UNNORMED, RMS_NORMED, LAYER_NORMED } source;
+typedef enum { FROM_INPUT, UNNORMED, RMS_NORMED, LAYER_NORMED } x_source;
 
 typedef struct {
     int tokens, outputs, columns; /* with LS_GATE the matrix has two rows for each output */
@@ -19,7 +25,7 @@ static bool is_nan_token(linear_shape shape, int token) {
     return shape.has_nan_tokens && token % 3 == 1;
 }
 
-static bool is_activated(const ls_linear *op) {
+static bool has_activation(const ls_linear *op) {
     return op->epilogue == LS_GATE || op->epilogue == LS_ACTIVATE;
 }
 
@@ -27,10 +33,13 @@ static int random_stride(int width) {
     return width + random_between(0, 2) * LS_TILE;
 }
 
-static int residual_count(const ls_linear *op) {
+/* Returns the rows of the test's residual. If the tokens are gathered through `residual_rows`, it
+ * has extra rows that no token reads. */
+static int residual_row_count(const ls_linear *op) {
     return op->residual_rows ? 2 * op->tokens + 1 : op->tokens;
 }
 
+/* Returns the index in the residual of the first element of the token's row. */
 static size_t residual_offset(const ls_linear *op, int token) {
     return (size_t)(op->residual_rows ? op->residual_rows[token] : token) * op->residual_stride;
 }
@@ -53,20 +62,21 @@ static void fill_residual_row(float *row, const ls_linear *op, int token) {
 
 /* Gives the operation a random residual and norm. The rows that no token reads are NaN, and so is
  * each row past its columns. */
-static void add_residual(ls_linear *op, source from, linear_shape shape) {
+static void set_random_residual(ls_linear *op, x_source from, linear_shape shape) {
     int width = shape.columns - random_between(0, 3) * 7;
     if (from != UNNORMED)
         op->norm = (from == RMS_NORMED ? random_norm : random_layer_norm)(width, shape.columns);
     op->residual_rows = random_between(0, 2) ? NULL : random_permutation(2 * shape.tokens + 1);
     op->residual_stride = random_stride(shape.columns);
-    float *residual = host_poison((size_t)residual_count(op) * op->residual_stride, sizeof(float));
+    float *residual =
+        host_poison((size_t)residual_row_count(op) * op->residual_stride, sizeof(float));
     for (int token = 0; token < shape.tokens; token++)
         if (!is_nan_token(shape, token))
             fill_residual_row(residual + residual_offset(op, token), op, token);
     op->residual = residual;
 }
 
-static void add_input(ls_linear *op, linear_shape shape) {
+static void set_random_input(ls_linear *op, linear_shape shape) {
     ls_bf16 *input = random_bf16s((size_t)shape.tokens * shape.columns, 2);
     for (int token = 0; token < shape.tokens; token++)
         if (is_nan_token(shape, token))
@@ -76,10 +86,10 @@ static void add_input(ls_linear *op, linear_shape shape) {
 
 /* Returns an operation with random operands on the host. Its outputs have a magnitude of about
  * 1. */
-static ls_linear random_linear(ls_epilogue epilogue, source from, linear_shape shape) {
+static ls_linear random_linear(ls_epilogue epilogue, x_source from, linear_shape shape) {
     int rows = shape.outputs * (epilogue == LS_GATE ? 2 : 1);
     ls_linear op = {
-        .weights = random_stack(rows, shape.columns, shape.scale_columns, 1),
+        .weights = random_matrices(rows, shape.columns, shape.scale_columns, 1),
         .tokens = shape.tokens,
         .epilogue = epilogue,
     };
@@ -89,10 +99,10 @@ static ls_linear random_linear(ls_epilogue epilogue, source from, linear_shape s
             bias[i] = i % 2 ? -150 : 150;
         op.bias = bias;
     }
-    if (from == INPUT)
-        add_input(&op, shape);
+    if (from == FROM_INPUT)
+        set_random_input(&op, shape);
     else
-        add_residual(&op, from, shape);
+        set_random_residual(&op, from, shape);
     if (epilogue == LS_STORE && random_between(0, 2) == 0)
         op.cap = 2.5F;
     if (epilogue == LS_ADD)
@@ -104,68 +114,75 @@ static ls_linear random_linear(ls_epilogue epilogue, source from, linear_shape s
     return op;
 }
 
-static size_t output_bytes(const ls_linear *op) {
-    return is_activated(op) ? sizeof(ls_bf16) : sizeof(float);
+static size_t output_element_bytes(const ls_linear *op) {
+    return has_activation(op) ? sizeof(ls_bf16) : sizeof(float);
 }
 
+/* Returns the operation with its operands copied to the device. The output has `outputs` elements
+ * in all, and is poisoned unless `host` gives it initial values. */
 static ls_linear uploaded_linear(const ls_linear *host, size_t outputs) {
     int columns = host->weights.columns;
-    size_t size = output_bytes(host);
+    size_t size = output_element_bytes(host);
     ls_linear op = *host;
-    op.weights = uploaded_stack(host->weights, 1);
+    op.weights = uploaded_matrices(host->weights, 1);
     op.norm = uploaded_norm(host->norm, columns);
     op.output = host->output ? uploaded(host->output, outputs, size) : poisoned(outputs, size);
     op.bias = uploaded_if_any(host->bias, op.weights.rows, sizeof(float));
-    op.residual =
-        uploaded_if_any(host->residual, residual_count(host) * op.residual_stride, sizeof(float));
+    op.residual = uploaded_if_any(host->residual, residual_row_count(host) * op.residual_stride,
+                                  sizeof(float));
     op.residual_rows = uploaded_if_any(host->residual_rows, op.tokens, sizeof(int32_t));
     op.input = uploaded_if_any(host->input, op.tokens * columns, sizeof(ls_bf16));
     op.factors = uploaded_if_any(host->factors, op.tokens * op.factor_stride, sizeof(float));
     return op;
 }
 
-static bounded reference_row(const ls_linear *op, const bounded *x, int row) {
-    return add_to_sum(reference_product(op->weights, row, x), op->bias ? op->bias[row] : 0,
+static bounded_value reference_y(const ls_linear *op, const bounded_value *x, int row) {
+    return add_to_sum(reference_row_dot(op->weights, row, x), op->bias ? op->bias[row] : 0,
                       op->weights.columns);
 }
 
-static bounded reference_output(const ls_linear *op, const bounded *x, int token, int row) {
-    bounded y = reference_row(op, x, row);
+/* Returns the token's output number `row`, after the epilogue. */
+static bounded_value reference_output(const ls_linear *op, const bounded_value *x, int token,
+                                      int row) {
+    bounded_value y = reference_y(op, x, row);
     int rows = op->weights.rows;
     if (op->epilogue == LS_ADD)
         return add_to_sum(y, ((const float *)op->output)[token * rows + row], op->weights.columns);
     if (op->epilogue == LS_GATE)
-        return reference_activation(op->activation, y, reference_row(op, x, rows / 2 + row));
+        return reference_activation(op->activation, y, reference_y(op, x, rows / 2 + row));
     if (op->epilogue == LS_ACTIVATE) {
-        bounded factor = {op->factors ? op->factors[token * op->factor_stride + row] : 1, 0};
+        bounded_value factor = {op->factors ? op->factors[token * op->factor_stride + row] : 1, 0};
         return reference_activation(op->activation, y, factor);
     }
     if (op->cap)
-        return (bounded){op->cap * tanh(y.value / op->cap), y.error + FP32_SLACK * op->cap};
+        return (bounded_value){op->cap * tanh(y.value / op->cap), y.error + FP32_SLACK * op->cap};
     return y;
 }
 
+/* Compares one token's `outputs` values in `actual`, the whole downloaded output, with the
+ * reference. `name` is for the failure message. */
 static void check_token(const char *name, const ls_linear *op, int token, int outputs,
                         const void *actual) {
     int columns = op->weights.columns;
-    const bounded *x =
-        op->input ? exact_elements(op->input + token * columns, columns)
-                  : reference_input(op->residual + residual_offset(op, token), columns, op->norm);
+    const bounded_value *x =
+        op->input
+            ? exact_elements(op->input + token * columns, columns)
+            : reference_normed_input(op->residual + residual_offset(op, token), columns, op->norm);
     for (int i = 0; i < outputs; i++) {
         size_t at = (size_t)token * outputs + i;
-        bounded y = reference_output(op, x, token, i);
-        float found = is_activated(op) ? ls_from_bf16(((const ls_bf16 *)actual)[at])
-                                       : ((const float *)actual)[at];
+        bounded_value y = reference_output(op, x, token, i);
+        float found = has_activation(op) ? ls_from_bf16(((const ls_bf16 *)actual)[at])
+                                         : ((const float *)actual)[at];
         expect_near(name, token, i, found, y.value, y.error);
     }
 }
 
 /* Checks one combination of epilogue, source and activation, with the other options random. */
-static void check_combination(ls_epilogue epilogue, source from, ls_activation activation,
+static void check_combination(ls_epilogue epilogue, x_source from, ls_activation activation,
                               linear_shape shape) {
     static const char *const epilogues[] = {"store", "add", "gate", "activate"};
     static const char *const sources[] = {"input", "residual", "RMSNorm", "LayerNorm"};
-    if (from != INPUT && shape.columns == 0)
+    if (from != FROM_INPUT && shape.columns == 0)
         return; /* a residual is never empty */
     ls_linear op = random_linear(epilogue, from, shape);
     op.activation = activation;
@@ -176,7 +193,7 @@ static void check_combination(ls_epilogue epilogue, source from, ls_activation a
     size_t outputs = (size_t)shape.tokens * shape.outputs;
     ls_linear on_device = uploaded_linear(&op, outputs);
     RUN(linear, &on_device);
-    const void *actual = downloaded(on_device.output, outputs, output_bytes(&op));
+    const void *actual = downloaded(on_device.output, outputs, output_element_bytes(&op));
     for (int token = 0; token < shape.tokens; token++)
         if (!is_nan_token(shape, token))
             check_token(name, &op, token, shape.outputs, actual);
@@ -195,14 +212,16 @@ static void check_linear(int variant, linear_shape shape) {
         .gate_rows = 2 * shape.outputs,
         .widened_elements = shape.scale_columns ? (size_t)2 * shape.outputs * shape.columns : 0,
     });
-    check_combination(LS_STORE, INPUT, LS_SILU, shape);
-    check_combination(LS_ADD, INPUT, LS_SILU, shape);
+    check_combination(LS_STORE, FROM_INPUT, LS_SILU, shape);
+    check_combination(LS_ADD, FROM_INPUT, LS_SILU, shape);
     for (int i = 0; i < LS_COUNT(from_residual); i++)
         check_combination(from_residual[i], UNNORMED + (variant + i) % 3,
                           (variant + variant / 3) % 3, shape);
     end_case();
 }
 
+/* The token counts lie on both sides of the powers of two, where kernels tend to change their
+ * tiling. */
 void linear_at_every_batch_size(void) {
     static const int tokens[] = {1,  2,  3,  4,  5,  6,  7,  8,  9,  12,  13,  15,  16,
                                  17, 24, 25, 31, 32, 33, 63, 64, 65, 131, 259, 1090};
@@ -255,9 +274,10 @@ void linear_keeps_tokens_apart(void) {
             check_linear(i + variant, (linear_shape){tokens[i], 32, 96, 64 * variant, true});
 }
 
-/* The new residual is checked against the reference, and the product against the device's own new
- * residual. A device may decline a case, unless the sublayer is normalised and the weights are bf16
- * and not empty. */
+/* Checks `sublayer_linear`, which adds a sublayer's output to the residual (after a norm, if
+ * `normed`) and runs `linear` on the sum. The sum is checked against the reference, and the product
+ * against the device's own sum. The device may return false for an unsupported case, unless the
+ * sublayer is normalised and the weights are bf16 and not empty. */
 static void check_sublayer_linear(int variant, linear_shape shape, bool normed) {
     begin_case("sublayer_linear: %d tokens, %d outputs, %d columns, scale columns %d, variant %d",
                shape.tokens, shape.outputs, shape.columns, shape.scale_columns, variant);
@@ -288,13 +308,14 @@ static void check_sublayer_linear(int variant, linear_shape shape, bool normed) 
            "the old residual has changed");
     if (done) {
         linear.residual = check_new_residual(&sublayer, op.sum);
-        const void *actual = downloaded(op.linear.output, outputs, output_bytes(&linear));
+        const void *actual = downloaded(op.linear.output, outputs, output_element_bytes(&linear));
         for (int token = 0; token < shape.tokens; token++)
             check_token("output", &linear, token, shape.outputs, actual);
     }
     end_case();
 }
 
+/* The fused operation is optional, so nothing runs on a back end that lacks it. */
 void sublayer_linear_fused(void) {
     /* Tokens, outputs, columns, scale columns, whether the sublayer's output is normalised. */
     static const int shapes[][5] = {

@@ -8,22 +8,24 @@
 enum { PER_ROW = 1 << 14 }; /* as `scale_columns`, this gives one scale for each row */
 
 /* Returns the first of `count` random host matrices, stored back to back. They are scaled so that
- * inputs of magnitude 1 give outputs of about 1. */
-ls_matrix random_stack(int rows, int columns, int scale_columns, int count);
-ls_matrix uploaded_stack(ls_matrix host, int count);
+ * inputs of magnitude 1 give outputs of about 1. `scale_columns` columns share an FP8 scale; 0
+ * gives bf16 weights. */
+ls_matrix random_matrices(int rows, int columns, int scale_columns, int count);
+/* Uploads `count` host matrices that are stored back to back, and returns the first. */
+ls_matrix uploaded_matrices(ls_matrix host, int count);
 
 /* Returns a random bf16 matrix on the device. */
 ls_matrix uploaded_random_matrix(int rows, int columns);
 
 /* Returns the dot product of a row with x. The errors of x's elements are taken to be independent,
  * and each to be a bound of seven standard deviations. */
-bounded reference_product(ls_matrix host, int row, const bounded *x);
+bounded_value reference_row_dot(ls_matrix host, int row, const bounded_value *x);
 
 /* Adds `addend`, such as a bias, to a sum of `terms` terms. A back end may start its sum from the
  * addend, and then every addition rounds at the addend's magnitude. */
-bounded add_to_sum(bounded sum, double addend, int terms);
+bounded_value add_to_sum(bounded_value sum, double addend, int terms);
 
 /* Returns activation(y) * factor, with an error bound that includes rounding it to bf16. */
-bounded reference_activation(ls_activation activation, bounded y, bounded factor);
+bounded_value reference_activation(ls_activation activation, bounded_value y, bounded_value factor);
 
 #endif

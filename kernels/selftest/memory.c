@@ -1,5 +1,6 @@
 /* Checks memory management, copies and fences, and the small operations `scatter`, `stream_memory`
- * and `clock`. */
+ * and `clock`. Staging is host memory that the device can copy to and from (pinned, on a GPU). A
+ * fence is signalled after some work, and waited for by the host. */
 #include <unistd.h>
 
 #include "base/host.h"
@@ -45,8 +46,8 @@ void impossible_allocation_is_refused(void) {
     end_case(); /* this fails if the device has kept the error */
 }
 
-/* `plan` must reserve enough workspace at the sizes of real models. `use_limits` checks the same
- * for every case's small limits. */
+/* The memory planner must reserve enough kernel workspace at the sizes of real models. `use_limits`
+ * checks the same for every case's small sizes. */
 void plan_covers_the_workspace(void) {
     static const ls_limits large[] = {
         {.rows = 512,
@@ -90,6 +91,8 @@ void plan_covers_the_workspace(void) {
     end_case();
 }
 
+/* `scatter` applies a list of writes, words[index] = value, and must leave the other words
+ * alone. */
 void scatter_writes_only_its_words(void) {
     enum { WORDS = 3000 };
     static const int counts[] = {0, 1, 31, 33, 255, 256, 257, 1025, WORDS};
@@ -114,6 +117,7 @@ void scatter_writes_only_its_words(void) {
     }
 }
 
+/* `stream_memory`, which measures bandwidth, returns the XOR of all the words that it has read. */
 void stream_memory_reads_every_word(void) {
     static const size_t lines[] = {1, 2, 15, 17, 257, 8191};
     for (int i = 0; i < LS_COUNT(lines); i++) {
@@ -132,23 +136,25 @@ void stream_memory_reads_every_word(void) {
     }
 }
 
-/* The bounds come from the host's clock around the calls, so they hold however slow the machine is.
- * They are loose enough for a coarse clock, but catch a wrong unit. */
+/* `clock(reading, total)` adds the nanoseconds since *reading to *total, and stores the time in
+ * *reading. The bounds come from the host's clock around the calls, so they hold however slow the
+ * machine is. They are loose enough for a coarse clock, but catch a wrong unit. */
 void clock_adds_up_the_time_between_readings(void) {
-    enum { READING, DISCARDED, FIRST, SECOND, WORDS, PAUSE_MICROSECONDS = 4000 };
-    const uint64_t before[WORDS] = {[FIRST] = 1ULL << 40, [SECOND] = 7};
+    enum { READING, DISCARDED_TOTAL, FIRST_TOTAL, SECOND_TOTAL, WORDS, PAUSE_MICROSECONDS = 4000 };
+    const uint64_t before[WORDS] = {[FIRST_TOTAL] = 1ULL << 40, [SECOND_TOTAL] = 7};
     begin_case("the device's clock");
     uint64_t *words = uploaded(before, WORDS, sizeof *words);
     double start_s = ls_seconds();
-    RUN(clock, words + READING, words + DISCARDED);
+    RUN(clock, words + READING, words + DISCARDED_TOTAL);
     const uint64_t *start = downloaded(words, WORDS, sizeof *words);
     usleep(PAUSE_MICROSECONDS);
-    RUN(clock, words + READING, words + FIRST);
-    RUN(clock, words + READING, words + SECOND);
+    RUN(clock, words + READING, words + FIRST_TOTAL);
+    RUN(clock, words + READING, words + SECOND_TOTAL);
     const uint64_t *end = downloaded(words, WORDS, sizeof *words);
     double most_ns = 1e9 * (ls_seconds() - start_s), least_ns = 1e3 * PAUSE_MICROSECONDS;
 
-    uint64_t first = end[FIRST] - before[FIRST], second = end[SECOND] - before[SECOND];
+    uint64_t first = end[FIRST_TOTAL] - before[FIRST_TOTAL],
+             second = end[SECOND_TOTAL] - before[SECOND_TOTAL];
     expect(first + second == end[READING] - start[READING], "the totals miss some of the time");
     expect((double)first > least_ns / 2 && (double)first + (double)second < 2 * most_ns,
            "the device measured %g and %g ns, but between %g and %g ns passed", (double)first,

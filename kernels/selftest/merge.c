@@ -1,3 +1,5 @@
+/* Checks `merge`, which combines attention outputs over disjoint sets of keys. Each such output is
+ * a "part", and each of its vectors is followed in memory by its fp32 log-sum-exp. */
 #include "kernels/selftest/merge.h"
 
 #include "kernels/selftest/checks.h"
@@ -6,8 +8,9 @@ enum { MAX_PARTS = 16 };
 
 host_vectors run_merge(const host_vectors *parts, int count, bool with_log_sum_exp, bool in_place) {
     int rows = parts->rows, heads = parts->heads, width = parts->width;
+    /* `merge` needs all parts in one array with one layout. 8 elements are left between them. */
     size_t part_stride = parts->elements + 8;
-    host_vectors all = parts[0], output = make_vectors(rows, heads, width, with_log_sum_exp);
+    host_vectors all = parts[0], output = poisoned_vectors(rows, heads, width, with_log_sum_exp);
     all.elements = count * part_stride;
     all.host.data = host_poison(all.elements, sizeof(ls_bf16));
     for (int part = 0; part < count; part++)
@@ -45,8 +48,10 @@ static void fill_parts(host_vectors *parts, int count, int row, int head) {
     }
 }
 
-static void check_mean(const host_vectors *output, const host_vectors *parts, int count, int row,
-                       int head) {
+/* Checks that one query's output is the mean of its parts, each weighted by the exponential of its
+ * log-sum-exp. */
+static void check_merged_head(const host_vectors *output, const host_vectors *parts, int count,
+                              int row, int head) {
     double weights[MAX_PARTS], total = 0, largest = 0;
     for (int part = 0; part < count; part++) {
         double log_sum_exp = log_sum_exp_of(&parts[part], row, head);
@@ -58,7 +63,7 @@ static void check_mean(const host_vectors *output, const host_vectors *parts, in
         expect_near("log-sum-exp", row, head, log_sum_exp_of(output, row, head), log(total),
                     FP32_SLACK * (1 + largest));
     for (int i = 0; i < output->width; i++) {
-        exact_sum mean = {0};
+        reference_sum mean = {0};
         for (int part = 0; total > 0 && part < count; part++)
             add_term(&mean, weights[part] / total * element_of(&parts[part], row, head, i));
         expect_near("output", row, head * output->width + i, element_of(output, row, head, i),
@@ -78,14 +83,14 @@ void merge_weights_parts_by_log_sum_exp(void) {
         use_limits((ls_limits){.rows = rows, .query_heads = heads, .head_width = width});
         host_vectors parts[MAX_PARTS] = {0};
         for (int part = 0; part < count; part++)
-            parts[part] = make_vectors(rows, heads, width, true);
+            parts[part] = poisoned_vectors(rows, heads, width, true);
         for (int j = 0; j < rows * heads; j++)
             fill_parts(parts, count, j / heads, j % heads);
         bool with_log_sum_exp = i % 2, in_place = i / 2 % 2;
         host_vectors output = run_merge(parts, count, with_log_sum_exp, in_place);
         output.with_log_sum_exp = with_log_sum_exp;
         for (int j = 0; j < rows * heads; j++)
-            check_mean(&output, parts, count, j / heads, j % heads);
+            check_merged_head(&output, parts, count, j / heads, j % heads);
         end_case();
     }
 }

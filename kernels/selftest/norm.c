@@ -1,3 +1,5 @@
+/* An ls_norm normalises a vector's first `width` elements, and `gain` is its weight. It is
+ * LayerNorm if it has a bias, RMSNorm if it has only a gain, and no norm if it has neither. */
 #include "kernels/selftest/norm.h"
 
 ls_norm random_norm(int width, int columns) {
@@ -54,11 +56,11 @@ void reference_norm(double *normed, const float *elements, int columns, ls_norm 
 }
 
 /* The bounds allow LayerNorm's bias to be rounded separately, and its mean to be summed in fp32. */
-const bounded *reference_input(const float *elements, int columns, ls_norm norm) {
+const bounded_value *reference_normed_input(const float *elements, int columns, ls_norm norm) {
     double *normed = host_array(columns, sizeof *normed);
     reference_norm(normed, elements, columns, norm);
     moments m = moments_of(elements, norm);
-    bounded *x = host_array(columns, sizeof *x);
+    bounded_value *x = host_array(columns, sizeof *x);
     for (int i = 0; i < columns; i++) {
         double bias = norm.bias ? norm.bias[i] : 0;
         double error = BF16_ROUNDING * (fabs(normed[i] - bias) + fabs(bias));
@@ -66,7 +68,7 @@ const bounded *reference_input(const float *elements, int columns, ls_norm norm)
             error += FP32_SLACK * fabs(m.mean * norm.gain[i]) / m.deviation;
         else if (round_to_bf16(elements[i]) == elements[i])
             error = 0;
-        x[i] = (bounded){normed[i], SEVEN_DEVIATIONS * error};
+        x[i] = (bounded_value){normed[i], SEVEN_SIGMA_FACTOR * error};
     }
     return x;
 }

@@ -8,6 +8,7 @@
  * `columns`. A width of 0 gives no norm. */
 ls_norm random_norm(int width, int columns);
 ls_norm random_layer_norm(int width, int columns);
+/* Returns the norm with its gain and bias copied to the device. */
 ls_norm uploaded_norm(ls_norm norm, int columns);
 
 /* Fills `width` elements with one random magnitude, which is sometimes so small that epsilon
@@ -20,6 +21,6 @@ void reference_norm(double *normed, const float *elements, int columns, ls_norm 
 
 /* Returns the input of a matrix product: the normalised elements, with error bounds that allow for
  * rounding them to bf16. */
-const bounded *reference_input(const float *elements, int columns, ls_norm norm);
+const bounded_value *reference_normed_input(const float *elements, int columns, ls_norm norm);
 
 #endif

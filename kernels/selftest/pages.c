@@ -1,4 +1,7 @@
-/* Checks `copy_pages` and `transfer_pages` against the same moves made one by one on the host. */
+/* Checks `copy_pages` and `transfer_pages` against the same moves made one by one on the host. A
+ * move copies one KV page over another. A pool is an array of [plane][page] blocks, where a plane
+ * belongs to one KV head, and a move copies one block in every plane. Staging is host memory that
+ * the device can copy to and from. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/harness.h"
 
@@ -6,7 +9,7 @@
 typedef struct {
     ls_page_pool pool;
     char *expected;
-    bool staged; /* the pool is in staging, not on the device */
+    bool in_staging; /* the pool is in staging, not on the device */
 } mirrored_pool;
 
 typedef struct {
@@ -21,16 +24,16 @@ static const move_case cases[] = {
     {70, 4, 96, 9}, {1, 300, 32, 270}, {2, 6, 16384, 12}, {5, 7, 4416, 12},
 };
 
-static size_t bytes_of(ls_page_pool pool) {
+static size_t total_bytes(ls_page_pool pool) {
     return pool.block_bytes * pool.planes * pool.pages;
 }
 
-static mirrored_pool random_pool(const move_case *c, int pages, bool staged) {
-    mirrored_pool p = {{NULL, c->planes, pages, c->block_bytes}, NULL, staged};
-    size_t bytes = bytes_of(p.pool);
+static mirrored_pool random_pool(const move_case *c, int pages, bool in_staging) {
+    mirrored_pool p = {{NULL, c->planes, pages, c->block_bytes}, NULL, in_staging};
+    size_t bytes = total_bytes(p.pool);
     p.expected = (char *)random_words(bytes / sizeof(uint32_t));
-    p.pool.data = staged ? memcpy(staging_array(bytes, 1), p.expected, bytes)
-                         : uploaded(p.expected, bytes, 1);
+    p.pool.data = in_staging ? memcpy(staging_array(bytes, 1), p.expected, bytes)
+                             : uploaded(p.expected, bytes, 1);
     return p;
 }
 
@@ -56,11 +59,12 @@ static const ls_page_move *random_moves(const mirrored_pool *from, mirrored_pool
 
 static void check_pool(const mirrored_pool *p) {
     size_t block_bytes = p->pool.block_bytes;
-    const char *actual = p->staged ? p->pool.data : downloaded(p->pool.data, bytes_of(p->pool), 1);
+    const char *actual =
+        p->in_staging ? p->pool.data : downloaded(p->pool.data, total_bytes(p->pool), 1);
     for (int i = 0; i < p->pool.planes * p->pool.pages; i++)
         expect(memcmp(actual + i * block_bytes, p->expected + i * block_bytes, block_bytes) == 0,
                "page %d of plane %d is wrong %s", i % p->pool.pages, i / p->pool.pages,
-               p->staged ? "in staging" : "on the device");
+               p->in_staging ? "in staging" : "on the device");
 }
 
 static void begin_move_case(const char *name, const move_case *c) {
@@ -79,8 +83,9 @@ void copy_pages_keeps_order(void) {
     }
 }
 
-/* Each of five rounds of moves depends on the one before, and only the ordering that kernels.h
- * promises keeps them apart. */
+/* Offloads and reloads pages in five rounds of moves, each of which depends on the one before. A
+ * transfer must start after all earlier work, and `join_transfers` must make later work wait for
+ * the transfers. */
 void transfer_pages_keeps_order(void) {
     for (const move_case *c = cases; c < cases + LS_COUNT(cases); c++) {
         begin_move_case("transfer_pages", c);

@@ -14,22 +14,23 @@ static void check_per_head(int variant, per_head_case c) {
                c.columns);
     use_limits((ls_limits){
         .rows = c.rows, .query_heads = c.heads, .head_width = LS_MAX(c.outputs, c.columns)});
-    ls_matrix weights = random_stack(c.outputs, c.columns, 0, c.heads);
-    host_vectors input = ordered_vectors(variant % 2, c.rows, c.heads, c.columns, false);
-    host_vectors output = ordered_vectors(variant / 2 % 2, c.rows, c.heads, c.outputs, false);
+    ls_matrix weights = random_matrices(c.outputs, c.columns, 0, c.heads);
+    host_vectors input = poisoned_vectors_in_order(variant % 2, c.rows, c.heads, c.columns, false);
+    host_vectors output =
+        poisoned_vectors_in_order(variant / 2 % 2, c.rows, c.heads, c.outputs, false);
     for (int row = 0; row < c.rows; row++)
         if (row % 5 != 3) /* the other rows stay NaN, as padding rows may be */
-            fill_row(&input, row);
-    ls_per_head op = {uploaded_stack(weights, c.heads), c.rows, c.heads, uploaded_vectors(&input),
-                      uploaded_vectors(&output)};
+            randomise_row(&input, row);
+    ls_per_head op = {uploaded_matrices(weights, c.heads), c.rows, c.heads,
+                      uploaded_vectors(&input), uploaded_vectors(&output)};
     RUN(per_head, &op);
 
     output = downloaded_vectors(output, op.output);
     for (int row = 0; row < c.rows; row++)
         for (int head = 0; row % 5 != 3 && head < c.heads; head++) {
-            const bounded *x = exact_elements(ls_vector_at(input.host, row, head), c.columns);
+            const bounded_value *x = exact_elements(ls_vector_at(input.host, row, head), c.columns);
             for (int i = 0; i < c.outputs; i++) {
-                bounded y = reference_product(ls_stacked(weights, head), i, x);
+                bounded_value y = reference_row_dot(ls_stacked(weights, head), i, x);
                 expect_near("output", row, head * c.outputs + i, element_of(&output, row, head, i),
                             y.value, error_after_rounding(y.value, y.error));
             }
@@ -39,6 +40,7 @@ static void check_per_head(int variant, per_head_case c) {
 
 void per_head_uses_one_matrix_per_head(void) {
     static const per_head_case cases[] = {
+        /* Rows, heads, and each matrix's outputs and columns. */
         {1, 1, 32, 32},  {1, 3, 512, 128}, {2, 2, 128, 512}, {3, 20, 32, 64},  {7, 5, 256, 64},
         {8, 2, 64, 256}, {9, 3, 96, 32},   {16, 2, 32, 96},  {17, 3, 64, 64},  {33, 2, 160, 32},
         {64, 2, 32, 32}, {65, 3, 32, 160}, {130, 2, 64, 32}, {1, 128, 32, 32},

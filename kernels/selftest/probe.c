@@ -1,3 +1,7 @@
+/* Reads a KV cache back through attention, since its layout is private to the back end. With a
+ * sliding window of one token, a row's output is its own value; and with a one-hot query, the
+ * log-sum-exp is one element of its key. Each KV head gets PROBE_GROUP query heads, so one run
+ * reads that many elements of every key. */
 #include "kernels/selftest/probe.h"
 
 #include "kernels/selftest/vectors.h"
@@ -6,8 +10,8 @@
  * PROBE_GROUP of the key. */
 static host_vectors attend_to_own_key(const ls_batch *batch, ls_kv kv, int first) {
     int heads = kv.heads * PROBE_GROUP;
-    host_vectors queries = make_vectors(batch->row_count, heads, kv.key_width, false);
-    host_vectors output = make_vectors(batch->row_count, heads, kv.value_width, true);
+    host_vectors queries = poisoned_vectors(batch->row_count, heads, kv.key_width, false);
+    host_vectors output = poisoned_vectors(batch->row_count, heads, kv.value_width, true);
     for (int row = 0; row < batch->row_count; row++)
         for (int head = 0; head < heads; head++) {
             ls_bf16 *query = ls_vector_at(queries.host, row, head);
@@ -28,7 +32,7 @@ static host_vectors attend_to_own_key(const ls_batch *batch, ls_kv kv, int first
     return downloaded_vectors(output, op.output);
 }
 
-cache_contents read_back(const host_batch *batch, ls_kv kv) {
+cache_contents read_cache_back(const host_batch *batch, ls_kv kv) {
     int count = batch->row_count * kv.heads;
     cache_contents contents = {host_array(count * kv.key_width, sizeof(float)),
                                host_array(count * kv.value_width, sizeof(float))};
@@ -47,16 +51,17 @@ cache_contents read_back(const host_batch *batch, ls_kv kv) {
     return contents;
 }
 
-void check_other_pages(const host_batch *batch, ls_kv kv) {
-    int pages = pool_of(kv).pages;
+void check_other_pages_untouched(const host_batch *batch, ls_kv kv) {
+    int pages = page_pool_of(kv).pages;
     bool *written = host_array(pages, sizeof *written);
     for (const ls_row *row = batch->rows; row < batch->rows + batch->row_count; row++)
-        if (stores_row(batch, *row))
-            written[*table_entry(batch, row->slot, row->position / LS_PAGE_TOKENS)] = true;
+        if (row_is_on_rank(batch, *row))
+            written[*page_table_entry(batch, row->slot, row->position / LS_PAGE_TOKENS)] = true;
     const char *block = downloaded(kv.data, pool_bytes(kv), 1);
     for (int i = 0; i < kv.heads * pages; i++, block += kv.page_stride_bytes) {
-        size_t own_bytes = written[i % pages] ? ls_block_bytes(kv) : 0;
-        expect(is_poison(block + own_bytes, kv.page_stride_bytes - own_bytes, 1),
-               "page %d of head %d was written past byte %zu", i % pages, i / pages, own_bytes);
+        size_t writable_bytes = written[i % pages] ? ls_block_bytes(kv) : 0;
+        expect(is_poison(block + writable_bytes, kv.page_stride_bytes - writable_bytes, 1),
+               "page %d of head %d was written past byte %zu", i % pages, i / pages,
+               writable_bytes);
     }
 }

@@ -13,10 +13,11 @@ typedef struct {
     float *keys, *values;
 } cache_contents;
 
-cache_contents read_back(const host_batch *batch, ls_kv kv);
+/* Returns the keys and values that the cache holds for the batch's rows. */
+cache_contents read_cache_back(const host_batch *batch, ls_kv kv);
 
 /* Fails the case if anything in the cache was written outside the blocks that hold the batch's
  * rows. */
-void check_other_pages(const host_batch *batch, ls_kv kv);
+void check_other_pages_untouched(const host_batch *batch, ls_kv kv);
 
 #endif

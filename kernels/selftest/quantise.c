@@ -1,3 +1,6 @@
+/* An 8-bit KV cache stores an element as zero_point + scale * q, where q is an int8 or an FP8
+ * (e4m3) number. Each vector has its own scale. Keys have a zero point for each element; values
+ * have none. */
 #include "kernels/selftest/quantise.h"
 
 const char *const kv_type_names[KV_TYPES] = {"bf16", "fp8", "int8"};
@@ -8,6 +11,8 @@ static double spacing_at(ls_kv_type type, double number) {
     return type == LS_KV_INT8 ? 1 : ldexp(1, ilogb(fmax(fabs(number), 0x1p-6)) - 3);
 }
 
+/* Returns `number` after quantisation and dequantisation, with the error that a back end may
+ * have. */
 static cached_element quantised(ls_kv_type type, double number, double zero_point, double scale) {
     double spacing = scale * spacing_at(type, (number - zero_point) / scale);
     double steps = (number - zero_point) / spacing, offset = rint(steps) * spacing;
@@ -35,5 +40,6 @@ double quantising_error(ls_kv_type type, double offset, double largest) {
     if (type == LS_KV_BF16)
         return 0;
     double scale = ls_from_bf16(ls_kv_scale(type, (float)largest));
+    /* Half a step. In e4m3 that is at most 1/16 of the magnitude, or of the smallest normal one. */
     return type == LS_KV_INT8 ? scale / 2 : fmax(offset, scale * 0x1p-6) / 16;
 }

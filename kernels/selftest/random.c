@@ -14,5 +14,6 @@ int random_between(int lowest, int highest) {
 }
 
 double random_unit(void) {
+    /* The top 53 bits of a hash of the counter fill a double's mantissa. */
     return (double)(ls_random(random_key, random_counter++) >> 11) * 0x1p-53;
 }

@@ -1,4 +1,6 @@
-/* Checks that `read_keys` returns the cached keys, for every cache type and on every CP rank. */
+/* Checks that `read_keys` returns the cached keys, for every cache type and on every CP rank. With
+ * context parallelism (CP), each rank stores only some of a sequence's pages. A history holds the
+ * expected keys on the host, and a span is one sequence's rows in a batch. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/history.h"
 
@@ -9,7 +11,9 @@ typedef struct {
     batch_shape batch; /* the keys of its last prefill span are read */
 } read_case;
 
-static void check_cp_rank(const read_case *c, const history *past, const host_batch *batch) {
+/* Fills one CP rank's cache, and checks the keys that are read from it. Keys on other ranks, and
+ * the padding after each key, must be zeros. */
+static void check_cp_rank(const read_case *c, const kv_history *past, const host_batch *batch) {
     ls_read_keys op = {
         .kv = poisoned_cache(past->kv, batch->pages),
         .span = batch->span_count - 1,
@@ -29,14 +33,14 @@ static void check_cp_rank(const read_case *c, const history *past, const host_ba
         ls_row row = {
             .slot = span->slot, .position = c->first + i, .page_offset = span->page_offset};
         const cached_element *key = past->cached + key_index(past, history_row(past, row), 0);
-        int width = stores_row(batch, row) ? c->key_width : 0;
+        int width = row_is_on_rank(batch, row) ? c->key_width : 0;
         for (int j = 0; j < op.output_stride; j++)
             expect_near("keys", i, j, output[i * op.output_stride + j],
                         j < width ? key[j].value : 0, j < width ? key[j].error : 0);
     }
 }
 
-static void check_read_keys(const read_case *c, ls_kv_type type, token_kind kind) {
+static void check_read_keys(const read_case *c, ls_kv_type type, kv_pattern pattern) {
     begin_case("read_keys: from position %d, %d keys of width %d, %s, %d CP ranks", c->first,
                c->count, c->key_width, kv_type_names[type], LS_MAX(c->batch.cp_size, 1));
     host_batch batch = make_batch(&c->batch);
@@ -45,7 +49,7 @@ static void check_read_keys(const read_case *c, ls_kv_type type, token_kind kind
                 .value_width = c->value_width,
                 .type = type,
                 .latent = c->latent};
-    history past = random_history(&batch, kv, kind);
+    kv_history past = random_history(&batch, kv, pattern);
     use_limits(batch_limits(&past.batch, 1, kv));
     for (int cp_rank = 0; cp_rank < batch.stripe.cp_size; cp_rank++) {
         batch = batch_on_cp_rank(batch, &c->batch, cp_rank);
@@ -56,6 +60,7 @@ static void check_read_keys(const read_case *c, ls_kv_type type, token_kind kind
 
 void read_keys_returns_cached_keys(void) {
     static const read_case cases[] = {
+        /* Key width, value width, whether MLA, first position, keys to read, batch. */
         {576, 512, true, 0, 19, {.chunks = {{15, 4}}}},
         {288, 256, true, 16, 1, {.contexts = {3}, .chunks = {{0, 2}, {9, 12}}}},
         {48, 32, true, 32, 131, {.contexts = {20, LS_PADDING}, .chunks = {{150, 13}}}},
@@ -65,5 +70,5 @@ void read_keys_returns_cached_keys(void) {
     };
     for (ls_kv_type type = 0; type <= LS_KV_INT8; type++)
         for (int i = 0; i < LS_COUNT(cases); i++)
-            check_read_keys(&cases[i], type, (i + type) % TOKEN_KINDS);
+            check_read_keys(&cases[i], type, (i + type) % KV_PATTERNS);
 }

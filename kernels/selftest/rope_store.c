@@ -1,5 +1,11 @@
 /* Checks `rope_store`: its norms, RoPE and smoothing, the queries that it writes, and the keys and
- * values that it caches. */
+ * values that it caches.
+ *
+ * Smoothing multiplies each channel of the queries and keys by a factor, as in SmoothQuant. An
+ * 8-bit cache stores a key as its offset from a zero point, the key of its page's first token. A
+ * latent cache is MLA's, which stores no values. With context parallelism (CP), each rank stores
+ * only some pages. A case is written {query heads, KV heads, key width, value width, RoPE pairs,
+ * options, batch}. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/norm.h"
 #include "kernels/selftest/probe.h"
@@ -18,10 +24,12 @@ typedef struct {
     batch_shape batch;
 } rope_case;
 
+/* Returns where a key head starts in a row of `qkv`, which holds the queries, keys and values. */
 static int key_offset(const ls_rope_store *op, int head) {
     return (op->query_heads + head) * op->kv.key_width;
 }
 
+/* Returns where a value head starts in a row of `qkv`, which holds the queries, keys and values. */
 static int value_offset(const ls_rope_store *op, int head) {
     return key_offset(op, op->kv.heads) + head * op->kv.value_width;
 }
@@ -46,6 +54,7 @@ static ls_rope_store random_rope_store(const rope_case *c, const host_batch *bat
                .type = type,
                .latent = options.latent},
     };
+    /* The epsilons differ, so that using the wrong norm's is detected. */
     op.key_norm.epsilon /= 10;
     op.value_norm.epsilon *= 10;
     if (options.smoothed)
@@ -68,7 +77,7 @@ static ls_rope_store random_rope_store(const rope_case *c, const host_batch *bat
 
 /* Computes a query or key head after its norm, RoPE and smoothing. Key heads are numbered on from
  * the query heads. */
-static void reference_head(exact_sum *sums, const ls_rope_store *op, int row, int head) {
+static void reference_head(reference_sum *sums, const ls_rope_store *op, int row, int head) {
     int width = op->kv.key_width, pairs = op->pairs;
     double x[LS_MAX_HEAD_WIDTH] = {0};
     reference_norm(x, op->qkv + row * op->qkv_stride + head * width, width,
@@ -91,21 +100,24 @@ static void reference_head(exact_sum *sums, const ls_rope_store *op, int row, in
     }
 }
 
-static double head_error(const exact_sum *number) {
+/* Returns the error bound of an element that is computed in fp32 and rounded to bf16. */
+static double bf16_error(const reference_sum *number) {
     return error_after_rounding(number->value, FP32_SLACK * number->magnitudes);
 }
 
 static void check_query(const ls_rope_store *op, int row, int head, const host_vectors *actual) {
-    exact_sum query[LS_MAX_HEAD_WIDTH] = {0};
+    reference_sum query[LS_MAX_HEAD_WIDTH] = {0};
     reference_head(query, op, row, head);
     for (int i = 0; i < actual->width; i++)
         expect_near("queries", row, head * actual->width + i, element_of(actual, row, head, i),
-                    query[i].value, head_error(&query[i]));
+                    query[i].value, bf16_error(&query[i]));
 }
 
-/* Returns the error bound of a cached element whose error before quantisation is `rounding`. An
- * 8-bit cache may quantise before or after rounding to bf16, so only a bound can be checked here.
- * cache.c checks the exact results, with inputs for which both orders agree. */
+/* Returns the error bound of a cached element whose error before quantisation is `rounding`.
+ * `offset` is its distance from its zero point, and `largest` the largest such in its vector.
+ *
+ * An 8-bit cache may quantise before or after rounding to bf16, so only a bound can be checked
+ * here. cache.c checks the exact results, with inputs for which both orders agree. */
 static double cached_error(ls_kv_type type, double number, double rounding, double offset,
                            double largest) {
     if (type == LS_KV_BF16)
@@ -114,26 +126,29 @@ static double cached_error(ls_kv_type type, double number, double rounding, doub
     return error_after_rounding(fmax(fabs(number), offset), error);
 }
 
+/* Compares a key that was read back from the cache with the reference. `zero_point_row` is the row
+ * of its page's first token. */
 static void check_key(const ls_rope_store *op, int row, int zero_point_row, int head,
                       const float *actual) {
-    exact_sum key[LS_MAX_HEAD_WIDTH] = {0}, zero_point[LS_MAX_HEAD_WIDTH] = {0};
+    reference_sum key[LS_MAX_HEAD_WIDTH] = {0}, zero_point[LS_MAX_HEAD_WIDTH] = {0};
     double offsets[LS_MAX_HEAD_WIDTH] = {0}, largest = 0;
     int width = op->kv.key_width;
     reference_head(key, op, row, op->query_heads + head);
     reference_head(zero_point, op, zero_point_row, op->query_heads + head);
     for (int i = 0; i < width; i++) {
-        offsets[i] = fabs(key[i].value - zero_point[i].value) + head_error(&key[i]) +
-                     head_error(&zero_point[i]);
+        offsets[i] = fabs(key[i].value - zero_point[i].value) + bf16_error(&key[i]) +
+                     bf16_error(&zero_point[i]);
         largest = fmax(largest, offsets[i]);
     }
     /* Keys are read back through a log-sum-exp (probe.h), whose error near zero is absolute, not
      * relative. */
     for (int i = 0; i < width; i++)
         expect_near("keys", row, head * width + i, actual[i], key[i].value,
-                    FP32_SLACK + cached_error(op->kv.type, key[i].value, head_error(&key[i]),
+                    FP32_SLACK + cached_error(op->kv.type, key[i].value, bf16_error(&key[i]),
                                               offsets[i], largest));
 }
 
+/* Compares a value that was read back from the cache with the reference. */
 static void check_value(const ls_rope_store *op, int row, int head, const float *actual) {
     double value[LS_MAX_HEAD_WIDTH] = {0}, largest = 0;
     reference_norm(value, op->qkv + row * op->qkv_stride + value_offset(op, head),
@@ -154,9 +169,11 @@ static void check_value(const ls_rope_store *op, int row, int head, const float 
     }
 }
 
+/* Runs the operation for the batch's CP rank, and checks all the queries, and the keys and values
+ * that this rank stores. */
 static void check_cp_rank(const ls_rope_store *host, const host_batch *batch) {
     int width = host->kv.key_width;
-    host_vectors queries = make_vectors(batch->row_count, host->query_heads, width, false);
+    host_vectors queries = poisoned_vectors(batch->row_count, host->query_heads, width, false);
     ls_rope_store op = *host;
     op.qkv = uploaded(host->qkv, batch->row_count * host->qkv_stride, sizeof(float));
     op.query_norm = uploaded_norm(host->query_norm, width);
@@ -171,13 +188,13 @@ static void check_cp_rank(const ls_rope_store *host, const host_batch *batch) {
     RUN(rope_store, &on_device, &op);
 
     queries = downloaded_vectors(queries, op.queries);
-    check_other_pages(batch, op.kv);
-    cache_contents contents = op.kv.heads ? read_back(batch, op.kv) : (cache_contents){0};
+    check_other_pages_untouched(batch, op.kv);
+    cache_contents contents = op.kv.heads ? read_cache_back(batch, op.kv) : (cache_contents){0};
     for (int row = 0; row < batch->row_count; row++) {
         ls_row r = batch->rows[row];
         for (int head = 0; r.slot != LS_PADDING && head < op.query_heads; head++)
             check_query(host, row, head, &queries);
-        for (int head = 0; stores_row(batch, r) && head < op.kv.heads; head++) {
+        for (int head = 0; row_is_on_rank(batch, r) && head < op.kv.heads; head++) {
             int index = row * op.kv.heads + head;
             check_key(host, row, row - r.position % LS_PAGE_TOKENS, head,
                       contents.keys + index * width);
@@ -187,8 +204,9 @@ static void check_cp_rank(const ls_rope_store *host, const host_batch *batch) {
     }
 }
 
-/* Every span starts at the beginning of a page, so that the probe finds no NaN earlier in that
- * page. cache.c covers storing into partly filled pages. */
+/* Checks one case on each of its CP ranks. Every sequence's new tokens must start at the beginning
+ * of a page, so that reading the cache back finds no NaN earlier in that page. cache.c covers
+ * storing into partly filled pages. */
 static void check_rope_store(const rope_case *c, ls_kv_type type) {
     begin_case("rope_store: %d query and %d KV heads, key width %d, value width %d, %d RoPE pairs, "
                "key norm width %d, %s, %d CP ranks",

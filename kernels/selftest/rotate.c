@@ -1,4 +1,6 @@
-/* Checks the RoPE table that `rotate` computes, at positions up to a million. */
+/* Checks the RoPE table that `rotate` computes, at positions up to a million. It holds amplitude *
+ * {cos, sin} for each row and each pair of rotated elements. Each row uses one of several sets of
+ * frequencies, as LongRoPE needs. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 
@@ -46,6 +48,7 @@ static void check_rotate(const rotate_case *c) {
 
 void rotate_computes_rope_table(void) {
     static const rotate_case cases[] = {
+        /* Pairs, sets of frequencies, amplitude, batch. */
         {1, 1, 1, {.contexts = {1}}},
         {12, 2, 1, {.contexts = {5, 9, LS_PADDING, 2, LS_PADDING}, .chunks = {{0, 33}}}},
         {20, 1, 1.25F, {.contexts = {3, 8, 1, 7, 4, 2, 9}, .chunks = {{70, 131}}}},

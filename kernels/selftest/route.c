@@ -1,4 +1,7 @@
-/* Checks `route`, the router of a mixture-of-experts layer, with each model family's settings. */
+/* Checks `route`, the router of a mixture-of-experts layer, with each model family's settings. An
+ * expert's score is the softmax or the sigmoid of its logit, and its selection score is that plus
+ * its bias. The top-k experts by selection score are chosen from the best `kept_groups` groups of
+ * experts. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/harness.h"
 
@@ -16,12 +19,12 @@ typedef enum {
 typedef struct {
     double scores[LS_MAX_EXPERTS];
     bool routed[LS_MAX_EXPERTS];
-} routing;
+} token_routing;
 
 /* Marks the `wanted` highest scores in `taken`. Returns false if the outcome is ambiguous: another
  * score is so close to the last one taken, without being equal, that fp32 may order them
  * differently. */
-static bool take_best(bool *taken, const double *selection_scores, int count, int wanted) {
+static bool mark_top_scores(bool *taken, const double *selection_scores, int count, int wanted) {
     int last = 0;
     memset(taken, 0, count * sizeof *taken);
     for (int round = 0; round < wanted; round++) {
@@ -38,6 +41,7 @@ static bool take_best(bool *taken, const double *selection_scores, int count, in
     return true;
 }
 
+/* Returns the highest of a group's selection scores, or the sum of its two highest. */
 static double group_selection_score(const double *selection_scores, int size, bool sum_of_two) {
     double best = -INFINITY, second = -INFINITY;
     for (int i = 0; i < size; i++) {
@@ -49,7 +53,7 @@ static double group_selection_score(const double *selection_scores, int size, bo
 
 /* Routes one token, and returns whether the choice of experts is unambiguous. The exponentials need
  * no maximum subtracted, since double precision holds them. */
-static bool reference_routing(routing *r, const ls_route *op, const float *logits) {
+static bool reference_routing(token_routing *r, const ls_route *op, const float *logits) {
     double total = 0, selection_scores[LS_MAX_EXPERTS] = {0},
            group_selection_scores[MAX_GROUPS] = {0};
     for (int i = 0; i < op->experts; i++)
@@ -64,11 +68,11 @@ static bool reference_routing(routing *r, const ls_route *op, const float *logit
         group_selection_scores[group] =
             group_selection_score(selection_scores + group * size, size, op->sigmoid);
     bool kept[MAX_GROUPS] = {0};
-    bool unambiguous = take_best(kept, group_selection_scores, op->groups, op->kept_groups);
+    bool unambiguous = mark_top_scores(kept, group_selection_scores, op->groups, op->kept_groups);
     for (int group = 0; group < op->groups; group++)
         for (int i = 0; !kept[group] && i < size; i++)
             selection_scores[group * size + i] = -INFINITY;
-    return take_best(r->routed, selection_scores, op->experts, op->top_k) && unambiguous;
+    return mark_top_scores(r->routed, selection_scores, op->experts, op->top_k) && unambiguous;
 }
 
 static float random_logit(const ls_route *op, logit_kind kind) {
@@ -90,7 +94,7 @@ static float random_logit(const ls_route *op, logit_kind kind) {
 /* Generates a token's logits and their reference routing, and retries until that routing is
  * unambiguous. With VERY_LOW logits the bias alone decides, so retrying cannot help, and a retry
  * uses SCATTERED ones. */
-static void generate_logits(float *logits, routing *r, const ls_route *op, logit_kind kind) {
+static void generate_logits(float *logits, token_routing *r, const ls_route *op, logit_kind kind) {
     for (bool unambiguous = false; !unambiguous; kind = kind == VERY_LOW ? SCATTERED : kind) {
         bool all_nan = kind == NON_FINITE && random_between(0, 1);
         for (int i = 0; i < op->experts; i++)
@@ -99,7 +103,7 @@ static void generate_logits(float *logits, routing *r, const ls_route *op, logit
     }
 }
 
-static bool are_distinct(const ls_route *op, int token, const ls_routed_expert *chosen) {
+static bool expect_distinct_experts(const ls_route *op, int token, const ls_routed_expert *chosen) {
     bool seen[LS_MAX_EXPERTS] = {0};
     for (int i = 0; i < op->top_k; i++) {
         int expert = chosen[i].expert;
@@ -112,9 +116,12 @@ static bool are_distinct(const ls_route *op, int token, const ls_routed_expert *
     return true;
 }
 
-static void check_routing(const ls_route *op, int token, const routing *r,
+/* Checks the experts that the device chose for a token, and their weights, against the reference
+ * `r`. */
+static void check_routing(const ls_route *op, int token, const token_routing *r,
                           const ls_routed_expert *chosen) {
-    /* The smallest fp32 divided by 1e-20, with room for the scale. */
+    /* The router adds 1e-20 to the total. `underflow` allows for a score that fp32 loses, which may
+     * be divided by as little as that and then scaled. */
     const double underflow = 1e-15;
     double total = 1e-20;
     for (int i = 0; i < op->experts; i++)
@@ -136,6 +143,8 @@ typedef struct {
     float scale;
 } route_case;
 
+/* Routes tokens that cycle through all kinds of logits. With non-finite logits, the experts only
+ * have to be valid and distinct. */
 static void check_route(const route_case *c) {
     begin_case("route as %s: %d tokens", c->name, c->tokens);
     use_limits((ls_limits){.rows = c->tokens, .top_k = c->top_k, .experts = c->experts});
@@ -160,7 +169,7 @@ static void check_route(const route_case *c) {
     float *logits = host_array(count, sizeof *logits);
     for (size_t i = 0; i < count; i++)
         logits[i] = 1e30F; /* padding past the experts, which would win if it were read */
-    routing *routings = host_array(c->tokens, sizeof *routings);
+    token_routing *routings = host_array(c->tokens, sizeof *routings);
     for (int token = 0; token < c->tokens; token++)
         generate_logits(logits + token * host.stride, &routings[token], &host, token % LOGIT_KINDS);
 
@@ -171,13 +180,14 @@ static void check_route(const route_case *c) {
     RUN(route, &op);
     const ls_routed_expert *actual = downloaded(op.output, outputs, sizeof *actual);
     for (int token = 0; token < c->tokens; token++, actual += c->top_k)
-        if (are_distinct(&host, token, actual) && token % LOGIT_KINDS != NON_FINITE)
+        if (expect_distinct_experts(&host, token, actual) && token % LOGIT_KINDS != NON_FINITE)
             check_routing(&host, token, &routings[token], actual);
     end_case();
 }
 
 void route_selects_top_k_for_each_family(void) {
     static const route_case cases[] = {
+        /* Name, tokens, experts, top-k, groups, kept groups, sigmoid, biased, normalised, scale. */
         {"Mixtral", 131, 8, 2, 1, 1, false, false, true, 1},
         {"Qwen3-MoE", 17, 128, 8, 1, 1, false, false, true, 1},
         {"DeepSeek-V2-Lite", 32, 64, 6, 1, 1, false, false, false, 1},

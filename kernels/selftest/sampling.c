@@ -1,15 +1,22 @@
 /* Checks the sampling operations against sampling_reference.c, with the vocabulary in several
- * shards. */
+ * shards.
+ *
+ * A sample is one token to be chosen, and a slot is a sequence's index in the per-sequence state. A
+ * token's score is its logit after logit bias and penalties. The filters are top-k, top-p and
+ * min-p, and each keeps the scores from a threshold up. Each shard proposes as its candidate the
+ * token with the highest perturbed logit (score / temperature + Gumbel noise). A forced sample
+ * chooses nothing, and only reports a given token's logprob. A sample_spec is written {kind of
+ * logits, temperature, top-k, top-p, min-p, whether penalised}. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/sampling_reference.h"
 #include "kernels/selftest/sharded_sampling.h"
 
 typedef enum {
-    SPREAD,   /* bell-shaped around zero */
-    TIED,     /* a few distinct values, both zeros among them */
-    CLOSE,    /* differing only in their two lowest bytes */
-    NEGATIVE, /* so far below zero that their exponentials vanish */
-    PADDING,  /* NaN, in a sample whose slot is LS_PADDING */
+    BELL_SHAPED, /* bell-shaped around zero */
+    TIED,        /* a few distinct values, both zeros among them */
+    CLOSE,       /* differing only in their two lowest bytes */
+    NEGATIVE,    /* so far below zero that their exponentials vanish */
+    PADDING,     /* NaN, in a sample whose slot is LS_PADDING */
 } logit_kind;
 
 typedef struct {
@@ -20,21 +27,30 @@ typedef struct {
     bool penalised;
 } sample_spec;
 
-static const sample_spec specs[] = {
-    {SPREAD, 0, 0, 1, 0, false},        {SPREAD, 0.7F, 40, 0.9F, 0.02F, true},
-    {SPREAD, 1, 0, 1, 0, false},        {PADDING, 1, 5, 0.5F, 0.1F, true},
-    {CLOSE, 0.01F, 0, 0.6F, 0, false},  {TIED, 0, 0, 1, 0, false},
-    {SPREAD, 1.3F, 0, 0.95F, 0, false}, {TIED, 2, 7, 1, 0, false},
-    {SPREAD, 0, 0, 1, 0, true},         {SPREAD, 1, 1, 1, 0, false},
-    {CLOSE, 1, 300, 1, 0, false},       {NEGATIVE, 0.5F, 50, 0.8F, 0, false},
-    {TIED, 3, 600, 0.9F, 0, false},     {SPREAD, 4, 1000000, 1, 0, true},
-    {SPREAD, 1, 0, 1e-6F, 0, false},    {SPREAD, 5, 0, 1, 0.6F, true},
-    {TIED, 1, 0, 1, 1, false},          {NEGATIVE, 1e-3F, 0, 1, 0, true},
+static const sample_spec varied_specs[] = {
+    {BELL_SHAPED, 0, 0, 1, 0, false},
+    {BELL_SHAPED, 0.7F, 40, 0.9F, 0.02F, true},
+    {BELL_SHAPED, 1, 0, 1, 0, false},
+    {PADDING, 1, 5, 0.5F, 0.1F, true},
+    {CLOSE, 0.01F, 0, 0.6F, 0, false},
+    {TIED, 0, 0, 1, 0, false},
+    {BELL_SHAPED, 1.3F, 0, 0.95F, 0, false},
+    {TIED, 2, 7, 1, 0, false},
+    {BELL_SHAPED, 0, 0, 1, 0, true},
+    {BELL_SHAPED, 1, 1, 1, 0, false},
+    {CLOSE, 1, 300, 1, 0, false},
+    {NEGATIVE, 0.5F, 50, 0.8F, 0, false},
+    {TIED, 3, 600, 0.9F, 0, false},
+    {BELL_SHAPED, 4, 1000000, 1, 0, true},
+    {BELL_SHAPED, 1, 0, 1e-6F, 0, false},
+    {BELL_SHAPED, 5, 0, 1, 0.6F, true},
+    {TIED, 1, 0, 1, 1, false},
+    {NEGATIVE, 1e-3F, 0, 1, 0, true},
 };
 
 /* Rounds to a multiple of 1/1024. Penalised samples use such logits and biases, so that their
  * scores are exact in fp32. */
-static float on_grid(float value) {
+static float round_to_1024ths(float value) {
     return roundf(value * 1024) / 1024;
 }
 
@@ -52,17 +68,20 @@ static float random_logit(logit_kind kind) {
     }
 }
 
+/* Returns one token's random penalty state: its logit bias, how often it was generated, and whether
+ * it is in the prompt. */
 static ls_token_penalty random_penalty(void) {
     int kind = random_between(0, 19);
     float bias = 0;
     if (kind == 0)
         bias = -100;
     else if (kind < 4)
-        bias = on_grid(random_float(6));
+        bias = round_to_1024ths(random_float(6));
     uint32_t generated = kind % 2 ? (uint32_t)random_between(0, 3) : 0;
     return (ls_token_penalty){bias, generated + (kind % 3 ? 0 : LS_IN_PROMPT)};
 }
 
+/* Returns the parameters for `spec`. `index` varies the settings that a spec does not give. */
 static ls_sampling_params make_sample(const sample_spec *spec, int index, int slot) {
     return (ls_sampling_params){
         .noise_key = (uint64_t)(random_unit() * 0x1p64),
@@ -80,11 +99,12 @@ static ls_sampling_params make_sample(const sample_spec *spec, int index, int sl
     };
 }
 
-/* Completes `setup`, whose shards are given, with `count` random samples made from the specs in
- * `from`. Every slot gets a penalty state, so that applying it to a sample that is not penalised is
- * detected. */
-static sampling_setup random_setup(sampling_setup setup, const sample_spec *from, int count) {
-    size_t vocabulary = vocabulary_of(&setup);
+/* Completes `setup`, whose shards are given, with `count` random samples made from
+ * `sample_specs`. Every slot gets a penalty state, so that applying it to a sample that is not
+ * penalised is detected. */
+static sampling_setup random_setup(sampling_setup setup, const sample_spec *sample_specs,
+                                   int count) {
+    size_t vocabulary = vocabulary_size(&setup);
     setup.sample_count = count;
     setup.slots = count + 1;
     setup.samples = host_array(count, sizeof *setup.samples);
@@ -92,10 +112,11 @@ static sampling_setup random_setup(sampling_setup setup, const sample_spec *from
     setup.penalty_state = host_array(setup.slots * vocabulary, sizeof *setup.penalty_state);
     const int32_t *slots = random_permutation(setup.slots);
     for (int i = 0; i < count; i++) {
-        setup.samples[i] = make_sample(&from[i], i, slots[i]);
+        setup.samples[i] = make_sample(&sample_specs[i], i, slots[i]);
         for (size_t token = 0; token < vocabulary; token++) {
-            float logit = random_logit(from[i].logits);
-            setup.logits[i * vocabulary + token] = from[i].penalised ? on_grid(logit) : logit;
+            float logit = random_logit(sample_specs[i].logits);
+            setup.logits[i * vocabulary + token] =
+                sample_specs[i].penalised ? round_to_1024ths(logit) : logit;
         }
     }
     for (size_t i = 0; i < setup.slots * vocabulary; i++)
@@ -103,23 +124,27 @@ static sampling_setup random_setup(sampling_setup setup, const sample_spec *from
     return setup;
 }
 
-/* The inverse of ls_score_key. */
+/* Turns the radix select's order-preserving integer key back into a score: the inverse of
+ * ls_score_key. */
 static double score_of_key(uint32_t key) {
     return ls_bits_float(key >= 0x80000000U ? key - 0x80000000U : ~key);
 }
 
-/* Checks a shard's maximum score and threshold for one sample. */
-static void check_filters(const reference_sample *reference, const ls_sampling *shard, int index) {
+/* Checks a shard's highest score for sample `index`, and the threshold of top-k and top-p. The
+ * search for that threshold leaves it in `min_key`, as an integer key. A sample without filters has
+ * a highest score of -infinity, and a step without any has no `max_scores`. */
+static void check_max_and_threshold(const reference_sample *reference, const ls_sampling *shard,
+                                    int index) {
     const ls_sampling_params *sample = reference->sample;
-    bool searches = sample->top_k > 0 || sample->top_p < 1;
+    bool has_top_k_or_p = sample->top_k > 0 || sample->top_p < 1;
     double max_score =
         reference_max_score(reference, shard->first_token, shard->first_token + shard->count);
     if (shard->max_scores)
         expect_near("maximum score", shard->first_token, index, shard->max_scores[index],
-                    searches || sample->min_p > 0 ? max_score : -INFINITY, 0);
+                    has_top_k_or_p || sample->min_p > 0 ? max_score : -INFINITY, 0);
     double threshold = score_of_key(shard->searches[index].min_key);
     threshold_range expected = reference->top_k_top_p;
-    expect(!searches || (threshold >= expected.lenient && threshold <= expected.strict),
+    expect(!has_top_k_or_p || (threshold >= expected.lenient && threshold <= expected.strict),
            "sample %d has the threshold %.9g, not one from %.9g to %.9g", index, threshold,
            expected.lenient, expected.strict);
 }
@@ -129,6 +154,8 @@ static double log_sum_exp_error(double log_sum_exp, int count) {
     return FP32_SLACK * (fabs(log_sum_exp) + log(count + 1) + 1);
 }
 
+/* Checks a shard's candidate for sample `index`: its token, its logits, and the shard's part of the
+ * softmax denominator. */
 static void check_candidate(const reference_sample *reference, const ls_sampling *shard,
                             int index) {
     ls_shard_candidate candidate = shard->candidates[index];
@@ -153,6 +180,8 @@ static void check_candidate(const reference_sample *reference, const ls_sampling
                     log_sum_exp_error(log_sum_exp, shard->count));
 }
 
+/* Checks a shard's highest raw logits for sample `index`, or that none were written if the sample
+ * did not ask for them. */
 static void check_top_logits(const sampling_setup *setup, const ls_sampling *shard, int index) {
     const ls_sampling_params *sample = &setup->samples[index];
     const ls_top_logit *actual = shard->top_logits + index * setup->top_count;
@@ -162,7 +191,7 @@ static void check_top_logits(const sampling_setup *setup, const ls_sampling *sha
         return;
     }
     const ls_top_logit *expected = reference_top_logits(
-        setup->logits + (size_t)index * vocabulary_of(setup), shard->first_token,
+        setup->logits + (size_t)index * vocabulary_size(setup), shard->first_token,
         shard->first_token + shard->count, setup->top_count);
     for (int i = 0; i < setup->top_count; i++) {
         expect_near("top logits' token", index, i, actual[i].token, expected[i].token, 0);
@@ -181,7 +210,7 @@ static bool all_finite(const float *logits, int count) {
  * if it has none or a wrong one. */
 static int check_sample(const sampling_setup *setup, const ls_sampling *shards, int index) {
     const ls_sampling_params *sample = &setup->samples[index];
-    int vocabulary = vocabulary_of(setup);
+    int vocabulary = vocabulary_size(setup);
     const float *logits = setup->logits + (size_t)index * vocabulary;
     ls_sampled_token choice = shards[0].sampled[index];
     if (!all_finite(logits, vocabulary)) {
@@ -189,10 +218,10 @@ static int check_sample(const sampling_setup *setup, const ls_sampling *shards, 
                index, choice.token);
         return LS_NO_TOKEN;
     }
-    reference_sample reference = reference_filter(
+    reference_sample reference = make_reference_sample(
         sample, logits, setup->penalty_state + (size_t)sample->slot * vocabulary, vocabulary);
     for (int shard = 0; shard < setup->shards; shard++) {
-        check_filters(&reference, &shards[shard], index);
+        check_max_and_threshold(&reference, &shards[shard], index);
         check_candidate(&reference, &shards[shard], index);
     }
     if (!expect(reference_may_win(&reference, choice.token, 0, vocabulary),
@@ -205,16 +234,16 @@ static int check_sample(const sampling_setup *setup, const ls_sampling *shards, 
     return choice.token;
 }
 
-/* Checks a shard's per-slot state after the step. `winners` holds each slot's sampled token, or
- * POISON if the slot had no sample or only forced ones. */
-static void check_slots(const sampling_setup *setup, const ls_sampling *shard,
-                        const int32_t *winners) {
+/* Checks a shard's per-slot state after the step. `sampled_by_slot` holds each slot's sampled
+ * token, or POISON if the slot had no sample or only forced ones. */
+static void check_slot_state(const sampling_setup *setup, const ls_sampling *shard,
+                             const int32_t *sampled_by_slot) {
     for (int slot = 0; slot < setup->slots; slot++) {
         expect_near("last_sampled", shard->first_token, slot, shard->last_sampled[slot],
-                    winners[slot], 0);
+                    sampled_by_slot[slot], 0);
         const ls_token_penalty *penalty_state = shard->penalty_state + (size_t)slot * shard->stride;
         const ls_token_penalty *expected =
-            setup->penalty_state + (size_t)slot * vocabulary_of(setup) + shard->first_token;
+            setup->penalty_state + (size_t)slot * vocabulary_size(setup) + shard->first_token;
         for (int i = 0; i < shard->count; i++)
             if (penalty_state[i].seen != expected[i].seen ||
                 penalty_state[i].bias != expected[i].bias)
@@ -230,8 +259,8 @@ static void check_slots(const sampling_setup *setup, const ls_sampling *shard,
  * state of `setup`, which becomes the expected state. */
 static void check_sampling(sampling_setup *setup) {
     const ls_sampling *shards = run_sharded_sampling(setup);
-    int32_t *winners = host_array(setup->slots, sizeof *winners);
-    memset(winners, POISON, setup->slots * sizeof *winners);
+    int32_t *sampled_by_slot = host_array(setup->slots, sizeof *sampled_by_slot);
+    memset(sampled_by_slot, POISON, setup->slots * sizeof *sampled_by_slot);
     for (int i = 0; i < setup->sample_count; i++) {
         const ls_sampling_params *sample = &setup->samples[i];
         for (int shard = 0; shard < setup->shards; shard++) {
@@ -246,71 +275,79 @@ static void check_sampling(sampling_setup *setup) {
             continue;
         int token = check_sample(setup, shards, i);
         if (!sample->forced)
-            winners[sample->slot] = token;
+            sampled_by_slot[sample->slot] = token;
         if (sample->penalised && token != LS_NO_TOKEN)
-            setup->penalty_state[(size_t)sample->slot * vocabulary_of(setup) + token].seen++;
+            setup->penalty_state[(size_t)sample->slot * vocabulary_size(setup) + token].seen++;
     }
     for (int shard = 0; shard < setup->shards; shard++)
-        check_slots(setup, &shards[shard], winners);
+        check_slot_state(setup, &shards[shard], sampled_by_slot);
 }
 
-static void check_specs(const char *name, sampling_setup shape, const sample_spec *from,
-                        int count) {
-    begin_case("%s: %d samples from %d tokens in %d shards", name, count, vocabulary_of(&shape),
-               shape.shards);
-    sampling_setup setup = random_setup(shape, from, count);
+/* Runs a case with one random sample for each of `sample_specs`. `sharding` is a setup that has
+ * only its shards and `top_count` filled in. */
+static void check_random_samples(const char *name, sampling_setup sharding,
+                                 const sample_spec *sample_specs, int count) {
+    begin_case("%s: %d samples from %d tokens in %d shards", name, count,
+               vocabulary_size(&sharding), sharding.shards);
+    sampling_setup setup = random_setup(sharding, sample_specs, count);
     check_sampling(&setup);
     end_case();
 }
 
 void sampling_at_every_shard_count(void) {
     static const struct {
-        sampling_setup shape;
+        sampling_setup sharding;
         int samples;
     } cases[] = {
-        {{.shards = 1, .cuts = {0, 1001}}, LS_COUNT(specs)},
-        {{.shards = 2, .cuts = {0, 512, 1001}}, LS_COUNT(specs)},
-        {{.shards = 3, .cuts = {0, 0, 992, 1001}}, LS_COUNT(specs)},
-        {{.shards = 5, .cuts = {0, 32, 288, 288, 800, 1001}}, 9},
-        {{.shards = 2, .cuts = {0, 1, 1}}, 3},
-        {{.shards = 1, .cuts = {0, 50257}}, 2},
-        {{.shards = 3, .cuts = {0, 32768, 36896, 49153}}, 5},
+        {{.shards = 1, .shard_bounds = {0, 1001}}, LS_COUNT(varied_specs)},
+        {{.shards = 2, .shard_bounds = {0, 512, 1001}}, LS_COUNT(varied_specs)},
+        {{.shards = 3, .shard_bounds = {0, 0, 992, 1001}}, LS_COUNT(varied_specs)},
+        {{.shards = 5, .shard_bounds = {0, 32, 288, 288, 800, 1001}}, 9},
+        {{.shards = 2, .shard_bounds = {0, 1, 1}}, 3},
+        {{.shards = 1, .shard_bounds = {0, 50257}}, 2},
+        {{.shards = 3, .shard_bounds = {0, 32768, 36896, 49153}}, 5},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
-        check_specs("every filter", cases[i].shape, specs, cases[i].samples);
+        check_random_samples("every filter", cases[i].sharding, varied_specs, cases[i].samples);
 }
 
+/* A step leaves out the histogram passes of the filters that none of its samples uses. Each case
+ * here uses at most one filter. */
 void sampling_skips_unused_passes(void) {
-    static const sampling_setup shape = {.shards = 2, .cuts = {0, 4128, 4321}};
-    static const sample_spec plain = {SPREAD, 0.8F, 0, 1, 0, true},
+    static const sampling_setup sharding = {.shards = 2, .shard_bounds = {0, 4128, 4321}};
+    static const sample_spec plain = {BELL_SHAPED, 0.8F, 0, 1, 0, true},
                              greedy = {TIED, 0, 0, 1, 0, false};
-    check_specs("no filter", shape, (sample_spec[]){plain, greedy}, 2);
-    check_specs("top-k", shape, (sample_spec[]){greedy, {SPREAD, 1, 20, 1, 0, false}}, 2);
-    check_specs("top-p", shape, (sample_spec[]){{SPREAD, 1, 0, 0.7F, 0, true}, plain}, 2);
+    check_random_samples("no filter", sharding, (sample_spec[]){plain, greedy}, 2);
+    check_random_samples("top-k", sharding,
+                         (sample_spec[]){greedy, {BELL_SHAPED, 1, 20, 1, 0, false}}, 2);
+    check_random_samples("top-p", sharding,
+                         (sample_spec[]){{BELL_SHAPED, 1, 0, 0.7F, 0, true}, plain}, 2);
 
     /* Min-p's threshold can be seen only through the tokens that win. At temperatures this high,
      * most winners lie just above it. */
     sample_spec hot[12];
     for (int i = 0; i < LS_COUNT(hot); i++)
-        hot[i] = (sample_spec){SPREAD, 4 + (float)i, 0, 1, 0.6F, i % 4 == 0};
-    check_specs("min-p", shape, hot, LS_COUNT(hot));
+        hot[i] = (sample_spec){BELL_SHAPED, 4 + (float)i, 0, 1, 0.6F, i % 4 == 0};
+    check_random_samples("min-p", sharding, hot, LS_COUNT(hot));
 }
 
-/* Forced samples come both before and after their slot's real sample, and in a slot that has no
- * real sample. */
+/* Checks the logprobs of forced tokens. Forced samples come both before and after their slot's one
+ * real sample, which is at index REAL_SAMPLE, and in a slot that has no real sample. */
 void sampling_scores_forced_tokens(void) {
     static const int tokens[] = {0, 95, 96, 300, 96, 17};
-    enum { FORCED = LS_COUNT(tokens), PENALISED = FORCED / 2 };
-    sample_spec from[FORCED + 1];
-    for (int i = 0; i <= FORCED; i++)
-        from[i] =
-            i == PENALISED ? specs[1] : (sample_spec){i % 2 ? NEGATIVE : SPREAD, 0, 0, 1, 0, false};
+    enum { FORCED_COUNT = LS_COUNT(tokens), REAL_SAMPLE = FORCED_COUNT / 2 };
+    sample_spec sample_specs[FORCED_COUNT + 1];
+    for (int i = 0; i <= FORCED_COUNT; i++)
+        sample_specs[i] = i == REAL_SAMPLE
+                              ? varied_specs[1]
+                              : (sample_spec){i % 2 ? NEGATIVE : BELL_SHAPED, 0, 0, 1, 0, false};
     begin_case("forced tokens");
     sampling_setup setup =
-        random_setup((sampling_setup){.shards = 3, .cuts = {0, 96, 96, 301}}, from, FORCED + 1);
-    for (int i = 0; i < FORCED; i++) {
-        ls_sampling_params *sample = &setup.samples[i + (i >= PENALISED)];
-        sample->slot = setup.samples[i % 2 ? PENALISED : 0].slot;
+        random_setup((sampling_setup){.shards = 3, .shard_bounds = {0, 96, 96, 301}}, sample_specs,
+                     FORCED_COUNT + 1);
+    for (int i = 0; i < FORCED_COUNT; i++) {
+        ls_sampling_params *sample = &setup.samples[i + (i >= REAL_SAMPLE)];
+        sample->slot = setup.samples[i % 2 ? REAL_SAMPLE : 0].slot;
         sample->forced = sample->logprob = true;
         sample->forced_token = tokens[i];
     }
@@ -320,18 +357,19 @@ void sampling_scores_forced_tokens(void) {
 
 /* The samples include ties, padding, and penalties, which the top logits must ignore. */
 void sampling_selects_top_logits(void) {
-    static const sampling_setup shapes[] = {
-        {.shards = 1, .cuts = {0, 1001}, .top_count = 1},
-        {.shards = 4, .cuts = {0, 0, 288, 320, 325}, .top_count = 8},
-        {.shards = 3, .cuts = {0, 128, 1152, 1249}, .top_count = LS_MAX_TOP_LOGITS},
-        {.shards = 1, .cuts = {0, 9001}, .top_count = 33},
+    static const sampling_setup shardings[] = {
+        {.shards = 1, .shard_bounds = {0, 1001}, .top_count = 1},
+        {.shards = 4, .shard_bounds = {0, 0, 288, 320, 325}, .top_count = 8},
+        {.shards = 3, .shard_bounds = {0, 128, 1152, 1249}, .top_count = LS_MAX_TOP_LOGITS},
+        {.shards = 1, .shard_bounds = {0, 9001}, .top_count = 33},
     };
-    for (int i = 0; i < LS_COUNT(shapes); i++) {
-        static const sample_spec from[] = {
-            {TIED, 0, 0, 1, 0, false},  {SPREAD, 1, 0, 1, 0, true},  {PADDING, 0, 0, 1, 0, false},
-            {CLOSE, 0, 0, 1, 0, false}, {SPREAD, 0, 0, 1, 0, false}, {NEGATIVE, 0, 0, 1, 0, false},
+    for (int i = 0; i < LS_COUNT(shardings); i++) {
+        static const sample_spec sample_specs[] = {
+            {TIED, 0, 0, 1, 0, false},        {BELL_SHAPED, 1, 0, 1, 0, true},
+            {PADDING, 0, 0, 1, 0, false},     {CLOSE, 0, 0, 1, 0, false},
+            {BELL_SHAPED, 0, 0, 1, 0, false}, {NEGATIVE, 0, 0, 1, 0, false},
         };
-        check_specs("top logits", shapes[i], from, LS_COUNT(from));
+        check_random_samples("top logits", shardings[i], sample_specs, LS_COUNT(sample_specs));
     }
 }
 
@@ -342,9 +380,9 @@ void sampling_reports_non_finite_logits(void) {
     for (int i = 0; i < 3 * LS_COUNT(bad); i++) {
         int sample = i / LS_COUNT(bad), token = tokens[i % LS_COUNT(tokens)];
         begin_case("logit %d of sample %d is %g", token, sample, bad[i % LS_COUNT(bad)]);
-        sampling_setup setup =
-            random_setup((sampling_setup){.shards = 2, .cuts = {0, 96, 301}}, specs, 3);
-        setup.logits[sample * vocabulary_of(&setup) + token] = bad[i % LS_COUNT(bad)];
+        sampling_setup setup = random_setup(
+            (sampling_setup){.shards = 2, .shard_bounds = {0, 96, 301}}, varied_specs, 3);
+        setup.logits[sample * vocabulary_size(&setup) + token] = bad[i % LS_COUNT(bad)];
         check_sampling(&setup);
         end_case();
     }
@@ -356,11 +394,11 @@ void sampling_follows_the_softmax(void) {
     enum { TOKENS = 11, SAMPLES = 2000 };
     /* Exceeded by chance once in 10,000, at 10 degrees of freedom. */
     const double chi_square_limit = 35.6;
-    const sample_spec plain = {SPREAD, 0.7F, 0, 1, 0, false};
+    const sample_spec plain = {BELL_SHAPED, 0.7F, 0, 1, 0, false};
     begin_case("%d samples from %d tokens", SAMPLES, TOKENS);
     sampling_setup setup = {
         .shards = 1,
-        .cuts = {0, TOKENS},
+        .shard_bounds = {0, TOKENS},
         .sample_count = SAMPLES,
         .samples = host_array(SAMPLES, sizeof(ls_sampling_params)),
         .logits = host_array(SAMPLES * TOKENS, sizeof(float)),

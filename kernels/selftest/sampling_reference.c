@@ -1,7 +1,12 @@
+/* The reference for sampling. A token's score is its logit after logit bias and penalties. A filter
+ * (top-k, top-p or min-p) keeps the scores from a threshold up. Rounding makes that a range: scores
+ * below `lenient` are certainly rejected, and those from `strict` up certainly kept. */
 #include "kernels/selftest/sampling_reference.h"
 
 #include <stdlib.h>
 
+/* Applies the logit bias, and the repetition, presence and frequency penalties. `penalty.seen`
+ * counts the times that the token was generated, plus LS_IN_PROMPT if the prompt has it. */
 static double penalised_score(const ls_sampling_params *sample, double logit,
                               ls_token_penalty penalty) {
     uint32_t generated = penalty.seen % LS_IN_PROMPT;
@@ -32,7 +37,7 @@ static double top_p_threshold(const double *sorted, int count, double temperatur
     return sorted[count - 1];
 }
 
-/* Returns the threshold of top-k followed by top-p. */
+/* Returns the threshold of top-k followed by top-p. Scores that tie with the k-th are all kept. */
 static threshold_range top_k_top_p_threshold(const ls_sampling_params *sample, const double *scores,
                                              int count) {
     if (sample->top_k == 0 && sample->top_p == 1)
@@ -49,8 +54,8 @@ static threshold_range top_k_top_p_threshold(const ls_sampling_params *sample, c
         top_p_threshold(sorted, kept, sample->temperature, sample->top_p - FP32_SLACK)};
 }
 
-reference_sample reference_filter(const ls_sampling_params *sample, const float *logits,
-                                  const ls_token_penalty *penalty_state, int vocabulary) {
+reference_sample make_reference_sample(const ls_sampling_params *sample, const float *logits,
+                                       const ls_token_penalty *penalty_state, int vocabulary) {
     reference_sample result = {
         .sample = sample, .logits = logits, .scores = host_array(vocabulary, sizeof(double))};
     for (int i = 0; i < vocabulary; i++)

@@ -1,4 +1,5 @@
-/* Textbook sampling in double precision, which sorts the whole vocabulary to apply the filters. */
+/* Textbook sampling in double precision, which sorts the whole vocabulary to apply the filters. A
+ * token's score is its logit after logit bias and penalties. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_SAMPLING_REFERENCE_H
 #define LOCKSTEP_KERNELS_SELFTEST_SAMPLING_REFERENCE_H
 
@@ -20,13 +21,15 @@ typedef struct {
 } reference_sample;
 
 /* Computes a sample's scores and thresholds over the whole vocabulary. */
-reference_sample reference_filter(const ls_sampling_params *sample, const float *logits,
-                                  const ls_token_penalty *penalty_state, int vocabulary);
+reference_sample make_reference_sample(const ls_sampling_params *sample, const float *logits,
+                                       const ls_token_penalty *penalty_state, int vocabulary);
 
-/* Returns whether `token` is an acceptable winner among the tokens in [first, end). LS_NO_TOKEN is
- * acceptable if the filters may reject them all. */
+/* Returns whether a back end may, within rounding errors, sample `token` from the tokens in [first,
+ * end). LS_NO_TOKEN is acceptable if the filters may reject them all. */
 bool reference_may_win(const reference_sample *reference, int token, int first, int end);
 
+/* Returns score / temperature plus the token's Gumbel noise; the highest one is sampled. It is just
+ * the score in greedy sampling, and 0 if the sample's token is forced. */
 double reference_perturbed_logit(const reference_sample *reference, int token);
 
 /* Returns the `top_count` highest logits in [first, end), in the order that ls_top_logit

@@ -1,3 +1,7 @@
+/* Runs sampling with the vocabulary in shards, one for each simulated rank. `ops` holds each
+ * shard's operands on the device, and `results` the host copies of its outputs. A sample is one
+ * token to be chosen, and a score is a logit after logit bias and penalties. The filters (top-k,
+ * top-p and min-p) keep the scores from a threshold up. */
 #include "kernels/selftest/sharded_sampling.h"
 
 /* Uploads the shard's columns of a [rows][vocabulary] array, padded with poison. */
@@ -7,18 +11,20 @@ static void *uploaded_columns(const sampling_setup *setup, const ls_sampling *op
     char *part = memset(host_array(count, size), POISON, count * size);
     for (size_t row = 0; row < (size_t)rows; row++)
         memcpy(part + row * op->stride * size,
-               (const char *)whole + (row * vocabulary_of(setup) + op->first_token) * size,
+               (const char *)whole + (row * vocabulary_size(setup) + op->first_token) * size,
                op->count * size);
     return uploaded(part, count, size);
 }
 
+/* Returns one shard's operands on the device, with all the outputs poisoned. */
 static ls_sampling uploaded_shard(const sampling_setup *setup, int shard) {
-    int samples = setup->sample_count, count = setup->cuts[shard + 1] - setup->cuts[shard];
+    int samples = setup->sample_count,
+        count = setup->shard_bounds[shard + 1] - setup->shard_bounds[shard];
     ls_sampling op = {
         .sample_count = samples,
         .samples = uploaded(setup->samples, samples, sizeof(ls_sampling_params)),
         .stride = LS_ROUND_UP(count, LS_TILE),
-        .first_token = setup->cuts[shard],
+        .first_token = setup->shard_bounds[shard],
         .count = count,
         .max_scores = poisoned(samples, sizeof(float)),
         .searches = poisoned(samples, sizeof(ls_threshold_search)),
@@ -37,7 +43,8 @@ static ls_sampling uploaded_shard(const sampling_setup *setup, int shard) {
     return op;
 }
 
-/* Runs `local_max` on every shard, and then the all-reduce. */
+/* Finds each sample's highest score: runs `local_max` on every shard, and then the all-reduce.
+ * `results` gets the shards' own maxima. */
 static void find_max_scores(const sampling_setup *setup, const ls_sampling *ops,
                             ls_sampling *results) {
     float *max_scores = host_array(setup->sample_count, sizeof *max_scores);
@@ -54,7 +61,7 @@ static void find_max_scores(const sampling_setup *setup, const ls_sampling *ops,
 
 /* Runs one pass of the radix select: the shards' histograms, their all-reduce, and the
  * refinement. */
-static void run_pass(const sampling_setup *setup, const ls_sampling *ops, int pass) {
+static void run_radix_pass(const sampling_setup *setup, const ls_sampling *ops, int pass) {
     int bins = setup->sample_count * LS_BINS;
     uint64_t *sums = host_array(bins, sizeof *sums);
     for (int shard = 0; shard < setup->shards; shard++) {
@@ -69,7 +76,8 @@ static void run_pass(const sampling_setup *setup, const ls_sampling *ops, int pa
     }
 }
 
-/* Runs the filters' operations, leaving out those that no sample needs, as the engine does. */
+/* Runs the filters' operations, leaving out those that no sample needs, as the engine does. The
+ * radix select's first LS_FILTER_PASSES passes are for top-k, and the others for top-p. */
 static void find_thresholds(const sampling_setup *setup, const ls_sampling *ops,
                             ls_sampling *results) {
     bool top_k = false, top_p = false, min_p = false;
@@ -84,7 +92,7 @@ static void find_thresholds(const sampling_setup *setup, const ls_sampling *ops,
         find_max_scores(setup, ops, results);
     for (int pass = 0; pass < LS_PASSES; pass++)
         if (pass < LS_FILTER_PASSES ? top_k : top_p)
-            run_pass(setup, ops, pass);
+            run_radix_pass(setup, ops, pass);
 }
 
 const ls_sampling *run_sharded_sampling(const sampling_setup *setup) {

@@ -10,7 +10,8 @@ enum { MAX_SHARDS = 5 };
 /* A step's sampling inputs over the whole vocabulary, on the host, and how they are sharded. */
 typedef struct {
     int shards;
-    int cuts[MAX_SHARDS + 1]; /* shard i has the tokens in [cuts[i], cuts[i + 1]) */
+    /* Shard i has the tokens in [shard_bounds[i], shard_bounds[i + 1]). */
+    int shard_bounds[MAX_SHARDS + 1];
     int sample_count;
     ls_sampling_params *samples;
     float *logits; /* [sample][vocabulary] */
@@ -19,8 +20,8 @@ typedef struct {
     ls_token_penalty *penalty_state; /* [slot][vocabulary] */
 } sampling_setup;
 
-static inline int vocabulary_of(const sampling_setup *setup) {
-    return setup->cuts[setup->shards];
+static inline int vocabulary_size(const sampling_setup *setup) {
+    return setup->shard_bounds[setup->shards];
 }
 
 /* Runs all the sampling operations, and returns a host copy of each shard's results. `samples`,

@@ -1,6 +1,7 @@
 /* Checks a whole decode step of a one-layer model, with no synchronisation between its operations,
  * and replayed from a graph if the back end has graphs. The reference is the same step with a wait
- * after every operation, which is how the other checks verify each one. */
+ * after every operation, which is how the other checks verify each one. A slot is a sequence's
+ * index in the page table and other per-sequence state. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
@@ -12,9 +13,9 @@ enum {
     HIDDEN = 96,
     QUERY_HEADS = 4,
     KV_HEADS = 2,
-    WIDTH = 32,
-    QKV = (QUERY_HEADS + 2 * KV_HEADS) * WIDTH,
-    INNER = 64,
+    HEAD_WIDTH = 32,
+    QKV = (QUERY_HEADS + 2 * KV_HEADS) * HEAD_WIDTH,
+    MLP_WIDTH = 64,
     VOCABULARY = 160,
     PAGES = 80,
     TABLE_WIDTH = 64,
@@ -29,10 +30,10 @@ typedef struct {
     ls_attention attention;
     ls_linear after_attention[4]; /* the output projection, gate and up, down, and the LM head */
     ls_sampling sampling;
-} step;
+} decode_step;
 
 /* Returns a random `linear` that reads the normalised residual. */
-static ls_linear from_residual(const float *residual, int rows, ls_epilogue epilogue) {
+static ls_linear linear_from_residual(const float *residual, int rows, ls_epilogue epilogue) {
     return (ls_linear){
         .weights = uploaded_random_matrix(rows, HIDDEN),
         .tokens = ROWS,
@@ -40,12 +41,13 @@ static ls_linear from_residual(const float *residual, int rows, ls_epilogue epil
         .residual = residual,
         .residual_stride = HIDDEN,
         .epilogue = epilogue,
+        /* LS_GATE writes one bf16 for every two rows, which is a byte a row. */
         .output = poisoned(ROWS * rows, epilogue == LS_GATE ? 1 : sizeof(float)),
     };
 }
 
 /* Returns a random `linear` that adds to the residual. */
-static ls_linear into_residual(float *residual, const ls_bf16 *input, int columns) {
+static ls_linear linear_into_residual(float *residual, const ls_bf16 *input, int columns) {
     return (ls_linear){
         .weights = uploaded_random_matrix(HIDDEN, columns),
         .tokens = ROWS,
@@ -55,7 +57,8 @@ static ls_linear into_residual(float *residual, const ls_bf16 *input, int column
     };
 }
 
-static ls_sampling sampling_of(const float *logits) {
+/* Returns the operands for sampling from `logits` on one rank, with all other arrays poisoned. */
+static ls_sampling unsharded_sampling(const float *logits) {
     ls_shard_candidate *candidates = poisoned(ROWS, sizeof *candidates);
     return (ls_sampling){
         .sample_count = ROWS,
@@ -75,22 +78,25 @@ static ls_sampling sampling_of(const float *logits) {
     };
 }
 
-static step random_step(const host_batch *batch) {
+/* Builds the step's operations with random weights, each connected to the outputs of those
+ * before. */
+static decode_step random_step(const host_batch *batch) {
     float *residual = poisoned(ROWS * HIDDEN, sizeof *residual);
-    float *rotations = poisoned(ROWS * WIDTH, sizeof *rotations);
-    ls_vectors queries = {poisoned(ROWS * QUERY_HEADS * WIDTH, sizeof(ls_bf16)), WIDTH,
-                          ROWS * WIDTH};
-    ls_bf16 *attended = poisoned(ROWS * QUERY_HEADS * WIDTH, sizeof *attended);
-    ls_kv kv =
-        poisoned_cache((ls_kv){.heads = KV_HEADS, .key_width = WIDTH, .value_width = WIDTH}, PAGES);
+    float *rotations = poisoned(ROWS * HEAD_WIDTH, sizeof *rotations);
+    ls_vectors queries = {poisoned(ROWS * QUERY_HEADS * HEAD_WIDTH, sizeof(ls_bf16)), HEAD_WIDTH,
+                          ROWS * HEAD_WIDTH};
+    ls_bf16 *attended = poisoned(ROWS * QUERY_HEADS * HEAD_WIDTH, sizeof *attended);
+    ls_kv kv = poisoned_cache(
+        (ls_kv){.heads = KV_HEADS, .key_width = HEAD_WIDTH, .value_width = HEAD_WIDTH}, PAGES);
 
-    step s = {.batch = uploaded_batch(batch), .qkv = from_residual(residual, QKV, LS_STORE)};
+    decode_step s = {.batch = uploaded_batch(batch),
+                     .qkv = linear_from_residual(residual, QKV, LS_STORE)};
     s.rope_store = (ls_rope_store){
         .qkv = s.qkv.output,
         .qkv_stride = QKV,
         .query_heads = QUERY_HEADS,
         .rotations = rotations,
-        .pairs = WIDTH / 2,
+        .pairs = HEAD_WIDTH / 2,
         .queries = queries,
         .kv = kv,
     };
@@ -100,13 +106,13 @@ static step random_step(const host_batch *batch) {
         .group = QUERY_HEADS / KV_HEADS,
         .kv = kv,
         .scale = 0.7F,
-        .output = {attended, QUERY_HEADS * WIDTH, WIDTH},
+        .output = {attended, QUERY_HEADS * HEAD_WIDTH, HEAD_WIDTH},
     };
-    s.after_attention[0] = into_residual(residual, attended, QUERY_HEADS * WIDTH);
-    s.after_attention[1] = from_residual(residual, 2 * INNER, LS_GATE);
-    s.after_attention[2] = into_residual(residual, s.after_attention[1].output, INNER);
-    s.after_attention[3] = from_residual(residual, VOCABULARY, LS_STORE);
-    s.sampling = sampling_of(s.after_attention[3].output);
+    s.after_attention[0] = linear_into_residual(residual, attended, QUERY_HEADS * HEAD_WIDTH);
+    s.after_attention[1] = linear_from_residual(residual, 2 * MLP_WIDTH, LS_GATE);
+    s.after_attention[2] = linear_into_residual(residual, s.after_attention[1].output, MLP_WIDTH);
+    s.after_attention[3] = linear_from_residual(residual, VOCABULARY, LS_STORE);
+    s.sampling = unsharded_sampling(s.after_attention[3].output);
     s.embed = (ls_embed){
         .table = uploaded_random_matrix(VOCABULARY, HIDDEN),
         .count = VOCABULARY,
@@ -115,8 +121,8 @@ static step random_step(const host_batch *batch) {
         .output = residual,
     };
     s.rotate = (ls_rotate){
-        .frequencies = uploaded(random_floats(WIDTH / 2, 1), WIDTH / 2, sizeof(float)),
-        .pairs = WIDTH / 2,
+        .frequencies = uploaded(random_floats(HEAD_WIDTH / 2, 1), HEAD_WIDTH / 2, sizeof(float)),
+        .pairs = HEAD_WIDTH / 2,
         .amplitude = 1,
         .rotations = rotations,
     };
@@ -127,7 +133,7 @@ static void no_wait(void) {}
 
 /* Submits the step, calling `between` between its operations. The step is passed by value, to test
  * that the operations' structs need not outlive the calls. */
-static void run_step(step s, void (*between)(void)) {
+static void run_step(decode_step s, void (*between)(void)) {
     RUN(embed, &s.batch, &s.embed);
     between();
     RUN(rotate, &s.batch, &s.rotate);
@@ -157,7 +163,7 @@ static void run_step(step s, void (*between)(void)) {
 
 /* Overwrites the step's inputs and cache with contents that `seed` determines. Whatever the back
  * end's layout, any finite elements make a valid bf16 cache. */
-static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
+static void load_step_inputs(decode_step *s, const batch_shape *shape, uint64_t seed) {
     random_seed(seed);
     host_batch batch = make_batch(shape);
     int32_t last_sampled[SLOTS];
@@ -176,8 +182,9 @@ static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
             .logprob = true,
         };
     }
-    size_t pool = pool_bytes(s->attention.kv) / sizeof(ls_bf16);
-    overwrite(s->attention.kv.data, random_bf16s(pool, 2), pool, sizeof(ls_bf16));
+    size_t cache_elements = pool_bytes(s->attention.kv) / sizeof(ls_bf16);
+    overwrite(s->attention.kv.data, random_bf16s(cache_elements, 2), cache_elements,
+              sizeof(ls_bf16));
     overwrite((void *)s->batch.rows, batch.rows, ROWS, sizeof(ls_row));
     overwrite((void *)s->batch.spans, batch.spans, ROWS, sizeof(ls_row_span));
     overwrite((void *)s->batch.page_table, batch.page_table, SLOTS * TABLE_WIDTH, sizeof(int32_t));
@@ -188,11 +195,11 @@ static void load_step(step *s, const batch_shape *shape, uint64_t seed) {
 
 /* Runs the step first without waits, from `graph` if there is one, and then with waits, and
  * compares the results. */
-static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uint64_t seed) {
+static void check_replay(decode_step *s, ls_graph *graph, const batch_shape *shape, uint64_t seed) {
     const float *logits[2];
     const ls_sampled_token *choices[2];
     for (int run = 0; run < 2; run++) {
-        load_step(s, shape, seed);
+        load_step_inputs(s, shape, seed);
         if (run == 0 && graph)
             RUN(replay, graph);
         else
@@ -212,6 +219,7 @@ static void check_replay(step *s, ls_graph *graph, const batch_shape *shape, uin
     }
 }
 
+/* Records the step once, and replays it for batches of different lengths and padding. */
 void step_graph_replays_with_new_inputs(void) {
     static const batch_shape shapes[] = {
         {.contexts = {1, LS_PADDING, LS_PADDING, LS_PADDING}, .table_width = TABLE_WIDTH},
@@ -221,13 +229,13 @@ void step_graph_replays_with_new_inputs(void) {
     };
     begin_case("a decode step");
     host_batch batch = make_batch(&shapes[0]);
-    step s = random_step(&batch);
+    decode_step s = random_step(&batch);
     use_limits((ls_limits){.rows = 64,
                            .spans = 8,
-                           .matrix_columns = QUERY_HEADS * WIDTH,
-                           .gate_rows = 2 * INNER,
+                           .matrix_columns = QUERY_HEADS * HEAD_WIDTH,
+                           .gate_rows = 2 * MLP_WIDTH,
                            .query_heads = QUERY_HEADS,
-                           .head_width = WIDTH,
+                           .head_width = HEAD_WIDTH,
                            .vocabulary = VOCABULARY});
     ls_graph *graph = NULL;
     if (begin_recording()) {

@@ -1,3 +1,5 @@
+/* Vectors are a bf16 [row][head][width] tensor, stored by row or by head. The gaps between them are
+ * filled with POISON, so that stray writes are detected. */
 #include "kernels/selftest/vectors.h"
 
 /* Returns the elements that one vector takes, including its log-sum-exp. */
@@ -5,11 +7,13 @@ static size_t vector_length(const host_vectors *vectors) {
     return vectors->width + (vectors->with_log_sum_exp ? LS_LOG_SUM_EXP_ELEMENTS : 0);
 }
 
+/* Returns 0 or 8 elements, since strides must be multiples of 8. */
 static size_t random_gap(void) {
     return 8 * (size_t)random_between(0, 1);
 }
 
-host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum_exp) {
+host_vectors poisoned_vectors_in_order(bool by_head, int rows, int heads, int width,
+                                       bool with_log_sum_exp) {
     host_vectors vectors = {
         .rows = rows, .heads = heads, .width = width, .with_log_sum_exp = with_log_sum_exp};
     size_t inner = vector_length(&vectors) + random_gap();
@@ -20,11 +24,11 @@ host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool 
     return vectors;
 }
 
-host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum_exp) {
-    return ordered_vectors(random_between(0, 1), rows, heads, width, with_log_sum_exp);
+host_vectors poisoned_vectors(int rows, int heads, int width, bool with_log_sum_exp) {
+    return poisoned_vectors_in_order(random_between(0, 1), rows, heads, width, with_log_sum_exp);
 }
 
-void fill_row(host_vectors *vectors, int row) {
+void randomise_row(host_vectors *vectors, int row) {
     for (int head = 0; head < vectors->heads; head++)
         for (int i = 0; i < vectors->width; i++)
             ls_vector_at(vectors->host, row, head)[i] = ls_to_bf16(random_float(1));
@@ -39,6 +43,7 @@ ls_vectors uploaded_vectors(const host_vectors *vectors) {
 host_vectors downloaded_vectors(host_vectors like, ls_vectors on_device) {
     like.host.data = downloaded(on_device.data, like.elements, sizeof(ls_bf16));
     size_t bytes = like.elements * sizeof(ls_bf16);
+    /* In a copy whose vectors are poisoned again, only a written gap can differ from POISON. */
     ls_vectors gaps = like.host;
     gaps.data = memcpy(host_array(bytes, 1), like.host.data, bytes);
     for (int row = 0; row < like.rows; row++)

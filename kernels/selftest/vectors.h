@@ -12,20 +12,24 @@ typedef struct {
     size_t elements; /* the array's length, including the gaps */
 } host_vectors;
 
-/* Both return vectors that are filled with POISON and have random gaps. `make_vectors` also chooses
- * the order at random. */
-host_vectors ordered_vectors(bool by_head, int rows, int heads, int width, bool with_log_sum_exp);
-host_vectors make_vectors(int rows, int heads, int width, bool with_log_sum_exp);
+/* Both return vectors that are filled with POISON and have random gaps. `poisoned_vectors` also
+ * chooses the order at random. */
+host_vectors poisoned_vectors_in_order(bool by_head, int rows, int heads, int width,
+                                       bool with_log_sum_exp);
+host_vectors poisoned_vectors(int rows, int heads, int width, bool with_log_sum_exp);
 
 /* Fills all the heads of a row with random values in (-1, 1). */
-void fill_row(host_vectors *vectors, int row);
+void randomise_row(host_vectors *vectors, int row);
 
+/* Copies the vectors, with their gaps, to the device. */
 ls_vectors uploaded_vectors(const host_vectors *vectors);
 
-/* Reads what `uploaded_vectors` returned, and fails the case if a gap was written. */
+/* Downloads vectors that have the shape and layout of `like`, and fails the case if a gap between
+ * them was written. */
 host_vectors downloaded_vectors(host_vectors like, ls_vectors on_device);
 
 double element_of(const host_vectors *vectors, int row, int head, int index);
+/* Returns the fp32 log-sum-exp that is stored right after a vector's elements. */
 float log_sum_exp_of(const host_vectors *vectors, int row, int head);
 
 #endif
