@@ -3,18 +3,18 @@
 #include "base/host.h"
 #include "base/numbers.h"
 
-size_t ls_reserve_bytes(const ls_budget *budget) {
+size_t ls_library_reserve_bytes(const ls_budget *budget) {
     const size_t mib = 1 << 20;
     if (!budget->on_gpu)
         return 128 * mib;
-    return budget->collectives ? 2048 * mib : 1024 * mib;
+    return budget->multi_rank ? 2048 * mib : 1024 * mib;
 }
 
 static size_t overhead_bytes(const ls_budget *budget) {
-    return budget->scratch_bytes + ls_reserve_bytes(budget);
+    return budget->scratch_bytes + ls_library_reserve_bytes(budget);
 }
 
-size_t ls_room_bytes(const ls_budget *budget) {
+size_t ls_cache_room_bytes(const ls_budget *budget) {
     size_t fixed_bytes = budget->weight_bytes + overhead_bytes(budget) +
                          (budget->on_gpu ? 0 : budget->offload_bytes);
     return LS_MAX(budget->available_bytes, fixed_bytes) - fixed_bytes;
@@ -31,28 +31,27 @@ int ls_budget_pages(const ls_budget *budget, ls_error *error) {
                      budget->on_gpu ? "GPUs" : "nodes");
         return 0;
     }
-    size_t room_bytes = ls_room_bytes(budget);
+    size_t room_bytes = ls_cache_room_bytes(budget);
     size_t room_pages = room_bytes / budget->page_bytes;
     if (room_pages == 0) {
         ls_error_set(error, "--kv-offload %s leaves no memory for the cache itself",
                      ls_size(budget->offload_bytes).text);
         return 0;
     }
-    if (budget->asked_bytes > room_bytes) {
+    if (budget->requested_bytes > room_bytes) {
         ls_error_set(error, "--kv-memory %s does not fit: beside the model a rank has %s left",
-                     ls_size(budget->asked_bytes).text, ls_size(room_bytes).text);
+                     ls_size(budget->requested_bytes).text, ls_size(room_bytes).text);
         return 0;
     }
-    if (budget->asked_bytes > 0 && budget->asked_bytes < budget->page_bytes) {
+    if (budget->requested_bytes > 0 && budget->requested_bytes < budget->page_bytes) {
         ls_error_set(error, "--kv-memory %s is less than one page of the cache, which takes %s",
-                     ls_size(budget->asked_bytes).text, ls_size(budget->page_bytes).text);
+                     ls_size(budget->requested_bytes).text, ls_size(budget->page_bytes).text);
         return 0;
     }
-    size_t pages = budget->asked_bytes / budget->page_bytes;
-    if (budget->asked_bytes == 0) {
-        pages =
-            budget->on_gpu ? room_pages : LS_MAX(LS_CEIL_DIV(room_pages, 2), budget->least_pages);
-        pages = LS_MIN(LS_MIN(pages, room_pages), budget->useful_pages);
+    size_t pages = budget->requested_bytes / budget->page_bytes;
+    if (budget->requested_bytes == 0) {
+        pages = budget->on_gpu ? room_pages : LS_MAX(LS_CEIL_DIV(room_pages, 2), budget->min_pages);
+        pages = LS_MIN(LS_MIN(pages, room_pages), budget->max_useful_pages);
     }
     return (int)LS_MIN(pages, LS_MAX_PAGES);
 }

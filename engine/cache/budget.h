@@ -11,21 +11,22 @@ enum { LS_MAX_PAGES = 1 << 24 }; /* on each rank */
 
 typedef struct {
     bool on_gpu;
-    bool collectives;       /* there are several ranks, so a GPU needs room for NCCL */
+    bool multi_rank;        /* there are several ranks, so a GPU needs room for NCCL */
     size_t available_bytes; /* this rank's share of the device */
     size_t weight_bytes, scratch_bytes, page_bytes;
-    size_t offload_bytes; /* --kv-offload, which on the CPU takes from the same memory */
-    size_t asked_bytes;   /* --kv-memory, or 0 for the default */
-    size_t least_pages;   /* what one sequence of an explicit --max-context needs, or 0 */
-    size_t useful_pages;  /* the most that a full batch at the longest context can use */
+    size_t offload_bytes;    /* --kv-offload, which on the CPU takes from the same memory */
+    size_t requested_bytes;  /* --kv-memory, or 0 for the default */
+    size_t min_pages;        /* what one sequence of an explicit --max-context needs, or 0 */
+    size_t max_useful_pages; /* the most that a full batch at the longest context can use */
 } ls_budget;
 
-/* The memory that is left to libraries: cuBLAS, CUDA graphs and NCCL on a GPU, or MPI and the
- * tokenizer on the CPU. */
-size_t ls_reserve_bytes(const ls_budget *budget);
+/* Returns the memory that is left to libraries: cuBLAS, CUDA graphs and NCCL on a GPU, or MPI and
+ * the tokenizer on the CPU. */
+size_t ls_library_reserve_bytes(const ls_budget *budget);
 
-/* The memory that the weights, scratch and reserve leave for the KV cache, which may be 0. */
-size_t ls_room_bytes(const ls_budget *budget);
+/* Returns the memory that the weights, scratch and libraries leave for the KV cache, which may be
+ * 0. On the CPU, --kv-offload is subtracted too. */
+size_t ls_cache_room_bytes(const ls_budget *budget);
 
 /* Returns the number of KV cache pages. By default the cache takes all the room on a GPU, and half
  * of it on the CPU, whose memory has other users. If nothing fits, it returns 0 and fills `error`

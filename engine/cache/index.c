@@ -1,3 +1,5 @@
+/* The prefix cache's radix tree, with one node for each full page of tokens. All nodes are kept in
+ * one hash table, keyed by the tenant's namespace, the parent node and the page's tokens. */
 #include "engine/cache/index.h"
 
 #include <stdlib.h>
@@ -39,7 +41,7 @@ void ls_index_destroy(ls_index *index) {
 }
 
 static struct node_list *bucket_of(const ls_index *index, ls_prefix_key key) {
-    uint64_t hash = ls_mix(index->hash_key ^ key.space.words[0]) ^ key.space.words[1];
+    uint64_t hash = ls_mix(index->hash_key ^ key.name_space.words[0]) ^ key.name_space.words[1];
     hash = ls_mix(hash) ^ (uintptr_t)key.parent;
     for (int i = 0; i < LS_PAGE_TOKENS; i += 2)
         hash = ls_mix(hash) ^ ((uint64_t)key.tokens[i] << 32 | (uint32_t)key.tokens[i + 1]);
@@ -50,19 +52,22 @@ ls_prefix_node *ls_index_find(const ls_index *index, ls_prefix_key key) {
     ls_prefix_node *node = NULL;
     LIST_FOREACH (node, bucket_of(index, key), link)
         if (node->parent == key.parent && node->cp_rank == key.cp_rank &&
-            memcmp(&node->space, &key.space, sizeof key.space) == 0 &&
+            memcmp(&node->name_space, &key.name_space, sizeof key.name_space) == 0 &&
             memcmp(node->tokens, key.tokens, sizeof node->tokens) == 0)
             break;
     return node;
 }
 
+/* Inserts a node for `key`, with no cached pages and no references yet. The node holds a reference
+ * to its parent. */
 static ls_prefix_node *add_node(ls_index *index, ls_prefix_key key) {
     ls_prefix_node *node = LIST_FIRST(&index->unused);
     if (node)
         LIST_REMOVE(node, link);
     else
         node = ls_alloc(1, sizeof *node + index->tables * sizeof(ls_cache_entry));
-    *node = (ls_prefix_node){.space = key.space, .parent = key.parent, .cp_rank = key.cp_rank};
+    *node = (ls_prefix_node){
+        .name_space = key.name_space, .parent = key.parent, .cp_rank = key.cp_rank};
     memcpy(node->tokens, key.tokens, sizeof node->tokens);
     for (int table = 0; table < index->tables; table++)
         node->entries[table] =

@@ -28,14 +28,14 @@ typedef struct ls_cache_entry {
 } ls_cache_entry;
 
 typedef struct {
-    ls_namespace space;
+    ls_namespace name_space;
     ls_prefix_node *parent; /* NULL for a sequence's first page */
     const int32_t *tokens;  /* [LS_PAGE_TOKENS] */
     int cp_rank;            /* the context-parallel rank that stores the node's pages */
 } ls_prefix_key;
 
 struct ls_prefix_node {
-    ls_namespace space;
+    ls_namespace name_space;
     ls_prefix_node *parent;
     int32_t tokens[LS_PAGE_TOKENS];
     int cp_rank;
@@ -46,7 +46,8 @@ struct ls_prefix_node {
 
 typedef struct ls_index ls_index;
 
-/* `hash_key` must be secret, so that nobody can craft prompts that all fall into one bucket. */
+/* Each node will have an entry for each of a sequence's `tables` page tables. `hash_key` must be
+ * secret, so that nobody can craft prompts that all fall into one bucket. */
 ls_index *ls_index_create(size_t buckets, int tables, uint64_t hash_key);
 void ls_index_destroy(ls_index *index);
 

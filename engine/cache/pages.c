@@ -1,29 +1,33 @@
+/* One sequence's page tables (vLLM's block tables): one or more for the full-attention layers,
+ * followed by those for the sliding-window layers. Page index i covers the same LS_PAGE_TOKENS
+ * tokens in every table. With context parallelism (CP), consecutive page indices are stored on
+ * consecutive CP ranks. */
 #include "engine/cache/pages.h"
 
-/* Chooses the context-parallel rank for a sequence's first page. A hash of the first tokens spreads
- * sequences over the ranks, and gives those that begin alike the same rank, which they need in
- * order to share pages. If the prefix cache has the first page already, its rank is taken instead.
+/* Chooses the CP rank for a sequence's first page: the rank on which the prefix cache has that page
+ * already, or else one given by a hash of the page's tokens. The hash spreads sequences over the
+ * ranks, but gives those that begin alike the same rank, which they need in order to share pages.
  */
-static int choose_page_offset(const ls_pool *pool, ls_namespace space, const int32_t *tokens,
-                              int count) {
+static int choose_first_cp_rank(const ls_pool *pool, ls_namespace name_space, const int32_t *tokens,
+                                int count) {
     int cp_size = ls_pool_cp_size(pool);
-    uint64_t hash = space.words[0];
+    uint64_t hash = name_space.words[0];
     for (int i = 0; i < LS_MIN(count, LS_PAGE_TOKENS); i++)
         hash = ls_mix(hash + (uint32_t)tokens[i]);
-    int page_offset = (int)(hash % cp_size);
+    int first_cp_rank = (int)(hash % cp_size);
     for (int cp_rank = 0; count >= LS_PAGE_TOKENS && cp_rank < cp_size; cp_rank++) {
-        ls_prefix_key first_page = {.space = space, .tokens = tokens, .cp_rank = cp_rank};
+        ls_prefix_key first_page = {.name_space = name_space, .tokens = tokens, .cp_rank = cp_rank};
         if (ls_index_find(ls_pool_index(pool), first_page))
-            page_offset = cp_rank;
+            first_cp_rank = cp_rank;
     }
-    return page_offset;
+    return first_cp_rank;
 }
 
-void ls_pages_init(const ls_pool *pool, ls_pages *pages, ls_namespace space, const int32_t *tokens,
-                   int count) {
+void ls_pages_init(const ls_pool *pool, ls_pages *pages, ls_namespace name_space,
+                   const int32_t *tokens, int count) {
     *pages = (ls_pages){.ids = pages->ids,
-                        .page_offset = choose_page_offset(pool, space, tokens, count),
-                        .space = space};
+                        .first_cp_rank = choose_first_cp_rank(pool, name_space, tokens, count),
+                        .name_space = name_space};
 }
 
 /* The last page is released first, so that LRU eviction takes a prefix after what follows it. */
@@ -32,7 +36,7 @@ void ls_pages_truncate(ls_pool *pool, ls_pages *pages, int count) {
         FOR_EACH_TABLE (table, pool)
             if (pages->count > ls_first_held_page(pool, pages, table))
                 ls_pool_release(pool, *ls_page_id(pool, pages, pages->count - 1, table));
-    pages->synced_count = LS_MIN(pages->synced_count, count);
+    pages->uploaded_count = LS_MIN(pages->uploaded_count, count);
 }
 
 void ls_pages_release(ls_pool *pool, ls_pages *pages) {
@@ -54,8 +58,9 @@ static bool has_partial_page(const ls_pages *pages) {
     return pages->computed_tokens % LS_PAGE_TOKENS != 0;
 }
 
-/* The first page index for which growing the sequence needs new pages. That is its last page if it
- * is partial and shared, since copy-on-write then replaces it. */
+/* Returns the first page index at which growing the sequence needs new pages. That is the index
+ * after its last page, or the last page's own if that is partly filled and shared, since
+ * copy-on-write then replaces it. */
 static int first_page_to_allocate(const ls_pool *pool, const ls_pages *pages) {
     int last = pages->count - 1;
     if (has_partial_page(pages))
@@ -73,7 +78,8 @@ static int unshared_pages(const ls_pool *pool, const ls_pages *pages, int table)
     return count;
 }
 
-void ls_pages_subtract_need(const ls_pool *pool, const ls_pages *pages, int end, int *spare) {
+void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int end,
+                              int *spare_pages) {
     const ls_tables *tables = ls_pool_tables(pool);
     int cp_size = ls_pool_cp_size(pool);
     if (end <= pages->computed_tokens)
@@ -82,15 +88,17 @@ void ls_pages_subtract_need(const ls_pool *pool, const ls_pages *pages, int end,
     int new_pages = ls_pages_for(end) - first;
     for (int table = 0; new_pages > 0 && table < tables->count; table++) {
         int needed = new_pages;
-        /* A sliding window frees pages as it goes, so it only has to be filled up. The pages are
-         * not counted for the one or two new pages of a decoding sequence. */
+        /* A sliding window frees old pages as it takes new ones, so it needs only enough to own a
+         * whole window. Counting what it owns is slow, so that is skipped for a decoding sequence,
+         * which needs at most two new pages. */
         if (table >= tables->full_tables && new_pages > 2) {
-            int missing = ls_window_pages(tables) - unshared_pages(pool, pages, table);
+            int missing = ls_pages_per_window(tables) - unshared_pages(pool, pages, table);
             needed = LS_MIN(new_pages, LS_MAX(missing, 1));
         }
         /* The pages go round the context-parallel ranks in turn. */
         for (int i = 0; i < needed && i < cp_size; i++)
-            spare[ls_page_cp_rank(pool, pages, first + i)] -= LS_CEIL_DIV(needed - i, cp_size);
+            spare_pages[ls_page_cp_rank(pool, pages, first + i)] -=
+                LS_CEIL_DIV(needed - i, cp_size);
     }
 }
 
@@ -99,13 +107,14 @@ int ls_pages_reachable_end(const ls_pool *pool, const ls_pages *pages, int end) 
     for (int i = first; i < ls_pages_for(end); i++) {
         int indices_on_rank = (i - first) / ls_pool_cp_size(pool) + 1;
         int needed_on_rank = indices_on_rank * ls_pool_tables(pool)->count;
-        if (needed_on_rank > ls_pool_allocatable(pool, ls_page_cp_rank(pool, pages, i)))
+        if (needed_on_rank > ls_pool_allocatable_this_step(pool, ls_page_cp_rank(pool, pages, i)))
             return LS_MAX(i * LS_PAGE_TOKENS, pages->computed_tokens);
     }
     return end;
 }
 
-/* Copy-on-write: gives the sequence a last page of its own in each table. */
+/* Copy-on-write: gives the sequence a last page of its own in each table, and adds the page copies
+ * that the devices must make to `copies`. */
 static void make_last_page_writable(ls_pool *pool, ls_pages *pages, ls_move_list *copies) {
     int last = pages->count - 1;
     FOR_EACH_TABLE (table, pool) {
@@ -119,7 +128,7 @@ static void make_last_page_writable(ls_pool *pool, ls_pages *pages, ls_move_list
         ls_pool_release(pool, old_page);
         *id = ls_pool_allocate(pool, ls_page_cp_rank(pool, pages, last));
         copies->moves[copies->count++] = (ls_page_move){.from = old_page, .to = *id};
-        pages->synced_count = LS_MIN(pages->synced_count, last);
+        pages->uploaded_count = LS_MIN(pages->uploaded_count, last);
     }
 }
 
@@ -152,10 +161,11 @@ static bool have_same_page(const ls_pool *pool, const ls_pages *a, const ls_page
 void ls_pages_fork(ls_pool *pool, ls_pages *pages, const ls_pages *source, int tokens) {
     ls_pages_slide_window(pool, pages, tokens);
     int count = ls_pages_for(tokens);
+    /* Keep the leading pages that the two already have in common, and replace the others. */
     int common = LS_MIN(pages->count, count);
     while (common > 0 && !have_same_page(pool, pages, source, common - 1))
         common--;
-    ls_pages_truncate(pool, pages, pages->page_offset == source->page_offset ? common : 0);
+    ls_pages_truncate(pool, pages, pages->first_cp_rank == source->first_cp_rank ? common : 0);
     for (; pages->count < count; pages->count++)
         FOR_EACH_TABLE (table, pool) {
             if (pages->count < ls_first_held_page(pool, pages, table))
@@ -165,5 +175,5 @@ void ls_pages_fork(ls_pool *pool, ls_pages *pages, const ls_pages *source, int t
             ls_pool_retain(pool, page);
         }
     pages->computed_tokens = tokens;
-    pages->page_offset = source->page_offset;
+    pages->first_cp_rank = source->first_cp_rank;
 }

@@ -1,5 +1,6 @@
 /* One sequence's page tables (vLLM's block tables). Sequences share the pages of a common prefix,
- * with copy-on-write: a sequence that is about to write to a shared page gets its own copy. */
+ * with copy-on-write: a sequence that is about to write to a shared page gets its own copy. A page
+ * index is a token position divided by LS_PAGE_TOKENS; each table maps it to a page id. */
 #ifndef LOCKSTEP_ENGINE_CACHE_PAGES_H
 #define LOCKSTEP_ENGINE_CACHE_PAGES_H
 
@@ -7,20 +8,20 @@
 
 typedef struct {
     /* [page index][table]. A sliding-window table has released the pages before
-     * ls_first_page(window_position), and its ids for them are stale. */
+     * ls_first_attended_page(window_position), and its ids for them are stale. */
     int32_t *ids;
     int count; /* page indices in use */
     /* Tokens whose keys and values are cached, or will be before the next step reads them. */
     int computed_tokens;
     int window_position; /* the token position to which the sliding windows were last moved */
-    int page_offset;     /* the context-parallel rank that stores the first page */
-    int synced_count;    /* page indices that the devices' copies of the tables already have */
-    ls_namespace space;
-    int indexed_count;         /* page indices that have been entered into the prefix cache */
+    int first_cp_rank;   /* the context-parallel rank that stores the first page */
+    int uploaded_count;  /* page indices that the devices' copies of the tables already have */
+    ls_namespace name_space;
+    int prefix_cached_count;   /* page indices that have been entered into the prefix cache */
     ls_prefix_node *last_node; /* of those pages; the sequence holds a reference to it */
 } ls_pages;
 
-/* The page's id in one of the sequence's tables. */
+/* Returns where `table` stores the id of the sequence's page number `index`. */
 static inline int32_t *ls_page_id(const ls_pool *pool, const ls_pages *pages, int index,
                                   int table) {
     return &pages->ids[index * ls_pool_tables(pool)->count + table];
@@ -28,12 +29,12 @@ static inline int32_t *ls_page_id(const ls_pool *pool, const ls_pages *pages, in
 
 /* The context-parallel rank that stores the sequence's page number `index`. */
 static inline int ls_page_cp_rank(const ls_pool *pool, const ls_pages *pages, int index) {
-    return (pages->page_offset + index) % ls_pool_cp_size(pool);
+    return (pages->first_cp_rank + index) % ls_pool_cp_size(pool);
 }
 
 /* The first page index that a table still holds: 0, unless its sliding window has moved on. */
 static inline int ls_first_held_page(const ls_pool *pool, const ls_pages *pages, int table) {
-    return ls_first_page(ls_pool_tables(pool), table, pages->window_position);
+    return ls_first_attended_page(ls_pool_tables(pool), table, pages->window_position);
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): it declares `table` */
@@ -41,9 +42,10 @@ static inline int ls_first_held_page(const ls_pool *pool, const ls_pages *pages,
     for (int table = 0; (table) < ls_pool_tables(pool)->count; (table)++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Prepares empty tables for a sequence of these tokens. The caller allocates and owns `ids`. */
-void ls_pages_init(const ls_pool *pool, ls_pages *pages, ls_namespace space, const int32_t *tokens,
-                   int count);
+/* Prepares empty tables for a sequence of these `count` tokens, which only decide the
+ * context-parallel rank of its first page. The caller allocates and owns `pages->ids`. */
+void ls_pages_init(const ls_pool *pool, ls_pages *pages, ls_namespace name_space,
+                   const int32_t *tokens, int count);
 /* Releases all pages, and leaves the tables empty. */
 void ls_pages_release(ls_pool *pool, ls_pages *pages);
 /* Releases the pages from index `count` on. The caller updates `computed_tokens`. */
@@ -51,18 +53,22 @@ void ls_pages_truncate(ls_pool *pool, ls_pages *pages, int count);
 /* Releases the pages that no sliding window needs for the tokens from `position` on. */
 void ls_pages_slide_window(ls_pool *pool, ls_pages *pages, int position);
 
-/* Subtracts from spare[cp_rank] the further pages that the sequence needs to grow to `end` tokens.
- */
-void ls_pages_subtract_need(const ls_pool *pool, const ls_pages *pages, int end, int *spare);
-/* The length, at most `end`, to which the sequence can grow with this step's allocatable pages. */
+/* Subtracts from spare_pages[cp_rank] the further pages that the sequence needs on that
+ * context-parallel rank to grow to `end` tokens. */
+void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int end,
+                              int *spare_pages);
+/* Returns the length in tokens, at most `end`, to which the sequence can grow with the pages that
+ * the pool can allocate in this step. */
 int ls_pages_reachable_end(const ls_pool *pool, const ls_pages *pages, int end);
-/* Allocates pages for the tokens up to `end`, and counts those tokens as computed. Copy-on-write
- * adds its copies to `copies`. */
+/* Allocates pages for the tokens up to `end`, and counts those tokens as computed. If a shared last
+ * page has to be copied first, the copy is added to `copies`. */
 void ls_pages_extend(ls_pool *pool, ls_pages *pages, int end, ls_move_list *copies);
 
-/* Whether `source` has computed `tokens`, and still holds all pages needed to go on from there. */
+/* Returns whether `source` has computed its first `tokens` tokens, and its sliding windows still
+ * hold the pages needed to go on from there. */
 bool ls_pages_can_fork(const ls_pool *pool, const ls_pages *source, int tokens);
-/* Makes `pages` share the first `tokens` of `source`. It touches only the pages that differ. */
+/* Makes `pages` share the pages of `source`'s first `tokens` tokens. It touches only the pages that
+ * differ. */
 void ls_pages_fork(ls_pool *pool, ls_pages *pages, const ls_pages *source, int tokens);
 
 #endif

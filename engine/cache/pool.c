@@ -1,3 +1,9 @@
+/* The KV cache's page allocator. A page is in use, free, or evictable: no sequence references it,
+ * but an entry of the prefix cache still points to it. An evictable page is offloaded once it has a
+ * copy in a host page, so that evicting it loses nothing.
+ *
+ * Each context-parallel (CP) rank has its own lists, and page p is on CP rank p % cp_size. The pool
+ * moves no data: it lists the copies that the devices are to make. */
 #include "engine/cache/pool.h"
 
 #include <stdlib.h>
@@ -35,8 +41,8 @@ struct ls_pool {
     int64_t evictions;
 };
 
-/* Lists all `count` pages of a CP rank, with the lowest id on top. */
-static free_list full_free_list(int count, int cp_size, int cp_rank) {
+/* Returns a free list of all `count` pages of a CP rank, with the lowest id on top. */
+static free_list create_free_list(int count, int cp_size, int cp_rank) {
     free_list stack = {ls_alloc(count, sizeof(int32_t)), count};
     for (int i = 0; i < count; i++)
         stack.ids[i] = (count - 1 - i) * cp_size + cp_rank;
@@ -63,8 +69,8 @@ ls_pool *ls_pool_create(const ls_pool_settings *settings) {
                   .step = 1};
     for (int cp_rank = 0; cp_rank < settings->cp_size; cp_rank++) {
         rank_pool *rank = &pool->ranks[cp_rank];
-        rank->free_pages = full_free_list(settings->pages, settings->cp_size, cp_rank);
-        rank->free_host_pages = full_free_list(settings->host_pages, settings->cp_size, cp_rank);
+        rank->free_pages = create_free_list(settings->pages, settings->cp_size, cp_rank);
+        rank->free_host_pages = create_free_list(settings->host_pages, settings->cp_size, cp_rank);
         TAILQ_INIT(&rank->offloaded);
         TAILQ_INIT(&rank->not_offloaded);
         TAILQ_INIT(&rank->on_host);
@@ -96,20 +102,21 @@ ls_index *ls_pool_index(const ls_pool *pool) {
 }
 
 /* The pages that can be allocated without losing any cached contents. */
-static int lossless_pages(const rank_pool *rank) {
+static int free_or_offloaded_pages(const rank_pool *rank) {
     return rank->free_pages.count + rank->offloaded_count;
 }
 
 int ls_pool_available(const ls_pool *pool, int cp_rank) {
     const rank_pool *rank = &pool->ranks[cp_rank];
-    return lossless_pages(rank) + rank->not_offloaded_count;
+    return free_or_offloaded_pages(rank) + rank->not_offloaded_count;
 }
 
-int ls_pool_allocatable(const ls_pool *pool, int cp_rank) {
-    /* Offload never runs further ahead than the host's size, so beyond that waiting gains nothing.
-     * This also covers a pool without host pages. */
-    int lossless = lossless_pages(&pool->ranks[cp_rank]);
-    return lossless < pool->settings.host_pages ? lossless : ls_pool_available(pool, cp_rank);
+int ls_pool_allocatable_this_step(const ls_pool *pool, int cp_rank) {
+    /* Pages that are not offloaded yet are held back, unless waiting would gain nothing: offload
+     * stops once as many pages are free or offloaded as the host holds, which may be none. */
+    int free_or_offloaded = free_or_offloaded_pages(&pool->ranks[cp_rank]);
+    return free_or_offloaded < pool->settings.host_pages ? free_or_offloaded
+                                                         : ls_pool_available(pool, cp_rank);
 }
 
 int ls_pool_ref_count(const ls_pool *pool, int32_t page) {
@@ -124,7 +131,8 @@ static rank_pool *rank_of_page(const ls_pool *pool, int32_t page) {
     return &pool->ranks[page % pool->settings.cp_size];
 }
 
-/* Also drops the reference to the entry's node that each page and host page holds. */
+/* Frees the entry's copy on the host, and drops the reference that the copy held to the entry's
+ * node in the prefix tree. */
 static void free_host_page(ls_pool *pool, ls_cache_entry *entry) {
     rank_pool *rank = &pool->ranks[entry->node->cp_rank];
     push_free(&rank->free_host_pages, entry->host_page);
@@ -173,12 +181,14 @@ void ls_pool_retain(ls_pool *pool, int32_t page) {
     state->ref_count++;
     if (state->ref_count > 1)
         return;
+    /* The page was evictable. While it is in use, it needs no copy on the host. */
     remove_from_evictable(pool, page);
     if (state->entry->host_page != LS_NO_PAGE)
         free_host_page(pool, state->entry);
 }
 
-/* Takes the least recently used page out of the prefix cache. Offloaded pages are the oldest. */
+/* Takes the rank's least recently used evictable page out of the prefix cache, and returns it.
+ * Pages are offloaded oldest first, so any offloaded page is older than the others. */
 static int32_t evict_oldest(ls_pool *pool, rank_pool *rank) {
     page_state *oldest = rank->offloaded_count > 0 ? TAILQ_FIRST(&rank->offloaded)
                                                    : TAILQ_FIRST(&rank->not_offloaded);
@@ -213,7 +223,7 @@ void ls_pool_release(ls_pool *pool, int32_t page) {
 
 void ls_pool_swap_in(ls_pool *pool, ls_cache_entry *entry, ls_move_list *swap_ins) {
     int cp_rank = entry->node->cp_rank;
-    if (swap_ins->count == swap_ins->capacity || ls_pool_allocatable(pool, cp_rank) == 0)
+    if (swap_ins->count == swap_ins->capacity || ls_pool_allocatable_this_step(pool, cp_rank) == 0)
         return;
     int32_t page = ls_pool_allocate(pool, cp_rank); /* ls_pool_end_step releases it */
     swap_ins->moves[swap_ins->count++] = (ls_page_move){.from = entry->host_page, .to = page};
@@ -225,8 +235,8 @@ bool ls_pool_is_swapping_in(const ls_pool *pool, int32_t page) {
     return pool->pages[page].swap_in_step == pool->step;
 }
 
-/* Lists a copy to the host of the oldest evictable page that has none. If the host is full, its own
- * oldest page makes room. */
+/* Adds to `swap_outs` a copy to the host of the oldest evictable page that has none. If the host is
+ * full, its oldest page is dropped to make room. */
 static void offload_oldest(ls_pool *pool, rank_pool *rank, ls_move_list *swap_outs) {
     page_state *state = TAILQ_FIRST(&rank->not_offloaded);
     TAILQ_REMOVE(&rank->not_offloaded, state, lru);
@@ -250,7 +260,7 @@ void ls_pool_end_step(ls_pool *pool, const ls_move_list *swap_ins, ls_move_list 
     int wanted = LS_MIN(swap_outs->capacity / pool->settings.cp_size, pool->settings.host_pages);
     for (int cp_rank = 0; cp_rank < pool->settings.cp_size; cp_rank++) {
         rank_pool *rank = &pool->ranks[cp_rank];
-        while (rank->not_offloaded_count > 0 && lossless_pages(rank) < wanted)
+        while (rank->not_offloaded_count > 0 && free_or_offloaded_pages(rank) < wanted)
             offload_oldest(pool, rank, swap_outs);
     }
     for (int i = 0; i < swap_ins->count; i++)

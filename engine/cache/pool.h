@@ -38,9 +38,9 @@ const ls_tables *ls_pool_tables(const ls_pool *pool);
 ls_index *ls_pool_index(const ls_pool *pool);
 /* The number of free and evictable pages on a CP rank. */
 int ls_pool_available(const ls_pool *pool, int cp_rank);
-/* How many of the available pages to allocate in this step. The others should be offloaded to the
- * host first, so that their contents are not lost. */
-int ls_pool_allocatable(const ls_pool *pool, int cp_rank);
+/* Returns how many of a CP rank's available pages may be allocated in this step. The others should
+ * be offloaded to the host first, so that their contents are not lost. */
+int ls_pool_allocatable_this_step(const ls_pool *pool, int cp_rank);
 int ls_pool_ref_count(const ls_pool *pool, int32_t page);
 /* The number of evictions so far. */
 int64_t ls_pool_evictions(const ls_pool *pool);
@@ -58,14 +58,16 @@ void ls_pool_cache_page(ls_pool *pool, ls_cache_entry *entry, int32_t page);
 /* Takes a page out of the prefix cache, if it is there, because it is about to be overwritten. */
 void ls_pool_uncache_page(ls_pool *pool, int32_t page);
 
-/* Lists a copy of an entry that is only on the host into a new page, which is evictable from the
- * next step on. Does nothing if `swap_ins` is full or no page is allocatable. */
+/* Allocates a page for an entry that is only on the host, and adds the copy to `swap_ins`. The page
+ * is evictable from the next step on. Does nothing if `swap_ins` is full or no page can be
+ * allocated in this step. */
 void ls_pool_swap_in(ls_pool *pool, ls_cache_entry *entry, ls_move_list *swap_ins);
 /* Whether the page is being swapped in during this step, and so must not be read yet. */
 bool ls_pool_is_swapping_in(const ls_pool *pool, int32_t page);
 
-/* Ends a step. It lists evictable pages for offload, oldest first, until the next step can allocate
- * as many pages as `swap_outs` has capacity without losing any contents. */
+/* Ends a step. It adds evictable pages to `swap_outs`, oldest first, so that the next step can
+ * allocate up to that list's capacity without losing cached contents. It then makes the pages of
+ * `swap_ins` evictable. */
 void ls_pool_end_step(ls_pool *pool, const ls_move_list *swap_ins, ls_move_list *swap_outs);
 
 #endif

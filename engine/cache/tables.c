@@ -1,26 +1,34 @@
+/* Packs a model's layers into KV cache pages of one size. Layers are of two classes: full attention
+ * and sliding window. A block is one layer's keys and values for one KV head and one page of
+ * tokens. For each KV head, a page is divided into equal planes, each of which holds one block, or
+ * several of the class with the smaller blocks. A class that needs more planes than a page has gets
+ * several page tables. */
 #include "engine/cache/tables.h"
 
-/* How many of this class's blocks are as large as one of the other class's; at least 1. With its
- * scales, an 8-bit block is a little more than half of one twice as wide, and still counts as half.
- */
-static int blocks_per_plane(const ls_layer_class classes[LS_CLASSES], int kind) {
-    size_t own_bytes = classes[kind].block_bytes;
-    const ls_layer_class *other = &classes[kind == LS_FULL_CLASS ? LS_WINDOW_CLASS : LS_FULL_CLASS];
+/* Returns how many blocks of this class share a plane: as many as fit into one block of the other
+ * class, and at least 1. The eighth of slack lets an 8-bit block, which its scales make a little
+ * larger, still count as half of a block twice as wide. */
+static int blocks_per_plane(const ls_layer_class classes[LS_CLASSES], int layer_class) {
+    size_t own_bytes = classes[layer_class].block_bytes;
+    const ls_layer_class *other =
+        &classes[layer_class == LS_FULL_CLASS ? LS_WINDOW_CLASS : LS_FULL_CLASS];
     size_t other_bytes = other->layers > 0 ? other->block_bytes : 0;
     return own_bytes ? (int)LS_MAX((other_bytes + own_bytes / 8) / own_bytes, 1) : 1;
 }
 
-static int count_tables(const ls_layer_class classes[LS_CLASSES], int kind, int planes) {
-    return LS_CEIL_DIV(classes[kind].layers, planes * blocks_per_plane(classes, kind));
+/* Returns the page tables that the class's layers need if a page has `planes` planes. */
+static int count_tables(const ls_layer_class classes[LS_CLASSES], int layer_class, int planes) {
+    return LS_CEIL_DIV(classes[layer_class].layers,
+                       planes * blocks_per_plane(classes, layer_class));
 }
 
 ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window,
                                int context_tokens) {
     ls_geometry best = {.classes = {classes[0], classes[1]}};
-    for (int kind = 0; kind < LS_CLASSES; kind++)
-        if (classes[kind].layers > 0)
-            best.plane_bytes = LS_MAX(best.plane_bytes,
-                                      classes[kind].block_bytes * blocks_per_plane(classes, kind));
+    for (int layer_class = 0; layer_class < LS_CLASSES; layer_class++)
+        if (classes[layer_class].layers > 0)
+            best.plane_bytes = LS_MAX(best.plane_bytes, classes[layer_class].block_bytes *
+                                                            blocks_per_plane(classes, layer_class));
     int64_t least_planes = INT64_MAX;
     for (int planes = LS_MAX(classes[0].layers, classes[1].layers); planes > 0; planes--) {
         int full_tables = count_tables(classes, LS_FULL_CLASS, planes);
@@ -38,17 +46,18 @@ ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int win
     return best;
 }
 
-ls_layer_place ls_place_layer(const ls_geometry *geometry, int kind, int index) {
-    int blocks = blocks_per_plane(geometry->classes, kind);
+ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index) {
+    int blocks = blocks_per_plane(geometry->classes, layer_class);
     int plane = index / blocks; /* counted through all tables of the class */
-    int first_table = kind == LS_FULL_CLASS ? 0 : geometry->tables.full_tables;
+    int first_table = layer_class == LS_FULL_CLASS ? 0 : geometry->tables.full_tables;
     return (ls_layer_place){.table = first_table + plane / geometry->planes,
                             .plane = plane % geometry->planes,
-                            .offset_bytes = index % blocks * geometry->classes[kind].block_bytes};
+                            .offset_bytes =
+                                index % blocks * geometry->classes[layer_class].block_bytes};
 }
 
 int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int tokens) {
-    int pages = ls_pages_for(tokens), window_pages = LS_MIN(pages, ls_window_pages(tables));
+    int pages = ls_pages_for(tokens), window_pages = LS_MIN(pages, ls_pages_per_window(tables));
     return (int64_t)tables->full_tables * LS_CEIL_DIV(pages, cp_size) +
            (int64_t)(tables->count - tables->full_tables) * LS_CEIL_DIV(window_pages, cp_size);
 }

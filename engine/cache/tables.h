@@ -40,36 +40,39 @@ typedef struct {
     size_t offset_bytes; /* in the plane */
 } ls_layer_place;
 
-/* Chooses the page size that wastes the least memory on a sequence of `context_tokens`. */
+/* Chooses the number of planes in a page, and with it the page tables, so that a sequence of
+ * `context_tokens` takes the least memory. `window` is the sliding window, in tokens. */
 ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window,
                                int context_tokens);
-/* Finds the place of the layer that is number `index` in the class `kind`. */
-ls_layer_place ls_place_layer(const ls_geometry *geometry, int kind, int index);
+/* Returns the page table, plane and offset of the layer that is number `index` in its class. */
+ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index);
 
 static inline int ls_pages_for(int tokens) {
     return LS_CEIL_DIV(tokens, LS_PAGE_TOKENS);
 }
 
-/* The first page index that a table needs for the token at `position` to attend to. */
-static inline int ls_first_page(const ls_tables *tables, int table, int position) {
+/* Returns the index of the earliest page of `table` that the token at `position` attends to. */
+static inline int ls_first_attended_page(const ls_tables *tables, int table, int position) {
     if (table < tables->full_tables)
         return 0;
     return LS_MAX(position - tables->window + 1, 0) / LS_PAGE_TOKENS;
 }
 
-/* The same for the sliding-window tables; 0 if there are none. */
+/* Returns the index of the earliest page in the sliding window of the token at `position`, or 0 if
+ * the model has no sliding-window layers. Their tables come last. */
 static inline int ls_first_window_page(const ls_tables *tables, int position) {
-    return ls_first_page(tables, tables->count - 1, position);
+    return ls_first_attended_page(tables, tables->count - 1, position);
 }
 
-/* The pages with which a sliding-window table can always advance by a token. A prefill chunk
- * borrows more if they are available. */
-static inline int ls_window_pages(const ls_tables *tables) {
+/* Returns the pages that a sliding-window table needs to decode at any position: a window's worth,
+ * and one more as the window straddles pages. A prefill chunk borrows more if they are available.
+ */
+static inline int ls_pages_per_window(const ls_tables *tables) {
     return ls_pages_for(tables->window) + 1;
 }
 
-/* The most pages that a sequence of this length needs on one of `cp_size` context-parallel ranks.
- */
+/* Returns the most pages, over all its tables, that a sequence of `tokens` needs on one of
+ * `cp_size` context-parallel ranks. */
 int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int tokens);
 
 #endif

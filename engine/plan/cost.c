@@ -1,10 +1,14 @@
+/* The roofline model of a step on one rank. A load is one decode step for `sequences` that have
+ * `tokens` each, or the prefill of as many prompts of that length. Rows are the tokens that the
+ * step computes. `cp_size` ranks split the pages of each KV head; it is 1 unless the cache is
+ * striped. */
 #include "engine/plan/cost.h"
 
 #include <math.h>
 
-/* The work of the rank's weight matrices for `rows` tokens, of which `samples` go through the
- * output head. An expert's weights are read if any token is routed to it; routing counts as random.
- */
+/* Returns the bytes read and the FLOPs of the rank's weight matrices for `rows` tokens, of which
+ * `samples` go through the LM head (`draw_flops` each). The `streamed_bytes` are always read, and
+ * an expert's weights only if a token is routed to it; routing counts as random. */
 static ls_work matrix_work(const ls_config *config, const ls_rank_summary *rank, double rows,
                            int samples) {
     double miss_chance = 1 - (double)config->experts.top_k / LS_MAX(config->experts.count, 1);
@@ -44,9 +48,9 @@ static double attended_bytes(const ls_config *config, ls_cache_type type, ls_loa
     return whole + unshared * (load.sequences - 1);
 }
 
-/* A step has an all-reduce for the embedding and two for each layer, each of which sends its data
- * twice round a ring, and one gather for sampling. With a striped cache, the context-parallel group
- * also exchanges queries and attention outputs in each layer. */
+/* Sets the cost's number of collectives and the bytes that the rank sends in them. A step has a
+ * ring all-reduce for the embedding and two for each layer, and one gather for sampling. With a
+ * striped cache, the `cp_size` ranks also exchange queries and attention outputs in each layer. */
 static void count_collectives(const ls_config *config, const ls_rank_summary *rank, int ranks,
                               int cp_size, double rows, ls_cost *cost) {
     int all_reduces = 1 + 2 * config->layers;

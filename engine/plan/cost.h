@@ -6,6 +6,7 @@
 #include "engine/plan/plan.h"
 #include "lockstep/measure.h"
 
+/* Returns the work of `rank` in the decode step or the prefill that `load` describes. */
 ls_cost ls_step_cost(const ls_plan_inputs *inputs, const ls_plan *plan, int rank, ls_load load);
 /* The rank with the most KV heads, and among those the one with the most weights. */
 int ls_busiest_rank(const ls_plan *plan, int ranks);

@@ -1,3 +1,9 @@
+/* Sizes a run's batch limits, KV cache and memory on each rank, without allocating any of it.
+ *
+ * In the limits, `slots` is the most sequences that run at once, `rows` a step's token budget, and
+ * `samples` the most rows whose logits are used. A sequence has several page tables, for its
+ * full-attention and its sliding-window layers. With the striped KV layout, `cp_size` ranks divide
+ * each sequence's pages among them (context parallelism) instead of each keeping a copy. */
 #include "engine/plan/plan.h"
 
 #include <stdlib.h>
@@ -53,6 +59,7 @@ int ls_default_max_batch(bool on_gpu) {
     return on_gpu ? DEFAULT_BATCH_GPU : DEFAULT_BATCH_CPU;
 }
 
+/* Returns a step's limits, from the user's settings or else the device's defaults. */
 static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_tokens) {
     const ls_settings *settings = &inputs->settings;
     int slots = ls_default_max_batch(inputs->on_gpu);
@@ -78,7 +85,8 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
                             .short_tokens = inputs->config->ropes[0].short_tokens};
 }
 
-/* The FLOPs of the layers' matrices for one token. A token runs only its top-k experts. MLA's
+/* Returns the FLOPs of this rank's matrices in all layers for one token. A spec's `stack` is the
+ * number of matrices in its tensor; of a stack of experts, a token runs only the top k. MLA's
  * expansion matrix is left out, since it is an alternative to two matrices that are counted. */
 static double token_flops(const ls_model *model) {
     double flops = 0;
@@ -93,8 +101,9 @@ static double token_flops(const ls_model *model) {
 }
 
 /* The most pages that a rank could ever use: a full batch at the longest context, plus the pages
- * that beams need while they copy, plus those that sliding windows borrow for a prefill chunk. */
-static size_t useful_pages(const ls_plan *plan) {
+ * that beams need during copy-on-write, plus those that sliding windows borrow for a prefill chunk.
+ */
+static size_t max_useful_pages(const ls_plan *plan) {
     const ls_step_limits *limits = &plan->limits;
     const ls_tables *tables = &limits->tables;
     size_t sequence_pages = ls_sequence_pages(tables, limits->cp_size, plan->context_tokens);
@@ -113,7 +122,7 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
     ls_shard_lay_out(&shard, plan->pages, plan->host_pages);
     ls_heads heads = shard.model.heads;
     size_t page_bytes = ls_page_bytes(&shard.model);
-    size_t scratch_bytes = shard.scratch.used_bytes + shard.sums.used_bytes +
+    size_t scratch_bytes = shard.scratch.used_bytes + shard.all_reduce.used_bytes +
                            (inputs->on_gpu ? 0 : shard.staging.used_bytes);
     const ls_step_limits *limits = &plan->limits;
     double pages_per_token = (double)ls_sequence_pages(&limits->tables, 1, plan->context_tokens) /
@@ -137,20 +146,21 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
                           .token_bytes = (double)page_bytes * pages_per_token / heads.cp_size};
     size_t sequence_pages = ls_sequence_pages(&limits->tables, heads.cp_size, plan->context_tokens);
     ls_budget budget = {.on_gpu = inputs->on_gpu,
-                        .collectives = inputs->ranks > 1,
+                        .multi_rank = inputs->ranks > 1,
                         .available_bytes = inputs->available_bytes[rank],
                         .weight_bytes = shard.weights.used_bytes,
                         .scratch_bytes = scratch_bytes,
                         .page_bytes = page_bytes,
                         .offload_bytes = settings->kv_offload_bytes,
-                        .asked_bytes = settings->kv_bytes,
-                        .least_pages = settings->max_context ? sequence_pages : 0,
-                        .useful_pages = useful_pages(plan)};
+                        .requested_bytes = settings->kv_bytes,
+                        .min_pages = settings->max_context ? sequence_pages : 0,
+                        .max_useful_pages = max_useful_pages(plan)};
     ls_shard_free(&shard);
     return budget;
 }
 
-/* Sets how many ranks store the most replicated part of each rank's KV cache. */
+/* Sets each rank's `copies`: how many times the cache of its most replicated KV head is stored over
+ * all ranks. Ranks that stripe a head store one copy between them. */
 static void count_copies(const ls_plan_inputs *inputs, ls_plan *plan) {
     int *ranks_with_head = ls_alloc(inputs->config->kv_heads, sizeof *ranks_with_head);
     ls_rank_summary *end = plan->ranks + inputs->ranks;
@@ -188,11 +198,12 @@ bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error)
     for (int rank = 0; rank < inputs->ranks && pages > 0; rank++) {
         ls_budget budget = measure_rank(inputs, plan, rank);
         size_t own_pages = ls_budget_pages(&budget, error);
-        size_t room_bytes = budget.asked_bytes ? budget.asked_bytes : ls_room_bytes(&budget);
+        size_t room_bytes =
+            budget.requested_bytes ? budget.requested_bytes : ls_cache_room_bytes(&budget);
         pages = LS_MIN(pages, own_pages);
         room_pages = LS_MIN(room_pages, room_bytes / budget.page_bytes);
         host_pages = LS_MIN(host_pages, budget.offload_bytes / budget.page_bytes);
-        plan->reserve_bytes = ls_reserve_bytes(&budget);
+        plan->reserve_bytes = ls_library_reserve_bytes(&budget);
     }
     if (pages == 0)
         return false;
@@ -225,6 +236,8 @@ bool ls_make_plan(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error) 
 bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan *striped) {
     ls_plan_inputs other = *inputs;
     other.settings.kv_layout = LS_STRIPE;
+    /* Striping helps only if KV heads are replicated. It is first tried with a cache of the same
+     * bytes. */
     bool has_copies = false;
     for (int rank = 0; rank < inputs->ranks; rank++) {
         has_copies |= plan->ranks[rank].copies > 1;
@@ -241,7 +254,8 @@ bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan 
             fits = ls_make_plan(&other, striped, &ignored);
         }
     }
-    if (!fits || ls_plan_tokens(striped, striped->pages) <= ls_plan_tokens(plan, plan->pages))
+    if (!fits || ls_plan_token_capacity(striped, striped->pages) <=
+                     ls_plan_token_capacity(plan, plan->pages))
         striped->pages = 0;
     return striped->pages > 0;
 }
@@ -263,7 +277,7 @@ int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens, int shared
     return LS_MAX(pages - shared_pages, 0) / own_pages;
 }
 
-int64_t ls_plan_tokens(const ls_plan *plan, int pages) {
+int64_t ls_plan_token_capacity(const ls_plan *plan, int pages) {
     if (pages == 0)
         return 0;
     int64_t all_pages = (int64_t)pages * plan->limits.cp_size;
@@ -276,7 +290,9 @@ static int cached_tokens(const ls_config *config, int layer, int tokens) {
     return config->layer[layer].kind == LS_WINDOW_CLASS ? LS_MIN(tokens, config->window) : tokens;
 }
 
-/* One layer's part of ls_sequence_bytes. */
+/* Returns the bytes that one layer caches for a sequence of `tokens`. `kv_heads` is
+ * LS_OWN_ATTENTION for the model as it is, LS_MLA_ATTENTION to assume an MLA latent, or a number of
+ * KV heads to assume. */
 static size_t layer_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int layer,
                           int tokens) {
     const ls_latent_config *mla = &config->mla;
@@ -289,7 +305,8 @@ static size_t layer_bytes(const ls_config *config, ls_cache_type type, int kv_he
                 .latent = latent};
     if (kv.latent) {
         kv.heads = 1;
-        /* DeepSeek's latent with its rotary key is the widest head that is supported. */
+        /* A model without MLA is given DeepSeek's latent and rotary key, which together are
+         * LS_MAX_HEAD_WIDTH wide. */
         kv.key_width = mla->latent ? mla->latent + mla->rotary_width : LS_MAX_HEAD_WIDTH;
     }
     return ls_block_bytes(kv) * kv.heads * cached_tokens(config, layer, tokens) / LS_PAGE_TOKENS;
@@ -298,7 +315,7 @@ static size_t layer_bytes(const ls_config *config, ls_cache_type type, int kv_he
 size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int tokens) {
     size_t bytes = 0;
     for (int layer = 0; layer < config->layers; layer++)
-        if (config->layer[layer].kv_layer == layer)
+        if (config->layer[layer].kv_layer == layer) /* it does not read another layer's cache */
             bytes += layer_bytes(config, type, kv_heads, layer, tokens);
     return bytes;
 }
@@ -332,8 +349,8 @@ ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) 
                         .max_context = plan->context_tokens,
                         .max_batch = plan->limits.slots,
                         .max_step_tokens = plan->limits.rows,
-                        .cache_tokens = ls_plan_tokens(plan, plan->pages),
-                        .offload_tokens = ls_plan_tokens(plan, plan->host_pages),
+                        .cache_tokens = ls_plan_token_capacity(plan, plan->pages),
+                        .offload_tokens = ls_plan_token_capacity(plan, plan->host_pages),
                         .team_ranks = plan->limits.cp_size,
                         .page_tokens = LS_PAGE_TOKENS,
                         .ranks = inputs->ranks,

@@ -21,18 +21,20 @@ typedef struct {
 
 /* Refuses enums and counts that are out of range, which only a caller of the library can pass. */
 bool ls_check_setting_ranges(const ls_settings *settings, ls_error *error);
-/* Applies the settings' position limit to the config, and then refuses settings that the model
- * rules out however much memory there is. */
+/* Overrides the config's maximum context with settings->position_limit, if that is set. It then
+ * refuses settings that the model rules out however much memory there is. */
 bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks, ls_error *error);
 
-/* Overwrites `plan`, which is zeroed or holds an earlier plan. Returns false if the run does not
- * fit; the plan then still has its sizes. Free it in either case. */
+/* Sizes the run into `plan`, which is zeroed or holds an earlier plan. Returns false if the run
+ * does not fit; the plan then still says what each rank would need. Free it in either case. */
 bool ls_make_plan(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error);
-/* Plans the same run with the striped KV layout. Returns false, and leaves `striped` with no pages,
- * unless that holds more tokens than `plan`. */
+/* Plans the same run with the striped KV layout, in which ranks that share a KV head split its
+ * pages instead of each keeping a copy. Returns false, and leaves `striped` with no pages, unless
+ * that holds more tokens than `plan`. */
 bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan *striped);
-/* The first half of ls_make_plan, for trying many inputs quickly: it sets the limits and the page
- * counts, but leaves the ranks' summaries incomplete. */
+/* Sets the plan's limits, context length and page counts, or returns false if the run does not fit.
+ * This is the first half of ls_make_plan, for trying many inputs quickly; it leaves the ranks'
+ * summaries incomplete. */
 bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error);
 void ls_plan_free(ls_plan *plan);
 
@@ -43,7 +45,8 @@ size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_hea
  * before `first`. A cache that several layers share counts once for each of them. */
 size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens);
 
-/* The part of the summary that needs no device. It points into the plan and the config. */
+/* Returns the engine's public summary, without the fields that need a device. It points into the
+ * plan and the config. */
 ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan);
 
 /* How many sequences of `tokens` are sure to fit at once in `pages` pages a rank, if their first
@@ -51,6 +54,6 @@ ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan);
 int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens, int shared_tokens);
 /* How many tokens `pages` pages a rank hold, counted in sequences of the longest context. The
  * length matters because sliding-window layers make long sequences cheaper for each token. */
-int64_t ls_plan_tokens(const ls_plan *plan, int pages);
+int64_t ls_plan_token_capacity(const ls_plan *plan, int pages);
 
 #endif

@@ -1,4 +1,6 @@
-/* The public planning interface of lockstep/plan.h, on top of the engine's own sizing. */
+/* The public planning interface of lockstep/plan.h, on top of the engine's own sizing. A planner
+ * holds a model's config. A deployment is that model's memory plan for given settings, a number of
+ * ranks and a device size. */
 #include <stdlib.h>
 
 #include "base/host.h"
@@ -85,7 +87,7 @@ bool ls_planner_capacity(const ls_planner *planner, const ls_settings *settings,
         return false;
     ls_plan *plan = &deployment->plan;
     ls_size_cache(&deployment->inputs, plan, &deployment->refusal);
-    capacity->tokens = ls_plan_tokens(plan, plan->room_pages);
+    capacity->tokens = ls_plan_token_capacity(plan, plan->room_pages);
     capacity->sequences = ls_plan_sequences(plan, plan->room_pages, tokens, 0);
     ls_deployment_destroy(deployment);
     return true;
@@ -103,7 +105,7 @@ ls_deployment *ls_deployment_create(const ls_planner *planner, const ls_settings
 
     ls_plan striped = {0};
     if (ls_plan_striped(&self->inputs, &self->plan, &striped))
-        self->summary.striped_tokens = ls_plan_tokens(&striped, striped.pages);
+        self->summary.striped_tokens = ls_plan_token_capacity(&striped, striped.pages);
     ls_plan_free(&striped);
     return self;
 }

@@ -5,6 +5,7 @@
 
 #include "lockstep/lockstep.h"
 
+/* Fails on all ranks if any rank's settings differ from rank 0's in a way that matters. */
 bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error *error);
 /* Compares a digest of files in `folder` with rank 0's. `what` names the files, for the message. */
 bool ls_agree_on_digest(ls_group *group, const char *what, const char *folder, uint64_t digest,

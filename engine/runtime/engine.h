@@ -30,7 +30,7 @@ struct ls_engine {
         LS_LOAD_FAILED,
         LS_LOADED,
         LS_DELIVERING, /* rank 0 is calling on_event */
-        LS_FOLLOWED,   /* this rank, a follower, has entered ls_engine_follow */
+        LS_FOLLOWING,  /* this rank, a follower, has entered ls_engine_follow */
     } stage;
 
     int next_fence; /* of the next step; it also selects the step's staging buffers */
@@ -51,17 +51,19 @@ typedef struct {
     size_t shard_stride;            /* from one rank's top logits to the next rank's */
 } ls_sample_result;
 
-/* Passes a sample to the request that owns it, and frees the request if that was its last event. */
+/* Turns one result of a finished step, a new token or a prompt logprob, into events for the request
+ * that owns it. Frees the request after its last event. */
 void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_sample_result *result);
-/* These free all requests, or the cancelled ones, without further events. */
+/* Frees all requests, without further events. */
 void ls_drop_requests(ls_engine *engine);
+/* Frees the cancelled requests, without further events. */
 void ls_drop_cancelled(ls_engine *engine);
 
 /* Checks that a call meant for rank 0 is allowed now: on that rank, on a loaded engine, and not
  * from on_event. `call` is its name, for the message. */
 bool ls_check_rank0_call(const ls_engine *engine, const char *call, ls_error *error);
 
-/* Collective: the part of ls_engine_measure_rates that all ranks run. */
+/* Collective. Measures the ranks' peak memory bandwidth and FLOP/s, for ls_engine_measure_rates. */
 bool ls_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error);
 
 /* If there is no request, tells the other ranks to sleep. The next command wakes them. */

@@ -1,5 +1,9 @@
 /* A request on rank 0, from its submission to its last event: stop conditions, detokenising, top
- * logprobs and beams. */
+ * logprobs and beams.
+ *
+ * A group is the scheduler's record of a request, with a sequence for each of its `n` choices or
+ * its beams. An event reports one token of one choice to the request's on_event callback. LS_BROKEN
+ * ends a request whose logits were not finite. */
 #include <openssl/sha.h>
 #include <stdlib.h>
 
@@ -10,14 +14,15 @@
 
 enum { DEFAULT_MAX_QUEUE = 1024 };
 
-/* What is needed to turn a request's samples into events. The scheduler's job points to it. */
+/* What is needed to turn a request's samples into events. It is its group's `owner`. */
 typedef struct {
     int32_t *stop_tokens; /* sorted, with the model's end tokens unless those are ignored */
     int stop_token_count;
     int max_tokens;
-    int choices, choices_left;
-    ls_detokenizer **streams; /* [choice]: incremental detokenisers; NULL without a tokenizer */
-    ls_beams *beams;          /* or NULL */
+    int choices, unfinished_choices;
+    ls_detokenizer *
+        *detokenizers; /* [choice]: incremental detokenisers; NULL without a tokenizer */
+    ls_beams *beams;   /* or NULL */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
     bool cancelled;
@@ -27,6 +32,8 @@ static int compare_tokens(const void *a, const void *b) {
     return *(const int32_t *)a - *(const int32_t *)b;
 }
 
+/* Collects the request's stop tokens and, unless it ignores them, the model's EOS tokens, sorted
+ * for binary search. */
 static void set_stop_tokens(request_state *state, const ls_config *config,
                             const ls_request *request) {
     int requested = request->stop_token_count,
@@ -47,7 +54,6 @@ static ls_namespace tenant_namespace(const char *tenant) {
         SHA256((const unsigned char *)tenant, strlen(tenant), digest);
     ls_namespace name_space;
     memcpy(&name_space, digest, sizeof name_space);
-
     return name_space;
 }
 
@@ -67,14 +73,14 @@ bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *er
     request_state *state = ls_alloc(1, sizeof *state);
     *state = (request_state){.max_tokens = request->max_tokens,
                              .choices = LS_MAX(request->choices, 1),
-                             .choices_left = LS_MAX(request->choices, 1),
+                             .unfinished_choices = LS_MAX(request->choices, 1),
                              .on_event = request->on_event,
                              .context = request->context};
     set_stop_tokens(state, &engine->config, request);
     if (request->tokenizer)
-        state->streams = ls_alloc(state->choices, sizeof(ls_detokenizer *));
-    for (int i = 0; state->streams && i < state->choices; i++)
-        state->streams[i] =
+        state->detokenizers = ls_alloc(state->choices, sizeof(ls_detokenizer *));
+    for (int i = 0; state->detokenizers && i < state->choices; i++)
+        state->detokenizers[i] =
             ls_detokenizer_create(request->tokenizer, request->stops, request->stop_count);
     if (request->beam_width > 1)
         state->beams =
@@ -99,10 +105,10 @@ ls_counters ls_engine_counters(const ls_engine *engine) {
 
 static void end_request(ls_engine *engine, ls_sequence_group *group) {
     request_state *state = group->owner;
-    for (int i = 0; state->streams && i < state->choices; i++)
-        ls_detokenizer_destroy(state->streams[i]);
+    for (int i = 0; state->detokenizers && i < state->choices; i++)
+        ls_detokenizer_destroy(state->detokenizers[i]);
     ls_beams_destroy(state->beams);
-    free((void *)state->streams);
+    free((void *)state->detokenizers);
     free(state->stop_tokens);
     free(state);
     ls_scheduler_remove(engine->scheduler, group);
@@ -165,17 +171,17 @@ static int merge_top_logprobs(const ls_engine *engine, const ls_sample_result *r
     return count;
 }
 
-/* Sets the event's text, and stops it if the text completes a stop string. A stop token has no
- * text. A choice's last event also gets the text that the detokeniser held back. Returns a buffer
- * for the caller to free after the event, or NULL. */
-static char *add_text(ls_detokenizer *stream, ls_event *event) {
+/* Detokenises the event's token into its text, and marks the event as stopped if the text completes
+ * a stop string. A stop token has no text. A choice's last event also gets the text that the
+ * detokeniser held back. Returns a buffer for the caller to free after the event, or NULL. */
+static char *add_text(ls_detokenizer *detokenizer, ls_event *event) {
     ls_text_delta piece = {"", 0, false};
     if (event->state != LS_STOPPED)
-        piece = ls_detokenizer_push(stream, event->token);
+        piece = ls_detokenizer_push(detokenizer, event->token);
     char *joined = NULL;
     if (event->state != LS_RUNNING && !piece.stopped) {
         joined = ls_copy(piece.text, piece.bytes, 1);
-        ls_text_delta rest = ls_detokenizer_finish(stream);
+        ls_text_delta rest = ls_detokenizer_finish(detokenizer);
         joined = ls_resize(joined, piece.bytes + rest.bytes, 1);
         if (rest.bytes > 0)
             memcpy(joined + piece.bytes, rest.text, rest.bytes);
@@ -187,17 +193,18 @@ static char *add_text(ls_detokenizer *stream, ls_event *event) {
     return joined;
 }
 
-/* Completes the event and passes it to on_event. Returns whether its choice is still running. */
+/* Adds the text and the request's totals to the event, and passes it to on_event unless the request
+ * was cancelled. Returns whether the event's choice is still running. */
 static bool emit(const ls_sequence_group *group, ls_event event) {
     request_state *state = group->owner;
     event.text = "";
-    bool has_text = state->streams && !event.of_prompt && event.token != LS_NO_TOKEN;
-    char *joined = has_text ? add_text(state->streams[event.choice], &event) : NULL;
+    bool has_text = state->detokenizers && !event.of_prompt && event.token != LS_NO_TOKEN;
+    char *joined = has_text ? add_text(state->detokenizers[event.choice], &event) : NULL;
     if (event.state == LS_BROKEN)
-        state->choices_left = 0;
+        state->unfinished_choices = 0;
     else if (event.state != LS_RUNNING)
-        state->choices_left--;
-    event.last = state->choices_left == 0;
+        state->unfinished_choices--;
+    event.last = state->unfinished_choices == 0;
     event.cached_tokens = group->cached_tokens;
     if (!state->cancelled)
         state->on_event(state->context, &event);
@@ -205,20 +212,21 @@ static bool emit(const ls_sequence_group *group, ls_event event) {
     return event.state == LS_RUNNING;
 }
 
-/* Emits a generated token, and ends its sequence at a stop or at max_tokens. */
-static void deliver_sample(ls_engine *engine, ls_sequence *sample, ls_event event) {
-    ls_sequence_group *group = sample->group;
+/* Emits a generated token, and ends its sequence at a stop or at max_tokens. A request with
+ * max_tokens 0 wants only prompt logprobs, so its one sampled token is hidden. */
+static void deliver_token(ls_engine *engine, ls_sequence *sequence, ls_event event) {
+    ls_sequence_group *group = sequence->group;
     const request_state *state = group->owner;
-    event.choice = (int)(sample - group->sequences);
+    event.choice = (int)(sequence - group->sequences);
     event.token = state->max_tokens > 0 ? event.token : LS_NO_TOKEN;
     bool stops = bsearch(&event.token, state->stop_tokens, state->stop_token_count, sizeof(int32_t),
                          compare_tokens);
     if (stops)
         event.state = LS_STOPPED;
     else
-        event.state = sample->count == group->max_length ? LS_AT_LENGTH : LS_RUNNING;
+        event.state = sequence->token_count == group->max_length ? LS_AT_LENGTH : LS_RUNNING;
     if (!emit(group, event))
-        ls_scheduler_finish(engine->scheduler, sample);
+        ls_scheduler_finish(engine->scheduler, sequence);
 }
 
 /* Emits all tokens of a finished search's best beams, one choice after another. */
@@ -245,8 +253,10 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_sample_r
     ls_sequence_group *group = beam->group;
     ls_beams *beams = ((request_state *)group->owner)->beams;
     /* A beam with no generated tokens means that the search is at its start. */
-    if (beam->count == group->prompt_length)
+    if (beam->token_count == group->prompt_length)
         ls_beams_restart(beams);
+    /* Each rank has the top logits of its vocabulary shard. Any token's logit minus its logprob is
+     * the log-sum-exp of the whole vocabulary. */
     for (int rank = 0; rank < engine->summary.ranks; rank++)
         ls_beams_offer(beams, (int)(beam - group->sequences),
                        result->top_logits + rank * result->shard_stride,
@@ -265,20 +275,20 @@ void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_sample_result
     ls_sequence_group *group = owner.sequence->group;
     const request_state *state = group->owner;
     ls_candidate top[LS_MAX_TOP_LOGPROBS + 1]; /* see merge_top_logprobs */
-    ls_event event = {.of_prompt = owner.scores_prompt,
+    ls_event event = {.of_prompt = owner.is_prompt_logprob,
                       .token = result->sampled.token,
                       .logprob = result->sampled.logprob,
                       .top = top};
-    if (!state->beams && (owner.scores_prompt || group->sampling.wants_top_logits))
+    if (!state->beams && (owner.is_prompt_logprob || group->sampling.wants_top_logits))
         event.top_count = merge_top_logprobs(engine, result, group->top_count, top);
     if (event.token == LS_NO_TOKEN)
         emit(group, (ls_event){.token = LS_NO_TOKEN, .state = LS_BROKEN});
-    else if (owner.scores_prompt)
+    else if (owner.is_prompt_logprob)
         emit(group, event);
     else if (state->beams)
         deliver_beam(engine, owner.sequence, result);
     else
-        deliver_sample(engine, owner.sequence, event);
-    if (state->choices_left == 0)
+        deliver_token(engine, owner.sequence, event);
+    if (state->unfinished_choices == 0)
         end_request(engine, group);
 }

@@ -1,3 +1,10 @@
+/* Runs the scheduler's steps on this rank's device. A step arrives in pinned host memory (it is
+ * staged), and is uploaded as one block. `fence` is the index of the CUDA event that marks the
+ * step's end, and also selects its staging buffers.
+ *
+ * A row is one token to compute, a span is one sequence's rows, and a sample is a new token or a
+ * prompt logprob. A slot is a running sequence's place in the page table and the penalty state. The
+ * filters are top-k, top-p and min-p. A timed step records how long each of its phases takes. */
 #include "engine/runtime/runner.h"
 
 #include <stdlib.h>
@@ -11,32 +18,37 @@ void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int r
     ls_pass_init(&runner->pass, model);
 }
 
+/* Returns the largest sizes that the kernels will be given, from which their workspace is sized. */
 static ls_limits kernel_limits(const ls_runner *runner) {
     return ls_pass_limits(runner->pass.model, runner->limits.rows, runner->limits.samples);
 }
 
+/* Sets the sampling kernels' operands for this rank's vocabulary shard, and places their buffers in
+ * `scratch`. */
 static void lay_out_sampling(ls_runner *runner, ls_arena *scratch) {
     const ls_model *model = runner->pass.model;
-    ls_sampling *op = &runner->sampling;
+    ls_sampling *sampling = &runner->sampling;
     size_t samples = runner->limits.samples;
-    op->stride = model->head.rows;
-    op->first_token = model->vocabulary.first;
-    op->count = model->vocabulary.count;
-    op->logits = runner->pass.logits;
-    op->last_sampled = runner->pass.last_sampled;
-    LS_ARENA_ALLOC(scratch, op->max_scores, samples);
-    LS_ARENA_ALLOC(scratch, op->searches, samples);
-    LS_ARENA_ALLOC(scratch, op->histograms, samples * LS_BINS);
-    LS_ARENA_ALLOC(scratch, op->sampled, samples);
-    LS_ARENA_ALLOC(scratch, op->penalty_state, (size_t)runner->limits.slots * op->stride);
-    LS_ARENA_ALLOC(scratch, op->candidates, samples);
-    LS_ARENA_ALLOC(scratch, op->top_logits, samples * LS_MAX_TOP_LOGITS);
+    sampling->stride = model->head.rows;
+    sampling->first_token = model->vocabulary.first;
+    sampling->count = model->vocabulary.count;
+    sampling->logits = runner->pass.logits;
+    sampling->last_sampled = runner->pass.last_sampled;
+    LS_ARENA_ALLOC(scratch, sampling->max_scores, samples);
+    LS_ARENA_ALLOC(scratch, sampling->searches, samples);
+    LS_ARENA_ALLOC(scratch, sampling->histograms, samples * LS_BINS);
+    LS_ARENA_ALLOC(scratch, sampling->sampled, samples);
+    LS_ARENA_ALLOC(scratch, sampling->penalty_state,
+                   (size_t)runner->limits.slots * sampling->stride);
+    LS_ARENA_ALLOC(scratch, sampling->candidates, samples);
+    LS_ARENA_ALLOC(scratch, sampling->top_logits, samples * LS_MAX_TOP_LOGITS);
     /* A single rank gathers nothing, so its own arrays stand for the gathered ones. */
-    op->gathered_candidates = op->candidates;
-    runner->all_top_logits = op->top_logits;
-    if (op->ranks > 1) {
-        LS_ARENA_ALLOC(scratch, op->gathered_candidates, samples * op->ranks);
-        LS_ARENA_ALLOC(scratch, runner->all_top_logits, samples * LS_MAX_TOP_LOGITS * op->ranks);
+    sampling->gathered_candidates = sampling->candidates;
+    runner->all_top_logits = sampling->top_logits;
+    if (sampling->ranks > 1) {
+        LS_ARENA_ALLOC(scratch, sampling->gathered_candidates, samples * sampling->ranks);
+        LS_ARENA_ALLOC(scratch, runner->all_top_logits,
+                       samples * LS_MAX_TOP_LOGITS * sampling->ranks);
     }
 }
 
@@ -72,39 +84,42 @@ void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) 
 
 /* Samples from logits that are sharded by vocabulary, without ever gathering them. If a top-k,
  * top-p or min-p filter is set, all-reduced maxima and histograms first find each sample's
- * threshold. Then each rank takes the argmax of its own perturbed logits, and the ranks gather
- * those candidates and choose the best (kernels/sampling.h). */
-static void sample(ls_runner *runner, const ls_step_shape *shape,
-                   const ls_sampling_params *samples) {
+ * threshold. Then each rank takes the argmax of its own logits plus Gumbel noise, and the ranks
+ * gather those candidates and choose the best (kernels/sampling.h). */
+static void sample_tokens(ls_runner *runner, const ls_step_shape *shape,
+                          const ls_sampling_params *samples) {
     ls_device *device = runner->pass.device;
     const ls_kernels *kernels = device->kernels;
     ls_collectives *collectives = runner->pass.collectives;
-    ls_sampling *op = &runner->sampling;
-    op->sample_count = shape->samples;
-    op->samples = samples;
+    ls_sampling *sampling = &runner->sampling;
+    sampling->sample_count = shape->samples;
+    sampling->samples = samples;
 
     if (shape->filters) {
-        kernels->local_max(device, op);
+        kernels->local_max(device, sampling);
         if (collectives)
-            collectives->all_reduce(collectives, op->max_scores, shape->samples, LS_MAX_FLOAT);
+            collectives->all_reduce(collectives, sampling->max_scores, shape->samples,
+                                    LS_MAX_FLOAT);
     }
     for (int pass = 0; pass < LS_PASSES; pass++) {
         if (!(shape->passes >> pass & 1))
             continue;
-        kernels->histogram(device, op, pass);
+        kernels->histogram(device, sampling, pass);
         if (collectives)
-            collectives->all_reduce(collectives, op->histograms, (size_t)shape->samples * LS_BINS,
-                                    LS_SUM_UINT64);
-        kernels->refine_threshold(device, op, pass);
+            collectives->all_reduce(collectives, sampling->histograms,
+                                    (size_t)shape->samples * LS_BINS, LS_SUM_UINT64);
+        kernels->refine_threshold(device, sampling, pass);
     }
-    kernels->local_argmax(device, op);
+    kernels->local_argmax(device, sampling);
     if (collectives)
-        collectives->all_gather(collectives, op->candidates, op->gathered_candidates,
+        collectives->all_gather(collectives, sampling->candidates, sampling->gathered_candidates,
                                 shape->samples * sizeof(ls_shard_candidate));
-    kernels->global_argmax(device, op);
+    kernels->global_argmax(device, sampling);
 }
 
-/* The part of a step that a graph captures. */
+/* Launches the forward pass and the sampling for the uploaded step. This is the part of a step that
+ * a CUDA graph captures. Each ls_end_phase charges the time since the one before to the phase that
+ * it names. */
 static void forward_and_sample(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_step step = ls_step_at(runner->step, shape);
     ls_batch batch = {.row_count = shape->rows,
@@ -122,13 +137,13 @@ static void forward_and_sample(ls_runner *runner, int fence, const ls_step_shape
     ls_end_phase(pass, LS_HOST);
     /* Without a list, every row is sampled. */
     const int32_t *sample_rows = shape->samples < shape->rows ? step.sample_rows : NULL;
-    if (shape->dummy_prefill)
+    if (shape->dummy_prefill) /* for benchmarks: made-up keys and values */
         ls_dummy_prefill(pass, &batch);
     else
         ls_forward(pass, &batch, sample_rows, shape->samples);
     ls_end_phase(pass, LS_MATRICES);
     if (shape->samples > 0)
-        sample(runner, shape, step.samples);
+        sample_tokens(runner, shape, step.samples);
     ls_end_phase(pass, LS_SAMPLING);
 }
 
@@ -143,6 +158,8 @@ static ls_step_shape decode_shape(int batch, bool filters, bool timed) {
                            .timed = timed};
 }
 
+/* Captures, stores and returns the CUDA graph for a decode step of `batch` sequences. Returns NULL
+ * on failure. */
 static ls_graph *capture_graph(ls_runner *runner, int batch, bool filters, bool timed,
                                ls_error *error) {
     ls_device *device = runner->pass.device;
@@ -150,7 +167,7 @@ static ls_graph *capture_graph(ls_runner *runner, int batch, bool filters, bool 
     device->kernels->begin_graph(device);
     forward_and_sample(runner, 0, &shape);
     ls_graph *graph = device->kernels->end_graph(device, error);
-    runner->graphs[batch].kinds[filters][timed] = graph;
+    runner->graphs[batch].variants[filters][timed] = graph;
     return graph;
 }
 
@@ -159,7 +176,7 @@ static ls_graph *capture_graph(ls_runner *runner, int batch, bool filters, bool 
 static ls_graph *graph_for(ls_runner *runner, const ls_step_shape *shape) {
     if (!runner->graphs || shape->rows == 0 || shape->decode_spans < shape->spans)
         return NULL;
-    ls_graph *graph = runner->graphs[shape->rows].kinds[shape->filters][shape->timed];
+    ls_graph *graph = runner->graphs[shape->rows].variants[shape->filters][shape->timed];
     /* If this capture fails, the device keeps the error and the next wait reports it. */
     if (!graph && shape->timed)
         graph = capture_graph(runner, shape->rows, shape->filters, true, &(ls_error){0});
@@ -171,17 +188,16 @@ typedef struct {
     ls_runner *runner;
     int fence;
     const ls_step_shape *shape;
-} computation;
+} forward_arguments;
 
-static void run_computation(void *context) {
-    const computation *work = context;
-    forward_and_sample(work->runner, work->fence, work->shape);
+static void call_forward_and_sample(void *context) {
+    const forward_arguments *arguments = context;
+    forward_and_sample(arguments->runner, arguments->fence, arguments->shape);
 }
 
-/* The scheduler numbers tokens and pages for the whole job. Each localise_ function keeps the
- * entries that concern this rank, renumbers them in place, and returns how many it kept. */
-
-/* Keeps the writes to the penalty state of the tokens in this rank's vocabulary shard. */
+/* Keeps only the writes to the penalty state of tokens in this rank's vocabulary shard, and returns
+ * how many they are. Their indices, [slot][token][word], are converted in place from the whole
+ * vocabulary to the shard. */
 static int localise_penalty_writes(const ls_runner *runner, ls_word_write *writes, int count) {
     enum { WORDS = 2 }; /* in an ls_token_penalty */
     const ls_sampling *shard = &runner->sampling;
@@ -197,22 +213,25 @@ static int localise_penalty_writes(const ls_runner *runner, ls_word_write *write
     return kept;
 }
 
-/* Keeps the page table writes for this rank's pages. With context parallelism, the job's page p is
+/* Keeps only the page table writes for this rank's pages, converts them in place to its own table
+ * and page ids, and returns how many they are. With context parallelism, the scheduler's page p is
  * page p / cp_size on CP rank p % cp_size. */
 static int localise_page_writes(const ls_runner *runner, ls_word_write *writes, int count) {
     uint32_t cp_size = runner->limits.cp_size, cp_rank = runner->pass.model->heads.cp_rank;
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        uint64_t row = writes[i].index / runner->limits.table_width;
+        uint64_t table_row = writes[i].index / runner->limits.table_width;
         uint64_t entry = writes[i].index % runner->limits.table_width;
         if (writes[i].value % cp_size == cp_rank)
-            writes[kept++] = (ls_word_write){row * local_table_width(runner) + entry / cp_size,
-                                             writes[i].value / cp_size};
+            writes[kept++] = (ls_word_write){
+                table_row * local_table_width(runner) + entry / cp_size, writes[i].value / cp_size};
     }
     return kept;
 }
 
-/* Keeps the copies of this rank's pages. A copy's source and destination are always on one rank. */
+/* Keeps only the copies of this rank's pages, converts them in place to its own page ids, and
+ * returns how many they are. The scheduler's page p is on context-parallel rank p % cp_size, and a
+ * copy never crosses ranks. */
 static int localise_moves(const ls_runner *runner, ls_page_move *moves, int count) {
     int cp_size = runner->limits.cp_size, kept = 0;
     for (int i = 0; i < count; i++)
@@ -233,8 +252,8 @@ static void upload_and_apply_step(ls_runner *runner, int fence, const ls_step_sh
     int penalty_writes =
         localise_penalty_writes(runner, staged.penalty_writes, shape->penalty_writes);
     int copies = localise_moves(runner, staged.copies, shape->copies);
-    int loads = localise_moves(runner, staged.loads, shape->loads);
-    int stores = localise_moves(runner, staged.stores, shape->stores);
+    int swap_ins = localise_moves(runner, staged.swap_ins, shape->swap_ins);
+    int swap_outs = localise_moves(runner, staged.swap_outs, shape->swap_outs);
 
     kernels->join_transfers(device); /* the previous step's transfers still read `runner->step` */
     kernels->upload(device, runner->step, runner->staged_steps[fence], step.bytes);
@@ -249,26 +268,28 @@ static void upload_and_apply_step(ls_runner *runner, int fence, const ls_step_sh
                          penalty_writes);
     if (copies > 0)
         kernels->copy_pages(device, runner->pass.cache, step.copies, copies);
-    if (loads > 0)
-        kernels->transfer_pages(device, runner->offload, runner->pass.cache, step.loads, loads);
-    if (stores > 0)
-        kernels->transfer_pages(device, runner->pass.cache, runner->offload, step.stores, stores);
+    if (swap_ins > 0)
+        kernels->transfer_pages(device, runner->offload, runner->pass.cache, step.swap_ins,
+                                swap_ins);
+    if (swap_outs > 0)
+        kernels->transfer_pages(device, runner->pass.cache, runner->offload, step.swap_outs,
+                                swap_outs);
 }
 
 /* For top logprobs and beam search: gathers each rank's highest logits, and downloads them. */
 static void download_top_logits(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_device *device = runner->pass.device;
     ls_collectives *collectives = runner->pass.collectives;
-    ls_sampling *op = &runner->sampling;
-    op->sample_count = shape->samples;
-    op->samples = ls_step_at(runner->step, shape).samples;
-    op->top_count = shape->top_count;
+    ls_sampling *sampling = &runner->sampling;
+    sampling->sample_count = shape->samples;
+    sampling->samples = ls_step_at(runner->step, shape).samples;
+    sampling->top_count = shape->top_count;
     size_t bytes = sizeof(ls_top_logit) * shape->samples * shape->top_count;
-    device->kernels->select_top_logits(device, op);
+    device->kernels->select_top_logits(device, sampling);
     if (collectives)
-        collectives->all_gather(collectives, op->top_logits, runner->all_top_logits, bytes);
+        collectives->all_gather(collectives, sampling->top_logits, runner->all_top_logits, bytes);
     device->kernels->download(device, runner->staged_top_logits[fence], runner->all_top_logits,
-                              bytes * op->ranks);
+                              bytes * sampling->ranks);
 }
 
 void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
@@ -280,7 +301,8 @@ void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
     if (graph)
         kernels->replay(device, graph);
     else if (shape->rows > 0 && kernels->with_threads)
-        kernels->with_threads(device, run_computation, &(computation){runner, fence, shape});
+        kernels->with_threads(device, call_forward_and_sample,
+                              &(forward_arguments){runner, fence, shape});
     else if (shape->rows > 0)
         forward_and_sample(runner, fence, shape);
 
@@ -308,10 +330,11 @@ bool ls_runner_drain(ls_runner *runner, int fence, ls_error *error) {
     return ls_runner_wait(runner, fence, error);
 }
 
-/* Captures the graphs for one batch size. NCCL connects, and CUDA loads a kernel, on first use, and
- * neither is allowed during a capture. So the step first runs eagerly, on padding rows. */
+/* Captures the untimed graphs for one batch size, without and with filters. NCCL connects, and CUDA
+ * loads a kernel, on first use, and neither is allowed during a capture. So the step first runs
+ * eagerly, on padding rows. */
 static bool capture_batch_size(ls_runner *runner, int batch, ls_error *error) {
-    ls_step_shape shape = decode_shape(batch, true, false);
+    ls_step_shape shape = decode_shape(batch, /* filters */ true, /* timed */ false);
     ls_step staged = ls_step_at(runner->staged_steps[0], &shape);
     ls_pad_step(&staged, &shape, 0);
     ls_runner_start(runner, 0, &shape);
@@ -340,8 +363,8 @@ bool ls_runner_warm_up(ls_runner *runner, ls_error *error) {
 void ls_runner_free(ls_runner *runner) {
     ls_device *device = runner->pass.device;
     for (int batch = 1; runner->graphs && batch <= runner->limits.slots; batch++)
-        for (int kind = 0; kind < 4; kind++) {
-            ls_graph *graph = runner->graphs[batch].kinds[kind / 2][kind % 2];
+        for (int variant = 0; variant < 4; variant++) { /* with and without filters, timed or not */
+            ls_graph *graph = runner->graphs[batch].variants[variant / 2][variant % 2];
             if (graph)
                 device->kernels->destroy_graph(device, graph);
         }

@@ -8,7 +8,8 @@
 
 /* The graphs for one batch size. */
 typedef struct {
-    ls_graph *kinds[2][2]; /* [has sampling filters][timed]; timed ones are captured on first use */
+    ls_graph
+        *variants[2][2]; /* [has sampling filters][timed]; timed ones are captured on first use */
 } ls_graph_set;
 
 typedef struct {
@@ -34,9 +35,12 @@ typedef struct {
     ls_graph_set *graphs; /* [padded batch size]; NULL on a device without graphs */
 } ls_runner;
 
-/* Laying out needs no device or collectives; the caller sets those in `pass` before warming up. */
+/* Prepares a runner for ls_runner_lay_out, which needs no device or collectives. The caller sets
+ * those in `pass` before warming up. */
 void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int ranks,
                     const ls_step_limits *limits);
+/* Places the runner's device buffers in `scratch`, and its pinned host buffers in `staging`. On
+ * arenas that have no memory yet, this only adds up their sizes. */
 void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging);
 
 /* Collective. Initialises the buffers, and captures graphs for each padded batch size. */
@@ -47,6 +51,8 @@ void ls_runner_free(ls_runner *runner);
 /* Collective. Launches the step in staged_steps[fence], without waiting for a GPU. After
  * ls_runner_wait on that fence, its results are in the other staged_ arrays. */
 void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape);
+/* Waits for the step that was started on `fence`. Returns false if the device or a collective has
+ * failed. */
 bool ls_runner_wait(ls_runner *runner, int fence, ls_error *error);
 
 /* Waits for all work that the device has been given. `fence` must not be in use by a step. */

@@ -1,3 +1,5 @@
+/* One rank's share of the model and its buffers. They lie in six arenas, each a single allocation:
+ * four on the device, and two in host memory, which is pinned for a GPU. */
 #include "engine/runtime/shard.h"
 
 void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_limits *limits,
@@ -5,17 +7,18 @@ void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_
     *shard = (ls_shard){0};
     ls_model_init(&shard->model, inputs->config, inputs->checkpoint, &inputs->settings,
                   inputs->ranks, rank);
+    /* With --shard-of, this rank runs alone, and so samples from its own vocabulary shard only. */
     ls_runner_init(&shard->runner, &shard->model, inputs->on_gpu,
                    inputs->settings.shard_of ? 1 : inputs->ranks, limits);
 }
 
 /* Arena indices, in the order of allocation. The all-reduce arena comes first because allocating it
  * is collective: every rank must get there before any can have failed. */
-enum { SUMS, WEIGHTS, FIRST_ON_HOST = 4, ARENAS = 6 };
+enum { ALL_REDUCE_ARENA, WEIGHTS_ARENA, FIRST_HOST_ARENA = 4, ARENAS = 6 };
 
 static ls_arena *arena_at(ls_shard *shard, int index) {
-    ls_arena *arenas[ARENAS] = {&shard->sums,    &shard->weights, &shard->cache,
-                                &shard->scratch, &shard->staging, &shard->offload};
+    ls_arena *arenas[ARENAS] = {&shard->all_reduce, &shard->weights, &shard->cache,
+                                &shard->scratch,    &shard->staging, &shard->offload};
     return arenas[index];
 }
 
@@ -26,10 +29,10 @@ void ls_shard_free(ls_shard *shard) {
         const ls_arena *arena = arena_at(shard, i);
         if (!arena->base)
             continue;
-        if (i == SUMS)
+        if (i == ALL_REDUCE_ARENA)
             ls_release_for_all_reduce(device, shard->runner.pass.collectives, arena->base,
                                       arena->used_bytes);
-        else if (i < FIRST_ON_HOST)
+        else if (i < FIRST_HOST_ARENA)
             device->kernels->release(device, arena->base, arena->used_bytes);
         else
             device->kernels->release_staging(device, arena->base, arena->used_bytes);
@@ -38,6 +41,7 @@ void ls_shard_free(ls_shard *shard) {
     *shard = (ls_shard){0};
 }
 
+/* Places `pages` KV cache pages in the arena, and returns the kernels' description of them. */
 static ls_page_pool lay_out_pool(const ls_model *model, ls_arena *arena, int pages) {
     ls_page_pool pool = ls_cache_shape(model, pages);
     pool.data = ls_arena_alloc(arena, pages, ls_page_bytes(model));
@@ -49,7 +53,7 @@ void ls_shard_lay_out(ls_shard *shard, int pages, int host_pages) {
         arena_at(shard, i)->used_bytes = 0;
     ls_model_lay_out(&shard->model, &shard->weights);
     ls_runner_lay_out(&shard->runner, &shard->scratch, &shard->staging);
-    ls_pass_lay_out_all_reduce(&shard->runner.pass, shard->runner.limits.rows, &shard->sums);
+    ls_pass_lay_out_all_reduce(&shard->runner.pass, shard->runner.limits.rows, &shard->all_reduce);
     shard->runner.pass.cache = lay_out_pool(&shard->model, &shard->cache, pages);
     shard->runner.offload = lay_out_pool(&shard->model, &shard->offload, host_pages);
 }
@@ -60,9 +64,9 @@ bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *colle
     shard->runner.pass.collectives = collectives;
     for (int i = 0; i < ARENAS; i++) {
         ls_arena *arena = arena_at(shard, i);
-        if (i == SUMS)
+        if (i == ALL_REDUCE_ARENA)
             arena->base = ls_allocate_for_all_reduce(device, collectives, arena->used_bytes, error);
-        else if (i < FIRST_ON_HOST)
+        else if (i < FIRST_HOST_ARENA)
             arena->base = device->kernels->allocate(device, arena->used_bytes, error);
         else
             arena->base = device->kernels->allocate_staging(device, arena->used_bytes, error);
@@ -76,6 +80,6 @@ bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *colle
 /* It writes NaNs, so that no code can come to rely on fresh memory being zero. */
 void ls_shard_prefault(ls_shard *shard) {
     for (int i = 0; i < ARENAS; i++)
-        if (i != WEIGHTS)
+        if (i != WEIGHTS_ARENA)
             memset(arena_at(shard, i)->base, 0xff, arena_at(shard, i)->used_bytes);
 }

@@ -18,18 +18,19 @@ typedef struct {
 typedef struct {
     ls_model model;
     ls_runner runner;
-    ls_arena weights, cache, scratch, sums; /* device memory; `sums` holds what is all-reduced */
-    ls_arena staging, offload;              /* host memory */
+    ls_arena weights, cache, scratch, all_reduce; /* device memory */
+    ls_arena staging, offload;                    /* host memory */
 } ls_shard;
 
-/* The shard points into itself, so it must not be moved or copied afterwards. */
+/* Describes the rank's part of the model, without any device memory yet. The shard points into
+ * itself, so it must not be moved or copied afterwards. */
 void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_limits *limits,
                    int rank);
 /* Accepts a zeroed shard, and leaves one. */
 void ls_shard_free(ls_shard *shard);
 
-/* Places every buffer in its arena. Before the arenas are allocated, this only finds their sizes.
- */
+/* Places every buffer in its arena, with `pages` of KV cache and `host_pages` for its offload.
+ * Before the arenas are allocated, this only finds their sizes. */
 void ls_shard_lay_out(ls_shard *shard, int pages, int host_pages);
 /* Collective. Allocates the arenas at the sizes last found, and lays them out again. */
 bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *collectives,

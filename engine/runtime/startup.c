@@ -6,7 +6,10 @@
  * 1. from the config alone, to refuse a model that does not fit before downloading its weights;
  * 2. with the checkpoint's headers, which say which matrices really are FP8;
  * 3. only if the checkpoint has an output head of its own, although its config ties it. Each rank
- *    compares its own share of the head, so this needs the shards from step 2. */
+ *    compares its own share of the head, so this needs the shards from step 2.
+ *
+ * The group is the job's ranks, and ls_group_agree returns whether all of them succeeded. With
+ * --shard-of N, a benchmark runs one rank alone as if it were the busiest of N. */
 #include <stdlib.h>
 
 #include "base/host.h"
@@ -19,8 +22,9 @@
 
 enum { LEAST_SPARE_BYTES = 32 << 20 }; /* of GPU memory that must be left after warm-up */
 
-/* Collective. Rank 0 goes first and chooses the commit, which the others then use. So where the
- * ranks share a cache, rank 0 does all the downloading. */
+/* Collective. Finds or downloads the model's files that `parts` (LS_HUB_ flags) names, and sets
+ * self->location. Rank 0 goes first and chooses the repository's commit, which the others then use.
+ * So where the ranks share a download cache, rank 0 does all the downloading. */
 static bool fetch_model(ls_engine *self, unsigned parts, ls_error *error) {
     const ls_settings *settings = &self->settings;
     bool is_rank0 = ls_group_self(self->group)->rank == 0;
@@ -38,24 +42,26 @@ static bool fetch_model(ls_engine *self, unsigned parts, ls_error *error) {
 }
 
 /* The tensor-parallel size: the number of ranks, or the number that --shard-of imitates. */
-static int count_shards(const ls_engine *self) {
+static int tensor_parallel_size(const ls_engine *self) {
     return LS_MAX(ls_group_self(self->group)->ranks, self->settings.shard_of);
 }
 
 static bool check_benchmark_settings(const ls_engine *self, ls_error *error) {
     const ls_settings *settings = &self->settings;
-    ls_reshaping to = settings->reshaping;
-    if ((to.layers || to.kv_heads || to.latent) && !settings->dummy_weights)
+    ls_reshaping overrides = settings->reshaping;
+    if ((overrides.layers || overrides.kv_heads || overrides.latent) && !settings->dummy_weights)
         return ls_fail(error, "--layers, --kv-heads and --mla-latent need --dummy-weights");
     return !settings->shard_of || ls_group_self(self->group)->ranks == 1 ||
            ls_fail(error, "--shard-of runs one rank alone; start only one");
 }
 
+/* Collective. Loads the model's config, checks the settings against it, and checks that all ranks
+ * have the same one. */
 static bool read_config(ls_engine *self, ls_error *error) {
     const char *folder = self->location.folder;
     bool ok = check_benchmark_settings(self, error) &&
               ls_config_load(folder, self->settings.reshaping, &self->config, error) &&
-              ls_check_settings(&self->config, &self->settings, count_shards(self), error);
+              ls_check_settings(&self->config, &self->settings, tensor_parallel_size(self), error);
     self->digest = ls_digest_config(folder);
     return ls_group_agree(self->group, ok, error) &&
            ls_agree_on_digest(self->group, "configs", folder, self->digest, error);
@@ -65,7 +71,8 @@ static bool read_config(ls_engine *self, ls_error *error) {
  */
 static void summarise(ls_engine *self, const ls_plan_inputs *inputs) {
     const ls_rank_info *process = ls_group_self(self->group);
-    /* The summary of the first rank that is running: with --shard-of, only one of the plan's is. */
+    /* The summaries of the running ranks start here. That is at the plan's rank 0, except with
+     * --shard-of, where only the imitated rank runs. */
     ls_rank_summary *first = self->plan.ranks + self->shard.model.rank - process->rank;
     ls_rank_summary own = first[process->rank];
     memcpy(own.host, process->host, sizeof own.host);
@@ -80,9 +87,10 @@ static void summarise(ls_engine *self, const ls_plan_inputs *inputs) {
     self->summary.folder = self->location.folder;
     self->summary.digest = self->digest;
     self->summary.device_reason = self->placement.reason.message;
-    self->summary.striped_tokens = ls_plan_tokens(&self->striped, self->striped.pages);
+    self->summary.striped_tokens = ls_plan_token_capacity(&self->striped, self->striped.pages);
 }
 
+/* Checks that --kv-offload fits in this rank's share of its node's free host memory. */
 static bool pinned_memory_fits(const ls_engine *self, ls_error *error) {
     size_t share_bytes = ls_available_host_bytes() / ls_group_self(self->group)->node_ranks;
     return self->settings.kv_offload_bytes <= share_bytes ||
@@ -97,21 +105,22 @@ static bool plan_memory(ls_engine *self, ls_error *error) {
     const ls_placement *placement = &self->placement;
     size_t own_bytes =
         placement->device->kernels->available_bytes(placement->device) / placement->ranks_on_device;
-    size_t *available_bytes = ls_alloc(count_shards(self), sizeof own_bytes);
-    for (int rank = 0; rank < count_shards(self); rank++)
+    size_t *available_bytes = ls_alloc(tensor_parallel_size(self), sizeof own_bytes);
+    for (int rank = 0; rank < tensor_parallel_size(self); rank++)
         available_bytes[rank] = own_bytes;
     ls_group_all_gather(self->group, &own_bytes, available_bytes, sizeof own_bytes);
     ls_plan_inputs inputs = {.config = &self->config,
                              .checkpoint = self->checkpoint,
                              .settings = self->settings,
                              .on_gpu = placement->on_gpu,
-                             .ranks = count_shards(self),
+                             .ranks = tensor_parallel_size(self),
                              .available_bytes = available_bytes};
     bool ok = ls_make_plan(&inputs, &self->plan, error);
     if (ls_plan_striped(&inputs, &self->plan, &self->striped) && !ok)
         ls_error_set(error, "%s; with --kv-layout stripe it would hold %lld", error->message,
-                     (long long)ls_plan_tokens(&self->striped, self->striped.pages));
+                     (long long)ls_plan_token_capacity(&self->striped, self->striped.pages));
     free(available_bytes);
+    /* All ranks have the same `ok`, so they skip the agreement together. */
     if (!ok || !ls_group_agree(self->group, pinned_memory_fits(self, error), error))
         return false;
 
@@ -134,6 +143,8 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
         !ls_agree_on_digest(self->group, "weights", self->location.folder, self->digest, error))
         return false;
 
+    /* If the config ties the LM head to the embedding, but the checkpoint stores a different head,
+     * the stored one is used and needs memory of its own. */
     bool distinct_head = false;
     if (!plan_memory(self, error) ||
         !ls_group_agree(self->group,
@@ -145,21 +156,21 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
         if (!plan_memory(self, error))
             return false;
     }
-    ls_number_type type = LS_BF16;
-    ok = ls_weights_check(&self->shard.model, &type, error);
-    if (type == LS_FP16 || type == LS_FP32)
-        self->summary.rounded_from = type == LS_FP16 ? "fp16" : "fp32";
+    ls_number_type stored_type = LS_BF16; /* fp16 and fp32 matrices will be rounded to bf16 */
+    ok = ls_weights_check(&self->shard.model, &stored_type, error);
+    if (stored_type == LS_FP16 || stored_type == LS_FP32)
+        self->summary.rounded_from = stored_type == LS_FP16 ? "fp16" : "fp32";
     return ls_group_agree(self->group, ok, error);
 }
 
-static bool check_ranges(const ls_settings *settings, ls_error *error) {
+static bool check_basic_settings(const ls_settings *settings, ls_error *error) {
     if (!settings->model)
         return ls_fail(error, "the settings need a model: a Hugging Face folder or hub name");
     return ls_check_setting_ranges(settings, error);
 }
 
 ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_error *error) {
-    if (!ls_group_agree(group, check_ranges(settings, error), error) ||
+    if (!ls_group_agree(group, check_basic_settings(settings, error), error) ||
         !ls_group_claim(group, error))
         return NULL;
     ls_engine *self = ls_alloc(1, sizeof *self);
@@ -185,7 +196,7 @@ static void report_loading(void *context, const char *what, uint64_t done, uint6
         progress.report(progress.context, what, done, total);
 }
 
-static bool allocate_and_read(ls_engine *self, ls_error *error) {
+static bool allocate_and_load_weights(ls_engine *self, ls_error *error) {
     ls_shard *shard = &self->shard;
     ls_device *device = self->placement.device;
     if (!ls_shard_allocate(shard, device, self->placement.collectives, error))
@@ -200,6 +211,8 @@ static bool allocate_and_read(ls_engine *self, ls_error *error) {
     return ls_weights_load(&shard->model, device, progress, error);
 }
 
+/* Collective. Initialises the runner and captures its CUDA graphs, and then checks that they have
+ * left some GPU memory free. */
 static bool warm_up(ls_engine *self, ls_error *error) {
     ls_device *device = self->placement.device;
     if (!ls_runner_warm_up(&self->shard.runner, error))
@@ -215,11 +228,11 @@ static bool warm_up(ls_engine *self, ls_error *error) {
 bool ls_engine_load(ls_engine *engine, ls_error *error) {
     if (engine->stage != LS_CREATED)
         return ls_fail(error, "ls_engine_load has been called on this engine before");
-    engine->stage = LS_LOAD_FAILED;
-    uint64_t hash_key = 0; /* a secret, so that prefix cache collisions cannot be forced */
+    engine->stage = LS_LOAD_FAILED; /* until it has succeeded */
+    uint64_t hash_key = 0;          /* a secret, so that prefix cache collisions cannot be forced */
     ls_group_expect_progress(engine->group, true);
-    bool ok =
-        allocate_and_read(engine, error) && ls_random_bytes(&hash_key, sizeof hash_key, error);
+    bool ok = allocate_and_load_weights(engine, error) &&
+              ls_random_bytes(&hash_key, sizeof hash_key, error);
     ok = ls_group_agree(engine->group, ok, error) &&
          ls_group_agree(engine->group, warm_up(engine, error), error);
     ls_group_expect_progress(engine->group, false);

@@ -1,5 +1,10 @@
 /* The step loop. Rank 0 schedules each step and broadcasts a command. The other ranks, the
- * followers, wait for commands and carry them out, so all ranks run the same steps in lockstep. */
+ * followers, wait for commands and carry them out, so all ranks run the same steps in lockstep.
+ *
+ * A step is staged in pinned host memory, is in flight once launched, and is committed when its
+ * tokens have been given to the scheduler. Steps use the fences (CUDA events) in turn, and a
+ * fence's index also selects the step's staging buffers. While there are no requests, the followers
+ * sleep instead of spinning. */
 #include "engine/runtime/engine.h"
 
 typedef struct {
@@ -27,6 +32,7 @@ bool ls_check_rank0_call(const ls_engine *engine, const char *call, ls_error *er
     return check_loaded(engine, call, error);
 }
 
+/* On rank 0: broadcasts a command to the followers, after waking them if they sleep. */
 static void send_command(ls_engine *self, command next) {
     expect_progress(self, true);
     if (!self->followers_awake)
@@ -115,11 +121,11 @@ bool ls_engine_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error) 
 bool ls_engine_follow(ls_engine *engine, ls_error *error) {
     if (ls_group_self(engine->group)->rank == 0)
         return ls_fail(error, "ls_engine_follow is not for rank 0, which submits and steps");
-    if (engine->stage == LS_FOLLOWED)
+    if (engine->stage == LS_FOLLOWING)
         return ls_fail(error, "ls_engine_follow has returned before; destroy the engine");
     if (!check_loaded(engine, __func__, error))
         return false;
-    engine->stage = LS_FOLLOWED;
+    engine->stage = LS_FOLLOWING;
     for (command next = {SLEEP, {0}}; next.kind != STOP;) {
         /* Wait until the staging buffer that will receive the next step has been uploaded. */
         if (!ls_runner_wait(&engine->shard.runner, engine->next_fence, error))
@@ -139,7 +145,7 @@ void ls_stop_stepping(ls_engine *engine) {
     ls_error error;
     if (ls_group_self(engine->group)->rank == 0)
         send_command(engine, (command){STOP, {0}});
-    else if (engine->stage != LS_FOLLOWED && !ls_engine_follow(engine, &error))
+    else if (engine->stage != LS_FOLLOWING && !ls_engine_follow(engine, &error))
         ls_group_end_job(engine->group, &error);
     /* The in-flight steps belong to requests that have ended, so nobody is told of an error. */
     ls_device *device = engine->placement.device;

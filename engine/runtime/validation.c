@@ -12,6 +12,7 @@ static bool check_token(const ls_engine *engine, const char *field, int32_t toke
                    token, vocabulary);
 }
 
+/* Checks that every token id in the request is in the model's vocabulary. */
 static bool check_tokens(const ls_engine *engine, const ls_request *request, ls_error *error) {
     bool ok = request->bias_count <= engine->config.vocabulary ||
               ls_fail(error, "logit_bias has more entries than the vocabulary");
@@ -24,15 +25,18 @@ static bool check_tokens(const ls_engine *engine, const ls_request *request, ls_
     return ok;
 }
 
-/* Completes an error about a KV cache that is too small with what to do about it. Returns false. */
-static bool append_cache_remedy(const ls_engine *engine, bool striping_would_do, ls_error *error) {
-    if (!striping_would_do)
+/* Completes an error about a KV cache that is too small with what to do about it: use --kv-layout
+ * stripe if that would be enough, or else raise --kv-memory. Returns false. */
+static bool append_cache_remedy(const ls_engine *engine, bool striping_suffices, ls_error *error) {
+    if (!striping_suffices)
         return ls_fail(error, "%s; raise --kv-memory", error->message);
     return ls_fail(error, "%s; --kv-layout stripe would hold %lld tokens, %lld more",
                    error->message, (long long)engine->summary.striped_tokens,
                    (long long)(engine->summary.striped_tokens - engine->summary.cache_tokens));
 }
 
+/* Checks the prompt's length and max_tokens against the user's limits, the model's context and the
+ * size of the KV cache. */
 static bool check_length(const ls_engine *engine, const ls_request *request, ls_error *error) {
     const ls_settings *settings = &engine->settings;
     if (request->prompt_tokens == 0)
@@ -67,6 +71,8 @@ static int64_t beam_pages(const ls_plan *plan, const ls_request *request) {
                          request->beam_width);
 }
 
+/* Checks a beam search's options, and that all its beams fit in the batch and the KV cache at once.
+ * `striped` is the plan that --kv-layout stripe would give, and serves only to suggest it. */
 static bool check_beams(const ls_engine *engine, const ls_request *request, ls_error *error) {
     const ls_plan *plan = &engine->plan, *striped = &engine->striped;
     int width = request->beam_width;
@@ -89,9 +95,10 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
                               "max_tokens of 0");
     if (beam_pages(plan, request) <= plan->pages)
         return true;
-    ls_error_set(error, "%d beams may need a KV cache of %lld tokens, and it holds %lld", width,
-                 (long long)ls_plan_tokens(plan, (int)LS_MIN(beam_pages(plan, request), INT32_MAX)),
-                 (long long)engine->summary.cache_tokens);
+    ls_error_set(
+        error, "%d beams may need a KV cache of %lld tokens, and it holds %lld", width,
+        (long long)ls_plan_token_capacity(plan, (int)LS_MIN(beam_pages(plan, request), INT32_MAX)),
+        (long long)engine->summary.cache_tokens);
     return append_cache_remedy(
         engine, striped->pages > 0 && beam_pages(striped, request) <= striped->pages, error);
 }

@@ -2,11 +2,17 @@
  *
  * Pages are allocated only as tokens are scheduled, but they are reserved from admission on: on
  * every context-parallel rank, the pages that the running sequences need for all the tokens that
- * they already have never exceed the available ones. */
+ * they already have never exceed the available ones. Spare pages are those that are available and
+ * not reserved.
+ *
+ * A group is one request's sequences: its `n` choices or its beams. One of them prefills the
+ * prompt, and the others then fork from it, sharing its pages. A beam is paused while it waits for
+ * the search to choose its next token. */
 #include "engine/cache/prefix.h"
 #include "engine/schedule/state.h"
 
-/* Whether every context-parallel rank had so many spare pages at the last count_spare_pages. */
+/* Returns whether every context-parallel rank had at least `pages` spare pages when
+ * count_spare_pages last ran. */
 static bool has_spare_pages(const ls_scheduler *self, int64_t pages) {
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
         if (self->spare_pages[cp_rank] < pages)
@@ -14,16 +20,18 @@ static bool has_spare_pages(const ls_scheduler *self, int64_t pages) {
     return true;
 }
 
-/* The length for which a running sequence has pages reserved. Its very last token needs no page,
- * because it is sampled but never computed. */
+/* Returns the length for which a running sequence has pages reserved, with room for
+ * `headroom_tokens` more. The last token that it may generate needs no page, because it is sampled
+ * but never computed. */
 static int reserved_length(const ls_sequence *sequence, int headroom_tokens) {
     int length =
         sequence->beam_paused ? sequence->pages.computed_tokens : ls_scheduled_length(sequence);
     return LS_MIN(length + headroom_tokens, sequence->group->max_length - 1);
 }
 
-/* Counts the pages that are available and not reserved. While a `candidate` is being admitted, the
- * other groups also reserve their next page, or else it would soon be preempted again. */
+/* Sets self->spare_pages for each context-parallel rank; a negative count is a shortage.
+ * `candidate` is the group that is being admitted, or NULL. The other groups then also reserve
+ * their next page, or else the candidate would soon be preempted again. */
 static void count_spare_pages(ls_scheduler *self, const ls_sequence_group *candidate) {
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
         self->spare_pages[cp_rank] = ls_pool_available(self->pool, cp_rank);
@@ -32,8 +40,8 @@ static void count_spare_pages(ls_scheduler *self, const ls_sequence_group *candi
         if (sequence->beam_paused && sequence->pages.count == 0)
             continue; /* a beam that will fork from the first one's prompt */
         int headroom_tokens = candidate && sequence->group != candidate ? LS_PAGE_TOKENS : 0;
-        ls_pages_subtract_need(self->pool, &sequence->pages,
-                               reserved_length(sequence, headroom_tokens), self->spare_pages);
+        ls_pages_subtract_needed(self->pool, &sequence->pages,
+                                 reserved_length(sequence, headroom_tokens), self->spare_pages);
     }
 }
 
@@ -45,20 +53,21 @@ static void requeue(ls_scheduler *self, ls_sequence *sequence) {
         ls_set_status(self, sequence, LS_SEQUENCE_WAITING);
         return;
     }
-    for (int i = group->size - 1; i >= 0; i--) {
+    for (int i = group->sequence_count - 1; i >= 0; i--) {
         ls_sequence *beam = &group->sequences[i];
-        beam->count = group->prompt_length;
+        beam->token_count = group->prompt_length;
         ls_set_status(self, beam, i == 0 ? LS_SEQUENCE_WAITING : LS_SEQUENCE_AWAITING_FORK);
     }
 }
 
-/* Offload finds pages through the prefix cache's index too. Without prefix caching, each request
- * then has a namespace of its own. */
+/* Returns whether pages are entered into the prefix cache's index. KV offload needs that even
+ * without prefix caching; each request then has a namespace of its own, so nothing is shared. */
 static bool uses_prefix_index(const ls_scheduler *self) {
     return self->settings.prefix_caching || self->settings.host_pages > 0;
 }
 
-/* The preempted sequence's pages stay findable, so that it can reuse those that are not evicted. */
+/* Requeues the sequence that was admitted last. Its pages are entered into the prefix cache, if
+ * that is in use, so that it can later reuse those that have not been evicted. */
 static void preempt_youngest(ls_scheduler *self) {
     ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);
     ls_sequence_group *group = youngest->group;
@@ -75,8 +84,8 @@ bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence,
     /* A token whose logits are needed must be computed: the last one, and any for prompt logprobs.
      */
     const ls_sequence_group *group = sequence->group;
-    bool logprobs_pending = group->logprobs_done < ls_last_prompt_position(group);
-    int skippable = logprobs_pending ? group->logprobs_done : sequence->count - 1;
+    bool logprobs_pending = group->next_logprob_position < ls_last_prompt_position(group);
+    int skippable = logprobs_pending ? group->next_logprob_position : sequence->token_count - 1;
     return ls_prefix_reuse(scheduler->pool, &sequence->pages, sequence->tokens, skippable,
                            swap_ins);
 }
@@ -89,7 +98,7 @@ void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence) {
     scheduler->counters.cached_tokens += skipped;
 }
 
-/* Whether the sequence has computed the part of the prompt that its group's samples share. */
+/* Whether the sequence has computed the part of the prompt that its group's choices share. */
 static bool has_reached_fork_point(const ls_sequence *sequence) {
     return sequence->pages.computed_tokens >= ls_last_prompt_position(sequence->group);
 }
@@ -100,10 +109,10 @@ static bool has_reached_fork_point(const ls_sequence *sequence) {
 static const ls_sequence *find_fork_parent(const ls_scheduler *self, const ls_sequence *child) {
     const ls_sequence_group *group = child->group;
     const ls_sequence *parent = NULL;
-    for (int i = 0; i < group->size; i++) {
+    for (int i = 0; i < group->sequence_count; i++) {
         const ls_sequence *other = &group->sequences[i];
         if (other->status != LS_SEQUENCE_RUNNING ||
-            other->frequency_set != ls_frequency_set(self, child->count))
+            other->frequency_set != ls_rope_frequency_set(self, child->token_count))
             continue;
         if (has_reached_fork_point(other) &&
             !ls_pages_can_fork(self->pool, &other->pages, ls_last_prompt_position(group)))
@@ -115,7 +124,7 @@ static const ls_sequence *find_fork_parent(const ls_scheduler *self, const ls_se
 }
 
 static bool is_prefilling_prompt(const ls_sequence_group *group) {
-    for (int i = 0; i < group->size; i++) {
+    for (int i = 0; i < group->sequence_count; i++) {
         const ls_sequence *sequence = &group->sequences[i];
         if (sequence->status == LS_SEQUENCE_RUNNING && !has_reached_fork_point(sequence))
             return true;
@@ -123,14 +132,14 @@ static bool is_prefilling_prompt(const ls_sequence_group *group) {
     return false;
 }
 
-/* Once a group's prompt is prefilled, its other samples go to the front of the waiting queue. */
+/* Once a group's prompt is prefilled, its other choices go to the front of the waiting queue. */
 static void queue_forks(ls_scheduler *self) {
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link) {
         ls_sequence_group *group = sequence->group;
         if (group->awaiting_fork_count == 0 || is_prefilling_prompt(group))
             continue;
-        for (int i = group->size - 1; i >= 0; i--)
+        for (int i = group->sequence_count - 1; i >= 0; i--)
             if (group->sequences[i].status == LS_SEQUENCE_AWAITING_FORK)
                 ls_set_status(self, &group->sequences[i], LS_SEQUENCE_WAITING);
     }
@@ -140,34 +149,36 @@ int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_t
     const ls_tables *tables = &limits->tables;
     int cp_size = limits->cp_size;
     int length = prompt_tokens + max_tokens - 1;
-    /* Beams that outgrow LongRoPE's short frequencies are each computed anew, and share nothing. */
+    /* Past `short_tokens`, LongRoPE changes frequencies. Each beam is then computed anew, and
+     * shares nothing. */
     bool changes_rope = prompt_tokens <= limits->short_tokens && length > limits->short_tokens;
     int shared_pages = changes_rope ? 0 : prompt_tokens / LS_PAGE_TOKENS;
     int own_pages = ls_pages_for(length) - shared_pages;
     int64_t per_full_table =
         LS_CEIL_DIV(shared_pages, cp_size) + (int64_t)beams * LS_CEIL_DIV(own_pages, cp_size);
     int64_t per_window_table =
-        LS_MIN(per_full_table, (int64_t)beams * LS_CEIL_DIV(ls_window_pages(tables), cp_size));
+        LS_MIN(per_full_table, (int64_t)beams * LS_CEIL_DIV(ls_pages_per_window(tables), cp_size));
     /* During copy-on-write, every two beams may hold one more page: the one that they shared. */
     int copied_pages = tables->count * (beams / 2);
     return tables->full_tables * per_full_table +
            (tables->count - tables->full_tables) * per_window_table + copied_pages;
 }
 
-/* The spare pages that must be left after a group's prompt is reserved. A preempted beam search
- * loses all its work, so it starts only with room to finish. */
+/* Returns the spare pages that must be left after a group's prompt is reserved. Only a beam search
+ * needs any: it loses all its work if preempted, so it starts only with room to finish. */
 static int64_t admission_margin(const ls_scheduler *self, const ls_sequence_group *group) {
     if (!group->beam_search)
         return 0;
     const ls_step_limits *limits = &self->settings.limits;
     int prompt = group->prompt_length;
-    return ls_beam_pages(limits, prompt, group->max_length - prompt, group->size) -
+    return ls_beam_pages(limits, prompt, group->max_length - prompt, group->sequence_count) -
            ls_sequence_pages(&limits->tables, limits->cp_size, prompt);
 }
 
-/* Starts a waiting sequence, and requeues it if its pages cannot be reserved. It first takes what
- * it can from `parent`, which may be NULL, and from the prefix cache, since pages that other
- * sequences hold cost nothing. A sequence that would run alone is always admitted. */
+/* Starts a waiting sequence, or requeues it and returns false if its pages cannot be reserved. It
+ * first forks from `parent`, unless that is NULL, and takes what it can from the prefix cache,
+ * since pages that other sequences hold cost nothing. A sequence that would run alone is always
+ * admitted. */
 static bool try_to_admit(ls_scheduler *self, ls_sequence *sequence, const ls_sequence *parent) {
     ls_sequence_group *group = sequence->group;
     bool alone = TAILQ_EMPTY(&self->running);
@@ -179,7 +190,7 @@ static bool try_to_admit(ls_scheduler *self, ls_sequence *sequence, const ls_seq
     }
     ls_reuse_cached_prefix(self, sequence, NULL);
     /* The other beams take their slots now, and are paused until the first has done the prompt. */
-    for (int i = 1; group->beam_search && i < group->size; i++) {
+    for (int i = 1; group->beam_search && i < group->sequence_count; i++) {
         ls_set_status(self, &group->sequences[i], LS_SEQUENCE_RUNNING);
         group->sequences[i].beam_paused = true;
     }
@@ -197,12 +208,13 @@ static void admit_waiting(ls_scheduler *self) {
     while (!self->admission_blocked && !TAILQ_EMPTY(&self->waiting)) {
         ls_sequence *sequence = TAILQ_FIRST(&self->waiting);
         const ls_sequence_group *group = sequence->group;
-        const ls_sequence *parent = group->size > 1 ? find_fork_parent(self, sequence) : NULL;
+        const ls_sequence *parent =
+            group->sequence_count > 1 ? find_fork_parent(self, sequence) : NULL;
         if (parent && !has_reached_fork_point(parent)) {
             ls_set_status(self, sequence, LS_SEQUENCE_AWAITING_FORK);
             continue;
         }
-        int slots = group->beam_search ? group->size : 1;
+        int slots = group->beam_search ? group->sequence_count : 1;
         if (self->free_slot_count < slots || !ls_penalty_state_fits(self, sequence) ||
             !try_to_admit(self, sequence, parent))
             return;
@@ -216,14 +228,14 @@ static void admit_waiting(ls_scheduler *self) {
 static void release_stale_pages(ls_scheduler *self) {
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link)
-        if (ls_frequency_set(self, sequence->count) != sequence->frequency_set)
+        if (ls_rope_frequency_set(self, sequence->token_count) != sequence->frequency_set)
             ls_reset_pages(self, sequence);
         else
             ls_pages_slide_window(self->pool, &sequence->pages, sequence->pages.computed_tokens);
 }
 
-/* The oldest sequence, or beam search, is never preempted. Reservations err on the high side, but
- * it is sure to fit when it runs alone. */
+/* Returns whether anything is running besides the oldest sequence or beam search. That one is never
+ * preempted: reservations err on the high side, and it is sure to fit when it runs alone. */
 static bool can_preempt(const ls_scheduler *self) {
     const ls_sequence *oldest = TAILQ_FIRST(&self->running);
     const ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);

@@ -1,23 +1,29 @@
 /* Forms a step's batch: shares the token budget among the running sequences, decodes first and then
- * chunked prefills. */
+ * chunked prefills.
+ *
+ * A row is one token to compute, and a span is one sequence's rows. A sample is one result taken
+ * from a row's logits: a new token or a prompt logprob. A group is one request's sequences. Besides
+ * tokens, a step has budgets for prompt logprobs and for page table updates. */
 #include "engine/schedule/state.h"
 
-/* The tokens that the sequence could compute now if the budget allowed: 1 when it is decoding, more
- * in a prefill, and 0 if it has to wait. */
+/* Returns the tokens that the sequence could compute now if the budget allowed: 1 when it is
+ * decoding, and more in a prefill. Returns 0 for a beam that awaits its next token, a sequence at
+ * its maximum length, and one that is about to be recomputed with LongRoPE's long frequencies. */
 static int pending_tokens(const ls_scheduler *self, const ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
     int end = ls_scheduled_length(sequence);
-    bool needs_other_rope = ls_frequency_set(self, end) != sequence->frequency_set;
+    bool needs_other_rope = ls_rope_frequency_set(self, end) != sequence->frequency_set;
     if (sequence->beam_paused || end == group->max_length || needs_other_rope)
         return 0;
-    /* It stops at the point from which the group's other samples are still to fork. */
+    /* It stops at the point from which the group's other choices are still to fork. */
     if (group->awaiting_fork_count > 0 && !group->beam_search)
         end = ls_last_prompt_position(group);
     end = LS_MIN(end, sequence->step_token_limit);
     return LS_MAX(end - sequence->pages.computed_tokens, 0);
 }
 
-/* Adds one sample to the step's shape, with the sampling kernels that the request needs. */
+/* Counts one new token in the step's shape, and notes which optional sampling kernels its request
+ * needs: top logits, and the histogram passes that find the top-k and top-p thresholds. */
 static void count_sample(ls_step_shape *shape, const ls_sequence_group *group) {
     shape->samples++;
     if (group->sampling.wants_top_logits)
@@ -30,7 +36,7 @@ static void count_sample(ls_step_shape *shape, const ls_sequence_group *group) {
 }
 
 static int pending_prompt_logprobs(const ls_sequence_group *group) {
-    return ls_last_prompt_position(group) - group->logprobs_done;
+    return ls_last_prompt_position(group) - group->next_logprob_position;
 }
 
 /* Clamps a prefill chunk of `rows` tokens from position `first` to this step's budget of prompt
@@ -40,11 +46,11 @@ static int schedule_prompt_logprobs(ls_scheduler *self, ls_sequence *sequence, i
     ls_sequence_group *group = sequence->group;
     int pending = pending_prompt_logprobs(group);
     if (pending > self->logprob_budget)
-        rows = LS_MIN(rows, group->logprobs_done + self->logprob_budget - first);
-    int count = LS_MAX(LS_MIN(first + rows - group->logprobs_done, pending), 0);
-    sequence->first_logprob_position = group->logprobs_done;
+        rows = LS_MIN(rows, group->next_logprob_position + self->logprob_budget - first);
+    int count = LS_MAX(LS_MIN(first + rows - group->next_logprob_position, pending), 0);
+    sequence->first_logprob_position = group->next_logprob_position;
     sequence->logprob_rows = count;
-    group->logprobs_done += count;
+    group->next_logprob_position += count;
     self->logprob_budget -= count;
     self->shape.samples += count;
     if (count > 0 && !group->beam_search)
@@ -58,7 +64,7 @@ static void add_span(ls_scheduler *self, ls_sequence *sequence, int rows) {
     int end = sequence->pages.computed_tokens + rows;
     self->token_budget -= rows;
     sequence->rows = rows;
-    sequence->samples = end == ls_scheduled_length(sequence);
+    sequence->samples_token = end == ls_scheduled_length(sequence);
     ls_pages_extend(self->pool, &sequence->pages, end, &self->copies);
     ls_write_page_tables(self, sequence);
     group->most_computed_tokens = LS_MAX(group->most_computed_tokens, end);
@@ -74,7 +80,7 @@ static void add_span(ls_scheduler *self, ls_sequence *sequence, int rows) {
     self->shape.spans++;
     if (ls_is_decoding(sequence))
         self->shape.decode_spans++;
-    if (sequence->samples)
+    if (sequence->samples_token)
         count_sample(&self->shape, group);
 }
 
@@ -82,7 +88,7 @@ static void add_span(ls_scheduler *self, ls_sequence *sequence, int rows) {
  * cache has. The sequence sits the step out if it waits for pages or a budget is used up. */
 static void schedule_sequence(ls_scheduler *self, ls_sequence *sequence, int max_rows) {
     const ls_pages *pages = &sequence->pages;
-    sequence->considered = true;
+    sequence->had_turn = true;
     if (pending_tokens(self, sequence) > 1) {
         bool swapped_in = ls_reuse_cached_prefix(self, sequence, &self->swap_ins);
         ls_count_cached_tokens(self, sequence);
@@ -90,8 +96,8 @@ static void schedule_sequence(ls_scheduler *self, ls_sequence *sequence, int max
             return;
     }
     /* Pages from the prefix cache or a fork are not in the devices' page tables yet. */
-    int unsynced_pages = pages->count - pages->synced_count;
-    if (unsynced_pages > self->table_write_budget)
+    int pages_to_upload = pages->count - pages->uploaded_count;
+    if (pages_to_upload > self->table_write_budget)
         return;
     int first = pages->computed_tokens;
     int rows = LS_MIN(pending_tokens(self, sequence), max_rows);
@@ -99,7 +105,7 @@ static void schedule_sequence(ls_scheduler *self, ls_sequence *sequence, int max
     rows = schedule_prompt_logprobs(self, sequence, first, rows);
     if (rows <= 0)
         return;
-    self->table_write_budget -= unsynced_pages;
+    self->table_write_budget -= pages_to_upload;
     add_span(self, sequence, rows);
 }
 
@@ -109,7 +115,7 @@ static ls_sequence *schedule_decodes(ls_scheduler *self) {
     ls_sequence *oldest_prefill = NULL, *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link) {
         int pending = pending_tokens(self, sequence);
-        sequence->considered = pending == 0;
+        sequence->had_turn = pending == 0;
         if (pending == 1)
             schedule_sequence(self, sequence, 1);
         else if (pending > 1 && !oldest_prefill)
@@ -118,11 +124,12 @@ static ls_sequence *schedule_decodes(ls_scheduler *self) {
     return oldest_prefill;
 }
 
-/* The sequence with the fewest pending tokens among those that have not had their turn, or NULL. */
+/* Returns the sequence with the fewest pending tokens among those that have not had their turn in
+ * this step, or NULL. */
 static ls_sequence *shortest_prefill(ls_scheduler *self) {
     ls_sequence *shortest = NULL, *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link)
-        if (!sequence->considered &&
+        if (!sequence->had_turn &&
             (!shortest || pending_tokens(self, sequence) < pending_tokens(self, shortest)))
             shortest = sequence;
     return shortest;
@@ -150,13 +157,15 @@ static void schedule_prefills(ls_scheduler *self, ls_sequence *oldest) {
     }
 }
 
+/* Empties the step, and refills its budgets. Of a step's samples, one for each running sequence is
+ * kept for new tokens, and the rest are for prompt logprobs. */
 static void begin_step(ls_scheduler *self) {
     const ls_step_limits *limits = &self->settings.limits;
     self->shape = (ls_step_shape){0};
     self->copies.count = self->swap_ins.count = self->swap_outs.count = 0;
     self->token_budget = limits->rows;
     self->logprob_budget = limits->samples - limits->slots;
-    self->table_write_budget = ls_bulk_page_writes(limits);
+    self->table_write_budget = ls_bulk_page_write_budget(limits);
 }
 
 bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_shape *shape) {
@@ -170,11 +179,12 @@ bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_sh
 
     *shape = scheduler->shape;
     shape->copies = scheduler->copies.count;
-    shape->loads = scheduler->swap_ins.count;
-    shape->stores = scheduler->swap_outs.count;
-    scheduler->counters.restored_tokens += shape->loads * LS_PAGE_TOKENS;
-    if (shape->rows + shape->cleared_slots + shape->loads + shape->stores == 0)
+    shape->swap_ins = scheduler->swap_ins.count;
+    shape->swap_outs = scheduler->swap_outs.count;
+    scheduler->counters.restored_tokens += shape->swap_ins * LS_PAGE_TOKENS;
+    if (shape->rows + shape->cleared_slots + shape->swap_ins + shape->swap_outs == 0)
         return false;
+    /* A decode-only step is padded to a batch size that has a CUDA graph. */
     if (scheduler->settings.pad_batches && shape->decode_spans == shape->spans) {
         int batch = ls_padded_batch(shape->spans, scheduler->settings.limits.slots);
         shape->rows = shape->spans = shape->decode_spans = shape->samples = batch;

@@ -1,3 +1,5 @@
+/* Beam search. In each step, every running beam offers its likeliest next tokens as candidates, and
+ * the `width` best candidates that do not end become the next step's beams. */
 #include "engine/schedule/beams.h"
 
 #include <stdlib.h>
@@ -53,7 +55,8 @@ void ls_beams_restart(ls_beams *beams) {
     beams->length = beams->beams_offered = beams->candidates.count = beams->finished.count = 0;
 }
 
-/* Ties are broken so that the order in which candidates are offered does not matter. */
+/* Returns whether `a` is the better candidate. Ties are broken so that the order in which
+ * candidates are offered does not matter. */
 static bool ranks_before(const ls_beam_token *a, const ls_beam_token *b) {
     if (a->score != b->score)
         return a->score > b->score;
@@ -74,14 +77,15 @@ static void insert_ranked(ranking *list, ls_beam_token candidate) {
         list->items[place] = candidate;
 }
 
-void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *list, float log_sum_exp) {
+void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *top_logits, float log_sum_exp) {
     float parent_logprob = 0;
     if (beams->length > 0)
         parent_logprob =
             beams->history[(beams->length - 1) * beams->width + beam].cumulative_logprob;
-    for (int i = 0; i < beams->width + beams->stop_count && list[i].token != LS_NO_TOKEN; i++) {
-        float logprob = list[i].logit - log_sum_exp;
-        ls_beam_token candidate = {.token = list[i].token,
+    for (int i = 0; i < beams->width + beams->stop_count && top_logits[i].token != LS_NO_TOKEN;
+         i++) {
+        float logprob = top_logits[i].logit - log_sum_exp;
+        ls_beam_token candidate = {.token = top_logits[i].token,
                                    .logprob = logprob,
                                    .parent = beam,
                                    .length = beams->length + 1,
@@ -100,9 +104,9 @@ bool ls_beams_end_offer(ls_beams *beams) {
     return beams->beams_offered == running_beams;
 }
 
-/* Assigns the chosen candidates, best first, to the beams of the next step. A beam keeps its own
- * best continuation, so that most pages and slots stay in place; the rest go to the beams that have
- * none. */
+/* Places the `width` chosen candidates, which are sorted best first, in next[beam]. A beam keeps
+ * its own best continuation, so that most KV cache pages stay where they are. The other candidates
+ * take over the beams that have none. */
 static void assign_beams(const ls_beam_token *chosen, int width, ls_beam_token *next) {
     bool taken[LS_MAX_BEAMS] = {0}, assigned[LS_MAX_BEAMS] = {0};
     for (int i = 0; i < width; i++)
@@ -124,7 +128,8 @@ bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens) {
     int width = beams->width, length = beams->length + 1, chosen = 0;
     float length_divisor = powf((float)length, beams->length_penalty);
     ls_beam_token *candidates = beams->candidates.items;
-    /* The candidates that go on are moved to the front of their list. */
+    /* The candidates that go on are moved to the front of their list. One that ends is a result
+     * only if it is among the `width` best. */
     for (int i = 0; i < beams->candidates.count && chosen < width; i++) {
         ls_beam_token candidate = candidates[i];
         candidate.score = candidate.cumulative_logprob / length_divisor;
@@ -137,6 +142,8 @@ bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens) {
     if (chosen < width)
         return false;
     const ranking *finished = &beams->finished;
+    /* Stop early if the best running beam scores no better than the worst of a full set of results.
+     */
     if (finished->count == width && candidates[0].score <= finished->items[width - 1].score)
         return false;
 

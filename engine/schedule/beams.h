@@ -33,15 +33,16 @@ void ls_beams_destroy(ls_beams *beams);
 void ls_beams_restart(ls_beams *beams);
 /* Offers as candidates a beam's `width + stop_count` top logits from one shard of the vocabulary.
  * `log_sum_exp` is over the beam's logits for the whole vocabulary. */
-void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *list, float log_sum_exp);
-/* Notes that all shards of one beam have been offered. Returns whether that was the step's last. */
+void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *top_logits, float log_sum_exp);
+/* Notes that one beam has offered its candidates from all vocabulary shards. Returns whether every
+ * running beam has now done so. */
 bool ls_beams_end_offer(ls_beams *beams);
 /* After the last beam's offer, chooses the continuations: beam i goes on from parents[i] with
  * tokens[i]. Returns false if the search is over. */
 bool ls_beams_advance(ls_beams *beams, int *parents, int32_t *tokens);
 
-/* After the search, returns the tokens of the best result for `place` 0, of the second best for 1,
- * and so on. The caller frees them. */
+/* After the search, returns the `*count` tokens of the best result for `place` 0, of the second
+ * best for 1, and so on. The caller frees them. */
 ls_beam_token *ls_beams_result(const ls_beams *beams, int place, int *count);
 
 #endif

@@ -1,3 +1,5 @@
+/* Groups decoding sequences by the KV cache pages that they begin with, so that cascade attention
+ * reads a shared prefix once for its whole group. A row stands for one decoding sequence. */
 #include "engine/schedule/prefix_groups.h"
 
 #include <stdlib.h>
@@ -31,8 +33,9 @@ static int count_common_pages(const ls_decode_row *a, const ls_decode_row *b) {
     return low;
 }
 
-/* Orders rows by the first page in which they differ, like words in a dictionary, and then by slot.
- */
+/* Orders rows by the first page in which they differ, like words in a dictionary, and then by batch
+ * slot. Pages before number MIN_SHARED_PAGES - 1 are ignored, since a shorter prefix forms no
+ * group. */
 static int compare_pages(const void *left, const void *right) {
     const ls_decode_row *a = left, *b = right;
     int index = LS_MAX(count_common_pages(a, b), MIN_SHARED_PAGES - 1);
@@ -40,9 +43,9 @@ static int compare_pages(const void *left, const void *right) {
     return page_a != page_b ? page_a - page_b : a->sequence->slot - b->sequence->slot;
 }
 
-/* Either makes sorted rows one group, on the prefix that they all share, or splits them where
- * neighbours have least in common and groups each part, whichever saves more page reads. Returns
- * the reads saved. */
+/* Sets the prefix groups of sorted rows, and returns the page reads that they save. It either makes
+ * all rows one group, on the prefix that they all share, or splits them where neighbours have the
+ * fewest pages in common and groups each part, whichever saves more. */
 static int64_t choose_groups(ls_decode_row *rows, int count) {
     if (count == 1)
         return 0;

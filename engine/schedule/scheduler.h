@@ -35,19 +35,19 @@ typedef enum {
 typedef struct ls_sequence {
     ls_sequence_group *group;
     ls_sequence_status status;
-    int32_t *tokens;      /* the prompt, then the committed output */
-    int count;            /* of `tokens` */
+    int32_t *tokens; /* the prompt, then the committed output */
+    int token_count;
     int in_flight_tokens; /* being sampled by steps in flight, and so not in `tokens` yet */
     bool beam_paused;     /* a beam that waits for the search to choose its next token */
     int slot;             /* its row in the devices' page tables and penalty state */
-    int frequency_set;    /* the RoPE frequencies of its cached keys; see ls_frequency_set */
+    int frequency_set;    /* the RoPE frequencies of its cached keys; see ls_rope_frequency_set */
     ls_pages pages;
     int step_token_limit; /* a step computes no token past this; only trial.c lowers it */
 
     /* Its part in the step that is being scheduled. */
-    bool considered;                          /* it has had its turn at the token budget */
+    bool had_turn;                            /* it has had its turn at the token budget */
     int rows;                                 /* tokens to compute */
-    bool samples;                             /* its last row yields a new token */
+    bool samples_token;                       /* its last row yields a new token */
     int first_logprob_position, logprob_rows; /* the rows that yield prompt logprobs */
 
     TAILQ_ENTRY(ls_sequence) link; /* in the waiting or the running queue */
@@ -65,13 +65,14 @@ struct ls_sequence_group {
     ls_namespace name_space;
     bool beam_search;
     int top_count; /* how many top logits to return with each sample, or 0 */
-    /* Prompt positions whose logprobs have been scheduled; all, if the request wants none. */
-    int logprobs_done;
+    /* The first prompt position whose logits are still wanted for a prompt logprob. It is the last
+     * position once all are scheduled, or if the request wants none. */
+    int next_logprob_position;
     int most_computed_tokens; /* that any of its sequences has had so far */
     int cached_tokens;        /* prompt tokens that the prefix cache supplied */
     int awaiting_fork_count;
     TAILQ_ENTRY(ls_sequence_group) link;
-    int size; /* of `sequences` */
+    int sequence_count;
     ls_sequence sequences[];
 };
 
@@ -91,11 +92,13 @@ ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings);
 /* All groups must have been removed. Accepts NULL. */
 void ls_scheduler_destroy(ls_scheduler *scheduler);
 
-/* The pages that each context-parallel rank needs for a beam search, whose beams all run at once.
- */
+/* Returns the most pages that a context-parallel rank needs for a beam search, whose beams all run
+ * at once and share the prompt's full pages. */
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams);
 
-/* Queues a request that has been validated. It copies the prompt and the sampling parameters. */
+/* Queues a request that has been validated, and returns its group. It copies the prompt and the
+ * sampling parameters. `name_space` is the tenant's in the prefix cache, `top_count` is the number
+ * of top logits wanted with each token, and `owner` is the caller's own state for the request. */
 ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
                                     ls_namespace name_space, int top_count, void *owner);
 /* Finishes one sequence, at any time. A token that is in flight for it is dropped. */
@@ -112,24 +115,26 @@ void ls_scheduler_fork_beams(ls_scheduler *scheduler, ls_sequence_group *group, 
 /* The oldest group, or NULL if there is none. The younger ones follow through `link`. */
 ls_sequence_group *ls_scheduler_oldest(const ls_scheduler *scheduler);
 const ls_pool *ls_scheduler_pool(const ls_scheduler *scheduler);
+/* Returns the running totals, with the present numbers of sequences and of pages in use. */
 ls_counters ls_scheduler_counters(const ls_scheduler *scheduler);
 
-/* Schedules the next step and writes it to `base`. `step_index`, below LS_STEPS_IN_FLIGHT, names
- * the step until it is committed, and must not be in use. Returns false if there is nothing to do.
- */
+/* Schedules the next step, writes its arrays to `base` and sets `shape` to their lengths.
+ * `step_index`, below LS_STEPS_IN_FLIGHT, names the step until it is committed, and must not be in
+ * use. Returns false if there is nothing to do. */
 bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_shape *shape);
 
 /* Who gets the result of one of a step's samples. */
 typedef struct {
-    ls_sequence *sequence; /* NULL for padding, or if the result is no longer wanted */
-    bool scores_prompt;    /* the result is a prompt logprob, not a new token */
+    ls_sequence *sequence;  /* NULL for padding, or if the result is no longer wanted */
+    bool is_prompt_logprob; /* the result is a prompt logprob, not a new token */
 } ls_sample_owner;
 
-/* Commits one sample of a finished step; steps are committed oldest first. A new token is appended
- * to its sequence, except in a beam search, where the search chooses the tokens. */
+/* Commits one sampled result of a finished step, and returns whose it is. Steps are committed
+ * oldest first. A new token is appended to its sequence, except in a beam search, where the search
+ * chooses the tokens. */
 ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_index, int32_t token);
 
-/* For benchmarks; see trial.c. */
+/* Sets the benchmarking options, and lifts any pause that the earlier ones had imposed. */
 void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial);
 
 #endif

@@ -1,4 +1,9 @@
-/* The scheduler's bookkeeping of sequences and their groups, from arrival to removal. */
+/* The scheduler's bookkeeping of sequences and their groups, from arrival to removal.
+ *
+ * A group is one request's sequences: its `n` choices or its beams. The first prefills the prompt,
+ * while the others await their fork from it. A slot is a running sequence's place in the devices'
+ * page tables and penalty state. A sample is a new token or a prompt logprob, and is in flight
+ * until its step has been committed. */
 #include <limits.h>
 #include <stdlib.h>
 
@@ -25,11 +30,13 @@ ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings) {
         self->sample_owners[i] = ls_alloc(limits->samples, sizeof(ls_sample_owner));
     self->spare_pages = ls_alloc(limits->cp_size, sizeof(int));
 
+    /* A step's page table updates, page copies and so on collect in a block of the largest size. */
     ls_step_shape largest = ls_largest_step(limits);
     self->changes = ls_step_at(ls_alloc(ls_step_at(NULL, &largest).bytes, 1), &largest);
     self->copies = (ls_move_list){.moves = self->changes.copies, .capacity = largest.copies};
-    self->swap_ins = (ls_move_list){.moves = self->changes.loads, .capacity = largest.loads};
-    self->swap_outs = (ls_move_list){.moves = self->changes.stores, .capacity = largest.stores};
+    self->swap_ins = (ls_move_list){.moves = self->changes.swap_ins, .capacity = largest.swap_ins};
+    self->swap_outs =
+        (ls_move_list){.moves = self->changes.swap_outs, .capacity = largest.swap_outs};
     self->decode_rows = ls_alloc(limits->slots, sizeof *self->decode_rows);
     self->token_counts = ls_alloc(limits->vocabulary, sizeof(uint32_t));
     return self;
@@ -94,12 +101,12 @@ ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *r
         .name_space = name_space,
         .beam_search = request->beam_width > 1,
         .top_count = top_count,
-        .logprobs_done = request->prompt_logprobs ? 0 : prompt_length - 1,
+        .next_logprob_position = request->prompt_logprobs ? 0 : prompt_length - 1,
         .awaiting_fork_count = size - 1,
-        .size = size};
+        .sequence_count = size};
     for (int i = 0; i < size; i++)
         group->sequences[i] = (ls_sequence){
-            .group = group, .status = LS_SEQUENCE_AWAITING_FORK, .count = prompt_length};
+            .group = group, .status = LS_SEQUENCE_AWAITING_FORK, .token_count = prompt_length};
     TAILQ_INSERT_TAIL(&scheduler->groups, group, link);
 
     /* Only the first sequence is queued. It prefills the prompt for all. */
@@ -118,18 +125,19 @@ static void drop_in_flight_samples(ls_scheduler *self, const ls_sequence *sequen
     for (int step_index = 0; step_index < LS_STEPS_IN_FLIGHT; step_index++)
         for (int sample = 0; sample < self->settings.limits.samples; sample++) {
             ls_sample_owner *owner = &self->sample_owners[step_index][sample];
-            if (owner->sequence == sequence && (prompt_logprobs_too || !owner->scores_prompt))
+            if (owner->sequence == sequence && (prompt_logprobs_too || !owner->is_prompt_logprob))
                 owner->sequence = NULL;
         }
 }
 
 void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
-    sequence->frequency_set = ls_frequency_set(scheduler, sequence->count);
+    sequence->frequency_set = ls_rope_frequency_set(scheduler, sequence->token_count);
     /* Keys that were rotated with different RoPE frequencies must not be shared. */
-    ls_namespace space = sequence->group->name_space;
-    space.words[0] = 2 * space.words[0] + sequence->frequency_set;
+    ls_namespace name_space = sequence->group->name_space;
+    name_space.words[0] = 2 * name_space.words[0] + sequence->frequency_set;
     ls_pages_release(scheduler->pool, &sequence->pages);
-    ls_pages_init(scheduler->pool, &sequence->pages, space, sequence->tokens, sequence->count);
+    ls_pages_init(scheduler->pool, &sequence->pages, name_space, sequence->tokens,
+                  sequence->token_count);
 }
 
 /* Gives a sequence a slot and empty page tables. Host memory for its full length is allocated only
@@ -162,7 +170,8 @@ static void stop_running(ls_scheduler *self, ls_sequence *sequence) {
     TAILQ_REMOVE(&self->running, sequence, link);
 }
 
-/* Adds `change` to the counters that include sequences of this one's status. */
+/* Adds `change`, +1 or -1, to the counts of waiting sequences and of those awaiting a fork, as far
+ * as the sequence's status belongs to them. */
 static void count_status(ls_scheduler *self, const ls_sequence *sequence, int change) {
     if (sequence->status == LS_SEQUENCE_AWAITING_FORK)
         sequence->group->awaiting_fork_count += change;
@@ -187,7 +196,7 @@ void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_s
 
 void ls_cache_prefix(ls_scheduler *scheduler, ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
-    int count = sequence->count;
+    int count = sequence->token_count;
     /* A beam's output changes with every fork, so only the first beam's prompt is cached. */
     if (group->beam_search)
         count = sequence == &group->sequences[0] ? group->prompt_length : 0;
@@ -201,7 +210,7 @@ void ls_scheduler_finish(ls_scheduler *scheduler, ls_sequence *sequence) {
 }
 
 void ls_scheduler_remove(ls_scheduler *scheduler, ls_sequence_group *group) {
-    for (int i = 0; i < group->size; i++) {
+    for (int i = 0; i < group->sequence_count; i++) {
         ls_sequence *sequence = &group->sequences[i];
         ls_scheduler_finish(scheduler, sequence);
         drop_in_flight_samples(scheduler, sequence, true);
@@ -218,18 +227,18 @@ static void fork_beam(ls_scheduler *self, ls_sequence *beam, const ls_sequence *
     int prompt_length = beam->group->prompt_length;
     ls_pages_fork(self->pool, &beam->pages, &parent->pages, parent->pages.computed_tokens);
     memcpy(beam->tokens + prompt_length, parent->tokens + prompt_length,
-           (parent->count - prompt_length) * sizeof(int32_t));
-    beam->count = parent->count;
+           (parent->token_count - prompt_length) * sizeof(int32_t));
+    beam->token_count = parent->token_count;
 }
 
 void ls_scheduler_fork_beams(ls_scheduler *scheduler, ls_sequence_group *group, const int *parents,
                              const int32_t *tokens) {
-    for (int i = 0; i < group->size; i++)
+    for (int i = 0; i < group->sequence_count; i++)
         if (parents[i] != i)
             fork_beam(scheduler, &group->sequences[i], &group->sequences[parents[i]]);
-    for (int i = 0; i < group->size; i++) {
+    for (int i = 0; i < group->sequence_count; i++) {
         ls_sequence *beam = &group->sequences[i];
-        beam->tokens[beam->count++] = tokens[i];
+        beam->tokens[beam->token_count++] = tokens[i];
         beam->beam_paused = false;
     }
 }
@@ -239,10 +248,10 @@ ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_in
     ls_sample_owner owner = scheduler->sample_owners[step_index][sample_index];
     scheduler->sample_owners[step_index][sample_index].sequence = NULL;
     ls_sequence *sequence = owner.sequence;
-    if (sequence && !owner.scores_prompt) {
+    if (sequence && !owner.is_prompt_logprob) {
         sequence->in_flight_tokens--;
         if (!sequence->group->beam_search)
-            sequence->tokens[sequence->count++] = token;
+            sequence->tokens[sequence->token_count++] = token;
     }
     return owner;
 }

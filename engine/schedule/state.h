@@ -40,51 +40,57 @@ struct ls_scheduler {
     uint32_t *token_counts;     /* [vocabulary], scratch that is all zeros between uses */
 };
 
-/* Which RoPE frequencies a sequence of this length uses: 0, or 1 for LongRoPE's long ones. */
-static inline int ls_frequency_set(const ls_scheduler *scheduler, int length) {
+/* Returns which RoPE frequencies a sequence of this length uses: 0, or 1 for LongRoPE's long ones,
+ * which apply beyond `short_tokens`. */
+static inline int ls_rope_frequency_set(const ls_scheduler *scheduler, int length) {
     int short_tokens = scheduler->settings.limits.short_tokens;
     return short_tokens > 0 && length > short_tokens;
 }
 
 /* The sequence's length once the steps in flight have been committed. */
 static inline int ls_scheduled_length(const ls_sequence *sequence) {
-    return sequence->count + sequence->in_flight_tokens;
+    return sequence->token_count + sequence->in_flight_tokens;
 }
 
 /* The position of the prompt's last token, whose logits give the first output token. Each of a
- * group's parallel samples computes this token itself, so they share only the tokens before it. */
+ * group's `n` choices computes this token itself, so they share only the tokens before it. */
 static inline int ls_last_prompt_position(const ls_sequence_group *group) {
     return group->prompt_length - 1;
 }
 
 /* Whether the sequence computes exactly one token in this step, and samples from it. */
 static inline bool ls_is_decoding(const ls_sequence *sequence) {
-    return sequence->rows == 1 && sequence->samples;
+    return sequence->rows == 1 && sequence->samples_token;
 }
 
 /* Moves a sequence to a status and its queue. A sequence that was running loses its pages and slot;
  * one that becomes waiting goes to the front of the queue. */
 void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_status status);
-/* Releases a sequence's pages, so that it is computed again from its start. */
+/* Releases a sequence's pages, so that it is computed again from its start, with the RoPE
+ * frequencies for its present length. */
 void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence);
 
 /* Enters the sequence's full pages into the prefix cache. */
 void ls_cache_prefix(ls_scheduler *scheduler, ls_sequence *sequence);
-/* Skips the tokens that the prefix cache has. Arguments and result are as for ls_prefix_reuse. */
+/* Skips the sequence's tokens that the prefix cache has. If `swap_ins` is not NULL, pages offloaded
+ * to the host count too, and false is returned if the sequence must wait for them to be swapped
+ * in. */
 bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence, ls_move_list *swap_ins);
-/* Counts as cache hits the tokens that the sequence has skipped and its group never computed. */
+/* Adds to the prefix cache's hit counters the tokens that the sequence has skipped, except those
+ * that its request had reached before, as after a fork or a preemption. */
 void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence);
 
 /* Preempts and admits sequences, so that every running one can have the pages for its tokens. */
 void ls_preempt_and_admit(ls_scheduler *scheduler);
 
-/* The one hook for benchmarks, called before the token budget is shared out. It does nothing in
- * normal operation. */
+/* Applies the benchmarking options to the step, before its token budget is shared out. It does
+ * nothing in normal operation. */
 void ls_apply_trial(ls_scheduler *scheduler);
 
 /* Adds to the step the entries of the sequence's page tables that the devices do not have yet. */
 void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence);
-/* Whether the step has room for ls_write_penalty_state. */
+/* Returns whether the step has room for the logit biases and token counts that
+ * ls_write_penalty_state would add for the sequence. */
 bool ls_penalty_state_fits(const ls_scheduler *scheduler, const ls_sequence *sequence);
 /* Adds to the step the logit biases and token counts of a sequence that has just been admitted.
  * From then on the device counts the sequence's tokens itself. Does nothing if it has no penalties.

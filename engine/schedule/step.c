@@ -1,3 +1,6 @@
+/* The layout and the size limits of a step: the flat block that describes one forward pass. A row
+ * is one token to compute, a span is one sequence's rows, and a slot is a running sequence's place
+ * in the batch. */
 #include "engine/schedule/step.h"
 
 #include "base/arena.h"
@@ -13,30 +16,33 @@ ls_step ls_step_at(void *base, const ls_step_shape *shape) {
     LS_ARENA_ALLOC(&arena, step.cleared_slots, shape->cleared_slots);
     LS_ARENA_ALLOC(&arena, step.penalty_writes, shape->penalty_writes);
     LS_ARENA_ALLOC(&arena, step.copies, shape->copies);
-    LS_ARENA_ALLOC(&arena, step.loads, shape->loads);
-    LS_ARENA_ALLOC(&arena, step.stores, shape->stores);
+    LS_ARENA_ALLOC(&arena, step.swap_ins, shape->swap_ins);
+    LS_ARENA_ALLOC(&arena, step.swap_outs, shape->swap_outs);
     step.bytes = arena.used_bytes;
     return step;
 }
 
-int ls_bulk_page_writes(const ls_step_limits *limits) {
+int ls_bulk_page_write_budget(const ls_step_limits *limits) {
     return 4 * limits->table_width;
 }
 
 ls_step_shape ls_largest_step(const ls_step_limits *limits) {
     int tables = limits->tables.count;
-    int new_pages = limits->rows / LS_PAGE_TOKENS + limits->slots; /* in each table */
-    return (ls_step_shape){.rows = limits->rows,
-                           .spans = limits->slots,
-                           .samples = limits->samples,
-                           .page_writes =
-                               (new_pages + limits->slots + ls_bulk_page_writes(limits)) * tables,
-                           .cleared_slots = limits->slots,
-                           .penalty_writes = 2 * limits->vocabulary,
-                           .copies = limits->slots * tables,
-                           .loads = new_pages * tables,
-                           /* As many as the next step can allocate, for its rows and its loads. */
-                           .stores = LS_ROUND_UP(2 * new_pages, limits->cp_size) * tables};
+    /* In each table, a step allocates pages for its rows, rounded up once for each sequence.
+     * Copy-on-write may replace one more page of each sequence. */
+    int new_pages = limits->rows / LS_PAGE_TOKENS + limits->slots;
+    return (ls_step_shape){
+        .rows = limits->rows,
+        .spans = limits->slots,
+        .samples = limits->samples,
+        .page_writes = (new_pages + limits->slots + ls_bulk_page_write_budget(limits)) * tables,
+        .cleared_slots = limits->slots,
+        /* Enough for one sequence: a bias and a count for each token. */
+        .penalty_writes = 2 * limits->vocabulary,
+        .copies = limits->slots * tables,
+        .swap_ins = new_pages * tables,
+        /* As many as the next step can allocate, for its rows and its swap-ins. */
+        .swap_outs = LS_ROUND_UP(2 * new_pages, limits->cp_size) * tables};
 }
 
 /* The sizes are 1, 2, 4, the multiples of 8 up to 32 and of 16 up to 128, and then four sizes for

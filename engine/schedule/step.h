@@ -1,6 +1,10 @@
 /* A step: all that the ranks need to know for one forward pass, in one flat block. Rank 0's
  * scheduler writes it, MPI broadcasts it, and each rank copies it to its device as it is. Its size
- * follows what changed, not the length of the contexts. */
+ * follows what changed, not the length of the contexts.
+ *
+ * A row is one token to compute, and a span is one sequence's rows. A sample is one result taken
+ * from a row's logits: a new token or a prompt logprob. A slot is a running sequence's place in the
+ * devices' page tables and penalty state. */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_STEP_H
 #define LOCKSTEP_ENGINE_SCHEDULE_STEP_H
 
@@ -14,7 +18,7 @@ typedef struct {
     int decode_spans; /* the first spans, which have one row each and sample from it */
     int samples;      /* new tokens and prompt logprobs */
     int page_writes, cleared_slots, penalty_writes;
-    int copies, loads, stores;
+    int copies, swap_ins, swap_outs;
     int top_count;             /* top logits to return for each sample; 0 if no sample wants any */
     unsigned passes;           /* bit i is set if some sample needs sampling pass i */
     bool filters;              /* some sample uses top-k, top-p or min-p */
@@ -32,11 +36,11 @@ typedef struct {
     ls_word_write *page_writes; /* updates of the page tables: [table][slot][table_width] */
     int32_t *cleared_slots;     /* whose penalty state is reset */
     ls_word_write
-        *penalty_writes;  /* updates of the penalty state, as words: [slot][vocabulary][2] */
-    ls_page_move *copies; /* copy-on-write, before the forward pass */
-    ls_page_move *loads;  /* swap-ins from the host, beside the pass, for the next step to read */
-    ls_page_move *stores; /* swap-outs to the host, after the loads */
-    size_t bytes;         /* of the whole block */
+        *penalty_writes;     /* updates of the penalty state, as words: [slot][vocabulary][2] */
+    ls_page_move *copies;    /* copy-on-write, before the forward pass */
+    ls_page_move *swap_ins;  /* from the host, during the pass, for the next step to read */
+    ls_page_move *swap_outs; /* to the host, after the swap-ins */
+    size_t bytes;            /* of the whole block */
 } ls_step;
 
 /* The bounds of a run, on which the scheduler and the ranks agree. */
@@ -55,13 +59,15 @@ typedef struct {
 /* Returns pointers to the arrays of a step that starts at `base`. Pass NULL to learn only `bytes`.
  */
 ls_step ls_step_at(void *base, const ls_step_shape *shape);
-/* A step's budget, in each page table, for the entries that sequences gain all at once by a prefix
- * cache hit or a fork. It is in addition to the entries for newly allocated pages. */
-int ls_bulk_page_writes(const ls_step_limits *limits);
+/* Returns a step's budget, in each page table, for the entries that sequences gain all at once by a
+ * prefix cache hit or a fork: enough for four of the longest sequences. It is in addition to the
+ * entries for newly allocated pages. */
+int ls_bulk_page_write_budget(const ls_step_limits *limits);
 /* A shape that no step exceeds in any array, for sizing buffers. */
 ls_step_shape ls_largest_step(const ls_step_limits *limits);
 
-/* Rounds a decode batch up to the next size for which a CUDA graph is captured. */
+/* Rounds a decode batch up to the next size for which a CUDA graph is captured, but not beyond
+ * `slots`, the largest batch. */
 int ls_padded_batch(int sequences, int slots);
 /* Fills a decode step with padding, from row `first` to its end. */
 void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first);

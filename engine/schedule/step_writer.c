@@ -1,23 +1,30 @@
-/* Turns the scheduler's decisions into the flat step (step.h) that the devices read. */
+/* Turns the scheduler's decisions into the flat step (step.h) that the devices read.
+ *
+ * A row is one token to compute, and a span is one sequence's rows. A sample is one result taken
+ * from a row's logits: a new token or a prompt logprob. A slot is a running sequence's place in the
+ * devices' page tables and penalty state. */
 #include "engine/schedule/state.h"
 
 void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence) {
     ls_pages *pages = &sequence->pages;
     const ls_step_limits *limits = &scheduler->settings.limits;
     for (int table = 0; table < limits->tables.count; table++) {
+        /* On the devices, the tables are one array: [table][slot][table_width]. */
         uint64_t start = ((uint64_t)table * limits->slots + sequence->slot) * limits->table_width;
-        int first = LS_MAX(pages->synced_count,
-                           ls_first_page(&limits->tables, table, pages->window_position));
+        int first = LS_MAX(pages->uploaded_count,
+                           ls_first_attended_page(&limits->tables, table, pages->window_position));
         for (int i = first; i < pages->count; i++)
             scheduler->changes.page_writes[scheduler->shape.page_writes++] = (ls_word_write){
                 .index = start + i, .value = *ls_page_id(scheduler->pool, pages, i, table)};
     }
-    pages->synced_count = pages->count;
+    pages->uploaded_count = pages->count;
 }
 
-/* The two 32-bit words of an ls_token_penalty. */
+/* The two 32-bit words of an ls_token_penalty: a token's logit bias, and how often it was seen. */
 enum { BIAS_WORD, SEEN_WORD, PENALTY_WORDS };
 
+/* Adds to the step a write of one word of the devices' penalty state, which is laid out as
+ * [slot][token][word]. */
 static void write_penalty_word(ls_scheduler *self, int slot, int32_t token, int word,
                                uint32_t value) {
     uint64_t entry = (uint64_t)slot * self->settings.limits.vocabulary + token;
@@ -27,7 +34,8 @@ static void write_penalty_word(ls_scheduler *self, int slot, int32_t token, int 
 
 bool ls_penalty_state_fits(const ls_scheduler *scheduler, const ls_sequence *sequence) {
     const ls_step_limits *limits = &scheduler->settings.limits;
-    int most_writes = LS_MIN(sequence->count, limits->vocabulary) + sequence->group->bias_count;
+    int most_writes =
+        LS_MIN(sequence->token_count, limits->vocabulary) + sequence->group->bias_count;
     return !sequence->group->sampling.penalised ||
            scheduler->shape.penalty_writes + most_writes <= ls_largest_step(limits).penalty_writes;
 }
@@ -40,12 +48,13 @@ void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence
     for (int i = 0; i < group->bias_count; i++)
         write_penalty_word(scheduler, sequence->slot, group->biases[i].token, BIAS_WORD,
                            ls_float_bits(group->biases[i].bias));
-    for (int i = 0; i < sequence->count; i++) {
+    /* A token's count is the times that it was generated, plus a flag if it is in the prompt. */
+    for (int i = 0; i < sequence->token_count; i++) {
         uint32_t *seen = &scheduler->token_counts[sequence->tokens[i]];
         *seen = i < group->prompt_length ? LS_IN_PROMPT : *seen + 1;
     }
     /* Zeroing each count as it is written lists every token once, and leaves the scratch clean. */
-    for (int i = 0; i < sequence->count; i++) {
+    for (int i = 0; i < sequence->token_count; i++) {
         uint32_t *seen = &scheduler->token_counts[sequence->tokens[i]];
         if (*seen)
             write_penalty_word(scheduler, sequence->slot, sequence->tokens[i], SEEN_WORD, *seen);
@@ -59,17 +68,20 @@ typedef struct {
     int rows, spans, samples; /* written so far */
 } step_writer;
 
-/* Asks for a sample from the logits of `row`. */
+/* Adds to the step a sample from the logits of `row`, and notes that its result goes to
+ * `sequence`. */
 static void write_sample(step_writer *out, ls_sequence *sequence, ls_sampling_params params,
                          int row) {
     int sample = out->samples++;
     params.slot = sequence->slot;
     out->step.samples[sample] = params;
     out->step.sample_rows[sample] = row;
-    out->owners[sample] = (ls_sample_owner){.sequence = sequence, .scores_prompt = params.forced};
+    out->owners[sample] =
+        (ls_sample_owner){.sequence = sequence, .is_prompt_logprob = params.forced};
 }
 
-/* A prompt logprob is a sample that is forced to choose the prompt's own next token. */
+/* Adds a sample for each prompt logprob that is scheduled in the span. Such a sample is forced to
+ * choose the prompt's own next token, and so yields that token's logprob. */
 static void write_prompt_logprobs(step_writer *out, ls_sequence *sequence, ls_row_span span) {
     const ls_sequence_group *group = sequence->group;
     for (int i = 0; i < sequence->logprob_rows; i++) {
@@ -96,19 +108,21 @@ static void write_next_token(step_writer *out, ls_sequence *sequence, int row) {
     sequence->beam_paused = group->beam_search;
 }
 
-/* Writes the span, rows and samples that were scheduled for a sequence. */
+/* Writes the span, rows and samples that were scheduled for a sequence. `prefix_group` says which
+ * other spans share its prefix in cascade attention, and is zero if none do. */
 static void write_span(step_writer *out, ls_sequence *sequence, ls_prefix_group prefix_group) {
     int end = sequence->pages.computed_tokens;
     ls_row_span span = {.slot = sequence->slot,
                         .first_row = out->rows,
                         .rows = sequence->rows,
                         .position = end - sequence->rows,
-                        .page_offset = sequence->pages.page_offset,
+                        .page_offset = sequence->pages.first_cp_rank,
                         .prefix_group = prefix_group};
     out->step.spans[out->spans++] = span;
     for (int position = span.position; position < end; position++) {
         /* Only the device knows a token that the previous step is still sampling. */
-        int32_t token = position < sequence->count ? sequence->tokens[position] : LS_LAST_SAMPLED;
+        int32_t token =
+            position < sequence->token_count ? sequence->tokens[position] : LS_LAST_SAMPLED;
         out->step.rows[out->rows++] = (ls_row){.token = token,
                                                .slot = span.slot,
                                                .position = position,
@@ -116,12 +130,13 @@ static void write_span(step_writer *out, ls_sequence *sequence, ls_prefix_group 
                                                .frequency_set = sequence->frequency_set};
     }
     write_prompt_logprobs(out, sequence, span);
-    if (sequence->samples)
+    if (sequence->samples_token)
         write_next_token(out, sequence, out->rows - 1);
     sequence->rows = 0;
 }
 
-/* The decode spans come first, ordered by their shared prefixes, and then the prefill chunks. */
+/* Writes the spans of all scheduled sequences: first the decodes, with those that share a prefix
+ * next to each other, and then the prefill chunks. */
 static void write_spans(const ls_scheduler *self, step_writer *out) {
     int count = 0;
     ls_sequence *sequence = NULL;
@@ -148,7 +163,7 @@ void ls_write_step(ls_scheduler *scheduler, int step_index, void *base,
     COPY_LIST(cleared_slots);
     COPY_LIST(penalty_writes);
     COPY_LIST(copies);
-    COPY_LIST(loads);
-    COPY_LIST(stores);
+    COPY_LIST(swap_ins);
+    COPY_LIST(swap_outs);
 #undef COPY_LIST
 }

@@ -1,6 +1,8 @@
 /* The scheduler's part in benchmarks (ls_trial in lockstep/measure.h). To time prefill and decode
  * apart, a trial pauses all decoding while any prompt is unfinished. It does that only by lowering
- * the sequences' step_token_limit, so the rest of the scheduler knows nothing of trials. */
+ * the sequences' step_token_limit, so the rest of the scheduler knows nothing of trials. A dummy
+ * prefill (`hollow_prefill`) fills the KV cache with made-up values instead of running the model.
+ */
 #include <limits.h>
 
 #include "engine/schedule/state.h"

@@ -1,6 +1,9 @@
 /* The model behind the estimate: a layer's matrices, and its attention, each take a fixed time plus
  * a multiple of their roofline time. Both coefficients are fitted to the measured rows whose batch
- * size is nearest, because different batch sizes run different kernels. */
+ * size is nearest, because different batch sizes run different kernels.
+ *
+ * A row is one measurement from `bench --json`. A step's time is the sum of its phases: matrices,
+ * attention, collectives, sampling and the host. A rate is one rank's peak bytes/s and FLOP/s. */
 #include "launch/plan/estimate.h"
 
 #include <math.h>
@@ -27,7 +30,8 @@ typedef struct {
     link_speed link;
 } measurements;
 
-/* Returns false for a row without phase times. */
+/* Reads one JSON row into `to`. Returns false for a row that lacks phase times or peak rates, or
+ * whose counts are implausible. */
 static bool read_measurement(const json_t *row, measurement *to) {
 #define NUMBER(key) result_number(row, key)
     double ranks = NUMBER("ranks"), layers = NUMBER("layers"), collectives = NUMBER("collectives");
@@ -102,8 +106,9 @@ static size_t find_nearest(const measurements *all, int excluded_ranks, int batc
     return count;
 }
 
-/* Predicts each phase's time from the rows that were not measured on `excluded_ranks` ranks.
- * Returns the step's time, or NaN if there are no such rows. */
+/* Predicts each phase's time for `work` into `phase_s`, from the rows that were not measured on
+ * `excluded_ranks` ranks; 0 excludes none. Returns the step's time, or NaN if there are no such
+ * rows. */
 static double predict_step(const measurements *all, int excluded_ranks, const step_work *work,
                            double *phase_s) {
     measurement *nearest = ls_alloc(all->count, sizeof *nearest);
@@ -129,7 +134,8 @@ static double predict_step(const measurements *all, int excluded_ranks, const st
     return step_s;
 }
 
-/* Predicts the rows of one rank count from all the others, and reports the errors. */
+/* Predicts the rows that were measured on `ranks` ranks from all the others, and returns the median
+ * and the worst relative error. */
 static estimate_check cross_validate(const measurements *all, int ranks) {
     estimate_check check = {.ranks = ranks};
     double *errors = ls_alloc(all->count, sizeof *errors), phase_s[LS_PHASES];

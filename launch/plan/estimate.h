@@ -34,7 +34,9 @@ typedef struct {
     int check_count;
 } step_estimate;
 
-/* Fails if the file cannot be read, or has no row with phase times. */
+/* Estimates the time of a step that does `work`, from the rows in the file `results_path`, and
+ * cross-validates the method on each rank count there. Fails if the file cannot be read, or has no
+ * row with phase times. */
 bool estimate_step(const char *results_path, link_speed link, step_work work, step_estimate *result,
                    ls_error *error);
 

@@ -1,4 +1,7 @@
-/* Prints a plan as one line of JSON, for `plan --json`. docs/cache.md describes the keys. */
+/* Prints a plan as one line of JSON, for `plan --json`. docs/cache.md describes the keys.
+ *
+ * A variant is one choice of KV layout and KV cache type. A design is a kind of attention that the
+ * model might have had: MHA, GQA, MQA or MLA. */
 #include "launch/cli/output.h"
 #include "launch/plan/plan.h"
 #include "launch/results/results.h"
@@ -40,6 +43,8 @@ static json_t *design_json(const attention_design *design) {
     return object;
 }
 
+/* Returns the estimated time of a decode step of `sequences`. Its "checks" are the errors of
+ * cross-validation, for each measured rank count. */
 static json_t *estimate_json(const step_estimate *step, int sequences) {
     json_t *object =
         json_pack("{s:f, s:f, s:i, s:[]}", "step_s", step->step_s, "decode_tokens_per_s",

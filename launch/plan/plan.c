@@ -1,5 +1,9 @@
 /* The `plan` command: works out whether a load fits on devices that need not exist, and compares KV
- * layouts, cache types and kinds of attention. It uses only the library's public planning. */
+ * layouts, cache types and kinds of attention. It uses only the library's public planning.
+ *
+ * The load is --sequences sequences of report->context tokens each, all running at once. `given` is
+ * the parsed command line. A deployment is the engine's memory plan for given settings and
+ * devices. */
 #include "launch/plan/plan.h"
 
 #include <math.h>
@@ -10,7 +14,8 @@
 
 enum { USUAL_GQA_KV_HEADS = 8 };
 
-/* The capacity for sequences of the load's length. Settings that are refused hold nothing. */
+/* Returns how many tokens, and how many sequences of the load's length, the KV cache can hold on
+ * `ranks` ranks. Both are 0 if the settings are refused. */
 static ls_capacity capacity_on(const ls_planner *planner, const ls_settings *settings, int ranks,
                                const plan_report *report) {
     ls_capacity capacity = {0};
@@ -20,8 +25,9 @@ static ls_capacity capacity_on(const ls_planner *planner, const ls_settings *set
     return capacity;
 }
 
-/* Returns the fewest ranks that hold the load, or 0. More ranks do not always hold more, so every
- * count is tried, except where a lower bound on a rank's bytes already rules it out. */
+/* Returns the fewest ranks that hold the load, or 0. `sequence_bytes` is one sequence's KV cache.
+ * More ranks do not always hold more, so every count is tried, except where a lower bound on a
+ * rank's bytes already rules it out. */
 static int find_fewest_ranks(const ls_planner *planner, const ls_settings *settings,
                              size_t sequence_bytes, const plan_report *report) {
     const options *given = report->given;
@@ -38,7 +44,9 @@ static int find_fewest_ranks(const ls_planner *planner, const ls_settings *setti
     return 0;
 }
 
-static void compare_variants(const ls_planner *planner, ls_settings settings, plan_report *report) {
+/* Fills in the report's capacities for every combination of KV layout and KV cache type. */
+static void compare_cache_variants(const ls_planner *planner, ls_settings settings,
+                                   plan_report *report) {
     report->chosen = &report->variants[settings.kv_layout][settings.kv_type];
     for (int layout = 0; layout < LAYOUTS; layout++)
         for (int type = 0; type < CACHE_TYPES; type++) {
@@ -64,7 +72,8 @@ static int gqa_kv_heads(const ls_summary *summary) {
     return kv_heads;
 }
 
-static void compare_designs(const ls_planner *planner, plan_report *report) {
+/* Fills in how large a sequence's KV cache would be if the model used MHA, GQA, MQA or MLA. */
+static void compare_attention_designs(const ls_planner *planner, plan_report *report) {
     const attention_design designs[DESIGNS] = {
         {.name = "MHA", .kv_heads = report->summary.query_heads},
         {.name = "GQA", .kv_heads = gqa_kv_heads(&report->summary)},
@@ -92,7 +101,8 @@ static void recommend_options(const ls_deployment *deployment, plan_report *repo
              ceil((double)kv_bytes / 1024));
 }
 
-/* For --rates: estimates the time of a decode step of the load. */
+/* Estimates the time of a decode step of the load, from the `bench` results in the file that
+ * --rates names. */
 static bool estimate_load(const ls_deployment *deployment, plan_report *report, ls_error *error) {
     const options *given = report->given;
     ls_load load = {.sequences = given->sequences, .tokens = report->context};
@@ -130,9 +140,9 @@ static bool plan_and_print(const ls_planner *planner, const options *given, ls_e
     ls_deployment_fits(deployment, &report.refusal);
     report.summary = *ls_deployment_summary(deployment);
     report.reserve_bytes = ls_deployment_reserve_bytes(deployment);
-    compare_variants(planner, settings, &report);
+    compare_cache_variants(planner, settings, &report);
     report.load_fits = report.chosen->capacity.sequences >= given->sequences;
-    compare_designs(planner, &report);
+    compare_attention_designs(planner, &report);
     recommend_options(deployment, &report);
     bool ok = !given->rates || estimate_load(deployment, &report, error);
     if (ok && given->json)

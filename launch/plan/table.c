@@ -1,4 +1,7 @@
-/* Prints a plan as text and tables, for `plan` without --json. */
+/* Prints a plan as text and tables, for `plan` without --json.
+ *
+ * The load is the sequences that the user wants to run at once. A variant is one choice of KV
+ * layout and KV cache type. A design is a kind of attention that the model might have had. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -9,8 +12,9 @@
 
 enum { BAR_CELLS = 30, INDENT = 2 };
 
-/* Draws a rank's memory use under the load, such as "[WWWsKK....] 60%". The bar ends with '>' if
- * the load overflows the device. The caller frees it. */
+/* Draws a rank's memory use under the load, such as "[WWWsKK....] 60%": weights, scratch with
+ * libraries, and KV cache. The bar ends with '>' if the load overflows the device. The caller frees
+ * it. */
 static char *memory_bar(const plan_report *report, const ls_rank_summary *rank) {
     double load_bytes = rank->token_bytes * report->context * report->given->sequences;
     const struct {

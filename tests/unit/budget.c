@@ -13,8 +13,8 @@ static ls_budget roomy(bool on_gpu) {
                         .weight_bytes = 3000 * MIB,
                         .scratch_bytes = 100 * MIB,
                         .page_bytes = MIB,
-                        .useful_pages = 5000};
-    budget.available_bytes = 4100 * MIB + ls_reserve_bytes(&budget);
+                        .max_useful_pages = 5000};
+    budget.available_bytes = 4100 * MIB + ls_library_reserve_bytes(&budget);
     return budget;
 }
 
@@ -23,22 +23,22 @@ static void the_default_follows_the_device_and_the_need(void) {
     ls_budget gpu = roomy(true), cpu = roomy(false);
     CU_ASSERT_EQUAL(ls_budget_pages(&gpu, &error), 1000);
     CU_ASSERT_EQUAL(ls_budget_pages(&cpu, &error), 500);
-    cpu.least_pages = 900;
+    cpu.min_pages = 900;
     CU_ASSERT_EQUAL(ls_budget_pages(&cpu, &error), 900);
-    cpu.least_pages = 1100;
+    cpu.min_pages = 1100;
     CU_ASSERT_EQUAL(ls_budget_pages(&cpu, &error), 1000);
-    gpu.useful_pages = 70;
+    gpu.max_useful_pages = 70;
     CU_ASSERT_EQUAL(ls_budget_pages(&gpu, &error), 70);
 }
 
 static void what_is_asked_is_given_or_refused(void) {
     ls_error error;
     ls_budget budget = roomy(false);
-    budget.asked_bytes = 999 * MIB + 5;
+    budget.requested_bytes = 999 * MIB + 5;
     CU_ASSERT_EQUAL(ls_budget_pages(&budget, &error), 999);
-    budget.asked_bytes = 1001 * MIB;
+    budget.requested_bytes = 1001 * MIB;
     CU_ASSERT(ls_budget_pages(&budget, &error) == 0 && strstr(error.message, "1000 MiB left"));
-    budget.asked_bytes = MIB - 1;
+    budget.requested_bytes = MIB - 1;
     CU_ASSERT(ls_budget_pages(&budget, &error) == 0 && strstr(error.message, "one page"));
 }
 

@@ -17,8 +17,8 @@ struct device {
         int step, slot;
     } * writers; /* [page] */
     int steps;
-    ls_page_move *loads, *stores;
-    int load_count, store_count;
+    ls_page_move *swap_ins, *swap_outs;
+    int swap_in_count, swap_out_count;
     const char *fault;
 };
 
@@ -38,8 +38,8 @@ device *device_create(const ls_schedule_settings *settings) {
 }
 
 void device_destroy(device *self) {
-    void *arrays[] = {self->pages,         self->host_pages, self->table, self->last_sampled,
-                      self->penalty_state, self->writers,    self->loads, self->stores};
+    void *arrays[] = {self->pages,         self->host_pages, self->table,    self->last_sampled,
+                      self->penalty_state, self->writers,    self->swap_ins, self->swap_outs};
     for (size_t i = 0; i < sizeof arrays / sizeof(void *); i++)
         free(arrays[i]);
     free(self);
@@ -118,7 +118,7 @@ static void check_shape(device *self, const ls_step *step, const ls_step_shape *
                 shape->samples <= most.samples && shape->page_writes <= most.page_writes &&
                 shape->cleared_slots <= most.cleared_slots &&
                 shape->penalty_writes <= most.penalty_writes && shape->copies <= most.copies &&
-                shape->loads <= most.loads && shape->stores <= most.stores,
+                shape->swap_ins <= most.swap_ins && shape->swap_outs <= most.swap_outs,
             "a list overflows");
     int row = 0;
     for (int i = 0; i < shape->spans; i++) {
@@ -135,12 +135,14 @@ static void check_shape(device *self, const ls_step *step, const ls_step_shape *
 }
 
 static void apply_changes(device *self, const ls_step *step, const ls_step_shape *shape) {
-    move_pages(self, self->host_pages, self->pages, self->loads, self->load_count);
-    move_pages(self, self->pages, self->host_pages, self->stores, self->store_count);
-    free(self->loads);
-    free(self->stores);
-    self->loads = ls_copy(step->loads, self->load_count = shape->loads, sizeof(ls_page_move));
-    self->stores = ls_copy(step->stores, self->store_count = shape->stores, sizeof(ls_page_move));
+    move_pages(self, self->host_pages, self->pages, self->swap_ins, self->swap_in_count);
+    move_pages(self, self->pages, self->host_pages, self->swap_outs, self->swap_out_count);
+    free(self->swap_ins);
+    free(self->swap_outs);
+    self->swap_ins =
+        ls_copy(step->swap_ins, self->swap_in_count = shape->swap_ins, sizeof(ls_page_move));
+    self->swap_outs =
+        ls_copy(step->swap_outs, self->swap_out_count = shape->swap_outs, sizeof(ls_page_move));
 
     scatter(self->table, step->page_writes, shape->page_writes);
     for (int i = 0; i < shape->cleared_slots; i++)
@@ -148,8 +150,9 @@ static void apply_changes(device *self, const ls_step *step, const ls_step_shape
                SIMULATED_VOCABULARY * sizeof(ls_token_penalty));
     scatter(self->penalty_state, step->penalty_writes, shape->penalty_writes);
     move_pages(self, self->pages, self->pages, step->copies, shape->copies);
-    for (int i = 0; i < shape->loads + shape->stores; i++) {
-        int id = i < shape->loads ? step->loads[i].to : step->stores[i - shape->loads].from;
+    for (int i = 0; i < shape->swap_ins + shape->swap_outs; i++) {
+        int id =
+            i < shape->swap_ins ? step->swap_ins[i].to : step->swap_outs[i - shape->swap_ins].from;
         self->writers[id].step = self->steps;
         self->writers[id].slot = -1;
     }

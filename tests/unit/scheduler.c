@@ -82,8 +82,9 @@ static void a_million_random_events(void) {
         }
         event_counts seen = simulator_finish(sim);
         CHECK(CU_get_number_of_failures() == 0, "with the seed %d", seed);
-        const int64_t more[KINDS] = {seen.arrivals, seen.cancels, seen.forks,     seen.preemptions,
-                                     seen.stores,   seen.loads,   seen.evictions, seen.reuses};
+        const int64_t more[KINDS] = {seen.arrivals,    seen.cancels,   seen.forks,
+                                     seen.preemptions, seen.swap_outs, seen.swap_ins,
+                                     seen.evictions,   seen.reuses};
         for (int kind = 0; kind < KINDS; kind++) {
             counts[kind] += more[kind];
             total += more[kind];
@@ -113,7 +114,7 @@ static void an_offloaded_sequence_is_not_recomputed(void) {
         add(sim, 400, 550);
         add(sim, 400, 550);
         event_counts events = simulator_finish(sim);
-        CU_ASSERT(events.preemptions == 1 && events.loads >= 26);
+        CU_ASSERT(events.preemptions == 1 && events.swap_ins >= 26);
         CU_ASSERT(events.rows <= 2 * 949 + LS_PAGE_TOKENS);
     }
 }

@@ -123,13 +123,14 @@ static void check_sample(simulator *self, const ls_sequence *sequence, int count
 static void fork_random_beams(simulator *self, ls_sequence_group *group, bool first) {
     int parents[16], survivors[16] = {0}, survivor_count = 0;
     int32_t tokens[16];
-    for (int i = 0; i < group->size; i++) {
+    for (int i = 0; i < group->sequence_count; i++) {
         bool survives =
-            first ? i == 0 : random_between(0, 1) || (i == group->size - 1 && !survivor_count);
+            first ? i == 0
+                  : random_between(0, 1) || (i == group->sequence_count - 1 && !survivor_count);
         parents[i] = survives ? survivors[survivor_count++] = i : -1;
         tokens[i] = random_between(0, SIMULATED_VOCABULARY - 1);
     }
-    for (int i = 0; i < group->size; i++)
+    for (int i = 0; i < group->sequence_count; i++)
         if (parents[i] < 0) {
             parents[i] = survivors[random_between(0, survivor_count - 1)];
             self->events.forks++;
@@ -140,7 +141,8 @@ static void fork_random_beams(simulator *self, ls_sequence_group *group, bool fi
 static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
     ls_sequence_group *group = sequence->group;
     simulated_request *owner = group->owner;
-    int count = sequence->count - !owner->spec.beams, generated = count + 1 - group->prompt_length;
+    int count = sequence->token_count - !owner->spec.beams,
+        generated = count + 1 - group->prompt_length;
     check_sample(self, sequence, count, hash);
     if (!owner->first_token_step)
         owner->first_token_step = owner->last_token_step = self->steps;
@@ -149,7 +151,7 @@ static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
     owner->last_token_step = self->steps;
 
     bool ends = generated == owner->spec.max_tokens || generated == owner->spec.stop_after;
-    if (owner->spec.beams && generated > 1 && ++owner->beams_sampled < group->size)
+    if (owner->spec.beams && generated > 1 && ++owner->beams_sampled < group->sequence_count)
         return;
     owner->beams_sampled = 0;
     if (ends && (owner->spec.beams || --owner->samples_left == 0))
@@ -167,7 +169,7 @@ static void commit_oldest(simulator *self) {
         uint64_t hash = self->hashes[step_index][sample];
         ls_sample_owner owner =
             ls_commit(self->scheduler, step_index, sample, (int32_t)(hash % SIMULATED_VOCABULARY));
-        if (owner.sequence && owner.scores_prompt) {
+        if (owner.sequence && owner.is_prompt_logprob) {
             int count = ++((simulated_request *)owner.sequence->group->owner)->scores;
             const int32_t *tokens = owner.sequence->tokens;
             if (hash != hash_of(self, owner.sequence->group->prompt_length, tokens[count], tokens,
@@ -193,8 +195,8 @@ void simulator_step(simulator *self) {
         int held = self->settings.pages - ls_pool_available(ls_scheduler_pool(self->scheduler), 0);
         self->events.most_pages = LS_MAX(self->events.most_pages, held);
         self->events.rows += self->shape.rows;
-        self->events.loads += self->shape.loads;
-        self->events.stores += self->shape.stores;
+        self->events.swap_ins += self->shape.swap_ins;
+        self->events.swap_outs += self->shape.swap_outs;
     }
     if (self->steps_in_flight > (started && self->overlaps))
         commit_oldest(self);

@@ -26,7 +26,7 @@ typedef struct {
 } simulated_request;
 
 typedef struct {
-    int64_t arrivals, cancels, forks, preemptions, stores, loads, evictions, reuses, rows;
+    int64_t arrivals, cancels, forks, preemptions, swap_outs, swap_ins, evictions, reuses, rows;
     int most_pages; /* the most that the first context-parallel rank held at once */
 } event_counts;
 
