@@ -20,6 +20,7 @@ static inline void ls_tainted_text_free(ls_tainted_text *text) {
     free(text->taint.text);
 }
 
+/* Appends `count` flags, all equal to `tainted`. */
 static inline void ls_append_taint(ls_buffer *taint, bool tainted, size_t count) {
     memset(ls_buffer_reserve(taint, count), tainted, count);
     taint->bytes += count;

@@ -1,3 +1,9 @@
+/* Loads a checkpoint's chat templates, and encodes conversations with them.
+ *
+ * A template's "profile" is the parsed template with the shape of conversation that it needs. It is
+ * found by "probing": rendering small test conversations. `markup` collects the text that the
+ * templates themselves write; the tokenizer's control tokens, such as <|im_end|>, are looked for in
+ * it. Text is "tainted" if it came from the request, so that it may not become a control token. */
 #include "text/chat/chat.h"
 
 #include "base/fields.h"
@@ -16,8 +22,8 @@ struct ls_chat {
     bool *is_control_token; /* [token id] */
 };
 
-/* Parses and probes one template. Appends its literals and its probe renderings to `markup`, the
- * text in which the chat's control tokens are later looked for. */
+/* Parses and probes one template into `profile`. Appends its literal text and its probe renderings
+ * to `markup`. */
 static bool load_template(const ls_chat *chat, ls_template_profile *profile, const json_t *source,
                           ls_buffer *markup, ls_error *error) {
     profile->special_tokens = chat->files.special_tokens;
@@ -29,6 +35,9 @@ static bool load_template(const ls_chat *chat, ls_template_profile *profile, con
     return true;
 }
 
+/* Loads the folder's default template and any tool-use template, and finds the control tokens. A
+ * broken tool-use template does not fail the load: its error is kept for conversations that have
+ * tools. */
 static bool load_templates(ls_chat *chat, const char *folder, ls_buffer *markup, ls_error *error) {
     if (!ls_chat_files_read(&chat->files, folder, error))
         return false;

@@ -1,4 +1,9 @@
-/* Builds a chat template's variables from a conversation, and renders the prompt. */
+/* Builds a chat template's variables from a conversation, and renders the prompt.
+ *
+ * A template's "profile" is the parsed template with the shape of conversation that it needs. `run`
+ * is the context of one rendering; ls_raise ends it with an error and does not return. LS_ABSENT
+ * means no value at all, unlike Python's None and Jinja's Undefined. Text is "tainted" if it came
+ * from the request, so that it may not become a control token. */
 #include "base/fields.h"
 #include "text/chat/messages.h"
 #include "text/jinja/text.h"
@@ -13,41 +18,45 @@ typedef struct {
 } render_input;
 
 /* Adds `chat_template_kwargs`, which may not replace a variable that is already set. */
-static void add_request_variables(ls_run *r, ls_table *variables, json_t *json) {
+static void add_request_variables(ls_run *run, ls_table *variables, json_t *json) {
     if (ls_is_absent(json))
         return;
     if (!json_is_object(json))
-        ls_raise(r, "`chat_template_kwargs` must be an object");
-    const ls_table *given = ls_from_json(r, json, true).table;
+        ls_raise(run, "`chat_template_kwargs` must be an object");
+    const ls_table *given = ls_from_json(run, json, /*tainted=*/true).table;
     for (size_t i = 0; i < given->count; i++)
-        if (ls_table_get(r, variables, given->keys[i]).kind != LS_ABSENT)
-            ls_raise(r, "`chat_template_kwargs` may not set `%.*s`",
+        if (ls_table_get(run, variables, given->keys[i]).kind != LS_ABSENT)
+            ls_raise(run, "`chat_template_kwargs` may not set `%.*s`",
                      LS_EXCERPT(ls_bytes_of(given->keys[i])));
-    ls_table_update(r, variables, given);
+    ls_table_update(run, variables, given);
 }
 
-static ls_value make_variables(ls_run *r, const void *context) {
+/* Returns the dictionary of the template's variables, as transformers passes them: the special
+ * tokens, messages, tools and so on. `context` is a render_input. */
+static ls_value make_variables(ls_run *run, const void *context) {
     const render_input *input = context;
     const ls_template_profile *profile = input->profile;
     const ls_conversation *conversation = input->conversation;
     if (conversation->continue_final_message && conversation->add_generation_prompt)
-        ls_raise(r, "`continue_final_message` needs `add_generation_prompt` to be false");
-    ls_value variables = ls_from_json(r, profile->special_tokens, false);
-    ls_value suffix = ls_literal(conversation->continue_final_message ? continuation_tag : "");
-    ls_table_set(r, variables.table, ls_literal("messages"),
-                 ls_adapt_messages(r, profile, conversation->messages, suffix));
-    ls_table_set(r, variables.table, ls_literal("tools"),
-                 ls_adapt_tools(r, profile, conversation->tools));
-    ls_table_set(r, variables.table, ls_literal("add_generation_prompt"),
+        ls_raise(run, "`continue_final_message` needs `add_generation_prompt` to be false");
+    ls_value variables = ls_from_json(run, profile->special_tokens, /*tainted=*/false);
+    ls_value suffix =
+        ls_literal_string(conversation->continue_final_message ? continuation_tag : "");
+    ls_table_set(run, variables.table, ls_literal_string("messages"),
+                 ls_adapt_messages(run, profile, conversation->messages, suffix));
+    ls_table_set(run, variables.table, ls_literal_string("tools"),
+                 ls_adapt_tools(run, profile, conversation->tools));
+    ls_table_set(run, variables.table, ls_literal_string("add_generation_prompt"),
                  ls_boolean(conversation->add_generation_prompt));
-    add_request_variables(r, variables.table, conversation->variables);
+    add_request_variables(run, variables.table, conversation->variables);
     if (!json_object_get(conversation->variables, "documents"))
-        ls_table_set(r, variables.table, ls_literal("documents"), ls_none());
+        ls_table_set(run, variables.table, ls_literal_string("documents"), ls_none());
     return variables;
 }
 
-/* Truncates the prompt at the last continuation tag that the client did not write itself. If the
- * template has trimmed the message, the white space before the tag is removed too. */
+/* Implements continue_final_message: truncates the prompt at the last untainted `continuation_tag`,
+ * which was appended to the last message. If the tag has lost its trailing space, the template
+ * trims messages, so the white space before the tag is removed too. */
 static bool cut_at_continuation_tag(ls_tainted_text *prompt, ls_error *error) {
     ls_span text = ls_contents(&prompt->text),
             tag = {continuation_tag, strlen(continuation_tag) - 1};

@@ -1,3 +1,4 @@
+/* Reads a checkpoint's chat templates and special tokens from the files that transformers uses. */
 #include "text/chat/files.h"
 
 #include <errno.h>
@@ -64,6 +65,7 @@ static void collect_special_tokens(json_t *tokens, json_t *settings, bool any_na
     }
 }
 
+/* Template files take precedence over `chat_template` in tokenizer_config.json. */
 bool ls_chat_files_read(ls_chat_files *files, const char *folder, ls_error *error) {
     *files = (ls_chat_files){json_object(), json_object()};
     json_t *config = load_optional_json(folder, "tokenizer_config.json", error);
@@ -81,9 +83,9 @@ bool ls_chat_files_read(ls_chat_files *files, const char *folder, ls_error *erro
         ok = map && json_object_update(config, map) == 0;
         json_decref(map);
     }
-    collect_special_tokens(files->special_tokens, config, false);
+    collect_special_tokens(files->special_tokens, config, /*any_name=*/false);
     collect_special_tokens(files->special_tokens, json_object_get(config, "extra_special_tokens"),
-                           true);
+                           /*any_name=*/true);
     json_decref(config);
     return ok;
 }

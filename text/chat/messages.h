@@ -5,10 +5,12 @@
 
 #include "text/chat/profile.h"
 
-/* Returns the `messages` variable, with `suffix` appended to the text of the last message. */
-ls_value ls_adapt_messages(ls_run *r, const ls_template_profile *profile, json_t *messages,
+/* Returns the `messages` variable, in the shape that the profile's template needs. `suffix`, which
+ * is appended to the last message's text, is empty or the tag that marks where to cut the prompt
+ * for continue_final_message. */
+ls_value ls_adapt_messages(ls_run *run, const ls_template_profile *profile, json_t *messages,
                            ls_value suffix);
 /* Returns the `tools` variable, which is Jinja's None if no tools are offered. */
-ls_value ls_adapt_tools(ls_run *r, const ls_template_profile *profile, json_t *tools);
+ls_value ls_adapt_tools(ls_run *run, const ls_template_profile *profile, json_t *tools);
 
 #endif

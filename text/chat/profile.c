@@ -1,3 +1,7 @@
+/* Finds the shape of conversation that a chat template needs, its "profile", by rendering small
+ * test conversations. Such a "probe" is a question, a tool call and its result; the basic one,
+ * (probe){0}, is what most templates accept. An ls_tainted_text is a rendered prompt, with flags
+ * for the bytes that came from the conversation. */
 #include "text/chat/profile.h"
 
 static const ls_bounds probe_bounds = {
@@ -21,7 +25,8 @@ static bool prompt_contains(const ls_tainted_text *prompt, const char *part) {
 }
 
 /* Renders the messages and tools, and releases them. The prompt is empty if the template fails. */
-static ls_tainted_text render(const ls_template_profile *profile, json_t *messages, json_t *tools) {
+static ls_tainted_text render_and_release(const ls_template_profile *profile, json_t *messages,
+                                          json_t *tools) {
     ls_conversation conversation = {
         .messages = messages, .tools = tools, .add_generation_prompt = true};
     ls_tainted_text prompt = {0};
@@ -31,10 +36,13 @@ static ls_tainted_text render(const ls_template_profile *profile, json_t *messag
     return prompt;
 }
 
+/* `content` may be NULL, which gives JSON's null. */
 static json_t *make_message(const char *role, const char *content) {
     return json_pack("{s:s, s:s?}", "role", role, "content", content);
 }
 
+/* Appends a call of the probes' tool to `calls`, and the tool message with its result to
+ * `messages`. */
 static void add_call_and_result(json_t *messages, json_t *calls, const char *id,
                                 const char *arguments) {
     json_array_append_new(calls, json_pack("{s:s, s:s, s:{s:s, s:s}}", "id", id, "type", "function",
@@ -44,7 +52,7 @@ static void add_call_and_result(json_t *messages, json_t *calls, const char *id,
 }
 
 /* Returns a list with the probes' one tool, look(place). Its description may be NULL. */
-static json_t *make_tools(const char *description) {
+static json_t *make_probe_tools(const char *description) {
     json_t *place = json_pack("{s:s, s:s}", "type", "string", "description", "Where");
     json_t *parameters = json_pack("{s:s, s:{s:o}, s:[s]}", "type", "object", "properties", "place",
                                    place, "required", "place");
@@ -53,6 +61,8 @@ static json_t *make_tools(const char *description) {
     return json_pack("[{s:s, s:o}]", "type", "function", "function", function);
 }
 
+/* Builds the probe conversation that `variant` describes, and returns its prompt, which the caller
+ * frees. The prompt is empty if the template fails. */
 static ls_tainted_text render_probe(const ls_template_profile *profile, probe variant) {
     json_t *assistant = make_message("assistant", variant.with_text ? "wait" : NULL);
     json_t *calls = json_array();
@@ -62,11 +72,12 @@ static ls_tainted_text render_probe(const ls_template_profile *profile, probe va
                         "{\"place\": \"Aalborg\"}");
     if (variant.two_calls)
         add_call_and_result(messages, calls, "abcdefgh2", "{\"place\": \"Zwolle\"}");
-    return render(profile, messages, make_tools(variant.no_description ? NULL : "Looks"));
+    return render_and_release(profile, messages,
+                              make_probe_tools(variant.no_description ? NULL : "Looks"));
 }
 
-/* Tells whether the probe's prompt shows the arguments of every call, and shows them neither
- * JSON-encoded twice nor printed as a Python dictionary. */
+/* Tells whether the probe's prompt shows the argument of every call ("Aalborg", and "Zwolle" for a
+ * second call), neither JSON-encoded twice nor printed as a Python dictionary. */
 static bool renders_correctly(const ls_template_profile *profile, probe variant) {
     ls_tainted_text prompt = render_probe(profile, variant);
     bool ok = prompt_contains(&prompt, "Aalborg") &&
@@ -78,7 +89,7 @@ static bool renders_correctly(const ls_template_profile *profile, probe variant)
 }
 
 /* Tells whether the basic probe gives the same prompt with both profiles. */
-static bool render_alike(const ls_template_profile *a, const ls_template_profile *b) {
+static bool render_same_prompt(const ls_template_profile *a, const ls_template_profile *b) {
     ls_tainted_text first = render_probe(a, (probe){0}), second = render_probe(b, (probe){0});
     bool alike = ls_spans_equal(ls_contents(&first.text), ls_contents(&second.text));
     ls_tainted_text_free(&first);
@@ -86,9 +97,10 @@ static bool render_alike(const ls_template_profile *a, const ls_template_profile
     return alike;
 }
 
-/* Tries each form of arguments and of missing content, and keeps the first pair with which the
- * basic probe renders correctly. Returns false, with the profile unchanged, if none does. */
-static bool probe_basic_call(ls_template_profile *profile) {
+/* Tries each form of a call's arguments (an object or JSON text) and of its message's missing
+ * content (left out, empty or None), and keeps the first pair with which the basic probe renders
+ * correctly. Returns false, with the profile unchanged, if none does. */
+static bool find_tool_call_forms(ls_template_profile *profile) {
     ls_template_profile candidate = *profile;
     for (candidate.arguments = LS_ARGUMENTS_AS_OBJECT; candidate.arguments <= LS_ARGUMENTS_AS_TEXT;
          candidate.arguments++) {
@@ -99,7 +111,7 @@ static bool probe_basic_call(ls_template_profile *profile) {
                 /* A template that renders both forms alike gets the arguments as they came. */
                 candidate.arguments = LS_ARGUMENTS_AS_TEXT;
                 if (profile->arguments == LS_ARGUMENTS_AS_OBJECT &&
-                    render_alike(profile, &candidate))
+                    render_same_prompt(profile, &candidate))
                     profile->arguments = LS_ARGUMENTS_AS_GIVEN;
                 return true;
             }
@@ -108,7 +120,8 @@ static bool probe_basic_call(ls_template_profile *profile) {
     return false;
 }
 
-/* Turns on `setting`, a flag of the profile, if the probe fails without it and passes with it. */
+/* Turns on `setting`, which points to a flag inside `profile`, if the probe fails without it and
+ * passes with it. */
 static void enable_if_needed(ls_template_profile *profile, bool *setting, probe variant) {
     if (renders_correctly(profile, variant))
         return;
@@ -129,9 +142,10 @@ void ls_probe_template(ls_template_profile *profile, ls_buffer *markup) {
     profile->lacks_tool_calls =
         !contains(ls_template_source(profile->template), ls_span_of("tool_calls"));
     profile->arguments = LS_ARGUMENTS_AS_OBJECT;
-    if (probe_basic_call(profile)) {
+    if (find_tool_call_forms(profile)) {
         enable_if_needed(profile, &profile->needs_short_ids, (probe){.long_id = true});
-        enable_if_needed(profile, &profile->needs_text_apart, (probe){.with_text = true});
+        enable_if_needed(profile, &profile->needs_separate_text_message,
+                         (probe){.with_text = true});
         enable_if_needed(profile, &profile->needs_single_calls, (probe){.two_calls = true});
         enable_if_needed(profile, &profile->needs_tool_descriptions,
                          (probe){.no_description = true});
@@ -142,6 +156,6 @@ void ls_probe_template(ls_template_profile *profile, ls_buffer *markup) {
     for (const char *const *role = roles; *role; role++) {
         json_t *messages =
             json_pack("[o, o]", make_message(*role, "a"), make_message("assistant", "b"));
-        append_and_free(markup, render(profile, messages, NULL));
+        append_and_free(markup, render_and_release(profile, messages, NULL));
     }
 }

@@ -23,16 +23,17 @@ typedef struct {
     json_t *special_tokens; /* the variables bos_token, eos_token and the like */
     ls_arguments_form arguments;
     ls_missing_content_form missing_content;
-    bool lacks_developer_role;    /* so "developer" is passed as "system" */
-    bool lacks_tool_calls;        /* so a conversation with tool calls is refused */
-    bool needs_short_ids;         /* a call's id must be nine letters and digits */
-    bool needs_text_apart;        /* a message may have text or calls, but not both */
+    bool lacks_developer_role;        /* so "developer" is passed as "system" */
+    bool lacks_tool_calls;            /* so a conversation with tool calls is refused */
+    bool needs_short_ids;             /* a call's id must be nine letters and digits */
+    bool needs_separate_text_message; /* a message may have text or calls, but not both */
     bool needs_single_calls;      /* a message may have one call, and its result must come next */
     bool needs_tool_descriptions; /* every tool must have a description, even an empty one */
 } ls_template_profile;
 
 /* Fills in the profile's settings by rendering small probe conversations. Appends some of the
- * renderings to `markup`, because they show tags that the template builds from several pieces. */
+ * renderings to `markup`, the text in which the caller looks for control tokens, because they show
+ * tags that the template builds from several pieces. */
 void ls_probe_template(ls_template_profile *profile, ls_buffer *markup);
 
 /* Validates and renders the conversation, and replaces the contents of `prompt` with the result.

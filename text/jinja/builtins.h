@@ -43,8 +43,11 @@ ls_value ls_parse_number(ls_run *run, ls_value string, ls_kind kind);
 
 /* access.c. As in Jinja, a.b tries a method before a dictionary entry, and a['b'] the reverse. */
 
+/* These return owner.name and owner[key], or Jinja's Undefined if there is no such thing. */
 ls_value ls_get_attribute(ls_run *run, ls_value owner, ls_value name);
 ls_value ls_get_item(ls_run *run, ls_value owner, ls_value key);
+/* Returns owner[start:stop:step] for a string, list, tuple or range. An omitted bound or step is
+ * None. */
 ls_value ls_get_slice(ls_run *run, ls_value owner, ls_value start, ls_value stop, ls_value step);
 
 /* calls.c */
@@ -72,20 +75,23 @@ typedef struct ls_builtin {
 
 /* Returns whether `word` is in the space-separated list `words`. */
 bool ls_is_in_word_list(ls_span word, const char *words);
+/* Returns the table's row of that name, or NULL. */
 const ls_builtin *ls_find_builtin(const ls_builtin *table, ls_span name);
 /* Looks up a filter, or a test if `is_test`. For an unknown name, the first returns NULL and the
  * second raises. */
-const ls_builtin *ls_find_filter(ls_value name, bool is_test);
-const ls_builtin *ls_require_filter(ls_run *run, ls_value name, bool is_test);
+const ls_builtin *ls_find_filter_or_test(ls_value name, bool is_test);
+const ls_builtin *ls_require_filter_or_test(ls_run *run, ls_value name, bool is_test);
+/* Calls the built-in, after matching the arguments to its parameters if it declares any. */
 ls_value ls_invoke(const ls_builtin *builtin, ls_call call);
 /* Returns the keyword argument of that name, or LS_ABSENT. */
 ls_value ls_keyword_argument(const ls_call *call, ls_span keyword);
-/* Raises if the value is a safe (Markup) string. Python propagates that flag differently in each
- * operation; the operations that do not reproduce it call this, so they never give a wrong text. */
-void ls_raise_if_safe(ls_run *run, ls_value value);
+/* Raises if the value is a Markup string, the result of `safe` or `escape`. Python propagates that
+ * flag differently in each operation; the operations that do not reproduce it call this, so they
+ * never give a wrong text. */
+void ls_raise_if_markup(ls_run *run, ls_value value);
 
 extern const ls_builtin ls_value_filters[], ls_sequence_filters[], ls_tests[], ls_functions[];
-extern const ls_builtin ls_string_methods[], ls_array_methods[], ls_dict_methods[];
+extern const ls_builtin ls_string_methods[], ls_list_methods[], ls_dict_methods[];
 
 /* sequences.c. Returns `items` stably sorted by `keys`, a list with one key for each item. */
 ls_value ls_sort(ls_run *run, ls_value items, ls_value keys, bool descending);
@@ -94,7 +100,7 @@ ls_value ls_sort(ls_run *run, ls_value items, ls_value keys, bool descending);
 ls_value ls_format_percent(ls_run *run, ls_value format, ls_value values);
 ls_value ls_format_braces(const ls_call *call);
 
-/* functions.c */
+/* functions.c. Implements {% set owner.name = value %}; raises unless `owner` is a namespace. */
 void ls_set_in_namespace(ls_run *run, ls_value owner, ls_value name, ls_value value);
 
 #endif

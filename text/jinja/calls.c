@@ -1,4 +1,9 @@
-/* Looks up built-in functions, and binds a call's arguments to their parameters. */
+/* Looks up built-ins (filters, tests, methods and global functions), and binds a call's arguments
+ * to their parameters.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. LS_ABSENT means no value at all, unlike Python's None and Jinja's
+ * Undefined. */
 #include "text/jinja/builtins.h"
 
 enum { MAX_PARAMETERS = 4, CALL_STEPS = 8, SEARCH_STEPS = 32 };
@@ -24,15 +29,15 @@ const ls_builtin *ls_find_builtin(const ls_builtin *table, ls_span name) {
     return NULL;
 }
 
-const ls_builtin *ls_find_filter(ls_value name, bool is_test) {
+const ls_builtin *ls_find_filter_or_test(ls_value name, bool is_test) {
     const ls_builtin *found =
         ls_find_builtin(is_test ? ls_tests : ls_value_filters, ls_bytes_of(name));
     return found || is_test ? found : ls_find_builtin(ls_sequence_filters, ls_bytes_of(name));
 }
 
-const ls_builtin *ls_require_filter(ls_run *run, ls_value name, bool is_test) {
+const ls_builtin *ls_require_filter_or_test(ls_run *run, ls_value name, bool is_test) {
     ls_charge_steps(run, SEARCH_STEPS);
-    const ls_builtin *found = ls_find_filter(ls_require_string(run, name), is_test);
+    const ls_builtin *found = ls_find_filter_or_test(ls_require_string(run, name), is_test);
     if (!found)
         ls_raise(run, "the %s `%.*s` is not supported", is_test ? "test" : "filter",
                  LS_EXCERPT(ls_bytes_of(name)));
@@ -48,7 +53,9 @@ ls_value ls_keyword_argument(const ls_call *call, ls_span keyword) {
     return ls_absent();
 }
 
-/* Calls the built-in with one argument for each declared parameter, in the declared order. */
+/* Calls the built-in with one argument for each declared parameter, in the declared order. The
+ * declaration is a list such as "old new ?count", where ? marks an optional parameter, which gets
+ * LS_ABSENT if it is omitted. */
 static ls_value invoke_with_parameters(const ls_builtin *builtin, ls_call call) {
     ls_value matched[MAX_PARAMETERS] = {0};
     int count = 0, used = 0;
@@ -79,7 +86,7 @@ ls_value ls_invoke(const ls_builtin *builtin, ls_call call) {
     return result;
 }
 
-void ls_raise_if_safe(ls_run *run, ls_value value) {
-    if (value.safe)
+void ls_raise_if_markup(ls_run *run, ls_value value) {
+    if (value.is_markup)
         ls_raise(run, "this operation is not supported on the result of `safe` or `escape`");
 }

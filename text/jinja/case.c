@@ -1,5 +1,10 @@
 /* Case conversion as Python does it, including the Unicode rules that change a string's length or
- * depend on neighbouring characters. */
+ * depend on neighbouring characters.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. What is written between ls_begin_string and ls_end_string becomes a
+ * string instead of output. Text is "tainted" if it came from the request, so that it may not
+ * become a control token. */
 #include <utf8proc.h>
 
 #include "base/numbers.h"
@@ -39,11 +44,14 @@ static bool is_upper(int32_t character) {
            ls_set_has((ls_character_set){other_upper, LS_COUNT(other_upper)}, character);
 }
 
+/* Returns whether the character is lower, upper or title (category Lt) case. */
 static bool is_cased(int32_t character) {
     return is_lower(character) || is_upper(character) ||
            utf8proc_category(character) == UTF8PROC_CATEGORY_LT;
 }
 
+/* Approximates Unicode's Case_Ignorable property: marks, modifiers and punctuation that may occur
+ * inside a word. */
 static bool is_case_ignorable(int32_t character) {
     utf8proc_category_t category = utf8proc_category(character);
     return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_ME ||
@@ -69,8 +77,8 @@ static bool has_cased_neighbour(ls_span text, size_t offset, bool before) {
 static void write_lower(ls_run *run, ls_value string, size_t begin, size_t end, int32_t character) {
     ls_span text = ls_bytes_of(string);
     bool tainted = ls_is_tainted_at(string, begin);
-    bool final = character == CAPITAL_SIGMA && has_cased_neighbour(text, begin, true) &&
-                 !has_cased_neighbour(text, end, false);
+    bool final = character == CAPITAL_SIGMA && has_cased_neighbour(text, begin, /*before=*/true) &&
+                 !has_cased_neighbour(text, end, /*before=*/false);
     ls_write_character(run, final ? FINAL_SIGMA : utf8proc_tolower(character), tainted);
     if (character == DOTTED_CAPITAL_I)
         ls_write_character(run, DOT_ABOVE, tainted);
@@ -83,6 +91,7 @@ static void write_upper(ls_run *run, int32_t character, bool title, bool tainted
     utf8proc_ssize_t count =
         is_upper(character) ? 1
                             : utf8proc_decompose_char(character, parts, 4, UTF8PROC_CASEFOLD, NULL);
+    /* Whether the title case is one character even if the upper case is several. */
     bool has_own_title =
         character != SHARP_S && (utf8proc_totitle(character) != character || !is_lower(character));
     if (count <= 1 || (title && has_own_title)) {
@@ -90,6 +99,7 @@ static void write_upper(ls_run *run, int32_t character, bool title, bool tainted
                            tainted);
         return;
     }
+    /* In title case only the first letter is capital, and an iota becomes a subscript again. */
     for (int i = 0; i < count; i++) {
         bool stays_lower = title && i > 0 && is_cased(parts[0]);
         int32_t part = parts[i];
@@ -101,6 +111,7 @@ static void write_upper(ls_run *run, int32_t character, bool title, bool tainted
     }
 }
 
+/* Returns whether Jinja's `title` filter starts a new word after this character. */
 static bool separates_words(int32_t character) {
     return ls_is_python_space(character) || character == '-' || character == '(' ||
            character == '{' || character == '[' || character == '<';
@@ -108,7 +119,8 @@ static bool separates_words(int32_t character) {
 
 ls_value ls_change_case(ls_run *run, ls_value string, ls_case wanted) {
     ls_charge_steps(run, (size_t)string.count * STEPS_PER_BYTE);
-    size_t position = ls_written(run), context_start = 0;
+    /* The final-sigma rule looks back no further than `context_start`. */
+    size_t string_start = ls_begin_string(run), context_start = 0;
     bool next_is_upper = wanted != LS_LOWER;
     for (size_t begin = 0, end = 0; begin < string.count; begin = end) {
         int32_t character = ls_next_character(ls_bytes_of(string), &end);
@@ -123,7 +135,7 @@ ls_value ls_change_case(ls_run *run, ls_value string, ls_case wanted) {
         next_is_upper = wanted == LS_UPPER || (wanted == LS_TITLE && !is_cased(character)) ||
                         (wanted == LS_TITLE_WORDS && separates_words(character));
     }
-    return ls_take_written(run, position);
+    return ls_end_string(run, string_start);
 }
 
 bool ls_has_case(ls_run *run, ls_value string, ls_case wanted) {

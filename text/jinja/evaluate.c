@@ -1,9 +1,17 @@
-/* Evaluates expressions. */
+/* Evaluates the expressions of a template's syntax tree. A "frame" holds the variables of the
+ * template or of one macro call, each in a numbered slot. A node's `value` is its constant, or the
+ * name of its variable, attribute, filter or test.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. LS_ABSENT means no value at all, unlike Python's None and Jinja's
+ * Undefined. */
 #include "text/jinja/evaluate.h"
 
 /* Calls with up to this many arguments keep them on the stack. */
 enum { STACK_ARGUMENTS = 4 };
 
+/* Reads a variable from its slot, in the frame `frames_out` levels outside the current one. A slot
+ * that was never set reads as Undefined. */
 static ls_value read_variable(const ls_frame *frame, const ls_node *variable) {
     ls_charge_steps(frame->run, (size_t)variable->frames_out);
     for (int i = 0; i < variable->frames_out; i++)
@@ -39,7 +47,7 @@ static ls_value evaluate_collection(ls_frame *frame, const ls_node *node) {
         return (ls_value){.kind = node->kind == LS_NODE_LIST ? LS_LIST : LS_TUPLE,
                           .count = (uint32_t)count,
                           .items = items};
-    ls_value dict = ls_dict(frame->run, count / 2);
+    ls_value dict = ls_new_dict(frame->run, count / 2);
     for (size_t i = 0; i < count; i += 2)
         ls_table_set(frame->run, dict.table, items[i], items[i + 1]);
     return dict;
@@ -51,19 +59,21 @@ static void add_keyword_argument(ls_run *run, ls_table *named, ls_value keyword,
     ls_table_set(run, named, keyword, value);
 }
 
-/* Expands the call's *list and **dictionary arguments into positional and keyword arguments. */
+/* Expands the call's *list and **dictionary arguments, whose keywords are "*" and "**", into
+ * positional and keyword arguments. In an ls_call the positional ones come first, and keywords[i]
+ * names arguments[i]. */
 static void unpack_arguments(ls_call *call) {
     ls_run *run = call->run;
-    ls_value arguments = ls_empty(LS_LIST);
-    ls_extend(run, &arguments, call->arguments, (size_t)call->positional_count);
-    ls_table *named = ls_dict(run, 0).table;
+    ls_value arguments = ls_empty_sequence(LS_LIST);
+    ls_list_extend(run, &arguments, call->arguments, (size_t)call->positional_count);
+    ls_table *named = ls_new_dict(run, 0).table;
     for (int i = call->positional_count; i < call->count; i++) {
         ls_value keyword = call->keywords[i], given = call->arguments[i];
         if (keyword.text[0] != '*') {
             add_keyword_argument(run, named, keyword, given);
         } else if (keyword.count == 1) { /* "*", not "**" */
             given = ls_to_list(run, given);
-            ls_extend(run, &arguments, given.items, given.count);
+            ls_list_extend(run, &arguments, given.items, given.count);
         } else if (given.kind != LS_DICT) {
             ls_raise_type_error(run, "a dictionary", given);
         } else {
@@ -74,7 +84,7 @@ static void unpack_arguments(ls_call *call) {
     call->positional_count = (int)arguments.count;
     ls_value *keywords = ls_run_alloc(run, arguments.count + named->count, sizeof *keywords);
     memcpy(keywords + arguments.count, named->keys, named->count * sizeof *keywords);
-    ls_extend(run, &arguments, named->values, named->count);
+    ls_list_extend(run, &arguments, named->values, named->count);
     call->count = (int)arguments.count;
     call->arguments = arguments.items;
     call->keywords = keywords;
@@ -85,6 +95,7 @@ static void unpack_arguments(ls_call *call) {
 static ls_value evaluate_call(ls_frame *frame, const ls_node *node, ls_value operand) {
     ls_run *run = frame->run;
     size_t count = count_nodes(node->arguments);
+    /* One array holds the arguments and then their keywords ("" for a positional one). */
     ls_value on_stack[2 * STACK_ARGUMENTS];
     ls_value *arguments =
         count <= STACK_ARGUMENTS ? on_stack : ls_run_alloc(run, count, 2 * sizeof *on_stack);
@@ -92,7 +103,7 @@ static ls_value evaluate_call(ls_frame *frame, const ls_node *node, ls_value ope
     bool unpacks = false;
     ls_call call = {.run = run, .self = operand, .arguments = arguments, .keywords = keywords};
     for (const ls_node *argument = node->arguments; argument; argument = argument->next) {
-        keywords[call.count] = ls_string(argument->keyword, false);
+        keywords[call.count] = ls_string(argument->keyword, /*tainted=*/false);
         unpacks = unpacks || argument->keyword.text[0] == '*';
         arguments[call.count++] = ls_evaluate(frame, argument);
         call.positional_count += !argument->keyword.bytes;
@@ -102,14 +113,15 @@ static ls_value evaluate_call(ls_frame *frame, const ls_node *node, ls_value ope
         unpack_arguments(&call);
     if (node->kind != LS_NODE_CALL) {
         const ls_builtin *filter = node->builtin;
-        if (!filter)
-            filter = ls_require_filter(run, node->value, node->kind == LS_NODE_TEST);
+        if (!filter) /* an unknown name, which raises only now that it is reached */
+            filter = ls_require_filter_or_test(run, node->value, node->kind == LS_NODE_TEST);
         return ls_invoke(filter, call);
     }
     if (operand.kind == LS_MACRO)
         return ls_call_macro(operand, &call);
     if (operand.kind != LS_BUILTIN)
         ls_raise_type_error(run, "a function", operand);
+    /* A method carries the object that it is bound to. */
     call.self = operand.self ? *operand.self : ls_none();
     return ls_invoke(operand.builtin, call);
 }
@@ -130,7 +142,8 @@ static ls_value evaluate_or_none(ls_frame *frame, const ls_node *node) {
     return node ? ls_evaluate(frame, node) : ls_none();
 }
 
-/* Evaluates a subscript, slice, sign or binary operator, given the value of its first operand. */
+/* Evaluates a subscript, slice, sign or binary operator, given the value of its first operand. The
+ * second operand is the key, the slice's start or the right-hand side. */
 static ls_value evaluate_operation(ls_frame *frame, const ls_node *node, ls_value first) {
     ls_run *run = frame->run;
     ls_value second = evaluate_or_none(frame, node->second);
@@ -149,12 +162,13 @@ static ls_value evaluate_operation(ls_frame *frame, const ls_node *node, ls_valu
     }
 }
 
-/* Evaluates any expression that has children. */
+/* Evaluates any expression that has children. The first child is the operand, the left-hand side or
+ * the condition. */
 static ls_value evaluate_compound(ls_frame *frame, const ls_node *node) {
     if (node->kind == LS_NODE_LIST || node->kind == LS_NODE_TUPLE || node->kind == LS_NODE_DICT)
         return evaluate_collection(frame, node);
     /* Only the first filter of a block has no operand: its input is the block's text. */
-    ls_value first = node->first ? ls_evaluate(frame, node->first) : frame->captured;
+    ls_value first = node->first ? ls_evaluate(frame, node->first) : frame->block_text;
     switch (node->kind) {
     case LS_NODE_ATTRIBUTE:
         frame->run->line = node->line;

@@ -1,4 +1,11 @@
-/* Executes statements and macros. */
+/* Executes the statements and macros of a template's syntax tree. A "frame" holds the variables of
+ * the template or of one macro call, each in a numbered slot. A scope's "prologue" is the
+ * assignments that initialise its variables. An ls_flow tells whether statements ended normally or
+ * with `break` or `continue`.
+ *
+ * `run` is the context of one rendering; ls_raise ends it with an error and does not return.
+ * LS_ABSENT means no value at all, unlike Python's None and Jinja's Undefined. What is written
+ * between ls_begin_string and ls_end_string becomes a string instead of output. */
 #include "text/jinja/evaluate.h"
 
 static ls_flow execute_statements(ls_frame *frame, const ls_node *statements);
@@ -28,16 +35,16 @@ ls_flow ls_execute_scope(ls_frame *frame, const ls_node *scope) {
     return execute_statements(frame, scope->statements);
 }
 
-/* Executes a `set` or `filter` block: renders its body to a string, applies the block's filters,
- * and assigns or outputs the result. */
+/* Executes a `set` or `filter` block: renders its body to a string, applies the block's filters
+ * (body->expression, which reads frame->block_text), and assigns or outputs the result. */
 static ls_flow execute_capture(ls_frame *frame, const ls_node *node) {
-    size_t position = ls_written(frame->run);
+    size_t string_start = ls_begin_string(frame->run);
     ls_flow flow = ls_execute_scope(frame, node->body);
-    frame->captured = ls_take_written(frame->run, position);
+    frame->block_text = ls_end_string(frame->run, string_start);
     if (flow != LS_FLOW_NORMAL)
         return flow;
     ls_value value =
-        node->body->expression ? ls_evaluate(frame, node->body->expression) : frame->captured;
+        node->body->expression ? ls_evaluate(frame, node->body->expression) : frame->block_text;
     if (node->target)
         ls_assign(frame, node->target, value);
     else
@@ -69,6 +76,7 @@ static ls_flow execute_statement(ls_frame *frame, const ls_node *node) {
     }
 }
 
+/* Executes a linked list of statements, up to its end or the first `break` or `continue`. */
 static ls_flow execute_statements(ls_frame *frame, const ls_node *statements) {
     ls_enter_recursion(frame->run);
     ls_flow flow = LS_FLOW_NORMAL;
@@ -80,6 +88,8 @@ static ls_flow execute_statements(ls_frame *frame, const ls_node *statements) {
     return flow;
 }
 
+/* Returns a frame with an unset slot for each variable of `scope`. `outer` is the frame in which
+ * the macro was defined, or NULL for the template's own frame. */
 static ls_frame *new_frame(ls_run *run, const ls_node *scope, const ls_table *globals,
                            ls_frame *outer) {
     ls_frame *frame =
@@ -111,10 +121,10 @@ ls_value ls_call_macro(ls_value macro, const ls_call *call) {
     for (const ls_node *parameter = scope->parameters; parameter; parameter = parameter->next)
         if (parameter->default_value && frame->slots[parameter->slot].kind == LS_ABSENT)
             ls_assign(frame, parameter, ls_evaluate(frame, parameter->default_value));
-    size_t position = ls_written(run);
+    size_t string_start = ls_begin_string(run);
     execute_statements(frame, scope->statements);
     run->line = line;
-    return ls_take_written(run, position);
+    return ls_end_string(run, string_start);
 }
 
 void ls_execute_template(ls_run *run, const ls_node *root, const ls_table *globals) {

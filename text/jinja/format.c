@@ -1,5 +1,12 @@
 /* Python's string formatting: the % operator and str.format. Only the common conversions are
- * supported. */
+ * supported.
+ *
+ * `rest` is the part of the format that has not been consumed; a string's `count` is its length in
+ * bytes. `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_*
+ * count work against its step limit. LS_ABSENT means no value at all, unlike Python's None and
+ * Jinja's Undefined. What is written between ls_begin_string and ls_end_string becomes a string
+ * instead of output. A "Markup" string is one that went through the `safe` or `escape` filter. Text
+ * is "tainted" if it came from the request, so that it may not become a control token. */
 #include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
@@ -48,6 +55,8 @@ static void raise_bad_format(ls_run *run, ls_value format) {
              LS_EXCERPT(ls_bytes_of(format)));
 }
 
+/* Consumes a specification of the form [0][width][.decimals]type. The result's `type` is 0 if it is
+ * not s, r, d or f. */
 static conversion take_conversion(ls_value *rest) {
     conversion spec = {.zeros = take_byte(rest, '0')};
     spec.width = take_number(rest);
@@ -82,16 +91,19 @@ static bool write_converted(ls_run *run, conversion spec, ls_value value) {
     return true;
 }
 
+/* Implements `format % values`, where `values` is a tuple, a single value, or a dictionary for
+ * %(name)s. */
 ls_value ls_format_percent(ls_run *run, ls_value format, ls_value values) {
-    ls_raise_if_safe(run, format);
+    ls_raise_if_markup(run, format);
     ls_charge_steps(run, format.count);
     const ls_value *items = values.kind == LS_TUPLE ? values.items : &values;
-    size_t count = values.kind == LS_TUPLE ? values.count : 1, used = 0, position = ls_written(run);
+    size_t count = values.kind == LS_TUPLE ? values.count : 1, used = 0,
+           string_start = ls_begin_string(run);
     for (ls_value rest = format;;) {
         ls_write(run, take_until(&rest, "%"));
         if (!take_byte(&rest, '%'))
             break;
-        ls_value value = ls_substring(rest, 0, 1);
+        ls_value value = ls_substring(rest, 0, 1); /* for %%: the second %, with its taint */
         if (take_byte(&rest, '%')) {
             ls_write(run, value);
             continue;
@@ -110,7 +122,7 @@ ls_value ls_format_percent(ls_run *run, ls_value format, ls_value values) {
     if (used < count && values.kind != LS_DICT && values.kind != LS_LIST &&
         values.kind != LS_UNDEFINED)
         raise_bad_format(run, format);
-    return ls_take_written(run, position);
+    return ls_end_string(run, string_start);
 }
 
 /* Consumes a replacement field's name, and returns the argument that it selects, or LS_ABSENT.
@@ -131,7 +143,8 @@ static ls_value take_field_argument(const ls_call *call, ls_value *rest, int *ne
     return index < call->positional_count ? call->arguments[index] : ls_absent();
 }
 
-/* Consumes and writes a replacement field whose opening brace has been consumed. Returns false if
+/* Consumes and writes a replacement field of str.format, such as {}, {0!r} or {name:.2f}, whose
+ * opening brace has been consumed. *next_index tracks the numbering of {} fields. Returns false if
  * the field is invalid or not supported. */
 static bool write_field(const ls_call *call, ls_value *rest, int *next_index) {
     ls_value value = take_field_argument(call, rest, next_index);
@@ -150,15 +163,16 @@ static bool write_field(const ls_call *call, ls_value *rest, int *next_index) {
            write_converted(call->run, spec, value);
 }
 
+/* Implements str.format; call->self is the format. */
 ls_value ls_format_braces(const ls_call *call) {
     ls_run *run = call->run;
     ls_charge_steps(run, call->self.count);
-    size_t position = ls_written(run);
+    size_t string_start = ls_begin_string(run);
     int next_index = 0;
     for (ls_value rest = call->self;;) {
         ls_write(run, take_until(&rest, "{}"));
         if (!rest.count)
-            return ls_take_written(run, position);
+            return ls_end_string(run, string_start);
         ls_value brace = ls_substring(rest, 0, 1);
         take_byte(&rest, brace.text[0]);
         if (take_byte(&rest, brace.text[0])) /* {{ or }} */

@@ -1,4 +1,9 @@
-/* The global functions that every template can call. */
+/* The global functions that every template can call. call->arguments follow the signature in each
+ * function's comment, with LS_ABSENT for an omitted one.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. Text is "tainted" if it came from the request, so that it may not become
+ * a control token. */
 #include <time.h>
 
 #include "text/jinja/builtins.h"
@@ -6,6 +11,8 @@
 /* MAX_RANGE_ITEMS is the limit of Jinja's sandbox. */
 enum { MAX_RANGE_ITEMS = 100000, MAX_DATE_BYTES = 1024, DATE_STEPS = 1024 };
 
+/* range(stop) or range(start, stop, step). The arithmetic goes through the template's operators,
+ * because they raise on overflow. */
 static ls_value range(const ls_call *call) {
     ls_run *run = call->run;
     bool has_start = call->arguments[1].kind != LS_ABSENT;
@@ -23,15 +30,17 @@ static ls_value range(const ls_call *call) {
             .integer;
     if (count > MAX_RANGE_ITEMS)
         ls_raise(run, "a range has more than %d items", MAX_RANGE_ITEMS);
-    ls_negate(run,
-              start_minus_stop); /* raises if stop - start overflows, so no later arithmetic can */
+    /* This raises if stop - start overflows, so no later arithmetic on the range can. */
+    ls_negate(run, start_minus_stop);
     return (ls_value){
         .kind = LS_RANGE, .count = count > 0 ? (uint32_t)count : 0, .integer = start, .step = step};
 }
 
-static ls_value dict(const ls_call *call) {
+/* dict(source, **entries), where the optional `source` is a dictionary or a list of (key, value)
+ * pairs. */
+static ls_value new_dict(const ls_call *call) {
     ls_run *run = call->run;
-    ls_value result = ls_dict(run, (size_t)call->count);
+    ls_value result = ls_new_dict(run, (size_t)call->count);
     if (call->positional_count > 1)
         ls_raise(run, "`dict` and `namespace` take at most one positional argument");
     if (call->positional_count && call->arguments[0].kind == LS_DICT) {
@@ -51,16 +60,18 @@ static ls_value dict(const ls_call *call) {
     return result;
 }
 
-static void check_attribute(ls_run *run, ls_value name) {
+static void raise_if_private_name(ls_run *run, ls_value name) {
     if (name.kind == LS_STRING && name.count && name.text[0] == '_')
         ls_raise(run, "the attribute `%.*s` of a namespace must not begin with an underscore",
                  LS_EXCERPT(ls_bytes_of(name)));
 }
 
+/* namespace(...) takes the arguments of dict(), and returns an object whose attributes `set` can
+ * change. */
 static ls_value new_namespace(const ls_call *call) {
-    ls_value result = dict(call);
+    ls_value result = new_dict(call);
     for (size_t i = 0; i < result.table->count; i++)
-        check_attribute(call->run, result.table->keys[i]);
+        raise_if_private_name(call->run, result.table->keys[i]);
     result.kind = LS_NAMESPACE;
     return result;
 }
@@ -68,17 +79,18 @@ static ls_value new_namespace(const ls_call *call) {
 void ls_set_in_namespace(ls_run *run, ls_value owner, ls_value name, ls_value value) {
     if (owner.kind != LS_NAMESPACE)
         ls_raise_type_error(run, "a namespace", owner);
-    check_attribute(run, name);
+    raise_if_private_name(run, name);
     ls_table_set(run, owner.table, name, value);
 }
 
+/* raise_exception(message), with which a template refuses a conversation. */
 static ls_value raise_exception(const ls_call *call) {
     ls_span message = ls_bytes_of(ls_to_string(call->run, call->arguments[0]));
     ls_raise(call->run, "%.*s", LS_EXCERPT(message));
 }
 
-/* Formats the local time. Conversions in which Python differs from C are rejected: its
- * datetime.now() has no time zone (%z, %Z), and has microseconds (%f). */
+/* strftime_now(format): formats the local time. Conversions in which Python differs from C are
+ * rejected: its datetime.now() has no time zone (%z, %Z), and has microseconds (%f). */
 static ls_value strftime_now(const ls_call *call) {
     ls_run *run = call->run;
     ls_value format = ls_require_string(run, call->arguments[0]);
@@ -86,7 +98,7 @@ static ls_value strftime_now(const ls_call *call) {
     char *terminated =
         memcpy(ls_run_alloc(run, (size_t)format.count + 1, 1), format.text, format.count);
     for (const char *at = terminated; (at = strchr(at, '%')); at += 2) {
-        at += at[1] == '-';
+        at += at[1] == '-'; /* skips the flag of %-d and the like */
         if (!at[1] || !strchr("aAbBcCdDeFgGhHIjklmMnpPrRsStTuUVwWxXyY%", at[1]))
             ls_raise(run, "a conversion in the date format `%.*s` is not supported",
                      LS_EXCERPT(ls_bytes_of(format)));
@@ -101,7 +113,7 @@ static ls_value strftime_now(const ls_call *call) {
 }
 
 const ls_builtin ls_functions[] = {
-    {"dict", dict, NULL, 0},
+    {"dict", new_dict, NULL, 0},
     {"namespace", new_namespace, NULL, 0},
     {"raise_exception", raise_exception, "message", 0},
     {"range", range, "start ?stop ?step", 0},

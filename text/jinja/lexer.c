@@ -1,5 +1,9 @@
-/* Splits a template into lexemes, and applies Jinja's white space control: the - and + signs in
- * tags, and the options trim_blocks and lstrip_blocks, which transformers turns on. */
+/* Splits a template into lexemes (tokens), and applies Jinja's white space control: the - and +
+ * signs in tags, and the options trim_blocks and lstrip_blocks, which transformers turns on.
+ *
+ * `run` is the context of one parse: it owns the memory and tracks the source line, and ls_raise
+ * ends it with an error. The `false` passed to ls_string and ls_write_character marks the text as
+ * the template's own, and not tainted by the request. */
 #include <ctype.h>
 
 #include "base/numbers.h"
@@ -43,6 +47,8 @@ static size_t skip_space(const lexer_state *lexer, size_t offset) {
     return offset;
 }
 
+/* Appends a lexeme to the list. A string value is also appended, with a NUL after it, to
+ * `literals`, the record of all the template's literal text. */
 static void add_lexeme(lexer_state *lexer, ls_lexeme_kind kind, ls_span spelling, ls_value value) {
     ls_lexeme *lexeme = ls_run_alloc(lexer->run, 1, sizeof *lexeme);
     *lexeme =
@@ -64,9 +70,10 @@ static void take_lexeme(lexer_state *lexer, ls_lexeme_kind kind, size_t end, ls_
 /* Consumes the literal text before offset `tag`, which is a tag's start or the template's end. A
  * tag that opens with - strips all white space before it. A block or comment tag that opens without
  * a sign strips its indentation (lstrip_blocks). */
-static void take_data(lexer_state *lexer, size_t tag) {
+static void take_literal_text(lexer_state *lexer, size_t tag) {
     const char *text = lexer->source.text;
     size_t end = tag;
+    /* text[tag + 1] is {, % or #, and text[tag + 2] is the sign if there is one. */
     if (tag < lexer->source.bytes && text[tag + 2] != '+') {
         ls_value data = ls_string(ls_slice(lexer->source, lexer->offset, tag), false);
         size_t space_start = lexer->offset + ls_strip(lexer->run, data, ls_none(), LS_RIGHT).count;
@@ -80,7 +87,7 @@ static void take_data(lexer_state *lexer, size_t tag) {
             end = indent_start;
     }
     if (end > lexer->offset)
-        take_lexeme(lexer, LS_LEXEME_DATA, end,
+        take_lexeme(lexer, LS_LEXEME_TEXT, end,
                     ls_string(ls_slice(lexer->source, lexer->offset, end), false));
     move_to(lexer, tag);
 }
@@ -105,7 +112,8 @@ static size_t after_closing(const lexer_state *lexer, size_t offset, const char 
                : 0;
 }
 
-/* Like after_closing, for a whole tag {% word %} that starts at offset `tag`. */
+/* If the tag {% word %} starts at offset `tag`, returns the offset at which the text resumes, past
+ * any white space that the tag strips. Otherwise returns 0. */
 static size_t after_keyword_tag(const lexer_state *lexer, size_t tag, const char *word) {
     if (!matches_at(lexer, tag, "{%"))
         return 0;
@@ -115,14 +123,15 @@ static size_t after_keyword_tag(const lexer_state *lexer, size_t tag, const char
                : 0;
 }
 
-/* Consumes a raw block's contents as literal text, and its {% endraw %}. `start` is the offset that
- * after_closing gave for {% raw %}. */
+/* Consumes a raw block's contents as literal text, and its {% endraw %}. `start` is the offset
+ * after {% raw %} and after any white space that trim_blocks or a - sign strips; a newline stripped
+ * by trim_blocks is given back. */
 static void take_raw(lexer_state *lexer, size_t start) {
     bool trimmed = matches_at(lexer, start - 3, "%}\n") && !matches_at(lexer, start - 4, "-");
     move_to(lexer, start - trimmed); /* trim_blocks does not apply to {% raw %} */
     for (size_t tag = lexer->offset, end; tag < lexer->source.bytes; tag++) {
         if ((end = after_keyword_tag(lexer, tag, "endraw"))) {
-            take_data(lexer, tag);
+            take_literal_text(lexer, tag);
             move_to(lexer, end);
             return;
         }
@@ -130,6 +139,7 @@ static void take_raw(lexer_state *lexer, size_t start) {
     ls_raise(lexer->run, "`raw` has no `endraw`");
 }
 
+/* Consumes a {# comment #}, and any white space that its closing delimiter strips. */
 static void skip_comment(lexer_state *lexer) {
     for (size_t offset = after_opening(lexer, lexer->offset), end; offset < lexer->source.bytes;
          offset++) {
@@ -143,7 +153,7 @@ static void skip_comment(lexer_state *lexer) {
 
 /* Reads the digits of a string escape, and returns their code point. A hexadecimal escape has
  * exactly `max_digits` digits; an octal one may have fewer. */
-static int32_t read_code_point(lexer_state *lexer, size_t *offset, int base, int max_digits) {
+static int32_t read_escape_digits(lexer_state *lexer, size_t *offset, int base, int max_digits) {
     char digits[9] = "";
     int count = 0;
     for (; count < max_digits; ++*offset) {
@@ -166,13 +176,13 @@ static void write_escape(lexer_state *lexer, size_t *offset) {
     char c = lexer->source.text[*offset];
     const char *letter = c ? strchr(letters, c) : NULL;
     if (c >= '0' && c <= '7') {
-        ls_write_character(lexer->run, read_code_point(lexer, offset, 8, 3), false);
+        ls_write_character(lexer->run, read_escape_digits(lexer, offset, 8, 3), false);
     } else if (c == 'x' || c == 'u' || c == 'U') {
         ++*offset;
         int digits = 2;
         if (c != 'x')
             digits = c == 'u' ? 4 : 8;
-        ls_write_character(lexer->run, read_code_point(lexer, offset, 16, digits), false);
+        ls_write_character(lexer->run, read_escape_digits(lexer, offset, 16, digits), false);
     } else if (c == 'N' || c & 0x80) {
         ls_raise(lexer->run, "a backslash before N or a non-ASCII character is not supported");
     } else if (c == '\n') {
@@ -183,6 +193,8 @@ static void write_escape(lexer_state *lexer, size_t *offset) {
     }
 }
 
+/* Consumes a quoted string literal. Its decoded contents are built in the run's output buffer,
+ * which is otherwise empty while parsing, so they start at offset 0. */
 static void take_string(lexer_state *lexer) {
     size_t offset = lexer->offset + 1;
     for (;;) {
@@ -196,8 +208,8 @@ static void take_string(lexer_state *lexer) {
         else
             ls_write_character(lexer->run, character, false);
     }
-    /* Drop the string's store: threads share the constant, so none may append to it in place. */
-    ls_span contents = ls_bytes_of(ls_take_written(lexer->run, 0));
+    /* Drop the backing buffer: threads share the constant, so none may append to it in place. */
+    ls_span contents = ls_bytes_of(ls_end_string(lexer->run, 0));
     take_lexeme(lexer, LS_LEXEME_CONSTANT, offset, ls_string(contents, false));
 }
 
@@ -208,6 +220,7 @@ static size_t after_digits(const char *text, size_t offset) {
     return offset;
 }
 
+/* Consumes a decimal integer or float. An integer such as 007 or 0x1f raises. */
 static void take_number(lexer_state *lexer) {
     const char *text = lexer->source.text;
     size_t integer_end = after_digits(text, lexer->offset), end = integer_end;
@@ -231,7 +244,7 @@ static void take_number(lexer_state *lexer) {
 
 /* Returns the length of the operator or punctuation at the current offset, or raises if there is
  * none. */
-static size_t symbol_bytes(const lexer_state *lexer) {
+static size_t symbol_length(const lexer_state *lexer) {
     static const char *const pairs[] = {"//", "**", "==", "!=", "<=", ">="};
     for (int i = 0; i < LS_COUNT(pairs); i++)
         if (matches_at(lexer, lexer->offset, pairs[i]))
@@ -271,7 +284,7 @@ static void take_tag(lexer_state *lexer, const char *opening, const char *closin
             take_lexeme(lexer, LS_LEXEME_NAME, end, ls_none());
         } else {
             open_braces += (c == '{') - (c == '}');
-            take_lexeme(lexer, LS_LEXEME_SYMBOL, lexer->offset + symbol_bytes(lexer), ls_none());
+            take_lexeme(lexer, LS_LEXEME_SYMBOL, lexer->offset + symbol_length(lexer), ls_none());
         }
     }
 }
@@ -290,7 +303,7 @@ const ls_lexeme *ls_lex(ls_run *run, ls_span source, ls_buffer *literals) {
         while (tag < lexer.source.bytes &&
                (text[tag] != '{' || !text[tag + 1] || !strchr("{%#", text[tag + 1])))
             tag++;
-        take_data(&lexer, tag);
+        take_literal_text(&lexer, tag);
         if (tag == lexer.source.bytes)
             break;
         if (text[tag + 1] == '#')

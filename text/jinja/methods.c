@@ -1,6 +1,12 @@
-/* The methods of strings, lists and dictionaries. Each table names its methods' parameters, in the
- * order of call->arguments. For string methods that come in pairs, such as find and rfind,
- * call->variant is the side that they work from. */
+/* The Python methods of strings, lists and dictionaries. call->self is the object. call->arguments
+ * follow the signature in each function's comment, with LS_ABSENT for an omitted one, and
+ * call->variant is the last column of the function's row in the table. For string methods that come
+ * in pairs, such as find and rfind, it is the side that they work from: LS_LEFT or LS_RIGHT.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. A value is "given" if it is neither None nor LS_ABSENT (omitted or
+ * missing). A string's `count` is its length in bytes. What is written between ls_begin_string and
+ * ls_end_string becomes a string instead of output. */
 #include <utf8proc.h>
 
 #include "text/jinja/builtins.h"
@@ -8,7 +14,7 @@
 /* A flag in the variant of `index` and `rindex`, which raise where `find` returns -1. */
 enum { MUST_FIND = 4 };
 
-static ls_value text_argument(const ls_call *call, int index) {
+static ls_value string_argument(const ls_call *call, int index) {
     return ls_require_string(call->run, call->arguments[index]);
 }
 
@@ -19,23 +25,29 @@ static int64_t limit_argument(const ls_call *call, int index) {
                : ls_require_integer(call->run, call->arguments[index]);
 }
 
+/* strip(chars), lstrip and rstrip. */
 static ls_value strip(const ls_call *call) {
     return ls_strip(call->run, call->self, call->arguments[0], call->variant);
 }
 
+/* Implements lower, upper, capitalize and title; the variant is the ls_case. */
 static ls_value change_case(const ls_call *call) {
     return ls_change_case(call->run, call->self, (ls_case)call->variant);
 }
 
+/* Implements islower and isupper; the variant is the ls_case. */
 static ls_value has_case(const ls_call *call) {
     return ls_boolean(ls_has_case(call->run, call->self, (ls_case)call->variant));
 }
 
+/* isspace(): the string is not empty, and stripping white space leaves nothing. */
 static ls_value is_space(const ls_call *call) {
     return ls_boolean(call->self.count &&
                       !ls_strip(call->run, call->self, ls_none(), LS_LEFT).count);
 }
 
+/* isdigit(): the string is not empty, and has only decimal digits (Unicode's Nd). Python accepts
+ * some other numerals (No) and not others, so those raise. */
 static ls_value is_digit(const ls_call *call) {
     ls_charge_steps(call->run, call->self.count);
     for (size_t offset = 0; offset < call->self.count;) {
@@ -49,8 +61,9 @@ static ls_value is_digit(const ls_call *call) {
     return ls_boolean(call->self.count);
 }
 
+/* replace(old, new, count). */
 static ls_value replace(const ls_call *call) {
-    return ls_replace(call->run, call->self, text_argument(call, 0), text_argument(call, 1),
+    return ls_replace(call->run, call->self, string_argument(call, 0), string_argument(call, 1),
                       limit_argument(call, 2));
 }
 
@@ -63,7 +76,7 @@ static bool has_affix(ls_run *run, ls_value string, ls_value affix, int side) {
     return ls_equal(run, ls_substring(string, begin, begin + bytes), affix);
 }
 
-/* Implements startswith and endswith, which take a string or a tuple of strings. */
+/* startswith(prefix) and endswith(suffix), which take a string or a tuple of strings. */
 static ls_value has_any_affix(const ls_call *call) {
     ls_value choices = call->arguments[0];
     if (choices.kind != LS_TUPLE)
@@ -81,17 +94,20 @@ static ls_value drop_bytes(ls_value string, size_t bytes, int side) {
                            : ls_substring(string, 0, string.count - bytes);
 }
 
+/* removeprefix(prefix) and removesuffix(suffix). */
 static ls_value remove_affix(const ls_call *call) {
     bool present = has_affix(call->run, call->self, call->arguments[0], call->variant);
     return drop_bytes(call->self, present ? call->arguments[0].count : 0, call->variant);
 }
 
+/* Returns the byte offset of the first occurrence of `part` if `side` has the LS_LEFT bit, or else
+ * of the last. Returns -1 if there is none. */
 static int64_t find_from_side(ls_run *run, ls_value string, ls_value part, int side) {
     return side & LS_LEFT ? ls_find_first(run, string, 0, part)
                           : ls_find_last(run, string, string.count, part);
 }
 
-/* Sets *window to self[start:end], for the optional arguments of `find` and `count`. Returns false
+/* Sets *window to self[start:end], for a method with the signature (sub, start, end). Returns false
  * if `start` is past `end` or past the string's end, where Python finds not even the empty
  * string. */
 static bool get_search_window(const ls_call *call, ls_value *window) {
@@ -99,13 +115,16 @@ static bool get_search_window(const ls_call *call, ls_value *window) {
     *window = ls_get_slice(call->run, call->self, start, call->arguments[2], ls_none());
     if (window->count || !ls_is_given(start))
         return true;
+    /* The window is empty, so check that it lies exactly at the end of self[:end]. */
     ls_value head = ls_get_slice(call->run, call->self, ls_none(), call->arguments[2], ls_none());
     return window->text == head.text + head.count &&
            start.integer <= (int64_t)ls_count_characters(call->run, call->self);
 }
 
+/* find(sub, start, end) and rfind, which return a character index or -1; and index and rindex
+ * (MUST_FIND), which raise instead of returning -1. */
 static ls_value find(const ls_call *call) {
-    ls_value part = text_argument(call, 0), window;
+    ls_value part = string_argument(call, 0), window;
     int64_t offset = get_search_window(call, &window)
                          ? find_from_side(call->run, window, part, call->variant)
                          : -1;
@@ -117,8 +136,10 @@ static ls_value find(const ls_call *call) {
     return ls_integer((int64_t)ls_count_characters(call->run, before));
 }
 
+/* count(sub, start, end): counts the occurrences that do not overlap. The empty string occurs
+ * before each character and at the end. */
 static ls_value count_substrings(const ls_call *call) {
-    ls_value part = text_argument(call, 0), window;
+    ls_value part = string_argument(call, 0), window;
     if (!get_search_window(call, &window))
         return ls_integer(0);
     if (!part.count)
@@ -144,8 +165,8 @@ static ls_value split_off_piece(ls_run *run, ls_value *rest, ls_value separator,
     return side == LS_LEFT ? before : after;
 }
 
-/* Like cut_at, with a run of white space as the separator. `rest` must already be stripped on that
- * side. Returns LS_ABSENT if no word is left. */
+/* Removes and returns the word at `side` of `rest`, and strips the white space next to it. `rest`
+ * must already be stripped on that side. Returns LS_ABSENT if no word is left. */
 static ls_value split_off_word(ls_run *run, ls_value *rest, int side) {
     ls_span text = ls_bytes_of(*rest);
     size_t bytes = 0;
@@ -168,50 +189,57 @@ static ls_value in_reading_order(const ls_call *call, ls_value pieces) {
                         ls_integer(call->variant == LS_LEFT ? 1 : -1));
 }
 
+/* split(sep, maxsplit) and rsplit. Without `sep`, they split at runs of white space and give no
+ * empty pieces. */
 static ls_value split(const ls_call *call) {
     ls_run *run = call->run;
     bool by_white_space = !ls_is_given(call->arguments[0]);
     ls_value rest =
         by_white_space ? ls_strip(run, call->self, ls_none(), call->variant) : call->self;
-    ls_value pieces = ls_empty(LS_LIST);
+    ls_value pieces = ls_empty_sequence(LS_LIST);
     for (int64_t max_splits = limit_argument(call, 1); pieces.count != max_splits;) {
         ls_value piece = by_white_space
                              ? split_off_word(run, &rest, call->variant)
                              : split_off_piece(run, &rest, call->arguments[0], call->variant);
         if (piece.kind == LS_ABSENT)
             break;
-        ls_add_item(run, &pieces, piece);
+        ls_list_append(run, &pieces, piece);
     }
     if (rest.count || !by_white_space)
-        ls_add_item(run, &pieces, rest);
+        ls_list_append(run, &pieces, rest);
     return in_reading_order(call, pieces);
 }
 
+/* partition(sep) and rpartition: return (before, sep, after). The separator is cut from the string
+ * itself, so it keeps the taint flags that mark text from the request. */
 static ls_value partition(const ls_call *call) {
-    ls_value rest = call->self, pieces = ls_empty(LS_TUPLE), empty = ls_literal("");
+    ls_value rest = call->self, pieces = ls_empty_sequence(LS_TUPLE), empty = ls_literal_string("");
     ls_value piece = split_off_piece(call->run, &rest, call->arguments[0], call->variant);
     bool found = piece.kind != LS_ABSENT;
     size_t begin = call->variant == LS_LEFT ? piece.count : rest.count;
-    ls_add_item(call->run, &pieces, found ? piece : rest);
-    ls_add_item(call->run, &pieces,
-                found ? ls_substring(call->self, begin, begin + call->arguments[0].count) : empty);
-    ls_add_item(call->run, &pieces, found ? rest : empty);
+    ls_list_append(call->run, &pieces, found ? piece : rest);
+    ls_list_append(call->run, &pieces,
+                   found ? ls_substring(call->self, begin, begin + call->arguments[0].count)
+                         : empty);
+    ls_list_append(call->run, &pieces, found ? rest : empty);
     return in_reading_order(call, pieces);
 }
 
+/* splitlines(keepends). */
 static ls_value split_lines(const ls_call *call) {
     return ls_split_lines(call->run, call->self, ls_is_truthy(call->arguments[0]));
 }
 
+/* join(iterable): concatenates the strings, with call->self between them. */
 static ls_value join(const ls_call *call) {
     ls_value parts = ls_items_of(call->run, call->arguments[0]);
-    size_t position = ls_written(call->run);
+    size_t string_start = ls_begin_string(call->run);
     for (size_t i = 0; i < parts.count; i++) {
         if (i)
             ls_write(call->run, call->self);
         ls_write(call->run, ls_require_string(call->run, ls_item_at(parts, i)));
     }
-    return ls_take_written(call->run, position);
+    return ls_end_string(call->run, string_start);
 }
 
 const ls_builtin ls_string_methods[] = {
@@ -246,7 +274,7 @@ const ls_builtin ls_string_methods[] = {
     {0},
 };
 
-/* Implements a list's `index` (with MUST_FIND) and `count`. */
+/* A list's index(value), whose variant is MUST_FIND, and count(value). */
 static ls_value search_items(const ls_call *call) {
     int64_t count = 0;
     for (size_t i = 0; i < call->self.count; i++) {
@@ -266,7 +294,7 @@ static ls_value copy(const ls_call *call) {
     return call->self;
 }
 
-const ls_builtin ls_array_methods[] = {
+const ls_builtin ls_list_methods[] = {
     {"index", search_items, "value", MUST_FIND},
     {"count", search_items, "value", 0},
     {"copy", copy, "", 0},
@@ -276,7 +304,7 @@ const ls_builtin ls_array_methods[] = {
 enum { KEYS, VALUES, ITEMS };
 
 /* Implements keys(), values() and items(). */
-static ls_value view(const ls_call *call) {
+static ls_value dict_view(const ls_call *call) {
     const ls_table *table = call->self.table;
     const ls_value *items = table->keys;
     if (call->variant == VALUES)
@@ -286,7 +314,8 @@ static ls_value view(const ls_call *call) {
     return (ls_value){.kind = LS_VIEW, .count = table->count, .items = items};
 }
 
-static ls_value get(const ls_call *call) {
+/* get(key, default). */
+static ls_value dict_get(const ls_call *call) {
     ls_value found = ls_table_get(call->run, call->self.table, call->arguments[0]);
     if (found.kind != LS_ABSENT)
         return found;
@@ -294,10 +323,10 @@ static ls_value get(const ls_call *call) {
 }
 
 const ls_builtin ls_dict_methods[] = {
-    {"get", get, "key ?default", 0},
-    {"items", view, "", ITEMS},
-    {"keys", view, "", KEYS},
-    {"values", view, "", VALUES},
+    {"get", dict_get, "key ?default", 0},
+    {"items", dict_view, "", ITEMS},
+    {"keys", dict_view, "", KEYS},
+    {"values", dict_view, "", VALUES},
     {"copy", copy, "", 0},
     /* Jinja's sandbox makes the mutating methods undefined. */
     {.name = "clear"},

@@ -1,4 +1,9 @@
-/* Python's operators. Integers have 64 bits, and an overflow raises an error. */
+/* Python's operators. Integers have 64 bits, and an overflow raises an error.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. A value is "tainted" if it came from the request, so that it may not
+ * become a control token. A "Markup" string is one that went through the `safe` or `escape` filter.
+ * What is written between ls_begin_string and ls_end_string becomes a string instead of output. */
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
@@ -12,6 +17,7 @@ static void raise_if_overflowed(ls_run *run, bool overflowed) {
         ls_raise(run, "integers beyond 64 bits are not supported");
 }
 
+/* Exponentiation by squaring. `exponent` must not be negative. */
 static int64_t integer_power(ls_run *run, int64_t base, int64_t exponent) {
     int64_t result = 1;
     for (; exponent; exponent /= 2) {
@@ -22,7 +28,8 @@ static int64_t integer_power(ls_run *run, int64_t base, int64_t exponent) {
     return result;
 }
 
-/* Division and modulo round towards minus infinity as in Python, not towards zero as in C. */
+/* Applies an arithmetic operator other than /. Floor division and modulo round towards minus
+ * infinity as in Python, not towards zero as in C. */
 static int64_t calculate_integers(ls_run *run, ls_operator operation, int64_t a, int64_t b) {
     int64_t result = 0;
     if (operation == LS_POWER)
@@ -41,6 +48,8 @@ static int64_t calculate_integers(ls_run *run, ls_operator operation, int64_t a,
     return result;
 }
 
+/* Applies an arithmetic operator as Python does: floor division rounds towards minus infinity, and
+ * a remainder has the sign of `b`. */
 static double calculate_floats(ls_run *run, ls_operator operation, double a, double b) {
     if (operation == LS_ADD)
         return a + b;
@@ -67,10 +76,13 @@ static double calculate_floats(ls_run *run, ls_operator operation, double a, dou
                          : floor(quotient) + (quotient - floor(quotient) > 0.5);
 }
 
+/* Applies an arithmetic operator to two numbers. Integers give an integer, except with / or a
+ * negative power. */
 static ls_value calculate_numbers(ls_run *run, ls_operator operation, ls_value a, ls_value b) {
     if (!ls_is_number(a) || !ls_is_number(b))
         ls_raise_type_error(run, "a number", ls_is_number(a) ? b : a);
-    if (operation >= LS_DIVIDE && operation <= LS_MODULO && !ls_is_truthy(b))
+    if (operation >= LS_DIVIDE && operation <= LS_MODULO &&
+        !ls_is_truthy(b)) /* a division or modulo */
         ls_raise(run, "division by zero");
     bool is_integer_result = ls_is_integral(a) && ls_is_integral(b) && operation != LS_DIVIDE &&
                              (operation != LS_POWER || b.integer >= 0);
@@ -82,33 +94,33 @@ static ls_value calculate_numbers(ls_run *run, ls_operator operation, ls_value a
     return result;
 }
 
-/* As with Python's Markup, if one string is safe then the other is HTML-escaped and the result is
- * safe. */
+/* Implements a + b. As in Python, if one string is Markup then the other is HTML-escaped and the
+ * result is Markup. */
 static ls_value add_strings(ls_run *run, ls_value a, ls_value b) {
-    if (!a.safe && !b.safe)
+    if (!a.is_markup && !b.is_markup)
         return ls_concatenate(run, a, b);
-    ls_value sum = ls_concatenate(run, ls_escape(run, a), ls_escape(run, b));
-    sum.safe = true;
+    ls_value sum = ls_concatenate(run, ls_escape_html(run, a), ls_escape_html(run, b));
+    sum.is_markup = true;
     return sum;
 }
 
 /* Implements a string, list or tuple times an integer. */
 static ls_value repeat(ls_run *run, ls_value value, int64_t times) {
-    ls_raise_if_safe(run, value);
+    ls_raise_if_markup(run, value);
     if (value.kind == LS_STRING) {
-        size_t position = ls_written(run);
+        size_t string_start = ls_begin_string(run);
         for (; value.count && times > 0; times--)
             ls_write(run, value);
-        return ls_take_written(run, position);
+        return ls_end_string(run, string_start);
     }
-    ls_value result = ls_empty(value.kind);
+    ls_value result = ls_empty_sequence(value.kind);
     for (; value.count && times > 0; times--)
-        ls_extend(run, &result, value.items, value.count);
+        ls_list_extend(run, &result, value.items, value.count);
     return result;
 }
 
 static bool is_repeatable(ls_value value) {
-    return value.kind == LS_STRING || ls_is_array(value);
+    return value.kind == LS_STRING || ls_is_list_or_tuple(value);
 }
 
 ls_value ls_apply_operator(ls_run *run, ls_operator operation, ls_value a, ls_value b) {
@@ -116,10 +128,10 @@ ls_value ls_apply_operator(ls_run *run, ls_operator operation, ls_value a, ls_va
         return ls_concatenate(run, ls_to_string(run, a), ls_to_string(run, b));
     if (operation == LS_ADD && a.kind == LS_STRING)
         return add_strings(run, a, ls_require_string(run, b));
-    if (operation == LS_ADD && ls_is_array(a)) {
+    if (operation == LS_ADD && ls_is_list_or_tuple(a)) {
         if (b.kind != a.kind)
             ls_raise_type_error(run, a.kind == LS_LIST ? "a list" : "a tuple", b);
-        ls_extend(run, &a, b.items, b.count);
+        ls_list_extend(run, &a, b.items, b.count);
         return a;
     }
     if (operation == LS_MULTIPLY && (is_repeatable(a) || is_repeatable(b)))
@@ -135,6 +147,7 @@ ls_value ls_negate(ls_run *run, ls_value number) {
 }
 
 ls_value ls_unary_plus(ls_run *run, ls_value number) {
+    /* Negating twice checks the type and turns a boolean into an integer. */
     return ls_negate(run, ls_negate(run, number));
 }
 
@@ -149,7 +162,7 @@ static bool contains(ls_run *run, ls_value container, ls_value part) {
         if (!ls_equal(run, ls_item_at(items, i), part))
             continue;
         if (container.kind == LS_ITERATOR)
-            *container.rest = ls_items_between(items, i + 1, items.count);
+            *container.remaining = ls_subsequence(items, i + 1, items.count);
         return true;
     }
     return false;

@@ -1,4 +1,10 @@
-/* Converts values to text: Python's str, repr and json.dumps, and HTML escaping. */
+/* Converts values to text: Python's str, repr and json.dumps, and HTML escaping.
+ *
+ * The write functions append to the rendering's output. What is written between ls_begin_string and
+ * ls_end_string becomes a string instead of output. The last argument of ls_write_text says whether
+ * the text is "tainted": it came from the request, so it may not become a control token. A "Markup"
+ * string is one that went through the `safe` or `escape` filter. `run` is the context of one
+ * rendering: ls_raise ends it with an error, and ls_charge_* count work against its step limit. */
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
@@ -11,9 +17,10 @@ enum { INTEGER_STEPS = 16, FLOAT_STEPS = 256, ESCAPE_STEPS = 8, ESCAPE_BYTES = 1
 
 /* Writes a float as Python's repr does: with the fewest digits that parse back to the same number,
  * and in scientific notation if its exponent is below -4 or above 15. */
-static void write_finite(ls_run *run, double real, bool tainted) {
+static void write_finite_float(ls_run *run, double real, bool tainted) {
     ls_charge_steps(run, FLOAT_STEPS);
     char text[48];
+    /* Fewer than DBL_DIG digits show as trailing zeros, except in subnormal numbers. */
     for (int digits = fabs(real) < DBL_MIN ? 1 : DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
         snprintf(text, sizeof text, "%.*e", digits - 1, real);
         if (strtod(text, NULL) == real)
@@ -24,6 +31,7 @@ static void write_finite(ls_run *run, double real, bool tainted) {
     while (point && end > point && (end[-1] == '0' || end[-1] == '.'))
         end--;
     int power = (int)strtol(exponent + 1, NULL, 10);
+    /* The digits after the point in fixed notation. */
     int decimals = (point && end > point ? (int)(end - point) - 1 : 0) - power;
     if (power < -4 || power >= 16)
         memmove(end, exponent, strlen(exponent) + 1);
@@ -33,11 +41,12 @@ static void write_finite(ls_run *run, double real, bool tainted) {
 }
 
 /* Writes none, a boolean or a number, in JSON's or in Python's notation. */
-static void write_scalar(ls_run *run, ls_value value, bool json) {
+static void write_scalar(ls_run *run, ls_value value, bool as_json) {
     if (value.kind == LS_NONE) {
-        ls_write_text(run, json ? "null" : "None", value.tainted);
+        ls_write_text(run, as_json ? "null" : "None", value.tainted);
     } else if (value.kind == LS_BOOLEAN) {
-        const char *true_text = json ? "true" : "True", *false_text = json ? "false" : "False";
+        const char *true_text = as_json ? "true" : "True",
+                   *false_text = as_json ? "false" : "False";
         ls_write_text(run, value.integer ? true_text : false_text, value.tainted);
     } else if (value.kind == LS_INTEGER) {
         ls_charge_steps(run, INTEGER_STEPS);
@@ -45,12 +54,12 @@ static void write_scalar(ls_run *run, ls_value value, bool json) {
         snprintf(text, sizeof text, "%" PRId64, value.integer);
         ls_write_text(run, text, value.tainted);
     } else if (isnan(value.real)) {
-        ls_write_text(run, json ? "NaN" : "nan", value.tainted);
+        ls_write_text(run, as_json ? "NaN" : "nan", value.tainted);
     } else if (isinf(value.real)) {
         ls_write_text(run, value.real < 0 ? "-" : "", value.tainted);
-        ls_write_text(run, json ? "Infinity" : "inf", value.tainted);
+        ls_write_text(run, as_json ? "Infinity" : "inf", value.tainted);
     } else {
-        write_finite(run, value.real, value.tainted);
+        write_finite_float(run, value.real, value.tainted);
     }
 }
 
@@ -58,6 +67,8 @@ static void write_scalar(ls_run *run, ls_value value, bool json) {
  * up to each escaper. */
 typedef bool escaper(int32_t character, int setting, char escape[ESCAPE_BYTES]);
 
+/* Writes the string, with an escape in place of each character for which `needs_escape` gives one.
+ * `setting` is passed on to `needs_escape`. */
 static void write_escaped(ls_run *run, ls_value string, escaper *needs_escape, int setting) {
     ls_charge_steps(run, string.count);
     size_t copied = 0;
@@ -83,10 +94,13 @@ static bool escape_with_letter(int32_t character, const char *characters, const 
     return found;
 }
 
+/* Returns whether Python's repr escapes the character in a string delimited by `quote`, and if so
+ * fills `escape`. */
 static bool escape_for_repr(int32_t character, int quote, char escape[ESCAPE_BYTES]) {
     if (escape_with_letter(character, quote == '"' ? "\\\n\r\t" : "\\\n\r\t'", "\\nrt'", escape))
         return true;
     utf8proc_category_t category = utf8proc_category(character);
+    /* CN is unassigned; the categories from ZS on are separators, controls and private use. */
     bool is_printable = category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS;
     if (character == ' ' || is_printable)
         return false;
@@ -99,10 +113,12 @@ static bool escape_for_repr(int32_t character, int quote, char escape[ESCAPE_BYT
     return true;
 }
 
+/* Returns whether json.dumps escapes the character, and if so fills `escape`. `ascii` is its option
+ * ensure_ascii. */
 static bool escape_for_json(int32_t character, int ascii, char escape[ESCAPE_BYTES]) {
     if (character >= ' ' && character != '"' && character != '\\' && (!ascii || character < 0x7f))
         return false;
-    if (character >= 0x10000) /* a UTF-16 surrogate pair */
+    if (character >= 0x10000) /* a UTF-16 surrogate pair; 0xd7c0 is 0xd800 - (0x10000 >> 10) */
         snprintf(escape, ESCAPE_BYTES, "\\u%04x\\u%04x", (uint16_t)(0xd7c0 + (character >> 10)),
                  0xdc00 + (character & 0x3ff));
     else if (!escape_with_letter(character, "\"\\\n\r\t\b\f", "\"\\nrtbf", escape))
@@ -110,6 +126,7 @@ static bool escape_for_json(int32_t character, int ascii, char escape[ESCAPE_BYT
     return true;
 }
 
+/* Returns whether HTML needs the character escaped, and if so fills `escape`. */
 static bool escape_for_html(int32_t character, int setting, char escape[ESCAPE_BYTES]) {
     (void)setting;
     if (character == '"' || character == '\'')
@@ -123,26 +140,26 @@ static bool escape_for_html(int32_t character, int setting, char escape[ESCAPE_B
     return true;
 }
 
-ls_value ls_escape(ls_run *run, ls_value value) {
-    if (value.safe)
+ls_value ls_escape_html(ls_run *run, ls_value value) {
+    if (value.is_markup)
         return value;
-    size_t position = ls_written(run);
+    size_t string_start = ls_begin_string(run);
     write_escaped(run, ls_to_string(run, value), escape_for_html, 0);
-    value = ls_take_written(run, position);
-    value.safe = true;
+    value = ls_end_string(run, string_start);
+    value.is_markup = true;
     return value;
 }
 
 /* Writes a string's repr. Like Python, it uses double quotes only if that avoids escaping. */
-static void write_quoted(ls_run *run, ls_value string) {
+static void write_string_repr(ls_run *run, ls_value string) {
     bool uses_double_quotes =
         memchr(string.text, '\'', string.count) && !memchr(string.text, '"', string.count);
     const char *quote = uses_double_quotes ? "\"" : "'";
-    ls_write_text(run, string.safe ? "Markup(" : "", false);
+    ls_write_text(run, string.is_markup ? "Markup(" : "", false);
     ls_write_text(run, quote, false);
     write_escaped(run, string, escape_for_repr, *quote);
     ls_write_text(run, quote, false);
-    ls_write_text(run, string.safe ? ")" : "", false);
+    ls_write_text(run, string.is_markup ? ")" : "", false);
 }
 
 void ls_write_repr(ls_run *run, ls_value value) {
@@ -150,10 +167,10 @@ void ls_write_repr(ls_run *run, ls_value value) {
     if (value.kind == LS_UNDEFINED) {
         ls_write_text(run, "Undefined", false);
     } else if (value.kind == LS_NONE || ls_is_number(value)) {
-        write_scalar(run, value, false);
+        write_scalar(run, value, /*as_json=*/false);
     } else if (value.kind == LS_STRING) {
-        write_quoted(run, value);
-    } else if (ls_is_array(value)) {
+        write_string_repr(run, value);
+    } else if (ls_is_list_or_tuple(value)) {
         ls_write_text(run, value.kind == LS_LIST ? "[" : "(", value.tainted);
         for (size_t i = 0; i < value.count; i++) {
             ls_write_text(run, i ? ", " : "", value.tainted);
@@ -186,9 +203,9 @@ void ls_write_value(ls_run *run, ls_value value) {
 ls_value ls_to_string(ls_run *run, ls_value value) {
     if (value.kind == LS_STRING)
         return value;
-    size_t position = ls_written(run);
+    size_t string_start = ls_begin_string(run);
     ls_write_value(run, value);
-    return ls_take_written(run, position);
+    return ls_end_string(run, string_start);
 }
 
 /* If the style is indented, starts a new line at `level`. */
@@ -202,21 +219,25 @@ static void write_json_newline(ls_run *run, const ls_json_style *style, int leve
 
 static void write_json(ls_run *run, ls_value value, const ls_json_style *style, int level);
 
+/* Writes an object's key and the colon. As in json.dumps, None, a boolean or a number becomes a
+ * string. */
 static void write_json_key(ls_run *run, ls_value key, const ls_json_style *style) {
     if (key.kind == LS_NONE || ls_is_number(key)) {
-        size_t position = ls_written(run);
-        write_scalar(run, key, true);
-        key = ls_take_written(run, position);
+        size_t string_start = ls_begin_string(run);
+        write_scalar(run, key, /*as_json=*/true);
+        key = ls_end_string(run, string_start);
     }
     write_json(run, ls_require_string(run, key), style, 0);
     ls_write(run, style->colon);
 }
 
+/* Writes a dictionary as a JSON object, or a list or tuple as an array. `level` is its depth of
+ * nesting, for indentation. */
 static void write_json_members(ls_run *run, ls_value value, const ls_json_style *style, int level) {
     bool object = value.kind == LS_DICT;
-    ls_value members = ls_items_of(run, value);
+    ls_value members = ls_items_of(run, value); /* for a dictionary, its keys */
     if (object && style->sorted)
-        members = ls_sort(run, members, members, false);
+        members = ls_sort(run, members, members, /*descending=*/false);
     ls_write_text(run, object ? "{" : "[", value.tainted);
     for (size_t i = 0; i < members.count; i++) {
         if (i)
@@ -235,15 +256,16 @@ static void write_json_members(ls_run *run, ls_value value, const ls_json_style 
     ls_write_text(run, object ? "}" : "]", value.tainted);
 }
 
+/* Writes any value as JSON. `level` is its depth of nesting, for indentation. */
 static void write_json(ls_run *run, ls_value value, const ls_json_style *style, int level) {
     ls_enter_recursion(run);
     if (value.kind == LS_NONE || ls_is_number(value)) {
-        write_scalar(run, value, true);
+        write_scalar(run, value, /*as_json=*/true);
     } else if (value.kind == LS_STRING) {
         ls_write_text(run, "\"", false);
         write_escaped(run, value, escape_for_json, style->ascii);
         ls_write_text(run, "\"", false);
-    } else if (ls_is_array(value) || value.kind == LS_DICT) {
+    } else if (ls_is_list_or_tuple(value) || value.kind == LS_DICT) {
         write_json_members(run, value, style, level);
     } else {
         ls_raise_type_error(run, "a value that JSON can represent", value);
@@ -252,11 +274,11 @@ static void write_json(ls_run *run, ls_value value, const ls_json_style *style, 
 }
 
 ls_json_style ls_default_json_style(void) {
-    return (ls_json_style){.comma = ls_literal(", "), .colon = ls_literal(": ")};
+    return (ls_json_style){.comma = ls_literal_string(", "), .colon = ls_literal_string(": ")};
 }
 
 ls_value ls_to_json(ls_run *run, ls_value value, ls_json_style style) {
-    size_t position = ls_written(run);
+    size_t string_start = ls_begin_string(run);
     write_json(run, value, &style, 0);
-    return ls_take_written(run, position);
+    return ls_end_string(run, string_start);
 }

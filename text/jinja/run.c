@@ -1,3 +1,5 @@
+/* The context ("run") of one parse or one rendering of a template: its memory, its limits and its
+ * error exit. "Steps" measure work, which is limited so that a template cannot hang the process. */
 #include "text/jinja/run.h"
 
 #include <stdarg.h>
@@ -23,8 +25,8 @@ bool ls_run_try(ls_run *run, void (*work)(ls_run *run, void *context), void *con
 
 void ls_run_free(ls_run *run) {
     ls_scratch_free(&run->memory);
-    json_decref(run->kept);
-    ls_tainted_text_free(&run->written);
+    json_decref(run->adopted_json);
+    ls_tainted_text_free(&run->output);
 }
 
 void ls_raise(ls_run *run, const char *format, ...) {
@@ -53,8 +55,8 @@ void *ls_run_alloc(ls_run *run, size_t count, size_t size) {
     return ls_scratch_alloc(&run->memory, bytes, 1);
 }
 
-void ls_run_keep(ls_run *run, json_t *json) {
-    if (!run->kept)
-        run->kept = json_array();
-    json_array_append_new(run->kept, json);
+void ls_run_adopt_json(ls_run *run, json_t *json) {
+    if (!run->adopted_json)
+        run->adopted_json = json_array();
+    json_array_append_new(run->adopted_json, json);
 }

@@ -24,11 +24,11 @@ typedef struct {
 typedef struct {
     ls_bounds bounds;
     size_t steps, memory_bytes; /* used so far */
-    int depth;
+    int depth;                  /* of recursion */
     int line; /* the current template line, for error messages; 0 outside the template */
     ls_scratch memory;
-    json_t *kept;            /* an array of the values given to ls_run_keep */
-    ls_tainted_text written; /* the output, followed by any strings that are being built */
+    json_t *adopted_json;   /* an array of the values given to ls_run_adopt_json */
+    ls_tainted_text output; /* the output, followed by any strings that are being built */
     ls_error *error;
     jmp_buf exit;
 } ls_run;
@@ -43,12 +43,13 @@ void ls_raise(ls_run *run, const char *format, ...) __attribute__((noreturn, for
 
 /* Expands to the two arguments of "%.*s", cutting a long text at a character boundary. */
 #define LS_EXCERPT(span) ls_excerpt_bytes(span), (span).text
+/* Returns how many bytes of `text` an error message quotes. */
 int ls_excerpt_bytes(ls_span text);
 
 /* Returns zeroed memory that lives as long as the run. Raises if the memory limit is exceeded. */
 void *ls_run_alloc(ls_run *run, size_t count, size_t size) __attribute__((returns_nonnull));
 /* Takes ownership of a JSON value, or NULL, so that the run's strings may point into it. */
-void ls_run_keep(ls_run *run, json_t *json);
+void ls_run_adopt_json(ls_run *run, json_t *json);
 
 /* Counts work against the step limit, and raises if the limit is exceeded. Every operation charges
  * roughly in proportion to its running time; the constants named *_STEPS are such costs. */

@@ -1,4 +1,11 @@
-/* Parses statements: {% tags %} with their blocks, {{ output }} and literal text. */
+/* Parses statements: {% tags %} with their blocks, {{ output }} and literal text. The function for
+ * a tag starts after its keyword, and stops before its last %}.
+ *
+ * A "lexeme" is a token of the template's source; ls_looking_at tests the next one, ls_accept
+ * consumes it if it matches, and ls_expect requires it. The last two arguments of ls_new_node are
+ * the node's first two children. A "target" is what is assigned to, and an LS_NODE_CAPTURE renders
+ * its body to a string, to assign or output it. `run` is the context of one parse: it owns the
+ * memory and tracks the source line, and ls_raise ends it with an error. */
 #include "base/numbers.h"
 #include "text/jinja/syntax.h"
 
@@ -7,7 +14,7 @@ static ls_node *parse_statements(ls_parser *parser);
 /* Parses the end of an opening tag and the block after it. Stops inside the tag that continues or
  * ends the block, before its keyword (such as `else` or `endif`). */
 static ls_node *parse_block(ls_parser *parser) {
-    ls_accept(parser, ":");
+    ls_accept(parser, ":"); /* Jinja allows a colon here, as in Python */
     ls_expect(parser, "%}");
     return parse_statements(parser);
 }
@@ -23,10 +30,13 @@ static ls_node *parse_scope(ls_parser *parser, ls_node *targets, bool in_loop) {
     return scope;
 }
 
+/* Parses an `if` statement through its `endif`. An `elif` becomes a nested `if` in the else
+ * branch. */
 static ls_node *parse_if(ls_parser *parser) {
     ls_enter_recursion(parser->run);
     ls_node *node =
-        ls_new_node(parser->run, LS_NODE_IF, ls_parse_items(parser, ls_parse_condition), NULL);
+        ls_new_node(parser->run, LS_NODE_IF,
+                    ls_parse_item_or_tuple(parser, ls_parse_expression_without_if), NULL);
     node->then_branch = parse_block(parser);
     if (ls_accept(parser, "elif")) {
         node->else_branch = parse_if(parser);
@@ -57,29 +67,31 @@ static ls_node *parse_target(ls_parser *parser) {
 static ls_node *parse_for(ls_parser *parser) {
     ls_parser at_target = *parser;
     ls_node *loop_variable = ls_new_node(parser->run, LS_NODE_VARIABLE, NULL, NULL);
-    loop_variable->value = ls_literal("loop");
-    loop_variable->next = ls_parse_items(parser, parse_target);
+    loop_variable->value = ls_literal_string("loop");
+    loop_variable->next = ls_parse_item_or_tuple(parser, parse_target);
     ls_expect(parser, "in");
     ls_node *node =
-        ls_new_node(parser->run, LS_NODE_FOR, ls_parse_items(parser, ls_parse_condition), NULL);
+        ls_new_node(parser->run, LS_NODE_FOR,
+                    ls_parse_item_or_tuple(parser, ls_parse_expression_without_if), NULL);
     if (ls_accept(parser, "if")) {
         /* The filter may run ahead of the body, so it gets its own copy of the target, parsed
          * again. */
-        node->loop_filter =
-            ls_new_node(parser->run, LS_NODE_SCOPE, ls_parse_items(&at_target, parse_target), NULL);
+        node->loop_filter = ls_new_node(parser->run, LS_NODE_SCOPE,
+                                        ls_parse_item_or_tuple(&at_target, parse_target), NULL);
         node->loop_filter->expression = ls_parse_expression(parser);
     }
     if (ls_accept(parser, "recursive"))
         ls_raise(parser->run, "`recursive` loops are not supported");
-    node->body = parse_scope(parser, loop_variable, true);
+    node->body = parse_scope(parser, loop_variable, /*in_loop=*/true);
     node->else_branch =
         ls_accept(parser, "else") ? parse_scope(parser, NULL, parser->in_loop) : NULL;
     ls_expect(parser, "endfor");
     return node;
 }
 
-/* Parses the filters and body of a `set` or `filter` block, up to the keyword `ending`. `filters`
- * is a filter that has already been parsed, or NULL. */
+/* Parses the filters and body of a `set` or `filter` block, through the keyword `ending`. The text
+ * is assigned to `target`, or output if that is NULL. `filters` is a filter that has already been
+ * parsed, or NULL. */
 static ls_node *parse_capture(ls_parser *parser, ls_node *target, ls_node *filters,
                               const char *ending) {
     ls_node *node = ls_new_node(parser->run, LS_NODE_CAPTURE, target, NULL);
@@ -91,6 +103,8 @@ static ls_node *parse_capture(ls_parser *parser, ls_node *target, ls_node *filte
     return node;
 }
 
+/* Parses a target of `set`: a variable, a tuple of targets, or a namespace's attribute such as
+ * ns.count. */
 static ls_node *parse_target_or_attribute(ls_parser *parser) {
     ls_node *target = parse_target(parser);
     if (target->kind != LS_NODE_VARIABLE || !ls_accept(parser, "."))
@@ -101,22 +115,24 @@ static ls_node *parse_target_or_attribute(ls_parser *parser) {
     return attribute;
 }
 
+/* Parses {% set target = value %}, or the block form {% set target %}...{% endset %}. */
 static ls_node *parse_set(ls_parser *parser) {
-    ls_node *target = ls_parse_items(parser, parse_target_or_attribute);
+    ls_node *target = ls_parse_item_or_tuple(parser, parse_target_or_attribute);
     if (!ls_accept(parser, "="))
         return parse_capture(parser, target, NULL, "endset");
     return ls_new_node(parser->run, LS_NODE_SET, target,
-                       ls_parse_items(parser, ls_parse_expression));
+                       ls_parse_item_or_tuple(parser, ls_parse_expression));
 }
 
+/* Parses {% filter name %}...{% endfilter %}, which outputs its body's text through the filter. */
 static ls_node *parse_filter_block(ls_parser *parser) {
     return parse_capture(parser, NULL, ls_parse_filter(parser, NULL), "endfilter");
 }
 
 /* {% generation %} marks the assistant's text for training. Its body is rendered unchanged. */
 static ls_node *parse_generation(ls_parser *parser) {
-    ls_node *node =
-        ls_new_node(parser->run, LS_NODE_CAPTURE, NULL, parse_scope(parser, NULL, false));
+    ls_node *node = ls_new_node(parser->run, LS_NODE_CAPTURE, NULL,
+                                parse_scope(parser, NULL, /*in_loop=*/false));
     ls_expect(parser, "endgeneration");
     return node;
 }
@@ -133,7 +149,7 @@ static ls_node *parse_macro(ls_parser *parser) {
         *tail = ls_parse_variable(parser);
         (*tail)->default_value = ls_accept(parser, "=") ? ls_parse_expression(parser) : NULL;
     }
-    node->body = parse_scope(parser, parameters, false);
+    node->body = parse_scope(parser, parameters, /*in_loop=*/false);
     ls_expect(parser, "endmacro");
     return node;
 }
@@ -167,9 +183,10 @@ static ls_node *parse_tag(ls_parser *parser) {
     ls_raise(parser->run, "the tag `%.*s` is not supported", LS_EXCERPT(word));
 }
 
-/* Returns NULL at the end of the enclosing block or of the template. */
+/* Parses literal text, an {{ expression }} or a {% tag %}. Returns NULL at the end of the template,
+ * or after the {% of a tag that continues or ends the enclosing block. */
 static ls_node *parse_statement(ls_parser *parser) {
-    if (parser->current->kind == LS_LEXEME_DATA) {
+    if (parser->current->kind == LS_LEXEME_TEXT) {
         parser->run->line = parser->current->line;
         ls_node *data = ls_new_node(parser->run, LS_NODE_CONSTANT, NULL, NULL);
         data->value = parser->current->value;
@@ -177,7 +194,7 @@ static ls_node *parse_statement(ls_parser *parser) {
         return ls_new_node(parser->run, LS_NODE_OUTPUT, data, NULL);
     }
     if (ls_accept(parser, "{{")) {
-        ls_node *value = ls_parse_items(parser, ls_parse_expression);
+        ls_node *value = ls_parse_item_or_tuple(parser, ls_parse_expression);
         ls_expect(parser, "}}");
         return ls_new_node(parser->run, LS_NODE_OUTPUT, value, NULL);
     }
@@ -200,6 +217,6 @@ ls_node *ls_parse_template(ls_run *run, const ls_lexeme *lexemes) {
     ls_parser parser = {.run = run, .current = lexemes};
     ls_node *root = ls_new_node(run, LS_NODE_SCOPE, NULL, parse_statements(&parser));
     if (parser.current->kind != LS_LEXEME_END)
-        ls_unexpected(&parser, "a tag that opens a block");
+        ls_raise_unexpected(&parser, "a tag that opens a block");
     return root;
 }

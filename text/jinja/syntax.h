@@ -5,7 +5,7 @@
 #include "text/jinja/builtins.h"
 
 typedef enum {
-    LS_LEXEME_DATA,      /* text between tags */
+    LS_LEXEME_TEXT,      /* text between tags */
     LS_LEXEME_DELIMITER, /* {{, }}, {% or %} */
     LS_LEXEME_NAME,
     LS_LEXEME_SYMBOL,
@@ -17,7 +17,7 @@ typedef struct ls_lexeme {
     ls_lexeme_kind kind;
     int line;
     ls_span spelling;
-    ls_value value; /* for LS_LEXEME_DATA and LS_LEXEME_CONSTANT */
+    ls_value value; /* for LS_LEXEME_TEXT and LS_LEXEME_CONSTANT */
     struct ls_lexeme *next;
 } ls_lexeme;
 
@@ -95,25 +95,32 @@ typedef struct {
     bool in_loop;             /* `break` and `continue` are allowed */
 } ls_parser;
 
-/* lexer.c. Returns a linked list that ends with LS_LEXEME_END. Also fills `literals`; see
- * ls_template_literals. */
+/* lexer.c. Returns a linked list that ends with LS_LEXEME_END. Appends to `literals` each string
+ * literal and each text between tags, with a NUL before and after it. */
 const ls_lexeme *ls_lex(ls_run *run, ls_span source, ls_buffer *literals);
 
 /* expressions.c */
+
+/* Returns a node at the current line with its first two children, which may be NULL. */
 ls_node *ls_new_node(ls_run *run, ls_node_kind kind, ls_node *first, ls_node *second);
 /* These compare the next lexeme with a delimiter, name or symbol. ls_looking_at only tests it,
  * ls_accept consumes it if it matches, and ls_expect raises if it does not. */
 bool ls_looking_at(const ls_parser *parser, const char *spelling);
 bool ls_accept(ls_parser *parser, const char *spelling);
 void ls_expect(ls_parser *parser, const char *spelling);
-void ls_unexpected(const ls_parser *parser, const char *wanted) __attribute__((noreturn));
+/* Raises "expected WANTED, not ...", quoting the next lexeme. */
+void ls_raise_unexpected(const ls_parser *parser, const char *wanted) __attribute__((noreturn));
 ls_node *ls_parse_variable(ls_parser *parser);
+/* Parses a constant, a variable, a list or dictionary literal, or an expression in parentheses. */
 ls_node *ls_parse_primary(ls_parser *parser);
-ls_node *ls_parse_condition(ls_parser *parser); /* an expression without a trailing `if` */
+/* Parses operands joined by `or`: any expression but a conditional (a if b else c). */
+ls_node *ls_parse_expression_without_if(ls_parser *parser);
+/* Parses a whole expression, which may be a conditional (a if b else c). */
 ls_node *ls_parse_expression(ls_parser *parser);
 /* Parses one item, or several comma-separated ones as a tuple without parentheses. */
-ls_node *ls_parse_items(ls_parser *parser, ls_node *(*parse_item)(ls_parser *parser));
-/* Parses a filter's name and arguments; the | has been consumed. */
+ls_node *ls_parse_item_or_tuple(ls_parser *parser, ls_node *(*parse_item)(ls_parser *parser));
+/* Parses a filter's name and arguments; the | has been consumed. `subject` is the expression that
+ * is filtered, or NULL for the text of a block. */
 ls_node *ls_parse_filter(ls_parser *parser, ls_node *subject);
 
 /* statements.c. Returns the template's root, a scope node. */

@@ -1,4 +1,9 @@
-/* The insertion-ordered hash table behind dictionaries and namespaces. */
+/* The insertion-ordered hash table behind dictionaries and namespaces. Keys and values are in
+ * arrays. A large table also has an index, `hash_slots`, with linear probing over twice its
+ * capacity; a slot holds an entry's number (1 + its position), or 0 if it is free.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. */
 #include "base/numbers.h"
 #include "text/jinja/value.h"
 
@@ -20,7 +25,7 @@ static uint64_t hash_of(ls_run *run, ls_value key) {
         for (size_t i = 0; i < key.count; i++)
             hash = ls_mix(hash + hash_of(run, key.items[i]));
         ls_leave_recursion(run);
-    } else if (key.kind > LS_NONE) {
+    } else if (key.kind > LS_NONE) { /* None and Undefined are valid keys, and hash alike */
         ls_raise_type_error(run, "a string, number or tuple as the key", key);
     }
     ls_charge_steps(run, 1);
@@ -30,18 +35,19 @@ static uint64_t hash_of(ls_run *run, ls_value key) {
 /* Returns the key's slot in the hash index, or the free slot where it belongs. */
 static uint32_t *find_slot(ls_run *run, const ls_table *table, ls_value key) {
     for (uint64_t index = hash_of(run, key);; index++) {
-        uint32_t *slot = &table->slots[index % (2 * table->capacity)];
+        uint32_t *slot = &table->hash_slots[index % (2 * table->capacity)];
         if (!*slot || ls_equal(run, table->keys[*slot - 1], key))
             return slot;
     }
 }
 
 /* Returns 1 + the index of the key's entry, or 0 if there is none. */
-static size_t find_entry(ls_run *run, const ls_table *table, ls_value key) {
-    if (table->slots)
+static size_t find_entry_number(ls_run *run, const ls_table *table, ls_value key) {
+    if (table->hash_slots)
         return *find_slot(run, table, key);
     if (key.kind != LS_STRING)
         hash_of(run, key); /* only to raise if this cannot be a key */
+    /* Comparing lengths first skips most string keys cheaply. */
     for (size_t i = 0; i < table->count; i++)
         if ((key.kind != LS_STRING || key.count == table->keys[i].count) &&
             ls_equal(run, table->keys[i], key))
@@ -54,25 +60,25 @@ static ls_table new_table(ls_run *run, size_t capacity) {
     ls_table table = {
         .keys = entries, .values = entries + capacity, .capacity = (uint32_t)capacity};
     if (capacity > MAX_LINEAR_CAPACITY)
-        table.slots = ls_run_alloc(run, 2 * capacity, sizeof *table.slots);
+        table.hash_slots = ls_run_alloc(run, 2 * capacity, sizeof *table.hash_slots);
     return table;
 }
 
-ls_value ls_dict(ls_run *run, size_t capacity) {
+ls_value ls_new_dict(ls_run *run, size_t capacity) {
     ls_table *table = ls_run_alloc(run, 1, sizeof *table);
     *table = new_table(run, capacity);
     return (ls_value){.kind = LS_DICT, .table = table};
 }
 
 ls_value ls_table_get(ls_run *run, const ls_table *table, ls_value key) {
-    size_t entry = find_entry(run, table, key);
-    return entry ? table->values[entry - 1] : ls_absent();
+    size_t entry_number = find_entry_number(run, table, key);
+    return entry_number ? table->values[entry_number - 1] : ls_absent();
 }
 
 void ls_table_set(ls_run *run, ls_table *table, ls_value key, ls_value value) {
-    size_t entry = find_entry(run, table, key);
-    if (entry) {
-        table->values[entry - 1] = value;
+    size_t entry_number = find_entry_number(run, table, key);
+    if (entry_number) {
+        table->values[entry_number - 1] = value;
         return;
     }
     if (table->count == table->capacity) {
@@ -80,7 +86,7 @@ void ls_table_set(ls_run *run, ls_table *table, ls_value key, ls_value value) {
         ls_table_update(run, &larger, table);
         *table = larger;
     }
-    if (table->slots)
+    if (table->hash_slots)
         *find_slot(run, table, key) = table->count + 1;
     table->keys[table->count] = key;
     table->values[table->count++] = value;

@@ -1,4 +1,7 @@
-/* Jinja's tests, which follow `is`, as in `x is defined`. */
+/* Jinja's tests, which follow `is`, as in `x is defined`. call->self is the value that is tested,
+ * and call->variant is the last column of the test's row in the table.
+ *
+ * `run` is the context of one rendering; ls_raise ends it with an error and does not return. */
 #include "text/jinja/builtins.h"
 
 /* Sets of value kinds, as bit masks. */
@@ -17,29 +20,31 @@ static ls_value has_kind(const ls_call *call) {
 }
 
 /* Implements `is true` and `is false`; the variant is the expected value. */
-static ls_value is_boolean(const ls_call *call) {
+static ls_value equals_boolean(const ls_call *call) {
     return ls_boolean(call->self.kind == LS_BOOLEAN && call->self.integer == call->variant);
 }
 
+/* Implements `is lower` and `is upper`; the variant is the ls_case. */
 static ls_value has_case(const ls_call *call) {
     return ls_boolean(
         ls_has_case(call->run, ls_to_string(call->run, call->self), (ls_case)call->variant));
 }
 
-/* Implements even, odd and divisibleby; the variant is the expected remainder. */
+/* Implements even, odd and divisibleby(num); the variant is the expected remainder. */
 static ls_value has_remainder(const ls_call *call) {
     ls_value divisor = call->count ? call->arguments[0] : ls_integer(2);
     ls_value remainder = ls_apply_operator(call->run, LS_MODULO, call->self, divisor);
     return ls_boolean(ls_equal(call->run, remainder, ls_integer(call->variant)));
 }
 
-static ls_value compares(const ls_call *call) {
+/* Implements tests such as `x is lt(y)` and `x is in(y)`; the variant is the operator. */
+static ls_value compare_with_argument(const ls_call *call) {
     return ls_boolean(
         ls_apply_comparison(call->run, (ls_operator)call->variant, call->self, call->arguments[0]));
 }
 
-/* Implements `sameas`. For other types than these, identity depends on Python's internals, so they
- * are rejected. */
+/* Implements sameas(other), Python's `is`, for None, booleans, dictionaries and namespaces. For
+ * other types, identity depends on Python's internals, so they raise. */
 static ls_value is_same(const ls_call *call) {
     ls_value other = call->arguments[0];
     if (call->self.kind != other.kind)
@@ -64,29 +69,29 @@ const ls_builtin ls_tests[] = {
     {"sequence", has_kind, "", SEQUENCE},
     {"iterable", has_kind, "", ITERABLE},
     {"callable", has_kind, "", CALLABLE},
-    {"true", is_boolean, "", true},
-    {"false", is_boolean, "", false},
+    {"true", equals_boolean, "", true},
+    {"false", equals_boolean, "", false},
     {"lower", has_case, "", LS_LOWER},
     {"upper", has_case, "", LS_UPPER},
     {"even", has_remainder, "", 0},
     {"odd", has_remainder, "", 1},
     {"divisibleby", has_remainder, "num", 0},
     {"sameas", is_same, "other", 0},
-    {"in", compares, "seq", LS_IN},
-    {"==", compares, "b", LS_EQUAL},
-    {"eq", compares, "b", LS_EQUAL},
-    {"equalto", compares, "b", LS_EQUAL},
-    {"!=", compares, "b", LS_NOT_EQUAL},
-    {"ne", compares, "b", LS_NOT_EQUAL},
-    {"<", compares, "b", LS_LESS},
-    {"lt", compares, "b", LS_LESS},
-    {"lessthan", compares, "b", LS_LESS},
-    {"<=", compares, "b", LS_LESS_EQUAL},
-    {"le", compares, "b", LS_LESS_EQUAL},
-    {">", compares, "b", LS_GREATER},
-    {"gt", compares, "b", LS_GREATER},
-    {"greaterthan", compares, "b", LS_GREATER},
-    {">=", compares, "b", LS_GREATER_EQUAL},
-    {"ge", compares, "b", LS_GREATER_EQUAL},
+    {"in", compare_with_argument, "seq", LS_IN},
+    {"==", compare_with_argument, "b", LS_EQUAL},
+    {"eq", compare_with_argument, "b", LS_EQUAL},
+    {"equalto", compare_with_argument, "b", LS_EQUAL},
+    {"!=", compare_with_argument, "b", LS_NOT_EQUAL},
+    {"ne", compare_with_argument, "b", LS_NOT_EQUAL},
+    {"<", compare_with_argument, "b", LS_LESS},
+    {"lt", compare_with_argument, "b", LS_LESS},
+    {"lessthan", compare_with_argument, "b", LS_LESS},
+    {"<=", compare_with_argument, "b", LS_LESS_EQUAL},
+    {"le", compare_with_argument, "b", LS_LESS_EQUAL},
+    {">", compare_with_argument, "b", LS_GREATER},
+    {"gt", compare_with_argument, "b", LS_GREATER},
+    {"greaterthan", compare_with_argument, "b", LS_GREATER},
+    {">=", compare_with_argument, "b", LS_GREATER_EQUAL},
+    {"ge", compare_with_argument, "b", LS_GREATER_EQUAL},
     {0},
 };

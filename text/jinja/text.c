@@ -1,3 +1,11 @@
+/* String operations for templates. A string's `count` is its length in bytes. Text is "tainted" if
+ * it came from the request, so that it may not become a control token. A string either has one
+ * `tainted` flag, or lies in a shared "backing buffer", which has a flag for each byte and may have
+ * room to grow.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. The ls_write* functions append to its output. What is written between
+ * ls_begin_string and ls_end_string becomes a string instead of output. */
 #include "text/jinja/text.h"
 
 #include <utf8proc.h>
@@ -5,26 +13,28 @@
 /* Extra capacity for the short pieces that often follow a concatenation. */
 enum { SPARE_BYTES = 32 };
 
-ls_store *ls_new_store(ls_run *run, size_t capacity_bytes, bool with_taint) {
-    ls_store *store = ls_run_alloc(run, 1, sizeof *store + capacity_bytes * (1 + with_taint));
-    store->start = (char *)(store + 1);
-    store->taint = store->start + capacity_bytes;
-    store->capacity_bytes = capacity_bytes;
-    return store;
+ls_backing_buffer *ls_new_backing_buffer(ls_run *run, size_t capacity_bytes, bool with_taint) {
+    /* One allocation holds the struct, the contents and then any taint flags. */
+    ls_backing_buffer *backing =
+        ls_run_alloc(run, 1, sizeof *backing + capacity_bytes * (1 + with_taint));
+    backing->start = (char *)(backing + 1);
+    backing->taint = backing->start + capacity_bytes;
+    backing->capacity_bytes = capacity_bytes;
+    return backing;
 }
 
-bool ls_can_grow_in_place(const ls_store *store, const void *start, size_t bytes,
+bool ls_can_grow_in_place(const ls_backing_buffer *backing, const void *start, size_t bytes,
                           size_t more_bytes) {
-    return store && (const char *)start + bytes == store->start + store->used_bytes &&
-           more_bytes <= store->capacity_bytes - store->used_bytes;
+    return backing && (const char *)start + bytes == backing->start + backing->used_bytes &&
+           more_bytes <= backing->capacity_bytes - backing->used_bytes;
 }
 
-/* Returns the taint flags of a string that has a store. */
+/* Returns the taint flags of a string that has a backing buffer. */
 static const char *taint_of(ls_value string) {
-    return string.store->taint + (string.text - string.store->start);
+    return string.backing->taint + (string.text - string.backing->start);
 }
 
-static void check_length(ls_run *run, size_t bytes) {
+static void raise_if_too_long(ls_run *run, size_t bytes) {
     if (bytes > run->bounds.text_bytes)
         ls_raise(run, "a string or the output grows longer than %s, which is the limit",
                  ls_size(run->bounds.text_bytes).text);
@@ -34,15 +44,15 @@ static void check_length(ls_run *run, size_t bytes) {
 static void copy_with_taint(ls_run *run, ls_value string, char *text, char *taint) {
     ls_charge_bytes(run, string.count);
     memcpy(text, string.text, string.count);
-    if (string.store)
+    if (string.backing)
         memcpy(taint, taint_of(string), string.count);
     else
         memset(taint, string.tainted, string.count);
 }
 
 void ls_write(ls_run *run, ls_value string) {
-    ls_tainted_text *out = &run->written;
-    check_length(run, out->text.bytes + string.count);
+    ls_tainted_text *out = &run->output;
+    raise_if_too_long(run, out->text.bytes + string.count);
     copy_with_taint(run, string, ls_buffer_reserve(&out->text, string.count),
                     ls_buffer_reserve(&out->taint, string.count));
     out->text.bytes += string.count;
@@ -60,40 +70,45 @@ void ls_write_character(ls_run *run, int32_t character, bool tainted) {
 }
 
 static ls_value new_string_with_capacity(ls_run *run, size_t bytes) {
-    ls_store *store = ls_new_store(run, bytes, true);
-    return (ls_value){.kind = LS_STRING, .text = store->start, .store = store};
+    ls_backing_buffer *backing = ls_new_backing_buffer(run, bytes, /*with_taint=*/true);
+    return (ls_value){.kind = LS_STRING, .text = backing->start, .backing = backing};
 }
 
-/* Appends `more` to a string that ends at its store's used part. The store must have room. */
+/* Appends `more` to a string that ends where the used part of its backing buffer ends. The buffer
+ * must have room. */
 static void grow_in_place(ls_run *run, ls_value *string, ls_value more) {
-    ls_store *store = string->store;
-    copy_with_taint(run, more, store->start + store->used_bytes, store->taint + store->used_bytes);
-    store->used_bytes += more.count;
+    ls_backing_buffer *backing = string->backing;
+    copy_with_taint(run, more, backing->start + backing->used_bytes,
+                    backing->taint + backing->used_bytes);
+    backing->used_bytes += more.count;
     string->count += more.count;
 }
 
-ls_value ls_take_written(ls_run *run, size_t position) {
-    size_t bytes = ls_written(run) - position;
+ls_value ls_end_string(ls_run *run, size_t string_start) {
+    /* ls_begin_string changes nothing: it returns the output's current length. */
+    size_t bytes = ls_begin_string(run) - string_start;
     if (!bytes)
-        return ls_literal("");
-    ls_store output = {.start = run->written.text.text, .taint = run->written.taint.text};
-    ls_value tail = {.count = (uint32_t)bytes, .text = output.start + position, .store = &output};
+        return ls_literal_string("");
+    /* View the end of the output as a string, to copy it with its taint flags. */
+    ls_backing_buffer output = {.start = run->output.text.text, .taint = run->output.taint.text};
+    ls_value tail = {
+        .count = (uint32_t)bytes, .text = output.start + string_start, .backing = &output};
     ls_value string = new_string_with_capacity(run, bytes);
     grow_in_place(run, &string, tail);
-    run->written.text.bytes = run->written.taint.bytes = position;
+    run->output.text.bytes = run->output.taint.bytes = string_start;
     return string;
 }
 
 ls_value ls_concatenate(ls_run *run, ls_value a, ls_value b) {
-    a.safe = b.safe = false;
+    a.is_markup = b.is_markup = false;
     if (!a.count || !b.count)
         return a.count ? a : b;
     size_t bytes = (size_t)a.count + b.count;
-    check_length(run, bytes);
-    if (!ls_can_grow_in_place(a.store, a.text, a.count, b.count)) {
-        /* A string that has filled its store is probably being built piece by piece, so double
+    raise_if_too_long(run, bytes);
+    if (!ls_can_grow_in_place(a.backing, a.text, a.count, b.count)) {
+        /* A string that has filled its buffer is probably being built piece by piece, so double
          * it. */
-        bool outgrown = ls_can_grow_in_place(a.store, a.text, a.count, 0);
+        bool outgrown = ls_can_grow_in_place(a.backing, a.text, a.count, 0);
         ls_value moved =
             new_string_with_capacity(run, bytes + (outgrown ? a.count : 0) + SPARE_BYTES);
         grow_in_place(run, &moved, a);
@@ -110,12 +125,12 @@ ls_value ls_substring(ls_value string, size_t begin, size_t end) {
 }
 
 bool ls_is_tainted_at(ls_value string, size_t offset) {
-    return string.store ? taint_of(string)[offset] : string.tainted;
+    return string.backing ? taint_of(string)[offset] : string.tainted;
 }
 
 bool ls_has_taint(ls_value value) {
-    return value.kind == LS_STRING && value.store ? ls_any_tainted(taint_of(value), value.count)
-                                                  : value.tainted;
+    return value.kind == LS_STRING && value.backing ? ls_any_tainted(taint_of(value), value.count)
+                                                    : value.tainted;
 }
 
 size_t ls_count_characters(ls_run *run, ls_value string) {
@@ -162,6 +177,8 @@ bool ls_is_python_space(int32_t character) {
     return ls_set_has(ls_white_space, character);
 }
 
+/* Returns whether the one-character string `character` occurs in `characters` or, if that is
+ * omitted or None, is white space. */
 static bool should_strip(ls_run *run, ls_value character, ls_value characters) {
     ls_charge_steps(run, 1);
     if (ls_is_given(characters))
@@ -186,6 +203,7 @@ ls_value ls_strip(ls_run *run, ls_value string, ls_value characters, int sides) 
     return ls_substring(string, begin, end);
 }
 
+/* Returns whether Python's splitlines breaks at this character. */
 static bool ends_line(int32_t c) {
     return (c >= '\n' && c <= '\r') || (c >= 0x1c && c <= 0x1e) || c == 0x85 || c == 0x2028 ||
            c == 0x2029;
@@ -193,7 +211,7 @@ static bool ends_line(int32_t c) {
 
 ls_value ls_split_lines(ls_run *run, ls_value string, bool keep_ends) {
     ls_charge_steps(run, string.count);
-    ls_value lines = ls_empty(LS_LIST);
+    ls_value lines = ls_empty_sequence(LS_LIST);
     size_t begin = 0;
     for (size_t next = 0; next < string.count;) {
         size_t end = next;
@@ -202,16 +220,17 @@ ls_value ls_split_lines(ls_run *run, ls_value string, bool keep_ends) {
             continue;
         if (character == '\r' && next < string.count && string.text[next] == '\n')
             next++;
-        ls_add_item(run, &lines, ls_substring(string, begin, keep_ends ? next : end));
+        ls_list_append(run, &lines, ls_substring(string, begin, keep_ends ? next : end));
         begin = next;
     }
     if (begin < string.count)
-        ls_add_item(run, &lines, ls_substring(string, begin, string.count));
+        ls_list_append(run, &lines, ls_substring(string, begin, string.count));
     return lines;
 }
 
 ls_value ls_replace(ls_run *run, ls_value string, ls_value old, ls_value new, int64_t max_count) {
-    size_t position = ls_written(run), copied = 0, from = 0;
+    /* Bytes before `copied` have been written, and the next search starts at `from`. */
+    size_t string_start = ls_begin_string(run), copied = 0, from = 0;
     int64_t replaced = 0;
     for (; replaced != max_count && from <= string.count; replaced++) {
         int64_t found = ls_find_first(run, string, from, old);
@@ -229,5 +248,5 @@ ls_value ls_replace(ls_run *run, ls_value string, ls_value old, ls_value new, in
     if (!replaced)
         return string;
     ls_write(run, ls_substring(string, copied, string.count));
-    return ls_take_written(run, position);
+    return ls_end_string(run, string_start);
 }

@@ -9,23 +9,28 @@
 /* text.c */
 
 /* Allocates an empty backing buffer, with room for taint flags if `with_taint` is set. */
-ls_store *ls_new_store(ls_run *run, size_t capacity_bytes, bool with_taint);
+ls_backing_buffer *ls_new_backing_buffer(ls_run *run, size_t capacity_bytes, bool with_taint);
 /* Returns whether the value at [start, start + bytes) can grow by `more_bytes` in place: it ends
- * where the store's used part ends, and the store has room. `store` may be NULL. */
-bool ls_can_grow_in_place(const ls_store *store, const void *start, size_t bytes,
+ * where the used part of its backing buffer ends, and the buffer has room. `backing` may be
+ * NULL. */
+bool ls_can_grow_in_place(const ls_backing_buffer *backing, const void *start, size_t bytes,
                           size_t more_bytes);
 
-/* The ls_write* functions append to the rendering's output. To build a string instead, note the
- * position that ls_written returns, write, and pass the position to ls_take_written. */
-static inline size_t ls_written(const ls_run *run) {
-    return run->written.text.bytes;
+/* The ls_write* functions append to the rendering's output. To build a string instead, call
+ * ls_begin_string, write, and pass its result, the output's length at the time, to
+ * ls_end_string. */
+static inline size_t ls_begin_string(const ls_run *run) {
+    return run->output.text.bytes;
 }
 void ls_write(ls_run *run, ls_value string);
 void ls_write_text(ls_run *run, const char *text, bool tainted);
 void ls_write_character(ls_run *run, int32_t character, bool tainted);
-/* Removes everything written since `position` from the output, and returns it as a string. */
-ls_value ls_take_written(ls_run *run, size_t position);
+/* Removes everything written since offset `string_start` from the output, and returns it as a
+ * string. */
+ls_value ls_end_string(ls_run *run, size_t string_start);
 
+/* Returns a + b as a plain (not Markup) string. Where it can, it appends to the backing buffer of
+ * `a` instead of copying `a`. */
 ls_value ls_concatenate(ls_run *run, ls_value a, ls_value b);
 /* Returns bytes [begin, end) of the string, without copying. */
 ls_value ls_substring(ls_value string, size_t begin, size_t end);
@@ -49,6 +54,7 @@ enum { LS_LEFT = 1, LS_RIGHT = 2 };
 /* Python's strip, on the `sides` (LS_LEFT, LS_RIGHT or both). Strips white space unless
  * `characters` is given. */
 ls_value ls_strip(ls_run *run, ls_value string, ls_value characters, int sides);
+/* Python's splitlines. */
 ls_value ls_split_lines(ls_run *run, ls_value string, bool keep_ends);
 /* Python's replace. A negative `max_count` replaces every occurrence. */
 ls_value ls_replace(ls_run *run, ls_value string, ls_value old, ls_value new, int64_t max_count);
@@ -80,10 +86,14 @@ typedef struct {
     ls_value indent;       /* a string, or absent for one line */
     ls_value comma, colon; /* the separators */
 } ls_json_style;
+/* Returns the style of transformers' `tojson`: one line, unsorted, with non-ASCII text
+ * unescaped. */
 ls_json_style ls_default_json_style(void);
+/* Python's json.dumps. */
 ls_value ls_to_json(ls_run *run, ls_value value, ls_json_style style);
 
-/* Escapes a value for HTML, and flags the result as safe. */
-ls_value ls_escape(ls_run *run, ls_value value);
+/* Escapes a value for HTML and returns it as a Markup string. A Markup string is returned
+ * unchanged. */
+ls_value ls_escape_html(ls_run *run, ls_value value);
 
 #endif

@@ -1,3 +1,9 @@
+/* Type checks, comparisons and conversion from JSON for the Python values of a template. A value's
+ * `count` is a string's bytes or a sequence's items.
+ *
+ * `run` is the context of one rendering: ls_raise ends it with an error, and ls_charge_* count work
+ * against its step limit. Text is "tainted" if it came from the request, so that it may not become
+ * a control token. */
 #include "text/jinja/value.h"
 
 #include <math.h>
@@ -16,7 +22,7 @@ static const char *const kind_names[] = {
     [LS_BUILTIN] = "a function"};
 
 void ls_raise_type_error(ls_run *run, const char *wanted, ls_value value) {
-    if (value.kind == LS_UNDEFINED && value.count)
+    if (value.kind == LS_UNDEFINED && value.count) /* it holds the name that was looked up */
         ls_raise(run, "`%.*s` is undefined", LS_EXCERPT(ls_bytes_of(value)));
     ls_raise(run, "expected %s, not %s", wanted, kind_names[value.kind]);
 }
@@ -39,7 +45,7 @@ void ls_require_defined(ls_run *run, ls_value value) {
 }
 
 bool ls_is_truthy(ls_value value) {
-    if (value.kind <= LS_NONE)
+    if (value.kind <= LS_NONE) /* absent, Undefined or None */
         return false;
     if (ls_is_number(value))
         return ls_as_double(value) != 0;
@@ -48,7 +54,8 @@ bool ls_is_truthy(ls_value value) {
     return value.kind != LS_DICT || value.table->count;
 }
 
-/* Compares as long double, which holds every int64_t and every double exactly. */
+/* Returns -1, 0 or 1, or LS_UNORDERED for a NaN. It compares as long double, which holds every
+ * int64_t and every double exactly. */
 static int compare_numbers(ls_value a, ls_value b) {
     long double x = a.kind == LS_FLOAT ? a.real : (long double)a.integer;
     long double y = b.kind == LS_FLOAT ? b.real : (long double)b.integer;
@@ -109,7 +116,7 @@ int ls_compare_values(ls_run *run, ls_value a, ls_value b) {
         return compare_numbers(a, b);
     ls_require_defined(run, a);
     ls_require_defined(run, b);
-    if (a.kind != b.kind || (a.kind != LS_STRING && !ls_is_array(a)))
+    if (a.kind != b.kind || (a.kind != LS_STRING && !ls_is_list_or_tuple(a)))
         ls_raise(run, "%s and %s cannot be compared with < or >", kind_names[a.kind],
                  kind_names[b.kind]);
     size_t shared = LS_MIN(a.count, b.count);
@@ -139,7 +146,7 @@ ls_value ls_from_json(ls_run *run, json_t *json, bool tainted) {
     ls_enter_recursion(run);
     ls_value value = ls_none();
     if (json_is_object(json)) {
-        value = ls_dict(run, json_object_size(json));
+        value = ls_new_dict(run, json_object_size(json));
         for (void *at = json_object_iter(json); at; at = json_object_iter_next(json, at)) {
             const char *key = json_object_iter_key(at);
             ls_table_set(run, value.table, string_from_json(run, key, strlen(key), tainted),
