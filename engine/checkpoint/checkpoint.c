@@ -1,3 +1,5 @@
+/* Reads safetensors files. A shard here is one file of the checkpoint, not a rank's part of a
+ * model. */
 #include "engine/checkpoint/checkpoint.h"
 
 #include <errno.h>
@@ -16,10 +18,10 @@ enum { MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
 static const struct {
     const char *name;
     int bytes;
-} types[] = {[LS_BF16] = {"BF16", 2},
-             [LS_FP16] = {"F16", 2},
-             [LS_FP32] = {"F32", 4},
-             [LS_FP8] = {"F8_E4M3", 1}};
+} dtypes[] = {[LS_BF16] = {"BF16", 2},
+              [LS_FP16] = {"F16", 2},
+              [LS_FP32] = {"F32", 4},
+              [LS_FP8] = {"F8_E4M3", 1}};
 
 typedef struct {
     char *path;
@@ -50,31 +52,31 @@ static bool read_bytes(int file, const char *path, int64_t offset, size_t bytes,
 
 /* A safetensors file starts with the 64-bit length of a JSON header, which the data follows.
  * Returns the header, or NULL on failure, and sets the shard's sizes. */
-static json_t *read_header(shard *from, ls_error *error) {
+static json_t *read_header(shard *shard_file, ls_error *error) {
     struct stat status;
     uint64_t bytes = 0;
-    if (from->file < 0 || fstat(from->file, &status) != 0) {
-        ls_error_set(error, "cannot open %s: %s", from->path, strerror(errno));
+    if (shard_file->file < 0 || fstat(shard_file->file, &status) != 0) {
+        ls_error_set(error, "cannot open %s: %s", shard_file->path, strerror(errno));
         return NULL;
     }
-    if (!read_bytes(from->file, from->path, 0, sizeof bytes, &bytes, error))
+    if (!read_bytes(shard_file->file, shard_file->path, 0, sizeof bytes, &bytes, error))
         return NULL;
     if (bytes > MAX_HEADER_BYTES) {
         bool is_lfs_pointer = memcmp(&bytes, "version ", sizeof bytes) == 0;
-        ls_error_set(error, "%s is not a safetensors file%s", from->path,
+        ls_error_set(error, "%s is not a safetensors file%s", shard_file->path,
                      is_lfs_pointer ? " but a Git LFS pointer; run git lfs pull" : "");
         return NULL;
     }
-    from->file_bytes = status.st_size;
-    from->data_start = (int64_t)(sizeof bytes + bytes);
+    shard_file->file_bytes = status.st_size;
+    shard_file->data_start = (int64_t)(sizeof bytes + bytes);
 
     char *text = ls_alloc(bytes, 1);
     json_t *header = NULL;
-    if (read_bytes(from->file, from->path, sizeof bytes, bytes, text, error)) {
+    if (read_bytes(shard_file->file, shard_file->path, sizeof bytes, bytes, text, error)) {
         json_error_t problem;
         header = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &problem);
         if (!header)
-            ls_error_set(error, "%s has a damaged header: %s", from->path, problem.text);
+            ls_error_set(error, "%s has a damaged header: %s", shard_file->path, problem.text);
     }
     free(text);
     return header;
@@ -97,32 +99,33 @@ static double describe_shape(const json_t *shape, ls_tensor *tensor) {
 }
 
 /* Validates one entry of a shard's header, and appends its tensor. */
-static bool add_tensor(ls_checkpoint *self, const shard *from, const char *name, json_t *entry,
-                       ls_error *error) {
-    ls_tensor tensor = {.path = from->path, .file = from->file};
+static bool add_tensor(ls_checkpoint *self, const shard *shard_file, const char *name,
+                       json_t *entry, ls_error *error) {
+    ls_tensor tensor = {.path = shard_file->path, .file = shard_file->file};
     const char *type = "";
     json_t *shape = NULL;
     json_int_t begin = 0, end = 0;
+    /* If this fails, `shape` stays NULL and the entry is refused below. */
     json_unpack(entry, "{s:s, s:[II!], s:o}", "dtype", &type, "data_offsets", &begin, &end, "shape",
                 &shape);
     double elements = describe_shape(shape, &tensor);
-    while (tensor.type < LS_OTHER_TYPE && strcmp(type, types[tensor.type].name) != 0)
+    while (tensor.type < LS_OTHER_TYPE && strcmp(type, dtypes[tensor.type].name) != 0)
         tensor.type++;
     bool is_valid = elements >= 0 && begin >= 0 && end >= begin;
     if (is_valid && tensor.type != LS_OTHER_TYPE)
-        is_valid = elements * types[tensor.type].bytes == (double)(end - begin);
+        is_valid = elements * dtypes[tensor.type].bytes == (double)(end - begin);
     if (!is_valid)
-        return ls_fail(error, "%s has a damaged entry for the tensor %s", from->path, name);
-    if (end > from->file_bytes - from->data_start)
+        return ls_fail(error, "%s has a damaged entry for the tensor %s", shard_file->path, name);
+    if (end > shard_file->file_bytes - shard_file->data_start)
         return ls_fail(error,
                        "%s is cut short: the tensor %s reaches past its %lld bytes; download it "
                        "again",
-                       from->path, name, (long long)from->file_bytes);
+                       shard_file->path, name, (long long)shard_file->file_bytes);
 
     snprintf(tensor.type_name, sizeof tensor.type_name, "%s", type);
     tensor.name = ls_format("%s", name);
     tensor.elements = (int64_t)fmin(elements, 0x1p62);
-    tensor.offset_bytes = from->data_start + begin;
+    tensor.offset_bytes = shard_file->data_start + begin;
     tensor.bytes = end - begin;
     json_object_set_new(self->index_by_name, name, json_integer((json_int_t)self->tensor_count));
     self->tensors =
@@ -131,6 +134,7 @@ static bool add_tensor(ls_checkpoint *self, const shard *from, const char *name,
     return true;
 }
 
+/* Opens one safetensors file, and adds all the tensors that its header lists. */
 static bool add_shard(ls_checkpoint *self, const char *folder, const char *file_name,
                       ls_error *error) {
     self->shards =
@@ -194,6 +198,7 @@ void ls_checkpoint_close(ls_checkpoint *checkpoint) {
 
 bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_error *error) {
     enum { SAMPLED_TENSORS = 512, SAMPLE_BYTES = 256 };
+    /* Every name is hashed, and the first bytes of one tensor in `stride`, picked by a hash. */
     size_t stride = LS_CEIL_DIV(checkpoint->tensor_count, SAMPLED_TENSORS);
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         const ls_tensor *tensor = &checkpoint->tensors[i];
@@ -201,7 +206,7 @@ bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_
         if (tensor->type == LS_OTHER_TYPE || ls_mix(i) % stride != 0)
             continue;
         char sample[SAMPLE_BYTES];
-        size_t bytes = LS_MIN(tensor->elements * types[tensor->type].bytes, SAMPLE_BYTES);
+        size_t bytes = LS_MIN(tensor->elements * dtypes[tensor->type].bytes, SAMPLE_BYTES);
         if (!read_bytes(tensor->file, tensor->path, tensor->offset_bytes, bytes, sample, error))
             return false;
         *digest = ls_digest(*digest, sample, bytes);
@@ -209,18 +214,18 @@ bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_
     return true;
 }
 
-static ls_tensor *find(const ls_checkpoint *checkpoint, const char *name) {
+static ls_tensor *find_tensor(const ls_checkpoint *checkpoint, const char *name) {
     json_t *index = json_object_get(checkpoint->index_by_name, name);
     return index ? &checkpoint->tensors[json_integer_value(index)] : NULL;
 }
 
 const ls_tensor *ls_checkpoint_find(const ls_checkpoint *checkpoint, const char *name) {
-    return find(checkpoint, name);
+    return find_tensor(checkpoint, name);
 }
 
 const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name, int rows,
                                      int columns, ls_error *error) {
-    ls_tensor *tensor = find(checkpoint, name);
+    ls_tensor *tensor = find_tensor(checkpoint, name);
     char shape[sizeof tensor->shape];
     if (rows > 0)
         snprintf(shape, sizeof shape, "[%d, %d]", rows, columns);
@@ -255,9 +260,10 @@ bool ls_tensor_read_bytes(const ls_tensor *tensor, size_t first_byte, size_t byt
                       to, error);
 }
 
+/* Reads a range of elements as they are stored, without conversion. */
 static bool read_elements(const ls_tensor *tensor, size_t first, size_t count, void *to,
                           ls_error *error) {
-    size_t size = types[tensor->type].bytes;
+    size_t size = dtypes[tensor->type].bytes;
     return ls_tensor_read_bytes(tensor, first * size, count * size, to, error);
 }
 
@@ -269,6 +275,7 @@ static float widen_fp16(uint16_t half) {
     /* Shift the bits to their places in fp32, and correct the exponent's bias. */
     uint32_t bits =
         (((uint32_t)magnitude << 13) + ((127U - 15U) << 23)) | (infinite_or_nan & 0x7f800000U);
+    /* A subnormal fp16 is its mantissa times 2^-24. */
     bits = (bits & ~subnormal) | (ls_float_bits((float)magnitude * 0x1p-24F) & subnormal);
     return ls_bits_float(bits | (uint32_t)(half & 0x8000U) << 16);
 }
@@ -283,9 +290,9 @@ float ls_from_fp8(uint8_t value) {
 /* Conversion works on chunks that fit in the CPU's cache. */
 enum { CHUNK_ELEMENTS = 1 << 16 };
 
-/* Reads and converts elements: to fp32 in `floats`, or if that is NULL, to bf16 in `narrowed`. */
+/* Reads and converts elements: to fp32 in `floats`, or if that is NULL, to bf16 in `bf16s`. */
 static bool read_converted(const ls_tensor *tensor, size_t first, size_t count, float *floats,
-                           ls_bf16 *narrowed, ls_error *error) {
+                           ls_bf16 *bf16s, ls_error *error) {
     float *float_buffer = ls_alloc(LS_MIN(count, CHUNK_ELEMENTS), sizeof *float_buffer);
     uint16_t *half_buffer = ls_alloc(LS_MIN(count, CHUNK_ELEMENTS), sizeof *half_buffer);
     bool ok = true;
@@ -297,8 +304,8 @@ static bool read_converted(const ls_tensor *tensor, size_t first, size_t count, 
         for (size_t i = 0; tensor->type != LS_FP32 && i < chunk; i++)
             wide[i] =
                 tensor->type == LS_BF16 ? ls_from_bf16(half_buffer[i]) : widen_fp16(half_buffer[i]);
-        for (size_t i = 0; narrowed && i < chunk; i++)
-            narrowed[done + i] = ls_to_bf16(wide[i]);
+        for (size_t i = 0; bf16s && i < chunk; i++)
+            bf16s[done + i] = ls_to_bf16(wide[i]);
     }
     free(float_buffer);
     free(half_buffer);
@@ -318,7 +325,7 @@ bool ls_tensor_read(const ls_tensor *tensor, size_t first, size_t count, void *t
 }
 
 void ls_tensor_prefetch(const ls_tensor *tensor, size_t first, size_t count) {
-    size_t size = types[tensor->type].bytes;
+    size_t size = dtypes[tensor->type].bytes;
     posix_fadvise(tensor->file, tensor->offset_bytes + (off_t)(first * size), (off_t)(count * size),
                   POSIX_FADV_WILLNEED);
 }

@@ -1,3 +1,12 @@
+/* Reads a rank's part of the checkpoint's tensors into host memory.
+ *
+ * A weight spec describes one of a rank's weight arrays. Its sources are checkpoint tensors whose
+ * rows are concatenated. A slice is the rank's part of one dimension of a tensor: equal runs of
+ * `run_length` indices, usually one run for each head, each padded with zeros to `padded_run` in
+ * memory. A stack is an array of matrices, one for each expert or head, and `item` is an index into
+ * it. An FP8 matrix has a scale for every `scale_columns` columns of a row; 0 there means bf16. A
+ * local column is a column of the rank's padded matrix, and the staging buffer is host memory from
+ * which rows are uploaded. */
 #include "engine/checkpoint/reading.h"
 
 #include <stdlib.h>
@@ -14,7 +23,8 @@ typedef struct {
     bool transposed;
 } source_tensor;
 
-/* Finds an FP8 tensor's scales, and works out whether they are per block, per row or per tensor. */
+/* Finds the scales of the FP8 tensor `name`, of `rows` by `columns`, and works out whether they are
+ * per block, per row or per tensor. Fills in the scales and block sizes of `from`. */
 static bool find_scales(const ls_weight_specs *specs, const char *name, int rows, int columns,
                         source_tensor *from, ls_error *error) {
     ls_fp8_config fp8 = specs->config->fp8;
@@ -126,6 +136,7 @@ static bool copy_rows(const row_range *range, ls_error *error) {
     }
     size_t first = range->first_row * columns.size, stride = range->layout.columns;
     size_t element_bytes = tensor->type == LS_FP8 ? 1 : sizeof(ls_bf16);
+    /* If the rank holds whole rows without padding, one read does it all. */
     if (columns.run_length == columns.size && stride == (size_t)columns.size)
         return ls_tensor_read(tensor, first, range->rows * stride, range->weights, error);
 
@@ -163,7 +174,8 @@ static int stored_column(ls_tensor_slice columns, int local) {
            LS_MIN(local - run * columns.padded_run, columns.run_length - 1);
 }
 
-/* Fills `to`, [row][count], with the scale that applies to every `column_step`-th local column. */
+/* Fills `to`, [row][count], with the FP8 scale that applies to every `column_step`-th local column
+ * of the range's rows. The checkpoint stores one scale for each block of weights. */
 static bool gather_scales(const row_range *range, int column_step, int count, float *to,
                           ls_error *error) {
     const source_tensor *from = &range->from;
@@ -186,15 +198,15 @@ static bool gather_scales(const row_range *range, int column_step, int count, fl
 /* Reads FP8 rows as bf16, by multiplying each weight by its scale. */
 static bool dequantise_rows(const row_range *range, ls_error *error) {
     size_t count = (size_t)range->rows * range->layout.columns;
-    row_range bytes = *range;
-    bytes.weights = ls_alloc(count, 1);
+    row_range fp8_range = *range;
+    fp8_range.weights = ls_alloc(count, 1);
     float *scales = ls_alloc(count, sizeof *scales);
-    bool ok =
-        copy_rows(&bytes, error) && gather_scales(range, 1, range->layout.columns, scales, error);
+    bool ok = copy_rows(&fp8_range, error) &&
+              gather_scales(range, 1, range->layout.columns, scales, error);
     for (size_t i = 0; i < count; i++)
         ((ls_bf16 *)range->weights)[i] =
-            ls_to_bf16(ls_from_fp8((uint8_t)bytes.weights[i]) * scales[i]);
-    free(bytes.weights);
+            ls_to_bf16(ls_from_fp8((uint8_t)fp8_range.weights[i]) * scales[i]);
+    free(fp8_range.weights);
     free(scales);
     return ok;
 }
@@ -217,6 +229,8 @@ static bool transpose_rows(const row_range *range, ls_error *error) {
     return ok;
 }
 
+/* Reads rows in the destination's format: FP8 with its scales if the destination is FP8, and
+ * otherwise bf16, dequantised or transposed if the stored tensor needs it. */
 static bool read_row_range(const row_range *range, ls_error *error) {
     if (range->layout.scale_columns)
         return copy_rows(range, error) &&
@@ -271,8 +285,9 @@ typedef struct {
     ls_bf16 *stored;
 } kv_up_projection;
 
-/* Returns an element of the matrix that maps a cached key (the latent, then the RoPE key) to the
- * head's padded key. It is W_UK for the non-RoPE rows, and the identity for the RoPE rows. */
+/* Returns an element of the MLA matrix that maps a cached key (the latent, then the RoPE key) to
+ * one head's padded key. It is W_UK for the non-RoPE rows, which end at `rotary_start`, and the
+ * identity for the RoPE rows. `up->stored` is the head's W_UK and then its W_UV. */
 static ls_bf16 key_weight(const kv_up_projection *up, int row, int column) {
     int rotary_row = row - up->padded.rotary_start;
     if (rotary_row >= 0) {
@@ -285,15 +300,17 @@ static ls_bf16 key_weight(const kv_up_projection *up, int row, int column) {
     return inside ? up->stored[nope_row * up->padded.latent + column] : 0;
 }
 
-/* Returns an element of W_UV, or 0 in its padding. */
+/* Returns an element of one head's W_UV (MLA's value up-projection), or 0 in its padding. In
+ * `up->stored`, W_UV follows the `nope_width` rows of W_UK. */
 static ls_bf16 value_weight(const kv_up_projection *up, int row, int column) {
     bool inside = row < up->mla->value_width && column < up->padded.latent;
     return inside ? up->stored[(up->mla->nope_width + row) * up->padded.latent + column] : 0;
 }
 
-/* Builds rows of one of MLA's three arrangements of kv_b_proj. LS_ABSORB is head `item`'s key
- * matrix, transposed, and LS_VALUE_UP is its value matrix. LS_EXPAND is all heads' key matrices and
- * then all their value matrices. */
+/* Builds rows of one of MLA's three arrangements of kv_b_proj, which holds each head's key and
+ * value up-projections. LS_ABSORB is head `item`'s key matrix, transposed, and LS_VALUE_UP is its
+ * value matrix. LS_EXPAND is all heads' key matrices and then all their value matrices. `up.padded`
+ * has the padded widths; a head's key is as wide as its query. */
 static bool build_mla_rows(const ls_model *model, const ls_weight_spec *spec, int item,
                            int first_row, int rows, ls_bf16 *to, ls_error *error) {
     int head_rows = spec->sources[0].rows.run_length;

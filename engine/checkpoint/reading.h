@@ -1,4 +1,7 @@
-/* Reads the array that one weight spec describes, from a checkpoint's tensors to host memory. */
+/* Reads the array that one weight spec describes, from a checkpoint's tensors to host memory.
+ *
+ * A weight spec (weight_spec.h) says which slices of which tensors make up one of a rank's
+ * arrays. */
 #ifndef LOCKSTEP_ENGINE_CHECKPOINT_READING_H
 #define LOCKSTEP_ENGINE_CHECKPOINT_READING_H
 
@@ -9,7 +12,8 @@
 bool ls_check_weight_spec(const ls_weight_specs *specs, const ls_weight_spec *spec,
                           ls_number_type *type, ls_error *error);
 
-/* The value of a vector that has no effect: 1 for a gain or a scale, and 0 for a bias. */
+/* Returns the element value with which a vector has no effect: 1 for a norm's gain or a scale, and
+ * 0 for a bias. */
 static inline float ls_neutral_value(const ls_weight_spec *spec) {
     bool multiplies = spec->kind == LS_SCALAR || strcmp(spec->suffix, ".weight") == 0;
     return multiplies ? 1 : 0;

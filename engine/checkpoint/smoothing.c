@@ -1,3 +1,6 @@
+/* Estimates the per-channel factors that even out a key's outlier channels for an int8 KV cache. A
+ * channel is one element of a head. The cache quantises a key's distance from a zero point that the
+ * keys of a page share. A weight spec says where in the checkpoint a device array comes from. */
 #include "engine/checkpoint/smoothing.h"
 
 #include <math.h>
@@ -23,9 +26,10 @@ static int first_of_pair(const ls_rope *rope, int channel) {
     return channel < 2 * rope->pairs ? channel % rope->pairs : channel;
 }
 
-/* Estimates, for each RoPE pair of a KV head's channels, the mean square distance of a key from its
- * page's zero point, taking the normalised residual for white noise. The key's bias cancels against
- * the zero point, except as far as RoPE rotates it within a page. */
+/* Estimates, for each RoPE pair of channels of this rank's KV head `head`, the mean square distance
+ * of a key from its page's zero point, taking the layer's normalised input for white noise. The
+ * key's bias cancels against the zero point, except as far as RoPE rotates it within a page.
+ * `variances` must be zeroed, and is indexed by a pair's first channel. */
 static bool estimate_key_variances(const ls_model *model, const ls_layer *layer, int head,
                                    float *variances, ls_error *error) {
     const ls_rope *rope = &model->config->ropes[layer->config->kind];
@@ -57,16 +61,17 @@ static bool estimate_key_variances(const ls_model *model, const ls_layer *layer,
     return ok;
 }
 
-/* Chooses powers of two that bring outlier pairs, those at least twice the geometric mean, down
- * towards that mean. The estimate is too rough to be worth following for the other pairs. */
+/* Chooses a power of two to divide each of a key's `width` channels by. It brings an outlier pair,
+ * whose standard deviation is at least twice the geometric mean, down towards that mean. The
+ * estimate is too rough to be worth following for the other pairs, which get 1. */
 static void choose_divisors(const ls_rope *rope, const float *variances, int width,
                             float *divisors) {
     float mean_log = 0;
     for (int i = 0; i < width; i++)
         mean_log += log2f(fmaxf(variances[first_of_pair(rope, i)], 1e-12F)) / (float)width;
     for (int i = 0; i < width; i++) {
-        float excess = floorf((log2f(variances[first_of_pair(rope, i)]) - mean_log) / 2);
-        divisors[i] = exp2f(fminf(fmaxf(excess, 0), 20));
+        float excess_log2 = floorf((log2f(variances[first_of_pair(rope, i)]) - mean_log) / 2);
+        divisors[i] = exp2f(fminf(fmaxf(excess_log2, 0), 20));
     }
 }
 
@@ -75,7 +80,7 @@ bool ls_smoothing_factors(const ls_model *model, int layer, float *factors, ls_e
     const ls_layer *kv_layer = &model->layers[config->layer[layer].kv_layer];
     ls_heads heads = model->heads;
     int width = config->head_widths[kv_layer->config->kind],
-        group = config->query_heads / config->kv_heads;
+        queries_per_kv = config->query_heads / config->kv_heads;
     for (int kv = 0; kv < heads.kv.count; kv++) {
         float variances[LS_MAX_HEAD_WIDTH] = {0}, divisors[LS_MAX_HEAD_WIDTH] = {0};
         if (!estimate_key_variances(model, kv_layer, kv, variances, error))
@@ -84,7 +89,7 @@ bool ls_smoothing_factors(const ls_model *model, int layer, float *factors, ls_e
         for (int i = 0; i < width; i++)
             factors[(heads.query.count + kv) * kv_layer->head_width + i] = 1 / divisors[i];
         for (int query = 0; query < heads.query.count; query++)
-            if ((heads.query.first + query) / group == heads.kv.first + kv)
+            if ((heads.query.first + query) / queries_per_kv == heads.kv.first + kv)
                 memcpy(factors + query * kv_layer->head_width, divisors, width * sizeof *factors);
     }
     return true;

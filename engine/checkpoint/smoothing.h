@@ -7,7 +7,9 @@
 
 #include "engine/model/model.h"
 
-/* Computes the contents of a layer's `smoothing` array on the host, from the checkpoint. */
+/* Computes a layer's factors on the host, from the checkpoint. `factors` is [head][head_width], for
+ * this rank's query heads and then its KV heads. A key channel's factor is the inverse of its
+ * queries'. */
 bool ls_smoothing_factors(const ls_model *model, int layer, float *factors, ls_error *error);
 
 #endif

@@ -1,3 +1,12 @@
+/* Names a model's tensors, and lists its weight specs.
+ *
+ * A weight spec describes one of a rank's weight arrays. Its sources are checkpoint tensors whose
+ * rows are concatenated. A slice is the rank's part of one dimension of a tensor: equal runs of
+ * `run_length` indices, usually one run for each head, each padded with zeros to `padded_run` in
+ * memory. A stack is an array of matrices, one for each expert or head, and `item` is an index into
+ * it. An FP8 matrix has a scale for every `scale_columns` columns of a row; 0 there means bf16. A
+ * module is a tensor's name without prefix, layer number and suffix, such as "self_attn.q_proj". A
+ * tile is LS_TILE elements. */
 #include "engine/checkpoint/weight_spec.h"
 
 #include "base/host.h"
@@ -53,8 +62,10 @@ static bool is_stored_in_fp8(const ls_weight_specs *specs, const ls_weight_spec 
     return fp8;
 }
 
-/* Chooses an FP8 matrix's `scale_columns`: the widest group of local columns that never straddles
- * two of the checkpoint's scale blocks. Returns 0, which means bf16, if even a tile would. */
+/* Chooses an FP8 matrix's `scale_columns`: the widest group of this rank's columns that never
+ * straddles two of the checkpoint's scale blocks, which are `block_columns` wide (0: a whole row).
+ * Returns 0, which means bf16, if even a tile would. `padded_columns` is the rank's matrix
+ * width. */
 static int choose_scale_columns(ls_tensor_slice columns, int block_columns, int padded_columns) {
     enum { WIDEST_GROUP = 128 };
     int width = LS_MAX(padded_columns, WIDEST_GROUP); /* one scale for the whole row */

@@ -1,3 +1,8 @@
+/* Checks a checkpoint against the model, and loads a rank's weights to the device.
+ *
+ * A weight spec says which slices of which tensors make up one of the rank's arrays. Values pass
+ * through two pinned staging buffers in turn. Each has a fence (a CUDA event) of the same number:
+ * `signal` records it after an upload, and `wait` blocks until that upload has finished. */
 #include "engine/checkpoint/weights.h"
 
 #include <stdlib.h>
@@ -9,6 +14,7 @@
 bool ls_weights_compare_head(const ls_model *model, bool *distinct, ls_error *error) {
     const ls_config *config = model->config;
     ls_checkpoint *checkpoint = model->specs.checkpoint;
+    /* In each array, [0] is the embedding and [1] the output head. Layer -1 means no layer. */
     const ls_name names[2] = {
         ls_tensor_name(&model->specs, -1, config->names->embedding, 0, ".weight"),
         ls_tensor_name(&model->specs, -1, LS_HEAD_MODULE, 0, ".weight")};
@@ -61,13 +67,14 @@ bool ls_weights_check(const ls_model *model, ls_number_type *type, ls_error *err
         if (!ls_check_weight_spec(specs, &specs->items[i], type, error))
             return false;
 
-    ls_name layers = ls_tensor_name(specs, -1, model->config->names->layers, 0, ".");
+    /* Checking a spec marks its tensors as claimed, so those that remain are unexpected. */
+    ls_name layers_prefix = ls_tensor_name(specs, -1, model->config->names->layers, 0, ".");
     const ls_tensor *tensor = NULL;
     for (size_t i = 0; (tensor = ls_checkpoint_tensor(specs->checkpoint, i)); i++) {
-        if (tensor->claimed || strstr(tensor->name, layers.text) != tensor->name)
+        if (tensor->claimed || strstr(tensor->name, layers_prefix.text) != tensor->name)
             continue;
         char *rest = NULL;
-        long layer = strtol(tensor->name + strlen(layers.text), &rest, 10);
+        long layer = strtol(tensor->name + strlen(layers_prefix.text), &rest, 10);
         if (!may_be_ignored(model->config, layer, rest))
             return ls_fail(error,
                            "%s has the tensor %s, for which the model in config.json has no use; "
@@ -92,14 +99,15 @@ typedef struct {
 } loader;
 
 /* Switches to the other staging buffer, once its last upload has finished. NULL on failure. */
-static void *next_staging(loader *self) {
+static void *next_staging_buffer(loader *self) {
     self->buffer = (self->buffer + 1) % LS_FENCES;
     bool ready = self->device->kernels->wait(self->device, self->buffer, self->error);
     return ready ? self->staging[self->buffer] : NULL;
 }
 
+/* Queues a copy of host floats to the device address `to`, through a staging buffer. */
 static bool upload_floats(loader *self, float *to, const float *values, int count) {
-    void *staging = next_staging(self);
+    void *staging = next_staging_buffer(self);
     if (!staging)
         return false;
     memcpy(staging, values, count * sizeof *values);
@@ -108,6 +116,7 @@ static bool upload_floats(loader *self, float *to, const float *values, int coun
     return true;
 }
 
+/* Reads a vector, such as a norm's gain or a bias, and uploads it. A scalar stays on the host. */
 static bool load_vector(loader *self, const ls_weight_spec *spec) {
     float *values = ls_alloc(LS_MAX(spec->vector_length, LS_TILE), sizeof *values);
     bool ok = self->reader->read_vector(&self->model->specs, spec, values, self->error);
@@ -119,7 +128,8 @@ static bool load_vector(loader *self, const ls_weight_spec *spec) {
     return ok;
 }
 
-/* Uploads both sets of RoPE frequencies of a layer class. */
+/* Uploads the RoPE frequencies of the full-attention or the sliding-window layers (`kind`). There
+ * are two sets, because LongRoPE has another for long sequences. */
 static bool load_frequencies(loader *self, int kind) {
     const ls_rope *rope = &self->model->config->ropes[kind];
     float sets[LS_MAX_HEAD_WIDTH];
@@ -128,6 +138,8 @@ static bool load_frequencies(loader *self, int kind) {
     return upload_floats(self, self->model->frequencies[kind], sets, 2 * rope->pairs);
 }
 
+/* Computes and uploads layer `index`'s per-channel factors on queries and keys, which even out
+ * outliers for an int8 KV cache. */
 static bool load_smoothing(loader *self, int index) {
     const ls_model *model = self->model;
     const ls_layer *layer = &model->layers[index];
@@ -139,9 +151,11 @@ static bool load_smoothing(loader *self, int index) {
     return ok;
 }
 
+/* Lets the reader fill each staging buffer in advance, if it has such a hook. Dummy weights use it
+ * to generate their random values only once. */
 static bool prepare_staging(loader *self, bool for_fp8) {
     for (int buffer = 0; self->reader->prepare_staging && buffer < LS_FENCES; buffer++) {
-        void *staging = next_staging(self);
+        void *staging = next_staging_buffer(self);
         if (!staging)
             return false;
         self->reader->prepare_staging(staging, self->staging_bytes, buffer, for_fp8);
@@ -149,14 +163,15 @@ static bool prepare_staging(loader *self, bool for_fp8) {
     return true;
 }
 
-/* Loads matrix `item` of a spec's stack, in chunks of rows that fit a staging buffer. */
+/* Loads matrix `item` of a spec, which has one for each expert or head or else just one, in chunks
+ * of rows that fit a staging buffer. */
 static bool load_matrix(loader *self, const ls_weight_spec *spec, int item) {
     ls_matrix matrix = ls_stacked(spec->matrix, item);
     size_t row_bytes = ls_matrix_bytes(matrix) / matrix.rows;
     int chunk_rows = (int)(self->staging_bytes / row_bytes) / LS_TILE * LS_TILE;
     for (int first_row = 0; first_row < matrix.rows; first_row += chunk_rows) {
         int rows = LS_MIN(chunk_rows, matrix.rows - first_row);
-        void *staging = next_staging(self);
+        void *staging = next_staging_buffer(self);
         if (!staging || !self->reader->read_rows(self->model, spec, matrix, item, first_row, rows,
                                                  staging, self->error))
             return false;
@@ -170,7 +185,7 @@ static bool load_matrix(loader *self, const ls_weight_spec *spec, int item) {
     return true;
 }
 
-/* Loads either all the FP8 matrices or all the bf16 ones. */
+/* Loads either all the FP8 matrices, which are those that have scales, or all the bf16 ones. */
 static bool load_matrices(loader *self, bool fp8) {
     const ls_weight_specs *specs = &self->model->specs;
     bool ok = prepare_staging(self, fp8);
@@ -181,6 +196,7 @@ static bool load_matrices(loader *self, bool fp8) {
     return ok;
 }
 
+/* Loads the RoPE frequencies, the vectors, any int8 KV smoothing factors, and then the matrices. */
 static bool load_all(loader *self) {
     const ls_model *model = self->model;
     bool ok = load_frequencies(self, LS_FULL_CLASS) && load_frequencies(self, LS_WINDOW_CLASS);
@@ -201,6 +217,7 @@ bool ls_weights_load_from(const ls_weight_reader *reader, const ls_model *model,
                    .error = error,
                    .staging_bytes = 4 << 20,
                    .progress = progress};
+    /* A staging buffer must hold at least LS_TILE rows of any matrix, and any whole vector. */
     for (size_t i = 0; i < model->specs.count; i++) {
         const ls_weight_spec *spec = &model->specs.items[i];
         self.total_bytes += spec->stack * ls_matrix_bytes(spec->matrix);
@@ -213,7 +230,7 @@ bool ls_weights_load_from(const ls_weight_reader *reader, const ls_model *model,
         return false;
     for (int buffer = 0; buffer < LS_FENCES; buffer++) {
         self.staging[buffer] = staging + buffer * self.staging_bytes;
-        kernels->signal(device, buffer);
+        kernels->signal(device, buffer); /* so that the first wait has a fence to wait for */
     }
     bool ok = load_all(&self);
     /* Uploads must finish before the staging is released, even after a failure. The first error is

@@ -5,8 +5,9 @@
 #include "engine/model/model.h"
 #include "kernels/kernels.h"
 
-/* A checkpoint may store a head although its config ties it. Sets *distinct if this rank's part of
- * it differs from the embedding; transformers then uses the stored head. */
+/* A checkpoint may store an output head (lm_head) although its config ties it to the embedding.
+ * Sets *distinct if this rank's part of it differs from the embedding; transformers then uses the
+ * stored head. */
 bool ls_weights_compare_head(const ls_model *model, bool *distinct, ls_error *error);
 
 /* Checks, from the headers alone, that every tensor has the shape and type that the specs need, and

@@ -1,3 +1,8 @@
+/* Reads config.json and generation_config.json into an ls_config.
+ *
+ * `fields` is the JSON object that is being read. It keeps the first error, and reading goes on
+ * after one; the numbers after a key are its default, if it is optional, and its limits. `traits`
+ * are the model family's LS_ flags (family.h). */
 #include "engine/config/config.h"
 
 #include <float.h>
@@ -47,6 +52,8 @@ static json_t *read_compressed_tensors(ls_fields *fields, const json_t *quantiza
     return json_object_get(previous, "block_structure");
 }
 
+/* Reads whether the checkpoint is FP8, and how many weights share a scale. Refuses any other
+ * quantisation. The JSON pattern "[ii!]" is a list of exactly two integers. */
 static void read_quantization(ls_fields *fields, ls_fp8_config *fp8) {
     json_t *quantization = ls_field(fields, "quantization_config"), *block = NULL;
     quantization = quantization ? quantization : ls_field(fields, "quantization");
@@ -108,6 +115,8 @@ static ls_activation read_activation(ls_fields *fields, unsigned traits) {
     return LS_SILU;
 }
 
+/* Reads the model's main sizes. With MLA or multi-query attention, the cache has a single KV head
+ * whatever the config says. */
 static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
     config->layers = ls_field_size(fields, "num_hidden_layers", LS_MAX_LAYERS);
     config->hidden = ls_field_size(fields, "hidden_size", 1 << 17);
@@ -127,7 +136,7 @@ static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
 }
 
 /* Sets the features that follow from the family's traits and the settings that it reads. */
-static void read_traits(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_features(ls_fields *fields, unsigned traits, ls_config *config) {
     config->norm_epsilon = (float)ls_field_number(fields, "rms_norm_eps", 1e-6, 0, 1);
     config->gain_offset = traits & LS_GAIN_PLUS_ONE ? 1 : 0;
     config->activation = read_activation(fields, traits);
@@ -147,6 +156,8 @@ static void read_traits(ls_fields *fields, unsigned traits, ls_config *config) {
     config->unused_layers = ls_field_int(fields, "num_nextn_predict_layers", 0, 0, LS_MAX_LAYERS);
 }
 
+/* Reads the factors on the embedding, on each sublayer's output and on the logits, and Gemma's soft
+ * caps. The factors are 1 except in Gemma and in MiniCPM (LS_DEPTH_SCALES). */
 static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
     config->embedding_scale = config->sublayer_scale = config->logit_scale = 1;
     if (traits & LS_GEMMA_SCALES) {
@@ -164,6 +175,7 @@ static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
     }
 }
 
+/* Appends the file's eos_token_id, which is one id or a list, to those that the config has. */
 static void add_eos_tokens(ls_fields *fields, ls_config *config) {
     int count = 0;
     int32_t *tokens = ls_field_tokens(fields, "eos_token_id", &count);
@@ -173,7 +185,9 @@ static void add_eos_tokens(ls_fields *fields, ls_config *config) {
     free(tokens);
 }
 
-static void read_model(ls_fields *fields, ls_config *config) {
+/* Reads config.json, after applying the changes of shape in `config->reshaping` (--layers and the
+ * like). */
+static void read_model_config(ls_fields *fields, ls_config *config) {
     /* Refuse an unsupported quantisation before an unsupported family, because the user can more
      * likely find the model in another quantisation. It is read again below, once `fields` points
      * at the text model's settings. */
@@ -189,14 +203,15 @@ static void read_model(ls_fields *fields, ls_config *config) {
     read_shape(fields, traits, config);
     if (fields->failed)
         return;
-    read_traits(fields, traits, config);
+    read_features(fields, traits, config);
     read_scales(fields, traits, config);
     ls_read_layers(fields, traits, config);
     config->model_positions = config->max_positions;
     add_eos_tokens(fields, config);
 }
 
-static void read_generation(ls_fields *fields, ls_config *config) {
+/* Reads generation_config.json: more EOS tokens, and the defaults for sampling. */
+static void read_generation_config(ls_fields *fields, ls_config *config) {
     add_eos_tokens(fields, config);
     ls_read_sampler(fields, &config->sampler);
     config->samples = ls_field_flag(fields, "do_sample", false);
@@ -219,9 +234,9 @@ bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *confi
                     ls_error *error) {
     *config = (ls_config){.reshaping = reshaping,
                           .sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
-    return read_file(folder, "config.json", read_model, config, error) &&
+    return read_file(folder, "config.json", read_model_config, config, error) &&
            (!ls_file_exists(folder, "generation_config.json") ||
-            read_file(folder, "generation_config.json", read_generation, config, error));
+            read_file(folder, "generation_config.json", read_generation_config, config, error));
 }
 
 void ls_config_free(ls_config *config) {

@@ -135,7 +135,7 @@ static const ls_family families[] = {
 
 /* Multimodal models whose text_config is a complete text model: the outer model_type, and the text
  * model's in case text_config has none. */
-static const char *const wrappers[][2] = {
+static const char *const multimodal_types[][2] = {
     {"gemma3", "gemma3_text"}, {"gemma4", "gemma4_text"}, {"mistral3", "mistral"}};
 
 /* Settings with several spellings: the alternative, and the usual name that it is copied to. */
@@ -152,7 +152,8 @@ static const char *const synonyms[][2] = {
     {"num_mtp_layers", "num_nextn_predict_layers"},
 };
 
-/* Parses a family's `defaults` or `fixed`. */
+/* Parses a family's `defaults` or `fixed`, which are JSON written without the outer braces and with
+ * single quotes. Returns a new JSON object. */
 static json_t *parse_settings(const char *settings) {
     char *text = ls_format("{%s}", settings);
     for (char *quote = text; (quote = strchr(quote, '\''));)
@@ -170,19 +171,20 @@ static void copy_setting(json_t *to, const char *to_key, json_t *from, const cha
 }
 
 /* In a multimodal config, moves `fields` to the text_config and passes on the outer settings that
- * apply to it. Returns the text model's model_type. */
+ * apply to it. Returns the text model's model_type. Each row of multimodal_types is {outer
+ * model_type, default inner model_type}. */
 static const char *enter_text_config(ls_fields *fields) {
     const char *model_type = ls_field_text(fields, "model_type", "");
     json_t *outer = fields->object, *inner = ls_field(fields, "text_config");
-    for (int i = 0; i < LS_COUNT(wrappers) && json_is_object(inner); i++) {
-        if (strcmp(model_type, wrappers[i][0]) != 0)
+    for (int i = 0; i < LS_COUNT(multimodal_types) && json_is_object(inner); i++) {
+        if (strcmp(model_type, multimodal_types[i][0]) != 0)
             continue;
         copy_setting(inner, "quantization_config", outer, "quantization_config");
         copy_setting(inner, "tie_word_embeddings", outer, "tie_word_embeddings");
         if (ls_field(fields, "eos_token_id"))
             json_object_set(inner, "eos_token_id", ls_field(fields, "eos_token_id"));
         fields->object = inner;
-        return ls_field_text(fields, "model_type", wrappers[i][1]);
+        return ls_field_text(fields, "model_type", multimodal_types[i][1]);
     }
     return model_type;
 }
@@ -192,6 +194,7 @@ const ls_family *ls_find_family(ls_fields *fields) {
     char supported[256] = "";
     for (const ls_family *family = families; family < families + LS_COUNT(families); family++) {
         if (strcmp(model_type, family->model_type) == 0) {
+            /* Each row of `synonyms` is {alternative name, usual name}. */
             for (int i = 0; i < LS_COUNT(synonyms); i++)
                 copy_setting(fields->object, synonyms[i][1], fields->object, synonyms[i][0]);
             json_object_update_missing_new(fields->object, parse_settings(family->defaults));

@@ -1,3 +1,9 @@
+/* Reads the settings that can differ from layer to layer: attention, positions and the MLP.
+ *
+ * `fields` is the JSON object that is being read. It keeps the first error, and reading goes on
+ * after one; the numbers after a key are its default, if it is optional, and its limits. `traits`
+ * are the model family's LS_ flags (family.h). A layer's class, or `kind`, is full attention
+ * (LS_FULL_CLASS) or sliding-window attention (LS_WINDOW_CLASS). A head's width is its head_dim. */
 #include "engine/config/layers.h"
 
 #include <limits.h>
@@ -6,6 +12,8 @@
 
 enum { MAX_VALUE_WIDTH = 512, MAX_INTERMEDIATE = 1 << 19 };
 
+/* In a model that has a sliding window, returns whether `layer` uses it. The config's layer_types
+ * decides, or without that list the family's rule. Gemma 4's last layer never does. */
 static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, int layers) {
     json_t *types = ls_field(fields, "layer_types");
     if (traits & LS_GEMMA4_STYLE && layer == layers - 1)
@@ -25,6 +33,8 @@ static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, in
     return sliding;
 }
 
+/* Reads the sliding window's size, and marks the layers that use it. Also gives each layer its own
+ * KV cache (`kv_layer`), which read_kv_sharing may change later. */
 static void read_windows(ls_fields *fields, unsigned traits, ls_config *config) {
     bool windowed =
         traits & (LS_WINDOW_EVERYWHERE | LS_WINDOW_FROM_LAYER | LS_WINDOW_PATTERN) &&
@@ -55,7 +65,8 @@ static int read_mla(ls_fields *fields, ls_config *config) {
 }
 
 /* Returns the head width of Gemma 4's full-attention layers. Published configs give it as
- * global_head_dim, but transformers saves it as a per_layer_config entry for each such layer. */
+ * global_head_dim, but transformers saves it as a per_layer_config entry for each such layer. If
+ * that has no entries, the width is `window_width`, the sliding-window layers'. */
 static int read_full_head_width(ls_fields *fields, const ls_config *config, int window_width) {
     json_t *overrides = ls_field(fields, "per_layer_config"), *settings = NULL;
     if (!overrides)
@@ -83,7 +94,8 @@ static int read_full_head_width(ls_fields *fields, const ls_config *config, int 
     return covers_full_layers ? width : window_width;
 }
 
-static void read_heads(ls_fields *fields, unsigned traits, ls_config *config) {
+/* Reads the width of a query or key head for each layer class. The two differ only in Gemma 4. */
+static void read_head_widths(ls_fields *fields, unsigned traits, ls_config *config) {
     int *widths = config->head_widths;
     if (traits & LS_LATENT)
         widths[LS_FULL_CLASS] = read_mla(fields, config);
@@ -99,7 +111,8 @@ static void read_heads(ls_fields *fields, unsigned traits, ls_config *config) {
                            widths[kind], MAX_VALUE_WIDTH);
 }
 
-/* Reads how positions are encoded, by learned embeddings or by RoPE, and the context limit. */
+/* Reads how positions are encoded, by learned embeddings or by RoPE, and the context limit. Where
+ * all layers share one RoPE (`one_rope`), its scaling may raise that limit. */
 static void read_positions(ls_fields *fields, unsigned traits, ls_config *config) {
     config->one_rope = !(traits & LS_LOCAL_ROPE);
     if (traits & LS_GPT2_STYLE) {
@@ -109,23 +122,26 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
     }
     static const char *const types[LS_CLASSES] = {"full_attention", "sliding_attention"};
     for (int kind = 0; kind < LS_CLASSES; kind++)
-        ls_read_rope(fields,
-                     (ls_rope_request){.layer_type = config->one_rope ? NULL : types[kind],
-                                       .local = !config->one_rope && kind == LS_WINDOW_CLASS,
-                                       .partial = traits & LS_PARTIAL_ROPE,
-                                       .width = config->mla.latent ? config->mla.rotary_width
-                                                                   : config->head_widths[kind],
-                                       .max_positions = config->max_positions},
-                     &config->ropes[kind]);
+        ls_read_rope(
+            fields,
+            (ls_rope_request){.layer_type = config->one_rope ? NULL : types[kind],
+                              .own_window_rope = !config->one_rope && kind == LS_WINDOW_CLASS,
+                              .allows_partial = traits & LS_PARTIAL_ROPE,
+                              .width = config->mla.latent ? config->mla.rotary_width
+                                                          : config->head_widths[kind],
+                              .max_positions = config->max_positions},
+            &config->ropes[kind]);
+    /* [0] is the full-attention class, and `short_tokens` is set only by LongRoPE. */
     if (config->one_rope)
-        config->max_positions = (int)fmin(config->ropes[0].positions, INT_MAX);
+        config->max_positions = (int)fmin(config->ropes[0].context_length, INT_MAX);
     else if (config->ropes[0].short_tokens || config->ropes[1].short_tokens)
         ls_fields_fail(fields, "the RoPE type \"longrope\" is not supported in a model whose "
                                "sliding-window layers have their own RoPE");
     config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
 }
 
-/* Returns the factor on a layer's query-key products, which is usually 1 / sqrt(head_dim). */
+/* Returns the factor on a layer's query-key products, which is usually 1 / sqrt(head_dim). With MLA
+ * it includes YaRN's correction (`mla_score_factor`). */
 static float score_scale(ls_fields *fields, unsigned traits, const ls_config *config, int layer) {
     double width = config->head_widths[config->layer[layer].kind];
     if (traits & LS_GEMMA_SCALES)
@@ -138,6 +154,8 @@ static float score_scale(ls_fields *fields, unsigned traits, const ls_config *co
     return (float)(traits & LS_LATENT ? scale * config->ropes[0].mla_score_factor : scale);
 }
 
+/* Reads the routed experts' sizes and the router's settings. DeepSeek's routers split the experts
+ * into `groups`, keep a token's best `kept_groups`, and choose the top k among those. */
 static void read_experts(ls_fields *fields, ls_config *config) {
     ls_expert_config *experts = &config->experts;
     experts->count = ls_field_size(fields, "num_experts", LS_MAX_EXPERTS);
@@ -180,6 +198,9 @@ static bool has_experts(ls_fields *fields, int layer) {
            (layer + 1) % ls_field_int(fields, "decoder_sparse_step", 1, 1, INT_MAX) == 0;
 }
 
+/* Decides which layers have routed experts, and reads the width of each layer's dense MLP. In a
+ * layer with routed experts, that MLP is all its shared experts together, and may have width 0. A
+ * family has experts if it has a name for the router's tensor. */
 static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
     if (config->names->router)
         read_experts(fields, config);
@@ -227,7 +248,7 @@ static void read_kv_sharing(ls_fields *fields, ls_config *config) {
 
 void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config) {
     read_windows(fields, traits, config);
-    read_heads(fields, traits, config);
+    read_head_widths(fields, traits, config);
     if (fields->failed)
         return;
     read_positions(fields, traits, config);

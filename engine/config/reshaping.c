@@ -1,3 +1,5 @@
+/* Edits a config's JSON (`fields`) to give the model another depth or kind of attention. `traits`
+ * are the model family's LS_ flags (family.h). Among them, LS_LATENT means MLA. */
 #include "engine/config/reshaping.h"
 
 #include "engine/config/config.h"
@@ -18,6 +20,7 @@ static void set_layers(ls_fields *fields, int layers) {
     json_object_set_new(fields->object, "layer_types", types);
 }
 
+/* Returns the model's head_dim, or with MLA its v_head_dim. */
 static int head_width(ls_fields *fields, unsigned traits) {
     int default_width = ls_field_size(fields, "hidden_size", 1 << 17) /
                         ls_field_size(fields, "num_attention_heads", 1024);

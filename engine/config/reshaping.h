@@ -6,7 +6,8 @@
 #include "engine/config/family.h"
 #include "lockstep/lockstep.h"
 
-/* Rewrites the JSON settings before they are read, and returns the traits to read them with. */
+/* Rewrites the JSON settings before they are read, and returns the traits to read them with. A
+ * field of `to` that is 0 asks for no change. */
 unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping to);
 
 #endif

@@ -1,3 +1,9 @@
+/* Computes RoPE's frequencies and amplitude from a config, as transformers does.
+ *
+ * RoPE rotates a head's elements in pairs, and `frequencies[0][i]` is pair i's angle per position.
+ * Only LongRoPE has a second set, `frequencies[1]`, for long sequences. The amplitude multiplies
+ * the cosines and sines. `original_positions` is the context length before scaling, and
+ * `max_positions` the config's max_position_embeddings. */
 #include "engine/config/rope.h"
 
 #include <math.h>
@@ -16,12 +22,13 @@ static double required_number(rope_scaling *scaling, const char *key) {
     return ls_field_number(&scaling->fields, key, 1, 1e-6, 1e9);
 }
 
-/* Blends between the frequency as it is (`share` <= 0) and divided by `factor` (`share` >= 1). */
-static void interpolate_frequency(float *frequency, double factor, double share) {
-    share = fmin(fmax(share, 0), 1);
-    *frequency = (float)(*frequency * (share / factor + 1 - share));
+/* Blends between the frequency as it is (`blend` <= 0) and divided by `factor` (`blend` >= 1). */
+static void interpolate_frequency(float *frequency, double factor, double blend) {
+    blend = fmin(fmax(blend, 0), 1);
+    *frequency = (float)(*frequency * (blend / factor + 1 - blend));
 }
 
+/* Linear scaling: divides every frequency by `factor`. Returns the context length. */
 static double scale_linear(rope_scaling *scaling, ls_rope *rope) {
     double factor = required_number(scaling, "factor");
     for (int i = 0; i < rope->pairs; i++)
@@ -29,6 +36,8 @@ static double scale_linear(rope_scaling *scaling, ls_rope *rope) {
     return scaling->original_positions * factor;
 }
 
+/* Llama 3 scaling: divides low frequencies by `factor`, keeps high ones, and blends between, going
+ * by a pair's full turns over the original context. Returns the context length. */
 static double scale_llama3(rope_scaling *scaling, ls_rope *rope) {
     double factor = required_number(scaling, "factor");
     double low = required_number(scaling, "low_freq_factor"),
@@ -40,8 +49,10 @@ static double scale_llama3(rope_scaling *scaling, ls_rope *rope) {
     return scaling->max_positions;
 }
 
-static double yarn_amplitude(double factor, double strength) {
-    return factor <= 1 ? 1 : 1 + 0.1 * strength * log(factor);
+/* YaRN's attention factor for a context that is `factor` times longer (get_mscale in
+ * transformers). */
+static double yarn_amplitude(double factor, double mscale) {
+    return factor <= 1 ? 1 : 1 + 0.1 * mscale * log(factor);
 }
 
 /* Returns the fractional index of the pair that makes a given number of full rotations over the
@@ -53,6 +64,8 @@ static double yarn_correction_pair(rope_scaling *scaling, int pairs, const char 
     return pairs * log(scaling->original_positions / (turns * 2 * M_PI)) / log(scaling->base);
 }
 
+/* YaRN scaling: divides low frequencies by `factor`, keeps high ones, and blends between. Also sets
+ * the amplitude and MLA's extra factor on attention scores. Returns the context length. */
 static double scale_yarn(rope_scaling *scaling, ls_rope *rope) {
     ls_fields *fields = &scaling->fields;
     double factor = ls_field_number(
@@ -91,11 +104,13 @@ static void divide_by_list(rope_scaling *scaling, const char *key, const float *
     }
 }
 
+/* LongRoPE scaling: divides each frequency by a factor of its own, from one list for sequences of
+ * up to `short_tokens` and from another for longer ones. Returns the context length. */
 static double scale_longrope(rope_scaling *scaling, ls_rope *rope) {
-    float *first = rope->frequencies[0], *second = rope->frequencies[1];
-    divide_by_list(scaling, "long_factor", first, rope->pairs, second);
-    divide_by_list(scaling, "short_factor", first, rope->pairs, first);
-    if (memcmp(first, second, rope->pairs * sizeof *first) != 0)
+    float *short_set = rope->frequencies[0], *long_set = rope->frequencies[1];
+    divide_by_list(scaling, "long_factor", short_set, rope->pairs, long_set);
+    divide_by_list(scaling, "short_factor", short_set, rope->pairs, short_set);
+    if (memcmp(short_set, long_set, rope->pairs * sizeof *short_set) != 0)
         rope->short_tokens = (int)fmin(scaling->original_positions, 1e9);
     double factor =
         ls_field_number(&scaling->fields, "factor",
@@ -106,17 +121,19 @@ static double scale_longrope(rope_scaling *scaling, ls_rope *rope) {
     return scaling->max_positions;
 }
 
-/* Only the first `share` of the pairs rotate, at the frequencies that they would have if all did.
- */
-static double scale_proportional(rope_scaling *scaling, double share, ls_rope *rope) {
+/* Gemma 4's scaling: only the first `rotary_fraction` of the pairs rotate, at the frequencies that
+ * they would have if all did, divided by `factor`. Returns the context length. */
+static double scale_proportional(rope_scaling *scaling, double rotary_fraction, ls_rope *rope) {
     double factor = ls_field_number(&scaling->fields, "factor", 1, 1e-6, 1e9);
     for (int i = 0; i < rope->pairs; i++)
-        rope->frequencies[0][i] =
-            i < (int)(share * rope->pairs) ? (float)(rope->frequencies[0][i] / factor) : 0;
+        rope->frequencies[0][i] = i < (int)(rotary_fraction * rope->pairs)
+                                      ? (float)(rope->frequencies[0][i] / factor)
+                                      : 0;
     return scaling->max_positions;
 }
 
-/* Reads a setting that may be in the scaling's object or at the config's top level. */
+/* Reads a number of at least `lowest` from `preferred`, or else from `other`, or else returns
+ * `fallback`. */
 static double number_from_either(ls_fields *preferred, ls_fields *other, const char *key,
                                  double fallback, double lowest) {
     fallback = ls_field_number(other, key, fallback, lowest, 1e15);
@@ -125,10 +142,11 @@ static double number_from_either(ls_fields *preferred, ls_fields *other, const c
 
 /* Returns the object with the requested RoPE settings, or NULL if they are all defaults. It is
  * rope_scaling in older configs, and rope_parameters in newer ones, where there may be one object
- * for each layer type. */
+ * for each layer type. Sliding-window layers with their own RoPE ignore an object for all
+ * layers. */
 static json_t *find_settings(ls_fields *config, ls_rope_request request) {
     const char *key = "rope_scaling";
-    json_t *object = request.local ? NULL : ls_field(config, key);
+    json_t *object = request.own_window_rope ? NULL : ls_field(config, key);
     if (!object || (json_is_object(object) && json_object_size(object) == 0)) {
         key = "rope_parameters";
         object = ls_field(config, key);
@@ -139,55 +157,59 @@ static json_t *find_settings(ls_fields *config, ls_rope_request request) {
         ls_fields_reject(config, key, object, "one object for all layers");
     if (by_type && request.layer_type)
         return json_object_get(object, request.layer_type);
-    return request.local ? NULL : object;
+    return request.own_window_rope ? NULL : object;
 }
 
 void ls_read_rope(ls_fields *config, ls_rope_request request, ls_rope *rope) {
     json_t *object = find_settings(config, request);
     rope_scaling scaling = {.fields = {object, config->error, config->failed},
                             .max_positions = request.max_positions};
-    ls_fields *own = &scaling.fields;
-    double base = ls_field_number(config, request.local ? "rope_local_base_freq" : "rope_theta",
-                                  1e4, 1.001, 1e15);
-    scaling.base = ls_field_number(own, "rope_theta", base, 1.001, 1e15);
-    scaling.original_positions = number_from_either(config, own, "original_max_position_embeddings",
-                                                    scaling.max_positions, 2);
+    ls_fields *scaling_fields = &scaling.fields;
+    double base = ls_field_number(
+        config, request.own_window_rope ? "rope_local_base_freq" : "rope_theta", 1e4, 1.001, 1e15);
+    scaling.base = ls_field_number(scaling_fields, "rope_theta", base, 1.001, 1e15);
+    scaling.original_positions = number_from_either(
+        config, scaling_fields, "original_max_position_embeddings", scaling.max_positions, 2);
 
-    const char *type = ls_field_text(own, "rope_type", ls_field_text(own, "type", "default"));
+    const char *type = ls_field_text(scaling_fields, "rope_type",
+                                     ls_field_text(scaling_fields, "type", "default"));
     bool proportional = strcmp(type, "proportional") == 0;
-    double share = number_from_either(own, config, "partial_rotary_factor", 1, 0);
-    int width = proportional ? request.width : (int)(request.width * fmin(share, 1));
-    if (share > 1 || width % 2 != 0 || (share != 1 && !proportional && !request.partial))
+    double rotary_fraction =
+        number_from_either(scaling_fields, config, "partial_rotary_factor", 1, 0);
+    int width = proportional ? request.width : (int)(request.width * fmin(rotary_fraction, 1));
+    if (rotary_fraction > 1 || width % 2 != 0 ||
+        (rotary_fraction != 1 && !proportional && !request.allows_partial))
         ls_fields_fail(
-            own, "a partial_rotary_factor of %g is not supported for this model and RoPE type",
-            share);
+            scaling_fields,
+            "a partial_rotary_factor of %g is not supported for this model and RoPE type",
+            rotary_fraction);
 
     /* Computed in fp32 and in this order, as in training, because late positions magnify a
      * difference in the last bit. */
     *rope = (ls_rope){.pairs = width / 2,
                       .amplitude = 1,
                       .mla_score_factor = 1,
-                      .positions = scaling.max_positions};
+                      .context_length = scaling.max_positions};
     for (int i = 0; i < rope->pairs; i++)
         rope->frequencies[0][i] = 1 / powf((float)scaling.base, (float)i / (float)rope->pairs);
 
     if (strcmp(type, "longrope") == 0 ||
-        ls_field(own, "long_factor")) /* older configs call it "su" or "yarn" */
-        rope->positions = scale_longrope(&scaling, rope);
+        ls_field(scaling_fields, "long_factor")) /* older configs call it "su" or "yarn" */
+        rope->context_length = scale_longrope(&scaling, rope);
     else if (strcmp(type, "linear") == 0)
-        rope->positions = scale_linear(&scaling, rope);
+        rope->context_length = scale_linear(&scaling, rope);
     else if (strcmp(type, "llama3") == 0)
-        rope->positions = scale_llama3(&scaling, rope);
+        rope->context_length = scale_llama3(&scaling, rope);
     else if (strcmp(type, "yarn") == 0)
-        rope->positions = scale_yarn(&scaling, rope);
+        rope->context_length = scale_yarn(&scaling, rope);
     else if (proportional)
-        rope->positions = scale_proportional(&scaling, share, rope);
+        rope->context_length = scale_proportional(&scaling, rotary_fraction, rope);
     else if (strcmp(type, "default") != 0)
-        ls_fields_fail(own,
+        ls_fields_fail(scaling_fields,
                        "the RoPE type \"%s\" is not supported; the supported types are default, "
                        "linear, llama3, "
                        "yarn, longrope, proportional",
                        type);
-    rope->positions = fmax(rope->positions, scaling.max_positions);
-    config->failed |= own->failed;
+    rope->context_length = fmax(rope->context_length, scaling.max_positions);
+    config->failed |= scaling_fields->failed;
 }

@@ -14,14 +14,14 @@ typedef struct {
     int short_tokens;       /* 0: there is one set */
     float amplitude;        /* of cosine and sine */
     float mla_score_factor; /* by which YaRN multiplies MLA's attention scores */
-    double positions;       /* the context length, which a scaling may raise above the config's */
+    double context_length;  /* the context length, which a scaling may raise above the config's */
 } ls_rope;
 
 /* Says which of a config's RoPE settings to read. */
 typedef struct {
     const char *layer_type; /* the key in rope_parameters for this kind of layer, or NULL */
-    bool local;             /* for sliding-window layers that have settings of their own */
-    bool partial;           /* the family supports partial_rotary_factor */
+    bool own_window_rope;   /* for sliding-window layers that have settings of their own */
+    bool allows_partial;    /* the family supports partial_rotary_factor */
     int width;              /* of the part of a head that RoPE may rotate */
     int max_positions;
 } ls_rope_request;

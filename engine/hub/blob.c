@@ -1,3 +1,5 @@
+/* Downloads a file into a partial file, hashing the bytes as they arrive. The hash must match the
+ * file's etag, which on the Hugging Face hub is a checksum in hexadecimal. */
 #include "engine/hub/blob.h"
 
 #include <errno.h>
@@ -46,6 +48,7 @@ static void start_digest(partial_file *partial) {
     partial->bytes = 0;
 }
 
+/* Adds the next bytes of the file to the checksum and the count, and reports progress. */
 static void hash_and_report(partial_file *partial, const char *data, size_t bytes) {
     EVP_DigestUpdate(partial->digest, data, bytes);
     partial->bytes += bytes;
@@ -65,7 +68,7 @@ static bool matches_etag(const partial_file *partial) {
 }
 
 /* Hashes what an earlier download left in the file, as far as it can be read. */
-static void resume(partial_file *partial) {
+static void hash_existing_bytes(partial_file *partial) {
     struct stat status = {0};
     fstat(partial->descriptor, &status);
     uint64_t end = LS_MIN((uint64_t)status.st_size, partial->file->bytes);
@@ -77,6 +80,8 @@ static void resume(partial_file *partial) {
     free(block);
 }
 
+/* The download's callback: appends bytes to the partial file in `context`. An offset of 0 means
+ * that the server is sending from the start, so the file and the checksum start again. */
 static bool write_chunk(void *context, uint64_t offset, const char *data, size_t bytes,
                         ls_error *error) {
     partial_file *partial = context;
@@ -93,8 +98,10 @@ static bool write_chunk(void *context, uint64_t offset, const char *data, size_t
     return true;
 }
 
+/* Downloads what the partial file lacks, and checks the whole against the etag. A file that does
+ * not match is deleted. */
 static bool download_and_verify(partial_file *partial, ls_remote *remote, ls_error *error) {
-    resume(partial);
+    hash_existing_bytes(partial);
     /* A wrong checksum may be the fault of the resumed bytes, so a resumed download gets a second
      * try from the start. */
     for (;;) {
@@ -114,7 +121,7 @@ static bool download_and_verify(partial_file *partial, ls_remote *remote, ls_err
 }
 
 /* Syncs the file before renaming it, so that not even a power cut leaves half a file at `path`. */
-static bool publish(const partial_file *partial, const char *path, ls_error *error) {
+static bool move_into_place(const partial_file *partial, const char *path, ls_error *error) {
     if (ftruncate(partial->descriptor, (off_t)partial->bytes) != 0 ||
         fsync(partial->descriptor) != 0 || rename(partial->path, path) != 0)
         return ls_fail_to_write(partial->path, error);
@@ -129,9 +136,9 @@ bool ls_blob_download(ls_remote *remote, const ls_remote_file *file, const char 
                             .digest = EVP_MD_CTX_new(),
                             .progress = progress};
     partial.descriptor = open(partial.path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    bool ok = partial.descriptor >= 0
-                  ? download_and_verify(&partial, remote, error) && publish(&partial, path, error)
-                  : ls_fail_to_write(partial.path, error);
+    bool ok = partial.descriptor >= 0 ? download_and_verify(&partial, remote, error) &&
+                                            move_into_place(&partial, path, error)
+                                      : ls_fail_to_write(partial.path, error);
     if (partial.descriptor >= 0)
         close(partial.descriptor);
     EVP_MD_CTX_free(partial.digest);

@@ -1,3 +1,6 @@
+/* The Hugging Face cache on disk; cache.h shows its folders. A blob holds a file's bytes and is
+ * named after its checksum (etag). A snapshot is a commit's folder of links to blobs. A ref is a
+ * file with the commit that a branch or tag was last seen at. */
 #include "engine/hub/cache.h"
 
 #include <errno.h>
@@ -92,7 +95,8 @@ static int lock_file(const char *path) {
     }
 }
 
-/* Returns a descriptor that holds the lock until it is closed, or -1 on failure. */
+/* Waits for the repository's lock of that name. Returns a descriptor that holds the lock until it
+ * is closed, or -1 on failure. */
 static int take_lock(const ls_hub_cache *cache, const char *name, ls_error *error) {
     char *path = ls_format("%s/%s.lock", cache->locks, name);
     bool has_folder = make_parents(path, error);

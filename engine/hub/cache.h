@@ -16,6 +16,7 @@ typedef struct {
     char *folder, *locks;
 } ls_hub_cache;
 
+/* Works out the paths for "owner/name" under the cache's `root`. It does not touch the disk. */
 ls_hub_cache ls_hub_cache_open(const char *root, const char *repository);
 void ls_hub_cache_close(ls_hub_cache *cache);
 
@@ -34,6 +35,7 @@ bool ls_hub_cache_add(const ls_hub_cache *cache, ls_remote *remote, const ls_rem
 /* Reads the commit that a branch or tag was last seen at; empty if the cache has no record. */
 void ls_hub_cache_read_ref(const ls_hub_cache *cache, const char *revision,
                            char commit[LS_SHA1_DIGITS + 1]);
+/* Records, atomically, that a branch or tag is at `commit`. */
 bool ls_hub_cache_write_ref(const ls_hub_cache *cache, const char *revision, const char *commit,
                             ls_error *error);
 

@@ -1,4 +1,10 @@
-/* Decides which version of a model to use, and which of its files to download. */
+/* Decides which version of a model to use, and which of its files to download.
+ *
+ * A snapshot (`version`) is one commit of the model in the cache. If it has a `remote`, a
+ * connection to the hub, the fetch_ functions download what the cache lacks; without one they only
+ * check the cache. `parts` is a set of LS_HUB_ flags: config, tokenizer and weights. A revision is
+ * a branch, tag or commit, and a ref is the cache's record of a branch's or tag's commit. `refresh`
+ * asks the hub for the newest commit even if one is cached. */
 #include "lockstep/hub.h"
 
 #include <errno.h>
@@ -39,14 +45,14 @@ typedef struct {
     char commit[LS_SHA1_DIGITS + 1];
 } snapshot;
 
-static ls_file_state state_of(const snapshot *version, const char *name) {
+static ls_file_state cached_file_state(const snapshot *version, const char *name) {
     return ls_hub_cache_lookup(version->cache, version->commit, name);
 }
 
 /* Sets *found if the file is in the cache afterwards. A file that the model lacks is no error. */
 static bool fetch_optional(const snapshot *version, const char *name, bool *found,
                            ls_error *error) {
-    ls_file_state state = state_of(version, name);
+    ls_file_state state = cached_file_state(version, name);
     *found = state == LS_FILE_CACHED;
     if (state != LS_FILE_UNKNOWN || !version->remote)
         return true;
@@ -67,6 +73,7 @@ static bool fetch_required(const snapshot *version, const char *name, ls_error *
            (found || fail_as_missing(version, name, error));
 }
 
+/* Fetches every weights file that the shard index names. The index must be cached already. */
 static bool fetch_shards(const snapshot *version, ls_error *error) {
     char *folder = ls_hub_cache_path(version->cache, version->commit, NULL);
     ls_shard_index index;
@@ -84,6 +91,7 @@ static bool fetch_shards(const snapshot *version, ls_error *error) {
     return ok;
 }
 
+/* Fetches the single weights file, or if the model has none, the shard index and its shards. */
 static bool fetch_weights(const snapshot *version, ls_error *error) {
     bool single, sharded;
     if (!fetch_optional(version, LS_WEIGHTS_FILE, &single, error))
@@ -99,6 +107,7 @@ static bool fetch_weights(const snapshot *version, ls_error *error) {
                                      error);
 }
 
+/* Fetches the files of `parts`. `small_files` lists those of the config and the tokenizer. */
 static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error) {
     for (int i = 0; i < LS_COUNT(small_files); i++) {
         const char *name = small_files[i].name;
@@ -113,6 +122,8 @@ static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error
     return !(parts & LS_HUB_WEIGHTS) || fetch_weights(version, error);
 }
 
+/* Returns whether the cache has all required files of `parts`; if not, `error` says what is
+ * missing. `version` has no remote here, so fetch_parts only checks. */
 static bool is_cached(const snapshot *version, unsigned parts, ls_error *error) {
     char *folder = ls_hub_cache_path(version->cache, version->commit, NULL);
     bool exists = *version->commit && access(folder, F_OK) == 0;
@@ -124,12 +135,12 @@ static bool is_cached(const snapshot *version, unsigned parts, ls_error *error) 
  * do not record every missing file. But a client that downloaded the weights also looked for the
  * files that go with them, so then only tokenizer.json can be in doubt. */
 static bool may_lack_optional_files(const snapshot *version, unsigned parts) {
-    bool has_weights = state_of(version, LS_WEIGHTS_FILE) == LS_FILE_CACHED ||
-                       state_of(version, LS_SHARD_INDEX_FILE) == LS_FILE_CACHED;
+    bool has_weights = cached_file_state(version, LS_WEIGHTS_FILE) == LS_FILE_CACHED ||
+                       cached_file_state(version, LS_SHARD_INDEX_FILE) == LS_FILE_CACHED;
     for (int i = 0; i < LS_COUNT(small_files); i++) {
         const char *name = small_files[i].name;
         if ((small_files[i].part & parts) && (!has_weights || name == tokenizer_file) &&
-            state_of(version, name) == LS_FILE_UNKNOWN)
+            cached_file_state(version, name) == LS_FILE_UNKNOWN)
             return true;
     }
     return false;
@@ -137,6 +148,7 @@ static bool may_lack_optional_files(const snapshot *version, unsigned parts) {
 
 /* Resolves `revision` to a commit, stores it in `version`, and downloads its missing files. */
 static bool download(snapshot *version, const char *revision, unsigned parts, ls_error *error) {
+    /* The hub names the commit in its answer about a file, so ask about one that should exist. */
     const char *likely_file = parts == LS_HUB_TOKENIZER ? tokenizer_file : config_file;
     return ls_remote_resolve(version->remote, revision, likely_file, version->commit, error) &&
            fetch_parts(version, parts, error);
@@ -170,14 +182,14 @@ static bool find_snapshot(snapshot *version, const ls_hub_settings *settings,
     if (!online.remote)
         return false;
     bool ok = download(&online, wants_newest ? name->revision : version->commit, parts, error);
-    bool down = ls_remote_is_down(online.remote);
+    bool hub_is_down = ls_remote_is_down(online.remote);
     ls_remote_destroy(online.remote);
-    if (!ok && down && !*online.commit)
+    if (!ok && hub_is_down && !*online.commit)
         return ls_fail(error, "%s; %s", not_found_message, error->message);
     /* A complete cached version will do if the hub is down, or if the hub was asked only about
      * optional files. */
     if (!ok)
-        return cached && (down || !refresh);
+        return cached && (hub_is_down || !refresh);
     memcpy(version->commit, online.commit, sizeof version->commit);
     /* The ref is updated last, so that an interrupted update leaves the old version in use. */
     bool updates_ref = (wants_newest || !*ref_commit) && strcmp(ref_commit, version->commit) != 0;
@@ -193,6 +205,8 @@ static bool set_folder(ls_location *location, const char *folder, ls_error *erro
     return true;
 }
 
+/* Does ls_hub_locate's work for a hub name: finds or downloads the snapshot, and stores its folder
+ * and commit in `location`. A commit that `location` has on entry pins the version. */
 static bool locate_on_hub(const ls_hub_name *name, const ls_hub_settings *settings, unsigned parts,
                           bool refresh, ls_progress progress, ls_location *location,
                           ls_error *error) {
@@ -215,6 +229,8 @@ static bool locate_on_hub(const ls_hub_name *name, const ls_hub_settings *settin
     return ok;
 }
 
+/* Does ls_hub_locate's work, without the model's name in errors. `model` is taken for a local path
+ * if that exists and `location` pins no commit, and otherwise for a hub name. */
 static bool locate(const char *model, unsigned parts, bool refresh, ls_progress progress,
                    ls_location *location, ls_error *error) {
     struct stat status;
@@ -224,12 +240,12 @@ static bool locate(const char *model, unsigned parts, bool refresh, ls_progress 
                    : ls_fail(error,
                              "this is a file; name a folder with config.json and safetensors "
                              "weights (Lockstep does not read GGUF)");
-    int reason = errno;
+    int stat_errno = errno;
     ls_hub_name name;
     if (!ls_parse_hub_name(model, &name))
         return ls_fail(error,
                        "%s, and not a hub name of the form owner/name or owner/name@revision",
-                       reason == EACCES ? strerror(reason) : "no such folder");
+                       stat_errno == EACCES ? strerror(stat_errno) : "no such folder");
     ls_hub_settings settings = ls_hub_settings_read();
     bool ok = locate_on_hub(&name, &settings, parts, refresh, progress, location, error);
     ls_hub_settings_free(&settings);

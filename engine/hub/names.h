@@ -17,6 +17,7 @@ bool ls_parse_hub_name(const char *text, ls_hub_name *name);
 
 /* Whether the text is a plain file name, with no folder. */
 bool ls_is_file_name(const char *text);
+/* Whether the text is a full git commit id, in lower-case hexadecimal. */
 bool ls_is_commit(const char *text);
 /* Whether the text is a git blob's SHA-1 or a large file's SHA-256, in hexadecimal. */
 bool ls_is_etag(const char *text);

@@ -1,3 +1,8 @@
+/* Requests to the Hugging Face hub, with libcurl. An http_request is a GET if it has a sink, the
+ * callback that receives the body, and otherwise a HEAD. Its `offset` and `end` bound the bytes
+ * that have yet to arrive, `result` is libcurl's code and `status` is HTTP's. The hub redirects
+ * requests for large files to a CDN, and gives the file's checksum and size in the redirect's
+ * LINKED_ headers. An origin is a URL's scheme, host and port. */
 #include "engine/hub/remote.h"
 
 #include <curl/curl.h>
@@ -23,7 +28,7 @@ struct ls_remote {
     const char *repository;
     char *origin; /* of the endpoint; only this origin is sent the token */
     CURL *curl;
-    bool has_answered, down;
+    bool has_ever_answered, down;
 };
 
 /* The "linked" headers come with a redirect, and describe the file that it leads to. */
@@ -108,7 +113,9 @@ static size_t on_body(char *data, size_t size, size_t count, void *context) {
     return request->sink_failed ? 0 : bytes;
 }
 
-/* Sends one request and returns where its answer redirects to, if anywhere. */
+/* Sends one HTTP request, with the token only if `url` is at the hub's own origin, and records the
+ * outcome in `request`. Returns the URL that the answer redirects to, which libcurl owns, or
+ * NULL. */
 static const char *send_to(http_request *request, const char *url) {
     ls_remote *remote = request->remote;
     char *origin = origin_of(url), range[24];
@@ -142,13 +149,13 @@ static const char *send_to(http_request *request, const char *url) {
     char *target = NULL;
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &request->status);
     curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &target);
-    remote->has_answered |= request->status != 0;
+    remote->has_ever_answered |= request->status != 0;
     return request->result == CURLE_OK ? target : NULL;
 }
 
 /* Makes one attempt at a request. It follows redirects itself, to decide which hosts get the token,
  * and to skip the HEAD request to the CDN when the redirect already describes the file. */
-static void attempt(http_request *request) {
+static void attempt_request(http_request *request) {
     char *revision = curl_easy_escape(request->remote->curl, request->revision, 0);
     char *url = ls_format("%s/%s/resolve/%s/%s", request->remote->settings->endpoint,
                           request->remote->repository, revision, request->file);
@@ -183,18 +190,20 @@ static bool is_outage(const http_request *request) {
            request->status >= 500;
 }
 
-/* A hub that has never answered is not retried, so a machine with no network fails at once. */
+/* An outage is retried if the hub has answered before, or took the connection and then dropped it.
+ * So a machine with no network fails at once. */
 static bool is_worth_retrying(const http_request *request) {
     bool dropped = request->result == CURLE_GOT_NOTHING || request->result == CURLE_RECV_ERROR;
-    return is_outage(request) && (request->remote->has_answered || dropped);
+    return is_outage(request) && (request->remote->has_ever_answered || dropped);
 }
 
-/* Runs a request with retries and exponential backoff. Returns whether a response came; the caller
- * checks its status. */
-static bool perform(http_request *request) {
+/* Runs a request with retries and exponential backoff; the count of retries starts again whenever
+ * new bytes arrive. Returns whether a response came and the sink took it. The caller checks its
+ * status. */
+static bool perform_with_retries(http_request *request) {
     uint64_t furthest = request->offset;
     for (int retries = 0;; retries++) {
-        attempt(request);
+        attempt_request(request);
         if (request->offset > furthest) {
             furthest = request->offset;
             retries = 0;
@@ -217,6 +226,7 @@ static bool perform(http_request *request) {
                    request->file, request->remote->origin, curl_easy_strerror(request->result));
 }
 
+/* Turns an HTTP error status into a message with advice, and returns false. */
 static bool fail_with_status(const http_request *request) {
     const char *code = request->headers[ERROR_CODE];
     const char *advice = request->remote->settings->token
@@ -238,6 +248,7 @@ static bool fail_with_status(const http_request *request) {
                    request->remote->origin, request->status, request->file);
 }
 
+/* Reports that the response header that should give `what` is missing or invalid. Returns false. */
 static bool fail_with_header(const http_request *request, const char *what) {
     return ls_fail(request->error, "%s sent no valid %s for %s; check that HF_ENDPOINT names a hub",
                    request->remote->origin, what, request->file);
@@ -247,9 +258,10 @@ bool ls_remote_resolve(ls_remote *remote, const char *revision, const char *like
                        char commit[LS_SHA1_DIGITS + 1], ls_error *error) {
     http_request request = {
         .remote = remote, .revision = revision, .file = likely_file, .error = error};
-    if (!perform(&request))
+    if (!perform_with_retries(&request))
         return false;
     const char *found = request.headers[COMMIT];
+    /* A 404 that names a commit means that only the file is missing. */
     if (request.status != 200 && !(request.status == 404 && *found))
         return fail_with_status(&request);
     if (!ls_is_commit(found) || (ls_is_commit(revision) && strcmp(found, revision) != 0))
@@ -261,7 +273,7 @@ bool ls_remote_resolve(ls_remote *remote, const char *revision, const char *like
 bool ls_remote_describe(ls_remote *remote, ls_remote_file *file, ls_error *error) {
     http_request request = {
         .remote = remote, .revision = file->commit, .file = file->name, .error = error};
-    if (!perform(&request))
+    if (!perform_with_retries(&request))
         return false;
     file->exists = request.status == 200;
     if (!file->exists)
@@ -288,8 +300,8 @@ bool ls_remote_download(ls_remote *remote, const ls_remote_file *file, uint64_t 
                             .offset = offset,
                             .end = file->bytes,
                             .error = error};
-    return offset == file->bytes ||
-           (perform(&request) && (is_success(request.status) || fail_with_status(&request)));
+    return offset == file->bytes || (perform_with_retries(&request) &&
+                                     (is_success(request.status) || fail_with_status(&request)));
 }
 
 bool ls_remote_is_down(const ls_remote *remote) {

@@ -25,6 +25,7 @@ static char *folder_from_variable(const char *name, const char *suffix) {
     return ls_format("%s%s%s", in_home ? home : "", value + in_home, suffix);
 }
 
+/* Returns Hugging Face's home folder, or NULL if no variable leads to one. The caller frees it. */
 static char *hub_home(void) {
     char *home = folder_from_variable("HF_HOME", "");
     if (!home)
@@ -32,8 +33,9 @@ static char *hub_home(void) {
     return home ? home : folder_from_variable("HOME", "/.cache/huggingface");
 }
 
-/* Reads HF_TOKEN, or else the token file. Only the first word counts, so that a token cannot inject
- * a line break into a request. */
+/* Returns the access token from HF_TOKEN, or else from the token file in `home`, or NULL. The
+ * caller frees it. Only the first word counts, so that a token cannot inject a line break into a
+ * request. */
 static char *read_token(const char *home) {
     char word[4096];
     const char *given = get_variable("HF_TOKEN");

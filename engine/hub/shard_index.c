@@ -6,6 +6,8 @@
 #include "base/fields.h"
 #include "base/host.h"
 
+/* Fills `index` with the distinct file names in `weight_map`, which maps each tensor to its file.
+ * `folder` is only for error messages. */
 static bool list_files(const char *folder, json_t *weight_map, ls_shard_index *index,
                        ls_error *error) {
     if (json_object_size(weight_map) == 0)

@@ -1,3 +1,5 @@
+/* Stand-ins for the forward pass, which only benchmarks run. `pass` holds the activation buffers,
+ * and a batch has one row for each token. */
 #include "engine/measure/dummy_pass.h"
 
 #include "engine/model/attention.h"
@@ -17,8 +19,8 @@ void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch) {
     const ls_model *model = pass->model;
     const ls_layer *widest = layer_with_widest_qkv(model);
     ls_forward_embedding(pass, batch);
-    ls_run_linear(pass, ls_from_residual(pass, batch->row_count, widest->attention_norm,
-                                         widest->qkv, LS_STORE, pass->qkv));
+    ls_run_linear(pass, ls_linear_of_residual(pass, batch->row_count, widest->attention_norm,
+                                              widest->qkv, LS_STORE, pass->qkv));
     for (int index = 0; index < model->config->layers; index++) {
         const ls_layer *layer = &model->layers[index];
         if (layer->config->kv_layer != index)
@@ -31,11 +33,12 @@ void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch) {
     }
 }
 
-double ls_multiply_alone(const ls_pass *pass, int rows) {
+double ls_run_benchmark_matmul(const ls_pass *pass, int rows) {
     const ls_layer *layer = &pass->model->layers[0];
     bool down_is_larger = layer->down.matrix.columns > layer->output.matrix.columns;
     ls_matrix weights = down_is_larger ? layer->down.matrix : layer->output.matrix;
-    const ls_bf16 *input = down_is_larger ? pass->gated : pass->attended[layer->config->kind];
+    const ls_bf16 *input =
+        down_is_larger ? pass->mlp_activations : pass->attended[layer->config->kind];
     ls_run_linear(
         pass,
         (ls_linear){.weights = weights, .tokens = rows, .input = input, .output = pass->residual});

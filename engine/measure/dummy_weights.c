@@ -4,6 +4,8 @@
 
 #include "engine/checkpoint/reading.h"
 
+/* Fills a staging buffer with random FP8 weights, or with bf16 ones between -1/32 and 1/32. The
+ * buffer's number is the seed. */
 static void fill_staging_randomly(void *staging, size_t bytes, int buffer, bool for_fp8) {
     ls_bf16 *words = staging;
     for (size_t i = 0; i < bytes / sizeof *words; i++) {
@@ -15,10 +17,11 @@ static void fill_staging_randomly(void *staging, size_t bytes, int buffer, bool 
     }
 }
 
-/* Leaves the random weights in the staging buffer. Only an FP8 matrix's scales, which follow its
- * weights there, have to be written. */
-static bool stage_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout,
-                       int item, int first_row, int rows, void *staging, ls_error *error) {
+/* Stands in for reading `rows` rows of a matrix, and leaves the random weights in the staging
+ * buffer. Only an FP8 matrix's scales, which follow its weights there, have to be written. 2^-13
+ * brings FP8's range of 448 down to about that of the bf16 weights. */
+static bool stage_dummy_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout,
+                             int item, int first_row, int rows, void *staging, ls_error *error) {
     (void)model, (void)spec, (void)item, (void)first_row, (void)error;
     float *scales = (float *)((char *)staging + (size_t)rows * layout.columns);
     for (int i = 0; i < rows * ls_row_scales(layout); i++)
@@ -26,7 +29,8 @@ static bool stage_rows(const ls_model *model, const ls_weight_spec *spec, ls_mat
     return true;
 }
 
-/* Gains are 1 and biases are 0. The padding stays 0. */
+/* Stands in for reading a vector: gains are 1 and biases are 0. The vector consists of runs of real
+ * elements, usually one for each head, and the padding around them stays 0. */
 static bool fill_neutral_vector(const ls_weight_specs *specs, const ls_weight_spec *spec,
                                 float *values, ls_error *error) {
     (void)specs, (void)error;
@@ -39,7 +43,8 @@ static bool fill_neutral_vector(const ls_weight_specs *specs, const ls_weight_sp
     return true;
 }
 
-/* Random weights have no outlier channels, so every smoothing factor is 1. */
+/* Writes layer `index`'s per-channel factors on queries and keys, which even out outliers for an
+ * int8 KV cache. Random weights have no outliers, so every factor is 1. */
 static bool fill_neutral_smoothing(const ls_model *model, int index, float *factors,
                                    ls_error *error) {
     (void)error;
@@ -54,7 +59,7 @@ static bool fill_neutral_smoothing(const ls_model *model, int index, float *fact
 bool ls_dummy_weights_load(const ls_model *model, ls_device *device, ls_progress progress,
                            ls_error *error) {
     static const ls_weight_reader reader = {.read_vector = fill_neutral_vector,
-                                            .read_rows = stage_rows,
+                                            .read_rows = stage_dummy_rows,
                                             .smoothing_factors = fill_neutral_smoothing,
                                             .prepare_staging = fill_staging_randomly};
     return ls_weights_load_from(&reader, model, device, progress, error);

@@ -1,4 +1,6 @@
-/* The calls of lockstep/measure.h: a step's cost, and the rates that the hardware can reach. */
+/* The calls of lockstep/measure.h: a step's cost, and the rates that the hardware can reach.
+ *
+ * `engine->shard` is this rank's part of the model, and its runner queues work on the device. */
 #include "base/host.h"
 #include "engine/measure/dummy_pass.h"
 #include "engine/plan/cost.h"
@@ -8,7 +10,8 @@ ls_cost ls_engine_cost(const ls_engine *engine, int rank, ls_load load) {
     ls_plan_inputs inputs = {.config = &engine->config,
                              .settings = engine->settings,
                              .ranks = engine->shard.model.ranks};
-    /* With --shard-of, the engine's rank 0 stands for a later rank of the plan. */
+    /* With --shard-of, one process runs a single rank of a larger plan. `summary.rank` points at
+     * that rank's entry in `plan.ranks`, and otherwise at the first. */
     int first_planned_rank = (int)(engine->summary.rank - engine->plan.ranks);
     return ls_step_cost(&inputs, &engine->plan, first_planned_rank + rank, load);
 }
@@ -32,6 +35,8 @@ void ls_engine_read_clocks(const ls_engine *engine, uint64_t nanoseconds[LS_PHAS
 /* Queues one round of work on the device, and returns its bytes or FLOPs. */
 typedef double microbenchmark(ls_shard *shard);
 
+/* The bandwidth microbenchmark: queues one read of all this rank's weights, and returns the
+ * bytes. */
 static double read_weights(ls_shard *shard) {
     ls_device *device = shard->runner.pass.device;
     device->kernels->stream_memory(device, shard->weights.base, shard->weights.used_bytes,
@@ -39,11 +44,14 @@ static double read_weights(ls_shard *shard) {
     return (double)shard->weights.used_bytes;
 }
 
+/* The compute microbenchmark: queues one matrix product with a full step's tokens, and returns its
+ * FLOPs. */
 static double multiply_largest_matrix(ls_shard *shard) {
-    return ls_multiply_alone(&shard->runner.pass, shard->runner.limits.rows);
+    return ls_run_benchmark_matmul(&shard->runner.pass, shard->runner.limits.rows);
 }
 
-/* Times some rounds on all ranks at once. `amount` gets the work that this rank did. */
+/* Runs `work` `rounds` times on all ranks at once, and waits for the device. `amount` gets the
+ * bytes or FLOPs of this rank, and `seconds` the time until the last rank finished. */
 static bool time_rounds(ls_engine *self, microbenchmark *work, int rounds, double *amount,
                         double *seconds, ls_error *error) {
     ls_group_barrier(self->group);
@@ -58,20 +66,21 @@ static bool time_rounds(ls_engine *self, microbenchmark *work, int rounds, doubl
     return true;
 }
 
-/* Measures the rate of all ranks together. A roofline needs the peak, so the best try counts. */
+/* Measures the bytes or FLOPs per second of all ranks together. One trial round shows how many
+ * rounds fill a try of `try_s` seconds. A roofline needs the peak, so the fastest try counts. */
 static bool measure_rate(ls_engine *self, microbenchmark *work, double *rate, ls_error *error) {
     enum { TRIES = 3, MAX_EXTRA_ROUNDS = 250 };
     const double try_s = 0.025;
-    double amount = 0, seconds = 0, least_s = INFINITY;
+    double amount = 0, seconds = 0, fastest_s = INFINITY;
     if (!time_rounds(self, work, 1, &amount, &seconds, error))
         return false;
     int rounds = ls_group_min(self->group, 1 + (int)fmin(try_s / seconds, MAX_EXTRA_ROUNDS));
     for (int try = 0; try < TRIES; try++) {
         if (!time_rounds(self, work, rounds, &amount, &seconds, error))
             return false;
-        least_s = fmin(least_s, seconds);
+        fastest_s = fmin(fastest_s, seconds);
     }
-    *rate = ls_group_sum(self->group, amount) / least_s;
+    *rate = ls_group_sum(self->group, amount) / fastest_s;
     return true;
 }
 

@@ -11,23 +11,26 @@ void ls_self_attention(const ls_pass *pass, const ls_batch *batch, const ls_laye
 /* The rest is shared by attention.c (MHA, GQA and MQA) and mla.c. The functions that take
  * both a batch and a layer expect the batch that ls_layer_batch returns. */
 
-/* Returns the batch with the page table that this layer uses. */
+/* Returns the batch with the page table that this layer uses. Sequences have several tables in a
+ * model that mixes full and sliding-window attention. */
 ls_batch ls_layer_batch(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 /* Returns where the layer's keys and values lie in this rank's KV cache. */
 ls_kv ls_layer_kv(const ls_pass *pass, const ls_layer *layer);
-/* Returns `rope_store` operands in which only the layer's RoPE fields are set. */
-ls_rope_store ls_layer_rope(const ls_pass *pass, const ls_layer *layer);
-/* Returns where this rank must write its queries for ls_attend. */
-ls_vectors ls_own_queries(const ls_pass *pass, int rows, int width);
+/* Returns operands for the kernel `rope_store` (apply RoPE, and store to the KV cache) in which
+ * only the layer's RoPE fields are set. */
+ls_rope_store ls_layer_rope_operands(const ls_pass *pass, const ls_layer *layer);
+/* Returns where this rank must write its queries for ls_attend: its own heads' part of a buffer
+ * that, with context parallelism, has room for the other ranks' too. */
+ls_vectors ls_own_query_buffer(const ls_pass *pass, int rows, int width);
 /* Runs paged attention with those queries. With context parallelism, it covers the pages on all
  * ranks of the CP group. */
 void ls_attend(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer, int query_width,
                ls_vectors output);
 /* ls_self_attention for MLA. */
-void ls_attend_latent(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
+void ls_attend_mla(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 
 /* Views `data` as a dense [row][head][width] tensor. */
-static inline ls_vectors ls_by_row(ls_bf16 *data, int heads, size_t width) {
+static inline ls_vectors ls_row_major_view(ls_bf16 *data, int heads, size_t width) {
     return (ls_vectors){.data = data, .row_stride = heads * width, .head_stride = width};
 }
 

@@ -8,15 +8,19 @@
  *
  * x is the residual stream, `pass->residual`, with one row for each token of the batch. Tensor
  * parallelism is as in Megatron-LM: a rank holds some of the heads and a slice of the MLP, so W_o
- * and W_down give partial sums, and each sublayer ends with one all-reduce (residual.h). */
+ * and W_down give partial sums, and each sublayer ends with one all-reduce (residual.h).
+ *
+ * The norm is fused into the linear layer that follows it. Its epilogue either stores the product
+ * (LS_STORE), activates it (LS_ACTIVATE), or computes activation(gate) * up (LS_GATE). The last
+ * argument of ls_add_to_residual is a factor on the new x. */
 #include "engine/model/attention.h"
 #include "engine/model/residual.h"
 
 /* x = x + W_o attention(W_qkv norm(x)) */
 static void add_attention(ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
     int rows = batch->row_count;
-    ls_project(
-        pass, ls_from_residual(pass, rows, layer->attention_norm, layer->qkv, LS_STORE, pass->qkv));
+    ls_run_on_residual(pass, ls_linear_of_residual(pass, rows, layer->attention_norm, layer->qkv,
+                                                   LS_STORE, pass->qkv));
     ls_self_attention(pass, batch, layer);
     ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_attention_norm);
     ls_accumulate_output(pass, &output, layer->output, pass->attended[layer->config->kind]);
@@ -31,9 +35,9 @@ static void accumulate_experts(ls_pass *pass, ls_sublayer_output *output, const 
     const ls_kernels *kernels = pass->device->kernels;
     ls_expert_config experts = pass->model->config->experts;
     /* The router's bias belongs to the selection scores, not to the logits. */
-    ls_project(pass, ls_from_residual(pass, output->rows, layer->mlp_norm,
-                                      ls_without_bias(layer->router.matrix), LS_STORE,
-                                      pass->router_logits));
+    ls_run_on_residual(pass, ls_linear_of_residual(pass, output->rows, layer->mlp_norm,
+                                                   ls_without_bias(layer->router.matrix), LS_STORE,
+                                                   pass->router_logits));
     kernels->route(pass->device, &(ls_route){.logits = pass->router_logits,
                                              .stride = layer->router.matrix.rows,
                                              .tokens = output->rows,
@@ -68,13 +72,13 @@ static void add_mlp(ls_pass *pass, int rows, const ls_layer *layer) {
     bool has_dense_mlp = layer->config->intermediate > 0;
     ls_epilogue epilogue = config->names->gate ? LS_GATE : LS_ACTIVATE;
     if (has_dense_mlp)
-        ls_project(pass, ls_from_residual(pass, rows, layer->mlp_norm, layer->gate_up, epilogue,
-                                          pass->gated));
+        ls_run_on_residual(pass, ls_linear_of_residual(pass, rows, layer->mlp_norm, layer->gate_up,
+                                                       epilogue, pass->mlp_activations));
     ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_mlp_norm);
     if (layer->config->has_experts)
         accumulate_experts(pass, &output, layer);
     if (has_dense_mlp)
-        ls_accumulate_output(pass, &output, layer->down, pass->gated);
+        ls_accumulate_output(pass, &output, layer->down, pass->mlp_activations);
     ls_all_reduce_output(pass, &output);
     bool is_last_sublayer = config->per_layer_width == 0;
     ls_add_to_residual(pass, &output, is_last_sublayer ? layer->output_scale : 1);
@@ -84,13 +88,16 @@ static void add_mlp(ls_pass *pass, int rows, const ls_layer *layer) {
  * layer's per-layer embedding. The matrices are small and replicated, so it needs no all-reduce. */
 static void add_per_layer_embedding(ls_pass *pass, int rows, const ls_layer *layer) {
     ptrdiff_t index = layer - pass->model->layers;
-    ls_linear gate = ls_from_residual(
-        pass, rows, LS_NO_NORM, ls_without_bias(layer->per_layer_gate), LS_ACTIVATE, pass->gated);
+    ls_linear gate =
+        ls_linear_of_residual(pass, rows, LS_NO_NORM, ls_without_bias(layer->per_layer_gate),
+                              LS_ACTIVATE, pass->mlp_activations);
+    /* `factors` multiplies the activations element by element; it is e. */
     gate.factors = pass->per_layer_embeddings + index * layer->per_layer_gate.rows;
     gate.factor_stride = pass->model->per_layer_projection.rows;
-    ls_project(pass, gate);
+    ls_run_on_residual(pass, gate);
     ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_per_layer_norm);
-    ls_accumulate_output(pass, &output, ls_without_bias(layer->per_layer_projection), pass->gated);
+    ls_accumulate_output(pass, &output, ls_without_bias(layer->per_layer_projection),
+                         pass->mlp_activations);
     ls_add_to_residual(pass, &output, layer->output_scale);
 }
 
@@ -128,9 +135,11 @@ static void compute_per_layer_embeddings(const ls_pass *pass, const ls_batch *ba
     look_up_tokens(pass, batch, model->per_layer_embedding,
                    sqrtf((float)model->config->per_layer_width), pass->per_layer_embeddings);
     ls_sum_over_ranks(pass, pass->per_layer_embeddings, (size_t)rows * columns);
-    ls_run_linear(pass, ls_from_residual(pass, rows, LS_NO_NORM,
-                                         ls_without_bias(model->per_layer_projection), LS_STORE,
-                                         pass->per_layer_projected));
+    ls_run_linear(pass, ls_linear_of_residual(pass, rows, LS_NO_NORM,
+                                              ls_without_bias(model->per_layer_projection),
+                                              LS_STORE, pass->per_layer_projected));
+    /* The kernel that adds to the residual computes (a + norm(b)) * sum_scale, as is needed here.
+     */
     ls_add_sublayer sum = {.residual = pass->per_layer_embeddings,
                            .sublayer = pass->per_layer_projected,
                            .rows = rows * layers,
@@ -167,12 +176,12 @@ void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
         compute_per_layer_embeddings(pass, batch);
 }
 
-/* logits = W_head norm(x), for the rows that are sampled and this rank's share of the vocabulary.
- */
+/* logits = W_head norm(x), for this rank's share of the vocabulary and the `samples` rows that
+ * `sample_rows` lists (NULL: the first rows). */
 static void compute_logits(const ls_pass *pass, const int32_t *sample_rows, int samples) {
     const ls_model *model = pass->model;
-    ls_linear head = ls_from_residual(pass, samples, model->final_norm,
-                                      ls_without_bias(model->head), LS_STORE, pass->logits);
+    ls_linear head = ls_linear_of_residual(pass, samples, model->final_norm,
+                                           ls_without_bias(model->head), LS_STORE, pass->logits);
     head.residual_rows = sample_rows;
     head.cap = model->config->logit_cap;
     ls_run_linear(pass, head);

@@ -1,12 +1,19 @@
 /* Lays out a rank's weights. For each weight array it says which slices of which checkpoint tensors
  * the rank holds (a weight spec), and gives the array a place in an arena. All of the model's
- * tensor-parallel sharding is decided here. Nothing is read; engine/checkpoint/ does that later. */
+ * tensor-parallel sharding is decided here. Nothing is read; engine/checkpoint/ does that later.
+ *
+ * A slice is the rank's part of one dimension of a tensor: equal runs of `run_length` indices,
+ * usually one run for each head, each padded with zeros to `padded_run` in memory. A tile is
+ * LS_TILE elements. A module is a tensor's name without prefix, layer number and suffix.
+ * SPEC_FROM({module, rows}, ...) starts a spec whose rows are those slices, concatenated. The last
+ * argument of add_weight and add_matrix says whether a matrix that is stored in FP8 may stay so. */
 #include "engine/model/model.h"
 
 /* MLA's inner norms use this epsilon, whatever the config says. */
 #define LATENT_EPSILON 1e-6F
 
-/* A range of heads, each `width` wide and padded to `padded_width`, in a dimension of `size`. */
+/* Returns the slice for a range of heads, each `width` wide and padded to `padded_width`, in a
+ * dimension of `size`. */
 static ls_tensor_slice head_slice(int size, ls_range heads, int width, int padded_width) {
     return (ls_tensor_slice){.size = size,
                              .first = heads.first * width,
@@ -16,7 +23,7 @@ static ls_tensor_slice head_slice(int size, ls_range heads, int width, int padde
                              .padded_run = padded_width};
 }
 
-/* One range of a dimension of `size`, padded to whole tiles. */
+/* Returns the slice for one range of a dimension of `size`, padded to whole tiles. */
 static ls_tensor_slice range_slice(int size, ls_range range) {
     return (ls_tensor_slice){.size = size,
                              .first = range.first,
@@ -68,6 +75,7 @@ static ls_weight_spec *add_weight(builder *self, ls_weight_spec spec, ls_weight_
     return ls_weight_specs_add(&self->model->specs, spec, may_be_fp8, self->arena);
 }
 
+/* Adds the weight matrix that has the spec's rows and these columns. */
 static ls_matrix add_matrix(builder *self, ls_weight_spec spec, ls_tensor_slice columns,
                             bool may_be_fp8) {
     spec.columns = columns;
@@ -83,7 +91,9 @@ static ls_projection add_projection(builder *self, ls_weight_spec spec, ls_tenso
     return result;
 }
 
-/* With a NULL module, the norm has no stored weight and its gain is 1. */
+/* Adds a norm's gain, and for LayerNorm its bias, padded with zeros to `padded_width`. With a NULL
+ * module, the norm has no stored weight and its gain is 1. `spec.offset` is added to the stored
+ * gain, as Gemma's (1 + weight) needs. */
 static ls_norm add_padded_norm(builder *self, const char *module, int width, int padded_width) {
     const ls_config *config = self->model->config;
     ls_weight_spec spec =
@@ -97,7 +107,8 @@ static ls_norm add_padded_norm(builder *self, const char *module, int width, int
     return norm;
 }
 
-/* With a NULL module, the model has no such norm. */
+/* Adds a norm without extra padding. A NULL module means that the model has no such norm, and gives
+ * one whose gain is NULL. */
 static ls_norm add_norm(builder *self, const char *module, int width) {
     return module ? add_padded_norm(self, module, width, width) : (ls_norm){0};
 }
@@ -112,7 +123,7 @@ static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
     ls_tensor_slice keys =
         head_slice(config->kv_heads * width, model->heads.kv, width, layer->head_width);
     ls_tensor_slice values = keys;
-    if (config->qkv_by_head) {
+    if (config->qkv_by_head) { /* a head takes 3 * width rows */
         queries.first *= 3;
         queries.stride *= 3;
         queries.size *= 3;
@@ -120,7 +131,7 @@ static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
         keys.first += 3 * width * (model->heads.kv.first - model->heads.query.first);
         keys.runs = model->heads.kv.count;
         values = within_fused(keys, keys.size, width);
-    } else if (strcmp(names->query, names->key) == 0) {
+    } else if (strcmp(names->query, names->key) == 0) { /* one fused tensor */
         int size = queries.size + 2 * keys.size;
         values = within_fused(keys, size, queries.size + keys.size);
         keys = within_fused(keys, size, queries.size);
@@ -153,7 +164,9 @@ static ls_tensor_slice add_qkv(builder *self, ls_layer *layer) {
     return queries;
 }
 
-/* Adds one of MLA's arrangements of kv_b_proj, as `stack` bf16 matrices of `rows` by `columns`. */
+/* Adds a form of MLA's kv_b_proj, the up-projection from the latent to each head's key and value.
+ * `kind` says how the loader rearranges it. The result is the first of `stack` bf16 matrices of
+ * `rows` by `columns`. */
 static ls_matrix add_kv_up_projection(builder *self, ls_weight_kind kind, int rows, int columns,
                                       int stack) {
     const ls_model *model = self->model;
@@ -200,6 +213,7 @@ static ls_tensor_slice add_mla(builder *self, ls_layer *layer) {
     }
     layer->key_norm = add_padded_norm(self, "self_attn.kv_a_layernorm", mla->latent, padded.key);
     layer->key_norm.epsilon = LATENT_EPSILON;
+    /* For each head, `absorb` is W_UK transposed and `value_up` is W_UV. */
     layer->mla.absorb = add_kv_up_projection(self, LS_ABSORB, padded.key, padded.query, heads);
     layer->mla.value_up =
         add_kv_up_projection(self, LS_VALUE_UP, padded.value, padded.latent, heads);
@@ -256,14 +270,15 @@ static void add_mlp(builder *self, ls_layer *layer) {
     layer->down = add_projection(self, SPEC_FROM({down, hidden}), intermediate, config->mlp_bias);
 }
 
+/* Adds one decoder layer's weights, in the order in which the forward pass reads them. */
 static void add_layer(builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
     ls_tensor_slice hidden = full_slice(config->hidden);
     layer->attention_norm = add_norm(self, names->attention_norm, config->hidden);
-    ls_tensor_slice attended = config->mla.latent ? add_mla(self, layer) : add_qkv(self, layer);
+    ls_tensor_slice head_columns = config->mla.latent ? add_mla(self, layer) : add_qkv(self, layer);
     layer->output =
-        add_projection(self, SPEC_FROM({names->output, hidden}), attended, config->output_bias);
+        add_projection(self, SPEC_FROM({names->output, hidden}), head_columns, config->output_bias);
     layer->post_attention_norm = add_norm(self, names->post_attention_norm, config->hidden);
 
     layer->mlp_norm = add_norm(self, names->mlp_norm, config->hidden);
@@ -273,7 +288,7 @@ static void add_layer(builder *self, ls_layer *layer) {
         add_experts(self, layer);
     layer->post_mlp_norm = add_norm(self, names->post_mlp_norm, config->hidden);
 
-    if (config->per_layer_width > 0) {
+    if (config->per_layer_width > 0) { /* Gemma 4's sublayer for its per-layer embeddings */
         ls_tensor_slice input = full_slice(config->per_layer_width);
         layer->per_layer_gate =
             add_matrix(self, SPEC_FROM({"per_layer_input_gate", input}), hidden, true);
@@ -281,12 +296,13 @@ static void add_layer(builder *self, ls_layer *layer) {
             add_matrix(self, SPEC_FROM({"per_layer_projection", hidden}), input, true);
         layer->post_per_layer_norm = add_norm(self, "post_per_layer_input_norm", config->hidden);
     }
-    if (config->layer_scalars)
+    if (config->layer_scalars) /* the loader writes the number to `output_scale`, on the host */
         add_weight(self, SPEC_FROM({"layer_scalar", full_slice(1)}), LS_SCALAR, "", false)->vector =
             &layer->output_scale;
 }
 
-/* Gemma 4's per-layer embeddings of all layers, side by side and each padded to whole tiles. */
+/* Returns the slice for Gemma 4's per-layer embeddings of all layers, side by side like heads, and
+ * each padded to whole tiles. */
 static ls_tensor_slice per_layer_embeddings_slice(const ls_config *config) {
     return head_slice(config->layers * config->per_layer_width, (ls_range){0, config->layers},
                       config->per_layer_width, LS_ROUND_UP(config->per_layer_width, LS_TILE));
@@ -300,6 +316,7 @@ static ls_matrix add_vocabulary_matrix(builder *self, const char *module) {
                       full_slice(config->hidden), false);
 }
 
+/* Adds this rank's rows of the learned position embedding, if the model has one. */
 static void add_position_embedding(builder *self) {
     ls_model *model = self->model;
     const ls_config *config = model->config;
@@ -319,7 +336,9 @@ static const char *embedding_module(const ls_model *model) {
     return model->config->tied && only_head_is_stored ? LS_HEAD_MODULE : usual;
 }
 
-/* Forgets any earlier layout, and places the RoPE frequencies. */
+/* Forgets any earlier layout, and allocates the RoPE frequencies: for full and for sliding-window
+ * layers, two sets each, as LongRoPE needs. Returns a builder at `layer` (-1: outside the
+ * layers). */
 static builder begin_layout(ls_model *model, ls_arena *arena, int layer) {
     model->specs.count = model->expert_bytes = 0;
     for (int kind = 0; kind < LS_CLASSES; kind++)
@@ -371,6 +390,7 @@ void ls_model_lay_out(ls_model *model, ls_arena *arena) {
     model->specs.items[gain_spec].factor = config->logit_scale; /* folded into the norm's gain */
     model->head =
         add_vocabulary_matrix(&self, config->tied ? embedding_module(model) : LS_HEAD_MODULE);
+    /* A decode step reads all of the above, except for the routed experts. */
     model->streamed_bytes = arena->used_bytes - start_bytes - model->expert_bytes;
     add_unstreamed_weights(&self);
 }

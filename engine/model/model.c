@@ -1,4 +1,9 @@
-/* Works out a rank's shard: its heads, its vocabulary, and where its layers' caches lie. */
+/* Works out a rank's shard: its heads, its vocabulary, and where its layers' caches lie.
+ *
+ * A layer's class, or `kind`, is full attention (LS_FULL_CLASS) or sliding-window attention
+ * (LS_WINDOW_CLASS). A block is one layer's keys and values for one KV head and one page. The
+ * geometry says how blocks are packed into pages, and a layer's place is where its blocks are.
+ * Widths are padded to multiples of LS_TILE or LS_HEAD_TILE. */
 #include "engine/model/model.h"
 
 #include <stdlib.h>
@@ -17,6 +22,8 @@ ls_heads ls_heads_of(const ls_config *config, ls_layout layout, int ranks, int r
     return ls_shard_heads(config->query_heads, config->kv_heads, ranks, rank);
 }
 
+/* Pads MLA's widths for the kernels. A query is its non-RoPE ("nope") part, which ends at
+ * `rotary_start`, and then its RoPE part. A cached key is the latent and then the RoPE key. */
 static ls_latent_widths padded_mla_widths(ls_latent_config mla) {
     int nope = LS_ROUND_UP(mla.nope_width, LS_HEAD_TILE);
     int rotary = LS_ROUND_UP(mla.rotary_width, LS_HEAD_TILE);
@@ -28,7 +35,7 @@ static ls_latent_widths padded_mla_widths(ls_latent_config mla) {
                               .key = latent + rotary};
 }
 
-ls_kv ls_class_kv(const ls_model *model, int kind) {
+ls_kv ls_kv_shape_of_class(const ls_model *model, int kind) {
     int width = LS_ROUND_UP(model->config->head_widths[kind], LS_HEAD_TILE);
     bool latent = model->config->mla.latent > 0;
     return (ls_kv){.heads = model->heads.kv.count,
@@ -47,7 +54,7 @@ static void init_layers(ls_model *model) {
         if (config->layer[index].kv_layer == index)
             classes[config->layer[index].kind].layers++;
     for (int kind = 0; kind < LS_CLASSES; kind++)
-        classes[kind].block_bytes = ls_block_bytes(ls_class_kv(model, kind));
+        classes[kind].block_bytes = ls_block_bytes(ls_kv_shape_of_class(model, kind));
     model->geometry = ls_choose_geometry(classes, config->window, config->model_positions);
 
     int placed[LS_CLASSES] = {0};

@@ -82,8 +82,10 @@ typedef struct {
     size_t expert_bytes;   /* the routed experts, of which a step reads only the top-k */
 } ls_model;
 
+/* Converts the public API's KV cache type to the kernels'. */
 ls_kv_type ls_kv_type_of(ls_cache_type type);
-/* Returns the query and KV heads that a rank holds. */
+/* Returns the query and KV heads that a rank holds. With the layout LS_STRIPE, ranks that have the
+ * same KV heads share out the pages (context parallelism); otherwise each keeps a copy. */
 ls_heads ls_heads_of(const ls_config *config, ls_layout layout, int ranks, int rank);
 
 /* Works out a rank's shard, without placing any weight. `checkpoint` may be NULL; tensor names and
@@ -93,7 +95,7 @@ void ls_model_init(ls_model *model, const ls_config *config, ls_checkpoint *chec
 void ls_model_free(ls_model *model);
 
 /* Returns the cache's shape, without memory, for LS_FULL_CLASS or LS_WINDOW_CLASS layers. */
-ls_kv ls_class_kv(const ls_model *model, int kind);
+ls_kv ls_kv_shape_of_class(const ls_model *model, int kind);
 
 /* Gives every weight its place in the arena, and lists its weight spec in `model->specs`. */
 void ls_model_lay_out(ls_model *model, ls_arena *arena);

@@ -1,4 +1,10 @@
-/* Sizes and places the forward pass's activations and scratch memory. */
+/* Sizes and places the forward pass's activations and scratch memory.
+ *
+ * `rows` is the most tokens in a step, and a span is one sequence's part of a step. A matrix is
+ * [output][input], so its `rows` is its output width; `model->head` is the output head,
+ * [vocabulary][hidden]. A layer's class, or `kind`, is full attention (LS_FULL_CLASS) or
+ * sliding-window attention (LS_WINDOW_CLASS). With context parallelism, `heads.cp_query` is the
+ * query heads of all `cp_size` ranks that share this rank's KV heads. */
 #include "engine/model/pass.h"
 
 #include <stdlib.h>
@@ -8,6 +14,7 @@
 enum { MAX_SEGMENT_KEYS = 1024 };
 
 ls_page_pool ls_cache_shape(const ls_model *model, int pages) {
+    /* A page consists of equal planes, each for one KV head and usually one layer. */
     return (ls_page_pool){.planes = model->geometry.planes * model->heads.kv.count,
                           .pages = pages,
                           .block_bytes = model->geometry.plane_bytes};
@@ -20,7 +27,8 @@ size_t ls_page_bytes(const ls_model *model) {
 
 /* Returns the largest padded width of any query, key or value. */
 static int widest_head(const ls_model *model) {
-    ls_kv full = ls_class_kv(model, LS_FULL_CLASS), windowed = ls_class_kv(model, LS_WINDOW_CLASS);
+    ls_kv full = ls_kv_shape_of_class(model, LS_FULL_CLASS),
+          windowed = ls_kv_shape_of_class(model, LS_WINDOW_CLASS);
     int cached = LS_MAX(full.key_width, windowed.key_width);
     return LS_MAX(cached, LS_MAX(model->mla.query, model->mla.value));
 }
@@ -39,6 +47,7 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
         ls_matrix matrix = spec->matrix;
         if (spec->layer >= 0)
             limits.matrix_columns = LS_MAX(limits.matrix_columns, matrix.columns);
+        /* A back end may widen a whole FP8 matrix to bf16, unless it is one of the experts. */
         if (matrix.scale_columns && spec->stack == 1)
             limits.widened_elements =
                 LS_MAX(limits.widened_elements, (size_t)matrix.rows * matrix.columns);
@@ -66,6 +75,9 @@ void ls_pass_free(ls_pass *pass) {
     free(pass->messages);
 }
 
+/* Allocates MLA's scratch memory. The `segment_` buffers serve a long prefill, which expands the
+ * cached latents into per-head keys and values one segment of the sequence at a time. `parts` holds
+ * the segments' partial attention outputs. */
 static void lay_out_mla(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_model *model = pass->model;
     ls_latent_scratch *mla = &pass->mla;
@@ -91,6 +103,9 @@ static void lay_out_mla(ls_pass *pass, size_t rows, ls_arena *arena) {
     kv->data = ls_arena_alloc(arena, heads, kv->head_stride_bytes);
 }
 
+/* Allocates attention's buffers, each for the widest layer: the QKV projection's output, RoPE's
+ * cosines and sines (`rotations`), the output (`attended`), the queries, and the partial outputs
+ * that context parallelism exchanges. */
 static void lay_out_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_model *model = pass->model;
     ls_heads heads = model->heads;
@@ -124,14 +139,14 @@ void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     const ls_model *model = pass->model;
     const ls_config *config = model->config;
     size_t rows = limits->rows;
-    LS_ARENA_ALLOC(arena, pass->clocks, LS_PHASES + 1);
+    LS_ARENA_ALLOC(arena, pass->clocks, LS_PHASES + 1); /* totals, and the last reading */
     LS_ARENA_ALLOC(arena, pass->last_sampled, limits->spans);
     lay_out_attention(pass, rows, arena);
     int intermediate = 0;
     for (const ls_layer *layer = model->layers; layer < model->layers + config->layers; layer++)
         intermediate =
             LS_MAX(intermediate, LS_MAX(layer->down.matrix.columns, layer->per_layer_gate.rows));
-    LS_ARENA_ALLOC(arena, pass->gated, rows * intermediate);
+    LS_ARENA_ALLOC(arena, pass->mlp_activations, rows * intermediate);
     LS_ARENA_ALLOC(arena, pass->router_logits, rows * LS_ROUND_UP(limits->experts, LS_TILE));
     LS_ARENA_ALLOC(arena, pass->routed, rows * limits->top_k);
     LS_ARENA_ALLOC(arena, pass->per_layer_embeddings, rows * model->per_layer_projection.rows);
@@ -141,6 +156,8 @@ void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
 
 void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_config *config = pass->model->config;
+    /* An output that is normalised or scaled before it is added to the residual needs its own
+     * buffer. So does the new residual, when that addition is fused with the next projection. */
     bool needs_sublayer_buffer = config->names->post_mlp_norm || config->sublayer_scale != 1;
     LS_ARENA_ALLOC(arena, pass->residual, rows * pass->model->head.columns);
     LS_ARENA_ALLOC(arena, pass->sublayer,

@@ -49,7 +49,7 @@ typedef struct {
      * never written. */
     ls_bf16 *attended[LS_CLASSES];
     size_t attended_bytes[LS_CLASSES];
-    ls_bf16 *gated;           /* [row][intermediate]: the MLP's activations */
+    ls_bf16 *mlp_activations; /* [row][intermediate]: the MLP's activations */
     float *router_logits;     /* [row][experts] */
     ls_routed_expert *routed; /* [row][top_k] */
     float *per_layer_embeddings, *per_layer_projected; /* [row][layer][per-layer width] */
@@ -72,9 +72,11 @@ typedef struct {
 ls_page_pool ls_cache_shape(const ls_model *model, int pages);
 /* The size of one page on this rank, over all layers. */
 size_t ls_page_bytes(const ls_model *model);
-/* Returns the largest operands of a step with up to `rows` tokens and `samples` samples. */
+/* Returns the largest operand sizes of a step with up to `rows` tokens and `samples` sampled
+ * sequences, from which a back end sizes its workspace. */
 ls_limits ls_pass_limits(const ls_model *model, int rows, int samples);
 
+/* Allocates the pass's host arrays. Its device buffers are placed later, by ls_pass_lay_out. */
 void ls_pass_init(ls_pass *pass, const ls_model *model);
 /* Accepts a zeroed pass. */
 void ls_pass_free(ls_pass *pass);
@@ -82,8 +84,8 @@ void ls_pass_free(ls_pass *pass);
  * they get an arena of their own, whose layout is the same on all ranks. */
 void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena);
 void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena);
-/* Initialises the buffers whose contents never change. `staging` is pinned memory with room for the
- * largest step; only MLA uses it. */
+/* Zeroes the buffers that must start as zeros, and uploads those that never change. `staging` is
+ * pinned memory with room for the largest step; only MLA uses it. */
 void ls_pass_prepare(const ls_pass *pass, void *staging);
 
 /* Runs the whole model. Logits are computed for `samples` rows, which `sample_rows` lists in device
@@ -96,8 +98,8 @@ void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch);
 void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer);
 void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer);
 
-/* For profiling: counts the device's time since the previous call as spent in `phase`. It does
- * nothing unless the step is timed. */
+/* For profiling: adds the device's time since the previous call, which `clocks[LS_PHASES]`
+ * remembers, to the total of `phase`. It does nothing unless the step is timed. */
 static inline void ls_end_phase(const ls_pass *pass, ls_phase phase) {
     if (pass->timed)
         pass->device->kernels->clock(pass->device, pass->clocks + LS_PHASES, pass->clocks + phase);

@@ -1,3 +1,9 @@
+/* Adds the output of a sublayer (attention or the MLP) to the residual stream, which has one row
+ * for each token. Usually the ranks' partial sums go straight into the residual's buffer. An output
+ * that must first be normalised or scaled goes to `pass->sublayer`, and its addition waits in
+ * `pass->deferred_add` so that it can be fused with the next projection. None is waiting if that
+ * one's `sublayer` is NULL. ls_end_phase charges the time since its last call to a phase, for
+ * profiling. */
 #include "engine/model/residual.h"
 
 void ls_sum_over_ranks(const ls_pass *pass, float *values, size_t count) {
@@ -8,8 +14,8 @@ void ls_sum_over_ranks(const ls_pass *pass, float *values, size_t count) {
     ls_end_phase(pass, LS_COLLECTIVES);
 }
 
-ls_linear ls_from_residual(const ls_pass *pass, int rows, ls_norm norm, ls_projection weights,
-                           ls_epilogue epilogue, void *output) {
+ls_linear ls_linear_of_residual(const ls_pass *pass, int rows, ls_norm norm, ls_projection weights,
+                                ls_epilogue epilogue, void *output) {
     return (ls_linear){.weights = weights.matrix,
                        .bias = weights.bias,
                        .tokens = rows,
@@ -39,7 +45,7 @@ static bool try_fused_add_and_project(ls_pass *pass, ls_linear op) {
     return true;
 }
 
-void ls_project(ls_pass *pass, ls_linear op) {
+void ls_run_on_residual(ls_pass *pass, ls_linear op) {
     if (try_fused_add_and_project(pass, op))
         return;
     ls_update_residual(pass);

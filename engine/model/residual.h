@@ -17,7 +17,8 @@ static inline ls_projection ls_without_bias(ls_matrix matrix) {
     return (ls_projection){.matrix = matrix};
 }
 
-/* The width of a row of the residual: the hidden size, padded to whole tiles. */
+/* Returns the width of a row of the residual: the hidden size, padded as the columns of the output
+ * head are. */
 static inline int ls_padded_hidden(const ls_pass *pass) {
     return pass->model->head.columns;
 }
@@ -30,10 +31,11 @@ static inline void ls_run_linear(const ls_pass *pass, ls_linear op) {
 void ls_sum_over_ranks(const ls_pass *pass, float *values, size_t count);
 
 /* Describes, but does not run, output = epilogue(weights * norm(residual)). */
-ls_linear ls_from_residual(const ls_pass *pass, int rows, ls_norm norm, ls_projection weights,
-                           ls_epilogue epilogue, void *output);
-/* Runs such an operation on all rows of the residual, after any deferred addition. */
-void ls_project(ls_pass *pass, ls_linear op);
+ls_linear ls_linear_of_residual(const ls_pass *pass, int rows, ls_norm norm, ls_projection weights,
+                                ls_epilogue epilogue, void *output);
+/* Runs an operation from ls_linear_of_residual on all rows of the residual, after any deferred
+ * addition. */
+void ls_run_on_residual(ls_pass *pass, ls_linear op);
 /* Makes any deferred addition, so that `pass->residual` is up to date. */
 void ls_update_residual(ls_pass *pass);
 
@@ -45,15 +47,16 @@ typedef struct {
     bool has_terms; /* the next term is added to `sum`; otherwise it overwrites it */
 } ls_sublayer_output;
 
-/* Call this after the sublayer's first ls_project, which may move the residual to another buffer.
- */
+/* Chooses the buffer in which a sublayer's output is accumulated. `norm` is the norm on that
+ * output, and has a NULL gain if there is none. Call this after the sublayer's first
+ * ls_run_on_residual, which may move the residual to another buffer. */
 ls_sublayer_output ls_begin_output(const ls_pass *pass, int rows, ls_norm norm);
 /* output += weights * input. Only rank 0 adds the bias, so that the all-reduce counts it once. */
 void ls_accumulate_output(const ls_pass *pass, ls_sublayer_output *output, ls_projection weights,
                           const ls_bf16 *input);
 void ls_all_reduce_output(const ls_pass *pass, const ls_sublayer_output *output);
 /* residual = (residual + sublayer_scale * norm(output)) * sum_scale. The addition has either been
- * made in place already, or is deferred to the next ls_project or ls_update_residual. */
+ * made in place already, or is deferred to the next ls_run_on_residual or ls_update_residual. */
 void ls_add_to_residual(ls_pass *pass, const ls_sublayer_output *output, float sum_scale);
 
 #endif
