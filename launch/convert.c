@@ -11,6 +11,8 @@
 
 enum { MAX_TEXT_BYTES = 16 << 20 };
 
+/* The conversion's progress callback. `what` is "layers" while heads are being merged, and then the
+ * counts are of layers. Otherwise it names what is being written, and they are of bytes. */
 static void show_progress(void *context, const char *what, uint64_t done, uint64_t total) {
     (void)context;
     double share = (double)done / (double)total;
@@ -20,6 +22,7 @@ static void show_progress(void *context, const char *what, uint64_t done, uint64
         show_bar("Writing", share, done == total, "%s, %s", what, ls_size(total).text);
 }
 
+/* Prints what was written. A result without a `method` means that no heads had to be merged. */
 static void print_result(const ls_conversion *request, const ls_conversion_result *result) {
     printf("Wrote    %s", request->path);
     if (result->family)

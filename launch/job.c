@@ -1,3 +1,5 @@
+/* Runs an engine on all ranks: rank 0 leads, by submitting and stepping requests, and the others
+ * follow its steps. A fault is an error that ends the whole job, such as a rank that hangs. */
 #include "launch/job.h"
 
 #include <pthread.h>
@@ -18,7 +20,8 @@ void set_fault_handler(void (*handle)(void *context, const ls_error *fault), voi
     pthread_mutex_unlock(&fault_handler.lock);
 }
 
-/* The lock is never released, since the process is about to end. */
+/* Prints the fault, and calls the registered handler. The lock is never released, since the process
+ * is about to end. */
 static void on_fault(void *unused, const ls_error *fault) {
     (void)unused;
     pthread_mutex_lock(&fault_handler.lock);
@@ -27,7 +30,7 @@ static void on_fault(void *unused, const ls_error *fault) {
         fault_handler.handle(fault_handler.context, fault);
 }
 
-ls_watch watch_for(int timeout_s) {
+ls_watch watchdog_settings(int timeout_s) {
     return (ls_watch){timeout_s, on_fault, NULL};
 }
 

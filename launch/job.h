@@ -15,14 +15,15 @@ typedef struct {
     void (*loaded)(void *context);
 } job;
 
-/* Collective. */
+/* Creates and loads an engine, and runs work.lead on rank 0 while the other ranks follow its steps.
+ * Every rank must call it. A failure of work.lead is returned only on rank 0. */
 bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *error);
 
 /* Runs one step. A failure leaves the other ranks waiting, so it ends the whole job. */
 void step_or_abort(const ls_group *group, ls_engine *engine);
 
 /* The watchdog's settings for this program: a fault is printed on standard error. */
-ls_watch watch_for(int timeout_s);
+ls_watch watchdog_settings(int timeout_s);
 /* Registers a function that is also called, from any thread, before a fault ends the process. NULL
  * removes it. */
 void set_fault_handler(void (*handle)(void *context, const ls_error *fault), void *context);

@@ -43,8 +43,9 @@ static bool run_command(ls_group *group, const options *given, ls_error *error) 
     return !is_rank_0 || handlers[given->command].on_rank_0(given, error);
 }
 
-/* Collective. mpirun can start the ranks with different command lines. */
-static bool has_rank_0s_command(ls_group *group, const options *given) {
+/* Whether this rank has the same command, --help and --version as rank 0, compared as one packed
+ * number. Every rank must call it. mpirun can start the ranks with different command lines. */
+static bool command_matches_rank_0(ls_group *group, const options *given) {
     return ls_group_matches_rank_0(group, (uint64_t)given->command << 2 | given->wants_help << 1 |
                                               given->wants_version);
 }
@@ -57,11 +58,12 @@ int main(int count, char **arguments) {
     options given;
     ls_error error;
     bool parsed = parse_options(count, arguments, &given, &error);
-    ls_watch watch = watch_for(given.rank_timeout_s);
+    ls_watch watch = watchdog_settings(given.rank_timeout_s);
     ls_group *group = ls_world_join(&watch);
-    if (!has_rank_0s_command(group, &given) && parsed)
+    if (!command_matches_rank_0(group, &given) && parsed)
         parsed = ls_fail(&error, "its command is not rank 0's; start all ranks with the same one");
     int status = EXIT_USAGE;
+    /* ls_group_agree is true only if all ranks succeeded; otherwise all get one rank's error. */
     if (ls_group_agree(group, parsed, &error)) {
         given.settings.progress = byte_progress();
         bool ok = run_command(group, &given, &error) && flush_output(stdout, &error);

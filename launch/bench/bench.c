@@ -1,5 +1,7 @@
 /* The `bench` command. Each pair of a context and a batch size is one workload, which is warmed up,
- * timed several times, profiled, and printed as a row. */
+ * timed several times, profiled, and printed as a row. A trial is one run of a workload. A workload
+ * is a fixed batch, submitted at once, or with --rate a serving load, whose requests arrive over
+ * time. A dummy prefill (`hollow_prefill`) fills the KV cache with made-up values, to save time. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -80,6 +82,7 @@ static bool profile_phases(bench *self, workload work, trial_result *result, ls_
  * serving load may queue, so it needs room for only one. */
 static bool workload_fits(const ls_engine *engine, const workload *work, ls_error *reason) {
     const ls_summary *summary = ls_engine_summary(engine);
+    /* The 1 is the token that the prefill gives, which new_tokens does not count. */
     int64_t length = (int64_t)work->context + 1 + work->new_tokens;
     int64_t capacity = ls_engine_sequences(engine, (int)length, work->shared_tokens);
     if (capacity < (is_serving_load(work) ? 1 : work->batch))
@@ -108,6 +111,8 @@ static json_t *measure_workload(bench *self, workload work, ls_error *error) {
     return row;
 }
 
+/* Builds the workload for one context and batch size. Unless --shared-prefix says otherwise, a
+ * serving load has shared prefixes of a quarter of the context, and a fixed batch has none. */
 static workload make_workload(const options *given, ls_sampler sampler, int context, int batch) {
     workload work = {.context = context,
                      .batch = batch,
@@ -123,8 +128,8 @@ static workload make_workload(const options *given, ls_sampler sampler, int cont
 }
 
 /* Rank 0's part of the job: measures and prints every workload. */
-static bool run_workloads(void *context, ls_engine *engine, ls_error *error) {
-    bench *self = context;
+static bool run_workloads(void *bench_state, ls_engine *engine, ls_error *error) {
+    bench *self = bench_state;
     const options *given = self->given;
     const ls_summary *summary = ls_engine_summary(engine);
     self->engine = engine;
@@ -159,6 +164,8 @@ static int largest(const int_list *list) {
     return max;
 }
 
+/* Sizes the engine for the largest workload, and runs all workloads. The prefix cache is on only if
+ * they are meant to use it. */
 bool run_bench(ls_group *group, const options *given, ls_error *error) {
     ls_settings settings = given->settings;
     bool is_serving = given->rate_per_s > 0;

@@ -1,3 +1,5 @@
+/* Prints bench's result rows, which are flat JSON objects, as a table, JSON Lines or CSV.
+ * column_specs says which key of a row each of the table's columns shows, and in what format. */
 #include "launch/bench/print.h"
 
 #include <math.h>
@@ -79,7 +81,7 @@ enum { WORKLOAD_COLUMNS = 2, MAX_COLUMNS = LS_COUNT(column_specs) };
 struct row_printer {
     const options *given;
     int printed_rows;
-    table *lines; /* NULL for JSON and CSV */
+    table *output_table; /* NULL for JSON and CSV */
     const column_spec *columns[MAX_COLUMNS];
     int column_count;
 };
@@ -109,10 +111,12 @@ row_printer *create_row_printer(const options *given, int ranks) {
                                                      .min_width = spec->min_width};
         self->columns[self->column_count++] = spec;
     }
-    self->lines = table_create(columns, self->column_count, 0);
+    self->output_table = table_create(columns, self->column_count, 0);
     return self;
 }
 
+/* Returns half the difference between the largest and the smallest value of a metric over the
+ * --repeats, which the row has as KEY_max and KEY_min. */
 static double half_range_over_repeats(const json_t *row, const char *key) {
     char *min_key = ls_format("%s_min", key), *max_key = ls_format("%s_max", key);
     double range = result_number(row, max_key) - result_number(row, min_key);
@@ -128,53 +132,58 @@ static double sum_of_phases_s(const json_t *row) {
     return sum_s;
 }
 
-/* Gives a larger value fewer decimals, so that any below 100,000 takes five characters at most. */
-static void add_decimal(table *lines, double value) {
+/* Adds a cell with a number. A larger value gets fewer decimals, so that any below 100,000 takes
+ * five characters at most. */
+static void add_decimal(table *output_table, double value) {
     int decimals = 0;
     if (value < 99.995)
         decimals = 2;
     else if (value < 999.95)
         decimals = 1;
-    table_add_number(lines, value, decimals, "");
+    table_add_number(output_table, value, decimals, "");
 }
 
-static void add_cell(table *lines, const column_spec *column, const json_t *row) {
+/* Adds the table's next cell: the row's value for the column, in the column's unit. */
+static void add_cell(table *output_table, const column_spec *column, const json_t *row) {
     double value = result_number(row, column->key);
     switch (column->format) {
     case AS_INTEGER:
-        table_add_number(lines, value, 0, "");
+        table_add_number(output_table, value, 0, "");
         break;
     case AS_DECIMAL:
-        add_decimal(lines, value);
+        add_decimal(output_table, value);
         break;
     case AS_MILLISECONDS:
-        add_decimal(lines, 1e3 * value);
+        add_decimal(output_table, 1e3 * value);
         break;
     case AS_GIB:
-        add_decimal(lines, value / (1 << 30));
+        add_decimal(output_table, value / (1 << 30));
         break;
     case AS_PERCENT:
-        table_add_number(lines, 100 * value, 0, "");
+        table_add_number(output_table, 100 * value, 0, "");
         break;
     case AS_SPREAD:
-        table_add_number(lines, 100 * half_range_over_repeats(row, column->key) / value, 0, "");
+        table_add_number(output_table, 100 * half_range_over_repeats(row, column->key) / value, 0,
+                         "");
         break;
     case AS_PERCENT_OF_STEP:
-        table_add_number(lines, 100 * value / sum_of_phases_s(row), 0, "");
+        table_add_number(output_table, 100 * value / sum_of_phases_s(row), 0, "");
         break;
     }
 }
 
+/* A workload that did not run gets only its context and batch, followed by the reason. */
 static void print_table_line(row_printer *self, const json_t *row) {
     const char *error = json_string_value(json_object_get(row, "error"));
     for (int i = 0; i < (error ? WORKLOAD_COLUMNS : self->column_count); i++)
-        add_cell(self->lines, self->columns[i], row);
+        add_cell(self->output_table, self->columns[i], row);
     if (error)
-        table_end_row(self->lines, error);
-    table_print(self->lines, stdout);
+        table_end_row(self->output_table, error);
+    table_print(self->output_table, stdout);
 }
 
-/* Text that a spreadsheet would take for a formula gets an apostrophe in front. */
+/* Prints a quoted CSV field. Text that a spreadsheet would take for a formula gets an apostrophe in
+ * front. */
 static void print_csv_text(const char *text) {
     putchar('"');
     if (*text && strchr("=+-@\t\r", *text))
@@ -221,11 +230,11 @@ void print_row(row_printer *self, json_t *row) {
 }
 
 void finish_row_printer(row_printer *self) {
-    if (self->lines && self->printed_rows > 0) {
+    if (self->output_table && self->printed_rows > 0) {
         putchar('\n');
-        table_print_legend(self->lines, stdout);
+        table_print_legend(self->output_table, stdout);
     }
-    if (self->lines)
-        table_destroy(self->lines);
+    if (self->output_table)
+        table_destroy(self->output_table);
     free(self);
 }

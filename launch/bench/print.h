@@ -6,9 +6,11 @@
 
 typedef struct row_printer row_printer;
 
-/* The options choose the form. They and the rank count also choose a table's columns. */
+/* Creates a printer for JSON (--json), CSV (--csv) or else a table. A table has only the columns
+ * that these options and this rank count give values for. */
 row_printer *create_row_printer(const options *given, int ranks);
-/* The first row comes with the headings. May change `row`, which stays the caller's. */
+/* Prints one result row, after the headings if it is the first. May change `row`, which the caller
+ * still owns. */
 void print_row(row_printer *self, json_t *row);
 /* Prints a table's legend, and frees the printer. */
 void finish_row_printer(row_printer *self);

@@ -1,3 +1,6 @@
+/* Builds the JSON row for one workload of `bench`. A workload is either a fixed batch or a serving
+ * load, whose requests arrive over time, and it is timed once for each of the --repeats. A share is
+ * a fraction from 0 to 1. set_number writes NaN as null. */
 #include "launch/bench/row.h"
 
 #include <math.h>
@@ -10,6 +13,7 @@
 /* The first metrics of a row also have a key with "_min" and one with "_max". */
 enum { METRICS_WITH_RANGE = 4 };
 
+/* Returns a new row with the keys that say what was run. */
 static json_t *describe_workload(const options *given, const ls_summary *summary,
                                  const workload *work) {
     json_t *row = json_object();
@@ -34,13 +38,14 @@ static ls_load mean_decode_step(const workload *work) {
                      .shared_tokens = work->shared_tokens};
 }
 
-/* The bytes and FLOPs of the matrices and of attention, summed over the ranks. */
+/* Returns the bytes read and the FLOPs of the GEMMs and of attention, summed over the ranks, for
+ * the decode step or the prefill that `load` describes. */
 static ls_cost cost_on_all_ranks(const ls_engine *engine, ls_load load) {
     ls_cost sum = {0};
     for (int rank = 0; rank < ls_engine_summary(engine)->ranks; rank++) {
-        ls_cost own = ls_engine_cost(engine, rank, load);
-        sum.matrices = ls_add_work(sum.matrices, own.matrices);
-        sum.attention = ls_add_work(sum.attention, own.attention);
+        ls_cost on_rank = ls_engine_cost(engine, rank, load);
+        sum.matrices = ls_add_work(sum.matrices, on_rank.matrices);
+        sum.attention = ls_add_work(sum.attention, on_rank.attention);
     }
     return sum;
 }
@@ -54,9 +59,10 @@ static double peak_memory_bytes(const ls_summary *summary, double cache_share) {
     return round(peak);
 }
 
-/* Adds how near prefill and decode came to the roofline. That takes a known amount of work, so the
- * shares are null for a serving load, and prefill's also with a shared prefix. */
-static void put_roofline_shares(json_t *metrics, const ls_engine *engine, const workload *work,
+/* Adds the fractions of the peak bandwidth and of the roofline speed that the trial reached;
+ * ls_limit_s is the roofline time. That takes a known amount of work, so they are null for a
+ * serving load, and prefill's also with a shared prefix. */
+static void add_roofline_shares(json_t *metrics, const ls_engine *engine, const workload *work,
                                 const trial_result *trial, ls_work peak_rates) {
     bool is_fixed_batch = !is_serving_load(work);
     double steps_per_s = is_fixed_batch ? work->new_tokens / trial->decode_s : NAN;
@@ -97,7 +103,7 @@ static json_t *metrics_of_repeat(const options *given, const ls_engine *engine,
     set_number(metrics, "refused_requests", trial.refused_requests);
     set_number(metrics, "read_bytes_per_s", repeat->peak_rates.bytes);
     set_number(metrics, "flops_per_s", repeat->peak_rates.flops);
-    put_roofline_shares(metrics, engine, work, &trial, repeat->peak_rates);
+    add_roofline_shares(metrics, engine, work, &trial, repeat->peak_rates);
     set_number(metrics, "cached_prefix_speedup", cached_speedup);
     return metrics;
 }
@@ -108,8 +114,8 @@ static void set_number_with_suffix(json_t *row, const char *key, const char *suf
     free(name);
 }
 
-/* A new object with each metric's median over `repeats`, an array of metrics_of_repeat's objects.
- */
+/* Returns a new object with each metric's median over `repeats`, an array of metrics_of_repeat's
+ * objects. The first METRICS_WITH_RANGE metrics also get their minimum and maximum. */
 static json_t *median_metrics(const json_t *repeats) {
     size_t count = json_array_size(repeats);
     double *values = ls_alloc(count, sizeof *values);
@@ -133,7 +139,7 @@ static json_t *median_metrics(const json_t *repeats) {
 
 /* Adds the phase times of a decode step on rank 0, and the work that rank 0 does in that step.
  * `plan --rates` needs both to estimate other models and rank counts. */
-static void put_step_profile(json_t *metrics, const ls_engine *engine, const workload *work,
+static void add_step_profile(json_t *metrics, const ls_engine *engine, const workload *work,
                              const double phase_s[LS_PHASES]) {
     for (int phase = 0; phase < LS_PHASES; phase++)
         set_number(metrics, phase_keys[phase], phase_s[phase]);
@@ -151,7 +157,8 @@ static void put_step_profile(json_t *metrics, const ls_engine *engine, const wor
         set_number(metrics, amounts[i].key, is_serving_load(work) ? NAN : amounts[i].value);
 }
 
-/* A new object with all the metrics of a row. */
+/* Returns a new object with all the metrics of a row: the medians over `count` repeats, and the
+ * profile of a step, whose phases (GEMMs, attention and so on) took `phase_s` seconds. */
 static json_t *all_metrics(const options *given, const ls_engine *engine, const workload *work,
                            const repeat_result *repeats, int count,
                            const double phase_s[LS_PHASES]) {
@@ -159,12 +166,13 @@ static json_t *all_metrics(const options *given, const ls_engine *engine, const 
     for (int i = 0; i < count; i++)
         json_array_append_new(by_repeat, metrics_of_repeat(given, engine, work, &repeats[i]));
     json_t *metrics = median_metrics(by_repeat);
-    put_step_profile(metrics, engine, work, phase_s);
+    add_step_profile(metrics, engine, work, phase_s);
     json_decref(by_repeat);
     return metrics;
 }
 
-/* Takes over `metrics` and `error_value`. */
+/* Returns a new row that describes the workload, its metrics, the model and the machine. Takes
+ * ownership of `metrics` and of `error_value`, which is a JSON string or null. */
 static json_t *assemble_row(const options *given, const ls_engine *engine, const workload *work,
                             json_t *metrics, json_t *error_value) {
     const ls_summary *summary = ls_engine_summary(engine);

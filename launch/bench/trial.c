@@ -1,3 +1,6 @@
+/* Runs and times one trial: one run of a workload, which is either a fixed batch that is submitted
+ * at once, or a serving load with Poisson arrivals. A phase is a part of a step's time, such as
+ * GEMMs or attention; the engine keeps a running total, or clock, for each. */
 #include "launch/bench/trial.h"
 
 #include <math.h>
@@ -48,9 +51,9 @@ static int compare_doubles(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-/* Interpolates linearly between the two nearest values. `share` is from 0 to 1. */
-static double quantile(const double *sorted, size_t count, double share) {
-    double position = share * (double)(count - 1);
+/* Returns the quantile at `probability` (0 to 1), interpolated between the two nearest values. */
+static double quantile(const double *sorted, size_t count, double probability) {
+    double position = probability * (double)(count - 1);
     double fraction = position - floor(position);
     return sorted[(size_t)floor(position)] * (1 - fraction) +
            sorted[(size_t)ceil(position)] * fraction;
@@ -77,18 +80,20 @@ static void record_token(void *context, const ls_event *event) {
     timer->owner->logits_not_finite |= event->state == LS_BROKEN;
 }
 
-/* A uniform number in (0, 1). It ignores the trial's seed, so that every trial of a workload has
- * the same arrivals and lengths. */
-static double uniform(random_stream stream, int request) {
+/* Returns a request's uniform number in (0, 1), made from 52 random bits. It ignores the trial's
+ * seed, so that every trial of a workload has the same arrivals and lengths. */
+static double uniform_draw(random_stream stream, int request) {
     return ((double)(ls_random(stream, request) >> 12) + 0.5) * 0x1p-52;
 }
 
 /* A length from half of `max_length` to all of it. */
 static int random_length(int max_length, random_stream stream, int request) {
-    return (int)ceil(max_length * (1 + uniform(stream, request)) / 2);
+    return (int)ceil(max_length * (1 + uniform_draw(stream, request)) / 2);
 }
 
-/* Submits request number `index`, with a prompt of random tokens. */
+/* Submits request number `index`, with a prompt of random tokens. The first shared_tokens come from
+ * a seed that requests share: one for a fixed batch, and one of SERVING_PREFIXES in a serving
+ * load. */
 static void submit_request(trial *self, int index, double arrival_s) {
     const workload *work = &self->work;
     int prompt_tokens = work->context, new_tokens = work->new_tokens, prefix = 0;
@@ -172,7 +177,8 @@ static void run_serving_load(trial *self) {
         double now_s = ls_seconds();
         if (submitted < self->work.requests && now_s >= due_s) {
             submit_request(self, submitted++, due_s);
-            due_s -= log(uniform(ARRIVAL_GAP, submitted)) / self->work.arrivals_per_s;
+            /* The gap to the next arrival is exponential: -log(u) / rate. */
+            due_s -= log(uniform_draw(ARRIVAL_GAP, submitted)) / self->work.arrivals_per_s;
         } else if (ls_engine_requests(self->engine) > 0) {
             run_step(self);
             /* Until the first token, the engine's clocks may still be the previous trial's. */

@@ -36,11 +36,12 @@ typedef struct {
     int refused_requests;             /* that found the queue full */
 } trial_result;
 
-/* Runs on rank 0. Trials with the same seed have the same prompts. */
+/* Runs the workload once, on rank 0, and fills `result`. Trials with the same seed have the same
+ * prompts. Fails if the model's logits were not finite. */
 bool run_trial(const ls_group *group, ls_engine *engine, workload work, ls_trial mode,
                uint64_t seed, trial_result *result, ls_error *error);
 
-/* Sorts `values` in place. If `count` is 0, the quantiles are NaN. */
+/* Returns the median, p95 and p99, which are NaN if `count` is 0. Sorts `values` in place. */
 quantiles quantiles_of(double *values, size_t count);
 
 #endif

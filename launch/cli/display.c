@@ -1,3 +1,6 @@
+/* Prints errors, the progress bar and the start-up summary. "\r\033[K" erases a terminal's current
+ * line. A striped KV cache splits a KV head's tokens among the ranks that share the head (context
+ * parallelism), instead of replicating them. */
 #include "launch/cli/display.h"
 
 #include <stdarg.h>
@@ -15,24 +18,25 @@ static struct {
     enum { UNKNOWN, TERMINAL, LOG } kind;
     bool bar_shown;
     double drawn_s, started_s; /* when the current bar was last and first drawn; 0 without one */
-} screen;
+} stderr_state;
 
-/* Under mpirun a rank's standard error is a pipe, so this also looks at mpirun's own. */
+/* Whether standard error ends up on a terminal. Under mpirun a rank's standard error is a pipe, so
+ * this also looks at mpirun's own. */
 static bool is_terminal(void) {
-    if (screen.kind == UNKNOWN) {
+    if (stderr_state.kind == UNKNOWN) {
         char *link = ls_format("/proc/%d/fd/2", ls_launcher_pid()), target[16] = "";
-        bool relayed = readlink(link, target, sizeof target - 1) > 0 &&
-                       (strstr(target, "/dev/pts/") || strstr(target, "/dev/tty"));
-        screen.kind = relayed || isatty(STDERR_FILENO) ? TERMINAL : LOG;
+        bool launcher_has_terminal = readlink(link, target, sizeof target - 1) > 0 &&
+                                     (strstr(target, "/dev/pts/") || strstr(target, "/dev/tty"));
+        stderr_state.kind = launcher_has_terminal || isatty(STDERR_FILENO) ? TERMINAL : LOG;
         free(link);
     }
-    return screen.kind == TERMINAL;
+    return stderr_state.kind == TERMINAL;
 }
 
 void hide_bar(void) {
-    if (screen.bar_shown)
+    if (stderr_state.bar_shown)
         fputs("\r\033[K", stderr);
-    screen.bar_shown = false;
+    stderr_state.bar_shown = false;
 }
 
 void show_error(const ls_error *error) {
@@ -40,13 +44,13 @@ void show_error(const ls_error *error) {
     fprintf(stderr, "lockstep: %s\n", error->message);
 }
 
-void show_bar(const char *label, double share, bool last, const char *format, ...) {
+void show_bar(const char *label, double share, bool is_last, const char *format, ...) {
     double now_s = ls_seconds();
-    if (screen.started_s == 0)
-        screen.started_s = screen.drawn_s = now_s;
-    if (!last && now_s - screen.drawn_s < (is_terminal() ? 0.1 : 5))
+    if (stderr_state.started_s == 0)
+        stderr_state.started_s = stderr_state.drawn_s = now_s;
+    if (!is_last && now_s - stderr_state.drawn_s < (is_terminal() ? 0.1 : 5))
         return;
-    screen.drawn_s = now_s;
+    stderr_state.drawn_s = now_s;
 
     char bar[] = "--------------------", detail[128];
     memset(bar, '#', (size_t)(LS_MIN(share, 1) * (double)strlen(bar)));
@@ -54,22 +58,23 @@ void show_bar(const char *label, double share, bool last, const char *format, ..
     va_start(arguments, format);
     vsnprintf(detail, sizeof detail, format, arguments);
     va_end(arguments);
-    screen.bar_shown = is_terminal() && !last;
+    stderr_state.bar_shown = is_terminal() && !is_last;
     fprintf(stderr, "%s%-8s [%s] %3.0f%% %s%s", is_terminal() ? "\r\033[K" : "", label, bar,
-            100 * share, detail, screen.bar_shown ? "" : "\n");
-    if (last)
-        screen.started_s = 0;
+            100 * share, detail, stderr_state.bar_shown ? "" : "\n");
+    if (is_last)
+        stderr_state.started_s = 0;
 }
 
-static void report_bytes(void *context, const char *what, uint64_t done, uint64_t total) {
+/* The progress callback for downloads and loading: `done` of the `total` bytes of `what`. */
+static void show_byte_progress(void *context, const char *what, uint64_t done, uint64_t total) {
     (void)context;
-    double seconds = screen.started_s > 0 ? ls_seconds() - screen.started_s : 0;
+    double seconds = stderr_state.started_s > 0 ? ls_seconds() - stderr_state.started_s : 0;
     show_bar("Loading", total > 0 ? (double)done / (double)total : 1, done == total,
              "%s, %s, %.1f s", what, ls_size(total).text, seconds);
 }
 
 ls_progress byte_progress(void) {
-    return (ls_progress){report_bytes, NULL};
+    return (ls_progress){show_byte_progress, NULL};
 }
 
 table *create_rank_table(table_column last_column) {
@@ -86,7 +91,7 @@ table *create_rank_table(table_column last_column) {
     return table_create(columns, LS_COUNT(columns), 2);
 }
 
-static void add_range(table *ranks, int first, int count) {
+static void add_range_cell(table *ranks, int first, int count) {
     if (count == 1)
         table_add(ranks, "%d", first);
     else
@@ -95,8 +100,8 @@ static void add_range(table *ranks, int first, int count) {
 
 void add_rank_row(table *ranks, int index, const ls_rank_summary *rank, const char *last_cell) {
     table_add(ranks, "%d", index);
-    add_range(ranks, rank->first_query_head, rank->query_heads);
-    add_range(ranks, rank->first_kv_head, rank->kv_heads);
+    add_range_cell(ranks, rank->first_query_head, rank->query_heads);
+    add_range_cell(ranks, rank->first_kv_head, rank->kv_heads);
     table_add(ranks, "%d", rank->copies);
     table_add(ranks, "%s", ls_size(rank->weight_bytes).text);
     table_add(ranks, "%s", ls_size(rank->cache_bytes).text);
@@ -104,6 +109,8 @@ void add_rank_row(table *ranks, int index, const ls_rank_summary *rank, const ch
     table_add(ranks, "%s", last_cell);
 }
 
+/* `picks` is the number of experts that each token is routed to, `window` the sliding window, and
+ * `latent_width` the width of MLA's compressed KV. */
 void print_shape(FILE *file, const char *model, const ls_summary *summary) {
     bool billions = summary->parameters >= 1000000000;
     int decimals_of_millions = summary->parameters < 10000000 ? 2 : 0;
@@ -123,7 +130,7 @@ void print_shape(FILE *file, const char *model, const ls_summary *summary) {
     fputs(summary->fp8_weights ? ", FP8\n" : "\n", file);
 }
 
-/* "NVIDIA H100, GPU 1, CPUs 16-31, NUMA 1 on node2". Free the result. */
+/* Returns new text such as "NVIDIA H100, GPU 1, CPUs 16-31, NUMA 1 on node2". */
 static char *describe_device(const ls_rank_summary *rank, bool with_numa, bool with_host) {
     char gpu[24] = "";
     if (rank->gpu >= 0)
@@ -134,6 +141,8 @@ static char *describe_device(const ls_rank_summary *rank, bool with_numa, bool w
                      with_host ? " on " : "", with_host ? rank->host : "");
 }
 
+/* Prints the table of ranks. It names hosts only if there are several, and NUMA nodes only if some
+ * rank is not on node 0 alone. */
 static void show_ranks(const ls_summary *summary) {
     const ls_rank_summary *ranks = summary->rank;
     bool several_hosts = false, several_numa_nodes = false;
@@ -161,6 +170,7 @@ void show_summary(const ls_settings *settings, const ls_summary *summary) {
     fprintf(stderr, "Device   %s (%s)\n", summary->on_gpu ? "cuda" : "cpu", summary->device_reason);
     show_ranks(summary);
 
+    /* team_ranks is the number of ranks that split one KV head's tokens. */
     fprintf(stderr, "Cache    %lld tokens in %s%s", (long long)summary->cache_tokens,
             cache_type_names[settings->kv_type], summary->team_ranks > 1 ? ", striped" : "");
     if (summary->offload_tokens > 0)

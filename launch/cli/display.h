@@ -17,8 +17,8 @@ table *create_rank_table(table_column last_column);
 void add_rank_row(table *ranks, int index, const ls_rank_summary *rank, const char *last_cell);
 
 /* Shows a progress bar with `share` (0 to 1) done. On a terminal it is redrawn in place; a log file
- * gets a line every few seconds, and the `last` one. */
-void show_bar(const char *label, double share, bool last, const char *format, ...)
+ * gets a line every few seconds, and the `is_last` one. */
+void show_bar(const char *label, double share, bool is_last, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 /* Erases the bar, so that other output can be printed. */
 void hide_bar(void);

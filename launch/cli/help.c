@@ -92,6 +92,8 @@ typedef struct {
     int count;
 } suggestions;
 
+/* Returns an empty list of suggestions for the first `length` bytes of `word`, which it
+ * normalises. */
 static suggestions start_suggestions(const char *word, size_t length) {
     suggestions found = {.distance = INT_MAX};
     for (size_t i = 0; i < LS_MIN(length, sizeof found.typed - 1); i++)
@@ -99,7 +101,9 @@ static suggestions start_suggestions(const char *word, size_t length) {
     return found;
 }
 
-static void consider(suggestions *found, const char *name) {
+/* Adds `name` to the suggestions if it is as near to the typed word as they are, and replaces them
+ * if it is nearer. A name that needs more than about one edit in three letters is ignored. */
+static void consider_name(suggestions *found, const char *name) {
     int length = (int)strlen(found->typed), distance = edit_distance(found->typed, name);
     /* A part of a name, as "dtype" is of "kv-dtype", counts as a small slip. */
     if (length >= 3 && strstr(name, found->typed))
@@ -124,10 +128,10 @@ bool fail_unknown_command(const char *word, ls_error *error) {
     int length = (int)strcspn(word, "=");
     suggestions found = start_suggestions(word, length);
     for (int i = 0; i < COMMANDS; i++)
-        consider(&found, command_table[i].name);
-    consider(&found, "help");
-    consider(&found, "--help");
-    consider(&found, "--version");
+        consider_name(&found, command_table[i].name);
+    consider_name(&found, "help");
+    consider_name(&found, "--help");
+    consider_name(&found, "--version");
     ls_error_set(error, "there is no command \"%.*s\"%s", length, word,
                  found.count == 0 ? "; see lockstep help" : "");
     append_suggestions(&found, "", error);
@@ -148,6 +152,7 @@ static const struct {
     {"n-predict", "max-tokens"},
 };
 
+/* Returns Lockstep's name for an option of vLLM or llama.cpp, or else the pointer `name` itself. */
 static const char *our_name_for(const char *name) {
     for (int i = 0; i < LS_COUNT(other_names); i++)
         if (strcmp(name, other_names[i].theirs) == 0)
@@ -163,7 +168,7 @@ bool fail_unknown_option(command which, const char *word, ls_error *error) {
         found = start_suggestions(wanted, strlen(wanted));
     for (const option_row *row = option_table; row < option_table + option_table_rows; row++)
         if (is_option_of(row, which))
-            consider(&found, row->name);
+            consider_name(&found, row->name);
 
     const char *name = command_table[which].name;
     ls_error_set(error, "%s has no option %.*s", name, (int)length, word);

@@ -66,23 +66,26 @@ void free_input(input *file) {
     free(file->lines);
 }
 
-bool read_text(const char *path, size_t most_bytes, ls_buffer *text, ls_error *error) {
-    size_t limit = most_bytes > 0 && most_bytes < MAX_TEXT_BYTES ? most_bytes : MAX_TEXT_BYTES;
+bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error) {
+    size_t limit = max_bytes > 0 && max_bytes < MAX_TEXT_BYTES ? max_bytes : MAX_TEXT_BYTES;
     size_t bytes = 0, kept = 0;
     /* Turning "\r\n" into "\n" can halve the text, so read up to twice the limit. */
     if (!read_all(path, 2 * limit + strlen(byte_order_mark), &text->text, &bytes, error))
         return false;
     char *all = text->text;
+    /* In place, drop the byte-order mark and turn "\r\n" and "\r" into "\n". */
     for (size_t i = byte_order_mark_bytes(all); i < bytes; i++)
         if (all[i] != '\r' || all[i + 1] != '\n')
             all[kept++] = (char)(all[i] == '\r' ? '\n' : all[i]);
-    if (kept > limit && limit != most_bytes)
+    /* The text is cut short only at the caller's own limit, not at MAX_TEXT_BYTES. */
+    if (kept > limit && limit != max_bytes)
         return ls_fail(error, "%s is past the limit of %s; use --max-text to take only its start",
                        path, ls_size(limit).text);
     text->bytes = LS_MIN(kept, limit);
     /* Do not cut inside a character. */
     while (text->bytes > 0 && text->bytes < kept && (all[text->bytes] & 0xc0) == 0x80)
         text->bytes--;
+    /* Find the line of the first invalid byte or NUL, for the error. */
     size_t valid_bytes = strnlen(all, ls_utf8_valid_bytes(ls_contents(text))), line = 1;
     for (size_t i = 0; i < valid_bytes; i++)
         line += all[i] == '\n';

@@ -29,7 +29,7 @@ void free_input(input *file);
 json_t *parse_line(input_line line, ls_error *error);
 
 /* Reads a text file as valid UTF-8, without a byte-order mark and with "\n" for every line end. It
- * keeps the first `most_bytes`, or all if that is 0. Free text->text, even after a failure. */
-bool read_text(const char *path, size_t most_bytes, ls_buffer *text, ls_error *error);
+ * keeps the first `max_bytes`, or all if that is 0. Free text->text, even after a failure. */
+bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error);
 
 #endif

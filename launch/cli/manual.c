@@ -7,10 +7,10 @@
 
 /* Escapes text for roff, so that none of it is taken for markup, and so that an option which is
  * copied from the page has the plain hyphens and quotes that a shell expects. */
-static void put_text(const char *text) {
+static void put_roff_text(const char *text) {
     static const char *const escapes[UCHAR_MAX + 1] = {
         ['-'] = "\\-", ['\\'] = "\\e", ['^'] = "\\(ha", ['\''] = "\\(aq"};
-    fputs("\\&", stdout);
+    fputs("\\&", stdout); /* of zero width, so that a leading "." is no roff request */
     for (; *text; text++) {
         const char *escape = escapes[(unsigned char)*text];
         if (escape)
@@ -24,14 +24,15 @@ static void put_text(const char *text) {
 static void put_entry(const char *prefix, const char *name, const char *arguments,
                       const char *help) {
     printf("\\fB%s", prefix);
-    put_text(name);
+    put_roff_text(name);
     fputs("\\fR ", stdout);
-    put_text(arguments ? arguments : "");
+    put_roff_text(arguments ? arguments : "");
     putchar('\n');
-    put_text(help);
+    put_roff_text(help);
     putchar('\n');
 }
 
+/* Writes a subsection (.SS) for the command, with a tagged paragraph (.TP) for each option. */
 static void put_command(command which) {
     const command_row *about = &command_table[which];
     puts(".SS");

@@ -1,3 +1,6 @@
+/* Parses the command line with getopt_long. Each option is a row of option_table, which gives its
+ * kind and the member of `options` that it sets. Options of the FIELD_ kinds, such as --top-p,
+ * instead set the default of a JSON request field. */
 #include "launch/cli/options.h"
 
 #include <getopt.h>
@@ -19,6 +22,8 @@ static const char *read_count(const char *text, int *count) {
     return end > text && number >= 1 && number <= 1 << 24 ? end : NULL;
 }
 
+/* Parses a comma-separated list of positive whole numbers. Returns whether all of `text` is one
+ * that fits in `list`. */
 static bool read_counts(const char *text, int_list *list) {
     for (list->count = 0; list->count < LS_COUNT(list->values); text++) {
         text = read_count(text, &list->values[list->count++]);
@@ -28,12 +33,15 @@ static bool read_counts(const char *text, int_list *list) {
     return false;
 }
 
+/* Parses a decimal number. Returns whether all of `text` is one, from 1e-6 to 1e9. */
 static bool read_amount(const char *text, double *amount) {
     char *end = NULL;
     *amount = strtod(text, &end);
     return !*end && *amount >= 1e-6 && *amount <= 1e9;
 }
 
+/* Parses a size such as "40GB" or "1.5 GiB" into bytes, and returns whether it is valid. A bare K,
+ * M, G or T is a power of 1024. */
 static bool read_size(const char *text, size_t *bytes) {
     static const struct {
         const char *name;
@@ -74,8 +82,9 @@ static json_t *parse_json_value(const option_row *row, const char *text) {
     return value;
 }
 
-/* Stores the option as the default of a request field: --top-p sets "top_p". */
-static bool set_field(json_t *defaults, const option_row *row, const char *text) {
+/* Stores the option as the default of a request field: --top-p sets "top_p". Returns false if the
+ * value is not valid JSON or UTF-8. */
+static bool set_request_default(json_t *defaults, const option_row *row, const char *text) {
     char *key = ls_format("%s", row->name);
     for (char *dash = key; (dash = strchr(dash, '-'));)
         *dash = '_';
@@ -92,6 +101,7 @@ static bool set_field(json_t *defaults, const option_row *row, const char *text)
     return status == 0;
 }
 
+/* Returns what a FIELD_ option takes, in words for an error message. */
 static const char *expected_field_value(const option_row *row) {
     if (row->kind == FIELD_TEXTS)
         return "UTF-8 text";
@@ -100,8 +110,10 @@ static const char *expected_field_value(const option_row *row) {
     return strcmp(row->value_name, "JSON") == 0 ? "JSON" : "a number";
 }
 
-/* Parses the option's value, and stores it where the table says. */
-static bool apply(const option_row *row, const char *text, options *parsed, ls_error *error) {
+/* Parses the option's value, and stores it where the table says. `expected` stays NULL for a good
+ * value, and otherwise says what the option takes. */
+static bool apply_option(const option_row *row, const char *text, options *parsed,
+                         ls_error *error) {
     void *member = (char *)parsed + row->offset;
     const char *expected = NULL, *rest = NULL;
     switch (row->kind) {
@@ -141,7 +153,7 @@ static bool apply(const option_row *row, const char *text, options *parsed, ls_e
         expected = read_choice(text, row->value_name, member) ? NULL : row->value_name;
         break;
     default:
-        if (!set_field(parsed->defaults, row, text))
+        if (!set_request_default(parsed->defaults, row, text))
             expected = expected_field_value(row);
     }
     return !expected || ls_fail(error, "--%s takes %s, not \"%s\"", row->name, expected, text);
@@ -150,10 +162,12 @@ static bool apply(const option_row *row, const char *text, options *parsed, ls_e
 bool set_option(options *parsed, const char *name, const char *value, ls_error *error) {
     for (const option_row *row = option_table; row < option_table + option_table_rows; row++)
         if (is_option_of(row, parsed->command) && strcmp(row->name, name) == 0)
-            return apply(row, value, parsed, error);
+            return apply_option(row, value, parsed, error);
     return ls_fail(error, "%s has no option --%s", command_table[parsed->command].name, name);
 }
 
+/* Stores an argument that is not an option: one of report's files, eval's task, the model, or
+ * convert's output folder. */
 static bool take_positional(const char *word, options *parsed, ls_error *error) {
     if (parsed->command == REPORT) {
         parsed->files = ls_resize(parsed->files, parsed->file_count + 1, sizeof *parsed->files);
@@ -177,7 +191,8 @@ enum { POSITIONAL = 1, MISSING_VALUE = ':', BAD_OPTION = '?', SHORT_HELP = 'h', 
 
 /* The command's options in getopt_long's form. Free the result. */
 static struct option *getopt_table(command which) {
-    struct option *known = ls_alloc(option_table_rows + 1, sizeof *known), *next = known;
+    struct option *long_options = ls_alloc(option_table_rows + 1, sizeof *long_options),
+                  *next = long_options;
     for (int i = 0; i < option_table_rows; i++) {
         const option_row *row = &option_table[i];
         if (is_option_of(row, which))
@@ -185,13 +200,13 @@ static struct option *getopt_table(command which) {
                                       .has_arg = row->value_name ? required_argument : no_argument,
                                       .val = FIRST_ROW + i};
     }
-    return known;
+    return long_options;
 }
 
 /* Acts on one result of getopt_long. `word` is the last argument that it has consumed. */
-static bool take_argument(int found, const char *word, options *parsed, ls_error *error) {
+static bool take_argument(int getopt_result, const char *word, options *parsed, ls_error *error) {
     const char short_option[] = {'-', (char)optopt, '\0'};
-    switch (found) {
+    switch (getopt_result) {
     case POSITIONAL:
         return take_positional(word, parsed, error);
     case MISSING_VALUE:
@@ -199,24 +214,28 @@ static bool take_argument(int found, const char *word, options *parsed, ls_error
     case SHORT_HELP:
         parsed->wants_help = true;
         return true;
-    case BAD_OPTION:
+    case BAD_OPTION: /* optopt is a known flag's value, an unknown short option, or else 0 */
         if (optopt >= FIRST_ROW)
             return ls_fail(error, "--%s takes no value", option_table[optopt - FIRST_ROW].name);
         return fail_unknown_option(parsed->command, optopt ? short_option : word, error);
     default:
-        return apply(&option_table[found - FIRST_ROW], optarg, parsed, error);
+        return apply_option(&option_table[getopt_result - FIRST_ROW], optarg, parsed, error);
     }
 }
 
+/* Reads the options and other arguments that follow the command, which is arguments[0]. */
 static bool read_arguments(int count, char **arguments, options *parsed, ls_error *error) {
-    struct option *known = getopt_table(parsed->command);
+    struct option *long_options = getopt_table(parsed->command);
     bool ok = true;
+    /* 0 resets getopt. In "-:h", "-" returns other arguments in order, ":" tells a missing value
+     * from an unknown option, and "h" is -h. */
     optind = 0;
-    for (int found; ok && (found = getopt_long(count, arguments, "-:h", known, NULL)) != -1;)
-        ok = take_argument(found, arguments[optind - 1], parsed, error);
+    for (int getopt_result;
+         ok && (getopt_result = getopt_long(count, arguments, "-:h", long_options, NULL)) != -1;)
+        ok = take_argument(getopt_result, arguments[optind - 1], parsed, error);
     while (ok && optind < count) /* the arguments after "--" */
         ok = take_positional(arguments[optind++], parsed, error);
-    free(known);
+    free(long_options);
     return ok;
 }
 

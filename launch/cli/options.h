@@ -93,7 +93,8 @@ typedef struct {
 /* How options and JSON output spell the values of ls_layout and ls_cache_type. */
 extern const char *const layout_names[2], *const cache_type_names[3];
 
-/* Call free_options afterwards, even if parsing has failed. */
+/* Parses main's argc and argv into `parsed`, on top of the defaults, and checks that the options go
+ * together. Call free_options afterwards, even if parsing has failed. */
 bool parse_options(int count, char **arguments, options *parsed, ls_error *error);
 void free_options(options *parsed);
 /* Has the effect of `--name value` on the command line. */

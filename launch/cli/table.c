@@ -1,3 +1,6 @@
+/* Text tables with aligned columns. rows[complete_rows] is the row that is being filled, and always
+ * exists. A row that was ended early has a `remainder`: text that runs across its remaining
+ * columns. */
 #include "launch/cli/table.h"
 
 #include <math.h>
@@ -87,7 +90,7 @@ void table_star_row(table *self) {
     self->rows[self->complete_rows].starred = true;
 }
 
-/* One of a heading's two lines. A heading of one line stands in the lower one. */
+/* Returns a new copy of a heading's upper or lower line. A heading of one line is the lower one. */
 static char *heading_line(const char *heading, bool upper) {
     const char *newline = strchr(heading, '\n');
     if (upper)
@@ -110,7 +113,8 @@ static int widest_cell(const table_row *rows, size_t count, int column) {
     return width;
 }
 
-/* Spaces are held back until text follows them, so that no line ends with any. */
+/* Prints a row's visible cells, with `if_empty` for an empty one. Spaces are held back until text
+ * follows them, so that no line ends with any. */
 static void print_row(const table *self, const table_row *row, const char *if_empty, FILE *file) {
     int spaces = self->indent;
     if (row->starred)
@@ -133,6 +137,8 @@ static void print_row(const table *self, const table_row *row, const char *if_em
     fputc('\n', file);
 }
 
+/* Sets each column's width from its heading and the rows so far, or to 0 if it is hidden. Then
+ * prints the headings' upper line if any has one, and their lower line. */
 static void fix_widths_and_print_headings(table *self, FILE *file) {
     table_row headings[] = {heading_row(self, true), heading_row(self, false)};
     bool has_upper_line = false;

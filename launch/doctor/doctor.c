@@ -1,5 +1,6 @@
-/* The `doctor` command: each rank tests itself and writes a record, and rank 0 reports on them all.
- */
+/* The `doctor` command: each rank tests itself and writes a record (a JSON object), and rank 0
+ * reports on them all. A rank's placement is its device, its CPU affinity and its collectives.
+ * "Collective" marks a function that every rank must call. */
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -19,17 +20,18 @@ typedef struct {
     const char *_Atomic fix; /* the advice to print if the job ends during this stage */
 } doctor;
 
+/* The handler for a fault that ends the job: prints the current stage's advice. */
 static void print_fix(void *context, const ls_error *fault) {
     (void)fault;
     fprintf(stderr, "Fix: %s\n", ((const doctor *)context)->fix);
 }
 
 /* Announces a stage, and turns hang detection on. `fix` is printed if the job ends during it. */
-static void begin_stage(doctor *self, const char *doing, const char *fix) {
+static void begin_stage(doctor *self, const char *announcement, const char *fix) {
     self->fix = fix;
     ls_group_expect_progress(self->group, true);
     if (ls_group_self(self->group)->rank == 0)
-        fprintf(stderr, "%s\n", doing);
+        fprintf(stderr, "%s\n", announcement);
 }
 
 /* Sets a field, unless the text is empty. */
@@ -51,6 +53,7 @@ static void record_versions(doctor *self, const ls_node_info *node, const ls_cud
     json_object_set_new(self->record, "versions", versions);
 }
 
+/* Records the rank's host, device, CPU affinity and software versions. */
 static void record_node(doctor *self) {
     ls_placement *placement = &self->placement;
     ls_node_info node = ls_read_node_info();
@@ -102,11 +105,14 @@ static const char device_fix[] =
     "See that no other process fills that rank's device. If a kernel hangs or crashes, look for "
     "Xid lines in dmesg, and report it with the output of nvidia-smi.";
 
+/* Collective. Checks the kernels and the collectives, and measures speeds. Stops after the kernels
+ * if any rank's device no longer works. */
 static void run_all_stages(doctor *self) {
     ls_placement *placement = &self->placement;
     begin_stage(self, "Checking the kernels", device_fix);
-    bool works = test_kernels(self->group, placement, self->given->kernel_checks, self->record);
-    if (!ls_group_agree(self->group, works, &(ls_error){""}))
+    bool device_works =
+        test_kernels(self->group, placement, self->given->kernel_checks, self->record);
+    if (!ls_group_agree(self->group, device_works, &(ls_error){""}))
         return;
     if (placement->collectives) {
         begin_stage(self, "Checking the collectives", links_fix);
@@ -118,14 +124,15 @@ static void run_all_stages(doctor *self) {
     measure_speeds(self->group, placement, self->record);
 }
 
-/* Collective. Returns the array of all ranks' records. */
-static json_t *gather_records(ls_group *group, const json_t *own) {
+/* Collective. Returns the array of all ranks' records. They are sent as JSON text, padded with NULs
+ * to the length of the longest. */
+static json_t *gather_records(ls_group *group, const json_t *own_record) {
     int ranks = ls_group_self(group)->ranks;
-    int own_bytes = (int)json_dumpb(own, NULL, 0, JSON_COMPACT);
-    int longest_bytes = -ls_group_min(group, -own_bytes);
+    int own_bytes = (int)json_dumpb(own_record, NULL, 0, JSON_COMPACT);
+    int longest_bytes = -ls_group_min(group, -own_bytes); /* the maximum over the ranks */
     size_t bytes = (size_t)longest_bytes + 1;
     char *text = ls_alloc(bytes, 1), *all = ls_alloc(ranks, bytes);
-    json_dumpb(own, text, bytes, JSON_COMPACT);
+    json_dumpb(own_record, text, bytes, JSON_COMPACT);
     ls_group_all_gather(group, text, all, bytes);
     json_t *records = json_array();
     for (int rank = 0; rank < ranks; rank++)
@@ -149,6 +156,8 @@ static bool report_on_ranks(json_t *records, bool as_json, ls_error *error) {
     return !failed || ls_fail(error, "doctor has found a failure; its report gives the fix");
 }
 
+/* Collective. Checks that --device and --share-gpu, packed into one number, are the same as on rank
+ * 0, and that --kernels selects some check. */
 static bool check_options(ls_group *group, const options *given, ls_error *error) {
     if (!ls_group_matches_rank_0(group,
                                  (uint64_t)given->settings.device << 1 | given->settings.share_gpu))

@@ -19,7 +19,8 @@ bool any_kernel_check_matches(const char *prefix);
  */
 bool test_kernels(ls_group *group, const ls_placement *placement, const char *prefix,
                   json_t *record);
-/* Both are collective. */
+/* Every rank must call these two. The first checks the collectives' results, and the second times
+ * memory reads and all-reduces. */
 void test_collectives(ls_group *group, const ls_placement *placement, json_t *record);
 void measure_speeds(ls_group *group, const ls_placement *placement, json_t *record);
 

@@ -1,5 +1,7 @@
 /* The work that `doctor` runs on a rank's device: the self-tests of kernels and collectives, and
- * the timings of memory and all-reduce. */
+ * the timings of memory and all-reduce. A check is one test function, and runs many cases. Results
+ * go into the rank's `record`, a JSON object. A placement is a rank's device and collectives.
+ * "Collective" marks a function that every rank must call. */
 #include <stdlib.h>
 
 #include "base/host.h"
@@ -9,7 +11,7 @@
 #include "parallel/collectives/selftest.h"
 #include "parallel/group/group.h"
 
-/* Collects the results of self-tests. A check is one test function, and runs many cases. */
+/* Collects the results of self-tests. */
 typedef struct {
     ls_group *group;
     const char *check; /* the name of the check that is running */
@@ -18,6 +20,8 @@ typedef struct {
     json_t *failures, *skipped;
 } selftest_results;
 
+/* The self-tests' callback for each case, which `text` describes. Tells the hang watchdog of the
+ * progress, and records a skipped case, or a check's first failed one. */
 static void count_case(void *context, ls_case_outcome outcome, const char *text) {
     selftest_results *self = context;
     ls_group_note_progress(self->group);
@@ -41,6 +45,8 @@ static void abort_out_of_memory(void *context, const ls_error *error) {
     ls_group_abort(self->group, &fault);
 }
 
+/* Resets `self`, and sets the self-tests up to run on this rank's device and to report into `self`.
+ * The largest cases run only on a GPU that the rank has to itself. */
 static void begin_selftests(selftest_results *self, ls_group *group,
                             const ls_placement *placement) {
     *self = (selftest_results){.group = group, .failures = json_array(), .skipped = json_array()};
@@ -55,12 +61,14 @@ static void begin_selftests(selftest_results *self, ls_group *group,
     });
 }
 
+/* Ends the self-tests, and returns their results as a new JSON object. */
 static json_t *end_selftests(selftest_results *self) {
     ls_selftest_end();
     return json_pack("{si si so so}", "checks", self->checks, "cases", self->cases, "failures",
                      self->failures, "skipped", self->skipped);
 }
 
+/* Waits for all work submitted to the device, through fence 0. Fails if the device has an error. */
 static bool synchronise(ls_device *device, ls_error *error) {
     device->kernels->signal(device, 0);
     return device->kernels->wait(device, 0, error);
@@ -81,20 +89,20 @@ bool test_kernels(ls_group *group, const ls_placement *placement, const char *pr
                   json_t *record) {
     selftest_results kernels;
     begin_selftests(&kernels, group, placement);
-    bool works = true;
-    for (int i = 0; works && i < ls_check_count; i++) {
+    bool device_works = true;
+    for (int i = 0; device_works && i < ls_check_count; i++) {
         if (!name_starts_with(&ls_checks[i], prefix))
             continue;
         kernels.check = ls_checks[i].name;
         kernels.has_failed = false;
         kernels.checks++;
         ls_checks[i].run();
-        works = synchronise(placement->device, &(ls_error){""});
+        device_works = synchronise(placement->device, &(ls_error){""});
     }
     json_t *result = end_selftests(&kernels);
     json_object_set_new(result, "checks_left_out", json_integer(ls_check_count - kernels.checks));
     json_object_set_new(record, "kernels", result);
-    return works;
+    return device_works;
 }
 
 void test_collectives(ls_group *group, const ls_placement *placement, json_t *record) {
@@ -113,21 +121,23 @@ typedef struct {
     void *memory;
     size_t bytes;
     uint32_t *checksum;
-} timed_work;
+} timed_operands;
 
-static void read_memory(const timed_work *work) {
+/* Reads the whole buffer once. The kernel stores a checksum of it, which is not used. */
+static void read_memory(const timed_operands *work) {
     ls_device *device = work->placement->device;
     device->kernels->stream_memory(device, work->memory, work->bytes, work->checksum);
 }
 
-static void all_reduce(const timed_work *work) {
+static void all_reduce(const timed_operands *work) {
     ls_collectives *collectives = work->placement->collectives;
     collectives->all_reduce(collectives, work->memory, work->bytes / sizeof(float), LS_SUM_FLOAT);
 }
 
 /* Collective. Returns the mean time of `rounds` runs. All ranks start together, as they do in a
  * step. */
-static double mean_seconds(void (*run)(const timed_work *), const timed_work *work, int rounds) {
+static double mean_seconds(void (*run)(const timed_operands *), const timed_operands *work,
+                           int rounds) {
     ls_group_barrier(work->group);
     double start = ls_seconds();
     for (int round = 0; round < rounds; round++)
@@ -138,8 +148,9 @@ static double mean_seconds(void (*run)(const timed_work *), const timed_work *wo
     return (ls_seconds() - start) / rounds;
 }
 
-/* Collective. Returns the time of one run, from the best of three trials of about 30 ms each. */
-static double best_seconds(void (*run)(const timed_work *), const timed_work *work) {
+/* Collective. Returns the time of one run, from the best of three trials of about 30 ms each. All
+ * ranks use the smallest of their round counts, so that their all-reduces match. */
+static double best_seconds(void (*run)(const timed_operands *), const timed_operands *work) {
     const double trial_s = 0.03;
     mean_seconds(run, work, 1); /* NCCL connects on first use */
     double once_s = mean_seconds(run, work, 1), best = INFINITY;
@@ -151,7 +162,8 @@ static double best_seconds(void (*run)(const timed_work *), const timed_work *wo
 
 /* Allocates zeroed device memory, or ends the job. With `collectives` it is their fastest memory
  * for all-reduces, and with NULL ordinary memory. */
-static void *allocate_zeroed(const timed_work *work, ls_collectives *collectives, size_t bytes) {
+static void *allocate_zeroed(const timed_operands *work, ls_collectives *collectives,
+                             size_t bytes) {
     ls_device *device = work->placement->device;
     ls_error error;
     void *memory = ls_allocate_for_all_reduce(device, collectives, bytes, &error);
@@ -163,7 +175,7 @@ static void *allocate_zeroed(const timed_work *work, ls_collectives *collectives
 
 /* Collective. Measures memory bandwidth on all ranks at once. The buffer grows until every rank
  * takes too long to be reading from a cache, or until some rank has no more room. */
-static double memory_bytes_per_s(timed_work work) {
+static double memory_bytes_per_s(timed_operands work) {
     const double uncached_s = 0.02;
     const size_t min_bytes = 1 << 20, max_bytes = 1 << 30;
     ls_device *device = work.placement->device;
@@ -174,6 +186,7 @@ static double memory_bytes_per_s(timed_work work) {
         mean_seconds(read_memory, &work, 1);
         bool is_quick = mean_seconds(read_memory, &work, 1) < uncached_s;
         bool has_room = 4 * work.bytes <= LS_MIN(max_bytes, spare_bytes);
+        /* The minimum of a bool is an AND over the ranks: some rank is quick, and all have room. */
         bool grows = !ls_group_min(work.group, !is_quick) && ls_group_min(work.group, has_room);
         double seconds = grows ? 0 : best_seconds(read_memory, &work);
         device->kernels->release(device, work.memory, work.bytes);
@@ -182,7 +195,8 @@ static double memory_bytes_per_s(timed_work work) {
     }
 }
 
-static void measure_all_reduce(timed_work work, json_t *record) {
+/* Collective. Records the latency of a small all-reduce, and the bandwidth of a large one. */
+static void measure_all_reduce(timed_operands work, json_t *record) {
     ls_device *device = work.placement->device;
     work.memory = allocate_zeroed(&work, work.placement->collectives, BANDWIDTH_BYTES);
     work.bytes = LATENCY_BYTES;
@@ -194,13 +208,14 @@ static void measure_all_reduce(timed_work work, json_t *record) {
 }
 
 void measure_speeds(ls_group *group, const ls_placement *placement, json_t *record) {
+    /* The device gets the smallest valid workspace, since only memory reads will run on it. */
     static const ls_limits minimal_limits = {.rows = 1,
                                              .spans = 1,
                                              .matrix_columns = LS_TILE,
                                              .query_heads = 1,
                                              .head_width = LS_HEAD_TILE};
     ls_device *device = placement->device;
-    timed_work work = {.group = group, .placement = placement};
+    timed_operands work = {.group = group, .placement = placement};
     size_t workspace_bytes = device->kernels->workspace_bytes(&minimal_limits);
     void *workspace = allocate_zeroed(&work, NULL, workspace_bytes);
     device->kernels->use_workspace(device, workspace, &minimal_limits);

@@ -1,4 +1,5 @@
-/* Prints the report of `doctor` as text. */
+/* Prints the report of `doctor` as text. `records` has a JSON object for each rank, with its
+ * hardware and test results. A finding is a problem on some ranks, with its fix. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,7 +26,7 @@ static void finish_table(table *rows, const char *title) {
 }
 
 /* Prints each rank's hardware and memory bandwidth. */
-static void print_rank_table(const json_t *ranks) {
+static void print_rank_table(const json_t *records) {
     static const table_column columns[] = {
         {.heading = "Rank", .right_aligned = true},
         {.heading = "Host", .hidden_if_empty = true},
@@ -48,7 +49,7 @@ static void print_rank_table(const json_t *ranks) {
     table *rows = table_create(columns, LS_COUNT(columns), 0);
     size_t rank = 0;
     const json_t *record = NULL;
-    json_array_foreach (ranks, rank, record) {
+    json_array_foreach (records, rank, record) {
         table_add(rows, "%zu", rank);
         for (int i = 0; i < LS_COUNT(keys); i++)
             table_add(rows, "%s", text_at(record, keys[i]));
@@ -75,7 +76,7 @@ static void add_list(table *rows, const json_t *list, int width) {
 }
 
 /* Prints how the GPUs reach one another. Only a job of several ranks on GPUs has this. */
-static void print_link_table(const json_t *ranks) {
+static void print_link_table(const json_t *records) {
     static const table_column columns[] = {
         {.heading = "Rank", .right_aligned = true},
         {.heading = "Peer access",
@@ -84,12 +85,12 @@ static void print_link_table(const json_t *ranks) {
          .meaning = "P2P is NVLink or PCIe, SHM host memory, NET/IB RDMA, NET/Socket TCP",
          .hidden_if_empty = true},
     };
-    if (!json_object_get(json_array_get(ranks, 0), "peer_access"))
+    if (!json_object_get(json_array_get(records, 0), "peer_access"))
         return;
     table *rows = table_create(columns, LS_COUNT(columns), 0);
     size_t rank = 0;
     const json_t *record = NULL;
-    json_array_foreach (ranks, rank, record) {
+    json_array_foreach (records, rank, record) {
         table_add(rows, "%zu", rank);
         add_list(rows, json_object_get(record, "peer_access"), (int)strlen("hidden"));
         add_list(rows, json_object_get(record, "nccl_transports"), 0);
@@ -98,18 +99,18 @@ static void print_link_table(const json_t *ranks) {
 }
 
 /* Summarises the self-tests under `key`, which is "kernels" or "collectives", if they were run. */
-static void print_selftests(const json_t *ranks, const char *key, const char *title) {
-    const json_t *on_rank_0 = json_object_get(json_array_get(ranks, 0), key);
+static void print_selftests(const json_t *records, const char *key, const char *title) {
+    const json_t *on_rank_0 = json_object_get(json_array_get(records, 0), key);
     if (!on_rank_0)
         return;
     size_t i = 0, passed = 0;
     const json_t *record = NULL, *skipped = NULL;
-    json_array_foreach (ranks, i, record) {
+    json_array_foreach (records, i, record) {
         if (json_array_size(json_object_get(json_object_get(record, key), "failures")) == 0)
             passed++;
     }
     printf("%-13s%.0f cases, right on %zu of %zu ranks\n", title, number_at(on_rank_0, "cases"),
-           passed, json_array_size(ranks));
+           passed, json_array_size(records));
     if (number_at(on_rank_0, "checks_left_out") > 0)
         printf("%13sleft out: %.0f checks\n", "", number_at(on_rank_0, "checks_left_out"));
     json_array_foreach (json_object_get(on_rank_0, "skipped"), i, skipped) {
@@ -117,32 +118,33 @@ static void print_selftests(const json_t *ranks, const char *key, const char *ti
     }
 }
 
-static void print_finding(const json_t *finding, const json_t *ranks) {
+/* Prints a finding's severity, the ranks that it affects, its description and its fix. */
+static void print_finding(const json_t *finding, const json_t *records) {
     const json_t *affected = json_object_get(finding, "ranks");
     size_t count = json_array_size(affected);
     printf("\n%s on", strcmp(text_at(finding, "severity"), "failure") == 0 ? "FAILURE" : "Warning");
-    if (count > 1 && count == json_array_size(ranks)) {
+    if (count > 1 && count == json_array_size(records)) {
         printf(" all ranks");
     } else {
         for (size_t i = 0; i < count; i++) {
             size_t rank = (size_t)json_integer_value(json_array_get(affected, i));
             printf("%s rank %zu (%s)", i > 0 ? "," : "", rank,
-                   text_at(json_array_get(ranks, rank), "host"));
+                   text_at(json_array_get(records, rank), "host"));
         }
     }
     printf("\n  %s.\n  Fix: %s\n", text_at(finding, "text"), text_at(finding, "fix"));
 }
 
 void print_doctor_report(const json_t *report) {
-    const json_t *ranks = json_object_get(report, "ranks"), *rank_0 = json_array_get(ranks, 0);
+    const json_t *records = json_object_get(report, "ranks"), *rank_0 = json_array_get(records, 0);
     print_versions(rank_0);
-    print_rank_table(ranks);
-    print_link_table(ranks);
+    print_rank_table(records);
+    print_link_table(records);
     putchar('\n');
     if (*text_at(rank_0, "cpu_because"))
         printf("%-13s%s\n", "No GPU", text_at(rank_0, "cpu_because"));
-    print_selftests(ranks, "kernels", "Kernels");
-    print_selftests(ranks, "collectives", "Collectives");
+    print_selftests(records, "kernels", "Kernels");
+    print_selftests(records, "collectives", "Collectives");
     if (number_at(rank_0, "all_reduce_latency_s") > 0)
         printf("%-13s%.1f us for %s, %.1f GB/s for %s\n", "All-reduce",
                1e6 * number_at(rank_0, "all_reduce_latency_s"), ls_size(LATENCY_BYTES).text,
@@ -150,7 +152,7 @@ void print_doctor_report(const json_t *report) {
     size_t i = 0;
     const json_t *finding = NULL;
     json_array_foreach (json_object_get(report, "findings"), i, finding) {
-        print_finding(finding, ranks);
+        print_finding(finding, records);
     }
     printf("\nVerdict: %s\n", text_at(report, "verdict"));
 }

@@ -1,3 +1,5 @@
+/* Checks the options of `eval`. A variant is one of the compared models with its engine settings:
+ * variant 0 is MODEL, and each --versus value adds one. */
 #include "launch/eval/arguments.h"
 
 #include <stdlib.h>
@@ -29,31 +31,33 @@ static const char *assigned_option(const char *text) {
  * because a folder's name may have commas too. What is left is the model, if anything. */
 bool variant_settings(const options *given, int variant, ls_settings *settings, ls_error *error) {
     options changed = *given;
-    char *rest = ls_format("%s", variant > 0 ? given->eval.versus.values[variant - 1] : "");
+    char *remaining = ls_format("%s", variant > 0 ? given->eval.versus.values[variant - 1] : "");
     bool ok = true;
-    while (ok && *rest) {
-        char *comma = strrchr(rest, ',');
-        const char *last_field = comma ? comma + 1 : rest;
+    while (ok && *remaining) {
+        char *comma = strrchr(remaining, ',');
+        const char *last_field = comma ? comma + 1 : remaining;
         const char *name = assigned_option(last_field);
         if (!name)
             break;
         ok = set_option(&changed, name, strchr(last_field, '=') + 1, error);
-        rest[comma ? comma - rest : 0] = '\0';
+        remaining[comma ? comma - remaining : 0] = '\0';
     }
     *settings = changed.settings;
-    settings->model = ls_format("%s", *rest ? rest : given->settings.model);
-    free(rest);
+    settings->model = ls_format("%s", *remaining ? remaining : given->settings.model);
+    free(remaining);
     return ok;
 }
 
+/* Checks that every --versus value parses. What is left as the model must exist as a path if it
+ * looks like a mistyped setting. */
 static bool check_variants(const options *parsed, ls_error *error) {
     for (int i = 0; i < parsed->eval.versus.count; i++) {
         const char *versus = parsed->eval.versus.values[i];
         ls_settings settings;
         bool ok = variant_settings(parsed, i + 1, &settings, error);
         /* No model on the hub has "=" in its name, or starts with "-". */
-        bool misspelled = !*versus || *versus == '-' || strchr(settings.model, '=');
-        if (ok && misspelled && access(settings.model, F_OK) != 0)
+        bool looks_mistyped = !*versus || *versus == '-' || strchr(settings.model, '=');
+        if (ok && looks_mistyped && access(settings.model, F_OK) != 0)
             ok = ls_fail(error, "expected a model, settings such as kv-dtype=int8, or both");
         free((char *)settings.model);
         if (!ok)
@@ -62,6 +66,7 @@ static bool check_variants(const options *parsed, ls_error *error) {
     return true;
 }
 
+/* Checks --samples and --depths against their limits, and --context for duplicates. */
 static bool check_sizes(const eval_options *given, ls_error *error) {
     int max_samples = given->task == RETRIEVAL ? MAX_DOCUMENTS : MAX_RULE_SAMPLES;
     if (given->samples > max_samples)

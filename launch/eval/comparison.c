@@ -1,3 +1,7 @@
+/* Builds and prints the comparison table of `eval`, with a line for each metric and a column for
+ * each variant (a model with its settings). A `row` is one variant's JSON result, and the first of
+ * `rows` is the baseline's, variant A. A row's "parts" break its pass counts down by the kind of
+ * instruction, or by retrieval context and depth. Each *_cell function is a cell_formatter. */
 #include "launch/eval/comparison.h"
 
 #include <math.h>
@@ -11,12 +15,13 @@
 /* Returns one variant's cell as a new JSON string, or NULL if its row lacks the metric. */
 typedef json_t *cell_formatter(const json_t *row);
 
-/* Returns NULL for a value that is not finite. */
+/* Returns `value` as a new JSON string in the printf `format`, or NULL if it is not finite. */
 static json_t *format_number(const char *format, double value) {
     return isfinite(value) ? json_sprintf(format, value) : NULL;
 }
 
-/* The same, followed by the value's margin unless that is NaN. */
+/* Returns a new JSON string such as "2.3000 +-0.0100", where `margin` is half the width of the
+ * confidence interval and is left out if NaN. Returns NULL for a value that is not finite. */
 static json_t *format_with_margin(const char *format, double value, double margin) {
     json_t *text = format_number(format, value);
     if (!text || isnan(margin))
@@ -48,7 +53,8 @@ static json_t *log_perplexity_change_cell(const json_t *row) {
                               result_number(row, "log_perplexity_change_margin"));
 }
 
-/* `row` may also be one of a row's "parts". */
+/* Formats the passed and total answers, as in "12/16". `row` may also be one of a row's "parts",
+ * which has an "error" if its context is too long for the engine. */
 static json_t *passed_cell(const json_t *row) {
     if (json_object_get(row, "error"))
         return json_string("does not fit");
@@ -56,6 +62,7 @@ static json_t *passed_cell(const json_t *row) {
     return isfinite(passed / samples) ? json_sprintf("%.0f/%.0f", passed, samples) : NULL;
 }
 
+/* Formats the pass rate and its confidence interval, as in "75% (51-90)". */
 static json_t *accuracy_cell(const json_t *row) {
     double share = result_number(row, "share");
     double low = result_number(row, "share_low"), high = result_number(row, "share_high");
@@ -64,6 +71,7 @@ static json_t *accuracy_cell(const json_t *row) {
     return json_sprintf("%.0f%% (%.0f-%.0f)", 100 * share, 100 * low, 100 * high);
 }
 
+/* Formats how many questions only the baseline passed, and how many only this variant did. */
 static json_t *lost_and_gained_cell(const json_t *row) {
     double lost = result_number(row, "lost"), gained = result_number(row, "gained");
     return isfinite(lost + gained) ? json_sprintf("%.0f, %.0f", lost, gained) : NULL;
@@ -82,6 +90,7 @@ static json_t *kv_bytes_per_token_cell(const json_t *row) {
     return format_number("%.0f", bytes / result_number(row, "context"));
 }
 
+/* Formats one sequence's KV cache size. The range check keeps the cast to size_t defined. */
 static json_t *kv_size_cell(const json_t *row) {
     double bytes = result_number(row, "kv_bytes_per_sequence");
     return bytes >= 0 && bytes < 0x1p62 ? json_string(ls_size((size_t)bytes).text) : NULL;
@@ -111,7 +120,7 @@ static const struct {
     {"KV cache size", kv_size_cell, "one copy of the longest sequence's keys and values"},
 };
 
-/* Whether any of the rows has a value for the line. A line without any is left out. */
+/* Whether `format` gives a cell for any of the rows, that is, whether any has its metric. */
 static bool has_any_cell(const json_t *rows, cell_formatter *format) {
     bool found = false;
     for (size_t i = 0; !found && i < json_array_size(rows); i++) {
@@ -122,6 +131,8 @@ static bool has_any_cell(const json_t *rows, cell_formatter *format) {
     return found;
 }
 
+/* Appends to `lines` an array of `name` and each row's cell, with "-" for a missing one. Appends
+ * nothing if all cells are missing. */
 static void add_line(json_t *lines, const char *name, const json_t *rows, cell_formatter *format) {
     if (!has_any_cell(rows, format))
         return;
@@ -133,8 +144,7 @@ static void add_line(json_t *lines, const char *name, const json_t *rows, cell_f
     json_array_append_new(lines, line);
 }
 
-/* A row's results are broken down into parts: by the kind of instruction, or for retrieval by the
- * context and the depth. Returns NULL if the row has no such part. */
+/* Returns the row's part number `index`, or NULL if it has none. */
 static json_t *part_of_row(const json_t *row, size_t index) {
     return json_array_get(json_object_get(row, "parts"), index);
 }
@@ -143,7 +153,7 @@ static bool is_instruction_part(const json_t *part) {
     return json_object_get(part, "kind") != NULL;
 }
 
-/* Free the result. */
+/* Returns a label such as "format: json" or "context 512, depth 25%". Free the result. */
 static char *part_name(const json_t *part) {
     if (is_instruction_part(part))
         return ls_format("%s: %s", result_text(part, "group"), result_text(part, "kind"));
@@ -207,6 +217,7 @@ char *task_title(const json_t *row) {
                      (long long)json_integer_value(json_object_get(row, "seed")));
 }
 
+/* A row's "side" is its variant's index, which is at most the number of --versus options. */
 char variant_letter(const json_t *row) {
     double index = result_number(row, "side");
     return (char)(index >= 0 && index <= MAX_TEXTS ? 'A' + (int)index : '?');
@@ -235,12 +246,14 @@ char *variant_title(const json_t *row, const json_t *baseline_row) {
     return title;
 }
 
+/* A row's "side" is its variant's index, and is 0 for the baseline. */
 const char *variant_caveat(const json_t *row) {
     if (result_number(row, "side") > 0 && result_number(row, "compared_tokens") == 0)
         return "Its tokenizer or chat template differs from A's, so no token is compared with A's.";
     return NULL;
 }
 
+/* Prints each variant's title, with a note if it could not be compared with the baseline. */
 static void print_variants(FILE *file, const json_t *rows) {
     for (size_t i = 0; i < json_array_size(rows); i++) {
         const json_t *row = json_array_get(rows, i);

@@ -13,9 +13,10 @@ json_t *comparison_lines(const json_t *rows);
 /* A new array that explains those lines. Each entry is an array of a name and its meaning. */
 json_t *comparison_legend(const json_t *rows);
 
-/* As in "Retrieval, seed 0". Free the result. */
+/* Returns the title of a row's task, as in "Retrieval, seed 0". Free the result. */
 char *task_title(const json_t *row);
-/* As in "B: MODEL, 3 KV heads, int8 cache". Free the result. */
+/* Returns a description such as "B: MODEL, 3 KV heads, int8 cache". It names the device only if
+ * that differs from the baseline's. Free the result. */
 char *variant_title(const json_t *row, const json_t *baseline_row);
 /* 'A' for the baseline, 'B' for the first --versus, and so on. */
 char variant_letter(const json_t *row);

@@ -1,6 +1,7 @@
-/* The `eval` command. It runs one task on each variant: first on MODEL, which is the baseline, and
- * then on each model or setting of --versus. The ranks hold one engine at a time, so the variants
- * run one after the other. In result rows, a variant's index has the key "side". */
+/* The `eval` command. It runs one task on each variant (a model with its settings): first on MODEL,
+ * which is the baseline, and then on each value of --versus. The ranks hold one engine at a time,
+ * so the variants run one after the other. A variant's eval set holds its prompts and later its
+ * results. In result rows, a variant's index has the key "side". */
 #include <stdlib.h>
 
 #include "base/numbers.h"
@@ -151,6 +152,8 @@ static void free_variant(model_variant *variant) {
     free((char *)variant->settings.model);
 }
 
+/* Prepares all variants, runs each in an engine of its own, and prints the comparison of those that
+ * finished. Only rank 0 has result rows. */
 bool run_eval(ls_group *group, const options *given, ls_error *error) {
     evaluation self = {.group = group,
                        .given = given,

@@ -1,3 +1,8 @@
+/* Runs an eval set, which is a task's prompts (items) and their results. An item is either scored,
+ * which records the logprobs of its prompt's last tokens, or answered by greedy generation. Each
+ * slot of the batch works on one item at a time. The baseline is the same set as run by the first
+ * model. To measure top-1 agreement, a slot that has its own answer is teacher-forced: it generates
+ * again from ever longer prefixes of the baseline's answer, restarting wherever it diverges. */
 #include "launch/eval/eval_set.h"
 
 #include <stdlib.h>
@@ -38,7 +43,7 @@ typedef struct {
     const eval_set *baseline;
     ls_engine *engine;
     size_t started_items, finished_items;
-    size_t started_scores;            /* the scored tokens of all started items */
+    size_t started_scored_tokens;     /* the scored tokens of all started items */
     size_t done_tokens, total_tokens; /* for the progress bar */
     ls_tokens prompt;                 /* scratch */
     bool logits_not_finite;
@@ -54,14 +59,15 @@ typedef struct {
     eval_run *run;
     eval_item *item;                  /* NULL while the slot is free */
     const ls_tokens *baseline_answer; /* or NULL */
-    size_t scores_end;                /* where the item's scores end in the set's arrays */
+    size_t logprobs_end;              /* where the item's logprobs end in the set's arrays */
     size_t position; /* of the next token: in a scored prompt, or else in baseline_answer */
     bool running;    /* the engine has a request of this slot */
     bool answered;   /* the model's own answer is complete; further requests are teacher-forced */
     bool diverged;   /* the running request has left baseline_answer */
 } eval_slot;
 
-/* Stores the logprob and the top-1 token at the next prompt position, if that one is scored. */
+/* Stores the logprob and the top-1 token at the next prompt position, if that is among the item's
+ * last scored_tokens, and counts whether the baseline has the same top-1 token. */
 static void record_prompt_logprob(eval_slot *slot, const ls_event *event) {
     eval_set *set = slot->run->set;
     const eval_set *baseline = slot->run->baseline;
@@ -70,7 +76,7 @@ static void record_prompt_logprob(eval_slot *slot, const ls_event *event) {
     size_t tokens_to_end = slot->item->prompt_tokens - slot->position;
     if (tokens_to_end > slot->item->scored_tokens)
         return;
-    size_t index = slot->scores_end - tokens_to_end;
+    size_t index = slot->logprobs_end - tokens_to_end;
     set->logprobs[index] = event->logprob;
     set->top_tokens[index] = event->top->token;
     if (baseline) {
@@ -79,6 +85,7 @@ static void record_prompt_logprob(eval_slot *slot, const ls_event *event) {
     }
 }
 
+/* Whether some of the baseline's answer has yet to be compared with this model's tokens. */
 static bool has_tokens_to_compare(const eval_slot *slot) {
     return slot->baseline_answer && slot->position < slot->baseline_answer->count;
 }
@@ -103,6 +110,7 @@ static void record_generated_token(eval_slot *slot, const ls_event *event) {
     }
 }
 
+/* The engine's callback for each prompt logprob and each generated token of a slot's request. */
 static void on_event(void *context, const ls_event *event) {
     eval_slot *slot = context;
     if (event->state == LS_BROKEN)
@@ -166,8 +174,8 @@ static bool refill_slot(eval_slot *slot, eval_run *run, ls_error *error) {
     slot->item = &run->set->items[index];
     if (run->baseline && slot->item->max_tokens > 0)
         slot->baseline_answer = &run->baseline->items[index].answer_tokens;
-    run->started_scores += slot->item->scored_tokens;
-    slot->scores_end = run->started_scores;
+    run->started_scored_tokens += slot->item->scored_tokens;
+    slot->logprobs_end = run->started_scored_tokens;
     return submit_item(slot, error);
 }
 

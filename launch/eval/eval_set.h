@@ -15,7 +15,7 @@ typedef struct {
     size_t scored_tokens;              /* how many of the prompt's last tokens are scored; or 0 */
     int max_tokens;                    /* of the answer; 0 for a prompt that is scored */
     const char *stop;                  /* a stop string, or NULL */
-    int part;                          /* an index into the set's `parts` */
+    int part_index;                    /* an index into the set's `parts` */
     int sample;                        /* which of the task's --samples this is */
 
     ls_tokens answer_tokens;
@@ -44,6 +44,7 @@ typedef struct {
     size_t compared_tokens, agreeing_tokens;
 } eval_set;
 
+/* Appends a prompt, and updates the set's longest context and its count of scored tokens. */
 void add_item(eval_set *set, eval_item item);
 void free_eval_set(eval_set *set);
 

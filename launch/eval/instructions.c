@@ -1,4 +1,6 @@
-/* The instruction-following task: --samples prompts for each rule of rules.h. */
+/* The instruction-following task, in the manner of IFEval. A rule is a kind of instruction that a
+ * program can verify, such as "answer in JSON". Each rule gets --samples prompts (items of the eval
+ * set), and is one part of the results, whose pass rate is reported separately. */
 #include <stdlib.h>
 
 #include "launch/eval/pass_fail.h"
@@ -6,6 +8,7 @@
 
 enum { MAX_ANSWER_TOKENS = 96 };
 
+/* Adds prompt number `sample` of a rule to the set. */
 static bool add_instruction(const task_settings *settings, rule_kind rule, int sample,
                             eval_set *set, ls_error *error) {
     instruction asked = make_instruction(rule, settings->seed, sample);
@@ -17,7 +20,7 @@ static bool add_instruction(const task_settings *settings, rule_kind rule, int s
                               .prompt_tokens = set->tokens.count - first_token,
                               .max_tokens = MAX_ANSWER_TOKENS,
                               .stop = settings->chat ? NULL : "\n\n",
-                              .part = rule,
+                              .part_index = rule,
                               .sample = sample});
     return ok;
 }
@@ -40,12 +43,12 @@ static bool build_instructions(const task_settings *settings, eval_set *set, ls_
 static void grade_instructions(const task_settings *settings, eval_set *set,
                                const eval_set *baseline, json_t *row) {
     for (eval_item *item = set->items; item < set->items + set->item_count; item++) {
-        instruction asked = make_instruction(item->part, settings->seed, item->sample);
+        instruction asked = make_instruction(item->part_index, settings->seed, item->sample);
         item->passed =
             follows_instruction(&asked, ls_contents(&item->answer_text), item->truncated);
         free(asked.text);
     }
-    put_pass_counts(settings, set, baseline, row);
+    add_pass_counts(settings, set, baseline, row);
 }
 
 const task_functions instructions_task = {.build = build_instructions, .grade = grade_instructions};

@@ -1,3 +1,6 @@
+/* Prompts and pass rates for the tasks whose answers pass or fail. An item is one question with its
+ * answer. A part is a group of items with a pass rate of its own, such as one kind of instruction.
+ * In result rows, the pass rate has the key "share". */
 #include "launch/eval/pass_fail.h"
 
 #include <math.h>
@@ -14,6 +17,8 @@ int sample_count(const task_settings *settings) {
     return settings->given->samples ? settings->given->samples : DEFAULT_SAMPLES;
 }
 
+/* Appends to `tokens` the chat template's prompt for one user message. A non-empty `answer_prefix`
+ * starts the assistant's reply, which the model then continues. */
 static bool encode_chat(const ls_chat *chat, ls_span question, const char *answer_prefix,
                         ls_tokens *tokens, ls_error *error) {
     bool has_prefix = *answer_prefix != '\0';
@@ -53,7 +58,7 @@ typedef struct {
 } pass_count;
 
 /* Adds the counts, the pass rate and its 95% interval to a row, or to one of its parts. */
-static void put_pass_rate(json_t *object, pass_count count) {
+static void add_pass_rate(json_t *object, pass_count count) {
     interval range = {NAN, NAN};
     if (count.samples > 0)
         range = wilson_interval(count.passed, count.samples);
@@ -75,7 +80,7 @@ static json_t *list_answers(const eval_set *set) {
         for (size_t i = 0; i < item->answer_tokens.count; i++)
             json_array_append_new(ids, json_integer(item->answer_tokens.ids[i]));
         json_t *answer = json_object();
-        set_integer(answer, "part", item->part);
+        set_integer(answer, "part", item->part_index);
         json_object_set_new(answer, "prompt",
                             to_json_string((ls_span){prompt ? prompt : "", prompt_bytes}));
         json_object_set_new(answer, "text", to_json_string(ls_contents(&item->answer_text)));
@@ -87,15 +92,15 @@ static json_t *list_answers(const eval_set *set) {
     return answers;
 }
 
-void put_pass_counts(const task_settings *settings, const eval_set *set, const eval_set *baseline,
+void add_pass_counts(const task_settings *settings, const eval_set *set, const eval_set *baseline,
                      json_t *row) {
     pass_count *by_part = ls_alloc(json_array_size(set->parts), sizeof *by_part);
     pass_count total = {.samples = (int)set->item_count};
     int lost = 0, gained = 0; /* the items that only the baseline passed, and only this set */
     for (size_t i = 0; i < set->item_count; i++) {
         const eval_item *item = &set->items[i];
-        by_part[item->part].samples++;
-        by_part[item->part].passed += item->passed;
+        by_part[item->part_index].samples++;
+        by_part[item->part_index].passed += item->passed;
         total.passed += item->passed;
         if (baseline) {
             lost += baseline->items[i].passed && !item->passed;
@@ -103,12 +108,12 @@ void put_pass_counts(const task_settings *settings, const eval_set *set, const e
         }
     }
     for (size_t i = 0; i < json_array_size(set->parts); i++)
-        put_pass_rate(json_array_get(set->parts, i), by_part[i]);
+        add_pass_rate(json_array_get(set->parts, i), by_part[i]);
     free(by_part);
 
     set_integer(row, "seed", (int64_t)settings->seed);
     set_flag(row, "chat", settings->chat != NULL);
-    put_pass_rate(row, total);
+    add_pass_rate(row, total);
     json_object_set_new(row, "lost", baseline ? json_integer(lost) : json_null());
     json_object_set_new(row, "gained", baseline ? json_integer(gained) : json_null());
     set_number(row, "p_value", baseline ? mcnemar_p_value(lost, gained) : NAN);

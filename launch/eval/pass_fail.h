@@ -14,7 +14,7 @@ bool encode_question(const task_settings *settings, ls_span question, const char
 
 /* Adds to a result row the pass rates, overall and for each part, and the changes against
  * `baseline` unless that is NULL. Each item's `passed` must have been set. */
-void put_pass_counts(const task_settings *settings, const eval_set *set, const eval_set *baseline,
+void add_pass_counts(const task_settings *settings, const eval_set *set, const eval_set *baseline,
                      json_t *row);
 
 #endif

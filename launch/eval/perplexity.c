@@ -16,6 +16,7 @@ static int window_tokens(const task_settings *settings) {
     return LS_MIN(DEFAULT_WINDOW_TOKENS, settings->max_context);
 }
 
+/* Returns how far each window starts after the one before. By default they do not overlap. */
 static int stride_tokens(const task_settings *settings) {
     return settings->given->stride ? settings->given->stride : window_tokens(settings);
 }
@@ -29,6 +30,8 @@ static bool is_bos(const ls_tokenizer *tokenizer, int32_t token, ls_error *error
     return matches;
 }
 
+/* Tokenizes the text, and adds a prompt to the set for each window. A window scores (takes the
+ * logprobs of) only the tokens that no earlier one covered, and never its own first token. */
 static bool build_windows(const task_settings *settings, eval_set *set, ls_error *error) {
     const char *path = settings->given->text;
     int window = window_tokens(settings), stride = stride_tokens(settings);
@@ -62,7 +65,7 @@ static bool build_windows(const task_settings *settings, eval_set *set, ls_error
     return true;
 }
 
-/* The bytes of text that the scored tokens stand for. */
+/* The bytes of text that the scored tokens stand for, special tokens included. */
 static size_t scored_bytes(const eval_set *set) {
     size_t bytes = 0;
     for (const eval_item *item = set->items; item < set->items + set->item_count; item++) {
@@ -75,6 +78,8 @@ static size_t scored_bytes(const eval_set *set) {
     return bytes;
 }
 
+/* Adds the perplexity metrics to the result row. With a `baseline` model's results, it also adds
+ * the change in log-perplexity, paired token by token; above 0 is worse. */
 static void grade_windows(const task_settings *settings, eval_set *set, const eval_set *baseline,
                           json_t *row) {
     mean_estimate logprob = mean_of_series(set->logprobs, NULL, set->scored_tokens);

@@ -9,8 +9,9 @@ typedef struct {
     uint64_t key, counter;
 } random_generator;
 
-/* Each seed, purpose and sample has a stream of its own. So a run with more --samples starts with
- * the same prompts as one with fewer. */
+/* Returns the random stream for a seed, a `purpose` (any number that keeps the caller's streams
+ * apart) and a prompt's index `sample`. So a run with more --samples starts with the same prompts
+ * as one with fewer. */
 static inline random_generator seeded_generator(uint64_t seed, int purpose, int sample) {
     return (random_generator){.key = ls_random(ls_random(ls_mix(seed), purpose), sample)};
 }

@@ -1,7 +1,9 @@
 /* The retrieval task, a needle-in-a-haystack test with several needles. A document of filler text
- * has a fact at each depth, and the model is asked once for each fact. A document's prompts differ
- * only at their end, so the prefix cache computes it once. The other facts are distractors: copying
- * the only number in sight does not pass. */
+ * has a fact ("The code of the castle is 12498.") at each depth, or relative position, and the
+ * model is asked once for each fact. A document's prompts differ only at their end, so the prefix
+ * cache computes it once. The other facts are distractors: copying the only number in sight does
+ * not pass. A sample is one of the --samples documents of a context length. A part is one pair of a
+ * context and a depth, and has a pass rate of its own. */
 #include <stdlib.h>
 
 #include "launch/eval/pass_fail.h"
@@ -10,7 +12,6 @@
 enum { DEFAULT_DEPTHS = 5, MAX_ANSWER_TOKENS = 12, MAX_TOTAL_TOKENS = 1 << 28 };
 enum { FACT_STREAM, FILLER_STREAM }; /* the purposes for seeded_generator */
 
-/* A fact reads "The code of the castle is 12498." */
 static const char *const places[] = {"lighthouse", "museum",  "library", "castle",
                                      "hospital",   "airport", "theatre", "factory",
                                      "stadium",    "palace",  "tunnel",  "bank"};
@@ -159,7 +160,7 @@ static bool add_documents(const task_settings *settings, int context, eval_set *
                                       .prompt_tokens = set->tokens.count - first_token,
                                       .max_tokens = MAX_ANSWER_TOKENS,
                                       .stop = ".",
-                                      .part = first_part + fact,
+                                      .part_index = first_part + fact,
                                       .sample = sample});
         }
     }
@@ -167,6 +168,8 @@ static bool add_documents(const task_settings *settings, int context, eval_set *
     return true;
 }
 
+/* Adds the prompts for every context length to the set, after checking that some length fits and
+ * that the prompts are not too many to hold. */
 static bool build_retrieval(const task_settings *settings, eval_set *set, ls_error *error) {
     int_list contexts = settings->given->contexts;
     if (contexts.count == 0)
@@ -199,10 +202,11 @@ static void grade_retrieval(const task_settings *settings, eval_set *set, const 
                             json_t *row) {
     for (eval_item *item = set->items; item < set->items + set->item_count; item++) {
         document haystack = choose_facts(settings, item->sample);
-        int fact = item->part % haystack.fact_count;
+        /* Each context has one part for each fact, in order. */
+        int fact = item->part_index % haystack.fact_count;
         item->passed = first_number_is(ls_contents(&item->answer_text), haystack.codes[fact]);
     }
-    put_pass_counts(settings, set, baseline, row);
+    add_pass_counts(settings, set, baseline, row);
 }
 
 const task_functions retrieval_task = {.build = build_retrieval, .grade = grade_retrieval};

@@ -1,3 +1,6 @@
+/* Writes instructions that a program can verify, and checks answers against them. A rule is a kind
+ * of instruction. Its prompts vary in a topic (an index into `subjects` or `categories`) and a
+ * wording (an index that picks the name, keyword, opening or number). */
 #include "launch/eval/rules.h"
 
 #include <ctype.h>
@@ -30,10 +33,10 @@ static const char *const list_openings[WORDINGS] = {
     "List a few",    "Name some",       "Give several",         "Write down some",
     "Suggest a few", "Mention several", "List some well-known", "Name a few common"};
 
-/* A new text that opens with a constraint on self->word. Filler lies between the constraint and the
- * question, so the model has to remember it. */
-static char *write_early_constraint(const instruction *self, const char *constraint,
-                                    random_generator *generator) {
+/* Returns a new prompt that opens with `constraint` and self->word, as in 'Begin your answer with
+ * the word "Hello"'. Filler lies between that and the question, so the model has to remember it. */
+static char *make_early_constraint_text(const instruction *self, const char *constraint,
+                                        random_generator *generator) {
     ls_buffer filler = {0};
     for (int i = 0; i < FILLER_SENTENCES; i++)
         append_filler_sentence(&filler, generator);
@@ -44,8 +47,10 @@ static char *write_early_constraint(const instruction *self, const char *constra
     return text;
 }
 
-/* Returns the instruction's text, and sets the `word` and `number` that its rule needs. */
-static char *write_text(instruction *self, int topic, int wording, random_generator *generator) {
+/* Returns the instruction's text, which the caller frees, and sets the `word` and `number` that its
+ * rule checks answers against. */
+static char *make_instruction_text(instruction *self, int topic, int wording,
+                                   random_generator *generator) {
     switch (self->rule) {
     case RULE_JSON:
         self->word = names[wording];
@@ -69,13 +74,13 @@ static char *write_text(instruction *self, int topic, int wording, random_genera
                          self->number, categories[topic]);
     case RULE_FIRST_WORD:
         self->word = keywords[wording];
-        return write_early_constraint(self, "Begin your answer with", generator);
+        return make_early_constraint_text(self, "Begin your answer with", generator);
     case RULE_LAST_WORD:
         self->word = keywords[wording];
-        return write_early_constraint(self, "End your answer with", generator);
+        return make_early_constraint_text(self, "End your answer with", generator);
     default: /* RULE_KEYWORD */
         self->word = keywords[wording];
-        return write_early_constraint(self, "Your answer must include", generator);
+        return make_early_constraint_text(self, "Your answer must include", generator);
     }
 }
 
@@ -88,7 +93,7 @@ instruction make_instruction(rule_kind rule, uint64_t seed, int sample) {
     int topic = (random_below(&start, TOPICS) + sample) % TOPICS;
     int wording = (random_below(&start, WORDINGS) + sample + sample / TOPICS) % WORDINGS;
     instruction self = {.rule = rule, .subject = subjects[topic]};
-    self.text = write_text(&self, topic, wording, &generator);
+    self.text = make_instruction_text(&self, topic, wording, &generator);
     return self;
 }
 
@@ -132,7 +137,7 @@ static bool list_contains(span_list list, ls_span wanted) {
 }
 
 /* How many words in a row are equal, from a's word `i` and b's word `j` on. */
-static size_t matching_run(span_list a, size_t i, span_list b, size_t j) {
+static size_t count_matching_words(span_list a, size_t i, span_list b, size_t j) {
     size_t run = 0;
     while (i + run < a.count && j + run < b.count &&
            equal_ignoring_case(a.items[i + run], b.items[j + run]))
@@ -153,7 +158,7 @@ static bool is_original(span_list answer, const char *prompt_text) {
             !list_contains(earlier, word))
             new_words++;
         for (size_t j = 0; j < prompt.count; j++) {
-            size_t run = matching_run(answer, i, prompt, j);
+            size_t run = count_matching_words(answer, i, prompt, j);
             longest_run = LS_MAX(longest_run, run);
         }
     }
@@ -240,7 +245,8 @@ static int count_list_items(char *text, bool numbered) {
     return is_list ? (int)list.count : 0;
 }
 
-/* `words` are the words of the answer `text`, which may be changed. */
+/* Whether the answer `text`, whose words are `words`, does what the instruction asks. May overwrite
+ * `text`. Except for the two rules that ask for a copy, an echo of the prompt fails. */
 static bool satisfies_rule(const instruction *asked, char *text, span_list words) {
     if (asked->rule == RULE_JSON)
         return is_expected_json(asked, text);

@@ -8,6 +8,7 @@ enum { BLOCKS = 16, MIN_BLOCK_VALUES = 16 };
 static const double student_quantile = 2.1314; /* for BLOCKS - 1 degrees of freedom */
 static const double normal_quantile = 1.96;
 
+/* Returns the mean of values[i] - subtracted[i] for i in [begin, end). `subtracted` may be NULL. */
 static double mean_between(const float *values, const float *subtracted, size_t begin, size_t end) {
     double sum = 0;
     for (size_t i = begin; i < end; i++)
@@ -15,6 +16,7 @@ static double mean_between(const float *values, const float *subtracted, size_t 
     return sum / (double)(end - begin);
 }
 
+/* The margin is Student's t interval over the means of BLOCKS consecutive blocks. */
 mean_estimate mean_of_series(const float *values, const float *subtracted, size_t count) {
     double mean = mean_between(values, subtracted, 0, count), squared_deviations = 0;
     if (count < (size_t)BLOCKS * MIN_BLOCK_VALUES)

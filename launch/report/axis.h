@@ -19,7 +19,7 @@ typedef struct {
 axis axis_from_zero(double max);
 axis logarithmic_axis(double min, double max);
 
-/* An axis whose ends are equal puts every value in its middle. */
+/* Returns the pixel coordinate of `value`. An axis whose ends are equal puts all in its middle. */
 double position_px(const axis *scale, double value);
 
 #endif

@@ -1,3 +1,6 @@
+/* Draws a chart's text, markers and legend as SVG. A chart grows downwards: its height_px is the
+ * bottom of what has been drawn so far. A style is an index that picks a colour and a marker shape.
+ * Small unnamed numbers are spacings in pixels. */
 #include "launch/report/chart.h"
 
 #include <stdlib.h>
@@ -59,9 +62,9 @@ double text_width_px(const char *text) {
     return LETTER_PX * (double)strlen(text);
 }
 
-/* How many bytes of `text` go on a line of at most `max_bytes`. The line ends between phrases if it
- * can, else between words, else between UTF-8 characters. */
-static size_t line_bytes(const char *text, size_t max_bytes) {
+/* Returns how many bytes of `text` go on a line of at most `max_bytes`. The line ends between
+ * phrases if that fills over a third of it, else between words, else between UTF-8 characters. */
+static size_t first_line_bytes(const char *text, size_t max_bytes) {
     if (strnlen(text, max_bytes + 1) <= max_bytes)
         return strlen(text);
     static const char *const separators[] = {"· ", ", ", " ", "/"};
@@ -77,12 +80,13 @@ static size_t line_bytes(const char *text, size_t max_bytes) {
     return bytes;
 }
 
-/* Draws text below all that has been drawn, and cuts it off after MAX_LINES lines. */
+/* Draws wrapped text below all that has been drawn, and cuts it off after MAX_LINES lines.
+ * `classes` are CSS classes, and `letter_px` is the estimated width of a letter. */
 static void draw_wrapped(chart *canvas, const char *classes, double x_px, int letter_px,
                          const char *text) {
     size_t max_bytes = (size_t)(CHART_WIDTH_PX - MARGIN_PX - x_px) / letter_px;
     for (int lines = 1; *text && lines <= MAX_LINES; lines++) {
-        size_t bytes = line_bytes(text, max_bytes);
+        size_t bytes = first_line_bytes(text, max_bytes);
         char *line =
             ls_format("%.*s%s", (int)bytes, text, lines == MAX_LINES && text[bytes] ? "…" : "");
         canvas->height_px += LINE_PX;
@@ -106,8 +110,9 @@ void draw_legend(chart *canvas, const legend_key *keys, int count) {
         if (x_px + width_px > CHART_WIDTH_PX - MARGIN_PX)
             x_px = MARGIN_PX;
         else
-            canvas->height_px -= LINE_PX; /* stays on the previous key's line */
+            canvas->height_px -= LINE_PX; /* undoes draw_paragraph's move to a new line */
         double y_px = canvas->height_px + LINE_PX - 4.5;
+        /* The symbol before the label is a filled block, a dashed line or a marker. */
         if (key->look == BLOCK_KEY)
             put_markup(&canvas->svg, "<path fill=\"%s\" d=\"M%.1f %.1fh20v10h-20z\"/>\n",
                        style_colour(key->style), x_px, y_px - 5);
@@ -139,11 +144,11 @@ void put_chart_as_file(ls_buffer *out, const chart *drawn) {
     draw_paragraph(&frame, "soft", MARGIN_PX, drawn->footnote);
     int top_px = TOP_PX + LINE_PX;
     double height_px = top_px + frame.height_px + MARGIN_PX, zoom = 1.25;
-    put_markup(out,
-               SIGNATURE "\n<svg xmlns=\"http://www.w3.org/2000/svg\" role=\"img\" width=\"%.0f\" "
+    put_markup(
+        out,
+        REPORT_SIGNATURE "\n<svg xmlns=\"http://www.w3.org/2000/svg\" role=\"img\" width=\"%.0f\" "
                          "height=\"%.0f\" viewBox=\"0 %d %d %.0f\">\n<style>\n%s</style>\n",
-               zoom * CHART_WIDTH_PX, zoom * height_px, -top_px, CHART_WIDTH_PX, height_px,
-               chart_styles);
+        zoom * CHART_WIDTH_PX, zoom * height_px, -top_px, CHART_WIDTH_PX, height_px, chart_styles);
     /* The file has its own background, because a page that shows it may use another theme than the
      * browser reports. */
     put_markup(

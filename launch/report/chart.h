@@ -18,6 +18,7 @@ typedef struct {
 /* The CSS that a page with charts must include. */
 extern const char chart_styles[];
 
+/* Starts a chart, and draws its subtitle. Copies the strings; call free_chart afterwards. */
 chart begin_chart(const char *title, const char *subtitle, const char *footnote);
 /* Appends the chart as an inline <svg> element. */
 void put_chart_in_page(ls_buffer *out, const chart *drawn);
@@ -26,7 +27,7 @@ void put_chart_as_file(ls_buffer *out, const chart *drawn);
 void free_chart(chart *drawn);
 
 const char *style_colour(int style);
-/* `tooltip` may be NULL. */
+/* Draws a data point in the style's colour and shape. `tooltip` may be NULL. */
 void draw_marker(chart *canvas, int style, double x_px, double y_px, const char *tooltip);
 void draw_straight_line(chart *canvas, const char *class, double x1_px, double y1_px, double x2_px,
                         double y2_px);
@@ -42,7 +43,8 @@ typedef struct {
     enum { MARKER_KEY, BLOCK_KEY, DASHES_KEY } look;
     int style;
 } legend_key;
-/* Draws the keys side by side, in as many lines as they need. Skips those with an empty label. */
+/* Draws the legend's entries side by side, in as many lines as they need. Skips those with an empty
+ * label. */
 void draw_legend(chart *canvas, const legend_key *keys, int count);
 
 #endif

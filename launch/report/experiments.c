@@ -1,3 +1,7 @@
+/* Turns bench's JSON rows into experiments. An experiment has attributes, which say what was run
+ * (model, batch, ranks and so on), and metrics, which say what was measured. An attribute has a
+ * text for labels and a numeric value for sorting. An attribute_set is a bit mask of attributes.
+ * Rows that agree in the key attributes are merged into one experiment. */
 #include "launch/report/experiments.h"
 
 #include <math.h>
@@ -51,7 +55,7 @@ static const phrase common_phrases[] = {
 };
 
 /* Whether a value can be a measurement. The charts' scales rely on this range. */
-static bool is_plausible(double value) {
+static bool is_plausible_measurement(double value) {
     return value >= 1e-12 && value <= 1e18;
 }
 
@@ -60,8 +64,8 @@ static bool has_value(const json_t *row, const char *key) {
     return value && !json_is_null(value);
 }
 
-/* A key's value as new text, which is empty for null, 0 and false. A value of an unexpected type is
- * written as JSON, so that it still tells its row apart from others. */
+/* Returns a key's value as new text, which is empty for null, 0 and false. Anything but a positive
+ * whole number or a string without NULs is written as JSON, so that it still tells rows apart. */
 static char *value_as_text(const json_t *row, const char *key) {
     const json_t *value = json_object_get(row, key);
     double amount = result_number(row, key);
@@ -74,26 +78,28 @@ static char *value_as_text(const json_t *row, const char *key) {
     return json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(9));
 }
 
-/* Appends a phrase to its attribute's text, and makes the key's value that attribute's sort key.
- * Does nothing if the row has no value for the key. */
-static void add_phrase(experiment *self, const json_t *row, phrase words) {
-    attribute_value *target = &self->attributes[words.target];
-    char *value = value_as_text(row, words.key);
+/* Appends a phrase such as "batch 8" to its attribute's text: the row's value for wording.key,
+ * between `before` and `after`. That value also becomes the attribute's sort key. Does nothing if
+ * the value is missing, 0 or false. */
+static void add_phrase(experiment *self, const json_t *row, phrase wording) {
+    attribute_value *target = &self->attributes[wording.target];
+    char *value = value_as_text(row, wording.key);
     if (*value) {
-        double amount = result_number(row, words.key);
-        int after_bytes = (int)strlen(words.after);
-        if (amount == 1 && after_bytes > 0 && words.after[after_bytes - 1] == 's')
+        double amount = result_number(row, wording.key);
+        int after_bytes = (int)strlen(wording.after);
+        if (amount == 1 && after_bytes > 0 && wording.after[after_bytes - 1] == 's')
             after_bytes--; /* "1 rank", not "1 ranks" */
-        bool is_named_flag = json_is_true(json_object_get(row, words.key)) && *words.before;
+        bool is_named_flag = json_is_true(json_object_get(row, wording.key)) && *wording.before;
         char *earlier = target->text;
-        target->text = ls_format("%s%s%s%s%.*s", earlier, *earlier ? ", " : "", words.before,
-                                 is_named_flag ? "" : value, after_bytes, words.after);
+        target->text = ls_format("%s%s%s%s%.*s", earlier, *earlier ? ", " : "", wording.before,
+                                 is_named_flag ? "" : value, after_bytes, wording.after);
         target->value = isnan(amount) ? 0 : amount;
         free(earlier);
     }
     free(value);
 }
 
+/* Sets the text and the sort value of each of the experiment's attributes from the row. */
 static void read_attributes(experiment *self, const json_t *row) {
     for (int i = 0; i < ATTRIBUTES; i++)
         self->attributes[i].text = ls_format("%s", "");
@@ -122,17 +128,18 @@ static double read_bound(const json_t *row, const char *key, const char *suffix)
     char *name = ls_format("%s%s", key, suffix);
     double value = result_number(row, name);
     free(name);
-    return is_plausible(value) ? value : NAN;
+    return is_plausible_measurement(value) ? value : NAN;
 }
 
-/* Returns how many of the row's metrics were left out as implausible. */
+/* Sets the experiment's metrics from the row, and returns how many were left out as implausible.
+ * The metrics from FIRST_PHASE on are the times of a step's phases. */
 static size_t read_metrics(experiment *self, const json_t *row) {
     size_t implausible = 0;
     for (int i = 0; i < METRICS; i++) {
         const char *key = i < FIRST_PHASE ? metric_keys[i] : phase_keys[i - FIRST_PHASE];
         double value = result_number(row, key);
         bool may_be_zero = i >= FIRST_PHASE || i == REFUSED_REQUESTS;
-        bool is_valid = is_plausible(value) || (value == 0 && may_be_zero);
+        bool is_valid = is_plausible_measurement(value) || (value == 0 && may_be_zero);
         if (!is_valid && has_value(row, key))
             implausible++;
         self->metrics[i] = (measurement){NAN, NAN, NAN};
@@ -145,6 +152,7 @@ static size_t read_metrics(experiment *self, const json_t *row) {
     return implausible;
 }
 
+/* Compares like strcmp, over the attributes `by` in their order: by value, and then by text. */
 static int compare_attributes(const experiment *a, const experiment *b, attribute_set by) {
     for (int i = 0; i < ATTRIBUTES; i++) {
         if (!(by & BIT(i)))
@@ -166,16 +174,16 @@ bool agree_in(const experiment *a, const experiment *b, attribute_set by) {
 /* For qsort_r. `context` points to the attribute_set that is compared first. */
 static int compare_experiments(const void *a, const void *b, void *context) {
     const experiment *x = *(experiment *const *)a, *y = *(experiment *const *)b;
-    attribute_set first = *(attribute_set *)context;
-    int order = compare_attributes(x, y, first);
-    return order != 0 ? order : compare_attributes(x, y, ~first);
+    attribute_set primary = *(attribute_set *)context;
+    int order = compare_attributes(x, y, primary);
+    return order != 0 ? order : compare_attributes(x, y, ~primary);
 }
 
-void sort_experiments(experiment_list list, attribute_set first) {
-    qsort_r(list.items, list.count, sizeof(experiment *), compare_experiments, &first);
+void sort_experiments(experiment_list list, attribute_set primary) {
+    qsort_r(list.items, list.count, sizeof(experiment *), compare_experiments, &primary);
 }
 
-experiment_list take_group(experiment_list *rest, attribute_set by) {
+experiment_list pop_group(experiment_list *rest, attribute_set by) {
     experiment_list group = {.items = rest->items, .count = 1};
     while (group.count < rest->count && agree_in(group.items[0], group.items[group.count], by))
         group.count++;
@@ -188,7 +196,7 @@ size_t count_groups(experiment_list list, attribute_set by) {
     size_t count = 0;
     sort_experiments(list, by);
     while (list.count > 0) {
-        take_group(&list, by);
+        pop_group(&list, by);
         count++;
     }
     return count;
@@ -203,11 +211,11 @@ attribute_set varying_attributes(experiment_list list) {
     return varying;
 }
 
-char *make_label(const experiment *self, attribute_set named) {
+char *make_label(const experiment *self, attribute_set in_label) {
     ls_buffer label = {0};
-    put_markup(&label, "%s", "");
+    put_markup(&label, "%s", ""); /* so that an empty label is "", and not NULL */
     for (int i = 0; i < ATTRIBUTES; i++)
-        if (named & BIT(i) && *self->attributes[i].text)
+        if (in_label & BIT(i) && *self->attributes[i].text)
             put_markup(&label, "%s%s", label.bytes > 0 ? " · " : "", self->attributes[i].text);
     return label.text;
 }
@@ -218,15 +226,16 @@ static bool is_determined_by(experiment_list list, attribute dependent, attribut
     return count_groups(list, by | BIT(dependent)) == groups;
 }
 
-/* The attributes that tell experiments apart. One that only follows from others is left out: it
- * would lengthen the labels, and the hosts would break a line across rank counts. */
-static attribute_set identifying_attributes(experiment_list list) {
-    attribute_set identity = (BIT(ATTRIBUTES) - 1) & ~BIT(KV_COPIES);
+/* Returns the attributes that tell experiments apart. One that only follows from others is left
+ * out: it would lengthen the labels, and the host count would split a chart's line over rank
+ * counts. */
+static attribute_set find_key_attributes(experiment_list list) {
+    attribute_set key_attributes = (BIT(ATTRIBUTES) - 1) & ~BIT(KV_COPIES);
     if (is_determined_by(list, HOSTS, BIT(RANKS)))
-        identity &= ~BIT(HOSTS);
+        key_attributes &= ~BIT(HOSTS);
     if (is_determined_by(list, PARAMETERS, BIT(MODEL) | BIT(ATTENTION_DESIGN)))
-        identity &= ~BIT(PARAMETERS);
-    return identity;
+        key_attributes &= ~BIT(PARAMETERS);
+    return key_attributes;
 }
 
 /* Merges the rows of one experiment into the first of them that ran, or else into the last, and
@@ -265,12 +274,12 @@ experiment_table read_experiments(const json_t *rows) {
         table.implausible_values += read_metrics(self, row);
         unmerged.items[i] = self;
     }
-    table.identity = identifying_attributes(unmerged);
-    sort_experiments(unmerged, table.identity);
+    table.key_attributes = find_key_attributes(unmerged);
+    sort_experiments(unmerged, table.key_attributes);
     /* The merged list overwrites the front of the same array. */
     table.experiments.items = unmerged.items;
     while (unmerged.count > 0) {
-        experiment *merged = merge_duplicates(take_group(&unmerged, table.identity));
+        experiment *merged = merge_duplicates(pop_group(&unmerged, table.key_attributes));
         table.experiments.items[table.experiments.count++] = merged;
     }
     return table;

@@ -72,28 +72,29 @@ typedef struct {
 } experiment_list;
 
 typedef struct {
-    experiment_list experiments; /* sorted, and merged */
-    attribute_set identity;      /* rows that agree in these are the same experiment */
+    experiment_list experiments;  /* sorted, and merged */
+    attribute_set key_attributes; /* rows that agree in these are the same experiment */
     size_t row_count;
     size_t implausible_values; /* that were left out, such as negative times */
     experiment *storage;       /* [row] */
 } experiment_table;
 
+/* Reads an array of bench's rows, and merges those that are the same experiment. */
 experiment_table read_experiments(const json_t *rows);
 void free_experiments(experiment_table *table);
 
-/* Sorts in place, by the attributes in `first` and then by the others. */
-void sort_experiments(experiment_list list, attribute_set first);
+/* Sorts in place, by the attributes in `primary` and then by the others. */
+void sort_experiments(experiment_list list, attribute_set primary);
 /* Removes from the front of `rest`, and returns, the experiments that agree in the attributes `by`.
  * The list must not be empty, and must be sorted by those attributes. */
-experiment_list take_group(experiment_list *rest, attribute_set by);
+experiment_list pop_group(experiment_list *rest, attribute_set by);
 /* Sorts the list by the attributes `by`, and counts their distinct combinations. */
 size_t count_groups(experiment_list list, attribute_set by);
 /* Whether two experiments agree in the attributes `by`. */
 bool agree_in(const experiment *a, const experiment *b, attribute_set by);
 /* The attributes in which any two of the experiments differ. */
 attribute_set varying_attributes(experiment_list list);
-/* A label from some of the attributes, as in "stripe · batch 8". Free the result. */
-char *make_label(const experiment *self, attribute_set named);
+/* Joins the texts of the attributes `in_label`, as in "stripe · batch 8". Free the result. */
+char *make_label(const experiment *self, attribute_set in_label);
 
 #endif

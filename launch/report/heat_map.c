@@ -1,3 +1,5 @@
+/* Draws a heat map as SVG. A chart grows downwards: its height_px is the bottom of what has been
+ * drawn so far. Small unnamed numbers are spacings in pixels. */
 #include "launch/report/heat_map.h"
 
 #include <math.h>
@@ -20,7 +22,8 @@ static unsigned colour_of(double share) {
     return colour;
 }
 
-/* Each cell is labelled with its percentage, so the map needs no colour key. */
+/* Draws one cell at the chart's current height, with its left edge at `x_px`. It is labelled with
+ * its percentage, in white on the dark colours of low shares, so the map needs no colour key. */
 static void draw_cell(chart *canvas, heat_cell cell, const char *unit, double x_px,
                       double width_px) {
     double share = cell.count / cell.total;

@@ -18,6 +18,7 @@ typedef struct {
     int column_count, row_count;                           /* one or more */
     heat_cell cells[MAX_HEAT_ROWS][MAX_HEAT_COLUMNS];
 } heat_map;
+/* Draws the cells, with the rows' labels on their left and the columns' labels below. */
 void draw_heat_map(chart *canvas, const heat_map *map);
 
 #endif

@@ -46,6 +46,7 @@ number_text format_number(double value) {
         snprintf(plain.text, sizeof plain.text, is_integer ? "%.0f" : "%.3g", value);
     if (!is_integer)
         return plain;
+    /* Copy the digits, with a comma before each group of three. */
     char *end = grouped.text;
     for (const char *digit = plain.text; *digit; digit++) {
         if (digit > plain.text && strlen(digit) % 3 == 0)

@@ -6,7 +6,7 @@
 
 /* Stands near the start of every file of a report, so that a later report knows which files it may
  * replace. */
-#define SIGNATURE "<!-- Written by lockstep report -->"
+#define REPORT_SIGNATURE "<!-- Written by lockstep report -->"
 
 /* Appends formatted text without escaping it. The buffer then holds a C string. */
 void put_markup(ls_buffer *out, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -1,3 +1,9 @@
+/* Writes the report's HTML page. An experiment is one workload that bench measured. Its attributes
+ * say what was run: those before CONTEXT (model, device and so on) describe a whole run of bench,
+ * and the rest (context, batch, ranks and so on) are table columns. Its metrics say what was
+ * measured: those before FIRST_PHASE are table columns, and the rest are the times of a step's
+ * phases. pop_group removes and returns a sorted list's leading experiments that agree in some
+ * attributes. */
 #include "launch/report/page.h"
 
 #include <math.h>
@@ -80,13 +86,14 @@ static const struct {
                                "one copy of a sequence's keys and values at this context"},
 };
 
-/* Lists the distinct values of one attribute, if it has any. */
+/* Appends a <dt> and <dd> with the distinct values of one attribute, if it has any. Those after the
+ * first MAX_VALUES become an ellipsis. */
 static void put_attribute_values(ls_buffer *out, experiment_list list, attribute which) {
     enum { MAX_VALUES = 8 };
     int count = 0;
     sort_experiments(list, BIT(which));
     while (list.count > 0 && count <= MAX_VALUES) {
-        const char *text = take_group(&list, BIT(which)).items[0]->attributes[which].text;
+        const char *text = pop_group(&list, BIT(which)).items[0]->attributes[which].text;
         if (!*text)
             continue;
         if (count == 0)
@@ -114,43 +121,43 @@ static void put_introduction(ls_buffer *out, const experiment_table *table) {
 }
 
 /* Appends a section's charts. Those after the first OPEN_CHARTS are folded away. */
-static void put_section(ls_buffer *out, const section *each) {
+static void put_section(ls_buffer *out, const section *current) {
     enum { OPEN_CHARTS = 12 };
-    put_markup(out, "<h2 id=\"%s\">%s</h2>\n<p>%s</p>\n<div class=\"charts\">\n", each->name,
-               each->title, each->caption);
-    for (int i = 0; i < each->chart_count; i++) {
+    put_markup(out, "<h2 id=\"%s\">%s</h2>\n<p>%s</p>\n<div class=\"charts\">\n", current->name,
+               current->title, current->caption);
+    for (int i = 0; i < current->chart_count; i++) {
         if (i == OPEN_CHARTS)
             put_markup(out, "</div>\n<details><summary>%d more</summary>\n<div class=\"charts\">\n",
-                       each->chart_count - i);
-        put_markup(out, "<figure id=\"%s-%d\">", each->name, i + 1);
-        put_chart_in_page(out, &each->charts[i]);
+                       current->chart_count - i);
+        put_markup(out, "<figure id=\"%s-%d\">", current->name, i + 1);
+        put_chart_in_page(out, &current->charts[i]);
         put_markup(out, "</figure>\n");
     }
-    put_markup(out, "</div>%s\n", each->chart_count > OPEN_CHARTS ? "</details>" : "");
-    if (each->omitted_charts > 0)
+    put_markup(out, "</div>%s\n", current->chart_count > OPEN_CHARTS ? "</details>" : "");
+    if (current->omitted_charts > 0)
         put_markup(out, "<p>Charts left out: %zu. A report of fewer rows shows them.</p>\n",
-                   each->omitted_charts);
+                   current->omitted_charts);
 }
 
 /* Lists the experiments that did not run, and what each section without a chart would need. */
 static void put_omissions(ls_buffer *out, const experiment_table *table, const section *sections) {
     ls_buffer items = {0};
     experiment_list all = table->experiments;
-    attribute_set named =
-        (varying_attributes(all) & table->identity) | BIT(CONTEXT) | BIT(BATCH) | BIT(RANKS);
+    attribute_set in_label =
+        (varying_attributes(all) & table->key_attributes) | BIT(CONTEXT) | BIT(BATCH) | BIT(RANKS);
     sort_experiments(all, 0);
     for (size_t i = 0; i < all.count; i++) {
         if (!all.items[i]->error)
             continue;
-        char *label = make_label(all.items[i], named);
+        char *label = make_label(all.items[i], in_label);
         char *item = ls_format("%s: %s", label, all.items[i]->error);
         put_element(&items, "li", item);
         free(item);
         free(label);
     }
-    for (const section *each = sections; each < sections + BENCH_SECTIONS; each++)
-        if (each->chart_count == 0)
-            put_markup(&items, "<li>%s: needs %s</li>\n", each->title, each->needs);
+    for (const section *current = sections; current < sections + BENCH_SECTIONS; current++)
+        if (current->chart_count == 0)
+            put_markup(&items, "<li>%s: needs %s</li>\n", current->title, current->needs);
     if (items.bytes > 0)
         put_markup(out, "<h2>Not in the charts</h2>\n<ul>%s</ul>\n", items.text);
     free(items.text);
@@ -164,6 +171,7 @@ static bool has_metric(experiment_list list, metric which) {
     return false;
 }
 
+/* Appends a cell with a metric's median, and with half its range as a percentage if it has one. */
 static void put_metric_cell(ls_buffer *out, const experiment *row, metric which) {
     measurement value = row->metrics[which];
     put_markup(out, "<td>%s", format_number(value.median * metric_columns[which].scale).text);
@@ -173,6 +181,8 @@ static void put_metric_cell(ls_buffer *out, const experiment *row, metric which)
     put_markup(out, "</td>");
 }
 
+/* Appends an experiment's attributes, and then its `shown` metrics or the reason why it did not
+ * run. */
 static void put_table_row(ls_buffer *out, const experiment *row, const bool shown[FIRST_PHASE]) {
     put_markup(out, "<tr>");
     for (attribute which = CONTEXT; which < ATTRIBUTES; which++) {
@@ -191,6 +201,8 @@ static void put_table_row(ls_buffer *out, const experiment *row, const bool show
     put_markup(out, "</tr>\n");
 }
 
+/* Appends a table with a row for each experiment, and a column for each metric that any of them
+ * has. */
 static void put_table(ls_buffer *out, experiment_list list) {
     bool shown[FIRST_PHASE];
     put_markup(out, "<div class=\"rows\"><table>\n<tr>");
@@ -226,11 +238,11 @@ static void put_table_legend(ls_buffer *out, experiment_list list) {
 static void put_tables(ls_buffer *out, experiment_list list) {
     put_markup(out, "<h2 id=\"rows\">All results</h2>\n");
     put_table_legend(out, list);
-    attribute_set named = run_attributes & varying_attributes(list);
+    attribute_set in_label = run_attributes & varying_attributes(list);
     sort_experiments(list, run_attributes);
     while (list.count > 0) {
-        experiment_list run = take_group(&list, run_attributes);
-        char *label = make_label(run.items[0], named);
+        experiment_list run = pop_group(&list, run_attributes);
+        char *label = make_label(run.items[0], in_label);
         if (*label)
             put_element(out, "h3", label);
         free(label);
@@ -243,7 +255,7 @@ void put_page(ls_buffer *out, const experiment_table *table, const json_t *evalu
     bool has_speed = table->row_count > 0, has_quality = json_array_size(evaluations) > 0;
     const char *title = has_speed ? "Lockstep benchmarks" : "Lockstep evaluations";
     put_markup(out,
-               "<!DOCTYPE html>\n" SIGNATURE
+               "<!DOCTYPE html>\n" REPORT_SIGNATURE
                "\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
                "<meta name=\"viewport\" content=\"width=device-width,initial-scale=1\">\n"
                "<title>%s</title>\n<style>\n%s%s</style>\n</head>\n<body>\n<h1>%s</h1>\n",
@@ -251,14 +263,14 @@ void put_page(ls_buffer *out, const experiment_table *table, const json_t *evalu
     if (has_speed)
         put_introduction(out, table);
     put_markup(out, "<nav>\n");
-    for (const section *each = sections; each < sections + SECTIONS; each++)
-        if (each->chart_count > 0)
-            put_markup(out, "<a href=\"#%s\">%s</a>\n", each->name, each->title);
+    for (const section *current = sections; current < sections + SECTIONS; current++)
+        if (current->chart_count > 0)
+            put_markup(out, "<a href=\"#%s\">%s</a>\n", current->name, current->title);
     put_markup(out, "%s%s</nav>\n", has_quality ? "<a href=\"#quality\">Quality</a>\n" : "",
                has_speed ? "<a href=\"#rows\">All results</a>\n" : "");
-    for (const section *each = sections; each < sections + SECTIONS; each++)
-        if (each->chart_count > 0)
-            put_section(out, each);
+    for (const section *current = sections; current < sections + SECTIONS; current++)
+        if (current->chart_count > 0)
+            put_section(out, current);
     if (has_quality)
         put_comparisons(out, evaluations);
     if (has_speed) {

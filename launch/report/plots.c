@@ -1,3 +1,7 @@
+/* Draws line plots and stacked bar plots as SVG. A point has a median `y`, an error bar from `low`
+ * to `high`, and an `ideal`: the y that linear scaling would give, or NaN. A style is an index that
+ * picks a colour and a marker shape. A chart grows downwards: its height_px is the bottom of what
+ * has been drawn so far. Small unnamed numbers are spacings in pixels. */
 #include "launch/report/plots.h"
 
 #include <math.h>
@@ -35,8 +39,8 @@ static char *axis_name(const char *unit, const axis *scale) {
     return ls_format("%s%s", unit, scale->logarithmic ? " (log scale)" : "");
 }
 
-/* Draws the y axis and its grid, and sets its position. Returns where the plot starts, right of the
- * tick labels. */
+/* Draws the y axis and its grid, and sets its pixel range. Returns the x pixel at which the plot
+ * starts, right of the tick labels. */
 static double draw_y_axis(chart *canvas, axis *y, const char *unit) {
     char *name = axis_name(unit, y);
     canvas->height_px += 4;
@@ -71,8 +75,8 @@ static double next_x(const line_plot *plot, size_t cursors[STYLES], double after
     return next;
 }
 
-/* The ticks are the x values that were measured: always the last one, and each other one whose
- * label has room. */
+/* Draws the x axis. Its ticks are the x values that were measured: always the last one, and each
+ * other one whose label has room. */
 static void draw_x_axis(chart *canvas, const axis *x, const line_plot *plot) {
     size_t cursors[STYLES] = {0};
     double taken_until_px = 0;
@@ -98,23 +102,25 @@ static void draw_x_axis(chart *canvas, const axis *x, const line_plot *plot) {
     free(name);
 }
 
-/* Draws the line through a series' values, or with `ideal` the dashed one through its ideals. */
-static void draw_path(chart *canvas, const series *line, bool ideal, int style, const axis *x,
-                      const axis *y) {
+/* Draws the solid line through a series' measured values, or with `is_ideal_line` the dashed
+ * reference line through the values that linear scaling would give. */
+static void draw_polyline(chart *canvas, const series *line, bool is_ideal_line, int style,
+                          const axis *x, const axis *y) {
     put_markup(&canvas->svg, "<polyline class=\"%s\" stroke=\"%s\" points=\"",
-               ideal ? "ideal" : "series", style_colour(style));
+               is_ideal_line ? "ideal" : "series", style_colour(style));
     for (const point *p = line->points; p < line->points + line->count; p++)
         put_markup(&canvas->svg, "%.1f,%.1f ", position_px(x, p->x),
-                   position_px(y, ideal ? p->ideal : p->y));
+                   position_px(y, is_ideal_line ? p->ideal : p->y));
     put_markup(&canvas->svg, "\"/>\n");
 }
 
-/* Draws a series' lines, and each point's error bar and marker. */
+/* Draws a series' reference line if it has one, its measured line, and each point's error bar and
+ * marker. */
 static void draw_series(chart *canvas, const line_plot *plot, const series *line, const axis *x,
                         const axis *y) {
     if (!isnan(line->points[0].ideal))
-        draw_path(canvas, line, true, plot->is_share_of_ideal ? GREY_STYLE : line->style, x, y);
-    draw_path(canvas, line, false, line->style, x, y);
+        draw_polyline(canvas, line, true, plot->is_share_of_ideal ? GREY_STYLE : line->style, x, y);
+    draw_polyline(canvas, line, false, line->style, x, y);
     for (const point *p = line->points; p < line->points + line->count; p++) {
         double x_px = position_px(x, p->x);
         ls_buffer tooltip = {0};
@@ -133,7 +139,7 @@ static void draw_series(chart *canvas, const line_plot *plot, const series *line
     }
 }
 
-void draw_lines(chart *canvas, const line_plot *plot) {
+void draw_line_plot(chart *canvas, const line_plot *plot) {
     legend_key keys[STYLES + 1];
     for (int i = 0; i < plot->count; i++)
         keys[i] = (legend_key){plot->lines[i].label, MARKER_KEY, plot->lines[i].style};
@@ -150,29 +156,31 @@ void draw_lines(chart *canvas, const line_plot *plot) {
         draw_series(canvas, plot, &plot->lines[i], &x, &y);
 }
 
-static double bar_length(const bar *each) {
+static double bar_length(const bar *drawn) {
     double sum = 0;
     for (int segment = 0; segment < STYLES; segment++)
-        sum += each->segments[segment];
+        sum += drawn->segments[segment];
     return sum;
 }
 
-static void draw_bar(chart *canvas, const bar_plot *plot, const bar *each, const axis *x) {
+/* Draws one horizontal bar below all that has been drawn: its label, its segments, and its
+ * total. */
+static void draw_bar(chart *canvas, const bar_plot *plot, const bar *drawn, const axis *x) {
     canvas->height_px += 6;
-    draw_paragraph(canvas, "key", MARGIN_PX, each->label);
+    draw_paragraph(canvas, "key", MARGIN_PX, drawn->label);
     double top_px = canvas->height_px + 5, sum = 0;
     for (int segment = 0; segment < plot->segment_count; segment++) {
-        if (each->segments[segment] == 0)
+        if (drawn->segments[segment] == 0)
             continue;
         double from_px = position_px(x, sum);
-        sum += each->segments[segment];
+        sum += drawn->segments[segment];
         double to_px = position_px(x, sum);
         /* A gap of one pixel separates the segments for colour-blind readers. */
         put_markup(&canvas->svg,
                    "<rect fill=\"%s\" x=\"%.1f\" y=\"%.1f\" width=\"%.1f\" height=\"%d\">"
                    "<title>%s: %s %s</title></rect>\n",
                    style_colour(segment), from_px, top_px, fmax(to_px - from_px - 1, 0.5), BAR_PX,
-                   plot->segment_names[segment], format_number(each->segments[segment]).text,
+                   plot->segment_names[segment], format_number(drawn->segments[segment]).text,
                    plot->unit);
     }
     canvas->height_px = top_px + BAR_PX;
@@ -183,15 +191,15 @@ static void draw_bar(chart *canvas, const bar_plot *plot, const bar *each, const
 
 /* Each bar has its label above it and its total beside it, so the plot needs no ticks. The legend
  * names only the segments that some bar has. */
-void draw_bars(chart *canvas, const bar_plot *plot) {
+void draw_bar_plot(chart *canvas, const bar_plot *plot) {
     legend_key keys[STYLES] = {0};
     for (int segment = 0; segment < plot->segment_count; segment++)
         keys[segment] = (legend_key){"", BLOCK_KEY, segment};
     axis x = {.from_px = MARGIN_PX, .to_px = RIGHT_PX - 70};
-    for (const bar *each = plot->bars; each < plot->bars + plot->count; each++) {
-        x.max = fmax(x.max, bar_length(each));
+    for (const bar *drawn = plot->bars; drawn < plot->bars + plot->count; drawn++) {
+        x.max = fmax(x.max, bar_length(drawn));
         for (int segment = 0; segment < plot->segment_count; segment++)
-            if (each->segments[segment] > 0)
+            if (drawn->segments[segment] > 0)
                 keys[segment].label = plot->segment_names[segment];
     }
     draw_legend(canvas, keys, plot->segment_count);

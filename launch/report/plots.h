@@ -23,7 +23,8 @@ typedef struct {
     series lines[STYLES];
     int count;
 } line_plot;
-void draw_lines(chart *canvas, const line_plot *plot);
+/* Draws the legend, the axes and every series, below all that the chart has so far. */
+void draw_line_plot(chart *canvas, const line_plot *plot);
 
 typedef struct {
     char *label;
@@ -36,6 +37,6 @@ typedef struct {
     bar *bars; /* one or more */
     size_t count;
 } bar_plot;
-void draw_bars(chart *canvas, const bar_plot *plot);
+void draw_bar_plot(chart *canvas, const bar_plot *plot);
 
 #endif

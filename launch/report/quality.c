@@ -1,3 +1,7 @@
+/* Shows eval's results in the report. `evaluations` has an array of `rows` for each run of eval,
+ * with one JSON row for each variant (a model with its settings); the first is the baseline. A
+ * retrieval row's "parts" are its pass counts for each context length and depth of the hidden
+ * fact. */
 #include "launch/report/quality.h"
 
 #include <stdlib.h>
@@ -46,7 +50,7 @@ static int find_or_append(double *values, int *count, int capacity, double value
 
 /* Fills the map from a row's "parts", each of which has a context and a depth. Skips the parts that
  * did not run, and any with impossible values. */
-static void read_map(const json_t *parts, heat_map *map) {
+static void fill_heat_map(const json_t *parts, heat_map *map) {
     for (size_t i = 0; i < json_array_size(parts); i++) {
         const json_t *part = json_array_get(parts, i);
         double context = result_number(part, "context"), depth = result_number(part, "depth");
@@ -63,11 +67,12 @@ static void read_map(const json_t *parts, heat_map *map) {
     }
 }
 
+/* Adds one variant's heat map to the section, unless it has no results or the section is full. */
 static void add_retrieval_chart(section *target, const json_t *row, const json_t *baseline_row) {
     heat_map map = {.x_unit = "depth of the fact, % of the document",
                     .y_unit = "context, tokens",
                     .unit = "found"};
-    read_map(json_object_get(row, "parts"), &map);
+    fill_heat_map(json_object_get(row, "parts"), &map);
     if (map.row_count == 0)
         return;
     char *variant = variant_title(row, baseline_row), *task = task_title(row);
@@ -109,6 +114,7 @@ static void put_variant_list(ls_buffer *out, const json_t *rows) {
     put_markup(out, "</ul>\n");
 }
 
+/* Appends an HTML table with a column for each variant, and a line for each metric. */
 static void put_comparison_table(ls_buffer *out, const json_t *rows) {
     put_markup(out, "<div class=\"rows\"><table>\n<tr><th></th>");
     for (size_t variant = 0; variant < json_array_size(rows); variant++)

@@ -1,5 +1,5 @@
 /* The `report` command. It reads the result rows of bench and eval, and writes a folder with an
- * HTML page and an SVG file for output chart. */
+ * HTML page and an SVG file for each chart. */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -14,9 +14,9 @@ typedef struct {
 } report_file;
 
 /* The page, and every chart that a report can have. */
-enum { FILES = 1 + SECTIONS * MAX_CHARTS };
+enum { MAX_REPORT_FILES = 1 + SECTIONS * MAX_CHARTS };
 
-/* Whether the path is a regular file that has a report's SIGNATURE. */
+/* Whether the path is a regular file that has a REPORT_SIGNATURE. */
 static bool is_from_a_report(const char *path) {
     struct stat status;
     FILE *file = lstat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "re") : NULL;
@@ -25,7 +25,7 @@ static bool is_from_a_report(const char *path) {
     char start[64];
     size_t bytes = fread(start, 1, sizeof start, file);
     fclose(file);
-    return memmem(start, bytes, SIGNATURE, strlen(SIGNATURE)) != NULL;
+    return memmem(start, bytes, REPORT_SIGNATURE, strlen(REPORT_SIGNATURE)) != NULL;
 }
 
 /* Fails if writing the file would overwrite one that no report wrote. */
@@ -55,8 +55,10 @@ static bool replace_file(const report_file *output, ls_error *error) {
     return false;
 }
 
-/* Sets the path and the text of every file, in memory. files[0] is the page. */
-static void render_files(const json_t *rows, const char *folder, report_file files[FILES]) {
+/* Sets the path and the text of every file, in memory. files[0] is the page. Each chart number that
+ * is not used gets a path with no text, so that an earlier report's chart there is removed. */
+static void render_files(const json_t *rows, const char *folder,
+                         report_file files[MAX_REPORT_FILES]) {
     json_t *bench_rows = json_array(), *evaluations = json_array();
     for (size_t i = 0; i < json_array_size(rows); i++) {
         json_t *row = json_array_get(rows, i);
@@ -87,20 +89,21 @@ static void render_files(const json_t *rows, const char *folder, report_file fil
     json_decref(evaluations);
 }
 
-/* Checks all the files before it touches any. Prints the page's path. */
+/* Writes the report into `folder`, and prints the page's path. It checks that no file would
+ * overwrite a foreign one before it touches any. */
 static bool write_report(const json_t *rows, const char *folder, ls_error *error) {
     if (mkdir(folder, 0777) != 0 && errno != EEXIST)
         return ls_fail(error, "cannot make the folder %s: %s", folder, strerror(errno));
-    report_file files[FILES] = {0};
+    report_file files[MAX_REPORT_FILES] = {0};
     render_files(rows, folder, files);
     bool ok = true;
-    for (int i = 0; ok && i < FILES; i++)
+    for (int i = 0; ok && i < MAX_REPORT_FILES; i++)
         ok = check_overwrite(&files[i], error);
-    for (int i = 0; ok && i < FILES; i++)
+    for (int i = 0; ok && i < MAX_REPORT_FILES; i++)
         ok = replace_file(&files[i], error);
     if (ok)
         puts(files[0].path);
-    for (int i = 0; i < FILES; i++) {
+    for (int i = 0; i < MAX_REPORT_FILES; i++) {
         free(files[i].path);
         free(files[i].text.text);
     }

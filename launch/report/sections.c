@@ -1,3 +1,8 @@
+/* Divides bench's experiments among the report's charts. An experiment has metrics, and attributes
+ * that say what was run (model, batch, ranks and so on); an attribute_set is a bit mask of those.
+ * The key attributes are those that tell experiments apart. Within one chart, the `compared`
+ * attributes differ between its lines or bars, and the `fixed` ones are the same. pop_group removes
+ * and returns a sorted list's leading experiments that agree in some attributes. */
 #include "launch/report/sections.h"
 
 #include <math.h>
@@ -11,9 +16,9 @@ enum { PREFERRED_LINES = 6, PREFERRED_BARS = 8, MAX_BARS = 16 }; /* in one chart
 typedef struct section_spec section_spec;
 
 /* Draws all of a section's charts. `list` holds the experiments that have the section's metric, and
- * may be reordered and overwritten. `identity` are the attributes that tell experiments apart. */
+ * may be reordered and overwritten. */
 typedef void section_drawer(section *target, const section_spec *spec, experiment_list list,
-                            attribute_set identity);
+                            attribute_set key_attributes);
 
 struct section_spec {
     const char *name, *title, *caption, *needs; /* as in `section` */
@@ -67,11 +72,13 @@ static chart *add_labelled_chart(section *target, const experiment *example, att
     return added;
 }
 
-/* A line through experiments that are sorted by spec->x. Against ranks, each point also has its
- * ideal value: linear scaling from the first point. Free the line's label and points. */
-static series make_series(const section_spec *spec, experiment_list list, attribute_set named) {
+/* Returns a line through experiments that are sorted by spec->x, labelled with the attributes
+ * `in_label`. Against ranks, each point also has its ideal value: linear scaling from the first
+ * point. An efficiency chart shows each value relative to that. Free the line's label and
+ * points. */
+static series make_series(const section_spec *spec, experiment_list list, attribute_set in_label) {
     const experiment *first = list.items[0];
-    series line = {.label = make_label(first, named),
+    series line = {.label = make_label(first, in_label),
                    .points = ls_alloc(list.count, sizeof(point)),
                    .count = list.count};
     double rate_per_rank = first->metrics[spec->y].median / first->attributes[RANKS].value;
@@ -89,15 +96,16 @@ static series make_series(const section_spec *spec, experiment_list list, attrib
     return line;
 }
 
-/* Returns new text that adds the line's first rank count, as in "batch 8, against 2 ranks". */
+/* Returns a new copy of `text` with the rank count of the line's first point added, as in "batch 8,
+ * against 2 ranks". */
 static char *with_base_ranks(const char *text, const series *line) {
     double ranks = line->points[0].x;
     return ls_format("%s%sagainst %s rank%s", text, *text ? ", " : "", format_number(ranks).text,
                      ranks == 1 ? "" : "s");
 }
 
-/* Draws the lines, and says which rank count is 100%: on the axis if all lines start at the same
- * one, and otherwise in each line's label. */
+/* Draws a plot of scaling efficiency, and says which rank count is 100%: on the axis if all lines
+ * start at the same one, and otherwise in each line's label. */
 static void draw_efficiency(chart *canvas, line_plot *plot) {
     bool have_same_base = true;
     for (int i = 0; i < plot->count; i++)
@@ -113,7 +121,7 @@ static void draw_efficiency(chart *canvas, line_plot *plot) {
             line->label = label;
         }
     }
-    draw_lines(canvas, plot);
+    draw_line_plot(canvas, plot);
     free(unit);
 }
 
@@ -123,7 +131,7 @@ static experiment_list drop_single_points(experiment_list list, attribute_set li
     experiment_list kept = {.items = list.items};
     sort_experiments(list, line_attributes);
     while (list.count > 0) {
-        experiment_list line = take_group(&list, line_attributes);
+        experiment_list line = pop_group(&list, line_attributes);
         for (size_t i = 0; line.count > 1 && i < line.count; i++)
             kept.items[kept.count++] = line.items[i];
     }
@@ -136,14 +144,18 @@ typedef struct {
     const experiment *examples[STYLES]; /* [style]: an experiment that is drawn in it */
 } style_map;
 
+/* Gives a style (a colour and a marker) to each combination of the compared attributes in `list`,
+ * of which there must be at most STYLES. */
 static style_map assign_styles(experiment_list list, attribute_set compared) {
     style_map map = {.compared = compared};
     sort_experiments(list, compared);
     for (int style = 0; list.count > 0; style++)
-        map.examples[style] = take_group(&list, compared).items[0];
+        map.examples[style] = pop_group(&list, compared).items[0];
     return map;
 }
 
+/* Returns the style that assign_styles gave to the experiment's values of the compared
+ * attributes. */
 static int style_of(const style_map *map, const experiment *drawn) {
     int style = 0;
     while (!agree_in(map->examples[style], drawn, map->compared))
@@ -159,7 +171,7 @@ static void draw_line_chart(chart *canvas, const section_spec *spec, experiment_
                       .is_share_of_ideal = spec->is_efficiency};
     sort_experiments(list, styles->compared);
     do {
-        experiment_list line = take_group(&list, styles->compared);
+        experiment_list line = pop_group(&list, styles->compared);
         sort_experiments(line, BIT(spec->x));
         plot.lines[plot.count] = make_series(spec, line, styles->compared);
         plot.lines[plot.count].style = style_of(styles, line.items[0]);
@@ -168,24 +180,25 @@ static void draw_line_chart(chart *canvas, const section_spec *spec, experiment_
     if (spec->is_efficiency)
         draw_efficiency(canvas, &plot);
     else
-        draw_lines(canvas, &plot);
+        draw_line_plot(canvas, &plot);
     for (int i = 0; i < plot.count; i++) {
         free(plot.lines[i].label);
         free(plot.lines[i].points);
     }
 }
 
-/* The section_drawer for a metric against the ranks or the context. */
+/* Draws the charts of a metric against the ranks or the context. Experiments that differ only in
+ * that x attribute form a line, and each combination of the fixed attributes gets a chart. */
 static void draw_line_section(section *target, const section_spec *spec, experiment_list list,
-                              attribute_set identity) {
-    attribute_set line_attributes = identity & ~BIT(spec->x);
+                              attribute_set key_attributes) {
+    attribute_set line_attributes = key_attributes & ~BIT(spec->x);
     list = drop_single_points(list, line_attributes);
     attribute_set compared = attributes_to_compare(list, line_attributes, PREFERRED_LINES, STYLES);
     attribute_set fixed = line_attributes & ~compared, varying = varying_attributes(list);
     style_map styles = assign_styles(list, compared);
     sort_experiments(list, fixed);
     while (list.count > 0) {
-        experiment_list in_chart = take_group(&list, fixed);
+        experiment_list in_chart = pop_group(&list, fixed);
         chart *canvas = add_labelled_chart(target, in_chart.items[0], fixed, varying);
         if (canvas)
             draw_line_chart(canvas, spec, in_chart, &styles);
@@ -195,19 +208,21 @@ static void draw_line_section(section *target, const section_spec *spec, experim
 /* `canvas` is NULL if its section was full. The bars are freed all the same. */
 static void draw_and_free_bars(chart *canvas, bar_plot *plot) {
     if (canvas)
-        draw_bars(canvas, plot);
+        draw_bar_plot(canvas, plot);
     for (size_t i = 0; i < plot->count; i++)
         free(plot->bars[i].label);
     free(plot->bars);
 }
 
-/* How often the KV cache is duplicated across ranks, held between 1 and the rank count. */
+/* Returns how many ranks store the same keys and values, clamped to between 1 and the rank
+ * count. */
 static double kv_copies_of(const experiment *self) {
     return fmin(fmax(self->attributes[KV_COPIES].value, 1), self->attributes[RANKS].value);
 }
 
-/* Draws a bar for each experiment: one sequence's KV cache, and its duplicates on other ranks. */
-static void draw_kv_size_chart(chart *canvas, experiment_list list, attribute_set named) {
+/* Draws a bar for each experiment: one sequence's KV cache, and its duplicates on other ranks. All
+ * are in the unit, a power of 1024, that suits the largest. */
+static void draw_kv_size_chart(chart *canvas, experiment_list list, attribute_set in_label) {
     static const char *const segments[] = {"one copy", "further copies, at most"};
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
     double max_bytes = 1;
@@ -223,7 +238,7 @@ static void draw_kv_size_chart(chart *canvas, experiment_list list, attribute_se
         const experiment *each = list.items[i];
         double size = ldexp(each->metrics[KV_BYTES_PER_SEQUENCE].median, -10 * unit);
         double copies = kv_copies_of(each);
-        char *label = make_label(each, named);
+        char *label = make_label(each, in_label);
         if (copies > 1) {
             char *longer = ls_format("%s · %s copies on %s", label, format_number(copies).text,
                                      each->attributes[RANKS].text);
@@ -241,10 +256,10 @@ static experiment_list keep_longest_contexts(experiment_list list, attribute_set
     experiment_list kept = {.items = list.items};
     sort_experiments(list, by);
     while (list.count > 0) {
-        experiment_list group = take_group(&list, by), longest = group;
+        experiment_list group = pop_group(&list, by), longest = group;
         sort_experiments(group, BIT(CONTEXT) | BIT(RANKS));
         while (group.count > 0)
-            longest = take_group(&group, BIT(CONTEXT));
+            longest = pop_group(&group, BIT(CONTEXT));
         experiment *fewest_ranks = longest.items[0], *most_ranks = longest.items[longest.count - 1];
         kept.items[kept.count++] = fewest_ranks;
         if (kv_copies_of(most_ranks) != kv_copies_of(fewest_ranks))
@@ -253,12 +268,12 @@ static experiment_list keep_longest_contexts(experiment_list list, attribute_set
     return kept;
 }
 
-/* The section_drawer for KV cache sizes: a chart for each model, and a bar for each kind of cache.
- */
+/* Draws the KV cache sizes: a chart for each model and context, and a bar for each kind of cache. A
+ * bar's label names its attention design and what else varies; the chart's labels name the rest. */
 static void draw_kv_size_section(section *target, const section_spec *spec, experiment_list list,
-                                 attribute_set identity) {
+                                 attribute_set key_attributes) {
     (void)spec;
-    attribute_set model = identity & (BIT(MODEL) | BIT(PARAMETERS) | BIT(SHARD_OF));
+    attribute_set model = key_attributes & (BIT(MODEL) | BIT(PARAMETERS) | BIT(SHARD_OF));
     attribute_set cache_kind = BIT(ATTENTION_DESIGN) | BIT(KV_LAYOUT) | BIT(KV_DTYPE);
     attribute_set fixed = model | BIT(CONTEXT);
     list = keep_longest_contexts(list, model | cache_kind);
@@ -267,17 +282,16 @@ static void draw_kv_size_section(section *target, const section_spec *spec, expe
     attribute_set on_chart = fixed | (cache_kind & ~on_bars);
     sort_experiments(list, fixed);
     while (list.count > 0) {
-        experiment_list in_chart = take_group(&list, fixed);
+        experiment_list in_chart = pop_group(&list, fixed);
         sort_experiments(in_chart, cache_kind | BIT(RANKS));
         chart *canvas = add_labelled_chart(target, in_chart.items[0], on_chart, varying);
         draw_kv_size_chart(canvas, in_chart, on_bars);
     }
 }
 
-/* The section_drawer for a step's time: a bar for each experiment, with a segment for each phase.
- */
+/* Draws the charts of a step's time: a bar for each experiment, with a segment for each phase. */
 static void draw_phase_section(section *target, const section_spec *spec, experiment_list list,
-                               attribute_set identity) {
+                               attribute_set key_attributes) {
     static const char *const phase_names[LS_PHASES] = {[LS_MATRICES] = "GEMM",
                                                        [LS_ATTENTION] = "attention",
                                                        [LS_COLLECTIVES] = "collectives",
@@ -286,11 +300,11 @@ static void draw_phase_section(section *target, const section_spec *spec, experi
     /* A chart compares rank counts, and other attributes too only if there are few of those. */
     attribute_set compared = attributes_to_compare(list, BIT(RANKS), MAX_BARS, MAX_BARS);
     if (count_groups(list, compared) <= PREFERRED_BARS / 2)
-        compared = attributes_to_compare(list, identity, PREFERRED_BARS, MAX_BARS);
-    attribute_set fixed = identity & ~compared, varying = varying_attributes(list);
+        compared = attributes_to_compare(list, key_attributes, PREFERRED_BARS, MAX_BARS);
+    attribute_set fixed = key_attributes & ~compared, varying = varying_attributes(list);
     sort_experiments(list, fixed);
     while (list.count > 0) {
-        experiment_list in_chart = take_group(&list, fixed);
+        experiment_list in_chart = pop_group(&list, fixed);
         bar_plot plot = {.unit = spec->unit,
                          .segment_names = phase_names,
                          .segment_count = LS_PHASES,
@@ -400,7 +414,7 @@ void draw_bench_sections(const experiment_table *table, section sections[BENCH_S
         for (size_t j = 0; j < all.count; j++)
             if (all.items[j]->metrics[spec->y].median > 0)
                 with_metric.items[with_metric.count++] = all.items[j];
-        spec->draw(&sections[i], spec, with_metric, table->identity);
+        spec->draw(&sections[i], spec, with_metric, table->key_attributes);
     }
     free(with_metric.items);
 }

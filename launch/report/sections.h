@@ -20,6 +20,7 @@ typedef struct {
 /* Starts a chart for the caller to draw on. Returns NULL if the section is full. */
 chart *add_chart(section *target, const char *subtitle, const char *footnote);
 
+/* Fills every section with charts of the experiments that have that section's metric. */
 void draw_bench_sections(const experiment_table *table, section sections[BENCH_SECTIONS]);
 
 #endif

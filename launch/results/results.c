@@ -1,3 +1,4 @@
+/* Writes and reads result rows: the flat JSON objects that `bench` and `eval` print, one a line. */
 #include "launch/results/results.h"
 
 #include <limits.h>
@@ -41,6 +42,7 @@ static bool add_row(input_line line, json_t *rows, ls_error *error) {
         ls_fields_fail(&fields,
                        "a later release wrote this row, in format %d; upgrade Lockstep to read it",
                        format);
+    /* These reads only validate: a missing or bad value sets fields.failed. */
     ls_field_size(&fields, "ranks", INT_MAX);
     ls_field_size(&fields, "context", INT_MAX);
     if (!is_eval_row(row))
