@@ -18,7 +18,8 @@ ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error) {
     return tokenizer;
 }
 
-/* Turns a buffer into a terminated string that the caller frees. `bytes` may be NULL. */
+/* Turns a buffer into a terminated string that the caller frees, and stores its length in `*bytes`
+ * unless that is NULL. */
 static char *to_c_string(ls_buffer buffer, size_t *bytes) {
     *ls_buffer_reserve(&buffer, 1) = '\0';
     if (bytes)
@@ -46,7 +47,8 @@ char *ls_tokenizer_bytes(const ls_tokenizer *tokenizer, const int32_t *ids, size
     return to_c_string(raw, bytes);
 }
 
-/* Appends the conversation's prompt to `tokens`, and on success sets `format` unless it is NULL. */
+/* Appends the conversation's prompt to `tokens`. On success it sets `format`, unless that is NULL,
+ * to the reasoning and tool-call markup that the reply may have. */
 static bool build_prompt(const ls_chat *chat, const ls_conversation *conversation,
                          ls_tokens *tokens, ls_reply_format *format, ls_error *error) {
     ls_buffer prompt = {0};
@@ -76,8 +78,10 @@ bool ls_chat_prompt(const ls_chat *chat, const ls_message *messages, size_t coun
     return ok;
 }
 
-/* Parses one JSON text of an ls_chat_request into `*value`, which stays NULL if the text is. */
-static bool parse_member(const char *name, const char *text, json_t **value, ls_error *error) {
+/* Parses the JSON text of the ls_chat_request field `name` into `*value`. A NULL text is not an
+ * error, and leaves `*value` unchanged. */
+static bool parse_optional_json(const char *name, const char *text, json_t **value,
+                                ls_error *error) {
     if (!text)
         return true;
     json_error_t problem;
@@ -90,11 +94,12 @@ bool ls_chat_build_prompt(const ls_chat *chat, const ls_chat_request *request, l
                           ls_reply_format *format, ls_error *error) {
     ls_conversation conversation = {.add_generation_prompt = request->add_generation_prompt,
                                     .continue_final_message = request->continue_final_message};
-    bool ok =
-        parse_member("messages_json", request->messages_json, &conversation.messages, error) &&
-        parse_member("tools_json", request->tools_json, &conversation.tools, error) &&
-        parse_member("variables_json", request->variables_json, &conversation.variables, error) &&
-        build_prompt(chat, &conversation, tokens, format, error);
+    bool ok = parse_optional_json("messages_json", request->messages_json, &conversation.messages,
+                                  error) &&
+              parse_optional_json("tools_json", request->tools_json, &conversation.tools, error) &&
+              parse_optional_json("variables_json", request->variables_json,
+                                  &conversation.variables, error) &&
+              build_prompt(chat, &conversation, tokens, format, error);
     json_decref(conversation.messages);
     json_decref(conversation.tools);
     json_decref(conversation.variables);

@@ -46,6 +46,7 @@ size_t ls_utf8_valid_bytes(ls_span text) {
     return offset;
 }
 
+/* Steps back over the continuation bytes, which have the form 10xxxxxx. */
 int32_t ls_previous_character(ls_span text, size_t *offset) {
     do
         --*offset;
@@ -65,7 +66,7 @@ size_t ls_append_complete_utf8(ls_buffer *text, ls_span bytes) {
         ls_append(text, ls_slice(rest, 0, valid_bytes));
         rest = ls_slice(rest, valid_bytes, rest.bytes);
         size_t prefix_bytes = rest.bytes ? ls_utf8_prefix(rest, &expected_bytes) : 0;
-        if (prefix_bytes == rest.bytes)
+        if (prefix_bytes == rest.bytes) /* at most an incomplete character is left */
             return bytes.bytes - rest.bytes;
         ls_append_character(text, REPLACEMENT_CHARACTER);
         rest = ls_slice(rest, LS_MAX(prefix_bytes, 1), rest.bytes);
@@ -96,6 +97,7 @@ const ls_character_set ls_white_space = {white_space, LS_COUNT(white_space)};
 /* Where the byte-level mapping puts the unprintable bytes 00..20, 7F..A0 and AD. */
 enum { MAPPED_00 = 0x100, MAPPED_7F = 0x121, MAPPED_AD = 0x143 };
 
+/* Returns the printable character that GPT-2's byte-level mapping gives a byte. */
 static int32_t byte_to_character(uint8_t byte) {
     if (byte <= 0x20)
         return MAPPED_00 + byte;
@@ -126,7 +128,7 @@ bool ls_byte_level_decode(ls_span mapped, ls_buffer *bytes) {
             byte = 0xad;
         else if (character >= MAPPED_7F)
             byte = (uint8_t)(character - MAPPED_7F + 0x7f);
-        if (byte_to_character(byte) != character)
+        if (byte_to_character(byte) != character) /* no byte maps to this character */
             return false;
         *end++ = (char)byte;
     }

@@ -1,3 +1,6 @@
+/* Tokenizes the prompts of a request. `fields` is the request's JSON body, and keeps the first
+ * error. `reader` holds the model's tokenizer and chat template, and `purpose` says which command
+ * or endpoint the body came from. */
 #include "launch/api/prompts.h"
 
 #include <stdlib.h>
@@ -6,6 +9,7 @@
 
 enum { MAX_SEQUENCES = 1024 }; /* prompts times n, in a request with several prompts */
 
+/* Tokenizes a text prompt into `result`, and keeps its text if the request sets `echo`. */
 static bool read_text_prompt(request_reader *reader, ls_fields *fields, json_t *prompt,
                              const parsed_request *parsed, parsed_prompt *result) {
     const char *text = json_string_value(prompt);
@@ -34,7 +38,8 @@ static bool read_token_prompt(request_reader *reader, ls_fields *fields, json_t 
     if (!get_tokenizer(reader, fields->error))
         return false;
     size_t bytes = 0;
-    char *raw = ls_tokenizer_bytes(reader->tokenizer, result->tokens.ids, count, false, &bytes);
+    char *raw = ls_tokenizer_bytes(reader->tokenizer, result->tokens.ids, count,
+                                   /*skip_special=*/false, &bytes);
     ls_append_valid_utf8(&result->echo, (ls_span){raw, bytes});
     free(raw);
     return true;
@@ -67,15 +72,15 @@ static bool read_completion(request_reader *reader, ls_fields *fields, request_p
     return true;
 }
 
-static bool is_word(const json_t *value, const char *word) {
+static bool equals_string(const json_t *value, const char *word) {
     return json_is_string(value) && strcmp(json_string_value(value), word) == 0;
 }
 
 /* Returns the tools to offer the model, or NULL if there are none or `tool_choice` is "none". */
 static json_t *read_tools(ls_fields *fields) {
     json_t *tools = ls_field(fields, "tools"), *tool_choice = ls_field(fields, "tool_choice");
-    bool is_auto = !tool_choice || is_word(tool_choice, "auto");
-    if (!is_auto && !is_word(tool_choice, "none"))
+    bool is_auto = !tool_choice || equals_string(tool_choice, "auto");
+    if (!is_auto && !equals_string(tool_choice, "none"))
         ls_fields_reject(fields, "tool_choice", tool_choice, "\"auto\" or \"none\"");
     if (tools && !json_is_array(tools))
         ls_fields_reject(fields, "tools", tools, "a list");
@@ -84,7 +89,7 @@ static json_t *read_tools(ls_fields *fields) {
 
 /* Returns a new object with the template variables: `chat_template_kwargs`, and `reasoning_effort`
  * if it is given. */
-static json_t *read_variables(ls_fields *fields, const ls_chat *chat, bool with_tools) {
+static json_t *read_template_variables(ls_fields *fields, const ls_chat *chat, bool with_tools) {
     json_t *given = ls_field(fields, "chat_template_kwargs"), *variables = json_object();
     if (given && json_object_update(variables, given) != 0)
         ls_fields_reject(fields, "chat_template_kwargs", given, "an object");
@@ -99,7 +104,7 @@ static json_t *read_variables(ls_fields *fields, const ls_chat *chat, bool with_
 /* Refuses tools that the template would not show to the model, or whose calls could not be parsed.
  * Either would make the tools silently useless. */
 static bool check_tool_support(const ls_chat *chat, ls_reply_format format, ls_error *error) {
-    if (!ls_chat_mentions(chat, true, "tools"))
+    if (!ls_chat_mentions(chat, /*with_tools=*/true, "tools"))
         return ls_fail(error, "this model's chat template takes no tools; leave `tools` out");
     if (format.tool_calls == LS_TOOL_CALLS_NONE)
         return ls_fail(error, "this model's tool calls are in neither the Hermes nor the Llama 3 "
@@ -113,6 +118,8 @@ static char *to_json_text(const json_t *value) {
     return value ? json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
 }
 
+/* Renders the request's messages and tools with the chat template, and tokenizes them as its only
+ * prompt. It also sets the reasoning and tool-call format in which the reply is to be parsed. */
 static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose purpose,
                       parsed_request *parsed) {
     const ls_chat *chat = get_chat(reader, fields->error);
@@ -121,7 +128,7 @@ static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose
     bool continues = ls_field_flag(fields, "continue_final_message", false);
     json_t *tools = read_tools(fields);
     bool add_generation_prompt = ls_field_flag(fields, "add_generation_prompt", !continues);
-    json_t *variables = read_variables(fields, chat, tools != NULL);
+    json_t *variables = read_template_variables(fields, chat, tools != NULL);
     parsed->single_tool_call = !ls_field_flag(fields, "parallel_tool_calls", true);
     if (ls_field_flag(fields, "add_special_tokens", false))
         ls_fields_fail(fields, "add_special_tokens must be false: the chat template adds them");

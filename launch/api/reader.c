@@ -16,19 +16,19 @@ void free_reader(request_reader *reader) {
 }
 
 const ls_tokenizer *get_tokenizer(request_reader *reader, ls_error *error) {
-    ls_error *problem = &reader->tokenizer_error;
-    if (!reader->tokenizer && !problem->message[0])
-        reader->tokenizer = ls_tokenizer_open(reader->folder, problem);
+    ls_error *load_error = &reader->tokenizer_error;
+    if (!reader->tokenizer && !load_error->message[0])
+        reader->tokenizer = ls_tokenizer_open(reader->folder, load_error);
     if (!reader->tokenizer)
-        *error = *problem;
+        *error = *load_error;
     return reader->tokenizer;
 }
 
 const ls_chat *get_chat(request_reader *reader, ls_error *error) {
-    ls_error *problem = &reader->chat_error;
-    if (!reader->chat && !problem->message[0] && get_tokenizer(reader, problem))
-        reader->chat = ls_chat_load(reader->folder, reader->tokenizer, problem);
+    ls_error *load_error = &reader->chat_error;
+    if (!reader->chat && !load_error->message[0] && get_tokenizer(reader, load_error))
+        reader->chat = ls_chat_load(reader->folder, reader->tokenizer, load_error);
     if (!reader->chat)
-        *error = *problem;
+        *error = *load_error;
     return reader->chat;
 }

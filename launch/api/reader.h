@@ -23,12 +23,16 @@ typedef struct {
     ls_error tokenizer_error, chat_error;
 } request_reader;
 
-/* The engine and `defaults` must outlive the reader. */
+/* Returns a reader with the engine's limits and the checkpoint's sampling defaults. `defaults` has
+ * the request fields that were given on the command line. It and the engine must outlive the
+ * reader. */
 request_reader make_reader(const ls_engine *engine, const ls_settings *settings, json_t *defaults);
 void free_reader(request_reader *reader);
 
-/* These return the reader's own tokenizer or chat, which they load if need be, or NULL. */
+/* Returns the model's tokenizer, which is loaded on first use. If that fails, this and every later
+ * call return NULL with the same error. */
 const ls_tokenizer *get_tokenizer(request_reader *reader, ls_error *error);
+/* Like get_tokenizer, for the model's chat template. */
 const ls_chat *get_chat(request_reader *reader, ls_error *error);
 
 #endif

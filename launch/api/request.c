@@ -1,3 +1,7 @@
+/* Reads all fields of an OpenAI request except its prompts. `fields` is the JSON body. It keeps the
+ * first error, so the read_ functions need not return one, and an absent field gives the fallback
+ * that follows its name in an ls_field_ call. `parsed->settings` is the request for the engine, and
+ * points to memory that `parsed` owns. */
 #include "launch/api/request.h"
 
 #include <limits.h>
@@ -48,8 +52,8 @@ static const struct {
     {"use_beam_search", "false"},
 };
 
-/* Tells whether `name` is in one of the lists of supported fields. */
-static bool is_among(const char *names, const char *name) {
+/* Tells whether `name` is in `names`, a string in which each name has a space on both sides. */
+static bool is_listed(const char *names, const char *name) {
     char word[64];
     return snprintf(word, sizeof word, " %s ", name) < (int)sizeof word && !strchr(name, ' ') &&
            strstr(names, word);
@@ -67,7 +71,7 @@ static void refuse_unless_default(ls_fields *fields, const char *name, const jso
         json_decref(default_value);
         return;
     }
-    if (is_among(is_chat ? completion_fields : chat_fields, name))
+    if (is_listed(is_chat ? completion_fields : chat_fields, name))
         ls_fields_fail(fields, "the field \"%s\" is not allowed in a %s request", name,
                        is_chat ? "chat" : "completion");
     else
@@ -78,12 +82,12 @@ static void refuse_unsupported_fields(ls_fields *fields, bool is_chat) {
     const char *name = NULL;
     json_t *value = NULL;
     json_object_foreach (fields->object, name, value)
-        if (!fields->failed && !json_is_null(value) && !is_among(common_fields, name) &&
-            !is_among(is_chat ? chat_fields : completion_fields, name))
+        if (!fields->failed && !json_is_null(value) && !is_listed(common_fields, name) &&
+            !is_listed(is_chat ? chat_fields : completion_fields, name))
             refuse_unless_default(fields, name, value, is_chat);
 }
 
-static void read_biases(ls_fields *fields, parsed_request *parsed) {
+static void read_logit_bias(ls_fields *fields, parsed_request *parsed) {
     ls_fields biases = {ls_field(fields, "logit_bias"), fields->error, fields->failed};
     if (biases.object && !json_is_object(biases.object))
         ls_fields_reject(&biases, "logit_bias", biases.object,
@@ -109,6 +113,7 @@ static void read_biases(ls_fields *fields, parsed_request *parsed) {
     fields->failed = biases.failed;
 }
 
+/* Reads `stop`, which is a string or a list of strings, and `stop_token_ids`. */
 static void read_stops(ls_fields *fields, parsed_request *parsed) {
     ls_request *request = &parsed->settings;
     json_t *stops = ls_field(fields, "stop");
@@ -155,20 +160,22 @@ static int read_logprobs_count(ls_fields *fields, const char *key) {
     return ls_field_int(fields, key, -1, 0, LS_MAX_TOP_LOGPROBS);
 }
 
+/* Reads `logprobs`, `prompt_logprobs` and `top_logprobs`: which logprobs the engine must compute,
+ * and how many top logprobs the response lists. */
 static void read_logprobs(ls_fields *fields, bool is_http, parsed_request *parsed) {
     ls_request *request = &parsed->settings;
-    int output_count = read_logprobs_count(fields, "logprobs");
-    int prompt_count = read_logprobs_count(fields, "prompt_logprobs");
-    request->logprobs = output_count >= 0;
-    parsed->wants_prompt_logprobs_field = prompt_count >= 0;
-    request->prompt_logprobs = prompt_count >= 0 || (parsed->echo && request->logprobs);
+    int output_top_count = read_logprobs_count(fields, "logprobs");
+    int prompt_top_count = read_logprobs_count(fields, "prompt_logprobs");
+    request->logprobs = output_top_count >= 0;
+    parsed->wants_prompt_logprobs_field = prompt_top_count >= 0;
+    request->prompt_logprobs = prompt_top_count >= 0 || (parsed->echo && request->logprobs);
     request->top_logprobs = ls_field_int(fields, "top_logprobs", 0, 0, LS_MAX_TOP_LOGPROBS);
     if (request->top_logprobs > 0 && !request->logprobs)
         ls_fields_fail(fields, "top_logprobs needs logprobs to be set");
     /* Over HTTP, a number in `logprobs` or `prompt_logprobs` asks for top logprobs. In `generate`,
      * only `top_logprobs` does. The engine computes enough for both the prompt and the output. */
-    parsed->output_top_logprobs = LS_MAX(request->top_logprobs, is_http ? output_count : 0);
-    parsed->prompt_top_logprobs = is_http ? LS_MAX(prompt_count, 0) : 0;
+    parsed->output_top_logprobs = LS_MAX(request->top_logprobs, is_http ? output_top_count : 0);
+    parsed->prompt_top_logprobs = is_http ? LS_MAX(prompt_top_count, 0) : 0;
     request->top_logprobs = LS_MAX(parsed->output_top_logprobs, parsed->prompt_top_logprobs);
 }
 
@@ -185,8 +192,8 @@ static void read_response_options(ls_fields *fields, parsed_request *parsed) {
     fields->failed = stream.failed;
 }
 
-/* `cache_salt` becomes the engine's tenant: only requests of one tenant share cached prefixes. */
-static void read_tenant(ls_fields *fields, parsed_request *parsed) {
+/* Reads `cache_salt` as the request's tenant. Only requests of one tenant share cached prefixes. */
+static void read_cache_salt(ls_fields *fields, parsed_request *parsed) {
     const char *salt = ls_field_text(fields, "cache_salt", NULL);
     if (salt && strlen(salt) != json_string_length(ls_field(fields, "cache_salt")))
         ls_fields_fail(fields, "cache_salt must not contain NUL");
@@ -196,7 +203,7 @@ static void read_tenant(ls_fields *fields, parsed_request *parsed) {
 
 /* Reads `n` and the fields of beam search. A beam search ignores the checkpoint's default sampling
  * parameters, and is refused if the request sets any of its own. */
-static void read_choices(ls_fields *fields, ls_request *request) {
+static void read_n_and_beam_search(ls_fields *fields, ls_request *request) {
     request->choices = ls_field_int(fields, "n", 1, 1, INT_MAX);
     request->beam_width = ls_field_int(fields, "beam_width", 0, 1, INT_MAX);
     request->length_penalty = (float)ls_field_number(fields, "length_penalty", 1, -10, 10);
@@ -232,9 +239,9 @@ static void read_settings(ls_fields *fields, bool is_http, parsed_request *parse
     read_logprobs(fields, is_http, parsed);
     if (is_http)
         read_response_options(fields, parsed);
-    read_tenant(fields, parsed);
-    read_choices(fields, request);
-    read_biases(fields, parsed);
+    read_cache_salt(fields, parsed);
+    read_n_and_beam_search(fields, request);
+    read_logit_bias(fields, parsed);
     read_stops(fields, parsed);
 }
 
@@ -295,6 +302,7 @@ bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
         if (prompt->max_tokens < 0)
             prompt->max_tokens = default_max_tokens(reader, purpose, prompt->tokens.count);
     }
+    /* The engine needs a tokenizer only to produce text or to match stop strings. */
     if (!parsed->wants_text && request->stop_count == 0)
         return true;
     request->tokenizer = get_tokenizer(reader, error);

@@ -49,8 +49,9 @@ typedef struct {
 
 /* Parses text that must be a JSON object. Returns a new reference, or NULL. */
 json_t *parse_body(ls_span text, ls_error *error);
-/* Adds the reader's defaults to `body`, validates its fields and tokenizes its prompts. The caller
- * frees `parsed`, also after a failure. */
+/* Validates the fields of `body` and tokenizes its prompts, after adding to it the command line's
+ * defaults for the fields that it lacks. `purpose` says which command or endpoint it came from. The
+ * caller frees `parsed`, also after a failure. */
 bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
                   parsed_request *parsed, ls_error *error);
 void free_request(parsed_request *parsed);
@@ -61,8 +62,9 @@ ls_request engine_request(const parsed_request *parsed, int prompt,
 /* Checks that the engine could run each of the request's prompts, given enough time. */
 bool check_request(const ls_engine *engine, const parsed_request *parsed, ls_error *error);
 
-/* Returns an upper bound on the sequences that a request runs at once, from its `n` and
- * `beam_width`. The body may be invalid or NULL. */
+/* Returns an upper bound on the sequences that a request runs at once, from the `n` and
+ * `beam_width` in its body and in the command line's `defaults`. The body may be invalid or
+ * NULL. */
 int max_sequences_of(const json_t *body, const json_t *defaults);
 /* Validates request fields that were given as command-line options, before any model is loaded. */
 bool check_defaults(json_t *defaults, ls_error *error);

@@ -1,3 +1,6 @@
+/* Collects a request's output. An "event" is the engine's report of one generated token, of one
+ * prompt token's logprob, or of an end without a token. A "choice" is one of the `n` outputs of a
+ * prompt, and its reply parser splits its text into content, reasoning and tool calls. */
 #include "launch/api/request_output.h"
 
 #include <inttypes.h>
@@ -24,6 +27,7 @@ json_t *unique_id(const char *prefix) {
     return json_sprintf("%s%016" PRIx64, prefix, ls_random(now_ns, count++));
 }
 
+/* The reply parser's callback: adds content, reasoning or a tool call to the choice. */
 static void on_reply_part(void *context, const ls_reply_part *part) {
     choice_output *choice = context;
     ls_span text = {part->text, part->text_bytes};
@@ -74,6 +78,7 @@ void free_request_output(request_output *self) {
     free(self->choices);
 }
 
+/* Appends the event's token with its logprob, followed by the top logprobs at its position. */
 static void add_token(token_list *list, const ls_event *event) {
     list->top_count = event->top_count;
     size_t first = list->count * (1 + list->top_count);

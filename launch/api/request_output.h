@@ -44,12 +44,14 @@ typedef struct {
     bool non_finite_logits; /* the request has failed with an LS_BROKEN event */
 } request_output;
 
-/* The request must have passed check_request, and must outlive the output. */
+/* Returns an empty output, with `n` choices for each prompt. The request must have passed
+ * check_request, and must outlive the output. */
 request_output start_request_output(const parsed_request *request);
-/* Accepts a zeroed output. */
+/* Frees what the output owns. It accepts a zeroed output. */
 void free_request_output(request_output *self);
 
-/* Adds an engine event that belongs to the request's prompt number `prompt`. */
+/* Adds an engine event that belongs to the request's prompt number `prompt`. After an LS_BROKEN
+ * event, which reports non-finite logits, no more output is kept. */
 void record_event(request_output *self, int prompt, const ls_event *event);
 /* Empties a choice's text, reasoning, calls and tokens, once they have been sent. */
 void clear_sent(choice_output *choice);
@@ -61,6 +63,7 @@ json_t *append_logprobs(json_t *array, const token_list *list);
 
 /* Each of the following functions returns a new JSON value. */
 
+/* Returns OpenAI's `usage` object, with the token counts so far. */
 json_t *usage_json(const request_output *self);
 json_t *token_ids_json(const token_list *list);
 json_t *prompt_ids_json(const parsed_prompt *prompt);

@@ -1,5 +1,6 @@
 #include "launch/generate/answers.h"
 
+/* Returns a new reference to the request's `id`, or JSON null if it has none. */
 static json_t *answer_id(const json_t *body) {
     json_t *id = json_object_get(body, "id");
     return id ? json_incref(id) : json_null();
@@ -12,6 +13,8 @@ json_t *error_answer(const json_t *body, input_line line, const ls_error *proble
                      to_json_string(ls_span_of(shown.message)));
 }
 
+/* Returns, for each token, an array of the top logprobs at its position. In the list, those lie
+ * between the token's own entry and the next token's. */
 static json_t *top_logprobs_json(const token_list *list) {
     json_t *all = json_array();
     for (size_t i = 0; i < list->count; i++) {

@@ -10,8 +10,8 @@
 json_t *error_answer(const json_t *body, input_line line, const ls_error *problem);
 /* Returns a new object with the `id` of `body` and all that the request has generated. */
 json_t *success_answer(const json_t *body, const request_output *result);
-/* Returns false, with the job's closing error message, if any request got an error as its answer.
- */
+/* Returns true if `failed`, the number of requests whose answer is an error, is 0. Otherwise it
+ * sets the error with which the command ends. */
 bool check_none_failed(size_t failed, const input *file, ls_error *error);
 
 #endif

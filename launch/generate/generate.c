@@ -1,4 +1,6 @@
-/* The `generate` command: it streams the text for one prompt, or answers a file of requests. */
+/* The `generate` command: it streams the text for one --prompt, or reads a file of requests
+ * (--input) and writes an "answer", a JSON line, for each. `given` is the command line's options,
+ * and its `defaults` are the request fields among them. Only rank 0 handles requests. */
 #include "base/host.h"
 #include "base/numbers.h"
 #include "launch/commands.h"
@@ -22,11 +24,11 @@ typedef struct {
     ls_state state;
     size_t tokens;
     double first_token_s;
-} generation;
+} generate_state;
 
-/* Reads the input and opens the output first, so that a mistake in either is reported before the
- * model is looked for or downloaded. */
-static bool read_requests(generation *self, ls_error *error) {
+/* Reads --input and opens --output, or makes a request body of --prompt. This comes first, so that
+ * a mistake is reported before the model is looked for or downloaded. */
+static bool read_requests(generate_state *self, ls_error *error) {
     const options *given = self->given;
     if (given->input)
         return read_input(given->input, &self->file, error) &&
@@ -36,11 +38,12 @@ static bool read_requests(generation *self, ls_error *error) {
 }
 
 /* Counts the sequences of all requests, so that the engine reserves little memory for a small job.
- * Counting stops once the total is past any default batch size. */
-static int count_sequences(const generation *self) {
-    const int enough = 1024;
+ * Without input lines, it counts those of --prompt. Counting stops once the total is past any
+ * default batch size. */
+static int count_sequences(const generate_state *self) {
+    const int count_limit = 1024;
     int sequences = self->file.count == 0 ? max_sequences_of(NULL, self->given->defaults) : 0;
-    for (size_t i = 0; i < self->file.count && sequences < enough; i++) {
+    for (size_t i = 0; i < self->file.count && sequences < count_limit; i++) {
         json_t *body = parse_line(self->file.lines[i], &(ls_error){0});
         sequences += max_sequences_of(body, self->given->defaults);
         json_decref(body);
@@ -58,18 +61,18 @@ static bool asks_for_sampling(const json_t *defaults) {
 }
 
 /* Hashes what answers depend on, apart from their requests and from rounding: the checkpoint, the
- * KV cache's type and the request defaults. Changing this hash would stop old files from resuming.
- */
+ * KV cache's type and the request defaults. ls_random serves only to mix two values. Changing this
+ * hash would stop old files from resuming. */
 static uint64_t digest_job(const options *given, const ls_summary *summary) {
     return ls_digest_json(ls_random(summary->digest, given->settings.kv_type), given->defaults);
 }
 
 /* Runs before the weights are loaded: resumes the output file, or reads and checks --prompt. */
-static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
-    generation *self = context;
+static bool prepare_requests(void *context, const ls_engine *engine, ls_error *error) {
+    generate_state *self = context;
     const ls_summary *summary = ls_engine_summary(engine);
     self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
-    if (!self->body)
+    if (!self->body) /* --input */
         return resume_answers(&self->output, digest_job(self->given, summary), &self->file, error);
     /* Request lines sample by default, as in OpenAI's API. But --prompt follows transformers'
      * generate(), which is greedy unless the checkpoint or the user asks for sampling. */
@@ -79,8 +82,9 @@ static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
            check_request(engine, &self->prompt, error);
 }
 
+/* The engine's callback for --prompt: prints each token's text, and notes when the first came. */
 static void print_event(void *context, const ls_event *event) {
-    generation *self = context;
+    generate_state *self = context;
     if (self->tokens++ == 0)
         self->first_token_s = ls_seconds();
     self->state = event->state;
@@ -89,8 +93,9 @@ static void print_event(void *context, const ls_event *event) {
         putchar('\n');
 }
 
+/* Generates for --prompt, printing the text as it comes and then the timings on standard error. */
 static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
-    generation *self = context;
+    generate_state *self = context;
     ls_request request = engine_request(&self->prompt, 0, print_event, self);
     double start_s = ls_seconds();
     if (!ls_engine_submit(engine, &request, error))
@@ -114,20 +119,23 @@ static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
     return true;
 }
 
-static bool answer_input(void *context, ls_engine *engine, ls_error *error) {
-    generation *self = context;
+static bool answer_input_file(void *context, ls_engine *engine, ls_error *error) {
+    generate_state *self = context;
     return answer_batch(self->group, engine, &self->reader, &self->file, &self->output, error);
 }
 
+/* Rank 0 reads the requests, and tells the other ranks how many sequences to reserve memory for.
+ * run_job then loads the model on all ranks; on rank 0, it calls `prepare` before that and `lead`
+ * after it. */
 bool run_generate(ls_group *group, const options *given, ls_error *error) {
-    generation self = {.group = group, .given = given};
+    generate_state self = {.group = group, .given = given};
     bool ok = ls_group_self(group)->rank > 0 || read_requests(&self, error);
     if (ls_group_agree(group, ok, error)) {
         ls_settings settings = given->settings;
         settings.most_sequences = count_sequences(&self);
         ls_group_broadcast(group, &settings.most_sequences, sizeof settings.most_sequences);
-        job work = {.prepare = prepare,
-                    .lead = given->input ? answer_input : stream_prompt,
+        job work = {.prepare = prepare_requests,
+                    .lead = given->input ? answer_input_file : stream_prompt,
                     .context = &self};
         ok = run_job(group, &settings, work, error);
     }

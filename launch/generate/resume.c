@@ -1,3 +1,6 @@
+/* The output file of `generate`, from which an interrupted job resumes. An "answer" is the JSON
+ * line that is written for one request, in the requests' order. It opens with a "fingerprint": a
+ * hash of the request's line and of `job_digest`, which covers the model and the options. */
 #include "launch/generate/resume.h"
 
 #include <errno.h>
@@ -37,7 +40,8 @@ static fingerprint fingerprint_of(const answer_file *answers, input_line request
 }
 
 /* Tells whether a line of the output file belongs to this job: it must be the answer to the next
- * request, or the incomplete start of that answer. Only a complete answer is counted. */
+ * request, or the incomplete start of that answer. A complete answer is counted in `answered`, and
+ * also in `failed` if it is an error. */
 static bool accept_answer_line(answer_file *answers, const input *requests, ls_span line) {
     if (answers->answered == requests->count)
         return false;

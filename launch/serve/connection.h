@@ -19,17 +19,17 @@ struct http_connection {
     http_server *server;
     struct bufferevent *io; /* the socket with its input and output buffers */
     struct evhttp_connection *evhttp;
-    struct event *deferred; /* runs the work that cannot be done inside evhttp's own callbacks */
+    struct event *deferred_event; /* runs the work that cannot be done in evhttp's callbacks */
     connection_state state;
     /* Timeouts count from here: the start of the state or, while responding, the last time that the
      * client read some output or had none to read. */
-    double since_s;
+    double timeout_start_s;
     size_t received_bytes; /* of a request that is still incomplete */
     int reject_status;
     const char *reject_reason;
 
     struct evhttp_request *request; /* NULL once its response has ended */
-    bool streams;                   /* the response is a stream of events, and has started */
+    bool is_streaming;              /* the response is a stream of events, and has started */
     void (*on_disconnect)(void *context);
     void *context;
     LIST_ENTRY(http_connection) link;
@@ -41,13 +41,14 @@ struct http_server {
     struct event *sweep_timer; /* checks for timeouts, while there are connections */
     LIST_HEAD(, http_connection) connections;
     http_counts counts;
-    size_t held_bytes; /* of all requests that are arriving, and of bodies not freed yet */
+    size_t request_bytes_in_memory; /* of arriving requests, and of bodies not freed yet */
     char too_large_message[96];
 };
 
 /* Counts an error for /metrics, and returns a new JSON body for it in OpenAI's shape. */
 json_t *record_error(http_server *server, int status, const char *message);
-/* Writes a rejected connection's error straight to its socket, bypassing evhttp. */
+/* Writes the error of a connection that was rejected, for bad HTTP or for a limit, straight to its
+ * socket, bypassing evhttp. It then shuts the socket for writing. */
 void send_rejection(http_connection *connection);
 /* Sends a comment line on a stream, so that proxies and clients do not time out. */
 void send_keep_alive(http_connection *connection);

@@ -1,5 +1,10 @@
 /* Tracks the HTTP server's connections, and enforces the limits on their number, their memory and
- * their time. evhttp has few hooks, so much of this watches its buffers from outside. */
+ * their time. libevent's HTTP server, evhttp, has few hooks, so much of this watches its buffers
+ * from outside.
+ *
+ * A connection is RECEIVING a request, RESPONDING to one, or REJECTED. A rejected connection gets
+ * an error, and "lingers": it stays open briefly so that the client can read the error. Work that
+ * cannot be done inside evhttp's callbacks is "deferred" to run_deferred, on the same thread. */
 #include "launch/serve/connection.h"
 
 #include <errno.h>
@@ -26,17 +31,18 @@ enum {
     KEEP_ALIVE_S = 5, /* how long a stream may be silent */
 };
 
-/* Enters a state, restarts the timeout, and keeps the server's totals in step. */
+/* Enters a state and restarts the timeout. It also updates the server's count of active requests,
+ * and takes the bytes that the connection has received out of the server's memory total. */
 static void set_state(http_connection *connection, connection_state state) {
     http_server *server = connection->server;
     if (connection->state == RESPONDING)
         server->counts.active_requests--;
     if (state == RESPONDING)
         server->counts.active_requests++;
-    server->held_bytes -= connection->received_bytes;
+    server->request_bytes_in_memory -= connection->received_bytes;
     connection->received_bytes = 0;
     connection->state = state;
-    connection->since_s = ls_seconds();
+    connection->timeout_start_s = ls_seconds();
 }
 
 /* Marks the connection as rejected. run_deferred then sends the error. */
@@ -44,9 +50,11 @@ static void reject_connection(http_connection *connection, int status, const cha
     set_state(connection, REJECTED);
     connection->reject_status = status;
     connection->reject_reason = reason;
-    event_active(connection->deferred, 0, 0);
+    event_active(connection->deferred_event, 0, 0);
 }
 
+/* evhttp calls this when a connection closes. It tells the handler of an unfinished request, and
+ * frees the connection's state. */
 static void on_close(struct evhttp_connection *evhttp, void *context) {
     (void)evhttp;
     http_connection *connection = context;
@@ -59,11 +67,12 @@ static void on_close(struct evhttp_connection *evhttp, void *context) {
     set_state(connection, REJECTED); /* to take it out of the server's totals */
     connection->server->counts.connections--;
     LIST_REMOVE(connection, link);
-    event_free(connection->deferred);
+    event_free(connection->deferred_event);
     free(connection);
 }
 
-/* Counts a request's bytes as they arrive, and rejects a large one if memory is at its limit. */
+/* Counts a request's bytes as they arrive. It rejects a large request if all requests in memory
+ * together exceed MAX_HELD_BODIES times the largest body that is allowed. */
 static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context) {
     (void)input;
     if (change->n_added == 0)
@@ -73,8 +82,8 @@ static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *chan
     if (connection->state != RECEIVING)
         return;
     connection->received_bytes += change->n_added;
-    server->held_bytes += change->n_added;
-    if (server->held_bytes / MAX_HELD_BODIES > server->settings.max_body_bytes &&
+    server->request_bytes_in_memory += change->n_added;
+    if (server->request_bytes_in_memory / MAX_HELD_BODIES > server->settings.max_body_bytes &&
         connection->received_bytes > SMALL_REQUEST_BYTES)
         reject_connection(connection, HTTP_TOO_MANY,
                           "too many large requests are being received; try again later");
@@ -88,7 +97,7 @@ static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *ch
                       void *context) {
     http_connection *connection = context;
     if (connection->state == RESPONDING && (change->n_deleted > 0 || change->orig_size == 0))
-        connection->since_s = ls_seconds();
+        connection->timeout_start_s = ls_seconds();
     if (connection->state != RECEIVING || change->n_added == 0)
         return;
     struct evbuffer_iovec line;
@@ -105,6 +114,7 @@ static void discard_input(struct bufferevent *io, void *unused) {
     evbuffer_drain(bufferevent_get_input(io), SIZE_MAX);
 }
 
+/* Closes a lingering connection once the client has closed it, or its socket has failed. */
 static void on_linger_end(struct bufferevent *io, short what, void *context) {
     (void)io, (void)what;
     evhttp_connection_free(((http_connection *)context)->evhttp);
@@ -150,15 +160,17 @@ static void run_deferred(evutil_socket_t fd_unused, short what, void *context) {
  * before the socket is first polled. */
 static struct bufferevent *create_connection(struct event_base *events, void *server) {
     http_connection *connection = ls_alloc(1, sizeof *connection);
-    *connection = (http_connection){.server = server,
-                                    .io = bufferevent_socket_new(events, -1, BEV_OPT_CLOSE_ON_FREE),
-                                    .deferred = event_new(events, -1, 0, run_deferred, connection),
-                                    .since_s = ls_seconds()};
-    event_active(connection->deferred, 0, 0);
+    *connection =
+        (http_connection){.server = server,
+                          .io = bufferevent_socket_new(events, -1, BEV_OPT_CLOSE_ON_FREE),
+                          .deferred_event = event_new(events, -1, 0, run_deferred, connection),
+                          .timeout_start_s = ls_seconds()};
+    event_active(connection->deferred_event, 0, 0);
     return connection->io;
 }
 
-/* Makes a kept-alive connection ready for its next request. */
+/* Makes a kept-alive connection ready for its next request, and lifts the limit on its buffered
+ * input. */
 static void on_response_sent(struct evhttp_request *request, void *context) {
     (void)request;
     http_connection *connection = context;
@@ -177,7 +189,7 @@ static void on_request(struct evhttp_request *request, void *context) {
         return;
     set_state(connection, RESPONDING);
     connection->request = request;
-    connection->streams = false;
+    connection->is_streaming = false;
     connection->on_disconnect = NULL;
     /* Limit the input that is buffered while the response is under way. */
     bufferevent_setwatermark(connection->io, EV_READ, 0, SMALL_REQUEST_BYTES);
@@ -192,7 +204,8 @@ static bool has_disconnected(const http_connection *connection) {
     return poll(&state, 1, 0) > 0;
 }
 
-/* Closes a connection that has timed out or whose client has gone, or keeps its stream alive. */
+/* Closes a connection that has timed out or whose client has gone, or keeps its stream alive.
+ * `waited_s` is the time since it entered its state or, while responding, last made progress. */
 static void check_connection(http_connection *connection, double waited_s) {
     bool timed_out = waited_s > connection->server->settings.timeout_s;
     bool should_close = false;
@@ -206,11 +219,12 @@ static void check_connection(http_connection *connection, double waited_s) {
         should_close = waited_s > LINGER_S;
     if (should_close)
         evhttp_connection_free(connection->evhttp);
-    else if (connection->request && connection->streams && !has_unsent_output &&
+    else if (connection->request && connection->is_streaming && !has_unsent_output &&
              waited_s > KEEP_ALIVE_S)
         send_keep_alive(connection);
 }
 
+/* A timer's callback, which checks every connection. The timer stops when none is left. */
 static void sweep_connections(evutil_socket_t fd_unused, short what, void *context) {
     (void)fd_unused, (void)what;
     http_server *server = context;
@@ -218,7 +232,7 @@ static void sweep_connections(evutil_socket_t fd_unused, short what, void *conte
     for (http_connection *connection = LIST_FIRST(&server->connections), *next; connection;
          connection = next) {
         next = LIST_NEXT(connection, link);
-        check_connection(connection, now_s - connection->since_s);
+        check_connection(connection, now_s - connection->timeout_start_s);
     }
     malloc_trim(0); /* otherwise each thread's heap would stay at its peak size */
     if (server->counts.connections == 0)
@@ -230,10 +244,11 @@ static void sweep_connections(evutil_socket_t fd_unused, short what, void *conte
 static int raise_file_limit(int connections) {
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);
-    rlim_t others = MAX_LINGERING + OTHER_FILES;
-    files.rlim_cur = LS_MAX(files.rlim_cur, LS_MIN(files.rlim_max, connections + others));
+    rlim_t reserved_files = MAX_LINGERING + OTHER_FILES;
+    files.rlim_cur = LS_MAX(files.rlim_cur, LS_MIN(files.rlim_max, connections + reserved_files));
     setrlimit(RLIMIT_NOFILE, &files);
-    return (int)LS_MIN((rlim_t)connections, LS_MAX(files.rlim_cur, others + 1) - others);
+    return (int)LS_MIN((rlim_t)connections,
+                       LS_MAX(files.rlim_cur, reserved_files + 1) - reserved_files);
 }
 
 http_server *http_open(struct event_base *events, int socket_fd, const http_settings *settings,
@@ -254,7 +269,7 @@ http_server *http_open(struct event_base *events, int socket_fd, const http_sett
              ls_size(settings->max_body_bytes).text);
     evhttp_set_max_headers_size(server->http, MAX_HEADER_BYTES);
     evhttp_set_max_body_size(server->http, (ev_ssize_t)settings->max_body_bytes);
-    evhttp_set_allowed_methods(server->http, UINT16_MAX);
+    evhttp_set_allowed_methods(server->http, UINT16_MAX); /* all: the handler refuses them */
     evhttp_set_bevcb(server->http, create_connection, server);
     evhttp_set_gencb(server->http, on_request, server);
     evhttp_accept_socket(server->http, socket_fd);
@@ -280,12 +295,12 @@ struct evhttp_request *http_request(const http_connection *connection) {
 struct evbuffer *http_take_body(http_connection *connection) {
     struct evbuffer *body = evbuffer_new();
     evbuffer_add_buffer(body, evhttp_request_get_input_buffer(connection->request));
-    connection->server->held_bytes += evbuffer_get_length(body);
+    connection->server->request_bytes_in_memory += evbuffer_get_length(body);
     return body;
 }
 
 void http_free_body(http_server *server, struct evbuffer *body) {
-    server->held_bytes -= evbuffer_get_length(body);
+    server->request_bytes_in_memory -= evbuffer_get_length(body);
     evbuffer_free(body);
 }
 

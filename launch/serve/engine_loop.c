@@ -1,5 +1,7 @@
-/* The engine loop. Between two steps it submits new requests, cancels those whose clients have
- * gone, and sends the event loop everything that the step has produced, in one batch. */
+/* The engine loop: the thread that owns the engine. Between two steps it submits new requests,
+ * cancels those whose clients have gone ("abandoned" ones), and sends everything that the step has
+ * produced, in one batch, to the event loop, which is the thread that handles HTTP. An "event" is
+ * the engine's report of one token. */
 #include "launch/serve/server.h"
 
 #include "launch/job.h"
@@ -49,12 +51,12 @@ static void on_event(void *context, const ls_event *event) {
 }
 
 /* Cancels whatever is left of the request in the engine, and hands it back to the event loop. */
-static void return_request(active_request *active) {
+static void hand_back_request(active_request *active) {
     engine_loop *loop = active->loop;
     if (active->unfinished_prompts > 0)
         for (int i = 0; i < active->request->parsed.prompt_count; i++)
             ls_engine_cancel(loop->engine, &active->prompts[i]);
-    append_message(&loop->outgoing, REQUEST_RETURNED, active->request, 0);
+    append_message(&loop->outgoing, REQUEST_HANDED_BACK, active->request, 0);
     LIST_REMOVE(active, link);
     free(active);
 }
@@ -70,8 +72,9 @@ static void submit_request(engine_loop *loop, request_state *request) {
     LIST_INSERT_HEAD(&loop->active, active, link);
     for (int i = 0; i < count && !request->error_status; i++) {
         active->prompts[i] = (prompt_context){.owner = active, .prompt = i};
-        ls_request one = engine_request(&request->parsed, i, on_event, &active->prompts[i]);
-        if (!ls_engine_submit(loop->engine, &one, &request->error))
+        ls_request prompt_request =
+            engine_request(&request->parsed, i, on_event, &active->prompts[i]);
+        if (!ls_engine_submit(loop->engine, &prompt_request, &request->error))
             request->error_status = queue_was_empty ? HTTP_BADREQUEST : HTTP_TOO_MANY;
     }
     if (request->error_status == HTTP_BADREQUEST)
@@ -80,18 +83,19 @@ static void submit_request(engine_loop *loop, request_state *request) {
                      "raise the server's --max-queue",
                      count);
     if (request->error_status)
-        return_request(active);
+        hand_back_request(active);
     else
         append_message(&loop->outgoing, REQUEST_ACCEPTED, request, 0);
 }
 
-/* Returns the finished and abandoned requests, and sends all outgoing messages. The engine's
- * counters go first, so that a client that has its response also finds it counted in /metrics. */
+/* Hands the finished and abandoned requests back to the event loop, and sends it all outgoing
+ * messages. The engine's counters go first, so that a client that has its response also finds it
+ * counted in /metrics. */
 static void flush_outgoing(engine_loop *loop, message_queue *event_loop_queue) {
     for (active_request *active = LIST_FIRST(&loop->active), *next; active; active = next) {
         next = LIST_NEXT(active, link);
         if (active->unfinished_prompts == 0 || active->request->abandoned)
-            return_request(active);
+            hand_back_request(active);
     }
     message_list batch = STAILQ_HEAD_INITIALIZER(batch);
     append_message(&batch, ENGINE_COUNTERS, NULL, 0)->counters = ls_engine_counters(loop->engine);
@@ -105,11 +109,11 @@ void run_engine_loop(server *self, ls_engine *engine) {
     while (!stopped) {
         message_list arrived = STAILQ_HEAD_INITIALIZER(arrived);
         bool is_idle = LIST_EMPTY(&loop.active);
-        receive_messages(&self->engine_queue, &arrived, is_idle);
+        receive_messages(&self->engine_queue, &arrived, /*wait=*/is_idle);
         for (thread_message *message; (message = pop_message(&arrived)); free(message)) {
             if (message->kind == SUBMIT_REQUEST)
                 submit_request(&loop, message->request);
-            else
+            else /* STOP_THREAD */
                 stopped = true;
         }
         /* A step may be a long prefill, so report accepted and refused requests before it. */

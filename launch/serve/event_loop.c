@@ -1,5 +1,10 @@
-/* The event loop. It hands requests to the workers, turns the engine's events into responses and
- * metrics, and drains the server when a signal tells it to. */
+/* The event loop: the thread that handles HTTP. It hands each request to a worker thread, which
+ * parses it and passes it to the engine's thread. Either of them "hands it back" when it has
+ * finished with it, and only then may the event loop free it. The loop turns the engine's events
+ * (one for each token) into responses and metrics.
+ *
+ * A request is "abandoned" once its client has gone. To "drain" is to refuse new requests, and exit
+ * when the open ones have finished. */
 #include "launch/serve/server.h"
 
 #include <event2/thread.h>
@@ -21,7 +26,8 @@ static message_queue *worker_queue_for(server *self, size_t bytes) {
     return &self->worker_queues[bytes < LARGE_POOL_MIN_BYTES ? SMALL_POOL : LARGE_POOL];
 }
 
-/* Another thread may be using the request, so it is only marked, and freed once it is returned. */
+/* Marks a request as abandoned. Another thread may be using it, so it is freed only once it has
+ * been handed back. */
 static void on_disconnect(void *context) {
     request_state *request = context;
     request->connection = NULL;
@@ -66,6 +72,8 @@ static void free_request_state(request_state *request) {
     free(request);
 }
 
+/* Runs when the engine has queued a request: frees its HTTP body, sets up its response, and starts
+ * the stream if it asked for one. */
 static void on_request_accepted(server *self, request_state *request) {
     free_body(request);
     request->response = start_response(&request->parsed, self->reader.tokenizer, self->model_name);
@@ -90,24 +98,25 @@ static void on_engine_event(server *self, const thread_message *message) {
     int choice = message->prompt * request->parsed.settings.choices + event->choice;
     double now_s = ls_seconds(), previous_s = request->last_token_s[choice];
     if (previous_s > 0)
-        observe(&self->metrics.inter_token_latency, now_s - previous_s);
+        histogram_observe(&self->metrics.inter_token_latency, now_s - previous_s);
     else
-        observe(&self->metrics.time_to_first_token, now_s - request->arrival_s);
+        histogram_observe(&self->metrics.time_to_first_token, now_s - request->arrival_s);
     request->last_token_s[choice] = now_s;
 }
 
 /* Sends one chunk for each choice that has unsent output. */
 static void flush_stream(request_state *request) {
-    for (int index = 0; index < request->response.result.choice_count; index++) {
-        json_t *chunk = next_chunk(&request->response, index);
+    for (int choice_index = 0; choice_index < request->response.result.choice_count;
+         choice_index++) {
+        json_t *chunk = next_chunk(&request->response, choice_index);
         if (chunk)
             http_send_event(request->connection, chunk);
     }
 }
 
-/* Sends a returned request's error, its whole response or the end of its stream, and returns true.
- * If the whole response has yet to be serialised, it hands the request to a worker for that, and
- * returns false. */
+/* Responds to a request that a worker or the engine has finished with: sends its error, its whole
+ * response or the end of its stream, and returns true. If the whole response has yet to be
+ * serialised, it passes the request to a worker for that, and returns false. */
 static bool try_to_respond(server *self, request_state *request) {
     const request_output *result = &request->response.result;
     http_connection *connection = request->connection;
@@ -124,25 +133,29 @@ static bool try_to_respond(server *self, request_state *request) {
             http_send_event(request->connection, usage_chunk(&request->response));
         http_end_stream(request->connection);
     } else {
-        size_t entries = (size_t)(result->prompt_tokens + result->completion_tokens) *
-                         (1 + request->parsed.settings.top_logprobs);
-        send_message(worker_queue_for(self, entries * RESPONSE_BYTES_PER_ENTRY), BUILD_RESPONSE,
-                     request);
+        size_t logprob_entries = (size_t)(result->prompt_tokens + result->completion_tokens) *
+                                 (1 + request->parsed.settings.top_logprobs);
+        send_message(worker_queue_for(self, logprob_entries * RESPONSE_BYTES_PER_ENTRY),
+                     BUILD_RESPONSE, request);
         return false;
     }
     return true;
 }
 
-static void on_request_returned(server *self, request_state *request) {
+/* Responds to a request that has been handed back, if its client is still there, records its
+ * latency and frees it. If a worker must serialise the response first, this runs again
+ * afterwards. */
+static void on_request_handed_back(server *self, request_state *request) {
     if (request->connection && !try_to_respond(self, request))
         return;
-    bool ran_in_engine = request->last_token_s != NULL;
+    bool ran_in_engine = request->last_token_s != NULL; /* allocated once the engine accepts it */
     bool failed = request->error_status || request->response.result.non_finite_logits;
     if (request->connection && ran_in_engine && !failed)
-        observe(&self->metrics.request_latency, ls_seconds() - request->arrival_s);
+        histogram_observe(&self->metrics.request_latency, ls_seconds() - request->arrival_s);
     free_request_state(request);
 }
 
+/* Sends a 500 to every open request, because a fault is about to end the process. */
 static void on_fatal_error(server *self) {
     self->draining = true;
     http_fail_all(self->http, HTTP_INTERNAL, self->fault.message);
@@ -154,17 +167,17 @@ static void handle_messages(evutil_socket_t fd_unused, short what, void *context
     (void)fd_unused, (void)what;
     server *self = context;
     message_list arrived = STAILQ_HEAD_INITIALIZER(arrived);
-    receive_messages(&self->event_loop_queue, &arrived, false);
+    receive_messages(&self->event_loop_queue, &arrived, /*wait=*/false);
     for (thread_message *message; (message = pop_message(&arrived)); free(message)) {
         if (message->kind == ENGINE_EVENT)
             on_engine_event(self, message);
         else if (message->kind == REQUEST_ACCEPTED)
             on_request_accepted(self, message->request);
-        else if (message->kind == REQUEST_RETURNED)
-            on_request_returned(self, message->request);
+        else if (message->kind == REQUEST_HANDED_BACK)
+            on_request_handed_back(self, message->request);
         else if (message->kind == FATAL_ERROR)
             on_fatal_error(self);
-        else
+        else /* ENGINE_COUNTERS */
             self->metrics.engine = message->counters;
     }
     for (request_state *request; (request = LIST_FIRST(&self->streams_to_flush));) {
@@ -221,6 +234,8 @@ static void announce_fault(void *context, const ls_error *fault) {
     usleep(FAULT_GRACE_MICROSECONDS);
 }
 
+/* The thread's main function. It runs the loop until the server has drained, and then stops the
+ * engine's thread. */
 static void *run_event_loop(void *context) {
     server *self = context;
     set_fault_handler(announce_fault, self);

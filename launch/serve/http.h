@@ -29,14 +29,14 @@ typedef struct {
 
 typedef struct {
     int connections;
-    int active_requests;             /* whose responses have not been sent in full */
-    int64_t refusals[HTTP_STATUSES]; /* error responses so far, by status */
+    int active_requests;                     /* whose responses have not been sent in full */
+    int64_t errors_by_status[HTTP_STATUSES]; /* error responses so far, by status */
 } http_counts;
 
 /* Takes over a bound socket, and listens on it. A failure closes the socket. */
 http_server *http_open(struct event_base *events, int socket_fd, const http_settings *settings,
                        ls_error *error);
-/* Accepts NULL. */
+/* Closes all connections, and frees the server. It accepts NULL. */
 void http_close(http_server *server);
 const http_counts *http_get_counts(const http_server *server);
 

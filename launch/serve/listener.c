@@ -1,3 +1,6 @@
+/* Binds the server's socket, and checks who may use it. The server is `local_only` if neither
+ * --api-key-file nor --no-api-key was given: it then binds only a loopback address, and refuses
+ * requests from web sites. `given` is the command line's options. */
 #include "launch/serve/listener.h"
 
 #include <ctype.h>
@@ -19,14 +22,16 @@ static ls_span trimmed(ls_span text) {
     return text;
 }
 
-static bool is_one_word(ls_span text) {
+/* Tells whether the text is all printable ASCII, without spaces. */
+static bool is_valid_key(ls_span text) {
     for (size_t i = 0; i < text.bytes; i++)
         if (!isgraph((unsigned char)text.text[i]))
             return false;
     return true;
 }
 
-/* Reads a file with one key on each line, and keeps only the keys' SHA-256 digests. */
+/* Reads a file with one API key on each line, where # starts a comment line, and keeps only the
+ * keys' SHA-256 digests. */
 static bool read_keys(const char *path, listener *self, ls_error *error) {
     input file;
     bool ok = read_input(path, &file, error);
@@ -35,7 +40,7 @@ static bool read_keys(const char *path, listener *self, ls_error *error) {
         ls_span key = trimmed((ls_span){line->text, line->bytes});
         if (key.text[0] == '#')
             continue;
-        ok = is_one_word(key) ||
+        ok = is_valid_key(key) ||
              ls_fail(error, "%s, line %zu: a key must be printable ASCII without spaces", path,
                      line->number);
         SHA256((const unsigned char *)key.text, key.bytes, self->key_digests[self->key_count++]);
@@ -45,6 +50,7 @@ static bool read_keys(const char *path, listener *self, ls_error *error) {
            (self->key_count > 0 || ls_fail(error, "%s has no keys; put one on each line", path));
 }
 
+/* Tells whether the address is ::1 or in 127.0.0.0/8. */
 static bool is_loopback(const struct sockaddr *address) {
     if (address->sa_family == AF_INET6)
         return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
@@ -102,8 +108,9 @@ void free_listener(listener *self) {
 }
 
 /* Tells whether an Origin header names a web site other than localhost. A browser on this machine
- * lets any site post to the loopback address, but it names that site in the header. */
-static bool is_web_site(const char *origin) {
+ * lets any site post to the loopback address, but it names that site in the header, or sends "null"
+ * for a sandboxed page. Other schemes, such as a desktop app's, do not count. */
+static bool is_foreign_origin(const char *origin) {
     if (!origin || (strncasecmp(origin, "http", 4) != 0 && strcmp(origin, "null") != 0))
         return false;
     struct evhttp_uri *uri = evhttp_uri_parse(origin);
@@ -132,7 +139,7 @@ static int find_key(const listener *self, const char *authorization) {
 
 int authorise(const listener *self, http_connection *connection) {
     struct evkeyvalq *headers = evhttp_request_get_input_headers(http_request(connection));
-    if (self->local_only && is_web_site(evhttp_find_header(headers, "Origin"))) {
+    if (self->local_only && is_foreign_origin(evhttp_find_header(headers, "Origin"))) {
         http_send_error(connection, HTTP_FORBIDDEN,
                         "requests from web sites are refused unless the server has --api-key-file "
                         "or --no-api-key");

@@ -1,3 +1,6 @@
+/* Formats logprobs as JSON. In a token_list, each token's entry is followed by the top logprobs at
+ * its position, so token_at(list, i) + rank is the candidate of that rank, counted from 1. Choices
+ * are numbered across prompts, as prompt * n + choice. */
 #include "launch/serve/logprobs.h"
 
 #include <stdlib.h>
@@ -5,7 +8,8 @@
 #include "base/numbers.h"
 #include "text/unicode.h"
 
-/* Returns a token's raw bytes, which are empty without a tokenizer. The caller frees `text`. */
+/* Returns a token's raw bytes, which are empty without a tokenizer, or for a special token with
+ * `skip_special`. The caller frees the buffer's `text`. */
 static ls_buffer token_bytes(const response *self, int32_t token, bool skip_special) {
     ls_buffer bytes = {0};
     if (self->tokenizer)
@@ -14,10 +18,10 @@ static ls_buffer token_bytes(const response *self, int32_t token, bool skip_spec
 }
 
 /* Returns the string that stands for a token in logprobs. Such strings serve as JSON keys, so a
- * token with NUL or part of a character becomes "bytes:\xc3", and one without any text becomes
- * "token_id:17". */
+ * token with NUL or part of a character becomes "bytes:\xc3". One without any text, or any token
+ * with return_tokens_as_token_ids, becomes "token_id:17". */
 static json_t *token_name(const response *self, int32_t token) {
-    ls_buffer bytes = token_bytes(self, token, false), escaped = {0};
+    ls_buffer bytes = token_bytes(self, token, /*skip_special=*/false), escaped = {0};
     ls_span name = ls_contents(&bytes);
     if (ls_utf8_valid_bytes(name) < name.bytes || memchr(name.text, 0, name.bytes)) {
         ls_append(&escaped, ls_span_of("bytes:"));
@@ -34,7 +38,7 @@ static json_t *token_name(const response *self, int32_t token) {
     return string;
 }
 
-/* Counts the bytes that are not UTF-8 continuation bytes. */
+/* Counts the characters of UTF-8 text, as the bytes that are not continuation bytes. */
 static json_int_t count_characters(ls_span text) {
     json_int_t count = 0;
     for (size_t i = 0; i < text.bytes; i++)
@@ -48,21 +52,24 @@ typedef struct {
     json_int_t *text_offset; /* the next token's offset in the text, in characters */
 } logprob_columns;
 
-/* Appends one token's row. It takes over `logprob` and `top`. */
-static void add_row(const response *self, logprob_columns columns, int32_t token, json_t *logprob,
-                    json_t *top) {
+/* Appends one token to each of the parallel arrays of a completion's `logprobs`, and advances the
+ * text offset past it. It takes over the references to `logprob` and to `top`, its top logprobs. */
+static void append_token_row(const response *self, logprob_columns columns, int32_t token,
+                             json_t *logprob, json_t *top) {
     json_array_append_new(columns.tokens, token_name(self, token));
     json_array_append_new(columns.logprobs, logprob);
     json_array_append_new(columns.top_logprobs, top);
     json_array_append_new(columns.offsets, json_integer(*columns.text_offset));
-    ls_buffer text = token_bytes(self, token, true);
+    ls_buffer text = token_bytes(self, token, /*skip_special=*/true);
     *columns.text_offset += count_characters(ls_contents(&text));
     free(text.text);
 }
 
-/* Appends a row for each token of the list. As in OpenAI's API, a row's top logprobs always include
- * the token itself. If two tokens have the same name, the likelier one is kept. */
-static void add_rows(const response *self, logprob_columns columns, const token_list *list) {
+/* Appends each token of the list to the parallel arrays of a completion's `logprobs`. As in
+ * OpenAI's API, a token's top logprobs always include the token itself, which is added last. If two
+ * tokens have the same name, the likelier one is kept. */
+static void append_token_rows(const response *self, logprob_columns columns,
+                              const token_list *list) {
     int top_count = LS_MIN(self->result.request->output_top_logprobs, list->top_count);
     for (size_t i = 0; i < list->count; i++) {
         const ls_candidate *token = token_at(list, i);
@@ -74,24 +81,26 @@ static void add_rows(const response *self, logprob_columns columns, const token_
                 json_object_set_new(top, json_string_value(name), json_real(candidate->logprob));
             json_decref(name);
         }
-        add_row(self, columns, token->token, json_real(token->logprob), top);
+        append_token_row(self, columns, token->token, json_real(token->logprob), top);
     }
 }
 
-json_t *completion_logprobs(const response *self, int index, choice_progress *sent) {
+json_t *completion_logprobs(const response *self, int choice_index, choice_progress *sent) {
     const parsed_request *request = self->result.request;
     logprob_columns columns = {.tokens = json_array(),
                                .logprobs = json_array(),
                                .top_logprobs = json_array(),
                                .offsets = json_array(),
                                .text_offset = &sent->text_offset};
-    int prompt = index / request->settings.choices;
+    int prompt = choice_index / request->settings.choices;
     if (request->echo && !sent->started) {
-        add_row(self, columns, request->prompts[prompt].tokens.ids[0], json_null(), json_null());
-        add_rows(self, columns, &self->result.prompt_logprobs[prompt]);
+        /* The prompt's first token has no logprob. */
+        append_token_row(self, columns, request->prompts[prompt].tokens.ids[0], json_null(),
+                         json_null());
+        append_token_rows(self, columns, &self->result.prompt_logprobs[prompt]);
         sent->text_offset = count_characters(ls_contents(&request->prompts[prompt].echo));
     }
-    add_rows(self, columns, &self->result.choices[index].tokens);
+    append_token_rows(self, columns, &self->result.choices[choice_index].tokens);
     return json_pack("{s:o, s:o, s:o, s:o}", "tokens", columns.tokens, "token_logprobs",
                      columns.logprobs, "top_logprobs", columns.top_logprobs, "text_offset",
                      columns.offsets);
@@ -99,7 +108,7 @@ json_t *completion_logprobs(const response *self, int index, choice_progress *se
 
 /* Returns a token's {"token", "logprob", "bytes"} for a chat. */
 static json_t *chat_entry(const response *self, const ls_candidate *token) {
-    ls_buffer bytes = token_bytes(self, token->token, false);
+    ls_buffer bytes = token_bytes(self, token->token, /*skip_special=*/false);
     json_t *byte_values = json_array();
     for (size_t i = 0; i < bytes.bytes; i++)
         json_array_append_new(byte_values, json_integer((uint8_t)bytes.text[i]));
@@ -108,8 +117,8 @@ static json_t *chat_entry(const response *self, const ls_candidate *token) {
                      (double)token->logprob, "bytes", byte_values);
 }
 
-json_t *chat_logprobs(const response *self, int index) {
-    const token_list *list = &self->result.choices[index].tokens;
+json_t *chat_logprobs(const response *self, int choice_index) {
+    const token_list *list = &self->result.choices[choice_index].tokens;
     int top_count = LS_MIN(self->result.request->output_top_logprobs, list->top_count);
     json_t *content = json_array();
     for (size_t i = 0; i < list->count; i++) {

@@ -40,7 +40,7 @@ void send_messages(message_queue *queue, message_list *list) {
         event_active(queue->wake_up, 0, 0);
 }
 
-/* The caller holds the queue's lock. */
+/* Blocks until the queue is not empty. The caller holds the queue's lock. */
 static void wait_for_message(message_queue *queue) {
     while (STAILQ_EMPTY(&queue->messages))
         pthread_cond_wait(&queue->not_empty, &queue->lock);

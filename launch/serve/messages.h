@@ -19,7 +19,7 @@ typedef enum {
     /* To the event loop. */
     REQUEST_ACCEPTED, /* the engine has queued the request */
     ENGINE_EVENT,
-    REQUEST_RETURNED, /* the sender has finished with the request, and will not touch it again */
+    REQUEST_HANDED_BACK, /* the sender has finished with the request, and will not touch it again */
     ENGINE_COUNTERS,
     FATAL_ERROR, /* the process is about to exit */
 } message_kind;
@@ -53,8 +53,11 @@ thread_message *append_message(message_list *list, message_kind kind, struct req
 /* Removes and returns the list's first message, or returns NULL if the list is empty. */
 thread_message *pop_message(message_list *list);
 
+/* Initialises an empty queue. `wake_up` is a libevent event that each send activates, for a reader
+ * that cannot block; or NULL. */
 void init_queue(message_queue *queue, struct event *wake_up);
 
+/* Queues one message without a payload, and wakes the reader. */
 void send_message(message_queue *queue, message_kind kind, struct request_state *request);
 /* Moves all of the list's messages to the queue at once. */
 void send_messages(message_queue *queue, message_list *list);

@@ -7,23 +7,24 @@
 #include "base/span.h"
 
 /* The upper bounds of the histograms' buckets. */
-static const double bounds_s[BUCKETS] = {0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05,
-                                         0.075, 0.1,    0.25,  0.5,  1,     2.5,   5,
-                                         10,    25,     50,    100,  250,   1000,  INFINITY};
+static const double bucket_bounds_s[BUCKETS] = {0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05,
+                                                0.075, 0.1,    0.25,  0.5,  1,     2.5,   5,
+                                                10,    25,     50,    100,  250,   1000,  INFINITY};
 
-static const int refusal_statuses[] = {HTTP_BADREQUEST, HTTP_UNAUTHORIZED, HTTP_FORBIDDEN,
-                                       HTTP_NOTFOUND,   HTTP_BADMETHOD,    HTTP_ENTITYTOOLARGE,
-                                       HTTP_TOO_MANY,   HTTP_INTERNAL,     HTTP_SERVUNAVAIL};
+static const int error_statuses[] = {HTTP_BADREQUEST, HTTP_UNAUTHORIZED, HTTP_FORBIDDEN,
+                                     HTTP_NOTFOUND,   HTTP_BADMETHOD,    HTTP_ENTITYTOOLARGE,
+                                     HTTP_TOO_MANY,   HTTP_INTERNAL,     HTTP_SERVUNAVAIL};
 
-void observe(histogram *values, double seconds) {
+void histogram_observe(histogram *values, double seconds) {
     int bucket = 0;
-    while (seconds > bounds_s[bucket])
+    while (seconds > bucket_bounds_s[bucket])
         bucket++;
     values->counts[bucket]++;
     values->count++;
     values->sum_s += seconds;
 }
 
+/* The body of /metrics so far, and the model_name label that every sample has. */
 typedef struct {
     struct evbuffer *text;
     const char *label;
@@ -42,24 +43,26 @@ static char *model_label(const char *model) {
     return label.text;
 }
 
-static void declare(metrics_page page, const char *name, const char *type, const char *help) {
+static void print_help_and_type(metrics_page page, const char *name, const char *type,
+                                const char *help) {
     evbuffer_add_printf(page.text, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
 /* Prints a counter if the name has "_total", and otherwise a gauge. */
-static void print_number(metrics_page page, const char *name, double value, const char *help) {
-    declare(page, name, strstr(name, "_total") ? "counter" : "gauge", help);
+static void print_counter_or_gauge(metrics_page page, const char *name, double value,
+                                   const char *help) {
+    print_help_and_type(page, name, strstr(name, "_total") ? "counter" : "gauge", help);
     evbuffer_add_printf(page.text, "%s{%s} %.15g\n", name, page.label, value);
 }
 
 static void print_histogram(metrics_page page, const char *name, const histogram *values,
                             const char *help) {
-    declare(page, name, "histogram", help);
+    print_help_and_type(page, name, "histogram", help);
     long long cumulative = 0;
     for (int bucket = 0; bucket < BUCKETS; bucket++) {
         char bound[16] = "+Inf";
-        if (isfinite(bounds_s[bucket]))
-            snprintf(bound, sizeof bound, "%g", bounds_s[bucket]);
+        if (isfinite(bucket_bounds_s[bucket]))
+            snprintf(bound, sizeof bound, "%g", bucket_bounds_s[bucket]);
         cumulative += values->counts[bucket];
         evbuffer_add_printf(page.text, "%s_bucket{%s,le=\"%s\"} %lld\n", name, page.label, bound,
                             cumulative);
@@ -73,35 +76,40 @@ struct evbuffer *print_metrics(const metrics *self, const http_counts *http, con
     char *label = model_label(model);
     metrics_page page = {evbuffer_new(), label};
     const ls_counters *engine = &self->engine;
-    print_number(page, "vllm:num_requests_waiting", engine->waiting, "Sequences in the queue.");
-    print_number(page, "vllm:num_requests_running", engine->running, "Sequences in the batch.");
-    print_number(page, "vllm:kv_cache_usage_perc",
-                 (double)engine->held_pages / (double)engine->pages,
-                 "The share of the KV cache that sequences hold, from 0 to 1.");
-    print_number(page, "vllm:prefix_cache_queries_total", (double)self->prompt_tokens,
-                 "Prompt tokens looked up in the prefix cache.");
-    print_number(page, "vllm:prefix_cache_hits_total", (double)engine->cached_tokens,
-                 "Prompt tokens found in the prefix cache.");
-    print_number(page, "vllm:num_preemptions_total", (double)engine->preemptions,
-                 "Preemptions of running sequences, to free KV cache.");
-    print_number(page, "vllm:prompt_tokens_total", (double)self->prompt_tokens,
-                 "Tokens of accepted prompts.");
-    print_number(page, "vllm:generation_tokens_total",
-                 (double)(self->time_to_first_token.count + self->inter_token_latency.count),
-                 "Tokens generated.");
+    print_counter_or_gauge(page, "vllm:num_requests_waiting", engine->waiting,
+                           "Sequences in the queue.");
+    print_counter_or_gauge(page, "vllm:num_requests_running", engine->running,
+                           "Sequences in the batch.");
+    print_counter_or_gauge(page, "vllm:kv_cache_usage_perc",
+                           (double)engine->held_pages / (double)engine->pages,
+                           "The share of the KV cache that sequences hold, from 0 to 1.");
+    print_counter_or_gauge(page, "vllm:prefix_cache_queries_total", (double)self->prompt_tokens,
+                           "Prompt tokens looked up in the prefix cache.");
+    print_counter_or_gauge(page, "vllm:prefix_cache_hits_total", (double)engine->cached_tokens,
+                           "Prompt tokens found in the prefix cache.");
+    print_counter_or_gauge(page, "vllm:num_preemptions_total", (double)engine->preemptions,
+                           "Preemptions of running sequences, to free KV cache.");
+    print_counter_or_gauge(page, "vllm:prompt_tokens_total", (double)self->prompt_tokens,
+                           "Tokens of accepted prompts.");
+    /* Each generated token is observed in exactly one of these two histograms. */
+    print_counter_or_gauge(
+        page, "vllm:generation_tokens_total",
+        (double)(self->time_to_first_token.count + self->inter_token_latency.count),
+        "Tokens generated.");
     print_histogram(page, "vllm:time_to_first_token_seconds", &self->time_to_first_token,
                     "Time from a request's arrival to each choice's first token.");
     print_histogram(page, "vllm:inter_token_latency_seconds", &self->inter_token_latency,
                     "Time between two tokens of a choice.");
     print_histogram(page, "vllm:e2e_request_latency_seconds", &self->request_latency,
                     "Time from a request's arrival to its complete response.");
-    print_number(page, "lockstep:connections", http->connections, "Open connections.");
-    print_number(page, "lockstep:abandoned_total", (double)self->abandoned,
-                 "Requests whose clients disconnected or stopped reading.");
-    declare(page, "lockstep:refusals_total", "counter", "Requests that got an error.");
-    for (int i = 0; i < LS_COUNT(refusal_statuses); i++)
+    print_counter_or_gauge(page, "lockstep:connections", http->connections, "Open connections.");
+    print_counter_or_gauge(page, "lockstep:abandoned_total", (double)self->abandoned,
+                           "Requests whose clients disconnected or stopped reading.");
+    print_help_and_type(page, "lockstep:refusals_total", "counter", "Requests that got an error.");
+    for (int i = 0; i < LS_COUNT(error_statuses); i++)
         evbuffer_add_printf(page.text, "lockstep:refusals_total{%s,status=\"%d\"} %lld\n", label,
-                            refusal_statuses[i], (long long)http->refusals[refusal_statuses[i]]);
+                            error_statuses[i],
+                            (long long)http->errors_by_status[error_statuses[i]]);
     free(label);
     return page.text;
 }

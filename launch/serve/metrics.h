@@ -21,7 +21,7 @@ typedef struct {
 } metrics;
 
 /* Adds one duration to a histogram. */
-void observe(histogram *values, double seconds);
+void histogram_observe(histogram *values, double seconds);
 /* Returns the body of /metrics in a new buffer. */
 struct evbuffer *print_metrics(const metrics *self, const http_counts *http, const char *model);
 

@@ -1,3 +1,6 @@
+/* Builds OpenAI's responses and streamed chunks. A choice's buffers hold only its "unsent" output,
+ * since they are emptied whenever it is put in a chunk or a response. Choices are numbered across
+ * prompts, as prompt * n + choice, and a chat has only the prompt 0. */
 #include "launch/serve/openai.h"
 
 #include <stdlib.h>
@@ -21,12 +24,13 @@ void free_response(response *self) {
     free(self->sent);
 }
 
+/* Sets a field of a JSON object, and takes over the reference to `value`. */
 static void set_field(json_t *object, const char *key, json_t *value) {
     json_object_set_new_nocheck(object, key, value);
 }
 
 /* Wraps `choices`, which it takes over, in the fields that every response and chunk has. */
-static json_t *envelope(const response *self, json_t *choices, bool with_usage) {
+static json_t *wrap_choices(const response *self, json_t *choices, bool with_usage) {
     const parsed_request *request = self->result.request;
     const char *type = "text_completion";
     if (request->is_chat)
@@ -72,12 +76,12 @@ static void add_prompt_fields(const response *self, int prompt, json_t *object) 
 }
 
 /* Returns an item of `choices` with all of the choice's unsent output, which it marks as sent. */
-static json_t *take_unsent(response *self, int index) {
+static json_t *take_unsent_choice(response *self, int choice_index) {
     const parsed_request *request = self->result.request;
-    choice_output *choice = &self->result.choices[index];
-    choice_progress *sent = &self->sent[index];
-    int prompt = index / request->settings.choices;
-    json_t *item = json_pack("{s:i}", "index", index);
+    choice_output *choice = &self->result.choices[choice_index];
+    choice_progress *sent = &self->sent[choice_index];
+    int prompt = choice_index / request->settings.choices;
+    json_t *item = json_pack("{s:i}", "index", choice_index);
     if (request->is_chat)
         set_field(item, request->streams ? "delta" : "message",
                   chat_message(choice, request->streams, sent->started));
@@ -88,9 +92,9 @@ static json_t *take_unsent(response *self, int index) {
     if (!request->settings.logprobs)
         set_field(item, "logprobs", json_null());
     else if (request->is_chat)
-        set_field(item, "logprobs", chat_logprobs(self, index));
+        set_field(item, "logprobs", chat_logprobs(self, choice_index));
     else
-        set_field(item, "logprobs", completion_logprobs(self, index, sent));
+        set_field(item, "logprobs", completion_logprobs(self, choice_index, sent));
     sent->finished = choice->state != LS_RUNNING;
     set_field(item, "finish_reason",
               sent->finished ? json_string(finish_reason(choice)) : json_null());
@@ -105,18 +109,19 @@ static json_t *take_unsent(response *self, int index) {
 
 json_t *full_response(response *self) {
     json_t *choices = json_array();
-    for (int index = 0; index < self->result.choice_count; index++)
-        json_array_append_new(choices, take_unsent(self, index));
-    json_t *answer = envelope(self, choices, true);
+    for (int choice_index = 0; choice_index < self->result.choice_count; choice_index++)
+        json_array_append_new(choices, take_unsent_choice(self, choice_index));
+    json_t *answer = wrap_choices(self, choices, /*with_usage=*/true);
     if (self->result.request->is_chat)
         add_prompt_fields(self, 0, answer);
     return answer;
 }
 
-/* Tells whether a choice has anything to put in a chunk. A token whose text is held back counts
- * only for the first chunk, or if the client wants logprobs or token ids. */
-static bool has_unsent(const parsed_request *request, const choice_output *choice,
-                       const choice_progress *sent) {
+/* Tells whether a choice has anything to put in a chunk. A token that has given no text yet, such
+ * as the possible start of a stop string, counts only for the first chunk, or if the client wants
+ * logprobs or token ids. */
+static bool has_unsent_output(const parsed_request *request, const choice_output *choice,
+                              const choice_progress *sent) {
     if (choice->state != LS_RUNNING)
         return !sent->finished;
     if (choice->text.bytes > 0 || choice->reasoning.bytes > 0 || json_array_size(choice->calls) > 0)
@@ -125,18 +130,18 @@ static bool has_unsent(const parsed_request *request, const choice_output *choic
     return shows_tokens && choice->tokens.count > 0;
 }
 
-json_t *next_chunk(response *self, int index) {
+json_t *next_chunk(response *self, int choice_index) {
     const parsed_request *request = self->result.request;
-    if (!has_unsent(request, &self->result.choices[index], &self->sent[index]))
+    if (!has_unsent_output(request, &self->result.choices[choice_index], &self->sent[choice_index]))
         return NULL;
-    bool opens_chat = request->is_chat && index == 0 && !self->sent[0].started;
-    json_t *chunk = envelope(self, json_pack("[o]", take_unsent(self, index)),
-                             request->include_usage && request->continuous_usage);
-    if (opens_chat)
+    bool is_first_chat_chunk = request->is_chat && choice_index == 0 && !self->sent[0].started;
+    json_t *chunk = wrap_choices(self, json_pack("[o]", take_unsent_choice(self, choice_index)),
+                                 request->include_usage && request->continuous_usage);
+    if (is_first_chat_chunk)
         add_prompt_fields(self, 0, chunk);
     return chunk;
 }
 
 json_t *usage_chunk(const response *self) {
-    return envelope(self, json_array(), true);
+    return wrap_choices(self, json_array(), /*with_usage=*/true);
 }

@@ -22,19 +22,20 @@ typedef struct {
     choice_progress *sent; /* [choice] */
 } response;
 
-/* The request, the tokenizer and the model's name must outlive the response. */
+/* Returns an empty response with a new id. The request, the tokenizer and the model's name must
+ * outlive it. */
 response start_response(const parsed_request *request, const ls_tokenizer *tokenizer,
                         json_t *model);
-/* Accepts a zeroed response. */
+/* Frees what the response owns. It accepts a zeroed response. */
 void free_response(response *self);
 
 /* Each of the following functions returns a new JSON value. */
 
 /* Returns the response to a finished request that is not streamed. Call it only once. */
 json_t *full_response(response *self);
-/* Returns a chunk with the unsent output of the choice `index`, and marks that output as sent.
- * Returns NULL if there is nothing to send. */
-json_t *next_chunk(response *self, int index);
+/* Returns a chunk with the unsent output of the choice `choice_index`, and marks that output as
+ * sent. Returns NULL if there is nothing to send. */
+json_t *next_chunk(response *self, int choice_index);
 /* Returns a stream's last chunk, which has the usage and no choices. */
 json_t *usage_chunk(const response *self);
 

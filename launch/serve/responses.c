@@ -9,7 +9,8 @@
 
 enum { CONGESTED_BYTES = 64 << 10 };
 
-static int append_piece(const char *piece, size_t bytes, void *buffer) {
+/* Jansson's dump callback: appends to an ls_buffer, and returns 0 for success. */
+static int append_json_text(const char *piece, size_t bytes, void *buffer) {
     ls_append(buffer, (ls_span){piece, bytes});
     return 0;
 }
@@ -17,7 +18,7 @@ static int append_piece(const char *piece, size_t bytes, void *buffer) {
 struct evbuffer *json_body(json_t *value) {
     ls_buffer text = {0};
     /* Nine significant digits are enough for any fp32 value to be read back exactly. */
-    json_dump_callback(value, append_piece, &text, JSON_COMPACT | JSON_REAL_PRECISION(9));
+    json_dump_callback(value, append_json_text, &text, JSON_COMPACT | JSON_REAL_PRECISION(9));
     json_decref(value);
     struct evbuffer *body = evbuffer_new();
     evbuffer_add(body, text.text, text.bytes);
@@ -34,7 +35,7 @@ static const char *openai_error_type(int status) {
 }
 
 json_t *record_error(http_server *server, int status, const char *message) {
-    server->counts.refusals[status]++;
+    server->counts.errors_by_status[status]++;
     return json_pack("{s:{s:o, s:s, s:n, s:i}}", "error", "message",
                      to_json_string(ls_span_of(message)), "type", openai_error_type(status),
                      "param", "code", status);
@@ -69,6 +70,7 @@ static struct evhttp_request *detach_request(http_connection *connection) {
     return request;
 }
 
+/* Sends a whole response, without its body for a HEAD request, and frees `body`. */
 static void send_response(http_connection *connection, int status, const char *content_type,
                           struct evbuffer *body) {
     set_header(connection, "Content-Type", content_type);
@@ -88,7 +90,7 @@ void http_send_error(http_connection *connection, int status, const char *format
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
     json_t *error_json = record_error(connection->server, status, message);
-    if (connection->streams) {
+    if (connection->is_streaming) {
         http_send_event(connection, error_json);
         http_end_stream(connection);
         return;
@@ -112,10 +114,10 @@ void http_fail_all(http_server *server, int status, const char *message) {
 }
 
 void http_start_stream(http_connection *connection) {
-    connection->streams = true;
+    connection->is_streaming = true;
     set_header(connection, "Content-Type", "text/event-stream");
     set_header(connection, "Cache-Control", "no-cache");
-    set_header(connection, "X-Accel-Buffering", "no");
+    set_header(connection, "X-Accel-Buffering", "no"); /* or nginx would buffer the stream */
     /* HTTP/1.0 has no chunked encoding, so only closing the connection can end its stream. With the
      * client's keep-alive header left in place, evhttp would send a Content-Length instead. */
     if (connection->request->major == 1 && connection->request->minor == 0)

@@ -1,5 +1,6 @@
 /* Routes HTTP requests by their path. GET requests are answered here, and POST requests go on to a
- * worker. */
+ * worker thread. Each require_ function returns true if the request may go on, and otherwise sends
+ * the error. A "draining" server is finishing its open requests before it exits. */
 #include "launch/serve/server.h"
 
 #include "base/numbers.h"
@@ -16,14 +17,14 @@ static const struct {
     {"/detokenize", DETOKENIZE_ENDPOINT},
 };
 
+/* Returns the served model's entry for /v1/models. */
 static json_t *describe_model(const server *self) {
     return json_pack("{s:O, s:s, s:I, s:s, s:i}", "id", self->model_name, "object", "model",
                      "created", (json_int_t)self->started, "owned_by", "lockstep", "max_model_len",
                      self->reader.max_context);
 }
 
-/* Each require_ function returns true if the request may go on, and otherwise sends the error. */
-
+/* `methods` is a mask of EVHTTP_REQ_ flags, and `names` lists them for the Allow header. */
 static bool require_method(http_connection *connection, unsigned methods, const char *names) {
     if (evhttp_request_get_command(http_request(connection)) & methods)
         return true;
@@ -49,6 +50,8 @@ static bool is_model_path(const server *self, const char *path) {
            strcmp(path + length + 1, json_string_value(self->model_name)) == 0;
 }
 
+/* Routes a request that has passed the access check. `key_index` says which API key it came
+ * with. */
 static void route_authorised(server *self, http_connection *connection, const char *path,
                              int key_index) {
     for (int i = 0; i < LS_COUNT(post_routes); i++) {

@@ -1,4 +1,6 @@
-/* The `serve` command: it starts the server's threads on rank 0, and stops them after the drain. */
+/* The `serve` command. Every rank loads the model, and rank 0 runs the server's threads until a
+ * signal starts a "drain": new requests are refused, and the server exits once the open ones have
+ * finished. `given` is the command line's options. */
 #include <signal.h>
 
 #include "launch/commands.h"
@@ -9,7 +11,7 @@
 /* Loads the tokenizer and the chat template before any thread needs them. A model without a
  * tokenizer is served for token ids only, and one without a template for plain prompts only. But a
  * tokenizer.json that cannot be loaded is an error. */
-static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
+static bool load_tokenizer_and_chat(void *context, const ls_engine *engine, ls_error *error) {
     server *self = context;
     self->engine = engine;
     self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
@@ -21,8 +23,9 @@ static bool prepare(void *context, const ls_engine *engine, ls_error *error) {
     return true;
 }
 
-/* Runs on every rank. The other ranks ignore the signals that start a drain, because rank 0 handles
- * them and tells those ranks when to exit. */
+/* Runs on every rank, once the model is loaded. Rank 0 creates the event loop, which handles
+ * SIGTERM and SIGUSR1 by draining. The other ranks ignore both, because rank 0 tells them when to
+ * exit. */
 static void set_up_signals(void *context) {
     server *self = context;
     signal(SIGTERM, SIG_IGN);
@@ -31,7 +34,9 @@ static void set_up_signals(void *context) {
         open_event_loop(self);
 }
 
-static bool serve(void *context, ls_engine *engine, ls_error *error) {
+/* Runs on rank 0. Starts the workers and the HTTP event loop, steps the engine on this thread until
+ * the server has drained, and then joins the other threads. */
+static bool run_server_threads(void *context, ls_engine *engine, ls_error *error) {
     server *self = context;
     init_queue(&self->engine_queue, NULL);
     start_workers(self);
@@ -45,6 +50,9 @@ static bool serve(void *context, ls_engine *engine, ls_error *error) {
     return ok;
 }
 
+/* Rank 0 binds the port first, so that a mistake in the address or the keys is reported early.
+ * run_job then loads the model on all ranks; on rank 0, it calls `prepare` before that and `lead`
+ * after it. */
 bool run_serve(ls_group *group, const options *given, ls_error *error) {
     const char *name = given->served_name ? given->served_name : given->settings.model;
     server self = {.given = given,
@@ -52,7 +60,10 @@ bool run_serve(ls_group *group, const options *given, ls_error *error) {
                    .model_name = to_json_string(ls_span_of(name)),
                    .listener.socket_fd = -1};
     bool ok = ls_group_self(group)->rank > 0 || open_listener(given, &self.listener, error);
-    job work = {.prepare = prepare, .lead = serve, .context = &self, .loaded = set_up_signals};
+    job work = {.prepare = load_tokenizer_and_chat,
+                .lead = run_server_threads,
+                .context = &self,
+                .loaded = set_up_signals};
     ok = ls_group_agree(group, ok, error) && run_job(group, &given->settings, work, error);
     free_listener(&self.listener);
     free_reader(&self.reader);

@@ -8,8 +8,9 @@
  * They hand a request on with messages (messages.h). The usual way is:
  *
  *     event loop --PARSE_BODY--> worker --SUBMIT_REQUEST--> engine loop
- *     engine loop --REQUEST_ACCEPTED, ENGINE_EVENT..., REQUEST_RETURNED--> event loop
- *     unless it is streamed: event loop --BUILD_RESPONSE--> worker --REQUEST_RETURNED--> event loop
+ *     engine loop --REQUEST_ACCEPTED, ENGINE_EVENT..., REQUEST_HANDED_BACK--> event loop
+ *     unless it is streamed: event loop --BUILD_RESPONSE--> worker
+ *                            worker --REQUEST_HANDED_BACK--> event loop
  */
 #ifndef LOCKSTEP_LAUNCH_SERVE_SERVER_H
 #define LOCKSTEP_LAUNCH_SERVE_SERVER_H
@@ -37,7 +38,7 @@ typedef enum {
 typedef struct server server;
 
 /* One POST request, from its arrival to its response. The event loop creates it, and frees it when
- * another thread has returned it and nothing is left to do. */
+ * another thread has handed it back and nothing is left to do. */
 typedef struct request_state {
     server *server;
     endpoint endpoint;
@@ -95,19 +96,22 @@ struct server {
 void open_event_loop(server *self);
 /* Starts to accept connections, on a new thread. */
 bool start_event_loop(server *self, ls_error *error);
-/* Waits for the loop to have drained, if it was started, and frees it. */
+/* Waits for the loop's thread to end, if it was started, and frees the loop. */
 void close_event_loop(server *self);
 
 /* Answers an HTTP request, or passes it to begin_request. `context` is the server. */
 void route_request(void *context, http_connection *connection);
-/* Takes a POST request's body and hands it to a worker. */
+/* Creates the state of a POST request, takes its body and hands it to a worker. `key_index` says
+ * which API key it came with. */
 void begin_request(server *self, http_connection *connection, endpoint target, int key_index);
 
+/* Starts both pools of workers: one for small bodies and responses, and one for large ones. */
 void start_workers(server *self);
 /* Lets the workers finish their queued messages, and joins them. */
 void stop_workers(server *self);
 
-/* Runs on the calling thread until the event loop has drained and sends STOP_THREAD. */
+/* Submits requests and steps the engine, on the calling thread, until the event loop sends
+ * STOP_THREAD at shutdown. */
 void run_engine_loop(server *self, ls_engine *engine);
 
 #endif

@@ -1,5 +1,6 @@
-/* The worker threads. They do the work whose size a client chooses, which would stall the event
- * loop or the engine: parsing and tokenizing bodies, and serialising whole responses. */
+/* The worker threads. They do the work whose size a client chooses, which would stall the HTTP
+ * event loop or the engine: parsing and tokenizing bodies, and serialising whole responses. Large
+ * bodies and responses have a pool of their own, LARGE_POOL, so that they delay only each other. */
 #include "launch/serve/server.h"
 
 #include <sys/resource.h>
@@ -10,7 +11,7 @@
 enum { LARGE_POOL_NICENESS = 10 };
 
 /* Builds the response of /detokenize. */
-static bool detokenize(request_state *request, ls_fields *fields) {
+static bool build_detokenize_response(request_state *request, ls_fields *fields) {
     request_reader *reader = &request->server->reader;
     if (!json_is_array(ls_field(fields, "tokens")))
         ls_fields_reject(fields, "tokens", ls_field(fields, "tokens"), "a list of token ids");
@@ -29,7 +30,7 @@ static bool detokenize(request_state *request, ls_fields *fields) {
 }
 
 /* Builds the response of /tokenize. */
-static bool tokenize(request_state *request, json_t *body) {
+static bool build_tokenize_response(request_state *request, json_t *body) {
     request_reader *reader = &request->server->reader;
     if (!read_request(reader, body, FOR_TOKENIZE, &request->parsed, &request->error))
         return false;
@@ -47,8 +48,8 @@ static bool prepare_generation(request_state *request, json_t *body) {
     request_purpose purpose = request->endpoint == CHAT_ENDPOINT ? FOR_CHAT : FOR_COMPLETION;
     if (!read_request(&self->reader, body, purpose, parsed, &request->error))
         return false;
-    /* Each API key has its own prefix cache. The key's index leads the tenant's name, so that a
-     * `cache_salt` divides that cache further and can never reach another key's. */
+    /* Only requests with the same tenant string share cached prefixes. It starts with the API key's
+     * index, so that a `cache_salt` divides a key's cache further and can never reach another's. */
     char *tenant = ls_format("%d:%s", request->key_index, parsed->tenant ? parsed->tenant : "");
     free(parsed->tenant);
     parsed->tenant = tenant;
@@ -73,14 +74,15 @@ static int handle_body(request_state *request, json_t *body) {
         return HTTP_BADREQUEST;
     bool ok = false;
     if (request->endpoint == DETOKENIZE_ENDPOINT)
-        ok = detokenize(request, &fields);
+        ok = build_detokenize_response(request, &fields);
     else if (request->endpoint == TOKENIZE_ENDPOINT)
-        ok = tokenize(request, body);
+        ok = build_tokenize_response(request, body);
     else
         ok = prepare_generation(request, body);
     return ok ? 0 : HTTP_BADREQUEST;
 }
 
+/* Parses the request's body as JSON and handles it, setting `error_status` on a failure. */
 static void read_body(request_state *request) {
     const char *text = (const char *)evbuffer_pullup(request->body, -1); /* NULL if it is empty */
     size_t bytes = evbuffer_get_length(request->body);
@@ -94,22 +96,23 @@ static void read_body(request_state *request) {
 static void handle_message(server *self, const thread_message *message) {
     request_state *request = message->request;
     if (request->abandoned) {
-        send_message(&self->event_loop_queue, REQUEST_RETURNED, request);
+        send_message(&self->event_loop_queue, REQUEST_HANDED_BACK, request);
         return;
     }
     if (message->kind == PARSE_BODY)
         read_body(request);
-    else
+    else /* BUILD_RESPONSE */
         request->response_body = json_body(full_response(&request->response));
     if (request->error_status || request->response_body)
-        send_message(&self->event_loop_queue, REQUEST_RETURNED, request);
+        send_message(&self->event_loop_queue, REQUEST_HANDED_BACK, request);
     else
         send_message(&self->engine_queue, SUBMIT_REQUEST, request);
 }
 
+/* A worker's main function: handles its pool's messages until STOP_THREAD. */
 static void *run_worker(void *context) {
     const worker *self = context;
-    /* When the model runs on the CPU, decoding needs the same cores, and should come first. */
+    /* Large work gets a lower priority, since decoding on the CPU needs the same cores. */
     if (self->pool == LARGE_POOL)
         setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, 0) + LARGE_POOL_NICENESS);
     bool stopped = false;

@@ -1,3 +1,6 @@
+/* Each token's bytes go to `raw`, and move to `text` once they form whole characters. The text is
+ * returned in deltas, except for an ending that may yet become a stop string. Stop strings are
+ * matched with the Knuth-Morris-Pratt (KMP) algorithm. */
 #include "text/output/detokenizer.h"
 
 #include <stdlib.h>
@@ -6,7 +9,7 @@
 #include "text/tokenizer/decoder.h"
 #include "text/unicode.h"
 
-/* A stop string with its Knuth-Morris-Pratt automaton, so that no byte is looked at twice. */
+/* A stop string with its KMP automaton, so that no byte is looked at twice. */
 typedef struct {
     char *text;
     size_t bytes;
@@ -42,6 +45,7 @@ ls_detokenizer *ls_detokenizer_create(const ls_tokenizer *tokenizer, const char 
         stop->text = ls_format("%s", stops[i]);
         stop->bytes = strlen(stop->text);
         stop->fallback = ls_alloc(stop->bytes, sizeof *stop->fallback);
+        /* Build KMP's failure table, by matching the stop string against itself. */
         for (size_t n = 2; n < stop->bytes; n++)
             stop->fallback[n] = advance_match(stop, stop->fallback[n - 1], stop->text[n - 1]);
     }
@@ -69,10 +73,10 @@ static void drop_front(ls_buffer *buffer, size_t bytes) {
 
 /* Moves the whole characters from `raw` to `text`. At the end of the text, an unfinished character
  * is moved too, as U+FFFD. */
-static void move_whole_characters(ls_detokenizer *detokenizer, bool last) {
+static void move_whole_characters(ls_detokenizer *detokenizer, bool at_end) {
     ls_span raw = ls_contents(&detokenizer->raw);
     size_t moved_bytes = raw.bytes;
-    if (last)
+    if (at_end)
         ls_append_valid_utf8(&detokenizer->text, raw);
     else
         moved_bytes = ls_append_complete_utf8(&detokenizer->text, raw);
@@ -82,7 +86,7 @@ static void move_whole_characters(ls_detokenizer *detokenizer, bool last) {
 /* Searches the text from `offset` on, and truncates it before the stop string that is completed
  * first, or the longest of several that end at the same byte. The search goes byte by byte, so
  * token boundaries do not affect the result. */
-static void find_stop(ls_detokenizer *detokenizer, size_t offset) {
+static void truncate_at_stop(ls_detokenizer *detokenizer, size_t offset) {
     for (; offset < detokenizer->text.bytes; offset++) {
         size_t complete_bytes = 0;
         for (stop_string *stop = detokenizer->stops;
@@ -99,8 +103,9 @@ static void find_stop(ls_detokenizer *detokenizer, size_t offset) {
     }
 }
 
-/* Returns the text that has not been returned yet and can no longer be part of a stop string. */
-static ls_text_delta next_delta(ls_detokenizer *detokenizer, bool last) {
+/* Returns the text that has not been returned yet and can no longer be part of a stop string. With
+ * `at_end`, no more tokens will come, so nothing is held back. */
+static ls_text_delta next_delta(ls_detokenizer *detokenizer, bool at_end) {
     if (detokenizer->stopped)
         return (ls_text_delta){.text = "", .stopped = true};
     /* Compacting the buffer only when half of it has been returned keeps the total cost linear. */
@@ -109,10 +114,10 @@ static ls_text_delta next_delta(ls_detokenizer *detokenizer, bool last) {
         detokenizer->emitted_bytes = 0;
     }
     size_t searched_bytes = detokenizer->text.bytes, held_bytes = 0;
-    move_whole_characters(detokenizer, last);
-    find_stop(detokenizer, searched_bytes);
+    move_whole_characters(detokenizer, at_end);
+    truncate_at_stop(detokenizer, searched_bytes);
     for (int i = 0; i < detokenizer->stop_count; i++) {
-        if (last || detokenizer->stopped)
+        if (at_end || detokenizer->stopped)
             detokenizer->stops[i].matched_bytes = 0;
         held_bytes = LS_MAX(held_bytes, detokenizer->stops[i].matched_bytes);
     }

@@ -1,5 +1,11 @@
 /* The reasoning and tool-call parser: a state machine over a reply's text as it is streamed. It
- * holds back only text that may yet turn out to be markup, and takes linear time. */
+ * splits the text into reasoning, content and tool calls, and drops the "markup": tags such as
+ * <think>, and the source text of calls. It takes linear time.
+ *
+ * To "emit" a part is to pass it to the `on_part` callback. Text between the offsets `emitted` and
+ * `scanned` is "held", because it may yet turn out to be markup. A "pending" call has been parsed,
+ * but is emitted only if the right text follows it. Each handle_ function handles one state: it
+ * returns true after it has changed the state, and false if it needs more text. */
 #include "text/output/reply.h"
 
 #include <jansson.h>
@@ -62,7 +68,7 @@ static bool contains(ls_span text, const char *word) {
     return text.bytes && memmem(text.text, text.bytes, word, strlen(word));
 }
 
-/* White space after the tag is ignored. */
+/* Tells whether the text ends with `tag`, apart from trailing white space. */
 static bool ends_with_tag(ls_span text, const char *tag) {
     while (text.bytes && is_space(text.text[text.bytes - 1]))
         text.bytes--;
@@ -77,7 +83,7 @@ ls_reply_format ls_detect_reply_format(ls_span template_source, ls_span prompt) 
         !contains(template_source, "<function="))
         format.tool_calls = LS_TOOL_CALLS_HERMES;
     else if (contains(template_source, "ipython") && contains(template_source, "\"parameters\""))
-        format.tool_calls = LS_TOOL_CALLS_LLAMA3;
+        format.tool_calls = LS_TOOL_CALLS_LLAMA3; /* "ipython" is its role for tool results */
     bool has_think_tags =
         contains(template_source, THINK_OPEN) || contains(template_source, THINK_CLOSE);
     format.may_reason = has_think_tags && !ends_with_tag(prompt, THINK_CLOSE);
@@ -96,6 +102,7 @@ static json_t *parse_json_value(ls_span text, size_t *offset) {
     return value;
 }
 
+/* Tells whether the contents of a JSON string are themselves exactly one JSON object. */
 static bool holds_json_object(const json_t *string) {
     ls_span text = {json_string_value(string), json_string_length(string)};
     size_t end = 0;
@@ -110,7 +117,7 @@ static bool holds_json_object(const json_t *string) {
  * the model wrote them, without rounded numbers. */
 static json_t *members_as_text(ls_span object) {
     json_t *members = json_object();
-    size_t offset = after_spaces(object, 1);
+    size_t offset = after_spaces(object, 1); /* past the opening brace */
     while (offset < object.bytes - 1) {
         json_t *key = parse_json_value(object, &offset);
         size_t colon = after_spaces(object, offset);
@@ -143,9 +150,9 @@ static bool add_pending_call(ls_reply_parser *parser) {
     if (!arguments)
         arguments = json_object_get(members, "parameters");
     /* A name alone is a call only inside <tool_call>. Without tags it is an answer in JSON. */
-    bool is_tagged = parser->format.tool_calls == LS_TOOL_CALLS_HERMES;
+    bool uses_call_tags = parser->format.tool_calls == LS_TOOL_CALLS_HERMES;
     bool is_call =
-        arguments ? holds_json_object(arguments) : is_tagged && json_object_size(object) == 1;
+        arguments ? holds_json_object(arguments) : uses_call_tags && json_object_size(object) == 1;
     if (is_call) {
         json_t *arguments_text = arguments ? json_incref(arguments) : json_string("{}");
         json_array_append_new(parser->pending_calls, json_pack("[O, o]", name, arguments_text));
@@ -244,10 +251,10 @@ static bool emit_until_tag(ls_reply_parser *parser, const char *tag) {
     return found == MATCH;
 }
 
-/* Each of the following functions handles one state. It returns true after it has moved the parser
- * to another state, and false if it needs more text. */
+/* The handlers of the states */
 
-static bool parse_reply_start(ls_reply_parser *parser) {
+/* Enters the reasoning if the reply opens with <think>, and otherwise the answer. */
+static bool handle_reply_start(ls_reply_parser *parser) {
     skip_spaces(parser);
     tag_match found = match_tag(parser, THINK_OPEN);
     if (found == MATCH)
@@ -257,14 +264,16 @@ static bool parse_reply_start(ls_reply_parser *parser) {
     return found != NEEDS_MORE_TEXT;
 }
 
-static bool parse_reasoning(ls_reply_parser *parser) {
+static bool handle_reasoning(ls_reply_parser *parser) {
     if (!emit_until_tag(parser, THINK_CLOSE))
         return false;
     drop_markup(parser, strlen(THINK_CLOSE), ANSWER_START);
     return true;
 }
 
-static bool parse_answer_start(ls_reply_parser *parser) {
+/* A Llama 3 answer may be a tool call in bare JSON, with or without <|python_tag|> before it. In
+ * any other format, the answer starts as content. */
+static bool handle_answer_start(ls_reply_parser *parser) {
     if (parser->format.tool_calls != LS_TOOL_CALLS_LLAMA3) {
         parser->state = IN_CONTENT;
         return true;
@@ -279,7 +288,8 @@ static bool parse_answer_start(ls_reply_parser *parser) {
     return true;
 }
 
-static bool parse_content(ls_reply_parser *parser) {
+/* Emits content: up to the next <tool_call> in the Hermes format, and otherwise all of it. */
+static bool handle_content(ls_reply_parser *parser) {
     if (parser->format.tool_calls == LS_TOOL_CALLS_HERMES) {
         if (!emit_until_tag(parser, CALL_OPEN))
             return false;
@@ -296,7 +306,9 @@ static bool parse_content(ls_reply_parser *parser) {
     return false;
 }
 
-static bool parse_before_call_json(ls_reply_parser *parser) {
+/* Expects the opening brace of a tool call. Anything else makes the held text content, unless the
+ * reply ends here after complete calls. */
+static bool handle_before_call_json(ls_reply_parser *parser) {
     skip_spaces(parser);
     tag_match found = match_tag(parser, "{");
     if (found == NEEDS_MORE_TEXT)
@@ -317,7 +329,7 @@ static bool parse_before_call_json(ls_reply_parser *parser) {
 
 /* Scans to the object's closing brace, and gives up early at a byte that JSON does not allow there,
  * so that ordinary text is not held back for long. Jansson then validates the whole object. */
-static bool parse_call_json(ls_reply_parser *parser) {
+static bool handle_call_json(ls_reply_parser *parser) {
     static const char outside_strings[] = "{}[]\":,+-.0123456789Etruefalsn \t\r\n";
     for (; unscanned(parser).bytes; parser->scanned++) {
         char byte = *unscanned(parser).text;
@@ -349,14 +361,17 @@ static bool parse_call_json(ls_reply_parser *parser) {
     return true;
 }
 
-static bool parse_after_call_json(ls_reply_parser *parser) {
-    bool is_tagged = parser->format.tool_calls == LS_TOOL_CALLS_HERMES;
-    const char *terminator = is_tagged ? CALL_CLOSE : ";";
+/* Expects what ends a call: </tool_call> in the Hermes format, or in Llama 3's a semicolon before
+ * the next call. The end of the reply does too, and anything else turns the pending calls into
+ * content. */
+static bool handle_after_call_json(ls_reply_parser *parser) {
+    bool uses_call_tags = parser->format.tool_calls == LS_TOOL_CALLS_HERMES;
+    const char *terminator = uses_call_tags ? CALL_CLOSE : ";";
     skip_spaces(parser);
     tag_match found = match_tag(parser, terminator);
     if (found == NEEDS_MORE_TEXT)
         return false;
-    if (found == MATCH && is_tagged) {
+    if (found == MATCH && uses_call_tags) {
         emit_calls(parser, strlen(terminator));
     } else if (found == MATCH) {
         parser->scanned += strlen(terminator);
@@ -371,10 +386,10 @@ static bool parse_after_call_json(ls_reply_parser *parser) {
 
 void ls_reply_parser_push(ls_reply_parser *parser, const char *text, size_t bytes, bool last) {
     static bool (*const handlers[])(ls_reply_parser *) = {
-        [REPLY_START] = parse_reply_start,           [IN_REASONING] = parse_reasoning,
-        [ANSWER_START] = parse_answer_start,         [IN_CONTENT] = parse_content,
-        [BEFORE_CALL_JSON] = parse_before_call_json, [IN_CALL_JSON] = parse_call_json,
-        [AFTER_CALL_JSON] = parse_after_call_json,
+        [REPLY_START] = handle_reply_start,           [IN_REASONING] = handle_reasoning,
+        [ANSWER_START] = handle_answer_start,         [IN_CONTENT] = handle_content,
+        [BEFORE_CALL_JSON] = handle_before_call_json, [IN_CALL_JSON] = handle_call_json,
+        [AFTER_CALL_JSON] = handle_after_call_json,
     };
     if (bytes)
         ls_append(&parser->text, (ls_span){text, bytes});

@@ -1,3 +1,5 @@
+/* Finds added tokens, such as <|im_end|>, in a text. A byte is "tainted" if it came from a request
+ * and not from the chat template; control tokens must not match such bytes. */
 #include "text/tokenizer/added.h"
 
 #include <stdlib.h>
@@ -10,7 +12,7 @@
 void ls_added_insert(ls_added_set *set, ls_added_token token) {
     set->tokens = ls_reserve(set->tokens, &set->capacity, set->count + 1, sizeof token);
     set->tokens[set->count++] = token;
-    set->first_bytes[(uint8_t)token.content.text[0]] = true;
+    set->is_first_byte[(uint8_t)token.content.text[0]] = true;
 }
 
 static int compare_contents(const void *a, const void *b) {
@@ -45,8 +47,9 @@ static const ls_added_token *lower_bound(const ls_added_token *low, const ls_add
     return low;
 }
 
-/* Returns the longest token that matches at offset `begin`, or NULL. The sorted list serves as a
- * trie: each byte of the text narrows the range of candidates. */
+/* Returns the longest token that matches at offset `begin`, or NULL. A control token does not count
+ * if any of the matched bytes is tainted. The sorted list serves as a trie: each byte of the text
+ * narrows the range of candidates. */
 static const ls_added_token *longest_match(const ls_added_set *set, const ls_added_search *search,
                                            size_t begin) {
     ls_span text = ls_slice(search->text, begin, search->text.bytes);
@@ -56,7 +59,7 @@ static const ls_added_token *longest_match(const ls_added_set *set, const ls_add
         high = lower_bound(low, high, depth, (uint8_t)text.text[depth] + 1);
         if (low == high || low->content.bytes != depth + 1)
             continue;
-        bool injected = search->taint && search->controls[low->id] &&
+        bool injected = search->taint && search->is_control[low->id] &&
                         ls_any_tainted(search->taint + begin, depth + 1);
         if (!injected)
             longest = low;
@@ -67,18 +70,21 @@ static const ls_added_token *longest_match(const ls_added_set *set, const ls_add
 /* Implements \w as Unicode's report on regular expressions (UTS 18) defines it. */
 static bool is_word_character(int32_t character) {
     /* The zero-width joiners, and enclosed letters, which are alphabetic symbols. */
-    static const ls_code_range others[] = {{0x200c, 0x200d},
-                                           {0x24b6, 0x24e9},
-                                           {0x1f130, 0x1f149},
-                                           {0x1f150, 0x1f169},
-                                           {0x1f170, 0x1f189}};
-    const char *recent = ls_recent_category(character);
-    if (recent)
-        return recent[0] == 'L' || recent[0] == 'M' || strcmp(recent, "Nd") == 0;
+    static const ls_code_range other_word_characters[] = {{0x200c, 0x200d},
+                                                          {0x24b6, 0x24e9},
+                                                          {0x1f130, 0x1f149},
+                                                          {0x1f150, 0x1f169},
+                                                          {0x1f170, 0x1f189}};
+    /* utf8proc may not know the characters that Unicode 15 and 16 added. */
+    const char *recent_category = ls_recent_category(character);
+    if (recent_category)
+        return recent_category[0] == 'L' || recent_category[0] == 'M' ||
+               strcmp(recent_category, "Nd") == 0;
     utf8proc_category_t category = utf8proc_category(character);
     return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
            category == UTF8PROC_CATEGORY_PC ||
-           ls_set_has((ls_character_set){others, LS_COUNT(others)}, character);
+           ls_set_has((ls_character_set){other_word_characters, LS_COUNT(other_word_characters)},
+                      character);
 }
 
 /* Returns whether a word character comes directly before `begin` or at `end`. */
@@ -87,6 +93,8 @@ static bool touches_word(ls_span text, size_t begin, size_t end) {
            (end < text.bytes && is_word_character(ls_next_character(text, &end)));
 }
 
+/* Returns where the white space that ends at `offset` starts, going back no further than
+ * `limit`. */
 static size_t skip_space_left(ls_span text, size_t offset, size_t limit) {
     size_t probe = offset;
     while (probe > limit && ls_set_has(ls_white_space, ls_previous_character(text, &probe)))
@@ -94,6 +102,7 @@ static size_t skip_space_left(ls_span text, size_t offset, size_t limit) {
     return offset;
 }
 
+/* Returns where the white space that starts at `offset` ends. */
 static size_t skip_space_right(ls_span text, size_t offset) {
     size_t probe = offset;
     while (probe < text.bytes && ls_set_has(ls_white_space, ls_next_character(text, &probe)))
@@ -106,8 +115,9 @@ const ls_added_token *ls_added_next(const ls_added_set *set, ls_added_search *se
     ls_span text = search->text;
     size_t consumed = search->consumed;
     for (size_t begin = search->search_offset, end; set->count && begin < text.bytes; begin = end) {
-        const ls_added_token *token =
-            set->first_bytes[(uint8_t)text.text[begin]] ? longest_match(set, search, begin) : NULL;
+        const ls_added_token *token = set->is_first_byte[(uint8_t)text.text[begin]]
+                                          ? longest_match(set, search, begin)
+                                          : NULL;
         end = begin + (token ? token->content.bytes : 1);
         if (!token || (token->single_word && touches_word(text, begin, end)))
             continue;

@@ -1,3 +1,6 @@
+/* Byte-pair encoding. A "symbol" is a token of a word that is still being merged. A "run" is a
+ * stretch of symbols that no merge can join to its neighbours, so it is merged on its own. A
+ * control token is one such as <|im_end|>, which only the chat template may produce. */
 #include "text/tokenizer/bpe.h"
 
 #include <stdio.h>
@@ -30,7 +33,7 @@ struct ls_bpe {
 };
 
 /* Returns the slot that holds the merge of two tokens, or the free slot where it belongs. */
-static merge *merge_slot(const ls_bpe *bpe, int32_t left, int32_t right) {
+static merge *find_merge_slot(const ls_bpe *bpe, int32_t left, int32_t right) {
     for (size_t index = ls_mix((uint64_t)left << 32 | (uint64_t)right);; index++) {
         merge *slot = &bpe->merges[index & bpe->merge_mask];
         if (!slot->rank || (slot->left == left && slot->right == right))
@@ -41,7 +44,7 @@ static merge *merge_slot(const ls_bpe *bpe, int32_t left, int32_t right) {
 /* Loading */
 
 /* Parses a merge, which is written as ["a", "b"] or, in older files, as "a b". */
-static bool read_pair(const json_t *pair, ls_span *left, ls_span *right) {
+static bool parse_merge_pair(const json_t *pair, ls_span *left, ls_span *right) {
     ls_span line = ls_string_span(pair);
     const char *space = memchr(line.text, ' ', line.bytes);
     if (space) {
@@ -59,7 +62,7 @@ static bool add_merge(ls_bpe *bpe, const json_t *pair, uint32_t rank, ls_buffer 
                       ls_error *error) {
     ls_span parts[3]; /* left, right and merged */
     int32_t ids[3];
-    if (!read_pair(pair, &parts[0], &parts[1]))
+    if (!parse_merge_pair(pair, &parts[0], &parts[1]))
         return ls_fail(error, "merge %u is not a pair of tokens", rank);
     joined->bytes = 0;
     ls_append(joined, parts[0]);
@@ -71,12 +74,13 @@ static bool add_merge(ls_bpe *bpe, const json_t *pair, uint32_t rank, ls_buffer 
             return ls_fail(error, "merge %u needs \"%.*s\", which is not in the vocabulary", rank,
                            (int)parts[i].bytes, parts[i].text);
     }
-    *merge_slot(bpe, ids[0], ids[1]) = (merge){ids[0], ids[1], ids[2], rank};
+    *find_merge_slot(bpe, ids[0], ids[1]) = (merge){ids[0], ids[1], ids[2], rank};
     bpe->can_merge_across[(uint8_t)parts[0].text[parts[0].bytes - 1]][(uint8_t)parts[1].text[0]] =
         true;
     return true;
 }
 
+/* Builds the hash table of merges. A merge's rank is its position in the list, counted from 1. */
 static bool read_merges(ls_bpe *bpe, const json_t *merges, ls_error *error) {
     if (!json_is_array(merges))
         return ls_fail(error, "there is no list of merges");
@@ -187,12 +191,13 @@ static uint64_t merge_key_at(const ls_bpe *bpe, const merge_tree *tree, int32_t 
     symbol *left = &tree->symbols[position];
     if (left->next == tree->count)
         return NO_MERGE;
-    const merge *found = merge_slot(bpe, tree->ids[position], tree->ids[left->next]);
+    const merge *found = find_merge_slot(bpe, tree->ids[position], tree->ids[left->next]);
     left->merged = found->merged;
     return found->rank ? (uint64_t)found->rank << 32 | (uint64_t)position : NO_MERGE;
 }
 
-/* Sets the key of `position`, and updates the minima on its path to the root. */
+/* Sets the tournament tree's leaf for `position` to `key`, and updates the minima on its path to
+ * the root. The sibling of a node is node ^ 1. */
 static void update_key(const merge_tree *tree, int32_t position, uint64_t key) {
     size_t node = (size_t)tree->count + (size_t)position;
     for (tree->nodes[node] = key; node > 1; node /= 2) {
@@ -201,7 +206,9 @@ static void update_key(const merge_tree *tree, int32_t position, uint64_t key) {
     }
 }
 
-/* Applies all possible merges to tokens->ids[first..], in place. */
+/* Applies all possible merges to tokens->ids[first..], in place and lowest rank first. The symbols
+ * form a linked list, and a tournament tree in `scratch` keeps the next merge at its root,
+ * nodes[1], as rank << 32 | position. */
 static void apply_merges(const ls_bpe *bpe, ls_tokens *tokens, size_t first, ls_buffer *scratch) {
     size_t count = tokens->count - first;
     if (count < 2)
@@ -267,6 +274,8 @@ static void add_fallback_token(word_encoder *state, int32_t id) {
     add_symbol(state, id, ls_token_string(state->bpe->vocabulary, id));
 }
 
+/* Appends the unknown token if one is due. It is delayed so that consecutive unknown characters can
+ * share a single one (tokenizer.json's fuse_unk). */
 static void add_pending_unknown(word_encoder *state) {
     if (state->unknown_pending)
         add_fallback_token(state, state->bpe->unknown_id);
@@ -315,11 +324,11 @@ void ls_bpe_encode(const ls_bpe *bpe, ls_span word, ls_buffer *scratch, ls_token
     apply_merges(bpe, tokens, state.run_start, scratch);
 }
 
-/* Returns whether `id` is a control token that came from its own text. The unknown token and the
- * byte-fallback tokens may be special too, but they stand for other characters, so they do not
- * count. */
-static bool is_control_from_text(const ls_bpe *bpe, const bool *controls, int32_t id) {
-    if (!controls[id] || id == bpe->unknown_id)
+/* Returns whether `id` is a control token that BPE produced from the token's own spelling. The
+ * unknown token and the byte-fallback tokens may be special too, but they stand for other
+ * characters, so they do not count. */
+static bool is_control_from_text(const ls_bpe *bpe, const bool *is_control, int32_t id) {
+    if (!is_control[id] || id == bpe->unknown_id)
         return false;
     for (int byte = 0; byte < LS_COUNT(bpe->byte_ids); byte++)
         if (id == bpe->byte_ids[byte])
@@ -327,9 +336,9 @@ static bool is_control_from_text(const ls_bpe *bpe, const bool *controls, int32_
     return true;
 }
 
-void ls_bpe_split_control_tokens(const ls_bpe *bpe, const bool *controls, size_t first,
+void ls_bpe_split_control_tokens(const ls_bpe *bpe, const bool *is_control, size_t first,
                                  ls_buffer *scratch, ls_tokens *tokens) {
-    while (first < tokens->count && !is_control_from_text(bpe, controls, tokens->ids[first]))
+    while (first < tokens->count && !is_control_from_text(bpe, is_control, tokens->ids[first]))
         first++;
     size_t count = tokens->count - first;
     if (!count)
@@ -337,7 +346,7 @@ void ls_bpe_split_control_tokens(const ls_bpe *bpe, const bool *controls, size_t
     int32_t *ids = ls_copy(tokens->ids + first, count, sizeof *ids);
     tokens->count = first;
     for (size_t i = 0; i < count; i++) {
-        if (!is_control_from_text(bpe, controls, ids[i])) {
+        if (!is_control_from_text(bpe, is_control, ids[i])) {
             ls_tokens_push(tokens, ids[i]);
             continue;
         }

@@ -16,10 +16,10 @@ void ls_bpe_destroy(ls_bpe *bpe);
 /* Appends the ids of a word of valid UTF-8, in O(n log n) time. `scratch` is working memory. */
 void ls_bpe_encode(const ls_bpe *bpe, ls_span word, ls_buffer *scratch, ls_tokens *tokens);
 
-/* Replaces each control token in tokens->ids[first..] with the tokens of its single characters.
- * Merges can produce a control token from plain text, which would let a message inject one.
- * `controls` has a flag for each token id. */
-void ls_bpe_split_control_tokens(const ls_bpe *bpe, const bool *controls, size_t first,
+/* Replaces each control token (such as <|im_end|>) in tokens->ids[first..] with the tokens of its
+ * single characters. Merges can produce a control token from plain text, which would let a message
+ * inject one. `is_control` is indexed by token id. */
+void ls_bpe_split_control_tokens(const ls_bpe *bpe, const bool *is_control, size_t first,
                                  ls_buffer *scratch, ls_tokens *tokens);
 
 #endif

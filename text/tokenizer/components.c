@@ -1,3 +1,6 @@
+/* Turns the components of a tokenizer.json into the steps of a pipeline. A component is one JSON
+ * object with a "type", such as a normalizer or a pre-tokenizer. A step rewrites or splits a piece
+ * of text, and each read_ function appends the steps that do its component's work. */
 #include "text/tokenizer/components.h"
 
 #include <stdlib.h>
@@ -48,7 +51,8 @@ bool ls_read_components(json_t *component, const char *list_key, const ls_compon
 
 /* Appending steps */
 
-/* Returns the pipeline's copy of the step, or NULL if the pipeline is full. */
+/* Appends a step to the pipeline. Returns the pipeline's copy of it, or NULL if the pipeline is
+ * full. */
 static ls_pipeline_step *add_step(pipeline_builder *builder, ls_pipeline_step step,
                                   ls_error *error) {
     if (builder->pipeline->step_count == LS_MAX_STEPS) {
@@ -75,15 +79,19 @@ static ls_pipeline_step *add_pattern_step(pipeline_builder *builder, ls_pipeline
     return added->pattern ? added : NULL;
 }
 
-static bool add_split(pipeline_builder *builder, pattern_source pattern, ls_delimiter delimiter,
-                      bool inverted, ls_error *error) {
+/* Appends a step that splits at the pattern's matches or, if `inverted`, at the text between them.
+ * `delimiter` says which piece, if any, each delimiter joins. */
+static bool add_split_step(pipeline_builder *builder, pattern_source pattern,
+                           ls_delimiter delimiter, bool inverted, ls_error *error) {
     ls_pipeline_step step = {.kind = LS_STEP_SPLIT, .delimiter = delimiter, .inverted = inverted};
     builder->first_piece_is_ambiguous = true;
     return add_pattern_step(builder, step, pattern, error) != NULL;
 }
 
-static bool add_replace(pipeline_builder *builder, pattern_source pattern, ls_span text,
-                        ls_error *error) {
+/* Appends a step that replaces each match of the pattern with `text`. Unless the pattern is a
+ * single literal byte, Metaspace's prepend_scheme "first" can no longer be supported after it. */
+static bool add_replace_step(pipeline_builder *builder, pattern_source pattern, ls_span text,
+                             ls_error *error) {
     if (text.bytes == 0)
         return ls_fail(error, "an empty replacement is not supported");
     builder->first_piece_is_ambiguous |= !pattern.literal || pattern.source.bytes > 1;
@@ -94,7 +102,8 @@ static bool add_replace(pipeline_builder *builder, pattern_source pattern, ls_sp
     return step != NULL;
 }
 
-static bool add_prefix(pipeline_builder *builder, ls_prefix when, ls_span text, ls_error *error) {
+static bool add_prefix_step(pipeline_builder *builder, ls_prefix when, ls_span text,
+                            ls_error *error) {
     ls_pipeline_step *step =
         add_step(builder, (ls_pipeline_step){.kind = LS_STEP_PREFIX, .prefix = when}, error);
     if (step)
@@ -129,13 +138,13 @@ static bool read_nfc(void *builder, ls_fields *component) {
 
 static bool read_prepend(void *builder, ls_fields *component) {
     ls_span text = ls_field_required_span(component, "prepend");
-    return !component->failed && add_prefix(builder, LS_PREFIX_ALWAYS, text, component->error);
+    return !component->failed && add_prefix_step(builder, LS_PREFIX_ALWAYS, text, component->error);
 }
 
 static bool read_replace(void *builder, ls_fields *component) {
     pattern_source pattern = read_pattern(component);
     ls_span text = ls_field_required_span(component, "content");
-    return !component->failed && add_replace(builder, pattern, text, component->error);
+    return !component->failed && add_replace_step(builder, pattern, text, component->error);
 }
 
 static const ls_component_reader normalizers[] = {
@@ -156,27 +165,30 @@ static bool read_split(void *builder, ls_fields *component) {
         return false;
     for (int i = 0; i < LS_COUNT(behaviors); i++)
         if (strcmp(behavior, behaviors[i]) == 0)
-            return add_split(builder, pattern, (ls_delimiter)i, inverted, component->error);
+            return add_split_step(builder, pattern, (ls_delimiter)i, inverted, component->error);
     return ls_fail(component->error, "the behavior %s is not supported", behavior);
 }
 
+/* Digits splits numbers off from other text: each digit on its own, or each run of digits. */
 static bool read_digits(void *builder, ls_fields *component) {
     bool individual = ls_field_required_flag(component, "individual_digits");
     ls_delimiter delimiter = individual ? LS_DELIMITER_ISOLATED : LS_DELIMITER_CONTIGUOUS;
     pattern_source digit = {.source = ls_span_of(digit_regex)};
-    return !component->failed && add_split(builder, digit, delimiter, false, component->error);
+    return !component->failed && add_split_step(builder, digit, delimiter, false, component->error);
 }
 
+/* ByteLevel may prepend a space and split words with GPT-2's regular expression. It then maps each
+ * byte to a printable character. */
 static bool read_byte_level(void *builder, ls_fields *component) {
     ls_error *error = component->error;
     bool add_prefix_space = ls_field_required_flag(component, "add_prefix_space");
     bool use_regex = ls_field_flag(component, "use_regex", true);
     if (component->failed)
         return false;
-    if (add_prefix_space && !add_prefix(builder, LS_PREFIX_IF_MISSING, ls_span_of(" "), error))
+    if (add_prefix_space && !add_prefix_step(builder, LS_PREFIX_IF_MISSING, ls_span_of(" "), error))
         return false;
     pattern_source word = {.source = ls_span_of(byte_level_regex)};
-    if (use_regex && !add_split(builder, word, LS_DELIMITER_ISOLATED, false, error))
+    if (use_regex && !add_split_step(builder, word, LS_DELIMITER_ISOLATED, false, error))
         return false;
     return add_step(builder, (ls_pipeline_step){.kind = LS_STEP_BYTE_LEVEL}, error) != NULL;
 }
@@ -200,13 +212,13 @@ static bool read_metaspace(void *target, ls_fields *component) {
                               "Replace of more than one byte");
 
     pattern_source space = {.source = ls_span_of(" "), .literal = true};
-    if (!add_replace(builder, space, marker, error))
+    if (!add_replace_step(builder, space, marker, error))
         return false;
     ls_prefix when = first ? LS_PREFIX_IF_MISSING_AT_START : LS_PREFIX_IF_MISSING;
-    if (add_prefix_space && !never && !add_prefix(builder, when, marker, error))
+    if (add_prefix_space && !never && !add_prefix_step(builder, when, marker, error))
         return false;
     pattern_source word_start = {.source = marker, .literal = true};
-    return !split || add_split(builder, word_start, LS_DELIMITER_WITH_NEXT, false, error);
+    return !split || add_split_step(builder, word_start, LS_DELIMITER_WITH_NEXT, false, error);
 }
 
 static const ls_component_reader pre_tokenizers[] = {{"ByteLevel", read_byte_level},
@@ -238,22 +250,24 @@ static bool append_special_token(ls_fields *component, json_t *item, ls_tokens *
 
 /* TemplateProcessing lists the special tokens, such as BOS, that surround the text. It calls the
  * text "sequence A". */
-static bool read_template(void *target, ls_fields *component) {
+static bool read_template_processing(void *target, ls_fields *component) {
     pipeline_builder *builder = target;
     if (builder->has_template)
         return ls_fail(component->error, "a second template is not supported");
     builder->has_template = true;
     json_t *items = ls_field(component, "single");
-    int text_count = 0;
+    int sequence_a_count = 0;
     for (size_t i = 0; i < json_array_size(items); i++) {
         json_t *item = json_array_get(items, i), *sequence = json_object_get(item, "Sequence");
-        ls_tokens *tokens = text_count ? &builder->pipeline->after : &builder->pipeline->before;
+        ls_tokens *tokens = sequence_a_count ? &builder->pipeline->trailing_specials
+                                             : &builder->pipeline->leading_specials;
         if (strcmp(ls_string_span(json_object_get(sequence, "id")).text, "A") == 0)
-            text_count++;
+            sequence_a_count++;
         else if (!append_special_token(component, item, tokens))
             return false;
     }
-    return text_count == 1 || ls_fail(component->error, "\"single\" must hold sequence A once");
+    return sequence_a_count == 1 ||
+           ls_fail(component->error, "\"single\" must hold sequence A once");
 }
 
 /* As a post-processor, ByteLevel changes only the tokens' offsets, which are not tracked here. */
@@ -264,7 +278,7 @@ static bool ignore_component(void *builder, ls_fields *component) {
 }
 
 static const ls_component_reader post_processors[] = {
-    {"ByteLevel", ignore_component}, {"TemplateProcessing", read_template}, {0}};
+    {"ByteLevel", ignore_component}, {"TemplateProcessing", read_template_processing}, {0}};
 
 /* Added tokens */
 
@@ -275,7 +289,8 @@ typedef struct {
     int64_t next_id;    /* for the next token that is not in the model's vocabulary */
 } added_token_steps;
 
-/* Like the tokenizers library, this ignores the entry's "id": a token keeps its id in the model's
+/* Adds one entry of "added_tokens" to the step that matches it, in raw or in normalized text. Like
+ * the tokenizers library, this ignores the entry's "id": a token keeps its id in the model's
  * vocabulary if it has one, and otherwise gets the next free id. */
 static bool read_added_token(pipeline_builder *builder, added_token_steps *steps, json_t *entry,
                              ls_error *error) {
@@ -300,7 +315,8 @@ static bool read_added_token(pipeline_builder *builder, added_token_steps *steps
     builder->vocabulary->entries[token.id].special = special;
 
     ls_append(&token.content, content);
-    /* A token that is matched in normalized text must be normalized itself. */
+    /* A token that is matched in normalized text must be normalized itself. The normalizer's
+     * steps start at 1, after the step that matches raw text. */
     if (normalized &&
         !ls_pipeline_rewrite(builder->pipeline, 1, steps->normalizer_end, &token.content, error)) {
         free(token.content.text);
@@ -334,7 +350,8 @@ static bool read_added_tokens(pipeline_builder *builder, added_token_steps *step
     return ok;
 }
 
-/* Reads the components of the file's section `name`, and names that section in any error. */
+/* Reads the components of the file's section `name`, and names that section in any error.
+ * `list_key` is the key under which a "Sequence" in that section lists its components. */
 static bool read_section(pipeline_builder *builder, json_t *file, const char *name,
                          const char *list_key, const ls_component_reader *readers,
                          ls_error *error) {
@@ -352,7 +369,9 @@ bool ls_read_pipeline(json_t *file, ls_pipeline *pipeline, ls_vocabulary *vocabu
     if (!pipeline->bpe)
         return ls_fail_in("model", error);
 
-    added_token_steps added = {.next_id = (int64_t)vocabulary->model_count};
+    /* Added tokens are matched twice: in the raw text, and again after the normalizer. Their steps
+     * are filled last, because some of the tokens must be normalized first. */
+    added_token_steps added = {.next_id = (int64_t)vocabulary->base_token_count};
     added.raw = add_added_token_step(&builder, error);
     if (!read_section(&builder, file, "normalizer", "normalizers", normalizers, error))
         return false;

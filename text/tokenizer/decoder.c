@@ -1,3 +1,6 @@
+/* Reads and applies the "decoder" of a tokenizer.json. A "marker" is the string that stands for a
+ * space in the vocabulary, usually U+2581. Each type of decoder component has a "stage", which is
+ * its place in the one order that is supported. */
 #include "text/tokenizer/decoder.h"
 
 #include <ctype.h>
@@ -19,6 +22,7 @@ static bool enter_stage(ls_decoder *decoder, int stage, bool may_follow, ls_erro
     return in_order || ls_fail(error, "not supported at this place in a Sequence");
 }
 
+/* Makes `marker` decode to `replacement`, for a Replace or a Metaspace component. */
 static bool set_replacement(ls_decoder *decoder, ls_span marker, ls_span replacement,
                             ls_error *error) {
     ls_append(&decoder->marker, marker);
@@ -51,6 +55,7 @@ static bool read_byte_fallback(void *target, ls_fields *component) {
     return enter_stage(decoder, STAGE_BYTE_FALLBACK, true, component->error);
 }
 
+/* Fuse joins the tokens into one text, which happens here anyway, so only its place is checked. */
 static bool read_fuse(void *decoder, ls_fields *component) {
     return enter_stage(decoder, STAGE_FUSE, true, component->error);
 }

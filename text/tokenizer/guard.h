@@ -12,8 +12,9 @@
 bool *ls_tokenizer_find_controls(const ls_tokenizer *tokenizer, ls_span markup);
 
 /* Like ls_tokenizer_encode_no_special, but a control token is produced only from bytes that are all
- * untainted. Elsewhere its text is encoded as ordinary text. */
+ * untainted, which means that the chat template wrote them. Elsewhere its text is encoded as
+ * ordinary text. `is_control` comes from ls_tokenizer_find_controls. */
 bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_tainted_text *text,
-                                 const bool *controls, ls_tokens *tokens, ls_error *error);
+                                 const bool *is_control, ls_tokens *tokens, ls_error *error);
 
 #endif

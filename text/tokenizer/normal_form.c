@@ -7,7 +7,7 @@
 #include "text/tokenizer/recent.h"
 
 enum {
-    FIRST_MARK = 0x300, /* the first combining mark; text below it is already in NFC */
+    FIRST_COMBINING_MARK = 0x300, /* the first combining mark; text below it is already in NFC */
     LONGEST_DECOMPOSITION = 4,
     CHARACTER_BITS = 21,
 };
@@ -39,7 +39,8 @@ static void sort_marks(int32_t *marks, size_t count) {
     free(keys);
 }
 
-static void decompose(character_list *pending, int32_t character) {
+/* Appends the character's canonical decomposition to `pending`. */
+static void append_decomposed(character_list *pending, int32_t character) {
     pending->characters = ls_reserve(pending->characters, &pending->capacity,
                                      pending->count + LONGEST_DECOMPOSITION, sizeof character);
     pending->count +=
@@ -67,7 +68,7 @@ static void compose_pending(character_list *pending, ls_buffer *composed) {
 
 /* Returns whether NFC leaves the character unchanged and combines nothing with it or across it. The
  * tokenizers library normalizes by Unicode 9, so it treats every later character that way. */
-static bool is_inert(int32_t character) {
+static bool nfc_ignores(int32_t character) {
     /* The combining characters that Unicode 10 to 14 added, and U+11A7, which utf8proc would drop
      * after a Hangul syllable. */
     static const ls_code_range ranges[] = {
@@ -84,13 +85,15 @@ static bool is_inert(int32_t character) {
            ls_recent_category(character);
 }
 
+/* Most text is already in NFC and is copied as it is. Only the characters that NFC may affect, and
+ * the one before each run of them, are decomposed into `pending` and composed again. */
 void ls_append_nfc(ls_span text, ls_buffer *composed) {
     character_list pending = {0};
     size_t copied = 0; /* the text before this offset is in `composed` or `pending` */
     for (size_t offset = 0, previous_start = 0; offset < text.bytes;) {
         size_t start = offset;
         int32_t character = ls_next_character(text, &offset);
-        if (character >= FIRST_MARK && !is_inert(character)) {
+        if (character >= FIRST_COMBINING_MARK && !nfc_ignores(character)) {
             if (copied < start) {
                 /* The text since `copied` needs no work, except that its last character may combine
                  * with this one. */
@@ -98,11 +101,11 @@ void ls_append_nfc(ls_span text, ls_buffer *composed) {
                 int32_t base = ls_next_character(text, &after);
                 compose_pending(&pending, composed);
                 ls_append(composed,
-                          ls_slice(text, copied, is_inert(base) ? start : previous_start));
-                if (!is_inert(base))
-                    decompose(&pending, base);
+                          ls_slice(text, copied, nfc_ignores(base) ? start : previous_start));
+                if (!nfc_ignores(base))
+                    append_decomposed(&pending, base);
             }
-            decompose(&pending, character);
+            append_decomposed(&pending, character);
             copied = offset;
         }
         previous_start = start;

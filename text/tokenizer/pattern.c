@@ -1,3 +1,8 @@
+/* Compiles and matches the patterns of a tokenizer.json. Its regular expressions are written for
+ * Oniguruma, and are translated for PCRE2 from left to right: `rest` is the source that remains,
+ * and `in_class` means inside [...]. Each translate_ function consumes one piece of syntax, or
+ * returns false if that is not supported. "Recent" characters are those that Unicode 15 and 16
+ * added, which PCRE2 may not know. */
 #include "text/tokenizer/pattern.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -20,8 +25,7 @@ struct ls_matcher {
     pcre2_match_context *limits;
 };
 
-/* The state of translating an Oniguruma expression for PCRE2. Each translate_* function consumes
- * one piece of syntax at `rest`, or returns false if that syntax is not supported. */
+/* The state of translating an Oniguruma expression for PCRE2. */
 typedef struct {
     const char *rest; /* the source that is not translated yet */
     bool in_class;    /* inside [...] */
@@ -109,6 +113,8 @@ static bool translate_escape(translation *state) {
     return bytes > 0;
 }
 
+/* Copies the opening of a plain, non-capturing, case-insensitive, look-around or atomic group. Any
+ * other "(?" or "(*" is rejected. */
 static bool translate_group(translation *state) {
     static const char *const openings[] = {"(?:", "(?i:", "(?=", "(?!", "(?<=", "(?<!", "(?>"};
     for (int i = 0; i < LS_COUNT(openings); i++)
@@ -119,13 +125,15 @@ static bool translate_group(translation *state) {
 
 /* Accepts {n}, {n,} and {n,m}. Rejects {,n}, which only Oniguruma reads as a count, and a count
  * followed by + or ?, which Oniguruma may read as a second repetition. */
-static bool translate_count(translation *state) {
+static bool translate_repeat_count(translation *state) {
     size_t bytes = 1 + strspn(state->rest + 1, "0123456789,");
     return isdigit((uint8_t)state->rest[1]) && state->rest[bytes] == '}' &&
            state->rest[bytes + 1] != '+' && state->rest[bytes + 1] != '?' &&
            copy_source(state, bytes + 1);
 }
 
+/* Translates the next piece of syntax. It rejects ^ and $, and a class that starts with ], since
+ * the two engines may read those differently. */
 static bool translate_next(translation *state) {
     char next = *state->rest;
     if (next == '\\')
@@ -143,13 +151,13 @@ static bool translate_next(translation *state) {
     case '(':
         return translate_group(state);
     case '{':
-        return translate_count(state);
+        return translate_repeat_count(state);
     default:
         return next != '^' && next != '$' && copy_source(state, 1);
     }
 }
 
-static pcre2_code *compile(ls_span source, uint32_t options, ls_error *error) {
+static pcre2_code *compile_pcre2(ls_span source, uint32_t options, ls_error *error) {
     int problem;
     PCRE2_SIZE offset;
     pcre2_code *code = pcre2_compile((PCRE2_SPTR)source.text, source.bytes, PCRE2_UTF | options,
@@ -162,7 +170,7 @@ static pcre2_code *compile(ls_span source, uint32_t options, ls_error *error) {
     return code;
 }
 
-static pcre2_code *compile_regex(ls_span source, ls_error *error) {
+static pcre2_code *translate_and_compile(ls_span source, ls_error *error) {
     char *terminated = ls_format("%.*s", (int)source.bytes, source.text);
     translation state = {.rest = terminated};
     emit(&state, "(*LF)"); /* make \n the only character that a dot does not match */
@@ -170,7 +178,7 @@ static pcre2_code *compile_regex(ls_span source, ls_error *error) {
         ;
     pcre2_code *code = NULL;
     if (state.rest == terminated + source.bytes)
-        code = compile(ls_contents(&state.output), PCRE2_UCP | PCRE2_NO_AUTO_CAPTURE, error);
+        code = compile_pcre2(ls_contents(&state.output), PCRE2_UCP | PCRE2_NO_AUTO_CAPTURE, error);
     else
         ls_error_set(error, "the regular expression's syntax at \"%.12s\" is not supported",
                      state.rest);
@@ -180,8 +188,8 @@ static pcre2_code *compile_regex(ls_span source, ls_error *error) {
 }
 
 ls_pattern *ls_pattern_create(ls_span source, bool literal, ls_error *error) {
-    pcre2_code *code =
-        literal ? compile(source, PCRE2_LITERAL, error) : compile_regex(source, error);
+    pcre2_code *code = literal ? compile_pcre2(source, PCRE2_LITERAL, error)
+                               : translate_and_compile(source, error);
     if (!code)
         return NULL;
     uint32_t matches_empty;

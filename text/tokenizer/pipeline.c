@@ -1,3 +1,10 @@
+/* Runs text through the tokenizer's steps, depth first. A "piece" is a part of the text on its way
+ * through them: a step rewrites it or splits it, and each piece that leaves the last step is one
+ * word for BPE.
+ *
+ * A byte is "tainted" if it came from a request and not from the chat template, and tainted bytes
+ * must never become a control token such as <|im_end|>. A piece's `taint` has that flag for each
+ * byte, or is NULL if taint is not tracked. */
 #include "text/tokenizer/pipeline.h"
 
 #include <stdlib.h>
@@ -19,8 +26,8 @@ typedef struct {
     size_t max_piece_bytes;
     ls_tainted_text rewritten[LS_MAX_STEPS]; /* each step's latest result */
     ls_buffer scratch;                       /* for BPE */
-    const bool *controls; /* by token id, or NULL if control tokens are not guarded */
-    int last_added_step;  /* the last step that matches added tokens; later ones ignore taint */
+    const bool *is_control;    /* by token id, or NULL if control tokens are not guarded */
+    int last_added_token_step; /* the steps after this one ignore taint */
     ls_tokens *tokens;
     ls_error *error;
 } encoder_state;
@@ -47,7 +54,7 @@ static void end_encoding(encoder_state *encoder) {
     free(encoder->scratch.text);
 }
 
-static piece part_of(piece whole, size_t begin, size_t end) {
+static piece slice_piece(piece whole, size_t begin, size_t end) {
     return (piece){.span = ls_slice(whole.span, begin, end),
                    .at_start = whole.at_start && begin == 0,
                    .taint = whole.taint ? whole.taint + begin : NULL};
@@ -68,6 +75,8 @@ static void append_step_text(ls_tainted_text *result, const ls_pipeline_step *st
         ls_append_taint(&result->taint, false, step->text.bytes);
 }
 
+/* Appends the piece to `result`, with each match of the step's pattern replaced by the step's text.
+ * It stops early once the result is too long, which the caller reports. */
 static bool replace_matches(encoder_state *encoder, const ls_pipeline_step *step, piece input,
                             ls_tainted_text *result) {
     for (ls_match match = {0};
@@ -76,16 +85,16 @@ static bool replace_matches(encoder_state *encoder, const ls_pipeline_step *step
         if (!ls_pattern_find(step->pattern, encoder->matcher, input.span, from, &match,
                              encoder->error))
             return false;
-        append_piece(result, part_of(input, from, match.begin));
+        append_piece(result, slice_piece(input, from, match.begin));
         if (match.begin < match.end)
             append_step_text(result, step, input);
     }
     return true;
 }
 
-/* Appends the NFC form of the piece, with its taint. Bytes that are unchanged at either end keep
- * their flags. The changed middle is tainted if any of its source bytes was. */
-static void compose_segment(piece input, ls_tainted_text *result) {
+/* Appends the NFC form of the piece, with its taint. The `head` and `tail` bytes that are unchanged
+ * at either end keep their flags. The changed middle is tainted if any of its source bytes was. */
+static void normalize_segment(piece input, ls_tainted_text *result) {
     size_t start = result->text.bytes, head = 0, tail = 0;
     ls_append_nfc(input.span, &result->text);
     ls_span old = input.span, new = ls_slice(ls_contents(&result->text), start, result->text.bytes);
@@ -101,15 +110,16 @@ static void compose_segment(piece input, ls_tainted_text *result) {
     ls_append(&result->taint, (ls_span){input.taint + old.bytes - tail, tail});
 }
 
-/* Normalizes in short segments, so that taint spreads as little as possible. Cutting before an
- * ASCII character is safe, because it never combines with what precedes it. */
-static void compose_with_taint(piece input, ls_tainted_text *result) {
+/* Appends the NFC form of the piece in short segments, so that taint spreads as little as possible.
+ * Each segment is a run of ASCII and then a run of other bytes. Cutting before an ASCII character
+ * is safe, because it never combines with what precedes it. */
+static void normalize_with_taint(piece input, ls_tainted_text *result) {
     for (size_t begin = 0, end = 0; begin < input.span.bytes; begin = end) {
         while (end < input.span.bytes && !(input.span.text[end] & 0x80))
             end++;
         while (end < input.span.bytes && input.span.text[end] & 0x80)
             end++;
-        compose_segment(part_of(input, begin, end), result);
+        normalize_segment(slice_piece(input, begin, end), result);
     }
 }
 
@@ -121,17 +131,18 @@ static bool wants_prefix(const ls_pipeline_step *step, piece input) {
     return step->prefix == LS_PREFIX_IF_MISSING || input.at_start;
 }
 
-/* Applies step `index`, which must not be one that splits, and points *input at the result. */
-static bool apply_rewrite_step(encoder_state *encoder, int index, piece *input) {
-    const ls_pipeline_step *step = &encoder->pipeline->steps[index];
-    ls_tainted_text *result = &encoder->rewritten[index];
+/* Applies step `step_index`, which must not be one that splits, and points *input at the result. */
+static bool apply_rewrite_step(encoder_state *encoder, int step_index, piece *input) {
+    const ls_pipeline_step *step = &encoder->pipeline->steps[step_index];
+    ls_tainted_text *result = &encoder->rewritten[step_index];
     result->text.bytes = result->taint.bytes = 0;
-    if (index > encoder->last_added_step)
+    /* Only the matching of added tokens needs taint. */
+    if (step_index > encoder->last_added_token_step)
         input->taint = NULL;
     switch (step->kind) {
     case LS_STEP_NFC:
         if (input->taint)
-            compose_with_taint(*input, result);
+            normalize_with_taint(*input, result);
         else
             ls_append_nfc(input->span, &result->text);
         break;
@@ -156,23 +167,24 @@ static bool apply_rewrite_step(encoder_state *encoder, int index, piece *input) 
                    MAX_GROWTH);
 }
 
-static bool encode_piece(encoder_state *encoder, int index, piece input);
+static bool encode_piece(encoder_state *encoder, int step_index, piece input);
 
-/* Runs bytes [begin, end) of `whole`, if there are any, through the steps from `index` on. */
-static bool encode_part(encoder_state *encoder, int index, piece whole, size_t begin, size_t end) {
-    return begin == end || encode_piece(encoder, index, part_of(whole, begin, end));
+/* Runs bytes [begin, end) of `whole`, if there are any, through the steps from `step_index` on. */
+static bool encode_slice(encoder_state *encoder, int step_index, piece whole, size_t begin,
+                         size_t end) {
+    return begin == end || encode_piece(encoder, step_index, slice_piece(whole, begin, end));
 }
 
 /* Emits the ids of the added tokens in the piece, and passes the text between them to the next
  * step. */
-static bool extract_added_tokens(encoder_state *encoder, int index, piece input) {
+static bool extract_added_tokens(encoder_state *encoder, int step_index, piece input) {
     ls_added_search search = {
-        .text = input.span, .taint = input.taint, .controls = encoder->controls};
+        .text = input.span, .taint = input.taint, .is_control = encoder->is_control};
     for (;;) {
         ls_match plain;
         const ls_added_token *token =
-            ls_added_next(encoder->pipeline->steps[index].added, &search, &plain);
-        if (!encode_part(encoder, index + 1, input, plain.begin, plain.end))
+            ls_added_next(encoder->pipeline->steps[step_index].added, &search, &plain);
+        if (!encode_slice(encoder, step_index + 1, input, plain.begin, plain.end))
             return false;
         if (!token)
             return true;
@@ -194,10 +206,10 @@ static bool stay_together(ls_delimiter delimiter, bool left_is_delimiter, bool r
     }
 }
 
-/* Applies the split step `index`, and passes each resulting piece to the next step. The loop visits
- * segments that are either one match or the text between two matches. */
-static bool apply_split_step(encoder_state *encoder, int index, piece input) {
-    const ls_pipeline_step *step = &encoder->pipeline->steps[index];
+/* Applies the split step `step_index`, and passes each resulting piece to the next step. The loop
+ * visits segments that are either one match or the text between two matches. */
+static bool apply_split_step(encoder_state *encoder, int step_index, piece input) {
+    const ls_pipeline_step *step = &encoder->pipeline->steps[step_index];
     size_t piece_start = 0;
     bool last_is_delimiter = false;
     ls_match match = {0};
@@ -209,44 +221,44 @@ static bool apply_split_step(encoder_state *encoder, int index, piece input) {
         bool is_delimiter = matched != step->inverted;
         end = matched ? match.end : match.begin;
         if (!stay_together(step->delimiter, last_is_delimiter, is_delimiter)) {
-            if (!encode_part(encoder, index + 1, input, piece_start, begin))
+            if (!encode_slice(encoder, step_index + 1, input, piece_start, begin))
                 return false;
             piece_start = is_delimiter && step->delimiter == LS_DELIMITER_REMOVED ? end : begin;
         }
         last_is_delimiter = is_delimiter;
     }
-    return encode_part(encoder, index + 1, input, piece_start, input.span.bytes);
+    return encode_slice(encoder, step_index + 1, input, piece_start, input.span.bytes);
 }
 
-/* Runs a non-empty piece through the steps from `index` on and then BPE, appending its ids. */
-static bool encode_piece(encoder_state *encoder, int index, piece input) {
-    for (; index < encoder->pipeline->step_count; index++) {
-        ls_step_kind kind = encoder->pipeline->steps[index].kind;
+/* Runs a non-empty piece through the steps from `step_index` on and then BPE, appending its ids. */
+static bool encode_piece(encoder_state *encoder, int step_index, piece input) {
+    for (; step_index < encoder->pipeline->step_count; step_index++) {
+        ls_step_kind kind = encoder->pipeline->steps[step_index].kind;
         if (kind == LS_STEP_ADDED)
-            return extract_added_tokens(encoder, index, input);
+            return extract_added_tokens(encoder, step_index, input);
         if (kind == LS_STEP_SPLIT)
-            return apply_split_step(encoder, index, input);
-        if (!apply_rewrite_step(encoder, index, &input))
+            return apply_split_step(encoder, step_index, input);
+        if (!apply_rewrite_step(encoder, step_index, &input))
             return false;
     }
     size_t first = encoder->tokens->count;
     ls_bpe_encode(encoder->pipeline->bpe, input.span, &encoder->scratch, encoder->tokens);
-    if (encoder->controls)
-        ls_bpe_split_control_tokens(encoder->pipeline->bpe, encoder->controls, first,
+    if (encoder->is_control)
+        ls_bpe_split_control_tokens(encoder->pipeline->bpe, encoder->is_control, first,
                                     &encoder->scratch, encoder->tokens);
     return true;
 }
 
 bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *taint,
-                        const bool *controls, ls_tokens *tokens, ls_error *error) {
+                        const bool *is_control, ls_tokens *tokens, ls_error *error) {
     encoder_state encoder = begin_encoding(pipeline, text.bytes, error);
     encoder.tokens = tokens;
-    encoder.controls = controls;
+    encoder.is_control = is_control;
     for (int i = 0; i < pipeline->step_count; i++)
         if (pipeline->steps[i].kind == LS_STEP_ADDED && pipeline->steps[i].added->count)
-            encoder.last_added_step = i;
-    bool ok = encode_part(&encoder, 0, (piece){.span = text, .at_start = true, .taint = taint}, 0,
-                          text.bytes);
+            encoder.last_added_token_step = i;
+    bool ok = encode_slice(&encoder, 0, (piece){.span = text, .at_start = true, .taint = taint}, 0,
+                           text.bytes);
     end_encoding(&encoder);
     return ok;
 }
@@ -255,9 +267,9 @@ bool ls_pipeline_rewrite(const ls_pipeline *pipeline, int first, int end, ls_buf
                          ls_error *error) {
     encoder_state encoder = begin_encoding(pipeline, text->bytes, error);
     bool ok = true;
-    for (int index = first; ok && index < end; index++) {
+    for (int step_index = first; ok && step_index < end; step_index++) {
         piece input = {.span = ls_contents(text), .at_start = true};
-        ok = apply_rewrite_step(&encoder, index, &input);
+        ok = apply_rewrite_step(&encoder, step_index, &input);
         if (ok && input.span.text != text->text) {
             text->bytes = 0;
             ls_append(text, input.span);
@@ -277,6 +289,6 @@ void ls_pipeline_free(ls_pipeline *pipeline) {
         free(step->text.text);
     }
     ls_bpe_destroy(pipeline->bpe);
-    free(pipeline->before.ids);
-    free(pipeline->after.ids);
+    free(pipeline->leading_specials.ids);
+    free(pipeline->trailing_specials.ids);
 }

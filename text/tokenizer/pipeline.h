@@ -49,15 +49,20 @@ typedef struct {
     ls_pipeline_step steps[LS_MAX_STEPS];
     int step_count;
     ls_bpe *bpe;
-    ls_tokens before, after; /* the special tokens that the post-processor puts around a text */
+    /* The special tokens, such as BOS, that the post-processor puts around a text. */
+    ls_tokens leading_specials, trailing_specials;
 } ls_pipeline;
 
 void ls_pipeline_free(ls_pipeline *pipeline);
 
-/* Appends the token ids of `text`, which must be valid UTF-8, without `before` and `after`. `taint`
- * has a flag for each byte and `controls` one for each token id (see guard.h), or both are NULL. */
+/* Appends the token ids of `text`, which must be valid UTF-8, without the special tokens, such as
+ * BOS, that surround a text.
+ *
+ * To prevent control-token injection, `taint` flags each byte that came from a request and not from
+ * the chat template, and `is_control` flags each token id, such as that of <|im_end|>, that those
+ * bytes must not produce. Both are NULL if no such guard is wanted. */
 bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *taint,
-                        const bool *controls, ls_tokens *tokens, ls_error *error);
+                        const bool *is_control, ls_tokens *tokens, ls_error *error);
 
 /* Rewrites `text` in place with steps [first, end), none of which may split it. */
 bool ls_pipeline_rewrite(const ls_pipeline *pipeline, int first, int end, ls_buffer *text,

@@ -14,7 +14,8 @@ typedef struct {
 extern const ls_recent_range ls_recent_ranges[];
 extern const int ls_recent_range_count;
 
-/* Returns the general category, such as "Lo", of one of these characters, or NULL for any other. */
+/* Returns the general category, such as "Lo", of a character that Unicode 15 or 16 added, or NULL
+ * for any other character. */
 const char *ls_recent_category(int32_t character);
 
 #endif

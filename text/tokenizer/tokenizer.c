@@ -1,3 +1,6 @@
+/* Loads a tokenizer, and encodes and decodes with it. A byte is "tainted" if it came from a request
+ * and not from the chat template, and tainted bytes must never become a control token such as
+ * <|im_end|>. */
 #include "text/tokenizer/tokenizer.h"
 
 #include <ctype.h>
@@ -52,9 +55,10 @@ static void push_all(ls_tokens *tokens, const ls_tokens *more) {
         ls_tokens_push(tokens, more->ids[i]);
 }
 
-/* Validates the text and runs the pipeline on it. After a failure, `tokens` has no new ids. */
+/* Validates the text and appends its token ids. `taint` flags the tainted bytes and `is_control`
+ * the control tokens' ids, or both are NULL. After a failure, `tokens` has no new ids. */
 static bool encode(const ls_tokenizer *tokenizer, ls_span text, const char *taint,
-                   const bool *controls, ls_tokens *tokens, ls_error *error) {
+                   const bool *is_control, ls_tokens *tokens, ls_error *error) {
     if (text.bytes > MAX_TEXT_BYTES)
         return ls_fail(error, "a text of %s is too long to tokenize; the limit is %s",
                        ls_size(text.bytes).text, ls_size(MAX_TEXT_BYTES).text);
@@ -62,7 +66,7 @@ static bool encode(const ls_tokenizer *tokenizer, ls_span text, const char *tain
     if (valid_bytes < text.bytes)
         return ls_fail(error, "the text is not valid UTF-8 at byte offset %zu", valid_bytes);
     size_t first = tokens->count;
-    if (ls_pipeline_encode(&tokenizer->pipeline, text, taint, controls, tokens, error))
+    if (ls_pipeline_encode(&tokenizer->pipeline, text, taint, is_control, tokens, error))
         return true;
     tokens->count = first;
     return false;
@@ -74,19 +78,19 @@ bool ls_tokenizer_encode_no_special(const ls_tokenizer *tokenizer, const char *t
 }
 
 bool ls_tokenizer_encode_guarded(const ls_tokenizer *tokenizer, const ls_tainted_text *text,
-                                 const bool *controls, ls_tokens *tokens, ls_error *error) {
-    return encode(tokenizer, ls_contents(&text->text), text->taint.text, controls, tokens, error);
+                                 const bool *is_control, ls_tokens *tokens, ls_error *error) {
+    return encode(tokenizer, ls_contents(&text->text), text->taint.text, is_control, tokens, error);
 }
 
 bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t bytes,
                          ls_tokens *tokens, ls_error *error) {
     size_t first = tokens->count;
-    push_all(tokens, &tokenizer->pipeline.before);
+    push_all(tokens, &tokenizer->pipeline.leading_specials);
     if (!ls_tokenizer_encode_no_special(tokenizer, text, bytes, tokens, error)) {
         tokens->count = first;
         return false;
     }
-    push_all(tokens, &tokenizer->pipeline.after);
+    push_all(tokens, &tokenizer->pipeline.trailing_specials);
     return true;
 }
 
@@ -104,19 +108,19 @@ static bool looks_like_a_tag(ls_span token_string) {
 
 bool *ls_tokenizer_find_controls(const ls_tokenizer *tokenizer, ls_span markup) {
     const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
-    bool *controls = ls_alloc(vocabulary->id_count, sizeof *controls);
+    bool *is_control = ls_alloc(vocabulary->id_count, sizeof *is_control);
     for (int step = 0; step < tokenizer->pipeline.step_count; step++) {
         const ls_added_set *added = tokenizer->pipeline.steps[step].added;
         for (size_t i = 0; added && i < added->count; i++) {
             int32_t id = added->tokens[i].id;
             ls_span token_string = ls_token_string(vocabulary, id);
-            controls[id] =
+            is_control[id] =
                 vocabulary->entries[id].special ||
                 (looks_like_a_tag(token_string) &&
                  memmem(markup.text, markup.bytes, token_string.text, token_string.bytes));
         }
     }
-    return controls;
+    return is_control;
 }
 
 static bool has_id(const ls_vocabulary *vocabulary, int32_t id) {

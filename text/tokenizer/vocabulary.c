@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 
+/* Hashes eight bytes at a time, and then the remaining bytes as one last word. */
 static uint64_t hash_of(ls_span token_string) {
     uint64_t hash = token_string.bytes, word;
     size_t offset = 0;
@@ -59,10 +60,10 @@ bool ls_vocabulary_define(ls_vocabulary *vocabulary, int64_t id, ls_span token_s
 }
 
 bool ls_vocabulary_read(ls_vocabulary *vocabulary, json_t *ids, ls_error *error) {
-    vocabulary->model_count = json_object_size(ids);
-    if (vocabulary->model_count == 0)
+    vocabulary->base_token_count = json_object_size(ids);
+    if (vocabulary->base_token_count == 0)
         return ls_fail(error, "expected an object of tokens and their ids");
-    size_t slot_count = ls_hash_table_size(vocabulary->model_count);
+    size_t slot_count = ls_hash_table_size(vocabulary->base_token_count);
     vocabulary->slot_mask = slot_count - 1;
     vocabulary->slots = ls_resize(NULL, slot_count, sizeof *vocabulary->slots);
     for (size_t i = 0; i < slot_count; i++)

@@ -30,12 +30,13 @@ typedef struct {
     ls_buffer strings;            /* all vocabulary strings, concatenated */
     ls_vocabulary_entry *entries; /* [id_count] */
     size_t id_count, entry_capacity;
-    size_t model_count;        /* the number of tokens without the added tokens */
+    size_t base_token_count;   /* the number of tokens without the added tokens */
     ls_vocabulary_slot *slots; /* [slot_mask + 1]: a linear-probing hash table of those tokens */
     size_t slot_mask;
 } ls_vocabulary;
 
-/* Reads model.vocab, a JSON object that maps strings to ids. */
+/* Reads model.vocab, a JSON object that maps strings to ids, and builds the hash table in which a
+ * free slot has the id LS_UNKNOWN_TOKEN. */
 bool ls_vocabulary_read(ls_vocabulary *vocabulary, json_t *ids, ls_error *error);
 void ls_vocabulary_free(ls_vocabulary *vocabulary);
 
