@@ -10,6 +10,7 @@ typedef struct {
     size_t used_bytes;
 } ls_arena;
 
+/* Returns space for `count` items of `size` bytes, or NULL if the arena is only counting. */
 static inline void *ls_arena_alloc(ls_arena *arena, size_t count, size_t size) {
     void *array = arena->base ? arena->base + arena->used_bytes : NULL;
     arena->used_bytes += LS_ROUND_UP(count * size, 256);

@@ -42,6 +42,8 @@ static bool is_number_in_range(const json_t *value, bool integer_only, double lo
            (!integer_only || number == floor(number));
 }
 
+/* Returns the field's number. If the field is absent or invalid it returns `fallback`, and if it is
+ * invalid it also records an error in `fields`. */
 static double read_number_in_range(ls_fields *fields, const char *key, bool integer_only,
                                    double fallback, double lowest, double highest) {
     json_t *value = ls_field(fields, key);
@@ -58,11 +60,12 @@ static double read_number_in_range(ls_fields *fields, const char *key, bool inte
 
 double ls_field_number(ls_fields *fields, const char *key, double fallback, double lowest,
                        double highest) {
-    return read_number_in_range(fields, key, false, fallback, lowest, highest);
+    return read_number_in_range(fields, key, /* integer_only */ false, fallback, lowest, highest);
 }
 
 int ls_field_int(ls_fields *fields, const char *key, int fallback, int lowest, int highest) {
-    return (int)read_number_in_range(fields, key, true, fallback, lowest, highest);
+    return (int)read_number_in_range(fields, key, /* integer_only */ true, fallback, lowest,
+                                     highest);
 }
 
 json_t *ls_field_required(ls_fields *fields, const char *key) {
@@ -86,7 +89,7 @@ ls_span ls_field_required_span(ls_fields *fields, const char *key) {
 
 int ls_field_size(ls_fields *fields, const char *key, int highest) {
     ls_field_required(fields, key);
-    return ls_field_int(fields, key, 1, 1, highest);
+    return ls_field_int(fields, key, /* fallback */ 1, /* lowest */ 1, highest);
 }
 
 int32_t *ls_field_tokens(ls_fields *fields, const char *key, int *count) {
@@ -98,7 +101,7 @@ int32_t *ls_read_tokens(ls_fields *fields, const char *key, const json_t *value,
     int32_t *tokens = ls_alloc(*count, sizeof *tokens);
     for (int i = 0; i < *count && !fields->failed; i++) {
         const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
-        if (is_number_in_range(item, true, 0, INT_MAX))
+        if (is_number_in_range(item, /* integer_only */ true, 0, INT_MAX))
             tokens[i] = (int32_t)json_number_value(item);
         else
             ls_fields_reject(fields, key, item, "token ids");
@@ -106,6 +109,7 @@ int32_t *ls_read_tokens(ls_fields *fields, const char *key, const json_t *value,
     return tokens;
 }
 
+/* The callback through which Jansson reads a file. */
 static size_t read_block(void *block, size_t bytes, void *file) {
     return fread(block, 1, bytes, file);
 }

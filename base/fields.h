@@ -23,7 +23,8 @@ json_t *ls_load_json(const char *path, size_t flags, ls_error *error);
 /* Calls ls_load_json on folder/name, without flags. */
 json_t *ls_load_object(const char *folder, const char *name, ls_error *error);
 
-/* A dangling symbolic link counts as existing, so that opening it reports an error. */
+/* Returns whether folder/name exists. A dangling symbolic link counts as existing, so that opening
+ * it reports an error. */
 bool ls_file_exists(const char *folder, const char *name);
 
 typedef struct {

@@ -33,7 +33,7 @@ void *ls_reserve(void *memory, size_t *capacity, size_t count, size_t size)
 /* Starts a thread, or aborts the process if the system refuses. */
 pthread_t ls_start_thread(void *(*run)(void *context), void *context);
 
-/* Returns the monotonic clock's time. */
+/* Returns the monotonic clock's time in seconds. */
 double ls_seconds(void);
 
 /* A byte count formatted like "1.50 GiB". Use it as `printf("%s", ls_size(bytes).text)`. */

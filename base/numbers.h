@@ -21,12 +21,14 @@
 /* A bfloat16: the upper 16 bits of an fp32. */
 typedef uint16_t ls_bf16;
 
+/* Reinterprets an fp32 as its 32 bits. */
 LS_INLINE uint32_t ls_float_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
+/* Reinterprets 32 bits as an fp32. */
 LS_INLINE float ls_bits_float(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
@@ -62,7 +64,8 @@ static inline uint64_t ls_digest(uint64_t digest, const void *bytes, size_t coun
     return digest;
 }
 
-/* A counter-based generator: returns element `counter` of the random stream that `key` selects. */
+/* A counter-based generator (SplitMix64): returns element `counter` of the random stream that `key`
+ * selects. */
 LS_INLINE uint64_t ls_random(uint64_t key, uint64_t counter) {
     return ls_mix(key + (counter + 1) * 0x9e3779b97f4a7c15ULL);
 }

@@ -25,8 +25,8 @@ static char *text_after(const char *folder, const char *name, const char *label)
     return ls_format("%.*s", (int)strcspn(found, "\n"), found);
 }
 
-/* Like text_after, but parses a number. Returns NaN if it is missing or negative, so that the
- * callers' fmin ignores it. */
+/* Returns the number that follows the first `label` in the file folder/name. Returns NaN if it is
+ * missing or negative, so that the callers' fmin ignores it. */
 static double number_after(const char *folder, const char *name, const char *label) {
     char *text = text_after(folder, name, label), *end = NULL;
     double number = strtod(text, &end);
@@ -40,30 +40,34 @@ static double number_after(const char *folder, const char *name, const char *lab
  * mounted. */
 static double tightest_cgroup_limit(const char *mount, const char *label,
                                     double (*limit)(const char *)) {
-    char *group = text_after("/proc/self", "cgroup", label);
-    char *folder = ls_format("%s%s/", mount, group);
+    char *cgroup = text_after("/proc/self", "cgroup", label);
+    char *folder = ls_format("%s%s/", mount, cgroup);
     double least = INFINITY;
     for (char *slash; (slash = strrchr(folder + strlen(mount), '/'));) {
         *slash = '\0';
         least = fmin(least, limit(folder));
     }
     free(folder);
-    free(group);
+    free(cgroup);
     return least;
 }
 
-static double cgroup_v2_memory_left(const char *group) {
-    return number_after(group, "memory.max", "") - number_after(group, "memory.stat", "anon ");
+/* Returns the bytes that a cgroup's limit leaves beyond its anonymous memory, or NaN if it has no
+ * limit. `cgroup` is its folder. */
+static double cgroup_v2_memory_left(const char *cgroup) {
+    return number_after(cgroup, "memory.max", "") - number_after(cgroup, "memory.stat", "anon ");
 }
 
-static double cgroup_v1_memory_left(const char *group) {
-    return number_after(group, "memory.limit_in_bytes", "") -
-           number_after(group, "memory.stat", "total_rss ");
+/* Returns the bytes that a cgroup's limit leaves beyond its resident memory, or NaN if that is
+ * unknown. `cgroup` is its folder. */
+static double cgroup_v1_memory_left(const char *cgroup) {
+    return number_after(cgroup, "memory.limit_in_bytes", "") -
+           number_after(cgroup, "memory.stat", "total_rss ");
 }
 
-/* cpu.max holds "QUOTA PERIOD". */
-static double cgroup_v2_cores(const char *group) {
-    return number_after(group, "cpu.max", "") / number_after(group, "cpu.max", " ");
+/* Returns a cgroup's CPU quota in cores, or NaN if it has none. cpu.max holds "QUOTA PERIOD". */
+static double cgroup_v2_cores(const char *cgroup) {
+    return number_after(cgroup, "cpu.max", "") / number_after(cgroup, "cpu.max", " ");
 }
 
 size_t ls_available_host_bytes(void) {

@@ -37,7 +37,8 @@ static inline bool ls_spans_equal(ls_span a, ls_span b) {
     return a.bytes == b.bytes && ls_begins_with(a, b);
 }
 
-/* Returns a view that is valid until the buffer next grows. Its `text` is never NULL. */
+/* Returns a view of the buffer's bytes, valid until the buffer next grows. Its `text` is never
+ * NULL. */
 static inline ls_span ls_contents(const ls_buffer *buffer) {
     return (ls_span){buffer->text ? buffer->text : "", buffer->bytes};
 }

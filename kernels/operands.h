@@ -2,7 +2,8 @@
  *
  * Pointers are to device memory unless they are marked "host". Arrays of floating-point elements
  * are aligned to 64 bytes, or to 16 bytes in an ls_vectors. Shapes are written [outer][inner]. A
- * "row" of activations belongs to one token of the batch. */
+ * "row" of activations belongs to one token of the batch, and a "width" is a vector's length, such
+ * as head_dim. */
 #ifndef LOCKSTEP_KERNELS_OPERANDS_H
 #define LOCKSTEP_KERNELS_OPERANDS_H
 
@@ -32,20 +33,21 @@ typedef struct {
     int scale_columns;
 } ls_matrix;
 
-/* Returns the number of scales in each row, which is 0 for bf16. */
+/* Returns the number of FP8 scales in each row of the matrix, or 0 for a bf16 matrix. */
 LS_INLINE int ls_row_scales(ls_matrix matrix) {
     return matrix.scale_columns ? LS_CEIL_DIV(matrix.columns, matrix.scale_columns) : 0;
 }
 
-/* The size is proportional to the row count, so matrices of one shape can be stored back to back
- * without padding. Such an array, for example of experts' weights, is called a stack. */
+/* Returns a matrix's size, with its FP8 scales. It is proportional to the row count, so matrices of
+ * one shape can be stored back to back. Such an array, for example of experts' weights, is called a
+ * stack. */
 LS_INLINE size_t ls_matrix_bytes(ls_matrix matrix) {
     size_t row_bytes = matrix.scale_columns ? matrix.columns + ls_row_scales(matrix) * sizeof(float)
                                             : matrix.columns * sizeof(ls_bf16);
     return matrix.rows * row_bytes;
 }
 
-/* Returns matrix `index` of the stack that starts with `first`. */
+/* Returns matrix `index` of an array of equally shaped matrices that starts with `first`. */
 LS_INLINE ls_matrix ls_stacked(ls_matrix first, int index) {
     first.data = (char *)first.data + index * ls_matrix_bytes(first);
     return first;
@@ -111,8 +113,9 @@ typedef struct {
     int cp_size, cp_rank;
 } ls_stripe;
 
-/* Returns how many of the sequence's keys before `position` are on this rank. If the key at
- * `position` is on this rank too, that is its number there. */
+/* Returns how many of a sequence's keys before `position` this rank stores, given that page j is on
+ * context-parallel rank (page_offset + j) % cp_size. If the key at `position` is on this rank too,
+ * the result is also its index among the rank's keys. */
 LS_INLINE int ls_keys_before(ls_stripe stripe, int page_offset, int position) {
     if (stripe.cp_size == 1)
         return position;
@@ -126,7 +129,8 @@ LS_INLINE int ls_keys_before(ls_stripe stripe, int page_offset, int position) {
                        : round * LS_PAGE_TOKENS;
 }
 
-/* Returns whether the key at `position` is stored on this rank. */
+/* Returns whether this rank stores the key at `position`. With context parallelism, a sequence's
+ * pages go round-robin to the ranks, starting with rank `page_offset`. */
 LS_INLINE bool ls_has_key(ls_stripe stripe, int page_offset, int position) {
     return (page_offset + position / LS_PAGE_TOKENS) % stripe.cp_size == stripe.cp_rank;
 }
@@ -167,9 +171,9 @@ typedef enum {
     LS_KV_INT8,
 } ls_kv_type;
 
-/* One layer's KV cache. It has a block of ls_block_bytes for each KV head and page, and the back
- * end chooses the layout within a block. Tokens that have not been written may hold anything,
- * including NaN. A page's tokens are first written in order; after a block has been copied, writing
+/* One layer's KV cache. A head page is one KV head's keys and values for the tokens of one page,
+ * in a layout that the back end chooses. Tokens that have not been written may hold anything,
+ * including NaN. A page's tokens are first written in order; after a page has been copied, writing
  * may resume in the copy from any token. */
 typedef struct {
     void *data;
@@ -183,6 +187,8 @@ typedef struct {
     bool latent;
 } ls_kv;
 
+/* Returns the size of one KV head's keys and values for one page of tokens. A latent (MLA) cache
+ * stores no values. */
 LS_INLINE size_t ls_block_bytes(ls_kv kv) {
     size_t elements = (size_t)LS_PAGE_TOKENS * (kv.key_width + (kv.latent ? 0 : kv.value_width));
     if (kv.type == LS_KV_BF16)
@@ -191,12 +197,14 @@ LS_INLINE size_t ls_block_bytes(ls_kv kv) {
     return elements + (kv.key_width + 2 * LS_PAGE_TOKENS) * sizeof(ls_bf16);
 }
 
+/* Returns the address of one KV head's keys and values in page `page` of the cache. */
 LS_INLINE char *ls_block_at(ls_kv kv, int head, int page) {
     return (char *)kv.data + head * kv.head_stride_bytes + page * kv.page_stride_bytes;
 }
 
-/* Returns the scale for quantising a vector whose largest magnitude is `largest`. The scale is
- * rounded up so that no element overflows, and is never zero. */
+/* Returns the scale that maps a vector's largest magnitude to the largest FP8 (448) or INT8 (127).
+ * It is raised by 1/128, so that rounding it to bf16 cannot make an element overflow, and is never
+ * zero. */
 LS_INLINE ls_bf16 ls_kv_scale(ls_kv_type type, float largest) {
     float scale = largest * (type == LS_KV_FP8 ? 1.0F / 448 : 1.0F / 127);
     return scale < 1e-30F ? ls_to_bf16(1e-30F) : ls_to_bf16(scale * (1 + 1.0F / 128));
@@ -209,6 +217,7 @@ typedef struct {
     size_t row_stride, head_stride;
 } ls_vectors;
 
+/* Returns the address of one head's vector for token `row` in a [row][head][width] tensor. */
 LS_INLINE ls_bf16 *ls_vector_at(ls_vectors vectors, int row, int head) {
     return vectors.data + row * vectors.row_stride + head * vectors.head_stride;
 }

@@ -1,9 +1,10 @@
 /* Sampling from logits that are sharded across ranks by vocabulary and are never gathered. This
  * header holds the operands, and the arithmetic that all back ends share.
  *
- * A sample is one token to be chosen. A token's score is its logit after logit bias and penalties,
- * and the filters are top-k, top-p and min-p. A step runs the following, where lines 1 and 2 are
- * needed only if some sample has a filter:
+ * A sample is one token to be chosen, and its slot is the index of its sequence's state on the
+ * device, or LS_PADDING if it only fills the batch. A token's score is its logit after logit bias
+ * and penalties, and the filters are top-k, top-p and min-p. A step runs the following, where lines
+ * 1 and 2 are needed only if some sample has a filter:
  *
  *     1. local_max, all-reduce (max)
  *     2. for each pass: histogram, all-reduce (sum), refine_threshold
@@ -117,19 +118,22 @@ typedef struct {
     ls_top_logit *top_logits;  /* [sample][top_count] */
 } ls_sampling;
 
+/* Returns whether the sample is not padding, and uses top-k, top-p or min-p. */
 LS_INLINE bool ls_has_filter(const ls_sampling_params *sample) {
     return sample->slot != LS_PADDING &&
            (sample->top_k > 0 || sample->top_p < 1 || sample->min_p > 0);
 }
 
-/* Returns whether the sample uses the filter that this pass of the radix select belongs to. */
+/* Returns whether the sample needs this pass of the radix select. The first LS_FILTER_PASSES passes
+ * are for top-k, and the rest for top-p. */
 LS_INLINE bool ls_takes_pass(const ls_sampling_params *sample, int pass) {
     return sample->slot != LS_PADDING &&
            (pass < LS_FILTER_PASSES ? sample->top_k > 0 : sample->top_p < 1);
 }
 
-/* Applies the logit bias and the repetition, presence and frequency penalties. This is a token's
- * score in a penalised sample; in any other sample the score is the logit. */
+/* Returns a logit after the logit bias and the repetition, presence and frequency penalties.
+ * `penalty.seen` counts how often the token was generated, and has the bit LS_IN_PROMPT set if the
+ * prompt contains it. */
 LS_INLINE float ls_penalised_score(const ls_sampling_params *sample, float logit,
                                    ls_token_penalty penalty) {
     float score = logit + penalty.bias;
@@ -153,8 +157,9 @@ LS_INLINE int ls_pass_shift(int pass) {
     return 24 - 8 * (pass % LS_FILTER_PASSES);
 }
 
-/* Returns the histogram bin of a token's key in this pass. Returns -1 if the key does not start
- * with the bytes found so far, or if an earlier filter rejected the token. */
+/* Returns the histogram bin of a token's key, which is the byte that this pass examines. Returns -1
+ * if the key does not start with the threshold's bytes found so far (`prefix`), or is below an
+ * earlier filter's threshold (`min_key`). */
 LS_INLINE int ls_histogram_bin(const ls_threshold_search *search, int pass, uint32_t key) {
     uint32_t offset = (key ^ search->prefix) >> ls_pass_shift(pass);
     return key >= search->min_key && offset < LS_BINS ? (int)offset : -1;
@@ -191,7 +196,9 @@ LS_INLINE void ls_select_bin(ls_threshold_search *search, int pass, int bin, uin
     }
 }
 
-/* Returns the lowest key that passes all the filters. Only for a sample that has a filter. */
+/* Returns the lowest key that passes all the filters: the higher of the threshold that the radix
+ * select found (`min_key`) and min-p's, which is max_score + temperature * log(min_p). Call it only
+ * for a sample that has a filter. */
 LS_INLINE uint32_t ls_lowest_kept_key(const ls_sampling_params *sample,
                                       const ls_threshold_search *search, float max_score) {
     if (sample->min_p <= 0)
@@ -200,25 +207,27 @@ LS_INLINE uint32_t ls_lowest_kept_key(const ls_sampling_params *sample,
     return LS_MAX(search->min_key, min_p_key);
 }
 
-/* Returns the token's random number, uniform in (0, 1), which depends only on the noise key and the
- * token. Small values give the largest Gumbel noise, and fp32 resolves small values finely. */
+/* Returns the token's random number, uniform in (0, 1): 40 bits hashed from the sample's seed
+ * (`noise_key`) and the token, divided by 2^40 and kept below 1. Small values give the largest
+ * Gumbel noise, and fp32 resolves small values finely. */
 LS_INLINE float ls_uniform(const ls_sampling_params *sample, int token) {
     int64_t bits = (int64_t)(ls_random(sample->noise_key, (uint64_t)token) >> 24);
     float uniform = ((float)bits + 0.5F) / 1099511627776.0F;
     return LS_MIN(uniform, 0.99999994F);
 }
 
-/* The Gumbel-max trick: the token with the highest perturbed logit is a sample from softmax(score /
- * temperature). The noise never exceeds -log(uniform), which lets a back end reject most tokens
- * without computing logarithms. */
+/* Returns score / temperature plus Gumbel noise, or the bare score for greedy sampling. The token
+ * with the highest result is a draw from softmax(score / temperature). The noise never exceeds
+ * -log(uniform), which lets a back end reject most tokens without computing logarithms. */
 LS_INLINE float ls_perturbed_logit(const ls_sampling_params *sample, float score, int token) {
     if (sample->temperature == 0)
         return score;
     return score / sample->temperature - logf(-log1pf(-ls_uniform(sample, token)));
 }
 
-/* The last step of `local_argmax`. A forced sample's candidate is replaced by its forced token if
- * that is in this shard, and by no token otherwise. Other samples' candidates are unchanged. */
+/* Returns this shard's candidate token for sample `index`. That is `candidate` unless the sample is
+ * forced, which means that its token is given and only its logprob is wanted. Then it is the given
+ * token if this shard has it, and no token otherwise. */
 LS_INLINE ls_shard_candidate ls_apply_forced_token(const ls_sampling *op, int index,
                                                    ls_shard_candidate candidate) {
     const ls_sampling_params *sample = &op->samples[index];
@@ -232,8 +241,9 @@ LS_INLINE ls_shard_candidate ls_apply_forced_token(const ls_sampling *op, int in
     return candidate;
 }
 
-/* Finishes one sample: chooses the best of the shards' candidates, computes its logprob, and
- * records the token in the sample's slot. Every rank runs this and gets the same token. */
+/* Finishes sample `index`: chooses the best of the shards' candidate tokens, computes its logprob,
+ * stores it as the sequence's next input, and counts it for the penalties. Every rank runs this and
+ * gets the same token. */
 LS_INLINE void ls_global_argmax(const ls_sampling *op, int index) {
     const ls_sampling_params *sample = &op->samples[index];
     if (sample->slot == LS_PADDING)

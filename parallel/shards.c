@@ -8,7 +8,8 @@ typedef struct {
     int max_kv_heads, max_query_heads; /* on one rank */
 } head_limits;
 
-/* Returns the end of the longest run of query heads from `first` that fits on one rank. */
+/* Returns the end of the longest run of query heads from `first` that stays within one rank's
+ * limits on query heads and on KV heads. */
 static int furthest_end(const head_limits *limits, int first) {
     int kv_end = (first / limits->queries_per_kv + limits->max_kv_heads) * limits->queries_per_kv;
     return LS_MIN(LS_MIN(first + limits->max_query_heads, kv_end), limits->query_heads);

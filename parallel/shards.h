@@ -22,11 +22,13 @@ typedef struct {
  * and `ranks` must not exceed `query_heads`. */
 ls_heads ls_shard_heads(int query_heads, int kv_heads, int ranks, int rank);
 
-/* The striped KV layout, which never duplicates the KV cache: gcd(kv_heads, ranks) CP groups share
- * the KV heads evenly. */
+/* Returns a rank's heads in the striped KV layout, which never duplicates the KV cache. The ranks
+ * form gcd(kv_heads, ranks) context-parallel (CP) groups, which share the KV heads evenly. A
+ * group's ranks divide its query heads, and each sequence's pages, among themselves. */
 ls_heads ls_stripe_heads(int query_heads, int kv_heads, int ranks, int rank);
 
-/* The query heads of one rank of a CP group, counted from the group's first query head. */
+/* Returns the query heads of one rank of a context-parallel (CP) group, counted from the group's
+ * first query head. The first ranks get any that are left over. */
 ls_range ls_cp_rank_queries(const ls_heads *heads, int cp_rank);
 
 /* Splits `width` evenly among the ranks at multiples of `granularity`, and returns one rank's

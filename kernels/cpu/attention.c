@@ -1,6 +1,16 @@
 /* Paged attention with an online softmax over blocks of keys, as in FlashAttention, and the `merge`
- * operation. Each thread runs one task (attention_tasks.h) at a time. Decode is bound by reading
- * the pages, and prefill by the two matrix products (multiply.h). */
+ * operation. Decode is bound by reading the pages, and prefill by the two matrix products.
+ *
+ * A tile is some tokens times the query heads that use one KV head. A thread runs one task at a
+ * time: a tile, or one split of its keys (split-KV). A task consists of passes, each over a range
+ * of one sequence's pages, and a pass goes through them a block (a few pages) at a time. A query's
+ * `sums` are its output before the division by the softmax's total. A latent cache is MLA's, whose
+ * values are the first elements of its keys.
+ *
+ * The matrix product (multiply.h) multiplies a panel of up to PANEL_ROWS queries by a strip: two
+ * SIMD vectors, left and right, of keys or of value elements. Each of its steps reads one fragment
+ * of K_STEP by LANES elements for each. ISA(name) is the copy of a function for the instruction set
+ * being compiled. */
 #include "kernels/cpu/attention_tasks.h"
 #include "kernels/cpu/page.h"
 
@@ -46,7 +56,7 @@ typedef struct {
 
     /* The current block of keys. */
     int first_key, block_keys;
-    element_type type; /* of what the products read; all offsets count elements of this type */
+    element_type read_type; /* of what the products read; all offsets count elements of this type */
     /* The block's pages in the cache, and the copies in `bf16_pages` that an 8-bit or latent cache
      * needs. */
     page_list cached, converted;
@@ -58,8 +68,9 @@ typedef struct {
     int prefetch_page, prefetch_page_count;
 } tile_state;
 
-/* Returns the vector, among the queries or the outputs, that belongs to a query of the task. */
-static ls_bf16 *vector_of(ls_vectors vectors, const attention_task *task, int query) {
+/* Returns the vector in `vectors` (the queries or the outputs) of the task's query number `query`.
+ * Queries are numbered as [token][head]. */
+static ls_bf16 *query_vector(ls_vectors vectors, const attention_task *task, int query) {
     return ls_vector_at(vectors, task->span->first_row + task->first_token + query / task->heads,
                         task->first_head + query % task->heads);
 }
@@ -75,10 +86,10 @@ static void update_softmax(const ls_attention *op, tile_state *state, int query,
         store(scores + key, soft_cap(load(scores + key), op->cap / op->scale));
     if (first > 0 || end < keys)
         for (int key = 0; key < keys; key += LANES) {
-            masks visible = (lane_indices() >= first - key) & (lane_indices() < end - key);
+            vec_mask visible = (lane_indices() >= first - key) & (lane_indices() < end - key);
             store(scores + key, blend(visible, load(scores + key), splat(-INFINITY)));
         }
-    floats maxima = splat(-INFINITY);
+    vec_f32 maxima = splat(-INFINITY);
     for (int key = 0; key < keys; key += LANES)
         maxima = vector_max(load(scores + key), maxima);
 
@@ -86,18 +97,18 @@ static void update_softmax(const ls_attention *op, tile_state *state, int query,
     float scale = op->scale * LOG2_E;
     float max = lane_max(maxima) * scale;
     if (max > running->max) {
-        floats rescale = vector_exp2(splat(running->max - max));
+        vec_f32 rescale = vector_exp2(splat(running->max - max));
         float *sums = state->sums + query * state->sums_stride;
         for (int i = 0; i < op->kv.value_width; i += LANES)
             store(sums + i, load(sums + i) * rescale);
         *running = (softmax_state){max, running->total * rescale[0]};
     }
-    floats totals = {0}, shift = splat(running->max);
+    vec_f32 totals = {0}, shift = splat(running->max);
     panel_element *weights = state->weights + panel_index(row, 0, BLOCK_KEYS);
     /* The scales of 8-bit values are folded into the weights. */
-    const float *scales = state->type == BF16_ELEMENTS ? NULL : state->value_scales;
+    const float *scales = state->read_type == BF16_ELEMENTS ? NULL : state->value_scales;
     for (unsigned key = 0; key < (unsigned)keys; key += LANES) {
-        floats weight = vector_exp2(load(scores + key) * scale - shift);
+        vec_f32 weight = vector_exp2(load(scores + key) * scale - shift);
         totals += weight;
         if (scales)
             weight *= load(scales + key);
@@ -106,15 +117,15 @@ static void update_softmax(const ls_attention *op, tile_state *state, int query,
     running->total += lane_sum(totals);
 }
 
-/* Runs a product, and has it prefetch as much of the next block as it reads of the current one, in
- * address order. An 8-bit page is prefetched an eighth faster, to cover its scales and zero
- * point. */
+/* Runs the matrix product `args`, and has it prefetch as much of the next block's pages as it reads
+ * of the current block, in address order. An 8-bit page is prefetched an eighth faster, to cover
+ * the quantisation parameters at its end. */
 static void multiply_and_prefetch(const ls_kv *kv, tile_state *state, multiply_args *args) {
     static const size_t zero_offsets[MAX_KEY_STEPS]; /* for when nothing is left to prefetch */
     size_t offsets[MAX_KEY_STEPS];
     int elements_per_step = kv->type == LS_KV_BF16
                                 ? 2 * FRAGMENT_ELEMENTS
-                                : 2 * FRAGMENT_ELEMENTS * 9 / 8 / element_bytes(state->type);
+                                : 2 * FRAGMENT_ELEMENTS * 9 / 8 / element_bytes(state->read_type);
     args->prefetch = kv->data;
     args->prefetch_elements =
         state->prefetch_page < state->prefetch_page_count ? elements_per_step : 0;
@@ -132,8 +143,9 @@ static void multiply_and_prefetch(const ls_kv *kv, tile_state *state, multiply_a
     args->prefetch_offsets = NULL; /* it pointed into this stack frame */
 }
 
+/* Returns the address `index` elements past the pages' base, in the type that the products read. */
 static const void *element_at(const tile_state *state, const page_list *pages, size_t index) {
-    return pages->base + index * element_bytes(state->type);
+    return pages->base + index * element_bytes(state->read_type);
 }
 
 /* Returns the first fragment of the LANES keys that start at the block's key number `key`. */
@@ -158,7 +170,7 @@ static void attend_panel(const ls_attention *op, tile_state *state, int first_qu
     multiply_args scores = {.panel = state->queries + panel_index(first_query, 0, kv->key_width),
                             .rows = rows,
                             .steps = kv->key_width / K_STEP,
-                            .strip = {state->type, .offsets = state->key_step_offsets},
+                            .strip = {state->read_type, .offsets = state->key_step_offsets},
                             .sums_stride = BLOCK_KEYS};
     for (int key = 0; key < keys; key += STRIP_WIDTH) {
         /* If only half a strip is left, the right side repeats the left, and its results are
@@ -170,7 +182,7 @@ static void attend_panel(const ls_attention *op, tile_state *state, int first_qu
         multiply_and_prefetch(kv, state, &scores);
     }
 
-    for (int key = 0; state->type != BF16_ELEMENTS && key < keys; key += LS_PAGE_TOKENS) {
+    for (int key = 0; state->read_type != BF16_ELEMENTS && key < keys; key += LS_PAGE_TOKENS) {
         scores.sums = state->scores[first_row] + key;
         ISA(dequantise_scores)(kv, key_fragment(state, key), &scores);
     }
@@ -182,7 +194,7 @@ static void attend_panel(const ls_attention *op, tile_state *state, int first_qu
     multiply_args values = {.panel = state->weights + panel_index(first_row, 0, BLOCK_KEYS),
                             .rows = rows,
                             .steps = keys / LS_PAGE_TOKENS,
-                            .strip = {state->type, .offsets = state->values->offsets},
+                            .strip = {state->read_type, .offsets = state->values->offsets},
                             .sums_stride = state->sums_stride,
                             .accumulate = true};
     for (int i = 0; i < kv->value_width; i += STRIP_WIDTH) {
@@ -194,9 +206,10 @@ static void attend_panel(const ls_attention *op, tile_state *state, int first_qu
     }
 }
 
-/* Merges one query's result over some other keys (`part`, `part_sums`) into `into` and `sums`. */
-static void merge(softmax_state *into, float *sums, softmax_state part, const float *part_sums,
-                  int width) {
+/* Merges one query's softmax state and sums over some other keys (`part`, `part_sums`) into `into`
+ * and `sums`, rescaling both to their common maximum. */
+static void merge_partial(softmax_state *into, float *sums, softmax_state part,
+                          const float *part_sums, int width) {
     float max = LS_MAX(into->max, part.max);
     float into_scale = exp2f(into->max - max), part_scale = exp2f(part.max - max);
     for (int i = 0; i < width; i += LANES)
@@ -204,6 +217,7 @@ static void merge(softmax_state *into, float *sums, softmax_state part, const fl
     *into = (softmax_state){max, into->total * into_scale + part.total * part_scale};
 }
 
+/* Resets the sums and the softmax states of the first `queries` queries. */
 static void clear_tile(tile_state *state, int queries) {
     memset(state->sums, 0, sizeof(float) * queries * state->sums_stride);
     for (int query = 0; query < queries; query++)
@@ -226,14 +240,15 @@ static bool finish_split(const ls_attention *op, attention_task *task, tile_stat
     for (int split = 0; split < task->splits; split++) {
         const float *results = first_split[split].split_results;
         for (int query = 0; query < queries; query++)
-            merge(&state->softmaxes[query], state->sums + query * state->sums_stride,
-                  (softmax_state){results[2 * query], results[2 * query + 1]},
-                  results + 2 * queries + query * width, width);
+            merge_partial(&state->softmaxes[query], state->sums + query * state->sums_stride,
+                          (softmax_state){results[2 * query], results[2 * query + 1]},
+                          results + 2 * queries + query * width, width);
     }
     return true;
 }
 
-/* Normalises and stores one query's output, which is zeros if the query has seen no key. */
+/* Stores one query's output: `sums` divided by the softmax's total, or zeros if the query has seen
+ * no key. The optional log-sum-exp follows it as an fp32, converted from base 2 to base e. */
 static void write_output(ls_bf16 *output, const float *sums, softmax_state result, int width,
                          bool with_log_sum_exp) {
     float scale = result.total == 0 ? 0 : 1 / result.total;
@@ -245,14 +260,17 @@ static void write_output(ls_bf16 *output, const float *sums, softmax_state resul
     }
 }
 
+/* Stores the finished outputs of all the task's queries. */
 static void write_tile(const ls_attention *op, const attention_task *task,
                        const tile_state *state) {
     for (int query = 0; query < task->tokens * task->heads; query++)
-        write_output(vector_of(op->output, task, query), state->sums + query * state->sums_stride,
-                     state->softmaxes[query], op->kv.value_width, op->with_log_sum_exp);
+        write_output(query_vector(op->output, task, query),
+                     state->sums + query * state->sums_stride, state->softmaxes[query],
+                     op->kv.value_width, op->with_log_sum_exp);
 }
 
-/* Prepares `state` for a task: packs the queries, and clears their sums. */
+/* Prepares `state` for a task: sets up the offsets that the products use, clears the sums, packs
+ * the queries into panels, and notes which keys each may see. */
 static void begin_tile(const attention_job *job, const attention_task *task, tile_state *state) {
     const ls_kv *kv = &job->op->kv;
     int queries = task->tokens * task->heads;
@@ -266,7 +284,8 @@ static void begin_tile(const attention_job *job, const attention_task *task, til
     for (int i = 0; i < kv->key_width; i += K_STEP)
         state->key_step_offsets[i / K_STEP] = key_index(0, i);
     for (int query = 0; query < queries; query++) {
-        pack_bf16(state->queries, query, kv->key_width, vector_of(job->op->queries, task, query));
+        pack_bf16_row(state->queries, query, kv->key_width,
+                      query_vector(job->op->queries, task, query));
         state->visible[query] = ls_cpu_visible_keys(job, task, query / task->heads);
     }
 }
@@ -275,7 +294,7 @@ static void begin_tile(const attention_job *job, const attention_task *task, til
 static size_t cache_offset(const ls_kv *kv, const tile_state *state, const attention_pass *current,
                            int page) {
     size_t bytes = ls_block_at(*kv, current->kv_head, current->pages[page]) - (char *)kv->data;
-    return state->type == BF16_ELEMENTS ? bytes / sizeof(ls_bf16) : bytes;
+    return state->read_type == BF16_ELEMENTS ? bytes / sizeof(ls_bf16) : bytes;
 }
 
 /* For a latent cache: fills the values of the bf16 page `page` with the first `value_width`
@@ -284,8 +303,8 @@ static void transpose_keys(const ls_kv *kv, const ls_bf16 *keys, ls_bf16 *page) 
     ls_bf16 *values = page + value_index(kv, 0, 0);
     for (int i = 0, width = kv->value_width; i < width; i += LANES, values += FRAGMENT_ELEMENTS)
         for (int token = 0; token < LS_PAGE_TOKENS; token += LANES)
-            transpose_pairs((const words *)(keys + key_index(token, i)),
-                            (words *)(values + fragment_index(token, 0)));
+            transpose_pairs((const vec_u32 *)(keys + key_index(token, i)),
+                            (vec_u32 *)(values + fragment_index(token, 0)));
 }
 
 /* Makes the block that starts at the pass's page number `page` the current one: finds its pages,
@@ -301,11 +320,11 @@ static void begin_block(const ls_kv *kv, const attention_pass *current, const at
     for (int i = 0; i < LS_MIN(block_pages, current->page_count - page); i++) {
         ls_bf16 *converted = state->bf16_pages + state->converted.offsets[i];
         state->cached.offsets[i] = cache_offset(kv, state, current, page + i);
-        const void *block = element_at(state, &state->cached, state->cached.offsets[i]);
-        if (state->type != BF16_ELEMENTS)
-            ISA(read_value_scales)(kv, block, state->value_scales + i * LS_PAGE_TOKENS);
+        const void *head_page = element_at(state, &state->cached, state->cached.offsets[i]);
+        if (state->read_type != BF16_ELEMENTS)
+            ISA(read_value_scales)(kv, head_page, state->value_scales + i * LS_PAGE_TOKENS);
         else if (kv->type != LS_KV_BF16)
-            ISA(dequantise_page)(kv, block, converted);
+            ISA(dequantise_page)(kv, head_page, converted);
         if (kv->latent)
             transpose_keys(kv, key_fragment(state, i * LS_PAGE_TOKENS), converted);
 
@@ -327,14 +346,16 @@ static void begin_pass(const ls_kv *kv, int rows, tile_state *state) {
         state->block_keys /= 2;
     bool dequantises = kv->type != LS_KV_BF16 && (kv->latent || rows > MAX_DIRECT_QUERIES);
     if (dequantises || kv->type == LS_KV_BF16)
-        state->type = BF16_ELEMENTS;
+        state->read_type = BF16_ELEMENTS;
     else
-        state->type = kv->type == LS_KV_FP8 ? FP8_KV : INT8_KV;
-    state->page_elements = ls_block_bytes(*kv) / element_bytes(state->type);
+        state->read_type = kv->type == LS_KV_FP8 ? FP8_KV : INT8_KV;
+    state->page_elements = ls_block_bytes(*kv) / element_bytes(state->read_type);
     state->keys = dequantises ? &state->converted : &state->cached;
     state->values = kv->latent ? &state->converted : state->keys;
 }
 
+/* Attends the queries of pass `current` to its keys, block by block and panel by panel. `next` is
+ * only for prefetching. */
 static void run_pass(const ls_attention *op, const attention_pass *current,
                      const attention_pass *next, tile_state *state) {
     const ls_kv *kv = &op->kv;
@@ -353,12 +374,14 @@ static void run_pass(const ls_attention *op, const attention_pass *current,
 static void prefetch_first_block(const ls_kv *kv, const attention_pass *current) {
     for (int page = 0; page < LS_MIN(current->page_count, SMALL_BLOCK_KEYS / LS_PAGE_TOKENS);
          page++) {
-        const char *block = ls_block_at(*kv, current->kv_head, current->pages[page]);
+        const char *head_page = ls_block_at(*kv, current->kv_head, current->pages[page]);
         for (size_t offset = 0; offset < ls_block_bytes(*kv); offset += CACHE_LINE_BYTES)
-            __builtin_prefetch(block + offset, 0, 3);
+            __builtin_prefetch(head_page + offset, 0, 3);
     }
 }
 
+/* Runs task `index`, and writes its tile's outputs unless other splits of the tile are
+ * unfinished. */
 static void run_task(const void *context, int index) {
     const attention_job *job = context;
     const ls_attention *op = job->op;
@@ -382,8 +405,9 @@ static void run_task(const void *context, int index) {
         write_tile(op, task, &state);
 }
 
-/* `merge` for one row. A part is already normalised, so it counts as a softmax state whose maximum
- * is its log-sum-exp and whose total is 1. */
+/* Merges one token's partial attention outputs, each of which is followed by its log-sum-exp. A
+ * part is already normalised, so it counts as a softmax state whose maximum is that log-sum-exp and
+ * whose total is 1. */
 static void merge_row(const void *context, int row) {
     const ls_merge *op = context;
     float sums[LS_MAX_HEAD_WIDTH], part_sums[LS_MAX_HEAD_WIDTH];
@@ -396,7 +420,8 @@ static void merge_row(const void *context, int row) {
             memcpy(&log_sum_exp, from + op->width, sizeof log_sum_exp);
             for (int i = 0; i < op->width; i += LANES)
                 store(part_sums + i, load_bf16(from + i));
-            merge(&result, sums, (softmax_state){log_sum_exp * LOG2_E, 1}, part_sums, op->width);
+            merge_partial(&result, sums, (softmax_state){log_sum_exp * LOG2_E, 1}, part_sums,
+                          op->width);
         }
         write_output(ls_vector_at(op->output, row, head), sums, result, op->width,
                      op->with_log_sum_exp);
@@ -404,10 +429,10 @@ static void merge_row(const void *context, int row) {
 }
 
 void ISA(merge)(ls_device *device, const ls_merge *op) {
-    ls_cpu_parallel_for(device, op->rows > 4, op->rows, merge_row, op);
+    ls_cpu_parallel_for(device, /* use_threads */ op->rows > 4, op->rows, merge_row, op);
 }
 
 void ISA(attention)(ls_device *device, const ls_batch *batch, const ls_attention *op) {
     attention_job job = ls_cpu_plan_attention(device, batch, op);
-    ls_cpu_parallel_for(device, true, job.count, run_task, &job);
+    ls_cpu_parallel_for(device, /* use_threads */ true, job.count, run_task, &job);
 }

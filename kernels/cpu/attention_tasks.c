@@ -1,3 +1,10 @@
+/* Divides attention into tasks for the threads.
+ *
+ * A span is one sequence's new tokens in this step, and a prefix group is a run of decode spans
+ * that share their first `shared_keys` keys. A tile is some tokens of either, times the query heads
+ * that use one KV head. It becomes one task, or several splits that each take a slice of the keys
+ * (split-KV). A task runs in passes, each over one range of keys: pass 0 for all its tokens, and in
+ * a prefix group one more for each token's own keys. */
 #include "kernels/cpu/attention_tasks.h"
 
 #include <string.h>
@@ -9,7 +16,8 @@ enum {
     TASKS_PER_THREAD = 4,
 };
 
-/* Returns how many of the keys in this rank's cache, or in its segment, lie before `position`. */
+/* Returns how many of a sequence's keys before `position` the cache holds. It may hold only this
+ * context-parallel rank's pages, and of those keys only `segment_keys` from `segment_first` on. */
 static int keys_before(const attention_job *job, int page_offset, int position) {
     const ls_attention *op = job->op;
     int keys = ls_keys_before(job->batch->stripe, page_offset, position);
@@ -53,16 +61,16 @@ attention_pass ls_cpu_pass_of(const attention_job *job, const attention_task *ta
 
 typedef struct {
     attention_job job;
-    int64_t task_cost; /* a tile with more query-key pairs than this is split */
+    int64_t max_task_cost; /* a tile with more query-key pairs than this is split */
     /* What is left of the workspace for the splits and their results. */
     int splits_left;
     float *results;
     size_t floats_left;
-} planner;
+} task_planner;
 
 /* Appends the tasks of a tile: one, or as many splits as its cost calls for and the workspace
  * holds. */
-static void plan_tile(planner *plan, const attention_task *tile) {
+static void plan_tile(task_planner *plan, const attention_task *tile) {
     int64_t keys = 0, cost = 0;
     for (int i = 0; i < count_passes(tile); i++) {
         attention_pass pass = ls_cpu_pass_of(&plan->job, tile, i);
@@ -70,9 +78,10 @@ static void plan_tile(planner *plan, const attention_task *tile) {
         keys += pass_keys;
         cost += pass_keys * (pass.end_query - pass.first_query);
     }
-    size_t split_floats = (size_t)tile->tokens * tile->heads * (2 + plan->job.op->kv.value_width);
-    int64_t wanted = LS_MIN(LS_CEIL_DIV(cost, plan->task_cost), keys / MIN_TASK_KEYS);
-    int room = (int)LS_MIN((size_t)plan->splits_left, plan->floats_left / split_floats);
+    size_t split_kv_floats =
+        (size_t)tile->tokens * tile->heads * (2 + plan->job.op->kv.value_width);
+    int64_t wanted = LS_MIN(LS_CEIL_DIV(cost, plan->max_task_cost), keys / MIN_TASK_KEYS);
+    int room = (int)LS_MIN((size_t)plan->splits_left, plan->floats_left / split_kv_floats);
     int splits = (int)LS_MAX(1, LS_MIN(wanted, room));
 
     for (int split = 0; split < splits; split++) {
@@ -81,8 +90,8 @@ static void plan_tile(planner *plan, const attention_task *tile) {
         task->splits = splits;
         if (splits > 1) {
             task->split_results = plan->results;
-            plan->results += split_floats;
-            plan->floats_left -= split_floats;
+            plan->results += split_kv_floats;
+            plan->floats_left -= split_kv_floats;
             plan->splits_left--;
         }
     }
@@ -90,7 +99,7 @@ static void plan_tile(planner *plan, const attention_task *tile) {
 
 /* Appends the tasks of a span, or of the whole prefix group that starts with it. Returns the number
  * of spans covered. */
-static int plan_spans(planner *plan, const ls_row_span *span) {
+static int plan_spans(task_planner *plan, const ls_row_span *span) {
     const ls_attention *op = plan->job.op;
     int shared_keys =
         op->window ? 0 : keys_before(&plan->job, span->page_offset, span->prefix_group.tokens);
@@ -119,11 +128,11 @@ attention_job ls_cpu_plan_attention(ls_device *device, const ls_batch *batch,
                                     const ls_attention *op) {
     ls_cpu *cpu = (ls_cpu *)device;
     /* The workspace holds the splits' results, and then the tasks. */
-    attention_task *tasks = (attention_task *)((float *)cpu->workspace + cpu->split_floats);
-    planner plan = {.job = {.op = op, .batch = batch, .tasks = tasks},
-                    .splits_left = cpu->threads > 1 ? MAX_SPLITS : 0,
-                    .results = cpu->workspace,
-                    .floats_left = cpu->split_floats};
+    attention_task *tasks = (attention_task *)((float *)cpu->workspace + cpu->split_kv_floats);
+    task_planner plan = {.job = {.op = op, .batch = batch, .tasks = tasks},
+                         .splits_left = cpu->threads > 1 ? MAX_SPLITS : 0,
+                         .results = cpu->workspace,
+                         .floats_left = cpu->split_kv_floats};
     /* The total cost, in query-key pairs, sets the cost above which a tile is split. */
     int64_t cost = 0;
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
@@ -132,7 +141,7 @@ attention_job ls_cpu_plan_attention(ls_device *device, const ls_batch *batch,
         if (span->slot != LS_PADDING)
             cost += (int64_t)span->rows * op->query_heads * (keys.end - keys.first);
     }
-    plan.task_cost = cost / (TASKS_PER_THREAD * cpu->threads) + 1;
+    plan.max_task_cost = cost / (TASKS_PER_THREAD * cpu->threads) + 1;
     for (int i = 0; i < batch->span_count;)
         i += batch->spans[i].slot == LS_PADDING ? 1 : plan_spans(&plan, batch->spans + i);
     return plan.job;

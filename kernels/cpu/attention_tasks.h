@@ -5,11 +5,11 @@
  * would take one thread too long is split by keys into several tasks (split-KV), and the thread
  * that finishes the last split merges their results.
  *
- * A tile's tokens come from one span, or from the decode spans of a prefix group (ls_prefix_group).
- * The tokens of a prefix group first attend to the shared keys together, and then each attends to
- * its own keys (cascade attention).
+ * A tile's tokens come from one span (a sequence's new tokens in this step), or from a prefix group
+ * (decoding sequences that share a cached prefix). The tokens of a prefix group first attend to the
+ * shared keys together, and then each attends to its own keys (cascade attention).
  *
- * Keys are always numbered among those that this CP rank stores (see ls_stripe). */
+ * Keys are always numbered among those that this context-parallel rank stores (see ls_stripe). */
 #ifndef LOCKSTEP_KERNELS_CPU_ATTENTION_TASKS_H
 #define LOCKSTEP_KERNELS_CPU_ATTENTION_TASKS_H
 
@@ -58,6 +58,8 @@ attention_job ls_cpu_plan_attention(ls_device *device, const ls_batch *batch,
 /* Returns the keys that the tile's token number `token` may see, given causality and the window. */
 key_range ls_cpu_visible_keys(const attention_job *job, const attention_task *task, int token);
 
+/* Returns how many key ranges a task attends to in turn: the one that its tokens share, and in a
+ * prefix group one more for each token's own keys. */
 static inline int count_passes(const attention_task *task) {
     return 1 + (task->shared_keys ? task->tokens : 0);
 }

@@ -1,5 +1,10 @@
 /* The operations that write and read the KV cache outside attention: `rope_store`, which turns the
- * QKV projection into queries and cached keys and values, and `read_keys`. */
+ * QKV projection into queries and cached keys and values, and `read_keys`.
+ *
+ * A row is one token of the batch. A `page` pointer is to one KV head's part of a page, laid out as
+ * in page.h, and `token` is an index within that page. With context parallelism a rank stores only
+ * some of a sequence's pages, and numbers its own keys consecutively. ISA(name) is the copy of a
+ * function for the instruction set being compiled. */
 #include "kernels/cpu/page.h"
 
 /* A row's RoPE table. Cosines and sines are separate arrays so that the loop over them
@@ -9,10 +14,11 @@ typedef struct {
     float cos[LS_MAX_HEAD_WIDTH / 2], sin[LS_MAX_HEAD_WIDTH / 2];
 } rope_table;
 
-static void norm_head(ls_norm norm, const float *head, int width, float *x) {
+/* Writes the normalised `head` to `result`, or a plain copy if `norm` has no gain. */
+static void norm_head(ls_norm norm, const float *head, int width, float *result) {
     norm_input from = prepare_norm(norm, head);
     for (int i = 0; i < width; i += LANES)
-        store(x + i, load_normed(&from, i));
+        store(result + i, load_normed(&from, i));
 }
 
 /* Applies RoPE to the pairs (first[i * stride], second[i * stride]). */
@@ -25,21 +31,22 @@ VECTOR_INLINE void rotate_pairs(const rope_table *rope, float *restrict first,
     }
 }
 
-/* Writes to `x` a query or key head of the row `qkv`, after its norm, RoPE and smoothing. Key heads
- * are numbered on from the query heads. */
+/* Writes to `result` a query or key head of the row `qkv`, after its norm, RoPE and optional
+ * per-channel smoothing factors. Key heads are numbered on from the query heads. */
 static void norm_and_rotate(const ls_rope_store *op, ls_norm norm, const rope_table *rope,
-                            const float *qkv, int head, float *x) {
+                            const float *qkv, int head, float *result) {
     int width = op->kv.key_width;
-    norm_head(norm, qkv + head * width, width, x);
-    float *rotary = x + op->rotary_start;
+    norm_head(norm, qkv + head * width, width, result);
+    float *rotary = result + op->rotary_start;
     if (op->interleaved)
         rotate_pairs(rope, rotary, rotary + 1, 2);
     else
         rotate_pairs(rope, rotary, rotary + op->pairs, 1);
     for (int i = 0; op->smoothing && i < width; i += LANES)
-        store(x + i, load(x + i) * load(op->smoothing + head * width + i));
+        store(result + i, load(result + i) * load(op->smoothing + head * width + i));
 }
 
+/* Stores a token's key in a bf16 page, which keeps only pairs of a key's elements adjacent. */
 static void store_key(const ls_kv *kv, ls_bf16 *page, int token, const float *key) {
     ls_bf16 rounded[K_STEP];
     for (int i = 0; i < kv->key_width; i += K_STEP) {
@@ -52,17 +59,19 @@ static void store_key(const ls_kv *kv, ls_bf16 *page, int token, const float *ke
 
 /* Stores a token's value in a bf16 page. Two consecutive tokens share each 32-bit word, so this
  * replaces the low halves for an even token and the high halves for an odd one. */
-static void store_values(const ls_kv *kv, ls_bf16 *page, int token, const float *values) {
+static void store_value(const ls_kv *kv, ls_bf16 *page, int token, const float *values) {
     for (int i = 0; i < stored_value_width(kv); i += LANES) {
         ls_bf16 rounded[LANES];
         store_bf16(rounded, load(values + i));
-        words new_halves = (words)load_bf16(rounded);
-        words *pairs = (words *)(page + value_index(kv, token & ~1, i));
+        vec_u32 new_halves = (vec_u32)load_bf16(rounded);
+        vec_u32 *pairs = (vec_u32 *)(page + value_index(kv, token & ~1, i));
         *pairs =
             token % 2 ? (*pairs & 0xffff) | new_halves : (*pairs & 0xffff0000) | new_halves >> 16;
     }
 }
 
+/* Stores a token's key and value in a page of any element type. A latent (MLA) cache has no
+ * separate values, as attention reads them from the keys. */
 static void store_token(const ls_kv *kv, ls_bf16 *page, int token, const float *key,
                         const float *values) {
     if (kv->type != LS_KV_BF16) {
@@ -75,16 +84,19 @@ static void store_token(const ls_kv *kv, ls_bf16 *page, int token, const float *
         memset(page + (kv->latent ? 0 : value_index(kv, 0, 0)), 0,
                sizeof *page * LS_PAGE_TOKENS * kv->value_width);
     store_key(kv, page, token, key);
-    store_values(kv, page, token, values);
+    store_value(kv, page, token, values);
 }
 
-/* Returns the cache block that holds key number `key` among this rank's keys of the sequence. */
-static ls_bf16 *block_of(const ls_batch *batch, const ls_kv *kv, int slot, int head, int key) {
+/* Looks up, in the page table of sequence `slot`, the page that holds this rank's key number `key`,
+ * and returns `head`'s part of it. */
+static ls_bf16 *find_head_page(const ls_batch *batch, const ls_kv *kv, int slot, int head,
+                               int key) {
     int page = batch->page_table[(size_t)slot * batch->table_width + key / LS_PAGE_TOKENS];
     return (ls_bf16 *)ls_block_at(*kv, head, page);
 }
 
-/* Does all of `rope_store` for row `index` of the batch. */
+/* Handles row `index` of the batch: normalises and rotates its heads, writes its queries, and
+ * caches its keys and values if their page is on this rank. */
 static void store_row(const batch_job *job, int index) {
     const ls_rope_store *op = job->op;
     const ls_kv *kv = &op->kv;
@@ -98,10 +110,10 @@ static void store_row(const batch_job *job, int index) {
     }
 
     const float *qkv = op->qkv + (size_t)index * op->qkv_stride;
-    float x[LS_MAX_HEAD_WIDTH];
+    float result[LS_MAX_HEAD_WIDTH];
     for (int head = 0; head < op->query_heads; head++) {
-        norm_and_rotate(op, op->query_norm, &rope, qkv, head, x);
-        store_all_bf16(ls_vector_at(op->queries, index, head), x, kv->key_width);
+        norm_and_rotate(op, op->query_norm, &rope, qkv, head, result);
+        store_all_bf16(ls_vector_at(op->queries, index, head), result, kv->key_width);
     }
     if (!ls_has_key(job->batch->stripe, row.page_offset, row.position))
         return;
@@ -110,11 +122,11 @@ static void store_row(const batch_job *job, int index) {
     const float *values = qkv + (op->query_heads + kv->heads) * kv->key_width;
     float value[LS_MAX_HEAD_WIDTH];
     for (int head = 0; head < kv->heads; head++) {
-        norm_and_rotate(op, op->key_norm, &rope, qkv, op->query_heads + head, x);
+        norm_and_rotate(op, op->key_norm, &rope, qkv, op->query_heads + head, result);
         if (!kv->latent)
             norm_head(op->value_norm, values + head * kv->value_width, kv->value_width, value);
-        store_token(kv, block_of(job->batch, kv, row.slot, head, key), key % LS_PAGE_TOKENS, x,
-                    value);
+        store_token(kv, find_head_page(job->batch, kv, row.slot, head, key), key % LS_PAGE_TOKENS,
+                    result, value);
     }
 }
 
@@ -125,8 +137,9 @@ static bool shares_page_with_previous(const ls_batch *batch, int index) {
            rows[index].position % LS_PAGE_TOKENS != 0;
 }
 
-/* The rows of one page share 32-bit words in it, so one thread has to store them all. The item of a
- * page's first row does that, and the items of its other rows do nothing. */
+/* If row `index` is the batch's first in its page, stores it and the page's other new rows;
+ * otherwise it does nothing. Tokens share 32-bit words in a page, so one thread has to store them
+ * all. */
 static void store_page_rows(const void *context, int index) {
     const batch_job *job = context;
     if (job->batch->rows[index].slot == LS_PADDING || shares_page_with_previous(job->batch, index))
@@ -138,10 +151,12 @@ static void store_page_rows(const void *context, int index) {
 }
 
 void ISA(rope_store)(ls_device *device, const ls_batch *batch, const ls_rope_store *op) {
-    ls_cpu_parallel_for(device, batch->row_count > 2, batch->row_count, store_page_rows,
-                        &(batch_job){batch, op});
+    ls_cpu_parallel_for(device, /* use_threads */ batch->row_count > 2, batch->row_count,
+                        store_page_rows, &(batch_job){batch, op});
 }
 
+/* Writes to output row `index` the sequence's cached key at position op->first + index, as fp32.
+ * The row stays zero if another rank has that key. */
 static void read_key(const void *context, int index) {
     const batch_job *job = context;
     const ls_read_keys *op = job->op;
@@ -152,16 +167,17 @@ static void read_key(const void *context, int index) {
         return;
     int key = ls_keys_before(job->batch->stripe, span.page_offset, op->first + index);
     int token = key % LS_PAGE_TOKENS;
-    const ls_bf16 *block = block_of(job->batch, &op->kv, span.slot, 0, key);
+    const ls_bf16 *page = find_head_page(job->batch, &op->kv, span.slot, 0, key);
     if (op->kv.type != LS_KV_BF16) {
-        ISA(dequantise_key)(&op->kv, block, token, output);
+        ISA(dequantise_key)(&op->kv, page, token, output);
         return;
     }
     for (int i = 0; i < op->kv.key_width; i += K_STEP)
         for (int k = 0; k < K_STEP; k++)
-            output[i + k] = ls_from_bf16(block[key_index(token, i) + fragment_index(k, 0)]);
+            output[i + k] = ls_from_bf16(page[key_index(token, i) + fragment_index(k, 0)]);
 }
 
 void ISA(read_keys)(ls_device *device, const ls_batch *batch, const ls_read_keys *op) {
-    ls_cpu_parallel_for(device, true, op->count, read_key, &(batch_job){batch, op});
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->count, read_key,
+                        &(batch_job){batch, op});
 }

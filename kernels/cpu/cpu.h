@@ -12,8 +12,8 @@ typedef struct {
     ls_kernels kernels;
     int threads;
     ls_thread_pool *pool;
-    void *workspace;     /* scratch memory, which each operation uses from its start */
-    size_t split_floats; /* floats at the workspace's start for attention's split-KV results */
+    void *workspace;        /* scratch memory, which each operation uses from its start */
+    size_t split_kv_floats; /* floats at the workspace's start for attention's split-KV results */
 } ls_cpu;
 
 /* Sizes that bound the workspace, and that hold for every instruction set. A panel is the few rows
@@ -37,6 +37,8 @@ enum { PLANES = 4 };
 
 /* Prefetches `bytes` of every plane, into L1 or only into L2. `start` is in the first plane. */
 static inline __attribute__((always_inline)) void
+/* Prefetches `bytes` from each of a weight matrix's PLANES regions (planes), which lie
+ * `plane_bytes` apart, into L1 or only into L2. `start` is in the first plane. */
 prefetch_planes(const char *start, size_t plane_bytes, int bytes, bool into_l1) {
     for (int offset = 0; offset < bytes; offset += CACHE_LINE_BYTES)
         for (int plane = 0; plane < PLANES; plane++)
@@ -46,18 +48,20 @@ prefetch_planes(const char *start, size_t plane_bytes, int bytes, bool into_l1) 
                 __builtin_prefetch(start + plane * plane_bytes + offset, 0, 2);
 }
 
-/* Returns the most rows of activations that `experts` processes at once (a wave, in experts.c). In
- * the worst case every (token, expert) pair is padded to a whole panel. */
+/* Returns the most rows of activations that the MoE kernel (experts.c) processes at once. In the
+ * worst case every (token, expert) pair is padded to the MAX_PANEL_ROWS rows that the matrix
+ * product takes together. */
 static inline size_t ls_cpu_wave_rows(int tokens, int top_k) {
     return LS_MIN((size_t)tokens * top_k * MAX_PANEL_ROWS, (size_t)BLOCK_TOKENS);
 }
 
+/* Selects each token's top-k experts, and their weights, from the router's logits. */
 void ls_cpu_route(ls_device *device, const ls_route *op);
 
 /* The caller frees the pool with free(). */
 ls_thread_pool *ls_thread_pool_create(int threads);
-/* Implements ls_kernels.with_threads: calls `body` on this thread while the pool's other threads
- * spin, waiting for jobs. */
+/* Calls `body` on this thread while the pool's other threads spin, waiting for the jobs that `body`
+ * submits. It implements ls_kernels.with_threads. */
 void ls_cpu_with_threads(ls_device *device, void (*body)(void *context), void *context);
 
 /* Tells the pool which weight matrix the next jobs read. Every step reads the matrices in the same
@@ -67,8 +71,8 @@ void ls_cpu_note_weights(ls_device *device, const void *start, size_t plane_byte
 typedef void ls_cpu_job(const void *context, int item);
 /* Calls job(context, item) for each item from 0 to items - 1, and returns when all are done. The
  * items are spread over the pool's threads, each of which takes mostly consecutive ones. If
- * `worth_threads` is false, the calling thread does them all. */
-void ls_cpu_parallel_for(ls_device *device, bool worth_threads, int items, ls_cpu_job *job,
+ * `use_threads` is false, the calling thread does them all. */
+void ls_cpu_parallel_for(ls_device *device, bool use_threads, int items, ls_cpu_job *job,
                          const void *context);
 
 #endif

@@ -52,8 +52,8 @@ static size_t available_bytes(ls_device *device) {
     return ls_available_host_bytes();
 }
 
-/* Large allocations use huge pages, which avoid most TLB misses when streaming weights and
- * cache. */
+/* Large allocations use huge pages, which avoid most TLB misses when streaming the weights and the
+ * KV cache. */
 static void *allocate(ls_device *device, size_t bytes, ls_error *error) {
     (void)device;
     const size_t huge_page_bytes = 2 << 20;
@@ -85,20 +85,23 @@ static void zero(ls_device *device, void *memory, size_t bytes) {
     memset(memory, 0, bytes);
 }
 
-/* Returns the floats to reserve for attention's split-KV results: enough to split even the widest
- * decode tile among 64 threads. Each query has an output vector, a maximum and a sum. */
-static size_t split_floats(const ls_limits *limits) {
+/* Returns the floats to reserve for attention's split-KV results: enough to split one decode
+ * token's largest group of query heads among 64 threads. Each head has an output vector, a maximum
+ * and a sum. */
+static size_t split_kv_floats(const ls_limits *limits) {
     size_t tile = (size_t)LS_MIN(limits->query_heads, MAX_TILE_HEADS) * (2 + limits->head_width);
     return LS_MAX(64 * tile, (size_t)1 << 20);
 }
 
-/* Operations run one at a time, so the workspace is the largest of their needs. */
+/* Returns the size of the operations' scratch memory. They run one at a time, so it is the largest
+ * of three needs: `linear`'s packed input, attention's task list and split-KV results, and the
+ * activations of `experts`, which takes `wave_rows` rows at once. */
 size_t ls_cpu_workspace_bytes(const ls_limits *limits) {
     size_t rows = LS_ROUND_UP(limits->rows, WHOLE_PANEL_ROWS);
     size_t linear_bytes = LS_MIN(rows, BLOCK_TOKENS) * limits->matrix_columns * sizeof(float);
 
     size_t tasks = (size_t)limits->rows * limits->query_heads + MAX_SPLITS;
-    size_t attention_bytes = split_floats(limits) * sizeof(float) + tasks * TASK_BYTES;
+    size_t attention_bytes = split_kv_floats(limits) * sizeof(float) + tasks * TASK_BYTES;
 
     size_t wave_rows = ls_cpu_wave_rows(limits->rows, limits->top_k);
     size_t activations = (rows + wave_rows) * limits->hidden + wave_rows * limits->expert_width;
@@ -109,15 +112,16 @@ size_t ls_cpu_workspace_bytes(const ls_limits *limits) {
 
 static void use_workspace(ls_device *device, void *workspace, const ls_limits *limits) {
     ((ls_cpu *)device)->workspace = workspace;
-    ((ls_cpu *)device)->split_floats = split_floats(limits);
+    ((ls_cpu *)device)->split_kv_floats = split_kv_floats(limits);
 }
 
-/* Fences and `join_transfers` have nothing to wait for, since every operation is synchronous. */
+/* Fences have nothing to wait for, since every operation is synchronous. */
 static void signal_fence(ls_device *device, int fence) {
     (void)device;
     (void)fence;
 }
 
+/* Always succeeds at once, since every operation is synchronous and none can fail. */
 static bool wait_for_fence(ls_device *device, int fence, ls_error *error) {
     (void)device;
     (void)fence;
@@ -125,6 +129,7 @@ static bool wait_for_fence(ls_device *device, int fence, ls_error *error) {
     return true;
 }
 
+/* Adds the nanoseconds since the time in *reading to *total, and sets *reading to now. */
 static void read_clock(ls_device *device, uint64_t *reading, uint64_t *total) {
     (void)device;
     uint64_t now = (uint64_t)(1e9 * ls_seconds());
@@ -132,6 +137,7 @@ static void read_clock(ls_device *device, uint64_t *reading, uint64_t *total) {
     *reading = now;
 }
 
+/* Applies sparse updates to an array of 32-bit words, such as the page table. */
 static void scatter(ls_device *device, uint32_t *words, const ls_word_write *writes, int count) {
     (void)device;
     for (int i = 0; i < count; i++)
@@ -144,26 +150,33 @@ typedef struct {
     int count;
 } move_job;
 
-static char *block_at(ls_page_pool pool, size_t plane, int page) {
+/* Returns the address of a page in a KV pool, which is laid out as [plane][page]. A plane holds one
+ * KV head of one or more layers. */
+static char *page_in_plane(ls_page_pool pool, size_t plane, int page) {
     return (char *)pool.data + (plane * pool.pages + page) * pool.block_bytes;
 }
 
-static void move_plane(const void *context, int plane) {
+/* Performs all the job's page copies, in order, within one plane (one KV head's part of the
+ * pool). */
+static void copy_pages_in_plane(const void *context, int plane) {
     const move_job *job = context;
     for (const ls_page_move *move = job->moves; move < job->moves + job->count; move++)
-        memmove(block_at(job->to, plane, move->to), block_at(job->from, plane, move->from),
-                job->to.block_bytes);
+        memmove(page_in_plane(job->to, plane, move->to),
+                page_in_plane(job->from, plane, move->from), job->to.block_bytes);
 }
 
+/* Copies KV pages between two pools. Threads take whole planes, which are the KV heads' parts. */
 static void transfer_pages(ls_device *device, ls_page_pool from, ls_page_pool to,
                            const ls_page_move *moves, int count) {
-    ls_cpu_parallel_for(device, true, to.planes, move_plane, &(move_job){from, to, moves, count});
+    ls_cpu_parallel_for(device, /* use_threads */ true, to.planes, copy_pages_in_plane,
+                        &(move_job){from, to, moves, count});
 }
 
 static void copy_pages(ls_device *device, ls_page_pool pool, const ls_page_move *moves, int count) {
     transfer_pages(device, pool, pool, moves, count);
 }
 
+/* There is nothing to wait for, since `transfer_pages` is synchronous. */
 static void join_transfers(ls_device *device) {
     (void)device;
 }

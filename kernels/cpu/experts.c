@@ -4,9 +4,12 @@
  * Groups are processed in waves of up to BLOCK_TOKENS rows, so the workspace does not grow with the
  * number of experts. A decode step usually takes one wave. A wave is three parallel jobs: gather
  * the tokens, compute the gated activation, and project down. In the last job each thread owns a
- * range of the outputs and adds the experts to it in index order, so the sum's order is fixed. Each
- * strip of weights prefetches the start of the next one, even in another expert, so a thread's
- * reads never pause. */
+ * range of the outputs and adds the experts to it in index order, so the sum's order is fixed.
+ *
+ * Activations are packed into panels of PANEL_ROWS tokens, and a strip is the weights of
+ * STRIP_WIDTH consecutive outputs (multiply.h). Each strip prefetches the start of the next one,
+ * even in another expert, so a thread's reads never pause. ISA(name) is the copy of a function for
+ * the instruction set being compiled. */
 #include "kernels/cpu/matrix.h"
 
 enum { MAX_WAVE_GROUPS = BLOCK_TOKENS / PANEL_ROWS, RANGES_PER_THREAD = 4 };
@@ -31,9 +34,9 @@ typedef struct {
 /* The groups that are processed together, and their buffers. */
 typedef struct {
     const ls_experts *op;
-    int hidden, width;             /* the model's width, and an expert's intermediate width */
-    int ranges;                    /* ranges into which the down projection's outputs are divided */
-    panel_element *tokens;         /* panels of all the operation's tokens, normalised */
+    int hidden, expert_width;      /* the model's width, and an expert's intermediate width */
+    int down_ranges;               /* ranges into which the down projection's outputs are divided */
+    panel_element *normed_tokens;  /* panels of all the operation's tokens, normalised */
     panel_element *inputs, *gated; /* panels of the wave's rows, before and after gate_up */
     int rows, group_count;
     expert_group groups[MAX_WAVE_GROUPS];
@@ -44,51 +47,56 @@ typedef struct {
 static void prepare_token(const void *context, int token) {
     const expert_wave *wave = context;
     const ls_experts *op = wave->op;
-    pack_normed(wave->tokens, token, wave->hidden, op->norm,
-                op->residual + (size_t)token * wave->hidden);
+    pack_normed_row(wave->normed_tokens, token, wave->hidden, op->norm,
+                    op->residual + (size_t)token * wave->hidden);
     if (!op->adds)
         memset(op->output + (size_t)token * op->down.rows, 0, op->down.rows * sizeof(float));
 }
 
-/* Copies a group's packed tokens to the group's rows of the wave. */
+/* Copies a group's tokens from the panels of all tokens to the group's rows of the wave's inputs.
+ * In a panel, a token's row lies in pieces of K_STEP elements. */
 static void gather_group(const void *context, int index) {
     const expert_wave *wave = context;
     const expert_group *group = &wave->groups[index];
     for (int i = 0; i < group->tokens; i++) {
         const panel_element *from =
-            wave->tokens + panel_index(group->routed_tokens[i].token, 0, wave->hidden);
+            wave->normed_tokens + panel_index(group->routed_tokens[i].token, 0, wave->hidden);
         panel_element *to = wave->inputs + panel_index(group->first_row + i, 0, wave->hidden);
         for (int offset = 0; offset < wave->hidden * PANEL_ROWS; offset += PANEL_STEP_ELEMENTS)
             memcpy(to + offset, from + offset, K_STEP * sizeof *to);
     }
 }
 
-static weight_strip expert_strip(ls_matrix stack, const expert_group *group, int first_row) {
-    return strip_of(ls_stacked(stack, group->expert), first_row);
+/* Returns the strip at `first_row` of the group's expert. `matrices` is expert 0's matrix, which
+ * the other experts' follow in memory. */
+static weight_strip expert_strip(ls_matrix matrices, const expert_group *group, int first_row) {
+    return strip_at_row(ls_stacked(matrices, group->expert), first_row);
 }
 
-static token_block rows_of(const expert_group *group, const panel_element *panels, int columns) {
+/* Returns the group's rows within `panels`, one of the wave's buffers. */
+static token_block group_rows(const expert_group *group, const panel_element *panels, int columns) {
     return (token_block){panels + panel_index(group->first_row, 0, columns), group->tokens};
 }
 
 /* Computes one strip of silu(gate) * up for one group. `index` counts [group][strip]. */
 static void gate_strip(const void *context, int index) {
     const expert_wave *wave = context;
-    int strips = wave->width / STRIP_WIDTH, output = index % strips * STRIP_WIDTH;
+    int strips = wave->expert_width / STRIP_WIDTH, output = index % strips * STRIP_WIDTH;
     const expert_group *group = &wave->groups[index / strips];
     const expert_group *next = &wave->groups[(index + 1) / strips % wave->group_count];
-    ls_matrix stack = wave->op->gate_up;
-    weight_strip gate = expert_strip(stack, group, output);
-    weight_strip up = expert_strip(stack, group, wave->width + output);
-    weight_strip next_gate = expert_strip(stack, next, (output + STRIP_WIDTH) % wave->width);
+    ls_matrix matrices = wave->op->gate_up;
+    weight_strip gate = expert_strip(matrices, group, output);
+    weight_strip up = expert_strip(matrices, group, wave->expert_width + output);
+    weight_strip next_gate =
+        expert_strip(matrices, next, (output + STRIP_WIDTH) % wave->expert_width);
 
     _Alignas(64) strip_sums gates[BLOCK_TOKENS], ups[BLOCK_TOKENS];
-    token_block block = rows_of(group, wave->inputs, wave->hidden);
+    token_block block = group_rows(group, wave->inputs, wave->hidden);
     ISA(multiply_strip)(&gate, up.elements, NULL, block, gates);
     ISA(multiply_strip)(&up, next_gate.elements, NULL, block, ups);
     for (int token = 0; token < group->tokens; token++)
         for (int i = 0; i < STRIP_WIDTH; i += LANES) {
-            size_t place = panel_index(group->first_row + token, output + i, wave->width);
+            size_t place = panel_index(group->first_row + token, output + i, wave->expert_width);
             store_panel(wave->gated + place,
                         activate(LS_SILU, load(gates[token] + i)) * load(ups[token] + i));
         }
@@ -99,7 +107,8 @@ static void gate_strip(const void *context, int index) {
 static void add_down_strip(const expert_wave *wave, const expert_group *group, int output,
                            const weight_strip *weights, const void *next) {
     _Alignas(64) strip_sums sums[BLOCK_TOKENS];
-    ISA(multiply_strip)(weights, next, NULL, rows_of(group, wave->gated, wave->width), sums);
+    ISA(multiply_strip)
+    (weights, next, NULL, group_rows(group, wave->gated, wave->expert_width), sums);
     for (int token = 0; token < group->tokens; token++) {
         routed_token routed = group->routed_tokens[token];
         float *to = wave->op->output + (size_t)routed.token * wave->op->down.rows + output;
@@ -108,26 +117,26 @@ static void add_down_strip(const expert_wave *wave, const expert_group *group, i
     }
 }
 
-/* Runs the down projection of all the wave's groups for one range of the outputs. An item is a
+/* Runs the down projection of all the wave's groups for one range of the outputs. A thread takes a
  * range of strips rather than one, because a narrow expert's strips are short, and reading several
  * in a row gets more bandwidth. */
 static void project_down_range(const void *context, int range) {
     const expert_wave *wave = context;
-    ls_matrix stack = wave->op->down;
-    int strips = stack.rows / STRIP_WIDTH;
-    int first = strips * range / wave->ranges * STRIP_WIDTH;
-    int end = strips * (range + 1) / wave->ranges * STRIP_WIDTH;
+    ls_matrix matrices = wave->op->down;
+    int strips = matrices.rows / STRIP_WIDTH;
+    int first = strips * range / wave->down_ranges * STRIP_WIDTH;
+    int end = strips * (range + 1) / wave->down_ranges * STRIP_WIDTH;
     for (const expert_group *group = wave->groups; group < wave->groups + wave->group_count;
          group++) {
-        weight_strip weights = expert_strip(stack, group, first);
+        weight_strip weights = expert_strip(matrices, group, first);
         /* The strip to prefetch after this group's last: the next group's first, or after the last
          * group, the start of the next range. */
         weight_strip after_group = group + 1 < wave->groups + wave->group_count
-                                       ? expert_strip(stack, group + 1, first)
-                                       : expert_strip(stack, wave->groups, end);
+                                       ? expert_strip(matrices, group + 1, first)
+                                       : expert_strip(matrices, wave->groups, end);
         for (int output = first; output < end; output += STRIP_WIDTH) {
             weight_strip next = output + STRIP_WIDTH < end
-                                    ? expert_strip(stack, group, output + STRIP_WIDTH)
+                                    ? expert_strip(matrices, group, output + STRIP_WIDTH)
                                     : after_group;
             add_down_strip(wave, group, output, &weights, next.elements);
             weights = next;
@@ -137,11 +146,12 @@ static void project_down_range(const void *context, int range) {
 
 /* Runs the groups collected so far, and empties the wave. */
 static void run_wave(ls_device *device, expert_wave *wave) {
-    bool worth_threads = is_worth_threads(wave->op->tokens * wave->op->top_k, wave->hidden);
-    ls_cpu_parallel_for(device, worth_threads, wave->group_count, gather_group, wave);
-    ls_cpu_parallel_for(device, true, wave->group_count * (wave->width / STRIP_WIDTH), gate_strip,
+    bool use_threads = is_worth_threads(wave->op->tokens * wave->op->top_k, wave->hidden);
+    ls_cpu_parallel_for(device, use_threads, wave->group_count, gather_group, wave);
+    ls_cpu_parallel_for(device, /* use_threads */ true,
+                        wave->group_count * (wave->expert_width / STRIP_WIDTH), gate_strip, wave);
+    ls_cpu_parallel_for(device, /* use_threads */ true, wave->down_ranges, project_down_range,
                         wave);
-    ls_cpu_parallel_for(device, true, wave->ranges, project_down_range, wave);
     wave->rows = 0;
     wave->group_count = 0;
 }
@@ -164,18 +174,21 @@ static void sort_by_expert(const ls_experts *op, routed_token *routed_tokens, in
     }
 }
 
+/* Lays out the buffers in the workspace, sorts the tokens by expert, and runs a wave whenever the
+ * next group would not fit in it. This rank's slice of the experts may have a width of 0. */
 void ISA(experts)(ls_device *device, const ls_experts *op) {
-    expert_wave wave = {.op = op, .hidden = op->gate_up.columns, .width = op->gate_up.rows / 2};
-    wave.ranges =
+    expert_wave wave = {
+        .op = op, .hidden = op->gate_up.columns, .expert_width = op->gate_up.rows / 2};
+    wave.down_ranges =
         LS_MIN(op->down.rows / STRIP_WIDTH, RANGES_PER_THREAD * ((ls_cpu *)device)->threads);
     size_t wave_rows = ls_cpu_wave_rows(op->tokens, op->top_k);
-    wave.tokens = ((ls_cpu *)device)->workspace;
-    wave.inputs = wave.tokens + (size_t)LS_ROUND_UP(op->tokens, PANEL_ROWS) * wave.hidden;
+    wave.normed_tokens = ((ls_cpu *)device)->workspace;
+    wave.inputs = wave.normed_tokens + (size_t)LS_ROUND_UP(op->tokens, PANEL_ROWS) * wave.hidden;
     wave.gated = wave.inputs + wave_rows * wave.hidden;
-    routed_token *routed_tokens = (routed_token *)(wave.gated + wave_rows * wave.width);
+    routed_token *routed_tokens = (routed_token *)(wave.gated + wave_rows * wave.expert_width);
     ls_cpu_parallel_for(device, is_worth_threads(op->tokens, wave.hidden), op->tokens,
                         prepare_token, &wave);
-    if (wave.width == 0)
+    if (wave.expert_width == 0)
         return;
 
     int ends[LS_MAX_EXPERTS] = {0};

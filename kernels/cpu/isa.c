@@ -1,4 +1,7 @@
-/* Fills the table of kernels for one instruction set, and implements its memory bandwidth test. */
+/* Fills the table of kernels for one instruction set, and implements its memory bandwidth test.
+ *
+ * ISA(name) is that instruction set's copy of a function. Like the weights, the test's memory is
+ * read as PLANES concurrent streams, called planes. */
 #include "kernels/cpu/isa.h"
 
 /* Memory is divided among threads in grains of one cache line for each plane. */
@@ -6,25 +9,25 @@ enum { GRAIN_BYTES = PLANES * CACHE_LINE_BYTES, PREFETCH_DISTANCE_BYTES = 1024 }
 
 typedef struct {
     const char *memory;
-    size_t grains;
+    size_t grain_count;
     int shares;
     uint32_t *checksum;
 } stream_job;
 
-/* Reads one share of the memory as PLANES concurrent streams, just as weights are read, and XORs
- * its words into the checksum. */
+/* Reads one of `job->shares` equal parts of the memory, and XORs its 32-bit words into the
+ * checksum. */
 static void stream_share(const void *context, int share) {
     const stream_job *job = context;
-    const char *at = job->memory + job->grains * share / job->shares * GRAIN_BYTES;
-    const char *stop = job->memory + job->grains * (share + 1) / job->shares * GRAIN_BYTES;
+    const char *at = job->memory + job->grain_count * share / job->shares * GRAIN_BYTES;
+    const char *stop = job->memory + job->grain_count * (share + 1) / job->shares * GRAIN_BYTES;
     size_t plane_bytes = (stop - at) / PLANES;
-    words sums = {0};
+    vec_u32 sums = {0};
     for (stop = at + plane_bytes; at < stop; at += CACHE_LINE_BYTES)
         for (int plane = 0; plane < PLANES; plane++) {
             const char *line = at + plane * plane_bytes;
             __builtin_prefetch(line + PREFETCH_DISTANCE_BYTES, 0, 3);
             for (size_t i = 0; i < CACHE_LINE_BYTES / sizeof sums; i++)
-                sums ^= ((const words *)line)[i];
+                sums ^= ((const vec_u32 *)line)[i];
         }
     uint32_t sum = 0;
     for (int lane = 0; lane < LANES; lane++)
@@ -32,13 +35,15 @@ static void stream_share(const void *context, int share) {
     __atomic_fetch_xor(job->checksum, sum, __ATOMIC_RELAXED);
 }
 
+/* The bandwidth test: reads `memory` on all threads, and stores the XOR of its 32-bit words in
+ * *checksum. */
 static void stream_memory(ls_device *device, const void *memory, size_t bytes, uint32_t *checksum) {
     stream_job job = {.memory = memory,
-                      .grains = bytes / GRAIN_BYTES,
+                      .grain_count = bytes / GRAIN_BYTES,
                       .shares = 16 * ((ls_cpu *)device)->threads,
                       .checksum = checksum};
     *checksum = 0;
-    ls_cpu_parallel_for(device, true, job.shares, stream_share, &job);
+    ls_cpu_parallel_for(device, /* use_threads */ true, job.shares, stream_share, &job);
 }
 
 void ISA(fill)(ls_kernels *kernels) {

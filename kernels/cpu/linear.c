@@ -1,6 +1,12 @@
-/* The `linear` and `per_head` operations. The tokens are packed into panels (multiply.h), and each
- * thread multiplies them by a range of the matrix's strips. With few tokens the time goes to
- * reading the weights, and with many to the arithmetic. */
+/* The `linear` operation, and `per_head`, which has one matrix for each attention head (MLA's
+ * absorbed projections). With few tokens the time goes to reading the weights, and with many to the
+ * arithmetic.
+ *
+ * A block of tokens is packed into panels of PANEL_ROWS tokens (multiply.h). Each thread multiplies
+ * them by some of the matrix's strips, a strip being the weights of STRIP_WIDTH consecutive
+ * outputs. The epilogue LS_GATE is a gated activation such as SwiGLU, whose matrix has the gate's
+ * rows and then the up projection's. ISA(name) is the copy of a function for the instruction set
+ * being compiled. */
 #include "kernels/cpu/matrix.h"
 
 enum {
@@ -16,49 +22,52 @@ enum {
 typedef struct {
     _Alignas(128) ls_linear op;
     panel_element *panels; /* the packed input; NULL if each thread packs a private copy */
-    uint64_t serial; /* unique to this job, so a thread can tell if its private copy is stale */
+    uint64_t job_id; /* unique to this job, so a thread can tell if its private copy is stale */
     int first_token, tokens; /* of this block */
     int width;               /* of the output */
 } linear_job;
 
 /* Packs token `i` of the job's block into `panels`, normalising it if it comes from the
  * residual. */
-static void pack_into(panel_element *panels, const linear_job *job, int i) {
+static void pack_token(panel_element *panels, const linear_job *job, int i) {
     const ls_linear *op = &job->op;
     int columns = op->weights.columns;
     size_t token = job->first_token + i;
     if (op->input) {
-        pack_bf16(panels, i, columns, op->input + token * columns);
+        pack_bf16_row(panels, i, columns, op->input + token * columns);
         return;
     }
     size_t row = op->residual_rows ? (size_t)op->residual_rows[token] : token;
-    pack_normed(panels, i, columns, op->norm, op->residual + row * op->residual_stride);
+    pack_normed_row(panels, i, columns, op->norm, op->residual + row * op->residual_stride);
 }
 
-static void pack_token(const void *context, int i) {
-    pack_into(((const linear_job *)context)->panels, context, i);
+/* Packs token `i` of the block into the panels that all threads share. */
+static void pack_shared_token(const void *context, int i) {
+    pack_token(((const linear_job *)context)->panels, context, i);
 }
 
 /* Returns this thread's private copy of the packed input, which it packs on its first call in a
  * job. For a token or two, that is faster than fetching a shared copy from another core's cache.
- * The first weights are prefetched meanwhile. */
-static const panel_element *private_panel(const linear_job *job, int first_output) {
+ * The weights of `first_output` are prefetched meanwhile. */
+static const panel_element *private_packed_input(const linear_job *job, int first_output) {
     static _Thread_local _Alignas(64) panel_element panel[PANEL_ROWS * PRIVATE_PANEL_COLUMNS];
-    static _Thread_local uint64_t serial;
-    if (serial != job->serial) {
-        weight_strip weights = strip_of(job->op.weights, first_output);
-        prefetch_planes(weights.elements, weights.plane_bytes, PACKING_PREFETCH_BYTES, true);
+    static _Thread_local uint64_t job_id;
+    if (job_id != job->job_id) {
+        weight_strip weights = strip_at_row(job->op.weights, first_output);
+        prefetch_planes(weights.elements, weights.plane_bytes, PACKING_PREFETCH_BYTES,
+                        /* into_l1 */ true);
         for (int token = 0; token < job->tokens; token++)
-            pack_into(panel, job, token);
-        serial = job->serial;
+            pack_token(panel, job, token);
+        job_id = job->job_id;
     }
     return panel;
 }
 
 /* Applies the epilogue to `y`, which holds LANES results of a token from index `output` on, and
- * stores them. `up` points to the matching results of the up projection, for LS_GATE. */
+ * stores them in the output, whose rows are `width` long. `up` points to the matching results of
+ * the up projection, for LS_GATE. */
 VECTOR_INLINE void apply_epilogue(const ls_linear *op, int width, size_t token, int output,
-                                  floats y, const float *up) {
+                                  vec_f32 y, const float *up) {
     float *fp32_output = (float *)op->output + token * width + output;
     ls_bf16 *bf16_output = (ls_bf16 *)op->output + token * width + output;
     switch (op->epilogue) {
@@ -82,12 +91,12 @@ VECTOR_INLINE void apply_epilogue(const ls_linear *op, int width, size_t token, 
 
 /* Multiplies the block by the strip that starts at row `first`, and adds the bias. The strip at row
  * `next` is prefetched. */
-static void multiply_outputs(const linear_job *job, int first, int next, strip_sums *sums) {
+static void multiply_strip_at(const linear_job *job, int first, int next, strip_sums *sums) {
     const ls_linear *op = &job->op;
     const float *bias = op->bias ? op->bias + first : NULL;
-    token_block block = {job->panels ? job->panels : private_panel(job, first), job->tokens};
-    weight_strip weights = strip_of(op->weights, first);
-    ISA(multiply_strip)(&weights, strip_of(op->weights, next).elements, bias, block, sums);
+    token_block block = {job->panels ? job->panels : private_packed_input(job, first), job->tokens};
+    weight_strip weights = strip_at_row(op->weights, first);
+    ISA(multiply_strip)(&weights, strip_at_row(op->weights, next).elements, bias, block, sums);
 }
 
 /* Computes one strip of the output for all the block's tokens. With LS_GATE that takes two strips
@@ -97,9 +106,9 @@ static void linear_strip(const void *context, int index) {
     _Alignas(64) strip_sums sums[BLOCK_TOKENS], ups[BLOCK_TOKENS];
     int output = index * STRIP_WIDTH;
     bool gated = job->op.epilogue == LS_GATE;
-    multiply_outputs(job, output, output + (gated ? job->width : STRIP_WIDTH), sums);
+    multiply_strip_at(job, output, output + (gated ? job->width : STRIP_WIDTH), sums);
     if (gated)
-        multiply_outputs(job, job->width + output, output + STRIP_WIDTH, ups);
+        multiply_strip_at(job, job->width + output, output + STRIP_WIDTH, ups);
     const ls_linear op = job->op; /* a local copy, which the stores below cannot alias */
     for (int token = 0, width = job->width; token < job->tokens; token++)
         for (int i = 0; i < STRIP_WIDTH; i += LANES)
@@ -107,21 +116,24 @@ static void linear_strip(const void *context, int index) {
                            ups[token] + i);
 }
 
-static void multiply_blocks(ls_device *device, const ls_linear *op) {
+/* Runs `op` on BLOCK_TOKENS tokens at a time. The input is packed once into the workspace, unless
+ * it is so small that each thread packs its own copy. */
+static void run_linear_in_blocks(ls_device *device, const ls_linear *op) {
     int width = op->weights.rows / (op->epilogue == LS_GATE ? 2 : 1);
-    static _Atomic uint64_t last_serial;
+    static _Atomic uint64_t last_job_id;
     bool shared = op->tokens > PRIVATE_PANEL_TOKENS || op->weights.columns > PRIVATE_PANEL_COLUMNS;
     for (int token = 0; token < op->tokens; token += BLOCK_TOKENS) {
         linear_job job = {.op = *op,
                           .panels = shared ? ((ls_cpu *)device)->workspace : NULL,
-                          .serial = ++last_serial,
+                          .job_id = ++last_job_id,
                           .first_token = token,
                           .tokens = LS_MIN(BLOCK_TOKENS, op->tokens - token),
                           .width = width};
         if (shared)
             ls_cpu_parallel_for(device, is_worth_threads(job.tokens, op->weights.columns),
-                                job.tokens, pack_token, &job);
-        ls_cpu_parallel_for(device, true, width / STRIP_WIDTH, linear_strip, &job);
+                                job.tokens, pack_shared_token, &job);
+        ls_cpu_parallel_for(device, /* use_threads */ true, width / STRIP_WIDTH, linear_strip,
+                            &job);
     }
 }
 
@@ -134,7 +146,7 @@ static void multiply_then_gate(ls_device *device, const ls_linear *op) {
     plain.epilogue = LS_STORE;
     plain.cap = 0;
     plain.output = sums;
-    multiply_blocks(device, &plain);
+    run_linear_in_blocks(device, &plain);
     int width = op->weights.rows / 2;
     for (int token = 0; token < op->tokens; token++)
         for (int i = 0; i < width; i += LANES) {
@@ -143,13 +155,14 @@ static void multiply_then_gate(ls_device *device, const ls_linear *op) {
         }
 }
 
+/* Runs a linear layer, after noting its matrix so that idle threads can prefetch the next one. */
 void ISA(linear)(ls_device *device, const ls_linear *op) {
-    ls_cpu_note_weights(device, op->weights.data, strip_of(op->weights, 0).plane_bytes);
+    ls_cpu_note_weights(device, op->weights.data, strip_at_row(op->weights, 0).plane_bytes);
     bool small = op->weights.columns <= 1024 && op->tokens * op->weights.rows <= SMALL_GATE_SUMS;
     if (op->epilogue == LS_GATE && small)
         multiply_then_gate(device, op);
     else
-        multiply_blocks(device, op);
+        run_linear_in_blocks(device, op);
 }
 
 /* `per_head` is divided into items of [head][range of strips][block of rows]. A head's input is
@@ -160,6 +173,8 @@ typedef struct {
     int ranges; /* ranges into which a head's strips are divided */
 } per_head_job;
 
+/* Multiplies one block of tokens by one range of the strips of one head's matrix. `index` counts
+ * [head][range][block]. */
 static void multiply_head(const void *context, int index) {
     const per_head_job *job = context;
     const ls_per_head *op = job->op;
@@ -169,14 +184,15 @@ static void multiply_head(const void *context, int index) {
     _Alignas(64) strip_sums sums[WHOLE_PANEL_ROWS];
     token_block block = {panels, LS_MIN(WHOLE_PANEL_ROWS, op->rows - first_row)};
     for (int i = 0; i < block.tokens; i++)
-        pack_bf16(panels, i, op->weights.columns, ls_vector_at(op->input, first_row + i, head));
+        pack_bf16_row(panels, i, op->weights.columns, ls_vector_at(op->input, first_row + i, head));
 
     int strips = op->weights.rows / STRIP_WIDTH;
     for (int strip_index = strips * range / job->ranges;
          strip_index < strips * (range + 1) / job->ranges; strip_index++) {
-        weight_strip weights = strip_of(ls_stacked(op->weights, head), strip_index * STRIP_WIDTH);
+        weight_strip weights =
+            strip_at_row(ls_stacked(op->weights, head), strip_index * STRIP_WIDTH);
         ls_matrix next = ls_stacked(op->weights, head + (strip_index + 1) / strips);
-        weight_strip next_strip = strip_of(next, (strip_index + 1) % strips * STRIP_WIDTH);
+        weight_strip next_strip = strip_at_row(next, (strip_index + 1) % strips * STRIP_WIDTH);
         ISA(multiply_strip)(&weights, next_strip.elements, NULL, block, sums);
         for (int i = 0; i < block.tokens; i++)
             store_all_bf16(ls_vector_at(op->output, first_row + i, head) +
@@ -192,5 +208,6 @@ void ISA(per_head)(ls_device *device, const ls_per_head *op) {
     while (head_blocks * job.ranges < ((ls_cpu *)device)->threads &&
            job.ranges < op->weights.rows / STRIP_WIDTH)
         job.ranges++;
-    ls_cpu_parallel_for(device, true, head_blocks * job.ranges, multiply_head, &job);
+    ls_cpu_parallel_for(device, /* use_threads */ true, head_blocks * job.ranges, multiply_head,
+                        &job);
 }

@@ -1,3 +1,10 @@
+/* Repacks weight matrices into the CPU's layout (matrix.h), and multiplies by them.
+ *
+ * A strip is the weights of STRIP_WIDTH consecutive outputs. It is stored in pairs of columns,
+ * which go round-robin to PLANES regions of memory, called planes. An FP8 row has a scale for each
+ * group of columns. A panel is PANEL_ROWS tokens of packed activations, and a step is K_STEP
+ * columns. `staging` holds the row-major weights to be uploaded. ISA(name) is the copy of a
+ * function for the instruction set being compiled. */
 #include "kernels/cpu/matrix.h"
 
 /* Prefetch distances that cover the latency of memory: for weights in bytes over all the planes,
@@ -14,7 +21,7 @@ typedef struct {
 VECTOR_INLINE void pack_weights(weight_strip weights, const char *from, const bool fp8) {
     const size_t columns = weights.columns, element_size = fp8 ? 1 : sizeof(ls_bf16);
     for (size_t column = 0; column < columns; column += 2) {
-        char *to = pairs_at(weights, column);
+        char *to = column_pair_at(weights, column);
         for (int row = 0; row < STRIP_WIDTH; row++) {
             int place = fp8 ? fp8_pair_place(row) : row;
             memcpy(to + 2 * place * element_size, from + (row * columns + column) * element_size,
@@ -23,18 +30,23 @@ VECTOR_INLINE void pack_weights(weight_strip weights, const char *from, const bo
     }
 }
 
+/* Repacks strip `index` of the uploaded bf16 rows. */
 static void pack_bf16_strip(const void *context, int index) {
     const upload_job *job = context;
-    weight_strip weights = strip_of(job->matrix, job->first_row + index * STRIP_WIDTH);
+    weight_strip weights = strip_at_row(job->matrix, job->first_row + index * STRIP_WIDTH);
     size_t row_bytes = weights.columns * sizeof(ls_bf16);
-    pack_weights(weights, (const char *)job->staging + row_bytes * index * STRIP_WIDTH, false);
+    pack_weights(weights, (const char *)job->staging + row_bytes * index * STRIP_WIDTH,
+                 /* fp8 */ false);
 }
 
+/* Repacks strip `index` of the uploaded FP8 rows, and transposes its scales. They are multiplied by
+ * 256, because the product loads FP8 weights divided by 256. */
 static void pack_fp8_strip(const void *context, int index) {
     const upload_job *job = context;
-    weight_strip weights = strip_of(job->matrix, job->first_row + index * STRIP_WIDTH);
+    weight_strip weights = strip_at_row(job->matrix, job->first_row + index * STRIP_WIDTH);
     size_t row_bytes = weights.columns, groups = ls_row_scales(job->matrix);
-    pack_weights(weights, (const char *)job->staging + row_bytes * index * STRIP_WIDTH, true);
+    pack_weights(weights, (const char *)job->staging + row_bytes * index * STRIP_WIDTH,
+                 /* fp8 */ true);
 
     /* In staging, the scales follow the weights of all the rows. */
     const float *all_scales = (const float *)((const char *)job->staging + row_bytes * job->rows);
@@ -44,9 +56,10 @@ static void pack_fp8_strip(const void *context, int index) {
             weights.scales[group * STRIP_WIDTH + row] = 256 * scales[row * groups + group];
 }
 
+/* Repacks `rows` row-major rows into the matrix `to`, from its row `first_row` on. */
 void ISA(upload_rows)(ls_device *device, ls_matrix to, int first_row, int rows,
                       const void *staging) {
-    ls_cpu_parallel_for(device, true, rows / STRIP_WIDTH,
+    ls_cpu_parallel_for(device, /* use_threads */ true, rows / STRIP_WIDTH,
                         to.scale_columns ? pack_fp8_strip : pack_bf16_strip,
                         &(upload_job){to, first_row, rows, staging});
 }
@@ -64,6 +77,8 @@ enum { CHUNK_STEPS = 16, MAX_STEPS = 128 };
 static const size_t step_offsets[MAX_STEPS] = {STEPS_32(0), STEPS_32(32), STEPS_32(64),
                                                STEPS_32(96)};
 
+/* Computes sums[token] = strip * token + bias, a chunk of columns at a time. It prefetches ahead
+ * within the strip, and near its end the start of the strip at `next`. */
 void ISA(multiply_strip)(const weight_strip *weights, const void *next, const float *bias,
                          token_block block, strip_sums *sums) {
     for (int token = 0; token < block.tokens; token++)
@@ -71,7 +86,7 @@ void ISA(multiply_strip)(const weight_strip *weights, const void *next, const fl
             store(sums[token] + i, bias ? load(bias + i) : splat(0));
 
     const int columns = weights->columns, panels = LS_CEIL_DIV(block.tokens, PANEL_ROWS);
-    const size_t column_size = column_bytes(weights->scale_columns);
+    const size_t column_size = column_bytes_per_plane(weights->scale_columns);
     const element_type type = weights->scales ? FP8_WEIGHTS : BF16_ELEMENTS;
     /* How many columns ahead of the product the prefetches run. */
     int distance = panels == 1 ? PREFETCH_DISTANCE_BYTES / STRIP_WIDTH / element_bytes(type)
@@ -101,7 +116,7 @@ void ISA(multiply_strip)(const weight_strip *weights, const void *next, const fl
                                    ? chunk + distance * column_size
                                    : (const char *)next + (column - switch_column) * column_size;
         args.strip.left = chunk;
-        args.strip.right = chunk + sizeof(words);
+        args.strip.right = chunk + sizeof(vec_u32);
         args.strip.scales = weights->scales ? weights->scales + group * STRIP_WIDTH : NULL;
         for (int i = 0; weights->scales && i < STRIP_WIDTH; i += 16)
             __builtin_prefetch(args.strip.scales + PREFETCH_SCALE_GROUPS * STRIP_WIDTH + i, 0, 2);

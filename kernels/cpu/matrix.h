@@ -7,7 +7,9 @@
  *
  * So reading a strip, or several consecutive strips, is one sequential read in each plane. An FP8
  * matrix's scales follow the planes, as [strip][ls_row_scales][STRIP_WIDTH]. They are stored
- * multiplied by 256, because FP8 weights are loaded divided by 256 (multiply_types.h). */
+ * multiplied by 256, because FP8 weights are loaded divided by 256 (multiply_types.h).
+ *
+ * A panel is PANEL_ROWS tokens of activations, packed for the product. */
 #ifndef LOCKSTEP_KERNELS_CPU_MATRIX_H
 #define LOCKSTEP_KERNELS_CPU_MATRIX_H
 
@@ -21,14 +23,15 @@ typedef struct {
     int columns, scale_columns;
 } weight_strip;
 
-/* Returns the bytes by which a strip advances in each plane for each column. */
-static inline size_t column_bytes(int scale_columns) {
+/* Returns the bytes by which a strip advances in each plane for each column. `scale_columns` is 0
+ * for bf16 weights, and nonzero for FP8 ones. */
+static inline size_t column_bytes_per_plane(int scale_columns) {
     return STRIP_WIDTH / PLANES * (scale_columns ? 1 : sizeof(ls_bf16));
 }
 
 /* Returns the strip that starts at `first_row`, which is a multiple of STRIP_WIDTH. */
-static inline weight_strip strip_of(ls_matrix matrix, int first_row) {
-    size_t strip_bytes = matrix.columns * column_bytes(matrix.scale_columns);
+static inline weight_strip strip_at_row(ls_matrix matrix, int first_row) {
+    size_t strip_bytes = matrix.columns * column_bytes_per_plane(matrix.scale_columns);
     size_t plane_bytes = matrix.rows / STRIP_WIDTH * strip_bytes;
     char *start = matrix.data;
     float *scales = (float *)(start + PLANES * plane_bytes) + first_row * ls_row_scales(matrix);
@@ -41,9 +44,9 @@ static inline weight_strip strip_of(ls_matrix matrix, int first_row) {
 
 /* Returns the address of the strip's weights for `column`, which must be even, and the next column:
  * a pair for each of the STRIP_WIDTH outputs. */
-static inline void *pairs_at(weight_strip weights, unsigned column) {
+static inline void *column_pair_at(weight_strip weights, unsigned column) {
     return weights.elements + column / 2 % PLANES * weights.plane_bytes +
-           (column - column % (2 * PLANES)) * column_bytes(weights.scale_columns);
+           (column - column % (2 * PLANES)) * column_bytes_per_plane(weights.scale_columns);
 }
 
 /* Up to BLOCK_TOKENS rows of activations, packed into panels. */
@@ -61,8 +64,8 @@ void ISA(multiply_strip)(const weight_strip *weights, const void *next, const fl
                          token_block, strip_sums *sums);
 
 /* Normalises an fp32 vector, and packs it into row `row` of an array of panels. */
-static inline void pack_normed(panel_element *panels, int row, int columns, ls_norm norm,
-                               const float *values) {
+static inline void pack_normed_row(panel_element *panels, int row, int columns, ls_norm norm,
+                                   const float *values) {
     panel_element *to = panels + panel_index(row, 0, columns);
     norm_input x = prepare_norm(norm, values);
     for (int k = 0; k < columns; k += LANES)

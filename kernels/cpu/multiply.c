@@ -1,8 +1,15 @@
+/* The GEMM microkernel (multiply.h): sums[row][n] += panel[row][k] * strip[k][n].
+ *
+ * The panel is up to PANEL_ROWS rows of activations. The strip is the weights, keys or values for
+ * two SIMD vectors of outputs, left and right. The loop over k runs in steps of K_STEP, a step in
+ * rounds, and a round in PLANES pairs of consecutive k. A weight matrix stores each pair of a round
+ * in a separate region of memory, called a plane. A chain is one of a row's independent
+ * accumulators. ISA(name) is the copy of a function for the instruction set being compiled. */
 #include "kernels/cpu/multiply.h"
 
 /* The accumulators, which live in registers. Each side of the strip has them as [chain][row]. */
 typedef struct {
-    floats left[PANEL_ROWS], right[PANEL_ROWS];
+    vec_f32 left[PANEL_ROWS], right[PANEL_ROWS];
 } accumulators;
 
 /* What a variant of the kernel is specialised for. The fields are compile-time constants after
@@ -29,16 +36,18 @@ typedef struct {
     size_t prefetch_gap_bytes; /* between one pair's prefetches */
 } pair_cursor;
 
-/* Returns the number of cache lines to prefetch for each pair. An 8-bit KV cache counts as bf16
- * here, because its scales have to be prefetched too. */
+/* Returns the number of cache lines to prefetch for each pair of k, which is as many as the strip
+ * has for it. An 8-bit KV cache counts as bf16 here, because its scales have to be prefetched
+ * too. */
 VECTOR_INLINE int prefetches_per_pair(kernel_variant variant) {
     return LS_CEIL_DIV(2 * STRIP_WIDTH * (variant.type == FP8_WEIGHTS ? 1 : sizeof(ls_bf16)),
                        CACHE_LINE_BYTES);
 }
 
+/* Loads one side of the strip for a pair of k, from bf16 elements or an 8-bit KV cache. */
 VECTOR_INLINE weight_pairs load_pairs(element_type type, const char *from) {
     if (type == BF16_ELEMENTS)
-        return bf16_pairs(*(const words *)from);
+        return bf16_pairs(*(const vec_u32 *)from);
     return float_pairs(load_quantised(type == FP8_KV, (const int8_t *)from),
                        load_quantised(type == FP8_KV, (const int8_t *)from + LANES));
 }
@@ -74,7 +83,7 @@ VECTOR_INLINE void accumulate_pair(kernel_variant variant, pair_cursor *cursor, 
     cursor->prefetch += cursor->prefetch_strides.pair_bytes;
 }
 
-/* Accumulates the PLANES pairs of one round of a step. `pair_cursor` points to the step's start. */
+/* Accumulates the PLANES pairs of one round of a step. `cursor` points to the step's start. */
 VECTOR_INLINE void accumulate_round(kernel_variant variant, pair_cursor cursor, int round,
                                     accumulators *sums) {
     cursor.panel += round * 2 * PLANES;
@@ -92,6 +101,8 @@ VECTOR_INLINE void accumulate_round(kernel_variant variant, pair_cursor cursor, 
     }
 }
 
+/* Runs the whole loop over k. It first works out the strides of the reads and the prefetches, which
+ * cross planes in a weight matrix and are contiguous in the KV cache (`plane_bytes` is 0). */
 VECTOR_INLINE void accumulate_steps(kernel_variant variant, const multiply_args *args,
                                     accumulators *sums) {
     const size_t element_size = element_bytes(variant.type), plane_bytes = args->strip.plane_bytes;
@@ -120,15 +131,17 @@ VECTOR_INLINE void accumulate_steps(kernel_variant variant, const multiply_args 
     }
 }
 
-/* Returns how many independent accumulators each row gets, within the registers that there are. */
+/* Returns how many independent accumulators each row gets: several for few rows, to hide the FMA's
+ * latency. The registers hold PANEL_ROWS of them for each side of the strip. */
 VECTOR_INLINE int chain_count(int rows, bool fp8_weights) {
     if (fp8_weights && 8 * rows <= PANEL_ROWS)
         return 4;
     return rows <= LS_MIN(3, PANEL_ROWS / 2) ? 2 : 1;
 }
 
-/* The kernel for one row count and element type. FP8 weights are summed from zero, because their
- * sums have to be scaled before they are added to the results. */
+/* The kernel for one row count and element type: starts the accumulators, runs the loop over k,
+ * adds up each row's chains and stores them. FP8 weights are summed from zero, because their sums
+ * have to be scaled before they are added to the results. */
 VECTOR_INLINE void multiply_rows(const multiply_args *args, const int rows,
                                  const element_type type) {
     const bool fp8 = type == FP8_WEIGHTS;
@@ -147,7 +160,7 @@ VECTOR_INLINE void multiply_rows(const multiply_args *args, const int rows,
     const float *scales = args->strip.scales;
     UNROLLED
     for (int row = 0; row < rows; row++) {
-        floats left = sums.left[row], right = sums.right[row];
+        vec_f32 left = sums.left[row], right = sums.right[row];
         UNROLLED
         for (int chain = 1; chain < chains; chain++) {
             left += sums.left[chain * rows + row];

@@ -80,14 +80,16 @@ static inline int index_in_panel(int row, int k) {
     return k / K_STEP * PANEL_STEP_ELEMENTS + row * K_STEP + k % K_STEP;
 }
 
-/* Returns the index of element (row, k) in an array of panels that are `columns` wide. */
+/* Returns the index of element (row, k) in consecutive panels that are `columns` wide. The row is
+ * in panel row / PANEL_ROWS. */
 static inline size_t panel_index(int row, int k, int columns) {
     return (size_t)(row / PANEL_ROWS) * PANEL_ROWS * columns + k / K_STEP * PANEL_STEP_ELEMENTS +
            row % PANEL_ROWS * K_STEP + k % K_STEP;
 }
 
 /* Packs a bf16 vector into row `row` of an array of panels. */
-static inline void pack_bf16(panel_element *panels, int row, int columns, const ls_bf16 *values) {
+static inline void pack_bf16_row(panel_element *panels, int row, int columns,
+                                 const ls_bf16 *values) {
     panel_element *to = panels + panel_index(row, 0, columns);
     for (int k = 0; k < columns; k += LANES)
         store_panel(to + panel_index(0, k, columns), load_bf16(values + k));

@@ -4,7 +4,10 @@
  * A `panel_element` is one activation. Each lane of a `weight_pairs` holds one output's weights for
  * two consecutive inputs. Weights are loaded from bf16, or from 2 * LANES pairs of e4m3 elements.
  * The e4m3 conversion is exact, but gives values that are 256 times too small. Only the portable
- * code multiplies subnormal floats to do it, which can be slow. */
+ * code multiplies subnormal floats to do it, which can be slow.
+ *
+ * A panel is a few rows of packed activations. The kernel computes two vectors of outputs at once,
+ * `left` and `right`. */
 #ifndef LOCKSTEP_KERNELS_CPU_MULTIPLY_TYPES_H
 #define LOCKSTEP_KERNELS_CPU_MULTIPLY_TYPES_H
 
@@ -12,31 +15,33 @@
 
 #ifdef __AVX512BF16__
 typedef ls_bf16 panel_element;
-typedef words weight_pairs;
+typedef vec_u32 weight_pairs;
 
-VECTOR_INLINE void store_panel(panel_element *to, floats values) {
+VECTOR_INLINE void store_panel(panel_element *to, vec_f32 values) {
     store_bf16(to, values);
 }
 
-VECTOR_INLINE floats load_panel(const panel_element *from) {
+VECTOR_INLINE vec_f32 load_panel(const panel_element *from) {
     return load_bf16(from);
 }
 
 /* Adds to each lane the dot product of its pair of weights with two consecutive activations. */
-VECTOR_INLINE floats add_products(floats sums, weight_pairs weights,
-                                  const panel_element inputs[2]) {
+VECTOR_INLINE vec_f32 add_products(vec_f32 sums, weight_pairs weights,
+                                   const panel_element inputs[2]) {
     int32_t both;
     memcpy(&both, inputs, sizeof both);
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(both));
 }
 
-VECTOR_INLINE weight_pairs bf16_pairs(words pairs) {
+/* Converts lanes that each hold two bf16 to `weight_pairs`, which here is that very form. */
+VECTOR_INLINE weight_pairs bf16_pairs(vec_u32 pairs) {
     return pairs;
 }
 
-/* The inputs must be exactly representable in bf16. */
-VECTOR_INLINE weight_pairs float_pairs(floats first, floats second) {
-    return (words)first >> 16 | (words)second;
+/* Packs two vectors into the low and the high bf16 of each lane. The inputs must be exactly
+ * representable in bf16. */
+VECTOR_INLINE weight_pairs float_pairs(vec_f32 first, vec_f32 second) {
+    return (vec_u32)first >> 16 | (vec_u32)second;
 }
 
 /* Returns where to store the pair of FP8 weights for `lane`, which counts over two vectors, so that
@@ -70,48 +75,53 @@ VECTOR_INLINE void load_fp8_pairs(const char *from, weight_pairs *left, weight_p
     __m512i bytes = _mm512_loadu_si512(from);
     __m512i low = _mm512_permutex2var_epi8(tables[0], bytes, tables[1]);
     __m512i high = _mm512_permutex2var_epi8(tables[2], bytes, tables[3]);
-    high = (__m512i)((words)high | ((words)bytes & 0x80808080)); /* the signs */
-    *left = (words)_mm512_unpacklo_epi8(low, high);
-    *right = (words)_mm512_unpackhi_epi8(low, high);
+    high = (__m512i)((vec_u32)high | ((vec_u32)bytes & 0x80808080)); /* the signs */
+    *left = (vec_u32)_mm512_unpacklo_epi8(low, high);
+    *right = (vec_u32)_mm512_unpackhi_epi8(low, high);
 }
 #else
 typedef float panel_element;
 typedef struct {
-    floats first, second;
+    vec_f32 first, second;
 } weight_pairs;
 
-VECTOR_INLINE void store_panel(panel_element *to, floats values) {
+VECTOR_INLINE void store_panel(panel_element *to, vec_f32 values) {
     store(to, values);
 }
 
-VECTOR_INLINE floats load_panel(const panel_element *from) {
+VECTOR_INLINE vec_f32 load_panel(const panel_element *from) {
     return load(from);
 }
 
-VECTOR_INLINE floats add_products(floats sums, weight_pairs weights,
-                                  const panel_element inputs[2]) {
+/* Adds to each lane the dot product of its pair of weights with two consecutive activations. */
+VECTOR_INLINE vec_f32 add_products(vec_f32 sums, weight_pairs weights,
+                                   const panel_element inputs[2]) {
     sums += weights.first * inputs[0];
     return sums + weights.second * inputs[1];
 }
 
-VECTOR_INLINE weight_pairs bf16_pairs(words pairs) {
-    return (weight_pairs){(floats)(pairs << 16), (floats)(pairs & 0xffff0000)};
+/* Widens the low and the high bf16 of each lane to fp32. */
+VECTOR_INLINE weight_pairs bf16_pairs(vec_u32 pairs) {
+    return (weight_pairs){(vec_f32)(pairs << 16), (vec_f32)(pairs & 0xffff0000)};
 }
 
-VECTOR_INLINE weight_pairs float_pairs(floats first, floats second) {
+VECTOR_INLINE weight_pairs float_pairs(vec_f32 first, vec_f32 second) {
     return (weight_pairs){first, second};
 }
 
+/* Returns where to store the pair of FP8 weights for `lane`. This load_fp8_pairs keeps the
+ * order. */
 static inline int fp8_pair_place(int lane) {
     return lane;
 }
 
-typedef int16_t shorts VECTOR_OF(int32_t);
+typedef int16_t vec_i16 VECTOR_OF(int32_t);
 
-/* Converts the e4m3 element in the high byte of each 16-bit lane to fp32, divided by 256. It goes
- * through fp16, as load_fp8_over_256 does. */
-VECTOR_INLINE void widen_high_bytes(shorts bytes, floats *left, floats *right) {
-    shorts bits = bytes >> 1 & (int16_t)0xbf80;
+/* Converts the e4m3 element in the high byte of each 16-bit lane to fp32, divided by 256. Shifted
+ * right by one, with the sign kept, its bits are those of an fp16 of that value. `left` gets the
+ * first half of the lanes, and `right` the second. */
+VECTOR_INLINE void widen_high_bytes(vec_i16 bytes, vec_f32 *left, vec_f32 *right) {
+    vec_i16 bits = bytes >> 1 & (int16_t)0xbf80;
 #if defined(__AVX512F__)
     *left = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)bits));
     *right = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)bits, 1));
@@ -119,16 +129,18 @@ VECTOR_INLINE void widen_high_bytes(shorts bytes, floats *left, floats *right) {
     *left = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)bits));
     *right = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, 1));
 #else
-    masks first = {bits[0], bits[1], bits[2], bits[3]}, last = {bits[4], bits[5], bits[6], bits[7]};
-    *left = (floats)((words)first << 13 & 0x87f00000) * 0x1p112F;
-    *right = (floats)((words)last << 13 & 0x87f00000) * 0x1p112F;
+    vec_mask first = {bits[0], bits[1], bits[2], bits[3]},
+             last = {bits[4], bits[5], bits[6], bits[7]};
+    *left = (vec_f32)((vec_u32)first << 13 & 0x87f00000) * 0x1p112F;
+    *right = (vec_f32)((vec_u32)last << 13 & 0x87f00000) * 0x1p112F;
 #endif
 }
 
+/* Loads 2 * LANES pairs of FP8 weights, divided by 256, as two vectors of pairs. */
 VECTOR_INLINE void load_fp8_pairs(const char *from, weight_pairs *left, weight_pairs *right) {
-    words bytes = *(const words *)from;
-    widen_high_bytes((shorts)(bytes << 8), &left->first, &right->first);
-    widen_high_bytes((shorts)bytes, &left->second, &right->second);
+    vec_u32 bytes = *(const vec_u32 *)from;
+    widen_high_bytes((vec_i16)(bytes << 8), &left->first, &right->first);
+    widen_high_bytes((vec_i16)bytes, &left->second, &right->second);
 }
 #endif
 

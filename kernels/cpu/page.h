@@ -6,7 +6,9 @@
  *   - then the values, as [value_width / LANES] fragments, in which k runs over the page's tokens.
  *
  * A latent (MLA) cache stores only the keys. Attention transposes them into the values' layout, a
- * few pages at a time. */
+ * few pages at a time.
+ *
+ * A fragment is K_STEP by LANES elements, where k is the dimension that the product sums over. */
 #ifndef LOCKSTEP_KERNELS_CPU_PAGE_H
 #define LOCKSTEP_KERNELS_CPU_PAGE_H
 
@@ -15,6 +17,7 @@
 _Static_assert((int)LS_PAGE_TOKENS == (int)K_STEP,
                "a page of values must be one step of the matrix product");
 
+/* Returns the elements stored for each value: none in a latent cache, which reuses the keys. */
 static inline int stored_value_width(const ls_kv *kv) {
     return kv->latent ? 0 : kv->value_width;
 }
@@ -31,19 +34,19 @@ static inline int value_index(const ls_kv *kv, int token, int i) {
            fragment_index(token, i % LANES);
 }
 
-/* The rest is for 8-bit caches (quantised_cache.c). A block is one head's quantised page. */
+/* The rest is for 8-bit caches (quantised_cache.c). `head_page` is one head's quantised page. */
 
-/* Quantises a token's key and value into the block. A latent cache ignores `value`. */
-void ISA(quantise_token)(const ls_kv *kv, void *block, int token, const float *key,
+/* Quantises a token's key and value into the page. A latent cache ignores `value`. */
+void ISA(quantise_token)(const ls_kv *kv, void *head_page, int token, const float *key,
                          const float *value);
-void ISA(dequantise_key)(const ls_kv *kv, const void *block, int token, float *key);
-/* Dequantises the whole block into a bf16 page. */
-void ISA(dequantise_page)(const ls_kv *kv, const void *block, ls_bf16 *page);
-/* `args` describes a finished product of queries with the block's raw 8-bit keys. This turns its
+void ISA(dequantise_key)(const ls_kv *kv, const void *head_page, int token, float *key);
+/* Dequantises the whole page into a bf16 page. */
+void ISA(dequantise_page)(const ls_kv *kv, const void *head_page, ls_bf16 *page);
+/* `args` describes a finished product of queries with the page's raw 8-bit keys. This turns its
  * sums into the true query-key products, by applying the keys' scales and the zero point. */
-void ISA(dequantise_scores)(const ls_kv *kv, const void *block, const multiply_args *args);
-/* Writes, for each token of the block, the factor that turns what load_quantised returns for its
+void ISA(dequantise_scores)(const ls_kv *kv, const void *head_page, const multiply_args *args);
+/* Writes, for each token of the page, the factor that turns what load_quantised returns for its
  * value into the true value. */
-void ISA(read_value_scales)(const ls_kv *kv, const void *block, float *scales);
+void ISA(read_value_scales)(const ls_kv *kv, const void *head_page, float *scales);
 
 #endif

@@ -1,28 +1,37 @@
-/* The FP8 and INT8 KV caches. A block holds the same fragments as a bf16 page (page.h), each as
- * [K_STEP][LANES] bytes, followed by the zero point, the keys' scales and the values' scales.
+/* The FP8 and INT8 KV caches. A key is stored as zero_point + scale * elements, and a value as
+ * scale * elements. Each has its own scale, and the zero point is the key of the page's first
+ * token.
+ *
+ * A head page is one KV head's part of a page. It holds the keys and then the values in fragments
+ * of [K_STEP][LANES] bytes, ordered as in a bf16 page (page.h). The zero point, the keys' scales
+ * and the values' scales follow. A latent (MLA) cache stores no values.
  *
  * With few queries, attention multiplies by the 8-bit elements directly, and applies the scales and
  * the zero point afterwards. With many queries, or a latent cache, it first dequantises a few pages
- * at a time to bf16, into a buffer that stays in the CPU's cache. */
+ * at a time to bf16, into a buffer that stays in the CPU's cache.
+ *
+ * ISA(name) is the copy of a function for the instruction set being compiled. */
 #include "kernels/cpu/page.h"
 
 typedef struct {
     int8_t *elements;
     ls_bf16 *zero_point, *key_scales, *value_scales;
-} block_parts;
+} page_parts;
 
-static block_parts parts_of(const ls_kv *kv, const void *block) {
+/* Finds the arrays within a head page. The count of 8-bit elements is halved, as the pointer that
+ * skips them is to bf16. */
+static page_parts locate_parts(const ls_kv *kv, const void *head_page) {
     ls_bf16 *zero_point =
-        (ls_bf16 *)block + LS_PAGE_TOKENS / 2 * (kv->key_width + stored_value_width(kv));
-    return (block_parts){.elements = (int8_t *)block,
-                         .zero_point = zero_point,
-                         .key_scales = zero_point + kv->key_width,
-                         .value_scales = zero_point + kv->key_width + LS_PAGE_TOKENS};
+        (ls_bf16 *)head_page + LS_PAGE_TOKENS / 2 * (kv->key_width + stored_value_width(kv));
+    return (page_parts){.elements = (int8_t *)head_page,
+                        .zero_point = zero_point,
+                        .key_scales = zero_point + kv->key_width,
+                        .value_scales = zero_point + kv->key_width + LS_PAGE_TOKENS};
 }
 
 /* Returns the address of element `i` of a token's key, where `i` is a multiple of K_STEP. The key's
  * other elements in that fragment follow at a stride of LANES. */
-static int8_t *key_column(block_parts parts, int token, int i) {
+static int8_t *key_column(page_parts parts, int token, int i) {
     return parts.elements + key_index(token / LANES * LANES, i) + token % LANES;
 }
 
@@ -32,34 +41,34 @@ static int8_t *key_column(block_parts parts, int token, int i) {
 /* Rounds each lane to the nearest e4m3, with ties to even, and returns its bits in the low byte. A
  * normal result drops 20 bits of the mantissa and changes the exponent's bias from 127 to 7; a
  * subnormal one, below 2^-6, is a whole multiple of 2^-9. */
-static words nearest_fp8(floats x) {
-    words sign = (words)x >> 24 & 0x80, bits = (words)x & 0x7fffffff;
-    words normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
-    floats subnormal = (floats)bits * 512 + ROUNDER;
-    return sign | ((words)blend((floats)bits < 0x1p-6F, subnormal, (floats)normal) & 0x7f);
+static vec_u32 nearest_fp8(vec_f32 x) {
+    vec_u32 sign = (vec_u32)x >> 24 & 0x80, bits = (vec_u32)x & 0x7fffffff;
+    vec_u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+    vec_f32 subnormal = (vec_f32)bits * 512 + ROUNDER;
+    return sign | ((vec_u32)blend((vec_f32)bits < 0x1p-6F, subnormal, (vec_f32)normal) & 0x7f);
 }
 
 /* Quantises a vector, and returns its scale. Element i is put in the low byte of elements[i]. */
 static ls_bf16 quantise(ls_kv_type type, const float *x, int count, uint32_t *elements) {
-    floats largest = {0};
+    vec_f32 largest = {0};
     for (int i = 0; i < count; i += LANES)
         largest = vector_max(vector_abs(load(x + i)), largest);
     ls_bf16 scale = ls_kv_scale(type, lane_max(largest));
     for (int i = 0; i < count; i += LANES) {
-        floats scaled = load(x + i) / ls_from_bf16(scale);
+        vec_f32 scaled = load(x + i) / ls_from_bf16(scale);
         if (type == LS_KV_FP8)
-            *(words *)(elements + i) = nearest_fp8(scaled);
+            *(vec_u32 *)(elements + i) = nearest_fp8(scaled);
         else
-            *(words *)(elements + i) = (words)(scaled + ROUNDER);
+            *(vec_u32 *)(elements + i) = (vec_u32)(scaled + ROUNDER);
     }
     return scale;
 }
 
-void ISA(quantise_token)(const ls_kv *kv, void *block, int token, const float *key,
+void ISA(quantise_token)(const ls_kv *kv, void *head_page, int token, const float *key,
                          const float *value) {
-    block_parts parts = parts_of(kv, block);
+    page_parts parts = locate_parts(kv, head_page);
     if (token == 0) {
-        memset(block, 0, ls_block_bytes(*kv)); /* attention reads unwritten values, so no NaN */
+        memset(head_page, 0, ls_block_bytes(*kv)); /* attention reads unwritten values too */
         store_all_bf16(parts.zero_point, key, kv->key_width);
     }
     float difference[LS_MAX_HEAD_WIDTH] = {0};
@@ -82,26 +91,28 @@ void ISA(quantise_token)(const ls_kv *kv, void *block, int token, const float *k
     }
 }
 
-/* Returns the factor by which the results of load_quantised are too small. */
-static float load_correction(const ls_kv *kv) {
+/* Returns the factor by which the results of load_quantised are too small: its fast FP8 conversion
+ * divides by 256. */
+static float load_correction_factor(const ls_kv *kv) {
     return kv->type == LS_KV_FP8 ? 256 : 1;
 }
 
 /* Loads the key or value scales of LANES tokens, as factors for the results of load_quantised. */
-VECTOR_INLINE floats load_scales(const ls_kv *kv, const ls_bf16 *scales) {
-    return load_bf16(scales) * load_correction(kv);
+VECTOR_INLINE vec_f32 load_scales(const ls_kv *kv, const ls_bf16 *scales) {
+    return load_bf16(scales) * load_correction_factor(kv);
 }
 
-/* query . key = scale * (query . elements) + query . zero_point, where the product has already
- * computed query . elements. */
-void ISA(dequantise_scores)(const ls_kv *kv, const void *block, const multiply_args *args) {
-    const block_parts parts = parts_of(kv, block);
+/* Corrects, in place, the scores in args->sums, which hold query . elements for the page's keys, to
+ * query . key = scale * (query . elements) + query . zero_point. `args->panel` holds the
+ * queries. */
+void ISA(dequantise_scores)(const ls_kv *kv, const void *head_page, const multiply_args *args) {
+    const page_parts parts = locate_parts(kv, head_page);
     const int steps = args->steps;
-    floats scales[LS_PAGE_TOKENS / LANES];
+    vec_f32 scales[LS_PAGE_TOKENS / LANES];
     for (int i = 0; i < LS_COUNT(scales); i++)
         scales[i] = load_scales(kv, parts.key_scales + i * LANES);
     for (int row = 0; row < args->rows; row++) {
-        floats products[K_STEP / LANES] = {0}, sums = {0};
+        vec_f32 products[K_STEP / LANES] = {0}, sums = {0};
         for (int step = 0; step < steps; step++)
             for (int i = 0; i < K_STEP / LANES; i++)
                 products[i] +=
@@ -116,15 +127,15 @@ void ISA(dequantise_scores)(const ls_kv *kv, const void *block, const multiply_a
     }
 }
 
-void ISA(read_value_scales)(const ls_kv *kv, const void *block, float *scales) {
+void ISA(read_value_scales)(const ls_kv *kv, const void *head_page, float *scales) {
     for (int token = 0; token < LS_PAGE_TOKENS; token += LANES)
-        store(scales + token, load_scales(kv, parts_of(kv, block).value_scales + token));
+        store(scales + token, load_scales(kv, locate_parts(kv, head_page).value_scales + token));
 }
 
-void ISA(dequantise_key)(const ls_kv *kv, const void *block, int token, float *key) {
-    block_parts parts = parts_of(kv, block);
+void ISA(dequantise_key)(const ls_kv *kv, const void *head_page, int token, float *key) {
+    page_parts parts = locate_parts(kv, head_page);
     bool fp8 = kv->type == LS_KV_FP8;
-    float scale = ls_from_bf16(parts.key_scales[token]) * load_correction(kv);
+    float scale = ls_from_bf16(parts.key_scales[token]) * load_correction_factor(kv);
     for (int i = 0; i < kv->key_width; i += K_STEP) {
         int8_t elements[K_STEP];
         for (int k = 0; k < K_STEP; k++)
@@ -135,9 +146,9 @@ void ISA(dequantise_key)(const ls_kv *kv, const void *block, int token, float *k
     }
 }
 
-/* Dequantises a block into the bf16 page at `to`. `fp8` is a constant in each inlined copy. */
-VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, block_parts parts,
-                                      words *to) {
+/* Dequantises a head page into the bf16 page at `to`. `fp8` is a constant in each inlined copy. */
+VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, page_parts parts,
+                                      vec_u32 *to) {
     const int key_width = kv->key_width, value_width = stored_value_width(kv);
     const int8_t *from = parts.elements;
     float zero_point[LS_MAX_HEAD_WIDTH], value_scales[LS_PAGE_TOKENS];
@@ -147,7 +158,7 @@ VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, block_par
 
     for (int i = 0; i < key_width; i += K_STEP)
         for (int token = 0; token < LS_PAGE_TOKENS; token += LANES) {
-            floats scales = load_scales(kv, parts.key_scales + token);
+            vec_f32 scales = load_scales(kv, parts.key_scales + token);
             for (int k = 0; k < K_STEP; k += 2, from += 2 * LANES)
                 *to++ = pack_bf16_pairs(load_quantised(fp8, from) * scales + zero_point[i + k],
                                         load_quantised(fp8, from + LANES) * scales +
@@ -159,9 +170,9 @@ VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, block_par
                                     load_quantised(fp8, from + LANES) * value_scales[token + 1]);
 }
 
-void ISA(dequantise_page)(const ls_kv *kv, const void *block, ls_bf16 *page) {
+void ISA(dequantise_page)(const ls_kv *kv, const void *head_page, ls_bf16 *page) {
     if (kv->type == LS_KV_FP8)
-        dequantise_page_as(true, kv, parts_of(kv, block), (words *)page);
+        dequantise_page_as(true, kv, locate_parts(kv, head_page), (vec_u32 *)page);
     else
-        dequantise_page_as(false, kv, parts_of(kv, block), (words *)page);
+        dequantise_page_as(false, kv, locate_parts(kv, head_page), (vec_u32 *)page);
 }

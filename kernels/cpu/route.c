@@ -1,5 +1,9 @@
 /* The `route` operation, which selects each token's top-k experts from the router's logits. A token
- * has at most a few hundred logits, so this is scalar code that all instruction sets share. */
+ * has at most a few hundred logits, so this is scalar code that all instruction sets share.
+ *
+ * An expert's score is the softmax or the sigmoid of its logit, and gives its routing weight.
+ * Experts are chosen by their selection score, which adds a bias. As in DeepSeek, they may form
+ * groups, of which only the best are eligible. */
 #include <float.h>
 #include <math.h>
 
@@ -57,7 +61,8 @@ static float group_selection_score(const ls_route *op, const float *selection_sc
     return op->sigmoid && size > 1 ? clamp_selection_score(first + second) : first;
 }
 
-/* Marks as EXCLUDED the experts of all but the best `kept_groups` groups. */
+/* Marks as EXCLUDED the experts of all but the best `kept_groups` groups. SELECTED is NaN, which
+ * `argmax` skips. */
 static void keep_best_groups(const ls_route *op, float *selection_scores) {
     float groups[MAX_GROUPS] = {0};
     int size = op->experts / op->groups;
@@ -70,6 +75,7 @@ static void keep_best_groups(const ls_route *op, float *selection_scores) {
             selection_scores[group * size + i] = EXCLUDED;
 }
 
+/* Writes one token's top-k experts and their weights to the output. */
 static void route_token(const void *context, int token) {
     const ls_route *op = context;
     float scores[LS_MAX_EXPERTS] = {0}, selection_scores[LS_MAX_EXPERTS] = {0};
@@ -92,5 +98,5 @@ static void route_token(const void *context, int token) {
 }
 
 void ls_cpu_route(ls_device *device, const ls_route *op) {
-    ls_cpu_parallel_for(device, op->tokens > 2, op->tokens, route_token, op);
+    ls_cpu_parallel_for(device, /* use_threads */ op->tokens > 2, op->tokens, route_token, op);
 }

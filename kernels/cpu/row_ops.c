@@ -1,6 +1,12 @@
-/* The small operations that handle one row at a time: `embed`, `rotate` and `add_sublayer`. */
+/* The small operations that handle one row (a token of the batch) at a time: the embedding lookup,
+ * the step's RoPE table (`rotate`), and the residual update (`add_sublayer`). A row's slot is the
+ * index of its sequence, or LS_PADDING if it only fills the batch. ISA(name) is the copy of a
+ * function for the instruction set being compiled. */
 #include "kernels/cpu/matrix.h"
 
+/* Writes row `i`'s scaled token embedding, or zeros if another rank's shard has the token. With
+ * `by_position` it adds a position embedding instead. The token LS_LAST_SAMPLED stands for the one
+ * that the previous step sampled for the sequence. */
 static void embed_row(const void *context, int i) {
     const batch_job *job = context;
     const ls_embed *op = job->op;
@@ -17,19 +23,23 @@ static void embed_row(const void *context, int i) {
         memset(output, 0, op->table.columns * sizeof *output);
     if (!in_shard)
         return;
-    /* The table has the layout of any weight matrix, so an entry is one lane of a strip. */
+    /* The table has the layout of any weight matrix, which interleaves STRIP_WIDTH rows (a
+     * strip) two columns at a time. */
     int lane = (index - op->first) % STRIP_WIDTH;
-    weight_strip table = strip_of(op->table, index - op->first - lane);
+    weight_strip table = strip_at_row(op->table, index - op->first - lane);
     for (int column = 0; column < table.columns; column++) {
-        const ls_bf16 *pairs = pairs_at(table, column & ~1);
+        const ls_bf16 *pairs = column_pair_at(table, column & ~1);
         output[column] += op->scale * ls_from_bf16(pairs[2 * lane + column % 2]);
     }
 }
 
 void ISA(embed)(ls_device *device, const ls_batch *batch, const ls_embed *op) {
-    ls_cpu_parallel_for(device, true, batch->row_count, embed_row, &(batch_job){batch, op});
+    ls_cpu_parallel_for(device, /* use_threads */ true, batch->row_count, embed_row,
+                        &(batch_job){batch, op});
 }
 
+/* Computes RoPE's cosines and sines for row `i`'s position, with the frequencies that it
+ * selects. */
 static void rotate_row(const void *context, int i) {
     const batch_job *job = context;
     const ls_rotate *op = job->op;
@@ -45,9 +55,11 @@ static void rotate_row(const void *context, int i) {
 }
 
 void ISA(rotate)(ls_device *device, const ls_batch *batch, const ls_rotate *op) {
-    ls_cpu_parallel_for(device, true, batch->row_count, rotate_row, &(batch_job){batch, op});
+    ls_cpu_parallel_for(device, /* use_threads */ true, batch->row_count, rotate_row,
+                        &(batch_job){batch, op});
 }
 
+/* Adds one row of an attention or MLP output, normalised and scaled, to the residual stream. */
 static void add_sublayer_row(const void *context, int row) {
     const ls_add_sublayer *op = context;
     float *residual = op->residual + (size_t)row * op->columns;

@@ -1,6 +1,15 @@
-/* The sampling operations (kernels/sampling.h). Each sample is handled by one thread. It scans
- * LANES tokens at a time, and looks at individual tokens only where a vector test shows that one of
- * them may matter. */
+/* The sampling operations (kernels/sampling.h), on this rank's shard of the vocabulary.
+ *
+ * A sample is one token to be chosen; `index` is its number in the step. A token's score is its
+ * logit after bias and penalties, and its key is an integer that sorts as the score does. The
+ * filters are top-k, top-p and min-p. A radix select (a search) finds the lowest key that top-k
+ * keeps, and then top-p, one byte in each pass, from a histogram of the tokens' weights. Of the
+ * remaining tokens, the one with the highest perturbed logit (score / temperature + Gumbel noise)
+ * wins.
+ *
+ * Each sample is handled by one thread. It scans LANES tokens at a time, and looks at individual
+ * tokens only where a vector test shows that one of them may matter. ISA(name) is the copy of a
+ * function for the instruction set being compiled. */
 #include "kernels/cpu/isa.h"
 
 typedef struct {
@@ -9,7 +18,7 @@ typedef struct {
 } sampling_job;
 
 /* Loads the logits of LANES tokens. Lanes past the end of the shard get `padding`. */
-VECTOR_INLINE floats load_logits(const ls_sampling *op, int sample, int token, float padding) {
+VECTOR_INLINE vec_f32 load_logits(const ls_sampling *op, int sample, int token, float padding) {
     const float *logits = op->logits + (size_t)sample * op->stride + token;
     if (token + LANES <= op->count)
         return load(logits);
@@ -21,9 +30,9 @@ VECTOR_INLINE floats load_logits(const ls_sampling *op, int sample, int token, f
 
 /* Loads the scores of LANES tokens: their logits after bias and penalties. Lanes past the end of
  * the shard get -infinity. */
-VECTOR_INLINE floats load_scores(const ls_sampling *op, int index, int token) {
+VECTOR_INLINE vec_f32 load_scores(const ls_sampling *op, int index, int token) {
     const ls_sampling_params *sample = &op->samples[index];
-    floats logits = load_logits(op, index, token, -INFINITY);
+    vec_f32 logits = load_logits(op, index, token, -INFINITY);
     if (!sample->penalised)
         return logits;
     const ls_token_penalty *penalty_state =
@@ -31,8 +40,8 @@ VECTOR_INLINE floats load_scores(const ls_sampling *op, int index, int token) {
     int lanes = LS_MIN(LANES, op->count - token);
     /* Most tokens have no bias and have not been seen, so their state, two vectors long, is
      * zero. */
-    if (lanes == LANES &&
-        !any((((const masks *)penalty_state)[0] | ((const masks *)penalty_state)[1]) != 0))
+    if (lanes == LANES && !any_lane((((const vec_mask *)penalty_state)[0] |
+                                     ((const vec_mask *)penalty_state)[1]) != 0))
         return logits;
     float scores[LANES];
     store(scores, logits);
@@ -41,25 +50,28 @@ VECTOR_INLINE floats load_scores(const ls_sampling *op, int index, int token) {
     return load(scores);
 }
 
-/* The vector form of ls_score_key. */
-VECTOR_INLINE words score_keys(floats scores) {
-    masks bits = (masks)(scores + 0.0F);
-    return (words)bits ^ ((words)(bits >> 31) | 0x80000000U);
+/* Maps scores to unsigned keys that sort in the same order, as ls_score_key does: negative scores
+ * have all their bits flipped, and others only the sign. Adding zero turns -0 into +0. */
+VECTOR_INLINE vec_u32 score_keys(vec_f32 scores) {
+    vec_mask bits = (vec_mask)(scores + 0.0F);
+    return (vec_u32)bits ^ ((vec_u32)(bits >> 31) | 0x80000000U);
 }
 
-/* The vector form of ls_histogram_weight. */
-VECTOR_INLINE floats histogram_weights(const ls_sampling_params *sample, int pass, floats scores,
-                                       float maximum) {
+/* Returns what each token adds to its histogram bin: 1 in top-k's passes, which come first, and in
+ * top-p's its probability, scaled so that the most likely token has 2^40. NaN gives 0. */
+VECTOR_INLINE vec_f32 histogram_weights(const ls_sampling_params *sample, int pass, vec_f32 scores,
+                                        float maximum) {
     if (pass < LS_FILTER_PASSES)
         return splat(1);
-    floats exponent = (scores - maximum) / sample->temperature * LOG2_E;
+    vec_f32 exponent = (scores - maximum) / sample->temperature * LOG2_E;
     return blend(exponent <= 0, vector_exp2(exponent) * 0x1p40F, splat(0));
 }
 
-/* `local_max` for one sample. */
+/* Stores the shard's highest score for a sample that has a filter, and resets the sample's radix
+ * select and histogram. */
 static void local_max_sample(const void *context, int index) {
     const ls_sampling *op = context;
-    floats maxima = splat(-INFINITY);
+    vec_f32 maxima = splat(-INFINITY);
     int count = ls_has_filter(&op->samples[index]) ? op->count : 0;
     for (int token = 0; token < count; token += LANES)
         maxima = vector_max(load_scores(op, index, token), maxima);
@@ -69,10 +81,11 @@ static void local_max_sample(const void *context, int index) {
 }
 
 void ISA(local_max)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_parallel_for(device, true, op->sample_count, local_max_sample, op);
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, local_max_sample, op);
 }
 
-/* `histogram` for one sample. */
+/* Adds the weight of each of the shard's tokens that may still be the threshold to the sample's
+ * histogram. Its bin is the byte of its key that this pass examines. */
 static void histogram_sample(const void *context, int index) {
     const ls_sampling *op = ((const sampling_job *)context)->op;
     int pass = ((const sampling_job *)context)->pass;
@@ -89,17 +102,17 @@ static void histogram_sample(const void *context, int index) {
     if (pass >= LS_FILTER_PASSES)
         lowest = LS_MAX(lowest, ls_score_key(maximum - 28 * sample->temperature) - 1);
     for (int token = 0; token < op->count; token += LANES) {
-        floats scores = load_scores(op, index, token);
-        words keys = score_keys(scores);
-        masks in_range = (keys >= lowest) & (keys <= highest);
-        if (!any(in_range))
+        vec_f32 scores = load_scores(op, index, token);
+        vec_u32 keys = score_keys(scores);
+        vec_mask in_range = (keys >= lowest) & (keys <= highest);
+        if (!any_lane(in_range))
             continue;
         /* Lanes outside the range add a weight of zero, which is faster than an unpredictable
          * branch. */
         in_range &= lane_indices() < op->count - token;
-        floats weights =
+        vec_f32 weights =
             blend(in_range, histogram_weights(sample, pass, scores, maximum), splat(0));
-        words bins = keys >> ls_pass_shift(pass) & (LS_BINS - 1);
+        vec_u32 bins = keys >> ls_pass_shift(pass) & (LS_BINS - 1);
         UNROLLED
         for (int lane = 0; lane < LANES; lane++)
             histogram[bins[lane]] += (int64_t)weights[lane];
@@ -107,10 +120,13 @@ static void histogram_sample(const void *context, int index) {
 }
 
 void ISA(histogram)(ls_device *device, const ls_sampling *op, int pass) {
-    ls_cpu_parallel_for(device, true, op->sample_count, histogram_sample,
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, histogram_sample,
                         &(sampling_job){op, pass});
 }
 
+/* Finds the next byte of each sample's threshold: the bin at which the histogram, summed from the
+ * top, reaches the weight that the filter must still keep. A filter's first pass sets that weight
+ * to k, or to p times the total. */
 void ISA(refine_threshold)(ls_device *device, const ls_sampling *op, int pass) {
     (void)device;
     for (int index = 0; index < op->sample_count; index++) {
@@ -136,13 +152,13 @@ void ISA(refine_threshold)(ls_device *device, const ls_sampling *op, int pass) {
 /* Fills in the candidate's statistics of the raw logits: whether any is not finite, and, if a
  * logprob is wanted, their maximum and their sum of exponentials. */
 static void summarise_logits(const ls_sampling *op, int index, ls_shard_candidate *candidate) {
-    floats zeros = {0}; /* a NaN or an infinity times zero is NaN */
+    vec_f32 zeros = {0}; /* a NaN or an infinity times zero is NaN */
     for (int token = 0; token < op->count; token += LANES)
         zeros += load_logits(op, index, token, 0) * 0;
     candidate->non_finite = isnan(lane_sum(zeros)) != 0;
     if (!op->samples[index].logprob)
         return;
-    floats maxima = splat(-INFINITY), sums = {0};
+    vec_f32 maxima = splat(-INFINITY), sums = {0};
     for (int token = 0; token < op->count; token += LANES)
         maxima = vector_max(load_logits(op, index, token, -INFINITY), maxima);
     float maximum = lane_max(maxima);
@@ -152,21 +168,23 @@ static void summarise_logits(const ls_sampling *op, int index, ls_shard_candidat
     candidate->sum_exp = lane_sum(sums);
 }
 
-/* Returns the lanes whose perturbed logit may exceed `best`, without computing logarithms. The
- * Gumbel noise is at most -log(uniform), so a token can win only if uniform is at most exp(score /
- * temperature - best). A margin covers rounding errors. */
-VECTOR_INLINE masks may_beat(const ls_sampling_params *sample, floats scores, int token,
-                             float best) {
+/* Returns which of the LANES tokens from `token` on may have a perturbed logit above `best`,
+ * without computing logarithms. The Gumbel noise is at most -log(uniform), so a token can win only
+ * if its uniform random number is at most exp(score / temperature - best). A margin covers rounding
+ * errors. */
+VECTOR_INLINE vec_mask may_beat(const ls_sampling_params *sample, vec_f32 scores, int token,
+                                float best) {
     if (sample->temperature == 0 || isinf(best))
         return scores > best;
-    floats log_bound = scores / sample->temperature - best + (0.01F + 1e-6F * fabsf(best));
+    vec_f32 log_bound = scores / sample->temperature - best + (0.01F + 1e-6F * fabsf(best));
     float uniforms[LANES];
     for (int lane = 0; lane < LANES; lane++)
         uniforms[lane] = ls_uniform(sample, token + lane);
     return (log_bound >= 0) | (load(uniforms) <= vector_exp2(log_bound * LOG2_E));
 }
 
-/* Returns the shard's token with the highest perturbed logit among those that pass the filters. */
+/* Returns the shard's token with the highest perturbed logit among those that pass the filters,
+ * with the statistics for its logprob. A sample whose token is given (forced) gets that instead. */
 static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
     const ls_sampling_params *sample = &op->samples[index];
     ls_shard_candidate best = {
@@ -178,12 +196,12 @@ static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
                            : 0;
     for (int local = 0; local < op->count; local += LANES) {
         int token = op->first_token + local;
-        floats scores = load_scores(op, index, local);
-        masks eligible = score_keys(scores) >= min_key;
-        if (!any(eligible))
+        vec_f32 scores = load_scores(op, index, local);
+        vec_mask eligible = score_keys(scores) >= min_key;
+        if (!any_lane(eligible))
             continue;
         eligible &= may_beat(sample, scores, token, best.perturbed_logit);
-        if (!any(eligible))
+        if (!any_lane(eligible))
             continue;
         for (int lane = 0; lane < LANES; lane++) {
             float perturbed_logit =
@@ -205,7 +223,7 @@ static void local_argmax_sample(const void *context, int index) {
 }
 
 void ISA(local_argmax)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_parallel_for(device, true, op->sample_count, local_argmax_sample, op);
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, local_argmax_sample, op);
 }
 
 void ISA(global_argmax)(ls_device *device, const ls_sampling *op) {
@@ -214,7 +232,8 @@ void ISA(global_argmax)(ls_device *device, const ls_sampling *op) {
         ls_global_argmax(op, index);
 }
 
-/* `select_top_logits` for one sample: an insertion sort of the logits that beat the list's last. */
+/* Lists the shard's `top_count` highest raw logits for one sample, in descending order, by an
+ * insertion sort of the logits that beat the list's last. */
 static void top_logits_sample(const void *context, int index) {
     const ls_sampling *op = context;
     if (!op->samples[index].wants_top_logits || op->samples[index].slot == LS_PADDING ||
@@ -225,8 +244,8 @@ static void top_logits_sample(const void *context, int index) {
     for (int place = 0; place <= last; place++)
         list[place] = (ls_top_logit){-INFINITY, LS_NO_TOKEN};
     for (int local = 0; local < op->count; local += LANES) {
-        floats logits = load_logits(op, index, local, -INFINITY);
-        if (!any(logits > list[last].logit))
+        vec_f32 logits = load_logits(op, index, local, -INFINITY);
+        if (!any_lane(logits > list[last].logit))
             continue;
         for (int lane = 0; lane < LANES; lane++) {
             int place = op->top_count;
@@ -240,5 +259,5 @@ static void top_logits_sample(const void *context, int index) {
 }
 
 void ISA(select_top_logits)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_parallel_for(device, true, op->sample_count, top_logits_sample, op);
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, top_logits_sample, op);
 }

@@ -1,5 +1,7 @@
 /* A thin SIMD layer over the instruction set being compiled for: the compiler's vector types, and
- * the few operations for which intrinsics beat plain vector code. */
+ * the few operations for which intrinsics beat plain vector code.
+ *
+ * A vector has LANES lanes. Where no intrinsics are used, LANES is 4. */
 #ifndef LOCKSTEP_KERNELS_CPU_VECTOR_H
 #define LOCKSTEP_KERNELS_CPU_VECTOR_H
 
@@ -34,41 +36,43 @@ enum { LANES = 4, PANEL_ROWS = 4 };
 #define UNROLLED _Pragma("GCC unroll 12")
 #endif
 
-typedef float floats VECTOR_OF(float);
-typedef int32_t masks VECTOR_OF(int32_t); /* a comparison's result: each lane is all ones or zero */
-typedef uint32_t words VECTOR_OF(uint32_t);
-typedef ls_bf16 halves VECTOR_OF(ls_bf16);
+typedef float vec_f32 VECTOR_OF(float);
+typedef int32_t
+    vec_mask VECTOR_OF(int32_t); /* a comparison's result: each lane is all ones or zero */
+typedef uint32_t vec_u32 VECTOR_OF(uint32_t);
+typedef ls_bf16 vec_bf16 VECTOR_OF(ls_bf16);
 
-VECTOR_INLINE floats load(const float *from) {
-    return *(const floats *)from;
+VECTOR_INLINE vec_f32 load(const float *from) {
+    return *(const vec_f32 *)from;
 }
 
-VECTOR_INLINE void store(float *to, floats values) {
-    *(floats *)to = values;
+VECTOR_INLINE void store(float *to, vec_f32 values) {
+    *(vec_f32 *)to = values;
 }
 
 /* Broadcasts a value to all lanes. Subtracting zero keeps the sign of -0, which adding would
  * not. */
-VECTOR_INLINE floats splat(float value) {
-    return value - (floats){0};
+VECTOR_INLINE vec_f32 splat(float value) {
+    return value - (vec_f32){0};
 }
 
-VECTOR_INLINE masks lane_indices(void) {
+/* Returns {0, 1, ..., LANES - 1}. */
+VECTOR_INLINE vec_mask lane_indices(void) {
     static const int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return *(const masks *)indices;
+    return *(const vec_mask *)indices;
 }
 
 /* Takes each lane from `yes` where the mask is set, and from `no` elsewhere. */
-VECTOR_INLINE floats blend(masks mask, floats yes, floats no) {
-    return (floats)((mask & (masks)yes) | (~mask & (masks)no));
+VECTOR_INLINE vec_f32 blend(vec_mask mask, vec_f32 yes, vec_f32 no) {
+    return (vec_f32)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
 }
 
-VECTOR_INLINE floats vector_abs(floats values) {
-    return (floats)((words)values & 0x7fffffff);
+VECTOR_INLINE vec_f32 vector_abs(vec_f32 values) {
+    return (vec_f32)((vec_u32)values & 0x7fffffff);
 }
 
 /* In a lane where either operand is NaN, the result is `b`. */
-VECTOR_INLINE floats vector_max(floats a, floats b) {
+VECTOR_INLINE vec_f32 vector_max(vec_f32 a, vec_f32 b) {
 #if defined(__AVX512F__)
     return _mm512_max_ps(a, b);
 #elif defined(__AVX2__)
@@ -78,7 +82,8 @@ VECTOR_INLINE floats vector_max(floats a, floats b) {
 #endif
 }
 
-VECTOR_INLINE bool any(masks mask) {
+/* Returns whether any lane of the mask is set. */
+VECTOR_INLINE bool any_lane(vec_mask mask) {
 #if defined(__AVX512F__)
     return _mm512_movepi32_mask((__m512i)mask);
 #elif defined(__AVX2__)
@@ -89,25 +94,25 @@ VECTOR_INLINE bool any(masks mask) {
 }
 
 /* Exchanges lane i with lane i ^ distance: one step of a butterfly reduction. */
-VECTOR_INLINE floats swap_lanes(floats values, int distance) {
+VECTOR_INLINE vec_f32 swap_lanes(vec_f32 values, int distance) {
 #if defined(__AVX512F__)
     return _mm512_permutexvar_ps((__m512i)(lane_indices() ^ distance), values);
 #elif defined(__AVX2__)
     return _mm256_permutevar8x32_ps(values, (__m256i)(lane_indices() ^ distance));
 #else
-    return (floats){values[distance], values[1 ^ distance], values[2 ^ distance],
-                    values[3 ^ distance]};
+    return (vec_f32){values[distance], values[1 ^ distance], values[2 ^ distance],
+                     values[3 ^ distance]};
 #endif
 }
 
-VECTOR_INLINE float lane_sum(floats values) {
+VECTOR_INLINE float lane_sum(vec_f32 values) {
     UNROLLED
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         values += swap_lanes(values, distance);
     return values[0];
 }
 
-VECTOR_INLINE float lane_max(floats values) {
+VECTOR_INLINE float lane_max(vec_f32 values) {
     UNROLLED
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         values = vector_max(values, swap_lanes(values, distance));
@@ -118,84 +123,85 @@ VECTOR_INLINE float lane_max(floats values) {
 
 /* Returns 2^x with a relative error below 3e-7, for x up to 126. Results below 2^-60 are flushed to
  * zero, so that products with them never become subnormal. */
-VECTOR_INLINE floats vector_exp2(floats x) {
+VECTOR_INLINE vec_f32 vector_exp2(vec_f32 x) {
     /* Adding this rounds x to an integer, and leaves it in the low bits as a biased exponent. */
     const float rounder = 0x1.8p23F + 127;
-    floats rounded = x + rounder;
-    floats f = x - (rounded - rounder); /* in [-0.5, 0.5]; a polynomial gives 2^f */
-    floats series = 1.32764717e-3F * f + 9.67554133e-3F;
+    vec_f32 rounded = x + rounder;
+    vec_f32 f = x - (rounded - rounder); /* in [-0.5, 0.5]; a polynomial gives 2^f */
+    vec_f32 series = 1.32764717e-3F * f + 9.67554133e-3F;
     series = ((series * f + 5.55071327e-2F) * f + 2.40221197e-1F) * f + 6.93146967e-1F;
-    floats power = (series * f + 1.00000007F) * (floats)((words)rounded << 23);
-    return (floats)((masks)power & ~(x < -60));
+    vec_f32 power = (series * f + 1.00000007F) * (vec_f32)((vec_u32)rounded << 23);
+    return (vec_f32)((vec_mask)power & ~(x < -60));
 }
 
-VECTOR_INLINE floats load_bf16(const ls_bf16 *from) {
+/* Loads LANES bf16 elements as fp32, of which a bf16 is the upper half. */
+VECTOR_INLINE vec_f32 load_bf16(const ls_bf16 *from) {
 #if defined(__AVX512F__)
-    words wide = (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
+    vec_u32 wide = (vec_u32)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
 #elif defined(__AVX2__)
-    words wide = (words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
+    vec_u32 wide = (vec_u32)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
 #else
-    words wide = __builtin_convertvector(*(const halves *)from, words);
+    vec_u32 wide = __builtin_convertvector(*(const vec_bf16 *)from, vec_u32);
 #endif
-    return (floats)(wide << 16);
+    return (vec_f32)(wide << 16);
 }
 
 /* Rounds to the nearest bf16, with ties to even. NaN stays NaN. */
-VECTOR_INLINE void store_bf16(ls_bf16 *to, floats values) {
+VECTOR_INLINE void store_bf16(ls_bf16 *to, vec_f32 values) {
 #ifdef __AVX512BF16__
-    *(halves *)to = (halves)_mm512_cvtneps_pbh(values);
+    *(vec_bf16 *)to = (vec_bf16)_mm512_cvtneps_pbh(values);
 #else
-    words bits = (words)values;
-    words is_nan = (words)((masks)(bits & 0x7fffffff) > 0x7f800000);
+    vec_u32 bits = (vec_u32)values;
+    vec_u32 is_nan = (vec_u32)((vec_mask)(bits & 0x7fffffff) > 0x7f800000);
     bits = (bits + 0x7fff + (bits >> 16 & 1)) | is_nan;
-    *(halves *)to = __builtin_convertvector(bits >> 16, halves);
+    *(vec_bf16 *)to = __builtin_convertvector(bits >> 16, vec_bf16);
 #endif
 }
 
 /* Rounds two vectors to bf16, with ties away from zero, and packs them into the low and the high
  * half of each lane. */
-VECTOR_INLINE words pack_bf16_pairs(floats first, floats second) {
-    return ((words)first + 0x8000) >> 16 | (((words)second + 0x8000) & 0xffff0000);
+VECTOR_INLINE vec_u32 pack_bf16_pairs(vec_f32 first, vec_f32 second) {
+    return ((vec_u32)first + 0x8000) >> 16 | (((vec_u32)second + 0x8000) & 0xffff0000);
 }
 
 /* Exchanges the lanes of `a` whose index has the bit `distance` set with the lanes of `b` whose
  * index has it clear. This is one step of a transpose. */
-VECTOR_INLINE void exchange_lanes(floats *a, floats *b, int distance) {
-    masks has_bit = (lane_indices() & distance) != 0;
+VECTOR_INLINE void exchange_lanes(vec_f32 *a, vec_f32 *b, int distance) {
+    vec_mask has_bit = (lane_indices() & distance) != 0;
 #if defined(__AVX512F__)
-    masks for_a = lane_indices() ^ (has_bit & (LANES | distance));
-    floats new_a = _mm512_permutex2var_ps(*a, (__m512i)for_a, *b);
+    vec_mask for_a = lane_indices() ^ (has_bit & (LANES | distance));
+    vec_f32 new_a = _mm512_permutex2var_ps(*a, (__m512i)for_a, *b);
     *b = _mm512_permutex2var_ps(*a, (__m512i)(for_a ^ distance), *b);
 #else
-    floats new_a = blend(has_bit, swap_lanes(*b, distance), *a);
+    vec_f32 new_a = blend(has_bit, swap_lanes(*b, distance), *a);
     *b = blend(has_bit, *b, swap_lanes(*a, distance));
 #endif
     *a = new_a;
 }
 
 /* Swaps the middle two of every four bf16 elements. */
-VECTOR_INLINE words swap_middles(words pairs) {
+VECTOR_INLINE vec_u32 swap_middle_bf16(vec_u32 pairs) {
 #ifdef __AVX2__
     const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
 #endif
 #if defined(__AVX512F__)
-    return (words)_mm512_shuffle_epi8((__m512i)pairs, _mm512_broadcast_i32x4(order));
+    return (vec_u32)_mm512_shuffle_epi8((__m512i)pairs, _mm512_broadcast_i32x4(order));
 #elif defined(__AVX2__)
-    return (words)_mm256_shuffle_epi8((__m256i)pairs, _mm256_broadcastsi128_si256(order));
+    return (vec_u32)_mm256_shuffle_epi8((__m256i)pairs, _mm256_broadcastsi128_si256(order));
 #else
-    words other = (words)swap_lanes((floats)pairs, 1);
-    return (words)blend((lane_indices() & 1) != 0, (floats)(other >> 16 | (pairs & 0xffff0000)),
-                        (floats)(other << 16 | (pairs & 0xffff)));
+    vec_u32 other = (vec_u32)swap_lanes((vec_f32)pairs, 1);
+    return (vec_u32)blend((lane_indices() & 1) != 0, (vec_f32)(other >> 16 | (pairs & 0xffff0000)),
+                          (vec_f32)(other << 16 | (pairs & 0xffff)));
 #endif
 }
 
 /* Transposes a LANES by LANES matrix of bf16 whose rows are interleaved in pairs: element (i, j)
  * moves from [i / 2][j][i % 2] to [j / 2][i][j % 2]. */
-VECTOR_INLINE void transpose_pairs(const words *from, words *to) {
-    floats rows[LANES / 2];
+VECTOR_INLINE void transpose_pairs(const vec_u32 *from, vec_u32 *to) {
+    vec_f32 rows[LANES / 2];
     UNROLLED
     for (int i = 0; i < LANES / 2; i++)
-        rows[i] = (floats)swap_middles(from[i]);
+        rows[i] = (vec_f32)swap_middle_bf16(from[i]);
     UNROLLED
     for (int distance = 1; distance < LANES / 2; distance *= 2) {
         UNROLLED
@@ -205,36 +211,36 @@ VECTOR_INLINE void transpose_pairs(const words *from, words *to) {
     }
     UNROLLED
     for (int i = 0; i < LANES / 2; i++)
-        to[i] = (words)rows[i];
+        to[i] = (vec_u32)rows[i];
 }
 
-VECTOR_INLINE floats load_int8(const int8_t *from) {
+VECTOR_INLINE vec_f32 load_int8(const int8_t *from) {
 #if defined(__AVX512F__)
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
 #elif defined(__AVX2__)
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
 #else
-    return (floats){from[0], from[1], from[2], from[3]};
+    return (vec_f32){from[0], from[1], from[2], from[3]};
 #endif
 }
 
 /* Loads e4m3 elements, divided by 256. Shifted into place, an e4m3's bits are those of an fp16 that
  * is 256 times smaller, so the hardware's fp16 conversion does the work. */
-VECTOR_INLINE floats load_fp8_over_256(const int8_t *from) {
+VECTOR_INLINE vec_f32 load_fp8_over_256(const int8_t *from) {
 #if defined(__AVX512F__)
-    halves bits = (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+    vec_bf16 bits = (vec_bf16)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
     return _mm512_cvtph_ps((__m256i)(bits << 7 & 0xbf80));
 #elif defined(__AVX2__)
-    halves bits = (halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)from));
+    vec_bf16 bits = (vec_bf16)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)from));
     return _mm256_cvtph_ps((__m128i)(bits << 7 & 0xbf80));
 #else
-    words bits = (words)(masks){from[0], from[1], from[2], from[3]};
-    return (floats)(bits << 20 & 0x87f00000) * 0x1p112F;
+    vec_u32 bits = (vec_u32)(vec_mask){from[0], from[1], from[2], from[3]};
+    return (vec_f32)(bits << 20 & 0x87f00000) * 0x1p112F;
 #endif
 }
 
 /* Loads elements of an 8-bit KV cache, without their scale. FP8 ones come out divided by 256. */
-VECTOR_INLINE floats load_quantised(const bool fp8, const int8_t *from) {
+VECTOR_INLINE vec_f32 load_quantised(const bool fp8, const int8_t *from) {
     if (fp8)
         return load_fp8_over_256(from);
     return load_int8(from);

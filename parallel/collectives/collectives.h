@@ -42,12 +42,13 @@ struct ls_collectives {
  * is NULL, this is an ordinary allocation. */
 void *ls_allocate_for_all_reduce(ls_device *device, ls_collectives *collectives, size_t bytes,
                                  ls_error *error);
-/* Call it after destroying the graphs that use the memory, and before closing the collectives. It
- * is not collective. */
+/* Frees memory from ls_allocate_for_all_reduce. Call it after destroying the CUDA graphs that use
+ * the memory, and before closing the collectives. It is not collective. */
 void ls_release_for_all_reduce(ls_device *device, ls_collectives *collectives, void *memory,
                                size_t bytes);
 
-/* Both functions are collective, need at least two ranks, and fail on all ranks or on none. */
+/* These open the collectives for CPUs and for GPUs. Both are collective, need at least two ranks,
+ * and fail on all ranks or on none. */
 ls_collectives *ls_host_collectives_open(ls_group *group, ls_error *error);
 /* `share_gpu` lets several ranks use one GPU, which is slow and meant for tests. */
 ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu, ls_error *error);

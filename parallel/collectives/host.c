@@ -34,7 +34,9 @@ typedef struct {
     MPI_Request *requests; /* [2 * ranks] */
 } host_collectives;
 
-/* All-reduces up to BUFFER_FLOATS values in place. */
+/* Sums up to BUFFER_FLOATS values over the ranks, in place. Each call is a round: a rank publishes
+ * its buffer by storing the round's number in it, and rounds alternate between two sets of
+ * buffers. */
 static void sum_in_shared_memory(host_collectives *self, float *restrict values, size_t count) {
     const ls_rank_info *rank_info = &self->group->self;
     self->round++;
@@ -76,6 +78,7 @@ static void all_gather(ls_collectives *base, const void *own, void *all, size_t 
     ls_group_all_gather(((host_collectives *)base)->group, own, all, bytes);
 }
 
+/* A sparse all-to-all: sends to and receives from each listed rank, and waits for all of it. */
 static void exchange(ls_collectives *base, const ls_sendrecv *transfers, int count) {
     host_collectives *self = (host_collectives *)base;
     MPI_Comm world = ls_enter_collective(self->group);
@@ -96,8 +99,9 @@ static void exchange(ls_collectives *base, const ls_sendrecv *transfers, int cou
     }
 }
 
+/* Never has an error to report, because MPI ends the job on its errors. */
 static bool check(ls_collectives *base, ls_error *error) {
-    (void)base, (void)error; /* MPI ends the job on its errors */
+    (void)base, (void)error;
     return true;
 }
 

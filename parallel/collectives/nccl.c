@@ -1,5 +1,8 @@
 /* Collectives on GPU memory, through NCCL. They run on the device's own stream, so CUDA graphs can
- * capture them. NCCL is loaded at run time. */
+ * capture them. NCCL is loaded at run time.
+ *
+ * A window is GPU memory that all ranks have registered with NCCL as symmetric, for which it has
+ * faster all-reduce kernels. The tables `nccl` and `windows` hold the loaded functions. */
 #include "parallel/collectives/collectives.h"
 
 #include <pthread.h>
@@ -72,6 +75,7 @@ static bool record_result(nccl_collectives *self, ncclResult_t result, const cha
     return !self->failed;
 }
 
+/* Returns false, with an error, if the communicator has had an asynchronous failure. */
 static bool is_healthy(ncclComm_t communicator, ls_error *error) {
     ncclResult_t state = ncclSuccess;
     ncclResult_t result = nccl.ncclCommGetAsyncError(communicator, &state);
@@ -121,7 +125,8 @@ static void all_gather(ls_collectives *base, const void *own, void *all, size_t 
     unlock_communicator(self);
 }
 
-/* NCCL fuses a group into one kernel, so no send waits for a receive that is queued behind it. */
+/* A sparse all-to-all. NCCL fuses a group of calls into one kernel, so no send waits for a receive
+ * that is queued behind it. */
 static void exchange(ls_collectives *base, const ls_sendrecv *transfers, int count) {
     nccl_collectives *self = lock_communicator(base);
     record_result(self, nccl.ncclGroupStart(), "exchange");
@@ -139,6 +144,7 @@ static void exchange(ls_collectives *base, const ls_sendrecv *transfers, int cou
     unlock_communicator(self);
 }
 
+/* Returns false with the first error that any NCCL call has had, at once or asynchronously. */
 static bool check(ls_collectives *base, ls_error *error) {
     nccl_collectives *self = lock_communicator(base);
     self->failed = self->failed || !is_healthy(self->communicator, &self->error);
@@ -163,8 +169,8 @@ static bool load_safe_windows(void) {
 /* Waits until the GPU is idle, and makes it this thread's current device. Opening or closing a
  * window needs both. An error is ignored here, since the device keeps it for the next wait. */
 static void synchronise(ls_device *device) {
-    device->kernels->signal(device, 0);
-    device->kernels->wait(device, 0, &(ls_error){""});
+    device->kernels->signal(device, /* fence */ 0);
+    device->kernels->wait(device, /* fence */ 0, &(ls_error){""});
 }
 
 static void close_window(nccl_collectives *self) {
@@ -179,8 +185,9 @@ static void close_window(nccl_collectives *self) {
     unlock_communicator(self);
 }
 
-/* Collective. Allocates and registers the symmetric window, on all ranks or on none. If the GPUs
- * have no peer access, NCCL reports success but returns no window. */
+/* Collective. Allocates and registers the symmetric window, on all ranks or on none, and returns
+ * whether it did. ls_group_min serves as an AND over the ranks. If the GPUs have no peer access,
+ * NCCL reports success but returns no window. */
 static bool open_window(nccl_collectives *self, size_t bytes) {
     bytes = LS_ROUND_UP(LS_MAX(bytes, 1), NCCL_WIN_REQUIRED_ALIGNMENT);
     synchronise(self->device);
@@ -201,7 +208,8 @@ static bool open_window(nccl_collectives *self, size_t bytes) {
     return false;
 }
 
-/* The first allocation gets the window, if there can be one. Others get ordinary device memory. */
+/* Allocates memory for all-reduces. The first allocation gets the window, if there can be one, and
+ * others get ordinary device memory. */
 static void *allocate(ls_collectives *base, size_t bytes, ls_error *error) {
     nccl_collectives *self = (nccl_collectives *)base;
     if (self->has_windows && !self->window) {
@@ -261,7 +269,8 @@ static bool check_blocking(ls_error *error) {
                           "environment and in nccl.conf");
 }
 
-/* Collective. Loads NCCL, and creates the communicator. */
+/* Collective. Loads NCCL, and creates the communicator. If any rank fails, all return false with
+ * its error in `self->error`. */
 static bool connect_ranks(nccl_collectives *self, ls_group *group) {
     const ls_rank_info *rank_info = ls_group_self(group);
     const char *names[] = {FUNCTIONS(LS_SYMBOL_NAME) NULL};

@@ -1,5 +1,10 @@
-/* Every input is a function of round, rank and index, so each rank can compute every expected
- * result. The floats are small integers, whose sum is exact in any order. */
+/* Tests each collective on the device. A round is one run of them all. Every input is a function of
+ * round, rank and index, so each rank can compute every expected result. Each output has a guard
+ * element at its end, which must stay unchanged.
+ *
+ * From the harness: `poisoned` allocates device memory filled with the byte POISON, `overwrite`
+ * uploads to it, and `downloaded` returns a host copy. The harness frees all arrays at the end of a
+ * case. */
 #include "parallel/collectives/selftest.h"
 
 #include "kernels/selftest/harness.h"
@@ -14,15 +19,17 @@ typedef struct {
     int rank, ranks;
     int count;
     float *sums, *maxima;
-    uint64_t *totals;
-    uint8_t *own, *all;
+    uint64_t *integer_sums;
+    uint8_t *gather_input, *gathered;
     ls_sendrecv *transfers; /* [rank] */
 } operands;
 
-static uint64_t input(int round, int rank, int index) {
+static uint64_t input_bits(int round, int rank, int index) {
     return ls_random((uint64_t)round << 32 | (uint64_t)rank, (uint64_t)index);
 }
 
+/* Maps random bits to a small integer, so that sums are exact in any order. Most are negative, so
+ * that a maximum that starts from zero shows. */
 static float input_float(uint64_t bits) {
     return (float)(bits % 2048) - 1536;
 }
@@ -36,9 +43,11 @@ static size_t sent_bytes(const operands *op, int rank) {
  * the all-gather, `to` is the number of ranks. */
 static void fill_bytes(uint8_t *bytes, size_t count, int round, int from, int to) {
     for (size_t i = 0; i < count; i++)
-        bytes[i] = (uint8_t)input(round, from, (int)i + to);
+        bytes[i] = (uint8_t)input_bits(round, from, (int)i + to);
 }
 
+/* Allocates the buffers for collectives of `count` elements, except `sums`, the buffer of the float
+ * sum, which the caller provides. */
 static operands make_operands(const ls_rank_info *self, ls_collectives *collectives, float *sums,
                               int count) {
     operands op = {
@@ -48,9 +57,9 @@ static operands make_operands(const ls_rank_info *self, ls_collectives *collecti
         .count = count,
         .sums = sums,
         .maxima = poisoned(count + 1, sizeof(float)),
-        .totals = poisoned(count + 1, sizeof(uint64_t)),
-        .own = poisoned(count, 1),
-        .all = poisoned((size_t)self->ranks * count + 1, 1),
+        .integer_sums = poisoned(count + 1, sizeof(uint64_t)),
+        .gather_input = poisoned(count, 1),
+        .gathered = poisoned((size_t)self->ranks * count + 1, 1),
         .transfers = host_array(self->ranks, sizeof(ls_sendrecv)),
     };
     for (int peer = 0; peer < op.ranks; peer++) {
@@ -64,40 +73,42 @@ static operands make_operands(const ls_rank_info *self, ls_collectives *collecti
     return op;
 }
 
-static void load_inputs(const operands *op, int round) {
+/* Uploads this rank's inputs for a round, with the reductions' guard elements. */
+static void upload_inputs(const operands *op, int round) {
     float *floats = host_array(op->count + 1, sizeof *floats);
     uint64_t *words = host_array(op->count + 1, sizeof *words);
     for (int i = 0; i <= op->count; i++) {
-        words[i] = input(round, op->rank, i);
+        words[i] = input_bits(round, op->rank, i);
         floats[i] = input_float(words[i]);
     }
     overwrite(op->sums, floats, op->count + 1, sizeof *floats);
     overwrite(op->maxima, floats, op->count + 1, sizeof *floats);
-    overwrite(op->totals, words, op->count + 1, sizeof *words);
+    overwrite(op->integer_sums, words, op->count + 1, sizeof *words);
 
     size_t sent = sent_bytes(op, op->rank);
     uint8_t *bytes = host_array(sent, 1);
     fill_bytes(bytes, op->count, round, op->rank, op->ranks);
-    overwrite(op->own, bytes, op->count, 1);
+    overwrite(op->gather_input, bytes, op->count, 1);
     for (int peer = 0; peer < op->ranks; peer++) {
         fill_bytes(bytes, sent, round, op->rank, peer);
         overwrite((void *)op->transfers[peer].send, bytes, sent, 1);
     }
 }
 
-static void communicate(const operands *op) {
+static void run_collectives(const operands *op) {
     ls_collectives *collectives = op->collectives;
     collectives->all_reduce(collectives, op->sums, op->count, LS_SUM_FLOAT);
     collectives->all_reduce(collectives, op->maxima, op->count, LS_MAX_FLOAT);
-    collectives->all_reduce(collectives, op->totals, op->count, LS_SUM_UINT64);
-    collectives->all_gather(collectives, op->own, op->all, op->count);
+    collectives->all_reduce(collectives, op->integer_sums, op->count, LS_SUM_UINT64);
+    collectives->all_gather(collectives, op->gather_input, op->gathered, op->count);
     collectives->exchange(collectives, op->transfers, op->ranks);
 }
 
 static void check_reductions(const operands *op, int round) {
     const float *sums = downloaded(op->sums, op->count + 1, sizeof *sums);
     const float *maxima = downloaded(op->maxima, op->count + 1, sizeof *maxima);
-    const uint64_t *totals = downloaded(op->totals, op->count + 1, sizeof *totals);
+    const uint64_t *integer_sums =
+        downloaded(op->integer_sums, op->count + 1, sizeof *integer_sums);
     for (int i = 0; i <= op->count; i++) {
         float sum = 0, maximum = -INFINITY;
         uint64_t total = 0;
@@ -105,20 +116,21 @@ static void check_reductions(const operands *op, int round) {
             /* The guard element keeps this rank's own input. */
             if (i == op->count && rank != op->rank)
                 continue;
-            uint64_t bits = input(round, rank, i);
+            uint64_t bits = input_bits(round, rank, i);
             sum += input_float(bits);
             maximum = LS_MAX(maximum, input_float(bits));
             total += bits;
         }
         expect_near("sum", round, i, sums[i], sum, 0);
         expect_near("maximum", round, i, maxima[i], maximum, 0);
-        expect(totals[i] == total, "total[%d][%d] is wrong", round, i);
+        expect(integer_sums[i] == total, "total[%d][%d] is wrong", round, i);
     }
 }
 
+/* Checks the bytes that the all-gather and the exchange have delivered, and their guards. */
 static void check_messages(const operands *op, int round) {
     size_t all_bytes = (size_t)op->ranks * op->count;
-    const uint8_t *all = downloaded(op->all, all_bytes + 1, 1);
+    const uint8_t *all = downloaded(op->gathered, all_bytes + 1, 1);
     expect(all[all_bytes] == POISON, "the all-gather went past its end");
     uint8_t *expected = host_array(sent_bytes(op, op->ranks), 1);
     for (int peer = 0; peer < op->ranks; peer++) {
@@ -133,12 +145,13 @@ static void check_messages(const operands *op, int round) {
     }
 }
 
+/* Runs and checks all the collectives once, by replaying `graph`, or eagerly if that is NULL. */
 static void run_round(const operands *op, int round, ls_graph *graph) {
-    load_inputs(op, round);
+    upload_inputs(op, round);
     if (graph)
         RUN(replay, graph);
     else
-        communicate(op);
+        run_collectives(op);
     wait_for_device();
     ls_error error = {""};
     expect(op->collectives->check(op->collectives, &error), "%s", error.message);
@@ -160,7 +173,7 @@ void ls_selftest_collectives(ls_group *group, ls_collectives *collectives) {
         operands op = make_operands(ls_group_self(group), collectives, sums, counts[i]);
         run_round(&op, 0, NULL);
         if (begin_recording()) {
-            communicate(&op);
+            run_collectives(&op);
             ls_graph *graph = end_recording();
             bool all_have_it = ls_group_min(group, graph != NULL);
             for (int round = 1; all_have_it && round <= GRAPH_ROUNDS; round++)

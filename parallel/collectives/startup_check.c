@@ -19,6 +19,7 @@ static float input_value(int rank, int index) {
     return (float)((rank + 1) * (index + 1) % 251 + 1);
 }
 
+/* Fails, with the trial's name and advice, unless `sums` are the sums of all ranks' inputs. */
 static bool check_sums(const float *sums, int ranks, const ls_short_wait *trial, ls_error *error) {
     for (int i = 0; i < ELEMENTS; i++) {
         float expected = 0;
@@ -46,10 +47,10 @@ bool ls_run_trial_all_reduce(ls_group *group, ls_device *device, ls_collectives 
         kernels->upload(device, values, staging, BYTES);
         collectives->all_reduce(collectives, values, ELEMENTS, LS_SUM_FLOAT);
         kernels->download(device, staging, values, BYTES);
-        kernels->signal(device, 0);
+        kernels->signal(device, /* fence */ 0);
         /* If this rank could not run the all-reduce, the others are stuck in it, so the job must be
          * aborted. */
-        if (!collectives->check(collectives, error) || !kernels->wait(device, 0, error))
+        if (!collectives->check(collectives, error) || !kernels->wait(device, /* fence */ 0, error))
             ls_group_abort(group, error);
         ok = ls_group_agree(group, check_sums(staging, self->ranks, trial, error), error);
         ls_group_expect_soon(group, NULL);

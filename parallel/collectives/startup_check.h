@@ -5,7 +5,8 @@
 
 #include "parallel/collectives/collectives.h"
 
-/* Collective. Fails on all ranks or on none. If the all-reduce hangs, the watchdog ends the job. */
+/* Collective. Sums known values over the ranks and checks the result, failing on all ranks or on
+ * none. If the all-reduce hangs, the watchdog thread ends the job after a short timeout. */
 bool ls_run_trial_all_reduce(ls_group *group, ls_device *device, ls_collectives *collectives,
                              ls_error *error);
 

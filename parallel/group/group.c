@@ -1,3 +1,6 @@
+/* A group is the MPI ranks that run one engine. Its watchdog (watchdog.h) is a thread on each rank
+ * that ends the job if a rank dies or hangs; ls_enter_collective tells it of each collective, and
+ * returns the communicator. ls_group_agree returns whether a step has succeeded on all ranks. */
 #include "parallel/group/communicator.h"
 
 #include <limits.h>
@@ -31,6 +34,7 @@ static bool check_version(ls_group *group, ls_error *error) {
     return ls_group_agree(group, ok, error);
 }
 
+/* Fails unless MPI is running and `communicator` is a valid intracommunicator. */
 static bool check_communicator(MPI_Comm communicator, ls_error *error) {
     int initialised = 0, finalised = 0, is_intercommunicator = 0;
     MPI_Initialized(&initialised);
@@ -44,13 +48,14 @@ static bool check_communicator(MPI_Comm communicator, ls_error *error) {
            ls_fail(error, "a group cannot use an intercommunicator; pass an intracommunicator");
 }
 
-static void write_fault(void *unused, const ls_error *fault) {
+/* The default handler for a fatal error that ends the job. */
+static void print_fault(void *unused, const ls_error *fault) {
     (void)unused;
     fprintf(stderr, "lockstep: %s\n", fault->message);
 }
 
 ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error *error) {
-    static const ls_watch default_watch = {.on_fault = write_fault};
+    static const ls_watch default_watch = {.on_fault = print_fault};
     watch = watch ? watch : &default_watch;
     if (!check_communicator(communicator, error))
         return NULL;
@@ -63,6 +68,7 @@ ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error
     MPI_Comm_split_type(group->world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &group->node);
     MPI_Comm_rank(group->node, &self->node_rank);
     MPI_Comm_size(group->node, &self->node_ranks);
+    /* A node is identified by the rank of its first process. */
     self->node = self->rank;
     MPI_Bcast(&self->node, 1, MPI_INT, 0, group->node);
     gethostname(self->host, sizeof self->host - 1);
@@ -74,6 +80,7 @@ ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error
     return NULL;
 }
 
+/* If an engine still uses (has claimed) the group, ls_group_release destroys it later. */
 void ls_group_destroy(ls_group *group) {
     if (!group)
         return;

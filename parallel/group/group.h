@@ -17,13 +17,15 @@ typedef struct {
     char host[64];
 } ls_rank_info;
 
+/* Returns this process's rank, node and host name. */
 const ls_rank_info *ls_group_self(const ls_group *group);
 
 /* An engine claims its group for as long as it exists. A second claim fails, and ls_group_destroy
  * takes effect only after the release. */
 bool ls_group_claim(ls_group *group, ls_error *error);
 void ls_group_release(ls_group *group);
-/* The same as ls_group_abort, for code that is compiled without MPI's headers. */
+/* Reports `error` and ends the job on all ranks. It is ls_group_abort for code that is compiled
+ * without MPI's headers. */
 _Noreturn void ls_group_end_job(const ls_group *group, const ls_error *error);
 
 /* Turns the watchdog's hang detection on or off. While it is on at rank 0, some rank must enter a

@@ -1,3 +1,6 @@
+/* Starts and ends MPI. A `watch` holds the user's timeout for unresponsive ranks, and the handler
+ * that reports a fault, which is an error that ends the job. A deadline is a thread that ends the
+ * process if MPI_Init or MPI_Finalize outlasts that timeout. */
 #include "parallel/group/world.h"
 
 #include <semaphore.h>
@@ -58,6 +61,7 @@ static const char *launched_rank(void) {
     return getenv("PMIX_RANK") ? getenv("PMIX_RANK") : getenv("PMI_RANK");
 }
 
+/* Starts the deadline's thread. `fault` is the start of the message if time runs out. */
 static void start_deadline(deadline *self, const ls_watch *watch, const char *fault) {
     const char *rank = launched_rank();
     *self =
@@ -79,16 +83,17 @@ static _Noreturn void exit_on_all_ranks(const ls_watch *watch, long rank, const 
     _exit(EXIT_FAILURE);
 }
 
-static long integer_variable(const char *variable) {
+/* Returns an environment variable's value, or 0 if it is not set. */
+static long getenv_integer(const char *variable) {
     const char *text = getenv(variable);
     return text ? strtol(text, NULL, 10) : 0;
 }
 
 /* Called on a process that is the only rank of its MPI world. Exits if srun has started several
- * such tasks, each of which would run the whole job by itself. A batch script is not a step, and
- * `srun --pty` runs a shell in one task, so those are allowed. */
+ * such tasks, each of which would run the whole job by itself. A batch script is not a Slurm job
+ * step, and `srun --pty` runs a shell in one task, so those are allowed. */
 static void refuse_unconnected_tasks(const ls_watch *watch) {
-    long tasks = integer_variable("SLURM_STEP_NUM_TASKS");
+    long tasks = getenv_integer("SLURM_STEP_NUM_TASKS");
     if (tasks <= 1 || getenv("SLURM_PTY_PORT") || getenv("OMPI_COMM_WORLD_SIZE"))
         return;
     ls_error fault;
@@ -96,7 +101,7 @@ static void refuse_unconnected_tasks(const ls_watch *watch) {
                  "srun has started %ld tasks that are not connected by MPI; use `srun "
                  "--mpi=pmix`, or mpirun if `srun --mpi=list` has no pmix",
                  tasks);
-    exit_on_all_ranks(watch, integer_variable("SLURM_PROCID"), &fault);
+    exit_on_all_ranks(watch, getenv_integer("SLURM_PROCID"), &fault);
 }
 
 ls_group *ls_world_join(const ls_watch *watch) {

@@ -14,7 +14,7 @@
 
 /* Whether the user gave mpirun a binding or mapping option. Open MPI 4 passes those on in these
  * variables. */
-static bool binding_was_chosen(void) {
+static bool user_chose_binding(void) {
     static const char *const choices[] = {
         "OMPI_MCA_hwloc_base_binding_policy",
         "OMPI_MCA_hwloc_base_cpu_set",
@@ -34,6 +34,7 @@ static bool openmp_binds(void) {
     return omp_get_proc_bind() != omp_proc_bind_false && omp_get_num_places() > 0;
 }
 
+/* Returns the CPUs of all of OpenMP's places. */
 static cpu_set_t openmp_places(void) {
     cpu_set_t cpus = {0};
     for (int place = 0; place < omp_get_num_places(); place++) {
@@ -50,7 +51,7 @@ cpu_set_t ls_allowed_cores(bool keep_binding) {
     if (openmp_binds())
         return openmp_places();
     cpu_set_t cpus = {0};
-    pid_t launcher = keep_binding || binding_was_chosen() ? 0 : ls_launcher_pid();
+    pid_t launcher = keep_binding || user_chose_binding() ? 0 : ls_launcher_pid();
     if (launcher && sched_getaffinity(launcher, sizeof cpus, &cpus) == 0)
         sched_setaffinity(0, sizeof cpus, &cpus);
     sched_getaffinity(0, sizeof cpus, &cpus);
@@ -58,12 +59,12 @@ cpu_set_t ls_allowed_cores(bool keep_binding) {
 }
 
 int ls_allowed_cpu_count(void) {
-    cpu_set_t cpus = ls_allowed_cores(true);
+    cpu_set_t cpus = ls_allowed_cores(/* keep_binding */ true);
     return LS_MAX(CPU_COUNT(&cpus), 1);
 }
 
-/* Returns NULL if hwloc fails. Scanning for PCI devices takes longer than all the rest, so it is
- * optional. */
+/* Loads this machine's hwloc topology, or returns NULL if hwloc fails. Scanning for PCI devices
+ * takes longer than all the rest, so it is optional. */
 static hwloc_topology_t load_topology(bool with_devices) {
     hwloc_topology_t topology;
     hwloc_topology_init(&topology);
@@ -81,7 +82,7 @@ static hwloc_topology_t load_topology(bool with_devices) {
 /* Makes this thread prefer its NUMA node's memory. Without HWLOC_MEMBIND_STRICT, a full node spills
  * to the others. Nothing changes for a rank that spans several nodes, which keeps first-touch
  * placement, or if the user has set a policy, as with numactl. */
-static void prefer_memory(hwloc_topology_t topology, hwloc_const_bitmap_t nodes) {
+static void prefer_numa_memory(hwloc_topology_t topology, hwloc_const_bitmap_t nodes) {
     const int flags = HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET;
     hwloc_membind_policy_t policy;
     hwloc_bitmap_t current = hwloc_bitmap_alloc();
@@ -92,18 +93,20 @@ static void prefer_memory(hwloc_topology_t topology, hwloc_const_bitmap_t nodes)
     hwloc_bitmap_free(current);
 }
 
-/* Binds this thread to its share of the node's cores, and returns their number. If OpenMP does the
- * binding, the rank keeps all its places. */
+/* Binds this thread to its share of the node's cores, records that share in `affinity`, and returns
+ * its number of cores. `resources` has the allowed CPUs and the GPU of each rank on the node. If
+ * OpenMP does the binding, the rank keeps all its places. */
 static int bind_to_share(hwloc_topology_t topology, const ls_rank_info *self,
                          const ls_rank_resources *resources, ls_affinity *affinity) {
     hwloc_bitmap_t cpus = hwloc_bitmap_alloc(), nodes = hwloc_bitmap_alloc();
     int cores = openmp_binds()
-                    ? ls_share_cores(topology, &resources[self->node_rank], 1, 0, cpus)
+                    ? ls_share_cores(topology, &resources[self->node_rank], /* count */ 1,
+                                     /* index */ 0, cpus)
                     : ls_share_cores(topology, resources, self->node_ranks, self->node_rank, cpus);
     hwloc_cpuset_to_nodeset(topology, cpus, nodes);
     if (!openmp_binds())
         hwloc_set_cpubind(topology, cpus, HWLOC_CPUBIND_THREAD);
-    prefer_memory(topology, nodes);
+    prefer_numa_memory(topology, nodes);
     hwloc_bitmap_list_snprintf(affinity->cpus, sizeof affinity->cpus, cpus);
     hwloc_bitmap_list_snprintf(affinity->numa_nodes, sizeof affinity->numa_nodes, nodes);
     hwloc_bitmap_free(cpus);
@@ -129,7 +132,7 @@ int ls_bind_to_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *aff
 }
 
 void ls_find_network_card(ls_affinity *affinity) {
-    hwloc_topology_t topology = load_topology(true);
+    hwloc_topology_t topology = load_topology(/* with_devices */ true);
     if (!topology)
         return;
     hwloc_bitmap_t cpus = hwloc_bitmap_alloc();

@@ -49,8 +49,11 @@ FILE *ls_divert_nccl_log(void) {
 }
 
 /* Adds the transport that a line of NCCL's log names, if it is new. Such lines end like these,
- * which give "P2P" and "NET/IB/GDRDMA": Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read Channel 01/0
- * : 7[7] -> 8[0] [send] via NET/IB/3/GDRDMA */
+ * which give "P2P" and "NET/IB/GDRDMA":
+ *
+ *     Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read
+ *
+ *     Channel 01/0 : 7[7] -> 8[0] [send] via NET/IB/3/GDRDMA */
 static void add_transport(ls_transports *found, const char *line) {
     const char *arrow = strstr(line, " -> ");
     const char *via = arrow ? strstr(arrow, " via ") : NULL;

@@ -13,7 +13,7 @@ typedef struct {
 
 ls_node_info ls_read_node_info(void);
 
-/* Empty until NCCL has been loaded. */
+/* Returns NCCL's version, such as "2.27.3", which is empty until NCCL has been loaded. */
 ls_version_text ls_nccl_version(void);
 
 /* Redirects NCCL's log to a file in memory, since only the log says which transports NCCL uses.

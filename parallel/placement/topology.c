@@ -1,3 +1,7 @@
+/* Divides a machine's cores among its ranks, and finds their nearest network cards. A "node" here
+ * is a NUMA node, a CPU is a hardware thread, and a core's index counts only the cores of the CPU
+ * set in question. A rank's pool is the set of its allowed CPUs that are nearest to its GPU.
+ * ls_shard_width(n, 1, ranks, rank) is a rank's even share of n things. */
 #include "parallel/placement/topology.h"
 
 #include <hwloc/glibc-sched.h>
@@ -36,7 +40,7 @@ static int find_numa_nodes(hwloc_topology_t topology, hwloc_const_bitmap_t cpus,
 }
 
 /* Returns a rank's range of core indices, such that a rank gets either whole NUMA nodes or a part
- * of a single one. */
+ * of a single one. `nodes` has the core indices of each of the `count` nodes. */
 static ls_range split_by_numa_node(const ls_range *nodes, int count, int ranks, int rank) {
     if (ranks < count) {
         ls_range own = ls_shard_width(count, 1, ranks, rank);
@@ -96,7 +100,8 @@ static void find_near_cpus(hwloc_topology_t topology, const ls_rank_resources *r
         hwloc_bitmap_and(cpus, cpus, ancestor->cpuset);
 }
 
-static int count_equal(hwloc_bitmap_t *pools, int count, hwloc_const_bitmap_t pool) {
+/* Returns how many of the first `count` pools equal `pool`. */
+static int count_equal_pools(hwloc_bitmap_t *pools, int count, hwloc_const_bitmap_t pool) {
     int equal = 0;
     for (int i = 0; i < count; i++)
         equal += hwloc_bitmap_isequal(pools[i], pool);
@@ -105,7 +110,7 @@ static int count_equal(hwloc_bitmap_t *pools, int count, hwloc_const_bitmap_t po
 
 /* Replaces overlapping pools by their union. Pools are subtrees of the topology, so of two that
  * overlap, one contains the other. */
-static void merge_nested(hwloc_bitmap_t *pools, int count) {
+static void merge_nested_pools(hwloc_bitmap_t *pools, int count) {
     for (int i = 0; i < count; i++)
         for (int other = 0; other < count; other++)
             if (hwloc_bitmap_intersects(pools[i], pools[other]))
@@ -126,16 +131,17 @@ int ls_share_cores(hwloc_topology_t topology, const ls_rank_resources *resources
         pools[peers] = hwloc_bitmap_alloc();
         find_near_cpus(topology, &resources[i], pools[peers++]);
     }
-    merge_nested(pools, peers);
+    merge_nested_pools(pools, peers);
     bool enough = true; /* every pool has a core for each rank that shares it */
     for (int i = 0; i < peers; i++)
-        enough &= count_cores(topology, pools[i]) >= count_equal(pools, peers, pools[i]);
+        enough &= count_cores(topology, pools[i]) >= count_equal_pools(pools, peers, pools[i]);
 
     int threads = 0;
     if (enough) {
+        /* The peers with this pool divide it, in their order. */
         hwloc_bitmap_copy(cpus, pools[own]);
-        threads = narrow_to_share(topology, cpus, count_equal(pools, peers, cpus),
-                                  count_equal(pools, own, cpus));
+        threads = narrow_to_share(topology, cpus, count_equal_pools(pools, peers, cpus),
+                                  count_equal_pools(pools, own, cpus));
     } else {
         hwloc_cpuset_from_glibc_sched_affinity(topology, cpus, allowed, sizeof *allowed);
         threads = narrow_to_share(topology, cpus, peers, own);
@@ -156,6 +162,8 @@ static int levels_to_common_ancestor(hwloc_obj_t start, hwloc_obj_t card) {
     return steps;
 }
 
+/* Returns the name of the card of this type that is nearest to `start` in the topology tree, or
+ * NULL if there is none. */
 static const char *nearest_card_of_type(hwloc_topology_t topology, hwloc_obj_t start,
                                         hwloc_obj_osdev_type_t type) {
     const char *name = NULL;

@@ -1,3 +1,6 @@
+/* Sets up the watchdog's links: a TCP connection from each rank to rank 0. Rank 0 listens on all
+ * its addresses, and broadcasts them through MPI in a `rendezvous`, with two random secrets. A rank
+ * that connects sends the secret `greeting`, and rank 0 answers with the secret `welcome`. */
 #include "parallel/watchdog/links.h"
 
 #include <errno.h>
@@ -67,7 +70,7 @@ static socklen_t address_bytes(const struct sockaddr *address) {
 }
 
 /* Whether rank 0 should listen on an interface's address. A job on one node uses only loopback. */
-static bool is_usable(const struct ifaddrs *interface, bool one_node) {
+static bool should_listen_on(const struct ifaddrs *interface, bool one_node) {
     const struct sockaddr *address = interface->ifa_addr;
     if (!address || !(interface->ifa_flags & IFF_UP) ||
         (one_node && !(interface->ifa_flags & IFF_LOOPBACK)))
@@ -77,14 +80,15 @@ static bool is_usable(const struct ifaddrs *interface, bool one_node) {
             !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr));
 }
 
-/* On rank 0: listens on a free port of every usable address, and fills in `listening`. */
+/* On rank 0: listens on a free port of every usable address. Fills `listeners` with the sockets,
+ * and `listening` with their addresses and new secrets. */
 static bool listen_for_ranks(const ls_rank_info *self, rendezvous *listening,
                              struct pollfd *listeners, ls_error *error) {
     struct ifaddrs *interfaces = NULL;
     getifaddrs(&interfaces);
     for (const struct ifaddrs *each = interfaces; each && listening->count < MAX_ADDRESSES;
          each = each->ifa_next) {
-        if (!is_usable(each, self->node_ranks == self->ranks))
+        if (!should_listen_on(each, self->node_ranks == self->ranks))
             continue;
         struct sockaddr *bound = (struct sockaddr *)&listening->addresses[listening->count];
         socklen_t bytes = address_bytes(each->ifa_addr);
@@ -104,7 +108,8 @@ static bool listen_for_ranks(const ls_rank_info *self, rendezvous *listening,
            ls_random_bytes(&listening->welcome, sizeof listening->welcome, error);
 }
 
-/* Accepts one connection, and returns true if it is from a rank that was still missing. */
+/* Accepts one connection. If it is from a rank that was still missing, this stores it in
+ * sockets[rank] and returns true. */
 static bool accept_rank(const rendezvous *listening, int listener, int ranks, int *sockets) {
     int link = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     if (link < 0)
@@ -200,7 +205,7 @@ bool ls_link_ranks(ls_group *group, int *sockets, ls_error *error) {
         accept_ranks(&listening, listeners, self->ranks, sockets);
     close_all(listeners, listener_count);
     if (self->rank > 0) {
-        sockets[0] = connect_to_rank_0(&listening, self->rank, self->node == 0);
+        sockets[0] = connect_to_rank_0(&listening, self->rank, /* same_node */ self->node == 0);
         if (sockets[0] < 0)
             ok = ls_fail(error, "cannot connect to rank 0 over TCP; check that no firewall blocks "
                                 "ports between the nodes");

@@ -1,3 +1,10 @@
+/* The watchdog: a thread on each rank that ends the job when any rank fails, dies or hangs.
+ *
+ * Each rank has a link (a TCP connection) to rank 0, and sends it heartbeats with its progress
+ * counters, which rank 0 echoes. A fault is an error that ends the job, and to report it is to pass
+ * it to the user's `on_fault` handler, which only one rank should do. The launcher is the mpirun or
+ * daemon that started this process. A probe is a health check that other code has registered, and a
+ * short wait is an operation that has a shorter timeout than the rest. */
 #include "parallel/watchdog/watchdog.h"
 
 #include <errno.h>
@@ -50,18 +57,18 @@ struct ls_watchdog {
     double heartbeat_s; /* the interval between heartbeats and between checks */
     pid_t launcher;
     pthread_t thread;
-    int *sockets;         /* [rank] */
-    struct pollfd *polls; /* [rank]; this rank's entry is an eventfd that stops the thread */
-    peer *peers;          /* [rank] */
-    double stalled_s;     /* since any rank made progress, while progress is expected */
-    bool answered;        /* rank 0 has echoed this rank's last heartbeat */
-    sem_t awake;          /* ls_group_sleep waits on it */
+    int *sockets;          /* [rank] */
+    struct pollfd *polls;  /* [rank]; this rank's entry is an eventfd that stops the thread */
+    peer *peers;           /* [rank] */
+    double stalled_s;      /* since any rank made progress, while progress is expected */
+    bool heartbeat_echoed; /* rank 0 has echoed this rank's last heartbeat */
+    sem_t awake;           /* ls_group_sleep waits on it */
     atomic_bool expects_progress;
     atomic_bool leaving; /* the group is being destroyed, so closed links are no fault */
     const ls_short_wait *_Atomic short_wait;
 
-    pthread_mutex_t sending, probing; /* guard writes to the sockets, and `probe` */
-    pthread_mutex_t ending;           /* locked for good by the thread that ends the process */
+    pthread_mutex_t send_lock, probe_lock; /* guard writes to the sockets, and `probe` */
+    pthread_mutex_t exit_lock;             /* locked for good by the thread that ends the process */
     ls_probe probe;
 };
 
@@ -70,11 +77,12 @@ double ls_watch_timeout_s(const ls_watch *watch) {
 }
 
 static void send_message(ls_watchdog *self, int rank, const link_message *message) {
-    pthread_mutex_lock(&self->sending);
+    pthread_mutex_lock(&self->send_lock);
     ls_link_send(self->sockets[rank], message, sizeof *message);
-    pthread_mutex_unlock(&self->sending);
+    pthread_mutex_unlock(&self->send_lock);
 }
 
+/* Sends to every linked rank: from rank 0 to all the others, and from those only to rank 0. */
 static void send_to_all(ls_watchdog *self, const link_message *message) {
     for (int rank = 0; rank < self->group->self.ranks; rank++)
         if (self->sockets[rank] >= 0)
@@ -105,9 +113,10 @@ static _Noreturn void end_process(const ls_watchdog *self) {
 }
 
 /* Reports a fault, and exits. The launcher kills all ranks as soon as one exits, so the others are
- * first told to wait for the report. */
+ * first told to wait for the report. `exit_lock` is never released, so only one thread gets past
+ * it. */
 static _Noreturn void report_and_exit(ls_watchdog *self, const ls_error *fault) {
-    pthread_mutex_lock(&self->ending);
+    pthread_mutex_lock(&self->exit_lock);
     send_to_all(self, &(link_message){.kind = END});
     if (self->watch.on_fault)
         self->watch.on_fault(self->watch.context, fault);
@@ -117,11 +126,12 @@ static _Noreturn void report_and_exit(ls_watchdog *self, const ls_error *fault) 
 /* Gives another rank time to report a fault, and exits. `link` is the socket to that rank, whose
  * closing ends the wait early, or -1. */
 static _Noreturn void await_report_and_exit(ls_watchdog *self, int link) {
-    pthread_mutex_lock(&self->ending);
+    pthread_mutex_lock(&self->exit_lock);
     poll(&(struct pollfd){.fd = link, .events = POLLRDHUP}, 1, 1000 * REPORT_WAIT_S);
     end_process(self);
 }
 
+/* Returns the error "rank R on HOST: cause". */
 static ls_error fault_of_rank(const ls_watchdog *self, int rank, const char *cause) {
     ls_error fault;
     ls_error_set(&fault, "rank %d on %s: %s", rank, self->peers[rank].host, cause);
@@ -146,8 +156,8 @@ void ls_group_abort(const ls_group *group, const ls_error *error) {
                             .fault = fault_of_rank(self, group->self.rank, error->message)};
     if (group->self.rank > 0) {
         send_message(self, 0, &message);
-        /* If rank 0 reports the fault, its END makes this rank's watchdog lock `ending` meanwhile.
-         * So this rank reports only if rank 0 has not. */
+        /* If rank 0 reports the fault, its END makes this rank's watchdog lock `exit_lock`
+         * meanwhile. So this rank reports only if rank 0 has not. */
         sleep(REPORT_WAIT_S);
     }
     report_and_exit(self, &message.fault);
@@ -172,7 +182,7 @@ static void receive_message(ls_watchdog *self, int rank) {
     if (message.kind == WAKE) {
         sem_post(&self->awake);
     } else if (rank == 0) { /* the echo of this rank's heartbeat */
-        self->answered = true;
+        self->heartbeat_echoed = true;
     } else { /* a heartbeat, which this rank, being rank 0, echoes */
         if (message.collective_count != from->collective_count ||
             message.progress_count != from->progress_count)
@@ -183,8 +193,9 @@ static void receive_message(ls_watchdog *self, int rank) {
     }
 }
 
-/* On rank 0: ends a job that has stopped making progress. It blames the rank that has entered the
- * fewest collectives, since the others are waiting for it in the next one. */
+/* On rank 0: ends a job that has made no progress for `limit_s`. It blames the rank that has
+ * entered the fewest collectives, since the others are waiting for it in the next one. `wait` is
+ * the short wait in progress, or NULL. */
 static void report_stall(ls_watchdog *self, const ls_short_wait *wait, double limit_s) {
     int slowest = 0, ranks = self->group->self.ranks;
     bool all_equally_far = ranks > 1;
@@ -253,11 +264,11 @@ static bool check_launcher(const ls_watchdog *self, ls_error *error) {
 }
 
 /* Runs the registered health check and the launcher check, and has rank 0 report a failure. */
-static void check_probe(ls_watchdog *self) {
+static void run_health_checks(ls_watchdog *self) {
     ls_error error;
-    pthread_mutex_lock(&self->probing);
+    pthread_mutex_lock(&self->probe_lock);
     bool healthy = !self->probe.check || self->probe.check(self->probe.context, &error);
-    pthread_mutex_unlock(&self->probing);
+    pthread_mutex_unlock(&self->probe_lock);
     if (healthy && check_launcher(self, &error))
         return;
     link_message message = {.kind = FAULT,
@@ -267,14 +278,16 @@ static void check_probe(ls_watchdog *self) {
     send_message(self, 0, &message);
 }
 
+/* Runs once in every heartbeat interval: makes the periodic checks, and on ranks other than 0 sends
+ * a heartbeat. */
 static void tick(ls_watchdog *self) {
     const ls_group *group = self->group;
-    check_probe(self);
+    run_health_checks(self);
     check_silence(self, self->heartbeat_s);
     if (group->self.rank == 0) {
         check_progress(self, self->heartbeat_s);
-    } else if (self->answered) { /* only after the echo, so that heartbeats never queue up */
-        self->answered = false;
+    } else if (self->heartbeat_echoed) { /* so that heartbeats never queue up */
+        self->heartbeat_echoed = false;
         send_message(self, 0,
                      &(link_message){.kind = HEARTBEAT,
                                      .collective_count = group->collective_count,
@@ -321,10 +334,10 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
                           .sockets = ls_alloc(rank_info->ranks, sizeof(int)),
                           .polls = ls_alloc(rank_info->ranks, sizeof(struct pollfd)),
                           .peers = ls_alloc(rank_info->ranks, sizeof(peer)),
-                          .answered = true,
-                          .sending = PTHREAD_MUTEX_INITIALIZER,
-                          .probing = PTHREAD_MUTEX_INITIALIZER,
-                          .ending = PTHREAD_MUTEX_INITIALIZER};
+                          .heartbeat_echoed = true,
+                          .send_lock = PTHREAD_MUTEX_INITIALIZER,
+                          .probe_lock = PTHREAD_MUTEX_INITIALIZER,
+                          .exit_lock = PTHREAD_MUTEX_INITIALIZER};
     self->watch.timeout_s = ls_watch_timeout_s(watch);
     ls_group_broadcast(group, &self->watch.timeout_s, sizeof self->watch.timeout_s);
     self->heartbeat_s = fmin(self->watch.timeout_s / 8, 1);
@@ -366,9 +379,9 @@ void ls_group_expect_soon(ls_group *group, const ls_short_wait *wait) {
 }
 
 void ls_group_probe(ls_group *group, ls_probe probe) {
-    pthread_mutex_lock(&group->watchdog->probing);
+    pthread_mutex_lock(&group->watchdog->probe_lock);
     group->watchdog->probe = probe;
-    pthread_mutex_unlock(&group->watchdog->probing);
+    pthread_mutex_unlock(&group->watchdog->probe_lock);
 }
 
 void ls_group_sleep(ls_group *group) {

@@ -12,13 +12,13 @@
 
 typedef struct ls_watchdog ls_watchdog;
 
-/* Returns the timeout, with the default in place of 0. */
+/* Returns how long a rank may be unresponsive: the user's timeout, or the default if that is 0. */
 double ls_watch_timeout_s(const ls_watch *watch);
 
 /* Collective. Links the ranks, and starts the thread. Until then the group's collectives work, but
  * ls_group_sleep and ls_group_abort do not. */
 ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error *error);
-/* Collective. */
+/* Collective. Stops the thread, closes the links and frees the watchdog. */
 void ls_watchdog_stop(ls_group *group);
 
 #endif
