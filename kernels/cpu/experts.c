@@ -74,7 +74,7 @@ static weight_strip expert_strip(ls_matrix matrices, const expert_group *group, 
 }
 
 /* Returns the group's rows within `panels`, one of the wave's buffers. */
-static token_block group_rows(const expert_group *group, const panel_element *panels, int columns) {
+static token_block rows_of(const expert_group *group, const panel_element *panels, int columns) {
     return (token_block){panels + panel_index(group->first_row, 0, columns), group->tokens};
 }
 
@@ -91,7 +91,7 @@ static void gate_strip(const void *context, int index) {
         expert_strip(matrices, next, (output + STRIP_WIDTH) % wave->expert_width);
 
     _Alignas(64) strip_sums gates[BLOCK_TOKENS], ups[BLOCK_TOKENS];
-    token_block block = group_rows(group, wave->inputs, wave->hidden);
+    token_block block = rows_of(group, wave->inputs, wave->hidden);
     ISA(multiply_strip)(&gate, up.elements, NULL, block, gates);
     ISA(multiply_strip)(&up, next_gate.elements, NULL, block, ups);
     for (int token = 0; token < group->tokens; token++)
@@ -107,8 +107,7 @@ static void gate_strip(const void *context, int index) {
 static void add_down_strip(const expert_wave *wave, const expert_group *group, int output,
                            const weight_strip *weights, const void *next) {
     _Alignas(64) strip_sums sums[BLOCK_TOKENS];
-    ISA(multiply_strip)
-    (weights, next, NULL, group_rows(group, wave->gated, wave->expert_width), sums);
+    ISA(multiply_strip)(weights, next, NULL, rows_of(group, wave->gated, wave->expert_width), sums);
     for (int token = 0; token < group->tokens; token++) {
         routed_token routed = group->routed_tokens[token];
         float *to = wave->op->output + (size_t)routed.token * wave->op->down.rows + output;
