@@ -2,16 +2,21 @@
  *
  * Layout: a job is one row with one KV head and its GQA group (or 64 heads of a larger group). A
  * stage is the few pages that a block loads at a time. The stages of all jobs are numbered
- * consecutively and divided equally among a grid that just fills the GPU, so neither the launch
- * nor the load balance depends on the context lengths. A block's part of a job is a run. Within
- * a block, the warps first divide the job's queries, and then a stage's pages. A job that lies
- * within one block is finished there. Any other job leaves a partial result in each of its
- * blocks, for the merge kernel.
+ * consecutively and divided equally among a grid that just fills the GPU, so neither the launch nor
+ * the load balance depends on the context lengths. A block's part of a job is a run. Within a
+ * block, the warps first divide the job's queries, and then a stage's pages. A job that lies within
+ * one block is finished there. Any other job leaves a partial result in each of its blocks, for the
+ * merge kernel.
  *
- * Shared prefixes use cascade attention. A prefix group (ls_prefix_group) is cut into prefix
- * tiles, each of as many rows as make 64 queries. A tile's first row has extra jobs, in which
- * all the tile's rows attend to the shared keys. Each row's own jobs start after those keys, and
- * the merge kernel combines both.
+ * A row is one decoding sequence's token, and its span describes that sequence. A partial result is
+ * a head's normalised output over some of its keys, followed by their base-2 log-sum-exp. A query
+ * tile is the 16 queries of one MMA. To widen is to convert 8-bit elements to bf16. Wide heads have
+ * more than 256 elements.
+ *
+ * Shared prefixes use cascade attention. A prefix group (ls_prefix_group) is cut into prefix tiles,
+ * each of as many rows as make 64 queries. A tile's first row has extra jobs, in which all the
+ * tile's rows attend to the shared keys. Each row's own jobs start after those keys, and the merge
+ * kernel combines both.
  *
  * Latent and wide heads are split and merged in the same way, with 16 or 32 queries per job;
  * attention_wide.cuh has their inner loop.
@@ -36,11 +41,14 @@ struct decode_plan {
     float *later_partials;           /* [block][query], for a job begun by an earlier block */
 };
 
+/* The record of which blocks took a part of a row's job: of the job over its shared prefix if
+ * `shared`, or else of that over its own keys. */
 LS_DEVICE ls_job_split &split_of(const decode_plan &plan, int row, int job, bool shared) {
     return plan.splits[2 * (row * plan.jobs_per_row + job) + shared];
 }
 
-/* Where the block that has a job's first keys stores its partial result for a head. */
+/* Where the block that has a job's first keys stores its partial result for a head. `shared`
+ * selects the job over the shared prefix rather than the row's own keys. */
 LS_DEVICE float *first_partial(const ls_attention &op, const decode_plan &plan, int row, int head,
                                bool shared) {
     size_t partial = 2 * (row * op.query_heads + head) + shared;
@@ -55,29 +63,33 @@ LS_DEVICE float *later_partial(const ls_attention &op, const decode_plan &plan, 
     return plan.later_partials + partial * ls_partial_floats(op.kv.value_width);
 }
 
-/* A stored partial result is normalised: its values are followed by their base-2 log-sum-exp. */
+/* Reads four columns of a stored partial result. It is normalised, so its log-sum-exp serves as the
+ * maximum score, with a sum of 1. */
 LS_DEVICE partial_attention read_partial(const float *partial, int width, int column) {
     return {*(const float4 *)(partial + column), partial[width], 1};
 }
 
-LS_DEVICE void write_partial(float *partial, int width, int column, partial_attention b) {
-    *(float4 *)(partial + column) = b.values;
+/* Stores four columns of a normalised result, whose `max_score` is its base-2 log-sum-exp. */
+LS_DEVICE void write_partial(float *partial, int width, int column, partial_attention result) {
+    *(float4 *)(partial + column) = result.values;
     if (column == 0)
-        partial[width] = b.max_score;
+        partial[width] = result.max_score;
 }
 
+/* Writes four columns of a head's final output from a normalised result, whose `max_score` is its
+ * base-2 log-sum-exp. */
 LS_DEVICE void write_output(const ls_attention &op, int row, int head, int column,
-                            partial_attention b) {
+                            partial_attention result) {
     ls_bf16 *output = ls_vector_at(op.output, row, head);
-    store_values(output + column, b);
+    store_values_as_bf16(output + column, result);
     if (column == 0)
-        store_log_sum_exp(op, output, b.max_score);
+        store_log_sum_exp(op, output, result.max_score);
 }
 
 /* The query heads of a job. The range is empty for the last jobs of a GQA group that this rank
  * has only part of. */
-LS_DEVICE range heads_of_job(const ls_attention &op, const decode_plan &plan, int job) {
-    range group = group_heads(op, job / plan.jobs_per_group);
+LS_DEVICE range query_heads_of_job(const ls_attention &op, const decode_plan &plan, int job) {
+    range group = query_heads_of_kv_head(op, job / plan.jobs_per_group);
     int first = group.first + job % plan.jobs_per_group * plan.job_heads;
     return {first, LS_MIN(first + plan.job_heads, group.end)};
 }
@@ -88,6 +100,8 @@ struct prefix_tile {
     int index, rows, shared_keys;
 };
 
+/* Returns a row's index in its prefix tile, the tile's number of rows, and how many keys on this
+ * rank they share. A row that is in no prefix group, or alone in its tile, shares none. */
 LS_DEVICE prefix_tile prefix_tile_of(const ls_batch &batch, const decode_plan &plan,
                                      const ls_row_span &span) {
     if (span.prefix_group.size == 0)
@@ -108,14 +122,15 @@ struct row_work {
     range own;
     int shared_stages, own_stages;
 
-    /* A row that sees no key still takes one stage, which writes its zero output. */
+    /* Counts the stages of one of a row's jobs. Only a prefix tile's first row has stages for the
+     * shared keys. A row that sees no key still takes one stage, which writes its zero output. */
     __device__ __forceinline__ row_work(const ls_batch &batch, const ls_attention &op,
                                         const decode_plan &plan, const ls_row_span &span)
         : tile(prefix_tile_of(batch, plan, span)),
           own(visible_keys(batch, op, span.page_offset, span.position)) {
         own.first += tile.shared_keys;
         shared_stages = tile.index == 0 ? LS_CEIL_DIV(tile.shared_keys, KEYS) : 0;
-        own_stages = LS_CEIL_DIV(own.end - page_start(own.first), KEYS);
+        own_stages = LS_CEIL_DIV(own.end - page_first_key(own.first), KEYS);
         own_stages = span.slot == LS_PADDING ? 0 : LS_MAX(own_stages, 1);
     }
 
@@ -136,6 +151,7 @@ struct job_run {
     bool starts_job; /* the run has the job's first keys */
     bool is_final;   /* its results need no merge */
 
+    /* The row and head of the job's query i, and whether the job has such a query. */
     __device__ job_query query(const decode_plan &plan, int i) const {
         int row = i / plan.job_heads, head = heads.first + i % plan.job_heads;
         return {first_row + row, head, row < rows && head < heads.end};
@@ -143,13 +159,14 @@ struct job_run {
 
     /* Where this run stores the partial result of query i. */
     __device__ float *partial(const ls_attention &op, const decode_plan &plan, int i) const {
-        job_query own = query(plan, i);
-        return starts_job ? first_partial(op, plan, own.row, own.head, shared)
+        job_query found = query(plan, i);
+        return starts_job ? first_partial(op, plan, found.row, found.head, shared)
                           : later_partial(op, plan, blockIdx.x, i);
     }
 };
 
-/* The number of warps (1, 2 or 4) among which `queries` queries are divided. */
+/* The number of warps (1, 2 or 4) among which `queries` queries are divided, if each warp takes
+ * `warp_queries`. */
 LS_INLINE int query_warps(int queries, int warp_queries) {
     return queries <= warp_queries ? 1 : queries <= 2 * warp_queries ? 2 : WARPS;
 }
@@ -159,57 +176,62 @@ LS_INLINE int query_warps(int queries, int warp_queries) {
  * together have 64 KiB in flight. */
 template <typename Page>
 struct ring {
-    using S = stage_shape<Page::WIDTH>;
+    using Stage = stage_shape<Page::WIDTH>;
     static constexpr int STAGES = Page::QUANTISED ? 3 : 2;
-    static constexpr int STAGE_BYTES = S::PAGES * Page::BYTES, BYTES = STAGES * STAGE_BYTES;
+    static constexpr int STAGE_BYTES = Stage::PAGES * Page::BYTES, BYTES = STAGES * STAGE_BYTES;
     static constexpr int RESIDENT_BLOCKS = LS_CEIL_DIV(64 << 10, BYTES - STAGE_BYTES);
 };
 
-/* Calls visit(pages, first key) for each stage, while the next stages are being copied. */
+/* Calls visit(pages, first key) for each stage, while the next stages are being copied. The stages
+ * pass through a ring buffer at the start of shared memory, and `free_stage` is a byte offset in
+ * it. */
 template <typename Page, typename Visit>
 LS_DEVICE void for_each_stage(page_stream stream, const ls_kv &kv, Visit visit) {
-    using R = ring<Page>;
+    using Ring = ring<Page>;
     int free_stage = 0;
 #pragma unroll
-    for (; free_stage < R::BYTES - R::STAGE_BYTES; free_stage += R::STAGE_BYTES)
+    for (; free_stage < Ring::BYTES - Ring::STAGE_BYTES; free_stage += Ring::STAGE_BYTES)
         fetch_stage<Page>(shared_memory() + free_stage, stream, kv);
-    for (int key = page_start(stream.keys.first); key < stream.keys.end; key += R::S::KEYS) {
-        wait_for_copies<R::STAGES - 2>();
+    for (int key = page_first_key(stream.keys.first); key < stream.keys.end;
+         key += Ring::Stage::KEYS) {
+        wait_for_copies<Ring::STAGES - 2>();
         __syncthreads();
         fetch_stage<Page>(shared_memory() + free_stage, stream, kv);
         /* The next stage in the ring is the oldest. It has arrived, and is free again once it
          * has been visited. */
-        free_stage = free_stage + R::STAGE_BYTES < R::BYTES ? free_stage + R::STAGE_BYTES : 0;
+        free_stage =
+            free_stage + Ring::STAGE_BYTES < Ring::BYTES ? free_stage + Ring::STAGE_BYTES : 0;
         visit(shared_memory() + free_stage, key);
     }
     wait_for_copies<0>(); /* a row without keys has not yet waited for its queries */
 }
 
 /* Attends to a run's keys. Leaves each warp's partial results at the start of shared memory, as
- * [warp][ROW_TILES * 16]. */
-template <typename Page, int ROW_TILES>
+ * [warp][QUERY_TILES * 16]. */
+template <typename Page, int QUERY_TILES>
 LS_DEVICE void attend_run(const ls_attention &op, const decode_plan &plan, const job_run &run) {
-    constexpr int WIDTH = Page::WIDTH, WARP_QUERIES = ROW_TILES * TILE;
-    using S = stage_shape<WIDTH>;
+    constexpr int WIDTH = Page::WIDTH, WARP_QUERIES = QUERY_TILES * TILE;
+    using Stage = stage_shape<WIDTH>;
     int warps = query_warps(run.rows * plan.job_heads, WARP_QUERIES);
-    int first_tile = warp_index() % warps * ROW_TILES;
-    char *queries = shared_memory() + ring<Page>::BYTES + first_tile * S::HEAD_BYTES;
-    for (int m = 0; m < ROW_TILES && warp_index() < warps; m++) {
+    int first_tile = warp_index() % warps * QUERY_TILES;
+    char *queries = shared_memory() + ring<Page>::BYTES + first_tile * Stage::HEAD_BYTES;
+    for (int m = 0; m < QUERY_TILES && warp_index() < warps; m++) {
         job_query query = run.query(plan, (first_tile + m) * TILE + lane_index() / 2);
-        fetch_queries<WIDTH>(queries + m * S::HEAD_BYTES, op, query.row, query.head, query.present);
+        fetch_queries<WIDTH>(queries + m * Stage::HEAD_BYTES, op, query.row, query.head,
+                             query.present);
     }
 
-    softmax<WIDTH, ROW_TILES> state;
+    softmax<WIDTH, QUERY_TILES> state;
     range keys = run.stream.keys;
     auto keys_of = [&](int) { return keys; };
     /* If there are more warps than tiles of queries, warps with the same queries divide each
      * stage's pages. */
     bool has_queries =
         first_tile * TILE < (run.rows - 1) * plan.job_heads + run.heads.end - run.heads.first;
-    int first_page = has_queries ? warp_index() / warps : S::PAGES, page_stride = WARPS / warps;
+    int first_page = has_queries ? warp_index() / warps : Stage::PAGES, page_stride = WARPS / warps;
     for_each_stage<Page>(run.stream, op.kv, [&](const char *pages, int first_key) {
 #pragma unroll 1
-        for (int page = first_page; page < S::PAGES; page += page_stride) {
+        for (int page = first_page; page < Stage::PAGES; page += page_stride) {
             int key = first_key + page * LS_PAGE_TOKENS;
             Page one[] = {{pages + page * Page::BYTES}};
             if (key < keys.end)
@@ -220,7 +242,7 @@ LS_DEVICE void attend_run(const ls_attention &op, const decode_plan &plan, const
 
     __syncthreads();
 #pragma unroll
-    for (int r = 0; r < 2 * ROW_TILES; r++) {
+    for (int r = 0; r < 2 * QUERY_TILES; r++) {
         int query = warp_index() * WARP_QUERIES + 8 * r + lane_index() / 4;
         float *partial = (float *)shared_memory() + query * ls_partial_floats(WIDTH);
         float log2_sum =
@@ -231,8 +253,9 @@ LS_DEVICE void attend_run(const ls_attention &op, const decode_plan &plan, const
     __syncthreads();
 }
 
-/* Merges the partial results of the warps that had the same queries. Writes the output if the
- * run is a whole job, or else a partial result for the merge kernel. */
+/* Merges the partial results of the warps that had the same queries. Writes the output if the run
+ * is a whole job, or else a partial result for the merge kernel. The results are in shared memory,
+ * and a thread takes four columns of a query at a time. */
 template <int WIDTH, int WARP_QUERIES>
 LS_DEVICE void finish_run(const ls_attention &op, const decode_plan &plan, const job_run &run) {
     int width = op.kv.value_width, queries = run.rows * plan.job_heads;
@@ -244,10 +267,10 @@ LS_DEVICE void finish_run(const ls_attention &op, const decode_plan &plan, const
             continue;
         partial_attention merged = empty_partial();
         for (int partial = i; partial < WARPS * WARP_QUERIES; partial += stride)
-            merged = combine(
+            merged = combine_partials(
                 merged, read_partial((float *)shared_memory() + partial * ls_partial_floats(WIDTH),
                                      WIDTH, column));
-        merged = normalized(merged);
+        merged = normalise_partial(merged);
         if (run.is_final)
             write_output(op, query.row, query.head, column, merged);
         else
@@ -257,10 +280,10 @@ LS_DEVICE void finish_run(const ls_attention &op, const decode_plan &plan, const
 }
 
 /* Finds this block's share of all the stages, of KEYS keys each, and calls attend(run) for its
- * part of each job. `own_page` is the page of a stage that this warp copies. */
+ * part of each job. `warp_page` is the page of a stage that this warp copies. */
 template <int KEYS, typename Attend>
 LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const decode_plan &plan,
-                            int own_page, Attend attend) {
+                            int warp_page, Attend attend) {
     launch_dependents();
     auto row_stages = [&](const ls_row_span &span) {
         return row_work<KEYS>(batch, op, plan, span).stages() * plan.jobs_per_row;
@@ -288,18 +311,18 @@ LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const
         range job_keys = shared ? range{0, work.tile.shared_keys} : work.own;
         int stages = shared ? work.shared_stages : work.own_stages;
         int count = LS_MIN(stages - first, end - next);
-        int key = page_start(job_keys.first) + first * KEYS;
+        int key = page_first_key(job_keys.first) + first * KEYS;
         range keys = {LS_MAX(key, job_keys.first), LS_MIN(key + count * KEYS, job_keys.end)};
         bool starts_job = first == 0;
-        job_run run = {
-            row,
-            shared ? work.tile.rows : 1,
-            heads_of_job(op, plan, job),
-            open_pages(pages_of(batch, span.slot), job / plan.jobs_per_group, keys, own_page),
-            shared,
-            starts_job,
-            /* is_final: */ count == stages && work.tile.shared_keys == 0};
-        wait_for_inputs();
+        job_run run = {row,
+                       shared ? work.tile.rows : 1,
+                       query_heads_of_job(op, plan, job),
+                       open_page_stream(page_table_of(batch, span.slot), job / plan.jobs_per_group,
+                                        keys, warp_page),
+                       shared,
+                       starts_job,
+                       /* is_final: */ count == stages && work.tile.shared_keys == 0};
+        wait_for_previous_kernel();
         /* A job's first block tells the merge kernel which blocks have a part of the job. */
         if (starts_job && threadIdx.x == 0)
             split_of(plan, row, job, shared) = {(int)blockIdx.x, (next + stages - 1) / run_stages -
@@ -307,16 +330,18 @@ LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const
         attend(run);
         next += count;
     }
-    wait_for_inputs();
+    wait_for_previous_kernel();
 }
 
-template <typename Page, int ROW_TILES>
+/* The decode attention kernel for all but latent and wide heads. `Page` is the format of a page in
+ * shared memory, and each warp takes QUERY_TILES query tiles. */
+template <typename Page, int QUERY_TILES>
 static __global__ void __launch_bounds__(THREADS, ring<Page>::RESIDENT_BLOCKS)
     decode(ls_batch batch, ls_attention op, decode_plan plan) {
-    using S = stage_shape<Page::WIDTH>;
-    for_each_run<S::KEYS>(batch, op, plan, S::own_page(), [&](const job_run &run) {
-        attend_run<Page, ROW_TILES>(op, plan, run);
-        finish_run<Page::WIDTH, ROW_TILES * TILE>(op, plan, run);
+    using Stage = stage_shape<Page::WIDTH>;
+    for_each_run<Stage::KEYS>(batch, op, plan, Stage::warp_page(), [&](const job_run &run) {
+        attend_run<Page, QUERY_TILES>(op, plan, run);
+        finish_run<Page::WIDTH, QUERY_TILES * TILE>(op, plan, run);
     });
 }
 
@@ -324,11 +349,13 @@ static __global__ void __launch_bounds__(THREADS, ring<Page>::RESIDENT_BLOCKS)
  * cache. */
 constexpr int WIDE_STAGE_KEYS = 4 * LS_PAGE_TOKENS;
 
+/* The decode attention kernel for latent and wide heads. Each group of four warps takes 16 of a
+ * job's queries, and a lane has results for two of them (r). */
 static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
     decode_wide(ls_batch batch, ls_attention op, decode_plan plan, wide_plan wide) {
     for_each_run<WIDE_STAGE_KEYS>(batch, op, plan, 0, [&](const job_run &run) {
         auto vector_of = [&](const ls_vectors &vectors, int i) {
-            job_query query = run.query(plan, own_warp_group() * TILE + i);
+            job_query query = run.query(plan, warp_group_index() * TILE + i);
             return query.present ? ls_vector_at(vectors, query.row, query.head) : nullptr;
         };
         wide_attention warp;
@@ -343,12 +370,12 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
                 warp.store(op, r, output);
                 continue;
             }
-            float *partial = run.partial(op, plan, own_warp_group() * TILE + i);
+            float *partial = run.partial(op, plan, warp_group_index() * TILE + i);
             float log2_sum = warp.finish(op.kv, r, [&](int column, float2 pair) {
                 if (output)
                     *(float2 *)(partial + column) = pair;
             });
-            if (output && warp.keeps_log_sum_exp())
+            if (output && warp.lane_stores_log_sum_exp())
                 partial[op.kv.value_width] = log2_sum;
         }
         __syncthreads(); /* the next run refills the ring */
@@ -363,25 +390,27 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
     launch_dependents();
     int row = blockIdx.x / plan.jobs_per_row, job = blockIdx.x % plan.jobs_per_row;
     int width = op.kv.value_width;
-    range heads = heads_of_job(op, plan, job);
+    range heads = query_heads_of_job(op, plan, job);
     ls_row_span span = batch.spans[row];
     prefix_tile tile = prefix_tile_of(batch, plan, span);
-    wait_for_inputs();
-    ls_job_split own = span.slot == LS_PADDING ? ls_job_split{} : split_of(plan, row, job, false);
+    wait_for_previous_kernel();
+    ls_job_split own_keys =
+        span.slot == LS_PADDING ? ls_job_split{} : split_of(plan, row, job, false);
     ls_job_split prefix =
         tile.shared_keys ? split_of(plan, row - tile.index, job, true) : ls_job_split{};
-    int parts = own.blocks + prefix.blocks;
+    int parts = own_keys.blocks + prefix.blocks;
     if (parts <= 1)
         return;
 
-    /* Parts 0 to own.blocks - 1 are over the row's own keys, and the rest over the shared
+    /* Parts 0 to own_keys.blocks - 1 are over the row's own keys, and the rest over the shared
      * prefix. */
     auto partial_of = [&](int part, int head) {
-        if (part == 0 || part == own.blocks)
+        if (part == 0 || part == own_keys.blocks)
             return first_partial(op, plan, row, heads.first + head, part > 0);
-        return part < own.blocks ? later_partial(op, plan, own.first_block + part, head)
-                                 : later_partial(op, plan, prefix.first_block + part - own.blocks,
-                                                 tile.index * plan.job_heads + head);
+        return part < own_keys.blocks
+                   ? later_partial(op, plan, own_keys.first_block + part, head)
+                   : later_partial(op, plan, prefix.first_block + part - own_keys.blocks,
+                                   tile.index * plan.job_heads + head);
     };
     int lanes = 1;
     while (lanes < MERGE_MAX_LANES && lanes * PARTIAL_LOADS < parts)
@@ -391,13 +420,14 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
          item += gridDim.y * MERGE_THREADS) {
         int quad = item / lanes, head = quad / (width / 4), column = quad % (width / 4) * 4;
         partial_attention merged =
-            combine_parts(item % lanes, lanes, item < items ? parts : 0, [&](int part) {
+            combine_partial_range(item % lanes, lanes, item < items ? parts : 0, [&](int part) {
                 return read_partial(partial_of(part, head), width, column);
             });
-        merged = reduce_lanes(
-            merged, lanes, [](partial_attention a, partial_attention b) { return combine(a, b); });
+        merged = reduce_lanes(merged, lanes, [](partial_attention a, partial_attention b) {
+            return combine_partials(a, b);
+        });
         if (item < items && item % lanes == 0)
-            write_output(op, row, heads.first + head, column, normalized(merged));
+            write_output(op, row, heads.first + head, column, normalise_partial(merged));
     }
 }
 
@@ -409,33 +439,37 @@ static int resident_blocks(const ls_cuda *cuda, int shared_bytes, int max_blocks
 /* The grid size: as many blocks as can be resident at once and have scratch for their partial
  * results. */
 static size_t block_count(const ls_cuda *cuda, const ls_attention *op, const decode_plan &plan,
-                          int resident) {
+                          int blocks_per_sm) {
     size_t in_scratch =
         (cuda->scratch + cuda->scratch_bytes - (char *)plan.later_partials) /
         ls_partials_bytes(plan.prefix_tile_rows * plan.job_heads, op->kv.value_width);
-    return LS_MIN((size_t)cuda->sm_count * resident, in_scratch);
+    return LS_MIN((size_t)cuda->sm_count * blocks_per_sm, in_scratch);
 }
 
-template <typename Page, int ROW_TILES = 1>
+/* Launches `decode` with a grid that just fills the GPU. It may lower `plan.prefix_tile_rows`, to
+ * save shared memory. */
+template <typename Page, int QUERY_TILES = 1>
 static void launch_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op,
                           decode_plan &plan) {
-    using R = ring<Page>;
+    using Ring = ring<Page>;
     auto shared_bytes = [&](int rows) {
-        int tiles = query_warps(rows * plan.job_heads, ROW_TILES * TILE) * ROW_TILES;
+        int tiles = query_warps(rows * plan.job_heads, QUERY_TILES * TILE) * QUERY_TILES;
         /* At the end of a run, the warps' partial results overwrite the stages. */
-        int partials_bytes = ls_partials_bytes(WARPS * ROW_TILES * TILE, Page::WIDTH);
-        return LS_MAX(R::BYTES + tiles * R::S::HEAD_BYTES, partials_bytes);
+        int partials_bytes = ls_partials_bytes(WARPS * QUERY_TILES * TILE, Page::WIDTH);
+        return LS_MAX(Ring::BYTES + tiles * Ring::Stage::HEAD_BYTES, partials_bytes);
     };
     /* The same launch also serves steps without shared prefixes, so the prefix tiles' queries
      * must not reduce the number of resident blocks. */
-    int resident = resident_blocks(cuda, shared_bytes(1), R::RESIDENT_BLOCKS);
+    int resident = resident_blocks(cuda, shared_bytes(1), Ring::RESIDENT_BLOCKS);
     while (resident_blocks(cuda, shared_bytes(plan.prefix_tile_rows), resident) < resident)
         plan.prefix_tile_rows--;
     launch(cuda,
            {block_count(cuda, op, plan, resident), THREADS, shared_bytes(plan.prefix_tile_rows)},
-           decode<Page, ROW_TILES>, without_host_spans(batch), *op, plan);
+           decode<Page, QUERY_TILES>, without_host_spans(batch), *op, plan);
 }
 
+/* Launches `decode_wide`, and lowers `plan.prefix_tile_rows` to what a block's queries can
+ * cover. */
 static void launch_wide(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op,
                         decode_plan &plan) {
     wide_plan wide = plan_wide(cuda, op->kv, plan.job_heads);
@@ -450,19 +484,23 @@ static void launch_wide(ls_cuda *cuda, const ls_batch *batch, const ls_attention
  * widened page for two tiles of queries. Other head widths lack the registers for that. */
 using two_tile_page = quantised_page<128>;
 
+/* Whether to use the kernel in which each warp takes two query tiles, and so widens an 8-bit page
+ * once for 32 queries. It exists only for heads of 65 to 128 elements. */
 static bool suits_two_tile_page(const ls_kv &kv, int job_heads) {
     int width = LS_MAX(kv.key_width, kv.value_width);
     return kv.type != LS_KV_BF16 && job_heads > TILE && width > two_tile_page::WIDTH / 2 &&
            width <= two_tile_page::WIDTH;
 }
 
+/* Runs attention for the batch's decode rows: divides them into jobs, lays out the scratch, and
+ * launches the attention kernel and then the merge kernel. */
 void ls_cuda_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
     decode_plan plan = {};
     int rows = batch->decode_spans;
-    plan.job_heads =
-        LS_MIN(largest_group(*op), is_wide(op->kv) ? LS_WIDE_JOB_QUERIES : LS_JOB_QUERIES);
+    plan.job_heads = LS_MIN(largest_gqa_group(*op),
+                            is_wide_or_latent(op->kv) ? LS_WIDE_JOB_QUERIES : LS_JOB_QUERIES);
     plan.prefix_tile_rows = op->window ? 1 : LS_MIN(rows, LS_JOB_QUERIES / plan.job_heads);
-    plan.jobs_per_group = LS_CEIL_DIV(largest_group(*op), plan.job_heads);
+    plan.jobs_per_group = LS_CEIL_DIV(largest_gqa_group(*op), plan.job_heads);
     plan.jobs_per_row = plan.jobs_per_group * used_kv_heads(*op);
     int jobs = rows * plan.jobs_per_row;
     char *partials = cuda->scratch + ls_splits_bytes(jobs);
@@ -470,15 +508,16 @@ void ls_cuda_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op
     plan.first_partials = (float *)partials;
     plan.later_partials =
         (float *)(partials + ls_first_partials_bytes(rows, op->query_heads, op->kv.value_width));
-    if (is_wide(op->kv))
+    if (is_wide_or_latent(op->kv))
         launch_wide(cuda, batch, op, plan);
     else if (suits_two_tile_page(op->kv, plan.job_heads))
         launch_decode<two_tile_page, 2>(cuda, batch, op, plan);
     else
-        FOR_PAGES(launch_decode, op->kv)(cuda, batch, op, plan);
+        DISPATCH_PAGE_FORMAT(launch_decode, op->kv)(cuda, batch, op, plan);
 
-    int useful =
+    int max_merge_blocks =
         LS_CEIL_DIV(plan.job_heads * (op->kv.value_width / 4) * MERGE_MAX_LANES, MERGE_THREADS);
-    int slices = LS_MIN(useful, LS_CEIL_DIV(2 * cuda->sm_count, jobs));
-    launch(cuda, {dim3(jobs, slices), MERGE_THREADS}, merge, without_host_spans(batch), *op, plan);
+    int merge_blocks_per_job = LS_MIN(max_merge_blocks, LS_CEIL_DIV(2 * cuda->sm_count, jobs));
+    launch(cuda, {dim3(jobs, merge_blocks_per_job), MERGE_THREADS}, merge,
+           without_host_spans(batch), *op, plan);
 }

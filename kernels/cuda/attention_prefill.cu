@@ -1,16 +1,20 @@
 /* Attention for prefill chunks, in the manner of FlashAttention.
  *
  * Layout: a span's queries for one KV head are listed token by token, with the heads of the GQA
- * group side by side. A block takes 128 of these queries (64 for the widest heads) and streams
- * the pages that they see, so it reads a page once for the whole group. A warp has two tiles of
+ * group side by side. A block takes 128 of these queries (64 for the widest heads) and streams the
+ * pages that they see, so it reads a page once for the whole group. A warp has two tiles of
  * queries, so that each key and value that it loads from shared memory feeds four MMAs. The last
  * tokens see the most keys, so their blocks start first.
  *
- * Shared memory holds two stages of bf16 pages, then the queries. Every warp reads every page,
- * so 8-bit pages are widened once per block, from the second stage into the first.
+ * A span is one sequence's chunk of the batch, and a row is one of its tokens. A tile is 16 queries
+ * or keys by 16 elements. A stage is the two or four pages that a block loads at a time. To widen
+ * is to convert 8-bit elements to bf16. Wide heads have more than 256 elements.
  *
- * Latent and wide heads are listed in the same way, with 32 queries per block;
- * attention_wide.cuh has their inner loop.
+ * Shared memory holds two stages of bf16 pages, then the queries. Every warp reads every page, so
+ * 8-bit pages are widened once per block, from the second stage into the first.
+ *
+ * Latent and wide heads are listed in the same way, with 32 queries per block; attention_wide.cuh
+ * has their inner loop.
  *
  * Limited by: the tensor cores, at two FLOPs per query for each element of a visible key or
  * value. */
@@ -22,17 +26,18 @@ template <typename Page>
 struct prefill_shape {
     using compute_page = bf16_page<Page::WIDTH, Page::VALUE_WIDTH>;
     /* A warp takes as many tiles of queries as fit its registers. */
-    static constexpr int ROW_TILES = Page::VALUE_WIDTH > 128 ? 1 : 2;
-    static constexpr int WARP_QUERIES = ROW_TILES * TILE, BLOCK_QUERIES = WARPS * WARP_QUERIES;
-    static constexpr int WARP_BYTES = ROW_TILES * stage_shape<Page::WIDTH>::HEAD_BYTES;
+    static constexpr int QUERY_TILES = Page::VALUE_WIDTH > 128 ? 1 : 2;
+    static constexpr int WARP_QUERIES = QUERY_TILES * TILE, BLOCK_QUERIES = WARPS * WARP_QUERIES;
+    static constexpr int WARP_BYTES = QUERY_TILES * stage_shape<Page::WIDTH>::HEAD_BYTES;
     static constexpr int STAGE_BYTES = stage_shape<Page::WIDTH>::PAGES * compute_page::BYTES;
 };
 
 /* MLA's keys and values, expanded for each head. */
 using expanded_mla_page = bf16_page<192, 128>;
 
+/* The number of blocks that a span needs for each KV head. */
 LS_INLINE int span_blocks(const ls_row_span &span, const ls_attention &op, int block_queries) {
-    int queries = span.slot == LS_PADDING ? 0 : span.rows * largest_group(op);
+    int queries = span.slot == LS_PADDING ? 0 : span.rows * largest_gqa_group(op);
     return LS_CEIL_DIV(queries, block_queries);
 }
 
@@ -59,37 +64,41 @@ struct query_block {
     query_list list;
     int kv_head, first;
 
-    __device__ query_block(const ls_batch &batch, const ls_attention &op, int queries) {
+    /* Finds this block's span, KV head and first query, if each block takes `block_queries`
+     * queries. The grid runs backwards, so that the last tokens start first. */
+    __device__ query_block(const ls_batch &batch, const ls_attention &op, int block_queries) {
         kv_head = blockIdx.x % used_kv_heads(op);
         int block = (gridDim.x - 1 - blockIdx.x) / used_kv_heads(op);
         const ls_row_span *spans = batch.spans + batch.decode_spans;
-        span_position place =
-            find_span(spans, batch.span_count - batch.decode_spans, block,
-                      [&](const ls_row_span &span) { return span_blocks(span, op, queries); });
-        range heads = group_heads(op, kv_head);
+        span_position place = find_span(
+            spans, batch.span_count - batch.decode_spans, block,
+            [&](const ls_row_span &span) { return span_blocks(span, op, block_queries); });
+        range heads = query_heads_of_kv_head(op, kv_head);
         list = {spans[place.span], heads.first, heads.end - heads.first};
-        first = (block - place.work_before) * queries;
+        first = (block - place.work_before) * block_queries;
     }
 
-    /* Starts streaming the pages that any of the block's queries sees. */
-    __device__ page_stream open(const ls_batch &batch, const ls_attention &op, int queries,
-                                int own_page) const {
+    /* Starts streaming the pages that any of the block's queries sees. `warp_page` is the page of a
+     * stage that this warp copies. */
+    __device__ page_stream open(const ls_batch &batch, const ls_attention &op, int block_queries,
+                                int warp_page) const {
         range keys = {list.keys(batch, op, first).first,
-                      list.keys(batch, op, first + queries - 1).end};
-        return open_pages(pages_of(batch, list.span.slot), kv_head, keys, own_page);
+                      list.keys(batch, op, first + block_queries - 1).end};
+        return open_page_stream(page_table_of(batch, list.span.slot), kv_head, keys, warp_page);
     }
 };
 
 /* Returns a function that gives query i the range of keys that lane i holds. */
-LS_DEVICE auto keys_by_lane(range own) {
+LS_DEVICE auto keys_by_lane(range lane_keys) {
     return [=](int query) {
-        return range{__shfl_sync(ALL_LANES, own.first, query),
-                     __shfl_sync(ALL_LANES, own.end, query)};
+        return range{__shfl_sync(ALL_LANES, lane_keys.first, query),
+                     __shfl_sync(ALL_LANES, lane_keys.end, query)};
     };
 }
 
-/* Dequantises a page's keys or values, with one warp. A lane takes one token's part of every
- * other tile. */
+/* Dequantises a page's keys or values, with one warp. A lane takes one token's part of every other
+ * tile. KEYS is false for values. Unless `token_wanted`, the lane's token gets a scale of zero,
+ * since its stored scale may be NaN. */
 template <int WIDTH, bool KEYS>
 LS_DEVICE void widen_head(char *to, const char *from, byte_format format, bool token_wanted) {
     int token = lane_index() % TILE;
@@ -104,25 +113,28 @@ LS_DEVICE void widen_head(char *to, const char *from, byte_format format, bool t
  * their stored scale may be NaN. */
 template <int WIDTH>
 LS_DEVICE void widen_stage(char *to, const char *from, ls_kv_type type, range keys, int first_key) {
-    using S = stage_shape<WIDTH>;
-    to += S::own_page() * bf16_page<WIDTH>::BYTES;
-    from += S::own_page() * quantised_page<WIDTH>::BYTES;
-    bool wanted = contains(keys, first_key + S::own_page() * LS_PAGE_TOKENS + lane_index() % TILE);
-    if (S::owns_keys())
-        widen_head<WIDTH, true>(to, from, format_of(type), wanted);
-    if (S::owns_values())
+    using Stage = stage_shape<WIDTH>;
+    to += Stage::warp_page() * bf16_page<WIDTH>::BYTES;
+    from += Stage::warp_page() * quantised_page<WIDTH>::BYTES;
+    bool wanted =
+        contains(keys, first_key + Stage::warp_page() * LS_PAGE_TOKENS + lane_index() % TILE);
+    if (Stage::warp_copies_keys())
+        widen_head<WIDTH, true>(to, from, byte_format_of(type), wanted);
+    if (Stage::warp_copies_values())
         widen_head<WIDTH, false>(to + bf16_page<WIDTH>::VALUES_OFFSET,
-                                 from + quantised_page<WIDTH>::VALUES_OFFSET, format_of(type),
+                                 from + quantised_page<WIDTH>::VALUES_OFFSET, byte_format_of(type),
                                  wanted);
 }
 
-/* Calls visit(bf16 pages, first key) for each stage, while the next stage is being copied. */
+/* Calls visit(bf16 pages, first key) for each stage, while the next stage is being copied.
+ * `arriving` is the offset of the buffer that receives the copies. bf16 stages alternate between
+ * the two buffers; 8-bit stages always arrive in the second. */
 template <typename Page, typename Visit>
 LS_DEVICE void for_each_stage(page_stream stream, const ls_kv &kv, Visit visit) {
     constexpr int WIDTH = Page::WIDTH, STAGE_BYTES = prefill_shape<Page>::STAGE_BYTES;
     int arriving = STAGE_BYTES;
     fetch_stage<Page>(shared_memory() + arriving, stream, kv);
-    for (int key = page_start(stream.keys.first); key < stream.keys.end;
+    for (int key = page_first_key(stream.keys.first); key < stream.keys.end;
          key += stage_shape<WIDTH>::KEYS) {
         wait_for_copies<0>();
         __syncthreads();
@@ -141,11 +153,11 @@ LS_DEVICE void for_each_stage(page_stream stream, const ls_kv &kv, Visit visit) 
 
 /* Writes the warp's outputs. Lane i passes the row and head of the warp's query i; past the last
  * query, the row is -1. */
-template <int WIDTH, int ROW_TILES>
-LS_DEVICE void store_rows(const softmax<WIDTH, ROW_TILES> &state, const ls_attention &op, int row,
+template <int WIDTH, int QUERY_TILES>
+LS_DEVICE void store_rows(const softmax<WIDTH, QUERY_TILES> &state, const ls_attention &op, int row,
                           int head) {
 #pragma unroll
-    for (int r = 0; r < 2 * ROW_TILES; r++) {
+    for (int r = 0; r < 2 * QUERY_TILES; r++) {
         int query = 8 * r + lane_index() / 4, query_row = __shfl_sync(ALL_LANES, row, query);
         int width = query_row >= 0 ? op.kv.value_width : 0;
         ls_bf16 *output =
@@ -159,49 +171,54 @@ LS_DEVICE void store_rows(const softmax<WIDTH, ROW_TILES> &state, const ls_atten
     }
 }
 
+/* The prefill attention kernel for all but latent and wide heads. `Page` is the format of a page in
+ * shared memory. A warp attends to STEP_PAGES pages at a time, and skips those that none of its
+ * queries sees. */
 template <typename Page>
 static __global__ void __launch_bounds__(THREADS, 2) prefill(ls_batch batch, ls_attention op) {
     constexpr int WIDTH = Page::WIDTH;
-    using S = stage_shape<WIDTH>;
-    using P = prefill_shape<Page>;
+    using Stage = stage_shape<WIDTH>;
+    using Prefill = prefill_shape<Page>;
     launch_dependents_and_wait();
-    query_block block(batch, op, P::BLOCK_QUERIES);
+    query_block block(batch, op, Prefill::BLOCK_QUERIES);
     const query_list &list = block.list;
     if (block.first >= list.count())
         return;
-    page_stream stream = block.open(batch, op, P::BLOCK_QUERIES, S::own_page());
-    int first_query = block.first + warp_index() * P::WARP_QUERIES;
-    char *queries = shared_memory() + 2 * P::STAGE_BYTES + warp_index() * P::WARP_BYTES;
-    for (int m = 0; m < P::ROW_TILES; m++) {
+    page_stream stream = block.open(batch, op, Prefill::BLOCK_QUERIES, Stage::warp_page());
+    int first_query = block.first + warp_index() * Prefill::WARP_QUERIES;
+    char *queries = shared_memory() + 2 * Prefill::STAGE_BYTES + warp_index() * Prefill::WARP_BYTES;
+    for (int m = 0; m < Prefill::QUERY_TILES; m++) {
         int query = first_query + m * TILE + lane_index() / 2;
-        fetch_queries<WIDTH>(queries + m * S::HEAD_BYTES, op, list.row(query), list.head(query),
+        fetch_queries<WIDTH>(queries + m * Stage::HEAD_BYTES, op, list.row(query), list.head(query),
                              query < list.count());
     }
 
     /* Lane i holds the row, head and key range of the warp's query i, which saves registers and
      * divisions. */
-    int own_query = first_query + lane_index() % P::WARP_QUERIES;
-    int own_row = own_query < list.count() ? list.row(own_query) : -1;
-    int own_head = list.head(own_query);
-    range own = first_query < list.count() ? list.keys(batch, op, own_query) : range{};
+    int lane_query = first_query + lane_index() % Prefill::WARP_QUERIES;
+    int lane_row = lane_query < list.count() ? list.row(lane_query) : -1;
+    int lane_head = list.head(lane_query);
+    range lane_keys = first_query < list.count() ? list.keys(batch, op, lane_query) : range{};
 
-    softmax<Page::VALUE_WIDTH, P::ROW_TILES> state;
+    softmax<Page::VALUE_WIDTH, Prefill::QUERY_TILES> state;
     for_each_stage<Page>(stream, op.kv, [&](const char *pages, int key) {
 #pragma unroll 1
-        for (int page = 0; page < S::PAGES; page += STEP_PAGES, key += STEP_KEYS) {
-            constexpr int PAGE_BYTES = P::compute_page::BYTES;
-            typename P::compute_page step[STEP_PAGES] = {{pages + page * PAGE_BYTES},
-                                                         {pages + (page + 1) * PAGE_BYTES}};
-            bool sees_some = key < own.end && key + STEP_KEYS > own.first;
-            bool sees_all = key >= own.first && key + STEP_KEYS <= own.end;
+        for (int page = 0; page < Stage::PAGES; page += STEP_PAGES, key += STEP_KEYS) {
+            constexpr int PAGE_BYTES = Prefill::compute_page::BYTES;
+            typename Prefill::compute_page step[STEP_PAGES] = {{pages + page * PAGE_BYTES},
+                                                               {pages + (page + 1) * PAGE_BYTES}};
+            bool sees_some = key < lane_keys.end && key + STEP_KEYS > lane_keys.first;
+            bool sees_all = key >= lane_keys.first && key + STEP_KEYS <= lane_keys.end;
             if (__ballot_sync(ALL_LANES, sees_some))
-                state.attend(op, queries, step, key, keys_by_lane(own),
+                state.attend(op, queries, step, key, keys_by_lane(lane_keys),
                              __ballot_sync(ALL_LANES, sees_all) == ALL_LANES);
         }
     });
-    store_rows(state, op, own_row, own_head);
+    store_rows(state, op, lane_row, lane_head);
 }
 
+/* The prefill attention kernel for latent and wide heads. Each group of four warps takes 16
+ * queries, and a lane has results for two of them (r). */
 static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
     prefill_wide(ls_batch batch, ls_attention op, wide_plan plan) {
     launch_dependents_and_wait();
@@ -209,7 +226,7 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
     const query_list &list = block.list;
     if (block.first >= list.count())
         return;
-    int first_query = block.first + own_warp_group() * TILE;
+    int first_query = block.first + warp_group_index() * TILE;
     auto vector_of = [&](const ls_vectors &vectors, int i) {
         int query = first_query + i;
         return query < list.count() ? ls_vector_at(vectors, list.row(query), list.head(query))
@@ -234,10 +251,10 @@ static int block_count(const ls_batch *batch, const ls_attention *op, int block_
 
 template <typename Page>
 static void launch_prefill(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
-    using P = prefill_shape<Page>;
+    using Prefill = prefill_shape<Page>;
     launch(cuda,
-           {block_count(batch, op, P::BLOCK_QUERIES), THREADS,
-            2 * P::STAGE_BYTES + WARPS * P::WARP_BYTES},
+           {block_count(batch, op, Prefill::BLOCK_QUERIES), THREADS,
+            2 * Prefill::STAGE_BYTES + WARPS * Prefill::WARP_BYTES},
            prefill<Page>, without_host_spans(batch), *op);
 }
 
@@ -249,6 +266,8 @@ static void launch_wide(ls_cuda *cuda, const ls_batch *batch, const ls_attention
            prefill_wide, without_host_spans(batch), *op, plan);
 }
 
+/* Whether to use the kernel for keys of up to 192 elements and values of up to 128, which is the
+ * shape of MLA's heads once they have been expanded from the latent. */
 static bool suits_expanded_mla_page(const ls_kv &kv) {
     return kv.type == LS_KV_BF16 && kv.key_width > expanded_mla_page::VALUE_WIDTH &&
            kv.key_width <= expanded_mla_page::WIDTH &&
@@ -256,12 +275,13 @@ static bool suits_expanded_mla_page(const ls_kv &kv) {
 }
 
 void ls_cuda_prefill(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
+    /* Every prefill span may be padding. */
     if (block_count(batch, op, TILE) == 0)
         return;
-    if (is_wide(op->kv))
+    if (is_wide_or_latent(op->kv))
         launch_wide(cuda, batch, op);
     else if (suits_expanded_mla_page(op->kv))
         launch_prefill<expanded_mla_page>(cuda, batch, op);
     else
-        FOR_PAGES(launch_prefill, op->kv)(cuda, batch, op);
+        DISPATCH_PAGE_FORMAT(launch_prefill, op->kv)(cuda, batch, op);
 }

@@ -1,16 +1,19 @@
-/* The inner loop of decode and prefill attention for MLA's latent cache, and for heads of more
- * than 256 elements.
+/* The inner loop of decode and prefill attention for MLA's latent cache, and for heads of more than
+ * 256 elements.
  *
- * Layout: the accumulators for 16 queries by 512 value columns are too many for one warp. So a
- * warp group of four warps shares a tile of 16 queries, and each warp takes a quarter of the
- * columns of the queries (which stay in its registers), the keys and the values. The warps add
- * their partial scores through shared memory, all in the same order, so each keeps the same
- * online softmax. A block has one or two warp groups.
+ * Layout: the accumulators for 16 queries by 512 value columns are too many for one warp. So a warp
+ * group of four warps shares a tile of 16 queries, and each warp takes a quarter of the columns of
+ * the queries (which stay in its registers), the keys and the values. The warps add their partial
+ * scores through shared memory, all in the same order, so each keeps the same online softmax. A
+ * block has one or two warp groups.
+ *
+ * A tile is 16 tokens or queries by 16 elements. To widen is to convert 8-bit elements to bf16. A
+ * lane's row r, 0 or 1, is the warp group's query 8r + lane / 4.
  *
  * A stage is one page, copied as it lies in the cache. A latent page is read once, and serves as
- * keys and, transposed, as values. An 8-bit page is widened once per block. Shared memory holds
- * the partial scores, that widened page, and a ring buffer of two to four stages. A narrower
- * head repeats its last tile: the extra keys meet zeros in the queries, and the extra values are
+ * keys and, transposed, as values. An 8-bit page is widened once per block. Shared memory holds the
+ * partial scores, that widened page, and a ring buffer of two to four stages. A narrower head
+ * repeats its last tile: the extra keys meet zeros in the queries, and the extra values are
  * dropped.
  *
  * Limited by: bandwidth for up to 32 queries per block, and beyond that the tensor cores. */
@@ -25,7 +28,8 @@ constexpr int QUARTER_KEY_TILES = LS_MAX_HEAD_WIDTH / TILE / WARPS;
 constexpr int QUARTER_VALUES = LS_MAX_VALUE_WIDTH / WARPS;
 constexpr int WARP_GROUP_SCORES_BYTES = WARPS * TILE * LS_PAGE_TOKENS * sizeof(float);
 
-LS_INLINE bool is_wide(const ls_kv &kv) {
+/* Whether attention over this cache needs this file's inner loop. */
+LS_INLINE bool is_wide_or_latent(const ls_kv &kv) {
     return kv.latent || LS_MAX(kv.key_width, kv.value_width) > LS_NARROW_WIDTH;
 }
 
@@ -35,8 +39,9 @@ struct wide_plan {
     int ring_offset, shared_bytes;
 };
 
-/* Sizes a block and its shared memory. An SM's registers hold two warp groups, as one block or
- * as two. */
+/* Sizes a block for `queries` queries, and gives its ring buffer as many stages as fit. An SM's
+ * registers hold two warp groups, as one block or as two, and a block gets the matching share of
+ * shared memory. */
 static inline wide_plan plan_wide(const ls_cuda *cuda, ls_kv kv, int queries) {
     wide_plan plan = {};
     plan.warp_groups = queries > TILE ? MAX_WARP_GROUPS : 1;
@@ -54,11 +59,11 @@ static inline wide_plan plan_wide(const ls_cuda *cuda, ls_kv kv, int queries) {
     return plan;
 }
 
-LS_DEVICE int own_warp_group() {
+LS_DEVICE int warp_group_index() {
     return warp_index() / WARPS;
 }
 
-LS_DEVICE int own_column_quarter() {
+LS_DEVICE int warp_column_quarter() {
     return warp_index() % WARPS;
 }
 
@@ -66,12 +71,14 @@ LS_DEVICE int own_column_quarter() {
 struct quarter_page {
     const char *data; /* the lane's address in the first tile of values */
 
+    /* The MMA's B operands for tile `tile` of this warp's quarter of the values. */
     __device__ __forceinline__ uint4 values(const ls_kv &kv, int tile) const {
-        tile = LS_MIN(own_column_quarter() * (QUARTER_VALUES / TILE) + tile,
+        tile = LS_MIN(warp_column_quarter() * (QUARTER_VALUES / TILE) + tile,
                       kv.value_width / TILE - 1);
         return load_matrices_transposed(data + tile * TILE_BYTES);
     }
 
+    /* Packs the lane's two softmax weights as an MMA operand. */
     __device__ __forceinline__ uint32_t weights(int, const float *pair) const {
         return pack_bf16(pair[0], pair[1]);
     }
@@ -87,22 +94,25 @@ LS_DEVICE void fetch_page(char *stage, page_stream &stream, const ls_kv &kv) {
         stream.next_key += LS_PAGE_TOKENS;
         stream.next_page = next_page_id(stream);
         int bytes = ls_block_bytes(kv);
-        for (int at = threadIdx.x * PIECE_BYTES; at < bytes; at += blockDim.x * PIECE_BYTES)
+        for (int at = threadIdx.x * LANE_COPY_BYTES; at < bytes; at += blockDim.x * LANE_COPY_BYTES)
             copy_async(stage + at, from + at, present);
     }
     commit_copies();
 }
 
 /* Dequantises a page's keys or values with the whole block. A thread takes one token's part of a
- * tile at a time. */
+ * tile at a time. KEYS is false for values. Unless `wanted`, this thread's token gets a scale of
+ * zero, since its stored scale may be NaN. */
 template <bool KEYS>
 LS_DEVICE void widen_tiles(char *to, const char *from, int width, ls_kv_type type, bool wanted) {
     int token = threadIdx.x % TILE;
     uint32_t scale = wanted ? scale_pair(from, width, token) : 0;
     for (int column = threadIdx.x - token; column < width; column += blockDim.x)
-        widen_token<KEYS>(to, from, width, format_of(type), token, column, scale);
+        widen_token<KEYS>(to, from, width, byte_format_of(type), token, column, scale);
 }
 
+/* Dequantises an 8-bit page into a bf16 page, with the whole block. `token_wanted` says whether
+ * this thread's token, threadIdx.x % 16, is among the keys to attend to. */
 LS_DEVICE void widen_page(char *to, const char *from, const ls_kv &kv, bool token_wanted) {
     widen_tiles<true>(to, from, kv.key_width, kv.type, token_wanted);
     if (!kv.latent)
@@ -128,7 +138,7 @@ class wide_attention {
             fetch_page(ring + free_stage * plan.stage_bytes, stream, op.kv);
         load_queries(op.kv, query_of(lane_index() / 4), query_of(lane_index() / 4 + 8));
 
-        for (int key = page_start(stream.keys.first); key < stream.keys.end;
+        for (int key = page_first_key(stream.keys.first); key < stream.keys.end;
              key += LS_PAGE_TOKENS) {
             wait_for_page(plan);
             fetch_page(ring + free_stage * plan.stage_bytes, stream, op.kv);
@@ -150,11 +160,12 @@ class wide_attention {
         }
     }
 
-    /* As softmax::finish, for the warp's columns. */
+    /* Normalises row r and calls store(column, two values) for the lane's columns in this warp's
+     * quarter. Returns the row's base-2 log-sum-exp. */
     template <typename Store>
     __device__ __forceinline__ float finish(const ls_kv &kv, int r, Store store) const {
         return state.finish(r, [&](int column, float2 pair) {
-            column += own_column_quarter() * QUARTER_VALUES;
+            column += warp_column_quarter() * QUARTER_VALUES;
             if (column < kv.value_width)
                 store(column, pair);
         });
@@ -166,15 +177,18 @@ class wide_attention {
             if (output)
                 *(uint32_t *)(output + column) = pack_bf16(pair.x, pair.y);
         });
-        if (output && keeps_log_sum_exp())
+        if (output && lane_stores_log_sum_exp())
             store_log_sum_exp(op, output, log2_sum);
     }
 
-    LS_DEVICE bool keeps_log_sum_exp() {
-        return own_column_quarter() == 0 && lane_index() % 4 == 0;
+    /* All the lanes that share a row have its log-sum-exp. This picks the one that stores it. */
+    LS_DEVICE bool lane_stores_log_sum_exp() {
+        return warp_column_quarter() == 0 && lane_index() % 4 == 0;
     }
 
   private:
+    /* Waits until the oldest page in flight has arrived for the whole block. The number of copies
+     * to leave pending must be a compile-time constant, hence the cases. */
     LS_DEVICE void wait_for_page(const wide_plan &plan) {
         if (plan.stages == 4)
             wait_for_copies<2>();
@@ -185,12 +199,14 @@ class wide_attention {
         __syncthreads();
     }
 
+    /* Loads this warp's quarter of the queries into registers, as MMA A operands. `upper` and
+     * `lower` are the lane's two queries, lane / 4 and lane / 4 + 8, or NULL for zeros. */
     __device__ __forceinline__ void load_queries(const ls_kv &kv, const ls_bf16 *upper,
                                                  const ls_bf16 *lower) {
 #pragma unroll
         for (int i = 0; i < QUARTER_KEY_TILES; i++) {
             int column =
-                (own_column_quarter() * QUARTER_KEY_TILES + i) * TILE + lane_index() % 4 * 2;
+                (warp_column_quarter() * QUARTER_KEY_TILES + i) * TILE + lane_index() % 4 * 2;
             auto pair = [&](const ls_bf16 *query, int offset) {
                 return query && column < kv.key_width ? *(const uint32_t *)(query + column + offset)
                                                       : 0;
@@ -204,21 +220,23 @@ class wide_attention {
      * still reads. */
     __device__ __forceinline__ void score(float (&scores)[2][4], const ls_kv &kv,
                                           const char *page) const {
-        float own[2][4] = {};
+        float warp_scores[2][4] = {};
 #pragma unroll
         for (int i = 0; i < QUARTER_KEY_TILES; i++) {
             int tile =
-                LS_MIN(own_column_quarter() * QUARTER_KEY_TILES + i, kv.key_width / TILE - 1);
+                LS_MIN(warp_column_quarter() * QUARTER_KEY_TILES + i, kv.key_width / TILE - 1);
             uint4 k = load_matrices(page + row_order_offset() + tile * TILE_BYTES);
-            mma(own[0], queries[i], k.x, k.y);
-            mma(own[1], queries[i], k.z, k.w);
+            mma(warp_scores[0], queries[i], k.x, k.y);
+            mma(warp_scores[1], queries[i], k.z, k.w);
         }
         float4 *partial =
-            (float4 *)(shared_memory() + own_warp_group() * WARP_GROUP_SCORES_BYTES) + lane_index();
+            (float4 *)(shared_memory() + warp_group_index() * WARP_GROUP_SCORES_BYTES) +
+            lane_index();
 #pragma unroll
         for (int key_group = 0; key_group < 2; key_group++)
-            partial[(2 * own_column_quarter() + key_group) * WARP] = {
-                own[key_group][0], own[key_group][1], own[key_group][2], own[key_group][3]};
+            partial[(2 * warp_column_quarter() + key_group) * WARP] = {
+                warp_scores[key_group][0], warp_scores[key_group][1], warp_scores[key_group][2],
+                warp_scores[key_group][3]};
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < 2 * WARPS; i++) {

@@ -22,6 +22,7 @@ static void check(ls_cuda *cuda, cublasStatus_t status, const char *action) {
         ls_cuda_fail(cuda, action, cublas.cublasGetStatusString(status));
 }
 
+/* Loads the cuBLAS library at run time, and creates a handle on the device's main stream. */
 bool ls_blas_open(ls_cuda *cuda, ls_error *error) {
     const char *names[] = {FUNCTIONS(LS_SYMBOL_NAME) NULL};
     if (!ls_load_symbols(LS_CUBLAS_SONAME, names, &cublas, error))

@@ -13,12 +13,16 @@ constexpr int THREADS = 128, THREAD_PIECES = 2, BLOCK_PIECES = THREADS * THREAD_
  * memory and few registers, so the step's kernels run beside them on the same SMs. */
 constexpr int TRANSFER_BLOCKS = 32;
 
+/* The address of a piece of page 0. A pool is [plane][page][plane_pieces], so the same piece of
+ * page p is p * plane_pieces further on. */
 LS_DEVICE uint4 *piece_of_first_page(const ls_page_pool &pool, unsigned plane_pieces,
                                      unsigned piece) {
     return (uint4 *)pool.data + (size_t)(piece / plane_pieces) * pool.pages * plane_pieces +
            piece % plane_pieces;
 }
 
+/* Copies page move.from of the pool `from` to page move.to of the pool `to`, for each move in
+ * order. `block_bytes` is the size of a page in one plane. */
 static __global__ void __launch_bounds__(THREADS)
     move_pages(ls_page_pool from, ls_page_pool to, const ls_page_move *moves, int count) {
     unsigned plane_pieces = from.block_bytes / sizeof(uint4), pieces = from.planes * plane_pieces;
@@ -46,21 +50,22 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-static int blocks_for(const ls_page_pool &pool) {
+/* The number of thread blocks that cover all the pieces of one page. */
+static int thread_blocks_per_page(const ls_page_pool &pool) {
     return LS_CEIL_DIV(pool.planes * pool.block_bytes, BLOCK_PIECES * sizeof(uint4));
 }
 
 void ls_cuda_copy_pages(ls_device *device, ls_page_pool pool, const ls_page_move *moves,
                         int count) {
     if (count > 0 && pool.planes > 0)
-        launch_serialised(ls_cuda_of(device), {blocks_for(pool), THREADS}, move_pages, pool, pool,
-                          moves, count);
+        launch_serialised(ls_cuda_of(device), {thread_blocks_per_page(pool), THREADS}, move_pages,
+                          pool, pool, moves, count);
 }
 
 void ls_cuda_transfer_pages(ls_device *device, ls_page_pool from, ls_page_pool to,
                             const ls_page_move *moves, int count) {
     if (count > 0 && from.planes > 0)
         launch_on_side_stream(ls_cuda_of(device),
-                              {LS_MIN(blocks_for(from), TRANSFER_BLOCKS), THREADS}, move_pages,
-                              from, to, moves, count);
+                              {LS_MIN(thread_blocks_per_page(from), TRANSFER_BLOCKS), THREADS},
+                              move_pages, from, to, moves, count);
 }

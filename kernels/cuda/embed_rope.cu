@@ -1,5 +1,9 @@
-/* The embedding lookup, the RoPE cos/sin table, and the kernel that applies RoPE and writes the
- * KV cache.
+/* The embedding lookup, the RoPE cos/sin table, and the kernel that applies RoPE and writes the KV
+ * cache.
+ *
+ * A row is one token of the batch, and its slot identifies its sequence. A fragment is one lane's
+ * part of a head: two neighbouring elements in each round of 64. A page holds a KV head's keys and
+ * values for 16 tokens, and under context parallelism is stored on only one rank.
  *
  * Layout: one block per row, or for rope_store one warp per head of a row.
  *
@@ -20,7 +24,9 @@ LS_DEVICE float2 cos_sin(float angle, float amplitude) {
     return {cosine * amplitude, sine * amplitude};
 }
 
-/* One block per row. A thread reads 16 bytes of the table at a time. */
+/* Writes each row's scaled embedding, or zeros if another rank has that part of the table. With
+ * `by_position` it adds a position embedding instead. LS_LAST_SAMPLED stands for the token that the
+ * sequence's previous step sampled. One block per row; a thread reads 16 bytes at a time. */
 static __global__ void embed(const ls_row *rows, ls_embed op) {
     launch_dependents_and_wait();
     size_t index = blockIdx.x;
@@ -47,7 +53,8 @@ static __global__ void embed(const ls_row *rows, ls_embed op) {
     }
 }
 
-/* One block per row, and one thread per RoPE pair. */
+/* Fills the table of each row's RoPE {cos, sin}, which every layer then reads. `frequency_set`
+ * selects the row's table of frequencies. One block per row, and one thread per RoPE pair. */
 static __global__ void rotate(const ls_row *rows, ls_rotate op) {
     launch_dependents_and_wait();
     size_t index = blockIdx.x;
@@ -75,7 +82,7 @@ LS_DEVICE void store_quantised(const Fragment &fragment, int width, ls_kv_type t
         ((ls_bf16 *)(tiles + scales_offset(width)))[token] = stored_scale(type, scale);
 #pragma unroll
     for (int round = 0; round < Fragment::ROUNDS; round++) {
-        int column = own_column(round);
+        int column = lane_column(round);
         if (column < width) {
             tiles[quantised_offset(token, column)] =
                 quantise_element(type, fragment.pairs[round].x / scale);
@@ -86,27 +93,30 @@ LS_DEVICE void store_quantised(const Fragment &fragment, int width, ls_kv_type t
 }
 
 /* Returns the row's key minus the page's zero point, which is the bf16 key of the page's first
- * token. `page_first_row` is that token's row if it is in this step, or else -1. If it is in
- * this step, another block is storing the zero point right now, so this warp recomputes it. */
+ * token. `page_first_row` is that token's row if it is in this step, or else -1. If it is in this
+ * step, another block is storing the zero point right now, so this warp recomputes it. `keys` is
+ * the page's 8-bit keys; the warp of the first token stores the zero point there. */
 template <typename Fragment>
 LS_DEVICE Fragment key_minus_zero_point(const ls_rope_store &op,
                                         const head_transform<Fragment> &transform, int row,
                                         int page_first_row, char *keys) {
     int width = op.kv.key_width;
-    auto place = [&](int column) { return (ls_bf16 *)(keys + zero_point_offset(width)) + column; };
+    auto zero_point_at = [&](int column) {
+        return (ls_bf16 *)(keys + zero_point_offset(width)) + column;
+    };
     uint32_t zero_point[Fragment::ROUNDS] = {};
     if (page_first_row >= 0) {
         Fragment first = transform.apply(op, page_first_row);
         if (page_first_row == row)
-            store_bf16(first, width, place);
+            store_bf16(first, width, zero_point_at);
 #pragma unroll
         for (int round = 0; round < Fragment::ROUNDS; round++)
             zero_point[round] = pack_bf16(first.pairs[round].x, first.pairs[round].y);
     }
 #pragma unroll
     for (int round = 0; round < Fragment::ROUNDS; round++)
-        if (page_first_row < 0 && own_column(round) < width)
-            zero_point[round] = *(const uint32_t *)place(own_column(round));
+        if (page_first_row < 0 && lane_column(round) < width)
+            zero_point[round] = *(const uint32_t *)zero_point_at(lane_column(round));
 
     Fragment key = transform.apply(op, row);
 #pragma unroll
@@ -117,12 +127,14 @@ LS_DEVICE Fragment key_minus_zero_point(const ls_rope_store &op,
     return key;
 }
 
+/* MLA's latent cache stores no values of its own. */
 LS_INLINE int value_heads(const ls_kv &kv) {
     return kv.latent ? 0 : kv.heads;
 }
 
-/* One warp for each query, key or value head of a row. In decode it costs one round trip to L2,
- * since everything else is done before the inputs are ready. */
+/* Applies the head norms and RoPE, and writes the queries to `op.queries` and the keys and values
+ * to the cache. One warp takes each query, key or value head of a row. In decode it costs one round
+ * trip to L2, since everything else is done before the previous kernel ends. */
 template <typename Fragment>
 static __global__ void __launch_bounds__(ROPE_THREADS)
     rope_store(ls_batch batch, ls_rope_store op) {
@@ -134,6 +146,7 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
     int page = 0, token = row.position % LS_PAGE_TOKENS, page_first_row = -1;
     if (is_local) {
         page = page_at(batch, row.slot, row.page_offset, row.position);
+        /* An 8-bit key is stored relative to its page's first key, which may be in this batch. */
         if (token <= index && batch.rows[index - token].slot == row.slot)
             page_first_row = index - token;
     }
@@ -143,14 +156,14 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
     /* Nothing to do for padding, for a key or value that another rank stores, or past the last
      * head. */
     if (is_query ? row.slot == LS_PADDING : !is_local || value_head >= value_heads(op.kv))
-        return wait_for_inputs();
+        return wait_for_previous_kernel();
     head_transform<Fragment> transform(op, head);
     int width = transform.width;
     char *target = is_query   ? (char *)ls_vector_at(op.queries, index, head)
                    : is_value ? page_values(op.kv, value_head, page)
                               : ls_block_at(op.kv, key_head, page);
     bool quantised = !is_query && op.kv.type != LS_KV_BF16;
-    wait_for_inputs();
+    wait_for_previous_kernel();
 
     Fragment fragment = quantised && !is_value
                             ? key_minus_zero_point(op, transform, index, page_first_row, target)
@@ -179,7 +192,7 @@ void ls_cuda_rope_store(ls_device *device, const ls_batch *batch, const ls_rope_
         return;
     auto kernel = LS_MAX(op->kv.key_width, op->kv.value_width) > LS_NARROW_WIDTH
                       ? rope_store<head_fragment<LS_MAX_HEAD_WIDTH>>
-                      : FOR_HEAD_WIDTH(rope_store, head_fragment, op->kv);
+                      : DISPATCH_HEAD_WIDTH(rope_store, head_fragment, op->kv);
     launch(ls_cuda_of(device),
            {dim3(batch->row_count, LS_CEIL_DIV(heads, ROPE_WARPS)), ROPE_THREADS}, kernel,
            without_host_spans(batch), *op);

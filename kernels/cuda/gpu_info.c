@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <stdio.h>
 
+/* Formats a CUDA version number, 12030 as "12.3". For 0 it leaves `text` as it is. */
 static void format_version(char *text, size_t bytes, int version) {
     if (version > 0)
         snprintf(text, bytes, "%d.%d", version / 1000, version % 1000 / 10);

@@ -1,12 +1,17 @@
-/* Grouped GEMM: multiplies each matrix of a stack by its own input vectors. It serves the
- * experts, and MLA's per-head projections.
+/* Grouped GEMM: multiplies each matrix of a stack by its own input vectors. It serves the experts,
+ * and MLA's per-head projections.
  *
- * Layout: a block takes a tile of 8 or 64 vectors, and up to 128 rows of their matrix. Each of
- * its four warps has a slab of weights (see matmul.cuh) in every stage of one ring buffer. The
- * warps divide the rows. If that would make too few blocks they divide the columns too, and add
- * their sums in a fixed order. The blocks of one matrix are adjacent in the grid, so a second
- * tile finds the weights in L2. With tiles of 8, a block has 32 KiB of weights in flight, and an
- * H100's SM holds three or four blocks.
+ * Layout: a block takes a tile of 8 or 64 vectors, and up to 128 rows of their matrix. Each of its
+ * four warps has a slab of weights (see matmul.cuh) in every stage of one ring buffer. The warps
+ * divide the rows. If that would make too few blocks they divide the columns too, and add their
+ * sums in a fixed order. The blocks of one matrix are adjacent in the grid, so a second tile finds
+ * the weights in L2. With tiles of 8, a block has 32 KiB of weights in flight, and an H100's SM
+ * holds three or four blocks.
+ *
+ * An entry is one input vector for one matrix, and an entry tile is a run of entries with the same
+ * matrix. A slab is 32 rows by one or two chunks of 32 columns, and a stage is one slot of the ring
+ * buffer. `gated` is 1 if each output takes a gate row and an up row, and otherwise 0. A matrix is
+ * FP8 (QUANTISED) if `scale_columns` is not 0.
  *
  * Limited by: with few vectors per matrix, the bandwidth of reading the matrices that have any.
  * With hundreds, L2's bandwidth: a block reads 12 KiB for every 128 x 64 x 32 multiply-adds. */
@@ -34,16 +39,18 @@ struct grouped_shape {
 };
 
 /* Returns tile `index`. Its count is 0 if the routing left it unused. A list of tiles comes from
- * the previous kernel, so reading it needs the wait. */
+ * the previous kernel, so reading it needs the wait. Without a list, every matrix takes all the
+ * entries. */
 LS_DEVICE ls_entry_tile find_tile(const ls_grouped &op, int index) {
     if (op.tiles) {
-        wait_for_inputs();
+        wait_for_previous_kernel();
         return op.tiles[index];
     }
     int tiles = LS_CEIL_DIV(op.entries, op.tile_entries), first = index % tiles * op.tile_entries;
     return {index / tiles, first, LS_MIN(op.tile_entries, op.entries - first)};
 }
 
+/* The entry at `index` in a tile. `op.order`, if given, lists the entries sorted by matrix. */
 LS_DEVICE int entry_at(const ls_grouped &op, const ls_entry_tile &tile, int index) {
     return op.order ? op.order[tile.first + index] : tile.first + index;
 }
@@ -52,10 +59,12 @@ LS_DEVICE int entry_at(const ls_grouped &op, const ls_entry_tile &tile, int inde
  * groups of eight vectors round-robin. */
 template <typename Shape>
 struct vector_source {
-    using S = slab<Shape::QUANTISED>;
+    using Slab = slab<Shape::QUANTISED>;
     static constexpr int COPIES = LS_CEIL_DIV(Shape::GROUPS, WARPS);
     const ls_bf16 *vectors[COPIES];
 
+    /* Finds the vectors that this lane copies: four lanes share a vector, with eight columns each.
+     * `row_warp` is this warp's index among those that work on the same columns. */
     __device__ vector_source(const ls_grouped &op, const ls_entry_tile &tile, int row_warp) {
 #pragma unroll
         for (int i = 0; i < COPIES; i++) {
@@ -69,15 +78,17 @@ struct vector_source {
         }
     }
 
+    /* Starts copying the lane's part of the vectors for the slab at `column`. `to` is the lane's
+     * first address in the stage. */
     __device__ void fetch(uint4 *to, const ls_matrix &weights, int column) const {
 #pragma unroll
-        for (int chunk = 0; chunk < S::CHUNKS; chunk++) {
+        for (int chunk = 0; chunk < Slab::CHUNKS; chunk++) {
 #pragma unroll
             for (int i = 0; i < COPIES; i++)
                 if (vectors[i])
                     copy_async(to + (chunk * Shape::GROUPS + i * WARPS) * WARP,
                                vectors[i] + column + chunk * CHUNK,
-                               S::has_chunk(weights, column, chunk));
+                               Slab::has_chunk(weights, column, chunk));
         }
     }
 };
@@ -102,13 +113,15 @@ LS_DEVICE void store_outputs(const ls_grouped &op, const grouped_plan &plan,
             ((float *)op.output)[at] = y;
         else
             ((ls_bf16 *)op.output)[at] =
-                ls_to_bf16(plan.tiles.gated ? activated(LS_SILU, y) * up : y);
+                ls_to_bf16(plan.tiles.gated ? apply_activation(LS_SILU, y) * up : y);
     }
 }
 
+/* The kernel. It starts to load its weights before wait_for_previous_kernel() if it can, and then
+ * its vectors. A step multiplies one stage while the next ones are being copied. */
 template <typename Shape>
 static __global__ void __launch_bounds__(THREADS, 3) grouped(ls_grouped op, grouped_plan plan) {
-    using S = slab<Shape::QUANTISED>;
+    using Slab = slab<Shape::QUANTISED>;
     launch_dependents();
     ls_entry_tile tile = find_tile(op, blockIdx.x / plan.row_blocks);
     if (tile.count == 0)
@@ -119,7 +132,8 @@ static __global__ void __launch_bounds__(THREADS, 3) grouped(ls_grouped op, grou
     int output =
         op.first_output + (blockIdx.x % plan.row_blocks * plan.row_warps + row_warp) * outputs;
     bool has_rows = output < op.first_output + op.outputs;
-    int own_column = column_warp * S::COLUMNS, step_columns = WARPS / plan.row_warps * S::COLUMNS;
+    int warp_column = column_warp * Slab::COLUMNS,
+        step_columns = WARPS / plan.row_warps * Slab::COLUMNS;
 
     auto slab_in = [&](int stage) {
         return shared_memory() + stage * plan.stage_bytes + warp_index() * Shape::SLAB_BYTES;
@@ -135,8 +149,8 @@ static __global__ void __launch_bounds__(THREADS, 3) grouped(ls_grouped op, grou
             rows.template fetch<TILE_ROWS>(slab_in(stage), weights, plan.tiles, column);
     };
     for (int stage = 0; stage < Shape::STAGES - 1; stage++)
-        fetch_rows(stage, own_column + stage * step_columns);
-    wait_for_inputs();
+        fetch_rows(stage, warp_column + stage * step_columns);
+    wait_for_previous_kernel();
     vector_source<Shape> vectors(op, tile, row_warp);
     auto fetch_vectors = [&](int stage, int column) {
         if (column < weights.columns)
@@ -144,14 +158,14 @@ static __global__ void __launch_bounds__(THREADS, 3) grouped(ls_grouped op, grou
         commit_copies();
     };
     for (int stage = 0; stage < Shape::STAGES - 1; stage++)
-        fetch_vectors(stage, own_column + stage * step_columns);
+        fetch_vectors(stage, warp_column + stage * step_columns);
 
     tile_sums<Shape::QUANTISED, TILE_ROWS, Shape::GROUPS> sums;
     for (int first = 0, free_stage = Shape::STAGES - 1; first < weights.columns;
          first += step_columns) {
         wait_for_copies<Shape::STAGES - 2>();
         __syncthreads();
-        int column = first + own_column, ahead = column + (Shape::STAGES - 1) * step_columns;
+        int column = first + warp_column, ahead = column + (Shape::STAGES - 1) * step_columns;
         fetch_rows(free_stage, ahead);
         fetch_vectors(free_stage, ahead);
         /* The next stage in the ring is the oldest. It has arrived, and is free again once it
@@ -170,6 +184,8 @@ static __global__ void __launch_bounds__(THREADS, 3) grouped(ls_grouped op, grou
         store_outputs<Shape::VECTORS>(op, plan, tile, output + lane_index());
 }
 
+/* Chooses how many of a block's warps divide the rows rather than the columns, and launches the
+ * kernel. */
 template <typename Shape>
 static void launch_grouped(ls_cuda *cuda, const ls_grouped *op) {
     static_assert(Shape::VECTORS * SUMS_STRIDE * sizeof(float) * WARPS <=
@@ -195,7 +211,7 @@ static void launch_for_tiles(ls_cuda *cuda, const ls_grouped *op) {
         launch_grouped<grouped_shape<QUANTISED, MANY_VECTORS>>(cuda, op);
 }
 
-void ls_cuda_grouped(ls_cuda *cuda, const ls_grouped *op) {
+void ls_cuda_grouped_gemm(ls_cuda *cuda, const ls_grouped *op) {
     if (op->tile_count <= 0 || op->outputs <= 0)
         return;
     if (op->weights.scale_columns)
@@ -213,6 +229,8 @@ int ls_cuda_tile_entries(const ls_cuda *cuda, ls_matrix weights, int matrices, i
                                                                         : FEW_VECTORS;
 }
 
+/* Multiplies each head's vectors by that head's matrix: a grouped GEMM in which every matrix takes
+ * all the rows. */
 void ls_cuda_per_head(ls_device *device, const ls_per_head *op) {
     ls_cuda *cuda = ls_cuda_of(device);
     ls_grouped heads = {};
@@ -227,5 +245,5 @@ void ls_cuda_per_head(ls_device *device, const ls_per_head *op) {
     heads.output = op->output.data;
     heads.output_stride = op->output.row_stride;
     heads.output_matrix_stride = op->output.head_stride;
-    ls_cuda_grouped(cuda, &heads);
+    ls_cuda_grouped_gemm(cuda, &heads);
 }

@@ -2,6 +2,11 @@
  * kernels that run before and after cuBLAS: the norm, the widening of FP8 weights, and the
  * epilogue.
  *
+ * To widen is to dequantise FP8 to bf16. A matrix is FP8 if `scale_columns`, the number of columns
+ * that share a scale, is not 0. Products are the fp32 results before the epilogue. With LS_GATE the
+ * matrix holds the gate rows and then the up rows, so it has half as many outputs as rows. A norm
+ * with a bias is LayerNorm.
+ *
  * Layout: one block per token, or per matrix row when widening.
  *
  * Limited by: bandwidth. */
@@ -36,7 +41,7 @@ static __global__ void widen_rows(ls_matrix weights, int first_row, ls_bf16 *wid
     uint4 *to = (uint4 *)(widened + (size_t)blockIdx.x * weights.columns);
 #pragma unroll 4
     for (int i = threadIdx.x; i < weights.columns / 8; i += THREADS) {
-        float scale = scales_of(weights)[(8 * i >> scale_shift(weights)) * weights.rows + row];
+        float scale = weight_scales(weights)[(8 * i >> scale_shift(weights)) * weights.rows + row];
         auto scaled = [&](uint32_t two) {
             return pack_bf16(unpack_bf16(two).x * scale, unpack_bf16(two).y * scale);
         };
@@ -46,7 +51,7 @@ static __global__ void widen_rows(ls_matrix weights, int first_row, ls_bf16 *wid
 }
 
 /* Four products of this block's token, from `row` on, plus their bias. */
-LS_DEVICE float4 biased(const ls_linear &op, const float *products, int row) {
+LS_DEVICE float4 products_plus_bias(const ls_linear &op, const float *products, int row) {
     float4 y = *(const float4 *)(products + (size_t)blockIdx.x * op.weights.rows + row);
     float4 bias = op.bias ? *(const float4 *)(op.bias + row) : float4{};
     return {y.x + bias.x, y.y + bias.y, y.z + bias.z, y.w + bias.w};
@@ -60,10 +65,11 @@ static __global__ void apply_epilogue(ls_linear op, const float *products, int o
     if (output >= outputs)
         return;
     size_t quad = ((size_t)blockIdx.x * outputs + output) / 4;
-    float4 up = op.epilogue == LS_GATE ? biased(op, products, outputs + output) : float4{};
+    float4 up =
+        op.epilogue == LS_GATE ? products_plus_bias(op, products, outputs + output) : float4{};
     const float ups[] = {up.x, up.y, up.z, up.w};
-    float4 y = map_quad(biased(op, products, output), [&](float element, int i) {
-        return linear_output(op, blockIdx.x, output + i, element, ups[i]);
+    float4 y = map_quad(products_plus_bias(op, products, output), [&](float element, int i) {
+        return epilogue_value(op, blockIdx.x, output + i, element, ups[i]);
     });
     if (has_activation(op))
         ((uint2 *)op.output)[quad] = pack_bf16x4(y);
@@ -72,31 +78,35 @@ static __global__ void apply_epilogue(ls_linear op, const float *products, int o
 }
 
 /* Multiplies by an FP8 matrix through cuBLAS. It widens as many rows at a time as fit between
- * `spare` and the end of the scratch. */
-static void multiply_in_slices(ls_cuda *cuda, const ls_linear &op, char *spare, float *products) {
+ * `free_scratch` and the end of the scratch. */
+static void multiply_fp8_in_slices(ls_cuda *cuda, const ls_linear &op, char *free_scratch,
+                                   float *products) {
     ls_matrix weights = op.weights;
-    size_t room = (cuda->scratch + cuda->scratch_bytes - spare) / sizeof(ls_bf16);
+    size_t room = (cuda->scratch + cuda->scratch_bytes - free_scratch) / sizeof(ls_bf16);
     int fitting_tiles = LS_MIN(room, (size_t)LS_WIDENED_ELEMENTS) / weights.columns / LS_TILE;
     int slices = LS_CEIL_DIV(weights.rows / LS_TILE, LS_MAX(fitting_tiles, 1));
     int slice_rows = LS_CEIL_DIV(weights.rows / LS_TILE, slices) * LS_TILE;
     for (int first = 0; first < weights.rows; first += slice_rows) {
-        ls_matrix slice = {spare, LS_MIN(slice_rows, weights.rows - first), weights.columns, 0};
-        launch(cuda, {slice.rows, THREADS}, widen_rows, weights, first, (ls_bf16 *)spare);
+        ls_matrix slice = {free_scratch, LS_MIN(slice_rows, weights.rows - first), weights.columns,
+                           0};
+        launch(cuda, {slice.rows, THREADS}, widen_rows, weights, first, (ls_bf16 *)free_scratch);
         ls_blas_multiply(cuda, slice, op.input, op.tokens, op.epilogue == LS_ADD, products + first,
                          weights.rows);
     }
 }
 
+/* Runs a linear layer on bf16 input through cuBLAS, followed by a kernel for any bias, activation
+ * or soft cap. A rank's shard may have no columns, and its products are then zero. */
 static void linear_by_blas(ls_cuda *cuda, const ls_linear &op) {
     size_t product_count = (size_t)op.tokens * op.weights.rows;
-    char *spare = cuda->scratch + ls_normed_bytes(op.tokens, op.weights.columns);
+    char *free_scratch = cuda->scratch + ls_normed_bytes(op.tokens, op.weights.columns);
     float *products = (float *)op.output;
     if (has_activation(op)) {
-        products = (float *)spare;
-        spare += ls_aligned_bytes(product_count, sizeof(float));
+        products = (float *)free_scratch;
+        free_scratch += ls_aligned_bytes(product_count, sizeof(float));
     }
     if (op.weights.columns > 0 && op.weights.scale_columns)
-        multiply_in_slices(cuda, op, spare, products);
+        multiply_fp8_in_slices(cuda, op, free_scratch, products);
     else if (op.weights.columns > 0)
         ls_blas_multiply(cuda, op.weights, op.input, op.tokens, op.epilogue == LS_ADD, products,
                          op.weights.rows);
@@ -109,7 +119,7 @@ static void linear_by_blas(ls_cuda *cuda, const ls_linear &op) {
 }
 
 /* Runs the fused kernel once for every LS_FUSED_TOKENS tokens. */
-static void linear_in_passes(ls_cuda *cuda, ls_linear op) {
+static void fused_linear_in_passes(ls_cuda *cuda, ls_linear op) {
     size_t token_bytes = (op.weights.rows >> (op.epilogue == LS_GATE)) *
                          (has_activation(op) ? sizeof(ls_bf16) : sizeof(float));
     for (int left = op.tokens;; left -= LS_FUSED_TOKENS) {
@@ -123,24 +133,28 @@ static void linear_in_passes(ls_cuda *cuda, ls_linear op) {
     }
 }
 
+/* The most tokens for which the fused kernel is faster than cuBLAS on this matrix. */
 static int max_fused_tokens(ls_matrix weights) {
     if (weights.scale_columns)
         return QUANTISED_FUSED_TOKENS;
     return ls_matrix_bytes(weights) <= SMALL_MATRIX_BYTES ? LS_FUSED_TOKENS : ALWAYS_FUSED_TOKENS;
 }
 
-static bool fuses_norm(const ls_linear &op) {
+/* Whether the fused kernel should apply the norm itself, rather than follow a norm kernel. */
+static bool should_fuse_norm(const ls_linear &op) {
     return op.norm.gain && op.tokens <= LS_FUSED_NORM_TOKENS &&
            (!op.norm.bias || op.tokens * op.weights.columns <= FUSED_LAYER_NORM_ELEMENTS);
 }
 
+/* If the input is the fp32 residual and the fused kernel will not norm it, a separate kernel first
+ * norms it into bf16 in scratch. */
 void ls_cuda_linear(ls_device *device, const ls_linear *given) {
     ls_cuda *cuda = ls_cuda_of(device);
     ls_linear op = *given;
     if (op.tokens == 0 || op.weights.rows == 0)
         return;
     bool from_residual = op.residual && !op.input;
-    if (!from_residual || !fuses_norm(op)) {
+    if (!from_residual || !should_fuse_norm(op)) {
         if (from_residual) {
             op.input = (ls_bf16 *)cuda->scratch;
             launch(cuda, {op.tokens, NORM_THREADS, REDUCTION_BYTES}, normalize, op,
@@ -149,7 +163,7 @@ void ls_cuda_linear(ls_device *device, const ls_linear *given) {
         op.norm = {};
     }
     if (op.tokens <= max_fused_tokens(op.weights))
-        linear_in_passes(cuda, op);
+        fused_linear_in_passes(cuda, op);
     else
         linear_by_blas(cuda, op);
 }
@@ -157,12 +171,13 @@ void ls_cuda_linear(ls_device *device, const ls_linear *given) {
 /* Transposes an FP8 matrix's scales from pinned host memory into place, with one thread per
  * scale. Limited by: the link to the host. */
 static __global__ void place_scales(ls_matrix to, int first_row, int count, const float *staging) {
-    int i = blockIdx.x * THREADS + threadIdx.x, runs = ls_row_scales(to);
+    int i = blockIdx.x * THREADS + threadIdx.x, row_scales = ls_row_scales(to);
     if (i < count)
-        scales_of(to)[i % runs * to.rows + first_row + i / runs] = staging[i];
+        weight_scales(to)[i % row_scales * to.rows + first_row + i / row_scales] = staging[i];
 }
 
-/* Matrices stay row-major, so that cuBLAS and the other kernels read the same copy. */
+/* Copies the rows as they are, and transposes an FP8 matrix's scales, which follow them in
+ * `staging`. Matrices stay row-major, so that cuBLAS and the other kernels read the same copy. */
 void ls_cuda_upload_rows(ls_device *device, ls_matrix to, int first_row, int rows,
                          const void *staging) {
     size_t row_bytes = to.columns * (to.scale_columns ? 1 : sizeof(ls_bf16));

@@ -1,6 +1,9 @@
 /* The kinds of input to the fused linear kernel. For each, a warp copies 32 columns (a chunk) of
- * every token into a stage of its ring buffer, and turns them into MMA operands (see
- * matmul.cuh). */
+ * every token into a stage of its ring buffer, and turns them into MMA operands (see matmul.cuh).
+ *
+ * A group is eight tokens, and lane 4g + t handles columns 8t to 8t + 7 of a group's token g.
+ * `area` is the chunk's place in shared memory. A quad is four floats, a gain is a norm's weight,
+ * and a sublayer is the attention or MLP whose output is added to the residual. */
 #ifndef LOCKSTEP_KERNELS_CUDA_LINEAR_INPUTS_CUH
 #define LOCKSTEP_KERNELS_CUDA_LINEAR_INPUTS_CUH
 
@@ -30,9 +33,11 @@ struct bf16_input {
 
     static int chunk_bytes(int tokens) { return LS_CEIL_DIV(tokens, GROUP) * GROUP_BYTES; }
 
+    /* Points at the lane's columns of its token in the first group. */
     __device__ explicit bf16_input(const fused_op &op)
         : first_token(op.input + lane_index() / 4 * op.weights.columns + lane_index() % 4 * 8) {}
 
+    /* Starts copying every token's chunk at `column`, or zeros if the chunk is not `present`. */
     __device__ void fetch(char *area, const ls_linear &op, int column, bool present) const {
 #pragma unroll
         for (int i = 0; i < GROUPS; i++)
@@ -41,8 +46,10 @@ struct bf16_input {
                            first_token + (i * GROUP * op.weights.columns + column), present);
     }
 
+    /* Does nothing, since this input needs no norm. */
     LS_DEVICE void compute_statistics(const fused_op &, float *) {}
 
+    /* Returns the lane's MMA operand for a group of tokens. */
     LS_DEVICE uint4 fragment(const char *area, const fused_op &, chunk_position, int group,
                              float &) {
         return ((const uint4 *)area)[group * WARP + lane_index()];
@@ -67,6 +74,8 @@ struct normed_input {
     const float *sources[COPIES];
     row_statistics statistics = {}; /* of the token in the lane's fragments */
 
+    /* The number of vectors in a stage: the gain and the tokens, plus either LayerNorm's bias, or
+     * the sublayer's gain and its output for each token. */
     LS_INLINE constexpr int vectors(int tokens) {
         return ADDS_SUBLAYER ? 2 * (1 + tokens) : 1 + tokens + (FORM == LAYER_NORM);
     }
@@ -77,8 +86,9 @@ struct normed_input {
         return vectors(tokens) * CHUNK * sizeof(float);
     }
 
-    /* Runs before wait_for_inputs(). It prefetches the gain, which the weights have evicted from
-     * L2 since the last step. */
+    /* Finds where this lane copies from: eight lanes share a vector, so each of the warp's COPIES
+     * copies covers four vectors. It runs before wait_for_previous_kernel(), and prefetches the
+     * gain, which the weights have evicted from L2 since the last step. */
     __device__ explicit normed_input(const fused_op &op) {
 #pragma unroll
         for (int i = 0; i < COPIES; i++)
@@ -95,20 +105,21 @@ struct normed_input {
                 copy_async((float4 *)area + i * WARP + lane_index(), sources[i] + column, present);
     }
 
-    /* Computes the norm's statistics with the whole block, for all tokens at once: each token
-     * gets the same few lanes of every warp. `spare` is shared memory with one float per thread. */
-    __device__ __forceinline__ void compute_statistics(const fused_op &op, float *spare) {
+    /* Computes the norm's statistics with the whole block, for all tokens at once: each token gets
+     * the same few lanes of every warp. `shared_sums` is shared memory with one float per thread.
+     * Plain RMSNorm needs none here, since its scale is applied in the epilogue. */
+    __device__ __forceinline__ void compute_statistics(const fused_op &op, float *shared_sums) {
         if (FORM == RMS_NORM)
             return;
         int lanes = WARP, warps = blockDim.x / WARP;
         while (lanes * op.tokens > WARP)
             lanes /= 2;
-        auto sum_threads = [&](float own) {
-            spare[threadIdx.x] = sum_lanes(own, lanes);
+        auto sum_threads = [&](float thread_sum) {
+            shared_sums[threadIdx.x] = sum_lanes(thread_sum, lanes);
             __syncthreads();
             float sum = 0;
             for (int warp = 0; warp < warps; warp++)
-                sum += spare[warp * WARP + lane_index()];
+                sum += shared_sums[warp * WARP + lane_index()];
             __syncthreads();
             return sum;
         };
@@ -122,27 +133,30 @@ struct normed_input {
                       __shfl_sync(ALL_LANES, row.scale, owner_lane)};
     }
 
-    /* Returns the lane's MMA operand, eight normed columns of its token, and adds their squares
-     * to `squares`. */
+    /* Returns the lane's MMA operand, eight normed columns of its token, and adds their squares to
+     * `squares`. With SCALES_IN_EPILOGUE they are only multiplied by the gain, and the epilogue
+     * divides by the RMS. With ADDS_SUBLAYER the sublayer's normed output is added first. */
     __device__ __forceinline__ uint4 fragment(const char *area, const fused_op &op,
                                               chunk_position place, int, float &squares) const {
         const float4 *gain = (const float4 *)area + lane_index() % 4 * 2;
-        const float4 *own = gain + LS_MIN(1 + lane_index() / 4, op.tokens) * QUADS;
-        int later = (1 + op.tokens) * QUADS; /* from the gain to the vector after the tokens */
+        const float4 *token_quads = gain + LS_MIN(1 + lane_index() / 4, op.tokens) * QUADS;
+        /* The distance from the gain to the first vector after the tokens. */
+        int extra_offset = (1 + op.tokens) * QUADS;
         uint2 halves[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            float4 x = own[i];
+            float4 x = token_quads[i];
             if (ADDS_SUBLAYER) {
-                x = add_sublayer_output(
-                    op.sublayer, x, normed_quad(own[later + i], statistics, gain[later + i], {}));
+                x = add_sublayer_output(op.sublayer, x,
+                                        normed_quad(token_quads[extra_offset + i], statistics,
+                                                    gain[extra_offset + i], {}));
                 store_new_residual(op, place, i, x);
             }
             squares += square_sum(x);
             halves[i] = pack_bf16x4(
                 SCALES_IN_EPILOGUE
                     ? float4{x.x * gain[i].x, x.y * gain[i].y, x.z * gain[i].z, x.w * gain[i].w}
-                    : normed_quad(x, statistics, gain[i], gain[later + i]));
+                    : normed_quad(x, statistics, gain[i], gain[extra_offset + i]));
         }
         return {halves[0].x, halves[0].y, halves[1].x, halves[1].y};
     }
@@ -152,7 +166,9 @@ struct normed_input {
         return op.sublayer.sublayer + token * op.weights.columns;
     }
 
-    /* The source of vector number `vector` of a stage. */
+    /* The source of vector number `vector` of a stage. The gain comes first, then the tokens'
+     * residuals, and then either LayerNorm's bias, or the sublayer's gain and its output for each
+     * token. */
     LS_DEVICE const float *vector_at(const fused_op &op, int vector) {
         if (FORM == RMS_NORM || vector <= op.tokens)
             return vector == 0 ? op.norm.gain : residual_row(op, vector - 1);
@@ -162,8 +178,9 @@ struct normed_input {
         return token < 0 ? op.sublayer.norm.gain : sublayer_row(op, token);
     }
 
-    /* Every block computes the new residual, but only the block with the matrix's first tile
-     * stores it. */
+    /* Stores the first or second `half` of the lane's eight columns of the new residual, in
+     * `op.sum`. Every block computes it, but only the block with the matrix's first tile stores
+     * it. */
     LS_DEVICE void store_new_residual(const fused_op &op, chunk_position place, int half,
                                       float4 sum) {
         int token = lane_index() / 4, column = place.column + lane_index() % 4 * 8 + half * 4;

@@ -1,12 +1,16 @@
 /* The inner loop of every matrix product outside cuBLAS: a warp copies a slab of weights into
  * shared memory, and multiplies it by a few groups of eight tokens.
  *
- * A tile is up to 32 rows of the matrix, and a chunk is 32 columns. A slab is 64 bytes of each
- * row of a tile: one chunk in bf16, two in FP8. Weights are the MMA's M dimension and tokens its
- * N dimension. Lane 4g + t holds a chunk's columns 8t to 8t + 7, for rows g, g + 8, ... and for
- * tokens g, g + 8, ... The MMA expects the columns in another order, but both operands are
- * permuted alike, so the sums are unchanged. The lanes' data are consecutive in shared memory,
- * so reading them has no bank conflicts.
+ * A tile is up to 32 rows of the matrix, and a chunk is 32 columns. A slab is 64 bytes of each row
+ * of a tile: one chunk in bf16, two in FP8. Weights are the MMA's M dimension and tokens its N
+ * dimension. Lane 4g + t holds a chunk's columns 8t to 8t + 7, for rows g, g + 8, ... and for
+ * tokens g, g + 8, ... The MMA expects the columns in another order, but both operands are permuted
+ * alike, so the sums are unchanged. The lanes' data are consecutive in shared memory, so reading
+ * them has no bank conflicts.
+ *
+ * A group is eight rows or tokens. A gated matrix holds a gate projection's rows and then an up
+ * projection's; `gated` is 0 or 1, and a tile interleaves the two kinds. `scale_columns` is the
+ * number of columns that share an FP8 scale, or 0 for bf16. To widen is to convert FP8 to bf16.
  *
  * FP8 weights are widened exactly, in registers, and a chunk's scales are applied to its fp32
  * sums. */
@@ -29,25 +33,28 @@ template <bool QUANTISED>
 struct slab {
     static constexpr int CHUNKS = QUANTISED ? 2 : 1, COLUMNS = CHUNKS * CHUNK;
     static constexpr int ELEMENT_BYTES = QUANTISED ? 1 : sizeof(ls_bf16);
-    static constexpr int HEAD_BYTES = QUANTISED ? CHUNKS * TILE_ROWS * sizeof(float) : 0;
+    static constexpr int SCALE_HEADER_BYTES = QUANTISED ? CHUNKS * TILE_ROWS * sizeof(float) : 0;
 
+    /* The size of a slab of `rows` rows. */
     LS_INLINE constexpr int bytes(int rows) {
-        return HEAD_BYTES + LS_CEIL_DIV(rows, GROUP) * GROUP_BYTES;
+        return SCALE_HEADER_BYTES + LS_CEIL_DIV(rows, GROUP) * GROUP_BYTES;
     }
 
-    /* The last slab of an FP8 row may lack its second chunk, which is then filled with zeros. */
+    /* Whether the slab at `column` has this chunk. The last slab of an FP8 row may lack its second
+     * chunk, which is then filled with zeros. */
     LS_DEVICE bool has_chunk(const ls_matrix &weights, int column, int chunk) {
         return !QUANTISED || column + chunk * CHUNK < weights.columns;
     }
 };
 
-/* A matrix is row-major. An FP8 matrix is followed by its scales as [block of columns][row], so
+/* Returns an FP8 matrix's scales. They follow its row-major elements as [block of columns][row], so
  * that a slab's scales are adjacent. */
-LS_INLINE float *scales_of(const ls_matrix &weights) {
+LS_INLINE float *weight_scales(const ls_matrix &weights) {
     return (float *)((char *)weights.data + (size_t)weights.rows * weights.columns);
 }
 
-/* column >> scale_shift() is the index of the column's block of scales. */
+/* column >> scale_shift() is the index of the column's block of scales. The shift is 5, 6 or 7 for
+ * blocks of 32, 64 or 128 columns, and 31, which gives index 0, if a row has one scale. */
 LS_INLINE int scale_shift(const ls_matrix &weights) {
     return weights.scale_columns >= weights.columns ? 31 : 5 + weights.scale_columns / 64;
 }
@@ -60,6 +67,8 @@ struct weight_tiling {
     size_t group_stride_bytes; /* from one of a lane's rows to the next */
 };
 
+/* Computes on the host the constants with which lanes address a matrix's tiles. A gated matrix has
+ * half as many outputs as rows. */
 static inline weight_tiling tiling_of(const ls_matrix &weights, bool gated) {
     size_t row_bytes = weights.columns * (weights.scale_columns ? 1 : sizeof(ls_bf16));
     return {gated, weights.rows >> gated, scale_shift(weights), (GROUP >> gated) * row_bytes};
@@ -68,19 +77,22 @@ static inline weight_tiling tiling_of(const ls_matrix &weights, bool gated) {
 /* The addresses from which a lane copies its part of a tile of weights. */
 template <bool QUANTISED>
 struct weight_source {
-    using S = slab<QUANTISED>;
+    using Slab = slab<QUANTISED>;
     const char *first_row; /* the lane's first row, at its columns in the first slab */
     int rows_from_first;   /* rows from that one to the end of the tile */
     int scaled_row;        /* lane 4g + t fetches the scales of the tile's row g + 8t */
 
-    __device__ weight_source(const ls_matrix &weights, const weight_tiling &tiles, int output,
+    /* Locates this lane's rows in the tile that computes `outputs` outputs from `first_output`
+     * on. */
+    __device__ weight_source(const ls_matrix &weights, const weight_tiling &tiles, int first_output,
                              int outputs) {
         auto matrix_row = [&](int row) {
-            return output + (row >> tiles.gated) + (row & tiles.gated) * tiles.outputs;
+            return first_output + (row >> tiles.gated) + (row & tiles.gated) * tiles.outputs;
         };
         int g = lane_index() / 4, t = lane_index() % 4, rows = outputs * (1 + tiles.gated);
         first_row = (const char *)weights.data +
-                    (size_t)matrix_row(g) * weights.columns * S::ELEMENT_BYTES + t * sizeof(uint4);
+                    (size_t)matrix_row(g) * weights.columns * Slab::ELEMENT_BYTES +
+                    t * sizeof(uint4);
         rows_from_first = rows - g;
         scaled_row = matrix_row(LS_MIN(g + GROUP * t, rows - 1));
     }
@@ -93,17 +105,17 @@ struct weight_source {
                           int column) const {
         int lane = lane_index(), chunk = lane % 4 / 2;
         int piece = QUANTISED ? chunk * 16 + lane / 4 * 2 + lane % 2 : lane;
-        const char *from = first_row + column * S::ELEMENT_BYTES;
+        const char *from = first_row + column * Slab::ELEMENT_BYTES;
 #pragma unroll
         for (int i = 0; i < ROWS / GROUP; i++, from += tiles.group_stride_bytes)
             if (i * GROUP < rows_from_first)
-                copy_async((uint4 *)(to + S::HEAD_BYTES) + i * WARP + piece, from,
-                           S::has_chunk(weights, column, chunk));
+                copy_async((uint4 *)(to + Slab::SCALE_HEADER_BYTES) + i * WARP + piece, from,
+                           Slab::has_chunk(weights, column, chunk));
 #pragma unroll
-        for (int i = 0; QUANTISED && i < S::CHUNKS; i++) {
-            int run = LS_MIN(column + i * CHUNK, weights.columns - 1) >> tiles.scale_shift;
+        for (int i = 0; QUANTISED && i < Slab::CHUNKS; i++) {
+            int scale_block = LS_MIN(column + i * CHUNK, weights.columns - 1) >> tiles.scale_shift;
             copy_word_async((float *)to + i * TILE_ROWS + lane,
-                            scales_of(weights) + (run * weights.rows + scaled_row));
+                            weight_scales(weights) + (scale_block * weights.rows + scaled_row));
         }
     }
 };
@@ -113,7 +125,7 @@ struct weight_source {
  * the top bit. */
 LS_DEVICE uint4 widen_weights(uint2 bytes) {
     auto pair = [](uint32_t extended) {
-        return fma_bf16x2(extended << 4 & 0x87f087f0, format_of(LS_KV_FP8).factor);
+        return fma_bf16x2(extended << 4 & 0x87f087f0, byte_format_of(LS_KV_FP8).factor);
     };
     return {pair(sign_extend_bytes<0>(bytes.x)), pair(sign_extend_bytes<2>(bytes.x)),
             pair(sign_extend_bytes<0>(bytes.y)), pair(sign_extend_bytes<2>(bytes.y))};
@@ -122,27 +134,28 @@ LS_DEVICE uint4 widen_weights(uint2 bytes) {
 /* One lane's accumulators for the products of ROWS rows with GROUPS groups of eight tokens. */
 template <bool QUANTISED, int ROWS, int GROUPS>
 struct tile_sums {
-    using S = slab<QUANTISED>;
-    /* Empty groups of tokens are skipped RUN_GROUPS at a time. Within such a run, loads overlap
-     * the preceding MMAs. */
-    static constexpr int RUN_GROUPS = GROUPS > 4 ? 4 : 1;
+    using Slab = slab<QUANTISED>;
+    /* Empty groups of tokens are skipped GROUPS_PER_BRANCH at a time. Within such a run, loads
+     * overlap the preceding MMAs. */
+    static constexpr int GROUPS_PER_BRANCH = GROUPS > 4 ? 4 : 1;
     float products[GROUPS][ROWS / 16][4] = {};
 
-    /* Accumulates the product of the slab at `data`, of `bytes` bytes, with tokens_of(chunk,
+    /* Accumulates the product of the slab at `data`, of `bytes` bytes, with token_operand(chunk,
      * group).
      *
      * An MMA never mixes different rows or different tokens. So a lane past the last row or
      * token uses whatever it finds, which keeps branches out of the loop, and its sums are
      * dropped. */
-    template <typename Tokens>
-    __device__ __forceinline__ void add(const char *data, int bytes, int tokens, Tokens tokens_of) {
+    template <typename TokenOperand>
+    __device__ __forceinline__ void add(const char *data, int bytes, int tokens,
+                                        TokenOperand token_operand) {
 #pragma unroll
-        for (int chunk = 0; chunk < S::CHUNKS; chunk++) {
+        for (int chunk = 0; chunk < Slab::CHUNKS; chunk++) {
             uint4 rows[ROWS / GROUP];
 #pragma unroll
             for (int i = 0; i < ROWS / GROUP; i++) {
                 const char *group =
-                    data + LS_MIN(S::HEAD_BYTES + i * GROUP_BYTES, bytes - GROUP_BYTES);
+                    data + LS_MIN(Slab::SCALE_HEADER_BYTES + i * GROUP_BYTES, bytes - GROUP_BYTES);
                 rows[i] = QUANTISED
                               ? widen_weights(((const uint2 *)group)[chunk * WARP + lane_index()])
                               : ((const uint4 *)group)[lane_index()];
@@ -151,12 +164,12 @@ struct tile_sums {
                 QUANTISED ? ((const float4 *)data)[chunk * GROUP + lane_index() / 4] : float4{};
 #pragma unroll
             for (int n = 0; n < GROUPS; n++) {
-                if (n > 0 && n % RUN_GROUPS == 0 && n * GROUP >= tokens)
+                if (n > 0 && n % GROUPS_PER_BRANCH == 0 && n * GROUP >= tokens)
                     break;
-                uint4 x = tokens_of(chunk, n);
+                uint4 operand = token_operand(chunk, n);
 #pragma unroll
                 for (int m = 0; m < ROWS / 16; m++)
-                    multiply(products[n][m], rows[2 * m], rows[2 * m + 1], x,
+                    multiply(products[n][m], rows[2 * m], rows[2 * m + 1], operand,
                              m ? float2{scales.z, scales.w} : float2{scales.x, scales.y});
             }
         }
@@ -177,6 +190,9 @@ struct tile_sums {
     }
 
   private:
+    /* Adds one chunk's product of 16 rows and 8 tokens to `sums`. `upper` and `lower` are the
+     * lane's weights in rows g and g + 8, `scales` their FP8 scales, and `x` its token's
+     * columns. */
     LS_DEVICE void multiply(float (&sums)[4], uint4 upper, uint4 lower, uint4 x, float2 scales) {
         float unscaled[4] = {};
         mma(QUANTISED ? unscaled : sums, {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
@@ -188,13 +204,14 @@ struct tile_sums {
 };
 
 /* Applies an activation function. GELU's tanh approximation can be written with a sigmoid, like
- * SiLU. */
-LS_DEVICE float activated(ls_activation activation, float y) {
+ * SiLU. 0.7071 is 1 / sqrt(2), and 1.5958 is 2 * sqrt(2 / pi). */
+LS_DEVICE float apply_activation(ls_activation activation, float y) {
     if (activation == LS_GELU)
         return 0.5F * y * (1 + erff(y * 0.707106781F));
     return y * sigmoid(activation == LS_SILU ? y : 1.59576912F * y * (1 + 0.044715F * y * y));
 }
 
+/* A token's input row in the residual stream. `residual_rows`, if given, maps tokens to rows. */
 LS_DEVICE const float *residual_row(const ls_linear &op, int token) {
     size_t row = op.residual_rows ? op.residual_rows[token] : token;
     return op.residual + row * op.residual_stride;
@@ -204,14 +221,15 @@ LS_INLINE bool has_activation(const ls_linear &op) {
     return op.epilogue == LS_GATE || op.epilogue == LS_ACTIVATE;
 }
 
-/* Applies the epilogue's activation or soft cap to y. For LS_GATE, `up` is the up projection's
- * result. The caller stores or adds the value. */
-LS_DEVICE float linear_output(const ls_linear &op, int token, int output, float y, float up) {
+/* Applies the epilogue's activation or soft cap to y, a token's product for one output. The
+ * activation is multiplied by `up`, the up projection's result, for LS_GATE, and by the element of
+ * `op.factors`, if any, for LS_ACTIVATE. The caller stores or adds the value. */
+LS_DEVICE float epilogue_value(const ls_linear &op, int token, int output, float y, float up) {
     if (!has_activation(op))
         return op.cap != 0 && op.epilogue == LS_STORE ? op.cap * tanhf(__fdividef(y, op.cap)) : y;
     if (op.epilogue == LS_ACTIVATE)
         up = op.factors ? op.factors[(size_t)token * op.factor_stride + output] : 1;
-    return activated(op.activation, y) * up;
+    return apply_activation(op.activation, y) * up;
 }
 
 #endif

@@ -1,5 +1,8 @@
-/* RMSNorm and LayerNorm of one fp32 row by many threads, which reread the row from cache for
- * each pass. A quad is four consecutive floats. */
+/* RMSNorm and LayerNorm of one fp32 row by many threads, which reread the row from cache for each
+ * pass. A quad is four consecutive floats.
+ *
+ * A norm with a bias is LayerNorm, one with only a gain is RMSNorm, and one without a gain does
+ * nothing. A sublayer is a layer's attention or its MLP. */
 #ifndef LOCKSTEP_KERNELS_CUDA_NORMS_CUH
 #define LOCKSTEP_KERNELS_CUDA_NORMS_CUH
 
@@ -7,6 +10,7 @@
 
 constexpr int NORM_THREADS = 256;
 
+/* Applies map(element, its index in the quad) to each of four floats. */
 template <typename Map>
 LS_DEVICE float4 map_quad(float4 x, Map map) {
     return {map(x.x, 0), map(x.y, 1), map(x.z, 2), map(x.w, 3)};
@@ -18,9 +22,9 @@ struct row_statistics {
     float mean, scale;
 };
 
-/* Each thread sums quads first, first + stride, ..., and sum_threads() adds up the results of
- * the row's threads. LayerNorm subtracts the mean before squaring, since the mean may be far
- * larger than the deviations. */
+/* Returns a row's mean (0 for RMSNorm) and the factor that normalises it. Each thread sums quads
+ * first, first + stride, ..., and sum_threads() adds up the results of the row's threads. LayerNorm
+ * subtracts the mean before squaring, since the mean may be far larger than the deviations. */
 template <typename Sum>
 LS_DEVICE row_statistics compute_row_statistics(const ls_norm &norm, const float *row, int columns,
                                                 int first, int stride, Sum sum_threads) {

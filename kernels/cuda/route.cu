@@ -4,6 +4,10 @@
  * outscore its own. That ranks all the experts at once, and makes the selected ones distinct
  * whatever the logits.
  *
+ * An expert's score is the sigmoid or softmax of its logit, and becomes its routing weight. Its
+ * selection score adds the router's bias, and decides only which experts are selected. With groups
+ * of experts, as in DeepSeek, only the best `kept_groups` groups are eligible.
+ *
  * Limited by: the latency of a few barriers, and of one pass over the scores in shared memory. */
 #include <float.h>
 
@@ -20,14 +24,14 @@ LS_DEVICE float as_selection_score(float value) {
     return fmaxf(value, -FLT_MAX);
 }
 
-/* How many of the scores beat score number `own`. The lower index wins a tie. */
-LS_DEVICE int rank_among(const float *selection_scores, int count, int own) {
-    float selection_score = selection_scores[own];
+/* How many of the scores beat score number `index`. The lower index wins a tie. */
+LS_DEVICE int rank_among(const float *selection_scores, int count, int index) {
+    float selection_score = selection_scores[index];
     int rank = 0;
 #pragma unroll 8
     for (int i = 0; i < count; i++)
-        rank += i < own ? selection_scores[i] >= selection_score
-                        : selection_scores[i] > selection_score;
+        rank += i < index ? selection_scores[i] >= selection_score
+                          : selection_scores[i] > selection_score;
     return rank;
 }
 

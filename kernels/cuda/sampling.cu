@@ -1,5 +1,11 @@
 /* The sampling operations of kernels/sampling.h, on this rank's shard of the vocabulary.
  *
+ * A sample is one token to be chosen, and the shard has `op.count` tokens. A token's score is its
+ * logit after bias and penalties, and its key is an integer that sorts like the score. The filters
+ * are top-k, top-p and min-p. Their threshold is found by a radix search, one byte of its key per
+ * pass. A perturbed logit is score / temperature plus Gumbel noise, so its argmax is a sample. A
+ * candidate is the best token of a set, with the set's log-sum-exp terms.
+ *
  * Layout: block (x, y) takes slice x, of 1,024 tokens, of sample y's logits, so that even one
  * sample from a large vocabulary fills the GPU. One warp per sample then merges the slices'
  * results.
@@ -35,6 +41,7 @@ LS_DEVICE void for_each_token(const ls_sampling &op, const ls_sampling_params &s
                                    : logits[i]);
 }
 
+/* The candidate of no tokens, which changes nothing when it is merged. */
 LS_DEVICE ls_shard_candidate empty_candidate() {
     return {-INFINITY, LS_NO_TOKEN, 0, -INFINITY, 0, 0};
 }
@@ -53,8 +60,8 @@ LS_DEVICE ls_shard_candidate merge_candidates(ls_shard_candidate a, ls_shard_can
     return both;
 }
 
-LS_DEVICE ls_shard_candidate merge_lane_candidates(ls_shard_candidate own) {
-    return reduce_lanes(own, WARP, [](ls_shard_candidate a, ls_shard_candidate b) {
+LS_DEVICE ls_shard_candidate merge_lane_candidates(ls_shard_candidate candidate) {
+    return reduce_lanes(candidate, WARP, [](ls_shard_candidate a, ls_shard_candidate b) {
         return merge_candidates(a, b);
     });
 }
@@ -96,6 +103,8 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
+/* Merges the candidates of all the slices of sample blockIdx.x, with one warp. `slices` is
+ * [sample][slice]. */
 LS_DEVICE ls_shard_candidate merge_slice_candidates(const ls_sampling &op,
                                                     const ls_shard_candidate *slices) {
     int count = ls_slice_count(op.count);
@@ -107,8 +116,9 @@ LS_DEVICE ls_shard_candidate merge_slice_candidates(const ls_sampling &op,
 }
 
 /* Starts the search for the top-k and top-p thresholds: stores each sample's highest score, and
- * clears its search state and histogram. */
-static __global__ void begin_search(ls_sampling op, const ls_shard_candidate *slices) {
+ * clears its search state and histogram. The slices' candidates were found greedily, so their
+ * perturbed logits are plain scores. */
+static __global__ void begin_threshold_search(ls_sampling op, const ls_shard_candidate *slices) {
     launch_dependents_and_wait();
     int index = blockIdx.x;
     float max_score = ls_has_filter(&op.samples[index])
@@ -122,6 +132,8 @@ static __global__ void begin_search(ls_sampling op, const ls_shard_candidate *sl
     }
 }
 
+/* Stores each sample's candidate for this rank's shard, with one warp per sample. For prompt
+ * logprobs, a sample's forced token replaces the best one. */
 static __global__ void local_argmax(ls_sampling op, const ls_shard_candidate *slices) {
     launch_dependents_and_wait();
     if (op.samples[blockIdx.x].slot == LS_PADDING)
@@ -169,9 +181,10 @@ static __global__ void __launch_bounds__(THREADS) add_to_histogram(ls_sampling o
     }
 }
 
-/* Finds the histogram bin that contains the threshold, and clears the histogram, with one warp
- * per sample. Lane 0 takes the highest bins, so a prefix sum over the lanes gives the cumulative
- * weight from the top. */
+/* Finds the histogram bin that contains the threshold, and clears the histogram, with one warp per
+ * sample. Lane 0 takes the highest bins, so a prefix sum over the lanes gives the cumulative weight
+ * from the top. A filter's first pass also sets the weight that the kept tokens must reach: k, or p
+ * times the total. */
 static __global__ void refine_threshold(ls_sampling op, int pass) {
     constexpr int LANE_BINS = LS_BINS / WARP;
     launch_dependents_and_wait();
@@ -181,14 +194,15 @@ static __global__ void refine_threshold(ls_sampling op, int pass) {
         return;
     ls_threshold_search search = op.searches[index];
     int top_bin = LS_BINS - 1 - lane_index() * LANE_BINS;
-    uint64_t *histogram = op.histograms + index * LS_BINS, weights[LANE_BINS], own = 0;
+    uint64_t *histogram = op.histograms + index * LS_BINS, weights[LANE_BINS], lane_weight = 0;
 #pragma unroll
     for (int i = 0; i < LANE_BINS; i++) {
         weights[i] = histogram[top_bin - i];
-        own += weights[i];
+        lane_weight += weights[i];
         histogram[top_bin - i] = 0;
     }
-    uint64_t weight_through = warp_prefix_sum(own), weight_above = weight_through - own;
+    uint64_t weight_through = warp_prefix_sum(lane_weight),
+             weight_above = weight_through - lane_weight;
     if (pass % LS_FILTER_PASSES == 0)
         search.remaining_weight =
             ls_target_weight(&sample, pass, __shfl_sync(ALL_LANES, weight_through, WARP - 1));
@@ -210,6 +224,7 @@ static __global__ void refine_threshold(ls_sampling op, int pass) {
         op.searches[index] = search;
 }
 
+/* Picks each sample's token from all the ranks' candidates, with one thread per sample. */
 static __global__ void global_argmax(ls_sampling op) {
     launch_dependents_and_wait();
     int index = blockIdx.x * WARP + threadIdx.x;
@@ -270,29 +285,34 @@ static __global__ void __launch_bounds__(TOP_LOGITS_THREADS, 1) select_top_logit
     }
 }
 
-static launch_shape over_slices(const ls_sampling *op, int shared_bytes) {
+/* A grid with one block for each slice of each sample. */
+static launch_shape slice_launch_shape(const ls_sampling *op, int shared_bytes) {
     return {dim3(ls_slice_count(op->count), op->sample_count), THREADS, shared_bytes};
 }
 
-/* Finds each slice's candidate, and then launches `final_kernel` to merge each sample's slices. */
-static void launch_slice_search(void (*final_kernel)(ls_sampling, const ls_shard_candidate *),
+/* Finds each slice's candidate, and then launches `final_kernel` to merge each sample's slices. If
+ * that kernel begins the threshold search, the candidates are the highest scores, without filters
+ * or noise. */
+static void launch_slice_argmax(void (*final_kernel)(ls_sampling, const ls_shard_candidate *),
                                 ls_cuda *cuda, const ls_sampling *op) {
     if (op->sample_count == 0)
         return;
     ls_shard_candidate *slices = (ls_shard_candidate *)cuda->scratch;
     if (op->count > 0)
-        launch(cuda, over_slices(op, WARPS * sizeof(ls_shard_candidate)), find_slice_candidates,
-               *op, slices, final_kernel == begin_search);
+        launch(cuda, slice_launch_shape(op, WARPS * sizeof(ls_shard_candidate)),
+               find_slice_candidates, *op, slices, final_kernel == begin_threshold_search);
     launch(cuda, {op->sample_count, WARP}, final_kernel, *op, (const ls_shard_candidate *)slices);
 }
 
+/* Finds the highest score in this shard of each sample that has a filter, and resets the threshold
+ * search. */
 void ls_cuda_local_max(ls_device *device, const ls_sampling *op) {
-    launch_slice_search(begin_search, ls_cuda_of(device), op);
+    launch_slice_argmax(begin_threshold_search, ls_cuda_of(device), op);
 }
 
 void ls_cuda_histogram(ls_device *device, const ls_sampling *op, int pass) {
     if (op->sample_count > 0 && op->count > 0)
-        launch(ls_cuda_of(device), over_slices(op, 2 * LS_BINS * sizeof(uint32_t)),
+        launch(ls_cuda_of(device), slice_launch_shape(op, 2 * LS_BINS * sizeof(uint32_t)),
                add_to_histogram, *op, pass);
 }
 
@@ -302,7 +322,7 @@ void ls_cuda_refine_threshold(ls_device *device, const ls_sampling *op, int pass
 }
 
 void ls_cuda_local_argmax(ls_device *device, const ls_sampling *op) {
-    launch_slice_search(local_argmax, ls_cuda_of(device), op);
+    launch_slice_argmax(local_argmax, ls_cuda_of(device), op);
 }
 
 void ls_cuda_global_argmax(ls_device *device, const ls_sampling *op) {

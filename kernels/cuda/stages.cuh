@@ -1,5 +1,10 @@
-/* Streams KV pages to the tensor cores. A block of four warps copies them into shared memory a
- * few pages (a stage) at a time, and reads them from there as MMA operands.
+/* Streams KV pages to the tensor cores. A block of four warps copies them into shared memory a few
+ * pages (a stage) at a time, and reads them from there as MMA operands.
+ *
+ * A tile is 16 tokens by 16 elements of a head. `WIDTH` is the compiled head width, and `width` the
+ * model's. A template's KEYS flag selects a page's keys or its values. An 8-bit page also holds a
+ * scale for each token and a zero point, a vector that is added to every key; to widen it is to
+ * convert its elements to bf16. As in the PTX manual, lane = 4g + t.
  *
  * The kernels are compiled for a few head widths. A narrower head is padded with zeros as it is
  * copied, which costs arithmetic but no bandwidth. */
@@ -9,7 +14,7 @@
 #include "kernels/cuda/pages.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP;
-constexpr int PIECE_BYTES = sizeof(uint4); /* what a lane copies at once */
+constexpr int LANE_COPY_BYTES = sizeof(uint4); /* what a lane copies at once */
 
 template <int WIDTH>
 struct stage_shape {
@@ -21,20 +26,23 @@ struct stage_shape {
 
     /* Each warp copies one page of a stage, or only its keys or its values if a stage has two
      * pages. */
-    LS_DEVICE int own_page() { return warp_index() % PAGES; }
-    LS_DEVICE bool owns_keys() { return PAGES == WARPS || warp_index() < PAGES; }
-    LS_DEVICE bool owns_values() { return PAGES == WARPS || warp_index() >= PAGES; }
+    LS_DEVICE int warp_page() { return warp_index() % PAGES; }
+    LS_DEVICE bool warp_copies_keys() { return PAGES == WARPS || warp_index() < PAGES; }
+    LS_DEVICE bool warp_copies_values() { return PAGES == WARPS || warp_index() >= PAGES; }
 };
 
 struct range {
     int first, end;
 };
 
+/* The unsigned comparison checks both bounds at once. */
 LS_DEVICE bool contains(range keys, int key) {
     return (unsigned)(key - keys.first) < (unsigned)(keys.end - keys.first);
 }
 
-/* Starts copying 16 rows of a bf16 head, with one warp. Each lane copies 16 bytes of every tile. */
+/* Starts copying 16 rows of a bf16 head, with one warp. Each lane copies 16 bytes of every tile.
+ * `to` and `from` are this lane's addresses in the first tile. Tiles past `width`, or all tiles if
+ * the lane's row is not `present`, are filled with zeros. */
 template <int WIDTH>
 LS_DEVICE void fetch_head(char *to, const char *from, int tile_stride_bytes, int width,
                           bool present) {
@@ -50,16 +58,17 @@ LS_DEVICE int column_order_offset() {
     return tiled_offset(lane_index() % 16, lane_index() / 16 * 8);
 }
 
-/* The same for row-major order. */
+/* The offset that a lane passes to load_matrices() to get a bf16 tile's four 8 x 8 quarters in
+ * row-major order. */
 LS_DEVICE int row_order_offset() {
     return tiled_offset(lane_index() / 16 * 8 + lane_index() % 8, lane_index() & 8);
 }
 
 /* A bf16 page in shared memory. */
-template <int KEY_WIDTH, int OWN_VALUE_WIDTH = KEY_WIDTH>
+template <int KEY_WIDTH, int PAGE_VALUE_WIDTH = KEY_WIDTH>
 struct bf16_page {
     static constexpr bool QUANTISED = false;
-    static constexpr int WIDTH = KEY_WIDTH, VALUE_WIDTH = OWN_VALUE_WIDTH;
+    static constexpr int WIDTH = KEY_WIDTH, VALUE_WIDTH = PAGE_VALUE_WIDTH;
     static constexpr int VALUES_OFFSET = stage_shape<WIDTH>::HEAD_BYTES;
     static constexpr int BYTES = VALUES_OFFSET + stage_shape<VALUE_WIDTH>::HEAD_BYTES;
     const char *data;
@@ -68,7 +77,7 @@ struct bf16_page {
      * with zeros: the cache may hold NaN there, and 0 * NaN is NaN. */
     template <bool KEYS>
     LS_DEVICE void fetch(char *to, const char *from, int width, range wanted) {
-        int piece = lane_index() * PIECE_BYTES;
+        int piece = lane_index() * LANE_COPY_BYTES;
         fetch_head<(KEYS ? WIDTH : VALUE_WIDTH)>(to + piece, from + piece, TILE_BYTES, width,
                                                  contains(wanted, lane_index() / 2));
     }
@@ -102,15 +111,17 @@ struct quantised_page {
     uint4 loaded = {}, zero_point = {};
     uint32_t scales[2] = {}; /* of keys g and g + 8 */
 
-    /* Tokens outside `wanted` are copied too. Their bytes always widen to finite values; only
-     * their scales can be NaN. */
+    /* Starts copying a page's keys or values, with one warp: the tiles, and then the scales and any
+     * zero point. All its tokens are copied, unless `wanted` ends before the page. An
+     * unwritten token's bytes widen to finite values; only their scales can be NaN. */
     template <bool KEYS>
     LS_DEVICE void fetch(char *to, const char *from, int width, range wanted) {
+        /* Copies `bytes` bytes, and fills the rest of `room_bytes` with zeros. */
         auto fetch_run = [&](int to_offset, int room_bytes, int from_offset, int bytes) {
 #pragma unroll
-            for (int first = 0; first < room_bytes; first += WARP * PIECE_BYTES) {
-                int piece = first + lane_index() * PIECE_BYTES;
-                if (first + WARP * PIECE_BYTES <= room_bytes || piece < room_bytes)
+            for (int first = 0; first < room_bytes; first += WARP * LANE_COPY_BYTES) {
+                int piece = first + lane_index() * LANE_COPY_BYTES;
+                if (first + WARP * LANE_COPY_BYTES <= room_bytes || piece < room_bytes)
                     copy_async(to + to_offset + piece, from + from_offset + piece,
                                wanted.end > 0 && piece < bytes);
             }
@@ -121,16 +132,18 @@ struct quantised_page {
                   scales_offset(width), SCALES_BYTES + width * ZERO_POINT_ELEMENT_BYTES);
     }
 
+    /* The MMA's B operands for a tile of dequantised keys: tokens 0 to 7, then tokens 8 to 15. An
+     * even tile's call also loads the next tile's bytes. */
     __device__ __forceinline__ uint4 keys(const ls_kv &kv, int tile) {
         if (tile == 0) {
             scales[0] = scale_pair(data, WIDTH, lane_index() / 4);
             scales[1] = scale_pair(data, WIDTH, lane_index() / 4 + 8);
         }
         if (tile % 2 == 0) {
-            loaded = load_matrices(data + tile * TILE * TILE + lane_index() * PIECE_BYTES);
+            loaded = load_matrices(data + tile * TILE * TILE + lane_index() * LANE_COPY_BYTES);
             /* All eight rows of each matrix load the same eight elements of the zero point. */
             zero_point = load_matrices(data + zero_point_offset(WIDTH) +
-                                       (2 * tile + lane_index() / 8) * PIECE_BYTES);
+                                       (2 * tile + lane_index() / 8) * LANE_COPY_BYTES);
         }
         uint4 elements = widened(kv, tile);
         uint2 base = half_of(zero_point, tile);
@@ -139,15 +152,18 @@ struct quantised_page {
             fma_bf16x2(elements.y, scales[1], base.x), fma_bf16x2(elements.w, scales[1], base.y)};
     }
 
+    /* The MMA's B operands for a tile of values, without their scales, which weights() applies. An
+     * even tile's call also loads the next tile's bytes. */
     __device__ __forceinline__ uint4 values(const ls_kv &kv, int tile) {
         if (tile % 2 == 0)
             loaded = load_matrices_transposed(data + VALUES_OFFSET + tile * TILE * TILE +
-                                              lane_index() * PIECE_BYTES);
+                                              lane_index() * LANE_COPY_BYTES);
         return widened(kv, tile);
     }
 
-    /* The values' scales are applied to the softmax weights, which are fewer than the values. A
-     * masked token's weight stays exactly 0, even if its scale is NaN. */
+    /* Packs the lane's two softmax weights in a group of eight tokens, as an MMA operand. The
+     * values' scales are applied to the softmax weights, which are fewer than the values. A masked
+     * token's weight stays exactly 0, even if its scale is NaN. */
     __device__ __forceinline__ uint32_t weights(int key_group, const float *pair) const {
         const char *all = data + VALUES_OFFSET + scales_offset(WIDTH);
         float2 scale = unpack_bf16(((const uint32_t *)all)[4 * key_group + lane_index() % 4]);
@@ -156,23 +172,24 @@ struct quantised_page {
     }
 
   private:
+    /* Selects a tile's two registers from a load that covered an even tile and the next. */
     LS_DEVICE uint2 half_of(uint4 both, int tile) {
         return tile % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y};
     }
 
     /* The tile's four 8 x 8 quarters as bf16, in column-major order. */
     __device__ __forceinline__ uint4 widened(const ls_kv &kv, int tile) const {
-        byte_format format = format_of(kv.type);
+        byte_format format = byte_format_of(kv.type);
         uint2 bytes = half_of(loaded, tile);
-        return {widen_even(format, bytes.x), widen_even(format, bytes.y),
-                widen_odd(format, bytes.x), widen_odd(format, bytes.y)};
+        return {widen_even_bytes(format, bytes.x), widen_even_bytes(format, bytes.y),
+                widen_odd_bytes(format, bytes.x), widen_odd_bytes(format, bytes.y)};
     }
 };
 
 /* Selects the instance of a template that suits the cache's type and head width. */
-#define FOR_PAGES(function, kv)                                                                    \
-    ((kv).type == LS_KV_BF16 ? FOR_HEAD_WIDTH(function, bf16_page, kv)                             \
-                             : FOR_HEAD_WIDTH(function, quantised_page, kv))
+#define DISPATCH_PAGE_FORMAT(function, kv)                                                         \
+    ((kv).type == LS_KV_BF16 ? DISPATCH_HEAD_WIDTH(function, bf16_page, kv)                        \
+                             : DISPATCH_HEAD_WIDTH(function, quantised_page, kv))
 
 /* A warp's position as it copies its pages of a range of keys. */
 struct page_stream {
@@ -183,38 +200,42 @@ struct page_stream {
     int next_page; /* looked up a stage early, so that no copy waits for its address */
 };
 
+/* Looks up the page of `next_key` in the page table. Returns 0 past the stream's last key. */
 LS_DEVICE int next_page_id(const page_stream &stream) {
     return stream.next_key < stream.keys.end ? stream.table[stream.next_key / LS_PAGE_TOKENS] : 0;
 }
 
-LS_DEVICE int page_start(int key) {
+/* Rounds a key's number down to the start of its page. */
+LS_DEVICE int page_first_key(int key) {
     return key & -LS_PAGE_TOKENS;
 }
 
-/* Reads only the page table, so it may precede wait_for_inputs(). */
-LS_DEVICE page_stream open_pages(const int32_t *table, int kv_head, range keys, int own_page) {
-    int key = page_start(keys.first) + own_page * LS_PAGE_TOKENS;
+/* Starts a warp's walk over the pages that hold `keys`. `warp_page` is the page of each stage that
+ * this warp copies. It reads only the page table, so it may precede wait_for_previous_kernel(). */
+LS_DEVICE page_stream open_page_stream(const int32_t *table, int kv_head, range keys,
+                                       int warp_page) {
+    int key = page_first_key(keys.first) + warp_page * LS_PAGE_TOKENS;
     page_stream stream = {table, kv_head, keys, key, 0};
     stream.next_page = next_page_id(stream);
     return stream;
 }
 
-/* Starts copying the next stage, if there is one. It always commits a group of copies, so that
- * the waits can count groups. */
+/* Starts copying the next stage, if there is one. It always commits a group of copies, so that the
+ * waits can count groups. `wanted` counts from the first key of this warp's page. */
 template <typename Page>
 LS_DEVICE void fetch_stage(char *stage, page_stream &stream, const ls_kv &kv) {
-    using S = stage_shape<Page::WIDTH>;
+    using Stage = stage_shape<Page::WIDTH>;
     int page = stream.next_page;
     range wanted = {stream.keys.first - stream.next_key, stream.keys.end - stream.next_key};
-    int stage_key = stream.next_key - S::own_page() * LS_PAGE_TOKENS;
+    int stage_key = stream.next_key - Stage::warp_page() * LS_PAGE_TOKENS;
     if (stage_key < stream.keys.end) {
-        stream.next_key += S::KEYS;
+        stream.next_key += Stage::KEYS;
         stream.next_page = next_page_id(stream);
-        char *to = stage + S::own_page() * Page::BYTES;
-        if (S::owns_keys())
+        char *to = stage + Stage::warp_page() * Page::BYTES;
+        if (Stage::warp_copies_keys())
             Page::template fetch<true>(to, ls_block_at(kv, stream.kv_head, page), kv.key_width,
                                        wanted);
-        if (S::owns_values())
+        if (Stage::warp_copies_values())
             Page::template fetch<false>(to + Page::VALUES_OFFSET,
                                         page_values(kv, stream.kv_head, page), kv.value_width,
                                         wanted);

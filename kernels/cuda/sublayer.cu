@@ -6,6 +6,8 @@
  * Limited by: in decode, two round trips to L2; in prefill, bandwidth. */
 #include "kernels/cuda/norms.cuh"
 
+/* residual = (residual + sublayer_scale * norm(sublayer)) * sum_scale, where `sublayer` is the
+ * output of a layer's attention or MLP. */
 static __global__ void add_sublayer(ls_add_sublayer op) {
     launch_dependents_and_wait();
     size_t start = (size_t)blockIdx.x * op.columns;

@@ -12,7 +12,8 @@ static __global__ void scatter(uint32_t *words, const ls_word_write *writes, int
         words[writes[index].index] = writes[index].value;
 }
 
-/* A grid-stride loop with 64 KiB of loads in flight on each SM. Limited by: bandwidth. */
+/* Reads all the memory, and XORs its words into `checksum` so that no load can be optimised away. A
+ * grid-stride loop with 64 KiB of loads in flight on each SM. Limited by: bandwidth. */
 static __global__ void read_all_memory(const uint4 *memory, size_t count, uint32_t *checksum) {
     size_t stride = (size_t)gridDim.x * THREADS;
     uint32_t sum = 0;
@@ -30,10 +31,11 @@ static __global__ void read_all_memory(const uint4 *memory, size_t count, uint32
         atomicXor(checksum, sum);
 }
 
-/* One thread reads the GPU's timer once the previous kernel has ended. Limited by: the launch. */
+/* Once the previous kernel has ended, adds the nanoseconds since `*reading` to `*total`, and stores
+ * the current time in `*reading`. Limited by: the launch. */
 static __global__ void read_clock(uint64_t *reading, uint64_t *total) {
     launch_dependents();
-    wait_for_inputs();
+    wait_for_previous_kernel();
     if (threadIdx.x > 0)
         return;
     uint64_t now = nanoseconds();
@@ -45,8 +47,8 @@ void ls_cuda_clock(ls_device *device, uint64_t *reading, uint64_t *total) {
     launch(ls_cuda_of(device), {1, WARP}, read_clock, reading, total);
 }
 
-/* This ends the PDL chain, because it writes the page table, which later kernels read before
- * wait_for_inputs(). */
+/* Applies sparse updates to an array such as the page table. No kernel may overlap this one,
+ * because kernels read the page table before wait_for_previous_kernel(). */
 void ls_cuda_scatter(ls_device *device, uint32_t *words, const ls_word_write *writes, int count) {
     if (count > 0)
         launch_serialised(ls_cuda_of(device), {LS_CEIL_DIV(count, THREADS), THREADS}, scatter,
@@ -62,6 +64,7 @@ void ls_cuda_stream_memory(ls_device *device, const void *memory, size_t bytes,
 }
 
 cudaError_t ls_cuda_compiled_architecture(int *architecture) {
+    /* All kernels are compiled alike, so any of them will do. */
     cudaFuncAttributes attributes = {};
     cudaError_t status = cudaFuncGetAttributes(&attributes, (const void *)scatter);
     *architecture = attributes.ptxVersion;

@@ -15,7 +15,7 @@ struct cublasContext {
 };
 
 /* c[m x n] = alpha * transpose(a[k x m]) * b[k x n] + beta * c */
-struct product {
+struct gemm_operands {
     int m, n, k;
     float alpha, beta;
     const ls_bf16 *a, *b;
@@ -23,41 +23,42 @@ struct product {
     size_t lda, ldb, ldc;
 };
 
-constexpr int SIDE = 4, DEPTH = 32;
+constexpr int TILE_SIDE = 4, VECTOR_ELEMENTS = 32;
 
-/* Computes the SIDE x SIDE outputs from (row, column) on. */
-HOT_LOOP static void multiply_tile(const product &p, int row, int column) {
-    floats16 sums[SIDE][SIDE] = {};
-    const ls_bf16 *a[SIDE], *b[SIDE];
-    for (int i = 0; i < SIDE; i++) {
+/* Computes the TILE_SIDE x TILE_SIDE outputs from (row, column) on. It takes VECTOR_ELEMENTS bf16
+ * at a time as 16 words of two, and then the rest of k one by one. */
+HOT_LOOP static void multiply_tile(const gemm_operands &p, int row, int column) {
+    floats16 sums[TILE_SIDE][TILE_SIDE] = {};
+    const ls_bf16 *a[TILE_SIDE], *b[TILE_SIDE];
+    for (int i = 0; i < TILE_SIDE; i++) {
         a[i] = p.a + LS_MIN(row + i, p.m - 1) * p.lda;
         b[i] = p.b + LS_MIN(column + i, p.n - 1) * p.ldb;
     }
-    int whole = p.k / DEPTH * DEPTH;
-    for (int k = 0; k < whole; k += DEPTH) {
+    int vectorised_k = p.k / VECTOR_ELEMENTS * VECTOR_ELEMENTS;
+    for (int k = 0; k < vectorised_k; k += VECTOR_ELEMENTS) {
 #pragma GCC unroll 16
-        for (int i = 0; i < SIDE * SIDE; i++) {
-            words16 left = *(const words16 *)(a[i / SIDE] + k);
-            words16 right = *(const words16 *)(b[i % SIDE] + k);
-            sums[i / SIDE][i % SIDE] +=
+        for (int i = 0; i < TILE_SIDE * TILE_SIDE; i++) {
+            words16 left = *(const words16 *)(a[i / TILE_SIDE] + k);
+            words16 right = *(const words16 *)(b[i % TILE_SIDE] + k);
+            sums[i / TILE_SIDE][i % TILE_SIDE] +=
                 LOW_HALVES(left) * LOW_HALVES(right) + HIGH_HALVES(left) * HIGH_HALVES(right);
         }
     }
-    for (int i = 0; i < SIDE && row + i < p.m; i++) {
-        for (int j = 0; j < SIDE && column + j < p.n; j++) {
+    for (int i = 0; i < TILE_SIDE && row + i < p.m; i++) {
+        for (int j = 0; j < TILE_SIDE && column + j < p.n; j++) {
             float sum = 0, &c = p.c[(column + j) * p.ldc + row + i];
             for (int part = 0; part < 16; part++)
                 sum += sums[i][j][part];
-            for (int k = whole; k < p.k; k++)
+            for (int k = vectorised_k; k < p.k; k++)
                 sum += ls_from_bf16(a[i][k]) * ls_from_bf16(b[j][k]);
             c = p.alpha * sum + (p.beta == 0 ? 0 : p.beta * c);
         }
     }
 }
 
-static void multiply(const product &p) {
-    for (int row = 0; row < p.m; row += SIDE)
-        for (int column = 0; column < p.n; column += SIDE)
+static void multiply(const gemm_operands &p) {
+    for (int row = 0; row < p.m; row += TILE_SIDE)
+        for (int column = 0; column < p.n; column += TILE_SIDE)
             multiply_tile(p, row, column);
     /* Fault injection: the GPU with this device number gets its products wrong. */
     const char *faulty = getenv("EMULATED_WRONG_PRODUCTS_ON");
@@ -68,20 +69,21 @@ static void multiply(const product &p) {
             p.c[column * p.ldc] += 1;
 }
 
-static cublasStatus_t invalid(const char *cause) {
+static cublasStatus_t refuse_argument(const char *cause) {
     refuse(cudaErrorInvalidValue, "cuBLAS: %s", cause);
     return CUBLAS_STATUS_INVALID_VALUE;
 }
 
 /* Says what is wrong with a matrix argument, or returns NULL. Real cuBLAS also accepts less
  * aligned matrices, but runs slowly on them. */
-static const char *matrix_error(const void *matrix, int rows, int columns, int leading,
+static const char *matrix_error(const void *matrix, int rows, int columns, int leading_dimension,
                                 size_t element_bytes) {
-    if (rows < 1 || columns < 1 || leading < rows)
+    if (rows < 1 || columns < 1 || leading_dimension < rows)
         return "a matrix is empty, or longer than its leading dimension";
-    if ((uintptr_t)matrix % 16 || leading * element_bytes % 16)
+    if ((uintptr_t)matrix % 16 || leading_dimension * element_bytes % 16)
         return "a matrix is not aligned to 16 bytes";
-    if (kind_of(matrix, ((size_t)(columns - 1) * leading + rows) * element_bytes) != DEVICE)
+    if (memory_kind_of(matrix, ((size_t)(columns - 1) * leading_dimension + rows) *
+                                   element_bytes) != DEVICE)
         return "a matrix is not all in device memory";
     return nullptr;
 }
@@ -94,25 +96,25 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
                             cublasGemmAlgo_t) {
     if (a_operation != CUBLAS_OP_T || b_operation != CUBLAS_OP_N || a_type != CUDA_R_16BF ||
         b_type != CUDA_R_16BF || c_type != CUDA_R_32F || compute_type != CUBLAS_COMPUTE_32F)
-        return invalid("only transposed bf16 times bf16, in fp32, is emulated");
+        return refuse_argument("only transposed bf16 times bf16, in fp32, is emulated");
     for (const char *error :
          {matrix_error(a, k, m, lda, sizeof(ls_bf16)), matrix_error(b, k, n, ldb, sizeof(ls_bf16)),
           matrix_error(c, m, n, ldc, sizeof(float))})
         if (error)
-            return invalid(error);
+            return refuse_argument(error);
     if (!handle->workspace)
-        return invalid("without a workspace it would allocate one");
-    product p = {m,
-                 n,
-                 k,
-                 *(const float *)alpha,
-                 *(const float *)beta,
-                 (const ls_bf16 *)a,
-                 (const ls_bf16 *)b,
-                 (float *)c,
-                 (size_t)lda,
-                 (size_t)ldb,
-                 (size_t)ldc};
+        return refuse_argument("without a workspace it would allocate one");
+    gemm_operands p = {m,
+                       n,
+                       k,
+                       *(const float *)alpha,
+                       *(const float *)beta,
+                       (const ls_bf16 *)a,
+                       (const ls_bf16 *)b,
+                       (float *)c,
+                       (size_t)lda,
+                       (size_t)ldb,
+                       (size_t)ldc};
     return submit(handle->stream, {COMPUTATION, [=] { multiply(p); }})
                ? CUBLAS_STATUS_EXECUTION_FAILED
                : CUBLAS_STATUS_SUCCESS;
@@ -128,14 +130,15 @@ cublasStatus_t cublasDestroy_v2(cublasHandle_t handle) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
+/* Like real cuBLAS, this drops the workspace. */
 cublasStatus_t cublasSetStream_v2(cublasHandle_t handle, cudaStream_t stream) {
     *handle = {stream, nullptr};
     return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void *workspace, size_t bytes) {
-    if ((uintptr_t)workspace % 256 || kind_of(workspace, bytes) != DEVICE)
-        return invalid("the workspace is not aligned device memory");
+    if ((uintptr_t)workspace % 256 || memory_kind_of(workspace, bytes) != DEVICE)
+        return refuse_argument("the workspace is not aligned device memory");
     handle->workspace = workspace;
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -25,8 +25,11 @@ size_t current_gpu(); /* an ID of the thread's GPU, unique across hosts */
 
 /* Refuses a kernel argument that contains a pointer to pageable host memory. */
 cudaError_t check_argument(const void *argument, size_t bytes);
+/* Checks a launch against the GPU's limits, and queues it. `kernel` identifies the kernel, and each
+ * GPU thread calls `thread`, which is the kernel bound to its arguments. */
 cudaError_t launch(const cudaLaunchConfig_t *, const void *kernel, std::function<void()> thread);
 
+/* Prints the reason, and returns `status`. */
 cudaError_t refuse(cudaError_t status, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 [[noreturn]] void fault(const char *format, ...) __attribute__((format(printf, 1, 2)));
@@ -38,7 +41,7 @@ void trace(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 enum memory_kind { PAGEABLE, PINNED, DEVICE };
 /* The kind of the allocation that holds all the bytes, or PAGEABLE if none does. */
-memory_kind kind_of(const void *memory, size_t bytes);
+memory_kind memory_kind_of(const void *memory, size_t bytes);
 /* Whether a word of a kernel's arguments looks like a pointer to the host's own memory. */
 bool points_to_pageable(uintptr_t word);
 /* Device memory is accessible only while a stream runs, so that the host faults if it touches
@@ -60,10 +63,11 @@ struct kernel_work {
 };
 extern kernel_work work_done;
 
-/* Runs the first block of a dependent grid up to its wait_for_inputs(). */
+/* Runs the first block of a dependent grid, one that may overlap the previous kernel, up to its
+ * wait_for_previous_kernel(). */
 void start_early(const grid &);
 /* Runs a grid to its end. `started_early` says that start_early() has begun its first block. */
-void run(const grid &, bool started_early);
+void run_grid(const grid &, bool started_early);
 
 /* streams.cpp */
 

@@ -16,13 +16,16 @@ struct resume_point {
     void *code, *stack, *frame;
 };
 
-/* The point at which a new fiber starts: START, on the given stack. */
+/* Returns the point at which a new fiber starts: START, on the given stack. The stack pointer is
+ * one word below the top, as after a call. */
 template <void (*START)()>
-resume_point first_point(char *stack, size_t bytes) {
+resume_point make_fiber(char *stack, size_t bytes) {
     return {(void *)START, stack + bytes - sizeof(void *), nullptr};
 }
 
-ALWAYS_INLINE void jump(resume_point *from, const resume_point *to) {
+/* Saves the running fiber's next instruction and its stack and frame pointers in `from`, and
+ * resumes `to`. All other registers are declared clobbered, so the compiler saves those in use. */
+ALWAYS_INLINE void switch_fiber(resume_point *from, const resume_point *to) {
     asm volatile("lea 1f(%%rip), %%rcx\n"
                  "mov %%rcx, (%0)\n"
                  "mov %%rsp, 8(%0)\n"
@@ -45,16 +48,18 @@ ALWAYS_INLINE void jump(resume_point *from, const resume_point *to) {
 using resume_point = boost::context::detail::fcontext_t;
 
 template <void (*START)()>
-resume_point first_point(char *stack, size_t bytes) {
+resume_point make_fiber(char *stack, size_t bytes) {
+    /* Boost gives a suspended fiber's context to the fiber that runs next, which must save it. */
     return boost::context::detail::make_fcontext(stack + bytes, bytes, [](auto from) {
         *(resume_point *)from.data = from.fctx;
         START();
     });
 }
 
-ALWAYS_INLINE void jump(resume_point *from, const resume_point *to) {
-    auto left = boost::context::detail::jump_fcontext(*to, from);
-    *(resume_point *)left.data = left.fctx;
+ALWAYS_INLINE void switch_fiber(resume_point *from, const resume_point *to) {
+    /* When this fiber resumes, it saves the context of the one that has just left. */
+    auto previous = boost::context::detail::jump_fcontext(*to, from);
+    *(resume_point *)previous.data = previous.fctx;
 }
 
 #endif

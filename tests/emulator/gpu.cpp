@@ -57,6 +57,8 @@ void trace(const char *format, ...) {
     fputc('\n', file);
 }
 
+/* The GPU model that the environment asks for, with its architecture's real amount of shared
+ * memory. */
 static gpu_model chosen_model() {
     const char *choice = getenv("LOCKSTEP_EMULATED_GPU");
     int architecture = 90, sm_count = 3;
@@ -79,11 +81,13 @@ static int visible_gpus() {
     return getenv("EMULATED_ONLY_GPU") ? 1 : GPUS;
 }
 
+/* The node's number for the GPU that this process sees as device `ordinal`. */
 static int physical_index(int ordinal) {
     const char *only = getenv("EMULATED_ONLY_GPU");
     return only ? (int)strtol(only, nullptr, 10) : ordinal;
 }
 
+/* An ID that is the same in every process that uses this GPU, and differs between hosts. */
 static size_t gpu_id(int ordinal) {
     static const size_t host_hash = [] {
         char host[256] = "";
@@ -118,6 +122,7 @@ cudaError_t launch(const cudaLaunchConfig_t *config, const void *kernel,
                       threads.x);
     if (threads.x % 32 || threads.y != 1 || threads.z != 1)
         fault("only one-dimensional blocks of whole warps are emulated");
+    /* A kernel gets CUDA's default 48 KiB unless cudaFuncSetAttribute has allowed it more. */
     int granted = granted_shared_bytes.emplace(kernel, DEFAULT_SHARED_BYTES).first->second;
     if (config->dynamicSmemBytes > (size_t)granted)
         return refuse(cudaErrorInvalidValue,

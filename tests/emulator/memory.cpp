@@ -1,7 +1,10 @@
 /* Device memory, pinned memory, and the copies between them.
  *
- * Fresh memory is poisoned: it is a private mapping of a file of 0xff bytes, which read as NaN
- * in fp32 and in bf16, and it costs nothing until it is written. Guard pages lie on both sides. */
+ * To expose device memory is to make it readable and writable. That lasts only while emulated work
+ * runs, so host code that touches it crashes.
+ *
+ * Fresh memory is poisoned: it is a private mapping of a file of 0xff bytes, which read as NaN in
+ * fp32 and in bf16, and it costs nothing until it is written. Guard pages lie on both sides. */
 #include <sanitizer/asan_interface.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -44,6 +47,8 @@ static int poison_file() {
     return file;
 }
 
+/* Maps poisoned memory between two guard regions. The allocation lies at the end of its pages, so
+ * that an overrun reaches the guard. Device memory starts out inaccessible. */
 static cudaError_t allocate(void **memory, size_t bytes, memory_kind kind) {
     if (interrupts_capture("an allocation"))
         return cudaErrorStreamCaptureUnsupported;
@@ -71,6 +76,7 @@ static cudaError_t allocate(void **memory, size_t bytes, memory_kind kind) {
     return cudaSuccess;
 }
 
+/* Frees an allocation. Like cudaFree, it first waits for all queued work. */
 static cudaError_t release(void *memory, memory_kind kind) {
     if (!memory)
         return cudaSuccess;
@@ -89,7 +95,7 @@ static cudaError_t release(void *memory, memory_kind kind) {
     return cudaSuccess;
 }
 
-memory_kind kind_of(const void *memory, size_t bytes) {
+memory_kind memory_kind_of(const void *memory, size_t bytes) {
     auto after = allocations.upper_bound((uintptr_t)memory);
     if (after == allocations.begin())
         return PAGEABLE;
@@ -97,16 +103,17 @@ memory_kind kind_of(const void *memory, size_t bytes) {
     return (uintptr_t)memory + bytes <= start + holder.bytes ? holder.kind : PAGEABLE;
 }
 
-/* Two small integers side by side make a value below the program's heap and stacks, so they are
- * not taken for a pointer. For higher values, a system call tells whether the address is
- * readable. It is made directly, because ASan would report the C library's wrapper. */
+/* Two small integers side by side make a value below the program's heap and stacks, so they are not
+ * taken for a pointer. For a higher value, writing one byte from that address to the unused end of
+ * the poison file tells whether it is readable. The system call is made directly, because ASan
+ * would report the C library's wrapper. */
 bool points_to_pageable(uintptr_t word) {
     const uintptr_t lowest_host_address = 0x500000000000;
-    return word >= lowest_host_address && kind_of((void *)word, 0) == PAGEABLE &&
+    return word >= lowest_host_address && memory_kind_of((void *)word, 0) == PAGEABLE &&
            syscall(SYS_pwrite64, poison_file(), word, 1, POISON_BYTES) == 1;
 }
 
-static void protect(const void *memory, size_t bytes, bool exposed) {
+static void set_exposed(const void *memory, size_t bytes, bool exposed) {
     size_t offset = (uintptr_t)memory % getpagesize();
     if (mprotect((char *)memory - offset, offset + bytes,
                  exposed ? PROT_READ | PROT_WRITE : PROT_NONE))
@@ -118,7 +125,7 @@ void expose_device_memory(bool exposed) {
         return;
     for (const auto &[start, memory] : allocations)
         if (memory.kind == DEVICE)
-            protect(memory.pages, memory.page_bytes, exposed);
+            set_exposed(memory.pages, memory.page_bytes, exposed);
     all_exposed = exposed;
 }
 
@@ -127,24 +134,26 @@ void expose_device_memory(bool exposed) {
 static cudaError_t submit_copy(cudaStream_t stream, const void *device_memory, size_t bytes,
                                const std::function<void()> &copy) {
     auto action = [=] {
-        protect(device_memory, bytes, true);
+        set_exposed(device_memory, bytes, true);
         copy();
-        protect(device_memory, bytes, all_exposed);
+        set_exposed(device_memory, bytes, all_exposed);
     };
     return submit(stream, {COPY, action});
 }
 
-/* Tests upload a lot of poison. Where it fills whole pages, those are dropped instead of
- * written, which makes them poison again. That is faster, since only written pages take time to
- * protect. */
+/* Copies to device memory. Tests often upload nothing but poison. The whole pages of such an upload
+ * are dropped instead of written, so they read as the poison file again. That is faster, since only
+ * written pages take time to protect. */
 static void upload(char *to, const char *from, size_t bytes) {
-    size_t page_bytes = getpagesize(), head_bytes = -(uintptr_t)to % page_bytes, fresh_bytes = 0;
-    if (bytes >= head_bytes + page_bytes && *from == POISON && !memcmp(from, from + 1, bytes - 1))
-        fresh_bytes = (bytes - head_bytes) / page_bytes * page_bytes;
-    if (fresh_bytes && madvise(to + head_bytes, fresh_bytes, MADV_DONTNEED))
+    size_t page_bytes = getpagesize(), bytes_to_page_boundary = -(uintptr_t)to % page_bytes,
+           dropped_bytes = 0;
+    if (bytes >= bytes_to_page_boundary + page_bytes && *from == POISON &&
+        !memcmp(from, from + 1, bytes - 1))
+        dropped_bytes = (bytes - bytes_to_page_boundary) / page_bytes * page_bytes;
+    if (dropped_bytes && madvise(to + bytes_to_page_boundary, dropped_bytes, MADV_DONTNEED))
         fault("cannot drop pages of device memory");
-    size_t done_bytes = fresh_bytes ? head_bytes + fresh_bytes : 0;
-    memcpy(to, from, done_bytes - fresh_bytes);
+    size_t done_bytes = dropped_bytes ? bytes_to_page_boundary + dropped_bytes : 0;
+    memcpy(to, from, done_bytes - dropped_bytes);
     memcpy(to + done_bytes, from + done_bytes, bytes - done_bytes);
 }
 
@@ -180,7 +189,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
     bool up = direction == cudaMemcpyHostToDevice;
     const void *on_device = up ? to : from, *on_host = up ? from : to;
-    if (kind_of(on_device, bytes) != DEVICE || kind_of(on_host, bytes) != PINNED)
+    if (memory_kind_of(on_device, bytes) != DEVICE || memory_kind_of(on_host, bytes) != PINNED)
         return refuse(cudaErrorInvalidValue,
                       "a copy of %zu bytes is not between device and pinned memory", bytes);
     return submit_copy(stream, on_device, bytes, [=] {
@@ -192,7 +201,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 }
 
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
-    if (kind_of(memory, bytes) != DEVICE)
+    if (memory_kind_of(memory, bytes) != DEVICE)
         return refuse(cudaErrorInvalidValue, "%zu bytes to set are not all device memory", bytes);
     return submit_copy(stream, memory, bytes, [=] { memset(memory, value, bytes); });
 }

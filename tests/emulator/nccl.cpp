@@ -1,5 +1,8 @@
 /* NCCL, implemented over MPI. Where real ranks would hang or mix up their data because they
- * disagree on a call, the emulated ones report an asynchronous error. */
+ * disagree on a call, the emulated ones report an asynchronous error.
+ *
+ * A window is a buffer that all ranks have registered with NCCL as symmetric memory. A token is a
+ * shared pointer whose use count tells whether any queued call or graph still needs something. */
 #include <mpi.h>
 #include <sched.h>
 #include <stdio.h>
@@ -54,16 +57,18 @@ static std::string last_error;
 static std::map<const void *, size_t> window_memory; /* from ncclMemAlloc, with its bytes */
 static std::set<const void *> registered_memory;
 
-static bool is_set(const char *variable, const char *word) {
+static bool environment_is(const char *variable, const char *word) {
     return getenv(variable) && strcmp(getenv(variable), word) == 0;
 }
 
-static int version() {
+/* The NCCL version to emulate, such as 23007 for 2.30.7. */
+static int emulated_version() {
     const char *code = getenv("EMULATED_NCCL_VERSION");
     return code ? (int)strtol(code, nullptr, 10) : NCCL_VERSION_CODE;
 }
 
-static ncclResult_t misuse(const std::string &cause) {
+/* Prints the cause, keeps it for ncclGetLastError, and returns the error for invalid usage. */
+static ncclResult_t refuse_usage(const std::string &cause) {
     refuse(cudaErrorInvalidValue, "NCCL: %s", cause.c_str());
     last_error = cause;
     return ncclInvalidUsage;
@@ -81,17 +86,18 @@ static void await(MPI_Request request) {
     }
 }
 
-static void gather(ncclComm_t comm, const void *own, void *all, size_t bytes) {
+static void all_gather(ncclComm_t comm, const void *own, void *all, size_t bytes) {
     MPI_Request request;
     MPI_Iallgather(own, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, comm->ranks, &request);
     await(request);
 }
 
+/* Returns every rank's text, in rank order. */
 static std::vector<std::string> gather_texts(ncclComm_t comm, const std::string &text) {
     call_text own = {};
     text.copy(own.text, sizeof own.text - 1);
     std::vector<call_text> all(comm->size);
-    gather(comm, &own, all.data(), sizeof own);
+    all_gather(comm, &own, all.data(), sizeof own);
     std::vector<std::string> texts;
     for (const call_text &received : all)
         texts.emplace_back(received.text);
@@ -100,18 +106,19 @@ static std::vector<std::string> gather_texts(ncclComm_t comm, const std::string 
 
 /* Checks that every rank is making the same call. If not, it puts the communicator into an error
  * state. */
-static bool agree(ncclComm_t comm, const std::string &call) {
+static bool ranks_agree(ncclComm_t comm, const std::string &call) {
     for (const std::string &other : gather_texts(comm, call))
         if (other != call && comm->state == ncclSuccess)
-            comm->state = misuse("the ranks disagree: " + call + " meets " + other);
+            comm->state = refuse_usage("the ranks disagree: " + call + " meets " + other);
     return comm->state == ncclSuccess;
 }
 
-/* Queues a collective. The ranks must agree on `call`, but not on its `details`. `holder` is the
- * symmetric window that holds its buffer, if any. */
+/* Queues a collective, which runs `action` if the ranks agree on the description `call`. Real NCCL
+ * connects ranks on first use, so a graph may capture only a call that has already run with the
+ * same `details`, which may differ between ranks. `buffer_window` holds its buffer, or is null. */
 static ncclResult_t enqueue(ncclComm_t comm, cudaStream_t stream, std::string call,
-                            const std::function<void()> &exchange, const std::string &details = "",
-                            const window *holder = nullptr) {
+                            const std::function<void()> &action, const std::string &details = "",
+                            const window *buffer_window = nullptr) {
     std::shared_ptr<int> token;
     if (!is_capturing(stream)) {
         comm->connected.insert(call + details);
@@ -119,39 +126,45 @@ static ncclResult_t enqueue(ncclComm_t comm, cudaStream_t stream, std::string ca
         token = comm->graph_token;
         call += " in a graph";
     } else {
-        return misuse(call + " is captured before it has run, and would connect in the capture");
+        return refuse_usage(call +
+                            " is captured before it has run, and would connect in the capture");
     }
-    auto action = [comm, call, exchange, token, user = holder ? holder->token : nullptr] {
-        if (agree(comm, call))
-            exchange();
+    auto checked_action = [comm, call, action, token,
+                           window_token = buffer_window ? buffer_window->token : nullptr] {
+        if (ranks_agree(comm, call))
+            action();
     };
-    return submit(stream, {COLLECTIVE, action, nullptr, {}, holder != nullptr})
+    return submit(stream, {COLLECTIVE, checked_action, nullptr, {}, buffer_window != nullptr})
                ? ncclUnhandledCudaError
                : ncclSuccess;
 }
 
+/* A buffer's place in a window is part of the call's description, so the ranks must agree on it. */
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
     if ((type != ncclFloat32 && type != ncclUint64) ||
         (operation != ncclSum && operation != ncclMax))
-        return misuse("only sums and maxima of fp32 and uint64 are emulated");
+        return refuse_usage("only sums and maxima of fp32 and uint64 are emulated");
     bool floats = type == ncclFloat32, sum = operation == ncclSum;
     size_t bytes = count * (floats ? sizeof(float) : sizeof(uint64_t));
-    if (kind_of(from, bytes) != DEVICE || kind_of(to, bytes) != DEVICE)
-        return misuse("an all-reduce is not all in device memory");
+    if (memory_kind_of(from, bytes) != DEVICE || memory_kind_of(to, bytes) != DEVICE)
+        return refuse_usage("an all-reduce is not all in device memory");
     std::string call = std::string(sum ? "a sum of " : "a maximum of ") + std::to_string(count) +
                        (floats ? " fp32" : " uint64");
-    const window *holder = nullptr;
-    for (const auto &[start, each] : comm->windows) {
+    const window *buffer_window = nullptr;
+    for (const auto &[start, registered] : comm->windows) {
         size_t offset = (uintptr_t)to - (uintptr_t)start;
-        if (offset >= each.bytes)
+        if (offset >= registered.bytes)
             continue;
-        if (from != to || offset + bytes > each.bytes)
-            return misuse("an all-reduce lies partly outside its window");
-        if (version() >= NCCL_VERSION(2, 28, 0) && version() <= NCCL_VERSION(2, 30, 6))
-            return misuse("in a window, this version would read its input before it is written");
-        holder = &each;
-        call += " at byte " + std::to_string(offset) + " of window " + std::to_string(each.number);
+        if (from != to || offset + bytes > registered.bytes)
+            return refuse_usage("an all-reduce lies partly outside its window");
+        if (emulated_version() >= NCCL_VERSION(2, 28, 0) &&
+            emulated_version() <= NCCL_VERSION(2, 30, 6))
+            return refuse_usage(
+                "in a window, this version would read its input before it is written");
+        buffer_window = &registered;
+        call += " at byte " + std::to_string(offset) + " of window " +
+                std::to_string(registered.number);
     }
     auto reduce = [=] {
         /* Fault injection: writes to peers are lost. With "data" the completion flags still
@@ -167,38 +180,40 @@ ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataTyp
                        &request);
         await(request);
         /* Fault injection: sums of at least this many floats come out wrong. */
-        const char *least = getenv("EMULATED_WRONG_SUMS_FROM");
-        if (least && floats && sum && count >= strtoul(least, nullptr, 10))
+        const char *min_wrong_count = getenv("EMULATED_WRONG_SUMS_FROM");
+        if (min_wrong_count && floats && sum && count >= strtoul(min_wrong_count, nullptr, 10))
             ((float *)to)[count - 1] += 1;
     };
-    return enqueue(comm, stream, call, reduce, "", holder);
+    return enqueue(comm, stream, call, reduce, "", buffer_window);
 }
 
 ncclResult_t ncclAllGather(const void *own, void *all, size_t bytes, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
     if (type != ncclUint8)
-        return misuse("only all-gathers of bytes are emulated");
-    if (kind_of(own, bytes) != DEVICE || kind_of(all, bytes * comm->size) != DEVICE)
-        return misuse("an all-gather is not all in device memory");
+        return refuse_usage("only all-gathers of bytes are emulated");
+    if (memory_kind_of(own, bytes) != DEVICE || memory_kind_of(all, bytes * comm->size) != DEVICE)
+        return refuse_usage("an all-gather is not all in device memory");
     return enqueue(comm, stream, "an all-gather of " + std::to_string(bytes) + " bytes",
-                   [=] { gather(comm, own, all, bytes); });
+                   [=] { all_gather(comm, own, all, bytes); });
 }
 
+/* Adds a send or a receive to the group that ncclGroupStart has opened. ncclGroupEnd queues them
+ * all. */
 static ncclResult_t add_message(direction way, void *buffer, size_t bytes, ncclDataType_t type,
                                 int peer, ncclComm_t comm, cudaStream_t stream) {
     if (!open_group)
-        return misuse("a send or receive outside a group would wait for ever for its peer");
+        return refuse_usage("a send or receive outside a group would wait for ever for its peer");
     if (type != ncclUint8 || bytes == 0 || peer < 0 || peer >= comm->size)
-        return misuse("a message must be one or more bytes, for a rank of the communicator");
-    if (kind_of(buffer, bytes) != DEVICE)
-        return misuse("a message is not all in device memory");
+        return refuse_usage("a message must be one or more bytes, for a rank of the communicator");
+    if (memory_kind_of(buffer, bytes) != DEVICE)
+        return refuse_usage("a message is not all in device memory");
     message_group &group = *open_group;
     for (direction each : {SENT, RECEIVED}) {
         group.buffers[each].resize(comm->size);
         group.bytes[each].resize(comm->size);
     }
     if (group.bytes[way][peer] || (group.comm && (group.comm != comm || group.stream != stream)))
-        return misuse(
+        return refuse_usage(
             "only groups with one stream and one message each way to a peer are emulated");
     group.comm = comm;
     group.stream = stream;
@@ -214,21 +229,22 @@ static bool messages_match(const message_group &group) {
     std::vector<int> all[2];
     for (direction way : {SENT, RECEIVED}) {
         all[way].resize(size * size);
-        gather(group.comm, group.bytes[way].data(), all[way].data(), size * sizeof(int));
+        all_gather(group.comm, group.bytes[way].data(), all[way].data(), size * sizeof(int));
     }
     for (int from = 0; from < size; from++) {
         for (int to = 0; to < size; to++) {
             int sent = all[SENT][from * size + to], expected = all[RECEIVED][to * size + from];
             if (sent != expected && group.comm->state == ncclSuccess)
                 group.comm->state =
-                    misuse("the ranks disagree: rank " + std::to_string(from) + " sends " +
-                           std::to_string(sent) + " bytes to rank " + std::to_string(to) +
-                           ", which expects " + std::to_string(expected));
+                    refuse_usage("the ranks disagree: rank " + std::to_string(from) + " sends " +
+                                 std::to_string(sent) + " bytes to rank " + std::to_string(to) +
+                                 ", which expects " + std::to_string(expected));
         }
     }
     return group.comm->state == ncclSuccess;
 }
 
+/* Runs this rank's sends and receives of a group, and waits for them. */
 static void deliver(const message_group &group) {
     std::vector<MPI_Request> requests;
     for (int peer = 0; peer < group.comm->size; peer++) {
@@ -255,7 +271,7 @@ ncclResult_t ncclRecv(void *to, size_t bytes, ncclDataType_t type, int peer, ncc
 
 ncclResult_t ncclGroupStart() {
     if (open_group)
-        return misuse("nested groups are not emulated");
+        return refuse_usage("nested groups are not emulated");
     open_group.emplace();
     return ncclSuccess;
 }
@@ -264,7 +280,7 @@ ncclResult_t ncclGroupStart() {
  * take part, or none. */
 ncclResult_t ncclGroupEnd() {
     if (!open_group)
-        return misuse("no group has started");
+        return refuse_usage("no group has started");
     message_group group = std::move(*open_group);
     open_group.reset();
     if (!group.comm)
@@ -285,7 +301,7 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
     const size_t granule_bytes = 2 << 20;
     bytes = LS_ROUND_UP(bytes, granule_bytes);
-    if (is_set("EMULATED_WINDOWS", "unallocated") || cudaMalloc(memory, bytes))
+    if (environment_is("EMULATED_WINDOWS", "unallocated") || cudaMalloc(memory, bytes))
         return ncclUnhandledCudaError;
     window_memory[*memory] = bytes;
     return ncclSuccess;
@@ -293,28 +309,28 @@ ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
 
 ncclResult_t ncclMemFree(void *memory) {
     if (registered_memory.count(memory) || !window_memory.erase(memory))
-        return misuse("the memory to free is still a window, or not NCCL's");
+        return refuse_usage("the memory to free is still a window, or not NCCL's");
     return cudaFree(memory) ? ncclUnhandledCudaError : ncclSuccess;
 }
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *memory, size_t bytes,
                                     ncclWindow_t *handle, int flags) {
-    if (version() < NCCL_VERSION(2, 27, 0))
+    if (emulated_version() < NCCL_VERSION(2, 27, 0))
         fault("NCCL: this version has no windows");
     if (interrupts_capture("registering a window"))
         return ncclUnhandledCudaError;
     if (!window_memory.count(memory) || bytes > window_memory[memory] ||
         bytes % NCCL_WIN_REQUIRED_ALIGNMENT || registered_memory.count(memory))
-        return misuse("a window is not whole pages from ncclMemAlloc, registered once");
+        return refuse_usage("a window is not whole pages from ncclMemAlloc, registered once");
     if (flags != NCCL_WIN_COLL_SYMMETRIC)
-        return misuse("only symmetric windows are emulated");
+        return refuse_usage("only symmetric windows are emulated");
     finish_all_streams();
-    if (!agree(comm, "a window of " + std::to_string(bytes) + " bytes"))
+    if (!ranks_agree(comm, "a window of " + std::to_string(bytes) + " bytes"))
         return comm->state;
     int number = comm->registrations++;
-    if (is_set("EMULATED_WINDOWS", "refused"))
+    if (environment_is("EMULATED_WINDOWS", "refused"))
         return ncclUnhandledCudaError;
-    if (is_set("EMULATED_WINDOWS", "unsupported"))
+    if (environment_is("EMULATED_WINDOWS", "unsupported"))
         return ncclSuccess; /* and the handle stays as it was */
     comm->windows[(char *)memory] = {bytes, number, std::make_shared<int>()};
     registered_memory.insert(memory);
@@ -325,9 +341,9 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *memory, size_t bytes,
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t handle) {
     auto found = comm->windows.find((char *)handle);
     if (found == comm->windows.end())
-        return misuse("the window to close is not one of the communicator's");
+        return refuse_usage("the window to close is not one of the communicator's");
     if (found->second.token.use_count() > 1)
-        return misuse("a window is closed while a stream or a graph still uses it");
+        return refuse_usage("a window is closed while a stream or a graph still uses it");
     comm->windows.erase(found);
     registered_memory.erase(handle);
     return ncclSuccess;
@@ -339,7 +355,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 }
 
 ncclResult_t ncclGetVersion(int *code) {
-    *code = version();
+    *code = emulated_version();
     return ncclSuccess;
 }
 
@@ -347,29 +363,31 @@ ncclResult_t ncclGetVersion(int *code) {
  * name. */
 static void log_connections(int rank, int size) {
     const char *level = getenv("NCCL_DEBUG"), *path = getenv("NCCL_DEBUG_FILE");
-    const char *way = getenv("EMULATED_TRANSPORT");
+    const char *transport = getenv("EMULATED_TRANSPORT");
     FILE *log = level && strcmp(level, "INFO") == 0 && path ? fopen(path, "w") : nullptr;
     if (!log)
         return;
     fprintf(log, "host:1:1 [0] NCCL INFO Using network Socket\n");
     for (int channel = 0; channel < 2; channel++)
         fprintf(log, "host:1:1 [0] NCCL INFO Channel %02d/0 : %d[0] -> %d[1] %s\n", channel, rank,
-                (rank + 1) % size, way ? way : "via P2P/CUMEM/read");
+                (rank + 1) % size, transport ? transport : "via P2P/CUMEM/read");
     fclose(log);
 }
 
+/* Builds the communicator from all MPI ranks. Like NCCL, it fails if two ranks have the same GPU,
+ * unless NCCL_HOSTID makes them appear to be on different hosts. */
 ncclResult_t ncclCommInitRank(ncclComm_t *created, int size, ncclUniqueId id, int rank) {
     ncclComm_t comm = new ncclComm{MPI_COMM_NULL, 0, ncclSuccess, {}, std::make_shared<int>()};
     MPI_Comm_split(MPI_COMM_WORLD, 0, rank, &comm->ranks);
     MPI_Comm_size(comm->ranks, &comm->size);
-    agree(comm, std::to_string(size) + " ranks with " + id.internal);
+    ranks_agree(comm, std::to_string(size) + " ranks with " + id.internal);
     log_connections(rank, size);
 
     const char *host = getenv("NCCL_HOSTID");
     auto gpus =
         gather_texts(comm, std::to_string(current_gpu()) + " of " + (host ? host : "the host"));
     if (std::set<std::string>(gpus.begin(), gpus.end()).size() != (size_t)size)
-        comm->state = misuse("two ranks have the same GPU");
+        comm->state = refuse_usage("two ranks have the same GPU");
     ncclResult_t state = comm->state;
     *created = state == ncclSuccess ? comm : nullptr;
     if (!*created)

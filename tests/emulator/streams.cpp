@@ -1,5 +1,9 @@
 /* Streams, events and graphs. Work runs as late as CUDA allows: only when the host, or another
- * stream, waits for it. */
+ * stream, waits for it.
+ *
+ * A task is one piece of a stream's work: a kernel, a copy, a collective or a wait. A position in a
+ * stream is a count of tasks since its creation. A dependent kernel is one launched with
+ * programmatic dependent launch, which may start before the previous kernel ends. */
 #include <deque>
 #include <set>
 #include <string>
@@ -30,11 +34,11 @@ struct CUevent_st : stream_position {};
 
 static std::set<cudaStream_t> streams;
 
-static uint64_t submitted(cudaStream_t stream) {
+static uint64_t submitted_tasks(cudaStream_t stream) {
     return stream->finished + stream->queue.size();
 }
 
-static void finish(cudaStream_t stream, uint64_t tasks);
+static void run_stream_until(cudaStream_t stream, uint64_t tasks);
 
 /* Before `stream` runs, this runs the other streams' work that it will wait for, up to their own
  * first wait. So both kinds of missing wait show: side-stream work that does not wait runs too
@@ -47,15 +51,15 @@ static void let_others_overtake(cudaStream_t stream, uint64_t tasks) {
         uint64_t runnable = other->finished;
         while (runnable < awaited && other->queue[runnable - other->finished].kind != WAIT)
             runnable++;
-        finish(other, runnable);
+        run_stream_until(other, runnable);
     }
 }
 
 /* Runs the stream until it has finished `tasks` tasks. A dependent kernel is started before the
  * previous kernel has done anything, so whatever it reads or writes before its wait goes wrong. */
-static void finish(cudaStream_t stream, uint64_t tasks) {
+static void run_stream_until(cudaStream_t stream, uint64_t tasks) {
     let_others_overtake(stream, tasks);
-    for (bool started = false; stream->finished < tasks; stream->finished++) {
+    for (bool started_early = false; stream->finished < tasks; stream->finished++) {
         const task &current = stream->queue[0];
         const grid *next = stream->finished + 1 < tasks ? stream->queue[1].kernel.get() : nullptr;
         bool overlaps = current.kernel && next && next->dependent;
@@ -64,19 +68,19 @@ static void finish(cudaStream_t stream, uint64_t tasks) {
         if (overlaps)
             start_early(*next);
         if (current.kernel)
-            run(*current.kernel, started);
+            run_grid(*current.kernel, started_early);
         else if (current.kind != WAIT)
             current.action();
         else if (streams.count(current.awaited.stream))
-            finish(current.awaited.stream, current.awaited.tasks);
-        started = overlaps;
+            run_stream_until(current.awaited.stream, current.awaited.tasks);
+        started_early = overlaps;
         stream->queue.pop_front();
     }
     expose_device_memory(false);
 }
 
-/* This is stricter than CUDA, which accepts copies and events for a GPU other than the thread's
- * current one. */
+/* Refuses a stream that does not exist, or is not on the thread's current GPU. This is stricter
+ * than CUDA, which accepts copies and events for another GPU. */
 static cudaError_t check_stream(cudaStream_t stream) {
     if (!streams.count(stream))
         return refuse(cudaErrorInvalidResourceHandle,
@@ -87,7 +91,7 @@ static cudaError_t check_stream(cudaStream_t stream) {
 }
 
 /* The word for a task in the trace. */
-static const char *name_of(const task &work) {
+static const char *trace_name(const task &work) {
     if (work.kind == COMPUTATION)
         return work.kernel && work.kernel->dependent ? "dependent" : "launch";
     if (work.kind == COLLECTIVE)
@@ -97,7 +101,7 @@ static const char *name_of(const task &work) {
 
 static void enqueue(cudaStream_t stream, task work) {
     if (work.kind == COLLECTIVE)
-        stream->last_collective = submitted(stream) + 1;
+        stream->last_collective = submitted_tasks(stream) + 1;
     stream->queue.push_back(std::move(work));
 }
 
@@ -108,7 +112,7 @@ cudaError_t emulator::submit(cudaStream_t stream, task work) {
         stream->capture->tasks.push_back(std::move(work));
         return stream->capture->invalidated ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
     }
-    trace("%s", name_of(work));
+    trace("%s", trace_name(work));
     enqueue(stream, std::move(work));
     return cudaSuccess;
 }
@@ -130,7 +134,7 @@ bool emulator::interrupts_capture(const char *call) {
 void emulator::finish_all_streams() {
     trace("synchronize");
     for (cudaStream_t stream : streams)
-        finish(stream, submitted(stream));
+        run_stream_until(stream, submitted_tasks(stream));
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
@@ -143,12 +147,12 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     if (interrupts_capture("waiting for a stream"))
         return cudaErrorStreamCaptureUnsupported;
     trace("synchronize");
-    finish(stream, submitted(stream));
+    run_stream_until(stream, submitted_tasks(stream));
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-    finish(stream, submitted(stream));
+    run_stream_until(stream, submitted_tasks(stream));
     streams.erase(stream);
     delete stream->capture;
     delete stream;
@@ -165,16 +169,17 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
     return cudaSuccess;
 }
 
-/* Queued collectives run now, and not later: another rank may be waiting in one while this rank
- * sleeps in MPI, where a real GPU would go on by itself. */
+/* Records the stream's current position in the event. Queued collectives run now, and not later:
+ * another rank may be waiting in one while this rank sleeps in MPI, where a real GPU would go on by
+ * itself. */
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     if (cudaError_t status = check_stream(stream))
         return status;
     if (interrupts_capture("an event that is awaited outside the graph"))
         return cudaErrorCapturedEvent;
     trace("signal %p", (void *)event);
-    *event = {{stream, submitted(stream)}};
-    finish(stream, stream->last_collective);
+    *event = {{stream, submitted_tasks(stream)}};
+    run_stream_until(stream, stream->last_collective);
     return cudaSuccess;
 }
 
@@ -183,7 +188,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
         return cudaErrorStreamCaptureUnsupported;
     trace("wait %p", (void *)event);
     if (streams.count(event->stream))
-        finish(event->stream, event->tasks);
+        run_stream_until(event->stream, event->tasks);
     return cudaSuccess;
 }
 
@@ -243,7 +248,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     std::string contents;
     enqueue(stream, {COPY, [] { work_done = {}; }});
     for (const task &work : executable->tasks) {
-        contents += std::string(" ") + name_of(work);
+        contents += std::string(" ") + trace_name(work);
         enqueue(stream, work);
     }
     enqueue(stream, {COPY, report});

@@ -46,12 +46,13 @@ class Hopper(unittest.TestCase):
             for name, code in kernels_of(source.stem, "sm_90").items():
                 with self.subTest(name):
                     self.assertFalse(matching(code, r"(LDL|STL)\b"), "it spills")
-                    # PREEXIT is launch_dependents(), and ACQBULK is wait_for_inputs().
+                    # PREEXIT is launch_dependents(), and ACQBULK is wait_for_previous_kernel().
                     if matching(code, "PREEXIT"):
                         self.assertTrue(matching(code, "ACQBULK"), "it never waits for its inputs")
                         self.assertFalse(matching(code, r"LDG\..*CONSTANT"), "a load may move up")
 
     def test_hot_kernels_stream_128_bits_into_the_tensor_cores(self):
+        # HMMA is mma, LDGSTS is cp.async, and PREEXIT is launch_dependents().
         for source, word in HOT.items():
             kernels = kernels_of(source, "sm_90")
             hot = [name for name in kernels if re.search(rf"\d{word}(_wide)?(I|\d)", name)]

@@ -1,6 +1,10 @@
-/* Runs a grid, one block after another. A block's threads are fibers. A lane runs to its next
- * sync point and then yields to the next lane. A warp runs alone until it reaches a block-wide
- * barrier, which is as far as real warps can drift apart. */
+/* Runs a grid, one block after another. A block's threads are fibers. A lane runs to its next sync
+ * point and then yields to the next lane. A warp runs alone until it reaches a block-wide barrier,
+ * which is as far as real warps can drift apart.
+ *
+ * A sync point is an instruction at which a thread must wait for others, and a thread's `stop` is
+ * the one that it waits at. A dependent kernel may start before the previous one ends: its first
+ * block is then early, and runs only as far as wait_for_previous_kernel(). */
 #include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 
@@ -29,7 +33,7 @@ struct gpu_block {
     uint3 index;
     std::unique_ptr<uint4[]> shared;
     bool early;  /* the previous kernel has not run yet */
-    bool waited; /* it has called wait_for_inputs() */
+    bool waited; /* it has called wait_for_previous_kernel() */
     gpu_thread *threads;
     char *stacks;    /* of the threads, end to end */
     unsigned fibers; /* the number created so far */
@@ -56,6 +60,7 @@ static inline const resume_point *next_fiber(unsigned index, unsigned warp_end) 
     return &thread->own;
 }
 
+/* The next fiber is the warp's next live lane or, after its last lane, the scheduler. */
 fiber_switch yield_at(sync_point stop) {
     thread->stop = stop;
     resume_point *own = &thread->own;
@@ -79,6 +84,8 @@ static void *map_lazily(size_t bytes) {
     return memory;
 }
 
+/* Resets a block's state to run block `index`: fills its shared memory with NaN, and creates any
+ * fibers that it still lacks. The threads start as if they stood at a barrier. */
 static void begin_block(gpu_block &fresh, uint3 index) {
     fresh.index = index;
     fresh.waited = false;
@@ -87,13 +94,14 @@ static void begin_block(gpu_block &fresh, uint3 index) {
         gpu_thread &t = fresh.threads[i];
         /* The stacks' tops are staggered, or they would all compete for the same cache sets. */
         if (i == fresh.fibers)
-            t.own = first_point<thread_main>(fresh.stacks + fresh.fibers++ * STACK_BYTES,
-                                             STACK_BYTES - i % WARP * 448);
+            t.own = make_fiber<thread_main>(fresh.stacks + fresh.fibers++ * STACK_BYTES,
+                                            STACK_BYTES - i % WARP * 448);
         t.stop = BARRIER;
         t.started_copies = t.completed_copies = t.groups = 0;
     }
 }
 
+/* Takes whichever of the two block states is free, and prepares it for the kernel's first block. */
 static gpu_block &begin_grid(const grid &kernel) {
     gpu_block &fresh = blocks[blocks[0].kernel ? 1 : 0];
     fresh.kernel = &kernel;
@@ -134,14 +142,15 @@ static inline void run_lanes(unsigned first) {
                                    WARP * STACK_BYTES);
     __sanitizer_finish_switch_fiber(fake_stack, &own, &own_bytes);
 #endif
-    jump(&scheduler, next_fiber(first, first + WARP));
+    switch_fiber(&scheduler, next_fiber(first, first + WARP));
 #ifdef __SANITIZE_ADDRESS__
     __sanitizer_start_switch_fiber(&fake_stack, own, own_bytes);
     __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 #endif
 }
 
-/* Runs a warp until it reaches a block-wide barrier, waits for its inputs, or exits. */
+/* Runs a warp until it reaches a block-wide barrier, waits for its inputs, or exits. `first` is its
+ * first thread. Returns where it stopped. */
 static sync_point run_warp(unsigned first) {
     sync_point stop = common_stop(&block->threads[first]);
     while (stop != EXIT) {
@@ -149,12 +158,13 @@ static sync_point run_warp(unsigned first) {
         stop = common_stop(&block->threads[first]);
         if (stop > WARP_BARRIER)
             break;
-        compute(stop);
+        execute_warp_instruction(stop);
     }
     return stop;
 }
 
-/* Runs the block to its end or, if it is early, until it waits for its inputs. */
+/* Runs the block to its end or, if it is early, until it waits for its inputs. Each round runs
+ * every warp to its next block-wide barrier. */
 static void run_block(gpu_block &running) {
     const grid &kernel = *running.kernel;
     block = &running;
@@ -180,7 +190,9 @@ void start_early(const grid &kernel) {
     run_block(first);
 }
 
-void run(const grid &kernel, bool started_early) {
+/* The first block is already set up, and resumes where it stopped if it was started early. The
+ * others reuse its state. */
+void run_grid(const grid &kernel, bool started_early) {
     gpu_block &running =
         started_early ? blocks[blocks[0].kernel == &kernel ? 0 : 1] : begin_grid(kernel);
     running.early = false;
@@ -193,7 +205,8 @@ void run(const grid &kernel, bool started_early) {
     running.kernel = nullptr;
 }
 
-void wait_for_inputs() {
+/* Only an early block has to stop. For any other, the previous kernel has already run. */
+void wait_for_previous_kernel() {
     block->waited = true;
     if (block->early)
         synchronise(INPUTS);

@@ -1,24 +1,27 @@
-/* The warp-wide instructions: mma, ldmatrix and shuffles. As in the PTX manual, lane = 4 * g +
- * t. */
+/* The warp-wide instructions: mma, ldmatrix and shuffles. As in the PTX manual, lane = 4 * g + t.
+ *
+ * They read the lanes' operands from `warp_operands` and leave the results there.
+ * kernels/cuda/primitives.cuh has the fragment layouts. */
 #include "tests/emulator/primitives.h"
 #include "tests/emulator/vectors.h"
 
 namespace emulator {
 
-warp_exchange exchange;
+warp_exchange warp_operands;
 
 /* mma.m16n8k16. Column pair k of A is multiplied by row pair k of B. Both are held by the lanes
- * with t = k % 4, in the first half of their registers if k < 4, and else in the second. */
-HOT_LOOP static void multiply() {
+ * with t = k % 4, in the first half of their registers if k < 4, and else in the second. The loops
+ * compute result register j of 16 lanes at once. */
+HOT_LOOP static void execute_mma() {
     const words16 lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     for (int first_lane = 0; first_lane < 32; first_lane += 16) {
         floats16 sums[4] = {};
 #pragma GCC unroll 8
         for (unsigned k = 0; k < 8; k++) {
-            const words16 *b = (const words16 *)exchange.b[k / 4];
+            const words16 *b = (const words16 *)warp_operands.b[k / 4];
 #pragma GCC unroll 4
             for (unsigned j = 0; j < 4; j++) {
-                const words16 *a = (const words16 *)&exchange.a[k / 4 * 2 + j / 2][first_lane];
+                const words16 *a = (const words16 *)&warp_operands.a[k / 4 * 2 + j / 2][first_lane];
                 words16 column = 2 * (lanes & 3) + j % 2;
                 words16 left = __builtin_shuffle(*a, (lanes & 12) + k % 4);
                 words16 right = __builtin_shuffle(b[0], b[1], 4 * column + k % 4);
@@ -27,34 +30,37 @@ HOT_LOOP static void multiply() {
             }
         }
         for (int j = 0; j < 4; j++)
-            *(floats16 *)&exchange.products[j][first_lane] = sums[j];
+            *(floats16 *)&warp_operands.products[j][first_lane] = sums[j];
     }
 }
 
+/* ldmatrix.x4: row r of a matrix goes to lanes 4r to 4r + 3, two elements each. */
 static void load_plain() {
     for (int row = 0; row < 32; row++)
-        memcpy(&exchange.matrices[row / 8][row % 8 * 4], exchange.rows[row], sizeof(uint4));
+        memcpy(&warp_operands.matrices[row / 8][row % 8 * 4], warp_operands.rows[row],
+               sizeof(uint4));
 }
 
+/* ldmatrix.x4.trans: lane 4g + t gets column g of rows 2t and 2t + 1 of each matrix. */
 static void load_transposed() {
     for (int row = 0; row < 32; row += 2) {
         ls_bf16 low[8], high[8];
-        memcpy(low, exchange.rows[row], sizeof low);
-        memcpy(high, exchange.rows[row + 1], sizeof high);
+        memcpy(low, warp_operands.rows[row], sizeof low);
+        memcpy(high, warp_operands.rows[row + 1], sizeof high);
         for (int g = 0; g < 8; g++)
-            exchange.matrices[row / 8][4 * g + row % 8 / 2] = low[g] | (uint32_t)high[g] << 16;
+            warp_operands.matrices[row / 8][4 * g + row % 8 / 2] = low[g] | (uint32_t)high[g] << 16;
     }
 }
 
-void compute(sync_point instruction) {
+void execute_warp_instruction(sync_point instruction) {
     if (instruction == MMA)
-        multiply();
+        execute_mma();
     else if (instruction == MATRICES)
         load_plain();
     else if (instruction == MATRICES_TRANSPOSED)
         load_transposed();
     else if (instruction == GATHER)
-        memcpy(exchange.gathered, exchange.values, sizeof exchange.gathered);
+        memcpy(warp_operands.gathered, warp_operands.values, sizeof warp_operands.gathered);
 }
 
 } // namespace emulator

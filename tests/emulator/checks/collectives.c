@@ -1,5 +1,7 @@
-/* Tests NCCL's collectives, real or emulated, on two or more ranks. With --mistakes it also
- * makes the mistakes that the emulator must catch, on which real NCCL would hang. */
+/* Tests NCCL's collectives, real or emulated, on two or more ranks. With --mistakes it also makes
+ * the mistakes that the emulator must catch, on which real NCCL would hang.
+ *
+ * A window is a buffer that all ranks have registered with NCCL as symmetric memory. */
 #include "parallel/collectives/collectives.h"
 
 #include <stdio.h>
@@ -54,8 +56,10 @@ static void collectives_match_their_reference(void) {
     collectives->close(collectives);
 }
 
+/* Runs the queued collectives, checks that they failed with `message`, and closes the
+ * connection. */
 static void expect_error(const char *message) {
-    receive_buffer();
+    download_and_wait();
     CHECK(!collectives->check(collectives, &error) && strstr(error.message, message),
           "no '%s' in: %s", message, error.message);
     collectives->close(collectives);
@@ -93,6 +97,7 @@ static void messages_that_do_not_match_fail(void) {
     expect_error("an exchange");
 }
 
+/* A capture is early if the collective has not yet run outside a graph. */
 static void host_memory_and_early_capture_fail(void) {
     connect(false);
     collectives->all_reduce(collectives, on_host, COUNT, LS_SUM_FLOAT);
@@ -121,7 +126,7 @@ static bool sums_lie_in_a_window(void) {
     connect(false);
     float *sums = ls_allocate_for_all_reduce(gpu.device, collectives, BUFFER_BYTES - 1, &error);
     collectives->all_reduce(collectives, sums, COUNT, LS_SUM_FLOAT);
-    receive_buffer();
+    download_and_wait();
     CHECK(collectives->check(collectives, &error), "%s", error.message);
     collectives->all_reduce(collectives, sums + (rank > 0), COUNT, LS_SUM_FLOAT);
     ls_release_for_all_reduce(gpu.device, collectives, sums, BUFFER_BYTES - 1);
@@ -131,6 +136,8 @@ static bool sums_lie_in_a_window(void) {
     return refused;
 }
 
+/* Only the last rank's NCCL version or window fault varies, yet every rank must come to the same
+ * decision. */
 static void windows_need_a_safe_version_and_success_on_every_rank(void) {
     static const struct {
         const char *version, *failure;
@@ -157,6 +164,7 @@ static void windows_need_a_safe_version_and_success_on_every_rank(void) {
     ls_setenv("EMULATED_WINDOWS", "");
 }
 
+/* Windows of unequal sizes must fail, and two windows at once must work. */
 static void windows_keep_the_rules_of_registration(void) {
     ls_setenv("EMULATED_NCCL_VERSION", "23007");
     collectives_match_their_reference();

@@ -5,7 +5,7 @@
 
 test_gpu gpu;
 
-static void *obtained(void *result, const ls_error *error) {
+static void *or_exit(void *result, const ls_error *error) {
     if (!result) {
         fprintf(stderr, "%s\n", error->message);
         exit(EXIT_FAILURE);
@@ -20,9 +20,9 @@ void open_gpu(int index) {
         printf("Skipped: %s\n", error.message);
         exit(EXIT_SKIPPED);
     }
-    gpu.device = obtained(ls_cuda_open(index % count, &error), &error);
-    gpu.memory = obtained(ON_GPU(allocate, BUFFER_BYTES, &error), &error);
-    gpu.staging = obtained(ON_GPU(allocate_staging, BUFFER_BYTES, &error), &error);
+    gpu.device = or_exit(ls_cuda_open(index % count, &error), &error);
+    gpu.memory = or_exit(ON_GPU(allocate, BUFFER_BYTES, &error), &error);
+    gpu.staging = or_exit(ON_GPU(allocate_staging, BUFFER_BYTES, &error), &error);
 }
 
 void close_gpu(void) {
@@ -31,11 +31,11 @@ void close_gpu(void) {
     ON_GPU(close);
 }
 
-void send_buffer(void) {
+void upload_buffer(void) {
     ON_GPU(upload, gpu.memory, gpu.staging, BUFFER_BYTES);
 }
 
-bool receive_buffer(void) {
+bool download_and_wait(void) {
     ls_error error;
     ON_GPU(download, gpu.staging, gpu.memory, BUFFER_BYTES);
     ON_GPU(signal, 0);

@@ -26,9 +26,9 @@ void open_gpu(int index);
 void close_gpu(void);
 
 /* Uploads `staging` to `memory`. */
-void send_buffer(void);
+void upload_buffer(void);
 /* Downloads `memory` to `staging`, and waits. Returns false if the device has had an error. */
-bool receive_buffer(void);
+bool download_and_wait(void);
 
 #ifdef __cplusplus
 }

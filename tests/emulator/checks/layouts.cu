@@ -23,10 +23,14 @@ constexpr int ABSENT_ROW = 5;
 static json_t *table;
 static operands *host;
 
+/* The row whose address a lane passes to ldmatrix. It is a permutation, so that a load which
+ * ignores the addresses fails. */
 LS_INLINE int row_addressed_by(int lane) {
     return (7 * lane + 3) % WARP;
 }
 
+/* Applies each primitive once to the operands, with one warp. The copy of ABSENT_ROW must write
+ * zeros. */
 static __global__ void apply_primitives(operands *op) {
     int lane = lane_index();
     uint2 b = *(uint2 *)op->b[lane];
@@ -42,11 +46,11 @@ static __global__ void apply_primitives(operands *op) {
     op->packed[lane] = pack_bf16(fast_exp2(0.25F * lane), -1.01F * lane);
 }
 
-static void run() {
-    send_buffer();
+static void run_primitives() {
+    upload_buffer();
     launch_serialised(ls_cuda_of(gpu.device), {1, WARP, sizeof host->rows}, apply_primitives,
                       (operands *)gpu.memory);
-    CHECK(receive_buffer(), "the kernel failed");
+    CHECK(download_and_wait(), "the kernel failed");
 }
 
 /* Calls visit(lane, element, row, column) for each entry of a layout. */
@@ -75,7 +79,7 @@ static void mma_follows_the_table() {
     for_each_entry("mma_c", 4, [&](int lane, int i, int m, int n) {
         host->c[lane][i] = c[m][n] = random_between(-99, 99);
     });
-    run();
+    run_primitives();
     for_each_entry("mma_c", 4, [&](int lane, int i, int m, int n) {
         for (int k = 0; k < 16; k++)
             c[m][n] += a[m][k] * b[k][n];
@@ -84,10 +88,12 @@ static void mma_follows_the_table() {
     });
 }
 
+/* Checks what ldmatrix left in `loaded` against the layout `name`. There, an element's row is given
+ * as the lane that passed its address. */
 static void check_loads(const char *name, const ls_bf16 (&loaded)[WARP][8]) {
     for (int i = 0; i < WARP * 8; i++)
         host->rows[i / 8][i % 8] = 1 + i;
-    run();
+    run_primitives();
     for_each_entry(name, 8, [&](int lane, int i, int source_lane, int column) {
         int row = row_addressed_by(source_lane),
             expected = row == ABSENT_ROW ? 0 : host->rows[row][column];
@@ -102,7 +108,7 @@ static void loads_follow_the_table() {
 }
 
 static void packing_rounds_and_puts_the_first_low() {
-    run();
+    run_primitives();
     for (int lane = 0; lane < WARP; lane++) {
         uint32_t expected = ls_to_bf16(exp2f(0.25F * lane)) | (uint32_t)ls_to_bf16(-1.01F * lane)
                                                                   << 16;
@@ -121,25 +127,31 @@ struct conversion {
 static_assert(BYTES * sizeof(conversion) <= BUFFER_BYTES, "they travel in one buffer");
 
 /* Each thread quantises its number, and widens the resulting byte from every position in a
- * register. */
+ * register. To widen is to convert to bf16; the other bytes are filled so that a leak from them
+ * shows. */
 static __global__ void convert(conversion *all, ls_kv_type type) {
     conversion &own = all[threadIdx.x];
     uint32_t byte = quantise_element(type, own.number), unit = stored_scale(type, 1) * 0x10001U;
-    own.even = fma_bf16x2(widen_even(format_of(type), byte * 0x00010001U | 0xff00ff00U), unit);
-    own.odd = fma_bf16x2(widen_odd(format_of(type), byte * 0x01000100U | 0x00ff00ffU), unit);
+    own.even =
+        fma_bf16x2(widen_even_bytes(byte_format_of(type), byte * 0x00010001U | 0xff00ff00U), unit);
+    own.odd =
+        fma_bf16x2(widen_odd_bytes(byte_format_of(type), byte * 0x01000100U | 0x00ff00ffU), unit);
     own.scaled = fma_bf16x2(own.odd, pack_bf16(1.171875F, 3), pack_bf16(-5, 0.625F));
     uint64_t eight = (uint64_t)byte << threadIdx.x / 2 % 8 * 8;
     uint4 weights = widen_weights({(uint32_t)eight, (uint32_t)(eight >> 32)});
     memcpy(own.weights, &weights, sizeof weights);
 }
 
+/* The value of an 8-bit element's seven low bits: an integer, or e4m3, which is subnormal below
+ * 8. */
 static float magnitude_of(ls_kv_type type, int bits) {
     if (type == LS_KV_INT8)
         return bits;
     return bits < 8 ? ldexpf(bits, -9) : ldexpf(8 + bits % 8, bits / 8 - 10);
 }
 
-/* The test values lie the fraction `fraction` of the way from each representable magnitude to the
+/* Checks that numbers of both signs round to the nearest 8-bit value, ties to even, and widen back
+ * to exactly that value. They lie `fraction` of the way from each representable magnitude to the
  * next. */
 static void check_conversions(ls_kv_type type, float fraction) {
     conversion *all = (conversion *)gpu.staging;
@@ -151,9 +163,9 @@ static void check_conversions(ls_kv_type type, float fraction) {
         all[i].number = sign * (low + fraction * (magnitude_of(type, bits + 1) - low));
         expected[i] = sign * magnitude_of(type, bits + up);
     }
-    send_buffer();
+    upload_buffer();
     launch_serialised(ls_cuda_of(gpu.device), {1, BYTES}, convert, (conversion *)gpu.memory, type);
-    CHECK(receive_buffer(), "the kernel failed");
+    CHECK(download_and_wait(), "the kernel failed");
     for (int i = 0; i < BYTES; i++) {
         CHECK(ls_from_bf16(all[i].even) == expected[i] && all[i].even % 0x10001U == 0 &&
                   all[i].odd == all[i].even,

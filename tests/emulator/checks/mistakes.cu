@@ -1,4 +1,8 @@
-/* Makes the mistakes that the emulator promises to catch, and checks that it does. */
+/* Makes the mistakes that the emulator promises to catch, and checks that it does.
+ *
+ * `memory` is a buffer on the GPU, and `staging` its pinned twin on the host. A function that takes
+ * a float pointer is a kernel. launch() makes it a dependent kernel, which may start before the
+ * previous one ends, and launch_serialised() does not. */
 #include <cublas_v2.h>
 #include <stdio.h>
 #include <sys/wait.h>
@@ -16,7 +20,7 @@ static void expect_error(const char *message, const std::function<void()> &mista
     if (fork() == 0) {
         dup2(fileno(log), STDERR_FILENO);
         mistake();
-        _exit(receive_buffer() ? EXIT_SUCCESS : EXIT_FAILURE);
+        _exit(download_and_wait() ? EXIT_SUCCESS : EXIT_FAILURE);
     }
     int status = 0;
     wait(&status);
@@ -33,17 +37,18 @@ static void expect_kernel_error(const char *message, void (*kernel)(float *),
     expect_error(message, [=] { launch_serialised(cuda, shape, kernel, memory); });
 }
 
-static void fill(float value) {
+/* Fills `staging` with a value, and queues its upload. */
+static void fill_buffer(float value) {
     for (size_t i = 0; i < BUFFER_BYTES / sizeof(float); i++)
         staging[i] = value;
-    send_buffer();
+    upload_buffer();
 }
 
 /* Runs a kernel on a buffer of ones, and returns the buffer. */
 static const float *result_of(void (*kernel)(float *), int warps = 1) {
-    fill(1);
+    fill_buffer(1);
     launch_serialised(cuda, {1, warps * WARP, 1024}, kernel, memory);
-    CHECK(receive_buffer(), "the kernel failed");
+    CHECK(download_and_wait(), "the kernel failed");
     return staging;
 }
 
@@ -55,21 +60,22 @@ static void increment(float *values) {
 }
 
 static void fresh_memory_is_nan() {
-    CHECK(receive_buffer() && isnan(staging[0]) && isnan(staging[1023]), "device memory");
+    CHECK(download_and_wait() && isnan(staging[0]) && isnan(staging[1023]), "device memory");
     CHECK(isnan(*result_of([](float *out) { *out = *(float *)shared_memory(); })), "shared memory");
 }
 
 static void work_runs_only_when_awaited() {
-    fill(1);
+    fill_buffer(1);
     staging[0] = 2;
-    CHECK(receive_buffer() && staging[0] == 2, "the upload ran when it was called");
+    CHECK(download_and_wait() && staging[0] == 2, "the upload ran when it was called");
     staging[0] = 3;
     ON_GPU(download, staging, memory, sizeof(float));
     ON_GPU(signal, 0);
     CHECK(staging[0] == 3, "the download ran before the wait");
-    CHECK(receive_buffer() && staging[0] == 2, "the download never ran");
+    CHECK(download_and_wait() && staging[0] == 2, "the download never ran");
 }
 
+/* An asynchronous copy's target must read as NaN until the thread has waited for its group. */
 static void a_copy_completes_at_its_wait() {
     const float *seen = result_of([](float *out) {
         float4 *own = (float4 *)shared_memory() + 2 * threadIdx.x;
@@ -85,6 +91,8 @@ static void a_copy_completes_at_its_wait() {
     CHECK(isnan(seen[0]) && seen[1] == 1 && isnan(seen[2]), "%g %g %g", seen[0], seen[1], seen[2]);
 }
 
+/* Each thread reads what the other warp wrote. Before the block's barrier, that must still be NaN
+ * for the first warp. */
 static void warps_drift_apart_between_barriers() {
     auto kernel = [](float *out) {
         float *shared = (float *)shared_memory();
@@ -101,13 +109,13 @@ static void warps_drift_apart_between_barriers() {
 static void a_dependent_kernel_overtakes_until_it_waits() {
     void (*reads_too_early)(float *) = [](float *values) {
         values[100] = values[0];
-        wait_for_inputs();
+        wait_for_previous_kernel();
         values[101] = values[0];
     };
-    fill(1);
+    fill_buffer(1);
     launch(cuda, {1, WARP}, increment, memory);
     launch(cuda, {1, WARP}, reads_too_early, memory);
-    CHECK(receive_buffer() && staging[100] == 1 && staging[101] == 2, "it read %g, then %g",
+    CHECK(download_and_wait() && staging[100] == 1 && staging[101] == 2, "it read %g, then %g",
           staging[100], staging[101]);
     expect_error("never waits", [] {
         launch(cuda, {1, WARP}, increment, memory);
@@ -119,17 +127,18 @@ static void triple(float *values) {
     values[threadIdx.x] *= 3;
 }
 
-/* Each case adds 1 to a 1 and then triples it, which makes 6 in that order. */
+/* Each case adds 1 to a 1 on the main stream and then triples it on the side stream, which makes 6
+ * in that order. A fork makes the side stream wait for the main one, and a join the reverse. */
 static void streams_keep_order_only_where_they_wait() {
     auto result = [](bool forks, bool joins) {
-        fill(1);
-        receive_buffer();
+        fill_buffer(1);
+        download_and_wait();
         launch(cuda, {1, WARP}, increment, memory);
         launch_on(cuda, forks ? ls_cuda_fork_side_stream(cuda) : cuda->side_stream, false,
                   {1, WARP}, triple, memory);
         cuda->has_unjoined_transfers = joins;
         ON_GPU(join_transfers);
-        float seen = receive_buffer() ? staging[0] : NAN;
+        float seen = download_and_wait() ? staging[0] : NAN;
         cudaStreamSynchronize(cuda->side_stream);
         return seen;
     };
@@ -139,7 +148,7 @@ static void streams_keep_order_only_where_they_wait() {
 }
 
 static void a_side_stream_kernel_reaches_pinned_memory_at_its_join() {
-    fill(1);
+    fill_buffer(1);
     launch_on_side_stream(cuda, {1, WARP}, triple, staging);
     launch(cuda, {1, WARP}, increment, staging);
     ON_GPU(join_transfers);
@@ -148,6 +157,7 @@ static void a_side_stream_kernel_reaches_pinned_memory_at_its_join() {
     CHECK(ON_GPU(wait, 0, &error) && staging[0] == 6, "later work left %g", staging[0]);
 }
 
+/* The host must not touch device memory, and kernels and copies must not use pageable memory. */
 static void memory_is_out_of_bounds_to_the_other_side() {
     expect_error("SEGV", [] { memory[0] = 1; });
     expect_error("pageable", [] {
@@ -185,14 +195,14 @@ static void launches_have_limits() {
 static void a_graph_records_and_freezes_its_arguments() {
     ls_error error;
     float *target = memory;
-    fill(1);
+    fill_buffer(1);
     ON_GPU(begin_graph);
     launch(cuda, {1, WARP}, increment, target);
     target += WARP;
     ls_graph *graph = ON_GPU(end_graph, &error);
     ON_GPU(replay, graph);
     ON_GPU(replay, graph);
-    CHECK(receive_buffer() && staging[0] == 3 && staging[WARP] == 1, "%g, %g", staging[0],
+    CHECK(download_and_wait() && staging[0] == 3 && staging[WARP] == 1, "%g, %g", staging[0],
           staging[WARP]);
     ON_GPU(destroy_graph, graph);
 }
@@ -225,11 +235,11 @@ static void cublas_is_column_major_and_strict() {
     expect_error("aligned", [] { multiply(9, 8); });
     expect_error("device memory", [] { multiply(8, 1024); });
 
-    fill(0);
+    fill_buffer(0);
     ((ls_bf16 *)(staging + 256))[2 * 16 + 5] = ls_to_bf16(3); /* row 5 of column 2 */
     ((ls_bf16 *)(staging + 512))[7 * 8 + 5] = ls_to_bf16(4);
     multiply(16, 12);
-    CHECK(receive_buffer() && staging[7 * 12 + 2] == 12, "c[2][7] is %g", staging[7 * 12 + 2]);
+    CHECK(download_and_wait() && staging[7 * 12 + 2] == 12, "c[2][7] is %g", staging[7 * 12 + 2]);
 }
 
 static void work_goes_to_the_threads_gpu_which_an_operation_sets() {
@@ -238,7 +248,7 @@ static void work_goes_to_the_threads_gpu_which_an_operation_sets() {
         launch_serialised(cuda, {1, WARP}, idle, memory);
     });
     cudaSetDevice(1);
-    CHECK(receive_buffer(), "an operation failed after its caller had chosen another GPU");
+    CHECK(download_and_wait(), "an operation failed after its caller had chosen another GPU");
 }
 
 int main() {
