@@ -116,7 +116,7 @@ typedef struct {
 /* Returns how many of a sequence's keys before `position` this rank stores, given that page j is on
  * context-parallel rank (page_offset + j) % cp_size. If the key at `position` is on this rank too,
  * the result is also its index among the rank's keys. */
-LS_INLINE int ls_keys_before(ls_stripe stripe, int page_offset, int position) {
+LS_INLINE int ls_local_keys_before(ls_stripe stripe, int page_offset, int position) {
     if (stripe.cp_size == 1)
         return position;
     /* Pages are counted from one round before this rank's first page, so that the rank's own pages
@@ -131,7 +131,7 @@ LS_INLINE int ls_keys_before(ls_stripe stripe, int page_offset, int position) {
 
 /* Returns whether this rank stores the key at `position`. With context parallelism, a sequence's
  * pages go round-robin to the ranks, starting with rank `page_offset`. */
-LS_INLINE bool ls_has_key(ls_stripe stripe, int page_offset, int position) {
+LS_INLINE bool ls_is_key_local(ls_stripe stripe, int page_offset, int position) {
     return (page_offset + position / LS_PAGE_TOKENS) % stripe.cp_size == stripe.cp_rank;
 }
 
@@ -189,7 +189,7 @@ typedef struct {
 
 /* Returns the size of one KV head's keys and values for one page of tokens. A latent (MLA) cache
  * stores no values. */
-LS_INLINE size_t ls_block_bytes(ls_kv kv) {
+LS_INLINE size_t ls_head_page_bytes(ls_kv kv) {
     size_t elements = (size_t)LS_PAGE_TOKENS * (kv.key_width + (kv.latent ? 0 : kv.value_width));
     if (kv.type == LS_KV_BF16)
         return elements * sizeof(ls_bf16);
@@ -198,7 +198,7 @@ LS_INLINE size_t ls_block_bytes(ls_kv kv) {
 }
 
 /* Returns the address of one KV head's keys and values in page `page` of the cache. */
-LS_INLINE char *ls_block_at(ls_kv kv, int head, int page) {
+LS_INLINE char *ls_head_page_at(ls_kv kv, int head, int page) {
     return (char *)kv.data + head * kv.head_stride_bytes + page * kv.page_stride_bytes;
 }
 

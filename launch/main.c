@@ -63,11 +63,11 @@ int main(int count, char **arguments) {
     if (!command_matches_rank_0(group, &given) && parsed)
         parsed = ls_fail(&error, "its command is not rank 0's; start all ranks with the same one");
     int status = EXIT_USAGE;
-    /* ls_group_agree is true only if all ranks succeeded; otherwise all get one rank's error. */
-    if (ls_group_agree(group, parsed, &error)) {
+    /* ls_group_all_ok is true only if all ranks succeeded; otherwise all get one rank's error. */
+    if (ls_group_all_ok(group, parsed, &error)) {
         given.settings.progress = byte_progress();
         bool ok = run_command(group, &given, &error) && flush_output(stdout, &error);
-        status = ls_group_agree(group, ok, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
+        status = ls_group_all_ok(group, ok, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
     }
     /* Print everything before MPI ends: mpirun kills the job once any rank exits with a failure. */
     fflush(stdout);

@@ -7,7 +7,7 @@
 
 enum { REPLACEMENT_CHARACTER = 0xfffd };
 
-size_t ls_utf8_prefix(ls_span text, size_t *expected_bytes) {
+size_t ls_utf8_check_first_character(ls_span text, size_t *expected_bytes) {
     const uint8_t *bytes = (const uint8_t *)text.text;
     uint8_t lead = bytes[0];
     *expected_bytes = 1 + (lead >= 0x80) + (lead >= 0xe0) + (lead >= 0xf0);
@@ -37,7 +37,7 @@ size_t ls_utf8_valid_bytes(ls_span text) {
         size_t expected_bytes = 1;
         if ((uint8_t)text.text[offset] >= 0x80) {
             size_t prefix_bytes =
-                ls_utf8_prefix(ls_slice(text, offset, text.bytes), &expected_bytes);
+                ls_utf8_check_first_character(ls_slice(text, offset, text.bytes), &expected_bytes);
             if (prefix_bytes < expected_bytes)
                 break;
         }
@@ -65,7 +65,7 @@ size_t ls_append_complete_utf8(ls_buffer *text, ls_span bytes) {
         size_t valid_bytes = ls_utf8_valid_bytes(rest), expected_bytes;
         ls_append(text, ls_slice(rest, 0, valid_bytes));
         rest = ls_slice(rest, valid_bytes, rest.bytes);
-        size_t prefix_bytes = rest.bytes ? ls_utf8_prefix(rest, &expected_bytes) : 0;
+        size_t prefix_bytes = rest.bytes ? ls_utf8_check_first_character(rest, &expected_bytes) : 0;
         if (prefix_bytes == rest.bytes) /* at most an incomplete character is left */
             return bytes.bytes - rest.bytes;
         ls_append_character(text, REPLACEMENT_CHARACTER);
@@ -84,7 +84,7 @@ int ls_compare_with_range(const void *character, const void *range) {
     return (key > bounds->last) - (key < bounds->first);
 }
 
-bool ls_set_has(ls_character_set set, int32_t character) {
+bool ls_character_set_contains(ls_character_set set, int32_t character) {
     return bsearch(&character, set.ranges, (size_t)set.count, sizeof *set.ranges,
                    ls_compare_with_range);
 }

@@ -10,7 +10,7 @@
 /* Examines the first character of `text`, which must not be empty. Sets *expected_bytes to the
  * length that its lead byte announces, and returns how many of those bytes are present and valid (0
  * to 4). The character is complete if the two are equal. */
-size_t ls_utf8_prefix(ls_span text, size_t *expected_bytes);
+size_t ls_utf8_check_first_character(ls_span text, size_t *expected_bytes);
 
 /* Returns the length of the longest prefix that is valid UTF-8. */
 size_t ls_utf8_valid_bytes(ls_span text);
@@ -53,7 +53,7 @@ typedef struct {
     int count;
 } ls_character_set;
 
-bool ls_set_has(ls_character_set set, int32_t character);
+bool ls_character_set_contains(ls_character_set set, int32_t character);
 
 /* Unicode's White_Space. Unlike PCRE2's \s, it lacks U+180E. */
 extern const ls_character_set ls_white_space;

@@ -17,7 +17,7 @@ ls_cost ls_engine_cost(const ls_engine *engine, int rank, ls_load load) {
 }
 
 int64_t ls_engine_sequences(const ls_engine *engine, int tokens, int shared_tokens) {
-    return ls_plan_sequences(&engine->plan, engine->plan.pages, tokens, shared_tokens);
+    return ls_plan_sequence_capacity(&engine->plan, engine->plan.pages, tokens, shared_tokens);
 }
 
 size_t ls_engine_sequence_bytes(const ls_engine *engine, int tokens) {

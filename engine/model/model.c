@@ -54,7 +54,7 @@ static void init_layers(ls_model *model) {
         if (config->layer[index].kv_layer == index)
             classes[config->layer[index].kind].layers++;
     for (int kind = 0; kind < LS_CLASSES; kind++)
-        classes[kind].block_bytes = ls_block_bytes(ls_kv_shape_of_class(model, kind));
+        classes[kind].block_bytes = ls_head_page_bytes(ls_kv_shape_of_class(model, kind));
     model->geometry = ls_choose_geometry(classes, config->window, config->model_positions);
 
     int placed[LS_CLASSES] = {0};

@@ -98,7 +98,7 @@ static void lay_out_mla(ls_pass *pass, size_t rows, ls_arena *arena) {
     ls_kv *kv = &mla->segment_kv;
     *kv = (ls_kv){
         .heads = (int)heads, .key_width = model->mla.query, .value_width = model->mla.value};
-    kv->page_stride_bytes = ls_block_bytes(*kv);
+    kv->page_stride_bytes = ls_head_page_bytes(*kv);
     kv->head_stride_bytes = pages * kv->page_stride_bytes;
     kv->data = ls_arena_alloc(arena, heads, kv->head_stride_bytes);
 }

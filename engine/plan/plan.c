@@ -266,7 +266,7 @@ void ls_plan_free(ls_plan *plan) {
 
 /* With a striped cache, a sequence's pages seldom divide evenly among the ranks, and the odd pages
  * of all sequences may land on the same rank. So each sequence counts with its largest share. */
-int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens, int shared_tokens) {
+int64_t ls_plan_sequence_capacity(const ls_plan *plan, int pages, int tokens, int shared_tokens) {
     if (tokens < 1)
         return 0;
     const ls_step_limits *limits = &plan->limits;
@@ -309,7 +309,8 @@ static size_t layer_bytes(const ls_config *config, ls_cache_type type, int kv_he
          * LS_MAX_HEAD_WIDTH wide. */
         kv.key_width = mla->latent ? mla->latent + mla->rotary_width : LS_MAX_HEAD_WIDTH;
     }
-    return ls_block_bytes(kv) * kv.heads * cached_tokens(config, layer, tokens) / LS_PAGE_TOKENS;
+    return ls_head_page_bytes(kv) * kv.heads * cached_tokens(config, layer, tokens) /
+           LS_PAGE_TOKENS;
 }
 
 size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int tokens) {

@@ -51,7 +51,7 @@ ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan);
 
 /* How many sequences of `tokens` are sure to fit at once in `pages` pages a rank, if their first
  * `shared_tokens` are the same. */
-int64_t ls_plan_sequences(const ls_plan *plan, int pages, int tokens, int shared_tokens);
+int64_t ls_plan_sequence_capacity(const ls_plan *plan, int pages, int tokens, int shared_tokens);
 /* How many tokens `pages` pages a rank hold, counted in sequences of the longest context. The
  * length matters because sliding-window layers make long sequences cheaper for each token. */
 int64_t ls_plan_token_capacity(const ls_plan *plan, int pages);

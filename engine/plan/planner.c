@@ -88,7 +88,7 @@ bool ls_planner_capacity(const ls_planner *planner, const ls_settings *settings,
     ls_plan *plan = &deployment->plan;
     ls_size_cache(&deployment->inputs, plan, &deployment->refusal);
     capacity->tokens = ls_plan_token_capacity(plan, plan->room_pages);
-    capacity->sequences = ls_plan_sequences(plan, plan->room_pages, tokens, 0);
+    capacity->sequences = ls_plan_sequence_capacity(plan, plan->room_pages, tokens, 0);
     ls_deployment_destroy(deployment);
     return true;
 }
@@ -133,7 +133,8 @@ size_t ls_deployment_reserve_bytes(const ls_deployment *deployment) {
 }
 
 int64_t ls_deployment_sequences(const ls_deployment *deployment, int tokens, int shared_tokens) {
-    return ls_plan_sequences(&deployment->plan, deployment->plan.pages, tokens, shared_tokens);
+    return ls_plan_sequence_capacity(&deployment->plan, deployment->plan.pages, tokens,
+                                     shared_tokens);
 }
 
 size_t ls_deployment_kv_bytes(const ls_deployment *deployment, int sequences, int tokens) {

@@ -35,7 +35,7 @@ bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error
     for (int i = 0; i < LS_COUNT(shared); i++)
         if (!ls_group_matches_rank_0(group, shared[i].value) && ok)
             ok = ls_fail(error, "its %s is not rank 0's; start all ranks alike", shared[i].name);
-    return ls_group_agree(group, ok, error);
+    return ls_group_all_ok(group, ok, error);
 }
 
 bool ls_agree_on_digest(ls_group *group, const char *what, const char *folder, uint64_t digest,
@@ -43,7 +43,7 @@ bool ls_agree_on_digest(ls_group *group, const char *what, const char *folder, u
     bool ok = ls_group_matches_rank_0(group, digest) ||
               ls_fail(error, "the %s in %s differ from rank 0's; give all ranks one checkpoint",
                       what, folder);
-    return ls_group_agree(group, ok, error);
+    return ls_group_all_ok(group, ok, error);
 }
 
 uint64_t ls_digest_config(const char *folder) {

@@ -116,14 +116,14 @@ static void end_request(ls_engine *engine, ls_sequence_group *group) {
 }
 
 void ls_drop_requests(ls_engine *engine) {
-    for (ls_sequence_group *group; (group = ls_scheduler_oldest(engine->scheduler));)
+    for (ls_sequence_group *group; (group = ls_scheduler_oldest_group(engine->scheduler));)
         end_request(engine, group);
 }
 
 void ls_drop_cancelled(ls_engine *engine) {
     if (!engine->has_cancelled)
         return;
-    for (ls_sequence_group *group = ls_scheduler_oldest(engine->scheduler), *next; group;
+    for (ls_sequence_group *group = ls_scheduler_oldest_group(engine->scheduler), *next; group;
          group = next) {
         next = TAILQ_NEXT(group, link);
         if (((request_state *)group->owner)->cancelled)
@@ -135,7 +135,7 @@ void ls_drop_cancelled(ls_engine *engine) {
 void ls_engine_cancel(ls_engine *engine, const void *context) {
     if (!engine->scheduler)
         return;
-    for (ls_sequence_group *group = ls_scheduler_oldest(engine->scheduler); group;
+    for (ls_sequence_group *group = ls_scheduler_oldest_group(engine->scheduler); group;
          group = TAILQ_NEXT(group, link)) {
         request_state *state = group->owner;
         if (state->context == context) {

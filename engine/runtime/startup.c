@@ -8,7 +8,7 @@
  * 3. only if the checkpoint has an output head of its own, although its config ties it. Each rank
  *    compares its own share of the head, so this needs the shards from step 2.
  *
- * The group is the job's ranks, and ls_group_agree returns whether all of them succeeded. With
+ * The group is the job's ranks, and ls_group_all_ok returns whether all of them succeeded. With
  * --shard-of N, a benchmark runs one rank alone as if it were the busiest of N. */
 #include <stdlib.h>
 
@@ -31,12 +31,12 @@ static bool fetch_model(ls_engine *self, unsigned parts, ls_error *error) {
     ls_group_expect_progress(self->group, false); /* downloads have timeouts of their own */
     bool ok = !is_rank0 || ls_hub_locate(settings->model, parts, false, settings->progress,
                                          &self->location, error);
-    if (!ls_group_agree(self->group, ok, error))
+    if (!ls_group_all_ok(self->group, ok, error))
         return false;
     ls_group_broadcast(self->group, self->location.commit, sizeof self->location.commit);
     ok = is_rank0 || ls_hub_locate(settings->model, parts & ~LS_HUB_TOKENIZER, false,
                                    (ls_progress){0}, &self->location, error);
-    ok = ls_group_agree(self->group, ok, error);
+    ok = ls_group_all_ok(self->group, ok, error);
     ls_group_expect_progress(self->group, true);
     return ok;
 }
@@ -63,7 +63,7 @@ static bool read_config(ls_engine *self, ls_error *error) {
               ls_config_load(folder, self->settings.reshaping, &self->config, error) &&
               ls_check_settings(&self->config, &self->settings, tensor_parallel_size(self), error);
     self->digest = ls_digest_config(folder);
-    return ls_group_agree(self->group, ok, error) &&
+    return ls_group_all_ok(self->group, ok, error) &&
            ls_agree_on_digest(self->group, "configs", folder, self->digest, error);
 }
 
@@ -121,7 +121,7 @@ static bool plan_memory(ls_engine *self, ls_error *error) {
                      (long long)ls_plan_token_capacity(&self->striped, self->striped.pages));
     free(available_bytes);
     /* All ranks have the same `ok`, so they skip the agreement together. */
-    if (!ok || !ls_group_agree(self->group, pinned_memory_fits(self, error), error))
+    if (!ok || !ls_group_all_ok(self->group, pinned_memory_fits(self, error), error))
         return false;
 
     ls_shard_free(&self->shard);
@@ -139,7 +139,7 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
         return false;
     self->checkpoint = ls_checkpoint_open(self->location.folder, error);
     bool ok = self->checkpoint && ls_checkpoint_digest(self->checkpoint, &self->digest, error);
-    if (!ls_group_agree(self->group, ok, error) ||
+    if (!ls_group_all_ok(self->group, ok, error) ||
         !ls_agree_on_digest(self->group, "weights", self->location.folder, self->digest, error))
         return false;
 
@@ -147,8 +147,8 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
      * the stored one is used and needs memory of its own. */
     bool distinct_head = false;
     if (!plan_memory(self, error) ||
-        !ls_group_agree(self->group,
-                        ls_weights_compare_head(&self->shard.model, &distinct_head, error), error))
+        !ls_group_all_ok(self->group,
+                         ls_weights_compare_head(&self->shard.model, &distinct_head, error), error))
         return false;
     bool tied_on_all_ranks = ls_group_min(self->group, !distinct_head);
     if (!tied_on_all_ranks) {
@@ -160,7 +160,7 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
     ok = ls_weights_check(&self->shard.model, &stored_type, error);
     if (stored_type == LS_FP16 || stored_type == LS_FP32)
         self->summary.rounded_from = stored_type == LS_FP16 ? "fp16" : "fp32";
-    return ls_group_agree(self->group, ok, error);
+    return ls_group_all_ok(self->group, ok, error);
 }
 
 static bool check_basic_settings(const ls_settings *settings, ls_error *error) {
@@ -170,7 +170,7 @@ static bool check_basic_settings(const ls_settings *settings, ls_error *error) {
 }
 
 ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_error *error) {
-    if (!ls_group_agree(group, check_basic_settings(settings, error), error) ||
+    if (!ls_group_all_ok(group, check_basic_settings(settings, error), error) ||
         !ls_group_claim(group, error))
         return NULL;
     ls_engine *self = ls_alloc(1, sizeof *self);
@@ -233,8 +233,8 @@ bool ls_engine_load(ls_engine *engine, ls_error *error) {
     ls_group_expect_progress(engine->group, true);
     bool ok = allocate_and_load_weights(engine, error) &&
               ls_random_bytes(&hash_key, sizeof hash_key, error);
-    ok = ls_group_agree(engine->group, ok, error) &&
-         ls_group_agree(engine->group, warm_up(engine, error), error);
+    ok = ls_group_all_ok(engine->group, ok, error) &&
+         ls_group_all_ok(engine->group, warm_up(engine, error), error);
     ls_group_expect_progress(engine->group, false);
     if (!ok)
         return false;

@@ -113,7 +113,7 @@ void ls_scheduler_fork_beams(ls_scheduler *scheduler, ls_sequence_group *group, 
                              const int32_t *tokens);
 
 /* The oldest group, or NULL if there is none. The younger ones follow through `link`. */
-ls_sequence_group *ls_scheduler_oldest(const ls_scheduler *scheduler);
+ls_sequence_group *ls_scheduler_oldest_group(const ls_scheduler *scheduler);
 const ls_pool *ls_scheduler_pool(const ls_scheduler *scheduler);
 /* Returns the running totals, with the present numbers of sequences and of pages in use. */
 ls_counters ls_scheduler_counters(const ls_scheduler *scheduler);

@@ -256,7 +256,7 @@ ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_in
     return owner;
 }
 
-ls_sequence_group *ls_scheduler_oldest(const ls_scheduler *scheduler) {
+ls_sequence_group *ls_scheduler_oldest_group(const ls_scheduler *scheduler) {
     return TAILQ_FIRST(&scheduler->groups);
 }
 

@@ -293,7 +293,7 @@ static void begin_tile(const attention_job *job, const attention_task *task, til
 /* Returns the offset in the cache of the pass's page number `page`, in elements. */
 static size_t cache_offset(const ls_kv *kv, const tile_state *state, const attention_pass *current,
                            int page) {
-    size_t bytes = ls_block_at(*kv, current->kv_head, current->pages[page]) - (char *)kv->data;
+    size_t bytes = ls_head_page_at(*kv, current->kv_head, current->pages[page]) - (char *)kv->data;
     return state->read_type == BF16_ELEMENTS ? bytes / sizeof(ls_bf16) : bytes;
 }
 
@@ -349,7 +349,7 @@ static void begin_pass(const ls_kv *kv, int rows, tile_state *state) {
         state->read_type = BF16_ELEMENTS;
     else
         state->read_type = kv->type == LS_KV_FP8 ? FP8_KV : INT8_KV;
-    state->page_elements = ls_block_bytes(*kv) / element_bytes(state->read_type);
+    state->page_elements = ls_head_page_bytes(*kv) / element_bytes(state->read_type);
     state->keys = dequantises ? &state->converted : &state->cached;
     state->values = kv->latent ? &state->converted : state->keys;
 }
@@ -374,8 +374,8 @@ static void run_pass(const ls_attention *op, const attention_pass *current,
 static void prefetch_first_block(const ls_kv *kv, const attention_pass *current) {
     for (int page = 0; page < LS_MIN(current->page_count, SMALL_BLOCK_KEYS / LS_PAGE_TOKENS);
          page++) {
-        const char *head_page = ls_block_at(*kv, current->kv_head, current->pages[page]);
-        for (size_t offset = 0; offset < ls_block_bytes(*kv); offset += CACHE_LINE_BYTES)
+        const char *head_page = ls_head_page_at(*kv, current->kv_head, current->pages[page]);
+        for (size_t offset = 0; offset < ls_head_page_bytes(*kv); offset += CACHE_LINE_BYTES)
             __builtin_prefetch(head_page + offset, 0, 3);
     }
 }

@@ -20,7 +20,7 @@ enum {
  * context-parallel rank's pages, and of those keys only `segment_keys` from `segment_first` on. */
 static int keys_before(const attention_job *job, int page_offset, int position) {
     const ls_attention *op = job->op;
-    int keys = ls_keys_before(job->batch->stripe, page_offset, position);
+    int keys = ls_local_keys_before(job->batch->stripe, page_offset, position);
     if (op->segment_first == 0 && op->segment_keys == 0)
         return keys;
     return LS_MAX(0, LS_MIN(keys - op->segment_first, op->segment_keys));

@@ -92,7 +92,7 @@ static void store_token(const ls_kv *kv, ls_bf16 *page, int token, const float *
 static ls_bf16 *find_head_page(const ls_batch *batch, const ls_kv *kv, int slot, int head,
                                int key) {
     int page = batch->page_table[(size_t)slot * batch->table_width + key / LS_PAGE_TOKENS];
-    return (ls_bf16 *)ls_block_at(*kv, head, page);
+    return (ls_bf16 *)ls_head_page_at(*kv, head, page);
 }
 
 /* Handles row `index` of the batch: normalises and rotates its heads, writes its queries, and
@@ -115,10 +115,10 @@ static void store_row(const batch_job *job, int index) {
         norm_and_rotate(op, op->query_norm, &rope, qkv, head, result);
         store_all_bf16(ls_vector_at(op->queries, index, head), result, kv->key_width);
     }
-    if (!ls_has_key(job->batch->stripe, row.page_offset, row.position))
+    if (!ls_is_key_local(job->batch->stripe, row.page_offset, row.position))
         return;
 
-    int key = ls_keys_before(job->batch->stripe, row.page_offset, row.position);
+    int key = ls_local_keys_before(job->batch->stripe, row.page_offset, row.position);
     const float *values = qkv + (op->query_heads + kv->heads) * kv->key_width;
     float value[LS_MAX_HEAD_WIDTH];
     for (int head = 0; head < kv->heads; head++) {
@@ -163,9 +163,9 @@ static void read_key(const void *context, int index) {
     ls_row_span span = job->batch->spans[op->span];
     float *output = op->output + (size_t)index * op->output_stride;
     memset(output, 0, op->output_stride * sizeof *output);
-    if (!ls_has_key(job->batch->stripe, span.page_offset, op->first + index))
+    if (!ls_is_key_local(job->batch->stripe, span.page_offset, op->first + index))
         return;
-    int key = ls_keys_before(job->batch->stripe, span.page_offset, op->first + index);
+    int key = ls_local_keys_before(job->batch->stripe, span.page_offset, op->first + index);
     int token = key % LS_PAGE_TOKENS;
     const ls_bf16 *page = find_head_page(job->batch, &op->kv, span.slot, 0, key);
     if (op->kv.type != LS_KV_BF16) {

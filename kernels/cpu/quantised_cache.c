@@ -68,7 +68,7 @@ void ISA(quantise_token)(const ls_kv *kv, void *head_page, int token, const floa
                          const float *value) {
     page_parts parts = locate_parts(kv, head_page);
     if (token == 0) {
-        memset(head_page, 0, ls_block_bytes(*kv)); /* attention reads unwritten values too */
+        memset(head_page, 0, ls_head_page_bytes(*kv)); /* attention reads unwritten values too */
         store_all_bf16(parts.zero_point, key, kv->key_width);
     }
     float difference[LS_MAX_HEAD_WIDTH] = {0};

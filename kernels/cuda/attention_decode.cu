@@ -110,8 +110,9 @@ LS_DEVICE prefix_tile prefix_tile_of(const ls_batch &batch, const decode_plan &p
     int rows =
         LS_MIN(plan.prefix_tile_rows, span.prefix_group.size - span.prefix_group.index + index);
     return {index, rows,
-            rows > 1 ? ls_keys_before(batch.stripe, span.page_offset, span.prefix_group.tokens)
-                     : 0};
+            rows > 1
+                ? ls_local_keys_before(batch.stripe, span.page_offset, span.prefix_group.tokens)
+                : 0};
 }
 
 /* The keys of a row's shared-prefix jobs and of its own jobs, and the stages that each kind of

@@ -45,11 +45,11 @@ struct wide_plan {
 static inline wide_plan plan_wide(const ls_cuda *cuda, ls_kv kv, int queries) {
     wide_plan plan = {};
     plan.warp_groups = queries > TILE ? MAX_WARP_GROUPS : 1;
-    plan.stage_bytes = LS_ROUND_UP((int)ls_block_bytes(kv), 128);
+    plan.stage_bytes = LS_ROUND_UP((int)ls_head_page_bytes(kv), 128);
     plan.ring_offset = plan.warp_groups * WARP_GROUP_SCORES_BYTES;
     if (kv.type != LS_KV_BF16) {
         kv.type = LS_KV_BF16;
-        plan.ring_offset += ls_block_bytes(kv);
+        plan.ring_offset += ls_head_page_bytes(kv);
     }
     int room_bytes =
         cuda->sm_shared_bytes * plan.warp_groups / MAX_WARP_GROUPS - cuda->reserved_shared_bytes;
@@ -88,12 +88,12 @@ struct quarter_page {
  * stream's keys are filled with zeros, since the cache may hold NaN there. */
 LS_DEVICE void fetch_page(char *stage, page_stream &stream, const ls_kv &kv) {
     if (stream.next_key < stream.keys.end) {
-        const char *from = ls_block_at(kv, stream.kv_head, stream.next_page);
+        const char *from = ls_head_page_at(kv, stream.kv_head, stream.next_page);
         bool present =
             kv.type != LS_KV_BF16 || contains(stream.keys, stream.next_key + lane_index() / 2);
         stream.next_key += LS_PAGE_TOKENS;
         stream.next_page = next_page_id(stream);
-        int bytes = ls_block_bytes(kv);
+        int bytes = ls_head_page_bytes(kv);
         for (int at = threadIdx.x * LANE_COPY_BYTES; at < bytes; at += blockDim.x * LANE_COPY_BYTES)
             copy_async(stage + at, from + at, present);
     }

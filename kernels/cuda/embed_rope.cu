@@ -142,7 +142,7 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
     int index = blockIdx.x;
     ls_row row = batch.rows[index];
     bool is_local =
-        row.slot != LS_PADDING && ls_has_key(batch.stripe, row.page_offset, row.position);
+        row.slot != LS_PADDING && ls_is_key_local(batch.stripe, row.page_offset, row.position);
     int page = 0, token = row.position % LS_PAGE_TOKENS, page_first_row = -1;
     if (is_local) {
         page = page_at(batch, row.slot, row.page_offset, row.position);
@@ -161,7 +161,7 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
     int width = transform.width;
     char *target = is_query   ? (char *)ls_vector_at(op.queries, index, head)
                    : is_value ? page_values(op.kv, value_head, page)
-                              : ls_block_at(op.kv, key_head, page);
+                              : ls_head_page_at(op.kv, key_head, page);
     bool quantised = !is_query && op.kv.type != LS_KV_BF16;
     wait_for_previous_kernel();
 

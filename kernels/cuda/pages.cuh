@@ -54,9 +54,9 @@ LS_INLINE constexpr int quantised_keys_bytes(int width) {
 
 /* The address of a page's values, which follow its keys. */
 LS_DEVICE char *page_values(const ls_kv &kv, int head, int page) {
-    return ls_block_at(kv, head, page) + (kv.type == LS_KV_BF16
-                                              ? kv.key_width / TILE * TILE_BYTES
-                                              : quantised_keys_bytes(kv.key_width));
+    return ls_head_page_at(kv, head, page) + (kv.type == LS_KV_BF16
+                                                  ? kv.key_width / TILE * TILE_BYTES
+                                                  : quantised_keys_bytes(kv.key_width));
 }
 
 /* The page table (vLLM's block table) of the sequence in `slot`. */
@@ -68,7 +68,7 @@ LS_DEVICE const int32_t *page_table_of(const ls_batch &batch, int slot) {
  * Under context parallelism, `page_offset` says which rank has the sequence's first page. */
 LS_DEVICE int page_at(const ls_batch &batch, int slot, int page_offset, int position) {
     return page_table_of(
-        batch, slot)[ls_keys_before(batch.stripe, page_offset, position) / LS_PAGE_TOKENS];
+        batch, slot)[ls_local_keys_before(batch.stripe, page_offset, position) / LS_PAGE_TOKENS];
 }
 
 /* Both 8-bit types are stored as a sign and seven bits of magnitude, so that the same

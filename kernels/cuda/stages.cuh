@@ -233,7 +233,7 @@ LS_DEVICE void fetch_stage(char *stage, page_stream &stream, const ls_kv &kv) {
         stream.next_page = next_page_id(stream);
         char *to = stage + Stage::warp_page() * Page::BYTES;
         if (Stage::warp_copies_keys())
-            Page::template fetch<true>(to, ls_block_at(kv, stream.kv_head, page), kv.key_width,
+            Page::template fetch<true>(to, ls_head_page_at(kv, stream.kv_head, page), kv.key_width,
                                        wanted);
         if (Stage::warp_copies_values())
             Page::template fetch<false>(to + Page::VALUES_OFFSET,

@@ -48,7 +48,7 @@ const float *check_new_residual(const ls_add_sublayer *host, const float *sum) {
 static void check_add_sublayer(add_sublayer_case c) {
     begin_case("add_sublayer: %d rows, %d columns, norm width %d", c.rows, c.columns,
                c.normed_width);
-    use_limits((ls_limits){.rows = c.rows, .matrix_columns = c.columns});
+    set_up_workspace((ls_limits){.rows = c.rows, .matrix_columns = c.columns});
     ls_add_sublayer host = random_add_sublayer(c), op = uploaded_add_sublayer(host);
     RUN(add_sublayer, &op);
     check_new_residual(&host, op.residual);

@@ -65,7 +65,7 @@ static void check_on_all_cp_ranks(head_shape heads, const batch_shape *shape, ls
     kv_history past = random_history(&batch, kv, variant.pattern);
     ls_limits limits = batch_limits(&batch, heads.query_heads, kv);
     limits.rows = LS_MAX(limits.rows, past.batch.row_count);
-    use_limits(limits);
+    set_up_workspace(limits);
     int cp_size = batch.stripe.cp_size;
     attention_result result = {
         .op = {.query_heads = heads.query_heads,
@@ -412,7 +412,7 @@ static void check_rope_attention(int index, const attention_case *c) {
     kv_history past = random_history(&batch, kv, ORDINARY);
     ls_limits limits = batch_limits(&batch, heads.query_heads, kv);
     limits.rows = LS_MAX(limits.rows, past.batch.row_count);
-    use_limits(limits);
+    set_up_workspace(limits);
     attention_result result = {
         .op = {.query_heads = heads.query_heads,
                .group = heads.group,
@@ -472,7 +472,7 @@ enum { HUGE_CACHE_USED_PAGES = 16 };
 static void check_last_pages(ls_kv kv) {
     ls_page_pool pool = page_pool_of(kv);
     size_t bytes = HUGE_CACHE_USED_PAGES * pool.block_bytes;
-    char *last_pages = (char *)kv.data + pool_bytes(kv) - bytes;
+    char *last_pages = (char *)kv.data + kv_cache_bytes(kv) - bytes;
     RUN(zero, last_pages, bytes);
     batch_shape shape = {
         .contexts = {40}, .chunks = {{10, 20}}, .first_page = pool.pages - HUGE_CACHE_USED_PAGES};
@@ -496,10 +496,10 @@ static void check_last_pages(ls_kv kv) {
  * mapped, and most of it is never touched. A GPU has to have the memory free. */
 void attention_with_offsets_past_32_bits(void) {
     ls_kv kv = {.heads = 2, .key_width = 128, .value_width = 128};
-    kv.page_stride_bytes = ls_block_bytes(kv);
+    kv.page_stride_bytes = ls_head_page_bytes(kv);
     kv.head_stride_bytes =
         (sizeof(ls_bf16) << 32) / kv.heads + HUGE_CACHE_USED_PAGES * kv.page_stride_bytes;
-    size_t bytes = pool_bytes(kv);
+    size_t bytes = kv_cache_bytes(kv);
     if (skip_huge_cases ||
         (device->stream && device->kernels->available_bytes(device) < 2 * bytes)) {
         skip_case("attention in a KV cache of 8 GiB");

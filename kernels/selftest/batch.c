@@ -154,9 +154,9 @@ ls_limits batch_limits(const host_batch *batch, int query_heads, ls_kv kv) {
 }
 
 ls_kv poisoned_cache(ls_kv shape, int pages) {
-    shape.page_stride_bytes = ls_block_bytes(shape) + 96 * (size_t)random_between(0, 2);
+    shape.page_stride_bytes = ls_head_page_bytes(shape) + 96 * (size_t)random_between(0, 2);
     shape.head_stride_bytes = shape.page_stride_bytes * pages;
-    shape.data = poisoned(pool_bytes(shape), 1);
+    shape.data = poisoned(kv_cache_bytes(shape), 1);
     return shape;
 }
 
@@ -165,6 +165,6 @@ ls_page_pool page_pool_of(ls_kv kv) {
                           kv.page_stride_bytes};
 }
 
-size_t pool_bytes(ls_kv kv) {
+size_t kv_cache_bytes(ls_kv kv) {
     return kv.head_stride_bytes * kv.heads;
 }

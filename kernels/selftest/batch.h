@@ -67,6 +67,6 @@ ls_limits batch_limits(const host_batch *batch, int query_heads, ls_kv kv);
 ls_kv poisoned_cache(ls_kv shape, int pages);
 /* Returns the cache as the plain array of [head][page] blocks that `copy_pages` takes. */
 ls_page_pool page_pool_of(ls_kv kv);
-size_t pool_bytes(ls_kv kv);
+size_t kv_cache_bytes(ls_kv kv);
 
 #endif

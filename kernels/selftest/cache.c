@@ -35,7 +35,7 @@ static void check_quantising(ls_kv kv, kv_pattern pattern) {
     kv = poisoned_cache(kv, batch.pages);
     kv_history past = random_history(&batch, kv, pattern);
     /* Reading the cache back runs attention with PROBE_GROUP query heads for each KV head. */
-    use_limits(batch_limits(&past.batch, kv.heads * PROBE_GROUP, kv));
+    set_up_workspace(batch_limits(&past.batch, kv.heads * PROBE_GROUP, kv));
     fill_cache(&past, &batch, kv);
     check_other_pages_untouched(&past.batch, kv);
     check_contents(&past, past.batch, kv);
@@ -97,15 +97,16 @@ void cache_copy_on_write(void) {
             size_t start = (size_t)history_row(&first, shared.rows[i]) * first.stride;
             memcpy(first.qkv + start, second.qkv + start, first.stride * sizeof *first.qkv);
         }
-        use_limits(batch_limits(&first.batch, kv.heads * PROBE_GROUP, kv));
+        set_up_workspace(batch_limits(&first.batch, kv.heads * PROBE_GROUP, kv));
         store_rows_in_cache(&first, first.batch, kv);
-        const char *originals = downloaded(kv.data, pool_bytes(kv), 1);
+        const char *originals = downloaded(kv.data, kv_cache_bytes(kv), 1);
 
         move_batch_to_copied_pages(&batch, kv);
         store_rows_in_cache(&second, batch, kv);
         check_contents(&second, history_batch(&batch, true), kv);
-        const char *pool = downloaded(kv.data, pool_bytes(kv), 1);
-        for (size_t head = 0, bytes = pool_bytes(kv) / kv.heads; head < (size_t)kv.heads; head++)
+        const char *pool = downloaded(kv.data, kv_cache_bytes(kv), 1);
+        for (size_t head = 0, bytes = kv_cache_bytes(kv) / kv.heads; head < (size_t)kv.heads;
+             head++)
             expect(memcmp(pool + head * bytes, originals + head * bytes, bytes / 2) == 0,
                    "writing to a copy changed an original page of head %zu", head);
         end_case();

@@ -52,7 +52,7 @@ static void check_embed(const embed_case *c) {
     ls_limits limits = batch_limits(&batch, 1, (ls_kv){0});
     limits.matrix_columns = c->columns;
     limits.vocabulary = table.rows;
-    use_limits(limits);
+    set_up_workspace(limits);
     RUN(embed, &on_device, &op);
 
     const float *output = downloaded(op.output, outputs, sizeof(float));

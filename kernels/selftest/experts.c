@@ -30,12 +30,12 @@ static moe_layer begin_layer_case(const char *name, int variant, const experts_c
         "%s: %d tokens, top-%d among %d of %d experts, hidden %d, width %d, scale columns %d%s%s",
         name, c->tokens, c->top_k, c->usable, c->experts, c->hidden, c->width, c->scale_columns,
         adds ? ", added" : "", in_place ? ", in place" : "");
-    use_limits((ls_limits){.rows = c->tokens,
-                           .matrix_columns = c->hidden,
-                           .top_k = c->top_k,
-                           .experts = c->experts,
-                           .expert_width = c->width,
-                           .hidden = c->hidden});
+    set_up_workspace((ls_limits){.rows = c->tokens,
+                                 .matrix_columns = c->hidden,
+                                 .top_k = c->top_k,
+                                 .experts = c->experts,
+                                 .expert_width = c->width,
+                                 .hidden = c->hidden});
     moe_layer layer = {.order = random_permutation(c->experts)};
     layer.host = (ls_experts){
         .gate_up = random_matrices(2 * c->width, c->hidden, c->scale_columns, c->experts),

@@ -161,7 +161,7 @@ static void *poisoned_workspace(size_t bytes) {
                             aligned_bytes);
 }
 
-void use_limits(ls_limits limits) {
+void set_up_workspace(ls_limits limits) {
     limits.rows = LS_MAX(limits.rows, LS_MAX(limits.spans, 1));
     limits.spans = LS_MAX(limits.spans, 1);
     limits.matrix_columns = LS_MAX(limits.matrix_columns, LS_TILE);

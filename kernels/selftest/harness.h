@@ -26,7 +26,7 @@ size_t checked_workspace_bytes(const ls_limits *limits);
 
 /* Gives the device a workspace, filled with POISON, of exactly the size that operands within
  * `limits` need. Limits that are left at 0 get their smallest valid values. */
-void use_limits(ls_limits limits);
+void set_up_workspace(ls_limits limits);
 
 /* Waits for the device, and fails the case if it has an error to report. */
 void wait_for_device(void);

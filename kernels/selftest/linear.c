@@ -206,7 +206,7 @@ static void check_linear(int variant, linear_shape shape) {
     static const ls_epilogue from_residual[] = {LS_STORE, LS_GATE, LS_ACTIVATE};
     begin_case("linear: %d tokens, %d outputs, %d columns, scale columns %d, variant %d",
                shape.tokens, shape.outputs, shape.columns, shape.scale_columns, variant);
-    use_limits((ls_limits){
+    set_up_workspace((ls_limits){
         .rows = shape.tokens,
         .matrix_columns = shape.columns,
         .gate_rows = 2 * shape.outputs,
@@ -281,7 +281,7 @@ void linear_keeps_tokens_apart(void) {
 static void check_sublayer_linear(int variant, linear_shape shape, bool normed) {
     begin_case("sublayer_linear: %d tokens, %d outputs, %d columns, scale columns %d, variant %d",
                shape.tokens, shape.outputs, shape.columns, shape.scale_columns, variant);
-    use_limits((ls_limits){.rows = shape.tokens, .matrix_columns = shape.columns});
+    set_up_workspace((ls_limits){.rows = shape.tokens, .matrix_columns = shape.columns});
     ls_linear linear = random_linear(variant % 2 ? LS_GATE : LS_STORE, RMS_NORMED, shape);
     if (!normed) /* without a norm, the sublayer's output fills all the columns */
         linear.norm = random_norm(shape.columns, shape.columns);

@@ -46,8 +46,8 @@ void impossible_allocation_is_refused(void) {
     end_case(); /* this fails if the device has kept the error */
 }
 
-/* The memory planner must reserve enough kernel workspace at the sizes of real models. `use_limits`
- * checks the same for every case's small sizes. */
+/* The memory planner must reserve enough kernel workspace at the sizes of real models.
+ * `set_up_workspace` checks the same for every case's small sizes. */
 void plan_covers_the_workspace(void) {
     static const ls_limits large[] = {
         {.rows = 512,
@@ -99,7 +99,7 @@ void scatter_writes_only_its_words(void) {
     for (int i = 0; i < LS_COUNT(counts); i++) {
         int count = counts[i];
         begin_case("scatter of %d words", count);
-        use_limits((ls_limits){0});
+        set_up_workspace((ls_limits){0});
         uint32_t *expected = random_words(WORDS);
         uint32_t *words = uploaded(expected, WORDS, sizeof *words);
         const int32_t *indices = random_permutation(WORDS);
@@ -123,7 +123,7 @@ void stream_memory_reads_every_word(void) {
     for (int i = 0; i < LS_COUNT(lines); i++) {
         size_t bytes = lines[i] * 256;
         begin_case("stream_memory of %zu bytes", bytes);
-        use_limits((ls_limits){0});
+        set_up_workspace((ls_limits){0});
         const uint32_t *words = random_words(bytes / 4);
         uint32_t expected = 0;
         for (size_t j = 0; j < bytes / 4; j++)

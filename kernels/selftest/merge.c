@@ -80,7 +80,7 @@ void merge_weights_parts_by_log_sum_exp(void) {
     for (int i = 0; i < LS_COUNT(shapes); i++) {
         int count = shapes[i][0], rows = shapes[i][1], heads = shapes[i][2], width = shapes[i][3];
         begin_case("merge: %d parts, %d rows, %d heads of width %d", count, rows, heads, width);
-        use_limits((ls_limits){.rows = rows, .query_heads = heads, .head_width = width});
+        set_up_workspace((ls_limits){.rows = rows, .query_heads = heads, .head_width = width});
         host_vectors parts[MAX_PARTS] = {0};
         for (int part = 0; part < count; part++)
             parts[part] = poisoned_vectors(rows, heads, width, true);

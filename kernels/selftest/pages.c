@@ -70,7 +70,7 @@ static void check_pool(const mirrored_pool *p) {
 static void begin_move_case(const char *name, const move_case *c) {
     begin_case("%s: %d moves in %d planes of %d blocks of %zu bytes", name, c->moves, c->planes,
                c->pages, c->block_bytes);
-    use_limits((ls_limits){0});
+    set_up_workspace((ls_limits){0});
 }
 
 void copy_pages_keeps_order(void) {

@@ -12,7 +12,7 @@ typedef struct {
 static void check_per_head(int variant, per_head_case c) {
     begin_case("per_head: %d rows, %d heads, %d outputs, %d columns", c.rows, c.heads, c.outputs,
                c.columns);
-    use_limits((ls_limits){
+    set_up_workspace((ls_limits){
         .rows = c.rows, .query_heads = c.heads, .head_width = LS_MAX(c.outputs, c.columns)});
     ls_matrix weights = random_matrices(c.outputs, c.columns, 0, c.heads);
     host_vectors input = poisoned_vectors_in_order(variant % 2, c.rows, c.heads, c.columns, false);

@@ -57,9 +57,9 @@ void check_other_pages_untouched(const host_batch *batch, ls_kv kv) {
     for (const ls_row *row = batch->rows; row < batch->rows + batch->row_count; row++)
         if (row_is_on_rank(batch, *row))
             written[*page_table_entry(batch, row->slot, row->position / LS_PAGE_TOKENS)] = true;
-    const char *block = downloaded(kv.data, pool_bytes(kv), 1);
+    const char *block = downloaded(kv.data, kv_cache_bytes(kv), 1);
     for (int i = 0; i < kv.heads * pages; i++, block += kv.page_stride_bytes) {
-        size_t writable_bytes = written[i % pages] ? ls_block_bytes(kv) : 0;
+        size_t writable_bytes = written[i % pages] ? ls_head_page_bytes(kv) : 0;
         expect(is_poison(block + writable_bytes, kv.page_stride_bytes - writable_bytes, 1),
                "page %d of head %d was written past byte %zu", i % pages, i / pages,
                writable_bytes);

@@ -50,7 +50,7 @@ static void check_read_keys(const read_case *c, ls_kv_type type, kv_pattern patt
                 .type = type,
                 .latent = c->latent};
     kv_history past = random_history(&batch, kv, pattern);
-    use_limits(batch_limits(&past.batch, 1, kv));
+    set_up_workspace(batch_limits(&past.batch, 1, kv));
     for (int cp_rank = 0; cp_rank < batch.stripe.cp_size; cp_rank++) {
         batch = batch_on_cp_rank(batch, &c->batch, cp_rank);
         check_cp_rank(c, &past, &batch);

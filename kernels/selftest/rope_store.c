@@ -214,7 +214,8 @@ static void check_rope_store(const rope_case *c, ls_kv_type type) {
                c->options.key_norm, kv_type_names[type], LS_MAX(c->batch.cp_size, 1));
     host_batch batch = make_batch(&c->batch);
     const ls_rope_store host = random_rope_store(c, &batch, type);
-    use_limits(batch_limits(&batch, LS_MAX(c->query_heads, c->kv_heads * PROBE_GROUP), host.kv));
+    set_up_workspace(
+        batch_limits(&batch, LS_MAX(c->query_heads, c->kv_heads * PROBE_GROUP), host.kv));
     for (int cp_rank = 0; cp_rank < batch.stripe.cp_size; cp_rank++) {
         batch = batch_on_cp_rank(batch, &c->batch, cp_rank);
         check_cp_rank(&host, &batch);

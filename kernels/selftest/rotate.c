@@ -24,7 +24,7 @@ static void check_row(const rotate_case *c, int row, int position, const float *
 static void check_rotate(const rotate_case *c) {
     begin_case("rotate: %d pairs, %d sets of frequencies", c->pairs, c->sets);
     host_batch batch = make_batch(&c->batch);
-    use_limits(batch_limits(&batch, 1, (ls_kv){.key_width = LS_MAX_HEAD_WIDTH}));
+    set_up_workspace(batch_limits(&batch, 1, (ls_kv){.key_width = LS_MAX_HEAD_WIDTH}));
     for (int row = 0; row < batch.row_count; row++)
         batch.rows[row].frequency_set = (row + 1) % c->sets;
     float *frequencies = host_array(c->sets * c->pairs, sizeof *frequencies);

@@ -147,7 +147,7 @@ typedef struct {
  * have to be valid and distinct. */
 static void check_route(const route_case *c) {
     begin_case("route as %s: %d tokens", c->name, c->tokens);
-    use_limits((ls_limits){.rows = c->tokens, .top_k = c->top_k, .experts = c->experts});
+    set_up_workspace((ls_limits){.rows = c->tokens, .top_k = c->top_k, .experts = c->experts});
     ls_route host = {
         .stride = LS_ROUND_UP(c->experts, LS_TILE) + c->tokens % 2 * LS_TILE,
         .tokens = c->tokens,

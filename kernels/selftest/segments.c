@@ -69,7 +69,7 @@ static void check_segments(const segments_case *c) {
     kv_history past = random_history(&step, kv, ORDINARY);
     ls_limits limits = batch_limits(&step, c->heads, kv);
     limits.rows = LS_MAX(limits.rows, c->segment_keys);
-    use_limits(limits);
+    set_up_workspace(limits);
 
     one_span.spans += step.decode_spans;
     one_span.span_count = 1;

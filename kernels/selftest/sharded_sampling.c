@@ -104,7 +104,7 @@ const ls_sampling *run_sharded_sampling(const sampling_setup *setup) {
         ops[shard] = uploaded_shard(setup, shard);
         limits.vocabulary = LS_MAX(limits.vocabulary, ops[shard].stride);
     }
-    use_limits(limits);
+    set_up_workspace(limits);
     for (int shard = 0; setup->top_count > 0 && shard < setup->shards; shard++)
         RUN(select_top_logits, &ops[shard]);
     find_thresholds(setup, ops, results);

@@ -182,7 +182,7 @@ static void load_step_inputs(decode_step *s, const batch_shape *shape, uint64_t 
             .logprob = true,
         };
     }
-    size_t cache_elements = pool_bytes(s->attention.kv) / sizeof(ls_bf16);
+    size_t cache_elements = kv_cache_bytes(s->attention.kv) / sizeof(ls_bf16);
     overwrite(s->attention.kv.data, random_bf16s(cache_elements, 2), cache_elements,
               sizeof(ls_bf16));
     overwrite((void *)s->batch.rows, batch.rows, ROWS, sizeof(ls_row));
@@ -230,13 +230,13 @@ void step_graph_replays_with_new_inputs(void) {
     begin_case("a decode step");
     host_batch batch = make_batch(&shapes[0]);
     decode_step s = random_step(&batch);
-    use_limits((ls_limits){.rows = 64,
-                           .spans = 8,
-                           .matrix_columns = QUERY_HEADS * HEAD_WIDTH,
-                           .gate_rows = 2 * MLP_WIDTH,
-                           .query_heads = QUERY_HEADS,
-                           .head_width = HEAD_WIDTH,
-                           .vocabulary = VOCABULARY});
+    set_up_workspace((ls_limits){.rows = 64,
+                                 .spans = 8,
+                                 .matrix_columns = QUERY_HEADS * HEAD_WIDTH,
+                                 .gate_rows = 2 * MLP_WIDTH,
+                                 .query_heads = QUERY_HEADS,
+                                 .head_width = HEAD_WIDTH,
+                                 .vocabulary = VOCABULARY});
     ls_graph *graph = NULL;
     if (begin_recording()) {
         run_step(s, no_wait);

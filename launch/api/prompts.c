@@ -122,7 +122,7 @@ static char *to_json_text(const json_t *value) {
  * prompt. It also sets the reasoning and tool-call format in which the reply is to be parsed. */
 static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose purpose,
                       parsed_request *parsed) {
-    const ls_chat *chat = get_chat(reader, fields->error);
+    const ls_chat *chat = get_chat_template(reader, fields->error);
     if (!chat)
         return false;
     bool continues = ls_field_flag(fields, "continue_final_message", false);

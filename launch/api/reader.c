@@ -24,7 +24,7 @@ const ls_tokenizer *get_tokenizer(request_reader *reader, ls_error *error) {
     return reader->tokenizer;
 }
 
-const ls_chat *get_chat(request_reader *reader, ls_error *error) {
+const ls_chat *get_chat_template(request_reader *reader, ls_error *error) {
     ls_error *load_error = &reader->chat_error;
     if (!reader->chat && !load_error->message[0] && get_tokenizer(reader, load_error))
         reader->chat = ls_chat_load(reader->folder, reader->tokenizer, load_error);

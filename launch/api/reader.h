@@ -33,6 +33,6 @@ void free_reader(request_reader *reader);
  * call return NULL with the same error. */
 const ls_tokenizer *get_tokenizer(request_reader *reader, ls_error *error);
 /* Like get_tokenizer, for the model's chat template. */
-const ls_chat *get_chat(request_reader *reader, ls_error *error);
+const ls_chat *get_chat_template(request_reader *reader, ls_error *error);
 
 #endif

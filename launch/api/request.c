@@ -323,8 +323,9 @@ void free_request(parsed_request *parsed) {
     free(parsed->tenant);
 }
 
-ls_request engine_request(const parsed_request *parsed, int prompt,
-                          void (*on_event)(void *context, const ls_event *event), void *context) {
+ls_request make_engine_request(const parsed_request *parsed, int prompt,
+                               void (*on_event)(void *context, const ls_event *event),
+                               void *context) {
     ls_request request = parsed->settings;
     request.prompt = parsed->prompts[prompt].tokens.ids;
     request.prompt_tokens = parsed->prompts[prompt].tokens.count;
@@ -336,7 +337,7 @@ ls_request engine_request(const parsed_request *parsed, int prompt,
 
 bool check_request(const ls_engine *engine, const parsed_request *parsed, ls_error *error) {
     for (int prompt = 0; prompt < parsed->prompt_count; prompt++) {
-        ls_request request = engine_request(parsed, prompt, NULL, NULL);
+        ls_request request = make_engine_request(parsed, prompt, NULL, NULL);
         if (ls_engine_check(engine, &request, error))
             continue;
         if (parsed->prompt_count > 1)

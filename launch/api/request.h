@@ -24,7 +24,7 @@ typedef struct {
 
 /* A validated and tokenized request. It owns its memory, and does not point into the JSON body. */
 typedef struct {
-    ls_request settings; /* all but the prompt and the callback, which engine_request adds */
+    ls_request settings; /* all but the prompt and the callback, which make_engine_request adds */
     parsed_prompt *prompts;
     int prompt_count; /* above 1 only for /v1/completions */
 
@@ -57,8 +57,9 @@ bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
 void free_request(parsed_request *parsed);
 
 /* Returns the engine's request for the prompt number `prompt`. It points into `parsed`. */
-ls_request engine_request(const parsed_request *parsed, int prompt,
-                          void (*on_event)(void *context, const ls_event *event), void *context);
+ls_request make_engine_request(const parsed_request *parsed, int prompt,
+                               void (*on_event)(void *context, const ls_event *event),
+                               void *context);
 /* Checks that the engine could run each of the request's prompts, given enough time. */
 bool check_request(const ls_engine *engine, const parsed_request *parsed, ls_error *error);
 

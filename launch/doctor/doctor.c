@@ -37,7 +37,7 @@ static void begin_stage(doctor *self, const char *announcement, const char *fix)
 /* Sets a field, unless the text is empty. */
 static void set_text(json_t *object, const char *key, const char *text) {
     if (*text)
-        json_object_set_new(object, key, text_value(text));
+        json_object_set_new(object, key, lenient_json_string(text));
 }
 
 static void record_versions(doctor *self, const ls_node_info *node, const ls_cuda_versions *cuda) {
@@ -91,7 +91,7 @@ static void record_links(doctor *self) {
     ls_transports found =
         self->nccl_log ? ls_logged_transports(self->nccl_log) : (ls_transports){0};
     for (int i = 0; i < found.count; i++)
-        json_array_append_new(transports, text_value(found.names[i]));
+        json_array_append_new(transports, lenient_json_string(found.names[i]));
     json_object_update_new(self->record,
                            json_pack("{so so sb}", "peer_access", peers, "nccl_transports",
                                      transports, "share_gpu", self->given->settings.share_gpu));
@@ -112,7 +112,7 @@ static void run_all_stages(doctor *self) {
     begin_stage(self, "Checking the kernels", device_fix);
     bool device_works =
         test_kernels(self->group, placement, self->given->kernel_checks, self->record);
-    if (!ls_group_agree(self->group, device_works, &(ls_error){""}))
+    if (!ls_group_all_ok(self->group, device_works, &(ls_error){""}))
         return;
     if (placement->collectives) {
         begin_stage(self, "Checking the collectives", links_fix);
@@ -151,7 +151,7 @@ static bool report_on_ranks(json_t *records, bool as_json, ls_error *error) {
     } else {
         print_doctor_report(report);
     }
-    bool failed = strcmp(text_at(report, "verdict"), "failed") == 0;
+    bool failed = strcmp(string_field(report, "verdict"), "failed") == 0;
     json_decref(report);
     return !failed || ls_fail(error, "doctor has found a failure; its report gives the fix");
 }
@@ -170,14 +170,14 @@ static bool check_options(ls_group *group, const options *given, ls_error *error
 }
 
 bool run_doctor(ls_group *group, const options *given, ls_error *error) {
-    if (!ls_group_agree(group, check_options(group, given, error), error))
+    if (!ls_group_all_ok(group, check_options(group, given, error), error))
         return false;
     doctor self = {
         .group = group, .given = given, .nccl_log = ls_divert_nccl_log(), .record = json_object()};
     begin_stage(&self, "Opening the devices", links_fix);
     set_fault_handler(print_fix, &self);
     bool placed = ls_place_rank(group, &given->settings, &self.placement, error);
-    placed = ls_group_agree(group, placed, error);
+    placed = ls_group_all_ok(group, placed, error);
     record_node(&self);
     if (placed)
         run_all_stages(&self);

@@ -31,17 +31,17 @@ json_t *build_doctor_report(json_t *records);
 void print_doctor_report(const json_t *report);
 
 /* These return a field of an object, or "" and 0 if it has no such field. */
-static inline const char *text_at(const json_t *object, const char *key) {
+static inline const char *string_field(const json_t *object, const char *key) {
     const char *text = json_string_value(json_object_get(object, key));
     return text ? text : "";
 }
 
-static inline double number_at(const json_t *object, const char *key) {
+static inline double number_field(const json_t *object, const char *key) {
     return json_number_value(json_object_get(object, key));
 }
 
 /* Makes a JSON string. If the text is not valid UTF-8, its non-ASCII bytes become question marks.
  */
-json_t *text_value(const char *text);
+json_t *lenient_json_string(const char *text);
 
 #endif

@@ -1,6 +1,6 @@
 /* Turns the ranks' records (JSON objects with their test results) into findings: problems, each
  * with a fix. Each find_ function checks one rank's `record`, and returns a description of the
- * problem, which the caller frees, or NULL if there is none. text_at gives "" for a missing
+ * problem, which the caller frees, or NULL if there is none. string_field gives "" for a missing
  * field. */
 #include <stdlib.h>
 
@@ -15,7 +15,7 @@ typedef struct {
     const char *fix;
 } rule;
 
-json_t *text_value(const char *text) {
+json_t *lenient_json_string(const char *text) {
     json_t *value = json_string(text);
     if (value)
         return value;
@@ -29,12 +29,12 @@ json_t *text_value(const char *text) {
 
 static char *find_failed_start(const json_t *record, const json_t *all_records) {
     (void)all_records;
-    return *text_at(record, "error") ? ls_format("%s", text_at(record, "error")) : NULL;
+    return *string_field(record, "error") ? ls_format("%s", string_field(record, "error")) : NULL;
 }
 
 static char *find_unused_gpus(const json_t *record, const json_t *all_records) {
     (void)all_records;
-    const char *reason = text_at(record, "gpus_unused_because");
+    const char *reason = string_field(record, "gpus_unused_because");
     return *reason ? ls_format("There are GPUs, but the job runs on the CPU: %s", reason) : NULL;
 }
 
@@ -44,9 +44,9 @@ static char *describe_failures(const json_t *results) {
     const json_t *first = json_array_get(failures, 0);
     if (json_array_size(failures) > 1)
         return ls_format("%zu checks fail, first %s: %s", json_array_size(failures),
-                         text_at(first, "check"), text_at(first, "case"));
-    return first ? ls_format("The check %s fails: %s", text_at(first, "check"),
-                             text_at(first, "case"))
+                         string_field(first, "check"), string_field(first, "case"));
+    return first ? ls_format("The check %s fails: %s", string_field(first, "check"),
+                             string_field(first, "case"))
                  : NULL;
 }
 
@@ -67,12 +67,13 @@ static char *find_other_versions(const json_t *record, const json_t *all_records
     json_t *version = NULL;
     char *found = NULL;
     json_object_foreach (json_object_get(record, "versions"), name, version) {
-        if (!*text_at(on_rank_0, name) || json_equal(version, json_object_get(on_rank_0, name)))
+        if (!*string_field(on_rank_0, name) ||
+            json_equal(version, json_object_get(on_rank_0, name)))
             continue;
         char *before = found;
         found = ls_format("%s%s%s is %s here and %s on rank 0", before ? before : "",
                           before ? "; " : "Versions differ: ", name, json_string_value(version),
-                          text_at(on_rank_0, name));
+                          string_field(on_rank_0, name));
         free(before);
     }
     return found;
@@ -134,8 +135,8 @@ static char *find_unknown_transports(const json_t *record, const json_t *all_rec
 }
 
 static char *find_other_device(const json_t *record, const json_t *all_records) {
-    const char *own = text_at(record, "device");
-    const char *on_rank_0 = text_at(json_array_get(all_records, 0), "device");
+    const char *own = string_field(record, "device");
+    const char *on_rank_0 = string_field(json_array_get(all_records, 0), "device");
     return strcmp(own, on_rank_0) != 0
                ? ls_format("The device is \"%s\" here and \"%s\" on rank 0", own, on_rank_0)
                : NULL;
@@ -145,11 +146,11 @@ static char *find_other_device(const json_t *record, const json_t *all_records) 
  * therefore does not make all the others look slow. */
 static char *find_slow_memory(const json_t *record, const json_t *all_records) {
     const double slow_fraction = 0.7;
-    double own = number_at(record, "memory_bytes_per_s");
+    double own = number_field(record, "memory_bytes_per_s");
     size_t i = 0, faster = 0;
     const json_t *peer = NULL;
     json_array_foreach (all_records, i, peer) {
-        faster += own < slow_fraction * number_at(peer, "memory_bytes_per_s");
+        faster += own < slow_fraction * number_field(peer, "memory_bytes_per_s");
     }
     return 2 * faster >= json_array_size(all_records)
                ? ls_format("Memory is read at %.3g GB/s, less than %.0f%% of what half the ranks "
@@ -202,12 +203,12 @@ static const rule rules[] = {
 static void add_finding(json_t *findings, const rule *matched, const char *text, size_t rank) {
     json_t *finding = NULL;
     for (size_t i = 0; !finding && i < json_array_size(findings); i++)
-        if (strcmp(text_at(json_array_get(findings, i), "text"), text) == 0)
+        if (strcmp(string_field(json_array_get(findings, i), "text"), text) == 0)
             finding = json_array_get(findings, i);
     if (!finding) {
         finding = json_pack("{ss ss s[] so ss}", "name", matched->name, "severity",
                             matched->fails ? "failure" : "warning", "ranks", "text",
-                            text_value(text), "fix", matched->fix);
+                            lenient_json_string(text), "fix", matched->fix);
         json_array_append_new(findings, finding);
     }
     json_array_append_new(json_object_get(finding, "ranks"), json_integer((json_int_t)rank));

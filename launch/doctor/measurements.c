@@ -27,10 +27,10 @@ static void count_case(void *context, ls_case_outcome outcome, const char *text)
     ls_group_note_progress(self->group);
     self->cases += outcome != LS_CASE_SKIPPED;
     if (outcome == LS_CASE_SKIPPED)
-        json_array_append_new(self->skipped, text_value(text));
+        json_array_append_new(self->skipped, lenient_json_string(text));
     if (outcome == LS_CASE_FAILED && !self->has_failed)
-        json_array_append_new(self->failures,
-                              json_pack("{ss so}", "check", self->check, "case", text_value(text)));
+        json_array_append_new(self->failures, json_pack("{ss so}", "check", self->check, "case",
+                                                        lenient_json_string(text)));
     self->has_failed |= outcome == LS_CASE_FAILED;
 }
 
@@ -41,7 +41,7 @@ static void abort_out_of_memory(void *context, const ls_error *error) {
     const json_t *last = json_array_get(self->failures, json_array_size(self->failures) - 1);
     ls_error fault = *error;
     if (last)
-        ls_error_set(&fault, "%s; before that, %s", error->message, text_at(last, "case"));
+        ls_error_set(&fault, "%s; before that, %s", error->message, string_field(last, "case"));
     ls_group_abort(self->group, &fault);
 }
 

@@ -52,8 +52,8 @@ static void print_rank_table(const json_t *records) {
     json_array_foreach (records, rank, record) {
         table_add(rows, "%zu", rank);
         for (int i = 0; i < LS_COUNT(keys); i++)
-            table_add(rows, "%s", text_at(record, keys[i]));
-        double bytes_per_s = number_at(record, "memory_bytes_per_s");
+            table_add(rows, "%s", string_field(record, keys[i]));
+        double bytes_per_s = number_field(record, "memory_bytes_per_s");
         table_add_number(rows, bytes_per_s > 0 ? bytes_per_s / 1e9 : NAN, 1, "");
     }
     finish_table(rows, "Map of the ranks");
@@ -109,10 +109,10 @@ static void print_selftests(const json_t *records, const char *key, const char *
         if (json_array_size(json_object_get(json_object_get(record, key), "failures")) == 0)
             passed++;
     }
-    printf("%-13s%.0f cases, right on %zu of %zu ranks\n", title, number_at(on_rank_0, "cases"),
+    printf("%-13s%.0f cases, right on %zu of %zu ranks\n", title, number_field(on_rank_0, "cases"),
            passed, json_array_size(records));
-    if (number_at(on_rank_0, "checks_left_out") > 0)
-        printf("%13sleft out: %.0f checks\n", "", number_at(on_rank_0, "checks_left_out"));
+    if (number_field(on_rank_0, "checks_left_out") > 0)
+        printf("%13sleft out: %.0f checks\n", "", number_field(on_rank_0, "checks_left_out"));
     json_array_foreach (json_object_get(on_rank_0, "skipped"), i, skipped) {
         printf("%13sleft out: %s\n", "", json_string_value(skipped));
     }
@@ -122,17 +122,18 @@ static void print_selftests(const json_t *records, const char *key, const char *
 static void print_finding(const json_t *finding, const json_t *records) {
     const json_t *affected = json_object_get(finding, "ranks");
     size_t count = json_array_size(affected);
-    printf("\n%s on", strcmp(text_at(finding, "severity"), "failure") == 0 ? "FAILURE" : "Warning");
+    printf("\n%s on",
+           strcmp(string_field(finding, "severity"), "failure") == 0 ? "FAILURE" : "Warning");
     if (count > 1 && count == json_array_size(records)) {
         printf(" all ranks");
     } else {
         for (size_t i = 0; i < count; i++) {
             size_t rank = (size_t)json_integer_value(json_array_get(affected, i));
             printf("%s rank %zu (%s)", i > 0 ? "," : "", rank,
-                   text_at(json_array_get(records, rank), "host"));
+                   string_field(json_array_get(records, rank), "host"));
         }
     }
-    printf("\n  %s.\n  Fix: %s\n", text_at(finding, "text"), text_at(finding, "fix"));
+    printf("\n  %s.\n  Fix: %s\n", string_field(finding, "text"), string_field(finding, "fix"));
 }
 
 void print_doctor_report(const json_t *report) {
@@ -141,18 +142,18 @@ void print_doctor_report(const json_t *report) {
     print_rank_table(records);
     print_link_table(records);
     putchar('\n');
-    if (*text_at(rank_0, "cpu_because"))
-        printf("%-13s%s\n", "No GPU", text_at(rank_0, "cpu_because"));
+    if (*string_field(rank_0, "cpu_because"))
+        printf("%-13s%s\n", "No GPU", string_field(rank_0, "cpu_because"));
     print_selftests(records, "kernels", "Kernels");
     print_selftests(records, "collectives", "Collectives");
-    if (number_at(rank_0, "all_reduce_latency_s") > 0)
+    if (number_field(rank_0, "all_reduce_latency_s") > 0)
         printf("%-13s%.1f us for %s, %.1f GB/s for %s\n", "All-reduce",
-               1e6 * number_at(rank_0, "all_reduce_latency_s"), ls_size(LATENCY_BYTES).text,
-               number_at(rank_0, "all_reduce_bytes_per_s") / 1e9, ls_size(BANDWIDTH_BYTES).text);
+               1e6 * number_field(rank_0, "all_reduce_latency_s"), ls_size(LATENCY_BYTES).text,
+               number_field(rank_0, "all_reduce_bytes_per_s") / 1e9, ls_size(BANDWIDTH_BYTES).text);
     size_t i = 0;
     const json_t *finding = NULL;
     json_array_foreach (json_object_get(report, "findings"), i, finding) {
         print_finding(finding, records);
     }
-    printf("\nVerdict: %s\n", text_at(report, "verdict"));
+    printf("\nVerdict: %s\n", string_field(report, "verdict"));
 }

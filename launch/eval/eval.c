@@ -72,7 +72,7 @@ static bool build_eval_set(const evaluation *self, model_variant *variant, ls_er
     variant->set = (eval_set){.tokenizer = tokenizer, .parts = json_array()};
     if (given->task != PERPLEXITY && !given->no_chat && ls_chat_exists(variant->folder)) {
         /* A broken template is an error: plain prompts in its place would skew the results. */
-        variant->task.chat = get_chat(&variant->reader, error);
+        variant->task.chat = get_chat_template(&variant->reader, error);
         if (!variant->task.chat)
             return ls_fail(error, "%s; use --no-chat to prompt without the chat template",
                            error->message);
@@ -135,14 +135,14 @@ static bool prepare_variants(evaluation *self, ls_error *error) {
         ok = read_text(given->text, given->max_text_bytes, &self->text, error);
     for (int i = 0; ok && i < self->variant_count; i++)
         ok = variant_settings(self->given, i, &self->variants[i].settings, error);
-    ok = ls_group_agree(self->group, ok, error);
+    ok = ls_group_all_ok(self->group, ok, error);
     for (int i = 0; ok && i < self->variant_count; i++)
         ok = inspect_variant(self, &self->variants[i], error);
     if (!ok)
         return false;
     for (int i = 0; ok && is_rank_0 && i < self->variant_count; i++)
         ok = build_eval_set(self, &self->variants[i], error);
-    return ls_group_agree(self->group, ok, error);
+    return ls_group_all_ok(self->group, ok, error);
 }
 
 static void free_variant(model_variant *variant) {
@@ -166,7 +166,7 @@ bool run_eval(ls_group *group, const options *given, ls_error *error) {
         /* A prompt that is scored never reads the prefix cache, so caching it would be in vain. */
         settings->no_prefix_cache |= given->eval.task == PERPLEXITY;
         ok = run_job(group, settings, (job){.lead = run_next_variant, .context = &self}, error);
-        ok = ls_group_agree(group, ok, error);
+        ok = ls_group_all_ok(group, ok, error);
     }
     if (json_array_size(self.rows) > 0) {
         hide_bar();

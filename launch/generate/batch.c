@@ -68,7 +68,7 @@ static void submit_line(batch *self, ls_engine *engine, request_reader *reader, 
     bool ok = body && read_request(reader, body, FOR_GENERATE, &entry->request, &problem);
     json_decref(body);
     if (ok) {
-        ls_request request = engine_request(&entry->request, 0, on_event, entry);
+        ls_request request = make_engine_request(&entry->request, 0, on_event, entry);
         ok = ls_engine_submit(engine, &request, &problem);
     }
     if (ok)

@@ -96,7 +96,7 @@ static void print_event(void *context, const ls_event *event) {
 /* Generates for --prompt, printing the text as it comes and then the timings on standard error. */
 static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
     generate_state *self = context;
-    ls_request request = engine_request(&self->prompt, 0, print_event, self);
+    ls_request request = make_engine_request(&self->prompt, 0, print_event, self);
     double start_s = ls_seconds();
     if (!ls_engine_submit(engine, &request, error))
         return false;
@@ -130,7 +130,7 @@ static bool answer_input_file(void *context, ls_engine *engine, ls_error *error)
 bool run_generate(ls_group *group, const options *given, ls_error *error) {
     generate_state self = {.group = group, .given = given};
     bool ok = ls_group_self(group)->rank > 0 || read_requests(&self, error);
-    if (ls_group_agree(group, ok, error)) {
+    if (ls_group_all_ok(group, ok, error)) {
         ls_settings settings = given->settings;
         settings.most_sequences = count_sequences(&self);
         ls_group_broadcast(group, &settings.most_sequences, sizeof settings.most_sequences);

@@ -73,7 +73,7 @@ static void submit_request(engine_loop *loop, request_state *request) {
     for (int i = 0; i < count && !request->error_status; i++) {
         active->prompts[i] = (prompt_context){.owner = active, .prompt = i};
         ls_request prompt_request =
-            engine_request(&request->parsed, i, on_event, &active->prompts[i]);
+            make_engine_request(&request->parsed, i, on_event, &active->prompts[i]);
         if (!ls_engine_submit(loop->engine, &prompt_request, &request->error))
             request->error_status = queue_was_empty ? HTTP_BADREQUEST : HTTP_TOO_MANY;
     }

@@ -18,7 +18,7 @@ static bool load_tokenizer_and_chat(void *context, const ls_engine *engine, ls_e
     if (!get_tokenizer(&self->reader, error) &&
         ls_file_exists(self->reader.folder, "tokenizer.json"))
         return false;
-    if (!get_chat(&self->reader, error))
+    if (!get_chat_template(&self->reader, error))
         fprintf(stderr, "Chats    will be refused: %s\n", error->message);
     return true;
 }
@@ -64,7 +64,7 @@ bool run_serve(ls_group *group, const options *given, ls_error *error) {
                 .lead = run_server_threads,
                 .context = &self,
                 .loaded = set_up_signals};
-    ok = ls_group_agree(group, ok, error) && run_job(group, &given->settings, work, error);
+    ok = ls_group_all_ok(group, ok, error) && run_job(group, &given->settings, work, error);
     free_listener(&self.listener);
     free_reader(&self.reader);
     json_decref(self.model_name);

@@ -233,7 +233,7 @@ static void release(ls_collectives *base, void *memory, size_t bytes) {
  * for ever. */
 static void close_collectives(ls_collectives *base) {
     nccl_collectives *self = (nccl_collectives *)base;
-    ls_group_probe(self->group, (ls_probe){0});
+    ls_group_set_health_check(self->group, (ls_probe){0});
     if (self->communicator && self->failed)
         nccl.ncclCommAbort(self->communicator);
     else if (self->communicator)
@@ -279,14 +279,14 @@ static bool connect_ranks(nccl_collectives *self, ls_group *group) {
                  ls_fail(&self->error, "cannot load NCCL: %s", self->error.message);
     if (ready && rank_info->rank == 0)
         ready = record_result(self, nccl.ncclGetUniqueId(&id), "start");
-    if (!ls_group_agree(group, ready, &self->error))
+    if (!ls_group_all_ok(group, ready, &self->error))
         return false;
     ls_group_broadcast(group, &id, sizeof id);
     self->has_windows = ls_group_min(group, load_safe_windows());
     ncclResult_t result =
         nccl.ncclCommInitRank(&self->communicator, rank_info->ranks, id, rank_info->rank);
     ready = check_blocking(&self->error) && record_result(self, result, "connect the ranks");
-    return ls_group_agree(group, ready, &self->error);
+    return ls_group_all_ok(group, ready, &self->error);
 }
 
 ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu, ls_error *error) {
@@ -304,7 +304,7 @@ ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu,
                                .device = device,
                                .in_use = PTHREAD_MUTEX_INITIALIZER};
     if (connect_ranks(self, group)) {
-        ls_group_probe(group, (ls_probe){check_from_watchdog, self});
+        ls_group_set_health_check(group, (ls_probe){check_from_watchdog, self});
         return &self->base;
     }
     *error = self->error;

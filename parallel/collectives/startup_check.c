@@ -39,11 +39,11 @@ bool ls_run_trial_all_reduce(ls_group *group, ls_device *device, ls_collectives 
     const ls_short_wait *trial = device->stream ? &on_gpus : &on_cpus;
     void *values = ls_allocate_for_all_reduce(device, collectives, BYTES, error);
     float *staging = values ? kernels->allocate_staging(device, BYTES, error) : NULL;
-    bool ok = ls_group_agree(group, staging, error) && staging;
+    bool ok = ls_group_all_ok(group, staging, error) && staging;
     if (ok) {
         for (int i = 0; i < ELEMENTS; i++)
             staging[i] = input_value(self->rank, i);
-        ls_group_expect_soon(group, trial);
+        ls_group_set_short_wait(group, trial);
         kernels->upload(device, values, staging, BYTES);
         collectives->all_reduce(collectives, values, ELEMENTS, LS_SUM_FLOAT);
         kernels->download(device, staging, values, BYTES);
@@ -52,8 +52,8 @@ bool ls_run_trial_all_reduce(ls_group *group, ls_device *device, ls_collectives 
          * aborted. */
         if (!collectives->check(collectives, error) || !kernels->wait(device, /* fence */ 0, error))
             ls_group_abort(group, error);
-        ok = ls_group_agree(group, check_sums(staging, self->ranks, trial, error), error);
-        ls_group_expect_soon(group, NULL);
+        ok = ls_group_all_ok(group, check_sums(staging, self->ranks, trial, error), error);
+        ls_group_set_short_wait(group, NULL);
     }
     if (values)
         ls_release_for_all_reduce(device, collectives, values, BYTES);

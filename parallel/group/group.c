@@ -1,6 +1,6 @@
 /* A group is the MPI ranks that run one engine. Its watchdog (watchdog.h) is a thread on each rank
  * that ends the job if a rank dies or hangs; ls_enter_collective tells it of each collective, and
- * returns the communicator. ls_group_agree returns whether a step has succeeded on all ranks. */
+ * returns the communicator. ls_group_all_ok returns whether a step has succeeded on all ranks. */
 #include "parallel/group/communicator.h"
 
 #include <limits.h>
@@ -31,7 +31,7 @@ static bool check_version(ls_group *group, ls_error *error) {
         strcmp(on_rank_0, ls_version) == 0 ||
         ls_fail(error, "it runs Lockstep %s and rank 0 runs %s; install one version on all nodes",
                 ls_version, on_rank_0);
-    return ls_group_agree(group, ok, error);
+    return ls_group_all_ok(group, ok, error);
 }
 
 /* Fails unless MPI is running and `communicator` is a valid intracommunicator. */
@@ -174,7 +174,7 @@ static void sleep_until_done(MPI_Request *request) {
     }
 }
 
-bool ls_group_agree(ls_group *group, bool ok, ls_error *error) {
+bool ls_group_all_ok(ls_group *group, bool ok, ls_error *error) {
     const ls_rank_info *self = &group->self;
     int first_failed = ok ? self->ranks : self->rank;
     MPI_Request request;

@@ -37,7 +37,7 @@ void ls_group_expect_progress(ls_group *group, bool expected);
 typedef struct {
     const char *what, *advice;
 } ls_short_wait;
-void ls_group_expect_soon(ls_group *group, const ls_short_wait *wait);
+void ls_group_set_short_wait(ls_group *group, const ls_short_wait *wait);
 /* Tells the watchdog that this rank is advancing, during long work that has no collectives. */
 void ls_group_note_progress(ls_group *group);
 /* Registers a health check that the watchdog's thread calls periodically. If it returns false, the
@@ -46,7 +46,7 @@ typedef struct {
     bool (*check)(void *context, ls_error *error);
     void *context;
 } ls_probe;
-void ls_group_probe(ls_group *group, ls_probe probe);
+void ls_group_set_health_check(ls_group *group, ls_probe probe);
 
 /* The functions below are collective: every rank must call them, in the same order. */
 
@@ -73,6 +73,6 @@ bool ls_group_matches_rank_0(ls_group *group, uint64_t value);
 /* Returns whether `ok` is true on every rank. If not, all ranks get the error of the lowest one
  * that failed. Waiting ranks sleep instead of spinning, so it suits a rank that arrives much later.
  */
-bool ls_group_agree(ls_group *group, bool ok, ls_error *error);
+bool ls_group_all_ok(ls_group *group, bool ok, ls_error *error);
 
 #endif

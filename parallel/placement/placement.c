@@ -32,9 +32,9 @@ static bool count_ranks_on_gpu(ls_group *group, bool may_share, int visible_gpus
 static bool open_gpu(ls_group *group, const ls_settings *settings, int visible_gpus,
                      ls_placement *placement, ls_error *error) {
     placement->device = ls_cuda_open(placement->affinity.gpu, error);
-    if (!ls_group_agree(group, placement->device, error))
+    if (!ls_group_all_ok(group, placement->device, error))
         return false;
-    return ls_group_agree(
+    return ls_group_all_ok(
         group, count_ranks_on_gpu(group, settings->share_gpu, visible_gpus, placement, error),
         error);
 }
@@ -51,7 +51,7 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
         visible_gpus = ls_cuda_count(&placement->reason);
         /* GPUs are used only if every rank has one. */
         visible_gpus =
-            ls_group_agree(group, visible_gpus > 0, &placement->reason) ? visible_gpus : 0;
+            ls_group_all_ok(group, visible_gpus > 0, &placement->reason) ? visible_gpus : 0;
     }
     if (visible_gpus == 0 && settings->device == LS_DEVICE_CUDA)
         return ls_fail(error, "--device cuda: %s", placement->reason.message);

@@ -210,5 +210,5 @@ bool ls_link_ranks(ls_group *group, int *sockets, ls_error *error) {
             ok = ls_fail(error, "cannot connect to rank 0 over TCP; check that no firewall blocks "
                                 "ports between the nodes");
     }
-    return ls_group_agree(group, ok, error);
+    return ls_group_all_ok(group, ok, error);
 }

@@ -25,7 +25,7 @@
 
 enum {
     DEFAULT_TIMEOUT_S = 300,
-    SHORT_WAIT_S = 60,        /* the timeout under ls_group_expect_soon */
+    SHORT_WAIT_S = 60,        /* the timeout under ls_group_set_short_wait */
     ACKNOWLEDGEMENT_MS = 500, /* after which a node counts as unreachable */
     REPORT_WAIT_S = 2,        /* how long a rank waits for another to report a fault */
     /* The pause before reporting a dead rank. If a signal is ending all ranks, it reaches this one
@@ -373,12 +373,12 @@ void ls_group_expect_progress(ls_group *group, bool expected) {
     ls_group_note_progress(group);
 }
 
-void ls_group_expect_soon(ls_group *group, const ls_short_wait *wait) {
+void ls_group_set_short_wait(ls_group *group, const ls_short_wait *wait) {
     ls_group_note_progress(group);
     group->watchdog->short_wait = wait;
 }
 
-void ls_group_probe(ls_group *group, ls_probe probe) {
+void ls_group_set_health_check(ls_group *group, ls_probe probe) {
     pthread_mutex_lock(&group->watchdog->probe_lock);
     group->watchdog->probe = probe;
     pthread_mutex_unlock(&group->watchdog->probe_lock);

@@ -57,11 +57,11 @@ static double replay_seconds(ls_graph *graph) {
 }
 
 static double call_seconds(int heads, ls_kv kv, const host_batch *batch, size_t cache_bytes) {
-    use_limits(batch_limits(batch, heads, kv));
-    kv.page_stride_bytes = ls_block_bytes(kv);
+    set_up_workspace(batch_limits(batch, heads, kv));
+    kv.page_stride_bytes = ls_head_page_bytes(kv);
     kv.head_stride_bytes = batch->pages * kv.page_stride_bytes;
-    size_t layers = LS_MAX(LS_CEIL_DIV(cache_bytes, pool_bytes(kv)), 1);
-    char *cache = kv.data = random_memory(layers * pool_bytes(kv));
+    size_t layers = LS_MAX(LS_CEIL_DIV(cache_bytes, kv_cache_bytes(kv)), 1);
+    char *cache = kv.data = random_memory(layers * kv_cache_bytes(kv));
     ls_attention op = {.queries = random_vectors(batch->row_count, heads, kv.key_width),
                        .query_heads = heads,
                        .group = heads / kv.heads,
@@ -72,7 +72,7 @@ static double call_seconds(int heads, ls_kv kv, const host_batch *batch, size_t 
     RUN(attention, &on_device, &op); /* which loads the kernels */
     begin_recording();
     for (size_t layer = 0; layer < layers; layer++) {
-        op.kv.data = cache + layer * pool_bytes(kv);
+        op.kv.data = cache + layer * kv_cache_bytes(kv);
         RUN(attention, &on_device, &op);
     }
     ls_graph *graph = end_recording();
@@ -112,5 +112,5 @@ int main(int count, char **words) {
     ls_selftest_end();
     gpu->kernels->close(gpu);
     size_t pages = (size_t)given[BATCH] * LS_CEIL_DIV(given[CONTEXT], LS_PAGE_TOKENS);
-    printf("%g %zu\n", seconds, pages * kv.heads * ls_block_bytes(kv));
+    printf("%g %zu\n", seconds, pages * kv.heads * ls_head_page_bytes(kv));
 }

@@ -61,8 +61,8 @@ static void measure(ls_group *group, int context) {
         printf("%d sequences of %d tokens on %d ranks: %.1f us a step of %s\n", shape.spans,
                context, ls_group_self(group)->ranks, 1e6 * step_s,
                ls_size(ls_step_at(NULL, &shape).bytes).text);
-    while (scheduler && ls_scheduler_oldest(scheduler))
-        ls_scheduler_remove(scheduler, ls_scheduler_oldest(scheduler));
+    while (scheduler && ls_scheduler_oldest_group(scheduler))
+        ls_scheduler_remove(scheduler, ls_scheduler_oldest_group(scheduler));
     ls_scheduler_destroy(scheduler);
     free(step);
 }

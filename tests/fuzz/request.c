@@ -93,7 +93,7 @@ static request_reader *shared_reader(void) {
         free(text);
         json_decref(file);
         reader = make_reader(NULL, &(ls_settings){0}, NULL);
-        REQUIRE(get_chat(&reader, &(ls_error){0}));
+        REQUIRE(get_chat_template(&reader, &(ls_error){0}));
     }
     return &reader;
 }

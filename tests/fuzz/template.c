@@ -6,7 +6,8 @@
 #include "text/tokenizer/guard.h"
 #include "text/unicode.h"
 
-static const ls_bounds bounds = {.steps = 1 << 17, .memory_bytes = 1 << 20, .text_bytes = 1 << 16};
+static const ls_template_limits limits = {
+    .steps = 1 << 17, .memory_bytes = 1 << 20, .text_bytes = 1 << 16};
 
 /* No template operation produces this character. So unless the template contains it, each
  * occurrence in the output came from the request and must be tainted. */
@@ -63,7 +64,7 @@ void fuzz(ls_span input) {
                                     json_object_get(request, "variables"),
                                     .continue_final_message = json_object_get(request, "continue")};
     ls_tainted_text prompt = {0};
-    if (ls_render_conversation(&profile, &conversation, bounds, &prompt, &error)) {
+    if (ls_render_conversation(&profile, &conversation, limits, &prompt, &error)) {
         check_taint(profile.template, &prompt);
         check_ids(&prompt);
     } else {

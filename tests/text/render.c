@@ -35,7 +35,7 @@ static json_t *render_template(json_t *job, ls_error *error) {
         ls_template_parse(ls_string_span(json_object_get(job, "template")), error);
     ls_tainted_text output = {0};
     json_t *answer = NULL;
-    if (template && ls_template_render(template, ls_template_bounds, all_tainted,
+    if (template && ls_template_render(template, ls_default_template_limits, all_tainted,
                                        json_object_get(job, "variables"), &output, error)) {
         ls_buffer typed = {0};
         for (size_t i = 0; i < output.text.bytes; i++)

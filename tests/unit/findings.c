@@ -13,10 +13,12 @@ static void expect_warning(json_t *records, const char *ranks, const char *words
     const json_t *findings = json_object_get(report, "findings");
     const json_t *first = json_array_get(findings, 0);
     bool warns = json_array_size(expected) > 0;
-    CHECK(strcmp(text_at(report, "verdict"), warns ? "warnings" : "healthy") == 0, "%s", ranks);
+    CHECK(strcmp(string_field(report, "verdict"), warns ? "warnings" : "healthy") == 0, "%s",
+          ranks);
     CHECK(json_array_size(findings) == warns, "%zu findings", json_array_size(findings));
     CHECK(!warns || json_equal(json_object_get(first, "ranks"), expected), "not on %s", ranks);
-    CHECK(strstr(text_at(first, "text"), words), "no '%s' in: %s", words, text_at(first, "text"));
+    CHECK(strstr(string_field(first, "text"), words), "no '%s' in: %s", words,
+          string_field(first, "text"));
     json_decref(expected);
     json_decref(report);
     json_decref(records);

@@ -105,7 +105,7 @@ bool ls_chat_encode(const ls_chat *chat, const ls_conversation *conversation, ls
         return ls_fail(error, "%s", chat->tool_use_error.message);
     ls_tainted_text prompt = {0};
     bool ok = ls_render_conversation(template_for(chat, with_tools), conversation,
-                                     ls_template_bounds, &prompt, error) &&
+                                     ls_default_template_limits, &prompt, error) &&
               ls_tokenizer_encode_guarded(chat->tokenizer, &prompt, chat->is_control_token, tokens,
                                           error);
     if (ok)

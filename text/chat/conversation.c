@@ -77,8 +77,8 @@ static bool cut_at_continuation_tag(ls_tainted_text *prompt, ls_error *error) {
 }
 
 bool ls_render_conversation(const ls_template_profile *profile, const ls_conversation *conversation,
-                            ls_bounds bounds, ls_tainted_text *prompt, ls_error *error) {
-    return ls_template_render(profile->template, bounds, make_variables,
+                            ls_template_limits limits, ls_tainted_text *prompt, ls_error *error) {
+    return ls_template_render(profile->template, limits, make_variables,
                               &(render_input){profile, conversation}, prompt, error) &&
            (!conversation->continue_final_message || cut_at_continuation_tag(prompt, error));
 }

@@ -4,7 +4,7 @@
  * for the bytes that came from the conversation. */
 #include "text/chat/profile.h"
 
-static const ls_bounds probe_bounds = {
+static const ls_template_limits probe_limits = {
     .steps = 1 << 20, .memory_bytes = 16 << 20, .text_bytes = 1 << 20};
 
 /* A probe is a short conversation: a question, a tool call and its result. A zeroed probe is the
@@ -30,7 +30,7 @@ static ls_tainted_text render_and_release(const ls_template_profile *profile, js
     ls_conversation conversation = {
         .messages = messages, .tools = tools, .add_generation_prompt = true};
     ls_tainted_text prompt = {0};
-    ls_render_conversation(profile, &conversation, probe_bounds, &prompt, &(ls_error){0});
+    ls_render_conversation(profile, &conversation, probe_limits, &prompt, &(ls_error){0});
     json_decref(messages);
     json_decref(tools);
     return prompt;

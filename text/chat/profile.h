@@ -39,6 +39,6 @@ void ls_probe_template(ls_template_profile *profile, ls_buffer *markup);
 /* Validates and renders the conversation, and replaces the contents of `prompt` with the result.
  * It is defined in conversation.c. */
 bool ls_render_conversation(const ls_template_profile *profile, const ls_conversation *conversation,
-                            ls_bounds bounds, ls_tainted_text *prompt, ls_error *error);
+                            ls_template_limits limits, ls_tainted_text *prompt, ls_error *error);
 
 #endif

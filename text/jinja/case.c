@@ -34,14 +34,16 @@ static const ls_code_range other_upper[] = {
 static bool is_lower(int32_t character) {
     return utf8proc_category(character) == UTF8PROC_CATEGORY_LL ||
            (utf8proc_tolower(character) == character && utf8proc_toupper(character) != character) ||
-           ls_set_has((ls_character_set){other_lower, LS_COUNT(other_lower)}, character);
+           ls_character_set_contains((ls_character_set){other_lower, LS_COUNT(other_lower)},
+                                     character);
 }
 
 static bool is_upper(int32_t character) {
     utf8proc_category_t category = utf8proc_category(character);
     return category == UTF8PROC_CATEGORY_LU ||
            (category != UTF8PROC_CATEGORY_LT && utf8proc_tolower(character) != character) ||
-           ls_set_has((ls_character_set){other_upper, LS_COUNT(other_upper)}, character);
+           ls_character_set_contains((ls_character_set){other_upper, LS_COUNT(other_upper)},
+                                     character);
 }
 
 /* Returns whether the character is lower, upper or title (category Lt) case. */

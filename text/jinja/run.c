@@ -45,7 +45,7 @@ int ls_excerpt_bytes(ls_span text) {
 
 void *ls_run_alloc(ls_run *run, size_t count, size_t size) {
     ls_charge_steps(run, ALLOCATION_STEPS);
-    size_t bytes, limit = run->bounds.memory_bytes;
+    size_t bytes, limit = run->limits.memory_bytes;
     bool too_large = __builtin_mul_overflow(count, size, &bytes) || bytes > limit;
     if (!too_large)
         run->memory_bytes += bytes + ALLOCATION_OVERHEAD_BYTES;

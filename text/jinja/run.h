@@ -18,11 +18,11 @@ typedef struct {
     size_t steps; /* work, in units of about one evaluated node; see ls_charge_steps */
     size_t memory_bytes;
     size_t text_bytes; /* the length of the output, and of any one string */
-} ls_bounds;
+} ls_template_limits;
 
-/* Set `bounds` and leave the rest zero. */
+/* Set `limits` and leave the rest zero. */
 typedef struct {
-    ls_bounds bounds;
+    ls_template_limits limits;
     size_t steps, memory_bytes; /* used so far */
     int depth;                  /* of recursion */
     int line; /* the current template line, for error messages; 0 outside the template */
@@ -55,9 +55,9 @@ void ls_run_adopt_json(ls_run *run, json_t *json);
  * roughly in proportion to its running time; the constants named *_STEPS are such costs. */
 static inline void ls_charge_steps(ls_run *run, size_t steps) {
     run->steps += steps;
-    if (run->steps > run->bounds.steps)
+    if (run->steps > run->limits.steps)
         ls_raise(run, "the template needs more than %zu steps, which is the limit",
-                 run->bounds.steps);
+                 run->limits.steps);
 }
 
 /* Charges the steps for scanning or copying `bytes` bytes. */

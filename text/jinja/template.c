@@ -7,7 +7,7 @@
 #include "text/jinja/evaluate.h"
 #include "text/unicode.h"
 
-const ls_bounds ls_template_bounds = {
+const ls_template_limits ls_default_template_limits = {
     .steps = 1 << 28, .memory_bytes = 512 << 20, .text_bytes = 64 << 20};
 
 struct ls_template {
@@ -38,7 +38,7 @@ ls_template *ls_template_parse(ls_span source, ls_error *error) {
     }
     ls_template *template = ls_alloc(1, sizeof *template);
     ls_append(&template->source, source);
-    template->parse_run.bounds = ls_template_bounds;
+    template->parse_run.limits = ls_default_template_limits;
     if (ls_run_try(&template->parse_run, parse_source, template, error))
         return template;
     ls_template_destroy(template);
@@ -75,9 +75,10 @@ static void execute_job(ls_run *run, void *context) {
     ls_execute_template(run, job->root, job->variables(run, job->context).table);
 }
 
-bool ls_template_render(const ls_template *template, ls_bounds bounds, ls_make_variables *variables,
-                        const void *context, ls_tainted_text *output, ls_error *error) {
-    ls_run run = {.bounds = bounds};
+bool ls_template_render(const ls_template *template, ls_template_limits limits,
+                        ls_make_variables *variables, const void *context, ls_tainted_text *output,
+                        ls_error *error) {
+    ls_run run = {.limits = limits};
     render_job job = {.root = template->root, .variables = variables, .context = context};
     bool ok = ls_run_try(&run, execute_job, &job, error);
     if (ok) { /* swap, so that the run frees the previous output */

@@ -13,7 +13,7 @@ typedef struct ls_template ls_template;
 enum { LS_MAX_TEMPLATE_BYTES = 1 << 20 };
 
 /* The default limits. They are far above what real templates need for the largest request. */
-extern const ls_bounds ls_template_bounds;
+extern const ls_template_limits ls_default_template_limits;
 
 /* Copies and parses the source. Returns NULL if it is too long, not UTF-8 or not a supported
  * template. */
@@ -30,9 +30,10 @@ ls_span ls_template_literals(const ls_template *template);
 typedef ls_value ls_make_variables(ls_run *run, const void *context);
 
 /* Renders the template with the variables that `variables(run, context)` returns, and fails if it
- * exceeds `bounds`. On success, replaces the contents of `output` with valid UTF-8 and its taint
+ * exceeds `limits`. On success, replaces the contents of `output` with valid UTF-8 and its taint
  * flags, which mark the bytes that came from the request. */
-bool ls_template_render(const ls_template *template, ls_bounds bounds, ls_make_variables *variables,
-                        const void *context, ls_tainted_text *output, ls_error *error);
+bool ls_template_render(const ls_template *template, ls_template_limits limits,
+                        ls_make_variables *variables, const void *context, ls_tainted_text *output,
+                        ls_error *error);
 
 #endif

@@ -35,9 +35,9 @@ static const char *taint_of(ls_value string) {
 }
 
 static void raise_if_too_long(ls_run *run, size_t bytes) {
-    if (bytes > run->bounds.text_bytes)
+    if (bytes > run->limits.text_bytes)
         ls_raise(run, "a string or the output grows longer than %s, which is the limit",
-                 ls_size(run->bounds.text_bytes).text);
+                 ls_size(run->limits.text_bytes).text);
 }
 
 /* Copies the string's bytes to `text`, and a taint flag for each byte to `taint`. */
@@ -174,7 +174,7 @@ int64_t ls_find_last(ls_run *run, ls_value string, size_t end, ls_value part) {
 bool ls_is_python_space(int32_t character) {
     if (character < 0x80)
         return (character >= 0x1c && character <= ' ') || (character >= '\t' && character <= '\r');
-    return ls_set_has(ls_white_space, character);
+    return ls_character_set_contains(ls_white_space, character);
 }
 
 /* Returns whether the one-character string `character` occurs in `characters` or, if that is

@@ -136,9 +136,9 @@ int ls_compare_values(ls_run *run, ls_value a, ls_value b) {
 }
 
 static ls_value string_from_json(ls_run *run, const char *text, size_t bytes, bool tainted) {
-    if (bytes > run->bounds.text_bytes)
+    if (bytes > run->limits.text_bytes)
         ls_raise(run, "a string is longer than %s, which is the limit",
-                 ls_size(run->bounds.text_bytes).text);
+                 ls_size(run->limits.text_bytes).text);
     return ls_string((ls_span){text, bytes}, tainted);
 }
 

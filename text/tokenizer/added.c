@@ -83,8 +83,9 @@ static bool is_word_character(int32_t character) {
     utf8proc_category_t category = utf8proc_category(character);
     return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
            category == UTF8PROC_CATEGORY_PC ||
-           ls_set_has((ls_character_set){other_word_characters, LS_COUNT(other_word_characters)},
-                      character);
+           ls_character_set_contains(
+               (ls_character_set){other_word_characters, LS_COUNT(other_word_characters)},
+               character);
 }
 
 /* Returns whether a word character comes directly before `begin` or at `end`. */
@@ -97,7 +98,8 @@ static bool touches_word(ls_span text, size_t begin, size_t end) {
  * `limit`. */
 static size_t skip_space_left(ls_span text, size_t offset, size_t limit) {
     size_t probe = offset;
-    while (probe > limit && ls_set_has(ls_white_space, ls_previous_character(text, &probe)))
+    while (probe > limit &&
+           ls_character_set_contains(ls_white_space, ls_previous_character(text, &probe)))
         offset = probe;
     return offset;
 }
@@ -105,7 +107,8 @@ static size_t skip_space_left(ls_span text, size_t offset, size_t limit) {
 /* Returns where the white space that starts at `offset` ends. */
 static size_t skip_space_right(ls_span text, size_t offset) {
     size_t probe = offset;
-    while (probe < text.bytes && ls_set_has(ls_white_space, ls_next_character(text, &probe)))
+    while (probe < text.bytes &&
+           ls_character_set_contains(ls_white_space, ls_next_character(text, &probe)))
         offset = probe;
     return offset;
 }

@@ -81,7 +81,8 @@ static bool nfc_ignores(int32_t character) {
         {0x11a99, 0x11a99}, {0x11d42, 0x11d45}, {0x11d97, 0x11d97}, {0x16ff0, 0x16ff1},
         {0x1e130, 0x1e136}, {0x1e2ae, 0x1e2ae}, {0x1e2ec, 0x1e2ef}};
     bool is_ideograph = character >= 0x3400 && character <= 0x9fff; /* a fast path for CJK */
-    return is_ideograph || ls_set_has((ls_character_set){ranges, LS_COUNT(ranges)}, character) ||
+    return is_ideograph ||
+           ls_character_set_contains((ls_character_set){ranges, LS_COUNT(ranges)}, character) ||
            ls_recent_category(character);
 }
 
