@@ -6,6 +6,7 @@
 
 #include "base/fields.h"
 #include "base/span.h"
+#include "launch/api/body.h"
 #include "launch/api/reader.h"
 
 /* Where a body came from, which decides a few defaults and whether it must be a chat. */
@@ -47,8 +48,6 @@ typedef struct {
     char **stops, *tenant;
 } parsed_request;
 
-/* Parses text that must be a JSON object. Returns a new reference, or NULL. */
-json_t *parse_body(ls_span text, ls_error *error);
 /* Validates the fields of `body` and tokenizes its prompts, after adding to it the command line's
  * defaults for the fields that it lacks. `purpose` says which command or endpoint it came from. The
  * caller frees `parsed`, also after a failure. */

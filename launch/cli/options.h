@@ -45,7 +45,7 @@ typedef struct {
     int_list contexts;
     size_t max_text_bytes;
     int stride, depths, samples;
-    bool repeat_bos, no_chat, answers;
+    bool repeat_bos, no_repeat_bos, no_chat, answers;
 } eval_options;
 
 typedef struct {

@@ -1,0 +1,15 @@
+#include "launch/api/body.h"
+
+json_t *parse_body(ls_span text, ls_error *error) {
+    json_error_t problem;
+    json_t *body =
+        json_loadb(text.text, text.bytes, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
+    if (json_is_object(body))
+        return body;
+    if (!body && json_error_code(&problem) == json_error_numeric_overflow)
+        ls_error_set(error, "%s; whole numbers must be below 2^63", problem.text);
+    else
+        ls_error_set(error, "not a JSON object: %s", body ? "it is a list" : problem.text);
+    json_decref(body);
+    return NULL;
+}
