@@ -171,6 +171,23 @@ static json_t *all_metrics(const options *given, const ls_engine *engine, const 
     return metrics;
 }
 
+/* Returns a new object with the sampling parameters, and with the engine's options that bear on its
+ * speed. An option that was not given is 0. */
+static json_t *describe_settings(const ls_settings *settings, ls_sampler sampler) {
+    json_t *keys = json_object();
+    set_number(keys, "temperature", sampler.temperature);
+    set_integer(keys, "top_k", sampler.top_k);
+    set_number(keys, "top_p", sampler.top_p);
+    set_number(keys, "min_p", sampler.min_p);
+    set_integer(keys, "max_batch", settings->max_batch);
+    set_integer(keys, "max_step_tokens", settings->max_step_tokens);
+    set_integer(keys, "max_queue", settings->max_queue);
+    set_integer(keys, "kv_memory_bytes", (int64_t)settings->kv_bytes);
+    set_integer(keys, "kv_offload_bytes", (int64_t)settings->kv_offload_bytes);
+    set_flag(keys, "share_gpu", settings->share_gpu);
+    return keys;
+}
+
 /* Returns a new row that describes the workload, its metrics, the model and the machine. Takes
  * ownership of `metrics` and of `error_value`, which is a JSON string or null. */
 static json_t *assemble_row(const options *given, const ls_engine *engine, const workload *work,
@@ -181,6 +198,7 @@ static json_t *assemble_row(const options *given, const ls_engine *engine, const
     json_object_update_new(row, describe_model(&given->settings, engine, work->context));
     json_object_update_new(row, describe_machine(summary));
     json_object_set_new(row, "error", error_value);
+    json_object_update_new(row, describe_settings(&given->settings, work->sampler));
     return row;
 }
 

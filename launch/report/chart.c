@@ -7,17 +7,24 @@
 
 enum { LETTER_PX = 7, BOLD_LETTER_PX = 8, KEY_PX = 26, TOP_PX = 6, MAX_LINES = 6 };
 
+/* The rules for one colour scheme. They have literal colours, because SVG renderers other than
+ * browsers do not know CSS variables. */
+#define COLOUR_RULES(paper, ink, soft, rule)                                                       \
+    ".paper{fill:" paper "}text{fill:" ink "}text.soft{fill:" soft "}.grid{stroke:" rule           \
+    "}.base{stroke:" soft "}"
+
+// clang-format off
 const char chart_styles[] =
-    ":root{--paper:#fff;--ink:#1f2328;--soft:#59636e;--rule:#dfe4e9}\n"
-    "@media(prefers-color-scheme:dark){"
-    ":root{--paper:#0d1117;--ink:#e6edf3;--soft:#9ba5b0;--rule:#2f3742}}\n"
-    "text{font:13px system-ui,Helvetica,Arial,sans-serif;fill:var(--ink)}\n"
-    "text.title{font-weight:600}text.soft{fill:var(--soft)}\n"
-    ".middle{text-anchor:middle}.end{text-anchor:end}.paper{fill:var(--paper)}\n"
-    "text.on-dark{fill:#fff}text.on-pale{fill:#000}text[class^=on-]{pointer-events:none}\n"
-    ".grid{stroke:var(--rule)}.base{stroke:var(--soft)}\n"
+    COLOUR_RULES(LIGHT_PAPER, LIGHT_INK, LIGHT_SOFT, LIGHT_RULE) "\n"
+    "text{font-size:13px;font-family:Helvetica,Arial,'DejaVu Sans',sans-serif}"
+    "text.title{font-weight:600}\n"
+    ".middle{text-anchor:middle}.end{text-anchor:end}\n"
+    "text.on-dark{fill:#fff}text.on-pale{fill:#000}.on-dark,.on-pale{pointer-events:none}\n"
     ".series{fill:none;stroke-width:2;stroke-linejoin:round}\n"
-    ".ideal{fill:none;stroke-width:1.2;stroke-dasharray:4 4}\n";
+    ".ideal{fill:none;stroke-width:1.2;stroke-dasharray:4 4}\n"
+    "@media(prefers-color-scheme:dark){"
+    COLOUR_RULES(DARK_PAPER, DARK_INK, DARK_SOFT, DARK_RULE) "}\n";
+// clang-format on
 
 /* Okabe and Ito's hues, with the palest made darker so that all show on white and on black. The
  * shapes tell series apart without colour. */

@@ -15,6 +15,16 @@ typedef struct {
     char *title, *footnote; /* drawn only in the chart's own file */
 } chart;
 
+/* The background, the text, the less important text, and grid lines, in both colour schemes. */
+#define LIGHT_PAPER "#fff"
+#define LIGHT_INK "#1f2328"
+#define LIGHT_SOFT "#59636e"
+#define LIGHT_RULE "#dfe4e9"
+#define DARK_PAPER "#0d1117"
+#define DARK_INK "#e6edf3"
+#define DARK_SOFT "#9ba5b0"
+#define DARK_RULE "#2f3742"
+
 /* The CSS that a page with charts must include. */
 extern const char chart_styles[];
 

@@ -43,6 +43,12 @@ static const phrase common_phrases[] = {
     {MODE, "load of ", "arrivals_per_s", " a second"},
     {SHARD_OF, "one shard of ", "shard_of", ""},
     {NEW_TOKENS, "", "new_tokens", " new tokens"},
+    {ENGINE_OPTIONS, "--max-batch ", "max_batch", ""},
+    {ENGINE_OPTIONS, "--max-step-tokens ", "max_step_tokens", ""},
+    {ENGINE_OPTIONS, "--max-queue ", "max_queue", ""},
+    {ENGINE_OPTIONS, "--kv-memory ", "kv_memory_bytes", ""},
+    {ENGINE_OPTIONS, "--kv-offload ", "kv_offload_bytes", ""},
+    {ENGINE_OPTIONS, "--share-gpu", "share_gpu", ""},
     {DEVICE, "", "device", ""},
     {PROCESSOR, "", "processor", ""},
     {NCCL_SETTINGS, "", "nccl_settings", ""},
@@ -75,7 +81,7 @@ static char *value_as_text(const json_t *row, const char *key) {
         return ls_format("%s", format_number(amount).text);
     if (json_is_string(value) && strlen(json_string_value(value)) == json_string_length(value))
         return ls_format("%s", json_string_value(value));
-    return json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(9));
+    return json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(7));
 }
 
 /* Appends a phrase such as "batch 8" to its attribute's text: the row's value for wording.key,
@@ -99,12 +105,28 @@ static void add_phrase(experiment *self, const json_t *row, phrase wording) {
     free(value);
 }
 
+/* Describes how tokens were chosen. A row without a "temperature" does not say. Its text stays
+ * empty, so it is merged with neither greedy nor sampled rows. */
+static void read_sampling(experiment *self, const json_t *row) {
+    if (result_number(row, "temperature") == 0) {
+        free(self->attributes[SAMPLING].text);
+        self->attributes[SAMPLING].text = ls_format("greedy");
+        return;
+    }
+    add_phrase(self, row, (phrase){SAMPLING, "temperature ", "temperature", ""});
+    add_phrase(self, row, (phrase){SAMPLING, "top-k ", "top_k", ""});
+    if (result_number(row, "top_p") < 1)
+        add_phrase(self, row, (phrase){SAMPLING, "top-p ", "top_p", ""});
+    add_phrase(self, row, (phrase){SAMPLING, "min-p ", "min_p", ""});
+}
+
 /* Sets the text and the sort value of each of the experiment's attributes from the row. */
 static void read_attributes(experiment *self, const json_t *row) {
     for (int i = 0; i < ATTRIBUTES; i++)
         self->attributes[i].text = ls_format("%s", "");
     for (int i = 0; i < LS_COUNT(common_phrases); i++)
         add_phrase(self, row, common_phrases[i]);
+    read_sampling(self, row);
 
     /* Designs sort from the most KV heads to the fewest, and then MLA. */
     if (result_number(row, "latent_width") > 0) {

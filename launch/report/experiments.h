@@ -17,6 +17,8 @@ typedef enum {
     SHARED_PREFIX,
     SHARD_OF,
     NEW_TOKENS,
+    SAMPLING,
+    ENGINE_OPTIONS, /* such as --max-step-tokens, where they were given */
     DEVICE,
     PROCESSOR,
     NCCL_SETTINGS,

@@ -12,6 +12,10 @@
 #include "launch/report/quality.h"
 
 static const char page_styles[] =
+    ":root{--paper:" LIGHT_PAPER ";--ink:" LIGHT_INK ";--soft:" LIGHT_SOFT ";--rule:" LIGHT_RULE
+    "}\n"
+    "@media(prefers-color-scheme:dark){"
+    ":root{--paper:" DARK_PAPER ";--ink:" DARK_INK ";--soft:" DARK_SOFT ";--rule:" DARK_RULE "}}\n"
     "html{color-scheme:light dark;background:var(--paper);color:var(--ink);"
     "font:15px/1.5 system-ui,Helvetica,Arial,sans-serif}\n"
     "body{max-width:1380px;margin:0 auto;padding:24px clamp(10px,3vw,32px) 64px}\n"
@@ -41,12 +45,20 @@ static const char page_styles[] =
 static const attribute_set run_attributes = BIT(CONTEXT) - 1;
 
 static const char *const run_attribute_names[CONTEXT] = {
-    [MODEL] = "Model",           [ATTENTION_DESIGN] = "Attention",
-    [PARAMETERS] = "Size",       [KV_LAYOUT] = "KV layout",
-    [KV_DTYPE] = "KV dtype",     [MODE] = "Mode",
-    [SHARED_PREFIX] = "Prompts", [SHARD_OF] = "Shard",
-    [NEW_TOKENS] = "Output",     [DEVICE] = "Device",
-    [PROCESSOR] = "Processor",   [NCCL_SETTINGS] = "NCCL",
+    [MODEL] = "Model",
+    [ATTENTION_DESIGN] = "Attention",
+    [PARAMETERS] = "Size",
+    [KV_LAYOUT] = "KV layout",
+    [KV_DTYPE] = "KV dtype",
+    [MODE] = "Mode",
+    [SHARED_PREFIX] = "Prompts",
+    [SHARD_OF] = "Shard",
+    [NEW_TOKENS] = "Output",
+    [SAMPLING] = "Sampling",
+    [ENGINE_OPTIONS] = "Options",
+    [DEVICE] = "Device",
+    [PROCESSOR] = "Processor",
+    [NCCL_SETTINGS] = "NCCL",
     [VERSION] = "Version",
 };
 

@@ -13,6 +13,7 @@ from tests.program.scratch import ScratchCase
 from tests.support.program import BUILD, MPI_ENVIRONMENT, ROOT, json_lines, run
 
 PHASES = ("matrices_s", "attention_s", "collectives_s", "sampling_s", "host_s")
+SAMPLER = ("temperature", "top_k", "top_p", "min_p")
 FIGURES = ("prefill_tokens_per_s", "decode_tokens_per_s", "first_token_s", "between_tokens_s")
 
 
@@ -106,6 +107,25 @@ class Report(ScratchCase):
         self.assertEqual(shares, [100, 75, 50])
         self.assertIn("% of the ideal, against 2 ranks", texts(efficiency))
         self.assertIn("context 2,000 · batch 1 · 1 rank: does not fit: too long", page)
+
+    def test_runs_with_other_sampling_or_options_are_not_merged(self):
+        model, rows = self.model(), []
+        workload = ["--context", 8, "--batch", 1, "--repeats", 1, "--new-tokens", 2, "--json"]
+        for options in [], ["--top-p", 0.9], ["--temperature", 0.7], ["--max-step-tokens", 4]:
+            rows += json_lines(run("bench", model, *workload, *options, back_end="cpu").stdout)
+        unknown = {key: value for key, value in rows[0].items() if key not in SAMPLER}
+        page, _ = self.report([*rows, unknown])
+        self.assertEqual(page.count("<table>"), 5)
+        for label in "greedy", "temperature 1, top-p 0.9<", "temperature 0.7<", "step-tokens 4":
+            self.assertIn(label, page)
+
+    def test_charts_have_literal_colours(self):
+        self.report([row(1, 100), row(2, 150), retrieval()])
+        for path in (self.folder / "out").glob("*.svg"):
+            svg = path.read_text()
+            self.assertNotRegex(svg, r"var\(|currentColor")
+            unconditional = svg.split("@media")[0]
+            self.assertRegex(unconditional, r"\.paper\{fill:#fff\}.*text\{fill:#1f2328\}")
 
     def test_each_line_names_its_base_where_they_differ(self):
         _, charts = self.report([row(n * batch, batch=batch) for n in (1, 2) for batch in (1, 4)])
