@@ -9,9 +9,16 @@
 #include "base/host.h"
 #include "base/numbers.h"
 
+enum { READ_BLOCK_BYTES = 1 << 16, MAX_JSON_FILE_BYTES = 512 << 20 };
+
+/* transformers writes a number that JSON lacks as an object, such as {"__float__": "NaN"}. */
+#define NON_FINITE_KEY "__float__"
+
 void ls_fields_reject(ls_fields *fields, const char *key, const json_t *value,
                       const char *expected) {
-    char *shown = json_dumps(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9));
+    const char *non_finite = json_string_value(json_object_get(value, NON_FINITE_KEY));
+    size_t flags = JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9);
+    char *shown = non_finite ? ls_format("%s", non_finite) : json_dumps(value, flags);
     ls_fields_fail(fields, "%s must be %s, not %.60s", key, expected, shown ? shown : "missing");
     free(shown);
 }
@@ -109,30 +116,91 @@ int32_t *ls_read_tokens(ls_fields *fields, const char *key, const json_t *value,
     return tokens;
 }
 
-/* The callback through which Jansson reads a file. */
-static size_t read_block(void *block, size_t bytes, void *file) {
-    return fread(block, 1, bytes, file);
+ls_span ls_skip_byte_order_mark(ls_span text) {
+    ls_span mark = ls_span_of("\xef\xbb\xbf");
+    return ls_begins_with(text, mark) ? ls_slice(text, mark.bytes, text.bytes) : text;
 }
 
-/* Reads in blocks, because json_load_file takes a lock for every byte in a threaded process. */
-json_t *ls_load_json(const char *path, size_t flags, ls_error *error) {
+bool ls_read_text_file(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error) {
     FILE *file = fopen(path, "rbe");
-    if (!file) {
-        ls_error_set(error, "%s: %s", path, strerror(errno));
-        return NULL;
+    if (!file)
+        return ls_fail(error, "%s: %s", path, strerror(errno));
+    while (text->bytes < max_bytes && !feof(file) && !ferror(file)) {
+        size_t bytes = LS_MIN(READ_BLOCK_BYTES, max_bytes - text->bytes);
+        char *block = ls_buffer_reserve(text, bytes);
+        text->bytes += fread(block, 1, bytes, file);
     }
-    json_error_t problem;
-    json_t *root = json_load_callback(read_block, file, flags, &problem);
-    if (!root && ferror(file)) {
-        ls_error_set(error, "%s: %s", path, strerror(errno));
-    } else if (!root) {
-        ls_error_set(error, "%s: bad JSON in line %d: %s", path, problem.line, problem.text);
-    } else if (!json_is_object(root)) {
-        ls_error_set(error, "%s: expected an object at the top level of the JSON file", path);
-        json_decref(root);
-        root = NULL;
-    }
+    bool ok = !ferror(file) || ls_fail(error, "%s: %s", path, strerror(errno));
     fclose(file);
+    ls_span contents = ls_contents(text);
+    if (ls_begins_with(contents, ls_span_of("\xff\xfe")) ||
+        ls_begins_with(contents, ls_span_of("\xfe\xff")))
+        return ls_fail(error, "%s has a UTF-16 byte-order mark; save it as UTF-8", path);
+    if (ls_begins_with(contents, ls_span_of("version https://git-lfs")))
+        return ls_fail(error, "%s is only a Git LFS pointer; run `git lfs pull`", path);
+    return ok;
+}
+
+/* Returns the name of the non-finite number with which `text` begins, or NULL. */
+static const char *leading_non_finite(ls_span text) {
+    static const char *const names[] = {"Infinity", "-Infinity", "NaN"};
+    for (int i = 0; i < LS_COUNT(names); i++)
+        if (ls_begins_with(text, ls_span_of(names[i])))
+            return names[i];
+    return NULL;
+}
+
+/* Python's json module writes Infinity, -Infinity and NaN, which are not JSON. Returns a copy of
+ * the text in which each of them, outside strings, is an object with NON_FINITE_KEY. */
+static ls_buffer wrap_non_finite_numbers(ls_span text) {
+    ls_buffer json = {0};
+    bool in_string = false, escaped = false;
+    for (size_t i = 0; i < text.bytes;) {
+        const char *name = in_string ? NULL : leading_non_finite(ls_slice(text, i, text.bytes));
+        if (name) {
+            ls_append(&json, ls_span_of("{\"" NON_FINITE_KEY "\": \""));
+            ls_append(&json, ls_span_of(name));
+            ls_append(&json, ls_span_of("\"}"));
+            i += strlen(name);
+            continue;
+        }
+        if (text.text[i] == '"' && !escaped)
+            in_string = !in_string;
+        escaped = text.text[i] == '\\' && !escaped;
+        ls_append(&json, ls_slice(text, i, i + 1));
+        i++;
+    }
+    return json;
+}
+
+/* Parses the text of the file `path`. Few files have non-finite numbers, so they are looked for
+ * only if the text is not JSON as it stands. */
+static json_t *parse_object(const char *path, ls_span text, size_t flags, ls_error *error) {
+    json_error_t problem;
+    json_t *root = json_loadb(text.text, text.bytes, flags, &problem);
+    if (!root) {
+        ls_buffer json = wrap_non_finite_numbers(text);
+        root = json_loadb(ls_contents(&json).text, json.bytes, flags, &problem);
+        free(json.text);
+    }
+    if (json_is_object(root))
+        return root;
+    if (root)
+        ls_error_set(error, "%s: expected an object at the top level of the JSON file", path);
+    else
+        ls_error_set(error, "%s: bad JSON in line %d: %s", path, problem.line, problem.text);
+    json_decref(root);
+    return NULL;
+}
+
+json_t *ls_load_json(const char *path, size_t flags, ls_error *error) {
+    ls_buffer text = {0};
+    bool ok = ls_read_text_file(path, MAX_JSON_FILE_BYTES + 1, &text, error) &&
+              (text.bytes <= MAX_JSON_FILE_BYTES ||
+               ls_fail(error, "%s is longer than %s", path, ls_size(MAX_JSON_FILE_BYTES).text));
+    ls_span json = ls_skip_byte_order_mark(ls_contents(&text));
+    json_t *root = ok ? parse_object(path, json, flags, error) : NULL;
+    free(text.text);
     return root;
 }
 

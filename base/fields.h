@@ -17,8 +17,15 @@
 #include "base/span.h"
 #include "lockstep/error.h"
 
+/* Reads a UTF-8 file, or its first `max_bytes`, into an empty buffer that the caller frees, also
+ * after a failure. Refuses UTF-16 and Git LFS pointers by name. */
+bool ls_read_text_file(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error);
+/* Returns the text without the UTF-8 byte-order mark that some editors put first. */
+ls_span ls_skip_byte_order_mark(ls_span text);
+
 /* Loads a file that must contain a JSON object, with Jansson's decoding `flags`. Returns a new
- * reference, or NULL with an error that names the file. */
+ * reference, or NULL with an error that names the file. The file may have a byte-order mark, and
+ * Python's Infinity and NaN, which the ls_field_ calls refuse by name if a field has them. */
 json_t *ls_load_json(const char *path, size_t flags, ls_error *error);
 /* Calls ls_load_json on folder/name, without flags. */
 json_t *ls_load_object(const char *folder, const char *name, ls_error *error);
