@@ -1,22 +1,11 @@
-/* The public tokenizer and chat calls that only convert their arguments: from folders, C strings
- * and JSON text to the buffers and Jansson values that the rest of text/ works with. */
+/* The public tokenizer and chat calls that only convert their arguments: from C strings and JSON
+ * text to the buffers and Jansson values that the rest of text/ works with. */
 #include <stdlib.h>
 
 #include "base/fields.h"
 #include "text/chat/chat.h"
 #include "text/output/reply.h"
 #include "text/tokenizer/decoder.h"
-
-ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error) {
-    char *path = ls_format("%s/tokenizer.json", folder);
-    ls_tokenizer *tokenizer = NULL;
-    if (ls_file_exists(folder, "tokenizer.json"))
-        tokenizer = ls_tokenizer_load(path, error);
-    else
-        ls_error_set(error, "text needs %s, which does not exist; give token ids instead", path);
-    free(path);
-    return tokenizer;
-}
 
 /* Turns a buffer into a terminated string that the caller frees, and stores its length in `*bytes`
  * unless that is NULL. */

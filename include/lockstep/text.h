@@ -28,7 +28,8 @@ typedef struct {
     const char *role, *content;
 } ls_message;
 
-/* Loads the tokenizer.json in a model's folder, such as the `folder` of an engine's summary.
+/* Loads the tokenizer.json in a model's folder, such as the `folder` of an engine's summary, with
+ * the added tokens of tokenizer_config.json, special_tokens_map.json and added_tokens.json.
  * Returns a tokenizer that the caller destroys, or NULL. */
 ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error);
 /* Frees a tokenizer. Accepts NULL. */
@@ -59,8 +60,9 @@ char *ls_tokenizer_text(const ls_tokenizer *tokenizer, const int32_t *ids, size_
 char *ls_tokenizer_bytes(const ls_tokenizer *tokenizer, const int32_t *ids, size_t count,
                          bool skip_special, size_t *bytes);
 
-/* Loads the folder's chat_template.jinja, or else the template in its tokenizer_config.json.
- * Returns a chat that the caller destroys, or NULL. The tokenizer must outlive the chat. */
+/* Loads the folder's chat_template.jinja, or else the template in its tokenizer_config.json,
+ * chat_template.json or processor_config.json. Returns a chat that the caller destroys, or NULL.
+ * The tokenizer must outlive the chat. */
 ls_chat *ls_chat_load(const char *folder, const ls_tokenizer *tokenizer, ls_error *error);
 /* Frees a chat. Accepts NULL. */
 void ls_chat_destroy(ls_chat *chat);

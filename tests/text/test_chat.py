@@ -37,6 +37,32 @@ class Loading(unittest.TestCase):
         self.assertEqual(plain, "default")
         self.assertIn("`call`", refusal["error"])
 
+    def test_each_place_serves_if_the_earlier_ones_have_no_template(self):
+        places = ["additional_chat_templates/default.jinja", TEMPLATE, CONFIG]
+        places += ["processor_config.json", "chat_template.json"]
+        files = {name: {"chat_template": name} if ".json" in name else name for name in places}
+        for name in places:
+            self.assertEqual(texts(files, ask(ASK)), [name])
+            del files[name]
+
+    def test_the_tool_use_template_is_found_in_every_form(self):
+        by_name = {"chat_template": {"default": "default", "tool_use": "tool_use"}}
+        beside_the_config = {
+            CONFIG: {"chat_template": "default"},
+            "additional_chat_templates/tool_use.jinja": "tool_use",
+        }
+        for files in {CONFIG: by_name}, {"chat_template.json": by_name}, beside_the_config:
+            self.assertEqual(texts(files, ask(ASK), ask(ASK, tools=TOOLS)), ["default", "tool_use"])
+
+    def test_a_byte_order_mark_does_not_reach_the_prompt(self):
+        for files in [
+            {TEMPLATE: "\ufeffa"},
+            {CONFIG: {"chat_template": "\ufeffa"}},
+            {CONFIG: '\ufeff{"chat_template": "a"}'},
+            {TEMPLATE: "b", "additional_chat_templates/tool_use.jinja": "\ufeffa"},
+        ]:
+            self.assertEqual(texts(files, ask(ASK, tools=TOOLS)), ["a"])
+
     def test_special_tokens_are_variables(self):
         config = {"bos_token": {"content": "B"}, "eos_token": "E", "pad_token": None}
         config |= {"add_bos_token": True, "extra_special_tokens": {"image_token": "I"}}
@@ -55,6 +81,7 @@ class Loading(unittest.TestCase):
             ({CONFIG: "{"}, "tokenizer_config.json: bad JSON in line 1"),
             ({CONFIG: []}, "expected an object"),
             ({TEMPLATE: b"a\xff"}, "not valid UTF-8 at byte offset 1"),
+            ({TEMPLATE: "a".encode("utf-16")}, "UTF-16"),
             ({TEMPLATE: "a" * 2**21}, "longer than 1.00 MiB"),
         ]:
             self.assertIn(words, chat(files, [])[0]["error"])

@@ -6,7 +6,8 @@ import unittest
 from pathlib import Path
 
 from tests.support import program
-from tests.text import reference, texts
+from tests.text import added_tokens, reference, texts
+from tests.text.rendering import write_files
 
 GROUPS = texts.short_groups() | texts.long_groups()
 EXPECTED = json.loads(reference.FILE.read_text())
@@ -36,6 +37,22 @@ class Comparison(unittest.TestCase):
 class Small(Comparison):
     def test_every_component(self):
         self.compare_files(reference.small_files())
+
+    def tokenize(self, files, request):
+        with tempfile.TemporaryDirectory() as folder:
+            write_files(folder, {"tokenizer.json": added_tokens.TOKENIZER} | files)
+            return program.answer("tokenize", folder, [request])[0]["token_ids"]
+
+    def test_added_tokens_of_the_other_files(self):
+        for name, (files, text, ids) in added_tokens.CASES.items():
+            with self.subTest(name):
+                self.assertEqual(self.tokenize(files, {"prompt": text}), ids)
+
+    def test_only_the_template_writes_such_a_special_token(self):
+        template = "<x>{{ messages[0].content }}"
+        config = {"additional_special_tokens": ["<x>", "<y>"], "chat_template": template}
+        request = {"messages": [{"role": "user", "content": "<x><y>"}]}
+        self.assertEqual(self.tokenize({added_tokens.CONFIG: config}, request), [257, *b"<x><y>"])
 
 
 class Corpus(Comparison):

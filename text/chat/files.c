@@ -1,91 +1,92 @@
-/* Reads a checkpoint's chat templates and special tokens from the files that transformers uses. */
+/* Reads a checkpoint's chat templates and special tokens from the files that transformers and vLLM
+ * use. `templates` maps a template's name to its source. */
 #include "text/chat/files.h"
 
-#include <errno.h>
-
 #include "base/fields.h"
+#include "base/numbers.h"
 #include "text/jinja/template.h"
+#include "text/tokenizer/config.h"
 
-/* Loads a file with a JSON object; a missing file counts as an empty object. Integers are read as
- * reals, because `model_max_length` is often 10^30. */
-static json_t *load_optional_json(const char *folder, const char *name, ls_error *error) {
-    if (!ls_file_exists(folder, name))
-        return json_object();
-    char *path = ls_format("%s/%s", folder, name);
-    json_t *object = ls_load_json(path, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, error);
-    free(path);
-    return object;
+/* Stores a template unless there already is one of that name. An editor's byte-order mark is
+ * dropped, also where it was saved into a JSON string; the model was not trained on it. */
+static void add_template(json_t *templates, const char *name, ls_span source) {
+    source = ls_skip_byte_order_mark(source);
+    if (!json_object_get(templates, name))
+        json_object_set_new(templates, name, json_stringn_nocheck(source.text, source.bytes));
 }
 
-/* Stores the file's text as `templates[key]`, if the file exists. */
-static bool read_template_file(json_t *templates, const char *key, const char *folder,
-                               const char *name, ls_error *error) {
-    if (!ls_file_exists(folder, name))
-        return true;
-    char *path = ls_format("%s/%s", folder, name);
-    /* Reading one byte past the limit lets the template parser refuse a file that is too long. */
-    char *text = ls_alloc(LS_MAX_TEMPLATE_BYTES + 1, 1);
-    FILE *file = fopen(path, "rbe");
-    size_t bytes = file ? fread(text, 1, LS_MAX_TEMPLATE_BYTES + 1, file) : 0;
-    bool ok = (file && !ferror(file)) || ls_fail(error, "%s: %s", path, strerror(errno));
-    json_object_set_new(templates, key, json_stringn_nocheck(text, bytes));
-    if (file)
-        fclose(file);
-    free(text);
-    free(path);
+/* Reads the templates that have files of their own. */
+static bool read_template_files(json_t *templates, const char *folder, ls_error *error) {
+    static const struct {
+        const char *name, *file;
+    } files[] = {{"default", "additional_chat_templates/default.jinja"},
+                 {"default", "chat_template.jinja"},
+                 {"tool_use", "additional_chat_templates/tool_use.jinja"}};
+    bool ok = true;
+    for (int i = 0; ok && i < LS_COUNT(files); i++) {
+        if (!ls_file_exists(folder, files[i].file))
+            continue;
+        char *path = ls_format("%s/%s", folder, files[i].file);
+        ls_buffer text = {0};
+        /* Reading past the limit lets the template parser refuse a file that is too long. */
+        ok = ls_read_text_file(path, 2 * (size_t)LS_MAX_TEMPLATE_BYTES, &text, error);
+        add_template(templates, files[i].name, ls_contents(&text));
+        free(text.text);
+        free(path);
+    }
     return ok;
 }
 
-/* Reads `chat_template` of tokenizer_config.json: one template, or a list of named ones. */
-static bool read_configured_templates(json_t *templates, json_t *field, ls_error *error) {
-    bool ok = ls_is_absent(field) || json_is_string(field) || json_is_array(field);
+/* Reads the `chat_template` field of a JSON file: one template, an object of templates by name, or
+ * a list of objects with a name and a template. */
+static bool read_template_field(json_t *templates, const json_t *file, const char *file_name,
+                                ls_error *error) {
+    json_t *field = json_object_get(file, "chat_template"), *source;
+    bool ok = !json_is_number(field) && !json_is_boolean(field);
     if (json_is_string(field))
-        json_object_set(templates, "default", field);
-    for (size_t i = 0; ok && i < json_array_size(field); i++) {
-        json_t *name = json_object_get(json_array_get(field, i), "name");
-        json_t *text = json_object_get(json_array_get(field, i), "template");
-        ok = json_is_string(name) && json_is_string(text);
-        if (ok)
-            json_object_set(templates, json_string_value(name), text);
-    }
-    return ok || ls_fail(error, "`chat_template` in tokenizer_config.json must be a string, or a "
-                                "list of objects with `name` and `template`");
-}
-
-/* Copies into `tokens` the settings whose names end in "_token", or with `any_name` all of them.
- * A token is given as a string, or as an object with the string as its `content`. */
-static void collect_special_tokens(json_t *tokens, json_t *settings, bool any_name) {
+        add_template(templates, "default", ls_string_span(field));
     const char *name;
-    json_t *value;
-    json_object_foreach (settings, name, value) {
-        const char *suffix = strrchr(name, '_');
-        json_t *text = json_is_object(value) ? json_object_get(value, "content") : value;
-        if (json_is_string(text) && (any_name || (suffix && strcmp(suffix, "_token") == 0)))
-            json_object_set(tokens, name, text);
+    json_object_foreach (field, name, source) {
+        ok = ok && json_is_string(source);
+        add_template(templates, name, ls_string_span(source));
     }
+    for (size_t i = 0; ok && i < json_array_size(field); i++) {
+        name = json_string_value(json_object_get(json_array_get(field, i), "name"));
+        source = json_object_get(json_array_get(field, i), "template");
+        ok = name && json_is_string(source);
+        if (ok)
+            add_template(templates, name, ls_string_span(source));
+    }
+    return ok || ls_fail(error,
+                         "`chat_template` in %s must be a string, an object of strings, or a list "
+                         "of objects with `name` and `template`",
+                         file_name);
 }
 
-/* Template files take precedence over `chat_template` in tokenizer_config.json. */
-bool ls_chat_files_read(ls_chat_files *files, const char *folder, ls_error *error) {
-    *files = (ls_chat_files){json_object(), json_object()};
-    json_t *config = load_optional_json(folder, "tokenizer_config.json", error);
-    bool ok =
-        config &&
-        read_template_file(files->templates, "default", folder, "chat_template.jinja", error) &&
-        read_template_file(files->templates, "tool_use", folder,
-                           "additional_chat_templates/tool_use.jinja", error) &&
-        (json_object_size(files->templates) ||
-         read_configured_templates(files->templates, json_object_get(config, "chat_template"),
-                                   error));
-    /* In older checkpoints, special_tokens_map.json overrides the config. */
-    if (ok && !json_object_get(config, "added_tokens_decoder")) {
-        json_t *map = load_optional_json(folder, "special_tokens_map.json", error);
-        ok = map && json_object_update(config, map) == 0;
-        json_decref(map);
+static bool has_default(const json_t *templates) {
+    return json_object_get(templates, "default") != NULL;
+}
+
+/* A multimodal checkpoint may have its template only in the files of its processor. */
+static bool read_processor_templates(json_t *templates, const char *folder, ls_error *error) {
+    static const char *const names[] = {"processor_config.json", "chat_template.json"};
+    bool ok = true;
+    for (int i = 0; ok && i < LS_COUNT(names) && !has_default(templates); i++) {
+        json_t *file = ls_load_optional_json(folder, names[i], error);
+        ok = file && read_template_field(templates, file, names[i], error);
+        json_decref(file);
     }
-    collect_special_tokens(files->special_tokens, config, /*any_name=*/false);
-    collect_special_tokens(files->special_tokens, json_object_get(config, "extra_special_tokens"),
-                           /*any_name=*/true);
+    return ok;
+}
+
+/* Each place is read only if those before it had no default template. */
+bool ls_chat_files_read(ls_chat_files *files, const char *folder, ls_error *error) {
+    json_t *config = ls_load_tokenizer_config(folder, error), *templates = json_object();
+    *files = (ls_chat_files){templates, ls_named_special_tokens(config)};
+    bool ok = config && read_template_files(templates, folder, error) &&
+              (has_default(templates) ||
+               read_template_field(templates, config, "tokenizer_config.json", error)) &&
+              read_processor_templates(templates, folder, error);
     json_decref(config);
     return ok;
 }

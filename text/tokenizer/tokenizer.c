@@ -9,6 +9,7 @@
 #include "base/fields.h"
 #include "base/numbers.h"
 #include "text/tokenizer/components.h"
+#include "text/tokenizer/config.h"
 #include "text/tokenizer/decoder.h"
 #include "text/tokenizer/guard.h"
 #include "text/tokenizer/tokens.h"
@@ -30,15 +31,35 @@ static bool read_sections(ls_tokenizer *tokenizer, json_t *file, ls_error *error
            ls_fail_in("decoder", error);
 }
 
-ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error) {
+/* Builds a tokenizer from the contents of the file `path`. */
+static ls_tokenizer *create_tokenizer(json_t *file, const char *path, ls_error *error) {
     ls_tokenizer *tokenizer = ls_alloc(1, sizeof *tokenizer);
-    json_t *file = ls_load_json(path, JSON_ALLOW_NUL, error);
-    bool ok = file && (read_sections(tokenizer, file, error) || ls_fail_in(path, error));
-    json_decref(file);
-    if (ok)
+    if (read_sections(tokenizer, file, error))
         return tokenizer;
+    ls_fail_in(path, error);
     ls_tokenizer_destroy(tokenizer);
     return NULL;
+}
+
+ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error) {
+    json_t *file = ls_load_json(path, JSON_ALLOW_NUL, error);
+    ls_tokenizer *tokenizer = file ? create_tokenizer(file, path, error) : NULL;
+    json_decref(file);
+    return tokenizer;
+}
+
+ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error) {
+    char *path = ls_format("%s/tokenizer.json", folder);
+    json_t *file = NULL;
+    if (ls_file_exists(folder, "tokenizer.json"))
+        file = ls_load_json(path, JSON_ALLOW_NUL, error);
+    else
+        ls_error_set(error, "text needs %s, which does not exist; give token ids instead", path);
+    bool ok = file && ls_complete_added_tokens(file, folder, error);
+    ls_tokenizer *tokenizer = ok ? create_tokenizer(file, path, error) : NULL;
+    json_decref(file);
+    free(path);
+    return tokenizer;
 }
 
 void ls_tokenizer_destroy(ls_tokenizer *tokenizer) {
@@ -125,6 +146,14 @@ bool *ls_tokenizer_find_controls(const ls_tokenizer *tokenizer, ls_span markup) 
 
 static bool has_id(const ls_vocabulary *vocabulary, int32_t id) {
     return id >= 0 && (size_t)id < vocabulary->id_count && vocabulary->entries[id].defined;
+}
+
+int32_t ls_tokenizer_find(const ls_tokenizer *tokenizer, ls_span token_string) {
+    const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
+    for (int32_t id = 0; (size_t)id < vocabulary->id_count; id++)
+        if (has_id(vocabulary, id) && ls_spans_equal(ls_token_string(vocabulary, id), token_string))
+            return id;
+    return LS_UNKNOWN_TOKEN;
 }
 
 void ls_tokenizer_token_bytes(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {

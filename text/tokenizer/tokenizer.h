@@ -6,8 +6,12 @@
 #include "base/span.h"
 #include "lockstep/text.h"
 
-/* Loads a tokenizer.json. If the file uses an unsupported component, the error names it. */
+/* Loads a tokenizer.json alone, without the added tokens that ls_tokenizer_open takes from the
+ * files beside it. If the file uses an unsupported component, the error names it. */
 ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error);
+
+/* Returns the id of a token as tokenizer.json spells it, or -1. It scans the whole vocabulary. */
+int32_t ls_tokenizer_find(const ls_tokenizer *tokenizer, ls_span token_string);
 
 /* Appends the bytes that a token, even a special one, decodes to in the middle of a text. They may
  * be an incomplete UTF-8 character. An unknown id appends nothing. */
