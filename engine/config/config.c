@@ -11,8 +11,9 @@
 #include <stdlib.h>
 
 #include "base/host.h"
-#include "base/sampler_fields.h"
+#include "engine/config/generation.h"
 #include "engine/config/layers.h"
+#include "engine/config/other_formats.h"
 #include "engine/config/reshaping.h"
 
 static const char *string_or(const json_t *object, const char *key, const char *fallback) {
@@ -91,6 +92,9 @@ static void refuse_variants(ls_fields *fields, const ls_family *family) {
         if (json_is_true(ls_field(fields, unsupported_flags[i])) ||
             strcmp(string_or(fields->object, unsupported_flags[i], ""), "all") == 0)
             ls_fields_fail(fields, "the setting \"%s\" is not supported", unsupported_flags[i]);
+    if (!ls_field_flag(fields, "is_causal", true))
+        ls_fields_fail(fields, "the setting \"is_causal\": false is not supported, as it makes "
+                               "attention bidirectional");
     if (family->traits & LS_LATENT && ls_field_flag(fields, "attention_bias", false))
         ls_fields_fail(fields, "with MLA, the setting \"attention_bias\" is not supported");
 }
@@ -175,29 +179,30 @@ static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
     }
 }
 
-/* Appends the file's eos_token_id, which is one id or a list, to those that the config has. */
-static void add_eos_tokens(ls_fields *fields, ls_config *config) {
-    int count = 0;
-    int32_t *tokens = ls_field_tokens(fields, "eos_token_id", &count);
-    config->eos_tokens = ls_resize(config->eos_tokens, config->eos_count + count, sizeof *tokens);
-    memcpy(config->eos_tokens + config->eos_count, tokens, count * sizeof *tokens);
-    config->eos_count += count;
-    free(tokens);
+/* Dual chunk attention is not implemented. It is ordinary attention as long as a sequence is within
+ * both `chunk_size` and `original_max_position_embeddings`, so the context ends there. */
+static void limit_dual_chunk_context(ls_fields *fields, ls_config *config) {
+    ls_fields dual_chunk = {ls_field(fields, "dual_chunk_attention_config"), fields->error, false};
+    if (fields->failed || json_object_size(dual_chunk.object) == 0)
+        return;
+    int chunk = ls_field_size(&dual_chunk, "chunk_size", INT_MAX);
+    int original = ls_field_int(&dual_chunk, "original_max_position_embeddings", 0, 0, INT_MAX);
+    int limit = original ? LS_MIN(chunk, original) : chunk;
+    config->limited_by_dual_chunk = limit < config->max_positions;
+    config->max_positions = LS_MIN(config->max_positions, limit);
+    if (dual_chunk.failed)
+        ls_fields_fail(fields, "dual_chunk_attention_config: %s", fields->error->message);
 }
 
 /* Reads config.json, after applying the changes of shape in `config->reshaping` (--layers and the
  * like). */
 static void read_model_config(ls_fields *fields, ls_config *config) {
-    /* Refuse an unsupported quantisation before an unsupported family, because the user can more
-     * likely find the model in another quantisation. It is read again below, once `fields` points
-     * at the text model's settings. */
-    read_quantization(fields, &(ls_fp8_config){0});
+    json_t *whole_config = fields->object;
     const ls_family *family = ls_find_family(fields);
     if (!family)
         return;
     config->family = family->name;
     config->names = family->names;
-    read_quantization(fields, &config->fp8);
     refuse_variants(fields, family);
     unsigned traits = ls_reshape(fields, family->traits, config->reshaping);
     read_shape(fields, traits, config);
@@ -206,16 +211,14 @@ static void read_model_config(ls_fields *fields, ls_config *config) {
     read_features(fields, traits, config);
     read_scales(fields, traits, config);
     ls_read_layers(fields, traits, config);
+    limit_dual_chunk_context(fields, config);
     config->model_positions = config->max_positions;
-    add_eos_tokens(fields, config);
-}
-
-/* Reads generation_config.json: more EOS tokens, and the defaults for sampling. */
-static void read_generation_config(ls_fields *fields, ls_config *config) {
-    add_eos_tokens(fields, config);
-    ls_read_sampler(fields, &config->sampler);
-    config->samples = ls_field_flag(fields, "do_sample", false);
-    config->max_new_tokens = ls_field_int(fields, "max_new_tokens", 0, 0, INT32_MAX);
+    ls_read_eos_tokens(fields, config);
+    /* The quantisation comes last, because the advice to use another one helps only if all else is
+     * supported. A multimodal config may give it outside or inside the text model's settings. */
+    read_quantization(fields, &config->fp8);
+    fields->object = whole_config;
+    read_quantization(fields, &(ls_fp8_config){0});
 }
 
 /* Parses one JSON file with `read`, and puts the file's path in front of any error. */
@@ -234,11 +237,20 @@ bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *confi
                     ls_error *error) {
     *config = (ls_config){.reshaping = reshaping,
                           .sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+    if (!ls_file_exists(folder, "config.json") && !ls_refuse_other_formats(folder, error))
+        return false;
+    /* Older checkpoints have their settings for generation in config.json. */
+    const char *generation_file =
+        ls_file_exists(folder, "generation_config.json") ? "generation_config.json" : "config.json";
     return read_file(folder, "config.json", read_model_config, config, error) &&
-           (!ls_file_exists(folder, "generation_config.json") ||
-            read_file(folder, "generation_config.json", read_generation_config, config, error));
+           read_file(folder, generation_file, ls_read_generation_config, config, error);
 }
 
 void ls_config_free(ls_config *config) {
+    for (int i = 0; i < config->stop_count; i++)
+        free(config->stop_strings[i]);
+    free((void *)config->stop_strings);
+    free(config->suppressed_tokens);
+    free(config->is_suppressed);
     free(config->eos_tokens);
 }

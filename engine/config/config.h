@@ -55,11 +55,12 @@ typedef struct {
     int head_widths[LS_CLASSES]; /* of queries and keys */
     int window;                  /* the sliding window, in tokens; 0 if no layer has one */
     ls_rope ropes[LS_CLASSES];
-    bool one_rope;         /* all layers use ropes[LS_FULL_CLASS] */
-    bool interleaved;      /* RoPE pairs adjacent elements, as in GPT-J, not the two halves */
-    int max_positions;     /* the longest sequence that this run may have */
-    int model_positions;   /* the model's own limit, before any setting overrides it */
-    int learned_positions; /* rows of the position embedding; 0 with RoPE */
+    bool one_rope;              /* all layers use ropes[LS_FULL_CLASS] */
+    bool interleaved;           /* RoPE pairs adjacent elements, as in GPT-J, not the two halves */
+    int max_positions;          /* the longest sequence that this run may have */
+    int model_positions;        /* the model's own limit, before any setting overrides it */
+    bool limited_by_dual_chunk; /* that limit is where dual chunk attention would begin */
+    int learned_positions;      /* rows of the position embedding; 0 with RoPE */
     ls_layer_config layer[LS_MAX_LAYERS];
     ls_latent_config mla;
     ls_expert_config experts;
@@ -78,8 +79,13 @@ typedef struct {
     float embedding_scale, sublayer_scale, logit_scale;
     float score_cap, logit_cap; /* soft caps of attention scores and of logits; 0 for none */
 
-    int32_t *eos_tokens; /* from both files */
+    int32_t *eos_tokens; /* from both files; the engine adds the tokenizer's */
     int eos_count;
+    int32_t *suppressed_tokens; /* these are never generated */
+    int suppressed_count;
+    bool *is_suppressed; /* [vocabulary]; NULL if no token is */
+    char **stop_strings;
+    int stop_count;
     ls_sampler sampler; /* the default sampling parameters */
     bool samples;       /* do_sample */
     int max_new_tokens; /* or 0 */
@@ -89,5 +95,8 @@ typedef struct {
  * config also after a failure. */
 bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config, ls_error *error);
 void ls_config_free(ls_config *config);
+
+/* Adds an EOS token, unless the config already has it. */
+void ls_config_add_eos_token(ls_config *config, int32_t token);
 
 #endif

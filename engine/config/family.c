@@ -180,6 +180,7 @@ static const char *enter_text_config(ls_fields *fields) {
         if (strcmp(model_type, multimodal_types[i][0]) != 0)
             continue;
         copy_setting(inner, "quantization_config", outer, "quantization_config");
+        copy_setting(inner, "is_causal", outer, "is_causal");
         copy_setting(inner, "tie_word_embeddings", outer, "tie_word_embeddings");
         if (ls_field(fields, "eos_token_id"))
             json_object_set(inner, "eos_token_id", ls_field(fields, "eos_token_id"));

@@ -36,8 +36,9 @@ struct ls_engine {
     int next_fence; /* of the next step; it also selects the step's staging buffers */
     /* Rank 0 only. */
     ls_scheduler *scheduler;
-    int requests;       /* waiting or running */
-    bool has_cancelled; /* some cancelled requests have yet to be freed */
+    ls_tokenizer *tokenizer; /* only if the checkpoint has stop strings */
+    int requests;            /* waiting or running */
+    bool has_cancelled;      /* some cancelled requests have yet to be freed */
     bool followers_awake;
     int steps_in_flight;                      /* started, but not yet committed */
     ls_step_shape shapes[LS_STEPS_IN_FLIGHT]; /* [fence] */
@@ -58,6 +59,12 @@ void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_sample_result
 void ls_drop_requests(ls_engine *engine);
 /* Frees the cancelled requests, without further events. */
 void ls_drop_cancelled(ls_engine *engine);
+
+/* Collective. Adds the tokenizer's eos_token to the config's EOS tokens, and prepares the
+ * checkpoint's stop strings. Rank 0 must have the tokenizer's files, if the model has any. */
+bool ls_load_stop_conditions(ls_engine *engine, ls_error *error);
+/* Returns how many of the checkpoint's stop strings apply to a request: all of them, or none. */
+int ls_checkpoint_stop_count(const ls_engine *engine, const ls_request *request);
 
 /* Checks that a call meant for rank 0 is allowed now: on that rank, on a loaded engine, and not
  * from on_event. `call` is its name, for the message. */

@@ -4,6 +4,7 @@
  * A group is the scheduler's record of a request, with a sequence for each of its `n` choices or
  * its beams. An event reports one token of one choice to the request's on_event callback. LS_BROKEN
  * ends a request whose logits were not finite. */
+#include <math.h>
 #include <openssl/sha.h>
 #include <stdlib.h>
 
@@ -22,6 +23,7 @@ typedef struct {
     int choices, unfinished_choices;
     ls_detokenizer *
         *detokenizers; /* [choice]: incremental detokenisers; NULL without a tokenizer */
+    bool wants_text;   /* if not, any detokenisers serve only the checkpoint's stop strings */
     ls_beams *beams;   /* or NULL */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
@@ -44,6 +46,41 @@ static void set_stop_tokens(request_state *state, const ls_config *config,
             i < requested ? request->stop_tokens[i] : config->eos_tokens[i - requested];
     state->stop_token_count = requested + eos_count;
     qsort(state->stop_tokens, state->stop_token_count, sizeof(int32_t), compare_tokens);
+}
+
+/* Gives each choice a detokeniser with the request's and the checkpoint's stop strings, if the
+ * request wants text or such strings apply. */
+static void create_detokenizers(request_state *state, const ls_engine *engine,
+                                const ls_request *request) {
+    int requested = request->stop_count,
+        count = requested + ls_checkpoint_stop_count(engine, request);
+    if (!request->tokenizer && count == 0)
+        return;
+    const char **stops = ls_alloc(count, sizeof(char *));
+    for (int i = 0; i < count; i++)
+        stops[i] = i < requested ? request->stops[i] : engine->config.stop_strings[i - requested];
+    const ls_tokenizer *tokenizer = request->tokenizer ? request->tokenizer : engine->tokenizer;
+    state->detokenizers = ls_alloc(state->choices, sizeof(ls_detokenizer *));
+    for (int i = 0; i < state->choices; i++)
+        state->detokenizers[i] = ls_detokenizer_create(tokenizer, stops, count);
+    free((void *)stops);
+}
+
+static bool is_suppressed(const ls_config *config, int32_t token) {
+    return config->is_suppressed && config->is_suppressed[token];
+}
+
+/* Returns the request's logit biases, with -infinity for each token that the checkpoint suppresses.
+ * The caller frees them. */
+static ls_bias *merge_biases(const ls_config *config, const ls_request *request, int *count) {
+    ls_bias *biases = ls_alloc(config->suppressed_count + request->bias_count, sizeof *biases);
+    *count = 0;
+    for (int i = 0; i < config->suppressed_count; i++)
+        biases[(*count)++] = (ls_bias){config->suppressed_tokens[i], -INFINITY};
+    for (int i = 0; i < request->bias_count; i++)
+        if (!is_suppressed(config, request->biases[i].token))
+            biases[(*count)++] = request->biases[i];
+    return biases;
 }
 
 /* Returns the tenant's namespace in the prefix cache. The hash is cryptographic, so that nobody can
@@ -74,23 +111,26 @@ bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *er
     *state = (request_state){.max_tokens = request->max_tokens,
                              .choices = LS_MAX(request->choices, 1),
                              .unfinished_choices = LS_MAX(request->choices, 1),
+                             .wants_text = request->tokenizer != NULL,
                              .on_event = request->on_event,
                              .context = request->context};
     set_stop_tokens(state, &engine->config, request);
-    if (request->tokenizer)
-        state->detokenizers = ls_alloc(state->choices, sizeof(ls_detokenizer *));
-    for (int i = 0; state->detokenizers && i < state->choices; i++)
-        state->detokenizers[i] =
-            ls_detokenizer_create(request->tokenizer, request->stops, request->stop_count);
+    create_detokenizers(state, engine, request);
     if (request->beam_width > 1)
         state->beams =
             ls_beams_create(request->beam_width, request->length_penalty, request->max_tokens,
                             state->stop_tokens, state->stop_token_count);
-    /* Beam search needs `beam_width` continuations even if the likeliest are all stop tokens. */
-    int top_count =
-        state->beams ? request->beam_width + state->stop_token_count : request->top_logprobs;
-    ls_scheduler_add(engine->scheduler, request, tenant_namespace(request->tenant), top_count,
+    /* Beam search needs `beam_width` continuations even if the likeliest are all stop tokens or
+     * suppressed. */
+    int top_count = request->top_logprobs;
+    if (state->beams)
+        top_count = request->beam_width + state->stop_token_count + engine->config.suppressed_count;
+    ls_request biased = *request;
+    ls_bias *biases = merge_biases(&engine->config, request, &biased.bias_count);
+    biased.biases = biases;
+    ls_scheduler_add(engine->scheduler, &biased, tenant_namespace(request->tenant), top_count,
                      state);
+    free(biases);
     engine->requests++;
     return true;
 }
@@ -200,6 +240,8 @@ static bool emit(const ls_sequence_group *group, ls_event event) {
     event.text = "";
     bool has_text = state->detokenizers && !event.of_prompt && event.token != LS_NO_TOKEN;
     char *joined = has_text ? add_text(state->detokenizers[event.choice], &event) : NULL;
+    if (!state->wants_text)
+        event.text_bytes = 0;
     if (event.state == LS_BROKEN)
         state->unfinished_choices = 0;
     else if (event.state != LS_RUNNING)
@@ -247,6 +289,16 @@ static void emit_beams(const ls_sequence_group *group) {
     }
 }
 
+/* Copies a shard's `count` top logits without those of suppressed tokens. LS_NO_TOKEN ends both
+ * lists, so `allowed` must have room for `count` + 1. */
+static void drop_suppressed(const ls_config *config, const ls_top_logit *top_logits, int count,
+                            ls_top_logit *allowed) {
+    for (int i = 0; i < count && top_logits[i].token != LS_NO_TOKEN; i++)
+        if (!is_suppressed(config, top_logits[i].token))
+            *allowed++ = top_logits[i];
+    *allowed = (ls_top_logit){.token = LS_NO_TOKEN};
+}
+
 /* Offers one beam's top tokens to its search. Once all beams have reported, the search either forks
  * the surviving beams or ends and emits its results. */
 static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_sample_result *result) {
@@ -257,10 +309,13 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_sample_r
         ls_beams_restart(beams);
     /* Each rank has the top logits of its vocabulary shard. Any token's logit minus its logprob is
      * the log-sum-exp of the whole vocabulary. */
-    for (int rank = 0; rank < engine->summary.ranks; rank++)
-        ls_beams_offer(beams, (int)(beam - group->sequences),
-                       result->top_logits + rank * result->shard_stride,
+    for (int rank = 0; rank < engine->summary.ranks; rank++) {
+        ls_top_logit allowed[LS_MAX_TOP_LOGITS + 1];
+        drop_suppressed(&engine->config, result->top_logits + rank * result->shard_stride,
+                        group->top_count, allowed);
+        ls_beams_offer(beams, (int)(beam - group->sequences), allowed,
                        result->sampled.logit - result->sampled.logprob);
+    }
     if (!ls_beams_end_offer(beams))
         return;
     int parents[LS_MAX_BEAMS];

@@ -57,6 +57,11 @@ static bool check_length(const ls_engine *engine, const ls_request *request, ls_
     int limit = settings->max_context ? settings->max_context : engine->config.max_positions;
     ls_error_set(error, "%zu prompt tokens and max_tokens %d are more than", request->prompt_tokens,
                  request->max_tokens);
+    if (length > limit && !settings->max_context && engine->config.limited_by_dual_chunk)
+        return ls_fail(error,
+                       "%s the model's context of %d tokens; longer sequences need its "
+                       "dual_chunk_attention_config, which is not supported",
+                       error->message, limit);
     if (length > limit)
         return ls_fail(error, "%s %s %d tokens", error->message,
                        settings->max_context ? "--max-context," : "the model's context of", limit);
@@ -84,9 +89,14 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
                        "beam_width %d is more than the batch of %d that --max-batch and "
                        "--max-step-tokens allow",
                        width, plan->limits.slots);
-    if (width + stops > LS_MIN(LS_MAX_TOP_LOGITS, engine->config.vocabulary))
-        return ls_fail(error, "beam_width and the stop tokens together are more than %d",
+    int suppressed = engine->config.suppressed_count;
+    if (width + stops + suppressed > LS_MIN(LS_MAX_TOP_LOGITS, engine->config.vocabulary))
+        return ls_fail(error, "beam_width and the stop tokens together%s are more than %d",
+                       suppressed ? ", with the checkpoint's suppress_tokens," : "",
                        LS_MIN(LS_MAX_TOP_LOGITS, engine->config.vocabulary));
+    if (ls_checkpoint_stop_count(engine, request) > 0)
+        return ls_fail(error, "beam search takes no stop strings, and this checkpoint's "
+                              "generation_config.json has stop_strings");
     if (request->choices > width)
         return ls_fail(error, "n %d is more than beam_width %d", request->choices, width);
     if (request->max_tokens == 0 || request->stop_count > 0 || request->bias_count > 0 ||

@@ -1,5 +1,6 @@
 """Bad models and options: one message that names the cause, a failure, and no rank left behind."""
 
+import math
 import os
 
 from tests.program.scratch import ScratchCase, edit_header
@@ -69,10 +70,12 @@ class Refusals(ScratchCase):
             ({"quantization_config": {"quant_method": "awq"}}, ['"awq"']),
             ({"hidden_act": "relu2"}, ['"relu2"']),
             ({"quantization_config": {"quant_method": "gptq"}}, ['"gptq"']),
-            (
-                {"quantization_config": {"quant_method": "mxfp4"}, "model_type": "gpt_oss"},
-                ['"mxfp4"'],
-            ),
+            ({"quantization_config": {"quant_method": "mxfp4"}}, ['"mxfp4"']),
+            ({"quantization_config": INT4, "model_type": "gpt_oss"}, ['"gpt_oss"']),
+            ({"quantization_config": INT4, "hidden_act": "relu2"}, ['"relu2"']),
+            ({"is_causal": False}, ["is_causal"]),
+            ({"rope_theta": math.inf}, ["rope_theta", "not Infinity"]),
+            ({"rms_norm_eps": math.nan}, ["rms_norm_eps", "not NaN"]),
             ({"quantization_config": INT4}, ['"compressed-tensors int4 by group"']),
             (
                 {"model_type": "gemma4_text", "architectures": None, "enable_moe_block": True},
@@ -88,6 +91,25 @@ class Refusals(ScratchCase):
         model = self.model()
         (model / "generation_config.json").write_text('{"eos_token_id": 2,\n')
         self.assert_model_refused(model, "generation_config.json", "line 2", ranks=2)
+
+    def test_json_files_that_are_something_else(self):
+        model = self.model()
+        for contents, words in [
+            ("{}".encode("utf-16"), "UTF-16"),
+            (b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),
+        ]:
+            (model / "config.json").write_bytes(contents)
+            self.assert_model_refused(model, "config.json", words)
+
+    def test_adapters_and_gguf(self):
+        for name, words in [
+            ("adapter_config.json", ["LoRA adapter", "merge", "owner/base"]),
+            ("model-Q4_K_M.gguf", ["GGUF", "safetensors"]),
+        ]:
+            folder = self.folder / name.partition(".")[0]
+            folder.mkdir()
+            (folder / name).write_text('{"base_model_name_or_path": "owner/base"}')
+            self.assert_model_refused(folder, *words)
 
     def test_more_ranks_than_heads(self):
         model = self.model(num_attention_heads=2, num_key_value_heads=1)
