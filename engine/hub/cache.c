@@ -12,7 +12,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/fields.h"
 #include "base/host.h"
+#include "engine/hub/partial.h"
 
 ls_hub_cache ls_hub_cache_open(const char *root, const char *repository) {
     int owner_bytes = (int)strcspn(repository, "/");
@@ -43,13 +45,25 @@ static char *ref_path(const ls_hub_cache *cache, const char *revision) {
     return ls_format("%s/refs/%s", cache->folder, revision);
 }
 
+/* Whether huggingface_hub has left a list of all the commit's files, and this file is not in it. */
+static bool is_absent_from_tree(const ls_hub_cache *cache, const char *commit, const char *file) {
+    char *path = ls_format("%s/trees/%s.json", cache->folder, commit);
+    json_t *tree = json_load_file(path, 0, NULL);
+    const json_t *files = json_object_get(tree, "files");
+    bool is_absent = json_integer_value(json_object_get(tree, "format_version")) == 1 &&
+                     json_is_object(files) && !json_object_get(files, file);
+    json_decref(tree);
+    free(path);
+    return is_absent;
+}
+
 ls_file_state ls_hub_cache_lookup(const ls_hub_cache *cache, const char *commit, const char *file) {
     char *link = ls_hub_cache_path(cache, commit, file),
          *marker = no_exist_path(cache, commit, file);
     ls_file_state state = LS_FILE_UNKNOWN;
     if (access(link, F_OK) == 0)
         state = LS_FILE_CACHED;
-    else if (access(marker, F_OK) == 0)
+    else if (access(marker, F_OK) == 0 || is_absent_from_tree(cache, commit, file))
         state = LS_FILE_ABSENT;
     free(link);
     free(marker);
@@ -77,7 +91,7 @@ static bool write_text(char *path, const char *text, ls_error *error) {
     return (file && fclose(file) == 0) || ls_fail_to_write(path, error);
 }
 
-/* Sleeps until it holds the lock. Returns a descriptor to close, or -1 with errno set. */
+/* Sleeps until it holds the lock. Returns a descriptor to close, or -1 on failure. */
 static int lock_file(const char *path) {
     for (;;) {
         int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
@@ -95,33 +109,39 @@ static int lock_file(const char *path) {
     }
 }
 
-/* Waits for the repository's lock of that name. Returns a descriptor that holds the lock until it
- * is closed, or -1 on failure. */
-static int take_lock(const ls_hub_cache *cache, const char *name, ls_error *error) {
-    char *path = ls_format("%s/%s.lock", cache->locks, name);
-    bool has_folder = make_parents(path, error);
-    int lock = has_folder ? lock_file(path) : -1;
-    if (has_folder && lock < 0)
-        ls_fail_to_write(path, error);
+/* Waits for a blob's lock. Returns a descriptor that holds the lock until it is closed, or -1 if it
+ * cannot be taken, as on a file system without flock. */
+static int take_lock(const ls_hub_cache *cache, const char *etag) {
+    char *path = ls_format("%s/%s.lock", cache->locks, etag);
+    int lock = make_parents(path, &(ls_error){0}) ? lock_file(path) : -1;
     free(path);
     return lock;
 }
 
-static bool has_size(const char *path, uint64_t bytes) {
-    struct stat status;
-    return stat(path, &status) == 0 && (uint64_t)status.st_size == bytes;
+/* Returns a new name under which to create a link or a ref, before renaming it into place. The
+ * caller frees it. Returns NULL on failure. */
+static char *temporary_path(const ls_hub_cache *cache, ls_error *error) {
+    char *stem = ls_format("%s/entry", cache->folder), *path = ls_new_partial_path(stem, error);
+    free(stem);
+    return path;
 }
 
-/* Links the file's name in the snapshot to its blob, unless a valid link is there. */
+/* Links the file's name in the snapshot to its blob, unless a valid link is there. The rename
+ * replaces a dangling link, and is safe while another process makes the same link. */
 static bool link_blob(const ls_hub_cache *cache, const ls_remote_file *file, ls_error *error) {
     char *link = ls_hub_cache_path(cache, file->commit, file->name);
-    char *target = ls_format("../../blobs/%s", file->etag);
-    bool ok = has_size(link, file->bytes);
+    bool ok = ls_has_size(link, file->bytes);
     if (!ok && make_parents(link, error)) {
-        unlink(link); /* in case there is a dangling link */
-        ok = symlink(target, link) == 0 || ls_fail_to_write(link, error);
+        bool in_subfolder = strchr(file->name, '/');
+        char *target = ls_format("%s../../blobs/%s", in_subfolder ? "../" : "", file->etag);
+        char *temporary = temporary_path(cache, error);
+        ok = temporary && ((symlink(target, temporary) == 0 && rename(temporary, link) == 0) ||
+                           ls_fail_to_write(link, error));
+        if (temporary && !ok)
+            unlink(temporary);
+        free(temporary);
+        free(target);
     }
-    free(target);
     free(link);
     return ok;
 }
@@ -135,15 +155,13 @@ bool ls_hub_cache_add(const ls_hub_cache *cache, ls_remote *remote, const ls_rem
         free(marker);
         return true;
     }
-    int lock = take_lock(cache, file->etag, error);
-    if (lock < 0)
-        return false;
+    int lock = take_lock(cache, file->etag);
     char *blob = ls_format("%s/blobs/%s", cache->folder, file->etag);
-    bool ok = has_size(blob, file->bytes) ||
-              (make_parents(blob, error) && ls_blob_download(remote, file, blob, progress, error));
-    ok = ok && link_blob(cache, file, error);
+    bool ok = make_parents(blob, error) && ls_blob_download(remote, file, blob, progress, error) &&
+              link_blob(cache, file, error);
     free(blob);
-    close(lock);
+    if (lock >= 0)
+        close(lock);
     return ok;
 }
 
@@ -160,15 +178,12 @@ void ls_hub_cache_read_ref(const ls_hub_cache *cache, const char *revision,
 
 bool ls_hub_cache_write_ref(const ls_hub_cache *cache, const char *revision, const char *commit,
                             ls_error *error) {
-    int lock = take_lock(cache, "refs", error);
-    if (lock < 0)
-        return false;
-    char *path = ref_path(cache, revision),
-         *temporary = ls_format("%s/ref.incomplete", cache->folder);
-    bool ok = make_parents(path, error) && write_text(temporary, commit, error) &&
+    char *path = ref_path(cache, revision), *temporary = temporary_path(cache, error);
+    bool ok = temporary && make_parents(path, error) && write_text(temporary, commit, error) &&
               (rename(temporary, path) == 0 || ls_fail_to_write(path, error));
+    if (temporary && !ok)
+        unlink(temporary);
     free(temporary);
     free(path);
-    close(lock);
     return ok;
 }

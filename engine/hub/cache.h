@@ -4,9 +4,11 @@
  *                         snapshots/COMMIT/FILE    a relative link to its blob
  *                         refs/REVISION            the commit that a branch or tag was last seen at
  *                         .no_exist/COMMIT/FILE    empty: the commit has no such file
- *     .locks/models--OWNER--NAME/ETAG.lock         held with flock while the blob is written
+ *                         trees/COMMIT.json        all the commit's files; huggingface_hub writes
+ * it .locks/models--OWNER--NAME/ETAG.lock         held with flock while the blob is written
  *
- * Reading takes no lock and writes nothing. */
+ * Reading takes no lock and writes nothing. The locks only save processes from downloading the same
+ * file: the cache stays correct on a file system where they exclude nobody. */
 #ifndef LOCKSTEP_ENGINE_HUB_CACHE_H
 #define LOCKSTEP_ENGINE_HUB_CACHE_H
 
@@ -23,7 +25,7 @@ void ls_hub_cache_close(ls_hub_cache *cache);
 /* The path of a file in a snapshot, or of the snapshot if `file` is NULL. The caller frees it. */
 char *ls_hub_cache_path(const ls_hub_cache *cache, const char *commit, const char *file);
 
-/* ABSENT means that the hub is known not to have the file; UNKNOWN, that there is no record. */
+/* ABSENT means that the hub is known not to have the file; UNKNOWN, that it may have it. */
 typedef enum { LS_FILE_UNKNOWN, LS_FILE_CACHED, LS_FILE_ABSENT } ls_file_state;
 ls_file_state ls_hub_cache_lookup(const ls_hub_cache *cache, const char *commit, const char *file);
 

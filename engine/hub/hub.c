@@ -8,21 +8,30 @@
 #include "lockstep/hub.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/fields.h"
 #include "base/host.h"
 #include "base/numbers.h"
 #include "engine/hub/cache.h"
+#include "engine/hub/notice.h"
 #include "engine/hub/shard_index.h"
 
-static const char config_file[] = "config.json", tokenizer_file[] = "tokenizer.json";
+#define TEMPLATE_FOLDER "additional_chat_templates/"
+
+static const char config_file[] = "config.json", tokenizer_file[] = "tokenizer.json",
+                  adapter_file[] = "adapter_config.json";
 
 /* The message mentions both, because a mistyped path can look like a hub name. */
 static const char not_found_message[] = "there is no such folder or cached model";
 
+/* The files of the config and the tokenizer. The cache is complete once it has each of them, or
+ * records that the model lacks it. */
 static const struct {
     const char *name;
     unsigned part;
@@ -32,7 +41,13 @@ static const struct {
     {"generation_config.json", LS_HUB_CONFIG, false},
     {"tokenizer_config.json", LS_HUB_TOKENIZER, false},
     {"special_tokens_map.json", LS_HUB_TOKENIZER, false},
+    {"added_tokens.json", LS_HUB_TOKENIZER, false},
     {"chat_template.jinja", LS_HUB_TOKENIZER, false},
+    {"chat_template.json", LS_HUB_TOKENIZER, false},
+    {"processor_config.json", LS_HUB_TOKENIZER, false}, /* may hold a chat template */
+    /* transformers chooses these two templates unasked, so they must not depend on a file list. */
+    {TEMPLATE_FOLDER "default.jinja", LS_HUB_TOKENIZER, false},
+    {TEMPLATE_FOLDER "tool_use.jinja", LS_HUB_TOKENIZER, false},
     {tokenizer_file, LS_HUB_TOKENIZER, false},
 };
 
@@ -63,8 +78,48 @@ static bool fetch_optional(const snapshot *version, const char *name, bool *foun
     return ls_hub_cache_add(version->cache, version->remote, &file, version->progress, error);
 }
 
+/* Says that the model is an adapter, and of which base model. `adapter_file` must be cached. */
+static bool fail_as_adapter(const snapshot *version, ls_error *error) {
+    char *folder = ls_hub_cache_path(version->cache, version->commit, NULL);
+    json_t *adapter = ls_load_object(folder, adapter_file, error);
+    const char *base = ls_string_span(json_object_get(adapter, "base_model_name_or_path")).text;
+    ls_error_set(error,
+                 "this is a LoRA or other PEFT adapter, not a whole model; merge it into its base "
+                 "model%s%.200s first, for example with PEFT's merge_and_unload",
+                 *base ? " " : "", base);
+    json_decref(adapter);
+    free(folder);
+    return false;
+}
+
+/* Whether the hub lists GGUF files for the model, and no safetensors. */
+static bool has_only_gguf(const snapshot *version) {
+    json_t *paths = ls_remote_list_files(version->remote, version->commit), *path = NULL;
+    bool has_gguf = false, has_safetensors = false;
+    size_t i = 0;
+    json_array_foreach (paths, i, path) {
+        has_gguf |= fnmatch("*.gguf", json_string_value(path), FNM_CASEFOLD) == 0;
+        has_safetensors |= fnmatch("*.safetensors", json_string_value(path), 0) == 0;
+    }
+    json_decref(paths);
+    return has_gguf && !has_safetensors;
+}
+
+/* Fails if the model is an adapter or is published as GGUF. This costs requests, so it is called
+ * only to explain why a file is missing. */
+static bool check_kind_of_model(const snapshot *version, ls_error *error) {
+    bool is_adapter = false;
+    if (fetch_optional(version, adapter_file, &is_adapter, error) && is_adapter)
+        return fail_as_adapter(version, error);
+    if (version->remote && has_only_gguf(version))
+        return ls_fail(error, "this repository has its weights only as GGUF files, which Lockstep "
+                              "does not read; name the safetensors model that they were made from");
+    return true;
+}
+
 static bool fail_as_missing(const snapshot *version, const char *what, ls_error *error) {
-    return ls_fail(error, "the %s has no %s", version->remote ? "model on the hub" : "cache", what);
+    return check_kind_of_model(version, error) &&
+           ls_fail(error, "the %s has no %s", version->remote ? "model on the hub" : "cache", what);
 }
 
 static bool fetch_required(const snapshot *version, const char *name, ls_error *error) {
@@ -107,8 +162,26 @@ static bool fetch_weights(const snapshot *version, ls_error *error) {
                                      error);
 }
 
+/* Fetches every template that the hub lists in TEMPLATE_FOLDER under a plain file name. */
+static bool fetch_listed_templates(const snapshot *version, ls_error *error) {
+    json_t *paths = ls_remote_list_files(version->remote, version->commit);
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(paths); i++) {
+        const char *path = json_string_value(json_array_get(paths, i));
+        bool found;
+        if (fnmatch(TEMPLATE_FOLDER "*.jinja", path, 0) == 0 &&
+            ls_is_file_name(path + strlen(TEMPLATE_FOLDER)))
+            ok = fetch_optional(version, path, &found, error);
+    }
+    json_decref(paths);
+    return ok;
+}
+
 /* Fetches the files of `parts`. `small_files` lists those of the config and the tokenizer. */
 static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error) {
+    /* These come first, so that the cache does not count as complete while one is missing. */
+    if (version->remote && (parts & LS_HUB_TOKENIZER) && !fetch_listed_templates(version, error))
+        return false;
     for (int i = 0; i < LS_COUNT(small_files); i++) {
         const char *name = small_files[i].name;
         if (!(small_files[i].part & parts))
@@ -119,6 +192,8 @@ static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error
         if (!ok)
             return false;
     }
+    if (parts == LS_HUB_TOKENIZER && cached_file_state(version, tokenizer_file) == LS_FILE_ABSENT)
+        return check_kind_of_model(version, error);
     return !(parts & LS_HUB_WEIGHTS) || fetch_weights(version, error);
 }
 
@@ -131,27 +206,47 @@ static bool is_cached(const snapshot *version, unsigned parts, ls_error *error) 
     return exists ? fetch_parts(version, parts, error) : ls_fail(error, "%s", not_found_message);
 }
 
-/* Returns whether the hub may have an optional file that the cache has no record of. Other clients
- * do not record every missing file. But a client that downloaded the weights also looked for the
- * files that go with them, so then only tokenizer.json can be in doubt. */
-static bool may_lack_optional_files(const snapshot *version, unsigned parts) {
-    bool has_weights = cached_file_state(version, LS_WEIGHTS_FILE) == LS_FILE_CACHED ||
-                       cached_file_state(version, LS_SHARD_INDEX_FILE) == LS_FILE_CACHED;
-    for (int i = 0; i < LS_COUNT(small_files); i++) {
-        const char *name = small_files[i].name;
-        if ((small_files[i].part & parts) && (!has_weights || name == tokenizer_file) &&
-            cached_file_state(version, name) == LS_FILE_UNKNOWN)
-            return true;
-    }
-    return false;
+/* Returns a file of `parts` that the cache lacks and the hub may have, or NULL if there is none. */
+static const char *find_unknown_file(const snapshot *version, unsigned parts) {
+    for (int i = 0; i < LS_COUNT(small_files); i++)
+        if ((small_files[i].part & parts) &&
+            cached_file_state(version, small_files[i].name) == LS_FILE_UNKNOWN)
+            return small_files[i].name;
+    return NULL;
 }
 
-/* Resolves `revision` to a commit, stores it in `version`, and downloads its missing files. */
-static bool download(snapshot *version, const char *revision, unsigned parts, ls_error *error) {
+/* Resolves `revision` to a commit, stores it in `version`, and downloads its missing files. With
+ * `quick` it gives up at once unless the hub answers its first request promptly. */
+static bool download(snapshot *version, const char *revision, unsigned parts, bool quick,
+                     ls_error *error) {
     /* The hub names the commit in its answer about a file, so ask about one that should exist. */
     const char *likely_file = parts == LS_HUB_TOKENIZER ? tokenizer_file : config_file;
-    return ls_remote_resolve(version->remote, revision, likely_file, version->commit, error) &&
+    return ls_remote_resolve(version->remote, revision, likely_file, quick, version->commit,
+                             error) &&
            fetch_parts(version, parts, error);
+}
+
+/* Adds the optional files of `parts` to a cached version that has the required ones. Another client
+ * may have left them out, or not have recorded that the model lacks them. The version is usable
+ * without them, so a failure is only a notice. */
+static void complete_snapshot(const snapshot *version, const ls_hub_settings *settings,
+                              const char *repository, unsigned parts) {
+    if (!find_unknown_file(version, parts))
+        return;
+    /* Only a missing tokenizer.json is worth waiting for a hub that is slow or busy. */
+    bool quick = !(parts & LS_HUB_TOKENIZER) ||
+                 cached_file_state(version, tokenizer_file) != LS_FILE_UNKNOWN;
+    ls_error error;
+    snapshot online = *version;
+    online.remote = ls_remote_create(settings, repository, version->progress, &error);
+    bool ok =
+        online.remote && download(&online, version->commit, parts & ~LS_HUB_WEIGHTS, quick, &error);
+    ls_remote_destroy(online.remote);
+    const char *unknown = ok ? NULL : find_unknown_file(version, parts);
+    if (unknown)
+        ls_report_notice(version->progress,
+                         "using the cached %s, which may lack optional files such as %s: %s",
+                         repository, unknown, error.message);
 }
 
 /* Chooses the version and makes sure that the cache has its parts. On entry `version` has the
@@ -170,26 +265,31 @@ static bool find_snapshot(snapshot *version, const ls_hub_settings *settings,
         memcpy(version->commit, ref_commit, sizeof ref_commit);
 
     bool cached = is_cached(version, parts, error);
-    if (settings->offline)
-        return cached ||
-               ls_fail(error, "%s, and HF_HUB_OFFLINE forbids a download (the cache is %s)",
-                       error->message, settings->cache);
-    if (cached && !refresh && !may_lack_optional_files(version, parts))
+    if (settings->offline_variable)
+        return cached || ls_fail(error, "%s; %s forbids a download (the cache is %s)",
+                                 error->message, settings->offline_variable, settings->cache);
+    if (cached && !refresh) {
+        complete_snapshot(version, settings, name->repository, parts);
         return true;
+    }
 
     snapshot online = *version;
-    online.remote = ls_remote_create(settings, name->repository, error);
+    online.remote = ls_remote_create(settings, name->repository, version->progress, error);
     if (!online.remote)
         return false;
-    bool ok = download(&online, wants_newest ? name->revision : version->commit, parts, error);
+    const char *revision = wants_newest ? name->revision : version->commit;
+    bool ok = download(&online, revision, parts, /*quick=*/false, error);
     bool hub_is_down = ls_remote_is_down(online.remote);
     ls_remote_destroy(online.remote);
     if (!ok && hub_is_down && !*online.commit)
         return ls_fail(error, "%s; %s", not_found_message, error->message);
-    /* A complete cached version will do if the hub is down, or if the hub was asked only about
-     * optional files. */
+    if (!ok && hub_is_down && cached) {
+        ls_report_notice(version->progress, "using the cached %s without updating it: %s",
+                         name->repository, error->message);
+        return true;
+    }
     if (!ok)
-        return cached && (hub_is_down || !refresh);
+        return false;
     memcpy(version->commit, online.commit, sizeof version->commit);
     /* The ref is updated last, so that an interrupted update leaves the old version in use. */
     bool updates_ref = (wants_newest || !*ref_commit) && strcmp(ref_commit, version->commit) != 0;
@@ -229,17 +329,25 @@ static bool locate_on_hub(const ls_hub_name *name, const ls_hub_settings *settin
     return ok;
 }
 
+/* Says what a file is that was given in place of a folder. Returns false. */
+static bool fail_as_file(const char *path, ls_error *error) {
+    char magic[5] = "";
+    int file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    bool is_gguf = file >= 0 && read(file, magic, 4) == 4 && strcmp(magic, "GGUF") == 0;
+    if (file >= 0)
+        close(file);
+    return ls_fail(error, "this is a %s; name a folder with config.json and safetensors weights",
+                   is_gguf ? "GGUF file, which Lockstep does not read" : "file");
+}
+
 /* Does ls_hub_locate's work, without the model's name in errors. `model` is taken for a local path
  * if that exists and `location` pins no commit, and otherwise for a hub name. */
 static bool locate(const char *model, unsigned parts, bool refresh, ls_progress progress,
                    ls_location *location, ls_error *error) {
     struct stat status;
     if (!*location->commit && stat(model, &status) == 0)
-        return S_ISDIR(status.st_mode)
-                   ? set_folder(location, model, error)
-                   : ls_fail(error,
-                             "this is a file; name a folder with config.json and safetensors "
-                             "weights (Lockstep does not read GGUF)");
+        return S_ISDIR(status.st_mode) ? set_folder(location, model, error)
+                                       : fail_as_file(model, error);
     int stat_errno = errno;
     ls_hub_name name;
     if (!ls_parse_hub_name(model, &name))

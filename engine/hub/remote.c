@@ -7,19 +7,26 @@
 
 #include <curl/curl.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/host.h"
 #include "base/numbers.h"
+#include "base/span.h"
+#include "engine/hub/notice.h"
 
 enum {
     MAX_REDIRECTS = 10,
     MAX_RETRIES = 4, /* in a row without progress */
     FIRST_PAUSE_MICROSECONDS = 250000,
+    MAX_WAIT_SECONDS = 15 * 60, /* in a row; the hub's rate limits reset every 5 minutes */
     CONNECT_SECONDS = 10,
+    QUICK_SECONDS = 3,
+    MAX_LISTING_BYTES = 64 << 20,
     BUFFER_BYTES = 512 << 10,
 };
 
@@ -28,6 +35,7 @@ struct ls_remote {
     const char *repository;
     char *origin; /* of the endpoint; only this origin is sent the token */
     CURL *curl;
+    ls_progress progress;
     bool has_ever_answered, down;
 };
 
@@ -42,11 +50,14 @@ static const char *const header_names[HEADER_COUNT] = {
 typedef struct {
     ls_remote *remote;
     const char *revision, *file;
+    bool is_listing; /* it asks for the list of files, and `end` is only a limit on its size */
+    bool quick;      /* it has QUICK_SECONDS, and no retries */
     ls_sink sink;
     uint64_t offset, end; /* the byte range that has yet to arrive */
     bool in_body, sink_failed;
     CURLcode result;
     long status;
+    int64_t wait_seconds; /* how long the answer says to wait before trying again, or 0 */
     char headers[HEADER_COUNT][128];
     ls_error *error;
 } http_request;
@@ -69,12 +80,37 @@ static char *origin_of(const char *url) {
     return origin;
 }
 
+/* Reads the value of a RateLimit header, which lists quotas with the requests that remain in each
+ * and the seconds until it resets: `"api";r=12;t=200, "resolvers";r=0;t=55`. Returns the seconds
+ * until all the exhausted ones have reset. It modifies `value`. */
+static int64_t seconds_until_reset(char *value) {
+    int64_t longest = 0;
+    for (const char *quota; (quota = strsep(&value, ","));) {
+        int64_t remaining = -1, seconds = 0;
+        for (const char *next = quota; (next = strchr(next, ';'));) {
+            next += strspn(next, "; \t");
+            if (strncmp(next, "r=", 2) == 0)
+                remaining = strtoll(next + 2, NULL, 10);
+            else if (strncmp(next, "t=", 2) == 0)
+                seconds = strtoll(next + 2, NULL, 10);
+        }
+        if (remaining == 0)
+            longest = LS_MAX(longest, seconds);
+    }
+    return longest;
+}
+
 /* libcurl's header callback. Stores the headers of interest, without an etag's quotes and its "W/"
  * prefix. */
 static size_t on_header(char *line, size_t size, size_t count, void *context) {
     http_request *request = context;
-    char text[160];
+    static const char rate_limit[] = "RateLimit:";
+    char text[512];
     snprintf(text, sizeof text, "%.*s", (int)(size * count), line);
+    if (strncasecmp(text, rate_limit, strlen(rate_limit)) == 0) {
+        int64_t seconds = seconds_until_reset(text + strlen(rate_limit));
+        request->wait_seconds = LS_MAX(request->wait_seconds, seconds);
+    }
     for (int i = 0; i < HEADER_COUNT; i++) {
         size_t name_bytes = strlen(header_names[i]);
         if (strncasecmp(text, header_names[i], name_bytes) != 0)
@@ -140,7 +176,9 @@ static const char *send_to(http_request *request, const char *url) {
     curl_easy_setopt(curl, CURLOPT_RANGE, request->offset ? range : NULL);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, request);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, request);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT, request->quick ? (long)QUICK_SECONDS : 0L);
     request->in_body = false;
+    request->wait_seconds = 0;
     request->headers[ETAG][0] = request->headers[SIZE][0] = '\0';
     request->result = curl_easy_perform(curl);
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, NULL);
@@ -149,17 +187,31 @@ static const char *send_to(http_request *request, const char *url) {
     char *target = NULL;
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &request->status);
     curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &target);
+    curl_off_t retry_after = 0; /* libcurl reads both forms of the header: seconds, and a date */
+    curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &retry_after);
+    bool is_busy = request->status == 429 || request->status == 503;
+    request->wait_seconds = is_busy ? LS_MAX(request->wait_seconds, retry_after) : 0;
     remote->has_ever_answered |= request->status != 0;
     return request->result == CURLE_OK ? target : NULL;
+}
+
+/* Returns the URL at the hub where a request starts. The caller frees it. */
+static char *first_url(const http_request *request) {
+    const ls_remote *remote = request->remote;
+    const char *endpoint = remote->settings->endpoint;
+    char *revision = curl_easy_escape(remote->curl, request->revision, 0);
+    char *url = request->is_listing ? ls_format("%s/api/models/%s/revision/%s", endpoint,
+                                                remote->repository, revision)
+                                    : ls_format("%s/%s/resolve/%s/%s", endpoint, remote->repository,
+                                                revision, request->file);
+    curl_free(revision);
+    return url;
 }
 
 /* Makes one attempt at a request. It follows redirects itself, to decide which hosts get the token,
  * and to skip the HEAD request to the CDN when the redirect already describes the file. */
 static void attempt_request(http_request *request) {
-    char *revision = curl_easy_escape(request->remote->curl, request->revision, 0);
-    char *url = ls_format("%s/%s/resolve/%s/%s", request->remote->settings->endpoint,
-                          request->remote->repository, revision, request->file);
-    curl_free(revision);
+    char *url = first_url(request);
     memset(request->headers, 0, sizeof request->headers);
     const char *target;
     for (int hops = 0; (target = send_to(request, url)); hops++) {
@@ -176,7 +228,7 @@ static void attempt_request(http_request *request) {
         url = ls_format("%s", target);
     }
     free(url);
-    if (request->result == CURLE_OK && is_success(request->status) &&
+    if (request->result == CURLE_OK && is_success(request->status) && !request->is_listing &&
         request->offset < request->end)
         request->result = CURLE_PARTIAL_FILE;
 }
@@ -194,36 +246,74 @@ static bool is_outage(const http_request *request) {
  * So a machine with no network fails at once. */
 static bool is_worth_retrying(const http_request *request) {
     bool dropped = request->result == CURLE_GOT_NOTHING || request->result == CURLE_RECV_ERROR;
-    return is_outage(request) && (request->remote->has_ever_answered || dropped);
+    return !request->quick && is_outage(request) && (request->remote->has_ever_answered || dropped);
 }
 
-/* Runs a request with retries and exponential backoff; the count of retries starts again whenever
- * new bytes arrive. Returns whether a response came and the sink took it. The caller checks its
- * status. */
+/* Tells the user, and sleeps for as long as the hub's answer says. */
+static void wait_as_told(const http_request *request) {
+    ls_report_notice(request->remote->progress,
+                     "the hub at %s is busy or rate-limited (HTTP %ld); waiting %" PRId64
+                     " s as it asks, and then trying %s again",
+                     request->remote->origin, request->status, request->wait_seconds,
+                     request->file);
+    for (unsigned left = (unsigned)request->wait_seconds; left > 0;)
+        left = sleep(left); /* a signal ends the sleep early */
+}
+
+/* Reports why a request got no complete response, with advice. Returns false. */
+static bool fail_with_result(const http_request *request) {
+    const ls_hub_settings *settings = request->remote->settings;
+    ls_error *error = request->error;
+    ls_error_set(error, "cannot get %s from the hub at %s: %s", request->file,
+                 request->remote->origin, curl_easy_strerror(request->result));
+    if (request->result != CURLE_PEER_FAILED_VERIFICATION &&
+        request->result != CURLE_SSL_CACERT_BADFILE)
+        return ls_fail(error,
+                       "%s; check the network, or run `lockstep fetch` on a machine that has one "
+                       "and shares this cache",
+                       error->message);
+    if (settings->certificates)
+        return ls_fail(error, "%s; check the CA certificates in %s, which %s names", error->message,
+                       settings->certificates, settings->certificates_variable);
+    return ls_fail(error, "%s; if your site has its own CA, set SSL_CERT_FILE to its certificate",
+                   error->message);
+}
+
+/* Runs a request with retries. Before each it waits as long as the hub says, or else backs off
+ * exponentially. The limits on both start again whenever new bytes arrive. Returns whether a
+ * response came and the sink took it. The caller checks its status. */
 static bool perform_with_retries(http_request *request) {
     uint64_t furthest = request->offset;
-    for (int retries = 0;; retries++) {
+    int retries = 0;
+    int64_t waited_seconds = 0;
+    for (;;) {
         attempt_request(request);
         if (request->offset > furthest) {
             furthest = request->offset;
             retries = 0;
+            waited_seconds = 0;
         }
         if (request->end && request->offset == request->end &&
             !request->sink_failed) { /* all bytes came, so a later error is harmless */
             request->result = CURLE_OK;
             break;
         }
-        if (retries == MAX_RETRIES || !is_worth_retrying(request))
+        if (!is_worth_retrying(request) ||
+            request->wait_seconds > MAX_WAIT_SECONDS - waited_seconds)
             break;
-        usleep(FIRST_PAUSE_MICROSECONDS << retries);
+        if (request->wait_seconds > 0) {
+            wait_as_told(request);
+            waited_seconds += request->wait_seconds;
+        } else if (retries < MAX_RETRIES) {
+            usleep(FIRST_PAUSE_MICROSECONDS << retries++);
+        } else {
+            break;
+        }
     }
     request->remote->down = is_outage(request);
     if (request->result == CURLE_OK || request->sink_failed)
         return !request->sink_failed;
-    return ls_fail(request->error,
-                   "cannot get %s from the hub at %s: %s; check the network, or run `lockstep "
-                   "fetch` on a machine that has one and shares this cache",
-                   request->file, request->remote->origin, curl_easy_strerror(request->result));
+    return fail_with_result(request);
 }
 
 /* Turns an HTTP error status into a message with advice, and returns false. */
@@ -244,6 +334,12 @@ static bool fail_with_status(const http_request *request) {
                        "there is no such folder, and the hub does not give out such a model (HTTP "
                        "%ld for %s): check the name, and if it is private or gated, %s",
                        request->status, request->file, advice);
+    if (request->wait_seconds > 0)
+        return ls_fail(
+            request->error,
+            "the hub at %s is busy or rate-limited (HTTP %ld for %s); try again in %" PRId64 " s%s",
+            request->remote->origin, request->status, request->file, request->wait_seconds,
+            request->remote->settings->token ? "" : ", or set HF_TOKEN for a higher limit");
     return ls_fail(request->error, "the hub at %s answered HTTP %ld for %s; try again later",
                    request->remote->origin, request->status, request->file);
 }
@@ -254,10 +350,13 @@ static bool fail_with_header(const http_request *request, const char *what) {
                    request->remote->origin, what, request->file);
 }
 
-bool ls_remote_resolve(ls_remote *remote, const char *revision, const char *likely_file,
+bool ls_remote_resolve(ls_remote *remote, const char *revision, const char *likely_file, bool quick,
                        char commit[LS_SHA1_DIGITS + 1], ls_error *error) {
-    http_request request = {
-        .remote = remote, .revision = revision, .file = likely_file, .error = error};
+    http_request request = {.remote = remote,
+                            .revision = revision,
+                            .file = likely_file,
+                            .quick = quick,
+                            .error = error};
     if (!perform_with_retries(&request))
         return false;
     const char *found = request.headers[COMMIT];
@@ -268,6 +367,41 @@ bool ls_remote_resolve(ls_remote *remote, const char *revision, const char *like
         return fail_with_header(&request, "commit");
     memcpy(commit, found, LS_SHA1_DIGITS + 1);
     return true;
+}
+
+/* A sink that collects a body in the ls_buffer at `context`. */
+static bool write_to_buffer(void *context, uint64_t offset, const char *data, size_t bytes,
+                            ls_error *error) {
+    (void)error;
+    ls_buffer *buffer = context;
+    buffer->bytes = offset;
+    ls_append(buffer, (ls_span){data, bytes});
+    return true;
+}
+
+json_t *ls_remote_list_files(ls_remote *remote, const char *commit) {
+    ls_buffer body = {0};
+    ls_error ignored;
+    http_request request = {.remote = remote,
+                            .revision = commit,
+                            .file = "the list of files",
+                            .is_listing = true,
+                            .sink = {write_to_buffer, &body},
+                            .end = MAX_LISTING_BYTES,
+                            .error = &ignored};
+    bool ok = perform_with_retries(&request) && is_success(request.status);
+    remote->down = false; /* this call never fails */
+    json_t *model = ok ? json_loadb(body.text, body.bytes, 0, NULL) : NULL;
+    json_t *paths = json_array(), *file = NULL;
+    size_t i = 0;
+    json_array_foreach (json_object_get(model, "siblings"), i, file) {
+        json_t *path = json_object_get(file, "rfilename");
+        if (json_is_string(path))
+            json_array_append(paths, path);
+    }
+    json_decref(model);
+    free(body.text);
+    return paths;
 }
 
 bool ls_remote_describe(ls_remote *remote, ls_remote_file *file, ls_error *error) {
@@ -308,13 +442,22 @@ bool ls_remote_is_down(const ls_remote *remote) {
     return remote->down;
 }
 
+/* Makes libcurl trust the CA certificates in a file or folder, for the hub and for a proxy. */
+static void trust_certificates(CURL *curl, const char *path) {
+    struct stat status;
+    bool is_folder = stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+    curl_easy_setopt(curl, is_folder ? CURLOPT_CAPATH : CURLOPT_CAINFO, path);
+    curl_easy_setopt(curl, is_folder ? CURLOPT_PROXY_CAPATH : CURLOPT_PROXY_CAINFO, path);
+}
+
 ls_remote *ls_remote_create(const ls_hub_settings *settings, const char *repository,
-                            ls_error *error) {
+                            ls_progress progress, ls_error *error) {
     ls_remote *remote = ls_alloc(1, sizeof *remote);
     *remote = (ls_remote){.settings = settings,
                           .repository = repository,
                           .origin = origin_of(settings->endpoint),
-                          .curl = curl_easy_init()};
+                          .curl = curl_easy_init(),
+                          .progress = progress};
     CURL *curl = remote->curl;
     if (!remote->origin || !curl) {
         ls_error_set(error, "%s",
@@ -331,6 +474,11 @@ ls_remote *ls_remote_create(const ls_hub_settings *settings, const char *reposit
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, (long)settings->stall_seconds);
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+#if CURL_AT_LEAST_VERSION(7, 87, 0)
+    curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L); /* a timeout does not wait for a DNS lookup */
+#endif
+    if (settings->certificates)
+        trust_certificates(curl, settings->certificates);
     return remote;
 }
 

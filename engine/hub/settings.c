@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "base/host.h"
+#include "base/numbers.h"
 
 enum { STALL_SECONDS = 60 };
 
@@ -15,9 +16,14 @@ static const char *get_variable(const char *name) {
     return value && *value ? value : NULL;
 }
 
-/* Returns the folder that a variable names, with "~/" expanded and `suffix` appended. The caller
- * frees it. Returns NULL if the variable is unset. */
-static char *folder_from_variable(const char *name, const char *suffix) {
+/* Returns the name of the first variable that is set, or of the last one if none is. */
+static const char *first_set(const char *preferred, const char *other) {
+    return get_variable(preferred) ? preferred : other;
+}
+
+/* Returns the path in a variable, with "~/" expanded and `suffix` appended. The caller frees it.
+ * Returns NULL if the variable is unset. */
+static char *path_from_variable(const char *name, const char *suffix) {
     const char *value = get_variable(name), *home = get_variable("HOME");
     if (!value)
         return NULL;
@@ -27,28 +33,28 @@ static char *folder_from_variable(const char *name, const char *suffix) {
 
 /* Returns Hugging Face's home folder, or NULL if no variable leads to one. The caller frees it. */
 static char *hub_home(void) {
-    char *home = folder_from_variable("HF_HOME", "");
+    char *home = path_from_variable("HF_HOME", "");
     if (!home)
-        home = folder_from_variable("XDG_CACHE_HOME", "/huggingface");
-    return home ? home : folder_from_variable("HOME", "/.cache/huggingface");
+        home = path_from_variable("XDG_CACHE_HOME", "/huggingface");
+    return home ? home : path_from_variable("HOME", "/.cache/huggingface");
 }
 
-/* Returns the access token from HF_TOKEN, or else from the token file in `home`, or NULL. The
+/* Returns the access token from the environment, or else from the token file, or NULL. The
  * caller frees it. Only the first word counts, so that a token cannot inject a line break into a
  * request. */
 static char *read_token(const char *home) {
     char word[4096];
-    const char *given = get_variable("HF_TOKEN");
+    const char *given = get_variable(first_set("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"));
     bool found = given && sscanf(given, "%4095s", word) == 1;
-    if (!found && home) {
-        char *path = ls_format("%s/token", home);
-        FILE *file = fopen(path, "re");
-        if (file) {
-            found = fscanf(file, "%4095s", word) == 1;
-            fclose(file);
-        }
-        free(path);
+    char *path = path_from_variable("HF_TOKEN_PATH", "");
+    if (!path && home)
+        path = ls_format("%s/token", home);
+    FILE *file = !found && path ? fopen(path, "re") : NULL;
+    if (file) {
+        found = fscanf(file, "%4095s", word) == 1;
+        fclose(file);
     }
+    free(path);
     return found ? ls_format("%s", word) : NULL;
 }
 
@@ -57,16 +63,29 @@ static bool is_on(const char *value) {
                      strcasecmp(value, "yes") == 0 || strcasecmp(value, "true") == 0);
 }
 
+/* huggingface_hub reads the SSL_ variables from version 1.0 on, and the bundles before that. */
+static void read_certificates(ls_hub_settings *settings) {
+    static const char *const names[] = {"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE",
+                                        "SSL_CERT_DIR"};
+    for (int i = 0; i < LS_COUNT(names) && !settings->certificates; i++) {
+        settings->certificates = path_from_variable(names[i], "");
+        if (settings->certificates)
+            settings->certificates_variable = names[i];
+    }
+}
+
 ls_hub_settings ls_hub_settings_read(void) {
     char *home = hub_home();
     const char *endpoint = get_variable("HF_ENDPOINT");
+    const char *offline = first_set("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE");
     ls_hub_settings settings = {
-        .cache = folder_from_variable("HF_HUB_CACHE", ""),
+        .cache = path_from_variable(first_set("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), ""),
         .endpoint = ls_format("%s", endpoint ? endpoint : "https://huggingface.co"),
         .token = read_token(home),
-        .offline = is_on(get_variable("HF_HUB_OFFLINE")),
+        .offline_variable = is_on(get_variable(offline)) ? offline : NULL,
         .stall_seconds = STALL_SECONDS,
     };
+    read_certificates(&settings);
     if (!settings.cache && home)
         settings.cache = ls_format("%s/hub", home);
     for (size_t end = strlen(settings.endpoint); end && settings.endpoint[end - 1] == '/'; end--)
@@ -79,4 +98,5 @@ void ls_hub_settings_free(ls_hub_settings *settings) {
     free(settings->cache);
     free(settings->endpoint);
     free(settings->token);
+    free(settings->certificates);
 }

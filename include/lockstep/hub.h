@@ -1,6 +1,6 @@
 /* Finding a model on disk, and downloading it from the Hugging Face hub into the standard cache.
- * None of this needs MPI, a group or an engine. The environment variables HF_HOME, HF_HUB_CACHE,
- * HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE apply as they do to huggingface_hub. */
+ * None of this needs MPI, a group or an engine. HF_HOME, HF_TOKEN, HF_HUB_OFFLINE and the other
+ * environment variables in docs/hub.md apply as they do to huggingface_hub. */
 #ifndef LOCKSTEP_HUB_H
 #define LOCKSTEP_HUB_H
 
@@ -13,8 +13,9 @@ LS_BEGIN_PUBLIC
 enum {
     /* config.json, and generation_config.json if the model has one. */
     LS_HUB_CONFIG = 1,
-    /* Whichever of tokenizer.json, tokenizer_config.json, special_tokens_map.json and
-     * chat_template.jinja the model has. */
+    /* Whichever of tokenizer.json, tokenizer_config.json, special_tokens_map.json,
+     * added_tokens.json, chat_template.jinja, chat_template.json, processor_config.json and the
+     * .jinja files in additional_chat_templates the model has. */
     LS_HUB_TOKENIZER = 2,
     /* model.safetensors, or else model.safetensors.index.json and the shards that it names. */
     LS_HUB_WEIGHTS = 4,
@@ -35,13 +36,16 @@ typedef struct {
  *
  * If `location` already has a commit, that version is used. So passing one location to several
  * calls, or copying its commit to other ranks, gives all of them the same version. Otherwise the
- * cached version is used, with no network request if the cache has the parts. With `refresh`, the
- * hub is asked for its newest version first; if the hub cannot be reached, a cached version that
- * has the parts is used.
+ * cached version is used, with no network request if the cache has the parts. If the cache does not
+ * show whether the model has some optional file, the hub is asked; if that fails, the cached files
+ * are used. With `refresh`, the hub is asked for its newest version first; if the hub cannot be
+ * reached, a cached version that has the parts is used.
  *
- * The call blocks until the files are on disk. `progress` is called on the calling thread, with the
- * name of the file that is being downloaded. No argument is kept after the call returns. Any number
- * of processes may call this at once on one cache, and each file is downloaded only once.
+ * The call blocks until the files are on disk, which includes waiting out the hub's rate limit.
+ * `progress` is called on the calling thread, with the name of the file that is being downloaded,
+ * and with a notice of each such wait and each fallback to the cache. No argument is kept after the
+ * call returns. Any number of processes may call this at once on one cache. Where flock works
+ * between them, each file is downloaded only once.
  *
  * On failure it returns false and leaves `location` unchanged. The version that was cached before
  * stays in use, and a later call resumes any partial download. */

@@ -39,9 +39,13 @@ void hide_bar(void) {
     stderr_state.bar_shown = false;
 }
 
-void show_error(const ls_error *error) {
+static void show_message(const char *message) {
     hide_bar();
-    fprintf(stderr, "lockstep: %s\n", error->message);
+    fprintf(stderr, "lockstep: %s\n", message);
+}
+
+void show_error(const ls_error *error) {
+    show_message(error->message);
 }
 
 void show_bar(const char *label, double share, bool is_last, const char *format, ...) {
@@ -65,12 +69,17 @@ void show_bar(const char *label, double share, bool is_last, const char *format,
         stderr_state.started_s = 0;
 }
 
-/* The progress callback for downloads and loading: `done` of the `total` bytes of `what`. */
+/* The progress callback for downloads and loading: `done` of the `total` bytes of `what`, or a
+ * notice if `total` is 0. */
 static void show_byte_progress(void *context, const char *what, uint64_t done, uint64_t total) {
     (void)context;
+    if (total == 0) {
+        show_message(what);
+        return;
+    }
     double seconds = stderr_state.started_s > 0 ? ls_seconds() - stderr_state.started_s : 0;
-    show_bar("Loading", total > 0 ? (double)done / (double)total : 1, done == total,
-             "%s, %s, %.1f s", what, ls_size(total).text, seconds);
+    show_bar("Loading", (double)done / (double)total, done == total, "%s, %s, %.1f s", what,
+             ls_size(total).text, seconds);
 }
 
 ls_progress byte_progress(void) {

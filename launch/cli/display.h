@@ -22,7 +22,7 @@ void show_bar(const char *label, double share, bool is_last, const char *format,
     __attribute__((format(printf, 4, 5)));
 /* Erases the bar, so that other output can be printed. */
 void hide_bar(void);
-/* A progress callback that shows downloads and loading as a bar. */
+/* A progress callback that shows downloads and loading as a bar, and prints notices. */
 ls_progress byte_progress(void);
 
 #endif

@@ -3,6 +3,8 @@
 import collections
 import hashlib
 import http.server
+import json
+import re
 import threading
 import urllib.parse
 
@@ -18,6 +20,12 @@ def etag(name, data):
     if is_large(name):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def split_path(path):
+    """Returns what precedes the revision, the revision, and the file's name, if any."""
+    parts = re.fullmatch(r"(.*?/(?:resolve|bytes|revision))/([^/]+)/?(.*)", path).groups()
+    return map(urllib.parse.unquote, parts)
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -38,15 +46,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server.hub
-        path, revision, name = map(urllib.parse.unquote, self.path.rsplit("/", 2))
+        path, revision, name = split_path(self.path)
         token = self.headers["Authorization"]
         server = "cdn" if self.server is hub.cdn else "hub"
         hub.requests.append(Request(server, self.command, name, token, self.headers["Range"]))
         commit = hub.refs.get(revision, revision)
         if path == "/bytes":
             self.send_file(name, hub.commits[commit][name])
-        elif hub.status:
-            self.reply(*hub.status)
+        elif status := hub.status() if callable(hub.status) else hub.status:
+            self.reply(*status)
+        elif path == f"/api/models/{MODEL}/revision" and hub.lists_files:
+            siblings = [{"rfilename": name} for name in hub.commits[commit]]
+            self.reply(200, body=json.dumps({"sha": commit, "siblings": siblings}).encode())
         elif path == "/old-name/resolve":
             self.reply(307, {"Location": self.path.replace("old-name", MODEL)})
         elif path != f"/{MODEL}/resolve":
@@ -89,6 +100,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
             body, headers = body + b"more", {}
         if isinstance(fault, int):
             self.reply(fault)
+        elif isinstance(fault, tuple):
+            self.reply(*fault)
+        elif isinstance(fault, threading.Event):
+            self.reply(206 if start else 200, headers, body[: len(body) // 2])
+            fault.wait()
+            self.wfile.write(body[len(body) // 2 :])
         else:
             self.reply(206 if start else 200, headers, body)
 
@@ -96,26 +113,30 @@ class Handler(http.server.BaseHTTPRequestHandler):
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 64
 
-    def __init__(self, hub):
+    def __init__(self, hub, tls):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.hub = hub
+        self.hub, self.scheme = hub, "https" if tls else "http"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
 
 def url_of(server):
-    return f"http://127.0.0.1:{server.server_port}"
+    return f"{server.scheme}://127.0.0.1:{server.server_port}"
 
 
 class Hub:
-    def __init__(self):
+    def __init__(self, tls=None):
         self.commits, self.refs, self.requests = {}, {}, []
         self.token = None  # gates the model
-        self.status = None  # (status, headers) in answer to everything
+        self.status = None  # (status, headers) in answer to everything, or a function to give it
+        self.lists_files = True  # some mirrors do not
         self.headers = {}  # replace those of the redirects
-        # For each file, what befalls its next downloads: an HTTP status, a function to call first,
-        # "cut", "damaged", "long" or "no range".
+        # For each file, what befalls its next downloads: an HTTP status, (status, headers), a
+        # function to call first, an Event to wait for halfway, "cut", "damaged", "long" or
+        # "no range".
         self.faults = collections.defaultdict(list)
-        self.front, self.cdn = Server(self), Server(self)
+        self.front, self.cdn = Server(self, tls), Server(self, tls)
         self.url = url_of(self.front)
 
     def publish(self, files, revision="main"):

@@ -1,10 +1,13 @@
 """Downloads from a mock hub into a temporary cache."""
 
+import contextlib
 import fcntl
 import json
 import os
 import random
+import resource
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -28,6 +31,23 @@ FILES = {
 }
 UNREAD = {"README.md": b"#", "pytorch_model.bin": b"p", "consolidated.safetensors": b"c"}
 SECRET = "not-a-real-token"
+# Optional files of the tokenizer that FILES lacks.
+OPTIONAL = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+]
+VARIABLES = [
+    *["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME"],
+    *["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"],
+    *["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"],
+    *["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_DIR"],
+]
 
 
 def sharded(*names):
@@ -37,7 +57,8 @@ def sharded(*names):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    files = [path for path in Path(folder).rglob("*") if not path.is_dir()]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 class HubTest(unittest.TestCase):
@@ -55,17 +76,18 @@ class HubTest(unittest.TestCase):
         self.blob = self.cache / "blobs" / etag(SINGLE, DATA)
         self.partial = self.blob.with_suffix(".incomplete")
         self.environment = {
-            **dict.fromkeys(["HF_HUB_CACHE", "HF_TOKEN", "HF_HUB_OFFLINE", "XDG_CACHE_HOME"], ""),
+            **dict.fromkeys(VARIABLES, ""),
             "HF_HOME": str(self.home),
             "HF_ENDPOINT": self.hub.url + "/",
             "no_proxy": "127.0.0.1",
         }
 
-    def start(self, model=MODEL, parts=ALL, refresh=False, commit="", **variables):
+    def start(self, model=MODEL, parts=ALL, refresh=False, commit="", setup=None, **variables):
         command = [program.BUILD / "tests" / "hub_locate", model, parts, int(refresh), commit]
         return subprocess.Popen(
             [str(word) for word in command],
             cwd=self.directory,
+            preexec_fn=setup,
             env=os.environ | self.environment | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -73,10 +95,11 @@ class HubTest(unittest.TestCase):
         )
 
     def finish(self, process):
-        """Returns the folder and keeps the reports of progress."""
+        """Returns the folder and keeps the reports of progress and the notices."""
         output, errors = process.communicate(timeout=120)
         self.assertEqual((process.returncode, errors), (0, ""))
         *self.reports, folder = output.splitlines()
+        self.notices = [line[:-4] for line in self.reports if line.endswith(" 0 0")]
         return Path(folder)
 
     def locate(self, *arguments, **options):
@@ -88,6 +111,13 @@ class HubTest(unittest.TestCase):
         self.assertEqual((process.returncode, errors.count("\n")), (1, 1), errors)
         self.assertRegex(errors, message)
         self.assertNotIn(SECRET, errors)
+
+    def partial_sizes(self):
+        sizes = []
+        for path in self.cache.rglob("*.incomplete"):
+            with contextlib.suppress(FileNotFoundError):  # a running download may remove it
+                sizes.append(path.stat().st_size)
+        return sizes
 
     def leave_partial(self, data):
         self.partial.parent.mkdir(parents=True)
@@ -103,8 +133,8 @@ class Cache(HubTest):
             self.assertEqual(os.readlink(folder / name), f"../../blobs/{etag(name, data)}")
         self.assertEqual(contents(self.cache / "refs"), {"main": self.commit.encode()})
         absent = contents(self.cache / ".no_exist" / self.commit)
-        optional = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
-        self.assertEqual(absent, dict.fromkeys(optional, b""))
+        self.assertEqual(absent, dict.fromkeys(OPTIONAL, b""))
+        self.assertEqual(self.notices, [])
 
     def test_parts_come_one_by_one_from_the_cached_version(self):
         self.assertEqual(list(contents(self.locate(parts=TOKENIZER))), ["tokenizer.json"])
@@ -118,7 +148,6 @@ class Cache(HubTest):
 
     def test_a_cached_model_needs_no_request_and_no_write(self):
         folder = self.locate()
-        shutil.rmtree(self.cache / ".no_exist")  # other clients leave fewer markers
         subprocess.run(["chmod", "-R", "a-w", self.home], check=True)
         self.addCleanup(subprocess.run, ["chmod", "-R", "u+w", self.home], check=True)
         before = {path: path.lstat().st_mtime_ns for path in self.home.rglob("*")}
@@ -167,6 +196,8 @@ class Cache(HubTest):
     def test_variables_that_place_the_cache(self):
         for below, variables in [
             ("a", {"HF_HUB_CACHE": "~/a"}),
+            ("c", {"HUGGINGFACE_HUB_CACHE": "~/c"}),
+            ("d", {"HUGGINGFACE_HUB_CACHE": "~/c", "HF_HUB_CACHE": "~/d"}),
             ("b/huggingface/hub", {"HF_HOME": "", "XDG_CACHE_HOME": str(self.home / "b")}),
             (".cache/huggingface/hub", {"HF_HOME": ""}),
         ]:
@@ -225,10 +256,16 @@ class Transfer(HubTest):
         self.assertEqual(len(self.hub.requests), 5)
 
     def test_a_full_disk(self):
-        self.partial.parent.mkdir(parents=True)
-        self.partial.symlink_to("/dev/full")
-        self.assert_refused("cannot write .*No space left")
-        self.assertFalse(self.blob.exists())
+        def limit_files():
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100000, 100000))
+
+        for _ in range(2):
+            self.assert_refused("cannot write .*File too large", setup=limit_files)
+            self.assertFalse(self.blob.exists())
+            self.assertEqual(self.partial_sizes(), [100000])
+        self.assertEqual(contents(self.locate()), FILES)
+        self.assertEqual(self.hub.downloads(SINGLE)[-1], "bytes=100000-")
 
     def test_the_token_goes_to_the_hub_alone(self):
         self.hub.token = SECRET
@@ -275,8 +312,9 @@ class Refusals(HubTest):
         names = ["./model", "/no/model", "a/b/c", "../a", "a--b", "a b", "a@", "a@../b", "a" * 300]
         for name in names:
             self.assert_refused("no such folder, and not a hub name", name)
-        (self.home / "model.gguf").touch()
-        self.assert_refused("model.gguf: this is a file", self.home / "model.gguf")
+        for data, what in [(b"GGUF\3\0\0\0", "GGUF file"), (b"{}", "file;"), (b"", "file;")]:
+            (self.home / "model").write_bytes(data)
+            self.assert_refused(f"model: this is a {what}", self.home / "model")
         self.assertEqual(self.hub.requests, [])
 
     def test_models_that_the_hub_does_not_give(self):
@@ -302,6 +340,27 @@ class Refusals(HubTest):
         ]:
             self.hub.publish(files)
             self.assert_refused(message)
+
+    def test_an_adapter_is_named_with_its_base_model(self):
+        settings = b'{"peft_type": "LORA", "base_model_name_or_path": "owner/base"}'
+        adapter = {"adapter_config.json": settings, "adapter_model.safetensors": b"a"}
+        message = "LoRA.*adapter.*merge it into its base model owner/base first"
+        for files, parts in [({}, CONFIG), ({}, TOKENIZER), ({"config.json": b"{}"}, ALL)]:
+            commit = self.hub.publish(adapter | files)
+            self.assert_refused(message, parts=parts)
+            self.assert_refused(message, parts=ALL, commit=commit, HF_HUB_OFFLINE="1")
+        self.hub.publish(adapter | {"adapter_config.json": b"["})
+        self.assert_refused("merge it into its base model first")
+        self.hub.publish(adapter | FILES)  # the merged model lies beside its adapter
+        self.assertEqual(contents(self.locate()), FILES)
+
+    def test_a_repository_of_gguf_files_is_named(self):
+        gguf = {"Q4_K_M/model-00001-of-00002.gguf": b"GGUF"}
+        for files, parts in [({}, CONFIG), ({}, TOKENIZER), ({"config.json": b"{}"}, ALL)]:
+            self.hub.publish(gguf | files)
+            self.assert_refused("only as GGUF files", parts=parts)
+        self.hub.publish(gguf | {SINGLE: b"weights"})
+        self.assert_refused("has no config.json")
 
     def test_without_a_network(self):
         self.assert_refused("no such folder.*HF_HUB_OFFLINE", HF_HUB_OFFLINE="1")

@@ -20,8 +20,8 @@ static void gives_up_on_a_silent_server(void) {
         .endpoint = ls_format("http://127.0.0.1:%d", ntohs(address.sin_port)), .stall_seconds = 1};
     ls_error error;
     char commit[LS_SHA1_DIGITS + 1];
-    ls_remote *remote = ls_remote_create(&settings, "owner/model", &error);
-    CU_ASSERT(!ls_remote_resolve(remote, "main", "config.json", commit, &error));
+    ls_remote *remote = ls_remote_create(&settings, "owner/model", (ls_progress){0}, &error);
+    CU_ASSERT(!ls_remote_resolve(remote, "main", "config.json", false, commit, &error));
     CU_ASSERT(ls_remote_is_down(remote));
     CHECK(strstr(error.message, "Timeout"), "%s", error.message);
     ls_remote_destroy(remote);
