@@ -8,6 +8,10 @@
 
 #include "lockstep/error.h"
 
+/* Finds the first line of the file folder/name that contains `label`, and returns the rest of that
+ * line, or "" if there is no such line or file. It is meant for /proc and /sys. Free the result. */
+char *ls_text_after(const char *folder, const char *name, const char *label);
+
 /* Returns how much more memory this process can use without swapping or being killed. The file
  * cache counts as free. */
 size_t ls_available_host_bytes(void);

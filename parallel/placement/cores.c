@@ -60,7 +60,7 @@ cpu_set_t ls_allowed_cores(bool keep_binding) {
 
 int ls_allowed_cpu_count(void) {
     cpu_set_t cpus = ls_allowed_cores(/* keep_binding */ true);
-    return LS_MAX(CPU_COUNT(&cpus), 1);
+    return (int)fmax(1, fmin(CPU_COUNT(&cpus), ls_core_quota()));
 }
 
 /* Loads this machine's hwloc topology, or returns NULL if hwloc fails. Scanning for PCI devices

@@ -10,7 +10,8 @@
  * binding, it first undoes Open MPI's default binding, by adopting the launcher's CPUs. */
 cpu_set_t ls_allowed_cores(bool keep_binding);
 
-/* Returns how many CPUs this process may use, which is at least 1. It changes no binding. */
+/* Returns how many CPUs this process may use within its CPU quota, which is at least 1. It changes
+ * no binding. */
 int ls_allowed_cpu_count(void);
 
 /* Collective. Binds this thread, and the threads that it starts later, to the rank's share of
