@@ -104,6 +104,14 @@ static void refuse_unconnected_tasks(const ls_watch *watch) {
     exit_on_all_ranks(watch, getenv_integer("SLURM_PROCID"), &fault);
 }
 
+/* Makes Open MPI prefer System V shared memory, which vanishes with the last process that uses it.
+ * Its default is a file in /dev/shm for each rank, which stays for good if mpirun is killed. The
+ * hint passes mpirun's own choice on, and would override the priority. */
+static void prefer_system_v_shared_memory(void) {
+    unsetenv("OMPI_MCA_shmem_RUNTIME_QUERY_hint");
+    setenv("OMPI_MCA_shmem_sysv_priority", "100", 0);
+}
+
 ls_group *ls_world_join(const ls_watch *watch) {
     /* Without a launcher, Open MPI would start a daemon, which needs ssh, and probe networks for
      * 200 ms. These settings prevent both. */
@@ -117,6 +125,7 @@ ls_group *ls_world_join(const ls_watch *watch) {
         setenv("OMPI_MCA_pml", "ob1", 0);
         setenv("OMPI_MCA_btl", "self", 0);
     }
+    prefer_system_v_shared_memory();
     deadline start;
     start_deadline(&start, watch, "the ranks have not all started");
     int provided = 0;

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import time
+from pathlib import Path
 
 from tests.cluster.chaos import chaos
 from tests.cluster.jobs import Job, mpirun_each
@@ -48,10 +49,15 @@ class Faults(ScratchCase):
                 self.assertRegex(last["error"]["message"], f"rank 1 on {HOST}: .*{cause}")
                 self.assertEqual(job.failure(), [last["error"]["message"]])
 
-    def test_ranks_do_not_outlive_mpirun(self):
+    def test_neither_ranks_nor_their_shared_memory_outlive_mpirun(self):
         with self.serve(3) as job:
             job.wait_for_log("Ready")
+            maps = "".join(Path(f"/proc/{rank}/maps").read_text() for rank in job.ranks.values())
             job.process.kill()
+        left = [path for path in set(re.findall(r"/dev/shm/\S+", maps)) if os.path.exists(path)]
+        for path in left:
+            os.remove(path)
+        self.assertEqual(left, [])
 
     def test_a_job_that_is_suspended_as_a_whole_goes_on(self):
         with self.serve(2) as job:
