@@ -10,8 +10,14 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=4:00:00
-# Two minutes before the time limit, a server finishes its requests and exits.
-#SBATCH --signal=USR1@120
+# Two minutes before the time limit, a server finishes its requests and exits. B: sends the signal
+# to this script's process, which exec turns into the launcher, and that passes it on to the ranks.
+#SBATCH --signal=B:USR1@120
 
 # Unbound, every rank sees all GPUs, as NCCL needs, and takes the cores nearest to its own.
-exec srun --mpi=pmix --kill-on-bad-exit --cpu-bind=none --gpu-bind=none "${LOCKSTEP:-lockstep}" "$@"
+if [[ $(srun --mpi=list 2>&1) == *pmix* ]]; then
+    launcher=(srun --mpi=pmix --kill-on-bad-exit --cpu-bind=none --gpu-bind=none)
+else
+    launcher=(mpirun --bind-to none)
+fi
+exec "${launcher[@]}" "${LOCKSTEP:-lockstep}" "$@"

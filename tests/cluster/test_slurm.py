@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shutil
 import signal
 import tempfile
 import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 from tests.cluster.jobs import is_alive, messages
 from tests.cluster.slurm import Slurm
@@ -109,13 +111,31 @@ class OnSlurm(ScratchCase):
             self.assertRegex(job.log(), cause)
             self.assertFalse(any(map(is_alive, ranks.values())))
 
+    def hide_pmix(self):
+        """Makes the batch script take mpirun, by an srun that lists no plug-ins."""
+        srun = self.folder / "srun"
+        srun.write_text(f'#!/bin/sh\n[ "$1" = --mpi=list ] || exec {shutil.which("srun")} "$@"\n')
+        srun.chmod(0o755)
+        path = {"PATH": f"{self.folder}:{os.environ['PATH']}"}
+        patch = mock.patch.dict(self.slurm.environment, path)
+        patch.start()
+        self.addCleanup(patch.stop)
+
     def test_a_signal_drains_the_server(self):
         job = self.serve()
         with connect(job, {"max_tokens": 4000, "stream": True}) as link:
             stream = read_reply(link)
-            self.slurm.run("scancel", "--signal=USR1", job.id)
+            self.slurm.run("scancel", "--batch", "--signal=USR1", job.id)
             self.assertIn('"length"', json.dumps(events_of(stream.read().decode())[-2:]))
         self.assertEqual(job.end(), "COMPLETED", job.log())
 
+    def test_a_signal_drains_the_server_under_mpirun(self):
+        self.hide_pmix()
+        self.test_a_signal_drains_the_server()
+
     def test_the_server_drains_before_the_time_limit(self):
         self.assertEqual(self.serve("--time=3").end(150), "COMPLETED")
+
+    def test_the_server_drains_before_the_time_limit_under_mpirun(self):
+        self.hide_pmix()
+        self.test_the_server_drains_before_the_time_limit()
