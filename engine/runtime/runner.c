@@ -342,11 +342,42 @@ static bool capture_batch_size(ls_runner *runner, int batch, ls_error *error) {
            capture_graph(runner, batch, true, false, error);
 }
 
+/* All-reduces `count` elements, then half as many, and so on down to one. */
+static void all_reduce_every_size(ls_collectives *collectives, void *values, size_t count,
+                                  ls_reduction reduction) {
+    for (; count > 0; count /= 2)
+        collectives->all_reduce(collectives, values, count, reduction);
+}
+
+/* NCCL chooses a collective's algorithm by its size, and allocates an algorithm's buffers on first
+ * use. So this runs each all-reduce and all-gather of a step from its largest size down, on buffers
+ * that hold nothing yet. The exchanges of context parallelism need no such run: NCCL makes all
+ * connections to a peer for the first message, whatever its size. */
+static void warm_up_collectives(ls_runner *runner) {
+    const ls_pass *pass = &runner->pass;
+    const ls_model *model = pass->model;
+    const ls_sampling *sampling = &runner->sampling;
+    ls_collectives *collectives = pass->collectives;
+    size_t rows = runner->limits.rows, samples = runner->limits.samples;
+    all_reduce_every_size(collectives, pass->residual, rows * model->head.columns, LS_SUM_FLOAT);
+    if (runner->limits.cp_size > 1 && pass->mla.segment_keys > 0)
+        all_reduce_every_size(collectives, pass->mla.segment_latents,
+                              (size_t)pass->mla.segment_keys * model->layers[0].mla.expand.columns,
+                              LS_SUM_FLOAT);
+    all_reduce_every_size(collectives, sampling->max_scores, samples, LS_MAX_FLOAT);
+    all_reduce_every_size(collectives, sampling->histograms, samples * LS_BINS, LS_SUM_UINT64);
+    for (size_t count = samples * LS_MAX_TOP_LOGITS; count > 0; count /= 2)
+        collectives->all_gather(collectives, sampling->top_logits, runner->all_top_logits,
+                                count * sizeof(ls_top_logit));
+}
+
 bool ls_runner_warm_up(ls_runner *runner, ls_error *error) {
     ls_device *device = runner->pass.device;
     ls_limits limits = kernel_limits(runner);
     device->kernels->use_workspace(device, runner->workspace, &limits);
     ls_pass_prepare(&runner->pass, runner->staged_steps[0]);
+    if (runner->on_gpu && runner->pass.collectives)
+        warm_up_collectives(runner);
     if (!ls_runner_drain(runner, 0, error))
         return false;
     if (!device->kernels->begin_graph)

@@ -41,6 +41,16 @@
 static struct { FUNCTIONS(LS_SYMBOL_POINTER) } nccl;
 static struct { WINDOW_FUNCTIONS(LS_SYMBOL_POINTER) } windows;
 
+/* How many of the watchdog's checks a failed call may wait for its caller to report it. */
+enum { CHECKS_BEFORE_REPORTING = 5 };
+
+static const ls_short_wait connecting = {
+    .what = "connecting the ranks with NCCL",
+    .advice = "between nodes, set NCCL_SOCKET_IFNAME to the interface that joins them, check "
+              "NCCL_IB_HCA, and open the firewall; NCCL_DEBUG=INFO shows where it stops, and a "
+              "--rank-timeout above 300 allows more time",
+};
+
 typedef struct {
     ls_collectives base;
     ls_group *group;
@@ -49,6 +59,7 @@ typedef struct {
     pthread_mutex_t in_use; /* only one thread at a time may use a communicator */
     bool failed;
     ls_error error; /* the first failure's */
+    int checks_since_failure;
 
     /* NCCL has lower-latency all-reduce kernels for memory that is registered as a symmetric
      * window. The engine needs only one such window. */
@@ -93,14 +104,21 @@ static void unlock_communicator(nccl_collectives *self) {
     pthread_mutex_unlock(&self->in_use);
 }
 
-/* The watchdog's health check. After a network failure a step never ends, so the main thread cannot
- * notice. If the communicator is locked the check is skipped, since the call that holds it may be
- * stuck. */
+/* The watchdog's health check, for failures that the main thread cannot report. After a network
+ * failure a step never ends. After a call has failed on this rank alone, the others stay stuck in
+ * theirs, and never come to agree on the error. If the communicator is locked the check is skipped,
+ * since the call that holds it may be stuck. */
 static bool check_from_watchdog(void *context, ls_error *error) {
     nccl_collectives *self = context;
     if (pthread_mutex_trylock(&self->in_use) != 0)
         return true;
-    bool healthy = is_healthy(self->communicator, error);
+    bool healthy = true;
+    if (self->failed) {
+        healthy = ++self->checks_since_failure < CHECKS_BEFORE_REPORTING;
+        *error = self->error;
+    } else {
+        healthy = is_healthy(self->communicator, error);
+    }
     unlock_communicator(self);
     return healthy;
 }
@@ -255,43 +273,64 @@ static void pose_as_own_host(int rank) {
         ls_setenv(settings[i][0], settings[i][1]);
 }
 
-/* Refuses NCCL_COMM_BLOCKING=0, which overrides the program's choice and makes calls return before
- * their work is on the stream. Call it after NCCL has started: only then has it copied the settings
- * of nccl.conf into the environment. */
-static bool check_blocking(ls_error *error) {
-    const char *setting = getenv("NCCL_COMM_BLOCKING");
-    if (!setting)
-        return true;
+/* Returns the value of one of NCCL's integer variables, or `fallback` if it is not set. Call it
+ * after NCCL has started, and has copied the settings of nccl.conf into the environment. */
+static long nccl_setting(const char *name, long fallback) {
+    const char *text = getenv(name);
     char *end = NULL;
-    bool is_zero = strtol(setting, &end, 0) == 0 && end != setting;
-    return !is_zero ||
+    long value = text ? strtol(text, &end, 0) : 0;
+    return text && end != text ? value : fallback;
+}
+
+/* Refuses NCCL_COMM_BLOCKING=0, which overrides the program's choice and makes calls return before
+ * their work is on the stream. */
+static bool check_blocking(ls_error *error) {
+    return nccl_setting("NCCL_COMM_BLOCKING", 1) != 0 ||
            ls_fail(error, "Lockstep needs NCCL's calls to block; unset NCCL_COMM_BLOCKING, in the "
                           "environment and in nccl.conf");
 }
 
-/* Collective. Loads NCCL, and creates the communicator. If any rank fails, all return false with
- * its error in `self->error`. */
-static bool connect_ranks(nccl_collectives *self, ls_group *group) {
-    const ls_rank_info *rank_info = ls_group_self(group);
-    const char *names[] = {FUNCTIONS(LS_SYMBOL_NAME) NULL};
-    ncclUniqueId id = {0};
-    bool ready = ls_load_symbols(LS_NCCL_SONAME, names, &nccl, &self->error) ||
-                 ls_fail(&self->error, "cannot load NCCL: %s", self->error.message);
-    if (ready && rank_info->rank == 0)
-        ready = record_result(self, nccl.ncclGetUniqueId(&id), "start");
-    if (!ls_group_all_ok(group, ready, &self->error))
-        return false;
-    ls_group_broadcast(group, &id, sizeof id);
-    self->has_windows = ls_group_min(group, load_safe_windows());
+/* Creates this rank's communicator, and has the watchdog check on it from then on. */
+static bool create_communicator(nccl_collectives *self, ncclUniqueId id) {
+    const ls_rank_info *rank_info = ls_group_self(self->group);
     ncclResult_t result =
         nccl.ncclCommInitRank(&self->communicator, rank_info->ranks, id, rank_info->rank);
-    ready = check_blocking(&self->error) && record_result(self, result, "connect the ranks");
-    return ls_group_all_ok(group, ready, &self->error);
+    self->failed = !check_blocking(&self->error);
+    bool created = record_result(self, result, "connect the ranks");
+    ls_group_set_health_check(self->group, (ls_probe){check_from_watchdog, self});
+    return created;
+}
+
+/* Collective. Loads NCCL, and creates the communicator. If any rank fails, all return false with
+ * its error. */
+static bool connect_ranks(nccl_collectives *self, ls_error *error) {
+    ls_group *group = self->group;
+    const char *names[] = {FUNCTIONS(LS_SYMBOL_NAME) NULL};
+    ncclUniqueId id = {0};
+    bool ready = ls_load_symbols(LS_NCCL_SONAME, names, &nccl, error) ||
+                 ls_fail(error, "cannot load NCCL: %s", error->message);
+    if (ready && ls_group_self(group)->rank == 0)
+        ready = check_result(NULL, nccl.ncclGetUniqueId(&id), "start", error);
+    if (!ls_group_all_ok(group, ready, error))
+        return false;
+    ls_group_broadcast(group, &id, sizeof id);
+    ls_group_set_short_wait(group, &connecting);
+    ready = create_communicator(self, id) || ls_fail(error, "%s", self->error.message);
+    ready = ls_group_all_ok(group, ready, error);
+    ls_group_set_short_wait(group, NULL);
+    return ready;
 }
 
 ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu, ls_error *error) {
+    const ls_rank_info *rank_info = ls_group_self(group);
+    bool one_node = rank_info->node_ranks == rank_info->ranks;
     if (share_gpu)
-        pose_as_own_host(ls_group_self(group)->rank);
+        pose_as_own_host(rank_info->rank);
+    /* NCCL can hang for good when it receives over RDMA into a registered buffer just after a small
+     * message (github.com/NVIDIA/nccl/issues/2389). It registers windows, and the buffers of a CUDA
+     * graph. So between nodes both are off, unless the user turns them on. */
+    if (!one_node && !getenv("NCCL_GRAPH_REGISTER"))
+        ls_setenv("NCCL_GRAPH_REGISTER", "0");
     nccl_collectives *self = ls_alloc(1, sizeof *self);
     *self = (nccl_collectives){.base = {.all_reduce = all_reduce,
                                         .all_gather = all_gather,
@@ -303,14 +342,15 @@ ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu,
                                .group = group,
                                .device = device,
                                .in_use = PTHREAD_MUTEX_INITIALIZER};
-    if (connect_ranks(self, group)) {
-        ls_group_set_health_check(group, (ls_probe){check_from_watchdog, self});
-        return &self->base;
+    if (!connect_ranks(self, error)) {
+        ls_group_set_health_check(group, (ls_probe){0});
+        self->failed = true; /* here or on another rank */
+        close_collectives(&self->base);
+        return NULL;
     }
-    *error = self->error;
-    self->failed = true;
-    close_collectives(&self->base);
-    return NULL;
+    bool wants_windows = nccl_setting("NCCL_WIN_ENABLE", one_node) != 0;
+    self->has_windows = ls_group_min(group, wants_windows && load_safe_windows());
+    return &self->base;
 }
 
 ls_version_text ls_nccl_version(void) {

@@ -42,6 +42,14 @@ class Launch(ScratchCase):
         with self.emulate(*["LOST_WRITES=all"] * 2, options=["--rank-timeout", 2]) as job:
             self.assert_refused(job, r"all-reduce .* within 2 s; .*NCCL_P2P_DISABLE=1")
 
+    def test_nccl_that_never_connects_is_named(self):
+        with self.emulate("CONNECTING=", "CONNECTING=hangs", options=["--rank-timeout", 2]) as job:
+            self.assert_refused(job, r"connecting the ranks .* within 2 s; .*NCCL_SOCKET_IFNAME")
+
+    def test_an_error_of_nccl_on_one_rank_is_not_hidden_by_the_others_waiting(self):
+        with self.emulate("CONNECTING=", "CONNECTING=fails", options=["--rank-timeout", 2]) as job:
+            self.assert_refused(job, r"^rank 1 .*NCCL failed to connect .*no network interface")
+
     def test_concurrent_runs_without_a_launcher_do_not_interfere(self):
         with ThreadPoolExecutor(8) as pool:
             ends = list(pool.map(run, ["--version"] * 100))

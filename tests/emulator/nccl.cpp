@@ -3,6 +3,7 @@
  *
  * A window is a buffer that all ranks have registered with NCCL as symmetric memory. A token is a
  * shared pointer whose use count tells whether any queued call or graph still needs something. */
+#include <math.h>
 #include <mpi.h>
 #include <sched.h>
 #include <stdio.h>
@@ -36,6 +37,7 @@ struct ncclComm {
     std::shared_ptr<int> graph_token; /* every recorded call holds a copy */
     std::map<const char *, window> windows = {};
     int registrations = 0;
+    std::set<std::string> connections = {};
 };
 
 /* A description of a call, which the ranks compare. */
@@ -113,6 +115,18 @@ static bool ranks_agree(ncclComm_t comm, const std::string &call) {
     return comm->state == ncclSuccess;
 }
 
+/* Traces the first use of a connection, for which real NCCL allocates memory. */
+static void use_connection(ncclComm_t comm, const std::string &name) {
+    if (comm->connections.insert(name).second)
+        trace("connect %s", name.c_str());
+}
+
+/* Real NCCL has connections for each algorithm, and chooses the algorithm by a collective's kind
+ * and size. Here every power of two has its own. */
+static void use_algorithm(ncclComm_t comm, const std::string &kind, size_t bytes) {
+    use_connection(comm, kind + " of 2^" + std::to_string(ilogb((double)bytes)) + " bytes");
+}
+
 /* Queues a collective, which runs `action` if the ranks agree on the description `call`. Real NCCL
  * connects ranks on first use, so a graph may capture only a call that has already run with the
  * same `details`, which may differ between ranks. `buffer_window` holds its buffer, or is null. */
@@ -166,6 +180,10 @@ ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataTyp
         call += " at byte " + std::to_string(offset) + " of window " +
                 std::to_string(registered.number);
     }
+    use_algorithm(comm,
+                  std::string(sum ? "sum" : "maximum") + (floats ? " in fp32" : " in uint64") +
+                      (buffer_window ? " in a window" : ""),
+                  bytes);
     auto reduce = [=] {
         /* Fault injection: writes to peers are lost. With "data" the completion flags still
          * arrive, so the call ends without a sum. With "all" it hangs. */
@@ -193,6 +211,7 @@ ncclResult_t ncclAllGather(const void *own, void *all, size_t bytes, ncclDataTyp
         return refuse_usage("only all-gathers of bytes are emulated");
     if (memory_kind_of(own, bytes) != DEVICE || memory_kind_of(all, bytes * comm->size) != DEVICE)
         return refuse_usage("an all-gather is not all in device memory");
+    use_algorithm(comm, "all-gather", bytes);
     return enqueue(comm, stream, "an all-gather of " + std::to_string(bytes) + " bytes",
                    [=] { all_gather(comm, own, all, bytes); });
 }
@@ -215,6 +234,7 @@ static ncclResult_t add_message(direction way, void *buffer, size_t bytes, ncclD
     if (group.bytes[way][peer] || (group.comm && (group.comm != comm || group.stream != stream)))
         return refuse_usage(
             "only groups with one stream and one message each way to a peer are emulated");
+    use_connection(comm, (way == SENT ? "to rank " : "from rank ") + std::to_string(peer));
     group.comm = comm;
     group.stream = stream;
     group.buffers[way][peer] = buffer;
@@ -377,6 +397,14 @@ static void log_connections(int rank, int size) {
 /* Builds the communicator from all MPI ranks. Like NCCL, it fails if two ranks have the same GPU,
  * unless NCCL_HOSTID makes them appear to be on different hosts. */
 ncclResult_t ncclCommInitRank(ncclComm_t *created, int size, ncclUniqueId id, int rank) {
+    /* Fault injection: this rank's call "hangs" or "fails", and the others wait for it. */
+    while (environment_is("EMULATED_CONNECTING", "hangs"))
+        pause();
+    if (environment_is("EMULATED_CONNECTING", "fails"))
+        return refuse_usage("no network interface was found");
+    const char *registers = getenv("NCCL_GRAPH_REGISTER");
+    trace("graph-register %s", registers ? registers : "1");
+
     ncclComm_t comm = new ncclComm{MPI_COMM_NULL, 0, ncclSuccess, {}, std::make_shared<int>()};
     MPI_Comm_split(MPI_COMM_WORLD, 0, rank, &comm->ranks);
     MPI_Comm_size(comm->ranks, &comm->size);
