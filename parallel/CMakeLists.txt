@@ -10,7 +10,8 @@ ls_library(ls_group
 # Opens a rank's device and collectives. A program that links this must add the CUDA side: ls_cuda
 # and ls_nccl, or their emulated versions.
 ls_library(ls_placement
-  SOURCES placement/placement.c placement/cores.c collectives/startup_check.c
+  SOURCES placement/placement.c placement/cores.c placement/gpu_presence.c
+    collectives/startup_check.c
   LINK ls_group ls_topology ls_cpu)
 
 # For `doctor` and the tests.

@@ -66,12 +66,6 @@ static void record_node(doctor *self) {
     set_text(self->record, "numa_nodes", placement->affinity.numa_nodes);
     set_text(self->record, "network_card", placement->affinity.network_card);
     record_versions(self, &node, &cuda);
-    /* If --device auto fell back to the CPU, record why. It is a failure if the node has GPUs. */
-    if (self->given->settings.device != LS_DEVICE_AUTO || placement->on_gpu)
-        return;
-    bool has_gpus = node.nvidia_gpus > 0 || *cuda.driver;
-    set_text(self->record, has_gpus ? "gpus_unused_because" : "cpu_because",
-             placement->reason.message);
 }
 
 /* Collective. Records this GPU's peer access to the node's other GPUs, and NCCL's transports. */
@@ -179,10 +173,13 @@ bool run_doctor(ls_group *group, const options *given, ls_error *error) {
     bool placed = ls_place_rank(group, &given->settings, &self.placement, error);
     placed = ls_group_all_ok(group, placed, error);
     record_node(&self);
+    if (placed && given->settings.device == LS_DEVICE_AUTO && !self.placement.on_gpu)
+        set_text(self.record, "cpu_because", self.placement.reason.message);
     if (placed)
         run_all_stages(&self);
     else
-        set_text(self.record, "error", error->message);
+        set_text(self.record, self.placement.has_unusable_gpus ? "gpus_unused_because" : "error",
+                 error->message);
 
     json_t *records = gather_records(group, self.record);
     bool ok = ls_group_self(group)->rank > 0 || report_on_ranks(records, given->json, error);

@@ -35,7 +35,7 @@ static char *find_failed_start(const json_t *record, const json_t *all_records) 
 static char *find_unused_gpus(const json_t *record, const json_t *all_records) {
     (void)all_records;
     const char *reason = string_field(record, "gpus_unused_because");
-    return *reason ? ls_format("There are GPUs, but the job runs on the CPU: %s", reason) : NULL;
+    return *reason ? ls_format("%s", reason) : NULL;
 }
 
 /* Describes the failures in a record's "kernels" or "collectives" object, if it has any. */
@@ -165,7 +165,7 @@ static const rule rules[] = {
     {"unused_gpus", true, find_unused_gpus,
      "Make nvidia-smi list the GPUs in this job on every node (--gpus-per-node with Slurm, --gpus "
      "with Docker, CUDA_VISIBLE_DEVICES), and build with a CUDA toolkit that the driver supports. "
-     "If the CPU is meant, say --device cpu."},
+     "No kernel or collective has been checked."},
     {"kernels", true, find_wrong_kernels,
      "Do not trust this rank's answers. If other devices of its kind pass, take this one out of "
      "service (for a GPU, see nvidia-smi -q -d ECC). If all fail, the build is at fault: report it "

@@ -9,8 +9,6 @@
 #include "base/numbers.h"
 #include "base/process.h"
 
-enum { NVIDIA_PCI_VENDOR = 0x10de, DISPLAY_PCI_CLASS = 0x03 };
-
 ls_node_info ls_read_node_info(void) {
     ls_node_info info = {0};
     char library[MPI_MAX_LIBRARY_VERSION_STRING];
@@ -19,15 +17,10 @@ ls_node_info ls_read_node_info(void) {
 
     hwloc_topology_t topology;
     hwloc_topology_init(&topology);
-    hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
     if (hwloc_topology_load(topology) == 0) {
         const char *version =
             hwloc_obj_get_info_by_name(hwloc_get_root_obj(topology), "hwlocVersion");
         snprintf(info.hwloc, sizeof info.hwloc, "%s", version ? version : HWLOC_VERSION);
-        for (hwloc_obj_t card = NULL; (card = hwloc_get_next_pcidev(topology, card));)
-            if (card->attr->pcidev.vendor_id == NVIDIA_PCI_VENDOR &&
-                card->attr->pcidev.class_id >> 8 == DISPLAY_PCI_CLASS)
-                info.nvidia_gpus++;
     }
     hwloc_topology_destroy(topology);
     return info;

@@ -8,7 +8,6 @@
 
 typedef struct {
     char mpi[64], hwloc[16]; /* versions */
-    int nvidia_gpus;         /* on the PCI bus, whether or not they can be used */
 } ls_node_info;
 
 ls_node_info ls_read_node_info(void);

@@ -6,6 +6,51 @@
 #include "parallel/collectives/startup_check.h"
 #include "parallel/group/group.h"
 #include "parallel/placement/cores.h"
+#include "parallel/placement/gpu_presence.h"
+
+/* Adds the alternative to an error that says why the GPUs cannot be used. Returns false. */
+static bool suggest_the_cpu(ls_error *error) {
+    return ls_fail(error, "%s. To run without GPUs, pass --device cpu", error->message);
+}
+
+/* For a rank on which CUDA finds no GPU, because of `cause`. Fails if it has one all the same. */
+static bool check_no_gpu_is_present(const ls_error *cause, ls_error *error) {
+    char *gpu = ls_find_present_gpu();
+    if (!gpu)
+        return true;
+    ls_error_set(error, "there is an NVIDIA GPU (%s), but it cannot be used: %s", gpu,
+                 cause->message);
+    free(gpu);
+    return false;
+}
+
+/* Collective. Sets `placement->on_gpu` and `reason`, the same on all ranks. --device auto takes the
+ * CPU only if no rank has a GPU, usable or not: a job that lost its GPUs would otherwise go on, far
+ * slower. */
+static bool choose_device(ls_group *group, const ls_settings *settings, ls_placement *placement,
+                          ls_error *error) {
+    ls_error_set(&placement->reason, "as asked");
+    if (settings->device == LS_DEVICE_CPU)
+        return true;
+    ls_error own_cause = {""};
+    bool sees_gpu = ls_cuda_count(&own_cause) > 0;
+    ls_error first_cause = own_cause; /* becomes that of the lowest rank that sees no GPU */
+    placement->on_gpu = ls_group_all_ok(group, sees_gpu, &first_cause);
+    if (settings->device == LS_DEVICE_CUDA)
+        return placement->on_gpu || ls_fail(error, "--device cuda: %s", first_cause.message);
+    if (placement->on_gpu) {
+        ls_error_set(&placement->reason, "every rank sees a GPU");
+        return true;
+    }
+
+    placement->reason = first_cause;
+    if (!ls_group_min(group, !sees_gpu))
+        ls_error_set(error, "some ranks see a GPU and others do not: %s", first_cause.message);
+    else if (ls_group_all_ok(group, check_no_gpu_is_present(&own_cause, error), error))
+        return true;
+    placement->has_unusable_gpus = true;
+    return suggest_the_cpu(error);
+}
 
 /* Collective. Counts in `placement->ranks_on_device` the ranks that have this rank's GPU, and fails
  * if there are several unless `may_share`. It compares UUIDs across the whole job, because
@@ -33,7 +78,7 @@ static bool open_gpu(ls_group *group, const ls_settings *settings, int visible_g
                      ls_placement *placement, ls_error *error) {
     placement->device = ls_cuda_open(placement->affinity.gpu, error);
     if (!ls_group_all_ok(group, placement->device, error))
-        return false;
+        return suggest_the_cpu(error);
     return ls_group_all_ok(
         group, count_ranks_on_gpu(group, settings->share_gpu, visible_gpus, placement, error),
         error);
@@ -45,22 +90,10 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
     *placement = (ls_placement){.affinity.gpu = -1};
     /* This comes before any CUDA call, because the driver's threads inherit the CPU binding. */
     cpu_set_t allowed = ls_allowed_cores(settings->keep_binding);
+    if (!choose_device(group, settings, placement, error))
+        return false;
 
-    int visible_gpus = 0;
-    if (settings->device != LS_DEVICE_CPU) {
-        visible_gpus = ls_cuda_count(&placement->reason);
-        /* GPUs are used only if every rank has one. */
-        visible_gpus =
-            ls_group_all_ok(group, visible_gpus > 0, &placement->reason) ? visible_gpus : 0;
-    }
-    if (visible_gpus == 0 && settings->device == LS_DEVICE_CUDA)
-        return ls_fail(error, "--device cuda: %s", placement->reason.message);
-    if (settings->device != LS_DEVICE_AUTO)
-        ls_error_set(&placement->reason, "as asked");
-    else if (visible_gpus > 0)
-        ls_error_set(&placement->reason, "every rank sees a GPU");
-
-    placement->on_gpu = visible_gpus > 0;
+    int visible_gpus = placement->on_gpu ? ls_cuda_count(error) : 0;
     if (visible_gpus > 0) {
         placement->affinity.gpu = self->node_rank % visible_gpus;
         placement->affinity.bus_id = ls_cuda_bus_id(placement->affinity.gpu);
@@ -79,8 +112,9 @@ bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *p
     placement->collectives =
         visible_gpus > 0 ? ls_nccl_open(group, placement->device, settings->share_gpu, error)
                          : ls_host_collectives_open(group, error);
-    return placement->collectives &&
-           ls_run_trial_all_reduce(group, placement->device, placement->collectives, error);
+    if (!placement->collectives) /* only NCCL's can fail */
+        return suggest_the_cpu(error);
+    return ls_run_trial_all_reduce(group, placement->device, placement->collectives, error);
 }
 
 void ls_placement_close(ls_placement *placement) {

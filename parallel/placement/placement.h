@@ -18,8 +18,9 @@ typedef struct {
     ls_device *device;
     ls_collectives *collectives; /* NULL for a single rank */
     bool on_gpu;
-    int ranks_on_device; /* ranks that share this device's memory, including this one */
-    ls_error reason;     /* why a GPU or the CPU was chosen, for the user */
+    bool has_unusable_gpus; /* which is why --device auto has failed */
+    int ranks_on_device;    /* ranks that share this device's memory, including this one */
+    ls_error reason;        /* why a GPU or the CPU was chosen, for the user */
 } ls_placement;
 
 /* Collective. Opens the same kind of device on every rank, then opens the collectives between the

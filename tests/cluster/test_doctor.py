@@ -2,25 +2,11 @@
 
 import json
 import socket
-import tempfile
 import unittest
 
 from tests.support.program import run
 
 FEW_CHECKS = ("--kernels", "linear_keeps")
-
-# One core, and a GPU on the PCI bus.
-SETS = 'cpuset="0x1" complete_cpuset="0x1" nodeset="0x1" complete_nodeset="0x1"'
-NODE_WITH_A_GPU = f"""<?xml version="1.0" encoding="UTF-8"?>
-<!DOCTYPE topology SYSTEM "hwloc2.dtd">
-<topology version="2.0">
-<object type="Machine" os_index="0" {SETS} allowed_cpuset="0x1" allowed_nodeset="0x1">
-<object type="NUMANode" os_index="0" {SETS}/>
-<object type="Core" os_index="0" {SETS}><object type="PU" os_index="0" {SETS}/></object>
-<object type="PCIDev" pci_busid="0000:3b:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
-</object>
-</topology>
-"""
 
 
 class DoctorCase(unittest.TestCase):
@@ -67,21 +53,6 @@ class Cpu(DoctorCase):
     def test_mpi_without_shared_windows(self):
         how = {"ranks": 2, "back_end": "cpu", "environment": {"OMPI_MCA_osc": "^sm"}}
         self.assertEqual(self.examine(*FEW_CHECKS, "--threads", 1, **how)[1], {})
-
-    def test_a_gpu_on_the_bus_that_cannot_be_used_fails(self):
-        with tempfile.NamedTemporaryFile("w", suffix=".xml") as node:
-            node.write(NODE_WITH_A_GPU)
-            node.flush()
-            environment = {
-                "HWLOC_XMLFILE": node.name,
-                "HWLOC_COMPONENTS": "xml",
-                "CUDA_VISIBLE_DEVICES": "",
-            }
-            _, findings = self.examine(*FEW_CHECKS, status=1, environment=environment)
-            self.assertEqual(list(findings), ["unused_gpus"])
-            self.assertEqual(
-                self.examine(*FEW_CHECKS, back_end="cpu", environment=environment)[1], {}
-            )
 
     def test_bad_command_lines(self):
         for options, status, words in (

@@ -146,12 +146,19 @@ cudaError_t launch(const cudaLaunchConfig_t *config, const void *kernel,
 
 using namespace emulator;
 
+/* Fault injection: EMULATED_DRIVER is the newest CUDA version that the driver supports, such as
+ * 11080 for 11.8, or 0 for no driver. */
 cudaError_t cudaDriverGetVersion(int *version) {
-    *version = CUDART_VERSION;
+    const char *driver = getenv("EMULATED_DRIVER");
+    *version = driver ? (int)strtol(driver, nullptr, 10) : CUDART_VERSION;
     return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver / 1000 < CUDART_VERSION / 1000)
+        return cudaErrorInsufficientDriver;
     *count = visible_gpus();
     return cudaSuccess;
 }

@@ -26,7 +26,9 @@ BACK_ENDS = {
 
 # Tests may run as root, start more ranks than cores, and need no network probing. Nor do they need
 # hwloc's search of the PCI bus, which is half of a short run on a virtual machine.
+# The machine's GPUs are hidden, so that --device auto means the CPU everywhere.
 MPI_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_pml": "ob1",
@@ -44,6 +46,12 @@ def command(*arguments, ranks=1, back_end=None):
     if back_end == "emulated" and not program.exists():
         raise unittest.SkipTest("the emulator needs the CUDA toolkit's headers")
     launcher = ["mpirun", "--oversubscribe", "-np", ranks] if ranks > 1 else []
+    if back_end == "gpu":  # shows the GPUs that MPI_ENVIRONMENT hides
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        setting = (
+            "--unset=CUDA_VISIBLE_DEVICES" if visible is None else f"CUDA_VISIBLE_DEVICES={visible}"
+        )
+        launcher = ["env", setting, *launcher]
     return [str(word) for word in [*launcher, program, *arguments, *options]]
 
 
