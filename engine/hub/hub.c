@@ -15,17 +15,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/fields.h"
 #include "base/host.h"
 #include "base/numbers.h"
+#include "engine/config/other_formats.h"
 #include "engine/hub/cache.h"
 #include "engine/hub/notice.h"
 #include "engine/hub/shard_index.h"
 
 #define TEMPLATE_FOLDER "additional_chat_templates/"
 
-static const char config_file[] = "config.json", tokenizer_file[] = "tokenizer.json",
-                  adapter_file[] = "adapter_config.json";
+static const char config_file[] = "config.json", tokenizer_file[] = "tokenizer.json";
 
 /* The message mentions both, because a mistyped path can look like a hub name. */
 static const char not_found_message[] = "there is no such folder or cached model";
@@ -78,20 +77,6 @@ static bool fetch_optional(const snapshot *version, const char *name, bool *foun
     return ls_hub_cache_add(version->cache, version->remote, &file, version->progress, error);
 }
 
-/* Says that the model is an adapter, and of which base model. `adapter_file` must be cached. */
-static bool fail_as_adapter(const snapshot *version, ls_error *error) {
-    char *folder = ls_hub_cache_path(version->cache, version->commit, NULL);
-    json_t *adapter = ls_load_object(folder, adapter_file, error);
-    const char *base = ls_string_span(json_object_get(adapter, "base_model_name_or_path")).text;
-    ls_error_set(error,
-                 "this is a LoRA or other PEFT adapter, not a whole model; merge it into its base "
-                 "model%s%.200s first, for example with PEFT's merge_and_unload",
-                 *base ? " " : "", base);
-    json_decref(adapter);
-    free(folder);
-    return false;
-}
-
 /* Whether the hub lists GGUF files for the model, and no safetensors. */
 static bool has_only_gguf(const snapshot *version) {
     json_t *paths = ls_remote_list_files(version->remote, version->commit), *path = NULL;
@@ -109,8 +94,12 @@ static bool has_only_gguf(const snapshot *version) {
  * only to explain why a file is missing. */
 static bool check_kind_of_model(const snapshot *version, ls_error *error) {
     bool is_adapter = false;
-    if (fetch_optional(version, adapter_file, &is_adapter, error) && is_adapter)
-        return fail_as_adapter(version, error);
+    if (fetch_optional(version, "adapter_config.json", &is_adapter, error) && is_adapter) {
+        char *folder = ls_hub_cache_path(version->cache, version->commit, NULL);
+        bool ok = ls_refuse_other_formats(folder, error);
+        free(folder);
+        return ok;
+    }
     if (version->remote && has_only_gguf(version))
         return ls_fail(error, "this repository has its weights only as GGUF files, which Lockstep "
                               "does not read; name the safetensors model that they were made from");
