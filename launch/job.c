@@ -49,7 +49,8 @@ bool run_job(ls_group *group, const ls_settings *settings, job work, ls_error *e
     if (is_rank_0)
         show_summary(settings, summary);
     bool ok = !is_rank_0 || !work.prepare || work.prepare(work.context, engine, error);
-    ok = ls_group_all_ok(group, ok, error) && ls_engine_load(engine, error);
+    ok = ls_group_all_ok(group, ok, error) &&
+         ls_engine_load_with_digest(engine, work.weights_digest, error);
     if (ok && work.loaded) {
         work.loaded(work.context);
         ls_group_barrier(group);

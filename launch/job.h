@@ -13,6 +13,8 @@ typedef struct {
     void *context;
     /* Runs on every rank, after loading and before `lead`. May be NULL. */
     void (*loaded)(void *context);
+    /* Receives a hash of all the weights before `lead` runs. NULL on all ranks saves that work. */
+    uint64_t *weights_digest;
 } job;
 
 /* Creates and loads an engine, and runs work.lead on rank 0 while the other ranks follow its steps.

@@ -14,6 +14,7 @@
 #include "engine/hub/shard_index.h"
 
 enum { MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
+enum { HASHED_PIECE_BYTES = 1 << 18 };
 
 static const struct {
     const char *name;
@@ -34,7 +35,8 @@ struct ls_checkpoint {
     size_t shard_count, shard_capacity;
     ls_tensor *tensors;
     size_t tensor_count, tensor_capacity;
-    json_t *index_by_name; /* a hash table from a tensor's name to its index in `tensors` */
+    json_t *index_by_name;  /* a hash table from a tensor's name to its index in `tensors` */
+    ls_tensor_hash *hashes; /* [tensor], or NULL */
 };
 
 static bool read_bytes(int file, const char *path, int64_t offset, size_t bytes, void *to,
@@ -192,6 +194,7 @@ void ls_checkpoint_close(ls_checkpoint *checkpoint) {
         free(checkpoint->tensors[i].name);
     free(checkpoint->shards);
     free(checkpoint->tensors);
+    free(checkpoint->hashes);
     json_decref(checkpoint->index_by_name);
     free(checkpoint);
 }
@@ -212,6 +215,12 @@ bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_
         *digest = ls_digest(*digest, sample, bytes);
     }
     return true;
+}
+
+void ls_checkpoint_start_hashing(ls_checkpoint *checkpoint) {
+    checkpoint->hashes = ls_alloc(checkpoint->tensor_count, sizeof *checkpoint->hashes);
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        checkpoint->tensors[i].hash = &checkpoint->hashes[i];
 }
 
 static ls_tensor *find_tensor(const ls_checkpoint *checkpoint, const char *name) {
@@ -254,10 +263,24 @@ const ls_tensor *ls_checkpoint_tensor(const ls_checkpoint *checkpoint, size_t in
     return index < checkpoint->tensor_count ? &checkpoint->tensors[index] : NULL;
 }
 
+size_t ls_checkpoint_tensor_count(const ls_checkpoint *checkpoint) {
+    return checkpoint->tensor_count;
+}
+
 bool ls_tensor_read_bytes(const ls_tensor *tensor, size_t first_byte, size_t bytes, void *to,
                           ls_error *error) {
-    return read_bytes(tensor->file, tensor->path, tensor->offset_bytes + (int64_t)first_byte, bytes,
-                      to, error);
+    /* Hashing is several times as fast while the bytes are still in the CPU's cache. */
+    size_t piece_bytes = tensor->hash ? HASHED_PIECE_BYTES : bytes;
+    for (size_t done = 0; done < bytes; done += piece_bytes) {
+        size_t first = first_byte + done, count = LS_MIN(bytes - done, piece_bytes);
+        char *piece = (char *)to + done;
+        if (!read_bytes(tensor->file, tensor->path, tensor->offset_bytes + (int64_t)first, count,
+                        piece, error))
+            return false;
+        if (tensor->hash)
+            ls_tensor_hash_add(tensor->hash, first, piece, count);
+    }
+    return true;
 }
 
 /* Reads a range of elements as they are stored, without conversion. */

@@ -4,6 +4,7 @@
 #define LOCKSTEP_ENGINE_CHECKPOINT_CHECKPOINT_H
 
 #include "base/numbers.h"
+#include "engine/checkpoint/tensor_hash.h"
 #include "lockstep/error.h"
 
 typedef struct ls_checkpoint ls_checkpoint;
@@ -19,7 +20,8 @@ typedef struct {
     char type_name[16];
     char shape[64]; /* "[4096, 128]" */
     int64_t elements;
-    bool claimed; /* the model uses it; see ls_checkpoint_claim */
+    bool claimed;         /* the model uses it; see ls_checkpoint_claim */
+    ls_tensor_hash *hash; /* of the bytes read since ls_checkpoint_start_hashing; NULL before it */
 } ls_tensor;
 
 ls_checkpoint *ls_checkpoint_open(const char *folder, ls_error *error);
@@ -28,6 +30,8 @@ void ls_checkpoint_close(ls_checkpoint *checkpoint);
 /* Mixes the tensors' names, and samples of their data, into *digest. That tells two trainings of a
  * model apart, but does not find a damaged byte. Resume fingerprints depend on the exact value. */
 bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_error *error);
+/* From now on, every read of a tensor is added to its `hash`, so only one thread may read. */
+void ls_checkpoint_start_hashing(ls_checkpoint *checkpoint);
 
 /* Returns the tensor of that name, or NULL. */
 const ls_tensor *ls_checkpoint_find(const ls_checkpoint *checkpoint, const char *name);
@@ -38,6 +42,7 @@ const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name
                                      int columns, ls_error *error);
 /* For iterating: returns tensor `index`, or NULL past the last. */
 const ls_tensor *ls_checkpoint_tensor(const ls_checkpoint *checkpoint, size_t index);
+size_t ls_checkpoint_tensor_count(const ls_checkpoint *checkpoint);
 
 /* Converts an FP8 (e4m3) value. */
 float ls_from_fp8(uint8_t value);

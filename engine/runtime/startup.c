@@ -19,6 +19,7 @@
 #include "engine/plan/cost.h"
 #include "engine/runtime/agreement.h"
 #include "engine/runtime/engine.h"
+#include "engine/runtime/weights_digest.h"
 
 enum { LEAST_SPARE_BYTES = 32 << 20 }; /* of GPU memory that must be left after warm-up */
 
@@ -211,6 +212,19 @@ static bool allocate_and_load_weights(ls_engine *self, ls_error *error) {
     return ls_weights_load(&shard->model, device, progress, error);
 }
 
+/* Collective. Loads the weights, and hashes them on the way if any rank has passed a `digest`. */
+static bool load_and_digest_weights(ls_engine *self, uint64_t *digest, ls_error *error) {
+    bool hashing = !ls_group_min(self->group, !digest) && self->checkpoint;
+    if (hashing)
+        ls_checkpoint_start_hashing(self->checkpoint);
+    uint64_t result = 0;
+    bool ok = ls_group_all_ok(self->group, allocate_and_load_weights(self, error), error) &&
+              (!hashing || ls_digest_weights(self->group, self->checkpoint, &result, error));
+    if (digest)
+        *digest = result;
+    return ok;
+}
+
 /* Collective. Initialises the runner and captures its CUDA graphs, and then checks that they have
  * left some GPU memory free. */
 static bool warm_up(ls_engine *self, ls_error *error) {
@@ -226,15 +240,19 @@ static bool warm_up(ls_engine *self, ls_error *error) {
 }
 
 bool ls_engine_load(ls_engine *engine, ls_error *error) {
+    return ls_engine_load_with_digest(engine, NULL, error);
+}
+
+bool ls_engine_load_with_digest(ls_engine *engine, uint64_t *digest, ls_error *error) {
     if (engine->stage != LS_CREATED)
         return ls_fail(error, "ls_engine_load has been called on this engine before");
     engine->stage = LS_LOAD_FAILED; /* until it has succeeded */
     uint64_t hash_key = 0;          /* a secret, so that prefix cache collisions cannot be forced */
     ls_group_expect_progress(engine->group, true);
-    bool ok = allocate_and_load_weights(engine, error) &&
-              ls_random_bytes(&hash_key, sizeof hash_key, error);
-    ok = ls_group_all_ok(engine->group, ok, error) &&
-         ls_group_all_ok(engine->group, warm_up(engine, error), error);
+    bool ok =
+        load_and_digest_weights(engine, digest, error) &&
+        ls_group_all_ok(engine->group, ls_random_bytes(&hash_key, sizeof hash_key, error), error) &&
+        ls_group_all_ok(engine->group, warm_up(engine, error), error);
     ls_group_expect_progress(engine->group, false);
     if (!ok)
         return false;

@@ -97,7 +97,7 @@ typedef struct {
 /* The model, and the sizes that the engine has chosen for it. */
 typedef struct {
     const char *folder, *family;
-    uint64_t digest; /* a hash that tells checkpoints apart */
+    uint64_t digest; /* of the configs and samples of the weights; see ls_engine_load_with_digest */
     int layers, query_heads, kv_heads, head_width, vocabulary;
     int latent_width; /* of MLA's cached latent; 0 for other kinds of attention */
     /* The sliding window, the number of experts, and the experts for each token; 0 without them. */
@@ -192,6 +192,11 @@ ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_err
 /* Allocates all device memory and reads the weights. Collective: it fails on all ranks or on none.
  */
 bool ls_engine_load(ls_engine *engine, ls_error *error);
+/* Does what ls_engine_load does, and also sets *digest to a hash of every byte of the tensors that
+ * the model uses. That makes loading a few percent slower. The hash is the same at any rank count
+ * and on any device, and is 0 with dummy weights. It is not cryptographic. A rank that does not
+ * need the result may pass NULL, or call ls_engine_load. */
+bool ls_engine_load_with_digest(ls_engine *engine, uint64_t *digest, ls_error *error);
 /* Collective, and accepts NULL. On rank 0 it drops unfinished requests and makes the other ranks
  * return from ls_engine_follow. On a rank that has not called ls_engine_follow, it calls it first.
  */
