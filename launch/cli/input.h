@@ -1,5 +1,5 @@
 /* Reading the user's input files: JSON Lines, or plain text. A UTF-8 byte-order mark and any kind
- * of line end are accepted. */
+ * of line end are accepted. A compressed or binary file is refused with the name of its format. */
 #ifndef LOCKSTEP_LAUNCH_CLI_INPUT_H
 #define LOCKSTEP_LAUNCH_CLI_INPUT_H
 
@@ -29,7 +29,8 @@ void free_input(input *file);
 json_t *parse_line(input_line line, ls_error *error);
 
 /* Reads a text file as valid UTF-8, without a byte-order mark and with "\n" for every line end. It
- * keeps the first `max_bytes`, or all if that is 0. Free text->text, even after a failure. */
+ * keeps the first `max_bytes`. With 0, which is --max-text's default, a file of more than 64 MiB is
+ * an error. Free text->text, even after a failure. */
 bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error);
 
 #endif

@@ -1,6 +1,9 @@
 """`generate`: request files, answer lines, and the streamed text of --prompt."""
 
+import bz2
+import gzip
 import json
+import lzma
 import re
 import struct
 
@@ -45,6 +48,35 @@ class Requests(ScratchCase):
             self.assertEqual((done.returncode, done.stdout), (0, clean), done.stderr)
         self.assertEqual((result("\ufeff\n").returncode, result("").stdout), (0, ""))
         self.assertIn("save it as UTF-8", result("\n".join(lines), "utf-16").stderr)
+
+    def test_files_that_are_not_utf8_text_are_named(self):
+        model, path = self.model("gpt2-tiny", tokenizer=True), self.folder / "file"
+        text = '{"prompt": "caf\xe9"}\n'
+        generate = ["generate", model, "--device", "cpu", "--input", path]
+        readers = [
+            generate,
+            ["eval", "perplexity", model, "--device", "cpu", "--text", path],
+            ["convert", model, self.folder / "new", "--kv-heads", 1, "--calibration", path],
+            ["report", "--output", self.folder / "report", path],
+        ]
+        for words, contents, commands in (
+            ("compressed with gzip", gzip.compress(text.encode()), readers),
+            ("0xe9 suggests Latin-1", text.encode("latin-1"), readers),
+            ("compressed with bzip2", bz2.compress(text.encode()), [generate]),
+            ("compressed with xz", lzma.compress(text.encode()), [generate]),
+            ("compressed with zstd", b"\x28\xb5\x2f\xfd\x04\x58", [generate]),
+            ("a Parquet file", b"PAR1\x15\x04\x15\x00", [generate]),
+            ("is UTF-16 text", text.encode("utf-16"), [generate]),
+            ("a binary file", b"\x93NUMPY\x01\x00", [generate]),
+            ("not a JSON object", b"PAR1 is only a word here", [generate]),
+            ("each line must be one whole JSON object", b"{\n}", readers[-1:]),
+        ):
+            path.write_bytes(contents)
+            for arguments in commands:
+                with self.subTest(words, command=arguments[0]):
+                    done = run(*arguments)
+                    self.assertEqual(done.returncode, 1)
+                    self.assertIn(words, done.stdout + done.stderr)
 
     def test_bad_lines_leave_the_others_unharmed(self):
         good = json.dumps({"prompt": [5, 6], "max_tokens": 3, **GREEDY})
