@@ -1,6 +1,7 @@
 ls_library(ls_launch
   SOURCES job.c convert.c fetch.c
-          cli/display.c cli/help.c cli/input.c cli/option_table.c cli/options.c cli/output.c cli/table.c
+          cli/display.c cli/help.c cli/input.c cli/option_table.c cli/options.c cli/output.c
+          cli/standard_output.c cli/table.c
           api/ generate/ serve/ plan/ results/ bench/ eval/ report/ doctor/
   LINK ls_collectives_selftest ls_node_info ls_convert ls_engine PkgConfig::event)
 

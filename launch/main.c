@@ -4,11 +4,12 @@
 
 #include "launch/cli/display.h"
 #include "launch/cli/help.h"
-#include "launch/cli/output.h"
+#include "launch/cli/standard_output.h"
 #include "launch/commands.h"
 #include "launch/job.h"
 #include "parallel/group/group.h"
 #include "parallel/group/world.h"
+#include "parallel/watchdog/watchdog.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -66,11 +67,12 @@ int main(int count, char **arguments) {
     /* ls_group_all_ok is true only if all ranks succeeded; otherwise all get one rank's error. */
     if (ls_group_all_ok(group, parsed, &error)) {
         given.settings.progress = byte_progress();
-        bool ok = run_command(group, &given, &error) && flush_output(stdout, &error);
+        if (ls_group_rank(group) == 0) /* it gives up before the watchdog would suspect a hang */
+            watch_standard_output(ls_watch_timeout_s(&watch) / 2);
+        bool ok = finish_standard_output(run_command(group, &given, &error), &error);
         status = ls_group_all_ok(group, ok, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
     }
     /* Print everything before MPI ends: mpirun kills the job once any rank exits with a failure. */
-    fflush(stdout);
     if (status != EXIT_SUCCESS && ls_group_rank(group) == 0)
         show_error(&error);
     free_options(&given);
