@@ -7,6 +7,7 @@
 
 #include "base/host.h"
 #include "launch/cli/display.h"
+#include "launch/cli/standard_output.h"
 #include "launch/generate/answers.h"
 #include "launch/job.h"
 
@@ -15,7 +16,9 @@ typedef struct batch batch;
 /* One request, from its submission until its answer has been written. */
 typedef struct {
     batch *batch;
+    size_t index; /* among the input's requests */
     input_line line;
+    fingerprint fingerprint;
     json_t *id_object; /* an object with only the request's `id`, which the answer repeats */
     parsed_request request;
     request_output result;
@@ -23,9 +26,13 @@ typedef struct {
 } batch_entry;
 
 struct batch {
-    batch_entry **entries;                       /* [line] */
-    size_t submitted, finished, written, failed; /* lines, a resumed job's earlier ones included */
-    size_t generated_tokens;                     /* since this process started */
+    const input *file;
+    answer_file *output;
+    size_t next_index; /* the first of the input's requests that has not been looked at */
+    /* The rest leaves out the requests whose answers a resumed job has kept. */
+    batch_entry **entries; /* in the order of submission */
+    size_t submitted, finished, written, failed;
+    size_t generated_tokens;
 };
 
 /* Frees what the entry holds apart from its answer. */
@@ -55,18 +62,26 @@ static void on_event(void *context, const ls_event *event) {
                                                           : NULL);
 }
 
-/* Parses and tokenizes a line, and submits it to the engine. A line that is refused gets an error
- * as its answer at once. */
-static void submit_line(batch *self, ls_engine *engine, request_reader *reader, input_line line) {
+/* Parses and tokenizes the next line that has no answer, and submits it to the engine. A line that
+ * is refused gets an error as its answer at once. */
+static void submit_next_line(batch *self, ls_engine *engine, request_reader *reader) {
+    while (has_answer(self->output, self->next_index))
+        self->next_index++;
+    size_t index = self->next_index++;
+    input_line line = self->file->lines[index];
     batch_entry *entry = ls_alloc(1, sizeof *entry);
     self->entries[self->submitted++] = entry;
     ls_error problem;
     json_t *body = parse_line(line, &problem);
     *entry = (batch_entry){.batch = self,
+                           .index = index,
                            .line = line,
                            .id_object = json_pack("{s:O*}", "id", json_object_get(body, "id"))};
     bool ok = body && read_request(reader, body, FOR_GENERATE, &entry->request, &problem);
     json_decref(body);
+    if (self->output->resumable)
+        entry->fingerprint =
+            make_fingerprint(&self->output->job, line, ok ? &entry->request : NULL);
     if (ok) {
         ls_request request = make_engine_request(&entry->request, 0, on_event, entry);
         ok = ls_engine_submit(engine, &request, &problem);
@@ -85,43 +100,45 @@ static void free_entry(batch_entry *self) {
 }
 
 /* Writes the finished answers that are next in the file's order. */
-static bool write_finished_answers(batch *self, const answer_file *output, ls_error *error) {
+static bool write_finished_answers(batch *self, ls_error *error) {
     for (; self->written < self->submitted && self->entries[self->written]->answer;
          self->written++) {
         batch_entry *next = self->entries[self->written];
-        if (!output->path) /* the answers may share the terminal with the progress bar */
+        if (!self->output->path) /* the answers may share the terminal with the progress bar */
             hide_bar();
-        add_answer(output, next->line, json_incref(next->answer));
+        if (!add_answer(self->output, next->index, &next->fingerprint, next->answer, error))
+            return false;
         free_entry(next);
     }
-    return flush_output(output->file, error);
+    return true;
 }
 
 bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *reader,
-                  const input *file, const answer_file *output, ls_error *error) {
-    batch self = {.entries = ls_alloc(file->count, sizeof(batch_entry *)),
-                  .submitted = output->answered,
-                  .finished = output->answered,
-                  .written = output->answered,
-                  .failed = output->failed};
+                  const input *file, answer_file *output, ls_error *error) {
+    size_t unanswered = file->count - output->kept;
+    batch self = {
+        .file = file, .output = output, .entries = ls_alloc(unanswered, sizeof(batch_entry *))};
     /* Lines are parsed and tokenized only a little ahead of the engine. */
     int max_requests = 2 * ls_engine_summary(engine)->max_batch;
     double start_s = ls_seconds();
     if (file->count == 0)
         fputs("Requests none in the input\n", stderr);
-    if (output->answered > 0)
-        fprintf(stderr, "Resuming %zu of %zu requests have their answers in %s\n", output->answered,
+    if (!output->path && is_launcher_out_of_reach())
+        fputs("Answers  go through the launcher, which may not report a full disk; prefer --output\n", stderr);
+    if (output->kept > 0)
+        fprintf(stderr, "Resuming %zu of %zu requests have their answers in %s\n", output->kept,
                 file->count, output->path);
     bool ok = true;
-    while (ok && self.written < file->count) {
-        while (self.submitted < file->count && ls_engine_requests(engine) < max_requests &&
+    while (ok && self.written < unanswered) {
+        while (self.submitted < unanswered && ls_engine_requests(engine) < max_requests &&
                !ls_engine_queue_is_full(engine))
-            submit_line(&self, engine, reader, file->lines[self.submitted]);
+            submit_next_line(&self, engine, reader);
         step_or_abort(group, engine);
-        ok = write_finished_answers(&self, output, error);
-        show_bar("Requests", (double)self.finished / (double)file->count,
-                 self.written == file->count, "%zu of %zu, %.1f tokens/s", self.finished,
-                 file->count, (double)self.generated_tokens / (ls_seconds() - start_s));
+        ok = write_finished_answers(&self, error);
+        size_t done = output->kept + self.finished;
+        show_bar("Requests", (double)done / (double)file->count, self.written == unanswered,
+                 "%zu of %zu, %.1f tokens/s", done, file->count,
+                 (double)self.generated_tokens / (ls_seconds() - start_s));
     }
     ls_counters counters = ls_engine_counters(engine);
     if (ok && counters.cached_tokens + counters.preemptions > 0)

@@ -6,6 +6,7 @@
 #include "launch/commands.h"
 #include "launch/generate/answers.h"
 #include "launch/generate/batch.h"
+#include "launch/generate/resume.h"
 #include "launch/job.h"
 #include "parallel/group/group.h"
 
@@ -32,7 +33,7 @@ static bool read_requests(generate_state *self, ls_error *error) {
     const options *given = self->given;
     if (given->input)
         return read_input(given->input, &self->file, error) &&
-               open_answers(given->output, &self->output, error);
+               open_answers(given->output, given->input, &self->output, error);
     self->body = prompt_body(given->prompt, given->chat, error);
     return self->body;
 }
@@ -60,20 +61,16 @@ static bool asks_for_sampling(const json_t *defaults) {
     return false;
 }
 
-/* Hashes what answers depend on, apart from their requests and from rounding: the checkpoint, the
- * KV cache's type and the request defaults. ls_random serves only to mix two values. Changing this
- * hash would stop old files from resuming. */
-static uint64_t digest_job(const options *given, const ls_summary *summary) {
-    return ls_digest_json(ls_random(summary->digest, given->settings.kv_type), given->defaults);
-}
-
-/* Runs before the weights are loaded: resumes the output file, or reads and checks --prompt. */
+/* Runs before the weights are loaded: reads the answers to resume from, or reads and checks
+ * --prompt. */
 static bool prepare_requests(void *context, const ls_engine *engine, ls_error *error) {
     generate_state *self = context;
     const ls_summary *summary = ls_engine_summary(engine);
     self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
     if (!self->body) /* --input */
-        return resume_answers(&self->output, digest_job(self->given, summary), &self->file, error);
+        return !self->output.resumable ||
+               (digest_job(self->given, summary, &self->output.job, error) &&
+                read_stored_answers(&self->output, &self->file, &self->reader, error));
     /* Request lines sample by default, as in OpenAI's API. But --prompt follows transformers'
      * generate(), which is greedy unless the checkpoint or the user asks for sampling. */
     if (!summary->samples && !asks_for_sampling(self->given->defaults))
@@ -121,7 +118,8 @@ static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
 
 static bool answer_input_file(void *context, ls_engine *engine, ls_error *error) {
     generate_state *self = context;
-    return answer_batch(self->group, engine, &self->reader, &self->file, &self->output, error);
+    return check_stored_weights(&self->output, error) && start_appending(&self->output, error) &&
+           answer_batch(self->group, engine, &self->reader, &self->file, &self->output, error);
 }
 
 /* Rank 0 reads the requests, and tells the other ranks how many sequences to reserve memory for.
@@ -136,7 +134,8 @@ bool run_generate(ls_group *group, const options *given, ls_error *error) {
         ls_group_broadcast(group, &settings.most_sequences, sizeof settings.most_sequences);
         job work = {.prepare = prepare_requests,
                     .lead = given->input ? answer_input_file : stream_prompt,
-                    .context = &self};
+                    .context = &self,
+                    .weights_digest = self.output.resumable ? &self.output.job.weights : NULL};
         ok = run_job(group, &settings, work, error);
     }
     ls_error ignored; /* an earlier error is the one to report */

@@ -1,103 +1,161 @@
-/* The output file of `generate`, from which an interrupted job resumes. An "answer" is the JSON
- * line that is written for one request, in the requests' order. It opens with a "fingerprint": a
- * hash of the request's line and of `job_digest`, which covers the model and the options. */
 #include "launch/generate/resume.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/numbers.h"
-#include "launch/generate/answers.h"
 
-bool open_answers(const char *path, answer_file *answers, ls_error *error) {
-    struct stat status;
-    *answers = (answer_file){.file = stdout, .path = path};
-    if (!path)
-        return true;
-    answers->resumable = stat(path, &status) != 0 || S_ISREG(status.st_mode);
-    answers->file = fopen(path, answers->resumable ? "a+e" : "ae");
-    if (!answers->file)
-        return ls_fail(error, "cannot write %s: %s", path, strerror(errno));
-    if (answers->resumable && flock(fileno(answers->file), LOCK_EX | LOCK_NB) != 0 &&
-        errno == EWOULDBLOCK)
-        return ls_fail(error, "another job is writing %s", path);
-    return true;
-}
+/* An entry of the index that finds a request by the key of its fingerprint. */
+typedef struct {
+    uint64_t key;
+    size_t request;
+    /* Identical request lines are neighbours. The first of them counts how many have an answer. */
+    size_t answered;
+} index_entry;
 
 typedef struct {
-    char text[17]; /* 16 hexadecimal digits */
-} fingerprint;
+    answer_file *answers;
+    const input *requests;
+    request_reader *reader;
+    index_entry *index; /* [request], sorted by key and then by request */
+} file_scan;
 
-static fingerprint fingerprint_of(const answer_file *answers, input_line request) {
-    fingerprint result;
-    snprintf(result.text, sizeof result.text, "%016" PRIx64,
-             ls_digest(answers->job_digest, request.text, request.bytes));
-    return result;
+static int compare_entries(const void *left, const void *right) {
+    const index_entry *a = left, *b = right;
+    if (a->key != b->key)
+        return a->key < b->key ? -1 : 1;
+    return (a->request > b->request) - (a->request < b->request);
 }
 
-/* Tells whether a line of the output file belongs to this job: it must be the answer to the next
- * request, or the incomplete start of that answer. A complete answer is counted in `answered`, and
- * also in `failed` if it is an error. */
-static bool accept_answer_line(answer_file *answers, const input *requests, ls_span line) {
-    if (answers->answered == requests->count)
-        return false;
-    char prefix[64];
-    size_t bytes = snprintf(prefix, sizeof prefix, "{\"fingerprint\": \"%s\", ",
-                            fingerprint_of(answers, requests->lines[answers->answered]).text);
-    if (memcmp(line.text, prefix, LS_MIN(bytes, line.bytes)) != 0)
-        return false;
-    if (line.text[line.bytes - 1] != '\n')
-        return true;
-    json_t *answer = json_loadb(line.text, line.bytes, JSON_ALLOW_NUL, NULL);
-    bool is_valid = answer;
-    answers->answered += is_valid;
-    answers->failed += json_object_get(answer, "error") != NULL;
-    json_decref(answer);
-    return is_valid;
+static index_entry *index_requests(const job_digests *job, const input *requests) {
+    index_entry *index = ls_alloc(requests->count, sizeof *index);
+    for (size_t i = 0; i < requests->count; i++)
+        index[i] = (index_entry){make_fingerprint(job, requests->lines[i], NULL).key, i, 0};
+    qsort(index, requests->count, sizeof *index, compare_entries);
+    return index;
 }
 
-bool resume_answers(answer_file *answers, uint64_t job_digest, const input *requests,
-                    ls_error *error) {
-    answers->job_digest = job_digest;
-    if (!answers->resumable)
-        return true;
-    char *line = NULL;
-    size_t capacity = 0;
-    off_t complete_bytes = 0;
-    bool matches = true;
-    rewind(answers->file);
-    for (ssize_t bytes; matches && (bytes = getline(&line, &capacity, answers->file)) > 0;) {
-        matches = accept_answer_line(answers, requests, (ls_span){line, bytes});
-        complete_bytes += line[bytes - 1] == '\n' ? bytes : 0;
+/* Finds the first request that has this key and no answer yet, and counts it as answered. */
+static bool take_request(file_scan *scan, uint64_t key, size_t *request) {
+    size_t first = 0, count = scan->requests->count;
+    for (size_t end = count; first < end;) { /* bsearch would not find the first of equal keys */
+        size_t middle = (first + end) / 2;
+        if (scan->index[middle].key < key)
+            first = middle + 1;
+        else
+            end = middle;
     }
-    free(line);
-    if (!matches)
-        return ls_fail(error,
-                       "cannot resume %s: its line %zu is not an answer from this model, these "
-                       "options and this input; remove the file or name another --output",
-                       answers->path, answers->answered + 1);
-    if (!feof(answers->file) || ftruncate(fileno(answers->file), complete_bytes) != 0 ||
-        fseeko(answers->file, 0, SEEK_END) != 0)
-        return ls_fail(error, "cannot resume %s: %s", answers->path, strerror(errno));
+    size_t next = first < count ? first + scan->index[first].answered++ : count;
+    if (next == count || scan->index[next].key != key)
+        return false;
+    *request = scan->index[next].request;
     return true;
 }
 
-void add_answer(const answer_file *answers, input_line request, json_t *answer) {
-    json_t *line = json_pack("{s:s*}", "fingerprint",
-                             answers->resumable ? fingerprint_of(answers, request).text : NULL);
-    json_object_update_new(line, answer);
-    write_json_line(answers->file, line);
+/* Fails if the line's fingerprint differs from `expected` in the parts from `first` to `last`. */
+static bool check_parts(const answer_file *answers, const stored_answer *line, fingerprint expected,
+                        fingerprint_part first, fingerprint_part last, ls_error *error) {
+    const char *difference = find_difference(&line->fingerprint, &expected, first, last);
+    return !difference ||
+           ls_fail(error,
+                   "cannot resume %s: the answer in its line %zu was computed with %s; go back to "
+                   "that setup, or name another --output",
+                   answers->path, line->number, difference);
 }
 
-bool close_answers(answer_file *answers, ls_error *error) {
-    if (!answers->path || !answers->file)
+/* Checks the parts of a fingerprint that depend on its request, which has to be read for that. */
+static bool check_request_parts(file_scan *scan, const stored_answer *line, input_line request,
+                                ls_error *error) {
+    const answer_file *answers = scan->answers;
+    parsed_request parsed = {0};
+    json_t *body = parse_line(request, error);
+    bool ok = body && read_request(scan->reader, body, FOR_GENERATE, &parsed, error);
+    if (ok)
+        ok = check_parts(answers, line, make_fingerprint(&answers->job, request, &parsed),
+                         PART_TEMPLATE, PART_MAX_TOKENS, error);
+    else
+        ls_error_set(error,
+                     "cannot resume %s: its line %zu answers a request that now fails (%s); go "
+                     "back to the earlier setup, or name another --output",
+                     answers->path, line->number, error->message);
+    free_request(&parsed);
+    json_decref(body);
+    return ok;
+}
+
+/* Records a good answer for its request. Fails unless this job would compute the same answer. */
+static bool keep_answer(file_scan *scan, const stored_answer *line, ls_error *error) {
+    answer_file *answers = scan->answers;
+    bool has_parts = line->fingerprint.has_parts;
+    size_t request = 0;
+    if (!check_parts(answers, line, make_fingerprint(&answers->job, (input_line){0}, NULL),
+                     PART_CONFIGS, PART_OPTIONS, error))
+        return false;
+    if (!take_request(scan, line->fingerprint.key, &request))
+        return ls_fail(error,
+                       "cannot resume %s: its line %zu answers a request that is not in the "
+                       "input%s; restore what has changed, or name another --output",
+                       answers->path, line->number,
+                       has_parts ? "" : ", or comes from another model or other options");
+    if (has_parts && !check_request_parts(scan, line, scan->requests->lines[request], error))
+        return false;
+    answers->stored[request] = *line;
+    answers->kept++;
+    answers->reached = LS_MAX(answers->reached, request + 1);
+    return true;
+}
+
+/* Tells whether a last line that lacks its newline is the start of an answer. */
+static bool is_start_of_answer(ls_span text) {
+    ls_span opening = ls_span_of("{\"fingerprint\": \"");
+    return ls_begins_with(text, opening) || ls_begins_with(opening, text);
+}
+
+/* Keeps a good answer, skips an error or an incomplete answer, and fails on any other line. */
+static bool scan_line(file_scan *scan, const char *text, stored_answer line, ls_error *error) {
+    bool is_complete = text[line.bytes - 1] == '\n';
+    if (!is_complete && is_start_of_answer((ls_span){text, line.bytes}))
         return true;
-    bool ok =
-        fflush(answers->file) == 0 && (!answers->resumable || fsync(fileno(answers->file)) == 0);
-    return (fclose(answers->file) == 0 && ok) ||
-           ls_fail(error, "cannot write %s: %s", answers->path, strerror(errno));
+    json_t *answer = is_complete ? json_loadb(text, line.bytes, JSON_ALLOW_NUL, NULL) : NULL;
+    ls_span fingerprint_text = ls_string_span(json_object_get(answer, "fingerprint"));
+    bool is_answer = parse_fingerprint(fingerprint_text.text, &line.fingerprint);
+    bool is_error = json_object_get(answer, "error");
+    json_decref(answer);
+    if (!is_answer)
+        return ls_fail(error,
+                       "cannot resume %s: its line %zu is not an answer that --output has "
+                       "written; name another --output",
+                       scan->answers->path, line.number);
+    return is_error || keep_answer(scan, &line, error);
+}
+
+bool read_stored_answers(answer_file *answers, const input *requests, request_reader *reader,
+                         ls_error *error) {
+    file_scan scan = {answers, requests, reader, index_requests(&answers->job, requests)};
+    answers->stored = ls_alloc(requests->count, sizeof *answers->stored);
+    stored_answer line = {0};
+    char *text = NULL;
+    size_t capacity = 0;
+    bool ok = true;
+    rewind(answers->file);
+    for (ssize_t bytes; ok && (bytes = getline(&text, &capacity, answers->file)) > 0;) {
+        line.bytes = bytes;
+        line.number++;
+        ok = scan_line(&scan, text, line, error);
+        line.offset += bytes;
+    }
+    if (ok && !feof(answers->file))
+        ok = ls_fail(error, "cannot read %s: %s", answers->path, strerror(errno));
+    answers->gaps = answers->reached - answers->kept;
+    free(text);
+    free(scan.index);
+    return ok;
+}
+
+bool check_stored_weights(const answer_file *answers, ls_error *error) {
+    fingerprint expected = make_fingerprint(&answers->job, (input_line){0}, NULL);
+    for (size_t i = 0; i < answers->reached; i++)
+        if (!check_parts(answers, &answers->stored[i], expected, PART_WEIGHTS, PART_WEIGHTS, error))
+            return false;
+    return true;
 }

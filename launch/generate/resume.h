@@ -1,34 +1,19 @@
-/* The output file of `generate --output`, from which an interrupted job resumes.
+/* Finds the answers that a resumed job can keep from its output file.
  *
- * Answers are written in the order of the requests, so the file always holds the answers to the
- * first requests. Each line opens with a fingerprint of the model, the options and its request,
- * which tells this job's answers from any other contents. The only thing that is ever removed from
- * the file is an incomplete last line. */
+ * An answer is matched to its request by its fingerprint, not by its position. So requests may be
+ * added, and those that have no good answer may be changed or removed. Error lines are never kept:
+ * their requests run again. Neither function changes the file. */
 #ifndef LOCKSTEP_LAUNCH_GENERATE_RESUME_H
 #define LOCKSTEP_LAUNCH_GENERATE_RESUME_H
 
-#include <stdint.h>
+#include "launch/generate/answer_file.h"
 
-#include "launch/cli/input.h"
-
-typedef struct {
-    FILE *file;
-    const char *path;        /* NULL for standard output */
-    bool resumable;          /* true for a regular file, false for a pipe or a device */
-    uint64_t job_digest;     /* a hash of the model and the options */
-    size_t answered, failed; /* answers that the file already had, and errors among them */
-} answer_file;
-
-/* Opens and locks the file without changing its contents. A NULL path means standard output. The
- * caller closes the file, also after a failure. */
-bool open_answers(const char *path, answer_file *answers, ls_error *error);
-/* Counts the answers that the file already has, and removes an incomplete last line. Fails, and
- * leaves the file unchanged, if it holds anything but this job's answers. */
-bool resume_answers(answer_file *answers, uint64_t job_digest, const input *requests,
-                    ls_error *error);
-/* Writes an answer, with its fingerprint if the file is resumable, and releases `answer`. */
-void add_answer(const answer_file *answers, input_line request, json_t *answer);
-/* Syncs and closes the file. Fails if not everything that was written has reached the disk. */
-bool close_answers(answer_file *answers, ls_error *error);
+/* Reads a resumable file and records its good answers in `answers`. Fails if the file has a line
+ * that `generate` did not write, or a good answer that this job would not compute. It runs before
+ * the weights are loaded, so it can compare only samples of them. */
+bool read_stored_answers(answer_file *answers, const input *requests, request_reader *reader,
+                         ls_error *error);
+/* Once the weights are loaded, checks that the stored answers were computed with them. */
+bool check_stored_weights(const answer_file *answers, ls_error *error);
 
 #endif

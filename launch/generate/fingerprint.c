@@ -1,0 +1,124 @@
+#include "launch/generate/fingerprint.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/numbers.h"
+
+enum { KEY_DIGITS = 16, PART_DIGITS = 8, READ_BYTES = 1 << 16 };
+enum { FINGERPRINT_BYTES = KEY_DIGITS + FINGERPRINT_PARTS * (1 + PART_DIGITS) };
+
+static const char *const differences[FINGERPRINT_PARTS] = {
+    [PART_CONFIGS] = "another config.json or generation_config.json",
+    [PART_WEIGHT_SAMPLES] = "other weights",
+    [PART_TOKENIZER] = "other tokenizer files (tokenizer.json, tokenizer_config.json, "
+                       "special_tokens_map.json or added_tokens.json)",
+    [PART_OPTIONS] = "another --kv-dtype, or other options that set request fields",
+    [PART_WEIGHTS] = "other weights",
+    [PART_TEMPLATE] = "another chat template",
+    [PART_MAX_TOKENS] = "another default max_tokens, which --max-output-tokens, --max-context and "
+                        "the size of the KV cache limit",
+};
+
+/* Mixes a file's name and contents into *digest. A file that does not exist changes nothing. */
+static bool digest_file(const char *folder, const char *name, uint64_t *digest, ls_error *error) {
+    char *path = ls_format("%s/%s", folder, name), chunk[READ_BYTES];
+    FILE *file = fopen(path, "rbe");
+    bool ok = file || errno == ENOENT;
+    if (file) {
+        *digest = ls_digest(*digest, name, strlen(name));
+        while (!feof(file) && !ferror(file))
+            *digest = ls_digest(*digest, chunk, fread(chunk, 1, sizeof chunk, file));
+        ok = !ferror(file);
+        fclose(file);
+    }
+    ok = ok || ls_fail(error, "cannot read %s: %s", path, strerror(errno));
+    free(path);
+    return ok;
+}
+
+/* `names` ends with NULL. */
+static bool digest_files(const char *folder, const char *const *names, uint64_t *digest,
+                         ls_error *error) {
+    for (; *names; names++)
+        if (!digest_file(folder, *names, digest, error))
+            return false;
+    return true;
+}
+
+/* Hashes additional_chat_templates/NAME.jinja. A sum does not depend on the listing's order. */
+static bool digest_named_templates(const char *model_folder, uint64_t *digest, ls_error *error) {
+    char *path = ls_format("%s/additional_chat_templates", model_folder);
+    DIR *folder = opendir(path);
+    bool ok =
+        folder || errno == ENOENT || ls_fail(error, "cannot list %s: %s", path, strerror(errno));
+    for (const struct dirent *entry; ok && folder && (entry = readdir(folder));) {
+        uint64_t file_digest = 0;
+        if (fnmatch("*.jinja", entry->d_name, FNM_PERIOD) == 0)
+            ok = digest_file(path, entry->d_name, &file_digest, error);
+        *digest += file_digest;
+    }
+    if (folder)
+        closedir(folder);
+    free(path);
+    return ok;
+}
+
+bool digest_job(const options *given, const ls_summary *summary, job_digests *job,
+                ls_error *error) {
+    static const char *const configs[] = {"config.json", "generation_config.json", NULL};
+    static const char *const tokenizer[] = {"tokenizer.json", "tokenizer_config.json",
+                                            "special_tokens_map.json", "added_tokens.json", NULL};
+    static const char *const templates[] = {"chat_template.jinja", "chat_template.json", NULL};
+    ls_cache_type kv_type = given->settings.kv_type;
+    /* ls_random serves only to mix two values. */
+    job->key_seed = ls_digest_json(ls_random(summary->digest, kv_type), given->defaults);
+    job->options = ls_digest_json(ls_mix(kv_type), given->defaults);
+    job->weight_samples = summary->digest;
+    return digest_files(summary->folder, configs, &job->configs, error) &&
+           digest_files(summary->folder, tokenizer, &job->tokenizer, error) &&
+           digest_files(summary->folder, templates, &job->templates, error) &&
+           digest_named_templates(summary->folder, &job->templates, error);
+}
+
+fingerprint make_fingerprint(const job_digests *job, input_line line,
+                             const parsed_request *request) {
+    return (fingerprint){
+        .key = ls_digest(job->key_seed, line.text, line.bytes),
+        .has_parts = true,
+        .parts = {[PART_CONFIGS] = (uint32_t)job->configs,
+                  [PART_WEIGHT_SAMPLES] = (uint32_t)job->weight_samples,
+                  [PART_TOKENIZER] = (uint32_t)job->tokenizer,
+                  [PART_OPTIONS] = (uint32_t)job->options,
+                  [PART_WEIGHTS] = (uint32_t)job->weights,
+                  [PART_TEMPLATE] = request && request->is_chat ? (uint32_t)job->templates : 0,
+                  [PART_MAX_TOKENS] = request ? request->prompts[0].max_tokens : 0}};
+}
+
+json_t *fingerprint_json(const fingerprint *value) {
+    char text[FINGERPRINT_BYTES + 1];
+    size_t bytes = snprintf(text, sizeof text, "%016" PRIx64, value->key);
+    for (int part = 0; part < FINGERPRINT_PARTS; part++)
+        bytes += snprintf(text + bytes, sizeof text - bytes, "-%08" PRIx32, value->parts[part]);
+    return json_string(text);
+}
+
+bool parse_fingerprint(const char *text, fingerprint *value) {
+    char *end = NULL;
+    *value = (fingerprint){.key = strtoull(text, &end, 16)};
+    value->has_parts = *end == '-';
+    for (int part = 0; part < FINGERPRINT_PARTS && *end == '-'; part++)
+        value->parts[part] = (uint32_t)strtoul(end + 1, &end, 16);
+    return *end == '\0' && end - text == (value->has_parts ? FINGERPRINT_BYTES : KEY_DIGITS);
+}
+
+const char *find_difference(const fingerprint *stored, const fingerprint *expected,
+                            fingerprint_part first, fingerprint_part last) {
+    for (fingerprint_part part = first; stored->has_parts && part <= last; part++)
+        if (stored->parts[part] != expected->parts[part])
+            return differences[part];
+    return NULL;
+}
