@@ -124,8 +124,17 @@ static void append_suggestions(const suggestions *found, const char *prefix, ls_
                      prefix, found->names[i], i == found->count - 1 ? "?" : "");
 }
 
+/* Returns the length of the name that a mistyped command or option starts with. The rest must not
+ * be printed, since it may be a secret, as in "--token=KEY", "--token:KEY" or "--api-keyKEY". */
+static size_t name_length(const char *word) {
+    static const char key_option[] = "api-key";
+    size_t length = strcspn(word, "=: \t\n");
+    const char *found = memmem(word, length, key_option, strlen(key_option));
+    return found ? (size_t)(found - word) + strlen(key_option) : length;
+}
+
 bool fail_unknown_command(const char *word, ls_error *error) {
-    int length = (int)strcspn(word, "=");
+    int length = (int)name_length(word);
     suggestions found = start_suggestions(word, length);
     for (int i = 0; i < COMMANDS; i++)
         consider_name(&found, command_table[i].name);
@@ -161,7 +170,7 @@ static const char *our_name_for(const char *name) {
 }
 
 bool fail_unknown_option(command which, const char *word, ls_error *error) {
-    size_t length = strcspn(word, "="), dashes = strspn(word, "-");
+    size_t length = name_length(word), dashes = strspn(word, "-");
     suggestions found = start_suggestions(word + dashes, length - dashes);
     const char *wanted = our_name_for(found.typed);
     if (wanted != found.typed)

@@ -73,16 +73,22 @@ const option_row option_table[] = {
      "listen on this port; 0 picks a free one (default: 8000)"},
     {"served-model-name", "NAME", TEXT, IN_SERVE, AT(served_name),
      "the model's name in the API (default: MODEL)"},
+    {"api-key", "KEY", SECRETS, IN_SERVE, AT(api_keys),
+     "require this API key; may be repeated; other users can read it in mpirun's command line "
+     "(default: $VLLM_API_KEY)"},
     {"api-key-file", "FILE", TEXT, IN_SERVE, AT(key_file),
      "require one of the API keys in this file, which has one a line"},
     {"no-api-key", NULL, FLAG, IN_SERVE, AT(no_key),
      "serve without a key even if other machines can reach --host"},
     {"max-body", "SIZE", SIZE, IN_SERVE, AT(max_body_bytes),
      "refuse a larger request body (default: 16MiB)"},
+    {"max-response", "SIZE", SIZE, IN_SERVE, AT(max_response_bytes),
+     "refuse a request whose response would be larger (default: 256MiB)"},
     {"max-connections", "N", COUNT, IN_SERVE, AT(max_connections),
      "the most connections that may be open at once (default: 4096)"},
     {"client-timeout", "SECONDS", COUNT, IN_SERVE, AT(client_timeout_s),
-     "close a connection that takes this long to send a request, or that reads nothing for this "
+     "close a connection that takes this long to send a request, or that is idle or reads nothing "
+     "for this "
      "long (default: 120)"},
 
     SECTION("Conversion"),

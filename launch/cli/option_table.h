@@ -18,6 +18,7 @@ typedef enum {
     FLAG,    /* bool */
     TEXT,    /* const char * */
     TEXTS,   /* text_list; the option may be repeated */
+    SECRETS, /* like TEXTS, but the list has copies, and the command line is overwritten */
     COUNT,   /* int, from 1 */
     COUNTS,  /* int_list */
     PORT,    /* int, from 0 to 65535 */

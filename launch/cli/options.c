@@ -111,8 +111,9 @@ static const char *expected_field_value(const option_row *row) {
 }
 
 /* Parses the option's value, and stores it where the table says. `expected` stays NULL for a good
- * value, and otherwise says what the option takes. */
-static bool apply_option(const option_row *row, const char *text, options *parsed,
+ * value, and otherwise says what the option takes. The error quotes the value only if `may_quote`.
+ */
+static bool apply_option(const option_row *row, const char *text, bool may_quote, options *parsed,
                          ls_error *error) {
     void *member = (char *)parsed + row->offset;
     const char *expected = NULL, *rest = NULL;
@@ -123,11 +124,12 @@ static bool apply_option(const option_row *row, const char *text, options *parse
     case TEXT:
         *(const char **)member = text;
         break;
-    case TEXTS: {
+    case TEXTS:
+    case SECRETS: {
         text_list *list = member;
         if (list->count == MAX_TEXTS)
             return ls_fail(error, "--%s may be given %d times at most", row->name, MAX_TEXTS);
-        list->values[list->count++] = text;
+        list->values[list->count++] = row->kind == SECRETS ? ls_format("%s", text) : text;
         break;
     }
     case COUNT:
@@ -156,13 +158,15 @@ static bool apply_option(const option_row *row, const char *text, options *parse
         if (!set_request_default(parsed->defaults, row, text))
             expected = expected_field_value(row);
     }
-    return !expected || ls_fail(error, "--%s takes %s, not \"%s\"", row->name, expected, text);
+    if (expected && may_quote)
+        return ls_fail(error, "--%s takes %s, not \"%s\"", row->name, expected, text);
+    return !expected || ls_fail(error, "--%s takes %s", row->name, expected);
 }
 
 bool set_option(options *parsed, const char *name, const char *value, ls_error *error) {
     for (const option_row *row = option_table; row < option_table + option_table_rows; row++)
         if (is_option_of(row, parsed->command) && strcmp(row->name, name) == 0)
-            return apply_option(row, value, parsed, error);
+            return apply_option(row, value, /*may_quote=*/true, parsed, error);
     return ls_fail(error, "%s has no option --%s", command_table[parsed->command].name, name);
 }
 
@@ -176,6 +180,9 @@ static bool take_positional(const char *word, options *parsed, ls_error *error) 
         parsed->new_folder = word;
     } else if (parsed->command == EVAL && !parsed->eval.task_name) {
         parsed->eval.task_name = word;
+    } else if (parsed->command == SERVE && parsed->settings.model) { /* the word may be a key */
+        return ls_fail(error, "unexpected argument after the model; give each API key its own "
+                              "--api-key, and put text that has spaces in quotes");
     } else if (parsed->settings.model) {
         return ls_fail(
             error, "unexpected argument \"%s\" after the model; put text that has spaces in quotes",
@@ -203,8 +210,25 @@ static struct option *getopt_table(command which) {
     return long_options;
 }
 
-/* Acts on one result of getopt_long. `word` is the last argument that it has consumed. */
-static bool take_argument(int getopt_result, const char *word, options *parsed, ls_error *error) {
+/* Applies the option that getopt_long has just found. `last` points to the last argument that it
+ * has consumed, which is the option itself, or its value if that is a separate argument. */
+static bool take_option(const option_row *row, char **last, options *parsed, ls_error *error) {
+    bool has_separate_value = optarg == last[0];
+    /* In "--host --api-key=KEY", the key must not become the host. */
+    if (parsed->command == SERVE && has_separate_value && strncmp(optarg, "--", 2) == 0)
+        return ls_fail(error, "--%s needs a value", row->name);
+    /* An abbreviation may have been meant for another option, so its value could be a secret. */
+    const char *typed = has_separate_value ? last[-1] : last[0];
+    bool is_spelled_out = strncmp(typed + strlen("--"), row->name, strlen(row->name)) == 0;
+    bool ok = apply_option(row, optarg, /*may_quote=*/is_spelled_out, parsed, error);
+    if (row->kind == SECRETS)
+        memset(optarg, '*', strlen(optarg));
+    return ok;
+}
+
+/* Acts on one result of getopt_long. `last` points to the last argument that it has consumed. */
+static bool take_argument(int getopt_result, char **last, options *parsed, ls_error *error) {
+    const char *word = *last;
     const char short_option[] = {'-', (char)optopt, '\0'};
     switch (getopt_result) {
     case POSITIONAL:
@@ -219,7 +243,7 @@ static bool take_argument(int getopt_result, const char *word, options *parsed, 
             return ls_fail(error, "--%s takes no value", option_table[optopt - FIRST_ROW].name);
         return fail_unknown_option(parsed->command, optopt ? short_option : word, error);
     default:
-        return apply_option(&option_table[getopt_result - FIRST_ROW], optarg, parsed, error);
+        return take_option(&option_table[getopt_result - FIRST_ROW], last, parsed, error);
     }
 }
 
@@ -232,7 +256,7 @@ static bool read_arguments(int count, char **arguments, options *parsed, ls_erro
     optind = 0;
     for (int getopt_result;
          ok && (getopt_result = getopt_long(count, arguments, "-:h", long_options, NULL)) != -1;)
-        ok = take_argument(getopt_result, arguments[optind - 1], parsed, error);
+        ok = take_argument(getopt_result, &arguments[optind - 1], parsed, error);
     while (ok && optind < count) /* the arguments after "--" */
         ok = take_positional(arguments[optind++], parsed, error);
     free(long_options);
@@ -263,8 +287,9 @@ static bool check_combination(options *parsed, ls_error *error) {
         return ls_fail(
             error,
             "--chat needs --prompt; in an --input file, give a request \"messages\" instead");
-    if (parsed->no_key && parsed->key_file)
-        return ls_fail(error, "give only one of --no-api-key and --api-key-file");
+    if (parsed->no_key && (parsed->key_file || parsed->api_keys.count > 0))
+        return ls_fail(error, "give only one of --no-api-key and %s",
+                       parsed->key_file ? "--api-key-file" : "--api-key");
     if (parsed->json && parsed->csv)
         return ls_fail(error, "give only one of --json and --csv");
     if ((parsed->rate_per_s > 0) + parsed->decode_only + parsed->cached_prefix > 1)
@@ -300,6 +325,7 @@ bool parse_options(int count, char **arguments, options *parsed, ls_error *error
                         .host = "127.0.0.1",
                         .port = 8000,
                         .max_body_bytes = 16 << 20,
+                        .max_response_bytes = 256 << 20,
                         .max_connections = 4096,
                         .client_timeout_s = 120,
                         .contexts = {{2000, 8000, 32000}, 3},
@@ -333,4 +359,6 @@ bool parse_options(int count, char **arguments, options *parsed, ls_error *error
 void free_options(options *parsed) {
     json_decref(parsed->defaults);
     free(parsed->files);
+    for (int i = 0; i < parsed->api_keys.count; i++)
+        free((void *)parsed->api_keys.values[i]);
 }

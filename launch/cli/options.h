@@ -63,9 +63,10 @@ typedef struct {
 
     /* serve */
     const char *host, *served_name, *key_file;
+    text_list api_keys;
     int port, max_connections, client_timeout_s;
     bool no_key;
-    size_t max_body_bytes;
+    size_t max_body_bytes, max_response_bytes;
 
     /* bench */
     int_list contexts, batches;
@@ -94,7 +95,8 @@ typedef struct {
 extern const char *const layout_names[2], *const cache_type_names[3];
 
 /* Parses main's argc and argv into `parsed`, on top of the defaults, and checks that the options go
- * together. Call free_options afterwards, even if parsing has failed. */
+ * together. It overwrites API keys in `arguments`, which the process list shows. Call free_options
+ * afterwards, even if parsing has failed. */
 bool parse_options(int count, char **arguments, options *parsed, ls_error *error);
 void free_options(options *parsed);
 /* Has the effect of `--name value` on the command line. */

@@ -6,10 +6,11 @@
 #include <event2/bufferevent.h>
 #include <sys/queue.h>
 
-#include "launch/serve/http.h"
+#include "launch/serve/headers.h"
 
 typedef enum {
-    RECEIVING,  /* waiting for a request, or for the rest of one */
+    IDLE,       /* waiting for the first byte of a request */
+    RECEIVING,  /* waiting for the rest of a request */
     RESPONDING, /* from a whole request's arrival until its response has been sent */
     REJECTED    /* it gets an error without reaching a handler, lingers briefly, and is closed */
 } connection_state;
@@ -24,7 +25,9 @@ struct http_connection {
     /* Timeouts count from here: the start of the state or, while responding, the last time that the
      * client read some output or had none to read. */
     double timeout_start_s;
-    size_t received_bytes; /* of a request that is still incomplete */
+    bool is_admitted;       /* it counts towards max_connections, and is never shed */
+    header_summary headers; /* of the request that is being received */
+    size_t received_bytes;  /* of a body that is still incomplete */
     int reject_status;
     const char *reject_reason;
 
@@ -33,6 +36,7 @@ struct http_connection {
     void (*on_disconnect)(void *context);
     void *context;
     LIST_ENTRY(http_connection) link;
+    TAILQ_ENTRY(http_connection) unadmitted_link;
 };
 
 struct http_server {
@@ -40,13 +44,15 @@ struct http_server {
     struct evhttp *http;
     struct event *sweep_timer; /* checks for timeouts, while there are connections */
     LIST_HEAD(, http_connection) connections;
+    TAILQ_HEAD(, http_connection) unadmitted; /* ordered by their last request, or their arrival */
+    int admitted_count;
+    http_connection **by_socket; /* [file descriptor]; valid only for those of open connections */
+    size_t by_socket_capacity;
     http_counts counts;
-    size_t request_bytes_in_memory; /* of arriving requests, and of bodies not freed yet */
+    size_t request_bytes_in_memory; /* of bodies that are arriving, or not freed yet */
     char too_large_message[96];
 };
 
-/* Counts an error for /metrics, and returns a new JSON body for it in OpenAI's shape. */
-json_t *record_error(http_server *server, int status, const char *message);
 /* Writes the error of a connection that was rejected, for bad HTTP or for a limit, straight to its
  * socket, bypassing evhttp. It then shuts the socket for writing. */
 void send_rejection(http_connection *connection);

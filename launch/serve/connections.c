@@ -2,14 +2,18 @@
  * their time. libevent's HTTP server, evhttp, has few hooks, so much of this watches its buffers
  * from outside.
  *
- * A connection is RECEIVING a request, RESPONDING to one, or REJECTED. A rejected connection gets
- * an error, and "lingers": it stays open briefly so that the client can read the error. Work that
- * cannot be done inside evhttp's callbacks is "deferred" to run_deferred, on the same thread. */
+ * A connection is "admitted" once it has sent a valid key or, if the server needs none, a request
+ * with a body. Only admitted connections may send bodies, and only they count towards the limit on
+ * connections. The others share the places that are left plus SPARE_CONNECTIONS, and the oldest of
+ * them is shed to make room for a new one. So they can lock out neither clients nor /health.
+ *
+ * A rejected connection gets an error, and "lingers": it stays open briefly so that the client can
+ * read the error. Work that cannot be done inside evhttp's callbacks is "deferred" to run_deferred,
+ * on the same thread. */
 #include "launch/serve/connection.h"
 
 #include <errno.h>
 #include <event2/event.h>
-#include <malloc.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,12 +24,10 @@
 #include "base/numbers.h"
 
 enum {
-    MAX_HEADER_BYTES = 64 << 10,
     /* All bodies in memory together may take this many times the largest body's size. */
     MAX_HELD_BODIES = 32,
-    SMALL_REQUEST_BYTES = 64 << 10, /* a request this small is accepted even past that limit */
-    MAX_LINGERING = 256,            /* connections over the limit that may stay to read their 429 */
-    OTHER_FILES = 256,              /* file descriptors kept for the rest of the process */
+    SPARE_CONNECTIONS = 256,
+    OTHER_FILES = 256, /* file descriptors kept for the rest of the process */
     SWEEP_MICROSECONDS = 250000,
     LINGER_S = 2,     /* how long a rejected connection stays open */
     KEEP_ALIVE_S = 5, /* how long a stream may be silent */
@@ -65,28 +67,79 @@ static void on_close(struct evhttp_connection *evhttp, void *context) {
     if (connection->request && connection->on_disconnect)
         connection->on_disconnect(connection->context);
     set_state(connection, REJECTED); /* to take it out of the server's totals */
-    connection->server->counts.connections--;
+    http_server *server = connection->server;
+    server->counts.connections--;
+    if (connection->is_admitted)
+        server->admitted_count--;
+    else
+        TAILQ_REMOVE(&server->unadmitted, connection, unadmitted_link);
     LIST_REMOVE(connection, link);
     event_free(connection->deferred_event);
     free(connection);
 }
 
-/* Counts a request's bytes as they arrive. It rejects a large request if all requests in memory
- * together exceed MAX_HELD_BODIES times the largest body that is allowed. */
-static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context) {
-    (void)input;
-    if (change->n_added == 0)
-        return;
-    http_connection *connection = context;
+/* Admits a connection, or rejects it if there are too many. */
+static void admit_connection(http_connection *connection) {
     http_server *server = connection->server;
-    if (connection->state != RECEIVING)
+    if (server->admitted_count == server->settings.max_connections) {
+        reject_connection(connection, HTTP_TOO_MANY,
+                          "there are too many connections; try again later");
         return;
-    connection->received_bytes += change->n_added;
-    server->request_bytes_in_memory += change->n_added;
-    if (server->request_bytes_in_memory / MAX_HELD_BODIES > server->settings.max_body_bytes &&
-        connection->received_bytes > SMALL_REQUEST_BYTES)
+    }
+    TAILQ_REMOVE(&server->unadmitted, connection, unadmitted_link);
+    server->admitted_count++;
+    connection->is_admitted = true;
+}
+
+/* Reads the headers that have arrived. Once they are complete, it rejects a request that has a body
+ * but not the key that it needs, or else admits the connection if it qualifies. A request without a
+ * body reaches the handler at once, which checks its key. */
+static void receive_headers(http_connection *connection) {
+    const http_settings *settings = &connection->server->settings;
+    header_summary *headers = &connection->headers;
+    if (connection->state == IDLE) { /* the request's timeout starts now */
+        set_state(connection, RECEIVING);
+        *headers = (header_summary){0};
+    }
+    scan_headers(settings, bufferevent_get_input(connection->io), headers);
+    if (headers->lines > MAX_HEADER_LINES) {
+        reject_connection(connection, HTTP_BADREQUEST, "the request has too many headers");
+        return;
+    }
+    if (!headers->is_complete)
+        return;
+    if (headers->has_body && settings->is_valid_key && !headers->has_valid_key)
+        reject_connection(connection, HTTP_UNAUTHORIZED, INVALID_KEY_MESSAGE);
+    else if (!connection->is_admitted && (headers->has_valid_key || headers->has_body))
+        admit_connection(connection);
+}
+
+/* Counts a body's bytes as they arrive. It rejects a large body if all bodies in memory together
+ * exceed MAX_HELD_BODIES times the largest that is allowed, or if memory is running out. */
+static void receive_body(http_connection *connection, size_t bytes) {
+    http_server *server = connection->server;
+    connection->received_bytes += bytes;
+    server->request_bytes_in_memory += bytes;
+    if (connection->received_bytes <= SMALL_MESSAGE_BYTES)
+        return;
+    bool is_check_due = connection->received_bytes % SMALL_MESSAGE_BYTES < bytes; /* every 64 KiB */
+    if (server->request_bytes_in_memory / MAX_HELD_BODIES > server->settings.max_body_bytes)
         reject_connection(connection, HTTP_TOO_MANY,
                           "too many large requests are being received; try again later");
+    else if (is_check_due && !can_allocate(SMALL_MESSAGE_BYTES))
+        reject_connection(connection, HTTP_SERVUNAVAIL, OUT_OF_MEMORY_MESSAGE);
+}
+
+/* Sees new input before evhttp does. */
+static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context) {
+    (void)input;
+    http_connection *connection = context;
+    if (change->n_added == 0 || connection->state == RESPONDING || connection->state == REJECTED)
+        return;
+    if (connection->state == RECEIVING && connection->headers.is_complete)
+        receive_body(connection, change->n_added);
+    else
+        receive_headers(connection);
 }
 
 /* Watches the output buffer. While responding, this restarts the timeout when the client makes
@@ -120,8 +173,9 @@ static void on_linger_end(struct bufferevent *io, short what, void *context) {
     evhttp_connection_free(((http_connection *)context)->evhttp);
 }
 
-/* Hooks into a new connection, and rejects it if there are too many. evhttp does not announce its
- * connection object, but makes that object the argument of the bufferevent's callbacks. */
+/* Hooks into a new connection, and sheds the oldest unadmitted one if there are too many. evhttp
+ * does not announce its connection object, but makes that object the argument of the bufferevent's
+ * callbacks. */
 static void register_connection(http_connection *connection) {
     http_server *server = connection->server;
     bufferevent_getcb(connection->io, NULL, NULL, NULL, (void **)&connection->evhttp);
@@ -129,9 +183,13 @@ static void register_connection(http_connection *connection) {
     evbuffer_add_cb(bufferevent_get_input(connection->io), on_input, connection);
     evbuffer_add_cb(bufferevent_get_output(connection->io), on_output, connection);
     LIST_INSERT_HEAD(&server->connections, connection, link);
-    if (++server->counts.connections > server->settings.max_connections)
-        reject_connection(connection, HTTP_TOO_MANY,
-                          "there are too many connections; try again later");
+    TAILQ_INSERT_TAIL(&server->unadmitted, connection, unadmitted_link);
+    int fd = bufferevent_getfd(connection->io);
+    server->by_socket = (http_connection **)ls_reserve(
+        (void *)server->by_socket, &server->by_socket_capacity, fd + 1, sizeof(http_connection *));
+    server->by_socket[fd] = connection;
+    if (++server->counts.connections > server->settings.max_connections + SPARE_CONNECTIONS)
+        evhttp_connection_free(TAILQ_FIRST(&server->unadmitted)->evhttp);
     if (server->counts.connections == 1)
         event_add(server->sweep_timer, &(struct timeval){0, SWEEP_MICROSECONDS});
 }
@@ -140,7 +198,6 @@ static void register_connection(http_connection *connection) {
 static void run_deferred(evutil_socket_t fd_unused, short what, void *context) {
     (void)fd_unused, (void)what;
     http_connection *connection = context;
-    const http_server *server = connection->server;
     if (!connection->evhttp) {
         register_connection(connection);
         return;
@@ -152,8 +209,6 @@ static void run_deferred(evutil_socket_t fd_unused, short what, void *context) {
     bufferevent_disable(connection->io, EV_WRITE);
     bufferevent_enable(connection->io, EV_READ);
     discard_input(connection->io, NULL);
-    if (server->counts.connections > server->settings.max_connections + MAX_LINGERING)
-        evhttp_connection_free(connection->evhttp);
 }
 
 /* evhttp calls this for the bufferevent of each accepted socket. The deferred registration runs
@@ -175,24 +230,29 @@ static void on_response_sent(struct evhttp_request *request, void *context) {
     (void)request;
     http_connection *connection = context;
     bufferevent_setwatermark(connection->io, EV_READ, 0, 0);
-    set_state(connection, RECEIVING);
+    set_state(connection, IDLE);
+    if (evbuffer_get_length(bufferevent_get_input(connection->io)) > 0) /* a pipelined request */
+        receive_headers(connection);
 }
 
 /* Finds the connection of a request that has arrived in full, and calls the server's handler. */
 static void on_request(struct evhttp_request *request, void *context) {
     http_server *server = context;
-    http_connection *connection = NULL;
-    LIST_FOREACH (connection, &server->connections, link)
-        if (connection->evhttp == evhttp_request_get_connection(request))
-            break;
-    if (!connection || connection->state == REJECTED)
+    struct bufferevent *io =
+        evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
+    http_connection *connection = server->by_socket[bufferevent_getfd(io)];
+    if (connection->state == REJECTED)
         return;
+    if (!connection->is_admitted) { /* it is not idle, so it is now the last to be shed */
+        TAILQ_REMOVE(&server->unadmitted, connection, unadmitted_link);
+        TAILQ_INSERT_TAIL(&server->unadmitted, connection, unadmitted_link);
+    }
     set_state(connection, RESPONDING);
     connection->request = request;
     connection->is_streaming = false;
     connection->on_disconnect = NULL;
     /* Limit the input that is buffered while the response is under way. */
-    bufferevent_setwatermark(connection->io, EV_READ, 0, SMALL_REQUEST_BYTES);
+    bufferevent_setwatermark(connection->io, EV_READ, 0, SMALL_MESSAGE_BYTES);
     evhttp_request_set_on_complete_cb(request, on_response_sent, connection);
     server->settings.on_request(server->settings.context, connection);
 }
@@ -210,7 +270,7 @@ static void check_connection(http_connection *connection, double waited_s) {
     bool timed_out = waited_s > connection->server->settings.timeout_s;
     bool should_close = false;
     bool has_unsent_output = evbuffer_get_length(bufferevent_get_output(connection->io)) > 0;
-    if (connection->state == RECEIVING)
+    if (connection->state == IDLE || connection->state == RECEIVING)
         should_close = timed_out;
     else if (connection->state == RESPONDING)
         should_close = (timed_out && has_unsent_output) ||
@@ -234,7 +294,7 @@ static void sweep_connections(evutil_socket_t fd_unused, short what, void *conte
         next = LIST_NEXT(connection, link);
         check_connection(connection, now_s - connection->timeout_start_s);
     }
-    malloc_trim(0); /* otherwise each thread's heap would stay at its peak size */
+    server->settings.on_tick(server->settings.context);
     if (server->counts.connections == 0)
         event_del(server->sweep_timer);
 }
@@ -244,8 +304,10 @@ static void sweep_connections(evutil_socket_t fd_unused, short what, void *conte
 static int raise_file_limit(int connections) {
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);
-    rlim_t reserved_files = MAX_LINGERING + OTHER_FILES;
-    files.rlim_cur = LS_MAX(files.rlim_cur, LS_MIN(files.rlim_max, connections + reserved_files));
+    rlim_t reserved_files = SPARE_CONNECTIONS + OTHER_FILES;
+    /* evhttp accepts a whole backlog before any connection can be shed. */
+    rlim_t wanted = connections + reserved_files + SOMAXCONN;
+    files.rlim_cur = LS_MAX(files.rlim_cur, LS_MIN(files.rlim_max, wanted));
     setrlimit(RLIMIT_NOFILE, &files);
     return (int)LS_MIN((rlim_t)connections,
                        LS_MAX(files.rlim_cur, reserved_files + 1) - reserved_files);
@@ -263,6 +325,7 @@ http_server *http_open(struct event_base *events, int socket_fd, const http_sett
         (http_server){.settings = *settings,
                       .http = evhttp_new(events),
                       .sweep_timer = event_new(events, -1, EV_PERSIST, sweep_connections, server)};
+    TAILQ_INIT(&server->unadmitted);
     server->settings.max_connections = raise_file_limit(settings->max_connections);
     snprintf(server->too_large_message, sizeof server->too_large_message,
              "the request body exceeds the server's --max-body of %s",
@@ -281,6 +344,7 @@ void http_close(http_server *server) {
         return;
     evhttp_free(server->http);
     event_free(server->sweep_timer);
+    free((void *)server->by_socket);
     free(server);
 }
 

@@ -8,10 +8,14 @@
 #include <event2/http.h>
 #include <jansson.h>
 
+#include "base/span.h"
+#include "launch/serve/memory.h"
 #include "lockstep/error.h"
 
 /* Statuses that evhttp has no names for, and a bound on all statuses. */
 enum { HTTP_UNAUTHORIZED = 401, HTTP_FORBIDDEN = 403, HTTP_TOO_MANY = 429, HTTP_STATUSES = 600 };
+
+#define INVALID_KEY_MESSAGE "send a valid key as \"Authorization: Bearer KEY\""
 
 typedef struct http_server http_server;
 /* A client's connection, together with the request that it is waiting on. A handler must not use it
@@ -20,8 +24,13 @@ typedef struct http_connection http_connection;
 
 typedef struct {
     size_t max_body_bytes;
-    int max_connections;
-    int timeout_s; /* for a client to send a whole request, or to read any of a response */
+    int max_connections; /* of clients that may use the server; others have some places on top */
+    int timeout_s;       /* for a client to send a whole request, or to read any of a response */
+    /* Checks the value of an Authorization header. It is NULL if the server needs no key. */
+    bool (*is_valid_key)(void *context, ls_span authorization);
+    /* Called four times a second while there are connections, and once after the last has closed.
+     */
+    void (*on_tick)(void *context);
     /* Called when a whole request has arrived. It may respond at once or later. */
     void (*on_request)(void *context, http_connection *connection);
     void *context;
@@ -51,20 +60,25 @@ void http_free_body(http_server *server, struct evbuffer *body);
 void http_on_disconnect(http_connection *connection, void (*on_disconnect)(void *context),
                         void *context);
 
-/* Serialises a JSON value into a new buffer, and releases the value. Any thread may call this. */
+/* Serialises a small JSON value into a new buffer, and releases the value. Returns NULL if memory
+ * has run out. */
 struct evbuffer *json_body(json_t *value);
-/* Sends a whole response with the status 200, and frees `body`. */
+/* Sends a whole response with the status 200, and frees `body`. If that is NULL because memory
+ * has run out, it sends a 503. */
 void http_respond(http_connection *connection, const char *content_type, struct evbuffer *body);
 /* Sends an error in OpenAI's shape. If a stream has started, the error is its last event. */
 void http_send_error(http_connection *connection, int status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+/* Like http_send_error, with OpenAI's `code` for the error, which may be NULL. */
+void http_send_coded_error(http_connection *connection, int status, const char *code,
+                           const char *message);
 /* Sends an error to every request that awaits its response, after calling its `on_disconnect`. */
 void http_fail_all(http_server *server, int status, const char *message);
 
 /* Starts a response of server-sent events. While it is silent, comments keep it alive. */
 void http_start_stream(http_connection *connection);
-/* Sends one event, and releases it. */
-void http_send_event(http_connection *connection, json_t *event);
+/* Sends whole events, each with its "data: " and its blank line, and frees the buffer. */
+void http_send_events(http_connection *connection, struct evbuffer *events);
 /* Tells whether so much output waits for the client to read it that more should be held back. */
 bool http_is_congested(const http_connection *connection);
 /* Sends "[DONE]", and ends the response. */

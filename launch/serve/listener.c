@@ -1,6 +1,6 @@
-/* Binds the server's socket, and checks who may use it. The server is `local_only` if neither
- * --api-key-file nor --no-api-key was given: it then binds only a loopback address, and refuses
- * requests from web sites. `given` is the command line's options. */
+/* Binds the server's socket, and checks who may use it. The server is `local_only` if it has
+ * neither an API key nor --no-api-key: it then binds only a loopback address, and refuses requests
+ * from web sites. `given` is the command line's options. */
 #include "launch/serve/listener.h"
 
 #include <ctype.h>
@@ -22,32 +22,49 @@ static ls_span trimmed(ls_span text) {
     return text;
 }
 
-/* Tells whether the text is all printable ASCII, without spaces. */
-static bool is_valid_key(ls_span text) {
-    for (size_t i = 0; i < text.bytes; i++)
-        if (!isgraph((unsigned char)text.text[i]))
-            return false;
+/* Keeps a key's SHA-256 digest, and not the key itself. `source` names it in an error. */
+static bool add_key(listener *self, ls_span key, const char *source, ls_error *error) {
+    if (key.bytes == 0)
+        return ls_fail(error, "%s is empty", source);
+    for (size_t i = 0; i < key.bytes; i++)
+        if (!isgraph((unsigned char)key.text[i]))
+            return ls_fail(error, "%s: a key must be printable ASCII without spaces", source);
+    self->key_digests =
+        ls_resize((void *)self->key_digests, self->key_count + 1, sizeof *self->key_digests);
+    SHA256((const unsigned char *)key.text, key.bytes, self->key_digests[self->key_count++]);
     return true;
 }
 
-/* Reads a file with one API key on each line, where # starts a comment line, and keeps only the
- * keys' SHA-256 digests. */
-static bool read_keys(const char *path, listener *self, ls_error *error) {
+/* Reads a file with one API key on each line, where # starts a comment line. */
+static bool read_key_file(const char *path, listener *self, ls_error *error) {
+    /* The error leaves out a path that does not exist, since it may be the key itself. */
+    if (strcmp(path, "-") != 0 && access(path, R_OK) != 0)
+        return ls_fail(error,
+                       "cannot open the file of --api-key-file: %s; --api-key takes the key itself",
+                       strerror(errno));
     input file;
     bool ok = read_input(path, &file, error);
-    self->key_digests = ls_alloc(file.count, sizeof *self->key_digests);
     for (const input_line *line = file.lines; ok && line < file.lines + file.count; line++) {
         ls_span key = trimmed((ls_span){line->text, line->bytes});
-        if (key.text[0] == '#')
-            continue;
-        ok = is_valid_key(key) ||
-             ls_fail(error, "%s, line %zu: a key must be printable ASCII without spaces", path,
-                     line->number);
-        SHA256((const unsigned char *)key.text, key.bytes, self->key_digests[self->key_count++]);
+        char *source = ls_format("%s, line %zu", path, line->number);
+        ok = key.text[0] == '#' || add_key(self, key, source, error);
+        free(source);
     }
     free_input(&file);
     return ok &&
            (self->key_count > 0 || ls_fail(error, "%s has no keys; put one on each line", path));
+}
+
+/* Reads the keys of --api-key-file and --api-key. As in vLLM, VLLM_API_KEY counts only if it is not
+ * empty and the command line says nothing about keys. */
+static bool read_keys(const options *given, listener *self, ls_error *error) {
+    bool ok = !given->key_file || read_key_file(given->key_file, self, error);
+    for (int i = 0; ok && i < given->api_keys.count; i++)
+        ok = add_key(self, ls_span_of(given->api_keys.values[i]), "--api-key", error);
+    const char *variable = getenv("VLLM_API_KEY");
+    if (ok && self->key_count == 0 && !given->no_key && variable && *variable)
+        return add_key(self, ls_span_of(variable), "VLLM_API_KEY", error);
+    return ok;
 }
 
 /* Tells whether the address is ::1 or in 127.0.0.0/8. */
@@ -62,8 +79,8 @@ static bool bind_socket(const options *given, const struct addrinfo *address, li
                         ls_error *error) {
     if (self->local_only && !is_loopback(address->ai_addr))
         return ls_fail(error,
-                       "--host %s would let other machines in; give --api-key-file, or "
-                       "--no-api-key if they may all use the server",
+                       "--host %s would let other machines in; give --api-key-file, --api-key or "
+                       "VLLM_API_KEY, or --no-api-key if they may all use the server",
                        given->host);
     const int on = 1;
     struct sockaddr_storage bound;
@@ -86,9 +103,10 @@ static bool bind_socket(const options *given, const struct addrinfo *address, li
 }
 
 bool open_listener(const options *given, listener *opened, ls_error *error) {
-    *opened = (listener){.socket_fd = -1, .local_only = !given->key_file && !given->no_key};
-    if (given->key_file && !read_keys(given->key_file, opened, error))
+    *opened = (listener){.socket_fd = -1};
+    if (!read_keys(given, opened, error))
         return false;
+    opened->local_only = opened->key_count == 0 && !given->no_key;
     char port[8];
     snprintf(port, sizeof port, "%d", given->port);
     struct addrinfo *address = NULL;
@@ -122,13 +140,12 @@ static bool is_foreign_origin(const char *origin) {
     return !local;
 }
 
-/* Returns the index of the key in an Authorization header, or -1. It compares with every key's
- * digest in constant time, so that timing reveals neither a key nor its length. */
-static int find_key(const listener *self, const char *authorization) {
-    static const char scheme[] = "Bearer ";
-    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
+int find_key(const listener *self, ls_span authorization) {
+    ls_span scheme = ls_span_of("Bearer ");
+    if (authorization.bytes < scheme.bytes ||
+        strncasecmp(authorization.text, scheme.text, scheme.bytes) != 0)
         return -1;
-    ls_span key = trimmed(ls_span_of(authorization + strlen(scheme)));
+    ls_span key = trimmed(ls_slice(authorization, scheme.bytes, authorization.bytes));
     unsigned char digest[SHA256_DIGEST_LENGTH];
     SHA256((const unsigned char *)key.text, key.bytes, digest);
     int found = -1;
@@ -141,14 +158,14 @@ int authorise(const listener *self, http_connection *connection) {
     struct evkeyvalq *headers = evhttp_request_get_input_headers(http_request(connection));
     if (self->local_only && is_foreign_origin(evhttp_find_header(headers, "Origin"))) {
         http_send_error(connection, HTTP_FORBIDDEN,
-                        "requests from web sites are refused unless the server has --api-key-file "
+                        "requests from web sites are refused unless the server has an API key "
                         "or --no-api-key");
         return -1;
     }
+    const char *authorization = evhttp_find_header(headers, "Authorization");
     int key =
-        self->key_count > 0 ? find_key(self, evhttp_find_header(headers, "Authorization")) : 0;
+        self->key_count > 0 ? find_key(self, ls_span_of(authorization ? authorization : "")) : 0;
     if (key < 0)
-        http_send_error(connection, HTTP_UNAUTHORIZED,
-                        "send a valid key as \"Authorization: Bearer KEY\"");
+        http_send_error(connection, HTTP_UNAUTHORIZED, INVALID_KEY_MESSAGE);
     return key;
 }

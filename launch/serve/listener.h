@@ -11,7 +11,7 @@
 typedef struct {
     int socket_fd; /* bound but not listening yet, or -1 */
     char url[128];
-    bool local_only; /* neither --api-key-file nor --no-api-key was given */
+    bool local_only; /* there is no API key, and --no-api-key was not given */
     unsigned char (*key_digests)[SHA256_DIGEST_LENGTH];
     size_t key_count;
 } listener;
@@ -20,6 +20,9 @@ typedef struct {
 bool open_listener(const options *given, listener *opened, ls_error *error);
 void free_listener(listener *self);
 
+/* Returns the index of the key in the value of an Authorization header, or -1. It compares with
+ * every key's digest in constant time, so that timing reveals neither a key nor its length. */
+int find_key(const listener *self, ls_span authorization);
 /* Returns the index of the request's API key, or 0 if the server has no keys. If the request is not
  * allowed, it sends a 401 or 403 and returns -1. */
 int authorise(const listener *self, http_connection *connection);

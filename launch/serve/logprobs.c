@@ -3,6 +3,7 @@
  * are numbered across prompts, as prompt * n + choice. */
 #include "launch/serve/logprobs.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/numbers.h"
@@ -46,64 +47,88 @@ static json_int_t count_characters(ls_span text) {
     return count;
 }
 
-/* The parallel arrays of a completion's `logprobs`, which have one row for each token. */
-typedef struct {
-    json_t *tokens, *logprobs, *top_logprobs, *offsets;
-    json_int_t *text_offset; /* the next token's offset in the text, in characters */
-} logprob_columns;
+/* JSON has no infinity, so an impossible token gets the logprob that OpenAI gives it. */
+static json_t *logprob_json(const ls_candidate *token) {
+    return json_real(isfinite(token->logprob) ? token->logprob : -9999);
+}
 
-/* Appends one token to each of the parallel arrays of a completion's `logprobs`, and advances the
- * text offset past it. It takes over the references to `logprob` and to `top`, its top logprobs. */
-static void append_token_row(const response *self, logprob_columns columns, int32_t token,
-                             json_t *logprob, json_t *top) {
-    json_array_append_new(columns.tokens, token_name(self, token));
-    json_array_append_new(columns.logprobs, logprob);
-    json_array_append_new(columns.top_logprobs, top);
-    json_array_append_new(columns.offsets, json_integer(*columns.text_offset));
+/* Returns a token's top logprobs for a completion. As in OpenAI's API, they always include the
+ * token itself, which is added last. If two tokens have the same name, the likelier one is kept. */
+static json_t *completion_top_logprobs(const response *self, const ls_candidate *token,
+                                       int top_count) {
+    json_t *top = json_object();
+    for (int rank = 1; rank <= top_count + 1; rank++) {
+        const ls_candidate *candidate = rank <= top_count ? token + rank : token;
+        json_t *name = token_name(self, candidate->token);
+        if (!json_object_get(top, json_string_value(name)))
+            json_object_set_new(top, json_string_value(name), logprob_json(candidate));
+        json_decref(name);
+    }
+    return top;
+}
+
+/* Returns the token's offset in the text, in characters, and advances `text_offset` past it. */
+static json_t *take_text_offset(const response *self, int32_t token, json_int_t *text_offset) {
+    json_t *offset = json_integer(*text_offset);
     ls_buffer text = token_bytes(self, token, /*skip_special=*/true);
-    *columns.text_offset += count_characters(ls_contents(&text));
+    *text_offset += count_characters(ls_contents(&text));
     free(text.text);
+    return offset;
 }
 
-/* Appends each token of the list to the parallel arrays of a completion's `logprobs`. As in
- * OpenAI's API, a token's top logprobs always include the token itself, which is added last. If two
- * tokens have the same name, the likelier one is kept. */
-static void append_token_rows(const response *self, logprob_columns columns,
-                              const token_list *list) {
+/* The parallel lists of a completion's `logprobs`, which have one item for each token. */
+typedef enum { TOKENS, TOKEN_LOGPROBS, TOP_LOGPROBS, TEXT_OFFSETS, COLUMNS } logprob_column;
+static const char *const column_names[COLUMNS] = {"tokens", "token_logprobs", "top_logprobs",
+                                                  "text_offset"};
+
+/* Writes one column's item for each token of the list. Only TEXT_OFFSETS advances `text_offset`. */
+static void write_column_items(json_writer *out, const response *self, logprob_column column,
+                               const token_list *list, json_int_t *text_offset) {
     int top_count = LS_MIN(self->result.request->output_top_logprobs, list->top_count);
-    for (size_t i = 0; i < list->count; i++) {
+    for (size_t i = 0; i < list->count && out->status == WRITER_OK; i++) {
         const ls_candidate *token = token_at(list, i);
-        json_t *top = json_object();
-        for (int rank = 1; rank <= top_count + 1; rank++) {
-            const ls_candidate *candidate = rank <= top_count ? token + rank : token;
-            json_t *name = token_name(self, candidate->token);
-            if (!json_object_get(top, json_string_value(name)))
-                json_object_set_new(top, json_string_value(name), json_real(candidate->logprob));
-            json_decref(name);
-        }
-        append_token_row(self, columns, token->token, json_real(token->logprob), top);
+        if (column == TOKENS)
+            write_json(out, NULL, token_name(self, token->token));
+        else if (column == TOKEN_LOGPROBS)
+            write_json(out, NULL, logprob_json(token));
+        else if (column == TOP_LOGPROBS)
+            write_json(out, NULL, completion_top_logprobs(self, token, top_count));
+        else
+            write_json(out, NULL, take_text_offset(self, token->token, text_offset));
     }
 }
 
-json_t *completion_logprobs(const response *self, int choice_index, choice_progress *sent) {
+/* Writes one column's items for an echoed prompt, whose first token has no logprob. */
+static void write_echoed_items(json_writer *out, const response *self, logprob_column column,
+                               int prompt) {
+    int32_t first_token = self->result.request->prompts[prompt].tokens.ids[0];
+    json_int_t text_offset = 0;
+    if (column == TOKENS)
+        write_json(out, NULL, token_name(self, first_token));
+    else if (column == TEXT_OFFSETS)
+        write_json(out, NULL, take_text_offset(self, first_token, &text_offset));
+    else
+        write_json(out, NULL, json_null());
+    write_column_items(out, self, column, &self->result.prompt_logprobs[prompt], &text_offset);
+}
+
+void write_completion_logprobs(json_writer *out, const response *self, int choice_index,
+                               choice_progress *sent) {
     const parsed_request *request = self->result.request;
-    logprob_columns columns = {.tokens = json_array(),
-                               .logprobs = json_array(),
-                               .top_logprobs = json_array(),
-                               .offsets = json_array(),
-                               .text_offset = &sent->text_offset};
     int prompt = choice_index / request->settings.choices;
-    if (request->echo && !sent->started) {
-        /* The prompt's first token has no logprob. */
-        append_token_row(self, columns, request->prompts[prompt].tokens.ids[0], json_null(),
-                         json_null());
-        append_token_rows(self, columns, &self->result.prompt_logprobs[prompt]);
+    bool with_prompt = request->echo && !sent->started;
+    if (with_prompt) /* the generated text starts after the echoed one */
         sent->text_offset = count_characters(ls_contents(&request->prompts[prompt].echo));
+    write_open(out, "logprobs", "{");
+    for (logprob_column column = 0; column < COLUMNS; column++) {
+        write_open(out, column_names[column], "[");
+        if (with_prompt)
+            write_echoed_items(out, self, column, prompt);
+        write_column_items(out, self, column, &self->result.choices[choice_index].tokens,
+                           &sent->text_offset);
+        write_close(out, "]");
     }
-    append_token_rows(self, columns, &self->result.choices[choice_index].tokens);
-    return json_pack("{s:o, s:o, s:o, s:o}", "tokens", columns.tokens, "token_logprobs",
-                     columns.logprobs, "top_logprobs", columns.top_logprobs, "text_offset",
-                     columns.offsets);
+    write_close(out, "}");
 }
 
 /* Returns a token's {"token", "logprob", "bytes"} for a chat. */
@@ -113,29 +138,32 @@ static json_t *chat_entry(const response *self, const ls_candidate *token) {
     for (size_t i = 0; i < bytes.bytes; i++)
         json_array_append_new(byte_values, json_integer((uint8_t)bytes.text[i]));
     free(bytes.text);
-    return json_pack("{s:o, s:f, s:o}", "token", token_name(self, token->token), "logprob",
-                     (double)token->logprob, "bytes", byte_values);
+    return json_pack("{s:o, s:o, s:o}", "token", token_name(self, token->token), "logprob",
+                     logprob_json(token), "bytes", byte_values);
 }
 
-json_t *chat_logprobs(const response *self, int choice_index) {
+void write_chat_logprobs(json_writer *out, const response *self, int choice_index) {
     const token_list *list = &self->result.choices[choice_index].tokens;
     int top_count = LS_MIN(self->result.request->output_top_logprobs, list->top_count);
-    json_t *content = json_array();
-    for (size_t i = 0; i < list->count; i++) {
+    write_open(out, "logprobs", "{");
+    write_open(out, "content", "[");
+    for (size_t i = 0; i < list->count && out->status == WRITER_OK; i++) {
         json_t *entry = chat_entry(self, token_at(list, i)), *top = json_array();
         for (int rank = 1; rank <= top_count; rank++)
             json_array_append_new(top, chat_entry(self, token_at(list, i) + rank));
         json_object_set_new(entry, "top_logprobs", top);
-        json_array_append_new(content, entry);
+        write_json(out, NULL, entry);
     }
-    return json_pack("{s:o}", "content", content);
+    write_close(out, "]");
+    write_close(out, "}");
 }
 
-json_t *prompt_logprobs_json(const response *self, int prompt) {
+void write_prompt_logprobs(json_writer *out, const response *self, int prompt) {
     const token_list *list = &self->result.prompt_logprobs[prompt];
     int top_count = LS_MIN(self->result.request->prompt_top_logprobs, list->top_count);
-    json_t *all = json_pack("[n]");
-    for (size_t i = 0; i < list->count; i++) {
+    write_open(out, "prompt_logprobs", "[");
+    write_json(out, NULL, json_null());
+    for (size_t i = 0; i < list->count && out->status == WRITER_OK; i++) {
         json_t *entries = json_object();
         /* The prompt's own token comes first, with a null rank. If it is also among the top
          * logprobs, its entry is then replaced by one that has the rank. */
@@ -144,11 +172,11 @@ json_t *prompt_logprobs_json(const response *self, int prompt) {
             char key[16];
             snprintf(key, sizeof key, "%d", candidate->token);
             json_object_set_new(entries, key,
-                                json_pack("{s:f, s:o, s:o}", "logprob", (double)candidate->logprob,
+                                json_pack("{s:o, s:o, s:o}", "logprob", logprob_json(candidate),
                                           "rank", rank > 0 ? json_integer(rank) : json_null(),
                                           "decoded_token", token_name(self, candidate->token)));
         }
-        json_array_append_new(all, entries);
+        write_json(out, NULL, entries);
     }
-    return all;
+    write_close(out, "]");
 }

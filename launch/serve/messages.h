@@ -10,8 +10,9 @@
 
 typedef enum {
     /* To a worker. */
-    PARSE_BODY,     /* parse and tokenize the request's body */
-    BUILD_RESPONSE, /* serialise a finished request's response, which is not streamed */
+    PARSE_BODY,   /* parse and tokenize the request's body */
+    WRITE_OUTPUT, /* serialise the request's unsent output */
+    TRIM_HEAP,    /* give free memory back to the system */
     /* To the engine loop. */
     SUBMIT_REQUEST,
     /* To a worker or the engine loop. */
@@ -20,6 +21,7 @@ typedef enum {
     REQUEST_ACCEPTED, /* the engine has queued the request */
     ENGINE_EVENT,
     REQUEST_HANDED_BACK, /* the sender has finished with the request, and will not touch it again */
+    OUTPUT_WRITTEN,      /* the answer to WRITE_OUTPUT */
     ENGINE_COUNTERS,
     FATAL_ERROR, /* the process is about to exit */
 } message_kind;
@@ -27,7 +29,7 @@ typedef enum {
 /* The thread that takes a message from a queue frees it. */
 typedef struct thread_message {
     message_kind kind;
-    struct request_state *request; /* NULL for STOP_THREAD, ENGINE_COUNTERS and FATAL_ERROR */
+    struct request_state *request; /* NULL if the message is not about one */
     int prompt;                    /* which of the request's prompts an ENGINE_EVENT belongs to */
     union {
         ls_event event;

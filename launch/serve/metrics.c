@@ -6,6 +6,9 @@
 #include "base/numbers.h"
 #include "base/span.h"
 
+/* Bounds on the page's size, without the model's name, which escaping can double. */
+enum { MAX_LINES = 128, MAX_LINE_BYTES = 128 };
+
 /* The upper bounds of the histograms' buckets. */
 static const double bucket_bounds_s[BUCKETS] = {0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05,
                                                 0.075, 0.1,    0.25,  0.5,  1,     2.5,   5,
@@ -73,8 +76,14 @@ static void print_histogram(metrics_page page, const char *name, const histogram
 
 /* Metrics that vLLM also has use its names, because routers and dashboards look for those. */
 struct evbuffer *print_metrics(const metrics *self, const http_counts *http, const char *model) {
+    /* All memory is allocated at the start, so that a failure cannot cut the page short. */
+    struct evbuffer *text = evbuffer_new();
+    if (evbuffer_expand(text, MAX_LINES * (MAX_LINE_BYTES + 2 * strlen(model))) != 0) {
+        evbuffer_free(text);
+        return NULL;
+    }
     char *label = model_label(model);
-    metrics_page page = {evbuffer_new(), label};
+    metrics_page page = {text, label};
     const ls_counters *engine = &self->engine;
     print_counter_or_gauge(page, "vllm:num_requests_waiting", engine->waiting,
                            "Sequences in the queue.");

@@ -22,7 +22,7 @@ typedef struct {
 
 /* Adds one duration to a histogram. */
 void histogram_observe(histogram *values, double seconds);
-/* Returns the body of /metrics in a new buffer. */
+/* Returns the body of /metrics in a new buffer, or NULL if memory has run out. */
 struct evbuffer *print_metrics(const metrics *self, const http_counts *http, const char *model);
 
 #endif

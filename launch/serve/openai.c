@@ -5,7 +5,16 @@
 
 #include <stdlib.h>
 
+#include "base/numbers.h"
 #include "launch/serve/logprobs.h"
+
+/* The typical sizes as JSON of a token id, and of one token with its logprob in each format. */
+enum {
+    TOKEN_ID_BYTES = 6,
+    COMPLETION_LOGPROB_BYTES = 26,
+    CHAT_LOGPROB_BYTES = 68,
+    PROMPT_LOGPROB_BYTES = 68,
+};
 
 response start_response(const parsed_request *request, const ls_tokenizer *tokenizer,
                         json_t *model) {
@@ -29,15 +38,20 @@ static void set_field(json_t *object, const char *key, json_t *value) {
     json_object_set_new_nocheck(object, key, value);
 }
 
-/* Wraps `choices`, which it takes over, in the fields that every response and chunk has. */
-static json_t *wrap_choices(const response *self, json_t *choices, bool with_usage) {
+/* Opens a response or a chunk, writes the fields that all of them have, and opens its `choices`. */
+static void open_choices(json_writer *out, const response *self) {
     const parsed_request *request = self->result.request;
     const char *type = "text_completion";
     if (request->is_chat)
         type = request->streams ? "chat.completion.chunk" : "chat.completion";
-    return json_pack("{s:O, s:s, s:I, s:O, s:o, s:o*}", "id", self->id, "object", type, "created",
-                     (json_int_t)self->created, "model", self->model, "choices", choices, "usage",
-                     with_usage ? usage_json(&self->result) : NULL);
+    if (request->streams)
+        write_framing(out, "data: ");
+    write_open(out, NULL, "{");
+    write_json(out, "id", json_incref(self->id));
+    write_json(out, "object", json_string_nocheck(type));
+    write_json(out, "created", json_integer(self->created));
+    write_json(out, "model", json_incref(self->model));
+    write_open(out, "choices", "[");
 }
 
 /* Returns a chat's `message`, or for a stream its next `delta`. `started` says that a delta has
@@ -65,56 +79,66 @@ static json_t *chat_message(const choice_output *choice, bool streams, bool star
     return message;
 }
 
-/* Adds the prompt's token ids and logprobs, if they were asked for. A completion has them in each
- * choice, and a chat once at the top level. */
-static void add_prompt_fields(const response *self, int prompt, json_t *object) {
-    const parsed_request *request = self->result.request;
-    if (request->wants_token_ids)
-        set_field(object, "prompt_token_ids", prompt_ids_json(&request->prompts[prompt]));
-    if (request->wants_prompt_logprobs_field)
-        set_field(object, "prompt_logprobs", prompt_logprobs_json(self, prompt));
+void write_prompt_ids(json_writer *out, const char *key, const parsed_prompt *prompt) {
+    write_open(out, key, "[");
+    for (size_t i = 0; i < prompt->tokens.count && out->status == WRITER_OK; i++)
+        write_json(out, NULL, json_integer(prompt->tokens.ids[i]));
+    write_close(out, "]");
 }
 
-/* Returns an item of `choices` with all of the choice's unsent output, which it marks as sent. */
-static json_t *take_unsent_choice(response *self, int choice_index) {
+/* Writes the prompt's token ids and logprobs, if they were asked for. A completion has them in each
+ * choice, and a chat once at the top level. */
+static void write_prompt_fields(json_writer *out, const response *self, int prompt) {
+    const parsed_request *request = self->result.request;
+    if (request->wants_token_ids)
+        write_prompt_ids(out, "prompt_token_ids", &request->prompts[prompt]);
+    if (request->wants_prompt_logprobs_field)
+        write_prompt_logprobs(out, self, prompt);
+}
+
+/* Closes what open_choices has opened. `is_first` says that the choice 0 has started in it. */
+static void close_choices(json_writer *out, const response *self, bool is_first, bool with_usage) {
+    write_close(out, "]");
+    if (with_usage)
+        write_json(out, "usage", usage_json(&self->result));
+    if (is_first && self->result.request->is_chat)
+        write_prompt_fields(out, self, 0);
+    write_close(out, "}");
+    if (self->result.request->streams)
+        write_framing(out, "\n\n");
+}
+
+/* Writes an item of `choices` with all of the choice's unsent output, which it marks as sent. */
+static void write_choice(json_writer *out, response *self, int choice_index) {
     const parsed_request *request = self->result.request;
     choice_output *choice = &self->result.choices[choice_index];
     choice_progress *sent = &self->sent[choice_index];
     int prompt = choice_index / request->settings.choices;
-    json_t *item = json_pack("{s:i}", "index", choice_index);
+    write_open(out, NULL, "{");
+    write_json(out, "index", json_integer(choice_index));
     if (request->is_chat)
-        set_field(item, request->streams ? "delta" : "message",
-                  chat_message(choice, request->streams, sent->started));
+        write_json(out, request->streams ? "delta" : "message",
+                   chat_message(choice, request->streams, sent->started));
     else
-        set_field(item, "text",
-                  completion_text(sent->started ? &(ls_buffer){0} : &request->prompts[prompt].echo,
-                                  choice));
+        write_json(out, "text",
+                   completion_text(sent->started ? &(ls_buffer){0} : &request->prompts[prompt].echo,
+                                   choice));
     if (!request->settings.logprobs)
-        set_field(item, "logprobs", json_null());
+        write_json(out, "logprobs", json_null());
     else if (request->is_chat)
-        set_field(item, "logprobs", chat_logprobs(self, choice_index));
+        write_chat_logprobs(out, self, choice_index);
     else
-        set_field(item, "logprobs", completion_logprobs(self, choice_index, sent));
+        write_completion_logprobs(out, self, choice_index, sent);
     sent->finished = choice->state != LS_RUNNING;
-    set_field(item, "finish_reason",
-              sent->finished ? json_string(finish_reason(choice)) : json_null());
+    write_json(out, "finish_reason",
+               sent->finished ? json_string(finish_reason(choice)) : json_null());
     if (request->wants_token_ids)
-        set_field(item, "token_ids", token_ids_json(&choice->tokens));
+        write_json(out, "token_ids", token_ids_json(&choice->tokens));
     if (!request->is_chat && !sent->started)
-        add_prompt_fields(self, prompt, item);
+        write_prompt_fields(out, self, prompt);
+    write_close(out, "}");
     sent->started = true;
     clear_sent(choice);
-    return item;
-}
-
-json_t *full_response(response *self) {
-    json_t *choices = json_array();
-    for (int choice_index = 0; choice_index < self->result.choice_count; choice_index++)
-        json_array_append_new(choices, take_unsent_choice(self, choice_index));
-    json_t *answer = wrap_choices(self, choices, /*with_usage=*/true);
-    if (self->result.request->is_chat)
-        add_prompt_fields(self, 0, answer);
-    return answer;
 }
 
 /* Tells whether a choice has anything to put in a chunk. A token that has given no text yet, such
@@ -130,18 +154,70 @@ static bool has_unsent_output(const parsed_request *request, const choice_output
     return shows_tokens && choice->tokens.count > 0;
 }
 
-json_t *next_chunk(response *self, int choice_index) {
+/* Writes a chunk with a choice's unsent output, if it has any. */
+static void write_chunk(json_writer *out, response *self, int choice_index) {
     const parsed_request *request = self->result.request;
     if (!has_unsent_output(request, &self->result.choices[choice_index], &self->sent[choice_index]))
-        return NULL;
-    bool is_first_chat_chunk = request->is_chat && choice_index == 0 && !self->sent[0].started;
-    json_t *chunk = wrap_choices(self, json_pack("[o]", take_unsent_choice(self, choice_index)),
-                                 request->include_usage && request->continuous_usage);
-    if (is_first_chat_chunk)
-        add_prompt_fields(self, 0, chunk);
-    return chunk;
+        return;
+    bool is_first = choice_index == 0 && !self->sent[0].started;
+    open_choices(out, self);
+    write_choice(out, self, choice_index);
+    close_choices(out, self, is_first, request->include_usage && request->continuous_usage);
 }
 
-json_t *usage_chunk(const response *self) {
-    return wrap_choices(self, json_array(), /*with_usage=*/true);
+void write_response(json_writer *out, response *self, bool is_finished) {
+    const parsed_request *request = self->result.request;
+    if (!request->streams) {
+        open_choices(out, self);
+        for (int i = 0; i < self->result.choice_count && out->status == WRITER_OK; i++)
+            write_choice(out, self, i);
+        close_choices(out, self, /*is_first=*/true, /*with_usage=*/true);
+        return;
+    }
+    for (int i = 0; i < self->result.choice_count && out->status == WRITER_OK; i++)
+        write_chunk(out, self, i);
+    if (is_finished && request->include_usage) {
+        open_choices(out, self);
+        close_choices(out, self, /*is_first=*/false, /*with_usage=*/true);
+    }
+}
+
+/* Estimates the size of one token's `logprobs`. A completion lists the token itself twice. */
+static size_t estimate_logprobs_bytes(const parsed_request *request) {
+    size_t top_count = request->output_top_logprobs;
+    if (!request->settings.logprobs)
+        return 0;
+    return request->is_chat ? (1 + top_count) * CHAT_LOGPROB_BYTES
+                            : (2 + top_count) * COMPLETION_LOGPROB_BYTES;
+}
+
+size_t estimate_token_bytes(const parsed_request *request) {
+    size_t as_json =
+        estimate_logprobs_bytes(request) + (request->wants_token_ids ? TOKEN_ID_BYTES : 0);
+    /* A token takes this much memory until it is sent, even if the response does not list it. */
+    size_t in_token_list = (1 + request->settings.top_logprobs) * sizeof(ls_candidate);
+    return LS_MAX(as_json, in_token_list);
+}
+
+/* Estimates the size of a prompt's echo, token ids and logprobs. */
+static size_t estimate_prompt_bytes(const parsed_request *request, const parsed_prompt *prompt) {
+    size_t token_bytes = request->echo ? estimate_logprobs_bytes(request) : 0;
+    if (request->wants_token_ids)
+        token_bytes += TOKEN_ID_BYTES;
+    if (request->wants_prompt_logprobs_field)
+        token_bytes += (size_t)(1 + request->prompt_top_logprobs) * PROMPT_LOGPROB_BYTES;
+    return prompt->echo.bytes + prompt->tokens.count * token_bytes;
+}
+
+size_t estimate_unsent_bytes(const response *self) {
+    const parsed_request *request = self->result.request;
+    size_t bytes = 0, token_bytes = estimate_token_bytes(request);
+    for (int i = 0; i < self->result.choice_count; i++) {
+        const choice_output *choice = &self->result.choices[i];
+        bytes += choice->tokens.count * token_bytes + choice->text.bytes + choice->reasoning.bytes;
+        if (!self->sent[i].started && (i == 0 || !request->is_chat))
+            bytes +=
+                estimate_prompt_bytes(request, &request->prompts[i / request->settings.choices]);
+    }
+    return bytes;
 }

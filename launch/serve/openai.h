@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "launch/api/request_output.h"
+#include "launch/serve/json_writer.h"
 
 /* How much of a choice has been sent. */
 typedef struct {
@@ -29,14 +30,17 @@ response start_response(const parsed_request *request, const ls_tokenizer *token
 /* Frees what the response owns. It accepts a zeroed response. */
 void free_response(response *self);
 
-/* Each of the following functions returns a new JSON value. */
+/* Writes all unsent output, and marks it as sent. For a stream, that is one server-sent event for
+ * each choice that has any, and the usage if it was asked for and the request `is_finished`.
+ * Otherwise it is the whole response, and the request must have finished. */
+void write_response(json_writer *out, response *self, bool is_finished);
+/* Writes a prompt's token ids as the member `key` of an open object. */
+void write_prompt_ids(json_writer *out, const char *key, const parsed_prompt *prompt);
 
-/* Returns the response to a finished request that is not streamed. Call it only once. */
-json_t *full_response(response *self);
-/* Returns a chunk with the unsent output of the choice `choice_index`, and marks that output as
- * sent. Returns NULL if there is nothing to send. */
-json_t *next_chunk(response *self, int choice_index);
-/* Returns a stream's last chunk, which has the usage and no choices. */
-json_t *usage_chunk(const response *self);
+/* Estimates the size of the unsent output as JSON. It includes what each choice will repeat of the
+ * prompt, even before the engine has computed that. */
+size_t estimate_unsent_bytes(const response *self);
+/* Estimates what each generated token adds to that, apart from its text. */
+size_t estimate_token_bytes(const parsed_request *request);
 
 #endif

@@ -6,23 +6,25 @@
 #include <stdlib.h>
 
 #include "launch/api/request_output.h"
+#include "launch/serve/json_writer.h"
 
 enum { CONGESTED_BYTES = 64 << 10 };
 
-/* Jansson's dump callback: appends to an ls_buffer, and returns 0 for success. */
-static int append_json_text(const char *piece, size_t bytes, void *buffer) {
-    ls_append(buffer, (ls_span){piece, bytes});
-    return 0;
+/* Returns a new buffer with a copy of the text, or NULL if memory has run out. */
+static struct evbuffer *copy_to_buffer(ls_span text) {
+    struct evbuffer *buffer = evbuffer_new();
+    if (!buffer || evbuffer_add(buffer, text.text, text.bytes) == 0)
+        return buffer;
+    evbuffer_free(buffer);
+    return NULL;
 }
 
 struct evbuffer *json_body(json_t *value) {
-    ls_buffer text = {0};
-    /* Nine significant digits are enough for any fp32 value to be read back exactly. */
-    json_dump_callback(value, append_json_text, &text, JSON_COMPACT | JSON_REAL_PRECISION(9));
-    json_decref(value);
-    struct evbuffer *body = evbuffer_new();
-    evbuffer_add(body, text.text, text.bytes);
-    free(text.text);
+    json_writer out = {.max_bytes = SIZE_MAX};
+    write_json(&out, NULL, value);
+    struct evbuffer *body =
+        out.status == WRITER_OK ? copy_to_buffer(ls_contents(&out.buffer)) : NULL;
+    free(out.buffer.text);
     return body;
 }
 
@@ -34,22 +36,42 @@ static const char *openai_error_type(int status) {
     return status >= HTTP_INTERNAL ? "server_error" : "invalid_request_error";
 }
 
-json_t *record_error(http_server *server, int status, const char *message) {
+/* Counts an error for /metrics, and returns a new body for it in OpenAI's shape. The body is empty
+ * if memory has run out. */
+static struct evbuffer *record_error(http_server *server, int status, const char *code,
+                                     const char *message) {
     server->counts.errors_by_status[status]++;
-    return json_pack("{s:{s:o, s:s, s:n, s:i}}", "error", "message",
-                     to_json_string(ls_span_of(message)), "type", openai_error_type(status),
-                     "param", "code", status);
+    if (status == HTTP_UNAUTHORIZED)
+        code = "invalid_api_key";
+    struct evbuffer *body = json_body(json_pack("{s:{s:o, s:s, s:n, s:s?}}", "error", "message",
+                                                to_json_string(ls_span_of(message)), "type",
+                                                openai_error_type(status), "param", "code", code));
+    return body ? body : evbuffer_new();
+}
+
+typedef struct {
+    const char *name, *value;
+} header;
+
+/* Returns the header that tells a client what to do about an error. Its name is NULL if there is
+ * none. */
+static header advice_header(int status) {
+    if (status == HTTP_TOO_MANY || status == HTTP_SERVUNAVAIL)
+        return (header){"Retry-After", "1"};
+    return status == HTTP_UNAUTHORIZED ? (header){"WWW-Authenticate", "Bearer"} : (header){0};
 }
 
 void send_rejection(http_connection *connection) {
-    struct evbuffer *body = json_body(
-        record_error(connection->server, connection->reject_status, connection->reject_reason));
+    int status = connection->reject_status;
+    struct evbuffer *body =
+        record_error(connection->server, status, NULL, connection->reject_reason);
     struct evbuffer *response = evbuffer_new();
-    evbuffer_add_printf(response,
-                        "HTTP/1.1 %d Refused\r\nContent-Type: application/json\r\n%s"
-                        "Content-Length: %zu\r\nConnection: close\r\n\r\n",
-                        connection->reject_status,
-                        connection->reject_status == HTTP_TOO_MANY ? "Retry-After: 1\r\n" : "",
+    evbuffer_add_printf(response, "HTTP/1.1 %d Refused\r\nContent-Type: application/json\r\n",
+                        status);
+    header advice = advice_header(status);
+    if (advice.name)
+        evbuffer_add_printf(response, "%s: %s\r\n", advice.name, advice.value);
+    evbuffer_add_printf(response, "Content-Length: %zu\r\nConnection: close\r\n\r\n",
                         evbuffer_get_length(body));
     evbuffer_add_buffer(response, body);
     evbuffer_write(response, bufferevent_getfd(connection->io));
@@ -80,7 +102,37 @@ static void send_response(http_connection *connection, int status, const char *c
 }
 
 void http_respond(http_connection *connection, const char *content_type, struct evbuffer *body) {
-    send_response(connection, HTTP_OK, content_type, body);
+    if (body)
+        send_response(connection, HTTP_OK, content_type, body);
+    else
+        http_send_error(connection, HTTP_SERVUNAVAIL, OUT_OF_MEMORY_MESSAGE);
+}
+
+void http_send_events(http_connection *connection, struct evbuffer *events) {
+    evhttp_send_reply_chunk(connection->request, events);
+    evbuffer_free(events);
+}
+
+/* Sends `prefix`, `rest` and the blank line that ends a server-sent event. It frees `rest`. */
+static void send_event_block(http_connection *connection, const char *prefix,
+                             struct evbuffer *rest) {
+    evbuffer_prepend(rest, prefix, strlen(prefix));
+    evbuffer_add(rest, "\n\n", 2);
+    http_send_events(connection, rest);
+}
+
+void http_send_coded_error(http_connection *connection, int status, const char *code,
+                           const char *message) {
+    struct evbuffer *body = record_error(connection->server, status, code, message);
+    if (connection->is_streaming) {
+        send_event_block(connection, "data: ", body);
+        http_end_stream(connection);
+        return;
+    }
+    header advice = advice_header(status);
+    if (advice.name)
+        set_header(connection, advice.name, advice.value);
+    send_response(connection, status, "application/json", body);
 }
 
 void http_send_error(http_connection *connection, int status, const char *format, ...) {
@@ -89,17 +141,7 @@ void http_send_error(http_connection *connection, int status, const char *format
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    json_t *error_json = record_error(connection->server, status, message);
-    if (connection->is_streaming) {
-        http_send_event(connection, error_json);
-        http_end_stream(connection);
-        return;
-    }
-    if (status == HTTP_TOO_MANY || status == HTTP_SERVUNAVAIL)
-        set_header(connection, "Retry-After", "1");
-    if (status == HTTP_UNAUTHORIZED)
-        set_header(connection, "WWW-Authenticate", "Bearer");
-    send_response(connection, status, "application/json", json_body(error_json));
+    http_send_coded_error(connection, status, NULL, message);
 }
 
 void http_fail_all(http_server *server, int status, const char *message) {
@@ -123,19 +165,6 @@ void http_start_stream(http_connection *connection) {
     if (connection->request->major == 1 && connection->request->minor == 0)
         evhttp_remove_header(evhttp_request_get_input_headers(connection->request), "Connection");
     evhttp_send_reply_start(connection->request, HTTP_OK, NULL);
-}
-
-/* Sends `prefix`, `rest` and the blank line that ends a server-sent event. It frees `rest`. */
-static void send_event_block(http_connection *connection, const char *prefix,
-                             struct evbuffer *rest) {
-    evbuffer_prepend(rest, prefix, strlen(prefix));
-    evbuffer_add(rest, "\n\n", 2);
-    evhttp_send_reply_chunk(connection->request, rest);
-    evbuffer_free(rest);
-}
-
-void http_send_event(http_connection *connection, json_t *event) {
-    send_event_block(connection, "data: ", json_body(event));
 }
 
 void send_keep_alive(http_connection *connection) {

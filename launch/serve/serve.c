@@ -38,6 +38,7 @@ static void set_up_signals(void *context) {
  * the server has drained, and then joins the other threads. */
 static bool run_server_threads(void *context, ls_engine *engine, ls_error *error) {
     server *self = context;
+    watch_json_allocations();
     init_queue(&self->engine_queue, NULL);
     start_workers(self);
     bool ok = start_event_loop(self, error);

@@ -1,16 +1,16 @@
 /* The server, which runs on rank 0 of `serve`. A request passes through three kinds of thread, so
  * that none of them waits for another's work:
  *
- *     event_loop.c   one thread, the only one that touches connections
- *     workers.c      a few threads that parse and tokenize bodies, and serialise whole responses
+ *     event_loop.c   one thread, the only one that touches connections; it also runs requests.c
+ *     workers.c      a few threads that parse and tokenize bodies, and serialise large output
  *     engine_loop.c  the thread that owns the engine and steps it
  *
  * They hand a request on with messages (messages.h). The usual way is:
  *
  *     event loop --PARSE_BODY--> worker --SUBMIT_REQUEST--> engine loop
  *     engine loop --REQUEST_ACCEPTED, ENGINE_EVENT..., REQUEST_HANDED_BACK--> event loop
- *     unless it is streamed: event loop --BUILD_RESPONSE--> worker
- *                            worker --REQUEST_HANDED_BACK--> event loop
+ *     for a large response or chunk: event loop --WRITE_OUTPUT--> worker --OUTPUT_WRITTEN--> event
+ * loop
  */
 #ifndef LOCKSTEP_LAUNCH_SERVE_SERVER_H
 #define LOCKSTEP_LAUNCH_SERVE_SERVER_H
@@ -43,18 +43,25 @@ typedef struct request_state {
     server *server;
     endpoint endpoint;
     int key_index;         /* which API key it came with; 0 if the server has none */
-    atomic_bool abandoned; /* the client has gone, so any thread may stop working on it */
+    atomic_bool abandoned; /* it needs no more output, so any thread may stop working on it */
 
     /* Owned by the thread that is handling the request. */
     struct evbuffer *body;
     parsed_request parsed;
-    struct evbuffer *response_body; /* set once a worker has serialised the whole response */
-    int error_status;               /* the HTTP status if the request has failed, else 0 */
+    int error_status;       /* the HTTP status if the request has failed, else 0 */
+    const char *error_code; /* OpenAI's `code` for the error, or NULL */
     ls_error error;
 
-    /* Owned by the event loop. A worker borrows `response` for BUILD_RESPONSE. */
-    http_connection *connection; /* NULL once the request is abandoned */
+    /* Owned by the event loop, which lends them to a worker for PARSE_BODY and WRITE_OUTPUT. */
     response response;
+    json_writer output; /* serialised, but not passed to the connection yet */
+    bool is_finished;   /* it has been handed back, so its next output is the last */
+
+    /* Owned by the event loop. */
+    http_connection *connection; /* NULL once the request is abandoned */
+    size_t reserved_bytes;       /* its unsent output's share of the server's `output_bytes` */
+    bool is_being_written;       /* a worker is serialising its output */
+    message_list postponed;      /* the engine's messages that have come during that time */
     double arrival_s;
     /* [choice]: when its last token came, or 0. NULL until the engine has accepted the request. */
     double *last_token_s;
@@ -87,8 +94,9 @@ struct server {
     time_t started;
     int open_requests;                           /* request_states that have not been freed */
     LIST_HEAD(, request_state) streams_to_flush; /* streamed requests that have new tokens */
-    bool draining;                               /* new requests are refused with 503 */
-    ls_error fault;                              /* the cause of a FATAL_ERROR message */
+    size_t output_bytes; /* the unsent output of all requests, serialised or not */
+    bool draining;       /* new requests are refused with 503 */
+    ls_error fault;      /* the cause of a FATAL_ERROR message */
 };
 
 /* Creates the event loop and its signal handlers. This comes before the loop's thread is started,
@@ -104,6 +112,12 @@ void route_request(void *context, http_connection *connection);
 /* Creates the state of a POST request, takes its body and hands it to a worker. `key_index` says
  * which API key it came with. */
 void begin_request(server *self, http_connection *connection, endpoint target, int key_index);
+
+/* Handles a message about a request, on the event loop. The request must not be `is_being_written`,
+ * unless the message is OUTPUT_WRITTEN. */
+void handle_request_message(const thread_message *message);
+/* Sends the new output of all streams, except those whose clients are behind. */
+void flush_streams(server *self);
 
 /* Starts both pools of workers: one for small bodies and responses, and one for large ones. */
 void start_workers(server *self);

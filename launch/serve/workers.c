@@ -1,17 +1,52 @@
 /* The worker threads. They do the work whose size a client chooses, which would stall the HTTP
- * event loop or the engine: parsing and tokenizing bodies, and serialising whole responses. Large
+ * event loop or the engine: parsing and tokenizing bodies, and serialising large output. Large
  * bodies and responses have a pool of their own, LARGE_POOL, so that they delay only each other. */
 #include "launch/serve/server.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/numbers.h"
 
-enum { LARGE_POOL_NICENESS = 10 };
+enum {
+    LARGE_POOL_NICENESS = 10,
+    /* Token ids may stand for this many times --max-body of text. Ordinary text is no longer than
+     * its ids are as JSON, but one token can be hundreds of bytes. */
+    MAX_DECODED_BODIES = 4,
+    /* Parsing and tokenizing a body takes at most this multiple of its size in memory. */
+    WORKING_MEMORY_MULTIPLE = 40,
+};
 
-/* Builds the response of /detokenize. */
-static bool build_detokenize_response(request_state *request, ls_fields *fields) {
+/* Returns the size of the text that a list of token ids stands for. Other values count as empty. */
+static size_t decoded_bytes(const ls_tokenizer *tokenizer, const json_t *ids) {
+    size_t total = 0;
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        int32_t id = (int32_t)json_integer_value(json_array_get(ids, i));
+        size_t bytes = 0;
+        if (json_is_integer(json_array_get(ids, i)))
+            free(ls_tokenizer_bytes(tokenizer, &id, 1, /*skip_special=*/false, &bytes));
+        total += bytes;
+    }
+    return total;
+}
+
+/* Refuses to detokenize a list of token ids, or a list of such lists, whose text is too large. */
+static bool check_decoded_size(const server *self, const json_t *ids, ls_error *error) {
+    const ls_tokenizer *tokenizer = self->reader.tokenizer;
+    if (!tokenizer)
+        return true;
+    size_t bytes = decoded_bytes(tokenizer, ids);
+    for (size_t i = 0; i < json_array_size(ids); i++)
+        bytes += decoded_bytes(tokenizer, json_array_get(ids, i));
+    return bytes / MAX_DECODED_BODIES <= self->given->max_body_bytes ||
+           ls_fail(error,
+                   "the token ids stand for %s of text, more than %d times the server's --max-body",
+                   ls_size(bytes).text, MAX_DECODED_BODIES);
+}
+
+/* Writes the response of /detokenize. */
+static bool write_detokenize_response(request_state *request, ls_fields *fields) {
     request_reader *reader = &request->server->reader;
     if (!json_is_array(ls_field(fields, "tokens")))
         ls_fields_reject(fields, "tokens", ls_field(fields, "tokens"), "a list of token ids");
@@ -19,26 +54,61 @@ static bool build_detokenize_response(request_state *request, ls_fields *fields)
     int32_t *ids = ls_field_tokens(fields, "tokens", &count);
     char *text = NULL;
     size_t bytes = 0;
-    if (!fields->failed && get_tokenizer(reader, fields->error))
+    if (!fields->failed && get_tokenizer(reader, fields->error) &&
+        check_decoded_size(request->server, ls_field(fields, "tokens"), fields->error))
         text = ls_tokenizer_text(reader->tokenizer, ids, count, &bytes, fields->error);
-    if (text)
-        request->response_body =
-            json_body(json_pack("{s:o}", "prompt", to_json_string((ls_span){text, bytes})));
-    free(text);
     free(ids);
-    return request->response_body != NULL;
+    if (!text)
+        return false;
+    write_json(&request->output, NULL,
+               json_pack("{s:o}", "prompt", json_stringn_nocheck(text, bytes)));
+    free(text);
+    return true;
 }
 
-/* Builds the response of /tokenize. */
-static bool build_tokenize_response(request_state *request, json_t *body) {
+/* Writes the response of /tokenize. */
+static bool write_tokenize_response(request_state *request, json_t *body) {
     request_reader *reader = &request->server->reader;
     if (!read_request(reader, body, FOR_TOKENIZE, &request->parsed, &request->error))
         return false;
     const parsed_prompt *prompt = request->parsed.prompts;
-    request->response_body = json_body(
-        json_pack("{s:I, s:i, s:o}", "count", (json_int_t)prompt->tokens.count, "max_model_len",
-                  reader->max_context, "tokens", prompt_ids_json(prompt)));
+    json_writer *out = &request->output;
+    write_open(out, NULL, "{");
+    write_json(out, "count", json_integer((json_int_t)prompt->tokens.count));
+    write_json(out, "max_model_len", json_integer(reader->max_context));
+    write_prompt_ids(out, "tokens", prompt);
+    write_close(out, "}");
     return true;
+}
+
+/* If the engine has refused a request that overflows the context or --max-input-tokens, this puts
+ * OpenAI's code and wording before the engine's message. Clients look for them to start a fallback:
+ * LangChain for the code, and LiteLLM for "maximum context length is". */
+static void mark_context_overflow(request_state *request) {
+    const server *self = request->server;
+    int max_input = self->given->settings.max_input_tokens, max_context = self->reader.max_context;
+    const char *input = request->parsed.is_chat ? "messages" : "prompt";
+    ls_error *error = &request->error;
+    for (int i = 0; i < request->parsed.prompt_count; i++) {
+        const parsed_prompt *prompt = &request->parsed.prompts[i];
+        size_t tokens = prompt->tokens.count, total = tokens + prompt->max_tokens;
+        if (max_input > 0 && tokens > (size_t)max_input)
+            ls_error_set(error,
+                         "This model's maximum context length is %d tokens. However, your %s "
+                         "resulted in %zu tokens. Please reduce the length of the %s. (%s)",
+                         LS_MIN(max_input, max_context), input, tokens, input, error->message);
+        else if (total > (size_t)max_context)
+            ls_error_set(error,
+                         "This model's maximum context length is %d tokens. However, you requested "
+                         "%zu tokens (%zu in the %s, %d in the completion). Please reduce the "
+                         "length of the %s or completion. (%s)",
+                         max_context, total, tokens, input, prompt->max_tokens, input,
+                         error->message);
+        else
+            continue;
+        request->error_code = "context_length_exceeded";
+        return;
+    }
 }
 
 /* Reads a completion or a chat, and checks that the engine can run it. */
@@ -56,7 +126,10 @@ static bool prepare_generation(request_state *request, json_t *body) {
     parsed->settings.tenant = tenant;
     if (!parsed->wants_text) /* or the response would be empty */
         parsed->wants_token_ids = true;
-    return check_request(self->engine, parsed, &request->error);
+    if (check_request(self->engine, parsed, &request->error))
+        return true;
+    mark_context_overflow(request);
+    return false;
 }
 
 /* Does what the request's endpoint asks for with its JSON body. Returns 0, or the HTTP status of
@@ -68,15 +141,19 @@ static int handle_body(request_state *request, json_t *body) {
     if (*model && !json_equal(ls_field(&fields, "model"), served_name)) {
         ls_error_set(&request->error, "the model \"%.200s\" does not exist; this server has \"%s\"",
                      model, json_string_value(served_name));
+        request->error_code = "model_not_found";
         return HTTP_NOTFOUND;
     }
-    if (fields.failed)
+    bool echoes = json_is_true(ls_field(&fields, "echo"));
+    if (fields.failed ||
+        (echoes &&
+         !check_decoded_size(request->server, ls_field(&fields, "prompt"), &request->error)))
         return HTTP_BADREQUEST;
     bool ok = false;
     if (request->endpoint == DETOKENIZE_ENDPOINT)
-        ok = build_detokenize_response(request, &fields);
+        ok = write_detokenize_response(request, &fields);
     else if (request->endpoint == TOKENIZE_ENDPOINT)
-        ok = build_tokenize_response(request, body);
+        ok = write_tokenize_response(request, body);
     else
         ok = prepare_generation(request, body);
     return ok ? 0 : HTTP_BADREQUEST;
@@ -84,29 +161,45 @@ static int handle_body(request_state *request, json_t *body) {
 
 /* Parses the request's body as JSON and handles it, setting `error_status` on a failure. */
 static void read_body(request_state *request) {
-    const char *text = (const char *)evbuffer_pullup(request->body, -1); /* NULL if it is empty */
     size_t bytes = evbuffer_get_length(request->body);
-    json_t *body = parse_body((ls_span){text ? text : "", bytes}, &request->error);
-    request->error_status = body ? handle_body(request, body) : HTTP_BADREQUEST;
-    json_decref(body);
+    const char *text = bytes > 0 ? (const char *)evbuffer_pullup(request->body, -1) : "";
+    /* The tokenizer's allocations abort the process if they fail, so check for them beforehand. */
+    bool has_memory =
+        text && (bytes <= SMALL_MESSAGE_BYTES ||
+                 can_allocate(WORKING_MEMORY_MULTIPLE * bytes + PARSED_BODY_EXTRA_BYTES));
+    if (has_memory) {
+        json_t *body = parse_body((ls_span){text, bytes}, &request->error);
+        request->error_status = body ? handle_body(request, body) : HTTP_BADREQUEST;
+        json_decref(body);
+    }
+    if (json_allocation_failed() || !has_memory) {
+        request->error_status = HTTP_SERVUNAVAIL;
+        request->error_code = NULL;
+        ls_error_set(&request->error, OUT_OF_MEMORY_MESSAGE);
+    }
 }
 
-/* Does a message's work, unless the client has gone. A request that still has to generate goes on
- * to the engine loop, and any other goes back to the event loop. */
-static void handle_message(server *self, const thread_message *message) {
-    request_state *request = message->request;
-    if (request->abandoned) {
-        send_message(&self->event_loop_queue, REQUEST_HANDED_BACK, request);
+/* Reads a body, unless the client has gone. A request that still has to generate goes on to the
+ * engine loop, and any other goes back to the event loop. */
+static void on_parse_body(server *self, request_state *request) {
+    if (!request->abandoned)
+        read_body(request);
+    bool generates =
+        request->endpoint == COMPLETIONS_ENDPOINT || request->endpoint == CHAT_ENDPOINT;
+    if (generates && !request->abandoned && !request->error_status) {
+        send_message(&self->engine_queue, SUBMIT_REQUEST, request);
         return;
     }
-    if (message->kind == PARSE_BODY)
-        read_body(request);
-    else /* BUILD_RESPONSE */
-        request->response_body = json_body(full_response(&request->response));
-    if (request->error_status || request->response_body)
-        send_message(&self->event_loop_queue, REQUEST_HANDED_BACK, request);
-    else
-        send_message(&self->engine_queue, SUBMIT_REQUEST, request);
+    /* The event loop has no use for what was parsed, and the tokens can be many. */
+    free_request(&request->parsed);
+    request->parsed = (parsed_request){0};
+    send_message(&self->event_loop_queue, REQUEST_HANDED_BACK, request);
+}
+
+static void on_write_output(server *self, request_state *request) {
+    if (!request->abandoned)
+        write_response(&request->output, &request->response, request->is_finished);
+    send_message(&self->event_loop_queue, OUTPUT_WRITTEN, request);
 }
 
 /* A worker's main function: handles its pool's messages until STOP_THREAD. */
@@ -118,9 +211,14 @@ static void *run_worker(void *context) {
     bool stopped = false;
     while (!stopped) {
         thread_message *message = receive_message(&self->server->worker_queues[self->pool]);
-        stopped = message->kind == STOP_THREAD;
-        if (!stopped)
-            handle_message(self->server, message);
+        if (message->kind == PARSE_BODY)
+            on_parse_body(self->server, message->request);
+        else if (message->kind == WRITE_OUTPUT)
+            on_write_output(self->server, message->request);
+        else if (message->kind == TRIM_HEAP)
+            malloc_trim(0);
+        else /* STOP_THREAD */
+            stopped = true;
         free(message);
     }
     return NULL;

@@ -63,3 +63,19 @@ class Help(unittest.TestCase):
     def test_the_value_of_an_unknown_option_is_not_repeated(self):
         self.assertNotIn("hunter2", error_of("serve", "m", "--password=hunter2"))
         self.assertNotIn("hunter2", error_of("--password=hunter2"))
+
+    def test_a_misplaced_key_is_not_repeated(self):
+        for words in (
+            ["--api=hunter2"],
+            ["--po=hunter2"],
+            ["--thr", "hunter2"],
+            ["--api-key hunter2"],
+            ["--api-key:hunter2"],
+            ["--api-keyhunter2"],
+            ["--api-key", "first", "hunter2"],
+            ["--port", "--api-key=hunter2"],
+            ["--served-model-name", "--api-key=hunter2"],
+        ):
+            with self.subTest(words):
+                self.assertNotIn("hunter2", error_of("serve", "m", *words))
+        self.assertIn('not "x"', error_of("serve", "m", "--port", "x"))

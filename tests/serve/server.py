@@ -95,6 +95,10 @@ def raw_request(path, body, *headers):
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
 def read_reply(connection):
     reply = http.client.HTTPResponse(connection)
     reply.begin()
@@ -114,7 +118,7 @@ class Server:
         self.ranks = ranks
         self.process = subprocess.Popen(
             command("serve", model, "--port", 0, *options, ranks=ranks, back_end=back_end),
-            env={**os.environ, **MPI_ENVIRONMENT, **(environment or {})},
+            env={**os.environ, **MPI_ENVIRONMENT, "VLLM_API_KEY": "", **(environment or {})},
             stdin=subprocess.DEVNULL,
             stdout=self.log_file,
             stderr=self.log_file,
@@ -210,6 +214,8 @@ class ServerCase(unittest.TestCase):
         self.assertEqual(response.getheader("Content-Type"), "application/json")
         error = json.loads(text)["error"]
         self.assertEqual(set(error), {"message", "type", "param", "code"})
+        self.assertIsInstance(error["code"], str | None)
         self.assertEqual(response.getheader("Retry-After"), "1" if status in (429, 503) else None)
         for word in words:
             self.assertIn(word, error["message"])
+        return error

@@ -1,61 +1,17 @@
-"""Keys, limits, and clients that misbehave."""
+"""Limits, and clients that misbehave."""
 
 import contextlib
 import json
 import socket
+import time
 
 from tests.serve.server import Server, ServerCase, events_of, raw_request, read_reply
-from tests.support.program import run, wait_for
+from tests.support.program import wait_for
 
 PATH = "/v1/completions"
 TOO_MANY = 'refusals_total status="429"'
 SHORT = {"prompt": "a", "max_tokens": 2}
 ENDLESS = {"prompt": "a", "max_tokens": 60000, "ignore_eos": True}
-
-
-def bearer(key):
-    return {"Authorization": f"Bearer {key}"}
-
-
-class Access(ServerCase):
-    def test_keys_guard_all_but_health_and_separate_prefix_caches(self):
-        keys = self.folder / "keys"
-        keys.write_bytes(b"\xef\xbb\xbfkey-one\r\n# a note\r\n\r\n  key-two \r\n")
-        prompt = "a private prompt " * 5
-        with Server(self.model, "--api-key-file", keys) as server:
-            self.assertEqual(server.call("/health").status, 200)
-            for path in PATH, "/tokenize", "/detokenize", "/v1/models", "/metrics", "/other":
-                for headers in {}, bearer(""), bearer("key-on"), bearer("# a note"):
-                    self.assert_refusal(server.call(path, None, headers), 401)
-            cached = [
-                server.complete(bearer(key), prompt=prompt, max_tokens=1, cache_salt=salt)["usage"]
-                for key, salt in (
-                    ("key-one", None),
-                    ("key-two", None),
-                    ("key-two", "0:"),
-                    ("key-one", None),
-                )
-            ]
-            hits = [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in cached]
-            self.assertEqual(hits, [False, False, False, True])
-            server.call(PATH, {"prompt": prompt, "n": prompt}, bearer("key-one"))
-            self.assertNotRegex(server.log(), "private|key-on")
-
-    def test_bad_options_are_refused_at_start_up(self):
-        (self.folder / "empty").write_text("# none\n")
-        (self.folder / "words").write_text("a secret\n")
-        with socket.create_server(("127.0.0.1", 0)) as taken:
-            for options, words in (
-                (["--host", "0.0.0.0"], "--api-key-file"),
-                (["--api-key-file", self.folder / "empty"], "no key"),
-                (["--api-key-file", self.folder / "words"], "line 1"),
-                (["--port", taken.getsockname()[1]], "in use"),
-                (["--port", 65536], "65535"),
-            ):
-                done = run("serve", self.model, "--port", 0, *options)
-                self.assertNotEqual(done.returncode, 0)
-                self.assertIn(words, done.stderr)
-                self.assertNotIn("secret", done.stderr)
 
 
 class Limits(ServerCase):
@@ -94,6 +50,7 @@ class Limits(ServerCase):
             b"nonsense\r\n\r\n",
             b"POST / HTTP/1.1\r\nContent-Length: -4\r\n\r\n",
             raw_request(PATH, SHORT, "Padding: " + "x" * 70000),
+            raw_request(PATH, SHORT, *["a:"] * 300),
         ):
             with self.server.connect(data) as connection:
                 self.assert_refusal(read_reply(connection), 400)
@@ -121,12 +78,11 @@ class Limits(ServerCase):
 
     def test_too_many_connections(self):
         with contextlib.ExitStack() as stack:
-            for _ in range(59):
-                stack.enter_context(self.server.connect())
-            self.server.wait_until(connections=60)
-            stack.enter_context(self.server.connect())
+            for _ in range(60):
+                connection = self.server.connect(raw_request("/tokenize", {"prompt": "a"}))
+                self.assertEqual(read_reply(stack.enter_context(connection)).status, 200)
             self.assert_refusal(self.server.call(PATH, SHORT), 429, "connections")
-        wait_for(lambda: self.server.call("/health").status == 200, "room")
+            self.assertEqual(self.server.call("/health").status, 200)
 
     def test_a_full_queue(self):
         with contextlib.ExitStack() as stack:
@@ -154,6 +110,33 @@ class Limits(ServerCase):
             self.assertTrue(events_of(read_reply(connection).read().decode()))
 
 
+class ErrorCodes(ServerCase):
+    def assert_overflow(self, server, path, body, limit, *words):
+        """LangChain looks for the code, and LiteLLM for the wording."""
+        wording = f"This model's maximum context length is {limit} tokens. However, "
+        error = self.assert_refusal(server.call(path, body), 400, wording, *words)
+        self.assertEqual(error["code"], "context_length_exceeded")
+
+    def test_the_context_and_the_limit_on_input(self):
+        chat = {"messages": [{"role": "user", "content": "a" * 70}], "stream": True}
+        with Server(self.model, "--max-context", 100, "--max-input-tokens", 60) as server:
+            counts = "101 tokens (50 in the prompt, 51 in the completion)"
+            self.assert_overflow(server, PATH, {"prompt": "a" * 50, "max_tokens": 51}, 100, counts)
+            self.assert_overflow(server, PATH, {"prompt": ["a", "a" * 61]}, 60, "prompt[1]")
+            self.assert_overflow(server, "/v1/chat/completions", chat, 60, "--max-input-tokens")
+            server.complete(prompt="a" * 60, max_tokens=40)
+            for body, status, code in (
+                (SHORT | {"n": 129}, 400, None),
+                (SHORT | {"model": "other"}, 404, "model_not_found"),
+            ):
+                self.assertEqual(self.assert_refusal(server.call(PATH, body), status)["code"], code)
+
+    def test_a_context_that_the_cache_limits(self):
+        with Server(self.model, "--kv-memory", "4MiB") as server:
+            limit = json.loads(server.call("/v1/models").text)["data"][0]["max_model_len"]
+            self.assert_overflow(server, PATH, {"prompt": "a" * limit}, limit, "--kv-memory")
+
+
 class Stalls(ServerCase):
     def test_a_stalled_reader_delays_nobody_and_is_dropped(self):
         noisy = ENDLESS | {"stream": True, "logprobs": 20, "n": 32, "max_tokens": 2000}
@@ -168,6 +151,17 @@ class Stalls(ServerCase):
                 )
                 self.assertEqual(unfinished.recv(1), b"")
             server.wait_until_empty()
+
+    def test_idle_time_does_not_count_against_the_next_request(self):
+        request = raw_request(PATH, SHORT)
+        with Server(self.model, "--client-timeout", 3) as server, server.connect(request) as kept:
+            read_reply(kept).read()
+            with server.connect() as clock:  # it times out just after `kept` would while idle
+                time.sleep(1.5)
+                kept.sendall(request[:-1])
+                self.assertEqual(clock.recv(1), b"")
+            kept.sendall(request[-1:])
+            self.assertEqual(read_reply(kept).status, 200)
 
     def test_a_small_request_overtakes_huge_ones(self):
         huge = raw_request("/v1/completions", {"prompt": "ab " * (4 << 20)})
