@@ -15,12 +15,12 @@ void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial) {
 }
 
 /* Whether the sequence is in the prefill for which the others are paused. A dummy prefill stops
- * before the prompt's last token, which is computed in earnest because it is sampled from. */
+ * before the prompt's last token, which is computed in earnest because it is sampled from. A
+ * paused beam computes nothing: it gets the prompt's pages by forking from the first beam. */
 static bool is_prefilling(ls_trial trial, const ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
-    if (trial.hollow_prefill)
-        return sequence->pages.computed_tokens < ls_last_prompt_position(group);
-    return sequence->pages.computed_tokens < group->prompt_length && !sequence->beam_paused;
+    int end = trial.hollow_prefill ? ls_last_prompt_position(group) : group->prompt_length;
+    return sequence->pages.computed_tokens < end && !sequence->beam_paused;
 }
 
 void ls_apply_trial(ls_scheduler *scheduler) {

@@ -39,6 +39,7 @@ static simulator *random_simulator(void) {
     settings.prefix_caching = !chance(4);
     settings.pad_batches = chance(2);
     ls_trial trial = {.prefill_first = chance(10)};
+    trial.hollow_prefill = chance(10);
     simulator *created = simulator_create(settings, chance(2));
     ls_scheduler_set_trial(created->scheduler, trial);
     return created;
@@ -273,6 +274,16 @@ static void a_dummy_prefill_pauses_decoding_and_leaves_the_last_prompt_token(voi
     simulator_finish(sim);
 }
 
+static void a_dummy_prefill_lets_beams_and_samples_finish(void) {
+    for (int overlaps = 0; overlaps < 2; overlaps++) {
+        simulator *sim = simulator_create(settings_for(6, 64, 16, 64), overlaps);
+        ls_scheduler_set_trial(sim->scheduler, (ls_trial){.hollow_prefill = true});
+        simulator_add(sim, (request_spec){.prompt_tokens = 90, .max_tokens = 4, .beams = 3});
+        simulator_add(sim, (request_spec){.prompt_tokens = 40, .max_tokens = 4, .samples = 3});
+        simulator_finish(sim);
+    }
+}
+
 static void padded_batches_are_few_and_close(void) {
     int sizes = 0;
     for (int batch = 1; batch <= 1000; batch++) {
@@ -297,5 +308,6 @@ int main(void) {
                      TEST(a_window_stops_growing_at_itself_and_one_chunk),
                      TEST(a_long_prefix_is_found_when_only_its_last_window_is_left),
                      TEST(a_dummy_prefill_pauses_decoding_and_leaves_the_last_prompt_token),
+                     TEST(a_dummy_prefill_lets_beams_and_samples_finish),
                      TEST(padded_batches_are_few_and_close));
 }
