@@ -183,7 +183,7 @@ typedef struct {
     int value_width;
     ls_kv_type type;
     /* Set for MLA: values are neither passed in nor stored, because a token's value is the first
-     * `value_width` elements of its (dequantised) key. */
+     * `value_width` elements of its (dequantised) key, which is wider than that. */
     bool latent;
 } ls_kv;
 
@@ -201,6 +201,10 @@ LS_INLINE size_t ls_head_page_bytes(ls_kv kv) {
 LS_INLINE char *ls_head_page_at(ls_kv kv, int head, int page) {
     return (char *)kv.data + head * kv.head_stride_bytes + page * kv.page_stride_bytes;
 }
+
+/* An element of a key or value is storable if its magnitude is below this limit, which NaN's is
+ * not. Neither rounding nor subtracting a zero point can then make it infinite. */
+#define LS_KV_LIMIT 0x1p126F
 
 /* Returns the scale that maps a vector's largest magnitude to the largest FP8 (448) or INT8 (127).
  * It is raised by 1/128, so that rounding it to bf16 cannot make an element overflow, and is never
@@ -374,7 +378,12 @@ typedef struct {
  * wholly outside a norm's width.
  *
  * A span's rows are consecutive, so the zero point of an 8-bit page is either in the cache already
- * or is the key that lies position % LS_PAGE_TOKENS rows earlier in the batch. */
+ * or is the key that lies position % LS_PAGE_TOKENS rows earlier in the batch.
+ *
+ * If an element of a head's key or value is not storable (LS_KV_LIMIT), the token is stored as
+ * invalid: its key gives NaN scores, and its value is finite. Such an element is zero in a zero
+ * point. So attention gives NaN for exactly the rows that see the token. A NaN value would reach
+ * the earlier rows of its chunk too, as 0 * NaN, and with them pages that other requests share. */
 typedef struct {
     const float *qkv; /* [row][qkv_stride]: the query heads, the key heads, the value heads */
     int qkv_stride;

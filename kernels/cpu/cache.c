@@ -70,14 +70,29 @@ static void store_value(const ls_kv *kv, ls_bf16 *page, int token, const float *
     }
 }
 
-/* Stores a token's key and value in a page of any element type. A latent (MLA) cache has no
- * separate values, as attention reads them from the keys. */
-static void store_token(const ls_kv *kv, ls_bf16 *page, int token, const float *key,
-                        const float *values) {
+/* Replaces the elements that a cache cannot hold by zeros, and returns whether there were any. */
+static bool zero_unstorable(float *elements, int count) {
+    vec_mask any_unstorable = {0};
+    for (int i = 0; i < count; i += LANES) {
+        vec_mask storable = vector_abs(load(elements + i)) < LS_KV_LIMIT;
+        store(elements + i, blend(storable, load(elements + i), splat(0)));
+        any_unstorable |= ~storable;
+    }
+    return any_lane(any_unstorable);
+}
+
+/* Stores a token's key and value in a page of any element type, or stores the token as invalid (see
+ * ls_rope_store). It may change both arrays. A latent (MLA) cache has no separate values, as
+ * attention reads them from the keys. */
+static void store_token(const ls_kv *kv, ls_bf16 *page, int token, float *key, float *values) {
+    bool invalid = zero_unstorable(key, kv->key_width);
+    invalid |= zero_unstorable(values, stored_value_width(kv));
     if (kv->type != LS_KV_BF16) {
-        ISA(quantise_token)(kv, page, token, key, values);
+        ISA(quantise_token)(kv, page, token, key, values, invalid);
         return;
     }
+    if (invalid)
+        key[kv->key_width - 1] = NAN; /* the last element is no part of a latent cache's value */
     /* Attention multiplies all of a page's values, giving the unwritten ones a weight of zero. They
      * are cleared because zero times NaN would be NaN. */
     if (token == 0)

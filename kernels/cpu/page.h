@@ -36,9 +36,10 @@ static inline int value_index(const ls_kv *kv, int token, int i) {
 
 /* The rest is for 8-bit caches (quantised_cache.c). `head_page` is one head's quantised page. */
 
-/* Quantises a token's key and value into the page. A latent cache ignores `value`. */
+/* Quantises a token's key and value into the page. A latent cache ignores `value`. The key of an
+ * `invalid` token (see ls_rope_store) gets a scale of NaN. */
 void ISA(quantise_token)(const ls_kv *kv, void *head_page, int token, const float *key,
-                         const float *value);
+                         const float *value, bool invalid);
 void ISA(dequantise_key)(const ls_kv *kv, const void *head_page, int token, float *key);
 /* Dequantises the whole page into a bf16 page. */
 void ISA(dequantise_page)(const ls_kv *kv, const void *head_page, ls_bf16 *page);

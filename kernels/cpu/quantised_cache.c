@@ -65,7 +65,7 @@ static ls_bf16 quantise(ls_kv_type type, const float *x, int count, uint32_t *el
 }
 
 void ISA(quantise_token)(const ls_kv *kv, void *head_page, int token, const float *key,
-                         const float *value) {
+                         const float *value, bool invalid) {
     page_parts parts = locate_parts(kv, head_page);
     if (token == 0) {
         memset(head_page, 0, ls_head_page_bytes(*kv)); /* attention reads unwritten values too */
@@ -76,6 +76,8 @@ void ISA(quantise_token)(const ls_kv *kv, void *head_page, int token, const floa
     for (int i = 0; i < kv->key_width; i += LANES)
         store(difference + i, load(key + i) - load_bf16(parts.zero_point + i));
     parts.key_scales[token] = quantise(kv->type, difference, kv->key_width, elements);
+    if (invalid)
+        parts.key_scales[token] = ls_to_bf16(NAN);
     for (int i = 0; i < kv->key_width; i += K_STEP) {
         int8_t *column = key_column(parts, token, i);
         for (int k = 0; k < K_STEP; k++)
@@ -150,6 +152,7 @@ void ISA(dequantise_key)(const ls_kv *kv, const void *head_page, int token, floa
 VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, page_parts parts,
                                       vec_u32 *to) {
     const int key_width = kv->key_width, value_width = stored_value_width(kv);
+    const int latent_width = kv->latent ? kv->value_width : 0;
     const int8_t *from = parts.elements;
     float zero_point[LS_MAX_HEAD_WIDTH], value_scales[LS_PAGE_TOKENS];
     for (int i = 0; i < key_width; i += LANES)
@@ -159,6 +162,9 @@ VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, page_part
     for (int i = 0; i < key_width; i += K_STEP)
         for (int token = 0; token < LS_PAGE_TOKENS; token += LANES) {
             vec_f32 scales = load_scales(kv, parts.key_scales + token);
+            /* These elements are values too, so an invalid token's NaN scale is replaced by 0. */
+            if (i < latent_width)
+                scales = vector_max(scales, splat(0));
             for (int k = 0; k < K_STEP; k += 2, from += 2 * LANES)
                 *to++ = pack_bf16_pairs(load_quantised(fp8, from) * scales + zero_point[i + k],
                                         load_quantised(fp8, from + LANES) * scales +

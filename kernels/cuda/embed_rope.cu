@@ -92,21 +92,79 @@ LS_DEVICE void store_quantised(const Fragment &fragment, int width, ls_kv_type t
     }
 }
 
-/* Returns the row's key minus the page's zero point, which is the bf16 key of the page's first
- * token. `page_first_row` is that token's row if it is in this step, or else -1. If it is in this
- * step, another block is storing the zero point right now, so this warp recomputes it. `keys` is
- * the page's 8-bit keys; the warp of the first token stores the zero point there. */
+/* Stores the key of an invalid token (see ls_rope_store) in an 8-bit latent page. A NaN scale would
+ * make its value NaN too. So the value's elements are zeros, and the others overflow to infinity
+ * when they are widened. A score is then NaN or +infinity, either of which makes the output NaN,
+ * unless every one of the query's RoPE elements is negative. */
+LS_DEVICE void store_invalid_latent(const ls_kv &kv, char *tiles, int token) {
+    constexpr ls_bf16 LARGEST_SCALE = 0x7f7f;
+    constexpr char LARGEST_ELEMENT = 0x7f;
+    if (lane_index() == 0)
+        ((ls_bf16 *)(tiles + scales_offset(kv.key_width)))[token] = LARGEST_SCALE;
+#pragma unroll 1
+    for (int column = lane_index(); column < kv.key_width; column += WARP)
+        tiles[quantised_offset(token, column)] = column < kv.value_width ? 0 : LARGEST_ELEMENT;
+}
+
+LS_DEVICE bool is_storable(float element) {
+    return fabsf(element) < LS_KV_LIMIT;
+}
+
+/* Whether a cache can hold every element of a head. A whole warp calls it. */
 template <typename Fragment>
-LS_DEVICE Fragment key_minus_zero_point(const ls_rope_store &op,
-                                        const head_transform<Fragment> &transform, int row,
-                                        int page_first_row, char *keys) {
+LS_DEVICE bool is_storable(const Fragment &fragment) {
+    bool storable = true;
+#pragma unroll
+    for (float2 pair : fragment.pairs)
+        storable &= is_storable(pair.x) && is_storable(pair.y);
+    return __ballot_sync(ALL_LANES, storable) == ALL_LANES;
+}
+
+/* Replaces the elements that a cache cannot hold by zeros. */
+template <typename Fragment>
+LS_DEVICE void zero_unstorable(Fragment &fragment) {
+#pragma unroll
+    for (float2 &pair : fragment.pairs)
+        pair = {is_storable(pair.x) ? pair.x : 0, is_storable(pair.y) ? pair.y : 0};
+}
+
+/* Makes a key give NaN scores. Only its last element is NaN, since that is no part of a latent
+ * cache's value. */
+template <typename Fragment>
+LS_DEVICE void make_key_invalid(Fragment &key, int width) {
+    zero_unstorable(key);
+#pragma unroll
+    for (int round = 0; round < Fragment::ROUNDS; round++)
+        if (lane_column(round) + 2 == width)
+            key.pairs[round].y = NAN;
+}
+
+/* Loads this lane's part of `width` floats, and zeros past them. */
+template <typename Fragment>
+LS_DEVICE Fragment load_fragment(const float *head, int width) {
+    Fragment fragment;
+#pragma unroll
+    for (int round = 0; round < Fragment::ROUNDS; round++)
+        fragment.pairs[round] =
+            lane_column(round) < width ? *(const float2 *)(head + lane_column(round)) : float2{};
+    return fragment;
+}
+
+/* Sets `zero_point` to this lane's pairs of an 8-bit page's zero point, which is the bf16 key of
+ * the page's first token. `page_first_row` is that token's row if it is in this step, or else -1.
+ * If it is in this step, another block is storing the zero point right now, so this warp recomputes
+ * it. `keys` is the page's 8-bit keys; the warp of the first token stores the zero point there. */
+template <typename Fragment>
+LS_DEVICE void get_zero_point(uint32_t (&zero_point)[Fragment::ROUNDS], const ls_rope_store &op,
+                              const head_transform<Fragment> &transform, int row,
+                              int page_first_row, char *keys) {
     int width = op.kv.key_width;
     auto zero_point_at = [&](int column) {
         return (ls_bf16 *)(keys + zero_point_offset(width)) + column;
     };
-    uint32_t zero_point[Fragment::ROUNDS] = {};
     if (page_first_row >= 0) {
         Fragment first = transform.apply(op, page_first_row);
+        zero_unstorable(first);
         if (page_first_row == row)
             store_bf16(first, width, zero_point_at);
 #pragma unroll
@@ -117,8 +175,10 @@ LS_DEVICE Fragment key_minus_zero_point(const ls_rope_store &op,
     for (int round = 0; round < Fragment::ROUNDS; round++)
         if (page_first_row < 0 && lane_column(round) < width)
             zero_point[round] = *(const uint32_t *)zero_point_at(lane_column(round));
+}
 
-    Fragment key = transform.apply(op, row);
+template <typename Fragment>
+LS_DEVICE Fragment minus_zero_point(Fragment key, const uint32_t (&zero_point)[Fragment::ROUNDS]) {
 #pragma unroll
     for (int round = 0; round < Fragment::ROUNDS; round++) {
         key.pairs[round].x -= unpack_bf16(zero_point[round]).x;
@@ -152,7 +212,7 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
     }
     int head = blockIdx.y * ROPE_WARPS + warp_index();
     int key_head = head - op.query_heads, value_head = key_head - op.kv.heads;
-    bool is_query = key_head < 0, is_value = value_head >= 0;
+    bool is_query = key_head < 0, is_value = value_head >= 0, is_key = !is_query && !is_value;
     /* Nothing to do for padding, for a key or value that another rank stores, or past the last
      * head. */
     if (is_query ? row.slot == LS_PADDING : !is_local || value_head >= value_heads(op.kv))
@@ -163,13 +223,28 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
                    : is_value ? page_values(op.kv, value_head, page)
                               : ls_head_page_at(op.kv, key_head, page);
     bool quantised = !is_query && op.kv.type != LS_KV_BF16;
+    /* The warps of a key and of its value both test the value's input, and so agree on it. */
+    const float *value_input = op.qkv + (size_t)index * op.qkv_stride +
+                               (op.query_heads + op.kv.heads) * op.kv.key_width +
+                               (is_value ? value_head : LS_MAX(key_head, 0)) * op.kv.value_width;
+    int tested_width = is_query || op.kv.latent ? 0 : op.kv.value_width;
     wait_for_previous_kernel();
 
-    Fragment fragment = quantised && !is_value
-                            ? key_minus_zero_point(op, transform, index, page_first_row, target)
-                            : transform.apply(op, index);
-    if (quantised)
-        store_quantised(fragment, width, op.kv.type, target, token);
+    uint32_t zero_point[Fragment::ROUNDS] = {}; /* only an 8-bit key has one */
+    if (quantised && is_key)
+        get_zero_point(zero_point, op, transform, index, page_first_row, target);
+    Fragment value = load_fragment<Fragment>(value_input, tested_width);
+    Fragment fragment = transform.apply(op, index);
+    bool invalid_key = is_key && !(is_storable(fragment) && is_storable(value));
+    if (invalid_key)
+        make_key_invalid(fragment, width);
+    if (is_value && !is_storable(value))
+        fragment = {};
+
+    if (quantised && invalid_key && op.kv.latent)
+        store_invalid_latent(op.kv, target, token);
+    else if (quantised)
+        store_quantised(minus_zero_point(fragment, zero_point), width, op.kv.type, target, token);
     else
         store_bf16(fragment, width, [&](int column) {
             return target + (is_query ? 2 * column : tiled_offset(token, column));

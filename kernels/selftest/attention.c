@@ -5,110 +5,14 @@
  * keys and values of all its tokens on the host. A head_shape is written {query heads, GQA group
  * size, the first head's offset in its group, key width, value width, standard deviation of the
  * scores}. With context parallelism (CP), the KV pages are spread round-robin over CP ranks. */
+#include <float.h>
+#include <stdio.h>
 #include <sys/mman.h>
 
-#include "kernels/selftest/attention_reference.h"
+#include "kernels/selftest/attention_case.h"
 #include "kernels/selftest/checks.h"
-#include "kernels/selftest/merge.h"
-#include "kernels/selftest/probe.h"
-
-/* Standard deviations of the attention scores. Flat scores make every key matter. Sharp ones move
- * the online softmax's maximum, and the largest overflow an exponential that does not subtract
- * it. */
-#define FLAT_SCORES 0.2
-#define SHARP_SCORES 4.0
-#define HUGE_SCORES 60.0
-
-enum { MAX_CP_SIZE = 5 };
-
-typedef struct {
-    int query_heads, group, group_offset, key_width, value_width;
-    double score_deviation;
-} head_shape;
-
-typedef struct {
-    ls_kv_type type;
-    kv_pattern pattern;
-    bool latent; /* an MLA cache */
-    float cap;   /* the soft cap of the scores; 0 for none */
-} attention_variant;
 
 static const attention_variant plain_bf16 = {.type = LS_KV_BF16, .pattern = ORDINARY};
-
-/* Fills the cache of the batch's CP rank, runs attention on it, checks the output and returns it.
- * If the operation has no cache yet, a poisoned one just large enough for the batch is
- * allocated. */
-static host_vectors check_on_cp_rank(attention_result result, const host_batch *batch) {
-    ls_attention op = result.op;
-    if (!op.kv.data)
-        op.kv = poisoned_cache(op.kv, batch->pages);
-    fill_cache(result.past, batch, op.kv);
-    if (batch->stripe.cp_size > 1) {
-        host_batch stored = history_batch(batch, true);
-        check_other_pages_untouched(&stored, op.kv);
-    }
-    result.output =
-        poisoned_vectors(batch->row_count, op.query_heads, op.kv.value_width, op.with_log_sum_exp);
-    op.queries = uploaded_vectors(&result.queries);
-    op.output = uploaded_vectors(&result.output);
-    ls_batch on_device = uploaded_batch(batch);
-    RUN(attention, &on_device, &op);
-    result.output = downloaded_vectors(result.output, op.output);
-    check_attention_result(&result, batch);
-    return result.output;
-}
-
-/* Checks attention on each CP rank in turn, and then the merge of their outputs. */
-static void check_on_all_cp_ranks(head_shape heads, const batch_shape *shape, ls_kv kv,
-                                  attention_variant variant, bool with_log_sum_exp) {
-    host_batch batch = make_batch(shape);
-    kv_history past = random_history(&batch, kv, variant.pattern);
-    ls_limits limits = batch_limits(&batch, heads.query_heads, kv);
-    limits.rows = LS_MAX(limits.rows, past.batch.row_count);
-    set_up_workspace(limits);
-    int cp_size = batch.stripe.cp_size;
-    attention_result result = {
-        .op = {.query_heads = heads.query_heads,
-               .group = heads.group,
-               .group_offset = heads.group_offset,
-               .kv = kv,
-               .window = shape->window,
-               /* A product of a query's and a key's elements has a standard deviation of 1/3. */
-               .scale = (float)(3 * heads.score_deviation / sqrt(kv.key_width)),
-               .cap = variant.cap,
-               .with_log_sum_exp = with_log_sum_exp || cp_size > 1},
-        .past = &past,
-        .queries = random_queries(&batch, heads.query_heads, kv.key_width),
-    };
-    host_vectors parts[MAX_CP_SIZE] = {0};
-    for (int cp_rank = 0; cp_rank < cp_size; cp_rank++) {
-        batch = batch_on_cp_rank(batch, shape, cp_rank);
-        parts[cp_rank] = check_on_cp_rank(result, &batch);
-    }
-    if (cp_size > 1) {
-        result.output = run_merge(parts, cp_size, false, false);
-        result.merges = 1;
-        check_attention_result(&result, &batch);
-    }
-}
-
-/* Runs case number `index` of the table named `table`. Without context parallelism, every third
- * case asks for no log-sum-exp. */
-static void check_attention(const char *table, int index, head_shape heads,
-                            attention_variant variant, const batch_shape *shape) {
-    begin_case("attention, %s case %d: %d query heads at offset %d in groups of %d, key width %d, "
-               "value width %d, %s, %s tokens, window %d, spread %g, %d CP ranks, page offset %d",
-               table, index, heads.query_heads, heads.group_offset, heads.group, heads.key_width,
-               heads.value_width, kv_type_names[variant.type], kv_pattern_names[variant.pattern],
-               shape->window, heads.score_deviation, LS_MAX(shape->cp_size, 1), shape->page_offset);
-    ls_kv kv = {.heads = LS_CEIL_DIV(heads.group_offset + heads.query_heads, heads.group),
-                .key_width = heads.key_width,
-                .value_width = heads.value_width,
-                .type = variant.type,
-                .latent = variant.latent};
-    check_on_all_cp_ranks(heads, shape, kv, variant, index % 3 != 2);
-    end_case();
-}
 
 /* Runs each {key width, value width} with every cache type. The 8-bit caches also get a different
  * pattern of keys and values from case to case. */
@@ -353,6 +257,46 @@ void attention_with_shared_prefixes(void) {
             large_batch.contexts[1 + span] = tokens + 1 + span * span % 37;
         check_attention("large prefix group", i, (head_shape){group + 1, group, 0, 16, 16, 1},
                         plain_bf16, &large_batch);
+    }
+}
+
+/* Checks one shape with every cache type, and with a bad number in a key and in a value. */
+static void check_bad_numbers(int index, const attention_case *c, attention_variant variant) {
+    static const float numbers[] = {NAN, INFINITY, -INFINITY, FLT_MAX};
+    for (variant.type = 0; variant.type <= LS_KV_INT8; variant.type++)
+        for (int in_value = 0; in_value < 2; in_value++) {
+            variant.bad.in_value = in_value;
+            variant.bad.number = numbers[(index + variant.type + in_value) % LS_COUNT(numbers)];
+            char table[32];
+            snprintf(table, sizeof table, "%g in a %s", variant.bad.number,
+                     in_value ? "value" : "key");
+            check_attention(table, index, c->heads, variant, &c->batch);
+        }
+}
+
+/* A token with a bad number must make NaN of the rows that see it, and leave all others right: the
+ * earlier rows of its chunk, and the later ones whose window has passed it. At a multiple of 16 it
+ * is an 8-bit page's zero point too. */
+void attention_confines_non_finite_tokens(void) {
+    static const struct {
+        int position; /* of the bad token, in every sequence */
+        attention_variant variant;
+        attention_case shape;
+    } cases[] = {
+        {17, {0}, {{4, 2, 0, 16, 16, 1}, {.contexts = {17, 18, 300}, .chunks = {{0, 20}}}}},
+        {32, {0}, {{1, 1, 0, 64, 64, 1}, {.contexts = {33}, .chunks = {{7, 30}, {31, 2}}}}},
+        {16, {0}, {{2, 2, 0, 32, 16, 1}, {.contexts = {19, 20}, .chunks = {{9, 27}}, .window = 3}}},
+        {21, {.cap = 2}, {{2, 1, 0, 128, 128, 1}, {.contexts = {22}, .chunks = {{14, 9}}}}},
+        {35, {0}, {{2, 2, 0, 16, 32, 1}, {.contexts = {50}, .chunks = {{10, 40}}, .cp_size = 2}}},
+        {18, {0}, {{1, 1, 0, 192, 128, 1}, {.contexts = {19}, .chunks = {{14, 6}}}}},
+        {17, {0}, {{1, 1, 0, 512, 512, 1}, {.contexts = {18}, .chunks = {{15, 4}}}}},
+        {16, {.latent = true}, {{3, 3, 0, 48, 32, 1}, {.contexts = {17, 40}, .chunks = {{5, 14}}}}},
+        {17, {.latent = true}, {{2, 2, 0, 576, 512, 1}, {.contexts = {18}, .chunks = {{14, 5}}}}},
+    };
+    for (int i = 0; i < LS_COUNT(cases); i++) {
+        attention_variant variant = cases[i].variant;
+        variant.bad.position = cases[i].position;
+        check_bad_numbers(i, &cases[i].shape, variant);
     }
 }
 

@@ -56,12 +56,19 @@ static softmax reference_softmax(const attention_result *result, int row, int he
     return s;
 }
 
-/* Checks one query's output and log-sum-exp against the weighted mean of the values of `keys`. */
+/* Checks one query's output and log-sum-exp against the weighted mean of the values of `keys`.
+ * If one of the keys is NaN, the whole output must be NaN. */
 static void check_head(const attention_result *result, int row, int head, visible_key *keys,
                        int count) {
     const host_vectors *output = &result->output;
     int kv_head = (result->op.group_offset + head) / result->op.group;
     softmax s = reference_softmax(result, row, head, kv_head, keys, count);
+    if (isnan(s.total)) {
+        for (int i = 0; i < output->width; i++)
+            expect(isnan(element_of(output, row, head, i)),
+                   "head %d of row %d sees an invalid token, but its output is not NaN", head, row);
+        return;
+    }
     if (output->with_log_sum_exp)
         expect_near("log-sum-exp", row, head, log_sum_exp_of(output, row, head),
                     s.max_score + log(s.total), (1 + result->merges) * log1p(s.total_error));

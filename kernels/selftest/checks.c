@@ -43,6 +43,7 @@ const ls_check ls_checks[] = {
     NAMED(attention_with_soft_cap),
     NAMED(attention_with_mla_cache),
     NAMED(attention_with_shared_prefixes),
+    NAMED(attention_confines_non_finite_tokens),
     NAMED(rope_attention_fused),
     NAMED(attention_with_offsets_past_32_bits),
     NAMED(attention_in_segments),

@@ -64,6 +64,7 @@ void attention_with_context_parallelism(void);
 void attention_with_soft_cap(void);
 void attention_with_mla_cache(void);
 void attention_with_shared_prefixes(void);
+void attention_confines_non_finite_tokens(void);
 void rope_attention_fused(void);
 void attention_with_offsets_past_32_bits(void);
 

@@ -84,6 +84,26 @@ kv_history random_history(const host_batch *batch, ls_kv kv, kv_pattern pattern)
     return past;
 }
 
+void plant_bad_token(kv_history *past, bad_token bad) {
+    int head = past->kv.heads - 1;
+    for (int row = 0; bad.number != 0 && row < past->batch.row_count; row++) {
+        ls_row token = past->batch.rows[row];
+        if (token.position != bad.position)
+            continue;
+        float *element =
+            past->qkv + (bad.in_value ? value_index(past, row, head) + past->kv.value_width - 5
+                                      : key_index(past, row, head) + past->kv.key_width - 2);
+        /* The key may be the zero point of the tokens after it, in which the element counts as 0.
+         */
+        *element = 0;
+        for (int later = row;
+             later < past->batch.row_count && past->batch.rows[later].slot == token.slot; later++)
+            compute_cached_token(past, later, head);
+        *element = bad.number;
+        past->cached[key_index(past, row, head)].value = NAN;
+    }
+}
+
 int history_row(const kv_history *past, ls_row row) {
     const ls_row_span *span = past->batch.spans;
     while (span->slot != row.slot)

@@ -30,6 +30,17 @@ typedef struct {
 /* Returns a history of all the tokens in the batch's pages, including its new ones. */
 kv_history random_history(const host_batch *batch, ls_kv kv, kv_pattern pattern);
 
+/* A token with an element that no cache can store (see LS_KV_LIMIT). */
+typedef struct {
+    float number; /* the element; 0 for no bad token */
+    int position;
+    bool in_value; /* or else in the key */
+} bad_token;
+
+/* Puts the bad number into the last KV head of every sequence's token at that position. In
+ * `cached`, that head's key then starts with NaN. */
+void plant_bad_token(kv_history *past, bad_token bad);
+
 /* Returns the history's row for the token with this slot and position. */
 int history_row(const kv_history *past, ls_row row);
 

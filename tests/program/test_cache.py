@@ -1,9 +1,12 @@
 """Preemption, offload, prefix caching and forks must not change a sequence's answer."""
 
 import json
+import math
 import random
 import re
+import struct
 
+from tests.parity.checkpoints import pack
 from tests.program.scratch import ScratchCase
 from tests.support.program import json_lines, run
 
@@ -16,6 +19,18 @@ FP8_TOLERANCE = 0.3  # where a flipped last bit is worth a sixteenth of a key's 
 
 def tokens(count, seed):
     return random.Random(seed).choices(range(300), k=count)
+
+
+def overwrite_weight(model, tensor, row, number):
+    """Sets the first element of a row of a matrix in the model's only safetensors file."""
+    path = model / "model.safetensors"
+    data = bytearray(path.read_bytes())
+    end = 8 + struct.unpack("<Q", data[:8])[0]
+    entry, packed = json.loads(data[8:end])[tensor], pack([number], "BF16")
+    assert entry["dtype"] == "BF16"
+    start = end + entry["data_offsets"][0] + row * entry["shape"][1] * len(packed)
+    data[start : start + len(packed)] = packed
+    path.write_bytes(data)
 
 
 class Cpu(ScratchCase):
@@ -196,6 +211,67 @@ class Cpu(ScratchCase):
         lines, preemptions, _ = self.generate([*older, short, beams], cache_tokens=256)
         self.assertGreater(preemptions, 0)
         self.assertAlmostEqual(lines[-1]["score"], alone["score"], delta=TOLERANCE / 3)
+
+    def test_a_token_that_gives_nan_fails_only_its_own_requests(self):
+        bad_token, prefix = 330, tokens(90, 1)
+        # The first two are the shortest, so they compute the pages that all the others share.
+        # Their bad token starts a page, and chunks of 45 put it in one tile with the page before.
+        bad = [
+            {"prompt": [*prefix[:48], bad_token, *tokens(6, 2)]},
+            {"prompt": [*prefix[:80], bad_token, 1, 2], "n": 2, "temperature": 1},
+            {"prompt": prefix, "logit_bias": {str(bad_token): 100}},
+        ]
+        healthy = {"prompt": prefix}
+        requests = [*bad[:2], healthy, bad[2], {**healthy, "beam_width": 2}, bad[0], healthy]
+        requests.append({**healthy, "cache_salt": "computed alone"})
+        for family, setup in [
+            ("qwen2-no-outlier", (1, "replicate", "bf16")),
+            ("mistral-window", (1, "replicate", "int8")),
+            ("deepseek-dense", (2, "stripe", "bf16")),
+            ("deepseek-dense", (1, "replicate", "int8")),
+        ]:
+            with self.subTest(family=family, setup=setup):
+                self.checkpoint = self.model(family)
+                overwrite_weight(self.checkpoint, "model.embed_tokens.weight", bad_token, math.nan)
+                lines, *_ = self.generate(
+                    [{**request, "max_tokens": 2} for request in requests],
+                    "--max-step-tokens",
+                    45,
+                    setup=setup,
+                    status=1,
+                )
+                failed = ["not finite" in line.get("error", "") for line in lines]
+                self.assertEqual(failed, [request in bad for request in requests])
+                for line in lines[2], lines[6]:
+                    self.assert_same([line], lines[-1:])
+                    cached = line["usage"]["prompt_tokens_details"]["cached_tokens"]
+                    self.assertGreaterEqual(cached, 48)
+
+    def test_a_failed_request_leaves_good_pages_on_the_host(self):
+        self.checkpoint, prefix = self.model("qwen2-no-outlier"), tokens(70, 1)
+        overwrite_weight(self.checkpoint, "model.embed_tokens.weight", 330, math.nan)
+        prompts = [[*prefix[:48], 330], tokens(120, 2), prefix]
+        requests = [{"prompt": prompt, "max_tokens": 2} for prompt in prompts]
+        options = ["--kv-offload", "1MiB", "--max-step-tokens", 47]
+        lines, _, restored = self.generate(requests, *options, cache_tokens=128, status=1)
+        self.assertEqual(["error" in line for line in lines], [True, False, False])
+        self.assertEqual(restored, 48)
+        self.assert_same(lines[2:], self.generate(requests[2:])[0])
+
+    def test_8_bits_do_not_hide_keys_or_values_that_are_not_finite(self):
+        for dtype, projection, number in [
+            ("fp8", "k_proj", math.inf),
+            ("fp8", "v_proj", math.nan),
+            ("int8", "k_proj", math.nan),
+            ("int8", "v_proj", math.nan),
+        ]:
+            with self.subTest(dtype=dtype, projection=projection):
+                self.checkpoint = self.model()
+                tensor = f"model.layers.1.self_attn.{projection}.weight"
+                overwrite_weight(self.checkpoint, tensor, 3, number)
+                request = {"prompt": tokens(5, 1), "max_tokens": 2}
+                [line], *_ = self.generate([request], setup=(1, "replicate", dtype), status=1)
+                self.assertIn("not finite", line["error"])
 
     def test_what_can_never_fit_is_refused_and_the_rest_served(self):
         requests = [{"prompt": tokens(n, n), "max_tokens": 2} for n in (2000, 20, 4095)]
