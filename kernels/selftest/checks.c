@@ -21,6 +21,7 @@ const ls_check ls_checks[] = {
     NAMED(linear_at_every_shape),
     NAMED(linear_with_fp8_weights),
     NAMED(linear_keeps_tokens_apart),
+    NAMED(linear_repeats_exactly),
     NAMED(sublayer_linear_fused),
     NAMED(per_head_uses_one_matrix_per_head),
     NAMED(add_sublayer_norms_and_scales),

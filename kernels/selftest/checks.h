@@ -26,6 +26,7 @@ void linear_at_every_batch_size(void);
 void linear_at_every_shape(void);
 void linear_with_fp8_weights(void);
 void linear_keeps_tokens_apart(void);
+void linear_repeats_exactly(void);
 void sublayer_linear_fused(void);
 
 /* per_head.c */

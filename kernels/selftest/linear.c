@@ -274,6 +274,33 @@ void linear_keeps_tokens_apart(void) {
             check_linear(i + variant, (linear_shape){tokens[i], 32, 96, 64 * variant, true});
 }
 
+/* Runs a product twice, first on an idle device and then right behind itself. */
+static void check_repetition(x_source from, linear_shape shape) {
+    ls_linear op = random_linear(LS_STORE, from, shape);
+    size_t outputs = (size_t)shape.tokens * shape.outputs;
+    ls_linear first = uploaded_linear(&op, outputs), second = first;
+    second.output = poisoned(outputs, sizeof(float));
+    RUN(linear, &first);
+    RUN(linear, &second);
+    expect(memcmp(downloaded(first.output, outputs, sizeof(float)),
+                  downloaded(second.output, outputs, sizeof(float)), outputs * sizeof(float)) == 0,
+           "the second product differs from the first");
+}
+
+/* A product's bits must not depend on what ran before it. Every rank computes the router's logits,
+ * after operations that may differ among the ranks, and all must choose the same experts. */
+void linear_repeats_exactly(void) {
+    for (int tokens = 1; tokens <= 12; tokens++)
+        for (int scale_columns = 0; scale_columns <= 128; scale_columns += 128) {
+            linear_shape shape = {tokens, 64, 512, scale_columns, false};
+            begin_case("linear, twice: %d tokens, scale columns %d", tokens, scale_columns);
+            set_up_workspace((ls_limits){.rows = tokens, .matrix_columns = shape.columns});
+            check_repetition(FROM_INPUT, shape);
+            check_repetition(RMS_NORMED, shape);
+            end_case();
+        }
+}
+
 /* Checks `sublayer_linear`, which adds a sublayer's output to the residual (after a norm, if
  * `normed`) and runs `linear` on the sum. The sum is checked against the reference, and the product
  * against the device's own sum. The device may return false for an unsupported case, unless the
