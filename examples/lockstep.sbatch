@@ -15,9 +15,8 @@
 #SBATCH --signal=B:USR1@120
 
 # Unbound, every rank sees all GPUs, as NCCL needs, and takes the cores nearest to its own.
+command=("${LOCKSTEP:-lockstep}" "$@")
 if [[ $(srun --mpi=list 2>&1) == *pmix* ]]; then
-    launcher=(srun --mpi=pmix --kill-on-bad-exit --cpu-bind=none --gpu-bind=none)
-else
-    launcher=(mpirun --bind-to none)
+    exec srun --mpi=pmix --kill-on-bad-exit --cpu-bind=none --gpu-bind=none "${command[@]}"
 fi
-exec "${launcher[@]}" "${LOCKSTEP:-lockstep}" "$@"
+exec mpirun --bind-to none "${command[@]}"
