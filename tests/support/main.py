@@ -3,6 +3,9 @@
 import sys
 import unittest
 
+from tests.support.program import hide_gpus
+
+hide_gpus()
 result = unittest.main(module=None, exit=False, verbosity=2).result
 if not result.wasSuccessful():
     sys.exit(1)

@@ -26,9 +26,7 @@ BACK_ENDS = {
 
 # Tests may run as root, start more ranks than cores, and need no network probing. Nor do they need
 # hwloc's search of the PCI bus, which is half of a short run on a virtual machine.
-# The machine's GPUs are hidden, so that --device auto means the CPU everywhere.
 MPI_ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_pml": "ob1",
@@ -39,6 +37,16 @@ MPI_ENVIRONMENT = {
     "HWLOC_PLUGINS_PATH": "",
 }
 
+# Starts a command with the GPUs that were visible before hide_gpus().
+WITH_GPUS = ["env", "--unset=CUDA_VISIBLE_DEVICES"]
+if "CUDA_VISIBLE_DEVICES" in os.environ:
+    WITH_GPUS.append(f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']}")
+
+
+def hide_gpus():
+    """Makes --device auto mean the CPU on any machine. The "gpu" back end still sees the GPUs."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 
 def command(*arguments, ranks=1, back_end=None):
     """The command line. Without a back end, no --device is given."""
@@ -46,12 +54,8 @@ def command(*arguments, ranks=1, back_end=None):
     if back_end == "emulated" and not program.exists():
         raise unittest.SkipTest("the emulator needs the CUDA toolkit's headers")
     launcher = ["mpirun", "--oversubscribe", "-np", ranks] if ranks > 1 else []
-    if back_end == "gpu":  # shows the GPUs that MPI_ENVIRONMENT hides
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        setting = (
-            "--unset=CUDA_VISIBLE_DEVICES" if visible is None else f"CUDA_VISIBLE_DEVICES={visible}"
-        )
-        launcher = ["env", setting, *launcher]
+    if back_end == "gpu":
+        launcher = [*WITH_GPUS, *launcher]
     return [str(word) for word in [*launcher, program, *arguments, *options]]
 
 
