@@ -250,9 +250,12 @@ void handle_request_message(const thread_message *message) {
 }
 
 void flush_streams(server *self) {
-    for (request_state *request; (request = LIST_FIRST(&self->streams_to_flush));) {
-        remove_from_flush_list(request);
+    for (request_state *request = LIST_FIRST(&self->streams_to_flush), *next; request;
+         request = next) {
+        next = LIST_NEXT(request, flush_link);
+        request->needs_flush = false;
         if (request->connection && !http_is_congested(request->connection))
             flush_output_of(request);
     }
+    LIST_INIT(&self->streams_to_flush);
 }

@@ -48,9 +48,9 @@ typedef struct request_state {
     /* Owned by the thread that is handling the request. */
     struct evbuffer *body;
     parsed_request parsed;
-    int error_status;       /* the HTTP status if the request has failed, else 0 */
     const char *error_code; /* OpenAI's `code` for the error, or NULL */
     ls_error error;
+    int error_status; /* the HTTP status if the request has failed, else 0 */
 
     /* Owned by the event loop, which lends them to a worker for PARSE_BODY and WRITE_OUTPUT. */
     response response;
@@ -60,12 +60,12 @@ typedef struct request_state {
     /* Owned by the event loop. */
     http_connection *connection; /* NULL once the request is abandoned */
     size_t reserved_bytes;       /* its unsent output's share of the server's `output_bytes` */
-    bool is_being_written;       /* a worker is serialising its output */
-    message_list postponed;      /* the engine's messages that have come during that time */
     double arrival_s;
     /* [choice]: when its last token came, or 0. NULL until the engine has accepted the request. */
     double *last_token_s;
-    bool needs_flush; /* it is in the server's `streams_to_flush` */
+    message_list postponed; /* the engine's messages that have come while `is_being_written` */
+    bool is_being_written;  /* a worker is serialising its output */
+    bool needs_flush;       /* it is in the server's `streams_to_flush` */
     LIST_ENTRY(request_state) flush_link;
 } request_state;
 

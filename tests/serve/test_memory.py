@@ -63,10 +63,11 @@ class Defaults(ServerCase):
         fields = SCORED | {"n": 3, "max_tokens": 60, "ignore_eos": True, "seed": 1, "echo": True}
         fields |= {"logprobs": 1, "return_token_ids": True}
         with Server(self.model, "--max-batch", 2) as server:
-            whole = server.complete(**fields)["choices"]
+            server.complete(prompt="a")
             before = wake_ups_of_the_large_pool(server)
             chunks = [chunk["choices"][0] for chunk in server.complete(**fields, stream=True)]
             self.assertGreater(wake_ups_of_the_large_pool(server), before)
+            whole = server.complete(**fields)["choices"]
         for choice in whole:
             own = [chunk for chunk in chunks if chunk["index"] == choice["index"]]
             self.assertEqual(own[0]["prompt_logprobs"], choice["prompt_logprobs"])
@@ -110,14 +111,24 @@ class SmallLimits(ServerCase):
         for path, body, words in (
             ("/detokenize", {"tokens": [LONG_TOKEN] * 30000}, "--max-body"),
             (PATH, echo | {"prompt": [[LONG_TOKEN] * 15000] * 2}, "--max-body"),
-            (PATH, echo | {"prompt": [LONG_TOKEN] * 100, "logprobs": 0, "n": 100}, "--max-response"),
+            (
+                PATH,
+                echo | {"prompt": [LONG_TOKEN] * 100, "logprobs": 0, "n": 100},
+                "--max-response",
+            ),
         ):
             self.assert_refusal(self.server.call(path, body), 400, words)
 
     def test_responses_share_a_limit(self):
         waiting = SCORED | {"n": 3, "max_tokens": 60000, "ignore_eos": True}
         with contextlib.ExitStack() as stack:
-            blocker = {"prompt": "a", "n": 16, "max_tokens": 60000, "ignore_eos": True, "stream": True}
+            blocker = {
+                "prompt": "a",
+                "n": 16,
+                "max_tokens": 60000,
+                "ignore_eos": True,
+                "stream": True,
+            }
             stack.enter_context(self.server.connect(raw_request(PATH, blocker)))
             self.server.wait_until(num_requests_running=16)
             for _ in range(4):
