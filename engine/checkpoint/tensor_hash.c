@@ -7,17 +7,14 @@
 #include "engine/checkpoint/tensor_hash.h"
 
 #include <pthread.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 #include "base/numbers.h"
 
 enum { WORD_BYTES = 4, BLOCK_WORDS = 1024 };
 enum { WORD_KEY_SEED = 1, BLOCK_KEY_SEED = 2, COVERAGE_SEED = 3 };
-
-#ifdef __x86_64__
-#define FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define FOR_EACH_VECTOR_WIDTH
-#endif
 
 static _Alignas(64) uint32_t word_keys[BLOCK_WORDS];
 
@@ -26,8 +23,7 @@ static void make_word_keys(void) {
         word_keys[i] = (uint32_t)ls_random(WORD_KEY_SEED, i) | 1;
 }
 
-FOR_EACH_VECTOR_WIDTH static uint64_t dot_product(const char *words, const uint32_t *keys,
-                                                  size_t count) {
+static uint64_t dot_product(const char *words, const uint32_t *keys, size_t count) {
     uint64_t sum = 0;
     for (size_t i = 0; i < count; i++) {
         uint32_t word;
@@ -37,10 +33,58 @@ FOR_EACH_VECTOR_WIDTH static uint64_t dot_product(const char *words, const uint3
     return sum;
 }
 
+#ifdef __x86_64__
+/* The same sum, several times as fast as what GCC makes of the plain loop. */
+__attribute__((target("avx2"))) static uint64_t
+dot_product_avx2(const char *words, const uint32_t *keys, size_t count) {
+    enum { LANES = 8 };
+    __m256i sums = _mm256_setzero_si256();
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        __m256i word = _mm256_loadu_si256((const void *)(words + i * WORD_BYTES));
+        __m256i key = _mm256_loadu_si256((const void *)(keys + i));
+        __m256i even = _mm256_mul_epu32(word, key);
+        __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(word, 32), _mm256_srli_epi64(key, 32));
+        sums = _mm256_add_epi64(sums, _mm256_add_epi64(even, odd));
+    }
+    uint64_t parts[4];
+    _mm256_storeu_si256((void *)parts, sums);
+    return parts[0] + parts[1] + parts[2] + parts[3] +
+           dot_product(words + i * WORD_BYTES, keys + i, count - i);
+}
+
+/* It leaves its last words to the AVX2 version, so tests on such a processor run all three. */
+__attribute__((target("avx512f"))) static uint64_t
+dot_product_avx512(const char *words, const uint32_t *keys, size_t count) {
+    enum { LANES = 16 };
+    __m512i sums = _mm512_setzero_si512();
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        __m512i word = _mm512_loadu_si512(words + i * WORD_BYTES);
+        __m512i key = _mm512_loadu_si512(keys + i);
+        __m512i even = _mm512_mul_epu32(word, key);
+        __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64(word, 32), _mm512_srli_epi64(key, 32));
+        sums = _mm512_add_epi64(sums, _mm512_add_epi64(even, odd));
+    }
+    uint64_t parts[8], sum = dot_product_avx2(words + i * WORD_BYTES, keys + i, count - i);
+    _mm512_storeu_si512(parts, sums);
+    for (int part = 0; part < LS_COUNT(parts); part++)
+        sum += parts[part];
+    return sum;
+}
+#endif
+
 /* Hashes `count` words that lie in one block, from the tensor's word `first` on. */
 static uint64_t hash_words(size_t first, const char *words, size_t count) {
     uint64_t block_key = ls_random(BLOCK_KEY_SEED, first / BLOCK_WORDS) | 1;
-    return block_key * dot_product(words, word_keys + first % BLOCK_WORDS, count);
+    const uint32_t *keys = word_keys + first % BLOCK_WORDS;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f"))
+        return block_key * dot_product_avx512(words, keys, count);
+    if (__builtin_cpu_supports("avx2"))
+        return block_key * dot_product_avx2(words, keys, count);
+#endif
+    return block_key * dot_product(words, keys, count);
 }
 
 /* The hashes of adjacent ranges add up to that of their union, since the inner terms cancel. */
