@@ -1,7 +1,9 @@
 #include "launch/cli/standard_output.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <fnmatch.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -18,10 +20,10 @@ enum {
 };
 
 static struct {
-    FILE *file;            /* mpirun's standard output, open for reading; NULL if not watched */
-    FILE *terminal;        /* this rank's real standard output */
-    ls_buffer unconfirmed; /* text that has been printed, but not yet seen in `file` */
-    bool is_full_device;   /* `file` is /dev/full, which stands for a full disk in people's tests */
+    FILE *file;             /* mpirun's standard output, open for reading */
+    FILE *output, *errors;  /* this rank's original stdout and stderr */
+    ls_buffer unconfirmed;  /* text that has been printed, but not yet seen in `file` */
+    size_t open_line_bytes; /* printed since the last newline; Open MPI 5 holds those back */
     double timeout_s;
     int failure; /* an errno value, once text has been lost; ETIMEDOUT if the cause is unknown */
 } watched;
@@ -43,24 +45,59 @@ static bool launcher_has_word(const char *name, const char *const *patterns) {
     return found;
 }
 
-/* On other nodes, a rank's launcher is one of Open MPI's daemons. */
-static bool is_child_of_mpirun(void) {
-    static const char *const names[] = {"mpirun*", "mpiexec*", "orterun*", "prterun*", NULL};
-    return launcher_has_word("comm", names);
-}
-
-/* Tells whether mpirun copies this rank's text to its own standard output. It does not if a wrapper
- * script has redirected the rank, or if an option of mpirun sends the text elsewhere or escapes it.
- */
+/* Tells whether the launcher is an mpirun that copies the ranks' text to its own standard output.
+ * On other nodes the launcher is one of Open MPI's daemons, and some of mpirun's options send the
+ * text elsewhere or escape it. */
 static bool mpirun_copies_output(void) {
-    static const char *const diversions[] = {"-xml*",   "--xml*",       "xml", "-xterm",
-                                             "--xterm", "*[:,]nocopy*", NULL};
-    return isatty(STDOUT_FILENO) && is_child_of_mpirun() &&
-           !launcher_has_word("cmdline", diversions);
+    static const char *const names[] = {"mpirun*", "mpiexec*", "orterun*", "prterun*", NULL};
+    static const char *const diversions[] = {
+        /* Open MPI 4's options */
+        "-xml", "--xml", "-*xml-file", "-*xterm", "-*output-filename*", "-*output-directory*",
+        /* the values of Open MPI 5's --output */
+        "xml", "xml[,:]*", "*,xml", "file=*", "*,file=*", "dir*=*", "*,dir*=*", NULL};
+    return launcher_has_word("comm", names) && !launcher_has_word("cmdline", diversions);
 }
 
 bool is_launcher_out_of_reach(void) {
-    return (getenv("PMIX_RANK") || getenv("PMI_RANK")) && !is_child_of_mpirun();
+    return (getenv("PMIX_RANK") || getenv("PMI_RANK")) && !mpirun_copies_output();
+}
+
+/* Opens the file behind one of mpirun's descriptors. Returns -1 on failure. */
+static int open_mpirun_file(int descriptor, int flags) {
+    char *path = ls_format("/proc/%d/fd/%d", ls_launcher_pid(), descriptor);
+    int file = open(path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
+    free(path);
+    return file;
+}
+
+static bool is_regular_file(int file) {
+    struct stat status;
+    return fstat(file, &status) == 0 && S_ISREG(status.st_mode);
+}
+
+/* Points this rank's `descriptor` at the pipe or device behind mpirun's, unless mpirun has to tag
+ * the text. That would not do for a regular file: mpirun and the shell would keep their old offset
+ * in it, and overwrite the text. */
+static void bypass_mpirun(int descriptor) {
+    static const char *const tags[] = {"-*tag-output",
+                                       "-*timestamp-output",
+                                       "tag",
+                                       "tag[-,]*",
+                                       "timestamp",
+                                       "timestamp,*",
+                                       "rank",
+                                       "rank,*",
+                                       NULL};
+    int file = launcher_has_word("cmdline", tags) ? -1 : open_mpirun_file(descriptor, O_WRONLY);
+    if (file < 0)
+        return;
+    /* Output for a terminal stays with mpirun, so that it keeps its order with standard error. */
+    if (!is_regular_file(file) && !(descriptor == STDOUT_FILENO && isatty(file))) {
+        signal(SIGTTOU, SIG_IGN); /* a rank is not in the terminal's foreground process group */
+        fcntl(file, F_SETFL, 0);  /* writes are to block */
+        dup2(file, descriptor);
+    }
+    close(file);
 }
 
 /* Reads what the file has gained, and drops the unconfirmed text that has arrived. Other bytes are
@@ -81,9 +118,10 @@ static bool is_disk_full(void) {
     return fstatvfs(fileno(watched.file), &disk) == 0 && disk.f_blocks > 0 && disk.f_bavail == 0;
 }
 
-/* Waits until at most `bytes` are unconfirmed, or sets `failure`. Time is counted in polls, so that
- * a suspension of the whole job does not count. */
+/* Waits until at most `bytes` of whole lines are unconfirmed, or sets `failure`. Time is counted in
+ * polls, so that a suspension of the whole job does not count. */
 static void wait_for_mpirun(size_t bytes) {
+    bytes += watched.open_line_bytes;
     for (int64_t idle_polls = 0; !watched.failure && watched.unconfirmed.bytes > bytes;) {
         if (confirm_new_text())
             idle_polls = 0;
@@ -96,39 +134,62 @@ static void wait_for_mpirun(size_t bytes) {
     }
 }
 
+static bool write_and_flush(FILE *file, const char *text, size_t bytes) {
+    return fwrite(text, 1, bytes, file) == bytes && fflush(file) == 0;
+}
+
 /* The write function of the stream that replaces `stdout`. It returns 0 for a failure. */
-static ssize_t write_and_remember(void *unused, const char *text, size_t bytes) {
+static ssize_t write_output(void *unused, const char *text, size_t bytes) {
     (void)unused;
     if (watched.unconfirmed.bytes == 0) /* what the file has so far cannot confirm this text */
         fseeko(watched.file, 0, SEEK_END);
-    if (fwrite(text, 1, bytes, watched.terminal) != bytes || fflush(watched.terminal) != 0)
+    if (!write_and_flush(watched.output, text, bytes))
         return 0;
     ls_append(&watched.unconfirmed, (ls_span){text, bytes});
-    if (watched.is_full_device)
-        watched.failure = ENOSPC;
+    const char *newline = memrchr(text, '\n', bytes);
+    watched.open_line_bytes =
+        newline ? (size_t)(text + bytes - (newline + 1)) : watched.open_line_bytes + bytes;
     wait_for_mpirun(MAX_UNCONFIRMED_BYTES);
     errno = watched.failure;
     return watched.failure ? 0 : (ssize_t)bytes;
 }
 
-void watch_standard_output(double timeout_s) {
-    if (!mpirun_copies_output())
-        return;
-    char *path = ls_format("/proc/%d/fd/%d", ls_launcher_pid(), STDOUT_FILENO);
-    struct stat target = {0}, full_device = {0};
-    stat(path, &target);
-    stat("/dev/full", &full_device);
-    bool is_full_device = S_ISCHR(target.st_mode) && target.st_rdev == full_device.st_rdev;
-    if (S_ISREG(target.st_mode) || is_full_device)
-        watched.file = fopen(path, "re");
-    free(path);
-    if (!watched.file)
-        return;
-    watched.is_full_device = is_full_device;
+/* The same for `stderr`. If Open MPI 5 has read part of a line from standard output when this text
+ * arrives, it sends that part to standard error. So the lines must be out of its hands first. Other
+ * threads print only faults, which must not wait. */
+static ssize_t write_errors(void *unused, const char *text, size_t bytes) {
+    (void)unused;
+    if (gettid() == getpid())
+        wait_for_mpirun(0);
+    return write_and_flush(watched.errors, text, bytes) ? (ssize_t)bytes : 0;
+}
+
+/* Replaces `stdout` and `stderr` by streams that check mpirun's output file. */
+static void start_watching(int file, double timeout_s) {
+    watched.file = fdopen(file, "r");
     watched.timeout_s = timeout_s;
-    watched.terminal = stdout;
-    stdout = fopencookie(NULL, "w", (cookie_io_functions_t){.write = write_and_remember});
-    setlinebuf(stdout);
+    watched.output = stdout;
+    watched.errors = stderr;
+    stdout = fopencookie(NULL, "w", (cookie_io_functions_t){.write = write_output});
+    stderr = fopencookie(NULL, "w", (cookie_io_functions_t){.write = write_errors});
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    setvbuf(stderr, NULL, _IONBF, 0);
+    /* Open MPI 5 would put a terminal's progress bar, which has no newline, into the file. */
+    bypass_mpirun(STDERR_FILENO);
+}
+
+void watch_standard_output(double timeout_s) {
+    /* Without the pseudo-terminal, a wrapper script has redirected this rank's output. */
+    if (!isatty(STDOUT_FILENO) || !mpirun_copies_output())
+        return;
+    int file = open_mpirun_file(STDOUT_FILENO, O_RDONLY);
+    if (is_regular_file(file)) {
+        start_watching(file, timeout_s);
+        return;
+    }
+    if (file >= 0)
+        close(file);
+    bypass_mpirun(STDOUT_FILENO);
 }
 
 /* Waits until mpirun has written all the text, and until that has reached the disk. */

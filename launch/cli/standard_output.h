@@ -2,8 +2,8 @@
  *
  * Under mpirun, a rank's standard output is a pseudo-terminal. mpirun copies from there to its own
  * standard output, and if that fails, it drops the text and still exits with 0. So when mpirun runs
- * on rank 0's node and writes to a file, rank 0 reads that file back. It cannot do so for srun, or
- * for an mpirun on another node. */
+ * on rank 0's node, rank 0 writes to its pipe or device directly, or reads its regular file back.
+ * Neither is possible with srun, or with an mpirun on another node. */
 #ifndef LOCKSTEP_LAUNCH_CLI_STANDARD_OUTPUT_H
 #define LOCKSTEP_LAUNCH_CLI_STANDARD_OUTPUT_H
 

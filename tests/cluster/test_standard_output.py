@@ -57,6 +57,11 @@ class StandardOutput(ScratchCase):
             done = self.shell('"$@" > /dev/full', job)
             self.assertEqual((done.returncode, "No space left" in done.stderr), (1, True))
 
+    def test_a_closed_pipe_is_reported(self):
+        done = self.shell('"$@" | true; exit ${PIPESTATUS[0]}', self.generate)
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("cannot write the results: Broken pipe", done.stderr)
+
     def test_a_file_that_stops_growing(self):
         """The file is nearly at the size limit, which is too large to hinder MPI's own files."""
         limit_kib = 1 << 20
