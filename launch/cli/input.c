@@ -11,14 +11,6 @@
 enum { MAX_LINE_BYTES = 64 << 20, MAX_TEXT_BYTES = 64 << 20, READ_BYTES = 1 << 16 };
 enum { MIN_TEXT_BYTES = 128 }; /* a file that starts with this much UTF-8 is taken for text */
 
-static const char byte_order_mark[] = "\xef\xbb\xbf";
-
-/* The length of the byte-order mark at the start of `text`, or 0 if there is none. */
-static size_t byte_order_mark_bytes(const char *text) {
-    size_t bytes = strlen(byte_order_mark);
-    return strncmp(text, byte_order_mark, bytes) == 0 ? bytes : 0;
-}
-
 #define SIGNATURE(bytes)                                                                           \
     { bytes, sizeof(bytes) - 1 }
 
@@ -95,7 +87,7 @@ bool read_input(const char *path, input *file, ls_error *error) {
         return false;
     for (const char *at = file->text, *end = at + bytes; at < end; number++) {
         /* Files that were concatenated have byte-order marks in the middle too. */
-        at += byte_order_mark_bytes(at);
+        at = ls_skip_byte_order_mark((ls_span){at, end - at}).text;
         const char *start = at;
         while (at < end && *at != '\r' && *at != '\n')
             at++;
@@ -116,12 +108,13 @@ void free_input(input *file) {
 bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error) {
     size_t limit = max_bytes > 0 && max_bytes < MAX_TEXT_BYTES ? max_bytes : MAX_TEXT_BYTES;
     size_t bytes = 0, kept = 0;
-    /* Turning "\r\n" into "\n" can halve the text, so read up to twice the limit. */
-    if (!read_all(path, 2 * limit + strlen(byte_order_mark), &text->text, &bytes, error))
+    /* Turning "\r\n" into "\n" can halve the text, so read up to twice the limit, and a byte-order
+     * mark. */
+    if (!read_all(path, 2 * limit + 3, &text->text, &bytes, error))
         return false;
     char *all = text->text;
     /* In place, drop the byte-order mark and turn "\r\n" and "\r" into "\n". */
-    for (size_t i = byte_order_mark_bytes(all); i < bytes; i++)
+    for (size_t i = ls_skip_byte_order_mark((ls_span){all, bytes}).text - all; i < bytes; i++)
         if (all[i] != '\r' || all[i + 1] != '\n')
             all[kept++] = (char)(all[i] == '\r' ? '\n' : all[i]);
     /* The text is cut short only at the caller's own limit, not at MAX_TEXT_BYTES. */

@@ -72,7 +72,8 @@ bool digest_job(const options *given, const ls_summary *summary, job_digests *jo
     static const char *const configs[] = {"config.json", "generation_config.json", NULL};
     static const char *const tokenizer[] = {"tokenizer.json", "tokenizer_config.json",
                                             "special_tokens_map.json", "added_tokens.json", NULL};
-    static const char *const templates[] = {"chat_template.jinja", "chat_template.json", NULL};
+    static const char *const templates[] = {"chat_template.jinja", "chat_template.json",
+                                            "processor_config.json", NULL};
     ls_cache_type kv_type = given->settings.kv_type;
     /* ls_random serves only to mix two values. */
     job->key_seed = ls_digest_json(ls_random(summary->digest, kv_type), given->defaults);

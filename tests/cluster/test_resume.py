@@ -198,6 +198,7 @@ class Fingerprints(ResumeCase):
             ("other tokenizer files", "added_tokens.json", '{"<a>": 256}'),
             ("another chat template", "chat_template.jinja", TEMPLATE + "!"),
             ("another chat template", "chat_template.json", '{"chat_template": "!"}'),
+            ("another chat template", "processor_config.json", '{"chat_template": "!"}'),
             ("another chat template", "additional_chat_templates/tool_use.jinja", "!"),
         ):
             with self.subTest(name):
