@@ -60,6 +60,7 @@ static bool run_chat(ls_engine *engine, ls_error *error) {
     putchar('\n');
 
     ls_reply_parser_destroy(parser);
+    ls_reply_format_free(&format);
     free(prompt.ids);
     ls_chat_destroy(chat);
     ls_tokenizer_destroy(tokenizer);

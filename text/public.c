@@ -45,7 +45,9 @@ static bool build_prompt(const ls_chat *chat, const ls_conversation *conversatio
     if (ok && format) {
         bool with_tools = json_array_size(conversation->tools) > 0;
         *format = ls_detect_reply_format(ls_chat_source(chat, with_tools), ls_contents(&prompt));
-        if (!with_tools)
+        if (with_tools)
+            ls_set_tool_names(format, conversation->tools);
+        else
             format->tool_calls = LS_TOOL_CALLS_NONE;
     }
     free(prompt.text);

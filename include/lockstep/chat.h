@@ -42,7 +42,13 @@ typedef struct {
     ls_tool_call_format tool_calls;
     bool may_reason;          /* the reply may open with <think>...</think> */
     bool starts_in_reasoning; /* the prompt already ends with <think> */
+    /* The names of the tools that were offered, ending with NULL. A call to any other tool is not a
+     * valid call. If the list itself is NULL, every name is valid. */
+    char **tool_names;
 } ls_reply_format;
+
+/* Frees the tool names that ls_chat_build_prompt has put in a format, and zeroes the format. */
+void ls_reply_format_free(ls_reply_format *format);
 
 /* Tells whether a model's folder has a chat template. It is false only if the folder's files can be
  * read and hold none, so that a damaged template is reported by ls_chat_load and not overlooked. */
@@ -53,13 +59,18 @@ bool ls_chat_exists(const char *folder);
  * have a second template for conversations with tools, which `with_tools` selects. */
 bool ls_chat_mentions(const ls_chat *chat, bool with_tools, const char *name);
 
+/* Returns the text of the BOS token that the template writes, or NULL if it writes none. The result
+ * lives as long as the chat. */
+const char *ls_chat_bos_token(const ls_chat *chat);
+
 /* Applies the chat template to a conversation, and appends the prompt's ids to `tokens`. Only the
  * template can write a control token: one that is spelled out in the request is encoded as ordinary
  * text. Nothing of the request is kept after the call.
  *
- * Unless `format` is NULL, it receives the format of the reply to this prompt. Its `tool_calls` is
- * LS_TOOL_CALLS_NONE if the request offers no tools, and also if the model writes its calls in a
- * format that the parser does not know; such calls would come out as content.
+ * Unless `format` is NULL, it receives the format of the reply to this prompt, which the caller
+ * frees with ls_reply_format_free. Its `tool_calls` is LS_TOOL_CALLS_NONE if the request offers no
+ * tools, and also if the model writes its calls in a format that the parser does not know; such
+ * calls would come out as content.
  *
  * The call fails if a JSON text is malformed, if a message or a tool has the wrong shape, or if the
  * template raises an error. The message names the place, as in `messages[3].content[0]`. A failure
@@ -83,8 +94,9 @@ typedef struct {
  * thread at a time. */
 typedef struct ls_reply_parser ls_reply_parser;
 
-/* Returns a parser that the caller destroys. The call cannot fail. `on_part` is called from
- * ls_reply_parser_push, and must neither push to the parser nor destroy it. */
+/* Returns a parser that the caller destroys before it frees the format. The call cannot fail.
+ * `on_part` is called from ls_reply_parser_push, and must neither push to the parser nor destroy
+ * it. */
 ls_reply_parser *ls_reply_parser_create(ls_reply_format format,
                                         void (*on_part)(void *context, const ls_reply_part *part),
                                         void *context);
@@ -96,7 +108,8 @@ void ls_reply_parser_destroy(ls_reply_parser *parser);
  * to be markup is held back, so set `last` with the final text to release it, and push no more.
  *
  * How the reply is cut into pushes does not change the content, reasoning or calls. The call cannot
- * fail: what looks like a tool call but is not a valid one comes out as content. */
+ * fail: what looks like a tool call but is malformed, or names a tool that was not offered, comes
+ * out as content. */
 void ls_reply_parser_push(ls_reply_parser *parser, const char *text, size_t bytes, bool last);
 
 LS_END_PUBLIC

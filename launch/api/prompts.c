@@ -88,17 +88,33 @@ static json_t *read_tools(ls_fields *fields) {
 }
 
 /* Returns a new object with the template variables: `chat_template_kwargs`, and `reasoning_effort`
- * if it is given. */
-static json_t *read_template_variables(ls_fields *fields, const ls_chat *chat, bool with_tools) {
-    json_t *given = ls_field(fields, "chat_template_kwargs"), *variables = json_object();
+ * if it is given. Many templates have no levels of effort but can turn reasoning off, so "none"
+ * also sets their `enable_thinking`. A template ignores the variables that it does not know. */
+static json_t *read_template_variables(ls_fields *fields) {
+    json_t *variables = json_object(), *effort = ls_field(fields, "reasoning_effort");
+    if (equals_string(effort, "none"))
+        json_object_set_new(variables, "enable_thinking", json_false());
+    json_t *given = ls_field(fields, "chat_template_kwargs");
     if (given && json_object_update(variables, given) != 0)
         ls_fields_reject(fields, "chat_template_kwargs", given, "an object");
-    if (!ls_field_text(fields, "reasoning_effort", NULL))
-        return variables;
-    if (!ls_chat_mentions(chat, with_tools, "reasoning_effort"))
-        ls_fields_fail(fields, "this model's chat template does not support reasoning_effort");
-    json_object_set(variables, "reasoning_effort", ls_field(fields, "reasoning_effort"));
+    if (ls_field_text(fields, "reasoning_effort", NULL))
+        json_object_set(variables, "reasoning_effort", effort);
     return variables;
+}
+
+/* Refuses a tool with `strict`, which promises arguments that match the tool's schema. That would
+ * take constrained decoding. */
+static bool check_no_strict_tool(const json_t *tools, ls_error *error) {
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i);
+        if (json_is_true(json_object_get(tool, "strict")) ||
+            json_is_true(json_object_get(json_object_get(tool, "function"), "strict")))
+            return ls_fail(error,
+                           "tools[%zu] has strict: true, but a tool's schema cannot be enforced; "
+                           "leave `strict` out, and validate the arguments yourself",
+                           i);
+    }
+    return true;
 }
 
 /* Refuses tools that the template would not show to the model, or whose calls could not be parsed.
@@ -128,7 +144,7 @@ static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose
     bool continues = ls_field_flag(fields, "continue_final_message", false);
     json_t *tools = read_tools(fields);
     bool add_generation_prompt = ls_field_flag(fields, "add_generation_prompt", !continues);
-    json_t *variables = read_template_variables(fields, chat, tools != NULL);
+    json_t *variables = read_template_variables(fields);
     parsed->single_tool_call = !ls_field_flag(fields, "parallel_tool_calls", true);
     if (ls_field_flag(fields, "add_special_tokens", false))
         ls_fields_fail(fields, "add_special_tokens must be false: the chat template adds them");
@@ -147,7 +163,8 @@ static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose
     free((void *)request.tools_json);
     free((void *)request.variables_json);
     if (ok && tools && purpose != FOR_TOKENIZE)
-        return check_tool_support(chat, parsed->reply_format, fields->error);
+        return check_tool_support(chat, parsed->reply_format, fields->error) &&
+               check_no_strict_tool(tools, fields->error);
     return ok;
 }
 

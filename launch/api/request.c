@@ -25,31 +25,44 @@ static const char common_fields[] =
     " frequency_penalty presence_penalty logit_bias seed stop stop_token_ids ignore_eos logprobs"
     " top_logprobs prompt_logprobs n beam_width length_penalty cache_salt detokenize"
     " add_special_tokens return_token_ids return_tokens_as_token_ids stream stream_options"
-    /* These are accepted because they do not affect the result. */
-    " id model user metadata service_tier safety_identifier prompt_cache_key ";
+    " id model ";
 static const char completion_fields[] = " prompt echo ";
 static const char chat_fields[] =
     " messages tools tool_choice parallel_tool_calls chat_template_kwargs reasoning_effort"
     " add_generation_prompt continue_final_message ";
+
+/* Fields of other servers that only label a request, or say how to store, cache or speed it up. No
+ * value of theirs changes the answer. */
+static const char ignored_fields[] =
+    " user metadata store service_tier safety_identifier prediction prompt_cache_key"
+    " prompt_cache_retention request_id chat_id session_id keep_alive cache_prompt id_slot ";
 
 /* Unsupported fields that clients often send anyway. Each is accepted only with its default value,
  * given here as JSON. */
 static const struct {
     const char *name, *value;
 } default_only_fields[] = {
+    {"bad_words", "[]"},
     {"best_of", "1"},
+    {"documents", "[]"},
     {"echo", "false"},
+    {"function_call", "\"none\""},
+    {"functions", "[]"},
+    {"include_reasoning", "true"},
     {"include_stop_str_in_output", "false"},
     {"min_tokens", "0"},
+    {"mm_processor_kwargs", "{}"},
     {"modalities", "[\"text\"]"},
     {"priority", "0"},
     {"response_format", "{\"type\": \"text\"}"},
     {"return_token_strs", "false"},
     {"skip_special_tokens", "true"},
     {"spaces_between_special_tokens", "true"},
-    {"store", "false"},
     {"suffix", "\"\""},
+    {"typical_p", "1"},
     {"use_beam_search", "false"},
+    {"verbosity", "\"medium\""},
+    {"vllm_xargs", "{}"},
 };
 
 /* Tells whether `name` is in `names`, a string in which each name has a space on both sides. */
@@ -59,6 +72,13 @@ static bool is_listed(const char *names, const char *name) {
            strstr(names, word);
 }
 
+/* Like json_equal, but 1 and 1.0 are equal too. */
+static bool is_same_value(const json_t *a, const json_t *b) {
+    if (json_is_number(a) && json_is_number(b))
+        return json_number_value(a) == json_number_value(b);
+    return json_equal(a, b);
+}
+
 /* Refuses an unsupported field, unless it is in default_only_fields and has its default value. */
 static void refuse_unless_default(ls_fields *fields, const char *name, const json_t *value,
                                   bool is_chat) {
@@ -66,7 +86,7 @@ static void refuse_unless_default(ls_fields *fields, const char *name, const jso
         if (strcmp(name, default_only_fields[i].name) != 0)
             continue;
         json_t *default_value = json_loads(default_only_fields[i].value, JSON_DECODE_ANY, NULL);
-        if (!json_equal(value, default_value))
+        if (!is_same_value(value, default_value))
             ls_fields_reject(fields, name, value, default_only_fields[i].value);
         json_decref(default_value);
         return;
@@ -83,6 +103,7 @@ static void refuse_unsupported_fields(ls_fields *fields, bool is_chat) {
     json_t *value = NULL;
     json_object_foreach (fields->object, name, value)
         if (!fields->failed && !json_is_null(value) && !is_listed(common_fields, name) &&
+            !is_listed(ignored_fields, name) &&
             !is_listed(is_chat ? chat_fields : completion_fields, name))
             refuse_unless_default(fields, name, value, is_chat);
 }
@@ -307,6 +328,7 @@ void free_request(parsed_request *parsed) {
     free(parsed->biases);
     free((void *)parsed->stops);
     free(parsed->tenant);
+    ls_reply_format_free(&parsed->reply_format);
 }
 
 ls_request make_engine_request(const parsed_request *parsed, int prompt,

@@ -95,6 +95,7 @@ bool check_eval(options *parsed, ls_error *error) {
                         {"max-text", given->max_text_bytes, is_perplexity},
                         {"stride", given->stride, is_perplexity},
                         {"repeat-bos", given->repeat_bos, is_perplexity},
+                        {"no-repeat-bos", given->no_repeat_bos, is_perplexity},
                         {"context", given->contexts.count, is_perplexity || is_retrieval},
                         {"depths", given->depths, is_retrieval},
                         {"samples", given->samples, !is_perplexity},
@@ -107,6 +108,8 @@ bool check_eval(options *parsed, ls_error *error) {
                            given->task_name);
     if (is_perplexity && (!given->text || given->contexts.count > 1))
         return ls_fail(error, "eval perplexity needs --text FILE, and takes one --context");
+    if (given->repeat_bos && given->no_repeat_bos)
+        return ls_fail(error, "give only one of --repeat-bos and --no-repeat-bos");
     if (given->answers && !parsed->json)
         return ls_fail(error, "--answers adds to the JSON rows, so it needs --json");
     if (!check_sizes(given, error))

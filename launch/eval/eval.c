@@ -70,7 +70,10 @@ static bool build_eval_set(const evaluation *self, model_variant *variant, ls_er
                         .max_context = self->max_context,
                         .tokenizer = tokenizer};
     variant->set = (eval_set){.tokenizer = tokenizer, .parts = json_array()};
-    if (given->task != PERPLEXITY && !given->no_chat && ls_chat_exists(variant->folder)) {
+    if (given->task == PERPLEXITY) {
+        /* It uses the template, if there is one, only to find the BOS token. */
+        variant->task.chat = get_chat_template(&variant->reader, &(ls_error){0});
+    } else if (!given->no_chat && ls_chat_exists(variant->folder)) {
         /* A broken template is an error: plain prompts in its place would skew the results. */
         variant->task.chat = get_chat_template(&variant->reader, error);
         if (!variant->task.chat)

@@ -7,8 +7,10 @@
 #include "launch/eval/statistics.h"
 #include "launch/eval/tasks.h"
 #include "launch/results/results.h"
+#include "lockstep/chat.h"
+#include "text/tokenizer/tokens.h"
 
-enum { DEFAULT_WINDOW_TOKENS = 2048 };
+enum { DEFAULT_WINDOW_TOKENS = 2048, NO_BOS = -1 };
 
 static int window_tokens(const task_settings *settings) {
     if (settings->given->contexts.count > 0)
@@ -21,13 +23,33 @@ static int stride_tokens(const task_settings *settings) {
     return settings->given->stride ? settings->given->stride : window_tokens(settings);
 }
 
-/* Whether `token` is the BOS: the token that the tokenizer puts at the start of an empty text. */
-static bool is_bos(const ls_tokenizer *tokenizer, int32_t token, ls_error *error) {
-    ls_tokens added = {0};
-    bool matches = ls_tokenizer_encode(tokenizer, "", 0, &added, error) && added.count > 0 &&
-                   added.ids[0] == token;
-    free(added.ids);
-    return matches;
+/* Returns the token that the model expects at the start of every text, or NO_BOS. Most tokenizers
+ * add it themselves, even to an empty text. Some, such as DeepSeek's, leave it to the chat
+ * template. */
+static int32_t find_bos(const task_settings *settings) {
+    const char *from_template = settings->chat ? ls_chat_bos_token(settings->chat) : NULL;
+    const char *text = from_template ? from_template : "";
+    ls_tokens tokens = {0};
+    bool ok = ls_tokenizer_encode(settings->tokenizer, text, strlen(text), &tokens, &(ls_error){0});
+    int32_t bos = ok && tokens.count > 0 ? tokens.ids[0] : NO_BOS;
+    free(tokens.ids);
+    return bos;
+}
+
+/* Fills `set->tokens` with the text's tokens, and decides whether every window gets a BOS. */
+static bool tokenize_text(const task_settings *settings, eval_set *set, ls_error *error) {
+    ls_tokens *tokens = &set->tokens;
+    ls_span text = settings->text;
+    if (!ls_tokenizer_encode(settings->tokenizer, text.text, text.bytes, tokens, error))
+        return ls_fail(error, "%s: %s", settings->given->text, error->message);
+    int32_t bos = settings->given->no_repeat_bos ? NO_BOS : find_bos(settings);
+    set->repeats_bos = bos != NO_BOS;
+    if (set->repeats_bos && (tokens->count == 0 || tokens->ids[0] != bos)) {
+        ls_tokens_push(tokens, bos); /* only to make room */
+        memmove(tokens->ids + 1, tokens->ids, (tokens->count - 1) * sizeof bos);
+        tokens->ids[0] = bos;
+    }
+    return true;
 }
 
 /* Tokenizes the text, and adds a prompt to the set for each window. A window scores (takes the
@@ -44,15 +66,12 @@ static bool build_windows(const task_settings *settings, eval_set *set, ls_error
         return ls_fail(
             error, "--stride %d is more than the window of %d tokens; lower it, or raise --context",
             stride, window);
-    if (!ls_tokenizer_encode(settings->tokenizer, settings->text.text, settings->text.bytes,
-                             &set->tokens, error))
-        return ls_fail(error, "%s: %s", path, error->message);
+    if (!tokenize_text(settings, set, error))
+        return false;
     size_t count = set->tokens.count;
     if (count < 2)
         return ls_fail(error, "%s has nothing to score: perplexity needs 2 tokens, and it has %zu",
                        path, count);
-    set->repeats_bos =
-        settings->given->repeat_bos && is_bos(settings->tokenizer, set->tokens.ids[0], error);
     size_t previous_end = 0;
     for (size_t start = 0; previous_end < count && start + 1 < count; start += stride) {
         size_t end = LS_MIN(start + window, count);

@@ -61,7 +61,16 @@ class Tiny(ScratchCase):
             self.assertAlmostEqual(row["perplexity"] / math.exp(loss), 1, delta=0.005)
             self.assertAlmostEqual(row["bits_per_byte"], row["log_perplexity"] / math.log(2), 5)
 
-    def test_every_window_can_start_with_the_bos(self):
+    def assert_windows_start_with(self, bos, model, *options):
+        ids = ids_of(TEXT)
+        prompts = [[bos, *ids[start : start + 7]] for start in range(0, len(ids), 8)]
+        requests = [{"prompt": each, "max_tokens": 0, "prompt_logprobs": True} for each in prompts]
+        scores = [one for each in generate(model, requests) for one in each["prompt_logprobs"][1:]]
+        (row,) = evaluate("perplexity", model, *self.text(), "--context", 8, *options)
+        self.assertEqual((row["repeat_bos"], row["tokens"]), (True, len(scores)))
+        self.assertAlmostEqual(row["log_perplexity"], -fmean(scores), delta=0.005)
+
+    def test_every_window_starts_with_the_tokenizers_bos(self):
         model, bos = self.model(tokenizer=True), 255
         tokenizer = json.loads((model / "tokenizer.json").read_text())
         tokenizer["post_processor"] = small.component(
@@ -70,12 +79,19 @@ class Tiny(ScratchCase):
             special_tokens={"<s>": {"ids": [bos]}},
         )
         (model / "tokenizer.json").write_text(json.dumps(tokenizer))
-        ids = ids_of(TEXT)
-        prompts = [[bos, *ids[start : start + 7]] for start in range(0, len(ids), 8)]
-        requests = [{"prompt": each, "max_tokens": 0, "prompt_logprobs": True} for each in prompts]
-        scores = [one for each in generate(model, requests) for one in each["prompt_logprobs"][1:]]
-        (row,) = evaluate("perplexity", model, *self.text(), "--context", 8, "--repeat-bos")
-        self.assertAlmostEqual(row["log_perplexity"], -fmean(scores), delta=0.005)
+        self.assert_windows_start_with(bos, model)
+        self.assert_windows_start_with(bos, model, "--repeat-bos")
+        (row,) = evaluate("perplexity", model, *self.text(), "--context", 8, "--no-repeat-bos")
+        self.assertFalse(row["repeat_bos"])
+
+    def test_a_bos_that_only_the_chat_template_adds_is_found(self):
+        model = self.model(tokenizer=True)
+        (model / "tokenizer_config.json").write_text('{"bos_token": "^"}')
+        (model / "chat_template.jinja").write_text("{{ bos_token }}<{{ messages[0].content }}>")
+        self.assert_windows_start_with(ord("^"), model)
+        (model / "chat_template.jinja").write_text("<{{ messages[0].content }}>")
+        (row,) = evaluate("perplexity", model, *self.text())
+        self.assertFalse(row["repeat_bos"])
 
     def test_variants_are_compared_token_by_token(self):
         model, other = self.model(tokenizer=True), self.model(tokenizer=True, rope_theta=100.0)

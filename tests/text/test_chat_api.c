@@ -48,6 +48,7 @@ static void builds_a_round_trip_with_a_tool(void) {
                  "{\"x\": 1}}</tool_call>;tool:2;assistant:");
     CU_ASSERT(format.tool_calls == LS_TOOL_CALLS_HERMES);
     CU_ASSERT(format.may_reason && !format.starts_in_reasoning);
+    ls_reply_format_free(&format);
 }
 
 static void passes_variables_and_flags(void) {
@@ -135,6 +136,7 @@ static void parses_the_reply_to_a_prompt(void) {
     ls_reply_parser_push(parser, NULL, 0, true);
     ls_reply_parser_destroy(parser);
     ls_reply_parser_destroy(NULL);
+    ls_reply_format_free(&format);
     fclose(stream);
     CHECK(strcmp(seen, "reasoning(Hm.)content(Wait.)|call add({\"x\": 1.50})") == 0, "%s", seen);
 }

@@ -110,8 +110,8 @@ static void finds_bare_calls(void) {
     check(llama, "<|python_tag|>" F "; " G ";", F_SEEN G_SEEN);
     check(llama, "{\"n\":1,\"type\":\"function\",\"name\":\"g\",\"parameters\":{},\"m\":2}",
           G_SEEN);
-    check((ls_reply_format){LS_TOOL_CALLS_LLAMA3, true, false}, "<think>a</think> " G,
-          "‹a›" G_SEEN);
+    check((ls_reply_format){.tool_calls = LS_TOOL_CALLS_LLAMA3, .may_reason = true},
+          "<think>a</think> " G, "‹a›" G_SEEN);
 }
 
 static void keeps_the_spelling_of_arguments(void) {
@@ -176,7 +176,9 @@ static void parses_alike_however_the_text_is_cut(void) {
     random_seed(5);
     int with_calls = 0;
     for (int trial = 0; trial < 6000; trial++) {
-        ls_reply_format format = {(ls_tool_call_format)(trial % 3), trial % 4 > 0, trial % 4 == 3};
+        ls_reply_format format = {.tool_calls = (ls_tool_call_format)(trial % 3),
+                                  .may_reason = trial % 4 > 0,
+                                  .starts_in_reasoning = trial % 4 == 3};
         ls_buffer text = {0};
         for (int count = random_between(0, 9); count; count--)
             ls_append(&text, ls_span_of(words[random_between(0, LS_COUNT(words) - 1)]));

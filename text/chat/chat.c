@@ -98,6 +98,12 @@ ls_span ls_chat_source(const ls_chat *chat, bool with_tools) {
     return ls_template_source(template_for(chat, with_tools)->template);
 }
 
+const char *ls_chat_bos_token(const ls_chat *chat) {
+    if (!ls_chat_mentions(chat, /*with_tools=*/false, "bos_token"))
+        return NULL;
+    return json_string_value(json_object_get(chat->files.special_tokens, "bos_token"));
+}
+
 bool ls_chat_encode(const ls_chat *chat, const ls_conversation *conversation, ls_buffer *text,
                     ls_tokens *tokens, ls_error *error) {
     bool with_tools = json_array_size(conversation->tools);

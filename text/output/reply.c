@@ -91,6 +91,34 @@ ls_reply_format ls_detect_reply_format(ls_span template_source, ls_span prompt) 
     return format;
 }
 
+void ls_set_tool_names(ls_reply_format *format, const json_t *tools) {
+    format->tool_names = ls_alloc(json_array_size(tools) + 1, sizeof(char *));
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *function = json_object_get(json_array_get(tools, i), "function");
+        format->tool_names[i] =
+            ls_format("%s", json_string_value(json_object_get(function, "name")));
+    }
+}
+
+void ls_reply_format_free(ls_reply_format *format) {
+    for (char **name = format->tool_names; name && *name; name++)
+        free(*name);
+    free((void *)format->tool_names);
+    *format = (ls_reply_format){0};
+}
+
+/* Tells whether a call's "name", which may be any JSON value or NULL, is that of an offered tool.
+ */
+static bool is_offered_tool(const ls_reply_format *format, const json_t *name) {
+    size_t bytes = json_string_length(name);
+    if (bytes == 0 || !format->tool_names)
+        return bytes > 0;
+    for (char **offered = format->tool_names; *offered; offered++)
+        if (strlen(*offered) == bytes && strcmp(*offered, json_string_value(name)) == 0)
+            return true;
+    return false;
+}
+
 /* Parses the JSON value at `*offset` and moves past it. Integers are read as reals, so that they
  * may have any length. */
 static json_t *parse_json_value(ls_span text, size_t *offset) {
@@ -141,7 +169,7 @@ static bool add_pending_call(ls_reply_parser *parser) {
     ls_span source = ls_slice(ls_contents(&parser->text), parser->object_begin, parser->object_end);
     json_t *object = parse_json_value(source, &(size_t){0});
     json_t *name = json_object_get(object, "name");
-    if (json_string_length(name) == 0) {
+    if (!is_offered_tool(&parser->format, name)) {
         json_decref(object);
         return false;
     }
