@@ -102,7 +102,7 @@ typedef struct {
     int32_t slot;
     int32_t position;
     int32_t page_offset;
-    int32_t frequency_set; /* see ls_rotate */
+    int32_t frequency_set; /* see ls_rope_table */
 } ls_row;
 
 /* Context parallelism (CP). The `cp_size` ranks of a CP group store each sequence's pages
@@ -251,7 +251,7 @@ typedef struct {
     int pairs;
     float amplitude;
     float *rotations; /* [row][pairs][2] */
-} ls_rotate;
+} ls_rope_table;
 
 typedef enum { LS_SILU, LS_GELU_TANH, LS_GELU } ls_activation;
 
@@ -389,7 +389,7 @@ typedef struct {
     int qkv_stride;
     int query_heads;
     ls_norm query_norm, key_norm, value_norm; /* gains are as wide as the heads */
-    const float *rotations;                   /* the output of `rotate` */
+    const float *rotations;                   /* the output of `rope_table` */
     int pairs;
     int rotary_start; /* a multiple of 16 */
     bool interleaved;

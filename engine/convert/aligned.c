@@ -22,7 +22,7 @@ struct ls_aligner {
     ls_layerwise *runner;
     int window_tokens;
     ls_scratch scratch;
-    ls_dense original, converted; /* [token][hidden]: the residual streams of the two models */
+    ls_dense original_residuals, converted_residuals; /* [token][hidden], of the two models */
 };
 
 const char *ls_why_not_alignable(const ls_config *config) {
@@ -55,10 +55,10 @@ static bool start_residual_streams(ls_aligner *self, const ls_weight_specs *sour
     self->runner = ls_layerwise_create(source, self->window_tokens, threads, error);
     if (!self->runner || !check_memory(self, calibration->count, error))
         return false;
-    self->original = ls_zeros(&self->scratch, calibration->count, self->config->hidden);
-    if (!ls_layerwise_embed(self->runner, calibration->tokens, self->original, error))
+    self->original_residuals = ls_zeros(&self->scratch, calibration->count, self->config->hidden);
+    if (!ls_layerwise_embed(self->runner, calibration->tokens, self->original_residuals, error))
         return false;
-    self->converted = ls_scaled_copy(&self->scratch, 1, self->original);
+    self->converted_residuals = ls_scaled_copy(&self->scratch, 1, self->original_residuals);
     return true;
 }
 
@@ -94,7 +94,7 @@ static ls_dense ridge_regression(ls_scratch *scratch, ls_dense inputs, ls_dense 
 static void undo_input_drift(const ls_aligner *self, ls_scratch *scratch,
                              const ls_layer_activations *activations, ls_projections *projections) {
     size_t mark = scratch->count;
-    ls_dense drift = ls_layerwise_qkv_inputs(self->runner, scratch, self->original);
+    ls_dense drift = ls_layerwise_qkv_inputs(self->runner, scratch, self->original_residuals);
     ls_add_scaled(drift, -1, activations->inputs);
     ls_dense map = ridge_regression(scratch, activations->inputs, activations->moments, drift);
     for (int i = LS_QUERY; i <= LS_VALUE; i++)
@@ -131,7 +131,7 @@ static void refit_output_projection(ls_aligner *self, ls_scratch *scratch, ls_de
     for (int first = 0; first < wanted.rows; first += self->window_tokens)
         factors[first] *= FIRST_TOKEN_WEIGHT;
     ls_attention_result current =
-        ls_layerwise_run_attention(self->runner, scratch, self->converted);
+        ls_layerwise_run_attention(self->runner, scratch, self->converted_residuals);
     ls_add_scaled(wanted, -1, current.result);
     ls_scale_rows(wanted, factors);
     ls_scale_rows(current.attended, factors);
@@ -148,12 +148,13 @@ bool ls_align_layer(ls_aligner *self, int index, int kv_heads, ls_scratch *scrat
                                         .window_tokens = self->window_tokens};
     if (!activations.layer)
         return false;
-    activations.inputs = ls_layerwise_qkv_inputs(self->runner, scratch, self->converted);
+    activations.inputs = ls_layerwise_qkv_inputs(self->runner, scratch, self->converted_residuals);
     activations.moments = ls_gram(scratch, activations.inputs);
     undo_input_drift(self, scratch, &activations, projections);
 
     /* The original layer's results are the target of the fit. */
-    ls_attention_result wanted = ls_layerwise_run_layer(self->runner, scratch, self->original);
+    ls_attention_result wanted =
+        ls_layerwise_run_layer(self->runner, scratch, self->original_residuals);
     activations.attended = wanted.attended;
     activations.importance = inverse_channel_norms(scratch, wanted.result);
     ls_merge_heads(scratch, &activations, kv_heads, projections);
@@ -162,6 +163,6 @@ bool ls_align_layer(ls_aligner *self, int index, int kv_heads, ls_scratch *scrat
     refit_output_projection(self, scratch, wanted.result, projections->matrices[LS_OUTPUT]);
     ls_layerwise_set_projections(self->runner, projections);
     /* The finished layer turns the converted model's residuals into the next layer's inputs. */
-    ls_layerwise_run_layer(self->runner, NULL, self->converted);
+    ls_layerwise_run_layer(self->runner, NULL, self->converted_residuals);
     return true;
 }

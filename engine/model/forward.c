@@ -156,11 +156,11 @@ static void compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
     const ls_config *config = pass->model->config;
     int tables = config->one_rope ? 1 : LS_CLASSES;
     for (int kind = 0; kind < tables && config->ropes[kind].pairs > 0; kind++) {
-        ls_rotate op = {.frequencies = pass->model->frequencies[kind],
-                        .pairs = config->ropes[kind].pairs,
-                        .amplitude = config->ropes[kind].amplitude,
-                        .rotations = pass->rotations[kind]};
-        pass->device->kernels->rotate(pass->device, batch, &op);
+        ls_rope_table op = {.frequencies = pass->model->frequencies[kind],
+                            .pairs = config->ropes[kind].pairs,
+                            .amplitude = config->ropes[kind].amplitude,
+                            .rotations = pass->rotations[kind]};
+        pass->device->kernels->rope_table(pass->device, batch, &op);
     }
 }
 

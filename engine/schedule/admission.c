@@ -145,6 +145,8 @@ static void queue_forks(ls_scheduler *self) {
     }
 }
 
+/* A sequence has `tables->count` page tables: `full_tables` for the full-attention layers, and the
+ * rest for the sliding-window layers. */
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams) {
     const ls_tables *tables = &limits->tables;
     int cp_size = limits->cp_size;

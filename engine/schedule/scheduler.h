@@ -93,7 +93,7 @@ ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings);
 void ls_scheduler_destroy(ls_scheduler *scheduler);
 
 /* Returns the most pages that a context-parallel rank needs for a beam search, whose beams all run
- * at once and share the prompt's full pages. */
+ * at once and share the prompt's completely filled pages. */
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams);
 
 /* Queues a request that has been validated, and returns its group. It copies the prompt and the

@@ -12,7 +12,7 @@
 typedef struct {
     int pairs;
     float cos[LS_MAX_HEAD_WIDTH / 2], sin[LS_MAX_HEAD_WIDTH / 2];
-} rope_table;
+} head_rotations;
 
 /* Writes the normalised `head` to `result`, or a plain copy if `norm` has no gain. */
 static void norm_head(ls_norm norm, const float *head, int width, float *result) {
@@ -22,7 +22,7 @@ static void norm_head(ls_norm norm, const float *head, int width, float *result)
 }
 
 /* Applies RoPE to the pairs (first[i * stride], second[i * stride]). */
-VECTOR_INLINE void rotate_pairs(const rope_table *rope, float *restrict first,
+VECTOR_INLINE void rotate_pairs(const head_rotations *rope, float *restrict first,
                                 float *restrict second, const int stride) {
     for (int i = 0; i < rope->pairs; i++) {
         float a = first[i * stride], b = second[i * stride];
@@ -33,7 +33,7 @@ VECTOR_INLINE void rotate_pairs(const rope_table *rope, float *restrict first,
 
 /* Writes to `result` a query or key head of the row `qkv`, after its norm, RoPE and optional
  * per-channel smoothing factors. Key heads are numbered on from the query heads. */
-static void norm_and_rotate(const ls_rope_store *op, ls_norm norm, const rope_table *rope,
+static void norm_and_rotate(const ls_rope_store *op, ls_norm norm, const head_rotations *rope,
                             const float *qkv, int head, float *result) {
     int width = op->kv.key_width;
     norm_head(norm, qkv + head * width, width, result);
@@ -116,7 +116,7 @@ static void store_row(const batch_job *job, int index) {
     const ls_rope_store *op = job->op;
     const ls_kv *kv = &op->kv;
     ls_row row = job->batch->rows[index];
-    rope_table rope;
+    head_rotations rope;
     rope.pairs = op->pairs;
     const float *rotations = op->rotations + (size_t)index * op->pairs * 2;
     for (int i = 0; i < rope.pairs; i++) {

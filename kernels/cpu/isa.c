@@ -51,7 +51,7 @@ void ISA(fill)(ls_kernels *kernels) {
     kernels->merge = ISA(merge);
     kernels->select_top_logits = ISA(select_top_logits);
     kernels->embed = ISA(embed);
-    kernels->rotate = ISA(rotate);
+    kernels->rope_table = ISA(rope_table);
     kernels->linear = ISA(linear);
     kernels->per_head = ISA(per_head);
     kernels->add_sublayer = ISA(add_sublayer);

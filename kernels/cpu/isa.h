@@ -15,7 +15,7 @@ void ISA(fill)(ls_kernels *);
 
 void ISA(upload_rows)(ls_device *, ls_matrix, int first_row, int rows, const void *staging);
 void ISA(embed)(ls_device *, const ls_batch *, const ls_embed *);
-void ISA(rotate)(ls_device *, const ls_batch *, const ls_rotate *);
+void ISA(rope_table)(ls_device *, const ls_batch *, const ls_rope_table *);
 void ISA(linear)(ls_device *, const ls_linear *);
 void ISA(per_head)(ls_device *, const ls_per_head *);
 void ISA(add_sublayer)(ls_device *, const ls_add_sublayer *);

@@ -1,6 +1,6 @@
 /* The small operations that handle one row (a token of the batch) at a time: the embedding lookup,
- * the step's RoPE table (`rotate`), and the residual update (`add_sublayer`). A row's slot is the
- * index of its sequence, or LS_PADDING if it only fills the batch. ISA(name) is the copy of a
+ * the step's RoPE table (`rope_table`), and the residual update (`add_sublayer`). A row's slot is
+ * the index of its sequence, or LS_PADDING if it only fills the batch. ISA(name) is the copy of a
  * function for the instruction set being compiled. */
 #include "kernels/cpu/matrix.h"
 
@@ -40,9 +40,9 @@ void ISA(embed)(ls_device *device, const ls_batch *batch, const ls_embed *op) {
 
 /* Computes RoPE's cosines and sines for row `i`'s position, with the frequencies that it
  * selects. */
-static void rotate_row(const void *context, int i) {
+static void rope_table_row(const void *context, int i) {
     const batch_job *job = context;
-    const ls_rotate *op = job->op;
+    const ls_rope_table *op = job->op;
     ls_row row = job->batch->rows[i];
     if (row.slot == LS_PADDING)
         return;
@@ -54,8 +54,8 @@ static void rotate_row(const void *context, int i) {
     }
 }
 
-void ISA(rotate)(ls_device *device, const ls_batch *batch, const ls_rotate *op) {
-    ls_cpu_parallel_for(device, /* use_threads */ true, batch->row_count, rotate_row,
+void ISA(rope_table)(ls_device *device, const ls_batch *batch, const ls_rope_table *op) {
+    ls_cpu_parallel_for(device, /* use_threads */ true, batch->row_count, rope_table_row,
                         &(batch_job){batch, op});
 }
 

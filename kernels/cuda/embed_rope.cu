@@ -11,7 +11,7 @@
 #include "kernels/cuda/heads.cuh"
 #include "kernels/cuda/pages.cuh"
 
-constexpr int EMBED_THREADS = 256, ROTATE_THREADS = 64;
+constexpr int EMBED_THREADS = 256, ROPE_TABLE_THREADS = 64;
 constexpr int ROPE_WARPS = 4, ROPE_THREADS = ROPE_WARPS * WARP;
 
 /* Returns {cos, sin} of the angle, times the amplitude. Reducing the angle in double precision
@@ -55,14 +55,14 @@ static __global__ void embed(const ls_row *rows, ls_embed op) {
 
 /* Fills the table of each row's RoPE {cos, sin}, which every layer then reads. `frequency_set`
  * selects the row's table of frequencies. One block per row, and one thread per RoPE pair. */
-static __global__ void rotate(const ls_row *rows, ls_rotate op) {
+static __global__ void rope_table(const ls_row *rows, ls_rope_table op) {
     launch_dependents_and_wait();
     size_t index = blockIdx.x;
     ls_row row = rows[index];
     if (row.slot == LS_PADDING)
         return;
     const float *frequencies = op.frequencies + row.frequency_set * op.pairs;
-    for (int i = threadIdx.x; i < op.pairs; i += ROTATE_THREADS)
+    for (int i = threadIdx.x; i < op.pairs; i += ROPE_TABLE_THREADS)
         ((float2 *)op.rotations)[index * op.pairs + i] =
             cos_sin((float)row.position * frequencies[i], op.amplitude);
 }
@@ -256,9 +256,10 @@ void ls_cuda_embed(ls_device *device, const ls_batch *batch, const ls_embed *op)
         launch(ls_cuda_of(device), {batch->row_count, EMBED_THREADS}, embed, batch->rows, *op);
 }
 
-void ls_cuda_rotate(ls_device *device, const ls_batch *batch, const ls_rotate *op) {
+void ls_cuda_rope_table(ls_device *device, const ls_batch *batch, const ls_rope_table *op) {
     if (batch->row_count > 0 && op->pairs > 0)
-        launch(ls_cuda_of(device), {batch->row_count, ROTATE_THREADS}, rotate, batch->rows, *op);
+        launch(ls_cuda_of(device), {batch->row_count, ROPE_TABLE_THREADS}, rope_table, batch->rows,
+               *op);
 }
 
 void ls_cuda_rope_store(ls_device *device, const ls_batch *batch, const ls_rope_store *op) {

@@ -27,6 +27,8 @@ static void check_contents(const kv_history *past, host_batch batch, ls_kv kv) {
 /* Stores keys and values of the given pattern in a cache of the shape and type of `kv`, and checks
  * what it then holds. */
 static void check_quantising(ls_kv kv, kv_pattern pattern) {
+    /* Two decoding sequences of 2 and 1 tokens, with a padding row between them; then a prefill of
+     * 14 tokens from position 5. */
     static const batch_shape shape = {.contexts = {2, LS_PADDING, 1}, .chunks = {{5, 14}}};
     begin_case("%s%s cache: %d heads, key width %d, value width %d, %s tokens",
                kv.latent ? "latent " : "", kv_type_names[kv.type], kv.heads, kv.key_width,

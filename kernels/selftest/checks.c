@@ -16,7 +16,7 @@ const ls_check ls_checks[] = {
     NAMED(copy_pages_keeps_order),
     NAMED(transfer_pages_keeps_order),
     NAMED(embed_looks_up_its_shard),
-    NAMED(rotate_computes_rope_table),
+    NAMED(rope_table_has_cosines_and_sines),
     NAMED(linear_at_every_batch_size),
     NAMED(linear_at_every_shape),
     NAMED(linear_with_fp8_weights),

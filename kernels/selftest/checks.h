@@ -18,8 +18,8 @@ void transfer_pages_keeps_order(void);
 /* embed.c */
 void embed_looks_up_its_shard(void);
 
-/* rotate.c */
-void rotate_computes_rope_table(void);
+/* rope_table.c */
+void rope_table_has_cosines_and_sines(void);
 
 /* linear.c */
 void linear_at_every_batch_size(void);

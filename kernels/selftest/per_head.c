@@ -15,9 +15,10 @@ static void check_per_head(int variant, per_head_case c) {
     set_up_workspace((ls_limits){
         .rows = c.rows, .query_heads = c.heads, .head_width = LS_MAX(c.outputs, c.columns)});
     ls_matrix weights = random_matrices(c.outputs, c.columns, 0, c.heads);
-    host_vectors input = poisoned_vectors_in_order(variant % 2, c.rows, c.heads, c.columns, false);
+    host_vectors input =
+        poisoned_vectors_with_layout(variant % 2, c.rows, c.heads, c.columns, false);
     host_vectors output =
-        poisoned_vectors_in_order(variant / 2 % 2, c.rows, c.heads, c.outputs, false);
+        poisoned_vectors_with_layout(variant / 2 % 2, c.rows, c.heads, c.outputs, false);
     for (int row = 0; row < c.rows; row++)
         if (row % 5 != 3) /* the other rows stay NaN, as padding rows may be */
             randomise_row(&input, row);

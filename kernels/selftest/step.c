@@ -24,7 +24,7 @@ enum {
 typedef struct {
     ls_batch batch;
     ls_embed embed;
-    ls_rotate rotate;
+    ls_rope_table rope_table;
     ls_linear qkv;
     ls_rope_store rope_store;
     ls_attention attention;
@@ -120,7 +120,7 @@ static decode_step random_step(const host_batch *batch) {
         .last_sampled = s.sampling.last_sampled,
         .output = residual,
     };
-    s.rotate = (ls_rotate){
+    s.rope_table = (ls_rope_table){
         .frequencies = uploaded(random_floats(HEAD_WIDTH / 2, 1), HEAD_WIDTH / 2, sizeof(float)),
         .pairs = HEAD_WIDTH / 2,
         .amplitude = 1,
@@ -136,7 +136,7 @@ static void no_wait(void) {}
 static void run_step(decode_step s, void (*between)(void)) {
     RUN(embed, &s.batch, &s.embed);
     between();
-    RUN(rotate, &s.batch, &s.rotate);
+    RUN(rope_table, &s.batch, &s.rope_table);
     between();
     RUN(linear, &s.qkv);
     between();

@@ -12,8 +12,8 @@ static size_t random_gap(void) {
     return 8 * (size_t)random_between(0, 1);
 }
 
-host_vectors poisoned_vectors_in_order(bool by_head, int rows, int heads, int width,
-                                       bool with_log_sum_exp) {
+host_vectors poisoned_vectors_with_layout(bool by_head, int rows, int heads, int width,
+                                          bool with_log_sum_exp) {
     host_vectors vectors = {
         .rows = rows, .heads = heads, .width = width, .with_log_sum_exp = with_log_sum_exp};
     size_t inner = vector_length(&vectors) + random_gap();
@@ -25,7 +25,7 @@ host_vectors poisoned_vectors_in_order(bool by_head, int rows, int heads, int wi
 }
 
 host_vectors poisoned_vectors(int rows, int heads, int width, bool with_log_sum_exp) {
-    return poisoned_vectors_in_order(random_between(0, 1), rows, heads, width, with_log_sum_exp);
+    return poisoned_vectors_with_layout(random_between(0, 1), rows, heads, width, with_log_sum_exp);
 }
 
 void randomise_row(host_vectors *vectors, int row) {

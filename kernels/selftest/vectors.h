@@ -12,10 +12,11 @@ typedef struct {
     size_t elements; /* the array's length, including the gaps */
 } host_vectors;
 
-/* Both return vectors that are filled with POISON and have random gaps. `poisoned_vectors` also
- * chooses the order at random. */
-host_vectors poisoned_vectors_in_order(bool by_head, int rows, int heads, int width,
-                                       bool with_log_sum_exp);
+/* Both return vectors that are filled with POISON and have random gaps. `by_head` stores them
+ * [head][row] instead of [row][head]; `poisoned_vectors` chooses that at random. `with_log_sum_exp`
+ * leaves room after each vector for attention's log-sum-exp. */
+host_vectors poisoned_vectors_with_layout(bool by_head, int rows, int heads, int width,
+                                          bool with_log_sum_exp);
 host_vectors poisoned_vectors(int rows, int heads, int width, bool with_log_sum_exp);
 
 /* Fills all the heads of a row with random values in (-1, 1). */

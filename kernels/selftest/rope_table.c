@@ -1,6 +1,6 @@
-/* Checks the RoPE table that `rotate` computes, at positions up to a million. It holds amplitude *
- * {cos, sin} for each row and each pair of rotated elements. Each row uses one of several sets of
- * frequencies, as LongRoPE needs. */
+/* Checks the RoPE table that `rope_table` computes, at positions up to a million. It holds
+ * amplitude * {cos, sin} for each row and each pair of rotated elements. Each row uses one of
+ * several sets of frequencies, as LongRoPE needs. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 
@@ -8,9 +8,9 @@ typedef struct {
     int pairs, sets;
     float amplitude;
     batch_shape batch;
-} rotate_case;
+} rope_table_case;
 
-static void check_row(const rotate_case *c, int row, int position, const float *frequencies,
+static void check_row(const rope_table_case *c, int row, int position, const float *frequencies,
                       const float *rotations) {
     for (int i = 0; i < c->pairs; i++) {
         double angle = (float)position * frequencies[i];
@@ -21,8 +21,8 @@ static void check_row(const rotate_case *c, int row, int position, const float *
     }
 }
 
-static void check_rotate(const rotate_case *c) {
-    begin_case("rotate: %d pairs, %d sets of frequencies", c->pairs, c->sets);
+static void check_rope_table(const rope_table_case *c) {
+    begin_case("rope_table: %d pairs, %d sets of frequencies", c->pairs, c->sets);
     host_batch batch = make_batch(&c->batch);
     set_up_workspace(batch_limits(&batch, 1, (ls_kv){.key_width = LS_MAX_HEAD_WIDTH}));
     for (int row = 0; row < batch.row_count; row++)
@@ -32,10 +32,10 @@ static void check_rotate(const rotate_case *c) {
         for (int i = 0; i < c->pairs; i++)
             frequencies[set * c->pairs + i] = (float)pow(500000, -(double)i / c->pairs) / (1 + set);
     size_t count = (size_t)batch.row_count * c->pairs * 2;
-    ls_rotate op = {uploaded(frequencies, c->sets * c->pairs, sizeof(float)), c->pairs,
-                    c->amplitude, poisoned(count, sizeof(float))};
+    ls_rope_table op = {uploaded(frequencies, c->sets * c->pairs, sizeof(float)), c->pairs,
+                        c->amplitude, poisoned(count, sizeof(float))};
     ls_batch on_device = uploaded_batch(&batch);
-    RUN(rotate, &on_device, &op);
+    RUN(rope_table, &on_device, &op);
 
     const float *rotations = downloaded(op.rotations, count, sizeof(float));
     for (int row = 0; row < batch.row_count; row++) {
@@ -46,8 +46,8 @@ static void check_rotate(const rotate_case *c) {
     end_case();
 }
 
-void rotate_computes_rope_table(void) {
-    static const rotate_case cases[] = {
+void rope_table_has_cosines_and_sines(void) {
+    static const rope_table_case cases[] = {
         /* Pairs, sets of frequencies, amplitude, batch. */
         {1, 1, 1, {.contexts = {1}}},
         {12, 2, 1, {.contexts = {5, 9, LS_PADDING, 2, LS_PADDING}, .chunks = {{0, 33}}}},
@@ -57,5 +57,5 @@ void rotate_computes_rope_table(void) {
         {33, 3, 1, {.contexts = {6, 2}, .chunks = {{0, 3}}}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
-        check_rotate(&cases[i]);
+        check_rope_table(&cases[i]);
 }
