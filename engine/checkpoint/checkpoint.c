@@ -11,6 +11,7 @@
 
 #include "base/fields.h"
 #include "base/host.h"
+#include "engine/config/other_formats.h"
 #include "engine/hub/shard_index.h"
 
 enum { MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
@@ -163,7 +164,8 @@ static bool add_all_shards(ls_checkpoint *self, const char *folder, ls_error *er
     if (ls_file_exists(folder, LS_WEIGHTS_FILE))
         return add_shard(self, folder, LS_WEIGHTS_FILE, error);
     if (!ls_file_exists(folder, LS_SHARD_INDEX_FILE))
-        return ls_fail(error, "%s has neither %s nor %s; save other formats as safetensors first",
+        return ls_refuse_other_formats(folder, error) &&
+               ls_fail(error, "%s has neither %s nor %s; save other formats as safetensors first",
                        folder, LS_WEIGHTS_FILE, LS_SHARD_INDEX_FILE);
     ls_shard_index index;
     bool ok = ls_shard_index_read(folder, &index, error);

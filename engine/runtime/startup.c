@@ -23,6 +23,14 @@
 
 enum { LEAST_SPARE_BYTES = 32 << 20 }; /* of GPU memory that must be left after warm-up */
 
+/* The download callback of ranks other than 0. It passes on only notices, such as that this rank is
+ * waiting out the hub's rate limit. */
+static void report_only_notices(void *context, const char *what, uint64_t done, uint64_t total) {
+    const ls_progress *progress = context;
+    if (total == 0 && progress->report)
+        progress->report(progress->context, what, done, total);
+}
+
 /* Collective. Finds or downloads the model's files that `parts` (LS_HUB_ flags) names, and sets
  * self->location. Rank 0 goes first and chooses the repository's commit, which the others then use.
  * So where the ranks share a download cache, rank 0 does all the downloading. */
@@ -35,8 +43,9 @@ static bool fetch_model(ls_engine *self, unsigned parts, ls_error *error) {
     if (!ls_group_all_ok(self->group, ok, error))
         return false;
     ls_group_broadcast(self->group, self->location.commit, sizeof self->location.commit);
-    ok = is_rank0 || ls_hub_locate(settings->model, parts & ~LS_HUB_TOKENIZER, false,
-                                   (ls_progress){0}, &self->location, error);
+    ls_progress notices = {report_only_notices, &self->settings.progress};
+    ok = is_rank0 || ls_hub_locate(settings->model, parts & ~LS_HUB_TOKENIZER, false, notices,
+                                   &self->location, error);
     ok = ls_group_all_ok(self->group, ok, error);
     ls_group_expect_progress(self->group, true);
     return ok;
@@ -180,7 +189,8 @@ ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_err
     bool ok = ls_agree_on_settings(group, settings, error) &&
               fetch_model(self, LS_HUB_CONFIG, error) && read_config(self, error) &&
               ls_place_rank(group, settings, &self->placement, error) && plan_memory(self, error) &&
-              (settings->dummy_weights || open_checkpoint(self, error));
+              (settings->dummy_weights ||
+               (open_checkpoint(self, error) && ls_load_stop_conditions(self, error)));
     ls_group_expect_progress(group, false);
     if (ok)
         return self;
@@ -288,6 +298,7 @@ void ls_engine_destroy(ls_engine *engine) {
     ls_checkpoint_close(engine->checkpoint);
     ls_plan_free(&engine->plan);
     ls_plan_free(&engine->striped);
+    ls_tokenizer_destroy(engine->tokenizer);
     ls_config_free(&engine->config);
     ls_group_expect_progress(engine->group, false);
     ls_group_release(engine->group);

@@ -1,6 +1,7 @@
 """Rate limits, tokens, offline mode and CA certificates."""
 
 import email.utils
+import os
 import ssl
 import subprocess
 import time
@@ -67,6 +68,22 @@ class RateLimits(test_hub.HubTest):
         # The job gets as far as reading the empty config.
         self.assertRegex(done.stderr, r"(?s)^lockstep: the hub .*waiting 4 s.*model_type")
         self.assertEqual(len(refusals), 1)
+
+    def test_a_rank_with_a_cache_of_its_own_says_that_it_waits(self):
+        self.hub.publish({"config.json": b"{}"})
+        self.locate(parts=CONFIG)
+        self.limit_once({"Retry-After": "1"}, 1)
+        rank = program.command("generate", MODEL, "--prompt", "a", back_end="cpu")
+        other_rank = ["env", f"HF_HUB_CACHE={self.home / 'other'}", *rank]
+        done = subprocess.run(
+            ["mpirun", "--oversubscribe", "-np", "1", *rank, ":", "-np", "1", *other_rank],
+            env=os.environ | program.MPI_ENVIRONMENT | self.environment,
+            cwd=self.directory,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        self.assertIn("waiting 1 s", done.stderr)
 
 
 class Variables(test_hub.HubTest):

@@ -124,8 +124,9 @@ def why_unavailable(name):
 
     This asks the hub itself, so that a fault in the program cannot pass for a missing network.
     """
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
-        return "HF_HUB_OFFLINE forbids a download"
+    offline = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
+    if offline.lower() in ("1", "on", "yes", "true"):
+        return "offline mode forbids a download"
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     repository, _, revision = name.partition("@")
     request = urllib.request.Request(
