@@ -282,12 +282,14 @@ static bool read_sources(const ls_weight_specs *specs, const ls_weight_spec *spe
 typedef struct {
     const ls_latent_config *mla;
     ls_latent_widths padded;
-    ls_bf16 *stored;
+    ls_bf16 *head_weights;
 } kv_up_projection;
 
 /* Returns an element of the MLA matrix that maps a cached key (the latent, then the RoPE key) to
  * one head's padded key. It is W_UK for the non-RoPE rows, which end at `rotary_start`, and the
- * identity for the RoPE rows. `up->stored` is the head's W_UK and then its W_UV. */
+ * identity for the RoPE rows. The rows are zero padding, then `nope_width` non-RoPE rows, and then
+ * the RoPE rows. `up->padded` has the padded widths and `up->mla` the config's, and
+ * `up->head_weights` is the head's W_UK and then its W_UV. */
 static ls_bf16 key_weight(const kv_up_projection *up, int row, int column) {
     int rotary_row = row - up->padded.rotary_start;
     if (rotary_row >= 0) {
@@ -297,14 +299,14 @@ static ls_bf16 key_weight(const kv_up_projection *up, int row, int column) {
     }
     int nope_row = row - (up->padded.rotary_start - up->mla->nope_width);
     bool inside = nope_row >= 0 && column < up->padded.latent;
-    return inside ? up->stored[nope_row * up->padded.latent + column] : 0;
+    return inside ? up->head_weights[nope_row * up->padded.latent + column] : 0;
 }
 
 /* Returns an element of one head's W_UV (MLA's value up-projection), or 0 in its padding. In
- * `up->stored`, W_UV follows the `nope_width` rows of W_UK. */
+ * `up->head_weights`, W_UV follows the `nope_width` rows of W_UK. */
 static ls_bf16 value_weight(const kv_up_projection *up, int row, int column) {
     bool inside = row < up->mla->value_width && column < up->padded.latent;
-    return inside ? up->stored[(up->mla->nope_width + row) * up->padded.latent + column] : 0;
+    return inside ? up->head_weights[(up->mla->nope_width + row) * up->padded.latent + column] : 0;
 }
 
 /* Builds rows of one of MLA's three arrangements of kv_b_proj, which holds each head's key and
@@ -317,7 +319,8 @@ static bool build_mla_rows(const ls_model *model, const ls_weight_spec *spec, in
     ls_matrix head_layout = {.rows = head_rows, .columns = model->mla.latent};
     kv_up_projection up = {.mla = &model->config->mla,
                            .padded = model->mla,
-                           .stored = ls_alloc((size_t)head_rows * model->mla.latent, sizeof *to)};
+                           .head_weights =
+                               ls_alloc((size_t)head_rows * model->mla.latent, sizeof *to)};
     int key_rows = spec->kind == LS_EXPAND ? model->heads.query.count * up.padded.query : 0;
     int loaded_head = -1;
     bool ok = true;
@@ -328,7 +331,7 @@ static bool build_mla_rows(const ls_model *model, const ls_weight_spec *spec, in
         int head = spec->kind == LS_EXPAND ? section_row / width : item;
         if (head != loaded_head)
             ok = read_sources(&model->specs, spec, head_layout, 0, head * head_rows, head_rows,
-                              (char *)up.stored, error);
+                              (char *)up.head_weights, error);
         loaded_head = head;
         for (int column = 0; column < spec->matrix.columns; column++) {
             if (spec->kind == LS_ABSORB)
@@ -339,7 +342,7 @@ static bool build_mla_rows(const ls_model *model, const ls_weight_spec *spec, in
                 *to++ = value_weight(&up, section_row % width, column);
         }
     }
-    free(up.stored);
+    free(up.head_weights);
     return ok;
 }
 

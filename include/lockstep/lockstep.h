@@ -171,7 +171,8 @@ typedef struct {
     float length_penalty; /* beams are ranked by logprob / length^length_penalty */
     /* Only requests with the same tenant share cached prefixes. NULL counts as a tenant too. */
     const char *tenant;
-    bool logprobs, prompt_logprobs, ignore_eos;
+    bool logprobs, prompt_logprobs;
+    bool ignore_eos;       /* also ignores the checkpoint's own stop strings */
     int top_logprobs;      /* the number of likeliest tokens to report with each logprob */
     const ls_bias *biases; /* at most one for each token */
     int bias_count;

@@ -62,8 +62,8 @@ const option_row option_table[] = {
     {"input", "FILE", TEXT, READ_PROMPTS, AT(input),
      "read one JSON request a line from this file; - is standard input"},
     {"output", "FILE", TEXT, IN_GENERATE, AT(output),
-     "write the answers to --input here; running the same command again resumes an interrupted "
-     "job"},
+     "write the answers to --input here; running the same command again resumes the job, and "
+     "retries failed requests"},
     {"output", "FOLDER", TEXT, IN_REPORT, AT(output),
      "write index.html and the SVG charts here (default: report)"},
 

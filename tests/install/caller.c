@@ -142,10 +142,13 @@ static void lead(void) {
     CU_ASSERT(same(killer, greedy) && victim.count <= 3 && quitter.count == 3 && !unstarted.count);
     CU_ASSERT(ls_engine_counters(engine).held_pages == 0);
 
-    printf("\ngroup %d:", half);
+    /* One write, or the other ranks' output could land inside the line. */
+    char line[16 + 12 * TOKENS];
+    int length = sprintf(line, "\ngroup %d:", half);
     for (int i = 0; i < TOKENS; i++)
-        printf(" %d", greedy.ids[i]);
-    puts("");
+        length += sprintf(line + length, " %d", greedy.ids[i]);
+    line[length++] = '\n';
+    fwrite(line, 1, length, stdout);
 }
 
 /* One group's follower follows, and the other's leaves that to ls_engine_destroy. */

@@ -17,7 +17,7 @@ from tests.serve.server import (
 from tests.support.program import answer, json_lines, run
 
 HELLO = [{"role": "user", "content": "Hello"}]
-TOOLS = [{"type": "function", "function": {"name": "add"}}]
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("add", "sub")]
 BY_ID = {"return_tokens_as_token_ids": True, "return_token_ids": True}
 
 
@@ -169,7 +169,7 @@ class Answers(ServerCase):
             ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
             ({"response_format": {"type": "json_object"}}, "response_format"),
             ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
-            ({"reasoning_effort": "low"}, "reasoning_effort"),
+            ({"reasoning_effort": 3}, "reasoning_effort"),
             ({"chat_template_kwargs": []}, "chat_template_kwargs"),
             ({"echo": True}, "echo"),
         ]

@@ -12,7 +12,10 @@ except ImportError:
     openai = None
 
 HELLO = [{"role": "user", "content": "Hello"}]
-TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}}
+    for name in ("add", "sub")
+]
 
 
 def client_of(server, key="secret"):
