@@ -3,9 +3,10 @@
  *
  * A tile is some tokens times the query heads that use one KV head. A thread runs one task at a
  * time: a tile, or one split of its keys (split-KV). A task consists of passes, each over a range
- * of one sequence's pages, and a pass goes through them a block (a few pages) at a time. A query's
- * `sums` are its output before the division by the softmax's total. A latent cache is MLA's, whose
- * values are the first elements of its keys.
+ * of one sequence's pages, and a pass goes through them a block (a few pages) at a time. Keys are
+ * numbered by their position in the sequence, among those that this rank stores. A span is one
+ * sequence's new tokens in this step. A query's `sums` are its output before the division by the
+ * softmax's total. A latent cache is MLA's, whose values are the first elements of its keys.
  *
  * The matrix product (multiply.h) multiplies a panel of up to PANEL_ROWS queries by a strip: two
  * SIMD vectors, left and right, of keys or of value elements. Each of its steps reads one fragment
@@ -50,16 +51,16 @@ typedef struct {
     _Alignas(64) ls_bf16 bf16_pages[BLOCK_ELEMENTS];        /* converted from the cache */
     _Alignas(64) float value_scales[BLOCK_KEYS]; /* if 8-bit pages are multiplied directly */
     softmax_state softmaxes[MAX_QUERIES];
-    key_range visible[MAX_QUERIES];
+    key_range visible[MAX_QUERIES]; /* the keys that causality and the window let each query see */
     size_t key_step_offsets[MAX_KEY_STEPS]; /* the offset in a page of each step of the keys */
-    int sums_stride;
+    int sums_stride;                        /* floats between consecutive queries in `sums` */
 
     /* The current block of keys. */
-    int first_key, block_keys;
+    int first_key, keys_per_block;
     element_type read_type; /* of what the products read; all offsets count elements of this type */
     /* The block's pages in the cache, and the copies in `bf16_pages` that an 8-bit or latent cache
      * needs. */
-    page_list cached, converted;
+    page_list in_cache, bf16_copies;
     const page_list *keys, *values; /* each points to one of those two */
 
     /* The prefetching of the next block: its pages' offsets in the cache, the position reached
@@ -75,27 +76,30 @@ static ls_bf16 *query_vector(ls_vectors vectors, const attention_task *task, int
                         task->first_head + query % task->heads);
 }
 
-/* One step of the online softmax for one query: turns its scores for the block's `keys` keys into
- * weights. Keys outside [first, end) are masked, and get a weight of zero. If the maximum rises,
- * the query's earlier sums are rescaled. */
-static void update_softmax(const ls_attention *op, tile_state *state, int query, int keys,
-                           int first, int end) {
+/* One step of the online softmax for one query: turns its scores for the block's first `key_count`
+ * keys into weights. Keys outside [first_visible, end_visible) get a weight of zero; that range
+ * counts from the block's start, and may reach beyond the block at either end. If the maximum
+ * rises, the query's earlier sums are rescaled. */
+static void scores_to_weights(const ls_attention *op, tile_state *state, int query, int key_count,
+                              int first_visible, int end_visible) {
     int row = query % PANEL_ROWS;
     float *scores = state->scores[row];
-    for (int key = 0; op->cap > 0 && key < keys; key += LANES)
+    /* The scores are not scaled yet, so the soft cap is divided by the scale to match. */
+    for (int key = 0; op->cap > 0 && key < key_count; key += LANES)
         store(scores + key, soft_cap(load(scores + key), op->cap / op->scale));
-    if (first > 0 || end < keys)
-        for (int key = 0; key < keys; key += LANES) {
-            vec_mask visible = (lane_indices() >= first - key) & (lane_indices() < end - key);
+    if (first_visible > 0 || end_visible < key_count)
+        for (int key = 0; key < key_count; key += LANES) {
+            vec_mask visible =
+                (lane_indices() >= first_visible - key) & (lane_indices() < end_visible - key);
             store(scores + key, blend(visible, load(scores + key), splat(-INFINITY)));
         }
     vec_f32 maxima = splat(-INFINITY);
-    for (int key = 0; key < keys; key += LANES)
+    for (int key = 0; key < key_count; key += LANES)
         maxima = vector_max(load(scores + key), maxima);
 
     softmax_state *running = &state->softmaxes[query];
     float scale = op->scale * LOG2_E;
-    float max = lane_max(maxima) * scale;
+    float max = max_of_lanes(maxima) * scale;
     if (max > running->max) {
         vec_f32 rescale = vector_exp2(splat(running->max - max));
         float *sums = state->sums + query * state->sums_stride;
@@ -103,18 +107,19 @@ static void update_softmax(const ls_attention *op, tile_state *state, int query,
             store(sums + i, load(sums + i) * rescale);
         *running = (softmax_state){max, running->total * rescale[0]};
     }
-    vec_f32 totals = {0}, shift = splat(running->max);
-    panel_element *weights = state->weights + panel_index(row, 0, BLOCK_KEYS);
+    /* The weights are written as a row of a panel, for the product with the values. */
+    vec_f32 totals = {0}, row_max = splat(running->max);
+    panel_element *weights = state->weights + index_in_panels(row, 0, BLOCK_KEYS);
     /* The scales of 8-bit values are folded into the weights. */
     const float *scales = state->read_type == BF16_ELEMENTS ? NULL : state->value_scales;
-    for (unsigned key = 0; key < (unsigned)keys; key += LANES) {
-        vec_f32 weight = vector_exp2(load(scores + key) * scale - shift);
+    for (unsigned key = 0; key < (unsigned)key_count; key += LANES) {
+        vec_f32 weight = vector_exp2(load(scores + key) * scale - row_max);
         totals += weight;
         if (scales)
             weight *= load(scales + key);
         store_panel(weights + key / K_STEP * PANEL_STEP_ELEMENTS + key % K_STEP, weight);
     }
-    running->total += lane_sum(totals);
+    running->total += sum_of_lanes(totals);
 }
 
 /* Runs the matrix product `args`, and has it prefetch as much of the next block's pages as it reads
@@ -123,6 +128,7 @@ static void update_softmax(const ls_attention *op, tile_state *state, int query,
 static void multiply_and_prefetch(const ls_kv *kv, tile_state *state, multiply_args *args) {
     static const size_t zero_offsets[MAX_KEY_STEPS]; /* for when nothing is left to prefetch */
     size_t offsets[MAX_KEY_STEPS];
+    /* A step of the product reads two fragments, the left and the right one. */
     int elements_per_step = kv->type == LS_KV_BF16
                                 ? 2 * FRAGMENT_ELEMENTS
                                 : 2 * FRAGMENT_ELEMENTS * 9 / 8 / element_bytes(state->read_type);
@@ -160,49 +166,55 @@ static const void *key_fragment(const tile_state *state, int key) {
 static void attend_panel(const ls_attention *op, tile_state *state, int first_query, int rows,
                          int end_key) {
     const ls_kv *kv = &op->kv;
-    int first_row = first_query % PANEL_ROWS;
+    int row_in_panel = first_query % PANEL_ROWS;
     end_key = LS_MIN(end_key, state->visible[first_query + rows - 1].end);
-    int keys = LS_MIN(end_key - state->first_key, state->block_keys);
-    if (keys <= 0)
+    int key_count = LS_MIN(end_key - state->first_key, state->keys_per_block);
+    if (key_count <= 0) /* the whole block lies after the last key that these queries see */
         return;
-    keys = LS_ROUND_UP(keys, LS_PAGE_TOKENS);
+    key_count = LS_ROUND_UP(key_count, LS_PAGE_TOKENS);
 
-    multiply_args scores = {.panel = state->queries + panel_index(first_query, 0, kv->key_width),
-                            .rows = rows,
-                            .steps = kv->key_width / K_STEP,
-                            .strip = {state->read_type, .offsets = state->key_step_offsets},
-                            .sums_stride = BLOCK_KEYS};
-    for (int key = 0; key < keys; key += STRIP_WIDTH) {
+    multiply_args qk_product = {.panel =
+                                    state->queries + index_in_panels(first_query, 0, kv->key_width),
+                                .rows = rows,
+                                .steps = kv->key_width / K_STEP,
+                                .strip = {state->read_type, .offsets = state->key_step_offsets},
+                                .sums_stride = BLOCK_KEYS};
+    for (int key = 0; key < key_count; key += STRIP_WIDTH) {
         /* If only half a strip is left, the right side repeats the left, and its results are
          * unused. */
-        int right = key + LANES < keys ? key + LANES : key;
-        scores.strip.left = key_fragment(state, key);
-        scores.strip.right = key_fragment(state, right);
-        scores.sums = state->scores[first_row] + key;
-        multiply_and_prefetch(kv, state, &scores);
+        int right_start = key + LANES < key_count ? key + LANES : key;
+        qk_product.strip.left = key_fragment(state, key);
+        qk_product.strip.right = key_fragment(state, right_start);
+        qk_product.sums = state->scores[row_in_panel] + key;
+        multiply_and_prefetch(kv, state, &qk_product);
     }
 
-    for (int key = 0; state->read_type != BF16_ELEMENTS && key < keys; key += LS_PAGE_TOKENS) {
-        scores.sums = state->scores[first_row] + key;
-        ISA(dequantise_scores)(kv, key_fragment(state, key), &scores);
+    /* Scores computed from raw 8-bit keys still need each page's scales and zero point. */
+    for (int key = 0; state->read_type != BF16_ELEMENTS && key < key_count; key += LS_PAGE_TOKENS) {
+        qk_product.sums = state->scores[row_in_panel] + key;
+        ISA(dequantise_scores)(kv, key_fragment(state, key), &qk_product);
     }
 
     for (int query = first_query; query < first_query + rows; query++)
-        update_softmax(op, state, query, keys, state->visible[query].first - state->first_key,
-                       state->visible[query].end - state->first_key);
+        scores_to_weights(op, state, query, key_count,
+                          state->visible[query].first - state->first_key,
+                          state->visible[query].end - state->first_key);
 
-    multiply_args values = {.panel = state->weights + panel_index(first_row, 0, BLOCK_KEYS),
-                            .rows = rows,
-                            .steps = keys / LS_PAGE_TOKENS,
-                            .strip = {state->read_type, .offsets = state->values->offsets},
-                            .sums_stride = state->sums_stride,
-                            .accumulate = true};
+    /* Each step of this product sums over one page's tokens. */
+    multiply_args pv_product = {.panel =
+                                    state->weights + index_in_panels(row_in_panel, 0, BLOCK_KEYS),
+                                .rows = rows,
+                                .steps = key_count / LS_PAGE_TOKENS,
+                                .strip = {state->read_type, .offsets = state->values->offsets},
+                                .sums_stride = state->sums_stride,
+                                .accumulate = true};
     for (int i = 0; i < kv->value_width; i += STRIP_WIDTH) {
-        int right = i + LANES < kv->value_width ? i + LANES : i;
-        values.strip.left = element_at(state, state->values, value_index(kv, 0, i));
-        values.strip.right = element_at(state, state->values, value_index(kv, 0, right));
-        values.sums = state->sums + first_query * state->sums_stride + i;
-        multiply_and_prefetch(kv, state, &values);
+        int right_start = i + LANES < kv->value_width ? i + LANES : i;
+        pv_product.strip.left = element_at(state, state->values, value_index(kv, /* token */ 0, i));
+        pv_product.strip.right =
+            element_at(state, state->values, value_index(kv, /* token */ 0, right_start));
+        pv_product.sums = state->sums + first_query * state->sums_stride + i;
+        multiply_and_prefetch(kv, state, &pv_product);
     }
 }
 
@@ -225,7 +237,8 @@ static void clear_tile(tile_state *state, int queries) {
 }
 
 /* Stores this split's result in the workspace. If it is the last of its tile's splits to finish,
- * this also merges them all into `state`, in a fixed order, and returns true. */
+ * this also merges them all into `state`, in a fixed order, and returns true. A result is every
+ * query's softmax state (two floats), followed by every query's sums. */
 static bool finish_split(const ls_attention *op, attention_task *task, tile_state *state) {
     int queries = task->tokens * task->heads, width = op->kv.value_width;
     memcpy(task->split_results, state->softmaxes, sizeof(softmax_state) * queries);
@@ -248,19 +261,21 @@ static bool finish_split(const ls_attention *op, attention_task *task, tile_stat
 }
 
 /* Stores one query's output: `sums` divided by the softmax's total, or zeros if the query has seen
- * no key. The optional log-sum-exp follows it as an fp32, converted from base 2 to base e. */
-static void write_output(ls_bf16 *output, const float *sums, softmax_state result, int width,
-                         bool with_log_sum_exp) {
-    float scale = result.total == 0 ? 0 : 1 / result.total;
+ * no key. With `append_log_sum_exp`, the natural logarithm of the softmax's denominator follows as
+ * an fp32, so that outputs over different keys can be merged later. */
+static void write_output(ls_bf16 *output, const float *sums, softmax_state softmax, int width,
+                         bool append_log_sum_exp) {
+    float scale = softmax.total == 0 ? 0 : 1 / softmax.total;
     for (int i = 0; i < width; i += LANES)
         store_bf16(output + i, load(sums + i) * scale);
-    if (with_log_sum_exp) {
-        float log_sum_exp = (result.max + log2f(result.total)) / LOG2_E;
+    if (append_log_sum_exp) {
+        float log_sum_exp = (softmax.max + log2f(softmax.total)) / LOG2_E;
         memcpy(output + width, &log_sum_exp, sizeof log_sum_exp);
     }
 }
 
-/* Stores the finished outputs of all the task's queries. */
+/* Stores the finished outputs of all the task's queries, each followed by its log-sum-exp if the
+ * operation asks for that. */
 static void write_tile(const ls_attention *op, const attention_task *task,
                        const tile_state *state) {
     for (int query = 0; query < task->tokens * task->heads; query++)
@@ -275,14 +290,14 @@ static void begin_tile(const attention_job *job, const attention_task *task, til
     const ls_kv *kv = &job->op->kv;
     int queries = task->tokens * task->heads;
     state->sums_stride = LS_ROUND_UP(kv->value_width, STRIP_WIDTH);
-    state->cached = (page_list){.base = kv->data};
-    state->converted.base = (const char *)state->bf16_pages;
+    state->in_cache = (page_list){.base = kv->data};
+    state->bf16_copies.base = (const char *)state->bf16_pages;
     for (int i = 0; i < BLOCK_PAGES; i++)
-        state->converted.offsets[i] =
+        state->bf16_copies.offsets[i] =
             (size_t)i * LS_PAGE_TOKENS * (kv->key_width + kv->value_width);
     clear_tile(state, queries);
     for (int i = 0; i < kv->key_width; i += K_STEP)
-        state->key_step_offsets[i / K_STEP] = key_index(0, i);
+        state->key_step_offsets[i / K_STEP] = key_index(/* token */ 0, i);
     for (int query = 0; query < queries; query++) {
         pack_bf16_row(state->queries, query, kv->key_width,
                       query_vector(job->op->queries, task, query));
@@ -290,93 +305,94 @@ static void begin_tile(const attention_job *job, const attention_task *task, til
     }
 }
 
-/* Returns the offset in the cache of the pass's page number `page`, in elements. */
-static size_t cache_offset(const ls_kv *kv, const tile_state *state, const attention_pass *current,
-                           int page) {
-    size_t bytes = ls_head_page_at(*kv, current->kv_head, current->pages[page]) - (char *)kv->data;
+/* Returns the offset in the cache of the pass's page number `page`, in elements of `read_type`,
+ * which are bf16 or single bytes. */
+static size_t page_offset_in_cache(const ls_kv *kv, const tile_state *state,
+                                   const attention_pass *pass, int page) {
+    size_t bytes = ls_head_page_at(*kv, pass->kv_head, pass->pages[page]) - (char *)kv->data;
     return state->read_type == BF16_ELEMENTS ? bytes / sizeof(ls_bf16) : bytes;
 }
 
 /* For a latent cache: fills the values of the bf16 page `page` with the first `value_width`
- * elements of its keys. */
-static void transpose_keys(const ls_kv *kv, const ls_bf16 *keys, ls_bf16 *page) {
-    ls_bf16 *values = page + value_index(kv, 0, 0);
+ * elements of each of the page's `keys`. Keys have tokens along the lanes and values have elements,
+ * so each LANES by LANES square is transposed. */
+static void transpose_keys_to_values(const ls_kv *kv, const ls_bf16 *keys, ls_bf16 *page) {
+    ls_bf16 *values = page + value_index(kv, /* token */ 0, 0);
     for (int i = 0, width = kv->value_width; i < width; i += LANES, values += FRAGMENT_ELEMENTS)
         for (int token = 0; token < LS_PAGE_TOKENS; token += LANES)
             transpose_pairs((const vec_u32 *)(keys + key_index(token, i)),
                             (vec_u32 *)(values + fragment_index(token, 0)));
 }
 
-/* Makes the block that starts at the pass's page number `page` the current one: finds its pages,
- * and dequantises or transposes them if need be. It also lists the pages to prefetch, which are one
- * block ahead, and so may belong to the `next` pass. */
-static void begin_block(const ls_kv *kv, const attention_pass *current, const attention_pass *next,
-                        tile_state *state, int page) {
-    int block_pages = state->block_keys / LS_PAGE_TOKENS;
-    state->first_key = current->keys.first + page * LS_PAGE_TOKENS;
+/* Makes the block that starts at the pass's page number `first_page` the current one: finds its
+ * pages, and dequantises or transposes them if need be. It also lists the pages to prefetch, which
+ * are one block ahead, and so may belong to `next_pass`. */
+static void begin_block(const ls_kv *kv, const attention_pass *pass,
+                        const attention_pass *next_pass, tile_state *state, int first_page) {
+    int block_pages = state->keys_per_block / LS_PAGE_TOKENS;
+    state->first_key = pass->keys.first + first_page * LS_PAGE_TOKENS;
     state->prefetch_page = 0;
     state->prefetch_page_count = 0;
     state->prefetch_offset = 0;
-    for (int i = 0; i < LS_MIN(block_pages, current->page_count - page); i++) {
-        ls_bf16 *converted = state->bf16_pages + state->converted.offsets[i];
-        state->cached.offsets[i] = cache_offset(kv, state, current, page + i);
-        const void *head_page = element_at(state, &state->cached, state->cached.offsets[i]);
+    for (int i = 0; i < LS_MIN(block_pages, pass->page_count - first_page); i++) {
+        ls_bf16 *bf16_copy = state->bf16_pages + state->bf16_copies.offsets[i];
+        state->in_cache.offsets[i] = page_offset_in_cache(kv, state, pass, first_page + i);
+        const void *head_page = element_at(state, &state->in_cache, state->in_cache.offsets[i]);
         if (state->read_type != BF16_ELEMENTS)
             ISA(read_value_scales)(kv, head_page, state->value_scales + i * LS_PAGE_TOKENS);
         else if (kv->type != LS_KV_BF16)
-            ISA(dequantise_page)(kv, head_page, converted);
+            ISA(dequantise_page)(kv, head_page, bf16_copy);
         if (kv->latent)
-            transpose_keys(kv, key_fragment(state, i * LS_PAGE_TOKENS), converted);
+            transpose_keys_to_values(kv, key_fragment(state, i * LS_PAGE_TOKENS), bf16_copy);
 
-        int prefetch = page + i + LS_MIN(block_pages, current->page_count);
-        if (prefetch < current->page_count)
+        int page_ahead = first_page + i + LS_MIN(block_pages, pass->page_count);
+        if (page_ahead < pass->page_count)
             state->prefetch_pages[state->prefetch_page_count++] =
-                cache_offset(kv, state, current, prefetch);
-        else if (prefetch - current->page_count < next->page_count)
+                page_offset_in_cache(kv, state, pass, page_ahead);
+        else if (page_ahead - pass->page_count < next_pass->page_count)
             state->prefetch_pages[state->prefetch_page_count++] =
-                cache_offset(kv, state, next, prefetch - current->page_count);
+                page_offset_in_cache(kv, state, next_pass, page_ahead - pass->page_count);
     }
 }
 
-/* Chooses, for a pass of `rows` queries, the size of the blocks and whether the products read the
- * cache directly or a bf16 copy of each block. */
-static void begin_pass(const ls_kv *kv, int rows, tile_state *state) {
-    state->block_keys = rows <= PANEL_ROWS ? SMALL_BLOCK_KEYS : BLOCK_KEYS;
-    if (state->block_keys * (kv->key_width + kv->value_width) > BLOCK_ELEMENTS)
-        state->block_keys /= 2;
-    bool dequantises = kv->type != LS_KV_BF16 && (kv->latent || rows > MAX_DIRECT_QUERIES);
+/* Chooses, for a pass with this many `queries`, the size of the blocks and whether the products
+ * read the cache directly or a bf16 copy of each block. */
+static void begin_pass(const ls_kv *kv, int queries, tile_state *state) {
+    state->keys_per_block = queries <= PANEL_ROWS ? SMALL_BLOCK_KEYS : BLOCK_KEYS;
+    if (state->keys_per_block * (kv->key_width + kv->value_width) > BLOCK_ELEMENTS)
+        state->keys_per_block /= 2;
+    bool dequantises = kv->type != LS_KV_BF16 && (kv->latent || queries > MAX_DIRECT_QUERIES);
     if (dequantises || kv->type == LS_KV_BF16)
         state->read_type = BF16_ELEMENTS;
     else
         state->read_type = kv->type == LS_KV_FP8 ? FP8_KV : INT8_KV;
     state->page_elements = ls_head_page_bytes(*kv) / element_bytes(state->read_type);
-    state->keys = dequantises ? &state->converted : &state->cached;
-    state->values = kv->latent ? &state->converted : state->keys;
+    state->keys = dequantises ? &state->bf16_copies : &state->in_cache;
+    state->values = kv->latent ? &state->bf16_copies : state->keys;
 }
 
-/* Attends the queries of pass `current` to its keys, block by block and panel by panel. `next` is
+/* Attends the queries of `pass` to its keys, block by block and panel by panel. `next_pass` is
  * only for prefetching. */
-static void run_pass(const ls_attention *op, const attention_pass *current,
-                     const attention_pass *next, tile_state *state) {
+static void run_pass(const ls_attention *op, const attention_pass *pass,
+                     const attention_pass *next_pass, tile_state *state) {
     const ls_kv *kv = &op->kv;
-    begin_pass(kv, current->end_query - current->first_query, state);
-    for (int page = 0; page < current->page_count; page += state->block_keys / LS_PAGE_TOKENS) {
-        begin_block(kv, current, next, state, page);
-        for (int query = current->first_query, rows; query < current->end_query; query += rows) {
-            rows = LS_MIN(PANEL_ROWS - query % PANEL_ROWS, current->end_query - query);
-            attend_panel(op, state, query, rows, current->keys.end);
+    begin_pass(kv, pass->end_query - pass->first_query, state);
+    for (int page = 0; page < pass->page_count; page += state->keys_per_block / LS_PAGE_TOKENS) {
+        begin_block(kv, pass, next_pass, state, page);
+        for (int query = pass->first_query, rows; query < pass->end_query; query += rows) {
+            rows = LS_MIN(PANEL_ROWS - query % PANEL_ROWS, pass->end_query - query);
+            attend_panel(op, state, query, rows, pass->keys.end);
         }
     }
 }
 
 /* Prefetches a task's first block. The previous task has prefetched it too, but perhaps on another
  * core. */
-static void prefetch_first_block(const ls_kv *kv, const attention_pass *current) {
-    for (int page = 0; page < LS_MIN(current->page_count, SMALL_BLOCK_KEYS / LS_PAGE_TOKENS);
-         page++) {
-        const char *head_page = ls_head_page_at(*kv, current->kv_head, current->pages[page]);
+static void prefetch_first_block(const ls_kv *kv, const attention_pass *pass) {
+    for (int page = 0; page < LS_MIN(pass->page_count, SMALL_BLOCK_KEYS / LS_PAGE_TOKENS); page++) {
+        const char *head_page = ls_head_page_at(*kv, pass->kv_head, pass->pages[page]);
         for (size_t offset = 0; offset < ls_head_page_bytes(*kv); offset += CACHE_LINE_BYTES)
-            __builtin_prefetch(head_page + offset, 0, 3);
+            __builtin_prefetch(head_page + offset, /* read */ 0, /* into L1 */ 3);
     }
 }
 
@@ -387,19 +403,19 @@ static void run_task(const void *context, int index) {
     const ls_attention *op = job->op;
     tile_state state;
     attention_task *task = job->tasks + index;
-    attention_pass next = ls_cpu_pass_of(job, task, 0);
-    prefetch_first_block(&op->kv, &next);
+    attention_pass next_pass = ls_cpu_attention_pass(job, task, 0);
+    prefetch_first_block(&op->kv, &next_pass);
     begin_tile(job, task, &state);
     for (int i = 1; i <= count_passes(task); i++) {
-        attention_pass current = next;
+        attention_pass pass = next_pass;
         /* The pass to prefetch: this task's next one, or else the next task's first. */
         if (i < count_passes(task))
-            next = ls_cpu_pass_of(job, task, i);
-        else if (index + 1 < job->count)
-            next = ls_cpu_pass_of(job, task + 1, 0);
+            next_pass = ls_cpu_attention_pass(job, task, i);
+        else if (index + 1 < job->task_count)
+            next_pass = ls_cpu_attention_pass(job, task + 1, 0);
         else
-            next = (attention_pass){0};
-        run_pass(op, &current, &next, &state);
+            next_pass = (attention_pass){0};
+        run_pass(op, &pass, &next_pass, &state);
     }
     if (task->splits == 1 || finish_split(op, task, &state))
         write_tile(op, task, &state);
@@ -412,7 +428,7 @@ static void merge_row(const void *context, int row) {
     const ls_merge *op = context;
     float sums[LS_MAX_HEAD_WIDTH], part_sums[LS_MAX_HEAD_WIDTH];
     for (int head = 0; head < op->heads; head++) {
-        softmax_state result = {-1e30F, 0};
+        softmax_state result = {-1e30F, 0}; /* empty; not -inf, as -inf - -inf is NaN */
         memset(sums, 0, op->width * sizeof *sums);
         for (int part = 0; part < op->part_count; part++) {
             const ls_bf16 *from = ls_vector_at(op->parts, row, head) + part * op->part_stride;
@@ -428,11 +444,13 @@ static void merge_row(const void *context, int row) {
     }
 }
 
+/* Combines attention outputs over disjoint sets of keys, one token to a work item. A few tokens are
+ * not worth waking the threads for. */
 void ISA(merge)(ls_device *device, const ls_merge *op) {
     ls_cpu_parallel_for(device, /* use_threads */ op->rows > 4, op->rows, merge_row, op);
 }
 
 void ISA(attention)(ls_device *device, const ls_batch *batch, const ls_attention *op) {
     attention_job job = ls_cpu_plan_attention(device, batch, op);
-    ls_cpu_parallel_for(device, /* use_threads */ true, job.count, run_task, &job);
+    ls_cpu_parallel_for(device, /* use_threads */ true, job.task_count, run_task, &job);
 }

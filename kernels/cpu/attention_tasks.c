@@ -11,14 +11,16 @@
 
 enum {
     /* The most queries in a tile, unless one token has more heads. */
-    TILE_QUERIES = 2 * WHOLE_PANEL_ROWS,
+    TILE_QUERIES = 2 * PANEL_ROWS_MULTIPLE,
     MIN_TASK_KEYS = 128, /* the fewest keys that are worth a split */
     TASKS_PER_THREAD = 4,
 };
 
-/* Returns how many of a sequence's keys before `position` the cache holds. It may hold only this
- * context-parallel rank's pages, and of those keys only `segment_keys` from `segment_first` on. */
-static int keys_before(const attention_job *job, int page_offset, int position) {
+/* Returns how many of a sequence's keys before `position` the cache holds. With context parallelism
+ * it holds only this rank's pages; the batch's `stripe` and the sequence's `page_offset` say which
+ * those are. If the operation names a segment, the cache holds only `segment_keys` of those keys,
+ * from `segment_first` on. */
+static int cached_keys_before(const attention_job *job, int page_offset, int position) {
     const ls_attention *op = job->op;
     int keys = ls_local_keys_before(job->batch->stripe, page_offset, position);
     if (op->segment_first == 0 && op->segment_keys == 0)
@@ -28,34 +30,40 @@ static int keys_before(const attention_job *job, int page_offset, int position) 
 
 key_range ls_cpu_visible_keys(const attention_job *job, const attention_task *task, int token) {
     int page_offset = task->span->page_offset;
+    /* In a prefix group each token has a span of its own; otherwise all are in one span. */
     int position = task->shared_keys ? task->span[token].position
                                      : task->span->position + task->first_token + token;
     int window = job->op->window;
     int first = window > 0 ? LS_MAX(0, position - window + 1) : 0;
-    return (key_range){keys_before(job, page_offset, first),
-                       keys_before(job, page_offset, position + 1)};
+    return (key_range){cached_keys_before(job, page_offset, first),
+                       cached_keys_before(job, page_offset, position + 1)};
 }
 
-attention_pass ls_cpu_pass_of(const attention_job *job, const attention_task *task, int index) {
+attention_pass ls_cpu_attention_pass(const attention_job *job, const attention_task *task,
+                                     int index) {
     /* The pass's tokens: all of them in pass 0, and otherwise only token index - 1. */
-    int token = LS_MAX(index - 1, 0);
+    int first_token = LS_MAX(index - 1, 0);
     int end_token = index > 0 ? index : task->tokens;
+    /* A prefix group's pass 0 has the shared keys. Any other pass has the keys that its tokens see,
+     * less the shared ones. */
     key_range keys = {0, task->shared_keys};
     if (index > 0 || !task->shared_keys)
-        keys = (key_range){LS_MAX(ls_cpu_visible_keys(job, task, token).first, task->shared_keys),
-                           ls_cpu_visible_keys(job, task, end_token - 1).end};
-    int page = keys.first / LS_PAGE_TOKENS;
+        keys = (key_range){
+            LS_MAX(ls_cpu_visible_keys(job, task, first_token).first, task->shared_keys),
+            ls_cpu_visible_keys(job, task, end_token - 1).end};
+    /* This split takes one slice of those keys' pages. */
+    int first_page = keys.first / LS_PAGE_TOKENS;
     int slice = (task->split + index) % task->splits;
-    int64_t pages = LS_CEIL_DIV(keys.end, LS_PAGE_TOKENS) - page;
-    int first = page + (int)(pages * slice / task->splits);
-    int end = page + (int)(pages * (slice + 1) / task->splits);
-    size_t slot = task->span[token].slot;
+    int64_t page_count = LS_CEIL_DIV(keys.end, LS_PAGE_TOKENS) - first_page;
+    int slice_first = first_page + (int)(page_count * slice / task->splits);
+    int slice_end = first_page + (int)(page_count * (slice + 1) / task->splits);
+    size_t slot = task->span[first_token].slot; /* the sequence's row of the page table */
     return (attention_pass){
-        .pages = job->batch->page_table + slot * job->batch->table_width + first,
-        .page_count = end - first,
+        .pages = job->batch->page_table + slot * job->batch->table_width + slice_first,
+        .page_count = slice_end - slice_first,
         .kv_head = task->kv_head,
-        .keys = {first * LS_PAGE_TOKENS, LS_MIN(end * LS_PAGE_TOKENS, keys.end)},
-        .first_query = token * task->heads,
+        .keys = {slice_first * LS_PAGE_TOKENS, LS_MIN(slice_end * LS_PAGE_TOKENS, keys.end)},
+        .first_query = first_token * task->heads,
         .end_query = end_token * task->heads};
 }
 
@@ -64,8 +72,8 @@ typedef struct {
     int64_t max_task_cost; /* a tile with more query-key pairs than this is split */
     /* What is left of the workspace for the splits and their results. */
     int splits_left;
-    float *results;
-    size_t floats_left;
+    float *next_results;
+    size_t result_floats_left;
 } task_planner;
 
 /* Appends the tasks of a tile: one, or as many splits as its cost calls for and the workspace
@@ -73,45 +81,50 @@ typedef struct {
 static void plan_tile(task_planner *plan, const attention_task *tile) {
     int64_t keys = 0, cost = 0;
     for (int i = 0; i < count_passes(tile); i++) {
-        attention_pass pass = ls_cpu_pass_of(&plan->job, tile, i);
+        attention_pass pass = ls_cpu_attention_pass(&plan->job, tile, i);
         int64_t pass_keys = (int64_t)pass.page_count * LS_PAGE_TOKENS;
         keys += pass_keys;
         cost += pass_keys * (pass.end_query - pass.first_query);
     }
-    size_t split_kv_floats =
+    /* For each query, a split stores its softmax's maximum and total, and an output vector. */
+    size_t floats_per_split =
         (size_t)tile->tokens * tile->heads * (2 + plan->job.op->kv.value_width);
-    int64_t wanted = LS_MIN(LS_CEIL_DIV(cost, plan->max_task_cost), keys / MIN_TASK_KEYS);
-    int room = (int)LS_MIN((size_t)plan->splits_left, plan->floats_left / split_kv_floats);
-    int splits = (int)LS_MAX(1, LS_MIN(wanted, room));
+    int64_t wanted_splits = LS_MIN(LS_CEIL_DIV(cost, plan->max_task_cost), keys / MIN_TASK_KEYS);
+    int room_for_splits =
+        (int)LS_MIN((size_t)plan->splits_left, plan->result_floats_left / floats_per_split);
+    int splits = (int)LS_MAX(1, LS_MIN(wanted_splits, room_for_splits));
 
     for (int split = 0; split < splits; split++) {
-        attention_task *task = memcpy(plan->job.tasks + plan->job.count++, tile, sizeof *tile);
+        attention_task *task = memcpy(plan->job.tasks + plan->job.task_count++, tile, sizeof *tile);
         task->split = split;
         task->splits = splits;
         if (splits > 1) {
-            task->split_results = plan->results;
-            plan->results += split_kv_floats;
-            plan->floats_left -= split_kv_floats;
+            task->split_results = plan->next_results;
+            plan->next_results += floats_per_split;
+            plan->result_floats_left -= floats_per_split;
             plan->splits_left--;
         }
     }
 }
 
 /* Appends the tasks of a span, or of the whole prefix group that starts with it. Returns the number
- * of spans covered. */
+ * of spans covered. A tile's heads never cross a GQA group, which is `op->group` query heads; this
+ * rank's first head is `op->group_offset` heads into its group. */
 static int plan_spans(task_planner *plan, const ls_row_span *span) {
     const ls_attention *op = plan->job.op;
+    /* Prefix groups apply only to layers without a sliding window. */
     int shared_keys =
-        op->window ? 0 : keys_before(&plan->job, span->page_offset, span->prefix_group.tokens);
+        op->window ? 0
+                   : cached_keys_before(&plan->job, span->page_offset, span->prefix_group.tokens);
     int spans = shared_keys ? span->prefix_group.size : 1;
     int tokens = spans * span->rows;
     attention_task tile = {.span = span, .shared_keys = shared_keys, .splits = 1};
     for (int head = 0; head < op->query_heads; head += tile.heads) {
-        int head_in_group = (op->group_offset + head) % op->group;
+        int head_in_gqa_group = (op->group_offset + head) % op->group;
         tile.kv_head = (op->group_offset + head) / op->group;
         tile.first_head = head;
         tile.heads =
-            LS_MIN(LS_MIN(op->group - head_in_group, op->query_heads - head), MAX_TILE_HEADS);
+            LS_MIN(LS_MIN(op->group - head_in_gqa_group, op->query_heads - head), MAX_TILE_HEADS);
         for (int token = 0; token < tokens; token += tile.tokens) {
             tile.tokens = LS_MIN(LS_MAX(1, TILE_QUERIES / tile.heads), tokens - token);
             if (shared_keys)
@@ -131,11 +144,12 @@ attention_job ls_cpu_plan_attention(ls_device *device, const ls_batch *batch,
     attention_task *tasks = (attention_task *)((float *)cpu->workspace + cpu->split_kv_floats);
     task_planner plan = {.job = {.op = op, .batch = batch, .tasks = tasks},
                          .splits_left = cpu->threads > 1 ? MAX_SPLITS : 0,
-                         .results = cpu->workspace,
-                         .floats_left = cpu->split_kv_floats};
+                         .next_results = cpu->workspace,
+                         .result_floats_left = cpu->split_kv_floats};
     /* The total cost, in query-key pairs, sets the cost above which a tile is split. */
     int64_t cost = 0;
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        /* The span's last token stands for all of them. */
         key_range keys =
             ls_cpu_visible_keys(&plan.job, &(attention_task){.span = span}, span->rows - 1);
         if (span->slot != LS_PADDING)

@@ -36,7 +36,7 @@ typedef struct {
     const ls_attention *op;
     const ls_batch *batch;
     attention_task *tasks;
-    int count;
+    int task_count;
 } attention_job;
 
 typedef struct {
@@ -68,6 +68,7 @@ static inline int count_passes(const attention_task *task) {
  * have in common. In a prefix group, pass i + 1 then has token i and its own keys. A split takes
  * one slice of each pass's pages. The slices rotate among the splits, so that the short passes do
  * not all go to the same split. */
-attention_pass ls_cpu_pass_of(const attention_job *job, const attention_task *task, int index);
+attention_pass ls_cpu_attention_pass(const attention_job *job, const attention_task *task,
+                                     int index);
 
 #endif

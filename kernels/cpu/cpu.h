@@ -20,12 +20,12 @@ typedef struct {
  * of activations that the matrix product keeps in registers (multiply.h). */
 enum {
     MAX_PANEL_ROWS = 12,
-    WHOLE_PANEL_ROWS = 60, /* a row count that every instruction set's panel height divides */
-    BLOCK_TOKENS =
-        9 * WHOLE_PANEL_ROWS, /* tokens multiplied by some weights while those are cached */
-    MAX_TILE_HEADS = 128,     /* query heads in one attention task */
-    MAX_SPLITS = 1024,        /* split-KV tasks in one call of `attention` */
-    TASK_BYTES = 80,          /* at least sizeof(attention_task) */
+    PANEL_ROWS_MULTIPLE = 60, /* a row count that every instruction set's panel height divides */
+    /* The tokens that are multiplied by some weights while those are in the CPU's cache. */
+    BLOCK_TOKENS = 9 * PANEL_ROWS_MULTIPLE,
+    MAX_TILE_HEADS = 128, /* query heads in one attention task */
+    MAX_SPLITS = 1024,    /* split-KV tasks in one call of `attention` */
+    TASK_BYTES = 80,      /* at least sizeof(attention_task) */
 };
 
 enum { CACHE_LINE_BYTES = 64 };
@@ -35,10 +35,9 @@ enum { CACHE_LINE_BYTES = 64 };
  * Zen 3 four streams get 1.5 times the bandwidth of one. */
 enum { PLANES = 4 };
 
-/* Prefetches `bytes` of every plane, into L1 or only into L2. `start` is in the first plane. */
-static inline __attribute__((always_inline)) void
 /* Prefetches `bytes` from each of a weight matrix's PLANES regions (planes), which lie
  * `plane_bytes` apart, into L1 or only into L2. `start` is in the first plane. */
+static inline __attribute__((always_inline)) void
 prefetch_planes(const char *start, size_t plane_bytes, int bytes, bool into_l1) {
     for (int offset = 0; offset < bytes; offset += CACHE_LINE_BYTES)
         for (int plane = 0; plane < PLANES; plane++)
@@ -48,9 +47,9 @@ prefetch_planes(const char *start, size_t plane_bytes, int bytes, bool into_l1) 
                 __builtin_prefetch(start + plane * plane_bytes + offset, 0, 2);
 }
 
-/* Returns the most rows of activations that the MoE kernel (experts.c) processes at once. In the
- * worst case every (token, expert) pair is padded to the MAX_PANEL_ROWS rows that the matrix
- * product takes together. */
+/* Returns the most rows of activations that the MoE kernel (experts.c) processes at once, as one
+ * wave. In the worst case every (token, expert) pair is padded to the MAX_PANEL_ROWS rows that the
+ * matrix product takes together. */
 static inline size_t ls_cpu_wave_rows(int tokens, int top_k) {
     return LS_MIN((size_t)tokens * top_k * MAX_PANEL_ROWS, (size_t)BLOCK_TOKENS);
 }
@@ -66,7 +65,7 @@ void ls_cpu_with_threads(ls_device *device, void (*body)(void *context), void *c
 
 /* Tells the pool which weight matrix the next jobs read. Every step reads the matrices in the same
  * order, so idle threads can then prefetch their share of the matrix that followed it last time. */
-void ls_cpu_note_weights(ls_device *device, const void *start, size_t plane_bytes);
+void ls_cpu_announce_weights(ls_device *device, const void *start, size_t plane_bytes);
 
 typedef void ls_cpu_job(const void *context, int item);
 /* Calls job(context, item) for each item from 0 to items - 1, and returns when all are done. The

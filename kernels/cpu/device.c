@@ -29,21 +29,21 @@ static const kernel_set_entry kernel_sets[] = {
 };
 
 /* Returns the index in `kernel_sets` of the fastest set that this processor supports. */
-static int first_supported_set(void) {
+static int fastest_supported_set(void) {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
-        return 3;
+        return 3; /* portable */
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
         !__builtin_cpu_supports("avx512vl"))
-        return 2;
+        return 2; /* AVX2 */
     if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi"))
-        return 1;
+        return 1; /* AVX-512 */
 #endif
     return 0;
 }
 
 const char *ls_cpu_kernel_set(int index) {
-    index += first_supported_set();
+    index += fastest_supported_set();
     return index < LS_COUNT(kernel_sets) ? kernel_sets[index].name : NULL;
 }
 
@@ -53,7 +53,7 @@ static size_t available_bytes(ls_device *device) {
 }
 
 /* Large allocations use huge pages, which avoid most TLB misses when streaming the weights and the
- * KV cache. */
+ * KV cache. Others are aligned to 256 bytes, as on a GPU. */
 static void *allocate(ls_device *device, size_t bytes, ls_error *error) {
     (void)device;
     const size_t huge_page_bytes = 2 << 20;
@@ -87,23 +87,25 @@ static void zero(ls_device *device, void *memory, size_t bytes) {
 
 /* Returns the floats to reserve for attention's split-KV results: enough to split one decode
  * token's largest group of query heads among 64 threads. Each head has an output vector, a maximum
- * and a sum. */
+ * and a sum. At least 2^20 floats are reserved in any case. */
 static size_t split_kv_floats(const ls_limits *limits) {
-    size_t tile = (size_t)LS_MIN(limits->query_heads, MAX_TILE_HEADS) * (2 + limits->head_width);
-    return LS_MAX(64 * tile, (size_t)1 << 20);
+    size_t floats_per_split =
+        (size_t)LS_MIN(limits->query_heads, MAX_TILE_HEADS) * (2 + limits->head_width);
+    return LS_MAX(64 * floats_per_split, (size_t)1 << 20);
 }
 
 /* Returns the size of the operations' scratch memory. They run one at a time, so it is the largest
  * of three needs: `linear`'s packed input, attention's task list and split-KV results, and the
  * activations of `experts`, which takes `wave_rows` rows at once. */
 size_t ls_cpu_workspace_bytes(const ls_limits *limits) {
-    size_t rows = LS_ROUND_UP(limits->rows, WHOLE_PANEL_ROWS);
+    size_t rows = LS_ROUND_UP(limits->rows, PANEL_ROWS_MULTIPLE);
     size_t linear_bytes = LS_MIN(rows, BLOCK_TOKENS) * limits->matrix_columns * sizeof(float);
 
     size_t tasks = (size_t)limits->rows * limits->query_heads + MAX_SPLITS;
     size_t attention_bytes = split_kv_floats(limits) * sizeof(float) + tasks * TASK_BYTES;
 
     size_t wave_rows = ls_cpu_wave_rows(limits->rows, limits->top_k);
+    /* All the normalised tokens, and a wave's inputs and gated activations. */
     size_t activations = (rows + wave_rows) * limits->hidden + wave_rows * limits->expert_width;
     size_t experts_bytes =
         activations * sizeof(float) + rows * limits->top_k * sizeof(ls_routed_expert);
@@ -129,12 +131,13 @@ static bool wait_for_fence(ls_device *device, int fence, ls_error *error) {
     return true;
 }
 
-/* Adds the nanoseconds since the time in *reading to *total, and sets *reading to now. */
-static void read_clock(ls_device *device, uint64_t *reading, uint64_t *total) {
+/* Adds the nanoseconds since the time in *last_reading_ns to *total_ns, and sets *last_reading_ns
+ * to now. */
+static void add_elapsed_time(ls_device *device, uint64_t *last_reading_ns, uint64_t *total_ns) {
     (void)device;
     uint64_t now = (uint64_t)(1e9 * ls_seconds());
-    *total += now - *reading;
-    *reading = now;
+    *total_ns += now - *last_reading_ns;
+    *last_reading_ns = now;
 }
 
 /* Applies sparse updates to an array of 32-bit words, such as the page table. */
@@ -151,7 +154,7 @@ typedef struct {
 } move_job;
 
 /* Returns the address of a page in a KV pool, which is laid out as [plane][page]. A plane holds one
- * KV head of one or more layers. */
+ * KV head of one or more layers, and `block_bytes` is one page's size in it. */
 static char *page_in_plane(ls_page_pool pool, size_t plane, int page) {
     return (char *)pool.data + (plane * pool.pages + page) * pool.block_bytes;
 }
@@ -187,7 +190,7 @@ static void close_device(ls_device *device) {
 }
 
 ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
-    int index = first_supported_set();
+    int index = fastest_supported_set();
     while (kernel_set && strcmp(kernel_set, kernel_sets[index].name) != 0) {
         index++;
         if (index == LS_COUNT(kernel_sets)) {
@@ -216,7 +219,7 @@ ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
                                 .wait = wait_for_fence,
                                 .with_threads = ls_cpu_with_threads,
                                 .scatter = scatter,
-                                .clock = read_clock,
+                                .clock = add_elapsed_time,
                                 .route = ls_cpu_route,
                                 .copy_pages = copy_pages,
                                 .transfer_pages = transfer_pages,

@@ -42,8 +42,9 @@ typedef struct {
     expert_group groups[MAX_WAVE_GROUPS];
 } expert_wave;
 
-/* Normalises and packs a token, and zeroes its output unless the operation adds to it. This is done
- * for all tokens before any expert runs, because the output may be the residual. */
+/* Normalises and packs a token of the residual stream, and zeroes its output unless the operation
+ * adds to it. This is done for all tokens before any expert runs, because the output may be the
+ * residual. */
 static void prepare_token(const void *context, int token) {
     const expert_wave *wave = context;
     const ls_experts *op = wave->op;
@@ -60,8 +61,10 @@ static void gather_group(const void *context, int index) {
     const expert_group *group = &wave->groups[index];
     for (int i = 0; i < group->tokens; i++) {
         const panel_element *from =
-            wave->normed_tokens + panel_index(group->routed_tokens[i].token, 0, wave->hidden);
-        panel_element *to = wave->inputs + panel_index(group->first_row + i, 0, wave->hidden);
+            wave->normed_tokens +
+            index_in_panels(group->routed_tokens[i].token, /* k */ 0, wave->hidden);
+        panel_element *to =
+            wave->inputs + index_in_panels(group->first_row + i, /* k */ 0, wave->hidden);
         for (int offset = 0; offset < wave->hidden * PANEL_ROWS; offset += PANEL_STEP_ELEMENTS)
             memcpy(to + offset, from + offset, K_STEP * sizeof *to);
     }
@@ -74,43 +77,50 @@ static weight_strip expert_strip(ls_matrix matrices, const expert_group *group, 
 }
 
 /* Returns the group's rows within `panels`, one of the wave's buffers. */
-static token_block rows_of(const expert_group *group, const panel_element *panels, int columns) {
-    return (token_block){panels + panel_index(group->first_row, 0, columns), group->tokens};
+static token_block group_activations(const expert_group *group, const panel_element *panels,
+                                     int columns) {
+    return (token_block){panels + index_in_panels(group->first_row, /* k */ 0, columns),
+                         group->tokens};
 }
 
 /* Computes one strip of silu(gate) * up for one group. `index` counts [group][strip]. */
-static void gate_strip(const void *context, int index) {
+static void compute_gated_strip(const void *context, int index) {
     const expert_wave *wave = context;
-    int strips = wave->expert_width / STRIP_WIDTH, output = index % strips * STRIP_WIDTH;
+    int strips = wave->expert_width / STRIP_WIDTH, first_output = index % strips * STRIP_WIDTH;
     const expert_group *group = &wave->groups[index / strips];
-    const expert_group *next = &wave->groups[(index + 1) / strips % wave->group_count];
+    const expert_group *next_group = &wave->groups[(index + 1) / strips % wave->group_count];
+    /* An expert's matrix has the gate's rows and then the up projection's. `next_gate` is only
+     * prefetched. */
     ls_matrix matrices = wave->op->gate_up;
-    weight_strip gate = expert_strip(matrices, group, output);
-    weight_strip up = expert_strip(matrices, group, wave->expert_width + output);
+    weight_strip gate = expert_strip(matrices, group, first_output);
+    weight_strip up = expert_strip(matrices, group, wave->expert_width + first_output);
     weight_strip next_gate =
-        expert_strip(matrices, next, (output + STRIP_WIDTH) % wave->expert_width);
+        expert_strip(matrices, next_group, (first_output + STRIP_WIDTH) % wave->expert_width);
 
     _Alignas(64) strip_sums gates[BLOCK_TOKENS], ups[BLOCK_TOKENS];
-    token_block block = rows_of(group, wave->inputs, wave->hidden);
-    ISA(multiply_strip)(&gate, up.elements, NULL, block, gates);
-    ISA(multiply_strip)(&up, next_gate.elements, NULL, block, ups);
+    token_block block = group_activations(group, wave->inputs, wave->hidden);
+    ISA(multiply_strip)(&gate, /* prefetch */ up.elements, /* bias */ NULL, block, gates);
+    ISA(multiply_strip)(&up, /* prefetch */ next_gate.elements, /* bias */ NULL, block, ups);
     for (int token = 0; token < group->tokens; token++)
         for (int i = 0; i < STRIP_WIDTH; i += LANES) {
-            size_t place = panel_index(group->first_row + token, output + i, wave->expert_width);
-            store_panel(wave->gated + place,
+            size_t gated_index =
+                index_in_panels(group->first_row + token, first_output + i, wave->expert_width);
+            store_panel(wave->gated + gated_index,
                         activate(LS_SILU, load(gates[token] + i)) * load(ups[token] + i));
         }
 }
 
 /* Multiplies a group by one strip of its down projection, and adds the results, times the routing
- * weights, to the tokens' outputs. The weights at `next` are prefetched. */
-static void add_down_strip(const expert_wave *wave, const expert_group *group, int output,
-                           const weight_strip *weights, const void *next) {
+ * weights, to the tokens' outputs. The weights at `next_weights` are prefetched. */
+static void add_down_strip(const expert_wave *wave, const expert_group *group, int first_output,
+                           const weight_strip *weights, const void *next_weights) {
     _Alignas(64) strip_sums sums[BLOCK_TOKENS];
-    ISA(multiply_strip)(weights, next, NULL, rows_of(group, wave->gated, wave->expert_width), sums);
+    ISA(multiply_strip)
+    (weights, next_weights, /* bias */ NULL,
+     group_activations(group, wave->gated, wave->expert_width), sums);
     for (int token = 0; token < group->tokens; token++) {
         routed_token routed = group->routed_tokens[token];
-        float *to = wave->op->output + (size_t)routed.token * wave->op->down.rows + output;
+        float *to = wave->op->output + (size_t)routed.token * wave->op->down.rows + first_output;
         for (int i = 0; i < STRIP_WIDTH; i += LANES)
             store(to + i, load(to + i) + routed.weight * load(sums[token] + i));
     }
@@ -145,10 +155,11 @@ static void project_down_range(const void *context, int range) {
 
 /* Runs the groups collected so far, and empties the wave. */
 static void run_wave(ls_device *device, expert_wave *wave) {
-    bool use_threads = is_worth_threads(wave->op->tokens * wave->op->top_k, wave->hidden);
+    bool use_threads = is_worth_threading(wave->op->tokens * wave->op->top_k, wave->hidden);
     ls_cpu_parallel_for(device, use_threads, wave->group_count, gather_group, wave);
     ls_cpu_parallel_for(device, /* use_threads */ true,
-                        wave->group_count * (wave->expert_width / STRIP_WIDTH), gate_strip, wave);
+                        wave->group_count * (wave->expert_width / STRIP_WIDTH), compute_gated_strip,
+                        wave);
     ls_cpu_parallel_for(device, /* use_threads */ true, wave->down_ranges, project_down_range,
                         wave);
     wave->rows = 0;
@@ -161,6 +172,7 @@ static void sort_by_expert(const ls_experts *op, routed_token *routed_tokens, in
     int pairs = op->tokens * op->top_k;
     for (int i = 0; i < pairs; i++)
         ends[op->routed[i].expert]++;
+    /* Turn the counts into starting indices, which the last loop advances to the ends. */
     for (int expert = 0, first = 0; expert < op->experts; expert++) {
         int count = ends[expert];
         ends[expert] = first;
@@ -185,7 +197,7 @@ void ISA(experts)(ls_device *device, const ls_experts *op) {
     wave.inputs = wave.normed_tokens + (size_t)LS_ROUND_UP(op->tokens, PANEL_ROWS) * wave.hidden;
     wave.gated = wave.inputs + wave_rows * wave.hidden;
     routed_token *routed_tokens = (routed_token *)(wave.gated + wave_rows * wave.expert_width);
-    ls_cpu_parallel_for(device, is_worth_threads(op->tokens, wave.hidden), op->tokens,
+    ls_cpu_parallel_for(device, is_worth_threading(op->tokens, wave.hidden), op->tokens,
                         prepare_token, &wave);
     if (wave.expert_width == 0)
         return;

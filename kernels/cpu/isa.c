@@ -16,23 +16,24 @@ typedef struct {
 
 /* Reads one of `job->shares` equal parts of the memory, and XORs its 32-bit words into the
  * checksum. */
-static void stream_share(const void *context, int share) {
+static void read_share_of_memory(const void *context, int share) {
     const stream_job *job = context;
     const char *at = job->memory + job->grain_count * share / job->shares * GRAIN_BYTES;
     const char *stop = job->memory + job->grain_count * (share + 1) / job->shares * GRAIN_BYTES;
+    /* The share is cut into PLANES equal planes, and `at` runs through the first of them. */
     size_t plane_bytes = (stop - at) / PLANES;
-    vec_u32 sums = {0};
+    vec_u32 lane_checksums = {0};
     for (stop = at + plane_bytes; at < stop; at += CACHE_LINE_BYTES)
         for (int plane = 0; plane < PLANES; plane++) {
             const char *line = at + plane * plane_bytes;
             __builtin_prefetch(line + PREFETCH_DISTANCE_BYTES, 0, 3);
-            for (size_t i = 0; i < CACHE_LINE_BYTES / sizeof sums; i++)
-                sums ^= ((const vec_u32 *)line)[i];
+            for (size_t i = 0; i < CACHE_LINE_BYTES / sizeof lane_checksums; i++)
+                lane_checksums ^= ((const vec_u32 *)line)[i];
         }
-    uint32_t sum = 0;
+    uint32_t checksum = 0;
     for (int lane = 0; lane < LANES; lane++)
-        sum ^= sums[lane];
-    __atomic_fetch_xor(job->checksum, sum, __ATOMIC_RELAXED);
+        checksum ^= lane_checksums[lane];
+    __atomic_fetch_xor(job->checksum, checksum, __ATOMIC_RELAXED);
 }
 
 /* The bandwidth test: reads `memory` on all threads, and stores the XOR of its 32-bit words in
@@ -40,10 +41,11 @@ static void stream_share(const void *context, int share) {
 static void stream_memory(ls_device *device, const void *memory, size_t bytes, uint32_t *checksum) {
     stream_job job = {.memory = memory,
                       .grain_count = bytes / GRAIN_BYTES,
+                      /* Several for each thread, so that work stealing can balance them. */
                       .shares = 16 * ((ls_cpu *)device)->threads,
                       .checksum = checksum};
     *checksum = 0;
-    ls_cpu_parallel_for(device, /* use_threads */ true, job.shares, stream_share, &job);
+    ls_cpu_parallel_for(device, /* use_threads */ true, job.shares, read_share_of_memory, &job);
 }
 
 void ISA(fill)(ls_kernels *kernels) {

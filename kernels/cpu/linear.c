@@ -10,7 +10,7 @@
 #include "kernels/cpu/matrix.h"
 
 enum {
-    SMALL_GATE_SUMS = 16384, /* the most results that `multiply_then_gate` keeps on its stack */
+    MAX_SMALL_GATE_RESULTS = 16384, /* the most that `multiply_then_gate` keeps on its stack */
     /* Up to this size, each thread packs a private copy of the input. */
     PRIVATE_PANEL_COLUMNS = 2048,
     PRIVATE_PANEL_TOKENS = 2,
@@ -24,11 +24,11 @@ typedef struct {
     panel_element *panels; /* the packed input; NULL if each thread packs a private copy */
     uint64_t job_id; /* unique to this job, so a thread can tell if its private copy is stale */
     int first_token, tokens; /* of this block */
-    int width;               /* of the output */
+    int output_width;
 } linear_job;
 
-/* Packs token `i` of the job's block into `panels`, normalising it if it comes from the
- * residual. */
+/* Packs token `i` of the job's block into `panels`. It comes from the bf16 `input` if there is one.
+ * Otherwise it is normalised from the residual stream, whose rows `residual_rows` may select. */
 static void pack_token(panel_element *panels, const linear_job *job, int i) {
     const ls_linear *op = &job->op;
     int columns = op->weights.columns;
@@ -51,25 +51,26 @@ static void pack_shared_token(const void *context, int i) {
  * The weights of `first_output` are prefetched meanwhile. */
 static const panel_element *private_packed_input(const linear_job *job, int first_output) {
     static _Thread_local _Alignas(64) panel_element panel[PANEL_ROWS * PRIVATE_PANEL_COLUMNS];
-    static _Thread_local uint64_t job_id;
-    if (job_id != job->job_id) {
+    static _Thread_local uint64_t packed_job_id;
+    if (packed_job_id != job->job_id) {
         weight_strip weights = strip_at_row(job->op.weights, first_output);
         prefetch_planes(weights.elements, weights.plane_bytes, PACKING_PREFETCH_BYTES,
                         /* into_l1 */ true);
         for (int token = 0; token < job->tokens; token++)
             pack_token(panel, job, token);
-        job_id = job->job_id;
+        packed_job_id = job->job_id;
     }
     return panel;
 }
 
-/* Applies the epilogue to `y`, which holds LANES results of a token from index `output` on, and
+/* Applies the epilogue to `y`, which holds LANES results of a token from index `column` on, and
  * stores them in the output, whose rows are `width` long. `up` points to the matching results of
- * the up projection, for LS_GATE. */
-VECTOR_INLINE void apply_epilogue(const ls_linear *op, int width, size_t token, int output,
+ * the up projection, for LS_GATE. `cap` is a tanh soft cap, and `factors` are optional elementwise
+ * multipliers. */
+VECTOR_INLINE void apply_epilogue(const ls_linear *op, int width, size_t token, int column,
                                   vec_f32 y, const float *up) {
-    float *fp32_output = (float *)op->output + token * width + output;
-    ls_bf16 *bf16_output = (ls_bf16 *)op->output + token * width + output;
+    float *fp32_output = (float *)op->output + token * width + column;
+    ls_bf16 *bf16_output = (ls_bf16 *)op->output + token * width + column;
     switch (op->epilogue) {
     case LS_STORE:
         store(fp32_output, op->cap > 0 ? soft_cap(y, op->cap) : y);
@@ -83,57 +84,64 @@ VECTOR_INLINE void apply_epilogue(const ls_linear *op, int width, size_t token, 
     case LS_ACTIVATE:
         y = activate(op->activation, y);
         if (op->factors)
-            y *= load(op->factors + token * op->factor_stride + output);
+            y *= load(op->factors + token * op->factor_stride + column);
         store_bf16(bf16_output, y);
         break;
     }
 }
 
-/* Multiplies the block by the strip that starts at row `first`, and adds the bias. The strip at row
- * `next` is prefetched. */
-static void multiply_strip_at(const linear_job *job, int first, int next, strip_sums *sums) {
+/* Multiplies the block by the strip that starts at row `first_row`, and adds the bias. The strip at
+ * row `prefetch_row` is prefetched. */
+static void multiply_strip_at(const linear_job *job, int first_row, int prefetch_row,
+                              strip_sums *sums) {
     const ls_linear *op = &job->op;
-    const float *bias = op->bias ? op->bias + first : NULL;
-    token_block block = {job->panels ? job->panels : private_packed_input(job, first), job->tokens};
-    weight_strip weights = strip_at_row(op->weights, first);
-    ISA(multiply_strip)(&weights, strip_at_row(op->weights, next).elements, bias, block, sums);
+    const float *bias = op->bias ? op->bias + first_row : NULL;
+    token_block block = {job->panels ? job->panels : private_packed_input(job, first_row),
+                         job->tokens};
+    weight_strip weights = strip_at_row(op->weights, first_row);
+    ISA(multiply_strip)
+    (&weights, strip_at_row(op->weights, prefetch_row).elements, bias, block, sums);
 }
 
 /* Computes one strip of the output for all the block's tokens. With LS_GATE that takes two strips
  * of the matrix: the gate's and the up projection's. */
-static void linear_strip(const void *context, int index) {
+static void compute_output_strip(const void *context, int index) {
     const linear_job *job = context;
     _Alignas(64) strip_sums sums[BLOCK_TOKENS], ups[BLOCK_TOKENS];
-    int output = index * STRIP_WIDTH;
+    int first_output = index * STRIP_WIDTH;
     bool gated = job->op.epilogue == LS_GATE;
-    multiply_strip_at(job, output, output + (gated ? job->width : STRIP_WIDTH), sums);
+    /* Each product prefetches the strip that follows it: the up projection's, or the next
+     * output's. */
+    multiply_strip_at(job, first_output, first_output + (gated ? job->output_width : STRIP_WIDTH),
+                      sums);
     if (gated)
-        multiply_strip_at(job, job->width + output, output + STRIP_WIDTH, ups);
+        multiply_strip_at(job, job->output_width + first_output, first_output + STRIP_WIDTH, ups);
     const ls_linear op = job->op; /* a local copy, which the stores below cannot alias */
-    for (int token = 0, width = job->width; token < job->tokens; token++)
+    for (int token = 0, width = job->output_width; token < job->tokens; token++)
         for (int i = 0; i < STRIP_WIDTH; i += LANES)
-            apply_epilogue(&op, width, job->first_token + token, output + i, load(sums[token] + i),
-                           ups[token] + i);
+            apply_epilogue(&op, width, job->first_token + token, first_output + i,
+                           load(sums[token] + i), ups[token] + i);
 }
 
 /* Runs `op` on BLOCK_TOKENS tokens at a time. The input is packed once into the workspace, unless
  * it is so small that each thread packs its own copy. */
 static void run_linear_in_blocks(ls_device *device, const ls_linear *op) {
-    int width = op->weights.rows / (op->epilogue == LS_GATE ? 2 : 1);
+    int output_width = op->weights.rows / (op->epilogue == LS_GATE ? 2 : 1);
     static _Atomic uint64_t last_job_id;
-    bool shared = op->tokens > PRIVATE_PANEL_TOKENS || op->weights.columns > PRIVATE_PANEL_COLUMNS;
+    bool shares_packed_input =
+        op->tokens > PRIVATE_PANEL_TOKENS || op->weights.columns > PRIVATE_PANEL_COLUMNS;
     for (int token = 0; token < op->tokens; token += BLOCK_TOKENS) {
         linear_job job = {.op = *op,
-                          .panels = shared ? ((ls_cpu *)device)->workspace : NULL,
+                          .panels = shares_packed_input ? ((ls_cpu *)device)->workspace : NULL,
                           .job_id = ++last_job_id,
                           .first_token = token,
                           .tokens = LS_MIN(BLOCK_TOKENS, op->tokens - token),
-                          .width = width};
-        if (shared)
-            ls_cpu_parallel_for(device, is_worth_threads(job.tokens, op->weights.columns),
+                          .output_width = output_width};
+        if (shares_packed_input)
+            ls_cpu_parallel_for(device, is_worth_threading(job.tokens, op->weights.columns),
                                 job.tokens, pack_shared_token, &job);
-        ls_cpu_parallel_for(device, /* use_threads */ true, width / STRIP_WIDTH, linear_strip,
-                            &job);
+        ls_cpu_parallel_for(device, /* use_threads */ true, output_width / STRIP_WIDTH,
+                            compute_output_strip, &job);
     }
 }
 
@@ -141,7 +149,7 @@ static void run_linear_in_blocks(ls_device *device, const ls_linear *op) {
  * of such a matrix are short, and alternating between the gate's and the up projection's would
  * break the sequential reads of the weights. */
 static void multiply_then_gate(ls_device *device, const ls_linear *op) {
-    _Alignas(64) float sums[SMALL_GATE_SUMS];
+    _Alignas(64) float sums[MAX_SMALL_GATE_RESULTS];
     ls_linear plain = *op;
     plain.epilogue = LS_STORE;
     plain.cap = 0;
@@ -155,10 +163,13 @@ static void multiply_then_gate(ls_device *device, const ls_linear *op) {
         }
 }
 
-/* Runs a linear layer, after noting its matrix so that idle threads can prefetch the next one. */
+/* Runs a linear layer, after telling the thread pool its matrix, so that idle threads can prefetch
+ * the next one. A gated matrix is small if its rows are short and all its results fit on the
+ * stack. */
 void ISA(linear)(ls_device *device, const ls_linear *op) {
-    ls_cpu_note_weights(device, op->weights.data, strip_at_row(op->weights, 0).plane_bytes);
-    bool small = op->weights.columns <= 1024 && op->tokens * op->weights.rows <= SMALL_GATE_SUMS;
+    ls_cpu_announce_weights(device, op->weights.data, strip_at_row(op->weights, 0).plane_bytes);
+    bool small =
+        op->weights.columns <= 1024 && op->tokens * op->weights.rows <= MAX_SMALL_GATE_RESULTS;
     if (op->epilogue == LS_GATE && small)
         multiply_then_gate(device, op);
     else
@@ -169,31 +180,33 @@ void ISA(linear)(ls_device *device, const ls_linear *op) {
  * narrow, so each item packs its own block of rows. */
 typedef struct {
     const ls_per_head *op;
-    int blocks; /* blocks of WHOLE_PANEL_ROWS rows */
-    int ranges; /* ranges into which a head's strips are divided */
+    int token_blocks; /* blocks of PANEL_ROWS_MULTIPLE rows */
+    int strip_ranges; /* ranges into which a head's strips are divided */
 } per_head_job;
 
 /* Multiplies one block of tokens by one range of the strips of one head's matrix. `index` counts
- * [head][range][block]. */
-static void multiply_head(const void *context, int index) {
+ * [head][range][block]. The heads' matrices lie back to back, and ls_stacked selects one. */
+static void multiply_head_item(const void *context, int index) {
     const per_head_job *job = context;
     const ls_per_head *op = job->op;
-    int head = index / job->blocks / job->ranges, range = index / job->blocks % job->ranges;
-    int first_row = index % job->blocks * WHOLE_PANEL_ROWS;
-    _Alignas(64) panel_element panels[WHOLE_PANEL_ROWS * LS_MAX_HEAD_WIDTH];
-    _Alignas(64) strip_sums sums[WHOLE_PANEL_ROWS];
-    token_block block = {panels, LS_MIN(WHOLE_PANEL_ROWS, op->rows - first_row)};
+    int head = index / job->token_blocks / job->strip_ranges,
+        range = index / job->token_blocks % job->strip_ranges;
+    int first_row = index % job->token_blocks * PANEL_ROWS_MULTIPLE;
+    _Alignas(64) panel_element panels[PANEL_ROWS_MULTIPLE * LS_MAX_HEAD_WIDTH];
+    _Alignas(64) strip_sums sums[PANEL_ROWS_MULTIPLE];
+    token_block block = {panels, LS_MIN(PANEL_ROWS_MULTIPLE, op->rows - first_row)};
     for (int i = 0; i < block.tokens; i++)
         pack_bf16_row(panels, i, op->weights.columns, ls_vector_at(op->input, first_row + i, head));
 
     int strips = op->weights.rows / STRIP_WIDTH;
-    for (int strip_index = strips * range / job->ranges;
-         strip_index < strips * (range + 1) / job->ranges; strip_index++) {
+    for (int strip_index = strips * range / job->strip_ranges;
+         strip_index < strips * (range + 1) / job->strip_ranges; strip_index++) {
         weight_strip weights =
             strip_at_row(ls_stacked(op->weights, head), strip_index * STRIP_WIDTH);
+        /* The strip to prefetch, which after a head's last is the next head's first. */
         ls_matrix next = ls_stacked(op->weights, head + (strip_index + 1) / strips);
         weight_strip next_strip = strip_at_row(next, (strip_index + 1) % strips * STRIP_WIDTH);
-        ISA(multiply_strip)(&weights, next_strip.elements, NULL, block, sums);
+        ISA(multiply_strip)(&weights, next_strip.elements, /* bias */ NULL, block, sums);
         for (int i = 0; i < block.tokens; i++)
             store_all_bf16(ls_vector_at(op->output, first_row + i, head) +
                                strip_index * STRIP_WIDTH,
@@ -202,12 +215,13 @@ static void multiply_head(const void *context, int index) {
 }
 
 void ISA(per_head)(ls_device *device, const ls_per_head *op) {
-    per_head_job job = {op, LS_CEIL_DIV(op->rows, WHOLE_PANEL_ROWS), 1};
+    per_head_job job = {
+        .op = op, .token_blocks = LS_CEIL_DIV(op->rows, PANEL_ROWS_MULTIPLE), .strip_ranges = 1};
     /* Each head's strips are divided only as far as it takes to give every thread an item. */
-    int head_blocks = op->heads * job.blocks;
-    while (head_blocks * job.ranges < ((ls_cpu *)device)->threads &&
-           job.ranges < op->weights.rows / STRIP_WIDTH)
-        job.ranges++;
-    ls_cpu_parallel_for(device, /* use_threads */ true, head_blocks * job.ranges, multiply_head,
-                        &job);
+    int head_blocks = op->heads * job.token_blocks;
+    while (head_blocks * job.strip_ranges < ((ls_cpu *)device)->threads &&
+           job.strip_ranges < op->weights.rows / STRIP_WIDTH)
+        job.strip_ranges++;
+    ls_cpu_parallel_for(device, /* use_threads */ true, head_blocks * job.strip_ranges,
+                        multiply_head_item, &job);
 }

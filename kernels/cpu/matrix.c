@@ -17,14 +17,15 @@ typedef struct {
     const void *staging;
 } upload_job;
 
-/* Copies a strip's weights from row-major `from` into the interleaved layout. */
+/* Copies a strip's weights from row-major `from` into the interleaved layout. FP8 rows are permuted
+ * within the strip, into the order that the product's FP8 load expects. */
 VECTOR_INLINE void pack_weights(weight_strip weights, const char *from, const bool fp8) {
     const size_t columns = weights.columns, element_size = fp8 ? 1 : sizeof(ls_bf16);
     for (size_t column = 0; column < columns; column += 2) {
         char *to = column_pair_at(weights, column);
         for (int row = 0; row < STRIP_WIDTH; row++) {
-            int place = fp8 ? fp8_pair_place(row) : row;
-            memcpy(to + 2 * place * element_size, from + (row * columns + column) * element_size,
+            int position = fp8 ? fp8_pair_position(row) : row;
+            memcpy(to + 2 * position * element_size, from + (row * columns + column) * element_size,
                    2 * element_size);
         }
     }
@@ -44,7 +45,7 @@ static void pack_bf16_strip(const void *context, int index) {
 static void pack_fp8_strip(const void *context, int index) {
     const upload_job *job = context;
     weight_strip weights = strip_at_row(job->matrix, job->first_row + index * STRIP_WIDTH);
-    size_t row_bytes = weights.columns, groups = ls_row_scales(job->matrix);
+    size_t row_bytes = weights.columns, groups = ls_row_scales(job->matrix); /* scales in a row */
     pack_weights(weights, (const char *)job->staging + row_bytes * index * STRIP_WIDTH,
                  /* fp8 */ true);
 
@@ -56,7 +57,8 @@ static void pack_fp8_strip(const void *context, int index) {
             weights.scales[group * STRIP_WIDTH + row] = 256 * scales[row * groups + group];
 }
 
-/* Repacks `rows` row-major rows into the matrix `to`, from its row `first_row` on. */
+/* Repacks `rows` row-major rows into the matrix `to`, from its row `first_row` on. Only an FP8
+ * matrix has a nonzero `scale_columns`. */
 void ISA(upload_rows)(ls_device *device, ls_matrix to, int first_row, int rows,
                       const void *staging) {
     ls_cpu_parallel_for(device, /* use_threads */ true, rows / STRIP_WIDTH,
@@ -86,20 +88,21 @@ void ISA(multiply_strip)(const weight_strip *weights, const void *next, const fl
             store(sums[token] + i, bias ? load(bias + i) : splat(0));
 
     const int columns = weights->columns, panels = LS_CEIL_DIV(block.tokens, PANEL_ROWS);
-    const size_t column_size = column_bytes_per_plane(weights->scale_columns);
+    const size_t column_bytes = column_bytes_per_plane(weights->scale_columns);
     const element_type type = weights->scales ? FP8_WEIGHTS : BF16_ELEMENTS;
     /* How many columns ahead of the product the prefetches run. */
-    int distance = panels == 1 ? PREFETCH_DISTANCE_BYTES / STRIP_WIDTH / element_bytes(type)
-                               : CHUNK_STEPS * K_STEP;
-    distance = LS_MIN(distance, columns);
+    int prefetch_columns = panels == 1 ? PREFETCH_DISTANCE_BYTES / STRIP_WIDTH / element_bytes(type)
+                                       : CHUNK_STEPS * K_STEP;
+    prefetch_columns = LS_MIN(prefetch_columns, columns);
     /* From this column on, the prefetches go to the next strip. If that strip follows this one in
      * memory, they run on into it without a switch. */
-    const int switch_column =
-        next == weights->elements + columns * column_size ? columns : columns - distance;
+    const int next_strip_column =
+        next == weights->elements + columns * column_bytes ? columns : columns - prefetch_columns;
     /* A chunk must not cross a scale group. Groups are a power of two long, unless a row has only
      * one, in which case a shift by 30 puts every column into group 0. */
     const bool has_groups = weights->scales && weights->scale_columns < columns;
     const int group_shift = has_groups ? __builtin_ctz(weights->scale_columns) : 30;
+    /* A step reads two fragments of weights, and the panels share the prefetching of as many. */
     multiply_args args = {
         .strip = {type, .offsets = step_offsets, .plane_bytes = weights->plane_bytes},
         .sums_stride = STRIP_WIDTH,
@@ -108,21 +111,23 @@ void ISA(multiply_strip)(const weight_strip *weights, const void *next, const fl
         .prefetch_elements = LS_CEIL_DIV(2 * FRAGMENT_ELEMENTS, panels)};
     for (int column = 0; column < columns; column += args.steps * K_STEP) {
         int group = column >> group_shift;
-        int end =
-            LS_MIN(column < switch_column ? switch_column : columns, (group + 1) << group_shift);
+        int end = LS_MIN(column < next_strip_column ? next_strip_column : columns,
+                         (group + 1) << group_shift);
         args.steps = LS_MIN((end - column) / K_STEP, panels == 1 ? MAX_STEPS : CHUNK_STEPS);
-        const char *chunk = weights->elements + column * column_size;
-        const char *prefetch = column < switch_column
-                                   ? chunk + distance * column_size
-                                   : (const char *)next + (column - switch_column) * column_size;
+        const char *chunk = weights->elements + column * column_bytes;
+        const char *prefetch =
+            column < next_strip_column
+                ? chunk + prefetch_columns * column_bytes
+                : (const char *)next + (column - next_strip_column) * column_bytes;
         args.strip.left = chunk;
-        args.strip.right = chunk + sizeof(vec_u32);
+        args.strip.right = chunk + sizeof(vec_u32); /* the second SIMD vector of outputs */
         args.strip.scales = weights->scales ? weights->scales + group * STRIP_WIDTH : NULL;
+        /* Prefetch a later group's scales into L2, 16 floats to a cache line. */
         for (int i = 0; weights->scales && i < STRIP_WIDTH; i += 16)
             __builtin_prefetch(args.strip.scales + PREFETCH_SCALE_GROUPS * STRIP_WIDTH + i, 0, 2);
         for (int panel = 0; panel < panels; panel++) {
             int token = panel * PANEL_ROWS;
-            args.panel = block.panels + panel_index(token, column, columns);
+            args.panel = block.panels + index_in_panels(token, column, columns);
             args.rows = LS_MIN(PANEL_ROWS, block.tokens - token);
             args.sums = sums[token];
             args.prefetch =

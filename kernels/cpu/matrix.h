@@ -29,7 +29,8 @@ static inline size_t column_bytes_per_plane(int scale_columns) {
     return STRIP_WIDTH / PLANES * (scale_columns ? 1 : sizeof(ls_bf16));
 }
 
-/* Returns the strip that starts at `first_row`, which is a multiple of STRIP_WIDTH. */
+/* Returns the strip that starts at `first_row`, which is a multiple of STRIP_WIDTH. `scale_columns`
+ * is the number of columns that share an FP8 scale, or 0 for bf16. */
 static inline weight_strip strip_at_row(ls_matrix matrix, int first_row) {
     size_t strip_bytes = matrix.columns * column_bytes_per_plane(matrix.scale_columns);
     size_t plane_bytes = matrix.rows / STRIP_WIDTH * strip_bytes;
@@ -66,14 +67,14 @@ void ISA(multiply_strip)(const weight_strip *weights, const void *next, const fl
 /* Normalises an fp32 vector, and packs it into row `row` of an array of panels. */
 static inline void pack_normed_row(panel_element *panels, int row, int columns, ls_norm norm,
                                    const float *values) {
-    panel_element *to = panels + panel_index(row, 0, columns);
+    panel_element *to = panels + index_in_panels(row, 0, columns);
     norm_input x = prepare_norm(norm, values);
     for (int k = 0; k < columns; k += LANES)
-        store_panel(to + panel_index(0, k, columns), load_normed(&x, k));
+        store_panel(to + index_in_panels(0, k, columns), load_normed(&x, k));
 }
 
 /* Returns whether an elementwise pass over this many activations is worth several threads. */
-static inline bool is_worth_threads(int tokens, int columns) {
+static inline bool is_worth_threading(int tokens, int columns) {
     return tokens * columns > 32768;
 }
 

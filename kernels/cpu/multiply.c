@@ -47,9 +47,9 @@ VECTOR_INLINE int prefetches_per_pair(kernel_variant variant) {
 /* Loads one side of the strip for a pair of k, from bf16 elements or an 8-bit KV cache. */
 VECTOR_INLINE weight_pairs load_pairs(element_type type, const char *from) {
     if (type == BF16_ELEMENTS)
-        return bf16_pairs(*(const vec_u32 *)from);
-    return float_pairs(load_quantised(type == FP8_KV, (const int8_t *)from),
-                       load_quantised(type == FP8_KV, (const int8_t *)from + LANES));
+        return weight_pairs_from_bf16(*(const vec_u32 *)from);
+    return weight_pairs_from_floats(load_quantised(type == FP8_KV, (const int8_t *)from),
+                                    load_quantised(type == FP8_KV, (const int8_t *)from + LANES));
 }
 
 /* Accumulates one pair of k for all rows, and advances the cursor. Every pair issues its own
@@ -59,10 +59,10 @@ VECTOR_INLINE void accumulate_pair(kernel_variant variant, pair_cursor *cursor, 
                                    accumulators *sums) {
     UNROLLED
     for (int i = 0; i < prefetches_per_pair(variant); i++)
-        if (variant.chains > 1)
-            __builtin_prefetch(cursor->prefetch + i * cursor->prefetch_gap_bytes, 0, 3);
+        if (variant.chains > 1) /* few rows */
+            __builtin_prefetch(cursor->prefetch + i * cursor->prefetch_gap_bytes, 0, /* L1 */ 3);
         else
-            __builtin_prefetch(cursor->prefetch + i * cursor->prefetch_gap_bytes, 0, 2);
+            __builtin_prefetch(cursor->prefetch + i * cursor->prefetch_gap_bytes, 0, /* L2 */ 2);
     weight_pairs left, right;
     if (variant.type == FP8_WEIGHTS) {
         load_fp8_pairs(cursor->left, &left, &right);
@@ -83,7 +83,8 @@ VECTOR_INLINE void accumulate_pair(kernel_variant variant, pair_cursor *cursor, 
     cursor->prefetch += cursor->prefetch_strides.pair_bytes;
 }
 
-/* Accumulates the PLANES pairs of one round of a step. `cursor` points to the step's start. */
+/* Accumulates the PLANES pairs of one round of a step. `cursor` points to the step's start. With
+ * several chains the loop is unrolled, so that each pair's chain is a constant. */
 VECTOR_INLINE void accumulate_round(kernel_variant variant, pair_cursor cursor, int round,
                                     accumulators *sums) {
     cursor.panel += round * 2 * PLANES;
@@ -106,18 +107,22 @@ VECTOR_INLINE void accumulate_round(kernel_variant variant, pair_cursor cursor, 
 VECTOR_INLINE void accumulate_steps(kernel_variant variant, const multiply_args *args,
                                     accumulators *sums) {
     const size_t element_size = element_bytes(variant.type), plane_bytes = args->strip.plane_bytes;
-    const unsigned lines = prefetches_per_pair(variant);
+    const unsigned lines_per_pair = prefetches_per_pair(variant);
+    /* A step's `prefetch_elements` are spread evenly over the prefetches of its K_STEP / 2
+     * pairs. */
     pair_cursor cursor = {.prefetch_gap_bytes =
-                              LS_CEIL_DIV(args->prefetch_elements, K_STEP / 2 * lines) *
+                              LS_CEIL_DIV(args->prefetch_elements, K_STEP / 2 * lines_per_pair) *
                               element_size};
-    const size_t prefetch_bytes = lines * cursor.prefetch_gap_bytes;
+    const size_t prefetch_bytes_per_pair = lines_per_pair * cursor.prefetch_gap_bytes;
+    /* Strides are {to the next pair, to the next round}. */
     if (plane_bytes) {
         cursor.read_strides = (strides){plane_bytes, 2 * STRIP_WIDTH * element_size};
-        cursor.prefetch_strides = (strides){plane_bytes, prefetch_bytes};
+        cursor.prefetch_strides = (strides){plane_bytes, prefetch_bytes_per_pair};
     } else {
         cursor.read_strides =
             (strides){element_size * 2 * LANES, element_size * 2 * LANES * PLANES};
-        cursor.prefetch_strides = (strides){prefetch_bytes, PLANES * prefetch_bytes};
+        cursor.prefetch_strides =
+            (strides){prefetch_bytes_per_pair, PLANES * prefetch_bytes_per_pair};
     }
     for (int step = 0; step < args->steps; step++) {
         cursor.panel = args->panel + step * PANEL_STEP_ELEMENTS;
@@ -132,7 +137,8 @@ VECTOR_INLINE void accumulate_steps(kernel_variant variant, const multiply_args 
 }
 
 /* Returns how many independent accumulators each row gets: several for few rows, to hide the FMA's
- * latency. The registers hold PANEL_ROWS of them for each side of the strip. */
+ * latency. The registers hold PANEL_ROWS of them for each side of the strip. Four chains are used
+ * only for FP8 weights, and only if they fill at most half of those registers. */
 VECTOR_INLINE int chain_count(int rows, bool fp8_weights) {
     if (fp8_weights && 8 * rows <= PANEL_ROWS)
         return 4;
@@ -151,7 +157,7 @@ VECTOR_INLINE void multiply_rows(const multiply_args *args, const int rows,
     accumulators sums;
     UNROLLED
     for (int i = 0; i < rows * chains; i++) {
-        bool starts_from_result = !fp8 && args->accumulate && i < rows;
+        bool starts_from_result = !fp8 && args->accumulate && i < rows; /* only chain 0 */
         sums.left[i] = starts_from_result ? load(results + i * stride) : splat(0);
         sums.right[i] = starts_from_result ? load(results + i * stride + LANES) : splat(0);
     }

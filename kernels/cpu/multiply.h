@@ -24,7 +24,7 @@ enum {
     PANEL_STEP_ELEMENTS = PANEL_ROWS * K_STEP, /* elements in one step of a panel */
 };
 
-_Static_assert((int)PANEL_ROWS <= MAX_PANEL_ROWS && WHOLE_PANEL_ROWS % PANEL_ROWS == 0,
+_Static_assert((int)PANEL_ROWS <= MAX_PANEL_ROWS && PANEL_ROWS_MULTIPLE % PANEL_ROWS == 0,
                "the workspace's bounds in cpu.h must cover this panel height");
 
 /* What a strip holds. */
@@ -82,7 +82,7 @@ static inline int index_in_panel(int row, int k) {
 
 /* Returns the index of element (row, k) in consecutive panels that are `columns` wide. The row is
  * in panel row / PANEL_ROWS. */
-static inline size_t panel_index(int row, int k, int columns) {
+static inline size_t index_in_panels(int row, int k, int columns) {
     return (size_t)(row / PANEL_ROWS) * PANEL_ROWS * columns + k / K_STEP * PANEL_STEP_ELEMENTS +
            row % PANEL_ROWS * K_STEP + k % K_STEP;
 }
@@ -90,9 +90,9 @@ static inline size_t panel_index(int row, int k, int columns) {
 /* Packs a bf16 vector into row `row` of an array of panels. */
 static inline void pack_bf16_row(panel_element *panels, int row, int columns,
                                  const ls_bf16 *values) {
-    panel_element *to = panels + panel_index(row, 0, columns);
+    panel_element *to = panels + index_in_panels(row, 0, columns);
     for (int k = 0; k < columns; k += LANES)
-        store_panel(to + panel_index(0, k, columns), load_bf16(values + k));
+        store_panel(to + index_in_panels(0, k, columns), load_bf16(values + k));
 }
 
 #endif

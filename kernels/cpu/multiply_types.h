@@ -34,19 +34,20 @@ VECTOR_INLINE vec_f32 add_products(vec_f32 sums, weight_pairs weights,
 }
 
 /* Converts lanes that each hold two bf16 to `weight_pairs`, which here is that very form. */
-VECTOR_INLINE weight_pairs bf16_pairs(vec_u32 pairs) {
+VECTOR_INLINE weight_pairs weight_pairs_from_bf16(vec_u32 pairs) {
     return pairs;
 }
 
 /* Packs two vectors into the low and the high bf16 of each lane. The inputs must be exactly
  * representable in bf16. */
-VECTOR_INLINE weight_pairs float_pairs(vec_f32 first, vec_f32 second) {
+VECTOR_INLINE weight_pairs weight_pairs_from_floats(vec_f32 first, vec_f32 second) {
     return (vec_u32)first >> 16 | (vec_u32)second;
 }
 
 /* Returns where to store the pair of FP8 weights for `lane`, which counts over two vectors, so that
- * the byte interleaving in load_fp8_pairs delivers it to that lane. */
-static inline int fp8_pair_place(int lane) {
+ * the byte interleaving in load_fp8_pairs delivers it to that lane. The interleaving works on 16
+ * bytes at a time, of which four pairs go to the left vector and four to the right. */
+static inline int fp8_pair_position(int lane) {
     return lane % LANES / 4 * 8 + lane / LANES * 4 + lane % 4;
 }
 
@@ -69,7 +70,8 @@ static inline int fp8_pair_place(int lane) {
 _Alignas(64) static const uint8_t fp8_tables[] = {FP8_64(0, 0), FP8_64(64, 0), FP8_64(0, 8),
                                                   FP8_64(64, 8)};
 
-/* Loads 2 * LANES pairs of FP8 weights, divided by 256, as two vectors of pairs. */
+/* Loads 2 * LANES pairs of FP8 weights, divided by 256, as two vectors of pairs. Two table look-ups
+ * give the low and the high byte of each bf16, which are then interleaved. */
 VECTOR_INLINE void load_fp8_pairs(const char *from, weight_pairs *left, weight_pairs *right) {
     const __m512i *tables = (const __m512i *)fp8_tables;
     __m512i bytes = _mm512_loadu_si512(from);
@@ -101,17 +103,17 @@ VECTOR_INLINE vec_f32 add_products(vec_f32 sums, weight_pairs weights,
 }
 
 /* Widens the low and the high bf16 of each lane to fp32. */
-VECTOR_INLINE weight_pairs bf16_pairs(vec_u32 pairs) {
+VECTOR_INLINE weight_pairs weight_pairs_from_bf16(vec_u32 pairs) {
     return (weight_pairs){(vec_f32)(pairs << 16), (vec_f32)(pairs & 0xffff0000)};
 }
 
-VECTOR_INLINE weight_pairs float_pairs(vec_f32 first, vec_f32 second) {
+VECTOR_INLINE weight_pairs weight_pairs_from_floats(vec_f32 first, vec_f32 second) {
     return (weight_pairs){first, second};
 }
 
 /* Returns where to store the pair of FP8 weights for `lane`. This load_fp8_pairs keeps the
  * order. */
-static inline int fp8_pair_place(int lane) {
+static inline int fp8_pair_position(int lane) {
     return lane;
 }
 
@@ -121,7 +123,7 @@ typedef int16_t vec_i16 VECTOR_OF(int32_t);
  * right by one, with the sign kept, its bits are those of an fp16 of that value. `left` gets the
  * first half of the lanes, and `right` the second. */
 VECTOR_INLINE void widen_high_bytes(vec_i16 bytes, vec_f32 *left, vec_f32 *right) {
-    vec_i16 bits = bytes >> 1 & (int16_t)0xbf80;
+    vec_i16 bits = bytes >> 1 & (int16_t)0xbf80; /* the sign, and the 7 bits of magnitude */
 #if defined(__AVX512F__)
     *left = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)bits));
     *right = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)bits, 1));
@@ -129,6 +131,8 @@ VECTOR_INLINE void widen_high_bytes(vec_i16 bytes, vec_f32 *left, vec_f32 *right
     *left = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)bits));
     *right = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, 1));
 #else
+    /* Without fp16 hardware, the bits move to an fp32's places, and 2^112 corrects the exponent's
+     * bias from 15 to 127. */
     vec_mask first = {bits[0], bits[1], bits[2], bits[3]},
              last = {bits[4], bits[5], bits[6], bits[7]};
     *left = (vec_f32)((vec_u32)first << 13 & 0x87f00000) * 0x1p112F;

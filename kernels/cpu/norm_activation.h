@@ -28,11 +28,11 @@ VECTOR_INLINE norm_input prepare_norm(ls_norm norm, const float *values) {
     if (norm.bias) {
         for (int i = 0; i < norm.width; i += LANES)
             sums += load_centred(&x, i);
-        x.mean = lane_sum(sums) / (float)norm.width;
+        x.mean = sum_of_lanes(sums) / (float)norm.width;
     }
     for (int i = 0; i < norm.width; i += LANES)
         squares += load_centred(&x, i) * load_centred(&x, i);
-    x.scale = 1 / sqrtf(lane_sum(squares) / (float)norm.width + norm.epsilon);
+    x.scale = 1 / sqrtf(sum_of_lanes(squares) / (float)norm.width + norm.epsilon);
     return x;
 }
 

@@ -31,12 +31,12 @@ static page_parts locate_parts(const ls_kv *kv, const void *head_page) {
 
 /* Returns the address of element `i` of a token's key, where `i` is a multiple of K_STEP. The key's
  * other elements in that fragment follow at a stride of LANES. */
-static int8_t *key_column(page_parts parts, int token, int i) {
+static int8_t *key_element_at(page_parts parts, int token, int i) {
     return parts.elements + key_index(token / LANES * LANES, i) + token % LANES;
 }
 
 /* Adding this to a small float rounds it, and leaves that integer in the sum's low bits. */
-#define ROUNDER 0x1.8p23F
+#define ROUNDING_OFFSET 0x1.8p23F
 
 /* Rounds each lane to the nearest e4m3, with ties to even, and returns its bits in the low byte. A
  * normal result drops 20 bits of the mantissa and changes the exponent's bias from 127 to 7; a
@@ -44,7 +44,7 @@ static int8_t *key_column(page_parts parts, int token, int i) {
 static vec_u32 nearest_fp8(vec_f32 x) {
     vec_u32 sign = (vec_u32)x >> 24 & 0x80, bits = (vec_u32)x & 0x7fffffff;
     vec_u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
-    vec_f32 subnormal = (vec_f32)bits * 512 + ROUNDER;
+    vec_f32 subnormal = (vec_f32)bits * 512 + ROUNDING_OFFSET;
     return sign | ((vec_u32)blend((vec_f32)bits < 0x1p-6F, subnormal, (vec_f32)normal) & 0x7f);
 }
 
@@ -53,17 +53,20 @@ static ls_bf16 quantise(ls_kv_type type, const float *x, int count, uint32_t *el
     vec_f32 largest = {0};
     for (int i = 0; i < count; i += LANES)
         largest = vector_max(vector_abs(load(x + i)), largest);
-    ls_bf16 scale = ls_kv_scale(type, lane_max(largest));
+    ls_bf16 scale = ls_kv_scale(type, max_of_lanes(largest));
     for (int i = 0; i < count; i += LANES) {
         vec_f32 scaled = load(x + i) / ls_from_bf16(scale);
         if (type == LS_KV_FP8)
             *(vec_u32 *)(elements + i) = nearest_fp8(scaled);
         else
-            *(vec_u32 *)(elements + i) = (vec_u32)(scaled + ROUNDER);
+            *(vec_u32 *)(elements + i) = (vec_u32)(scaled + ROUNDING_OFFSET);
     }
     return scale;
 }
 
+/* Quantises a token's key and value into the page. The page's first token clears it and sets the
+ * zero point. An `invalid` token, which had an element that no cache can hold, gets a key scale of
+ * NaN. */
 void ISA(quantise_token)(const ls_kv *kv, void *head_page, int token, const float *key,
                          const float *value, bool invalid) {
     page_parts parts = locate_parts(kv, head_page);
@@ -72,24 +75,24 @@ void ISA(quantise_token)(const ls_kv *kv, void *head_page, int token, const floa
         store_all_bf16(parts.zero_point, key, kv->key_width);
     }
     float difference[LS_MAX_HEAD_WIDTH] = {0};
-    uint32_t elements[LS_MAX_HEAD_WIDTH] = {0};
+    uint32_t quantised[LS_MAX_HEAD_WIDTH] = {0};
     for (int i = 0; i < kv->key_width; i += LANES)
         store(difference + i, load(key + i) - load_bf16(parts.zero_point + i));
-    parts.key_scales[token] = quantise(kv->type, difference, kv->key_width, elements);
+    parts.key_scales[token] = quantise(kv->type, difference, kv->key_width, quantised);
     if (invalid)
         parts.key_scales[token] = ls_to_bf16(NAN);
     for (int i = 0; i < kv->key_width; i += K_STEP) {
-        int8_t *column = key_column(parts, token, i);
+        int8_t *key_bytes = key_element_at(parts, token, i);
         for (int k = 0; k < K_STEP; k++)
-            column[k * LANES] = (int8_t)elements[i + k];
+            key_bytes[k * LANES] = (int8_t)quantised[i + k];
     }
     if (kv->latent)
         return;
-    parts.value_scales[token] = quantise(kv->type, value, kv->value_width, elements);
+    parts.value_scales[token] = quantise(kv->type, value, kv->value_width, quantised);
     for (int i = 0; i < kv->value_width; i += LANES) {
-        int8_t *row = parts.elements + value_index(kv, 0, i) + token * LANES;
+        int8_t *value_bytes = parts.elements + value_index(kv, /* token */ 0, i) + token * LANES;
         for (int lane = 0; lane < LANES; lane++)
-            row[lane] = (int8_t)elements[i + lane];
+            value_bytes[lane] = (int8_t)quantised[i + lane];
     }
 }
 
@@ -114,15 +117,15 @@ void ISA(dequantise_scores)(const ls_kv *kv, const void *head_page, const multip
     for (int i = 0; i < LS_COUNT(scales); i++)
         scales[i] = load_scales(kv, parts.key_scales + i * LANES);
     for (int row = 0; row < args->rows; row++) {
-        vec_f32 products[K_STEP / LANES] = {0}, sums = {0};
+        vec_f32 zero_point_products[K_STEP / LANES] = {0}, sums = {0};
         for (int step = 0; step < steps; step++)
             for (int i = 0; i < K_STEP / LANES; i++)
-                products[i] +=
+                zero_point_products[i] +=
                     load_panel(args->panel + index_in_panel(row, step * K_STEP) + i * LANES) *
                     load_bf16(parts.zero_point + step * K_STEP + i * LANES);
         for (int i = 0; i < K_STEP / LANES; i++)
-            sums += products[i];
-        float zero_point_score = lane_sum(sums);
+            sums += zero_point_products[i];
+        float zero_point_score = sum_of_lanes(sums);
         float *scores = args->sums + row * args->sums_stride;
         for (int i = 0; i < LS_COUNT(scales); i++)
             store(scores + i * LANES, load(scores + i * LANES) * scales[i] + zero_point_score);
@@ -141,14 +144,16 @@ void ISA(dequantise_key)(const ls_kv *kv, const void *head_page, int token, floa
     for (int i = 0; i < kv->key_width; i += K_STEP) {
         int8_t elements[K_STEP];
         for (int k = 0; k < K_STEP; k++)
-            elements[k] = key_column(parts, token, i)[k * LANES];
+            elements[k] = key_element_at(parts, token, i)[k * LANES];
         for (int k = 0; k < K_STEP; k += LANES)
             store(key + i + k,
                   load_quantised(fp8, elements + k) * scale + load_bf16(parts.zero_point + i + k));
     }
 }
 
-/* Dequantises a head page into the bf16 page at `to`. `fp8` is a constant in each inlined copy. */
+/* Dequantises a head page into the bf16 page at `to`. `fp8` is a constant in each inlined copy.
+ * Each vector written holds, in every lane, two consecutive elements of a key, or one element of
+ * two consecutive tokens' values. */
 VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, page_parts parts,
                                       vec_u32 *to) {
     const int key_width = kv->key_width, value_width = stored_value_width(kv);
@@ -162,7 +167,8 @@ VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, page_part
     for (int i = 0; i < key_width; i += K_STEP)
         for (int token = 0; token < LS_PAGE_TOKENS; token += LANES) {
             vec_f32 scales = load_scales(kv, parts.key_scales + token);
-            /* These elements are values too, so an invalid token's NaN scale is replaced by 0. */
+            /* In a latent cache these elements are values too, so the NaN scale that marks an
+             * invalid token is replaced by 0. */
             if (i < latent_width)
                 scales = vector_max(scales, splat(0));
             for (int k = 0; k < K_STEP; k += 2, from += 2 * LANES)
@@ -178,7 +184,7 @@ VECTOR_INLINE void dequantise_page_as(const bool fp8, const ls_kv *kv, page_part
 
 void ISA(dequantise_page)(const ls_kv *kv, const void *head_page, ls_bf16 *page) {
     if (kv->type == LS_KV_FP8)
-        dequantise_page_as(true, kv, locate_parts(kv, head_page), (vec_u32 *)page);
+        dequantise_page_as(/* fp8 */ true, kv, locate_parts(kv, head_page), (vec_u32 *)page);
     else
-        dequantise_page_as(false, kv, locate_parts(kv, head_page), (vec_u32 *)page);
+        dequantise_page_as(/* fp8 */ false, kv, locate_parts(kv, head_page), (vec_u32 *)page);
 }

@@ -52,30 +52,33 @@ static void compute_scores(const ls_route *op, const float *logits, float *score
 }
 
 /* A group is ranked by its best expert, or with a sigmoid router by the sum of its best two. */
-static float group_selection_score(const ls_route *op, const float *selection_scores, int size) {
-    float first = -FLT_MAX, second = -FLT_MAX;
-    for (int i = 0; i < size; i++) {
-        second = LS_MAX(second, LS_MIN(first, selection_scores[i]));
-        first = LS_MAX(first, selection_scores[i]);
+static float group_selection_score(const ls_route *op, const float *selection_scores,
+                                   int group_size) {
+    float best = -FLT_MAX, second_best = -FLT_MAX;
+    for (int i = 0; i < group_size; i++) {
+        second_best = LS_MAX(second_best, LS_MIN(best, selection_scores[i]));
+        best = LS_MAX(best, selection_scores[i]);
     }
-    return op->sigmoid && size > 1 ? clamp_selection_score(first + second) : first;
+    return op->sigmoid && group_size > 1 ? clamp_selection_score(best + second_best) : best;
 }
 
 /* Marks as EXCLUDED the experts of all but the best `kept_groups` groups. SELECTED is NaN, which
  * `argmax` skips. */
 static void keep_best_groups(const ls_route *op, float *selection_scores) {
-    float groups[MAX_GROUPS] = {0};
-    int size = op->experts / op->groups;
+    float group_scores[MAX_GROUPS] = {0};
+    int group_size = op->experts / op->groups;
     for (int group = 0; group < op->groups; group++)
-        groups[group] = group_selection_score(op, selection_scores + group * size, size);
+        group_scores[group] =
+            group_selection_score(op, selection_scores + group * group_size, group_size);
     for (int i = 0; i < op->kept_groups; i++)
-        groups[argmax(groups, op->groups)] = SELECTED;
+        group_scores[argmax(group_scores, op->groups)] = SELECTED;
     for (int group = 0; group < op->groups; group++)
-        for (int i = 0; !isnan(groups[group]) && i < size; i++)
-            selection_scores[group * size + i] = EXCLUDED;
+        for (int i = 0; !isnan(group_scores[group]) && i < group_size; i++)
+            selection_scores[group * group_size + i] = EXCLUDED;
 }
 
-/* Writes one token's top-k experts and their weights to the output. */
+/* Writes one token's top-k experts and their weights to the output. With `normalised`, the weights
+ * are divided by their sum, to which 1e-20 is added in case it is zero. */
 static void route_token(const void *context, int token) {
     const ls_route *op = context;
     float scores[LS_MAX_EXPERTS] = {0}, selection_scores[LS_MAX_EXPERTS] = {0};

@@ -1,23 +1,24 @@
 /* The small operations that handle one row (a token of the batch) at a time: the embedding lookup,
- * the step's RoPE table (`rope_table`), and the residual update (`add_sublayer`). A row's slot is
- * the index of its sequence, or LS_PADDING if it only fills the batch. ISA(name) is the copy of a
- * function for the instruction set being compiled. */
+ * RoPE's cosines and sines for the step (`rope_table`), and the residual update (`add_sublayer`). A
+ * row's slot is the index of its sequence, or LS_PADDING if it only fills the batch. ISA(name) is
+ * the copy of a function for the instruction set being compiled. */
 #include "kernels/cpu/matrix.h"
 
 /* Writes row `i`'s scaled token embedding, or zeros if another rank's shard has the token. With
  * `by_position` it adds a position embedding instead. The token LS_LAST_SAMPLED stands for the one
- * that the previous step sampled for the sequence. */
+ * that the previous step sampled for the sequence. This rank's shard is `count` entries of the
+ * embedding table, from `first` on. */
 static void embed_row(const void *context, int i) {
     const batch_job *job = context;
     const ls_embed *op = job->op;
     ls_row row = job->batch->rows[i];
     bool use_last_sampled = row.token == LS_LAST_SAMPLED && row.slot != LS_PADDING;
-    int index = row.token;
+    int entry = row.token;
     if (op->by_position)
-        index = row.position;
+        entry = row.position;
     else if (use_last_sampled)
-        index = op->last_sampled[row.slot];
-    bool in_shard = index >= op->first && index - op->first < op->count;
+        entry = op->last_sampled[row.slot];
+    bool in_shard = entry >= op->first && entry - op->first < op->count;
     float *output = op->output + (size_t)i * op->table.columns;
     if (!op->by_position)
         memset(output, 0, op->table.columns * sizeof *output);
@@ -25,11 +26,11 @@ static void embed_row(const void *context, int i) {
         return;
     /* The table has the layout of any weight matrix, which interleaves STRIP_WIDTH rows (a
      * strip) two columns at a time. */
-    int lane = (index - op->first) % STRIP_WIDTH;
-    weight_strip table = strip_at_row(op->table, index - op->first - lane);
-    for (int column = 0; column < table.columns; column++) {
-        const ls_bf16 *pairs = column_pair_at(table, column & ~1);
-        output[column] += op->scale * ls_from_bf16(pairs[2 * lane + column % 2]);
+    int row_in_strip = (entry - op->first) % STRIP_WIDTH;
+    weight_strip weights = strip_at_row(op->table, entry - op->first - row_in_strip);
+    for (int column = 0; column < weights.columns; column++) {
+        const ls_bf16 *pairs = column_pair_at(weights, column & ~1);
+        output[column] += op->scale * ls_from_bf16(pairs[2 * row_in_strip + column % 2]);
     }
 }
 
@@ -38,8 +39,8 @@ void ISA(embed)(ls_device *device, const ls_batch *batch, const ls_embed *op) {
                         &(batch_job){batch, op});
 }
 
-/* Computes RoPE's cosines and sines for row `i`'s position, with the frequencies that it
- * selects. */
+/* Computes RoPE's cosines and sines for row `i`'s position, times `amplitude` (the attention factor
+ * of YaRN or LongRoPE). LongRoPE has several sets of frequencies, of which the row selects one. */
 static void rope_table_row(const void *context, int i) {
     const batch_job *job = context;
     const ls_rope_table *op = job->op;
@@ -59,7 +60,8 @@ void ISA(rope_table)(ls_device *device, const ls_batch *batch, const ls_rope_tab
                         &(batch_job){batch, op});
 }
 
-/* Adds one row of an attention or MLP output, normalised and scaled, to the residual stream. */
+/* Adds one row of an attention or MLP output (`sublayer`), normalised and scaled, to the residual
+ * stream, and then multiplies the sum by `sum_scale`. */
 static void add_sublayer_row(const void *context, int row) {
     const ls_add_sublayer *op = context;
     float *residual = op->residual + (size_t)row * op->columns;
@@ -70,6 +72,6 @@ static void add_sublayer_row(const void *context, int row) {
 }
 
 void ISA(add_sublayer)(ls_device *device, const ls_add_sublayer *op) {
-    ls_cpu_parallel_for(device, is_worth_threads(op->rows, op->columns), op->rows, add_sublayer_row,
-                        op);
+    ls_cpu_parallel_for(device, is_worth_threading(op->rows, op->columns), op->rows,
+                        add_sublayer_row, op);
 }

@@ -1,11 +1,12 @@
 /* The sampling operations (kernels/sampling.h), on this rank's shard of the vocabulary.
  *
- * A sample is one token to be chosen; `index` is its number in the step. A token's score is its
- * logit after bias and penalties, and its key is an integer that sorts as the score does. The
- * filters are top-k, top-p and min-p. A radix select (a search) finds the lowest key that top-k
- * keeps, and then top-p, one byte in each pass, from a histogram of the tokens' weights. Of the
- * remaining tokens, the one with the highest perturbed logit (score / temperature + Gumbel noise)
- * wins.
+ * A sample is one token to be chosen; `index` is its number in the step, and its slot is its
+ * sequence's index, or LS_PADDING if it only fills the batch. The shard is `op->count` tokens, from
+ * `op->first_token` on. A token's score is its logit after bias and penalties, and its key is an
+ * integer that sorts as the score does. The filters are top-k, top-p and min-p. A radix select (a
+ * search) finds the lowest key that top-k keeps, and then top-p, one byte in each pass, from a
+ * histogram of the tokens' weights. Of the remaining tokens, the one with the highest perturbed
+ * logit (score / temperature + Gumbel noise) wins.
  *
  * Each sample is handled by one thread. It scans LANES tokens at a time, and looks at individual
  * tokens only where a vector test shows that one of them may matter. ISA(name) is the copy of a
@@ -18,26 +19,27 @@ typedef struct {
 } sampling_job;
 
 /* Loads the logits of LANES tokens. Lanes past the end of the shard get `padding`. */
-VECTOR_INLINE vec_f32 load_logits(const ls_sampling *op, int sample, int token, float padding) {
-    const float *logits = op->logits + (size_t)sample * op->stride + token;
-    if (token + LANES <= op->count)
+VECTOR_INLINE vec_f32 load_logits(const ls_sampling *op, int index, int local_token,
+                                  float padding) {
+    const float *logits = op->logits + (size_t)index * op->stride + local_token;
+    if (local_token + LANES <= op->count)
         return load(logits);
     float tail[LANES];
     for (int lane = 0; lane < LANES; lane++)
-        tail[lane] = token + lane < op->count ? logits[lane] : padding;
+        tail[lane] = local_token + lane < op->count ? logits[lane] : padding;
     return load(tail);
 }
 
 /* Loads the scores of LANES tokens: their logits after bias and penalties. Lanes past the end of
  * the shard get -infinity. */
-VECTOR_INLINE vec_f32 load_scores(const ls_sampling *op, int index, int token) {
+VECTOR_INLINE vec_f32 load_scores(const ls_sampling *op, int index, int local_token) {
     const ls_sampling_params *sample = &op->samples[index];
-    vec_f32 logits = load_logits(op, index, token, -INFINITY);
+    vec_f32 logits = load_logits(op, index, local_token, -INFINITY);
     if (!sample->penalised)
         return logits;
     const ls_token_penalty *penalty_state =
-        op->penalty_state + (size_t)sample->slot * op->stride + token;
-    int lanes = LS_MIN(LANES, op->count - token);
+        op->penalty_state + (size_t)sample->slot * op->stride + local_token;
+    int lanes = LS_MIN(LANES, op->count - local_token);
     /* Most tokens have no bias and have not been seen, so their state, two vectors long, is
      * zero. */
     if (lanes == LANES && !any_lane((((const vec_mask *)penalty_state)[0] |
@@ -60,58 +62,60 @@ VECTOR_INLINE vec_u32 score_keys(vec_f32 scores) {
 /* Returns what each token adds to its histogram bin: 1 in top-k's passes, which come first, and in
  * top-p's its probability, scaled so that the most likely token has 2^40. NaN gives 0. */
 VECTOR_INLINE vec_f32 histogram_weights(const ls_sampling_params *sample, int pass, vec_f32 scores,
-                                        float maximum) {
+                                        float max_score) {
     if (pass < LS_FILTER_PASSES)
         return splat(1);
-    vec_f32 exponent = (scores - maximum) / sample->temperature * LOG2_E;
+    vec_f32 exponent = (scores - max_score) / sample->temperature * LOG2_E;
     return blend(exponent <= 0, vector_exp2(exponent) * 0x1p40F, splat(0));
 }
 
 /* Stores the shard's highest score for a sample that has a filter, and resets the sample's radix
  * select and histogram. */
-static void local_max_sample(const void *context, int index) {
+static void find_shard_max_score(const void *context, int index) {
     const ls_sampling *op = context;
     vec_f32 maxima = splat(-INFINITY);
     int count = ls_has_filter(&op->samples[index]) ? op->count : 0;
     for (int token = 0; token < count; token += LANES)
         maxima = vector_max(load_scores(op, index, token), maxima);
-    op->max_scores[index] = lane_max(maxima);
+    op->max_scores[index] = max_of_lanes(maxima);
     op->searches[index] = (ls_threshold_search){0};
     memset(op->histograms + index * LS_BINS, 0, LS_BINS * sizeof *op->histograms);
 }
 
 void ISA(local_max)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, local_max_sample, op);
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, find_shard_max_score, op);
 }
 
 /* Adds the weight of each of the shard's tokens that may still be the threshold to the sample's
  * histogram. Its bin is the byte of its key that this pass examines. */
-static void histogram_sample(const void *context, int index) {
+static void add_shard_to_histogram(const void *context, int index) {
     const ls_sampling *op = ((const sampling_job *)context)->op;
     int pass = ((const sampling_job *)context)->pass;
     const ls_sampling_params *sample = &op->samples[index];
-    if (!ls_takes_pass(sample, pass))
+    if (!ls_takes_pass(sample, pass)) /* the sample does not use this pass's filter */
         return;
     ls_threshold_search search = op->searches[index];
     uint64_t *histogram = op->histograms + index * LS_BINS;
-    float maximum = op->max_scores[index];
-    /* The range of keys that start with the bytes found so far, and that no filter has rejected. */
-    uint32_t lowest = LS_MAX(search.min_key, search.prefix);
-    uint32_t highest = search.prefix | 0xffffffffU >> (24 - ls_pass_shift(pass));
+    float max_score = op->max_scores[index];
+    /* The range of keys that start with the bytes found so far (`prefix`), and are at least
+     * `min_key`, the lowest that an earlier filter keeps. ls_pass_shift is the bit position of this
+     * pass's byte, from 24 down. */
+    uint32_t lowest_key = LS_MAX(search.min_key, search.prefix);
+    uint32_t highest_key = search.prefix | 0xffffffffU >> (24 - ls_pass_shift(pass));
     /* Top-p skips tokens whose relative probability is below e^-28: their weight rounds to 0. */
     if (pass >= LS_FILTER_PASSES)
-        lowest = LS_MAX(lowest, ls_score_key(maximum - 28 * sample->temperature) - 1);
+        lowest_key = LS_MAX(lowest_key, ls_score_key(max_score - 28 * sample->temperature) - 1);
     for (int token = 0; token < op->count; token += LANES) {
         vec_f32 scores = load_scores(op, index, token);
         vec_u32 keys = score_keys(scores);
-        vec_mask in_range = (keys >= lowest) & (keys <= highest);
+        vec_mask in_range = (keys >= lowest_key) & (keys <= highest_key);
         if (!any_lane(in_range))
             continue;
         /* Lanes outside the range add a weight of zero, which is faster than an unpredictable
          * branch. */
         in_range &= lane_indices() < op->count - token;
         vec_f32 weights =
-            blend(in_range, histogram_weights(sample, pass, scores, maximum), splat(0));
+            blend(in_range, histogram_weights(sample, pass, scores, max_score), splat(0));
         vec_u32 bins = keys >> ls_pass_shift(pass) & (LS_BINS - 1);
         UNROLLED
         for (int lane = 0; lane < LANES; lane++)
@@ -120,7 +124,7 @@ static void histogram_sample(const void *context, int index) {
 }
 
 void ISA(histogram)(ls_device *device, const ls_sampling *op, int pass) {
-    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, histogram_sample,
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, add_shard_to_histogram,
                         &(sampling_job){op, pass});
 }
 
@@ -141,10 +145,10 @@ void ISA(refine_threshold)(ls_device *device, const ls_sampling *op, int pass) {
             search->remaining_weight = ls_target_weight(&op->samples[index], pass, total);
         }
         int bin = LS_BINS - 1;
-        uint64_t above = 0;
-        for (; bin > 0 && above + histogram[bin] < search->remaining_weight; bin--)
-            above += histogram[bin];
-        ls_select_bin(search, pass, bin, above);
+        uint64_t weight_above = 0;
+        for (; bin > 0 && weight_above + histogram[bin] < search->remaining_weight; bin--)
+            weight_above += histogram[bin];
+        ls_select_bin(search, pass, bin, weight_above);
         memset(histogram, 0, LS_BINS * sizeof *histogram);
     }
 }
@@ -154,26 +158,26 @@ void ISA(refine_threshold)(ls_device *device, const ls_sampling *op, int pass) {
 static void summarise_logits(const ls_sampling *op, int index, ls_shard_candidate *candidate) {
     vec_f32 zeros = {0}; /* a NaN or an infinity times zero is NaN */
     for (int token = 0; token < op->count; token += LANES)
-        zeros += load_logits(op, index, token, 0) * 0;
-    candidate->non_finite = isnan(lane_sum(zeros)) != 0;
+        zeros += load_logits(op, index, token, /* padding */ 0) * 0;
+    candidate->non_finite = isnan(sum_of_lanes(zeros)) != 0;
     if (!op->samples[index].logprob)
         return;
     vec_f32 maxima = splat(-INFINITY), sums = {0};
     for (int token = 0; token < op->count; token += LANES)
         maxima = vector_max(load_logits(op, index, token, -INFINITY), maxima);
-    float maximum = lane_max(maxima);
+    float maximum = max_of_lanes(maxima);
     for (int token = 0; token < op->count; token += LANES)
         sums += vector_exp2((load_logits(op, index, token, -INFINITY) - maximum) * LOG2_E);
     candidate->max_logit = maximum;
-    candidate->sum_exp = lane_sum(sums);
+    candidate->sum_exp = sum_of_lanes(sums);
 }
 
 /* Returns which of the LANES tokens from `token` on may have a perturbed logit above `best`,
  * without computing logarithms. The Gumbel noise is at most -log(uniform), so a token can win only
  * if its uniform random number is at most exp(score / temperature - best). A margin covers rounding
  * errors. */
-VECTOR_INLINE vec_mask may_beat(const ls_sampling_params *sample, vec_f32 scores, int token,
-                                float best) {
+VECTOR_INLINE vec_mask may_beat_best(const ls_sampling_params *sample, vec_f32 scores, int token,
+                                     float best) {
     if (sample->temperature == 0 || isinf(best))
         return scores > best;
     vec_f32 log_bound = scores / sample->temperature - best + (0.01F + 1e-6F * fabsf(best));
@@ -194,13 +198,13 @@ static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
     uint32_t min_key = ls_has_filter(sample)
                            ? ls_lowest_kept_key(sample, &op->searches[index], op->max_scores[index])
                            : 0;
-    for (int local = 0; local < op->count; local += LANES) {
-        int token = op->first_token + local;
-        vec_f32 scores = load_scores(op, index, local);
+    for (int local_token = 0; local_token < op->count; local_token += LANES) {
+        int token = op->first_token + local_token;
+        vec_f32 scores = load_scores(op, index, local_token);
         vec_mask eligible = score_keys(scores) >= min_key;
         if (!any_lane(eligible))
             continue;
-        eligible &= may_beat(sample, scores, token, best.perturbed_logit);
+        eligible &= may_beat_best(sample, scores, token, best.perturbed_logit);
         if (!any_lane(eligible))
             continue;
         for (int lane = 0; lane < LANES; lane++) {
@@ -209,7 +213,7 @@ static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
             if (perturbed_logit > best.perturbed_logit) {
                 best.perturbed_logit = perturbed_logit;
                 best.token = token + lane;
-                best.logit = op->logits[(size_t)index * op->stride + local + lane];
+                best.logit = op->logits[(size_t)index * op->stride + local_token + lane];
             }
         }
     }
@@ -217,15 +221,16 @@ static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
     return ls_apply_forced_token(op, index, best);
 }
 
-static void local_argmax_sample(const void *context, int index) {
+static void store_candidate(const void *context, int index) {
     const ls_sampling *op = context;
     op->candidates[index] = find_candidate(op, index);
 }
 
 void ISA(local_argmax)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, local_argmax_sample, op);
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, store_candidate, op);
 }
 
+/* Chooses each sample's token from the candidates that were gathered from all the ranks. */
 void ISA(global_argmax)(ls_device *device, const ls_sampling *op) {
     (void)device;
     for (int index = 0; index < op->sample_count; index++)
@@ -234,7 +239,7 @@ void ISA(global_argmax)(ls_device *device, const ls_sampling *op) {
 
 /* Lists the shard's `top_count` highest raw logits for one sample, in descending order, by an
  * insertion sort of the logits that beat the list's last. */
-static void top_logits_sample(const void *context, int index) {
+static void list_top_logits(const void *context, int index) {
     const ls_sampling *op = context;
     if (!op->samples[index].wants_top_logits || op->samples[index].slot == LS_PADDING ||
         op->top_count == 0)
@@ -243,8 +248,8 @@ static void top_logits_sample(const void *context, int index) {
     int last = op->top_count - 1;
     for (int place = 0; place <= last; place++)
         list[place] = (ls_top_logit){-INFINITY, LS_NO_TOKEN};
-    for (int local = 0; local < op->count; local += LANES) {
-        vec_f32 logits = load_logits(op, index, local, -INFINITY);
+    for (int local_token = 0; local_token < op->count; local_token += LANES) {
+        vec_f32 logits = load_logits(op, index, local_token, -INFINITY);
         if (!any_lane(logits > list[last].logit))
             continue;
         for (int lane = 0; lane < LANES; lane++) {
@@ -253,11 +258,11 @@ static void top_logits_sample(const void *context, int index) {
                 if (place <= last)
                     list[place] = list[place - 1];
             if (place <= last)
-                list[place] = (ls_top_logit){logits[lane], op->first_token + local + lane};
+                list[place] = (ls_top_logit){logits[lane], op->first_token + local_token + lane};
         }
     }
 }
 
 void ISA(select_top_logits)(ls_device *device, const ls_sampling *op) {
-    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, top_logits_sample, op);
+    ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, list_top_logits, op);
 }

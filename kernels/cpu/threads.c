@@ -69,7 +69,7 @@ ls_thread_pool *ls_thread_pool_create(int threads) {
 
 /* Records this matrix as the successor of the previous one, and moves on to this matrix's own entry
  * in the hash table of successors. */
-void ls_cpu_note_weights(ls_device *device, const void *start, size_t plane_bytes) {
+void ls_cpu_announce_weights(ls_device *device, const void *start, size_t plane_bytes) {
     ls_thread_pool *pool = ((ls_cpu *)device)->pool;
     *pool->successor_entry = (weights_position){start, plane_bytes};
     pool->successor_entry = &pool->successors[ls_mix((uintptr_t)start) % SUCCESSORS];
@@ -109,24 +109,24 @@ static bool has_items(work_queue *queue) {
  * next. */
 static void work_and_steal(ls_thread_pool *pool, int thread, int threads, idle_prefetch *idle) {
     weights_position target = idle->target;
-    int done = 0;
+    int items_done = 0;
     for (int i = 0, last_to_visit = MAX_EMPTY_QUEUES; i <= last_to_visit && i < threads; i++) {
         work_queue *queue = &pool->queues[(thread + i) % threads];
         int count = 0;
         while ((count = run_some_items(queue, /* stealing */ i > 0, &target)) != 0) {
-            done += count;
+            items_done += count;
             last_to_visit = i + MAX_EMPTY_QUEUES;
         }
     }
-    if (done > 0)
-        pool->pending_items -= done;
+    if (items_done > 0)
+        pool->pending_items -= items_done;
     if (target.start != idle->target.start)
         *idle = (idle_prefetch){target, 0};
 }
 
 /* One iteration of a spin wait. It prefetches two more cache lines of each plane if any are left to
  * prefetch. Otherwise it pauses, and after a long wait it also yields the core. */
-static void spin_once(unsigned spins, idle_prefetch *idle) {
+static void prefetch_or_pause(unsigned spins, idle_prefetch *idle) {
     if (idle->target.start && idle->done_bytes < IDLE_PREFETCH_BYTES / PLANES) {
         prefetch_planes(idle->target.start + idle->done_bytes, idle->target.plane_bytes,
                         2 * CACHE_LINE_BYTES, /* into_l1 */ false);
@@ -158,7 +158,7 @@ void ls_cpu_with_threads(ls_device *device, void (*body)(void *context), void *c
                 work_and_steal(pool, thread, threads, &idle);
                 spins = 0;
             }
-            spin_once(spins, &idle);
+            prefetch_or_pause(spins, &idle);
         }
     }
 }
@@ -192,7 +192,7 @@ static void submit_and_work(void *context) {
     }
     work_and_steal(pool, 0, pool->active_threads, &pool->main_prefetch);
     for (unsigned spins = 0; pool->pending_items > 0; spins++)
-        spin_once(spins, &pool->main_prefetch);
+        prefetch_or_pause(spins, &pool->main_prefetch);
 }
 
 void ls_cpu_parallel_for(ls_device *device, bool use_threads, int items, ls_cpu_job *job,

@@ -105,14 +105,14 @@ VECTOR_INLINE vec_f32 swap_lanes(vec_f32 values, int distance) {
 #endif
 }
 
-VECTOR_INLINE float lane_sum(vec_f32 values) {
+VECTOR_INLINE float sum_of_lanes(vec_f32 values) {
     UNROLLED
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         values += swap_lanes(values, distance);
     return values[0];
 }
 
-VECTOR_INLINE float lane_max(vec_f32 values) {
+VECTOR_INLINE float max_of_lanes(vec_f32 values) {
     UNROLLED
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         values = vector_max(values, swap_lanes(values, distance));
@@ -152,6 +152,8 @@ VECTOR_INLINE void store_bf16(ls_bf16 *to, vec_f32 values) {
     *(vec_bf16 *)to = (vec_bf16)_mm512_cvtneps_pbh(values);
 #else
     vec_u32 bits = (vec_u32)values;
+    /* A NaN becomes all ones, since rounding could turn it into an infinity. Otherwise, adding just
+     * under half a unit, plus the lowest kept bit, rounds ties to even. */
     vec_u32 is_nan = (vec_u32)((vec_mask)(bits & 0x7fffffff) > 0x7f800000);
     bits = (bits + 0x7fff + (bits >> 16 & 1)) | is_nan;
     *(vec_bf16 *)to = __builtin_convertvector(bits >> 16, vec_bf16);
@@ -169,6 +171,7 @@ VECTOR_INLINE vec_u32 pack_bf16_pairs(vec_f32 first, vec_f32 second) {
 VECTOR_INLINE void exchange_lanes(vec_f32 *a, vec_f32 *b, int distance) {
     vec_mask has_bit = (lane_indices() & distance) != 0;
 #if defined(__AVX512F__)
+    /* In the permutation, indices from LANES up select from `b`. */
     vec_mask for_a = lane_indices() ^ (has_bit & (LANES | distance));
     vec_f32 new_a = _mm512_permutex2var_ps(*a, (__m512i)for_a, *b);
     *b = _mm512_permutex2var_ps(*a, (__m512i)(for_a ^ distance), *b);
@@ -225,7 +228,9 @@ VECTOR_INLINE vec_f32 load_int8(const int8_t *from) {
 }
 
 /* Loads e4m3 elements, divided by 256. Shifted into place, an e4m3's bits are those of an fp16 that
- * is 256 times smaller, so the hardware's fp16 conversion does the work. */
+ * is 256 times smaller, so the hardware's fp16 conversion does the work. The masks keep the sign
+ * and the 7 bits of magnitude. The portable code builds an fp32 instead, and 2^112 corrects its
+ * exponent's bias from 15 to 127. */
 VECTOR_INLINE vec_f32 load_fp8_over_256(const int8_t *from) {
 #if defined(__AVX512F__)
     vec_bf16 bits = (vec_bf16)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));

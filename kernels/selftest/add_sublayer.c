@@ -5,9 +5,12 @@
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/norm.h"
 
+/* Returns an operation with random host operands. The norm covers the first `normed_width` columns,
+ * and the sublayer is zero past them; a width of 0 means no norm. */
 ls_add_sublayer random_add_sublayer(add_sublayer_case c) {
     size_t count = (size_t)c.rows * c.columns;
-    float *residual = random_floats(count, 2), *sublayer = host_array(count, sizeof *sublayer);
+    float *residual = random_floats(count, /* bound */ 2),
+          *sublayer = host_array(count, sizeof *sublayer);
     for (int row = 0; row < c.rows; row++)
         fill_norm_input(sublayer + row * c.columns, c.normed_width ? c.normed_width : c.columns);
     return (ls_add_sublayer){.residual = residual,
@@ -35,6 +38,7 @@ const float *check_new_residual(const ls_add_sublayer *host, const float *sum) {
     for (int row = 0; row < host->rows; row++) {
         reference_norm(normed, host->sublayer + row * columns, columns, host->norm);
         for (int i = 0; i < columns; i++) {
+            /* The tolerance is relative to the sum of the terms' magnitudes. */
             reference_sum terms = {0};
             add_term(&terms, (double)host->residual[row * columns + i] * host->sum_scale);
             add_term(&terms, normed[i] * host->sublayer_scale * host->sum_scale);
@@ -57,7 +61,7 @@ static void check_add_sublayer(add_sublayer_case c) {
 
 void add_sublayer_norms_and_scales(void) {
     static const add_sublayer_case cases[] = {
-        /* Rows, columns, the norm's width, sublayer_scale, sum_scale. */
+        /* Rows, columns, the norm's width (0 for no norm), sublayer_scale, sum_scale. */
         {1, 32, 32, 1, 1},           {1, 5376, 5376, 1, 0.6F}, {3, 96, 75, 0.3F, 1.7F},
         {2, 2560, 0, 0.178F, 1},     {9, 1056, 1050, 1, 1},    {67, 64, 0, 2, 0.5F},
         {131, 160, 160, 0.7F, 0.9F},

@@ -1,5 +1,6 @@
 /* Checks `embed`, on shards of token tables and of position tables. A shard is one rank's `count`
- * rows of an embedding table, from entry `first` on. */
+ * rows of an embedding table, from entry `first` on. A row is one token of the batch, and its slot
+ * is its sequence's index. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
@@ -11,12 +12,13 @@ typedef struct {
     batch_shape batch;
 } embed_case;
 
-/* Returns a token that is usually in the shard, and often at or just past one of its ends. */
+/* Returns a token that is usually in the shard, and often at or just past one of its ends. LS_TILE
+ * past the end is also past the rows that pad the shard. */
 static int32_t random_token(const embed_case *c) {
     int end = c->first + c->count;
     int edges[] = {c->first - 1, c->first, end - 1, end, end + LS_TILE};
-    int edge = random_between(0, 2 * LS_COUNT(edges));
-    int token = edge < LS_COUNT(edges) ? edges[edge] : random_between(c->first, end);
+    int choice = random_between(0, 2 * LS_COUNT(edges));
+    int token = choice < LS_COUNT(edges) ? edges[choice] : random_between(c->first, end);
     return LS_MAX(token, 0);
 }
 
@@ -28,28 +30,31 @@ static void check_embed(const embed_case *c) {
                c->by_position ? "positions" : "tokens", c->first, c->count, c->columns);
     host_batch batch = make_batch(&c->batch);
     int32_t *last_sampled = host_array(batch.slots, sizeof *last_sampled);
+    /* Some sequences have sampled no token. Most decode rows, which come first in the batch, take
+     * their sequence's last sampled token. */
     for (int slot = 0; slot < batch.slots; slot++)
         last_sampled[slot] = slot % 5 == 4 ? LS_NO_TOKEN : random_token(c);
     for (int row = 0; row < batch.row_count; row++)
         batch.rows[row].token =
             row < batch.decode_spans && row % 3 != 1 ? LS_LAST_SAMPLED : random_token(c);
-    ls_matrix table = random_matrices(LS_ROUND_UP(c->count, LS_TILE), c->columns, 0, 1);
+    ls_matrix table = random_matrices(LS_ROUND_UP(c->count, LS_TILE), c->columns,
+                                      /* bf16, no scales */ 0, /* count */ 1);
     const ls_bf16 *elements = table.data;
 
     size_t outputs = (size_t)batch.row_count * c->columns;
-    const float *before =
+    const float *initial_output =
         c->by_position ? random_floats(outputs, 1) : host_poison(outputs, sizeof(float));
     ls_embed op = {
-        .table = uploaded_matrices(table, 1),
+        .table = uploaded_matrices(table, /* count */ 1),
         .first = c->first,
         .count = c->count,
         .scale = c->scale,
         .by_position = c->by_position,
         .last_sampled = uploaded(last_sampled, batch.slots, sizeof(int32_t)),
-        .output = uploaded(before, outputs, sizeof(float)),
+        .output = uploaded(initial_output, outputs, sizeof(float)),
     };
     ls_batch on_device = uploaded_batch(&batch);
-    ls_limits limits = batch_limits(&batch, 1, (ls_kv){0});
+    ls_limits limits = batch_limits(&batch, /* query_heads */ 1, (ls_kv){0});
     limits.matrix_columns = c->columns;
     limits.vocabulary = table.rows;
     set_up_workspace(limits);
@@ -62,13 +67,14 @@ static void check_embed(const embed_case *c) {
         if (r.slot == LS_PADDING)
             continue;
         int token = r.token == LS_LAST_SAMPLED ? last_sampled[r.slot] : r.token;
-        int local = (c->by_position ? r.position : token) - c->first;
+        int entry_in_shard = (c->by_position ? r.position : token) - c->first;
         for (int i = 0; i < c->columns; i++) {
             reference_sum sum = {0};
-            if (local >= 0 && local < c->count)
-                add_term(&sum, (double)c->scale * ls_from_bf16(elements[local * c->columns + i]));
+            if (entry_in_shard >= 0 && entry_in_shard < c->count)
+                add_term(&sum, (double)c->scale *
+                                   ls_from_bf16(elements[entry_in_shard * c->columns + i]));
             if (c->by_position)
-                add_term(&sum, before[row * c->columns + i]);
+                add_term(&sum, initial_output[row * c->columns + i]);
             expect_near("output", row, i, output[row * c->columns + i], sum.value,
                         exact ? 0 : FP32_SLACK * sum.magnitudes);
         }
@@ -76,6 +82,8 @@ static void check_embed(const embed_case *c) {
     end_case();
 }
 
+/* In a batch, `contexts` lists the lengths of the decoding sequences, where LS_PADDING is a row
+ * that only fills the batch, and `chunks` lists the prefill chunks as {first position, tokens}. */
 void embed_looks_up_its_shard(void) {
     static const embed_case cases[] = {
         /* First entry, entries, columns, scale, whether by position, batch. */

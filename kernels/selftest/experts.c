@@ -1,20 +1,23 @@
 /* Checks `experts` against a reference that runs each token through each of its experts. A case is
  * written {tokens, top-k, experts, experts that may be routed to, hidden size, the experts'
- * intermediate width, columns for each FP8 scale or 0 for bf16}. */
+ * intermediate width, columns for each FP8 scale or 0 for bf16}.
+ *
+ * POISON is the byte that marks memory as unwritten, and reads as NaN. A bounded_value is a
+ * reference value with the error that a back end may have. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
 #include "kernels/selftest/norm.h"
 
 typedef struct {
     int tokens, top_k, experts;
-    int usable; /* how many experts may be routed to; the others' weights are NaN */
-    int hidden, width, scale_columns;
+    int routable; /* how many experts may be routed to; the others' weights are NaN */
+    int hidden, expert_width, scale_columns;
 } experts_case;
 
 /* One layer, on the host and on the device. */
 typedef struct {
-    ls_experts host, op;  /* the same operation, with host arrays and with device arrays */
-    const int32_t *order; /* a permutation of the experts, with the usable ones first */
+    ls_experts host, on_device; /* the same operation, with host arrays and with device arrays */
+    const int32_t *shuffled_experts; /* a permutation, with the routable experts first */
 } moe_layer;
 
 /* These tokens are all NaN, as padding rows may be. They must not affect the others. */
@@ -23,47 +26,50 @@ static bool is_nan_token(int token) {
 }
 
 /* Begins a case, and creates its layer. `variant` cycles through the four combinations of adding to
- * the output and of working in place. */
+ * the output and of working in place. It also makes the norm 0, 7 or 14 elements narrower than the
+ * padded hidden size. Experts that may not be routed to get NaN weights. */
 static moe_layer begin_layer_case(const char *name, int variant, const experts_case *c) {
     bool adds = variant % 2, in_place = variant / 2 % 2;
     begin_case(
         "%s: %d tokens, top-%d among %d of %d experts, hidden %d, width %d, scale columns %d%s%s",
-        name, c->tokens, c->top_k, c->usable, c->experts, c->hidden, c->width, c->scale_columns,
-        adds ? ", added" : "", in_place ? ", in place" : "");
+        name, c->tokens, c->top_k, c->routable, c->experts, c->hidden, c->expert_width,
+        c->scale_columns, adds ? ", added" : "", in_place ? ", in place" : "");
     set_up_workspace((ls_limits){.rows = c->tokens,
                                  .matrix_columns = c->hidden,
                                  .top_k = c->top_k,
                                  .experts = c->experts,
-                                 .expert_width = c->width,
+                                 .expert_width = c->expert_width,
                                  .hidden = c->hidden});
-    moe_layer layer = {.order = random_permutation(c->experts)};
+    moe_layer layer = {.shuffled_experts = random_permutation(c->experts)};
     layer.host = (ls_experts){
-        .gate_up = random_matrices(2 * c->width, c->hidden, c->scale_columns, c->experts),
-        .down = random_matrices(c->hidden, c->width, c->scale_columns, c->experts),
+        .gate_up = random_matrices(2 * c->expert_width, c->hidden, c->scale_columns, c->experts),
+        .down = random_matrices(c->hidden, c->expert_width, c->scale_columns, c->experts),
         .experts = c->experts,
         .tokens = c->tokens,
         .top_k = c->top_k,
         .norm = random_norm(c->hidden - variant % 3 * 7, c->hidden),
         .adds = adds,
     };
-    for (int i = c->usable; i < c->experts; i++) {
-        memset(ls_stacked(layer.host.gate_up, layer.order[i]).data, POISON,
+    for (int i = c->routable; i < c->experts; i++) {
+        memset(ls_stacked(layer.host.gate_up, layer.shuffled_experts[i]).data, POISON,
                ls_matrix_bytes(layer.host.gate_up));
-        memset(ls_stacked(layer.host.down, layer.order[i]).data, POISON,
+        memset(ls_stacked(layer.host.down, layer.shuffled_experts[i]).data, POISON,
                ls_matrix_bytes(layer.host.down));
     }
-    layer.op = layer.host;
-    layer.op.gate_up = uploaded_matrices(layer.host.gate_up, c->experts);
-    layer.op.down = uploaded_matrices(layer.host.down, c->experts);
-    layer.op.norm = uploaded_norm(layer.host.norm, c->hidden);
-    layer.op.routed = poisoned(c->tokens * c->top_k, sizeof(ls_routed_expert));
-    layer.op.output = poisoned(c->tokens * c->hidden, sizeof(float));
-    layer.op.residual = in_place ? layer.op.output : poisoned(c->tokens * c->hidden, sizeof(float));
+    layer.on_device = layer.host;
+    layer.on_device.gate_up = uploaded_matrices(layer.host.gate_up, c->experts);
+    layer.on_device.down = uploaded_matrices(layer.host.down, c->experts);
+    layer.on_device.norm = uploaded_norm(layer.host.norm, c->hidden);
+    layer.on_device.routed = poisoned(c->tokens * c->top_k, sizeof(ls_routed_expert));
+    layer.on_device.output = poisoned(c->tokens * c->hidden, sizeof(float));
+    layer.on_device.residual =
+        in_place ? layer.on_device.output : poisoned(c->tokens * c->hidden, sizeof(float));
     return layer;
 }
 
-/* Gives the layer random tokens, each routed among the first `candidates` experts of `order`. */
-static void randomise_tokens(moe_layer *layer, int candidates) {
+/* Gives the layer random tokens, each routed among the first `expert_count` experts of
+ * `shuffled_experts`. `host->output` gets what the output holds before the run. */
+static void randomise_tokens(moe_layer *layer, int expert_count) {
     ls_experts *host = &layer->host;
     int hidden = host->down.rows, count = host->tokens * hidden;
     float *residual = host_array(count, sizeof *residual);
@@ -72,14 +78,15 @@ static void randomise_tokens(moe_layer *layer, int candidates) {
         fill_norm_input(residual + token * hidden, host->norm.width);
         if (is_nan_token(token))
             memset(residual + token * hidden, POISON, hidden * sizeof *residual);
-        const int32_t *picks = random_permutation(candidates);
+        const int32_t *picks = random_permutation(expert_count);
         for (int i = 0; i < host->top_k; i++)
-            routed[token * host->top_k + i] = (ls_routed_expert){
-                layer->order[picks[i]], is_nan_token(token) ? NAN : 1 + random_float(0.6)};
+            routed[token * host->top_k + i] =
+                (ls_routed_expert){layer->shuffled_experts[picks[i]],
+                                   is_nan_token(token) ? NAN : 1 + random_float(0.6)};
     }
     host->routed = routed;
     host->residual = residual;
-    if (layer->op.output == layer->op.residual)
+    if (layer->on_device.output == layer->on_device.residual)
         host->output = residual;
     else
         host->output = host->adds ? random_floats(count, 1) : host_poison(count, sizeof(float));
@@ -90,21 +97,21 @@ static void randomise_tokens(moe_layer *layer, int candidates) {
 static const float *run_layer(const moe_layer *layer, ls_graph *graph) {
     const ls_experts *host = &layer->host;
     int count = host->tokens * host->down.rows;
-    overwrite((void *)layer->op.routed, host->routed, host->tokens * host->top_k,
+    overwrite((void *)layer->on_device.routed, host->routed, host->tokens * host->top_k,
               sizeof(ls_routed_expert));
-    overwrite((void *)layer->op.residual, host->residual, count, sizeof(float));
-    overwrite(layer->op.output, host->output, count, sizeof(float));
+    overwrite((void *)layer->on_device.residual, host->residual, count, sizeof(float));
+    overwrite(layer->on_device.output, host->output, count, sizeof(float));
     if (graph)
         RUN(replay, graph);
     else
-        RUN(experts, &layer->op);
-    return downloaded(layer->op.output, count, sizeof(float));
+        RUN(experts, &layer->on_device);
+    return downloaded(layer->on_device.output, count, sizeof(float));
 }
 
 /* Adds one expert's reference output for the input `x` to `sums`. Different experts' weights are
  * unrelated, so their errors are independent and add in quadrature. */
-static void add_expert(bounded_value *sums, const ls_experts *host, ls_routed_expert routed,
-                       const bounded_value *x) {
+static void add_reference_expert_output(bounded_value *sums, const ls_experts *host,
+                                        ls_routed_expert routed, const bounded_value *x) {
     ls_matrix gate_up = ls_stacked(host->gate_up, routed.expert);
     ls_matrix down = ls_stacked(host->down, routed.expert);
     bounded_value *gated = host_array(down.columns, sizeof *gated);
@@ -118,7 +125,8 @@ static void add_expert(bounded_value *sums, const ls_experts *host, ls_routed_ex
     }
 }
 
-/* Compares the device's output with the reference, for every token that is not NaN. */
+/* Compares the device's output with the reference, for every token that is not NaN. `host->output`
+ * is what the output held before the run. */
 static void check_output(const ls_experts *host, const float *actual) {
     int hidden = host->down.rows;
     for (int token = 0; token < host->tokens; token++) {
@@ -128,11 +136,13 @@ static void check_output(const ls_experts *host, const float *actual) {
             reference_normed_input(host->residual + token * hidden, hidden, host->norm);
         bounded_value *sums = host_array(hidden, sizeof *sums);
         for (int i = 0; i < host->top_k; i++)
-            add_expert(sums, host, host->routed[token * host->top_k + i], x);
+            add_reference_expert_output(sums, host, host->routed[token * host->top_k + i], x);
         for (int i = 0; i < hidden; i++) {
-            bounded_value y = add_to_sum(sums[i], host->adds ? host->output[token * hidden + i] : 0,
-                                         host->top_k * host->down.columns);
-            expect_near("output", token, i, actual[token * hidden + i], y.value, y.error);
+            bounded_value expected =
+                add_to_sum(sums[i], host->adds ? host->output[token * hidden + i] : 0,
+                           host->top_k * host->down.columns);
+            expect_near("output", token, i, actual[token * hidden + i], expected.value,
+                        expected.error);
         }
     }
 }
@@ -140,8 +150,8 @@ static void check_output(const ls_experts *host, const float *actual) {
 static void check_experts(const experts_case *cases, int count) {
     for (int i = 0; i < count; i++) {
         moe_layer layer = begin_layer_case("experts", i, &cases[i]);
-        randomise_tokens(&layer, cases[i].usable);
-        check_output(&layer.host, run_layer(&layer, NULL));
+        randomise_tokens(&layer, cases[i].routable);
+        check_output(&layer.host, run_layer(&layer, /* graph */ NULL));
         end_case();
     }
 }
@@ -149,6 +159,8 @@ static void check_experts(const experts_case *cases, int count) {
 /* Varies the load, that is, how many tokens each expert gets: from none to hundreds. */
 void experts_at_every_load(void) {
     static const experts_case cases[] = {
+        /* Tokens, top-k, experts, routable experts, hidden size, expert width, columns for each FP8
+         * scale (0 for bf16). */
         {1, 1, 1, 1, 32, 32, 0},      {1, 2, 4, 2, 1056, 32, 0},  {1, 8, 12, 9, 64, 96, 0},
         {2, 2, 3, 3, 32, 544, 0},     {3, 16, 20, 17, 32, 32, 0}, {8, 1, 3, 1, 96, 64, 0},
         {9, 2, 8, 2, 64, 32, 0},      {17, 3, 8, 7, 160, 64, 0},  {33, 1, 2, 1, 32, 96, 0},
@@ -167,6 +179,8 @@ void experts_at_every_load(void) {
 
 void experts_with_fp8_weights(void) {
     static const experts_case cases[] = {
+        /* Tokens, top-k, experts, routable experts, hidden size, expert width, columns for each FP8
+         * scale (PER_ROW for a whole row). */
         {1, 2, 4, 3, 416, 160, 128},    {1, 6, 9, 8, 96, 64, 32},     {4, 2, 3, 2, 160, 96, 64},
         {9, 1, 2, 1, 64, 160, PER_ROW}, {20, 3, 16, 14, 64, 32, 128}, {70, 1, 3, 1, 160, 32, 128},
         {200, 2, 7, 6, 32, 64, 32},
@@ -177,17 +191,21 @@ void experts_with_fp8_weights(void) {
 /* One graph must serve both tokens that all go to the same few experts and tokens that spread over
  * many. The order of the sum is fixed, so a second run must give the same bits. */
 void experts_graph_replays_with_new_routing(void) {
+    /* Tokens, top-k, experts, routable experts, hidden size, expert width, columns for each FP8
+     * scale (0 for bf16). */
     static const experts_case cases[] = {{2, 3, 9, 8, 64, 32, 64}, {24, 3, 16, 15, 32, 32, 0}};
     for (const experts_case *c = cases; c < cases + LS_COUNT(cases); c++) {
+        /* Variant 0 overwrites a separate output, and variant 3 adds to the residual in place. */
         moe_layer layer = begin_layer_case("replayed experts", 3 * (int)(c - cases), c);
         ls_graph *graph = NULL;
         if (begin_recording()) {
-            RUN(experts, &layer.op);
+            RUN(experts, &layer.on_device);
             graph = end_recording();
         }
         for (int round = 0; round < 2; round++) {
-            randomise_tokens(&layer, round ? c->usable : c->top_k);
-            const float *first = run_layer(&layer, graph), *second = run_layer(&layer, NULL);
+            randomise_tokens(&layer, round ? c->routable : c->top_k);
+            const float *first = run_layer(&layer, graph),
+                        *second = run_layer(&layer, /* graph */ NULL);
             check_output(&layer.host, first);
             for (int i = 0; i < c->tokens * c->hidden; i++)
                 if (!is_nan_token(i / c->hidden))

@@ -31,10 +31,10 @@ static struct {
 
 /* Allocating a workspace takes longer than most cases do, so all cases share one allocation. Each
  * case uses its end, where a sanitizer detects overruns. Keeping the workspace's start aligned
- * leaves `spare_bytes` after it, which `end_case` checks instead. */
+ * leaves `guard_bytes` after it, which `end_case` checks instead. */
 static struct {
-    allocation whole;
-    size_t spare_bytes;
+    allocation shared_allocation;
+    size_t guard_bytes;
 } workspace;
 
 /* Allocates memory for the caller to release. It does not return if there is none. */
@@ -86,11 +86,14 @@ void begin_case(const char *format, ...) {
     current_case.failures = 0;
 }
 
+/* Checks that the guard bytes after the workspace are still POISON, frees the case's arrays, and
+ * reports its result. */
 void end_case(void) {
-    size_t spare = workspace.spare_bytes;
-    if (spare > 0) {
-        const char *end = (char *)workspace.whole.memory + workspace.whole.bytes;
-        expect(is_poison(downloaded(end - spare, spare, 1), spare, 1),
+    size_t guard_bytes = workspace.guard_bytes;
+    if (guard_bytes > 0) {
+        const char *end =
+            (char *)workspace.shared_allocation.memory + workspace.shared_allocation.bytes;
+        expect(is_poison(downloaded(end - guard_bytes, guard_bytes, 1), guard_bytes, 1),
                "an operation wrote past the end of the workspace");
     }
     wait_for_device();
@@ -131,8 +134,8 @@ static void *fill_with_poison(void *memory, size_t bytes) {
 }
 
 static void release_workspace(void) {
-    if (workspace.whole.memory)
-        release(workspace.whole);
+    if (workspace.shared_allocation.memory)
+        release(workspace.shared_allocation);
     memset(&workspace, 0, sizeof workspace);
 }
 
@@ -152,12 +155,13 @@ void ls_selftest_end(void) {
  * all cases share. That allocation grows if it is too small. */
 static void *poisoned_workspace(size_t bytes) {
     size_t aligned_bytes = LS_ROUND_UP(LS_MAX(bytes, 1), 256);
-    if (aligned_bytes > workspace.whole.bytes) {
+    if (aligned_bytes > workspace.shared_allocation.bytes) {
         release_workspace();
-        workspace.whole = allocate(ON_DEVICE, aligned_bytes);
+        workspace.shared_allocation = allocate(ON_DEVICE, aligned_bytes);
     }
-    workspace.spare_bytes = aligned_bytes - bytes;
-    return fill_with_poison((char *)workspace.whole.memory + workspace.whole.bytes - aligned_bytes,
+    workspace.guard_bytes = aligned_bytes - bytes;
+    return fill_with_poison((char *)workspace.shared_allocation.memory +
+                                workspace.shared_allocation.bytes - aligned_bytes,
                             aligned_bytes);
 }
 

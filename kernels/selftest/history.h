@@ -39,20 +39,20 @@ typedef struct {
 
 /* Puts the bad number into the last KV head of every sequence's token at that position. In
  * `cached`, that head's key then starts with NaN. */
-void plant_bad_token(kv_history *past, bad_token bad);
+void plant_bad_token(kv_history *history, bad_token bad);
 
 /* Returns the history's row for the token with this slot and position. */
-int history_row(const kv_history *past, ls_row row);
+int history_row(const kv_history *history, ls_row row);
 
 /* These return where a head's key and value start in `qkv` and in `cached`. */
-size_t key_index(const kv_history *past, int row, int head);
-size_t value_index(const kv_history *past, int row, int head);
+size_t key_index(const kv_history *history, int row, int head);
+size_t value_index(const kv_history *history, int row, int head);
 
 /* Stores the batch's rows in the cache, with one call of `rope_store`. */
-void store_rows_in_cache(const kv_history *past, host_batch batch, ls_kv kv);
+void store_rows_in_cache(const kv_history *history, host_batch batch, ls_kv kv);
 
 /* Stores first the tokens before the batch, and then the batch's own. Using two calls makes the
  * second find some zero points in the cache. */
-void fill_cache(const kv_history *past, const host_batch *batch, ls_kv kv);
+void fill_cache(const kv_history *history, const host_batch *batch, ls_kv kv);
 
 #endif

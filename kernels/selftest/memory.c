@@ -1,14 +1,16 @@
 /* Checks memory management, copies and fences, and the small operations `scatter`, `stream_memory`
  * and `clock`. Staging is host memory that the device can copy to and from (pinned, on a GPU). A
- * fence is signalled after some work, and waited for by the host. */
+ * fence is signalled after some work, and waited for by the host.
+ *
+ * Poisoned memory is filled with NaN bytes, which mark it as unwritten. */
 #include <unistd.h>
 
 #include "base/host.h"
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/harness.h"
 
-/* Two rounds of upload, zero and download are in flight at once, each with its own fence, as two
- * steps are in the engine. */
+/* Copies must take effect in the order of their submission. Two rounds of upload, zero and download
+ * are in flight at once, each with its own fence, as two steps are in the engine. */
 void copies_run_in_order(void) {
     static const size_t sizes[] = {3, 16, 255, 4097, 300001};
     for (int i = 0; i < LS_COUNT(sizes); i++) {
@@ -49,6 +51,9 @@ void impossible_allocation_is_refused(void) {
 /* The memory planner must reserve enough kernel workspace at the sizes of real models.
  * `set_up_workspace` checks the same for every case's small sizes. */
 void plan_covers_the_workspace(void) {
+    /* Small, medium and very large dense models, and a mixture of experts with MLA. `spans` counts
+     * sequences, `matrix_columns` is the widest input of a matrix, `gate_rows` the gate and up
+     * projections' rows together, and `widened_elements` the size of the largest FP8 matrix. */
     static const ls_limits large[] = {
         {.rows = 512,
          .spans = 64,
@@ -117,11 +122,12 @@ void scatter_writes_only_its_words(void) {
     }
 }
 
-/* `stream_memory`, which measures bandwidth, returns the XOR of all the words that it has read. */
+/* `stream_memory`, which measures bandwidth, returns the XOR of all the words that it has read. Its
+ * size must be a multiple of 256 bytes. */
 void stream_memory_reads_every_word(void) {
-    static const size_t lines[] = {1, 2, 15, 17, 257, 8191};
-    for (int i = 0; i < LS_COUNT(lines); i++) {
-        size_t bytes = lines[i] * 256;
+    static const size_t sizes_in_256_bytes[] = {1, 2, 15, 17, 257, 8191};
+    for (int i = 0; i < LS_COUNT(sizes_in_256_bytes); i++) {
+        size_t bytes = sizes_in_256_bytes[i] * 256;
         begin_case("stream_memory of %zu bytes", bytes);
         set_up_workspace((ls_limits){0});
         const uint32_t *words = random_words(bytes / 4);
@@ -140,6 +146,8 @@ void stream_memory_reads_every_word(void) {
  * *reading. The bounds come from the host's clock around the calls, so they hold however slow the
  * machine is. They are loose enough for a coarse clock, but catch a wrong unit. */
 void clock_adds_up_the_time_between_readings(void) {
+    /* Indices into an array of WORDS words on the device. The totals start from arbitrary values,
+     * to show that `clock` adds to them. */
     enum { READING, DISCARDED_TOTAL, FIRST_TOTAL, SECOND_TOTAL, WORDS, PAUSE_MICROSECONDS = 4000 };
     const uint64_t before[WORDS] = {[FIRST_TOTAL] = 1ULL << 40, [SECOND_TOTAL] = 7};
     begin_case("the device's clock");

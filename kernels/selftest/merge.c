@@ -1,5 +1,8 @@
 /* Checks `merge`, which combines attention outputs over disjoint sets of keys. Each such output is
- * a "part", and each of its vectors is followed in memory by its fp32 log-sum-exp. */
+ * a "part", and each of its vectors is followed in memory by its fp32 log-sum-exp.
+ *
+ * `with_log_sum_exp` says whether the merged vectors are followed by theirs too. Poisoned memory is
+ * filled with NaN bytes, which mark it as unwritten. */
 #include "kernels/selftest/merge.h"
 
 #include "kernels/selftest/checks.h"
@@ -10,22 +13,23 @@ host_vectors run_merge(const host_vectors *parts, int count, bool with_log_sum_e
     int rows = parts->rows, heads = parts->heads, width = parts->width;
     /* `merge` needs all parts in one array with one layout. 8 elements are left between them. */
     size_t part_stride = parts->elements + 8;
-    host_vectors all = parts[0], output = poisoned_vectors(rows, heads, width, with_log_sum_exp);
-    all.elements = count * part_stride;
-    all.host.data = host_poison(all.elements, sizeof(ls_bf16));
+    host_vectors packed_parts = parts[0],
+                 output = poisoned_vectors(rows, heads, width, with_log_sum_exp);
+    packed_parts.elements = count * part_stride;
+    packed_parts.host.data = host_poison(packed_parts.elements, sizeof(ls_bf16));
     for (int part = 0; part < count; part++)
         for (int i = 0; i < rows * heads; i++)
-            memcpy(ls_vector_at(all.host, i / heads, i % heads) + part * part_stride,
+            memcpy(ls_vector_at(packed_parts.host, i / heads, i % heads) + part * part_stride,
                    ls_vector_at(parts[part].host, i / heads, i % heads),
                    width * sizeof(ls_bf16) + sizeof(float));
-    ls_vectors first = uploaded_vectors(&all);
-    ls_merge op = {.parts = first,
+    ls_vectors device_parts = uploaded_vectors(&packed_parts);
+    ls_merge op = {.parts = device_parts,
                    .part_stride = part_stride,
                    .part_count = count,
                    .rows = rows,
                    .heads = heads,
                    .width = width,
-                   .output = in_place ? first : uploaded_vectors(&output),
+                   .output = in_place ? device_parts : uploaded_vectors(&output),
                    .with_log_sum_exp = with_log_sum_exp};
     RUN(merge, &op);
     return downloaded_vectors(in_place ? parts[0] : output, op.output);
@@ -34,7 +38,7 @@ host_vectors run_merge(const host_vectors *parts, int count, bool with_log_sum_e
 /* Fills all the parts for one query. Their log-sum-exps are close together or far apart, and
  * sometimes so large or small that their exponentials overflow or vanish. Some parts have seen no
  * key, and for some queries no part has. */
-static void fill_parts(host_vectors *parts, int count, int row, int head) {
+static void randomise_parts(host_vectors *parts, int count, int row, int head) {
     float centre = 300.0F * (float)random_between(-1, 1), spread = random_between(0, 3) ? 2 : 200;
     int part_with_keys = random_between(0, count - 1);
     bool all_empty = (row + head) % 5 == 2;
@@ -49,26 +53,29 @@ static void fill_parts(host_vectors *parts, int count, int row, int head) {
 }
 
 /* Checks that one query's output is the mean of its parts, each weighted by the exponential of its
- * log-sum-exp. */
+ * log-sum-exp. An exponential amplifies its argument's rounding, so the tolerance grows with the
+ * largest log-sum-exp. */
 static void check_merged_head(const host_vectors *output, const host_vectors *parts, int count,
                               int row, int head) {
-    double weights[MAX_PARTS], total = 0, largest = 0;
+    double weights[MAX_PARTS], total = 0, largest_magnitude = 0;
     for (int part = 0; part < count; part++) {
         double log_sum_exp = log_sum_exp_of(&parts[part], row, head);
         weights[part] = exp(log_sum_exp);
         total += weights[part];
-        largest = isfinite(log_sum_exp) ? fmax(largest, fabs(log_sum_exp)) : largest;
+        largest_magnitude =
+            isfinite(log_sum_exp) ? fmax(largest_magnitude, fabs(log_sum_exp)) : largest_magnitude;
     }
     if (output->with_log_sum_exp)
         expect_near("log-sum-exp", row, head, log_sum_exp_of(output, row, head), log(total),
-                    FP32_SLACK * (1 + largest));
+                    FP32_SLACK * (1 + largest_magnitude));
     for (int i = 0; i < output->width; i++) {
         reference_sum mean = {0};
         for (int part = 0; total > 0 && part < count; part++)
             add_term(&mean, weights[part] / total * element_of(&parts[part], row, head, i));
         expect_near("output", row, head * output->width + i, element_of(output, row, head, i),
                     mean.value,
-                    error_after_rounding(mean.value, FP32_SLACK * (1 + largest) * mean.magnitudes));
+                    error_after_rounding(mean.value,
+                                         FP32_SLACK * (1 + largest_magnitude) * mean.magnitudes));
     }
 }
 
@@ -83,9 +90,9 @@ void merge_weights_parts_by_log_sum_exp(void) {
         set_up_workspace((ls_limits){.rows = rows, .query_heads = heads, .head_width = width});
         host_vectors parts[MAX_PARTS] = {0};
         for (int part = 0; part < count; part++)
-            parts[part] = poisoned_vectors(rows, heads, width, true);
+            parts[part] = poisoned_vectors(rows, heads, width, /* with_log_sum_exp */ true);
         for (int j = 0; j < rows * heads; j++)
-            fill_parts(parts, count, j / heads, j % heads);
+            randomise_parts(parts, count, j / heads, j % heads);
         bool with_log_sum_exp = i % 2, in_place = i / 2 % 2;
         host_vectors output = run_merge(parts, count, with_log_sum_exp, in_place);
         output.with_log_sum_exp = with_log_sum_exp;

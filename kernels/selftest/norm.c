@@ -6,6 +6,7 @@ ls_norm random_norm(int width, int columns) {
     if (width == 0)
         return (ls_norm){0};
     float *gain = host_array(columns, sizeof *gain);
+    /* Gains are near 1, and every seventh is negative. */
     for (int i = 0; i < width; i++)
         gain[i] = (1 + random_float(0.3)) * (i % 7 == 3 ? -1.0F : 1.0F);
     return (ls_norm){.gain = gain, .width = width, .epsilon = 1e-5F};
@@ -35,7 +36,7 @@ typedef struct {
     double deviation;
 } moments;
 
-static moments moments_of(const float *elements, ls_norm norm) {
+static moments mean_and_deviation(const float *elements, ls_norm norm) {
     double mean = 0, variance = 0;
     for (int i = 0; norm.bias && i < norm.width; i++)
         mean += (double)elements[i] / norm.width;
@@ -45,7 +46,7 @@ static moments moments_of(const float *elements, ls_norm norm) {
 }
 
 void reference_norm(double *normed, const float *elements, int columns, ls_norm norm) {
-    moments m = moments_of(elements, norm);
+    moments m = mean_and_deviation(elements, norm);
     for (int i = 0; i < columns; i++) {
         double bias = norm.bias ? norm.bias[i] : 0;
         if (norm.gain && i < norm.width)
@@ -55,11 +56,13 @@ void reference_norm(double *normed, const float *elements, int columns, ls_norm 
     }
 }
 
-/* The bounds allow LayerNorm's bias to be rounded separately, and its mean to be summed in fp32. */
+/* Returns the normalised elements, each with a bound on its error once a back end has rounded it to
+ * bf16. The bounds allow LayerNorm's bias to be rounded separately, and its mean to be summed in
+ * fp32. They are widened to seven standard deviations, as the reference's dot product expects. */
 const bounded_value *reference_normed_input(const float *elements, int columns, ls_norm norm) {
     double *normed = host_array(columns, sizeof *normed);
     reference_norm(normed, elements, columns, norm);
-    moments m = moments_of(elements, norm);
+    moments m = mean_and_deviation(elements, norm);
     bounded_value *x = host_array(columns, sizeof *x);
     for (int i = 0; i < columns; i++) {
         double bias = norm.bias ? norm.bias[i] : 0;

@@ -20,6 +20,7 @@ typedef struct {
 
 /* With many moves among few pages, most of them read or overwrite what an earlier one touched. */
 static const move_case cases[] = {
+    /* Planes, pages, bytes in a block, moves. */
     {1, 2, 32, 1},  {3, 9, 608, 0},    {3, 9, 608, 3},    {2, 5, 1024, 40},
     {70, 4, 96, 9}, {1, 300, 32, 270}, {2, 6, 16384, 12}, {5, 7, 4416, 12},
 };
@@ -29,7 +30,8 @@ static size_t total_bytes(ls_page_pool pool) {
 }
 
 static mirrored_pool random_pool(const move_case *c, int pages, bool in_staging) {
-    mirrored_pool p = {{NULL, c->planes, pages, c->block_bytes}, NULL, in_staging};
+    mirrored_pool p = {.pool = {.planes = c->planes, .pages = pages, .block_bytes = c->block_bytes},
+                       .in_staging = in_staging};
     size_t bytes = total_bytes(p.pool);
     p.expected = (char *)random_words(bytes / sizeof(uint32_t));
     p.pool.data = in_staging ? memcpy(staging_array(bytes, 1), p.expected, bytes)
@@ -47,8 +49,8 @@ static const ls_page_move *random_moves(const mirrored_pool *from, mirrored_pool
     ls_page_move *moves = host_array(count, sizeof *moves);
     for (ls_page_move *move = moves; move < moves + count; move++) {
         do
-            *move = (ls_page_move){random_between(0, from->pool.pages - 1),
-                                   random_between(0, to->pool.pages - 2)};
+            *move = (ls_page_move){.from = random_between(0, from->pool.pages - 1),
+                                   .to = random_between(0, to->pool.pages - 2)};
         while (from == to && move->from == move->to);
         for (int plane = 0; plane < to->pool.planes; plane++)
             memcpy(expected_block(to, plane, move->to), expected_block(from, plane, move->from),
@@ -57,6 +59,7 @@ static const ls_page_move *random_moves(const mirrored_pool *from, mirrored_pool
     return uploaded(moves, count, sizeof *moves);
 }
 
+/* Checks that every block of the pool equals its expected contents. */
 static void check_pool(const mirrored_pool *p) {
     size_t block_bytes = p->pool.block_bytes;
     const char *actual =
@@ -73,10 +76,11 @@ static void begin_move_case(const char *name, const move_case *c) {
     set_up_workspace((ls_limits){0});
 }
 
+/* The moves of one call must take effect one after another, even if they touch the same pages. */
 void copy_pages_keeps_order(void) {
     for (const move_case *c = cases; c < cases + LS_COUNT(cases); c++) {
         begin_move_case("copy_pages", c);
-        mirrored_pool cache = random_pool(c, c->pages, false);
+        mirrored_pool cache = random_pool(c, c->pages, /* in_staging */ false);
         RUN(copy_pages, cache.pool, random_moves(&cache, &cache, c->moves), c->moves);
         check_pool(&cache);
         end_case();
@@ -89,8 +93,8 @@ void copy_pages_keeps_order(void) {
 void transfer_pages_keeps_order(void) {
     for (const move_case *c = cases; c < cases + LS_COUNT(cases); c++) {
         begin_move_case("transfer_pages", c);
-        mirrored_pool cache = random_pool(c, c->pages, false);
-        mirrored_pool offload = random_pool(c, c->pages + 3, true);
+        mirrored_pool cache = random_pool(c, c->pages, /* in_staging */ false);
+        mirrored_pool offload = random_pool(c, c->pages + 3, /* in_staging */ true);
         const ls_page_move *copies = random_moves(&cache, &cache, c->moves);
         const ls_page_move *stores = random_moves(&cache, &offload, c->moves);
         const ls_page_move *loads = random_moves(&offload, &cache, c->moves);

@@ -1,4 +1,6 @@
-/* Checks `per_head`, the product with one matrix for each head. */
+/* Checks `per_head`, the product with one matrix for each head (MLA's absorbed projections).
+ * Poisoned vectors are filled with NaN, and a bounded_value is a reference value with the error
+ * that a back end may have. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
 #include "kernels/selftest/vectors.h"
@@ -14,11 +16,11 @@ static void check_per_head(int variant, per_head_case c) {
                c.columns);
     set_up_workspace((ls_limits){
         .rows = c.rows, .query_heads = c.heads, .head_width = LS_MAX(c.outputs, c.columns)});
-    ls_matrix weights = random_matrices(c.outputs, c.columns, 0, c.heads);
-    host_vectors input =
-        poisoned_vectors_with_layout(variant % 2, c.rows, c.heads, c.columns, false);
-    host_vectors output =
-        poisoned_vectors_with_layout(variant / 2 % 2, c.rows, c.heads, c.outputs, false);
+    ls_matrix weights = random_matrices(c.outputs, c.columns, /* bf16, no scales */ 0, c.heads);
+    host_vectors input = poisoned_vectors_with_layout(/* by_head */ variant % 2, c.rows, c.heads,
+                                                      c.columns, /* with_log_sum_exp */ false);
+    host_vectors output = poisoned_vectors_with_layout(
+        /* by_head */ variant / 2 % 2, c.rows, c.heads, c.outputs, /* with_log_sum_exp */ false);
     for (int row = 0; row < c.rows; row++)
         if (row % 5 != 3) /* the other rows stay NaN, as padding rows may be */
             randomise_row(&input, row);

@@ -6,17 +6,19 @@
 
 #include "kernels/selftest/vectors.h"
 
-/* Has each row attend only to itself. Query head h is one-hot, and selects element first + h %
- * PROBE_GROUP of the key. */
-static host_vectors attend_to_own_key(const ls_batch *batch, ls_kv kv, int first) {
+/* Has each row attend only to itself. Query head h is one-hot, and selects element first_element +
+ * h % PROBE_GROUP of the key. Returns the outputs, each followed by its log-sum-exp. */
+static host_vectors attend_to_own_key(const ls_batch *batch, ls_kv kv, int first_element) {
     int heads = kv.heads * PROBE_GROUP;
-    host_vectors queries = poisoned_vectors(batch->row_count, heads, kv.key_width, false);
-    host_vectors output = poisoned_vectors(batch->row_count, heads, kv.value_width, true);
+    host_vectors queries =
+        poisoned_vectors(batch->row_count, heads, kv.key_width, /* with_log_sum_exp */ false);
+    host_vectors output =
+        poisoned_vectors(batch->row_count, heads, kv.value_width, /* with_log_sum_exp */ true);
     for (int row = 0; row < batch->row_count; row++)
         for (int head = 0; head < heads; head++) {
             ls_bf16 *query = ls_vector_at(queries.host, row, head);
             memset(query, 0, kv.key_width * sizeof *query);
-            query[first + head % PROBE_GROUP] = ls_to_bf16(1);
+            query[first_element + head % PROBE_GROUP] = ls_to_bf16(1);
         }
     ls_attention op = {
         .queries = uploaded_vectors(&queries),
@@ -37,20 +39,23 @@ cache_contents read_cache_back(const host_batch *batch, ls_kv kv) {
     cache_contents contents = {host_array(count * kv.key_width, sizeof(float)),
                                host_array(count * kv.value_width, sizeof(float))};
     ls_batch on_device = uploaded_batch(batch);
-    for (int first = 0; first < kv.key_width; first += PROBE_GROUP) {
-        host_vectors output = attend_to_own_key(&on_device, kv, first);
+    for (int first_element = 0; first_element < kv.key_width; first_element += PROBE_GROUP) {
+        host_vectors output = attend_to_own_key(&on_device, kv, first_element);
         for (int i = 0; i < count; i++) {
-            int row = i / kv.heads, head = i % kv.heads * PROBE_GROUP;
+            int row = i / kv.heads, first_query_head = i % kv.heads * PROBE_GROUP;
             for (int j = 0; j < PROBE_GROUP; j++)
-                contents.keys[i * kv.key_width + first + j] =
-                    log_sum_exp_of(&output, row, head + j);
-            for (int j = 0; first == 0 && j < kv.value_width; j++)
-                contents.values[i * kv.value_width + j] = (float)element_of(&output, row, head, j);
+                contents.keys[i * kv.key_width + first_element + j] =
+                    log_sum_exp_of(&output, row, first_query_head + j);
+            for (int j = 0; first_element == 0 && j < kv.value_width; j++)
+                contents.values[i * kv.value_width + j] =
+                    (float)element_of(&output, row, first_query_head, j);
         }
     }
     return contents;
 }
 
+/* The cache is an array of [head][page] blocks, each followed by a gap, and starts out filled with
+ * POISON. Checks that only the blocks that hold the batch's rows on this rank have changed. */
 void check_other_pages_untouched(const host_batch *batch, ls_kv kv) {
     int pages = page_pool_of(kv).pages;
     bool *written = host_array(pages, sizeof *written);

@@ -13,15 +13,19 @@ static double spacing_at(ls_kv_type type, double number) {
 
 /* Returns `number` after quantisation and dequantisation, with the error that a back end may
  * have. */
-static cached_element quantised(ls_kv_type type, double number, double zero_point, double scale) {
+static cached_element quantise_and_dequantise(ls_kv_type type, double number, double zero_point,
+                                              double scale) {
     double spacing = scale * spacing_at(type, (number - zero_point) / scale);
-    double steps = (number - zero_point) / spacing, offset = rint(steps) * spacing;
-    /* An element that equals its zero point is bf16 already, and needs no rounding. A near tie may
-     * round either way in fp32. */
-    double rounding = offset ? BF16_ROUNDING * fmax(fabs(zero_point + offset), fabs(offset)) : 0;
-    bool tied = 0.5 - fabs(steps - rint(steps)) <= FP32_SLACK * fabs(steps);
-    return (cached_element){(float)(zero_point + offset),
-                            (float)(tied ? error_after_rounding(number, 2 * spacing) : rounding)};
+    double steps = (number - zero_point) / spacing, rounded_offset = rint(steps) * spacing;
+    /* A back end may round the dequantised element to bf16, unless it equals its zero point, which
+     * is bf16 already. A near tie may be quantised either way in fp32. */
+    double bf16_error = rounded_offset ? BF16_ROUNDING * fmax(fabs(zero_point + rounded_offset),
+                                                              fabs(rounded_offset))
+                                       : 0;
+    bool near_tie = 0.5 - fabs(steps - rint(steps)) <= FP32_SLACK * fabs(steps);
+    return (cached_element){
+        (float)(zero_point + rounded_offset),
+        (float)(near_tie ? error_after_rounding(number, 2 * spacing) : bf16_error)};
 }
 
 void quantise(cached_element *cached, ls_kv_type type, const float *elements,
@@ -31,9 +35,10 @@ void quantise(cached_element *cached, ls_kv_type type, const float *elements,
         largest = fmaxf(largest, fabsf(elements[i] - (zero_point ? zero_point[i] : 0)));
     double scale = ls_from_bf16(ls_kv_scale(type, largest));
     for (int i = 0; i < width; i++)
-        cached[i] = type == LS_KV_BF16
-                        ? (cached_element){elements[i], 0}
-                        : quantised(type, elements[i], zero_point ? zero_point[i] : 0, scale);
+        cached[i] =
+            type == LS_KV_BF16
+                ? (cached_element){elements[i], 0}
+                : quantise_and_dequantise(type, elements[i], zero_point ? zero_point[i] : 0, scale);
 }
 
 double quantising_error(ls_kv_type type, double offset, double largest) {

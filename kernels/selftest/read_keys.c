@@ -1,6 +1,7 @@
 /* Checks that `read_keys` returns the cached keys, for every cache type and on every CP rank. With
  * context parallelism (CP), each rank stores only some of a sequence's pages. A history holds the
- * expected keys on the host, and a span is one sequence's rows in a batch. */
+ * expected keys on the host, and a span is one sequence's rows in a batch. Poisoned memory is
+ * filled with NaN bytes, which mark it as unwritten. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/history.h"
 
@@ -13,17 +14,19 @@ typedef struct {
 
 /* Fills one CP rank's cache, and checks the keys that are read from it. Keys on other ranks, and
  * the padding after each key, must be zeros. */
-static void check_cp_rank(const read_case *c, const kv_history *past, const host_batch *batch) {
+static void check_keys_on_cp_rank(const read_case *c, const kv_history *history,
+                                  const host_batch *batch) {
     ls_read_keys op = {
-        .kv = poisoned_cache(past->kv, batch->pages),
+        .kv = poisoned_cache(history->kv, batch->pages),
         .span = batch->span_count - 1,
         .first = c->first,
         .count = c->count,
+        /* Odd counts get extra padding, so that both kinds of stride are tested. */
         .output_stride = LS_ROUND_UP(c->key_width, LS_TILE) + c->count % 2 * LS_TILE,
     };
     size_t elements = (size_t)c->count * op.output_stride;
     op.output = poisoned(elements, sizeof(float));
-    fill_cache(past, batch, op.kv);
+    fill_cache(history, batch, op.kv);
     ls_batch on_device = uploaded_batch(batch);
     RUN(read_keys, &on_device, &op);
 
@@ -32,7 +35,8 @@ static void check_cp_rank(const read_case *c, const kv_history *past, const host
     for (int i = 0; i < c->count; i++) {
         ls_row row = {
             .slot = span->slot, .position = c->first + i, .page_offset = span->page_offset};
-        const cached_element *key = past->cached + key_index(past, history_row(past, row), 0);
+        const cached_element *key =
+            history->cached + key_index(history, history_row(history, row), /* head */ 0);
         int width = row_is_on_rank(batch, row) ? c->key_width : 0;
         for (int j = 0; j < op.output_stride; j++)
             expect_near("keys", i, j, output[i * op.output_stride + j],
@@ -49,15 +53,19 @@ static void check_read_keys(const read_case *c, ls_kv_type type, kv_pattern patt
                 .value_width = c->value_width,
                 .type = type,
                 .latent = c->latent};
-    kv_history past = random_history(&batch, kv, pattern);
-    set_up_workspace(batch_limits(&past.batch, 1, kv));
+    kv_history history = random_history(&batch, kv, pattern);
+    set_up_workspace(batch_limits(&history.batch, /* query_heads */ 1, kv));
     for (int cp_rank = 0; cp_rank < batch.stripe.cp_size; cp_rank++) {
         batch = batch_on_cp_rank(batch, &c->batch, cp_rank);
-        check_cp_rank(c, &past, &batch);
+        check_keys_on_cp_rank(c, &history, &batch);
     }
     end_case();
 }
 
+/* The keys are read from the sequence of the last prefill chunk. In a batch, `contexts` lists the
+ * lengths of the decoding sequences, where LS_PADDING is a row that only fills the batch, and
+ * `chunks` lists the prefill chunks as {first position, tokens}. `cp_size` is the number of CP
+ * ranks, and `page_offset` rotates which of them has a sequence's first page. */
 void read_keys_returns_cached_keys(void) {
     static const read_case cases[] = {
         /* Key width, value width, whether MLA, first position, keys to read, batch. */

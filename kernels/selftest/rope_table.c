@@ -5,7 +5,7 @@
 #include "kernels/selftest/checks.h"
 
 typedef struct {
-    int pairs, sets;
+    int pairs, frequency_sets;
     float amplitude;
     batch_shape batch;
 } rope_table_case;
@@ -22,18 +22,20 @@ static void check_row(const rope_table_case *c, int row, int position, const flo
 }
 
 static void check_rope_table(const rope_table_case *c) {
-    begin_case("rope_table: %d pairs, %d sets of frequencies", c->pairs, c->sets);
+    begin_case("rope_table: %d pairs, %d sets of frequencies", c->pairs, c->frequency_sets);
     host_batch batch = make_batch(&c->batch);
-    set_up_workspace(batch_limits(&batch, 1, (ls_kv){.key_width = LS_MAX_HEAD_WIDTH}));
+    set_up_workspace(
+        batch_limits(&batch, /* query_heads */ 1, (ls_kv){.key_width = LS_MAX_HEAD_WIDTH}));
     for (int row = 0; row < batch.row_count; row++)
-        batch.rows[row].frequency_set = (row + 1) % c->sets;
-    float *frequencies = host_array(c->sets * c->pairs, sizeof *frequencies);
-    for (int set = 0; set < c->sets; set++)
+        batch.rows[row].frequency_set = (row + 1) % c->frequency_sets;
+    /* Llama 3's frequencies (theta is 500000), divided by a different number in each set. */
+    float *frequencies = host_array(c->frequency_sets * c->pairs, sizeof *frequencies);
+    for (int set = 0; set < c->frequency_sets; set++)
         for (int i = 0; i < c->pairs; i++)
             frequencies[set * c->pairs + i] = (float)pow(500000, -(double)i / c->pairs) / (1 + set);
     size_t count = (size_t)batch.row_count * c->pairs * 2;
-    ls_rope_table op = {uploaded(frequencies, c->sets * c->pairs, sizeof(float)), c->pairs,
-                        c->amplitude, poisoned(count, sizeof(float))};
+    ls_rope_table op = {uploaded(frequencies, c->frequency_sets * c->pairs, sizeof(float)),
+                        c->pairs, c->amplitude, poisoned(count, sizeof(float))};
     ls_batch on_device = uploaded_batch(&batch);
     RUN(rope_table, &on_device, &op);
 
@@ -46,6 +48,8 @@ static void check_rope_table(const rope_table_case *c) {
     end_case();
 }
 
+/* In a batch, `contexts` lists the lengths of the decoding sequences, where LS_PADDING is a row
+ * that only fills the batch, and `chunks` lists the prefill chunks as {first position, tokens}. */
 void rope_table_has_cosines_and_sines(void) {
     static const rope_table_case cases[] = {
         /* Pairs, sets of frequencies, amplitude, batch. */

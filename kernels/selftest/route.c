@@ -18,25 +18,25 @@ typedef enum {
 
 typedef struct {
     double scores[LS_MAX_EXPERTS];
-    bool routed[LS_MAX_EXPERTS];
+    bool selected[LS_MAX_EXPERTS];
 } token_routing;
 
 /* Marks the `wanted` highest scores in `taken`. Returns false if the outcome is ambiguous: another
  * score is so close to the last one taken, without being equal, that fp32 may order them
  * differently. */
 static bool mark_top_scores(bool *taken, const double *selection_scores, int count, int wanted) {
-    int last = 0;
+    int last_taken = 0;
     memset(taken, 0, count * sizeof *taken);
     for (int round = 0; round < wanted; round++) {
-        last = -1;
+        last_taken = -1;
         for (int i = 0; i < count; i++)
-            if (!taken[i] && (last < 0 || selection_scores[i] > selection_scores[last]))
-                last = i;
-        taken[last] = true;
+            if (!taken[i] && (last_taken < 0 || selection_scores[i] > selection_scores[last_taken]))
+                last_taken = i;
+        taken[last_taken] = true;
     }
     for (int i = 0; i < count; i++)
-        if (selection_scores[i] != selection_scores[last] &&
-            fabs(selection_scores[i] - selection_scores[last]) < 4 * FP32_SLACK)
+        if (selection_scores[i] != selection_scores[last_taken] &&
+            fabs(selection_scores[i] - selection_scores[last_taken]) < 4 * FP32_SLACK)
             return false;
     return true;
 }
@@ -53,15 +53,15 @@ static double group_selection_score(const double *selection_scores, int size, bo
 
 /* Routes one token, and returns whether the choice of experts is unambiguous. The exponentials need
  * no maximum subtracted, since double precision holds them. */
-static bool reference_routing(token_routing *r, const ls_route *op, const float *logits) {
+static bool reference_routing(token_routing *reference, const ls_route *op, const float *logits) {
     double total = 0, selection_scores[LS_MAX_EXPERTS] = {0},
            group_selection_scores[MAX_GROUPS] = {0};
     for (int i = 0; i < op->experts; i++)
         total += exp((double)logits[i]);
     for (int i = 0; i < op->experts; i++) {
         double power = exp((double)logits[i]);
-        r->scores[i] = power / (op->sigmoid ? 1 + power : total);
-        selection_scores[i] = r->scores[i] + (op->bias ? op->bias[i] : 0);
+        reference->scores[i] = power / (op->sigmoid ? 1 + power : total);
+        selection_scores[i] = reference->scores[i] + (op->bias ? op->bias[i] : 0);
     }
     int size = op->experts / op->groups;
     for (int group = 0; group < op->groups; group++)
@@ -72,9 +72,12 @@ static bool reference_routing(token_routing *r, const ls_route *op, const float 
     for (int group = 0; group < op->groups; group++)
         for (int i = 0; !kept[group] && i < size; i++)
             selection_scores[group * size + i] = -INFINITY;
-    return mark_top_scores(r->routed, selection_scores, op->experts, op->top_k) && unambiguous;
+    return mark_top_scores(reference->selected, selection_scores, op->experts, op->top_k) &&
+           unambiguous;
 }
 
+/* TIED gives one of four values. EXTREME gives either -200 or a small logit, which for a softmax is
+ * shifted by 300 so that a plain exponential overflows in fp32. */
 static float random_logit(const ls_route *op, logit_kind kind) {
     static const float non_finite[] = {NAN, NAN, INFINITY, -INFINITY, 1};
     switch (kind) {
@@ -94,12 +97,13 @@ static float random_logit(const ls_route *op, logit_kind kind) {
 /* Generates a token's logits and their reference routing, and retries until that routing is
  * unambiguous. With VERY_LOW logits the bias alone decides, so retrying cannot help, and a retry
  * uses SCATTERED ones. */
-static void generate_logits(float *logits, token_routing *r, const ls_route *op, logit_kind kind) {
+static void generate_logits(float *logits, token_routing *reference, const ls_route *op,
+                            logit_kind kind) {
     for (bool unambiguous = false; !unambiguous; kind = kind == VERY_LOW ? SCATTERED : kind) {
         bool all_nan = kind == NON_FINITE && random_between(0, 1);
         for (int i = 0; i < op->experts; i++)
             logits[i] = all_nan ? NAN : random_logit(op, kind);
-        unambiguous = kind == NON_FINITE || reference_routing(r, op, logits);
+        unambiguous = kind == NON_FINITE || reference_routing(reference, op, logits);
     }
 }
 
@@ -117,18 +121,19 @@ static bool expect_distinct_experts(const ls_route *op, int token, const ls_rout
 }
 
 /* Checks the experts that the device chose for a token, and their weights, against the reference
- * `r`. */
-static void check_routing(const ls_route *op, int token, const token_routing *r,
+ * `reference`. */
+static void check_routing(const ls_route *op, int token, const token_routing *reference,
                           const ls_routed_expert *chosen) {
     /* The router adds 1e-20 to the total. `underflow` allows for a score that fp32 loses, which may
      * be divided by as little as that and then scaled. */
     const double underflow = 1e-15;
     double total = 1e-20;
     for (int i = 0; i < op->experts; i++)
-        total += r->routed[i] ? r->scores[i] : 0;
+        total += reference->selected[i] ? reference->scores[i] : 0;
     for (const ls_routed_expert *routed = chosen; routed < chosen + op->top_k; routed++) {
-        double weight = r->scores[routed->expert] / (op->normalised ? total : 1) * op->scale;
-        expect(r->routed[routed->expert],
+        double weight =
+            reference->scores[routed->expert] / (op->normalised ? total : 1) * op->scale;
+        expect(reference->selected[routed->expert],
                "token %d was routed to expert %d, which is not in its top-k", token,
                routed->expert);
         expect_near("weights", token, routed->expert, routed->weight, weight,
@@ -149,6 +154,7 @@ static void check_route(const route_case *c) {
     begin_case("route as %s: %d tokens", c->name, c->tokens);
     set_up_workspace((ls_limits){.rows = c->tokens, .top_k = c->top_k, .experts = c->experts});
     ls_route host = {
+        /* Odd token counts get extra padding, so that both kinds of stride are tested. */
         .stride = LS_ROUND_UP(c->experts, LS_TILE) + c->tokens % 2 * LS_TILE,
         .tokens = c->tokens,
         .experts = c->experts,

@@ -6,7 +6,8 @@
  * min-p, and each keeps the scores from a threshold up. Each shard proposes as its candidate the
  * token with the highest perturbed logit (score / temperature + Gumbel noise). A forced sample
  * chooses nothing, and only reports a given token's logprob. A sample_spec is written {kind of
- * logits, temperature, top-k, top-p, min-p, whether penalised}. */
+ * logits, temperature, top-k, top-p, min-p, whether penalised}. `shard_bounds` lists each shard's
+ * first token, and then the vocabulary's size. POISON is the byte that marks unwritten memory. */
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/sampling_reference.h"
 #include "kernels/selftest/sharded_sampling.h"
@@ -20,7 +21,7 @@ typedef enum {
 } logit_kind;
 
 typedef struct {
-    logit_kind logits;
+    logit_kind logit_kind;
     float temperature;
     int top_k;
     float top_p, min_p;
@@ -69,23 +70,24 @@ static float random_logit(logit_kind kind) {
 }
 
 /* Returns one token's random penalty state: its logit bias, how often it was generated, and whether
- * it is in the prompt. */
+ * it is in the prompt. One draw in 20 bans the token with a bias of -100, and three get a small
+ * bias. */
 static ls_token_penalty random_penalty(void) {
-    int kind = random_between(0, 19);
+    int draw = random_between(0, 19);
     float bias = 0;
-    if (kind == 0)
+    if (draw == 0)
         bias = -100;
-    else if (kind < 4)
+    else if (draw < 4)
         bias = round_to_1024ths(random_float(6));
-    uint32_t generated = kind % 2 ? (uint32_t)random_between(0, 3) : 0;
-    return (ls_token_penalty){bias, generated + (kind % 3 ? 0 : LS_IN_PROMPT)};
+    uint32_t generated = draw % 2 ? (uint32_t)random_between(0, 3) : 0;
+    return (ls_token_penalty){bias, generated + (draw % 3 ? 0 : LS_IN_PROMPT)};
 }
 
 /* Returns the parameters for `spec`. `index` varies the settings that a spec does not give. */
 static ls_sampling_params make_sample(const sample_spec *spec, int index, int slot) {
     return (ls_sampling_params){
         .noise_key = (uint64_t)(random_unit() * 0x1p64),
-        .slot = spec->logits == PADDING ? LS_PADDING : slot,
+        .slot = spec->logit_kind == PADDING ? LS_PADDING : slot,
         .top_k = spec->top_k,
         .temperature = spec->temperature,
         .top_p = spec->top_p,
@@ -114,7 +116,7 @@ static sampling_setup random_setup(sampling_setup setup, const sample_spec *samp
     for (int i = 0; i < count; i++) {
         setup.samples[i] = make_sample(&sample_specs[i], i, slots[i]);
         for (size_t token = 0; token < vocabulary; token++) {
-            float logit = random_logit(sample_specs[i].logits);
+            float logit = random_logit(sample_specs[i].logit_kind);
             setup.logits[i * vocabulary + token] =
                 sample_specs[i].penalised ? round_to_1024ths(logit) : logit;
         }
@@ -142,6 +144,7 @@ static void check_max_and_threshold(const reference_sample *reference, const ls_
     if (shard->max_scores)
         expect_near("maximum score", shard->first_token, index, shard->max_scores[index],
                     has_top_k_or_p || sample->min_p > 0 ? max_score : -INFINITY, 0);
+    /* Rounding makes the expected threshold a range, from `lenient` to `strict`. */
     double threshold = score_of_key(shard->searches[index].min_key);
     threshold_range expected = reference->top_k_top_p;
     expect(!has_top_k_or_p || (threshold >= expected.lenient && threshold <= expected.strict),
@@ -169,6 +172,7 @@ static void check_candidate(const reference_sample *reference, const ls_sampling
     bool found = candidate.token != LS_NO_TOKEN;
     double perturbed_logit =
         found ? reference_perturbed_logit(reference, candidate.token) : -INFINITY;
+    /* The 16 allows for the magnitude of the Gumbel noise, which may cancel the score. */
     expect_near("perturbed logit", first, index, candidate.perturbed_logit, perturbed_logit,
                 FP32_SLACK * (fabs(perturbed_logit) + 16));
     if (found)
@@ -295,6 +299,7 @@ static void check_random_samples(const char *name, sampling_setup sharding,
 }
 
 void sampling_at_every_shard_count(void) {
+    /* Each case runs the first `samples` of `varied_specs`. Some shards are empty. */
     static const struct {
         sampling_setup sharding;
         int samples;
@@ -334,12 +339,12 @@ void sampling_skips_unused_passes(void) {
 /* Checks the logprobs of forced tokens. Forced samples come both before and after their slot's one
  * real sample, which is at index REAL_SAMPLE, and in a slot that has no real sample. */
 void sampling_scores_forced_tokens(void) {
-    static const int tokens[] = {0, 95, 96, 300, 96, 17};
-    enum { FORCED_COUNT = LS_COUNT(tokens), REAL_SAMPLE = FORCED_COUNT / 2 };
+    static const int forced_tokens[] = {0, 95, 96, 300, 96, 17}; /* mostly at the shards' edges */
+    enum { FORCED_COUNT = LS_COUNT(forced_tokens), REAL_SAMPLE = FORCED_COUNT / 2 };
     sample_spec sample_specs[FORCED_COUNT + 1];
     for (int i = 0; i <= FORCED_COUNT; i++)
         sample_specs[i] = i == REAL_SAMPLE
-                              ? varied_specs[1]
+                              ? varied_specs[1] /* with every filter and penalties */
                               : (sample_spec){i % 2 ? NEGATIVE : BELL_SHAPED, 0, 0, 1, 0, false};
     begin_case("forced tokens");
     sampling_setup setup =
@@ -349,7 +354,7 @@ void sampling_scores_forced_tokens(void) {
         ls_sampling_params *sample = &setup.samples[i + (i >= REAL_SAMPLE)];
         sample->slot = setup.samples[i % 2 ? REAL_SAMPLE : 0].slot;
         sample->forced = sample->logprob = true;
-        sample->forced_token = tokens[i];
+        sample->forced_token = forced_tokens[i];
     }
     check_sampling(&setup);
     end_case();
@@ -375,14 +380,16 @@ void sampling_selects_top_logits(void) {
 
 /* Each of three samples in turn gets one non-finite logit, which must not affect the other two. */
 void sampling_reports_non_finite_logits(void) {
-    static const float bad[] = {NAN, INFINITY, -INFINITY};
-    static const int tokens[] = {0, 95, 96, 300};
-    for (int i = 0; i < 3 * LS_COUNT(bad); i++) {
-        int sample = i / LS_COUNT(bad), token = tokens[i % LS_COUNT(tokens)];
-        begin_case("logit %d of sample %d is %g", token, sample, bad[i % LS_COUNT(bad)]);
+    static const float non_finite[] = {NAN, INFINITY, -INFINITY};
+    static const int edge_tokens[] = {0, 95, 96, 300};
+    for (int i = 0; i < 3 * LS_COUNT(non_finite); i++) {
+        int sample = i / LS_COUNT(non_finite), token = edge_tokens[i % LS_COUNT(edge_tokens)];
+        begin_case("logit %d of sample %d is %g", token, sample,
+                   non_finite[i % LS_COUNT(non_finite)]);
         sampling_setup setup = random_setup(
             (sampling_setup){.shards = 2, .shard_bounds = {0, 96, 301}}, varied_specs, 3);
-        setup.logits[sample * vocabulary_size(&setup) + token] = bad[i % LS_COUNT(bad)];
+        setup.logits[sample * vocabulary_size(&setup) + token] =
+            non_finite[i % LS_COUNT(non_finite)];
         check_sampling(&setup);
         end_case();
     }
@@ -407,7 +414,7 @@ void sampling_follows_the_softmax(void) {
     };
     const float *logits = random_floats(TOKENS, 1.5);
     for (int i = 0; i < SAMPLES; i++) {
-        setup.samples[i] = make_sample(&plain, i, i);
+        setup.samples[i] = make_sample(&plain, /* index */ i, /* slot */ i);
         memcpy(setup.logits + i * TOKENS, logits, TOKENS * sizeof *logits);
     }
     const ls_sampled_token *choices = run_sharded_sampling(&setup)->sampled;

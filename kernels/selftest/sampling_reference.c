@@ -63,13 +63,15 @@ reference_sample make_reference_sample(const ls_sampling_params *sample, const f
             sample->penalised ? penalised_score(sample, logits[i], penalty_state[i]) : logits[i];
     result.all_filters = result.top_k_top_p =
         top_k_top_p_threshold(sample, result.scores, vocabulary);
+    /* Min-p keeps the scores within -temperature * log(min_p) of the highest, which itself is
+     * always kept. */
     if (sample->min_p > 0) {
         double maximum = reference_max_score(&result, 0, vocabulary);
-        double drop = -sample->temperature * log((double)sample->min_p);
-        double slack = FP32_SLACK * (fabs(maximum) + drop);
-        result.all_filters.lenient = fmax(result.top_k_top_p.lenient, maximum - drop - slack);
+        double min_p_gap = -sample->temperature * log((double)sample->min_p);
+        double slack = FP32_SLACK * (fabs(maximum) + min_p_gap);
+        result.all_filters.lenient = fmax(result.top_k_top_p.lenient, maximum - min_p_gap - slack);
         result.all_filters.strict =
-            fmax(result.top_k_top_p.strict, fmin(maximum - drop + slack, maximum));
+            fmax(result.top_k_top_p.strict, fmin(maximum - min_p_gap + slack, maximum));
     }
     return result;
 }
@@ -80,6 +82,7 @@ double reference_perturbed_logit(const reference_sample *reference, int token) {
         return 0;
     if (sample->temperature == 0)
         return reference->scores[token];
+    /* Gumbel noise is minus the logarithm of an exponentially distributed number. */
     double exponential = -log(1 - (double)ls_uniform(sample, token));
     return reference->scores[token] / sample->temperature - log(exponential);
 }
@@ -88,6 +91,8 @@ bool reference_may_win(const reference_sample *reference, int token, int first, 
     int forced = reference->sample->forced_token;
     if (reference->sample->forced)
         return token == (forced >= first && forced < end ? forced : LS_NO_TOKEN);
+    /* Find the winner among the tokens that are certainly kept. Another token may win instead if it
+     * may be kept and comes within rounding error of that one, or above it. */
     int best = LS_NO_TOKEN;
     double best_perturbed_logit = -INFINITY;
     for (int i = first; i < end; i++) {

@@ -1,19 +1,23 @@
 /* Runs sampling with the vocabulary in shards, one for each simulated rank. `ops` holds each
  * shard's operands on the device, and `results` the host copies of its outputs. A sample is one
  * token to be chosen, and a score is a logit after logit bias and penalties. The filters (top-k,
- * top-p and min-p) keep the scores from a threshold up. */
+ * top-p and min-p) keep the scores from a threshold up.
+ *
+ * A shard is `count` tokens from `first_token` on, and its arrays are padded to `stride`. A slot is
+ * a sequence's index. Poisoned memory is filled with NaN bytes, which mark it as unwritten. */
 #include "kernels/selftest/sharded_sampling.h"
 
 /* Uploads the shard's columns of a [rows][vocabulary] array, padded with poison. */
-static void *uploaded_columns(const sampling_setup *setup, const ls_sampling *op, const void *whole,
-                              int rows, size_t size) {
+static void *uploaded_columns(const sampling_setup *setup, const ls_sampling *op,
+                              const void *all_columns, int rows, size_t element_bytes) {
     size_t count = (size_t)rows * op->stride;
-    char *part = memset(host_array(count, size), POISON, count * size);
+    char *shard_columns = memset(host_array(count, element_bytes), POISON, count * element_bytes);
     for (size_t row = 0; row < (size_t)rows; row++)
-        memcpy(part + row * op->stride * size,
-               (const char *)whole + (row * vocabulary_size(setup) + op->first_token) * size,
-               op->count * size);
-    return uploaded(part, count, size);
+        memcpy(shard_columns + row * op->stride * element_bytes,
+               (const char *)all_columns +
+                   (row * vocabulary_size(setup) + op->first_token) * element_bytes,
+               op->count * element_bytes);
+    return uploaded(shard_columns, count, element_bytes);
 }
 
 /* Returns one shard's operands on the device, with all the outputs poisoned. */
@@ -50,25 +54,27 @@ static void find_max_scores(const sampling_setup *setup, const ls_sampling *ops,
     float *max_scores = host_array(setup->sample_count, sizeof *max_scores);
     for (int shard = 0; shard < setup->shards; shard++) {
         RUN(local_max, &ops[shard]);
-        float *own = downloaded(ops[shard].max_scores, setup->sample_count, sizeof *own);
-        results[shard].max_scores = own;
+        float *shard_maxima =
+            downloaded(ops[shard].max_scores, setup->sample_count, sizeof *shard_maxima);
+        results[shard].max_scores = shard_maxima;
         for (int i = 0; i < setup->sample_count; i++)
-            max_scores[i] = shard == 0 ? own[i] : fmaxf(max_scores[i], own[i]);
+            max_scores[i] = shard == 0 ? shard_maxima[i] : fmaxf(max_scores[i], shard_maxima[i]);
     }
     for (int shard = 0; shard < setup->shards; shard++)
         overwrite(ops[shard].max_scores, max_scores, setup->sample_count, sizeof *max_scores);
 }
 
-/* Runs one pass of the radix select: the shards' histograms, their all-reduce, and the
- * refinement. */
+/* Runs one pass of the radix select, which finds one more byte of each sample's threshold: the
+ * shards' histograms, their all-reduce, and the refinement. */
 static void run_radix_pass(const sampling_setup *setup, const ls_sampling *ops, int pass) {
     int bins = setup->sample_count * LS_BINS;
     uint64_t *sums = host_array(bins, sizeof *sums);
     for (int shard = 0; shard < setup->shards; shard++) {
         RUN(histogram, &ops[shard], pass);
-        const uint64_t *own = downloaded(ops[shard].histograms, bins, sizeof *own);
+        const uint64_t *shard_histograms =
+            downloaded(ops[shard].histograms, bins, sizeof *shard_histograms);
         for (int i = 0; i < bins; i++)
-            sums[i] += own[i];
+            sums[i] += shard_histograms[i];
     }
     for (int shard = 0; shard < setup->shards; shard++) {
         overwrite(ops[shard].histograms, sums, bins, sizeof *sums);

@@ -1,7 +1,10 @@
 /* Checks a whole decode step of a one-layer model, with no synchronisation between its operations,
  * and replayed from a graph if the back end has graphs. The reference is the same step with a wait
  * after every operation, which is how the other checks verify each one. A slot is a sequence's
- * index in the page table and other per-sequence state. */
+ * index in the page table and other per-sequence state.
+ *
+ * Poisoned memory is filled with NaN bytes, which mark it as unwritten.
+ * LS_PADDING marks a row that only fills the batch. */
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 #include "kernels/selftest/matrix.h"
@@ -14,11 +17,11 @@ enum {
     QUERY_HEADS = 4,
     KV_HEADS = 2,
     HEAD_WIDTH = 32,
-    QKV = (QUERY_HEADS + 2 * KV_HEADS) * HEAD_WIDTH,
+    QKV_WIDTH = (QUERY_HEADS + 2 * KV_HEADS) * HEAD_WIDTH,
     MLP_WIDTH = 64,
     VOCABULARY = 160,
     PAGES = 80,
-    TABLE_WIDTH = 64,
+    PAGE_TABLE_WIDTH = 64,
 };
 
 typedef struct {
@@ -33,16 +36,17 @@ typedef struct {
 } decode_step;
 
 /* Returns a random `linear` that reads the normalised residual. */
-static ls_linear linear_from_residual(const float *residual, int rows, ls_epilogue epilogue) {
+static ls_linear linear_from_residual(const float *residual, int matrix_rows,
+                                      ls_epilogue epilogue) {
     return (ls_linear){
-        .weights = uploaded_random_matrix(rows, HIDDEN),
+        .weights = uploaded_random_matrix(matrix_rows, HIDDEN),
         .tokens = ROWS,
         .norm = uploaded_norm(random_norm(HIDDEN, HIDDEN), HIDDEN),
         .residual = residual,
         .residual_stride = HIDDEN,
         .epilogue = epilogue,
-        /* LS_GATE writes one bf16 for every two rows, which is a byte a row. */
-        .output = poisoned(ROWS * rows, epilogue == LS_GATE ? 1 : sizeof(float)),
+        /* LS_GATE (SwiGLU) writes one bf16 for every two matrix rows: a byte for each. */
+        .output = poisoned(ROWS * matrix_rows, epilogue == LS_GATE ? 1 : sizeof(float)),
     };
 }
 
@@ -83,6 +87,8 @@ static ls_sampling unsharded_sampling(const float *logits) {
 static decode_step random_step(const host_batch *batch) {
     float *residual = poisoned(ROWS * HIDDEN, sizeof *residual);
     float *rotations = poisoned(ROWS * HEAD_WIDTH, sizeof *rotations);
+    /* Vectors are {data, row stride, head stride}: the queries are stored by head, and attention's
+     * output by row. */
     ls_vectors queries = {poisoned(ROWS * QUERY_HEADS * HEAD_WIDTH, sizeof(ls_bf16)), HEAD_WIDTH,
                           ROWS * HEAD_WIDTH};
     ls_bf16 *attended = poisoned(ROWS * QUERY_HEADS * HEAD_WIDTH, sizeof *attended);
@@ -90,10 +96,10 @@ static decode_step random_step(const host_batch *batch) {
         (ls_kv){.heads = KV_HEADS, .key_width = HEAD_WIDTH, .value_width = HEAD_WIDTH}, PAGES);
 
     decode_step s = {.batch = uploaded_batch(batch),
-                     .qkv = linear_from_residual(residual, QKV, LS_STORE)};
+                     .qkv = linear_from_residual(residual, QKV_WIDTH, LS_STORE)};
     s.rope_store = (ls_rope_store){
         .qkv = s.qkv.output,
-        .qkv_stride = QKV,
+        .qkv_stride = QKV_WIDTH,
         .query_heads = QUERY_HEADS,
         .rotations = rotations,
         .pairs = HEAD_WIDTH / 2,
@@ -108,6 +114,7 @@ static decode_step random_step(const host_batch *batch) {
         .scale = 0.7F,
         .output = {attended, QUERY_HEADS * HEAD_WIDTH, HEAD_WIDTH},
     };
+    /* The output projection, gate and up, down, and the LM head. */
     s.after_attention[0] = linear_into_residual(residual, attended, QUERY_HEADS * HEAD_WIDTH);
     s.after_attention[1] = linear_from_residual(residual, 2 * MLP_WIDTH, LS_GATE);
     s.after_attention[2] = linear_into_residual(residual, s.after_attention[1].output, MLP_WIDTH);
@@ -131,39 +138,39 @@ static decode_step random_step(const host_batch *batch) {
 
 static void no_wait(void) {}
 
-/* Submits the step, calling `between` between its operations. The step is passed by value, to test
- * that the operations' structs need not outlive the calls. */
-static void run_step(decode_step s, void (*between)(void)) {
+/* Submits the step, calling `between_operations` between its operations. The step is passed by
+ * value, to test that the operations' structs need not outlive the calls. */
+static void run_step(decode_step s, void (*between_operations)(void)) {
     RUN(embed, &s.batch, &s.embed);
-    between();
+    between_operations();
     RUN(rope_table, &s.batch, &s.rope_table);
-    between();
+    between_operations();
     RUN(linear, &s.qkv);
-    between();
+    between_operations();
     RUN(rope_store, &s.batch, &s.rope_store);
-    between();
+    between_operations();
     RUN(attention, &s.batch, &s.attention);
     for (int i = 0; i < LS_COUNT(s.after_attention); i++) {
-        between();
+        between_operations();
         RUN(linear, &s.after_attention[i]);
     }
-    between();
+    between_operations();
     RUN(local_max, &s.sampling);
     for (int pass = 0; pass < LS_PASSES; pass++) {
-        between();
+        between_operations();
         RUN(histogram, &s.sampling, pass);
-        between();
+        between_operations();
         RUN(refine_threshold, &s.sampling, pass);
     }
-    between();
+    between_operations();
     RUN(local_argmax, &s.sampling);
-    between();
+    between_operations();
     RUN(global_argmax, &s.sampling);
 }
 
 /* Overwrites the step's inputs and cache with contents that `seed` determines. Whatever the back
  * end's layout, any finite elements make a valid bf16 cache. */
-static void load_step_inputs(decode_step *s, const batch_shape *shape, uint64_t seed) {
+static void randomise_step_inputs(decode_step *s, const batch_shape *shape, uint64_t seed) {
     random_seed(seed);
     host_batch batch = make_batch(shape);
     int32_t last_sampled[SLOTS];
@@ -171,14 +178,16 @@ static void load_step_inputs(decode_step *s, const batch_shape *shape, uint64_t 
         last_sampled[slot] = random_between(0, VOCABULARY - 1);
     ls_sampling_params samples[ROWS];
     for (int row = 0; row < ROWS; row++) {
-        bool odd = (row + seed) % 2;
-        batch.rows[row].token = odd ? LS_LAST_SAMPLED : random_between(0, VOCABULARY - 1);
+        /* Every other row samples with filters and takes the last sampled token as its input. The
+         * rest are greedy, and are given their token. */
+        bool is_stochastic = (row + seed) % 2;
+        batch.rows[row].token = is_stochastic ? LS_LAST_SAMPLED : random_between(0, VOCABULARY - 1);
         samples[row] = (ls_sampling_params){
             .noise_key = ls_random(seed, row),
             .slot = batch.rows[row].slot,
-            .top_k = odd ? 9 : 0,
-            .temperature = odd ? 1 : 0,
-            .top_p = odd ? 0.8F : 1,
+            .top_k = is_stochastic ? 9 : 0,
+            .temperature = is_stochastic ? 1 : 0,
+            .top_p = is_stochastic ? 0.8F : 1,
             .logprob = true,
         };
     }
@@ -187,7 +196,8 @@ static void load_step_inputs(decode_step *s, const batch_shape *shape, uint64_t 
               sizeof(ls_bf16));
     overwrite((void *)s->batch.rows, batch.rows, ROWS, sizeof(ls_row));
     overwrite((void *)s->batch.spans, batch.spans, ROWS, sizeof(ls_row_span));
-    overwrite((void *)s->batch.page_table, batch.page_table, SLOTS * TABLE_WIDTH, sizeof(int32_t));
+    overwrite((void *)s->batch.page_table, batch.page_table, SLOTS * PAGE_TABLE_WIDTH,
+              sizeof(int32_t));
     overwrite((void *)s->sampling.samples, samples, ROWS, sizeof *samples);
     overwrite(s->sampling.last_sampled, last_sampled, SLOTS, sizeof *last_sampled);
     s->batch.host_spans = batch.spans;
@@ -199,7 +209,7 @@ static void check_replay(decode_step *s, ls_graph *graph, const batch_shape *sha
     const float *logits[2];
     const ls_sampled_token *choices[2];
     for (int run = 0; run < 2; run++) {
-        load_step_inputs(s, shape, seed);
+        randomise_step_inputs(s, shape, seed);
         if (run == 0 && graph)
             RUN(replay, graph);
         else
@@ -219,13 +229,17 @@ static void check_replay(decode_step *s, ls_graph *graph, const batch_shape *sha
     }
 }
 
-/* Records the step once, and replays it for batches of different lengths and padding. */
+/* Records the step once, and replays it for batches of different lengths and padding. `contexts`
+ * lists the sequences' lengths, and `prefix_groups` the sequences that share a prefix, as {how
+ * many, the first of them, shared tokens}. */
 void step_graph_replays_with_new_inputs(void) {
     static const batch_shape shapes[] = {
-        {.contexts = {1, LS_PADDING, LS_PADDING, LS_PADDING}, .table_width = TABLE_WIDTH},
-        {.contexts = {17, 1000, 2, 64}, .table_width = TABLE_WIDTH},
-        {.contexts = {300, 33, 257, LS_PADDING}, .table_width = TABLE_WIDTH},
-        {.contexts = {9, 70, 130, 65}, .prefix_groups = {{3, 1, 64}}, .table_width = TABLE_WIDTH},
+        {.contexts = {1, LS_PADDING, LS_PADDING, LS_PADDING}, .table_width = PAGE_TABLE_WIDTH},
+        {.contexts = {17, 1000, 2, 64}, .table_width = PAGE_TABLE_WIDTH},
+        {.contexts = {300, 33, 257, LS_PADDING}, .table_width = PAGE_TABLE_WIDTH},
+        {.contexts = {9, 70, 130, 65},
+         .prefix_groups = {{3, 1, 64}},
+         .table_width = PAGE_TABLE_WIDTH},
     };
     begin_case("a decode step");
     host_batch batch = make_batch(&shapes[0]);

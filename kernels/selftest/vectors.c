@@ -1,5 +1,6 @@
 /* Vectors are a bf16 [row][head][width] tensor, stored by row or by head. The gaps between them are
- * filled with POISON, so that stray writes are detected. */
+ * filled with POISON, so that stray writes are detected. With `with_log_sum_exp`, each vector is
+ * followed by room for attention's fp32 log-sum-exp. */
 #include "kernels/selftest/vectors.h"
 
 /* Returns the elements that one vector takes, including its log-sum-exp. */
@@ -16,16 +17,18 @@ host_vectors poisoned_vectors_with_layout(bool by_head, int rows, int heads, int
                                           bool with_log_sum_exp) {
     host_vectors vectors = {
         .rows = rows, .heads = heads, .width = width, .with_log_sum_exp = with_log_sum_exp};
-    size_t inner = vector_length(&vectors) + random_gap();
-    size_t outer = inner * (by_head ? rows : heads) + random_gap();
-    vectors.elements = outer * (by_head ? heads : rows);
+    size_t inner_stride = vector_length(&vectors) + random_gap();
+    size_t outer_stride = inner_stride * (by_head ? rows : heads) + random_gap();
+    vectors.elements = outer_stride * (by_head ? heads : rows);
     vectors.host = (ls_vectors){host_poison(vectors.elements, sizeof(ls_bf16)),
-                                by_head ? inner : outer, by_head ? outer : inner};
+                                /* row stride */ by_head ? inner_stride : outer_stride,
+                                /* head stride */ by_head ? outer_stride : inner_stride};
     return vectors;
 }
 
 host_vectors poisoned_vectors(int rows, int heads, int width, bool with_log_sum_exp) {
-    return poisoned_vectors_with_layout(random_between(0, 1), rows, heads, width, with_log_sum_exp);
+    return poisoned_vectors_with_layout(/* by_head */ random_between(0, 1), rows, heads, width,
+                                        with_log_sum_exp);
 }
 
 void randomise_row(host_vectors *vectors, int row) {
