@@ -1,3 +1,6 @@
+/* Divides attention heads and matrix widths among the ranks. A range is {first, count}. A
+ * context-parallel (CP) group is the `cp_size` ranks that split the pages of the same KV heads, and
+ * `cp_query` is the query heads of the whole group. */
 #include "parallel/shards.h"
 
 #include "base/numbers.h"
@@ -8,18 +11,19 @@ typedef struct {
     int max_kv_heads, max_query_heads; /* on one rank */
 } head_limits;
 
-/* Returns the end of the longest run of query heads from `first` that stays within one rank's
+/* Returns the end of the longest run of query heads from `first_head` that stays within one rank's
  * limits on query heads and on KV heads. */
-static int furthest_end(const head_limits *limits, int first) {
-    int kv_end = (first / limits->queries_per_kv + limits->max_kv_heads) * limits->queries_per_kv;
-    return LS_MIN(LS_MIN(first + limits->max_query_heads, kv_end), limits->query_heads);
+static int furthest_end(const head_limits *limits, int first_head) {
+    int kv_end =
+        (first_head / limits->queries_per_kv + limits->max_kv_heads) * limits->queries_per_kv;
+    return LS_MIN(LS_MIN(first_head + limits->max_query_heads, kv_end), limits->query_heads);
 }
 
-/* The fewest ranks that can hold the query heads from `first` on. */
-static int ranks_needed(const head_limits *limits, int first) {
+/* The fewest ranks that can hold the query heads from `first_head` on. */
+static int ranks_needed(const head_limits *limits, int first_head) {
     int ranks = 0;
-    for (; first < limits->query_heads; ranks++)
-        first = furthest_end(limits, first);
+    for (; first_head < limits->query_heads; ranks++)
+        first_head = furthest_end(limits, first_head);
     return ranks;
 }
 
@@ -49,9 +53,10 @@ ls_heads ls_shard_heads(int query_heads, int kv_heads, int ranks, int rank) {
 }
 
 ls_range ls_cp_rank_queries(const ls_heads *heads, int cp_rank) {
-    int each = heads->cp_query.count / heads->cp_size;
+    int heads_per_rank = heads->cp_query.count / heads->cp_size;
     int remainder = heads->cp_query.count % heads->cp_size;
-    return (ls_range){cp_rank * each + LS_MIN(cp_rank, remainder), each + (cp_rank < remainder)};
+    return (ls_range){cp_rank * heads_per_rank + LS_MIN(cp_rank, remainder),
+                      heads_per_rank + (cp_rank < remainder)};
 }
 
 ls_heads ls_stripe_heads(int query_heads, int kv_heads, int ranks, int rank) {

@@ -1,3 +1,5 @@
+/* Sizes a rank's KV cache. Its room is the memory that the weights, the scratch buffers and the
+ * libraries leave. A page is vLLM's KV cache block. */
 #include "engine/cache/budget.h"
 
 #include "base/host.h"
@@ -38,19 +40,20 @@ int ls_budget_pages(const ls_budget *budget, ls_error *error) {
                      ls_size(budget->offload_bytes).text);
         return 0;
     }
-    if (budget->requested_bytes > room_bytes) {
+    if (budget->kv_memory_bytes > room_bytes) {
         ls_error_set(error, "--kv-memory %s does not fit: beside the model a rank has %s left",
-                     ls_size(budget->requested_bytes).text, ls_size(room_bytes).text);
+                     ls_size(budget->kv_memory_bytes).text, ls_size(room_bytes).text);
         return 0;
     }
-    if (budget->requested_bytes > 0 && budget->requested_bytes < budget->page_bytes) {
+    if (budget->kv_memory_bytes > 0 && budget->kv_memory_bytes < budget->page_bytes) {
         ls_error_set(error, "--kv-memory %s is less than one page of the cache, which takes %s",
-                     ls_size(budget->requested_bytes).text, ls_size(budget->page_bytes).text);
+                     ls_size(budget->kv_memory_bytes).text, ls_size(budget->page_bytes).text);
         return 0;
     }
-    size_t pages = budget->requested_bytes / budget->page_bytes;
-    if (budget->requested_bytes == 0) {
-        pages = budget->on_gpu ? room_pages : LS_MAX(LS_CEIL_DIV(room_pages, 2), budget->min_pages);
+    size_t pages = budget->kv_memory_bytes / budget->page_bytes;
+    if (budget->kv_memory_bytes == 0) { /* no --kv-memory */
+        pages = budget->on_gpu ? room_pages
+                               : LS_MAX(LS_CEIL_DIV(room_pages, 2), budget->max_context_pages);
         pages = LS_MIN(LS_MIN(pages, room_pages), budget->max_useful_pages);
     }
     return (int)LS_MIN(pages, LS_MAX_PAGES);

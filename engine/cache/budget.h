@@ -14,10 +14,10 @@ typedef struct {
     bool multi_rank;        /* there are several ranks, so a GPU needs room for NCCL */
     size_t available_bytes; /* this rank's share of the device */
     size_t weight_bytes, scratch_bytes, page_bytes;
-    size_t offload_bytes;    /* --kv-offload, which on the CPU takes from the same memory */
-    size_t requested_bytes;  /* --kv-memory, or 0 for the default */
-    size_t min_pages;        /* what one sequence of an explicit --max-context needs, or 0 */
-    size_t max_useful_pages; /* the most that a full batch at the longest context can use */
+    size_t offload_bytes;     /* --kv-offload, which on the CPU takes from the same memory */
+    size_t kv_memory_bytes;   /* --kv-memory, or 0 for the default */
+    size_t max_context_pages; /* what one sequence of an explicit --max-context needs, or 0 */
+    size_t max_useful_pages;  /* the most that a full batch at the longest context can use */
 } ls_budget;
 
 /* Returns the memory that is left to libraries: cuBLAS, CUDA graphs and NCCL on a GPU, or MPI and

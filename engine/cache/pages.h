@@ -15,25 +15,27 @@ typedef struct {
     int computed_tokens;
     int window_position; /* the token position to which the sliding windows were last moved */
     int first_cp_rank;   /* the context-parallel rank that stores the first page */
-    int uploaded_count;  /* page indices that the devices' copies of the tables already have */
+    int uploaded_pages;  /* page indices that the devices' copies of the tables already have */
     ls_namespace name_space;
-    int prefix_cached_count;   /* page indices that have been entered into the prefix cache */
+    int pages_in_prefix_tree;  /* page indices that have been entered into the prefix cache */
     ls_prefix_node *last_node; /* of those pages; the sequence holds a reference to it */
 } ls_pages;
 
-/* Returns where `table` stores the id of the sequence's page number `index`. */
-static inline int32_t *ls_page_id(const ls_pool *pool, const ls_pages *pages, int index,
+/* Returns where the page table number `table` stores the id of the sequence's page number
+ * `page_index`. */
+static inline int32_t *ls_page_id(const ls_pool *pool, const ls_pages *pages, int page_index,
                                   int table) {
-    return &pages->ids[index * ls_pool_tables(pool)->count + table];
+    return &pages->ids[page_index * ls_pool_tables(pool)->count + table];
 }
 
-/* The context-parallel rank that stores the sequence's page number `index`. */
-static inline int ls_page_cp_rank(const ls_pool *pool, const ls_pages *pages, int index) {
-    return (pages->first_cp_rank + index) % ls_pool_cp_size(pool);
+/* The context-parallel rank that stores the sequence's page number `page_index`. */
+static inline int ls_page_cp_rank(const ls_pool *pool, const ls_pages *pages, int page_index) {
+    return (pages->first_cp_rank + page_index) % ls_pool_cp_size(pool);
 }
 
-/* The first page index that a table still holds: 0, unless its sliding window has moved on. */
-static inline int ls_first_held_page(const ls_pool *pool, const ls_pages *pages, int table) {
+/* The first page index that a page table has not released: 0, unless its sliding window has moved
+ * on. */
+static inline int ls_first_unreleased_page(const ls_pool *pool, const ls_pages *pages, int table) {
     return ls_first_attended_page(ls_pool_tables(pool), table, pages->window_position);
 }
 
@@ -42,33 +44,34 @@ static inline int ls_first_held_page(const ls_pool *pool, const ls_pages *pages,
     for (int table = 0; (table) < ls_pool_tables(pool)->count; (table)++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Prepares empty tables for a sequence of these `count` tokens, which only decide the
+/* Prepares empty tables for a sequence of these `token_count` tokens, which only decide the
  * context-parallel rank of its first page. The caller allocates and owns `pages->ids`. */
 void ls_pages_init(const ls_pool *pool, ls_pages *pages, ls_namespace name_space,
-                   const int32_t *tokens, int count);
+                   const int32_t *tokens, int token_count);
 /* Releases all pages, and leaves the tables empty. */
 void ls_pages_release(ls_pool *pool, ls_pages *pages);
-/* Releases the pages from index `count` on. The caller updates `computed_tokens`. */
-void ls_pages_truncate(ls_pool *pool, ls_pages *pages, int count);
+/* Keeps the sequence's first `kept_pages` pages in each page table, and releases the rest. The
+ * caller updates `computed_tokens`. */
+void ls_pages_truncate(ls_pool *pool, ls_pages *pages, int kept_pages);
 /* Releases the pages that no sliding window needs for the tokens from `position` on. */
 void ls_pages_slide_window(ls_pool *pool, ls_pages *pages, int position);
 
 /* Subtracts from spare_pages[cp_rank] the further pages that the sequence needs on that
- * context-parallel rank to grow to `end` tokens. */
-void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int end,
+ * context-parallel rank to grow to `target_tokens` tokens. A result below 0 is a shortage. */
+void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int target_tokens,
                               int *spare_pages);
-/* Returns the length in tokens, at most `end`, to which the sequence can grow with the pages that
- * the pool can allocate in this step. */
-int ls_pages_reachable_end(const ls_pool *pool, const ls_pages *pages, int end);
-/* Allocates pages for the tokens up to `end`, and counts those tokens as computed. If a shared last
- * page has to be copied first, the copy is added to `copies`. */
-void ls_pages_extend(ls_pool *pool, ls_pages *pages, int end, ls_move_list *copies);
+/* Returns the length in tokens, at most `target_tokens`, to which the sequence can grow with the
+ * pages that the pool can allocate in this step. */
+int ls_pages_reachable_length(const ls_pool *pool, const ls_pages *pages, int target_tokens);
+/* Allocates pages for the sequence's first `target_tokens` tokens, and counts those tokens as
+ * computed. If a shared last page has to be copied first, the copy is added to `copies`. */
+void ls_pages_extend(ls_pool *pool, ls_pages *pages, int target_tokens, ls_move_list *copies);
 
-/* Returns whether `source` has computed its first `tokens` tokens, and its sliding windows still
- * hold the pages needed to go on from there. */
-bool ls_pages_can_fork(const ls_pool *pool, const ls_pages *source, int tokens);
-/* Makes `pages` share the pages of `source`'s first `tokens` tokens. It touches only the pages that
- * differ. */
-void ls_pages_fork(ls_pool *pool, ls_pages *pages, const ls_pages *source, int tokens);
+/* Returns whether `source` has computed its first `shared_tokens` tokens, and its sliding windows
+ * still hold the pages needed to go on from there. */
+bool ls_pages_can_fork(const ls_pool *pool, const ls_pages *source, int shared_tokens);
+/* Makes `pages` share the pages of `source`'s first `shared_tokens` tokens. It touches only the
+ * pages that differ. */
+void ls_pages_fork(ls_pool *pool, ls_pages *pages, const ls_pages *source, int shared_tokens);
 
 #endif

@@ -3,7 +3,9 @@
  * copy in a host page, so that evicting it loses nothing.
  *
  * Each context-parallel (CP) rank has its own lists, and page p is on CP rank p % cp_size. The pool
- * moves no data: it lists the copies that the devices are to make. */
+ * moves no data: it lists the copies (moves) that the devices are to make. An entry belongs to a
+ * node of the prefix tree, and each page or host page that it points to holds a reference to that
+ * node. */
 #include "engine/cache/pool.h"
 
 #include <stdlib.h>
@@ -12,9 +14,9 @@
 
 typedef struct page_state {
     int ref_count;
-    bool offloaded;        /* it is evictable, and has been copied to the host */
-    ls_cache_entry *entry; /* where the prefix cache lists it, or NULL */
-    uint64_t swap_in_step; /* the last step in which it was filled from the host */
+    bool offloaded;              /* it is evictable, and has been copied to the host */
+    ls_cache_entry *cache_entry; /* where the prefix cache lists it, or NULL */
+    uint64_t swap_in_step;       /* the last step in which it was filled from the host */
     TAILQ_ENTRY(page_state) lru;
 } page_state;
 
@@ -27,23 +29,23 @@ typedef struct {
 /* The unreferenced pages of one context-parallel rank. All lists have their oldest item first. */
 typedef struct {
     free_list free_pages, free_host_pages;
-    TAILQ_HEAD(, page_state) offloaded, not_offloaded; /* the evictable pages */
+    TAILQ_HEAD(, page_state) offloaded_lru, not_offloaded_lru; /* the evictable pages */
     int offloaded_count, not_offloaded_count;
-    TAILQ_HEAD(, ls_cache_entry) on_host;
-} rank_pool;
+    TAILQ_HEAD(, ls_cache_entry) host_entries_lru;
+} cp_rank_pool;
 
 struct ls_pool {
     ls_pool_settings settings;
-    rank_pool *ranks; /* [cp_rank] */
-    page_state *pages;
-    ls_index *index;
+    cp_rank_pool *ranks;     /* [cp_rank] */
+    page_state *page_states; /* [page] */
+    ls_prefix_tree *prefix_tree;
     uint64_t step;
     int64_t evictions;
 };
 
 /* Returns a free list of all `count` pages of a CP rank, with the lowest id on top. */
 static free_list create_free_list(int count, int cp_size, int cp_rank) {
-    free_list stack = {ls_alloc(count, sizeof(int32_t)), count};
+    free_list stack = {.ids = ls_alloc(count, sizeof(int32_t)), .count = count};
     for (int i = 0; i < count; i++)
         stack.ids[i] = (count - 1 - i) * cp_size + cp_rank;
     return stack;
@@ -59,21 +61,21 @@ static int32_t pop_free(free_list *list) {
 
 ls_pool *ls_pool_create(const ls_pool_settings *settings) {
     size_t cp_size = settings->cp_size;
-    size_t all_pages = cp_size * ((size_t)settings->pages + settings->host_pages);
+    size_t device_and_host_pages = cp_size * ((size_t)settings->pages + settings->host_pages);
     ls_pool *pool = ls_alloc(1, sizeof *pool);
-    *pool =
-        (ls_pool){.settings = *settings,
-                  .ranks = ls_alloc(cp_size, sizeof(rank_pool)),
-                  .pages = ls_alloc(cp_size * settings->pages, sizeof(page_state)),
-                  .index = ls_index_create(all_pages, settings->tables.count, settings->hash_key),
-                  .step = 1};
+    *pool = (ls_pool){.settings = *settings,
+                      .ranks = ls_alloc(cp_size, sizeof(cp_rank_pool)),
+                      .page_states = ls_alloc(cp_size * settings->pages, sizeof(page_state)),
+                      .prefix_tree = ls_prefix_tree_create(
+                          device_and_host_pages, settings->tables.count, settings->hash_key),
+                      .step = 1 /* since a page's swap_in_step is 0 until it is swapped in */};
     for (int cp_rank = 0; cp_rank < settings->cp_size; cp_rank++) {
-        rank_pool *rank = &pool->ranks[cp_rank];
+        cp_rank_pool *rank = &pool->ranks[cp_rank];
         rank->free_pages = create_free_list(settings->pages, settings->cp_size, cp_rank);
         rank->free_host_pages = create_free_list(settings->host_pages, settings->cp_size, cp_rank);
-        TAILQ_INIT(&rank->offloaded);
-        TAILQ_INIT(&rank->not_offloaded);
-        TAILQ_INIT(&rank->on_host);
+        TAILQ_INIT(&rank->offloaded_lru);
+        TAILQ_INIT(&rank->not_offloaded_lru);
+        TAILQ_INIT(&rank->host_entries_lru);
     }
     return pool;
 }
@@ -84,8 +86,8 @@ void ls_pool_destroy(ls_pool *pool) {
         free(pool->ranks[cp_rank].free_host_pages.ids);
     }
     free(pool->ranks);
-    free(pool->pages);
-    ls_index_destroy(pool->index);
+    free(pool->page_states);
+    ls_prefix_tree_destroy(pool->prefix_tree);
     free(pool);
 }
 
@@ -97,17 +99,17 @@ const ls_tables *ls_pool_tables(const ls_pool *pool) {
     return &pool->settings.tables;
 }
 
-ls_index *ls_pool_index(const ls_pool *pool) {
-    return pool->index;
+ls_prefix_tree *ls_pool_prefix_tree(const ls_pool *pool) {
+    return pool->prefix_tree;
 }
 
 /* The pages that can be allocated without losing any cached contents. */
-static int free_or_offloaded_pages(const rank_pool *rank) {
+static int free_or_offloaded_pages(const cp_rank_pool *rank) {
     return rank->free_pages.count + rank->offloaded_count;
 }
 
-int ls_pool_available(const ls_pool *pool, int cp_rank) {
-    const rank_pool *rank = &pool->ranks[cp_rank];
+int ls_pool_available_pages(const ls_pool *pool, int cp_rank) {
+    const cp_rank_pool *rank = &pool->ranks[cp_rank];
     return free_or_offloaded_pages(rank) + rank->not_offloaded_count;
 }
 
@@ -116,38 +118,38 @@ int ls_pool_allocatable_this_step(const ls_pool *pool, int cp_rank) {
      * stops once as many pages are free or offloaded as the host holds, which may be none. */
     int free_or_offloaded = free_or_offloaded_pages(&pool->ranks[cp_rank]);
     return free_or_offloaded < pool->settings.host_pages ? free_or_offloaded
-                                                         : ls_pool_available(pool, cp_rank);
+                                                         : ls_pool_available_pages(pool, cp_rank);
 }
 
 int ls_pool_ref_count(const ls_pool *pool, int32_t page) {
-    return pool->pages[page].ref_count;
+    return pool->page_states[page].ref_count;
 }
 
 int64_t ls_pool_evictions(const ls_pool *pool) {
     return pool->evictions;
 }
 
-static rank_pool *rank_of_page(const ls_pool *pool, int32_t page) {
+static cp_rank_pool *cp_rank_pool_of_page(const ls_pool *pool, int32_t page) {
     return &pool->ranks[page % pool->settings.cp_size];
 }
 
 /* Frees the entry's copy on the host, and drops the reference that the copy held to the entry's
  * node in the prefix tree. */
 static void free_host_page(ls_pool *pool, ls_cache_entry *entry) {
-    rank_pool *rank = &pool->ranks[entry->node->cp_rank];
+    cp_rank_pool *rank = &pool->ranks[entry->node->cp_rank];
     push_free(&rank->free_host_pages, entry->host_page);
-    TAILQ_REMOVE(&rank->on_host, entry, host_lru);
+    TAILQ_REMOVE(&rank->host_entries_lru, entry, host_lru);
     entry->host_page = LS_NO_PAGE;
-    ls_index_release(pool->index, entry->node);
+    ls_prefix_tree_release(pool->prefix_tree, entry->node);
 }
 
 void ls_pool_uncache_page(ls_pool *pool, int32_t page) {
-    ls_cache_entry *entry = pool->pages[page].entry;
+    ls_cache_entry *entry = pool->page_states[page].cache_entry;
     if (!entry)
         return;
-    pool->pages[page].entry = NULL;
+    pool->page_states[page].cache_entry = NULL;
     entry->page = LS_NO_PAGE;
-    ls_index_release(pool->index, entry->node);
+    ls_prefix_tree_release(pool->prefix_tree, entry->node);
 }
 
 void ls_pool_cache_page(ls_pool *pool, ls_cache_entry *entry, int32_t page) {
@@ -156,7 +158,7 @@ void ls_pool_cache_page(ls_pool *pool, ls_cache_entry *entry, int32_t page) {
     entry->node->ref_count++;
     ls_pool_uncache_page(pool, page);
     entry->page = page;
-    pool->pages[page].entry = entry;
+    pool->page_states[page].cache_entry = entry;
     /* The host's copy can be freed even if this step is still to swap it in, because a step's
      * swap-ins run before its swap-outs. */
     if (entry->host_page != LS_NO_PAGE)
@@ -164,35 +166,35 @@ void ls_pool_cache_page(ls_pool *pool, ls_cache_entry *entry, int32_t page) {
 }
 
 static void remove_from_evictable(ls_pool *pool, int32_t page) {
-    page_state *state = &pool->pages[page];
-    rank_pool *rank = rank_of_page(pool, page);
+    page_state *state = &pool->page_states[page];
+    cp_rank_pool *rank = cp_rank_pool_of_page(pool, page);
     if (state->offloaded) {
-        TAILQ_REMOVE(&rank->offloaded, state, lru);
+        TAILQ_REMOVE(&rank->offloaded_lru, state, lru);
         rank->offloaded_count--;
     } else {
-        TAILQ_REMOVE(&rank->not_offloaded, state, lru);
+        TAILQ_REMOVE(&rank->not_offloaded_lru, state, lru);
         rank->not_offloaded_count--;
     }
     state->offloaded = false;
 }
 
 void ls_pool_retain(ls_pool *pool, int32_t page) {
-    page_state *state = &pool->pages[page];
+    page_state *state = &pool->page_states[page];
     state->ref_count++;
     if (state->ref_count > 1)
         return;
     /* The page was evictable. While it is in use, it needs no copy on the host. */
     remove_from_evictable(pool, page);
-    if (state->entry->host_page != LS_NO_PAGE)
-        free_host_page(pool, state->entry);
+    if (state->cache_entry->host_page != LS_NO_PAGE)
+        free_host_page(pool, state->cache_entry);
 }
 
 /* Takes the rank's least recently used evictable page out of the prefix cache, and returns it.
  * Pages are offloaded oldest first, so any offloaded page is older than the others. */
-static int32_t evict_oldest(ls_pool *pool, rank_pool *rank) {
-    page_state *oldest = rank->offloaded_count > 0 ? TAILQ_FIRST(&rank->offloaded)
-                                                   : TAILQ_FIRST(&rank->not_offloaded);
-    int32_t page = (int32_t)(oldest - pool->pages);
+static int32_t evict_oldest(ls_pool *pool, cp_rank_pool *rank) {
+    page_state *oldest = rank->offloaded_count > 0 ? TAILQ_FIRST(&rank->offloaded_lru)
+                                                   : TAILQ_FIRST(&rank->not_offloaded_lru);
+    int32_t page = (int32_t)(oldest - pool->page_states);
     remove_from_evictable(pool, page);
     ls_pool_uncache_page(pool, page);
     pool->evictions++;
@@ -200,21 +202,21 @@ static int32_t evict_oldest(ls_pool *pool, rank_pool *rank) {
 }
 
 int32_t ls_pool_allocate(ls_pool *pool, int cp_rank) {
-    rank_pool *rank = &pool->ranks[cp_rank];
+    cp_rank_pool *rank = &pool->ranks[cp_rank];
     int32_t page =
         rank->free_pages.count > 0 ? pop_free(&rank->free_pages) : evict_oldest(pool, rank);
-    pool->pages[page].ref_count = 1;
+    pool->page_states[page].ref_count = 1;
     return page;
 }
 
 void ls_pool_release(ls_pool *pool, int32_t page) {
-    page_state *state = &pool->pages[page];
-    rank_pool *rank = rank_of_page(pool, page);
+    page_state *state = &pool->page_states[page];
+    cp_rank_pool *rank = cp_rank_pool_of_page(pool, page);
     state->ref_count--;
     if (state->ref_count > 0)
         return;
-    if (state->entry) {
-        TAILQ_INSERT_TAIL(&rank->not_offloaded, state, lru);
+    if (state->cache_entry) {
+        TAILQ_INSERT_TAIL(&rank->not_offloaded_lru, state, lru);
         rank->not_offloaded_count++;
     } else {
         push_free(&rank->free_pages, page);
@@ -227,40 +229,42 @@ void ls_pool_swap_in(ls_pool *pool, ls_cache_entry *entry, ls_move_list *swap_in
         return;
     int32_t page = ls_pool_allocate(pool, cp_rank); /* ls_pool_end_step releases it */
     swap_ins->moves[swap_ins->count++] = (ls_page_move){.from = entry->host_page, .to = page};
-    pool->pages[page].swap_in_step = pool->step;
+    pool->page_states[page].swap_in_step = pool->step;
     ls_pool_cache_page(pool, entry, page);
 }
 
 bool ls_pool_is_swapping_in(const ls_pool *pool, int32_t page) {
-    return pool->pages[page].swap_in_step == pool->step;
+    return pool->page_states[page].swap_in_step == pool->step;
 }
 
 /* Adds to `swap_outs` a copy to the host of the oldest evictable page that has none. If the host is
  * full, its oldest page is dropped to make room. */
-static void offload_oldest(ls_pool *pool, rank_pool *rank, ls_move_list *swap_outs) {
-    page_state *state = TAILQ_FIRST(&rank->not_offloaded);
-    TAILQ_REMOVE(&rank->not_offloaded, state, lru);
-    TAILQ_INSERT_TAIL(&rank->offloaded, state, lru);
+static void offload_oldest(ls_pool *pool, cp_rank_pool *rank, ls_move_list *swap_outs) {
+    page_state *state = TAILQ_FIRST(&rank->not_offloaded_lru);
+    TAILQ_REMOVE(&rank->not_offloaded_lru, state, lru);
+    TAILQ_INSERT_TAIL(&rank->offloaded_lru, state, lru);
     rank->not_offloaded_count--;
     rank->offloaded_count++;
     state->offloaded = true;
 
     if (rank->free_host_pages.count == 0)
-        free_host_page(pool, TAILQ_FIRST(&rank->on_host));
-    ls_cache_entry *entry = state->entry;
+        free_host_page(pool, TAILQ_FIRST(&rank->host_entries_lru));
+    ls_cache_entry *entry = state->cache_entry;
     entry->host_page = pop_free(&rank->free_host_pages);
     entry->node->ref_count++;
-    TAILQ_INSERT_TAIL(&rank->on_host, entry, host_lru);
+    TAILQ_INSERT_TAIL(&rank->host_entries_lru, entry, host_lru);
     swap_outs->moves[swap_outs->count++] =
         (ls_page_move){.from = entry->page, .to = entry->host_page};
 }
 
 void ls_pool_end_step(ls_pool *pool, const ls_move_list *swap_ins, ls_move_list *swap_outs) {
     /* Offloading further ahead than the host has room for would only overwrite earlier copies. */
-    int wanted = LS_MIN(swap_outs->capacity / pool->settings.cp_size, pool->settings.host_pages);
+    int wanted_free_or_offloaded =
+        LS_MIN(swap_outs->capacity / pool->settings.cp_size, pool->settings.host_pages);
     for (int cp_rank = 0; cp_rank < pool->settings.cp_size; cp_rank++) {
-        rank_pool *rank = &pool->ranks[cp_rank];
-        while (rank->not_offloaded_count > 0 && free_or_offloaded_pages(rank) < wanted)
+        cp_rank_pool *rank = &pool->ranks[cp_rank];
+        while (rank->not_offloaded_count > 0 &&
+               free_or_offloaded_pages(rank) < wanted_free_or_offloaded)
             offload_oldest(pool, rank, swap_outs);
     }
     for (int i = 0; i < swap_ins->count; i++)

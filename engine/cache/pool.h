@@ -12,7 +12,7 @@
 #ifndef LOCKSTEP_ENGINE_CACHE_POOL_H
 #define LOCKSTEP_ENGINE_CACHE_POOL_H
 
-#include "engine/cache/index.h"
+#include "engine/cache/prefix_tree.h"
 #include "engine/cache/tables.h"
 
 typedef struct ls_pool ls_pool;
@@ -27,7 +27,7 @@ typedef struct {
     int cp_size;
     int pages, host_pages; /* on each CP rank */
     ls_tables tables;
-    uint64_t hash_key; /* see ls_index_create */
+    uint64_t hash_key; /* see ls_prefix_tree_create */
 } ls_pool_settings;
 
 ls_pool *ls_pool_create(const ls_pool_settings *settings);
@@ -35,9 +35,9 @@ void ls_pool_destroy(ls_pool *pool);
 
 int ls_pool_cp_size(const ls_pool *pool);
 const ls_tables *ls_pool_tables(const ls_pool *pool);
-ls_index *ls_pool_index(const ls_pool *pool);
+ls_prefix_tree *ls_pool_prefix_tree(const ls_pool *pool);
 /* The number of free and evictable pages on a CP rank. */
-int ls_pool_available(const ls_pool *pool, int cp_rank);
+int ls_pool_available_pages(const ls_pool *pool, int cp_rank);
 /* Returns how many of a CP rank's available pages may be allocated in this step. The others should
  * be offloaded to the host first, so that their contents are not lost. */
 int ls_pool_allocatable_this_step(const ls_pool *pool, int cp_rank);
@@ -53,7 +53,7 @@ void ls_pool_retain(ls_pool *pool, int32_t page);
  */
 void ls_pool_release(ls_pool *pool, int32_t page);
 
-/* Puts a full page into the prefix cache at `entry`, unless the entry has a page already. */
+/* Puts a filled page into the prefix cache at `entry`, unless the entry has a page already. */
 void ls_pool_cache_page(ls_pool *pool, ls_cache_entry *entry, int32_t page);
 /* Takes a page out of the prefix cache, if it is there, because it is about to be overwritten. */
 void ls_pool_uncache_page(ls_pool *pool, int32_t page);

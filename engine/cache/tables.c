@@ -2,7 +2,7 @@
  * and sliding window. A block is one layer's keys and values for one KV head and one page of
  * tokens. For each KV head, a page is divided into equal planes, each of which holds one block, or
  * several of the class with the smaller blocks. A class that needs more planes than a page has gets
- * several page tables. */
+ * several page tables; those of the full-attention class come first. */
 #include "engine/cache/tables.h"
 
 /* Returns how many blocks of this class share a plane: as many as fit into one block of the other
@@ -22,42 +22,49 @@ static int count_tables(const ls_layer_class classes[LS_CLASSES], int layer_clas
                        planes * blocks_per_plane(classes, layer_class));
 }
 
-ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window,
+ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window_tokens,
                                int context_tokens) {
-    ls_geometry best = {.classes = {classes[0], classes[1]}};
+    ls_geometry best = {.classes = {classes[LS_FULL_CLASS], classes[LS_WINDOW_CLASS]}};
     for (int layer_class = 0; layer_class < LS_CLASSES; layer_class++)
         if (classes[layer_class].layers > 0)
             best.plane_bytes = LS_MAX(best.plane_bytes, classes[layer_class].block_bytes *
                                                             blocks_per_plane(classes, layer_class));
-    int64_t least_planes = INT64_MAX;
-    for (int planes = LS_MAX(classes[0].layers, classes[1].layers); planes > 0; planes--) {
-        int full_tables = count_tables(classes, LS_FULL_CLASS, planes);
-        int window_tables = count_tables(classes, LS_WINDOW_CLASS, planes);
-        ls_tables tables = {
-            .count = full_tables + window_tables, .full_tables = full_tables, .window = window};
-        int64_t sequence_planes = planes * ls_sequence_pages(&tables, 1, context_tokens);
+    int64_t least_sequence_planes = INT64_MAX;
+    for (int planes_per_page =
+             LS_MAX(classes[LS_FULL_CLASS].layers, classes[LS_WINDOW_CLASS].layers);
+         planes_per_page > 0; planes_per_page--) {
+        int full_attention_tables = count_tables(classes, LS_FULL_CLASS, planes_per_page);
+        int window_tables = count_tables(classes, LS_WINDOW_CLASS, planes_per_page);
+        ls_tables tables = {.count = full_attention_tables + window_tables,
+                            .full_attention_tables = full_attention_tables,
+                            .window_tokens = window_tokens};
+        int64_t sequence_planes =
+            planes_per_page * ls_sequence_pages(&tables, /* cp_size */ 1, context_tokens);
         /* More tables are more work for the scheduler, so they have to save at least 2%. */
-        if (tables.count <= LS_MAX_TABLES && sequence_planes < least_planes - least_planes / 50) {
-            least_planes = sequence_planes;
+        if (tables.count <= LS_MAX_TABLES &&
+            sequence_planes < least_sequence_planes - least_sequence_planes / 50) {
+            least_sequence_planes = sequence_planes;
             best.tables = tables;
-            best.planes = planes;
+            best.planes = planes_per_page;
         }
     }
     return best;
 }
 
-ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index) {
-    int blocks = blocks_per_plane(geometry->classes, layer_class);
-    int plane = index / blocks; /* counted through all tables of the class */
-    int first_table = layer_class == LS_FULL_CLASS ? 0 : geometry->tables.full_tables;
-    return (ls_layer_place){.table = first_table + plane / geometry->planes,
-                            .plane = plane % geometry->planes,
-                            .offset_bytes =
-                                index % blocks * geometry->classes[layer_class].block_bytes};
+ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index_in_class) {
+    int plane_blocks = blocks_per_plane(geometry->classes, layer_class);
+    int plane_in_class = index_in_class / plane_blocks; /* counted through all its tables */
+    int first_table = layer_class == LS_FULL_CLASS ? 0 : geometry->tables.full_attention_tables;
+    return (ls_layer_place){.table = first_table + plane_in_class / geometry->planes,
+                            .plane = plane_in_class % geometry->planes,
+                            .offset_bytes = index_in_class % plane_blocks *
+                                            geometry->classes[layer_class].block_bytes};
 }
 
-int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int tokens) {
-    int pages = ls_pages_for(tokens), window_pages = LS_MIN(pages, ls_pages_per_window(tables));
-    return (int64_t)tables->full_tables * LS_CEIL_DIV(pages, cp_size) +
-           (int64_t)(tables->count - tables->full_tables) * LS_CEIL_DIV(window_pages, cp_size);
+int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int token_count) {
+    int pages = ls_pages_for(token_count);
+    int window_pages = LS_MIN(pages, ls_pages_per_window(tables));
+    return (int64_t)tables->full_attention_tables * LS_CEIL_DIV(pages, cp_size) +
+           (int64_t)(tables->count - tables->full_attention_tables) *
+               LS_CEIL_DIV(window_pages, cp_size);
 }

@@ -15,11 +15,11 @@
 enum { LS_MAX_TABLES = 16 };
 enum { LS_FULL_CLASS, LS_WINDOW_CLASS, LS_CLASSES };
 
-/* The page tables that each sequence has. The first `full_tables` are for full-attention layers and
- * keep all pages; the others are for sliding-window layers. */
+/* The page tables that each sequence has. The first `full_attention_tables` of the `count` are for
+ * full-attention layers and keep all pages; the others are for sliding-window layers. */
 typedef struct {
-    int count, full_tables;
-    int window; /* in tokens */
+    int count, full_attention_tables;
+    int window_tokens;
 } ls_tables;
 
 typedef struct {
@@ -41,25 +41,27 @@ typedef struct {
 } ls_layer_place;
 
 /* Chooses the number of planes in a page, and with it the page tables, so that a sequence of
- * `context_tokens` takes the least memory. `window` is the sliding window, in tokens. */
-ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window,
+ * `context_tokens` takes the least memory. `window_tokens` is the length of the sliding window. */
+ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window_tokens,
                                int context_tokens);
-/* Returns the page table, plane and offset of the layer that is number `index` in its class. */
-ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index);
+/* Returns the page table, plane and offset of a layer. */
+ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index_in_class);
 
-static inline int ls_pages_for(int tokens) {
-    return LS_CEIL_DIV(tokens, LS_PAGE_TOKENS);
+static inline int ls_pages_for(int token_count) {
+    return LS_CEIL_DIV(token_count, LS_PAGE_TOKENS);
 }
 
-/* Returns the index of the earliest page of `table` that the token at `position` attends to. */
+/* Returns the index of the earliest page that the token at `position` attends to, in a sequence's
+ * page table number `table`. The full-attention layers' tables come first, and the sliding-window
+ * layers' last. */
 static inline int ls_first_attended_page(const ls_tables *tables, int table, int position) {
-    if (table < tables->full_tables)
+    if (table < tables->full_attention_tables)
         return 0;
-    return LS_MAX(position - tables->window + 1, 0) / LS_PAGE_TOKENS;
+    return LS_MAX(position - tables->window_tokens + 1, 0) / LS_PAGE_TOKENS;
 }
 
 /* Returns the index of the earliest page in the sliding window of the token at `position`, or 0 if
- * the model has no sliding-window layers. Their tables come last. */
+ * the model has no sliding-window layers. Their page tables come last. */
 static inline int ls_first_window_page(const ls_tables *tables, int position) {
     return ls_first_attended_page(tables, tables->count - 1, position);
 }
@@ -68,11 +70,11 @@ static inline int ls_first_window_page(const ls_tables *tables, int position) {
  * and one more as the window straddles pages. A prefill chunk borrows more if they are available.
  */
 static inline int ls_pages_per_window(const ls_tables *tables) {
-    return ls_pages_for(tables->window) + 1;
+    return ls_pages_for(tables->window_tokens) + 1;
 }
 
-/* Returns the most pages, over all its tables, that a sequence of `tokens` needs on one of
- * `cp_size` context-parallel ranks. */
-int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int tokens);
+/* Returns the most pages, over all its page tables, that a sequence of `token_count` tokens needs
+ * on one of `cp_size` context-parallel ranks. */
+int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int token_count);
 
 #endif

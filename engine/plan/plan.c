@@ -3,7 +3,9 @@
  * In the limits, `slots` is the most sequences that run at once, `rows` a step's token budget, and
  * `samples` the most rows whose logits are used. A sequence has several page tables, for its
  * full-attention and its sliding-window layers. With the striped KV layout, `cp_size` ranks divide
- * each sequence's pages among them (context parallelism) instead of each keeping a copy. */
+ * each sequence's pages among them (context parallelism) instead of each keeping a copy; without it
+ * `cp_size` is 1. A layer's `kind` is LS_FULL_CLASS or LS_WINDOW_CLASS, for full or sliding-window
+ * attention, and `mla.latent` is the width of the MLA latent, or 0 without MLA. */
 #include "engine/plan/plan.h"
 
 #include <stdlib.h>
@@ -59,7 +61,8 @@ int ls_default_max_batch(bool on_gpu) {
     return on_gpu ? DEFAULT_BATCH_GPU : DEFAULT_BATCH_CPU;
 }
 
-/* Returns a step's limits, from the user's settings or else the device's defaults. */
+/* Returns a step's limits, from the user's settings or else the device's defaults. A setting of 0
+ * was not given. `most_sequences` is the size of the whole workload, where that is known. */
 static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_tokens) {
     const ls_settings *settings = &inputs->settings;
     int slots = ls_default_max_batch(inputs->on_gpu);
@@ -73,21 +76,24 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
     slots = LS_MIN(slots, rows);
     /* The model is built only to learn its context-parallel size and its page tables. */
     ls_model model;
-    ls_model_init(&model, inputs->config, NULL, settings, inputs->ranks, 0);
+    ls_model_init(&model, inputs->config, /* checkpoint */ NULL, settings, inputs->ranks,
+                  /* rank */ 0);
     ls_model_free(&model);
-    return (ls_step_limits){.slots = slots,
-                            .rows = rows,
-                            .samples = slots + LS_MIN(rows, PROMPT_LOGPROBS_PER_STEP),
-                            .table_width = LS_CEIL_DIV(context_tokens, LS_PAGE_TOKENS),
-                            .vocabulary = inputs->config->vocabulary,
-                            .cp_size = model.heads.cp_size,
-                            .tables = model.geometry.tables,
-                            .short_tokens = inputs->config->ropes[0].short_tokens};
+    return (ls_step_limits){
+        .slots = slots,
+        .rows = rows,
+        .samples = slots + LS_MIN(rows, PROMPT_LOGPROBS_PER_STEP),
+        .table_width = LS_CEIL_DIV(context_tokens, LS_PAGE_TOKENS), /* in pages */
+        .vocabulary = inputs->config->vocabulary,
+        .cp_size = model.heads.cp_size,
+        .tables = model.geometry.tables,
+        .longrope_threshold = inputs->config->ropes[LS_FULL_CLASS].short_tokens};
 }
 
-/* Returns the FLOPs of this rank's matrices in all layers for one token. A spec's `stack` is the
- * number of matrices in its tensor; of a stack of experts, a token runs only the top k. MLA's
- * expansion matrix is left out, since it is an alternative to two matrices that are counted. */
+/* Returns the FLOPs of this rank's matrices in all layers for one token. A spec describes a weight
+ * tensor: its `layer` is -1 outside the layers, and its `stack` is the number of matrices in it; of
+ * a stack of experts, a token runs only the top k. MLA's expansion matrix (LS_EXPAND) is left out,
+ * since it is an alternative to two matrices that are counted. */
 static double token_flops(const ls_model *model) {
     double flops = 0;
     for (const ls_weight_spec *spec = model->specs.items;
@@ -107,15 +113,16 @@ static size_t max_useful_pages(const ls_plan *plan) {
     const ls_step_limits *limits = &plan->limits;
     const ls_tables *tables = &limits->tables;
     size_t sequence_pages = ls_sequence_pages(tables, limits->cp_size, plan->context_tokens);
-    size_t beam_pages = limits->slots > 1 ? (limits->slots / 2 + 1) * tables->count : 0;
+    size_t beam_copy_pages = limits->slots > 1 ? (limits->slots / 2 + 1) * tables->count : 0;
     size_t chunk_pages = ls_pages_for(LS_MIN(limits->rows, plan->context_tokens));
-    size_t window_tables = tables->count - tables->full_tables;
-    return limits->slots * sequence_pages + beam_pages + window_tables * chunk_pages;
+    size_t window_tables = tables->count - tables->full_attention_tables;
+    return limits->slots * sequence_pages + beam_copy_pages + window_tables * chunk_pages;
 }
 
 /* Lays out a rank's memory without allocating it. Fills in the rank's summary, and returns the
- * inputs from which its KV cache is sized. */
-static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank) {
+ * inputs from which its KV cache is sized. Staging buffers are in host memory, so they count as
+ * scratch only on the CPU. */
+static ls_budget size_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank) {
     const ls_settings *settings = &inputs->settings;
     ls_shard shard;
     ls_shard_init(&shard, inputs, &plan->limits, rank);
@@ -125,8 +132,9 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
     size_t scratch_bytes = shard.scratch.used_bytes + shard.all_reduce.used_bytes +
                            (inputs->on_gpu ? 0 : shard.staging.used_bytes);
     const ls_step_limits *limits = &plan->limits;
-    double pages_per_token = (double)ls_sequence_pages(&limits->tables, 1, plan->context_tokens) /
-                             ls_pages_for(plan->context_tokens) / LS_PAGE_TOKENS;
+    double pages_per_token =
+        (double)ls_sequence_pages(&limits->tables, /* cp_size */ 1, plan->context_tokens) /
+        ls_pages_for(plan->context_tokens) / LS_PAGE_TOKENS;
     plan->page_bytes = LS_MAX(plan->page_bytes, page_bytes);
     if (rank == 0)
         plan->parameters = ls_count_parameters(&shard.model.specs);
@@ -139,10 +147,12 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
                           .cache_bytes = shard.cache.used_bytes,
                           .scratch_bytes = scratch_bytes,
                           .offload_bytes = shard.offload.used_bytes,
-                          .streamed_bytes = shard.model.streamed_bytes,
+                          .streamed_bytes = shard.model.streamed_bytes, /* read by every step */
                           .expert_bytes = shard.model.expert_bytes,
                           .token_flops = token_flops(&shard.model),
+                          /* The LM head's FLOPs for one sampled token. */
                           .draw_flops = 2.0 * shard.model.head.rows * shard.model.head.columns,
+                          /* The rank's KV cache for each token. */
                           .token_bytes = (double)page_bytes * pages_per_token / heads.cp_size};
     size_t sequence_pages = ls_sequence_pages(&limits->tables, heads.cp_size, plan->context_tokens);
     ls_budget budget = {.on_gpu = inputs->on_gpu,
@@ -152,8 +162,8 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
                         .scratch_bytes = scratch_bytes,
                         .page_bytes = page_bytes,
                         .offload_bytes = settings->kv_offload_bytes,
-                        .requested_bytes = settings->kv_bytes,
-                        .min_pages = settings->max_context ? sequence_pages : 0,
+                        .kv_memory_bytes = settings->kv_bytes,
+                        .max_context_pages = settings->max_context ? sequence_pages : 0,
                         .max_useful_pages = max_useful_pages(plan)};
     ls_shard_free(&shard);
     return budget;
@@ -161,7 +171,7 @@ static ls_budget measure_rank(const ls_plan_inputs *inputs, ls_plan *plan, int r
 
 /* Sets each rank's `copies`: how many times the cache of its most replicated KV head is stored over
  * all ranks. Ranks that stripe a head store one copy between them. */
-static void count_copies(const ls_plan_inputs *inputs, ls_plan *plan) {
+static void count_kv_head_copies(const ls_plan_inputs *inputs, ls_plan *plan) {
     int *ranks_with_head = ls_alloc(inputs->config->kv_heads, sizeof *ranks_with_head);
     ls_rank_summary *end = plan->ranks + inputs->ranks;
     for (const ls_rank_summary *rank = plan->ranks; rank < end; rank++)
@@ -176,13 +186,13 @@ static void count_copies(const ls_plan_inputs *inputs, ls_plan *plan) {
 
 /* Finds by binary search the longest sequence, up to the planned context, that the cache holds. */
 static int longest_context(const ls_plan *plan) {
-    int fitting = 0;
-    for (int step = LS_MAX_POSITIONS; step > 0; step /= 2)
-        if (fitting + step <= plan->context_tokens &&
-            ls_sequence_pages(&plan->limits.tables, plan->limits.cp_size, fitting + step) <=
-                plan->pages)
-            fitting += step;
-    return fitting;
+    int fitting_tokens = 0;
+    for (int increment = LS_MAX_POSITIONS; increment > 0; increment /= 2)
+        if (fitting_tokens + increment <= plan->context_tokens &&
+            ls_sequence_pages(&plan->limits.tables, plan->limits.cp_size,
+                              fitting_tokens + increment) <= plan->pages)
+            fitting_tokens += increment;
+    return fitting_tokens;
 }
 
 bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error) {
@@ -196,19 +206,19 @@ bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error)
     plan->ranks = ls_alloc(inputs->ranks, sizeof *plan->ranks);
     size_t pages = LS_MAX_PAGES, room_pages = LS_MAX_PAGES, host_pages = LS_MAX_PAGES;
     for (int rank = 0; rank < inputs->ranks && pages > 0; rank++) {
-        ls_budget budget = measure_rank(inputs, plan, rank);
-        size_t own_pages = ls_budget_pages(&budget, error);
+        ls_budget budget = size_rank(inputs, plan, rank);
+        size_t rank_pages = ls_budget_pages(&budget, error);
         size_t room_bytes =
-            budget.requested_bytes ? budget.requested_bytes : ls_cache_room_bytes(&budget);
-        pages = LS_MIN(pages, own_pages);
+            budget.kv_memory_bytes ? budget.kv_memory_bytes : ls_cache_room_bytes(&budget);
+        pages = LS_MIN(pages, rank_pages);
         room_pages = LS_MIN(room_pages, room_bytes / budget.page_bytes);
         host_pages = LS_MIN(host_pages, budget.offload_bytes / budget.page_bytes);
         plan->reserve_bytes = ls_library_reserve_bytes(&budget);
     }
-    if (pages == 0)
+    if (pages == 0) /* ls_budget_pages has set the error */
         return false;
     plan->pages = (int)pages;
-    plan->room_pages = (int)room_pages;
+    plan->room_pages = (int)room_pages; /* unlike `pages`, not cut to what a batch can use */
     plan->host_pages = (int)host_pages;
     if (inputs->settings.kv_offload_bytes > 0 && host_pages == 0)
         return ls_fail(error, "--kv-offload %s is less than one page of the cache",
@@ -216,42 +226,44 @@ bool ls_size_cache(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error)
 
     /* A context that was asked for must fit. The default one shrinks, down to a prompt token and a
      * generated one. */
-    int tokens = longest_context(plan);
-    if (tokens < LS_MAX(inputs->settings.max_context, 2))
+    int fitting_tokens = longest_context(plan);
+    if (fitting_tokens < LS_MAX(inputs->settings.max_context, 2))
         return ls_fail(error, "a context of %d does not fit: the KV cache has room for %d tokens",
-                       plan->context_tokens, tokens);
-    plan->context_tokens = tokens;
+                       plan->context_tokens, fitting_tokens);
+    plan->context_tokens = fitting_tokens;
     plan->limits = choose_limits(inputs, plan->context_tokens);
     return true;
 }
 
 bool ls_make_plan(const ls_plan_inputs *inputs, ls_plan *plan, ls_error *error) {
     bool fits = ls_size_cache(inputs, plan, error);
+    /* The page counts are now known, so the ranks' summaries are filled in again. */
     for (int rank = 0; rank < inputs->ranks; rank++)
-        measure_rank(inputs, plan, rank);
-    count_copies(inputs, plan);
+        size_rank(inputs, plan, rank);
+    count_kv_head_copies(inputs, plan);
     return fits;
 }
 
 bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan *striped) {
-    ls_plan_inputs other = *inputs;
-    other.settings.kv_layout = LS_STRIPE;
+    ls_plan_inputs striped_inputs = *inputs;
+    striped_inputs.settings.kv_layout = LS_STRIPE;
     /* Striping helps only if KV heads are replicated. It is first tried with a cache of the same
      * bytes. */
-    bool has_copies = false;
+    bool replicates_kv_heads = false;
     for (int rank = 0; rank < inputs->ranks; rank++) {
-        has_copies |= plan->ranks[rank].copies > 1;
-        other.settings.kv_bytes = LS_MAX(other.settings.kv_bytes, plan->ranks[rank].cache_bytes);
+        replicates_kv_heads |= plan->ranks[rank].copies > 1;
+        striped_inputs.settings.kv_bytes =
+            LS_MAX(striped_inputs.settings.kv_bytes, plan->ranks[rank].cache_bytes);
     }
     bool fits = false;
-    if (has_copies && plan->pages > 0) {
+    if (replicates_kv_heads && plan->pages > 0) {
         ls_error ignored;
-        fits = ls_make_plan(&other, striped, &ignored);
+        fits = ls_make_plan(&striped_inputs, striped, &ignored);
         if (!fits) {
             /* Striping needs a little more for weights and scratch, so a cache of the same size may
              * not fit. Try again with the user's own setting. */
-            other.settings.kv_bytes = inputs->settings.kv_bytes;
-            fits = ls_make_plan(&other, striped, &ignored);
+            striped_inputs.settings.kv_bytes = inputs->settings.kv_bytes;
+            fits = ls_make_plan(&striped_inputs, striped, &ignored);
         }
     }
     if (!fits || ls_plan_token_capacity(striped, striped->pages) <=
@@ -272,9 +284,10 @@ int64_t ls_plan_sequence_capacity(const ls_plan *plan, int pages, int tokens, in
     const ls_step_limits *limits = &plan->limits;
     /* The last shared page may be computed again, and sliding-window layers count as unshared. */
     int prefix_pages = LS_MAX(LS_MIN(shared_tokens, tokens) / LS_PAGE_TOKENS - 1, 0);
-    int shared_pages = prefix_pages / limits->cp_size * limits->tables.full_tables;
-    int64_t own_pages = ls_sequence_pages(&limits->tables, limits->cp_size, tokens) - shared_pages;
-    return LS_MAX(pages - shared_pages, 0) / own_pages;
+    int shared_pages = prefix_pages / limits->cp_size * limits->tables.full_attention_tables;
+    int64_t unshared_pages =
+        ls_sequence_pages(&limits->tables, limits->cp_size, tokens) - shared_pages;
+    return LS_MAX(pages - shared_pages, 0) / unshared_pages;
 }
 
 int64_t ls_plan_token_capacity(const ls_plan *plan, int pages) {
@@ -282,34 +295,37 @@ int64_t ls_plan_token_capacity(const ls_plan *plan, int pages) {
         return 0;
     int64_t all_pages = (int64_t)pages * plan->limits.cp_size;
     return all_pages * ls_pages_for(plan->context_tokens) /
-           ls_sequence_pages(&plan->limits.tables, 1, plan->context_tokens) * LS_PAGE_TOKENS;
+           ls_sequence_pages(&plan->limits.tables, /* cp_size */ 1, plan->context_tokens) *
+           LS_PAGE_TOKENS;
 }
 
-/* How many of a sequence's tokens the layer keeps in its cache. */
-static int cached_tokens(const ls_config *config, int layer, int tokens) {
+/* How many of a sequence's tokens the layer keeps in its KV cache: all, or a sliding window's. */
+static int tokens_kept_by_layer(const ls_config *config, int layer, int tokens) {
     return config->layer[layer].kind == LS_WINDOW_CLASS ? LS_MIN(tokens, config->window) : tokens;
 }
 
 /* Returns the bytes that one layer caches for a sequence of `tokens`. `kv_heads` is
  * LS_OWN_ATTENTION for the model as it is, LS_MLA_ATTENTION to assume an MLA latent, or a number of
  * KV heads to assume. */
-static size_t layer_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int layer,
-                          int tokens) {
+static size_t layer_kv_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int layer,
+                             int tokens) {
     const ls_latent_config *mla = &config->mla;
     int width = config->head_widths[config->layer[layer].kind];
-    bool latent = kv_heads == LS_MLA_ATTENTION || (mla->latent && kv_heads == LS_OWN_ATTENTION);
+    bool caches_latent =
+        kv_heads == LS_MLA_ATTENTION || (mla->latent && kv_heads == LS_OWN_ATTENTION);
     ls_kv kv = {.heads = kv_heads > 0 ? kv_heads : config->kv_heads,
                 .key_width = width,
                 .value_width = mla->latent ? mla->value_width : width,
                 .type = ls_kv_type_of(type),
-                .latent = latent};
+                .latent = caches_latent};
     if (kv.latent) {
         kv.heads = 1;
         /* A model without MLA is given DeepSeek's latent and rotary key, which together are
          * LS_MAX_HEAD_WIDTH wide. */
         kv.key_width = mla->latent ? mla->latent + mla->rotary_width : LS_MAX_HEAD_WIDTH;
     }
-    return ls_head_page_bytes(kv) * kv.heads * cached_tokens(config, layer, tokens) /
+    /* ls_head_page_bytes is one head's keys and values for LS_PAGE_TOKENS tokens. */
+    return ls_head_page_bytes(kv) * kv.heads * tokens_kept_by_layer(config, layer, tokens) /
            LS_PAGE_TOKENS;
 }
 
@@ -317,14 +333,15 @@ size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_hea
     size_t bytes = 0;
     for (int layer = 0; layer < config->layers; layer++)
         if (config->layer[layer].kv_layer == layer) /* it does not read another layer's cache */
-            bytes += layer_bytes(config, type, kv_heads, layer, tokens);
+            bytes += layer_kv_bytes(config, type, kv_heads, layer, tokens);
     return bytes;
 }
 
-size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens) {
+size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first_position,
+                         int tokens) {
     size_t bytes = 0;
     for (int layer = 0; layer < config->layers; layer++)
-        bytes += layer_bytes(config, type, LS_OWN_ATTENTION, layer, tokens - first);
+        bytes += layer_kv_bytes(config, type, LS_OWN_ATTENTION, layer, tokens - first_position);
     return bytes;
 }
 
@@ -339,12 +356,12 @@ ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) 
                             config->mla.latent ? config->mla.latent + config->mla.rotary_width : 0,
                         .window = config->window,
                         .experts = config->experts.count,
-                        .picks = config->experts.top_k,
+                        .picks = config->experts.top_k, /* experts for each token */
                         .fp8_weights = config->fp8.present,
                         .vocabulary = config->vocabulary,
                         .parameters = plan->parameters,
                         .sampler = config->sampler,
-                        .samples = config->samples,
+                        .samples = config->samples, /* the checkpoint's do_sample */
                         .max_new_tokens = config->max_new_tokens,
                         .on_gpu = inputs->on_gpu,
                         .max_context = plan->context_tokens,
@@ -352,8 +369,8 @@ ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) 
                         .max_step_tokens = plan->limits.rows,
                         .cache_tokens = ls_plan_token_capacity(plan, plan->pages),
                         .offload_tokens = ls_plan_token_capacity(plan, plan->host_pages),
-                        .team_ranks = plan->limits.cp_size,
+                        .team_ranks = plan->limits.cp_size, /* in a context-parallel group */
                         .page_tokens = LS_PAGE_TOKENS,
                         .ranks = inputs->ranks,
-                        .rank = plan->ranks};
+                        .rank = plan->ranks /* a summary for each */};
 }

@@ -42,8 +42,9 @@ void ls_plan_free(ls_plan *plan);
  * LS_OWN_ATTENTION, LS_MLA_ATTENTION, or a number of KV heads to assume in place of the model's. */
 size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int tokens);
 /* The bytes that a decode step reads from one copy of a sequence's KV cache, leaving out the tokens
- * before `first`. A cache that several layers share counts once for each of them. */
-size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first, int tokens);
+ * before `first_position`. A cache that several layers share counts once for each of them. */
+size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first_position,
+                         int tokens);
 
 /* Returns the engine's public summary, without the fields that need a device. It points into the
  * plan and the config. */

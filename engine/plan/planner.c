@@ -20,7 +20,7 @@ struct ls_deployment {
     ls_plan plan;
     ls_summary summary;
     bool fits;
-    ls_error refusal; /* set if it does not fit */
+    ls_error why_it_does_not_fit;
 };
 
 ls_planner *ls_planner_create(const ls_settings *settings, ls_error *error) {
@@ -29,8 +29,8 @@ ls_planner *ls_planner_create(const ls_settings *settings, ls_error *error) {
         return NULL;
     }
     ls_planner *planner = ls_alloc(1, sizeof *planner);
-    if (ls_hub_locate(settings->model, LS_HUB_CONFIG, false, settings->progress, &planner->location,
-                      error) &&
+    if (ls_hub_locate(settings->model, LS_HUB_CONFIG, /* refresh */ false, settings->progress,
+                      &planner->location, error) &&
         ls_config_load(planner->location.folder, settings->reshaping, &planner->config, error))
         return planner;
     ls_planner_destroy(planner);
@@ -50,6 +50,8 @@ int ls_planner_max_context(const ls_planner *planner) {
 
 size_t ls_planner_sequence_bytes(const ls_planner *planner, ls_cache_type type, int kv_heads,
                                  int tokens) {
+    /* Arguments out of range give 0. LS_CACHE_INT8 is the last type, and LS_MLA_ATTENTION, which is
+     * -1, is the lowest special value of `kv_heads`. */
     if ((unsigned)type > LS_CACHE_INT8 || kv_heads < LS_MLA_ATTENTION || tokens < 0)
         return 0;
     return ls_sequence_bytes(&planner->config, type, kv_heads, tokens);
@@ -86,9 +88,12 @@ bool ls_planner_capacity(const ls_planner *planner, const ls_settings *settings,
     if (!deployment)
         return false;
     ls_plan *plan = &deployment->plan;
-    ls_size_cache(&deployment->inputs, plan, &deployment->refusal);
+    /* `room_pages` is all the KV cache that --kv-memory or the device has room for, however small
+     * the batch. It stays 0 if the model does not fit. */
+    ls_size_cache(&deployment->inputs, plan, &deployment->why_it_does_not_fit);
     capacity->tokens = ls_plan_token_capacity(plan, plan->room_pages);
-    capacity->sequences = ls_plan_sequence_capacity(plan, plan->room_pages, tokens, 0);
+    capacity->sequences =
+        ls_plan_sequence_capacity(plan, plan->room_pages, tokens, /* shared_tokens */ 0);
     ls_deployment_destroy(deployment);
     return true;
 }
@@ -98,11 +103,12 @@ ls_deployment *ls_deployment_create(const ls_planner *planner, const ls_settings
     ls_deployment *self = create_unplanned(planner, settings, ranks, device_bytes, error);
     if (!self)
         return NULL;
-    self->fits = ls_make_plan(&self->inputs, &self->plan, &self->refusal);
+    self->fits = ls_make_plan(&self->inputs, &self->plan, &self->why_it_does_not_fit);
     self->summary = ls_summarise_plan(&self->inputs, &self->plan);
     self->summary.folder = planner->location.folder;
-    self->summary.device_reason = "";
+    self->summary.device_reason = ""; /* a plan chooses no device */
 
+    /* The summary also says what --kv-layout stripe would hold, if that is more. */
     ls_plan striped = {0};
     if (ls_plan_striped(&self->inputs, &self->plan, &striped))
         self->summary.striped_tokens = ls_plan_token_capacity(&striped, striped.pages);
@@ -120,7 +126,7 @@ void ls_deployment_destroy(ls_deployment *deployment) {
 
 bool ls_deployment_fits(const ls_deployment *deployment, ls_error *reason) {
     if (!deployment->fits && reason)
-        *reason = deployment->refusal;
+        *reason = deployment->why_it_does_not_fit;
     return deployment->fits;
 }
 

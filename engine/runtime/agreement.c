@@ -1,3 +1,5 @@
+/* Checks that the ranks agree. ls_group_all_ok returns whether a check has passed on all ranks, and
+ * otherwise gives them all the error of the lowest rank that failed. */
 #include "engine/runtime/agreement.h"
 
 #include <stdlib.h>
@@ -12,7 +14,7 @@ bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error
     const struct {
         const char *name;
         uint64_t value;
-    } shared[] = {
+    } must_match[] = {
         {"--device", settings->device},
         {"--share-gpu", settings->share_gpu},
         {"--max-context", settings->max_context},
@@ -32,9 +34,10 @@ bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error
     };
     /* Each comparison is collective, so all of them run even after a mismatch. */
     bool ok = true;
-    for (int i = 0; i < LS_COUNT(shared); i++)
-        if (!ls_group_matches_rank_0(group, shared[i].value) && ok)
-            ok = ls_fail(error, "its %s is not rank 0's; start all ranks alike", shared[i].name);
+    for (int i = 0; i < LS_COUNT(must_match); i++)
+        if (!ls_group_matches_rank_0(group, must_match[i].value) && ok)
+            ok =
+                ls_fail(error, "its %s is not rank 0's; start all ranks alike", must_match[i].name);
     return ls_group_all_ok(group, ok, error);
 }
 
@@ -50,6 +53,7 @@ uint64_t ls_digest_config(const char *folder) {
     static const char *const names[] = {"config.json", "generation_config.json"};
     uint64_t digest = 0;
     for (int i = 0; i < LS_COUNT(names); i++) {
+        /* A file that is missing or unreadable gives NULL, which is digested too. */
         json_t *object = ls_load_object(folder, names[i], &(ls_error){0});
         digest = ls_digest_json(digest, object);
         json_decref(object);

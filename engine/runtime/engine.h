@@ -37,7 +37,7 @@ struct ls_engine {
     /* Rank 0 only. */
     ls_scheduler *scheduler;
     ls_tokenizer *tokenizer; /* only if the checkpoint has stop strings */
-    int requests;            /* waiting or running */
+    int request_count;       /* waiting or running */
     bool has_cancelled;      /* some cancelled requests have yet to be freed */
     bool followers_awake;
     int steps_in_flight;                      /* started, but not yet committed */
@@ -64,7 +64,7 @@ void ls_drop_cancelled(ls_engine *engine);
  * checkpoint's stop strings. Rank 0 must have the tokenizer's files, if the model has any. */
 bool ls_load_stop_conditions(ls_engine *engine, ls_error *error);
 /* Returns how many of the checkpoint's stop strings apply to a request: all of them, or none. */
-int ls_checkpoint_stop_count(const ls_engine *engine, const ls_request *request);
+int ls_checkpoint_stop_string_count(const ls_engine *engine, const ls_request *request);
 
 /* Checks that a call meant for rank 0 is allowed now: on that rank, on a loaded engine, and not
  * from on_event. `call` is its name, for the message. */

@@ -2,8 +2,10 @@
  * logprobs and beams.
  *
  * A group is the scheduler's record of a request, with a sequence for each of its `n` choices or
- * its beams. An event reports one token of one choice to the request's on_event callback. LS_BROKEN
- * ends a request whose logits were not finite. */
+ * its beams. An event reports one token of one choice to the request's on_event callback. Its state
+ * is LS_RUNNING if more follow, LS_STOPPED at a stop token or stop string, and LS_AT_LENGTH at
+ * max_tokens. LS_BROKEN ends a request whose logits were not finite, for which the device samples
+ * LS_NO_TOKEN. A group's `owner` is its request_state. */
 #include <math.h>
 #include <openssl/sha.h>
 #include <stdlib.h>
@@ -21,10 +23,9 @@ typedef struct {
     int stop_token_count;
     int max_tokens;
     int choices, unfinished_choices;
-    ls_detokenizer *
-        *detokenizers; /* [choice]: incremental detokenisers; NULL without a tokenizer */
-    bool wants_text;   /* if not, any detokenisers serve only the checkpoint's stop strings */
-    ls_beams *beams;   /* or NULL */
+    ls_detokenizer **detokenizers; /* [choice]; NULL without a tokenizer */
+    bool wants_text; /* if not, any detokenisers serve only the checkpoint's stop strings */
+    ls_beams *beams; /* or NULL */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
     bool cancelled;
@@ -38,13 +39,13 @@ static int compare_tokens(const void *a, const void *b) {
  * for binary search. */
 static void set_stop_tokens(request_state *state, const ls_config *config,
                             const ls_request *request) {
-    int requested = request->stop_token_count,
-        eos_count = request->ignore_eos ? 0 : config->eos_count;
-    state->stop_tokens = ls_alloc(requested + eos_count, sizeof(int32_t));
-    for (int i = 0; i < requested + eos_count; i++)
-        state->stop_tokens[i] =
-            i < requested ? request->stop_tokens[i] : config->eos_tokens[i - requested];
-    state->stop_token_count = requested + eos_count;
+    int request_stop_count = request->stop_token_count;
+    int eos_count = request->ignore_eos ? 0 : config->eos_count;
+    state->stop_tokens = ls_alloc(request_stop_count + eos_count, sizeof(int32_t));
+    for (int i = 0; i < request_stop_count + eos_count; i++)
+        state->stop_tokens[i] = i < request_stop_count ? request->stop_tokens[i]
+                                                       : config->eos_tokens[i - request_stop_count];
+    state->stop_token_count = request_stop_count + eos_count;
     qsort(state->stop_tokens, state->stop_token_count, sizeof(int32_t), compare_tokens);
 }
 
@@ -52,20 +53,23 @@ static void set_stop_tokens(request_state *state, const ls_config *config,
  * request wants text or such strings apply. */
 static void create_detokenizers(request_state *state, const ls_engine *engine,
                                 const ls_request *request) {
-    int requested = request->stop_count,
-        count = requested + ls_checkpoint_stop_count(engine, request);
-    if (!request->tokenizer && count == 0)
+    int request_stop_count = request->stop_count;
+    int stop_count = request_stop_count + ls_checkpoint_stop_string_count(engine, request);
+    if (!request->tokenizer && stop_count == 0)
         return;
-    const char **stops = ls_alloc(count, sizeof(char *));
-    for (int i = 0; i < count; i++)
-        stops[i] = i < requested ? request->stops[i] : engine->config.stop_strings[i - requested];
+    const char **stop_strings = ls_alloc(stop_count, sizeof(char *));
+    for (int i = 0; i < stop_count; i++)
+        stop_strings[i] = i < request_stop_count
+                              ? request->stops[i]
+                              : engine->config.stop_strings[i - request_stop_count];
     const ls_tokenizer *tokenizer = request->tokenizer ? request->tokenizer : engine->tokenizer;
     state->detokenizers = ls_alloc(state->choices, sizeof(ls_detokenizer *));
     for (int i = 0; i < state->choices; i++)
-        state->detokenizers[i] = ls_detokenizer_create(tokenizer, stops, count);
-    free((void *)stops);
+        state->detokenizers[i] = ls_detokenizer_create(tokenizer, stop_strings, stop_count);
+    free((void *)stop_strings);
 }
 
+/* Whether the token is among the checkpoint's suppress_tokens, which are never generated. */
 static bool is_suppressed(const ls_config *config, int32_t token) {
     return config->is_suppressed && config->is_suppressed[token];
 }
@@ -76,7 +80,7 @@ static ls_bias *merge_biases(const ls_config *config, const ls_request *request,
     ls_bias *biases = ls_alloc(config->suppressed_count + request->bias_count, sizeof *biases);
     *count = 0;
     for (int i = 0; i < config->suppressed_count; i++)
-        biases[(*count)++] = (ls_bias){config->suppressed_tokens[i], -INFINITY};
+        biases[(*count)++] = (ls_bias){.token = config->suppressed_tokens[i], .bias = -INFINITY};
     for (int i = 0; i < request->bias_count; i++)
         if (!is_suppressed(config, request->biases[i].token))
             biases[(*count)++] = request->biases[i];
@@ -122,21 +126,22 @@ bool ls_engine_submit(ls_engine *engine, const ls_request *request, ls_error *er
                             state->stop_tokens, state->stop_token_count);
     /* Beam search needs `beam_width` continuations even if the likeliest are all stop tokens or
      * suppressed. */
-    int top_count = request->top_logprobs;
+    int top_logit_count = request->top_logprobs;
     if (state->beams)
-        top_count = request->beam_width + state->stop_token_count + engine->config.suppressed_count;
-    ls_request biased = *request;
-    ls_bias *biases = merge_biases(&engine->config, request, &biased.bias_count);
-    biased.biases = biases;
-    ls_scheduler_add(engine->scheduler, &biased, tenant_namespace(request->tenant), top_count,
-                     state);
+        top_logit_count =
+            request->beam_width + state->stop_token_count + engine->config.suppressed_count;
+    ls_request with_merged_biases = *request;
+    ls_bias *biases = merge_biases(&engine->config, request, &with_merged_biases.bias_count);
+    with_merged_biases.biases = biases;
+    ls_scheduler_add(engine->scheduler, &with_merged_biases, tenant_namespace(request->tenant),
+                     top_logit_count, state);
     free(biases);
-    engine->requests++;
+    engine->request_count++;
     return true;
 }
 
 int ls_engine_requests(const ls_engine *engine) {
-    return engine->requests;
+    return engine->request_count;
 }
 
 ls_counters ls_engine_counters(const ls_engine *engine) {
@@ -152,7 +157,7 @@ static void end_request(ls_engine *engine, ls_sequence_group *group) {
     free(state->stop_tokens);
     free(state);
     ls_scheduler_remove(engine->scheduler, group);
-    engine->requests--;
+    engine->request_count--;
 }
 
 void ls_drop_requests(ls_engine *engine) {
@@ -192,19 +197,21 @@ void ls_engine_cancel(ls_engine *engine, const void *context) {
 }
 
 /* Merges the top logits of all vocabulary shards into the `wanted` highest logprobs, by insertion
- * sort, and returns how many there are. `top` must have room for `wanted` + 1. */
+ * sort, and returns how many there are. Each rank has one shard, whose list ends early at
+ * LS_NO_TOKEN. `top` must have room for `wanted` + 1. */
 static int merge_top_logprobs(const ls_engine *engine, const ls_sample_result *result, int wanted,
                               ls_candidate *top) {
     int count = 0;
     for (int rank = 0; rank < engine->summary.ranks; rank++) {
-        const ls_top_logit *list = result->top_logits + rank * result->shard_stride;
-        for (int i = 0; i < wanted && list[i].token != LS_NO_TOKEN; i++) {
-            /* With this order of operations, the sampled token's logprob is exactly its event's. */
-            float logprob = result->sampled.logprob + (list[i].logit - result->sampled.logit);
+        const ls_top_logit *shard_top = result->top_logits + rank * result->shard_stride;
+        for (int i = 0; i < wanted && shard_top[i].token != LS_NO_TOKEN; i++) {
+            /* A logprob differs from the sampled token's as its logit does. With this order of
+             * operations, the sampled token's logprob is exactly its event's. */
+            float logprob = result->sampled.logprob + (shard_top[i].logit - result->sampled.logit);
             int place = count;
             for (; place > 0 && logprob > top[place - 1].logprob; place--)
                 top[place] = top[place - 1];
-            top[place] = (ls_candidate){list[i].token, logprob};
+            top[place] = (ls_candidate){.token = shard_top[i].token, .logprob = logprob};
             count += count < wanted;
         }
     }
@@ -215,17 +222,18 @@ static int merge_top_logprobs(const ls_engine *engine, const ls_sample_result *r
  * a stop string. A stop token has no text. A choice's last event also gets the text that the
  * detokeniser held back. Returns a buffer for the caller to free after the event, or NULL. */
 static char *add_text(ls_detokenizer *detokenizer, ls_event *event) {
-    ls_text_delta piece = {"", 0, false};
+    ls_text_delta piece = {.text = ""};
     if (event->state != LS_STOPPED)
         piece = ls_detokenizer_push(detokenizer, event->token);
     char *joined = NULL;
     if (event->state != LS_RUNNING && !piece.stopped) {
         joined = ls_copy(piece.text, piece.bytes, 1);
-        ls_text_delta rest = ls_detokenizer_finish(detokenizer);
-        joined = ls_resize(joined, piece.bytes + rest.bytes, 1);
-        if (rest.bytes > 0)
-            memcpy(joined + piece.bytes, rest.text, rest.bytes);
-        piece = (ls_text_delta){joined, piece.bytes + rest.bytes, rest.stopped};
+        ls_text_delta held_back = ls_detokenizer_finish(detokenizer);
+        joined = ls_resize(joined, piece.bytes + held_back.bytes, 1);
+        if (held_back.bytes > 0)
+            memcpy(joined + piece.bytes, held_back.text, held_back.bytes);
+        piece = (ls_text_delta){
+            .text = joined, .bytes = piece.bytes + held_back.bytes, .stopped = held_back.stopped};
     }
     event->text = piece.text;
     event->text_bytes = piece.bytes;
@@ -233,13 +241,14 @@ static char *add_text(ls_detokenizer *detokenizer, ls_event *event) {
     return joined;
 }
 
-/* Adds the text and the request's totals to the event, and passes it to on_event unless the request
- * was cancelled. Returns whether the event's choice is still running. */
+/* Adds to the event its text (a prompt token has none), whether it is the request's last, and the
+ * prompt tokens that the prefix cache supplied, and passes it to on_event unless the request was
+ * cancelled. Returns whether the event's choice is still running. */
 static bool emit(const ls_sequence_group *group, ls_event event) {
     request_state *state = group->owner;
     event.text = "";
     bool has_text = state->detokenizers && !event.of_prompt && event.token != LS_NO_TOKEN;
-    char *joined = has_text ? add_text(state->detokenizers[event.choice], &event) : NULL;
+    char *text_to_free = has_text ? add_text(state->detokenizers[event.choice], &event) : NULL;
     if (!state->wants_text)
         event.text_bytes = 0;
     if (event.state == LS_BROKEN)
@@ -250,7 +259,7 @@ static bool emit(const ls_sequence_group *group, ls_event event) {
     event.cached_tokens = group->cached_tokens;
     if (!state->cancelled)
         state->on_event(state->context, &event);
-    free(joined);
+    free(text_to_free);
     return event.state == LS_RUNNING;
 }
 
@@ -261,9 +270,9 @@ static void deliver_token(ls_engine *engine, ls_sequence *sequence, ls_event eve
     const request_state *state = group->owner;
     event.choice = (int)(sequence - group->sequences);
     event.token = state->max_tokens > 0 ? event.token : LS_NO_TOKEN;
-    bool stops = bsearch(&event.token, state->stop_tokens, state->stop_token_count, sizeof(int32_t),
-                         compare_tokens);
-    if (stops)
+    bool is_stop_token = bsearch(&event.token, state->stop_tokens, state->stop_token_count,
+                                 sizeof(int32_t), compare_tokens);
+    if (is_stop_token)
         event.state = LS_STOPPED;
     else
         event.state = sequence->token_count == group->max_length ? LS_AT_LENGTH : LS_RUNNING;
@@ -276,16 +285,16 @@ static void emit_beams(const ls_sequence_group *group) {
     const request_state *state = group->owner;
     for (int choice = 0; choice < state->choices; choice++) {
         int count = 0;
-        ls_beam_token *steps = ls_beams_result(state->beams, choice, &count);
+        ls_beam_token *tokens = ls_beams_result(state->beams, choice, &count);
         for (int i = 0; i < count; i++) {
-            ls_state end = steps[i].stops ? LS_STOPPED : LS_AT_LENGTH;
+            ls_state final_state = tokens[i].is_stop_token ? LS_STOPPED : LS_AT_LENGTH;
             emit(group, (ls_event){.choice = choice,
-                                   .token = steps[i].token,
-                                   .logprob = steps[i].logprob,
-                                   .score = steps[i].score,
-                                   .state = i + 1 < count ? LS_RUNNING : end});
+                                   .token = tokens[i].token,
+                                   .logprob = tokens[i].logprob,
+                                   .score = tokens[i].score,
+                                   .state = i + 1 < count ? LS_RUNNING : final_state});
         }
-        free(steps);
+        free(tokens);
     }
 }
 
@@ -312,7 +321,7 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_sample_r
     for (int rank = 0; rank < engine->summary.ranks; rank++) {
         ls_top_logit allowed[LS_MAX_TOP_LOGITS + 1];
         drop_suppressed(&engine->config, result->top_logits + rank * result->shard_stride,
-                        group->top_count, allowed);
+                        group->top_logit_count, allowed);
         ls_beams_offer(beams, (int)(beam - group->sequences), allowed,
                        result->sampled.logit - result->sampled.logprob);
     }
@@ -335,7 +344,7 @@ void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_sample_result
                       .logprob = result->sampled.logprob,
                       .top = top};
     if (!state->beams && (owner.is_prompt_logprob || group->sampling.wants_top_logits))
-        event.top_count = merge_top_logprobs(engine, result, group->top_count, top);
+        event.top_count = merge_top_logprobs(engine, result, group->top_logit_count, top);
     if (event.token == LS_NO_TOKEN)
         emit(group, (ls_event){.token = LS_NO_TOKEN, .state = LS_BROKEN});
     else if (owner.is_prompt_logprob)

@@ -1,5 +1,6 @@
 /* One rank's share of the model and its buffers. They lie in six arenas, each a single allocation:
- * four on the device, and two in host memory, which is pinned for a GPU. */
+ * four on the device, and two in host memory, which is pinned for a GPU. The runner launches the
+ * rank's steps, and its `pass` holds the forward pass's device, collectives and buffers. */
 #include "engine/runtime/shard.h"
 
 void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_limits *limits,
@@ -7,18 +8,30 @@ void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_
     *shard = (ls_shard){0};
     ls_model_init(&shard->model, inputs->config, inputs->checkpoint, &inputs->settings,
                   inputs->ranks, rank);
-    /* With --shard-of, this rank runs alone, and so samples from its own vocabulary shard only. */
+    /* With --shard-of, which times one rank's share of a larger job, this rank runs alone, and so
+     * samples from its own vocabulary shard only. */
     ls_runner_init(&shard->runner, &shard->model, inputs->on_gpu,
                    inputs->settings.shard_of ? 1 : inputs->ranks, limits);
 }
 
 /* Arena indices, in the order of allocation. The all-reduce arena comes first because allocating it
  * is collective: every rank must get there before any can have failed. */
-enum { ALL_REDUCE_ARENA, WEIGHTS_ARENA, FIRST_HOST_ARENA = 4, ARENAS = 6 };
+enum {
+    ALL_REDUCE_ARENA,
+    WEIGHTS_ARENA,
+    CACHE_ARENA,
+    SCRATCH_ARENA,
+    STAGING_ARENA,
+    OFFLOAD_ARENA,
+    ARENAS,
+    FIRST_HOST_ARENA = STAGING_ARENA
+};
 
 static ls_arena *arena_at(ls_shard *shard, int index) {
-    ls_arena *arenas[ARENAS] = {&shard->all_reduce, &shard->weights, &shard->cache,
-                                &shard->scratch,    &shard->staging, &shard->offload};
+    ls_arena *arenas[ARENAS] = {
+        [ALL_REDUCE_ARENA] = &shard->all_reduce, [WEIGHTS_ARENA] = &shard->weights,
+        [CACHE_ARENA] = &shard->cache,           [SCRATCH_ARENA] = &shard->scratch,
+        [STAGING_ARENA] = &shard->staging,       [OFFLOAD_ARENA] = &shard->offload};
     return arenas[index];
 }
 
@@ -77,7 +90,8 @@ bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *colle
     return true;
 }
 
-/* It writes NaNs, so that no code can come to rely on fresh memory being zero. */
+/* It writes 0xff bytes, which are NaNs as floats, so that no code can come to rely on fresh memory
+ * being zero. */
 void ls_shard_prefault(ls_shard *shard) {
     for (int i = 0; i < ARENAS; i++)
         if (i != WEIGHTS_ARENA)

@@ -4,11 +4,12 @@
  * A step is staged in pinned host memory, is in flight once launched, and is committed when its
  * tokens have been given to the scheduler. Steps use the fences (CUDA events) in turn, and a
  * fence's index also selects the step's staging buffers. While there are no requests, the followers
- * sleep instead of spinning. */
+ * sleep instead of spinning. A step's shape is the lengths of its arrays, and its samples are the
+ * new tokens and prompt logprobs that it yields. */
 #include "engine/runtime/engine.h"
 
 typedef struct {
-    enum { STEP, MEASURE, SLEEP, STOP } kind;
+    enum { STEP, MEASURE_RATES, SLEEP, STOP } kind;
     ls_step_shape shape;
 } command;
 
@@ -19,6 +20,8 @@ static void expect_progress(ls_engine *self, bool expected) {
                              expected && (self->summary.ranks > 1 || self->placement.on_gpu));
 }
 
+/* The engine's stages from LS_LOADED on all have the weights. `call` names the caller in the
+ * error. */
 static bool check_loaded(const ls_engine *engine, const char *call, ls_error *error) {
     return engine->stage >= LS_LOADED ||
            ls_fail(error, "%s needs a loaded engine; call ls_engine_load first", call);
@@ -42,8 +45,8 @@ static void send_command(ls_engine *self, command next) {
 }
 
 void ls_sleep_if_idle(ls_engine *engine) {
-    if (engine->requests == 0 && engine->followers_awake)
-        send_command(engine, (command){SLEEP, {0}});
+    if (engine->request_count == 0 && engine->followers_awake)
+        send_command(engine, (command){.kind = SLEEP});
     expect_progress(engine, false);
 }
 
@@ -51,7 +54,7 @@ void ls_sleep_if_idle(ls_engine *engine) {
 static void start_step(ls_engine *self, const ls_step_shape *shape) {
     int fence = self->next_fence;
     ls_group_broadcast(self->group, self->shard.runner.staged_steps[fence],
-                       ls_step_at(NULL, shape).bytes);
+                       ls_step_at(/* base */ NULL, shape).bytes);
     ls_runner_start(&self->shard.runner, fence, shape);
     self->next_fence = (fence + 1) % LS_FENCES;
 }
@@ -68,7 +71,7 @@ static bool commit_oldest(ls_engine *self, ls_error *error) {
     expect_progress(self, false); /* on_event may block for any time */
     const ls_step_shape *shape = &self->shapes[fence];
     self->stage = LS_DELIVERING;
-    if (shape->timed)
+    if (shape->timed) /* a benchmark wants the device's times for the parts of the step */
         memcpy(self->clocks, runner->staged_clocks[fence], sizeof self->clocks);
     for (int sample = 0; sample < shape->samples; sample++) {
         ls_sample_result result = {.sampled = runner->staged_tokens[fence][sample],
@@ -88,7 +91,7 @@ bool ls_engine_step(ls_engine *engine, ls_error *error) {
     if (!ls_check_rank0_call(engine, __func__, error))
         return false;
     int fence = engine->next_fence;
-    command next = {STEP, {0}};
+    command next = {.kind = STEP};
     bool started = ls_schedule(engine->scheduler, fence, engine->shard.runner.staged_steps[fence],
                                &next.shape);
     if (started) {
@@ -98,8 +101,8 @@ bool ls_engine_step(ls_engine *engine, ls_error *error) {
         engine->steps_in_flight++;
     }
     /* A GPU keeps working on the newest step while the host commits the one before it. */
-    int left_in_flight = started && engine->placement.on_gpu;
-    if (engine->steps_in_flight > left_in_flight && !commit_oldest(engine, error))
+    int steps_to_leave_in_flight = started && engine->placement.on_gpu ? 1 : 0;
+    if (engine->steps_in_flight > steps_to_leave_in_flight && !commit_oldest(engine, error))
         return false;
     ls_sleep_if_idle(engine);
     return true;
@@ -111,7 +114,7 @@ bool ls_engine_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error) 
     while (engine->steps_in_flight > 0)
         if (!commit_oldest(engine, error))
             return false;
-    send_command(engine, (command){MEASURE, {0}});
+    send_command(engine, (command){.kind = MEASURE_RATES});
     if (!ls_measure_rates(engine, rate, error))
         return false;
     ls_sleep_if_idle(engine);
@@ -126,7 +129,7 @@ bool ls_engine_follow(ls_engine *engine, ls_error *error) {
     if (!check_loaded(engine, __func__, error))
         return false;
     engine->stage = LS_FOLLOWING;
-    for (command next = {SLEEP, {0}}; next.kind != STOP;) {
+    for (command next = {.kind = SLEEP}; next.kind != STOP;) {
         /* Wait until the staging buffer that will receive the next step has been uploaded. */
         if (!ls_runner_wait(&engine->shard.runner, engine->next_fence, error))
             return false;
@@ -135,7 +138,7 @@ bool ls_engine_follow(ls_engine *engine, ls_error *error) {
         ls_group_broadcast(engine->group, &next, sizeof next);
         if (next.kind == STEP)
             start_step(engine, &next.shape);
-        else if (next.kind == MEASURE && !ls_measure_rates(engine, &(ls_work){0}, error))
+        else if (next.kind == MEASURE_RATES && !ls_measure_rates(engine, &(ls_work){0}, error))
             return false;
     }
     return true;
@@ -143,12 +146,13 @@ bool ls_engine_follow(ls_engine *engine, ls_error *error) {
 
 void ls_stop_stepping(ls_engine *engine) {
     ls_error error;
+    /* A follower that has not followed yet does so now, to receive the STOP. */
     if (ls_group_self(engine->group)->rank == 0)
-        send_command(engine, (command){STOP, {0}});
+        send_command(engine, (command){.kind = STOP});
     else if (engine->stage != LS_FOLLOWING && !ls_engine_follow(engine, &error))
         ls_group_end_job(engine->group, &error);
     /* The in-flight steps belong to requests that have ended, so nobody is told of an error. */
     ls_device *device = engine->placement.device;
-    device->kernels->join_transfers(device);
+    device->kernels->join_transfers(device); /* so that the wait covers KV offload's copies */
     ls_runner_drain(&engine->shard.runner, engine->next_fence, &error);
 }

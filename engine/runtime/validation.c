@@ -1,4 +1,6 @@
-/* Validates a request before it is queued, and refuses one that could never run. */
+/* Validates a request before it is queued, and refuses one that could never run. The engine's
+ * `plan` has the sizes of this run, and `striped` those that --kv-layout stripe would give; that
+ * has no pages unless it would hold more. A setting of 0 was not given. */
 #include "engine/runtime/engine.h"
 #include "engine/schedule/beams.h"
 
@@ -54,34 +56,38 @@ static bool check_length(const ls_engine *engine, const ls_request *request, ls_
     int64_t length = (int64_t)request->prompt_tokens + request->max_tokens;
     if (length <= engine->plan.context_tokens)
         return true;
-    int limit = settings->max_context ? settings->max_context : engine->config.max_positions;
+    int context_limit =
+        settings->max_context ? settings->max_context : engine->config.max_positions;
     ls_error_set(error, "%zu prompt tokens and max_tokens %d are more than", request->prompt_tokens,
                  request->max_tokens);
-    if (length > limit && !settings->max_context && engine->config.limited_by_dual_chunk)
+    if (length > context_limit && !settings->max_context && engine->config.limited_by_dual_chunk)
         return ls_fail(error,
                        "%s the model's context of %d tokens; longer sequences need its "
                        "dual_chunk_attention_config, which is not supported",
-                       error->message, limit);
-    if (length > limit)
+                       error->message, context_limit);
+    if (length > context_limit)
         return ls_fail(error, "%s %s %d tokens", error->message,
-                       settings->max_context ? "--max-context," : "the model's context of", limit);
+                       settings->max_context ? "--max-context," : "the model's context of",
+                       context_limit);
     ls_error_set(error, "%s the %d tokens that the KV cache holds", error->message,
                  engine->plan.context_tokens);
     return append_cache_remedy(
         engine, engine->striped.pages > 0 && length <= engine->striped.context_tokens, error);
 }
 
+/* Returns the most KV cache pages that the request's beam search needs on a rank. */
 static int64_t beam_pages(const ls_plan *plan, const ls_request *request) {
     return ls_beam_pages(&plan->limits, (int)request->prompt_tokens, request->max_tokens,
                          request->beam_width);
 }
 
 /* Checks a beam search's options, and that all its beams fit in the batch and the KV cache at once.
- * `striped` is the plan that --kv-layout stripe would give, and serves only to suggest it. */
+ * Each step needs top logits for the beams, the stop tokens and the suppressed tokens together. */
 static bool check_beams(const ls_engine *engine, const ls_request *request, ls_error *error) {
     const ls_plan *plan = &engine->plan, *striped = &engine->striped;
     int width = request->beam_width;
-    int stops = request->stop_token_count + (request->ignore_eos ? 0 : engine->config.eos_count);
+    int stop_tokens =
+        request->stop_token_count + (request->ignore_eos ? 0 : engine->config.eos_count);
     if (width > LS_MAX_BEAMS)
         return ls_fail(error, "beam_width is at most %d", LS_MAX_BEAMS);
     if (width > plan->limits.slots)
@@ -89,12 +95,13 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
                        "beam_width %d is more than the batch of %d that --max-batch and "
                        "--max-step-tokens allow",
                        width, plan->limits.slots);
-    int suppressed = engine->config.suppressed_count;
-    if (width + stops + suppressed > LS_MIN(LS_MAX_TOP_LOGITS, engine->config.vocabulary))
+    int suppressed_tokens = engine->config.suppressed_count;
+    if (width + stop_tokens + suppressed_tokens >
+        LS_MIN(LS_MAX_TOP_LOGITS, engine->config.vocabulary))
         return ls_fail(error, "beam_width and the stop tokens together%s are more than %d",
-                       suppressed ? ", with the checkpoint's suppress_tokens," : "",
+                       suppressed_tokens ? ", with the checkpoint's suppress_tokens," : "",
                        LS_MIN(LS_MAX_TOP_LOGITS, engine->config.vocabulary));
-    if (ls_checkpoint_stop_count(engine, request) > 0)
+    if (ls_checkpoint_stop_string_count(engine, request) > 0)
         return ls_fail(error, "beam search takes no stop strings, and this checkpoint's "
                               "generation_config.json has stop_strings");
     if (request->choices > width)

@@ -1,3 +1,6 @@
+/* Combines the ranks' hashes of the weights. Reading a piece of a tensor adds it to `tensor->hash`,
+ * in which `contents` is a hash of the bytes, and `coverage` a hash of which bytes have been read
+ * and how often, or 0 if none have. */
 #include "engine/runtime/weights_digest.h"
 
 #include <stdlib.h>
@@ -8,31 +11,32 @@ enum { CHUNK_BYTES = 1 << 18 };
 
 /* Collective. Merges the ranks' hashes of each tensor into `merged`. If neighbouring ranks have
  * read the very same bytes, as they do for a replicated tensor, only the first of them counts. */
-static void merge_across_ranks(ls_group *group, const ls_checkpoint *checkpoint, size_t count,
-                               ls_tensor_hash *merged) {
+static void merge_across_ranks(ls_group *group, const ls_checkpoint *checkpoint,
+                               size_t tensor_count, ls_tensor_hash *merged) {
     int ranks = ls_group_self(group)->ranks;
-    ls_tensor_hash *all = ls_alloc(ranks * count, sizeof *all); /* [rank][tensor] */
-    for (size_t i = 0; i < count; i++)
+    ls_tensor_hash *all = ls_alloc(ranks * tensor_count, sizeof *all); /* [rank][tensor] */
+    for (size_t i = 0; i < tensor_count; i++)
         merged[i] = *ls_checkpoint_tensor(checkpoint, i)->hash;
-    ls_group_all_gather(group, merged, all, count * sizeof *all);
-    memcpy(merged, all, count * sizeof *all);
-    for (size_t i = count; i < ranks * count; i++)
-        if (all[i].coverage != all[i - count].coverage)
-            ls_tensor_hash_merge(&merged[i % count], all[i]);
+    ls_group_all_gather(group, merged, all, tensor_count * sizeof *all);
+    memcpy(merged, all, tensor_count * sizeof *all);
+    for (size_t i = tensor_count; i < ranks * tensor_count; i++) /* from rank 1 on */
+        if (all[i].coverage != all[i - tensor_count].coverage)
+            ls_tensor_hash_merge(&merged[i % tensor_count], all[i]);
     free(all);
 }
 
-/* Hashes a tensor afresh. Each rank reads an equal share of its bytes. */
+/* Hashes a tensor afresh. Each rank reads an equal share of its bytes, and keeps nothing but their
+ * hash. */
 static bool read_share_again(ls_group *group, const ls_tensor *tensor, ls_error *error) {
-    const ls_rank_info *process = ls_group_self(group);
-    size_t first = tensor->bytes * process->rank / process->ranks;
-    size_t end = tensor->bytes * (process->rank + 1) / process->ranks;
+    const ls_rank_info *rank_info = ls_group_self(group);
+    size_t offset = tensor->bytes * rank_info->rank / rank_info->ranks;
+    size_t end = tensor->bytes * (rank_info->rank + 1) / rank_info->ranks;
     char *chunk = ls_resize(NULL, CHUNK_BYTES, 1);
     *tensor->hash = (ls_tensor_hash){0};
     bool ok = true;
-    for (; ok && first < end; first += CHUNK_BYTES) {
-        ok = ls_tensor_read_bytes(tensor, first, LS_MIN(end - first, CHUNK_BYTES), chunk, error);
-        ls_group_note_progress(group);
+    for (; ok && offset < end; offset += CHUNK_BYTES) {
+        ok = ls_tensor_read_bytes(tensor, offset, LS_MIN(end - offset, CHUNK_BYTES), chunk, error);
+        ls_group_note_progress(group); /* for the watchdog */
     }
     free(chunk);
     return ok;
@@ -49,23 +53,23 @@ static uint64_t digest_tensor(const ls_tensor *tensor, ls_tensor_hash hash) {
 
 bool ls_digest_weights(ls_group *group, const ls_checkpoint *checkpoint, uint64_t *digest,
                        ls_error *error) {
-    size_t count = ls_checkpoint_tensor_count(checkpoint);
-    ls_tensor_hash *merged = ls_alloc(count, sizeof *merged);
-    merge_across_ranks(group, checkpoint, count, merged);
+    size_t tensor_count = ls_checkpoint_tensor_count(checkpoint);
+    ls_tensor_hash *merged = ls_alloc(tensor_count, sizeof *merged);
+    merge_across_ranks(group, checkpoint, tensor_count, merged);
 
     /* The loader reads a few small tensors in overlapping pieces, such as FP8 scales, or KV heads
      * that are replicated unevenly. Only those have to be read a second time. */
     bool ok = true;
-    for (size_t i = 0; ok && i < count; i++) {
+    for (size_t i = 0; ok && i < tensor_count; i++) {
         const ls_tensor *tensor = ls_checkpoint_tensor(checkpoint, i);
         if (merged[i].coverage != 0 && !ls_tensor_hash_is_complete(merged[i], tensor->bytes))
             ok = read_share_again(group, tensor, error);
     }
     ok = ls_group_all_ok(group, ok, error);
-    merge_across_ranks(group, checkpoint, count, merged);
+    merge_across_ranks(group, checkpoint, tensor_count, merged);
 
     *digest = 0;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < tensor_count; i++)
         if (merged[i].coverage != 0) /* a tensor that no rank has read cannot change a result */
             *digest += digest_tensor(ls_checkpoint_tensor(checkpoint, i), merged[i]);
     free(merged);

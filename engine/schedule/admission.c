@@ -7,12 +7,15 @@
  *
  * A group is one request's sequences: its `n` choices or its beams. One of them prefills the
  * prompt, and the others then fork from it, sharing its pages. A beam is paused while it waits for
- * the search to choose its next token. */
+ * the search to choose its next token. A slot is a running sequence's place in the batch.
+ *
+ * LongRoPE has two sets of RoPE frequencies, for short and for long sequences. Keys that were
+ * rotated with one set are of no use with the other. */
 #include "engine/cache/prefix.h"
 #include "engine/schedule/state.h"
 
 /* Returns whether every context-parallel rank had at least `pages` spare pages when
- * count_spare_pages last ran. */
+ * recount_spare_pages last ran. */
 static bool has_spare_pages(const ls_scheduler *self, int64_t pages) {
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
         if (self->spare_pages[cp_rank] < pages)
@@ -24,17 +27,17 @@ static bool has_spare_pages(const ls_scheduler *self, int64_t pages) {
  * `headroom_tokens` more. The last token that it may generate needs no page, because it is sampled
  * but never computed. */
 static int reserved_length(const ls_sequence *sequence, int headroom_tokens) {
-    int length =
-        sequence->beam_paused ? sequence->pages.computed_tokens : ls_scheduled_length(sequence);
+    int length = sequence->beam_paused ? sequence->pages.computed_tokens
+                                       : ls_length_with_in_flight(sequence);
     return LS_MIN(length + headroom_tokens, sequence->group->max_length - 1);
 }
 
 /* Sets self->spare_pages for each context-parallel rank; a negative count is a shortage.
- * `candidate` is the group that is being admitted, or NULL. The other groups then also reserve
- * their next page, or else the candidate would soon be preempted again. */
-static void count_spare_pages(ls_scheduler *self, const ls_sequence_group *candidate) {
+ * `candidate` is the group that is being admitted, or NULL. If there is one, the other groups also
+ * reserve their next page, or else the candidate would soon be preempted again. */
+static void recount_spare_pages(ls_scheduler *self, const ls_sequence_group *candidate) {
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
-        self->spare_pages[cp_rank] = ls_pool_available(self->pool, cp_rank);
+        self->spare_pages[cp_rank] = ls_pool_available_pages(self->pool, cp_rank);
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link) {
         if (sequence->beam_paused && sequence->pages.count == 0)
@@ -60,9 +63,9 @@ static void requeue(ls_scheduler *self, ls_sequence *sequence) {
     }
 }
 
-/* Returns whether pages are entered into the prefix cache's index. KV offload needs that even
+/* Returns whether pages are entered into the prefix cache's radix tree. KV offload needs that even
  * without prefix caching; each request then has a namespace of its own, so nothing is shared. */
-static bool uses_prefix_index(const ls_scheduler *self) {
+static bool uses_prefix_tree(const ls_scheduler *self) {
     return self->settings.prefix_caching || self->settings.host_pages > 0;
 }
 
@@ -71,29 +74,30 @@ static bool uses_prefix_index(const ls_scheduler *self) {
 static void preempt_youngest(ls_scheduler *self) {
     ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);
     ls_sequence_group *group = youngest->group;
-    if (uses_prefix_index(self))
-        ls_cache_prefix(self, group->beam_search ? &group->sequences[0] : youngest);
+    if (uses_prefix_tree(self))
+        ls_add_to_prefix_cache(self, group->beam_search ? &group->sequences[0] : youngest);
     requeue(self, youngest);
     self->counters.preemptions++;
 }
 
 bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence,
                             ls_move_list *swap_ins) {
-    if (!uses_prefix_index(scheduler))
+    if (!uses_prefix_tree(scheduler))
         return true;
     /* A token whose logits are needed must be computed: the last one, and any for prompt logprobs.
      */
     const ls_sequence_group *group = sequence->group;
     bool logprobs_pending = group->next_logprob_position < ls_last_prompt_position(group);
-    int skippable = logprobs_pending ? group->next_logprob_position : sequence->token_count - 1;
-    return ls_prefix_reuse(scheduler->pool, &sequence->pages, sequence->tokens, skippable,
+    int skippable_tokens =
+        logprobs_pending ? group->next_logprob_position : sequence->token_count - 1;
+    return ls_prefix_reuse(scheduler->pool, &sequence->pages, sequence->tokens, skippable_tokens,
                            swap_ins);
 }
 
 void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence) {
     ls_sequence_group *group = sequence->group;
-    int skipped = LS_MAX(sequence->pages.computed_tokens - group->most_computed_tokens, 0);
-    group->most_computed_tokens += skipped;
+    int skipped = LS_MAX(sequence->pages.computed_tokens - group->peak_computed_tokens, 0);
+    group->peak_computed_tokens += skipped;
     group->cached_tokens += skipped;
     scheduler->counters.cached_tokens += skipped;
 }
@@ -112,7 +116,7 @@ static const ls_sequence *find_fork_parent(const ls_scheduler *self, const ls_se
     for (int i = 0; i < group->sequence_count; i++) {
         const ls_sequence *other = &group->sequences[i];
         if (other->status != LS_SEQUENCE_RUNNING ||
-            other->frequency_set != ls_rope_frequency_set(self, child->token_count))
+            other->rope_frequency_set != ls_rope_frequency_set(self, child->token_count))
             continue;
         if (has_reached_fork_point(other) &&
             !ls_pages_can_fork(self->pool, &other->pages, ls_last_prompt_position(group)))
@@ -145,25 +149,27 @@ static void queue_forks(ls_scheduler *self) {
     }
 }
 
-/* A sequence has `tables->count` page tables: `full_tables` for the full-attention layers, and the
- * rest for the sliding-window layers. */
+/* A sequence has `tables->count` page tables: `full_attention_tables` for the full-attention
+ * layers, and the rest for the sliding-window layers. */
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams) {
     const ls_tables *tables = &limits->tables;
     int cp_size = limits->cp_size;
-    int length = prompt_tokens + max_tokens - 1;
-    /* Past `short_tokens`, LongRoPE changes frequencies. Each beam is then computed anew, and
-     * shares nothing. */
-    bool changes_rope = prompt_tokens <= limits->short_tokens && length > limits->short_tokens;
+    int length = prompt_tokens + max_tokens - 1; /* the last token is sampled, but not cached */
+    /* Past its threshold, LongRoPE changes frequencies. Each beam is then computed anew, and shares
+     * nothing. */
+    bool changes_rope =
+        prompt_tokens <= limits->longrope_threshold && length > limits->longrope_threshold;
     int shared_pages = changes_rope ? 0 : prompt_tokens / LS_PAGE_TOKENS;
     int own_pages = ls_pages_for(length) - shared_pages;
-    int64_t per_full_table =
+    int64_t per_full_attention_table =
         LS_CEIL_DIV(shared_pages, cp_size) + (int64_t)beams * LS_CEIL_DIV(own_pages, cp_size);
     int64_t per_window_table =
-        LS_MIN(per_full_table, (int64_t)beams * LS_CEIL_DIV(ls_pages_per_window(tables), cp_size));
+        LS_MIN(per_full_attention_table,
+               (int64_t)beams * LS_CEIL_DIV(ls_pages_per_window(tables), cp_size));
     /* During copy-on-write, every two beams may hold one more page: the one that they shared. */
     int copied_pages = tables->count * (beams / 2);
-    return tables->full_tables * per_full_table +
-           (tables->count - tables->full_tables) * per_window_table + copied_pages;
+    return tables->full_attention_tables * per_full_attention_table +
+           (tables->count - tables->full_attention_tables) * per_window_table + copied_pages;
 }
 
 /* Returns the spare pages that must be left after a group's prompt is reserved. Only a beam search
@@ -172,9 +178,10 @@ static int64_t admission_margin(const ls_scheduler *self, const ls_sequence_grou
     if (!group->beam_search)
         return 0;
     const ls_step_limits *limits = &self->settings.limits;
-    int prompt = group->prompt_length;
-    return ls_beam_pages(limits, prompt, group->max_length - prompt, group->sequence_count) -
-           ls_sequence_pages(&limits->tables, limits->cp_size, prompt);
+    int prompt_tokens = group->prompt_length;
+    return ls_beam_pages(limits, prompt_tokens, group->max_length - prompt_tokens,
+                         group->sequence_count) -
+           ls_sequence_pages(&limits->tables, limits->cp_size, prompt_tokens);
 }
 
 /* Starts a waiting sequence, or requeues it and returns false if its pages cannot be reserved. It
@@ -187,17 +194,17 @@ static bool try_to_admit(ls_scheduler *self, ls_sequence *sequence, const ls_seq
     ls_set_status(self, sequence, LS_SEQUENCE_RUNNING);
     if (parent) {
         ls_pages_fork(self->pool, &sequence->pages, &parent->pages, ls_last_prompt_position(group));
-        if (uses_prefix_index(self))
-            ls_cache_prefix(self, sequence);
+        if (uses_prefix_tree(self))
+            ls_add_to_prefix_cache(self, sequence);
     }
-    ls_reuse_cached_prefix(self, sequence, NULL);
+    ls_reuse_cached_prefix(self, sequence, /* swap_ins */ NULL);
     /* The other beams take their slots now, and are paused until the first has done the prompt. */
     for (int i = 1; group->beam_search && i < group->sequence_count; i++) {
         ls_set_status(self, &group->sequences[i], LS_SEQUENCE_RUNNING);
         group->sequences[i].beam_paused = true;
     }
 
-    count_spare_pages(self, group);
+    recount_spare_pages(self, group);
     if (alone || has_spare_pages(self, admission_margin(self, group)))
         return true;
     requeue(self, sequence);
@@ -216,8 +223,8 @@ static void admit_waiting(ls_scheduler *self) {
             ls_set_status(self, sequence, LS_SEQUENCE_AWAITING_FORK);
             continue;
         }
-        int slots = group->beam_search ? group->sequence_count : 1;
-        if (self->free_slot_count < slots || !ls_penalty_state_fits(self, sequence) ||
+        int slots_needed = group->beam_search ? group->sequence_count : 1;
+        if (self->free_slot_count < slots_needed || !ls_penalty_state_fits(self, sequence) ||
             !try_to_admit(self, sequence, parent))
             return;
         ls_count_cached_tokens(self, sequence);
@@ -230,7 +237,7 @@ static void admit_waiting(ls_scheduler *self) {
 static void release_stale_pages(ls_scheduler *self) {
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link)
-        if (ls_rope_frequency_set(self, sequence->token_count) != sequence->frequency_set)
+        if (ls_rope_frequency_set(self, sequence->token_count) != sequence->rope_frequency_set)
             ls_reset_pages(self, sequence);
         else
             ls_pages_slide_window(self->pool, &sequence->pages, sequence->pages.computed_tokens);
@@ -247,11 +254,12 @@ static bool can_preempt(const ls_scheduler *self) {
 void ls_preempt_and_admit(ls_scheduler *scheduler) {
     release_stale_pages(scheduler);
     bool preempted = false;
-    count_spare_pages(scheduler, NULL);
+    recount_spare_pages(scheduler, /* candidate */ NULL);
+    /* A rank with fewer than 0 spare pages cannot honour its reservations. */
     while (!has_spare_pages(scheduler, 0) && can_preempt(scheduler)) {
         preempt_youngest(scheduler);
         preempted = true;
-        count_spare_pages(scheduler, NULL);
+        recount_spare_pages(scheduler, /* candidate */ NULL);
     }
     queue_forks(scheduler);
     if (!preempted)

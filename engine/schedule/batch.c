@@ -3,7 +3,8 @@
  *
  * A row is one token to compute, and a span is one sequence's rows. A sample is one result taken
  * from a row's logits: a new token or a prompt logprob. A group is one request's sequences. Besides
- * tokens, a step has budgets for prompt logprobs and for page table updates. */
+ * tokens, a step has budgets for prompt logprobs and for page table updates. The step's `shape`
+ * counts what has been scheduled so far. */
 #include "engine/schedule/state.h"
 
 /* Returns the tokens that the sequence could compute now if the budget allowed: 1 when it is
@@ -11,15 +12,16 @@
  * its maximum length, and one that is about to be recomputed with LongRoPE's long frequencies. */
 static int pending_tokens(const ls_scheduler *self, const ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
-    int end = ls_scheduled_length(sequence);
-    bool needs_other_rope = ls_rope_frequency_set(self, end) != sequence->frequency_set;
-    if (sequence->beam_paused || end == group->max_length || needs_other_rope)
+    int end_position = ls_length_with_in_flight(sequence);
+    bool needs_other_rope =
+        ls_rope_frequency_set(self, end_position) != sequence->rope_frequency_set;
+    if (sequence->beam_paused || end_position == group->max_length || needs_other_rope)
         return 0;
     /* It stops at the point from which the group's other choices are still to fork. */
     if (group->awaiting_fork_count > 0 && !group->beam_search)
-        end = ls_last_prompt_position(group);
-    end = LS_MIN(end, sequence->step_token_limit);
-    return LS_MAX(end - sequence->pages.computed_tokens, 0);
+        end_position = ls_last_prompt_position(group);
+    end_position = LS_MIN(end_position, sequence->step_token_limit); /* for benchmarks */
+    return LS_MAX(end_position - sequence->pages.computed_tokens, 0);
 }
 
 /* Counts one new token in the step's shape, and notes which optional sampling kernels its request
@@ -27,51 +29,54 @@ static int pending_tokens(const ls_scheduler *self, const ls_sequence *sequence)
 static void count_sample(ls_step_shape *shape, const ls_sequence_group *group) {
     shape->samples++;
     if (group->sampling.wants_top_logits)
-        shape->top_count = LS_MAX(shape->top_count, group->top_count);
+        shape->top_count = LS_MAX(shape->top_count, group->top_logit_count);
     if (!ls_has_filter(&group->sampling))
         return;
-    shape->filters = true;
+    shape->filters = true; /* top-k, top-p or min-p */
     for (int pass = 0; pass < LS_PASSES; pass++)
         shape->passes |= (unsigned)ls_takes_pass(&group->sampling, pass) << pass;
 }
 
+/* Returns how many of the request's prompt logprobs are still to be scheduled. */
 static int pending_prompt_logprobs(const ls_sequence_group *group) {
     return ls_last_prompt_position(group) - group->next_logprob_position;
 }
 
-/* Clamps a prefill chunk of `rows` tokens from position `first` to this step's budget of prompt
+/* Clamps a prefill chunk of `rows` tokens from `first_position` to this step's budget of prompt
  * logprobs, and schedules the logprobs that fall into it. Returns the chunk's new length. */
-static int schedule_prompt_logprobs(ls_scheduler *self, ls_sequence *sequence, int first,
+static int schedule_prompt_logprobs(ls_scheduler *self, ls_sequence *sequence, int first_position,
                                     int rows) {
     ls_sequence_group *group = sequence->group;
-    int pending = pending_prompt_logprobs(group);
-    if (pending > self->logprob_budget)
-        rows = LS_MIN(rows, group->next_logprob_position + self->logprob_budget - first);
-    int count = LS_MAX(LS_MIN(first + rows - group->next_logprob_position, pending), 0);
+    int pending_logprobs = pending_prompt_logprobs(group);
+    if (pending_logprobs > self->logprob_budget)
+        rows = LS_MIN(rows, group->next_logprob_position + self->logprob_budget - first_position);
+    int logprob_rows =
+        LS_MAX(LS_MIN(first_position + rows - group->next_logprob_position, pending_logprobs), 0);
     sequence->first_logprob_position = group->next_logprob_position;
-    sequence->logprob_rows = count;
-    group->next_logprob_position += count;
-    self->logprob_budget -= count;
-    self->shape.samples += count;
-    if (count > 0 && !group->beam_search)
-        self->shape.top_count = LS_MAX(self->shape.top_count, group->top_count);
+    sequence->logprob_rows = logprob_rows;
+    group->next_logprob_position += logprob_rows;
+    self->logprob_budget -= logprob_rows;
+    self->shape.samples += logprob_rows;
+    /* A beam search's top logits are for choosing its beams, and not wanted for the prompt. */
+    if (logprob_rows > 0 && !group->beam_search)
+        self->shape.top_count = LS_MAX(self->shape.top_count, group->top_logit_count);
     return rows;
 }
 
 /* Adds the sequence's next `rows` tokens to the step, and allocates their pages. */
 static void add_span(ls_scheduler *self, ls_sequence *sequence, int rows) {
     ls_sequence_group *group = sequence->group;
-    int end = sequence->pages.computed_tokens + rows;
+    int end_position = sequence->pages.computed_tokens + rows;
     self->token_budget -= rows;
-    sequence->rows = rows;
-    sequence->samples_token = end == ls_scheduled_length(sequence);
-    ls_pages_extend(self->pool, &sequence->pages, end, &self->copies);
+    sequence->scheduled_rows = rows;
+    sequence->samples_token = end_position == ls_length_with_in_flight(sequence);
+    ls_pages_extend(self->pool, &sequence->pages, end_position, &self->copies);
     ls_write_page_tables(self, sequence);
-    group->most_computed_tokens = LS_MAX(group->most_computed_tokens, end);
+    group->peak_computed_tokens = LS_MAX(group->peak_computed_tokens, end_position);
     if (self->settings.prefix_caching) {
         /* The pages enter the prefix cache before they are computed, so that the next prompt can
          * share them within this step. A layer stores all rows' keys before it attends to any. */
-        ls_cache_prefix(self, sequence);
+        ls_add_to_prefix_cache(self, sequence);
         if (rows > 1)
             self->admission_blocked = false; /* the first waiting prompt may now hit the cache */
     }
@@ -90,22 +95,22 @@ static void schedule_sequence(ls_scheduler *self, ls_sequence *sequence, int max
     const ls_pages *pages = &sequence->pages;
     sequence->had_turn = true;
     if (pending_tokens(self, sequence) > 1) {
-        bool swapped_in = ls_reuse_cached_prefix(self, sequence, &self->swap_ins);
+        bool prefix_on_device = ls_reuse_cached_prefix(self, sequence, &self->swap_ins);
         ls_count_cached_tokens(self, sequence);
-        if (!swapped_in)
+        if (!prefix_on_device)
             return;
     }
     /* Pages from the prefix cache or a fork are not in the devices' page tables yet. */
-    int pages_to_upload = pages->count - pages->uploaded_count;
-    if (pages_to_upload > self->table_write_budget)
+    int pages_to_upload = pages->count - pages->uploaded_pages;
+    if (pages_to_upload > self->page_table_write_budget)
         return;
-    int first = pages->computed_tokens;
+    int first_position = pages->computed_tokens;
     int rows = LS_MIN(pending_tokens(self, sequence), max_rows);
-    rows = ls_pages_reachable_end(self->pool, pages, first + rows) - first;
-    rows = schedule_prompt_logprobs(self, sequence, first, rows);
+    rows = ls_pages_reachable_length(self->pool, pages, first_position + rows) - first_position;
+    rows = schedule_prompt_logprobs(self, sequence, first_position, rows);
     if (rows <= 0)
         return;
-    self->table_write_budget -= pages_to_upload;
+    self->page_table_write_budget -= pages_to_upload;
     add_span(self, sequence, rows);
 }
 
@@ -117,7 +122,7 @@ static ls_sequence *schedule_decodes(ls_scheduler *self) {
         int pending = pending_tokens(self, sequence);
         sequence->had_turn = pending == 0;
         if (pending == 1)
-            schedule_sequence(self, sequence, 1);
+            schedule_sequence(self, sequence, /* max_rows */ 1);
         else if (pending > 1 && !oldest_prefill)
             oldest_prefill = sequence;
     }
@@ -157,18 +162,18 @@ static void schedule_prefills(ls_scheduler *self, ls_sequence *oldest) {
     }
 }
 
-/* Empties the step, and refills its budgets. Of a step's samples, one for each running sequence is
- * kept for new tokens, and the rest are for prompt logprobs. */
+/* Empties the step, and refills its budgets. Of a step's samples, one for each slot (a place in the
+ * batch) is kept for a new token, and the rest are for prompt logprobs. */
 static void begin_step(ls_scheduler *self) {
     const ls_step_limits *limits = &self->settings.limits;
     self->shape = (ls_step_shape){0};
     self->copies.count = self->swap_ins.count = self->swap_outs.count = 0;
     self->token_budget = limits->rows;
     self->logprob_budget = limits->samples - limits->slots;
-    self->table_write_budget = ls_bulk_page_write_budget(limits);
+    self->page_table_write_budget = ls_bulk_page_write_budget(limits);
 }
 
-bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_shape *shape) {
+bool ls_schedule(ls_scheduler *scheduler, int step_index, void *step_buffer, ls_step_shape *shape) {
     begin_step(scheduler);
     ls_preempt_and_admit(scheduler);
     ls_apply_trial(scheduler);
@@ -182,13 +187,14 @@ bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_sh
     shape->swap_ins = scheduler->swap_ins.count;
     shape->swap_outs = scheduler->swap_outs.count;
     scheduler->counters.restored_tokens += shape->swap_ins * LS_PAGE_TOKENS;
+    /* Even without rows, a step runs if it has penalty state to reset or pages to swap. */
     if (shape->rows + shape->cleared_slots + shape->swap_ins + shape->swap_outs == 0)
         return false;
     /* A decode-only step is padded to a batch size that has a CUDA graph. */
     if (scheduler->settings.pad_batches && shape->decode_spans == shape->spans) {
-        int batch = ls_padded_batch(shape->spans, scheduler->settings.limits.slots);
-        shape->rows = shape->spans = shape->decode_spans = shape->samples = batch;
+        int padded_batch = ls_padded_batch(shape->spans, scheduler->settings.limits.slots);
+        shape->rows = shape->spans = shape->decode_spans = shape->samples = padded_batch;
     }
-    ls_write_step(scheduler, step_index, base, shape);
+    ls_write_step(scheduler, step_index, step_buffer, shape);
     return true;
 }

@@ -20,19 +20,20 @@ typedef struct {
     int length; /* of the output, with this token */
     float cumulative_logprob;
     float score; /* for ranking; once it has finished, this includes the length penalty */
-    bool stops;  /* the token is a stop token */
+    bool is_stop_token;
 } ls_beam_token;
 
 /* The stop tokens are not copied, and must outlive the search. */
 ls_beams *ls_beams_create(int width, float length_penalty, int max_tokens,
-                          const int32_t *stop_tokens, int stop_count);
+                          const int32_t *stop_tokens, int stop_token_count);
 /* Accepts NULL. */
 void ls_beams_destroy(ls_beams *beams);
 
 /* Empties the search. Call it before the prompt's logits are offered, also after a preemption. */
 void ls_beams_restart(ls_beams *beams);
-/* Offers as candidates a beam's `width + stop_count` top logits from one shard of the vocabulary.
- * `log_sum_exp` is over the beam's logits for the whole vocabulary. */
+/* Offers as candidates a beam's `width + stop_token_count` top logits from one shard of the
+ * vocabulary; LS_NO_TOKEN ends a shorter list. `log_sum_exp` is over the beam's logits for the
+ * whole vocabulary. */
 void ls_beams_offer(ls_beams *beams, int beam, const ls_top_logit *top_logits, float log_sum_exp);
 /* Notes that one beam has offered its candidates from all vocabulary shards. Returns whether every
  * running beam has now done so. */

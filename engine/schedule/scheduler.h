@@ -37,16 +37,16 @@ typedef struct ls_sequence {
     ls_sequence_status status;
     int32_t *tokens; /* the prompt, then the committed output */
     int token_count;
-    int in_flight_tokens; /* being sampled by steps in flight, and so not in `tokens` yet */
-    bool beam_paused;     /* a beam that waits for the search to choose its next token */
-    int slot;             /* its row in the devices' page tables and penalty state */
-    int frequency_set;    /* the RoPE frequencies of its cached keys; see ls_rope_frequency_set */
+    int in_flight_tokens;   /* being sampled by steps in flight, and so not in `tokens` yet */
+    bool beam_paused;       /* a beam that waits for the search to choose its next token */
+    int slot;               /* its row in the devices' page tables and penalty state */
+    int rope_frequency_set; /* the RoPE frequencies of its cached keys; see ls_rope_frequency_set */
     ls_pages pages;
     int step_token_limit; /* a step computes no token past this; only trial.c lowers it */
 
     /* Its part in the step that is being scheduled. */
     bool had_turn;                            /* it has had its turn at the token budget */
-    int rows;                                 /* tokens to compute */
+    int scheduled_rows;                       /* tokens to compute */
     bool samples_token;                       /* its last row yields a new token */
     int first_logprob_position, logprob_rows; /* the rows that yield prompt logprobs */
 
@@ -64,11 +64,11 @@ struct ls_sequence_group {
     int bias_count;
     ls_namespace name_space;
     bool beam_search;
-    int top_count; /* how many top logits to return with each sample, or 0 */
+    int top_logit_count; /* how many top logits to return with each sample, or 0 */
     /* The first prompt position whose logits are still wanted for a prompt logprob. It is the last
      * position once all are scheduled, or if the request wants none. */
     int next_logprob_position;
-    int most_computed_tokens; /* that any of its sequences has had so far */
+    int peak_computed_tokens; /* that any of its sequences has had so far */
     int cached_tokens;        /* prompt tokens that the prefix cache supplied */
     int awaiting_fork_count;
     TAILQ_ENTRY(ls_sequence_group) link;
@@ -81,7 +81,7 @@ typedef struct {
     /* On each context-parallel rank. `pages` must hold at least one sequence of the longest length.
      */
     int pages, host_pages;
-    uint64_t hash_key;   /* see ls_index_create */
+    uint64_t hash_key;   /* see ls_prefix_tree_create */
     bool prefix_caching; /* among the requests of one namespace */
     bool pad_batches;    /* decode steps are padded to ls_padded_batch, for CUDA graphs */
 } ls_schedule_settings;
@@ -97,10 +97,11 @@ void ls_scheduler_destroy(ls_scheduler *scheduler);
 int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_tokens, int beams);
 
 /* Queues a request that has been validated, and returns its group. It copies the prompt and the
- * sampling parameters. `name_space` is the tenant's in the prefix cache, `top_count` is the number
- * of top logits wanted with each token, and `owner` is the caller's own state for the request. */
+ * sampling parameters. `name_space` is the tenant's in the prefix cache, `top_logit_count` is the
+ * number of top logits wanted with each token, and `owner` is the caller's own state for the
+ * request. */
 ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
-                                    ls_namespace name_space, int top_count, void *owner);
+                                    ls_namespace name_space, int top_logit_count, void *owner);
 /* Finishes one sequence, at any time. A token that is in flight for it is dropped. */
 void ls_scheduler_finish(ls_scheduler *scheduler, ls_sequence *sequence);
 /* Finishes all of a group's sequences, at any time, and frees the group. */
@@ -118,10 +119,10 @@ const ls_pool *ls_scheduler_pool(const ls_scheduler *scheduler);
 /* Returns the running totals, with the present numbers of sequences and of pages in use. */
 ls_counters ls_scheduler_counters(const ls_scheduler *scheduler);
 
-/* Schedules the next step, writes its arrays to `base` and sets `shape` to their lengths.
+/* Schedules the next step, writes its arrays to `step_buffer` and sets `shape` to their lengths.
  * `step_index`, below LS_STEPS_IN_FLIGHT, names the step until it is committed, and must not be in
  * use. Returns false if there is nothing to do. */
-bool ls_schedule(ls_scheduler *scheduler, int step_index, void *base, ls_step_shape *shape);
+bool ls_schedule(ls_scheduler *scheduler, int step_index, void *step_buffer, ls_step_shape *shape);
 
 /* Who gets the result of one of a step's samples. */
 typedef struct {

@@ -30,15 +30,17 @@ ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings) {
         self->sample_owners[i] = ls_alloc(limits->samples, sizeof(ls_sample_owner));
     self->spare_pages = ls_alloc(limits->cp_size, sizeof(int));
 
-    /* A step's page table updates, page copies and so on collect in a block of the largest size. */
+    /* A step's page table updates, page copies and so on collect in a block of the largest size.
+     * ls_step_at lays the lists out in it, and with NULL only finds its size. */
     ls_step_shape largest = ls_largest_step(limits);
-    self->changes = ls_step_at(ls_alloc(ls_step_at(NULL, &largest).bytes, 1), &largest);
-    self->copies = (ls_move_list){.moves = self->changes.copies, .capacity = largest.copies};
-    self->swap_ins = (ls_move_list){.moves = self->changes.swap_ins, .capacity = largest.swap_ins};
+    self->device_updates = ls_step_at(ls_alloc(ls_step_at(NULL, &largest).bytes, 1), &largest);
+    self->copies = (ls_move_list){.moves = self->device_updates.copies, .capacity = largest.copies};
+    self->swap_ins =
+        (ls_move_list){.moves = self->device_updates.swap_ins, .capacity = largest.swap_ins};
     self->swap_outs =
-        (ls_move_list){.moves = self->changes.swap_outs, .capacity = largest.swap_outs};
+        (ls_move_list){.moves = self->device_updates.swap_outs, .capacity = largest.swap_outs};
     self->decode_rows = ls_alloc(limits->slots, sizeof *self->decode_rows);
-    self->token_counts = ls_alloc(limits->vocabulary, sizeof(uint32_t));
+    self->seen_counts_scratch = ls_alloc(limits->vocabulary, sizeof(uint32_t));
     return self;
 }
 
@@ -50,14 +52,15 @@ void ls_scheduler_destroy(ls_scheduler *scheduler) {
     for (int i = 0; i < LS_STEPS_IN_FLIGHT; i++)
         free(scheduler->sample_owners[i]);
     free(scheduler->spare_pages);
-    free(scheduler->changes.rows); /* the start of the block that has all its lists */
+    free(scheduler->device_updates.rows); /* the start of the block that has all its lists */
     free(scheduler->decode_rows);
-    free(scheduler->token_counts);
+    free(scheduler->seen_counts_scratch);
     free(scheduler);
 }
 
 /* Converts a request's sampler, in which 0 turns a setting off, to what the sampling kernels read.
- * A beam search needs only the top logits. */
+ * There, a top_p of 1, a top_k of 0 and a repetition penalty of 1 are off, and a temperature of 0
+ * is greedy. A beam search needs only the top logits and a logprob. */
 static ls_sampling_params sampling_params_for(const ls_request *request, int vocabulary) {
     if (request->beam_width > 1)
         return (ls_sampling_params){.top_p = 1, .logprob = true, .wants_top_logits = true};
@@ -70,8 +73,10 @@ static ls_sampling_params sampling_params_for(const ls_request *request, int voc
                                  .repetition_penalty = sampler.repetition_penalty,
                                  .frequency_penalty = sampler.frequency_penalty,
                                  .presence_penalty = sampler.presence_penalty};
+    /* The logit biases are part of the devices' penalty state. */
     params.penalised = request->bias_count > 0 || sampler.repetition_penalty != 1 ||
                        sampler.frequency_penalty != 0 || sampler.presence_penalty != 0;
+    /* So small a temperature or top_p leaves only the likeliest token. */
     bool greedy = sampler.temperature < 1e-5F || sampler.top_k == 1 || sampler.top_p < 1e-30F;
     if (!greedy) {
         params.temperature = sampler.temperature;
@@ -83,13 +88,15 @@ static ls_sampling_params sampling_params_for(const ls_request *request, int voc
 }
 
 ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
-                                    ls_namespace name_space, int top_count, void *owner) {
-    int size = request->beam_width > 1 ? request->beam_width : LS_MAX(request->choices, 1);
+                                    ls_namespace name_space, int top_logit_count, void *owner) {
+    int sequence_count =
+        request->beam_width > 1 ? request->beam_width : LS_MAX(request->choices, 1);
     int prompt_length = (int)request->prompt_tokens;
     scheduler->groups_added++;
+    /* Without prefix caching, the group's serial number gives it a namespace that no other has. */
     if (!scheduler->settings.prefix_caching)
-        name_space = (ls_namespace){{1, scheduler->groups_added}}; /* shared with no other group */
-    ls_sequence_group *group = ls_alloc(1, sizeof *group + size * sizeof(ls_sequence));
+        name_space = (ls_namespace){.words = {1, scheduler->groups_added}};
+    ls_sequence_group *group = ls_alloc(1, sizeof *group + sequence_count * sizeof(ls_sequence));
     *group = (ls_sequence_group){
         .owner = owner,
         .prompt_length = prompt_length,
@@ -100,11 +107,12 @@ ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *r
         .bias_count = request->bias_count,
         .name_space = name_space,
         .beam_search = request->beam_width > 1,
-        .top_count = top_count,
+        .top_logit_count = top_logit_count,
+        /* The prompt's last position means that no prompt logprobs are left to do. */
         .next_logprob_position = request->prompt_logprobs ? 0 : prompt_length - 1,
-        .awaiting_fork_count = size - 1,
-        .sequence_count = size};
-    for (int i = 0; i < size; i++)
+        .awaiting_fork_count = sequence_count - 1,
+        .sequence_count = sequence_count};
+    for (int i = 0; i < sequence_count; i++)
         group->sequences[i] = (ls_sequence){
             .group = group, .status = LS_SEQUENCE_AWAITING_FORK, .token_count = prompt_length};
     TAILQ_INSERT_TAIL(&scheduler->groups, group, link);
@@ -114,7 +122,7 @@ ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *r
     first->tokens = ls_copy(request->prompt, prompt_length, sizeof(int32_t));
     first->status = LS_SEQUENCE_WAITING;
     TAILQ_INSERT_TAIL(&scheduler->waiting, first, link);
-    scheduler->waiting_count += size;
+    scheduler->waiting_count += sequence_count;
     return group;
 }
 
@@ -131,10 +139,11 @@ static void drop_in_flight_samples(ls_scheduler *self, const ls_sequence *sequen
 }
 
 void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
-    sequence->frequency_set = ls_rope_frequency_set(scheduler, sequence->token_count);
-    /* Keys that were rotated with different RoPE frequencies must not be shared. */
+    sequence->rope_frequency_set = ls_rope_frequency_set(scheduler, sequence->token_count);
+    /* Keys that were rotated with different RoPE frequencies must not be shared, so the frequency
+     * set, 0 or 1, goes into the sequence's prefix cache namespace. */
     ls_namespace name_space = sequence->group->name_space;
-    name_space.words[0] = 2 * name_space.words[0] + sequence->frequency_set;
+    name_space.words[0] = 2 * name_space.words[0] + sequence->rope_frequency_set;
     ls_pages_release(scheduler->pool, &sequence->pages);
     ls_pages_init(scheduler->pool, &sequence->pages, name_space, sequence->tokens,
                   sequence->token_count);
@@ -145,7 +154,7 @@ void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence) {
 static void start_running(ls_scheduler *self, ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
     const ls_sequence *first = &group->sequences[0];
-    if (!sequence->pages.ids) {
+    if (!sequence->pages.ids) { /* it has never run */
         sequence->pages.ids = ls_alloc(ls_pages_for(group->max_length),
                                        self->settings.limits.tables.count * sizeof(int32_t));
         sequence->tokens = ls_resize(sequence->tokens, group->max_length, sizeof(int32_t));
@@ -162,7 +171,7 @@ static void start_running(ls_scheduler *self, ls_sequence *sequence) {
  * it samples the same token, because the sampling noise is a function of the position. */
 static void stop_running(ls_scheduler *self, ls_sequence *sequence) {
     if (sequence->in_flight_tokens > 0)
-        drop_in_flight_samples(self, sequence, false);
+        drop_in_flight_samples(self, sequence, /* prompt_logprobs_too */ false);
     sequence->in_flight_tokens = 0;
     sequence->beam_paused = false;
     ls_pages_release(self->pool, &sequence->pages);
@@ -170,13 +179,13 @@ static void stop_running(ls_scheduler *self, ls_sequence *sequence) {
     TAILQ_REMOVE(&self->running, sequence, link);
 }
 
-/* Adds `change`, +1 or -1, to the counts of waiting sequences and of those awaiting a fork, as far
+/* Adds `delta`, +1 or -1, to the counts of waiting sequences and of those awaiting a fork, as far
  * as the sequence's status belongs to them. */
-static void count_status(ls_scheduler *self, const ls_sequence *sequence, int change) {
+static void adjust_waiting_counts(ls_scheduler *self, const ls_sequence *sequence, int delta) {
     if (sequence->status == LS_SEQUENCE_AWAITING_FORK)
-        sequence->group->awaiting_fork_count += change;
+        sequence->group->awaiting_fork_count += delta;
     if (sequence->status == LS_SEQUENCE_AWAITING_FORK || sequence->status == LS_SEQUENCE_WAITING)
-        self->waiting_count += change;
+        self->waiting_count += delta;
 }
 
 void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_status status) {
@@ -184,9 +193,9 @@ void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_s
         stop_running(scheduler, sequence);
     if (sequence->status == LS_SEQUENCE_WAITING)
         TAILQ_REMOVE(&scheduler->waiting, sequence, link);
-    count_status(scheduler, sequence, -1);
+    adjust_waiting_counts(scheduler, sequence, -1);
     sequence->status = status;
-    count_status(scheduler, sequence, +1);
+    adjust_waiting_counts(scheduler, sequence, +1);
     scheduler->admission_blocked = false;
     if (status == LS_SEQUENCE_RUNNING)
         start_running(scheduler, sequence);
@@ -194,18 +203,18 @@ void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_s
         TAILQ_INSERT_HEAD(&scheduler->waiting, sequence, link);
 }
 
-void ls_cache_prefix(ls_scheduler *scheduler, ls_sequence *sequence) {
+void ls_add_to_prefix_cache(ls_scheduler *scheduler, ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
-    int count = sequence->token_count;
+    int token_count = sequence->token_count;
     /* A beam's output changes with every fork, so only the first beam's prompt is cached. */
     if (group->beam_search)
-        count = sequence == &group->sequences[0] ? group->prompt_length : 0;
-    ls_prefix_insert(scheduler->pool, &sequence->pages, sequence->tokens, count);
+        token_count = sequence == &group->sequences[0] ? group->prompt_length : 0;
+    ls_prefix_insert(scheduler->pool, &sequence->pages, sequence->tokens, token_count);
 }
 
 void ls_scheduler_finish(ls_scheduler *scheduler, ls_sequence *sequence) {
     if (sequence->status == LS_SEQUENCE_RUNNING && scheduler->settings.prefix_caching)
-        ls_cache_prefix(scheduler, sequence);
+        ls_add_to_prefix_cache(scheduler, sequence);
     ls_set_status(scheduler, sequence, LS_SEQUENCE_FINISHED);
 }
 
@@ -213,7 +222,7 @@ void ls_scheduler_remove(ls_scheduler *scheduler, ls_sequence_group *group) {
     for (int i = 0; i < group->sequence_count; i++) {
         ls_sequence *sequence = &group->sequences[i];
         ls_scheduler_finish(scheduler, sequence);
-        drop_in_flight_samples(scheduler, sequence, true);
+        drop_in_flight_samples(scheduler, sequence, /* prompt_logprobs_too */ true);
         free(sequence->tokens);
         free(sequence->pages.ids);
     }
@@ -272,6 +281,6 @@ ls_counters ls_scheduler_counters(const ls_scheduler *scheduler) {
     counters.pages = (int64_t)settings->pages * settings->limits.cp_size;
     counters.held_pages = counters.pages;
     for (int cp_rank = 0; cp_rank < settings->limits.cp_size; cp_rank++)
-        counters.held_pages -= ls_pool_available(scheduler->pool, cp_rank);
+        counters.held_pages -= ls_pool_available_pages(scheduler->pool, cp_rank);
     return counters;
 }

@@ -24,31 +24,31 @@ struct ls_scheduler {
     ls_counters counters;
     uint64_t groups_added;
 
-    int *spare_pages; /* [cp_rank] available, and not reserved for a running sequence */
+    int *spare_pages; /* [cp_rank] available less reserved; a negative count is a shortage */
     /* The first waiting sequence did not fit, and nothing has happened since to change that. */
     bool admission_blocked;
 
     /* The step that is being scheduled: its counts so far, and its changes to the devices' state.
      */
     ls_step_shape shape;
-    ls_step changes;
-    ls_move_list copies, swap_ins, swap_outs; /* their items are stored in `changes` */
+    ls_step device_updates;
+    ls_move_list copies, swap_ins, swap_outs; /* their items are stored in `device_updates` */
     /* What is left of the step's budgets. */
-    int token_budget, logprob_budget, table_write_budget;
+    int token_budget, logprob_budget, page_table_write_budget;
 
-    ls_decode_row *decode_rows; /* [slots], scratch */
-    uint32_t *token_counts;     /* [vocabulary], scratch that is all zeros between uses */
+    ls_decode_row *decode_rows;    /* [slots], scratch */
+    uint32_t *seen_counts_scratch; /* [vocabulary], scratch that is all zeros between uses */
 };
 
 /* Returns which RoPE frequencies a sequence of this length uses: 0, or 1 for LongRoPE's long ones,
- * which apply beyond `short_tokens`. */
+ * which apply beyond `longrope_threshold`. That is 0 for a model without LongRoPE. */
 static inline int ls_rope_frequency_set(const ls_scheduler *scheduler, int length) {
-    int short_tokens = scheduler->settings.limits.short_tokens;
-    return short_tokens > 0 && length > short_tokens;
+    int longrope_threshold = scheduler->settings.limits.longrope_threshold;
+    return longrope_threshold > 0 && length > longrope_threshold;
 }
 
 /* The sequence's length once the steps in flight have been committed. */
-static inline int ls_scheduled_length(const ls_sequence *sequence) {
+static inline int ls_length_with_in_flight(const ls_sequence *sequence) {
     return sequence->token_count + sequence->in_flight_tokens;
 }
 
@@ -60,7 +60,7 @@ static inline int ls_last_prompt_position(const ls_sequence_group *group) {
 
 /* Whether the sequence computes exactly one token in this step, and samples from it. */
 static inline bool ls_is_decoding(const ls_sequence *sequence) {
-    return sequence->rows == 1 && sequence->samples_token;
+    return sequence->scheduled_rows == 1 && sequence->samples_token;
 }
 
 /* Moves a sequence to a status and its queue. A sequence that was running loses its pages and slot;
@@ -70,11 +70,11 @@ void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_s
  * frequencies for its present length. */
 void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence);
 
-/* Enters the sequence's full pages into the prefix cache. */
-void ls_cache_prefix(ls_scheduler *scheduler, ls_sequence *sequence);
+/* Enters the sequence's filled pages into the prefix cache. */
+void ls_add_to_prefix_cache(ls_scheduler *scheduler, ls_sequence *sequence);
 /* Skips the sequence's tokens that the prefix cache has. If `swap_ins` is not NULL, pages offloaded
- * to the host count too, and false is returned if the sequence must wait for them to be swapped
- * in. */
+ * to the host count too: their copies to the device are added to it, and false is returned if the
+ * sequence must wait for those. */
 bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence, ls_move_list *swap_ins);
 /* Adds to the prefix cache's hit counters the tokens that the sequence has skipped, except those
  * that its request had reached before, as after a fork or a preemption. */
@@ -96,7 +96,8 @@ bool ls_penalty_state_fits(const ls_scheduler *scheduler, const ls_sequence *seq
  * From then on the device counts the sequence's tokens itself. Does nothing if it has no penalties.
  */
 void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence);
-/* Writes the scheduled step to `base`, and notes who owns each of its samples. */
-void ls_write_step(ls_scheduler *scheduler, int step_index, void *base, const ls_step_shape *shape);
+/* Writes the scheduled step to `step_buffer`, and notes who owns each of its samples. */
+void ls_write_step(ls_scheduler *scheduler, int step_index, void *step_buffer,
+                   const ls_step_shape *shape);
 
 #endif

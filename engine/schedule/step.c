@@ -1,12 +1,13 @@
 /* The layout and the size limits of a step: the flat block that describes one forward pass. A row
  * is one token to compute, a span is one sequence's rows, and a slot is a running sequence's place
- * in the batch. */
+ * in the batch. A sample is a new token or a prompt logprob. Each sequence has `tables.count` page
+ * tables, of `table_width` entries each. */
 #include "engine/schedule/step.h"
 
 #include "base/arena.h"
 
 ls_step ls_step_at(void *base, const ls_step_shape *shape) {
-    ls_arena arena = {base, 0};
+    ls_arena arena = {.base = base};
     ls_step step;
     LS_ARENA_ALLOC(&arena, step.rows, shape->rows);
     LS_ARENA_ALLOC(&arena, step.spans, shape->spans);
@@ -27,22 +28,24 @@ int ls_bulk_page_write_budget(const ls_step_limits *limits) {
 }
 
 ls_step_shape ls_largest_step(const ls_step_limits *limits) {
-    int tables = limits->tables.count;
+    int table_count = limits->tables.count;
     /* In each table, a step allocates pages for its rows, rounded up once for each sequence.
      * Copy-on-write may replace one more page of each sequence. */
     int new_pages = limits->rows / LS_PAGE_TOKENS + limits->slots;
-    return (ls_step_shape){
-        .rows = limits->rows,
-        .spans = limits->slots,
-        .samples = limits->samples,
-        .page_writes = (new_pages + limits->slots + ls_bulk_page_write_budget(limits)) * tables,
-        .cleared_slots = limits->slots,
-        /* Enough for one sequence: a bias and a count for each token. */
-        .penalty_writes = 2 * limits->vocabulary,
-        .copies = limits->slots * tables,
-        .swap_ins = new_pages * tables,
-        /* As many as the next step can allocate, for its rows and its swap-ins. */
-        .swap_outs = LS_ROUND_UP(2 * new_pages, limits->cp_size) * tables};
+    return (ls_step_shape){.rows = limits->rows,
+                           .spans = limits->slots,
+                           .samples = limits->samples,
+                           .page_writes =
+                               (new_pages + limits->slots + ls_bulk_page_write_budget(limits)) *
+                               table_count,
+                           .cleared_slots = limits->slots,
+                           /* Enough for one sequence: a bias and a count for each token. */
+                           .penalty_writes = 2 * limits->vocabulary,
+                           .copies = limits->slots * table_count,
+                           .swap_ins = new_pages * table_count,
+                           /* As many as the next step can allocate, for its rows and its swap-ins,
+                            * in equal shares for the context-parallel ranks. */
+                           .swap_outs = LS_ROUND_UP(2 * new_pages, limits->cp_size) * table_count};
 }
 
 /* The sizes are 1, 2, 4, the multiples of 8 up to 32 and of 16 up to 128, and then four sizes for
@@ -60,11 +63,11 @@ int ls_padded_batch(int sequences, int slots) {
     return LS_MIN(LS_ROUND_UP(sequences, multiple), slots);
 }
 
-void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first) {
-    for (int row = first; row < shape->rows; row++) {
+void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_row) {
+    for (int row = first_row; row < shape->rows; row++) {
         step->rows[row] = (ls_row){.slot = LS_PADDING};
         step->spans[row] = (ls_row_span){.slot = LS_PADDING, .first_row = row, .rows = 1};
-        step->samples[row] = (ls_sampling_params){.slot = LS_PADDING, .top_p = 1};
+        step->samples[row] = (ls_sampling_params){.slot = LS_PADDING, .top_p = 1 /* off */};
         step->sample_rows[row] = row;
     }
 }

@@ -53,7 +53,7 @@ typedef struct {
     int cp_size; /* ranks in a context-parallel group; 1 unless the cache is striped */
     ls_tables tables;
     /* With LongRoPE, a sequence longer than this uses the long frequencies. Otherwise 0. */
-    int short_tokens;
+    int longrope_threshold;
 } ls_step_limits;
 
 /* Returns pointers to the arrays of a step that starts at `base`. Pass NULL to learn only `bytes`.
@@ -69,7 +69,8 @@ ls_step_shape ls_largest_step(const ls_step_limits *limits);
 /* Rounds a decode batch up to the next size for which a CUDA graph is captured, but not beyond
  * `slots`, the largest batch. */
 int ls_padded_batch(int sequences, int slots);
-/* Fills a decode step with padding, from row `first` to its end. */
-void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first);
+/* Fills a decode step with padding from `first_row` to its end. The kernels skip whatever has the
+ * slot LS_PADDING. */
+void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_row);
 
 #endif

@@ -2,22 +2,27 @@
  *
  * A row is one token to compute, and a span is one sequence's rows. A sample is one result taken
  * from a row's logits: a new token or a prompt logprob. A slot is a running sequence's place in the
- * devices' page tables and penalty state. */
+ * devices' page tables and penalty state. A sequence has several page tables, for its
+ * full-attention and its sliding-window layers. A group is one request's sequences: its `n` choices
+ * or its beams. */
 #include "engine/schedule/state.h"
 
 void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence) {
     ls_pages *pages = &sequence->pages;
     const ls_step_limits *limits = &scheduler->settings.limits;
     for (int table = 0; table < limits->tables.count; table++) {
-        /* On the devices, the tables are one array: [table][slot][table_width]. */
-        uint64_t start = ((uint64_t)table * limits->slots + sequence->slot) * limits->table_width;
-        int first = LS_MAX(pages->uploaded_count,
-                           ls_first_attended_page(&limits->tables, table, pages->window_position));
-        for (int i = first; i < pages->count; i++)
-            scheduler->changes.page_writes[scheduler->shape.page_writes++] = (ls_word_write){
-                .index = start + i, .value = *ls_page_id(scheduler->pool, pages, i, table)};
+        /* On the devices, the tables are one array: [table][slot][page index]. A sliding-window
+         * table's pages before the window are left out. */
+        uint64_t table_start =
+            ((uint64_t)table * limits->slots + sequence->slot) * limits->table_width;
+        int first_page =
+            LS_MAX(pages->uploaded_pages,
+                   ls_first_attended_page(&limits->tables, table, pages->window_position));
+        for (int i = first_page; i < pages->count; i++)
+            scheduler->device_updates.page_writes[scheduler->shape.page_writes++] = (ls_word_write){
+                .index = table_start + i, .value = *ls_page_id(scheduler->pool, pages, i, table)};
     }
-    pages->uploaded_count = pages->count;
+    pages->uploaded_pages = pages->count;
 }
 
 /* The two 32-bit words of an ls_token_penalty: a token's logit bias, and how often it was seen. */
@@ -28,7 +33,7 @@ enum { BIAS_WORD, SEEN_WORD, PENALTY_WORDS };
 static void write_penalty_word(ls_scheduler *self, int slot, int32_t token, int word,
                                uint32_t value) {
     uint64_t entry = (uint64_t)slot * self->settings.limits.vocabulary + token;
-    self->changes.penalty_writes[self->shape.penalty_writes++] =
+    self->device_updates.penalty_writes[self->shape.penalty_writes++] =
         (ls_word_write){.index = entry * PENALTY_WORDS + word, .value = value};
 }
 
@@ -44,18 +49,18 @@ void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence
     const ls_sequence_group *group = sequence->group;
     if (!group->sampling.penalised)
         return;
-    scheduler->changes.cleared_slots[scheduler->shape.cleared_slots++] = sequence->slot;
+    scheduler->device_updates.cleared_slots[scheduler->shape.cleared_slots++] = sequence->slot;
     for (int i = 0; i < group->bias_count; i++)
         write_penalty_word(scheduler, sequence->slot, group->biases[i].token, BIAS_WORD,
                            ls_float_bits(group->biases[i].bias));
     /* A token's count is the times that it was generated, plus a flag if it is in the prompt. */
     for (int i = 0; i < sequence->token_count; i++) {
-        uint32_t *seen = &scheduler->token_counts[sequence->tokens[i]];
+        uint32_t *seen = &scheduler->seen_counts_scratch[sequence->tokens[i]];
         *seen = i < group->prompt_length ? LS_IN_PROMPT : *seen + 1;
     }
     /* Zeroing each count as it is written lists every token once, and leaves the scratch clean. */
     for (int i = 0; i < sequence->token_count; i++) {
-        uint32_t *seen = &scheduler->token_counts[sequence->tokens[i]];
+        uint32_t *seen = &scheduler->seen_counts_scratch[sequence->tokens[i]];
         if (*seen)
             write_penalty_word(scheduler, sequence->slot, sequence->tokens[i], SEEN_WORD, *seen);
         *seen = 0;
@@ -68,8 +73,8 @@ typedef struct {
     int rows, spans, samples; /* written so far */
 } step_writer;
 
-/* Adds to the step a sample from the logits of `row`, and notes that its result goes to
- * `sequence`. */
+/* Adds to the step a sample from the logits of `row`, and notes that its result goes to `sequence`.
+ * Only a prompt logprob's sample is `forced` to choose a given token. */
 static void write_sample(step_writer *out, ls_sequence *sequence, ls_sampling_params params,
                          int row) {
     int sample = out->samples++;
@@ -86,10 +91,10 @@ static void write_prompt_logprobs(step_writer *out, ls_sequence *sequence, ls_ro
     const ls_sequence_group *group = sequence->group;
     for (int i = 0; i < sequence->logprob_rows; i++) {
         int position = sequence->first_logprob_position + i;
-        ls_sampling_params params = {.top_p = 1,
+        ls_sampling_params params = {.top_p = 1, /* off */
                                      .logprob = true,
                                      .wants_top_logits =
-                                         group->top_count > 0 && !group->beam_search,
+                                         group->top_logit_count > 0 && !group->beam_search,
                                      .forced = true,
                                      .forced_token = sequence->tokens[position + 1]};
         write_sample(out, sequence, params, span.first_row + position - span.position);
@@ -100,26 +105,27 @@ static void write_prompt_logprobs(step_writer *out, ls_sequence *sequence, ls_ro
  * sequence's index in its group and the position, so batching and preemption do not change it. */
 static void write_next_token(step_writer *out, ls_sequence *sequence, int row) {
     const ls_sequence_group *group = sequence->group;
-    uint64_t sequence_key = ls_mix(group->seed) ^ ls_mix((uint64_t)(sequence - group->sequences));
+    uint64_t sequence_seed = ls_mix(group->seed) ^ ls_mix((uint64_t)(sequence - group->sequences));
     ls_sampling_params params = group->sampling;
-    params.noise_key = ls_random(sequence_key, sequence->pages.computed_tokens);
+    params.noise_key = ls_random(sequence_seed, sequence->pages.computed_tokens);
     write_sample(out, sequence, params, row);
     sequence->in_flight_tokens++;
-    sequence->beam_paused = group->beam_search;
+    sequence->beam_paused = group->beam_search; /* until the search has chosen its token */
 }
 
 /* Writes the span, rows and samples that were scheduled for a sequence. `prefix_group` says which
  * other spans share its prefix in cascade attention, and is zero if none do. */
 static void write_span(step_writer *out, ls_sequence *sequence, ls_prefix_group prefix_group) {
-    int end = sequence->pages.computed_tokens;
+    int end_position = sequence->pages.computed_tokens;
     ls_row_span span = {.slot = sequence->slot,
                         .first_row = out->rows,
-                        .rows = sequence->rows,
-                        .position = end - sequence->rows,
+                        .rows = sequence->scheduled_rows,
+                        .position = end_position - sequence->scheduled_rows,
+                        /* With context parallelism, the rank that stores the first page. */
                         .page_offset = sequence->pages.first_cp_rank,
                         .prefix_group = prefix_group};
     out->step.spans[out->spans++] = span;
-    for (int position = span.position; position < end; position++) {
+    for (int position = span.position; position < end_position; position++) {
         /* Only the device knows a token that the previous step is still sampling. */
         int32_t token =
             position < sequence->token_count ? sequence->tokens[position] : LS_LAST_SAMPLED;
@@ -127,38 +133,38 @@ static void write_span(step_writer *out, ls_sequence *sequence, ls_prefix_group 
                                                .slot = span.slot,
                                                .position = position,
                                                .page_offset = span.page_offset,
-                                               .frequency_set = sequence->frequency_set};
+                                               .frequency_set = sequence->rope_frequency_set};
     }
     write_prompt_logprobs(out, sequence, span);
     if (sequence->samples_token)
         write_next_token(out, sequence, out->rows - 1);
-    sequence->rows = 0;
+    sequence->scheduled_rows = 0;
 }
 
 /* Writes the spans of all scheduled sequences: first the decodes, with those that share a prefix
  * next to each other, and then the prefill chunks. */
 static void write_spans(const ls_scheduler *self, step_writer *out) {
-    int count = 0;
+    int decode_count = 0;
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link)
         if (ls_is_decoding(sequence))
-            self->decode_rows[count++] = (ls_decode_row){.sequence = sequence};
-    ls_find_prefix_groups(self->decode_rows, count, &self->settings.limits.tables);
-    for (int i = 0; i < count; i++)
+            self->decode_rows[decode_count++] = (ls_decode_row){.sequence = sequence};
+    ls_find_prefix_groups(self->decode_rows, decode_count, &self->settings.limits.tables);
+    for (int i = 0; i < decode_count; i++)
         write_span(out, self->decode_rows[i].sequence, self->decode_rows[i].prefix_group);
     TAILQ_FOREACH (sequence, &self->running, link)
-        if (sequence->rows > 0)
+        if (sequence->scheduled_rows > 0)
             write_span(out, sequence, (ls_prefix_group){0});
 }
 
-void ls_write_step(ls_scheduler *scheduler, int step_index, void *base,
+void ls_write_step(ls_scheduler *scheduler, int step_index, void *step_buffer,
                    const ls_step_shape *shape) {
-    step_writer out = {.step = ls_step_at(base, shape),
+    step_writer out = {.step = ls_step_at(step_buffer, shape),
                        .owners = scheduler->sample_owners[step_index]};
     write_spans(scheduler, &out);
-    ls_pad_step(&out.step, shape, out.rows);
+    ls_pad_step(&out.step, shape, /* first_row */ out.rows);
 #define COPY_LIST(list)                                                                            \
-    memcpy(out.step.list, scheduler->changes.list, shape->list * sizeof *out.step.list)
+    memcpy(out.step.list, scheduler->device_updates.list, shape->list * sizeof *out.step.list)
     COPY_LIST(page_writes);
     COPY_LIST(cleared_slots);
     COPY_LIST(penalty_writes);

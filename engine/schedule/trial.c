@@ -1,8 +1,8 @@
 /* The scheduler's part in benchmarks (ls_trial in lockstep/measure.h). To time prefill and decode
- * apart, a trial pauses all decoding while any prompt is unfinished. It does that only by lowering
- * the sequences' step_token_limit, so the rest of the scheduler knows nothing of trials. A dummy
- * prefill (`hollow_prefill`) fills the KV cache with made-up values instead of running the model.
- */
+ * apart, a trial pauses all decoding while any prompt is unfinished (`prefill_first`). It does that
+ * only by lowering each sequence's step_token_limit, the position before which it stops computing,
+ * so the rest of the scheduler knows nothing of trials. A dummy prefill (`hollow_prefill`) fills
+ * the KV cache with made-up values instead of running the model. */
 #include <limits.h>
 
 #include "engine/schedule/state.h"
@@ -25,7 +25,7 @@ static bool is_prefilling(ls_trial trial, const ls_sequence *sequence) {
 
 void ls_apply_trial(ls_scheduler *scheduler) {
     ls_trial trial = scheduler->trial;
-    scheduler->shape.timed = trial.times_phases;
+    scheduler->shape.timed = trial.times_phases; /* the device then times each part of the step */
     if (!trial.prefill_first && !trial.hollow_prefill)
         return;
 

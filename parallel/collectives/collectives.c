@@ -1,3 +1,5 @@
+/* Memory for all-reduces. `collectives` is NULL for a single rank, and has an allocator of its own
+ * only where some memory is faster than the device's ordinary kind, as with NCCL. */
 #include "parallel/collectives/collectives.h"
 
 void *ls_allocate_for_all_reduce(ls_device *device, ls_collectives *collectives, size_t bytes,

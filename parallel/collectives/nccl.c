@@ -2,7 +2,8 @@
  * capture them. NCCL is loaded at run time.
  *
  * A window is GPU memory that all ranks have registered with NCCL as symmetric, for which it has
- * faster all-reduce kernels. The tables `nccl` and `windows` hold the loaded functions. */
+ * faster all-reduce kernels. The structs `nccl` and `window_api` hold the loaded functions.
+ * ls_group_min of a flag tells whether it is set on all ranks. */
 #include "parallel/collectives/collectives.h"
 
 #include <pthread.h>
@@ -39,12 +40,12 @@
     X(ncclMemFree)
 
 static struct { FUNCTIONS(LS_SYMBOL_POINTER) } nccl;
-static struct { WINDOW_FUNCTIONS(LS_SYMBOL_POINTER) } windows;
+static struct { WINDOW_FUNCTIONS(LS_SYMBOL_POINTER) } window_api;
 
 /* How many of the watchdog's checks a failed call may wait for its caller to report it. */
 enum { CHECKS_BEFORE_REPORTING = 5 };
 
-static const ls_short_wait connecting = {
+static const ls_quick_operation connecting_operation = {
     .what = "connecting the ranks with NCCL",
     .advice = "between nodes, set NCCL_SOCKET_IFNAME to the interface that joins them, check "
               "NCCL_IB_HCA, and open the firewall; NCCL_DEBUG=INFO shows where it stops, and a "
@@ -56,14 +57,14 @@ typedef struct {
     ls_group *group;
     ls_device *device;
     ncclComm_t communicator;
-    pthread_mutex_t in_use; /* only one thread at a time may use a communicator */
+    pthread_mutex_t communicator_lock; /* only one thread at a time may use a communicator */
     bool failed;
     ls_error error; /* the first failure's */
     int checks_since_failure;
 
     /* NCCL has lower-latency all-reduce kernels for memory that is registered as a symmetric
      * window. The engine needs only one such window. */
-    bool has_windows;
+    bool can_use_windows;
     void *window_memory;
     ncclWindow_t window;
 } nccl_collectives;
@@ -96,12 +97,12 @@ static bool is_healthy(ncclComm_t communicator, ls_error *error) {
 
 static nccl_collectives *lock_communicator(ls_collectives *base) {
     nccl_collectives *self = (nccl_collectives *)base;
-    pthread_mutex_lock(&self->in_use);
+    pthread_mutex_lock(&self->communicator_lock);
     return self;
 }
 
 static void unlock_communicator(nccl_collectives *self) {
-    pthread_mutex_unlock(&self->in_use);
+    pthread_mutex_unlock(&self->communicator_lock);
 }
 
 /* The watchdog's health check, for failures that the main thread cannot report. After a network
@@ -110,7 +111,7 @@ static void unlock_communicator(nccl_collectives *self) {
  * since the call that holds it may be stuck. */
 static bool check_from_watchdog(void *context, ls_error *error) {
     nccl_collectives *self = context;
-    if (pthread_mutex_trylock(&self->in_use) != 0)
+    if (pthread_mutex_trylock(&self->communicator_lock) != 0)
         return true;
     bool healthy = true;
     if (self->failed) {
@@ -181,11 +182,12 @@ static bool load_safe_windows(void) {
     nccl.ncclGetVersion(&version);
     bool safe = version >= NCCL_VERSION(2, 30, 7) ||
                 (version >= NCCL_VERSION(2, 27, 0) && version < NCCL_VERSION(2, 28, 0));
-    return safe && ls_load_symbols(LS_NCCL_SONAME, names, &windows, &(ls_error){""});
+    return safe && ls_load_symbols(LS_NCCL_SONAME, names, &window_api, &(ls_error){""});
 }
 
-/* Waits until the GPU is idle, and makes it this thread's current device. Opening or closing a
- * window needs both. An error is ignored here, since the device keeps it for the next wait. */
+/* Waits until the GPU is idle, by recording a CUDA event (a fence) and waiting for it, and makes it
+ * this thread's current device. Opening or closing a window needs both. An error is ignored here,
+ * since the device keeps it for the next wait. */
 static void synchronise(ls_device *device) {
     device->kernels->signal(device, /* fence */ 0);
     device->kernels->wait(device, /* fence */ 0, &(ls_error){""});
@@ -194,10 +196,10 @@ static void synchronise(ls_device *device) {
 static void close_window(nccl_collectives *self) {
     lock_communicator(&self->base);
     if (self->window)
-        record_result(self, windows.ncclCommWindowDeregister(self->communicator, self->window),
+        record_result(self, window_api.ncclCommWindowDeregister(self->communicator, self->window),
                       "close a window");
     if (self->window_memory)
-        record_result(self, windows.ncclMemFree(self->window_memory), "free a window");
+        record_result(self, window_api.ncclMemFree(self->window_memory), "free a window");
     self->window = NULL;
     self->window_memory = NULL;
     unlock_communicator(self);
@@ -210,13 +212,13 @@ static bool open_window(nccl_collectives *self, size_t bytes) {
     bytes = LS_ROUND_UP(LS_MAX(bytes, 1), NCCL_WIN_REQUIRED_ALIGNMENT);
     synchronise(self->device);
     void *memory = NULL;
-    if (windows.ncclMemAlloc(&memory, bytes) == ncclSuccess)
+    if (window_api.ncclMemAlloc(&memory, bytes) == ncclSuccess)
         self->window_memory = memory;
     if (ls_group_min(self->group, self->window_memory != NULL)) {
         ncclWindow_t window = NULL;
         lock_communicator(&self->base);
-        ncclResult_t result = windows.ncclCommWindowRegister(self->communicator, memory, bytes,
-                                                             &window, NCCL_WIN_COLL_SYMMETRIC);
+        ncclResult_t result = window_api.ncclCommWindowRegister(self->communicator, memory, bytes,
+                                                                &window, NCCL_WIN_COLL_SYMMETRIC);
         unlock_communicator(self);
         self->window = result == ncclSuccess ? window : NULL;
         if (ls_group_min(self->group, self->window != NULL))
@@ -230,10 +232,10 @@ static bool open_window(nccl_collectives *self, size_t bytes) {
  * others get ordinary device memory. */
 static void *allocate(ls_collectives *base, size_t bytes, ls_error *error) {
     nccl_collectives *self = (nccl_collectives *)base;
-    if (self->has_windows && !self->window) {
+    if (self->can_use_windows && !self->window) {
         if (open_window(self, bytes))
             return self->window_memory;
-        self->has_windows = false;
+        self->can_use_windows = false;
     }
     return self->device->kernels->allocate(self->device, bytes, error);
 }
@@ -251,7 +253,7 @@ static void release(ls_collectives *base, void *memory, size_t bytes) {
  * for ever. */
 static void close_collectives(ls_collectives *base) {
     nccl_collectives *self = (nccl_collectives *)base;
-    ls_group_set_health_check(self->group, (ls_probe){0});
+    ls_group_set_health_check(self->group, (ls_health_check){0});
     if (self->communicator && self->failed)
         nccl.ncclCommAbort(self->communicator);
     else if (self->communicator)
@@ -260,7 +262,8 @@ static void close_collectives(ls_collectives *base) {
 }
 
 /* For --share-gpu. NCCL refuses two ranks on the same GPU of one host, so each rank claims to be a
- * separate host, and they communicate over loopback sockets. */
+ * separate host, and they communicate over loopback sockets. The other transports are turned off,
+ * and NCCL's kernels kept small. */
 static void pose_as_own_host(int rank) {
     char *host = ls_format("lockstep-rank-%d", rank);
     ls_setenv("NCCL_HOSTID", host);
@@ -285,7 +288,7 @@ static long nccl_setting(const char *name, long fallback) {
 /* Refuses NCCL_COMM_BLOCKING=0, which overrides the program's choice and makes calls return before
  * their work is on the stream. */
 static bool check_blocking(ls_error *error) {
-    return nccl_setting("NCCL_COMM_BLOCKING", 1) != 0 ||
+    return nccl_setting("NCCL_COMM_BLOCKING", /* fallback */ 1) != 0 ||
            ls_fail(error, "Lockstep needs NCCL's calls to block; unset NCCL_COMM_BLOCKING, in the "
                           "environment and in nccl.conf");
 }
@@ -297,7 +300,8 @@ static bool create_communicator(nccl_collectives *self, ncclUniqueId id) {
         nccl.ncclCommInitRank(&self->communicator, rank_info->ranks, id, rank_info->rank);
     self->failed = !check_blocking(&self->error);
     bool created = record_result(self, result, "connect the ranks");
-    ls_group_set_health_check(self->group, (ls_probe){check_from_watchdog, self});
+    ls_group_set_health_check(self->group,
+                              (ls_health_check){.check = check_from_watchdog, .context = self});
     return created;
 }
 
@@ -314,10 +318,10 @@ static bool connect_ranks(nccl_collectives *self, ls_error *error) {
     if (!ls_group_all_ok(group, ready, error))
         return false;
     ls_group_broadcast(group, &id, sizeof id);
-    ls_group_set_short_wait(group, &connecting);
+    ls_group_set_quick_operation(group, &connecting_operation);
     ready = create_communicator(self, id) || ls_fail(error, "%s", self->error.message);
     ready = ls_group_all_ok(group, ready, error);
-    ls_group_set_short_wait(group, NULL);
+    ls_group_set_quick_operation(group, NULL);
     return ready;
 }
 
@@ -341,15 +345,15 @@ ls_collectives *ls_nccl_open(ls_group *group, ls_device *device, bool share_gpu,
                                         .release = release},
                                .group = group,
                                .device = device,
-                               .in_use = PTHREAD_MUTEX_INITIALIZER};
+                               .communicator_lock = PTHREAD_MUTEX_INITIALIZER};
     if (!connect_ranks(self, error)) {
-        ls_group_set_health_check(group, (ls_probe){0});
+        ls_group_set_health_check(group, (ls_health_check){0});
         self->failed = true; /* here or on another rank */
         close_collectives(&self->base);
         return NULL;
     }
-    bool wants_windows = nccl_setting("NCCL_WIN_ENABLE", one_node) != 0;
-    self->has_windows = ls_group_min(group, wants_windows && load_safe_windows());
+    bool wants_windows = nccl_setting("NCCL_WIN_ENABLE", /* fallback */ one_node) != 0;
+    self->can_use_windows = ls_group_min(group, wants_windows && load_safe_windows());
     return &self->base;
 }
 

@@ -9,11 +9,12 @@
 
 struct ls_group {
     ls_rank_info self;
-    MPI_Comm world, node; /* all ranks of the group, and those on this node */
+    MPI_Comm all_ranks_comm, node_comm; /* the latter has only the ranks on this node */
     ls_watchdog *watchdog;
-    bool claimed;           /* an engine is using the group */
+    bool claimed_by_engine;
     bool destroy_requested; /* its creator has called ls_group_destroy */
-                            /* The watchdog takes a change in either counter as progress. */
+
+    /* The watchdog takes a change in either counter as progress. */
     _Atomic uint64_t collective_count; /* collectives that this rank has entered */
     _Atomic uint64_t progress_count;   /* calls of ls_group_note_progress */
 };
@@ -22,7 +23,7 @@ struct ls_group {
  */
 static inline MPI_Comm ls_enter_collective(ls_group *group) {
     atomic_fetch_add_explicit(&group->collective_count, 1, memory_order_relaxed);
-    return group->world;
+    return group->all_ranks_comm;
 }
 
 #endif

@@ -1,6 +1,8 @@
 /* A group is the MPI ranks that run one engine. Its watchdog (watchdog.h) is a thread on each rank
  * that ends the job if a rank dies or hangs; ls_enter_collective tells it of each collective, and
- * returns the communicator. ls_group_all_ok returns whether a step has succeeded on all ranks. */
+ * returns the communicator. ls_group_all_ok returns whether an operation has succeeded on all
+ * ranks. `self` is this rank's place in the group. A `watch` is the user's timeout for the watchdog
+ * and handler for its faults. */
 #include "parallel/group/communicator.h"
 
 #include <limits.h>
@@ -16,8 +18,8 @@ const ls_rank_info *ls_group_self(const ls_group *group) {
 }
 
 static void free_group(ls_group *group) {
-    MPI_Comm_free(&group->node);
-    MPI_Comm_free(&group->world);
+    MPI_Comm_free(&group->node_comm);
+    MPI_Comm_free(&group->all_ranks_comm);
     free(group);
 }
 
@@ -61,16 +63,17 @@ ls_group *ls_group_create(MPI_Comm communicator, const ls_watch *watch, ls_error
         return NULL;
     ls_group *group = ls_alloc(1, sizeof *group);
     ls_rank_info *self = &group->self;
-    MPI_Comm_dup(communicator, &group->world);
-    MPI_Comm_set_errhandler(group->world, MPI_ERRORS_ARE_FATAL);
-    MPI_Comm_rank(group->world, &self->rank);
-    MPI_Comm_size(group->world, &self->ranks);
-    MPI_Comm_split_type(group->world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &group->node);
-    MPI_Comm_rank(group->node, &self->node_rank);
-    MPI_Comm_size(group->node, &self->node_ranks);
+    MPI_Comm_dup(communicator, &group->all_ranks_comm);
+    MPI_Comm_set_errhandler(group->all_ranks_comm, MPI_ERRORS_ARE_FATAL);
+    MPI_Comm_rank(group->all_ranks_comm, &self->rank);
+    MPI_Comm_size(group->all_ranks_comm, &self->ranks);
+    MPI_Comm_split_type(group->all_ranks_comm, MPI_COMM_TYPE_SHARED, /* key */ 0, MPI_INFO_NULL,
+                        &group->node_comm);
+    MPI_Comm_rank(group->node_comm, &self->node_rank);
+    MPI_Comm_size(group->node_comm, &self->node_ranks);
     /* A node is identified by the rank of its first process. */
     self->node = self->rank;
-    MPI_Bcast(&self->node, 1, MPI_INT, 0, group->node);
+    MPI_Bcast(&self->node, 1, MPI_INT, /* root */ 0, group->node_comm);
     gethostname(self->host, sizeof self->host - 1);
     if (check_version(group, error))
         group->watchdog = ls_watchdog_start(group, watch, error);
@@ -85,7 +88,7 @@ void ls_group_destroy(ls_group *group) {
     if (!group)
         return;
     group->destroy_requested = true;
-    if (group->claimed)
+    if (group->claimed_by_engine)
         return;
     ls_watchdog_stop(group);
     free_group(group);
@@ -96,14 +99,14 @@ int ls_group_rank(const ls_group *group) {
 }
 
 bool ls_group_claim(ls_group *group, ls_error *error) {
-    if (group->claimed)
+    if (group->claimed_by_engine)
         return ls_fail(error, "the group has an engine already; create another group");
-    group->claimed = true;
+    group->claimed_by_engine = true;
     return true;
 }
 
 void ls_group_release(ls_group *group) {
-    group->claimed = false;
+    group->claimed_by_engine = false;
     if (group->destroy_requested)
         ls_group_destroy(group);
 }
@@ -132,7 +135,7 @@ static int mpi_count(const ls_group *group, size_t bytes) {
 }
 
 void ls_group_broadcast(ls_group *group, void *data, size_t bytes) {
-    MPI_Bcast(data, mpi_count(group, bytes), MPI_BYTE, 0, ls_enter_collective(group));
+    MPI_Bcast(data, mpi_count(group, bytes), MPI_BYTE, /* root */ 0, ls_enter_collective(group));
 }
 
 void ls_group_all_gather(ls_group *group, const void *own, void *all, size_t bytes) {
@@ -143,7 +146,7 @@ void ls_group_all_gather(ls_group *group, const void *own, void *all, size_t byt
 void ls_group_all_gather_on_node(ls_group *group, const void *own, void *all, size_t bytes) {
     ls_enter_collective(group);
     MPI_Allgather(own, mpi_count(group, bytes), MPI_BYTE, all, mpi_count(group, bytes), MPI_BYTE,
-                  group->node);
+                  group->node_comm);
 }
 
 int ls_group_min(ls_group *group, int value) {
@@ -176,7 +179,7 @@ static void sleep_until_done(MPI_Request *request) {
 
 bool ls_group_all_ok(ls_group *group, bool ok, ls_error *error) {
     const ls_rank_info *self = &group->self;
-    int first_failed = ok ? self->ranks : self->rank;
+    int first_failed = ok ? self->ranks : self->rank; /* the rank count stands for none */
     MPI_Request request;
     MPI_Iallreduce(MPI_IN_PLACE, &first_failed, 1, MPI_INT, MPI_MIN, ls_enter_collective(group),
                    &request);
@@ -187,6 +190,6 @@ bool ls_group_all_ok(ls_group *group, bool ok, ls_error *error) {
         return true;
     if (self->rank == first_failed && first_failed > 0)
         ls_error_set(error, "rank %d on %s: %s", self->rank, self->host, error->message);
-    MPI_Bcast(error, sizeof *error, MPI_BYTE, first_failed, group->world);
+    MPI_Bcast(error, sizeof *error, MPI_BYTE, first_failed, group->all_ranks_comm);
     return false;
 }

@@ -31,22 +31,23 @@ _Noreturn void ls_group_end_job(const ls_group *group, const ls_error *error);
 /* Turns the watchdog's hang detection on or off. While it is on at rank 0, some rank must enter a
  * collective or call ls_group_note_progress within every timeout. */
 void ls_group_expect_progress(ls_group *group, bool expected);
-/* Shortens the timeout for one operation that should be quick, until it is called again with NULL.
- * If the operation hangs, the error names `what` and adds `advice`. `wait` must outlive the group.
- */
+/* An operation that should be quick. If it hangs, the error names `what` and adds `advice`. */
 typedef struct {
     const char *what, *advice;
-} ls_short_wait;
-void ls_group_set_short_wait(ls_group *group, const ls_short_wait *wait);
+} ls_quick_operation;
+/* Shortens the watchdog's timeout for one operation, until it is called again with NULL.
+ * `operation` must outlive the group. */
+void ls_group_set_quick_operation(ls_group *group, const ls_quick_operation *operation);
 /* Tells the watchdog that this rank is advancing, during long work that has no collectives. */
 void ls_group_note_progress(ls_group *group);
-/* Registers a health check that the watchdog's thread calls periodically. If it returns false, the
- * job ends with its error. A NULL `check` removes it. */
+/* A function that the watchdog's thread calls periodically. If it returns false, the job ends with
+ * its error. */
 typedef struct {
     bool (*check)(void *context, ls_error *error);
     void *context;
-} ls_probe;
-void ls_group_set_health_check(ls_group *group, ls_probe probe);
+} ls_health_check;
+/* Registers the group's one health check. One whose `check` is NULL removes it. */
+void ls_group_set_health_check(ls_group *group, ls_health_check health_check);
 
 /* The functions below are collective: every rank must call them, in the same order. */
 

@@ -21,7 +21,7 @@ enum {
 /* A timeout for MPI_Init or MPI_Finalize. Both wait for all ranks while no watchdog is running. */
 typedef struct {
     const ls_watch *watch;
-    const char *fault; /* the start of the message if time runs out */
+    const char *message_start; /* for when time runs out */
     int rank;
     sem_t cancelled; /* posted when the call has returned */
     pthread_t thread;
@@ -52,7 +52,7 @@ static void *run_deadline(void *context) {
     ls_error fault;
     ls_error_set(&fault,
                  "%s within %g s (--rank-timeout); one is stopped, or cut off from the network",
-                 self->fault, ls_watch_timeout_s(self->watch));
+                 self->message_start, ls_watch_timeout_s(self->watch));
     report_and_exit(self->watch, &fault);
 }
 
@@ -61,12 +61,13 @@ static const char *launched_rank(void) {
     return getenv("PMIX_RANK") ? getenv("PMIX_RANK") : getenv("PMI_RANK");
 }
 
-/* Starts the deadline's thread. `fault` is the start of the message if time runs out. */
-static void start_deadline(deadline *self, const ls_watch *watch, const char *fault) {
+/* Starts the deadline's thread. `message_start` begins the error if time runs out. */
+static void start_deadline(deadline *self, const ls_watch *watch, const char *message_start) {
     const char *rank = launched_rank();
-    *self =
-        (deadline){.watch = watch, .fault = fault, .rank = rank ? (int)strtol(rank, NULL, 10) : 0};
-    sem_init(&self->cancelled, false, 0);
+    *self = (deadline){.watch = watch,
+                       .message_start = message_start,
+                       .rank = rank ? (int)strtol(rank, NULL, 10) : 0};
+    sem_init(&self->cancelled, /* pshared */ false, /* value */ 0);
     self->thread = ls_start_thread(run_deadline, self);
 }
 
@@ -106,7 +107,8 @@ static void refuse_unconnected_tasks(const ls_watch *watch) {
 
 /* Makes Open MPI prefer System V shared memory, which vanishes with the last process that uses it.
  * Its default is a file in /dev/shm for each rank, which stays for good if mpirun is killed. The
- * hint passes mpirun's own choice on, and would override the priority. */
+ * hint variable passes mpirun's own choice on, and would override the priority. A priority that the
+ * user has set is kept. */
 static void prefer_system_v_shared_memory(void) {
     unsetenv("OMPI_MCA_shmem_RUNTIME_QUERY_hint");
     setenv("OMPI_MCA_shmem_sysv_priority", "100", 0);
@@ -114,7 +116,7 @@ static void prefer_system_v_shared_memory(void) {
 
 ls_group *ls_world_join(const ls_watch *watch) {
     /* Without a launcher, Open MPI would start a daemon, which needs ssh, and probe networks for
-     * 200 ms. These settings prevent both. */
+     * 200 ms. These settings prevent both; setenv's 0 keeps a value that the user has set. */
     if (!launched_rank()) {
         refuse_unconnected_tasks(watch); /* before Open MPI 4 aborts for it */
         setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
@@ -126,27 +128,27 @@ ls_group *ls_world_join(const ls_watch *watch) {
         setenv("OMPI_MCA_btl", "self", 0);
     }
     prefer_system_v_shared_memory();
-    deadline start;
-    start_deadline(&start, watch, "the ranks have not all started");
-    int provided = 0;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    deadline init_deadline;
+    start_deadline(&init_deadline, watch, "the ranks have not all started");
+    int thread_support = 0;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &thread_support);
     ls_error error;
     ls_group *group = ls_group_create(MPI_COMM_WORLD, watch, &error);
-    if (provided < MPI_THREAD_FUNNELED)
+    if (thread_support < MPI_THREAD_FUNNELED)
         ls_error_set(&error,
                      "this MPI lacks MPI_THREAD_FUNNELED; use one built with thread support");
-    if (!group || provided < MPI_THREAD_FUNNELED)
-        exit_on_all_ranks(watch, start.rank, &error);
+    if (!group || thread_support < MPI_THREAD_FUNNELED)
+        exit_on_all_ranks(watch, init_deadline.rank, &error);
     if (ls_group_self(group)->ranks == 1) /* srun may have used a PMI that this MPI lacks */
         refuse_unconnected_tasks(watch);
-    cancel_deadline(&start);
+    cancel_deadline(&init_deadline);
     return group;
 }
 
 void ls_world_leave(ls_group *group, const ls_watch *watch) {
-    deadline end;
-    start_deadline(&end, watch, "the ranks have not all finished");
+    deadline finalize_deadline;
+    start_deadline(&finalize_deadline, watch, "the ranks have not all finished");
     ls_group_destroy(group);
     MPI_Finalize();
-    cancel_deadline(&end);
+    cancel_deadline(&finalize_deadline);
 }

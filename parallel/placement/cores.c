@@ -1,3 +1,6 @@
+/* Binds a rank to its cores. A CPU is a hardware thread, and a node is a machine unless it is
+ * called a NUMA node. The launcher is the mpirun that started the rank. ls_core_quota is the
+ * cgroup's CPU limit, in cores. */
 #include "parallel/placement/cores.h"
 
 #include <math.h>
@@ -47,7 +50,7 @@ static cpu_set_t openmp_places(void) {
     return cpus;
 }
 
-cpu_set_t ls_allowed_cores(bool keep_binding) {
+cpu_set_t ls_allowed_cpus(bool keep_binding) {
     if (openmp_binds())
         return openmp_places();
     cpu_set_t cpus = {0};
@@ -59,7 +62,7 @@ cpu_set_t ls_allowed_cores(bool keep_binding) {
 }
 
 int ls_allowed_cpu_count(void) {
-    cpu_set_t cpus = ls_allowed_cores(/* keep_binding */ true);
+    cpu_set_t cpus = ls_allowed_cpus(/* keep_binding */ true);
     return (int)fmax(1, fmin(CPU_COUNT(&cpus), ls_core_quota()));
 }
 
@@ -79,17 +82,17 @@ static hwloc_topology_t load_topology(bool with_devices) {
     return NULL;
 }
 
-/* Makes this thread prefer its NUMA node's memory. Without HWLOC_MEMBIND_STRICT, a full node spills
- * to the others. Nothing changes for a rank that spans several nodes, which keeps first-touch
+/* Makes this thread prefer its NUMA node's memory. Without HWLOC_MEMBIND_STRICT, a full NUMA node
+ * spills to the others. Nothing changes for a rank that spans several, which keeps first-touch
  * placement, or if the user has set a policy, as with numactl. */
-static void prefer_numa_memory(hwloc_topology_t topology, hwloc_const_bitmap_t nodes) {
+static void prefer_numa_memory(hwloc_topology_t topology, hwloc_const_bitmap_t numa_nodes) {
     const int flags = HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET;
     hwloc_membind_policy_t policy;
     hwloc_bitmap_t current = hwloc_bitmap_alloc();
-    if (hwloc_bitmap_weight(nodes) == 1 &&
+    if (hwloc_bitmap_weight(numa_nodes) == 1 &&
         hwloc_get_membind(topology, current, &policy, flags) == 0 &&
         policy == HWLOC_MEMBIND_FIRSTTOUCH)
-        hwloc_set_membind(topology, nodes, HWLOC_MEMBIND_BIND, flags);
+        hwloc_set_membind(topology, numa_nodes, HWLOC_MEMBIND_BIND, flags);
     hwloc_bitmap_free(current);
 }
 
@@ -98,29 +101,29 @@ static void prefer_numa_memory(hwloc_topology_t topology, hwloc_const_bitmap_t n
  * OpenMP does the binding, the rank keeps all its places. */
 static int bind_to_share(hwloc_topology_t topology, const ls_rank_info *self,
                          const ls_rank_resources *resources, ls_affinity *affinity) {
-    hwloc_bitmap_t cpus = hwloc_bitmap_alloc(), nodes = hwloc_bitmap_alloc();
+    hwloc_bitmap_t cpus = hwloc_bitmap_alloc(), numa_nodes = hwloc_bitmap_alloc();
     int cores = openmp_binds()
-                    ? ls_share_cores(topology, &resources[self->node_rank], /* count */ 1,
-                                     /* index */ 0, cpus)
+                    ? ls_share_cores(topology, &resources[self->node_rank], /* node_ranks */ 1,
+                                     /* node_rank */ 0, cpus)
                     : ls_share_cores(topology, resources, self->node_ranks, self->node_rank, cpus);
-    hwloc_cpuset_to_nodeset(topology, cpus, nodes);
+    hwloc_cpuset_to_nodeset(topology, cpus, numa_nodes);
     if (!openmp_binds())
         hwloc_set_cpubind(topology, cpus, HWLOC_CPUBIND_THREAD);
-    prefer_numa_memory(topology, nodes);
+    prefer_numa_memory(topology, numa_nodes);
     hwloc_bitmap_list_snprintf(affinity->cpus, sizeof affinity->cpus, cpus);
-    hwloc_bitmap_list_snprintf(affinity->numa_nodes, sizeof affinity->numa_nodes, nodes);
+    hwloc_bitmap_list_snprintf(affinity->numa_nodes, sizeof affinity->numa_nodes, numa_nodes);
     hwloc_bitmap_free(cpus);
-    hwloc_bitmap_free(nodes);
+    hwloc_bitmap_free(numa_nodes);
     return cores;
 }
 
 int ls_bind_to_cores(ls_group *group, const cpu_set_t *allowed, ls_affinity *affinity) {
     const ls_rank_info *self = ls_group_self(group);
-    ls_rank_resources own = {*allowed, affinity->bus_id},
-                      *resources = ls_alloc(self->node_ranks, sizeof own);
+    ls_rank_resources own = {.allowed = *allowed, .gpu = affinity->bus_id};
+    ls_rank_resources *resources = ls_alloc(self->node_ranks, sizeof own);
     ls_group_all_gather_on_node(group, &own, resources, sizeof own);
     int cores = 1;
-    hwloc_topology_t topology = load_topology(affinity->gpu >= 0);
+    hwloc_topology_t topology = load_topology(/* with_devices */ affinity->gpu >= 0);
     if (topology) {
         cores = bind_to_share(topology, self, resources, affinity);
         hwloc_topology_destroy(topology);

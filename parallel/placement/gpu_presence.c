@@ -45,7 +45,8 @@ static bool cgroup_allows(const char *device_file) {
     return access(device_file, R_OK | W_OK) == 0 || errno != EPERM;
 }
 
-/* Whether `prefix` follows `label` in the file folder/name. */
+/* Whether `prefix` follows `label` in the file folder/name. With an empty label, the file must
+ * start with it. */
 static bool value_starts_with(const char *folder, const char *name, const char *label,
                               const char *prefix) {
     char *value = ls_text_after(folder, name, label);
@@ -54,8 +55,8 @@ static bool value_starts_with(const char *folder, const char *name, const char *
     return starts;
 }
 
-/* Whether a PCI device is a display controller of NVIDIA's, and not set aside for a virtual
- * machine. */
+/* Whether a PCI device is a display controller (class 0x03) of NVIDIA's (vendor 0x10de), and not
+ * set aside for a virtual machine (by the vfio driver). `folder` is the device's in /sys. */
 static bool is_nvidia_gpu(const char *folder) {
     return value_starts_with(folder, "vendor", "", "0x10de") &&
            value_starts_with(folder, "class", "", "0x03") &&

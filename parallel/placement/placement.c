@@ -1,3 +1,5 @@
+/* Chooses and opens a rank's device. ls_group_all_ok returns whether a condition holds on all
+ * ranks, and otherwise gives them all the error of the lowest rank on which it does not. */
 #include "parallel/placement/placement.h"
 
 #include <stdlib.h>
@@ -44,7 +46,7 @@ static bool choose_device(ls_group *group, const ls_settings *settings, ls_place
     }
 
     placement->reason = first_cause;
-    if (!ls_group_min(group, !sees_gpu))
+    if (!ls_group_min(group, !sees_gpu)) /* some rank sees one */
         ls_error_set(error, "some ranks see a GPU and others do not: %s", first_cause.message);
     else if (ls_group_all_ok(group, check_no_gpu_is_present(&own_cause, error), error))
         return true;
@@ -87,9 +89,9 @@ static bool open_gpu(ls_group *group, const ls_settings *settings, int visible_g
 bool ls_place_rank(ls_group *group, const ls_settings *settings, ls_placement *placement,
                    ls_error *error) {
     const ls_rank_info *self = ls_group_self(group);
-    *placement = (ls_placement){.affinity.gpu = -1};
+    *placement = (ls_placement){.affinity.gpu = -1 /* none */};
     /* This comes before any CUDA call, because the driver's threads inherit the CPU binding. */
-    cpu_set_t allowed = ls_allowed_cores(settings->keep_binding);
+    cpu_set_t allowed = ls_allowed_cpus(settings->keep_binding);
     if (!choose_device(group, settings, placement, error))
         return false;
 

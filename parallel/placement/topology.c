@@ -1,6 +1,6 @@
-/* Divides a machine's cores among its ranks, and finds their nearest network cards. A "node" here
- * is a NUMA node, a CPU is a hardware thread, and a core's index counts only the cores of the CPU
- * set in question. A rank's pool is the set of its allowed CPUs that are nearest to its GPU.
+/* Divides a machine's cores among its ranks, and finds their nearest network cards. A CPU is a
+ * hardware thread, and a core's index counts only the cores of the CPU set in question. A rank's
+ * pool is the set of its allowed CPUs that are nearest to its GPU. A range is {first, count}, and
  * ls_shard_width(n, 1, ranks, rank) is a rank's even share of n things. */
 #include "parallel/placement/topology.h"
 
@@ -26,43 +26,45 @@ static int count_cores(hwloc_topology_t topology, hwloc_const_bitmap_t cpus) {
     return cores;
 }
 
-/* Groups the cores of `cpus` by NUMA node. Fills `nodes` with each node's range of core indices,
- * and returns the number of nodes. */
-static int find_numa_nodes(hwloc_topology_t topology, hwloc_const_bitmap_t cpus, ls_range *nodes) {
-    int count = 0, index = 0;
+/* Groups the cores of `cpus` by NUMA node. Fills `numa_nodes` with each one's range of core
+ * indices, and returns how many there are. */
+static int find_numa_nodes(hwloc_topology_t topology, hwloc_const_bitmap_t cpus,
+                           ls_range *numa_nodes) {
+    int numa_count = 0, core_index = 0;
     for (hwloc_obj_t core = NULL, last = NULL; (core = next_core(topology, cpus, core));
-         last = core, index++) {
+         last = core, core_index++) {
         if (!last || !hwloc_bitmap_isequal(core->nodeset, last->nodeset))
-            nodes[count++] = (ls_range){index, 0};
-        nodes[count - 1].count++;
+            numa_nodes[numa_count++] = (ls_range){core_index, 0};
+        numa_nodes[numa_count - 1].count++;
     }
-    return count;
+    return numa_count;
 }
 
 /* Returns a rank's range of core indices, such that a rank gets either whole NUMA nodes or a part
- * of a single one. `nodes` has the core indices of each of the `count` nodes. */
-static ls_range split_by_numa_node(const ls_range *nodes, int count, int ranks, int rank) {
-    if (ranks < count) {
-        ls_range own = ls_shard_width(count, 1, ranks, rank);
-        ls_range first = nodes[own.first], last = nodes[own.first + own.count - 1];
+ * of a single one. `numa_nodes` has the core indices of each of them. */
+static ls_range split_by_numa_node(const ls_range *numa_nodes, int numa_count, int ranks,
+                                   int rank) {
+    if (ranks < numa_count) {
+        ls_range own = ls_shard_width(numa_count, 1, ranks, rank);
+        ls_range first = numa_nodes[own.first], last = numa_nodes[own.first + own.count - 1];
         return (ls_range){first.first, last.first + last.count - first.first};
     }
-    /* Assigns each rank in turn to the node where it gets the most cores. */
-    int *ranks_on_node = ls_alloc(count, sizeof *ranks_on_node);
+    /* Assigns each rank in turn to the NUMA node where it gets the most cores. */
+    int *ranks_on_numa = ls_alloc(numa_count, sizeof *ranks_on_numa);
     for (int placed = 0; placed < ranks; placed++) {
         int best = 0;
-        for (int node = 1; node < count; node++)
-            if (nodes[node].count * (ranks_on_node[best] + 1) >
-                nodes[best].count * (ranks_on_node[node] + 1))
-                best = node;
-        ranks_on_node[best]++;
+        for (int numa = 1; numa < numa_count; numa++)
+            if (numa_nodes[numa].count * (ranks_on_numa[best] + 1) >
+                numa_nodes[best].count * (ranks_on_numa[numa] + 1))
+                best = numa;
+        ranks_on_numa[best]++;
     }
-    int node = 0;
-    while (rank >= ranks_on_node[node])
-        rank -= ranks_on_node[node++];
-    ls_range share = ls_shard_width(nodes[node].count, 1, ranks_on_node[node], rank);
-    free(ranks_on_node);
-    return (ls_range){nodes[node].first + share.first, share.count};
+    int numa = 0;
+    while (rank >= ranks_on_numa[numa])
+        rank -= ranks_on_numa[numa++];
+    ls_range share = ls_shard_width(numa_nodes[numa].count, 1, ranks_on_numa[numa], rank);
+    free(ranks_on_numa);
+    return (ls_range){numa_nodes[numa].first + share.first, share.count};
 }
 
 /* Narrows `cpus` to one rank's share, and returns its number of cores. With fewer cores than ranks,
@@ -71,19 +73,20 @@ static int narrow_to_share(hwloc_topology_t topology, hwloc_bitmap_t cpus, int r
     int cores = count_cores(topology, cpus);
     if (cores < ranks)
         return 1;
-    ls_range *nodes = ls_alloc(cores, sizeof *nodes);
-    int count = find_numa_nodes(topology, cpus, nodes);
+    ls_range *numa_nodes = ls_alloc(cores, sizeof *numa_nodes);
+    int numa_count = find_numa_nodes(topology, cpus, numa_nodes);
     /* Every step waits for the slowest rank, so none may get less than half of an even share. */
     bool fair = true;
-    for (int each = 0; each < ranks; each++)
-        fair &= 2 * split_by_numa_node(nodes, count, ranks, each).count >= cores / ranks;
-    ls_range share = fair ? split_by_numa_node(nodes, count, ranks, rank)
+    for (int other_rank = 0; other_rank < ranks; other_rank++)
+        fair &= 2 * split_by_numa_node(numa_nodes, numa_count, ranks, other_rank).count >=
+                cores / ranks;
+    ls_range share = fair ? split_by_numa_node(numa_nodes, numa_count, ranks, rank)
                           : ls_shard_width(cores, 1, ranks, rank);
-    free(nodes);
+    free(numa_nodes);
 
-    int index = 0;
-    for (hwloc_obj_t core = NULL; (core = next_core(topology, cpus, core)); index++)
-        if (index < share.first || index >= share.first + share.count)
+    int core_index = 0;
+    for (hwloc_obj_t core = NULL; (core = next_core(topology, cpus, core)); core_index++)
+        if (core_index < share.first || core_index >= share.first + share.count)
             hwloc_bitmap_andnot(cpus, cpus, core->cpuset);
     return share.count;
 }
@@ -117,34 +120,35 @@ static void merge_nested_pools(hwloc_bitmap_t *pools, int count) {
                 hwloc_bitmap_or(pools[i], pools[i], pools[other]);
 }
 
-int ls_share_cores(hwloc_topology_t topology, const ls_rank_resources *resources, int count,
-                   int index, hwloc_bitmap_t cpus) {
-    const cpu_set_t *allowed = &resources[index].allowed;
-    hwloc_bitmap_t *pools = (hwloc_bitmap_t *)ls_alloc(count, sizeof(hwloc_bitmap_t));
-    /* The peers are the ranks with the same allowed CPUs as this one, which is peer number `own`.
-     * Each has a pool of the CPUs near its GPU. */
-    int peers = 0, own = 0;
-    for (int i = 0; i < count; i++) {
+int ls_share_cores(hwloc_topology_t topology, const ls_rank_resources *resources, int node_ranks,
+                   int node_rank, hwloc_bitmap_t cpus) {
+    const cpu_set_t *allowed = &resources[node_rank].allowed;
+    hwloc_bitmap_t *pools = (hwloc_bitmap_t *)ls_alloc(node_ranks, sizeof(hwloc_bitmap_t));
+    /* The peers are the ranks with the same allowed CPUs as this one, which is peer number
+     * `own_peer`. Each has a pool of the CPUs near its GPU. */
+    int peers = 0, own_peer = 0;
+    for (int i = 0; i < node_ranks; i++) {
         if (!CPU_EQUAL(&resources[i].allowed, allowed))
             continue;
-        own += i < index;
+        own_peer += i < node_rank;
         pools[peers] = hwloc_bitmap_alloc();
         find_near_cpus(topology, &resources[i], pools[peers++]);
     }
     merge_nested_pools(pools, peers);
-    bool enough = true; /* every pool has a core for each rank that shares it */
+    bool pools_are_large_enough = true; /* every pool has a core for each rank that shares it */
     for (int i = 0; i < peers; i++)
-        enough &= count_cores(topology, pools[i]) >= count_equal_pools(pools, peers, pools[i]);
+        pools_are_large_enough &=
+            count_cores(topology, pools[i]) >= count_equal_pools(pools, peers, pools[i]);
 
     int threads = 0;
-    if (enough) {
+    if (pools_are_large_enough) {
         /* The peers with this pool divide it, in their order. */
-        hwloc_bitmap_copy(cpus, pools[own]);
-        threads = narrow_to_share(topology, cpus, count_equal_pools(pools, peers, cpus),
-                                  count_equal_pools(pools, own, cpus));
+        hwloc_bitmap_copy(cpus, pools[own_peer]);
+        threads = narrow_to_share(topology, cpus, /* ranks */ count_equal_pools(pools, peers, cpus),
+                                  /* rank */ count_equal_pools(pools, own_peer, cpus));
     } else {
         hwloc_cpuset_from_glibc_sched_affinity(topology, cpus, allowed, sizeof *allowed);
-        threads = narrow_to_share(topology, cpus, peers, own);
+        threads = narrow_to_share(topology, cpus, peers, own_peer);
     }
     for (int i = 0; i < peers; i++)
         hwloc_bitmap_free(pools[i]);

@@ -14,15 +14,15 @@ typedef struct {
     ls_bus_id gpu; /* empty on the CPU */
 } ls_rank_resources;
 
-/* Sets `cpus` to the share of the rank with resources[index], and returns how many threads it
- * should run there.
+/* Sets `cpus` to the share of the rank with resources[node_rank], among the `node_ranks` on this
+ * machine, and returns how many threads it should run there.
  *
  * Ranks that are allowed the same CPUs split them into whole cores, without overlap. Each gets
  * cores near its GPU, if that is possible for all of them. The split follows NUMA nodes, unless a
  * rank would then lose over half of an even share. If ranks outnumber their cores, each keeps them
  * all. */
-int ls_share_cores(hwloc_topology_t topology, const ls_rank_resources *resources, int count,
-                   int index, hwloc_bitmap_t cpus);
+int ls_share_cores(hwloc_topology_t topology, const ls_rank_resources *resources, int node_ranks,
+                   int node_rank, hwloc_bitmap_t cpus);
 
 /* Returns the name of the network card closest to the GPU, or to `cpus` if there is no GPU. RDMA
  * cards are preferred to all others. Returns NULL if there is no card. */

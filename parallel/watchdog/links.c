@@ -1,6 +1,6 @@
 /* Sets up the watchdog's links: a TCP connection from each rank to rank 0. Rank 0 listens on all
  * its addresses, and broadcasts them through MPI in a `rendezvous`, with two random secrets. A rank
- * that connects sends the secret `greeting`, and rank 0 answers with the secret `welcome`. */
+ * that connects sends the `greeting_secret`, and rank 0 answers with the `welcome_secret`. */
 #include "parallel/watchdog/links.h"
 
 #include <errno.h>
@@ -20,12 +20,12 @@
 
 enum { MAX_ADDRESSES = 64, CONNECT_TIMEOUT_S = 20 };
 
-/* The addresses on which rank 0 listens, and two random secrets: a rank sends `greeting`, and rank
- * 0 answers with `welcome`. This struct is broadcast through MPI, so no outsider can pose as a
- * rank. */
+/* The addresses on which rank 0 listens, and two random secrets: a rank sends `greeting_secret`,
+ * and rank 0 answers with `welcome_secret`. This struct is broadcast through MPI, so no outsider
+ * can pose as a rank. */
 typedef struct {
-    uint64_t greeting, welcome;
-    int count;
+    uint64_t greeting_secret, welcome_secret;
+    int address_count;
     struct sockaddr_storage addresses[MAX_ADDRESSES];
     bool loopback[MAX_ADDRESSES];
 } rendezvous;
@@ -45,6 +45,7 @@ bool ls_link_receive(int socket, void *message, size_t bytes) {
 }
 
 bool ls_link_is_unacknowledged(int socket) {
+    /* The link must still be open, and have bytes in its send queue. */
     int bytes = 0;
     return poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) == 0 &&
            ioctl(socket, SIOCOUTQ, &bytes) == 0 && bytes > 0;
@@ -52,7 +53,7 @@ bool ls_link_is_unacknowledged(int socket) {
 
 /* Makes a socket blocking, with one-second timeouts and without Nagle's delay. */
 static void configure_socket(int link) {
-    const struct timeval second = {1, 0};
+    const struct timeval second = {.tv_sec = 1};
     fcntl(link, F_SETFL, 0);
     setsockopt(link, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(link, SOL_SOCKET, SO_RCVTIMEO, &second, sizeof second);
@@ -81,45 +82,47 @@ static bool should_listen_on(const struct ifaddrs *interface, bool one_node) {
 }
 
 /* On rank 0: listens on a free port of every usable address. Fills `listeners` with the sockets,
- * and `listening` with their addresses and new secrets. */
-static bool listen_for_ranks(const ls_rank_info *self, rendezvous *listening,
+ * and `rank_0_info` with their addresses and new secrets. */
+static bool listen_for_ranks(const ls_rank_info *self, rendezvous *rank_0_info,
                              struct pollfd *listeners, ls_error *error) {
     struct ifaddrs *interfaces = NULL;
     getifaddrs(&interfaces);
-    for (const struct ifaddrs *each = interfaces; each && listening->count < MAX_ADDRESSES;
-         each = each->ifa_next) {
+    for (const struct ifaddrs *each = interfaces;
+         each && rank_0_info->address_count < MAX_ADDRESSES; each = each->ifa_next) {
         if (!should_listen_on(each, self->node_ranks == self->ranks))
             continue;
-        struct sockaddr *bound = (struct sockaddr *)&listening->addresses[listening->count];
+        struct sockaddr *bound =
+            (struct sockaddr *)&rank_0_info->addresses[rank_0_info->address_count];
         socklen_t bytes = address_bytes(each->ifa_addr);
         int fd = socket(each->ifa_addr->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
         if (bind(fd, each->ifa_addr, bytes) == 0 && listen(fd, SOMAXCONN) == 0 &&
             getsockname(fd, bound, &bytes) == 0) {
-            listening->loopback[listening->count] = each->ifa_flags & IFF_LOOPBACK;
-            listeners[listening->count++] = (struct pollfd){.fd = fd, .events = POLLIN};
+            rank_0_info->loopback[rank_0_info->address_count] = each->ifa_flags & IFF_LOOPBACK;
+            listeners[rank_0_info->address_count++] = (struct pollfd){.fd = fd, .events = POLLIN};
         } else {
             close(fd);
         }
     }
     freeifaddrs(interfaces);
-    return (listening->count > 0 ||
+    return (rank_0_info->address_count > 0 ||
             ls_fail(error, "rank 0 has no network interface to listen on; is loopback up?")) &&
-           ls_random_bytes(&listening->greeting, sizeof listening->greeting, error) &&
-           ls_random_bytes(&listening->welcome, sizeof listening->welcome, error);
+           ls_random_bytes(&rank_0_info->greeting_secret, sizeof rank_0_info->greeting_secret,
+                           error) &&
+           ls_random_bytes(&rank_0_info->welcome_secret, sizeof rank_0_info->welcome_secret, error);
 }
 
 /* Accepts one connection. If it is from a rank that was still missing, this stores it in
  * sockets[rank] and returns true. */
-static bool accept_rank(const rendezvous *listening, int listener, int ranks, int *sockets) {
+static bool accept_rank(const rendezvous *rank_0_info, int listener, int ranks, int *sockets) {
     int link = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     if (link < 0)
         return false;
     configure_socket(link);
     greeting received;
     if (ls_link_receive(link, &received, sizeof received) &&
-        received.secret == listening->greeting && received.rank > 0 && received.rank < ranks &&
-        sockets[received.rank] < 0 &&
-        ls_link_send(link, &listening->welcome, sizeof listening->welcome)) {
+        received.secret == rank_0_info->greeting_secret && received.rank > 0 &&
+        received.rank < ranks && sockets[received.rank] < 0 &&
+        ls_link_send(link, &rank_0_info->welcome_secret, sizeof rank_0_info->welcome_secret)) {
         sockets[received.rank] = link;
         return true;
     }
@@ -129,38 +132,40 @@ static bool accept_rank(const rendezvous *listening, int listener, int ranks, in
 
 /* Accepts connections until all ranks are linked or time runs out. A rank that cannot connect
  * reports that itself. */
-static void accept_ranks(const rendezvous *listening, struct pollfd *listeners, int ranks,
+static void accept_ranks(const rendezvous *rank_0_info, struct pollfd *listeners, int ranks,
                          int *sockets) {
     double deadline_s = ls_seconds() + CONNECT_TIMEOUT_S;
     int missing = ranks - 1;
     while (missing > 0 && ls_seconds() < deadline_s) {
-        if (poll(listeners, listening->count, 100) <= 0)
+        if (poll(listeners, rank_0_info->address_count, /* ms */ 100) <= 0)
             continue;
-        for (int i = 0; i < listening->count; i++)
-            if (listeners[i].revents && accept_rank(listening, listeners[i].fd, ranks, sockets))
+        for (int i = 0; i < rank_0_info->address_count; i++)
+            if (listeners[i].revents && accept_rank(rank_0_info, listeners[i].fd, ranks, sockets))
                 missing--;
     }
 }
 
 /* Exchanges the secrets over a new connection, and returns whether rank 0 is at its other end. */
-static bool handshake(const rendezvous *listening, int link, int rank, double deadline_s) {
+static bool handshake(const rendezvous *rank_0_info, int link, int rank, double deadline_s) {
     configure_socket(link);
-    if (!ls_link_send(link, &(greeting){listening->greeting, rank}, sizeof(greeting)))
+    if (!ls_link_send(link, &(greeting){.secret = rank_0_info->greeting_secret, .rank = rank},
+                      sizeof(greeting)))
         return false;
     int wait_ms = (int)LS_MAX(1e3 * (deadline_s - ls_seconds()), 0);
     uint64_t welcome = 0;
     return poll(&(struct pollfd){.fd = link, .events = POLLIN}, 1, wait_ms) > 0 &&
-           ls_link_receive(link, &welcome, sizeof welcome) && welcome == listening->welcome;
+           ls_link_receive(link, &welcome, sizeof welcome) &&
+           welcome == rank_0_info->welcome_secret;
 }
 
 /* Returns a socket that is connected to rank 0, or -1. A rank on rank 0's node uses loopback.
  * Others try all remaining addresses at once, since most may be unreachable from their node. */
-static int connect_to_rank_0(const rendezvous *listening, int rank, bool same_node) {
+static int connect_to_rank_0(const rendezvous *rank_0_info, int rank, bool same_node) {
     struct pollfd attempts[MAX_ADDRESSES];
     int pending = 0, link = -1;
-    for (int i = 0; i < listening->count; i++) {
-        const struct sockaddr *address = (const struct sockaddr *)&listening->addresses[i];
-        if (listening->loopback[i] != same_node)
+    for (int i = 0; i < rank_0_info->address_count; i++) {
+        const struct sockaddr *address = (const struct sockaddr *)&rank_0_info->addresses[i];
+        if (rank_0_info->loopback[i] != same_node)
             continue;
         int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
         if (connect(fd, address, address_bytes(address)) == 0 || errno == EINPROGRESS)
@@ -172,7 +177,7 @@ static int connect_to_rank_0(const rendezvous *listening, int rank, bool same_no
     }
     double deadline_s = ls_seconds() + CONNECT_TIMEOUT_S;
     while (link < 0 && pending > 0 && ls_seconds() < deadline_s) {
-        if (poll(attempts, pending, 100) <= 0)
+        if (poll(attempts, pending, /* ms */ 100) <= 0)
             continue;
         int ready = 0;
         while (ready < pending && !attempts[ready].revents)
@@ -181,7 +186,7 @@ static int connect_to_rank_0(const rendezvous *listening, int rank, bool same_no
             continue;
         link = attempts[ready].fd;
         attempts[ready] = attempts[--pending];
-        if (!handshake(listening, link, rank, deadline_s)) {
+        if (!handshake(rank_0_info, link, rank, deadline_s)) {
             close(link);
             link = -1;
         }
@@ -196,16 +201,17 @@ bool ls_link_ranks(ls_group *group, int *sockets, ls_error *error) {
         sockets[rank] = -1;
     if (self->ranks == 1)
         return true;
-    rendezvous listening = {0};
+    rendezvous rank_0_info = {0};
     struct pollfd listeners[MAX_ADDRESSES];
-    bool ok = self->rank > 0 || listen_for_ranks(self, &listening, listeners, error);
-    int listener_count = listening.count; /* stays 0 on the other ranks */
-    ls_group_broadcast(group, &listening, sizeof listening);
+    bool ok = self->rank > 0 || listen_for_ranks(self, &rank_0_info, listeners, error);
+    int listener_count = rank_0_info.address_count; /* stays 0 on the other ranks */
+    ls_group_broadcast(group, &rank_0_info, sizeof rank_0_info);
     if (self->rank == 0 && ok)
-        accept_ranks(&listening, listeners, self->ranks, sockets);
+        accept_ranks(&rank_0_info, listeners, self->ranks, sockets);
     close_all(listeners, listener_count);
     if (self->rank > 0) {
-        sockets[0] = connect_to_rank_0(&listening, self->rank, /* same_node */ self->node == 0);
+        /* A node is identified by the lowest rank on it. */
+        sockets[0] = connect_to_rank_0(&rank_0_info, self->rank, /* same_node */ self->node == 0);
         if (sockets[0] < 0)
             ok = ls_fail(error, "cannot connect to rank 0 over TCP; check that no firewall blocks "
                                 "ports between the nodes");

@@ -3,8 +3,9 @@
  * Each rank has a link (a TCP connection) to rank 0, and sends it heartbeats with its progress
  * counters, which rank 0 echoes. A fault is an error that ends the job, and to report it is to pass
  * it to the user's `on_fault` handler, which only one rank should do. The launcher is the mpirun or
- * daemon that started this process. A probe is a health check that other code has registered, and a
- * short wait is an operation that has a shorter timeout than the rest. */
+ * daemon that started this process. Other code may register a health check, and announce a quick
+ * operation, which has a shorter timeout than the rest. A rank's entry in `sockets` is -1 if this
+ * rank has no link to it. */
 #include "parallel/watchdog/watchdog.h"
 
 #include <errno.h>
@@ -25,7 +26,7 @@
 
 enum {
     DEFAULT_TIMEOUT_S = 300,
-    SHORT_WAIT_S = 60,        /* the timeout under ls_group_set_short_wait */
+    QUICK_OPERATION_S = 60,   /* the timeout under ls_group_set_quick_operation */
     ACKNOWLEDGEMENT_MS = 500, /* after which a node counts as unreachable */
     REPORT_WAIT_S = 2,        /* how long a rank waits for another to report a fault */
     /* The pause before reporting a dead rank. If a signal is ending all ranks, it reaches this one
@@ -35,10 +36,10 @@ enum {
 
 typedef struct {
     enum {
-        HEARTBEAT, /* a rank's progress counters, or rank 0's echo of them */
-        WAKE,      /* from rank 0: ends ls_group_sleep */
-        FAULT,     /* to rank 0: asks it to report `fault` */
-        END,       /* the sender is reporting a fault, and the job is ending */
+        HEARTBEAT,  /* a rank's progress counters, or rank 0's echo of them */
+        WAKE,       /* from rank 0: ends ls_group_sleep */
+        FAULT,      /* to rank 0: asks it to report `fault` */
+        JOB_ENDING, /* the sender is reporting a fault, and the job is ending */
     } kind;
     uint64_t collective_count, progress_count;
     ls_error fault;
@@ -54,8 +55,8 @@ typedef struct {
 struct ls_watchdog {
     const ls_group *group;
     ls_watch watch;
-    double heartbeat_s; /* the interval between heartbeats and between checks */
-    pid_t launcher;
+    double heartbeat_interval_s; /* the interval between heartbeats and between checks */
+    pid_t launcher_pid;
     pthread_t thread;
     int *sockets;          /* [rank] */
     struct pollfd *polls;  /* [rank]; this rank's entry is an eventfd that stops the thread */
@@ -64,12 +65,13 @@ struct ls_watchdog {
     bool heartbeat_echoed; /* rank 0 has echoed this rank's last heartbeat */
     sem_t awake;           /* ls_group_sleep waits on it */
     atomic_bool expects_progress;
-    atomic_bool leaving; /* the group is being destroyed, so closed links are no fault */
-    const ls_short_wait *_Atomic short_wait;
+    atomic_bool shutting_down; /* the group is being destroyed, so closed links are no fault */
+    const ls_quick_operation *_Atomic quick_operation;
 
-    pthread_mutex_t send_lock, probe_lock; /* guard writes to the sockets, and `probe` */
-    pthread_mutex_t exit_lock;             /* locked for good by the thread that ends the process */
-    ls_probe probe;
+    pthread_mutex_t send_lock; /* guards writes to the sockets */
+    pthread_mutex_t health_check_lock;
+    pthread_mutex_t exit_lock; /* locked for good by the thread that ends the process */
+    ls_health_check health_check;
 };
 
 double ls_watch_timeout_s(const ls_watch *watch) {
@@ -107,8 +109,10 @@ static bool is_a_node_unreachable(const ls_watchdog *self) {
 /* Exits. If a node is unreachable, it first kills the mpirun or daemon that started this process,
  * which would wait for that node until TCP times out, even after SIGTERM. */
 static _Noreturn void end_process(const ls_watchdog *self) {
-    if (self->launcher > 1 && is_a_node_unreachable(self) && ls_launcher_pid() == self->launcher)
-        kill(self->launcher, SIGKILL);
+    /* The launcher's id is 0 if there is none, and process 1 must not be killed. */
+    if (self->launcher_pid > 1 && is_a_node_unreachable(self) &&
+        ls_launcher_pid() == self->launcher_pid)
+        kill(self->launcher_pid, SIGKILL);
     _exit(EXIT_FAILURE);
 }
 
@@ -117,7 +121,7 @@ static _Noreturn void end_process(const ls_watchdog *self) {
  * it. */
 static _Noreturn void report_and_exit(ls_watchdog *self, const ls_error *fault) {
     pthread_mutex_lock(&self->exit_lock);
-    send_to_all(self, &(link_message){.kind = END});
+    send_to_all(self, &(link_message){.kind = JOB_ENDING});
     if (self->watch.on_fault)
         self->watch.on_fault(self->watch.context, fault);
     end_process(self);
@@ -145,7 +149,7 @@ static _Noreturn void exit_for_lost_rank(ls_watchdog *self, int rank, const char
     if (self->group->self.rank > 1) {
         /* end_process checks whether rank 0's node acknowledges this message. */
         send_message(self, 0, &(link_message){.kind = HEARTBEAT});
-        await_report_and_exit(self, -1);
+        await_report_and_exit(self, /* link */ -1);
     }
     report_and_exit(self, &fault);
 }
@@ -156,7 +160,7 @@ void ls_group_abort(const ls_group *group, const ls_error *error) {
                             .fault = fault_of_rank(self, group->self.rank, error->message)};
     if (group->self.rank > 0) {
         send_message(self, 0, &message);
-        /* If rank 0 reports the fault, its END makes this rank's watchdog lock `exit_lock`
+        /* If rank 0 reports the fault, its JOB_ENDING makes this rank's watchdog lock `exit_lock`
          * meanwhile. So this rank reports only if rank 0 has not. */
         sleep(REPORT_WAIT_S);
     }
@@ -168,8 +172,8 @@ static void receive_message(ls_watchdog *self, int rank) {
     peer *from = &self->peers[rank];
     link_message message;
     if (!ls_link_receive(self->sockets[rank], &message, sizeof message)) {
-        self->polls[rank].fd = -1;
-        if (self->leaving)
+        self->polls[rank].fd = -1; /* so that poll ignores it */
+        if (self->shutting_down)
             return;
         usleep(SIGNAL_GRACE_MICROSECONDS);
         exit_for_lost_rank(self, rank, "its process has died");
@@ -177,7 +181,7 @@ static void receive_message(ls_watchdog *self, int rank) {
     from->silent_s = 0;
     if (message.kind == FAULT)
         report_and_exit(self, &message.fault);
-    if (message.kind == END)
+    if (message.kind == JOB_ENDING)
         await_report_and_exit(self, self->sockets[rank]);
     if (message.kind == WAKE) {
         sem_post(&self->awake);
@@ -194,9 +198,9 @@ static void receive_message(ls_watchdog *self, int rank) {
 }
 
 /* On rank 0: ends a job that has made no progress for `limit_s`. It blames the rank that has
- * entered the fewest collectives, since the others are waiting for it in the next one. `wait` is
- * the short wait in progress, or NULL. */
-static void report_stall(ls_watchdog *self, const ls_short_wait *wait, double limit_s) {
+ * entered the fewest collectives, since the others are waiting for it in the next one. `operation`
+ * is the quick operation in progress, or NULL. */
+static void report_stall(ls_watchdog *self, const ls_quick_operation *operation, double limit_s) {
     int slowest = 0, ranks = self->group->self.ranks;
     bool all_equally_far = ranks > 1;
     for (int rank = 1; rank < ranks; rank++) {
@@ -210,9 +214,9 @@ static void report_stall(ls_watchdog *self, const ls_short_wait *wait, double li
                      ? "all ranks have been stuck on a GPU, a file system or the network"
                      : "it has been stuck",
                  limit_s);
-    if (wait)
-        ls_error_set(&cause, "%s has not finished within %g s; %s", wait->what, limit_s,
-                     wait->advice);
+    if (operation)
+        ls_error_set(&cause, "%s has not finished within %g s; %s", operation->what, limit_s,
+                     operation->advice);
     if (all_equally_far)
         report_and_exit(self, &cause);
     exit_for_lost_rank(self, slowest, cause.message);
@@ -220,23 +224,23 @@ static void report_stall(ls_watchdog *self, const ls_short_wait *wait, double li
 
 /* On rank 0: ends the job if progress is expected and no rank has made any for too long. */
 static void check_progress(ls_watchdog *self, double elapsed_s) {
-    peer *own = self->peers;
+    peer *own = &self->peers[0];
     uint64_t collective_count = self->group->collective_count;
     uint64_t progress_count = self->group->progress_count;
     bool advanced =
         collective_count != own->collective_count || progress_count != own->progress_count;
     own->collective_count = collective_count;
     own->progress_count = progress_count;
-    const ls_short_wait *wait = self->short_wait;
-    bool stalled = !advanced && (self->expects_progress || wait);
+    const ls_quick_operation *operation = self->quick_operation;
+    bool stalled = !advanced && (self->expects_progress || operation);
     self->stalled_s = stalled ? self->stalled_s + elapsed_s : 0;
     double limit_s = self->watch.timeout_s;
-    if (wait) /* a timeout above the default stretches this one too */
-        limit_s = fmin(limit_s, SHORT_WAIT_S * fmax(1, limit_s / DEFAULT_TIMEOUT_S));
+    if (operation) /* a timeout above the default stretches this one too */
+        limit_s = fmin(limit_s, QUICK_OPERATION_S * fmax(1, limit_s / DEFAULT_TIMEOUT_S));
     /* The margin lets check_silence fire first for a stopped rank, since it names the cause better.
      */
-    if (self->stalled_s > limit_s + 2 * self->heartbeat_s)
-        report_stall(self, wait, limit_s);
+    if (self->stalled_s > limit_s + 2 * self->heartbeat_interval_s)
+        report_stall(self, operation, limit_s);
 }
 
 /* Ends the job if a linked rank has sent nothing for too long. */
@@ -245,7 +249,7 @@ static void check_silence(ls_watchdog *self, double elapsed_s) {
         if (self->sockets[rank] < 0)
             continue;
         self->peers[rank].silent_s += elapsed_s;
-        if (self->peers[rank].silent_s <= self->watch.timeout_s + self->heartbeat_s)
+        if (self->peers[rank].silent_s <= self->watch.timeout_s + self->heartbeat_interval_s)
             continue;
         ls_error cause;
         ls_error_set(&cause,
@@ -259,16 +263,17 @@ static void check_silence(ls_watchdog *self, double elapsed_s) {
 /* Fails if the launcher has died, which shows in this process having another parent. Under Open MPI
  * 5 the ranks would otherwise keep running. */
 static bool check_launcher(const ls_watchdog *self, ls_error *error) {
-    pid_t parent = self->launcher ? ls_launcher_pid() : 0;
-    return !parent || parent == self->launcher || ls_fail(error, "its launcher has died");
+    pid_t parent = self->launcher_pid ? ls_launcher_pid() : 0;
+    return !parent || parent == self->launcher_pid || ls_fail(error, "its launcher has died");
 }
 
 /* Runs the registered health check and the launcher check, and has rank 0 report a failure. */
 static void run_health_checks(ls_watchdog *self) {
     ls_error error;
-    pthread_mutex_lock(&self->probe_lock);
-    bool healthy = !self->probe.check || self->probe.check(self->probe.context, &error);
-    pthread_mutex_unlock(&self->probe_lock);
+    pthread_mutex_lock(&self->health_check_lock);
+    bool healthy =
+        !self->health_check.check || self->health_check.check(self->health_check.context, &error);
+    pthread_mutex_unlock(&self->health_check_lock);
     if (healthy && check_launcher(self, &error))
         return;
     link_message message = {.kind = FAULT,
@@ -283,9 +288,9 @@ static void run_health_checks(ls_watchdog *self) {
 static void tick(ls_watchdog *self) {
     const ls_group *group = self->group;
     run_health_checks(self);
-    check_silence(self, self->heartbeat_s);
+    check_silence(self, self->heartbeat_interval_s);
     if (group->self.rank == 0) {
-        check_progress(self, self->heartbeat_s);
+        check_progress(self, self->heartbeat_interval_s);
     } else if (self->heartbeat_echoed) { /* so that heartbeats never queue up */
         self->heartbeat_echoed = false;
         send_message(self, 0,
@@ -300,17 +305,17 @@ static void tick(ls_watchdog *self) {
 static void *run_watchdog(void *context) {
     ls_watchdog *self = context;
     const ls_rank_info *rank_info = &self->group->self;
-    for (double tick_s = ls_seconds() + self->heartbeat_s;;) {
-        int wait_ms = (int)ceil(1e3 * fmax(tick_s - ls_seconds(), 0));
+    for (double next_tick_s = ls_seconds() + self->heartbeat_interval_s;;) {
+        int wait_ms = (int)ceil(1e3 * fmax(next_tick_s - ls_seconds(), 0));
         int ready = poll(self->polls, rank_info->ranks, wait_ms);
-        if (ready > 0 && self->polls[rank_info->rank].revents)
+        if (ready > 0 && self->polls[rank_info->rank].revents) /* from ls_watchdog_stop */
             return NULL;
         for (int rank = 0; ready > 0 && rank < rank_info->ranks; rank++)
             if (self->polls[rank].revents)
                 receive_message(self, rank);
-        if (ls_seconds() >= tick_s) {
+        if (ls_seconds() >= next_tick_s) {
             tick(self);
-            tick_s = ls_seconds() + self->heartbeat_s;
+            next_tick_s = ls_seconds() + self->heartbeat_interval_s;
         }
     }
 }
@@ -330,17 +335,17 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
     ls_watchdog *self = ls_alloc(1, sizeof *self);
     *self = (ls_watchdog){.group = group,
                           .watch = *watch,
-                          .launcher = ls_launcher_pid(),
+                          .launcher_pid = ls_launcher_pid(),
                           .sockets = ls_alloc(rank_info->ranks, sizeof(int)),
                           .polls = ls_alloc(rank_info->ranks, sizeof(struct pollfd)),
                           .peers = ls_alloc(rank_info->ranks, sizeof(peer)),
                           .heartbeat_echoed = true,
                           .send_lock = PTHREAD_MUTEX_INITIALIZER,
-                          .probe_lock = PTHREAD_MUTEX_INITIALIZER,
+                          .health_check_lock = PTHREAD_MUTEX_INITIALIZER,
                           .exit_lock = PTHREAD_MUTEX_INITIALIZER};
     self->watch.timeout_s = ls_watch_timeout_s(watch);
     ls_group_broadcast(group, &self->watch.timeout_s, sizeof self->watch.timeout_s);
-    self->heartbeat_s = fmin(self->watch.timeout_s / 8, 1);
+    self->heartbeat_interval_s = fmin(self->watch.timeout_s / 8, 1);
     peer own = {0};
     memcpy(own.host, rank_info->host, sizeof own.host);
     ls_group_all_gather(group, &own, self->peers, sizeof own);
@@ -350,21 +355,22 @@ ls_watchdog *ls_watchdog_start(ls_group *group, const ls_watch *watch, ls_error 
     }
     for (int rank = 0; rank < rank_info->ranks; rank++)
         self->polls[rank] = (struct pollfd){.fd = self->sockets[rank], .events = POLLIN};
+    /* A rank has no link to itself, so its own entry is the eventfd that stops the thread. */
     self->polls[rank_info->rank].fd = eventfd(0, EFD_CLOEXEC);
-    sem_init(&self->awake, false, 0);
+    sem_init(&self->awake, /* pshared */ false, /* value */ 0);
     self->thread = ls_start_thread(run_watchdog, self);
     return self;
 }
 
-/* The barrier ensures that every rank has set `leaving` before any closes its links. */
+/* The barrier ensures that every rank has set `shutting_down` before any closes its links. */
 void ls_watchdog_stop(ls_group *group) {
     ls_watchdog *self = group->watchdog;
-    self->leaving = true;
+    self->shutting_down = true;
     ls_group_barrier(group);
-    int stop = self->polls[group->self.rank].fd;
-    eventfd_write(stop, 1);
+    int stop_eventfd = self->polls[group->self.rank].fd;
+    eventfd_write(stop_eventfd, 1);
     pthread_join(self->thread, NULL);
-    close(stop);
+    close(stop_eventfd);
     free_watchdog(self);
 }
 
@@ -373,15 +379,15 @@ void ls_group_expect_progress(ls_group *group, bool expected) {
     ls_group_note_progress(group);
 }
 
-void ls_group_set_short_wait(ls_group *group, const ls_short_wait *wait) {
+void ls_group_set_quick_operation(ls_group *group, const ls_quick_operation *operation) {
     ls_group_note_progress(group);
-    group->watchdog->short_wait = wait;
+    group->watchdog->quick_operation = operation;
 }
 
-void ls_group_set_health_check(ls_group *group, ls_probe probe) {
-    pthread_mutex_lock(&group->watchdog->probe_lock);
-    group->watchdog->probe = probe;
-    pthread_mutex_unlock(&group->watchdog->probe_lock);
+void ls_group_set_health_check(ls_group *group, ls_health_check health_check) {
+    pthread_mutex_lock(&group->watchdog->health_check_lock);
+    group->watchdog->health_check = health_check;
+    pthread_mutex_unlock(&group->watchdog->health_check_lock);
 }
 
 void ls_group_sleep(ls_group *group) {

@@ -23,9 +23,9 @@ static void the_default_follows_the_device_and_the_need(void) {
     ls_budget gpu = roomy(true), cpu = roomy(false);
     CU_ASSERT_EQUAL(ls_budget_pages(&gpu, &error), 1000);
     CU_ASSERT_EQUAL(ls_budget_pages(&cpu, &error), 500);
-    cpu.min_pages = 900;
+    cpu.max_context_pages = 900;
     CU_ASSERT_EQUAL(ls_budget_pages(&cpu, &error), 900);
-    cpu.min_pages = 1100;
+    cpu.max_context_pages = 1100;
     CU_ASSERT_EQUAL(ls_budget_pages(&cpu, &error), 1000);
     gpu.max_useful_pages = 70;
     CU_ASSERT_EQUAL(ls_budget_pages(&gpu, &error), 70);
@@ -34,11 +34,11 @@ static void the_default_follows_the_device_and_the_need(void) {
 static void what_is_asked_is_given_or_refused(void) {
     ls_error error;
     ls_budget budget = roomy(false);
-    budget.requested_bytes = 999 * MIB + 5;
+    budget.kv_memory_bytes = 999 * MIB + 5;
     CU_ASSERT_EQUAL(ls_budget_pages(&budget, &error), 999);
-    budget.requested_bytes = 1001 * MIB;
+    budget.kv_memory_bytes = 1001 * MIB;
     CU_ASSERT(ls_budget_pages(&budget, &error) == 0 && strstr(error.message, "1000 MiB left"));
-    budget.requested_bytes = MIB - 1;
+    budget.kv_memory_bytes = MIB - 1;
     CU_ASSERT(ls_budget_pages(&budget, &error) == 0 && strstr(error.message, "one page"));
 }
 

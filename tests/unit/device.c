@@ -64,7 +64,8 @@ static uint64_t finish_hash(uint64_t hash, const ls_token_penalty *penalty_state
 }
 
 static int first_seen(const ls_tables *tables, int table, int position) {
-    return table < tables->full_tables ? 0 : LS_MAX(position - tables->window + 1, 0);
+    return table < tables->full_attention_tables ? 0
+                                                 : LS_MAX(position - tables->window_tokens + 1, 0);
 }
 
 uint64_t expected_hash(const ls_tables *tables, int frequency_set, uint64_t noise_key,
@@ -73,8 +74,8 @@ uint64_t expected_hash(const ls_tables *tables, int frequency_set, uint64_t nois
     for (int table = 0; table < tables->count; table++) {
         uint64_t context = 0;
         for (int i = first_seen(tables, table, count - 1); i < count; i++) {
-            int first = table < tables->full_tables ? i : first_seen(tables, table, i);
-            context = table < tables->full_tables ? context : 0;
+            int first = table < tables->full_attention_tables ? i : first_seen(tables, table, i);
+            context = table < tables->full_attention_tables ? context : 0;
             for (int key = first; key <= i; key++)
                 context = fold(context, first_layer(tokens[key], key, table, frequency_set));
             hash = fold(hash, context);
@@ -204,7 +205,7 @@ static void check_prefix_group(device *self, const ls_step *step, const ls_step_
     }
     require(self, group.tokens % LS_PAGE_TOKENS == 0 && group.tokens <= span.position,
             "a prefix group shares a page that is not whole");
-    for (int table = 0; table < self->limits.tables.full_tables; table++)
+    for (int table = 0; table < self->limits.tables.full_attention_tables; table++)
         for (int key = 0; key < group.tokens; key++)
             require(self,
                     *cell(self, table, 1, step->rows[first], key) ==

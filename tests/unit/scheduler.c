@@ -24,14 +24,14 @@ static simulator *random_simulator(void) {
     ls_tables tables = {1, 1, 0};
     if (chance(2)) {
         tables = (ls_tables){random_between(1, 3), 0, random_between(1, 40)};
-        tables.full_tables = random_between(0, tables.count - 1);
+        tables.full_attention_tables = random_between(0, tables.count - 1);
     }
     int pages = (int)ls_sequence_pages(&tables, cp_size, context_pages * LS_PAGE_TOKENS);
     ls_schedule_settings settings =
         settings_for(slots, slots + random_between(0, 60), context_pages,
                      random_between(pages, chance(3) ? pages : 4 * pages));
     settings.limits.tables = tables;
-    settings.limits.short_tokens =
+    settings.limits.longrope_threshold =
         chance(4) ? random_between(1, context_pages * LS_PAGE_TOKENS) : 0;
     settings.limits.cp_size = cp_size;
     settings.limits.samples = slots + random_between(1, 40);

@@ -39,7 +39,7 @@ event_counts simulator_finish(simulator *self) {
             simulator_cancel(self, &self->requests[i]);
     const ls_pool *pool = ls_scheduler_pool(self->scheduler);
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
-        CHECK(ls_pool_available(pool, cp_rank) == self->settings.pages, "pages are lost");
+        CHECK(ls_pool_available_pages(pool, cp_rank) == self->settings.pages, "pages are lost");
     CU_ASSERT_EQUAL(ls_scheduler_counters(self->scheduler).waiting, 0);
 
     event_counts events = self->events;
@@ -98,7 +98,7 @@ void simulator_cancel(simulator *self, simulated_request *request) {
 static uint64_t hash_of(const simulator *self, int length, uint64_t key, const int32_t *tokens,
                         int count, const ls_token_penalty *penalty_state) {
     const ls_step_limits *limits = &self->settings.limits;
-    int frequency_set = limits->short_tokens > 0 && length > limits->short_tokens;
+    int frequency_set = limits->longrope_threshold > 0 && length > limits->longrope_threshold;
     return expected_hash(&limits->tables, frequency_set, key, tokens, count, penalty_state);
 }
 
@@ -192,7 +192,8 @@ void simulator_step(simulator *self) {
         self->samples[step_index] = self->shape.samples;
         self->next_step_index = (step_index + 1) % LS_STEPS_IN_FLIGHT;
         self->steps_in_flight++;
-        int held = self->settings.pages - ls_pool_available(ls_scheduler_pool(self->scheduler), 0);
+        int held =
+            self->settings.pages - ls_pool_available_pages(ls_scheduler_pool(self->scheduler), 0);
         self->events.most_pages = LS_MAX(self->events.most_pages, held);
         self->events.rows += self->shape.rows;
         self->events.swap_ins += self->shape.swap_ins;

@@ -1,11 +1,11 @@
-/* The prefix cache's index: a radix tree with one node for each full page of tokens. A node's
- * children are found through one hash table, and a hit compares the tokens themselves, so a hash
- * collision cannot return the wrong page.
+/* The prefix cache's radix tree, with one node for each filled page of tokens. A node's children
+ * are found through one hash table, and a hit compares the tokens themselves, so a hash collision
+ * cannot return the wrong page.
  *
  * Nodes are reference-counted by their pages, their children and the sequences that end at them. So
  * the end of a long prefix is still found after a sliding window has released its beginning. */
-#ifndef LOCKSTEP_ENGINE_CACHE_INDEX_H
-#define LOCKSTEP_ENGINE_CACHE_INDEX_H
+#ifndef LOCKSTEP_ENGINE_CACHE_PREFIX_TREE_H
+#define LOCKSTEP_ENGINE_CACHE_PREFIX_TREE_H
 
 #include <sys/queue.h>
 
@@ -41,21 +41,22 @@ struct ls_prefix_node {
     int cp_rank;
     int ref_count;
     LIST_ENTRY(ls_prefix_node) link; /* in its hash bucket, or in the list of unused nodes */
-    ls_cache_entry entries[];        /* [table] */
+    ls_cache_entry entries[];        /* one for each of a sequence's page tables */
 };
 
-typedef struct ls_index ls_index;
+typedef struct ls_prefix_tree ls_prefix_tree;
 
-/* Each node will have an entry for each of a sequence's `tables` page tables. `hash_key` must be
- * secret, so that nobody can craft prompts that all fall into one bucket. */
-ls_index *ls_index_create(size_t buckets, int tables, uint64_t hash_key);
-void ls_index_destroy(ls_index *index);
+/* Each node will have an entry for each of a sequence's `table_count` page tables. `buckets` is the
+ * size of the hash table. `hash_key` must be secret, so that nobody can craft prompts that all fall
+ * into one bucket. */
+ls_prefix_tree *ls_prefix_tree_create(size_t buckets, int table_count, uint64_t hash_key);
+void ls_prefix_tree_destroy(ls_prefix_tree *tree);
 
 /* Returns NULL on a miss. */
-ls_prefix_node *ls_index_find(const ls_index *index, ls_prefix_key key);
+ls_prefix_node *ls_prefix_tree_find(const ls_prefix_tree *tree, ls_prefix_key key);
 /* Finds or adds the node, and gives the caller a reference to it. */
-ls_prefix_node *ls_index_acquire(ls_index *index, ls_prefix_key key);
+ls_prefix_node *ls_prefix_tree_acquire(ls_prefix_tree *tree, ls_prefix_key key);
 /* Drops a reference. A node without any is removed, and releases its parent. Accepts NULL. */
-void ls_index_release(ls_index *index, ls_prefix_node *node);
+void ls_prefix_tree_release(ls_prefix_tree *tree, ls_prefix_node *node);
 
 #endif
