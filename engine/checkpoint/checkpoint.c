@@ -57,27 +57,29 @@ static bool read_bytes(int file, const char *path, int64_t offset, size_t bytes,
  * Returns the header, or NULL on failure, and sets the shard's sizes. */
 static json_t *read_header(shard *shard_file, ls_error *error) {
     struct stat status;
-    uint64_t bytes = 0;
+    uint64_t header_bytes = 0;
     if (shard_file->file < 0 || fstat(shard_file->file, &status) != 0) {
         ls_error_set(error, "cannot open %s: %s", shard_file->path, strerror(errno));
         return NULL;
     }
-    if (!read_bytes(shard_file->file, shard_file->path, 0, sizeof bytes, &bytes, error))
+    if (!read_bytes(shard_file->file, shard_file->path, 0, sizeof header_bytes, &header_bytes,
+                    error))
         return NULL;
-    if (bytes > MAX_HEADER_BYTES) {
-        bool is_lfs_pointer = memcmp(&bytes, "version ", sizeof bytes) == 0;
+    if (header_bytes > MAX_HEADER_BYTES) {
+        bool is_lfs_pointer = memcmp(&header_bytes, "version ", sizeof header_bytes) == 0;
         ls_error_set(error, "%s is not a safetensors file%s", shard_file->path,
                      is_lfs_pointer ? " but a Git LFS pointer; run git lfs pull" : "");
         return NULL;
     }
     shard_file->file_bytes = status.st_size;
-    shard_file->data_start = (int64_t)(sizeof bytes + bytes);
+    shard_file->data_start = (int64_t)(sizeof header_bytes + header_bytes);
 
-    char *text = ls_alloc(bytes, 1);
+    char *text = ls_alloc(header_bytes, 1);
     json_t *header = NULL;
-    if (read_bytes(shard_file->file, shard_file->path, sizeof bytes, bytes, text, error)) {
+    if (read_bytes(shard_file->file, shard_file->path, sizeof header_bytes, header_bytes, text,
+                   error)) {
         json_error_t problem;
-        header = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &problem);
+        header = json_loadb(text, header_bytes, JSON_REJECT_DUPLICATES, &problem);
         if (!header)
             ls_error_set(error, "%s has a damaged header: %s", shard_file->path, problem.text);
     }
@@ -85,7 +87,8 @@ static json_t *read_header(shard *shard_file, ls_error *error) {
     return header;
 }
 
-/* Writes the shape as text to `tensor->shape`. Returns its element count, or -1 if it is invalid.
+/* Writes the shape as text to `tensor->shape`. Returns its element count, as a double so that it
+ * cannot overflow, or -1 if the shape is invalid.
  */
 static double describe_shape(const json_t *shape, ls_tensor *tensor) {
     double elements = json_is_array(shape) ? 1 : -1;
@@ -112,6 +115,7 @@ static bool add_tensor(ls_checkpoint *self, const shard *shard_file, const char 
     json_unpack(entry, "{s:s, s:[II!], s:o}", "dtype", &type, "data_offsets", &begin, &end, "shape",
                 &shape);
     double elements = describe_shape(shape, &tensor);
+    /* Looks the dtype up; an unknown one ends as LS_OTHER_TYPE. */
     while (tensor.type < LS_OTHER_TYPE && strcmp(type, dtypes[tensor.type].name) != 0)
         tensor.type++;
     bool is_valid = elements >= 0 && begin >= 0 && end >= begin;
@@ -127,7 +131,7 @@ static bool add_tensor(ls_checkpoint *self, const shard *shard_file, const char 
 
     snprintf(tensor.type_name, sizeof tensor.type_name, "%s", type);
     tensor.name = ls_format("%s", name);
-    tensor.elements = (int64_t)fmin(elements, 0x1p62);
+    tensor.elements = (int64_t)fmin(elements, 0x1p62); /* an unknown dtype's count is unchecked */
     tensor.offset_bytes = shard_file->data_start + begin;
     tensor.bytes = end - begin;
     json_object_set_new(self->index_by_name, name, json_integer((json_int_t)self->tensor_count));
@@ -237,11 +241,11 @@ const ls_tensor *ls_checkpoint_find(const ls_checkpoint *checkpoint, const char 
 const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name, int rows,
                                      int columns, ls_error *error) {
     ls_tensor *tensor = find_tensor(checkpoint, name);
-    char shape[sizeof tensor->shape];
+    char expected_shape[sizeof tensor->shape];
     if (rows > 0)
-        snprintf(shape, sizeof shape, "[%d, %d]", rows, columns);
+        snprintf(expected_shape, sizeof expected_shape, "[%d, %d]", rows, columns);
     else
-        snprintf(shape, sizeof shape, "[%d]", columns);
+        snprintf(expected_shape, sizeof expected_shape, "[%d]", columns);
 
     if (!tensor) {
         ls_error_set(error, "the checkpoint has no tensor %s, which config.json calls for", name);
@@ -251,9 +255,9 @@ const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name
                      "%s: the tensor %s has the type %s; BF16, F16 and F32 are supported, and "
                      "F8_E4M3 for weight matrices",
                      tensor->path, name, tensor->type_name);
-    } else if (rows >= 0 && strcmp(shape, tensor->shape) != 0) {
+    } else if (rows >= 0 && strcmp(expected_shape, tensor->shape) != 0) {
         ls_error_set(error, "%s: the tensor %s has the shape %s, but config.json calls for %s",
-                     tensor->path, name, tensor->shape, shape);
+                     tensor->path, name, tensor->shape, expected_shape);
     } else {
         tensor->claimed = true;
         return tensor;
@@ -306,7 +310,7 @@ static float widen_fp16(uint16_t half) {
 }
 
 /* Placed in an fp16, e4m3's bits give 1/256 of their value, since the exponents' biases differ
- * by 8. */
+ * by 8. Bit 0x80 is the sign, and the magnitude 0x7f is e4m3's NaN. */
 float ls_from_fp8(uint8_t value) {
     uint16_t half = (uint16_t)((value & 0x80) << 8 | (value & 0x7f) << 7);
     return (value & 0x7f) == 0x7f ? NAN : 256 * widen_fp16(half);
@@ -319,21 +323,21 @@ enum { CHUNK_ELEMENTS = 1 << 16 };
 static bool read_converted(const ls_tensor *tensor, size_t first, size_t count, float *floats,
                            ls_bf16 *bf16s, ls_error *error) {
     float *float_buffer = ls_alloc(LS_MIN(count, CHUNK_ELEMENTS), sizeof *float_buffer);
-    uint16_t *half_buffer = ls_alloc(LS_MIN(count, CHUNK_ELEMENTS), sizeof *half_buffer);
+    uint16_t *stored_16_bit = ls_alloc(LS_MIN(count, CHUNK_ELEMENTS), sizeof *stored_16_bit);
     bool ok = true;
     for (size_t done = 0; ok && done < count; done += CHUNK_ELEMENTS) {
         size_t chunk = LS_MIN(count - done, CHUNK_ELEMENTS);
-        float *wide = floats ? floats + done : float_buffer;
+        float *as_floats = floats ? floats + done : float_buffer;
         ok = read_elements(tensor, first + done, chunk,
-                           tensor->type == LS_FP32 ? (void *)wide : half_buffer, error);
+                           tensor->type == LS_FP32 ? (void *)as_floats : stored_16_bit, error);
         for (size_t i = 0; tensor->type != LS_FP32 && i < chunk; i++)
-            wide[i] =
-                tensor->type == LS_BF16 ? ls_from_bf16(half_buffer[i]) : widen_fp16(half_buffer[i]);
+            as_floats[i] = tensor->type == LS_BF16 ? ls_from_bf16(stored_16_bit[i])
+                                                   : widen_fp16(stored_16_bit[i]);
         for (size_t i = 0; bf16s && i < chunk; i++)
-            bf16s[done + i] = ls_to_bf16(wide[i]);
+            bf16s[done + i] = ls_to_bf16(as_floats[i]);
     }
     free(float_buffer);
-    free(half_buffer);
+    free(stored_16_bit);
     return ok;
 }
 

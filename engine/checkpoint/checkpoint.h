@@ -33,11 +33,14 @@ bool ls_checkpoint_digest(const ls_checkpoint *checkpoint, uint64_t *digest, ls_
 /* From now on, every read of a tensor is added to its `hash`, so only one thread may read. */
 void ls_checkpoint_start_hashing(ls_checkpoint *checkpoint);
 
+/* Values for `rows` that stand for a vector, and for whatever shape the tensor has. */
+enum { LS_VECTOR_SHAPE = 0, LS_ANY_SHAPE = -1 };
+
 /* Returns the tensor of that name, or NULL. */
 const ls_tensor *ls_checkpoint_find(const ls_checkpoint *checkpoint, const char *name);
 /* Returns the tensor and marks it as used, or fails unless it exists with this shape and a
- * supported type. `rows` is 0 for a vector of `columns` elements, and -1 to accept any shape. FP8
- * is supported only for weight matrices, not for vectors or scales. */
+ * supported type. `rows` may be LS_VECTOR_SHAPE (0), for a vector of `columns` elements, or
+ * LS_ANY_SHAPE (-1). FP8 is supported only for weight matrices, not for vectors or scales. */
 const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name, int rows,
                                      int columns, ls_error *error);
 /* For iterating: returns tensor `index`, or NULL past the last. */

@@ -2,18 +2,18 @@
  *
  * A weight spec describes one of a rank's weight arrays. Its sources are checkpoint tensors whose
  * rows are concatenated. A slice is the rank's part of one dimension of a tensor: equal runs of
- * `run_length` indices, usually one run for each head, each padded with zeros to `padded_run` in
- * memory. A stack is an array of matrices, one for each expert or head, and `item` is an index into
- * it. An FP8 matrix has a scale for every `scale_columns` columns of a row; 0 there means bf16. A
- * local column is a column of the rank's padded matrix, and the staging buffer is host memory from
- * which rows are uploaded. */
+ * `run_length` indices, usually one run for each head, each padded with zeros to
+ * `padded_run_length` in memory. A stack is an array of matrices, one for each expert or head, and
+ * `stack_index` is an index into it. An FP8 matrix has a scale for every `scale_columns` columns of
+ * a row; 0 there means bf16. A local column is a column of the rank's padded matrix, and the
+ * staging buffer is host memory from which rows are uploaded. */
 #include "engine/checkpoint/reading.h"
 
 #include <stdlib.h>
 
 #include "base/host.h"
 
-enum { CHUNK_BYTES = 1 << 19 };
+enum { CHUNK_BYTES = 1 << 19, BYTES_WORTH_ONE_READ = 8192 };
 
 /* The checkpoint tensor behind one of a spec's sources. An FP8 tensor also has a tensor of scales,
  * one for each block of block_rows by block_columns weights. */
@@ -39,6 +39,7 @@ static bool find_scales(const ls_weight_specs *specs, const char *name, int rows
         scale_name[strlen(scale_name) - strlen("_inv")] = '\0';
     const ls_tensor *found = ls_checkpoint_find(specs->checkpoint, scale_name);
     bool per_tensor = found && found->elements == 1;
+    /* The config's block sizes are 0 unless the scales are per block. */
     if (fp8.block_rows)
         from->block_rows = fp8.block_rows;
     else
@@ -49,18 +50,21 @@ static bool find_scales(const ls_weight_specs *specs, const char *name, int rows
     /* Checkpoints store per-row and per-tensor scales under several shapes, such as [n] and [n, 1].
      */
     bool any_shape = !fp8.block_rows && found && found->elements == scale_rows;
-    from->scales = ls_checkpoint_claim(specs->checkpoint, scale_name, any_shape ? -1 : scale_rows,
-                                       from->blocks_per_row, error);
+    from->scales =
+        ls_checkpoint_claim(specs->checkpoint, scale_name, any_shape ? LS_ANY_SHAPE : scale_rows,
+                            from->blocks_per_row, error);
     free(scale_name);
     return from->scales;
 }
 
-/* Finds and validates the tensor of one of a spec's sources, for matrix `item` of its stack. */
+/* Finds and validates the tensor of one of a spec's sources, for matrix `stack_index` of its stack.
+ * A vector's spec has 0 columns, and a weight outside the layers has a negative `layer` and is
+ * never stored transposed. */
 static bool find_source_tensor(const ls_weight_specs *specs, const ls_weight_spec *spec, int source,
-                               int item, source_tensor *from, ls_error *error) {
+                               int stack_index, source_tensor *from, ls_error *error) {
     ls_name name =
-        ls_tensor_name(specs, spec->layer, spec->sources[source].module, item, spec->suffix);
-    int rows = spec->sources[source].rows.size, columns = spec->columns.size;
+        ls_tensor_name(specs, spec->layer, spec->sources[source].module, stack_index, spec->suffix);
+    int rows = spec->sources[source].rows.full_size, columns = spec->columns.full_size;
     *from =
         (source_tensor){.transposed = specs->config->transposed && spec->layer >= 0 && columns > 0};
     /* A vector is claimed as 0 rows of its length, so its sizes are swapped too. */
@@ -77,16 +81,17 @@ static bool find_source_tensor(const ls_weight_specs *specs, const ls_weight_spe
 }
 
 bool ls_check_weight_spec(const ls_weight_specs *specs, const ls_weight_spec *spec,
-                          ls_number_type *type, ls_error *error) {
-    for (int item = 0; item < (spec->kind == LS_MATRIX ? spec->stack : 1); item++)
+                          ls_number_type *rounded_type, ls_error *error) {
+    for (int stack_index = 0; stack_index < (spec->kind == LS_MATRIX ? spec->stack : 1);
+         stack_index++)
         for (int source = 0; source < spec->source_count && spec->sources[source].module;
              source++) {
             source_tensor from;
-            if (!find_source_tensor(specs, spec, source, item, &from, error))
+            if (!find_source_tensor(specs, spec, source, stack_index, &from, error))
                 return false;
             if (spec->kind == LS_MATRIX &&
                 (from.tensor->type == LS_FP16 || from.tensor->type == LS_FP32))
-                *type = from.tensor->type;
+                *rounded_type = from.tensor->type;
         }
     return true;
 }
@@ -97,17 +102,17 @@ bool ls_read_vector(const ls_weight_specs *specs, const ls_weight_spec *spec, fl
         ls_tensor_slice slice = spec->sources[source].rows;
         source_tensor from = {0};
         if (spec->sources[source].module &&
-            !find_source_tensor(specs, spec, source, 0, &from, error))
+            !find_source_tensor(specs, spec, source, /*stack_index=*/0, &from, error))
             return false;
-        for (int run = 0; run < slice.runs; run++, values += slice.padded_run) {
+        for (int run = 0; run < slice.runs; run++, values += slice.padded_run_length) {
             float *to = values + slice.leading_zeros;
-            int first = slice.first + run * slice.stride;
+            int first = slice.first + run * slice.run_stride;
             if (from.tensor &&
                 !ls_tensor_read_floats(from.tensor, first, slice.run_length, to, error))
                 return false;
             for (int i = 0; i < slice.run_length; i++)
-                to[i] =
-                    from.tensor ? (to[i] + spec->offset) * spec->factor : ls_neutral_value(spec);
+                to[i] = from.tensor ? (to[i] + spec->value_offset) * spec->value_factor
+                                    : ls_neutral_value(spec);
         }
     }
     return true;
@@ -121,77 +126,85 @@ typedef struct {
     size_t first_row;
     int rows;
     ls_matrix layout; /* of the destination */
-    char *weights;
-    float *scales; /* for an FP8 destination */
+    char *staged_weights;
+    float *staged_scales; /* for an FP8 destination */
 } row_range;
 
-/* Copies this rank's columns of each row, and zeroes the padding. FP8 stays FP8, and every other
- * type becomes bf16. */
-static bool copy_rows(const row_range *range, ls_error *error) {
+/* Reads this rank's columns of each of the range's rows into `staged_weights`, and zeroes the
+ * padding. FP8 stays FP8, and every other type becomes bf16. */
+static bool read_own_columns(const row_range *range, ls_error *error) {
     const ls_tensor *tensor = range->from.tensor;
     ls_tensor_slice columns = range->columns;
-    if (columns.run_length == columns.padded_run) { /* without padding, the runs join into one */
-        columns.run_length = columns.padded_run = columns.runs * columns.run_length;
+    if (columns.run_length ==
+        columns.padded_run_length) { /* without padding, the runs join into one */
+        columns.run_length = columns.padded_run_length = columns.runs * columns.run_length;
         columns.runs = 1;
     }
-    size_t first = range->first_row * columns.size, stride = range->layout.columns;
+    size_t first_element = range->first_row * columns.full_size,
+           staged_columns = range->layout.columns;
     size_t element_bytes = tensor->type == LS_FP8 ? 1 : sizeof(ls_bf16);
     /* If the rank holds whole rows without padding, one read does it all. */
-    if (columns.run_length == columns.size && stride == (size_t)columns.size)
-        return ls_tensor_read(tensor, first, range->rows * stride, range->weights, error);
+    if (columns.run_length == columns.full_size && staged_columns == (size_t)columns.full_size)
+        return ls_tensor_read(tensor, first_element, range->rows * staged_columns,
+                              range->staged_weights, error);
 
     /* Reading past a few thousand unwanted bytes costs less than another system call. So short rows
      * are read whole, a chunk at a time, and the wanted columns are copied out. */
-    size_t row_bytes = columns.size * element_bytes;
-    bool whole_rows = row_bytes <= (size_t)columns.runs * 8192;
-    char *rows = ls_resize(NULL, whole_rows ? LS_MAX(CHUNK_BYTES, row_bytes) : 0, 1);
+    size_t row_bytes = columns.full_size * element_bytes;
+    bool reads_whole_rows = row_bytes <= (size_t)columns.runs * BYTES_WORTH_ONE_READ;
+    char *chunk = ls_resize(NULL, reads_whole_rows ? LS_MAX(CHUNK_BYTES, row_bytes) : 0, 1);
     size_t chunk_rows = LS_MAX(CHUNK_BYTES / row_bytes, 1);
-    memset(range->weights, 0, range->rows * stride * element_bytes);
-    ls_tensor_prefetch(tensor, first, (size_t)range->rows * columns.size);
+    memset(range->staged_weights, 0, range->rows * staged_columns * element_bytes);
+    ls_tensor_prefetch(tensor, first_element, (size_t)range->rows * columns.full_size);
     bool ok = true;
-    for (size_t row = 0; ok && row < (size_t)range->rows; row++, first += columns.size) {
-        if (whole_rows && row % chunk_rows == 0)
-            ok = ls_tensor_read(tensor, first, LS_MIN(chunk_rows, range->rows - row) * columns.size,
-                                rows, error);
+    for (size_t row = 0; ok && row < (size_t)range->rows;
+         row++, first_element += columns.full_size) {
+        if (reads_whole_rows && row % chunk_rows == 0)
+            ok = ls_tensor_read(tensor, first_element,
+                                LS_MIN(chunk_rows, range->rows - row) * columns.full_size, chunk,
+                                error);
         for (int run = 0; ok && run < columns.runs; run++) {
-            char *to = range->weights + (row * stride + run * columns.padded_run) * element_bytes;
+            char *to = range->staged_weights +
+                       (row * staged_columns + run * columns.padded_run_length) * element_bytes;
             size_t column = columns.first + run * columns.run_length;
-            if (whole_rows)
-                memcpy(to, rows + row % chunk_rows * row_bytes + column * element_bytes,
+            if (reads_whole_rows)
+                memcpy(to, chunk + row % chunk_rows * row_bytes + column * element_bytes,
                        columns.run_length * element_bytes);
             else
-                ok = ls_tensor_read(tensor, first + column, columns.run_length, to, error);
+                ok = ls_tensor_read(tensor, first_element + column, columns.run_length, to, error);
         }
     }
-    free(rows);
+    free(chunk);
     return ok;
 }
 
-/* Maps a local column to the tensor's. A padding column maps to the last real one before it. */
-static int stored_column(ls_tensor_slice columns, int local) {
-    int run = LS_MIN(local / columns.padded_run, columns.runs - 1);
+/* Maps a column of the rank's padded matrix to the checkpoint tensor's. A padding column maps to
+ * the last real one before it. */
+static int checkpoint_column(ls_tensor_slice columns, int local) {
+    int run = LS_MIN(local / columns.padded_run_length, columns.runs - 1);
     return columns.first + run * columns.run_length +
-           LS_MIN(local - run * columns.padded_run, columns.run_length - 1);
+           LS_MIN(local - run * columns.padded_run_length, columns.run_length - 1);
 }
 
-/* Fills `to`, [row][count], with the FP8 scale that applies to every `column_step`-th local column
- * of the range's rows. The checkpoint stores one scale for each block of weights. */
-static bool gather_scales(const row_range *range, int column_step, int count, float *to,
+/* Fills `to`, [row][scales_per_row], with the FP8 scale that applies to every `column_step`-th
+ * local column of the range's rows. The checkpoint stores one scale for each block of weights. */
+static bool gather_scales(const row_range *range, int column_step, int scales_per_row, float *to,
                           ls_error *error) {
     const source_tensor *from = &range->from;
     size_t first = range->first_row / from->block_rows * from->blocks_per_row;
     size_t end =
         ((range->first_row + range->rows - 1) / from->block_rows + 1) * from->blocks_per_row;
-    float *stored = ls_alloc(end - first, sizeof *stored);
-    bool ok = ls_tensor_read_floats(from->scales, first, end - first, stored, error);
-    for (int i = 0; i < count; i++) {
-        int block = stored_column(range->columns, i * column_step) / from->block_columns;
+    float *block_scales = ls_alloc(end - first, sizeof *block_scales);
+    bool ok = ls_tensor_read_floats(from->scales, first, end - first, block_scales, error);
+    for (int i = 0; i < scales_per_row; i++) {
+        int block = checkpoint_column(range->columns, i * column_step) / from->block_columns;
         for (size_t row = 0; row < (size_t)range->rows; row++) {
             size_t block_row = (range->first_row + row) / from->block_rows;
-            to[row * count + i] = stored[block_row * from->blocks_per_row + block - first];
+            to[row * scales_per_row + i] =
+                block_scales[block_row * from->blocks_per_row + block - first];
         }
     }
-    free(stored);
+    free(block_scales);
     return ok;
 }
 
@@ -199,29 +212,31 @@ static bool gather_scales(const row_range *range, int column_step, int count, fl
 static bool dequantise_rows(const row_range *range, ls_error *error) {
     size_t count = (size_t)range->rows * range->layout.columns;
     row_range fp8_range = *range;
-    fp8_range.weights = ls_alloc(count, 1);
+    fp8_range.staged_weights = ls_alloc(count, 1);
     float *scales = ls_alloc(count, sizeof *scales);
-    bool ok = copy_rows(&fp8_range, error) &&
-              gather_scales(range, 1, range->layout.columns, scales, error);
+    bool ok = read_own_columns(&fp8_range, error) &&
+              gather_scales(range, /*column_step=*/1, range->layout.columns, scales, error);
     for (size_t i = 0; i < count; i++)
-        ((ls_bf16 *)range->weights)[i] =
-            ls_to_bf16(ls_from_fp8((uint8_t)fp8_range.weights[i]) * scales[i]);
-    free(fp8_range.weights);
+        ((ls_bf16 *)range->staged_weights)[i] =
+            ls_to_bf16(ls_from_fp8((uint8_t)fp8_range.staged_weights[i]) * scales[i]);
+    free(fp8_range.staged_weights);
     free(scales);
     return ok;
 }
 
 /* Reads rows of a matrix that is stored [input][output], as GPT-2's are. */
-static bool transpose_rows(const row_range *range, ls_error *error) {
+static bool read_transposed_rows(const row_range *range, ls_error *error) {
     ls_tensor_slice columns = range->columns;
-    ls_bf16 *to = memset(range->weights, 0, sizeof *to * range->rows * range->layout.columns);
+    ls_bf16 *to =
+        memset(range->staged_weights, 0, sizeof *to * range->rows * range->layout.columns);
     ls_bf16 *column = ls_alloc(range->rows, sizeof *column);
     bool ok = true;
     for (int i = 0; ok && i < columns.runs * columns.run_length; i++) {
         ok = ls_tensor_read(range->from.tensor,
                             (size_t)(columns.first + i) * range->tensor_rows + range->first_row,
                             range->rows, column, error);
-        int local_column = i / columns.run_length * columns.padded_run + i % columns.run_length;
+        int local_column =
+            i / columns.run_length * columns.padded_run_length + i % columns.run_length;
         for (size_t row = 0; row < (size_t)range->rows; row++)
             to[row * range->layout.columns + local_column] = column[row];
     }
@@ -233,19 +248,21 @@ static bool transpose_rows(const row_range *range, ls_error *error) {
  * otherwise bf16, dequantised or transposed if the stored tensor needs it. */
 static bool read_row_range(const row_range *range, ls_error *error) {
     if (range->layout.scale_columns)
-        return copy_rows(range, error) &&
+        return read_own_columns(range, error) &&
                gather_scales(range, range->layout.scale_columns, ls_row_scales(range->layout),
-                             range->scales, error);
+                             range->staged_scales, error);
     if (range->from.scales)
         return dequantise_rows(range, error);
-    return range->from.transposed ? transpose_rows(range, error) : copy_rows(range, error);
+    return range->from.transposed ? read_transposed_rows(range, error)
+                                  : read_own_columns(range, error);
 }
 
 /* Stages `rows` rows, from `first_row` on, of the matrix that the spec's sources form when their
  * padded runs are concatenated. Padding rows are zeros. An FP8 matrix's scales follow its weights.
  */
-static bool read_sources(const ls_weight_specs *specs, const ls_weight_spec *spec, ls_matrix layout,
-                         int item, int first_row, int rows, char *staging, ls_error *error) {
+static bool stage_source_rows(const ls_weight_specs *specs, const ls_weight_spec *spec,
+                              ls_matrix layout, int stack_index, int first_row, int rows,
+                              char *staging, ls_error *error) {
     size_t row_bytes = layout.columns * (layout.scale_columns ? 1 : sizeof(ls_bf16));
     float *scales = (float *)(staging + rows * row_bytes);
     memset(scales, 0, sizeof *scales * rows * ls_row_scales(layout));
@@ -253,10 +270,11 @@ static bool read_sources(const ls_weight_specs *specs, const ls_weight_spec *spe
     int staged_rows = 0;
     for (int source = 0; source < spec->source_count; source++) {
         ls_tensor_slice slice = spec->sources[source].rows;
-        row_range range = {.columns = spec->columns, .tensor_rows = slice.size, .layout = layout};
-        if (!find_source_tensor(specs, spec, source, item, &range.from, error))
+        row_range range = {
+            .columns = spec->columns, .tensor_rows = slice.full_size, .layout = layout};
+        if (!find_source_tensor(specs, spec, source, stack_index, &range.from, error))
             return false;
-        for (int run = 0; run < slice.runs; run++, padded_start += slice.padded_run) {
+        for (int run = 0; run < slice.runs; run++, padded_start += slice.padded_run_length) {
             /* Read the overlap of this run with the wanted rows. */
             int run_start = padded_start + slice.leading_zeros;
             int start = LS_MAX(run_start, first_row);
@@ -265,9 +283,9 @@ static bool read_sources(const ls_weight_specs *specs, const ls_weight_spec *spe
                 continue;
             int staging_row = start - first_row;
             range.rows = end - start;
-            range.first_row = slice.first + run * slice.stride + start - run_start;
-            range.weights = staging + staging_row * row_bytes;
-            range.scales = scales + (size_t)staging_row * ls_row_scales(layout);
+            range.first_row = slice.first + run * slice.run_stride + start - run_start;
+            range.staged_weights = staging + staging_row * row_bytes;
+            range.staged_scales = scales + (size_t)staging_row * ls_row_scales(layout);
             memset(staging + staged_rows * row_bytes, 0, (staging_row - staged_rows) * row_bytes);
             if (!read_row_range(&range, error))
                 return false;
@@ -280,75 +298,81 @@ static bool read_sources(const ls_weight_specs *specs, const ls_weight_spec *spe
 
 /* One head's part of MLA's kv_b_proj, [nope + value][latent]: W_UK and then W_UV. */
 typedef struct {
-    const ls_latent_config *mla;
-    ls_latent_widths padded;
+    const ls_latent_config *real_widths;
+    ls_latent_widths padded_widths;
     ls_bf16 *head_weights;
 } kv_up_projection;
 
 /* Returns an element of the MLA matrix that maps a cached key (the latent, then the RoPE key) to
  * one head's padded key. It is W_UK for the non-RoPE rows, which end at `rotary_start`, and the
  * identity for the RoPE rows. The rows are zero padding, then `nope_width` non-RoPE rows, and then
- * the RoPE rows. `up->padded` has the padded widths and `up->mla` the config's, and
- * `up->head_weights` is the head's W_UK and then its W_UV. */
-static ls_bf16 key_weight(const kv_up_projection *up, int row, int column) {
-    int rotary_row = row - up->padded.rotary_start;
+ * the RoPE rows. `kv_up->head_weights` is the head's W_UK and then its W_UV. */
+static ls_bf16 key_weight(const kv_up_projection *kv_up, int row, int column) {
+    /* `rotary_row` and `nope_row` are negative for a row before the start of their part.
+     */
+    int rotary_row = row - kv_up->padded_widths.rotary_start;
     if (rotary_row >= 0) {
-        bool on_diagonal =
-            rotary_row < up->mla->rotary_width && column == up->padded.latent + rotary_row;
+        bool on_diagonal = rotary_row < kv_up->real_widths->rotary_width &&
+                           column == kv_up->padded_widths.latent + rotary_row;
         return on_diagonal ? ls_to_bf16(1) : 0;
     }
-    int nope_row = row - (up->padded.rotary_start - up->mla->nope_width);
-    bool inside = nope_row >= 0 && column < up->padded.latent;
-    return inside ? up->head_weights[nope_row * up->padded.latent + column] : 0;
+    int nope_row = row - (kv_up->padded_widths.rotary_start - kv_up->real_widths->nope_width);
+    bool inside = nope_row >= 0 && column < kv_up->padded_widths.latent;
+    return inside ? kv_up->head_weights[nope_row * kv_up->padded_widths.latent + column] : 0;
 }
 
 /* Returns an element of one head's W_UV (MLA's value up-projection), or 0 in its padding. In
- * `up->head_weights`, W_UV follows the `nope_width` rows of W_UK. */
-static ls_bf16 value_weight(const kv_up_projection *up, int row, int column) {
-    bool inside = row < up->mla->value_width && column < up->padded.latent;
-    return inside ? up->head_weights[(up->mla->nope_width + row) * up->padded.latent + column] : 0;
+ * `kv_up->head_weights`, W_UV follows the `nope_width` rows of W_UK. */
+static ls_bf16 value_weight(const kv_up_projection *kv_up, int row, int column) {
+    bool inside = row < kv_up->real_widths->value_width && column < kv_up->padded_widths.latent;
+    return inside ? kv_up->head_weights[(kv_up->real_widths->nope_width + row) *
+                                            kv_up->padded_widths.latent +
+                                        column]
+                  : 0;
 }
 
 /* Builds rows of one of MLA's three arrangements of kv_b_proj, which holds each head's key and
- * value up-projections. LS_ABSORB is head `item`'s key matrix, transposed, and LS_VALUE_UP is its
- * value matrix. LS_EXPAND is all heads' key matrices and then all their value matrices. `up.padded`
- * has the padded widths; a head's key is as wide as its query. */
-static bool build_mla_rows(const ls_model *model, const ls_weight_spec *spec, int item,
+ * value up-projections. LS_ABSORB is head `stack_index`'s key matrix, transposed, and LS_VALUE_UP
+ * is its value matrix. LS_EXPAND is all heads' key matrices and then all their value matrices. A
+ * head's key is as wide as its query. */
+static bool build_mla_rows(const ls_model *model, const ls_weight_spec *spec, int stack_index,
                            int first_row, int rows, ls_bf16 *to, ls_error *error) {
     int head_rows = spec->sources[0].rows.run_length;
     ls_matrix head_layout = {.rows = head_rows, .columns = model->mla.latent};
-    kv_up_projection up = {.mla = &model->config->mla,
-                           .padded = model->mla,
-                           .head_weights =
-                               ls_alloc((size_t)head_rows * model->mla.latent, sizeof *to)};
-    int key_rows = spec->kind == LS_EXPAND ? model->heads.query.count * up.padded.query : 0;
+    kv_up_projection kv_up = {.real_widths = &model->config->mla,
+                              .padded_widths = model->mla,
+                              .head_weights =
+                                  ls_alloc((size_t)head_rows * model->mla.latent, sizeof *to)};
+    int key_rows =
+        spec->kind == LS_EXPAND ? model->heads.query.count * kv_up.padded_widths.query : 0;
     int loaded_head = -1;
     bool ok = true;
     for (int row = first_row; ok && row < first_row + rows; row++) {
         bool is_key = row < key_rows;
-        int width = is_key ? up.padded.query : up.padded.value;
+        int width = is_key ? kv_up.padded_widths.query : kv_up.padded_widths.value;
         int section_row = is_key ? row : row - key_rows;
-        int head = spec->kind == LS_EXPAND ? section_row / width : item;
+        int head = spec->kind == LS_EXPAND ? section_row / width : stack_index;
         if (head != loaded_head)
-            ok = read_sources(&model->specs, spec, head_layout, 0, head * head_rows, head_rows,
-                              (char *)up.head_weights, error);
+            ok = stage_source_rows(&model->specs, spec, head_layout, /*stack_index=*/0,
+                                   head * head_rows, head_rows, (char *)kv_up.head_weights, error);
         loaded_head = head;
         for (int column = 0; column < spec->matrix.columns; column++) {
             if (spec->kind == LS_ABSORB)
-                *to++ = key_weight(&up, column, row);
+                *to++ = key_weight(&kv_up, column, row);
             else if (is_key)
-                *to++ = key_weight(&up, section_row % width, column);
+                *to++ = key_weight(&kv_up, section_row % width, column);
             else
-                *to++ = value_weight(&up, section_row % width, column);
+                *to++ = value_weight(&kv_up, section_row % width, column);
         }
     }
-    free(up.head_weights);
+    free(kv_up.head_weights);
     return ok;
 }
 
-bool ls_read_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout, int item,
-                  int first_row, int rows, void *staging, ls_error *error) {
+bool ls_read_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout,
+                  int stack_index, int first_row, int rows, void *staging, ls_error *error) {
     if (spec->kind == LS_MATRIX)
-        return read_sources(&model->specs, spec, layout, item, first_row, rows, staging, error);
-    return build_mla_rows(model, spec, item, first_row, rows, staging, error);
+        return stage_source_rows(&model->specs, spec, layout, stack_index, first_row, rows, staging,
+                                 error);
+    return build_mla_rows(model, spec, stack_index, first_row, rows, staging, error);
 }

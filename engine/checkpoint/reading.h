@@ -8,9 +8,9 @@
 #include "engine/model/model.h"
 
 /* Checks, from the headers alone, that the spec's tensors exist with the right shapes and types.
- * Sets *type only if they are fp16 or fp32 matrices, which will be rounded to bf16. */
+ * Sets *rounded_type only if they are fp16 or fp32 matrices, which will be rounded to bf16. */
 bool ls_check_weight_spec(const ls_weight_specs *specs, const ls_weight_spec *spec,
-                          ls_number_type *type, ls_error *error);
+                          ls_number_type *rounded_type, ls_error *error);
 
 /* Returns the element value with which a vector has no effect: 1 for a norm's gain or a scale, and
  * 0 for a bias. */
@@ -23,10 +23,10 @@ static inline float ls_neutral_value(const ls_weight_spec *spec) {
 bool ls_read_vector(const ls_weight_specs *specs, const ls_weight_spec *spec, float *values,
                     ls_error *error);
 
-/* Reads `rows` rows from `first_row` on, of matrix `item` in the spec's stack, in the form that the
- * back end's `upload_rows` takes. `layout` is the spec's own matrix, or a copy of it without
- * `scale_columns` to get bf16. Only the part of the file that holds these rows is read. */
-bool ls_read_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout, int item,
-                  int first_row, int rows, void *staging, ls_error *error);
+/* Reads `rows` rows from `first_row` on, of matrix `stack_index` in the spec's stack, in the form
+ * that the back end's `upload_rows` takes. `layout` is the spec's own matrix, or a copy of it
+ * without `scale_columns` to get bf16. Only the part of the file that holds these rows is read. */
+bool ls_read_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout,
+                  int stack_index, int first_row, int rows, void *staging, ls_error *error);
 
 #endif

@@ -9,19 +9,19 @@
 #include "base/host.h"
 #include "engine/checkpoint/reading.h"
 
-/* Reads from the checkpoint the vector whose device copy is `array`; all zeros if that is NULL. It
- * reads only while *ok is set, and clears it on failure. The caller frees the result. */
-static float *read_vector_or_zeros(const ls_model *model, const float *array, int length, bool *ok,
-                                   ls_error *error) {
+/* Reads from the checkpoint the vector whose device copy is `device_vector`; all zeros if that is
+ * NULL. It reads only while *ok is set, and clears it on failure. The caller frees the result. */
+static float *read_vector_or_zeros(const ls_model *model, const float *device_vector, int length,
+                                   bool *ok, ls_error *error) {
     float *values = ls_alloc(LS_ROUND_UP(length, LS_TILE), sizeof *values);
-    if (array && *ok)
-        *ok =
-            ls_read_vector(&model->specs, ls_find_weight_spec(&model->specs, array), values, error);
+    if (device_vector && *ok)
+        *ok = ls_read_vector(&model->specs, ls_find_weight_spec(&model->specs, device_vector),
+                             values, error);
     return values;
 }
 
-/* Two channels that RoPE rotates together must share a factor. Returns the first of the channel's
- * pair, or the channel itself if it is not rotated. */
+/* Two channels that RoPE rotates together must share a factor. They are `rope->pairs` apart.
+ * Returns the first of the channel's pair, or the channel itself if it is not rotated. */
 static int first_of_pair(const ls_rope *rope, int channel) {
     return channel < 2 * rope->pairs ? channel % rope->pairs : channel;
 }
@@ -34,28 +34,30 @@ static bool estimate_key_variances(const ls_model *model, const ls_layer *layer,
                                    float *variances, ls_error *error) {
     const ls_rope *rope = &model->config->ropes[layer->config->kind];
     ls_matrix layout = layer->qkv.matrix;
-    layout.scale_columns = 0; /* read it as bf16 */
+    layout.scale_columns = 0; /* without FP8 scales, so that it is read as bf16 */
     int width = layer->head_width, first_row = (model->heads.query.count + head) * width;
-    ls_bf16 *weights = ls_alloc((size_t)width * layout.columns, sizeof *weights);
-    bool ok = ls_read_rows(model, ls_find_weight_spec(&model->specs, layout.data), layout, 0,
-                           first_row, width, weights, error);
-    float *gains =
+    ls_bf16 *key_weights = ls_alloc((size_t)width * layout.columns, sizeof *key_weights);
+    bool ok = ls_read_rows(model, ls_find_weight_spec(&model->specs, layout.data), layout,
+                           /*stack_index=*/0, first_row, width, key_weights, error);
+    float *input_gains =
         read_vector_or_zeros(model, layer->attention_norm.gain, layout.columns, &ok, error);
     float *biases = read_vector_or_zeros(model, layer->qkv.bias, layout.rows, &ok, error);
     float *key_gains = read_vector_or_zeros(model, layer->key_norm.gain, width, &ok, error);
     for (int i = 0; ok && i < width; i++) {
         int pair = first_of_pair(rope, i);
-        float frequency = pair < rope->pairs ? rope->frequencies[0][pair] : 0;
+        float frequency = pair < rope->pairs ? rope->frequencies[LS_MAIN_SET][pair] : 0;
+        /* The angle across half a page is about the fraction of the bias that is left. */
         float rotated_bias = biases[first_row + i] * fminf(1, frequency * LS_PAGE_TOKENS / 2);
         float variance = rotated_bias * rotated_bias;
         for (int k = 0; k < layout.columns; k++) {
-            float weight = ls_from_bf16(weights[(size_t)i * layout.columns + k]) * gains[k];
+            float weight =
+                ls_from_bf16(key_weights[(size_t)i * layout.columns + k]) * input_gains[k];
             variance += weight * weight;
         }
         variances[pair] += layer->key_norm.gain ? variance * key_gains[i] * key_gains[i] : variance;
     }
-    free(weights);
-    free(gains);
+    free(key_weights);
+    free(input_gains);
     free(biases);
     free(key_gains);
     return ok;
@@ -66,31 +68,36 @@ static bool estimate_key_variances(const ls_model *model, const ls_layer *layer,
  * estimate is too rough to be worth following for the other pairs, which get 1. */
 static void choose_divisors(const ls_rope *rope, const float *variances, int width,
                             float *divisors) {
-    float mean_log = 0;
+    /* The 1e-12 keeps a logarithm finite. Half the logarithm of a variance is that of the standard
+     * deviation. No divisor exceeds 2^20. */
+    float mean_log_variance = 0;
     for (int i = 0; i < width; i++)
-        mean_log += log2f(fmaxf(variances[first_of_pair(rope, i)], 1e-12F)) / (float)width;
+        mean_log_variance += log2f(fmaxf(variances[first_of_pair(rope, i)], 1e-12F)) / (float)width;
     for (int i = 0; i < width; i++) {
-        float excess_log2 = floorf((log2f(variances[first_of_pair(rope, i)]) - mean_log) / 2);
+        float excess_log2 =
+            floorf((log2f(variances[first_of_pair(rope, i)]) - mean_log_variance) / 2);
         divisors[i] = exp2f(fminf(fmaxf(excess_log2, 0), 20));
     }
 }
 
+/* A layer that shares another's KV cache takes its factors from that layer's keys. */
 bool ls_smoothing_factors(const ls_model *model, int layer, float *factors, ls_error *error) {
     const ls_config *config = model->config;
-    const ls_layer *kv_layer = &model->layers[config->layer[layer].kv_layer];
+    const ls_layer *cache_owner = &model->layers[config->layer[layer].kv_layer];
     ls_heads heads = model->heads;
-    int width = config->head_widths[kv_layer->config->kind],
+    int width = config->head_widths[cache_owner->config->kind],
         queries_per_kv = config->query_heads / config->kv_heads;
-    for (int kv = 0; kv < heads.kv.count; kv++) {
+    for (int kv_head = 0; kv_head < heads.kv.count; kv_head++) {
         float variances[LS_MAX_HEAD_WIDTH] = {0}, divisors[LS_MAX_HEAD_WIDTH] = {0};
-        if (!estimate_key_variances(model, kv_layer, kv, variances, error))
+        if (!estimate_key_variances(model, cache_owner, kv_head, variances, error))
             return false;
-        choose_divisors(&config->ropes[kv_layer->config->kind], variances, width, divisors);
+        choose_divisors(&config->ropes[cache_owner->config->kind], variances, width, divisors);
         for (int i = 0; i < width; i++)
-            factors[(heads.query.count + kv) * kv_layer->head_width + i] = 1 / divisors[i];
-        for (int query = 0; query < heads.query.count; query++)
-            if ((heads.query.first + query) / queries_per_kv == heads.kv.first + kv)
-                memcpy(factors + query * kv_layer->head_width, divisors, width * sizeof *factors);
+            factors[(heads.query.count + kv_head) * cache_owner->head_width + i] = 1 / divisors[i];
+        for (int query_head = 0; query_head < heads.query.count; query_head++)
+            if ((heads.query.first + query_head) / queries_per_kv == heads.kv.first + kv_head)
+                memcpy(factors + query_head * cache_owner->head_width, divisors,
+                       width * sizeof *factors);
     }
     return true;
 }

@@ -34,7 +34,9 @@ static uint64_t dot_product(const char *words, const uint32_t *keys, size_t coun
 }
 
 #ifdef __x86_64__
-/* The same sum, several times as fast as what GCC makes of the plain loop. */
+/* Returns the sum of words[i] * keys[i], several times as fast as what GCC makes of the plain
+ * loop. mul_epu32 multiplies only the even 32-bit lanes, so the odd ones are shifted down for a
+ * second product. */
 __attribute__((target("avx2"))) static uint64_t
 dot_product_avx2(const char *words, const uint32_t *keys, size_t count) {
     enum { LANES = 8 };
@@ -53,7 +55,8 @@ dot_product_avx2(const char *words, const uint32_t *keys, size_t count) {
            dot_product(words + i * WORD_BYTES, keys + i, count - i);
 }
 
-/* It leaves its last words to the AVX2 version, so tests on such a processor run all three. */
+/* Returns the sum of words[i] * keys[i], from the even and the odd 32-bit lanes in turn. It leaves
+ * its last words to the AVX2 version, so tests on such a processor run all three versions. */
 __attribute__((target("avx512f"))) static uint64_t
 dot_product_avx512(const char *words, const uint32_t *keys, size_t count) {
     enum { LANES = 16 };
@@ -87,8 +90,9 @@ static uint64_t hash_words(size_t first, const char *words, size_t count) {
     return block_key * dot_product(words, keys, count);
 }
 
-/* The hashes of adjacent ranges add up to that of their union, since the inner terms cancel. */
-static uint64_t hash_range(size_t first_byte, size_t end_byte) {
+/* Hashes which bytes a range covers, without their contents. The hashes of adjacent ranges add up
+ * to that of their union, since the inner terms cancel. */
+static uint64_t coverage_of_range(size_t first_byte, size_t end_byte) {
     return ls_random(COVERAGE_SEED, end_byte) - ls_random(COVERAGE_SEED, first_byte);
 }
 
@@ -109,7 +113,7 @@ void ls_tensor_hash_add(ls_tensor_hash *hash, size_t first_byte, const void *dat
             done++;
         }
     }
-    hash->coverage += hash_range(first_byte, first_byte + bytes);
+    hash->coverage += coverage_of_range(first_byte, first_byte + bytes);
 }
 
 void ls_tensor_hash_merge(ls_tensor_hash *hash, ls_tensor_hash other) {
@@ -118,5 +122,5 @@ void ls_tensor_hash_merge(ls_tensor_hash *hash, ls_tensor_hash other) {
 }
 
 bool ls_tensor_hash_is_complete(ls_tensor_hash hash, size_t tensor_bytes) {
-    return hash.coverage == hash_range(0, tensor_bytes);
+    return hash.coverage == coverage_of_range(0, tensor_bytes);
 }

@@ -2,16 +2,16 @@
  *
  * A weight spec describes one of a rank's weight arrays. Its sources are checkpoint tensors whose
  * rows are concatenated. A slice is the rank's part of one dimension of a tensor: equal runs of
- * `run_length` indices, usually one run for each head, each padded with zeros to `padded_run` in
- * memory. A stack is an array of matrices, one for each expert or head, and `item` is an index into
- * it. An FP8 matrix has a scale for every `scale_columns` columns of a row; 0 there means bf16. A
- * module is a tensor's name without prefix, layer number and suffix, such as "self_attn.q_proj". A
- * tile is LS_TILE elements. */
+ * `run_length` indices, usually one run for each head, each padded with zeros to
+ * `padded_run_length` in memory. A stack is an array of matrices, one for each expert or head. An
+ * FP8 matrix has a scale for every `scale_columns` columns of a row; 0 there means bf16. A module
+ * is a tensor's name without prefix, layer number and suffix, such as "self_attn.q_proj". A tile is
+ * LS_TILE elements. */
 #include "engine/checkpoint/weight_spec.h"
 
 #include "base/host.h"
 
-ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *module, int item,
+ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *module, int expert,
                        const char *suffix) {
     const char *prefix = strcmp(module, LS_HEAD_MODULE) == 0 ? specs->head_prefix : specs->prefix;
     char layer_prefix[32] = "";
@@ -21,17 +21,19 @@ ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *modu
     const char *star = strchr(module, '*');
     if (star)
         snprintf(name.text, sizeof name.text, "%s%s%.*s%d%s%s", prefix, layer_prefix,
-                 (int)(star - module), module, item, star + 1, suffix);
+                 (int)(star - module), module, expert, star + 1, suffix);
     else
         snprintf(name.text, sizeof name.text, "%s%s%s%s", prefix, layer_prefix, module, suffix);
     return name;
 }
 
 bool ls_has_module(const ls_weight_specs *specs, const char *module) {
-    ls_name name = ls_tensor_name(specs, -1, module, 0, ".weight");
+    ls_name name = ls_tensor_name(specs, LS_NO_LAYER, module, LS_NO_EXPERT, ".weight");
     return specs->checkpoint && ls_checkpoint_find(specs->checkpoint, name.text);
 }
 
+/* Checkpoints differ in the prefixes of their tensors' names. This tries each known pair, for the
+ * model's body and for its output head, until it finds the final norm's weight. */
 ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *checkpoint) {
     static const struct {
         const char *body, *head;
@@ -51,11 +53,13 @@ ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *ch
     return usual;
 }
 
-/* Whether all of the spec's tensors are FP8. Without a checkpoint, the config decides. */
+/* Whether all of the spec's tensors are FP8; for experts, the first one's. Without a checkpoint,
+ * the config decides. Matrices that are stored transposed (GPT-2's) never count. */
 static bool is_stored_in_fp8(const ls_weight_specs *specs, const ls_weight_spec *spec) {
     bool fp8 = specs->config->fp8.present && !specs->config->transposed;
     for (int i = 0; fp8 && specs->checkpoint && i < spec->source_count; i++) {
-        ls_name name = ls_tensor_name(specs, spec->layer, spec->sources[i].module, 0, ".weight");
+        ls_name name =
+            ls_tensor_name(specs, spec->layer, spec->sources[i].module, /*expert=*/0, ".weight");
         const ls_tensor *tensor = ls_checkpoint_find(specs->checkpoint, name.text);
         fp8 = tensor && tensor->type == LS_FP8;
     }
@@ -64,38 +68,41 @@ static bool is_stored_in_fp8(const ls_weight_specs *specs, const ls_weight_spec 
 
 /* Chooses an FP8 matrix's `scale_columns`: the widest group of this rank's columns that never
  * straddles two of the checkpoint's scale blocks, which are `block_columns` wide (0: a whole row).
- * Returns 0, which means bf16, if even a tile would. `padded_columns` is the rank's matrix
- * width. */
+ * Returns 0, which means that the matrix is dequantised to bf16, if even a group of one tile would
+ * straddle two. `padded_columns` is the rank's matrix width. */
 static int choose_scale_columns(ls_tensor_slice columns, int block_columns, int padded_columns) {
     enum { WIDEST_GROUP = 128 };
-    int width = LS_MAX(padded_columns, WIDEST_GROUP); /* one scale for the whole row */
+    int group_width = LS_MAX(padded_columns, WIDEST_GROUP); /* one scale for the whole row */
     if (block_columns == 0)
-        return width;
+        return group_width;
     int end = columns.first + columns.runs * columns.run_length;
     for (int edge = LS_ROUND_UP(columns.first + 1, block_columns); edge < end;
          edge += block_columns) {
+        /* `local_edge` is where the block boundary `edge` falls in the padded matrix.
+         */
         int offset = edge - columns.first;
         int local_edge =
-            offset / columns.run_length * columns.padded_run + offset % columns.run_length;
-        width = LS_MIN(width, WIDEST_GROUP);
-        while (local_edge % width != 0)
-            width /= 2;
+            offset / columns.run_length * columns.padded_run_length + offset % columns.run_length;
+        group_width = LS_MIN(group_width, WIDEST_GROUP);
+        while (local_edge % group_width != 0)
+            group_width /= 2;
     }
-    return width >= LS_TILE ? width : 0;
+    return group_width >= LS_TILE ? group_width : 0;
 }
 
 ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec, bool may_be_fp8,
                                     ls_arena *arena) {
     int rows = 0;
     for (int i = 0; i < spec.source_count; i++)
-        rows += spec.sources[i].rows.runs * spec.sources[i].rows.padded_run;
+        rows += spec.sources[i].rows.runs * spec.sources[i].rows.padded_run_length;
     spec.stack = LS_MAX(spec.stack, 1);
     if (spec.kind == LS_VECTOR) {
         spec.vector_length = LS_ROUND_UP(rows, LS_TILE);
         LS_ARENA_ALLOC(arena, spec.vector, spec.vector_length);
     } else if (spec.kind == LS_MATRIX) {
         spec.matrix.rows = LS_ROUND_UP(rows, LS_TILE);
-        spec.matrix.columns = LS_ROUND_UP(spec.columns.runs * spec.columns.padded_run, LS_TILE);
+        spec.matrix.columns =
+            LS_ROUND_UP(spec.columns.runs * spec.columns.padded_run_length, LS_TILE);
         if (may_be_fp8 && is_stored_in_fp8(specs, &spec))
             spec.matrix.scale_columns = choose_scale_columns(
                 spec.columns, specs->config->fp8.block_columns, spec.matrix.columns);
@@ -121,12 +128,13 @@ int64_t ls_count_parameters(const ls_weight_specs *specs) {
         for (int i = 0; i < spec->source_count; i++) {
             const char *module = spec->sources[i].module;
             const char *previous = i > 0 ? spec->sources[i - 1].module : NULL;
-            /* A fused tensor, and MLA's kv_b_proj, appear several times but count once. */
-            bool repeats = spec->kind == LS_ABSORB || spec->kind == LS_VALUE_UP || !module ||
-                           (previous && strcmp(module, previous) == 0);
-            if (!repeats)
-                parameters += (int64_t)spec->sources[i].rows.size * LS_MAX(spec->columns.size, 1) *
-                              spec->stack;
+            /* A fused tensor appears several times but counts once. So does MLA's kv_b_proj, of
+             * which LS_ABSORB and LS_VALUE_UP are extra copies. A NULL module stores nothing. */
+            bool skip = spec->kind == LS_ABSORB || spec->kind == LS_VALUE_UP || !module ||
+                        (previous && strcmp(module, previous) == 0);
+            if (!skip)
+                parameters += (int64_t)spec->sources[i].rows.full_size *
+                              LS_MAX(spec->columns.full_size, 1) * spec->stack;
         }
     return parameters;
 }

@@ -11,12 +11,12 @@
 /* The indices that a rank holds along one dimension of a tensor. They come in equal runs of
  * consecutive indices, usually one run for each head. */
 typedef struct {
-    int size;  /* of the whole dimension in the checkpoint */
-    int first; /* the index at which the first run starts */
+    int full_size; /* of the whole dimension in the checkpoint */
+    int first;     /* the index at which the first run starts */
     int runs, run_length;
-    int stride;        /* from one run's start to the next, in the checkpoint */
-    int leading_zeros; /* the padding before each run, in memory */
-    int padded_run;    /* from one run's start to the next, in memory */
+    int run_stride;        /* from one run's start to the next, in the checkpoint */
+    int leading_zeros;     /* the padding before each run, in memory */
+    int padded_run_length; /* from one run's start to the next, in memory */
 } ls_tensor_slice;
 
 /* Some rows of one module's tensor. */
@@ -37,7 +37,7 @@ typedef enum {
 
 typedef struct {
     ls_weight_kind kind;
-    int layer;                   /* -1 outside the layers */
+    int layer;                   /* LS_NO_LAYER outside the layers */
     const char *suffix;          /* of the tensors' names, such as ".weight" */
     ls_weight_source sources[3]; /* their rows are concatenated */
     int source_count;
@@ -46,22 +46,26 @@ typedef struct {
 
     /* The destination: a matrix or a vector. */
     ls_matrix matrix;
-    float *vector; /* = (stored + offset) * factor */
+    float *vector; /* = (stored + value_offset) * value_factor */
     int vector_length;
-    float offset, factor;
+    float value_offset, value_factor;
 } ls_weight_spec;
 
 /* All of a model's weight specs, and the checkpoint that they refer to. */
 typedef struct {
     const ls_config *config;
     ls_checkpoint *checkpoint; /* or NULL */
-    const char *prefix;        /* of every tensor's name except the output head's */
+    const char *prefix;        /* of every tensor's name except the output head's (lm_head) */
     const char *head_prefix;
     ls_weight_spec *items;
     size_t count, capacity;
 } ls_weight_specs;
 
 #define LS_HEAD_MODULE "lm_head"
+
+/* The layer number of a weight outside the layers, and the expert number to pass for a module that
+ * is no expert's. */
+enum { LS_NO_LAYER = -1, LS_NO_EXPERT = 0 };
 
 /* Returns an empty list, with the name prefixes that the checkpoint turns out to use. */
 ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *checkpoint);
@@ -80,9 +84,9 @@ const ls_weight_spec *ls_find_weight_spec(const ls_weight_specs *specs, const vo
 typedef struct {
     char text[160];
 } ls_name;
-/* Returns a tensor's full name. `layer` is -1 outside the layers, and `item` (an expert's number)
- * replaces a * in the module. */
-ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *module, int item,
+/* Returns a tensor's full name. `layer` is negative (LS_NO_LAYER) outside the layers, and the
+ * number `expert` replaces a * in the module. */
+ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *module, int expert,
                        const char *suffix);
 
 /* Counts the parameters of the whole model, not just this rank's. */

@@ -1,8 +1,9 @@
 /* Checks a checkpoint against the model, and loads a rank's weights to the device.
  *
  * A weight spec says which slices of which tensors make up one of the rank's arrays. Values pass
- * through two pinned staging buffers in turn. Each has a fence (a CUDA event) of the same number:
- * `signal` records it after an upload, and `wait` blocks until that upload has finished. */
+ * through LS_FENCES (two) pinned staging buffers in turn. Each has a fence (a CUDA event) of the
+ * same number: `signal` records it after an upload, and `wait` blocks until that upload has
+ * finished. */
 #include "engine/checkpoint/weights.h"
 
 #include <stdlib.h>
@@ -14,10 +15,11 @@
 bool ls_weights_compare_head(const ls_model *model, bool *distinct, ls_error *error) {
     const ls_config *config = model->config;
     ls_checkpoint *checkpoint = model->specs.checkpoint;
-    /* In each array, [0] is the embedding and [1] the output head. Layer -1 means no layer. */
+    /* In each array, [0] is the embedding and [1] the output head. */
     const ls_name names[2] = {
-        ls_tensor_name(&model->specs, -1, config->names->embedding, 0, ".weight"),
-        ls_tensor_name(&model->specs, -1, LS_HEAD_MODULE, 0, ".weight")};
+        ls_tensor_name(&model->specs, LS_NO_LAYER, config->names->embedding, LS_NO_EXPERT,
+                       ".weight"),
+        ls_tensor_name(&model->specs, LS_NO_LAYER, LS_HEAD_MODULE, LS_NO_EXPERT, ".weight")};
     *distinct = false;
     if (!config->tied || !ls_checkpoint_find(checkpoint, names[0].text) ||
         !ls_checkpoint_find(checkpoint, names[1].text))
@@ -44,16 +46,17 @@ bool ls_weights_compare_head(const ls_model *model, bool *distinct, ls_error *er
 
 /* Whether an unused tensor of a layer is one that transformers ignores too: a buffer, a scale for
  * activations or the cache, a multi-token prediction layer, or the key and value weights of a layer
- * that shares another's cache. `rest` is the tensor's name after the layer's number. */
+ * that shares another's cache. `rest` is the tensor's name after the layer's number. That number is
+ * parsed from the name, so it may be out of range. */
 static bool may_be_ignored(const ls_config *config, long layer, const char *rest) {
-    static const char *const endings[] = {
+    static const char *const ignored_suffixes[] = {
         ".inv_freq", ".attn.bias", ".attn.masked_bias", ".input_scale", ".input_scale_ub",
         ".k_scale",  ".v_scale",   ".q_scale",          ".kv_scale",    ".activation_scale"};
     if (layer < 0 || layer >= config->layers)
-        return layer >= 0 && layer < config->layers + config->unused_layers;
-    for (int i = 0; i < LS_COUNT(endings); i++) {
-        const char *found = strstr(rest, endings[i]);
-        if (found && strcmp(found, endings[i]) == 0)
+        return layer >= 0 && layer < config->layers + config->mtp_layers;
+    for (int i = 0; i < LS_COUNT(ignored_suffixes); i++) {
+        const char *found = strstr(rest, ignored_suffixes[i]);
+        if (found && strcmp(found, ignored_suffixes[i]) == 0)
             return true;
     }
     return config->layer[layer].kv_layer != layer &&
@@ -68,7 +71,8 @@ bool ls_weights_check(const ls_model *model, ls_number_type *type, ls_error *err
             return false;
 
     /* Checking a spec marks its tensors as claimed, so those that remain are unexpected. */
-    ls_name layers_prefix = ls_tensor_name(specs, -1, model->config->names->layers, 0, ".");
+    ls_name layers_prefix =
+        ls_tensor_name(specs, LS_NO_LAYER, model->config->names->layers, LS_NO_EXPERT, ".");
     const ls_tensor *tensor = NULL;
     for (size_t i = 0; (tensor = ls_checkpoint_tensor(specs->checkpoint, i)); i++) {
         if (tensor->claimed || strstr(tensor->name, layers_prefix.text) != tensor->name)
@@ -93,16 +97,16 @@ typedef struct {
     ls_error *error;
     void *staging[LS_FENCES];
     size_t staging_bytes;
-    int buffer; /* the one that is being filled */
+    int current_buffer; /* the one that is being filled */
     ls_progress progress;
     uint64_t done_bytes, total_bytes;
 } loader;
 
 /* Switches to the other staging buffer, once its last upload has finished. NULL on failure. */
 static void *next_staging_buffer(loader *self) {
-    self->buffer = (self->buffer + 1) % LS_FENCES;
-    bool ready = self->device->kernels->wait(self->device, self->buffer, self->error);
-    return ready ? self->staging[self->buffer] : NULL;
+    self->current_buffer = (self->current_buffer + 1) % LS_FENCES;
+    bool ready = self->device->kernels->wait(self->device, self->current_buffer, self->error);
+    return ready ? self->staging[self->current_buffer] : NULL;
 }
 
 /* Queues a copy of host floats to the device address `to`, through a staging buffer. */
@@ -112,7 +116,7 @@ static bool upload_floats(loader *self, float *to, const float *values, int coun
         return false;
     memcpy(staging, values, count * sizeof *values);
     self->device->kernels->upload(self->device, to, staging, count * sizeof *values);
-    self->device->kernels->signal(self->device, self->buffer);
+    self->device->kernels->signal(self->device, self->current_buffer);
     return true;
 }
 
@@ -163,20 +167,20 @@ static bool prepare_staging(loader *self, bool for_fp8) {
     return true;
 }
 
-/* Loads matrix `item` of a spec, which has one for each expert or head or else just one, in chunks
- * of rows that fit a staging buffer. */
-static bool load_matrix(loader *self, const ls_weight_spec *spec, int item) {
-    ls_matrix matrix = ls_stacked(spec->matrix, item);
+/* Loads matrix `stack_index` of a spec, which has one for each expert or head or else just one, in
+ * chunks of rows that fit a staging buffer. */
+static bool load_matrix(loader *self, const ls_weight_spec *spec, int stack_index) {
+    ls_matrix matrix = ls_stacked(spec->matrix, stack_index);
     size_t row_bytes = ls_matrix_bytes(matrix) / matrix.rows;
     int chunk_rows = (int)(self->staging_bytes / row_bytes) / LS_TILE * LS_TILE;
     for (int first_row = 0; first_row < matrix.rows; first_row += chunk_rows) {
         int rows = LS_MIN(chunk_rows, matrix.rows - first_row);
         void *staging = next_staging_buffer(self);
-        if (!staging || !self->reader->read_rows(self->model, spec, matrix, item, first_row, rows,
-                                                 staging, self->error))
+        if (!staging || !self->reader->read_rows(self->model, spec, matrix, stack_index, first_row,
+                                                 rows, staging, self->error))
             return false;
         self->device->kernels->upload_rows(self->device, matrix, first_row, rows, staging);
-        self->device->kernels->signal(self->device, self->buffer);
+        self->device->kernels->signal(self->device, self->current_buffer);
         self->done_bytes += rows * row_bytes;
         if (self->progress.report)
             self->progress.report(self->progress.context, "weights", self->done_bytes,
@@ -191,8 +195,8 @@ static bool load_matrices(loader *self, bool fp8) {
     bool ok = prepare_staging(self, fp8);
     for (const ls_weight_spec *spec = specs->items; spec < specs->items + specs->count; spec++)
         if (ls_matrix_bytes(spec->matrix) > 0 && (spec->matrix.scale_columns > 0) == fp8)
-            for (int item = 0; ok && item < spec->stack; item++)
-                ok = load_matrix(self, spec, item);
+            for (int stack_index = 0; ok && stack_index < spec->stack; stack_index++)
+                ok = load_matrix(self, spec, stack_index);
     return ok;
 }
 
@@ -204,8 +208,8 @@ static bool load_all(loader *self) {
         ok = !model->specs.items[i].vector || load_vector(self, &model->specs.items[i]);
     for (int layer = 0; ok && layer < model->config->layers; layer++)
         ok = !model->layers[layer].smoothing || load_smoothing(self, layer);
-    return ok && load_matrices(self, false) &&
-           (!model->config->fp8.present || load_matrices(self, true));
+    return ok && load_matrices(self, /*fp8=*/false) &&
+           (!model->config->fp8.present || load_matrices(self, /*fp8=*/true));
 }
 
 bool ls_weights_load_from(const ls_weight_reader *reader, const ls_model *model, ls_device *device,

@@ -24,8 +24,8 @@ bool ls_weights_load(const ls_model *model, ls_device *device, ls_progress progr
 typedef struct {
     bool (*read_vector)(const ls_weight_specs *specs, const ls_weight_spec *spec, float *values,
                         ls_error *error);
-    bool (*read_rows)(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout, int item,
-                      int first_row, int rows, void *staging, ls_error *error);
+    bool (*read_rows)(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout,
+                      int stack_index, int first_row, int rows, void *staging, ls_error *error);
     bool (*smoothing_factors)(const ls_model *model, int layer, float *factors, ls_error *error);
     /* Called for each staging buffer before the bf16 matrices are loaded, and again before the FP8
      * ones. May be NULL. */

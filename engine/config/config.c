@@ -25,7 +25,7 @@ static const char *string_or(const json_t *object, const char *key, const char *
  * of its config groups. Returns that block size, or NULL if the scales are per channel or tensor.
  */
 static json_t *read_compressed_tensors(ls_fields *fields, const json_t *quantization) {
-    json_t *previous = NULL, *group = NULL;
+    json_t *previous_weights = NULL, *group = NULL;
     const char *name = NULL;
     json_object_foreach (json_object_get(quantization, "config_groups"), name, group) {
         json_t *weights = json_object_get(group, "weights");
@@ -34,23 +34,24 @@ static json_t *read_compressed_tensors(ls_fields *fields, const json_t *quantiza
         json_int_t bits = json_integer_value(json_object_get(weights, "num_bits"));
         json_t *block = json_object_get(weights, "block_structure");
         bool block_differs =
-            previous && block && !json_equal(json_object_get(previous, "block_structure"), block);
+            previous_weights && block &&
+            !json_equal(json_object_get(previous_weights, "block_structure"), block);
         if (strcmp(type, "float") != 0 || bits != 8 || strstr(strategy, "group") || block_differs)
             ls_fields_fail(
                 fields,
                 "the quantisation \"compressed-tensors %s%d by %s\" is not supported; FP8 by "
                 "tensor, channel or block is",
                 type, (int)bits, strategy);
-        previous = weights;
+        previous_weights = weights;
     }
     bool is_transformed = json_object_size(json_object_get(quantization, "transform_config")) > 0;
     const char *sparsity =
         string_or(json_object_get(quantization, "sparsity_config"), "format", "dense");
-    if (!previous || is_transformed || strcmp(sparsity, "dense") != 0)
+    if (!previous_weights || is_transformed || strcmp(sparsity, "dense") != 0)
         ls_fields_fail(fields,
                        "the quantisation \"compressed-tensors\" is not supported with sparse or "
                        "transformed weights, or without FP8 ones");
-    return json_object_get(previous, "block_structure");
+    return json_object_get(previous_weights, "block_structure");
 }
 
 /* Reads whether the checkpoint is FP8, and how many weights share a scale. Refuses any other
@@ -88,6 +89,7 @@ static void refuse_variants(ls_fields *fields, const ls_family *family) {
     static const char *const unsupported_flags[] = {"enable_moe_block", "attention_k_eq_v",
                                                     "add_cross_attention",
                                                     "use_bidirectional_attention"};
+    /* A flag is on if it is true or, as Gemma 4 writes it, "all". */
     for (int i = 0; i < LS_COUNT(unsupported_flags); i++)
         if (json_is_true(ls_field(fields, unsupported_flags[i])) ||
             strcmp(string_or(fields->object, unsupported_flags[i], ""), "all") == 0)
@@ -95,7 +97,7 @@ static void refuse_variants(ls_fields *fields, const ls_family *family) {
     if (!ls_field_flag(fields, "is_causal", true))
         ls_fields_fail(fields, "the setting \"is_causal\": false is not supported, as it makes "
                                "attention bidirectional");
-    if (family->traits & LS_LATENT && ls_field_flag(fields, "attention_bias", false))
+    if (family->traits & LS_USES_MLA && ls_field_flag(fields, "attention_bias", false))
         ls_fields_fail(fields, "with MLA, the setting \"attention_bias\" is not supported");
 }
 
@@ -129,9 +131,9 @@ static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
     config->query_heads = heads;
     config->kv_heads = ls_field_int(fields, "num_key_value_heads", heads, 1, heads);
     if (traits & LS_READS_MULTI_QUERY)
-        config->qkv_by_head = !ls_field_flag(fields, "multi_query", true);
-    bool is_multi_query = traits & LS_READS_MULTI_QUERY && !config->qkv_by_head;
-    if (traits & LS_LATENT || is_multi_query)
+        config->qkv_interleaved_by_head = !ls_field_flag(fields, "multi_query", true);
+    bool is_multi_query = traits & LS_READS_MULTI_QUERY && !config->qkv_interleaved_by_head;
+    if (traits & LS_USES_MLA || is_multi_query)
         config->kv_heads = 1;
     config->max_positions = ls_field_int(fields, "max_position_embeddings", 32768, 2, INT_MAX);
     if (heads % config->kv_heads != 0)
@@ -154,14 +156,14 @@ static void read_features(ls_fields *fields, unsigned traits, ls_config *config)
     config->mlp_bias = traits & LS_GPT2_STYLE ||
                        (traits & LS_READS_MLP_BIAS && ls_field_flag(fields, "mlp_bias", false));
     config->qk_norm = traits & LS_QK_NORM;
-    config->value_norm = config->layer_scalars = traits & LS_GEMMA4_STYLE;
+    config->value_norm = config->has_layer_output_scales = traits & LS_GEMMA4_STYLE;
     config->interleaved =
-        traits & LS_READS_INTERLEAVE && ls_field_flag(fields, "rope_interleave", true);
-    config->unused_layers = ls_field_int(fields, "num_nextn_predict_layers", 0, 0, LS_MAX_LAYERS);
+        traits & LS_READS_ROPE_INTERLEAVE && ls_field_flag(fields, "rope_interleave", true);
+    config->mtp_layers = ls_field_int(fields, "num_nextn_predict_layers", 0, 0, LS_MAX_LAYERS);
 }
 
 /* Reads the factors on the embedding, on each sublayer's output and on the logits, and Gemma's soft
- * caps. The factors are 1 except in Gemma and in MiniCPM (LS_DEPTH_SCALES). */
+ * caps. The factors are 1 except in Gemma and in MiniCPM. */
 static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
     config->embedding_scale = config->sublayer_scale = config->logit_scale = 1;
     if (traits & LS_GEMMA_SCALES) {
@@ -169,11 +171,11 @@ static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
         config->score_cap = (float)ls_field_number(fields, "attn_logit_softcapping", 0, 1e-3, 1e6);
         config->logit_cap = (float)ls_field_number(fields, "final_logit_softcapping", 0, 1e-3, 1e6);
     }
-    if (traits & LS_DEPTH_SCALES) {
-        double depth = sqrt(config->layers), hidden = config->hidden;
+    if (traits & LS_MINICPM_SCALES) {
+        double sqrt_layers = sqrt(config->layers), hidden = config->hidden;
         config->embedding_scale = (float)ls_field_number(fields, "scale_emb", 1, 1e-6, 1e6);
         config->sublayer_scale =
-            (float)(ls_field_number(fields, "scale_depth", depth, 1e-6, 1e6) / depth);
+            (float)(ls_field_number(fields, "scale_depth", sqrt_layers, 1e-6, 1e6) / sqrt_layers);
         config->logit_scale =
             (float)(ls_field_number(fields, "dim_model_base", hidden, 1, 1e9) / hidden);
     }
@@ -182,7 +184,9 @@ static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
 /* Dual chunk attention is not implemented. It is ordinary attention as long as a sequence is within
  * both `chunk_size` and `original_max_position_embeddings`, so the context ends there. */
 static void limit_dual_chunk_context(ls_fields *fields, ls_config *config) {
-    ls_fields dual_chunk = {ls_field(fields, "dual_chunk_attention_config"), fields->error, false};
+    ls_fields dual_chunk = {.object = ls_field(fields, "dual_chunk_attention_config"),
+                            .error = fields->error,
+                            .failed = false};
     if (fields->failed || json_object_size(dual_chunk.object) == 0)
         return;
     int chunk = ls_field_size(&dual_chunk, "chunk_size", INT_MAX);
@@ -212,13 +216,13 @@ static void read_model_config(ls_fields *fields, ls_config *config) {
     read_scales(fields, traits, config);
     ls_read_layers(fields, traits, config);
     limit_dual_chunk_context(fields, config);
-    config->model_positions = config->max_positions;
+    config->model_max_positions = config->max_positions;
     ls_read_eos_tokens(fields, config);
     /* The quantisation comes last, because the advice to use another one helps only if all else is
      * supported. A multimodal config may give it outside or inside the text model's settings. */
     read_quantization(fields, &config->fp8);
     fields->object = whole_config;
-    read_quantization(fields, &(ls_fp8_config){0});
+    read_quantization(fields, &(ls_fp8_config){0}); /* only to refuse an unsupported one */
 }
 
 /* Parses one JSON file with `read`, and puts the file's path in front of any error. */
@@ -227,7 +231,7 @@ static bool read_file(const char *folder, const char *name, void (*read)(ls_fiel
     json_t *object = ls_load_object(folder, name, error);
     if (!object)
         return false;
-    ls_fields fields = {object, error, false};
+    ls_fields fields = {.object = object, .error = error, .failed = false};
     read(&fields, config);
     json_decref(object);
     return !fields.failed || ls_fail(error, "%s/%s: %s", folder, name, error->message);

@@ -50,7 +50,7 @@ typedef struct {
     const ls_names *names;
     ls_reshaping reshaping;
     int layers, hidden, vocabulary;
-    int unused_layers; /* multi-token prediction layers that may follow the last */
+    int mtp_layers; /* multi-token prediction layers that may follow the last */
     int query_heads, kv_heads;
     int head_widths[LS_CLASSES]; /* of queries and keys */
     int window;                  /* the sliding window, in tokens; 0 if no layer has one */
@@ -58,24 +58,24 @@ typedef struct {
     bool one_rope;              /* all layers use ropes[LS_FULL_CLASS] */
     bool interleaved;           /* RoPE pairs adjacent elements, as in GPT-J, not the two halves */
     int max_positions;          /* the longest sequence that this run may have */
-    int model_positions;        /* the model's own limit, before any setting overrides it */
+    int model_max_positions;    /* the model's own limit, before any setting overrides it */
     bool limited_by_dual_chunk; /* that limit is where dual chunk attention would begin */
     int learned_positions;      /* rows of the position embedding; 0 with RoPE */
     ls_layer_config layer[LS_MAX_LAYERS];
     ls_latent_config mla;
     ls_expert_config experts;
     ls_fp8_config fp8;
-    int per_layer_width, per_layer_vocabulary; /* of Gemma 4's per-layer embeddings; else 0 */
+    int per_layer_embedding_width, per_layer_vocabulary; /* only Gemma 4 has these; else 0 */
 
     float norm_epsilon;
     float gain_offset; /* added to the stored norm weights: 1 in Gemma 2 and 3 */
     ls_activation activation;
-    bool tied;        /* the output head is the embedding */
-    bool layer_norm;  /* LayerNorm instead of RMSNorm */
-    bool transposed;  /* the layers' matrices are stored [input][output] */
-    bool qkv_by_head; /* the fused QKV tensor has Q, K and V for each head in turn */
+    bool tied;                    /* the output head is the embedding */
+    bool layer_norm;              /* LayerNorm instead of RMSNorm */
+    bool transposed;              /* the layers' matrices are stored [input][output] */
+    bool qkv_interleaved_by_head; /* the fused QKV tensor has Q, K and V for each head in turn */
     bool qkv_bias, output_bias, mlp_bias, qk_norm, value_norm;
-    bool layer_scalars; /* each layer stores a factor for its output */
+    bool has_layer_output_scales; /* each layer stores a factor for its output */
     float embedding_scale, sublayer_scale, logit_scale;
     float score_cap, logit_cap; /* soft caps of attention scores and of logits; 0 for none */
 

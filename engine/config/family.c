@@ -57,7 +57,7 @@ static const ls_names gpt = {.embedding = "wte",
 #define GPT_DEFAULTS                                                                               \
     "'max_position_embeddings': 1024, 'rms_norm_eps': 1e-5, 'tie_word_embeddings': true, "         \
     "'hidden_act': 'gelu_new'"
-#define DEEPSEEK (LS_LATENT | LS_READS_INTERLEAVE)
+#define DEEPSEEK (LS_USES_MLA | LS_READS_ROPE_INTERLEAVE)
 #define DEEPSEEK_DEFAULTS                                                                          \
     "'q_lora_rank': 1536, 'kv_lora_rank': 512, 'qk_nope_head_dim': 128, 'qk_rope_head_dim': 64, "  \
     "'v_head_dim': 128, "
@@ -80,13 +80,15 @@ static const ls_family families[] = {
      "'max_position_embeddings': 131072, 'num_key_value_heads': 8, 'rope_theta': 1e6, "
      "'rms_norm_eps': 1e-5, 'num_experts': 8, 'num_experts_per_tok': 2",
      "'norm_topk_prob': true, 'layer_types': null"},
-    {"qwen2", "Qwen2", "Qwen2ForCausalLM", LS_QKV_BIAS | LS_WINDOW_FROM_LAYER | LS_WINDOW_SWITCH,
-     &llama, "'num_key_value_heads': 32, 'sliding_window': 4096", ""},
+    {"qwen2", "Qwen2", "Qwen2ForCausalLM",
+     LS_QKV_BIAS | LS_WINDOW_FROM_LAYER | LS_READS_USE_SLIDING_WINDOW, &llama,
+     "'num_key_value_heads': 32, 'sliding_window': 4096", ""},
     {"qwen3", "Qwen3", "Qwen3ForCausalLM",
-     LS_READS_ATTENTION_BIAS | LS_QK_NORM | LS_WINDOW_FROM_LAYER | LS_WINDOW_SWITCH, &llama,
-     "'num_key_value_heads': 32, 'sliding_window': 4096, 'head_dim': 128", ""},
+     LS_READS_ATTENTION_BIAS | LS_QK_NORM | LS_WINDOW_FROM_LAYER | LS_READS_USE_SLIDING_WINDOW,
+     &llama, "'num_key_value_heads': 32, 'sliding_window': 4096, 'head_dim': 128", ""},
     {"qwen3_moe", "Qwen3-MoE", "Qwen3MoeForCausalLM",
-     LS_READS_ATTENTION_BIAS | LS_QK_NORM | LS_WINDOW_EVERYWHERE | LS_WINDOW_SWITCH, &experts,
+     LS_READS_ATTENTION_BIAS | LS_QK_NORM | LS_WINDOW_EVERYWHERE | LS_READS_USE_SLIDING_WINDOW,
+     &experts,
      "'num_key_value_heads': 4, 'sliding_window': 4096, 'num_experts': 128, "
      "'num_experts_per_tok': 8, 'moe_intermediate_size': 768",
      "'layer_types': null"},
@@ -100,13 +102,13 @@ static const ls_family families[] = {
      "'attn_logit_softcapping': 50, 'final_logit_softcapping': 30",
      "'sliding_window_pattern': 2"},
     {"gemma3_text", "Gemma 3", "Gemma3ForCausalLM",
-     GEMMA | LS_GAIN_PLUS_ONE | LS_QK_NORM | LS_LOCAL_ROPE, &gemma,
+     GEMMA | LS_GAIN_PLUS_ONE | LS_QK_NORM | LS_SEPARATE_WINDOW_ROPE, &gemma,
      GEMMA_DEFAULTS
      "'vocab_size': 262208, 'max_position_embeddings': 131072, 'sliding_window': 4096, "
      "'sliding_window_pattern': 6, 'rope_theta': 1e6",
      "'attn_logit_softcapping': null"},
     {"gemma4_text", "Gemma 4", "Gemma4ForCausalLM",
-     GEMMA | LS_QK_NORM | LS_LOCAL_ROPE | LS_GEMMA4_STYLE, &gemma,
+     GEMMA | LS_QK_NORM | LS_SEPARATE_WINDOW_ROPE | LS_GEMMA4_STYLE, &gemma,
      GEMMA_DEFAULTS
      "'vocab_size': 262144, 'max_position_embeddings': 131072, 'sliding_window': 512, "
      "'global_head_dim': 512, 'hidden_size_per_layer_input': 256, "
@@ -125,8 +127,8 @@ static const ls_family families[] = {
     {"deepseek_v3", "DeepSeek-V3", "DeepseekV3ForCausalLM", DEEPSEEK, &experts, V3_DEFAULTS,
      V3_FIXED},
     {"kimi_k2", "Kimi-K2", "DeepseekV3ForCausalLM", DEEPSEEK, &experts, V3_DEFAULTS, V3_FIXED},
-    {"minicpm3", "MiniCPM3", "MiniCPM3ForCausalLM", LS_LATENT | LS_DEPTH_SCALES | LS_READS_MLP_BIAS,
-     &llama,
+    {"minicpm3", "MiniCPM3", "MiniCPM3ForCausalLM",
+     LS_USES_MLA | LS_MINICPM_SCALES | LS_READS_MLP_BIAS, &llama,
      "'q_lora_rank': 768, 'kv_lora_rank': 256, 'qk_nope_head_dim': 64, 'qk_rope_head_dim': 32, "
      "'rms_norm_eps': 1e-5, 'tie_word_embeddings': true, 'scale_emb': 12, 'scale_depth': 1.4, "
      "'dim_model_base': 256",

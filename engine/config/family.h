@@ -26,23 +26,23 @@ enum {
 
     /* sliding_window applies to the layers that layer_types names. Without that list, it applies
        to: */
-    LS_WINDOW_EVERYWHERE = 1 << 5, /* all layers */
-    LS_WINDOW_FROM_LAYER = 1 << 6, /* the layers from max_window_layers on */
-    LS_WINDOW_PATTERN = 1 << 7,    /* all but every sliding_window_pattern-th */
-    LS_WINDOW_SWITCH = 1 << 8,     /* in any case, only if use_sliding_window is set */
+    LS_WINDOW_EVERYWHERE = 1 << 5,        /* all layers */
+    LS_WINDOW_FROM_LAYER = 1 << 6,        /* the layers from max_window_layers on */
+    LS_WINDOW_PATTERN = 1 << 7,           /* all but every sliding_window_pattern-th */
+    LS_READS_USE_SLIDING_WINDOW = 1 << 8, /* in any case, only if use_sliding_window is set */
 
     LS_GPT2_STYLE = 1 << 9,         /* LayerNorm, biases everywhere, learned positions */
     LS_TRANSPOSED = 1 << 10,        /* a layer's matrices are stored [input][output] */
     LS_READS_MULTI_QUERY = 1 << 11, /* if multi_query is false, QKV is fused head by head */
 
-    LS_GEMMA_SCALES = 1 << 12,  /* scaled embedding and scores, and soft caps */
-    LS_GAIN_PLUS_ONE = 1 << 13, /* a norm's gain is 1 + its stored weight */
-    LS_LOCAL_ROPE = 1 << 14,    /* windowed layers have RoPE settings of their own */
-    LS_GEMMA4_STYLE = 1 << 15,  /* per-layer embeddings, shared caches, two head widths */
+    LS_GEMMA_SCALES = 1 << 12,         /* scaled embedding and scores, and soft caps */
+    LS_GAIN_PLUS_ONE = 1 << 13,        /* a norm's gain is 1 + its stored weight */
+    LS_SEPARATE_WINDOW_ROPE = 1 << 14, /* windowed layers have RoPE settings of their own */
+    LS_GEMMA4_STYLE = 1 << 15,         /* per-layer embeddings, shared caches, two head widths */
 
-    LS_LATENT = 1 << 16,           /* MLA */
-    LS_READS_INTERLEAVE = 1 << 17, /* rope_interleave */
-    LS_DEPTH_SCALES = 1 << 18,     /* scale_emb, scale_depth, dim_model_base */
+    LS_USES_MLA = 1 << 16,              /* multi-head latent attention */
+    LS_READS_ROPE_INTERLEAVE = 1 << 17, /* rope_interleave */
+    LS_MINICPM_SCALES = 1 << 18,        /* scale_emb, scale_depth, dim_model_base */
 };
 
 typedef struct {

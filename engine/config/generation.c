@@ -1,3 +1,6 @@
+/* Reads the settings for generation. `fields` is the JSON object that is being read. It keeps the
+ * first error, and reading goes on after one; the numbers after a key are its default and its
+ * limits. */
 #include "engine/config/generation.h"
 
 #include <stdlib.h>
@@ -8,7 +11,7 @@
 
 /* The settings that Lockstep does not implement. A setting changes nothing if it is null, false or
  * empty, or if it is a number from `lowest` to `highest`. */
-#define NO_NUMBER 1, 0
+#define NO_NUMBER 1, 0 /* an empty range */
 static const struct {
     const char *name;
     double lowest, highest;
@@ -44,6 +47,8 @@ static void refuse_setting(ls_fields *fields, const char *setting) {
                    setting);
 }
 
+/* Whether a setting's value leaves generation as it is: a number from `lowest` to `highest`, or a
+ * value that is absent, null, false or empty. */
 static bool changes_nothing(const json_t *value, double lowest, double highest) {
     if (json_is_number(value))
         return json_number_value(value) >= lowest && json_number_value(value) <= highest;
@@ -51,15 +56,15 @@ static bool changes_nothing(const json_t *value, double lowest, double highest) 
            json_string_length(value) == 0;
 }
 
-static void refuse_unsupported_settings(ls_fields *fields, bool samples) {
+static void refuse_unsupported_settings(ls_fields *fields, bool do_sample) {
     for (int i = 0; i < LS_COUNT(unsupported_settings); i++) {
         const char *name = unsupported_settings[i].name;
-        bool applies = samples || !unsupported_settings[i].only_when_sampling;
+        bool applies = do_sample || !unsupported_settings[i].only_when_sampling;
         if (applies && !changes_nothing(ls_field(fields, name), unsupported_settings[i].lowest,
                                         unsupported_settings[i].highest))
             refuse_setting(fields, name);
     }
-    /* This one is vLLM's. */
+    /* skip_special_tokens is a setting of vLLM's, not of transformers'. */
     if (!ls_field_flag(fields, "skip_special_tokens", true))
         refuse_setting(fields, "skip_special_tokens: false");
 }
@@ -86,7 +91,8 @@ void ls_read_eos_tokens(ls_fields *fields, ls_config *config) {
     free(tokens);
 }
 
-/* As in transformers, an id outside the vocabulary suppresses nothing. */
+/* Bans a token from being generated. As in transformers, an id outside the vocabulary suppresses
+ * nothing. */
 static void suppress_token(ls_config *config, int32_t token) {
     if (token >= config->vocabulary)
         return;

@@ -10,7 +10,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_VALUE_WIDTH = 512, MAX_INTERMEDIATE = 1 << 19 };
+enum { MAX_HEAD_DIM = 512, MAX_INTERMEDIATE = 1 << 19 };
 
 /* In a model that has a sliding window, returns whether `layer` uses it. The config's layer_types
  * decides, or without that list the family's rule. Gemma 4's last layer never does. */
@@ -34,11 +34,11 @@ static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, in
 }
 
 /* Reads the sliding window's size, and marks the layers that use it. Also gives each layer its own
- * KV cache (`kv_layer`), which read_kv_sharing may change later. */
+ * KV cache (`kv_layer`), which read_gemma4_layers may change later. */
 static void read_windows(ls_fields *fields, unsigned traits, ls_config *config) {
-    bool windowed =
-        traits & (LS_WINDOW_EVERYWHERE | LS_WINDOW_FROM_LAYER | LS_WINDOW_PATTERN) &&
-        (!(traits & LS_WINDOW_SWITCH) || ls_field_flag(fields, "use_sliding_window", false));
+    bool windowed = traits & (LS_WINDOW_EVERYWHERE | LS_WINDOW_FROM_LAYER | LS_WINDOW_PATTERN) &&
+                    (!(traits & LS_READS_USE_SLIDING_WINDOW) ||
+                     ls_field_flag(fields, "use_sliding_window", false));
     int window = windowed ? ls_field_int(fields, "sliding_window", 0, 1, INT_MAX) : 0;
     for (int layer = 0; layer < config->layers; layer++) {
         config->layer[layer].kv_layer = layer;
@@ -49,17 +49,18 @@ static void read_windows(ls_fields *fields, unsigned traits, ls_config *config) 
     }
 }
 
-/* Reads MLA's sizes, and returns the width of a head's query and key. */
+/* Reads MLA's sizes, and returns the width of a head's query and key: the part without RoPE
+ * ("nope") plus the rotary part. A cached key is the latent plus the rotary part, and must fit in
+ * LS_MAX_HEAD_WIDTH. */
 static int read_mla(ls_fields *fields, ls_config *config) {
     ls_latent_config *mla = &config->mla;
-    mla->latent = ls_field_size(fields, "kv_lora_rank", MAX_VALUE_WIDTH);
+    mla->latent = ls_field_size(fields, "kv_lora_rank", MAX_HEAD_DIM);
     mla->query_rank = ls_field_int(fields, "q_lora_rank", 0, 0, 1 << 16);
-    mla->nope_width = ls_field_size(fields, "qk_nope_head_dim", MAX_VALUE_WIDTH / 2);
-    mla->rotary_width =
-        ls_field_size(fields, "qk_rope_head_dim", LS_MAX_HEAD_WIDTH - MAX_VALUE_WIDTH);
-    mla->value_width = ls_field_int(fields, "v_head_dim", config->hidden / config->query_heads, 1,
-                                    MAX_VALUE_WIDTH);
-    if (mla->value_width < 1 || mla->value_width > MAX_VALUE_WIDTH)
+    mla->nope_width = ls_field_size(fields, "qk_nope_head_dim", MAX_HEAD_DIM / 2);
+    mla->rotary_width = ls_field_size(fields, "qk_rope_head_dim", LS_MAX_HEAD_WIDTH - MAX_HEAD_DIM);
+    mla->value_width =
+        ls_field_int(fields, "v_head_dim", config->hidden / config->query_heads, 1, MAX_HEAD_DIM);
+    if (mla->value_width < 1 || mla->value_width > MAX_HEAD_DIM)
         ls_fields_fail(fields, "a v_head_dim of %d is not supported", mla->value_width);
     return mla->nope_width + mla->rotary_width;
 }
@@ -67,10 +68,11 @@ static int read_mla(ls_fields *fields, ls_config *config) {
 /* Returns the head width of Gemma 4's full-attention layers. Published configs give it as
  * global_head_dim, but transformers saves it as a per_layer_config entry for each such layer. If
  * that has no entries, the width is `window_width`, the sliding-window layers'. */
-static int read_full_head_width(ls_fields *fields, const ls_config *config, int window_width) {
+static int read_full_attention_head_width(ls_fields *fields, const ls_config *config,
+                                          int window_width) {
     json_t *overrides = ls_field(fields, "per_layer_config"), *settings = NULL;
     if (!overrides)
-        return ls_field_size(fields, "global_head_dim", MAX_VALUE_WIDTH);
+        return ls_field_size(fields, "global_head_dim", MAX_HEAD_DIM);
     int width = 0, entries = 0, full_layers = 0;
     bool consistent = true;
     const char *key = NULL;
@@ -80,7 +82,7 @@ static int read_full_head_width(ls_fields *fields, const ls_config *config, int 
         bool is_full_layer =
             layer >= 0 && layer < config->layers && config->layer[layer].kind == LS_FULL_CLASS;
         bool only_head_dim =
-            json_object_size(settings) == 1 && head_dim > 0 && head_dim <= MAX_VALUE_WIDTH;
+            json_object_size(settings) == 1 && head_dim > 0 && head_dim <= MAX_HEAD_DIM;
         if (!is_full_layer || !only_head_dim || (width != 0 && head_dim != width))
             consistent = false;
         width = (int)head_dim;
@@ -97,24 +99,25 @@ static int read_full_head_width(ls_fields *fields, const ls_config *config, int 
 /* Reads the width of a query or key head for each layer class. The two differ only in Gemma 4. */
 static void read_head_widths(ls_fields *fields, unsigned traits, ls_config *config) {
     int *widths = config->head_widths;
-    if (traits & LS_LATENT)
+    if (traits & LS_USES_MLA)
         widths[LS_FULL_CLASS] = read_mla(fields, config);
     else
         widths[LS_FULL_CLASS] =
             ls_field_int(fields, "head_dim", config->hidden / config->query_heads, 1, INT_MAX);
     widths[LS_WINDOW_CLASS] = widths[LS_FULL_CLASS];
     if (traits & LS_GEMMA4_STYLE)
-        widths[LS_FULL_CLASS] = read_full_head_width(fields, config, widths[LS_WINDOW_CLASS]);
+        widths[LS_FULL_CLASS] =
+            read_full_attention_head_width(fields, config, widths[LS_WINDOW_CLASS]);
     for (int kind = 0; kind < LS_CLASSES; kind++)
-        if (widths[kind] < 1 || widths[kind] > MAX_VALUE_WIDTH)
+        if (widths[kind] < 1 || widths[kind] > MAX_HEAD_DIM)
             ls_fields_fail(fields, "a head_dim of %d is not supported; it is at most %d",
-                           widths[kind], MAX_VALUE_WIDTH);
+                           widths[kind], MAX_HEAD_DIM);
 }
 
 /* Reads how positions are encoded, by learned embeddings or by RoPE, and the context limit. Where
  * all layers share one RoPE (`one_rope`), its scaling may raise that limit. */
 static void read_positions(ls_fields *fields, unsigned traits, ls_config *config) {
-    config->one_rope = !(traits & LS_LOCAL_ROPE);
+    config->one_rope = !(traits & LS_SEPARATE_WINDOW_ROPE);
     if (traits & LS_GPT2_STYLE) {
         config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
         config->learned_positions = config->max_positions;
@@ -122,19 +125,20 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
     }
     static const char *const types[LS_CLASSES] = {"full_attention", "sliding_attention"};
     for (int kind = 0; kind < LS_CLASSES; kind++)
-        ls_read_rope(
-            fields,
-            (ls_rope_request){.layer_type = config->one_rope ? NULL : types[kind],
-                              .own_window_rope = !config->one_rope && kind == LS_WINDOW_CLASS,
-                              .allows_partial = traits & LS_PARTIAL_ROPE,
-                              .width = config->mla.latent ? config->mla.rotary_width
-                                                          : config->head_widths[kind],
-                              .max_positions = config->max_positions},
-            &config->ropes[kind]);
-    /* [0] is the full-attention class, and `short_tokens` is set only by LongRoPE. */
+        ls_read_rope(fields,
+                     (ls_rope_request){.layer_type = config->one_rope ? NULL : types[kind],
+                                       .is_separate_window_rope =
+                                           !config->one_rope && kind == LS_WINDOW_CLASS,
+                                       .allows_partial = traits & LS_PARTIAL_ROPE,
+                                       .width = config->mla.latent ? config->mla.rotary_width
+                                                                   : config->head_widths[kind],
+                                       .max_positions = config->max_positions},
+                     &config->ropes[kind]);
+    /* `short_tokens` is set only by LongRoPE. */
     if (config->one_rope)
-        config->max_positions = (int)fmin(config->ropes[0].context_length, INT_MAX);
-    else if (config->ropes[0].short_tokens || config->ropes[1].short_tokens)
+        config->max_positions = (int)fmin(config->ropes[LS_FULL_CLASS].context_length, INT_MAX);
+    else if (config->ropes[LS_FULL_CLASS].short_tokens ||
+             config->ropes[LS_WINDOW_CLASS].short_tokens)
         ls_fields_fail(fields, "the RoPE type \"longrope\" is not supported in a model whose "
                                "sliding-window layers have their own RoPE");
     config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
@@ -151,7 +155,8 @@ static float score_scale(ls_fields *fields, unsigned traits, const ls_config *co
         scale = 1;
     if (traits & LS_GPT2_STYLE && ls_field_flag(fields, "scale_attn_by_inverse_layer_idx", false))
         scale /= layer + 1;
-    return (float)(traits & LS_LATENT ? scale * config->ropes[0].mla_score_factor : scale);
+    return (float)(traits & LS_USES_MLA ? scale * config->ropes[LS_FULL_CLASS].mla_score_factor
+                                        : scale);
 }
 
 /* Reads the routed experts' sizes and the router's settings. DeepSeek's routers split the experts
@@ -222,15 +227,16 @@ static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
 
 /* Reads Gemma 4's per-layer embeddings and KV cache sharing. The last num_kv_shared_layers layers
  * compute no keys or values, and read the cache of the last earlier layer of their class. */
-static void read_kv_sharing(ls_fields *fields, ls_config *config) {
-    config->per_layer_width = ls_field_int(fields, "hidden_size_per_layer_input", 0, 0, 4096);
-    if (config->per_layer_width > 0)
+static void read_gemma4_layers(ls_fields *fields, ls_config *config) {
+    config->per_layer_embedding_width =
+        ls_field_int(fields, "hidden_size_per_layer_input", 0, 0, 4096);
+    if (config->per_layer_embedding_width > 0)
         config->per_layer_vocabulary = ls_field_size(fields, "vocab_size_per_layer_input", 1 << 22);
-    if (config->per_layer_width > 0 && config->per_layer_vocabulary < config->vocabulary)
+    if (config->per_layer_embedding_width > 0 && config->per_layer_vocabulary < config->vocabulary)
         ls_fields_fail(fields, "vocab_size_per_layer_input is less than vocab_size");
     int first_sharing =
         config->layers - ls_field_int(fields, "num_kv_shared_layers", 0, 0, config->layers);
-    int last_with_cache[LS_CLASSES] = {-1, -1};
+    int last_with_cache[LS_CLASSES] = {-1, -1}; /* -1: none so far */
     for (int index = 0; index < config->layers; index++) {
         ls_layer_config *layer = &config->layer[index];
         if (index < first_sharing)
@@ -254,7 +260,7 @@ void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config) {
     read_positions(fields, traits, config);
     read_mlps(fields, traits, config);
     if (traits & LS_GEMMA4_STYLE)
-        read_kv_sharing(fields, config);
+        read_gemma4_layers(fields, config);
     for (int layer = 0; layer < config->layers; layer++)
         config->layer[layer].score_scale = score_scale(fields, traits, config, layer);
 }

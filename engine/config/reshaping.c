@@ -1,5 +1,6 @@
 /* Edits a config's JSON (`fields`) to give the model another depth or kind of attention. `traits`
- * are the model family's LS_ flags (family.h). Among them, LS_LATENT means MLA. */
+ * are the model family's LS_ flags (family.h). The numbers after a key are its default, if it is
+ * optional, and its limits. */
 #include "engine/config/reshaping.h"
 
 #include "engine/config/config.h"
@@ -11,12 +12,12 @@ static void set_int(const ls_fields *fields, const char *key, int value) {
 /* Sets the number of layers. The pattern in layer_types is repeated or cut to fit. */
 static void set_layers(ls_fields *fields, int layers) {
     set_int(fields, "num_hidden_layers", layers);
-    json_t *old = ls_field(fields, "layer_types");
-    if (json_array_size(old) == 0 || layers > LS_MAX_LAYERS)
+    json_t *old_types = ls_field(fields, "layer_types");
+    if (json_array_size(old_types) == 0 || layers > LS_MAX_LAYERS)
         return;
     json_t *types = json_array();
     for (int layer = 0; layer < layers; layer++)
-        json_array_append(types, json_array_get(old, layer % json_array_size(old)));
+        json_array_append(types, json_array_get(old_types, layer % json_array_size(old_types)));
     json_object_set_new(fields->object, "layer_types", types);
 }
 
@@ -24,7 +25,7 @@ static void set_layers(ls_fields *fields, int layers) {
 static int head_width(ls_fields *fields, unsigned traits) {
     int default_width = ls_field_size(fields, "hidden_size", 1 << 17) /
                         ls_field_size(fields, "num_attention_heads", 1024);
-    return ls_field_int(fields, traits & LS_LATENT ? "v_head_dim" : "head_dim", default_width, 1,
+    return ls_field_int(fields, traits & LS_USES_MLA ? "v_head_dim" : "head_dim", default_width, 1,
                         LS_MAX_HEAD_WIDTH);
 }
 
@@ -38,25 +39,25 @@ static unsigned convert_to_mla(ls_fields *fields, unsigned traits) {
     set_int(fields, "qk_nope_head_dim", width);
     set_int(fields, "v_head_dim", width);
     set_int(fields, "qk_rope_head_dim", LS_MIN(LS_ROUND_UP(width / 2, 2), 64));
-    return LS_LATENT | (traits & LS_READS_MLP_BIAS);
+    return LS_USES_MLA | (traits & LS_READS_MLP_BIAS);
 }
 
-unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping to) {
-    if (to.layers)
-        set_layers(fields, to.layers);
-    if (to.kv_heads && to.latent)
+unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping wanted) {
+    if (wanted.layers)
+        set_layers(fields, wanted.layers);
+    if (wanted.kv_heads && wanted.latent)
         ls_fields_fail(fields, "--kv-heads and --mla-latent cannot be used together");
-    if (to.kv_heads) {
+    if (wanted.kv_heads) {
         int heads = ls_field_size(fields, "num_attention_heads", 1024);
-        if (heads % to.kv_heads != 0)
-            ls_fields_fail(fields, "--kv-heads %d does not divide its %d query heads", to.kv_heads,
-                           heads);
-        set_int(fields, "num_key_value_heads", to.kv_heads);
+        if (heads % wanted.kv_heads != 0)
+            ls_fields_fail(fields, "--kv-heads %d does not divide its %d query heads",
+                           wanted.kv_heads, heads);
+        set_int(fields, "num_key_value_heads", wanted.kv_heads);
         set_int(fields, "head_dim", head_width(fields, traits));
-        return traits & ~(LS_LATENT | LS_READS_MULTI_QUERY);
+        return traits & ~(LS_USES_MLA | LS_READS_MULTI_QUERY);
     }
-    if (!to.latent)
+    if (!wanted.latent)
         return traits;
-    set_int(fields, "kv_lora_rank", to.latent);
-    return traits & LS_LATENT ? traits : convert_to_mla(fields, traits);
+    set_int(fields, "kv_lora_rank", wanted.latent);
+    return traits & LS_USES_MLA ? traits : convert_to_mla(fields, traits);
 }

@@ -7,7 +7,7 @@
 #include "lockstep/lockstep.h"
 
 /* Rewrites the JSON settings before they are read, and returns the traits to read them with. A
- * field of `to` that is 0 asks for no change. */
-unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping to);
+ * field of `wanted` that is 0 asks for no change; its `latent` is the width of MLA's latent. */
+unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping wanted);
 
 #endif

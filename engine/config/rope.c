@@ -1,9 +1,10 @@
 /* Computes RoPE's frequencies and amplitude from a config, as transformers does.
  *
- * RoPE rotates a head's elements in pairs, and `frequencies[0][i]` is pair i's angle per position.
- * Only LongRoPE has a second set, `frequencies[1]`, for long sequences. The amplitude multiplies
- * the cosines and sines. `original_positions` is the context length before scaling, and
- * `max_positions` the config's max_position_embeddings. */
+ * RoPE rotates a head's elements in pairs, and `frequencies[LS_MAIN_SET][i]` is pair i's angle per
+ * position. Only LongRoPE has a second set, `frequencies[LS_LONG_SET]`, for long sequences. The
+ * amplitude multiplies the cosines and sines. `original_positions` is the context length before
+ * scaling, and `max_positions` the config's max_position_embeddings. The numbers after a setting's
+ * key are its default and its limits. */
 #include "engine/config/rope.h"
 
 #include <math.h>
@@ -12,7 +13,7 @@
  * returns the context length that the scaled model covers. */
 typedef struct {
     ls_fields fields; /* the scaling's own object */
-    double base;
+    double theta;
     double max_positions, original_positions;
 } rope_scaling;
 
@@ -32,7 +33,7 @@ static void interpolate_frequency(float *frequency, double factor, double blend)
 static double scale_linear(rope_scaling *scaling, ls_rope *rope) {
     double factor = required_number(scaling, "factor");
     for (int i = 0; i < rope->pairs; i++)
-        interpolate_frequency(&rope->frequencies[0][i], factor, 1);
+        interpolate_frequency(&rope->frequencies[LS_MAIN_SET][i], factor, /*blend=*/1);
     return scaling->original_positions * factor;
 }
 
@@ -43,8 +44,9 @@ static double scale_llama3(rope_scaling *scaling, ls_rope *rope) {
     double low = required_number(scaling, "low_freq_factor"),
            high = required_number(scaling, "high_freq_factor");
     for (int i = 0; i < rope->pairs; i++) {
-        double turns = scaling->original_positions * rope->frequencies[0][i] / (2 * M_PI);
-        interpolate_frequency(&rope->frequencies[0][i], factor, (high - turns) / (high - low));
+        double turns = scaling->original_positions * rope->frequencies[LS_MAIN_SET][i] / (2 * M_PI);
+        interpolate_frequency(&rope->frequencies[LS_MAIN_SET][i], factor,
+                              (high - turns) / (high - low));
     }
     return scaling->max_positions;
 }
@@ -56,12 +58,13 @@ static double yarn_amplitude(double factor, double mscale) {
 }
 
 /* Returns the fractional index of the pair that makes a given number of full rotations over the
- * original context length. The setting `key` gives that number. */
+ * original context length. The setting `key` gives that number, or `fallback` if it is absent or 0.
+ */
 static double yarn_correction_pair(rope_scaling *scaling, int pairs, const char *key,
                                    double fallback) {
     double turns = ls_field_number(&scaling->fields, key, 0, 0, 1e9);
     turns = turns > 0 ? turns : fallback;
-    return pairs * log(scaling->original_positions / (turns * 2 * M_PI)) / log(scaling->base);
+    return pairs * log(scaling->original_positions / (turns * 2 * M_PI)) / log(scaling->theta);
 }
 
 /* YaRN scaling: divides low frequencies by `factor`, keeps high ones, and blends between. Also sets
@@ -86,13 +89,13 @@ static double scale_yarn(rope_scaling *scaling, ls_rope *rope) {
     first = fmax(truncate ? floor(first) : first, 0);
     last = fmin(truncate ? ceil(last) : last, 2 * rope->pairs - 1);
     for (int i = 0; i < rope->pairs; i++)
-        interpolate_frequency(&rope->frequencies[0][i], factor,
+        interpolate_frequency(&rope->frequencies[LS_MAIN_SET][i], factor,
                               (i - first) / (last == first ? 1e-3 : last - first));
     return scaling->original_positions * factor;
 }
 
-/* to[i] = plain[i] / the i-th number of the list that the setting `key` holds. */
-static void divide_by_list(rope_scaling *scaling, const char *key, const float *plain, int pairs,
+/* to[i] = unscaled[i] / the i-th number of the list that the setting `key` holds. */
+static void divide_by_list(rope_scaling *scaling, const char *key, const float *unscaled, int pairs,
                            float *to) {
     json_t *list = ls_field(&scaling->fields, key);
     for (int i = 0; i < pairs; i++) {
@@ -100,14 +103,14 @@ static void divide_by_list(rope_scaling *scaling, const char *key, const float *
         if (json_array_size(list) != (size_t)pairs || factor <= 0)
             ls_fields_fail(&scaling->fields, "the RoPE scaling's %s must be %d positive numbers",
                            key, pairs);
-        to[i] = (float)(plain[i] / factor);
+        to[i] = (float)(unscaled[i] / factor);
     }
 }
 
 /* LongRoPE scaling: divides each frequency by a factor of its own, from one list for sequences of
  * up to `short_tokens` and from another for longer ones. Returns the context length. */
 static double scale_longrope(rope_scaling *scaling, ls_rope *rope) {
-    float *short_set = rope->frequencies[0], *long_set = rope->frequencies[1];
+    float *short_set = rope->frequencies[LS_MAIN_SET], *long_set = rope->frequencies[LS_LONG_SET];
     divide_by_list(scaling, "long_factor", short_set, rope->pairs, long_set);
     divide_by_list(scaling, "short_factor", short_set, rope->pairs, short_set);
     if (memcmp(short_set, long_set, rope->pairs * sizeof *short_set) != 0)
@@ -126,9 +129,10 @@ static double scale_longrope(rope_scaling *scaling, ls_rope *rope) {
 static double scale_proportional(rope_scaling *scaling, double rotary_fraction, ls_rope *rope) {
     double factor = ls_field_number(&scaling->fields, "factor", 1, 1e-6, 1e9);
     for (int i = 0; i < rope->pairs; i++)
-        rope->frequencies[0][i] = i < (int)(rotary_fraction * rope->pairs)
-                                      ? (float)(rope->frequencies[0][i] / factor)
-                                      : 0;
+        rope->frequencies[LS_MAIN_SET][i] =
+            i < (int)(rotary_fraction * rope->pairs)
+                ? (float)(rope->frequencies[LS_MAIN_SET][i] / factor)
+                : 0;
     return scaling->max_positions;
 }
 
@@ -146,7 +150,7 @@ static double number_from_either(ls_fields *preferred, ls_fields *other, const c
  * layers. */
 static json_t *find_settings(ls_fields *config, ls_rope_request request) {
     const char *key = "rope_scaling";
-    json_t *object = request.own_window_rope ? NULL : ls_field(config, key);
+    json_t *object = request.is_separate_window_rope ? NULL : ls_field(config, key);
     if (!object || (json_is_object(object) && json_object_size(object) == 0)) {
         key = "rope_parameters";
         object = ls_field(config, key);
@@ -157,25 +161,28 @@ static json_t *find_settings(ls_fields *config, ls_rope_request request) {
         ls_fields_reject(config, key, object, "one object for all layers");
     if (by_type && request.layer_type)
         return json_object_get(object, request.layer_type);
-    return request.own_window_rope ? NULL : object;
+    return request.is_separate_window_rope ? NULL : object;
 }
 
 void ls_read_rope(ls_fields *config, ls_rope_request request, ls_rope *rope) {
     json_t *object = find_settings(config, request);
-    rope_scaling scaling = {.fields = {object, config->error, config->failed},
-                            .max_positions = request.max_positions};
+    rope_scaling scaling = {
+        .fields = {.object = object, .error = config->error, .failed = config->failed},
+        .max_positions = request.max_positions};
     ls_fields *scaling_fields = &scaling.fields;
-    double base = ls_field_number(
-        config, request.own_window_rope ? "rope_local_base_freq" : "rope_theta", 1e4, 1.001, 1e15);
-    scaling.base = ls_field_number(scaling_fields, "rope_theta", base, 1.001, 1e15);
-    scaling.original_positions = number_from_either(
-        config, scaling_fields, "original_max_position_embeddings", scaling.max_positions, 2);
+    double top_level_theta = ls_field_number(
+        config, request.is_separate_window_rope ? "rope_local_base_freq" : "rope_theta", 1e4, 1.001,
+        1e15);
+    scaling.theta = ls_field_number(scaling_fields, "rope_theta", top_level_theta, 1.001, 1e15);
+    scaling.original_positions =
+        number_from_either(config, scaling_fields, "original_max_position_embeddings",
+                           scaling.max_positions, /*lowest=*/2);
 
     const char *type = ls_field_text(scaling_fields, "rope_type",
                                      ls_field_text(scaling_fields, "type", "default"));
     bool proportional = strcmp(type, "proportional") == 0;
-    double rotary_fraction =
-        number_from_either(scaling_fields, config, "partial_rotary_factor", 1, 0);
+    double rotary_fraction = number_from_either(scaling_fields, config, "partial_rotary_factor",
+                                                /*fallback=*/1, /*lowest=*/0);
     int width = proportional ? request.width : (int)(request.width * fmin(rotary_fraction, 1));
     if (rotary_fraction > 1 || width % 2 != 0 ||
         (rotary_fraction != 1 && !proportional && !request.allows_partial))
@@ -191,7 +198,8 @@ void ls_read_rope(ls_fields *config, ls_rope_request request, ls_rope *rope) {
                       .mla_score_factor = 1,
                       .context_length = scaling.max_positions};
     for (int i = 0; i < rope->pairs; i++)
-        rope->frequencies[0][i] = 1 / powf((float)scaling.base, (float)i / (float)rope->pairs);
+        rope->frequencies[LS_MAIN_SET][i] =
+            1 / powf((float)scaling.theta, (float)i / (float)rope->pairs);
 
     if (strcmp(type, "longrope") == 0 ||
         ls_field(scaling_fields, "long_factor")) /* older configs call it "su" or "yarn" */

@@ -6,6 +6,9 @@
 #include "base/fields.h"
 #include "kernels/operands.h"
 
+/* Indices into `frequencies`. Only LongRoPE has the second set. */
+enum { LS_MAIN_SET, LS_LONG_SET };
+
 typedef struct {
     int pairs; /* of a head's elements that are rotated */
     /* In radians per position. LongRoPE has a second set, for sequences longer than `short_tokens`.
@@ -19,10 +22,10 @@ typedef struct {
 
 /* Says which of a config's RoPE settings to read. */
 typedef struct {
-    const char *layer_type; /* the key in rope_parameters for this kind of layer, or NULL */
-    bool own_window_rope;   /* for sliding-window layers that have settings of their own */
-    bool allows_partial;    /* the family supports partial_rotary_factor */
-    int width;              /* of the part of a head that RoPE may rotate */
+    const char *layer_type;       /* the key in rope_parameters for this kind of layer, or NULL */
+    bool is_separate_window_rope; /* for sliding-window layers that have settings of their own */
+    bool allows_partial;          /* the family supports partial_rotary_factor */
+    int width;                    /* of the part of a head that RoPE may rotate */
     int max_positions;
 } ls_rope_request;
 

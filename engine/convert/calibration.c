@@ -1,5 +1,5 @@
 /* Chooses the tokens on which a converted model is fitted to the original. They are cut into
- * windows of equal length, and each window is run as a separate sequence. */
+ * sequences of equal length, each of which is run by itself. */
 #include "engine/convert/calibration.h"
 
 #include <math.h>
@@ -9,15 +9,16 @@
 #include "base/numbers.h"
 #include "text/tokenizer/tokenizer.h"
 
-enum { DEFAULT_TOKENS = 16384, MIN_TOKENS = 256, MAX_TOKENS = 1 << 20, WINDOW_TOKENS = 1024 };
+enum { DEFAULT_TOKENS = 16384, MIN_TOKENS = 256, MAX_TOKENS = 1 << 20, MAX_SEQUENCE_TOKENS = 1024 };
 
 /* sample.txt: a few pages in many styles, written for this purpose. */
 extern const char ls_sample_text[];
 
-/* Returns the longest that a window may be. It stays within the model's context, and within the
- * range of LongRoPE's short factors. */
-static int max_window_tokens(const ls_config *config) {
-    int tokens = LS_MIN(WINDOW_TOKENS, config->max_positions);
+/* Returns the longest that a sequence may be. It stays within the model's context and within
+ * `short_tokens`, the length beyond which LongRoPE switches to other frequencies (0 without
+ * LongRoPE). */
+static int max_sequence_tokens(const ls_config *config) {
+    int tokens = LS_MIN(MAX_SEQUENCE_TOKENS, config->max_positions);
     int short_tokens = config->ropes[LS_FULL_CLASS].short_tokens;
     return short_tokens > 0 ? LS_MIN(tokens, short_tokens) : tokens;
 }
@@ -43,7 +44,7 @@ static bool tokenize_text(const ls_tokenizer *tokenizer, ls_span text, int vocab
 /* Turns random bits into a token id of at least `first`, with a Zipf distribution. That fits
  * because BPE numbers its tokens from the common to the rare. */
 static int32_t random_token(uint64_t bits, int first, int vocabulary) {
-    double uniform = ldexp((double)(bits >> 32), -32);
+    double uniform = ldexp((double)(bits >> 32), -32); /* in [0, 1) */
     return LS_MIN((int)(first * pow((double)vocabulary / first, uniform)), vocabulary - 1);
 }
 
@@ -56,33 +57,35 @@ static void repeat_with_variations(ls_tokens *tokens, size_t count, int vocabula
     tokens->ids = ls_reserve(tokens->ids, &tokens->capacity, count, sizeof *tokens->ids);
     for (size_t i = original_count; i < count; i++) {
         int32_t token = original_count ? tokens->ids[i % original_count] : 0;
+        /* Seeding by repetition and token gives a token one replacement throughout a repetition. */
         uint64_t bits = original_count ? ls_random(i / original_count, token) : ls_random(0, i);
+        /* Low ids are the common tokens. The lowest random bit is a coin toss. */
         bool stays = original_count && (token < first_rare || bits % 2);
         tokens->ids[tokens->count++] = stays ? token : random_token(bits, first_rare, vocabulary);
     }
 }
 
-/* Takes as many whole windows as fit in `max_tokens`, evenly spaced over `all`. */
-static void take_windows(ls_tokens all, int max_tokens, int max_window, ls_calibration *result) {
+/* Takes as many whole sequences as fit in `max_tokens`, evenly spaced over `all`. */
+static void take_sequences(ls_tokens all, int max_tokens, int max_length, ls_calibration *result) {
     int usable = (int)LS_MIN(all.count, (size_t)max_tokens);
-    int window = LS_MIN(usable, max_window), windows = usable / window;
+    int length = LS_MIN(usable, max_length), sequences = usable / length;
     result->tokens = ls_alloc(usable, sizeof *all.ids);
-    result->count = windows * window;
-    result->window_tokens = window;
-    for (size_t i = 0; i < (size_t)windows; i++)
-        memcpy(result->tokens + i * window, all.ids + i * (all.count / windows),
-               window * sizeof *all.ids);
+    result->count = sequences * length;
+    result->sequence_tokens = length;
+    for (size_t i = 0; i < (size_t)sequences; i++)
+        memcpy(result->tokens + i * length, all.ids + i * (all.count / sequences),
+               length * sizeof *all.ids);
 }
 
-/* Starts each window with the BOS token, if the tokenizer adds one. A model that was trained with
+/* Starts each sequence with the BOS token, if the tokenizer adds one. A model that was trained with
  * BOS depends on it. */
-static void start_windows_with_bos(const ls_tokenizer *tokenizer, int vocabulary,
-                                   ls_calibration *result) {
+static void start_sequences_with_bos(const ls_tokenizer *tokenizer, int vocabulary,
+                                     ls_calibration *result) {
     ls_tokens added = {0};
     /* Encoding the empty string gives only the tokens that the tokenizer adds. */
     if (ls_tokenizer_encode(tokenizer, "", 0, &added, &(ls_error){0}) && added.count > 0 &&
         *added.ids < vocabulary)
-        for (int first = 0; first < result->count; first += result->window_tokens)
+        for (int first = 0; first < result->count; first += result->sequence_tokens)
             result->tokens[first] = *added.ids;
     free(added.ids);
 }
@@ -109,9 +112,9 @@ bool ls_choose_calibration(const ls_conversion *request, const char *folder,
         repeat_with_variations(&all, max_tokens, config->vocabulary);
     }
     if (ok)
-        take_windows(all, max_tokens, max_window_tokens(config), result);
+        take_sequences(all, max_tokens, max_sequence_tokens(config), result);
     if (ok && tokenizer)
-        start_windows_with_bos(tokenizer, config->vocabulary, result);
+        start_sequences_with_bos(tokenizer, config->vocabulary, result);
     ls_tokenizer_destroy(tokenizer);
     free(all.ids);
     return ok;

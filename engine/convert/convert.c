@@ -48,19 +48,20 @@ static bool check_kv_heads(const ls_config *config, int kv_heads, ls_error *erro
     return true;
 }
 
-/* Resolves LS_BEST_METHOD, and checks that the method suits the model and the other options. */
+/* Replaces LS_BEST_METHOD, which means that the user named none, by `aligned` or `mean`, and checks
+ * that the method suits the model and the other options. */
 static bool choose_method(converter *self, ls_error *error) {
     ls_conversion *request = &self->request;
-    const char *unsupported = ls_why_not_alignable(&self->config);
+    const char *why_not_alignable = ls_why_not_alignable(&self->config);
     bool wants_calibration = request->text || request->calibration_tokens;
     if (request->method == LS_BEST_METHOD)
-        request->method = unsupported && !wants_calibration ? LS_MEAN : LS_ALIGNED;
+        request->method = why_not_alignable && !wants_calibration ? LS_MEAN : LS_ALIGNED;
     if (request->method == LS_MEAN && wants_calibration)
         return ls_fail(error, "--method mean takes no calibration; leave out --calibration and "
                               "--calibration-tokens, or use --method aligned");
-    if (request->method == LS_ALIGNED && unsupported && has_heads_to_merge(self))
+    if (request->method == LS_ALIGNED && why_not_alignable && has_heads_to_merge(self))
         return ls_fail(error, "%s cannot be aligned or calibrated, because %s; use --method mean",
-                       self->config.family, unsupported);
+                       self->config.family, why_not_alignable);
     return true;
 }
 
@@ -68,8 +69,8 @@ static bool choose_method(converter *self, ls_error *error) {
 static bool read_config(converter *self, ls_error *error) {
     const ls_conversion *request = &self->request;
     const ls_config *config = &self->config;
-    if (!ls_hub_locate(request->model, LS_HUB_CONFIG, false, request->downloads, &self->location,
-                       error) ||
+    if (!ls_hub_locate(request->model, LS_HUB_CONFIG, /*refresh=*/false, request->downloads,
+                       &self->location, error) ||
         !ls_config_load(self->location.folder, (ls_reshaping){0}, &self->config, error))
         return false;
     if (config->mla.latent)
@@ -85,13 +86,14 @@ static bool read_config(converter *self, ls_error *error) {
 
 /* Downloads the weights if need be, and checks that they match the config. */
 static bool open_checkpoint(converter *self, ls_error *error) {
-    if (!ls_hub_locate(self->request.model, LS_HUB_TOKENIZER | LS_HUB_WEIGHTS, false,
+    if (!ls_hub_locate(self->request.model, LS_HUB_TOKENIZER | LS_HUB_WEIGHTS, /*refresh=*/false,
                        self->request.downloads, &self->location, error))
         return false;
     self->checkpoint = ls_checkpoint_open(self->location.folder, error);
     if (!self->checkpoint)
         return false;
-    /* Laying the model out for one rank, in an arena without memory, lists its tensors. */
+    /* Laying the model out for one rank (rank 0 of 1), in an arena without memory, lists its
+     * tensors. */
     ls_model_init(&self->model, &self->config, self->checkpoint, &(ls_settings){0}, 1, 0);
     ls_model_lay_out(&self->model, &(ls_arena){0});
     return ls_weights_check(&self->model, &(ls_number_type){0}, error);
@@ -117,16 +119,17 @@ static bool open_output(converter *self, ls_error *error) {
     return ls_output_open(self->output, self->folder, error);
 }
 
-/* Replaces each run of `group_size` heads by its mean. The sum is in double precision, so that the
- * mean of equal heads is exactly that head. */
-static ls_dense mean_of_heads(ls_scratch *scratch, ls_dense heads, int width, int group_size) {
-    ls_dense means = ls_zeros(scratch, heads.rows / group_size, heads.columns);
+/* Returns the mean of each `group_size` consecutive heads of a projection, in which a head has
+ * `width` rows. The sum is in double precision, so that the mean of equal heads is exactly that
+ * head. */
+static ls_dense mean_of_heads(ls_scratch *scratch, ls_dense weights, int width, int group_size) {
+    ls_dense means = ls_zeros(scratch, weights.rows / group_size, weights.columns);
     for (int row = 0; row < means.rows; row++) {
         int first_row = row / width * group_size * width + row % width;
         for (int column = 0; column < means.columns; column++) {
             double sum = 0;
             for (int head = 0; head < group_size; head++)
-                sum += LS_AT(heads, first_row + head * width, column);
+                sum += LS_AT(weights, first_row + head * width, column);
             LS_AT(means, row, column) = (float)(sum / group_size);
         }
     }
@@ -134,30 +137,31 @@ static ls_dense mean_of_heads(ls_scratch *scratch, ls_dense heads, int width, in
 }
 
 /* The `mean` method: mean-pools the K and V projections of consecutive heads. */
-static void mean_pool(const converter *self, ls_scratch *scratch, ls_projections *layer) {
+static void mean_pool(const converter *self, ls_scratch *scratch, ls_projections *projections) {
     int group_size = self->config.kv_heads / self->request.kv_heads;
-    layer->matrices[LS_KEY] =
-        mean_of_heads(scratch, layer->matrices[LS_KEY], layer->head_width, group_size);
-    layer->matrices[LS_VALUE] =
-        mean_of_heads(scratch, layer->matrices[LS_VALUE], layer->head_width, group_size);
+    projections->matrices[LS_KEY] =
+        mean_of_heads(scratch, projections->matrices[LS_KEY], projections->head_width, group_size);
+    projections->matrices[LS_VALUE] = mean_of_heads(scratch, projections->matrices[LS_VALUE],
+                                                    projections->head_width, group_size);
 }
 
 /* Reads one layer's attention projections, merges their KV heads, and writes them to the output. */
 static bool convert_layer(converter *self, int index, ls_error *error) {
     const ls_config *config = &self->config;
     ls_scratch scratch = {0};
-    ls_projections layer;
-    bool ok = ls_read_projections(&self->model.specs, index, &scratch, &layer, error);
+    ls_projections projections;
+    bool ok = ls_read_projections(&self->model.specs, index, &scratch, &projections, error);
     if (ok && self->aligner)
-        ok = ls_align_layer(self->aligner, index, self->request.kv_heads, &scratch, &layer, error);
+        ok = ls_align_layer(self->aligner, index, self->request.kv_heads, &scratch, &projections,
+                            error);
     else if (ok)
-        mean_pool(self, &scratch, &layer);
+        mean_pool(self, &scratch, &projections);
     /* GPT-2, known by its transposed matrices, becomes GPTBigCode. That lacks
      * scale_attn_by_inverse_layer_idx, so the factor is folded into the Q projection. */
     if (ok && config->transposed)
-        ls_scale(layer.matrices[LS_QUERY],
+        ls_scale(projections.matrices[LS_QUERY],
                  config->layer[index].score_scale / config->layer[0].score_scale);
-    ok = ok && ls_write_projections(&self->model.specs, index, &layer, self->output, error);
+    ok = ok && ls_write_projections(&self->model.specs, index, &projections, self->output, error);
     ls_scratch_free(&scratch);
     return ok;
 }
@@ -196,7 +200,7 @@ static bool copy_small_files(const converter *self, ls_error *error) {
     for (FTSENT *item; ok && (item = fts_read(tree));) {
         if (item->fts_level == 1)
             prefix_length = item->fts_pathlen - item->fts_namelen;
-        if (item->fts_level > 1)
+        if (item->fts_level > 1) /* goes no deeper than the subfolders' own files */
             fts_set(tree, item, FTS_SKIP);
         for (int i = 0; ok && item->fts_info == FTS_F && i < LS_COUNT(patterns); i++)
             if (fnmatch(patterns[i], item->fts_path + prefix_length, FNM_PATHNAME) == 0)
@@ -254,8 +258,7 @@ static bool convert_model(converter *self, ls_conversion_result *result, ls_erro
     self->folder = ls_folder_begin(self->request.path, error);
     if (!self->folder || !open_checkpoint(self, error) || !open_aligner(self, error))
         return false;
-    /* Only GPT-2 is `transposed`. The sizes are of one token's KV cache; 0 heads means the model's
-     * own. */
+    /* Only GPT-2 is `transposed`. The sizes are of the KV cache of 1 token. */
     const char *method = self->aligner ? "aligned" : "mean";
     *result = (ls_conversion_result){
         .method = has_heads_to_merge(self) ? method : NULL,
@@ -263,7 +266,7 @@ static bool convert_model(converter *self, ls_conversion_result *result, ls_erro
         .calibration_source = self->calibration.source,
         .family = has_heads_to_merge(self) && config->transposed ? "GPTBigCode" : NULL,
         .old_kv_heads = config->kv_heads,
-        .old_token_bytes = ls_sequence_bytes(config, LS_CACHE_BF16, 0, 1),
+        .old_token_bytes = ls_sequence_bytes(config, LS_CACHE_BF16, LS_OWN_ATTENTION, 1),
         .token_bytes = ls_sequence_bytes(config, LS_CACHE_BF16, self->request.kv_heads, 1)};
     return open_output(self, error) && copy_small_files(self, error) &&
            convert_layers(self, error) &&

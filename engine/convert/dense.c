@@ -1,5 +1,7 @@
 /* An ls_dense is a strided view of fp32 elements. New matrices come from a scratch pool, and
- * rewinding the pool to a `mark` frees all that was allocated since. */
+ * rewinding the pool to a `mark` frees all that was allocated since. LAPACK is called through its
+ * Fortran interface: matrices are column-major, scalars are passed by address, and a call ends with
+ * a 1 for the length of each string argument. */
 #include "engine/convert/dense.h"
 
 #include <float.h>
@@ -10,11 +12,19 @@
 #include "base/symbols.h"
 
 ls_dense ls_transposed(ls_dense a) {
-    return (ls_dense){a.data, a.columns, a.rows, a.column_stride, a.row_stride};
+    return (ls_dense){.data = a.data,
+                      .rows = a.columns,
+                      .columns = a.rows,
+                      .row_stride = a.column_stride,
+                      .column_stride = a.row_stride};
 }
 
 ls_dense ls_rows(ls_dense a, int first, int count) {
-    return (ls_dense){&LS_AT(a, first, 0), count, a.columns, a.row_stride, a.column_stride};
+    return (ls_dense){.data = &LS_AT(a, first, 0),
+                      .rows = count,
+                      .columns = a.columns,
+                      .row_stride = a.row_stride,
+                      .column_stride = a.column_stride};
 }
 
 ls_dense ls_columns(ls_dense a, int first, int count) {
@@ -22,8 +32,11 @@ ls_dense ls_columns(ls_dense a, int first, int count) {
 }
 
 ls_dense ls_zeros(ls_scratch *scratch, int rows, int columns) {
-    return (ls_dense){ls_scratch_alloc(scratch, (size_t)rows * columns, sizeof(float)), rows,
-                      columns, columns, 1};
+    return (ls_dense){.data = ls_scratch_alloc(scratch, (size_t)rows * columns, sizeof(float)),
+                      .rows = rows,
+                      .columns = columns,
+                      .row_stride = columns,
+                      .column_stride = 1};
 }
 
 ls_dense ls_scaled_copy(ls_scratch *scratch, float factor, ls_dense a) {
@@ -67,11 +80,11 @@ double ls_inner_product(ls_dense a, ls_dense b) {
 
 /* The Fortran interface, which every LAPACK has. Matrices are column-major, and the lengths of the
  * string arguments come last. */
-void sgemm_(const char *a_form, const char *b_form, const int *rows, const int *columns,
+void sgemm_(const char *a_trans, const char *b_trans, const int *rows, const int *columns,
             const int *depth, const float *alpha, const float *a, const int *a_stride,
             const float *b, const int *b_stride, const float *beta, float *c, const int *c_stride,
             size_t, size_t);
-void ssyrk_(const char *triangle, const char *form, const int *size, const int *depth,
+void ssyrk_(const char *triangle, const char *trans, const int *size, const int *depth,
             const float *alpha, const float *a, const int *a_stride, const float *beta, float *c,
             const int *c_stride, size_t, size_t);
 void sposv_(const char *triangle, const int *size, const int *right_sides, float *a,
@@ -80,12 +93,13 @@ void ssyevd_(const char *job, const char *triangle, const int *size, float *a, c
              float *values, float *work, const int *work_size, int *integers,
              const int *integer_count, int *failure, size_t, size_t);
 
-#define FUNCTIONS(X) X(sgemm_) X(ssyrk_) X(sposv_) X(ssyevd_)
-static struct { FUNCTIONS(LS_SYMBOL_POINTER) } lapack;
+#define LAPACK_FUNCTIONS(X) X(sgemm_) X(ssyrk_) X(sposv_) X(ssyevd_)
+static struct { LAPACK_FUNCTIONS(LS_SYMBOL_POINTER) } lapack;
 
 bool ls_load_lapack(int threads, ls_error *error) {
     static const char soname[] = "liblapack.so.3";
-    if (!ls_load_symbols(soname, (const char *[]){FUNCTIONS(LS_SYMBOL_NAME) NULL}, &lapack, error))
+    if (!ls_load_symbols(soname, (const char *[]){LAPACK_FUNCTIONS(LS_SYMBOL_NAME) NULL}, &lapack,
+                         error))
         return ls_fail(error,
                        "--method aligned needs LAPACK; install it (on Debian, libopenblas0): %s",
                        error->message);
@@ -98,10 +112,12 @@ bool ls_load_lapack(int threads, ls_error *error) {
 
 /* How a matrix is passed to BLAS. */
 typedef struct {
-    const char *form; /* "N" if it is column-major, "T" (transposed) if it is row-major */
-    int stride;       /* the leading dimension */
+    const char *trans; /* "N" if it is column-major, "T" (transposed) if it is row-major */
+    int stride;        /* the leading dimension */
 } blas_operand;
 
+/* Describes a matrix as BLAS wants it: "N" if it is column-major or "T" (transposed) if it is
+ * row-major, and its leading dimension. */
 static blas_operand to_blas_operand(ls_dense a) {
     bool column_major = a.row_stride == 1 && a.column_stride >= (size_t)a.rows;
     if (column_major)
@@ -111,7 +127,7 @@ static blas_operand to_blas_operand(ls_dense a) {
 
 void ls_add_product(ls_dense to, float factor, ls_dense a, ls_dense b) {
     /* BLAS writes only column-major results, so a row-major one is computed as to^T += b^T a^T. */
-    if (*to_blas_operand(to).form == 'T') {
+    if (*to_blas_operand(to).trans == 'T') {
         ls_dense first = ls_transposed(b);
         b = ls_transposed(a);
         a = first;
@@ -119,7 +135,7 @@ void ls_add_product(ls_dense to, float factor, ls_dense a, ls_dense b) {
     }
     blas_operand left = to_blas_operand(a), right = to_blas_operand(b),
                  result = to_blas_operand(to);
-    lapack.sgemm_(left.form, right.form, &to.rows, &to.columns, &a.columns, &factor, a.data,
+    lapack.sgemm_(left.trans, right.trans, &to.rows, &to.columns, &a.columns, &factor, a.data,
                   &left.stride, b.data, &right.stride, &(float){1}, to.data, &result.stride, 1, 1);
 }
 
@@ -131,8 +147,8 @@ ls_dense ls_product(ls_scratch *scratch, ls_dense a, ls_dense b) {
 
 ls_dense ls_gram(ls_scratch *scratch, ls_dense a) {
     ls_dense result = ls_zeros(scratch, a.columns, a.columns);
-    blas_operand factor = to_blas_operand(ls_transposed(a));
-    lapack.ssyrk_("U", factor.form, &a.columns, &a.rows, &(float){1}, a.data, &factor.stride,
+    blas_operand operand = to_blas_operand(ls_transposed(a));
+    lapack.ssyrk_("U", operand.trans, &a.columns, &a.rows, &(float){1}, a.data, &operand.stride,
                   &(float){0}, result.data, &a.columns, 1, 1);
     /* ssyrk fills only one triangle of the symmetric result. */
     for (int i = 0; i < result.rows; i++)
@@ -141,7 +157,7 @@ ls_dense ls_gram(ls_scratch *scratch, ls_dense a) {
     return result;
 }
 
-ls_dense ls_product_by_head(ls_scratch *scratch, ls_dense blocks, ls_dense a) {
+ls_dense ls_block_diagonal_product(ls_scratch *scratch, ls_dense blocks, ls_dense a) {
     ls_dense result = ls_zeros(scratch, a.rows, a.columns);
     for (int head = 0, width = blocks.columns; head < a.rows / width; head++)
         ls_add_product(ls_head_rows(result, head, width), 1, ls_head_rows(blocks, head, width),
@@ -154,10 +170,10 @@ ls_dense ls_solve(ls_scratch *scratch, ls_dense system, ls_dense right_sides, fl
     ls_dense result = ls_transposed(ls_scaled_copy(scratch, 1, ls_transposed(right_sides)));
     size_t mark = scratch->count;
     ls_dense regularised = ls_scaled_copy(scratch, 1, system);
-    /* The minimum keeps the solution near zero for an unknown that the data hardly constrains. */
-    float minimum = 1e-3F * (float)ls_trace(system) / (float)system.rows;
+    /* The floor keeps the solution near zero for an unknown that the data hardly constrains. */
+    float diagonal_floor = 1e-3F * (float)ls_trace(system) / (float)system.rows;
     for (int i = 0; i < system.rows; i++)
-        LS_AT(regularised, i, i) += ridge * (LS_AT(system, i, i) + minimum) + FLT_MIN;
+        LS_AT(regularised, i, i) += ridge * (LS_AT(system, i, i) + diagonal_floor) + FLT_MIN;
     int failure = 0;
     lapack.sposv_("L", &system.rows, &right_sides.columns, regularised.data, &system.rows,
                   result.data, &system.rows, &failure, 1);
@@ -171,7 +187,8 @@ ls_dense ls_solve(ls_scratch *scratch, ls_dense system, ls_dense right_sides, fl
  * LAPACK fails, the vectors are NaN. */
 static ls_dense eigendecompose(ls_scratch *scratch, ls_dense a, float **values) {
     ls_dense vectors = ls_scaled_copy(scratch, 1, a);
-    /* The two work arrays have the smallest sizes that ssyevd accepts. */
+    /* The two work arrays have the smallest sizes that ssyevd accepts. The one of floats follows
+     * the eigenvalues, in the same allocation. */
     int size = a.rows, work_size = 1 + (6 + 2 * size) * size, integer_count = 3 + 5 * size;
     int failure = !isfinite(ls_inner_product(a, a));
     *values = ls_scratch_alloc(scratch, size + work_size, sizeof **values);
@@ -199,7 +216,7 @@ void ls_take_square_root(ls_scratch *scratch, ls_dense a) {
     size_t mark = scratch->count;
     float *values = NULL;
     ls_dense vectors = eigendecompose(scratch, a, &values);
-    /* With V the eigenvectors, the root is (D^1/4 V)^T (D^1/4 V). */
+    /* With V the eigenvectors and D the eigenvalues, the root is (D^1/4 V)^T (D^1/4 V). */
     for (int i = 0; i < a.rows; i++)
         values[i] = powf(fmaxf(values[i], 0), 0.25F);
     ls_scale_rows(vectors, values);

@@ -53,7 +53,7 @@ ls_dense ls_product(ls_scratch *scratch, ls_dense a, ls_dense b);
 ls_dense ls_gram(ls_scratch *scratch, ls_dense a);
 /* Multiplies by a block-diagonal matrix: `blocks` is [heads * width][width], and each head of `a`
  * is multiplied by its own square block. */
-ls_dense ls_product_by_head(ls_scratch *scratch, ls_dense blocks, ls_dense a);
+ls_dense ls_block_diagonal_product(ls_scratch *scratch, ls_dense blocks, ls_dense a);
 
 /* The functions below need a symmetric positive semi-definite matrix, and may give NaN otherwise.
  */

@@ -16,6 +16,9 @@
 /* The lock is on a file inside the temporary folder, because NFS cannot lock a folder. */
 static const char lock_name[] = ".lock";
 
+/* The file name for an error that is about the folder itself. */
+#define WHOLE_FOLDER ""
+
 struct ls_folder {
     char *path, *temporary_path;
     int temporary_fd, lock_fd; /* descriptors of the temporary folder and its lock file, or -1 */
@@ -50,7 +53,9 @@ static int remove_unless_lock(const char *path, const struct stat *status, int t
 
 /* Removes everything in the temporary folder except the lock file. */
 static void clear_temporary(const ls_folder *self) {
-    nftw(self->temporary_path, remove_unless_lock, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+    enum { MAX_OPEN_FOLDERS = 4 };
+    nftw(self->temporary_path, remove_unless_lock, MAX_OPEN_FOLDERS,
+         FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
 static bool check_path_is_free(const ls_folder *self, ls_error *error) {
@@ -67,12 +72,12 @@ static bool claim_temporary(ls_folder *self, ls_error *error) {
         self->temporary_fd =
             open(self->temporary_path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     if (self->temporary_fd < 0)
-        return ls_folder_write_error(self, "", error);
+        return ls_folder_write_error(self, WHOLE_FOLDER, error);
     self->lock_fd =
         openat(self->temporary_fd, lock_name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (self->lock_fd < 0) {
         self->owns_temporary = created;
-        return ls_folder_write_error(self, "", error);
+        return ls_folder_write_error(self, WHOLE_FOLDER, error);
     }
     /* On a file system without locks, only the process that created the temporary folder may use
      * it. */
@@ -110,7 +115,7 @@ bool ls_folder_publish(ls_folder *folder, ls_error *error) {
         return false;
     fsync(folder->temporary_fd);
     if (rename(folder->temporary_path, folder->path) != 0)
-        return ls_folder_write_error(folder, "", error);
+        return ls_folder_write_error(folder, WHOLE_FOLDER, error);
     folder->owns_temporary = false;
     unlinkat(folder->temporary_fd, lock_name, 0);
     return true;
@@ -165,13 +170,13 @@ bool ls_folder_add_json(const ls_folder *folder, const char *name, const json_t 
     for (int digits = 15; digits <= 17 && !round_trips; digits++) {
         free(text);
         text = json_dumps(value, JSON_INDENT(2) | JSON_REAL_PRECISION(digits));
-        json_t *read = json_loads(text, 0, NULL);
-        round_trips = json_equal(read, value);
-        json_decref(read);
+        json_t *reparsed = json_loads(text, 0, NULL);
+        round_trips = json_equal(reparsed, value);
+        json_decref(reparsed);
     }
-    char *line = ls_format("%s\n", text);
-    bool ok = write_and_sync_file(folder, name, line, strlen(line), error);
-    free(line);
+    char *contents = ls_format("%s\n", text);
+    bool ok = write_and_sync_file(folder, name, contents, strlen(contents), error);
+    free(contents);
     free(text);
     return ok;
 }

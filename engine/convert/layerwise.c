@@ -1,5 +1,5 @@
-/* Runs the engine's forward pass (`pass`) on the CPU, one layer and one window of tokens at a time.
- * A window is one calibration sequence, and `span` describes its rows.
+/* Runs the engine's forward pass (`pass`) on the CPU, one layer and one calibration sequence at a
+ * time. A row is a token, and `span.rows` is the length of every sequence.
  *
  * Memory comes from arenas, each of which is laid out twice: first without memory, to count the
  * bytes, and then for real. The engine pads the hidden size and each head's width with zeros. */
@@ -22,7 +22,7 @@ struct ls_layerwise {
     void *workspace;
     ls_row *rows;
     int32_t *page_table;
-    ls_row_span span; /* one window, which is the whole batch */
+    ls_row_span span; /* one sequence, which is the whole batch */
     ls_layer *layer;  /* the one that is loaded */
 };
 
@@ -40,7 +40,7 @@ static bool allocate_arena(ls_layerwise *self, ls_arena *arena, ls_error *error)
     return memory != NULL;
 }
 
-/* Lays out the activations, the kernels' workspace, and a KV cache for one window of one layer,
+/* Lays out the activations, the kernels' workspace, and a KV cache for one sequence of one layer,
  * which all layers reuse. */
 static void lay_out_buffers(ls_layerwise *self) {
     ls_arena *arena = &self->buffers;
@@ -55,11 +55,13 @@ static void lay_out_buffers(ls_layerwise *self) {
     LS_ARENA_ALLOC(arena, self->page_table, cache->pages);
 }
 
-/* Opens the CPU device, and allocates everything except the weights. */
+/* Opens the CPU device, and allocates everything except the weights. The model is laid out without
+ * memory, only to learn its shapes. The buffers are laid out twice: to count their bytes, and then
+ * to place them. */
 static bool open_device_and_buffers(ls_layerwise *self, int threads, ls_error *error) {
     ls_model_lay_out(&self->model, &(ls_arena){0});
     ls_pass_init(&self->pass, &self->model);
-    self->limits = ls_pass_limits(&self->model, self->span.rows, 1);
+    self->limits = ls_pass_limits(&self->model, self->span.rows, /*samples=*/1);
     lay_out_buffers(self);
     self->pass.device = self->device = ls_cpu_open(NULL, threads, error);
     if (!self->device || !allocate_arena(self, &self->buffers, error))
@@ -72,11 +74,11 @@ static bool open_device_and_buffers(ls_layerwise *self, int threads, ls_error *e
     return true;
 }
 
-ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int window_tokens, int threads,
+ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int sequence_tokens, int threads,
                                   ls_error *error) {
     ls_layerwise *self = ls_alloc(1, sizeof *self);
-    self->span.rows = window_tokens;
-    /* The whole model is on one rank. */
+    self->span.rows = sequence_tokens;
+    /* The whole model is on one rank (rank 0 of 1), with default settings. */
     ls_model_init(&self->model, source->config, source->checkpoint, &(ls_settings){0}, 1, 0);
     if (open_device_and_buffers(self, threads, error))
         return self;
@@ -100,7 +102,8 @@ size_t ls_layerwise_available_bytes(const ls_layerwise *self) {
     return self->device->kernels->available_bytes(self->device);
 }
 
-/* Loads the weights of layer `index`, or the embeddings if it is -1, in place of the last ones. */
+/* Loads the weights of layer `index`, or the embeddings if it is LS_NO_LAYER, in place of the last
+ * ones. */
 static bool load_weights(ls_layerwise *self, int index, ls_error *error) {
     release_arena(self, &self->weights);
     ls_model_lay_out_part(&self->model, index, &self->weights);
@@ -110,8 +113,8 @@ static bool load_weights(ls_layerwise *self, int index, ls_error *error) {
     return ls_weights_load(&self->model, self->device, (ls_progress){0}, error);
 }
 
-/* Returns the batch that prefills one window, without context parallelism. */
-static ls_batch window_batch(const ls_layerwise *self) {
+/* Returns the batch that prefills one sequence, without context parallelism. */
+static ls_batch sequence_batch(const ls_layerwise *self) {
     return (ls_batch){.row_count = self->span.rows,
                       .span_count = 1,
                       .rows = self->rows,
@@ -119,7 +122,7 @@ static ls_batch window_batch(const ls_layerwise *self) {
                       .host_spans = &self->span,
                       .page_table = self->page_table,
                       .table_width = self->pass.cache.pages,
-                      .stripe = {1, 0}};
+                      .stripe = {.cp_size = 1, .cp_rank = 0}};
 }
 
 /* A view of one of the forward pass's [row][padded hidden] arrays, without the padding. */
@@ -131,12 +134,12 @@ static ls_dense unpadded_view(const ls_layerwise *self, float *array) {
                       .column_stride = 1};
 }
 
-/* The embedding pass also computes the RoPE angles, which all windows and layers then reuse. */
+/* The embedding pass also computes the RoPE angles, which all sequences and layers then reuse. */
 bool ls_layerwise_embed(ls_layerwise *self, const int32_t *tokens, ls_dense residuals,
                         ls_error *error) {
-    if (!load_weights(self, -1, error))
+    if (!load_weights(self, LS_NO_LAYER, error))
         return false;
-    ls_batch batch = window_batch(self);
+    ls_batch batch = sequence_batch(self);
     for (int first = 0; first < residuals.rows; first += batch.row_count) {
         for (int row = 0; row < batch.row_count; row++)
             self->rows[row] = (ls_row){.token = tokens[first + row], .position = row};
@@ -170,7 +173,8 @@ static size_t padded_index(const ls_layerwise *self, int index) {
  * projection.
  *
  * Part i has to fill engine_rows[i] rows. If it has fewer heads than that, each is repeated, so the
- * engine computes the merged model with the original's shapes. */
+ * engine computes the merged model with the original's shapes. If `to` has a bias, it is taken from
+ * each part's last column. */
 static void upload_projection(ls_layerwise *self, ls_projection to, const ls_dense *parts,
                               const int *engine_rows, int count, bool rows_are_heads) {
     int width = head_width(self), first_row = 0;
@@ -199,21 +203,24 @@ void ls_layerwise_set_projections(ls_layerwise *self, const ls_projections *proj
     const ls_dense *matrices = projections->matrices;
     int kv_rows = self->model.config->kv_heads * head_width(self);
     upload_projection(self, self->layer->qkv, matrices,
-                      (int[]){matrices[LS_QUERY].rows, kv_rows, kv_rows}, 3, true);
-    upload_projection(self, self->layer->output, &matrices[LS_OUTPUT], &matrices[LS_OUTPUT].rows, 1,
-                      false);
+                      (int[]){matrices[LS_QUERY].rows, kv_rows, kv_rows}, /*count=*/3,
+                      /*rows_are_heads=*/true);
+    upload_projection(self, self->layer->output, &matrices[LS_OUTPUT], &matrices[LS_OUTPUT].rows,
+                      /*count=*/1, /*rows_are_heads=*/false);
 }
 
-/* Returns zeros of [rows][columns], followed by a column of ones for a bias if `ones` is set. */
-static ls_dense zeros_with_bias_column(ls_scratch *scratch, int rows, int columns, bool ones) {
-    ls_dense result = ls_zeros(scratch, rows, columns + ones);
-    for (int row = 0; ones && row < rows; row++)
+/* Returns zeros of [rows][columns], followed by a column of ones for a bias if `has_bias` is set.
+ */
+static ls_dense zeros_with_bias_column(ls_scratch *scratch, int rows, int columns, bool has_bias) {
+    ls_dense result = ls_zeros(scratch, rows, columns + has_bias);
+    for (int row = 0; has_bias && row < rows; row++)
         LS_AT(result, row, columns) = 1;
     return result;
 }
 
 /* The forward pass never stores the normalised inputs, because its norm is fused into the QKV
- * product. So they are computed here by add_sublayer, which adds their norm to zeros. */
+ * product. So they are computed here by the kernel add_sublayer (residual += norm(sublayer)), with
+ * zeros as its `residual` and the real residuals as its `sublayer`. */
 ls_dense ls_layerwise_qkv_inputs(const ls_layerwise *self, ls_scratch *scratch,
                                  ls_dense residuals) {
     ls_dense inputs =
@@ -226,9 +233,13 @@ ls_dense ls_layerwise_qkv_inputs(const ls_layerwise *self, ls_scratch *scratch,
                          ls_rows(residuals, first, normed.rows));
         ls_scale(normed, 0);
         self->device->kernels->add_sublayer(self->device,
-                                            &(ls_add_sublayer){normed.data, self->pass.residual,
-                                                               normed.rows, self->limits.hidden,
-                                                               self->layer->attention_norm, 1, 1});
+                                            &(ls_add_sublayer){.residual = normed.data,
+                                                               .sublayer = self->pass.residual,
+                                                               .rows = normed.rows,
+                                                               .columns = self->limits.hidden,
+                                                               .norm = self->layer->attention_norm,
+                                                               .sublayer_scale = 1,
+                                                               .sum_scale = 1});
         ls_copy_elements(ls_columns(ls_rows(inputs, first, normed.rows), 0, normed.columns),
                          normed);
     }
@@ -236,8 +247,9 @@ ls_dense ls_layerwise_qkv_inputs(const ls_layerwise *self, ls_scratch *scratch,
     return inputs;
 }
 
-/* Copies the attention results of the window that has just run to the rows of `to` from `first` on.
- * `attended` is the output projection's input. `result` is its output if a norm follows it, and
+/* Copies the attention results of the sequence that has just run to the rows of `to` from `first`
+ * on. `head_outputs` is the output projection's input, which the pass keeps in `attended` for each
+ * kind of attention. `sublayer_result` is the projection's output if a norm follows it, and
  * otherwise the new residuals. */
 static void record_attention(const ls_layerwise *self, ls_attention_result to, int first) {
     const ls_layer *layer = self->layer;
@@ -249,33 +261,34 @@ static void record_attention(const ls_layerwise *self, ls_attention_result to, i
                                   (size_t)row * layer->output.matrix.columns +
                                   head * layer->head_width;
             for (int i = 0; i < width; i++)
-                LS_AT(to.attended, first + row, head * width + i) = ls_from_bf16(from[i]);
+                LS_AT(to.head_outputs, first + row, head * width + i) = ls_from_bf16(from[i]);
         }
-    ls_copy_elements(ls_rows(to.result, first, self->span.rows),
+    ls_copy_elements(ls_rows(to.sublayer_result, first, self->span.rows),
                      unpadded_view(self, layer->post_attention_norm.gain ? self->pass.sublayer
                                                                          : self->pass.residual));
 }
 
-/* Runs attention on each window, and records its results unless `scratch` is NULL. With
+/* Runs attention on each sequence, and records its results unless `scratch` is NULL. With
  * `whole_layer` it also runs the MLP, and writes the new residuals back. */
-static ls_attention_result run_windows(ls_layerwise *self, ls_scratch *scratch, ls_dense residuals,
-                                       bool whole_layer) {
+static ls_attention_result run_sequences(ls_layerwise *self, ls_scratch *scratch,
+                                         ls_dense residuals, bool whole_layer) {
     const ls_config *config = self->model.config;
     int heads_width = config->query_heads * head_width(self);
     ls_attention_result recorded = {0};
     if (scratch)
         recorded = (ls_attention_result){
-            zeros_with_bias_column(scratch, residuals.rows, heads_width, config->output_bias),
-            ls_zeros(scratch, residuals.rows, residuals.columns)};
-    ls_dense window = unpadded_view(self, self->pass.residual);
-    for (int first = 0; first < residuals.rows; first += window.rows) {
-        ls_copy_elements(window, ls_rows(residuals, first, window.rows));
-        ls_forward_attention(&self->pass, window_batch(self), self->layer);
+            .head_outputs =
+                zeros_with_bias_column(scratch, residuals.rows, heads_width, config->output_bias),
+            .sublayer_result = ls_zeros(scratch, residuals.rows, residuals.columns)};
+    ls_dense pass_residuals = unpadded_view(self, self->pass.residual);
+    for (int first = 0; first < residuals.rows; first += pass_residuals.rows) {
+        ls_copy_elements(pass_residuals, ls_rows(residuals, first, pass_residuals.rows));
+        ls_forward_attention(&self->pass, sequence_batch(self), self->layer);
         if (scratch)
             record_attention(self, recorded, first);
         if (whole_layer) {
-            ls_forward_mlp(&self->pass, window.rows, self->layer);
-            ls_copy_elements(ls_rows(residuals, first, window.rows), window);
+            ls_forward_mlp(&self->pass, pass_residuals.rows, self->layer);
+            ls_copy_elements(ls_rows(residuals, first, pass_residuals.rows), pass_residuals);
         }
     }
     return recorded;
@@ -283,10 +296,10 @@ static ls_attention_result run_windows(ls_layerwise *self, ls_scratch *scratch, 
 
 ls_attention_result ls_layerwise_run_attention(ls_layerwise *self, ls_scratch *scratch,
                                                ls_dense residuals) {
-    return run_windows(self, scratch, residuals, false);
+    return run_sequences(self, scratch, residuals, /*whole_layer=*/false);
 }
 
 ls_attention_result ls_layerwise_run_layer(ls_layerwise *self, ls_scratch *scratch,
                                            ls_dense residuals) {
-    return run_windows(self, scratch, residuals, true);
+    return run_sequences(self, scratch, residuals, /*whole_layer=*/true);
 }

@@ -1,6 +1,5 @@
 /* Runs the engine's forward pass on the CPU with one layer in memory at a time. The caller keeps
- * the residual stream, [token][hidden]. Its tokens form windows of `window_tokens`, and each window
- * is a separate sequence. */
+ * the residual stream, [token][hidden]. Its tokens form sequences of `sequence_tokens` each. */
 #ifndef LOCKSTEP_ENGINE_CONVERT_LAYERWISE_H
 #define LOCKSTEP_ENGINE_CONVERT_LAYERWISE_H
 
@@ -9,9 +8,10 @@
 
 typedef struct ls_layerwise ls_layerwise;
 
-/* Opens a CPU device with buffers for one window, and loads no weights yet. Models with cross-layer
- * KV sharing or per-layer embeddings are not supported. ls_layerwise_destroy accepts NULL. */
-ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int window_tokens, int threads,
+/* Opens a CPU device with buffers for one sequence, and loads no weights yet. Models with
+ * cross-layer KV sharing or per-layer embeddings are not supported. ls_layerwise_destroy accepts
+ * NULL. */
+ls_layerwise *ls_layerwise_create(const ls_weight_specs *source, int sequence_tokens, int threads,
                                   ls_error *error);
 void ls_layerwise_destroy(ls_layerwise *self);
 
@@ -33,8 +33,8 @@ void ls_layerwise_set_projections(ls_layerwise *self, const ls_projections *proj
 ls_dense ls_layerwise_qkv_inputs(const ls_layerwise *self, ls_scratch *scratch, ls_dense residuals);
 
 typedef struct {
-    ls_dense attended; /* the output projection's input, and ones if it has a bias */
-    ls_dense result;   /* its output if a norm follows; else the new residuals */
+    ls_dense head_outputs;    /* the output projection's input, and ones if it has a bias */
+    ls_dense sublayer_result; /* its output if a norm follows; else the new residuals */
 } ls_attention_result;
 
 /* Runs only the attention sublayer, and leaves `residuals` unchanged. */

@@ -1,6 +1,6 @@
 /* Merges a layer's KV heads in groups, so as to change its output on the calibration tokens least.
  *
- * The tokens form windows, each a separate sequence. "Moments" are second moments, x^T x over the
+ * The tokens form sequences of equal length. "Moments" are second moments, x^T x over the
  * tokens. A KV head's cost matrix C says how much an error e in its key or value matters: e^T C e.
  * A projection is [outputs][inputs], with `width` rows (for the output projection, columns) a
  * head. */
@@ -22,7 +22,7 @@ static const ls_rope *rope_of(const ls_layer_activations *activations) {
     return &config->ropes[config->one_rope ? LS_FULL_CLASS : activations->layer->config->kind];
 }
 
-static int queries_per_head(const ls_layer_activations *activations) {
+static int query_heads_per_kv_head(const ls_layer_activations *activations) {
     return activations->config->query_heads / activations->config->kv_heads;
 }
 
@@ -32,46 +32,49 @@ typedef struct {
     float distance;
 } attended_token;
 
-/* Picks a token for the query `from` to attend to; `pick` selects one of several independent picks.
- * It imitates average attention: distances are log-uniform, and a quarter of the picks are the
- * sequence's first token. A distance may exceed the calibration window, and then the token wraps
- * around within it. */
-static attended_token pick_attended_token(const ls_layer_activations *activations, int from,
+/* Picks a token for the query `query_token` to attend to; `pick` selects one of several independent
+ * picks. It imitates average attention: distances are log-uniform, and a quarter of the picks are
+ * the sequence's first token. A distance may exceed the calibration sequence, and then the token
+ * wraps around within it. */
+static attended_token pick_attended_token(const ls_layer_activations *activations, int query_token,
                                           int pick) {
     const ls_config *config = activations->config;
-    bool windowed = activations->layer->config->kind == LS_WINDOW_CLASS;
-    int farthest = LS_MIN(MAX_DISTANCE_TOKENS, windowed ? config->window : config->max_positions);
-    uint64_t bits = ls_random(pick, from);
+    bool has_sliding_window = activations->layer->config->kind == LS_WINDOW_CLASS;
+    int farthest =
+        LS_MIN(MAX_DISTANCE_TOKENS, has_sliding_window ? config->window : config->max_positions);
+    /* The high 32 bits give a uniform number in [0, 1); the low two select the first token. */
+    uint64_t bits = ls_random(pick, query_token);
     int distance = (int)pow(farthest + 1, ldexp((double)(bits >> 32), -32)) - 1;
-    int position = from % activations->window_tokens;
-    int back = bits % 4 == 0 ? position : distance % (position + 1);
-    return (attended_token){from - back, (float)distance};
+    int position = query_token % activations->sequence_tokens;
+    int tokens_back = bits % 4 == 0 ? position : distance % (position + 1);
+    return (attended_token){.token = query_token - tokens_back, .distance = (float)distance};
 }
 
 /* Returns [token][heads * width] samples of what attention sees of the keys. Softmax depends only
  * on differences between keys, so each sample is the difference of two keys, each rotated by RoPE
- * for its distance from the query. */
+ * for its distance from the query. RoPE pairs channel i of a head with channel i + `rope->pairs`.
+ */
 static ls_dense key_samples(ls_scratch *scratch, const ls_layer_activations *activations,
                             ls_dense keys, int width) {
     const ls_rope *rope = rope_of(activations);
     ls_dense samples = ls_zeros(scratch, keys.rows, keys.columns);
     for (int row = 0; row < keys.rows; row++)
         for (int pick = 0; pick < 2; pick++) {
-            attended_token at = pick_attended_token(activations, row, pick);
-            float sign = pick ? -1 : 1, *to = &LS_AT(samples, row, 0);
-            const float *key = &LS_AT(keys, at.token, 0);
+            attended_token picked = pick_attended_token(activations, row, pick);
+            float sign = pick ? -1 : 1, *sample = &LS_AT(samples, row, 0);
+            const float *key = &LS_AT(keys, picked.token, 0);
             for (int pair = 0; pair < rope->pairs; pair++) {
-                float angle = -at.distance * rope->frequencies[0][pair];
+                float angle = -picked.distance * rope->frequencies[LS_MAIN_SET][pair];
                 float cosine = sign * cosf(angle), sine = sign * sinf(angle);
                 for (int i = pair, j = i + rope->pairs; i < keys.columns; i += width, j += width) {
-                    to[i] += key[i] * cosine - key[j] * sine;
-                    to[j] += key[i] * sine + key[j] * cosine;
+                    sample[i] += key[i] * cosine - key[j] * sine;
+                    sample[j] += key[i] * sine + key[j] * cosine;
                 }
             }
             /* With partial RoPE, the rest of each head is not rotated. */
             for (int start = 0; start < keys.columns; start += width)
                 for (int i = start + 2 * rope->pairs; i < start + width; i++)
-                    to[i] += sign * key[i];
+                    sample[i] += sign * key[i];
         }
     return samples;
 }
@@ -90,21 +93,23 @@ static ls_dense value_samples(ls_scratch *scratch, const ls_layer_activations *a
 /* For a projection that a QK norm follows: scales each head so that its output has an RMS of 1 on
  * average. The norm cancels the factor, and can then be treated as if it only applied its gain. */
 static void scale_to_unit_rms(ls_scratch *scratch, const ls_layer_activations *activations,
-                              ls_dense heads, int width) {
-    ls_dense products = ls_product(scratch, heads, activations->moments);
-    for (int head = 0; head < heads.rows / width; head++) {
-        ls_dense own = ls_head_rows(heads, head, width);
-        double square =
-            ls_inner_product(ls_head_rows(products, head, width), own) / activations->inputs.rows;
-        if (square > 0)
-            ls_scale(own, (float)sqrt(width / square));
+                              ls_dense weights, int width) {
+    /* The inner product of (W moments) and W is the sum of squares of W's outputs on all tokens. */
+    ls_dense products = ls_product(scratch, weights, activations->input_moments);
+    for (int head = 0; head < weights.rows / width; head++) {
+        ls_dense head_weights = ls_head_rows(weights, head, width);
+        double mean_squared_norm =
+            ls_inner_product(ls_head_rows(products, head, width), head_weights) /
+            activations->inputs.rows;
+        if (mean_squared_norm > 0)
+            ls_scale(head_weights, (float)sqrt(width / mean_squared_norm));
     }
 }
 
 /* Returns a copy of a projection with its QK norm's gain folded in, if it has such a norm. */
-static ls_dense copy_with_norm_gain(ls_scratch *scratch, ls_dense heads, ls_norm norm) {
-    ls_dense result = ls_scaled_copy(scratch, 1, heads);
-    for (int row = 0; norm.gain && row < heads.rows; row++)
+static ls_dense copy_with_norm_gain(ls_scratch *scratch, ls_dense weights, ls_norm norm) {
+    ls_dense result = ls_scaled_copy(scratch, 1, weights);
+    for (int row = 0; norm.gain && row < weights.rows; row++)
         ls_scale(ls_rows(result, row, 1), norm.gain[row % norm.width]);
     return result;
 }
@@ -125,7 +130,7 @@ static ls_head_statistics statistics_of(ls_scratch *scratch, ls_dense samples, i
 
 /* The [width][width] second moments of one head with itself. */
 static ls_dense head_moments(const ls_head_statistics *statistics, int head) {
-    int width = statistics->costs.columns;
+    int width = statistics->costs.columns; /* a cost matrix is [width][width] */
     return ls_columns(ls_head_rows(statistics->moments, head, width), head * width, width);
 }
 
@@ -147,30 +152,34 @@ static ls_dense covariance(ls_scratch *scratch, ls_dense samples) {
  * head's output: softmax saturates, so large scores count no more than small ones. That holds down
  * to scores of variance 1, or 2 for a difference of two, which is the 2 in the divisor. */
 static void add_error_costs(ls_scratch *scratch, const ls_layer_activations *activations,
-                            const ls_projections *layer, int head, ls_head_statistics *keys,
-                            ls_head_statistics *values) {
+                            const ls_projections *projections, int query_head,
+                            ls_head_statistics *keys, ls_head_statistics *values) {
     size_t mark = scratch->count;
-    int width = layer->head_width, kv_head = head / queries_per_head(activations);
-    ls_dense output =
-        ls_scaled_copy(scratch, 1, ls_columns(layer->matrices[LS_OUTPUT], head * width, width));
-    ls_scale_rows(output, activations->importance);
-    ls_dense value_cost = ls_gram(scratch, output);
-    ls_dense attended = ls_columns(activations->attended, head * width, width);
-    double head_weight = fmax(0, ls_inner_product(value_cost, covariance(scratch, attended)));
+    int width = projections->head_width,
+        kv_head = query_head / query_heads_per_kv_head(activations);
+    ls_dense output_weights = ls_scaled_copy(
+        scratch, 1, ls_columns(projections->matrices[LS_OUTPUT], query_head * width, width));
+    ls_scale_rows(output_weights, activations->channel_importance);
+    ls_dense value_cost = ls_gram(scratch, output_weights);
+    ls_dense head_output = ls_columns(activations->head_outputs, query_head * width, width);
+    double output_variance =
+        fmax(0, ls_inner_product(value_cost, covariance(scratch, head_output)));
     double total_value_cost = ls_inner_product(value_cost, head_moments(values, kv_head));
     ls_add_scaled(ls_head_rows(values->costs, kv_head, width),
-                  (float)(head_weight / (total_value_cost + FLT_MIN)), value_cost);
+                  (float)(output_variance / (total_value_cost + FLT_MIN)), value_cost);
 
-    ls_dense queries =
-        copy_with_norm_gain(scratch, ls_head_rows(layer->matrices[LS_QUERY], head, width),
-                            activations->layer->query_norm);
-    ls_scale(queries,
+    /* key_cost is the mean of q q^T over the tokens' scaled queries q. */
+    ls_dense query_weights = copy_with_norm_gain(
+        scratch, ls_head_rows(projections->matrices[LS_QUERY], query_head, width),
+        activations->layer->query_norm);
+    ls_scale(query_weights,
              activations->layer->config->score_scale / sqrtf((float)activations->inputs.rows));
-    ls_dense key_cost = ls_product(scratch, ls_product(scratch, queries, activations->moments),
-                                   ls_transposed(queries));
+    ls_dense key_cost =
+        ls_product(scratch, ls_product(scratch, query_weights, activations->input_moments),
+                   ls_transposed(query_weights));
     double total_key_cost = ls_inner_product(key_cost, head_moments(keys, kv_head));
     ls_add_scaled(ls_head_rows(keys->costs, kv_head, width),
-                  (float)(head_weight / (total_key_cost + 2)), key_cost);
+                  (float)(output_variance / (total_key_cost + 2)), key_cost);
     ls_scratch_rewind(scratch, mark);
 }
 
@@ -184,8 +193,9 @@ static ls_dense regress_on_merged(ls_scratch *scratch, ls_dense old_samples, ls_
     return ls_solve(scratch, ls_gram(scratch, merged), cross_moments, LS_SLIGHT_RIDGE);
 }
 
-/* Reduces a map to a sign for each RoPE pair. Under a QK norm, that is the only change that can be
- * folded into the queries without changing their scale. */
+/* Reduces a [width][width] map to a diagonal of 1 or -1, with one sign for both channels of a RoPE
+ * pair, i and pairs + i. Under a QK norm, that is the only change that can be folded into the
+ * queries without changing their scale. */
 static void reduce_to_signs(ls_dense map, int pairs) {
     for (int i = 0; i < pairs; i++) {
         float sign = LS_AT(map, i, i) + LS_AT(map, pairs + i, pairs + i) < 0 ? -1 : 1;
@@ -208,9 +218,9 @@ static void refit_query_heads(ls_scratch *scratch, const ls_layer_activations *a
                               kv_samples old_samples, kv_samples new_samples, const int *order,
                               int group_size, ls_projections *projections) {
     ls_dense *matrices = projections->matrices;
-    int width = projections->head_width, queries_per_kv_head = queries_per_head(activations);
-    ls_dense queries = ls_scaled_copy(scratch, 1, matrices[LS_QUERY]);
-    ls_dense outputs = ls_scaled_copy(scratch, 1, ls_transposed(matrices[LS_OUTPUT]));
+    int width = projections->head_width, queries_per_kv_head = query_heads_per_kv_head(activations);
+    ls_dense old_query_weights = ls_scaled_copy(scratch, 1, matrices[LS_QUERY]);
+    ls_dense old_output_weights = ls_scaled_copy(scratch, 1, ls_transposed(matrices[LS_OUTPUT]));
     for (int new_index = 0; new_index < activations->config->kv_heads; new_index++) {
         int old_index = order[new_index], group = new_index / group_size;
         ls_dense key_map =
@@ -222,10 +232,12 @@ static void refit_query_heads(ls_scratch *scratch, const ls_layer_activations *a
         for (int i = 0; i < queries_per_kv_head; i++) {
             int from = old_index * queries_per_kv_head + i,
                 to = new_index * queries_per_kv_head + i;
-            ls_copy_elements(ls_head_rows(matrices[LS_QUERY], to, width),
-                             ls_product(scratch, key_map, ls_head_rows(queries, from, width)));
-            ls_copy_elements(ls_head_rows(ls_transposed(matrices[LS_OUTPUT]), to, width),
-                             ls_product(scratch, value_map, ls_head_rows(outputs, from, width)));
+            ls_copy_elements(
+                ls_head_rows(matrices[LS_QUERY], to, width),
+                ls_product(scratch, key_map, ls_head_rows(old_query_weights, from, width)));
+            ls_copy_elements(
+                ls_head_rows(ls_transposed(matrices[LS_OUTPUT]), to, width),
+                ls_product(scratch, value_map, ls_head_rows(old_output_weights, from, width)));
         }
     }
 }
@@ -248,8 +260,8 @@ void ls_merge_heads(ls_scratch *scratch, const ls_layer_activations *activations
                                         project_inputs(scratch, activations, matrices[LS_VALUE]));
     ls_head_statistics keys = statistics_of(scratch, old_keys, width);
     ls_head_statistics values = statistics_of(scratch, old_values, width);
-    keys.pairs = rope_of(activations)->pairs;
-    keys.normed = key_norm.gain;
+    keys.rope_pairs = rope_of(activations)->pairs;
+    keys.has_qk_norm = key_norm.gain;
     for (int head = 0; head < config->query_heads; head++)
         add_error_costs(scratch, activations, projections, head, &keys, &values);
 
@@ -264,6 +276,7 @@ void ls_merge_heads(ls_scratch *scratch, const ls_layer_activations *activations
     ls_dense new_keys = key_samples(
         scratch, activations, ls_product(scratch, all_keys, ls_transposed(key_mixing)), width);
     ls_dense new_values = ls_product(scratch, old_values, ls_transposed(value_mixing));
-    refit_query_heads(scratch, activations, (kv_samples){old_keys, old_values},
-                      (kv_samples){new_keys, new_values}, order, group_size, projections);
+    refit_query_heads(scratch, activations, (kv_samples){.keys = old_keys, .values = old_values},
+                      (kv_samples){.keys = new_keys, .values = new_values}, order, group_size,
+                      projections);
 }

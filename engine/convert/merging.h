@@ -10,11 +10,11 @@
 typedef struct {
     const ls_config *config;
     const ls_layer *layer;
-    int window_tokens;
-    ls_dense inputs;         /* [token][inputs of the projections] */
-    ls_dense moments;        /* inputs^T inputs */
-    ls_dense attended;       /* [token][inputs of the output projection] */
-    const float *importance; /* [hidden]: how much an error in each output channel counts */
+    int sequence_tokens;
+    ls_dense inputs;                 /* [token][inputs of the projections] */
+    ls_dense input_moments;          /* inputs^T inputs */
+    ls_dense head_outputs;           /* [token][inputs of the output projection] */
+    const float *channel_importance; /* [hidden]: how much an error in each output channel counts */
 } ls_layer_activations;
 
 /* Replaces `projections` by ones with `kv_heads` KV heads. The query heads may be reordered, since

@@ -59,12 +59,12 @@ ls_output *ls_output_create(const ls_checkpoint *source) {
     qsort(self->entries, self->count, sizeof(tensor_entry), compare_file_position);
     self->index_by_name = json_object();
     for (size_t i = 0; i < self->count; i++) {
-        tensor_entry *item = &self->entries[i];
-        bool starts_file = i == 0 || item->source->file != self->entries[i - 1].source->file;
+        tensor_entry *entry = &self->entries[i];
+        bool starts_file = i == 0 || entry->source->file != self->entries[i - 1].source->file;
         if (starts_file)
             self->shard_count++;
-        item->shard = self->shard_count - 1;
-        json_object_set_new(self->index_by_name, item->source->name, json_integer((json_int_t)i));
+        entry->shard = self->shard_count - 1;
+        json_object_set_new(self->index_by_name, entry->source->name, json_integer((json_int_t)i));
     }
     self->shards = ls_alloc(self->shard_count, sizeof(shard));
     for (int i = 0; i < self->shard_count; i++) {
@@ -99,63 +99,65 @@ static tensor_entry *find_entry(const ls_output *self, const char *name) {
     return index ? &self->entries[json_integer_value(index)] : NULL;
 }
 
-static int element_bytes(const tensor_entry *item) {
-    return item->source->type == LS_FP32 ? 4 : 2;
+static int element_bytes(const tensor_entry *entry) {
+    return entry->source->type == LS_FP32 ? 4 : 2; /* the others are bf16 and fp16 */
 }
 
-static int dimension(const tensor_entry *item, int axis) {
-    return (int)json_integer_value(json_array_get(item->shape, axis));
+static int dimension(const tensor_entry *entry, int axis) {
+    return (int)json_integer_value(json_array_get(entry->shape, axis));
 }
 
-void ls_output_replace(ls_output *output, const char *name, int rows, int columns) {
-    tensor_entry *item = find_entry(output, name);
-    if (!item)
+void ls_output_plan_replace(ls_output *output, const char *name, int rows, int columns) {
+    tensor_entry *entry = find_entry(output, name);
+    if (!entry)
         return;
-    json_decref(item->shape);
-    item->shape = rows ? json_pack("[ii]", rows, columns) : json_pack("[i]", columns);
-    item->bytes = (int64_t)LS_MAX(rows, 1) * columns * element_bytes(item);
-    item->action = REPLACED;
+    json_decref(entry->shape);
+    entry->shape = rows ? json_pack("[ii]", rows, columns) : json_pack("[i]", columns);
+    entry->bytes = (int64_t)LS_MAX(rows, 1) * columns * element_bytes(entry);
+    entry->action = REPLACED;
 }
 
-void ls_output_transpose(ls_output *output, const char *name) {
-    tensor_entry *item = find_entry(output, name);
-    if (!item)
+void ls_output_plan_transpose(ls_output *output, const char *name) {
+    tensor_entry *entry = find_entry(output, name);
+    if (!entry)
         return;
-    ls_output_replace(output, name, dimension(item, 1), dimension(item, 0));
-    item->action = TRANSPOSED;
+    ls_output_plan_replace(output, name, dimension(entry, 1), dimension(entry, 0));
+    entry->action = TRANSPOSED;
 }
 
-void ls_output_drop(ls_output *output, const char *name) {
-    tensor_entry *item = find_entry(output, name);
-    if (item)
-        item->action = DROPPED;
+void ls_output_plan_drop(ls_output *output, const char *name) {
+    tensor_entry *entry = find_entry(output, name);
+    if (entry)
+        entry->action = DROPPED;
 }
 
-/* Assigns offsets to the tensors of one shard, builds its header, and adds them to `weight_map`. */
+/* Assigns offsets to the tensors of one shard, builds its header, and adds them to `weight_map`,
+ * the index file's map from tensor name to file name. */
 static bool lay_out_shard(ls_output *self, int index, json_t *weight_map, ls_error *error) {
-    shard *to = &self->shards[index];
+    shard *file_shard = &self->shards[index];
     json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
     bool ok = true;
-    for (tensor_entry *item = self->entries; ok && item < self->entries + self->count; item++) {
-        if (item->shard != index || item->action == DROPPED)
+    for (tensor_entry *entry = self->entries; ok && entry < self->entries + self->count; entry++) {
+        if (entry->shard != index || entry->action == DROPPED)
             continue;
-        item->start_bytes = to->data_bytes;
-        to->data_bytes += item->bytes;
-        json_object_set_new(weight_map, item->source->name, json_string(to->name));
-        json_t *record =
-            json_pack("{s:s, s:O, s:[II]}", "dtype", item->source->type_name, "shape", item->shape,
-                      "data_offsets", (json_int_t)item->start_bytes, (json_int_t)to->data_bytes);
-        ok = json_object_set_new(header, item->source->name, record) == 0 ||
-             ls_fail(error, "%s: the tensor %s has too many dimensions", item->source->path,
-                     item->source->name);
+        entry->start_bytes = file_shard->data_bytes;
+        file_shard->data_bytes += entry->bytes;
+        json_object_set_new(weight_map, entry->source->name, json_string(file_shard->name));
+        json_t *record = json_pack("{s:s, s:O, s:[II]}", "dtype", entry->source->type_name, "shape",
+                                   entry->shape, "data_offsets", (json_int_t)entry->start_bytes,
+                                   (json_int_t)file_shard->data_bytes);
+        ok = json_object_set_new(header, entry->source->name, record) == 0 ||
+             ls_fail(error, "%s: the tensor %s has too many dimensions", entry->source->path,
+                     entry->source->name);
     }
     /* The header is padded with spaces, so that the tensor data is 8-byte aligned. */
     uint64_t text_bytes = json_dumpb(header, NULL, 0, JSON_COMPACT);
     uint64_t padded_bytes = LS_ROUND_UP(text_bytes, sizeof(uint64_t));
-    to->header_bytes = (int64_t)(sizeof padded_bytes + padded_bytes);
-    to->header = memset(ls_alloc(to->header_bytes, 1), ' ', to->header_bytes);
-    memcpy(to->header, &padded_bytes, sizeof padded_bytes);
-    json_dumpb(header, to->header + sizeof padded_bytes, text_bytes, JSON_COMPACT);
+    file_shard->header_bytes = (int64_t)(sizeof padded_bytes + padded_bytes);
+    file_shard->header =
+        memset(ls_alloc(file_shard->header_bytes, 1), ' ', file_shard->header_bytes);
+    memcpy(file_shard->header, &padded_bytes, sizeof padded_bytes);
+    json_dumpb(header, file_shard->header + sizeof padded_bytes, text_bytes, JSON_COMPACT);
     json_decref(header);
     return ok;
 }
@@ -194,24 +196,26 @@ bool ls_output_open(ls_output *output, const ls_folder *folder, ls_error *error)
 }
 
 /* Writes the next bytes of a tensor, at their place in its shard's file. */
-static bool append_bytes(const ls_output *self, tensor_entry *item, const void *data, size_t bytes,
+static bool append_bytes(const ls_output *self, tensor_entry *entry, const void *data, size_t bytes,
                          ls_error *error) {
-    const shard *to = &self->shards[item->shard];
-    int64_t offset = to->header_bytes + item->start_bytes + item->written_bytes;
-    item->written_bytes += (int64_t)bytes;
+    const shard *to = &self->shards[entry->shard];
+    int64_t offset = to->header_bytes + entry->start_bytes + entry->written_bytes;
+    entry->written_bytes += (int64_t)bytes;
     return ls_write_at(to->file, offset, data, bytes) ||
            ls_folder_write_error(self->folder, to->name, error);
 }
 
 /* Converts to fp16, rounding to nearest with ties to even. The magnitude must be below 65520. */
 static uint16_t to_fp16(float value) {
+    /* fp16 has 10 bits of fraction, and its lowest exponent, that of subnormals too, is -14. */
     int exponent = LS_MAX(ilogbf(value), -14);
     int mantissa = (int)rintf(scalbnf(fabsf(value), 10 - exponent));
     /* The exponent's bias is 15, of which the mantissa's leading bit supplies 1. */
     return (uint16_t)((signbit(value) ? 0x8000 : 0) | (((exponent + 14) << 10) + mantissa));
 }
 
-/* The smallest magnitude that rounds to infinity in a type. */
+/* Returns the smallest magnitude that rounds to infinity in a type: its largest finite value plus
+ * half a step. */
 static float overflow_threshold(ls_number_type type) {
     if (type == LS_FP16)
         return 65520;
@@ -219,45 +223,46 @@ static float overflow_threshold(ls_number_type type) {
 }
 
 bool ls_output_append(ls_output *output, const char *name, ls_dense rows, ls_error *error) {
-    tensor_entry *item = find_entry(output, name);
-    ls_number_type type = item->source->type;
+    tensor_entry *entry = find_entry(output, name);
+    ls_number_type type = entry->source->type;
     float limit = overflow_threshold(type);
     size_t count = (size_t)rows.rows * rows.columns, at = 0;
-    void *elements = ls_alloc(count, element_bytes(item));
+    void *elements = ls_alloc(count, element_bytes(entry));
     bool ok = true;
     for (int row = 0; ok && row < rows.rows; row++)
         for (int column = 0; ok && column < rows.columns; column++, at++) {
             float value = LS_AT(rows, row, column);
             if (!(fabsf(value) < limit))
                 ok = ls_fail(error, "the tensor %s would hold %g, which is not a finite %s value",
-                             name, value, item->source->type_name);
+                             name, value, entry->source->type_name);
             else if (type == LS_FP32)
                 ((float *)elements)[at] = value;
             else
                 ((uint16_t *)elements)[at] = type == LS_BF16 ? ls_to_bf16(value) : to_fp16(value);
         }
-    ok = ok && append_bytes(output, item, elements, count * element_bytes(item), error);
+    ok = ok && append_bytes(output, entry, elements, count * element_bytes(entry), error);
     free(elements);
     return ok;
 }
 
 /* Writes the transpose of the source tensor. The entry's shape is already the transposed one. */
-static bool write_transposed(ls_output *self, const tensor_entry *item, ls_error *error) {
+static bool write_transposed(ls_output *self, const tensor_entry *entry, ls_error *error) {
     ls_scratch scratch = {0};
-    ls_dense stored = ls_zeros(&scratch, dimension(item, 1), dimension(item, 0));
-    bool ok = ls_tensor_read_floats(item->source, 0, item->source->elements, stored.data, error) &&
-              ls_output_append(self, item->source->name, ls_transposed(stored), error);
+    ls_dense untransposed = ls_zeros(&scratch, dimension(entry, 1), dimension(entry, 0));
+    bool ok = ls_tensor_read_floats(entry->source, 0, entry->source->elements, untransposed.data,
+                                    error) &&
+              ls_output_append(self, entry->source->name, ls_transposed(untransposed), error);
     ls_scratch_free(&scratch);
     return ok;
 }
 
-static bool write_copy(const ls_output *self, tensor_entry *item, ls_error *error) {
+static bool write_copy(const ls_output *self, tensor_entry *entry, ls_error *error) {
     void *chunk = ls_resize(NULL, COPY_CHUNK_BYTES, 1);
     bool ok = true;
-    while (ok && item->written_bytes < item->bytes) {
-        size_t bytes = LS_MIN(item->bytes - item->written_bytes, COPY_CHUNK_BYTES);
-        ok = ls_tensor_read_bytes(item->source, item->written_bytes, bytes, chunk, error) &&
-             append_bytes(self, item, chunk, bytes, error);
+    while (ok && entry->written_bytes < entry->bytes) {
+        size_t bytes = LS_MIN(entry->bytes - entry->written_bytes, COPY_CHUNK_BYTES);
+        ok = ls_tensor_read_bytes(entry->source, entry->written_bytes, bytes, chunk, error) &&
+             append_bytes(self, entry, chunk, bytes, error);
     }
     free(chunk);
     return ok;
@@ -267,12 +272,12 @@ bool ls_output_finish(ls_output *output, ls_progress progress, ls_error *error) 
     uint64_t done_bytes = 0, total_bytes = 0;
     for (int i = 0; i < output->shard_count; i++)
         total_bytes += output->shards[i].data_bytes;
-    for (tensor_entry *item = output->entries; item < output->entries + output->count; item++) {
-        if ((item->action == COPIED && !write_copy(output, item, error)) ||
-            (item->action == TRANSPOSED && !write_transposed(output, item, error)))
+    for (tensor_entry *entry = output->entries; entry < output->entries + output->count; entry++) {
+        if ((entry->action == COPIED && !write_copy(output, entry, error)) ||
+            (entry->action == TRANSPOSED && !write_transposed(output, entry, error)))
             return false;
-        done_bytes += item->written_bytes;
-        if (progress.report && item->written_bytes > 0)
+        done_bytes += entry->written_bytes;
+        if (progress.report && entry->written_bytes > 0)
             progress.report(progress.context, "weights", done_bytes, total_bytes);
     }
     for (shard *to = output->shards; to < output->shards + output->shard_count; to++)

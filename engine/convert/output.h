@@ -17,10 +17,11 @@ ls_output *ls_output_create(const ls_checkpoint *source);
 void ls_output_destroy(ls_output *output);
 
 /* Step 1: declare the changes. A name that the source lacks is ignored. A replaced tensor gets the
- * given shape, where `rows` is 0 for a vector, and its contents from ls_output_append. */
-void ls_output_replace(ls_output *output, const char *name, int rows, int columns);
-void ls_output_transpose(ls_output *output, const char *name);
-void ls_output_drop(ls_output *output, const char *name);
+ * given shape, where `rows` is LS_VECTOR_SHAPE (0) for a vector, and its contents from
+ * ls_output_append. */
+void ls_output_plan_replace(ls_output *output, const char *name, int rows, int columns);
+void ls_output_plan_transpose(ls_output *output, const char *name);
+void ls_output_plan_drop(ls_output *output, const char *name);
 
 /* Step 2: create the files, and reserve their disk space. */
 bool ls_output_open(ls_output *output, const ls_folder *folder, ls_error *error);

@@ -17,15 +17,15 @@ typedef struct {
 
 /* Reads a layer's projections as fp32, into `scratch`. A layer that shares another layer's KV cache
  * may have no K and V projections. Those matrices then have no rows. */
-bool ls_read_projections(const ls_weight_specs *source, int layer, ls_scratch *scratch,
+bool ls_read_projections(const ls_weight_specs *specs, int layer, ls_scratch *scratch,
                          ls_projections *result, ls_error *error);
 
 /* Declares to `output` the shapes that the layer's tensors have with `kv_heads` KV heads. GPT-2's
  * transposed matrices, the MLP's included, become [outputs][inputs]. */
-void ls_plan_projections(const ls_weight_specs *source, int layer, int kv_heads, ls_output *output);
+void ls_plan_projections(const ls_weight_specs *specs, int layer, int kv_heads, ls_output *output);
 /* Writes the layer's projections to the tensors that ls_plan_projections declared. A fused tensor
  * gets all of Q, then K, then V. */
-bool ls_write_projections(const ls_weight_specs *source, int layer,
+bool ls_write_projections(const ls_weight_specs *specs, int layer,
                           const ls_projections *projections, ls_output *output, ls_error *error);
 
 #endif

@@ -1,5 +1,5 @@
 /* Stand-ins for the forward pass, which only benchmarks run. `pass` holds the activation buffers,
- * and a batch has one row for each token. */
+ * and a batch has one row for each token. A weight matrix is [outputs][inputs]. */
 #include "engine/measure/dummy_pass.h"
 
 #include "engine/model/attention.h"
@@ -33,14 +33,15 @@ void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch) {
     }
 }
 
-double ls_run_benchmark_matmul(const ls_pass *pass, int rows) {
+double ls_run_benchmark_matmul(const ls_pass *pass, int tokens) {
     const ls_layer *layer = &pass->model->layers[0];
     bool down_is_larger = layer->down.matrix.columns > layer->output.matrix.columns;
     ls_matrix weights = down_is_larger ? layer->down.matrix : layer->output.matrix;
+    /* `attended` is attention's output, the input of the output projection. */
     const ls_bf16 *input =
         down_is_larger ? pass->mlp_activations : pass->attended[layer->config->kind];
     ls_run_linear(
-        pass,
-        (ls_linear){.weights = weights, .tokens = rows, .input = input, .output = pass->residual});
-    return 2.0 * rows * weights.rows * weights.columns;
+        pass, (ls_linear){
+                  .weights = weights, .tokens = tokens, .input = input, .output = pass->residual});
+    return 2.0 * tokens * weights.rows * weights.columns;
 }

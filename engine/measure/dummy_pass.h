@@ -10,6 +10,6 @@ void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch);
 
 /* Runs one large matrix product on scratch memory, to find the device's peak rate: the first
  * layer's down or attention output projection, whichever is larger. Returns its FLOPs. */
-double ls_run_benchmark_matmul(const ls_pass *pass, int rows);
+double ls_run_benchmark_matmul(const ls_pass *pass, int tokens);
 
 #endif

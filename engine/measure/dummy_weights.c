@@ -21,8 +21,9 @@ static void fill_staging_randomly(void *staging, size_t bytes, int buffer, bool 
  * buffer. Only an FP8 matrix's scales, which follow its weights there, have to be written. 2^-13
  * brings FP8's range of 448 down to about that of the bf16 weights. */
 static bool stage_dummy_rows(const ls_model *model, const ls_weight_spec *spec, ls_matrix layout,
-                             int item, int first_row, int rows, void *staging, ls_error *error) {
-    (void)model, (void)spec, (void)item, (void)first_row, (void)error;
+                             int stack_index, int first_row, int rows, void *staging,
+                             ls_error *error) {
+    (void)model, (void)spec, (void)stack_index, (void)first_row, (void)error;
     float *scales = (float *)((char *)staging + (size_t)rows * layout.columns);
     for (int i = 0; i < rows * ls_row_scales(layout); i++)
         scales[i] = 0x1p-13F;
@@ -36,7 +37,7 @@ static bool fill_neutral_vector(const ls_weight_specs *specs, const ls_weight_sp
     (void)specs, (void)error;
     for (int source = 0; source < spec->source_count; source++) {
         ls_tensor_slice slice = spec->sources[source].rows;
-        for (int run = 0; run < slice.runs; run++, values += slice.padded_run)
+        for (int run = 0; run < slice.runs; run++, values += slice.padded_run_length)
             for (int i = 0; i < slice.run_length; i++)
                 values[slice.leading_zeros + i] = ls_neutral_value(spec);
     }

@@ -35,9 +35,9 @@ void ls_engine_read_clocks(const ls_engine *engine, uint64_t nanoseconds[LS_PHAS
 /* Queues one round of work on the device, and returns its bytes or FLOPs. */
 typedef double microbenchmark(ls_shard *shard);
 
-/* The bandwidth microbenchmark: queues one read of all this rank's weights, and returns the
- * bytes. */
-static double read_weights(ls_shard *shard) {
+/* The bandwidth microbenchmark: queues one read of all this rank's weights, and returns the bytes.
+ * The kernel writes a checksum only so that its reads are not optimised away. */
+static double stream_weights_once(ls_shard *shard) {
     ls_device *device = shard->runner.pass.device;
     device->kernels->stream_memory(device, shard->weights.base, shard->weights.used_bytes,
                                    shard->runner.checksum);
@@ -72,7 +72,7 @@ static bool measure_rate(ls_engine *self, microbenchmark *work, double *rate, ls
     enum { TRIES = 3, MAX_EXTRA_ROUNDS = 250 };
     const double try_s = 0.025;
     double amount = 0, seconds = 0, fastest_s = INFINITY;
-    if (!time_rounds(self, work, 1, &amount, &seconds, error))
+    if (!time_rounds(self, work, /*rounds=*/1, &amount, &seconds, error))
         return false;
     int rounds = ls_group_min(self->group, 1 + (int)fmin(try_s / seconds, MAX_EXTRA_ROUNDS));
     for (int try = 0; try < TRIES; try++) {
@@ -85,6 +85,6 @@ static bool measure_rate(ls_engine *self, microbenchmark *work, double *rate, ls
 }
 
 bool ls_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error) {
-    return measure_rate(engine, read_weights, &rate->bytes, error) &&
+    return measure_rate(engine, stream_weights_once, &rate->bytes, error) &&
            measure_rate(engine, multiply_largest_matrix, &rate->flops, error);
 }

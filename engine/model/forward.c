@@ -11,21 +11,21 @@
  * and W_down give partial sums, and each sublayer ends with one all-reduce (residual.h).
  *
  * The norm is fused into the linear layer that follows it. Its epilogue either stores the product
- * (LS_STORE), activates it (LS_ACTIVATE), or computes activation(gate) * up (LS_GATE). The last
- * argument of ls_add_to_residual is a factor on the new x. */
+ * (LS_STORE), activates it (LS_ACTIVATE), or computes activation(gate) * up (LS_GATE). The
+ * `sum_scale` of ls_add_to_residual is a factor on the new x. */
 #include "engine/model/attention.h"
 #include "engine/model/residual.h"
 
 /* x = x + W_o attention(W_qkv norm(x)) */
 static void add_attention(ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
     int rows = batch->row_count;
-    ls_run_on_residual(pass, ls_linear_of_residual(pass, rows, layer->attention_norm, layer->qkv,
-                                                   LS_STORE, pass->qkv));
-    ls_self_attention(pass, batch, layer);
+    ls_run_linear_of_residual(pass, ls_linear_of_residual(pass, rows, layer->attention_norm,
+                                                          layer->qkv, LS_STORE, pass->qkv));
+    ls_self_attention(pass, batch, layer); /* from `pass->qkv` to `pass->attended` */
     ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_attention_norm);
     ls_accumulate_output(pass, &output, layer->output, pass->attended[layer->config->kind]);
     ls_all_reduce_output(pass, &output);
-    ls_add_to_residual(pass, &output, 1);
+    ls_add_to_residual(pass, &output, /*sum_scale=*/1);
 }
 
 /* Mixture of experts: output += the sum, over each token's top-k experts, of the router's weight
@@ -35,9 +35,9 @@ static void accumulate_experts(ls_pass *pass, ls_sublayer_output *output, const 
     const ls_kernels *kernels = pass->device->kernels;
     ls_expert_config experts = pass->model->config->experts;
     /* The router's bias belongs to the selection scores, not to the logits. */
-    ls_run_on_residual(pass, ls_linear_of_residual(pass, output->rows, layer->mlp_norm,
-                                                   ls_without_bias(layer->router.matrix), LS_STORE,
-                                                   pass->router_logits));
+    ls_run_linear_of_residual(pass, ls_linear_of_residual(pass, output->rows, layer->mlp_norm,
+                                                          ls_without_bias(layer->router.matrix),
+                                                          LS_STORE, pass->router_logits));
     kernels->route(pass->device, &(ls_route){.logits = pass->router_logits,
                                              .stride = layer->router.matrix.rows,
                                              .tokens = output->rows,
@@ -58,9 +58,9 @@ static void accumulate_experts(ls_pass *pass, ls_sublayer_output *output, const 
                                                  .routed = pass->routed,
                                                  .norm = layer->mlp_norm,
                                                  .residual = pass->residual,
-                                                 .adds = output->has_terms,
+                                                 .adds = output->sum_is_started,
                                                  .output = output->sum});
-    output->has_terms = true;
+    output->sum_is_started = true;
 }
 
 /* x = x + routed experts + W_down (activation(W_gate norm(x)) * W_up norm(x))
@@ -72,15 +72,16 @@ static void add_mlp(ls_pass *pass, int rows, const ls_layer *layer) {
     bool has_dense_mlp = layer->config->intermediate > 0;
     ls_epilogue epilogue = config->names->gate ? LS_GATE : LS_ACTIVATE;
     if (has_dense_mlp)
-        ls_run_on_residual(pass, ls_linear_of_residual(pass, rows, layer->mlp_norm, layer->gate_up,
-                                                       epilogue, pass->mlp_activations));
+        ls_run_linear_of_residual(pass,
+                                  ls_linear_of_residual(pass, rows, layer->mlp_norm, layer->gate_up,
+                                                        epilogue, pass->mlp_activations));
     ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_mlp_norm);
     if (layer->config->has_experts)
         accumulate_experts(pass, &output, layer);
     if (has_dense_mlp)
         ls_accumulate_output(pass, &output, layer->down, pass->mlp_activations);
     ls_all_reduce_output(pass, &output);
-    bool is_last_sublayer = config->per_layer_width == 0;
+    bool is_last_sublayer = config->per_layer_embedding_width == 0;
     ls_add_to_residual(pass, &output, is_last_sublayer ? layer->output_scale : 1);
 }
 
@@ -94,7 +95,7 @@ static void add_per_layer_embedding(ls_pass *pass, int rows, const ls_layer *lay
     /* `factors` multiplies the activations element by element; it is e. */
     gate.factors = pass->per_layer_embeddings + index * layer->per_layer_gate.rows;
     gate.factor_stride = pass->model->per_layer_projection.rows;
-    ls_run_on_residual(pass, gate);
+    ls_run_linear_of_residual(pass, gate);
     ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_per_layer_norm);
     ls_accumulate_output(pass, &output, ls_without_bias(layer->per_layer_projection),
                          pass->mlp_activations);
@@ -102,7 +103,8 @@ static void add_per_layer_embedding(ls_pass *pass, int rows, const ls_layer *lay
 }
 
 /* output = scale * table[token]. The table is sharded by vocabulary: a rank writes zeros for the
- * tokens of other ranks, and the caller's all-reduce completes the lookup. */
+ * tokens of other ranks, and the caller's all-reduce completes the lookup. A token that the host
+ * has not seen yet is taken from `last_sampled`, on the device. */
 static void look_up_tokens(const ls_pass *pass, const ls_batch *batch, ls_matrix table, float scale,
                            float *output) {
     ls_embed op = {.table = table,
@@ -114,7 +116,8 @@ static void look_up_tokens(const ls_pass *pass, const ls_batch *batch, ls_matrix
     pass->device->kernels->embed(pass->device, batch, &op);
 }
 
-/* x = x + table[position], for learned position embeddings. They are sharded like the tokens'. */
+/* x = x + table[position], for learned position embeddings. Each rank holds `count` rows of the
+ * table from `first` on, and the caller's all-reduce completes the lookup. */
 static void add_learned_positions(const ls_pass *pass, const ls_batch *batch) {
     ls_embed op = {.table = pass->model->position_embedding,
                    .first = pass->model->positions.first,
@@ -133,7 +136,8 @@ static void compute_per_layer_embeddings(const ls_pass *pass, const ls_batch *ba
     int rows = batch->row_count, layers = model->config->layers;
     int columns = model->per_layer_projection.rows;
     look_up_tokens(pass, batch, model->per_layer_embedding,
-                   sqrtf((float)model->config->per_layer_width), pass->per_layer_embeddings);
+                   sqrtf((float)model->config->per_layer_embedding_width),
+                   pass->per_layer_embeddings);
     ls_sum_over_ranks(pass, pass->per_layer_embeddings, (size_t)rows * columns);
     ls_run_linear(pass, ls_linear_of_residual(pass, rows, LS_NO_NORM,
                                               ls_without_bias(model->per_layer_projection),
@@ -150,8 +154,9 @@ static void compute_per_layer_embeddings(const ls_pass *pass, const ls_batch *ba
     pass->device->kernels->add_sublayer(pass->device, &sum);
 }
 
-/* Computes RoPE's cosines and sines for the batch's positions, once for all layers. Full and
- * sliding-window layers have a table each if their RoPE settings differ. */
+/* Computes RoPE's cosines and sines for the batch's positions, once for all layers. Full-attention
+ * and sliding-window layers (the two values of `kind`) have a table each if their RoPE settings
+ * differ. A model without RoPE has 0 `pairs`. */
 static void compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
     const ls_config *config = pass->model->config;
     int tables = config->one_rope ? 1 : LS_CLASSES;
@@ -172,7 +177,7 @@ void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
     if (config->learned_positions > 0)
         add_learned_positions(pass, batch);
     ls_sum_over_ranks(pass, pass->residual, (size_t)batch->row_count * ls_padded_hidden(pass));
-    if (config->per_layer_width > 0)
+    if (config->per_layer_embedding_width > 0)
         compute_per_layer_embeddings(pass, batch);
 }
 
@@ -180,11 +185,11 @@ void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
  * `sample_rows` lists (NULL: the first rows). */
 static void compute_logits(const ls_pass *pass, const int32_t *sample_rows, int samples) {
     const ls_model *model = pass->model;
-    ls_linear head = ls_linear_of_residual(pass, samples, model->final_norm,
-                                           ls_without_bias(model->head), LS_STORE, pass->logits);
-    head.residual_rows = sample_rows;
-    head.cap = model->config->logit_cap;
-    ls_run_linear(pass, head);
+    ls_linear lm_head = ls_linear_of_residual(pass, samples, model->final_norm,
+                                              ls_without_bias(model->head), LS_STORE, pass->logits);
+    lm_head.residual_rows = sample_rows;
+    lm_head.cap = model->config->logit_cap; /* Gemma's tanh soft cap; 0 for none */
+    ls_run_linear(pass, lm_head);
 }
 
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sample_rows,
@@ -196,22 +201,22 @@ void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sampl
         const ls_layer *layer = &pass->model->layers[index];
         add_attention(&state, batch, layer);
         add_mlp(&state, batch->row_count, layer);
-        if (config->per_layer_width > 0)
+        if (config->per_layer_embedding_width > 0)
             add_per_layer_embedding(&state, batch->row_count, layer);
     }
-    ls_update_residual(&state);
+    ls_flush_deferred_add(&state);
     if (samples > 0)
         compute_logits(&state, sample_rows, samples);
 }
 
 void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {
-    ls_pass state = *pass;
+    ls_pass state = *pass; /* a copy, because the sublayer changes its residual fields */
     add_attention(&state, &batch, layer);
-    ls_update_residual(&state);
+    ls_flush_deferred_add(&state);
 }
 
 void ls_forward_mlp(const ls_pass *pass, int rows, const ls_layer *layer) {
-    ls_pass state = *pass;
+    ls_pass state = *pass; /* a copy, because the sublayer changes its residual fields */
     add_mlp(&state, rows, layer);
-    ls_update_residual(&state);
+    ls_flush_deferred_add(&state);
 }

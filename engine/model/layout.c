@@ -3,43 +3,47 @@
  * tensor-parallel sharding is decided here. Nothing is read; engine/checkpoint/ does that later.
  *
  * A slice is the rank's part of one dimension of a tensor: equal runs of `run_length` indices,
- * usually one run for each head, each padded with zeros to `padded_run` in memory. A tile is
+ * usually one run for each head, each padded with zeros to `padded_run_length` in memory. A tile is
  * LS_TILE elements. A module is a tensor's name without prefix, layer number and suffix.
- * SPEC_FROM({module, rows}, ...) starts a spec whose rows are those slices, concatenated. The last
- * argument of add_weight and add_matrix says whether a matrix that is stored in FP8 may stay so. */
+ * SPEC_FROM({module, rows}, ...) starts a spec whose rows are those slices, concatenated.
+ * MAY_STAY_FP8 lets a matrix that is stored in FP8 stay so on the device. */
 #include "engine/model/model.h"
 
 /* MLA's inner norms use this epsilon, whatever the config says. */
 #define LATENT_EPSILON 1e-6F
 
+/* The values of a `may_be_fp8` argument. */
+#define MAY_STAY_FP8 true
+#define NEVER_FP8 false
+
 /* Returns the slice for a range of heads, each `width` wide and padded to `padded_width`, in a
  * dimension of `size`. */
 static ls_tensor_slice head_slice(int size, ls_range heads, int width, int padded_width) {
-    return (ls_tensor_slice){.size = size,
+    return (ls_tensor_slice){.full_size = size,
                              .first = heads.first * width,
                              .runs = heads.count,
                              .run_length = width,
-                             .stride = width,
-                             .padded_run = padded_width};
+                             .run_stride = width,
+                             .padded_run_length = padded_width};
 }
 
 /* Returns the slice for one range of a dimension of `size`, padded to whole tiles. */
 static ls_tensor_slice range_slice(int size, ls_range range) {
-    return (ls_tensor_slice){.size = size,
+    return (ls_tensor_slice){.full_size = size,
                              .first = range.first,
                              .runs = 1,
                              .run_length = range.count,
-                             .stride = range.count,
-                             .padded_run = LS_ROUND_UP(range.count, LS_TILE)};
+                             .run_stride = range.count,
+                             .padded_run_length = LS_ROUND_UP(range.count, LS_TILE)};
 }
 
-static ls_tensor_slice full_slice(int size) {
-    return range_slice(size, (ls_range){0, size});
+static ls_tensor_slice unsharded_slice(int size) {
+    return range_slice(size, (ls_range){.first = 0, .count = size});
 }
 
 /* Moves a slice into a fused tensor of `size`, in which its own tensor starts at `offset`. */
-static ls_tensor_slice within_fused(ls_tensor_slice slice, int size, int offset) {
-    slice.size = size;
+static ls_tensor_slice slice_in_fused_tensor(ls_tensor_slice slice, int size, int offset) {
+    slice.full_size = size;
     slice.first += offset;
     return slice;
 }
@@ -47,16 +51,17 @@ static ls_tensor_slice within_fused(ls_tensor_slice slice, int size, int offset)
 /* Returns this rank's share of an MLP's intermediate dimension. In an FP8 model the shares are
  * whole scale blocks, which can be uneven, so the larger shares rotate among the ranks by layer. */
 static ls_tensor_slice intermediate_slice(const ls_model *model, int layer, int width) {
-    int block = model->config->fp8.block_columns;
-    int multiple = block > 0 && block % LS_TILE == 0 ? block : LS_TILE;
-    int share = (model->rank + layer) % model->ranks;
-    return range_slice(width, ls_shard_width(width, multiple, model->ranks, share));
+    int fp8_block_columns = model->config->fp8.block_columns;
+    int multiple =
+        fp8_block_columns > 0 && fp8_block_columns % LS_TILE == 0 ? fp8_block_columns : LS_TILE;
+    int share_index = (model->rank + layer) % model->ranks;
+    return range_slice(width, ls_shard_width(width, multiple, model->ranks, share_index));
 }
 
 typedef struct {
     ls_model *model;
     ls_arena *arena;
-    int layer; /* the one being laid out, or -1 outside the layers */
+    int layer; /* the one being laid out, or LS_NO_LAYER */
 } builder;
 
 /* Starts a weight spec from a list of {module, rows}, whose rows are concatenated. */
@@ -71,7 +76,7 @@ static ls_weight_spec *add_weight(builder *self, ls_weight_spec spec, ls_weight_
     spec.kind = kind;
     spec.layer = self->layer;
     spec.suffix = suffix;
-    spec.factor = 1;
+    spec.value_factor = 1;
     return ls_weight_specs_add(&self->model->specs, spec, may_be_fp8, self->arena);
 }
 
@@ -84,26 +89,26 @@ static ls_matrix add_matrix(builder *self, ls_weight_spec spec, ls_tensor_slice 
 
 /* Adds a linear layer's matrix, which may stay FP8, and its bias if it has one. */
 static ls_projection add_projection(builder *self, ls_weight_spec spec, ls_tensor_slice columns,
-                                    bool biased) {
-    ls_projection result = {add_matrix(self, spec, columns, true), NULL};
-    if (biased)
-        result.bias = add_weight(self, spec, LS_VECTOR, ".bias", false)->vector;
+                                    bool has_bias) {
+    ls_projection result = {.matrix = add_matrix(self, spec, columns, MAY_STAY_FP8), .bias = NULL};
+    if (has_bias)
+        result.bias = add_weight(self, spec, LS_VECTOR, ".bias", NEVER_FP8)->vector;
     return result;
 }
 
 /* Adds a norm's gain, and for LayerNorm its bias, padded with zeros to `padded_width`. With a NULL
- * module, the norm has no stored weight and its gain is 1. `spec.offset` is added to the stored
- * gain, as Gemma's (1 + weight) needs. */
+ * module, the norm has no stored weight and its gain is 1. `spec.value_offset` is added to the
+ * stored gain, as Gemma's (1 + weight) needs. */
 static ls_norm add_padded_norm(builder *self, const char *module, int width, int padded_width) {
     const ls_config *config = self->model->config;
-    ls_weight_spec spec =
-        SPEC_FROM({module, head_slice(width, (ls_range){0, 1}, width, padded_width)});
-    spec.offset = module ? config->gain_offset : 1;
-    ls_norm norm = {.gain = add_weight(self, spec, LS_VECTOR, ".weight", false)->vector,
+    ls_weight_spec spec = SPEC_FROM(
+        {module, head_slice(width, (ls_range){.first = 0, .count = 1}, width, padded_width)});
+    spec.value_offset = module ? config->gain_offset : 1;
+    ls_norm norm = {.gain = add_weight(self, spec, LS_VECTOR, ".weight", NEVER_FP8)->vector,
                     .width = width,
                     .epsilon = config->norm_epsilon};
     if (config->layer_norm)
-        norm.bias = add_weight(self, spec, LS_VECTOR, ".bias", false)->vector;
+        norm.bias = add_weight(self, spec, LS_VECTOR, ".bias", NEVER_FP8)->vector;
     return norm;
 }
 
@@ -123,19 +128,19 @@ static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
     ls_tensor_slice keys =
         head_slice(config->kv_heads * width, model->heads.kv, width, layer->head_width);
     ls_tensor_slice values = keys;
-    if (config->qkv_by_head) { /* a head takes 3 * width rows */
+    if (config->qkv_interleaved_by_head) { /* a head takes 3 * width rows */
         queries.first *= 3;
-        queries.stride *= 3;
-        queries.size *= 3;
-        keys = within_fused(queries, queries.size, width);
+        queries.run_stride *= 3;
+        queries.full_size *= 3;
+        keys = slice_in_fused_tensor(queries, queries.full_size, width);
         keys.first += 3 * width * (model->heads.kv.first - model->heads.query.first);
         keys.runs = model->heads.kv.count;
-        values = within_fused(keys, keys.size, width);
+        values = slice_in_fused_tensor(keys, keys.full_size, width);
     } else if (strcmp(names->query, names->key) == 0) { /* one fused tensor */
-        int size = queries.size + 2 * keys.size;
-        values = within_fused(keys, size, queries.size + keys.size);
-        keys = within_fused(keys, size, queries.size);
-        queries.size = size;
+        int size = queries.full_size + 2 * keys.full_size;
+        values = slice_in_fused_tensor(keys, size, queries.full_size + keys.full_size);
+        keys = slice_in_fused_tensor(keys, size, queries.full_size);
+        queries.full_size = size;
     }
     return SPEC_FROM({names->query, queries}, {names->key, keys}, {names->value, values});
 }
@@ -151,12 +156,12 @@ static ls_tensor_slice add_qkv(builder *self, ls_layer *layer) {
         head_slice(config->query_heads * width, model->heads.query, width, layer->head_width);
     ls_weight_spec qkv = qkv_spec(model, layer, queries);
     qkv.source_count = has_own_kv ? 3 : 1; /* a layer that shares a cache has only queries */
-    layer->qkv = add_projection(self, qkv, full_slice(config->hidden), config->qkv_bias);
+    layer->qkv = add_projection(self, qkv, unsharded_slice(config->hidden), config->qkv_bias);
     layer->query_norm = add_norm(self, config->qk_norm ? "self_attn.q_norm" : NULL, width);
     layer->key_norm =
         add_norm(self, config->qk_norm && has_own_kv ? "self_attn.k_norm" : NULL, width);
     if (config->value_norm && has_own_kv)
-        layer->value_norm = add_padded_norm(self, NULL, width, width);
+        layer->value_norm = add_padded_norm(self, /*module=*/NULL, width, width);
     if (model->kv_type == LS_KV_INT8)
         LS_ARENA_ALLOC(self->arena, layer->smoothing,
                        (size_t)(model->heads.query.count + model->heads.kv.count) *
@@ -175,11 +180,11 @@ static ls_matrix add_kv_up_projection(builder *self, ls_weight_kind kind, int ro
     ls_tensor_slice heads = head_slice(model->config->query_heads * head_rows, model->heads.query,
                                        head_rows, head_rows);
     ls_weight_spec spec = SPEC_FROM({"self_attn.kv_b_proj", heads});
-    spec.columns = full_slice(mla->latent);
+    spec.columns = unsharded_slice(mla->latent);
     spec.matrix =
         (ls_matrix){.rows = LS_ROUND_UP(rows, LS_TILE), .columns = LS_ROUND_UP(columns, LS_TILE)};
     spec.stack = stack;
-    return add_weight(self, spec, kind, ".weight", false)->matrix;
+    return add_weight(self, spec, kind, ".weight", NEVER_FP8)->matrix;
 }
 
 /* Adds MLA's weights. The down-projections are replicated, and the up-projections are split by
@@ -194,22 +199,25 @@ static ls_tensor_slice add_mla(builder *self, ls_layer *layer) {
         head_slice(config->query_heads * width, model->heads.query, width, padded.query);
     /* Pad before the non-RoPE part, so that the RoPE part after it starts on a tile's edge. */
     queries.leading_zeros = padded.rotary_start - mla->nope_width;
-    int size = mla->latent + mla->rotary_width;
-    ls_tensor_slice latent = range_slice(size, (ls_range){0, mla->latent});
-    ls_tensor_slice rotary = range_slice(size, (ls_range){mla->latent, mla->rotary_width});
+    int kv_down_rows = mla->latent + mla->rotary_width;
+    ls_tensor_slice latent =
+        range_slice(kv_down_rows, (ls_range){.first = 0, .count = mla->latent});
+    ls_tensor_slice rotary =
+        range_slice(kv_down_rows, (ls_range){.first = mla->latent, .count = mla->rotary_width});
 
     ls_weight_source query_source =
-        mla->query_rank ? (ls_weight_source){"self_attn.q_a_proj", full_slice(mla->query_rank)}
+        mla->query_rank ? (ls_weight_source){"self_attn.q_a_proj", unsharded_slice(mla->query_rank)}
                         : (ls_weight_source){config->names->query, queries};
-    const char *down = "self_attn.kv_a_proj_with_mqa";
-    layer->qkv = add_projection(self, SPEC_FROM(query_source, {down, latent}, {down, rotary}),
-                                full_slice(config->hidden), false);
-    layer->mla.key_offset = query_source.rows.runs * query_source.rows.padded_run;
+    const char *kv_down_module = "self_attn.kv_a_proj_with_mqa";
+    layer->qkv = add_projection(
+        self, SPEC_FROM(query_source, {kv_down_module, latent}, {kv_down_module, rotary}),
+        unsharded_slice(config->hidden), /*has_bias=*/false);
+    layer->mla.key_offset = query_source.rows.runs * query_source.rows.padded_run_length;
     if (mla->query_rank) {
         layer->mla.query_norm = add_norm(self, "self_attn.q_a_layernorm", mla->query_rank);
         layer->mla.query_norm.epsilon = LATENT_EPSILON;
-        layer->mla.query_up =
-            add_matrix(self, SPEC_FROM({"self_attn.q_b_proj", queries}), query_source.rows, true);
+        layer->mla.query_up = add_matrix(self, SPEC_FROM({"self_attn.q_b_proj", queries}),
+                                         query_source.rows, MAY_STAY_FP8);
     }
     layer->key_norm = add_padded_norm(self, "self_attn.kv_a_layernorm", mla->latent, padded.key);
     layer->key_norm.epsilon = LATENT_EPSILON;
@@ -228,29 +236,30 @@ static ls_weight_spec gate_up_spec(const char *gate, const char *up, ls_tensor_s
         return SPEC_FROM({up, intermediate});
     if (strcmp(gate, up) != 0)
         return SPEC_FROM({gate, intermediate}, {up, intermediate});
-    return SPEC_FROM({gate, within_fused(intermediate, 2 * intermediate.size, 0)},
-                     {up, within_fused(intermediate, 2 * intermediate.size, intermediate.size)});
+    return SPEC_FROM({gate, slice_in_fused_tensor(intermediate, 2 * intermediate.full_size, 0)},
+                     {up, slice_in_fused_tensor(intermediate, 2 * intermediate.full_size,
+                                                intermediate.full_size)});
 }
 
 /* Adds the router, which is replicated, and this rank's slice of every routed expert. */
 static void add_experts(builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    ls_tensor_slice hidden = full_slice(config->hidden),
+    ls_tensor_slice hidden = unsharded_slice(config->hidden),
                     intermediate =
                         intermediate_slice(self->model, self->layer, config->experts.width);
-    ls_weight_spec router = SPEC_FROM({names->router, full_slice(config->experts.count)});
-    layer->router.matrix = add_matrix(self, router, hidden, false);
+    ls_weight_spec router = SPEC_FROM({names->router, unsharded_slice(config->experts.count)});
+    layer->router.matrix = add_matrix(self, router, hidden, NEVER_FP8);
     if (config->experts.sigmoid)
         layer->router.bias =
-            add_weight(self, router, LS_VECTOR, ".e_score_correction_bias", false)->vector;
+            add_weight(self, router, LS_VECTOR, ".e_score_correction_bias", NEVER_FP8)->vector;
 
     ls_weight_spec gate_up = gate_up_spec(names->expert_gate, names->expert_up, intermediate);
     ls_weight_spec down = SPEC_FROM({names->expert_down, hidden});
     gate_up.stack = down.stack = config->experts.count;
     size_t start_bytes = self->arena->used_bytes;
-    layer->expert_gate_up = add_matrix(self, gate_up, hidden, true);
-    layer->expert_down = add_matrix(self, down, intermediate, true);
+    layer->expert_gate_up = add_matrix(self, gate_up, hidden, MAY_STAY_FP8);
+    layer->expert_down = add_matrix(self, down, intermediate, MAY_STAY_FP8);
     self->model->expert_bytes += self->arena->used_bytes - start_bytes;
 }
 
@@ -258,11 +267,11 @@ static void add_experts(builder *self, ls_layer *layer) {
 static void add_mlp(builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    bool shared = layer->config->has_experts;
-    const char *gate = shared ? names->shared_gate : names->gate;
-    const char *up = shared ? names->shared_up : names->up;
-    const char *down = shared ? names->shared_down : names->down;
-    ls_tensor_slice hidden = full_slice(config->hidden);
+    bool is_shared_experts = layer->config->has_experts;
+    const char *gate = is_shared_experts ? names->shared_gate : names->gate;
+    const char *up = is_shared_experts ? names->shared_up : names->up;
+    const char *down = is_shared_experts ? names->shared_down : names->down;
+    ls_tensor_slice hidden = unsharded_slice(config->hidden);
     ls_tensor_slice intermediate =
         intermediate_slice(self->model, self->layer, layer->config->intermediate);
     layer->gate_up =
@@ -274,7 +283,7 @@ static void add_mlp(builder *self, ls_layer *layer) {
 static void add_layer(builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    ls_tensor_slice hidden = full_slice(config->hidden);
+    ls_tensor_slice hidden = unsharded_slice(config->hidden);
     layer->attention_norm = add_norm(self, names->attention_norm, config->hidden);
     ls_tensor_slice head_columns = config->mla.latent ? add_mla(self, layer) : add_qkv(self, layer);
     layer->output =
@@ -288,24 +297,27 @@ static void add_layer(builder *self, ls_layer *layer) {
         add_experts(self, layer);
     layer->post_mlp_norm = add_norm(self, names->post_mlp_norm, config->hidden);
 
-    if (config->per_layer_width > 0) { /* Gemma 4's sublayer for its per-layer embeddings */
-        ls_tensor_slice input = full_slice(config->per_layer_width);
-        layer->per_layer_gate =
-            add_matrix(self, SPEC_FROM({"per_layer_input_gate", input}), hidden, true);
-        layer->per_layer_projection =
-            add_matrix(self, SPEC_FROM({"per_layer_projection", hidden}), input, true);
+    if (config->per_layer_embedding_width > 0) { /* Gemma 4's third sublayer */
+        ls_tensor_slice embedding_width = unsharded_slice(config->per_layer_embedding_width);
+        layer->per_layer_gate = add_matrix(
+            self, SPEC_FROM({"per_layer_input_gate", embedding_width}), hidden, MAY_STAY_FP8);
+        layer->per_layer_projection = add_matrix(self, SPEC_FROM({"per_layer_projection", hidden}),
+                                                 embedding_width, MAY_STAY_FP8);
         layer->post_per_layer_norm = add_norm(self, "post_per_layer_input_norm", config->hidden);
     }
-    if (config->layer_scalars) /* the loader writes the number to `output_scale`, on the host */
-        add_weight(self, SPEC_FROM({"layer_scalar", full_slice(1)}), LS_SCALAR, "", false)->vector =
-            &layer->output_scale;
+    /* The loader writes this number to `output_scale`, on the host. */
+    if (config->has_layer_output_scales)
+        add_weight(self, SPEC_FROM({"layer_scalar", unsharded_slice(1)}), LS_SCALAR, "", NEVER_FP8)
+            ->vector = &layer->output_scale;
 }
 
 /* Returns the slice for Gemma 4's per-layer embeddings of all layers, side by side like heads, and
  * each padded to whole tiles. */
 static ls_tensor_slice per_layer_embeddings_slice(const ls_config *config) {
-    return head_slice(config->layers * config->per_layer_width, (ls_range){0, config->layers},
-                      config->per_layer_width, LS_ROUND_UP(config->per_layer_width, LS_TILE));
+    return head_slice(config->layers * config->per_layer_embedding_width,
+                      (ls_range){.first = 0, .count = config->layers},
+                      config->per_layer_embedding_width,
+                      LS_ROUND_UP(config->per_layer_embedding_width, LS_TILE));
 }
 
 /* Adds this rank's rows of a [vocabulary][hidden] matrix: the embedding or the output head. */
@@ -313,7 +325,7 @@ static ls_matrix add_vocabulary_matrix(builder *self, const char *module) {
     const ls_config *config = self->model->config;
     return add_matrix(self,
                       SPEC_FROM({module, range_slice(config->vocabulary, self->model->vocabulary)}),
-                      full_slice(config->hidden), false);
+                      unsharded_slice(config->hidden), NEVER_FP8);
 }
 
 /* Adds this rank's rows of the learned position embedding, if the model has one. */
@@ -325,7 +337,7 @@ static void add_position_embedding(builder *self) {
             add_matrix(self,
                        SPEC_FROM({config->names->positions,
                                   range_slice(config->learned_positions, model->positions)}),
-                       full_slice(config->hidden), false);
+                       unsharded_slice(config->hidden), NEVER_FP8);
 }
 
 /* Returns the module that holds the embedding. A tied one may be stored under the head's name. */
@@ -337,13 +349,12 @@ static const char *embedding_module(const ls_model *model) {
 }
 
 /* Forgets any earlier layout, and allocates the RoPE frequencies: for full and for sliding-window
- * layers, two sets each, as LongRoPE needs. Returns a builder at `layer` (-1: outside the
- * layers). */
+ * layers, two sets each, as LongRoPE needs. Returns a builder at `layer` (or LS_NO_LAYER). */
 static builder begin_layout(ls_model *model, ls_arena *arena, int layer) {
     model->specs.count = model->expert_bytes = 0;
     for (int kind = 0; kind < LS_CLASSES; kind++)
         LS_ARENA_ALLOC(arena, model->frequencies[kind], 2 * model->config->ropes[kind].pairs);
-    return (builder){model, arena, layer};
+    return (builder){.model = model, .arena = arena, .layer = layer};
 }
 
 /* Adds the weights that a decode step does not read in full: the embedding tables, and the matrices
@@ -354,16 +365,16 @@ static void add_unstreamed_weights(builder *self) {
     model->embedding =
         config->tied ? model->head : add_vocabulary_matrix(self, config->names->embedding);
     add_position_embedding(self);
-    if (config->per_layer_width > 0)
+    if (config->per_layer_embedding_width > 0)
         model->per_layer_embedding =
             add_matrix(self,
                        SPEC_FROM({"embed_tokens_per_layer",
                                   range_slice(config->per_layer_vocabulary, model->vocabulary)}),
-                       per_layer_embeddings_slice(config), false);
+                       per_layer_embeddings_slice(config), NEVER_FP8);
     int expanded_rows = model->heads.query.count * (model->mla.query + model->mla.value);
     for (self->layer = 0; config->mla.latent && self->layer < config->layers; self->layer++)
         model->layers[self->layer].mla.expand =
-            add_kv_up_projection(self, LS_EXPAND, expanded_rows, model->mla.key, 1);
+            add_kv_up_projection(self, LS_EXPAND, expanded_rows, model->mla.key, /*stack=*/1);
 }
 
 /* The weights are placed in the order in which a step reads them, so that it streams through
@@ -371,23 +382,24 @@ static void add_unstreamed_weights(builder *self) {
 void ls_model_lay_out(ls_model *model, ls_arena *arena) {
     const ls_config *config = model->config;
     size_t start_bytes = arena->used_bytes;
-    builder self = begin_layout(model, arena, -1);
-    if (config->per_layer_width > 0) {
+    builder self = begin_layout(model, arena, LS_NO_LAYER);
+    if (config->per_layer_embedding_width > 0) {
         model->per_layer_projection = add_matrix(
             &self, SPEC_FROM({"per_layer_model_projection", per_layer_embeddings_slice(config)}),
-            full_slice(config->hidden), true);
+            unsharded_slice(config->hidden), MAY_STAY_FP8);
         model->per_layer_norm =
-            add_norm(&self, "per_layer_projection_norm", config->per_layer_width);
+            add_norm(&self, "per_layer_projection_norm", config->per_layer_embedding_width);
         /* The model divides this projection by sqrt(hidden) before the norm. The norm cancels that
          * factor except in its epsilon, so scaling the epsilon has the same effect. */
         model->per_layer_norm.epsilon *= (float)config->hidden;
     }
     for (self.layer = 0; self.layer < config->layers; self.layer++)
         add_layer(&self, &model->layers[self.layer]);
-    self.layer = -1;
+    self.layer = LS_NO_LAYER;
     size_t gain_spec = model->specs.count;
     model->final_norm = add_norm(&self, config->names->final_norm, config->hidden);
-    model->specs.items[gain_spec].factor = config->logit_scale; /* folded into the norm's gain */
+    /* The factor on the logits is folded into the norm's gain. */
+    model->specs.items[gain_spec].value_factor = config->logit_scale;
     model->head =
         add_vocabulary_matrix(&self, config->tied ? embedding_module(model) : LS_HEAD_MODULE);
     /* A decode step reads all of the above, except for the routed experts. */

@@ -37,16 +37,16 @@ static ls_latent_widths padded_mla_widths(ls_latent_config mla) {
 
 ls_kv ls_kv_shape_of_class(const ls_model *model, int kind) {
     int width = LS_ROUND_UP(model->config->head_widths[kind], LS_HEAD_TILE);
-    bool latent = model->config->mla.latent > 0;
+    bool uses_mla = model->config->mla.latent > 0;
     return (ls_kv){.heads = model->heads.kv.count,
-                   .key_width = latent ? model->mla.key : width,
-                   .value_width = latent ? model->mla.latent : width,
+                   .key_width = uses_mla ? model->mla.key : width,
+                   .value_width = uses_mla ? model->mla.latent : width,
                    .type = model->kv_type,
-                   .latent = latent};
+                   .latent = uses_mla};
 }
 
-/* Chooses the layout of a cache page, and gives each layer its place in it. A layer that shares an
- * earlier layer's KV cache gets that layer's place. */
+/* Chooses the layout of a cache page, and gives each layer its place in it. `kv_layer` is the layer
+ * whose KV cache a layer reads; one that shares an earlier layer's gets that layer's place. */
 static void init_layers(ls_model *model) {
     const ls_config *config = model->config;
     ls_layer_class classes[LS_CLASSES] = {{0}};
@@ -55,7 +55,7 @@ static void init_layers(ls_model *model) {
             classes[config->layer[index].kind].layers++;
     for (int kind = 0; kind < LS_CLASSES; kind++)
         classes[kind].block_bytes = ls_head_page_bytes(ls_kv_shape_of_class(model, kind));
-    model->geometry = ls_choose_geometry(classes, config->window, config->model_positions);
+    model->geometry = ls_choose_geometry(classes, config->window, config->model_max_positions);
 
     int placed[LS_CLASSES] = {0};
     for (int index = 0; index < config->layers; index++) {

@@ -99,8 +99,8 @@ ls_kv ls_kv_shape_of_class(const ls_model *model, int kind);
 
 /* Gives every weight its place in the arena, and lists its weight spec in `model->specs`. */
 void ls_model_lay_out(ls_model *model, ls_arena *arena);
-/* After ls_model_lay_out, lays out one layer alone, or with -1 the token and position embeddings.
- * `model->specs` then lists only that part's weights. */
+/* After ls_model_lay_out, lays out one layer alone, or with LS_NO_LAYER (-1) the token and position
+ * embeddings. `model->specs` then lists only that part's weights. */
 void ls_model_lay_out_part(ls_model *model, int layer, ls_arena *arena);
 
 #endif

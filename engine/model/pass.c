@@ -27,10 +27,10 @@ size_t ls_page_bytes(const ls_model *model) {
 
 /* Returns the largest padded width of any query, key or value. */
 static int widest_head(const ls_model *model) {
-    ls_kv full = ls_kv_shape_of_class(model, LS_FULL_CLASS),
-          windowed = ls_kv_shape_of_class(model, LS_WINDOW_CLASS);
-    int cached = LS_MAX(full.key_width, windowed.key_width);
-    return LS_MAX(cached, LS_MAX(model->mla.query, model->mla.value));
+    ls_kv full_attention = ls_kv_shape_of_class(model, LS_FULL_CLASS),
+          sliding_window = ls_kv_shape_of_class(model, LS_WINDOW_CLASS);
+    int widest_key = LS_MAX(full_attention.key_width, sliding_window.key_width);
+    return LS_MAX(widest_key, LS_MAX(model->mla.query, model->mla.value));
 }
 
 ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
@@ -45,9 +45,10 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
     for (const ls_weight_spec *spec = model->specs.items;
          spec < model->specs.items + model->specs.count; spec++) {
         ls_matrix matrix = spec->matrix;
-        if (spec->layer >= 0)
+        if (spec->layer >= 0) /* it belongs to a layer */
             limits.matrix_columns = LS_MAX(limits.matrix_columns, matrix.columns);
-        /* A back end may widen a whole FP8 matrix to bf16, unless it is one of the experts. */
+        /* A back end may widen a whole FP8 matrix (one with `scale_columns`) to bf16, unless it is
+         * in a stack of experts. */
         if (matrix.scale_columns && spec->stack == 1)
             limits.widened_elements =
                 LS_MAX(limits.widened_elements, (size_t)matrix.rows * matrix.columns);
@@ -77,7 +78,8 @@ void ls_pass_free(ls_pass *pass) {
 
 /* Allocates MLA's scratch memory. The `segment_` buffers serve a long prefill, which expands the
  * cached latents into per-head keys and values one segment of the sequence at a time. `parts` holds
- * the segments' partial attention outputs. */
+ * the segments' partial attention outputs, each followed by the log-sum-exp with which they are
+ * merged. The fields of `model->mla` are padded widths. */
 static void lay_out_mla(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_model *model = pass->model;
     ls_latent_scratch *mla = &pass->mla;
@@ -109,17 +111,17 @@ static void lay_out_mla(ls_pass *pass, size_t rows, ls_arena *arena) {
 static void lay_out_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_model *model = pass->model;
     ls_heads heads = model->heads;
-    int qkv_rows = 0, columns[LS_CLASSES] = {0};
+    int qkv_width = 0, attended_widths[LS_CLASSES] = {0};
     for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
          layer++) {
-        qkv_rows = LS_MAX(qkv_rows, layer->qkv.matrix.rows);
-        columns[layer->config->kind] = layer->output.matrix.columns;
+        qkv_width = LS_MAX(qkv_width, layer->qkv.matrix.rows);
+        attended_widths[layer->config->kind] = layer->output.matrix.columns;
     }
-    LS_ARENA_ALLOC(arena, pass->qkv, rows * qkv_rows);
+    LS_ARENA_ALLOC(arena, pass->qkv, rows * qkv_width);
     for (int kind = 0; kind < LS_CLASSES; kind++) {
         LS_ARENA_ALLOC(arena, pass->rotations[kind], rows * model->config->ropes[kind].pairs * 2);
-        LS_ARENA_ALLOC(arena, pass->attended[kind], rows * columns[kind]);
-        pass->attended_bytes[kind] = rows * columns[kind] * sizeof(ls_bf16);
+        LS_ARENA_ALLOC(arena, pass->attended[kind], rows * attended_widths[kind]);
+        pass->attended_bytes[kind] = rows * attended_widths[kind] * sizeof(ls_bf16);
     }
     size_t width = widest_head(model);
     pass->queries_bytes =
@@ -139,7 +141,8 @@ void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     const ls_model *model = pass->model;
     const ls_config *config = model->config;
     size_t rows = limits->rows;
-    LS_ARENA_ALLOC(arena, pass->clocks, LS_PHASES + 1); /* totals, and the last reading */
+    /* For profiling: each phase's total time, and then the clock's last reading. */
+    LS_ARENA_ALLOC(arena, pass->clocks, LS_PHASES + 1);
     LS_ARENA_ALLOC(arena, pass->last_sampled, limits->spans);
     lay_out_attention(pass, rows, arena);
     int intermediate = 0;
@@ -157,7 +160,8 @@ void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
 void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_config *config = pass->model->config;
     /* An output that is normalised or scaled before it is added to the residual needs its own
-     * buffer. So does the new residual, when that addition is fused with the next projection. */
+     * buffer. So does the new residual, when that addition is fused with the next projection, which
+     * is done for at most LS_SUBLAYER_LINEAR_ROWS rows. */
     bool needs_sublayer_buffer = config->names->post_mlp_norm || config->sublayer_scale != 1;
     LS_ARENA_ALLOC(arena, pass->residual, rows * pass->model->head.columns);
     LS_ARENA_ALLOC(arena, pass->sublayer,
@@ -174,16 +178,17 @@ void ls_pass_prepare(const ls_pass *pass, void *staging) {
         kernels->zero(pass->device, pass->attended[kind], pass->attended_bytes[kind]);
     kernels->zero(pass->device, pass->clocks, (LS_PHASES + 1) * sizeof *pass->clocks);
     kernels->zero(pass->device, pass->queries, pass->queries_bytes);
-    /* MLA's expanded segment is addressed as one sequence, with consecutive positions and pages. */
+    /* MLA's expanded segment is addressed as one sequence, with consecutive positions and pages.
+     * `segment_table` is its page table. */
     int keys = pass->mla.segment_keys, pages = keys / LS_PAGE_TOKENS;
     if (keys == 0)
         return;
     ls_row *rows = staging;
-    int32_t *table = (int32_t *)(rows + keys);
+    int32_t *page_table = (int32_t *)(rows + keys);
     for (int key = 0; key < keys; key++) {
         rows[key] = (ls_row){.position = key};
-        table[key / LS_PAGE_TOKENS] = key / LS_PAGE_TOKENS;
+        page_table[key / LS_PAGE_TOKENS] = key / LS_PAGE_TOKENS;
     }
     kernels->upload(pass->device, pass->mla.segment_rows, rows, keys * sizeof *rows);
-    kernels->upload(pass->device, pass->mla.segment_table, table, pages * sizeof *table);
+    kernels->upload(pass->device, pass->mla.segment_table, page_table, pages * sizeof *page_table);
 }

@@ -27,15 +27,17 @@ ls_linear ls_linear_of_residual(const ls_pass *pass, int rows, ls_norm norm, ls_
                        .output = output};
 }
 
-/* Tries to run the deferred addition and `op` as one kernel, and returns whether it did. The fused
- * kernel's rounding depends on the rank's shard. So it is not used in models with experts, where
- * all ranks need the same bits to choose the same experts. */
+/* Tries to run the deferred addition and `op` as one kernel, and returns whether it did. That
+ * kernel, `sublayer_linear`, is optional in a back end, takes only a few tokens, and may decline.
+ * The fused kernel's rounding depends on the rank's shard. So it is not used in models with
+ * experts, where all ranks need the same bits to choose the same experts. */
 static bool try_fused_add_and_project(ls_pass *pass, ls_linear op) {
     const ls_kernels *kernels = pass->device->kernels;
     if (!pass->deferred_add.sublayer || !kernels->sublayer_linear ||
         op.tokens > LS_SUBLAYER_LINEAR_ROWS || pass->model->config->experts.count > 0)
         return false;
-    ls_sublayer_linear fused = {pass->deferred_add, pass->next_residual, op};
+    ls_sublayer_linear fused = {
+        .sublayer = pass->deferred_add, .sum = pass->next_residual, .linear = op};
     if (!kernels->sublayer_linear(pass->device, &fused))
         return false;
     /* The kernel wrote the new residual to the second buffer, so the two swap roles. */
@@ -45,14 +47,14 @@ static bool try_fused_add_and_project(ls_pass *pass, ls_linear op) {
     return true;
 }
 
-void ls_run_on_residual(ls_pass *pass, ls_linear op) {
+void ls_run_linear_of_residual(ls_pass *pass, ls_linear op) {
     if (try_fused_add_and_project(pass, op))
         return;
-    ls_update_residual(pass);
+    ls_flush_deferred_add(pass);
     ls_run_linear(pass, op);
 }
 
-void ls_update_residual(ls_pass *pass) {
+void ls_flush_deferred_add(ls_pass *pass) {
     if (pass->deferred_add.sublayer)
         pass->device->kernels->add_sublayer(pass->device, &pass->deferred_add);
     pass->deferred_add.sublayer = NULL;
@@ -64,7 +66,7 @@ ls_sublayer_output ls_begin_output(const ls_pass *pass, int rows, ls_norm norm) 
                                 .norm = norm,
                                 .sum = in_place ? pass->residual : pass->sublayer,
                                 /* Only rank 0 keeps the old residual in its partial sum. */
-                                .has_terms = in_place && pass->model->rank == 0};
+                                .sum_is_started = in_place && pass->model->rank == 0};
 }
 
 void ls_accumulate_output(const ls_pass *pass, ls_sublayer_output *output, ls_projection weights,
@@ -73,9 +75,9 @@ void ls_accumulate_output(const ls_pass *pass, ls_sublayer_output *output, ls_pr
                                     .bias = pass->model->rank == 0 ? weights.bias : NULL,
                                     .tokens = output->rows,
                                     .input = input,
-                                    .epilogue = output->has_terms ? LS_ADD : LS_STORE,
+                                    .epilogue = output->sum_is_started ? LS_ADD : LS_STORE,
                                     .output = output->sum});
-    output->has_terms = true;
+    output->sum_is_started = true;
 }
 
 void ls_all_reduce_output(const ls_pass *pass, const ls_sublayer_output *output) {

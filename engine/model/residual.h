@@ -35,28 +35,29 @@ ls_linear ls_linear_of_residual(const ls_pass *pass, int rows, ls_norm norm, ls_
                                 ls_epilogue epilogue, void *output);
 /* Runs an operation from ls_linear_of_residual on all rows of the residual, after any deferred
  * addition. */
-void ls_run_on_residual(ls_pass *pass, ls_linear op);
+void ls_run_linear_of_residual(ls_pass *pass, ls_linear op);
 /* Makes any deferred addition, so that `pass->residual` is up to date. */
-void ls_update_residual(ls_pass *pass);
+void ls_flush_deferred_add(ls_pass *pass);
 
 /* A sublayer's output while this rank accumulates its partial sum. */
 typedef struct {
     int rows;
-    ls_norm norm;   /* applied to the output before it is added to the residual; may be absent */
-    float *sum;     /* [row][hidden]: the residual's buffer, or `pass->sublayer` */
-    bool has_terms; /* the next term is added to `sum`; otherwise it overwrites it */
+    ls_norm norm; /* applied to the output before it is added to the residual; may be absent */
+    float *sum;   /* [row][hidden]: the residual's buffer, or `pass->sublayer` */
+    bool sum_is_started; /* the next term is added to `sum`; otherwise it overwrites it */
 } ls_sublayer_output;
 
 /* Chooses the buffer in which a sublayer's output is accumulated. `norm` is the norm on that
  * output, and has a NULL gain if there is none. Call this after the sublayer's first
- * ls_run_on_residual, which may move the residual to another buffer. */
+ * ls_run_linear_of_residual, which may move the residual to another buffer. */
 ls_sublayer_output ls_begin_output(const ls_pass *pass, int rows, ls_norm norm);
 /* output += weights * input. Only rank 0 adds the bias, so that the all-reduce counts it once. */
 void ls_accumulate_output(const ls_pass *pass, ls_sublayer_output *output, ls_projection weights,
                           const ls_bf16 *input);
 void ls_all_reduce_output(const ls_pass *pass, const ls_sublayer_output *output);
 /* residual = (residual + sublayer_scale * norm(output)) * sum_scale. The addition has either been
- * made in place already, or is deferred to the next ls_run_on_residual or ls_update_residual. */
+ * made in place already, or is deferred to the next ls_run_linear_of_residual or
+ * ls_flush_deferred_add. */
 void ls_add_to_residual(ls_pass *pass, const ls_sublayer_output *output, float sum_scale);
 
 #endif
