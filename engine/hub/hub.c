@@ -17,38 +17,14 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
+#include "base/small_files.h"
 #include "engine/config/other_formats.h"
 #include "engine/hub/cache.h"
 #include "engine/hub/notice.h"
 #include "engine/hub/shard_index.h"
 
-#define TEMPLATE_FOLDER "additional_chat_templates/"
-
-static const char config_file[] = "config.json", tokenizer_file[] = "tokenizer.json";
-
 /* The message mentions both, because a mistyped path can look like a hub name. */
 static const char not_found_message[] = "there is no such folder or cached model";
-
-/* The files of the config and the tokenizer. The cache is complete once it has each of them, or
- * records that the model lacks it. */
-static const struct {
-    const char *name;
-    unsigned part;
-    bool required;
-} small_files[] = {
-    {config_file, LS_HUB_CONFIG, true},
-    {"generation_config.json", LS_HUB_CONFIG, false},
-    {"tokenizer_config.json", LS_HUB_TOKENIZER, false},
-    {"special_tokens_map.json", LS_HUB_TOKENIZER, false},
-    {"added_tokens.json", LS_HUB_TOKENIZER, false},
-    {"chat_template.jinja", LS_HUB_TOKENIZER, false},
-    {"chat_template.json", LS_HUB_TOKENIZER, false},
-    {"processor_config.json", LS_HUB_TOKENIZER, false}, /* may hold a chat template */
-    /* transformers chooses these two templates unasked, so they must not depend on a file list. */
-    {TEMPLATE_FOLDER "default.jinja", LS_HUB_TOKENIZER, false},
-    {TEMPLATE_FOLDER "tool_use.jinja", LS_HUB_TOKENIZER, false},
-    {tokenizer_file, LS_HUB_TOKENIZER, false},
-};
 
 /* One commit of a model. With a remote, files that the cache lacks are downloaded. Without one, the
  * fetch_ functions only check the cache. */
@@ -151,37 +127,38 @@ static bool fetch_weights(const snapshot *version, ls_error *error) {
                                      error);
 }
 
-/* Fetches every template that the hub lists in TEMPLATE_FOLDER under a plain file name. */
+/* Fetches every template that the hub lists in LS_TEMPLATE_FOLDER under a plain file name. */
 static bool fetch_listed_templates(const snapshot *version, ls_error *error) {
     json_t *paths = ls_remote_list_files(version->remote, version->commit);
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(paths); i++) {
         const char *path = json_string_value(json_array_get(paths, i));
         bool found;
-        if (fnmatch(TEMPLATE_FOLDER "*.jinja", path, 0) == 0 &&
-            ls_is_file_name(path + strlen(TEMPLATE_FOLDER)))
+        if (fnmatch(LS_TEMPLATE_FOLDER "*.jinja", path, 0) == 0 &&
+            ls_is_file_name(path + strlen(LS_TEMPLATE_FOLDER)))
             ok = fetch_optional(version, path, &found, error);
     }
     json_decref(paths);
     return ok;
 }
 
-/* Fetches the files of `parts`. `small_files` lists those of the config and the tokenizer. */
+/* Fetches the files of `parts`. `ls_small_files` lists those of the config and the tokenizer. */
 static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error) {
     /* These come first, so that the cache does not count as complete while one is missing. */
     if (version->remote && (parts & LS_HUB_TOKENIZER) && !fetch_listed_templates(version, error))
         return false;
-    for (int i = 0; i < LS_COUNT(small_files); i++) {
-        const char *name = small_files[i].name;
-        if (!(small_files[i].part & parts))
+    for (int i = 0; i < LS_COUNT(ls_small_files); i++) {
+        const char *name = ls_small_files[i].name;
+        if (!(ls_small_files[i].part & parts))
             continue;
         bool found;
-        bool ok = small_files[i].required ? fetch_required(version, name, error)
-                                          : fetch_optional(version, name, &found, error);
+        bool ok = ls_small_files[i].required ? fetch_required(version, name, error)
+                                             : fetch_optional(version, name, &found, error);
         if (!ok)
             return false;
     }
-    if (parts == LS_HUB_TOKENIZER && cached_file_state(version, tokenizer_file) == LS_FILE_ABSENT)
+    if (parts == LS_HUB_TOKENIZER &&
+        cached_file_state(version, LS_TOKENIZER_FILE) == LS_FILE_ABSENT)
         return check_kind_of_model(version, error);
     return !(parts & LS_HUB_WEIGHTS) || fetch_weights(version, error);
 }
@@ -197,10 +174,10 @@ static bool is_cached(const snapshot *version, unsigned parts, ls_error *error) 
 
 /* Returns a file of `parts` that the cache lacks and the hub may have, or NULL if there is none. */
 static const char *find_unknown_file(const snapshot *version, unsigned parts) {
-    for (int i = 0; i < LS_COUNT(small_files); i++)
-        if ((small_files[i].part & parts) &&
-            cached_file_state(version, small_files[i].name) == LS_FILE_UNKNOWN)
-            return small_files[i].name;
+    for (int i = 0; i < LS_COUNT(ls_small_files); i++)
+        if ((ls_small_files[i].part & parts) &&
+            cached_file_state(version, ls_small_files[i].name) == LS_FILE_UNKNOWN)
+            return ls_small_files[i].name;
     return NULL;
 }
 
@@ -209,7 +186,7 @@ static const char *find_unknown_file(const snapshot *version, unsigned parts) {
 static bool download(snapshot *version, const char *revision, unsigned parts, bool quick,
                      ls_error *error) {
     /* The hub names the commit in its answer about a file, so ask about one that should exist. */
-    const char *likely_file = parts == LS_HUB_TOKENIZER ? tokenizer_file : config_file;
+    const char *likely_file = parts == LS_HUB_TOKENIZER ? LS_TOKENIZER_FILE : LS_CONFIG_FILE;
     return ls_remote_resolve(version->remote, revision, likely_file, quick, version->commit,
                              error) &&
            fetch_parts(version, parts, error);
@@ -224,7 +201,7 @@ static void complete_snapshot(const snapshot *version, const ls_hub_settings *se
         return;
     /* Only a missing tokenizer.json is worth waiting for a hub that is slow or busy. */
     bool quick = !(parts & LS_HUB_TOKENIZER) ||
-                 cached_file_state(version, tokenizer_file) != LS_FILE_UNKNOWN;
+                 cached_file_state(version, LS_TOKENIZER_FILE) != LS_FILE_UNKNOWN;
     ls_error error;
     snapshot online = *version;
     online.remote = ls_remote_create(settings, repository, version->progress, &error);

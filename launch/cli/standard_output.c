@@ -28,6 +28,8 @@ static struct {
     int failure; /* an errno value, once text has been lost; ETIMEDOUT if the cause is unknown */
 } watched;
 
+static bool is_unchecked;
+
 /* Tells whether any word of the launcher's file /proc/PID/NAME matches one of the patterns, which
  * end with NULL. */
 static bool launcher_has_word(const char *name, const char *const *patterns) {
@@ -58,10 +60,6 @@ static bool mpirun_copies_output(void) {
     return launcher_has_word("comm", names) && !launcher_has_word("cmdline", diversions);
 }
 
-bool is_launcher_out_of_reach(void) {
-    return (getenv("PMIX_RANK") || getenv("PMI_RANK")) && !mpirun_copies_output();
-}
-
 /* Opens the file behind one of mpirun's descriptors. Returns -1 on failure. */
 static int open_mpirun_file(int descriptor, int flags) {
     char *path = ls_format("/proc/%d/fd/%d", ls_launcher_pid(), descriptor);
@@ -77,8 +75,8 @@ static bool is_regular_file(int file) {
 
 /* Points this rank's `descriptor` at the pipe or device behind mpirun's, unless mpirun has to tag
  * the text. That would not do for a regular file: mpirun and the shell would keep their old offset
- * in it, and overwrite the text. */
-static void bypass_mpirun(int descriptor) {
+ * in it, and overwrite the text. Returns whether it has done so. */
+static bool bypass_mpirun(int descriptor) {
     static const char *const tags[] = {"-*tag-output",
                                        "-*timestamp-output",
                                        "tag",
@@ -88,16 +86,19 @@ static void bypass_mpirun(int descriptor) {
                                        "rank",
                                        "rank,*",
                                        NULL};
-    int file = launcher_has_word("cmdline", tags) ? -1 : open_mpirun_file(descriptor, O_WRONLY);
+    int file = open_mpirun_file(descriptor, O_WRONLY);
     if (file < 0)
-        return;
-    /* Output for a terminal stays with mpirun, so that it keeps its order with standard error. */
-    if (!is_regular_file(file) && !(descriptor == STDOUT_FILENO && isatty(file))) {
-        signal(SIGTTOU, SIG_IGN); /* a rank is not in the terminal's foreground process group */
-        fcntl(file, F_SETFL, 0);  /* writes are to block */
+        return false;
+    signal(SIGTTOU, SIG_IGN); /* a rank is not in the terminal's foreground process group */
+    /* Tags do not matter on a device that refuses even an empty write. */
+    bool bypasses =
+        !is_regular_file(file) && (!launcher_has_word("cmdline", tags) || write(file, "", 0) < 0);
+    if (bypasses) {
+        fcntl(file, F_SETFL, 0); /* writes are to block */
         dup2(file, descriptor);
     }
     close(file);
+    return bypasses;
 }
 
 /* Reads what the file has gained, and drops the unconfirmed text that has arrived. Other bytes are
@@ -178,18 +179,32 @@ static void start_watching(int file, double timeout_s) {
     bypass_mpirun(STDERR_FILENO);
 }
 
-void watch_standard_output(double timeout_s) {
-    /* Without the pseudo-terminal, a wrapper script has redirected this rank's output. */
-    if (!isatty(STDOUT_FILENO) || !mpirun_copies_output())
-        return;
+/* Returns false if text that mpirun loses would go unnoticed. */
+static bool watch_or_bypass_mpirun(double timeout_s) {
     int file = open_mpirun_file(STDOUT_FILENO, O_RDONLY);
     if (is_regular_file(file)) {
         start_watching(file, timeout_s);
-        return;
+        return true;
     }
+    /* Output for a terminal stays with mpirun, so that it keeps its order with standard error. */
+    bool is_terminal = isatty(file);
     if (file >= 0)
         close(file);
-    bypass_mpirun(STDOUT_FILENO);
+    return is_terminal || bypass_mpirun(STDOUT_FILENO);
+}
+
+void watch_standard_output(double timeout_s) {
+    bool has_launcher = getenv("PMIX_RANK") || getenv("PMI_RANK");
+    /* Without the pseudo-terminal, a wrapper script has redirected this rank's output. A pipe may
+     * still lead to the launcher, but through a program that changes the text. */
+    if (isatty(STDOUT_FILENO) && mpirun_copies_output())
+        is_unchecked = !watch_or_bypass_mpirun(timeout_s);
+    else
+        is_unchecked = has_launcher && !is_regular_file(STDOUT_FILENO);
+}
+
+bool is_standard_output_unchecked(void) {
+    return is_unchecked;
 }
 
 /* Waits until mpirun has written all the text, and until that has reached the disk. */

@@ -15,9 +15,9 @@ static bool fail_to_write(const char *path, ls_error *error) {
 }
 
 /* Tells whether `path` is a name of the open file. */
-static bool is_same_file(const char *path, FILE *file) {
+static bool is_same_file(const char *path, int descriptor) {
     struct stat named, opened;
-    return stat(path, &named) == 0 && fstat(fileno(file), &opened) == 0 &&
+    return stat(path, &named) == 0 && fstat(descriptor, &opened) == 0 &&
            named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
 }
 
@@ -28,20 +28,23 @@ static bool try_lock(FILE *file) {
 
 bool open_answers(const char *path, const char *input_path, answer_file *answers, ls_error *error) {
     struct stat status;
-    *answers = (answer_file){.file = stdout, .path = path};
-    if (!path)
+    bool resumable = path && (stat(path, &status) != 0 || S_ISREG(status.st_mode));
+    *answers = (answer_file){.file = stdout, .resumable = resumable};
+    /* Opening /dev/stdout anew would bypass the checks that `stdout` has under mpirun. */
+    if (!path || (!resumable && is_same_file(path, STDOUT_FILENO)))
         return true;
-    answers->resumable = stat(path, &status) != 0 || S_ISREG(status.st_mode);
+    answers->path = path;
     answers->file = fopen(path, answers->resumable ? "a+e" : "ae");
     if (!answers->file)
         return fail_to_write(path, error);
     if (!answers->resumable)
         return true;
-    if (is_same_file(strcmp(input_path, "-") == 0 ? "/dev/stdin" : input_path, answers->file))
+    if (is_same_file(strcmp(input_path, "-") == 0 ? "/dev/stdin" : input_path,
+                     fileno(answers->file)))
         return ls_fail(error, "--input and --output are the same file, %s; name another --output",
                        path);
     /* If the path now names another file, a job has just replaced it with its sorted copy. */
-    return (try_lock(answers->file) && is_same_file(path, answers->file)) ||
+    return (try_lock(answers->file) && is_same_file(path, fileno(answers->file))) ||
            ls_fail(error, "another job is writing %s", path);
 }
 
@@ -80,7 +83,7 @@ static FILE *create_copy(const char *path, FILE *original) {
 }
 
 /* Replaces the file by a copy that has only the stored answers, in the order of their requests. A
- * failure leaves the file as it was. */
+ * failure leaves the file as it was, and ready for more answers. */
 static bool sort_file(answer_file *answers, ls_error *error) {
     char *path = realpath(answers->path, NULL); /* so that a symbolic link stays one */
     if (!path)
@@ -91,33 +94,40 @@ static bool sort_file(answer_file *answers, ls_error *error) {
     if (ok) {
         fclose(answers->file);
         answers->file = copy;
+        answers->needs_sorting = false;
     } else {
         ls_error_set(error,
-                     "cannot replace %s by a sorted copy: %s; it has lost no answer, and the job "
-                     "can be resumed",
+                     "%s has an answer to every request, but is out of order or still has old "
+                     "errors, because it cannot be replaced by a sorted copy: %s; copy it to a "
+                     "writable folder with room for it twice, and run the job with that --output",
                      answers->path, strerror(errno));
         if (copy)
             fclose(copy);
         unlink(copy_path);
+        fseeko(answers->file, 0, SEEK_END);
     }
     free(copy_path);
     free(path);
     return ok;
 }
 
+/* Sorts the file while it is still small. If that fails, finish_appending tries again. */
+static void sort_early(answer_file *answers) {
+    if (answers->needs_sorting)
+        sort_file(answers, &(ls_error){0});
+}
+
 bool start_appending(answer_file *answers, ls_error *error) {
     if (!answers->resumable)
         return true;
     off_t end = 0;
-    bool is_sorted = true;
-    for (size_t i = 0; i < answers->reached; i++) {
-        const stored_answer *stored = &answers->stored[i];
-        is_sorted = is_sorted && stored->offset == end;
-        end = LS_MAX(end, stored->offset + (off_t)stored->bytes);
-    }
+    for (size_t i = 0; i < answers->reached; i++)
+        end = LS_MAX(end, answers->stored[i].offset + (off_t)answers->stored[i].bytes);
     if (ftruncate(fileno(answers->file), end) != 0 || fseeko(answers->file, 0, SEEK_END) != 0)
         return fail_to_write(answers->path, error);
-    return answers->gaps > 0 || is_sorted || sort_file(answers, error);
+    if (answers->gaps == 0)
+        sort_early(answers);
+    return true;
 }
 
 bool add_answer(answer_file *answers, size_t request, const fingerprint *made_from, json_t *answer,
@@ -125,15 +135,23 @@ bool add_answer(answer_file *answers, size_t request, const fingerprint *made_fr
     json_t *line =
         json_pack("{s:o*}", "fingerprint", answers->resumable ? fingerprint_json(made_from) : NULL);
     json_object_update(line, answer);
-    off_t offset = answers->gaps > 0 ? ftello(answers->file) : 0;
+    off_t offset = answers->needs_sorting ? ftello(answers->file) : 0;
     write_json_line(answers->file, line);
     if (!flush_output(answers->file, error))
         return false;
-    if (answers->gaps == 0)
+    if (!answers->needs_sorting)
         return true;
     answers->stored[request] =
         (stored_answer){.offset = offset, .bytes = ftello(answers->file) - offset};
-    return --answers->gaps > 0 || sort_file(answers, error);
+    if (request >= answers->reached)
+        answers->reached = request + 1;
+    else if (--answers->gaps == 0)
+        sort_early(answers);
+    return true;
+}
+
+bool finish_appending(answer_file *answers, ls_error *error) {
+    return !answers->needs_sorting || sort_file(answers, error);
 }
 
 bool close_answers(answer_file *answers, ls_error *error) {

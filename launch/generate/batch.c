@@ -123,8 +123,10 @@ bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *read
     double start_s = ls_seconds();
     if (file->count == 0)
         fputs("Requests none in the input\n", stderr);
-    if (!output->path && is_launcher_out_of_reach())
-        fputs("Answers  go through the launcher, which may not report a full disk; prefer --output\n", stderr);
+    if (!output->path && is_standard_output_unchecked())
+        fputs(
+            "Answers  go through the launcher, which may not report a full disk; prefer --output\n",
+            stderr);
     if (output->kept > 0)
         fprintf(stderr, "Resuming %zu of %zu requests have their answers in %s\n", output->kept,
                 file->count, output->path);
@@ -150,5 +152,10 @@ bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *read
     for (size_t i = self.written; i < self.submitted; i++)
         free_entry(self.entries[i]);
     free((void *)self.entries);
-    return ok && check_none_failed(self.failed, file, error);
+    if (!ok)
+        return false;
+    bool is_sorted = finish_appending(output, error);
+    if (!is_sorted && self.failed > 0) /* the count of failures is about to replace this error */
+        show_error(error);
+    return check_none_failed(self.failed, file, error) && is_sorted;
 }

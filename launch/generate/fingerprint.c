@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "base/small_files.h"
 
 enum { KEY_DIGITS = 16, PART_DIGITS = 8, READ_BYTES = 1 << 16 };
 enum { FINGERPRINT_BYTES = KEY_DIGITS + FINGERPRINT_PARTS * (1 + PART_DIGITS) };
@@ -14,13 +15,10 @@ enum { FINGERPRINT_BYTES = KEY_DIGITS + FINGERPRINT_PARTS * (1 + PART_DIGITS) };
 static const char *const differences[FINGERPRINT_PARTS] = {
     [PART_CONFIGS] = "another config.json or generation_config.json",
     [PART_WEIGHT_SAMPLES] = "other weights",
-    [PART_TOKENIZER] = "other tokenizer files (tokenizer.json, tokenizer_config.json, "
-                       "special_tokens_map.json or added_tokens.json)",
+    [PART_TOKENIZER] = "other tokenizer files, such as tokenizer.json or tokenizer_config.json",
     [PART_OPTIONS] = "another --kv-dtype, or other options that set request fields",
     [PART_WEIGHTS] = "other weights",
     [PART_TEMPLATE] = "another chat template",
-    [PART_MAX_TOKENS] = "another default max_tokens, which --max-output-tokens, --max-context and "
-                        "the size of the KV cache limit",
 };
 
 /* Mixes a file's name and contents into *digest. A file that does not exist changes nothing. */
@@ -40,18 +38,20 @@ static bool digest_file(const char *folder, const char *name, uint64_t *digest, 
     return ok;
 }
 
-/* `names` ends with NULL. */
-static bool digest_files(const char *folder, const char *const *names, uint64_t *digest,
-                         ls_error *error) {
-    for (; *names; names++)
-        if (!digest_file(folder, *names, digest, error))
+/* Hashes each of the model's small files into the digest of its kind. */
+static bool digest_small_files(const char *folder, job_digests *job, ls_error *error) {
+    for (int i = 0; i < LS_COUNT(ls_small_files); i++) {
+        const ls_small_file *file = &ls_small_files[i];
+        uint64_t *digest = file->part == LS_HUB_CONFIG ? &job->configs : &job->tokenizer;
+        if (!digest_file(folder, file->name, file->is_template ? &job->templates : digest, error))
             return false;
+    }
     return true;
 }
 
 /* Hashes additional_chat_templates/NAME.jinja. A sum does not depend on the listing's order. */
 static bool digest_named_templates(const char *model_folder, uint64_t *digest, ls_error *error) {
-    char *path = ls_format("%s/additional_chat_templates", model_folder);
+    char *path = ls_format("%s/" LS_TEMPLATE_FOLDER, model_folder);
     DIR *folder = opendir(path);
     bool ok =
         folder || errno == ENOENT || ls_fail(error, "cannot list %s: %s", path, strerror(errno));
@@ -69,19 +69,12 @@ static bool digest_named_templates(const char *model_folder, uint64_t *digest, l
 
 bool digest_job(const options *given, const ls_summary *summary, job_digests *job,
                 ls_error *error) {
-    static const char *const configs[] = {"config.json", "generation_config.json", NULL};
-    static const char *const tokenizer[] = {"tokenizer.json", "tokenizer_config.json",
-                                            "special_tokens_map.json", "added_tokens.json", NULL};
-    static const char *const templates[] = {"chat_template.jinja", "chat_template.json",
-                                            "processor_config.json", NULL};
     ls_cache_type kv_type = given->settings.kv_type;
     /* ls_random serves only to mix two values. */
     job->key_seed = ls_digest_json(ls_random(summary->digest, kv_type), given->defaults);
     job->options = ls_digest_json(ls_mix(kv_type), given->defaults);
     job->weight_samples = summary->digest;
-    return digest_files(summary->folder, configs, &job->configs, error) &&
-           digest_files(summary->folder, tokenizer, &job->tokenizer, error) &&
-           digest_files(summary->folder, templates, &job->templates, error) &&
+    return digest_small_files(summary->folder, job, error) &&
            digest_named_templates(summary->folder, &job->templates, error);
 }
 

@@ -21,7 +21,7 @@ typedef enum {
     /* These depend on the request. So adding a template, or raising a limit that some requests
      * have failed on, keeps the answers that it does not affect. */
     PART_TEMPLATE,
-    PART_MAX_TOKENS,
+    PART_MAX_TOKENS, /* the value itself, which matters only to some answers */
     FINGERPRINT_PARTS
 } fingerprint_part;
 
@@ -51,7 +51,8 @@ json_t *fingerprint_json(const fingerprint *value);
 bool parse_fingerprint(const char *text, fingerprint *value);
 
 /* Compares the parts from `first` to `last`, if `stored` has parts. Returns NULL if they are equal,
- * and otherwise a phrase such as "other weights", which says what `stored` was made with. */
+ * and otherwise a phrase such as "other weights", which says what `stored` was made with. `last`
+ * must come before PART_MAX_TOKENS. */
 const char *find_difference(const fingerprint *stored, const fingerprint *expected,
                             fingerprint_part first, fingerprint_part last);
 

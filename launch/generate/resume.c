@@ -18,6 +18,7 @@ typedef struct {
     const input *requests;
     request_reader *reader;
     index_entry *index; /* [request], sorted by key and then by request */
+    bool has_passed_error;
 } file_scan;
 
 static int compare_entries(const void *left, const void *right) {
@@ -63,16 +64,45 @@ static bool check_parts(const answer_file *answers, const stored_answer *line, f
                    answers->path, line->number, difference);
 }
 
+/* Tells whether a choice came to its own end within `max_tokens`, and so was not cut short. */
+static bool has_stopped_within(const json_t *choice, int max_tokens) {
+    ls_span reason = ls_string_span(json_object_get(choice, "finish_reason"));
+    return !ls_spans_equal(reason, ls_span_of("length")) &&
+           json_array_size(json_object_get(choice, "token_ids")) <= (size_t)max_tokens;
+}
+
+/* Fails if the answer was computed with another max_tokens, unless that cannot have changed it. In
+ * a beam search it always can, since a longer beam may have a better score. */
+static bool check_max_tokens(const answer_file *answers, const stored_answer *line,
+                             const json_t *answer, const parsed_request *request, ls_error *error) {
+    int max_tokens = request->prompts[0].max_tokens;
+    uint32_t old_max_tokens = line->fingerprint.parts[PART_MAX_TOKENS];
+    /* The first choice is the answer itself, and only several choices have a list. */
+    bool is_unaffected =
+        request->settings.beam_width <= 1 && has_stopped_within(answer, max_tokens);
+    const json_t *choices = json_object_get(answer, "choices");
+    for (size_t i = 0; is_unaffected && i < json_array_size(choices); i++)
+        is_unaffected = has_stopped_within(json_array_get(choices, i), max_tokens);
+    return old_max_tokens == (uint32_t)max_tokens || is_unaffected ||
+           ls_fail(error,
+                   "cannot resume %s: the answer in its line %zu could change, because its default "
+                   "max_tokens was %u and is now %d (--max-output-tokens, --max-context and the "
+                   "size of the KV cache limit it); delete such answers to have them computed "
+                   "again, go back to the old limit, or name another --output",
+                   answers->path, line->number, old_max_tokens, max_tokens);
+}
+
 /* Checks the parts of a fingerprint that depend on its request, which has to be read for that. */
-static bool check_request_parts(file_scan *scan, const stored_answer *line, input_line request,
-                                ls_error *error) {
+static bool check_request_parts(file_scan *scan, const stored_answer *line, const json_t *answer,
+                                input_line request, ls_error *error) {
     const answer_file *answers = scan->answers;
     parsed_request parsed = {0};
     json_t *body = parse_line(request, error);
     bool ok = body && read_request(scan->reader, body, FOR_GENERATE, &parsed, error);
     if (ok)
         ok = check_parts(answers, line, make_fingerprint(&answers->job, request, &parsed),
-                         PART_TEMPLATE, PART_MAX_TOKENS, error);
+                         PART_TEMPLATE, PART_TEMPLATE, error) &&
+             check_max_tokens(answers, line, answer, &parsed, error);
     else
         ls_error_set(error,
                      "cannot resume %s: its line %zu answers a request that now fails (%s); go "
@@ -84,7 +114,8 @@ static bool check_request_parts(file_scan *scan, const stored_answer *line, inpu
 }
 
 /* Records a good answer for its request. Fails unless this job would compute the same answer. */
-static bool keep_answer(file_scan *scan, const stored_answer *line, ls_error *error) {
+static bool keep_answer(file_scan *scan, const stored_answer *line, const json_t *answer,
+                        ls_error *error) {
     answer_file *answers = scan->answers;
     bool has_parts = line->fingerprint.has_parts;
     size_t request = 0;
@@ -92,14 +123,17 @@ static bool keep_answer(file_scan *scan, const stored_answer *line, ls_error *er
                      PART_CONFIGS, PART_OPTIONS, error))
         return false;
     if (!take_request(scan, line->fingerprint.key, &request))
-        return ls_fail(error,
-                       "cannot resume %s: its line %zu answers a request that is not in the "
-                       "input%s; restore what has changed, or name another --output",
-                       answers->path, line->number,
-                       has_parts ? "" : ", or comes from another model or other options");
-    if (has_parts && !check_request_parts(scan, line, scan->requests->lines[request], error))
+        return ls_fail(
+            error,
+            "cannot resume %s: its line %zu answers a request that is not in the "
+            "input%s; delete that one line, restore what has changed, or name another --output",
+            answers->path, line->number,
+            has_parts ? "" : ", or comes from another model or other options");
+    if (has_parts &&
+        !check_request_parts(scan, line, answer, scan->requests->lines[request], error))
         return false;
     answers->stored[request] = *line;
+    answers->needs_sorting |= scan->has_passed_error || request != answers->kept;
     answers->kept++;
     answers->reached = LS_MAX(answers->reached, request + 1);
     return true;
@@ -111,27 +145,32 @@ static bool is_start_of_answer(ls_span text) {
     return ls_begins_with(text, opening) || ls_begins_with(opening, text);
 }
 
-/* Keeps a good answer, skips an error or an incomplete answer, and fails on any other line. */
+/* Keeps a good answer, and skips an error, an incomplete answer or a blank line. Fails on any other
+ * line. */
 static bool scan_line(file_scan *scan, const char *text, stored_answer line, ls_error *error) {
     bool is_complete = text[line.bytes - 1] == '\n';
-    if (!is_complete && is_start_of_answer((ls_span){text, line.bytes}))
+    bool is_blank = strspn(text, " \t\r\n") == line.bytes;
+    if (is_blank || (!is_complete && is_start_of_answer((ls_span){text, line.bytes})))
         return true;
     json_t *answer = is_complete ? json_loadb(text, line.bytes, JSON_ALLOW_NUL, NULL) : NULL;
     ls_span fingerprint_text = ls_string_span(json_object_get(answer, "fingerprint"));
-    bool is_answer = parse_fingerprint(fingerprint_text.text, &line.fingerprint);
-    bool is_error = json_object_get(answer, "error");
+    bool ok = true;
+    if (!parse_fingerprint(fingerprint_text.text, &line.fingerprint))
+        ok = ls_fail(error,
+                     "cannot resume %s: its line %zu is not an answer that --output has "
+                     "written; name another --output",
+                     scan->answers->path, line.number);
+    else if (json_object_get(answer, "error"))
+        scan->has_passed_error = true;
+    else
+        ok = keep_answer(scan, &line, answer, error);
     json_decref(answer);
-    if (!is_answer)
-        return ls_fail(error,
-                       "cannot resume %s: its line %zu is not an answer that --output has "
-                       "written; name another --output",
-                       scan->answers->path, line.number);
-    return is_error || keep_answer(scan, &line, error);
+    return ok;
 }
 
 bool read_stored_answers(answer_file *answers, const input *requests, request_reader *reader,
                          ls_error *error) {
-    file_scan scan = {answers, requests, reader, index_requests(&answers->job, requests)};
+    file_scan scan = {answers, requests, reader, index_requests(&answers->job, requests), false};
     answers->stored = ls_alloc(requests->count, sizeof *answers->stored);
     stored_answer line = {0};
     char *text = NULL;

@@ -87,10 +87,18 @@ class Resume(ResumeCase):
         self.path.write_bytes(ours)
         changed = [*REQUESTS[:2], REQUESTS[2] | {"seed": 9}, *REQUESTS[3:]]
         self.assert_refused("line 3 answers a request that is not in the input", changed)
-        self.assert_refused("line 4 answers a request that is not in the input", REQUESTS[:3])
+        self.assert_refused("line 4 .* not in the input; delete that one line", REQUESTS[:3])
         for contents in ours[:60] + b"\n", b'{"id": 0, "text": ""}\n', b'{"error": 1}\n', b"notes":
             self.path.write_bytes(contents)
             self.assert_refused("line 1 is not an answer")
+
+    def test_blank_lines_are_skipped(self):
+        whole = self.finish()
+        spaced = [b"\n", whole[0], b" \t\r\n", whole[1]]
+        self.path.write_bytes(b"".join(spaced) + b"\n ")
+        self.assertEqual(self.finish(), spaced + whole[2:])
+        self.path.write_bytes(b"".join([whole[0], b"\n", *whole[2:]]))
+        self.assertEqual(self.finish(), whole)
 
     def test_the_input_is_not_taken_for_the_output(self):
         self.path.write_text(json.dumps(REQUESTS[0]) + "\n")
@@ -154,6 +162,23 @@ class Retries(ResumeCase):
             self.assertIn(f"Resuming {kept} of 5", self.generate().stderr)
             self.assertEqual((self.lines(), copy.exists()), (whole, False))
 
+    def test_a_file_that_cannot_be_sorted_still_gets_every_answer(self):
+        whole = self.finish()
+        self.path.unlink()
+        self.generate([BAD, REQUESTS[1]])
+        before = self.lines()
+        obstacle = self.folder / "answers.jsonl.lockstep-sorting"
+        obstacle.mkdir()  # unlike a read-only folder, this also stops root
+        # The first run has a gap to fill. The second has none, and also a request that fails.
+        for requests, added in (REQUESTS[:3], whole[2:3]), ([*REQUESTS, BAD], whole[2:]):
+            done = self.generate(requests)
+            self.assertEqual(self.lines()[:6], [*before, whole[0], *added])
+            self.assertEqual(done.returncode, 1)
+            self.assertIn("has an answer to every request, but is out of order", done.stderr)
+        self.assertIn("1 of 6 requests failed", done.stderr)
+        obstacle.rmdir()
+        self.assertEqual(self.finish(), whole)
+
     def test_a_full_disk_is_an_error_and_the_job_can_resume(self):
         full = self.generate(output="/dev/full")
         self.assertEqual((full.returncode, "No space left" in full.stderr), (1, True))
@@ -207,6 +232,34 @@ class Fingerprints(ResumeCase):
                 self.assert_refused(words, requests, *limit, model=copy)
         copy = shutil.copytree(self.checkpoint, self.folder / "copy", copy_function=shutil.copy)
         self.assertEqual(self.finish(requests, *limit, "--max-context", 50, model=copy), whole)
+
+    def test_another_limit_keeps_the_answers_that_it_cannot_change(self):
+        def limit(tokens):
+            return "--max-output-tokens", tokens
+
+        greedy = {"prompt": [1, 2], "temperature": 0, "ignore_eos": True}
+        tokens = json.loads(self.finish([greedy], *limit(8))[0])["token_ids"]
+        self.path.unlink()
+        stop = next(token for token in tokens if token != tokens[0])
+        length = tokens.index(stop) + 1
+        stopping = greedy | {"stop_token_ids": [stop]}
+        requests = [stopping, stopping | {"n": 2}, REQUESTS[0] | {"max_tokens": 9}]
+        self.assertIn("1 of 3 requests failed", self.generate(requests, *limit(8)).stderr)
+        kept = self.lines()[:2]
+        for options in limit(9), (), limit(length):
+            self.assertEqual(self.finish(requests, *options)[:2], kept)
+        self.assert_refused("line 1 could change", requests, *limit(length - 1))
+
+        first, several, _ = json_lines(self.path.read_text())
+        several["choices"][1]["finish_reason"] = "length"
+        self.path.write_text(f"{json.dumps(first)}\n{json.dumps(several)}\n")
+        self.assert_refused("line 2 could change", requests)
+
+    def test_another_limit_may_change_any_beam_search(self):
+        beams, batch = [{"prompt": [1, 2], "beam_width": 2}], ["--max-batch", 2]
+        [line] = self.finish(beams, *batch, "--max-output-tokens", 4)
+        self.path.write_bytes(line.replace(b'"length"', b'"stop"'))
+        self.assert_refused("line 1 could change", beams, *batch, "--max-output-tokens", 5)
 
     def test_the_last_bit_of_any_kind_of_tensor_counts(self):
         self.finish(REQUESTS[:1])

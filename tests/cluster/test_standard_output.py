@@ -9,6 +9,7 @@ from tests.program.scratch import ScratchCase
 from tests.support.program import MPI_ENVIRONMENT, command, json_lines
 
 REQUESTS = [{"id": f"{i}" * 20000, "prompt": [1], "max_tokens": 1} for i in range(6)]
+NOTICE = "go through the launcher"
 
 
 class StandardOutput(ScratchCase):
@@ -37,6 +38,7 @@ class StandardOutput(ScratchCase):
         self.assertEqual(done.returncode, 0, done.stderr)
         first, *answers, last = json_lines(self.path.read_text())
         self.assertEqual((first, last), (1, 2))
+        self.assertNotIn(NOTICE, done.stderr)
         self.assertEqual([answer["id"] for answer in answers], [each["id"] for each in REQUESTS])
 
         mpirun, *rest = self.generate
@@ -47,10 +49,24 @@ class StandardOutput(ScratchCase):
         wrapper = ["bash", "-c", '"$@" >> answers', "bash"]
         done = self.shell('"$@" > log', [*self.generate[:4], *wrapper, *self.generate[4:]])
         self.assertEqual((done.returncode, len(json_lines(self.path.read_text()))), (0, 6))
+        self.assertNotIn(NOTICE, done.stderr)
+
+    def test_a_notice_appears_only_where_a_loss_would_go_unnoticed(self):
+        mpirun, *rest = self.generate
+        wrapper = ["bash", "-c", '"$@" | cat', "bash"]
+        for job, is_unchecked in (
+            (self.generate[4:], False),
+            (self.generate, False),
+            ([mpirun, "--tag-output", *rest], True),
+            ([*self.generate[:4], *wrapper, *self.generate[4:]], True),
+        ):
+            done = self.shell('"$@"', job)
+            self.assertEqual((done.returncode, NOTICE in done.stderr), (0, is_unchecked), job)
 
     def test_a_full_device_fails_every_command(self):
         for job in (
             self.generate,
+            [self.generate[0], "--tag-output", *self.generate[1:]],
             command("tokenize", self.checkpoint, "--prompt", "a", ranks=2),
             command("plan", self.checkpoint, ranks=2),
         ):
@@ -65,9 +81,10 @@ class StandardOutput(ScratchCase):
     def test_a_file_that_stops_growing(self):
         """The file is nearly at the size limit, which is too large to hinder MPI's own files."""
         limit_kib = 1 << 20
-        with self.path.open("wb") as file:
-            file.truncate(1024 * limit_kib - 120000)  # sparse, and only the last answer is cut
         script = f'trap "" {int(signal.SIGXFSZ)}; ulimit -f {limit_kib}; "$@" >> answers'
-        done = self.shell(script, [*self.generate, "--rank-timeout", "4"])
-        self.assertEqual(done.returncode, 1, done.stderr)
-        self.assertIn("mpirun has not written all the results", done.stderr)
+        for options in [], ["--output", "/dev/stdout"]:
+            with self.path.open("wb") as file:
+                file.truncate(1024 * limit_kib - 120000)  # sparse, and only the last answer is cut
+            done = self.shell(script, [*self.generate, *options, "--rank-timeout", "4"])
+            self.assertEqual(done.returncode, 1, done.stderr)
+            self.assertIn("mpirun has not written all the results", done.stderr)
