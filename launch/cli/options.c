@@ -210,6 +210,22 @@ static struct option *getopt_table(command which) {
     return long_options;
 }
 
+/* Applies an abbreviated option. It may have been meant for another option, so its value could be a
+ * secret, and must not be printed. Any later message might repeat a text, such as a host or a path,
+ * so options that take one cannot be abbreviated. */
+static bool apply_abbreviation(const option_row *row, const char *text, options *parsed,
+                               ls_error *error) {
+    if (row->kind == TEXT || row->kind == TEXTS || row->kind == FIELD_TEXTS)
+        return ls_fail(error, "--%s cannot be abbreviated; write it in full", row->name);
+    /* The errors of check_defaults quote values, so only those of earlier options are shown. */
+    if (!check_defaults(parsed->defaults, error) ||
+        !apply_option(row, text, /*may_quote=*/false, parsed, error))
+        return false;
+    return check_defaults(parsed->defaults, &(ls_error){0}) ||
+           ls_fail(error, "the value of --%s is not valid; write the option in full to see why",
+                   row->name);
+}
+
 /* Applies the option that getopt_long has just found. `last` points to the last argument that it
  * has consumed, which is the option itself, or its value if that is a separate argument. */
 static bool take_option(const option_row *row, char **last, options *parsed, ls_error *error) {
@@ -217,10 +233,10 @@ static bool take_option(const option_row *row, char **last, options *parsed, ls_
     /* In "--host --api-key=KEY", the key must not become the host. */
     if (parsed->command == SERVE && has_separate_value && strncmp(optarg, "--", 2) == 0)
         return ls_fail(error, "--%s needs a value", row->name);
-    /* An abbreviation may have been meant for another option, so its value could be a secret. */
     const char *typed = has_separate_value ? last[-1] : last[0];
     bool is_spelled_out = strncmp(typed + strlen("--"), row->name, strlen(row->name)) == 0;
-    bool ok = apply_option(row, optarg, /*may_quote=*/is_spelled_out, parsed, error);
+    bool ok = is_spelled_out ? apply_option(row, optarg, /*may_quote=*/true, parsed, error)
+                             : apply_abbreviation(row, optarg, parsed, error);
     if (row->kind == SECRETS)
         memset(optarg, '*', strlen(optarg));
     return ok;

@@ -79,3 +79,19 @@ class Help(unittest.TestCase):
             with self.subTest(words):
                 self.assertNotIn("hunter2", error_of("serve", "m", *words))
         self.assertIn('not "x"', error_of("serve", "m", "--port", "x"))
+
+    def test_an_abbreviation_does_not_repeat_its_value(self):
+        for command, option, value, name in (
+            ("serve", "--ho", "0.0.0.0", "--host"),
+            ("serve", "--served", "hunter2", "--served-model-name"),
+            ("serve", "--temp", "123456", "--temperature"),
+            ("serve", "--temp", '"hunter2"', "--temperature"),
+            ("generate", "--inp", "hunter2", "--input"),
+            ("eval", "--vers", "hunter2", "--versus"),
+        ):
+            for words in [f"{option}={value}"], [option, value]:
+                with self.subTest(words):
+                    error = error_of(command, "./m", *words)
+                    self.assertIn(name, error)
+                    self.assertNotIn(value.strip('"'), error)
+        self.assertEqual(run("serve", "./m", "--temp=0.5", "--po", "1", "--help").returncode, 0)
