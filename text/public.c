@@ -81,9 +81,16 @@ static bool parse_optional_json(const char *name, const char *text, json_t **val
                              problem.text, problem.line, problem.column);
 }
 
+static size_t optional_text_bytes(const char *text) {
+    return text ? strlen(text) : 0;
+}
+
 bool ls_chat_build_prompt(const ls_chat *chat, const ls_chat_request *request, ls_tokens *tokens,
                           ls_reply_format *format, ls_error *error) {
-    ls_conversation conversation = {.add_generation_prompt = request->add_generation_prompt,
+    ls_conversation conversation = {.json_bytes = optional_text_bytes(request->messages_json) +
+                                                  optional_text_bytes(request->tools_json) +
+                                                  optional_text_bytes(request->variables_json),
+                                    .add_generation_prompt = request->add_generation_prompt,
                                     .continue_final_message = request->continue_final_message};
     bool ok = parse_optional_json("messages_json", request->messages_json, &conversation.messages,
                                   error) &&

@@ -64,8 +64,9 @@ static void create_detokenizers(request_state *state, const ls_engine *engine,
                               : engine->config.stop_strings[i - request_stop_count];
     const ls_tokenizer *tokenizer = request->tokenizer ? request->tokenizer : engine->tokenizer;
     state->detokenizers = ls_alloc(state->choices, sizeof(ls_detokenizer *));
-    for (int i = 0; i < state->choices; i++)
-        state->detokenizers[i] = ls_detokenizer_create(tokenizer, stop_strings, stop_count);
+    state->detokenizers[0] = ls_detokenizer_create(tokenizer, stop_strings, stop_count);
+    for (int i = 1; i < state->choices; i++)
+        state->detokenizers[i] = ls_detokenizer_fork(state->detokenizers[0]);
     free((void *)stop_strings);
 }
 

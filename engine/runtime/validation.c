@@ -1,6 +1,7 @@
 /* Validates a request before it is queued, and refuses one that could never run. The engine's
  * `plan` has the sizes of this run, and `striped` those that --kv-layout stripe would give; that
  * has no pages unless it would hold more. A setting of 0 was not given. */
+#include "base/overflow.h"
 #include "engine/runtime/engine.h"
 #include "engine/schedule/beams.h"
 
@@ -46,16 +47,19 @@ static bool check_length(const ls_engine *engine, const ls_request *request, ls_
     int least_max_tokens = request->prompt_logprobs ? 0 : 1;
     if (request->max_tokens < least_max_tokens)
         return ls_fail(error, "max_tokens must be at least 1, or 0 with prompt_logprobs");
-    if (settings->max_input_tokens && request->prompt_tokens > (size_t)settings->max_input_tokens)
+    ls_overflow overflow =
+        ls_find_overflow(request->prompt_tokens, request->max_tokens, settings->max_input_tokens,
+                         engine->plan.context_tokens);
+    if (overflow == LS_INPUT_OVERFLOW)
         return ls_fail(error, "%zu prompt tokens are more than --max-input-tokens %d",
                        request->prompt_tokens, settings->max_input_tokens);
     if (settings->max_output_tokens && request->max_tokens > settings->max_output_tokens)
         return ls_fail(error, "max_tokens %d is more than --max-output-tokens %d",
                        request->max_tokens, settings->max_output_tokens);
+    if (overflow == LS_NO_OVERFLOW)
+        return true;
 
     int64_t length = (int64_t)request->prompt_tokens + request->max_tokens;
-    if (length <= engine->plan.context_tokens)
-        return true;
     int context_limit =
         settings->max_context ? settings->max_context : engine->config.max_positions;
     ls_error_set(error, "%zu prompt tokens and max_tokens %d are more than", request->prompt_tokens,

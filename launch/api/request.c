@@ -14,6 +14,7 @@
 #include "launch/api/prompts.h"
 
 enum { MAX_STOPS = 256, MAX_STOP_BYTES = 16 << 10, MAX_STOP_TOKENS = 1024 };
+enum { MAX_CACHE_SALT_BYTES = 4096 }; /* the engine hashes it again for each prompt */
 
 /* Defaults of max_tokens. */
 enum { GENERATE_MAX_TOKENS = 256, OPENAI_COMPLETION_MAX_TOKENS = 16 };
@@ -218,6 +219,8 @@ static void read_cache_salt(ls_fields *fields, parsed_request *parsed) {
     const char *salt = ls_field_text(fields, "cache_salt", NULL);
     if (salt && strlen(salt) != json_string_length(ls_field(fields, "cache_salt")))
         ls_fields_fail(fields, "cache_salt must not contain NUL");
+    if (salt && strlen(salt) > MAX_CACHE_SALT_BYTES)
+        ls_fields_fail(fields, "cache_salt has more than %d bytes", MAX_CACHE_SALT_BYTES);
     parsed->tenant = salt ? ls_format("%s", salt) : NULL;
     parsed->settings.tenant = parsed->tenant;
 }

@@ -5,6 +5,7 @@
 #include "launch/serve/server.h"
 
 #include "launch/job.h"
+#include "launch/serve/memory.h"
 
 typedef struct engine_loop engine_loop;
 typedef struct active_request active_request;
@@ -61,10 +62,14 @@ static void hand_back_request(active_request *active) {
     free(active);
 }
 
-/* Submits all of a request's prompts, or none. A worker has validated the request, so only a full
- * queue can refuse it. That is a 429, unless the queue was empty: the request then has more prompts
- * than the queue can ever hold, which is a 400. */
+/* Submits all of a request's prompts, or none. A worker has validated the request, so only a lack
+ * of memory or a full queue can refuse it. A full queue is a 429, unless the queue was empty: the
+ * request then has more prompts than the queue can ever hold, which is a 400. */
 static void submit_request(engine_loop *loop, request_state *request) {
+    if (!check_memory(request, estimate_engine_bytes(&request->parsed))) {
+        append_message(&loop->outgoing, REQUEST_HANDED_BACK, request, 0);
+        return;
+    }
     int count = request->parsed.prompt_count;
     bool queue_was_empty = ls_engine_counters(loop->engine).waiting == 0;
     active_request *active = ls_alloc(1, sizeof *active + count * sizeof(prompt_context));

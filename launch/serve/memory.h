@@ -6,7 +6,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* A body or a response of at most this size is not refused for the sake of memory. */
+#include "launch/api/request.h"
+
+/* This much memory for a body, a response or other work is granted without a check. */
 enum { SMALL_MESSAGE_BYTES = 64 << 10 };
 
 #define OUT_OF_MEMORY_MESSAGE "the server is out of memory; try again later"
@@ -14,6 +16,13 @@ enum { SMALL_MESSAGE_BYTES = 64 << 10 };
 /* Tells whether the system would grant this much memory now, and leave some for small allocations.
  */
 bool can_allocate(size_t bytes);
+
+/* Estimates the engine's copies of `stop`, `stop_token_ids` and `logit_bias`. Each prompt has its
+ * own, which its choices share. */
+size_t estimate_copied_bytes(const parsed_request *request);
+/* Estimates the most host memory that the engine takes for a request: those copies, and the token
+ * ids of its sequences. */
+size_t estimate_engine_bytes(const parsed_request *request);
 
 /* Makes Jansson report failed allocations to json_allocation_failed. Jansson itself would only
  * leave out the value that it could not allocate. Call this before the server's threads start. */

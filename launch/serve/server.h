@@ -119,6 +119,11 @@ void handle_request_message(const thread_message *message);
 /* Sends the new output of all streams, except those whose clients are behind. */
 void flush_streams(server *self);
 
+/* Tells whether the system would grant this much memory for the request, and gives the request a
+ * 503 if not. The allocations of the tokenizer and the engine abort the process if they fail, so
+ * the thread that is handling the request calls this beforehand. */
+bool check_memory(request_state *request, size_t bytes);
+
 /* Starts both pools of workers: one for small bodies and responses, and one for large ones. */
 void start_workers(server *self);
 /* Lets the workers finish their queued messages, and joins them. */

@@ -8,6 +8,8 @@
 #include <unistd.h>
 
 #include "base/numbers.h"
+#include "base/overflow.h"
+#include "text/chat/chat.h"
 
 enum {
     LARGE_POOL_NICENESS = 10,
@@ -16,7 +18,24 @@ enum {
     MAX_DECODED_BODIES = 4,
     /* Parsing and tokenizing a body takes at most this multiple of its size in memory. */
     WORKING_MEMORY_MULTIPLE = 40,
+    /* Detokenizing takes at most this multiple of the text's size in memory. */
+    DECODING_MEMORY_MULTIPLE = 6,
+    /* The limit on a request's estimate_copied_bytes, if it has several prompts. */
+    MAX_COPIED_BYTES = 16 << 20,
 };
+
+static void fail_as_out_of_memory(request_state *request) {
+    request->error_status = HTTP_SERVUNAVAIL;
+    request->error_code = NULL;
+    ls_error_set(&request->error, OUT_OF_MEMORY_MESSAGE);
+}
+
+bool check_memory(request_state *request, size_t bytes) {
+    if (bytes <= SMALL_MESSAGE_BYTES || can_allocate(bytes))
+        return true;
+    fail_as_out_of_memory(request);
+    return false;
+}
 
 /* Returns the size of the text that a list of token ids stands for. Other values count as empty. */
 static size_t decoded_bytes(const ls_tokenizer *tokenizer, const json_t *ids) {
@@ -31,18 +50,22 @@ static size_t decoded_bytes(const ls_tokenizer *tokenizer, const json_t *ids) {
     return total;
 }
 
-/* Refuses to detokenize a list of token ids, or a list of such lists, whose text is too large. */
-static bool check_decoded_size(const server *self, const json_t *ids, ls_error *error) {
+/* Refuses to detokenize a list of token ids, or a list of such lists, whose text is too large
+ * for the limit or for the memory that is left. */
+static bool check_decoded_size(request_state *request, const json_t *ids) {
+    const server *self = request->server;
     const ls_tokenizer *tokenizer = self->reader.tokenizer;
     if (!tokenizer)
         return true;
     size_t bytes = decoded_bytes(tokenizer, ids);
     for (size_t i = 0; i < json_array_size(ids); i++)
         bytes += decoded_bytes(tokenizer, json_array_get(ids, i));
-    return bytes / MAX_DECODED_BODIES <= self->given->max_body_bytes ||
-           ls_fail(error,
-                   "the token ids stand for %s of text, more than %d times the server's --max-body",
-                   ls_size(bytes).text, MAX_DECODED_BODIES);
+    if (bytes / MAX_DECODED_BODIES > self->given->max_body_bytes)
+        return ls_fail(
+            &request->error,
+            "the token ids stand for %s of text, more than %d times the server's --max-body",
+            ls_size(bytes).text, MAX_DECODED_BODIES);
+    return check_memory(request, DECODING_MEMORY_MULTIPLE * bytes);
 }
 
 /* Writes the response of /detokenize. */
@@ -55,7 +78,7 @@ static bool write_detokenize_response(request_state *request, ls_fields *fields)
     char *text = NULL;
     size_t bytes = 0;
     if (!fields->failed && get_tokenizer(reader, fields->error) &&
-        check_decoded_size(request->server, ls_field(fields, "tokens"), fields->error))
+        check_decoded_size(request, ls_field(fields, "tokens")))
         text = ls_tokenizer_text(reader->tokenizer, ids, count, &bytes, fields->error);
     free(ids);
     if (!text)
@@ -92,12 +115,13 @@ static void mark_context_overflow(request_state *request) {
     for (int i = 0; i < request->parsed.prompt_count; i++) {
         const parsed_prompt *prompt = &request->parsed.prompts[i];
         size_t tokens = prompt->tokens.count, total = tokens + prompt->max_tokens;
-        if (max_input > 0 && tokens > (size_t)max_input)
+        ls_overflow overflow = ls_find_overflow(tokens, prompt->max_tokens, max_input, max_context);
+        if (overflow == LS_INPUT_OVERFLOW)
             ls_error_set(error,
                          "This model's maximum context length is %d tokens. However, your %s "
                          "resulted in %zu tokens. Please reduce the length of the %s. (%s)",
                          LS_MIN(max_input, max_context), input, tokens, input, error->message);
-        else if (total > (size_t)max_context)
+        else if (overflow == LS_CONTEXT_OVERFLOW)
             ls_error_set(error,
                          "This model's maximum context length is %d tokens. However, you requested "
                          "%zu tokens (%zu in the %s, %d in the completion). Please reduce the "
@@ -111,12 +135,23 @@ static void mark_context_overflow(request_state *request) {
     }
 }
 
+/* Refuses a request whose many prompts would each need a copy of large settings. */
+static bool check_copied_size(const parsed_request *parsed, ls_error *error) {
+    size_t bytes = estimate_copied_bytes(parsed);
+    return parsed->prompt_count == 1 || bytes <= MAX_COPIED_BYTES ||
+           ls_fail(error,
+                   "stop, stop_token_ids and logit_bias would take %s of memory for %d prompts, "
+                   "and the limit is %s; send fewer prompts in one request",
+                   ls_size(bytes).text, parsed->prompt_count, ls_size(MAX_COPIED_BYTES).text);
+}
+
 /* Reads a completion or a chat, and checks that the engine can run it. */
 static bool prepare_generation(request_state *request, json_t *body) {
     server *self = request->server;
     parsed_request *parsed = &request->parsed;
     request_purpose purpose = request->endpoint == CHAT_ENDPOINT ? FOR_CHAT : FOR_COMPLETION;
-    if (!read_request(&self->reader, body, purpose, parsed, &request->error))
+    if (!read_request(&self->reader, body, purpose, parsed, &request->error) ||
+        !check_copied_size(parsed, &request->error))
         return false;
     /* Only requests with the same tenant string share cached prefixes. It starts with the API key's
      * index, so that a `cache_salt` divides a key's cache further and can never reach another's. */
@@ -132,9 +167,9 @@ static bool prepare_generation(request_state *request, json_t *body) {
     return false;
 }
 
-/* Does what the request's endpoint asks for with its JSON body. Returns 0, or the HTTP status of
- * the error that it has put in the request. */
-static int handle_body(request_state *request, json_t *body) {
+/* Does what the request's endpoint asks for with its JSON body. A failure puts its error in the
+ * request, and sets `error_status` unless that is 400. */
+static bool handle_body(request_state *request, json_t *body) {
     const json_t *served_name = request->server->model_name;
     ls_fields fields = {.object = body, .error = &request->error};
     const char *model = ls_field_text(&fields, "model", "");
@@ -142,41 +177,42 @@ static int handle_body(request_state *request, json_t *body) {
         ls_error_set(&request->error, "the model \"%.200s\" does not exist; this server has \"%s\"",
                      model, json_string_value(served_name));
         request->error_code = "model_not_found";
-        return HTTP_NOTFOUND;
+        request->error_status = HTTP_NOTFOUND;
+        return false;
     }
     bool echoes = json_is_true(ls_field(&fields, "echo"));
-    if (fields.failed ||
-        (echoes &&
-         !check_decoded_size(request->server, ls_field(&fields, "prompt"), &request->error)))
-        return HTTP_BADREQUEST;
-    bool ok = false;
+    if (fields.failed || (echoes && !check_decoded_size(request, ls_field(&fields, "prompt"))))
+        return false;
+    /* A chat template may make a prompt that is much larger than the body. */
+    size_t max_prompt_bytes = ls_chat_max_prompt_bytes(evbuffer_get_length(request->body));
+    if (ls_field(&fields, "messages") &&
+        !check_memory(request, WORKING_MEMORY_MULTIPLE * max_prompt_bytes))
+        return false;
     if (request->endpoint == DETOKENIZE_ENDPOINT)
-        ok = write_detokenize_response(request, &fields);
-    else if (request->endpoint == TOKENIZE_ENDPOINT)
-        ok = write_tokenize_response(request, body);
-    else
-        ok = prepare_generation(request, body);
-    return ok ? 0 : HTTP_BADREQUEST;
+        return write_detokenize_response(request, &fields);
+    if (request->endpoint == TOKENIZE_ENDPOINT)
+        return write_tokenize_response(request, body);
+    return prepare_generation(request, body);
 }
 
 /* Parses the request's body as JSON and handles it, setting `error_status` on a failure. */
 static void read_body(request_state *request) {
     size_t bytes = evbuffer_get_length(request->body);
     const char *text = bytes > 0 ? (const char *)evbuffer_pullup(request->body, -1) : "";
-    /* The tokenizer's allocations abort the process if they fail, so check for them beforehand. */
-    bool has_memory =
-        text && (bytes <= SMALL_MESSAGE_BYTES ||
-                 can_allocate(WORKING_MEMORY_MULTIPLE * bytes + PARSED_BODY_EXTRA_BYTES));
-    if (has_memory) {
-        json_t *body = parse_body((ls_span){text, bytes}, &request->error);
-        request->error_status = body ? handle_body(request, body) : HTTP_BADREQUEST;
-        json_decref(body);
+    if (!text) {
+        fail_as_out_of_memory(request);
+        return;
     }
-    if (json_allocation_failed() || !has_memory) {
-        request->error_status = HTTP_SERVUNAVAIL;
-        request->error_code = NULL;
-        ls_error_set(&request->error, OUT_OF_MEMORY_MESSAGE);
-    }
+    if (bytes > SMALL_MESSAGE_BYTES &&
+        !check_memory(request, WORKING_MEMORY_MULTIPLE * bytes + PARSED_BODY_EXTRA_BYTES))
+        return;
+    json_t *body = parse_body((ls_span){text, bytes}, &request->error);
+    bool ok = body && handle_body(request, body);
+    json_decref(body);
+    if (json_allocation_failed())
+        fail_as_out_of_memory(request);
+    else if (!ok && !request->error_status)
+        request->error_status = HTTP_BADREQUEST;
 }
 
 /* Reads a body, unless the client has gone. A request that still has to generate goes on to the

@@ -7,10 +7,21 @@ import re
 import resource
 from pathlib import Path
 
-from tests.serve.server import END, Server, ServerCase, events_of, raw_request, read_reply
+from tests.serve.server import (
+    END,
+    VOCABULARY,
+    Server,
+    ServerCase,
+    events_of,
+    raw_request,
+    read_reply,
+    write_model,
+)
 from tests.support.program import answer
 
 PATH = "/v1/completions"
+CHAT_PATH = "/v1/chat/completions"
+LONG_STOPS = {"stop": ["a" * 1000] * 16, "max_tokens": 1}  # 142 KiB for each prompt
 SCORED = {"prompt": [97] * 400, "prompt_logprobs": 20, "max_tokens": 1}  # 0.55 MiB for each choice
 LONG_TOKEN = END + 4  # 90 bytes of text
 
@@ -18,6 +29,12 @@ LONG_TOKEN = END + 4  # 90 bytes of text
 def memory_bytes(server, name):
     status = Path(f"/proc/{server.process.pid}/status").read_text()
     return 1024 * int(re.search(rf"{name}:\s+(\d+)", status)[1])
+
+
+def leave_memory(server, spare_bytes):
+    limit = memory_bytes(server, "VmData") + spare_bytes
+    _, hard = resource.prlimit(server.process.pid, resource.RLIMIT_DATA)
+    resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, hard))
 
 
 def wake_ups_of_the_large_pool(server):
@@ -78,13 +95,69 @@ class Defaults(ServerCase):
     def test_a_failed_allocation_gives_503(self):
         with Server(self.model) as server:
             server.complete(**SCORED, n=2)
-            limit = memory_bytes(server, "VmData") + (10 << 20)
-            _, hard = resource.prlimit(server.process.pid, resource.RLIMIT_DATA)
-            resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, hard))
+            leave_memory(server, 10 << 20)
             self.assert_refusal(server.call(PATH, SCORED | {"n": 24}), 503, "out of memory")
             events = server.complete(**SCORED, n=24, stream=True)
             self.assertTrue(len(events) == 24 or "out of memory" in events[-1]["error"]["message"])
             self.assert_refusal(server.call("/tokenize", {"prompt": "a" * (4 << 20)}), 503)
+            server.complete(prompt="a")
+
+
+def chat_with_nested_tool(depth, numbers):
+    parameters = [1] * numbers
+    for _ in range(depth):
+        parameters = [parameters]
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"a": parameters}}}
+    return {"messages": [{"role": "user", "content": "a"}], "tools": [tool]}
+
+
+class SmallBodies(ServerCase):
+    def test_choices_share_their_stop_strings(self):
+        with Server(self.model) as server:
+            server.complete(prompt=["a"] * 8, n=128, max_tokens=1)
+            before = memory_bytes(server, "VmHWM")
+            answered = server.complete(prompt=["a"] * 8, n=128, **LONG_STOPS)
+            self.assertEqual(len(answered["choices"]), 1024)
+            self.assertLess(memory_bytes(server, "VmHWM") - before, 20 << 20)
+
+    def test_what_each_prompt_repeats_is_limited(self):
+        prompts = {"prompt": ["a"] * 1000, "max_tokens": 1}
+        each_fits = [
+            {"stop": ["a" * 1000]},
+            {"logit_bias": dict.fromkeys(range(VOCABULARY), 1)},
+            {"stop_token_ids": list(range(VOCABULARY))},
+        ]
+        together = each_fits[0] | each_fits[1] | each_fits[2]
+        with Server(self.model) as server:
+            for fields in LONG_STOPS, together:
+                self.assert_refusal(server.call(PATH, prompts | fields), 400, "fewer prompts")
+            salted = prompts | {"cache_salt": "a" * 4097}
+            self.assert_refusal(server.call(PATH, salted), 400, "cache_salt", "4096")
+            for fields in *each_fits, {"cache_salt": "a" * 4096}:
+                self.assertEqual(len(server.complete(**prompts | fields)["choices"]), 1000)
+
+    def test_a_template_cannot_blow_a_conversation_up(self):
+        model = write_model(self.folder / "indenting", "{{ tools | tojson(indent=4) }}")
+        with Server(model) as server:
+            for path in CHAT_PATH, "/tokenize":
+                refused = server.call(path, chat_with_nested_tool(200, 2000))
+                self.assert_refusal(refused, 400, "the output grows longer than")
+            self.assertGreater(
+                server.post("/tokenize", chat_with_nested_tool(3, 10000))["count"], 300000
+            )
+
+    def test_a_lack_of_memory_gives_503(self):
+        endless = {"prompt": "a", "n": 128, "max_tokens": 65000}
+        with Server(self.model) as server:
+            server.complete(prompt="a")
+            leave_memory(server, 10 << 20)
+            for path, body in (
+                (PATH, LONG_STOPS | {"prompt": ["a"] * 100}),
+                (PATH, endless),
+                ("/tokenize", chat_with_nested_tool(3, 10)),
+                ("/detokenize", {"tokens": [LONG_TOKEN] * 12000}),
+            ):
+                self.assert_refusal(server.call(path, body), 503, "out of memory")
             server.complete(prompt="a")
 
 

@@ -54,6 +54,7 @@ static json_t *encode_chat(json_t *job, ls_error *error) {
         .messages = json_object_get(job, "messages"),
         .tools = json_object_get(job, "tools"),
         .variables = json_object_get(job, "variables"),
+        .json_bytes = json_dumpb(job, NULL, 0, JSON_COMPACT),
         .add_generation_prompt = !json_is_false(json_object_get(job, "generate")),
         .continue_final_message = json_is_true(json_object_get(job, "continue"))};
     ls_buffer text = {0};

@@ -7,9 +7,13 @@
 #include "text/chat/chat.h"
 
 #include "base/fields.h"
+#include "base/numbers.h"
 #include "text/chat/files.h"
 #include "text/chat/profile.h"
 #include "text/tokenizer/guard.h"
+
+/* A prompt may be this multiple of its conversation's size, plus the extra bytes. */
+enum { PROMPT_MULTIPLE = 8, PROMPT_EXTRA_BYTES = 256 << 10 };
 
 struct ls_chat {
     const ls_tokenizer *tokenizer;
@@ -104,14 +108,21 @@ const char *ls_chat_bos_token(const ls_chat *chat) {
     return json_string_value(json_object_get(chat->files.special_tokens, "bos_token"));
 }
 
+size_t ls_chat_max_prompt_bytes(size_t json_bytes) {
+    return LS_MIN(PROMPT_MULTIPLE * json_bytes + PROMPT_EXTRA_BYTES,
+                  ls_default_template_limits.text_bytes);
+}
+
 bool ls_chat_encode(const ls_chat *chat, const ls_conversation *conversation, ls_buffer *text,
                     ls_tokens *tokens, ls_error *error) {
     bool with_tools = json_array_size(conversation->tools);
     if (with_tools && *chat->tool_use_error.message)
         return ls_fail(error, "%s", chat->tool_use_error.message);
+    ls_template_limits limits = ls_default_template_limits;
+    limits.text_bytes = ls_chat_max_prompt_bytes(conversation->json_bytes);
     ls_tainted_text prompt = {0};
-    bool ok = ls_render_conversation(template_for(chat, with_tools), conversation,
-                                     ls_default_template_limits, &prompt, error) &&
+    bool ok = ls_render_conversation(template_for(chat, with_tools), conversation, limits, &prompt,
+                                     error) &&
               ls_tokenizer_encode_guarded(chat->tokenizer, &prompt, chat->is_control_token, tokens,
                                           error);
     if (ok)

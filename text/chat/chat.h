@@ -15,8 +15,13 @@
 typedef struct {
     json_t *messages;
     json_t *tools, *variables; /* each may be NULL */
+    size_t json_bytes;         /* the size of those three as JSON text */
     bool add_generation_prompt, continue_final_message;
 } ls_conversation;
+
+/* Returns the longest prompt that a template may make of a conversation of this size as JSON.
+ * Without that limit, a few kilobytes of deeply nested JSON could be indented to many megabytes. */
+size_t ls_chat_max_prompt_bytes(size_t json_bytes);
 
 /* Returns the source of the template that is used for conversations with, or without, tools. */
 ls_span ls_chat_source(const ls_chat *chat, bool with_tools);

@@ -13,17 +13,18 @@
 typedef struct {
     char *text;
     size_t bytes;
-    size_t *fallback;     /* [n]: the bytes that stay matched after a mismatch at byte n */
-    size_t matched_bytes; /* the length of its prefix that the generated text ends with */
+    size_t *fallback; /* [n]: the bytes that stay matched after a mismatch at byte n */
 } stop_string;
 
 struct ls_detokenizer {
     const ls_tokenizer *tokenizer;
     stop_string *stops;
     int stop_count;
-    ls_buffer raw;        /* between calls, the first bytes of an unfinished character */
-    ls_buffer text;       /* whole characters */
-    size_t emitted_bytes; /* how much of `text` has been returned; the rest is held back */
+    bool owns_stops;       /* if not, they belong to the detokenizer that it was forked from */
+    size_t *matched_bytes; /* [stop]: the length of its prefix that the text ends with */
+    ls_buffer raw;         /* between calls, the first bytes of an unfinished character */
+    ls_buffer text;        /* whole characters */
+    size_t emitted_bytes;  /* how much of `text` has been returned; the rest is held back */
     bool stopped;
 };
 
@@ -40,6 +41,8 @@ ls_detokenizer *ls_detokenizer_create(const ls_tokenizer *tokenizer, const char 
     detokenizer->tokenizer = tokenizer;
     detokenizer->stops = ls_alloc((size_t)stop_count, sizeof *detokenizer->stops);
     detokenizer->stop_count = stop_count;
+    detokenizer->owns_stops = true;
+    detokenizer->matched_bytes = ls_alloc((size_t)stop_count, sizeof(size_t));
     for (int i = 0; i < stop_count; i++) {
         stop_string *stop = &detokenizer->stops[i];
         stop->text = ls_format("%s", stops[i]);
@@ -52,14 +55,27 @@ ls_detokenizer *ls_detokenizer_create(const ls_tokenizer *tokenizer, const char 
     return detokenizer;
 }
 
+ls_detokenizer *ls_detokenizer_fork(const ls_detokenizer *parent) {
+    ls_detokenizer *detokenizer = ls_alloc(1, sizeof *detokenizer);
+    *detokenizer =
+        (ls_detokenizer){.tokenizer = parent->tokenizer,
+                         .stops = parent->stops,
+                         .stop_count = parent->stop_count,
+                         .matched_bytes = ls_alloc((size_t)parent->stop_count, sizeof(size_t))};
+    return detokenizer;
+}
+
 void ls_detokenizer_destroy(ls_detokenizer *detokenizer) {
     if (!detokenizer)
         return;
-    for (int i = 0; i < detokenizer->stop_count; i++) {
-        free(detokenizer->stops[i].text);
-        free(detokenizer->stops[i].fallback);
+    if (detokenizer->owns_stops) {
+        for (int i = 0; i < detokenizer->stop_count; i++) {
+            free(detokenizer->stops[i].text);
+            free(detokenizer->stops[i].fallback);
+        }
+        free(detokenizer->stops);
     }
-    free(detokenizer->stops);
+    free(detokenizer->matched_bytes);
     free(detokenizer->raw.text);
     free(detokenizer->text.text);
     free(detokenizer);
@@ -89,11 +105,11 @@ static void move_whole_characters(ls_detokenizer *detokenizer, bool at_end) {
 static void truncate_at_stop(ls_detokenizer *detokenizer, size_t offset) {
     for (; offset < detokenizer->text.bytes; offset++) {
         size_t complete_bytes = 0;
-        for (stop_string *stop = detokenizer->stops;
-             stop < detokenizer->stops + detokenizer->stop_count; stop++) {
-            stop->matched_bytes =
-                advance_match(stop, stop->matched_bytes, detokenizer->text.text[offset]);
-            if (stop->matched_bytes == stop->bytes)
+        for (int i = 0; i < detokenizer->stop_count; i++) {
+            const stop_string *stop = &detokenizer->stops[i];
+            size_t *matched_bytes = &detokenizer->matched_bytes[i];
+            *matched_bytes = advance_match(stop, *matched_bytes, detokenizer->text.text[offset]);
+            if (*matched_bytes == stop->bytes)
                 complete_bytes = LS_MAX(complete_bytes, stop->bytes);
         }
         if (complete_bytes) {
@@ -118,8 +134,8 @@ static ls_text_delta next_delta(ls_detokenizer *detokenizer, bool at_end) {
     truncate_at_stop(detokenizer, searched_bytes);
     for (int i = 0; i < detokenizer->stop_count; i++) {
         if (at_end || detokenizer->stopped)
-            detokenizer->stops[i].matched_bytes = 0;
-        held_bytes = LS_MAX(held_bytes, detokenizer->stops[i].matched_bytes);
+            detokenizer->matched_bytes[i] = 0;
+        held_bytes = LS_MAX(held_bytes, detokenizer->matched_bytes[i]);
     }
     ls_span delta = ls_slice(ls_contents(&detokenizer->text), detokenizer->emitted_bytes,
                              detokenizer->text.bytes - held_bytes);

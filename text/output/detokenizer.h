@@ -20,6 +20,9 @@ typedef struct {
  * detokenizer. */
 ls_detokenizer *ls_detokenizer_create(const ls_tokenizer *tokenizer, const char *const *stops,
                                       int stop_count);
+/* Returns a detokenizer for another choice of the same request. It starts with no text, and shares
+ * the stop strings of `parent`, which must live for as long as it is given tokens. */
+ls_detokenizer *ls_detokenizer_fork(const ls_detokenizer *parent);
 void ls_detokenizer_destroy(ls_detokenizer *detokenizer);
 
 /* Adds a token, and returns the text that is now final. Special tokens have no text, except for the
