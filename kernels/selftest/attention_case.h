@@ -36,4 +36,10 @@ void check_on_all_cp_ranks(head_shape heads, const batch_shape *shape, ls_kv kv,
 void check_attention(const char *table, int index, head_shape heads, attention_variant variant,
                      const batch_shape *shape);
 
+/* A row of a check's table of cases. */
+typedef struct {
+    head_shape heads;
+    batch_shape batch;
+} attention_case;
+
 #endif

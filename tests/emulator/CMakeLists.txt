@@ -30,8 +30,9 @@ if(LOCKSTEP_HAS_NCCL AND BOOST_CONTEXT_LIBRARY AND CMAKE_CXX_COMPILER_ID STREQUA
     LINK ${BOOST_CONTEXT_LIBRARY})
   set_source_files_properties(warp.cpp cublas.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
-  get_target_property(sources ls_cuda SOURCES)
-  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
+  file(GLOB sources CONFIGURE_DEPENDS
+    ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
+  list(FILTER sources EXCLUDE REGEX "/no_cuda\\.c$")
   ls_emulated_sources(sources ${sources})
   ls_library(ls_cuda_emulated SOURCES ${sources} LINK ls_emulator ls_symbols
     OPTIONS -DLS_CUBLAS_SONAME=NULL)
