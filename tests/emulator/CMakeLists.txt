@@ -5,7 +5,7 @@ function(ls_emulated_sources result)
       get_filename_component(original ${source} ABSOLUTE)
       set(source ${CMAKE_CURRENT_BINARY_DIR}/${CMAKE_MATCH_1}.cu.cpp)
       file(CONFIGURE OUTPUT ${source}
-        CONTENT "#include \"tests/emulator/primitives.h\"\n#include \"${original}\"\n")
+        CONTENT "#include \"tests/emulator/hopper_primitives.h\"\n#include \"${original}\"\n")
     endif()
     list(APPEND wrapped ${source})
   endforeach()
@@ -27,8 +27,10 @@ if(LOCKSTEP_HAS_NCCL AND BOOST_CONTEXT_LIBRARY AND CMAKE_CXX_COMPILER_ID STREQUA
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fno-strict-aliasing;-Wno-unknown-pragmas>")
 
   ls_library(ls_emulator SOURCES gpu.cpp memory.cpp streams.cpp threads.cpp warp.cpp cublas.cpp
-    LINK ${BOOST_CONTEXT_LIBRARY})
+    async_proxy.cpp barriers.cpp wgmma.cpp LINK ${BOOST_CONTEXT_LIBRARY})
   set_source_files_properties(warp.cpp cublas.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  set_source_files_properties(async_proxy.cpp wgmma.cpp
+    PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
   file(GLOB sources CONFIGURE_DEPENDS
     ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)

@@ -20,7 +20,7 @@ static thread_local int selected_gpu;
 static std::map<const void *, int> granted_shared_bytes;
 
 static void print_message(const char *format, va_list arguments) {
-    char message[512];
+    char message[1024];
     vsnprintf(message, sizeof message, format, arguments);
     fprintf(stderr, "emulator: %s\n", message);
 }

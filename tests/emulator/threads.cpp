@@ -1,5 +1,5 @@
 /* Runs a grid, one block after another. A block's threads are fibers. A lane runs to its next sync
- * point and then yields to the next lane. A warp runs alone until it reaches a block-wide barrier,
+ * point and then yields to the next lane. A warp runs alone until it must wait for another,
  * which is as far as real warps can drift apart.
  *
  * A sync point is an instruction at which a thread must wait for others, and a thread's `stop` is
@@ -8,11 +8,11 @@
 #include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 
-#include "tests/emulator/primitives.h"
+#include "tests/emulator/hopper.h"
 
 namespace emulator {
 
-constexpr int WARP = 32, MAX_THREADS = 1024, MAX_COPIES = 128;
+constexpr int MAX_THREADS = MAX_WARPS * WARP, MAX_COPIES = 128;
 constexpr size_t STACK_BYTES = 64 << 10;
 
 struct async_copy {
@@ -32,8 +32,10 @@ struct gpu_block {
     const grid *kernel;
     uint3 index;
     std::unique_ptr<uint4[]> shared;
-    bool early;  /* the previous kernel has not run yet */
-    bool waited; /* it has called wait_for_previous_kernel() */
+    bool early;          /* the previous kernel has not run yet */
+    bool waited;         /* it has called wait_for_previous_kernel() */
+    bool has_used_wgmma; /* in any block of the grid so far */
+    std::unique_ptr<hopper_block> hopper;
     gpu_thread *threads;
     char *stacks;    /* of the threads, end to end */
     unsigned fibers; /* the number created so far */
@@ -44,28 +46,27 @@ kernel_work work_done;
 static resume_point scheduler;
 static gpu_block *block; /* the running block */
 static gpu_thread *thread;
+static unsigned lanes_to_run; /* of the running warp, before it returns to the scheduler */
 /* One of these may hold a dependent kernel's first block while the other runs the previous
  * kernel. */
 static gpu_block blocks[2];
 
-/* Selects the fiber to run next: the first thread from `index` to the end of its warp that has
- * not exited, or else the scheduler. */
-static inline const resume_point *next_fiber(unsigned index, unsigned warp_end) {
-    while (index < warp_end && block->threads[index].stop == EXIT)
-        index++;
-    if (index == warp_end)
+/* Selects the fiber to run next: the first of `lanes_to_run`, or else the scheduler. `first` is the
+ * warp's first thread. */
+static inline const resume_point *next_fiber(unsigned first) {
+    if (!lanes_to_run)
         return &scheduler;
+    unsigned index = first + __builtin_ctz(lanes_to_run);
+    lanes_to_run &= lanes_to_run - 1;
     thread = &block->threads[index];
     current_thread.thread_index.x = index;
     return &thread->own;
 }
 
-/* The next fiber is the warp's next live lane or, after its last lane, the scheduler. */
 fiber_switch yield_at(sync_point stop) {
     thread->stop = stop;
     resume_point *own = &thread->own;
-    unsigned index = current_thread.thread_index.x;
-    return {own, next_fiber(index + 1, (index | (WARP - 1)) + 1)};
+    return {own, next_fiber(current_thread.thread_index.x / WARP * WARP)};
 }
 
 /* A fiber is reused for one block after another. */
@@ -85,7 +86,7 @@ static void *map_lazily(size_t bytes) {
 }
 
 /* Resets a block's state to run block `index`: fills its shared memory with NaN, and creates any
- * fibers that it still lacks. The threads start as if they stood at a barrier. */
+ * fibers that it still lacks. The threads start as if they stood at __syncwarp(). */
 static void begin_block(gpu_block &fresh, uint3 index) {
     fresh.index = index;
     fresh.waited = false;
@@ -96,7 +97,7 @@ static void begin_block(gpu_block &fresh, uint3 index) {
         if (i == fresh.fibers)
             t.own = make_fiber<thread_main>(fresh.stacks + fresh.fibers++ * STACK_BYTES,
                                             STACK_BYTES - i % WARP * 448);
-        t.stop = BARRIER;
+        t.stop = WARP_BARRIER;
         t.started_copies = t.completed_copies = t.groups = 0;
     }
 }
@@ -105,6 +106,7 @@ static void begin_block(gpu_block &fresh, uint3 index) {
 static gpu_block &begin_grid(const grid &kernel) {
     gpu_block &fresh = blocks[blocks[0].kernel ? 1 : 0];
     fresh.kernel = &kernel;
+    fresh.has_used_wgmma = false;
     fresh.shared.reset(new uint4[LS_CEIL_DIV(kernel.shared_bytes, sizeof(uint4))]);
     if (!fresh.threads) {
         fresh.threads = (gpu_thread *)map_lazily(MAX_THREADS * sizeof(gpu_thread));
@@ -114,25 +116,54 @@ static gpu_block &begin_grid(const grid &kernel) {
     return fresh;
 }
 
-/* The sync point at which all the warp's remaining lanes have stopped, or EXIT if none remains. */
-static sync_point common_stop(const gpu_thread *lanes) {
-    sync_point stop = EXIT;
-    bool whole = true;
-    for (int i = 0; i < WARP; i++) {
-        if (lanes[i].stop == EXIT)
-            whole = false;
-        else if (stop == EXIT)
-            stop = lanes[i].stop;
-        else if (lanes[i].stop != stop)
-            fault("the lanes of a warp wait at different instructions");
-    }
-    if (!whole && stop < WARP_BARRIER)
-        fault("a warp-wide instruction misses lanes that have exited");
-    return stop;
+hopper_block &hopper() {
+    if (!block->hopper)
+        block->hopper = begin_hopper_block(block->kernel->shared_bytes);
+    return *block->hopper;
 }
 
-/* Runs each lane of the warp that starts at thread `first` to its next sync point. ASan is told
- * that the warp's 32 stacks are a single one. */
+struct warp_stop {
+    sync_point stop;
+    unsigned lanes;
+};
+
+/* The instruction that the warp executes next, and the lanes that have stopped at it. It is one
+ * that does not wait for the rest of the warp, or else the one at which all remaining lanes have
+ * stopped, or EXIT if none remains. */
+static warp_stop next_instruction(unsigned first) {
+    const gpu_thread *threads = &block->threads[first];
+    unsigned stops = 0;
+    for (int i = 0; i < WARP; i++)
+        stops |= 1U << threads[i].stop;
+    if (!(stops & (stops - 1)))
+        return {threads[0].stop, ~0U};
+
+    stops &= ~(1U << EXIT);
+    unsigned independent_stops = stops >> EXIT << EXIT;
+    warp_stop next = {(sync_point)__builtin_ctz(independent_stops ? independent_stops : stops), 0};
+    if (!independent_stops && stops & (stops - 1))
+        fault("the lanes of a warp wait at different instructions");
+    if (next.stop < WARP_BARRIER)
+        fault("a warp-wide instruction misses lanes that have exited");
+    for (int i = 0; i < WARP; i++)
+        next.lanes |= (unsigned)(threads[i].stop == next.stop) << i;
+    return next;
+}
+
+/* Executes the warp's next instruction, if it can, and returns the lanes that may go on. */
+static unsigned try_next_instruction(unsigned first) {
+    auto [stop, lanes] = next_instruction(first);
+    if (stop <= GATHER)
+        execute_warp_instruction(stop);
+    else if (stop < WARP_BARRIER || stop > EXIT)
+        return try_hopper_instruction(stop, first / WARP, lanes);
+    else if (stop == BARRIER || stop == EXIT || (stop == INPUTS && block->early))
+        return 0;
+    return lanes;
+}
+
+/* Runs each of `lanes_to_run` of the warp that starts at thread `first` to its next sync point.
+ * ASan is told that the warp's 32 stacks are a single one. */
 static inline void run_lanes(unsigned first) {
 #ifdef __SANITIZE_ADDRESS__
     void *fake_stack;
@@ -142,46 +173,76 @@ static inline void run_lanes(unsigned first) {
                                    WARP * STACK_BYTES);
     __sanitizer_finish_switch_fiber(fake_stack, &own, &own_bytes);
 #endif
-    switch_fiber(&scheduler, next_fiber(first, first + WARP));
+    switch_fiber(&scheduler, next_fiber(first));
 #ifdef __SANITIZE_ADDRESS__
     __sanitizer_start_switch_fiber(&fake_stack, own, own_bytes);
     __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 #endif
 }
 
-/* Runs a warp until it reaches a block-wide barrier, waits for its inputs, or exits. `first` is its
- * first thread. Returns where it stopped. */
-static sync_point run_warp(unsigned first) {
-    sync_point stop = common_stop(&block->threads[first]);
-    while (stop != EXIT) {
+/* Runs a warp until it exits or must wait. `first` is its first thread. Returns whether it ran. */
+static bool run_warp(unsigned first) {
+    bool ran = false;
+    for (; (lanes_to_run = try_next_instruction(first)); ran = true)
         run_lanes(first);
-        stop = common_stop(&block->threads[first]);
-        if (stop > WARP_BARRIER)
-            break;
-        execute_warp_instruction(stop);
-    }
-    return stop;
+    if (ran && block->hopper)
+        find_writes(first / WARP);
+    return ran;
 }
 
-/* Runs the block to its end or, if it is early, until it waits for its inputs. Each round runs
- * every warp to its next block-wide barrier. */
+/* Lets all the threads that wait at __syncthreads() go on. */
+static void open_barrier() {
+    for (unsigned i = 0; i < block->kernel->threads.x; i++)
+        if (block->threads[i].stop == BARRIER)
+            block->threads[i].stop = WARP_BARRIER;
+    if (block->hopper)
+        order_all_warps();
+}
+
+/* Names each wait once, with the first of the neighbouring warps that share it. */
+[[noreturn]] static void report_deadlock() {
+    std::string waits, previous;
+    for (unsigned warp = 0; warp < block->kernel->threads.x / WARP; warp++) {
+        auto [stop, lanes] = next_instruction(warp * WARP);
+        std::string wait = stop == EXIT ? "" : describe_wait(stop, warp, __builtin_ctz(lanes));
+        if (!wait.empty() && wait != previous)
+            waits += "; warp " + std::to_string(warp) + " waits for " + wait;
+        previous = wait;
+    }
+    fault("a deadlock%s", waits.c_str());
+}
+
+/* Runs the block to its end or, if it is early, as far as it gets without its inputs. Each round
+ * runs every warp as far as it can go. */
 static void run_block(gpu_block &running) {
     const grid &kernel = *running.kernel;
     block = &running;
     current_thread = {
         {}, running.index, kernel.threads, kernel.blocks, (char *)running.shared.get()};
-    for (bool live = true, blocked = false; live && !blocked;) {
-        live = false;
+    for (;;) {
+        bool ran = false;
+        unsigned stops = 0;
         for (unsigned first = 0; first < kernel.threads.x; first += WARP) {
-            sync_point stop = run_warp(first);
-            live |= stop != EXIT;
-            blocked |= stop == INPUTS;
-            if (stop == BARRIER && blocked)
-                fault("only some warps wait for their inputs");
+            ran |= run_warp(first);
+            stops |= 1U << next_instruction(first).stop;
         }
+        stops &= ~(1U << EXIT);
+        if (!stops)
+            break;
+        if (stops == 1U << BARRIER)
+            open_barrier();
+        else if (!ran && stops & 1U << INPUTS)
+            return;
+        else if (!ran)
+            report_deadlock();
     }
     if (kernel.dependent && !running.waited)
         fault("a block of a dependent kernel never waits for its inputs");
+    if (running.hopper) {
+        end_hopper_block();
+        running.has_used_wgmma |= running.hopper->has_used_wgmma;
+        running.hopper.reset();
+    }
 }
 
 void start_early(const grid &kernel) {
@@ -202,6 +263,8 @@ void run_grid(const grid &kernel, bool started_early) {
         begin_block(running, {i % size.x, i / size.x % size.y, i / size.x / size.y});
         run_block(running);
     }
+    if (running.has_used_wgmma)
+        trace("wgmma");
     running.kernel = nullptr;
 }
 
