@@ -45,21 +45,29 @@ LS_DEVICE void mbarrier_arrive_expecting(uint32_t mbarrier, int bytes) {
  * arriving threads wrote before. A thread that falls two phases behind misses its phase.
  *
  * It traps after 9 to 13 seconds, so that a mistake is an error and not a hang. The timer's high
- * word counts periods of 4.3 seconds, and is read only if the first attempt fails. */
+ * word counts periods of 4.3 seconds. The first 1,024 attempts do without it, so that reading it
+ * does not delay an ordinary wait. The trap must stay inside the asm: the compiler merges all
+ * __trap() into one, and ptxas 13.0 then spills in a kernel that uses setmaxnreg. */
 LS_DEVICE void mbarrier_wait(uint32_t mbarrier, int parity) {
     asm volatile("{\n"
                  ".reg .pred ended, patient;\n"
-                 ".reg .u32 start, periods;\n"
+                 ".reg .u32 attempts, start, periods;\n"
+                 "mov.u32 attempts, 0;\n"
+                 "untimed:\n"
+                 ".pragma \"nounroll\";\n"
                  "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
                  "@ended bra done;\n"
+                 "add.u32 attempts, attempts, 1;\n"
+                 "setp.lt.u32 patient, attempts, 1024;\n"
+                 "@patient bra untimed;\n"
                  "mov.u32 start, %%globaltimer_hi;\n"
-                 "again:\n"
+                 "timed:\n"
                  "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
                  "@ended bra done;\n"
                  "mov.u32 periods, %%globaltimer_hi;\n"
                  "sub.u32 periods, periods, start;\n"
                  "setp.lt.u32 patient, periods, 3;\n"
-                 "@patient bra again;\n"
+                 "@patient bra timed;\n"
                  "trap;\n"
                  "done:\n"
                  "}"

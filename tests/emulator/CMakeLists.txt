@@ -52,7 +52,7 @@ if(LOCKSTEP_HAS_NCCL AND BOOST_CONTEXT_LIBRARY AND CMAKE_CXX_COMPILER_ID STREQUA
   ls_program(lockstep-emulated ls_cuda_emulated ls_nccl_emulated)
 else()
   set(needs "GCC, the headers of CUDA and NCCL, and libboost-context-dev")
-  foreach(name emulator layouts_emulated collectives_emulated)
+  foreach(name emulator emulator_hopper layouts_emulated collectives_emulated)
     ls_test(${name} sh -c "echo 'Skipped: the emulator needs ${needs}' && exit 77")
   endforeach()
 endif()

@@ -2,7 +2,11 @@ ls_library(ls_test_gpu SOURCES gpu.c LINK ls_suite)
 set(layout_table ${PROJECT_SOURCE_DIR}/../shared/fragment-layouts.json)
 
 # For a real GPU. tests/on-gpu runs them.
-add_executable(test_layouts_gpu layouts.cu)
+add_library(ls_hopper_layouts OBJECT hopper_layouts.cu)
+set_target_properties(ls_hopper_layouts PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(ls_hopper_layouts PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+target_link_libraries(ls_hopper_layouts PRIVATE ls_test_gpu)
+add_executable(test_layouts_gpu layouts.cu $<TARGET_OBJECTS:ls_hopper_layouts>)
 target_link_libraries(test_layouts_gpu PRIVATE ls_test_gpu ls_cuda PkgConfig::jansson)
 add_executable(test_collectives_gpu collectives.c)
 target_link_libraries(test_collectives_gpu
@@ -12,13 +16,16 @@ if(NOT TARGET ls_emulator)
   return()
 endif()
 
-ls_emulated_sources(sources layouts.cu)
+ls_emulated_sources(sources layouts.cu hopper_layouts.cu)
 add_executable(test_layouts_emulated ${sources})
 target_link_libraries(test_layouts_emulated PRIVATE ls_test_gpu ls_cuda_emulated PkgConfig::jansson)
 ls_test(layouts_emulated test_layouts_emulated ${layout_table})
 
 ls_emulated_sources(sources mistakes.cu)
 ls_c_test(emulator SOURCES ${sources} LINK ls_test_gpu ls_cuda_emulated)
+
+ls_emulated_sources(sources hopper_mistakes.cu)
+ls_c_test(emulator_hopper SOURCES ${sources} LINK ls_test_gpu ls_cuda_emulated)
 
 add_executable(test_collectives_emulated collectives.c)
 target_link_libraries(test_collectives_emulated

@@ -1,14 +1,15 @@
 /* Compares the primitives, real or emulated, with a table of NVIDIA's fragment layouts:
  * table[name][lane][element] = [row, column]. A kernel and its emulation that share a mistake would
- * agree with each other, but not with the table. Also checks the conversions between number types.
- */
+ * agree with each other, but not with the table. Also checks the conversions between number types,
+ * and runs the checks of hopper_layouts.cu. */
 #include <jansson.h>
 #include <stdio.h>
 
-#include <initializer_list>
+#include <vector>
 
 #include "kernels/cuda/matmul.cuh"
 #include "tests/emulator/checks/gpu.h"
+#include "tests/emulator/checks/hopper_layouts.h"
 
 struct alignas(16) operands {
     ls_bf16 a[WARP][8], b[WARP][4];
@@ -189,19 +190,22 @@ static void every_byte_widens_exactly_and_encodes_back() {
 }
 
 int main(int count, char **arguments) {
-    FILE *file = count == 2 ? fopen(arguments[1], "r") : nullptr;
-    if (!file) {
-        printf("Skipped: the argument names no table of fragment layouts\n");
-        return EXIT_SKIPPED;
-    }
-    table = json_loadf(file, 0, nullptr);
-    fclose(file);
     open_gpu(0);
     host = (operands *)gpu.staging;
-    CU_TestInfo tests[] = {TEST(mma_follows_the_table), TEST(loads_follow_the_table),
-                           TEST(packing_rounds_and_puts_the_first_low),
-                           TEST(every_byte_widens_exactly_and_encodes_back), CU_TEST_INFO_NULL};
-    int status = run_suite(gpu.device->name, tests);
+    std::vector<CU_TestInfo> tests = {TEST(packing_rounds_and_puts_the_first_low),
+                                      TEST(every_byte_widens_exactly_and_encodes_back)};
+    table = count == 2 ? json_load_file(arguments[1], 0, nullptr) : nullptr;
+    if (table)
+        tests.insert(tests.end(), {TEST(mma_follows_the_table), TEST(loads_follow_the_table)});
+    else
+        printf("Left out: mma and ldmatrix, since the argument names no table of layouts\n");
+    if (is_hopper())
+        tests.insert(tests.end(),
+                     {TEST(wgmma_follows_the_model), TEST(a_ring_of_stages_delivers_every_copy)});
+    else
+        printf("Left out: wgmma and mbarriers, since the GPU is not sm_90\n");
+    tests.push_back(CU_TEST_INFO_NULL);
+    int status = run_suite(gpu.device->name, tests.data());
     close_gpu();
     json_decref(table);
     return status;

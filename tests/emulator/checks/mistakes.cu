@@ -4,33 +4,12 @@
  * a float pointer is a kernel. launch() makes it a dependent kernel, which may start before the
  * previous one ends, and launch_serialised() does not. */
 #include <cublas_v2.h>
-#include <stdio.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "kernels/cuda/kernel.cuh"
-#include "tests/emulator/checks/gpu.h"
+#include "tests/emulator/checks/errors.h"
 
 static ls_cuda *cuda;
 static float *memory, *staging;
-
-/* Runs the mistake in a child process, which must fail and print `message`. */
-static void expect_error(const char *message, const std::function<void()> &mistake) {
-    FILE *log = tmpfile();
-    if (fork() == 0) {
-        dup2(fileno(log), STDERR_FILENO);
-        mistake();
-        _exit(download_and_wait() ? EXIT_SUCCESS : EXIT_FAILURE);
-    }
-    int status = 0;
-    wait(&status);
-    char output[1024] = "";
-    rewind(log);
-    output[fread(output, 1, sizeof output - 1, log)] = 0;
-    fclose(log);
-    CHECK(status != 0 && strstr(output, message), "status %d, and no '%s' in: %s", status, message,
-          output);
-}
 
 static void expect_kernel_error(const char *message, void (*kernel)(float *),
                                 launch_shape shape = {1, WARP, 16}) {
