@@ -19,49 +19,18 @@
  * kernel combines both.
  *
  * Latent and wide heads are split and merged in the same way, with 16 or 32 queries per job;
- * attention_wide.cuh has their inner loop.
+ * attention_wide.cuh has their inner loop. On Hopper, hopper_mla.cu takes the latent caches that
+ * many heads read, and leaves its partial results for the same merge kernel.
  *
  * Limited by: the bandwidth of reading each visible page once. An 8-bit page is widened in
  * registers, so shared memory also carries only half the bytes. */
 #include <limits.h>
 
+#include "kernels/cuda/attention_decode.cuh"
 #include "kernels/cuda/attention_wide.cuh"
 
 static_assert(LS_JOB_QUERIES == WARPS * TILE, "a tile of queries for each warp");
 constexpr int MERGE_THREADS = 256, MERGE_MAX_LANES = 8;
-
-/* How a launch is divided into jobs, and where its partial results go. Query i of a job is head
- * i % job_heads of row i / job_heads. The index [shared] is 1 for the shared prefix and 0 for
- * the row's own keys. */
-struct decode_plan {
-    int jobs_per_group, jobs_per_row;
-    int job_heads, prefix_tile_rows; /* upper limits */
-    ls_job_split *splits;            /* [row][jobs_per_row][shared] */
-    float *first_partials;           /* [row][query head][shared], by a job's first block */
-    float *later_partials;           /* [block][query], for a job begun by an earlier block */
-};
-
-/* The record of which blocks took a part of a row's job: of the job over its shared prefix if
- * `shared`, or else of that over its own keys. */
-LS_DEVICE ls_job_split &split_of(const decode_plan &plan, int row, int job, bool shared) {
-    return plan.splits[2 * (row * plan.jobs_per_row + job) + shared];
-}
-
-/* Where the block that has a job's first keys stores its partial result for a head. `shared`
- * selects the job over the shared prefix rather than the row's own keys. */
-LS_DEVICE float *first_partial(const ls_attention &op, const decode_plan &plan, int row, int head,
-                               bool shared) {
-    size_t partial = 2 * (row * op.query_heads + head) + shared;
-    return plan.first_partials + partial * ls_partial_floats(op.kv.value_width);
-}
-
-/* Where a block stores a partial result of the job that it continues from the previous block. A
- * block continues at most one job. */
-LS_DEVICE float *later_partial(const ls_attention &op, const decode_plan &plan, int block,
-                               int query) {
-    int partial = block * plan.prefix_tile_rows * plan.job_heads + query;
-    return plan.later_partials + partial * ls_partial_floats(op.kv.value_width);
-}
 
 /* Reads four columns of a stored partial result. It is normalised, so its log-sum-exp serves as the
  * maximum score, with a sum of 1. */
@@ -84,14 +53,6 @@ LS_DEVICE void write_output(const ls_attention &op, int row, int head, int colum
     store_values_as_bf16(output + column, result);
     if (column == 0)
         store_log_sum_exp(op, output, result.max_score);
-}
-
-/* The query heads of a job. The range is empty for the last jobs of a GQA group that this rank
- * has only part of. */
-LS_DEVICE range query_heads_of_job(const ls_attention &op, const decode_plan &plan, int job) {
-    range group = query_heads_of_kv_head(op, job / plan.jobs_per_group);
-    int first = group.first + job % plan.jobs_per_group * plan.job_heads;
-    return {first, LS_MIN(first + plan.job_heads, group.end)};
 }
 
 /* The rows that read a shared prefix together. `index` is this row's among them. If
@@ -437,16 +398,6 @@ static int resident_blocks(const ls_cuda *cuda, int shared_bytes, int max_blocks
     return LS_MIN(max_blocks, cuda->sm_shared_bytes / (shared_bytes + cuda->reserved_shared_bytes));
 }
 
-/* The grid size: as many blocks as can be resident at once and have scratch for their partial
- * results. */
-static size_t block_count(const ls_cuda *cuda, const ls_attention *op, const decode_plan &plan,
-                          int blocks_per_sm) {
-    size_t in_scratch =
-        (cuda->scratch + cuda->scratch_bytes - (char *)plan.later_partials) /
-        ls_partials_bytes(plan.prefix_tile_rows * plan.job_heads, op->kv.value_width);
-    return LS_MIN((size_t)cuda->sm_count * blocks_per_sm, in_scratch);
-}
-
 /* Launches `decode` with a grid that just fills the GPU. It may lower `plan.prefix_tile_rows`, to
  * save shared memory. */
 template <typename Page, int QUERY_TILES = 1>
@@ -498,9 +449,12 @@ static bool suits_two_tile_page(const ls_kv &kv, int job_heads) {
 void ls_cuda_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
     decode_plan plan = {};
     int rows = batch->decode_spans;
-    plan.job_heads = LS_MIN(largest_gqa_group(*op),
-                            is_wide_or_latent(op->kv) ? LS_WIDE_JOB_QUERIES : LS_JOB_QUERIES);
-    plan.prefix_tile_rows = op->window ? 1 : LS_MIN(rows, LS_JOB_QUERIES / plan.job_heads);
+    bool use_hopper = ls_hopper_mla_suits(cuda, op);
+    bool use_wide = !use_hopper && is_wide_or_latent(op->kv);
+    plan.job_heads =
+        LS_MIN(largest_gqa_group(*op), use_wide ? LS_WIDE_JOB_QUERIES : LS_JOB_QUERIES);
+    plan.prefix_tile_rows =
+        op->window || use_hopper ? 1 : LS_MIN(rows, LS_JOB_QUERIES / plan.job_heads);
     plan.jobs_per_group = LS_CEIL_DIV(largest_gqa_group(*op), plan.job_heads);
     plan.jobs_per_row = plan.jobs_per_group * used_kv_heads(*op);
     int jobs = rows * plan.jobs_per_row;
@@ -509,7 +463,9 @@ void ls_cuda_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op
     plan.first_partials = (float *)partials;
     plan.later_partials =
         (float *)(partials + ls_first_partials_bytes(rows, op->query_heads, op->kv.value_width));
-    if (is_wide_or_latent(op->kv))
+    if (use_hopper)
+        ls_hopper_mla_launch(cuda, batch, op, plan);
+    else if (use_wide)
         launch_wide(cuda, batch, op, plan);
     else if (suits_two_tile_page(op->kv, plan.job_heads))
         launch_decode<two_tile_page, 2>(cuda, batch, op, plan);

@@ -79,7 +79,7 @@ def _config(family, hidden, heads, intermediate, query_rank, latent, plain, rota
     )
 
 
-def _deepseek(version, mistakes, shards=1, **settings):
+def _deepseek(version, mistakes, shards=1, prompt_tokens=ROUTED_PROMPT_TOKENS, **settings):
     usual = {
         "model_type": f"deepseek_v{version}",
         "first_k_dense_replace": 1,
@@ -92,9 +92,7 @@ def _deepseek(version, mistakes, shards=1, **settings):
         "rope_theta": 10000,
     }
     config = _config(f"DeepseekV{version}", **usual | settings)
-    return Model(
-        config, _layout, shards=shards, prompt_tokens=ROUTED_PROMPT_TOKENS, mistakes=mistakes
-    )
+    return Model(config, _layout, shards=shards, prompt_tokens=prompt_tokens, mistakes=mistakes)
 
 
 def _yarn(mscale, **rest):
@@ -254,5 +252,23 @@ MODELS = {
             **setting_mistakes(scale_emb=12, scale_depth=1.4, dim_model_base=90, rms_norm_eps=1e-6),
             **long_rope_mistakes(_LONG_ROPE),
         },
+    ),
+}
+
+# Three ranks have 17 heads each, the fewest that hopper_mla.cu takes, and one rank has 51.
+MANY_HEADED_MODELS = {
+    "deepseek-51-heads": _deepseek(
+        3,
+        hidden=48,
+        heads=51,
+        intermediate=56,
+        query_rank=24,
+        latent=512,
+        plain=8,
+        rotary=64,
+        v_head_dim=8,
+        num_hidden_layers=1,
+        prompt_tokens=(3, 58),  # decoding crosses the edge of that kernel's steps, at 64 keys
+        mistakes=setting_mistakes(rope_interleave=False),
     ),
 }

@@ -1,0 +1,66 @@
+/* What the split-KV decode kernels share with the kernel that merges their results: how a launch is
+ * divided into jobs, and where in scratch memory each partial result goes. attention_decode.cu
+ * explains the terms. */
+#ifndef LOCKSTEP_KERNELS_CUDA_ATTENTION_DECODE_CUH
+#define LOCKSTEP_KERNELS_CUDA_ATTENTION_DECODE_CUH
+
+#include "kernels/cuda/attention.cuh"
+
+/* How a launch is divided into jobs, and where its partial results go. Query i of a job is head
+ * i % job_heads of row i / job_heads. The index [shared] is 1 for the shared prefix and 0 for
+ * the row's own keys. */
+struct decode_plan {
+    int jobs_per_group, jobs_per_row;
+    int job_heads, prefix_tile_rows; /* upper limits */
+    ls_job_split *splits;            /* [row][jobs_per_row][shared] */
+    float *first_partials;           /* [row][query head][shared], by a job's first block */
+    float *later_partials;           /* [block][query], for a job begun by an earlier block */
+};
+
+/* The record of which blocks took a part of a row's job: of the job over its shared prefix if
+ * `shared`, or else of that over its own keys. */
+LS_DEVICE ls_job_split &split_of(const decode_plan &plan, int row, int job, bool shared) {
+    return plan.splits[2 * (row * plan.jobs_per_row + job) + shared];
+}
+
+/* Where the block that has a job's first keys stores its partial result for a head. `shared`
+ * selects the job over the shared prefix rather than the row's own keys. */
+LS_DEVICE float *first_partial(const ls_attention &op, const decode_plan &plan, int row, int head,
+                               bool shared) {
+    size_t partial = 2 * (row * op.query_heads + head) + shared;
+    return plan.first_partials + partial * ls_partial_floats(op.kv.value_width);
+}
+
+/* Where a block stores a partial result of the job that it continues from the previous block. A
+ * block continues at most one job. */
+LS_DEVICE float *later_partial(const ls_attention &op, const decode_plan &plan, int block,
+                               int query) {
+    int partial = block * plan.prefix_tile_rows * plan.job_heads + query;
+    return plan.later_partials + partial * ls_partial_floats(op.kv.value_width);
+}
+
+/* The query heads of a job. The range is empty for the last jobs of a GQA group that this rank
+ * has only part of. */
+LS_DEVICE range query_heads_of_job(const ls_attention &op, const decode_plan &plan, int job) {
+    range group = query_heads_of_kv_head(op, job / plan.jobs_per_group);
+    int first = group.first + job % plan.jobs_per_group * plan.job_heads;
+    return {first, LS_MIN(first + plan.job_heads, group.end)};
+}
+
+/* The grid size: as many blocks as can be resident at once and have scratch for their partial
+ * results. */
+static inline size_t block_count(const ls_cuda *cuda, const ls_attention *op,
+                                 const decode_plan &plan, int blocks_per_sm) {
+    size_t in_scratch =
+        (cuda->scratch + cuda->scratch_bytes - (char *)plan.later_partials) /
+        ls_partials_bytes(plan.prefix_tile_rows * plan.job_heads, op->kv.value_width);
+    return LS_MIN((size_t)cuda->sm_count * blocks_per_sm, in_scratch);
+}
+
+/* hopper_mla.cu: whether its kernel should run this operation, and the launch of that kernel. The
+ * plan must have jobs of up to LS_JOB_QUERIES heads, and prefix tiles of one row. */
+bool ls_hopper_mla_suits(const ls_cuda *cuda, const ls_attention *op);
+void ls_hopper_mla_launch(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op,
+                          const decode_plan &plan);
+
+#endif

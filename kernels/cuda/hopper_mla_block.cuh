@@ -1,0 +1,91 @@
+/* What the warpgroups of hopper_mla.cu have in common: the block's shape, its shared memory and
+ * barriers, and where its results go. That file explains the terms. */
+#ifndef LOCKSTEP_KERNELS_CUDA_HOPPER_MLA_BLOCK_CUH
+#define LOCKSTEP_KERNELS_CUDA_HOPPER_MLA_BLOCK_CUH
+
+#include "kernels/cuda/hopper_attention.cuh"
+#include "kernels/cuda/hopper_mla_schedule.cuh"
+
+constexpr int KEY_WIDTH = 576, VALUE_WIDTH = 512, KEY_TILES = KEY_WIDTH / TILE;
+constexpr int PAGE_BYTES = KEY_TILES * TILE_BYTES;
+constexpr int WEIGHTS_OFFSET = VALUE_WIDTH / TILE * TILE_BYTES; /* within a page */
+constexpr int QUANTISED_PAGE_BYTES = quantised_keys_bytes(KEY_WIDTH);
+
+constexpr int REGISTER_QUERY_TILES = 31; /* the others just fill the shared memory */
+static_assert(WARPGROUP_QUERIES == LS_JOB_QUERIES, "a block takes a whole job");
+
+constexpr int VALUE_THREADS = 2 * WARPGROUP_THREADS;
+constexpr int BLOCK_THREADS = WARPGROUP_THREADS + VALUE_THREADS;
+constexpr int WARPGROUP_VALUES = VALUE_WIDTH / 2; /* the columns of one value warpgroup */
+constexpr int SCORE_REGISTERS = 184, VALUE_REGISTERS = 160;
+
+constexpr int MAX_STAGES = 3;
+template <bool QUANTISED>
+constexpr int STAGES = QUANTISED ? MAX_STAGES - 1 : MAX_STAGES;
+
+/* The named barriers. WEIGHTS_READY is followed by one more for each further stage. */
+enum { SCORE_WARPGROUP = 1, VALUE_WARPGROUPS, WHOLE_BLOCK, WEIGHTS_READY };
+
+/* It takes all but about 150 of the bytes that a block may have. */
+struct mla_shared_memory {
+    char stages[MAX_STAGES][STEP_PAGES][PAGE_BYTES];
+    char queries[KEY_TILES - REGISTER_QUERY_TILES][QUERY_TILE_BYTES];
+    /* What the value warpgroups must multiply their sums by before a stage: one pair of factors for
+     * each four threads, which have the same two heads. */
+    float2 rescale[MAX_STAGES][WARPGROUP_THREADS / 4];
+    uint64_t full[MAX_STAGES]; /* mbarriers, at which each producer warp arrives for its page */
+    /* No warpgroup has registers to spare for these. The runs are the current one and the next. */
+    mla_schedule schedule;
+    mla_run runs[2];
+};
+
+LS_DEVICE mla_shared_memory &mla_memory() {
+    return *(mla_shared_memory *)swizzled_shared_memory();
+}
+
+LS_DEVICE bool any_lane(bool condition) {
+    return __ballot_sync(ALL_LANES, condition) != 0;
+}
+
+/* Stores the run that follows `schedule` in runs[index], and the schedule after it. A whole warp
+ * calls it, and every lane stores the same values. With a branch for one lane, ptxas 13.0 takes the
+ * caller's loops to be divergent, and moves wgmma's descriptors out of the uniform registers. */
+LS_DEVICE void advance_schedule(const ls_batch &batch, const ls_attention &op,
+                                mla_schedule schedule, int index) {
+    mla_run run = next_run(batch, op, schedule);
+    __syncwarp();
+    mla_memory().runs[index] = run;
+    mla_memory().schedule = schedule;
+}
+
+/* Waits until a stage is full. Bit i of `parities` is the parity of stage i's current phase. */
+LS_DEVICE void wait_for_stage(int stage, int &parities) {
+    mbarrier_wait(shared_address(&mla_memory().full[stage]), parities >> stage & 1);
+    parities ^= 1 << stage;
+}
+
+/* Where a run's result for one of the block's heads goes. If the run has all of its row's keys,
+ * that is the `output`, and otherwise a `partial` result. Both are NULL for a missing head. */
+struct head_result {
+    ls_bf16 *output;
+    float *partial;
+};
+
+LS_DEVICE head_result result_of(const ls_attention &op, const decode_plan &plan, const mla_run &run,
+                                int block_head) {
+    range heads = query_heads_of_job(op, plan, blockIdx.x);
+    int head = heads.first + block_head;
+    if (head >= heads.end)
+        return {};
+    if (run.row_splits == 1)
+        return {ls_vector_at(op.output, run.row, head), nullptr};
+    return {nullptr, run.starts_row ? first_partial(op, plan, run.row, head, false)
+                                    : later_partial(op, plan, merge_block_index(), block_head)};
+}
+
+/* The thread's head r among the block's. `warp` counts within the warpgroup. */
+LS_DEVICE int thread_head(int warp, int r) {
+    return TILE * warp + lane_index() / 4 + 8 * r;
+}
+
+#endif
