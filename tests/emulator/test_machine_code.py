@@ -1,15 +1,22 @@
-"""Reads the kernels' machine code with cuobjdump, which needs nvdisasm beside it."""
+"""Checks the kernels' real sm_90 machine code, for what the emulator cannot show."""
 
-import functools
+import itertools
 import os
 import re
-import shutil
-import subprocess
 import unittest
 
+from tests.emulator.machine_code import (
+    cuobjdump,
+    kernels_of,
+    matching,
+    parse,
+    wgmma_loops,
+    writers_of_a,
+)
 from tests.support.program import BUILD, ROOT
 
-OBJECTS = BUILD / "kernels" / "cuda" / "CMakeFiles" / "ls_cuda.dir"
+SOURCES = sorted(path.stem for path in (ROOT / "kernels" / "cuda").glob("*.cu"))
+HOPPER_SOURCES = [source for source in SOURCES if source.startswith("hopper_")]
 # The kernels that stream weights or pages through the tensor cores, by source file.
 HOT = {
     "linear_fused": "fused_linear",
@@ -20,30 +27,28 @@ HOT = {
 }
 
 
-@functools.cache
-def kernels_of(source, architecture):
-    """Each kernel's mangled name and its instructions, such as LDG.E.128."""
-    folders = os.pathsep.join([*os.get_exec_path(), os.environ.get("LOCKSTEP_CUDA_BIN", "")])
-    if not all(shutil.which(tool, path=folders) for tool in ("cuobjdump", "nvdisasm")):
-        raise unittest.SkipTest("cuobjdump and nvdisasm are not installed")
-    words = ["cuobjdump", "-sass", "-arch", architecture, OBJECTS / f"{source}.cu.o"]
-    listing = subprocess.check_output(words, env={**os.environ, "PATH": folders}, text=True)
-    if "Function : " not in listing:
-        raise unittest.SkipTest(f"the build has no code for {architecture}")
-    return {
-        text.split()[0]: re.findall(r"(?m)^\s+/\*\w+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", text)
-        for text in listing.split("Function : ")[1:]
-    }
+def object_of(source):
+    target = "ls_cuda_hopper" if source in HOPPER_SOURCES else "ls_cuda"
+    return BUILD / "kernels" / "cuda" / "CMakeFiles" / f"{target}.dir" / f"{source}.cu.o"
 
 
-def matching(code, pattern):
-    return {instruction for instruction in code if re.match(pattern, instruction)}
+def kernels_in(source):
+    return kernels_of(object_of(source), "sm_90a" if source in HOPPER_SOURCES else "sm_90")
 
 
-class Hopper(unittest.TestCase):
+def wgmma_kernels():
+    kernels = [kernel for source in HOPPER_SOURCES for kernel in kernels_in(source).items()]
+    return [(name, code) for name, code in kernels if matching(code, "HGMMA")]
+
+
+def opcodes(code):
+    return {instruction.opcode for instruction in code}
+
+
+class Kernels(unittest.TestCase):
     def test_no_kernel_spills_or_breaks_dependent_launch(self):
-        for source in (ROOT / "kernels" / "cuda").glob("*.cu"):
-            for name, code in kernels_of(source.stem, "sm_90").items():
+        for source in SOURCES:
+            for name, code in kernels_in(source).items():
                 with self.subTest(name):
                     self.assertFalse(matching(code, r"(LDL|STL)\b"), "it spills")
                     # PREEXIT is launch_dependents(), and ACQBULK is wait_for_previous_kernel().
@@ -54,12 +59,135 @@ class Hopper(unittest.TestCase):
     def test_hot_kernels_stream_128_bits_into_the_tensor_cores(self):
         # HMMA is mma, LDGSTS is cp.async, and PREEXIT is launch_dependents().
         for source, word in HOT.items():
-            kernels = kernels_of(source, "sm_90")
+            kernels = kernels_in(source)
             hot = [name for name in kernels if re.search(rf"\d{word}(_wide)?(I|\d)", name)]
             self.assertTrue(hot, list(kernels))
             for name in hot:
                 with self.subTest(name):
                     code = kernels[name]
-                    self.assertEqual(matching(code, "HMMA"), {"HMMA.16816.F32.BF16"})
+                    self.assertEqual(opcodes(matching(code, "HMMA")), {"HMMA.16816.F32.BF16"})
                     self.assertTrue(matching(code, r"LDGSTS.*BYPASS.*\.128"), "no 128-bit copies")
                     self.assertTrue(matching(code, "PREEXIT"), "it never starts its dependent")
+
+    def test_no_wgmma_is_serialised(self):
+        # HGMMA is wgmma, and gsb0 marks a group's last. Where ptxas cannot keep them in flight
+        # together, it only prints a note, and waits for each as a group of its own.
+        for name, code in wgmma_kernels():
+            with self.subTest(name):
+                ends_group = ["gsb0" in each.operands for each in matching(code, "HGMMA")]
+                self.assertNotIn((True, True), itertools.pairwise([True, *ends_group]))
+
+    def test_no_loop_overwrites_what_a_wgmma_takes_as_its_a(self):
+        # ptxas 13.0.88 has been seen to use such registers for other values. The only right
+        # writer is F2FP, which packs the probabilities.
+        for name, code in wgmma_kernels():
+            with self.subTest(name):
+                loops = wgmma_loops(code)
+                self.assertTrue(loops)
+                for loop in loops:
+                    self.assertFalse(matching(writers_of_a(loop), "(?!F2FP)"))
+                    if matching(loop, r"HGMMA\.64x32x"):  # MLA's queries stay for the whole loop
+                        self.assertFalse(writers_of_a(loop))
+
+    def test_an_overwritten_a_would_be_found(self):
+        listing = """
+            /*0000*/ LDSM.16.M88.4 R8, [R3] ;
+            /*0010*/ HGMMA.64x32x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0 ;
+            /*0020*/ @P1 BRA 0x40 ;
+            /*0030*/ {} ;
+            /*0040*/ @P0 BRA 0x10 ;
+            /*0050*/ EXIT ;"""
+        for instruction, overwrites in {
+            "FMUL R11, R24, R2": True,
+            "SHFL.BFLY PT, R8, R24, 0x1, 0x1f": True,
+            "LDS.64 R7, [R3]": True,
+            "FMUL R12, R8, R2": False,
+            "STS [R3], R8": False,
+        }.items():
+            (loop,) = wgmma_loops(parse(listing.format(instruction)))
+            self.assertEqual(bool(writers_of_a(loop)), overwrites, instruction)
+
+    def test_setmaxnreg_starts_from_all_the_registers_of_the_sm(self):
+        # The emulator checks the budget on this assumption. With fewer, an increase would hang.
+        for source in HOPPER_SOURCES:
+            elf = cuobjdump("-elf", object_of(source))
+            for name, code in kernels_in(source).items():
+                if matching(code, "USETMAXREG"):
+                    with self.subTest(name):
+                        registers = re.search(rf"{name}\S*\s+register count: (\d+)", elf)[1]
+                        bounds = rf"(?ms)^\.nv\.info\.{name}$.*?MAX_THREADS.*?Value:\s+(\w+)"
+                        threads = int(re.search(bounds, elf)[1], 16)
+                        self.assertEqual(int(registers), 65536 // threads // 8 * 8)
+
+
+OPCODES = {
+    "wgmma": "HGMMA",
+    "wgmma_fences": r"WARPGROUP\.ARRIVE",
+    "wgmma_waits": r"WARPGROUP\.DEPBAR",
+    "barrier_syncs": r"BAR\.SYNC",
+    "barrier_arrivals": r"BAR\.ARV",
+    "mbarrier_attempts": r"SYNCS\.PHASECHK",  # two for each wait
+    "mbarrier_arrivals": r"SYNCS\.ARRIVE",
+    "proxy_fences": r"FENCE\.VIEW\.ASYNC",
+    "bulk_copies": "UBLKCP",
+    "async_copies": "LDGSTS",
+    "global_loads": r"LDG\b",
+    "shared_loads": "LDS",
+    "shared_stores": "STS",
+}
+# The main loops of the programs whose speed was measured on an H100, as nvcc 13.0 compiles them.
+# What is not listed does not occur. A loop's rare paths count too.
+ONE_GROUP = {"wgmma_fences": 1, "wgmma_waits": 1, "proxy_fences": 1}
+PREFILL = {
+    **ONE_GROUP,
+    "barrier_syncs": 2,
+    "barrier_arrivals": 1,
+    "mbarrier_attempts": 2,
+    "mbarrier_arrivals": 1,
+}
+PREFILL_128 = {"wgmma": 32, "async_copies": 8, **PREFILL}
+PREFILL_64 = {"wgmma": 16, "async_copies": 4, **PREFILL}
+MLA_SCORES = {
+    "wgmma": 72,
+    **ONE_GROUP,
+    "barrier_syncs": 1,
+    "barrier_arrivals": 1,
+    "mbarrier_attempts": 2,
+    "shared_stores": 33,
+}
+MLA_VALUES = {
+    "wgmma": 4,
+    **ONE_GROUP,
+    "barrier_syncs": 2,
+    "mbarrier_arrivals": 2,
+    "bulk_copies": 1,
+    "async_copies": 4,
+    "global_loads": 1,
+    "shared_loads": 1,
+}
+
+
+def counts_of(loop):
+    counts = {word: len(matching(loop, pattern)) for word, pattern in OPCODES.items()}
+    return {word: count for word, count in counts.items() if count}
+
+
+class MeasuredLoops(unittest.TestCase):
+    """Holds attention on wgmma to the loops that were measured, on the shapes that were."""
+
+    maxDiff = None
+
+    def check_loops(self, source, name_pattern, expected):
+        version = os.environ.get("LOCKSTEP_NVCC_VERSION", "")
+        if not version.startswith("13.0."):
+            self.skipTest(f"the counts are those of nvcc 13.0, not {version}")
+        kernels = kernels_in(source)
+        names = [name for name in kernels if re.search(name_pattern, name)]
+        self.assertTrue(names, list(kernels))
+        for name in names:
+            with self.subTest(name):
+                counts = [counts_of(loop) for loop in wgmma_loops(kernels[name])]
+                self.assertEqual(sorted(counts, key=lambda loop: loop["wgmma"]), expected)
+
+    def test_mla_on_a_bf16_cache(self):
+        self.check_loops("hopper_mla", "hopper_mlaILb0E", [MLA_VALUES, MLA_SCORES])
