@@ -107,8 +107,7 @@ LS_DEVICE mla_run next_run(const ls_batch &batch, const ls_attention &op, mla_sc
         ls_row_span span = batch.spans[row];
         range visible = visible_keys(batch, op, span.page_offset, span.position);
         int all_steps = row_steps(span, visible);
-        /* The row's steps are numbered from `row_first`, and the run has `first` to `end` of them.
-         */
+        /* The run has the row's steps `first` to `end`. Step 0 lies at the cost `row_first`. */
         int row_first = schedule.cost_before + ROW_OVERHEAD_STEPS;
         int first = LS_MAX(share_first - row_first, 0);
         int end = LS_MIN(share_end - row_first, all_steps);

@@ -8,7 +8,7 @@
 /* Brings one page of each step into its stage. Warp i of either value warpgroup looks after page i.
  * That of the first warpgroup, the producer, does the copying. */
 template <bool QUANTISED>
-struct page_loader {
+struct latent_loader {
     const ls_kv &kv;
     int kv_head, warp;
     bool is_producer;
@@ -176,7 +176,7 @@ LS_DEVICE void store_values(const value_sums &sums, int r, float factor, head_re
 
 /* Takes a run's steps from softmax weights to `sums`, and refills each stage once it is free. */
 template <bool QUANTISED>
-LS_DEVICE void accumulate_run(value_sums &sums, page_loader<QUANTISED> &loader, int half) {
+LS_DEVICE void accumulate_run(value_sums &sums, latent_loader<QUANTISED> &loader, int half) {
     constexpr int RING = STAGES<QUANTISED>;
 #pragma unroll
     for (float &sum : sums)
@@ -195,7 +195,8 @@ template <bool QUANTISED>
 LS_DEVICE void value_warpgroup(const ls_batch &batch, const ls_attention &op,
                                const decode_plan &plan, int half, int warp) {
     mla_shared_memory &shared = mla_memory();
-    page_loader<QUANTISED> loader = {op.kv, (int)blockIdx.x / plan.jobs_per_group, warp, half == 0};
+    latent_loader<QUANTISED> loader = {op.kv, (int)blockIdx.x / plan.jobs_per_group, warp,
+                                       half == 0};
     for (int current = 0; warp_uniform(shared.runs[current].row) != NO_ROW; current ^= 1) {
         const mla_run &run = shared.runs[current];
         loader.start_run(batch, run);
