@@ -1,24 +1,21 @@
-/* Attention for prefill chunks, in the manner of FlashAttention.
+/* Attention for prefill chunks on mma.sync, in the manner of FlashAttention.
  *
- * Layout: a span's queries for one KV head are listed token by token, with the heads of the GQA
- * group side by side. A block takes 128 of these queries (64 for the widest heads) and streams the
- * pages that they see, so it reads a page once for the whole group. A warp has two tiles of
- * queries, so that each key and value that it loads from shared memory feeds four MMAs. The last
- * tokens see the most keys, so their blocks start first.
+ * Layout: a block takes one job (see prefill_plan.cuh) of 128 queries, or 64 for the widest heads,
+ * and streams the pages that they see. A warp has two tiles of queries, so that each key and value
+ * that it loads from shared memory feeds four MMAs.
  *
- * A span is one sequence's chunk of the batch, and a row is one of its tokens. A tile is 16 queries
- * or keys by 16 elements. A stage is the two or four pages that a block loads at a time. To widen
- * is to convert 8-bit elements to bf16. Wide heads have more than 256 elements.
+ * A tile is 16 queries or keys by 16 elements. A stage is the two or four pages that a block loads
+ * at a time. To widen is to convert 8-bit elements to bf16. Wide heads have more than 256 elements.
  *
  * Shared memory holds two stages of bf16 pages, then the queries. Every warp reads every page, so
  * 8-bit pages are widened once per block, from the second stage into the first.
  *
- * Latent and wide heads are listed in the same way, with 32 queries per block; attention_wide.cuh
- * has their inner loop.
+ * A job of latent or wide heads has 32 queries; attention_wide.cuh has their inner loop.
  *
  * Limited by: the tensor cores, at two FLOPs per query for each element of a visible key or
  * value. */
 #include "kernels/cuda/attention_wide.cuh"
+#include "kernels/cuda/prefill_plan.cuh"
 
 constexpr int STEP_PAGES = 2, STEP_KEYS = STEP_PAGES * LS_PAGE_TOKENS;
 
@@ -30,63 +27,20 @@ struct prefill_shape {
     static constexpr int WARP_QUERIES = QUERY_TILES * TILE, BLOCK_QUERIES = WARPS * WARP_QUERIES;
     static constexpr int WARP_BYTES = QUERY_TILES * stage_shape<Page::WIDTH>::HEAD_BYTES;
     static constexpr int STAGE_BYTES = stage_shape<Page::WIDTH>::PAGES * compute_page::BYTES;
+    static constexpr int SHARED_BYTES = 2 * STAGE_BYTES + WARPS * WARP_BYTES;
 };
 
 /* MLA's keys and values, expanded for each head. */
 using expanded_mla_page = bf16_page<192, 128>;
 
-/* The number of blocks that a span needs for each KV head. */
-LS_INLINE int span_blocks(const ls_row_span &span, const ls_attention &op, int block_queries) {
-    int queries = span.slot == LS_PADDING ? 0 : span.rows * largest_gqa_group(op);
-    return LS_CEIL_DIV(queries, block_queries);
+constexpr int BLOCKS_PER_SM = 2, WIDE_BLOCK_QUERIES = MAX_WARP_GROUPS * TILE;
+
+/* Starts streaming a job's pages. `warp_page` is the page of a stage that this warp copies. */
+LS_DEVICE page_stream open_job(const ls_batch &batch, const prefill_plan &plan,
+                               const prefill_job &job, int warp_page) {
+    return open_page_stream(batch.page_table + plan.sections[job.section].table_offset, job.kv_head,
+                            job.keys, warp_page);
 }
-
-/* The queries of a span for one KV head. */
-struct query_list {
-    ls_row_span span;
-    int first_head, heads;
-
-    __device__ int count() const { return span.rows * heads; }
-    __device__ int row(int query) const { return span.first_row + query / heads; }
-    __device__ int head(int query) const { return first_head + query % heads; }
-    /* Queries past the end of the list get the span's last position. */
-    __device__ int position(int query) const {
-        return span.position + LS_MIN(query / heads, span.rows - 1);
-    }
-    __device__ range keys(const ls_batch &batch, const ls_attention &op, int query) const {
-        return visible_keys(batch, op, span.page_offset, position(query));
-    }
-};
-
-/* This block's queries, which start at `first` in the list. The grid is sized for whole GQA
- * groups, so if the rank has only part of a group, some blocks get no queries. */
-struct query_block {
-    query_list list;
-    int kv_head, first;
-
-    /* Finds this block's span, KV head and first query, if each block takes `block_queries`
-     * queries. The grid runs backwards, so that the last tokens start first. */
-    __device__ query_block(const ls_batch &batch, const ls_attention &op, int block_queries) {
-        kv_head = blockIdx.x % used_kv_heads(op);
-        int block = (gridDim.x - 1 - blockIdx.x) / used_kv_heads(op);
-        const ls_row_span *spans = batch.spans + batch.decode_spans;
-        span_position place = find_span(
-            spans, batch.span_count - batch.decode_spans, block,
-            [&](const ls_row_span &span) { return span_blocks(span, op, block_queries); });
-        range heads = query_heads_of_kv_head(op, kv_head);
-        list = {spans[place.span], heads.first, heads.end - heads.first};
-        first = (block - place.work_before) * block_queries;
-    }
-
-    /* Starts streaming the pages that any of the block's queries sees. `warp_page` is the page of a
-     * stage that this warp copies. */
-    __device__ page_stream open(const ls_batch &batch, const ls_attention &op, int block_queries,
-                                int warp_page) const {
-        range keys = {list.keys(batch, op, first).first,
-                      list.keys(batch, op, first + block_queries - 1).end};
-        return open_page_stream(page_table_of(batch, list.span.slot), kv_head, keys, warp_page);
-    }
-};
 
 /* Returns a function that gives query i the range of keys that lane i holds. */
 LS_DEVICE auto keys_by_lane(range lane_keys) {
@@ -151,23 +105,22 @@ LS_DEVICE void for_each_stage(page_stream stream, const ls_kv &kv, Visit visit) 
     wait_for_copies<0>(); /* a block without keys has not yet waited for its queries */
 }
 
-/* Writes the warp's outputs. Lane i passes the row and head of the warp's query i; past the last
- * query, the row is -1. */
+/* Writes the warp's outputs. Lane i passes the output of the warp's query i. */
 template <int WIDTH, int QUERY_TILES>
-LS_DEVICE void store_rows(const softmax<WIDTH, QUERY_TILES> &state, const ls_attention &op, int row,
-                          int head) {
+LS_DEVICE void store_rows(const softmax<WIDTH, QUERY_TILES> &state, const ls_attention &op,
+                          query_output lane_output) {
 #pragma unroll
     for (int r = 0; r < 2 * QUERY_TILES; r++) {
-        int query = 8 * r + lane_index() / 4, query_row = __shfl_sync(ALL_LANES, row, query);
-        int width = query_row >= 0 ? op.kv.value_width : 0;
-        ls_bf16 *output =
-            ls_vector_at(op.output, LS_MAX(query_row, 0), __shfl_sync(ALL_LANES, head, query));
+        query_output output = lane_output;
+        output.vector =
+            (char *)__shfl_sync(ALL_LANES, (uintptr_t)lane_output.vector, 8 * r + lane_index() / 4);
+        int width = output.vector ? op.kv.value_width : 0;
         float log2_sum = state.finish(r, [&](int column, float2 pair) {
             if (column < width)
-                *(uint32_t *)(output + column) = pack_bf16(pair.x, pair.y);
+                output.store(column, pair);
         });
         if (width && lane_index() % 4 == 0)
-            store_log_sum_exp(op, output, log2_sum);
+            output.store_log2_sum(op, log2_sum);
     }
 }
 
@@ -175,30 +128,29 @@ LS_DEVICE void store_rows(const softmax<WIDTH, QUERY_TILES> &state, const ls_att
  * shared memory. A warp attends to STEP_PAGES pages at a time, and skips those that none of its
  * queries sees. */
 template <typename Page>
-static __global__ void __launch_bounds__(THREADS, 2) prefill(ls_batch batch, ls_attention op) {
+static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    prefill(ls_batch batch, ls_attention op, const __grid_constant__ prefill_plan plan) {
     constexpr int WIDTH = Page::WIDTH;
     using Stage = stage_shape<WIDTH>;
     using Prefill = prefill_shape<Page>;
-    launch_dependents_and_wait();
-    query_block block(batch, op, Prefill::BLOCK_QUERIES);
-    const query_list &list = block.list;
-    if (block.first >= list.count())
-        return;
-    page_stream stream = block.open(batch, op, Prefill::BLOCK_QUERIES, Stage::warp_page());
-    int first_query = block.first + warp_index() * Prefill::WARP_QUERIES;
+    launch_dependents();
+    prefill_job job = find_job(batch, op, plan, blockIdx.x);
+    job_queries list = {op, plan, job};
+    page_stream stream = open_job(batch, plan, job, Stage::warp_page());
+    wait_for_previous_kernel();
+    int first_query = warp_index() * Prefill::WARP_QUERIES;
     char *queries = shared_memory() + 2 * Prefill::STAGE_BYTES + warp_index() * Prefill::WARP_BYTES;
     for (int m = 0; m < Prefill::QUERY_TILES; m++) {
         int query = first_query + m * TILE + lane_index() / 2;
-        fetch_queries<WIDTH>(queries + m * Stage::HEAD_BYTES, op, list.row(query), list.head(query),
-                             query < list.count());
+        fetch_queries<WIDTH>(queries + m * Stage::HEAD_BYTES, op, list.batch_row(query),
+                             list.head(query), list.has(query));
     }
 
-    /* Lane i holds the row, head and key range of the warp's query i, which saves registers and
+    /* Lane i holds the output and the key range of the warp's query i, which saves registers and
      * divisions. */
     int lane_query = first_query + lane_index() % Prefill::WARP_QUERIES;
-    int lane_row = lane_query < list.count() ? list.row(lane_query) : -1;
-    int lane_head = list.head(lane_query);
-    range lane_keys = first_query < list.count() ? list.keys(batch, op, lane_query) : range{};
+    query_output lane_output = list.output(lane_query);
+    range lane_keys = list.has(first_query) ? list.keys(batch, lane_query) : range{};
 
     softmax<Page::VALUE_WIDTH, Prefill::QUERY_TILES> state;
     for_each_stage<Page>(stream, op.kv, [&](const char *pages, int key) {
@@ -214,56 +166,55 @@ static __global__ void __launch_bounds__(THREADS, 2) prefill(ls_batch batch, ls_
                              __ballot_sync(ALL_LANES, sees_all) == ALL_LANES);
         }
     });
-    store_rows(state, op, lane_row, lane_head);
+    store_rows(state, op, lane_output);
 }
 
 /* The prefill attention kernel for latent and wide heads. Each group of four warps takes 16
  * queries, and a lane has results for two of them (r). */
 static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
-    prefill_wide(ls_batch batch, ls_attention op, wide_plan plan) {
-    launch_dependents_and_wait();
-    query_block block(batch, op, plan.warp_groups * TILE);
-    const query_list &list = block.list;
-    if (block.first >= list.count())
-        return;
-    int first_query = block.first + warp_group_index() * TILE;
-    auto vector_of = [&](const ls_vectors &vectors, int i) {
-        int query = first_query + i;
-        return query < list.count() ? ls_vector_at(vectors, list.row(query), list.head(query))
-                                    : nullptr;
-    };
+    prefill_wide(ls_batch batch, ls_attention op, const __grid_constant__ prefill_plan plan,
+                 wide_plan wide) {
+    launch_dependents();
+    prefill_job job = find_job(batch, op, plan, blockIdx.x);
+    job_queries list = {op, plan, job};
+    wait_for_previous_kernel();
+    int first_query = warp_group_index() * TILE;
     wide_attention warp;
     warp.attend(
-        op, plan, block.open(batch, op, plan.warp_groups * TILE, 0),
-        [&](int i) { return vector_of(op.queries, i); },
-        keys_by_lane(list.keys(batch, op, first_query + lane_index() % TILE)));
+        op, wide, open_job(batch, plan, job, 0),
+        [&](int i) { return list.vector(first_query + i); },
+        keys_by_lane(list.keys(batch, first_query + lane_index() % TILE)));
 #pragma unroll
-    for (int r = 0; r < 2; r++)
-        warp.store(op, r, vector_of(op.output, 8 * r + lane_index() / 4));
-}
-
-static int block_count(const ls_batch *batch, const ls_attention *op, int block_queries) {
-    int blocks = 0;
-    for (int i = batch->decode_spans; i < batch->span_count; i++)
-        blocks += span_blocks(batch->host_spans[i], *op, block_queries) * used_kv_heads(*op);
-    return blocks;
+    for (int r = 0; r < 2; r++) {
+        query_output output = list.output(first_query + 8 * r + lane_index() / 4);
+        float log2_sum = warp.finish(op.kv, r, [&](int column, float2 pair) {
+            if (output.vector)
+                output.store(column, pair);
+        });
+        if (output.vector && warp.lane_stores_log_sum_exp())
+            output.store_log2_sum(op, log2_sum);
+    }
 }
 
 template <typename Page>
-static void launch_prefill(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
-    using Prefill = prefill_shape<Page>;
-    launch(cuda,
-           {block_count(batch, op, Prefill::BLOCK_QUERIES), THREADS,
-            2 * Prefill::STAGE_BYTES + WARPS * Prefill::WARP_BYTES},
-           prefill<Page>, without_host_spans(batch), *op);
+static void launch_prefill(ls_cuda *cuda, const ls_batch &batch, const ls_attention &op,
+                           const prefill_plan &plan) {
+    launch(cuda, {plan.job_count, THREADS, prefill_shape<Page>::SHARED_BYTES}, prefill<Page>, batch,
+           op, plan);
 }
 
-static void launch_wide(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
-    wide_plan plan = plan_wide(cuda, op->kv, MAX_WARP_GROUPS * TILE);
-    launch(cuda,
-           {block_count(batch, op, plan.warp_groups * TILE), plan.warp_groups * THREADS,
-            plan.shared_bytes},
-           prefill_wide, without_host_spans(batch), *op, plan);
+template <typename Page>
+static prefill_kernel kernel_for(const ls_cuda *cuda) {
+    using Prefill = prefill_shape<Page>;
+    int fitting = cuda->sm_shared_bytes / (Prefill::SHARED_BYTES + cuda->reserved_shared_bytes);
+    return {Prefill::BLOCK_QUERIES, LS_MIN(fitting, BLOCKS_PER_SM), launch_prefill<Page>};
+}
+
+static void launch_wide(ls_cuda *cuda, const ls_batch &batch, const ls_attention &op,
+                        const prefill_plan &plan) {
+    wide_plan wide = plan_wide(cuda, op.kv, WIDE_BLOCK_QUERIES);
+    launch(cuda, {plan.job_count, MAX_WIDE_THREADS, wide.shared_bytes}, prefill_wide, batch, op,
+           plan, wide);
 }
 
 /* Whether to use the kernel for keys of up to 192 elements and values of up to 128, which is the
@@ -274,14 +225,10 @@ static bool suits_expanded_mla_page(const ls_kv &kv) {
            kv.value_width <= expanded_mla_page::VALUE_WIDTH;
 }
 
-void ls_cuda_prefill(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
-    /* Every prefill span may be padding. */
-    if (block_count(batch, op, TILE) == 0)
-        return;
-    if (is_wide_or_latent(op->kv))
-        launch_wide(cuda, batch, op);
-    else if (suits_expanded_mla_page(op->kv))
-        launch_prefill<expanded_mla_page>(cuda, batch, op);
-    else
-        DISPATCH_PAGE_FORMAT(launch_prefill, op->kv)(cuda, batch, op);
+prefill_kernel ls_cuda_mma_prefill_kernel(const ls_cuda *cuda, const ls_kv &kv) {
+    if (is_wide_or_latent(kv))
+        return {WIDE_BLOCK_QUERIES, 1, launch_wide};
+    if (suits_expanded_mla_page(kv))
+        return kernel_for<expanded_mla_page>(cuda);
+    return DISPATCH_PAGE_FORMAT(kernel_for, kv)(cuda);
 }

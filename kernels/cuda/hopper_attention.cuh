@@ -103,7 +103,7 @@ struct lazy_softmax {
         float step_sums[2] = {INFINITY, INFINITY};
         if (!is_first)
             exponentiate(weights, step_sums, scores, scale);
-        if (__ballot_sync(ALL_LANES, fmaxf(step_sums[0], step_sums[1]) > MAX_STEP_SUM)) {
+        if (__any_sync(ALL_LANES, fmaxf(step_sums[0], step_sums[1]) > MAX_STEP_SUM)) {
             raise_bases(step_sums, scores, scale);
             exponentiate(weights, step_sums, scores, scale);
         }

@@ -206,7 +206,7 @@ LS_DEVICE int next_page_id(const page_stream &stream) {
 }
 
 /* Rounds a key's number down to the start of its page. */
-LS_DEVICE int page_first_key(int key) {
+LS_INLINE int page_first_key(int key) {
     return key & -LS_PAGE_TOKENS;
 }
 

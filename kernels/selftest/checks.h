@@ -69,6 +69,12 @@ void attention_confines_non_finite_tokens(void);
 void rope_attention_fused(void);
 void attention_with_offsets_past_32_bits(void);
 
+/* attention_prefill.c */
+void attention_prefills_at_the_edges_of_steps(void);
+void attention_prefills_after_a_long_context(void);
+void attention_prefills_from_a_quantised_cache(void);
+void attention_prefills_in_several_launches(void);
+
 /* segments.c */
 void attention_in_segments(void);
 
