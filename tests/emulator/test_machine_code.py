@@ -189,5 +189,11 @@ class MeasuredLoops(unittest.TestCase):
                 counts = [counts_of(loop) for loop in wgmma_loops(kernels[name])]
                 self.assertEqual(sorted(counts, key=lambda loop: loop["wgmma"]), expected)
 
+    def test_prefill_at_width_128(self):
+        self.check_loops("hopper_prefill", "ILi128ELi128E", [PREFILL_128])
+
+    def test_prefill_at_width_64(self):
+        self.check_loops("hopper_prefill", "ILi64ELi64E", [PREFILL_64])
+
     def test_mla_on_a_bf16_cache(self):
         self.check_loops("hopper_mla", "hopper_mlaILb0E", [MLA_VALUES, MLA_SCORES])
