@@ -68,7 +68,7 @@ def predecessors_of(code):
 
 
 def walk_back(predecessors, start, stops_at):
-    """The instructions from which `start` is reached, as far back as those that `stops_at` picks."""
+    """The instructions that lead to `start`, as far back as those that `stops_at` picks."""
     found, frontier = {}, [start]
     while frontier:
         for each in predecessors[frontier.pop().address]:
@@ -119,7 +119,7 @@ def written_registers(instruction):
 
 
 def writers_of_a(loop):
-    """The loop's instructions whose result a wgmma may take as its `a`, in this round or the next."""
+    """The instructions of the loop whose result may reach a wgmma as its `a`."""
     predecessors = predecessors_of(loop)
     writers = collections.defaultdict(dict)
     for each in loop:
@@ -129,6 +129,8 @@ def writers_of_a(loop):
     for wgmma in matching(loop, "HGMMA"):
         for register in register_range(wgmma.operands[1], 4) & writers.keys():
             own = writers[register]
-            reached = walk_back(predecessors, wgmma, lambda x, own=own: x.address in own and not x.guard)
+            reached = walk_back(
+                predecessors, wgmma, lambda x, own=own: x.address in own and not x.guard
+            )
             found |= {address: own[address] for address in own.keys() & reached.keys()}
     return sorted(found.values())
