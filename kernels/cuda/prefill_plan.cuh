@@ -194,7 +194,8 @@ struct prefill_kernel {
 /* Plans the batch's prefill spans, runs `kernel` on them, and merges any splits.
  *
  * `widened_bytes` is 0 unless the cache is a dequantised copy that takes up so much of the start of
- * the scratch memory. The page table then lists just span_pages() of each span, in order. */
+ * the scratch memory. The page table then lists just span_pages() of each span, in order.
+ * It is written during the step, so the kernel must not read it before its dependency wait. */
 void ls_cuda_run_prefill(ls_cuda *, const ls_batch &, const ls_attention &, const prefill_kernel &,
                          size_t widened_bytes = 0);
 

@@ -3,4 +3,10 @@
 from tests.parity.models import experts, fp8, fused, gemma, latent, llama
 
 FAMILY_MODELS = latent.MODELS | experts.MODELS | fp8.MODELS | fused.MODELS | gemma.MODELS
-ALL_MODELS = llama.MODELS | llama.OUTLIER_MODELS | FAMILY_MODELS | fp8.WIDE_MODELS
+ALL_MODELS = (
+    llama.MODELS
+    | llama.OUTLIER_MODELS
+    | FAMILY_MODELS
+    | fp8.WIDE_MODELS
+    | latent.MANY_HEADED_MODELS
+)
