@@ -193,8 +193,9 @@ struct consumer_warp {
                warpgroup * (Shape::KEY_WIDTH / TILE * QUERY_TILE_BYTES);
     }
 
-    /* Where this lane copies a job's queries from, as an index of 16-byte pieces, which takes just
-     * one register. Lanes 2i and 2i + 1 copy the warp's query i. */
+    /* Where this lane copies a job's queries from, as an index of 16-byte pieces. Lanes 2i and
+     * 2i + 1 copy the warp's query i. The index is forced into one register, or the compiler keeps
+     * an address for every tile throughout the main loop, and spills. */
     __device__ __forceinline__ int query_source(const prefill_job &job) const {
         const ls_bf16 *query = job_queries{op, plan, job}.vector(TILE * warp + lane_index() / 2);
         return compute_before_wait((const uint4 *)query - (const uint4 *)op.queries.data +

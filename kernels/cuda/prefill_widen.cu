@@ -1,6 +1,8 @@
 /* Lets a prefill kernel that reads only bf16 attend to an 8-bit cache. The pages that the spans see
  * are dequantised (widened) into scratch memory, for as many KV heads at a time as fit there, and
- * the kernel reads that copy. A span is one sequence's chunk of the batch.
+ * the kernel reads that copy. A span is one sequence's chunk of the batch. The mma.sync kernel
+ * reads the cache itself instead if few queries would share each widened key, or if one KV head of
+ * one span does not fit.
  *
  * Layout: a warp widens one page of one KV head, and a lane one token's part of every other tile.
  * The scratch holds a page table, the widened pages as [KV head][page], and any partial results.
