@@ -225,8 +225,7 @@ struct consumer_warp {
             mbarrier_arrive(stage.mbarrier(Shape::empty(ring)));
     }
 
-    /* Computes the scores of the step at `scored`, after the products that start_others() starts.
-     */
+    /* Computes the scores of the step at `scored`, after the products of start_others(). */
     template <typename Start>
     __device__ __forceinline__ void use_tensor_cores(typename Shape::position scored,
                                                      Start start_others) {

@@ -56,8 +56,8 @@ void ls_cuda_run_prefill(ls_cuda *cuda, const ls_batch &batch, const ls_attentio
         kernel.launch(cuda, without_host_spans(&batch), op, plan);
         launch_merge(cuda, op, plan);
     };
-    /* With a multiple of a block's queries, only a span's last section has jobs that are not full.
-     */
+    /* A section's rows are a multiple of a block's queries, so that only a span's last section has
+     * jobs that are not full. */
     int section_rows = LS_ROUND_UP(MIN_SECTION_ROWS, kernel.block_queries), pages_before = 0;
     for (int i = batch.decode_spans; i < batch.span_count; i++) {
         const ls_row_span &span = batch.host_spans[i];
