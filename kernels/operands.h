@@ -273,7 +273,11 @@ typedef enum {
 /* A linear layer, y = weights * x + bias, fused with a norm before it and an epilogue after it.
  *
  * x is `input` if that is set. Otherwise x is `residual` after `norm`, and a back end may round it
- * to bf16 either before or after the norm's scaling. */
+ * to bf16 either before or after the norm's scaling.
+ *
+ * The sums are fp32. With LS_GATE and LS_ACTIVATE, a back end may round each finished sum of
+ * weights * x to bf16, once. It adds the bias after that, in fp32, so a large bias is not rounded
+ * and costs the sum none of its bits. */
 typedef struct {
     ls_matrix weights;
     const float *bias; /* [rows], or NULL */
@@ -287,7 +291,7 @@ typedef struct {
     ls_activation activation;
     float cap;            /* the soft cap of LS_STORE; 0 for none */
     const float *factors; /* [token][factor_stride], for LS_ACTIVATE; or NULL */
-    int factor_stride;
+    int factor_stride;    /* a multiple of LS_TILE */
     void *output;
 } ls_linear;
 

@@ -12,6 +12,7 @@
     X(cublasGemmEx)                                                                                \
     X(cublasGetProperty)                                                                           \
     X(cublasGetStatusString)                                                                       \
+    X(cublasSetMathMode)                                                                           \
     X(cublasSetStream_v2)                                                                          \
     X(cublasSetWorkspace_v2)
 
@@ -31,6 +32,10 @@ bool ls_blas_open(ls_cuda *cuda, ls_error *error) {
     /* The stream is set only once, because setting it makes cuBLAS drop its workspace. */
     if (status == CUBLAS_STATUS_SUCCESS)
         status = cublas.cublasSetStream_v2(cuda->blas, cuda->stream);
+    /* By default, a split-K product with bf16 output may round its partial sums to bf16 too. */
+    if (status == CUBLAS_STATUS_SUCCESS)
+        status =
+            cublas.cublasSetMathMode(cuda->blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
     return status == CUBLAS_STATUS_SUCCESS ||
            ls_fail(error, "cannot start cuBLAS: %s", cublas.cublasGetStatusString(status));
 }
@@ -58,14 +63,15 @@ void ls_blas_use_workspace(ls_cuda *cuda, void *workspace) {
 }
 
 /* cuBLAS is column-major: it sees the weights transposed, and each token as a column. */
-void ls_blas_multiply(ls_cuda *cuda, ls_matrix weights, const ls_bf16 *input, int tokens, bool add,
-                      float *output, int output_stride) {
+void ls_blas_multiply(ls_cuda *cuda, ls_matrix weights, const ls_bf16 *input, int tokens,
+                      ls_blas_epilogue epilogue, void *output, int output_stride) {
     const float alpha = 1;
-    const float beta = add ? 1 : 0;
+    const float beta = epilogue == LS_BLAS_ADD_FP32 ? 1 : 0;
+    cudaDataType output_type = epilogue == LS_BLAS_STORE_BF16 ? CUDA_R_16BF : CUDA_R_32F;
     check(cuda,
           cublas.cublasGemmEx(cuda->blas, CUBLAS_OP_T, CUBLAS_OP_N, weights.rows, tokens,
                               weights.columns, &alpha, weights.data, CUDA_R_16BF, weights.columns,
-                              input, CUDA_R_16BF, weights.columns, &beta, output, CUDA_R_32F,
+                              input, CUDA_R_16BF, weights.columns, &beta, output, output_type,
                               output_stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
           "multiply matrices");
 }

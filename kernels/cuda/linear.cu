@@ -3,11 +3,13 @@
  * epilogue.
  *
  * To widen is to dequantise FP8 to bf16. A matrix is FP8 if `scale_columns`, the number of columns
- * that share a scale, is not 0. Products are the fp32 results before the epilogue. With LS_GATE the
- * matrix holds the gate rows and then the up rows, so it has half as many outputs as rows. A norm
- * with a bias is LayerNorm.
+ * that share a scale, is not 0. Products are cuBLAS's results, before the bias and the epilogue.
+ * They are bf16 if an activation follows, and otherwise fp32. With LS_GATE the matrix holds the
+ * gate rows and then the up rows, so it has half as many outputs as rows. A norm with a bias is
+ * LayerNorm.
  *
- * Layout: one block per token, or per matrix row when widening.
+ * Layout: one block per token for the norm, and per matrix row when widening. In the epilogue, a
+ * thread has 16 bytes of the output.
  *
  * Limited by: bandwidth. */
 #include "kernels/cuda/matmul.cuh"
@@ -50,37 +52,69 @@ static __global__ void widen_rows(ls_matrix weights, int first_row, ls_bf16 *wid
     }
 }
 
-/* Four products of this block's token, from `row` on, plus their bias. */
-LS_DEVICE float4 products_plus_bias(const ls_linear &op, const float *products, int row) {
-    float4 y = *(const float4 *)(products + (size_t)blockIdx.x * op.weights.rows + row);
+/* Adds their bias, if any, to four products from `row` on. */
+LS_DEVICE float4 plus_bias(const ls_linear &op, float4 y, int row) {
     float4 bias = op.bias ? *(const float4 *)(op.bias + row) : float4{};
     return {y.x + bias.x, y.y + bias.y, y.z + bias.z, y.w + bias.w};
 }
 
-/* Applies the bias, and the activation or soft cap, to cuBLAS's products. Block x has token x,
- * and a thread four of its outputs. */
-static __global__ void apply_epilogue(ls_linear op, const float *products, int outputs) {
+/* Applies the bias and the soft cap, in place, to fp32 products. Block x has token x, and a thread
+ * four of its outputs. */
+static __global__ void bias_and_cap(ls_linear op) {
     launch_dependents_and_wait();
-    int output = 4 * (blockIdx.y * THREADS + threadIdx.x);
-    if (output >= outputs)
+    int row = 4 * (blockIdx.y * THREADS + threadIdx.x);
+    if (row >= op.weights.rows)
         return;
-    size_t quad = ((size_t)blockIdx.x * outputs + output) / 4;
-    float4 up =
-        op.epilogue == LS_GATE ? products_plus_bias(op, products, outputs + output) : float4{};
-    const float ups[] = {up.x, up.y, up.z, up.w};
-    float4 y = map_quad(products_plus_bias(op, products, output), [&](float element, int i) {
-        return epilogue_value(op, blockIdx.x, output + i, element, ups[i]);
-    });
+    float4 *quad = (float4 *)((float *)op.output + (size_t)blockIdx.x * op.weights.rows + row);
+    *quad = map_quad(plus_bias(op, *quad, row),
+                     [&](float y, int i) { return epilogue_value(op, blockIdx.x, row + i, y, 0); });
+}
+
+/* Applies the bias and the activation to bf16 products, in fp32, and multiplies by the up
+ * projection or by the factors. Block x has token x, and a thread eight of its outputs. */
+template <ls_activation ACTIVATION>
+static __global__ void activate(ls_linear op, const ls_bf16 *products, int outputs) {
+    launch_dependents_and_wait();
+    size_t token = blockIdx.x;
+    int first = 8 * (blockIdx.y * THREADS + threadIdx.x);
+    if (first >= outputs)
+        return;
+    bool gated = op.epilogue == LS_GATE;
+    const ls_bf16 *token_products = products + token * op.weights.rows;
+    uint4 gate = *(const uint4 *)(token_products + first);
+    uint4 up = gated ? *(const uint4 *)(token_products + outputs + first) : uint4{};
+
+    auto activate_quad = [&](int output, float4 gate_quad, float4 up_quad) {
+        float4 by = {1, 1, 1, 1};
+        if (gated)
+            by = plus_bias(op, up_quad, outputs + output);
+        else if (op.factors)
+            by = *(const float4 *)(op.factors + token * op.factor_stride + output);
+        const float multipliers[] = {by.x, by.y, by.z, by.w};
+        return pack_bf16x4(map_quad(plus_bias(op, gate_quad, output), [&](float y, int i) {
+            return apply_activation(ACTIVATION, y) * multipliers[i];
+        }));
+    };
+    uint2 low = activate_quad(first, unpack_bf16(gate.x, gate.y), unpack_bf16(up.x, up.y));
+    uint2 high = activate_quad(first + 4, unpack_bf16(gate.z, gate.w), unpack_bf16(up.z, up.w));
+    *(uint4 *)((ls_bf16 *)op.output + token * outputs + first) = {low.x, low.y, high.x, high.y};
+}
+
+static ls_blas_epilogue blas_epilogue(const ls_linear &op) {
     if (has_activation(op))
-        ((uint2 *)op.output)[quad] = pack_bf16x4(y);
-    else
-        ((float4 *)op.output)[quad] = y;
+        return LS_BLAS_STORE_BF16;
+    return op.epilogue == LS_ADD ? LS_BLAS_ADD_FP32 : LS_BLAS_STORE_FP32;
+}
+
+/* The size of one product, and also of one element of the output. */
+static size_t element_bytes(const ls_linear &op) {
+    return has_activation(op) ? sizeof(ls_bf16) : sizeof(float);
 }
 
 /* Multiplies by an FP8 matrix through cuBLAS. It widens as many rows at a time as fit between
  * `free_scratch` and the end of the scratch. */
 static void multiply_fp8_in_slices(ls_cuda *cuda, const ls_linear &op, char *free_scratch,
-                                   float *products) {
+                                   char *products) {
     ls_matrix weights = op.weights;
     size_t room = (cuda->scratch + cuda->scratch_bytes - free_scratch) / sizeof(ls_bf16);
     int fitting_tiles = LS_MIN(room, (size_t)LS_WIDENED_ELEMENTS) / weights.columns / LS_TILE;
@@ -90,8 +124,8 @@ static void multiply_fp8_in_slices(ls_cuda *cuda, const ls_linear &op, char *fre
         ls_matrix slice = {free_scratch, LS_MIN(slice_rows, weights.rows - first), weights.columns,
                            0};
         launch(cuda, {slice.rows, THREADS}, widen_rows, weights, first, (ls_bf16 *)free_scratch);
-        ls_blas_multiply(cuda, slice, op.input, op.tokens, op.epilogue == LS_ADD, products + first,
-                         weights.rows);
+        ls_blas_multiply(cuda, slice, op.input, op.tokens, blas_epilogue(op),
+                         products + first * element_bytes(op), weights.rows);
     }
 }
 
@@ -100,28 +134,34 @@ static void multiply_fp8_in_slices(ls_cuda *cuda, const ls_linear &op, char *fre
 static void linear_by_blas(ls_cuda *cuda, const ls_linear &op) {
     size_t product_count = (size_t)op.tokens * op.weights.rows;
     char *free_scratch = cuda->scratch + ls_normed_bytes(op.tokens, op.weights.columns);
-    float *products = (float *)op.output;
+    char *products = (char *)op.output;
     if (has_activation(op)) {
-        products = (float *)free_scratch;
-        free_scratch += ls_aligned_bytes(product_count, sizeof(float));
+        products = free_scratch;
+        free_scratch += ls_aligned_bytes(product_count, sizeof(ls_bf16));
     }
     if (op.weights.columns > 0 && op.weights.scale_columns)
         multiply_fp8_in_slices(cuda, op, free_scratch, products);
     else if (op.weights.columns > 0)
-        ls_blas_multiply(cuda, op.weights, op.input, op.tokens, op.epilogue == LS_ADD, products,
+        ls_blas_multiply(cuda, op.weights, op.input, op.tokens, blas_epilogue(op), products,
                          op.weights.rows);
     else if (op.epilogue != LS_ADD)
-        cuda->base.kernels->zero(&cuda->base, products, product_count * sizeof(float));
+        cuda->base.kernels->zero(&cuda->base, products, product_count * element_bytes(op));
     int outputs = op.weights.rows >> (op.epilogue == LS_GATE);
-    if (has_activation(op) || op.bias || op.cap != 0)
-        launch(cuda, {dim3(op.tokens, LS_CEIL_DIV(outputs, 4 * THREADS)), THREADS}, apply_epilogue,
-               op, (const float *)products, outputs);
+    if (has_activation(op)) {
+        auto kernel = op.activation == LS_SILU   ? activate<LS_SILU>
+                      : op.activation == LS_GELU ? activate<LS_GELU>
+                                                 : activate<LS_GELU_TANH>;
+        launch(cuda, {dim3(op.tokens, LS_CEIL_DIV(outputs, 8 * THREADS)), THREADS}, kernel, op,
+               (const ls_bf16 *)products, outputs);
+    } else if (op.bias || op.cap != 0) {
+        launch(cuda, {dim3(op.tokens, LS_CEIL_DIV(outputs, 4 * THREADS)), THREADS}, bias_and_cap,
+               op);
+    }
 }
 
 /* Runs the fused kernel once for every LS_FUSED_TOKENS tokens. */
 static void fused_linear_in_passes(ls_cuda *cuda, ls_linear op) {
-    size_t token_bytes = (op.weights.rows >> (op.epilogue == LS_GATE)) *
-                         (has_activation(op) ? sizeof(ls_bf16) : sizeof(float));
+    size_t token_bytes = (op.weights.rows >> (op.epilogue == LS_GATE)) * element_bytes(op);
     for (int left = op.tokens;; left -= LS_FUSED_TOKENS) {
         op.tokens = LS_MIN(left, LS_FUSED_TOKENS);
         ls_cuda_linear_fused(cuda, &op);

@@ -136,9 +136,13 @@ static ls_linear uploaded_linear(const ls_linear *host, size_t outputs) {
     return op;
 }
 
+/* Returns weights * x + bias for one row. If an activation follows, a back end may round the
+ * product to bf16 before it adds the bias. */
 static bounded_value reference_y(const ls_linear *op, const bounded_value *x, int row) {
-    return add_to_sum(reference_row_dot(op->weights, row, x), op->bias ? op->bias[row] : 0,
-                      op->weights.columns);
+    bounded_value product = reference_row_dot(op->weights, row, x);
+    if (has_activation(op))
+        product.error = error_after_rounding(product.value, product.error);
+    return add_to_sum(product, op->bias ? op->bias[row] : 0, op->weights.columns);
 }
 
 /* Returns the token's output number `row`, after the epilogue. */

@@ -12,6 +12,7 @@ using namespace emulator;
 struct cublasContext {
     cudaStream_t stream;
     void *workspace;
+    cublasMath_t math_mode;
 };
 
 /* c[m x n] = alpha * transpose(a[k x m]) * b[k x n] + beta * c */
@@ -19,9 +20,21 @@ struct gemm_operands {
     int m, n, k;
     float alpha, beta;
     const ls_bf16 *a, *b;
-    float *c;
+    void *c;
+    bool c_is_bf16; /* or else fp32 */
     size_t lda, ldb, ldc;
 };
+
+/* Sets element `index` of c to `value` plus `beta` times what it held, with one rounding. */
+static void update(const gemm_operands &p, size_t index, float value, float beta) {
+    if (beta != 0)
+        value +=
+            beta * (p.c_is_bf16 ? ls_from_bf16(((ls_bf16 *)p.c)[index]) : ((float *)p.c)[index]);
+    if (p.c_is_bf16)
+        ((ls_bf16 *)p.c)[index] = ls_to_bf16(value);
+    else
+        ((float *)p.c)[index] = value;
+}
 
 constexpr int TILE_SIDE = 4, VECTOR_ELEMENTS = 32;
 
@@ -46,12 +59,12 @@ HOT_LOOP static void multiply_tile(const gemm_operands &p, int row, int column) 
     }
     for (int i = 0; i < TILE_SIDE && row + i < p.m; i++) {
         for (int j = 0; j < TILE_SIDE && column + j < p.n; j++) {
-            float sum = 0, &c = p.c[(column + j) * p.ldc + row + i];
+            float sum = 0;
             for (int part = 0; part < 16; part++)
                 sum += sums[i][j][part];
             for (int k = vectorised_k; k < p.k; k++)
                 sum += ls_from_bf16(a[i][k]) * ls_from_bf16(b[j][k]);
-            c = p.alpha * sum + (p.beta == 0 ? 0 : p.beta * c);
+            update(p, (column + j) * p.ldc + row + i, p.alpha * sum, p.beta);
         }
     }
 }
@@ -66,7 +79,7 @@ static void multiply(const gemm_operands &p) {
     cudaGetDevice(&ordinal);
     if (faulty && strtol(faulty, nullptr, 10) == ordinal)
         for (int column = 0; column < p.n; column++)
-            p.c[column * p.ldc] += 1;
+            update(p, column * p.ldc, 1, 1);
 }
 
 static cublasStatus_t refuse_argument(const char *cause) {
@@ -94,12 +107,16 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
                             cudaDataType b_type, int ldb, const void *beta, void *c,
                             cudaDataType c_type, int ldc, cublasComputeType_t compute_type,
                             cublasGemmAlgo_t) {
+    bool c_is_bf16 = c_type == CUDA_R_16BF;
     if (a_operation != CUBLAS_OP_T || b_operation != CUBLAS_OP_N || a_type != CUDA_R_16BF ||
-        b_type != CUDA_R_16BF || c_type != CUDA_R_32F || compute_type != CUBLAS_COMPUTE_32F)
+        b_type != CUDA_R_16BF || (c_type != CUDA_R_32F && !c_is_bf16) ||
+        compute_type != CUBLAS_COMPUTE_32F)
         return refuse_argument("only transposed bf16 times bf16, in fp32, is emulated");
+    if (c_is_bf16 && !(handle->math_mode & CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION))
+        return refuse_argument("in this math mode it may round partial sums to bf16");
     for (const char *error :
          {matrix_error(a, k, m, lda, sizeof(ls_bf16)), matrix_error(b, k, n, ldb, sizeof(ls_bf16)),
-          matrix_error(c, m, n, ldc, sizeof(float))})
+          matrix_error(c, m, n, ldc, c_is_bf16 ? sizeof(ls_bf16) : sizeof(float))})
         if (error)
             return refuse_argument(error);
     if (!handle->workspace)
@@ -111,7 +128,8 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
                        *(const float *)beta,
                        (const ls_bf16 *)a,
                        (const ls_bf16 *)b,
-                       (float *)c,
+                       c,
+                       c_is_bf16,
                        (size_t)lda,
                        (size_t)ldb,
                        (size_t)ldc};
@@ -132,7 +150,13 @@ cublasStatus_t cublasDestroy_v2(cublasHandle_t handle) {
 
 /* Like real cuBLAS, this drops the workspace. */
 cublasStatus_t cublasSetStream_v2(cublasHandle_t handle, cudaStream_t stream) {
-    *handle = {stream, nullptr};
+    handle->stream = stream;
+    handle->workspace = nullptr;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
+    handle->math_mode = mode;
     return CUBLAS_STATUS_SUCCESS;
 }
 
