@@ -381,6 +381,8 @@ typedef struct {
  * pairs + i, or if `interleaved`, elements 2i and 2i + 1. A pair lies either wholly inside or
  * wholly outside a norm's width.
  *
+ * The bits that are stored for a row do not depend on how the rows are divided among calls.
+ *
  * A span's rows are consecutive, so the zero point of an 8-bit page is either in the cache already
  * or is the key that lies position % LS_PAGE_TOKENS rows earlier in the batch.
  *

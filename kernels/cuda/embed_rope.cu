@@ -1,5 +1,5 @@
 /* The embedding lookup, the RoPE cos/sin table, and the kernel that applies RoPE and writes the KV
- * cache.
+ * cache for few rows, as in decode. Longer prefills use rope_store_prefill.cu instead.
  *
  * A row is one token of the batch, and its slot identifies its sequence. A fragment is one lane's
  * part of a head: two neighbouring elements in each round of 64. A page holds a KV head's keys and
@@ -8,11 +8,14 @@
  * Layout: one block per row, or for rope_store one warp per head of a row.
  *
  * Limited by: in decode, the latency of one or two dependent loads; in prefill, bandwidth. */
-#include "kernels/cuda/heads.cuh"
-#include "kernels/cuda/pages.cuh"
+#include "kernels/cuda/cache_write.cuh"
 
 constexpr int EMBED_THREADS = 256, ROPE_TABLE_THREADS = 64;
 constexpr int ROPE_WARPS = 4, ROPE_THREADS = ROPE_WARPS * WARP;
+
+/* With fewer prefill rows than this, the shorter latency of a warp per row matters more than
+ * repeating a head's set-up for every row. */
+constexpr int MIN_PREFILL_KERNEL_ROWS = 32;
 
 /* Returns {cos, sin} of the angle, times the amplitude. Reducing the angle in double precision
  * is accurate enough at any position, and avoids the table in local memory that sincosf needs
@@ -67,131 +70,6 @@ static __global__ void rope_table(const ls_row *rows, ls_rope_table op) {
             cos_sin((float)row.position * frequencies[i], op.amplitude);
 }
 
-/* Quantises one token's key or value, and stores it and its scale in a page's 8-bit tiles. */
-template <typename Fragment>
-LS_DEVICE void store_quantised(const Fragment &fragment, int width, ls_kv_type type, char *tiles,
-                               int token) {
-    uint32_t largest = 0; /* compared as bits, so that a NaN wins and makes the scale NaN */
-#pragma unroll
-    for (float2 pair : fragment.pairs) {
-        uint32_t x = ls_float_bits(fabsf(pair.x)), y = ls_float_bits(fabsf(pair.y));
-        largest = LS_MAX(largest, LS_MAX(x, y));
-    }
-    float scale = ls_from_bf16(ls_kv_scale(type, ls_bits_float(max_lanes(largest))));
-    if (lane_index() == 0)
-        ((ls_bf16 *)(tiles + scales_offset(width)))[token] = stored_scale(type, scale);
-#pragma unroll
-    for (int round = 0; round < Fragment::ROUNDS; round++) {
-        int column = lane_column(round);
-        if (column < width) {
-            tiles[quantised_offset(token, column)] =
-                quantise_element(type, fragment.pairs[round].x / scale);
-            tiles[quantised_offset(token, column + 1)] =
-                quantise_element(type, fragment.pairs[round].y / scale);
-        }
-    }
-}
-
-/* Stores the key of an invalid token (see ls_rope_store) in an 8-bit latent page. A NaN scale would
- * make its value NaN too. So the value's elements are zeros, and the others overflow to infinity
- * when they are widened. A score is then NaN or +infinity, either of which makes the output NaN,
- * unless every one of the query's RoPE elements is negative. */
-LS_DEVICE void store_invalid_latent(const ls_kv &kv, char *tiles, int token) {
-    constexpr ls_bf16 LARGEST_SCALE = 0x7f7f;
-    constexpr char LARGEST_ELEMENT = 0x7f;
-    if (lane_index() == 0)
-        ((ls_bf16 *)(tiles + scales_offset(kv.key_width)))[token] = LARGEST_SCALE;
-#pragma unroll 1
-    for (int column = lane_index(); column < kv.key_width; column += WARP)
-        tiles[quantised_offset(token, column)] = column < kv.value_width ? 0 : LARGEST_ELEMENT;
-}
-
-LS_DEVICE bool is_storable(float element) {
-    return fabsf(element) < LS_KV_LIMIT;
-}
-
-/* Whether a cache can hold every element of a head. A whole warp calls it. */
-template <typename Fragment>
-LS_DEVICE bool is_storable(const Fragment &fragment) {
-    bool storable = true;
-#pragma unroll
-    for (float2 pair : fragment.pairs)
-        storable &= is_storable(pair.x) && is_storable(pair.y);
-    return __ballot_sync(ALL_LANES, storable) == ALL_LANES;
-}
-
-/* Replaces the elements that a cache cannot hold by zeros. */
-template <typename Fragment>
-LS_DEVICE void zero_unstorable(Fragment &fragment) {
-#pragma unroll
-    for (float2 &pair : fragment.pairs)
-        pair = {is_storable(pair.x) ? pair.x : 0, is_storable(pair.y) ? pair.y : 0};
-}
-
-/* Makes a key give NaN scores. Only its last element is NaN, since that is no part of a latent
- * cache's value. */
-template <typename Fragment>
-LS_DEVICE void make_key_invalid(Fragment &key, int width) {
-    zero_unstorable(key);
-#pragma unroll
-    for (int round = 0; round < Fragment::ROUNDS; round++)
-        if (lane_column(round) + 2 == width)
-            key.pairs[round].y = NAN;
-}
-
-/* Loads this lane's part of `width` floats, and zeros past them. */
-template <typename Fragment>
-LS_DEVICE Fragment load_fragment(const float *head, int width) {
-    Fragment fragment;
-#pragma unroll
-    for (int round = 0; round < Fragment::ROUNDS; round++)
-        fragment.pairs[round] =
-            lane_column(round) < width ? *(const float2 *)(head + lane_column(round)) : float2{};
-    return fragment;
-}
-
-/* Sets `zero_point` to this lane's pairs of an 8-bit page's zero point, which is the bf16 key of
- * the page's first token. `page_first_row` is that token's row if it is in this step, or else -1.
- * If it is in this step, another block is storing the zero point right now, so this warp recomputes
- * it. `keys` is the page's 8-bit keys; the warp of the first token stores the zero point there. */
-template <typename Fragment>
-LS_DEVICE void get_zero_point(uint32_t (&zero_point)[Fragment::ROUNDS], const ls_rope_store &op,
-                              const head_transform<Fragment> &transform, int row,
-                              int page_first_row, char *keys) {
-    int width = op.kv.key_width;
-    auto zero_point_at = [&](int column) {
-        return (ls_bf16 *)(keys + zero_point_offset(width)) + column;
-    };
-    if (page_first_row >= 0) {
-        Fragment first = transform.apply(op, page_first_row);
-        zero_unstorable(first);
-        if (page_first_row == row)
-            store_bf16(first, width, zero_point_at);
-#pragma unroll
-        for (int round = 0; round < Fragment::ROUNDS; round++)
-            zero_point[round] = pack_bf16(first.pairs[round].x, first.pairs[round].y);
-    }
-#pragma unroll
-    for (int round = 0; round < Fragment::ROUNDS; round++)
-        if (page_first_row < 0 && lane_column(round) < width)
-            zero_point[round] = *(const uint32_t *)zero_point_at(lane_column(round));
-}
-
-template <typename Fragment>
-LS_DEVICE Fragment minus_zero_point(Fragment key, const uint32_t (&zero_point)[Fragment::ROUNDS]) {
-#pragma unroll
-    for (int round = 0; round < Fragment::ROUNDS; round++) {
-        key.pairs[round].x -= unpack_bf16(zero_point[round]).x;
-        key.pairs[round].y -= unpack_bf16(zero_point[round]).y;
-    }
-    return key;
-}
-
-/* MLA's latent cache stores no values of its own. */
-LS_INLINE int value_heads(const ls_kv &kv) {
-    return kv.latent ? 0 : kv.heads;
-}
-
 /* Applies the head norms and RoPE, and writes the queries to `op.queries` and the keys and values
  * to the cache. One warp takes each query, key or value head of a row. In decode it costs one round
  * trip to L2, since everything else is done before the previous kernel ends. */
@@ -206,9 +84,7 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
     int page = 0, token = row.position % LS_PAGE_TOKENS, page_first_row = -1;
     if (is_local) {
         page = page_at(batch, row.slot, row.page_offset, row.position);
-        /* An 8-bit key is stored relative to its page's first key, which may be in this batch. */
-        if (token <= index && batch.rows[index - token].slot == row.slot)
-            page_first_row = index - token;
+        page_first_row = first_row_of_page(batch, index, row.slot, token);
     }
     int head = blockIdx.y * ROPE_WARPS + warp_index();
     int key_head = head - op.query_heads, value_head = key_head - op.kv.heads;
@@ -232,7 +108,7 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
 
     uint32_t zero_point[Fragment::ROUNDS] = {}; /* only an 8-bit key has one */
     if (quantised && is_key)
-        get_zero_point(zero_point, op, transform, index, page_first_row, target);
+        get_zero_point<Fragment>(zero_point, op, transform, index, page_first_row, target);
     Fragment value = load_fragment<Fragment>(value_input, tested_width);
     Fragment fragment = transform.apply(op, index);
     bool invalid_key = is_key && !(is_storable(fragment) && is_storable(value));
@@ -266,6 +142,9 @@ void ls_cuda_rope_store(ls_device *device, const ls_batch *batch, const ls_rope_
     int heads = op->query_heads + op->kv.heads + value_heads(op->kv);
     if (batch->row_count == 0 || heads == 0)
         return;
+    /* An odd number of RoPE pairs is too rare to be worth a prefill kernel of its own. */
+    if (batch->row_count - batch->decode_spans >= MIN_PREFILL_KERNEL_ROWS && op->pairs % 2 == 0)
+        return ls_cuda_rope_store_prefill(ls_cuda_of(device), batch, op);
     auto kernel = LS_MAX(op->kv.key_width, op->kv.value_width) > LS_NARROW_WIDTH
                       ? rope_store<head_fragment<LS_MAX_HEAD_WIDTH>>
                       : DISPATCH_HEAD_WIDTH(rope_store, head_fragment, op->kv);

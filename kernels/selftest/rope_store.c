@@ -169,19 +169,25 @@ static void check_value(const ls_rope_store *op, int row, int head, const float 
     }
 }
 
+/* Returns the operation with its inputs, for `rows` rows, copied to the device. */
+static ls_rope_store uploaded_inputs(const ls_rope_store *host, int rows) {
+    int width = host->kv.key_width;
+    ls_rope_store op = *host;
+    op.qkv = uploaded(host->qkv, rows * host->qkv_stride, sizeof(float));
+    op.query_norm = uploaded_norm(host->query_norm, width);
+    op.key_norm = uploaded_norm(host->key_norm, width);
+    op.value_norm = uploaded_norm(host->value_norm, host->kv.value_width);
+    op.rotations = uploaded_if_any(host->rotations, rows * host->pairs * 2, sizeof(float));
+    op.smoothing = uploaded_if_any(host->smoothing, value_offset(host, 0), sizeof(float));
+    return op;
+}
+
 /* Runs the operation for the batch's CP rank, and checks all the queries, and the keys and values
  * that this rank stores. */
 static void check_cp_rank(const ls_rope_store *host, const host_batch *batch) {
     int width = host->kv.key_width;
     host_vectors queries = poisoned_vectors(batch->row_count, host->query_heads, width, false);
-    ls_rope_store op = *host;
-    op.qkv = uploaded(host->qkv, batch->row_count * host->qkv_stride, sizeof(float));
-    op.query_norm = uploaded_norm(host->query_norm, width);
-    op.key_norm = uploaded_norm(host->key_norm, width);
-    op.value_norm = uploaded_norm(host->value_norm, host->kv.value_width);
-    op.rotations =
-        uploaded_if_any(host->rotations, batch->row_count * host->pairs * 2, sizeof(float));
-    op.smoothing = uploaded_if_any(host->smoothing, value_offset(host, 0), sizeof(float));
+    ls_rope_store op = uploaded_inputs(host, batch->row_count);
     op.queries = uploaded_vectors(&queries);
     op.kv = poisoned_cache(host->kv, batch->pages);
     ls_batch on_device = uploaded_batch(batch);
@@ -223,11 +229,83 @@ static void check_rope_store(const rope_case *c, ls_kv_type type) {
     end_case();
 }
 
-/* Runs each case in bf16, and alternately in INT8 or FP8. */
+/* Gives one element of every seventh row's keys or values a number that no cache can store. */
+static void plant_unstorable_numbers(const ls_rope_store *op, int rows) {
+    static const float numbers[] = {NAN, -INFINITY, 0x1p127F};
+    int first = key_offset(op, 0), end = value_offset(op, op->kv.latent ? 0 : op->kv.heads);
+    for (int row = 0; first < end && row < rows; row += 7)
+        ((float *)op->qkv)[row * op->qkv_stride + random_between(first, end - 1)] =
+            numbers[row % LS_COUNT(numbers)];
+}
+
+/* Runs the operation on the batch's rows, with one call for every `call_rows` of them. */
+static void store_in_calls(ls_batch batch, ls_rope_store op, int call_rows) {
+    for (int left = batch.row_count; left > 0; left -= call_rows) {
+        ls_batch part = {.row_count = LS_MIN(left, call_rows),
+                         .rows = batch.rows + batch.row_count - left,
+                         .page_table = batch.page_table,
+                         .table_width = batch.table_width,
+                         .stripe = batch.stripe};
+        RUN(rope_store, &part, &op);
+        if (left <= call_rows)
+            return;
+        op.qkv += call_rows * op.qkv_stride;
+        op.rotations = op.pairs ? op.rotations + call_rows * op.pairs * 2 : NULL;
+        op.queries.data = ls_vector_at(op.queries, call_rows, 0);
+    }
+}
+
+static bool are_equal_on_device(const void *one, const void *other, size_t bytes) {
+    return memcmp(downloaded(one, bytes, 1), downloaded(other, bytes, 1), bytes) == 0;
+}
+
+/* A back end may treat many rows differently from few, but must store the same bits. This stores a
+ * long batch in one call, and again a few rows at a time. */
+static void check_many_rows(rope_case c, ls_kv_type type, batch_shape shape) {
+    enum { FEW_ROWS = 8 };
+    c.pairs -= c.pairs % 2; /* as in every real model */
+    begin_case("rope_store, many rows: %d query and %d KV heads, key width %d, value width %d, %d "
+               "RoPE pairs, %s, %d CP ranks",
+               c.query_heads, c.kv_heads, c.key_width, c.value_width, c.pairs, kv_type_names[type],
+               LS_MAX(shape.cp_size, 1));
+    host_batch batch = make_batch(&shape);
+    const ls_rope_store host = random_rope_store(&c, &batch, type);
+    plant_unstorable_numbers(&host, batch.row_count);
+    set_up_workspace(batch_limits(&batch, c.query_heads, host.kv));
+    host_vectors queries = poisoned_vectors(batch.row_count, c.query_heads, c.key_width, false);
+    ls_batch on_device = uploaded_batch(&batch);
+    ls_rope_store together = uploaded_inputs(&host, batch.row_count);
+    together.queries = uploaded_vectors(&queries);
+    together.kv = poisoned_cache(host.kv, batch.pages);
+    size_t cache_bytes = kv_cache_bytes(together.kv);
+    ls_rope_store apart = together;
+    apart.queries = uploaded_vectors(&queries);
+    apart.kv.data = poisoned(cache_bytes, 1);
+
+    RUN(rope_store, &on_device, &together);
+    store_in_calls(on_device, apart, FEW_ROWS);
+    expect(are_equal_on_device(together.kv.data, apart.kv.data, cache_bytes), "the caches differ");
+    host_vectors one = downloaded_vectors(queries, together.queries);
+    host_vectors other = downloaded_vectors(queries, apart.queries);
+    for (int row = 0; row < batch.row_count; row++)
+        for (int head = 0; batch.rows[row].slot != LS_PADDING && head < c.query_heads; head++)
+            expect(memcmp(ls_vector_at(one.host, row, head), ls_vector_at(other.host, row, head),
+                          c.key_width * sizeof(ls_bf16)) == 0,
+                   "head %d of row %d's queries differs", head, row);
+    end_case();
+}
+
+/* Runs each case in bf16, and alternately in INT8 or FP8; and then the same with many rows. */
 static void check_cases(const rope_case *cases, int count) {
     for (int i = 0; i < count; i++) {
-        check_rope_store(&cases[i], LS_KV_BF16);
-        check_rope_store(&cases[i], i % 2 ? LS_KV_FP8 : LS_KV_INT8);
+        const ls_kv_type types[] = {LS_KV_BF16, i % 2 ? LS_KV_FP8 : LS_KV_INT8};
+        batch_shape many = {.contexts = {17, LS_PADDING, 1},
+                            .chunks = {{16, 35 + i}, {0, 2}},
+                            .cp_size = i % 3 == 2 ? 2 : 1};
+        for (int j = 0; j < LS_COUNT(types); j++) {
+            check_rope_store(&cases[i], types[j]);
+            check_many_rows(cases[i], types[j], many);
+        }
     }
 }
 
@@ -275,6 +353,10 @@ void rope_store_norms_rotates_and_stores(void) {
         {2, 2, 32, 32, 0, {.smoothed = true}, {.contexts = {1}, .chunks = {{0, 9}}}},
     };
     check_cases(cases, LS_COUNT(cases));
+
+    /* Enough heads and rows to fill a large GPU. */
+    check_many_rows((rope_case){88, 4, 16, 16, 8, {0}, {.contexts = {0}}}, LS_KV_FP8,
+                    (batch_shape){.contexts = {1}, .chunks = {{0, 370}}});
 }
 
 /* The forms that model families need: MLA's normalised latent followed by a RoPE key, normalised
