@@ -116,12 +116,23 @@ static double activated(ls_activation activation, double y) {
     return y / 2 * (1 + tanh(sqrt(2 / acos(-1)) * (y + 0.044715 * y * y * y)));
 }
 
+/* Returns how far the activation can move if y is off by its error. That is at most the move at
+ * either end of the interval, plus how far the curve can bulge between y and that end; and never
+ * more than the steepest slope allows. Where the curve is flat, this is tight enough to tell the
+ * two GELUs apart although y may have been rounded to bf16. */
+static double activation_error(ls_activation activation, bounded_value y) {
+    double max_slope = activation == LS_SILU ? 1.1 : 1.13;
+    double max_curvature = activation == LS_SILU ? 0.5 : 0.8;
+    double centre = activated(activation, y.value);
+    double at_ends = fmax(fabs(activated(activation, y.value - y.error) - centre),
+                          fabs(activated(activation, y.value + y.error) - centre));
+    return fmin(at_ends + max_curvature * y.error * y.error / 8, max_slope * y.error);
+}
+
 bounded_value reference_activation(ls_activation activation, bounded_value y,
                                    bounded_value factor) {
-    /* An error in y grows by at most the activation's steepest slope. */
-    double max_slope = activation == LS_SILU ? 1.1 : 1.13;
     double gate = activated(activation, y.value), value = gate * factor.value;
-    double gate_error = max_slope * y.error + FP32_SLACK * fabs(y.value);
+    double gate_error = activation_error(activation, y) + FP32_SLACK * fabs(y.value);
     double error = gate_error * (fabs(factor.value) + factor.error) + fabs(gate) * factor.error;
     return (bounded_value){value, error_after_rounding(value, error)};
 }
