@@ -8,6 +8,10 @@
  * softmax(Q K^T * scale) V for this rank's heads to `pass->attended`. */
 void ls_self_attention(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 
+/* Has the device check the attention kernels that this model will use; see `check_attention` in
+ * kernels/kernels.h. It leaves `notice` unchanged unless there is something to tell the user. */
+bool ls_check_attention_kernels(const ls_pass *pass, ls_error *notice, ls_error *error);
+
 /* The rest is shared by attention.c (MHA, GQA and MQA) and mla.c. The functions that take
  * both a batch and a layer expect the batch that ls_layer_batch returns. */
 

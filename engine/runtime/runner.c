@@ -11,6 +11,7 @@
 
 #include "base/host.h"
 #include "engine/measure/dummy_pass.h"
+#include "engine/model/attention.h"
 
 void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int ranks,
                     const ls_step_limits *limits) {
@@ -371,14 +372,15 @@ static void warm_up_collectives(ls_runner *runner) {
                                 count * sizeof(ls_top_logit));
 }
 
-bool ls_runner_warm_up(ls_runner *runner, ls_error *error) {
+bool ls_runner_warm_up(ls_runner *runner, ls_error *notice, ls_error *error) {
     ls_device *device = runner->pass.device;
     ls_limits limits = kernel_limits(runner);
     device->kernels->use_workspace(device, runner->workspace, &limits);
     ls_pass_prepare(&runner->pass, runner->staged_steps[0]);
     if (runner->on_gpu && runner->pass.collectives)
         warm_up_collectives(runner);
-    if (!ls_runner_drain(runner, 0, error))
+    if (!ls_runner_drain(runner, 0, error) ||
+        !ls_check_attention_kernels(&runner->pass, notice, error))
         return false;
     if (!device->kernels->begin_graph)
         return true;

@@ -44,8 +44,9 @@ void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int r
 void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging);
 
 /* Collective. Initialises the buffers, has NCCL make every connection that a step can need, and
- * captures graphs for each padded batch size. */
-bool ls_runner_warm_up(ls_runner *runner, ls_error *error);
+ * captures graphs for each padded batch size.
+ * It fills `notice` if a kernel has failed its start-up check and a slower one takes its place. */
+bool ls_runner_warm_up(ls_runner *runner, ls_error *notice, ls_error *error);
 /* Accepts a zeroed runner. */
 void ls_runner_free(ls_runner *runner);
 

@@ -239,8 +239,12 @@ static bool load_and_digest_weights(ls_engine *self, uint64_t *digest, ls_error 
  * left some GPU memory free. */
 static bool warm_up(ls_engine *self, ls_error *error) {
     ls_device *device = self->placement.device;
-    if (!ls_runner_warm_up(&self->shard.runner, error))
+    ls_error notice = {""};
+    if (!ls_runner_warm_up(&self->shard.runner, &notice, error))
         return false;
+    ls_progress progress = self->settings.progress;
+    if (*notice.message && progress.report)
+        progress.report(progress.context, notice.message, 0, 0);
     if (self->placement.on_gpu && device->kernels->available_bytes(device) < LEAST_SPARE_BYTES)
         return ls_fail(error,
                        "too little GPU memory is left after CUDA and NCCL have started; set "

@@ -1,9 +1,11 @@
-/* Times decode attention alone on the first GPU, and prints a call's seconds and the bytes of its
- * pages.
+/* Times attention alone on the first GPU, and prints a call's seconds, the bytes of its pages and
+ * its FLOPs.
  *
- *     time_attention_gpu HEADS KV_HEADS|latent bf16|fp8 CONTEXT BATCH CACHE_MIB
+ *     time_attention_gpu HEADS KV_HEADS|latent bf16|fp8 CONTEXT BATCH CACHE_MIB [CHUNK]
  *
- * A graph attends to as many layers as make CACHE_MIB, so that none is still in L2 at its turn. */
+ * Each of BATCH sequences decodes, or with CHUNK prefills that many tokens, at the end of its
+ * CONTEXT. A graph attends to as many layers as make CACHE_MIB, so that none is still in L2 at its
+ * turn. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -82,18 +84,21 @@ static double call_seconds(int heads, ls_kv kv, const host_batch *batch, size_t 
 }
 
 int main(int count, char **words) {
-    enum { HEADS = 1, KV_HEADS, TYPE, CONTEXT, BATCH, CACHE_MIB, WORDS };
+    enum { HEADS = 1, KV_HEADS, TYPE, CONTEXT, BATCH, CACHE_MIB, CHUNK, WORDS };
     int given[WORDS] = {0};
-    for (int i = HEADS; count == WORDS && i < WORDS; i++)
+    bool is_complete = count == WORDS || count == WORDS - 1;
+    for (int i = HEADS; is_complete && i < count; i++)
         given[i] = (int)strtol(words[i], NULL, 10);
-    bool latent = count == WORDS && strcmp(words[KV_HEADS], "latent") == 0;
+    bool latent = is_complete && strcmp(words[KV_HEADS], "latent") == 0;
     ls_kv kv = {.heads = latent ? 1 : given[KV_HEADS],
                 .key_width = latent ? LS_MAX_HEAD_WIDTH : HEAD_WIDTH,
                 .value_width = latent ? LATENT_WIDTH : HEAD_WIDTH,
                 .latent = latent};
     if (kv.heads < 1 || given[HEADS] < 1 || given[HEADS] % kv.heads || given[CONTEXT] < 1 ||
-        given[BATCH] < 1 || given[BATCH] > MAX_DECODES || given[CACHE_MIB] < 0)
-        give_up(NULL, &(ls_error){"usage: HEADS KV_HEADS|latent bf16|fp8 CONTEXT BATCH CACHE_MIB"});
+        given[BATCH] < 1 || given[BATCH] > (given[CHUNK] ? MAX_CHUNKS : MAX_DECODES) ||
+        given[CACHE_MIB] < 0 || given[CHUNK] < 0 || given[CHUNK] > given[CONTEXT])
+        give_up(NULL, &(ls_error){
+                          "usage: HEADS KV_HEADS|latent bf16|fp8 CONTEXT BATCH CACHE_MIB [CHUNK]"});
     kv.type = strcmp(words[TYPE], "fp8") == 0 ? LS_KV_FP8 : LS_KV_BF16;
 
     ls_error error;
@@ -104,13 +109,21 @@ int main(int count, char **words) {
                                      .on_out_of_memory = give_up});
     begin_case("timing attention");
     batch_shape shape = {0};
-    for (int row = 0; row < given[BATCH]; row++)
-        shape.contexts[row] = given[CONTEXT];
+    for (int row = 0; row < given[BATCH]; row++) {
+        shape.contexts[row] = given[CHUNK] ? 0 : given[CONTEXT];
+        if (given[CHUNK]) {
+            shape.chunks[row].position = given[CONTEXT] - given[CHUNK];
+            shape.chunks[row].rows = given[CHUNK];
+        }
+    }
     host_batch batch = make_batch(&shape);
     double seconds = call_seconds(given[HEADS], kv, &batch, (size_t)given[CACHE_MIB] << 20);
     end_case();
     ls_selftest_end();
     gpu->kernels->close(gpu);
     size_t pages = (size_t)given[BATCH] * LS_CEIL_DIV(given[CONTEXT], LS_PAGE_TOKENS);
-    printf("%g %zu\n", seconds, pages * kv.heads * ls_head_page_bytes(kv));
+    double tokens = LS_MAX(given[CHUNK], 1), mean_keys = given[CONTEXT] - (tokens - 1) / 2;
+    double flops =
+        2.0 * given[BATCH] * given[HEADS] * tokens * mean_keys * (kv.key_width + kv.value_width);
+    printf("%g %zu %g\n", seconds, pages * kv.heads * ls_head_page_bytes(kv), flops);
 }

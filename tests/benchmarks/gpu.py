@@ -27,6 +27,13 @@ ATTENTION_TARGETS = {
     (16, "latent", "bf16", 4096, 64): 3000,
     (32, 8, "bf16", 1024, 1): 6,
 }
+# Query heads, KV heads, context, batch, tokens that each sequence prefills (0: it decodes); and the
+# target in TFLOP/s.
+COMPUTE_TARGETS = {
+    (32, 8, 8192, 1, 4096): 680,
+    (128, "latent", 4096, 64, 0): 600,
+}
+PREFILL_TARGET = 43000  # tokens/s, for the 8B shape and a prompt of 8,192
 CACHE_MIB = 512  # ten times an H100's L2
 LINK_MICROSECONDS = {"NCCL": 16.7, "windows": 5.3}  # published, for 16 KB on eight H100s
 
@@ -88,12 +95,29 @@ class Campaign:
         cell = f"Decode, {name}, 128 x 1"
         self.show(cell, row["decode_tokens_per_s"], "tokens/s", DECODE_TARGETS[name], beside)
 
-    def attention(self, heads: int, kv_heads: int | str, dtype: str, context: int, batch: int):
-        target = ATTENTION_TARGETS[heads, kv_heads, dtype, context, batch]
+    def time_attention(self, *arguments: object, wgmma: bool = True) -> list[float]:
+        """A call's seconds, bytes and FLOPs. attention.c describes the arguments."""
         name = f"time_attention_{self.back_end}"
         program = BUILD / name if (BUILD / name).exists() else BUILD / "tests" / name
+        prefix = [] if wgmma else ["env", "LOCKSTEP_NO_WGMMA=1"]
+        return [float(word) for word in output_of(*prefix, program, *arguments).split()]
+
+    def attention_flops(self, heads: int, kv_heads: int | str, *sizes: int):
+        context, batch, chunk = sizes
         shape = self.size(context, 16), self.size(batch, 1), self.size(CACHE_MIB, 0)
-        seconds, size = map(float, output_of(program, heads, kv_heads, dtype, *shape).split())
+        arguments = heads, kv_heads, "bf16", *shape, self.size(chunk, min(chunk, 2))
+        rates = []
+        for wgmma in True, False:
+            seconds, _, flops = self.time_attention(*arguments, wgmma=wgmma)
+            rates.append(flops / seconds / 1e12)
+        work = f"prefill of {chunk:,} in {context:,}" if chunk else f"{context:,} x {batch}"
+        target, beside = COMPUTE_TARGETS[(heads, kv_heads, *sizes)], f"{rates[1]:,.1f}, mma.sync"
+        self.show(f"Attention, {heads}/{kv_heads}, {work}", rates[0], "TFLOP/s", target, beside)
+
+    def attention(self, heads: int, kv_heads: int | str, dtype: str, context: int, batch: int):
+        target = ATTENTION_TARGETS[heads, kv_heads, dtype, context, batch]
+        shape = self.size(context, 16), self.size(batch, 1), self.size(CACHE_MIB, 0)
+        seconds, size, _ = self.time_attention(heads, kv_heads, dtype, *shape)
 
         def figure(call_s: float) -> float:
             return 1e6 * call_s if batch == 1 else size / call_s / 1e9
@@ -114,8 +138,9 @@ class Campaign:
         attention_flops = 2 * config["hidden_size"] * (tokens + 1) * row["layers"]
         token_flops = row["matrix_flops"] - head_flops + attention_flops
         rate = token_flops * row["prefill_tokens_per_s"] / 1e12
-        beside = f"{row['flops_per_s'] / 1e12:,.1f}, cuBLAS alone"
-        self.show("Prefill, 8B, 8,192", rate, "TFLOP/s", 550, beside)
+        beside = f"{rate:,.1f} TFLOP/s, and cuBLAS alone {row['flops_per_s'] / 1e12:,.1f}"
+        tokens_per_s = row["prefill_tokens_per_s"]
+        self.show("Prefill, 8B, 8,192", tokens_per_s, "tokens/s", PREFILL_TARGET, beside)
 
     def shard(self, ranks: int, layout: str):
         options = ["--shard-of", ranks, "--kv-layout", layout, "--decode-only"]
@@ -144,6 +169,7 @@ class Campaign:
         print("| Cell | Unit | Lockstep | Target | Result | Beside it |\n" + "|---" * 6 + "|")
         cells = [(self.decode, name) for name in DECODE_TARGETS]
         cells += [(self.attention, *shape) for shape in ATTENTION_TARGETS]
+        cells += [(self.attention_flops, *shape) for shape in COMPUTE_TARGETS]
         cells += [(self.prefill,), (self.shared_prefix,)]
         cells += [(self.shard, n, layout) for n in (4, 6, 8) for layout in ("replicate", "stripe")]
         for measure, *arguments in cells:
