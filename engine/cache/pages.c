@@ -88,7 +88,7 @@ void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int ta
     if (target_tokens <= pages->computed_tokens)
         return;
     int first_new_index = first_page_to_allocate(pool, pages);
-    int new_pages = ls_pages_for(target_tokens) - first_new_index;
+    int new_pages = ls_pages_for_tokens(target_tokens) - first_new_index;
     for (int table = 0; new_pages > 0 && table < tables->count; table++) {
         int needed = new_pages;
         /* A sliding window frees old pages as it takes new ones, so it needs only enough to own a
@@ -108,7 +108,7 @@ void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int ta
 
 int ls_pages_reachable_length(const ls_pool *pool, const ls_pages *pages, int target_tokens) {
     int first_new_index = first_page_to_allocate(pool, pages);
-    for (int i = first_new_index; i < ls_pages_for(target_tokens); i++) {
+    for (int i = first_new_index; i < ls_pages_for_tokens(target_tokens); i++) {
         int indices_on_rank = (i - first_new_index) / ls_pool_cp_size(pool) + 1;
         int needed_on_rank = indices_on_rank * ls_pool_tables(pool)->count;
         if (needed_on_rank > ls_pool_allocatable_this_step(pool, ls_page_cp_rank(pool, pages, i)))
@@ -139,7 +139,7 @@ static void make_last_page_writable(ls_pool *pool, ls_pages *pages, ls_move_list
 void ls_pages_extend(ls_pool *pool, ls_pages *pages, int target_tokens, ls_move_list *copies) {
     if (has_partial_page(pages))
         make_last_page_writable(pool, pages, copies);
-    for (; pages->count < ls_pages_for(target_tokens); pages->count++)
+    for (; pages->count < ls_pages_for_tokens(target_tokens); pages->count++)
         FOR_EACH_TABLE (table, pool)
             *ls_page_id(pool, pages, pages->count, table) =
                 ls_pool_allocate(pool, ls_page_cp_rank(pool, pages, pages->count));
@@ -165,7 +165,7 @@ static bool have_same_page(const ls_pool *pool, const ls_pages *a, const ls_page
 
 void ls_pages_fork(ls_pool *pool, ls_pages *pages, const ls_pages *source, int shared_tokens) {
     ls_pages_slide_window(pool, pages, shared_tokens);
-    int shared_pages = ls_pages_for(shared_tokens);
+    int shared_pages = ls_pages_for_tokens(shared_tokens);
     /* Keep the leading pages that the two already have in common, and replace the others. */
     int common_pages = LS_MIN(pages->count, shared_pages);
     while (common_pages > 0 && !have_same_page(pool, pages, source, common_pages - 1))

@@ -62,7 +62,7 @@ ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int 
 }
 
 int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int token_count) {
-    int pages = ls_pages_for(token_count);
+    int pages = ls_pages_for_tokens(token_count);
     int window_pages = LS_MIN(pages, ls_pages_per_window(tables));
     return (int64_t)tables->full_attention_tables * LS_CEIL_DIV(pages, cp_size) +
            (int64_t)(tables->count - tables->full_attention_tables) *

@@ -47,7 +47,7 @@ ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int win
 /* Returns the page table, plane and offset of a layer. */
 ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index_in_class);
 
-static inline int ls_pages_for(int token_count) {
+static inline int ls_pages_for_tokens(int token_count) {
     return LS_CEIL_DIV(token_count, LS_PAGE_TOKENS);
 }
 
@@ -70,7 +70,7 @@ static inline int ls_first_window_page(const ls_tables *tables, int position) {
  * and one more as the window straddles pages. A prefill chunk borrows more if they are available.
  */
 static inline int ls_pages_per_window(const ls_tables *tables) {
-    return ls_pages_for(tables->window_tokens) + 1;
+    return ls_pages_for_tokens(tables->window_tokens) + 1;
 }
 
 /* Returns the most pages, over all its page tables, that a sequence of `token_count` tokens needs

@@ -168,7 +168,7 @@ static bool add_all_shards(ls_checkpoint *self, const char *folder, ls_error *er
     if (ls_file_exists(folder, LS_WEIGHTS_FILE))
         return add_shard(self, folder, LS_WEIGHTS_FILE, error);
     if (!ls_file_exists(folder, LS_SHARD_INDEX_FILE))
-        return ls_refuse_other_formats(folder, error) &&
+        return ls_check_no_adapter_or_gguf(folder, error) &&
                ls_fail(error, "%s has neither %s nor %s; save other formats as safetensors first",
                        folder, LS_WEIGHTS_FILE, LS_SHARD_INDEX_FILE);
     ls_shard_index index;

@@ -12,7 +12,7 @@
 #include "engine/checkpoint/reading.h"
 #include "engine/checkpoint/smoothing.h"
 
-bool ls_weights_compare_head(const ls_model *model, bool *distinct, ls_error *error) {
+bool ls_compare_lm_head_to_embedding(const ls_model *model, bool *distinct, ls_error *error) {
     const ls_config *config = model->config;
     ls_checkpoint *checkpoint = model->specs.checkpoint;
     /* In each array, [0] is the embedding and [1] the output head. */

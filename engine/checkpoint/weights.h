@@ -8,7 +8,7 @@
 /* A checkpoint may store an output head (lm_head) although its config ties it to the embedding.
  * Sets *distinct if this rank's part of it differs from the embedding; transformers then uses the
  * stored head. */
-bool ls_weights_compare_head(const ls_model *model, bool *distinct, ls_error *error);
+bool ls_compare_lm_head_to_embedding(const ls_model *model, bool *distinct, ls_error *error);
 
 /* Checks, from the headers alone, that every tensor has the shape and type that the specs need, and
  * that the layers have no unexpected tensors. Sets *type to fp16 or fp32 if matrices of that type

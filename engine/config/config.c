@@ -241,7 +241,7 @@ bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *confi
                     ls_error *error) {
     *config = (ls_config){.reshaping = reshaping,
                           .sampler = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
-    if (!ls_file_exists(folder, "config.json") && !ls_refuse_other_formats(folder, error))
+    if (!ls_file_exists(folder, "config.json") && !ls_check_no_adapter_or_gguf(folder, error))
         return false;
     /* Older checkpoints have their settings for generation in config.json. */
     const char *generation_file =

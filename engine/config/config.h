@@ -55,7 +55,7 @@ typedef struct {
     int head_widths[LS_CLASSES]; /* of queries and keys */
     int window;                  /* the sliding window, in tokens; 0 if no layer has one */
     ls_rope ropes[LS_CLASSES];
-    bool one_rope;              /* all layers use ropes[LS_FULL_CLASS] */
+    bool layers_share_rope;     /* all layers use ropes[LS_FULL_CLASS] */
     bool interleaved;           /* RoPE pairs adjacent elements, as in GPT-J, not the two halves */
     int max_positions;          /* the longest sequence that this run may have */
     int model_max_positions;    /* the model's own limit, before any setting overrides it */

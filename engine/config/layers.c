@@ -115,9 +115,9 @@ static void read_head_widths(ls_fields *fields, unsigned traits, ls_config *conf
 }
 
 /* Reads how positions are encoded, by learned embeddings or by RoPE, and the context limit. Where
- * all layers share one RoPE (`one_rope`), its scaling may raise that limit. */
+ * all layers share one RoPE (`layers_share_rope`), its scaling may raise that limit. */
 static void read_positions(ls_fields *fields, unsigned traits, ls_config *config) {
-    config->one_rope = !(traits & LS_SEPARATE_WINDOW_ROPE);
+    config->layers_share_rope = !(traits & LS_SEPARATE_WINDOW_ROPE);
     if (traits & LS_GPT2_STYLE) {
         config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
         config->learned_positions = config->max_positions;
@@ -126,16 +126,16 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
     static const char *const types[LS_CLASSES] = {"full_attention", "sliding_attention"};
     for (int kind = 0; kind < LS_CLASSES; kind++)
         ls_read_rope(fields,
-                     (ls_rope_request){.layer_type = config->one_rope ? NULL : types[kind],
+                     (ls_rope_request){.layer_type = config->layers_share_rope ? NULL : types[kind],
                                        .is_separate_window_rope =
-                                           !config->one_rope && kind == LS_WINDOW_CLASS,
+                                           !config->layers_share_rope && kind == LS_WINDOW_CLASS,
                                        .allows_partial = traits & LS_PARTIAL_ROPE,
                                        .width = config->mla.latent ? config->mla.rotary_width
                                                                    : config->head_widths[kind],
                                        .max_positions = config->max_positions},
                      &config->ropes[kind]);
     /* `short_tokens` is set only by LongRoPE. */
-    if (config->one_rope)
+    if (config->layers_share_rope)
         config->max_positions = (int)fmin(config->ropes[LS_FULL_CLASS].context_length, INT_MAX);
     else if (config->ropes[LS_FULL_CLASS].short_tokens ||
              config->ropes[LS_WINDOW_CLASS].short_tokens)

@@ -16,7 +16,7 @@ static bool has_gguf_file(const char *folder) {
     return found;
 }
 
-bool ls_refuse_other_formats(const char *folder, ls_error *error) {
+bool ls_check_no_adapter_or_gguf(const char *folder, ls_error *error) {
     if (ls_file_exists(folder, "adapter_config.json")) {
         json_t *adapter = ls_load_object(folder, "adapter_config.json", &(ls_error){0});
         const char *base = json_string_value(json_object_get(adapter, "base_model_name_or_path"));

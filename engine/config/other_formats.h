@@ -6,6 +6,6 @@
 
 /* For a folder that lacks config.json or its weights. Fails if the folder holds a LoRA adapter or
  * GGUF files instead, with an error that says so and gives the remedy. */
-bool ls_refuse_other_formats(const char *folder, ls_error *error);
+bool ls_check_no_adapter_or_gguf(const char *folder, ls_error *error);
 
 #endif

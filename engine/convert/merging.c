@@ -19,7 +19,8 @@ enum {
 /* Returns the layer's RoPE settings. Some models have different ones for sliding-window layers. */
 static const ls_rope *rope_of(const ls_layer_activations *activations) {
     const ls_config *config = activations->config;
-    return &config->ropes[config->one_rope ? LS_FULL_CLASS : activations->layer->config->kind];
+    return &config->ropes[config->layers_share_rope ? LS_FULL_CLASS
+                                                    : activations->layer->config->kind];
 }
 
 static int query_heads_per_kv_head(const ls_layer_activations *activations) {

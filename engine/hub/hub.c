@@ -72,7 +72,7 @@ static bool check_kind_of_model(const snapshot *version, ls_error *error) {
     bool is_adapter = false;
     if (fetch_optional(version, "adapter_config.json", &is_adapter, error) && is_adapter) {
         char *folder = ls_hub_cache_path(version->cache, version->commit, NULL);
-        bool ok = ls_refuse_other_formats(folder, error);
+        bool ok = ls_check_no_adapter_or_gguf(folder, error);
         free(folder);
         return ok;
     }

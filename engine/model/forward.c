@@ -159,7 +159,7 @@ static void compute_per_layer_embeddings(const ls_pass *pass, const ls_batch *ba
  * differ. A model without RoPE has 0 `pairs`. */
 static void compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
     const ls_config *config = pass->model->config;
-    int tables = config->one_rope ? 1 : LS_CLASSES;
+    int tables = config->layers_share_rope ? 1 : LS_CLASSES;
     for (int kind = 0; kind < tables && config->ropes[kind].pairs > 0; kind++) {
         ls_rope_table op = {.frequencies = pass->model->frequencies[kind],
                             .pairs = config->ropes[kind].pairs,

@@ -34,8 +34,8 @@ typedef struct {
     ls_collectives *collectives; /* NULL for a single rank */
 
     ls_page_pool cache;
-    size_t table_entries;  /* the stride from one of a batch's page tables to the next */
-    int32_t *last_sampled; /* [slot]: each sequence's latest token */
+    size_t page_table_stride; /* the stride from one of a batch's page tables to the next */
+    int32_t *last_sampled;    /* [slot]: each sequence's latest token */
 
     float *rotations[LS_CLASSES]; /* [row][pairs][2]: RoPE's cosines and sines */
     float *residual;              /* [row][hidden] */

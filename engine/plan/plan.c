@@ -114,7 +114,7 @@ static size_t max_useful_pages(const ls_plan *plan) {
     const ls_tables *tables = &limits->tables;
     size_t sequence_pages = ls_sequence_pages(tables, limits->cp_size, plan->context_tokens);
     size_t beam_copy_pages = limits->slots > 1 ? (limits->slots / 2 + 1) * tables->count : 0;
-    size_t chunk_pages = ls_pages_for(LS_MIN(limits->rows, plan->context_tokens));
+    size_t chunk_pages = ls_pages_for_tokens(LS_MIN(limits->rows, plan->context_tokens));
     size_t window_tables = tables->count - tables->full_attention_tables;
     return limits->slots * sequence_pages + beam_copy_pages + window_tables * chunk_pages;
 }
@@ -134,7 +134,7 @@ static ls_budget size_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank
     const ls_step_limits *limits = &plan->limits;
     double pages_per_token =
         (double)ls_sequence_pages(&limits->tables, /* cp_size */ 1, plan->context_tokens) /
-        ls_pages_for(plan->context_tokens) / LS_PAGE_TOKENS;
+        ls_pages_for_tokens(plan->context_tokens) / LS_PAGE_TOKENS;
     plan->page_bytes = LS_MAX(plan->page_bytes, page_bytes);
     if (rank == 0)
         plan->parameters = ls_count_parameters(&shard.model.specs);
@@ -294,7 +294,7 @@ int64_t ls_plan_token_capacity(const ls_plan *plan, int pages) {
     if (pages == 0)
         return 0;
     int64_t all_pages = (int64_t)pages * plan->limits.cp_size;
-    return all_pages * ls_pages_for(plan->context_tokens) /
+    return all_pages * ls_pages_for_tokens(plan->context_tokens) /
            ls_sequence_pages(&plan->limits.tables, /* cp_size */ 1, plan->context_tokens) *
            LS_PAGE_TOKENS;
 }

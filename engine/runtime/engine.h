@@ -22,7 +22,7 @@ struct ls_engine {
     ls_placement placement;
     ls_plan plan;
     /* What --kv-layout stripe would hold. It has no pages unless `plan` duplicates KV heads. */
-    ls_plan striped;
+    ls_plan striped_plan;
     ls_shard shard;
     ls_summary summary;
     enum {

@@ -70,9 +70,9 @@ void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) 
     lay_out_sampling(runner, scratch);
     runner->workspace = ls_arena_alloc(scratch, workspace_bytes, 1);
     runner->step = ls_arena_alloc(scratch, step_bytes, 1);
-    runner->pass.table_entries = (size_t)runner->limits.slots * local_table_width(runner);
+    runner->pass.page_table_stride = (size_t)runner->limits.slots * local_table_width(runner);
     LS_ARENA_ALLOC(scratch, runner->page_table,
-                   runner->limits.tables.count * runner->pass.table_entries);
+                   runner->limits.tables.count * runner->pass.page_table_stride);
     LS_ARENA_ALLOC(scratch, runner->checksum, 1);
     for (int fence = 0; fence < LS_FENCES; fence++) {
         runner->staged_steps[fence] = ls_arena_alloc(staging, step_bytes, 1);

@@ -97,7 +97,8 @@ static void summarise(ls_engine *self, const ls_plan_inputs *inputs) {
     self->summary.folder = self->location.folder;
     self->summary.digest = self->digest;
     self->summary.device_reason = self->placement.reason.message;
-    self->summary.striped_tokens = ls_plan_token_capacity(&self->striped, self->striped.pages);
+    self->summary.striped_tokens =
+        ls_plan_token_capacity(&self->striped_plan, self->striped_plan.pages);
 }
 
 /* Checks that --kv-offload fits in this rank's share of its node's free host memory. */
@@ -126,9 +127,10 @@ static bool plan_memory(ls_engine *self, ls_error *error) {
                              .ranks = tensor_parallel_size(self),
                              .available_bytes = available_bytes};
     bool ok = ls_make_plan(&inputs, &self->plan, error);
-    if (ls_plan_striped(&inputs, &self->plan, &self->striped) && !ok)
-        ls_error_set(error, "%s; with --kv-layout stripe it would hold %lld", error->message,
-                     (long long)ls_plan_token_capacity(&self->striped, self->striped.pages));
+    if (ls_plan_striped(&inputs, &self->plan, &self->striped_plan) && !ok)
+        ls_error_set(
+            error, "%s; with --kv-layout stripe it would hold %lld", error->message,
+            (long long)ls_plan_token_capacity(&self->striped_plan, self->striped_plan.pages));
     free(available_bytes);
     /* All ranks have the same `ok`, so they skip the agreement together. */
     if (!ok || !ls_group_all_ok(self->group, pinned_memory_fits(self, error), error))
@@ -158,7 +160,8 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
     bool distinct_head = false;
     if (!plan_memory(self, error) ||
         !ls_group_all_ok(self->group,
-                         ls_weights_compare_head(&self->shard.model, &distinct_head, error), error))
+                         ls_compare_lm_head_to_embedding(&self->shard.model, &distinct_head, error),
+                         error))
         return false;
     bool tied_on_all_ranks = ls_group_min(self->group, !distinct_head);
     if (!tied_on_all_ranks) {
@@ -301,7 +304,7 @@ void ls_engine_destroy(ls_engine *engine) {
     ls_placement_close(&engine->placement);
     ls_checkpoint_close(engine->checkpoint);
     ls_plan_free(&engine->plan);
-    ls_plan_free(&engine->striped);
+    ls_plan_free(&engine->striped_plan);
     ls_tokenizer_destroy(engine->tokenizer);
     ls_config_free(&engine->config);
     ls_group_expect_progress(engine->group, false);

@@ -1,6 +1,6 @@
 /* Validates a request before it is queued, and refuses one that could never run. The engine's
- * `plan` has the sizes of this run, and `striped` those that --kv-layout stripe would give; that
- * has no pages unless it would hold more. A setting of 0 was not given. */
+ * `plan` has the sizes of this run, and `striped_plan` those that --kv-layout stripe would give;
+ * that has no pages unless it would hold more. A setting of 0 was not given. */
 #include "base/overflow.h"
 #include "engine/runtime/engine.h"
 #include "engine/schedule/beams.h"
@@ -76,7 +76,8 @@ static bool check_length(const ls_engine *engine, const ls_request *request, ls_
     ls_error_set(error, "%s the %d tokens that the KV cache holds", error->message,
                  engine->plan.context_tokens);
     return append_cache_remedy(
-        engine, engine->striped.pages > 0 && length <= engine->striped.context_tokens, error);
+        engine, engine->striped_plan.pages > 0 && length <= engine->striped_plan.context_tokens,
+        error);
 }
 
 /* Returns the most KV cache pages that the request's beam search needs on a rank. */
@@ -88,7 +89,7 @@ static int64_t beam_pages(const ls_plan *plan, const ls_request *request) {
 /* Checks a beam search's options, and that all its beams fit in the batch and the KV cache at once.
  * Each step needs top logits for the beams, the stop tokens and the suppressed tokens together. */
 static bool check_beams(const ls_engine *engine, const ls_request *request, ls_error *error) {
-    const ls_plan *plan = &engine->plan, *striped = &engine->striped;
+    const ls_plan *plan = &engine->plan, *striped_plan = &engine->striped_plan;
     int width = request->beam_width;
     int stop_tokens =
         request->stop_token_count + (request->ignore_eos ? 0 : engine->config.eos_count);
@@ -121,7 +122,8 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
         (long long)ls_plan_token_capacity(plan, (int)LS_MIN(beam_pages(plan, request), INT32_MAX)),
         (long long)engine->summary.cache_tokens);
     return append_cache_remedy(
-        engine, striped->pages > 0 && beam_pages(striped, request) <= striped->pages, error);
+        engine, striped_plan->pages > 0 && beam_pages(striped_plan, request) <= striped_plan->pages,
+        error);
 }
 
 static bool check_list(const char *name, const void *items, int64_t count, ls_error *error) {

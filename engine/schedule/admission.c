@@ -160,7 +160,7 @@ int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_t
     bool changes_rope =
         prompt_tokens <= limits->longrope_threshold && length > limits->longrope_threshold;
     int shared_pages = changes_rope ? 0 : prompt_tokens / LS_PAGE_TOKENS;
-    int own_pages = ls_pages_for(length) - shared_pages;
+    int own_pages = ls_pages_for_tokens(length) - shared_pages;
     int64_t per_full_attention_table =
         LS_CEIL_DIV(shared_pages, cp_size) + (int64_t)beams * LS_CEIL_DIV(own_pages, cp_size);
     int64_t per_window_table =

@@ -155,7 +155,7 @@ static void start_running(ls_scheduler *self, ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
     const ls_sequence *first = &group->sequences[0];
     if (!sequence->pages.ids) { /* it has never run */
-        sequence->pages.ids = ls_alloc(ls_pages_for(group->max_length),
+        sequence->pages.ids = ls_alloc(ls_pages_for_tokens(group->max_length),
                                        self->settings.limits.tables.count * sizeof(int32_t));
         sequence->tokens = ls_resize(sequence->tokens, group->max_length, sizeof(int32_t));
         if (sequence != first)

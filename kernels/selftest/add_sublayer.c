@@ -43,7 +43,7 @@ const float *check_new_residual(const ls_add_sublayer *host, const float *sum) {
             add_term(&terms, (double)host->residual[row * columns + i] * host->sum_scale);
             add_term(&terms, normed[i] * host->sublayer_scale * host->sum_scale);
             expect_near("residual", row, i, actual[row * columns + i], terms.value,
-                        FP32_SLACK * terms.magnitudes);
+                        FP32_SLACK * terms.sum_of_magnitudes);
         }
     }
     return actual;

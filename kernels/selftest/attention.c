@@ -398,7 +398,7 @@ static void check_last_pages(ls_kv kv) {
     char *last_block = last_pages + bytes - pool.block_bytes;
     const uint32_t *words = random_words(pool.block_bytes / sizeof *words);
     ls_page_move move = {pool.pages - 2, pool.pages - 1};
-    overwrite(last_block - pool.block_bytes, words, pool.block_bytes, 1);
+    copy_to_device(last_block - pool.block_bytes, words, pool.block_bytes, 1);
     RUN(copy_pages, pool, uploaded(&move, 1, sizeof move), 1);
     expect(memcmp(downloaded(last_block, pool.block_bytes, 1), words, pool.block_bytes) == 0,
            "nothing was copied to the cache's last page");

@@ -43,7 +43,7 @@ static softmax reference_softmax(const attention_result *result, int row, int he
         visible->weight = cap ? cap * tanh(score.value * scale / cap) : score.value * scale;
         visible->error = rounded_terms_error(&key_errors) * scale;
         s.max_score = fmax(s.max_score, visible->weight);
-        magnitude = fmax(magnitude, score.magnitudes * scale);
+        magnitude = fmax(magnitude, score.sum_of_magnitudes * scale);
     }
     for (visible_key *visible = keys; visible < keys + count; visible++) {
         visible->weight = exp(visible->weight - s.max_score);
@@ -83,7 +83,7 @@ static void check_head(const attention_result *result, int row, int head, visibl
             error += visible->weight * (value.error + visible->error * fabsf(value.value));
         }
         error += s.total_error * fabs(sum.value) + rounded_terms_error(&sum);
-        error += result->merges * BF16_ROUNDING * sum.magnitudes;
+        error += result->merges * BF16_ROUNDING * sum.sum_of_magnitudes;
         double expected = count ? sum.value / s.total : 0;
         expect_near("output", row, head * output->width + i, element_of(output, row, head, i),
                     expected, count ? error_after_rounding(expected, error / s.lowest_total) : 0);

@@ -156,7 +156,7 @@ ls_limits batch_limits(const host_batch *batch, int query_heads, ls_kv kv) {
 ls_kv poisoned_cache(ls_kv shape, int pages) {
     shape.page_stride_bytes = ls_head_page_bytes(shape) + 96 * (size_t)random_between(0, 2);
     shape.head_stride_bytes = shape.page_stride_bytes * pages;
-    shape.data = poisoned(kv_cache_bytes(shape), 1);
+    shape.data = poisoned_device_array(kv_cache_bytes(shape), 1);
     return shape;
 }
 

@@ -76,7 +76,7 @@ static void check_embed(const embed_case *c) {
             if (c->by_position)
                 add_term(&sum, initial_output[row * c->columns + i]);
             expect_near("output", row, i, output[row * c->columns + i], sum.value,
-                        exact ? 0 : FP32_SLACK * sum.magnitudes);
+                        exact ? 0 : FP32_SLACK * sum.sum_of_magnitudes);
         }
     }
     end_case();

@@ -60,10 +60,11 @@ static moe_layer begin_layer_case(const char *name, int variant, const experts_c
     layer.on_device.gate_up = uploaded_matrices(layer.host.gate_up, c->experts);
     layer.on_device.down = uploaded_matrices(layer.host.down, c->experts);
     layer.on_device.norm = uploaded_norm(layer.host.norm, c->hidden);
-    layer.on_device.routed = poisoned(c->tokens * c->top_k, sizeof(ls_routed_expert));
-    layer.on_device.output = poisoned(c->tokens * c->hidden, sizeof(float));
-    layer.on_device.residual =
-        in_place ? layer.on_device.output : poisoned(c->tokens * c->hidden, sizeof(float));
+    layer.on_device.routed = poisoned_device_array(c->tokens * c->top_k, sizeof(ls_routed_expert));
+    layer.on_device.output = poisoned_device_array(c->tokens * c->hidden, sizeof(float));
+    layer.on_device.residual = in_place
+                                   ? layer.on_device.output
+                                   : poisoned_device_array(c->tokens * c->hidden, sizeof(float));
     return layer;
 }
 
@@ -97,10 +98,10 @@ static void randomise_tokens(moe_layer *layer, int expert_count) {
 static const float *run_layer(const moe_layer *layer, ls_graph *graph) {
     const ls_experts *host = &layer->host;
     int count = host->tokens * host->down.rows;
-    overwrite((void *)layer->on_device.routed, host->routed, host->tokens * host->top_k,
-              sizeof(ls_routed_expert));
-    overwrite((void *)layer->on_device.residual, host->residual, count, sizeof(float));
-    overwrite(layer->on_device.output, host->output, count, sizeof(float));
+    copy_to_device((void *)layer->on_device.routed, host->routed, host->tokens * host->top_k,
+                   sizeof(ls_routed_expert));
+    copy_to_device((void *)layer->on_device.residual, host->residual, count, sizeof(float));
+    copy_to_device(layer->on_device.output, host->output, count, sizeof(float));
     if (graph)
         RUN(replay, graph);
     else

@@ -206,11 +206,11 @@ void *staging_array(size_t count, size_t size) {
     return allocate_for_case(IN_STAGING, count * size);
 }
 
-void *poisoned(size_t count, size_t size) {
+void *poisoned_device_array(size_t count, size_t size) {
     return fill_with_poison(allocate_for_case(ON_DEVICE, count * size), count * size);
 }
 
-void overwrite(void *memory, const void *host, size_t count, size_t size) {
+void copy_to_device(void *memory, const void *host, size_t count, size_t size) {
     allocation staging = allocate(IN_STAGING, count * size);
     memcpy(staging.memory, host, count * size);
     RUN(upload, memory, staging.memory, count * size);
@@ -220,7 +220,7 @@ void overwrite(void *memory, const void *host, size_t count, size_t size) {
 
 void *uploaded(const void *host, size_t count, size_t size) {
     void *memory = allocate_for_case(ON_DEVICE, count * size);
-    overwrite(memory, host, count, size);
+    copy_to_device(memory, host, count, size);
     return memory;
 }
 

@@ -45,13 +45,13 @@ enum { POISON = 0xff };
 void *host_array(size_t count, size_t size);                 /* on the host, zeroed */
 void *host_poison(size_t count, size_t size);                /* on the host, filled with POISON */
 void *staging_array(size_t count, size_t size);              /* in staging, uninitialised */
-void *poisoned(size_t count, size_t size);                   /* on the device, filled with POISON */
+void *poisoned_device_array(size_t count, size_t size);      /* on the device, filled with POISON */
 void *uploaded(const void *host, size_t count, size_t size); /* a copy on the device */
 void *uploaded_if_any(const void *host, size_t count, size_t size); /* NULL stays NULL */
 void *downloaded(const void *memory, size_t count, size_t size);    /* a copy on the host */
 
 /* Copies a host array over existing device memory. */
-void overwrite(void *memory, const void *host, size_t count, size_t size);
+void copy_to_device(void *memory, const void *host, size_t count, size_t size);
 /* Returns whether every byte of a host array is still POISON. */
 bool is_poison(const void *host, size_t count, size_t size);
 
@@ -89,21 +89,22 @@ const bounded_value *exact_elements(const ls_bf16 *elements, int count);
 /* A sum in double precision, with the statistics that bound its error in lower precision. */
 typedef struct {
     double value;
-    double magnitudes; /* the sum of the terms' absolute values */
-    double squares;    /* the sum of the terms' squares */
+    double sum_of_magnitudes; /* the sum of the terms' absolute values */
+    double sum_of_squares;    /* the sum of the terms' squares */
 } reference_sum;
 
 static inline void add_term(reference_sum *sum, double term) {
     sum->value += term;
-    sum->magnitudes += fabs(term);
-    sum->squares += term * term;
+    sum->sum_of_magnitudes += fabs(term);
+    sum->sum_of_squares += term * term;
 }
 
 /* Returns how far the sum may move if one factor of each term is rounded to bf16. In a long sum the
  * worst case would hide a missing term, so the bound is capped at about seven standard
  * deviations. */
 static inline double rounded_terms_error(const reference_sum *sum) {
-    return BF16_ROUNDING * fmin(sum->magnitudes, SEVEN_SIGMA_FACTOR * sqrt(sum->squares));
+    return BF16_ROUNDING *
+           fmin(sum->sum_of_magnitudes, SEVEN_SIGMA_FACTOR * sqrt(sum->sum_of_squares));
 }
 
 /* The tolerance of a result that is within `error` of `expected` and then rounded to bf16. */

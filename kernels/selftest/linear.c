@@ -126,7 +126,8 @@ static ls_linear uploaded_linear(const ls_linear *host, size_t outputs) {
     ls_linear op = *host;
     op.weights = uploaded_matrices(host->weights, 1);
     op.norm = uploaded_norm(host->norm, columns);
-    op.output = host->output ? uploaded(host->output, outputs, size) : poisoned(outputs, size);
+    op.output =
+        host->output ? uploaded(host->output, outputs, size) : poisoned_device_array(outputs, size);
     op.bias = uploaded_if_any(host->bias, op.weights.rows, sizeof(float));
     op.residual = uploaded_if_any(host->residual, residual_row_count(host) * op.residual_stride,
                                   sizeof(float));
@@ -283,7 +284,7 @@ static void check_repetition(x_source from, linear_shape shape) {
     ls_linear op = random_linear(LS_STORE, from, shape);
     size_t outputs = (size_t)shape.tokens * shape.outputs;
     ls_linear first = uploaded_linear(&op, outputs), second = first;
-    second.output = poisoned(outputs, sizeof(float));
+    second.output = poisoned_device_array(outputs, sizeof(float));
     RUN(linear, &first);
     RUN(linear, &second);
     expect(memcmp(downloaded(first.output, outputs, sizeof(float)),
@@ -328,7 +329,8 @@ static void check_sublayer_linear(int variant, linear_shape shape, bool normed) 
 
     size_t count = (size_t)shape.tokens * shape.columns;
     size_t outputs = (size_t)shape.tokens * shape.outputs;
-    ls_sublayer_linear op = {uploaded_add_sublayer(sublayer), poisoned(count, sizeof(float)),
+    ls_sublayer_linear op = {uploaded_add_sublayer(sublayer),
+                             poisoned_device_array(count, sizeof(float)),
                              uploaded_linear(&linear, outputs)};
     op.linear.residual = op.sublayer.residual;
     bool done = RUN(sublayer_linear, &op);

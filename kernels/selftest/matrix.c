@@ -70,7 +70,7 @@ static void upload_pieces(ls_matrix to, ls_matrix host) {
 
 ls_matrix uploaded_matrices(ls_matrix host, int count) {
     ls_matrix first = host;
-    first.data = poisoned(count, ls_matrix_bytes(host));
+    first.data = poisoned_device_array(count, ls_matrix_bytes(host));
     for (int i = count - 1; i >= 0; i--)
         upload_pieces(ls_stacked(first, i), ls_stacked(host, i));
     wait_for_device();
@@ -99,7 +99,7 @@ bounded_value reference_row_dot(ls_matrix host, int row, const bounded_value *x)
     /* A back end may round dequantised weights to bf16. */
     double weight_rounding = host.scale_columns ? rounded_terms_error(&sum) : 0;
     return (bounded_value){sum.value, hypot(sqrt(squared_error), weight_rounding) +
-                                          FP32_SLACK * sum.magnitudes};
+                                          FP32_SLACK * sum.sum_of_magnitudes};
 }
 
 bounded_value add_to_sum(bounded_value sum, double addend, int terms) {

@@ -16,7 +16,7 @@ void copies_run_in_order(void) {
     for (int i = 0; i < LS_COUNT(sizes); i++) {
         size_t bytes = sizes[i], zeroed_bytes = bytes / 3;
         begin_case("copies of %zu bytes", bytes);
-        char *memory = poisoned(bytes, 1);
+        char *memory = poisoned_device_array(bytes, 1);
         expect((uintptr_t)memory % 256 == 0, "memory is not on a 256-byte boundary");
         char *sent[LS_FENCES], *received[LS_FENCES];
         for (int fence = 0; fence < LS_FENCES; fence++) {
@@ -134,7 +134,7 @@ void stream_memory_reads_every_word(void) {
         uint32_t expected = 0;
         for (size_t j = 0; j < bytes / 4; j++)
             expected ^= words[j];
-        uint32_t *checksum = poisoned(1, sizeof *checksum);
+        uint32_t *checksum = poisoned_device_array(1, sizeof *checksum);
         RUN(stream_memory, uploaded(words, bytes, 1), bytes, checksum);
         const uint32_t *actual = downloaded(checksum, 1, sizeof *checksum);
         expect(*actual == expected, "the checksum is %08x, not %08x", *actual, expected);

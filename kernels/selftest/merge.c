@@ -74,8 +74,8 @@ static void check_merged_head(const host_vectors *output, const host_vectors *pa
             add_term(&mean, weights[part] / total * element_of(&parts[part], row, head, i));
         expect_near("output", row, head * output->width + i, element_of(output, row, head, i),
                     mean.value,
-                    error_after_rounding(mean.value,
-                                         FP32_SLACK * (1 + largest_magnitude) * mean.magnitudes));
+                    error_after_rounding(mean.value, FP32_SLACK * (1 + largest_magnitude) *
+                                                         mean.sum_of_magnitudes));
     }
 }
 

@@ -25,7 +25,7 @@ static void check_keys_on_cp_rank(const read_case *c, const kv_history *history,
         .output_stride = LS_ROUND_UP(c->key_width, LS_TILE) + c->count % 2 * LS_TILE,
     };
     size_t elements = (size_t)c->count * op.output_stride;
-    op.output = poisoned(elements, sizeof(float));
+    op.output = poisoned_device_array(elements, sizeof(float));
     fill_cache(history, batch, op.kv);
     ls_batch on_device = uploaded_batch(batch);
     RUN(read_keys, &on_device, &op);

@@ -102,7 +102,7 @@ static void reference_head(reference_sum *sums, const ls_rope_store *op, int row
 
 /* Returns the error bound of an element that is computed in fp32 and rounded to bf16. */
 static double bf16_error(const reference_sum *number) {
-    return error_after_rounding(number->value, FP32_SLACK * number->magnitudes);
+    return error_after_rounding(number->value, FP32_SLACK * number->sum_of_magnitudes);
 }
 
 static void check_query(const ls_rope_store *op, int row, int head, const host_vectors *actual) {
@@ -280,7 +280,7 @@ static void check_many_rows(rope_case c, ls_kv_type type, batch_shape shape) {
     size_t cache_bytes = kv_cache_bytes(together.kv);
     ls_rope_store apart = together;
     apart.queries = uploaded_vectors(&queries);
-    apart.kv.data = poisoned(cache_bytes, 1);
+    apart.kv.data = poisoned_device_array(cache_bytes, 1);
 
     RUN(rope_store, &on_device, &together);
     store_in_calls(on_device, apart, FEW_ROWS);

@@ -35,7 +35,7 @@ static void check_rope_table(const rope_table_case *c) {
             frequencies[set * c->pairs + i] = (float)pow(500000, -(double)i / c->pairs) / (1 + set);
     size_t count = (size_t)batch.row_count * c->pairs * 2;
     ls_rope_table op = {uploaded(frequencies, c->frequency_sets * c->pairs, sizeof(float)),
-                        c->pairs, c->amplitude, poisoned(count, sizeof(float))};
+                        c->pairs, c->amplitude, poisoned_device_array(count, sizeof(float))};
     ls_batch on_device = uploaded_batch(&batch);
     RUN(rope_table, &on_device, &op);
 

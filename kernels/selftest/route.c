@@ -182,7 +182,7 @@ static void check_route(const route_case *c) {
     ls_route op = host;
     op.logits = uploaded(logits, count, sizeof *logits);
     op.bias = uploaded_if_any(host.bias, c->experts, sizeof(float));
-    op.output = poisoned(outputs, sizeof(ls_routed_expert));
+    op.output = poisoned_device_array(outputs, sizeof(ls_routed_expert));
     RUN(route, &op);
     const ls_routed_expert *actual = downloaded(op.output, outputs, sizeof *actual);
     for (int token = 0; token < c->tokens; token++, actual += c->top_k)

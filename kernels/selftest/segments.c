@@ -89,7 +89,7 @@ static void check_segments(const segments_case *c) {
     /* There are two parts: the result so far, and the latest segment's. */
     size_t part_stride = LS_ROUND_UP(result.output.elements, LS_TILE);
     ls_vectors parts = result.output.host;
-    parts.data = poisoned(2 * part_stride, sizeof(ls_bf16));
+    parts.data = poisoned_device_array(2 * part_stride, sizeof(ls_bf16));
     ls_attention *op = &result.op;
     op->queries = uploaded_vectors(&result.queries);
     op->output = parts;

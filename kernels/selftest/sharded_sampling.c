@@ -30,16 +30,17 @@ static ls_sampling uploaded_shard(const sampling_setup *setup, int shard) {
         .stride = LS_ROUND_UP(count, LS_TILE),
         .first_token = setup->shard_bounds[shard],
         .count = count,
-        .max_scores = poisoned(samples, sizeof(float)),
-        .searches = poisoned(samples, sizeof(ls_threshold_search)),
-        .histograms = poisoned(samples * LS_BINS, sizeof(uint64_t)),
-        .candidates = poisoned(samples, sizeof(ls_shard_candidate)),
+        .max_scores = poisoned_device_array(samples, sizeof(float)),
+        .searches = poisoned_device_array(samples, sizeof(ls_threshold_search)),
+        .histograms = poisoned_device_array(samples * LS_BINS, sizeof(uint64_t)),
+        .candidates = poisoned_device_array(samples, sizeof(ls_shard_candidate)),
         .ranks = setup->shards,
-        .gathered_candidates = poisoned(setup->shards * samples, sizeof(ls_shard_candidate)),
-        .sampled = poisoned(samples, sizeof(ls_sampled_token)),
-        .last_sampled = poisoned(setup->slots, sizeof(int32_t)),
+        .gathered_candidates =
+            poisoned_device_array(setup->shards * samples, sizeof(ls_shard_candidate)),
+        .sampled = poisoned_device_array(samples, sizeof(ls_sampled_token)),
+        .last_sampled = poisoned_device_array(setup->slots, sizeof(int32_t)),
         .top_count = setup->top_count,
-        .top_logits = poisoned(samples * setup->top_count, sizeof(ls_top_logit)),
+        .top_logits = poisoned_device_array(samples * setup->top_count, sizeof(ls_top_logit)),
     };
     op.logits = uploaded_columns(setup, &op, setup->logits, samples, sizeof(float));
     op.penalty_state =
@@ -61,7 +62,7 @@ static void find_max_scores(const sampling_setup *setup, const ls_sampling *ops,
             max_scores[i] = shard == 0 ? shard_maxima[i] : fmaxf(max_scores[i], shard_maxima[i]);
     }
     for (int shard = 0; shard < setup->shards; shard++)
-        overwrite(ops[shard].max_scores, max_scores, setup->sample_count, sizeof *max_scores);
+        copy_to_device(ops[shard].max_scores, max_scores, setup->sample_count, sizeof *max_scores);
 }
 
 /* Runs one pass of the radix select, which finds one more byte of each sample's threshold: the
@@ -77,7 +78,7 @@ static void run_radix_pass(const sampling_setup *setup, const ls_sampling *ops, 
             sums[i] += shard_histograms[i];
     }
     for (int shard = 0; shard < setup->shards; shard++) {
-        overwrite(ops[shard].histograms, sums, bins, sizeof *sums);
+        copy_to_device(ops[shard].histograms, sums, bins, sizeof *sums);
         RUN(refine_threshold, &ops[shard], pass);
     }
 }
@@ -126,8 +127,8 @@ const ls_sampling *run_sharded_sampling(const sampling_setup *setup) {
     }
     for (int shard = 0; shard < setup->shards; shard++) {
         const ls_sampling *op = &ops[shard];
-        overwrite(op->gathered_candidates, gathered_candidates, setup->shards * samples,
-                  sizeof *gathered_candidates);
+        copy_to_device(op->gathered_candidates, gathered_candidates, setup->shards * samples,
+                       sizeof *gathered_candidates);
         RUN(global_argmax, op);
         ls_sampling *result = &results[shard];
         result->stride = op->stride;

@@ -46,7 +46,8 @@ static ls_linear linear_from_residual(const float *residual, int matrix_rows,
         .residual_stride = HIDDEN,
         .epilogue = epilogue,
         /* LS_GATE (SwiGLU) writes one bf16 for every two matrix rows: a byte for each. */
-        .output = poisoned(ROWS * matrix_rows, epilogue == LS_GATE ? 1 : sizeof(float)),
+        .output =
+            poisoned_device_array(ROWS * matrix_rows, epilogue == LS_GATE ? 1 : sizeof(float)),
     };
 }
 
@@ -63,35 +64,35 @@ static ls_linear linear_into_residual(float *residual, const ls_bf16 *input, int
 
 /* Returns the operands for sampling from `logits` on one rank, with all other arrays poisoned. */
 static ls_sampling unsharded_sampling(const float *logits) {
-    ls_shard_candidate *candidates = poisoned(ROWS, sizeof *candidates);
+    ls_shard_candidate *candidates = poisoned_device_array(ROWS, sizeof *candidates);
     return (ls_sampling){
         .sample_count = ROWS,
-        .samples = poisoned(ROWS, sizeof(ls_sampling_params)),
+        .samples = poisoned_device_array(ROWS, sizeof(ls_sampling_params)),
         .logits = logits,
         .stride = VOCABULARY,
         .count = VOCABULARY,
-        .penalty_state = poisoned(SLOTS * VOCABULARY, sizeof(ls_token_penalty)),
-        .max_scores = poisoned(ROWS, sizeof(float)),
-        .searches = poisoned(ROWS, sizeof(ls_threshold_search)),
-        .histograms = poisoned(ROWS * LS_BINS, sizeof(uint64_t)),
+        .penalty_state = poisoned_device_array(SLOTS * VOCABULARY, sizeof(ls_token_penalty)),
+        .max_scores = poisoned_device_array(ROWS, sizeof(float)),
+        .searches = poisoned_device_array(ROWS, sizeof(ls_threshold_search)),
+        .histograms = poisoned_device_array(ROWS * LS_BINS, sizeof(uint64_t)),
         .candidates = candidates,
         .ranks = 1,
         .gathered_candidates = candidates,
-        .sampled = poisoned(ROWS, sizeof(ls_sampled_token)),
-        .last_sampled = poisoned(SLOTS, sizeof(int32_t)),
+        .sampled = poisoned_device_array(ROWS, sizeof(ls_sampled_token)),
+        .last_sampled = poisoned_device_array(SLOTS, sizeof(int32_t)),
     };
 }
 
 /* Builds the step's operations with random weights, each connected to the outputs of those
  * before. */
 static decode_step random_step(const host_batch *batch) {
-    float *residual = poisoned(ROWS * HIDDEN, sizeof *residual);
-    float *rotations = poisoned(ROWS * HEAD_WIDTH, sizeof *rotations);
+    float *residual = poisoned_device_array(ROWS * HIDDEN, sizeof *residual);
+    float *rotations = poisoned_device_array(ROWS * HEAD_WIDTH, sizeof *rotations);
     /* Vectors are {data, row stride, head stride}: the queries are stored by head, and attention's
      * output by row. */
-    ls_vectors queries = {poisoned(ROWS * QUERY_HEADS * HEAD_WIDTH, sizeof(ls_bf16)), HEAD_WIDTH,
-                          ROWS * HEAD_WIDTH};
-    ls_bf16 *attended = poisoned(ROWS * QUERY_HEADS * HEAD_WIDTH, sizeof *attended);
+    ls_vectors queries = {poisoned_device_array(ROWS * QUERY_HEADS * HEAD_WIDTH, sizeof(ls_bf16)),
+                          HEAD_WIDTH, ROWS * HEAD_WIDTH};
+    ls_bf16 *attended = poisoned_device_array(ROWS * QUERY_HEADS * HEAD_WIDTH, sizeof *attended);
     ls_kv kv = poisoned_cache(
         (ls_kv){.heads = KV_HEADS, .key_width = HEAD_WIDTH, .value_width = HEAD_WIDTH}, PAGES);
 
@@ -192,14 +193,14 @@ static void randomise_step_inputs(decode_step *s, const batch_shape *shape, uint
         };
     }
     size_t cache_elements = kv_cache_bytes(s->attention.kv) / sizeof(ls_bf16);
-    overwrite(s->attention.kv.data, random_bf16s(cache_elements, 2), cache_elements,
-              sizeof(ls_bf16));
-    overwrite((void *)s->batch.rows, batch.rows, ROWS, sizeof(ls_row));
-    overwrite((void *)s->batch.spans, batch.spans, ROWS, sizeof(ls_row_span));
-    overwrite((void *)s->batch.page_table, batch.page_table, SLOTS * PAGE_TABLE_WIDTH,
-              sizeof(int32_t));
-    overwrite((void *)s->sampling.samples, samples, ROWS, sizeof *samples);
-    overwrite(s->sampling.last_sampled, last_sampled, SLOTS, sizeof *last_sampled);
+    copy_to_device(s->attention.kv.data, random_bf16s(cache_elements, 2), cache_elements,
+                   sizeof(ls_bf16));
+    copy_to_device((void *)s->batch.rows, batch.rows, ROWS, sizeof(ls_row));
+    copy_to_device((void *)s->batch.spans, batch.spans, ROWS, sizeof(ls_row_span));
+    copy_to_device((void *)s->batch.page_table, batch.page_table, SLOTS * PAGE_TABLE_WIDTH,
+                   sizeof(int32_t));
+    copy_to_device((void *)s->sampling.samples, samples, ROWS, sizeof *samples);
+    copy_to_device(s->sampling.last_sampled, last_sampled, SLOTS, sizeof *last_sampled);
     s->batch.host_spans = batch.spans;
 }
 

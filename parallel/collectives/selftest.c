@@ -2,10 +2,10 @@
  * round, rank and index, so each rank can compute every expected result. Each output has a guard
  * element at its end, which must stay unchanged.
  *
- * From the harness: `poisoned` allocates device memory filled with the byte POISON, `overwrite`
- * uploads to it, and `downloaded` returns a host copy. `RUN` calls a function of the `device` under
- * test, and `begin_recording` starts to capture a CUDA graph, or returns false without graphs. The
- * harness frees all arrays at the end of a case. */
+ * From the harness: `poisoned_device_array` allocates device memory filled with the byte POISON,
+ * `copy_to_device` uploads to it, and `downloaded` returns a host copy. `RUN` calls a function of
+ * the `device` under test, and `begin_recording` starts to capture a CUDA graph, or returns false
+ * without graphs. The harness frees all arrays at the end of a case. */
 #include "parallel/collectives/selftest.h"
 
 #include "kernels/selftest/harness.h"
@@ -57,19 +57,19 @@ static test_buffers make_test_buffers(const ls_rank_info *self, ls_collectives *
         .ranks = self->ranks,
         .count = count,
         .sums = sums,
-        .maxima = poisoned(count + 1, sizeof(float)),
-        .integer_sums = poisoned(count + 1, sizeof(uint64_t)),
-        .gather_input = poisoned(count, 1),
-        .gathered = poisoned((size_t)self->ranks * count + 1, 1),
+        .maxima = poisoned_device_array(count + 1, sizeof(float)),
+        .integer_sums = poisoned_device_array(count + 1, sizeof(uint64_t)),
+        .gather_input = poisoned_device_array(count, 1),
+        .gathered = poisoned_device_array((size_t)self->ranks * count + 1, 1),
         .transfers = host_array(self->ranks, sizeof(ls_sendrecv)),
     };
     for (int peer = 0; peer < test.ranks; peer++) {
         size_t sent = exchange_bytes_from(&test, test.rank);
         size_t received = exchange_bytes_from(&test, peer);
         test.transfers[peer] = (ls_sendrecv){.rank = peer,
-                                             .send = poisoned(sent, 1),
+                                             .send = poisoned_device_array(sent, 1),
                                              .send_bytes = sent,
-                                             .receive = poisoned(received + 1, 1),
+                                             .receive = poisoned_device_array(received + 1, 1),
                                              .receive_bytes = received};
     }
     return test;
@@ -83,17 +83,17 @@ static void upload_inputs(const test_buffers *test, int round) {
         words[i] = input_bits(round, test->rank, i);
         floats[i] = input_float(words[i]);
     }
-    overwrite(test->sums, floats, test->count + 1, sizeof *floats);
-    overwrite(test->maxima, floats, test->count + 1, sizeof *floats);
-    overwrite(test->integer_sums, words, test->count + 1, sizeof *words);
+    copy_to_device(test->sums, floats, test->count + 1, sizeof *floats);
+    copy_to_device(test->maxima, floats, test->count + 1, sizeof *floats);
+    copy_to_device(test->integer_sums, words, test->count + 1, sizeof *words);
 
     size_t sent = exchange_bytes_from(test, test->rank);
     uint8_t *bytes = host_array(sent, 1);
     fill_bytes(bytes, test->count, round, test->rank, /* to all */ test->ranks);
-    overwrite(test->gather_input, bytes, test->count, 1);
+    copy_to_device(test->gather_input, bytes, test->count, 1);
     for (int peer = 0; peer < test->ranks; peer++) {
         fill_bytes(bytes, sent, round, test->rank, peer);
-        overwrite((void *)test->transfers[peer].send, bytes, sent, 1);
+        copy_to_device((void *)test->transfers[peer].send, bytes, sent, 1);
     }
 }
 

@@ -34,7 +34,7 @@ static void *random_memory(size_t bytes) {
     uint32_t *piece = staging_array(piece_bytes, 1);
     for (size_t i = 0; i < piece_bytes / sizeof *piece; i++)
         piece[i] = (ls_random(0, i) & 0x807f807f) | 0x3f003f00;
-    char *memory = poisoned(bytes, 1);
+    char *memory = poisoned_device_array(bytes, 1);
     for (size_t done = 0; done < bytes; done += piece_bytes)
         RUN(upload, memory + done, piece, LS_MIN(bytes - done, piece_bytes));
     return memory;

@@ -37,7 +37,7 @@ static ls_step_shape run_step(ls_group *group, ls_scheduler *scheduler, void *st
 }
 
 static void measure(ls_group *group, int context) {
-    int width = ls_pages_for(context + 2 * STEPS);
+    int width = ls_pages_for_tokens(context + 2 * STEPS);
     ls_schedule_settings settings = {
         .limits = {SEQUENCES, 4096, SEQUENCES + 1, width, VOCABULARY, 1, {1, 1, 0}, 0},
         .pages = SEQUENCES * (width + 1),
