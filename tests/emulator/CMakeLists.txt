@@ -58,11 +58,13 @@ else()
 endif()
 
 ls_python_test(steps_emulated emulator.test_steps)
+ls_python_test(hopper_check emulator.test_hopper_check)
 
 if(LOCKSTEP_HAS_CUDA)
   add_subdirectory(checks)
   ls_python_test(machine_code emulator.test_machine_code.Kernels)
   ls_python_test(machine_code_loops emulator.test_machine_code.MeasuredLoops)
-  set_property(TEST machine_code machine_code_loops APPEND PROPERTY ENVIRONMENT
+  ls_python_test(machine_code_layer emulator.test_layer_code)
+  set_property(TEST machine_code machine_code_loops machine_code_layer APPEND PROPERTY ENVIRONMENT
     LOCKSTEP_CUDA_BIN=${CUDAToolkit_BIN_DIR} LOCKSTEP_NVCC_VERSION=${CMAKE_CUDA_COMPILER_VERSION})
 endif()

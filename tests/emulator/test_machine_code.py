@@ -89,6 +89,14 @@ class Kernels(unittest.TestCase):
                     if matching(loop, r"HGMMA\.64x32x"):  # MLA's queries stay for the whole loop
                         self.assertFalse(writers_of_a(loop))
 
+    def test_mla_keeps_its_descriptors_in_uniform_registers(self):
+        # R2UR copies into a uniform register. One branch that only some lanes take can make ptxas
+        # do that before every wgmma, and no other count changes.
+        for name, code in kernels_in("hopper_mla").items():
+            for loop in wgmma_loops(code):
+                with self.subTest(name):
+                    self.assertLessEqual(len(matching(loop, "R2UR")), 2)
+
     def test_an_overwritten_a_would_be_found(self):
         listing = """
             /*0000*/ LDSM.16.M88.4 R8, [R3] ;
