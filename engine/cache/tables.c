@@ -8,33 +8,34 @@
 /* Returns how many blocks of this class share a plane: as many as fit into one block of the other
  * class, and at least 1. The eighth of slack lets an 8-bit block, which its scales make a little
  * larger, still count as half of a block twice as wide. */
-static int blocks_per_plane(const ls_layer_class classes[LS_CLASSES], int layer_class) {
+static int blocks_per_plane(const ls_layer_class classes[LS_ATTENTION_KINDS], int layer_class) {
     size_t own_bytes = classes[layer_class].block_bytes;
     const ls_layer_class *other =
-        &classes[layer_class == LS_FULL_CLASS ? LS_WINDOW_CLASS : LS_FULL_CLASS];
+        &classes[layer_class == LS_FULL_ATTENTION ? LS_SLIDING_WINDOW : LS_FULL_ATTENTION];
     size_t other_bytes = other->layers > 0 ? other->block_bytes : 0;
     return own_bytes ? (int)LS_MAX((other_bytes + own_bytes / 8) / own_bytes, 1) : 1;
 }
 
 /* Returns the page tables that the class's layers need if a page has `planes` planes. */
-static int count_tables(const ls_layer_class classes[LS_CLASSES], int layer_class, int planes) {
+static int count_tables(const ls_layer_class classes[LS_ATTENTION_KINDS], int layer_class,
+                        int planes) {
     return LS_CEIL_DIV(classes[layer_class].layers,
                        planes * blocks_per_plane(classes, layer_class));
 }
 
-ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window_tokens,
+ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_ATTENTION_KINDS], int window_tokens,
                                int context_tokens) {
-    ls_geometry best = {.classes = {classes[LS_FULL_CLASS], classes[LS_WINDOW_CLASS]}};
-    for (int layer_class = 0; layer_class < LS_CLASSES; layer_class++)
+    ls_geometry best = {.classes = {classes[LS_FULL_ATTENTION], classes[LS_SLIDING_WINDOW]}};
+    for (int layer_class = 0; layer_class < LS_ATTENTION_KINDS; layer_class++)
         if (classes[layer_class].layers > 0)
             best.plane_bytes = LS_MAX(best.plane_bytes, classes[layer_class].block_bytes *
                                                             blocks_per_plane(classes, layer_class));
     int64_t least_sequence_planes = INT64_MAX;
     for (int planes_per_page =
-             LS_MAX(classes[LS_FULL_CLASS].layers, classes[LS_WINDOW_CLASS].layers);
+             LS_MAX(classes[LS_FULL_ATTENTION].layers, classes[LS_SLIDING_WINDOW].layers);
          planes_per_page > 0; planes_per_page--) {
-        int full_attention_tables = count_tables(classes, LS_FULL_CLASS, planes_per_page);
-        int window_tables = count_tables(classes, LS_WINDOW_CLASS, planes_per_page);
+        int full_attention_tables = count_tables(classes, LS_FULL_ATTENTION, planes_per_page);
+        int window_tables = count_tables(classes, LS_SLIDING_WINDOW, planes_per_page);
         ls_tables tables = {.count = full_attention_tables + window_tables,
                             .full_attention_tables = full_attention_tables,
                             .window_tokens = window_tokens};
@@ -54,7 +55,7 @@ ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int win
 ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index_in_class) {
     int plane_blocks = blocks_per_plane(geometry->classes, layer_class);
     int plane_in_class = index_in_class / plane_blocks; /* counted through all its tables */
-    int first_table = layer_class == LS_FULL_CLASS ? 0 : geometry->tables.full_attention_tables;
+    int first_table = layer_class == LS_FULL_ATTENTION ? 0 : geometry->tables.full_attention_tables;
     return (ls_layer_place){.table = first_table + plane_in_class / geometry->planes,
                             .plane = plane_in_class % geometry->planes,
                             .offset_bytes = index_in_class % plane_blocks *

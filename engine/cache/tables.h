@@ -13,7 +13,7 @@
 #include "kernels/operands.h"
 
 enum { LS_MAX_TABLES = 16 };
-enum { LS_FULL_CLASS, LS_WINDOW_CLASS, LS_CLASSES };
+enum { LS_FULL_ATTENTION, LS_SLIDING_WINDOW, LS_ATTENTION_KINDS };
 
 /* The page tables that each sequence has. The first `full_attention_tables` of the `count` are for
  * full-attention layers and keep all pages; the others are for sliding-window layers. */
@@ -28,7 +28,7 @@ typedef struct {
 } ls_layer_class;
 
 typedef struct {
-    ls_layer_class classes[LS_CLASSES];
+    ls_layer_class classes[LS_ATTENTION_KINDS];
     ls_tables tables;
     int planes; /* in a page, for each KV head */
     size_t plane_bytes;
@@ -42,7 +42,7 @@ typedef struct {
 
 /* Chooses the number of planes in a page, and with it the page tables, so that a sequence of
  * `context_tokens` takes the least memory. `window_tokens` is the length of the sliding window. */
-ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_CLASSES], int window_tokens,
+ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_ATTENTION_KINDS], int window_tokens,
                                int context_tokens);
 /* Returns the page table, plane and offset of a layer. */
 ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index_in_class);

@@ -203,7 +203,8 @@ static bool load_matrices(loader *self, bool fp8) {
 /* Loads the RoPE frequencies, the vectors, any int8 KV smoothing factors, and then the matrices. */
 static bool load_all(loader *self) {
     const ls_model *model = self->model;
-    bool ok = load_frequencies(self, LS_FULL_CLASS) && load_frequencies(self, LS_WINDOW_CLASS);
+    bool ok =
+        load_frequencies(self, LS_FULL_ATTENTION) && load_frequencies(self, LS_SLIDING_WINDOW);
     for (size_t i = 0; ok && i < model->specs.count; i++)
         ok = !model->specs.items[i].vector || load_vector(self, &model->specs.items[i]);
     for (int layer = 0; ok && layer < model->config->layers; layer++)

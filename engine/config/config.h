@@ -15,7 +15,7 @@ enum {
 };
 
 typedef struct {
-    int kind;         /* LS_FULL_CLASS, or LS_WINDOW_CLASS for sliding-window attention */
+    int kind;         /* LS_FULL_ATTENTION, or LS_SLIDING_WINDOW for sliding-window attention */
     int kv_layer;     /* the layer whose KV cache it reads; usually itself */
     int intermediate; /* the width of its MLP, or of its shared experts; may be 0 */
     bool has_experts;
@@ -52,10 +52,10 @@ typedef struct {
     int layers, hidden, vocabulary;
     int mtp_layers; /* multi-token prediction layers that may follow the last */
     int query_heads, kv_heads;
-    int head_widths[LS_CLASSES]; /* of queries and keys */
-    int window;                  /* the sliding window, in tokens; 0 if no layer has one */
-    ls_rope ropes[LS_CLASSES];
-    bool layers_share_rope;     /* all layers use ropes[LS_FULL_CLASS] */
+    int head_widths[LS_ATTENTION_KINDS]; /* of queries and keys */
+    int window;                          /* the sliding window, in tokens; 0 if no layer has one */
+    ls_rope ropes[LS_ATTENTION_KINDS];
+    bool layers_share_rope;     /* all layers use ropes[LS_FULL_ATTENTION] */
     bool interleaved;           /* RoPE pairs adjacent elements, as in GPT-J, not the two halves */
     int max_positions;          /* the longest sequence that this run may have */
     int model_max_positions;    /* the model's own limit, before any setting overrides it */

@@ -15,9 +15,9 @@
 #define LLAMA PLAIN, .mlp_norm = "post_attention_layernorm"
 
 static const ls_names llama = {LLAMA};
-static const ls_names gemma = {PLAIN, .post_attention_norm = "post_attention_layernorm",
+static const ls_names gemma = {PLAIN, .attention_output_norm = "post_attention_layernorm",
                                .mlp_norm = "pre_feedforward_layernorm",
-                               .post_mlp_norm = "post_feedforward_layernorm"};
+                               .mlp_output_norm = "post_feedforward_layernorm"};
 static const ls_names phi = {DECODER,
                              .query = "self_attn.qkv_proj",
                              .key = "self_attn.qkv_proj",

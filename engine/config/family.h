@@ -10,7 +10,7 @@ typedef struct {
     const char *embedding, *positions, *final_norm, *layers;
     const char *attention_norm, *query, *key, *value, *output;
     const char *mlp_norm, *gate, *up, *down; /* without a gate, the MLP is not gated */
-    const char *post_attention_norm, *post_mlp_norm;
+    const char *attention_output_norm, *mlp_output_norm;
     const char *router, *expert_gate, *expert_up, *expert_down;
     const char *shared_gate, *shared_up, *shared_down;
 } ls_names;

@@ -3,7 +3,8 @@
  * `fields` is the JSON object that is being read. It keeps the first error, and reading goes on
  * after one; the numbers after a key are its default, if it is optional, and its limits. `traits`
  * are the model family's LS_ flags (family.h). A layer's class, or `kind`, is full attention
- * (LS_FULL_CLASS) or sliding-window attention (LS_WINDOW_CLASS). A head's width is its head_dim. */
+ * (LS_FULL_ATTENTION) or sliding-window attention (LS_SLIDING_WINDOW). A head's width is its
+ * head_dim. */
 #include "engine/config/layers.h"
 
 #include <limits.h>
@@ -43,7 +44,7 @@ static void read_windows(ls_fields *fields, unsigned traits, ls_config *config) 
     for (int layer = 0; layer < config->layers; layer++) {
         config->layer[layer].kv_layer = layer;
         if (window > 0 && has_sliding_window(fields, traits, layer, config->layers)) {
-            config->layer[layer].kind = LS_WINDOW_CLASS;
+            config->layer[layer].kind = LS_SLIDING_WINDOW;
             config->window = LS_MIN(window, LS_MAX_POSITIONS);
         }
     }
@@ -80,7 +81,7 @@ static int read_full_attention_head_width(ls_fields *fields, const ls_config *co
         long layer = strtol(key, NULL, 10);
         json_int_t head_dim = json_integer_value(json_object_get(settings, "head_dim"));
         bool is_full_layer =
-            layer >= 0 && layer < config->layers && config->layer[layer].kind == LS_FULL_CLASS;
+            layer >= 0 && layer < config->layers && config->layer[layer].kind == LS_FULL_ATTENTION;
         bool only_head_dim =
             json_object_size(settings) == 1 && head_dim > 0 && head_dim <= MAX_HEAD_DIM;
         if (!is_full_layer || !only_head_dim || (width != 0 && head_dim != width))
@@ -89,7 +90,7 @@ static int read_full_attention_head_width(ls_fields *fields, const ls_config *co
         entries++;
     }
     for (int layer = 0; layer < config->layers; layer++)
-        full_layers += config->layer[layer].kind == LS_FULL_CLASS;
+        full_layers += config->layer[layer].kind == LS_FULL_ATTENTION;
     bool covers_full_layers = consistent && entries == full_layers;
     if (entries > 0 && !covers_full_layers)
         ls_fields_reject(fields, "per_layer_config", overrides, "one head_dim for all full layers");
@@ -100,15 +101,15 @@ static int read_full_attention_head_width(ls_fields *fields, const ls_config *co
 static void read_head_widths(ls_fields *fields, unsigned traits, ls_config *config) {
     int *widths = config->head_widths;
     if (traits & LS_USES_MLA)
-        widths[LS_FULL_CLASS] = read_mla(fields, config);
+        widths[LS_FULL_ATTENTION] = read_mla(fields, config);
     else
-        widths[LS_FULL_CLASS] =
+        widths[LS_FULL_ATTENTION] =
             ls_field_int(fields, "head_dim", config->hidden / config->query_heads, 1, INT_MAX);
-    widths[LS_WINDOW_CLASS] = widths[LS_FULL_CLASS];
+    widths[LS_SLIDING_WINDOW] = widths[LS_FULL_ATTENTION];
     if (traits & LS_GEMMA4_STYLE)
-        widths[LS_FULL_CLASS] =
-            read_full_attention_head_width(fields, config, widths[LS_WINDOW_CLASS]);
-    for (int kind = 0; kind < LS_CLASSES; kind++)
+        widths[LS_FULL_ATTENTION] =
+            read_full_attention_head_width(fields, config, widths[LS_SLIDING_WINDOW]);
+    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         if (widths[kind] < 1 || widths[kind] > MAX_HEAD_DIM)
             ls_fields_fail(fields, "a head_dim of %d is not supported; it is at most %d",
                            widths[kind], MAX_HEAD_DIM);
@@ -123,12 +124,12 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
         config->learned_positions = config->max_positions;
         return;
     }
-    static const char *const types[LS_CLASSES] = {"full_attention", "sliding_attention"};
-    for (int kind = 0; kind < LS_CLASSES; kind++)
+    static const char *const types[LS_ATTENTION_KINDS] = {"full_attention", "sliding_attention"};
+    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         ls_read_rope(fields,
                      (ls_rope_request){.layer_type = config->layers_share_rope ? NULL : types[kind],
                                        .is_separate_window_rope =
-                                           !config->layers_share_rope && kind == LS_WINDOW_CLASS,
+                                           !config->layers_share_rope && kind == LS_SLIDING_WINDOW,
                                        .allows_partial = traits & LS_PARTIAL_ROPE,
                                        .width = config->mla.latent ? config->mla.rotary_width
                                                                    : config->head_widths[kind],
@@ -136,9 +137,9 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
                      &config->ropes[kind]);
     /* `short_tokens` is set only by LongRoPE. */
     if (config->layers_share_rope)
-        config->max_positions = (int)fmin(config->ropes[LS_FULL_CLASS].context_length, INT_MAX);
-    else if (config->ropes[LS_FULL_CLASS].short_tokens ||
-             config->ropes[LS_WINDOW_CLASS].short_tokens)
+        config->max_positions = (int)fmin(config->ropes[LS_FULL_ATTENTION].context_length, INT_MAX);
+    else if (config->ropes[LS_FULL_ATTENTION].short_tokens ||
+             config->ropes[LS_SLIDING_WINDOW].short_tokens)
         ls_fields_fail(fields, "the RoPE type \"longrope\" is not supported in a model whose "
                                "sliding-window layers have their own RoPE");
     config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
@@ -155,7 +156,7 @@ static float score_scale(ls_fields *fields, unsigned traits, const ls_config *co
         scale = 1;
     if (traits & LS_GPT2_STYLE && ls_field_flag(fields, "scale_attn_by_inverse_layer_idx", false))
         scale /= layer + 1;
-    return (float)(traits & LS_USES_MLA ? scale * config->ropes[LS_FULL_CLASS].mla_score_factor
+    return (float)(traits & LS_USES_MLA ? scale * config->ropes[LS_FULL_ATTENTION].mla_score_factor
                                         : scale);
 }
 
@@ -236,7 +237,7 @@ static void read_gemma4_layers(ls_fields *fields, ls_config *config) {
         ls_fields_fail(fields, "vocab_size_per_layer_input is less than vocab_size");
     int first_sharing =
         config->layers - ls_field_int(fields, "num_kv_shared_layers", 0, 0, config->layers);
-    int last_with_cache[LS_CLASSES] = {-1, -1}; /* -1: none so far */
+    int last_with_cache[LS_ATTENTION_KINDS] = {-1, -1}; /* -1: none so far */
     for (int index = 0; index < config->layers; index++) {
         ls_layer_config *layer = &config->layer[index];
         if (index < first_sharing)

@@ -35,7 +35,7 @@ const char *ls_why_not_alignable(const ls_config *config) {
 static bool check_memory(const ls_aligner *self, size_t tokens, ls_error *error) {
     const ls_config *config = self->config;
     size_t widest_head =
-        LS_MAX(config->head_widths[LS_FULL_CLASS], config->head_widths[LS_WINDOW_CLASS]);
+        LS_MAX(config->head_widths[LS_FULL_ATTENTION], config->head_widths[LS_SLIDING_WINDOW]);
     size_t widest_row = LS_MAX((size_t)config->hidden, config->query_heads * widest_head);
     size_t bytes = (tokens + widest_row) * (8 * widest_row + 6 * widest_head * config->kv_heads) *
                    sizeof(float);

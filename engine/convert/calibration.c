@@ -19,7 +19,7 @@ extern const char ls_sample_text[];
  * LongRoPE). */
 static int max_sequence_tokens(const ls_config *config) {
     int tokens = LS_MIN(MAX_SEQUENCE_TOKENS, config->max_positions);
-    int short_tokens = config->ropes[LS_FULL_CLASS].short_tokens;
+    int short_tokens = config->ropes[LS_FULL_ATTENTION].short_tokens;
     return short_tokens > 0 ? LS_MIN(tokens, short_tokens) : tokens;
 }
 

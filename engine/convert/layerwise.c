@@ -264,8 +264,8 @@ static void record_attention(const ls_layerwise *self, ls_attention_result to, i
                 LS_AT(to.head_outputs, first + row, head * width + i) = ls_from_bf16(from[i]);
         }
     ls_copy_elements(ls_rows(to.sublayer_result, first, self->span.rows),
-                     unpadded_view(self, layer->post_attention_norm.gain ? self->pass.sublayer
-                                                                         : self->pass.residual));
+                     unpadded_view(self, layer->attention_output_norm.gain ? self->pass.sublayer
+                                                                           : self->pass.residual));
 }
 
 /* Runs attention on each sequence, and records its results unless `scratch` is NULL. With

@@ -19,7 +19,7 @@ enum {
 /* Returns the layer's RoPE settings. Some models have different ones for sliding-window layers. */
 static const ls_rope *rope_of(const ls_layer_activations *activations) {
     const ls_config *config = activations->config;
-    return &config->ropes[config->layers_share_rope ? LS_FULL_CLASS
+    return &config->ropes[config->layers_share_rope ? LS_FULL_ATTENTION
                                                     : activations->layer->config->kind];
 }
 
@@ -40,7 +40,7 @@ typedef struct {
 static attended_token pick_attended_token(const ls_layer_activations *activations, int query_token,
                                           int pick) {
     const ls_config *config = activations->config;
-    bool has_sliding_window = activations->layer->config->kind == LS_WINDOW_CLASS;
+    bool has_sliding_window = activations->layer->config->kind == LS_SLIDING_WINDOW;
     int farthest =
         LS_MIN(MAX_DISTANCE_TOKENS, has_sliding_window ? config->window : config->max_positions);
     /* The high 32 bits give a uniform number in [0, 1); the low two select the first token. */

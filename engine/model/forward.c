@@ -16,13 +16,13 @@
 #include "engine/model/attention.h"
 #include "engine/model/residual.h"
 
-/* x = x + W_o attention(W_qkv norm(x)) */
+/* x = x + W_o attention(W_qkv norm(x)). Gemma also norms W_o's output before it is added. */
 static void add_attention(ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
     int rows = batch->row_count;
     ls_run_linear_of_residual(pass, ls_linear_of_residual(pass, rows, layer->attention_norm,
                                                           layer->qkv, LS_STORE, pass->qkv));
     ls_self_attention(pass, batch, layer); /* from `pass->qkv` to `pass->attended` */
-    ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_attention_norm);
+    ls_sublayer_output output = ls_begin_output(pass, rows, layer->attention_output_norm);
     ls_accumulate_output(pass, &output, layer->output, pass->attended[layer->config->kind]);
     ls_all_reduce_output(pass, &output);
     ls_add_to_residual(pass, &output, /*sum_scale=*/1);
@@ -75,7 +75,7 @@ static void add_mlp(ls_pass *pass, int rows, const ls_layer *layer) {
         ls_run_linear_of_residual(pass,
                                   ls_linear_of_residual(pass, rows, layer->mlp_norm, layer->gate_up,
                                                         epilogue, pass->mlp_activations));
-    ls_sublayer_output output = ls_begin_output(pass, rows, layer->post_mlp_norm);
+    ls_sublayer_output output = ls_begin_output(pass, rows, layer->mlp_output_norm);
     if (layer->config->has_experts)
         accumulate_experts(pass, &output, layer);
     if (has_dense_mlp)
@@ -159,7 +159,7 @@ static void compute_per_layer_embeddings(const ls_pass *pass, const ls_batch *ba
  * differ. A model without RoPE has 0 `pairs`. */
 static void compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
     const ls_config *config = pass->model->config;
-    int tables = config->layers_share_rope ? 1 : LS_CLASSES;
+    int tables = config->layers_share_rope ? 1 : LS_ATTENTION_KINDS;
     for (int kind = 0; kind < tables && config->ropes[kind].pairs > 0; kind++) {
         ls_rope_table op = {.frequencies = pass->model->frequencies[kind],
                             .pairs = config->ropes[kind].pairs,

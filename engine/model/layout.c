@@ -288,14 +288,14 @@ static void add_layer(builder *self, ls_layer *layer) {
     ls_tensor_slice head_columns = config->mla.latent ? add_mla(self, layer) : add_qkv(self, layer);
     layer->output =
         add_projection(self, SPEC_FROM({names->output, hidden}), head_columns, config->output_bias);
-    layer->post_attention_norm = add_norm(self, names->post_attention_norm, config->hidden);
+    layer->attention_output_norm = add_norm(self, names->attention_output_norm, config->hidden);
 
     layer->mlp_norm = add_norm(self, names->mlp_norm, config->hidden);
     if (layer->config->intermediate > 0)
         add_mlp(self, layer);
     if (layer->config->has_experts)
         add_experts(self, layer);
-    layer->post_mlp_norm = add_norm(self, names->post_mlp_norm, config->hidden);
+    layer->mlp_output_norm = add_norm(self, names->mlp_output_norm, config->hidden);
 
     if (config->per_layer_embedding_width > 0) { /* Gemma 4's third sublayer */
         ls_tensor_slice embedding_width = unsharded_slice(config->per_layer_embedding_width);
@@ -352,7 +352,7 @@ static const char *embedding_module(const ls_model *model) {
  * layers, two sets each, as LongRoPE needs. Returns a builder at `layer` (or LS_NO_LAYER). */
 static builder begin_layout(ls_model *model, ls_arena *arena, int layer) {
     model->specs.count = model->expert_bytes = 0;
-    for (int kind = 0; kind < LS_CLASSES; kind++)
+    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         LS_ARENA_ALLOC(arena, model->frequencies[kind], 2 * model->config->ropes[kind].pairs);
     return (builder){.model = model, .arena = arena, .layer = layer};
 }

@@ -1,7 +1,7 @@
 /* Works out a rank's shard: its heads, its vocabulary, and where its layers' caches lie.
  *
- * A layer's class, or `kind`, is full attention (LS_FULL_CLASS) or sliding-window attention
- * (LS_WINDOW_CLASS). A block is one layer's keys and values for one KV head and one page. The
+ * A layer's class, or `kind`, is full attention (LS_FULL_ATTENTION) or sliding-window attention
+ * (LS_SLIDING_WINDOW). A block is one layer's keys and values for one KV head and one page. The
  * geometry says how blocks are packed into pages, and a layer's place is where its blocks are.
  * Widths are padded to multiples of LS_TILE or LS_HEAD_TILE. */
 #include "engine/model/model.h"
@@ -49,15 +49,15 @@ ls_kv ls_kv_shape_of_class(const ls_model *model, int kind) {
  * whose KV cache a layer reads; one that shares an earlier layer's gets that layer's place. */
 static void init_layers(ls_model *model) {
     const ls_config *config = model->config;
-    ls_layer_class classes[LS_CLASSES] = {{0}};
+    ls_layer_class classes[LS_ATTENTION_KINDS] = {{0}};
     for (int index = 0; index < config->layers; index++)
         if (config->layer[index].kv_layer == index)
             classes[config->layer[index].kind].layers++;
-    for (int kind = 0; kind < LS_CLASSES; kind++)
+    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         classes[kind].block_bytes = ls_head_page_bytes(ls_kv_shape_of_class(model, kind));
     model->geometry = ls_choose_geometry(classes, config->window, config->model_max_positions);
 
-    int placed[LS_CLASSES] = {0};
+    int placed[LS_ATTENTION_KINDS] = {0};
     for (int index = 0; index < config->layers; index++) {
         const ls_layer_config *layer_config = &config->layer[index];
         int kind = layer_config->kind;

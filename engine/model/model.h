@@ -45,14 +45,14 @@ typedef struct {
     float *smoothing; /* [query heads + KV heads][head_width] for an int8 cache, or NULL */
     ls_latent_weights mla;
     ls_projection output; /* [hidden][query heads * value width] */
-    ls_norm post_attention_norm;
+    ls_norm attention_output_norm;
 
     ls_norm mlp_norm;
     ls_projection router;                  /* [experts][hidden]; its bias is added to the scores */
     ls_matrix expert_gate_up, expert_down; /* expert 0's; see ls_stacked */
     ls_projection gate_up; /* [2 * intermediate][hidden], or without a gate half that */
     ls_projection down;    /* [hidden][intermediate] */
-    ls_norm post_mlp_norm;
+    ls_norm mlp_output_norm;
 
     ls_matrix per_layer_gate, per_layer_projection; /* Gemma 4; replicated on every rank */
     ls_norm post_per_layer_norm;
@@ -75,7 +75,7 @@ typedef struct {
     ls_norm per_layer_norm;
     ls_layer *layers;
     ls_norm final_norm;
-    float *frequencies[LS_CLASSES]; /* RoPE's, for full and for sliding-window layers */
+    float *frequencies[LS_ATTENTION_KINDS]; /* RoPE's, for full and for sliding-window layers */
 
     ls_weight_specs specs;
     size_t streamed_bytes; /* the weights that every decode step reads */
@@ -94,7 +94,7 @@ void ls_model_init(ls_model *model, const ls_config *config, ls_checkpoint *chec
                    const ls_settings *settings, int ranks, int rank);
 void ls_model_free(ls_model *model);
 
-/* Returns the cache's shape, without memory, for LS_FULL_CLASS or LS_WINDOW_CLASS layers. */
+/* Returns the cache's shape, without memory, for LS_FULL_ATTENTION or LS_SLIDING_WINDOW layers. */
 ls_kv ls_kv_shape_of_class(const ls_model *model, int kind);
 
 /* Gives every weight its place in the arena, and lists its weight spec in `model->specs`. */

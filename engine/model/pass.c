@@ -2,8 +2,8 @@
  *
  * `rows` is the most tokens in a step, and a span is one sequence's part of a step. A matrix is
  * [output][input], so its `rows` is its output width; `model->head` is the output head,
- * [vocabulary][hidden]. A layer's class, or `kind`, is full attention (LS_FULL_CLASS) or
- * sliding-window attention (LS_WINDOW_CLASS). With context parallelism, `heads.cp_query` is the
+ * [vocabulary][hidden]. A layer's class, or `kind`, is full attention (LS_FULL_ATTENTION) or
+ * sliding-window attention (LS_SLIDING_WINDOW). With context parallelism, `heads.cp_query` is the
  * query heads of all `cp_size` ranks that share this rank's KV heads. */
 #include "engine/model/pass.h"
 
@@ -27,8 +27,8 @@ size_t ls_page_bytes(const ls_model *model) {
 
 /* Returns the largest padded width of any query, key or value. */
 static int widest_head(const ls_model *model) {
-    ls_kv full_attention = ls_kv_shape_of_class(model, LS_FULL_CLASS),
-          sliding_window = ls_kv_shape_of_class(model, LS_WINDOW_CLASS);
+    ls_kv full_attention = ls_kv_shape_of_class(model, LS_FULL_ATTENTION),
+          sliding_window = ls_kv_shape_of_class(model, LS_SLIDING_WINDOW);
     int widest_key = LS_MAX(full_attention.key_width, sliding_window.key_width);
     return LS_MAX(widest_key, LS_MAX(model->mla.query, model->mla.value));
 }
@@ -111,14 +111,14 @@ static void lay_out_mla(ls_pass *pass, size_t rows, ls_arena *arena) {
 static void lay_out_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_model *model = pass->model;
     ls_heads heads = model->heads;
-    int qkv_width = 0, attended_widths[LS_CLASSES] = {0};
+    int qkv_width = 0, attended_widths[LS_ATTENTION_KINDS] = {0};
     for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
          layer++) {
         qkv_width = LS_MAX(qkv_width, layer->qkv.matrix.rows);
         attended_widths[layer->config->kind] = layer->output.matrix.columns;
     }
     LS_ARENA_ALLOC(arena, pass->qkv, rows * qkv_width);
-    for (int kind = 0; kind < LS_CLASSES; kind++) {
+    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++) {
         LS_ARENA_ALLOC(arena, pass->rotations[kind], rows * model->config->ropes[kind].pairs * 2);
         LS_ARENA_ALLOC(arena, pass->attended[kind], rows * attended_widths[kind]);
         pass->attended_bytes[kind] = rows * attended_widths[kind] * sizeof(ls_bf16);
@@ -162,7 +162,7 @@ void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
     /* An output that is normalised or scaled before it is added to the residual needs its own
      * buffer. So does the new residual, when that addition is fused with the next projection, which
      * is done for at most LS_SUBLAYER_LINEAR_ROWS rows. */
-    bool needs_sublayer_buffer = config->names->post_mlp_norm || config->sublayer_scale != 1;
+    bool needs_sublayer_buffer = config->names->mlp_output_norm || config->sublayer_scale != 1;
     LS_ARENA_ALLOC(arena, pass->residual, rows * pass->model->head.columns);
     LS_ARENA_ALLOC(arena, pass->sublayer,
                    needs_sublayer_buffer ? rows * pass->model->head.columns : 0);
@@ -174,7 +174,7 @@ void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
 
 void ls_pass_prepare(const ls_pass *pass, void *staging) {
     const ls_kernels *kernels = pass->device->kernels;
-    for (int kind = 0; kind < LS_CLASSES; kind++)
+    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         kernels->zero(pass->device, pass->attended[kind], pass->attended_bytes[kind]);
     kernels->zero(pass->device, pass->clocks, (LS_PHASES + 1) * sizeof *pass->clocks);
     kernels->zero(pass->device, pass->queries, pass->queries_bytes);

@@ -37,8 +37,8 @@ typedef struct {
     size_t page_table_stride; /* the stride from one of a batch's page tables to the next */
     int32_t *last_sampled;    /* [slot]: each sequence's latest token */
 
-    float *rotations[LS_CLASSES]; /* [row][pairs][2]: RoPE's cosines and sines */
-    float *residual;              /* [row][hidden] */
+    float *rotations[LS_ATTENTION_KINDS]; /* [row][pairs][2]: RoPE's cosines and sines */
+    float *residual;                      /* [row][hidden] */
     float *sublayer; /* [row][hidden]: an output that is normalised or scaled before it is added */
     float *next_residual; /* [LS_SUBLAYER_LINEAR_ROWS][hidden]: for the fused add and project */
     float *qkv;           /* [row][qkv rows] */
@@ -47,8 +47,8 @@ typedef struct {
     size_t queries_bytes;
     /* [row][output columns]: attention's output. It must start as zeros, because its padding is
      * never written. */
-    ls_bf16 *attended[LS_CLASSES];
-    size_t attended_bytes[LS_CLASSES];
+    ls_bf16 *attended[LS_ATTENTION_KINDS];
+    size_t attended_bytes[LS_ATTENTION_KINDS];
     ls_bf16 *mlp_activations; /* [row][intermediate]: the MLP's activations */
     float *router_logits;     /* [row][experts] */
     ls_routed_expert *routed; /* [row][top_k] */

@@ -35,7 +35,7 @@ static double head_flops(const ls_config *config, ls_load load) {
     for (int layer = 0; layer < config->layers; layer++) {
         int layer_class = config->layer[layer].kind;
         double keys =
-            layer_class == LS_WINDOW_CLASS ? LS_MIN(load.tokens, config->window) : load.tokens;
+            layer_class == LS_SLIDING_WINDOW ? LS_MIN(load.tokens, config->window) : load.tokens;
         /* In a prefill, causal masking leaves the first queries fewer keys. */
         double query_key_pairs = load.prefill ? keys * (load.tokens - (keys - 1) / 2) : keys;
         flops += 2 * query_key_pairs * key_and_value_width(config, layer_class, load.prefill);
@@ -60,7 +60,7 @@ static void count_collectives(const ls_config *config, const ls_rank_summary *ra
     int all_reduces = 1 + 2 * config->layers;
     int exchanges = cp_size > 1 ? 2 * config->layers : 0;
     int query_width = config->mla.latent ? config->mla.latent + config->mla.rotary_width
-                                         : config->head_widths[LS_FULL_CLASS];
+                                         : config->head_widths[LS_FULL_ATTENTION];
     /* These are for one row. A ring sends 2 (ranks - 1) / ranks times the size of the vector. */
     double all_reduce_bytes =
         all_reduces * 2.0 * config->hidden * sizeof(float) * (ranks - 1) / ranks;

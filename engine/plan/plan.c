@@ -4,8 +4,8 @@
  * `samples` the most rows whose logits are used. A sequence has several page tables, for its
  * full-attention and its sliding-window layers. With the striped KV layout, `cp_size` ranks divide
  * each sequence's pages among them (context parallelism) instead of each keeping a copy; without it
- * `cp_size` is 1. A layer's `kind` is LS_FULL_CLASS or LS_WINDOW_CLASS, for full or sliding-window
- * attention, and `mla.latent` is the width of the MLA latent, or 0 without MLA. */
+ * `cp_size` is 1. A layer's `kind` is LS_FULL_ATTENTION or LS_SLIDING_WINDOW, for full or
+ * sliding-window attention, and `mla.latent` is the width of the MLA latent, or 0 without MLA. */
 #include "engine/plan/plan.h"
 
 #include <stdlib.h>
@@ -87,7 +87,7 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
         .vocabulary = inputs->config->vocabulary,
         .cp_size = model.heads.cp_size,
         .tables = model.geometry.tables,
-        .longrope_threshold = inputs->config->ropes[LS_FULL_CLASS].short_tokens};
+        .longrope_threshold = inputs->config->ropes[LS_FULL_ATTENTION].short_tokens};
 }
 
 /* Returns the FLOPs of this rank's matrices in all layers for one token. A spec describes a weight
@@ -301,7 +301,7 @@ int64_t ls_plan_token_capacity(const ls_plan *plan, int pages) {
 
 /* How many of a sequence's tokens the layer keeps in its KV cache: all, or a sliding window's. */
 static int tokens_kept_by_layer(const ls_config *config, int layer, int tokens) {
-    return config->layer[layer].kind == LS_WINDOW_CLASS ? LS_MIN(tokens, config->window) : tokens;
+    return config->layer[layer].kind == LS_SLIDING_WINDOW ? LS_MIN(tokens, config->window) : tokens;
 }
 
 /* Returns the bytes that one layer caches for a sequence of `tokens`. `kv_heads` is

@@ -41,10 +41,11 @@ LS_DEVICE void store_quantised(const Fragment &fragment, int width, ls_kv_type t
     }
 }
 
-/* Stores the key of an invalid token (see ls_rope_store) in an 8-bit latent page. A NaN scale would
- * make its value NaN too. So the value's elements are zeros, and the others overflow to infinity
- * when they are widened. A score is then NaN or +infinity, either of which makes the output NaN,
- * unless every one of the query's RoPE elements is negative. */
+/* Stores a token that has a NaN or too large an element in the 8-bit `tiles` of an MLA page. It
+ * must give NaN scores, but keep a finite value. The value is the start of the key, so a NaN scale
+ * would spoil both. Instead the value's elements are zeros, and the others overflow to infinity
+ * when they are dequantised. A score is then NaN or +infinity, either of which makes the output
+ * NaN, unless every one of the query's RoPE elements is negative. */
 LS_DEVICE void store_invalid_latent(const ls_kv &kv, char *tiles, int token) {
     constexpr ls_bf16 LARGEST_SCALE = 0x7f7f;
     constexpr char LARGEST_ELEMENT = 0x7f;

@@ -2,9 +2,8 @@
  * and compares the results. The wgmma kernels have not yet run on a real GPU, and the emulator
  * cannot show a mistake in their PTX or a fault of the compiler.
  *
- * The case has one KV head of the model's widths, so it loads and runs only kernels
- * that the model will use. With MLA's latent cache it is a decode row, and otherwise a prefill
- * chunk. */
+ * The case has one KV head of the model's widths, so it runs only kernels that the model will use.
+ * With MLA's latent cache it is a decode row, and otherwise a prefill chunk. */
 #include "kernels/cuda/hopper_check.h"
 
 #include <math.h>
@@ -23,8 +22,7 @@ enum {
  * bounds an output vector's relative error, and the absolute error of its log-sum-exp. */
 static const float tolerance = 0.04F;
 
-/* The case's arrays. They are laid out twice in the same way: in pinned host memory and on the GPU.
- */
+/* The case's arrays. They have the same layout in pinned host memory and on the GPU. */
 typedef struct {
     ls_row *rows;       /* [CONTEXT_TOKENS] */
     ls_row_span *spans; /* the whole sequence, and then its last `query_rows` tokens */

@@ -80,7 +80,8 @@ static void print_link_table(const json_t *records) {
     static const table_column columns[] = {
         {.heading = "Rank", .right_aligned = true},
         {.heading = "Peer access",
-         .meaning = "to the GPU of each rank of the node: yes, no, same (its own) or hidden"},
+         .meaning = "to the GPU of each rank of the node: yes, no, same (its own) or hidden "
+                    "(outside its CUDA_VISIBLE_DEVICES)"},
         {.heading = "NCCL transports",
          .meaning = "P2P is NVLink or PCIe, SHM host memory, NET/IB RDMA, NET/Socket TCP",
          .hidden_if_empty = true},

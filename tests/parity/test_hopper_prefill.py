@@ -17,8 +17,8 @@ LAYERS = 2
 
 
 def wgmma_launches(trace):
-    """Counts the kernels that used wgmma after start-up, which ends with the last allocation."""
-    return trace.rpartition("allocate")[2].split().count("wgmma")
+    """Counts the kernels that used wgmma, except the one with which start-up checks it."""
+    return trace.split().count("wgmma") - 1
 
 
 class Emulated(Runs, unittest.TestCase):
