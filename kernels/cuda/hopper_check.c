@@ -13,7 +13,7 @@
 enum {
     CONTEXT_TOKENS = 410, /* more than the kernels' three stages hold, and ending inside a page */
     PAGES = LS_CEIL_DIV(CONTEXT_TOKENS, LS_PAGE_TOKENS),
-    PREFILL_QUERIES = 200, /* tokens times heads; more than one block takes at a time */
+    PREFILL_QUERIES = 400, /* tokens times heads; enough for a block to get a second job */
     SM_COUNT = 2,          /* with so few blocks, each has to reuse its stages */
     SCORE_DEVIATION = 2,
 };

@@ -66,13 +66,14 @@ struct block_shape {
     LS_DEVICE uint32_t empty(int ring) { return at(EMPTY_OFFSET + ring * RING_MBARRIERS_BYTES); }
 };
 
-/* The block's job in one round of a launch that covers the plan's `jobs`. Those come longest first,
- * and go to the blocks forwards and backwards in alternate rounds, which evens out the work. */
+/* The block's job in one round of a launch that covers `job_indices` of the plan. Jobs come longest
+ * first, and go to the blocks forwards and backwards in alternate rounds, which evens out the work.
+ */
 LS_DEVICE listed_job list_job(const ls_batch &batch, const ls_attention &op,
-                              const prefill_plan &plan, range jobs, int round) {
-    int index =
-        jobs.first + round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (index >= jobs.end)
+                              const prefill_plan &plan, range job_indices, int round) {
+    int index = job_indices.first + round * gridDim.x +
+                (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (index >= job_indices.end)
         return {};
     prefill_job job = find_job(batch, op, plan, index);
     job_queries queries = {op, plan, job};
@@ -198,7 +199,7 @@ struct consumer_warp {
      * an address for every tile throughout the main loop, and spills. */
     __device__ __forceinline__ int query_source(const prefill_job &job) const {
         const ls_bf16 *query = job_queries{op, plan, job}.vector(TILE * warp + lane_index() / 2);
-        return compute_before_wait((const uint4 *)query - (const uint4 *)op.queries.data +
+        return force_into_register((const uint4 *)query - (const uint4 *)op.queries.data +
                                    lane_index() % 2);
     }
 
@@ -225,13 +226,14 @@ struct consumer_warp {
             mbarrier_arrive(stage.mbarrier(Shape::empty(ring)));
     }
 
-    /* Computes the scores of the step at `scored`, after the products of start_others(). */
+    /* Computes the scores of the step at `scored`. The same group of wgmma first multiplies the
+     * previous step's weights by its values, which start_value_product() queues. */
     template <typename Start>
     __device__ __forceinline__ void use_tensor_cores(typename Shape::position scored,
-                                                     Start start_others) {
+                                                     Start start_value_product) {
         acquire_tensor_cores();
         wgmma_fence();
-        start_others();
+        start_value_product();
         start_scores<Shape::KEY_WIDTH, Shape::PAGE_BYTES>(scores, shared_queries(),
                                                           Shape::stage(scored));
         wgmma_commit();

@@ -69,7 +69,8 @@ class prefill_planner {
     }
 
     /* The cheapest target for splits_for() whose partial results fit in `room_bytes`, or 0 to split
-     * nothing. It tries whole rounds of jobs, and parts of one in case the room is small. */
+     * nothing. It tries 1 to MAX_SPLIT_ROUNDS rounds of jobs, and in case the room is small also
+     * 1/8, 1/4 and 1/2 of a round. */
     int best_target_jobs(size_t room_bytes) const {
         int best = 0, best_cost = 0;
         for (int eighths = 1; eighths <= 8 * MAX_SPLIT_ROUNDS; eighths += LS_MIN(eighths, 8)) {

@@ -60,14 +60,14 @@ constexpr int NEGLIGIBLE_PAGES = 64;
 void ls_cuda_run_widened_prefill(ls_cuda *cuda, const ls_batch &batch, const ls_attention &op,
                                  const prefill_kernel &kernel) {
     int pages = 0;
-    int64_t page_queries = 0;
+    int64_t page_query_pairs = 0;
     for (int i = batch.decode_spans; i < batch.span_count; i++) {
         int own_pages = span_pages(batch, op, batch.host_spans[i]);
         pages += own_pages;
-        page_queries += (int64_t)own_pages * batch.host_spans[i].rows * largest_gqa_group(op);
+        page_query_pairs += (int64_t)own_pages * batch.host_spans[i].rows * largest_gqa_group(op);
     }
-    bool pays =
-        pages > 0 && page_queries >= (int64_t)BREAK_EVEN_QUERIES * (pages - NEGLIGIBLE_PAGES);
+    bool widening_is_faster =
+        pages > 0 && page_query_pairs >= (int64_t)BREAK_EVEN_QUERIES * (pages - NEGLIGIBLE_PAGES);
 
     size_t table_bytes = ls_aligned_bytes(pages, sizeof(int32_t));
     ls_kv widened = op.kv;
@@ -79,14 +79,14 @@ void ls_cuda_run_widened_prefill(ls_cuda *cuda, const ls_batch &batch, const ls_
     bool one_head_fits = table_bytes + widened.head_stride_bytes <= room_bytes;
 
     int spans = batch.span_count - batch.decode_spans;
-    if (pays && !one_head_fits && spans > 1) {
+    if (widening_is_faster && !one_head_fits && spans > 1) {
         ls_batch first_half = batch, second_half = batch;
         first_half.span_count = second_half.decode_spans = batch.decode_spans + spans / 2;
         ls_cuda_run_widened_prefill(cuda, first_half, op, kernel);
         ls_cuda_run_widened_prefill(cuda, second_half, op, kernel);
         return;
     }
-    if (!pays || !one_head_fits)
+    if (!widening_is_faster || !one_head_fits)
         return ls_cuda_run_prefill(cuda, batch, op, ls_cuda_mma_prefill_kernel(cuda, op.kv));
 
     int kv_heads = used_kv_heads(op);
