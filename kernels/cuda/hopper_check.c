@@ -3,7 +3,7 @@
  * cannot show a mistake in their PTX or a fault of the compiler.
  *
  * The case has one KV head of the model's widths, so it runs only kernels that the model will use.
- * With MLA's latent cache it is a decode row, and otherwise a prefill chunk. */
+ * With MLA's latent cache it is a decode batch, and otherwise a prefill chunk. */
 #include "kernels/cuda/hopper_check.h"
 
 #include <math.h>
@@ -11,10 +11,13 @@
 #include "base/arena.h"
 
 enum {
-    CONTEXT_TOKENS = 410, /* more than the kernels' three stages hold, and ending inside a page */
+    CONTEXT_TOKENS = 730, /* long enough for MLA to split a row, and ending inside a page */
     PAGES = LS_CEIL_DIV(CONTEXT_TOKENS, LS_PAGE_TOKENS),
     PREFILL_QUERIES = 400, /* tokens times heads; enough for a block to get a second job */
-    SM_COUNT = 2,          /* with so few blocks, each has to reuse its stages */
+    DECODE_ROWS = 3,
+    /* The SMs that share the work, in decode that of each 64 heads. With so few, each reuses its
+     * stages and takes more than one job or row, and the middle decode row is split. */
+    SHARING_SMS = 2,
     SCORE_DEVIATION = 2,
 };
 
@@ -25,7 +28,7 @@ static const float tolerance = 0.04F;
 /* The case's arrays. They have the same layout in pinned host memory and on the GPU. */
 typedef struct {
     ls_row *rows;       /* [CONTEXT_TOKENS] */
-    ls_row_span *spans; /* the whole sequence, and then its last `query_rows` tokens */
+    ls_row_span *spans; /* one for the whole sequence, then `query_spans` for its last tokens */
     int32_t *page_table;
     float *keys_and_values; /* [CONTEXT_TOKENS][elements_per_token] */
     ls_bf16 *queries;       /* [query_rows][heads][key width] */
@@ -35,7 +38,7 @@ typedef struct {
 
 typedef struct {
     ls_attention op;
-    int query_rows;
+    int query_rows, query_spans;
     int elements_per_token; /* of its key and its value together */
     int output_elements;    /* of an output vector and its log-sum-exp */
     case_arrays host, gpu;
@@ -59,7 +62,8 @@ static check_case describe_case(const ls_attention *shape) {
                .scale = SCORE_DEVIATION * 3 / sqrtf((float)kv.key_width),
                .cap = shape->cap,
                .with_log_sum_exp = true},
-        .query_rows = kv.latent ? 1 : LS_CEIL_DIV(PREFILL_QUERIES, heads),
+        .query_rows = kv.latent ? DECODE_ROWS : LS_CEIL_DIV(PREFILL_QUERIES, heads),
+        .query_spans = kv.latent ? DECODE_ROWS : 1,
         .elements_per_token = kv.key_width + (kv.latent ? 0 : kv.value_width),
         .output_elements = kv.value_width + LS_LOG_SUM_EXP_ELEMENTS};
 }
@@ -72,7 +76,7 @@ static int query_count(const check_case *self) {
 static size_t lay_out(const check_case *self, void *memory, case_arrays *arrays) {
     ls_arena arena = {.base = memory};
     LS_ARENA_ALLOC(&arena, arrays->rows, CONTEXT_TOKENS);
-    LS_ARENA_ALLOC(&arena, arrays->spans, 2);
+    LS_ARENA_ALLOC(&arena, arrays->spans, 1 + self->query_spans);
     LS_ARENA_ALLOC(&arena, arrays->page_table, PAGES);
     LS_ARENA_ALLOC(&arena, arrays->keys_and_values, CONTEXT_TOKENS * self->elements_per_token);
     LS_ARENA_ALLOC(&arena, arrays->queries, query_count(self) * self->op.kv.key_width);
@@ -92,8 +96,10 @@ static void fill_inputs(const check_case *self) {
     for (int i = 0; i < CONTEXT_TOKENS; i++)
         host->rows[i] = (ls_row){.position = i};
     host->spans[0] = (ls_row_span){.rows = CONTEXT_TOKENS};
-    host->spans[1] =
-        (ls_row_span){.rows = self->query_rows, .position = CONTEXT_TOKENS - self->query_rows};
+    for (int i = 0; i < self->query_spans; i++)
+        host->spans[1 + i] = (ls_row_span){.first_row = i,
+                                           .rows = self->query_rows / self->query_spans,
+                                           .position = CONTEXT_TOKENS - self->query_rows + i};
     for (int i = 0; i < PAGES; i++)
         host->page_table[i] = PAGES - 1 - i;
     for (int i = 0; i < CONTEXT_TOKENS * self->elements_per_token; i++)
@@ -102,14 +108,14 @@ static void fill_inputs(const check_case *self) {
         host->queries[i] = ls_to_bf16(uniform(2, i));
 }
 
-/* The batch that consists of one of the two spans. */
-static ls_batch batch_of(const check_case *self, int span_index) {
-    const ls_row_span *span = &self->host.spans[span_index];
-    return (ls_batch){.row_count = span->rows,
-                      .span_count = 1,
-                      .decode_spans = span->rows == 1,
+/* The batch of `count` consecutive spans, which have equal lengths. */
+static ls_batch batch_of(const check_case *self, int first_span, int count) {
+    const ls_row_span *span = &self->host.spans[first_span];
+    return (ls_batch){.row_count = count * span->rows,
+                      .span_count = count,
+                      .decode_spans = span->rows == 1 ? count : 0,
                       .rows = self->gpu.rows + span->position,
-                      .spans = self->gpu.spans + span_index,
+                      .spans = self->gpu.spans + first_span,
                       .host_spans = span,
                       .page_table = self->gpu.page_table,
                       .table_width = PAGES,
@@ -121,7 +127,7 @@ static void run_both_kernels(ls_cuda *cuda, const check_case *self) {
     const ls_kernels *kernels = cuda->base.kernels;
     ls_attention op = self->op;
     op.kv.data = self->gpu.cache;
-    ls_batch sequence = batch_of(self, 0), last_tokens = batch_of(self, 1);
+    ls_batch sequence = batch_of(self, 0, 1), last_tokens = batch_of(self, 1, self->query_spans);
     kernels->rope_store(&cuda->base, &sequence,
                         &(ls_rope_store){.qkv = self->gpu.keys_and_values,
                                          .qkv_stride = self->elements_per_token,
@@ -130,7 +136,8 @@ static void run_both_kernels(ls_cuda *cuda, const check_case *self) {
     cuda->in_pdl_chain = false;
 
     int sm_count = cuda->sm_count;
-    cuda->sm_count = LS_MIN(sm_count, SM_COUNT);
+    int jobs_per_row = op.kv.latent ? LS_CEIL_DIV(op.query_heads, LS_JOB_QUERIES) : 1;
+    cuda->sm_count = LS_MIN(sm_count, SHARING_SMS * jobs_per_row);
     op.queries = (ls_vectors){self->gpu.queries, op.query_heads * op.kv.key_width, op.kv.key_width};
     for (int use_wgmma = 0; use_wgmma < 2; use_wgmma++) {
         cuda->use_hopper_kernels = use_wgmma;

@@ -7,7 +7,7 @@
  *
  * - The score warpgroup computes Q * transpose(K) and the online softmax. It keeps most of the
  *   queries in registers, which leaves room for three stages. It writes a page's softmax weights
- *   over that page's last 64 columns, which are no values.
+ *   over that page's 64 RoPE columns, which the product with the values does not read.
  * - Two value warpgroups multiply the weights by 256 columns of the values each, and then refill
  *   the stage. The first is the producer: each of its warps copies one page.
  *
@@ -47,9 +47,8 @@ static __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     }
 }
 
-/* Up to 16 heads are one MMA tile of attention_wide.cuh, which bandwidth then limits. That kernel
- * also takes a scale that is not positive, with which the highest product is not the highest
- * score. */
+/* With up to 16 heads, attention_wide.cuh is already limited by bandwidth. This kernel takes the
+ * maximum of the scores before it scales them, so it needs a positive scale. */
 bool ls_hopper_mla_suits(const ls_cuda *cuda, const ls_attention *op) {
     return cuda->use_hopper_kernels && op->kv.latent && op->kv.key_width == KEY_WIDTH &&
            op->kv.value_width == VALUE_WIDTH && largest_gqa_group(*op) > TILE && op->scale > 0;

@@ -11,7 +11,7 @@ constexpr int PAGE_BYTES = KEY_TILES * TILE_BYTES;
 constexpr int WEIGHTS_OFFSET = VALUE_WIDTH / TILE * TILE_BYTES; /* within a page */
 constexpr int QUANTISED_PAGE_BYTES = quantised_keys_bytes(KEY_WIDTH);
 
-constexpr int REGISTER_QUERY_TILES = 31; /* the others just fill the shared memory */
+constexpr int REGISTER_QUERY_TILES = 31; /* the other five are as many as fit in shared memory */
 static_assert(WARPGROUP_QUERIES == LS_JOB_QUERIES, "a block takes a whole job");
 
 constexpr int VALUE_THREADS = 2 * WARPGROUP_THREADS;
@@ -22,6 +22,8 @@ constexpr int SCORE_REGISTERS = 184, VALUE_REGISTERS = 160;
 constexpr int MAX_STAGES = 3;
 template <bool QUANTISED>
 constexpr int STAGES = QUANTISED ? MAX_STAGES - 1 : MAX_STAGES;
+/* The stage into which 8-bit pages are copied, to be dequantised into the others. */
+constexpr int QUANTISED_BUFFER = MAX_STAGES - 1;
 
 /* The named barriers. WEIGHTS_READY is followed by one more for each further stage. */
 enum { SCORE_WARPGROUP = 1, VALUE_WARPGROUPS, WHOLE_BLOCK, WEIGHTS_READY };
@@ -31,7 +33,8 @@ struct mla_shared_memory {
     char stages[MAX_STAGES][STEP_PAGES][PAGE_BYTES];
     char queries[KEY_TILES - REGISTER_QUERY_TILES][QUERY_TILE_BYTES];
     /* What the value warpgroups must multiply their sums by before a stage: one pair of factors for
-     * each four threads, which have the same two heads. */
+     * each four threads, which have the same two heads. At the end of a run, stage 0's hold the
+     * reciprocals of the softmax's sums instead. */
     float2 rescale[MAX_STAGES][WARPGROUP_THREADS / 4];
     uint64_t full[MAX_STAGES]; /* mbarriers, at which each producer warp arrives for its page */
     /* No warpgroup has registers to spare for these. The runs are the current one and the next. */

@@ -93,10 +93,10 @@ struct latent_loader {
             mbarrier_arrive(shared_address(&mla_memory().full[stage]));
     }
 
-    /* Starts copying a step's 8-bit pages into the memory after the stages. */
+    /* Starts copying a step's 8-bit pages into their buffer. */
     __device__ __forceinline__ void copy_quantised(int step, int page) const {
         if (is_producer && step < steps)
-            copy_whole_page(STAGES<true>, page, QUANTISED_PAGE_BYTES);
+            copy_whole_page(QUANTISED_BUFFER, page, QUANTISED_PAGE_BYTES);
     }
 
     /* Fills a step's stage from the pages that copy_quantised() has brought, with both warpgroups.
@@ -105,8 +105,8 @@ struct latent_loader {
         if (step >= steps)
             return;
         int stage = step % STAGES<true>, token = lane_index() % TILE;
-        const char *from = mla_memory().stages[STAGES<true>][warp];
-        wait_for_stage(STAGES<true>, parities);
+        const char *from = mla_memory().stages[QUANTISED_BUFFER][warp];
+        wait_for_stage(QUANTISED_BUFFER, parities);
         uint32_t scale = contains(wanted(step), token) ? scale_pair(from, KEY_WIDTH, token) : 0;
 #pragma unroll 1
         for (int column = (is_producer ? 0 : WARP) + lane_index() - token; column < KEY_WIDTH;

@@ -67,8 +67,7 @@ struct block_shape {
 };
 
 /* The block's job in one round of a launch that covers `job_indices` of the plan. Jobs come longest
- * first, and go to the blocks forwards and backwards in alternate rounds, which evens out the work.
- */
+ * first, and go to the blocks forwards and backwards in alternate rounds, to even out the work. */
 LS_DEVICE listed_job list_job(const ls_batch &batch, const ls_attention &op,
                               const prefill_plan &plan, range job_indices, int round) {
     int index = job_indices.first + round * gridDim.x +
