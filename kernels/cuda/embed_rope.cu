@@ -111,10 +111,11 @@ static __global__ void __launch_bounds__(ROPE_THREADS)
         get_zero_point<Fragment>(zero_point, op, transform, index, page_first_row, target);
     Fragment value = load_fragment<Fragment>(value_input, tested_width);
     Fragment fragment = transform.apply(op, index);
-    bool invalid_key = is_key && !(is_storable(fragment) && is_storable(value));
+    bool invalid_value = !is_storable(value);
+    bool invalid_key = is_key && (invalid_value || !is_storable(fragment));
     if (invalid_key)
         make_key_invalid(fragment, width);
-    if (is_value && !is_storable(value))
+    if (is_value && invalid_value)
         fragment = {};
 
     if (quantised && invalid_key && op.kv.latent)

@@ -3,6 +3,7 @@
 import json
 
 from tests.emulator.test_steps import Traced, lines_of
+from tests.parity.models import ALL_MODELS
 from tests.support.program import run
 
 REQUEST = json.dumps({"prompt": list(range(3, 23)), "max_tokens": 2, "logprobs": True, "seed": 1})
@@ -37,3 +38,10 @@ class StartUpCheck(Traced):
                 _, told, launches = self.run_with(model, *options)
                 self.assertFalse(told)
                 self.assertGreater(launches, checks)
+
+    def test_right_kernels_pass_on_every_model(self):
+        # A false alarm would let the parity tests pass without these kernels.
+        for family in ALL_MODELS:
+            with self.subTest(family):
+                _, told, _ = self.run_with(self.model(family), LOCKSTEP_EMULATED_GPU="90,4")
+                self.assertFalse(told)
