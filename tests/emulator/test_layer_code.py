@@ -1,4 +1,4 @@
-"""Checks in the real sm_90 machine code that a prefill layer's small kernels can keep up with memory.
+"""Checks in the sm_90 machine code that a prefill layer's small kernels can keep up with memory.
 
 At 3,000 GB/s, an H100 can issue about 10 instructions in each thread for every byte that the
 thread moves. A kernel that is to be limited by bandwidth needs wide accesses, and well under that.
@@ -50,9 +50,7 @@ class PrefillLayer(unittest.TestCase):
         # LDGSTS is cp.async. The only 16-bit store is that of the scales.
         for name, code in self.kernels_named("rope_store_prefill", "rope_store_prefill"):
             with self.subTest(name):
-                self.assertEqual(
-                    opcodes(matching(code, "LDGSTS")), {"LDGSTS.E.BYPASS.LTC128B.128"}
-                )
+                self.assertEqual(opcodes(matching(code, "LDGSTS")), {"LDGSTS.E.BYPASS.LTC128B.128"})
                 self.assertEqual(
                     opcodes(matching(code, r"STG?\.")), {"STG.E", "STG.E.128", "STG.E.U16"}
                 )
