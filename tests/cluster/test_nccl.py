@@ -8,7 +8,7 @@ from tests.cluster.jobs import Job
 from tests.cluster.test_agreement import NO_GRACE
 from tests.cluster.test_launch import BENCH
 from tests.emulator.test_steps import Traced, lines_of
-from tests.support.program import answer, command
+from tests.support.program import answer, command, traces_of
 
 
 class Nccl(Traced):
@@ -20,7 +20,7 @@ class Nccl(Traced):
             how = {"ranks": 2, "back_end": "emulated", "environment": variables}
             answer("generate", model, requests, *options, **how)
 
-        traces = self.traced(work, EMULATED_NCCL_VERSION="23007")
+        traces = traces_of(work, EMULATED_NCCL_VERSION="23007")
         return [lines_of(trace, "connect") for trace in traces]
 
     def test_no_request_makes_a_connection_that_warm_up_has_not(self):
@@ -46,7 +46,7 @@ class Nccl(Traced):
             ):
                 self.assertEqual(job.process.wait(60), 0, job.log())
 
-        trace = self.traced(work, EMULATED_NCCL_VERSION="23007", **settings)[-1]
+        trace = traces_of(work, EMULATED_NCCL_VERSION="23007", **settings)[-1]
         return lines_of(trace, "graph-register") != [["0"]], bool(lines_of(trace, "symmetric"))
 
     def test_between_nodes_no_buffer_is_registered_unless_the_user_asks(self):

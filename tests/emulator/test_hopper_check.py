@@ -4,7 +4,7 @@ import json
 
 from tests.emulator.test_steps import Traced, lines_of
 from tests.parity.models import ALL_MODELS
-from tests.support.program import run
+from tests.support.program import run, traces_of
 
 REQUEST = json.dumps({"prompt": list(range(3, 23)), "max_tokens": 2, "logprobs": True, "seed": 1})
 NOTICE = "wgmma attention gives wrong results"
@@ -19,7 +19,7 @@ class StartUpCheck(Traced):
             arguments = ["generate", model, "--input", "-", "--max-step-tokens", 24, *options]
             runs.append(run(*arguments, back_end="emulated", environment=variables, stdin=REQUEST))
 
-        (trace,) = self.traced(work, **environment)
+        (trace,) = traces_of(work, **environment)
         self.assertEqual(runs[0].returncode, 0, runs[0].stderr)
         return runs[0].stdout, NOTICE in runs[0].stderr, len(lines_of(trace, "wgmma"))
 

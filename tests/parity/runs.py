@@ -41,6 +41,24 @@ class Runs:
         how = {"ranks": ranks, "back_end": self.back_end}
         return lambda requests: program.answer("generate", model, requests, *options, **how)
 
+    def traced_generator(self, check_trace, model, ranks, *options):
+        """The same on an emulated sm_90. It calls check_trace(lines, requests) for every rank."""
+
+        def generate(requests):
+            answers = []
+
+            def work(variables):
+                how = {"ranks": ranks, "back_end": "emulated", "environment": variables}
+                answers.extend(program.answer("generate", model, requests, *options, **how))
+
+            traces = program.traces_of(work, LOCKSTEP_EMULATED_GPU="90,3")
+            self.assertEqual(len(traces), ranks)
+            for trace in traces:
+                check_trace(trace, requests)
+            return answers
+
+        return generate
+
     def compare(self, judge, model, expected, rank_counts, *options, turn=0, schedules=SCHEDULES):
         """Runs one of reference.py's judge functions at each rank count, rotating the schedules."""
         verdicts = {}

@@ -119,6 +119,13 @@ def answer(subcommand, model, requests, *options, status=0, **how):
     return json_lines(done.stdout)
 
 
+def traces_of(work, **environment):
+    """Calls work(environment), which runs the emulator. Returns the lines of each rank's trace."""
+    with tempfile.TemporaryDirectory() as folder:
+        work({"EMULATED_TRACE": folder, **environment})
+        return [path.read_text().splitlines() for path in sorted(Path(folder).iterdir())]
+
+
 def why_unavailable(name):
     """Why the hub cannot supply a model's config, or None if it can.
 
