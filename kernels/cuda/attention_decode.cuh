@@ -57,9 +57,8 @@ static inline size_t block_count(const ls_cuda *cuda, const ls_attention *op,
     return LS_MIN((size_t)cuda->sm_count * blocks_per_sm, in_scratch);
 }
 
-/* hopper_mla.cu: whether its kernel should run this operation, and the launch of that kernel. The
- * plan must have jobs of up to LS_JOB_QUERIES heads, and prefix tiles of one row. */
-bool ls_hopper_mla_suits(const ls_cuda *cuda, const ls_attention *op);
+/* hopper_mla.cu: launches its kernel. The plan must have jobs of up to LS_JOB_QUERIES heads, and
+ * prefix tiles of one row. */
 void ls_hopper_mla_launch(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op,
                           const decode_plan &plan);
 

@@ -15,8 +15,8 @@ enum {
     PAGES = LS_CEIL_DIV(CONTEXT_TOKENS, LS_PAGE_TOKENS),
     PREFILL_QUERIES = 400, /* tokens times heads; enough for a block to get a second job */
     DECODE_ROWS = 3,
-    /* The SMs that share the work, in decode that of each 64 heads. With so few, each reuses its
-     * stages and takes more than one job or row, and the middle decode row is split. */
+    /* The case runs on this many SMs, or in decode on this many for every 64 heads. With so few,
+     * each reuses its stages and takes several jobs or rows, and the middle decode row is split. */
     SHARING_SMS = 2,
     SCORE_DEVIATION = 2,
 };
@@ -196,9 +196,11 @@ static bool run_case(ls_cuda *cuda, check_case *self, void *staging, void *memor
 bool ls_cuda_check_attention(ls_device *device, const ls_attention *shape, ls_error *notice,
                              ls_error *error) {
     ls_cuda *cuda = ls_cuda_of(device);
-    if (!cuda->use_hopper_kernels || shape->query_heads == 0)
+    if (shape->query_heads == 0)
         return true;
     check_case self = describe_case(shape);
+    if (!ls_hopper_mla_suits(cuda, &self.op) && !ls_hopper_prefill_suits(cuda, &self.op))
+        return true;
     self.bytes = lay_out(&self, NULL, &self.host);
     void *staging = device->kernels->allocate_staging(device, self.bytes, error);
     void *memory = staging ? device->kernels->allocate(device, self.bytes, error) : NULL;

@@ -78,13 +78,15 @@ void ls_cuda_run_prefill(ls_cuda *cuda, const ls_batch &batch, const ls_attentio
         run_sections();
 }
 
+bool ls_hopper_prefill_suits(const ls_cuda *cuda, const ls_attention *op) {
+    return cuda->use_hopper_kernels && ls_cuda_hopper_prefill_kernel(*op).launch;
+}
+
 void ls_cuda_prefill(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
-    prefill_kernel hopper =
-        cuda->use_hopper_kernels ? ls_cuda_hopper_prefill_kernel(*op) : prefill_kernel{};
-    if (!hopper.launch)
+    if (!ls_hopper_prefill_suits(cuda, op))
         ls_cuda_run_prefill(cuda, *batch, *op, ls_cuda_mma_prefill_kernel(cuda, op->kv));
     else if (op->kv.type == LS_KV_BF16)
-        ls_cuda_run_prefill(cuda, *batch, *op, hopper);
+        ls_cuda_run_prefill(cuda, *batch, *op, ls_cuda_hopper_prefill_kernel(*op));
     else
-        ls_cuda_run_widened_prefill(cuda, *batch, *op, hopper);
+        ls_cuda_run_widened_prefill(cuda, *batch, *op, ls_cuda_hopper_prefill_kernel(*op));
 }
