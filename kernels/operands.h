@@ -89,6 +89,8 @@ enum {
     /* Stands for the token that `global_argmax` last chose for the row's slot. It lets the host
      * submit a step before it has seen the previous step's tokens. */
     LS_LAST_SAMPLED = -1,
+    /* The most rows of a decode span: its sequence's latest token, and then the draft tokens. */
+    LS_MAX_DECODE_ROWS = 16,
 };
 
 /* One new token of a step. `slot` and `page_offset` are copied from its span. */
@@ -130,8 +132,9 @@ LS_INLINE bool ls_is_key_local(ls_stripe stripe, int page_offset, int position) 
     return (page_offset + position / LS_PAGE_TOKENS) % stripe.cp_size == stripe.cp_rank;
 }
 
-/* The sequences and tokens of a step. The first `decode_spans` spans have one row each, so span i
- * is row i. The other spans are prefill chunks of any length. A batch may hold only some of its
+/* The sequences and tokens of a step. The first `decode_spans` spans are decode spans, whose rows
+ * come first: each has a row for its sequence's latest token, and one for each of its draft tokens.
+ * The other spans are prefill chunks of any length. A batch may hold only some of its
  * step's spans: they then keep their row numbers, and operations leave the other rows alone.
  *
  * A graph is replayed with different contents in `spans` and `rows`, so a kernel's launch
@@ -142,6 +145,10 @@ typedef struct {
     int row_count;
     int span_count;
     int decode_spans;
+    /* The decode spans lie within the first decode_spans + draft_rows rows, and none has more than
+     * 1 + most_drafts. If both are 0, decode span i is row i. Otherwise, padding spans come last
+     * and own no rows, and the rows that no span owns come last and are padding. */
+    int draft_rows, most_drafts;
     const ls_row *rows;
     const ls_row_span *spans;
     const ls_row_span *host_spans; /* a host copy of `spans`, valid only during the call */
@@ -152,6 +159,11 @@ typedef struct {
     int table_width;
     ls_stripe stripe;
 } ls_batch;
+
+/* Returns the number of rows that the decode spans take, with their padding. */
+LS_INLINE int ls_decode_rows(const ls_batch *batch) {
+    return batch->decode_spans + batch->draft_rows;
+}
 
 /* The element type of a KV cache.
  *
@@ -168,8 +180,8 @@ typedef enum {
 
 /* One layer's KV cache. A head page is one KV head's keys and values for the tokens of one page,
  * in a layout that the back end chooses. Tokens that have not been written may hold anything,
- * including NaN. A page's tokens are first written in order; after a page has been copied, writing
- * may resume in the copy from any token. */
+ * including NaN. A page's tokens are first written in order. After a page has been copied, or
+ * drafts have been rejected, writing may resume in it from any token. */
 typedef struct {
     void *data;
     int heads;

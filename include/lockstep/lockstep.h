@@ -24,6 +24,7 @@ LS_BEGIN_PUBLIC
 
 typedef struct ls_group ls_group;
 typedef struct ls_engine ls_engine;
+typedef struct ls_grammar ls_grammar; /* see lockstep/grammar.h */
 
 typedef enum { LS_DEVICE_AUTO, LS_DEVICE_CPU, LS_DEVICE_CUDA } ls_device_choice;
 
@@ -75,12 +76,19 @@ typedef struct {
     ls_layout kv_layout;
     ls_cache_type kv_type;
     bool no_prefix_cache;
+    /* Speculative decoding's drafter: "off", "ngram", "mtp", or the folder or hub name of a smaller
+     * model or an EAGLE-3 head. */
+    const char *draft;
+    int draft_tokens;     /* for each step of a sequence; by default the engine chooses */
     ls_progress progress; /* of downloading and loading */
 
     /* The rest is for benchmarks. */
     bool dummy_weights;     /* use random weights, and read only config.json */
     ls_reshaping reshaping; /* needs dummy_weights */
-    int position_limit;     /* overrides the model's maximum context */
+    /* Needs dummy_weights. If positive, each draft is accepted with this probability, whatever its
+     * token, as long as those before it were. */
+    float draft_acceptance;
+    int position_limit; /* overrides the model's maximum context */
     /* In a job of one rank: run only the largest shard of a job of this many, without collectives.
      */
     int shard_of;
@@ -138,6 +146,8 @@ typedef struct {
     const char *device_reason; /* why this kind of device was chosen */
     const char *all_reduce;    /* which all-reduce was chosen, and why; or NULL */
     bool deterministic;        /* see ls_determinism */
+    const char *drafter;       /* "off", "ngram", "mtp", "model" or "eagle3" */
+    int most_draft_tokens;     /* for one step of a sequence */
     int max_context, max_batch, max_step_tokens;
     ls_layout kv_layout;                  /* the one in use, so never LS_LAYOUT_AUTO */
     int64_t cache_tokens, offload_tokens; /* the capacity of the KV cache and of its host memory */
@@ -159,6 +169,8 @@ typedef struct {
     int64_t cached_tokens;   /* prompt tokens that were found in the prefix cache */
     int64_t restored_tokens; /* tokens that were copied back from host memory */
     int64_t preemptions;
+    /* Speculative decoding: the drafts that were verified, their tokens, and the accepted ones. */
+    int64_t drafts, draft_tokens, accepted_tokens;
 } ls_counters;
 
 static inline ls_counters ls_add_counters(ls_counters a, ls_counters b) {
@@ -170,6 +182,9 @@ static inline ls_counters ls_add_counters(ls_counters a, ls_counters b) {
     a.cached_tokens += b.cached_tokens;
     a.restored_tokens += b.restored_tokens;
     a.preemptions += b.preemptions;
+    a.drafts += b.drafts;
+    a.draft_tokens += b.draft_tokens;
+    a.accepted_tokens += b.accepted_tokens;
     return a;
 }
 
@@ -195,10 +210,17 @@ typedef struct {
     int top_count;
     const char *text; /* the new text, in UTF-8 and without a terminating NUL */
     size_t text_bytes;
-    int cached_tokens; /* prompt tokens that were found in the prefix cache */
-    ls_state state;    /* anything but LS_RUNNING ends the choice */
-    bool last;         /* this is the last event of the whole request */
+    int cached_tokens;                    /* prompt tokens that were found in the prefix cache */
+    int accepted_drafts, rejected_drafts; /* the choice's draft tokens so far */
+    ls_state state;                       /* anything but LS_RUNNING ends the choice */
+    bool last;                            /* this is the last event of the whole request */
 } ls_event;
+
+/* A run of tokens that must not be generated. */
+typedef struct {
+    const int32_t *tokens;
+    int token_count;
+} ls_bad_word;
 
 /* The prompt, max_tokens and on_event are required. A zero selects the default of the others. */
 typedef struct {
@@ -224,6 +246,13 @@ typedef struct {
     const ls_tokenizer *tokenizer; /* if NULL, events have no text and `stops` cannot be used */
     const char *const *stops;
     int stop_count;
+    bool keeps_stop_string;    /* the text includes the stop string that ended it */
+    bool keeps_special_tokens; /* the text spells out special tokens */
+    int min_tokens;            /* no stop condition applies before this many tokens */
+    const ls_bad_word *bad_words;
+    int bad_word_count;
+    const ls_grammar *grammar; /* constrains the output; the engine takes a reference of its own */
+    int priority;              /* lower values start earlier, and are preempted later */
     /* Called from ls_engine_step. It may cancel requests, but must not destroy the engine. */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
