@@ -20,6 +20,7 @@ typedef struct {
     const ls_group *group;
     const options *given;
     ls_engine *engine;
+    prompt_list prompts;  /* of --input */
     uint64_t trial_count; /* seeds the prompts */
 } bench;
 
@@ -58,21 +59,26 @@ static bool warm_up(bench *self, workload work, ls_error *error) {
     trial_result ignored;
     workload short_prompt = {.context = LS_MIN(work.context, WARM_UP_PROMPT_TOKENS),
                              .batch = 1,
+                             .requests = 1,
                              .sampler = work.sampler};
     if (!run_with_new_prompts(self, short_prompt, (ls_trial){0}, &ignored, error))
         return false;
     work.arrivals_per_s = 0;
+    work.prompts = NULL;
+    work.requests = work.batch;
     work.new_tokens = LS_MIN(work.new_tokens, WARM_UP_TOKENS);
     ls_trial mode = {.hollow_prefill = true, .times_phases = true};
     return run_with_new_prompts(self, work, mode, &ignored, error);
 }
 
 /* Times the phases of a step, in a trial of its own because reading the clocks slows the step. A
- * fixed batch needs only a few decode steps for that, after a dummy prefill. */
+ * fixed batch needs only a few decode steps for that, after a dummy prefill of random prompts. */
 static bool profile_phases(bench *self, workload work, trial_result *result, ls_error *error) {
     ls_trial mode = {.times_phases = true};
     if (!is_serving_load(&work)) {
-        mode.hollow_prefill = true;
+        mode.prefill_first = true;
+        mode.hollow_prefill = !work.prompts;
+        work.requests = work.batch;
         work.new_tokens = LS_MIN(work.new_tokens, PROFILED_TOKENS);
     }
     return run_with_new_prompts(self, work, mode, result, error);
@@ -83,7 +89,8 @@ static bool profile_phases(bench *self, workload work, trial_result *result, ls_
 static bool workload_fits(const ls_engine *engine, const workload *work, ls_error *reason) {
     const ls_summary *summary = ls_engine_summary(engine);
     /* The 1 is the token that the prefill gives, which new_tokens does not count. */
-    int64_t length = (int64_t)work->context + 1 + work->new_tokens;
+    int64_t length = (int64_t)(work->prompts ? work->prompts->most_tokens : work->context) + 1 +
+                     work->new_tokens;
     int64_t capacity = ls_engine_sequences(engine, (int)length, work->shared_tokens);
     if (capacity < (is_serving_load(work) ? 1 : work->batch))
         return ls_fail(reason, "does not fit: the cache holds %lld sequences of this length",
@@ -113,14 +120,20 @@ static json_t *measure_workload(bench *self, workload work, ls_error *error) {
 
 /* Builds the workload for one context and batch size. Unless --shared-prefix says otherwise, a
  * serving load has shared prefixes of a quarter of the context, and a fixed batch has none. */
-static workload make_workload(const options *given, ls_sampler sampler, int context, int batch) {
+static workload make_workload(const bench *self, ls_sampler sampler, int context, int batch) {
+    const options *given = self->given;
     workload work = {.context = context,
                      .batch = batch,
                      .new_tokens = given->new_tokens,
                      .arrivals_per_s = given->rate_per_s,
                      .requests = given->requests,
                      .sampler = sampler};
-    if (given->shared_tokens)
+    /* Fixed batches go through all real prompts, and the last is filled up from the start. */
+    if (!is_serving_load(&work))
+        work.requests = given->input ? LS_ROUND_UP(self->prompts.count, batch) : batch;
+    if (given->input)
+        work.prompts = &self->prompts;
+    else if (given->shared_tokens)
         work.shared_tokens = LS_MIN(given->shared_tokens, context);
     else if (is_serving_load(&work))
         work.shared_tokens = context / 4;
@@ -133,19 +146,20 @@ static bool run_workloads(void *bench_state, ls_engine *engine, ls_error *error)
     const options *given = self->given;
     const ls_summary *summary = ls_engine_summary(engine);
     self->engine = engine;
-    int_list batches = given->batches;
+    int_list contexts = given->contexts, batches = given->batches;
+    if (given->input)
+        contexts = (int_list){.values = {self->prompts.mean_tokens}, .count = 1};
     if (given->rate_per_s > 0)
         batches = (int_list){.values = {summary->max_batch}, .count = 1};
     /* Decoding is greedy, unless any sampling option is given. */
     ls_sampler sampler = {.temperature = json_object_size(given->defaults) > 0 ? 1 : 0, .top_p = 1};
     ls_read_sampler(&(ls_fields){.object = given->defaults, .error = error}, &sampler);
 
-    row_printer *printer = create_row_printer(given, summary->ranks);
+    row_printer *printer = create_row_printer(given, summary);
     bool ok = true;
-    for (int i = 0; ok && i < given->contexts.count; i++) {
+    for (int i = 0; ok && i < contexts.count; i++) {
         for (int j = 0; ok && j < batches.count; j++) {
-            workload work =
-                make_workload(given, sampler, given->contexts.values[i], batches.values[j]);
+            workload work = make_workload(self, sampler, contexts.values[i], batches.values[j]);
             json_t *row = measure_workload(self, work, error);
             if (row)
                 print_row(printer, row);
@@ -155,6 +169,11 @@ static bool run_workloads(void *bench_state, ls_engine *engine, ls_error *error)
     }
     finish_row_printer(printer);
     return ok && flush_output(stdout, error);
+}
+
+static bool read_real_prompts(void *bench_state, const ls_engine *engine, ls_error *error) {
+    bench *self = bench_state;
+    return !self->given->input || read_prompt_list(self->given, engine, &self->prompts, error);
 }
 
 static int largest(const int_list *list) {
@@ -169,14 +188,22 @@ static int largest(const int_list *list) {
 bool run_bench(ls_group *group, const options *given, ls_error *error) {
     ls_settings settings = given->settings;
     bool is_serving = given->rate_per_s > 0;
-    settings.no_prefix_cache = !given->cached_prefix && !given->shared_tokens && !is_serving;
+    settings.no_prefix_cache =
+        given->input || (!given->cached_prefix && !given->shared_tokens && !is_serving);
+    /* After random tokens a model soon repeats itself, which would flatter the default drafter. */
+    if (!settings.draft && !given->input)
+        settings.draft = "off";
     if (!is_serving)
         settings.max_queue = largest(&given->batches);
     if (!settings.max_batch)
         settings.max_batch = largest(&given->batches);
     /* The output's quality does not matter, so contexts may exceed the model's trained length. */
-    settings.position_limit =
-        LS_MAX(largest(&given->contexts) + 1 + given->new_tokens, settings.max_context);
+    if (!given->input)
+        settings.position_limit =
+            LS_MAX(largest(&given->contexts) + 1 + given->new_tokens, settings.max_context);
     bench self = {.group = group, .given = given};
-    return run_job(group, &settings, (job){.lead = run_workloads, .context = &self}, error);
+    job work = {.prepare = read_real_prompts, .lead = run_workloads, .context = &self};
+    bool ok = run_job(group, &settings, work, error);
+    free_prompt_list(&self.prompts);
+    return ok;
 }

@@ -30,6 +30,7 @@ enum {
     NEEDS_SERVING_LOAD = 1 << 3,
     NEEDS_SEVERAL_RANKS = 1 << 4,
     NEEDS_CACHED_PREFIX = 1 << 5,
+    NEEDS_DRAFTS = 1 << 6,
 };
 
 typedef struct {
@@ -41,7 +42,8 @@ typedef struct {
 } column_spec;
 
 static const column_spec column_specs[] = {
-    {"context", "context", AS_INTEGER, 0, 0, "prompt tokens of a request; with --rate, the most"},
+    {"context", "context", AS_INTEGER, 0, 0,
+     "prompt tokens of a request; with --input the mean, with --rate the most"},
     {"batch", "batch", AS_INTEGER, 0, 0, "sequences that run at once; with --rate, the most"},
     {"prefill\ntok/s", "prefill_tokens_per_s", AS_DECIMAL, 0, NEEDS_PREFILL,
      "prompt tokens a second, over all sequences"},
@@ -54,6 +56,10 @@ static const column_spec column_specs[] = {
      "half the range over the repeats of the tok/s to its left, which is their median"},
     {"% of\nroofline", "decode_limit_share", AS_PERCENT, 0, NEEDS_FIXED_BATCH,
      "the tok/s to its left against the best that measured bandwidth and FLOP/s allow"},
+    {"accepted\n%", "accepted_draft_share", AS_PERCENT, 0, NEEDS_DRAFTS,
+     "share of the draft tokens that were accepted"},
+    {"tokens\na step", "tokens_per_step", AS_DECIMAL, 0, NEEDS_DRAFTS,
+     "tokens that a sequence gains in a decode step, on average"},
     {"TTFT\nms", "first_token_s", AS_MILLISECONDS, 6, NEEDS_PREFILL,
      "time to first token, the median over requests"},
     {"ITL\nms", "between_tokens_s", AS_MILLISECONDS, 5, 0,
@@ -87,23 +93,24 @@ struct row_printer {
 };
 
 /* Which of the NEEDS_ conditions a run meets. */
-static unsigned needs_met(const options *given, int ranks) {
+static unsigned needs_met(const options *given, const ls_summary *summary) {
     unsigned met = given->rate_per_s > 0 ? NEEDS_SERVING_LOAD : NEEDS_FIXED_BATCH;
     met |= given->decode_only ? 0 : NEEDS_PREFILL;
     met |= given->repeats > 1 ? NEEDS_REPEATS : 0;
-    met |= ranks > 1 ? NEEDS_SEVERAL_RANKS : 0;
+    met |= summary->ranks > 1 ? NEEDS_SEVERAL_RANKS : 0;
+    met |= summary->most_draft_tokens > 0 ? NEEDS_DRAFTS : 0;
     met |= given->cached_prefix ? NEEDS_CACHED_PREFIX : 0;
     return met;
 }
 
-row_printer *create_row_printer(const options *given, int ranks) {
+row_printer *create_row_printer(const options *given, const ls_summary *summary) {
     row_printer *self = ls_alloc(1, sizeof *self);
     self->given = given;
     if (given->json || given->csv)
         return self;
     table_column columns[MAX_COLUMNS];
     for (const column_spec *spec = column_specs; spec < column_specs + MAX_COLUMNS; spec++) {
-        if (spec->needs & ~needs_met(given, ranks))
+        if (spec->needs & ~needs_met(given, summary))
             continue;
         columns[self->column_count] = (table_column){.heading = spec->heading,
                                                      .meaning = spec->meaning,

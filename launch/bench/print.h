@@ -8,7 +8,7 @@ typedef struct row_printer row_printer;
 
 /* Creates a printer for JSON (--json), CSV (--csv) or else a table. A table has only the columns
  * that these options and this rank count give values for. */
-row_printer *create_row_printer(const options *given, int ranks);
+row_printer *create_row_printer(const options *given, const ls_summary *summary);
 /* Prints one result row, after the headings if it is the first. May change `row`, which the caller
  * still owns. */
 void print_row(row_printer *self, json_t *row);

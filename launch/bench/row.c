@@ -24,7 +24,7 @@ static json_t *describe_workload(const options *given, const ls_summary *summary
     set_integer(row, "new_tokens", work->new_tokens);
     set_integer(row, "shared_tokens", work->shared_tokens);
     set_number(row, "arrivals_per_s", work->arrivals_per_s);
-    set_integer(row, "requests", is_serving_load(work) ? work->requests : work->batch);
+    set_integer(row, "requests", work->requests);
     set_integer(row, "repeats", given->repeats);
     set_flag(row, "decode_only", given->decode_only);
     set_integer(row, "shard_of", given->settings.shard_of);
@@ -59,13 +59,19 @@ static double peak_memory_bytes(const ls_summary *summary, double cache_share) {
     return round(peak);
 }
 
+/* The tokens that a sequence gains in one of its steps, on average: 1 without drafts. */
+static double tokens_per_step(const trial_result *trial) {
+    return trial->new_tokens / (trial->new_tokens - trial->accepted_tokens);
+}
+
 /* Adds the fractions of the peak bandwidth and of the roofline speed that the trial reached;
  * ls_limit_s is the roofline time. That takes a known amount of work, so they are null for a
  * serving load, and prefill's also with a shared prefix. */
 static void add_roofline_shares(json_t *metrics, const ls_engine *engine, const workload *work,
                                 const trial_result *trial, ls_work peak_rates) {
     bool is_fixed_batch = !is_serving_load(work);
-    double steps_per_s = is_fixed_batch ? work->new_tokens / trial->decode_s : NAN;
+    double steps = trial->new_tokens / work->batch / tokens_per_step(trial);
+    double steps_per_s = is_fixed_batch ? steps / trial->decode_s : NAN;
     ls_cost step = cost_on_all_ranks(engine, mean_decode_step(work));
     ls_work step_work = ls_add_work(step.matrices, step.attention);
     set_number(metrics, "weight_bandwidth_share",
@@ -75,7 +81,9 @@ static void add_roofline_shares(json_t *metrics, const ls_engine *engine, const 
 
     ls_load prompts = {.sequences = work->batch, .tokens = work->context, .prefill = true};
     ls_cost prefill = cost_on_all_ranks(engine, prompts);
-    double roofline_s = ls_limit_s(ls_add_work(prefill.matrices, prefill.attention), peak_rates);
+    double batches = (double)work->requests / work->batch;
+    double roofline_s =
+        batches * ls_limit_s(ls_add_work(prefill.matrices, prefill.attention), peak_rates);
     set_number(metrics, "prefill_limit_share",
                is_fixed_batch && work->shared_tokens == 0 ? roofline_s / trial->prefill_s : NAN);
 }
@@ -105,6 +113,11 @@ static json_t *metrics_of_repeat(const options *given, const ls_engine *engine,
     set_number(metrics, "flops_per_s", repeat->peak_rates.flops);
     add_roofline_shares(metrics, engine, work, &trial, repeat->peak_rates);
     set_number(metrics, "cached_prefix_speedup", cached_speedup);
+    if (ls_engine_summary(engine)->most_draft_tokens > 0) {
+        set_number(metrics, "accepted_draft_share", trial.accepted_tokens / trial.draft_tokens);
+        set_number(metrics, "tokens_per_draft", trial.draft_tokens / trial.drafts);
+        set_number(metrics, "tokens_per_step", tokens_per_step(&trial));
+    }
     return metrics;
 }
 
@@ -206,6 +219,13 @@ static json_t *assemble_row(const options *given, const ls_engine *engine, const
         set_flag(row, "deterministic", true);
     if (given->settings.sequence_parallel_tokens)
         set_integer(row, "sequence_parallel_tokens", given->settings.sequence_parallel_tokens);
+    if (given->input)
+        set_string(row, "input", given->input);
+    if (summary->most_draft_tokens > 0) {
+        set_string(row, "draft", given->settings.draft ? given->settings.draft : summary->drafter);
+        set_integer(row, "draft_tokens", given->settings.draft_tokens);
+        set_number(row, "draft_acceptance", given->settings.draft_acceptance);
+    }
     return row;
 }
 

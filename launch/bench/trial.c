@@ -28,6 +28,10 @@ typedef struct {
     trial *owner;
     double last_event_s; /* when the request arrived, and later when its last token did */
     bool has_first_token;
+    /* With drafts, one step gives several tokens. These are of the latest step that gave any. */
+    uint64_t step;
+    int step_tokens;
+    double step_s;
 } request_timer;
 
 struct trial {
@@ -39,6 +43,7 @@ struct trial {
     latency_list ttfts, itls;
     trial_result result;
     bool logits_not_finite;
+    uint64_t step; /* counts all steps from 1 */
 
     /* The engine's phase clocks when timing started, and the steps and sleep since then. */
     uint64_t start_clocks_ns[LS_PHASES];
@@ -68,13 +73,35 @@ quantiles quantiles_of(double *values, size_t count) {
                        .p99 = quantile(values, count, 0.99)};
 }
 
+static void add_latency(latency_list *list, double seconds) {
+    list->seconds = ls_reserve(list->seconds, &list->capacity, list->count + 1, sizeof(double));
+    list->seconds[list->count++] = seconds;
+}
+
+/* Records the inter-token latency of a token that came `gap_s` after the one before. The tokens
+ * that one step gives a request arrive one after the other, and share its time equally. */
+static void add_inter_token_latency(request_timer *timer, double gap_s) {
+    latency_list *list = &timer->owner->itls;
+    if (timer->step != timer->owner->step) {
+        timer->step = timer->owner->step;
+        timer->step_tokens = 0;
+        timer->step_s = 0;
+    }
+    timer->step_tokens++;
+    timer->step_s += gap_s;
+    add_latency(list, gap_s);
+    for (size_t i = list->count - timer->step_tokens; i < list->count; i++)
+        list->seconds[i] = timer->step_s / timer->step_tokens;
+}
+
 /* The engine's callback for each token: records the request's TTFT, or one inter-token latency. */
 static void record_token(void *context, const ls_event *event) {
     request_timer *timer = context;
-    latency_list *list = timer->has_first_token ? &timer->owner->itls : &timer->owner->ttfts;
     double now_s = ls_seconds();
-    list->seconds = ls_reserve(list->seconds, &list->capacity, list->count + 1, sizeof(double));
-    list->seconds[list->count++] = now_s - timer->last_event_s;
+    if (timer->has_first_token)
+        add_inter_token_latency(timer, now_s - timer->last_event_s);
+    else
+        add_latency(&timer->owner->ttfts, now_s - timer->last_event_s);
     timer->last_event_s = now_s;
     timer->has_first_token = true;
     timer->owner->logits_not_finite |= event->state == LS_BROKEN;
@@ -91,38 +118,48 @@ static int random_length(int max_length, random_stream stream, int request) {
     return (int)ceil(max_length * (1 + uniform_draw(stream, request)) / 2);
 }
 
-/* Submits request number `index`, with a prompt of random tokens. The first shared_tokens come from
- * a seed that requests share: one for a fixed batch, and one of SERVING_PREFIXES in a serving
+/* Returns a new prompt of random tokens for request number `index`. The first shared_tokens come
+ * from a seed that requests share: one for a fixed batch, and one of SERVING_PREFIXES in a serving
  * load. */
+static ls_tokens random_prompt(const trial *self, int index, uint64_t own_seed) {
+    const workload *work = &self->work;
+    bool is_serving = is_serving_load(work);
+    int length = is_serving ? random_length(work->context, PROMPT_LENGTH, index) : work->context;
+    uint64_t prefix_seed = ls_random(self->seed, is_serving ? index % SERVING_PREFIXES : 0);
+    int32_t *ids = ls_alloc(length, sizeof *ids);
+    for (int i = 0; i < length; i++) {
+        uint64_t seed = i < work->shared_tokens ? prefix_seed : own_seed;
+        ids[i] = (int32_t)(ls_random(seed, i) % ls_engine_summary(self->engine)->vocabulary);
+    }
+    return (ls_tokens){.ids = ids, .count = length};
+}
+
+/* Submits request number `index`. A real prompt's reply ends at EOS, because what a model writes
+ * past that point repeats itself, and would flatter any drafter. */
 static void submit_request(trial *self, int index, double arrival_s) {
     const workload *work = &self->work;
-    int prompt_tokens = work->context, new_tokens = work->new_tokens, prefix = 0;
-    if (is_serving_load(work)) {
-        prompt_tokens = random_length(work->context, PROMPT_LENGTH, index);
-        new_tokens = random_length(work->new_tokens, OUTPUT_LENGTH, index);
-        prefix = index % SERVING_PREFIXES;
-    }
-    uint64_t prefix_seed = ls_random(self->seed, prefix);
+    const prompt_list *real = work->prompts;
     uint64_t own_seed = ls_random(self->seed, SERVING_PREFIXES + index);
-    int32_t *prompt = ls_alloc(prompt_tokens, sizeof *prompt);
-    for (int i = 0; i < prompt_tokens; i++) {
-        uint64_t seed = i < work->shared_tokens ? prefix_seed : own_seed;
-        prompt[i] = (int32_t)(ls_random(seed, i) % ls_engine_summary(self->engine)->vocabulary);
-    }
+    ls_tokens prompt =
+        real ? real->items[index % real->count] : random_prompt(self, index, own_seed);
+    int new_tokens = work->new_tokens;
+    if (is_serving_load(work) && !real)
+        new_tokens = random_length(work->new_tokens, OUTPUT_LENGTH, index);
     self->timers[index] = (request_timer){.owner = self, .last_event_s = arrival_s};
-    ls_request request = {.prompt = prompt,
-                          .prompt_tokens = prompt_tokens,
+    ls_request request = {.prompt = prompt.ids,
+                          .prompt_tokens = prompt.count,
                           .max_tokens = 1 + new_tokens,
                           .sampler = work->sampler,
                           .seed = own_seed,
-                          .ignore_eos = true,
+                          .ignore_eos = !real,
                           .on_event = record_token,
                           .context = &self->timers[index]};
     if (ls_engine_submit(self->engine, &request, &(ls_error){0}))
-        self->result.prompt_tokens += prompt_tokens;
+        self->result.prompt_tokens += (double)prompt.count;
     else
         self->result.refused_requests++;
-    free(prompt);
+    if (!real)
+        free(prompt.ids);
 }
 
 /* Runs one engine step, and tracks the KV cache's peak use. */
@@ -132,6 +169,7 @@ static void run_step(trial *self) {
     double cache_share = (double)counters.held_pages / (double)counters.pages;
     self->result.peak_cache_share = fmax(self->result.peak_cache_share, cache_share);
     self->steps++;
+    self->step++;
 }
 
 static void start_phase_timing(trial *self) {
@@ -152,18 +190,21 @@ static void finish_phase_timing(trial *self) {
     }
 }
 
-/* Submits the whole batch, and times its prefill and then its decoding. */
-static void run_fixed_batch(trial *self) {
+/* Submits the batch of requests from number `first` on, and times its prefill and then its
+ * decoding. */
+static void run_fixed_batch(trial *self, int first) {
     double start_s = ls_seconds();
-    for (int index = 0; index < self->work.batch; index++)
+    int end = first + self->work.batch;
+    for (int index = first; index < end; index++)
         submit_request(self, index, start_s);
-    while (self->ttfts.count + self->result.refused_requests < (size_t)self->work.batch)
+    while (self->ttfts.count + self->result.refused_requests < (size_t)end)
         run_step(self);
-    self->result.prefill_s = ls_seconds() - start_s;
+    double prefill_end_s = ls_seconds();
     start_phase_timing(self);
     while (ls_engine_requests(self->engine) > 0)
         run_step(self);
-    self->result.decode_s = ls_seconds() - start_s - self->result.prefill_s;
+    self->result.prefill_s += prefill_end_s - start_s;
+    self->result.decode_s += ls_seconds() - prefill_end_s;
     self->result.new_tokens = (double)self->itls.count;
 }
 
@@ -198,16 +239,22 @@ static void run_serving_load(trial *self) {
 
 bool run_trial(const ls_group *group, ls_engine *engine, workload work, ls_trial mode,
                uint64_t seed, trial_result *result, ls_error *error) {
-    trial self = {.group = group, .engine = engine, .work = work, .seed = seed};
-    self.timers = ls_alloc(LS_MAX(work.batch, work.requests), sizeof *self.timers);
+    trial self = {.group = group, .engine = engine, .work = work, .seed = seed, .step = 1};
+    self.timers = ls_alloc(work.requests, sizeof *self.timers);
     ls_engine_set_trial(engine, mode);
+    ls_counters before = ls_engine_counters(engine);
     if (is_serving_load(&work))
         run_serving_load(&self);
     else
-        run_fixed_batch(&self);
+        for (int first = 0; first < work.requests; first += work.batch)
+            run_fixed_batch(&self, first);
     finish_phase_timing(&self);
 
     *result = self.result;
+    ls_counters after = ls_engine_counters(engine);
+    result->drafts = (double)(after.drafts - before.drafts);
+    result->draft_tokens = (double)(after.draft_tokens - before.draft_tokens);
+    result->accepted_tokens = (double)(after.accepted_tokens - before.accepted_tokens);
     result->ttft_s = quantiles_of(self.ttfts.seconds, self.ttfts.count);
     result->itl_s = quantiles_of(self.itls.seconds, self.itls.count);
     free(self.ttfts.seconds);

@@ -3,17 +3,21 @@
 #ifndef LOCKSTEP_LAUNCH_BENCH_TRIAL_H
 #define LOCKSTEP_LAUNCH_BENCH_TRIAL_H
 
+#include "launch/bench/prompts.h"
 #include "lockstep/measure.h"
 
 /* The requests of one row of the results: either a fixed batch that is submitted at once, or a
  * serving load, in which requests of mixed lengths arrive as a Poisson process. */
 typedef struct {
-    int context;           /* prompt tokens; in a serving load, the most */
+    int context;           /* prompt tokens: of real prompts the mean, in a serving load the most */
     int batch;             /* sequences at once; in a serving load, the most */
     int new_tokens;        /* to decode after the first token, which the prefill gives */
     int shared_tokens;     /* the length of the prefix that prompts share */
     double arrivals_per_s; /* above 0 for a serving load */
-    int requests;          /* in a serving load */
+    int requests;          /* in all; fixed batches run one after the other */
+    /* Real prompts, which are used in turn and whose replies may end early. NULL for random ones.
+     */
+    const prompt_list *prompts;
     ls_sampler sampler;
 } workload;
 
@@ -29,11 +33,12 @@ typedef struct {
     /* The time until every request has its first token, and the time from then to the end. In a
      * serving load the two overlap, so each is the whole trial's time. */
     double prefill_s, decode_s;
-    double prompt_tokens, new_tokens; /* summed over the requests */
-    quantiles ttft_s, itl_s;          /* time to first token, and inter-token latency */
-    double phase_s[LS_PHASES];        /* the mean for a step, if the phases were timed */
-    double peak_cache_share;          /* of the KV cache's pages, from 0 to 1 */
-    int refused_requests;             /* that found the queue full */
+    double prompt_tokens, new_tokens;             /* summed over the requests */
+    double drafts, draft_tokens, accepted_tokens; /* as in ls_counters */
+    quantiles ttft_s, itl_s;                      /* time to first token, and inter-token latency */
+    double phase_s[LS_PHASES]; /* the mean for a step, if the phases were timed */
+    double peak_cache_share;   /* of the KV cache's pages, from 0 to 1 */
+    int refused_requests;      /* that found the queue full */
 } trial_result;
 
 /* Runs the workload once, on rank 0, and fills `result`. Trials with the same seed have the same

@@ -135,8 +135,11 @@ const option_row option_table[] = {
     SECTION("Workload"),
     {"context", "LIST", COUNTS, IN_BENCH, AT(contexts),
      "prompt lengths to measure, in tokens (default: 2000,8000,32000)"},
+    {"input", "FILE", TEXT, IN_BENCH, AT(input),
+     "use the prompts of this file of JSON requests, instead of random tokens"},
     {"batch", "LIST", COUNTS, IN_BENCH, AT(batches), "batch sizes to measure (default: 1,8,32)"},
-    {"new-tokens", "N", COUNT, IN_BENCH, AT(new_tokens), "decode steps to time (default: 32)"},
+    {"new-tokens", "N", COUNT, IN_BENCH, AT(new_tokens),
+     "tokens to decode for each request (default: 32)"},
     {"repeats", "R", COUNT, IN_BENCH, AT(repeats),
      "report the median of this many runs (default: 3)"},
     {"decode-only", NULL, FLAG, IN_BENCH, AT(decode_only),
@@ -148,7 +151,8 @@ const option_row option_table[] = {
     {"rate", "R", AMOUNT, IN_BENCH, AT(rate_per_s),
      "instead of fixed batches, send R requests per second, with Poisson arrivals and mixed "
      "lengths"},
-    {"requests", "N", COUNT, IN_BENCH, AT(requests), "requests to send with --rate (default: 64)"},
+    {"requests", "N", COUNT, IN_BENCH, AT(requests),
+     "requests to send with --rate, and the most to read from --input (default: 64)"},
 
     SECTION("Model shape"),
     {"dummy-weights", NULL, FLAG, IN_BENCH, AT(settings.dummy_weights),

@@ -300,6 +300,21 @@ static bool read_arguments(int count, char **arguments, options *parsed, ls_erro
     return ok;
 }
 
+/* Checks bench's options, and fills in the default of --context. */
+static bool check_bench(options *parsed, ls_error *error) {
+    if ((parsed->rate_per_s > 0) + parsed->decode_only + parsed->cached_prefix > 1)
+        return ls_fail(error, "give only one of --rate, --decode-only and --cached-prefix");
+    if (parsed->input && (parsed->contexts.count > 0 || parsed->shared_tokens > 0 ||
+                          parsed->decode_only || parsed->cached_prefix))
+        return ls_fail(error, "--context, --shared-prefix, --decode-only and --cached-prefix are "
+                              "for random prompts, and do not go with --input");
+    if (parsed->settings.max_context && parsed->settings.max_context < 3)
+        return ls_fail(error, "bench needs a --max-context of at least 3");
+    if (parsed->contexts.count == 0)
+        parsed->contexts = (int_list){{2000, 8000, 32000}, 3};
+    return true;
+}
+
 /* Checks for missing arguments, and for options that do not go together. */
 static bool check_combination(options *parsed, ls_error *error) {
     const char *name = command_table[parsed->command].name;
@@ -309,6 +324,8 @@ static bool check_combination(options *parsed, ls_error *error) {
     if (parsed->command == EVAL && !check_eval(parsed, error))
         return false;
     if (parsed->command == PLAN && !check_plan(parsed, error))
+        return false;
+    if (parsed->command == BENCH && !check_bench(parsed, error))
         return false;
     if (parsed->command == DOCTOR && parsed->settings.model)
         return ls_fail(error, "doctor takes no MODEL; leave out \"%s\"", parsed->settings.model);
@@ -331,8 +348,6 @@ static bool check_combination(options *parsed, ls_error *error) {
                        parsed->key_file ? "--api-key-file" : "--api-key");
     if (parsed->json && parsed->csv)
         return ls_fail(error, "give only one of --json and --csv");
-    if ((parsed->rate_per_s > 0) + parsed->decode_only + parsed->cached_prefix > 1)
-        return ls_fail(error, "give only one of --rate, --decode-only and --cached-prefix");
     if (parsed->settings.threads > 1024)
         return ls_fail(error, "--threads is at most 1024");
     json_t *defaults = parsed->defaults;
@@ -341,9 +356,6 @@ static bool check_combination(options *parsed, ls_error *error) {
          json_number_value(json_object_get(defaults, "n")) > 1))
         return ls_fail(error, "--logprobs, --prompt-logprobs and --n need --input, since --prompt "
                               "prints only one plain text");
-    if (parsed->command == BENCH && parsed->settings.max_context &&
-        parsed->settings.max_context < 3)
-        return ls_fail(error, "bench needs a --max-context of at least 3");
     return check_defaults(defaults, error);
 }
 
@@ -367,7 +379,6 @@ bool parse_options(int count, char **arguments, options *parsed, ls_error *error
                         .max_response_bytes = 256 << 20,
                         .max_connections = 4096,
                         .client_timeout_s = 120,
-                        .contexts = {{2000, 8000, 32000}, 3},
                         .batches = {{1, 8, 32}, 3},
                         .new_tokens = 32,
                         .repeats = 3,

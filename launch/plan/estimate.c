@@ -31,10 +31,12 @@ typedef struct {
     link_speed link;
 } measurements;
 
-/* Reads one JSON row into `to`. Returns false for a row that lacks phase times or peak rates, or
- * whose counts are implausible. */
+/* Reads one JSON row into `to`. Returns false for a row that lacks phase times or peak rates,
+ * whose counts are implausible, or whose steps also verified drafts. */
 static bool read_measurement(const json_t *row, measurement *to) {
 #define NUMBER(key) result_number(row, key)
+    if (json_object_get(row, "draft"))
+        return false;
     double ranks = NUMBER("ranks"), layers = NUMBER("layers"), collectives = NUMBER("collectives");
     if (!(layers >= 1 && layers < 1e6 && collectives >= 0 && collectives < 1e6))
         return false;

@@ -22,6 +22,8 @@ if(TARGET ls_cuda_emulated)
   ls_test(gpu_targets_dry_run ${Python3_EXECUTABLE} -m tests.benchmarks.gpu --dry-run --no-peer)
   ls_test(gpu_weight_targets_dry_run
     ${Python3_EXECUTABLE} -m tests.benchmarks.gpu --dry-run --no-peer --weights)
+  ls_test(gpu_draft_targets_dry_run
+    ${Python3_EXECUTABLE} -m tests.benchmarks.gpu --dry-run --no-peer --drafts)
 endif()
 
 if(TARGET CUDA::cupti)

@@ -1,6 +1,6 @@
 """Measures each of the speed targets for one H100, and prints it beside its target and PyTorch.
 
-    python3 -m tests.benchmarks.gpu [--dry-run] [--no-peer] [--rows FILE] [--weights]
+    python3 -m tests.benchmarks.gpu [--dry-run] [--no-peer] [--rows FILE] [--weights | --drafts]
 
 A figure that misses its target is no failure, but one that cannot be measured is.
 """
@@ -66,6 +66,8 @@ QWEN3_30B_A3B = {
 TINY_EXPERTS = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 8}
 TINY_EXPERTS |= {"num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 32}
 EXPERTS_PREFILL_TARGET = 60000  # tokens/s
+VERIFY_TARGET = 1.08  # steps of one token that verifying 4 tokens may cost
+EAGLE_TARGET = 450  # tokens/s, at 3 tokens a step
 CACHE_MIB = 512  # ten times an H100's L2
 LINK_MICROSECONDS = {"NCCL": 16.7, "windows": 5.3}  # published, for 16 KB on eight H100s
 
@@ -85,10 +87,13 @@ class Campaign:
         return tiny if self.dry else real
 
     def config(self, name: str) -> dict:
-        """`name` is one of LLAMAS, "experts", or one of QUANTISED."""
+        """`name` is one of LLAMAS, "experts", "EAGLE-3", or one of QUANTISED."""
         if name == "experts":
             common = {"vocab_size": self.size(151936, 256), "max_position_embeddings": 40960}
             return QWEN3_30B_A3B | common | (TINY_EXPERTS if self.dry else {})
+        if name == "EAGLE-3":
+            head = {"num_hidden_layers": 1, "draft_vocab_size": self.size(32000, 128)}
+            return self.config("8B") | head
         if name in QUANTISED:
             quantisation = QUANTISED[name][0]
             return self.config("8B") | (
@@ -127,9 +132,9 @@ class Campaign:
         return {batch: by_size[size] for batch, size in sizes.items()}
 
     def show(self, cell: str, figure: float, unit: str, target: float, beside: str):
-        met = figure <= target if unit == "µs" else figure >= target
+        met = figure <= target if unit in ("µs", "steps") else figure >= target
         result = "dry run" if self.dry else "met" if met else "MISSED"
-        number = f"{figure:,.2f}" if unit == "times" else f"{figure:,.1f}"
+        number = f"{figure:,.2f}" if unit in ("times", "steps") else f"{figure:,.1f}"
         print(f"| {cell} | {unit} | {number} | {target:,} | {result} | {beside} |", flush=True)
 
     def ask_peer(self, question) -> str:
@@ -256,9 +261,31 @@ class Campaign:
         rate = row["prefill_tokens_per_s"]
         self.show("Prefill, Qwen3-30B-A3B, 4,096", rate, "tokens/s", EXPERTS_PREFILL_TARGET, beside)
 
-    def cells(self, of_weights: bool) -> list[tuple]:
+    def with_drafts(self, context: int, drafter: object, *options: object) -> dict:
+        """The 8B shape's row when 3 tokens are drafted for each step."""
+        drafts = ["--draft", drafter, "--draft-tokens", 3, "--new-tokens", self.size(256, 4)]
+        return self.bench("8B", context, 1, *drafts, *options)
+
+    def verifying(self):
+        plain = self.bench("8B", 4096, 1, "--decode-only")["decode_tokens_per_s"]
+        row = self.with_drafts(4096, "ngram", "--decode-only", "--draft-acceptance", 1)
+        steps_per_s = row["decode_tokens_per_s"] / row["tokens_per_step"]
+        beside = f"{row['tokens_per_draft']:.1f} draft tokens, and {plain:,.1f} tokens/s without"
+        cell = "Verifying 4 tokens, 8B, 4,096 x 1"
+        self.show(cell, plain / steps_per_s, "steps", VERIFY_TARGET, beside)
+
+    def eagle(self):
+        # 1 + p + p^2 + p^3 = 3. The rate is scaled to exactly that many tokens a step.
+        row = self.with_drafts(128, self.model("EAGLE-3"), "--draft-acceptance", 0.8105)
+        rate = 3 * row["decode_tokens_per_s"] / row["tokens_per_step"]
+        beside = f"{row['decode_tokens_per_s']:,.1f} at {row['tokens_per_step']:.2f} tokens a step"
+        self.show("EAGLE-3, 8B, 128 x 1, 3 tokens a step", rate, "tokens/s", EAGLE_TARGET, beside)
+
+    def cells(self, subject: str | None) -> list[tuple]:
         """Each cell's method and its arguments."""
-        if of_weights:
+        if subject == "drafts":
+            return [(self.verifying,), (self.eagle,)]
+        if subject == "weights":
             return [(self.weight_formats,), (self.fp8_prefill,), (self.experts_prefill,)]
         cells = [(self.decode, name) for name in DECODE_TARGETS]
         cells += [(self.attention, *shape) for shape in ATTENTION_TARGETS]
@@ -267,9 +294,9 @@ class Campaign:
         cells += [(self.shard, n, layout) for n in (4, 6, 8) for layout in ("replicate", "stripe")]
         return cells
 
-    def run(self, of_weights: bool):
+    def run(self, subject: str | None):
         print("| Cell | Unit | Lockstep | Target | Result | Beside it |\n" + "|---" * 6 + "|")
-        for measure, *arguments in self.cells(of_weights):
+        for measure, *arguments in self.cells(subject):
             try:
                 measure(*arguments)
             except SystemExit as failure:
@@ -289,13 +316,18 @@ def main() -> None:
     )
     parser.add_argument("--no-peer", action="store_true", help="leaves PyTorch out")
     parser.add_argument("--rows", help="adds the rows of `bench` to this file")
-    parser.add_argument(
-        "--weights", action="store_true", help="measures the weight formats' targets instead"
-    )
+    for subject, whose in ("weights", "the weight formats'"), ("drafts", "speculative decoding's"):
+        parser.add_argument(
+            f"--{subject}",
+            dest="subject",
+            action="store_const",
+            const=subject,
+            help=f"measures {whose} targets instead",
+        )
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         campaign = Campaign(given, Path(folder))
-        campaign.run(given.weights)
+        campaign.run(given.subject)
     sys.exit(campaign.failures > 0)
 
 

@@ -124,6 +124,30 @@ class Bench(ScratchCase):
         self.assertEqual((row["refused_requests"], row["decode_limit_share"]), (0, None))
         self.assertTrue(0 < row["first_token_s"] <= row["first_token_s_p99"])
 
+    def test_real_prompts_come_from_a_file(self):
+        path = self.folder / "prompts.jsonl"
+        path.write_text("".join(json.dumps({"prompt": [5] * n}) + "\n" for n in (4, 9, 20, 999)))
+        model, given = self.config_only(), ["--input", path, "--requests", 3]
+        rows = self.rows(*given, "--batch", "1,2", model=model)
+        self.assertEqual(
+            [(row["context"], row["requests"], row["input"]) for row in rows],
+            [(11, 3, str(path)), (11, 4, str(path))],
+        )
+        self.assertIn("random prompts", run("bench", model, *given, "--context", 8).stderr)
+        path.write_text('{"prompt": [5]}\n{"prompt": [99999999]}\n')
+        self.assertIn("line 2 of --input", run("bench", model, *QUICK, *given).stderr)
+
+    def test_a_set_acceptance_rate(self):
+        model = self.config_only()
+        drafts = ["--draft", model, "--draft-tokens", 3, "--context", 8, "--batch", 4]
+        for rate, expected in (1, 4), (0.5, 1.875):
+            (row,) = self.rows(
+                *drafts, "--new-tokens", 200, "--draft-acceptance", rate, model=model
+            )
+            self.assertAlmostEqual(row["tokens_per_step"], expected, delta=0.15)
+            self.assertAlmostEqual(row["accepted_draft_share"], (expected - 1) / 3, delta=0.05)
+        self.assertNotIn("draft", self.rows("--context", 8, "--batch", 1, model=model)[0])
+
     def test_csv_and_table(self):
         model = self.config_only().rename(self.folder / '=a,"b"')
         words = command("bench", model.name, *QUICK, "--context", "8,100000", "--batch", 1)
