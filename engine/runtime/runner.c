@@ -338,7 +338,7 @@ bool ls_runner_drain(ls_runner *runner, int fence, ls_error *error) {
 static bool capture_batch_size(ls_runner *runner, int batch, ls_error *error) {
     ls_step_shape shape = decode_shape(batch, /* filters */ true, /* timed */ false);
     ls_step staged = ls_step_at(runner->staged_steps[0], &shape);
-    ls_pad_step(&staged, &shape, 0);
+    ls_pad_step(&staged, &shape, 0, 0);
     ls_runner_start(runner, 0, &shape);
     return ls_runner_wait(runner, 0, error) && capture_graph(runner, batch, false, false, error) &&
            capture_graph(runner, batch, true, false, error);

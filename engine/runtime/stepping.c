@@ -65,7 +65,8 @@ static bool commit_oldest(ls_engine *self, ls_error *error) {
                                    .top_logits =
                                        runner->staged_top_logits[fence] + sample * shape->top_count,
                                    .shard_stride = (size_t)shape->samples * shape->top_count};
-        ls_sample_owner owner = ls_commit(self->scheduler, fence, sample, result.sampled.token);
+        ls_sample_owner owner =
+            ls_commit(self->scheduler, fence, sample, result.sampled.token, true);
         if (owner.sequence)
             ls_deliver(self, owner, &result);
     }

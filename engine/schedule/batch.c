@@ -191,10 +191,8 @@ bool ls_schedule(ls_scheduler *scheduler, int step_index, void *step_buffer, ls_
     if (shape->rows + shape->cleared_slots + shape->swap_ins + shape->swap_outs == 0)
         return false;
     /* A decode-only step is padded to a batch size that has a CUDA graph. */
-    if (scheduler->settings.pad_batches && shape->decode_spans == shape->spans) {
-        int padded_batch = ls_padded_batch(shape->spans, scheduler->settings.limits.slots);
-        shape->rows = shape->spans = shape->decode_spans = shape->samples = padded_batch;
-    }
+    if (scheduler->settings.pad_batches && shape->decode_spans == shape->spans)
+        ls_pad_shape(&scheduler->settings.limits, shape);
     ls_write_step(scheduler, step_index, step_buffer, shape);
     return true;
 }

@@ -9,7 +9,9 @@
  * or on the host, and recomputes the rest.
  *
  * A step may be scheduled while the one before it is still in flight. Devices work in order, so the
- * pages and slots that an in-flight step uses may be given to other sequences at once. */
+ * pages and slots that an in-flight step uses may be given to other sequences at once. The
+ * exception is a step with drafts (`draft_rows` > 0): until it is committed, nobody knows where its
+ * sequences go on, so it must be committed before the next step is scheduled. */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_SCHEDULER_H
 #define LOCKSTEP_ENGINE_SCHEDULE_SCHEDULER_H
 
@@ -42,6 +44,10 @@ typedef struct ls_sequence {
     int slot;               /* its row in the devices' page tables and penalty state */
     int rope_frequency_set; /* the RoPE frequencies of its cached keys; see ls_rope_frequency_set */
     ls_pages pages;
+    /* The caller sets this while masks restrict the sequence's tokens. Its drafts then come only
+     * from the host, and pass through ls_constraint_hooks. */
+    bool constrained;
+    int accepted_drafts, rejected_drafts; /* draft tokens so far */
     int step_token_limit; /* a step computes no token past this; only trial.c lowers it */
 
     /* Its part in the step that is being scheduled. */
@@ -76,14 +82,35 @@ struct ls_sequence_group {
     ls_sequence sequences[];
 };
 
+/* How the caller's constraints, such as a grammar, shape the drafts of a `constrained` sequence.
+ * Both functions are about the tokens that follow its committed ones, even if a token is in flight.
+ * A forbidden draft costs only time, because no masked sample can equal it. */
+typedef struct {
+    /* Writes up to `most` tokens that the constraints force, and returns how many there are. */
+    int (*forced_tokens)(const ls_sequence *sequence, int32_t *tokens, int most);
+    /* Returns how many of these `count` tokens the constraints allow, one after the other. */
+    int (*allowed_tokens)(const ls_sequence *sequence, const int32_t *tokens, int count);
+} ls_constraint_hooks;
+
+typedef enum { LS_DRAFTS_FROM_NGRAMS, LS_DRAFTS_FROM_MODEL } ls_draft_source;
+
+/* Speculative decoding, which is on if `limits.drafts` is positive. */
+typedef struct {
+    ls_draft_source source;
+    bool fixed_length; /* draft `limits.drafts` tokens whenever possible, whatever they cost */
+    float acceptance;  /* see ls_settings.draft_acceptance */
+} ls_draft_settings;
+
 typedef struct {
     ls_step_limits limits;
+    ls_draft_settings drafts;
+    ls_constraint_hooks constraints; /* needed only if a sequence is ever `constrained` */
     /* On each context-parallel rank. `pages` must hold at least one sequence of the longest length.
      */
     int pages, host_pages;
     uint64_t hash_key;   /* see ls_prefix_tree_create */
     bool prefix_caching; /* among the requests of one namespace */
-    bool pad_batches;    /* decode steps are padded to ls_padded_batch, for CUDA graphs */
+    bool pad_batches;    /* decode steps are padded with ls_pad_shape, for CUDA graphs */
 } ls_schedule_settings;
 
 typedef struct ls_scheduler ls_scheduler;
@@ -130,12 +157,21 @@ bool ls_schedule(ls_scheduler *scheduler, int step_index, void *step_buffer, ls_
 typedef struct {
     ls_sequence *sequence;  /* NULL for padding, or if the result is no longer wanted */
     bool is_prompt_logprob; /* the result is a prompt logprob, not a new token */
+    int draft_index;        /* 0, or j if the sample's row holds its span's draft j */
 } ls_sample_owner;
 
+/* Returns the owners of a step's samples, for a step that has not been committed yet. */
+const ls_sample_owner *ls_sample_owners(const ls_scheduler *scheduler, int step_index);
+
 /* Commits one sampled result of a finished step, and returns whose it is. Steps are committed
- * oldest first. A new token is appended to its sequence, except in a beam search, where the search
- * chooses the tokens. */
-ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_index, int32_t token);
+ * oldest first, and all their samples in order. A new token is appended to its sequence, except in
+ * a beam search, where the search chooses the tokens.
+ *
+ * `valid` is the device's verdict on the row's draft, and is ignored for other rows. The result of
+ * a rejected draft's row has no owner, and the sequence's pages are cut back. With a set
+ * `acceptance`, chance replaces the verdict, so even a sample that is not valid needs a token. */
+ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_index, int32_t token,
+                          bool valid);
 
 /* Sets the benchmarking options, and lifts any pause that the earlier ones had imposed. */
 void ls_scheduler_set_trial(ls_scheduler *scheduler, ls_trial trial);

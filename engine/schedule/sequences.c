@@ -252,10 +252,16 @@ void ls_scheduler_fork_beams(ls_scheduler *scheduler, ls_sequence_group *group, 
     }
 }
 
-ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_index,
-                          int32_t token) {
+const ls_sample_owner *ls_sample_owners(const ls_scheduler *scheduler, int step_index) {
+    return scheduler->sample_owners[step_index];
+}
+
+ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_index, int32_t token,
+                          bool valid) {
     ls_sample_owner owner = scheduler->sample_owners[step_index][sample_index];
     scheduler->sample_owners[step_index][sample_index].sequence = NULL;
+    if (owner.draft_index > 0 && !valid)
+        owner.sequence = NULL;
     ls_sequence *sequence = owner.sequence;
     if (sequence && !owner.is_prompt_logprob) {
         sequence->in_flight_tokens--;

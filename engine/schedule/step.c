@@ -5,6 +5,7 @@
 #include "engine/schedule/step.h"
 
 #include "base/arena.h"
+#include "base/host.h"
 
 ls_step ls_step_at(void *base, const ls_step_shape *shape) {
     ls_arena arena = {.base = base};
@@ -63,10 +64,67 @@ int ls_padded_batch(int sequences, int slots) {
     return LS_MIN(LS_ROUND_UP(sequences, multiple), slots);
 }
 
-void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_row) {
+static int next_power_of_two(int value) {
+    int power = 1;
+    while (power < value)
+        power *= 2;
+    return power;
+}
+
+int ls_speculative_row_limit(const ls_step_limits *limits) {
+    return LS_MIN(LS_MIN(limits->rows, limits->samples), LS_MAX_SPECULATIVE_ROWS);
+}
+
+/* With drafts, both the spans and the rows are padded to a power of two, which keeps the graphs
+ * few. Up to 4 rows cost a GPU what one does. */
+void ls_pad_shape(const ls_step_limits *limits, ls_step_shape *shape) {
+    int spans = ls_padded_batch(shape->spans, limits->slots), rows = spans;
+    if (shape->draft_rows > 0) {
+        int row_limit = ls_speculative_row_limit(limits);
+        spans = LS_MIN(next_power_of_two(shape->spans), LS_MIN(limits->slots, row_limit - 1));
+        rows = next_power_of_two(LS_MAX(LS_MAX(shape->rows, spans + 1), 4));
+        rows = LS_MIN(rows, LS_MIN(spans * (1 + limits->drafts), row_limit));
+    }
+    shape->spans = shape->decode_spans = spans;
+    shape->rows = shape->samples = rows;
+    shape->draft_rows = rows - spans;
+    /* Padding spans own no rows, so the other spans' drafts may outnumber `draft_rows`. */
+    int fewest_spans = next_power_of_two(spans) / 2 + 1;
+    shape->most_drafts = rows > spans ? LS_MIN(rows - fewest_spans, limits->drafts) : 0;
+}
+
+static bool is_listed(const ls_step_shape *shapes, int count, const ls_step_shape *shape) {
+    for (int i = count - 1; i >= 0; i--)
+        if (shapes[i].spans == shape->spans && shapes[i].rows == shape->rows)
+            return true;
+    return false;
+}
+
+ls_step_shape *ls_padded_shapes(const ls_step_limits *limits, int *count) {
+    ls_step_shape *shapes = NULL;
+    *count = 0;
+    for (int spans = 1; spans <= limits->slots; spans++) {
+        int most_rows = LS_MIN(spans * (1 + limits->drafts), ls_speculative_row_limit(limits));
+        for (int rows = spans; rows <= LS_MAX(most_rows, spans); rows++) {
+            ls_step_shape shape = {.rows = rows, .spans = spans, .draft_rows = rows - spans};
+            ls_pad_shape(limits, &shape);
+            if (is_listed(shapes, *count, &shape))
+                continue;
+            shapes = ls_resize(shapes, *count + 1, sizeof *shapes);
+            shapes[(*count)++] = shape;
+        }
+    }
+    return shapes;
+}
+
+void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_span, int first_row) {
+    bool has_drafts = shape->draft_rows > 0; /* then a padding span owns no rows */
+    for (int span = first_span; span < shape->spans; span++)
+        step->spans[span] = (ls_row_span){.slot = LS_PADDING,
+                                          .first_row = has_drafts ? first_row : span,
+                                          .rows = has_drafts ? 0 : 1};
     for (int row = first_row; row < shape->rows; row++) {
         step->rows[row] = (ls_row){.slot = LS_PADDING};
-        step->spans[row] = (ls_row_span){.slot = LS_PADDING, .first_row = row, .rows = 1};
         step->samples[row] = (ls_sampling_params){.slot = LS_PADDING, .top_p = 1 /* off */};
         step->sample_rows[row] = row;
     }

@@ -4,19 +4,33 @@
  *
  * A row is one token to compute, and a span is one sequence's rows. A sample is one result taken
  * from a row's logits: a new token or a prompt logprob. A slot is a running sequence's place in the
- * devices' page tables and penalty state. */
+ * devices' page tables and penalty state.
+ *
+ * A decode span has a row for its sequence's latest token, and with speculative decoding one more
+ * for each draft token. Decode rows come first, and decode row i yields sample i. Only a step
+ * without prefill chunks has drafts. */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_STEP_H
 #define LOCKSTEP_ENGINE_SCHEDULE_STEP_H
 
 #include "engine/cache/tables.h"
 #include "kernels/sampling.h"
 
+enum {
+    /* A step with drafts has at most this many rows. Beyond that, rows are dear on any device. */
+    LS_MAX_SPECULATIVE_ROWS = 128,
+};
+
 /* The lengths of a step's arrays, and which kernels it needs. */
 typedef struct {
-    int rows;         /* tokens to compute */
-    int spans;        /* sequences; a span is one sequence's rows */
-    int decode_spans; /* the first spans, which have one row each and sample from it */
-    int samples;      /* new tokens and prompt logprobs */
+    int rows;                    /* tokens to compute */
+    int spans;                   /* sequences; a span is one sequence's rows */
+    int decode_spans;            /* the first spans, which sample from each of their rows */
+    int draft_rows, most_drafts; /* see ls_batch; both are 0 in a step without drafts */
+    /* The most drafts that any span wants from the model drafter. The row of a span's draft j has
+     * the token LS_LAST_SAMPLED - j, which the drafter must supply before the forward pass, with
+     * the noise of the span's sample j - 1. */
+    int model_drafts;
+    int samples; /* new tokens and prompt logprobs */
     int page_writes, cleared_slots, penalty_writes;
     int copies, swap_ins, swap_outs;
     int top_count;             /* top logits to return for each sample; 0 if no sample wants any */
@@ -48,6 +62,7 @@ typedef struct {
     int slots;       /* the most sequences that run at once: --max-batch */
     int rows;        /* a step's token budget: --max-step-tokens */
     int samples;     /* `slots`, plus a step's budget of prompt logprobs */
+    int drafts;      /* the most draft tokens in a span; 0 without speculative decoding */
     int table_width; /* pages of the longest sequence */
     int vocabulary;
     int cp_size; /* ranks in a context-parallel group; 1 unless the cache is striped */
@@ -69,8 +84,16 @@ ls_step_shape ls_largest_step(const ls_step_limits *limits);
 /* Rounds a decode batch up to the next size for which a CUDA graph is captured, but not beyond
  * `slots`, the largest batch. */
 int ls_padded_batch(int sequences, int slots);
-/* Fills a decode step with padding from `first_row` to its end. The kernels skip whatever has the
- * slot LS_PADDING. */
-void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_row);
+/* Returns the most rows that a step with drafts may have, padding included. */
+int ls_speculative_row_limit(const ls_step_limits *limits);
+/* Pads a step that has only decode spans to the next shape for which a CUDA graph is captured. It
+ * changes `rows`, `spans`, `decode_spans`, `samples`, `draft_rows` and `most_drafts`, which then
+ * all follow from `decode_spans` and `draft_rows`. */
+void ls_pad_shape(const ls_step_limits *limits, ls_step_shape *shape);
+/* Returns every shape that ls_pad_shape can yield, in an array that the caller frees. */
+ls_step_shape *ls_padded_shapes(const ls_step_limits *limits, int *count);
+/* Fills a decode step with padding, from `first_span` and `first_row` to its end. The kernels skip
+ * whatever has the slot LS_PADDING. */
+void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_span, int first_row);
 
 #endif

@@ -32,16 +32,21 @@ static ls_step_shape run_step(ls_group *group, ls_scheduler *scheduler, void *st
     ls_group_broadcast(group, step, ls_step_at(NULL, &shape).bytes);
     ls_group_barrier(group);
     for (int sample = 0; scheduler && sample < shape.samples; sample++)
-        ls_commit(scheduler, 0, sample, sample);
+        ls_commit(scheduler, 0, sample, sample, true);
     return shape;
 }
 
 static void measure(ls_group *group, int context) {
     int width = ls_pages_for_tokens(context + 2 * STEPS);
-    ls_schedule_settings settings = {
-        .limits = {SEQUENCES, 4096, SEQUENCES + 1, width, VOCABULARY, 1, {1, 1, 0}, 0},
-        .pages = SEQUENCES * (width + 1),
-        .prefix_caching = true};
+    ls_schedule_settings settings = {.limits = {.slots = SEQUENCES,
+                                                .rows = 4096,
+                                                .samples = SEQUENCES + 1,
+                                                .table_width = width,
+                                                .vocabulary = VOCABULARY,
+                                                .cp_size = 1,
+                                                .tables = {.count = 1, .full_attention_tables = 1}},
+                                     .pages = SEQUENCES * (width + 1),
+                                     .prefix_caching = true};
     ls_step_shape shape = ls_largest_step(&settings.limits);
     void *step = ls_alloc(ls_step_at(NULL, &shape).bytes, 1);
     ls_scheduler *scheduler =

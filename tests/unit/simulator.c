@@ -167,8 +167,8 @@ static void commit_oldest(simulator *self) {
         (self->next_step_index + LS_STEPS_IN_FLIGHT - self->steps_in_flight--) % LS_STEPS_IN_FLIGHT;
     for (int sample = 0; sample < self->samples[step_index]; sample++) {
         uint64_t hash = self->hashes[step_index][sample];
-        ls_sample_owner owner =
-            ls_commit(self->scheduler, step_index, sample, (int32_t)(hash % SIMULATED_VOCABULARY));
+        ls_sample_owner owner = ls_commit(self->scheduler, step_index, sample,
+                                          (int32_t)(hash % SIMULATED_VOCABULARY), true);
         if (owner.sequence && owner.is_prompt_logprob) {
             int count = ++((simulated_request *)owner.sequence->group->owner)->scores;
             const int32_t *tokens = owner.sequence->tokens;
