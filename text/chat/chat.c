@@ -39,12 +39,10 @@ static bool load_template(const ls_chat *chat, ls_template_profile *profile, con
     return true;
 }
 
-/* Loads the folder's default template and any tool-use template, and finds the control tokens. A
+/* Loads the default template and any tool-use template, and finds the control tokens. A
  * broken tool-use template does not fail the load: its error is kept for conversations that have
  * tools. */
-static bool load_templates(ls_chat *chat, const char *folder, ls_buffer *markup, ls_error *error) {
-    if (!ls_chat_files_read(&chat->files, folder, error))
-        return false;
+static bool load_templates(ls_chat *chat, ls_buffer *markup, ls_error *error) {
     const json_t *default_source = json_object_get(chat->files.templates, "default");
     const json_t *tool_use_source = json_object_get(chat->files.templates, "tool_use");
     if (!json_string_length(default_source))
@@ -65,22 +63,29 @@ static bool load_templates(ls_chat *chat, const char *folder, ls_buffer *markup,
 
 bool ls_chat_exists(const char *folder) {
     ls_chat_files files;
-    bool exists = !ls_chat_files_read(&files, folder, &(ls_error){0}) ||
+    bool exists = !ls_chat_files_read(&files, folder, NULL, &(ls_error){0}) ||
                   json_string_length(json_object_get(files.templates, "default")) > 0;
     ls_chat_files_free(&files);
     return exists;
 }
 
-ls_chat *ls_chat_load(const char *folder, const ls_tokenizer *tokenizer, ls_error *error) {
+ls_chat *ls_chat_load_template(const char *folder, const char *template_path,
+                               const ls_tokenizer *tokenizer, ls_error *error) {
     ls_chat *chat = ls_alloc(1, sizeof *chat);
     chat->tokenizer = tokenizer;
     ls_buffer markup = {0};
-    bool ok = load_templates(chat, folder, &markup, error);
+    bool ok = ls_chat_files_read(&chat->files, folder, template_path, error);
+    if (ok && !load_templates(chat, &markup, error))
+        ok = template_path && ls_fail_in(template_path, error);
     free(markup.text);
     if (ok)
         return chat;
     ls_chat_destroy(chat);
     return NULL;
+}
+
+ls_chat *ls_chat_load(const char *folder, const ls_tokenizer *tokenizer, ls_error *error) {
+    return ls_chat_load_template(folder, NULL, tokenizer, error);
 }
 
 void ls_chat_destroy(ls_chat *chat) {
@@ -100,6 +105,10 @@ static const ls_template_profile *template_for(const ls_chat *chat, bool with_to
 
 ls_span ls_chat_source(const ls_chat *chat, bool with_tools) {
     return ls_template_source(template_for(chat, with_tools)->template);
+}
+
+bool ls_chat_takes_tools(const ls_chat *chat) {
+    return ls_chat_mentions(chat, /*with_tools=*/true, "tools");
 }
 
 const char *ls_chat_bos_token(const ls_chat *chat) {

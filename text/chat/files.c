@@ -15,6 +15,16 @@ static void add_template(json_t *templates, const char *name, ls_span source) {
         json_object_set_new(templates, name, json_stringn_nocheck(source.text, source.bytes));
 }
 
+static bool read_template_file(json_t *templates, const char *name, const char *path,
+                               ls_error *error) {
+    ls_buffer text = {0};
+    /* Reading past the limit lets the template parser refuse a file that is too long. */
+    bool ok = ls_read_text_file(path, 2 * (size_t)LS_MAX_TEMPLATE_BYTES, &text, error);
+    add_template(templates, name, ls_contents(&text));
+    free(text.text);
+    return ok;
+}
+
 /* Reads the templates that have files of their own. */
 static bool read_template_files(json_t *templates, const char *folder, ls_error *error) {
     static const struct {
@@ -27,11 +37,7 @@ static bool read_template_files(json_t *templates, const char *folder, ls_error 
         if (!ls_file_exists(folder, files[i].file))
             continue;
         char *path = ls_format("%s/%s", folder, files[i].file);
-        ls_buffer text = {0};
-        /* Reading past the limit lets the template parser refuse a file that is too long. */
-        ok = ls_read_text_file(path, 2 * (size_t)LS_MAX_TEMPLATE_BYTES, &text, error);
-        add_template(templates, files[i].name, ls_contents(&text));
-        free(text.text);
+        ok = read_template_file(templates, files[i].name, path, error);
         free(path);
     }
     return ok;
@@ -80,10 +86,13 @@ static bool read_processor_templates(json_t *templates, const char *folder, ls_e
 }
 
 /* Each place is read only if those before it had no default template. */
-bool ls_chat_files_read(ls_chat_files *files, const char *folder, ls_error *error) {
+bool ls_chat_files_read(ls_chat_files *files, const char *folder, const char *template_path,
+                        ls_error *error) {
     json_t *config = ls_load_tokenizer_config(folder, error), *templates = json_object();
     *files = (ls_chat_files){templates, ls_named_special_tokens(config)};
-    bool ok = config && read_template_files(templates, folder, error) &&
+    bool ok = config &&
+              (template_path ? read_template_file(templates, "default", template_path, error)
+                             : read_template_files(templates, folder, error)) &&
               (has_default(templates) ||
                read_template_field(templates, config, "tokenizer_config.json", error)) &&
               read_processor_templates(templates, folder, error);

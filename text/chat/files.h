@@ -12,8 +12,10 @@ typedef struct {
     json_t *special_tokens; /* by variable: "bos_token" and the like */
 } ls_chat_files;
 
-/* The caller frees `files`, also after a failure. */
-bool ls_chat_files_read(ls_chat_files *files, const char *folder, ls_error *error);
+/* Unless `template_path` is NULL, that file is the only template. The caller frees `files`, also
+ * after a failure. */
+bool ls_chat_files_read(ls_chat_files *files, const char *folder, const char *template_path,
+                        ls_error *error);
 void ls_chat_files_free(ls_chat_files *files);
 
 #endif
