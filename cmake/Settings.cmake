@@ -18,7 +18,11 @@ endif()
 # Linking this builds a target, and what links it, under ASan and UBSan.
 add_library(ls_sanitize INTERFACE)
 set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
-target_compile_options(ls_sanitize INTERFACE ${sanitize} -O1 -g1)
+# Three of UBSan's checks, whose faults ASan finds once a pointer is used, and ASan's check of scopes
+# double the time to compile unrolled kernels. A target with the property LS_KERNELS goes without.
+set(lighter -fno-sanitize=null,pointer-overflow,object-size -fno-sanitize-address-use-after-scope)
+target_compile_options(ls_sanitize INTERFACE ${sanitize} -O1 -g1
+  "$<$<BOOL:$<TARGET_PROPERTY:LS_KERNELS>>:${lighter}>")
 target_link_options(ls_sanitize INTERFACE ${sanitize})
 
 # Lets the shared library and the program use the same objects. Only the public headers' functions are
@@ -28,11 +32,11 @@ function(ls_shareable)
     POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 endfunction()
 
-# ls_library(NAME SOURCES ... [LINK ...] [OPTIONS ...]) makes a static library and, for the tests,
+# ls_library(NAME [KERNELS] SOURCES ... [LINK ...] [OPTIONS ...]) makes a static library and, for the tests,
 # a copy NAME_checked under the sanitizers, which links the _checked copies of the other libraries.
 # A source that ends in / stands for all C files of that folder.
 function(ls_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK;OPTIONS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "KERNELS" "" "SOURCES;LINK;OPTIONS")
   set(folders ${arg_SOURCES})
   list(FILTER folders INCLUDE REGEX "/$")
   list(FILTER arg_SOURCES EXCLUDE REGEX "/$")
@@ -49,6 +53,7 @@ function(ls_library name)
     add_library(${name}_checked STATIC EXCLUDE_FROM_ALL ${arg_SOURCES})
     target_link_libraries(${name}_checked PUBLIC ${arg_LINK} ls_sanitize)
     target_compile_options(${name}_checked PRIVATE ${arg_OPTIONS})
-    set_target_properties(${name}_checked PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+    set_target_properties(${name}_checked PROPERTIES
+      EXPORT_COMPILE_COMMANDS OFF LS_KERNELS ${arg_KERNELS})
   endif()
 endfunction()

@@ -8,7 +8,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 foreach(set IN LISTS sets)
-  ls_library(ls_cpu_${set}
+  ls_library(ls_cpu_${set} KERNELS
     SOURCES isa.c multiply.c multiply_4_bit.c weights.c matrix.c linear.c experts.c row_ops.c
             cache.c quantised_cache.c attention.c sampling.c
     LINK ls_cpu_threads

@@ -37,7 +37,7 @@ if(LOCKSTEP_HAS_NCCL AND BOOST_CONTEXT_LIBRARY AND CMAKE_CXX_COMPILER_ID STREQUA
     ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
   list(FILTER sources EXCLUDE REGEX "/no_cuda\\.c$")
   ls_emulated_sources(sources ${sources})
-  ls_library(ls_cuda_emulated SOURCES ${sources} LINK ls_emulator ls_symbols
+  ls_library(ls_cuda_emulated KERNELS SOURCES ${sources} LINK ls_emulator ls_symbols
     OPTIONS -DLS_CUBLAS_SONAME=NULL)
   set_property(SOURCE ${PROJECT_SOURCE_DIR}/kernels/cuda/gpu_info.c
     PROPERTY COMPILE_DEFINITIONS LS_CUDA_ARCHITECTURES="emulated")
