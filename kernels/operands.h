@@ -246,7 +246,7 @@ typedef struct {
     int count;
     float scale;
     bool by_position;
-    const int32_t *last_sampled; /* [slot]: the tokens that LS_LAST_SAMPLED stands for */
+    const int32_t *last_sampled; /* [slot][LS_MAX_DECODE_ROWS]: see ls_device_token_code */
     float *output;               /* [row][table.columns] */
 } ls_embed;
 

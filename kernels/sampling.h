@@ -3,8 +3,9 @@
  *
  * A sample is one token to be chosen, and its slot is the index of its sequence's state on the
  * device, or LS_PADDING if it only fills the batch. A token's score is its logit after logit bias
- * and penalties, and the filters are top-k, top-p and min-p. A step runs the following, where lines
- * 1 and 2 are needed only if some sample has a filter:
+ * and penalties, or -infinity if the sample's mask forbids it. The filters are top-k, top-p and
+ * min-p. A step runs the following, where lines 1 and 2 are needed only if some sample has a
+ * filter:
  *
  *     1. local_max, all-reduce (max)
  *     2. for each pass: histogram, all-reduce (sum), refine_threshold
@@ -18,7 +19,11 @@
  *
  * Line 3 samples from the remaining tokens with the Gumbel-max trick (ls_perturbed_logit).
  * The softmax's denominator, for logprobs, is a sum of integers too (exp_sum.h). So no result
- * depends on the shards, as long as each starts at a multiple of LS_TILE. */
+ * depends on the shards, as long as each starts at a multiple of LS_TILE.
+ *
+ * Speculative decoding needs no rejection sampling. Each row of a decode span is sampled as it
+ * would be alone, with the noise of its position. A draft is accepted if it equals the sample of
+ * the row before it, and all earlier drafts were accepted (ls_accept_span). */
 #ifndef LOCKSTEP_KERNELS_SAMPLING_H
 #define LOCKSTEP_KERNELS_SAMPLING_H
 
@@ -30,7 +35,19 @@ enum {
     LS_PASSES = 2 * LS_FILTER_PASSES, /* top-k's, then top-p's */
     LS_NO_TOKEN = -1,
     LS_MAX_TOP_LOGITS = 128,
+    LS_MASK_WORD_TOKENS = 32,
 };
+
+/* Returns the code that stands, as a row's token, for an entry of its slot in `last_sampled`. Entry
+ * 0 is the sequence's latest token (LS_LAST_SAMPLED), and entry j is a model drafter's draft j. */
+LS_INLINE int32_t ls_device_token_code(int entry) {
+    return LS_LAST_SAMPLED - entry;
+}
+
+/* Returns `token`, or the token that it stands for if it is a code. */
+LS_INLINE int32_t ls_resolve_token(const int32_t *last_sampled, int slot, int32_t token) {
+    return token >= 0 ? token : last_sampled[slot * LS_MAX_DECODE_ROWS + LS_LAST_SAMPLED - token];
+}
 
 /* The parameters of one sample. A sample whose slot is LS_PADDING is skipped. */
 typedef struct {
@@ -51,6 +68,16 @@ typedef struct {
      * may have many of them for one slot. */
     bool forced;
     int32_t forced_token;
+
+    /* The row's place in its decode span: 0 for the latest token, and j for draft j. A span's
+     * samples are consecutive. */
+    int32_t draft_index;
+    int32_t draft_token; /* of a draft's row: a token, or an ls_device_token_code */
+    int32_t mask_index;
+    bool masked; /* only the tokens in mask `mask_index` may be chosen */
+    /* For a model drafter: if positive, the result is stored as the slot's draft of this number,
+     * and the penalty state is left alone. `draft_index` must then be 0. */
+    uint8_t proposed_draft;
 } ls_sampling_params;
 
 /* A sequence's penalty state for one token of the vocabulary. */
@@ -78,9 +105,11 @@ typedef struct {
 } ls_shard_candidate;
 
 typedef struct {
-    int32_t token; /* LS_NO_TOKEN if any logit was NaN or infinite */
+    int32_t token; /* LS_NO_TOKEN if any logit was NaN or infinite, or if `nothing_allowed` */
     float logit;   /* the token's raw logit */
     float logprob; /* of the raw logits' softmax; set only if it was asked for */
+    bool nothing_allowed; /* the mask and the logit bias forbid every token */
+    bool rejected;        /* the row follows a wrong draft, so the result is not valid */
 } ls_sampled_token;
 
 /* An entry in the list of a shard's highest raw logits. The list is in descending order, with the
@@ -100,6 +129,14 @@ typedef struct {
     int first_token; /* the ID of the shard's first token */
     int count;       /* tokens in the shard, which may be 0; the rest of a stride is padding */
     ls_token_penalty *penalty_state; /* [slot][stride] */
+    bool has_drafts;                 /* some sample may have a positive `draft_index` */
+    /* [mask][stride / LS_MASK_WORD_TOKENS]: bit i % 32 of word i / 32 allows the shard's token i.
+     */
+    const uint32_t *masks;
+    /* [count], or NULL. For a drafter with a smaller vocabulary: the ID in the target model of each
+     * token of the shard, in ascending order. The noise and the result are then that ID's. No
+     * sample may be penalised or forced, or want top logits. */
+    const int32_t *token_map;
 
     /* Intermediate results. */
     float *max_scores;                       /* [sample]: the highest score */
@@ -111,7 +148,7 @@ typedef struct {
 
     /* Outputs. */
     ls_sampled_token *sampled; /* [sample] */
-    int32_t *last_sampled;     /* [slot]: see LS_LAST_SAMPLED */
+    int32_t *last_sampled;     /* [slot][LS_MAX_DECODE_ROWS]: see ls_device_token_code */
     int top_count;             /* at most LS_MAX_TOP_LOGITS */
     ls_top_logit *top_logits;  /* [sample][top_count] */
 } ls_sampling;
@@ -127,6 +164,31 @@ LS_INLINE bool ls_has_filter(const ls_sampling_params *sample) {
 LS_INLINE bool ls_takes_pass(const ls_sampling_params *sample, int pass) {
     return sample->slot != LS_PADDING &&
            (pass < LS_FILTER_PASSES ? sample->top_k > 0 : sample->top_p < 1);
+}
+
+/* Returns the ID of the shard's token number `local`. */
+LS_INLINE int32_t ls_token_id(const ls_sampling *op, int local) {
+    return op->token_map ? op->token_map[local] : op->first_token + local;
+}
+
+/* Returns the word of the sample's mask that holds the shard's token number `local`. */
+LS_INLINE uint32_t ls_mask_word(const ls_sampling *op, const ls_sampling_params *sample,
+                                int local) {
+    return op->masks[((size_t)sample->mask_index * op->stride + local) / LS_MASK_WORD_TOKENS];
+}
+
+/* Returns how many drafts come before the token that the sample chooses. The penalty state does not
+ * hold them yet, so the penalties count them separately. */
+LS_INLINE int ls_earlier_draft_count(const ls_sampling_params *sample) {
+    return sample->proposed_draft ? sample->proposed_draft - 1 : sample->draft_index;
+}
+
+/* Returns one of the drafts that come before sample `index`. `draft` counts from 1. */
+LS_INLINE int32_t ls_earlier_draft(const ls_sampling *op, int index, int draft) {
+    const ls_sampling_params *sample = &op->samples[index];
+    int32_t token = sample->proposed_draft ? ls_device_token_code(draft)
+                                           : sample[draft - sample->draft_index].draft_token;
+    return ls_resolve_token(op->last_sampled, sample->slot, token);
 }
 
 /* Returns a logit after the logit bias and the repetition, presence and frequency penalties.
@@ -239,13 +301,9 @@ LS_INLINE ls_shard_candidate ls_apply_forced_token(const ls_sampling *op, int in
     return candidate;
 }
 
-/* Finishes sample `index`: chooses the best of the shards' candidate tokens, computes its logprob,
- * stores it as the sequence's next input, and counts it for the penalties. Every rank runs this and
- * gets the same token. */
-LS_INLINE void ls_global_argmax(const ls_sampling *op, int index) {
-    const ls_sampling_params *sample = &op->samples[index];
-    if (sample->slot == LS_PADDING)
-        return;
+/* Returns the result of sample `index`, which is not padding: the best of the shards' candidate
+ * tokens, with its logprob. Every rank runs this and gets the same token. */
+LS_INLINE ls_sampled_token ls_best_candidate(const ls_sampling *op, int index) {
     const ls_shard_candidate *best = &op->gathered_candidates[index];
     ls_exp_sum exp_sum = ls_empty_exp_sum();
     int32_t non_finite = 0;
@@ -257,15 +315,66 @@ LS_INLINE void ls_global_argmax(const ls_sampling *op, int index) {
         non_finite |= candidate->non_finite;
     }
     ls_sampled_token choice = {non_finite ? LS_NO_TOKEN : best->token, best->logit,
-                               /* logprob */ 0};
-    if (sample->logprob)
+                               /* logprob */ 0,
+                               /* nothing_allowed */ !non_finite && best->token == LS_NO_TOKEN,
+                               /* rejected */ false};
+    if (op->samples[index].logprob)
         choice.logprob = best->logit - exp_sum.max_logit - ls_log_exp_sum_over_max(exp_sum);
-    op->sampled[index] = choice;
-    if (!sample->forced)
-        op->last_sampled[sample->slot] = choice.token;
-    int local = choice.token - op->first_token;
+    return choice;
+}
+
+/* Stores a sample's token as its sequence's next input, and counts it for the penalties. A
+ * drafter's token is only stored. If the drafter has failed, token 0 is as good a guess as any. */
+LS_INLINE void ls_record_token(const ls_sampling *op, const ls_sampling_params *sample,
+                               int32_t token) {
+    if (sample->forced)
+        return;
+    int32_t *slot_tokens = op->last_sampled + sample->slot * LS_MAX_DECODE_ROWS;
+    if (sample->proposed_draft) {
+        slot_tokens[sample->proposed_draft] = LS_MAX(token, 0);
+        return;
+    }
+    slot_tokens[0] = token;
+    int local = token - op->first_token;
     if (sample->penalised && local >= 0 && local < op->count)
         op->penalty_state[(size_t)sample->slot * op->stride + local].seen++;
+}
+
+/* Returns whether the result of sample `index`, which is a draft's, stands if the one before it
+ * does. A row in which nothing is allowed never stands, so an empty mask cuts its span short. */
+LS_INLINE bool ls_is_draft_right(const ls_sampling *op, int index) {
+    const ls_sampling_params *sample = &op->samples[index];
+    int32_t draft = ls_resolve_token(op->last_sampled, sample->slot, sample->draft_token);
+    return draft == op->sampled[index - 1].token && !op->sampled[index].nothing_allowed;
+}
+
+/* The first half of `global_argmax`: stores the result of sample `index`. In a step without drafts
+ * it also records the token, and the second half is not needed. */
+LS_INLINE void ls_choose_token(const ls_sampling *op, int index) {
+    const ls_sampling_params *sample = &op->samples[index];
+    if (sample->slot == LS_PADDING)
+        return;
+    ls_sampled_token choice = ls_best_candidate(op, index);
+    op->sampled[index] = choice;
+    if (!op->has_drafts)
+        ls_record_token(op, sample, choice.token);
+}
+
+/* The second half, once all results are stored. If sample `first` begins a span, this records the
+ * span's tokens up to its first wrong draft, and marks the other results as rejected. */
+LS_INLINE void ls_accept_span(const ls_sampling *op, int first) {
+    const ls_sampling_params *samples = op->samples;
+    if (samples[first].slot == LS_PADDING || samples[first].draft_index > 0)
+        return;
+    ls_record_token(op, &samples[first], op->sampled[first].token);
+    bool accepted = true;
+    for (int i = first + 1; i < op->sample_count && samples[i].draft_index > 0; i++) {
+        accepted = accepted && ls_is_draft_right(op, i);
+        if (accepted)
+            ls_record_token(op, &samples[i], op->sampled[i].token);
+        else
+            op->sampled[i].rejected = true;
+    }
 }
 
 #endif

@@ -163,7 +163,7 @@ void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     size_t rows = limits->rows;
     /* For profiling: each phase's total time, and then the clock's last reading. */
     LS_ARENA_ALLOC(arena, pass->clocks, LS_PHASES + 1);
-    LS_ARENA_ALLOC(arena, pass->last_sampled, limits->spans);
+    LS_ARENA_ALLOC(arena, pass->last_sampled, (size_t)limits->spans * LS_MAX_DECODE_ROWS);
     size_t prenorm_rows = LS_MIN(rows, LS_PRENORM_TOKENS);
     LS_ARENA_ALLOC(arena, pass->prenorm_values, prenorm_rows * limits->hidden);
     LS_ARENA_ALLOC(arena, pass->prenorm_squares, prenorm_rows * ls_prenorm_sums(limits->hidden));

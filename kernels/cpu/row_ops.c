@@ -5,19 +5,18 @@
 #include "kernels/cpu/matrix.h"
 
 /* Writes row `i`'s scaled token embedding, or zeros if another rank's shard has the token. With
- * `by_position` it adds a position embedding instead. The token LS_LAST_SAMPLED stands for the one
- * that the previous step sampled for the sequence. This rank's shard is `count` entries of the
+ * `by_position` it adds a position embedding instead. A row's token may be a code for one in
+ * `last_sampled`. This rank's shard is `count` entries of the
  * embedding table, from `first` on. */
 static void embed_row(const void *context, int i) {
     const batch_job *job = context;
     const ls_embed *op = job->op;
     ls_row row = job->batch->rows[i];
-    bool use_last_sampled = row.token == LS_LAST_SAMPLED && row.slot != LS_PADDING;
     int entry = row.token;
     if (op->by_position)
         entry = row.position;
-    else if (use_last_sampled)
-        entry = op->last_sampled[row.slot];
+    else if (row.slot != LS_PADDING)
+        entry = ls_resolve_token(op->last_sampled, row.slot, row.token);
     bool in_shard = entry >= op->first && entry - op->first < op->count;
     float *output = op->output + (size_t)i * op->table.columns;
     if (!op->by_position)

@@ -2,9 +2,9 @@
  *
  * A sample is one token to be chosen; `index` is its number in the step, and its slot is its
  * sequence's index, or LS_PADDING if it only fills the batch. The shard is `op->count` tokens, from
- * `op->first_token` on. A token's score is its logit after bias and penalties, and its key is an
- * integer that sorts as the score does. The filters are top-k, top-p and min-p. A radix select (a
- * search) finds the lowest key that top-k keeps, and then top-p, one byte in each pass, from a
+ * `op->first_token` on. A token's score is its logit after bias, penalties and mask, and its key is
+ * an integer that sorts as the score does. The filters are top-k, top-p and min-p. A radix select
+ * (a search) finds the lowest key that top-k keeps, and then top-p, one byte in each pass, from a
  * histogram of the tokens' weights. Of the remaining tokens, the one with the highest perturbed
  * logit (score / temperature + Gumbel noise) wins.
  *
@@ -30,26 +30,60 @@ VECTOR_INLINE vec_f32 load_logits(const ls_sampling *op, int index, int local_to
     return load(tail);
 }
 
-/* Loads the scores of LANES tokens: their logits after bias and penalties. Lanes past the end of
- * the shard get -infinity. */
-VECTOR_INLINE vec_f32 load_scores(const ls_sampling *op, int index, int local_token) {
-    const ls_sampling_params *sample = &op->samples[index];
-    vec_f32 logits = load_logits(op, index, local_token, -INFINITY);
-    if (!sample->penalised)
-        return logits;
+/* What is needed to compute one sample's scores. */
+typedef struct {
+    const ls_sampling *op;
+    const ls_sampling_params *sample;
+    int index;
+    int draft_count;                /* of the earlier drafts that the penalties count */
+    int drafts[LS_MAX_DECODE_ROWS]; /* as numbers of tokens in the shard */
+} score_source;
+
+static score_source scores_of(const ls_sampling *op, int index) {
+    score_source source = {.op = op, .sample = &op->samples[index], .index = index};
+    if (source.sample->penalised && source.sample->slot != LS_PADDING)
+        source.draft_count = ls_earlier_draft_count(source.sample);
+    for (int i = 0; i < source.draft_count; i++)
+        source.drafts[i] = ls_earlier_draft(op, index, i + 1) - op->first_token;
+    return source;
+}
+
+/* Returns the logits of LANES tokens after bias and penalties. */
+VECTOR_INLINE vec_f32 penalise(const score_source *source, int local_token, vec_f32 logits) {
+    const ls_sampling *op = source->op;
     const ls_token_penalty *penalty_state =
-        op->penalty_state + (size_t)sample->slot * op->stride + local_token;
+        op->penalty_state + (size_t)source->sample->slot * op->stride + local_token;
     int lanes = LS_MIN(LANES, op->count - local_token);
+    vec_mask times_drafted = {0};
+    for (int i = 0; i < source->draft_count; i++)
+        times_drafted -= lane_indices() == source->drafts[i] - local_token; /* true is -1 */
     /* Most tokens have no bias and have not been seen, so their state, two vectors long, is
      * zero. */
     if (lanes == LANES && !any_lane((((const vec_mask *)penalty_state)[0] |
-                                     ((const vec_mask *)penalty_state)[1]) != 0))
+                                     ((const vec_mask *)penalty_state)[1] | times_drafted) != 0))
         return logits;
     float scores[LANES];
     store(scores, logits);
-    for (int lane = 0; lane < lanes; lane++)
-        scores[lane] = ls_penalised_score(sample, scores[lane], penalty_state[lane]);
+    for (int lane = 0; lane < lanes; lane++) {
+        ls_token_penalty penalty = penalty_state[lane];
+        penalty.seen += times_drafted[lane];
+        scores[lane] = ls_penalised_score(source->sample, scores[lane], penalty);
+    }
     return load(scores);
+}
+
+/* Loads the scores of LANES tokens: their logits after bias and penalties. Lanes that the mask
+ * forbids, or that are past the end of the shard, get -infinity. */
+VECTOR_INLINE vec_f32 load_scores(const score_source *source, int local_token) {
+    vec_f32 scores = load_logits(source->op, source->index, local_token, -INFINITY);
+    if (source->sample->penalised)
+        scores = penalise(source, local_token, scores);
+    if (!source->sample->masked)
+        return scores;
+    uint32_t bits =
+        ls_mask_word(source->op, source->sample, local_token) >> local_token % LS_MASK_WORD_TOKENS;
+    vec_mask lane_bits = ((vec_mask){0} + 1) << lane_indices();
+    return blend((lane_bits & (int32_t)bits) != 0, scores, splat(-INFINITY));
 }
 
 /* Maps scores to unsigned keys that sort in the same order, as ls_score_key does: negative scores
@@ -75,8 +109,9 @@ static void find_shard_max_score(const void *context, int index) {
     const ls_sampling *op = context;
     vec_f32 maxima = splat(-INFINITY);
     int count = ls_has_filter(&op->samples[index]) ? op->count : 0;
+    score_source source = scores_of(op, index);
     for (int token = 0; token < count; token += LANES)
-        maxima = vector_max(load_scores(op, index, token), maxima);
+        maxima = vector_max(load_scores(&source, token), maxima);
     op->max_scores[index] = max_of_lanes(maxima);
     op->searches[index] = (ls_threshold_search){0};
     memset(op->histograms + index * LS_BINS, 0, LS_BINS * sizeof *op->histograms);
@@ -105,8 +140,9 @@ static void add_shard_to_histogram(const void *context, int index) {
     /* Top-p skips tokens whose relative probability is below e^-28: their weight rounds to 0. */
     if (pass >= LS_FILTER_PASSES)
         lowest_key = LS_MAX(lowest_key, ls_score_key(max_score - 28 * sample->temperature) - 1);
+    score_source source = scores_of(op, index);
     for (int token = 0; token < op->count; token += LANES) {
-        vec_f32 scores = load_scores(op, index, token);
+        vec_f32 scores = load_scores(&source, token);
         vec_u32 keys = score_keys(scores);
         vec_mask in_range = (keys >= lowest_key) & (keys <= highest_key);
         if (!any_lane(in_range))
@@ -180,18 +216,25 @@ static void summarise_logits(const ls_sampling *op, int index, ls_shard_candidat
     candidate->exp_sum = sum;
 }
 
-/* Returns which of the LANES tokens from `token` on may have a perturbed logit above `best`,
+/* Returns which of the LANES tokens from `local_token` on may have a perturbed logit above `best`,
  * without computing logarithms. The Gumbel noise is at most -log(uniform), so a token can win only
  * if its uniform random number is at most exp(score / temperature - best). A margin covers rounding
  * errors. */
-VECTOR_INLINE vec_mask may_beat_best(const ls_sampling_params *sample, vec_f32 scores, int token,
+VECTOR_INLINE vec_mask may_beat_best(const score_source *source, vec_f32 scores, int local_token,
                                      float best) {
+    const ls_sampling *op = source->op;
+    const ls_sampling_params *sample = source->sample;
     if (sample->temperature == 0 || isinf(best))
         return scores > best;
     vec_f32 log_bound = scores / sample->temperature - best + (0.01F + 1e-6F * fabsf(best));
     float uniforms[LANES];
-    for (int lane = 0; lane < LANES; lane++)
-        uniforms[lane] = ls_uniform(sample, token + lane);
+    if (op->token_map)
+        for (int lane = 0; lane < LANES; lane++)
+            uniforms[lane] =
+                ls_uniform(sample, op->token_map[LS_MIN(local_token + lane, op->count - 1)]);
+    else /* this loop is vectorised */
+        for (int lane = 0; lane < LANES; lane++)
+            uniforms[lane] = ls_uniform(sample, op->first_token + local_token + lane);
     return (log_bound >= 0) | (load(uniforms) <= vector_exp2(log_bound * LOG2_E));
 }
 
@@ -206,21 +249,23 @@ static ls_shard_candidate find_candidate(const ls_sampling *op, int index) {
     uint32_t min_key = ls_has_filter(sample)
                            ? ls_lowest_kept_key(sample, &op->searches[index], op->max_scores[index])
                            : 0;
+    score_source source = scores_of(op, index);
     for (int local_token = 0; local_token < op->count; local_token += LANES) {
-        int token = op->first_token + local_token;
-        vec_f32 scores = load_scores(op, index, local_token);
-        vec_mask eligible = score_keys(scores) >= min_key;
+        vec_f32 scores = load_scores(&source, local_token);
+        vec_mask eligible = (score_keys(scores) >= min_key) & (scores > -INFINITY);
         if (!any_lane(eligible))
             continue;
-        eligible &= may_beat_best(sample, scores, token, best.perturbed_logit);
+        eligible &= may_beat_best(&source, scores, local_token, best.perturbed_logit);
         if (!any_lane(eligible))
             continue;
         for (int lane = 0; lane < LANES; lane++) {
-            float perturbed_logit =
-                eligible[lane] ? ls_perturbed_logit(sample, scores[lane], token + lane) : -INFINITY;
+            if (!eligible[lane])
+                continue;
+            int token = ls_token_id(op, local_token + lane);
+            float perturbed_logit = ls_perturbed_logit(sample, scores[lane], token);
             if (perturbed_logit > best.perturbed_logit) {
                 best.perturbed_logit = perturbed_logit;
-                best.token = token + lane;
+                best.token = token;
                 best.logit = op->logits[(size_t)index * op->stride + local_token + lane];
             }
         }
@@ -238,11 +283,14 @@ void ISA(local_argmax)(ls_device *device, const ls_sampling *op) {
     ls_cpu_parallel_for(device, /* use_threads */ true, op->sample_count, store_candidate, op);
 }
 
-/* Chooses each sample's token from the candidates that were gathered from all the ranks. */
+/* Chooses each sample's token from the candidates that were gathered from all the ranks, and
+ * judges the drafts. */
 void ISA(global_argmax)(ls_device *device, const ls_sampling *op) {
     (void)device;
     for (int index = 0; index < op->sample_count; index++)
-        ls_global_argmax(op, index);
+        ls_choose_token(op, index);
+    for (int index = 0; op->has_drafts && index < op->sample_count; index++)
+        ls_accept_span(op, index);
 }
 
 /* Lists the shard's `top_count` highest raw logits for one sample, in descending order, by an

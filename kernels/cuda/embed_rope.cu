@@ -29,15 +29,15 @@ LS_DEVICE float2 cos_sin(float angle, float amplitude) {
 }
 
 /* Writes each row's scaled embedding, or zeros if another rank has that part of the table. With
- * `by_position` it adds a position embedding instead. LS_LAST_SAMPLED stands for the token that the
- * sequence's previous step sampled. One block per row. */
+ * `by_position` it adds a position embedding instead. A row's token may be a code for one in
+ * `last_sampled`. One block per row. */
 template <ls_weight_format FORMAT>
 static __global__ void embed(const ls_row *rows, ls_embed op) {
     launch_dependents_and_wait();
     size_t index = blockIdx.x;
     ls_row row = rows[index];
-    if (row.slot != LS_PADDING && row.token == LS_LAST_SAMPLED)
-        row.token = op.last_sampled[row.slot];
+    if (row.slot != LS_PADDING)
+        row.token = ls_resolve_token(op.last_sampled, row.slot, row.token);
     int local = (op.by_position ? row.position : row.token) - op.first;
     bool is_local = row.slot != LS_PADDING && local >= 0 && local < op.count;
 

@@ -1,10 +1,10 @@
 /* The sampling operations of kernels/sampling.h, on this rank's shard of the vocabulary.
  *
  * A sample is one token to be chosen, and the shard has `op.count` tokens. A token's score is its
- * logit after bias and penalties, and its key is an integer that sorts like the score. The filters
- * are top-k, top-p and min-p. Their threshold is found by a radix search, one byte of its key per
- * pass. A perturbed logit is score / temperature plus Gumbel noise, so its argmax is a sample. A
- * candidate is the best token of a set, with the set's sum of exponentials.
+ * logit after bias, penalties and mask, and its key is an integer that sorts like the score. The
+ * filters are top-k, top-p and min-p. Their threshold is found by a radix search, one byte of its
+ * key per pass. A perturbed logit is score / temperature plus Gumbel noise, so its argmax is a
+ * sample. A candidate is the best token of a set, with the set's sum of exponentials.
  *
  * Layout: block (x, y) takes slice x, of 1,024 tokens, of sample y's logits, so that even one
  * sample from a large vocabulary fills the GPU. One warp per sample then merges the slices'
@@ -17,14 +17,29 @@
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 constexpr int THREAD_TOKENS = LS_SLICE_TOKENS / THREADS;
 
-/* Loads all of this thread's logits, then calls visit(token, logit, score) for each. The score
- * is the logit after bias and penalties. */
+/* Adds the drafts that come before sample blockIdx.y to the penalty state of this thread's tokens,
+ * which are every THREADS-th from `first` on. Each lane of a warp loads one draft. */
+LS_DEVICE void count_earlier_drafts(const ls_sampling &op, int drafts, int first,
+                                    ls_token_penalty (&penalty_state)[THREAD_TOKENS]) {
+    int32_t lane_draft =
+        lane_index() < drafts ? ls_earlier_draft(&op, blockIdx.y, lane_index() + 1) : LS_NO_TOKEN;
+    for (int draft = 0; draft < drafts; draft++) {
+        int local = __shfl_sync(ALL_LANES, lane_draft, draft) - op.first_token;
+#pragma unroll
+        for (int i = 0; i < THREAD_TOKENS; i++)
+            penalty_state[i].seen += local == first + i * THREADS;
+    }
+}
+
+/* Loads all of this thread's logits, then calls visit(local, logit, score) for each, where `local`
+ * is the token's number in the shard. Whole warps call it. */
 template <typename Visit>
 LS_DEVICE void for_each_token(const ls_sampling &op, const ls_sampling_params &sample,
                               Visit visit) {
     int first = blockIdx.x * LS_SLICE_TOKENS + threadIdx.x;
     float logits[THREAD_TOKENS];
     ls_token_penalty penalty_state[THREAD_TOKENS];
+    uint32_t mask_words[THREAD_TOKENS];
 #pragma unroll
     for (int i = 0; i < THREAD_TOKENS; i++) {
         int local = LS_MIN(first + i * THREADS, op.count - 1);
@@ -32,13 +47,20 @@ LS_DEVICE void for_each_token(const ls_sampling &op, const ls_sampling_params &s
         penalty_state[i] = sample.penalised
                                ? op.penalty_state[(size_t)sample.slot * op.stride + local]
                                : ls_token_penalty{};
+        mask_words[i] = sample.masked ? ls_mask_word(&op, &sample, local) : ~0U;
     }
+    if (sample.penalised && ls_earlier_draft_count(&sample) > 0)
+        count_earlier_drafts(op, ls_earlier_draft_count(&sample), first, penalty_state);
 #pragma unroll
-    for (int i = 0; i < THREAD_TOKENS; i++)
-        if (first + i * THREADS < op.count)
-            visit(op.first_token + first + i * THREADS, logits[i],
-                  sample.penalised ? ls_penalised_score(&sample, logits[i], penalty_state[i])
-                                   : logits[i]);
+    for (int i = 0; i < THREAD_TOKENS; i++) {
+        int local = first + i * THREADS;
+        if (local >= op.count)
+            break;
+        float score =
+            sample.penalised ? ls_penalised_score(&sample, logits[i], penalty_state[i]) : logits[i];
+        bool is_allowed = mask_words[i] >> local % LS_MASK_WORD_TOKENS & 1;
+        visit(local, logits[i], is_allowed ? score : -INFINITY);
+    }
 }
 
 /* The candidate of no tokens, which changes nothing when it is merged. */
@@ -87,7 +109,8 @@ static __global__ void __launch_bounds__(THREADS)
 
     ls_shard_candidate best = empty_candidate();
     ls_exp_sum exp_sum = ls_empty_exp_sum();
-    for_each_token(op, sample, [&](int token, float logit, float score) {
+    for_each_token(op, sample, [&](int local, float logit, float score) {
+        int token = ls_token_id(&op, local);
         float perturbed_logit = ls_score_key(score) >= threshold
                                     ? ls_perturbed_logit(&sample, score, token)
                                     : -INFINITY;
@@ -236,7 +259,20 @@ static __global__ void global_argmax(ls_sampling op) {
     launch_dependents_and_wait();
     int index = blockIdx.x * WARP + threadIdx.x;
     if (index < op.sample_count)
-        ls_global_argmax(&op, index);
+        ls_choose_token(&op, index);
+}
+
+constexpr int ACCEPT_THREADS = 256;
+
+/* Does the same for a step with drafts, and then judges each span's drafts with one thread. It is
+ * a single block, because a span needs the results of all its samples. */
+static __global__ void __launch_bounds__(ACCEPT_THREADS) global_argmax_with_drafts(ls_sampling op) {
+    launch_dependents_and_wait();
+    for (int index = threadIdx.x; index < op.sample_count; index += ACCEPT_THREADS)
+        ls_choose_token(&op, index);
+    __syncthreads();
+    for (int index = threadIdx.x; index < op.sample_count; index += ACCEPT_THREADS)
+        ls_accept_span(&op, index);
 }
 
 constexpr int TOP_LOGITS_THREADS = 512;
@@ -333,7 +369,9 @@ void ls_cuda_local_argmax(ls_device *device, const ls_sampling *op) {
 }
 
 void ls_cuda_global_argmax(ls_device *device, const ls_sampling *op) {
-    if (op->sample_count > 0)
+    if (op->has_drafts)
+        launch(ls_cuda_of(device), {1, ACCEPT_THREADS}, global_argmax_with_drafts, *op);
+    else if (op->sample_count > 0)
         launch(ls_cuda_of(device), {LS_CEIL_DIV(op->sample_count, WARP), WARP}, global_argmax, *op);
 }
 

@@ -23,21 +23,22 @@ static int32_t random_token(const embed_case *c) {
 }
 
 /* Checks that each row gets its scaled table entry, or zeros if that is outside the shard. Position
- * embeddings are added to the output instead. A token of LS_LAST_SAMPLED stands for its sequence's
- * entry in `last_sampled`. */
+ * embeddings are added to the output instead. A negative token is a code for one of its sequence's
+ * entries in `last_sampled`. */
 static void check_embed(const embed_case *c, weight_case weights) {
     begin_case("embed: %s from %d, %d in the shard, %d columns, %s",
                c->by_position ? "positions" : "tokens", c->first, c->count, c->columns,
                weight_kind_of(weights).name);
     host_batch batch = make_batch(&c->batch);
-    int32_t *last_sampled = host_array(batch.slots, sizeof *last_sampled);
+    int32_t *last_sampled = host_array(batch.slots * LS_MAX_DECODE_ROWS, sizeof *last_sampled);
     /* Some sequences have sampled no token. Most decode rows, which come first in the batch, take
-     * their sequence's last sampled token. */
-    for (int slot = 0; slot < batch.slots; slot++)
-        last_sampled[slot] = slot % 5 == 4 ? LS_NO_TOKEN : random_token(c);
+     * a token from the device. */
+    for (int i = 0; i < batch.slots * LS_MAX_DECODE_ROWS; i++)
+        last_sampled[i] = i % 5 == 4 ? LS_NO_TOKEN : random_token(c);
     for (int row = 0; row < batch.row_count; row++)
-        batch.rows[row].token =
-            row < batch.decode_spans && row % 3 != 1 ? LS_LAST_SAMPLED : random_token(c);
+        batch.rows[row].token = row < batch.decode_spans && row % 3 != 1
+                                    ? ls_device_token_code(row % LS_MAX_DECODE_ROWS)
+                                    : random_token(c);
     ls_matrix table =
         random_matrices(LS_ROUND_UP(c->count, LS_TILE), c->columns, weights, /* count */ 1);
     ls_staged_rows staged = ls_staged_rows_at(table, table.rows, table.data);
@@ -51,7 +52,7 @@ static void check_embed(const embed_case *c, weight_case weights) {
         .count = c->count,
         .scale = c->scale,
         .by_position = c->by_position,
-        .last_sampled = uploaded(last_sampled, batch.slots, sizeof(int32_t)),
+        .last_sampled = uploaded(last_sampled, batch.slots * LS_MAX_DECODE_ROWS, sizeof(int32_t)),
         .output = uploaded(initial_output, outputs, sizeof(float)),
     };
     ls_batch on_device = uploaded_batch(&batch);
@@ -67,7 +68,9 @@ static void check_embed(const embed_case *c, weight_case weights) {
         ls_row r = batch.rows[row];
         if (r.slot == LS_PADDING)
             continue;
-        int token = r.token == LS_LAST_SAMPLED ? last_sampled[r.slot] : r.token;
+        int token = r.token < 0
+                        ? last_sampled[r.slot * LS_MAX_DECODE_ROWS + row % LS_MAX_DECODE_ROWS]
+                        : r.token;
         int entry_in_shard = (c->by_position ? r.position : token) - c->first;
         for (int i = 0; i < c->columns; i++) {
             reference_sum sum = {0};

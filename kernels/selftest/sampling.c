@@ -245,8 +245,8 @@ static int check_sample(const sampling_setup *setup, const ls_sampling *shards, 
 static void check_slot_state(const sampling_setup *setup, const ls_sampling *shard,
                              const int32_t *sampled_by_slot) {
     for (int slot = 0; slot < setup->slots; slot++) {
-        expect_near("last_sampled", shard->first_token, slot, shard->last_sampled[slot],
-                    sampled_by_slot[slot], 0);
+        expect_near("last_sampled", shard->first_token, slot,
+                    shard->last_sampled[slot * LS_MAX_DECODE_ROWS], sampled_by_slot[slot], 0);
         const ls_token_penalty *penalty_state = shard->penalty_state + (size_t)slot * shard->stride;
         const ls_token_penalty *expected =
             setup->penalty_state + (size_t)slot * vocabulary_size(setup) + shard->first_token;

@@ -38,7 +38,7 @@ static ls_sampling uploaded_shard(const sampling_setup *setup, int shard) {
         .gathered_candidates =
             poisoned_device_array(setup->shards * samples, sizeof(ls_shard_candidate)),
         .sampled = poisoned_device_array(samples, sizeof(ls_sampled_token)),
-        .last_sampled = poisoned_device_array(setup->slots, sizeof(int32_t)),
+        .last_sampled = poisoned_device_array(setup->slots * LS_MAX_DECODE_ROWS, sizeof(int32_t)),
         .top_count = setup->top_count,
         .top_logits = poisoned_device_array(samples * setup->top_count, sizeof(ls_top_logit)),
     };
@@ -140,7 +140,8 @@ const ls_sampling *run_sharded_sampling(const sampling_setup *setup) {
         result->sampled = downloaded(op->sampled, samples, sizeof(ls_sampled_token));
         result->top_logits =
             downloaded(op->top_logits, samples * setup->top_count, sizeof(ls_top_logit));
-        result->last_sampled = downloaded(op->last_sampled, setup->slots, sizeof(int32_t));
+        result->last_sampled =
+            downloaded(op->last_sampled, setup->slots * LS_MAX_DECODE_ROWS, sizeof(int32_t));
     }
     return results;
 }

@@ -79,7 +79,7 @@ static ls_sampling unsharded_sampling(const float *logits) {
         .ranks = 1,
         .gathered_candidates = candidates,
         .sampled = poisoned_device_array(ROWS, sizeof(ls_sampled_token)),
-        .last_sampled = poisoned_device_array(SLOTS, sizeof(int32_t)),
+        .last_sampled = poisoned_device_array(SLOTS * LS_MAX_DECODE_ROWS, sizeof(int32_t)),
     };
 }
 
@@ -174,9 +174,9 @@ static void run_step(decode_step s, void (*between_operations)(void)) {
 static void randomise_step_inputs(decode_step *s, const batch_shape *shape, uint64_t seed) {
     random_seed(seed);
     host_batch batch = make_batch(shape);
-    int32_t last_sampled[SLOTS];
+    int32_t last_sampled[SLOTS * LS_MAX_DECODE_ROWS] = {0};
     for (int slot = 0; slot < SLOTS; slot++)
-        last_sampled[slot] = random_between(0, VOCABULARY - 1);
+        last_sampled[slot * LS_MAX_DECODE_ROWS] = random_between(0, VOCABULARY - 1);
     ls_sampling_params samples[ROWS];
     for (int row = 0; row < ROWS; row++) {
         /* Every other row samples with filters and takes the last sampled token as its input. The
@@ -200,7 +200,8 @@ static void randomise_step_inputs(decode_step *s, const batch_shape *shape, uint
     copy_to_device((void *)s->batch.page_table, batch.page_table, SLOTS * PAGE_TABLE_WIDTH,
                    sizeof(int32_t));
     copy_to_device((void *)s->sampling.samples, samples, ROWS, sizeof *samples);
-    copy_to_device(s->sampling.last_sampled, last_sampled, SLOTS, sizeof *last_sampled);
+    copy_to_device(s->sampling.last_sampled, last_sampled, LS_COUNT(last_sampled),
+                   sizeof *last_sampled);
     s->batch.host_spans = batch.spans;
 }
 
