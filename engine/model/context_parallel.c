@@ -269,16 +269,17 @@ static bool moves_cache(const ls_pass *pass, const ls_batch *batch, const ls_lay
 
 ls_sub_batch ls_select_spans(const ls_batch *batch, int first_span, int count,
                              ls_cp_transfer transfer) {
-    /* Decode span i is row i. A graph is replayed with other decode spans, so their entries in
-     * `host_spans` must not be read. */
-    int end_span = first_span + count, end_row = end_span;
+    /* A graph is replayed with other decode spans, so their entries in `host_spans` must not be
+     * read. */
+    int end_span = first_span + count, end_row = ls_decode_rows(batch);
     if (end_span > batch->decode_spans)
         end_row = batch->host_spans[end_span - 1].first_row + batch->host_spans[end_span - 1].rows;
     int first_row = first_span < batch->decode_spans ? 0 : batch->host_spans[first_span].first_row;
     ls_sub_batch spans = {*batch, {first_row, end_row - first_row}, transfer};
     spans.batch.row_count = end_row;
     spans.batch.span_count = count;
-    spans.batch.decode_spans = LS_MAX(batch->decode_spans - first_span, 0);
+    if (first_span > 0)
+        spans.batch.decode_spans = spans.batch.draft_rows = spans.batch.most_drafts = 0;
     spans.batch.spans += first_span;
     spans.batch.host_spans += first_span;
     return spans;

@@ -32,7 +32,8 @@ typedef struct {
  * divide a batch alike. Without context parallelism, or without prefill, it is the whole batch. */
 ls_sub_batch ls_sub_batch_at(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer,
                              int first_span);
-/* Returns `count` of the batch's spans from `first_span` on, which is 0 or a prefill span. */
+/* Returns `count` of the batch's spans from `first_span` on, which is 0 or a prefill span. They
+ * include either all the decode spans or none. */
 ls_sub_batch ls_select_spans(const ls_batch *batch, int first_span, int count,
                              ls_cp_transfer transfer);
 

@@ -9,6 +9,7 @@
 #include "base/arena.h"
 #include "engine/checkpoint/weight_spec.h"
 #include "engine/config/config.h"
+#include "kernels/attention_operands.h"
 #include "parallel/shards.h"
 
 typedef struct {

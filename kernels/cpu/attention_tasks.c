@@ -4,14 +4,14 @@
  * that share their first `shared_keys` keys. A tile is some tokens of either, times the query heads
  * that use one KV head. It becomes one task, or several splits that each take a slice of the keys
  * (split-KV). A task runs in passes, each over one range of keys: pass 0 for all its tokens, and in
- * a prefix group one more for each token's own keys. */
+ * a prefix group one more for each span's own keys. */
 #include "kernels/cpu/attention_tasks.h"
 
 #include <string.h>
 
 enum {
-    /* The most queries in a tile, unless one token has more heads. */
-    TILE_QUERIES = 2 * PANEL_ROWS_MULTIPLE,
+    /* The most queries in a tile, unless one token or one whole span has a few more. */
+    USUAL_TILE_QUERIES = 2 * PANEL_ROWS_MULTIPLE,
     MIN_TASK_KEYS = 128, /* the fewest keys that are worth a split */
     TASKS_PER_THREAD = 4,
 };
@@ -29,14 +29,11 @@ static int cached_keys_before(const attention_job *job, int page_offset, int pos
 }
 
 key_range ls_cpu_visible_keys(const attention_job *job, const attention_task *task, int token) {
-    int page_offset = task->span->page_offset;
-    /* In a prefix group each token has a span of its own; otherwise all are in one span. */
-    int position = task->shared_keys ? task->span[token].position
-                                     : task->span->position + task->first_token + token;
+    ls_row row = job->batch->rows[task->span->first_row + task->first_token + token];
     int window = job->op->window;
-    int first = window > 0 ? LS_MAX(0, position - window + 1) : 0;
-    return (key_range){cached_keys_before(job, page_offset, first),
-                       cached_keys_before(job, page_offset, position + 1)};
+    int first = window > 0 ? LS_MAX(0, row.position - window + 1) : 0;
+    return (key_range){cached_keys_before(job, row.page_offset, first),
+                       cached_keys_before(job, row.page_offset, row.position + 1)};
 }
 
 /* Returns the part of pass `index`'s keys that the task takes. It starts at the start of a page. */
@@ -56,9 +53,11 @@ static key_range slice_of_keys(const attention_job *job, const attention_task *t
 
 attention_pass ls_cpu_attention_pass(const attention_job *job, const attention_task *task,
                                      int index) {
-    /* The pass's tokens: all of them in pass 0, and otherwise only token index - 1. */
-    int first_token = LS_MAX(index - 1, 0);
-    int end_token = index > 0 ? index : task->tokens;
+    /* The pass's tokens: all of them in pass 0, and otherwise only those of span index - 1. */
+    const ls_row_span *span = task->span + LS_MAX(index - 1, 0);
+    int span_start = span->first_row - task->span->first_row - task->first_token;
+    int first_token = LS_MAX(span_start, 0);
+    int end_token = index > 0 ? LS_MIN(span_start + span->rows, task->tokens) : task->tokens;
     /* A prefix group's pass 0 has the shared keys. Any other pass has the keys that its tokens see,
      * less the shared ones. */
     key_range keys = {0, task->shared_keys};
@@ -68,7 +67,7 @@ attention_pass ls_cpu_attention_pass(const attention_job *job, const attention_t
             ls_cpu_visible_keys(job, task, end_token - 1).end};
     keys = slice_of_keys(job, task, index, keys);
     int first_page = keys.first / LS_PAGE_TOKENS;
-    size_t slot = task->span[first_token].slot; /* the sequence's row of the page table */
+    size_t slot = span->slot; /* the sequence's row of the page table */
     return (attention_pass){.pages = job->batch->page_table + slot * job->batch->table_width +
                                      first_page,
                             .page_count = LS_CEIL_DIV(keys.end, LS_PAGE_TOKENS) - first_page,
@@ -134,6 +133,27 @@ static void plan_tile(task_planner *plan, const attention_task *tile) {
     }
 }
 
+/* Appends the tasks of all the tokens from the tile's span up to `end_span`, for the tile's heads.
+ * Tiles hold whole spans where they can, so that a span's own keys are read only once. */
+static void plan_tokens(task_planner *plan, attention_task *tile, const ls_row_span *end_span,
+                        int max_tokens) {
+    while (tile->span < end_span) {
+        int tokens_left = tile->span->rows - tile->first_token;
+        tile->tokens = LS_MIN(tokens_left, max_tokens);
+        tile->spans = 1;
+        while (tile->span + tile->spans < end_span &&
+               tile->tokens + tile->span[tile->spans].rows <= max_tokens)
+            tile->tokens += tile->span[tile->spans++].rows;
+        plan_tile(plan, tile);
+        if (tokens_left > max_tokens) {
+            tile->first_token += max_tokens;
+        } else {
+            tile->span += tile->spans;
+            tile->first_token = 0;
+        }
+    }
+}
+
 /* Appends the tasks of a span, or of the whole prefix group that starts with it. Returns the number
  * of spans covered. A tile's heads never cross a GQA group, which is `op->group` query heads; this
  * rank's first head is `op->group_offset` heads into its group. */
@@ -146,22 +166,17 @@ static int plan_spans(task_planner *plan, const ls_row_span *span) {
     if (plan->job.deterministic)
         shared_keys -= shared_keys % DETERMINISTIC_BLOCK_KEYS;
     int spans = shared_keys ? span->prefix_group.size : 1;
-    int tokens = spans * span->rows;
-    attention_task tile = {.span = span, .shared_keys = shared_keys, .splits = 1};
+    attention_task tile = {.shared_keys = shared_keys, .splits = 1};
     for (int head = 0; head < op->query_heads; head += tile.heads) {
         int head_in_gqa_group = (op->group_offset + head) % op->group;
         tile.kv_head = (op->group_offset + head) / op->group;
         tile.first_head = head;
         tile.heads =
-            LS_MIN(LS_MIN(op->group - head_in_gqa_group, op->query_heads - head), MAX_TILE_HEADS);
-        for (int token = 0; token < tokens; token += tile.tokens) {
-            tile.tokens = LS_MIN(LS_MAX(1, TILE_QUERIES / tile.heads), tokens - token);
-            if (shared_keys)
-                tile.span = span + token;
-            else
-                tile.first_token = token;
-            plan_tile(plan, &tile);
-        }
+            LS_MIN(LS_MIN(op->group - head_in_gqa_group, op->query_heads - head), MAX_TILE_QUERIES);
+        tile.span = span;
+        bool span_fits = span->rows * tile.heads <= MAX_TILE_QUERIES;
+        int max_tokens = LS_MAX(USUAL_TILE_QUERIES / tile.heads, span_fits ? span->rows : 1);
+        plan_tokens(plan, &tile, span + spans, max_tokens);
     }
     return spans;
 }
@@ -179,11 +194,12 @@ attention_job ls_cpu_plan_attention(ls_device *device, const ls_batch *batch,
     /* The total cost, in query-key pairs, sets the cost above which a tile is split. */
     int64_t cost = 0;
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        if (span->slot == LS_PADDING)
+            continue;
         /* The span's last token stands for all of them. */
         key_range keys =
             ls_cpu_visible_keys(&plan.job, &(attention_task){.span = span}, span->rows - 1);
-        if (span->slot != LS_PADDING)
-            cost += (int64_t)span->rows * op->query_heads * (keys.end - keys.first);
+        cost += (int64_t)span->rows * op->query_heads * (keys.end - keys.first);
     }
     plan.max_task_cost = cost / (TASKS_PER_THREAD * cpu->threads) + 1;
     for (int i = 0; i < batch->span_count;)

@@ -7,7 +7,7 @@
  *
  * A tile's tokens come from one span (a sequence's new tokens in this step), or from a prefix group
  * (decoding sequences that share a cached prefix). The tokens of a prefix group first attend to the
- * shared keys together, and then each attends to its own keys (cascade attention).
+ * shared keys together, and then those of each span attend to its own keys (cascade attention).
  *
  * On a deterministic device, a query's arithmetic depends on its position alone. The keys are cut
  * into partitions at fixed positions. Each partition has a softmax of its own, and their results
@@ -40,8 +40,9 @@ static inline int partition_end(int key) {
 
 /* One split of a tile. */
 typedef struct {
-    const ls_row_span *span; /* of the first token; in a prefix group, token i has span[i] */
-    int first_token, tokens; /* `first_token` counts from the span's first row */
+    const ls_row_span *span; /* of the first token */
+    int spans;               /* that the tokens belong to: more than 1 only in a prefix group */
+    int first_token, tokens; /* consecutive rows; `first_token` counts from the span's first */
     int shared_keys;         /* the length of the shared prefix; 0 outside a prefix group */
     int kv_head, first_head, heads;
     int split, splits;      /* a tile's splits are consecutive tasks */
@@ -78,13 +79,13 @@ attention_job ls_cpu_plan_attention(ls_device *device, const ls_batch *batch,
 key_range ls_cpu_visible_keys(const attention_job *job, const attention_task *task, int token);
 
 /* Returns how many key ranges a task attends to in turn: the one that its tokens share, and in a
- * prefix group one more for each token's own keys. */
+ * prefix group one more for each span's own keys. */
 static inline int count_passes(const attention_task *task) {
-    return 1 + (task->shared_keys ? task->tokens : 0);
+    return 1 + (task->shared_keys ? task->spans : 0);
 }
 
 /* Returns a task's pass number `index`. Pass 0 has all the tile's queries and the keys that they
- * have in common. In a prefix group, pass i + 1 then has token i and its own keys. A split takes
+ * have in common. In a prefix group, pass i + 1 then has span i and its own keys. A split takes
  * one slice of each pass's pages. The slices rotate among the splits, so that the short passes do
  * not all go to the same split. On a deterministic device the slice is the split's partition. */
 attention_pass ls_cpu_attention_pass(const attention_job *job, const attention_task *task,

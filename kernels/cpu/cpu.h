@@ -23,9 +23,9 @@ enum {
     PANEL_ROWS_MULTIPLE = 60, /* a row count that every instruction set's panel height divides */
     /* The tokens that are multiplied by some weights while those are in the CPU's cache. */
     BLOCK_TOKENS = 9 * PANEL_ROWS_MULTIPLE,
-    MAX_TILE_HEADS = 128, /* query heads in one attention task */
-    MAX_SPLITS = 1024,    /* split-KV tasks in one call of `attention` */
-    TASK_BYTES = 80,      /* at least sizeof(attention_task) */
+    MAX_TILE_QUERIES = 128, /* tokens times query heads, in one attention task */
+    MAX_SPLITS = 1024,      /* split-KV tasks in one call of `attention` */
+    TASK_BYTES = 80,        /* at least sizeof(attention_task) */
 };
 
 enum { CACHE_LINE_BYTES = 64 };

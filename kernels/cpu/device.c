@@ -91,7 +91,7 @@ static void zero(ls_device *device, void *memory, size_t bytes) {
  * and a sum. At least 2^20 floats are reserved in any case. */
 static size_t split_kv_floats(const ls_limits *limits) {
     size_t floats_per_split =
-        (size_t)LS_MIN(limits->query_heads, MAX_TILE_HEADS) * (2 + limits->head_width);
+        (size_t)LS_MIN(limits->query_heads, MAX_TILE_QUERIES) * (2 + limits->head_width);
     return LS_MAX(64 * floats_per_split, (size_t)1 << 20);
 }
 

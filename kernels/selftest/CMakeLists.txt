@@ -8,7 +8,7 @@ ls_library(ls_selftest
           rope_table.c linear.c per_head.c add_sublayer.c route.c experts.c many_tokens.c
           rope_store.c cache.c pack_pages.c
           read_keys.c attention_case.c attention.c attention_mla.c attention_prefill.c segments.c
-          attention_deterministic.c
+          attention_drafts.c attention_deterministic.c
           merge.c shards.c sampling.c step.c prenorm.c quantised_activations.c
   LINK ls_base ls_random OPTIONS -O1)
 set_source_files_properties(matrix.c quantise.c attention_reference.c PROPERTIES

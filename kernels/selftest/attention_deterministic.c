@@ -116,10 +116,14 @@ static void check_case(deterministic_case c) {
                          .chunks = {{start + 3, 2}, {start + 13, 13}}};
     batch_shape shared = {.contexts = {start + 2, start + 30, start + 7, start + 25},
                           .prefix_groups = {{.size = 3, .first_span = 1, .tokens = prefix}}};
+    batch_shape drafts = {.contexts = {start + 10, start + 2, start + 21, LS_PADDING},
+                          .drafts = {15, 0, 2},
+                          .prefix_groups = {{.size = 2, .first_span = 1, .tokens = prefix}}};
     check_batch(&sequence, "the outputs of a single decode", &alone, 0);
     check_batch(&sequence, "the outputs of a single head", &alone, c.query_heads - 1);
     check_batch(&sequence, "the outputs of a mixed batch", &mixed, 1);
     check_batch(&sequence, "the outputs of a prefix group", &shared, 0);
+    check_batch(&sequence, "the outputs of spans with drafts", &drafts, 0);
     end_case();
 }
 

@@ -14,9 +14,11 @@ static void append_span(host_batch *batch, int slot, int position, int rows, int
     batch->row_count += rows;
 }
 
-/* Derives the batch's rows from its spans. */
+/* Derives the batch's rows from its spans. A row that no span owns is padding. */
 static void derive_rows(host_batch *batch) {
     batch->rows = host_array(batch->row_count, sizeof(ls_row));
+    for (int row = 0; row < batch->row_count; row++)
+        batch->rows[row].slot = LS_PADDING;
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         for (int i = 0; i < span->rows; i++)
             batch->rows[span->first_row + i] = (ls_row){.slot = span->slot,
@@ -87,6 +89,24 @@ static void mark_prefix_groups(host_batch *batch, const batch_shape *shape) {
     }
 }
 
+/* Appends the decode spans with their drafts, and then any rows of padding. */
+static void append_decode_spans(host_batch *batch, const batch_shape *shape, const int32_t *slots) {
+    for (int i = 0; i < batch->decode_spans; i++) {
+        batch->draft_rows += shape->drafts[i];
+        batch->most_drafts = LS_MAX(batch->most_drafts, shape->drafts[i]);
+    }
+    batch->draft_rows = shape->draft_rows ? shape->draft_rows : batch->draft_rows;
+    batch->most_drafts = shape->most_drafts ? shape->most_drafts : batch->most_drafts;
+    for (int i = 0; i < batch->decode_spans; i++) {
+        int page_offset = (shape->page_offset + i) % batch->stripe.cp_size;
+        if (shape->contexts[i] == LS_PADDING)
+            append_span(batch, LS_PADDING, 0, batch->most_drafts ? 0 : 1, page_offset);
+        else
+            append_span(batch, slots[i], shape->contexts[i] - 1, 1 + shape->drafts[i], page_offset);
+    }
+    batch->row_count = batch->decode_spans + batch->draft_rows;
+}
+
 host_batch make_batch(const batch_shape *shape) {
     int decodes = 0, chunks = 0;
     while (decodes < MAX_DECODES && shape->contexts[decodes])
@@ -102,11 +122,7 @@ host_batch make_batch(const batch_shape *shape) {
         .slots = decodes + chunks + SPARE_SLOTS,
     };
     const int32_t *slots = random_permutation(batch.slots);
-    for (int i = 0; i < decodes; i++) {
-        bool padding = shape->contexts[i] == LS_PADDING;
-        append_span(&batch, padding ? LS_PADDING : slots[i], padding ? 0 : shape->contexts[i] - 1,
-                    1, (shape->page_offset + i) % cp_size);
-    }
+    append_decode_spans(&batch, shape, slots);
     for (int i = 0; i < chunks; i++)
         append_span(&batch, slots[decodes + i], shape->chunks[i].position, shape->chunks[i].rows,
                     (shape->page_offset + decodes + i) % cp_size);
@@ -118,6 +134,7 @@ host_batch make_batch(const batch_shape *shape) {
 host_batch history_batch(const host_batch *batch, bool with_new) {
     host_batch prefill = *batch;
     prefill.row_count = prefill.span_count = prefill.decode_spans = 0;
+    prefill.draft_rows = prefill.most_drafts = 0;
     prefill.spans = host_array(batch->span_count, sizeof(ls_row_span));
     for (const ls_row_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         int first = first_live_page(span, batch->window) * LS_PAGE_TOKENS;
@@ -135,6 +152,8 @@ ls_batch uploaded_batch(const host_batch *batch) {
         .row_count = batch->row_count,
         .span_count = batch->span_count,
         .decode_spans = batch->decode_spans,
+        .draft_rows = batch->draft_rows,
+        .most_drafts = batch->most_drafts,
         .rows = uploaded(batch->rows, batch->row_count, sizeof(ls_row)),
         .spans = uploaded(batch->spans, batch->span_count, sizeof(ls_row_span)),
         .host_spans = batch->spans,
@@ -147,7 +166,7 @@ ls_batch uploaded_batch(const host_batch *batch) {
 ls_limits batch_limits(const host_batch *batch, int query_heads, ls_kv kv) {
     return (ls_limits){
         .rows = batch->row_count,
-        .spans = batch->span_count,
+        .spans = batch->span_count + batch->draft_rows,
         .query_heads = query_heads,
         .head_width = LS_MAX(kv.key_width, kv.value_width),
     };

@@ -11,6 +11,9 @@ enum { MAX_DECODES = 70, MAX_CHUNKS = 12, MAX_PREFIX_GROUPS = 6 };
 typedef struct {
     /* For each decode span, the sequence's length including the new token, or LS_PADDING. */
     int contexts[MAX_DECODES];
+    int drafts[MAX_DECODES]; /* the rows that follow that token; this list may have zeros in it */
+    /* Upper limits, as in ls_batch; 0 for the least that fit. With drafts, padding comes last. */
+    int draft_rows, most_drafts;
     struct {
         int position, rows;
     } chunks[MAX_CHUNKS]; /* the prefill spans */
@@ -28,6 +31,7 @@ typedef struct {
 /* A batch on the host. The token IDs of its rows start as zero. */
 typedef struct {
     int row_count, span_count, decode_spans;
+    int draft_rows, most_drafts;
     ls_row *rows;
     ls_row_span *spans;
     int window;

@@ -93,6 +93,13 @@ void attention_prefills_after_a_long_context(void);
 void attention_prefills_from_a_quantised_cache(void);
 void attention_prefills_in_several_launches(void);
 
+/* attention_drafts.c */
+void attention_verifies_drafts(void);
+void attention_verifies_drafts_with_mla_cache(void);
+void attention_verifies_drafts_after_shared_prefixes(void);
+void attention_confines_non_finite_drafts(void);
+void attention_graph_replays_after_rejected_drafts(void);
+
 /* attention_deterministic.c */
 void deterministic_attention_ignores_the_batch(void);
 

@@ -123,19 +123,24 @@ int history_row(const kv_history *history, ls_row row) {
     return span->first_row + row.position - span->position;
 }
 
-void store_rows_in_cache(const kv_history *history, host_batch batch, ls_kv kv) {
-    int rows = batch.row_count;
-    if (rows == 0)
-        return;
+const float *history_rows(const kv_history *history, const host_batch *batch) {
     size_t row_bytes = history->stride * sizeof(float);
-    float *qkv = host_array(rows, row_bytes);
-    for (int row = 0; row < rows; row++)
-        if (batch.rows[row].slot != LS_PADDING)
+    float *qkv = host_array(batch->row_count, row_bytes);
+    for (int row = 0; row < batch->row_count; row++)
+        if (batch->rows[row].slot != LS_PADDING)
             memcpy(qkv + row * history->stride,
-                   history->qkv + history_row(history, batch.rows[row]) * history->stride,
+                   history->qkv + history_row(history, batch->rows[row]) * history->stride,
                    row_bytes);
-    ls_rope_store op = {
-        .qkv = uploaded(qkv, rows, row_bytes), .qkv_stride = history->stride, .kv = kv};
+    return qkv;
+}
+
+void store_rows_in_cache(const kv_history *history, host_batch batch, ls_kv kv) {
+    if (batch.row_count == 0)
+        return;
+    const float *qkv = history_rows(history, &batch);
+    ls_rope_store op = {.qkv = uploaded(qkv, batch.row_count, history->stride * sizeof *qkv),
+                        .qkv_stride = history->stride,
+                        .kv = kv};
     ls_batch on_device = uploaded_batch(&batch);
     RUN(rope_store, &on_device, &op);
 }

@@ -48,6 +48,9 @@ int history_row(const kv_history *history, ls_row row);
 size_t key_index(const kv_history *history, int row, int head);
 size_t value_index(const kv_history *history, int row, int head);
 
+/* Returns a copy of the rows of `qkv` that belong to the batch's rows, in the batch's order. */
+const float *history_rows(const kv_history *history, const host_batch *batch);
+
 /* Stores the batch's rows in the cache, with one call of `rope_store`. */
 void store_rows_in_cache(const kv_history *history, host_batch batch, ls_kv kv);
 

@@ -1,4 +1,4 @@
-/* The reference for KV cache quantisation, as ls_kv_type in operands.h defines it. */
+/* The reference for KV cache quantisation, as ls_kv_type in attention_operands.h defines it. */
 #ifndef LOCKSTEP_KERNELS_SELFTEST_QUANTISE_H
 #define LOCKSTEP_KERNELS_SELFTEST_QUANTISE_H
 
