@@ -2,7 +2,8 @@ ls_library(ls_launch
   SOURCES job.c convert.c fetch.c
           cli/display.c cli/help.c cli/input.c cli/option_table.c cli/options.c cli/output.c
           cli/standard_output.c cli/table.c
-          api/ generate/ serve/ plan/ results/ bench/ eval/ report/ doctor/
+          api/ api/common/ api/endpoints/ api/fields/
+          generate/ serve/ plan/ results/ bench/ eval/ report/ doctor/
   LINK ls_collectives_selftest ls_node_info ls_convert ls_engine PkgConfig::event)
 
 # ls_program(NAME LIBRARIES...) links the program with a CUDA back end: the real or the emulated one.

@@ -6,6 +6,7 @@ request_reader make_reader(const ls_engine *engine, const ls_settings *settings,
                             .defaults = defaults,
                             .sampler = summary->sampler,
                             .max_context = summary->max_context,
+                            .max_input_tokens = settings->max_input_tokens,
                             .max_output_tokens = settings->max_output_tokens,
                             .max_new_tokens = summary->max_new_tokens};
 }

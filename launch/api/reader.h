@@ -12,7 +12,7 @@ typedef struct {
     const char *folder; /* the model's folder */
     json_t *defaults;   /* request fields from the command line, for bodies that lack them */
     ls_sampler sampler; /* sampling parameters that neither a body nor `defaults` sets */
-    int max_context, max_output_tokens;
+    int max_context, max_input_tokens, max_output_tokens;
     int max_new_tokens; /* the checkpoint's default, or 0 */
 
     /* The tokenizer and the chat template are loaded on first use, so that prompts of token ids

@@ -11,7 +11,7 @@
 #include "base/numbers.h"
 #include "base/process.h"
 #include "base/sampler_fields.h"
-#include "launch/api/prompts.h"
+#include "launch/api/fields/prompts.h"
 
 enum { MAX_STOPS = 256, MAX_STOP_BYTES = 16 << 10, MAX_STOP_TOKENS = 1024 };
 enum { MAX_CACHE_SALT_BYTES = 4096 }; /* the engine hashes it again for each prompt */

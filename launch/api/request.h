@@ -6,7 +6,7 @@
 
 #include "base/fields.h"
 #include "base/span.h"
-#include "launch/api/body.h"
+#include "launch/api/common/body.h"
 #include "launch/api/reader.h"
 
 /* Where a body came from, which decides a few defaults and whether it must be a chat. */

@@ -356,6 +356,10 @@ struct evhttp_request *http_request(const http_connection *connection) {
     return connection->request;
 }
 
+void http_set_endpoint(http_connection *connection, const endpoint *target) {
+    connection->headers.endpoint = target;
+}
+
 struct evbuffer *http_take_body(http_connection *connection) {
     struct evbuffer *body = evbuffer_new();
     evbuffer_add_buffer(body, evhttp_request_get_input_buffer(connection->request));

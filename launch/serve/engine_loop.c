@@ -5,7 +5,6 @@
 #include "launch/serve/server.h"
 
 #include "launch/job.h"
-#include "launch/serve/memory.h"
 
 typedef struct engine_loop engine_loop;
 typedef struct active_request active_request;
@@ -55,7 +54,7 @@ static void on_event(void *context, const ls_event *event) {
 static void hand_back_request(active_request *active) {
     engine_loop *loop = active->loop;
     if (active->unfinished_prompts > 0)
-        for (int i = 0; i < active->request->parsed.prompt_count; i++)
+        for (int i = 0; i < active->request->call.parsed.prompt_count; i++)
             ls_engine_cancel(loop->engine, &active->prompts[i]);
     append_message(&loop->outgoing, REQUEST_HANDED_BACK, active->request, 0);
     LIST_REMOVE(active, link);
@@ -66,28 +65,28 @@ static void hand_back_request(active_request *active) {
  * of memory or a full queue can refuse it. A full queue is a 429, unless the queue was empty: the
  * request then has more prompts than the queue can ever hold, which is a 400. */
 static void submit_request(engine_loop *loop, request_state *request) {
-    if (!check_memory(request, estimate_engine_bytes(&request->parsed))) {
+    if (!check_memory(&request->call, estimate_engine_bytes(&request->call.parsed))) {
         append_message(&loop->outgoing, REQUEST_HANDED_BACK, request, 0);
         return;
     }
-    int count = request->parsed.prompt_count;
+    int count = request->call.parsed.prompt_count;
     bool queue_was_empty = ls_engine_counters(loop->engine).waiting == 0;
     active_request *active = ls_alloc(1, sizeof *active + count * sizeof(prompt_context));
     *active = (active_request){.loop = loop, .request = request, .unfinished_prompts = count};
     LIST_INSERT_HEAD(&loop->active, active, link);
-    for (int i = 0; i < count && !request->error_status; i++) {
+    for (int i = 0; i < count && !request->call.error_status; i++) {
         active->prompts[i] = (prompt_context){.owner = active, .prompt = i};
         ls_request prompt_request =
-            make_engine_request(&request->parsed, i, on_event, &active->prompts[i]);
-        if (!ls_engine_submit(loop->engine, &prompt_request, &request->error))
-            request->error_status = queue_was_empty ? HTTP_BADREQUEST : HTTP_TOO_MANY;
+            make_engine_request(&request->call.parsed, i, on_event, &active->prompts[i]);
+        if (!ls_engine_submit(loop->engine, &prompt_request, &request->call.error))
+            request->call.error_status = queue_was_empty ? HTTP_BADREQUEST : HTTP_TOO_MANY;
     }
-    if (request->error_status == HTTP_BADREQUEST)
-        ls_error_set(&request->error,
+    if (request->call.error_status == HTTP_BADREQUEST)
+        ls_error_set(&request->call.error,
                      "the request's %d prompts do not fit in the queue; send fewer at a time, or "
                      "raise the server's --max-queue",
                      count);
-    if (request->error_status)
+    if (request->call.error_status)
         hand_back_request(active);
     else
         append_message(&loop->outgoing, REQUEST_ACCEPTED, request, 0);

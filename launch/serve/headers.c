@@ -13,11 +13,22 @@ static bool is_header(ls_span line, const char *name, ls_span *value) {
     return true;
 }
 
+/* Returns the path in a request's first line, such as "POST /v1/messages?beta=true HTTP/1.1". */
+static ls_span path_of(ls_span line) {
+    const char *space = memchr(line.text, ' ', line.bytes);
+    size_t begin = space ? (size_t)(space + 1 - line.text) : line.bytes, end = begin;
+    while (end < line.bytes && line.text[end] != ' ' && line.text[end] != '?')
+        end++;
+    return ls_slice(line, begin, end);
+}
+
 static void scan_line(const http_settings *settings, ls_span line, header_summary *summary) {
     ls_span value;
     summary->lines++;
     if (line.bytes == 0 || line.text[0] == '\0') /* evhttp takes both for a blank line */
         summary->is_complete = true;
+    else if (summary->lines == 1)
+        summary->endpoint = find_endpoint(path_of(line));
     else if (is_header(line, "Content-Length:", &value))
         summary->has_body |= !ls_spans_equal(value, ls_span_of("0"));
     else if (is_header(line, "Transfer-Encoding:", &value))

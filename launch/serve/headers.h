@@ -11,6 +11,7 @@ enum { MAX_HEADER_BYTES = 64 << 10, MAX_HEADER_LINES = 256 };
 /* What the headers so far have said. Zero it for each request. */
 typedef struct {
     int lines;
+    const endpoint *endpoint; /* the one that the first line names, or NULL */
     bool has_valid_key, has_body;
     bool is_complete; /* the blank line after the headers has come */
 } header_summary;

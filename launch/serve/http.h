@@ -1,5 +1,5 @@
 /* libevent's HTTP server (evhttp), with the guards that it lacks: limits on connections, memory and
- * time, notice of clients that disconnect, and errors in OpenAI's JSON shape. Everything here runs
+ * time, notice of clients that disconnect, and errors as JSON. Everything here runs
  * on the event loop's thread. */
 #ifndef LOCKSTEP_LAUNCH_SERVE_HTTP_H
 #define LOCKSTEP_LAUNCH_SERVE_HTTP_H
@@ -9,7 +9,8 @@
 #include <jansson.h>
 
 #include "base/span.h"
-#include "launch/serve/memory.h"
+#include "launch/api/common/memory.h"
+#include "launch/api/endpoints/endpoints.h"
 #include "lockstep/error.h"
 
 /* Statuses that evhttp has no names for, and a bound on all statuses. */
@@ -51,6 +52,8 @@ const http_counts *http_get_counts(const http_server *server);
 
 /* Returns evhttp's view of the current request, for its method, path and headers. */
 struct evhttp_request *http_request(const http_connection *connection);
+/* Makes the request's errors take the shape of this endpoint's. With NULL, they have OpenAI's. */
+void http_set_endpoint(http_connection *connection, const endpoint *target);
 /* Takes the request's body, which any thread may then use. The body counts against the server's
  * memory limit until http_free_body frees it. */
 struct evbuffer *http_take_body(http_connection *connection);
@@ -66,7 +69,7 @@ struct evbuffer *json_body(json_t *value);
 /* Sends a whole response with the status 200, and frees `body`. If that is NULL because memory
  * has run out, it sends a 503. */
 void http_respond(http_connection *connection, const char *content_type, struct evbuffer *body);
-/* Sends an error in OpenAI's shape. If a stream has started, the error is its last event. */
+/* Sends an error. If a stream has started, the error is its last event. */
 void http_send_error(http_connection *connection, int status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 /* Like http_send_error, with OpenAI's `code` for the error, which may be NULL. */
@@ -77,11 +80,12 @@ void http_fail_all(http_server *server, int status, const char *message);
 
 /* Starts a response of server-sent events. While it is silent, comments keep it alive. */
 void http_start_stream(http_connection *connection);
-/* Sends whole events, each with its "data: " and its blank line, and frees the buffer. */
-void http_send_events(http_connection *connection, struct evbuffer *events);
+/* Sends whole events, each with its "data: " and its blank line, and frees the buffer. `count` is
+ * the number of named events that the stream has had with these. */
+void http_send_events(http_connection *connection, struct evbuffer *events, int count);
 /* Tells whether so much output waits for the client to read it that more should be held back. */
 bool http_is_congested(const http_connection *connection);
-/* Sends "[DONE]", and ends the response. */
+/* Ends a stream's response. */
 void http_end_stream(http_connection *connection);
 
 #endif

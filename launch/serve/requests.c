@@ -31,16 +31,16 @@ static void on_disconnect(void *context) {
     request->server->metrics.abandoned++;
 }
 
-void begin_request(server *self, http_connection *connection, endpoint target, int key_index) {
+void begin_request(server *self, http_connection *connection, const endpoint *target,
+                   int key_index) {
     request_state *request = ls_alloc(1, sizeof *request);
     *request = (request_state){.server = self,
-                               .endpoint = target,
-                               .key_index = key_index,
                                .body = http_take_body(connection),
-                               .output.max_bytes = self->given->max_response_bytes,
+                               .call = make_call(&self->service, target),
                                .connection = connection,
                                .postponed = STAILQ_HEAD_INITIALIZER(request->postponed),
                                .arrival_s = ls_seconds()};
+    request->call.key_index = key_index;
     http_on_disconnect(connection, on_disconnect, request);
     self->open_requests++;
     send_message(worker_queue_for(self, evbuffer_get_length(request->body)), PARSE_BODY, request);
@@ -63,9 +63,7 @@ static void free_request_state(request_state *request) {
     request->server->open_requests--;
     free_body(request);
     request->server->output_bytes -= request->reserved_bytes;
-    free(request->output.buffer.text);
-    free_response(&request->response);
-    free_request(&request->parsed);
+    free_call(&request->call);
     free(request->last_token_s);
     free(request);
 }
@@ -80,13 +78,10 @@ static void fail_request(request_state *request, int status, const char *code,
     request->abandoned = true;
 }
 
-static void fail_as_too_large(request_state *request) {
-    ls_error error;
-    ls_error_set(&error,
-                 "the response would exceed the server's --max-response of %s; ask for fewer "
-                 "choices, tokens or logprobs",
-                 ls_size(request->output.max_bytes).text);
-    fail_request(request, HTTP_BADREQUEST, NULL, error.message);
+/* Fails the request with the error that its call has. */
+static void send_call_error(request_state *request) {
+    const api_call *call = &request->call;
+    fail_request(request, call->error_status, call->error_code, call->error.message);
 }
 
 /* Sets the memory that is reserved for the request's unsent output to `bytes`. If that exceeds the
@@ -96,7 +91,8 @@ static bool reserve_output(request_state *request, size_t bytes) {
     size_t limit = self->given->max_response_bytes;
     size_t total = self->output_bytes - request->reserved_bytes + bytes;
     if (bytes > limit) {
-        fail_as_too_large(request);
+        fail_as_too_large(&request->call);
+        send_call_error(request);
         return false;
     }
     if (total / MAX_HELD_RESPONSES > limit && bytes > request->reserved_bytes &&
@@ -115,14 +111,14 @@ static bool reserve_output(request_state *request, size_t bytes) {
 static void on_request_accepted(request_state *request) {
     server *self = request->server;
     free_body(request);
-    request->response = start_response(&request->parsed, self->reader.tokenizer, self->model_name);
-    request->last_token_s = ls_alloc(request->response.result.choice_count, sizeof(double));
+    start_call_response(&request->call);
+    request->last_token_s = ls_alloc(request->call.response.result.choice_count, sizeof(double));
     if (json_allocation_failed())
         fail_request(request, HTTP_SERVUNAVAIL, NULL, OUT_OF_MEMORY_MESSAGE);
-    if (!reserve_output(request, estimate_unsent_bytes(&request->response)))
+    if (!reserve_output(request, estimate_unsent_bytes(&request->call.response)))
         return;
-    self->metrics.prompt_tokens += request->response.result.prompt_tokens;
-    if (request->connection && request->parsed.streams)
+    self->metrics.prompt_tokens += request->call.response.result.prompt_tokens;
+    if (request->connection && request->call.parsed.streams)
         http_start_stream(request->connection);
 }
 
@@ -132,18 +128,18 @@ static void on_engine_event(const thread_message *message) {
     request_state *request = message->request;
     server *self = request->server;
     const ls_event *event = &message->event;
-    record_event(&request->response.result, message->prompt, event);
+    record_event(&request->call.response.result, message->prompt, event);
     if (json_allocation_failed())
         fail_request(request, HTTP_SERVUNAVAIL, NULL, OUT_OF_MEMORY_MESSAGE);
     if (event->of_prompt || event->token < 0)
         return;
-    reserve_output(request, request->reserved_bytes + estimate_token_bytes(&request->parsed) +
+    reserve_output(request, request->reserved_bytes + estimate_token_bytes(&request->call.parsed) +
                                 event->text_bytes);
-    if (request->parsed.streams && !request->needs_flush) {
+    if (request->call.parsed.streams && !request->needs_flush) {
         LIST_INSERT_HEAD(&self->streams_to_flush, request, flush_link);
         request->needs_flush = true;
     }
-    int choice = message->prompt * request->parsed.settings.choices + event->choice;
+    int choice = message->prompt * request->call.parsed.settings.choices + event->choice;
     double now_s = ls_seconds(), previous_s = request->last_token_s[choice];
     if (previous_s > 0)
         histogram_observe(&self->metrics.inter_token_latency, now_s - previous_s);
@@ -161,14 +157,14 @@ static void free_sent_output(const void *text, size_t bytes, void *context) {
 /* Moves the serialised output into a new buffer without copying it, together with the memory that
  * is reserved for it. Returns NULL after failing the request. */
 static struct evbuffer *take_output(request_state *request) {
-    json_writer *out = &request->output;
-    if (out->status == WRITER_OVER_LIMIT) {
-        fail_as_too_large(request);
+    json_writer *out = &request->call.output;
+    if (!check_output(&request->call)) {
+        send_call_error(request);
         return NULL;
     }
-    if (out->status == WRITER_OK && !reserve_output(request, out->buffer.bytes))
+    if (!reserve_output(request, out->buffer.bytes))
         return NULL;
-    struct evbuffer *buffer = out->status == WRITER_OK ? evbuffer_new() : NULL;
+    struct evbuffer *buffer = evbuffer_new();
     if (!buffer || evbuffer_add_reference(buffer, out->buffer.text, out->buffer.bytes,
                                           free_sent_output, request->server) != 0) {
         if (buffer)
@@ -183,20 +179,19 @@ static struct evbuffer *take_output(request_state *request) {
 
 /* Sends the serialised output: the next chunks of a stream, or a whole response. */
 static void send_output(request_state *request) {
-    bool has_run = request->last_token_s != NULL; /* false for /tokenize and /detokenize */
     struct evbuffer *buffer = take_output(request);
     if (!buffer)
         return;
-    if (!request->parsed.streams) {
+    if (!request->call.parsed.streams) {
         http_respond(request->connection, "application/json", buffer);
     } else {
-        http_send_events(request->connection, buffer);
+        http_send_events(request->connection, buffer, request->call.response.events);
         if (request->is_finished)
             http_end_stream(request->connection);
         else
-            reserve_output(request, estimate_unsent_bytes(&request->response));
+            reserve_output(request, estimate_unsent_bytes(&request->call.response));
     }
-    if (request->is_finished && has_run)
+    if (request->is_finished && request->call.endpoint->generates)
         histogram_observe(&request->server->metrics.request_latency,
                           ls_seconds() - request->arrival_s);
 }
@@ -218,7 +213,7 @@ static void flush_output_of(request_state *request) {
                      request);
         return;
     }
-    write_response(&request->output, &request->response, request->is_finished);
+    write_call_output(&request->call, request->is_finished);
     on_output_written(request);
 }
 
@@ -226,13 +221,11 @@ static void flush_output_of(request_state *request) {
 static void on_request_handed_back(request_state *request) {
     request->is_finished = true;
     remove_from_flush_list(request);
-    if (request->error_status)
-        fail_request(request, request->error_status, request->error_code, request->error.message);
-    else if (request->response.result.non_finite_logits)
-        fail_request(request, HTTP_INTERNAL, NULL, NON_FINITE_LOGITS_MESSAGE);
+    if (!check_output(&request->call))
+        send_call_error(request);
     if (!request->connection)
         free_request_state(request);
-    else if (request->endpoint == TOKENIZE_ENDPOINT || request->endpoint == DETOKENIZE_ENDPOINT)
+    else if (!request->call.endpoint->generates)
         on_output_written(request);
     else
         flush_output_of(request);

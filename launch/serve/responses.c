@@ -5,9 +5,6 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-#include "launch/api/request_output.h"
-#include "launch/serve/json_writer.h"
-
 enum { CONGESTED_BYTES = 64 << 10 };
 
 /* Returns a new buffer with a copy of the text, or NULL if memory has run out. */
@@ -19,34 +16,34 @@ static struct evbuffer *copy_to_buffer(ls_span text) {
     return NULL;
 }
 
+/* Moves a writer's text to a new buffer. Returns NULL if memory has run out. */
+static struct evbuffer *take_written_text(json_writer *out) {
+    struct evbuffer *text =
+        out->status == WRITER_OK ? copy_to_buffer(ls_contents(&out->buffer)) : NULL;
+    free(out->buffer.text);
+    return text;
+}
+
 struct evbuffer *json_body(json_t *value) {
     json_writer out = {.max_bytes = SIZE_MAX};
     write_json(&out, NULL, value);
-    struct evbuffer *body =
-        out.status == WRITER_OK ? copy_to_buffer(ls_contents(&out.buffer)) : NULL;
-    free(out.buffer.text);
-    return body;
+    return take_written_text(&out);
 }
 
-static const char *openai_error_type(int status) {
-    if (status == HTTP_UNAUTHORIZED)
-        return "authentication_error";
-    if (status == HTTP_TOO_MANY)
-        return "rate_limit_error";
-    return status >= HTTP_INTERNAL ? "server_error" : "invalid_request_error";
-}
-
-/* Counts an error for /metrics, and returns a new body for it in OpenAI's shape. The body is empty
- * if memory has run out. */
-static struct evbuffer *record_error(http_server *server, int status, const char *code,
+/* Counts an error for /metrics, and returns a new buffer with it: as a body or, for a stream that
+ * has started, as its last events. The buffer is empty if memory has run out. */
+static struct evbuffer *record_error(http_connection *connection, int status, const char *code,
                                      const char *message) {
-    server->counts.errors_by_status[status]++;
-    if (status == HTTP_UNAUTHORIZED)
-        code = "invalid_api_key";
-    struct evbuffer *body = json_body(json_pack("{s:{s:o, s:s, s:n, s:s?}}", "error", "message",
-                                                to_json_string(ls_span_of(message)), "type",
-                                                openai_error_type(status), "param", "code", code));
-    return body ? body : evbuffer_new();
+    connection->server->counts.errors_by_status[status]++;
+    const endpoint *target = connection->headers.endpoint;
+    json_t *error = error_json(target, status, code, message);
+    json_writer out = {.max_bytes = SIZE_MAX};
+    if (connection->request && connection->is_streaming)
+        target->write_stream_error(&out, error, connection->events);
+    else
+        write_json(&out, NULL, error);
+    struct evbuffer *text = take_written_text(&out);
+    return text ? text : evbuffer_new();
 }
 
 typedef struct {
@@ -63,20 +60,19 @@ static header advice_header(int status) {
 
 void send_rejection(http_connection *connection) {
     int status = connection->reject_status;
-    struct evbuffer *body =
-        record_error(connection->server, status, NULL, connection->reject_reason);
-    struct evbuffer *response = evbuffer_new();
-    evbuffer_add_printf(response, "HTTP/1.1 %d Refused\r\nContent-Type: application/json\r\n",
+    struct evbuffer *body = record_error(connection, status, NULL, connection->reject_reason);
+    struct evbuffer *message = evbuffer_new();
+    evbuffer_add_printf(message, "HTTP/1.1 %d Refused\r\nContent-Type: application/json\r\n",
                         status);
     header advice = advice_header(status);
     if (advice.name)
-        evbuffer_add_printf(response, "%s: %s\r\n", advice.name, advice.value);
-    evbuffer_add_printf(response, "Content-Length: %zu\r\nConnection: close\r\n\r\n",
+        evbuffer_add_printf(message, "%s: %s\r\n", advice.name, advice.value);
+    evbuffer_add_printf(message, "Content-Length: %zu\r\nConnection: close\r\n\r\n",
                         evbuffer_get_length(body));
-    evbuffer_add_buffer(response, body);
-    evbuffer_write(response, bufferevent_getfd(connection->io));
+    evbuffer_add_buffer(message, body);
+    evbuffer_write(message, bufferevent_getfd(connection->io));
     shutdown(bufferevent_getfd(connection->io), SHUT_WR);
-    evbuffer_free(response);
+    evbuffer_free(message);
     evbuffer_free(body);
 }
 
@@ -108,24 +104,17 @@ void http_respond(http_connection *connection, const char *content_type, struct 
         http_send_error(connection, HTTP_SERVUNAVAIL, OUT_OF_MEMORY_MESSAGE);
 }
 
-void http_send_events(http_connection *connection, struct evbuffer *events) {
+void http_send_events(http_connection *connection, struct evbuffer *events, int count) {
+    connection->events = count;
     evhttp_send_reply_chunk(connection->request, events);
     evbuffer_free(events);
 }
 
-/* Sends `prefix`, `rest` and the blank line that ends a server-sent event. It frees `rest`. */
-static void send_event_block(http_connection *connection, const char *prefix,
-                             struct evbuffer *rest) {
-    evbuffer_prepend(rest, prefix, strlen(prefix));
-    evbuffer_add(rest, "\n\n", 2);
-    http_send_events(connection, rest);
-}
-
 void http_send_coded_error(http_connection *connection, int status, const char *code,
                            const char *message) {
-    struct evbuffer *body = record_error(connection->server, status, code, message);
+    struct evbuffer *body = record_error(connection, status, code, message);
     if (connection->is_streaming) {
-        send_event_block(connection, "data: ", body);
+        http_send_events(connection, body, connection->events + 1);
         http_end_stream(connection);
         return;
     }
@@ -157,6 +146,7 @@ void http_fail_all(http_server *server, int status, const char *message) {
 
 void http_start_stream(http_connection *connection) {
     connection->is_streaming = true;
+    connection->events = 0;
     set_header(connection, "Content-Type", "text/event-stream");
     set_header(connection, "Cache-Control", "no-cache");
     set_header(connection, "X-Accel-Buffering", "no"); /* or nginx would buffer the stream */
@@ -168,7 +158,9 @@ void http_start_stream(http_connection *connection) {
 }
 
 void send_keep_alive(http_connection *connection) {
-    send_event_block(connection, ": keep-alive", evbuffer_new());
+    struct evbuffer *comment = copy_to_buffer(ls_span_of(": keep-alive\n\n"));
+    if (comment)
+        http_send_events(connection, comment, connection->events);
 }
 
 bool http_is_congested(const http_connection *connection) {
@@ -176,6 +168,5 @@ bool http_is_congested(const http_connection *connection) {
 }
 
 void http_end_stream(http_connection *connection) {
-    send_event_block(connection, "data: [DONE]", evbuffer_new());
     evhttp_send_reply_end(detach_request(connection));
 }

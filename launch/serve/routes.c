@@ -3,19 +3,7 @@
  * the error. A "draining" server is finishing its open requests before it exits. */
 #include "launch/serve/server.h"
 
-#include "base/numbers.h"
-
 static const char json_content_type[] = "application/json", models_path[] = "/v1/models";
-
-static const struct {
-    const char *path;
-    endpoint endpoint;
-} post_routes[] = {
-    {"/v1/completions", COMPLETIONS_ENDPOINT},
-    {"/v1/chat/completions", CHAT_ENDPOINT},
-    {"/tokenize", TOKENIZE_ENDPOINT},
-    {"/detokenize", DETOKENIZE_ENDPOINT},
-};
 
 /* Returns the served model's entry for /v1/models. */
 static json_t *describe_model(const server *self) {
@@ -54,15 +42,12 @@ static bool is_model_path(const server *self, const char *path) {
  * with. */
 static void route_authorised(server *self, http_connection *connection, const char *path,
                              int key_index) {
-    for (int i = 0; i < LS_COUNT(post_routes); i++) {
-        if (strcmp(path, post_routes[i].path) != 0)
-            continue;
+    const endpoint *target = find_endpoint(ls_span_of(path));
+    if (target) {
         if (require_method(connection, EVHTTP_REQ_POST, "POST") &&
             require_not_draining(self, connection))
-            begin_request(self, connection, post_routes[i].endpoint, key_index);
-        return;
-    }
-    if (strcmp(path, "/metrics") == 0) {
+            begin_request(self, connection, target, key_index);
+    } else if (strcmp(path, "/metrics") == 0) {
         if (require_get(connection))
             http_respond(connection, "text/plain; version=0.0.4; charset=utf-8",
                          print_metrics(&self->metrics, http_get_counts(self->http),
@@ -85,6 +70,7 @@ void route_request(void *context, http_connection *connection) {
     const char *encoded =
         evhttp_uri_get_path(evhttp_request_get_evhttp_uri(http_request(connection)));
     char *path = evhttp_uridecode(encoded ? encoded : "", false, NULL);
+    http_set_endpoint(connection, find_endpoint(ls_span_of(path)));
     if (strcmp(path, "/health") == 0) { /* the one path that needs no API key */
         if (require_get(connection) && require_not_draining(self, connection))
             http_respond(connection, "text/plain", evbuffer_new());

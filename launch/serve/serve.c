@@ -15,6 +15,11 @@ static bool load_tokenizer_and_chat(void *context, const ls_engine *engine, ls_e
     server *self = context;
     self->engine = engine;
     self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
+    self->service = (api_service){.engine = engine,
+                                  .reader = &self->reader,
+                                  .model_name = self->model_name,
+                                  .max_body_bytes = self->given->max_body_bytes,
+                                  .max_response_bytes = self->given->max_response_bytes};
     if (!get_tokenizer(&self->reader, error) &&
         ls_file_exists(self->reader.folder, "tokenizer.json"))
         return false;

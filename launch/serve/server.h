@@ -17,10 +17,10 @@
 
 #include <stdatomic.h>
 
+#include "launch/api/call.h"
 #include "launch/serve/listener.h"
 #include "launch/serve/messages.h"
 #include "launch/serve/metrics.h"
-#include "launch/serve/openai.h"
 
 /* Large bodies and responses have their own pool of workers, so that they delay only each other. */
 enum { SMALL_POOL, LARGE_POOL, WORKER_POOLS };
@@ -28,34 +28,20 @@ enum { WORKERS_PER_POOL = 2, LARGE_POOL_MIN_BYTES = 256 << 10 };
 
 enum { DRAIN_SIGNALS = 3 }; /* SIGTERM, SIGUSR1 and SIGINT */
 
-typedef enum {
-    COMPLETIONS_ENDPOINT,
-    CHAT_ENDPOINT,
-    TOKENIZE_ENDPOINT,
-    DETOKENIZE_ENDPOINT
-} endpoint;
-
 typedef struct server server;
 
 /* One POST request, from its arrival to its response. The event loop creates it, and frees it when
  * another thread has handed it back and nothing is left to do. */
 typedef struct request_state {
     server *server;
-    endpoint endpoint;
-    int key_index;         /* which API key it came with; 0 if the server has none */
     atomic_bool abandoned; /* it needs no more output, so any thread may stop working on it */
 
-    /* Owned by the thread that is handling the request. */
+    /* Owned by the thread that is handling the request. But once the engine has accepted it, the
+     * call belongs to the event loop, which lends it to a worker for WRITE_OUTPUT, and the engine
+     * loop only reads its `parsed`. */
     struct evbuffer *body;
-    parsed_request parsed;
-    const char *error_code; /* OpenAI's `code` for the error, or NULL */
-    ls_error error;
-    int error_status; /* the HTTP status if the request has failed, else 0 */
-
-    /* Owned by the event loop, which lends them to a worker for PARSE_BODY and WRITE_OUTPUT. */
-    response response;
-    json_writer output; /* serialised, but not passed to the connection yet */
-    bool is_finished;   /* it has been handed back, so its next output is the last */
+    api_call call;
+    bool is_finished; /* it has been handed back, so its next output is the last */
 
     /* Owned by the event loop. */
     http_connection *connection; /* NULL once the request is abandoned */
@@ -78,9 +64,10 @@ typedef struct {
 struct server {
     const options *given;
     const ls_group *group;
-    const ls_engine *engine; /* for ls_engine_check, which any thread may call */
+    const ls_engine *engine;
     request_reader reader;
     json_t *model_name;
+    api_service service;
     listener listener;
     message_queue worker_queues[WORKER_POOLS], engine_queue, event_loop_queue;
     worker workers[WORKER_POOLS * WORKERS_PER_POOL];
@@ -111,18 +98,14 @@ void close_event_loop(server *self);
 void route_request(void *context, http_connection *connection);
 /* Creates the state of a POST request, takes its body and hands it to a worker. `key_index` says
  * which API key it came with. */
-void begin_request(server *self, http_connection *connection, endpoint target, int key_index);
+void begin_request(server *self, http_connection *connection, const endpoint *target,
+                   int key_index);
 
 /* Handles a message about a request, on the event loop. The request must not be `is_being_written`,
  * unless the message is OUTPUT_WRITTEN. */
 void handle_request_message(const thread_message *message);
 /* Sends the new output of all streams, except those whose clients are behind. */
 void flush_streams(server *self);
-
-/* Tells whether the system would grant this much memory for the request, and gives the request a
- * 503 if not. The allocations of the tokenizer and the engine abort the process if they fail, so
- * the thread that is handling the request calls this beforehand. */
-bool check_memory(request_state *request, size_t bytes);
 
 /* Starts both pools of workers: one for small bodies and responses, and one for large ones. */
 void start_workers(server *self);

@@ -19,7 +19,7 @@ ls_fuzz_target(template ls_chat)
 target_sources(fuzz_template PRIVATE ../text/fixture.c)
 
 # The request reader, without the rest of the program.
-set(reader body.c reader.c request.c prompts.c)
+set(reader common/body.c reader.c request.c fields/prompts.c)
 list(TRANSFORM reader PREPEND ${PROJECT_SOURCE_DIR}/launch/api/)
 add_library(ls_reader_checked STATIC ${reader} ../text/fixture.c)
 target_link_libraries(ls_reader_checked PUBLIC ls_chat_checked ls_model_checked)

@@ -1,9 +1,9 @@
-#include "launch/serve/json_writer.h"
+#include "launch/api/common/json_writer.h"
 
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "launch/serve/memory.h"
+#include "launch/api/common/memory.h"
 
 enum { FIRST_CAPACITY = 512 }; /* enough for most chunks of a stream */
 

@@ -1,6 +1,6 @@
 /* Parsing the JSON of a request. */
-#ifndef LOCKSTEP_LAUNCH_API_BODY_H
-#define LOCKSTEP_LAUNCH_API_BODY_H
+#ifndef LOCKSTEP_LAUNCH_API_COMMON_BODY_H
+#define LOCKSTEP_LAUNCH_API_COMMON_BODY_H
 
 #include <jansson.h>
 

@@ -1,7 +1,7 @@
 /* Notices that memory has run out, so that a request can get a 503. Small allocations abort the
  * process if they fail (base/host.h), so large ones are tried first, and must leave some room. */
-#ifndef LOCKSTEP_LAUNCH_SERVE_MEMORY_H
-#define LOCKSTEP_LAUNCH_SERVE_MEMORY_H
+#ifndef LOCKSTEP_LAUNCH_API_COMMON_MEMORY_H
+#define LOCKSTEP_LAUNCH_API_COMMON_MEMORY_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -10,6 +10,9 @@
 
 /* This much memory for a body, a response or other work is granted without a check. */
 enum { SMALL_MESSAGE_BYTES = 64 << 10 };
+
+/* Parsing and tokenizing a body takes at most this multiple of its size in memory. */
+enum { WORKING_MEMORY_MULTIPLE = 40 };
 
 #define OUT_OF_MEMORY_MESSAGE "the server is out of memory; try again later"
 

@@ -1,4 +1,4 @@
-#include "launch/serve/memory.h"
+#include "launch/api/common/memory.h"
 
 #include <jansson.h>
 #include <stdlib.h>

@@ -2,8 +2,8 @@
  * of its text, so only the small parts of a response are built as trees.
  *
  * After a failure a writer ignores everything, so write it all and then test `status`. */
-#ifndef LOCKSTEP_LAUNCH_SERVE_JSON_WRITER_H
-#define LOCKSTEP_LAUNCH_SERVE_JSON_WRITER_H
+#ifndef LOCKSTEP_LAUNCH_API_COMMON_JSON_WRITER_H
+#define LOCKSTEP_LAUNCH_API_COMMON_JSON_WRITER_H
 
 #include <jansson.h>
 

@@ -1,7 +1,7 @@
 /* Tokenizes the prompts of a request. `fields` is the request's JSON body, and keeps the first
  * error. `reader` holds the model's tokenizer and chat template, and `purpose` says which command
  * or endpoint the body came from. */
-#include "launch/api/prompts.h"
+#include "launch/api/fields/prompts.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "launch/api/body.h"
+#include "launch/api/common/body.h"
 
 /* The heap that Jansson takes for a value, without the text of a string. */
 enum {

@@ -1,7 +1,7 @@
 /* Formats logprobs as JSON. In a token_list, each token's entry is followed by the top logprobs at
  * its position, so token_at(list, i) + rank is the candidate of that rank, counted from 1. Choices
  * are numbered across prompts, as prompt * n + choice. */
-#include "launch/serve/logprobs.h"
+#include "launch/api/endpoints/logprobs.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,9 +1,9 @@
 /* Writes logprobs in the three JSON shapes that clients expect, each as a member of an open object.
  */
-#ifndef LOCKSTEP_LAUNCH_SERVE_LOGPROBS_H
-#define LOCKSTEP_LAUNCH_SERVE_LOGPROBS_H
+#ifndef LOCKSTEP_LAUNCH_API_ENDPOINTS_LOGPROBS_H
+#define LOCKSTEP_LAUNCH_API_ENDPOINTS_LOGPROBS_H
 
-#include "launch/serve/openai.h"
+#include "launch/api/endpoints/response.h"
 
 /* Writes OpenAI's completion `logprobs` for the unsent tokens of the choice `choice_index`, and
  * advances `sent->text_offset`. With `echo`, a choice's first result starts with the prompt's

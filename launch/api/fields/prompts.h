@@ -1,7 +1,7 @@
 /* Reads the part of a request body that becomes tokens: texts, token ids, or a conversation with
  * its tools. */
-#ifndef LOCKSTEP_LAUNCH_API_PROMPTS_H
-#define LOCKSTEP_LAUNCH_API_PROMPTS_H
+#ifndef LOCKSTEP_LAUNCH_API_FIELDS_PROMPTS_H
+#define LOCKSTEP_LAUNCH_API_FIELDS_PROMPTS_H
 
 #include "launch/api/request.h"
 
