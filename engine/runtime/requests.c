@@ -198,6 +198,8 @@ static void deliver_token(ls_engine *engine, ls_sequence *sequence, ls_event eve
     const request_state *state = group->owner;
     event.choice = (int)(sequence - group->sequences);
     event.token = state->max_tokens > 0 ? event.token : LS_NO_TOKEN;
+    event.accepted_drafts = sequence->accepted_drafts;
+    event.rejected_drafts = sequence->rejected_drafts;
     bool is_stop_token = bsearch(&event.token, state->stop_tokens, state->stop_token_count,
                                  sizeof(int32_t), compare_tokens);
     if (is_stop_token)

@@ -312,7 +312,7 @@ static bool start_scheduling(ls_engine *self, uint64_t hash_key, ls_error *error
                                      .host_pages = self->plan.host_pages,
                                      .hash_key = hash_key,
                                      .prefix_caching = !self->settings.no_prefix_cache,
-                                     .pad_batches = self->shard.runner.graphs};
+                                     .pad_batches = self->shard.runner.has_graphs};
     if (ok && ls_group_self(self->group)->rank == 0)
         self->scheduler = ls_scheduler_create(&schedule);
     if (ok && replicas > 1 && ls_group_self(self->job)->rank == 0)

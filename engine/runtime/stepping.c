@@ -65,13 +65,21 @@ static bool commit_oldest(ls_engine *self, ls_error *error) {
                                    .top_logits =
                                        runner->staged_top_logits[fence] + sample * shape->top_count,
                                    .shard_stride = (size_t)shape->samples * shape->top_count};
-        ls_sample_owner owner =
-            ls_commit(self->scheduler, fence, sample, result.sampled.token, true);
+        ls_sample_owner owner = ls_commit(self->scheduler, fence, sample, result.sampled.token,
+                                          !result.sampled.rejected);
         if (owner.sequence)
             ls_deliver(self, owner, &result);
     }
     self->is_delivering = false;
     ls_drop_cancelled(self);
+    return true;
+}
+
+/* Commits the steps in flight, except for the newest `steps_to_leave`. */
+static bool commit_steps(ls_engine *self, int steps_to_leave, ls_error *error) {
+    while (self->steps_in_flight > steps_to_leave)
+        if (!commit_oldest(self, error))
+            return false;
     return true;
 }
 
@@ -86,9 +94,10 @@ bool ls_run_step(ls_engine *engine, ls_error *error) {
         engine->shapes[fence] = next.shape;
         engine->steps_in_flight++;
     }
-    /* A GPU keeps working on the newest step while the host commits the one before it. */
-    int steps_to_leave_in_flight = started && engine->placement.on_gpu ? 1 : 0;
-    if (engine->steps_in_flight > steps_to_leave_in_flight && !commit_oldest(engine, error))
+    /* A GPU keeps working on the newest step while the host commits the one before it. But the
+     * scheduler cannot go on from a step with drafts until it knows which were accepted. */
+    bool runs_ahead = started && engine->placement.on_gpu && next.shape.draft_rows == 0;
+    if (!commit_steps(engine, /* steps_to_leave */ runs_ahead ? 1 : 0, error))
         return false;
     ls_sleep_if_idle(engine);
     return true;
@@ -99,9 +108,8 @@ bool ls_engine_measure_rates(ls_engine *engine, ls_work *rate, ls_error *error) 
         return false;
     if (engine->router)
         return ls_fail(error, "%s needs an engine of one replica", __func__);
-    while (engine->steps_in_flight > 0)
-        if (!commit_oldest(engine, error))
-            return false;
+    if (!commit_steps(engine, /* steps_to_leave */ 0, error))
+        return false;
     send_command(engine, (command){.kind = MEASURE_RATES});
     if (!ls_measure_rates(engine, rate, error))
         return false;

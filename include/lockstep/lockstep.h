@@ -188,8 +188,9 @@ static inline ls_counters ls_add_counters(ls_counters a, ls_counters b) {
     return a;
 }
 
-/* LS_STOPPED and LS_AT_LENGTH are OpenAI's finish reasons "stop" and "length". LS_BROKEN means that
- * the model's logits were NaN or infinite, and ends all choices of the request. */
+/* LS_STOPPED and LS_AT_LENGTH are OpenAI's finish reasons "stop" and "length". LS_BROKEN ends all
+ * choices of the request. Either the model's logits were NaN or infinite, or the event has a
+ * `constraint_error`. */
 typedef enum { LS_RUNNING, LS_STOPPED, LS_AT_LENGTH, LS_BROKEN } ls_state;
 
 enum { LS_MAX_TOP_LOGPROBS = 20 };
@@ -203,7 +204,7 @@ typedef struct {
 typedef struct {
     int choice;
     bool of_prompt; /* this is a prompt token's logprob; they start with the second token */
-    int32_t token;  /* -1 with LS_BROKEN, or if max_tokens is 0 */
+    int32_t token;  /* -1 if the choice ends without one, as with LS_BROKEN or max_tokens 0 */
     float logprob;  /* if requested; before temperature, penalties and filters */
     float score;    /* a beam's final score, which comes with its last token */
     const ls_candidate *top; /* the top logprobs, best first */
@@ -212,11 +213,14 @@ typedef struct {
     size_t text_bytes;
     int cached_tokens;                    /* prompt tokens that were found in the prefix cache */
     int accepted_drafts, rejected_drafts; /* the choice's draft tokens so far */
-    ls_state state;                       /* anything but LS_RUNNING ends the choice */
-    bool last;                            /* this is the last event of the whole request */
+    /* With LS_BROKEN: why the grammar, bad_words and min_tokens left no token to choose. NULL if
+     * the logits were at fault. */
+    const char *constraint_error;
+    ls_state state; /* anything but LS_RUNNING ends the choice */
+    bool last;      /* this is the last event of the whole request */
 } ls_event;
 
-/* A run of tokens that must not be generated. */
+/* A run of tokens that must not be generated: its last token is banned after the others. */
 typedef struct {
     const int32_t *tokens;
     int token_count;
@@ -231,7 +235,8 @@ typedef struct {
     uint64_t seed;
     int choices; /* OpenAI's n: the number of samples, or of best beams; 0 means 1 */
     /* Above 1, this selects beam search. Its events all come when the search ends. It ignores the
-     * sampler, and cannot be combined with biases or stop strings. */
+     * sampler, and cannot be combined with biases, stop strings, min_tokens, bad_words or a
+     * grammar. */
     int beam_width;
     float length_penalty; /* beams are ranked by logprob / length^length_penalty */
     /* Only requests with the same tenant share cached prefixes. NULL counts as a tenant too. */
@@ -246,7 +251,7 @@ typedef struct {
     const ls_tokenizer *tokenizer; /* if NULL, events have no text and `stops` cannot be used */
     const char *const *stops;
     int stop_count;
-    bool keeps_stop_string;    /* the text includes the stop string that ended it */
+    bool keeps_stop_string;    /* the text includes the stop string or stop token that ended it */
     bool keeps_special_tokens; /* the text spells out special tokens */
     int min_tokens;            /* no stop condition applies before this many tokens */
     const ls_bad_word *bad_words;
