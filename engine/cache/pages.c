@@ -136,13 +136,17 @@ static void make_last_page_writable(ls_pool *pool, ls_pages *pages, ls_move_list
     }
 }
 
-void ls_pages_extend(ls_pool *pool, ls_pages *pages, int target_tokens, ls_move_list *copies) {
-    if (has_partial_page(pages))
-        make_last_page_writable(pool, pages, copies);
+void ls_pages_allocate(ls_pool *pool, ls_pages *pages, int target_tokens) {
     for (; pages->count < ls_pages_for_tokens(target_tokens); pages->count++)
         FOR_EACH_TABLE (table, pool)
             *ls_page_id(pool, pages, pages->count, table) =
                 ls_pool_allocate(pool, ls_page_cp_rank(pool, pages, pages->count));
+}
+
+void ls_pages_extend(ls_pool *pool, ls_pages *pages, int target_tokens, ls_move_list *copies) {
+    if (has_partial_page(pages))
+        make_last_page_writable(pool, pages, copies);
+    ls_pages_allocate(pool, pages, target_tokens);
     pages->computed_tokens = target_tokens;
 }
 

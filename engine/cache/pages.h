@@ -10,7 +10,7 @@ typedef struct {
     /* [page index][table]. A sliding-window table has released the pages before
      * ls_first_attended_page(window_position), and its ids for them are stale. */
     int32_t *ids;
-    int count; /* page indices in use */
+    int count; /* page indices in use, including those for drafts that are being verified */
     /* Tokens whose keys and values are cached, or will be before the next step reads them. */
     int computed_tokens;
     int window_position; /* the token position to which the sliding windows were last moved */
@@ -63,6 +63,9 @@ void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int ta
 /* Returns the length in tokens, at most `target_tokens`, to which the sequence can grow with the
  * pages that the pool can allocate in this step. */
 int ls_pages_reachable_length(const ls_pool *pool, const ls_pages *pages, int target_tokens);
+/* Allocates the pages that the sequence lacks for its first `target_tokens` tokens. A partly filled
+ * last page must already be its own, as it is after ls_pages_extend. */
+void ls_pages_allocate(ls_pool *pool, ls_pages *pages, int target_tokens);
 /* Allocates pages for the sequence's first `target_tokens` tokens, and counts those tokens as
  * computed. If a shared last page has to be copied first, the copy is added to `copies`. */
 void ls_pages_extend(ls_pool *pool, ls_pages *pages, int target_tokens, ls_move_list *copies);

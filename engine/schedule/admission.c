@@ -69,14 +69,15 @@ static bool uses_prefix_tree(const ls_scheduler *self) {
     return self->settings.prefix_caching || self->settings.host_pages > 0;
 }
 
-/* Requeues the sequence that was admitted last. Its pages are entered into the prefix cache, if
- * that is in use, so that it can later reuse those that have not been evicted. */
-static void preempt_youngest(ls_scheduler *self) {
-    ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);
-    ls_sequence_group *group = youngest->group;
+/* Requeues the sequence of the worst priority that was admitted last. Its pages are entered into
+ * the prefix cache, if that is in use, so that it can later reuse those that have not been evicted.
+ */
+static void preempt_last(ls_scheduler *self) {
+    ls_sequence *last = TAILQ_LAST(&self->running, ls_sequence_queue);
+    ls_sequence_group *group = last->group;
     if (uses_prefix_tree(self))
-        ls_add_to_prefix_cache(self, group->beam_search ? &group->sequences[0] : youngest);
-    requeue(self, youngest);
+        ls_add_to_prefix_cache(self, group->beam_search ? &group->sequences[0] : last);
+    requeue(self, last);
     self->counters.preemptions++;
 }
 
@@ -243,12 +244,12 @@ static void release_stale_pages(ls_scheduler *self) {
             ls_pages_slide_window(self->pool, &sequence->pages, sequence->pages.computed_tokens);
 }
 
-/* Returns whether anything is running besides the oldest sequence or beam search. That one is never
+/* Returns whether anything is running besides the first sequence or beam search. That one is never
  * preempted: reservations err on the high side, and it is sure to fit when it runs alone. */
 static bool can_preempt(const ls_scheduler *self) {
-    const ls_sequence *oldest = TAILQ_FIRST(&self->running);
-    const ls_sequence *youngest = TAILQ_LAST(&self->running, ls_sequence_queue);
-    return oldest->group->beam_search ? youngest->group != oldest->group : youngest != oldest;
+    const ls_sequence *first = TAILQ_FIRST(&self->running);
+    const ls_sequence *last = TAILQ_LAST(&self->running, ls_sequence_queue);
+    return first->group->beam_search ? last->group != first->group : last != first;
 }
 
 void ls_preempt_and_admit(ls_scheduler *scheduler) {
@@ -257,7 +258,7 @@ void ls_preempt_and_admit(ls_scheduler *scheduler) {
     recount_spare_pages(scheduler, /* candidate */ NULL);
     /* A rank with fewer than 0 spare pages cannot honour its reservations. */
     while (!has_spare_pages(scheduler, 0) && can_preempt(scheduler)) {
-        preempt_youngest(scheduler);
+        preempt_last(scheduler);
         preempted = true;
         recount_spare_pages(scheduler, /* candidate */ NULL);
     }

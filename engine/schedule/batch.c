@@ -8,14 +8,15 @@
 #include "engine/schedule/state.h"
 
 /* Returns the tokens that the sequence could compute now if the budget allowed: 1 when it is
- * decoding, and more in a prefill. Returns 0 for a beam that awaits its next token, a sequence at
+ * decoding, and more in a prefill. Returns 0 for a paused sequence or beam, a sequence at
  * its maximum length, and one that is about to be recomputed with LongRoPE's long frequencies. */
 static int pending_tokens(const ls_scheduler *self, const ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
     int end_position = ls_length_with_in_flight(sequence);
     bool needs_other_rope =
         ls_rope_frequency_set(self, end_position) != sequence->rope_frequency_set;
-    if (sequence->beam_paused || end_position == group->max_length || needs_other_rope)
+    if (sequence->paused || sequence->beam_paused || end_position == group->max_length ||
+        needs_other_rope)
         return 0;
     /* It stops at the point from which the group's other choices are still to fork. */
     if (group->awaiting_fork_count > 0 && !group->beam_search)
@@ -129,13 +130,14 @@ static ls_sequence *schedule_decodes(ls_scheduler *self) {
     return oldest_prefill;
 }
 
-/* Returns the sequence with the fewest pending tokens among those that have not had their turn in
- * this step, or NULL. */
+/* Of the sequences that have not had their turn in this step, takes those of the best priority, and
+ * returns the one with the fewest pending tokens. Returns NULL if there is none. */
 static ls_sequence *shortest_prefill(ls_scheduler *self) {
     ls_sequence *shortest = NULL, *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link)
         if (!sequence->had_turn &&
-            (!shortest || pending_tokens(self, sequence) < pending_tokens(self, shortest)))
+            (!shortest || (sequence->group->priority == shortest->group->priority &&
+                           pending_tokens(self, sequence) < pending_tokens(self, shortest))))
             shortest = sequence;
     return shortest;
 }
@@ -162,6 +164,17 @@ static void schedule_prefills(ls_scheduler *self, ls_sequence *oldest) {
     }
 }
 
+/* Lists the decoding sequences in `decode_rows`, with those that share a prefix next to each other.
+ */
+static void order_decodes(ls_scheduler *self) {
+    int count = 0;
+    ls_sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &self->running, link)
+        if (ls_is_decoding(sequence))
+            self->decode_rows[count++] = (ls_decode_row){.sequence = sequence};
+    ls_find_prefix_groups(self->decode_rows, count, &self->settings.limits.tables);
+}
+
 /* Empties the step, and refills its budgets. Of a step's samples, one for each slot (a place in the
  * batch) is kept for a new token, and the rest are for prompt logprobs. */
 static void begin_step(ls_scheduler *self) {
@@ -180,6 +193,9 @@ bool ls_schedule(ls_scheduler *scheduler, int step_index, void *step_buffer, ls_
     ls_sequence *oldest_prefill = schedule_decodes(scheduler);
     if (oldest_prefill)
         schedule_prefills(scheduler, oldest_prefill);
+    order_decodes(scheduler);
+    if (!oldest_prefill)
+        ls_schedule_drafts(scheduler);
     ls_pool_end_step(scheduler->pool, &scheduler->swap_ins, &scheduler->swap_outs);
 
     *shape = scheduler->shape;

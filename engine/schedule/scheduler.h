@@ -2,11 +2,12 @@
  * decides which sequences run in a step, and with which KV cache pages. It makes no device or MPI
  * call.
  *
- * Requests start in the order of their arrival, once the pages for their prompts can be reserved.
- * Each step gives every decoding sequence its token, and shares the rest of the token budget among
- * the prefills. When pages run out, the youngest running sequence is preempted, so the oldest
- * always advances. A preempted sequence later reuses those of its pages that are still in the cache
- * or on the host, and recomputes the rest.
+ * Requests start in the order of their priority and then of their arrival, once the pages for their
+ * prompts can be reserved. Each step gives every decoding sequence its token, and shares the rest
+ * of the token budget among the prefills. A step without prefills may verify draft tokens too. When
+ * pages run out, the last running sequence in that order is preempted, so the first always
+ * advances. A preempted sequence later reuses those of its pages that are still in the cache or on
+ * the host, and recomputes the rest.
  *
  * A step may be scheduled while the one before it is still in flight. Devices work in order, so the
  * pages and slots that an in-flight step uses may be given to other sequences at once. The
@@ -18,7 +19,7 @@
 #include <sys/queue.h>
 
 #include "engine/cache/pages.h"
-#include "engine/schedule/step.h"
+#include "engine/schedule/ngram.h"
 #include "lockstep/measure.h"
 
 enum { LS_STEPS_IN_FLIGHT = 2 };
@@ -44,11 +45,14 @@ typedef struct ls_sequence {
     int slot;               /* its row in the devices' page tables and penalty state */
     int rope_frequency_set; /* the RoPE frequencies of its cached keys; see ls_rope_frequency_set */
     ls_pages pages;
+    bool paused; /* the caller sets this to make the sequence sit steps out */
     /* The caller sets this while masks restrict the sequence's tokens. Its drafts then come only
      * from the host, and pass through ls_constraint_hooks. */
     bool constrained;
     int accepted_drafts, rejected_drafts; /* draft tokens so far */
-    int step_token_limit; /* a step computes no token past this; only trial.c lowers it */
+    ls_ngram_index *ngrams;               /* built when a running sequence first looks for drafts */
+    ls_acceptance model_acceptance; /* of the model drafter's tokens; zeros before the first */
+    int step_token_limit;           /* a step computes no token past this; only trial.c lowers it */
 
     /* Its part in the step that is being scheduled. */
     bool had_turn;                            /* it has had its turn at the token budget */
@@ -61,7 +65,8 @@ typedef struct ls_sequence {
 
 /* A request: one prompt, and a sequence for each of its `n` choices or its beams. */
 struct ls_sequence_group {
-    void *owner; /* the caller's state for the request */
+    void *owner;  /* the caller's state for the request */
+    int priority; /* lower values come first */
     int prompt_length;
     int max_length; /* of a sequence, with the prompt */
     ls_sampling_params sampling;
@@ -91,15 +96,6 @@ typedef struct {
     /* Returns how many of these `count` tokens the constraints allow, one after the other. */
     int (*allowed_tokens)(const ls_sequence *sequence, const int32_t *tokens, int count);
 } ls_constraint_hooks;
-
-typedef enum { LS_DRAFTS_FROM_NGRAMS, LS_DRAFTS_FROM_MODEL } ls_draft_source;
-
-/* Speculative decoding, which is on if `limits.drafts` is positive. */
-typedef struct {
-    ls_draft_source source;
-    bool fixed_length; /* draft `limits.drafts` tokens whenever possible, whatever they cost */
-    float acceptance;  /* see ls_settings.draft_acceptance */
-} ls_draft_settings;
 
 typedef struct {
     ls_step_limits limits;

@@ -87,6 +87,28 @@ static ls_sampling_params sampling_params_for(const ls_request *request, int voc
     return params;
 }
 
+/* Puts the sequence into a queue, behind all others of its priority. */
+static void enqueue_last(struct ls_sequence_queue *queue, ls_sequence *sequence) {
+    ls_sequence *before = TAILQ_LAST(queue, ls_sequence_queue);
+    while (before && before->group->priority > sequence->group->priority)
+        before = TAILQ_PREV(before, ls_sequence_queue, link);
+    if (before)
+        TAILQ_INSERT_AFTER(queue, before, sequence, link);
+    else
+        TAILQ_INSERT_HEAD(queue, sequence, link);
+}
+
+/* Puts the sequence into a queue, before all others of its priority. */
+static void enqueue_first(struct ls_sequence_queue *queue, ls_sequence *sequence) {
+    ls_sequence *after = TAILQ_FIRST(queue);
+    while (after && after->group->priority < sequence->group->priority)
+        after = TAILQ_NEXT(after, link);
+    if (after)
+        TAILQ_INSERT_BEFORE(after, sequence, link);
+    else
+        TAILQ_INSERT_TAIL(queue, sequence, link);
+}
+
 ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *request,
                                     ls_namespace name_space, int top_logit_count, void *owner) {
     int sequence_count =
@@ -99,6 +121,7 @@ ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *r
     ls_sequence_group *group = ls_alloc(1, sizeof *group + sequence_count * sizeof(ls_sequence));
     *group = (ls_sequence_group){
         .owner = owner,
+        .priority = request->priority,
         .prompt_length = prompt_length,
         .max_length = prompt_length + LS_MAX(request->max_tokens, 1),
         .sampling = sampling_params_for(request, scheduler->settings.limits.vocabulary),
@@ -121,7 +144,9 @@ ls_sequence_group *ls_scheduler_add(ls_scheduler *scheduler, const ls_request *r
     ls_sequence *first = &group->sequences[0];
     first->tokens = ls_copy(request->prompt, prompt_length, sizeof(int32_t));
     first->status = LS_SEQUENCE_WAITING;
-    TAILQ_INSERT_TAIL(&scheduler->waiting, first, link);
+    enqueue_last(&scheduler->waiting, first);
+    if (first == TAILQ_FIRST(&scheduler->waiting))
+        scheduler->admission_blocked = false;
     scheduler->waiting_count += sequence_count;
     return group;
 }
@@ -164,7 +189,7 @@ static void start_running(ls_scheduler *self, ls_sequence *sequence) {
     ls_reset_pages(self, sequence);
     sequence->step_token_limit = INT_MAX;
     sequence->slot = self->free_slots[--self->free_slot_count];
-    TAILQ_INSERT_TAIL(&self->running, sequence, link);
+    enqueue_last(&self->running, sequence);
 }
 
 /* Takes a sequence's pages and slot away. A token in flight is dropped. If the sequence runs again,
@@ -174,6 +199,8 @@ static void stop_running(ls_scheduler *self, ls_sequence *sequence) {
         drop_in_flight_samples(self, sequence, /* prompt_logprobs_too */ false);
     sequence->in_flight_tokens = 0;
     sequence->beam_paused = false;
+    ls_ngram_destroy(sequence->ngrams);
+    sequence->ngrams = NULL;
     ls_pages_release(self->pool, &sequence->pages);
     self->free_slots[self->free_slot_count++] = sequence->slot;
     TAILQ_REMOVE(&self->running, sequence, link);
@@ -200,7 +227,7 @@ void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_s
     if (status == LS_SEQUENCE_RUNNING)
         start_running(scheduler, sequence);
     if (status == LS_SEQUENCE_WAITING)
-        TAILQ_INSERT_HEAD(&scheduler->waiting, sequence, link);
+        enqueue_first(&scheduler->waiting, sequence);
 }
 
 void ls_add_to_prefix_cache(ls_scheduler *scheduler, ls_sequence *sequence) {
@@ -258,10 +285,11 @@ const ls_sample_owner *ls_sample_owners(const ls_scheduler *scheduler, int step_
 
 ls_sample_owner ls_commit(ls_scheduler *scheduler, int step_index, int sample_index, int32_t token,
                           bool valid) {
-    ls_sample_owner owner = scheduler->sample_owners[step_index][sample_index];
-    scheduler->sample_owners[step_index][sample_index].sequence = NULL;
-    if (owner.draft_index > 0 && !valid)
-        owner.sequence = NULL;
+    ls_sample_owner *entry = &scheduler->sample_owners[step_index][sample_index];
+    if (entry->sequence && entry->draft_index > 0)
+        ls_commit_draft(scheduler, entry, valid);
+    ls_sample_owner owner = *entry;
+    entry->sequence = NULL;
     ls_sequence *sequence = owner.sequence;
     if (sequence && !owner.is_prompt_logprob) {
         sequence->in_flight_tokens--;

@@ -3,6 +3,7 @@
  *   sequences.c   sequences and their groups, from arrival to removal
  *   admission.c   which sequences run: admission and preemption
  *   batch.c       how a step's token budget is shared among the running sequences
+ *   drafts.c      speculative decoding, with ngram.c and draft_policy.c
  *   step_writer.c writing the scheduled step out for the devices
  *   trial.c       the options for benchmarks */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_STATE_H
@@ -17,7 +18,7 @@ struct ls_scheduler {
     ls_trial trial; /* read only by trial.c */
     ls_pool *pool;
     TAILQ_HEAD(, ls_sequence_group) groups;
-    struct ls_sequence_queue running, waiting; /* oldest first */
+    struct ls_sequence_queue running, waiting; /* by priority, and then oldest first */
     int waiting_count;                         /* includes the sequences that await a fork */
     int *free_slots, free_slot_count;
     ls_sample_owner *sample_owners[LS_STEPS_IN_FLIGHT]; /* [step index][sample] */
@@ -35,8 +36,10 @@ struct ls_scheduler {
     ls_move_list copies, swap_ins, swap_outs; /* their items are stored in `device_updates` */
     /* What is left of the step's budgets. */
     int token_budget, logprob_budget, page_table_write_budget;
+    ls_decode_row *decode_rows; /* [slots] its decode spans, in their order */
+    ls_draft_span draft_spans[LS_MAX_SPECULATIVE_ROWS]; /* their drafts, if `shape` has any */
 
-    ls_decode_row *decode_rows;    /* [slots], scratch */
+    uint64_t random_draws;         /* so far; only a set acceptance rate needs any */
     uint32_t *seen_counts_scratch; /* [vocabulary], scratch that is all zeros between uses */
 };
 
@@ -58,13 +61,14 @@ static inline int ls_last_prompt_position(const ls_sequence_group *group) {
     return group->prompt_length - 1;
 }
 
-/* Whether the sequence computes exactly one token in this step, and samples from it. */
+/* Whether the sequence computes exactly one token in this step, besides drafts, and samples from
+ * it. */
 static inline bool ls_is_decoding(const ls_sequence *sequence) {
     return sequence->scheduled_rows == 1 && sequence->samples_token;
 }
 
 /* Moves a sequence to a status and its queue. A sequence that was running loses its pages and slot;
- * one that becomes waiting goes to the front of the queue. */
+ * one that becomes waiting goes before all others of its priority. */
 void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_status status);
 /* Releases a sequence's pages, so that it is computed again from its start, with the RoPE
  * frequencies for its present length. */
@@ -82,6 +86,12 @@ void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence);
 
 /* Preempts and admits sequences, so that every running one can have the pages for its tokens. */
 void ls_preempt_and_admit(ls_scheduler *scheduler);
+
+/* Adds drafts to the decode spans in `decode_rows`, unless the step has other spans too. */
+void ls_schedule_drafts(ls_scheduler *scheduler);
+/* Commits the verdict on the draft in the row of `owner`, which points into its step's owners. If
+ * the draft is rejected, this sample and the span's later ones lose their owner. */
+void ls_commit_draft(ls_scheduler *scheduler, ls_sample_owner *owner, bool valid);
 
 /* Applies the benchmarking options to the step, before its token budget is shared out. It does
  * nothing in normal operation. */

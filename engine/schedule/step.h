@@ -27,8 +27,8 @@ typedef struct {
     int decode_spans;            /* the first spans, which sample from each of their rows */
     int draft_rows, most_drafts; /* see ls_batch; both are 0 in a step without drafts */
     /* The most drafts that any span wants from the model drafter. The row of a span's draft j has
-     * the token LS_LAST_SAMPLED - j, which the drafter must supply before the forward pass, with
-     * the noise of the span's sample j - 1. */
+     * the token ls_device_token_code(j), which the drafter must supply before the forward pass,
+     * with the noise of the span's sample j - 1. */
     int model_drafts;
     int samples; /* new tokens and prompt logprobs */
     int page_writes, cleared_slots, penalty_writes;

@@ -81,8 +81,9 @@ static void write_sample(step_writer *out, ls_sequence *sequence, ls_sampling_pa
     params.slot = sequence->slot;
     out->step.samples[sample] = params;
     out->step.sample_rows[sample] = row;
-    out->owners[sample] =
-        (ls_sample_owner){.sequence = sequence, .is_prompt_logprob = params.forced};
+    out->owners[sample] = (ls_sample_owner){.sequence = sequence,
+                                            .is_prompt_logprob = params.forced,
+                                            .draft_index = params.draft_index};
 }
 
 /* Adds a sample for each prompt logprob that is scheduled in the span. Such a sample is forced to
@@ -101,16 +102,27 @@ static void write_prompt_logprobs(step_writer *out, ls_sequence *sequence, ls_ro
     }
 }
 
-/* Asks for the sequence's next token. Its random noise depends only on the request's seed, the
- * sequence's index in its group and the position, so batching and preemption do not change it. */
-static void write_next_token(step_writer *out, ls_sequence *sequence, int row) {
+/* Asks for the token that follows a row, which is the span's draft `draft_index` if that is
+ * positive. Its random noise depends only on the request's seed, the sequence's index in its group
+ * and the position, so batching and preemption do not change it. */
+static void write_next_token(step_writer *out, ls_sequence *sequence, int row, int draft_index) {
     const ls_sequence_group *group = sequence->group;
     uint64_t sequence_seed = ls_mix(group->seed) ^ ls_mix((uint64_t)(sequence - group->sequences));
     ls_sampling_params params = group->sampling;
-    params.noise_key = ls_random(sequence_seed, sequence->pages.computed_tokens);
+    params.noise_key = ls_random(sequence_seed, out->step.rows[row].position + 1);
+    params.draft_index = draft_index;
+    params.draft_token = out->step.rows[row].token;
     write_sample(out, sequence, params, row);
     sequence->in_flight_tokens++;
     sequence->beam_paused = group->beam_search; /* until the search has chosen its token */
+}
+
+static void write_row(step_writer *out, const ls_sequence *sequence, int position, int32_t token) {
+    out->step.rows[out->rows++] = (ls_row){.token = token,
+                                           .slot = sequence->slot,
+                                           .position = position,
+                                           .page_offset = sequence->pages.first_cp_rank,
+                                           .frequency_set = sequence->rope_frequency_set};
 }
 
 /* Writes the span, rows and samples that were scheduled for a sequence. `prefix_group` says which
@@ -129,29 +141,33 @@ static void write_span(step_writer *out, ls_sequence *sequence, ls_prefix_group 
         /* Only the device knows a token that the previous step is still sampling. */
         int32_t token =
             position < sequence->token_count ? sequence->tokens[position] : LS_LAST_SAMPLED;
-        out->step.rows[out->rows++] = (ls_row){.token = token,
-                                               .slot = span.slot,
-                                               .position = position,
-                                               .page_offset = span.page_offset,
-                                               .frequency_set = sequence->rope_frequency_set};
+        write_row(out, sequence, position, token);
     }
     write_prompt_logprobs(out, sequence, span);
     if (sequence->samples_token)
-        write_next_token(out, sequence, out->rows - 1);
+        write_next_token(out, sequence, out->rows - 1, /* draft_index */ 0);
     sequence->scheduled_rows = 0;
 }
 
-/* Writes the spans of all scheduled sequences: first the decodes, with those that share a prefix
- * next to each other, and then the prefill chunks. */
+/* Adds the rows and samples of a sequence's drafts to its span, which was the last to be written.
+ */
+static void write_drafts(step_writer *out, ls_sequence *sequence, const ls_proposal *drafts) {
+    out->step.spans[out->spans - 1].rows += drafts->count;
+    for (int i = 0; i < drafts->count; i++) {
+        write_row(out, sequence, sequence->pages.computed_tokens + i, drafts->tokens[i]);
+        write_next_token(out, sequence, out->rows - 1, /* draft_index */ i + 1);
+    }
+}
+
+/* Writes the spans of all scheduled sequences: first the decodes, and then the prefill chunks. */
 static void write_spans(const ls_scheduler *self, step_writer *out) {
-    int decode_count = 0;
+    for (int i = 0; i < self->shape.decode_spans; i++) {
+        ls_decode_row decode = self->decode_rows[i];
+        write_span(out, decode.sequence, decode.prefix_group);
+        if (self->shape.draft_rows > 0)
+            write_drafts(out, decode.sequence, &self->draft_spans[i].drafts);
+    }
     ls_sequence *sequence = NULL;
-    TAILQ_FOREACH (sequence, &self->running, link)
-        if (ls_is_decoding(sequence))
-            self->decode_rows[decode_count++] = (ls_decode_row){.sequence = sequence};
-    ls_find_prefix_groups(self->decode_rows, decode_count, &self->settings.limits.tables);
-    for (int i = 0; i < decode_count; i++)
-        write_span(out, self->decode_rows[i].sequence, self->decode_rows[i].prefix_group);
     TAILQ_FOREACH (sequence, &self->running, link)
         if (sequence->scheduled_rows > 0)
             write_span(out, sequence, (ls_prefix_group){0});

@@ -10,6 +10,8 @@ typedef struct {
 
 struct device {
     ls_step_limits limits;
+    ls_step_shape *graphs; /* NULL if steps are not padded */
+    int graph_count;
     page *pages, *host_pages;
     int32_t *table, *last_sampled;
     ls_token_penalty *penalty_state;
@@ -31,15 +33,18 @@ device *device_create(const ls_schedule_settings *settings) {
                  .host_pages = ls_alloc(cp_size * settings->host_pages, sizeof(page)),
                  .table = ls_alloc(slots * settings->limits.table_width,
                                    settings->limits.tables.count * sizeof(int32_t)),
-                 .last_sampled = ls_alloc(slots, sizeof(int32_t)),
+                 .last_sampled = ls_alloc(slots * LS_MAX_DECODE_ROWS, sizeof(int32_t)),
                  .penalty_state = ls_alloc(slots * SIMULATED_VOCABULARY, sizeof(ls_token_penalty)),
                  .writers = ls_alloc(cp_size * settings->pages, sizeof *self->writers)};
+    if (settings->pad_batches)
+        self->graphs = ls_padded_shapes(&settings->limits, &self->graph_count);
     return self;
 }
 
 void device_destroy(device *self) {
-    void *arrays[] = {self->pages,         self->host_pages, self->table,    self->last_sampled,
-                      self->penalty_state, self->writers,    self->swap_ins, self->swap_outs};
+    void *arrays[] = {self->pages,        self->host_pages,    self->table,
+                      self->last_sampled, self->penalty_state, self->writers,
+                      self->swap_ins,     self->swap_outs,     self->graphs};
     for (size_t i = 0; i < sizeof arrays / sizeof(void *); i++)
         free(arrays[i]);
     free(self);
@@ -61,6 +66,10 @@ static uint64_t finish_hash(uint64_t hash, const ls_token_penalty *penalty_state
     for (int token = 0; penalty_state && token < SIMULATED_VOCABULARY; token++)
         hash = fold(hash, penalty_state[token].seen + ls_float_bits(penalty_state[token].bias));
     return ls_mix(hash);
+}
+
+int32_t token_of(uint64_t hash) {
+    return (hash >> 32) % 3 > 0 ? 0 : (int32_t)(hash % SIMULATED_VOCABULARY);
 }
 
 static int first_seen(const ls_tables *tables, int table, int position) {
@@ -112,6 +121,14 @@ static void scatter(void *words, const ls_word_write *writes, int count) {
         memcpy((uint32_t *)words + writes[i].index, &writes[i].value, sizeof(uint32_t));
 }
 
+static bool has_graph(const device *self, const ls_step_shape *shape) {
+    for (const ls_step_shape *graph = self->graphs; graph < self->graphs + self->graph_count;
+         graph++)
+        if (graph->decode_spans == shape->decode_spans && graph->draft_rows == shape->draft_rows)
+            return graph->rows == shape->rows && graph->most_drafts == shape->most_drafts;
+    return false;
+}
+
 static void check_shape(device *self, const ls_step *step, const ls_step_shape *shape) {
     ls_step_shape most = ls_largest_step(&self->limits);
     require(self,
@@ -124,13 +141,26 @@ static void check_shape(device *self, const ls_step *step, const ls_step_shape *
     int row = 0;
     for (int i = 0; i < shape->spans; i++) {
         ls_row_span span = step->spans[i];
-        require(self, span.first_row == row && (i >= shape->decode_spans || span.rows == 1),
-                "a span is out of place");
+        require(self, span.first_row == row, "a span is out of place");
+        if (span.slot == LS_PADDING)
+            require(self, span.rows == (shape->draft_rows == 0), "a padding span has wrong rows");
+        else if (i < shape->decode_spans)
+            require(self, span.rows >= 1 && span.rows <= 1 + shape->most_drafts,
+                    "a decode span has too many rows");
         for (int position = span.position; position < span.position + span.rows; position++, row++)
             require(self, step->rows[row].slot == span.slot && step->rows[row].position == position,
                     "a row disagrees with its span");
     }
-    require(self, row == shape->rows, "rows have no span");
+    for (; row < shape->rows; row++)
+        require(self, step->rows[row].slot == LS_PADDING, "rows have no span");
+    bool only_decodes = shape->decode_spans == shape->spans;
+    require(self,
+            shape->draft_rows == 0 || (only_decodes && shape->samples == shape->rows &&
+                                       shape->rows == shape->spans + shape->draft_rows &&
+                                       shape->most_drafts <= self->limits.drafts),
+            "a step with drafts has a wrong shape");
+    if (self->graphs && only_decodes && shape->rows > 0)
+        require(self, has_graph(self, shape), "a decode step has no graph");
     for (int i = 0; i < shape->samples && shape->samples == shape->rows; i++)
         require(self, step->sample_rows[i] == i, "all rows sample, but out of order");
 }
@@ -159,6 +189,18 @@ static void apply_changes(device *self, const ls_step *step, const ls_step_shape
     }
 }
 
+static void run_drafter(device *self, const ls_step *step, const ls_step_shape *shape) {
+    for (const ls_row_span *span = step->spans; span < step->spans + shape->decode_spans; span++)
+        for (int j = 1; j < span->rows && step->rows[span->first_row + j].token < 0; j++) {
+            require(self,
+                    step->rows[span->first_row + j].token == ls_device_token_code(j) &&
+                        j <= shape->model_drafts,
+                    "a row wants a draft that the drafter does not make");
+            self->last_sampled[span->slot * LS_MAX_DECODE_ROWS + j] =
+                token_of(step->samples[span->first_row + j - 1].noise_key);
+        }
+}
+
 static void run_layers(device *self, int table, const ls_step *step, const ls_step_shape *shape) {
     for (const ls_row *row = step->rows; row < step->rows + shape->rows; row++) {
         if (row->slot == LS_PADDING)
@@ -168,7 +210,7 @@ static void run_layers(device *self, int table, const ls_step *step, const ls_st
                 "a page has two writers");
         self->writers[id].step = self->steps;
         self->writers[id].slot = row->slot;
-        int32_t token = row->token == LS_LAST_SAMPLED ? self->last_sampled[row->slot] : row->token;
+        int32_t token = ls_resolve_token(self->last_sampled, row->slot, row->token);
         *cell(self, table, 0, *row, row->position) =
             first_layer(token, row->position, table, row->frequency_set);
     }
@@ -208,16 +250,17 @@ static void check_prefix_group(device *self, const ls_step *step, const ls_step_
     for (int table = 0; table < self->limits.tables.full_attention_tables; table++)
         for (int key = 0; key < group.tokens; key++)
             require(self,
-                    *cell(self, table, 1, step->rows[first], key) ==
-                        *cell(self, table, 1, step->rows[index], key),
+                    *cell(self, table, 1, step->rows[step->spans[first].first_row], key) ==
+                        *cell(self, table, 1, step->rows[span.first_row], key),
                     "a prefix group's keys differ");
 }
 
 const char *device_run(device *self, const ls_step *step, const ls_step_shape *shape,
-                       uint64_t *hashes) {
+                       device_sample *results) {
     self->steps++;
     check_shape(self, step, shape);
     apply_changes(self, step, shape);
+    run_drafter(self, step, shape);
     const ls_tables *tables = &self->limits.tables;
     for (int table = 0; table < tables->count; table++)
         run_layers(self, table, step, shape);
@@ -235,11 +278,17 @@ const char *device_run(device *self, const ls_step *step, const ls_step_shape *s
         for (int table = 0; table < tables->count; table++)
             for (int key = first_seen(tables, table, row.position); key <= row.position; key++)
                 hash = fold(hash, *cell(self, table, 1, row, key));
-        hashes[i] = finish_hash(hash, penalty_state);
-        if (!sample.forced)
-            self->last_sampled[sample.slot] = (int32_t)(hashes[i] % SIMULATED_VOCABULARY);
+        int32_t *latest = &self->last_sampled[sample.slot * LS_MAX_DECODE_ROWS];
+        results[i] = (device_sample){
+            .hash = finish_hash(hash, penalty_state),
+            .valid = sample.draft_index == 0 ||
+                     (results[i - 1].valid && ls_resolve_token(self->last_sampled, sample.slot,
+                                                               sample.draft_token) == *latest)};
+        if (sample.forced || !results[i].valid)
+            continue;
+        *latest = token_of(results[i].hash);
         if (penalty_state)
-            penalty_state[self->last_sampled[sample.slot]].seen++;
+            penalty_state[*latest].seen++;
     }
     return self->fault;
 }

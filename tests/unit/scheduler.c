@@ -4,11 +4,6 @@
 #include "tests/support/suite.h"
 #include "tests/unit/simulator.h"
 
-static ls_schedule_settings settings_for(int slots, int rows, int context_pages, int pages) {
-    return (ls_schedule_settings){
-        .limits = {.slots = slots, .rows = rows, .table_width = context_pages}, .pages = pages};
-}
-
 static simulated_request *add(simulator *sim, int prompt_tokens, int max_tokens) {
     return simulator_add(sim,
                          (request_spec){.prompt_tokens = prompt_tokens, .max_tokens = max_tokens});
@@ -38,6 +33,10 @@ static simulator *random_simulator(void) {
     settings.host_pages = chance(3) ? 0 : random_between(1, 3 * context_pages * tables.count);
     settings.prefix_caching = !chance(4);
     settings.pad_batches = chance(2);
+    settings.limits.drafts = chance(3) ? 0 : random_between(1, LS_MAX_DECODE_ROWS - 1);
+    settings.drafts.source = chance(3) ? LS_DRAFTS_FROM_MODEL : LS_DRAFTS_FROM_NGRAMS;
+    settings.drafts.fixed_length = chance(2);
+    settings.drafts.costs = costs_with_free_rows(random_between(1, 40));
     ls_trial trial = {.prefill_first = chance(10)};
     trial.hollow_prefill = chance(10);
     simulator *created = simulator_create(settings, chance(2));
@@ -55,6 +54,8 @@ static request_spec random_request(const ls_schedule_settings *settings) {
     spec.tenant = chance(8);
     spec.scores = chance(8);
     spec.biased = chance(4);
+    spec.constrained = chance(6);
+    spec.priority = chance(4) ? random_between(-2, 2) : 0;
     int beams = random_between(2, 6);
     if (chance(2) && beams <= settings->limits.slots &&
         ls_beam_pages(&settings->limits, spec.prompt_tokens, spec.max_tokens, beams) <=
@@ -66,9 +67,10 @@ static request_spec random_request(const ls_schedule_settings *settings) {
 }
 
 static void a_million_random_events(void) {
-    enum { KINDS = 8 };
-    static const char *const names[KINDS] = {"arrivals", "cancels", "forks",     "preemptions",
-                                             "stores",   "loads",   "evictions", "reuses"};
+    enum { KINDS = 10 };
+    static const char *const names[KINDS] = {
+        "arrivals", "cancels",   "forks",  "preemptions",     "stores",
+        "loads",    "evictions", "reuses", "accepted drafts", "rejected drafts"};
     int64_t counts[KINDS] = {0}, total = 0;
     for (int seed = 0; total < 1000000 && CU_get_number_of_failures() == 0; seed++) {
         random_seed(seed);
@@ -83,12 +85,12 @@ static void a_million_random_events(void) {
         }
         event_counts seen = simulator_finish(sim);
         CHECK(CU_get_number_of_failures() == 0, "with the seed %d", seed);
-        const int64_t more[KINDS] = {seen.arrivals,    seen.cancels,   seen.forks,
-                                     seen.preemptions, seen.swap_outs, seen.swap_ins,
-                                     seen.evictions,   seen.reuses};
+        const int64_t more[KINDS] = {
+            seen.arrivals, seen.cancels,   seen.forks,  seen.preemptions,     seen.swap_outs,
+            seen.swap_ins, seen.evictions, seen.reuses, seen.accepted_drafts, seen.rejected_drafts};
         for (int kind = 0; kind < KINDS; kind++) {
             counts[kind] += more[kind];
-            total += more[kind];
+            total += kind < KINDS - 1 ? more[kind] : 0; /* one roll-back rejects many drafts */
         }
     }
     for (int kind = 0; kind < KINDS; kind++) {
@@ -104,6 +106,30 @@ static void the_oldest_advances_when_two_do_not_fit(void) {
     CU_ASSERT_EQUAL(older->longest_gap_steps, 1);
     CU_ASSERT(younger->longest_gap_steps > 1);
     CU_ASSERT_EQUAL(simulator_finish(sim).preemptions, 1);
+}
+
+static void a_better_priority_starts_earlier_and_is_preempted_later(void) {
+    simulator *sim = simulator_create(settings_for(1, 64, 8, 8), true);
+    const int priorities[] = {5, 0, -3, 0}, order[] = {2, 1, 3, 0};
+    for (int i = 0; i < 4; i++)
+        simulator_add(
+            sim, (request_spec){.prompt_tokens = 9, .max_tokens = 2, .priority = priorities[i]});
+    simulator_drain(sim);
+    for (int i = 1; i < 4; i++)
+        CU_ASSERT(sim->requests[order[i - 1]].last_token_step <
+                  sim->requests[order[i]].first_token_step);
+    simulator_finish(sim);
+
+    /* The urgent request also overtakes one that is waiting for pages. */
+    sim = simulator_create(settings_for(4, 64, 8, 8), true);
+    simulated_request *older = add(sim, 20, 100), *too_long = add(sim, 120, 2);
+    simulator_step(sim);
+    simulated_request *urgent =
+        simulator_add(sim, (request_spec){.prompt_tokens = 20, .max_tokens = 100, .priority = -1});
+    simulator_drain(sim);
+    CU_ASSERT(urgent->first_token_step <= 3 && urgent->longest_gap_steps == 1);
+    CU_ASSERT(older->longest_gap_steps > 1 && too_long->first_token_step > urgent->last_token_step);
+    simulator_finish(sim);
 }
 
 static void an_offloaded_sequence_is_not_recomputed(void) {
@@ -298,6 +324,7 @@ static void padded_batches_are_few_and_close(void) {
 
 int main(void) {
     return RUN_SUITE(TEST(a_million_random_events), TEST(the_oldest_advances_when_two_do_not_fit),
+                     TEST(a_better_priority_starts_earlier_and_is_preempted_later),
                      TEST(an_offloaded_sequence_is_not_recomputed),
                      TEST(a_long_prompt_blocks_neither_short_ones_nor_streams),
                      TEST(short_prompts_do_not_starve_a_long_one),

@@ -7,12 +7,38 @@
 
 static const ls_bias the_bias = {7, 0.5F};
 
+ls_schedule_settings settings_for(int slots, int rows, int context_pages, int pages) {
+    return (ls_schedule_settings){
+        .limits = {.slots = slots, .rows = rows, .table_width = context_pages}, .pages = pages};
+}
+
+ls_step_costs costs_with_free_rows(int free_rows) {
+    ls_step_costs costs = {.drafting = 0.05, .drafter_step = 0.1};
+    for (int rows = 1; rows <= LS_MAX_SPECULATIVE_ROWS; rows++)
+        costs.rows[rows] = LS_MAX((double)rows / free_rows, 1);
+    return costs;
+}
+
+static int force_random_tokens(const ls_sequence *sequence, int32_t *tokens, int most) {
+    CU_ASSERT(sequence->constrained);
+    int count = random_between(0, 1) ? 0 : random_between(1, most);
+    for (int i = 0; i < count; i++)
+        tokens[i] = random_between(0, 3) == 0;
+    return count;
+}
+
+static int allow_random_tokens(const ls_sequence *sequence, const int32_t *tokens, int count) {
+    CU_ASSERT(sequence->constrained && tokens[count - 1] >= 0);
+    return random_between(0, 1) ? count : random_between(0, count);
+}
+
 simulator *simulator_create(ls_schedule_settings settings, bool overlaps) {
     ls_step_limits *limits = &settings.limits;
     limits->vocabulary = SIMULATED_VOCABULARY;
     limits->samples = limits->samples ? limits->samples : limits->slots + limits->rows;
     limits->cp_size = LS_MAX(limits->cp_size, 1);
     limits->tables = limits->tables.count ? limits->tables : (ls_tables){1, 1, 0};
+    settings.constraints = (ls_constraint_hooks){force_random_tokens, allow_random_tokens};
     ls_step_shape largest = ls_largest_step(limits);
     simulator *self = ls_alloc(1, sizeof *self);
     self->settings = settings;
@@ -21,7 +47,7 @@ simulator *simulator_create(ls_schedule_settings settings, bool overlaps) {
     self->device = device_create(&settings);
     self->step = ls_alloc(ls_step_at(NULL, &largest).bytes, 1);
     for (int step_index = 0; step_index < LS_STEPS_IN_FLIGHT; step_index++)
-        self->hashes[step_index] = ls_alloc(limits->samples, sizeof(uint64_t));
+        self->results[step_index] = ls_alloc(limits->samples, sizeof(device_sample));
     return self;
 }
 
@@ -40,15 +66,18 @@ event_counts simulator_finish(simulator *self) {
     const ls_pool *pool = ls_scheduler_pool(self->scheduler);
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
         CHECK(ls_pool_available_pages(pool, cp_rank) == self->settings.pages, "pages are lost");
-    CU_ASSERT_EQUAL(ls_scheduler_counters(self->scheduler).waiting, 0);
+    ls_counters counters = ls_scheduler_counters(self->scheduler);
+    CU_ASSERT_EQUAL(counters.waiting, 0);
+    CU_ASSERT_EQUAL(counters.accepted_tokens, self->events.accepted_drafts);
+    CU_ASSERT_EQUAL(counters.draft_tokens, counters.accepted_tokens + self->events.rejected_drafts);
 
     event_counts events = self->events;
-    events.preemptions = ls_scheduler_counters(self->scheduler).preemptions;
+    events.preemptions = counters.preemptions;
     events.evictions = ls_pool_evictions(pool);
     ls_scheduler_destroy(self->scheduler);
     device_destroy(self->device);
     for (int step_index = 0; step_index < LS_STEPS_IN_FLIGHT; step_index++)
-        free(self->hashes[step_index]);
+        free(self->results[step_index]);
     free(self->step);
     free(self);
     return events;
@@ -68,12 +97,15 @@ simulated_request *simulator_add(simulator *self, request_spec spec) {
                           .seed = self->request_count,
                           .choices = spec.samples,
                           .beam_width = spec.beams,
+                          .priority = spec.priority,
                           .prompt_logprobs = spec.scores,
                           .biases = &the_bias,
                           .bias_count = spec.biased && !spec.beams};
     *added = (simulated_request){.spec = spec, .samples_left = LS_MAX(spec.samples, 1)};
     added->group = ls_scheduler_add(self->scheduler, &request, (ls_namespace){{3, spec.tenant}},
                                     spec.beams, added);
+    for (int i = 0; i < added->group->sequence_count; i++)
+        added->group->sequences[i].constrained = spec.constrained;
     free(prompt);
     self->live_requests++;
     self->events.arrivals++;
@@ -84,6 +116,8 @@ simulated_request *simulator_add(simulator *self, request_spec spec) {
 static void end_request(simulator *self, simulated_request *ended) {
     ended->cached_tokens = ended->group->cached_tokens;
     self->events.reuses += ended->cached_tokens > 0;
+    for (int i = 0; i < ended->group->sequence_count; i++)
+        self->events.rejected_drafts += ended->group->sequences[i].rejected_drafts;
     ls_scheduler_remove(self->scheduler, ended->group);
     ended->group = NULL;
     self->live_requests--;
@@ -143,7 +177,8 @@ static void take_token(simulator *self, ls_sequence *sequence, uint64_t hash) {
     simulated_request *owner = group->owner;
     int count = sequence->token_count - !owner->spec.beams,
         generated = count + 1 - group->prompt_length;
-    check_sample(self, sequence, count, hash);
+    if (self->settings.drafts.acceptance == 0) /* or else wrong drafts are accepted too */
+        check_sample(self, sequence, count, hash);
     if (!owner->first_token_step)
         owner->first_token_step = owner->last_token_step = self->steps;
     owner->longest_gap_steps =
@@ -166,9 +201,10 @@ static void commit_oldest(simulator *self) {
     int step_index =
         (self->next_step_index + LS_STEPS_IN_FLIGHT - self->steps_in_flight--) % LS_STEPS_IN_FLIGHT;
     for (int sample = 0; sample < self->samples[step_index]; sample++) {
-        uint64_t hash = self->hashes[step_index][sample];
-        ls_sample_owner owner = ls_commit(self->scheduler, step_index, sample,
-                                          (int32_t)(hash % SIMULATED_VOCABULARY), true);
+        uint64_t hash = self->results[step_index][sample].hash;
+        ls_sample_owner owner = ls_commit(self->scheduler, step_index, sample, token_of(hash),
+                                          self->results[step_index][sample].valid);
+        self->events.accepted_drafts += owner.sequence && owner.draft_index > 0;
         if (owner.sequence && owner.is_prompt_logprob) {
             int count = ++((simulated_request *)owner.sequence->group->owner)->scores;
             const int32_t *tokens = owner.sequence->tokens;
@@ -187,7 +223,8 @@ void simulator_step(simulator *self) {
     bool started = ls_schedule(self->scheduler, step_index, self->step, &self->shape);
     if (started) {
         ls_step step = ls_step_at(self->step, &self->shape);
-        const char *fault = device_run(self->device, &step, &self->shape, self->hashes[step_index]);
+        const char *fault =
+            device_run(self->device, &step, &self->shape, self->results[step_index]);
         self->fault = fault ? fault : self->fault;
         self->samples[step_index] = self->shape.samples;
         self->next_step_index = (step_index + 1) % LS_STEPS_IN_FLIGHT;
@@ -199,6 +236,7 @@ void simulator_step(simulator *self) {
         self->events.swap_ins += self->shape.swap_ins;
         self->events.swap_outs += self->shape.swap_outs;
     }
-    if (self->steps_in_flight > (started && self->overlaps))
+    bool stays_in_flight = started && self->overlaps && self->shape.draft_rows == 0;
+    while (self->steps_in_flight > stays_in_flight)
         commit_oldest(self);
 }

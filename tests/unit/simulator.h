@@ -13,9 +13,10 @@ typedef struct {
     /* The prompt has `shared_tokens` of the common prefix `prefix_id`, and then tokens of its own.
      */
     int prefix_id, shared_tokens;
-    int tenant, samples, beams;
-    bool scores; /* it asks for prompt logprobs */
-    bool biased; /* it has a logit bias, and so a penalty state */
+    int tenant, samples, beams, priority;
+    bool scores;      /* it asks for prompt logprobs */
+    bool biased;      /* it has a logit bias, and so a penalty state */
+    bool constrained; /* its drafts are forced and trimmed at random */
 } request_spec;
 
 typedef struct {
@@ -27,6 +28,7 @@ typedef struct {
 
 typedef struct {
     int64_t arrivals, cancels, forks, preemptions, swap_outs, swap_ins, evictions, reuses, rows;
+    int64_t accepted_drafts, rejected_drafts;
     int most_pages; /* the most that the first context-parallel rank held at once */
 } event_counts;
 
@@ -42,11 +44,16 @@ typedef struct {
 
     void *step;
     ls_step_shape shape; /* of the last step */
-    uint64_t *hashes[LS_STEPS_IN_FLIGHT];
+    device_sample *results[LS_STEPS_IN_FLIGHT];
     int samples[LS_STEPS_IN_FLIGHT], next_step_index, steps_in_flight;
 } simulator;
 
-/* Fills in the vocabulary, and the limits `samples`, `cp_size` and `tables` if they are 0. */
+ls_schedule_settings settings_for(int slots, int rows, int context_pages, int pages);
+/* The costs on a device where so many rows take as long as reading the weights. */
+ls_step_costs costs_with_free_rows(int free_rows);
+
+/* Fills in the vocabulary and the constraint hooks, and the limits `samples`, `cp_size` and
+ * `tables` if they are 0. */
 simulator *simulator_create(ls_schedule_settings settings, bool overlaps);
 /* Checks that every request ends, that nothing went wrong and that no page is still held. Then
  * frees the simulator. */
