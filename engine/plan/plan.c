@@ -22,6 +22,33 @@ enum {
     MAX_COUNT_SETTING = 1 << 24,
 };
 
+static const char *drafter_name(const ls_settings *settings) {
+    return settings->draft ? settings->draft : "off";
+}
+
+/* Returns the most draft tokens for one step of a sequence. */
+static int most_drafts(const ls_settings *settings) {
+    if (strcmp(drafter_name(settings), "off") == 0)
+        return 0;
+    return settings->draft_tokens ? settings->draft_tokens : LS_MAX_DECODE_ROWS - 1;
+}
+
+static bool check_draft_settings(const ls_settings *settings, ls_error *error) {
+    if (most_drafts(settings) != 0 && strcmp(drafter_name(settings), "ngram") != 0)
+        return ls_fail(error, "--draft takes off or ngram");
+    if (settings->draft_tokens < 0 || settings->draft_tokens >= LS_MAX_DECODE_ROWS)
+        return ls_fail(error, "--draft-tokens is %d; it must be from 1 to %d",
+                       settings->draft_tokens, LS_MAX_DECODE_ROWS - 1);
+    if (!(settings->draft_acceptance >= 0 && settings->draft_acceptance <= 1))
+        return ls_fail(error, "--draft-acceptance is %g; it must be from 0 to 1",
+                       settings->draft_acceptance);
+    if (settings->draft_acceptance > 0 && !settings->dummy_weights)
+        return ls_fail(error, "--draft-acceptance needs --dummy-weights");
+    if (most_drafts(settings) == 0 && (settings->draft_tokens || settings->draft_acceptance > 0))
+        return ls_fail(error, "--draft-tokens and --draft-acceptance need a drafter; give --draft");
+    return true;
+}
+
 bool ls_check_setting_ranges(const ls_settings *settings, ls_error *error) {
     if ((unsigned)settings->device > LS_DEVICE_CUDA || (unsigned)settings->kv_layout > LS_STRIPE ||
         (unsigned)settings->kv_type > LS_CACHE_INT8 ||
@@ -47,7 +74,7 @@ bool ls_check_setting_ranges(const ls_settings *settings, ls_error *error) {
         if (counts[i].value < 0 || counts[i].value > MAX_COUNT_SETTING)
             return ls_fail(error, "the setting %s is %d; it must be from 0 to %d", counts[i].name,
                            counts[i].value, MAX_COUNT_SETTING);
-    return true;
+    return check_draft_settings(settings, error);
 }
 
 bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks, ls_error *error) {
@@ -89,6 +116,7 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
         .slots = slots,
         .rows = rows,
         .samples = slots + LS_MIN(rows, PROMPT_LOGPROBS_PER_STEP),
+        .drafts = most_drafts(settings),
         .table_width = LS_CEIL_DIV(context_tokens, LS_PAGE_TOKENS), /* in pages */
         .vocabulary = inputs->config->vocabulary,
         .cp_size = model.heads.cp_size,
@@ -421,6 +449,8 @@ ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) 
                         .samples = config->samples, /* the checkpoint's do_sample */
                         .max_new_tokens = config->max_new_tokens,
                         .on_gpu = inputs->on_gpu,
+                        .drafter = plan->limits.drafts > 0 ? "ngram" : "off",
+                        .most_draft_tokens = plan->limits.drafts,
                         .max_context = plan->context_tokens,
                         .max_batch = plan->limits.slots,
                         .max_step_tokens = plan->limits.rows,

@@ -30,6 +30,8 @@ bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error
         {"--weights", settings->weights},
         {"--kv-dtype", settings->kv_type},
         {"--no-prefix-cache", settings->no_prefix_cache},
+        {"--draft", settings->draft ? ls_digest(0, settings->draft, strlen(settings->draft)) : 0},
+        {"--draft-tokens", settings->draft_tokens},
         {"--dummy-weights", settings->dummy_weights},
         {"--layers", settings->reshaping.layers},
         {"--kv-heads", settings->reshaping.kv_heads},

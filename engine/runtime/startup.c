@@ -19,6 +19,7 @@
 #include "engine/checkpoint/weights.h"
 #include "engine/measure/dummy_weights.h"
 #include "engine/plan/cost.h"
+#include "engine/plan/step_costs.h"
 #include "engine/runtime/agreement.h"
 #include "engine/runtime/engine.h"
 #include "engine/runtime/weights_digest.h"
@@ -301,6 +302,18 @@ static bool warm_up(ls_engine *self, ls_error *error) {
     return true;
 }
 
+static ls_draft_settings draft_settings(const ls_engine *self) {
+    ls_plan_inputs inputs = {.config = &self->config,
+                             .settings = self->settings,
+                             .on_gpu = self->placement.on_gpu,
+                             .ranks = tensor_parallel_size(self)};
+    return (ls_draft_settings){.source = LS_DRAFTS_FROM_NGRAMS,
+                               .fixed_length = self->settings.draft_tokens > 0,
+                               .acceptance = self->settings.draft_acceptance,
+                               .costs = ls_estimate_step_costs(
+                                   &inputs, &self->plan, self->placement.device->flops_per_byte)};
+}
+
 /* Collective. Creates a scheduler on each replica's leader. With several replicas, it also connects
  * the leaders to a router on rank 0. */
 static bool start_scheduling(ls_engine *self, uint64_t hash_key, ls_error *error) {
@@ -308,6 +321,7 @@ static bool start_scheduling(ls_engine *self, uint64_t hash_key, ls_error *error
     ls_channel *to_leaders = ls_alloc(replicas, sizeof *to_leaders);
     bool ok = replicas == 1 || ls_connect_leaders(self->group, to_leaders, &self->to_router, error);
     ls_schedule_settings schedule = {.limits = self->plan.limits,
+                                     .drafts = draft_settings(self),
                                      .pages = self->plan.pages,
                                      .host_pages = self->plan.host_pages,
                                      .hash_key = hash_key,

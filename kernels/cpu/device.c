@@ -16,16 +16,18 @@ void ls_avx512_bf16_fill(ls_kernels *);
 typedef struct {
     const char *name;
     void (*fill)(ls_kernels *);
+    float
+        flops_per_byte; /* on two cores of an EPYC; more cores share the bandwidth, and have more */
 } kernel_set_entry;
 
 /* Fastest first. A processor that supports one set also supports all the later ones. */
 static const kernel_set_entry kernel_sets[] = {
 #ifdef __x86_64__
-    {"AVX-512 BF16", ls_avx512_bf16_fill},
-    {"AVX-512", ls_avx512_fill},
-    {"AVX2", ls_avx2_fill},
+    {"AVX-512 BF16", ls_avx512_bf16_fill, 10},
+    {"AVX-512", ls_avx512_fill, 5},
+    {"AVX2", ls_avx2_fill, 3},
 #endif
-    {"portable", ls_portable_fill},
+    {"portable", ls_portable_fill, 1},
 };
 
 /* Returns the index in `kernel_sets` of the fastest set that this processor supports. */
@@ -233,6 +235,7 @@ ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
                                 .join_transfers = join_transfers};
     kernel_sets[index].fill(&cpu->kernels);
     cpu->base.kernels = &cpu->kernels;
+    cpu->base.flops_per_byte = kernel_sets[index].flops_per_byte;
     snprintf(cpu->base.name, sizeof cpu->base.name, "%s, %d thread%s", kernel_sets[index].name,
              threads, threads == 1 ? "" : "s");
     return &cpu->base;

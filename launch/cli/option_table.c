@@ -245,6 +245,16 @@ const option_row option_table[] = {
     {"max-queue", "N", COUNT, SAMPLE_TOKENS, AT(settings.max_queue),
      "the most sequences that may wait for a place in the batch (default: 1024 for each replica)"},
 
+    SECTION("Speculative decoding"),
+    {"draft", "off|ngram", TEXT, SIZE_MEMORY, AT(settings.draft),
+     "guess several tokens, and verify them in one step; ngram copies them from the prompt and the "
+     "output so far (default: off)"},
+    {"draft-tokens", "K", COUNT, SIZE_MEMORY, AT(settings.draft_tokens),
+     "always draft K tokens, up to 15 (default: as many as pay, by each sequence's acceptance rate "
+     "and the batch)"},
+    {"draft-acceptance", "P", PROBABILITY, IN_BENCH, AT(settings.draft_acceptance),
+     "with --dummy-weights, accept each draft token with probability P, if those before it were"},
+
     SECTION("Weights"),
     {"weights", "auto|bf16|fp8|int4", CHOICE, SIZE_MEMORY, AT(settings.weights),
      "convert the weights to this format while they load; fp8 halves their memory, and int4 nearly "

@@ -14,18 +14,19 @@ extern const command_row command_table[COMMANDS];
 
 /* How an option's value is parsed and stored. */
 typedef enum {
-    HEADING, /* not an option: in --help, it heads the rows that follow */
-    FLAG,    /* bool */
-    TEXT,    /* const char * */
-    TEXTS,   /* text_list; the option may be repeated */
-    SECRETS, /* like TEXTS, but the list has copies, and the command line is overwritten */
-    COUNT,   /* int, from 1; it may be written as 32k */
-    COUNTS,  /* int_list */
-    PORT,    /* int, from 0 to 65535 */
-    AMOUNT,  /* double, above 0 */
-    SIZE,    /* size_t, written with a unit */
-    CHOICE,  /* an enum, whose values `value_name` lists in order */
-    TURN_ON, /* an ls_determinism; these two take no value */
+    HEADING,     /* not an option: in --help, it heads the rows that follow */
+    FLAG,        /* bool */
+    TEXT,        /* const char * */
+    TEXTS,       /* text_list; the option may be repeated */
+    SECRETS,     /* like TEXTS, but the list has copies, and the command line is overwritten */
+    COUNT,       /* int, from 1; it may be written as 32k */
+    COUNTS,      /* int_list */
+    PORT,        /* int, from 0 to 65535 */
+    AMOUNT,      /* double, above 0 */
+    PROBABILITY, /* float, above 0 and at most 1 */
+    SIZE,        /* size_t, written with a unit */
+    CHOICE,      /* an enum, whose values `value_name` lists in order */
+    TURN_ON,     /* an ls_determinism; these two take no value */
     TURN_OFF,
     /* These set a default for the request field of the same name, in options.defaults. The request
      * parser checks the value. */

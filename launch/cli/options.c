@@ -169,6 +169,12 @@ static bool apply_option(const option_row *row, const char *text, bool may_quote
     case AMOUNT:
         expected = read_amount(text, member) ? NULL : "a number above 0";
         break;
+    case PROBABILITY: {
+        double amount = 0;
+        expected = read_amount(text, &amount) && amount <= 1 ? NULL : "a number above 0, up to 1";
+        *(float *)member = (float)amount;
+        break;
+    }
     case SIZE:
         expected = read_size(text, member) ? NULL : "a size, as in 700KiB, 28GiB or 40GB";
         break;
