@@ -82,6 +82,11 @@ const option_row option_table[] = {
      "require one of the API keys in this file, which has one a line"},
     {"no-api-key", NULL, FLAG, IN_SERVE, AT(no_key),
      "serve without a key even if other machines can reach --host"},
+    {"cors-origin", "ORIGIN", TEXTS, IN_SERVE, AT(cors_origins),
+     "let the pages of this web site, such as https://example.com, call the server; may be "
+     "repeated; '*' allows all sites, and needs a key or --no-api-key"},
+    {"no-request-log", NULL, FLAG, IN_SERVE, AT(no_request_log),
+     "do not log a line for each request"},
     {"max-body", "SIZE", SIZE, IN_SERVE, AT(max_body_bytes),
      "refuse a larger request body (default: 16MiB)"},
     {"max-response", "SIZE", SIZE, IN_SERVE, AT(max_response_bytes),

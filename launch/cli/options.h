@@ -63,9 +63,9 @@ typedef struct {
 
     /* serve */
     const char *host, *served_name, *key_file;
-    text_list api_keys;
+    text_list api_keys, cors_origins;
     int port, max_connections, client_timeout_s;
-    bool no_key;
+    bool no_key, no_request_log;
     size_t max_body_bytes, max_response_bytes;
 
     /* bench */

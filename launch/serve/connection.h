@@ -26,7 +26,7 @@ struct http_connection {
      * client read some output or had none to read. */
     double timeout_start_s;
     bool is_admitted;       /* it counts towards max_connections, and is never shed */
-    header_summary headers; /* of the request that is being received */
+    header_summary headers; /* of the current request */
     size_t received_bytes;  /* of a body that is still incomplete */
     int reject_status;
     const char *reject_reason;
@@ -34,6 +34,7 @@ struct http_connection {
     struct evhttp_request *request; /* NULL once its response has ended */
     bool is_streaming;              /* the response is a stream of events, and has started */
     int events;                     /* the named events that its stream has had */
+    token_counts tokens;
     void (*on_disconnect)(void *context);
     void *context;
     LIST_ENTRY(http_connection) link;

@@ -22,6 +22,7 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
+#include "launch/serve/request_log.h"
 
 enum {
     /* All bodies in memory together may take this many times the largest body's size. */
@@ -60,6 +61,8 @@ static void reject_connection(http_connection *connection, int status, const cha
 static void on_close(struct evhttp_connection *evhttp, void *context) {
     (void)evhttp;
     http_connection *connection = context;
+    if (connection->request)
+        log_request(connection, HTTP_CLIENT_CLOSED);
     /* If evhttp has seen the client go, it has detached the request, and leaves it to us to free.
      * Otherwise it frees the request itself. */
     if (connection->request && !evhttp_request_get_connection(connection->request))
@@ -99,7 +102,8 @@ static void receive_headers(http_connection *connection) {
     header_summary *headers = &connection->headers;
     if (connection->state == IDLE) { /* the request's timeout starts now */
         set_state(connection, RECEIVING);
-        *headers = (header_summary){0};
+        *headers = start_headers();
+        connection->tokens = (token_counts){0};
     }
     scan_headers(settings, bufferevent_get_input(connection->io), headers);
     if (headers->lines > MAX_HEADER_LINES) {
@@ -108,9 +112,10 @@ static void receive_headers(http_connection *connection) {
     }
     if (!headers->is_complete)
         return;
-    if (headers->has_body && settings->is_valid_key && !headers->has_valid_key)
+    bool has_valid_key = headers->has_valid_bearer || headers->has_valid_api_key;
+    if (headers->has_body && settings->is_valid_key && !has_valid_key)
         reject_connection(connection, HTTP_UNAUTHORIZED, INVALID_KEY_MESSAGE);
-    else if (!connection->is_admitted && (headers->has_valid_key || headers->has_body))
+    else if (!connection->is_admitted && (has_valid_key || headers->has_body))
         admit_connection(connection);
 }
 
@@ -358,6 +363,14 @@ struct evhttp_request *http_request(const http_connection *connection) {
 
 void http_set_endpoint(http_connection *connection, const endpoint *target) {
     connection->headers.endpoint = target;
+}
+
+bool http_has_allowed_origin(const http_connection *connection) {
+    return connection->headers.allowed_origin;
+}
+
+void http_set_token_counts(http_connection *connection, token_counts counts) {
+    connection->tokens = counts;
 }
 
 struct evbuffer *http_take_body(http_connection *connection) {

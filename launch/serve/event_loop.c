@@ -110,8 +110,8 @@ static void *run_event_loop(void *context) {
     return NULL;
 }
 
-static bool is_valid_key(void *context, ls_span authorization) {
-    return find_key(&((server *)context)->listener, authorization) >= 0;
+static bool is_valid_key(void *context, ls_span key) {
+    return find_key(&((server *)context)->listener, key) >= 0;
 }
 
 /* Without trimming, each thread's heap would stay at its peak size. It takes too long for the event
@@ -126,6 +126,9 @@ bool start_event_loop(server *self, ls_error *error) {
                               .max_connections = given->max_connections,
                               .timeout_s = given->client_timeout_s,
                               .is_valid_key = self->listener.key_count > 0 ? is_valid_key : NULL,
+                              .cors_origins = given->cors_origins.values,
+                              .cors_origin_count = given->cors_origins.count,
+                              .logs_requests = !given->no_request_log,
                               .on_tick = ask_to_trim_heap,
                               .on_request = route_request,
                               .context = self};

@@ -16,7 +16,8 @@
 /* Statuses that evhttp has no names for, and a bound on all statuses. */
 enum { HTTP_UNAUTHORIZED = 401, HTTP_FORBIDDEN = 403, HTTP_TOO_MANY = 429, HTTP_STATUSES = 600 };
 
-#define INVALID_KEY_MESSAGE "send a valid key as \"Authorization: Bearer KEY\""
+#define INVALID_KEY_MESSAGE                                                                        \
+    "send a valid key as \"Authorization: Bearer KEY\" or \"x-api-key: KEY\""
 
 typedef struct http_server http_server;
 /* A client's connection, together with the request that it is waiting on. A handler must not use it
@@ -27,8 +28,11 @@ typedef struct {
     size_t max_body_bytes;
     int max_connections; /* of clients that may use the server; others have some places on top */
     int timeout_s;       /* for a client to send a whole request, or to read any of a response */
-    /* Checks the value of an Authorization header. It is NULL if the server needs no key. */
-    bool (*is_valid_key)(void *context, ls_span authorization);
+    /* Checks an API key. It is NULL if the server needs none. */
+    bool (*is_valid_key)(void *context, ls_span key);
+    const char *const *cors_origins; /* the web sites whose pages may read responses, or "*" */
+    int cors_origin_count;
+    bool logs_requests;
     /* Called four times a second while there are connections, and once after the last has closed.
      */
     void (*on_tick)(void *context);
@@ -43,6 +47,11 @@ typedef struct {
     int64_t errors_by_status[HTTP_STATUSES]; /* error responses so far, by status */
 } http_counts;
 
+/* A request's tokens so far, for its line in the log. */
+typedef struct {
+    long long prompt, cached, output;
+} token_counts;
+
 /* Takes over a bound socket, and listens on it. A failure closes the socket. */
 http_server *http_open(struct event_base *events, int socket_fd, const http_settings *settings,
                        ls_error *error);
@@ -54,6 +63,9 @@ const http_counts *http_get_counts(const http_server *server);
 struct evhttp_request *http_request(const http_connection *connection);
 /* Makes the request's errors take the shape of this endpoint's. With NULL, they have OpenAI's. */
 void http_set_endpoint(http_connection *connection, const endpoint *target);
+/* Tells whether the request comes from a web site that is one of the `cors_origins`. */
+bool http_has_allowed_origin(const http_connection *connection);
+void http_set_token_counts(http_connection *connection, token_counts counts);
 /* Takes the request's body, which any thread may then use. The body counts against the server's
  * memory limit until http_free_body frees it. */
 struct evbuffer *http_take_body(http_connection *connection);
@@ -69,6 +81,9 @@ struct evbuffer *json_body(json_t *value);
 /* Sends a whole response with the status 200, and frees `body`. If that is NULL because memory
  * has run out, it sends a 503. */
 void http_respond(http_connection *connection, const char *content_type, struct evbuffer *body);
+/* Answers the request if it is a CORS preflight from an allowed origin, and tells whether it was.
+ */
+bool http_answer_preflight(http_connection *connection);
 /* Sends an error. If a stream has started, the error is its last event. */
 void http_send_error(http_connection *connection, int status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

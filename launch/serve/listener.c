@@ -1,6 +1,6 @@
 /* Binds the server's socket, and checks who may use it. The server is `local_only` if it has
  * neither an API key nor --no-api-key: it then binds only a loopback address, and refuses requests
- * from web sites. `given` is the command line's options. */
+ * from web sites other than those of --cors-origin. `given` is the command line's options. */
 #include "launch/serve/listener.h"
 
 #include <ctype.h>
@@ -13,6 +13,7 @@
 
 #include "base/span.h"
 #include "launch/cli/input.h"
+#include "launch/serve/headers.h"
 
 static ls_span trimmed(ls_span text) {
     while (text.bytes > 0 && isblank((unsigned char)text.text[0]))
@@ -102,11 +103,36 @@ static bool bind_socket(const options *given, const struct addrinfo *address, li
     return true;
 }
 
+/* Tells whether a text is an origin as browsers send it: a scheme, a host and perhaps a port. */
+static bool is_origin(const char *text) {
+    int end = 0;
+    sscanf(text, "%*[a-z0-9+.-]://%*[][a-z0-9_.:-]%n", &end);
+    return end > 0 && text[end] == '\0';
+}
+
+/* Checks the values of --cors-origin. A server without keys does not let all web sites in. */
+static bool check_cors_origins(const text_list *origins, bool local_only, ls_error *error) {
+    for (int i = 0; i < origins->count; i++) {
+        bool is_any = strcmp(origins->values[i], "*") == 0;
+        if (is_any && local_only)
+            return ls_fail(error, "--cors-origin '*' would let every web site use the server; name "
+                                  "the sites, or give an API key or --no-api-key");
+        if (!is_any && !is_origin(origins->values[i]))
+            return ls_fail(error,
+                           "--cors-origin takes '*' or an origin in lower case and without a path, "
+                           "such as https://example.com:8443, not \"%s\"",
+                           origins->values[i]);
+    }
+    return true;
+}
+
 bool open_listener(const options *given, listener *opened, ls_error *error) {
     *opened = (listener){.socket_fd = -1};
     if (!read_keys(given, opened, error))
         return false;
     opened->local_only = opened->key_count == 0 && !given->no_key;
+    if (!check_cors_origins(&given->cors_origins, opened->local_only, error))
+        return false;
     char port[8];
     snprintf(port, sizeof port, "%d", given->port);
     struct addrinfo *address = NULL;
@@ -140,12 +166,8 @@ static bool is_foreign_origin(const char *origin) {
     return !local;
 }
 
-int find_key(const listener *self, ls_span authorization) {
-    ls_span scheme = ls_span_of("Bearer ");
-    if (authorization.bytes < scheme.bytes ||
-        strncasecmp(authorization.text, scheme.text, scheme.bytes) != 0)
-        return -1;
-    ls_span key = trimmed(ls_slice(authorization, scheme.bytes, authorization.bytes));
+int find_key(const listener *self, ls_span key) {
+    key = trimmed(key);
     unsigned char digest[SHA256_DIGEST_LENGTH];
     SHA256((const unsigned char *)key.text, key.bytes, digest);
     int found = -1;
@@ -154,17 +176,26 @@ int find_key(const listener *self, ls_span authorization) {
     return found;
 }
 
+/* Returns a request header's value, which is empty if there is none. */
+static ls_span header_value(const struct evkeyvalq *headers, const char *name) {
+    const char *value = evhttp_find_header(headers, name);
+    return ls_span_of(value ? value : "");
+}
+
 int authorise(const listener *self, http_connection *connection) {
     struct evkeyvalq *headers = evhttp_request_get_input_headers(http_request(connection));
-    if (self->local_only && is_foreign_origin(evhttp_find_header(headers, "Origin"))) {
+    if (self->local_only && !http_has_allowed_origin(connection) &&
+        is_foreign_origin(evhttp_find_header(headers, "Origin"))) {
         http_send_error(connection, HTTP_FORBIDDEN,
-                        "requests from web sites are refused unless the server has an API key "
-                        "or --no-api-key");
+                        "requests from web sites are refused unless the server has an API key, "
+                        "--no-api-key, or --cors-origin for the site");
         return -1;
     }
-    const char *authorization = evhttp_find_header(headers, "Authorization");
-    int key =
-        self->key_count > 0 ? find_key(self, ls_span_of(authorization ? authorization : "")) : 0;
+    if (self->key_count == 0)
+        return 0;
+    int key = find_key(self, bearer_token(header_value(headers, "Authorization")));
+    if (key < 0)
+        key = find_key(self, header_value(headers, "X-Api-Key"));
     if (key < 0)
         http_send_error(connection, HTTP_UNAUTHORIZED, INVALID_KEY_MESSAGE);
     return key;

@@ -20,9 +20,9 @@ typedef struct {
 bool open_listener(const options *given, listener *opened, ls_error *error);
 void free_listener(listener *self);
 
-/* Returns the index of the key in the value of an Authorization header, or -1. It compares with
+/* Returns the index of an API key, or -1. It compares with
  * every key's digest in constant time, so that timing reveals neither a key nor its length. */
-int find_key(const listener *self, ls_span authorization);
+int find_key(const listener *self, ls_span key);
 /* Returns the index of the request's API key, or 0 if the server has no keys. If the request is not
  * allowed, it sends a 401 or 403 and returns -1. */
 int authorise(const listener *self, http_connection *connection);

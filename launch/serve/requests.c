@@ -131,6 +131,11 @@ static void on_engine_event(const thread_message *message) {
     record_event(&request->call.response.result, message->prompt, event);
     if (json_allocation_failed())
         fail_request(request, HTTP_SERVUNAVAIL, NULL, OUT_OF_MEMORY_MESSAGE);
+    const request_output *result = &request->call.response.result;
+    if (request->connection)
+        http_set_token_counts(request->connection,
+                              (token_counts){result->prompt_tokens, result->cached_tokens,
+                                             result->completion_tokens});
     if (event->of_prompt || event->token < 0)
         return;
     reserve_output(request, request->reserved_bytes + estimate_token_bytes(&request->call.parsed) +

@@ -5,7 +5,10 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
+#include "launch/serve/request_log.h"
+
 enum { CONGESTED_BYTES = 64 << 10 };
+enum { MAX_COMMON_HEADERS = 6 };
 
 /* Returns a new buffer with a copy of the text, or NULL if memory has run out. */
 static struct evbuffer *copy_to_buffer(ls_span text) {
@@ -50,12 +53,25 @@ typedef struct {
     const char *name, *value;
 } header;
 
-/* Returns the header that tells a client what to do about an error. Its name is NULL if there is
- * none. */
-static header advice_header(int status) {
+/* Lists the headers that any response with this status has, and returns their number. */
+static int list_common_headers(const http_connection *connection, int status,
+                               header list[MAX_COMMON_HEADERS]) {
+    const header_summary *request = &connection->headers;
+    int count = 0;
+    list[count++] = (header){"X-Request-Id", request->request_id};
+    if (request->endpoint && request->endpoint->request_id_header)
+        list[count++] = (header){request->endpoint->request_id_header, request->request_id};
     if (status == HTTP_TOO_MANY || status == HTTP_SERVUNAVAIL)
-        return (header){"Retry-After", "1"};
-    return status == HTTP_UNAUTHORIZED ? (header){"WWW-Authenticate", "Bearer"} : (header){0};
+        list[count++] = (header){"Retry-After", "1"};
+    else if (status == HTTP_UNAUTHORIZED)
+        list[count++] = (header){"WWW-Authenticate", "Bearer"};
+    if (connection->server->settings.cors_origin_count > 0)
+        list[count++] = (header){"Vary", "Origin"};
+    if (request->allowed_origin) {
+        list[count++] = (header){"Access-Control-Allow-Origin", request->allowed_origin};
+        list[count++] = (header){"Access-Control-Expose-Headers", "*"};
+    }
+    return count;
 }
 
 void send_rejection(http_connection *connection) {
@@ -64,12 +80,14 @@ void send_rejection(http_connection *connection) {
     struct evbuffer *message = evbuffer_new();
     evbuffer_add_printf(message, "HTTP/1.1 %d Refused\r\nContent-Type: application/json\r\n",
                         status);
-    header advice = advice_header(status);
-    if (advice.name)
-        evbuffer_add_printf(message, "%s: %s\r\n", advice.name, advice.value);
+    header headers[MAX_COMMON_HEADERS];
+    int count = list_common_headers(connection, status, headers);
+    for (int i = 0; i < count; i++)
+        evbuffer_add_printf(message, "%s: %s\r\n", headers[i].name, headers[i].value);
     evbuffer_add_printf(message, "Content-Length: %zu\r\nConnection: close\r\n\r\n",
                         evbuffer_get_length(body));
     evbuffer_add_buffer(message, body);
+    log_request(connection, status);
     evbuffer_write(message, bufferevent_getfd(connection->io));
     shutdown(bufferevent_getfd(connection->io), SHUT_WR);
     evbuffer_free(message);
@@ -80,9 +98,17 @@ static void set_header(const http_connection *connection, const char *name, cons
     evhttp_add_header(evhttp_request_get_output_headers(connection->request), name, value);
 }
 
-/* Clears and returns the connection's request. This must come before the response is ended, because
- * ending it may free the connection. */
-static struct evhttp_request *detach_request(http_connection *connection) {
+static void set_common_headers(const http_connection *connection, int status) {
+    header headers[MAX_COMMON_HEADERS];
+    int count = list_common_headers(connection, status, headers);
+    for (int i = 0; i < count; i++)
+        set_header(connection, headers[i].name, headers[i].value);
+}
+
+/* Logs the connection's request, and clears and returns it. This must come before the response is
+ * ended, because ending it may free the connection. */
+static struct evhttp_request *detach_request(http_connection *connection, int status) {
+    log_request(connection, status);
     struct evhttp_request *request = connection->request;
     connection->request = NULL;
     return request;
@@ -92,8 +118,9 @@ static struct evhttp_request *detach_request(http_connection *connection) {
 static void send_response(http_connection *connection, int status, const char *content_type,
                           struct evbuffer *body) {
     set_header(connection, "Content-Type", content_type);
+    set_common_headers(connection, status);
     bool is_head = evhttp_request_get_command(connection->request) == EVHTTP_REQ_HEAD;
-    evhttp_send_reply(detach_request(connection), status, NULL, is_head ? NULL : body);
+    evhttp_send_reply(detach_request(connection, status), status, NULL, is_head ? NULL : body);
     evbuffer_free(body);
 }
 
@@ -102,6 +129,22 @@ void http_respond(http_connection *connection, const char *content_type, struct 
         send_response(connection, HTTP_OK, content_type, body);
     else
         http_send_error(connection, HTTP_SERVUNAVAIL, OUT_OF_MEMORY_MESSAGE);
+}
+
+bool http_answer_preflight(http_connection *connection) {
+    struct evkeyvalq *asked = evhttp_request_get_input_headers(connection->request);
+    if (evhttp_request_get_command(connection->request) != EVHTTP_REQ_OPTIONS ||
+        !connection->headers.allowed_origin ||
+        !evhttp_find_header(asked, "Access-Control-Request-Method"))
+        return false;
+    /* The SDKs send many headers of their own, and a wildcard would not cover Authorization. */
+    const char *names = evhttp_find_header(asked, "Access-Control-Request-Headers");
+    if (names)
+        set_header(connection, "Access-Control-Allow-Headers", names);
+    set_header(connection, "Access-Control-Allow-Methods", "GET, HEAD, POST");
+    set_header(connection, "Access-Control-Max-Age", "600");
+    send_response(connection, HTTP_NOCONTENT, "text/plain", evbuffer_new());
+    return true;
 }
 
 void http_send_events(http_connection *connection, struct evbuffer *events, int count) {
@@ -115,13 +158,10 @@ void http_send_coded_error(http_connection *connection, int status, const char *
     struct evbuffer *body = record_error(connection, status, code, message);
     if (connection->is_streaming) {
         http_send_events(connection, body, connection->events + 1);
-        http_end_stream(connection);
-        return;
+        evhttp_send_reply_end(detach_request(connection, status));
+    } else {
+        send_response(connection, status, "application/json", body);
     }
-    header advice = advice_header(status);
-    if (advice.name)
-        set_header(connection, advice.name, advice.value);
-    send_response(connection, status, "application/json", body);
 }
 
 void http_send_error(http_connection *connection, int status, const char *format, ...) {
@@ -148,6 +188,7 @@ void http_start_stream(http_connection *connection) {
     connection->is_streaming = true;
     connection->events = 0;
     set_header(connection, "Content-Type", "text/event-stream");
+    set_common_headers(connection, HTTP_OK);
     set_header(connection, "Cache-Control", "no-cache");
     set_header(connection, "X-Accel-Buffering", "no"); /* or nginx would buffer the stream */
     /* HTTP/1.0 has no chunked encoding, so only closing the connection can end its stream. With the
@@ -168,5 +209,5 @@ bool http_is_congested(const http_connection *connection) {
 }
 
 void http_end_stream(http_connection *connection) {
-    evhttp_send_reply_end(detach_request(connection));
+    evhttp_send_reply_end(detach_request(connection, HTTP_OK));
 }

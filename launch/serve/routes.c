@@ -52,6 +52,10 @@ static void route_authorised(server *self, http_connection *connection, const ch
             http_respond(connection, "text/plain; version=0.0.4; charset=utf-8",
                          print_metrics(&self->metrics, http_get_counts(self->http),
                                        json_string_value(self->model_name)));
+    } else if (strcmp(path, "/version") == 0) {
+        if (require_get(connection))
+            http_respond(connection, json_content_type,
+                         json_body(json_pack("{s:s}", "version", ls_version)));
     } else if (strcmp(path, models_path) == 0) {
         if (require_get(connection))
             http_respond(connection, json_content_type,
@@ -67,6 +71,8 @@ static void route_authorised(server *self, http_connection *connection, const ch
 
 void route_request(void *context, http_connection *connection) {
     server *self = context;
+    if (http_answer_preflight(connection)) /* a browser sends no key with it */
+        return;
     const char *encoded =
         evhttp_uri_get_path(evhttp_request_get_evhttp_uri(http_request(connection)));
     char *path = evhttp_uridecode(encoded ? encoded : "", false, NULL);

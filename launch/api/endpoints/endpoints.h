@@ -26,6 +26,7 @@ typedef struct {
     bool (*read)(api_call *call, json_t *body);
     /* Returns an error object. If this is NULL, errors have OpenAI's shape. */
     json_t *(*error)(int status, const char *message);
+    const char *request_id_header; /* where its clients look for x-request-id's value, or NULL */
 
     bool generates; /* it runs the model, and has the members below */
     const char *id_prefix;
