@@ -166,6 +166,11 @@ LS_INLINE int ls_decode_rows(const ls_batch *batch) {
     return batch->decode_spans + batch->draft_rows;
 }
 
+/* Returns the most rows that one of the decode spans can have. */
+LS_INLINE int ls_most_span_rows(const ls_batch *batch) {
+    return LS_MIN(1 + batch->most_drafts, ls_decode_rows(batch));
+}
+
 /* A strided bf16 tensor of shape [row][head][width]. The strides are in elements, and are multiples
  * of 8. */
 typedef struct {

@@ -1,22 +1,22 @@
 /* Split-KV decode attention, and the kernel that merges its partial results.
  *
- * Layout: a job is one row with one KV head and its GQA group (or 64 heads of a larger group). A
- * stage is the few pages that a block loads at a time. The stages of all jobs are numbered
- * consecutively and divided equally among a grid that just fills the GPU, so neither the launch nor
- * the load balance depends on the context lengths. A block's part of a job is a run. Within a
- * block, the warps first divide the job's queries, and then a stage's pages. A job that lies within
- * one block is finished there. Any other job leaves a partial result in each of its blocks, for the
- * merge kernel.
+ * Layout: a job is one KV head and its GQA group (or 64 heads of a larger group), for as many rows
+ * of a span as make 64 queries. So a sequence's drafts are verified in the same pass over its keys
+ * as its latest token. A stage is the few pages that a block loads at a time. The stages of all
+ * jobs are numbered consecutively and divided equally among a grid that just fills the GPU, so
+ * neither the launch nor the load balance depends on the context lengths. A block's part of a job
+ * is a run. Within a block, the warps first divide the job's queries, and then a stage's pages. A
+ * job that lies within one block is finished there. Any other job leaves a partial result in each
+ * of its blocks, for the merge kernel.
  *
- * A row is one decoding sequence's token, and its span describes that sequence. A partial result is
- * a head's normalised output over some of its keys, followed by their base-2 log-sum-exp. A query
- * tile is the 16 queries of one MMA. To widen is to convert 8-bit elements to bf16. Wide heads have
- * more than 256 elements.
+ * A span is one decoding sequence, and has a row for its latest token and for each draft. A partial
+ * result is a head's normalised output over some of its keys, followed by their base-2 log-sum-exp.
+ * A query tile is the 16 queries of one MMA. To widen is to convert 8-bit elements to bf16. Wide
+ * heads have more than 256 elements.
  *
- * Shared prefixes use cascade attention. A prefix group (ls_prefix_group) is cut into prefix tiles,
- * each of as many rows as make 64 queries. A tile's first row has extra jobs, in which all the
- * tile's rows attend to the shared keys. Each row's own jobs start after those keys, and the merge
- * kernel combines both.
+ * Shared prefixes use cascade attention. The first span of a prefix group (ls_prefix_group) has
+ * extra jobs, in which the rows of the whole group attend to the shared keys. Each span's own jobs
+ * start after those keys, and the merge kernel combines both.
  *
  * Latent and wide heads are split and merged in the same way, with 16 or 32 queries per job;
  * attention_wide.cuh has their inner loop. On Hopper, hopper_mla.cu takes the latent caches that
@@ -24,9 +24,7 @@
  *
  * Limited by: the bandwidth of reading each visible page once. An 8-bit page is widened in
  * registers, so shared memory also carries only half the bytes. */
-#include <limits.h>
-
-#include "kernels/cuda/attention_decode.cuh"
+#include "kernels/cuda/attention_decode_schedule.cuh"
 #include "kernels/cuda/attention_wide.cuh"
 
 static_assert(LS_JOB_QUERIES == WARPS * TILE, "a tile of queries for each warp");
@@ -54,78 +52,6 @@ LS_DEVICE void write_output(const ls_attention &op, int row, int head, int colum
     if (column == 0)
         store_log_sum_exp(op, output, result.max_score);
 }
-
-/* The rows that read a shared prefix together. `index` is this row's among them. If
- * `shared_keys` is 0, the row shares nothing. */
-struct prefix_tile {
-    int index, rows, shared_keys;
-};
-
-/* Returns a row's index in its prefix tile, the tile's number of rows, and how many keys on this
- * rank they share. A row that is in no prefix group, or alone in its tile, shares none. */
-LS_DEVICE prefix_tile prefix_tile_of(const ls_batch &batch, const decode_plan &plan,
-                                     const ls_row_span &span) {
-    if (span.prefix_group.size == 0)
-        return {};
-    int index = span.prefix_group.index % plan.prefix_tile_rows;
-    int rows =
-        LS_MIN(plan.prefix_tile_rows, span.prefix_group.size - span.prefix_group.index + index);
-    return {index, rows,
-            rows > 1
-                ? ls_local_keys_before(batch.stripe, span.page_offset, span.prefix_group.tokens)
-                : 0};
-}
-
-/* The keys of a row's shared-prefix jobs and of its own jobs, and the stages that each kind of
- * job takes. A stage has KEYS keys. */
-template <int KEYS>
-struct row_work {
-    prefix_tile tile;
-    range own;
-    int shared_stages, own_stages;
-
-    /* Counts the stages of one of a row's jobs. Only a prefix tile's first row has stages for the
-     * shared keys. A row that sees no key still takes one stage, which writes its zero output. */
-    __device__ __forceinline__ row_work(const ls_batch &batch, const ls_attention &op,
-                                        const decode_plan &plan, const ls_row_span &span)
-        : tile(prefix_tile_of(batch, plan, span)),
-          own(visible_keys(batch, op, span.page_offset, span.position)) {
-        own.first += tile.shared_keys;
-        shared_stages = tile.index == 0 ? LS_CEIL_DIV(tile.shared_keys, KEYS) : 0;
-        own_stages = LS_CEIL_DIV(own.end - page_first_key(own.first), KEYS);
-        own_stages = span.slot == LS_PADDING ? 0 : LS_MAX(own_stages, 1);
-    }
-
-    __device__ int stages() const { return shared_stages + own_stages; }
-};
-
-struct job_query {
-    int row, head;
-    bool present;
-};
-
-/* A block's part of a job. */
-struct job_run {
-    int first_row, rows;
-    range heads;
-    page_stream stream;
-    bool shared;     /* the keys are a shared prefix */
-    bool starts_job; /* the run has the job's first keys */
-    bool is_final;   /* its results need no merge */
-
-    /* The row and head of the job's query i, and whether the job has such a query. */
-    __device__ job_query query(const decode_plan &plan, int i) const {
-        int row = i / plan.job_heads, head = heads.first + i % plan.job_heads;
-        return {first_row + row, head, row < rows && head < heads.end};
-    }
-
-    /* Where this run stores the partial result of query i. */
-    __device__ float *partial(const ls_attention &op, const decode_plan &plan, int i) const {
-        job_query found = query(plan, i);
-        return starts_job ? first_partial(op, plan, found.row, found.head, shared)
-                          : later_partial(op, plan, blockIdx.x, i);
-    }
-};
 
 /* The number of warps (1, 2 or 4) among which `queries` queries are divided, if each warp takes
  * `warp_queries`. */
@@ -184,8 +110,8 @@ LS_DEVICE void attend_run(const ls_attention &op, const decode_plan &plan, const
     }
 
     softmax<WIDTH, QUERY_TILES> state;
-    range keys = run.stream.keys;
-    auto keys_of = [&](int) { return keys; };
+    range common = run.common_keys();
+    auto keys_of = [&](int i) { return run.keys_of_query(plan, first_tile * TILE + i); };
     /* If there are more warps than tiles of queries, warps with the same queries divide each
      * stage's pages. */
     bool has_queries =
@@ -196,9 +122,9 @@ LS_DEVICE void attend_run(const ls_attention &op, const decode_plan &plan, const
         for (int page = first_page; page < Stage::PAGES; page += page_stride) {
             int key = first_key + page * LS_PAGE_TOKENS;
             Page one[] = {{pages + page * Page::BYTES}};
-            if (key < keys.end)
+            if (key < run.stream.keys.end)
                 state.attend(op, queries, one, key, keys_of,
-                             key >= keys.first && key + LS_PAGE_TOKENS <= keys.end);
+                             key >= common.first && key + LS_PAGE_TOKENS <= common.end);
         }
     });
 
@@ -241,60 +167,6 @@ LS_DEVICE void finish_run(const ls_attention &op, const decode_plan &plan, const
     __syncthreads();
 }
 
-/* Finds this block's share of all the stages, of KEYS keys each, and calls attend(run) for its
- * part of each job. `warp_page` is the page of a stage that this warp copies. */
-template <int KEYS, typename Attend>
-LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const decode_plan &plan,
-                            int warp_page, Attend attend) {
-    launch_dependents();
-    auto row_stages = [&](const ls_row_span &span) {
-        return row_work<KEYS>(batch, op, plan, span).stages() * plan.jobs_per_row;
-    };
-    int total = find_span(batch.spans, batch.decode_spans, INT_MAX, row_stages).work_before;
-    int run_stages = LS_CEIL_DIV(total, (int)gridDim.x);
-    /* This block takes stages `next` to `end`, in the numbering over all rows and jobs. */
-    int next = blockIdx.x * run_stages, end = LS_MIN(next + run_stages, total);
-    span_position place = find_span(batch.spans, batch.decode_spans, next, row_stages);
-
-    while (next < end) {
-        int row = place.span, done = next - place.work_before;
-        ls_row_span span = batch.spans[row];
-        row_work<KEYS> work(batch, op, plan, span);
-        if (done == work.stages() * plan.jobs_per_row) {
-            place = {row + 1, next};
-            continue;
-        }
-        /* `done` stages of this row precede the run. Within each job, the shared prefix's stages
-         * come before the row's own. `first` becomes the run's first stage among those of its
-         * kind. */
-        int job = done / work.stages(), first = done % work.stages();
-        bool shared = first < work.shared_stages;
-        first -= shared ? 0 : work.shared_stages;
-        range job_keys = shared ? range{0, work.tile.shared_keys} : work.own;
-        int stages = shared ? work.shared_stages : work.own_stages;
-        int count = LS_MIN(stages - first, end - next);
-        int key = page_first_key(job_keys.first) + first * KEYS;
-        range keys = {LS_MAX(key, job_keys.first), LS_MIN(key + count * KEYS, job_keys.end)};
-        bool starts_job = first == 0;
-        job_run run = {row,
-                       shared ? work.tile.rows : 1,
-                       query_heads_of_job(op, plan, job),
-                       open_page_stream(page_table_of(batch, span.slot), job / plan.jobs_per_group,
-                                        keys, warp_page),
-                       shared,
-                       starts_job,
-                       /* is_final: */ count == stages && work.tile.shared_keys == 0};
-        wait_for_previous_kernel();
-        /* A job's first block tells the merge kernel which blocks have a part of the job. */
-        if (starts_job && threadIdx.x == 0)
-            split_of(plan, row, job, shared) = {(int)blockIdx.x, (next + stages - 1) / run_stages -
-                                                                     (int)blockIdx.x + 1};
-        attend(run);
-        next += count;
-    }
-    wait_for_previous_kernel();
-}
-
 /* The decode attention kernel for all but latent and wide heads. `Page` is the format of a page in
  * shared memory, and each warp takes QUERY_TILES query tiles. */
 template <typename Page, int QUERY_TILES>
@@ -320,10 +192,13 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
             job_query query = run.query(plan, warp_group_index() * TILE + i);
             return query.present ? ls_vector_at(vectors, query.row, query.head) : nullptr;
         };
+        int lane_query = warp_group_index() * TILE + lane_index() / 4;
+        range upper_keys = run.keys_of_query(plan, lane_query);
+        range lower_keys = run.keys_of_query(plan, lane_query + 8);
         wide_attention warp;
         warp.attend(
             op, wide, run.stream, [&](int i) { return vector_of(op.queries, i); },
-            [&](int) { return run.stream.keys; });
+            [&](int i) { return i < 8 ? upper_keys : lower_keys; });
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             int i = 8 * r + lane_index() / 4;
@@ -344,22 +219,20 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
     });
 }
 
-/* Blocks (x, any y) merge the partial results of job x: those over the row's own keys, and those
- * over its shared prefix. A few neighbouring lanes share four columns of a head, and divide its
- * partial results among them. Limited by: two round trips to L2, for up to 32 partial results. */
+/* Blocks (x, any y) merge the partial results of one row and one job's heads: those over the row's
+ * own keys, and those over its shared prefix. A few neighbouring lanes share four columns of a
+ * head, and divide its partial results among them. Limited by: two round trips to L2, for up to 32
+ * partial results. */
 static __global__ void __launch_bounds__(MERGE_THREADS)
     merge(ls_batch batch, ls_attention op, decode_plan plan) {
     launch_dependents();
     int row = blockIdx.x / plan.jobs_per_row, job = blockIdx.x % plan.jobs_per_row;
     int width = op.kv.value_width;
     range heads = query_heads_of_job(op, plan, job);
-    ls_row_span span = batch.spans[row];
-    prefix_tile tile = prefix_tile_of(batch, plan, span);
+    bool is_padding = batch.rows[row].slot == LS_PADDING;
     wait_for_previous_kernel();
-    ls_job_split own_keys =
-        span.slot == LS_PADDING ? ls_job_split{} : split_of(plan, row, job, false);
-    ls_job_split prefix =
-        tile.shared_keys ? split_of(plan, row - tile.index, job, true) : ls_job_split{};
+    ls_job_split own_keys = is_padding ? ls_job_split{} : split_of(plan, row, job, false);
+    ls_job_split prefix = is_padding ? ls_job_split{} : split_of(plan, row, job, true);
     int parts = own_keys.blocks + prefix.blocks;
     if (parts <= 1)
         return;
@@ -369,10 +242,10 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
     auto partial_of = [&](int part, int head) {
         if (part == 0 || part == own_keys.blocks)
             return first_partial(op, plan, row, heads.first + head, part > 0);
-        return part < own_keys.blocks
-                   ? later_partial(op, plan, own_keys.first_block + part, head)
-                   : later_partial(op, plan, prefix.first_block + part - own_keys.blocks,
-                                   tile.index * plan.job_heads + head);
+        bool shared = part > own_keys.blocks;
+        ls_job_split split = shared ? prefix : own_keys;
+        return later_partial(op, plan, split.first_block + part - (shared ? own_keys.blocks : 0),
+                             split.first_query + head);
     };
     int lanes = 1;
     while (lanes < MERGE_MAX_LANES && lanes * PARTIAL_LOADS < parts)
@@ -393,7 +266,14 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
     }
 }
 
-/* Launches `decode` with a grid that just fills the GPU. It may lower `plan.prefix_tile_rows`, to
+/* The rows of an average decode span. Where the kernels differ in the queries that they suit, this
+ * chooses among them. */
+static int mean_span_rows(const ls_batch *batch) {
+    return LS_MIN(LS_CEIL_DIV(ls_decode_rows(batch), batch->decode_spans),
+                  ls_most_span_rows(batch));
+}
+
+/* Launches `decode` with a grid that just fills the GPU. It may lower `plan.job_rows`, to
  * save shared memory. */
 template <typename Page, int QUERY_TILES = 1>
 static void launch_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op,
@@ -405,37 +285,37 @@ static void launch_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attenti
         int partials_bytes = ls_partials_bytes(WARPS * QUERY_TILES * TILE, Page::WIDTH);
         return LS_MAX(Ring::BYTES + tiles * Ring::Stage::HEAD_BYTES, partials_bytes);
     };
-    /* The same launch also serves steps without shared prefixes, so the prefix tiles' queries
-     * must not reduce the number of resident blocks. */
-    int resident = resident_blocks(cuda, shared_bytes(1), Ring::RESIDENT_BLOCKS);
-    while (resident_blocks(cuda, shared_bytes(plan.prefix_tile_rows), resident) < resident)
-        plan.prefix_tile_rows--;
-    launch(cuda,
-           {block_count(cuda, op, plan, resident), THREADS, shared_bytes(plan.prefix_tile_rows)},
+    /* The same launch also serves steps without shared prefixes, so room for a prefix group's
+     * queries must not reduce the number of resident blocks. */
+    int span_rows = LS_MIN(plan.job_rows, ls_most_span_rows(batch));
+    int resident = resident_blocks(cuda, shared_bytes(span_rows), Ring::RESIDENT_BLOCKS);
+    while (resident_blocks(cuda, shared_bytes(plan.job_rows), resident) < resident)
+        plan.job_rows--;
+    launch(cuda, {block_count(cuda, op, plan, resident), THREADS, shared_bytes(plan.job_rows)},
            decode<Page, QUERY_TILES>, without_host_spans(batch), *op, plan);
 }
 
-/* Launches `decode_wide`, and lowers `plan.prefix_tile_rows` to what a block's queries can
+/* Launches `decode_wide`, and lowers `plan.job_rows` to what a block's queries can
  * cover. */
 static void launch_wide(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op,
                         decode_plan &plan) {
-    wide_plan wide = plan_wide(cuda, op->kv, plan.job_heads);
-    plan.prefix_tile_rows = LS_MIN(plan.prefix_tile_rows, wide.warp_groups * TILE / plan.job_heads);
+    wide_plan wide = plan_wide(cuda, op->kv, plan.job_heads * mean_span_rows(batch));
+    plan.job_rows = LS_MIN(plan.job_rows, wide.warp_groups * TILE / plan.job_heads);
     int resident = resident_blocks(cuda, wide.shared_bytes, MAX_WARP_GROUPS / wide.warp_groups);
     launch(cuda,
            {block_count(cuda, op, plan, resident), wide.warp_groups * THREADS, wide.shared_bytes},
            decode_wide, without_host_spans(batch), *op, plan, wide);
 }
 
-/* Widening is most of the work on an 8-bit page, so for a large GQA group each warp uses a
+/* Widening is most of the work on an 8-bit page, so with many queries each warp uses a
  * widened page for two tiles of queries. Other head widths lack the registers for that. */
 using two_tile_page = quantised_page<128>;
 
 /* Whether to use the kernel in which each warp takes two query tiles, and so widens an 8-bit page
  * once for 32 queries. It exists only for heads of 65 to 128 elements. */
-static bool suits_two_tile_page(const ls_kv &kv, int job_heads) {
+static bool suits_two_tile_page(const ls_kv &kv, int job_queries) {
     int width = LS_MAX(kv.key_width, kv.value_width);
-    return kv.type != LS_KV_BF16 && job_heads > TILE && width > two_tile_page::WIDTH / 2 &&
+    return kv.type != LS_KV_BF16 && job_queries > TILE && width > two_tile_page::WIDTH / 2 &&
            width <= two_tile_page::WIDTH;
 }
 
@@ -443,13 +323,14 @@ static bool suits_two_tile_page(const ls_kv &kv, int job_heads) {
  * launches the attention kernel and then the merge kernel. */
 void ls_cuda_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
     decode_plan plan = {};
-    int rows = batch->decode_spans;
-    bool use_hopper = ls_hopper_mla_suits(cuda, op);
+    int rows = ls_decode_rows(batch);
+    bool use_hopper = ls_hopper_mla_suits(cuda, op, mean_span_rows(batch));
     bool use_wide = !use_hopper && is_wide_or_latent(op->kv);
     plan.job_heads =
         LS_MIN(largest_gqa_group(*op), use_wide ? LS_WIDE_JOB_QUERIES : LS_JOB_QUERIES);
-    plan.prefix_tile_rows =
-        op->window || use_hopper ? 1 : LS_MIN(rows, LS_JOB_QUERIES / plan.job_heads);
+    bool shares_prefixes = op->window == 0 && !use_hopper;
+    plan.job_rows =
+        LS_MIN(shares_prefixes ? rows : ls_most_span_rows(batch), LS_JOB_QUERIES / plan.job_heads);
     plan.jobs_per_group = LS_CEIL_DIV(largest_gqa_group(*op), plan.job_heads);
     plan.jobs_per_row = plan.jobs_per_group * used_kv_heads(*op);
     int jobs = rows * plan.jobs_per_row;
@@ -462,7 +343,7 @@ void ls_cuda_decode(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op
         ls_hopper_mla_launch(cuda, batch, op, plan);
     else if (use_wide)
         launch_wide(cuda, batch, op, plan);
-    else if (suits_two_tile_page(op->kv, plan.job_heads))
+    else if (suits_two_tile_page(op->kv, plan.job_heads * mean_span_rows(batch)))
         launch_decode<two_tile_page, 2>(cuda, batch, op, plan);
     else
         DISPATCH_PAGE_FORMAT(launch_decode, op->kv)(cuda, batch, op, plan);

@@ -347,7 +347,8 @@ class deterministic_launcher {
 void ls_cuda_deterministic_attention(ls_cuda *cuda, const ls_batch *batch, const ls_attention *op) {
     range decodes = {0, batch->decode_spans}, chunks = {batch->decode_spans, batch->span_count};
     if (decodes.end > 0)
-        deterministic_launcher(cuda, *batch, *op, decodes, 1).attend_with_cuts(decodes);
+        deterministic_launcher(cuda, *batch, *op, decodes, ls_most_span_rows(batch))
+            .attend_with_cuts({0, ls_decode_rows(batch)});
     range rows = {INT_MAX, 0};
     int span_rows = 0;
     for (int i = chunks.first; i < chunks.end; i++) {

@@ -149,7 +149,7 @@ void ls_cuda_rope_store(ls_device *device, const ls_batch *batch, const ls_rope_
     if (batch->row_count == 0 || heads == 0)
         return;
     /* An odd number of RoPE pairs is too rare to be worth a prefill kernel of its own. */
-    if (batch->row_count - batch->decode_spans >= MIN_PREFILL_KERNEL_ROWS && op->pairs % 2 == 0)
+    if (batch->row_count - ls_decode_rows(batch) >= MIN_PREFILL_KERNEL_ROWS && op->pairs % 2 == 0)
         return ls_cuda_rope_store_prefill(ls_cuda_of(device), batch, op);
     auto kernel = LS_MAX(op->kv.key_width, op->kv.value_width) > LS_NARROW_WIDTH
                       ? rope_store<head_fragment<LS_MAX_HEAD_WIDTH>>

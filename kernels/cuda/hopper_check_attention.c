@@ -2,7 +2,8 @@
  * and compares the results.
  *
  * The case has one KV head of the model's widths, so it runs only kernels that the model will use.
- * With MLA's latent cache it is a decode batch, and otherwise a prefill chunk. */
+ * With MLA's latent cache it is a decode batch, and otherwise a prefill chunk. With so few heads
+ * that a block takes several rows of a span, there is a second case with drafts. */
 #include <math.h>
 
 #include "base/arena.h"
@@ -12,9 +13,11 @@ enum {
     CONTEXT_TOKENS = 730, /* long enough for MLA to split a row, and ending inside a page */
     PAGES = LS_CEIL_DIV(CONTEXT_TOKENS, LS_PAGE_TOKENS),
     PREFILL_QUERIES = 400, /* tokens times heads; enough for a block to get a second job */
-    DECODE_ROWS = 3,
+    DECODE_SPANS = 3,
+    MMA_QUERIES = 16, /* a decode span needs more to run on wgmma */
     /* The case runs on this many SMs, or in decode on this many for every 64 heads. With so few,
-     * each reuses its stages and takes several jobs or rows, and the middle decode row is split. */
+     * each reuses its stages and takes several jobs or spans, and the middle decode span is split.
+     */
     SHARING_SMS = 2,
     SCORE_DEVIATION = 2,
 };
@@ -41,7 +44,8 @@ typedef struct {
     case_arrays host, gpu;
 } check_case;
 
-static check_case describe_case(const ls_attention *shape) {
+/* `span_rows` is the rows of each decode span. */
+static check_case describe_case(const ls_attention *shape, int span_rows) {
     int heads = LS_MIN(shape->query_heads, shape->group);
     ls_kv kv = shape->kv;
     kv.heads = 1;
@@ -58,8 +62,8 @@ static check_case describe_case(const ls_attention *shape) {
                .scale = SCORE_DEVIATION * 3 / sqrtf((float)kv.key_width),
                .cap = shape->cap,
                .with_log_sum_exp = true},
-        .query_rows = kv.latent ? DECODE_ROWS : LS_CEIL_DIV(PREFILL_QUERIES, heads),
-        .query_spans = kv.latent ? DECODE_ROWS : 1,
+        .query_rows = kv.latent ? DECODE_SPANS * span_rows : LS_CEIL_DIV(PREFILL_QUERIES, heads),
+        .query_spans = kv.latent ? DECODE_SPANS : 1,
         .elements_per_token = kv.key_width + (kv.latent ? 0 : kv.value_width),
         .output_elements = kv.value_width + LS_LOG_SUM_EXP_ELEMENTS};
 }
@@ -87,10 +91,11 @@ static void fill_inputs(const check_case *self) {
     for (int i = 0; i < CONTEXT_TOKENS; i++)
         host->rows[i] = (ls_row){.position = i};
     host->spans[0] = (ls_row_span){.rows = CONTEXT_TOKENS};
-    for (int i = 0; i < self->query_spans; i++)
-        host->spans[1 + i] = (ls_row_span){.first_row = i,
-                                           .rows = self->query_rows / self->query_spans,
-                                           .position = CONTEXT_TOKENS - self->query_rows + i};
+    for (int i = 0, rows = self->query_rows / self->query_spans; i < self->query_spans; i++)
+        host->spans[1 + i] =
+            (ls_row_span){.first_row = i * rows,
+                          .rows = rows,
+                          .position = CONTEXT_TOKENS - self->query_rows + i * rows};
     for (int i = 0; i < PAGES; i++)
         host->page_table[i] = PAGES - 1 - i;
     for (int i = 0; i < CONTEXT_TOKENS * self->elements_per_token; i++)
@@ -102,9 +107,12 @@ static void fill_inputs(const check_case *self) {
 /* The batch of `count` consecutive spans, which have equal lengths. */
 static ls_batch batch_of(const check_case *self, int first_span, int count) {
     const ls_row_span *span = &self->host.spans[first_span];
+    int decode_spans = span->rows <= LS_MAX_DECODE_ROWS && self->op.kv.latent ? count : 0;
     return (ls_batch){.row_count = count * span->rows,
                       .span_count = count,
-                      .decode_spans = span->rows == 1 ? count : 0,
+                      .decode_spans = decode_spans,
+                      .draft_rows = decode_spans * (span->rows - 1),
+                      .most_drafts = decode_spans ? span->rows - 1 : 0,
                       .rows = self->gpu.rows + span->position,
                       .spans = self->gpu.spans + first_span,
                       .host_spans = span,
@@ -178,13 +186,12 @@ static bool run_case(ls_cuda *cuda, check_case *self, const ls_case_memory *memo
     return true;
 }
 
-bool ls_cuda_check_attention(ls_device *device, const ls_attention *shape, ls_error *notice,
-                             ls_error *error) {
-    ls_cuda *cuda = ls_cuda_of(device);
-    if (shape->query_heads == 0 || device->deterministic)
-        return true;
-    check_case self = describe_case(shape);
-    if (!ls_hopper_mla_suits(cuda, &self.op) && !ls_hopper_prefill_suits(cuda, &self.op))
+/* Runs the case for decode spans of `span_rows` rows, or for prefill, if it would use wgmma. */
+static bool check_shape(ls_cuda *cuda, const ls_attention *shape, int span_rows, ls_error *notice,
+                        ls_error *error) {
+    ls_device *device = &cuda->base;
+    check_case self = describe_case(shape, span_rows);
+    if (!ls_hopper_mla_suits(cuda, &self.op, span_rows) && !ls_hopper_prefill_suits(cuda, &self.op))
         return true;
     ls_case_memory memory;
     bool ok = ls_case_memory_allocate(&memory, device, lay_out(&self, NULL, &self.host), error) &&
@@ -196,4 +203,17 @@ bool ls_cuda_check_attention(ls_device *device, const ls_attention *shape, ls_er
                      "slower mma.sync kernels are used",
                      device->name, shape->kv.key_width);
     return ok;
+}
+
+bool ls_cuda_check_attention(ls_device *device, const ls_attention *shape, ls_error *notice,
+                             ls_error *error) {
+    ls_cuda *cuda = ls_cuda_of(device);
+    int heads = LS_MIN(shape->query_heads, shape->group);
+    if (heads == 0 || device->deterministic)
+        return true;
+    if (!check_shape(cuda, shape, 1, notice, error))
+        return false;
+    int span_rows = LS_MIN(LS_MAX(MMA_QUERIES / heads + 1, 2), LS_MAX_DECODE_ROWS);
+    bool takes_several_rows = shape->kv.latent && 2 * heads <= LS_JOB_QUERIES;
+    return !takes_several_rows || check_shape(cuda, shape, span_rows, notice, error);
 }

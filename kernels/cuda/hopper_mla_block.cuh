@@ -28,12 +28,12 @@ constexpr int QUANTISED_BUFFER = MAX_STAGES - 1;
 /* The named barriers. WEIGHTS_READY is followed by one more for each further stage. */
 enum { SCORE_WARPGROUP = 1, VALUE_WARPGROUPS, WHOLE_BLOCK, WEIGHTS_READY };
 
-/* It takes all but about 150 of the bytes that a block may have. */
+/* It takes all but about 120 of the bytes that a block may have. */
 struct mla_shared_memory {
     char stages[MAX_STAGES][STEP_PAGES][PAGE_BYTES];
     char queries[KEY_TILES - REGISTER_QUERY_TILES][QUERY_TILE_BYTES];
     /* What the value warpgroups must multiply their sums by before a stage: one pair of factors for
-     * each four threads, which have the same two heads. At the end of a run, stage 0's hold the
+     * each four threads, which have the same two queries. At the end of a run, stage 0's hold the
      * reciprocals of the softmax's sums instead. */
     float2 rescale[MAX_STAGES][WARPGROUP_THREADS / 4];
     uint64_t full[MAX_STAGES]; /* mbarriers, at which each producer warp arrives for its page */
@@ -54,8 +54,8 @@ LS_DEVICE bool any_lane(bool condition) {
  * calls it, and every lane stores the same values. With a branch for one lane, ptxas 13.0 takes the
  * caller's loops to be divergent, and moves wgmma's descriptors out of the uniform registers. */
 LS_DEVICE void advance_schedule(const ls_batch &batch, const ls_attention &op,
-                                mla_schedule schedule, int index) {
-    mla_run run = next_run(batch, op, schedule);
+                                const decode_plan &plan, mla_schedule schedule, int index) {
+    mla_run run = next_run(batch, op, plan, schedule);
     __syncwarp();
     mla_memory().runs[index] = run;
     mla_memory().schedule = schedule;
@@ -67,27 +67,33 @@ LS_DEVICE void wait_for_stage(int stage, int &parities) {
     parities ^= 1 << stage;
 }
 
-/* Where a run's result for one of the block's heads goes. If the run has all of its row's keys,
- * that is the `output`, and otherwise a `partial` result. Both are NULL for a missing head. */
-struct head_result {
+/* The row and head of the block's query i, and whether the tile has such a query. */
+LS_DEVICE job_query block_query(const ls_attention &op, const decode_plan &plan,
+                                const row_tile &tile, int i) {
+    return query_of_job(plan, tile.first_row, tile.rows, query_heads_of_job(op, plan, blockIdx.x),
+                        i);
+}
+
+/* Where a run's result for one of the block's queries goes. If the run has all of its tile's keys,
+ * that is the `output`, and otherwise a `partial` result. Both are NULL for a missing query. */
+struct query_result {
     ls_bf16 *output;
     float *partial;
 };
 
-LS_DEVICE head_result result_of(const ls_attention &op, const decode_plan &plan, const mla_run &run,
-                                int block_head) {
-    range heads = query_heads_of_job(op, plan, blockIdx.x);
-    int head = heads.first + block_head;
-    if (head >= heads.end)
+LS_DEVICE query_result result_of(const ls_attention &op, const decode_plan &plan,
+                                 const mla_run &run, int i) {
+    job_query query = block_query(op, plan, run.tile, i);
+    if (!query.present)
         return {};
-    if (run.row_splits == 1)
-        return {ls_vector_at(op.output, run.row, head), nullptr};
-    return {nullptr, run.starts_row ? first_partial(op, plan, run.row, head, false)
-                                    : later_partial(op, plan, merge_block_index(), block_head)};
+    if (run.tile_splits == 1)
+        return {ls_vector_at(op.output, query.row, query.head), nullptr};
+    return {nullptr, run.starts_tile ? first_partial(op, plan, query.row, query.head, false)
+                                     : later_partial(op, plan, merge_block_index(), i)};
 }
 
-/* The thread's head r among the block's. `warp` counts within the warpgroup. */
-LS_DEVICE int thread_head(int warp, int r) {
+/* The thread's query r among the block's. `warp` counts within the warpgroup. */
+LS_DEVICE int thread_query(int warp, int r) {
     return TILE * warp + lane_index() / 4 + 8 * r;
 }
 

@@ -5,28 +5,28 @@
 
 #include "kernels/cuda/hopper_mla_block.cuh"
 
-/* A thread's scores of one step. [half][4 * page + 2r + j] is that of its head r and of the step's
+/* A thread's scores of one step. [half][4 * page + 2r + j] is that of its query r and of the step's
  * key 16 * page + 8 * half + 2t + j. */
 using step_scores = float[2][4 * STEP_PAGES];
 
 /* Loads a warp's 16 queries: the first tiles into registers, through `buffer`, and the others into
- * their place in shared memory. A head that the job lacks gets zeros.
+ * their place in shared memory. A query that the job lacks gets zeros.
  *
  * ptxas 13.0.88 was seen to overwrite registers that a loop kept as wgmma's A operand. After any
  * change, check that the machine code leaves these alone. */
 LS_DEVICE void load_queries(uint4 (&queries)[REGISTER_QUERY_TILES], const ls_attention &op,
-                            const decode_plan &plan, int row, int warp, char *buffer) {
-    range heads = query_heads_of_job(op, plan, blockIdx.x);
-    int block_head = TILE * warp + lane_index() / 2, column = lane_index() % 2 * 8;
-    bool present = heads.first + block_head < heads.end;
+                            const decode_plan &plan, const row_tile &rows, int warp, char *buffer) {
+    int index = TILE * warp + lane_index() / 2, column = lane_index() % 2 * 8;
+    job_query query = block_query(op, plan, rows, index);
     const ls_bf16 *from =
-        ls_vector_at(op.queries, row, present ? heads.first + block_head : 0) + column;
+        (query.present ? ls_vector_at(op.queries, query.row, query.head) : op.queries.data) +
+        column;
 #pragma unroll
     for (int tile = 0; tile < KEY_TILES; tile++) {
         char *to = tile < REGISTER_QUERY_TILES ? buffer + tile * QUERY_TILE_BYTES
                                                : mla_memory().queries[tile - REGISTER_QUERY_TILES];
-        copy_async(shared_address(to) + tiled_offset(block_head, column), from + tile * TILE,
-                   present);
+        copy_async(shared_address(to) + tiled_offset(index, column), from + tile * TILE,
+                   query.present);
     }
     wait_for_all_copies();
     __syncwarp();
@@ -64,12 +64,12 @@ LS_DEVICE void cap_scores(step_scores &scores, const ls_attention &op) {
     });
 }
 
-/* The maximum over the four threads that have the same heads. */
-LS_DEVICE float head_max(float value) {
+/* The maximum over the four threads that have the same queries. */
+LS_DEVICE float query_max(float value) {
     return reduce_lanes(value, 4, [](float a, float b) { return fmaxf(a, b); });
 }
 
-/* The online softmax of a thread's two heads, by the method of lazy_softmax: a weight is
+/* The online softmax of a thread's two queries, by the method of lazy_softmax: a weight is
  * 2^(scale * score - base), and the base rises only when a thread's weights in a step add up to
  * more than MAX_WEIGHT_SUM. Here the weights go straight to shared memory, since no registers are
  * free for them, and other warpgroups have the sums of values that must be rescaled. */
@@ -91,8 +91,8 @@ struct stage_softmax {
 #pragma unroll
                 for (int i = 0; i < 16; i++)
                     highest = fmaxf(highest, scores[i / 8][i % 8 / 2 * 4 + 2 * r + i % 2]);
-                highest = fmaxf(head_max(highest) * scale, bases[r]);
-                float base = head_max(sums[r]) > MAX_WEIGHT_SUM ? highest : bases[r];
+                highest = fmaxf(query_max(highest) * scale, bases[r]);
+                float base = query_max(sums[r]) > MAX_WEIGHT_SUM ? highest : bases[r];
                 factors[r] = fast_exp2(bases[r] - base);
                 bases[r] = base;
             }
@@ -105,7 +105,7 @@ struct stage_softmax {
     }
 
   private:
-    /* Writes each page's weights into that page, as 64 heads by 16 keys, and adds them up. */
+    /* Writes each page's weights into that page, as 64 queries by 16 keys, and adds them up. */
     __device__ __forceinline__ void store_weights(float (&sums)[2], const step_scores &scores,
                                                   float scale, int stage, int warp) const {
         sums[0] = sums[1] = -0.0F;
@@ -116,14 +116,14 @@ struct stage_softmax {
             float high = fast_exp2(scores[half][4 * page + 2 * r + 1] * scale - bases[r]);
             sums[r] += low + high;
             char *to = mla_memory().stages[stage][page] + WEIGHTS_OFFSET + r * HALF_TILE_BYTES +
-                       tiled_offset(thread_head(warp, 0), 8 * half + lane_index() % 4 * 2);
+                       tiled_offset(thread_query(warp, 0), 8 * half + lane_index() % 4 * 2);
             *(uint32_t *)to = pack_bf16(low, high);
         }
     }
 };
 
-/* Stores the log-sum-exps of the thread's heads, and returns the factors that normalise their
- * values. A head that saw no key gets minus infinity and 0. */
+/* Stores the log-sum-exps of the thread's queries, and returns the factors that normalise their
+ * values. A query that saw no key gets minus infinity and 0. */
 LS_DEVICE float2 finish_softmax(const stage_softmax &state, const ls_attention &op,
                                 const decode_plan &plan, const mla_run &run, int warp) {
     float factors[2];
@@ -131,7 +131,7 @@ LS_DEVICE float2 finish_softmax(const stage_softmax &state, const ls_attention &
     for (int r = 0; r < 2; r++) {
         float total = sum_lanes(state.totals[r], 4), log2_sum = state.bases[r] + log2f(total);
         factors[r] = total == 0 ? 0 : __fdividef(1, total);
-        head_result result = result_of(op, plan, run, thread_head(warp, r));
+        query_result result = result_of(op, plan, run, thread_query(warp, r));
         if (result.output && lane_index() % 4 == 0)
             store_log_sum_exp(op, result.output, log2_sum);
         if (result.partial && lane_index() % 4 == 0)
@@ -145,17 +145,54 @@ LS_DEVICE void store_rescale(int stage, float2 factors) {
         mla_memory().rescale[stage][threadIdx.x / 4] = factors;
 }
 
+/* The keys that a thread's two queries see. All the rows of a tile see the `common` ones, whose end
+ * may come before their first. A row sees at most 15 more on either side. No registers are free, so
+ * those counts share one: byte 2r is query r's count before them, and byte 2r + 1 that after. */
+struct query_keys {
+    range common;
+    uint32_t margins;
+
+    __device__ __forceinline__ query_keys counted_from(int key) const {
+        return {{common.first - key, common.end - key}, margins};
+    }
+
+    /* The keys that query r sees. */
+    __device__ __forceinline__ range of(int r) const {
+        return {common.first - (int)(margins >> 16 * r & 0xff),
+                common.end + (int)(margins >> (16 * r + 8) & 0xff)};
+    }
+};
+
+LS_DEVICE query_keys keys_of_queries(const ls_batch &batch, const ls_attention &op,
+                                     const decode_plan &plan, const row_tile &tile, int warp) {
+    auto keys_of_row = [&](int row) {
+        return visible_keys(batch, op, tile.page_offset,
+                            tile.position + LS_MIN(row, tile.rows - 1));
+    };
+    query_keys keys = {{keys_of_row(tile.rows - 1).first, keys_of_row(0).end}, 0};
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+        range own = keys_of_row(thread_query(warp, r) / plan.job_heads);
+        keys.margins |= (keys.common.first - own.first + ((own.end - keys.common.end) << 8))
+                        << 16 * r;
+    }
+    return keys;
+}
+
 /* Takes a run's steps from keys to softmax weights, and returns the factors that normalise it. */
-template <bool QUANTISED, bool CAPPED>
-LS_DEVICE float2 score_run(const ls_attention &op, const decode_plan &plan, const mla_run &run,
-                           float scale, int warp, int &parities) {
+template <bool QUANTISED, bool GENERAL>
+LS_DEVICE float2 score_run(const ls_batch &batch, const ls_attention &op, const decode_plan &plan,
+                           const mla_run &run, float scale, int warp, int &parities) {
     constexpr int RING = STAGES<QUANTISED>;
     uint4 queries[REGISTER_QUERY_TILES];
-    load_queries(queries, op, plan, run.row, warp, mla_memory().stages[RING - 1][0]);
+    load_queries(queries, op, plan, run.tile, warp, mla_memory().stages[RING - 1][0]);
     named_barrier_sync(WHOLE_BLOCK, BLOCK_THREADS); /* the last stage is free for pages */
 
     int steps = warp_uniform(run.steps), first_key = page_first_key(run.keys.first);
-    range keys = {warp_uniform(run.keys.first - first_key), warp_uniform(run.keys.end - first_key)};
+    query_keys keys =
+        GENERAL ? keys_of_queries(batch, op, plan, run.tile, warp) : query_keys{run.keys, 0};
+    keys.common = {warp_uniform(keys.common.first - first_key),
+                   warp_uniform(keys.common.end - first_key)};
     stage_softmax state;
     for (int step = 0; step < steps; step++) {
         int stage = step % RING;
@@ -170,30 +207,34 @@ LS_DEVICE float2 score_run(const ls_attention &op, const decode_plan &plan, cons
         pin_accumulators(scores);
         /* All four warps must have read the columns that the weights will overwrite. */
         named_barrier_sync(SCORE_WARPGROUP, WARPGROUP_THREADS);
-        if (CAPPED)
+        if (GENERAL && op.cap != 0)
             cap_scores(scores, op);
-        range visible = {keys.first - step * STEP_KEYS, keys.end - step * STEP_KEYS};
-        if (visible.first > 0 || visible.end < STEP_KEYS)
-            mask_scores(scores, [&](int, int key) {
-                return !contains(visible, key + lane_index() % 4 * 2);
+        query_keys visible = keys.counted_from(step * STEP_KEYS);
+        if (visible.common.first > 0 || visible.common.end < STEP_KEYS)
+            mask_scores(scores, [&](int r, int key) {
+                return !contains(visible.of(r), key + lane_index() % 4 * 2);
             });
-        store_rescale(stage, state.add_step(scores, CAPPED ? 1 : scale, stage, warp, step == 0));
+        store_rescale(stage, state.add_step(scores, scale, stage, warp, step == 0));
         fence_proxy_async();
     }
     if (steps > 0)
         named_barrier_arrive(WEIGHTS_READY + (steps - 1) % RING, BLOCK_THREADS);
-    return finish_softmax(state, op, plan, run, warp);
+    /* The shuffle keeps the compiler from working out the results' addresses before the first run.
+     * The GENERAL kernel has no registers to hold them. */
+    return finish_softmax(state, op, plan, run, GENERAL ? warp_uniform(warp) : warp);
 }
 
 /* The score warpgroup's whole work. */
-template <bool QUANTISED, bool CAPPED>
-LS_DEVICE void score_warpgroup(const ls_attention &op, const decode_plan &plan, float scale,
-                               int warp) {
+template <bool QUANTISED, bool GENERAL>
+LS_DEVICE void score_warpgroup(const ls_batch &batch, const ls_attention &op,
+                               const decode_plan &plan, float scale, int warp) {
     mla_shared_memory &shared = mla_memory();
     int parities = 0;
-    for (int current = 0; warp_uniform(shared.runs[current].row) != NO_ROW; current ^= 1) {
+    for (int current = 0; warp_uniform(shared.runs[current].tile.first_row) != NO_ROW;
+         current ^= 1) {
         const mla_run &run = shared.runs[current];
-        float2 normalisers = score_run<QUANTISED, CAPPED>(op, plan, run, scale, warp, parities);
+        float2 normalisers =
+            score_run<QUANTISED, GENERAL>(batch, op, plan, run, scale, warp, parities);
         named_barrier_sync(WHOLE_BLOCK, BLOCK_THREADS); /* the stages and their factors are free */
         store_rescale(0, normalisers);
         named_barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);

@@ -21,7 +21,7 @@ struct latent_loader {
     /* Fills all the stages. The queries pass through the last one, so its pages have to wait for
      * the score warpgroup. */
     __device__ __forceinline__ void start_run(const ls_batch &batch, const mla_run &run) {
-        table = page_table_of(batch, warp_uniform(run.slot));
+        table = page_table_of(batch, warp_uniform(run.tile.slot));
         keys = {warp_uniform(run.keys.first), warp_uniform(run.keys.end)};
         steps = warp_uniform(run.steps);
         if (QUANTISED)
@@ -120,7 +120,7 @@ struct latent_loader {
     }
 };
 
-/* A thread's part of the weighted sums of values. [4n + 2r + j] is for its head r and for its
+/* A thread's part of the weighted sums of values. [4n + 2r + j] is for its query r and for its
  * warpgroup's column 8n + 2t + j. */
 using value_sums = float[WARPGROUP_VALUES / 2];
 
@@ -149,9 +149,9 @@ LS_DEVICE void accumulate_values(value_sums &sums, int stage, int half) {
     pin_accumulators(sums);
 }
 
-/* Multiplies the sums of the thread's head r by `factor`, and stores them from `first_column` on.
+/* Multiplies the sums of the thread's query r by `factor`, and stores them from `first_column` on.
  * For a bf16 output, neighbouring threads trade pairs, so that four write a whole sector. */
-LS_DEVICE void store_values(const value_sums &sums, int r, float factor, head_result result,
+LS_DEVICE void store_values(const value_sums &sums, int r, float factor, query_result result,
                             int first_column) {
     int t = lane_index() % 4;
     if (any_lane(result.output != nullptr)) {
@@ -197,14 +197,15 @@ LS_DEVICE void value_warpgroup(const ls_batch &batch, const ls_attention &op,
     mla_shared_memory &shared = mla_memory();
     latent_loader<QUANTISED> loader = {op.kv, (int)blockIdx.x / plan.jobs_per_group, warp,
                                        half == 0};
-    for (int current = 0; warp_uniform(shared.runs[current].row) != NO_ROW; current ^= 1) {
+    for (int current = 0; warp_uniform(shared.runs[current].tile.first_row) != NO_ROW;
+         current ^= 1) {
         const mla_run &run = shared.runs[current];
         loader.start_run(batch, run);
         /* All threads are now past the previous run, so the next can take its place. A warp that
          * copies nothing looks it up, while it would wait for the first weights. */
         if (half == 1 && warp == 0) {
-            record_split(plan, run);
-            advance_schedule(batch, op, shared.schedule, current ^ 1);
+            record_run(plan, run);
+            advance_schedule(batch, op, plan, shared.schedule, current ^ 1);
         }
         value_sums sums;
         accumulate_run(sums, loader, half);
@@ -215,7 +216,7 @@ LS_DEVICE void value_warpgroup(const ls_batch &batch, const ls_attention &op,
 #pragma unroll
         for (int r = 0; r < 2; r++)
             store_values(sums, r, r ? normalisers.y : normalisers.x,
-                         result_of(op, plan, run, thread_head(warp, r)), half * WARPGROUP_VALUES);
+                         result_of(op, plan, run, thread_query(warp, r)), half * WARPGROUP_VALUES);
     }
 }
 

@@ -36,13 +36,6 @@ struct prefill_plan {
 };
 static_assert(sizeof(ls_batch) + sizeof(ls_attention) + sizeof(prefill_plan) <= 4096 - 64);
 
-/* The keys that any of some consecutive rows sees. `Rows` is a span or a section. */
-template <typename Rows>
-LS_INLINE range keys_of_rows(const ls_batch &batch, const ls_attention &op, const Rows &rows) {
-    return {visible_keys(batch, op, rows.page_offset, rows.position).first,
-            visible_keys(batch, op, rows.page_offset, rows.position + rows.rows - 1).end};
-}
-
 /* The number of pieces of `piece_keys` keys that cover `keys`, from the start of its first page. */
 LS_INLINE int covering_pieces(range keys, int piece_keys) {
     return keys.first < keys.end ? LS_CEIL_DIV(keys.end - page_first_key(keys.first), piece_keys)
