@@ -92,9 +92,9 @@ VECTOR_INLINE void accumulate_pair(kernel_variant variant, const pair_cursor *cu
     }
 }
 
-/* Accumulates the PLANES pairs of one round of a step. `cursor` points to the step's start. With
- * few rows the loop is unrolled, so that each pair's chain is a constant. It is unrolled for
- * FP8 weights too, whose loads lose bandwidth unless each instruction stays in one plane. */
+/* Accumulates the PLANES pairs of one round of a step. `cursor` points to the step's start. The loop
+ * is unrolled so that each pair's chain is a constant, and because loads lose bandwidth unless each
+ * instruction stays in one plane. */
 VECTOR_INLINE void accumulate_round(kernel_variant variant, pair_cursor cursor, int round,
                                     accumulators *sums) {
     cursor.panel += round * 2 * PLANES;
@@ -102,15 +102,9 @@ VECTOR_INLINE void accumulate_round(kernel_variant variant, pair_cursor cursor, 
     cursor.right += round * cursor.read_strides.round_bytes;
     cursor.prefetch += round * cursor.prefetch_strides.round_bytes;
     const int stride = variant.skips_alternate_pairs ? 2 : 1;
-    if (are_few(variant.rows) || variant.type == FP8_WEIGHTS) {
-        UNROLLED
-        for (int pair = 0; pair < PLANES; pair += stride, advance(&cursor, stride))
-            accumulate_pair(variant, &cursor, pair % variant.chains, sums);
-    } else {
-#pragma GCC unroll 1
-        for (int pair = 0; pair < PLANES; pair += stride, advance(&cursor, stride))
-            accumulate_pair(variant, &cursor, 0, sums);
-    }
+    UNROLLED
+    for (int pair = 0; pair < PLANES; pair += stride, advance(&cursor, stride))
+        accumulate_pair(variant, &cursor, pair % variant.chains, sums);
 }
 
 /* Runs the whole loop over k, each step from its pair `first_pair` on. It first works out the
