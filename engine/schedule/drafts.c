@@ -12,19 +12,19 @@
 static const float forced_token_chance = 0.9F;
 /* A model drafter's acceptance rate starts here. A rate that has stopped all drafting would never
  * change again, so it drifts back by a fraction of the difference in each step without drafts. */
-static const float initial_model_rate = 0.7F, model_rate_drift = 1.0F / 256;
+static const float initial_model_rate = 0.8F, model_rate_drift = 1.0F / 256;
 
 static bool uses_model_drafter(const ls_scheduler *self, const ls_sequence *sequence) {
     return self->settings.drafts.source == LS_DRAFTS_FROM_MODEL && !sequence->constrained;
 }
 
-/* Returns the most drafts that the sequence may have. The prompt's last token has none, so that
- * they do not delay the first output token. */
+/* Returns the most drafts that the sequence may have. It has none when it first samples in a slot:
+ * they would delay its first token, and a model drafter's state there is still another sequence's. */
 static int most_drafts(const ls_scheduler *self, const ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
     const ls_step_limits *limits = &self->settings.limits;
     int length = ls_length_with_in_flight(sequence);
-    if (group->beam_search || length == group->prompt_length)
+    if (group->beam_search || !sequence->has_sampled_in_slot)
         return 0;
     int longest = group->max_length - 1;      /* the last token is sampled, but not computed */
     if (length <= limits->longrope_threshold) /* rows past it need other RoPE frequencies */

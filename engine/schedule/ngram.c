@@ -20,9 +20,9 @@ enum {
     LENGTH_CLASSES = 8,    /* matches of 2, 3, 4, 5-6, 7-10, 11-18, 19-34 and more tokens */
 };
 
-/* What a sequence assumes until it has learned better. These are SmolLM2-360M's rates in chat. */
-static const float initial_rates[LENGTH_CLASSES] = {0.25F, 0.4F, 0.5F, 0.6F,
-                                                    0.7F,  0.8F, 0.9F, 0.95F};
+/* What a sequence assumes until it has learned better. These are a little below
+ * SmolLM2-360M's rates in chat. */
+static const float initial_rates[LENGTH_CLASSES] = {0.33F, 0.44F, 0.58F, 0.67F, 0.72F, 0.82F, 0.92F, 0.97F};
 
 /* The `length` tokens before `position` are also the sequence's last ones, so the token at
  * `position` is the prediction. The length is 0 if there is no match. */

@@ -198,7 +198,7 @@ static void stop_running(ls_scheduler *self, ls_sequence *sequence) {
     if (sequence->in_flight_tokens > 0)
         drop_in_flight_samples(self, sequence, /* prompt_logprobs_too */ false);
     sequence->in_flight_tokens = 0;
-    sequence->beam_paused = false;
+    sequence->beam_paused = sequence->has_sampled_in_slot = false;
     ls_ngram_destroy(sequence->ngrams);
     sequence->ngrams = NULL;
     ls_pages_release(self->pool, &sequence->pages);

@@ -114,6 +114,7 @@ static void write_next_token(step_writer *out, ls_sequence *sequence, int row, i
     params.draft_token = out->step.rows[row].token;
     write_sample(out, sequence, params, row);
     sequence->in_flight_tokens++;
+    sequence->has_sampled_in_slot = true;
     sequence->beam_paused = group->beam_search; /* until the search has chosen its token */
 }
 
