@@ -150,6 +150,9 @@ bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *read
                 "from the host\n",
                 (long long)counters.cached_tokens, (long long)counters.preemptions,
                 (long long)counters.restored_tokens);
+    if (ok && counters.draft_tokens > 0)
+        fprintf(stderr, "Drafts   %lld of %lld draft tokens were accepted\n",
+                (long long)counters.accepted_tokens, (long long)counters.draft_tokens);
     for (size_t i = self.written; i < self.submitted; i++)
         free_entry(self.entries[i]);
     free((void *)self.entries);

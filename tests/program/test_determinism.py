@@ -108,6 +108,8 @@ class Trials:
         self.assertEqual(done.returncode, 0, done.stderr + done.stdout)
         if counts := re.search(r"(\d+) preemptions; (\d+) tokens", done.stderr):
             self.seen.update(preemptions=int(counts[1]), restored_tokens=int(counts[2]))
+        if counts := re.search(r"(\d+) of (\d+) draft tokens", done.stderr):
+            self.seen.update(accepted=int(counts[1]), rejected=int(counts[2]) - int(counts[1]))
         answers = {answer["id"]: answer for answer in program.json_lines(done.stdout)}
         for answer in answers.values():
             self.seen.update(answer.pop("usage")["prompt_tokens_details"])
