@@ -121,6 +121,10 @@ void sampling_ignores_the_shards(void);
 void sampling_skips_unused_passes(void);
 void sampling_scores_forced_tokens(void);
 void sampling_selects_top_logits(void);
+void sampling_applies_masks(void);
+void sampling_verifies_drafts(void);
+void sampling_proposes_drafts(void);
+void sampling_maps_a_smaller_vocabulary(void);
 void sampling_reports_non_finite_logits(void);
 void sampling_follows_the_softmax(void);
 

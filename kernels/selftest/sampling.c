@@ -1,32 +1,10 @@
-/* Checks the sampling operations against sampling_reference.c, with the vocabulary in several
- * shards.
- *
- * A sample is one token to be chosen, and a slot is a sequence's index in the per-sequence state. A
- * token's score is its logit after logit bias and penalties. The filters are top-k, top-p and
- * min-p, and each keeps the scores from a threshold up. Each shard proposes as its candidate the
- * token with the highest perturbed logit (score / temperature + Gumbel noise). A forced sample
- * chooses nothing, and only reports a given token's logprob. A sample_spec is written {kind of
- * logits, temperature, top-k, top-p, min-p, whether penalised}. `shard_bounds` lists each shard's
- * first token, and then the vocabulary's size. POISON is the byte that marks unwritten memory. */
+/* The cases that check the sampling operations, with the vocabulary in several shards. The filters
+ * are top-k, top-p and min-p. A sample_spec is written {kind of logits, temperature, top-k, top-p,
+ * min-p, whether penalised}. `shard_bounds` lists each shard's first token, and then the
+ * vocabulary's size. */
 #include "kernels/selftest/checks.h"
+#include "kernels/selftest/sampling_check.h"
 #include "kernels/selftest/sampling_reference.h"
-#include "kernels/selftest/sharded_sampling.h"
-
-typedef enum {
-    BELL_SHAPED, /* bell-shaped around zero */
-    TIED,        /* a few distinct values, both zeros among them */
-    CLOSE,       /* differing only in their two lowest bytes */
-    NEGATIVE,    /* so far below zero that their exponentials vanish */
-    PADDING,     /* NaN, in a sample whose slot is LS_PADDING */
-} logit_kind;
-
-typedef struct {
-    logit_kind logit_kind;
-    float temperature;
-    int top_k;
-    float top_p, min_p;
-    bool penalised;
-} sample_spec;
 
 static const sample_spec varied_specs[] = {
     {BELL_SHAPED, 0, 0, 1, 0, false},
@@ -48,246 +26,6 @@ static const sample_spec varied_specs[] = {
     {TIED, 1, 0, 1, 1, false},
     {NEGATIVE, 1e-3F, 0, 1, 0, true},
 };
-
-/* Rounds to a multiple of 1/1024. Penalised samples use such logits and biases, so that their
- * scores are exact in fp32. */
-static float round_to_1024ths(float value) {
-    return roundf(value * 1024) / 1024;
-}
-
-static float random_logit(logit_kind kind) {
-    float bell = random_float(3) + random_float(3) + random_float(3);
-    switch (kind) {
-    case TIED:
-        return roundf(fminf(bell, 4) / 2);
-    case CLOSE:
-        return 5 + bell / 1000;
-    case NEGATIVE:
-        return bell - 150;
-    default:
-        return kind == PADDING ? NAN : bell;
-    }
-}
-
-/* Returns one token's random penalty state: its logit bias, how often it was generated, and whether
- * it is in the prompt. One draw in 20 bans the token with a bias of -100, and three get a small
- * bias. */
-static ls_token_penalty random_penalty(void) {
-    int draw = random_between(0, 19);
-    float bias = 0;
-    if (draw == 0)
-        bias = -100;
-    else if (draw < 4)
-        bias = round_to_1024ths(random_float(6));
-    uint32_t generated = draw % 2 ? (uint32_t)random_between(0, 3) : 0;
-    return (ls_token_penalty){bias, generated + (draw % 3 ? 0 : LS_IN_PROMPT)};
-}
-
-/* Returns the parameters for `spec`. `index` varies the settings that a spec does not give. */
-static ls_sampling_params make_sample(const sample_spec *spec, int index, int slot) {
-    return (ls_sampling_params){
-        .noise_key = (uint64_t)(random_unit() * 0x1p64),
-        .slot = spec->logit_kind == PADDING ? LS_PADDING : slot,
-        .top_k = spec->top_k,
-        .temperature = spec->temperature,
-        .top_p = spec->top_p,
-        .min_p = spec->min_p,
-        .repetition_penalty = index % 2 ? 2 : 0.5F,
-        .frequency_penalty = 0.375F,
-        .presence_penalty = index % 3 ? 0.75F : -1.25F,
-        .penalised = spec->penalised,
-        .logprob = index % 4 != 3,
-        .wants_top_logits = index % 5 != 4,
-    };
-}
-
-/* Completes `setup`, whose shards are given, with `count` random samples made from
- * `sample_specs`. Every slot gets a penalty state, so that applying it to a sample that is not
- * penalised is detected. */
-static sampling_setup random_setup(sampling_setup setup, const sample_spec *sample_specs,
-                                   int count) {
-    size_t vocabulary = vocabulary_size(&setup);
-    setup.sample_count = count;
-    setup.slots = count + 1;
-    setup.samples = host_array(count, sizeof *setup.samples);
-    setup.logits = host_array(count * vocabulary, sizeof *setup.logits);
-    setup.penalty_state = host_array(setup.slots * vocabulary, sizeof *setup.penalty_state);
-    const int32_t *slots = random_permutation(setup.slots);
-    for (int i = 0; i < count; i++) {
-        setup.samples[i] = make_sample(&sample_specs[i], i, slots[i]);
-        for (size_t token = 0; token < vocabulary; token++) {
-            float logit = random_logit(sample_specs[i].logit_kind);
-            setup.logits[i * vocabulary + token] =
-                sample_specs[i].penalised ? round_to_1024ths(logit) : logit;
-        }
-    }
-    for (size_t i = 0; i < setup.slots * vocabulary; i++)
-        setup.penalty_state[i] = random_penalty();
-    return setup;
-}
-
-/* Turns the radix select's order-preserving integer key back into a score: the inverse of
- * ls_score_key. */
-static double score_of_key(uint32_t key) {
-    return ls_bits_float(key >= 0x80000000U ? key - 0x80000000U : ~key);
-}
-
-/* Checks a shard's highest score for sample `index`, and the threshold of top-k and top-p. The
- * search for that threshold leaves it in `min_key`, as an integer key. A sample without filters has
- * a highest score of -infinity, and a step without any has no `max_scores`. */
-static void check_max_and_threshold(const reference_sample *reference, const ls_sampling *shard,
-                                    int index) {
-    const ls_sampling_params *sample = reference->sample;
-    bool has_top_k_or_p = sample->top_k > 0 || sample->top_p < 1;
-    double max_score =
-        reference_max_score(reference, shard->first_token, shard->first_token + shard->count);
-    if (shard->max_scores)
-        expect_near("maximum score", shard->first_token, index, shard->max_scores[index],
-                    has_top_k_or_p || sample->min_p > 0 ? max_score : -INFINITY, 0);
-    /* Rounding makes the expected threshold a range, from `lenient` to `strict`. */
-    double threshold = score_of_key(shard->searches[index].min_key);
-    threshold_range expected = reference->top_k_top_p;
-    expect(!has_top_k_or_p || (threshold >= expected.lenient && threshold <= expected.strict),
-           "sample %d has the threshold %.9g, not one from %.9g to %.9g", index, threshold,
-           expected.lenient, expected.strict);
-}
-
-/* Returns the error bound of a log-sum-exp of `count` terms in fp32. */
-static double log_sum_exp_error(double log_sum_exp, int count) {
-    return FP32_SLACK * (fabs(log_sum_exp) + log(count + 1) + 1);
-}
-
-/* Checks a shard's candidate for sample `index`: its token, its logits, and the shard's part of the
- * softmax denominator. */
-static void check_candidate(const reference_sample *reference, const ls_sampling *shard,
-                            int index) {
-    ls_shard_candidate candidate = shard->candidates[index];
-    int first = shard->first_token;
-    expect(!candidate.non_finite, "sample %d is wrongly reported to have a non-finite logit",
-           index);
-    if (!expect(reference_may_win(reference, candidate.token, first, first + shard->count),
-                "sample %d has the wrong candidate %d in the shard that starts at token %d", index,
-                candidate.token, first))
-        return;
-    bool found = candidate.token != LS_NO_TOKEN;
-    double perturbed_logit =
-        found ? reference_perturbed_logit(reference, candidate.token) : -INFINITY;
-    /* The 16 allows for the magnitude of the Gumbel noise, which may cancel the score. */
-    expect_near("perturbed logit", first, index, candidate.perturbed_logit, perturbed_logit,
-                FP32_SLACK * (fabs(perturbed_logit) + 16));
-    if (found)
-        expect_near("logit", first, index, candidate.logit, reference->logits[candidate.token], 0);
-    double log_sum_exp = reference_log_sum_exp(reference->logits + first, shard->count);
-    double actual = candidate.exp_sum.max_logit;
-    if (shard->count > 0)
-        actual += ls_log_exp_sum_over_max(candidate.exp_sum);
-    if (reference->sample->logprob)
-        expect_near("log-sum-exp", first, index, actual, log_sum_exp,
-                    log_sum_exp_error(log_sum_exp, shard->count));
-}
-
-/* Checks a shard's highest raw logits for sample `index`, or that none were written if the sample
- * did not ask for them. */
-static void check_top_logits(const sampling_setup *setup, const ls_sampling *shard, int index) {
-    const ls_sampling_params *sample = &setup->samples[index];
-    const ls_top_logit *actual = shard->top_logits + index * setup->top_count;
-    if (sample->slot == LS_PADDING || !sample->wants_top_logits) {
-        expect(is_poison(actual, setup->top_count, sizeof *actual),
-               "sample %d got top logits that it did not ask for", index);
-        return;
-    }
-    const ls_top_logit *expected = reference_top_logits(
-        setup->logits + (size_t)index * vocabulary_size(setup), shard->first_token,
-        shard->first_token + shard->count, setup->top_count);
-    for (int i = 0; i < setup->top_count; i++) {
-        expect_near("top logits' token", index, i, actual[i].token, expected[i].token, 0);
-        expect_near("top logits", index, i, actual[i].logit, expected[i].logit, 0);
-    }
-}
-
-static bool all_finite(const float *logits, int count) {
-    for (int i = 0; i < count; i++)
-        if (!isfinite(logits[i]))
-            return false;
-    return true;
-}
-
-/* Checks one sample's thresholds, candidates, token and logprob. Returns its token, or LS_NO_TOKEN
- * if it has none or a wrong one. */
-static int check_sample(const sampling_setup *setup, const ls_sampling *shards, int index) {
-    const ls_sampling_params *sample = &setup->samples[index];
-    int vocabulary = vocabulary_size(setup);
-    const float *logits = setup->logits + (size_t)index * vocabulary;
-    ls_sampled_token choice = shards[0].sampled[index];
-    if (!all_finite(logits, vocabulary)) {
-        expect(choice.token == LS_NO_TOKEN, "sample %d has a non-finite logit, but chose token %d",
-               index, choice.token);
-        return LS_NO_TOKEN;
-    }
-    reference_sample reference = make_reference_sample(
-        sample, logits, setup->penalty_state + (size_t)sample->slot * vocabulary, vocabulary);
-    for (int shard = 0; shard < setup->shards; shard++) {
-        check_max_and_threshold(&reference, &shards[shard], index);
-        check_candidate(&reference, &shards[shard], index);
-    }
-    if (!expect(reference_may_win(&reference, choice.token, 0, vocabulary),
-                "sample %d chose the wrong token %d", index, choice.token))
-        return LS_NO_TOKEN;
-    double log_sum_exp = reference_log_sum_exp(logits, vocabulary);
-    if (sample->logprob)
-        expect_near("logprob", 0, index, choice.logprob, logits[choice.token] - log_sum_exp,
-                    log_sum_exp_error(log_sum_exp, vocabulary));
-    return choice.token;
-}
-
-/* Checks a shard's per-slot state after the step. `sampled_by_slot` holds each slot's sampled
- * token, or POISON if the slot had no sample or only forced ones. */
-static void check_slot_state(const sampling_setup *setup, const ls_sampling *shard,
-                             const int32_t *sampled_by_slot) {
-    for (int slot = 0; slot < setup->slots; slot++) {
-        expect_near("last_sampled", shard->first_token, slot,
-                    shard->last_sampled[slot * LS_MAX_DECODE_ROWS], sampled_by_slot[slot], 0);
-        const ls_token_penalty *penalty_state = shard->penalty_state + (size_t)slot * shard->stride;
-        const ls_token_penalty *expected =
-            setup->penalty_state + (size_t)slot * vocabulary_size(setup) + shard->first_token;
-        for (int i = 0; i < shard->count; i++)
-            if (penalty_state[i].seen != expected[i].seen ||
-                penalty_state[i].bias != expected[i].bias)
-                expect(false, "slot %d has the wrong penalty state for token %d", slot,
-                       shard->first_token + i);
-        expect(is_poison(penalty_state + shard->count, shard->stride - shard->count,
-                         sizeof *penalty_state),
-               "slot %d's penalty state was written past the end of the shard", slot);
-    }
-}
-
-/* Runs the step's sampling and checks all its results. It counts the sampled tokens in the penalty
- * state of `setup`, which becomes the expected state. */
-static void check_sampling(sampling_setup *setup) {
-    const ls_sampling *shards = run_sharded_sampling(setup);
-    int32_t *sampled_by_slot = host_array(setup->slots, sizeof *sampled_by_slot);
-    memset(sampled_by_slot, POISON, setup->slots * sizeof *sampled_by_slot);
-    for (int i = 0; i < setup->sample_count; i++) {
-        const ls_sampling_params *sample = &setup->samples[i];
-        for (int shard = 0; shard < setup->shards; shard++) {
-            const ls_sampled_token *choice = &shards[shard].sampled[i];
-            expect(sample->slot == LS_PADDING ? is_poison(choice, 1, sizeof *choice)
-                                              : choice->token == shards[0].sampled[i].token,
-                   "shard %d has the unexpected token %d for sample %d", shard, choice->token, i);
-            if (setup->top_count > 0)
-                check_top_logits(setup, &shards[shard], i);
-        }
-        if (sample->slot == LS_PADDING)
-            continue;
-        int token = check_sample(setup, shards, i);
-        if (!sample->forced)
-            sampled_by_slot[sample->slot] = token;
-        if (sample->penalised && token != LS_NO_TOKEN)
-            setup->penalty_state[(size_t)sample->slot * vocabulary_size(setup) + token].seen++;
-    }
-    for (int shard = 0; shard < setup->shards; shard++)
-        check_slot_state(setup, &shards[shard], sampled_by_slot);
-}
 
 /* Runs a case with one random sample for each of `sample_specs`. `sharding` is a setup that has
  * only its shards and `top_count` filled in. */
@@ -337,8 +75,10 @@ void sampling_ignores_the_shards(void) {
     for (int i = 0; i < LS_COUNT(shardings); i++) {
         setup.shards = shardings[i].shards;
         memcpy(setup.shard_bounds, shardings[i].shard_bounds, sizeof setup.shard_bounds);
-        expect_same_bits("the samples", run_sharded_sampling(&setup)->sampled, expected,
-                         setup.sample_count * sizeof *expected);
+        const ls_sampled_token *actual = run_sharded_sampling(&setup)->sampled;
+        for (int sample = 0; sample < setup.sample_count; sample++)
+            expect_same_bits("the samples", &actual[sample], &expected[sample],
+                             offsetof(ls_sampled_token, nothing_allowed));
     }
     check_sampling(&setup);
     end_case();
@@ -438,6 +178,7 @@ void sampling_follows_the_softmax(void) {
         .samples = host_array(SAMPLES, sizeof(ls_sampling_params)),
         .logits = host_array(SAMPLES * TOKENS, sizeof(float)),
         .slots = SAMPLES,
+        .last_sampled = host_array(SAMPLES * LS_MAX_DECODE_ROWS, sizeof(int32_t)),
         .penalty_state = host_array(SAMPLES * TOKENS, sizeof(ls_token_penalty)),
     };
     const float *logits = random_floats(TOKENS, 1.5);
@@ -457,5 +198,139 @@ void sampling_follows_the_softmax(void) {
         chi_square += (count - expected) * (count - expected) / expected;
     }
     expect(chi_square < chi_square_limit, "chi-square is %g", chi_square);
+    end_case();
+}
+
+static void mask_sample(sampling_setup *setup, int index, double share_allowed) {
+    setup->samples[index].masked = true;
+    setup->samples[index].mask_index = setup->sample_count - 1 - index;
+    bool *allowed = allowed_tokens(setup, &setup->samples[index]);
+    for (int token = 0; token < vocabulary_size(setup); token++)
+        allowed[token] = random_unit() < share_allowed;
+}
+
+/* Some masks leave fewer tokens than top-k wants, some leave whole shards empty, and some allow
+ * nothing at all. */
+void sampling_applies_masks(void) {
+    static const double shares_allowed[] = {0.5, 0.003, 0.05, 0, 0.95};
+    begin_case("masks");
+    sampling_setup setup = random_setup(
+        (sampling_setup){.shards = 3, .shard_bounds = {0, 96, 96, 1201}, .top_count = 3},
+        varied_specs, LS_COUNT(varied_specs));
+    for (int i = 0; i < setup.sample_count; i++)
+        if (i % 7 != 2)
+            mask_sample(&setup, i, shares_allowed[i % LS_COUNT(shares_allowed)]);
+    check_sampling(&setup);
+    end_case();
+}
+
+/* A decode span, whose drafts are right except for number `wrong_draft`, if that is positive. */
+typedef struct {
+    int spec; /* in `varied_specs` */
+    int drafts, wrong_draft;
+    enum { HOST_DRAFTS, DEVICE_DRAFTS, NAN_IN_LAST_ROW, EMPTY_MASK_IN_LAST_ROW } kind;
+} span_spec;
+
+/* Turns the samples from `first` on into a span. All its rows get the same logits, so that only
+ * the penalties of its drafts keep a greedy one from repeating a token. */
+static void make_span(sampling_setup *setup, int first, span_spec span) {
+    size_t vocabulary = vocabulary_size(setup);
+    int slot = setup->samples[first].slot, last = first + span.drafts;
+    ls_token_penalty *penalties = host_array(vocabulary, sizeof *penalties);
+    memcpy(penalties, setup->penalty_state + slot * vocabulary, vocabulary * sizeof *penalties);
+    const float *logits = setup->logits + first * vocabulary;
+    for (int draft = 1; draft <= span.drafts; draft++) {
+        ls_sampling_params *sample = &setup->samples[first + draft];
+        reference_sample before = make_reference_sample(sample - 1, logits, penalties,
+                                                        /* allowed */ NULL, (int)vocabulary);
+        int32_t token = reference_winner(&before, 0, (int)vocabulary);
+        token = draft == span.wrong_draft ? (token + 1) % (int)vocabulary : token;
+        penalties[token].seen++;
+        memcpy(setup->logits + (first + draft) * vocabulary, logits, vocabulary * sizeof *logits);
+        sample->slot = slot;
+        sample->draft_index = draft;
+        sample->draft_token = span.kind == DEVICE_DRAFTS ? ls_device_token_code(draft) : token;
+        if (span.kind == DEVICE_DRAFTS)
+            setup->last_sampled[slot * LS_MAX_DECODE_ROWS + draft] = token;
+    }
+    if (span.kind == NAN_IN_LAST_ROW)
+        setup->logits[last * vocabulary] = NAN;
+    if (span.kind == EMPTY_MASK_IN_LAST_ROW)
+        mask_sample(setup, last, /* share_allowed */ 0);
+}
+
+void sampling_verifies_drafts(void) {
+    enum { GREEDY = 0, FILTERED = 1, SAMPLED = 2, UNUSED = 3, PENALISED = 8, MOST_SAMPLES = 64 };
+    static const span_spec spans[] = {
+        {PENALISED, 0, 0, HOST_DRAFTS},     {PENALISED, LS_MAX_DECODE_ROWS - 1, 0, HOST_DRAFTS},
+        {FILTERED, 4, 3, DEVICE_DRAFTS},    {PENALISED, 5, 0, DEVICE_DRAFTS},
+        {GREEDY, 3, 1, HOST_DRAFTS},        {SAMPLED, 2, 2, NAN_IN_LAST_ROW},
+        {PENALISED, 1, 0, NAN_IN_LAST_ROW}, {PENALISED, 2, 0, EMPTY_MASK_IN_LAST_ROW},
+        {FILTERED, 2, 0, HOST_DRAFTS},      {UNUSED, 0, 0, HOST_DRAFTS}};
+    begin_case("%d spans", LS_COUNT(spans));
+    sample_spec sample_specs[MOST_SAMPLES];
+    int count = 0, rejected = 0;
+    for (int i = 0; i < LS_COUNT(spans); i++)
+        for (int row = 0; row <= spans[i].drafts; row++)
+            sample_specs[count++] = varied_specs[spans[i].spec];
+    sampling_setup setup = random_setup((sampling_setup){.shards = 2, .shard_bounds = {0, 96, 301}},
+                                        sample_specs, count);
+    for (int i = 0, first = 0; i < LS_COUNT(spans); first += 1 + spans[i++].drafts)
+        if (spans[i].drafts > 0)
+            make_span(&setup, first, spans[i]);
+    const ls_sampled_token *results = check_sampling(&setup);
+    for (int i = 0; i < count - 1; i++)
+        rejected += results[i].rejected;
+    expect(rejected == 7, "%d rows were rejected, not 7", rejected);
+    end_case();
+}
+
+/* Each sample's earlier drafts are its likeliest tokens, so that their penalties matter. The last
+ * sample has a NaN. */
+void sampling_proposes_drafts(void) {
+    enum { VOCABULARY = 301, SAMPLES = 9 };
+    begin_case("%d drafts", SAMPLES);
+    sampling_setup setup =
+        random_setup((sampling_setup){.shards = 2, .shard_bounds = {0, 96, VOCABULARY}},
+                     varied_specs + 7, SAMPLES);
+    for (int i = 0; i < SAMPLES; i++) {
+        ls_sampling_params *sample = &setup.samples[i];
+        sample->proposed_draft =
+            (uint8_t)(LS_MAX_DECODE_ROWS - 1 - 7 * i % (LS_MAX_DECODE_ROWS - 1));
+        const ls_top_logit *likeliest =
+            reference_top_logits(setup.logits + i * VOCABULARY, 0, VOCABULARY, LS_MAX_DECODE_ROWS);
+        for (int draft = 1; draft < sample->proposed_draft; draft++)
+            setup.last_sampled[sample->slot * LS_MAX_DECODE_ROWS + draft] =
+                likeliest[draft / 2].token;
+    }
+    setup.logits[SAMPLES * VOCABULARY - 1] = NAN;
+    check_sampling(&setup);
+    end_case();
+}
+
+/* A drafter that knows every third token chooses as the target does if a mask allows only those. */
+void sampling_maps_a_smaller_vocabulary(void) {
+    enum { SMALL = 101, LARGE = 3 * SMALL, SAMPLES = 6 };
+    begin_case("%d tokens of %d", SMALL, LARGE);
+    const sample_spec *specs = varied_specs + 4; /* none of these is padding */
+    sampling_setup target =
+        random_setup((sampling_setup){.shards = 1, .shard_bounds = {0, LARGE}}, specs, SAMPLES);
+    sampling_setup drafter =
+        random_setup((sampling_setup){.shards = 2, .shard_bounds = {0, 32, SMALL}}, specs, SAMPLES);
+    drafter.token_map = host_array(SMALL, sizeof *drafter.token_map);
+    for (int i = 0; i < SAMPLES; i++) {
+        target.samples[i].penalised = false;
+        drafter.samples[i] = target.samples[i];
+        mask_sample(&target, i, /* share_allowed */ 0);
+        for (int local = 0; local < SMALL; local++) {
+            int token = drafter.token_map[local] = 3 * local + 1;
+            allowed_tokens(&target, &target.samples[i])[token] = true;
+            drafter.logits[i * SMALL + local] = target.logits[i * LARGE + token];
+        }
+    }
+    const ls_sampled_token *actual = run_sharded_sampling(&drafter)->sampled;
+    const ls_sampled_token *expected = check_sampling(&target);
+    for (int i = 0; i < SAMPLES; i++)
+        expect_near("token", 0, i, actual[i].token, expected[i].token, 0);
     end_case();
 }

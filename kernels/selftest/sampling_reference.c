@@ -55,12 +55,16 @@ static threshold_range top_k_top_p_threshold(const ls_sampling_params *sample, c
 }
 
 reference_sample make_reference_sample(const ls_sampling_params *sample, const float *logits,
-                                       const ls_token_penalty *penalty_state, int vocabulary) {
+                                       const ls_token_penalty *penalty_state, const bool *allowed,
+                                       int vocabulary) {
     reference_sample result = {
         .sample = sample, .logits = logits, .scores = host_array(vocabulary, sizeof(double))};
     for (int i = 0; i < vocabulary; i++)
         result.scores[i] =
             sample->penalised ? penalised_score(sample, logits[i], penalty_state[i]) : logits[i];
+    for (int i = 0; allowed && i < vocabulary; i++)
+        if (!allowed[i])
+            result.scores[i] = -INFINITY;
     result.all_filters = result.top_k_top_p =
         top_k_top_p_threshold(sample, result.scores, vocabulary);
     /* Min-p keeps the scores within -temperature * log(min_p) of the highest, which itself is
@@ -87,12 +91,7 @@ double reference_perturbed_logit(const reference_sample *reference, int token) {
     return reference->scores[token] / sample->temperature - log(exponential);
 }
 
-bool reference_may_win(const reference_sample *reference, int token, int first, int end) {
-    int forced = reference->sample->forced_token;
-    if (reference->sample->forced)
-        return token == (forced >= first && forced < end ? forced : LS_NO_TOKEN);
-    /* Find the winner among the tokens that are certainly kept. Another token may win instead if it
-     * may be kept and comes within rounding error of that one, or above it. */
+int reference_winner(const reference_sample *reference, int first, int end) {
     int best = LS_NO_TOKEN;
     double best_perturbed_logit = -INFINITY;
     for (int i = first; i < end; i++) {
@@ -104,13 +103,26 @@ bool reference_may_win(const reference_sample *reference, int token, int first, 
             best_perturbed_logit = perturbed_logit;
         }
     }
+    return best;
+}
+
+bool reference_may_win(const reference_sample *reference, int token, int first, int end) {
+    int forced = reference->sample->forced_token;
+    if (reference->sample->forced)
+        return token == (forced >= first && forced < end ? forced : LS_NO_TOKEN);
+    /* Another token may win instead of the best if it may be kept and comes within rounding error
+     * of that one, or above it. */
+    int best = reference_winner(reference, first, end);
     if (token == best)
         return true;
     /* The scores are exact in fp32, so greedy sampling has no near ties to allow for. */
     if (reference->sample->temperature == 0 || token < first || token >= end)
         return false;
     double perturbed_logit = reference_perturbed_logit(reference, token);
-    return reference->scores[token] >= reference->all_filters.lenient &&
+    double best_perturbed_logit =
+        best == LS_NO_TOKEN ? -INFINITY : reference_perturbed_logit(reference, best);
+    return isfinite(perturbed_logit) &&
+           reference->scores[token] >= reference->all_filters.lenient &&
            perturbed_logit >= best_perturbed_logit - FP32_SLACK * (fabs(perturbed_logit) + 1);
 }
 

@@ -15,15 +15,19 @@ typedef struct {
 typedef struct {
     const ls_sampling_params *sample;
     const float *logits;
-    double *scores;              /* after bias and penalties */
+    double *scores;              /* after bias, penalties and mask */
     threshold_range top_k_top_p; /* the threshold of top-k and top-p */
     threshold_range all_filters; /* the threshold of all three filters */
 } reference_sample;
 
-/* Computes a sample's scores and thresholds over the whole vocabulary. */
+/* Computes a sample's scores and thresholds over the whole vocabulary. `allowed` is its mask, or
+ * NULL. */
 reference_sample make_reference_sample(const ls_sampling_params *sample, const float *logits,
-                                       const ls_token_penalty *penalty_state, int vocabulary);
+                                       const ls_token_penalty *penalty_state, const bool *allowed,
+                                       int vocabulary);
 
+/* Returns the winner among the tokens in [first, end) that are certainly kept, or LS_NO_TOKEN. */
+int reference_winner(const reference_sample *reference, int first, int end);
 /* Returns whether a back end may, within rounding errors, sample `token` from the tokens in [first,
  * end). LS_NO_TOKEN is acceptable if the filters may reject them all. */
 bool reference_may_win(const reference_sample *reference, int token, int first, int end);

@@ -20,6 +20,17 @@ static void *uploaded_columns(const sampling_setup *setup, const ls_sampling *op
     return uploaded(shard_columns, count, element_bytes);
 }
 
+/* Uploads the shard's part of the masks as bits. Those of the padding are set. */
+static const uint32_t *uploaded_masks(const sampling_setup *setup, const ls_sampling *op) {
+    size_t words = ls_mask_words(op->stride), count = setup->sample_count * words;
+    uint32_t *masks = memset(host_array(count, sizeof *masks), 0xff, count * sizeof *masks);
+    for (size_t mask = 0; setup->allowed && mask < (size_t)setup->sample_count; mask++)
+        for (int i = 0; i < op->count; i++)
+            if (!setup->allowed[mask * vocabulary_size(setup) + op->first_token + i])
+                masks[mask * words + i / LS_MASK_WORD_TOKENS] ^= 1U << i % LS_MASK_WORD_TOKENS;
+    return uploaded(masks, count, sizeof *masks);
+}
+
 /* Returns one shard's operands on the device, with all the outputs poisoned. */
 static ls_sampling uploaded_shard(const sampling_setup *setup, int shard) {
     int samples = setup->sample_count,
@@ -38,13 +49,19 @@ static ls_sampling uploaded_shard(const sampling_setup *setup, int shard) {
         .gathered_candidates =
             poisoned_device_array(setup->shards * samples, sizeof(ls_shard_candidate)),
         .sampled = poisoned_device_array(samples, sizeof(ls_sampled_token)),
-        .last_sampled = poisoned_device_array(setup->slots * LS_MAX_DECODE_ROWS, sizeof(int32_t)),
+        .last_sampled =
+            uploaded(setup->last_sampled, setup->slots * LS_MAX_DECODE_ROWS, sizeof(int32_t)),
         .top_count = setup->top_count,
         .top_logits = poisoned_device_array(samples * setup->top_count, sizeof(ls_top_logit)),
     };
     op.logits = uploaded_columns(setup, &op, setup->logits, samples, sizeof(float));
     op.penalty_state =
         uploaded_columns(setup, &op, setup->penalty_state, setup->slots, sizeof(ls_token_penalty));
+    op.masks = uploaded_masks(setup, &op);
+    if (setup->token_map)
+        op.token_map = uploaded_columns(setup, &op, setup->token_map, 1, sizeof(int32_t));
+    for (int i = 0; i < samples; i++)
+        op.has_drafts |= setup->samples[i].draft_index > 0;
     return op;
 }
 

@@ -18,10 +18,19 @@ typedef struct {
     int top_count; /* 0 for no top logits */
     int slots;
     ls_token_penalty *penalty_state; /* [slot][vocabulary] */
+    int32_t *last_sampled;           /* [slot][LS_MAX_DECODE_ROWS] */
+    bool *allowed; /* the masks, [sample_count][vocabulary]; may be NULL if no sample has one */
+    int32_t *token_map; /* [vocabulary], or NULL */
 } sampling_setup;
 
 static inline int vocabulary_size(const sampling_setup *setup) {
     return setup->shard_bounds[setup->shards];
+}
+
+/* Returns the sample's mask, or NULL if it has none. */
+static inline bool *allowed_tokens(const sampling_setup *setup, const ls_sampling_params *sample) {
+    return sample->masked ? setup->allowed + (size_t)sample->mask_index * vocabulary_size(setup)
+                          : NULL;
 }
 
 /* Runs all the sampling operations, and returns a host copy of each shard's results. `samples`,
