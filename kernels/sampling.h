@@ -171,6 +171,11 @@ LS_INLINE int32_t ls_token_id(const ls_sampling *op, int local) {
     return op->token_map ? op->token_map[local] : op->first_token + local;
 }
 
+/* Returns the length of a mask that has a bit for each of `tokens`. */
+LS_INLINE size_t ls_mask_words(int tokens) {
+    return LS_CEIL_DIV(tokens, LS_MASK_WORD_TOKENS);
+}
+
 /* Returns the word of the sample's mask that holds the shard's token number `local`. */
 LS_INLINE uint32_t ls_mask_word(const ls_sampling *op, const ls_sampling_params *sample,
                                 int local) {

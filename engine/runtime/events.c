@@ -16,7 +16,8 @@ ls_event_stream ls_event_stream_create_with_text(const ls_engine *engine,
                                                  const ls_request *request) {
     ls_event_stream stream = ls_event_stream_create(request);
     stream.wants_text = request->tokenizer != NULL;
-    int request_stop_count = request->stop_count;
+    stream.keeps_stop_token = request->keeps_stop_string;
+    int request_stop_count = stream.request_stop_count = request->stop_count;
     int stop_count = request_stop_count + ls_checkpoint_stop_string_count(engine, request);
     if (!request->tokenizer && stop_count == 0)
         return stream;
@@ -28,6 +29,11 @@ ls_event_stream ls_event_stream_create_with_text(const ls_engine *engine,
     const ls_tokenizer *tokenizer = request->tokenizer ? request->tokenizer : engine->tokenizer;
     stream.detokenizers = ls_alloc(stream.choices, sizeof(ls_detokenizer *));
     stream.detokenizers[0] = ls_detokenizer_create(tokenizer, stop_strings, stop_count);
+    ls_detokenizer_set_options(
+        stream.detokenizers[0],
+        (ls_detokenizer_options){.keeps_stop_string = request->keeps_stop_string,
+                                 .keeps_special_tokens = request->keeps_special_tokens,
+                                 .min_tokens = request->min_tokens});
     for (int i = 1; i < stream.choices; i++)
         stream.detokenizers[i] = ls_detokenizer_fork(stream.detokenizers[0]);
     free((void *)stop_strings);
@@ -41,11 +47,12 @@ void ls_event_stream_free(ls_event_stream *stream) {
 }
 
 /* Detokenises the event's token into its text, and marks the event as stopped if the text completes
- * a stop string. A stop token has no text. A choice's last event also gets the text that the
+ * a stop string. A choice's last event also gets the text that the
  * detokeniser held back. Returns a buffer for the caller to free after the event, or NULL. */
-static char *add_text(ls_detokenizer *detokenizer, ls_event *event) {
+static char *add_text(const ls_event_stream *stream, ls_event *event) {
+    ls_detokenizer *detokenizer = stream->detokenizers[event->choice];
     ls_text_delta piece = {.text = ""};
-    if (event->state != LS_STOPPED)
+    if (event->token != LS_NO_TOKEN && (event->state != LS_STOPPED || stream->keeps_stop_token))
         piece = ls_detokenizer_push(detokenizer, event->token);
     char *joined = NULL;
     if (event->state != LS_RUNNING && !piece.stopped) {
@@ -60,13 +67,15 @@ static char *add_text(ls_detokenizer *detokenizer, ls_event *event) {
     event->text = piece.text;
     event->text_bytes = piece.bytes;
     event->state = piece.stopped ? LS_STOPPED : event->state;
+    int stop = ls_detokenizer_matched_stop(detokenizer);
+    event->matched_stop = stop < stream->request_stop_count ? stop + 1 : 0;
     return joined;
 }
 
 ls_state ls_emit_event(ls_event_stream *stream, ls_event event) {
     event.text = "";
-    bool has_text = stream->detokenizers && !event.of_prompt && event.token != LS_NO_TOKEN;
-    char *text_to_free = has_text ? add_text(stream->detokenizers[event.choice], &event) : NULL;
+    bool has_text = stream->detokenizers && !event.of_prompt && event.state != LS_BROKEN;
+    char *text_to_free = has_text ? add_text(stream, &event) : NULL;
     if (!stream->wants_text)
         event.text_bytes = 0;
     if (event.state == LS_BROKEN)

@@ -10,7 +10,10 @@
 typedef struct {
     int choices, unfinished_choices;
     ls_detokenizer **detokenizers; /* [choice]; NULL without a tokenizer */
-    bool wants_text; /* if not, any detokenisers serve only the checkpoint's stop strings */
+    bool wants_text;        /* if not, any detokenisers serve only the checkpoint's stop strings */
+    int request_stop_count; /* the detokenisers' first stop strings; the rest are the checkpoint's
+                             */
+    bool keeps_stop_token;  /* a stop token has text, like any other */
     void (*on_event)(void *context, const ls_event *event);
     void *context;
     bool cancelled; /* on_event is not called any more */

@@ -146,6 +146,7 @@ static ls_graph_key graph_key(const step_parts *work) {
 /* A graph with filters has every pass of the radix select, so that it serves any samples. */
 static ls_graph *capture(step_parts work, ls_error *error) {
     work.shape.passes = work.shape.filters ? ALL_PASSES : 0;
+    work.shape.dummy_prefill = false;
     return ls_capture_graph(&work.runner->graphs, work.runner->pass.device, graph_key(&work),
                             launch_eagerly, &work, error);
 }

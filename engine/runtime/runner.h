@@ -34,11 +34,6 @@ typedef struct {
     bool has_graphs; /* for all padded shapes; false on a device without graphs */
 } ls_runner;
 
-/* Returns the length of a mask, which has a bit for each of `tokens`. */
-static inline size_t ls_mask_words(int tokens) {
-    return LS_CEIL_DIV(tokens, LS_MASK_WORD_TOKENS);
-}
-
 /* Prepares a runner for ls_runner_lay_out, which needs no device or collectives. The caller sets
  * those in `pass` before warming up. */
 void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int ranks,

@@ -213,6 +213,7 @@ typedef struct {
     size_t text_bytes;
     int cached_tokens;                    /* prompt tokens that were found in the prefix cache */
     int accepted_drafts, rejected_drafts; /* the choice's draft tokens so far */
+    int matched_stop; /* 1 + the index in `stops` of the string that has ended the choice, or 0 */
     /* With LS_BROKEN: why the grammar, bad_words and min_tokens left no token to choose. NULL if
      * the logits were at fault. */
     const char *constraint_error;

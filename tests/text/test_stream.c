@@ -9,6 +9,7 @@
 #include "text/unicode.h"
 
 static ls_tokenizer *tokenizer;
+static ls_detokenizer_options options; /* for check_pieces */
 
 #define IDS(...) (const int32_t[]){__VA_ARGS__}, LS_COUNT(((const int32_t[]){__VA_ARGS__}))
 #define STOPS(...) (const char *[]){__VA_ARGS__}, LS_COUNT(((const char *[]){__VA_ARGS__}))
@@ -19,6 +20,7 @@ static ls_tokenizer *tokenizer;
 static void check_pieces(const char *const *stops, int stop_count, const int32_t *ids, int count,
                          const char *expected) {
     ls_detokenizer *detokenizer = ls_detokenizer_create(tokenizer, stops, stop_count);
+    ls_detokenizer_set_options(detokenizer, options);
     ls_buffer seen = {0};
     for (int i = 0; i <= count; i++) {
         ls_text_delta piece = i < count ? ls_detokenizer_push(detokenizer, ids[i])
@@ -159,13 +161,34 @@ static void holds_back_a_long_stop(void) {
     ls_detokenizer_destroy(detokenizer);
 }
 
+static void follows_its_options(void) {
+    options = (ls_detokenizer_options){.keeps_special_tokens = true};
+    check_pieces(STOPS("s>b"), IDS(BEGIN, A, BEGIN, B), "<|s>a|<|#|#");
+    options = (ls_detokenizer_options){.keeps_stop_string = true};
+    check_pieces(STOPS("baa"), IDS(A, B, AAAA, B), "a|b|aa#|#|#");
+    /* The match that counts overlaps one that does not. */
+    options = (ls_detokenizer_options){.min_tokens = 3};
+    check_pieces(STOPS("aba"), IDS(A, B, A, B, A), "|||ab|#|#");
+    options = (ls_detokenizer_options){0};
+}
+
+static void tells_which_stop_matched(void) {
+    ls_detokenizer *detokenizer = ls_detokenizer_create(tokenizer, STOPS("b", "ab", "aab"));
+    ls_detokenizer_push(detokenizer, A);
+    CU_ASSERT_EQUAL(ls_detokenizer_matched_stop(detokenizer), -1);
+    ls_detokenizer_push(detokenizer, B);
+    CU_ASSERT_EQUAL(ls_detokenizer_matched_stop(detokenizer), 1);
+    ls_detokenizer_destroy(detokenizer);
+}
+
 int main(void) {
     ls_error error;
     tokenizer = load_file(fixture_file(), &error);
     int status = RUN_SUITE(TEST(keeps_the_leading_space), TEST(gives_whole_characters),
                            TEST(replaces_bad_bytes), TEST(skips_special_and_unknown_ids),
                            TEST(keeps_special_tags_of_a_reply), TEST(finds_a_stop_across_tokens),
-                           TEST(decodes_the_byte_level_alphabet),
+                           TEST(decodes_the_byte_level_alphabet), TEST(follows_its_options),
+                           TEST(tells_which_stop_matched),
                            TEST(stops_alike_however_the_text_is_cut), TEST(holds_back_a_long_stop));
     ls_tokenizer_destroy(tokenizer);
     return status;

@@ -13,7 +13,7 @@
 typedef struct {
     char *text;
     size_t bytes;
-    size_t *fallback; /* [n]: the bytes that stay matched after a mismatch at byte n */
+    size_t *fallback; /* [n]: the bytes that stay matched after a mismatch that follows n of them */
 } stop_string;
 
 struct ls_detokenizer {
@@ -25,11 +25,16 @@ struct ls_detokenizer {
     ls_buffer raw;         /* between calls, the first bytes of an unfinished character */
     ls_buffer text;        /* whole characters */
     size_t emitted_bytes;  /* how much of `text` has been returned; the rest is held back */
+    ls_detokenizer_options options;
+    int64_t pushed_tokens;
     bool stopped;
+    int matched_stop; /* once it has stopped */
 };
 
 /* Returns how many bytes of the stop string are matched after one more byte of text. */
 static size_t advance_match(const stop_string *stop, size_t matched_bytes, char byte) {
+    if (matched_bytes == stop->bytes) /* a match that did not count */
+        matched_bytes = stop->fallback[matched_bytes];
     while (matched_bytes && stop->text[matched_bytes] != byte)
         matched_bytes = stop->fallback[matched_bytes];
     return matched_bytes + (stop->text[matched_bytes] == byte);
@@ -47,18 +52,23 @@ ls_detokenizer *ls_detokenizer_create(const ls_tokenizer *tokenizer, const char 
         stop_string *stop = &detokenizer->stops[i];
         stop->text = ls_format("%s", stops[i]);
         stop->bytes = strlen(stop->text);
-        stop->fallback = ls_alloc(stop->bytes, sizeof *stop->fallback);
+        stop->fallback = ls_alloc(stop->bytes + 1, sizeof *stop->fallback);
         /* Build KMP's failure table, by matching the stop string against itself. */
-        for (size_t n = 2; n < stop->bytes; n++)
+        for (size_t n = 2; n <= stop->bytes; n++)
             stop->fallback[n] = advance_match(stop, stop->fallback[n - 1], stop->text[n - 1]);
     }
     return detokenizer;
+}
+
+void ls_detokenizer_set_options(ls_detokenizer *detokenizer, ls_detokenizer_options options) {
+    detokenizer->options = options;
 }
 
 ls_detokenizer *ls_detokenizer_fork(const ls_detokenizer *parent) {
     ls_detokenizer *detokenizer = ls_alloc(1, sizeof *detokenizer);
     *detokenizer =
         (ls_detokenizer){.tokenizer = parent->tokenizer,
+                         .options = parent->options,
                          .stops = parent->stops,
                          .stop_count = parent->stop_count,
                          .matched_bytes = ls_alloc((size_t)parent->stop_count, sizeof(size_t))};
@@ -99,7 +109,7 @@ static void move_whole_characters(ls_detokenizer *detokenizer, bool at_end) {
     drop_front(&detokenizer->raw, moved_bytes);
 }
 
-/* Searches the text from `offset` on, and truncates it before the stop string that is completed
+/* Searches the text from `offset` on, and truncates it at the stop string that is completed
  * first, or the longest of several that end at the same byte. The search goes byte by byte, so
  * token boundaries do not affect the result. */
 static void truncate_at_stop(ls_detokenizer *detokenizer, size_t offset) {
@@ -109,11 +119,14 @@ static void truncate_at_stop(ls_detokenizer *detokenizer, size_t offset) {
             const stop_string *stop = &detokenizer->stops[i];
             size_t *matched_bytes = &detokenizer->matched_bytes[i];
             *matched_bytes = advance_match(stop, *matched_bytes, detokenizer->text.text[offset]);
-            if (*matched_bytes == stop->bytes)
-                complete_bytes = LS_MAX(complete_bytes, stop->bytes);
+            if (*matched_bytes == stop->bytes && stop->bytes > complete_bytes) {
+                complete_bytes = stop->bytes;
+                detokenizer->matched_stop = i;
+            }
         }
-        if (complete_bytes) {
-            detokenizer->text.bytes = offset + 1 - complete_bytes;
+        if (complete_bytes && detokenizer->pushed_tokens > detokenizer->options.min_tokens) {
+            detokenizer->text.bytes =
+                offset + 1 - (detokenizer->options.keeps_stop_string ? 0 : complete_bytes);
             detokenizer->stopped = true;
         }
     }
@@ -135,7 +148,8 @@ static ls_text_delta next_delta(ls_detokenizer *detokenizer, bool at_end) {
     for (int i = 0; i < detokenizer->stop_count; i++) {
         if (at_end || detokenizer->stopped)
             detokenizer->matched_bytes[i] = 0;
-        held_bytes = LS_MAX(held_bytes, detokenizer->matched_bytes[i]);
+        if (!detokenizer->options.keeps_stop_string)
+            held_bytes = LS_MAX(held_bytes, detokenizer->matched_bytes[i]);
     }
     ls_span delta = ls_slice(ls_contents(&detokenizer->text), detokenizer->emitted_bytes,
                              detokenizer->text.bytes - held_bytes);
@@ -144,9 +158,18 @@ static ls_text_delta next_delta(ls_detokenizer *detokenizer, bool at_end) {
 }
 
 ls_text_delta ls_detokenizer_push(ls_detokenizer *detokenizer, int32_t token) {
-    if (!detokenizer->stopped)
+    if (detokenizer->stopped)
+        return next_delta(detokenizer, false);
+    detokenizer->pushed_tokens++;
+    if (detokenizer->options.keeps_special_tokens)
+        ls_tokenizer_token_bytes(detokenizer->tokenizer, token, &detokenizer->raw);
+    else
         ls_tokenizer_decode_generated(detokenizer->tokenizer, token, &detokenizer->raw);
     return next_delta(detokenizer, false);
+}
+
+int ls_detokenizer_matched_stop(const ls_detokenizer *detokenizer) {
+    return detokenizer->stopped ? detokenizer->matched_stop : -1;
 }
 
 ls_text_delta ls_detokenizer_finish(ls_detokenizer *detokenizer) {
