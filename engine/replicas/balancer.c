@@ -17,7 +17,7 @@ enum {
 };
 
 typedef struct {
-    TAILQ_HEAD(, ls_assignment) queue;
+    TAILQ_HEAD(assignment_queue, ls_assignment) queue;
     ls_replica_load queued, dispatched;
     ls_replica_status status;
     ls_prefix_index *prefixes;
@@ -139,7 +139,18 @@ static ls_replica_load initial_load(const ls_balancer *self, const ls_assignment
                                  limits->cp_size};
 }
 
-/* Puts the request at the end of the replica's queue. */
+/* Queues the request behind all those that are at least as urgent. */
+static void enqueue(replica_state *replica, ls_assignment *assignment) {
+    ls_assignment *before = TAILQ_LAST(&replica->queue, assignment_queue);
+    while (before && before->priority > assignment->priority)
+        before = TAILQ_PREV(before, assignment_queue, link);
+    if (before)
+        TAILQ_INSERT_AFTER(&replica->queue, before, assignment, link);
+    else
+        TAILQ_INSERT_HEAD(&replica->queue, assignment, link);
+}
+
+/* Puts the request in the replica's queue. */
 static void assign(ls_balancer *self, ls_assignment *assignment, int replica) {
     replica_state *state = &self->replicas[replica];
     assignment->replica = replica;
@@ -148,7 +159,7 @@ static void assign(ls_balancer *self, ls_assignment *assignment, int replica) {
     count_load(self, assignment, +1);
     for (int i = 0; i < assignment->page_count; i++)
         ls_prefix_index_acquire(state->prefixes, assignment->page_hashes[i]);
-    TAILQ_INSERT_TAIL(&state->queue, assignment, link);
+    enqueue(state, assignment);
     state->last_routed = ++self->routed;
 }
 
@@ -170,6 +181,7 @@ ls_assignment *ls_balancer_add(ls_balancer *balancer, const ls_request *request,
         (ls_assignment){.owner = owner,
                         .load.sequences = LS_MAX(LS_MAX(request->choices, request->beam_width), 1),
                         .slots_to_start = LS_MAX(request->beam_width, 1),
+                        .priority = request->priority,
                         .prompt_tokens = (int)request->prompt_tokens,
                         .reads_cache = !request->prompt_logprobs,
                         .last_hash = ls_digest(balancer->settings.hash_key, tenant,

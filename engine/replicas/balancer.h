@@ -2,9 +2,9 @@
  * opens no socket.
  *
  * A new request is routed to the replica that has most of its prefix, unless that one is much
- * busier than the least busy. It then waits in that replica's queue, which is kept here, and is
- * dispatched only once the replica has room to start it. So until then it can still be moved: a
- * replica that has room and an empty queue steals from the longest queue. */
+ * busier than the least busy. It then waits in that replica's queue, which is kept here in order of
+ * priority, and is dispatched only once the replica has room to start it. So until then it can
+ * still be moved: a replica that has room and an empty queue steals from the longest queue. */
 #ifndef LOCKSTEP_ENGINE_REPLICAS_BALANCER_H
 #define LOCKSTEP_ENGINE_REPLICAS_BALANCER_H
 
@@ -34,6 +34,7 @@ typedef struct ls_assignment {
 
     ls_replica_load load;
     int slots_to_start; /* a beam search needs one for each beam; choices can start one by one */
+    int priority;
     int prompt_tokens;
     bool reads_cache;  /* false with prompt logprobs, for which every token is computed */
     int cached_tokens; /* the estimate for `replica` */

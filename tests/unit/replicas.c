@@ -176,12 +176,26 @@ static void choices_start_with_one_free_slot_and_beams_wait_for_all(void) {
     }
 }
 
+static void urgent_requests_are_dispatched_first(void) {
+    static const int priorities[] = {5, 5, 0, 0, 9, 9, -1, -1}; /* the two replicas take turns */
+    static const int expected_order[] = {6, 2, 0, 4, 7, 3, 1, 5};
+    start(8, 1 << 16);
+    for (int i = 0; i < LS_COUNT(priorities); i++) {
+        ls_request request = {
+            .prompt = (int32_t[]){1}, .prompt_tokens = 1, .priority = priorities[i]};
+        unfinished[unfinished_count++] = ls_balancer_add(balancer, &request, NULL);
+    }
+    for (int i = 0; i < LS_COUNT(expected_order); i++)
+        CHECK(ls_balancer_dispatch(balancer) == unfinished[expected_order[i]], "dispatch %d", i);
+    stop();
+}
+
 int main(void) {
     return RUN_SUITE(
         TEST(replicas_stay_within_nodes_where_they_can), TEST(slurm_tells_the_tasks_on_each_node),
         TEST(a_prefix_attracts_only_its_own_tenant), TEST(an_evicted_prefix_attracts_nothing),
         TEST(a_conversation_leaves_only_a_much_busier_replica),
         TEST(a_shared_system_prompt_is_spread), TEST(an_idle_replica_steals),
-        TEST(nothing_is_sent_to_a_replica_without_room),
+        TEST(urgent_requests_are_dispatched_first), TEST(nothing_is_sent_to_a_replica_without_room),
         TEST(choices_start_with_one_free_slot_and_beams_wait_for_all));
 }
