@@ -23,7 +23,7 @@ enum {
 };
 
 static const char *drafter_name(const ls_settings *settings) {
-    return settings->draft ? settings->draft : "off";
+    return settings->draft ? settings->draft : "ngram";
 }
 
 /* Returns the most draft tokens for one step of a sequence. */

@@ -253,7 +253,7 @@ const option_row option_table[] = {
     SECTION("Speculative decoding"),
     {"draft", "off|ngram", TEXT, SIZE_MEMORY, AT(settings.draft),
      "guess several tokens, and verify them in one step; ngram copies them from the prompt and the "
-     "output so far (default: off)"},
+     "output so far (default: ngram)"},
     {"draft-tokens", "K", COUNT, SIZE_MEMORY, AT(settings.draft_tokens),
      "always draft K tokens, up to 15 (default: as many as pay, by each sequence's acceptance rate "
      "and the batch)"},

@@ -53,6 +53,11 @@ def command(*arguments, ranks=1, back_end=None):
     program, options = BACK_ENDS[back_end] if back_end else (BUILD / "lockstep", [])
     if back_end == "emulated" and not program.exists():
         raise unittest.SkipTest("the emulator needs the CUDA toolkit's headers")
+    # The graphs for drafts would make the emulator's start-up several times as long.
+    takes_drafts = arguments[:1] in [("generate",), ("serve",), ("eval",)]
+    wants_drafts = "--draft" in arguments or os.environ.get("LOCKSTEP_THOROUGH")
+    if back_end == "emulated" and takes_drafts and not wants_drafts:
+        options = [*options, "--draft", "off"]
     launcher = ["mpirun", "--oversubscribe", "-np", ranks] if ranks > 1 else []
     if back_end == "gpu":
         launcher = [*WITH_GPUS, *launcher]
