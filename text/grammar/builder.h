@@ -26,6 +26,9 @@ ls_grammar_builder *ls_grammar_builder_create(const ls_tokenizer *tokenizer);
 void ls_grammar_builder_destroy(ls_grammar_builder *builder);
 /* Returns false, with the error, if a call has failed. Long jobs ask this so as to stop early. */
 bool ls_grammar_builder_check(const ls_grammar_builder *builder, ls_error *error);
+/* Counts the caller's own work against the builder's limit, in steps of some 50 ns. Returns false
+ * if the builder has failed. */
+bool ls_grammar_builder_spend(ls_grammar_builder *builder, size_t work);
 /* Frees the builder, and returns the grammar of `root`, or NULL. It fails if `root` matches
  * nothing. */
 ls_grammar *ls_grammar_builder_finish(ls_grammar_builder *builder, ls_rule root, ls_error *error);
@@ -93,7 +96,8 @@ ls_rule ls_rule_difference(ls_grammar_builder *builder, ls_rule first, ls_rule s
  * differences first, and this last. The rule must have no special tokens or declared rules. */
 ls_rule ls_rule_json_escaped(ls_grammar_builder *builder, ls_rule rule);
 
-/* These two questions are for rules without declared rules in them. */
+/* These two questions are for rules whose declared parts are all defined, and whose recursion is
+ * as in a finite automaton. */
 bool ls_rule_matches_nothing(ls_grammar_builder *builder, ls_rule rule);
 bool ls_rule_matches(ls_grammar_builder *builder, ls_rule rule, ls_span text);
 

@@ -13,9 +13,12 @@
 typedef struct ls_grammar_matcher ls_grammar_matcher;
 
 enum { LS_MAX_ROLLBACK = 31 };
+enum { LS_GRAMMAR_MAX_COMPILE_BYTES = 160 << 20 }; /* about the most heap that a builder takes */
 
 /* Takes another reference, and returns the grammar. */
 ls_grammar *ls_grammar_retain(const ls_grammar *grammar);
+/* Returns the heap that the grammar and its caches hold now. It never waits for a matcher. */
+size_t ls_grammar_bytes(const ls_grammar *grammar);
 /* Appends the grammar as bytes, which only the same build of Lockstep can read. */
 void ls_grammar_write(const ls_grammar *grammar, ls_buffer *bytes);
 /* Returns the grammar that ls_grammar_write wrote, or NULL. The tokenizer must be loaded from the

@@ -28,6 +28,7 @@ typedef struct {
     ls_buffer scratch;                       /* for BPE */
     const bool *is_control;    /* by token id, or NULL if control tokens are not guarded */
     int last_added_token_step; /* the steps after this one ignore taint */
+    bool continues_text;       /* so no step adds its prefix */
     ls_tokens *tokens;
     ls_error *error;
 } encoder_state;
@@ -151,7 +152,7 @@ static bool apply_rewrite_step(encoder_state *encoder, int step_index, piece *in
             return false;
         break;
     case LS_STEP_PREFIX:
-        if (!wants_prefix(step, *input))
+        if (encoder->continues_text || !wants_prefix(step, *input))
             return true;
         append_step_text(result, step, *input);
         append_piece(result, *input);
@@ -259,6 +260,16 @@ bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *t
             encoder.last_added_token_step = i;
     bool ok = encode_slice(&encoder, 0, (piece){.span = text, .at_start = true, .taint = taint}, 0,
                            text.bytes);
+    end_encoding(&encoder);
+    return ok;
+}
+
+bool ls_pipeline_encode_continuation(const ls_pipeline *pipeline, ls_span text, ls_tokens *tokens,
+                                     ls_error *error) {
+    encoder_state encoder = begin_encoding(pipeline, text.bytes, error);
+    encoder.tokens = tokens;
+    encoder.continues_text = true;
+    bool ok = encode_slice(&encoder, 0, (piece){.span = text}, 0, text.bytes);
     end_encoding(&encoder);
     return ok;
 }

@@ -64,6 +64,10 @@ void ls_pipeline_free(ls_pipeline *pipeline);
 bool ls_pipeline_encode(const ls_pipeline *pipeline, ls_span text, const char *taint,
                         const bool *is_control, ls_tokens *tokens, ls_error *error);
 
+/* Like ls_pipeline_encode without a guard, for the middle of a text: no step adds its prefix. */
+bool ls_pipeline_encode_continuation(const ls_pipeline *pipeline, ls_span text, ls_tokens *tokens,
+                                     ls_error *error);
+
 /* Rewrites `text` in place with steps [first, end), none of which may split it. */
 bool ls_pipeline_rewrite(const ls_pipeline *pipeline, int first, int end, ls_buffer *text,
                          ls_error *error);

@@ -13,6 +13,7 @@
 #include "text/tokenizer/decoder.h"
 #include "text/tokenizer/guard.h"
 #include "text/tokenizer/tokens.h"
+#include "text/tokenizer/trie.h"
 #include "text/unicode.h"
 
 /* With the pipeline's MAX_GROWTH, this limit keeps positions in a word within 31 bits. */
@@ -22,6 +23,7 @@ struct ls_tokenizer {
     ls_vocabulary vocabulary;
     ls_pipeline pipeline;
     ls_decoder decoder;
+    ls_token_trie *_Atomic trie; /* NULL until a grammar needs it */
 };
 
 static bool read_sections(ls_tokenizer *tokenizer, json_t *file, ls_error *error) {
@@ -65,6 +67,7 @@ ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error) {
 void ls_tokenizer_destroy(ls_tokenizer *tokenizer) {
     if (!tokenizer)
         return;
+    ls_token_trie_destroy(tokenizer->trie);
     ls_decoder_free(&tokenizer->decoder);
     ls_pipeline_free(&tokenizer->pipeline);
     ls_vocabulary_free(&tokenizer->vocabulary);
@@ -115,6 +118,30 @@ bool ls_tokenizer_encode(const ls_tokenizer *tokenizer, const char *text, size_t
     return true;
 }
 
+bool ls_tokenizer_encode_continuation(const ls_tokenizer *tokenizer, ls_span text,
+                                      ls_tokens *tokens, ls_error *error) {
+    return ls_pipeline_encode_continuation(&tokenizer->pipeline, text, tokens, error);
+}
+
+bool ls_tokenizer_adds_space(const ls_tokenizer *tokenizer) {
+    for (int i = 0; i < tokenizer->pipeline.step_count; i++)
+        if (tokenizer->pipeline.steps[i].kind == LS_STEP_PREFIX)
+            return true;
+    return false;
+}
+
+const ls_token_trie *ls_tokenizer_trie(const ls_tokenizer *tokenizer) {
+    static pthread_mutex_t building = PTHREAD_MUTEX_INITIALIZER;
+    if (!tokenizer->trie) {
+        pthread_mutex_lock(&building);
+        if (!tokenizer->trie)
+            ((ls_tokenizer *)tokenizer)->trie =
+                ls_token_trie_create(tokenizer, (int)tokenizer->vocabulary.id_count);
+        pthread_mutex_unlock(&building);
+    }
+    return tokenizer->trie;
+}
+
 /* Returns whether an added token has a letter, and neither starts nor ends with a letter or digit,
  * like <tool_call>. Some tokenizers also add plain words and runs of white space, which must not
  * count as control tokens just because the chat template contains them. */
@@ -154,6 +181,28 @@ int32_t ls_tokenizer_find(const ls_tokenizer *tokenizer, ls_span token_string) {
         if (has_id(vocabulary, id) && ls_spans_equal(ls_token_string(vocabulary, id), token_string))
             return id;
     return LS_UNKNOWN_TOKEN;
+}
+
+bool ls_tokenizer_is_special(const ls_tokenizer *tokenizer, int32_t id) {
+    return has_id(&tokenizer->vocabulary, id) && tokenizer->vocabulary.entries[id].special;
+}
+
+int32_t ls_tokenizer_find_special(const ls_tokenizer *tokenizer, ls_span text, size_t *begin,
+                                  size_t *end) {
+    const ls_tokens *specials = &ls_tokenizer_trie(tokenizer)->specials;
+    int32_t found = LS_UNKNOWN_TOKEN;
+    *begin = *end = text.bytes;
+    for (size_t i = 0; i < specials->count; i++) {
+        ls_span name = ls_token_string(&tokenizer->vocabulary, specials->ids[i]);
+        const char *match = memmem(text.text, text.bytes, name.text, name.bytes);
+        size_t offset = match ? (size_t)(match - text.text) : SIZE_MAX;
+        if (offset < *begin || (offset == *begin && offset + name.bytes > *end)) {
+            found = specials->ids[i];
+            *begin = offset;
+            *end = offset + name.bytes;
+        }
+    }
+    return found;
 }
 
 void ls_tokenizer_token_bytes(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {

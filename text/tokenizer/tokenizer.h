@@ -13,6 +13,18 @@ ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error);
 /* Returns the id of a token as tokenizer.json spells it, or -1. It scans the whole vocabulary. */
 int32_t ls_tokenizer_find(const ls_tokenizer *tokenizer, ls_span token_string);
 
+bool ls_tokenizer_is_special(const ls_tokenizer *tokenizer, int32_t id);
+/* Returns the first special token that the text spells out, the longest if several begin there, and
+ * sets its range of bytes. If there is none, it returns -1, and the range is the text's end. */
+int32_t ls_tokenizer_find_special(const ls_tokenizer *tokenizer, ls_span text, size_t *begin,
+                                  size_t *end);
+
+/* Returns whether the tokenizer puts a space before a text, as SentencePiece does. */
+bool ls_tokenizer_adds_space(const ls_tokenizer *tokenizer);
+/* Appends the ids of valid UTF-8 that continues a text, and so gets no such space. */
+bool ls_tokenizer_encode_continuation(const ls_tokenizer *tokenizer, ls_span text,
+                                      ls_tokens *tokens, ls_error *error);
+
 /* Appends the bytes that a token, even a special one, decodes to in the middle of a text. They may
  * be an incomplete UTF-8 character. An unknown id appends nothing. */
 void ls_tokenizer_token_bytes(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes);

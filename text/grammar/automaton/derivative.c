@@ -1,0 +1,298 @@
+/* A derivative is the union of "terms", one for each way in which the expression can take the byte.
+ * The terms are put in a canonical order, which keeps the states of a regular expression finite.
+ * Terms that begin alike are merged, so that ambiguous alternatives share their work, as in the
+ * graph-structured stack of a GLR parser. */
+#include "text/grammar/automaton/derivative.h"
+
+#include <stdlib.h>
+
+#include "base/numbers.h"
+
+/* Returns `left` followed by `right`. If `left` is a sequence, its first part stays outermost, so
+ * that the cost of the next step does not grow with the nesting of the text. */
+static ls_rule concatenate(ls_automaton *automaton, ls_rule left, ls_rule right) {
+    const ls_expression *sequence = &automaton->expressions[left];
+    if (sequence->kind != LS_EXPRESSION_SEQUENCE)
+        return ls_make_sequence(automaton, left, right);
+    ls_rule head = sequence->left;
+    return ls_make_sequence(automaton, head, ls_make_sequence(automaton, sequence->right, right));
+}
+
+static ls_rule head_of(const ls_expression *all, ls_rule term) {
+    return all[term].kind == LS_EXPRESSION_SEQUENCE ? all[term].left : term;
+}
+
+static ls_rule tail_of(const ls_expression *all, ls_rule term) {
+    return all[term].kind == LS_EXPRESSION_SEQUENCE ? all[term].right : LS_RULE_EMPTY;
+}
+
+static int compare_terms(const void *first, const void *second, void *all) {
+    ls_rule a = *(const ls_rule *)first, b = *(const ls_rule *)second;
+    int order = head_of(all, a) - head_of(all, b);
+    return order ? order : a - b;
+}
+
+/* Replaces the terms from `base` on with their alternatives, each once and in order. */
+static void flatten_terms(ls_automaton *automaton, size_t base) {
+    ls_rules *terms = &automaton->terms;
+    uint32_t visit = ++automaton->last_visit;
+    size_t kept = base;
+    for (size_t i = base; i < terms->count; i++, automaton->work_left--) {
+        ls_expression *term = &automaton->expressions[terms->items[i]];
+        if (term->visit == visit || term->liveness == LS_DEAD)
+            continue;
+        term->visit = visit;
+        if (term->kind == LS_EXPRESSION_CHOICE) {
+            ls_rules_push(terms, term->left);
+            ls_rules_push(terms, term->right);
+        } else {
+            terms->items[kept++] = terms->items[i];
+        }
+    }
+    terms->count = kept;
+    qsort_r(terms->items + base, kept - base, sizeof(ls_rule), compare_terms,
+            automaton->expressions);
+}
+
+/* Pops the terms from `base` on, and returns their union. With `merges_heads`, "ab|ac" becomes
+ * "a(b|c)". The tails are not merged in turn, since a later derivative does that if it needs to. */
+static ls_rule unite_terms(ls_automaton *automaton, size_t base, bool merges_heads) {
+    ls_rules *terms = &automaton->terms;
+    if (terms->count > base + 1)
+        flatten_terms(automaton, base);
+    ls_rule united = LS_RULE_NOTHING;
+    while (terms->count > base) {
+        size_t last = terms->count - 1, first = last;
+        ls_rule head = head_of(automaton->expressions, terms->items[last]),
+                term = terms->items[last];
+        while (merges_heads && first > base &&
+               head_of(automaton->expressions, terms->items[first - 1]) == head)
+            first--;
+        if (first < last) {
+            for (size_t i = first; i <= last; i++)
+                terms->items[i] = tail_of(automaton->expressions, terms->items[i]);
+            term = ls_make_sequence(automaton, head, unite_terms(automaton, first, false));
+        }
+        terms->count = first;
+        united = ls_make_choice(automaton, term, united);
+    }
+    return united;
+}
+
+/* Returns the term that `rule` itself gives. Its parts that can also take the byte are left on the
+ * pending stack, so that long chains need no recursion. */
+static ls_rule derive_term(ls_automaton *automaton, ls_rule rule, int byte, ls_byte_set *alike) {
+    const ls_expression *expression = &automaton->expressions[rule];
+    ls_expression_kind kind = expression->kind;
+    ls_rule left = expression->left, right = expression->right;
+    int least = expression->least, most = expression->most;
+    if (kind == LS_EXPRESSION_BYTE)
+        return ls_derive(automaton, rule, byte, alike);
+    if (kind == LS_EXPRESSION_CHOICE || kind == LS_EXPRESSION_CHARACTER ||
+        kind == LS_EXPRESSION_REFERENCE) {
+        ls_rules_push(&automaton->pending, right);
+        ls_rules_push(&automaton->pending, left);
+        return LS_RULE_NOTHING;
+    }
+    if (kind == LS_EXPRESSION_SEQUENCE && automaton->expressions[left].nullable)
+        ls_rules_push(&automaton->pending, right);
+    ls_rule rest = ls_derive(automaton, left, byte, alike);
+    if (rest == LS_RULE_NOTHING)
+        return rest;
+    switch (kind) {
+    case LS_EXPRESSION_SEQUENCE:
+        return concatenate(automaton, rest, right);
+    case LS_EXPRESSION_REPEAT:
+        most -= most != LS_UNBOUNDED;
+        return concatenate(automaton, rest,
+                           ls_make_repeat(automaton, left, LS_MAX(least - 1, 0), most));
+    case LS_EXPRESSION_INTERSECTION:
+        return ls_make_intersection(automaton, rest, ls_derive(automaton, right, byte, alike));
+    default:
+        return ls_make_difference(automaton, rest, ls_derive(automaton, right, byte, alike));
+    }
+}
+
+static ls_edge work_out_edge(ls_automaton *automaton, ls_rule rule, int byte) {
+    ls_edge edge = {.bytes = LS_ALL_BYTES};
+    ls_rules *pending = &automaton->pending;
+    size_t pending_base = pending->count, term_base = automaton->terms.count;
+    uint32_t visit = ++automaton->last_visit;
+    ls_rules_push(pending, rule);
+    while (pending->count > pending_base && --automaton->work_left >= 0) {
+        ls_rule part = pending->items[--pending->count];
+        ls_expression *expression = &automaton->expressions[part];
+        if (!ls_bytes_has(&expression->first, byte)) {
+            edge.bytes = ls_bytes_without(edge.bytes, expression->first);
+        } else if (expression->visit != visit && expression->liveness != LS_DEAD) {
+            expression->visit = visit;
+            ls_rule term = derive_term(automaton, part, byte, &edge.bytes);
+            if (term != LS_RULE_NOTHING)
+                ls_rules_push(&automaton->terms, term);
+        }
+    }
+    pending->count = pending_base;
+    edge.target = unite_terms(automaton, term_base, true);
+    return edge;
+}
+
+ls_rule ls_derive(ls_automaton *automaton, ls_rule rule, int byte, ls_byte_set *alike) {
+    const ls_expression *expression = &automaton->expressions[rule];
+    if (!ls_bytes_has(&expression->first, byte)) {
+        *alike = ls_bytes_without(*alike, expression->first);
+        return LS_RULE_NOTHING;
+    }
+    if (expression->kind == LS_EXPRESSION_BYTE) {
+        *alike = ls_bytes_and(*alike, expression->first);
+        return LS_RULE_EMPTY;
+    }
+    int32_t index = expression->first_edge;
+    while (index && !ls_bytes_has(&automaton->edges[index].bytes, byte))
+        index = automaton->edges[index].next;
+    if (!index) {
+        if (!ls_automaton_descend(automaton))
+            return LS_RULE_NOTHING;
+        ls_edge edge = work_out_edge(automaton, rule, byte);
+        automaton->depth--;
+        if (ls_out_of_work(automaton))
+            return LS_RULE_NOTHING;
+        index = (int32_t)automaton->edge_count++;
+        automaton->edges = ls_reserve(automaton->edges, &automaton->edge_capacity,
+                                      automaton->edge_count, sizeof edge);
+        edge.next = automaton->expressions[rule].first_edge;
+        automaton->expressions[rule].first_edge = index;
+        automaton->edges[index] = edge;
+    }
+    *alike = ls_bytes_and(*alike, automaton->edges[index].bytes);
+    return automaton->edges[index].target;
+}
+
+/* A state that the search for a match has reached, and the one that it came from. */
+typedef struct {
+    ls_rule state;
+    int32_t parent; /* an index into the reached states, or -1 */
+} reached_state;
+
+typedef struct {
+    reached_state *reached;
+    size_t count, capacity;
+    ls_rules frontier; /* indices into `reached`, with the most promising on top */
+} match_search;
+
+/* Derivatives use `visit` for themselves, so the search marks its states in `liveness`, which they
+ * only compare with the other values. */
+enum { BEING_SEARCHED = 3 };
+
+static void reach(ls_automaton *automaton, match_search *search, ls_rule state, int32_t parent) {
+    automaton->expressions[state].liveness = BEING_SEARCHED;
+    search->reached =
+        ls_reserve(search->reached, &search->capacity, search->count + 1, sizeof *search->reached);
+    search->reached[search->count] = (reached_state){state, parent};
+    ls_rules *frontier = &search->frontier;
+    ls_rules_push(frontier, (int32_t)search->count++);
+    /* Of the states after one parent, try first the one that may have the shortest match. */
+    if (frontier->count < 2)
+        return;
+    int32_t *top = &frontier->items[frontier->count - 1], index = top[0];
+    reached_state rival = search->reached[top[-1]];
+    if (rival.parent == parent &&
+        automaton->expressions[rival.state].shortest <= automaton->expressions[state].shortest) {
+        top[0] = top[-1];
+        top[-1] = index;
+    }
+}
+
+/* Returns whether a state has a derivative that is known to be live. It queues the unknown ones. */
+static bool expand(ls_automaton *automaton, match_search *search, int32_t index) {
+    ls_rule state = search->reached[index].state;
+    ls_byte_set untried = automaton->expressions[state].first;
+    for (int byte; (byte = ls_bytes_lowest(untried)) >= 0 && --automaton->work_left >= 0;) {
+        ls_byte_set alike = LS_ALL_BYTES;
+        ls_rule next = ls_derive(automaton, state, byte, &alike);
+        untried = ls_bytes_without(untried, alike);
+        if (automaton->expressions[next].liveness == LS_LIVE)
+            return true;
+        if (automaton->expressions[next].liveness == LS_LIVENESS_UNKNOWN)
+            reach(automaton, search, next, index);
+    }
+    return false;
+}
+
+/* Settles a rule's liveness by a depth-first search of its derivatives. If that finds a match, the
+ * states on the way to it are live; if not, all that it reached are dead. */
+static void search_for_match(ls_automaton *automaton, ls_rule rule) {
+    match_search search = {0};
+    int32_t found = -1;
+    reach(automaton, &search, rule, -1);
+    while (found < 0 && search.frontier.count && !ls_out_of_work(automaton)) {
+        int32_t index = search.frontier.items[--search.frontier.count];
+        found = expand(automaton, &search, index) ? index : -1;
+    }
+    bool is_dead = found < 0 && !ls_out_of_work(automaton);
+    for (size_t i = 0; i < search.count; i++)
+        automaton->expressions[search.reached[i].state].liveness =
+            is_dead ? LS_DEAD : LS_LIVENESS_UNKNOWN;
+    for (; found >= 0; found = search.reached[found].parent)
+        automaton->expressions[search.reached[found].state].liveness = LS_LIVE;
+    free(search.reached);
+    free(search.frontier.items);
+}
+
+/* Records what the operands say about a rule's liveness, and returns whether it is now known. */
+static bool infer_liveness(ls_automaton *automaton, ls_rule rule) {
+    ls_expression *expression = &automaton->expressions[rule];
+    if (expression->liveness == LS_LIVENESS_UNKNOWN)
+        expression->liveness = ls_liveness_from_operands(automaton, expression);
+    return expression->liveness != LS_LIVENESS_UNKNOWN;
+}
+
+bool ls_is_live(ls_automaton *automaton, ls_rule rule) {
+    if (!infer_liveness(automaton, rule) && ls_automaton_descend(automaton)) {
+        ls_expression expression = automaton->expressions[rule];
+        /* Following a reference's definition here could go round in circles. */
+        if (expression.kind != LS_EXPRESSION_REFERENCE) {
+            ls_is_live(automaton, expression.left);
+            if (!infer_liveness(automaton, rule) && expression.kind != LS_EXPRESSION_DIFFERENCE)
+                ls_is_live(automaton, expression.right);
+        }
+        if (!infer_liveness(automaton, rule))
+            search_for_match(automaton, rule);
+        automaton->depth--;
+    }
+    return automaton->expressions[rule].liveness == LS_LIVE;
+}
+
+void ls_settle_liveness(ls_automaton *automaton) {
+    ls_rules unknown = {0};
+    for (ls_rule rule = 0, end = (ls_rule)automaton->count; rule < end; rule++) {
+        ls_expression_kind kind = automaton->expressions[rule].kind;
+        if (kind == LS_EXPRESSION_INTERSECTION || kind == LS_EXPRESSION_DIFFERENCE)
+            ls_is_live(automaton, rule);
+        else if (!infer_liveness(automaton, rule))
+            ls_rules_push(&unknown, rule);
+    }
+    /* The least fixed point: a rule that can only be matched through itself is dead. */
+    for (size_t before = 0; before != unknown.count && !ls_out_of_work(automaton);) {
+        before = unknown.count;
+        automaton->work_left -= (int64_t)before / 4;
+        unknown.count = 0;
+        for (size_t i = 0; i < before; i++)
+            if (!infer_liveness(automaton, unknown.items[i]))
+                unknown.items[unknown.count++] = unknown.items[i];
+    }
+    for (size_t i = 0; i < unknown.count; i++)
+        automaton->expressions[unknown.items[i]].liveness = LS_DEAD;
+    free(unknown.items);
+}
+
+ls_rule ls_step_byte(ls_automaton *automaton, ls_rule state, int byte) {
+    ls_byte_set alike = LS_ALL_BYTES;
+    ls_rule next = ls_derive(automaton, state, byte, &alike);
+    return ls_is_live(automaton, next) ? next : LS_RULE_NOTHING;
+}
+
+ls_rule ls_step_bytes(ls_automaton *automaton, ls_rule state, ls_span bytes) {
+    for (size_t i = 0; i < bytes.bytes && state != LS_RULE_NOTHING; i++)
+        state = ls_step_byte(automaton, state, (uint8_t)bytes.text[i]);
+    return state;
+}
