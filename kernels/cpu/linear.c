@@ -2,11 +2,11 @@
  * absorbed projections). With few tokens the time goes to reading the weights, and with many to the
  * arithmetic.
  *
- * A block of tokens is packed into panels of PANEL_ROWS tokens (multiply.h). Each thread multiplies
- * them by some of the matrix's strips, a strip being the weights of STRIP_WIDTH consecutive
- * outputs. The epilogue LS_GATE is a gated activation such as SwiGLU, whose matrix has the gate's
- * rows and then the up projection's. ISA(name) is the copy of a function for the instruction set
- * being compiled. */
+ * A block of tokens is packed into panels of up to PANEL_ROWS tokens (multiply.h). Each thread
+ * multiplies them by some of the matrix's strips, a strip being the weights of STRIP_WIDTH
+ * consecutive outputs. The epilogue LS_GATE is a gated activation such as SwiGLU, whose matrix has
+ * the gate's rows and then the up projection's. ISA(name) is the copy of a function for the
+ * instruction set being compiled. */
 #include "kernels/cpu/matrix.h"
 
 enum {
@@ -224,7 +224,8 @@ static void multiply_head_item(const void *context, int index) {
     token_block block = {panels, LS_MIN(PANEL_ROWS_MULTIPLE, op->rows - first_row),
                          job->deterministic};
     for (int i = 0; i < block.tokens; i++)
-        pack_bf16_row(panels, i, op->weights.columns, ls_vector_at(op->input, first_row + i, head));
+        pack_bf16_row(panels, packed_row(block, i), op->weights.columns,
+                      ls_vector_at(op->input, first_row + i, head));
 
     int strips = op->weights.rows / STRIP_WIDTH;
     for (int strip_index = strips * range / job->strip_ranges;

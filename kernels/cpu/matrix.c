@@ -1,8 +1,8 @@
 /* Packs tokens for a weight matrix, and multiplies them by its strips (matrix.h).
  *
  * A strip is the weights of STRIP_WIDTH consecutive outputs, interleaved over PLANES regions of
- * memory, called planes. A panel is PANEL_ROWS tokens of packed activations, and a step is K_STEP
- * columns. ISA(name) is the copy of a function for the instruction set being compiled. */
+ * memory, called planes. A panel is up to PANEL_ROWS tokens of packed activations, and a step is
+ * K_STEP columns. ISA(name) is the copy of a function for the instruction set being compiled. */
 #include "kernels/cpu/matrix.h"
 
 #include "kernels/cpu/multiply_4_bit.h"
@@ -39,20 +39,21 @@ VECTOR_INLINE vec_f32 load_inputs(const input_reader *x, int column) {
 
 /* Returns the panel that holds a token of a block which is packed for 4-bit weights. */
 static integer_panel integer_panel_of(token_block block, int token, int columns) {
-    int first = token - token % PANEL_ROWS;
+    int first = token - token % tokens_per_panel(block);
     return integer_panel_at((char *)block.panels + (size_t)first * columns * MAX_PACKED_BYTES,
-                            LS_MIN(PANEL_ROWS, block.tokens - first), columns);
+                            LS_MIN(tokens_per_panel(block), block.tokens - first), columns);
 }
 
 VECTOR_INLINE void pack_integers(token_block block, int token, const input_reader *x, int columns,
                                  int group_columns) {
     integer_panel panel = integer_panel_of(block, token, columns);
+    int row = token % tokens_per_panel(block);
     for (int group = 0, first = 0; first < columns; group++, first += group_columns) {
         _Alignas(64) float values[LS_SLAB_COLUMNS];
         int count = LS_MIN(group_columns, columns - first);
         for (int i = 0; i < count; i += LANES)
             store(values + i, load_inputs(x, first + i));
-        round_group(panel, token % PANEL_ROWS, group, first, values, count);
+        round_group(panel, row, group, first, values, count);
     }
 }
 
@@ -66,7 +67,8 @@ void ISA(pack_token)(token_block block, int token, const ls_matrix *matrix,
         pack_integers(block, token, &x, columns, matrix->group_columns);
         return;
     }
-    panel_element *to = (panel_element *)block.panels + index_in_panels(token, 0, columns);
+    panel_element *to =
+        (panel_element *)block.panels + index_in_panels(packed_row(block, token), 0, columns);
     for (int k = 0; k < columns; k += LANES)
         store_panel(to + index_in_panel(0, k), load_inputs(&x, k));
 }
@@ -86,9 +88,9 @@ static const size_t step_offsets[MAX_STEPS] = {STEPS_32(0), STEPS_32(32), STEPS_
 
 static void multiply_4_bit_strip(const weight_strip *weights, const weight_strip *next,
                                  token_block block, strip_sums *sums) {
-    for (int token = 0; token < block.tokens; token += PANEL_ROWS) {
-        bool is_last = token + PANEL_ROWS >= block.tokens;
+    for (int token = 0; token < block.tokens; token += tokens_per_panel(block)) {
         integer_panel panel = integer_panel_of(block, token, weights->columns);
+        bool is_last = token + panel.rows == block.tokens;
         ISA(multiply_4_bit)(weights, is_last ? next : weights, panel, sums + token);
     }
 }
@@ -106,6 +108,7 @@ void ISA(multiply_strip)(const weight_strip *weights, const weight_strip *next, 
     }
 
     const int columns = weights->columns, panels = LS_CEIL_DIV(block.tokens, PANEL_ROWS);
+    const int panel_tokens = tokens_per_panel(block);
     const size_t column_bytes = column_bytes_per_plane(weights->format);
     const bool fp8 = weights->format == LS_FORMAT_FP8;
     const element_type type = fp8 ? FP8_WEIGHTS : BF16_ELEMENTS;
@@ -122,14 +125,19 @@ void ISA(multiply_strip)(const weight_strip *weights, const weight_strip *next, 
      * one, in which case a shift by 30 puts every column into group 0. */
     const bool has_groups = fp8 && weights->group_columns < columns;
     const int group_shift = has_groups ? __builtin_ctz(weights->group_columns) : 30;
-    /* A step reads two fragments of weights, and the panels share the prefetching of as many. */
+    /* A step reads two fragments of weights, and the panels share the prefetching of as many. Each
+     * takes a contiguous part of the chunk, so that memory is read in address order. */
+    const int plane_share = LS_CEIL_DIV(2 * FRAGMENT_ELEMENTS / PLANES, panels);
+    size_t share_offsets[CHUNK_STEPS];
+    for (int step = 0; panels > 1 && step < CHUNK_STEPS; step++)
+        share_offsets[step] = step * plane_share;
     multiply_args args = {
         .strip = {type, .offsets = step_offsets, .plane_bytes = weights->plane_bytes},
         .sums_stride = STRIP_WIDTH,
         .accumulate = true,
         .order = block.deterministic ? FIXED_WEIGHT_ORDER : ANY_ORDER,
-        .prefetch_offsets = step_offsets,
-        .prefetch_elements = LS_CEIL_DIV(2 * FRAGMENT_ELEMENTS, panels)};
+        .prefetch_offsets = panels > 1 ? share_offsets : step_offsets,
+        .prefetch_elements = PLANES * plane_share};
     /* Where each chunk is summed from zero, the chunks affect the rounding. */
     const bool has_fixed_chunks = block.deterministic && (fp8 || args.order == TWO_CHAINS);
     const int max_steps = panels == 1 && !has_fixed_chunks ? MAX_STEPS : CHUNK_STEPS;
@@ -158,13 +166,12 @@ void ISA(multiply_strip)(const weight_strip *weights, const weight_strip *next, 
                                    2);
         }
         for (int panel = 0; panel < panels; panel++) {
-            int token = panel * PANEL_ROWS;
-            args.panel =
-                (const panel_element *)block.panels + index_in_panels(token, column, columns);
-            args.rows = LS_MIN(PANEL_ROWS, block.tokens - token);
+            int token = panel * panel_tokens;
+            args.panel = (const panel_element *)block.panels +
+                         index_in_panels(panel * PANEL_ROWS, column, columns);
+            args.rows = LS_MIN(panel_tokens, block.tokens - token);
             args.sums = sums[token];
-            args.prefetch =
-                prefetch + panel * args.prefetch_elements / PLANES * element_bytes(type);
+            args.prefetch = prefetch + panel * args.steps * plane_share * element_bytes(type);
             ISA(multiply)(&args);
         }
     }

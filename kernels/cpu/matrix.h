@@ -1,7 +1,7 @@
 /* The product of a weight matrix (weights.h) with a block of tokens, one strip of STRIP_WIDTH
  * outputs at a time.
  *
- * The tokens are first packed into panels of PANEL_ROWS tokens, in the form that the matrix's
+ * The tokens are first packed into panels of up to PANEL_ROWS tokens, in the form that the matrix's
  * format needs, and in the order of its stored columns. */
 #ifndef LOCKSTEP_KERNELS_CPU_MATRIX_H
 #define LOCKSTEP_KERNELS_CPU_MATRIX_H
@@ -21,6 +21,18 @@ typedef struct {
     int tokens;
     bool deterministic; /* if set, a token's results do not depend on the number of tokens */
 } token_block;
+
+/* Returns the tokens in each of a block's panels but the last. The panels are about equally full,
+ * since one with few tokens has too few sums to hide the multipliers' latency, and too little time
+ * for its share of the prefetching. */
+static inline int tokens_per_panel(token_block block) {
+    return LS_CEIL_DIV(block.tokens, LS_CEIL_DIV(block.tokens, PANEL_ROWS));
+}
+
+/* Returns a token's row among the panels, each of which has room for PANEL_ROWS. */
+static inline int packed_row(token_block block, int token) {
+    return token / tokens_per_panel(block) * PANEL_ROWS + token % tokens_per_panel(block);
+}
 
 /* The most room that a packed activation takes, in any format. */
 enum { MAX_PACKED_BYTES = sizeof(float) };
