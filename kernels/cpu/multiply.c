@@ -66,13 +66,13 @@ VECTOR_INLINE void advance(pair_cursor *cursor, int pairs) {
 }
 
 /* Accumulates one pair of k for all rows. Every pair issues its own
- * prefetches, because prefetching in bursts reaches a fifth less bandwidth. With few rows the
- * prefetches go to L1; with many, L1 is needed for the panels, so they go to L2. */
+ * prefetches, because prefetching in bursts reaches a fifth less bandwidth. With up to half a panel
+ * the prefetches go to L1; with more rows, L1 is needed for the panels, so they go to L2. */
 VECTOR_INLINE void accumulate_pair(kernel_variant variant, const pair_cursor *cursor, int chain,
                                    accumulators *sums) {
     UNROLLED
     for (int i = 0; i < prefetches_per_pair(variant); i++)
-        if (are_few(variant.rows))
+        if (variant.rows <= PANEL_ROWS / 2)
             __builtin_prefetch(cursor->prefetch + i * cursor->prefetch_gap_bytes, 0, /* L1 */ 3);
         else
             __builtin_prefetch(cursor->prefetch + i * cursor->prefetch_gap_bytes, 0, /* L2 */ 2);
@@ -92,9 +92,9 @@ VECTOR_INLINE void accumulate_pair(kernel_variant variant, const pair_cursor *cu
     }
 }
 
-/* Accumulates the PLANES pairs of one round of a step. `cursor` points to the step's start. The loop
- * is unrolled so that each pair's chain is a constant, and because loads lose bandwidth unless each
- * instruction stays in one plane. */
+/* Accumulates the PLANES pairs of one round of a step. `cursor` points to the step's start. The
+ * loop is unrolled so that each pair's chain is a constant, and because loads lose bandwidth unless
+ * each instruction stays in one plane. */
 VECTOR_INLINE void accumulate_round(kernel_variant variant, pair_cursor cursor, int round,
                                     accumulators *sums) {
     cursor.panel += round * 2 * PLANES;
