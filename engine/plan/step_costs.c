@@ -1,27 +1,43 @@
-/* Only ratios of costs matter, so one set of rates serves all GPUs. Where the rates are uncertain,
- * they overstate what a row costs, so that drafts are more often missed than wasted. */
+/* Only the ratios of costs matter, so an H100 stands for all GPUs, and two cores of an EPYC for all
+ * CPUs with the same kernel set. */
 #include "engine/plan/step_costs.h"
 
 #include <math.h>
 
 #include "engine/plan/cost.h"
-#include "engine/plan/timing.h"
 
-/* An H100's bandwidth and links, with half of its FLOP/s, which is the ratio of an A100. */
-static const ls_hardware typical_gpu = {.peak_rates = {.bytes = 3350e9, .flops = 495e12},
-                                        .links = {.latency_s = 16.7e-6,
-                                                  .peer_latency_s = 3.6e-6,
-                                                  .sum_bytes_per_s = 450e9,
-                                                  .exchange_bytes_per_s = 450e9}};
-/* After a step with drafts, the GPU is idle until the host has committed it and launched the next.
- * This time is assumed, not measured. Such a step also lacks the kernels that are fused for one
- * row, which save the second time in each layer. */
-static const double gpu_idle_s = 150e-6, gpu_unfused_layer_s = 5e-6;
-/* On the CPU, the first few rows add more than the roofline says: this fraction of a step. */
-static const double cpu_drafting_share = 0.08;
-/* The shares of the peak rates that decode attention reaches. */
-static const ls_work gpu_attention_share = {.bytes = 0.9, .flops = 0.3},
-                     cpu_attention_share = {.bytes = 1, .flops = 0.5};
+/* What a device reaches in decode steps. */
+typedef struct {
+    ls_work matrices, attention; /* bytes and FLOPs a second */
+    double sent_bytes_per_s;     /* in collectives */
+    double layer_s;              /* of launches and latencies */
+    double logit_s;              /* of sampling with top-p, for each logit of a row */
+    /* What a step with drafts adds: a time, a time for each layer, and a share of one row's step.
+     */
+    double drafting_s, drafting_layer_s, drafting_share;
+} decode_rates;
+
+/* The matrices' rates follow the times of the linear kernel for 1 to 64 tokens, in bf16 and in 4
+ * bits. A step with drafts lacks the kernels that are fused for one row. After it, the GPU is idle
+ * until the host has committed it and launched the next; that time and the links' rate are assumed.
+ */
+static const decode_rates gpu_rates = {.matrices = {.bytes = 3e12, .flops = 320e12},
+                                       .attention = {.bytes = 2.9e12, .flops = 150e12},
+                                       .sent_bytes_per_s = 100e9,
+                                       .layer_s = 15e-6,
+                                       .logit_s = 0.03e-9,
+                                       .drafting_s = 150e-6,
+                                       .drafting_layer_s = 5e-6};
+
+static decode_rates cpu_rates(double flops_per_byte) {
+    const double bytes_per_s = 75e9, attention_share = 0.8;
+    ls_work peak = {.bytes = bytes_per_s, .flops = bytes_per_s * flops_per_byte};
+    return (decode_rates){.matrices = peak,
+                          .attention = {attention_share * peak.bytes, attention_share * peak.flops},
+                          .sent_bytes_per_s = 10e9,
+                          .logit_s = 2e-9,
+                          .drafting_share = 0.08};
+}
 
 /* Sets the costs of attention, which runs at `rates`. All layers see a context's first token, and
  * only those with full attention see more tokens than the sliding window has. */
@@ -42,22 +58,22 @@ static void set_attention_costs(const ls_plan_inputs *inputs, const ls_plan *pla
 
 ls_step_costs ls_estimate_step_costs(const ls_plan_inputs *inputs, const ls_plan *plan,
                                      double cpu_flops_per_byte) {
+    const ls_config *config = inputs->config;
     int rank = ls_busiest_rank(plan, inputs->ranks);
-    /* The unit is a second on a GPU, and the time to read a byte on the CPU. */
-    ls_work peak = inputs->on_gpu ? typical_gpu.peak_rates : (ls_work){1, cpu_flops_per_byte};
+    decode_rates rates = inputs->on_gpu ? gpu_rates : cpu_rates(cpu_flops_per_byte);
+    double sample_s = rates.logit_s * config->vocabulary / inputs->ranks;
     ls_step_costs costs = {0};
     for (int rows = 1; rows <= LS_MAX_SPECULATIVE_ROWS; rows++) {
-        ls_load load = {.sequences = rows, .tokens = 1};
-        ls_work matrices = ls_step_cost(inputs, plan, rank, load).matrices;
-        costs.rows[rows] =
-            inputs->on_gpu
-                ? ls_estimate_time(inputs, plan, &ls_h100_calibration, &typical_gpu, load).total_s
-                : hypot(matrices.bytes / peak.bytes, matrices.flops / peak.flops);
+        ls_cost cost = ls_step_cost(inputs, plan, rank, (ls_load){.sequences = rows, .tokens = 1});
+        /* The roofline has a round corner, because kernels overlap reading and computing only in
+         * part. */
+        double matrices_s = hypot(cost.matrices.bytes / rates.matrices.bytes,
+                                  cost.matrices.flops / rates.matrices.flops);
+        costs.rows[rows] = matrices_s + cost.sent_bytes / rates.sent_bytes_per_s +
+                           config->layers * rates.layer_s + rows * sample_s;
     }
-    costs.drafting = inputs->on_gpu ? gpu_idle_s + inputs->config->layers * gpu_unfused_layer_s
-                                    : cpu_drafting_share * costs.rows[1];
-    ls_work share = inputs->on_gpu ? gpu_attention_share : cpu_attention_share;
-    set_attention_costs(inputs, plan, rank,
-                        (ls_work){peak.bytes * share.bytes, peak.flops * share.flops}, &costs);
+    costs.drafting = rates.drafting_s + config->layers * rates.drafting_layer_s +
+                     rates.drafting_share * costs.rows[1];
+    set_attention_costs(inputs, plan, rank, rates.attention, &costs);
     return costs;
 }

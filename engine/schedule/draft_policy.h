@@ -20,6 +20,7 @@ void ls_update_acceptance(ls_acceptance *acceptance, bool accepted);
 typedef struct {
     int count;
     bool from_model; /* the tokens are codes for those that the model drafter will supply */
+    int32_t guess;   /* for a token in flight, which comes before `tokens` */
     int32_t tokens[LS_MAX_DECODE_ROWS];
     float chances[LS_MAX_DECODE_ROWS]; /* that each is accepted, if those before it were */
 } ls_proposal;

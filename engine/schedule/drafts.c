@@ -19,7 +19,8 @@ static bool uses_model_drafter(const ls_scheduler *self, const ls_sequence *sequ
 }
 
 /* Returns the most drafts that the sequence may have. It has none when it first samples in a slot:
- * they would delay its first token, and a model drafter's state there is still another sequence's. */
+ * they would delay its first token, and a model drafter's state there is still another sequence's.
+ */
 static int most_drafts(const ls_scheduler *self, const ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
     const ls_step_limits *limits = &self->settings.limits;
@@ -69,14 +70,11 @@ static void propose_from_host(const ls_scheduler *self, ls_sequence *sequence, i
         sequence->ngrams = ls_ngram_create(group->prompt_length, group->max_length);
     ls_ngram_propose(sequence->ngrams, sequence->tokens, sequence->token_count, guessed + most,
                      proposal);
-    if (sequence->constrained) {
+    if (sequence->constrained)
         apply_forced_tokens(self, sequence, guessed + most, proposal);
-        if (proposal->count > guessed)
-            proposal->count = self->settings.constraints.allowed_tokens(sequence, proposal->tokens,
-                                                                        proposal->count);
-    }
     proposal->count = LS_MAX(proposal->count - guessed, 0);
     if (guessed && proposal->count > 0) {
+        proposal->guess = proposal->tokens[0];
         proposal->chances[1] *= proposal->chances[0];
         memmove(proposal->tokens, proposal->tokens + 1, proposal->count * sizeof(int32_t));
         memmove(proposal->chances, proposal->chances + 1, proposal->count * sizeof(float));
@@ -109,8 +107,23 @@ static ls_proposal propose(ls_scheduler *self, ls_sequence *sequence) {
     return proposal;
 }
 
-/* Adds to the step as many of the drafts as there are pages for, and drops the others. */
+/* Cuts the drafts off at the first that the constraints forbid. Asking takes time, so it is done
+ * only for those that the policy has chosen. */
+static void drop_forbidden(const ls_scheduler *self, const ls_sequence *sequence,
+                           ls_proposal *drafts) {
+    int guessed = sequence->in_flight_tokens;
+    int32_t tokens[LS_MAX_DECODE_ROWS] = {drafts->guess};
+    memcpy(tokens + guessed, drafts->tokens, drafts->count * sizeof *tokens);
+    int allowed =
+        self->settings.constraints.allowed_tokens(sequence, tokens, guessed + drafts->count);
+    drafts->count = LS_MAX(allowed - guessed, 0);
+}
+
+/* Adds to the step the drafts that are allowed and that there are pages for, and drops the others.
+ */
 static void add_drafts(ls_scheduler *self, ls_sequence *sequence, ls_proposal *drafts) {
+    if (sequence->constrained)
+        drop_forbidden(self, sequence, drafts);
     ls_pages *pages = &sequence->pages;
     int end = ls_pages_reachable_length(self->pool, pages, pages->computed_tokens + drafts->count);
     drafts->count = end - pages->computed_tokens;

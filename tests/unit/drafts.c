@@ -141,6 +141,24 @@ static void drafts_wait_for_prefills_and_take_no_pages_from_others(void) {
     CU_ASSERT(events.preemptions == 0 && events.accepted_drafts > 0 && events.rejected_drafts > 0);
 }
 
+static void a_bad_model_drafter_costs_little_and_is_tried_again(void) {
+    ls_schedule_settings settings = settings_for(1, 64, 128, 128);
+    settings.limits.drafts = 7;
+    settings.drafts =
+        (ls_draft_settings){.source = LS_DRAFTS_FROM_MODEL, .costs = costs_with_free_rows(8)};
+    simulator *sim = simulator_create(settings, false);
+    simulator_add(sim, (request_spec){.prompt_tokens = 10, .max_tokens = 2000});
+    sim->rejects_all_drafts = true;
+    double wasted_steps = 0;
+    while (sim->steps < 1000) {
+        simulator_step(sim);
+        wasted_steps += sim->shape.model_drafts * settings.drafts.costs.drafter_step;
+    }
+    CHECK(wasted_steps < 50, "the drafter took the time of %g steps", wasted_steps);
+    sim->rejects_all_drafts = false;
+    CU_ASSERT(simulator_finish(sim).accepted_drafts > 300);
+}
+
 static void drafts_need_few_graphs(void) {
     ls_step_limits limits = {.slots = 256, .rows = 4096, .samples = 384};
     int plain = 0, all = 0;
@@ -158,5 +176,6 @@ int main(void) {
                      TEST(a_slower_model_drafter_makes_fewer_drafts),
                      TEST(a_set_acceptance_rate_gives_its_tokens_a_step),
                      TEST(drafts_wait_for_prefills_and_take_no_pages_from_others),
+                     TEST(a_bad_model_drafter_costs_little_and_is_tried_again),
                      TEST(drafts_need_few_graphs));
 }

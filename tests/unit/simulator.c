@@ -23,7 +23,7 @@ static int force_random_tokens(const ls_sequence *sequence, int32_t *tokens, int
     CU_ASSERT(sequence->constrained);
     int count = random_between(0, 1) ? 0 : random_between(1, most);
     for (int i = 0; i < count; i++)
-        tokens[i] = random_between(0, 3) == 0;
+        tokens[i] = random_between(0, 3) == 0 ? 1 : 0;
     return count;
 }
 
@@ -202,8 +202,9 @@ static void commit_oldest(simulator *self) {
         (self->next_step_index + LS_STEPS_IN_FLIGHT - self->steps_in_flight--) % LS_STEPS_IN_FLIGHT;
     for (int sample = 0; sample < self->samples[step_index]; sample++) {
         uint64_t hash = self->results[step_index][sample].hash;
-        ls_sample_owner owner = ls_commit(self->scheduler, step_index, sample, token_of(hash),
-                                          self->results[step_index][sample].valid);
+        ls_sample_owner owner =
+            ls_commit(self->scheduler, step_index, sample, token_of(hash),
+                      self->results[step_index][sample].valid && !self->rejects_all_drafts);
         self->events.accepted_drafts += owner.sequence && owner.draft_index > 0;
         if (owner.sequence && owner.is_prompt_logprob) {
             int count = ++((simulated_request *)owner.sequence->group->owner)->scores;

@@ -40,6 +40,7 @@ typedef struct {
     simulated_request requests[MAX_REQUESTS];
     int request_count, live_requests, steps;
     event_counts events;
+    bool rejects_all_drafts; /* as if the drafter were always wrong; not for penalties */
     const char *fault;
 
     void *step;
