@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "engine/replicas/messages.h"
+#include "engine/replicas/grammar_cache.h"
+#include "engine/replicas/submission.h"
 #include "engine/runtime/engine.h"
 
 /* The context of a request's events. */
@@ -15,6 +16,7 @@ typedef struct {
 typedef struct {
     ls_engine *engine;
     request_context *contexts; /* [ls_request_id's index] */
+    ls_grammar_cache grammars;
     int64_t commands_done;
     bool stopped;
 } leader;
@@ -33,8 +35,10 @@ void ls_end_job_for_lost_leader(const ls_engine *engine, int replica) {
 static void report_event(void *context, const ls_event *event) {
     const request_context *request = context;
     ls_report report = {.kind = LS_REPORT_EVENT, .id = request->id, .event = *event};
+    const char *problem = event->constraint_error ? event->constraint_error : "";
     const ls_span parts[] = {{(const char *)&report, sizeof report},
-                             {(const char *)event->top, event->top_count * sizeof *event->top}};
+                             {(const char *)event->top, event->top_count * sizeof *event->top},
+                             {problem, strlen(problem) + 1}};
     ls_channel_write(request->to_router, parts, LS_COUNT(parts));
 }
 
@@ -47,19 +51,32 @@ static void report_status(leader *self) {
     ls_channel_write(&self->engine->to_router, &(ls_span){(const char *)&report, sizeof report}, 1);
 }
 
-/* The request runs without text. Only rank 0 has its tokenizer, so stop strings are found there. */
+/* Ends a request whose grammar could not be read. */
+static void refuse_grammar(leader *self, request_context *context, ls_error *error) {
+    ls_error_set(error, "replica %d cannot use the grammar: %s",
+                 ls_group_self(self->engine->group)->replica, error->message);
+    report_event(context, &(ls_event){.token = LS_NO_TOKEN,
+                                      .constraint_error = error->message,
+                                      .state = LS_BROKEN,
+                                      .last = true});
+}
+
+/* The request runs without text, which rank 0 makes. So stop strings are found there. */
 static void submit(leader *self, const ls_command *command) {
     request_context *context = &self->contexts[command->id.index];
     *context = (request_context){.to_router = &self->engine->to_router, .id = command->id};
-    ls_request request = command->request;
-    request.prompt = (const int32_t *)(command + 1);
-    request.biases = (const ls_bias *)(request.prompt + request.prompt_tokens);
-    request.stop_tokens = (const int32_t *)(request.biases + request.bias_count);
-    request.tenant =
-        command->has_tenant ? (const char *)(request.stop_tokens + request.stop_token_count) : NULL;
+    ls_span grammar;
+    ls_request request = ls_read_submission(command, &grammar);
     request.on_event = report_event;
     request.context = context;
-    ls_add_request(self->engine, &request, ls_event_stream_create(&request));
+    ls_error error;
+    if (grammar.bytes > 0)
+        request.grammar = ls_receive_grammar(&self->grammars, grammar, &error);
+    if (grammar.bytes > 0 && !request.grammar)
+        refuse_grammar(self, context, &error);
+    else
+        ls_add_request(self->engine, &request, ls_event_stream_create(&request));
+    free((void *)request.bad_words);
 }
 
 static void carry_out(leader *self, const ls_command *command) {
@@ -94,7 +111,8 @@ static void talk_to_router(leader *self) {
 
 bool ls_lead_replica(ls_engine *engine, ls_error *error) {
     leader self = {.engine = engine,
-                   .contexts = ls_alloc(engine->plan.limits.slots, sizeof *self.contexts)};
+                   .contexts = ls_alloc(engine->plan.limits.slots, sizeof *self.contexts),
+                   .grammars.model_folder = engine->location.folder};
     bool ok = true;
     for (talk_to_router(&self); !self.stopped; talk_to_router(&self)) {
         ok = engine->request_count == 0 || ls_run_step(engine, error);
@@ -103,6 +121,7 @@ bool ls_lead_replica(ls_engine *engine, ls_error *error) {
         report_status(&self);
     }
     ls_drop_requests(engine);
+    ls_grammar_cache_free(&self.grammars);
     free(self.contexts);
     if (ok) /* this tells the router that the replica has stopped */
         ls_channel_free(&engine->to_router);

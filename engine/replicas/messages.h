@@ -15,7 +15,7 @@ typedef struct {
 /* From the router to a leader. */
 typedef struct {
     enum {
-        LS_COMMAND_SUBMIT, /* followed by the prompt, the biases, the stop tokens and the tenant */
+        LS_COMMAND_SUBMIT, /* see submission.h */
         LS_COMMAND_CANCEL,
         LS_COMMAND_FINISH_CHOICE, /* its text has reached a stop string */
         LS_COMMAND_STOP,
@@ -23,13 +23,13 @@ typedef struct {
     ls_request_id id;
     int choice;
     ls_request request;
-    bool has_tenant;
+    size_t tenant_bytes, grammar_bytes; /* 0 if the request has none */
 } ls_command;
 
 /* From a leader to the router. */
 typedef struct {
     enum {
-        LS_REPORT_EVENT, /* followed by its top logprobs; it has no text */
+        LS_REPORT_EVENT, /* followed by its top logprobs and any constraint_error; it has no text */
         LS_REPORT_STATUS,
     } kind;
     ls_request_id id;

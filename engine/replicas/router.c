@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "engine/replicas/leader.h"
-#include "engine/replicas/messages.h"
+#include "engine/replicas/submission.h"
 #include "engine/runtime/engine.h"
 
 /* The longest that ls_router_step waits for a report. It must return soon, because its caller may
@@ -78,26 +78,9 @@ static void send_command(ls_router *self, int replica, ls_command command) {
     send_to_leader(self, replica, (ls_span){(const char *)&command, sizeof command});
 }
 
-/* Returns the command that submits the request, with copies of its arrays. It has no id yet. */
-static ls_buffer make_submission(const ls_request *request) {
-    ls_command command = {
-        .kind = LS_COMMAND_SUBMIT, .request = *request, .has_tenant = request->tenant != NULL};
-    const ls_span parts[] = {
-        {(const char *)&command, sizeof command},
-        {(const char *)request->prompt, request->prompt_tokens * sizeof(int32_t)},
-        {(const char *)request->biases, request->bias_count * sizeof(ls_bias)},
-        {(const char *)request->stop_tokens, request->stop_token_count * sizeof(int32_t)},
-        {request->tenant, request->tenant ? strlen(request->tenant) + 1 : 0}};
-    ls_buffer submission = {0};
-    for (int i = 0; i < LS_COUNT(parts); i++)
-        if (parts[i].bytes > 0)
-            ls_append(&submission, parts[i]);
-    return submission;
-}
-
 void ls_router_submit(ls_router *router, const ls_request *request) {
     routed_request *routed = ls_alloc(1, sizeof *routed);
-    routed->submission = make_submission(request);
+    routed->submission = ls_write_submission(request);
     routed->events = ls_event_stream_create_with_text(router->engine, request);
     routed->choice_has_ended = ls_alloc(routed->events.choices, sizeof(bool));
     routed->assignment = ls_balancer_add(router->balancer, request, routed);
@@ -157,6 +140,8 @@ static void deliver_event(ls_router *self, int replica, const ls_report *report)
         return;
     ls_event event = report->event;
     event.top = (const ls_candidate *)(report + 1);
+    if (event.constraint_error)
+        event.constraint_error = (const char *)(event.top + event.top_count);
     routed->leader_has_ended = event.last;
     if (routed->choice_has_ended[event.choice] && event.state != LS_BROKEN)
         return;

@@ -43,7 +43,9 @@ struct ls_engine {
     ls_router *router;       /* only with several replicas */
 
     /* With several replicas, the rest belongs to the leader's thread on rank 0. */
-    int next_fence; /* of the next step; it also selects the step's staging buffers */
+    int next_fence;       /* of the next step; it also selects the step's staging buffers */
+    uint32_t *masks;      /* the latest step's, over the whole vocabulary */
+    size_t mask_capacity; /* in words */
     /* A replica's leader only. */
     ls_scheduler *scheduler;
     ls_channel to_router; /* only with several replicas */
@@ -54,6 +56,9 @@ struct ls_engine {
     int steps_in_flight;                      /* started, but not yet committed */
     ls_step_shape shapes[LS_STEPS_IN_FLIGHT]; /* [fence] */
     uint64_t clocks[LS_PHASES];
+    int constrained_requests; /* those of `request_count` that may need masks */
+    bool has_mask_debts;      /* see mask_budget.h */
+    double mask_seconds_granted;
 };
 
 /* What a finished step has downloaded for one sample. */

@@ -4,41 +4,48 @@
  * A group is the scheduler's record of a request, with a sequence for each of its `n` choices or
  * its beams. An event reports one token of one choice to the request's on_event callback. Its state
  * is LS_RUNNING if more follow, LS_STOPPED at a stop token or stop string, and LS_AT_LENGTH at
- * max_tokens. LS_BROKEN ends a request whose logits were not finite, for which the device samples
- * LS_NO_TOKEN. A group's `owner` is its request_state. */
+ * max_tokens. LS_BROKEN ends a request whose logits were not finite, or whose constraints allow no
+ * token. The device then samples LS_NO_TOKEN. A group's `owner` is its ls_request_state. */
+#include "engine/runtime/requests.h"
+
 #include <math.h>
 #include <openssl/sha.h>
 #include <stdlib.h>
 
 #include "base/host.h"
 #include "engine/runtime/engine.h"
-#include "engine/schedule/beams.h"
-
-/* What is needed to turn a request's samples into events. It is its group's `owner`. */
-typedef struct {
-    int32_t *stop_tokens; /* sorted, with the model's end tokens unless those are ignored */
-    int stop_token_count;
-    int max_tokens;
-    ls_beams *beams; /* or NULL */
-    ls_event_stream events;
-} request_state;
 
 static int compare_tokens(const void *a, const void *b) {
     return *(const int32_t *)a - *(const int32_t *)b;
 }
 
-/* Collects the request's stop tokens and, unless it ignores them, the model's EOS tokens, sorted
- * for binary search. */
-static void set_stop_tokens(request_state *state, const ls_config *config,
-                            const ls_request *request) {
-    int request_stop_count = request->stop_token_count;
-    int eos_count = request->ignore_eos ? 0 : config->eos_count;
-    state->stop_tokens = ls_alloc(request_stop_count + eos_count, sizeof(int32_t));
-    for (int i = 0; i < request_stop_count + eos_count; i++)
-        state->stop_tokens[i] = i < request_stop_count ? request->stop_tokens[i]
-                                                       : config->eos_tokens[i - request_stop_count];
-    state->stop_token_count = request_stop_count + eos_count;
-    qsort(state->stop_tokens, state->stop_token_count, sizeof(int32_t), compare_tokens);
+/* Returns the request's stop tokens and, `with_eos`, the model's EOS tokens, sorted for binary
+ * search. The caller frees them. */
+static int32_t *list_stop_tokens(const ls_config *config, const ls_request *request, bool with_eos,
+                                 int *count) {
+    int32_t *tokens = ls_alloc(request->stop_token_count + config->eos_count, sizeof *tokens);
+    *count = 0;
+    for (int i = 0; i < request->stop_token_count; i++)
+        tokens[(*count)++] = request->stop_tokens[i];
+    for (int i = 0; with_eos && i < config->eos_count; i++)
+        tokens[(*count)++] = config->eos_tokens[i];
+    qsort(tokens, *count, sizeof *tokens, compare_tokens);
+    return tokens;
+}
+
+/* Sets up the masks for the request's grammar, bad_words and min_tokens. Even with ignore_eos, an
+ * EOS token is allowed only where the output may end. */
+static void constrain(ls_engine *engine, ls_sequence_group *group, const ls_request *request) {
+    ls_request_state *state = group->owner;
+    int count = 0;
+    int32_t *end_tokens = list_stop_tokens(&engine->config, request, /* with_eos */ true, &count);
+    state->constraints =
+        ls_constraints_create(request, end_tokens, count, engine->config.vocabulary);
+    free(end_tokens);
+    state->mask_debts = ls_alloc(group->sequence_count, sizeof *state->mask_debts);
+    for (int i = 0; i < group->sequence_count; i++)
+        group->sequences[i].constrained = ls_constraints_read_tokens(state->constraints);
+    engine->constrained_requests++;
 }
 
 /* Whether the token is among the checkpoint's suppress_tokens, which are never generated. */
@@ -71,9 +78,10 @@ static ls_namespace tenant_namespace(const char *tenant) {
 }
 
 void ls_add_request(ls_engine *engine, const ls_request *request, ls_event_stream events) {
-    request_state *state = ls_alloc(1, sizeof *state);
-    *state = (request_state){.max_tokens = request->max_tokens, .events = events};
-    set_stop_tokens(state, &engine->config, request);
+    ls_request_state *state = ls_alloc(1, sizeof *state);
+    *state = (ls_request_state){.max_tokens = request->max_tokens, .events = events};
+    state->stop_tokens =
+        list_stop_tokens(&engine->config, request, !request->ignore_eos, &state->stop_token_count);
     if (request->beam_width > 1)
         state->beams =
             ls_beams_create(request->beam_width, request->length_penalty, request->max_tokens,
@@ -87,16 +95,22 @@ void ls_add_request(ls_engine *engine, const ls_request *request, ls_event_strea
     ls_request with_merged_biases = *request;
     ls_bias *biases = merge_biases(&engine->config, request, &with_merged_biases.bias_count);
     with_merged_biases.biases = biases;
-    ls_scheduler_add(engine->scheduler, &with_merged_biases, tenant_namespace(request->tenant),
-                     top_logit_count, state);
+    ls_sequence_group *group =
+        ls_scheduler_add(engine->scheduler, &with_merged_biases, tenant_namespace(request->tenant),
+                         top_logit_count, state);
     free(biases);
+    if (ls_has_constraints(request))
+        constrain(engine, group, request);
     engine->request_count++;
 }
 
 static void end_request(ls_engine *engine, ls_sequence_group *group) {
-    request_state *state = group->owner;
+    ls_request_state *state = group->owner;
     ls_event_stream_free(&state->events);
     ls_beams_destroy(state->beams);
+    engine->constrained_requests -= state->constraints != NULL;
+    ls_constraints_destroy(state->constraints);
+    free(state->mask_debts);
     free(state->stop_tokens);
     free(state);
     ls_scheduler_remove(engine->scheduler, group);
@@ -114,7 +128,7 @@ void ls_drop_cancelled(ls_engine *engine) {
     for (ls_sequence_group *group = ls_scheduler_oldest_group(engine->scheduler), *next; group;
          group = next) {
         next = TAILQ_NEXT(group, link);
-        if (((request_state *)group->owner)->events.cancelled)
+        if (((ls_request_state *)group->owner)->events.cancelled)
             end_request(engine, group);
     }
     engine->has_cancelled = false;
@@ -123,7 +137,7 @@ void ls_drop_cancelled(ls_engine *engine) {
 void ls_cancel_requests(ls_engine *engine, const void *context) {
     for (ls_sequence_group *group = ls_scheduler_oldest_group(engine->scheduler); group;
          group = TAILQ_NEXT(group, link)) {
-        request_state *state = group->owner;
+        ls_request_state *state = group->owner;
         if (state->events.context == context) {
             state->events.cancelled = true;
             engine->has_cancelled = true;
@@ -139,12 +153,12 @@ void ls_cancel_requests(ls_engine *engine, const void *context) {
 
 void ls_finish_choice(ls_engine *engine, const void *context, int choice) {
     ls_sequence_group *group = ls_scheduler_oldest_group(engine->scheduler);
-    while (group && ((request_state *)group->owner)->events.context != context)
+    while (group && ((ls_request_state *)group->owner)->events.context != context)
         group = TAILQ_NEXT(group, link);
     if (!group || group->sequences[choice].status == LS_SEQUENCE_FINISHED)
         return;
     ls_scheduler_finish(engine->scheduler, &group->sequences[choice]);
-    if (--((request_state *)group->owner)->events.unfinished_choices == 0)
+    if (--((ls_request_state *)group->owner)->events.unfinished_choices == 0)
         end_request(engine, group);
     ls_sleep_if_idle(engine);
 }
@@ -186,7 +200,7 @@ static int list_top_logprobs(const ls_engine *engine, const ls_sample_result *re
 /* Emits the event, with the prompt tokens that the prefix cache supplied. Returns whether its
  * choice is still running. */
 static bool emit(const ls_sequence_group *group, ls_event event) {
-    request_state *state = group->owner;
+    ls_request_state *state = group->owner;
     event.cached_tokens = group->cached_tokens;
     return ls_emit_event(&state->events, event) == LS_RUNNING;
 }
@@ -195,11 +209,8 @@ static bool emit(const ls_sequence_group *group, ls_event event) {
  * max_tokens 0 wants only prompt logprobs, so its one sampled token is hidden. */
 static void deliver_token(ls_engine *engine, ls_sequence *sequence, ls_event event) {
     ls_sequence_group *group = sequence->group;
-    const request_state *state = group->owner;
-    event.choice = (int)(sequence - group->sequences);
+    const ls_request_state *state = group->owner;
     event.token = state->max_tokens > 0 ? event.token : LS_NO_TOKEN;
-    event.accepted_drafts = sequence->accepted_drafts;
-    event.rejected_drafts = sequence->rejected_drafts;
     bool is_stop_token = bsearch(&event.token, state->stop_tokens, state->stop_token_count,
                                  sizeof(int32_t), compare_tokens);
     if (is_stop_token)
@@ -210,9 +221,21 @@ static void deliver_token(ls_engine *engine, ls_sequence *sequence, ls_event eve
         ls_scheduler_finish(engine->scheduler, sequence);
 }
 
+/* Ends a choice in which the mask allowed no token. Unless its grammar is complete, that breaks the
+ * request. */
+static void deliver_dead_end(ls_engine *engine, ls_sequence *sequence, ls_event event) {
+    const ls_request_state *state = sequence->group->owner;
+    ls_choice_output output = ls_output_of(sequence);
+    output.token_count--; /* the LS_NO_TOKEN that has just been committed */
+    event.constraint_error = ls_constraints_explain_dead_end(state->constraints, output);
+    event.state = event.constraint_error ? LS_BROKEN : LS_STOPPED;
+    emit(sequence->group, event);
+    ls_scheduler_finish(engine->scheduler, sequence);
+}
+
 /* Emits all tokens of a finished search's best beams, one choice after another. */
 static void emit_beams(const ls_sequence_group *group) {
-    const request_state *state = group->owner;
+    const ls_request_state *state = group->owner;
     for (int choice = 0; choice < state->events.choices; choice++) {
         int count = 0;
         ls_beam_token *tokens = ls_beams_result(state->beams, choice, &count);
@@ -242,7 +265,7 @@ static void drop_suppressed(const ls_config *config, ls_top_logit *top_logits, i
  * the surviving beams or ends and emits its results. */
 static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_sample_result *result) {
     ls_sequence_group *group = beam->group;
-    ls_beams *beams = ((request_state *)group->owner)->beams;
+    ls_beams *beams = ((ls_request_state *)group->owner)->beams;
     /* A beam with no generated tokens means that the search is at its start. */
     if (beam->token_count == group->prompt_length)
         ls_beams_restart(beams);
@@ -264,15 +287,21 @@ static void deliver_beam(ls_engine *engine, ls_sequence *beam, const ls_sample_r
 
 void ls_deliver(ls_engine *engine, ls_sample_owner owner, const ls_sample_result *result) {
     ls_sequence_group *group = owner.sequence->group;
-    const request_state *state = group->owner;
+    const ls_request_state *state = group->owner;
     ls_candidate top[LS_MAX_TOP_LOGPROBS];
-    ls_event event = {.of_prompt = owner.is_prompt_logprob,
+    ls_event event = {.choice = owner.is_prompt_logprob ? 0 : ls_output_of(owner.sequence).choice,
+                      .of_prompt = owner.is_prompt_logprob,
                       .token = result->sampled.token,
                       .logprob = result->sampled.logprob,
-                      .top = top};
-    if (!state->beams && (owner.is_prompt_logprob || group->sampling.wants_top_logits))
+                      .top = top,
+                      .accepted_drafts = owner.sequence->accepted_drafts,
+                      .rejected_drafts = owner.sequence->rejected_drafts};
+    if (event.token != LS_NO_TOKEN && !state->beams &&
+        (owner.is_prompt_logprob || group->sampling.wants_top_logits))
         event.top_count = list_top_logprobs(engine, result, group->top_logit_count, top);
-    if (event.token == LS_NO_TOKEN)
+    if (result->sampled.nothing_allowed && state->constraints)
+        deliver_dead_end(engine, owner.sequence, event);
+    else if (event.token == LS_NO_TOKEN)
         emit(group, (ls_event){.token = LS_NO_TOKEN, .state = LS_BROKEN});
     else if (owner.is_prompt_logprob)
         emit(group, event);

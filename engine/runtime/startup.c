@@ -22,6 +22,7 @@
 #include "engine/plan/step_costs.h"
 #include "engine/runtime/agreement.h"
 #include "engine/runtime/engine.h"
+#include "engine/runtime/masks.h"
 #include "engine/runtime/weights_digest.h"
 #include "parallel/group/replicas.h"
 
@@ -50,6 +51,12 @@ static bool fetch_model(ls_engine *self, unsigned parts, ls_error *error) {
     ls_progress notices = {report_only_notices, &self->settings.progress};
     ok = is_rank0 || ls_hub_locate(settings->model, parts & ~LS_HUB_TOKENIZER, false, notices,
                                    &self->location, error);
+    /* Another replica's leader needs the tokenizer only for grammars, so it may go without. */
+    if (ok && !is_rank0 && (parts & LS_HUB_TOKENIZER) && ls_group_self(self->group)->rank == 0) {
+        ls_location same_commit = self->location;
+        ls_hub_locate(settings->model, LS_HUB_TOKENIZER, false, notices, &same_commit,
+                      &(ls_error){0});
+    }
     ok = ls_group_all_ok(self->job, ok, error);
     ls_group_expect_progress(self->job, true);
     return ok;
@@ -326,7 +333,8 @@ static bool start_scheduling(ls_engine *self, uint64_t hash_key, ls_error *error
                                      .host_pages = self->plan.host_pages,
                                      .hash_key = hash_key,
                                      .prefix_caching = !self->settings.no_prefix_cache,
-                                     .pad_batches = self->shard.runner.has_graphs};
+                                     .pad_batches = self->shard.runner.has_graphs,
+                                     .constraints = ls_request_constraint_hooks};
     if (ok && ls_group_self(self->group)->rank == 0)
         self->scheduler = ls_scheduler_create(&schedule);
     if (ok && replicas > 1 && ls_group_self(self->job)->rank == 0)
@@ -384,6 +392,7 @@ void ls_engine_destroy(ls_engine *engine) {
     ls_plan_free(&engine->plan);
     ls_plan_free(&engine->striped_plan);
     ls_tokenizer_destroy(engine->tokenizer);
+    free(engine->masks);
     ls_config_free(&engine->config);
     ls_group_expect_progress(engine->job, false);
     ls_group_release(engine->job);

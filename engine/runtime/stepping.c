@@ -7,12 +7,19 @@
  * sleep instead of spinning. A step's shape is the lengths of its arrays, and its samples are the
  * new tokens and prompt logprobs that it yields.
  *
+ * A step's masks depend on the tokens of the step before it. So a step that has masks is launched
+ * in two halves: while its forward pass runs, rank 0 commits the earlier step, works out the masks
+ * and broadcasts them, and then all ranks launch the sampling.
+ *
  * All of this happens within one replica: here, rank 0 is its leader. */
+#include "base/host.h"
 #include "engine/runtime/engine.h"
+#include "engine/runtime/masks.h"
 
 typedef struct {
     enum { STEP, MEASURE_RATES, SLEEP, STOP } kind;
     ls_step_shape shape;
+    int masks;
 } command;
 
 /* Tells the watchdog whether rank 0 is waiting for other ranks or a GPU, in which case a long stall
@@ -37,13 +44,32 @@ void ls_sleep_if_idle(ls_engine *engine) {
     expect_progress(engine, false);
 }
 
-/* Collective. Broadcasts the step that rank 0 has staged, and launches it. */
-static void start_step(ls_engine *self, const ls_step_shape *shape) {
+/* Collective. Broadcasts the step that rank 0 has staged, and launches it. If it has masks, only
+ * the forward pass is launched, and sample_with_masks must follow. */
+static void start_step(ls_engine *self, const command *step) {
+    ls_runner *runner = &self->shard.runner;
     int fence = self->next_fence;
-    ls_group_broadcast(self->group, self->shard.runner.staged_steps[fence],
-                       ls_step_at(/* base */ NULL, shape).bytes);
-    ls_runner_start(&self->shard.runner, fence, shape);
+    ls_group_broadcast(self->group, runner->staged_steps[fence],
+                       ls_step_at(/* base */ NULL, &step->shape).bytes);
+    if (step->masks > 0)
+        ls_runner_start_forward(runner, fence, &step->shape);
+    else
+        ls_runner_start(runner, fence, &step->shape);
     self->next_fence = (fence + 1) % LS_FENCES;
+}
+
+/* Collective. Rank 0, which must have committed all earlier steps, works out the newest step's
+ * masks and broadcasts them. Then all ranks launch its sampling. */
+static void sample_with_masks(ls_engine *self, const command *step) {
+    int fence = (self->next_fence + LS_FENCES - 1) % LS_FENCES;
+    size_t words = step->masks * ls_mask_words(self->config.vocabulary);
+    self->masks = ls_reserve(self->masks, &self->mask_capacity, words, sizeof *self->masks);
+    if (self->scheduler) {
+        ls_fill_masks(self, fence, &step->shape, self->masks);
+        expect_progress(self, true);
+    }
+    ls_group_broadcast(self->group, self->masks, words * sizeof *self->masks);
+    ls_runner_start_sampling(&self->shard.runner, fence, &step->shape, self->masks, step->masks);
 }
 
 /* Waits for the oldest in-flight step, gives its tokens to the scheduler, and delivers their
@@ -86,13 +112,20 @@ static bool commit_steps(ls_engine *self, int steps_to_leave, ls_error *error) {
 bool ls_run_step(ls_engine *engine, ls_error *error) {
     int fence = engine->next_fence;
     command next = {.kind = STEP};
+    ls_pause_slow_sequences(engine);
     bool started = ls_schedule(engine->scheduler, fence, engine->shard.runner.staged_steps[fence],
                                &next.shape);
     if (started) {
+        next.masks = ls_assign_masks(engine, fence, &next.shape);
         send_command(engine, next);
-        start_step(engine, &next.shape);
+        start_step(engine, &next);
         engine->shapes[fence] = next.shape;
         engine->steps_in_flight++;
+    }
+    if (next.masks > 0) {
+        if (!commit_steps(engine, /* steps_to_leave */ 1, error))
+            return false;
+        sample_with_masks(engine, &next);
     }
     /* A GPU keeps working on the newest step while the host commits the one before it. But the
      * scheduler cannot go on from a step with drafts until it knows which were accepted. */
@@ -126,8 +159,10 @@ bool ls_follow_leader(ls_engine *engine, ls_error *error) {
             ls_group_sleep(engine->group);
         ls_group_broadcast(engine->group, &next, sizeof next);
         if (next.kind == STEP)
-            start_step(engine, &next.shape);
-        else if (next.kind == MEASURE_RATES && !ls_measure_rates(engine, &(ls_work){0}, error))
+            start_step(engine, &next);
+        if (next.masks > 0)
+            sample_with_masks(engine, &next);
+        if (next.kind == MEASURE_RATES && !ls_measure_rates(engine, &(ls_work){0}, error))
             return false;
     }
     return true;

@@ -2,10 +2,14 @@
  * `plan` has the sizes of this run, and `striped_plan` those that --kv-layout stripe would give;
  * that has no pages unless it would hold more. A setting of 0 was not given. */
 #include "base/overflow.h"
+#include "engine/runtime/constraints.h"
 #include "engine/runtime/engine.h"
 #include "engine/schedule/beams.h"
 
-enum { MAX_CHOICES = 128 };
+enum {
+    MAX_CHOICES = 128,
+    MAX_BAD_WORD_TOKENS = 16384, /* in all; each mask looks at every bad word */
+};
 
 static bool check_token(const ls_engine *engine, const char *field, int32_t token,
                         ls_error *error) {
@@ -26,6 +30,22 @@ static bool check_tokens(const ls_engine *engine, const ls_request *request, ls_
     for (int i = 0; ok && i < request->stop_token_count; i++)
         ok = check_token(engine, "stop_token_ids", request->stop_tokens[i], error);
     return ok;
+}
+
+static bool check_bad_words(const ls_engine *engine, const ls_request *request, ls_error *error) {
+    int64_t total_tokens = 0;
+    for (int i = 0; i < request->bad_word_count; i++) {
+        const ls_bad_word *word = &request->bad_words[i];
+        if (word->token_count < 1 || !word->tokens)
+            return ls_fail(error, "entry %d of bad_words has no tokens", i);
+        total_tokens += word->token_count;
+        if (total_tokens > MAX_BAD_WORD_TOKENS)
+            return ls_fail(error, "bad_words has more than %d tokens in all", MAX_BAD_WORD_TOKENS);
+        for (int j = 0; j < word->token_count; j++)
+            if (!check_token(engine, "bad_words", word->tokens[j], error))
+                return false;
+    }
+    return true;
 }
 
 /* Completes an error about a KV cache that is too small with what to do about it: use --kv-layout
@@ -109,6 +129,8 @@ static bool check_beams(const ls_engine *engine, const ls_request *request, ls_e
     if (ls_checkpoint_stop_string_count(engine, request) > 0)
         return ls_fail(error, "beam search takes no stop strings, and this checkpoint's "
                               "generation_config.json has stop_strings");
+    if (ls_has_constraints(request))
+        return ls_fail(error, "beam search takes no grammar, bad_words or min_tokens");
     if (request->choices > width)
         return ls_fail(error, "n %d is more than beam_width %d", request->choices, width);
     if (request->max_tokens == 0 || request->stop_count > 0 || request->bias_count > 0 ||
@@ -146,6 +168,7 @@ static bool check_fields(const ls_request *request, ls_error *error) {
         check_list("biases", request->biases, request->bias_count, error) &&
         check_list("stop_tokens", request->stop_tokens, request->stop_token_count, error) &&
         check_list("stops", (const void *)request->stops, request->stop_count, error) &&
+        check_list("bad_words", request->bad_words, request->bad_word_count, error) &&
         check_range("temperature", sampler->temperature, 0, 1000, error) &&
         check_range("top_p", sampler->top_p, 0, 1, error) &&
         check_range("min_p", sampler->min_p, 0, 1, error) &&
@@ -171,6 +194,10 @@ bool ls_engine_check(const ls_engine *engine, const ls_request *request, ls_erro
         return ls_fail(error, "n is at most %d", MAX_CHOICES);
     if (request->top_logprobs < 0 || request->top_logprobs > LS_MAX_TOP_LOGPROBS)
         return ls_fail(error, "top_logprobs is from 0 to %d", LS_MAX_TOP_LOGPROBS);
+    if (request->min_tokens < 0 || request->min_tokens > LS_MAX(request->max_tokens, 0))
+        return ls_fail(error, "min_tokens is from 0 to max_tokens, which is %d, not %d",
+                       request->max_tokens, request->min_tokens);
     return check_length(engine, request, error) && check_tokens(engine, request, error) &&
+           check_bad_words(engine, request, error) &&
            (request->beam_width <= 1 || check_beams(engine, request, error));
 }

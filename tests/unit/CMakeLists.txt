@@ -20,3 +20,8 @@ ls_c_test(findings SOURCES findings.c ${launch}/doctor/findings.c LINK ls_fields
 ls_c_test(grading
   SOURCES grading.c ${launch}/eval/rules.c ${launch}/eval/prose.c ${launch}/eval/statistics.c
   LINK ls_fields)
+
+set(runtime ${PROJECT_SOURCE_DIR}/engine/runtime)
+ls_c_test(constraints
+  SOURCES constraints.c ../text/fixture.c ${runtime}/constraints.c ${runtime}/mask_budget.c
+  LINK ls_text)
