@@ -12,16 +12,16 @@
 #include "text/grammar/builder.h"
 
 /* How a model writes the arguments of a tool call. All zeros means JSON. The strings are markup, as
- * ls_rule_markup takes it. */
+ * ls_rule_markup takes it. A bare key that the schema does not declare is [A-Za-z0-9_-]{1,64}. */
 typedef struct {
     /* If set, strings stand between two of these with no escapes, keys are bare, and there is no
      * white space, as in {city:<|"|>Oslo<|"|>,days:[1,2]}. */
     const char *quote;
     /* If before_key is set, the outermost object has no braces or commas. Each of its members is
      *     before_key KEY before_value VALUE after_value
-     * and `separator`, if set, stands between two members. KEY is raw text, and so is a VALUE that
-     * is a string; neither spells out the markup that follows it, less its outer white space. Any
-     * other VALUE is JSON. */
+     * and `separator`, if set, stands between two members. KEY is bare. A VALUE that is a string
+     * is raw text, unless after_value is NULL, and any other VALUE is JSON. No string spells out
+     * after_value, less its outer white space. */
     const char *before_key, *before_value, *after_value, *separator;
     bool python_constants; /* such a VALUE may also be True, False or None */
     bool sorted_keys;      /* properties come as Jinja's dictsort orders them, not as declared */
