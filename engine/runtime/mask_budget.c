@@ -11,7 +11,7 @@ static int compare_due(const void *left, const void *right) {
 void ls_repay_mask_debts(ls_mask_debt **debts, size_t count, double *granted) {
     double budget = LS_MASK_SECONDS_PER_STEP;
     *granted += budget;
-    qsort((void *)debts, count, sizeof *debts, compare_due);
+    qsort((void *)debts, count, sizeof(ls_mask_debt *), compare_due);
     for (size_t i = 0; i < count; i++) {
         double payment = fmin(debts[i]->seconds, budget);
         debts[i]->seconds -= payment;

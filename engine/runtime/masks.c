@@ -37,7 +37,7 @@ static ls_sequence **list_debtors(const ls_engine *engine, size_t *count) {
         for (int i = 0; constraints_of(group->sequences) && i < group->sequence_count; i++)
             if (debt_of(&group->sequences[i])->seconds > 0) {
                 debtors = (ls_sequence **)ls_reserve((void *)debtors, &capacity, *count + 1,
-                                                     sizeof *debtors);
+                                                     sizeof(ls_sequence *));
                 debtors[(*count)++] = &group->sequences[i];
             }
     return debtors;
@@ -48,7 +48,7 @@ void ls_pause_slow_sequences(ls_engine *engine) {
         return;
     size_t count = 0;
     ls_sequence **debtors = list_debtors(engine, &count);
-    ls_mask_debt **debts = (ls_mask_debt **)ls_alloc(count, sizeof *debts);
+    ls_mask_debt **debts = (ls_mask_debt **)ls_alloc(count, sizeof(ls_mask_debt *));
     for (size_t i = 0; i < count; i++)
         debts[i] = debt_of(debtors[i]);
     ls_repay_mask_debts(debts, count, &engine->mask_seconds_granted);
