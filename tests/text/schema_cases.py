@@ -52,6 +52,7 @@ CASES = {
         ["/a", "http://a b", "http://a/%2"],
     ),
     "email": (STRING | {"format": "email"}, ["a.b+c@d-e.org"], ["a..b@c.org", "a@-b.org", "a"]),
+    "local time": (STRING | {"format": "time", "pattern": "^..:..$"}, ["10:00"], ["10:00:00Z"]),
     "ipv6": (STRING | {"format": "ipv6"}, ["::", "1::2:1.2.3.4"], ["1::2::3", "1:2:3:4:5:6:7"]),
     "draft 4 bounds": (INTEGER | {"minimum": 1, "exclusiveMinimum": True}, [2], [1]),
     "rounded bound": (INTEGER | {"maximum": 2**64 - 1}, [2**63], [2**64]),

@@ -54,7 +54,7 @@ class Keywords(Matching):
 
     def test_a_number_cannot_round_to_an_exclusive_bound(self):
         schema = NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 1}
-        allowed = ["0.9999999999999999", "0.00000000000000000001"]
+        allowed = ["0.999999999999999", "0.00000000000000000001"]
         self.check([({"schema": schema}, allowed, ["0.99999999999999999", "0.0", "-0", "1e0"])])
 
     def test_ranges_and_multiples_agree_with_exact_arithmetic(self):

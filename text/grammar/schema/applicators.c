@@ -170,7 +170,8 @@ ls_value_set *ls_read_schema(ls_schema_compiler *compiler, const json_t *schema)
     static const char *const unenforceable[] = {
         "$dynamicRef", "$recursiveRef", "unevaluatedItems", "extends", "disallow", "divisibleBy"};
     for (int i = 0; i < LS_COUNT(unenforceable); i++)
-        if (ls_read_keyword(compiler, schema, unenforceable[i]))
+        if (ls_read_keyword(compiler, schema, unenforceable[i]) &&
+            !json_is_true(json_object_get(schema, unenforceable[i])))
             ls_schema_fail(compiler, compiler->keyword, "cannot be enforced");
     if (!ls_schema_spend(compiler, json_object_size(schema)))
         return compiler->no_values;

@@ -113,7 +113,8 @@ typedef struct {
     ls_value_set *all_values, *no_values;
     ls_shape any_array, any_object;
     ls_rule any_text, integers;
-    int constant_digits; /* the most that any numeric constant has on one side of its point */
+    int constant_digits;   /* the most that any numeric constant has */
+    bool excludes_numbers; /* some set may lack a number, and yet have those right next to it */
 
     int depth, proof_depth; /* of nested calls to ls_expand and to ls_is_empty */
     /* An attempt of ls_is_empty has met a cycle or gone too deep. Its results are discarded. */

@@ -65,7 +65,7 @@ static const struct {
     {"email", EMAIL, 0},
     {"idn-email", EMAIL, 0},
     {"hostname", HOSTNAME, 253},
-    {"idn-hostname", HOSTNAME, 253},
+    {"idn-hostname", "(?!.*--)" HOSTNAME, 253},
     {"ipv4", IPV4, 0},
     {"ipv6", IPV6, 0},
     {"uri", URI(""), 0},
@@ -77,8 +77,7 @@ static const struct {
     {"json-pointer", JSON_POINTER, 0},
     {"relative-json-pointer", "(0|[1-9]\\d{0,8})(#|" JSON_POINTER ")", 0},
     {"regex", NULL, 0},
-    /* From OpenAPI and pydantic. */
-    {"byte", BASE64, 0},
+    /* From pydantic. */
     {"base64", BASE64, 0},
     {"ipvanyaddress", IPV4 "|" IPV6, 0},
     {"uuid1", UUID("1", "[89ABab]"), 0},

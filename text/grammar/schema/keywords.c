@@ -57,16 +57,18 @@ static ls_rule read_strings(ls_schema_compiler *compiler, const json_t *schema) 
     ls_rule strings =
         least <= most ? ls_rule_any_text(compiler->builder, least, most) : LS_RULE_NOTHING;
     const json_t *pattern = ls_read_keyword(compiler, schema, "pattern");
+    ls_rule matching = compiler->any_text;
     if (json_is_string(pattern))
-        strings =
-            ls_common_texts(compiler, strings, ls_read_pattern(compiler, ls_string_span(pattern), LS_REGEX_SEARCH));
+        matching = ls_read_pattern(compiler, ls_string_span(pattern), LS_REGEX_SEARCH);
     else if (pattern)
         ls_schema_reject(compiler, "a string");
-    const json_t *format = ls_read_keyword(compiler, schema, "format");
-    if (json_is_string(format))
-        strings = ls_common_texts(compiler, strings,
-                                  ls_strings_of_format(compiler, json_string_value(format)));
-    return strings;
+    const char *format = json_string_value(ls_read_keyword(compiler, schema, "format"));
+    if (format) {
+        /* A format that contradicts the pattern is only a label, as with zod's local times. */
+        ls_rule both = ls_common_texts(compiler, matching, ls_strings_of_format(compiler, format));
+        matching = both != LS_RULE_NOTHING ? both : matching;
+    }
+    return ls_common_texts(compiler, strings, matching);
 }
 
 static ls_rule read_numbers(ls_schema_compiler *compiler, const json_t *schema, ls_rule numbers) {

@@ -120,8 +120,7 @@ ls_rule ls_number_equal_to(ls_schema_compiler *compiler, const json_t *number) {
     ls_span all = {value.digits, (size_t)value.count};
     ls_span whole = ls_slice(all, 0, (size_t)value.whole_count);
     ls_span fraction = ls_slice(all, whole.bytes, all.bytes);
-    compiler->constant_digits =
-        LS_MAX(compiler->constant_digits, (int)LS_MAX(whole.bytes, fraction.bytes));
+    compiler->constant_digits = LS_MAX(compiler->constant_digits, value.count);
     ls_rule end = fraction.bytes
                       ? after_point(builder, LS_SEQUENCE(builder, ls_rule_text(builder, fraction),
                                                          zeros(builder, 0, LS_UNBOUNDED)))
@@ -156,16 +155,11 @@ ls_rule ls_numbers_within(ls_schema_compiler *compiler, const json_t *bound, boo
                           bool exclusive) {
     ls_grammar_builder *builder = compiler->builder;
     decimal limit = decimal_of(bound);
-    /* Most readers round to a double, so 0.99999999999999999 is not below 1, and the next double
-     * becomes the bound. So it does if the bound was itself rounded, as 2^64 - 1 is. */
-    double value = json_number_value(bound), next = nextafter(value, is_maximum ? -DBL_MAX : DBL_MAX);
-    bool is_exact = fabs(value) <= 0x1p53;
-    bool was_rounded = json_is_real(bound) && !is_exact &&
-                       strspn(limit.digits + DBL_DIG, "0") < strlen(limit.digits + DBL_DIG);
-    if (was_rounded || (exclusive && is_exact && value != 0)) {
-        limit = decimal_of_real(next);
-        exclusive = false;
-    }
+    /* A bound such as 2^64 - 1 was rounded when it was read, so the next double takes its place. */
+    double value = json_real_value(bound);
+    if (fabs(value) > 0x1p53 && strpbrk(limit.digits + DBL_DIG, "123456789"))
+        limit = decimal_of_real(nextafter(value, is_maximum ? -DBL_MAX : DBL_MAX));
+    compiler->excludes_numbers |= exclusive && json_number_value(bound) != 0;
     /* A maximum leaves what a minimum at the same place refuses. */
     exclusive ^= is_maximum;
     ls_rule magnitudes = LS_SEQUENCE(builder, digits(builder, 1, LS_UNBOUNDED),
@@ -241,29 +235,50 @@ ls_rule ls_multiples_of(ls_schema_compiler *compiler, const json_t *number) {
     return LS_CHOICE(builder, zero, either_sign(builder, magnitudes));
 }
 
+/* Matches the decimals with at most this many digits on each side of the point. */
+static ls_rule decimals(ls_grammar_builder *builder, int most_digits, bool with_fractions) {
+    return LS_SEQUENCE(builder, either_sign(builder, whole_part(builder, most_digits)),
+                       with_fractions ? any_fraction(builder, most_digits) : LS_RULE_EMPTY);
+}
+
+/* Of the decimals, matches the integers and those with at most this many significant digits. */
+static ls_rule with_significant_digits(ls_grammar_builder *builder, int most) {
+    static const ls_code_range digit_or_point[] = {{'.', '.'}, {'0', '9'}};
+    ls_rule from_one = LS_SEQUENCE(
+        builder, digit_between(builder, 1, 9),
+        ls_rule_repeat(builder, ls_rule_characters(builder, digit_or_point, 2), 0, most));
+    ls_rule below_one = LS_SEQUENCE(builder, ls_rule_string(builder, "0."),
+                                    zeros(builder, 0, LS_UNBOUNDED), digits(builder, 0, most));
+    return either_sign(builder,
+                       LS_CHOICE(builder, digits(builder, 1, LS_UNBOUNDED), from_one, below_one));
+}
+
 ls_rule ls_write_numbers(ls_schema_compiler *compiler, ls_rule numbers) {
     ls_grammar_builder *builder = compiler->builder;
     if (numbers == LS_RULE_NOTHING)
         return numbers;
-    ls_rule whole = either_sign(builder, whole_part(builder, USUAL_DIGITS));
     if (numbers == compiler->integers)
-        return whole;
+        return decimals(builder, USUAL_DIGITS, false);
     if (numbers == compiler->all_values->scalars[LS_NUMBERS]) {
         static const ls_code_range letters[] = {{'E', 'E'}, {'e', 'e'}};
         static const ls_code_range signs[] = {{'+', '+'}, {'-', '-'}};
         ls_rule exponent = LS_SEQUENCE(
             builder, ls_rule_characters(builder, letters, 2),
             ls_rule_optional(builder, ls_rule_characters(builder, signs, 2)), digits(builder, 1, 2));
-        return LS_SEQUENCE(builder, whole, any_fraction(builder, USUAL_DIGITS),
+        return LS_SEQUENCE(builder, decimals(builder, USUAL_DIGITS, true),
                            ls_rule_optional(builder, exponent));
     }
     bool has_fractions = ls_texts_except(compiler, numbers, compiler->integers) != LS_RULE_NOTHING;
-    const int lengths[] = {LS_MAX(USUAL_DIGITS, compiler->constant_digits), MOST_DIGITS};
-    ls_rule written = LS_RULE_NOTHING;
-    for (int i = 0; i < LS_COUNT(lengths) && written == LS_RULE_NOTHING; i++) {
-        ls_rule fraction = has_fractions ? any_fraction(builder, lengths[i]) : LS_RULE_EMPTY;
-        whole = either_sign(builder, whole_part(builder, lengths[i]));
-        written = ls_common_texts(compiler, numbers, LS_SEQUENCE(builder, whole, fraction));
-    }
+    int most = LS_MAX(USUAL_DIGITS, compiler->constant_digits);
+    ls_rule spellings = decimals(builder, most, has_fractions);
+    /* Readers round to a double, so 0.99999999999999999 would not be below 1. With DBL_DIG digits,
+     * no number rounds to another. */
+    if (has_fractions && compiler->excludes_numbers)
+        spellings = ls_rule_intersection(
+            builder, spellings,
+            with_significant_digits(builder, LS_MAX(DBL_DIG, compiler->constant_digits)));
+    ls_rule written = ls_common_texts(compiler, numbers, spellings);
+    if (written == LS_RULE_NOTHING)
+        written = ls_common_texts(compiler, numbers, decimals(builder, MOST_DIGITS, has_fractions));
     return written;
 }

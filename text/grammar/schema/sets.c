@@ -133,6 +133,7 @@ static ls_shapes subtract_shapes(ls_schema_compiler *compiler, ls_shapes shapes,
 ls_value_set *ls_subtract(ls_schema_compiler *compiler, ls_value_set *first, ls_value_set *second) {
     ls_value_set *result = new_set(compiler);
     result->listed = first->listed;
+    compiler->excludes_numbers |= second->scalars[LS_NUMBERS] != LS_RULE_NOTHING;
     for (int type = 0; type < LS_SCALAR_TYPES; type++)
         result->scalars[type] =
             ls_texts_except(compiler, first->scalars[type], second->scalars[type]);
@@ -162,6 +163,7 @@ ls_value_set *ls_exactly_one(ls_schema_compiler *compiler, ls_value_set *const *
     for (int type = 0; type < LS_SCALAR_TYPES; type++) {
         text_counts texts = count_texts(compiler, sets, count, type);
         result->scalars[type] = ls_texts_except(compiler, texts.once, texts.twice);
+        compiler->excludes_numbers |= type == LS_NUMBERS && texts.twice != LS_RULE_NOTHING;
     }
     for (size_t i = 0; i < count; i++) {
         ls_shapes shapes = sets[i]->shapes;

@@ -288,8 +288,8 @@ void ls_subtract_shape(ls_schema_compiler *compiler, const ls_shape *first, cons
     else
         add_array_violations(compiler, second, &violations);
     if (second->unique_items.schema && !first->unique_items.schema)
-        ls_schema_fail(compiler, second->unique_items, "cannot be enforced within \"%s\"",
-                       compiler->keyword.keyword);
+        ls_schema_fail(compiler, second->unique_items,
+                       "cannot be enforced within \"not\", \"if\" or \"oneOf\"");
     for (size_t i = 0; i < violations.count; i++)
         ls_add_shape(compiler, result, ls_intersect_shapes(compiler, first, violations.items[i]));
 }
