@@ -134,8 +134,8 @@ class Notations(Matching):
 
     def test_bare_keys_and_raw_strings(self):
         self.check_notation(
-            {"quote": "<q>", "sorted_keys": True},
-            ['{city:<q>"\n<q>,days:[{on:<q><q>}],Unit:<q>c<q>,more:1}'],
+            {"quote": "<q>", "sorted_keys": True, "python_constants": True},
+            ['{city:<q>"\n<q>,days:[{on:<q><q>}],Unit:<q>c<q>,more:1}', "{city:<q><q>,days:None}"],
             ["{city:<q>a<q>b<q>}", "{city: <q>a<q>}", "{city:<q><q>,Unit:<q>c<q>,days:[]}"],
         )
 

@@ -23,7 +23,7 @@ typedef struct {
      * is raw text, unless after_value is NULL, and any other VALUE is JSON. No string spells out
      * after_value, less its outer white space. */
     const char *before_key, *before_value, *after_value, *separator;
-    bool python_constants; /* such a VALUE may also be True, False or None */
+    bool python_constants; /* such a VALUE, or any with `quote`, may also be True, False or None */
     bool sorted_keys;      /* properties come as Jinja's dictsort orders them, not as declared */
 } ls_notation;
 

@@ -88,7 +88,9 @@ static ls_rule write_containers(ls_schema_writer *writer, ls_value_set *set) {
 static ls_rule write_all_but_strings(ls_schema_writer *writer, ls_value_set *set) {
     ls_rule containers = write_containers(writer, set);
     ls_rule numbers = ls_write_numbers(writer->compiler, set->scalars[LS_NUMBERS]);
-    return LS_CHOICE(writer->builder, containers, numbers, write_constants(writer, set, false));
+    bool as_python = writer->notation->quote && writer->notation->python_constants;
+    return LS_CHOICE(writer->builder, containers, numbers, write_constants(writer, set, false),
+                     write_constants(writer, set, as_python));
 }
 
 static ls_rule write_set(ls_schema_writer *writer, ls_value_set *set) {
@@ -96,7 +98,7 @@ static ls_rule write_set(ls_schema_writer *writer, ls_value_set *set) {
     return LS_CHOICE(writer->builder, others, write_strings(writer, set->scalars[LS_STRINGS]));
 }
 
-ls_rule ls_write_value(ls_schema_writer *writer, ls_subschema *subschema) {
+ls_rule ls_write_subschema(ls_schema_writer *writer, ls_subschema *subschema) {
     return write_set(writer, ls_expand(writer->compiler, subschema));
 }
 
@@ -116,7 +118,7 @@ ls_rule ls_write_member(ls_schema_writer *writer, ls_rule names, ls_subschema *v
     const ls_notation *notation = writer->notation;
     if (names == LS_RULE_NOTHING)
         return names;
-    ls_rule rule = tagged ? write_tagged_value(writer, value) : ls_write_value(writer, value);
+    ls_rule rule = tagged ? write_tagged_value(writer, value) : ls_write_subschema(writer, value);
     if (tagged)
         return LS_SEQUENCE(builder, markup(writer, notation->before_key), names,
                            markup(writer, notation->before_value), rule,
@@ -183,7 +185,8 @@ ls_rule ls_write_document(ls_schema_compiler *compiler, ls_value_set *values,
                                .space = notation->quote ? LS_RULE_EMPTY : json_space(builder)};
     writer.comma = LS_SEQUENCE(builder, ls_rule_string(builder, ","), writer.space);
     writer.string_text = string_text(compiler, notation);
-    ls_rule rule = only_objects ? write_objects(&writer, values->shapes) : write_set(&writer, values);
+    ls_rule rule =
+        only_objects ? write_objects(&writer, values->shapes) : write_set(&writer, values);
     while (writer.deferred_count) {
         ls_value_set *set = writer.deferred[--writer.deferred_count];
         ls_rule_define(builder, set->written, write_shapes(&writer, set->shapes));

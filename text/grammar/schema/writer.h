@@ -23,7 +23,7 @@ typedef struct {
 /* Returns the rule of the values, or of just the objects among them. */
 ls_rule ls_write_document(ls_schema_compiler *compiler, ls_value_set *values,
                           const ls_notation *notation, bool only_objects);
-ls_rule ls_write_value(ls_schema_writer *writer, ls_subschema *subschema);
+ls_rule ls_write_subschema(ls_schema_writer *writer, ls_subschema *subschema);
 /* Returns the rule of members whose keys are `names`. They stand between the notation's tags if
  * `tagged` is set. */
 ls_rule ls_write_member(ls_schema_writer *writer, ls_rule names, ls_subschema *value, bool tagged);
