@@ -191,7 +191,7 @@ ls_value_set *ls_exactly_one(ls_schema_compiler *compiler, ls_value_set *const *
 
 /* shapes.c */
 
-ls_subschema *ls_item_at(const ls_shape *array, size_t index);
+ls_subschema *ls_item_subschema(const ls_shape *array, size_t index);
 /* Gives an object these properties, which must have different names. */
 void ls_set_properties(ls_schema_compiler *compiler, ls_shape *object, ls_property *properties,
                        size_t count);

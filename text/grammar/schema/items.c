@@ -73,7 +73,7 @@ static ls_list_rule write_items_with_witness(ls_schema_writer *writer, const ls_
         met.may_be_empty = end >= array->least;
     }
     for (int i = end - 1; i >= 0 && ls_schema_spend(compiler, 1); i--) {
-        ls_subschema *value = ls_item_at(array, (size_t)i);
+        ls_subschema *value = ls_item_subschema(array, (size_t)i);
         ls_rule item = ls_write_subschema(writer, value);
         ls_rule meeting =
             i < witness->first_index

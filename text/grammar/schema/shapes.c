@@ -3,7 +3,7 @@
 
 #include "text/grammar/schema/compiler.h"
 
-ls_subschema *ls_item_at(const ls_shape *array, size_t index) {
+ls_subschema *ls_item_subschema(const ls_shape *array, size_t index) {
     return index < array->prefix_count ? array->prefix[index] : array->rest;
 }
 
@@ -82,9 +82,10 @@ static bool intersect_arrays(ls_schema_compiler *compiler, const ls_shape *first
     array->prefix_count = LS_MAX(first->prefix_count, second->prefix_count);
     array->prefix = ls_schema_alloc(compiler, array->prefix_count, sizeof(ls_subschema *));
     for (size_t i = 0; i < array->prefix_count; i++)
-        array->prefix[i] = ls_both(compiler, ls_item_at(first, i), ls_item_at(second, i));
+        array->prefix[i] =
+            ls_both(compiler, ls_item_subschema(first, i), ls_item_subschema(second, i));
     for (int i = 0; i <= (int)array->prefix_count && i < array->most; i++)
-        if (ls_is_empty(compiler, ls_item_at(array, i)))
+        if (ls_is_empty(compiler, ls_item_subschema(array, i)))
             array->most = i;
 
     size_t kept = 0;
@@ -94,7 +95,7 @@ static bool intersect_arrays(ls_schema_compiler *compiler, const ls_shape *first
         bool is_in_rest = (size_t)witness.first_index >= array->prefix_count;
         if (is_in_rest && are_disjoint(compiler, array->rest, witness.value))
             return false;
-        ls_subschema *item = ls_item_at(array, witness.first_index);
+        ls_subschema *item = ls_item_subschema(array, witness.first_index);
         bool always_met = are_disjoint(compiler, item, ls_not(compiler, witness.value));
         if (!always_met)
             array->witnesses[kept++] = witness;
@@ -156,9 +157,9 @@ static bool intersect_objects(ls_schema_compiler *compiler, const ls_shape *firs
     }
     ls_set_properties(compiler, object, properties, count);
     object->other_count = first->other_count + second->other_count;
-    object->others = ls_schema_concatenate(compiler, first->others, first->other_count,
-                                           second->others, second->other_count,
-                                           sizeof *object->others);
+    object->others =
+        ls_schema_concatenate(compiler, first->others, first->other_count, second->others,
+                              second->other_count, sizeof *object->others);
     object->min_properties = (first->least > second->least ? first : second)->min_properties;
     const ls_shape *tagged = first->tag ? first : second;
     object->tag_name = tagged->tag_name;
@@ -184,9 +185,9 @@ const ls_shape *ls_intersect_shapes(ls_schema_compiler *compiler, const ls_shape
         .is_object = first->is_object,
         .least = LS_MAX(first->least, second->least),
         .most = LS_MIN(first->most, second->most),
-        .witnesses = ls_schema_concatenate(compiler, first->witnesses, first->witness_count,
-                                           second->witnesses, second->witness_count,
-                                           sizeof(ls_condition)),
+        .witnesses =
+            ls_schema_concatenate(compiler, first->witnesses, first->witness_count,
+                                  second->witnesses, second->witness_count, sizeof(ls_condition)),
         .witness_count = first->witness_count + second->witness_count,
     };
     bool possible = shape.is_object ? intersect_objects(compiler, first, second, &shape)
