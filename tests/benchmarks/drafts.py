@@ -2,7 +2,7 @@
 
 python3 -m tests.benchmarks.drafts [--draft ngram] [--cases edit,chat,batch] [MODEL] [-- OPTION...]
 
-The two settings take turns, and each figure is the best of the rounds. Options after -- go to bench.
+The two settings take turns, and each figure is its best round. Options after -- go to bench.
 """
 
 import argparse
@@ -102,7 +102,9 @@ def bench(given: argparse.Namespace, case: Case, draft: str) -> dict:
         file.flush()
         load = ["--input", file.name, "--batch", case.batch, "--new-tokens", case.new_tokens]
         options = [*load, "--draft", draft, "--repeats", 1, "--json", *given.options]
-        [row] = json_lines(output_of(*command("bench", given.model, *options, back_end=given.device)))
+        [row] = json_lines(
+            output_of(*command("bench", given.model, *options, back_end=given.device))
+        )
     return row
 
 

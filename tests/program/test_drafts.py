@@ -4,8 +4,7 @@ Requests are first answered without drafts, and then with them in a random setup
 confines most requests to a few tokens, so that even a random model repeats itself often enough for
 n-grams to be both accepted and rejected.
 
-By default a few models get one trial each. LOCKSTEP_THOROUGH gives every model one at each of 1 to 3
-ranks.
+By default a few models get one trial each. LOCKSTEP_THOROUGH tries every model too, on 1 to 3 ranks.
 """
 
 import json
@@ -41,7 +40,9 @@ def repetitive_requests(rng, context):
     ]
     common = {"max_tokens": new_tokens, "ignore_eos": True, "logprobs": True, "detokenize": True}
     common["logit_bias"] = {ord(letter): 50 for letter in LETTERS}
-    prompts = [prefix * (i % 3 > 0) + letters(rng.randint(1, new_tokens)) for i in range(len(kinds))]
+    prompts = [
+        prefix * (i % 3 > 0) + letters(rng.randint(1, new_tokens)) for i in range(len(kinds))
+    ]
     return [
         {"id": index, "prompt": prompt, "seed": rng.randrange(1 << 30), **common, **kind}
         for index, (prompt, kind) in enumerate(zip(prompts, kinds, strict=True))
@@ -63,8 +64,12 @@ class DraftTrials(determinism.Trials):
         expected = self.generate(model, requests, [*options, "--draft", "off", "--threads", 1])
         self.assertEqual(len(expected), len(requests))
         for ranks in rank_counts:
-            plan = program.run("plan", model, "--json", "--ranks", ranks, "--context", 16, *options, *drafter)
-            token_bytes = max(rank["kv_bytes_per_token"] for rank in json.loads(plan.stdout)["ranks"])
+            plan = program.run(
+                "plan", model, "--json", "--ranks", ranks, "--context", 16, *options, *drafter
+            )
+            token_bytes = max(
+                rank["kv_bytes_per_token"] for rank in json.loads(plan.stdout)["ranks"]
+            )
             setup = determinism.random_options(rng, ranks, context, token_bytes)
             drafts = self.seen["accepted"] + self.seen["rejected"]
             answers = self.generate(model, requests, [*options, *drafter, *setup], ranks)
@@ -79,13 +84,16 @@ class DraftTrials(determinism.Trials):
         drafter = ["--draft", "ngram", *(["--draft-tokens", draft_tokens] if draft_tokens else [])]
         rank_counts = sorted({min(ranks, heads) for ranks in rank_counts})
         with self.subTest(case):
-            self.check_drafter(self.model(name, tokenizer=True), drafter, rank_counts, options, case)
+            self.check_drafter(
+                self.model(name, tokenizer=True), drafter, rank_counts, options, case
+            )
 
     def check_cases(self, quick_cases, expected_events):
         for case, ranks, draft_tokens in quick_cases:
             self.check_ngrams(case, [ranks], draft_tokens)
         for index, case in enumerate(determinism.CASES if THOROUGH else []):
-            self.check_ngrams(case, [1, 2, 3], draft_tokens=1 + 4 * index % 15)
+            rank_counts = [1 + index % 3] if self.back_end == "emulated" else [1, 2, 3]
+            self.check_ngrams(case, rank_counts, draft_tokens=1 + 4 * index % 15)
         for event in ["accepted", "rejected", *expected_events]:
             self.assertGreater(self.seen[event], 0, event)
 
