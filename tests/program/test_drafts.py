@@ -4,7 +4,7 @@ Requests are first answered without drafts, and then with them in a random setup
 confines most requests to a few tokens, so that even a random model repeats itself often enough for
 n-grams to be both accepted and rejected.
 
-By default a few models get one trial each. LOCKSTEP_THOROUGH tries every model too, on 1 to 3 ranks.
+By default a few models get one trial each. LOCKSTEP_THOROUGH tries them all, on 1 to 3 ranks.
 """
 
 import json
