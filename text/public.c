@@ -4,7 +4,6 @@
 
 #include "base/fields.h"
 #include "text/chat/chat.h"
-#include "text/output/reply.h"
 #include "text/tokenizer/decoder.h"
 
 /* Turns a buffer into a terminated string that the caller frees, and stores its length in `*bytes`
@@ -42,14 +41,8 @@ static bool build_prompt(const ls_chat *chat, const ls_conversation *conversatio
                          ls_tokens *tokens, ls_reply_format *format, ls_error *error) {
     ls_buffer prompt = {0};
     bool ok = ls_chat_encode(chat, conversation, &prompt, tokens, error);
-    if (ok && format) {
-        bool with_tools = json_array_size(conversation->tools) > 0;
-        *format = ls_detect_reply_format(ls_chat_source(chat, with_tools), ls_contents(&prompt));
-        if (with_tools)
-            ls_set_tool_names(format, conversation->tools);
-        else
-            format->tool_calls = LS_TOOL_CALLS_NONE;
-    }
+    if (ok && format)
+        *format = ls_chat_reply_format(chat, conversation, ls_contents(&prompt));
     free(prompt.text);
     return ok;
 }

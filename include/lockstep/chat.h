@@ -195,7 +195,7 @@ ls_reply_parser *ls_reply_parser_create(ls_reply_format format,
 void ls_reply_parser_destroy(ls_reply_parser *parser);
 
 /* Copies the reply's next text, and calls `on_part` for each part that is now certain. The text
- * must be whole UTF-8 characters, as an ls_event's is; it may be empty. Text that may yet turn out
+ * is UTF-8, and may be empty or end inside a character. Text that may yet turn out
  * to be markup is held back, so set `last` with the final text to release it, and push no more.
  *
  * How the reply is cut into pushes does not change the content, reasoning or calls. The call cannot

@@ -10,6 +10,7 @@ from tests.text.rendering import SPECIAL_TOKENS
 
 EXPECTED = Path(__file__).with_name("chat_reference.json")
 TEMPLATES = CORPUS / "templates"
+NEWER_TEMPLATES = CORPUS / "newer" / "templates"
 
 
 def say(role, content, **more):
@@ -121,7 +122,7 @@ CONVERSATIONS = {
 
 def published_templates():
     """Yields each published template's name, with the files of a model that has it."""
-    for path in sorted(TEMPLATES.glob("*.jinja")):
+    for path in [*sorted(TEMPLATES.glob("*.jinja")), *sorted(NEWER_TEMPLATES.glob("*.jinja"))]:
         files = {"chat_template.jinja": path.read_bytes(), "tokenizer_config.json": SPECIAL_TOKENS}
         yield path.stem, files
 

@@ -6,6 +6,7 @@ Run from the repository's root: python -m tests.text.make_chat_reference
 import copy
 import datetime
 import json
+import re
 import tempfile
 from unittest import mock
 
@@ -14,7 +15,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import chat_template_utils
 
-from tests.text import conversations, language, rendering, small
+from tests.text import conversations, forms, language, rendering, small
 from tests.text.reference import digest
 
 NOW = datetime.datetime(2026, 3, 15, 12)  # as in render.c
@@ -30,21 +31,57 @@ FAILURES = (
 
 # The quirks that a user of transformers must know for each family. Lockstep finds them by probing.
 KNOW_DEVELOPER = ("gpt-oss", "gemma-4")
-TAKE_EITHER_ARGUMENTS = ("qwen3",)
-TAKE_TEXT_OR_CALLS = ("deepseek",)  # also needs arguments as text, and None as missing content
+TAKE_TEXT_ARGUMENTS = ("deepseek",)
+TAKE_EITHER_ARGUMENTS = ("qwen3(-8b|$)", "ministral", "medium", "devstral")
+TAKE_TEXT_OR_CALLS = ("deepseek-v3$",)  # also needs None as missing content
 TAKE_SINGLE_CALLS = ("llama-3", "gpt-oss")
-TAKE_SHORT_IDS = ("nemo",)
-NEED_CONTENT = ("qwen3",)
+TAKE_SHORT_IDS = ("nemo", "v0.3")
+TAKE_NAMED_IDS = ("kimi",)
+TAKE_THINKING_PARTS = ("ministral",)
+TAKE_CALLS_IN_CONTENT = ("granite",)
+TAKE_TOOLS_IN_SYSTEM_TEXT = ("deepseek",)
+NEED_CONTENT = ("qwen3", "devstral", "r1-0528")
 NEED_DESCRIPTIONS = ("gpt-oss",)
+
+DEEPSEEK_CALLS = {
+    False: "function<｜tool▁sep｜>tool_name\n```json\n{...}\n```",  # noqa: RUF001
+    True: "tool_name<｜tool▁sep｜>{...}",  # noqa: RUF001
+}
+
+
+def describe_tools(messages, tools, is_v31):
+    if messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": ""})
+    text = "\n\n" * bool(messages[0]["content"]) + "## Tools\nYou can call these tools:\n"
+    for function in (tool["function"] for tool in tools):
+        text += f"\n### {function['name']}\n"
+        if "description" in function:
+            text += f"Description: {function['description']}\n"
+        if "parameters" in function:
+            text += f"\nParameters: {json.dumps(function['parameters'], ensure_ascii=False)}\n"
+    text += "\nWrite a call exactly like this, with the tool's name and with arguments in JSON "
+    text += "that match its parameters:\n"
+    call = forms.DEEPSEEK.format(forms.DEEPSEEK_CALL.format(DEEPSEEK_CALLS[is_v31]))
+    messages[0]["content"] += text + call
+
+
+def move_into_content(message, is_among):
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    if reasoning and is_among(TAKE_THINKING_PARTS):
+        text = [{"type": "text", "text": message["content"]}] * bool(message["content"])
+        message["content"] = [{"type": "thinking", "thinking": reasoning}, *text]
+    if message.get("tool_calls") and is_among(TAKE_CALLS_IN_CONTENT):
+        calls = json.dumps([c["function"] for c in message.pop("tool_calls")], ensure_ascii=False)
+        message["content"] = f"{message['content'] or ''}<|tool_call|>{calls}"
 
 
 def adapt_calls(message, is_among):
     for call in message.get("tool_calls") or []:
         arguments = call["function"]["arguments"]
-        if is_among(TAKE_TEXT_OR_CALLS) and not isinstance(arguments, str):
+        if is_among(TAKE_TEXT_ARGUMENTS) and not isinstance(arguments, str):
             call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
         elif isinstance(arguments, str) and not is_among(
-            TAKE_TEXT_OR_CALLS + TAKE_EITHER_ARGUMENTS
+            TAKE_TEXT_ARGUMENTS + TAKE_EITHER_ARGUMENTS
         ):
             call["function"]["arguments"] = json.loads(arguments)
 
@@ -53,11 +90,14 @@ def adapt(name, conversation):
     """Returns the messages and tools in the shape that the named model's template needs."""
 
     def is_among(families):
-        return any(family in name.lower() for family in families)
+        return any(re.search(family, name.lower()) for family in families)
 
     text = json.dumps(conversation)
     if is_among(TAKE_SHORT_IDS):
         text = text.replace(conversations.CLOCK["id"], conversations.SHORT_CLOCK_ID)
+    if is_among(TAKE_NAMED_IDS):
+        text = text.replace(conversations.WEATHER["id"], "functions.weather:0")
+        text = text.replace(conversations.CLOCK["id"], "functions.clock:1")
     conversation = json.loads(text)
     pending, messages = conversation["messages"], []
     while pending:
@@ -70,6 +110,7 @@ def adapt(name, conversation):
         if is_among(NEED_CONTENT):
             message["content"] = message["content"] or ""
         adapt_calls(message, is_among)
+        move_into_content(message, is_among)
         if calls and is_among(TAKE_TEXT_OR_CALLS):
             messages += [{**message, "tool_calls": None}] * bool(message["content"])
             message["content"] = None
@@ -83,6 +124,8 @@ def adapt(name, conversation):
             messages.append(message)
     for tool in conversation.get("tools", []) * is_among(NEED_DESCRIPTIONS):
         tool["function"].setdefault("description", "")
+    if conversation.get("tools") and is_among(TAKE_TOOLS_IN_SYSTEM_TEXT):
+        describe_tools(messages, conversation["tools"], "V3.1" in name)
     return messages, conversation.get("tools")
 
 

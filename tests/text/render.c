@@ -3,12 +3,14 @@
  *
  *   {"template", "variables"} gives the text, and as "typed" its tainted bytes.
  *   {"tokenizer"} loads that file, and {"folder"} that folder's chat.
- *   {"messages", "tools", "variables", "generate", "continue"} gives the chat's text and ids.
+ *   {"messages", "tools", "variables", "generate", "continue"} gives the chat's text and ids,
+ *   and the number of its form of calls. replies.h has further fields for such a job.
  */
 #include <stdio.h>
 #include <time.h>
 
 #include "base/fields.h"
+#include "tests/text/replies.h"
 #include "text/chat/chat.h"
 #include "text/jinja/template.h"
 
@@ -64,7 +66,15 @@ static json_t *encode_chat(json_t *job, ls_error *error) {
         json_t *ids = json_array();
         for (size_t i = 0; i < tokens.count; i++)
             json_array_append_new(ids, json_integer(tokens.ids[i]));
-        answer = json_pack("{s:o, s:o}", "text", string_of(&text), "ids", ids);
+        ls_reply_format format = ls_chat_reply_format(chat, &conversation, ls_contents(&text));
+        answer = json_pack("{s:o, s:o, s:i, s:b}", "text", string_of(&text), "ids", ids, "form",
+                           format.tool_calls, "takes_tools", ls_chat_takes_tools(chat));
+        bool about_replies = json_object_get(job, "replies") || json_object_get(job, "constraint");
+        if (about_replies && !answer_about_replies(tokenizer, chat, format, job, answer, error)) {
+            json_decref(answer);
+            answer = NULL;
+        }
+        ls_reply_format_free(&format);
     }
     free(text.text);
     free(tokens.ids);

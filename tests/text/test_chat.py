@@ -275,9 +275,9 @@ class Corpus(InjectionCase):
 
     def test_templates_render_as_in_transformers(self):
         models = dict(conversations.published_templates())
-        self.assertEqual(len(models), 18)
+        self.assertEqual(len(models), 34)
         for name, files in models.items():
-            answers = chat(files, CONVERSATIONS.values())
+            answers = chat(files, CONVERSATIONS.values(), sanitized=False)
             self.compare(name, "text", answers)
             text = dict(zip(CONVERSATIONS, answers, strict=True))["two calls"].get("text")
             if b"tool_calls" in files[TEMPLATE]:

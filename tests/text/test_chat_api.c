@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/host.h"
 #include "lockstep/chat.h"
 #include "tests/support/suite.h"
 #include "tests/text/fixture.h"
@@ -155,6 +156,20 @@ static void gives_the_raw_bytes_of_tokens(void) {
     free(none);
 }
 
+static void loads_a_template_from_another_file(void) {
+    char *path = ls_format("%s/other.jinja", folder);
+    ls_error error = {""};
+    CU_ASSERT_PTR_NULL(ls_chat_load_template(folder, path, tokenizer, &error));
+    CHECK(strstr(error.message, path), "%s", error.message);
+    FILE *file = fopen(path, "w");
+    CU_ASSERT_FATAL(file && fputs("other", file) >= 0 && fclose(file) == 0);
+    ls_chat *other = ls_chat_load_template(folder, path, tokenizer, &error);
+    CU_ASSERT(other && ls_chat_mentions(other, true, "other") && !ls_chat_takes_tools(other));
+    ls_chat_destroy(other);
+    unlink(path);
+    free(path);
+}
+
 int main(void) {
     if (!mkdtemp(folder))
         return EXIT_FAILURE;
@@ -174,7 +189,8 @@ int main(void) {
             RUN_SUITE(TEST(builds_a_round_trip_with_a_tool), TEST(passes_variables_and_flags),
                       TEST(appends_the_ids_of_the_simple_call_and_keeps_control_tokens_as_text),
                       TEST(refuses_bad_requests_and_changes_nothing), TEST(describes_the_template),
-                      TEST(parses_the_reply_to_a_prompt), TEST(gives_the_raw_bytes_of_tokens));
+                      TEST(parses_the_reply_to_a_prompt), TEST(gives_the_raw_bytes_of_tokens),
+                      TEST(loads_a_template_from_another_file));
     else
         fprintf(stderr, "%s\n", error.message);
     ls_chat_destroy(chat);

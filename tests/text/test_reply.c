@@ -3,7 +3,7 @@
 
 #include "base/numbers.h"
 #include "tests/support/suite.h"
-#include "text/output/reply.h"
+#include "text/chat/recognition.h"
 #include "text/unicode.h"
 
 static const ls_reply_format plain = {0}, hermes = {.tool_calls = LS_TOOL_CALLS_HERMES},
@@ -218,14 +218,51 @@ static void holds_back_long_texts(void) {
     }
 }
 
+static void count_argument_bytes(void *count, const ls_reply_part *part) {
+    if (part->kind == LS_PART_CALL_ARGUMENTS)
+        *(size_t *)count += part->text_bytes;
+}
+
+/* Returns the length of the arguments that have been emitted when a reply has come this far, one
+ * byte at a time: `start`, and then `repeated` for 128 KiB. */
+static size_t streamed_bytes(ls_tool_call_format calls, const char *start, const char *repeated) {
+    size_t count = 0;
+    ls_reply_format format = {.tool_calls = calls, .streams_calls = true};
+    ls_reply_parser *parser = ls_reply_parser_create(format, count_argument_bytes, &count);
+    push(parser, ls_span_of(start), false);
+    for (size_t i = 0, period = strlen(repeated); i < 1 << 17; i++)
+        push(parser, (ls_span){repeated + i % period, 1}, false);
+    ls_reply_parser_destroy(parser);
+    return count;
+}
+
+/* Quadratic work would run into the test's time limit here too. */
+static void streams_long_arguments_as_they_come(void) {
+#define CODER "<tool_call><function=f><parameter=a>"
+    static const struct {
+        ls_tool_call_format calls;
+        const char *start, *repeated;
+    } cases[] = {
+        {LS_TOOL_CALLS_HERMES, "<tool_call>{\"name\": \"f\", \"arguments\": {\"a\": [", "1, "},
+        {LS_TOOL_CALLS_GEMMA4, "<|tool_call>call:f{a:<|\"|>", "<|"},
+        {LS_TOOL_CALLS_OLMO3, "<function_calls>f(a='", "b"},
+        {LS_TOOL_CALLS_QWEN3_CODER, CODER, "</parameter>    "},
+        {LS_TOOL_CALLS_QWEN3_CODER, CODER, "['\"</parameter><parameter=longer_than_its_markup>"}};
+    for (int i = 0; i < LS_COUNT(cases); i++) {
+        size_t bytes = streamed_bytes(cases[i].calls, cases[i].start, cases[i].repeated);
+        CHECK(bytes > 1 << 16, "case %d gave only %zu bytes", i, bytes);
+    }
+}
+
 static ls_reply_format detect(const char *source, const char *prompt) {
-    return ls_detect_reply_format(ls_span_of(source), ls_span_of(prompt));
+    ls_reply_format format = ls_recognise_reply_format(ls_span_of(source), ls_span_of(""));
+    return ls_reply_format_after(format, ls_span_of(prompt), /*continues=*/false);
 }
 
 static void detects_the_format(void) {
     CU_ASSERT(detect("<tool_call>", "").tool_calls == LS_TOOL_CALLS_HERMES);
-    CU_ASSERT(detect("<tool_call><arg_key>", "").tool_calls == LS_TOOL_CALLS_NONE);
-    CU_ASSERT(detect("<tool_call><function=", "").tool_calls == LS_TOOL_CALLS_NONE);
+    CU_ASSERT(detect("<tool_call></arg_key>", "").tool_calls == LS_TOOL_CALLS_GLM45);
+    CU_ASSERT(detect("<tool_call><function=", "").tool_calls == LS_TOOL_CALLS_QWEN3_CODER);
     CU_ASSERT(detect("ipython \"parameters\"", "").tool_calls == LS_TOOL_CALLS_LLAMA3);
     CU_ASSERT(detect("</think>", "a<think>\n").starts_in_reasoning);
     CU_ASSERT(detect("<think>", "<think> a").may_reason);
@@ -239,5 +276,5 @@ int main(void) {
                      TEST(keeps_the_spelling_of_arguments), TEST(leaves_the_rest_as_content),
                      TEST(holds_back_only_what_may_be_markup),
                      TEST(parses_alike_however_the_text_is_cut), TEST(holds_back_long_texts),
-                     TEST(detects_the_format));
+                     TEST(streams_long_arguments_as_they_come), TEST(detects_the_format));
 }

@@ -10,6 +10,9 @@
 #include "base/numbers.h"
 #include "text/chat/files.h"
 #include "text/chat/profile.h"
+#include "text/chat/recognition.h"
+#include "text/output/grammar.h"
+#include "text/output/tools.h"
 #include "text/tokenizer/guard.h"
 
 /* A prompt may be this multiple of its conversation's size, plus the extra bytes. */
@@ -108,13 +111,32 @@ ls_span ls_chat_source(const ls_chat *chat, bool with_tools) {
 }
 
 bool ls_chat_takes_tools(const ls_chat *chat) {
-    return ls_chat_mentions(chat, /*with_tools=*/true, "tools");
+    return template_for(chat, /*with_tools=*/true)->tools_place != LS_TOOLS_IN_VARIABLE ||
+           ls_chat_mentions(chat, /*with_tools=*/true, "tools");
 }
 
 const char *ls_chat_bos_token(const ls_chat *chat) {
     if (!ls_chat_mentions(chat, /*with_tools=*/false, "bos_token"))
         return NULL;
     return json_string_value(json_object_get(chat->files.special_tokens, "bos_token"));
+}
+
+ls_reply_format ls_chat_reply_format(const ls_chat *chat, const ls_conversation *conversation,
+                                     ls_span prompt) {
+    bool with_tools = json_array_size(conversation->tools) > 0;
+    ls_reply_format format = ls_reply_format_after(template_for(chat, with_tools)->format, prompt,
+                                                   conversation->continue_final_message);
+    if (with_tools)
+        ls_set_reply_tools(&format, conversation->tools);
+    else
+        format.tool_calls = LS_TOOL_CALLS_NONE;
+    return format;
+}
+
+bool ls_reply_grammar(const ls_chat *chat, const ls_reply_format *format,
+                      const ls_reply_constraint *constraint, ls_grammar **grammar,
+                      ls_error *error) {
+    return ls_build_reply_grammar(chat->tokenizer, format, constraint, grammar, error);
 }
 
 size_t ls_chat_max_prompt_bytes(size_t json_bytes) {

@@ -26,6 +26,10 @@ size_t ls_chat_max_prompt_bytes(size_t json_bytes);
 /* Returns the source of the template that is used for conversations with, or without, tools. */
 ls_span ls_chat_source(const ls_chat *chat, bool with_tools);
 
+/* Returns the format of the reply to a conversation that has been encoded as `prompt`. */
+ls_reply_format ls_chat_reply_format(const ls_chat *chat, const ls_conversation *conversation,
+                                     ls_span prompt);
+
 /* Appends the prompt to `text` and its ids to `tokens`. Only the template can write a control
  * token: one that is spelled out in the conversation is encoded as ordinary text. */
 bool ls_chat_encode(const ls_chat *chat, const ls_conversation *conversation, ls_buffer *text,

@@ -5,6 +5,7 @@
  * means no value at all, unlike Python's None and Jinja's Undefined. Text is "tainted" if it came
  * from the request, so that it may not become a control token. */
 #include "base/fields.h"
+#include "text/chat/history.h"
 #include "text/chat/messages.h"
 #include "text/jinja/text.h"
 
@@ -49,6 +50,7 @@ static ls_value make_variables(ls_run *run, const void *context) {
     ls_table_set(run, variables.table, ls_literal_string("add_generation_prompt"),
                  ls_boolean(conversation->add_generation_prompt));
     add_request_variables(run, variables.table, conversation->variables);
+    ls_place_tools(run, profile, variables);
     if (!json_object_get(conversation->variables, "documents"))
         ls_table_set(run, variables.table, ls_literal_string("documents"), ls_none());
     return variables;

@@ -10,6 +10,7 @@
 
 #include "base/fields.h"
 #include "base/numbers.h"
+#include "text/chat/history.h"
 #include "text/jinja/builtins.h"
 
 enum { SHORT_ID_BYTES = 9 };
@@ -21,13 +22,12 @@ typedef struct {
     size_t message_index; /* the message that is being validated, for errors */
 } message_reader;
 
-/* Returns a value of the kind LS_ABSENT if `object` is no dictionary or lacks the key. */
-static ls_value get_field(ls_run *run, ls_value object, const char *key) {
+ls_value ls_get_field(ls_run *run, ls_value object, const char *key) {
     return object.kind == LS_DICT ? ls_table_get(run, object.table, ls_literal_string(key))
                                   : (ls_value){0};
 }
 
-static void set_field(ls_run *run, ls_value object, const char *key, ls_value value) {
+void ls_set_field(ls_run *run, ls_value object, const char *key, ls_value value) {
     ls_table_set(run, object.table, ls_literal_string(key), value);
 }
 
@@ -36,9 +36,7 @@ static bool is_string_in_word_list(ls_value value, const char *words) {
     return value.kind == LS_STRING && ls_is_in_word_list(ls_bytes_of(value), words);
 }
 
-/* Copies a dictionary, except for its null fields and the fields in the space-separated list
- * `keys`. */
-static ls_value copy_without(ls_run *run, ls_value object, const char *keys) {
+ls_value ls_copy_without(ls_run *run, ls_value object, const char *keys) {
     const ls_table *fields = object.table;
     ls_value copy = ls_new_dict(run, fields->count);
     for (size_t i = 0; i < fields->count; i++)
@@ -71,8 +69,8 @@ static ls_value adapt_content(const message_reader *reader, ls_value content) {
                  reader->message_index);
     size_t string_start = ls_begin_string(run);
     for (size_t i = 0; i < content.count; i++) {
-        ls_value type = get_field(run, content.items[i], "type"),
-                 text = get_field(run, content.items[i], "text");
+        ls_value type = ls_get_field(run, content.items[i], "type"),
+                 text = ls_get_field(run, content.items[i], "text");
         if (type.kind == LS_STRING && !is_string_in_word_list(type, "text"))
             ls_raise(run,
                      "`messages[%zu].content[%zu]` has the type `%.*s`; only `text` is supported",
@@ -89,7 +87,7 @@ static ls_value adapt_content(const message_reader *reader, ls_value content) {
 /* If the template needs short ids, replaces the id under `key` with a hash of nine letters and
  * digits. A call and its result have the same id, so they still match afterwards. */
 static void shorten_id(const message_reader *reader, ls_value object, const char *key) {
-    ls_value id = get_field(reader->run, object, key);
+    ls_value id = ls_get_field(reader->run, object, key);
     if (!reader->profile->needs_short_ids || id.kind != LS_STRING || id.count == SHORT_ID_BYTES)
         return;
     static const char letters[] = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
@@ -101,8 +99,8 @@ static void shorten_id(const message_reader *reader, ls_value object, const char
         text[i] = letters[hash % (sizeof letters - 1)];
         hash /= sizeof letters - 1;
     }
-    set_field(reader->run, object, key,
-              ls_string((ls_span){text, SHORT_ID_BYTES}, /*tainted=*/true));
+    ls_set_field(reader->run, object, key,
+                 ls_string((ls_span){text, SHORT_ID_BYTES}, /*tainted=*/true));
 }
 
 /* Converts the arguments of the message's call number `call` to the form that the template needs.
@@ -136,19 +134,20 @@ static void adapt_tool_calls(const message_reader *reader, ls_value calls) {
     ls_run *run = reader->run;
     if (calls.kind != LS_LIST)
         ls_raise(run, "`messages[%zu].tool_calls` must be a list", reader->message_index);
-    if (calls.count && reader->profile->lacks_tool_calls)
+    if (calls.count && reader->profile->lacks_tool_calls &&
+        !reader->profile->needs_calls_in_content)
         ls_raise(run,
                  "`messages[%zu].tool_calls`: this model's chat template cannot show tool calls",
                  reader->message_index);
     for (size_t i = 0; i < calls.count; i++) {
-        ls_value call = calls.items[i], function = get_field(run, call, "function");
-        if (get_field(run, function, "name").kind != LS_STRING)
+        ls_value call = calls.items[i], function = ls_get_field(run, call, "function");
+        if (ls_get_field(run, function, "name").kind != LS_STRING)
             ls_raise(run, "`messages[%zu].tool_calls[%zu].function.name` must be a string",
                      reader->message_index, i);
-        set_field(run, function, "arguments",
-                  adapt_arguments(reader, i, get_field(run, function, "arguments")));
-        if (!ls_is_given(get_field(run, call, "type")))
-            set_field(run, call, "type", ls_literal_string("function"));
+        ls_set_field(run, function, "arguments",
+                     adapt_arguments(reader, i, ls_get_field(run, function, "arguments")));
+        if (!ls_is_given(ls_get_field(run, call, "type")))
+            ls_set_field(run, call, "type", ls_literal_string("function"));
         shorten_id(reader, call, "id");
     }
 }
@@ -159,15 +158,15 @@ static ls_value alias_reasoning(const message_reader *reader, ls_value message) 
     static const char *const names[] = {"reasoning_content", "thinking", "reasoning"};
     ls_run *run = reader->run;
     for (int i = 0; i < LS_COUNT(names); i++) {
-        ls_value reasoning = get_field(run, message, names[i]);
+        ls_value reasoning = ls_get_field(run, message, names[i]);
         if (reasoning.kind == LS_ABSENT)
             continue;
         if (reasoning.kind != LS_STRING)
             ls_raise(run, "`messages[%zu].%s` must be a string", reader->message_index, names[i]);
         ls_value aliased = ls_new_dict(run, message.table->count + 2);
-        set_field(run, aliased, "thinking", reasoning);
+        ls_set_field(run, aliased, "thinking", reasoning);
         ls_table_update(run, aliased.table, message.table);
-        set_field(run, aliased, "reasoning_content", reasoning);
+        ls_set_field(run, aliased, "reasoning_content", reasoning);
         return aliased;
     }
     return message;
@@ -182,13 +181,13 @@ static ls_value adapt_message(const message_reader *reader, json_t *json, ls_val
         ls_raise(run, "`messages[%zu]` must be an object with `role` and `content`",
                  reader->message_index);
     ls_value given = ls_from_json(run, json, /*tainted=*/true),
-             calls = get_field(run, given, "tool_calls");
+             calls = ls_get_field(run, given, "tool_calls");
     if (ls_is_given(calls))
         adapt_tool_calls(reader, calls);
-    ls_value message = copy_without(run, given, ls_is_truthy(calls) ? "" : "tool_calls");
-    ls_value role = adapt_role(reader, get_field(run, message, "role")),
-             content = adapt_content(reader, get_field(run, message, "content"));
-    if (get_field(run, given, "content").kind == LS_ABSENT &&
+    ls_value message = ls_copy_without(run, given, ls_is_truthy(calls) ? "" : "tool_calls");
+    ls_value role = adapt_role(reader, ls_get_field(run, message, "role")),
+             content = adapt_content(reader, ls_get_field(run, message, "content"));
+    if (ls_get_field(run, given, "content").kind == LS_ABSENT &&
         !is_string_in_word_list(role, "assistant"))
         ls_raise(run, "`messages[%zu].content` is missing", reader->message_index);
     if (ls_is_truthy(calls) && !is_string_in_word_list(role, "assistant"))
@@ -197,32 +196,33 @@ static ls_value adapt_message(const message_reader *reader, json_t *json, ls_val
     if (suffix.count && content.kind == LS_ABSENT)
         ls_raise(run, "`continue_final_message` needs a string in `messages[%zu].content`",
                  reader->message_index);
-    set_field(run, message, "role", role);
+    ls_set_field(run, message, "role", role);
     if (content.kind != LS_ABSENT)
-        set_field(run, message, "content", ls_concatenate(run, content, suffix));
+        ls_set_field(run, message, "content", ls_concatenate(run, content, suffix));
     else if (!ls_is_truthy(calls))
-        set_field(run, message, "content", ls_literal_string(""));
+        ls_set_field(run, message, "content", ls_literal_string(""));
     shorten_id(reader, message, "tool_call_id");
-    return alias_reasoning(reader, message);
+    return ls_place_reasoning_and_calls(run, reader->profile, alias_reasoning(reader, message));
 }
 
 /* Appends a validated message to `messages`. One with tool calls gets the `content` that the
  * template needs, and if need be its text is split off into a message of its own. */
 static void add_message(const message_reader *reader, ls_value *messages, ls_value message) {
     ls_run *run = reader->run;
-    if (get_field(run, message, "tool_calls").kind == LS_ABSENT) {
+    if (ls_get_field(run, message, "tool_calls").kind == LS_ABSENT) {
         ls_list_append(run, messages, message);
         return;
     }
     if (reader->profile->needs_separate_text_message) {
-        if (ls_is_truthy(get_field(run, message, "content")))
-            ls_list_append(run, messages, copy_without(run, message, "tool_calls"));
-        message = copy_without(run, message, "content");
+        if (ls_is_truthy(ls_get_field(run, message, "content")))
+            ls_list_append(run, messages, ls_copy_without(run, message, "tool_calls"));
+        message = ls_copy_without(run, message, "content");
     }
     ls_missing_content_form wanted_form = reader->profile->missing_content;
-    if (get_field(run, message, "content").kind == LS_ABSENT && wanted_form != LS_CONTENT_LEFT_OUT)
-        set_field(run, message, "content",
-                  wanted_form == LS_CONTENT_EMPTY ? ls_literal_string("") : ls_none());
+    if (ls_get_field(run, message, "content").kind == LS_ABSENT &&
+        wanted_form != LS_CONTENT_LEFT_OUT)
+        ls_set_field(run, message, "content",
+                     wanted_form == LS_CONTENT_EMPTY ? ls_literal_string("") : ls_none());
     ls_list_append(run, messages, message);
 }
 
@@ -233,13 +233,13 @@ static size_t *match_tool_results(ls_run *run, ls_value calls, ls_value results,
                                   bool *result_is_matched) {
     ls_table *result_by_id = ls_new_dict(run, results.count).table;
     for (size_t i = results.count; i-- > 0;) {
-        ls_value id = get_field(run, results.items[i], "tool_call_id");
+        ls_value id = ls_get_field(run, results.items[i], "tool_call_id");
         if (id.kind == LS_STRING)
             ls_table_set(run, result_by_id, id, ls_integer((int64_t)i));
     }
     size_t *matches = ls_run_alloc(run, calls.count, sizeof *matches);
     for (size_t i = 0; i < calls.count; i++) {
-        ls_value id = get_field(run, calls.items[i], "id");
+        ls_value id = ls_get_field(run, calls.items[i], "id");
         ls_value result_index =
             id.kind == LS_STRING ? ls_table_get(run, result_by_id, id) : (ls_value){0};
         if (result_index.kind != LS_ABSENT && !result_is_matched[result_index.integer]) {
@@ -261,13 +261,13 @@ static size_t *match_tool_results(ls_run *run, ls_value calls, ls_value results,
 static void add_one_message_per_call(const message_reader *reader, ls_value *messages,
                                      ls_value message, ls_value results) {
     ls_run *run = reader->run;
-    ls_value calls = get_field(run, message, "tool_calls");
+    ls_value calls = ls_get_field(run, message, "tool_calls");
     bool *result_is_matched = ls_run_alloc(run, results.count, sizeof *result_is_matched);
     const size_t *matches = match_tool_results(run, calls, results, result_is_matched);
     for (size_t i = 0; i < calls.count; i++) {
         ls_value single = i ? ls_new_dict(run, /*capacity=*/3) : message;
-        set_field(run, single, "role", ls_literal_string("assistant"));
-        set_field(run, single, "tool_calls", ls_subsequence(calls, i, i + 1));
+        ls_set_field(run, single, "role", ls_literal_string("assistant"));
+        ls_set_field(run, single, "tool_calls", ls_subsequence(calls, i, i + 1));
         add_message(reader, messages, single);
         if (matches[i])
             ls_list_append(run, messages, results.items[matches[i] - 1]);
@@ -290,16 +290,18 @@ ls_value ls_adapt_messages(ls_run *run, const ls_template_profile *profile, json
         ls_list_append(run, &checked,
                        adapt_message(&reader, message, is_last ? suffix : ls_literal_string("")));
     }
+    if (profile->needs_named_ids)
+        ls_name_call_ids(run, checked);
     for (size_t i = 0, end; i < count; i = end) {
         end = i + 1;
         if (!profile->needs_single_calls ||
-            get_field(run, checked.items[i], "tool_calls").count < 2) {
+            ls_get_field(run, checked.items[i], "tool_calls").count < 2) {
             add_message(&reader, &adapted, checked.items[i]);
             continue;
         }
         /* The calls' results are the tool messages that follow. */
         while (end < count &&
-               is_string_in_word_list(get_field(run, checked.items[end], "role"), "tool"))
+               is_string_in_word_list(ls_get_field(run, checked.items[end], "role"), "tool"))
             end++;
         add_one_message_per_call(&reader, &adapted, checked.items[i],
                                  ls_subsequence(checked, i + 1, end));
@@ -314,12 +316,12 @@ ls_value ls_adapt_tools(ls_run *run, const ls_template_profile *profile, json_t 
         return ls_none();
     ls_value list = ls_from_json(run, tools, /*tainted=*/true);
     for (size_t i = 0; i < list.count; i++) {
-        ls_value function = get_field(run, list.items[i], "function");
-        if (get_field(run, function, "name").kind != LS_STRING)
+        ls_value function = ls_get_field(run, list.items[i], "function");
+        if (ls_get_field(run, function, "name").kind != LS_STRING)
             ls_raise(run, "`tools[%zu].function.name` must be a string", i);
         if (profile->needs_tool_descriptions &&
-            !ls_is_given(get_field(run, function, "description")))
-            set_field(run, function, "description", ls_literal_string(""));
+            !ls_is_given(ls_get_field(run, function, "description")))
+            ls_set_field(run, function, "description", ls_literal_string(""));
     }
     return list;
 }

@@ -1,5 +1,6 @@
 /* Validates OpenAI's messages and tools, and converts them to Jinja values in the shape that a
- * template needs. Both functions report bad input with ls_raise, which ends the rendering. */
+ * template needs. The ls_adapt_ functions report bad input with ls_raise, which ends the rendering.
+ */
 #ifndef LOCKSTEP_TEXT_CHAT_MESSAGES_H
 #define LOCKSTEP_TEXT_CHAT_MESSAGES_H
 
@@ -12,5 +13,12 @@ ls_value ls_adapt_messages(ls_run *run, const ls_template_profile *profile, json
                            ls_value suffix);
 /* Returns the `tools` variable, which is Jinja's None if no tools are offered. */
 ls_value ls_adapt_tools(ls_run *run, const ls_template_profile *profile, json_t *tools);
+
+/* Returns a value of the kind LS_ABSENT if `object` is no dictionary or lacks the key. */
+ls_value ls_get_field(ls_run *run, ls_value object, const char *key);
+void ls_set_field(ls_run *run, ls_value object, const char *key, ls_value value);
+/* Copies a dictionary, except for its null fields and the fields in the space-separated list
+ * `keys`. */
+ls_value ls_copy_without(ls_run *run, ls_value object, const char *keys);
 
 #endif

@@ -4,6 +4,12 @@
  * for the bytes that came from the conversation. */
 #include "text/chat/profile.h"
 
+#include "base/numbers.h"
+#include "text/chat/recognition.h"
+#include "text/output/forms.h"
+
+#define PROBE_REASONING "Pondering"
+
 static const ls_template_limits probe_limits = {
     .steps = 1 << 20, .memory_bytes = 16 << 20, .text_bytes = 1 << 20};
 
@@ -12,23 +18,20 @@ static const ls_template_limits probe_limits = {
 typedef struct {
     bool long_id;        /* the call's id is not nine characters long */
     bool with_text;      /* the message with the call also has text */
+    bool with_reasoning; /* and reasoning */
     bool two_calls;      /* the message has a second call */
     bool no_description; /* the tool has no description */
 } probe;
 
-static bool contains(ls_span text, ls_span part) {
-    return memmem(text.text, text.bytes, part.text, part.bytes);
-}
-
 static bool prompt_contains(const ls_tainted_text *prompt, const char *part) {
-    return contains(ls_contents(&prompt->text), ls_span_of(part));
+    return ls_span_contains(ls_contents(&prompt->text), ls_span_of(part));
 }
 
 /* Renders the messages and tools, and releases them. The prompt is empty if the template fails. */
 static ls_tainted_text render_and_release(const ls_template_profile *profile, json_t *messages,
-                                          json_t *tools) {
+                                          json_t *tools, bool asks_for_reply) {
     ls_conversation conversation = {
-        .messages = messages, .tools = tools, .add_generation_prompt = true};
+        .messages = messages, .tools = tools, .add_generation_prompt = asks_for_reply};
     ls_tainted_text prompt = {0};
     ls_render_conversation(profile, &conversation, probe_limits, &prompt, &(ls_error){0});
     json_decref(messages);
@@ -45,19 +48,20 @@ static json_t *make_message(const char *role, const char *content) {
  * `messages`. */
 static void add_call_and_result(json_t *messages, json_t *calls, const char *id,
                                 const char *arguments) {
-    json_array_append_new(calls, json_pack("{s:s, s:s, s:{s:s, s:s}}", "id", id, "type", "function",
-                                           "function", "name", "look", "arguments", arguments));
+    json_array_append_new(calls,
+                          json_pack("{s:s, s:s, s:{s:s, s:s}}", "id", id, "type", "function",
+                                    "function", "name", LS_PROBE_TOOL, "arguments", arguments));
     json_array_append_new(messages, json_pack("{s:s, s:s, s:s}", "role", "tool", "tool_call_id", id,
                                               "content", "found"));
 }
 
-/* Returns a list with the probes' one tool, look(place). Its description may be NULL. */
+/* Returns a list with the probes' one tool, which takes a place. Its description may be NULL. */
 static json_t *make_probe_tools(const char *description) {
     json_t *place = json_pack("{s:s, s:s}", "type", "string", "description", "Where");
     json_t *parameters = json_pack("{s:s, s:{s:o}, s:[s]}", "type", "object", "properties", "place",
                                    place, "required", "place");
-    json_t *function = json_pack("{s:s, s:s*, s:o}", "name", "look", "description", description,
-                                 "parameters", parameters);
+    json_t *function = json_pack("{s:s, s:s*, s:o}", "name", LS_PROBE_TOOL, "description",
+                                 description, "parameters", parameters);
     return json_pack("[{s:s, s:o}]", "type", "function", "function", function);
 }
 
@@ -65,25 +69,28 @@ static json_t *make_probe_tools(const char *description) {
  * frees. The prompt is empty if the template fails. */
 static ls_tainted_text render_probe(const ls_template_profile *profile, probe variant) {
     json_t *assistant = make_message("assistant", variant.with_text ? "wait" : NULL);
+    if (variant.with_reasoning)
+        json_object_set_new(assistant, "reasoning_content", json_string(PROBE_REASONING));
     json_t *calls = json_array();
     json_object_set_new(assistant, "tool_calls", calls);
     json_t *messages = json_pack("[o, o]", make_message("user", "where"), assistant);
     add_call_and_result(messages, calls, variant.long_id ? "call_of_any_length" : "abcdefgh1",
-                        "{\"place\": \"Aalborg\"}");
+                        "{\"place\": \"" LS_PROBE_PLACE "\"}");
     if (variant.two_calls)
         add_call_and_result(messages, calls, "abcdefgh2", "{\"place\": \"Zwolle\"}");
     return render_and_release(profile, messages,
-                              make_probe_tools(variant.no_description ? NULL : "Looks"));
+                              make_probe_tools(variant.no_description ? NULL : "Looks"),
+                              /*asks_for_reply=*/true);
 }
 
-/* Tells whether the probe's prompt shows the argument of every call ("Aalborg", and "Zwolle" for a
- * second call), neither JSON-encoded twice nor printed as a Python dictionary. */
+/* Tells whether the probe's prompt shows the argument of every call (LS_PROBE_PLACE, and "Zwolle"
+ * for a second call), neither JSON-encoded twice nor printed as a Python dictionary. */
 static bool renders_correctly(const ls_template_profile *profile, probe variant) {
     ls_tainted_text prompt = render_probe(profile, variant);
-    bool ok = prompt_contains(&prompt, "Aalborg") &&
+    bool ok = prompt_contains(&prompt, LS_PROBE_PLACE) &&
               (!variant.two_calls || prompt_contains(&prompt, "Zwolle")) &&
-              !prompt_contains(&prompt, "\\\"Aalborg") &&
-              !prompt_contains(&prompt, "{'place': 'Aalborg'}");
+              !prompt_contains(&prompt, "\\\"" LS_PROBE_PLACE) &&
+              !prompt_contains(&prompt, "{'place': '" LS_PROBE_PLACE "'}");
     ls_tainted_text_free(&prompt);
     return ok;
 }
@@ -129,6 +136,71 @@ static void enable_if_needed(ls_template_profile *profile, bool *setting, probe 
     *setting = renders_correctly(profile, variant);
 }
 
+/* Tells whether a prompt contains the text, and frees the prompt. */
+static bool shows(ls_tainted_text prompt, const char *text) {
+    bool found = prompt_contains(&prompt, text);
+    ls_tainted_text_free(&prompt);
+    return found;
+}
+
+static bool shows_tools(const ls_template_profile *profile) {
+    json_t *messages = json_pack("[o]", make_message("user", "where"));
+    return shows(
+        render_and_release(profile, messages, make_probe_tools("Looks"), /*asks_for_reply=*/true),
+        LS_PROBE_TOOL);
+}
+
+static bool source_contains(const ls_template_profile *profile, const char *text) {
+    return ls_span_contains(ls_template_source(profile->template), ls_span_of(text));
+}
+
+/* Finds the first place from which the template shows the tools. */
+static void find_tools_place(ls_template_profile *profile) {
+    static const struct {
+        ls_tools_place place;
+        const char *variable;
+    } places[] = {{LS_TOOLS_IN_VARIABLE, NULL},
+                  {LS_TOOLS_IN_OTHER_VARIABLE, "xml_tools"},       /* SmolLM3 */
+                  {LS_TOOLS_IN_OTHER_VARIABLE, "available_tools"}, /* Granite */
+                  {LS_TOOLS_IN_SYSTEM_FIELD, NULL}};               /* Phi-4-mini */
+    ls_template_profile candidate = *profile;
+    for (int i = 0; i < LS_COUNT(places) && source_contains(profile, "tools"); i++) {
+        candidate.tools_place = places[i].place;
+        candidate.tools_variable = places[i].variable;
+        if (shows_tools(&candidate)) {
+            *profile = candidate;
+            return;
+        }
+    }
+    /* DeepSeek's templates show calls and their results, but leave the tools to the system prompt.
+     */
+    candidate.tools_place = LS_TOOLS_IN_SYSTEM_TEXT;
+    if (!source_contains(profile, "tools") && !profile->lacks_tool_calls &&
+        ls_has_json_arguments(ls_call_form_of(&profile->format)) && shows_tools(&candidate))
+        *profile = candidate;
+}
+
+/* Finds the first place from which the template shows the last message's reasoning. A template
+ * that only prints a list of parts shows it too, so there the marker must come before it. */
+static void find_reasoning_place(ls_template_profile *profile) {
+    const ls_reasoning_form *form = ls_reasoning_form_of(&profile->format);
+    ls_template_profile candidate = *profile;
+    for (; form && candidate.reasoning_place <= LS_REASONING_IN_PART; candidate.reasoning_place++) {
+        json_t *answer = make_message("assistant", "here");
+        json_object_set_new(answer, "reasoning_content", json_string(PROBE_REASONING));
+        json_t *messages = json_pack("[o, o]", make_message("user", "where"), answer);
+        char *text = ls_format("%s" PROBE_REASONING,
+                               candidate.reasoning_place == LS_REASONING_IN_PART ? form->open : "");
+        bool found =
+            shows(render_and_release(&candidate, messages, NULL, /*asks_for_reply=*/false), text);
+        free(text);
+        if (found) {
+            *profile = candidate;
+            return;
+        }
+    }
+}
+
 static void append_and_free(ls_buffer *markup, ls_tainted_text prompt) {
     ls_append(markup, ls_contents(&prompt.text));
     ls_tainted_text_free(&prompt);
@@ -137,11 +209,13 @@ static void append_and_free(ls_buffer *markup, ls_tainted_text prompt) {
 void ls_probe_template(ls_template_profile *profile, ls_buffer *markup) {
     /* Literals have a NUL on both sides, so this matches only the whole string "developer". */
     static const char developer[] = "\0developer";
-    profile->lacks_developer_role =
-        !contains(ls_template_literals(profile->template), (ls_span){developer, sizeof developer});
-    profile->lacks_tool_calls =
-        !contains(ls_template_source(profile->template), ls_span_of("tool_calls"));
+    profile->lacks_developer_role = !ls_span_contains(ls_template_literals(profile->template),
+                                                      (ls_span){developer, sizeof developer});
+    profile->lacks_tool_calls = !source_contains(profile, "tool_calls");
+    /* Kimi's templates may write only the id, so the probe's call needs its name there too. */
+    profile->needs_named_ids = source_contains(profile, ls_call_forms[LS_TOOL_CALLS_KIMI_K2].open);
     profile->arguments = LS_ARGUMENTS_AS_OBJECT;
+    ls_tainted_text with_call = {0};
     if (find_tool_call_forms(profile)) {
         enable_if_needed(profile, &profile->needs_short_ids, (probe){.long_id = true});
         enable_if_needed(profile, &profile->needs_separate_text_message,
@@ -149,13 +223,24 @@ void ls_probe_template(ls_template_profile *profile, ls_buffer *markup) {
         enable_if_needed(profile, &profile->needs_single_calls, (probe){.two_calls = true});
         enable_if_needed(profile, &profile->needs_tool_descriptions,
                          (probe){.no_description = true});
-        append_and_free(markup, render_probe(profile, (probe){0}));
+        enable_if_needed(profile, &profile->needs_text_in_reasoning,
+                         (probe){.with_text = true, .with_reasoning = true});
+        with_call = render_probe(profile, (probe){0});
     }
+    profile->format = ls_recognise_reply_format(ls_template_source(profile->template),
+                                                ls_contents(&with_call.text));
+    ls_tainted_text_free(&with_call);
+    profile->needs_calls_in_content =
+        profile->lacks_tool_calls && ls_has_json_arguments(ls_call_form_of(&profile->format));
+    find_tools_place(profile);
+    find_reasoning_place(profile);
+    append_and_free(markup, render_probe(profile, (probe){0}));
     /* A template may build a tag from the role, as in <|user|>, so render each role once. */
     static const char *const roles[] = {"system", "developer", "user", "tool", NULL};
     for (const char *const *role = roles; *role; role++) {
         json_t *messages =
             json_pack("[o, o]", make_message(*role, "a"), make_message("assistant", "b"));
-        append_and_free(markup, render_and_release(profile, messages, NULL));
+        append_and_free(markup,
+                        render_and_release(profile, messages, NULL, /*asks_for_reply=*/true));
     }
 }

@@ -8,6 +8,7 @@
 
 #include "base/fields.h"
 #include "base/numbers.h"
+#include "text/output/forms.h"
 #include "text/tokenizer/components.h"
 #include "text/tokenizer/config.h"
 #include "text/tokenizer/decoder.h"
@@ -26,9 +27,19 @@ struct ls_tokenizer {
     ls_token_trie *_Atomic trie; /* NULL until a grammar needs it */
 };
 
+/* The parser of reasoning and tool calls needs the text of its markers, even of special ones. */
+static void find_reply_markers(ls_tokenizer *tokenizer) {
+    ls_vocabulary *vocabulary = &tokenizer->vocabulary;
+    for (int32_t id = 0; (size_t)id < vocabulary->id_count; id++)
+        vocabulary->entries[id].is_reply_marker =
+            vocabulary->entries[id].special &&
+            ls_is_reply_marker(tokenizer, ls_token_string(vocabulary, id));
+}
+
 static bool read_sections(ls_tokenizer *tokenizer, json_t *file, ls_error *error) {
     if (!ls_read_pipeline(file, &tokenizer->pipeline, &tokenizer->vocabulary, error))
         return false;
+    find_reply_markers(tokenizer);
     return ls_decoder_read(&tokenizer->decoder, json_object_get(file, "decoder"), error) ||
            ls_fail_in("decoder", error);
 }
@@ -211,20 +222,10 @@ void ls_tokenizer_token_bytes(const ls_tokenizer *tokenizer, int32_t id, ls_buff
                                false, bytes);
 }
 
-/* Some tokenizers mark these tags as special, but the reasoning and tool-call parsers need their
- * text. */
-static bool is_reasoning_or_tool_tag(ls_span token_string) {
-    static const char *const tags[] = {"<think>", "</think>", "<tool_call>", "</tool_call>"};
-    for (int i = 0; i < LS_COUNT(tags); i++)
-        if (ls_spans_equal(token_string, ls_span_of(tags[i])))
-            return true;
-    return false;
-}
-
 void ls_tokenizer_decode_generated(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {
     const ls_vocabulary *vocabulary = &tokenizer->vocabulary;
-    if (has_id(vocabulary, id) && (!vocabulary->entries[id].special ||
-                                   is_reasoning_or_tool_tag(ls_token_string(vocabulary, id))))
+    if (has_id(vocabulary, id) &&
+        (!vocabulary->entries[id].special || vocabulary->entries[id].is_reply_marker))
         ls_tokenizer_token_bytes(tokenizer, id, bytes);
 }
 

@@ -18,6 +18,7 @@ typedef struct {
     uint32_t offset, bytes; /* the token's range in `strings` */
     bool defined;           /* false for a gap in the ids */
     bool special;
+    bool is_reply_marker; /* a special token that generated text spells out all the same */
 } ls_vocabulary_entry;
 
 typedef struct {
