@@ -3,6 +3,11 @@
 #include <stdlib.h>
 
 #include "launch/api/common/memory.h"
+#include "launch/api/fields/grammars.h"
+#include "text/grammar/matcher.h"
+
+/* A grammar of this size is never refused for the memory that others take. */
+enum { SMALL_GRAMMAR_BYTES = 256 << 10 };
 
 api_call make_call(const api_service *service, const endpoint *target) {
     return (api_call){
@@ -21,6 +26,18 @@ bool fail_call(api_call *call, int status, const char *message) {
     return ls_fail(&call->error, "%s", message);
 }
 
+void rename_chat_field(api_call *call) {
+    const char *message = call->error.message;
+    for (const field_name *name = call->endpoint->field_names; name && name->chat_words; name++) {
+        const char *start = strstr(message, name->chat_words);
+        if (start) {
+            ls_error_set(&call->error, "%.*s%s%s", (int)(start - message), message, name->own_words,
+                         start + strlen(name->chat_words));
+            return;
+        }
+    }
+}
+
 void fail_as_too_large(api_call *call) {
     ls_error_set(&call->error,
                  "the response would exceed the server's --max-response of %s; ask for fewer "
@@ -37,8 +54,10 @@ bool check_memory(api_call *call, size_t bytes) {
 bool check_output(api_call *call) {
     if (call->error_status)
         return false;
-    if (call->response.result.non_finite_logits)
-        fail_call(call, STATUS_SERVER_ERROR, NON_FINITE_LOGITS_MESSAGE);
+    const request_output *result = &call->response.result;
+    if (result->failure)
+        fail_call(call, result->non_finite_logits ? STATUS_SERVER_ERROR : STATUS_BAD_REQUEST,
+                  result->failure->message);
     else if (call->output.status == WRITER_OVER_LIMIT)
         fail_as_too_large(call);
     else if (call->output.status == WRITER_OUT_OF_MEMORY)
@@ -60,9 +79,8 @@ static bool check_model_name(api_call *call, json_t *body) {
                    model, json_string_value(service->model_name));
 }
 
-bool read_call(api_call *call, json_t *body) {
-    get_tokenizer(call->service->reader, &(ls_error){0}); /* a response has text if there is one */
-    bool ok = check_model_name(call, body) && call->endpoint->read(call, body);
+/* Gives the call its status after a step that has used Jansson. Tells whether it may go on. */
+static bool check_step(api_call *call, bool ok) {
     if (json_allocation_failed())
         return fail_call(call, STATUS_UNAVAILABLE, OUT_OF_MEMORY_MESSAGE);
     if (!ok && !call->error_status)
@@ -70,10 +88,42 @@ bool read_call(api_call *call, json_t *body) {
     return ok;
 }
 
+bool read_call(api_call *call, json_t *body) {
+    const api_service *service = call->service;
+    get_tokenizer(service->reader, &(ls_error){0}); /* a response has text if there is one */
+    if (!check_step(call, check_model_name(call, body) && call->endpoint->read(call, body)))
+        return false;
+    call->parsed.wants_blocks = call->endpoint->has_blocks;
+    call->parsed.streams &= service->can_stream;
+    if (!call->endpoint->generates || !needs_grammar(&call->parsed.constraint))
+        return true;
+    return service->max_grammar_bytes > 0 || compile_call_grammar(call);
+}
+
+bool compile_call_grammar(api_call *call) {
+    const api_service *service = call->service;
+    parsed_request *parsed = &call->parsed;
+    /* Another call may have compiled it meanwhile. The engine has checked the request only without
+     * its grammar. */
+    bool ok = find_grammar(service->reader, parsed) ||
+              (check_memory(call, LS_GRAMMAR_MAX_COMPILE_BYTES) &&
+               compile_grammar(service->reader, parsed, &call->error));
+    if (!check_step(call, ok && check_request(service->engine, parsed, &call->error))) {
+        rename_chat_field(call);
+        return false;
+    }
+    if (service->max_grammar_bytes > 0 && parsed->grammar &&
+        ls_grammar_bytes(parsed->settings.grammar) > SMALL_GRAMMAR_BYTES &&
+        grammar_bytes_in_use(service->reader->grammars) > service->max_grammar_bytes)
+        return fail_call(call, STATUS_TOO_MANY,
+                         "too many large grammars are in use; try again later");
+    return true;
+}
+
 void start_call_response(api_call *call) {
     const api_service *service = call->service;
-    call->response = start_response(&call->parsed, call->endpoint->id_prefix,
-                                    service->reader->tokenizer, service->model_name);
+    start_response(&call->response, &call->parsed, call->endpoint->id_prefix,
+                   service->reader->tokenizer, service->model_name);
 }
 
 void write_call_output(api_call *call, bool is_finished) {
@@ -81,7 +131,6 @@ void write_call_output(api_call *call, bool is_finished) {
 }
 
 json_t *finish_call(api_call *call, int *status) {
-    call->parsed.streams = false;
     if (check_output(call) && call->endpoint->generates)
         write_call_output(call, /*is_finished=*/true);
     ls_span text = ls_contents(&call->output.buffer);

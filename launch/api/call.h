@@ -23,8 +23,12 @@ typedef struct {
     request_reader *reader;
     json_t *model_name;     /* as responses give it */
     bool accepts_any_model; /* otherwise a body that names another model gets a 404 */
+    bool can_stream;        /* otherwise `stream` is ignored, and each call ends with finish_call */
     /* The limits on a body and on a response, as --max-body and --max-response set them. */
     size_t max_body_bytes, max_response_bytes;
+    /* If this is positive, it limits the memory of all requests' grammars, and read_call leaves the
+     * compiling of a grammar to compile_call_grammar. */
+    size_t max_grammar_bytes;
 } api_service;
 
 struct api_call {
@@ -50,20 +54,25 @@ void free_call(api_call *call);
  * can then run `parsed`. Any other endpoint has written its response to `output`. On a failure, the
  * call has its error and its `error_status`. */
 bool read_call(api_call *call, json_t *body);
+/* Compiles the grammar of a call that has been read, and whose `parsed.constraint` still needs one. */
+bool compile_call_grammar(api_call *call);
 /* Sets up the response of a call that generates, before its first event is recorded. */
 void start_call_response(api_call *call);
 /* Writes the unsent output of a call that generates. For a stream, that is its next server-sent
  * events. Otherwise it is the whole response, and the request must have finished. */
 void write_call_output(api_call *call, bool is_finished);
 /* Returns a new reference to the whole response of a finished call, or to its error object, and
- * sets *status to the HTTP status. A call that asked for a stream gets the whole response too. */
+ * sets *status to the HTTP status. */
 json_t *finish_call(api_call *call, int *status);
 
 /* Makes the call fail with an HTTP status. `message` may be the call's own. Returns false. */
 bool fail_call(api_call *call, int status, const char *message);
+/* In an error about the chat that a call was translated into, replaces the first of the endpoint's
+ * `field_names` that occurs. */
+void rename_chat_field(api_call *call);
 /* Makes the call fail because its response would exceed max_response_bytes. */
 void fail_as_too_large(api_call *call);
-/* Makes the call fail if the engine's logits were not finite, or its output could not be written.
+/* Makes the call fail if the engine has broken it off, or if its output could not be written.
  * Tells whether the call is still free of errors. */
 bool check_output(api_call *call);
 /* Tells whether the system would grant this much memory for the call, and gives the call a 503 if

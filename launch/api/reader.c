@@ -1,5 +1,7 @@
 #include "launch/api/reader.h"
 
+#include "base/numbers.h"
+
 request_reader make_reader(const ls_engine *engine, const ls_settings *settings, json_t *defaults) {
     const ls_summary *summary = ls_engine_summary(engine);
     return (request_reader){.folder = summary->folder,
@@ -8,12 +10,21 @@ request_reader make_reader(const ls_engine *engine, const ls_settings *settings,
                             .max_context = summary->max_context,
                             .max_input_tokens = settings->max_input_tokens,
                             .max_output_tokens = settings->max_output_tokens,
-                            .max_new_tokens = summary->max_new_tokens};
+                            .max_new_tokens = summary->max_new_tokens,
+                            .reports_drafts =
+                                settings->draft && strcmp(settings->draft, "off") != 0,
+                            .grammars = create_grammar_cache()};
 }
 
 void free_reader(request_reader *reader) {
+    destroy_grammar_cache(reader->grammars);
     ls_chat_destroy(reader->chat);
     ls_tokenizer_destroy(reader->tokenizer);
+}
+
+int max_prompt_tokens(const request_reader *reader, int max_tokens) {
+    int tokens = LS_MAX(reader->max_context - LS_MAX(max_tokens, 1), 1);
+    return reader->max_input_tokens > 0 ? LS_MIN(tokens, reader->max_input_tokens) : tokens;
 }
 
 const ls_tokenizer *get_tokenizer(request_reader *reader, ls_error *error) {

@@ -5,6 +5,7 @@
 
 #include <jansson.h>
 
+#include "launch/api/fields/grammar_cache.h"
 #include "lockstep/chat.h"
 #include "lockstep/lockstep.h"
 
@@ -14,6 +15,11 @@ typedef struct {
     ls_sampler sampler; /* sampling parameters that neither a body nor `defaults` sets */
     int max_context, max_input_tokens, max_output_tokens;
     int max_new_tokens; /* the checkpoint's default, or 0 */
+    /* Whether `usage` counts draft tokens. They depend on the batch, so by default the answers in
+     * files leave them out. */
+    bool reports_drafts;
+    bool refuses_negative_priority; /* so that no request can go ahead of ordinary ones */
+    grammar_cache *grammars;
 
     /* The tokenizer and the chat template are loaded on first use, so that prompts of token ids
      * work with a model that has neither. A failure is remembered. Once both have been asked for,
@@ -28,6 +34,9 @@ typedef struct {
  * reader. */
 request_reader make_reader(const ls_engine *engine, const ls_settings *settings, json_t *defaults);
 void free_reader(request_reader *reader);
+
+/* Returns the longest prompt that is allowed, and that leaves room for `max_tokens`. */
+int max_prompt_tokens(const request_reader *reader, int max_tokens);
 
 /* Returns the model's tokenizer, which is loaded on first use. If that fails, this and every later
  * call return NULL with the same error. */

@@ -11,103 +11,16 @@
 #include "base/numbers.h"
 #include "base/process.h"
 #include "base/sampler_fields.h"
+#include "launch/api/fields/bad_words.h"
+#include "launch/api/fields/grammars.h"
 #include "launch/api/fields/prompts.h"
+#include "launch/api/fields/supported.h"
 
 enum { MAX_STOPS = 256, MAX_STOP_BYTES = 16 << 10, MAX_STOP_TOKENS = 1024 };
 enum { MAX_CACHE_SALT_BYTES = 4096 }; /* the engine hashes it again for each prompt */
 
 /* Defaults of max_tokens. */
 enum { GENERATE_MAX_TOKENS = 256, OPENAI_COMPLETION_MAX_TOKENS = 16 };
-
-/* The supported fields: of all requests, of completions only, and of chats only. Each name has a
- * space on both sides. */
-static const char common_fields[] =
-    " max_tokens max_completion_tokens temperature top_k top_p min_p repetition_penalty"
-    " frequency_penalty presence_penalty logit_bias seed stop stop_token_ids ignore_eos logprobs"
-    " top_logprobs prompt_logprobs n beam_width length_penalty cache_salt detokenize"
-    " add_special_tokens return_token_ids return_tokens_as_token_ids stream stream_options"
-    " id model ";
-static const char completion_fields[] = " prompt echo ";
-static const char chat_fields[] =
-    " messages tools tool_choice parallel_tool_calls chat_template_kwargs reasoning_effort"
-    " add_generation_prompt continue_final_message ";
-
-/* Fields of other servers that only label a request, or say how to store, cache or speed it up. No
- * value of theirs changes the answer. */
-static const char ignored_fields[] =
-    " user metadata store service_tier safety_identifier prediction prompt_cache_key"
-    " prompt_cache_retention request_id chat_id session_id keep_alive cache_prompt id_slot ";
-
-/* Unsupported fields that clients often send anyway. Each is accepted only with its default value,
- * given here as JSON. */
-static const struct {
-    const char *name, *value;
-} default_only_fields[] = {
-    {"bad_words", "[]"},
-    {"best_of", "1"},
-    {"documents", "[]"},
-    {"echo", "false"},
-    {"function_call", "\"none\""},
-    {"functions", "[]"},
-    {"include_reasoning", "true"},
-    {"include_stop_str_in_output", "false"},
-    {"min_tokens", "0"},
-    {"mm_processor_kwargs", "{}"},
-    {"modalities", "[\"text\"]"},
-    {"priority", "0"},
-    {"response_format", "{\"type\": \"text\"}"},
-    {"return_token_strs", "false"},
-    {"skip_special_tokens", "true"},
-    {"spaces_between_special_tokens", "true"},
-    {"suffix", "\"\""},
-    {"typical_p", "1"},
-    {"use_beam_search", "false"},
-    {"verbosity", "\"medium\""},
-    {"vllm_xargs", "{}"},
-};
-
-/* Tells whether `name` is in `names`, a string in which each name has a space on both sides. */
-static bool is_listed(const char *names, const char *name) {
-    char word[64];
-    return snprintf(word, sizeof word, " %s ", name) < (int)sizeof word && !strchr(name, ' ') &&
-           strstr(names, word);
-}
-
-/* Like json_equal, but 1 and 1.0 are equal too. */
-static bool is_same_value(const json_t *a, const json_t *b) {
-    if (json_is_number(a) && json_is_number(b))
-        return json_number_value(a) == json_number_value(b);
-    return json_equal(a, b);
-}
-
-/* Refuses an unsupported field, unless it is in default_only_fields and has its default value. */
-static void refuse_unless_default(ls_fields *fields, const char *name, const json_t *value,
-                                  bool is_chat) {
-    for (int i = 0; i < LS_COUNT(default_only_fields); i++) {
-        if (strcmp(name, default_only_fields[i].name) != 0)
-            continue;
-        json_t *default_value = json_loads(default_only_fields[i].value, JSON_DECODE_ANY, NULL);
-        if (!is_same_value(value, default_value))
-            ls_fields_reject(fields, name, value, default_only_fields[i].value);
-        json_decref(default_value);
-        return;
-    }
-    if (is_listed(is_chat ? completion_fields : chat_fields, name))
-        ls_fields_fail(fields, "the field \"%s\" is not allowed in a %s request", name,
-                       is_chat ? "chat" : "completion");
-    else
-        ls_fields_fail(fields, "the field \"%.100s\" is not supported", name);
-}
-
-static void refuse_unsupported_fields(ls_fields *fields, bool is_chat) {
-    const char *name = NULL;
-    json_t *value = NULL;
-    json_object_foreach (fields->object, name, value)
-        if (!fields->failed && !json_is_null(value) && !is_listed(common_fields, name) &&
-            !is_listed(ignored_fields, name) &&
-            !is_listed(is_chat ? chat_fields : completion_fields, name))
-            refuse_unless_default(fields, name, value, is_chat);
-}
 
 static void read_logit_bias(ls_fields *fields, parsed_request *parsed) {
     ls_fields biases = {ls_field(fields, "logit_bias"), fields->error, fields->failed};
@@ -258,6 +171,10 @@ static void read_settings(ls_fields *fields, bool is_http, parsed_request *parse
     ls_read_sampler(fields, &request->sampler);
     request->seed = read_seed(fields);
     request->ignore_eos = ls_field_flag(fields, "ignore_eos", false);
+    request->min_tokens = ls_field_int(fields, "min_tokens", 0, 0, INT_MAX);
+    request->priority = ls_field_int(fields, "priority", 0, INT_MIN, INT_MAX);
+    request->keeps_special_tokens = !ls_field_flag(fields, "skip_special_tokens", true);
+    request->keeps_stop_string = ls_field_flag(fields, "include_stop_str_in_output", false);
     parsed->echo = ls_field_flag(fields, "echo", false);
     parsed->wants_text = ls_field_flag(fields, "detokenize", parsed->wants_text);
     read_logprobs(fields, is_http, parsed);
@@ -267,6 +184,7 @@ static void read_settings(ls_fields *fields, bool is_http, parsed_request *parse
     read_n_and_beam_search(fields, request);
     read_logit_bias(fields, parsed);
     read_stops(fields, parsed);
+    read_content_constraint(fields, &parsed->constraint);
 }
 
 /* Returns max_tokens for a request that does not set it, clamped to the limit on output tokens and
@@ -285,8 +203,8 @@ static int default_max_tokens(const request_reader *reader, request_purpose purp
     return (int)LS_MAX(1, LS_MIN(tokens, reader->max_context - (int64_t)prompt_tokens));
 }
 
-bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
-                  parsed_request *parsed, ls_error *error) {
+bool read_request_fields(request_reader *reader, json_t *body, request_purpose purpose,
+                         parsed_request *parsed, ls_error *error) {
     ls_fields fields = {body, error, false};
     const char *name = NULL;
     json_t *value = NULL;
@@ -300,11 +218,17 @@ bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
      * the server gives text whenever the model has a tokenizer. */
     bool wants_text =
         is_chat || (is_http && reader->tokenizer) || json_is_string(ls_field(&fields, "prompt"));
-    *parsed = (parsed_request){
-        .settings.sampler = reader->sampler, .is_chat = is_chat, .wants_text = wants_text};
+    *parsed = (parsed_request){.settings.sampler = reader->sampler,
+                               .is_chat = is_chat,
+                               .wants_text = wants_text,
+                               .reports_drafts = reader->reports_drafts};
     ls_request *request = &parsed->settings;
     read_settings(&fields, is_http, parsed);
-    if (fields.failed || !read_prompts(reader, &fields, purpose, parsed))
+    if (request->priority < 0 && reader->refuses_negative_priority)
+        ls_fields_fail(&fields, "priority must not be negative, unless the server has "
+                                "--scheduling-policy priority");
+    if (fields.failed || !read_bad_words(reader, &fields, parsed) ||
+        !read_prompts(reader, &fields, purpose, parsed))
         return false;
     for (int i = 0; i < parsed->prompt_count; i++) {
         parsed_prompt *prompt = &parsed->prompts[i];
@@ -319,6 +243,13 @@ bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
     return request->tokenizer;
 }
 
+bool read_request(request_reader *reader, json_t *body, request_purpose purpose,
+                  parsed_request *parsed, ls_error *error) {
+    return read_request_fields(reader, body, purpose, parsed, error) &&
+           (purpose == FOR_TOKENIZE || find_grammar(reader, parsed) ||
+            compile_grammar(reader, parsed, error));
+}
+
 void free_request(parsed_request *parsed) {
     for (int i = 0; i < parsed->prompt_count; i++) {
         free(parsed->prompts[i].tokens.ids);
@@ -326,6 +257,11 @@ void free_request(parsed_request *parsed) {
     }
     for (int i = 0; i < parsed->settings.stop_count; i++)
         free(parsed->stops[i]);
+    for (int i = 0; i < parsed->settings.bad_word_count; i++)
+        free((void *)parsed->bad_words[i].tokens);
+    free(parsed->bad_words);
+    clear_constraint(&parsed->constraint);
+    stop_using_grammar(parsed->grammar);
     free(parsed->prompts);
     free(parsed->stop_tokens);
     free(parsed->biases);

@@ -27,23 +27,55 @@ json_t *unique_id(const char *prefix) {
     return json_sprintf("%s%016" PRIx64, prefix, ls_random(now_ns, count++));
 }
 
+static output_block *add_block(choice_output *choice, block_kind kind) {
+    choice->blocks = ls_reserve(choice->blocks, &choice->block_capacity, choice->block_count + 1,
+                                sizeof(output_block));
+    choice->blocks[choice->block_count] = (output_block){.kind = kind};
+    choice->block_bytes += sizeof(output_block);
+    return &choice->blocks[choice->block_count++];
+}
+
+/* Appends text to the last block, or to a new one if the last is of another kind. */
+static void append_to_block(choice_output *choice, block_kind kind, ls_span text) {
+    if (choice->block_count == 0 || choice->blocks[choice->block_count - 1].kind != kind)
+        add_block(choice, kind);
+    ls_append(&choice->blocks[choice->block_count - 1].text, text);
+    choice->block_bytes += text.bytes;
+}
+
+/* Adds a tool call, or a piece of one. A call keeps the id that the model has given it, because
+ * such a model expects that id back. */
+static void add_call_part(choice_output *choice, const ls_reply_part *part) {
+    bool starts_call = part->kind == LS_PART_TOOL_CALL || part->kind == LS_PART_CALL_START;
+    if (starts_call)
+        choice->drops_call = choice->call_count == choice->max_calls;
+    if (choice->drops_call)
+        return;
+    if (starts_call) {
+        output_block *call = add_block(choice, CALL_BLOCK);
+        call->name = to_json_string((ls_span){part->name, part->name_bytes});
+        call->id =
+            part->id ? to_json_string((ls_span){part->id, part->id_bytes}) : unique_id("call_");
+        choice->call_count++;
+    }
+    if (part->text_bytes > 0)
+        append_to_block(choice, CALL_BLOCK, (ls_span){part->text, part->text_bytes});
+    choice->blocks[choice->block_count - 1].is_incomplete = part->incomplete;
+}
+
 /* The reply parser's callback: adds content, reasoning or a tool call to the choice. */
 static void on_reply_part(void *context, const ls_reply_part *part) {
     choice_output *choice = context;
     ls_span text = {part->text, part->text_bytes};
-    if (part->kind == LS_PART_CONTENT) {
-        ls_append(&choice->text, text);
-    } else if (part->kind == LS_PART_REASONING) {
-        ls_append(&choice->reasoning, text);
-    } else if (choice->call_count < choice->max_calls) {
-        ls_span name = {part->name, part->name_bytes};
-        json_t *function = json_pack("{s:o, s:o}", "name", to_json_string(name), "arguments",
-                                     to_json_string(text));
-        json_t *call = json_pack("{s:o, s:s, s:o}", "id", unique_id("call_"), "type", "function",
-                                 "function", function);
-        json_array_append_new(choice->calls, call);
-        choice->call_count++;
-    }
+    bool is_reasoning = part->kind == LS_PART_REASONING;
+    if (is_reasoning)
+        choice->reasoning_tokens = choice->generated_tokens;
+    if (!is_reasoning && part->kind != LS_PART_CONTENT)
+        add_call_part(choice, part);
+    else if (choice->wants_blocks)
+        append_to_block(choice, is_reasoning ? REASONING_BLOCK : TEXT_BLOCK, text);
+    else
+        ls_append(is_reasoning ? &choice->reasoning : &choice->text, text);
 }
 
 request_output start_request_output(const parsed_request *request) {
@@ -51,14 +83,17 @@ request_output start_request_output(const parsed_request *request) {
     request_output self = {.request = request,
                            .choices = ls_alloc(request->prompt_count * n, sizeof(choice_output)),
                            .choice_count = request->prompt_count * n,
-                           .prompt_logprobs = ls_alloc(request->prompt_count, sizeof(token_list))};
+                           .prompt_logprobs = ls_alloc(request->prompt_count, sizeof(token_list)),
+                           .cached_by_prompt = ls_alloc(request->prompt_count, sizeof(int))};
+    ls_reply_format format = request->reply_format;
+    format.streams_calls = request->streams;
     for (int prompt = 0; prompt < request->prompt_count; prompt++)
         self.prompt_tokens += (json_int_t)request->prompts[prompt].tokens.count;
     for (int i = 0; i < self.choice_count; i++) {
         choice_output *choice = &self.choices[i];
-        choice->calls = json_array();
+        choice->wants_blocks = request->wants_blocks;
         choice->max_calls = request->single_tool_call ? 1 : INT_MAX;
-        choice->parser = ls_reply_parser_create(request->reply_format, on_reply_part, choice);
+        choice->parser = ls_reply_parser_create(format, on_reply_part, choice);
     }
     return self;
 }
@@ -68,13 +103,20 @@ void free_request_output(request_output *self) {
         choice_output *choice = &self->choices[i];
         free(choice->text.text);
         free(choice->reasoning.text);
-        json_decref(choice->calls);
+        for (size_t block = 0; block < choice->block_count; block++) {
+            free(choice->blocks[block].text.text);
+            json_decref(choice->blocks[block].id);
+            json_decref(choice->blocks[block].name);
+        }
+        free(choice->blocks);
         free(choice->tokens.items);
         ls_reply_parser_destroy(choice->parser);
     }
     for (int prompt = 0; self->request && prompt < self->request->prompt_count; prompt++)
         free(self->prompt_logprobs[prompt].items);
     free(self->prompt_logprobs);
+    free(self->cached_by_prompt);
+    free(self->failure);
     free(self->choices);
 }
 
@@ -91,11 +133,16 @@ static void add_token(token_list *list, const ls_event *event) {
 }
 
 void record_event(request_output *self, int prompt, const ls_event *event) {
-    self->non_finite_logits |= event->state == LS_BROKEN;
-    if (event->last)
-        self->cached_tokens += event->cached_tokens;
-    if (self->non_finite_logits)
+    if (event->state == LS_BROKEN && !self->failure) {
+        self->non_finite_logits = !event->constraint_error;
+        self->failure = ls_alloc(1, sizeof(ls_error));
+        ls_error_set(self->failure, "%s",
+                     self->non_finite_logits ? NON_FINITE_LOGITS_MESSAGE : event->constraint_error);
+    }
+    if (self->failure)
         return;
+    self->cached_tokens += event->cached_tokens - self->cached_by_prompt[prompt];
+    self->cached_by_prompt[prompt] = event->cached_tokens;
     if (event->of_prompt) {
         add_token(&self->prompt_logprobs[prompt], event);
         return;
@@ -105,8 +152,12 @@ void record_event(request_output *self, int prompt, const ls_event *event) {
     if (event->token >= 0) {
         add_token(&choice->tokens, event);
         self->completion_tokens++;
+        choice->generated_tokens++;
     }
     choice->state = event->state;
+    choice->matched_stop = event->matched_stop;
+    choice->accepted_drafts = event->accepted_drafts;
+    choice->rejected_drafts = event->rejected_drafts;
     choice->score = event->score;
     if (self->request->wants_text)
         ls_reply_parser_push(choice->parser, event->text, event->text_bytes,
@@ -115,7 +166,23 @@ void record_event(request_output *self, int prompt, const ls_event *event) {
 
 void clear_sent(choice_output *choice) {
     choice->text.bytes = choice->reasoning.bytes = choice->tokens.count = 0;
-    json_array_clear(choice->calls);
+    choice->sent_blocks = choice->block_count;
+    if (choice->block_count > 0)
+        choice->sent_bytes = choice->blocks[choice->block_count - 1].text.bytes;
+}
+
+size_t first_open_block(const choice_output *choice) {
+    return choice->sent_blocks > 0 ? choice->sent_blocks - 1 : 0;
+}
+
+ls_span unsent_text(const choice_output *choice, size_t block) {
+    ls_span text = ls_contents(&choice->blocks[block].text);
+    return ls_slice(text, block < choice->sent_blocks ? choice->sent_bytes : 0, text.bytes);
+}
+
+bool has_unsent_blocks(const choice_output *choice) {
+    return choice->sent_blocks < choice->block_count ||
+           (choice->block_count > 0 && unsent_text(choice, choice->block_count - 1).bytes > 0);
 }
 
 const char *finish_reason(const choice_output *choice) {
@@ -124,11 +191,36 @@ const char *finish_reason(const choice_output *choice) {
     return choice->state == LS_RUNNING ? NULL : "length";
 }
 
+/* Returns the draft tokens of speculative decoding, under OpenAI's names for predicted tokens. */
+static json_t *draft_counts_json(const request_output *self) {
+    json_int_t accepted = 0, rejected = 0;
+    for (int i = 0; i < self->choice_count; i++) {
+        accepted += self->choices[i].accepted_drafts;
+        rejected += self->choices[i].rejected_drafts;
+    }
+    return json_pack("{s:I, s:I}", "accepted_prediction_tokens", accepted,
+                     "rejected_prediction_tokens", rejected);
+}
+
 json_t *usage_json(const request_output *self) {
-    return json_pack("{s:I, s:I, s:I, s:{s:I}}", "prompt_tokens", self->prompt_tokens,
+    return json_pack("{s:I, s:I, s:I, s:{s:I}, s:o*}", "prompt_tokens", self->prompt_tokens,
                      "completion_tokens", self->completion_tokens, "total_tokens",
                      self->prompt_tokens + self->completion_tokens, "prompt_tokens_details",
-                     "cached_tokens", self->cached_tokens);
+                     "cached_tokens", self->cached_tokens, "completion_tokens_details",
+                     self->request->reports_drafts ? draft_counts_json(self) : NULL);
+}
+
+json_t *tool_call_json(const output_block *call, ls_span arguments) {
+    return json_pack("{s:O, s:s, s:{s:O, s:o}}", "id", call->id, "type", "function", "function",
+                     "name", call->name, "arguments", to_json_string(arguments));
+}
+
+json_t *tool_calls_json(const choice_output *choice) {
+    json_t *calls = json_array();
+    for (size_t i = 0; i < choice->block_count; i++)
+        json_array_append_new(
+            calls, tool_call_json(&choice->blocks[i], ls_contents(&choice->blocks[i].text)));
+    return calls;
 }
 
 json_t *token_ids_json(const token_list *list) {

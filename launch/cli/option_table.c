@@ -85,6 +85,9 @@ const option_row option_table[] = {
     {"cors-origin", "ORIGIN", TEXTS, IN_SERVE, AT(cors_origins),
      "let the pages of this web site, such as https://example.com, call the server; may be "
      "repeated; '*' allows all sites, and needs a key or --no-api-key"},
+    {"scheduling-policy", "fcfs|priority", CHOICE, IN_SERVE, AT(scheduling_policy),
+     "with priority, a request with a negative priority goes ahead of the others; with fcfs, a "
+     "request can only let others go first (default: fcfs)"},
     {"no-request-log", NULL, FLAG, IN_SERVE, AT(no_request_log),
      "do not log a line for each request"},
     {"max-body", "SIZE", SIZE, IN_SERVE, AT(max_body_bytes),

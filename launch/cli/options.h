@@ -35,6 +35,8 @@ typedef struct {
 
 typedef enum { PERPLEXITY, RETRIEVAL, INSTRUCTIONS, EVAL_TASKS } eval_task;
 
+typedef enum { FIRST_COME_FIRST_SERVED, BY_PRIORITY } scheduling_policy;
+
 enum { MAX_DEPTHS = 11 };
 
 /* The options of `eval`. A zero stands for the task's default. */
@@ -65,6 +67,7 @@ typedef struct {
     const char *host, *served_name, *key_file;
     text_list api_keys, cors_origins;
     int port, max_connections, client_timeout_s;
+    scheduling_policy scheduling_policy;
     bool no_key, no_request_log;
     size_t max_body_bytes, max_response_bytes;
 

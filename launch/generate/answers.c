@@ -35,7 +35,7 @@ static void add_choice_fields(json_t *object, const parsed_request *request,
     if (choice->reasoning.bytes > 0)
         json_object_set_new(object, "reasoning", to_json_string(ls_contents(&choice->reasoning)));
     if (choice->call_count > 0)
-        json_object_set(object, "tool_calls", choice->calls);
+        json_object_set_new(object, "tool_calls", tool_calls_json(choice));
     json_object_set_new(object, "token_ids", token_ids_json(&choice->tokens));
     if (settings->logprobs)
         json_object_set_new(object, "logprobs", append_logprobs(json_array(), &choice->tokens));

@@ -58,8 +58,7 @@ static void on_event(void *context, const ls_event *event) {
     record_event(&self->result, 0, event);
     self->batch->generated_tokens += !event->of_prompt && event->token >= 0;
     if (event->last)
-        finish_entry(self, self->result.non_finite_logits ? &(ls_error){NON_FINITE_LOGITS_MESSAGE}
-                                                          : NULL);
+        finish_entry(self, self->result.failure);
 }
 
 /* Parses and tokenizes the next line that has no answer, and submits it to the engine. A line that

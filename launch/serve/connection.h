@@ -33,7 +33,7 @@ struct http_connection {
 
     struct evhttp_request *request; /* NULL once its response has ended */
     bool is_streaming;              /* the response is a stream of events, and has started */
-    int events;                     /* the named events that its stream has had */
+    int events;                     /* the numbered events that its stream has had */
     token_counts tokens;
     void (*on_disconnect)(void *context);
     void *context;

@@ -31,13 +31,14 @@ struct engine_loop {
     message_list outgoing; /* for the event loop, not sent yet */
 };
 
-/* Copies an event into a message, since its text and top logprobs live only during this call. */
+/* Copies an event into a message, since what it points to lives only during this call. */
 static void on_event(void *context, const ls_event *event) {
     const prompt_context *source = context;
     active_request *active = source->owner;
     size_t top_bytes = event->top_count * sizeof(ls_candidate);
+    size_t error_bytes = event->constraint_error ? strlen(event->constraint_error) + 1 : 0;
     thread_message *message = append_message(&active->loop->outgoing, ENGINE_EVENT, active->request,
-                                             top_bytes + event->text_bytes);
+                                             top_bytes + event->text_bytes + error_bytes);
     for (int i = 0; i < event->top_count; i++)
         message->payload[i] = event->top[i];
     char *text = (char *)message->payload + top_bytes;
@@ -46,6 +47,9 @@ static void on_event(void *context, const ls_event *event) {
     message->event = *event;
     message->event.top = message->payload;
     message->event.text = text;
+    if (event->constraint_error)
+        message->event.constraint_error =
+            memcpy(text + event->text_bytes, event->constraint_error, error_bytes);
     if (event->last)
         active->unfinished_prompts--;
 }

@@ -96,7 +96,7 @@ void http_fail_all(http_server *server, int status, const char *message);
 /* Starts a response of server-sent events. While it is silent, comments keep it alive. */
 void http_start_stream(http_connection *connection);
 /* Sends whole events, each with its "data: " and its blank line, and frees the buffer. `count` is
- * the number of named events that the stream has had with these. */
+ * the number of numbered events that the stream has had with these. */
 void http_send_events(http_connection *connection, struct evbuffer *events, int count);
 /* Tells whether so much output waits for the client to read it that more should be held back. */
 bool http_is_congested(const http_connection *connection);

@@ -10,7 +10,8 @@
 
 typedef enum {
     /* To a worker. */
-    PARSE_BODY,   /* parse and tokenize the request's body */
+    PARSE_BODY, /* parse and tokenize the request's body */
+    COMPILE_GRAMMAR,
     WRITE_OUTPUT, /* serialise the request's unsent output */
     TRIM_HEAP,    /* give free memory back to the system */
     /* To the engine loop. */
@@ -37,7 +38,8 @@ typedef struct thread_message {
         ls_counters counters;
     };
     STAILQ_ENTRY(thread_message) link;
-    ls_candidate payload[]; /* a copy of the event's top logprobs, followed by its text */
+    ls_candidate
+        payload[]; /* a copy of the event's top logprobs, its text and its constraint_error */
 } thread_message;
 
 /* Messages that one thread holds, so without a lock. */

@@ -106,6 +106,12 @@ static bool reserve_output(request_state *request, size_t bytes) {
     return true;
 }
 
+/* Reserves what the request's response now keeps, and what it has yet to send. */
+static bool reserve_for_response(request_state *request) {
+    const response *reply = &request->call.response;
+    return reserve_output(request, count_kept_bytes(reply) + estimate_unsent_bytes(reply));
+}
+
 /* Runs when the engine has queued a request: frees its HTTP body, sets up its response, and starts
  * the stream if it asked for one. */
 static void on_request_accepted(request_state *request) {
@@ -115,7 +121,7 @@ static void on_request_accepted(request_state *request) {
     request->last_token_s = ls_alloc(request->call.response.result.choice_count, sizeof(double));
     if (json_allocation_failed())
         fail_request(request, HTTP_SERVUNAVAIL, NULL, OUT_OF_MEMORY_MESSAGE);
-    if (!reserve_output(request, estimate_unsent_bytes(&request->call.response)))
+    if (!reserve_for_response(request))
         return;
     self->metrics.prompt_tokens += request->call.response.result.prompt_tokens;
     if (request->connection && request->call.parsed.streams)
@@ -194,7 +200,7 @@ static void send_output(request_state *request) {
         if (request->is_finished)
             http_end_stream(request->connection);
         else
-            reserve_output(request, estimate_unsent_bytes(&request->call.response));
+            reserve_for_response(request);
     }
     if (request->is_finished && request->call.endpoint->generates)
         histogram_observe(&request->server->metrics.request_latency,
@@ -212,10 +218,12 @@ static void on_output_written(request_state *request) {
 
 /* Serialises and sends the unsent output. If there is much of it, a worker serialises it. */
 static void flush_output_of(request_state *request) {
-    if (request->reserved_bytes > MAX_INLINE_OUTPUT_BYTES) {
+    const response *reply = &request->call.response;
+    /* Only the last output can repeat all that the response keeps. */
+    size_t bytes = request->is_finished ? request->reserved_bytes : estimate_unsent_bytes(reply);
+    if (bytes > MAX_INLINE_OUTPUT_BYTES) {
         request->is_being_written = true;
-        send_message(worker_queue_for(request->server, request->reserved_bytes), WRITE_OUTPUT,
-                     request);
+        send_message(worker_queue_for(request->server, bytes), WRITE_OUTPUT, request);
         return;
     }
     write_call_output(&request->call, request->is_finished);

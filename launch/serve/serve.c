@@ -8,6 +8,9 @@
 #include "launch/serve/server.h"
 #include "parallel/group/group.h"
 
+/* The grammars of all requests together may take this many times --max-body. */
+enum { MAX_GRAMMAR_BODIES = 64 };
+
 /* Loads the tokenizer and the chat template before any thread needs them. A model without a
  * tokenizer is served for token ids only, and one without a template for plain prompts only. But a
  * tokenizer.json that cannot be loaded is an error. */
@@ -15,11 +18,17 @@ static bool load_tokenizer_and_chat(void *context, const ls_engine *engine, ls_e
     server *self = context;
     self->engine = engine;
     self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
-    self->service = (api_service){.engine = engine,
-                                  .reader = &self->reader,
-                                  .model_name = self->model_name,
-                                  .max_body_bytes = self->given->max_body_bytes,
-                                  .max_response_bytes = self->given->max_response_bytes};
+    self->reader.reports_drafts = true;
+    self->reader.refuses_negative_priority =
+        self->given->scheduling_policy == FIRST_COME_FIRST_SERVED;
+    self->service =
+        (api_service){.engine = engine,
+                      .reader = &self->reader,
+                      .model_name = self->model_name,
+                      .can_stream = true,
+                      .max_grammar_bytes = MAX_GRAMMAR_BODIES * self->given->max_body_bytes,
+                      .max_body_bytes = self->given->max_body_bytes,
+                      .max_response_bytes = self->given->max_response_bytes};
     if (!get_tokenizer(&self->reader, error) &&
         ls_file_exists(self->reader.folder, "tokenizer.json"))
         return false;

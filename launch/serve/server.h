@@ -2,16 +2,16 @@
  * that none of them waits for another's work:
  *
  *     event_loop.c   one thread, the only one that touches connections; it also runs requests.c
- *     workers.c      a few threads that parse and tokenize bodies, and serialise large output
+ *     workers.c      a few threads that parse bodies, compile grammars, and serialise large output
  *     engine_loop.c  the thread that owns the engine and steps it
  *
  * They hand a request on with messages (messages.h). The usual way is:
  *
  *     event loop --PARSE_BODY--> worker --SUBMIT_REQUEST--> engine loop
  *     engine loop --REQUEST_ACCEPTED, ENGINE_EVENT..., REQUEST_HANDED_BACK--> event loop
- *     for a large response or chunk: event loop --WRITE_OUTPUT--> worker --OUTPUT_WRITTEN--> event
- * loop
- */
+ *
+ * A grammar that is not cached takes a detour to another worker with COMPILE_GRAMMAR. A large
+ * response or chunk goes to a worker with WRITE_OUTPUT, and comes back with OUTPUT_WRITTEN. */
 #ifndef LOCKSTEP_LAUNCH_SERVE_SERVER_H
 #define LOCKSTEP_LAUNCH_SERVE_SERVER_H
 
@@ -22,8 +22,9 @@
 #include "launch/serve/messages.h"
 #include "launch/serve/metrics.h"
 
-/* Large bodies and responses have their own pool of workers, so that they delay only each other. */
-enum { SMALL_POOL, LARGE_POOL, WORKER_POOLS };
+/* Large bodies and responses have their own pool of workers, so that they delay only each other. So
+ * has the compiling of grammars, which can take long for a small body. */
+enum { SMALL_POOL, LARGE_POOL, GRAMMAR_POOL, WORKER_POOLS };
 enum { WORKERS_PER_POOL = 2, LARGE_POOL_MIN_BYTES = 256 << 10 };
 
 enum { DRAIN_SIGNALS = 3 }; /* SIGTERM, SIGUSR1 and SIGINT */
@@ -107,7 +108,7 @@ void handle_request_message(const thread_message *message);
 /* Sends the new output of all streams, except those whose clients are behind. */
 void flush_streams(server *self);
 
-/* Starts both pools of workers: one for small bodies and responses, and one for large ones. */
+/* Starts all pools of workers. */
 void start_workers(server *self);
 /* Lets the workers finish their queued messages, and joins them. */
 void stop_workers(server *self);

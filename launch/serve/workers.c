@@ -1,6 +1,6 @@
 /* The worker threads. They do the work whose size a client chooses, which would stall the HTTP
- * event loop or the engine: parsing and tokenizing bodies, and serialising large output. Large
- * bodies and responses have a pool of their own, LARGE_POOL, so that they delay only each other. */
+ * event loop or the engine: parsing and tokenizing bodies, compiling grammars, and serialising
+ * large output. server.h lists their pools. */
 #include "launch/serve/server.h"
 
 #include <malloc.h>
@@ -33,20 +33,33 @@ static void read_body(api_call *call, struct evbuffer *buffer) {
     json_decref(body);
 }
 
-/* Reads a body, unless the client has gone. A request that still has to generate goes on to the
- * engine loop, and any other goes back to the event loop. */
-static void on_parse_body(server *self, request_state *request) {
+/* Passes a request on: to the compiling of its grammar or to the engine loop if it still has to
+ * generate, and otherwise back to the event loop. */
+static void pass_on(server *self, request_state *request) {
     api_call *call = &request->call;
-    if (!request->abandoned)
-        read_body(call, request->body);
     if (call->endpoint->generates && !request->abandoned && !call->error_status) {
-        send_message(&self->engine_queue, SUBMIT_REQUEST, request);
+        if (needs_grammar(&call->parsed.constraint))
+            send_message(&self->worker_queues[GRAMMAR_POOL], COMPILE_GRAMMAR, request);
+        else
+            send_message(&self->engine_queue, SUBMIT_REQUEST, request);
         return;
     }
     /* The event loop has no use for what was parsed, and the tokens can be many. */
     free_request(&call->parsed);
     call->parsed = (parsed_request){0};
     send_message(&self->event_loop_queue, REQUEST_HANDED_BACK, request);
+}
+
+static void on_parse_body(server *self, request_state *request) {
+    if (!request->abandoned)
+        read_body(&request->call, request->body);
+    pass_on(self, request);
+}
+
+static void on_compile_grammar(server *self, request_state *request) {
+    if (!request->abandoned)
+        compile_call_grammar(&request->call);
+    pass_on(self, request);
 }
 
 static void on_write_output(server *self, request_state *request) {
@@ -59,13 +72,15 @@ static void on_write_output(server *self, request_state *request) {
 static void *run_worker(void *context) {
     const worker *self = context;
     /* Large work gets a lower priority, since decoding on the CPU needs the same cores. */
-    if (self->pool == LARGE_POOL)
+    if (self->pool != SMALL_POOL)
         setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, 0) + LARGE_POOL_NICENESS);
     bool stopped = false;
     while (!stopped) {
         thread_message *message = receive_message(&self->server->worker_queues[self->pool]);
         if (message->kind == PARSE_BODY)
             on_parse_body(self->server, message->request);
+        else if (message->kind == COMPILE_GRAMMAR)
+            on_compile_grammar(self->server, message->request);
         else if (message->kind == WRITE_OUTPUT)
             on_write_output(self->server, message->request);
         else if (message->kind == TRIM_HEAP)

@@ -18,10 +18,9 @@ ls_fuzz_target(safetensors ls_model)
 ls_fuzz_target(template ls_chat)
 target_sources(fuzz_template PRIVATE ../text/fixture.c)
 
-# The request reader, without the rest of the program.
-set(reader common/body.c reader.c request.c fields/prompts.c)
-list(TRANSFORM reader PREPEND ${PROJECT_SOURCE_DIR}/launch/api/)
-add_library(ls_reader_checked STATIC ${reader} ../text/fixture.c)
+# The requests and replies, without the rest of the program.
+file(GLOB_RECURSE reader CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/launch/api/*.c)
+add_library(ls_reader_checked STATIC ${reader} calls.c ../text/fixture.c)
 target_link_libraries(ls_reader_checked PUBLIC ls_chat_checked ls_model_checked)
 set_target_properties(ls_reader_checked PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 ls_fuzz_target(request ls_reader)

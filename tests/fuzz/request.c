@@ -5,6 +5,7 @@
 
 #include "base/numbers.h"
 #include "launch/api/request.h"
+#include "tests/fuzz/calls.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/text/fixture.h"
 #include "text/unicode.h"
@@ -112,6 +113,8 @@ void fuzz(ls_span input) {
             REQUIRE(is_valid(ls_contents(&parsed.prompts[i].echo)));
         free_request(&parsed);
     }
+    if (is_valid(input))
+        check_endpoints(shared_reader(), text, input);
     for (int i = 0; is_valid(input) && i < 6; i++) {
         ls_reply_format format = {.tool_calls = i % 2 ? LS_TOOL_CALLS_LLAMA3 : LS_TOOL_CALLS_HERMES,
                                   .may_reason = i > 1,

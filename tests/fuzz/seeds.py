@@ -94,7 +94,40 @@ def request():
         bare,
     ]
     bodies = (prompt | more for prompt in prompts for more in settings)
-    yield from map(join, bodies, itertools.cycle(replies))
+    text, schema = {"type": "text", "text": "a"}, {"type": "object", "required": ["x"]}
+    function = {"type": "function", "name": "f", "parameters": schema}
+    responses = {
+        "instructions": "a",
+        "input": [
+            {"role": "user", "content": [text]},
+            {"type": "reasoning", "summary": [], "content": [text]},
+            {"type": "function_call", "call_id": "c", "namespace": "n", **call},
+            {"type": "function_call_output", "call_id": "c", "output": "1"},
+        ],
+        "tools": [function, {"type": "namespace", "name": "n", "tools": [function]}],
+        "text": {"format": {"type": "json_schema", "schema": schema}},
+        "reasoning": {"effort": "low"},
+    }
+    use = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [text], "is_error": True}
+    anthropic = {
+        "system": [text],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, text, use]},
+            {"role": "user", "content": [result]},
+        ],
+        "tools": [{"name": "f", "input_schema": schema, "input_examples": [{}], "strict": True}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 9, "display": "omitted"},
+    }
+    constrained = {"prompt": "abc", "guided_choice": ["a", "b"], "bad_words": ["x"]}
+    short = {"truncate_prompt_tokens": 9}
+    others = (
+        body | short | {"stream": streams}
+        for body in (responses, anthropic, constrained)
+        for streams in (False, True, True)
+    )
+    yield from map(join, itertools.chain(bodies, others), itertools.cycle(replies))
 
 
 def write(target, folder):

@@ -36,7 +36,7 @@ class Fields(ScratchCase):
         self.assertEqual([line["token_ids"] for line in others], [plain["token_ids"]] * len(others))
 
     def test_values_that_would_change_the_answer_are_refused(self):
-        requests = [{"verbosity": "low"}, {"bad_words": ["a"]}, {"typical_p": 0.5}]
+        requests = [{"verbosity": "low"}, {"best_of": 2}, {"typical_p": 0.5}]
         for request, line in zip(requests, self.chat(*requests, status=1), strict=True):
             self.assertIn(next(iter(request)), line["error"])
 
@@ -47,15 +47,16 @@ class Fields(ScratchCase):
         self.assertEqual(lengths[0::2], lengths[1::2])
         self.assertGreater(lengths[0], lengths[2])
 
-    def test_a_strict_tool_is_refused(self):
-        strict = [tool("add", strict=False), tool("sub", strict=True)]
+    def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(self):
+        schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+        strict = [tool(name, strict=name == "sub", parameters=schema) for name in ("add", "sub")]
         refused, lax, unused = self.chat(
             {"tools": strict},
-            {"tools": strict[:1]},
+            {"tools": strict[:1], "tool_choice": "required"},
             {"tools": strict, "tool_choice": "none"},
             status=1,
         )
-        self.assertIn("tools[1] has strict: true", refused["error"])
+        self.assertRegex(refused["error"], '"sub".*uniqueItems')
         self.assertFalse("error" in lax or "error" in unused)
 
     def test_a_call_to_a_tool_that_was_not_offered_stays_text(self):

@@ -112,6 +112,17 @@ def events_of(text):
     return [json.loads(event) for event in events]
 
 
+def named_events_of(text):
+    """Returns the JSON events of a stream in which each event is named after its type."""
+    events = []
+    for block in text.removesuffix("\n\n").split("\n\n"):
+        if not block.startswith(":"):
+            name, data = re.fullmatch("event: (.*)\ndata: (.*)", block).groups()
+            events.append(json.loads(data))
+            assert events[-1]["type"] == name, block
+    return events
+
+
 class Server:
     def __init__(self, model, *options, ranks=1, back_end="cpu", environment=None):
         self.log_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -172,7 +183,9 @@ class Server:
     def post(self, path, body, headers=None):
         response = self.call(path, body, headers)
         assert response.status == 200, response.text
-        return events_of(response.text) if body.get("stream") else json.loads(response.text)
+        if not body.get("stream"):
+            return json.loads(response.text)
+        return (events_of if path.endswith("completions") else named_events_of)(response.text)
 
     def complete(self, headers=None, **body):
         return self.post("/v1/completions", body, headers)

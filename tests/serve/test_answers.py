@@ -160,15 +160,15 @@ class Answers(ServerCase):
             ({"top_logprobs": 2}, "logprobs"),
             ({"suffix": "x"}, "suffix"),
             ({"best_of": 2}, "best_of"),
-            ({"guided_regex": "a"}, "guided_regex"),
+            ({"guided_grammar": "a"}, "guided_grammar"),
             ({"stream": "yes"}, "stream"),
             ({"messages": HELLO}, "messages"),
         ]
         chats = [
             ({"messages": []}, "messages"),
             ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
-            ({"response_format": {"type": "json_object"}}, "response_format"),
-            ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+            ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
+            ({"tool_choice": "required"}, "tool_choice"),
             ({"reasoning_effort": 3}, "reasoning_effort"),
             ({"chat_template_kwargs": []}, "chat_template_kwargs"),
             ({"echo": True}, "echo"),

@@ -2,20 +2,34 @@
 
 import json
 import unittest
+from typing import Literal
 
 from tests.serve.server import PHRASES, Server, ServerCase, saying
 from tests.support.program import answer, real_model
 
 try:
     import openai
+    import pydantic
 except ImportError:
     openai = None
+else:
+
+    class Tide(pydantic.BaseModel):
+        """Every value is short, so even random weights come to an end."""
+
+        state: Literal["ebb", "flow"]
+        hour: int = pydantic.Field(ge=0, le=23)
+        is_spring: bool | None
+
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}}
     for name in ("add", "sub")
 ]
+
+
+NO_REASONING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 def client_of(server, key="secret"):
@@ -123,6 +137,49 @@ class Tiny(ServerCase):
         )
         prompt = bytes(token for token in again.prompt_token_ids if token < 256)
         self.assertIn(b'"arguments": {"a": 1.5}', prompt)
+
+    def test_parse(self):
+        chats = self.client.chat.completions
+        fields = {"model": "org/tiny", "messages": HELLO, "extra_body": NO_REASONING}
+        with chats.stream(response_format=Tide, **fields) as stream:
+            streamed = stream.get_final_completion()
+        for reply in chats.parse(response_format=Tide, **fields), streamed:
+            self.assertIsInstance(reply.choices[0].message.parsed, Tide)
+        (choice,) = chats.parse(
+            tools=[openai.pydantic_function_tool(Tide)],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            **fields,
+        ).choices
+        self.assertIsInstance(choice.message.tool_calls[0].function.parsed_arguments, Tide)
+
+    def test_responses_parse(self):
+        responses = self.client.responses
+        fields = {"model": "org/tiny", "input": "Hello", "reasoning": {"effort": "none"}}
+        with responses.stream(text_format=Tide, **fields) as stream:
+            streamed = stream.get_final_response()
+        for reply in responses.parse(text_format=Tide, **fields), streamed:
+            self.assertIsInstance(reply.output_parsed, Tide)
+
+    def test_responses_have_the_sdk_s_types_and_can_be_sent_back(self):
+        script = {"stop_token_ids": [0], **saying(*PHRASES[:4], 0)}
+        tools = [{"type": "function", "strict": False, **tool["function"]} for tool in TOOLS]
+        fields = {
+            "model": "org/tiny",
+            "tools": tools,
+            "max_output_tokens": script.pop("max_tokens"),
+        }
+        whole = self.client.responses.create(input=HELLO, extra_body=script, **fields)
+        events = self.client.responses.create(input=HELLO, extra_body=script, stream=True, **fields)
+        for value in whole, *events:  # the SDK itself builds its objects without checking them
+            type(value).model_validate(value.to_dict())
+        self.assertEqual(whole.output_text, "One moment.")
+        results = [
+            {"type": "function_call_output", "call_id": call.call_id, "output": "3"}
+            for call in whole.output[2:]
+        ]
+        again = self.client.responses.create(input=[*HELLO, *whole.output, *results], **fields)
+        self.assertGreater(again.usage.input_tokens, whole.usage.input_tokens + 100)
 
 
 @unittest.skipUnless(openai, "the openai package is not installed")

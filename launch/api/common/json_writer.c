@@ -50,14 +50,29 @@ static void start_item(json_writer *out, const char *key) {
     append_text(out, "\":");
 }
 
-void write_json(json_writer *out, const char *key, json_t *value) {
+/* Writes a value with Jansson's `flags`, and releases it. */
+static void write_value(json_writer *out, const char *key, json_t *value, size_t flags) {
     start_item(out, key);
     /* Nine significant digits are enough for any fp32 value to be read back exactly. */
-    int failed = json_dump_callback(value, append_bytes, out,
-                                    JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(9));
+    int failed =
+        json_dump_callback(value, append_bytes, out, flags | JSON_COMPACT | JSON_REAL_PRECISION(9));
     if ((json_allocation_failed() || failed) && out->status == WRITER_OK)
         out->status = WRITER_OUT_OF_MEMORY;
     json_decref(value);
+    out->needs_comma = true;
+}
+
+void write_json(json_writer *out, const char *key, json_t *value) {
+    write_value(out, key, value, JSON_ENCODE_ANY);
+}
+
+void write_members(json_writer *out, json_t *object) {
+    write_value(out, NULL, object, JSON_EMBED);
+}
+
+void write_json_text(json_writer *out, const char *key, ls_span text) {
+    start_item(out, key);
+    append_bytes(text.text, text.bytes, out);
     out->needs_comma = true;
 }
 
@@ -75,4 +90,17 @@ void write_close(json_writer *out, const char *bracket) {
 void write_framing(json_writer *out, const char *text) {
     append_text(out, text);
     out->needs_comma = false;
+}
+
+void open_event(json_writer *out, const char *type) {
+    write_framing(out, "event: ");
+    write_framing(out, type);
+    write_framing(out, "\ndata: ");
+    write_open(out, NULL, "{");
+    write_json(out, "type", json_string_nocheck(type));
+}
+
+void close_event(json_writer *out) {
+    write_close(out, "}");
+    write_framing(out, "\n\n");
 }

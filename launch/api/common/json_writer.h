@@ -19,14 +19,22 @@ typedef struct {
     bool needs_comma; /* the innermost open list or object already has an item */
 } json_writer;
 
-/* In the next two, `key` is NULL for anything but a member of an object. */
+/* In the next three, `key` is NULL for anything but a member of an object. */
 
 /* Writes a value, and releases it. */
 void write_json(json_writer *out, const char *key, json_t *value);
+/* Writes text that already is JSON: a value or, without a key, also members of the open object. */
+void write_json_text(json_writer *out, const char *key, ls_span text);
 /* Opens an object with "{", or a list with "[". */
 void write_open(json_writer *out, const char *key, const char *bracket);
 void write_close(json_writer *out, const char *bracket);
+/* Adds the members of an object, which has at least one, to the open object, and releases it. */
+void write_members(json_writer *out, json_t *object);
 /* Writes text that stands between two JSON documents, such as the framing of an event. */
 void write_framing(json_writer *out, const char *text);
+
+/* Opens a named server-sent event, whose data is an object with the name as its `type`. */
+void open_event(json_writer *out, const char *type);
+void close_event(json_writer *out);
 
 #endif

@@ -23,6 +23,8 @@ size_t estimate_copied_bytes(const parsed_request *request) {
         settings->bias_count * sizeof(ls_bias) + settings->stop_token_count * sizeof(int32_t);
     for (int i = 0; i < settings->stop_count; i++)
         bytes += STOP_STRING_BYTES + STOP_BYTE_MULTIPLE * strlen(settings->stops[i]);
+    for (int i = 0; i < settings->bad_word_count; i++)
+        bytes += sizeof(ls_bad_word) + settings->bad_words[i].token_count * sizeof(int32_t);
     return request->prompt_count * bytes;
 }
 

@@ -20,8 +20,8 @@ enum { WORKING_MEMORY_MULTIPLE = 40 };
  */
 bool can_allocate(size_t bytes);
 
-/* Estimates the engine's copies of `stop`, `stop_token_ids` and `logit_bias`. Each prompt has its
- * own, which its choices share. */
+/* Estimates the engine's copies of `stop`, `stop_token_ids`, `bad_words` and `logit_bias`. Each
+ * prompt has its own, which its choices share. */
 size_t estimate_copied_bytes(const parsed_request *request);
 /* Estimates the most host memory that the engine takes for a request: those copies, and the token
  * ids of its sequences. */

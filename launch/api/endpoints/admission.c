@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "base/overflow.h"
 #include "launch/api/common/memory.h"
+#include "launch/api/fields/grammars.h"
 #include "text/chat/chat.h"
 
 enum {
@@ -54,16 +55,15 @@ bool read_within_limits(api_call *call, json_t *body, request_purpose purpose) {
     if (!ls_is_absent(json_object_get(body, "messages")) &&
         !check_memory(call, WORKING_MEMORY_MULTIPLE * ls_chat_max_prompt_bytes(call->body_bytes)))
         return false;
-    return read_request(call->service->reader, body, purpose, &call->parsed, &call->error);
+    return read_request_fields(call->service->reader, body, purpose, &call->parsed, &call->error);
 }
 
 /* If the engine has refused a request that overflows the context or --max-input-tokens, this puts
  * OpenAI's code and wording before the engine's message. Clients look for them to start a fallback:
  * LangChain for the code, and LiteLLM for "maximum context length is". */
-static void mark_context_overflow(api_call *call) {
+static void mark_context_overflow(api_call *call, const char *input) {
     const api_service *service = call->service;
     int max_input = service->reader->max_input_tokens, max_context = service->reader->max_context;
-    const char *input = call->parsed.is_chat ? "messages" : "prompt";
     ls_error *error = &call->error;
     for (int i = 0; i < call->parsed.prompt_count; i++) {
         const parsed_prompt *prompt = &call->parsed.prompts[i];
@@ -93,14 +93,15 @@ static bool check_copied_size(const parsed_request *parsed, ls_error *error) {
     size_t bytes = estimate_copied_bytes(parsed);
     return parsed->prompt_count == 1 || bytes <= MAX_COPIED_BYTES ||
            ls_fail(error,
-                   "stop, stop_token_ids and logit_bias would take %s of memory for %d prompts, "
+                   "stop, stop_token_ids, bad_words and logit_bias would take %s of memory for %d "
+                   "prompts, "
                    "and the limit is %s; send fewer prompts in one request",
                    ls_size(bytes).text, parsed->prompt_count, ls_size(MAX_COPIED_BYTES).text);
 }
 
-bool admit_request(api_call *call, json_t *body, request_purpose purpose) {
+bool admit_request(api_call *call, const char *input_name) {
     parsed_request *parsed = &call->parsed;
-    if (!read_within_limits(call, body, purpose) || !check_copied_size(parsed, &call->error))
+    if (!check_copied_size(parsed, &call->error))
         return false;
     /* Only requests with the same tenant string share cached prefixes. It starts with the API key's
      * index, so that a `cache_salt` divides a key's cache further and can never reach another's. */
@@ -110,8 +111,9 @@ bool admit_request(api_call *call, json_t *body, request_purpose purpose) {
     parsed->settings.tenant = tenant;
     if (!parsed->wants_text) /* or the response would be empty */
         parsed->wants_token_ids = true;
+    find_grammar(call->service->reader, parsed);
     if (check_request(call->service->engine, parsed, &call->error))
         return true;
-    mark_context_overflow(call);
+    mark_context_overflow(call, input_name);
     return false;
 }

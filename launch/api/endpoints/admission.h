@@ -10,7 +10,9 @@ bool check_decoded_size(api_call *call, const json_t *ids);
 
 /* Reads a completion or a chat into `call->parsed`, if there is memory to tokenize it. */
 bool read_within_limits(api_call *call, json_t *body, request_purpose purpose);
-/* Does the same for a request that is to generate, and checks that the engine can run it. */
-bool admit_request(api_call *call, json_t *body, request_purpose purpose);
+/* Checks that the engine can run the request that has been read, and gives it its tenant and, if
+ * that is cached, its grammar.
+ * `input_name` is what the client calls the prompt. */
+bool admit_request(api_call *call, const char *input_name);
 
 #endif

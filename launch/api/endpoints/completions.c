@@ -9,11 +9,11 @@
 static const char end_of_stream[] = "data: [DONE]\n\n";
 
 bool read_completion_call(api_call *call, json_t *body) {
-    return admit_request(call, body, FOR_COMPLETION);
+    return read_within_limits(call, body, FOR_COMPLETION) && admit_request(call, "prompt");
 }
 
 bool read_chat_call(api_call *call, json_t *body) {
-    return admit_request(call, body, FOR_CHAT);
+    return read_within_limits(call, body, FOR_CHAT) && admit_request(call, "messages");
 }
 
 /* Sets a field of a JSON object, and takes over the reference to `value`. */
@@ -37,6 +37,24 @@ static void open_choices(json_writer *out, const response *self) {
     write_open(out, "choices", "[");
 }
 
+/* Returns the `tool_calls` of a stream's next delta. A call's first piece has its id and its name,
+ * and all of its pieces have its index among the choice's calls. */
+static json_t *tool_call_deltas(const choice_output *choice) {
+    json_t *deltas = json_array();
+    for (size_t i = first_open_block(choice); i < choice->block_count; i++) {
+        ls_span text = unsent_text(choice, i);
+        bool is_new = i >= choice->sent_blocks;
+        if (!is_new && text.bytes == 0)
+            continue;
+        json_t *delta = is_new
+                            ? tool_call_json(&choice->blocks[i], text)
+                            : json_pack("{s:{s:o}}", "function", "arguments", to_json_string(text));
+        set_field(delta, "index", json_integer((json_int_t)i));
+        json_array_append_new(deltas, delta);
+    }
+    return deltas;
+}
+
 /* Returns a chat's `message`, or for a stream its next `delta`. `started` says that a delta has
  * been sent before. */
 static json_t *chat_message(const choice_output *choice, bool streams, bool started) {
@@ -52,13 +70,9 @@ static json_t *chat_message(const choice_output *choice, bool streams, bool star
         set_field(message, "reasoning", to_json_string(ls_contents(&choice->reasoning)));
         set_field(message, "reasoning_content", to_json_string(ls_contents(&choice->reasoning)));
     }
-    int calls = (int)json_array_size(choice->calls);
-    /* In a stream, each call has its index among all calls of the choice. */
-    for (int i = 0; streams && i < calls; i++)
-        set_field(json_array_get(choice->calls, i), "index",
-                  json_integer(choice->call_count - calls + i));
-    if (calls > 0)
-        set_field(message, "tool_calls", json_copy(choice->calls));
+    if (has_unsent_blocks(choice))
+        set_field(message, "tool_calls",
+                  streams ? tool_call_deltas(choice) : tool_calls_json(choice));
     return message;
 }
 
@@ -131,7 +145,7 @@ static bool has_unsent_output(const parsed_request *request, const choice_output
                               const choice_progress *sent) {
     if (choice->state != LS_RUNNING)
         return !sent->finished;
-    if (choice->text.bytes > 0 || choice->reasoning.bytes > 0 || json_array_size(choice->calls) > 0)
+    if (choice->text.bytes > 0 || choice->reasoning.bytes > 0 || has_unsent_blocks(choice))
         return true;
     bool shows_tokens = !sent->started || request->settings.logprobs || request->wants_token_ids;
     return shows_tokens && choice->tokens.count > 0;

@@ -1,7 +1,9 @@
 #include "launch/api/endpoints/endpoints.h"
 
 #include "base/numbers.h"
+#include "launch/api/endpoints/anthropic.h"
 #include "launch/api/endpoints/completions.h"
+#include "launch/api/endpoints/responses.h"
 #include "launch/api/endpoints/tokenize.h"
 
 static const endpoint endpoints[] = {
@@ -17,6 +19,29 @@ static const endpoint endpoints[] = {
      .id_prefix = "chatcmpl-",
      .write = write_completion,
      .write_stream_error = write_completion_error},
+    {.path = "/v1/responses",
+     .read = read_responses_call,
+     .field_names = responses_field_names,
+     .generates = true,
+     .has_blocks = true,
+     .id_prefix = "resp_",
+     .write = write_responses_reply,
+     .write_stream_error = write_responses_error},
+    {.path = "/v1/messages",
+     .read = read_anthropic_call,
+     .field_names = anthropic_field_names,
+     .error = anthropic_error,
+     .request_id_header = "Request-Id",
+     .generates = true,
+     .has_blocks = true,
+     .id_prefix = "msg_",
+     .write = write_anthropic_reply,
+     .write_stream_error = write_anthropic_error},
+    {.path = "/v1/messages/count_tokens",
+     .read = answer_count_tokens,
+     .field_names = anthropic_field_names,
+     .error = anthropic_error,
+     .request_id_header = "Request-Id"},
     {.path = "/tokenize", .read = answer_tokenize},
     {.path = "/detokenize", .read = answer_detokenize},
 };

@@ -19,16 +19,23 @@ enum {
 
 typedef struct api_call api_call; /* see launch/api/call.h */
 
+/* What an API that is translated into a chat calls one of the chat's fields. */
+typedef struct {
+    const char *chat_words, *own_words;
+} field_name;
+
 typedef struct {
     const char *path;
     /* Reads a body into the call, or fails with the call's error set. An endpoint that does not
      * generate also writes its response. */
     bool (*read)(api_call *call, json_t *body);
+    const field_name *field_names; /* for its errors; NULL, or ending with a zeroed entry */
     /* Returns an error object. If this is NULL, errors have OpenAI's shape. */
     json_t *(*error)(int status, const char *message);
     const char *request_id_header; /* where its clients look for x-request-id's value, or NULL */
 
-    bool generates; /* it runs the model, and has the members below */
+    bool generates;  /* it runs the model, and has the members below */
+    bool has_blocks; /* its reply lists reasoning, text and tool calls in their order */
     const char *id_prefix;
     /* Writes all unsent output, and marks it as sent; see write_call_output. */
     void (*write)(json_writer *out, response *self, bool is_finished);

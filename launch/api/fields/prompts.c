@@ -3,8 +3,10 @@
  * or endpoint the body came from. */
 #include "launch/api/fields/prompts.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
+#include "launch/api/common/objects.h"
 #include "text/unicode.h"
 
 enum { MAX_SEQUENCES = 1024 }; /* prompts times n, in a request with several prompts */
@@ -25,6 +27,22 @@ static bool read_text_prompt(request_reader *reader, ls_fields *fields, json_t *
                                           fields->error);
 }
 
+/* Makes a prompt's `echo` the text of its tokens, if it is to be echoed as text. */
+static bool echo_tokens(request_reader *reader, const parsed_request *parsed, parsed_prompt *prompt,
+                        ls_error *error) {
+    if (!parsed->echo || !parsed->wants_text)
+        return true;
+    if (!get_tokenizer(reader, error))
+        return false;
+    size_t bytes = 0;
+    char *raw = ls_tokenizer_bytes(reader->tokenizer, prompt->tokens.ids, prompt->tokens.count,
+                                   /*skip_special=*/false, &bytes);
+    prompt->echo.bytes = 0;
+    ls_append_valid_utf8(&prompt->echo, (ls_span){raw, bytes});
+    free(raw);
+    return true;
+}
+
 /* Reads a prompt of token ids, and detokenizes it if it is to be echoed as text. */
 static bool read_token_prompt(request_reader *reader, ls_fields *fields, json_t *prompt,
                               const parsed_request *parsed, parsed_prompt *result) {
@@ -33,16 +51,7 @@ static bool read_token_prompt(request_reader *reader, ls_fields *fields, json_t 
     int count = 0;
     result->tokens.ids = ls_read_tokens(fields, "prompt", prompt, &count);
     result->tokens.count = count;
-    if (fields->failed || !parsed->echo || !parsed->wants_text)
-        return !fields->failed;
-    if (!get_tokenizer(reader, fields->error))
-        return false;
-    size_t bytes = 0;
-    char *raw = ls_tokenizer_bytes(reader->tokenizer, result->tokens.ids, count,
-                                   /*skip_special=*/false, &bytes);
-    ls_append_valid_utf8(&result->echo, (ls_span){raw, bytes});
-    free(raw);
-    return true;
+    return !fields->failed && echo_tokens(reader, parsed, result, fields->error);
 }
 
 /* Reads `prompt`: a text, a list of token ids, or for /v1/completions a list of such prompts. */
@@ -72,21 +81,6 @@ static bool read_completion(request_reader *reader, ls_fields *fields, request_p
     return true;
 }
 
-static bool equals_string(const json_t *value, const char *word) {
-    return json_is_string(value) && strcmp(json_string_value(value), word) == 0;
-}
-
-/* Returns the tools to offer the model, or NULL if there are none or `tool_choice` is "none". */
-static json_t *read_tools(ls_fields *fields) {
-    json_t *tools = ls_field(fields, "tools"), *tool_choice = ls_field(fields, "tool_choice");
-    bool is_auto = !tool_choice || equals_string(tool_choice, "auto");
-    if (!is_auto && !equals_string(tool_choice, "none"))
-        ls_fields_reject(fields, "tool_choice", tool_choice, "\"auto\" or \"none\"");
-    if (tools && !json_is_array(tools))
-        ls_fields_reject(fields, "tools", tools, "a list");
-    return is_auto && json_array_size(tools) > 0 ? tools : NULL;
-}
-
 /* Returns a new object with the template variables: `chat_template_kwargs`, and `reasoning_effort`
  * if it is given. Many templates have no levels of effort but can turn reasoning off, so "none"
  * also sets their `enable_thinking`. A template ignores the variables that it does not know. */
@@ -102,36 +96,16 @@ static json_t *read_template_variables(ls_fields *fields) {
     return variables;
 }
 
-/* Refuses a tool with `strict`, which promises arguments that match the tool's schema. That would
- * take constrained decoding. */
-static bool check_no_strict_tool(const json_t *tools, ls_error *error) {
-    for (size_t i = 0; i < json_array_size(tools); i++) {
-        const json_t *tool = json_array_get(tools, i);
-        if (json_is_true(json_object_get(tool, "strict")) ||
-            json_is_true(json_object_get(json_object_get(tool, "function"), "strict")))
-            return ls_fail(error,
-                           "tools[%zu] has strict: true, but a tool's schema cannot be enforced; "
-                           "leave `strict` out, and validate the arguments yourself",
-                           i);
-    }
-    return true;
-}
-
 /* Refuses tools that the template would not show to the model, or whose calls could not be parsed.
  * Either would make the tools silently useless. */
 static bool check_tool_support(const ls_chat *chat, ls_reply_format format, ls_error *error) {
-    if (!ls_chat_mentions(chat, /*with_tools=*/true, "tools"))
+    if (!ls_chat_takes_tools(chat))
         return ls_fail(error, "this model's chat template takes no tools; leave `tools` out");
     if (format.tool_calls == LS_TOOL_CALLS_NONE)
-        return ls_fail(error, "this model's tool calls are in neither the Hermes nor the Llama 3 "
-                              "format, so they cannot be parsed; tokenize the chat and send its "
-                              "ids as a prompt to get the raw text");
+        return ls_fail(error, "this model's tool calls are in no known format, so they cannot be "
+                              "parsed; tokenize the chat and send its ids as a prompt to get the "
+                              "raw text");
     return true;
-}
-
-/* Returns JSON text that the caller frees, or NULL if the value is NULL. */
-static char *to_json_text(const json_t *value) {
-    return value ? json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
 }
 
 /* Renders the request's messages and tools with the chat template, and tokenizes them as its only
@@ -142,7 +116,8 @@ static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose
     if (!chat)
         return false;
     bool continues = ls_field_flag(fields, "continue_final_message", false);
-    json_t *tools = read_tools(fields);
+    read_tool_constraint(fields, &parsed->constraint);
+    const char *tools_json = parsed->constraint.tools_json;
     bool add_generation_prompt = ls_field_flag(fields, "add_generation_prompt", !continues);
     json_t *variables = read_template_variables(fields);
     parsed->single_tool_call = !ls_field_flag(fields, "parallel_tool_calls", true);
@@ -152,7 +127,7 @@ static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose
     parsed->prompt_count = 1;
     parsed->prompts = ls_alloc(1, sizeof(parsed_prompt));
     ls_chat_request request = {.messages_json = to_json_text(ls_field(fields, "messages")),
-                               .tools_json = to_json_text(tools),
+                               .tools_json = tools_json,
                                .variables_json = to_json_text(variables),
                                .add_generation_prompt = add_generation_prompt,
                                .continue_final_message = continues};
@@ -160,17 +135,36 @@ static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose
     bool ok = !fields->failed && ls_chat_build_prompt(chat, &request, &parsed->prompts->tokens,
                                                       &parsed->reply_format, fields->error);
     free((void *)request.messages_json);
-    free((void *)request.tools_json);
     free((void *)request.variables_json);
-    if (ok && tools && purpose != FOR_TOKENIZE)
-        return check_tool_support(chat, parsed->reply_format, fields->error) &&
-               check_no_strict_tool(tools, fields->error);
+    if (ok && tools_json && purpose != FOR_TOKENIZE)
+        return check_tool_support(chat, parsed->reply_format, fields->error);
+    return ok;
+}
+
+/* Applies vLLM's `truncate_prompt_tokens`, which keeps the last tokens of each prompt. -1 keeps as
+ * many as fit. */
+static bool truncate_prompts(request_reader *reader, ls_fields *fields, parsed_request *parsed) {
+    int kept = ls_field_int(fields, "truncate_prompt_tokens", INT_MAX, -1, INT_MAX);
+    if (kept == 0)
+        ls_fields_fail(fields, "truncate_prompt_tokens must be positive, or -1 for what fits");
+    if (kept < 0)
+        kept = max_prompt_tokens(reader, parsed->settings.max_tokens);
+    bool ok = !fields->failed;
+    for (int i = 0; ok && i < parsed->prompt_count; i++) {
+        ls_tokens *tokens = &parsed->prompts[i].tokens;
+        if (tokens->count <= (size_t)kept)
+            continue;
+        int32_t *ids = ls_copy(tokens->ids + tokens->count - kept, kept, sizeof *ids);
+        free(tokens->ids);
+        *tokens = (ls_tokens){.ids = ids, .count = kept, .capacity = kept};
+        ok = echo_tokens(reader, parsed, &parsed->prompts[i], fields->error);
+    }
     return ok;
 }
 
 bool read_prompts(request_reader *reader, ls_fields *fields, request_purpose purpose,
                   parsed_request *parsed) {
-    if (parsed->is_chat)
-        return read_chat(reader, fields, purpose, parsed);
-    return read_completion(reader, fields, purpose, parsed);
+    bool ok = parsed->is_chat ? read_chat(reader, fields, purpose, parsed)
+                              : read_completion(reader, fields, purpose, parsed);
+    return ok && truncate_prompts(reader, fields, parsed);
 }

@@ -5,8 +5,9 @@
 
 #include "launch/api/request.h"
 
-/* Fills in `parsed->prompts`, except for their max_tokens. For a chat, it also sets `reply_format`
- * and `single_tool_call`. The body's other fields must have been read into `parsed` already. */
+/* Fills in `parsed->prompts`, except for their max_tokens. For a chat, it also sets `reply_format`,
+ * `single_tool_call` and the tools of `constraint`. The body's other fields must have been read
+ * into `parsed` already. */
 bool read_prompts(request_reader *reader, ls_fields *fields, request_purpose purpose,
                   parsed_request *parsed);
 
