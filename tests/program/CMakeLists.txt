@@ -1,7 +1,7 @@
 foreach(area IN ITEMS fields help published refusals loading requests bench plan estimates report eval weights)
   ls_python_test(${area} program.test_${area})
 endforeach()
-foreach(area IN ITEMS sampling cache determinism drafts)
+foreach(area IN ITEMS sampling constraints cache determinism drafts)
   ls_python_test(${area}_cpu program.test_${area}.Cpu)
   ls_python_test(${area}_emulated program.test_${area}.Emulated)
 endforeach()
