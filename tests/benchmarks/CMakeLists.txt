@@ -11,6 +11,11 @@ add_library(rounding MODULE rounding.c)
 target_link_libraries(rounding PRIVATE ls_model)
 set_target_properties(rounding PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
+# For masks.py: docs/grammar.md.
+add_library(masks MODULE masks.c)
+target_link_libraries(masks PRIVATE ls_text)
+set_target_properties(masks PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
 # For gpu.py, whose dry run keeps its calls working.
 if(LOCKSTEP_HAS_CUDA)
   add_executable(time_attention_gpu attention.c)

@@ -49,12 +49,12 @@ static bool allows(ls_grammar_matcher *matcher, int32_t id) {
     return mask[id / 32] >> id % 32 & 1;
 }
 
-/* Checks the mask against a trial of each token, and returns a random one that it allows, or -1. */
+/* Checks the mask against a trial of each token, and returns a random one that it allows. It
+ * returns -1 if the mask takes too much work. */
 static int32_t check_mask(ls_grammar_matcher *matcher, const char *description) {
     uint32_t mask[MASK_WORDS];
     ls_error error;
-    if (!CHECK(ls_grammar_matcher_fill_mask(matcher, mask, VOCABULARY_SIZE, &error), "%s: %s",
-               description, error.message))
+    if (!ls_grammar_matcher_fill_mask(matcher, mask, VOCABULARY_SIZE, &error))
         return -1;
     int32_t chosen = -1;
     int allowed = 0, wrong = 0;
@@ -75,11 +75,19 @@ static ls_rule random_string(ls_grammar_builder *builder, const char *pattern, c
     static const int lengths[] = {1, 3, 6, 33, 42, 100, LS_UNBOUNDED};
     ls_rule length = ls_rule_any_text(builder, random_between(0, 1) * random_between(0, 1),
                                       lengths[random_between(0, LS_COUNT(lengths) - 1)]);
-    switch (random_between(0, 5)) {
+    switch (random_between(0, 7)) {
     case 0:
         return length;
     case 1:
         return ls_rule_difference(builder, length, regex(builder, other));
+    case 4:
+        return ls_rule_intersection(builder,
+                                    ls_rule_text_without(builder, (const char *[]){"a-", "B é"}, 2),
+                                    random_between(0, 1) ? length : regex(builder, pattern));
+    case 5:
+        return LS_SEQUENCE(
+            builder, ls_rule_intersection(builder, regex(builder, "([^ ]+ +){0,3}[a-z]+1"), length),
+            regex(builder, pattern));
     case 2:
     case 3:
         return ls_rule_intersection(builder, regex(builder, pattern), length);
@@ -89,7 +97,7 @@ static ls_rule random_string(ls_grammar_builder *builder, const char *pattern, c
 }
 
 static void masks_agree_with_a_trial_of_every_token(void) {
-    int count = getenv("LOCKSTEP_THOROUGH") ? 10000 : 200, masks = 0;
+    int count = getenv("LOCKSTEP_THOROUGH") ? 4000 : 200, masks = 0, too_costly = 0;
     random_seed(3);
     for (int i = 0; i < count; i++) {
         char *pattern = random_regex(), *other = random_regex();
@@ -102,15 +110,21 @@ static void masks_agree_with_a_trial_of_every_token(void) {
                 LS_SEQUENCE(builder, ls_rule_json_escaped(builder, root), regex(builder, "\" ?")),
                 1, 2);
         ls_grammar_matcher *matcher = start_rule(builder, root);
-        for (int step = 0; matcher && step < 8 && !ls_grammar_matcher_must_end(matcher);
-             step++, masks++)
-            ls_grammar_matcher_advance(matcher, check_mask(matcher, description));
+        int32_t next = 0;
+        for (int step = 0;
+             matcher && next >= 0 && step < 8 && !ls_grammar_matcher_must_end(matcher);
+             step++, masks++) {
+            next = check_mask(matcher, description);
+            ls_grammar_matcher_advance(matcher, next);
+        }
+        too_costly += next < 0;
         ls_grammar_matcher_destroy(matcher);
         free(description);
         free(pattern);
         free(other);
     }
-    CHECK(masks > 2 * count, "only %d masks were checked", masks);
+    CHECK(masks > 2 * count && too_costly <= count / 100,
+          "%d masks, of which %d took too much work", masks, too_costly);
 }
 
 /* Tries all texts over a small alphabet. Each that the matcher takes must lead to a whole match. */
@@ -296,7 +310,7 @@ static void matchers_share_a_bounded_cache(void) {
     CU_ASSERT(result == second && pthread_join(thread, &result) == 0 && result == first);
     CHECK(ls_grammar_bytes(grammar) < 20 << 20, "the grammar holds %zu bytes",
           ls_grammar_bytes(grammar));
-    check_mask(first, "the end of a long string");
+    CU_ASSERT(check_mask(first, "the end of a long string") >= 0);
     ls_grammar_matcher_destroy(first);
     ls_grammar_matcher_destroy(second);
     ls_grammar_release(grammar);

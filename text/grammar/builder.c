@@ -189,15 +189,49 @@ void ls_rule_define(ls_grammar_builder *builder, ls_rule declared, ls_rule defin
     builder->defined_count++;
 }
 
+/* The texts that match `pattern`, have `least` to `most` characters, and do not match `excluded`.
+ * Intersections are kept in this form, in which their liveness and slices are easy to see. */
+typedef struct {
+    ls_rule pattern, excluded;
+    int least, most;
+} text_constraints;
+
+static void add_constraint(ls_automaton *automaton, ls_rule any, text_constraints *all,
+                           ls_rule rule) {
+    ls_expression expression = automaton->expressions[rule];
+    if (expression.kind == LS_EXPRESSION_DIFFERENCE) {
+        all->excluded = ls_make_choice(automaton, all->excluded, expression.right);
+        rule = expression.left;
+        expression = automaton->expressions[rule];
+    }
+    bool has_both = expression.kind == LS_EXPRESSION_INTERSECTION;
+    const ls_expression *limit = &automaton->expressions[has_both ? expression.right : rule];
+    if (limit->kind == LS_EXPRESSION_REPEAT && limit->left == automaton->expressions[any].left) {
+        all->least = LS_MAX(all->least, limit->least);
+        all->most = LS_MIN(all->most, limit->most);
+        rule = has_both ? expression.left : any;
+    }
+    all->pattern = ls_make_intersection(automaton, all->pattern, rule);
+}
+
 ls_rule ls_rule_intersection(ls_grammar_builder *builder, ls_rule first, ls_rule second) {
+    ls_automaton *automaton = &builder->automaton;
     ls_rule any = ls_rule_any_text(builder, 0, LS_UNBOUNDED);
-    if (first == any || second == any)
-        return first == any ? second : first;
-    return ls_make_intersection(&builder->automaton, first, second);
+    text_constraints all = {any, LS_RULE_NOTHING, 0, LS_UNBOUNDED};
+    add_constraint(automaton, any, &all, first);
+    add_constraint(automaton, any, &all, second);
+    ls_rule length = ls_rule_any_text(builder, all.least, all.most);
+    return ls_make_difference(automaton, ls_make_intersection(automaton, all.pattern, length),
+                              all.excluded);
 }
 
 ls_rule ls_rule_difference(ls_grammar_builder *builder, ls_rule first, ls_rule second) {
-    return ls_make_difference(&builder->automaton, first, second);
+    ls_automaton *automaton = &builder->automaton;
+    ls_expression earlier = automaton->expressions[first];
+    if (earlier.kind != LS_EXPRESSION_DIFFERENCE)
+        return ls_make_difference(automaton, first, second);
+    return ls_make_difference(automaton, earlier.left,
+                              ls_make_choice(automaton, earlier.right, second));
 }
 
 bool ls_rule_matches_nothing(ls_grammar_builder *builder, ls_rule rule) {

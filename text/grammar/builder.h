@@ -93,7 +93,8 @@ ls_rule ls_rule_difference(ls_grammar_builder *builder, ls_rule first, ls_rule s
 /* Matches the rule's texts as they are written between the quotes of a JSON string. Printable ASCII
  * stands for itself, but for the escapes \" \\ and \/. Other characters may be escaped as \n or
  * \u00e9, or as a surrogate pair, and control characters must be. Apply lengths, intersections and
- * differences first, and this last. The rule must have no special tokens or declared rules. */
+ * differences first, and this last, and only once. The rule must have no special tokens or declared
+ * rules. */
 ls_rule ls_rule_json_escaped(ls_grammar_builder *builder, ls_rule rule);
 
 /* These two questions are for rules whose declared parts are all defined, and whose recursion is

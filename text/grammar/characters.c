@@ -162,6 +162,11 @@ static ls_rule single_character(ls_grammar_builder *builder, int32_t character) 
     return ls_make_character(&builder->automaton, spelling, ~character, 0);
 }
 
+static void mark_any_character(ls_grammar_builder *builder, ls_rule rule) {
+    if (rule != LS_RULE_NOTHING)
+        builder->automaton.expressions[rule].is_any_character = true;
+}
+
 ls_rule ls_rule_characters(ls_grammar_builder *builder, const ls_code_range *ranges, size_t count) {
     static const ls_code_range scalar_values[] = {{0, 0xd7ff}, {0xe000, 0x10ffff}};
     if (!ls_grammar_builder_spend(builder, count))
@@ -183,6 +188,9 @@ ls_rule ls_rule_characters(ls_grammar_builder *builder, const ls_code_range *ran
     ls_character_set set = {new.ranges, new.count};
     new.rule = ls_make_character(&builder->automaton, spell(builder, set, utf8, LS_COUNT(utf8)),
                                  (int)builder->set_count, ls_classes_within(set));
+    if (new.count == LS_COUNT(scalar_values) &&
+        memcmp(new.ranges, scalar_values, sizeof scalar_values) == 0)
+        mark_any_character(builder, new.rule);
     builder->sets =
         ls_reserve(builder->sets, &builder->set_capacity, builder->set_count + 1, sizeof new);
     builder->sets[builder->set_count++] = new;
@@ -209,7 +217,8 @@ static ls_rule escape_set(ls_grammar_builder *builder, ls_character_set set) {
                   LS_SEQUENCE(builder, ls_rule_string(builder, "\\"), escape));
     free(plain.ranges);
     free(coded.ranges);
-    return rule;
+    return ls_make_character(&builder->automaton, rule, LS_ESCAPED_SET,
+                             builder->automaton.expressions[rule].classes);
 }
 
 /* Returns the escaped form of a byte of ASCII text, or of a character. */
@@ -223,7 +232,11 @@ static ls_rule escape_leaf(ls_grammar_builder *builder, ls_rule rule) {
     if (character < 0)
         set =
             (ls_character_set){builder->sets[leaf->label].ranges, builder->sets[leaf->label].count};
-    return escape_set(builder, set);
+    bool is_any_character = leaf->is_any_character;
+    ls_rule escaped = escape_set(builder, set);
+    if (is_any_character)
+        mark_any_character(builder, escaped);
+    return escaped;
 }
 
 /* Returns the escaped form of a rule, given those of its operands. Every character has the same
@@ -259,9 +272,11 @@ ls_rule ls_rule_json_escaped(ls_grammar_builder *builder, ls_rule rule) {
         ls_expression expression = automaton->expressions[top];
         if (escaped[top])
             stack.count--;
-        else if (expression.kind == LS_EXPRESSION_REFERENCE)
+        else if (expression.kind == LS_EXPRESSION_REFERENCE ||
+                 (expression.kind == LS_EXPRESSION_CHARACTER && expression.label == LS_ESCAPED_SET))
             escaped[top] =
-                1 + ls_refuse_rule(builder, "a recursive rule cannot be escaped for JSON");
+                1 +
+                ls_refuse_rule(builder, "a recursive or escaped rule cannot be escaped for JSON");
         else if (expression.kind == LS_EXPRESSION_BYTE ||
                  expression.kind == LS_EXPRESSION_CHARACTER)
             escaped[top] = 1 + escape_leaf(builder, top);

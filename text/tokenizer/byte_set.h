@@ -11,7 +11,7 @@ typedef struct {
 
 #define LS_ALL_BYTES ((ls_byte_set){{UINT64_MAX, UINT64_MAX, UINT64_MAX, UINT64_MAX}})
 
-static inline bool ls_bytes_has(const ls_byte_set *set, int byte) {
+static inline bool ls_bytes_has(const ls_byte_set *set, unsigned byte) {
     return set->words[byte / 64] >> byte % 64 & 1;
 }
 

@@ -8,42 +8,20 @@
 /* A longer token is left out, which bounds the depth of the trie. Shorter ones spell its text. */
 enum { MAX_TOKEN_BYTES = 1024 };
 
-/* The classes of ASCII. Characters share one if patterns seldom tell them apart. */
-static const char *const ascii_classes[] = {"abcdefghijklmnopqrstuvwxyz",
-                                            "ABCDEFGHIJKLMNOPQRSTUVWXYZ",
-                                            "0123456789",
-                                            " ",
-                                            "\t",
-                                            "\n",
-                                            "\r",
-                                            "\"",
-                                            "\\",
-                                            "_",
-                                            "-",
-                                            ".",
-                                            "/",
-                                            ":",
-                                            ",",
-                                            "@",
-                                            "+",
-                                            "=",
-                                            "'",
-                                            "()",
-                                            "*",
-                                            "<>",
-                                            "[]",
-                                            "{}",
-                                            "!$&;",
-                                            "#?",
-                                            "%",
-                                            "^`|",
-                                            "~"};
+/* The classes of ASCII. Characters share one if patterns seldom tell them apart. The brackets of
+ * markers come last, so that a slice of the text before a marker gives up those, and no others. */
+// clang-format off
+static const char *const ascii_classes[] = {
+    "abcdefghijklmnopqrstuvwxyz", "ABCDEFGHIJKLMNOPQRSTUVWXYZ", "0123456789",
+    " ", "\t", "\n", "\r", "\"", "\\", "_", "-", ".", "/", ":", ",", "@", "+", "=", "'", "*", "%", "~",
+    "()", "!$&;", "#?", "^`|", "[]{}", "<>"};
+// clang-format on
 enum {
     CLASS_NON_ASCII = LS_COUNT(ascii_classes),
     CLASS_NON_ASCII_SPACE,
     CLASS_OTHER, /* control characters and broken UTF-8, which ls_classes_within never returns */
 };
-_Static_assert(CLASS_OTHER + 1 == LS_CLASS_COUNT, "each class has a bit");
+_Static_assert(1U << (CLASS_OTHER + 1) == LS_CLASS_LEADING_SPACE, "each class has a bit");
 
 /* The white space beyond ASCII, of Unicode and of ECMA-262. */
 static const ls_code_range space_ranges[] = {{0x85, 0x85},     {0xa0, 0xa0},     {0x1680, 0x1680},
@@ -61,6 +39,15 @@ static int class_of(int32_t character) {
     return CLASS_OTHER;
 }
 
+ls_classes ls_classes_of_bytes(ls_byte_set bytes) {
+    ls_classes classes =
+        bytes.words[2] || bytes.words[3] ? 1U << CLASS_NON_ASCII | 1U << CLASS_NON_ASCII_SPACE : 0;
+    for (int word = 0; word < 2; word++)
+        for (uint64_t rest = bytes.words[word]; rest; rest &= rest - 1)
+            classes |= 1U << class_of(64 * word + __builtin_ctzll(rest));
+    return ls_bytes_has(&bytes, ' ') ? classes | LS_CLASS_LEADING_SPACE : classes;
+}
+
 /* Returns the classes that have a character from `first` to `last`, which are beyond ASCII. */
 static ls_classes classes_in_gap(int32_t first, int32_t last) {
     ls_classes classes = 0;
@@ -76,7 +63,7 @@ static ls_classes classes_in_gap(int32_t first, int32_t last) {
 }
 
 ls_classes ls_classes_within(ls_character_set set) {
-    ls_classes lacking = 1U << CLASS_OTHER;
+    ls_classes lacking = 1U << CLASS_OTHER | LS_CLASS_LEADING_SPACE;
     for (int i = 0; i < LS_COUNT(ascii_classes); i++)
         for (const char *member = ascii_classes[i]; *member && !(lacking >> i & 1); member++)
             lacking |= (ls_classes)!ls_character_set_contains(set, *member) << i;
@@ -119,7 +106,12 @@ static void classify(const ls_token_trie *trie, const uint8_t *ascii_class, trie
     for (size_t i = 0; i < entry->spelling.bytes; i++)
         if (!ls_bytes_has(&trie->single_bytes, (uint8_t)entry->spelling.text[i]))
             entry->classes |= 1U << CLASS_OTHER;
-    for (size_t offset = 0, expected; offset < entry->spelling.bytes; entry->characters++) {
+    if (entry->spelling.text[0] == ' ') {
+        entry->classes |= LS_CLASS_LEADING_SPACE;
+        entry->characters++;
+    }
+    for (size_t offset = (size_t)entry->characters, expected; offset < entry->spelling.bytes;
+         entry->characters++) {
         ls_span rest = ls_slice(entry->spelling, offset, entry->spelling.bytes);
         size_t valid = ls_utf8_check_first_character(rest, &expected);
         if (!valid || valid < expected) {

@@ -20,7 +20,9 @@ enum {
 /* A set of character classes, with a bit for each. The classes are a fixed partition of Unicode:
  * lower-case letters, digits, the space, and so on. */
 typedef uint32_t ls_classes;
-enum { LS_CLASS_LOWER_CASE = 1 };
+#define LS_CLASS_LOWER_CASE 1U
+/* A space that begins a token has a class of its own, since so many words have one. */
+#define LS_CLASS_LEADING_SPACE (1U << 31)
 
 /* A node stands for the bytes on the path to it. Its summary covers its own token and all those
  * below it. Tokens with equal bytes are siblings, of which only one has children. */
@@ -66,6 +68,8 @@ static inline ls_span ls_token_spelling(const ls_token_trie *trie, int32_t id) {
 /* Returns the node at the end of a path, or NULL if no token begins with those bytes. */
 const ls_trie_node *ls_token_trie_find(const ls_token_trie *trie, ls_span path);
 
+/* Returns the classes of all the characters that could have one of the bytes. */
+ls_classes ls_classes_of_bytes(ls_byte_set bytes);
 /* Returns the classes that lie wholly within the set, whose ranges must not touch each other. */
 ls_classes ls_classes_within(ls_character_set set);
 

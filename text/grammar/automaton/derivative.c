@@ -9,13 +9,23 @@
 #include "base/numbers.h"
 
 /* Returns `left` followed by `right`. If `left` is a sequence, its first part stays outermost, so
- * that the cost of the next step does not grow with the nesting of the text. */
+ * that the cost of the next step does not grow with the nesting of the text. Alternatives that
+ * begin with counts each get their own `right`, so that merge_counts can see them. */
 static ls_rule concatenate(ls_automaton *automaton, ls_rule left, ls_rule right) {
-    const ls_expression *sequence = &automaton->expressions[left];
-    if (sequence->kind != LS_EXPRESSION_SEQUENCE)
-        return ls_make_sequence(automaton, left, right);
-    ls_rule head = sequence->left;
-    return ls_make_sequence(automaton, head, ls_make_sequence(automaton, sequence->right, right));
+    ls_rule others = LS_RULE_NOTHING;
+    const ls_expression *part = &automaton->expressions[left];
+    while (part->kind == LS_EXPRESSION_CHOICE && part->has_count &&
+           ls_automaton_descend(automaton)) {
+        left = part->right;
+        others = ls_make_choice(automaton, concatenate(automaton, part->left, right), others);
+        automaton->depth--;
+        part = &automaton->expressions[left];
+    }
+    if (part->kind == LS_EXPRESSION_SEQUENCE) {
+        left = part->left;
+        right = ls_make_sequence(automaton, part->right, right);
+    }
+    return ls_make_choice(automaton, ls_make_sequence(automaton, left, right), others);
 }
 
 static ls_rule head_of(const ls_expression *all, ls_rule term) {
@@ -26,17 +36,55 @@ static ls_rule tail_of(const ls_expression *all, ls_rule term) {
     return all[term].kind == LS_EXPRESSION_SEQUENCE ? all[term].right : LS_RULE_EMPTY;
 }
 
-static int compare_terms(const void *first, const void *second, void *all) {
+static int compare_heads(const void *first, const void *second, void *all) {
     ls_rule a = *(const ls_rule *)first, b = *(const ls_rule *)second;
     int order = head_of(all, a) - head_of(all, b);
     return order ? order : a - b;
+}
+
+/* Returns the repeat that a term begins with, or the constant LS_RULE_NOTHING. */
+static const ls_expression *repeat_of(const ls_expression *all, ls_rule term) {
+    const ls_expression *head = &all[head_of(all, term)];
+    return head->kind == LS_EXPRESSION_REPEAT ? head : &all[LS_RULE_NOTHING];
+}
+
+static int compare_repeats(const void *first, const void *second, void *all) {
+    ls_rule a = *(const ls_rule *)first, b = *(const ls_rule *)second;
+    int order = repeat_of(all, a)->left - repeat_of(all, b)->left;
+    order = order ? order : tail_of(all, a) - tail_of(all, b);
+    return order ? order : repeat_of(all, a)->least - repeat_of(all, b)->least;
+}
+
+/* Joins the terms from `base` on that differ only in a leading count: "a{0,3}b|a{2,5}b" becomes
+ * "a{0,5}b". Otherwise a pattern like (a{1,50}b?)+ would have a state for each set of counts. */
+static void merge_counts(ls_automaton *automaton, size_t base) {
+    ls_rule *terms = automaton->terms.items;
+    size_t end = automaton->terms.count, kept = base;
+    qsort_r(terms + base, end - base, sizeof *terms, compare_repeats, automaton->expressions);
+    for (size_t i = base; i < end;) {
+        const ls_expression *all = automaton->expressions, *repeat = repeat_of(all, terms[i]);
+        ls_rule term = terms[i], tail = tail_of(all, term);
+        size_t first = i++;
+        int most = repeat->most;
+        for (; repeat->left && i < end && tail_of(all, terms[i]) == tail; i++) {
+            const ls_expression *next = repeat_of(all, terms[i]);
+            if (next->left != repeat->left || next->least - 1 > most)
+                break;
+            most = LS_MAX(most, next->most);
+        }
+        if (i > first + 1)
+            term = ls_make_sequence(
+                automaton, ls_make_repeat(automaton, repeat->left, repeat->least, most), tail);
+        terms[kept++] = term;
+    }
+    automaton->terms.count = kept;
 }
 
 /* Replaces the terms from `base` on with their alternatives, each once and in order. */
 static void flatten_terms(ls_automaton *automaton, size_t base) {
     ls_rules *terms = &automaton->terms;
     uint32_t visit = ++automaton->last_visit;
-    size_t kept = base;
+    size_t kept = base, counted = 0;
     for (size_t i = base; i < terms->count; i++, automaton->work_left--) {
         ls_expression *term = &automaton->expressions[terms->items[i]];
         if (term->visit == visit || term->liveness == LS_DEAD)
@@ -47,10 +95,13 @@ static void flatten_terms(ls_automaton *automaton, size_t base) {
             ls_rules_push(terms, term->right);
         } else {
             terms->items[kept++] = terms->items[i];
+            counted += term->has_count;
         }
     }
     terms->count = kept;
-    qsort_r(terms->items + base, kept - base, sizeof(ls_rule), compare_terms,
+    if (counted > 1)
+        merge_counts(automaton, base);
+    qsort_r(terms->items + base, terms->count - base, sizeof(ls_rule), compare_heads,
             automaton->expressions);
 }
 
@@ -58,7 +109,8 @@ static void flatten_terms(ls_automaton *automaton, size_t base) {
  * "a(b|c)". The tails are not merged in turn, since a later derivative does that if it needs to. */
 static ls_rule unite_terms(ls_automaton *automaton, size_t base, bool merges_heads) {
     ls_rules *terms = &automaton->terms;
-    if (terms->count > base + 1)
+    if (terms->count > base + 1 ||
+        (terms->count > base && automaton->expressions[terms->items[base]].has_count))
         flatten_terms(automaton, base);
     ls_rule united = LS_RULE_NOTHING;
     while (terms->count > base) {
@@ -136,6 +188,25 @@ static ls_edge work_out_edge(ls_automaton *automaton, ls_rule rule, int byte) {
     return edge;
 }
 
+/* Returns the new edge, or NULL if the work is used up. It goes last in the list, since the walk of
+ * the token trie comes to ASCII first, and needs it most. */
+static const ls_edge *add_edge(ls_automaton *automaton, ls_rule rule, int byte) {
+    if (!ls_automaton_descend(automaton))
+        return NULL;
+    ls_edge edge = work_out_edge(automaton, rule, byte);
+    automaton->depth--;
+    if (ls_out_of_work(automaton))
+        return NULL;
+    automaton->edges = ls_reserve(automaton->edges, &automaton->edge_capacity,
+                                  automaton->edge_count + 1, sizeof edge);
+    int32_t *link = &automaton->expressions[rule].first_edge;
+    while (*link)
+        link = &automaton->edges[*link].next;
+    *link = (int32_t)automaton->edge_count++;
+    automaton->edges[*link] = edge;
+    return &automaton->edges[*link];
+}
+
 ls_rule ls_derive(ls_automaton *automaton, ls_rule rule, int byte, ls_byte_set *alike) {
     const ls_expression *expression = &automaton->expressions[rule];
     if (!ls_bytes_has(&expression->first, byte)) {
@@ -146,25 +217,13 @@ ls_rule ls_derive(ls_automaton *automaton, ls_rule rule, int byte, ls_byte_set *
         *alike = ls_bytes_and(*alike, expression->first);
         return LS_RULE_EMPTY;
     }
-    int32_t index = expression->first_edge;
-    while (index && !ls_bytes_has(&automaton->edges[index].bytes, byte))
-        index = automaton->edges[index].next;
-    if (!index) {
-        if (!ls_automaton_descend(automaton))
-            return LS_RULE_NOTHING;
-        ls_edge edge = work_out_edge(automaton, rule, byte);
-        automaton->depth--;
-        if (ls_out_of_work(automaton))
-            return LS_RULE_NOTHING;
-        index = (int32_t)automaton->edge_count++;
-        automaton->edges = ls_reserve(automaton->edges, &automaton->edge_capacity,
-                                      automaton->edge_count, sizeof edge);
-        edge.next = automaton->expressions[rule].first_edge;
-        automaton->expressions[rule].first_edge = index;
-        automaton->edges[index] = edge;
-    }
-    *alike = ls_bytes_and(*alike, automaton->edges[index].bytes);
-    return automaton->edges[index].target;
+    const ls_edge *edge = ls_find_edge(automaton, expression, byte);
+    if (!edge)
+        edge = add_edge(automaton, rule, byte);
+    if (!edge)
+        return LS_RULE_NOTHING;
+    *alike = ls_bytes_and(*alike, edge->bytes);
+    return edge->target;
 }
 
 /* A state that the search for a match has reached, and the one that it came from. */
@@ -179,12 +238,8 @@ typedef struct {
     ls_rules frontier; /* indices into `reached`, with the most promising on top */
 } match_search;
 
-/* Derivatives use `visit` for themselves, so the search marks its states in `liveness`, which they
- * only compare with the other values. */
-enum { BEING_SEARCHED = 3 };
-
 static void reach(ls_automaton *automaton, match_search *search, ls_rule state, int32_t parent) {
-    automaton->expressions[state].liveness = BEING_SEARCHED;
+    automaton->expressions[state].liveness = LS_BEING_SEARCHED;
     search->reached =
         ls_reserve(search->reached, &search->capacity, search->count + 1, sizeof *search->reached);
     search->reached[search->count] = (reached_state){state, parent};
@@ -285,7 +340,7 @@ void ls_settle_liveness(ls_automaton *automaton) {
     free(unknown.items);
 }
 
-ls_rule ls_step_byte(ls_automaton *automaton, ls_rule state, int byte) {
+ls_rule ls_step_slowly(ls_automaton *automaton, ls_rule state, int byte) {
     ls_byte_set alike = LS_ALL_BYTES;
     ls_rule next = ls_derive(automaton, state, byte, &alike);
     return ls_is_live(automaton, next) ? next : LS_RULE_NOTHING;

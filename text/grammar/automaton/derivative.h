@@ -13,8 +13,29 @@ bool ls_is_live(ls_automaton *automaton, ls_rule rule);
 /* Settles the liveness of all expressions. It must be called once the references are defined. */
 void ls_settle_liveness(ls_automaton *automaton);
 
+/* Returns the edge that an expression already has for a byte, or NULL. */
+static inline const ls_edge *ls_find_edge(const ls_automaton *automaton,
+                                          const ls_expression *expression, int byte) {
+    for (int32_t index = expression->first_edge; index; index = automaton->edges[index].next)
+        if (ls_bytes_has(&automaton->edges[index].bytes, byte))
+            return &automaton->edges[index];
+    return NULL;
+}
+
+/* The part of ls_step_byte for a step that is not yet known to be live. */
+ls_rule ls_step_slowly(ls_automaton *automaton, ls_rule state, int byte);
+
 /* Returns the state after a byte, or LS_RULE_NOTHING if no match goes on that way. */
-ls_rule ls_step_byte(ls_automaton *automaton, ls_rule state, int byte);
+static inline ls_rule ls_step_byte(ls_automaton *automaton, ls_rule state, int byte) {
+    const ls_expression *expression = &automaton->expressions[state];
+    if (!ls_bytes_has(&expression->first, byte))
+        return LS_RULE_NOTHING;
+    const ls_edge *edge = ls_find_edge(automaton, expression, byte);
+    if (edge && automaton->expressions[edge->target].liveness == LS_LIVE)
+        return edge->target;
+    return ls_step_slowly(automaton, state, byte);
+}
+
 /* Does the same for several bytes. */
 ls_rule ls_step_bytes(ls_automaton *automaton, ls_rule state, ls_span bytes);
 

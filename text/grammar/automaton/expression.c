@@ -56,8 +56,10 @@ void ls_automaton_init(ls_automaton *automaton, const ls_token_trie *trie, const
     ls_expression *all = ls_reserve(NULL, &automaton->capacity, automaton->count, sizeof *all);
     if (count)
         memcpy(all, expressions, count * sizeof *all);
-    all[LS_RULE_NOTHING] = (ls_expression){.liveness = LS_DEAD, .finite = true};
-    all[LS_RULE_EMPTY] = (ls_expression){.liveness = LS_LIVE, .finite = true, .nullable = true};
+    all[LS_RULE_NOTHING] =
+        (ls_expression){.liveness = LS_DEAD, .finite = true, .shortest_is_exact = true};
+    all[LS_RULE_EMPTY] = (ls_expression){
+        .liveness = LS_LIVE, .finite = true, .shortest_is_exact = true, .nullable = true};
     automaton->expressions = all;
     forget_derivatives(automaton);
 }
@@ -121,29 +123,41 @@ bool ls_automaton_descend(ls_automaton *automaton) {
     return true;
 }
 
+/* Returns what the length of its shortest match says about a pattern within a limit on length. */
+static ls_liveness liveness_within(const ls_expression *pattern, const ls_expression *limit) {
+    if (pattern->shortest > limit->most)
+        return LS_DEAD;
+    return pattern->shortest_is_exact && pattern->shortest >= limit->least ? LS_LIVE
+                                                                           : LS_LIVENESS_UNKNOWN;
+}
+
 ls_liveness ls_liveness_from_operands(const ls_automaton *automaton,
                                       const ls_expression *expression) {
     if (expression->nullable)
         return LS_LIVE;
-    ls_liveness left = automaton->expressions[expression->left].liveness;
-    ls_liveness right = automaton->expressions[expression->right].liveness;
+    const ls_expression *all = automaton->expressions;
+    ls_liveness left = all[expression->left].liveness, right = all[expression->right].liveness;
+    bool has_dead = left == LS_DEAD || right == LS_DEAD,
+         has_live = left == LS_LIVE || right == LS_LIVE;
     switch (expression->kind) {
     case LS_EXPRESSION_BYTE:
         return LS_LIVE;
     case LS_EXPRESSION_SEQUENCE:
-        return left == LS_DEAD || right == LS_LIVE ? left
-               : right == LS_DEAD                  ? right
-                                                   : LS_LIVENESS_UNKNOWN;
+        if (has_dead)
+            return LS_DEAD;
+        return left == LS_LIVE && right == LS_LIVE ? LS_LIVE : LS_LIVENESS_UNKNOWN;
     case LS_EXPRESSION_CHOICE:
-        return left == LS_LIVE || right == LS_DEAD ? left
-               : right == LS_LIVE                  ? right
-                                                   : LS_LIVENESS_UNKNOWN;
+        if (has_live)
+            return LS_LIVE;
+        return left == LS_DEAD && right == LS_DEAD ? LS_DEAD : LS_LIVENESS_UNKNOWN;
     case LS_EXPRESSION_INTERSECTION:
-        return left == LS_DEAD || right == LS_DEAD ? LS_DEAD : LS_LIVENESS_UNKNOWN;
+        if (!has_dead && ls_limits_only_length(automaton, expression->right))
+            return liveness_within(&all[expression->left], &all[expression->right]);
+        return has_dead ? LS_DEAD : LS_LIVENESS_UNKNOWN;
     case LS_EXPRESSION_DIFFERENCE:
         return left == LS_DEAD ? LS_DEAD : LS_LIVENESS_UNKNOWN;
     default:
-        return left;
+        return left == LS_BEING_SEARCHED ? LS_LIVENESS_UNKNOWN : left;
     }
 }
 
@@ -152,17 +166,20 @@ static void describe(const ls_automaton *automaton, ls_expression *new) {
     const ls_expression *left = &automaton->expressions[new->left];
     const ls_expression *right = &automaton->expressions[new->right];
     int64_t shortest = 1;
+    int highest_count = new->most == LS_UNBOUNDED ? new->least : new->most;
     new->finite = left->finite && right->finite;
+    new->shortest_is_exact = left->shortest_is_exact &&
+                             right->shortest_is_exact &&new->kind < LS_EXPRESSION_INTERSECTION;
     switch (new->kind) {
     case LS_EXPRESSION_CHARACTER:
         new->first = left->first;
-        shortest = left->shortest;
         break;
     case LS_EXPRESSION_SEQUENCE:
         new->first = left->nullable ? ls_bytes_or(left->first, right->first) : left->first;
         new->nullable = left->nullable && right->nullable;
         new->classes =
             (right->nullable ? left->classes : 0) | (left->nullable ? right->classes : 0);
+        new->has_count = left->has_count;
         new->has_long_count = left->has_long_count;
         shortest = left->shortest + right->shortest;
         break;
@@ -170,6 +187,7 @@ static void describe(const ls_automaton *automaton, ls_expression *new) {
         new->first = ls_bytes_or(left->first, right->first);
         new->nullable = left->nullable || right->nullable;
         new->classes = left->classes | right->classes;
+        new->has_count = left->has_count || right->has_count;
         new->has_long_count = left->has_long_count || right->has_long_count;
         shortest = LS_MIN(left->shortest, right->shortest);
         break;
@@ -178,8 +196,8 @@ static void describe(const ls_automaton *automaton, ls_expression *new) {
         new->nullable = new->least == 0;
         new->classes = new->least <= 1 ? left->classes : 0;
         new->finite = left->finite &&new->most != LS_UNBOUNDED;
-        new->has_long_count =
-            (new->most == LS_UNBOUNDED ? new->least : new->most) > automaton->trie->longest_bytes;
+        new->has_count = highest_count > 1;
+        new->has_long_count = highest_count > automaton->trie->longest_bytes;
         shortest = (int64_t)left->shortest * new->least;
         break;
     case LS_EXPRESSION_INTERSECTION:
@@ -202,6 +220,7 @@ static void describe(const ls_automaton *automaton, ls_expression *new) {
     default:
         break;
     }
+    new->shortest_is_exact &= shortest < UINT16_MAX;
     new->shortest = (uint16_t)LS_MIN(shortest, UINT16_MAX);
     if (new->kind != LS_EXPRESSION_REFERENCE)
         new->liveness = ls_liveness_from_operands(automaton, new);
@@ -276,17 +295,35 @@ ls_rule ls_make_repeat(ls_automaton *automaton, ls_rule body, int least, int mos
                                              .most = most});
 }
 
+/* Returns whether a rule is any text, or is a derivative that has that as one of its terms. This is
+ * what a lookahead or a search becomes once it has found its match. */
+static bool is_any_text(ls_automaton *automaton, ls_rule rule) {
+    const ls_expression *all = automaton->expressions;
+    for (; all[rule].nullable; rule = all[rule].right, automaton->work_left--) {
+        bool is_last = all[rule].kind != LS_EXPRESSION_CHOICE;
+        ls_rule term = is_last ? rule : all[rule].left;
+        if (all[term].nullable && all[term].most == LS_UNBOUNDED &&
+            ls_limits_only_length(automaton, term))
+            return true;
+        if (is_last)
+            break;
+    }
+    return false;
+}
+
 ls_rule ls_make_intersection(ls_automaton *automaton, ls_rule left, ls_rule right) {
     const ls_expression *a = &automaton->expressions[left], *b = &automaton->expressions[right];
-    if (left == right)
+    if (left == right || is_any_text(automaton, right))
         return left;
+    if (is_any_text(automaton, left))
+        return right;
     if (ls_bytes_lowest(ls_bytes_and(a->first, b->first)) < 0)
         return a->nullable && b->nullable ? LS_RULE_EMPTY : LS_RULE_NOTHING;
     return intern_pair(automaton, LS_EXPRESSION_INTERSECTION, left, right);
 }
 
 ls_rule ls_make_difference(ls_automaton *automaton, ls_rule left, ls_rule right) {
-    if (left == right || left == LS_RULE_NOTHING)
+    if (left == right || left == LS_RULE_NOTHING || is_any_text(automaton, right))
         return LS_RULE_NOTHING;
     if (left == LS_RULE_EMPTY)
         return automaton->expressions[right].nullable ? LS_RULE_NOTHING : LS_RULE_EMPTY;

@@ -22,19 +22,23 @@ typedef enum {
     LS_EXPRESSION_REFERENCE,    /* the declared rule `label`, defined as `left` */
 } ls_expression_kind;
 
-/* An expression is live if it matches some text, and dead if it matches none. */
-typedef enum { LS_LIVENESS_UNKNOWN, LS_LIVE, LS_DEAD } ls_liveness;
+/* An expression is live if it matches some text, and dead if it matches none. LS_BEING_SEARCHED
+ * marks the states that the search for a match has reached, until it ends. */
+typedef enum { LS_LIVENESS_UNKNOWN, LS_LIVE, LS_DEAD, LS_BEING_SEARCHED } ls_liveness;
 
 typedef struct {
     ls_byte_set first;  /* has every byte that a match can begin with, and perhaps more */
     int32_t first_edge; /* its derivatives so far, as a list that ends with 0 */
     uint8_t kind;       /* an ls_expression_kind */
     uint8_t liveness : 2;
-    bool nullable : 1;       /* it matches the empty text */
-    bool finite : 1;         /* it is known to match only finitely many texts */
-    bool has_long_count : 1; /* it begins with a count that no token can use up */
-    uint16_t shortest;       /* a lower bound on the bytes of a match */
-    ls_rule left, right;     /* LS_RULE_NOTHING where unused */
+    bool nullable : 1;         /* it matches the empty text */
+    bool finite : 1;           /* it is known to match only finitely many texts */
+    bool has_count : 1;        /* it begins with a repeat other than ?, * and + */
+    bool has_long_count : 1;   /* one of those counts is more than a token can use up */
+    bool is_any_character : 1; /* it matches every one character, in UTF-8 or escaped for JSON */
+    bool shortest_is_exact : 1;
+    uint16_t shortest;   /* a lower bound on the characters of a match, between characters */
+    ls_rule left, right; /* LS_RULE_NOTHING where unused */
     union {
         int32_t least, label;
     };
@@ -92,12 +96,21 @@ static inline bool ls_out_of_work(const ls_automaton *automaton) {
     return automaton->work_left < 0;
 }
 
+/* Returns whether a rule is a repeat of any character. */
+static inline bool ls_limits_only_length(const ls_automaton *automaton, ls_rule rule) {
+    const ls_expression *repeat = &automaton->expressions[rule];
+    return repeat->kind == LS_EXPRESSION_REPEAT &&
+           automaton->expressions[repeat->left].is_any_character;
+}
+
 /* Begins a level of recursion, which the caller ends by decrementing `depth`. Returns false instead
  * if the work is used up, as going too deep also does. */
 bool ls_automaton_descend(ls_automaton *automaton);
 
 ls_rule ls_make_byte(ls_automaton *automaton, ls_byte_set bytes);
-/* `set` is an index into the builder's sets, or the complement (~) of the only character. */
+/* `set` is an index into the builder's sets, the complement (~) of the only character, or
+ * LS_ESCAPED_SET for a character that is escaped for JSON. */
+enum { LS_ESCAPED_SET = INT32_MAX };
 ls_rule ls_make_character(ls_automaton *automaton, ls_rule spelling, int set, ls_classes classes);
 ls_rule ls_make_sequence(ls_automaton *automaton, ls_rule left, ls_rule right);
 ls_rule ls_make_choice(ls_automaton *automaton, ls_rule left, ls_rule right);

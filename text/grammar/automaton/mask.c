@@ -8,77 +8,27 @@
 
 #include "base/numbers.h"
 #include "text/grammar/automaton/derivative.h"
+#include "text/grammar/automaton/slice.h"
 
 /* A walk of fewer nodes is not worth an entry of the cache. */
 enum { COSTLY_NODES = 1000 };
-/* How deep into a state the search for a slice goes. */
-enum { SLICE_SEARCH_DEPTH = 24 };
+/* How deep into a state the search for long counts goes. */
+enum { COUNT_SEARCH_DEPTH = 24 };
 
-/* The texts of up to `characters` characters, all from `classes`. */
-typedef struct {
-    ls_classes classes;
-    int characters;
-} token_slice;
-
-/* Estimates how many tokens a slice has. Most tokens have lower-case letters, and are short. */
-static int slice_worth(token_slice slice) {
-    if (!(slice.classes & LS_CLASS_LOWER_CASE))
-        return 0;
-    return __builtin_popcount(slice.classes) * LS_MIN(slice.characters, LS_LENGTH_BITMAPS);
-}
-
-static token_slice better_slice(token_slice a, token_slice b) {
-    return slice_worth(b) > slice_worth(a) ? b : a;
-}
-
-static bool may_begin_with_any_lower_case(const ls_expression *expression) {
-    uint64_t letters = ((1ULL << 26) - 1) << 'a' % 64;
-    return (expression->first.words['a' / 64] & letters) == letters;
-}
-
-/* Returns a slice, perhaps an empty one, each of whose texts begins a match of the rule. */
-static token_slice find_slice(ls_automaton *automaton, ls_rule rule, int depth) {
-    ls_expression expression = automaton->expressions[rule];
-    if (depth > SLICE_SEARCH_DEPTH || !may_begin_with_any_lower_case(&expression) ||
-        --automaton->work_left < 0 || !ls_is_live(automaton, rule))
-        return (token_slice){0};
-    ls_expression left = automaton->expressions[expression.left];
-    token_slice slice = find_slice(automaton, expression.left, depth + 1);
-    switch (expression.kind) {
-    case LS_EXPRESSION_REPEAT:
-        return better_slice((token_slice){left.classes, expression.most}, slice);
-    case LS_EXPRESSION_CHOICE:
-        return better_slice(slice, find_slice(automaton, expression.right, depth + 1));
-    case LS_EXPRESSION_SEQUENCE: {
-        if (!left.nullable && !left.classes)
-            return slice;
-        token_slice rest = find_slice(automaton, expression.right, depth + 1);
-        if (!left.nullable)
-            rest.classes &= left.classes;
-        return better_slice(slice, rest);
-    }
-    case LS_EXPRESSION_DIFFERENCE:
-        /* Each text has infinitely many completions, and only finitely many are taken away. */
-        if (slice.characters == LS_UNBOUNDED && automaton->expressions[expression.right].finite)
-            return slice;
-        return (token_slice){0};
-    default:
-        return (token_slice){0};
-    }
-}
-
-/* Sets the mask to the tokens of a slice, and returns the slice, cut to a length that has a bitmap.
- */
-static token_slice begin_with_slice(const ls_token_trie *trie, token_slice slice,
-                                    uint32_t *restrict mask) {
+/* Sets the mask to the tokens of a slice. Returns a slice of the tokens that this has decided. */
+static ls_token_slice begin_with_slice(const ls_token_trie *trie, ls_token_slice slice,
+                                       uint32_t *restrict mask) {
     size_t words = (size_t)trie->word_count;
-    if (!slice_worth(slice)) {
+    if (!slice.classes) {
         memset(mask, 0, words * sizeof *mask);
-        return (token_slice){0};
+        return slice;
     }
-    if (slice.characters < trie->longest_bytes)
-        slice.characters = LS_MIN(slice.characters, LS_LENGTH_BITMAPS - 1);
-    int length = slice.characters < trie->longest_bytes ? slice.characters : LS_LENGTH_BITMAPS;
+    int length = LS_MIN(slice.characters, LS_LENGTH_BITMAPS - 1);
+    if (slice.characters >= trie->longest_bytes)
+        length = LS_LENGTH_BITMAPS;
+    bool decides_all_lengths =
+        length == LS_LENGTH_BITMAPS || (slice.is_maximal && length == slice.characters);
+    slice.characters = decides_all_lengths ? LS_UNBOUNDED : length;
     memcpy(mask, trie->up_to_length + length * words, words * sizeof *mask);
     for (ls_classes others = ~slice.classes; others; others &= others - 1) {
         const uint32_t *restrict outside = trie->with_class + __builtin_ctz(others) * words;
@@ -92,7 +42,7 @@ static token_slice begin_with_slice(const ls_token_trie *trie, token_slice slice
  * but the last positions in a string of bounded length share one. */
 static ls_rule without_long_counts(ls_automaton *automaton, ls_rule rule, int depth) {
     ls_expression expression = automaton->expressions[rule];
-    if (!expression.has_long_count || depth > SLICE_SEARCH_DEPTH)
+    if (!expression.has_long_count || depth > COUNT_SEARCH_DEPTH)
         return rule;
     if (expression.kind == LS_EXPRESSION_REPEAT)
         return ls_make_repeat(automaton, expression.left,
@@ -108,36 +58,24 @@ static ls_rule without_long_counts(ls_automaton *automaton, ls_rule rule, int de
 typedef struct {
     ls_automaton *automaton;
     const ls_trie_node *nodes;
-    token_slice slice; /* its tokens are in the mask already */
+    ls_token_slice slice; /* the mask is already right for its tokens */
     uint32_t *mask;
     size_t visited_nodes;
 } trie_walk;
 
 /* Adds to the mask the allowed tokens below a node, at which the automaton is in `state`. */
 static void walk_children(trie_walk *walk, const ls_trie_node *node, ls_rule state) {
-    ls_automaton *automaton = walk->automaton;
-    ls_byte_set first = automaton->expressions[state].first;
-    /* Neighbouring children often take the same edge, so the latest one is kept at hand. */
-    ls_byte_set alike = {0};
-    ls_rule next = LS_RULE_NOTHING;
     const ls_trie_node *child = walk->nodes + node->first_child, *end = child + node->child_count;
+    ls_token_slice slice = walk->slice;
     walk->visited_nodes += node->child_count;
     for (; child < end; child++) {
-        if (!ls_bytes_has(&first, child->byte) || (!(child->classes & ~walk->slice.classes) &&
-                                                   child->characters <= walk->slice.characters))
+        if (!(child->classes & ~slice.classes) && child->characters <= slice.characters)
             continue;
-        if (!ls_bytes_has(&alike, child->byte)) {
-            alike = LS_ALL_BYTES;
-            next = ls_derive(automaton, state, child->byte, &alike);
-            if (automaton->expressions[next].liveness != LS_LIVE && !ls_is_live(automaton, next))
-                next = LS_RULE_NOTHING;
-            if (ls_out_of_work(automaton))
-                return;
-        }
+        ls_rule next = ls_step_byte(walk->automaton, state, child->byte);
         if (next == LS_RULE_NOTHING)
             continue;
         if (child->token >= 0)
-            walk->mask[child->token / 32] |= 1U << child->token % 32;
+            walk->mask[(uint32_t)child->token / 32] |= 1U << (uint32_t)child->token % 32;
         if (child->child_count)
             walk_children(walk, child, next);
     }
@@ -176,7 +114,7 @@ const uint32_t *ls_allowed_tokens(ls_automaton *automaton, ls_mask_cache *cache,
         cache->bytes += (size_t)trie->word_count * sizeof *cache->scratch;
     }
     trie_walk walk = {.automaton = automaton, .nodes = trie->nodes, .mask = cache->scratch};
-    walk.slice = begin_with_slice(trie, find_slice(automaton, state, 0), walk.mask);
+    walk.slice = begin_with_slice(trie, ls_find_slice(automaton, state), walk.mask);
     walk_children(&walk, trie->nodes, state);
     if ((walk.slice.classes || walk.visited_nodes >= COSTLY_NODES) && !ls_out_of_work(automaton))
         keep_scratch(cache, state);
