@@ -1,5 +1,6 @@
 /* The arguments of the operations in kernels.h, and what each operation computes. Those that use
- * the KV cache are in attention_operands.h.
+ * the KV cache are in attention_operands.h, and those with a recurrent state in
+ * recurrent_operands.h.
  *
  * Pointers are to device memory unless they are marked "host". Arrays of floating-point elements
  * are aligned to 64 bytes, or to 16 bytes in an ls_vectors. Shapes are written [outer][inner]. A
@@ -80,6 +81,9 @@ typedef struct {
     int32_t position;    /* of the first new token, which equals the number of cached tokens */
     int32_t page_offset; /* see ls_stripe */
     ls_prefix_group prefix_group;
+    /* A prefill span may save its sequence's recurrent states as they are after this many tokens,
+     * which is more than `position` and at most position + rows. 0 for no snapshot. */
+    int32_t snapshot_position;
 } ls_row_span;
 
 enum {
@@ -388,6 +392,8 @@ typedef struct {
     int top_k;                   /* experts for each token; 0 in a dense model */
     int experts, hidden;
     int expert_width;   /* the columns of an expert's `down`, and at least half of its `gate_up` */
+    int state_heads;    /* value heads of a Gated DeltaNet layer; 0 if there is none */
+    int state_width;    /* the larger of their key and value widths */
     bool deterministic; /* see ls_device */
 } ls_limits;
 
