@@ -88,6 +88,17 @@ static bool check_step(api_call *call, bool ok) {
     return ok;
 }
 
+/* Refuses a call with a large grammar while the other grammars in use exceed the limit. */
+static bool check_grammar_memory(api_call *call) {
+    const api_service *service = call->service;
+    const parsed_request *parsed = &call->parsed;
+    return service->max_grammar_bytes == 0 || !parsed->grammar ||
+           ls_grammar_bytes(parsed->settings.grammar) <= SMALL_GRAMMAR_BYTES ||
+           count_other_grammar_bytes(service->reader->grammars, parsed->grammar) <=
+               service->max_grammar_bytes ||
+           fail_call(call, STATUS_TOO_MANY, "too many large grammars are in use; try again later");
+}
+
 bool read_call(api_call *call, json_t *body) {
     const api_service *service = call->service;
     get_tokenizer(service->reader, &(ls_error){0}); /* a response has text if there is one */
@@ -96,7 +107,7 @@ bool read_call(api_call *call, json_t *body) {
     call->parsed.wants_blocks = call->endpoint->has_blocks;
     call->parsed.streams &= service->can_stream;
     if (!call->endpoint->generates || !needs_grammar(&call->parsed.constraint))
-        return true;
+        return check_grammar_memory(call);
     return service->max_grammar_bytes > 0 || compile_call_grammar(call);
 }
 
@@ -112,12 +123,7 @@ bool compile_call_grammar(api_call *call) {
         rename_chat_field(call);
         return false;
     }
-    if (service->max_grammar_bytes > 0 && parsed->grammar &&
-        ls_grammar_bytes(parsed->settings.grammar) > SMALL_GRAMMAR_BYTES &&
-        grammar_bytes_in_use(service->reader->grammars) > service->max_grammar_bytes)
-        return fail_call(call, STATUS_TOO_MANY,
-                         "too many large grammars are in use; try again later");
-    return true;
+    return check_grammar_memory(call);
 }
 
 void start_call_response(api_call *call) {

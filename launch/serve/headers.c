@@ -57,7 +57,7 @@ static void scan_first_line(ls_span line, header_summary *summary) {
 /* Takes the client's request id, if it is safe to repeat in a header and in the log. */
 static void scan_request_id(ls_span id, header_summary *summary) {
     for (size_t i = 0; i < id.bytes; i++)
-        if (!isalnum((unsigned char)id.text[i]) && !memchr("-_.:", id.text[i], 4))
+        if (!isalnum((unsigned char)id.text[i]) && !(id.text[i] && strchr("-_.:", id.text[i])))
             return;
     if (id.bytes > 0 && id.bytes <= MAX_REQUEST_ID_BYTES)
         copy_printable(id, summary->request_id, sizeof summary->request_id);

@@ -1,9 +1,11 @@
 """The request fields that constrain or trim what is generated."""
 
+import contextlib
 import json
+import random
 import re
 
-from tests.serve.server import END, PHRASES, Server, ServerCase, saying
+from tests.serve.server import END, PHRASES, Server, ServerCase, raw_request, read_reply, saying
 from tests.support.program import answer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -157,6 +159,24 @@ class Constraints(ServerCase):
         self.assertEqual(answer("generate", self.model, [urgent])[0]["text"], "a")
         with Server(self.model, "--scheduling-policy", "priority") as server:
             self.assertEqual(server.complete(**urgent)["choices"][0]["text"], "a")
+
+    def test_grammars_share_a_memory_limit_and_a_tenant_s_copies_count_once(self):
+        words = "|".join(random.Random(i).randbytes(8).hex() for i in range(900))
+        endless = {"prompt": "x", "max_tokens": 60000, "stream": True, "logit_bias": {97: 100}}
+        large = endless | {"guided_regex": f"({words})a*"}
+        options = "--max-body", "16KiB", "--threads", 1
+        with Server(self.model, *options) as server, contextlib.ExitStack() as clients:
+
+            def start(body):
+                link = clients.enter_context(server.connect(raw_request("/v1/completions", body)))
+                return clients.enter_context(read_reply(link)).status
+
+            self.assertEqual([start(large) for _ in range(5)], [200] * 5)
+            self.assertIn(429, (start(large | {"cache_salt": str(i)}) for i in range(4)))
+            self.assertEqual(start(endless | {"guided_regex": "a*"}), 200)
+            clients.close()
+            server.wait_until_empty()
+            self.assertEqual(start(large | {"cache_salt": "new"}), 200)
 
     def test_usage_counts_drafts(self):
         request = {"prompt": "x", "guided_choice": ["a text that the grammar forces"]}

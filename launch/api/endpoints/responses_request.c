@@ -176,12 +176,12 @@ static void read_named_choice(ls_fields *fields, void *context) {
 }
 
 static void read_format(ls_fields *fields, void *context) {
-    enum { TEXT, JSON_OBJECT, JSON_SCHEMA };
+    enum { PLAIN, ANY_OBJECT, SCHEMA };
     static const char *const types[] = {"text", "json_object", "json_schema", NULL};
     int type = read_word(fields, "type", types, WORD_REQUIRED);
     refuse_other_fields(fields,
-                        type == JSON_SCHEMA ? " type name description strict schema " : " type ");
-    if (type == JSON_SCHEMA)
+                        type == SCHEMA ? " type name description strict schema " : " type ");
+    if (type == SCHEMA)
         set_schema(context, fields);
     else
         set_chat_field(context, "response_format", json_incref(fields->object));
@@ -204,9 +204,9 @@ static void read_reasoning_options(ls_fields *fields, void *context) {
 
 /* Returns, as JSON text without braces, the members that a response repeats of its request. */
 static char *echo_fields(const ls_fields *fields, const ls_sampler *sampler) {
-    static const char *const keys[] = {"instructions", "max_output_tokens",   "metadata",
-                                       "reasoning",    "parallel_tool_calls", "text",
-                                       "tool_choice",  "tools"};
+    static const char *const keys[] = {
+        "instructions", "max_output_tokens", "metadata", "reasoning", "parallel_tool_calls",
+        "text",         "tool_choice",       "tools"};
     json_t *echo = json_pack("{s:b, s:s, s:[], s:{s:{s:s}}, s:s, s:b}", "parallel_tool_calls", true,
                              "tool_choice", "auto", "tools", "text", "format", "type", "text",
                              "truncation", "disabled", "store", false);

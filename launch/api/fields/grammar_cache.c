@@ -68,9 +68,9 @@ static void evict_idle_entries(grammar_cache *cache) {
 
 /* Makes an entry that is not in the list the most recently used one. The caller holds the lock. */
 static void start_using(grammar_cache *cache, cached_grammar *entry) {
+    evict_idle_entries(cache);
     entry->users++;
     TAILQ_INSERT_HEAD(&cache->entries, entry, link);
-    evict_idle_entries(cache);
 }
 
 cached_grammar *use_cached_grammar(grammar_cache *cache, ls_span key) {
@@ -109,12 +109,12 @@ const ls_grammar *grammar_of(const cached_grammar *entry) {
     return entry->grammar;
 }
 
-size_t grammar_bytes_in_use(grammar_cache *cache) {
+size_t count_other_grammar_bytes(grammar_cache *cache, const cached_grammar *own) {
     size_t bytes = 0;
     pthread_mutex_lock(&cache->lock);
     for (const cached_grammar *entry = TAILQ_FIRST(&cache->entries); entry;
          entry = TAILQ_NEXT(entry, link))
-        bytes += entry->users > 0 ? entry_bytes(entry) : 0;
+        bytes += entry != own && entry->users > 0 ? entry_bytes(entry) : 0;
     pthread_mutex_unlock(&cache->lock);
     return bytes;
 }

@@ -23,7 +23,8 @@ cached_grammar *add_cached_grammar(grammar_cache *cache, ls_span key, ls_grammar
 void stop_using_grammar(cached_grammar *entry);
 
 const ls_grammar *grammar_of(const cached_grammar *entry);
-/* Returns the memory of the entries that are in use. One that several requests share counts once. */
-size_t grammar_bytes_in_use(grammar_cache *cache);
+/* Returns the memory of the entries that are in use, apart from `own`. One that several requests
+ * share counts once. */
+size_t count_other_grammar_bytes(grammar_cache *cache, const cached_grammar *own);
 
 #endif
