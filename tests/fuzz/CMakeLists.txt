@@ -18,6 +18,11 @@ ls_fuzz_target(safetensors ls_model)
 ls_fuzz_target(template ls_chat)
 target_sources(fuzz_template PRIVATE ../text/fixture.c)
 
+add_library(ls_walk_checked STATIC walk.c)
+target_link_libraries(ls_walk_checked PUBLIC ls_grammar_fixture_checked)
+ls_fuzz_target(regex ls_walk)
+ls_fuzz_target(schema ls_walk)
+
 # The requests and replies, without the rest of the program.
 file(GLOB_RECURSE reader CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/launch/api/*.c)
 add_library(ls_reader_checked STATIC ${reader} calls.c ../text/fixture.c)

@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from tests.text import conversations, language, small, texts
+from tests.text import conversations, language, schema_cases, small, texts
 
 
 def join(*parts):
@@ -128,6 +128,21 @@ def request():
         for streams in (False, True, True)
     )
     yield from map(join, itertools.chain(bodies, others), itertools.cycle(replies))
+
+
+def regex():
+    yield join(r"^(?!\.)(?=.{3,9}$)[\w.+-]*@(?:[a-z]+\.)+[^\W\d]{2,}$", "a.b@c.de")
+    yield join(r"(?<year>\d{4})-(0[1-9]|1[0-2])|\p{Lu}\P{L}*?\u00e9\x41\u{1F600}", "2024-12")
+    yield join(r"(?i:yes|no)(?s:.){0,70}[^\s\]é-語]?\n$|^$", "Yes é😀")
+    yield join(r"(a|ab|b*)*(c{2,}|[]|[^]){3}", "abccd")
+
+
+def schema():
+    for value, allowed, refused in schema_cases.CASES.values():
+        yield join(value, json.dumps(allowed[-1]))
+        yield join(value, json.dumps(refused)[1:6])
+    for value, _ in schema_cases.ERRORS:
+        yield join(value, "[]")
 
 
 def write(target, folder):

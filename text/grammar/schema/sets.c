@@ -118,13 +118,15 @@ static bool have_different_tags(const ls_shape *first, const ls_shape *second) {
 static ls_shapes subtract_shapes(ls_schema_compiler *compiler, ls_shapes shapes,
                                  ls_shapes removed) {
     for (size_t j = 0; j < removed.count && shapes.count; j++) {
-        if (!ls_schema_spend(compiler, 1))
+        const ls_shape *shape = removed.items[j];
+        if (!ls_schema_spend(compiler,
+                             1 + (shape->tag_name.bytes + json_string_length(shape->tag)) / 256))
             return (ls_shapes){0};
-        if (shapes.count == 1 && have_different_tags(shapes.items[0], removed.items[j]))
+        if (shapes.count == 1 && have_different_tags(shapes.items[0], shape))
             continue;
         ls_shapes left = {0};
         for (size_t i = 0; i < shapes.count && ls_schema_spend(compiler, 1); i++)
-            ls_subtract_shape(compiler, shapes.items[i], removed.items[j], &left);
+            ls_subtract_shape(compiler, shapes.items[i], shape, &left);
         shapes = left;
     }
     return shapes;

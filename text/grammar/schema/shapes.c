@@ -17,10 +17,8 @@ void ls_set_properties(ls_schema_compiler *compiler, ls_shape *object, ls_proper
     object->properties = properties;
     object->property_count = count;
     object->by_name = ls_schema_alloc(compiler, count, sizeof(ls_property *));
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++)
         object->by_name[i] = &properties[i];
-        ls_schema_spend(compiler, 1 + properties[i].name.bytes / 16);
-    }
     qsort(object->by_name, count, sizeof(ls_property *), compare_names);
 }
 
@@ -111,7 +109,8 @@ static void merge_properties(ls_schema_compiler *compiler, const ls_shape *objec
                              ls_property *properties, size_t *count) {
     for (size_t i = 0; i < object->property_count; i++) {
         ls_property property = object->properties[i];
-        if (property.declared != declared)
+        if (property.declared != declared ||
+            !ls_schema_spend(compiler, 2 + property.name.bytes / 16))
             continue;
         const ls_property *twin = find_property(other, property.name);
         if (twin && (twin->declared == declared ? !is_first : twin->declared))

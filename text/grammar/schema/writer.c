@@ -170,7 +170,7 @@ static ls_rule write_objects(ls_schema_writer *writer, ls_shapes shapes) {
     if (!writer->notation->before_key)
         return write_shapes(writer, objects);
     ls_rule separator = markup(writer, writer->notation->separator), rule = LS_RULE_NOTHING;
-    for (size_t i = 0; i < objects.count; i++) {
+    for (size_t i = 0; i < objects.count && ls_schema_spend(writer->compiler, 1); i++) {
         ls_list_rule members = ls_write_members(writer, objects.items[i], separator, true);
         rule = LS_CHOICE(writer->builder, rule,
                          ls_continue_list(writer->builder, LS_RULE_EMPTY, members));
