@@ -8,6 +8,7 @@
 #include "tests/fuzz/calls.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/text/fixture.h"
+#include "text/output/forms.h"
 #include "text/unicode.h"
 
 static const char template[] =
@@ -57,7 +58,9 @@ static void record_part(void *seen, const ls_reply_part *part) {
     REQUIRE(is_valid(text) && is_valid(name));
     for (size_t i = 0; i < text.bytes; i++)
         ls_append(seen, (ls_span){(char[]){(char)part->kind, text.text[i]}, 2});
-    if (part->kind == LS_PART_TOOL_CALL)
+    if (part->kind == LS_PART_CALL_END)
+        ls_append(seen, ls_span_of(part->incomplete ? "incomplete" : "complete"));
+    if (part->name)
         ls_append(seen, name);
 }
 
@@ -115,10 +118,14 @@ void fuzz(ls_span input) {
     }
     if (is_valid(input))
         check_endpoints(shared_reader(), text, input);
-    for (int i = 0; is_valid(input) && i < 6; i++) {
-        ls_reply_format format = {.tool_calls = i % 2 ? LS_TOOL_CALLS_LLAMA3 : LS_TOOL_CALLS_HERMES,
-                                  .may_reason = i > 1,
-                                  .starts_in_reasoning = i > 3};
+    for (int i = 0; is_valid(input) && i < 2 * LS_CALL_FORM_COUNT; i++) {
+        size_t variant = input.bytes + (size_t)i;
+        ls_reply_format format = {.tool_calls = (ls_tool_call_format)(i / 2),
+                                  .streams_calls = i % 2,
+                                  .reasoning =
+                                      (ls_reasoning_format)(variant % LS_REASONING_FORM_COUNT),
+                                  .may_reason = variant % 3 > 0,
+                                  .starts_in_reasoning = variant % 3 == 2};
         check_reply_parser(format, input);
     }
 }

@@ -92,6 +92,15 @@ def request():
         f"<think>a</think> b <tool_call>{json.dumps(call)}</tool_call>\n<tool_call>{bare}",
         f"<|python_tag|>{bare}; {bare}",
         bare,
+        "<tool_call>\n<function=f>\n<parameter=x>\n[True]\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>é</arg_value>\n</tool_call>",
+        '<minimax:tool_call>\n<invoke name="f">\n<parameter name="x">1</parameter>\n</invoke>',
+        f"[THINK]a[/THINK][TOOL_CALLS][{json.dumps(call)}][TOOL_CALLS]f[ARGS]{bare}",
+        '<|channel>thought\na<channel|><|tool_call>call:f{x:[<|"|>é<|"|>,None]}<tool_call|>',
+        "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
+        f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{bare}",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{}<｜tool▁call▁end｜>",
+        "<function_calls>f(x='é', y=[1, {'z': False}])\nf()</function_calls>",
     ]
     bodies = (prompt | more for prompt in prompts for more in settings)
     text, schema = {"type": "text", "text": "a"}, {"type": "object", "required": ["x"]}

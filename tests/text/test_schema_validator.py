@@ -1,4 +1,4 @@
-"""Compares compiled schemas with a validator. Needs LOCKSTEP_THOROUGH and `pip install jsonschema`."""
+"""Compares compiled schemas with the jsonschema package. Needs LOCKSTEP_THOROUGH."""
 
 import importlib.util
 import itertools
@@ -65,7 +65,14 @@ def random_schema(generator, depth=3, is_member=False):
         "multipleOf": lambda: choice([2, 3, 0.5]),
         "dependentRequired": lambda: {choice(NAMES): names()},
     }
-    for keyword in ("minimum", "exclusiveMaximum", "minLength", "maxLength", "minItems", "maxItems"):
+    for keyword in (
+        "minimum",
+        "exclusiveMaximum",
+        "minLength",
+        "maxLength",
+        "minItems",
+        "maxItems",
+    ):
         makers[keyword] = lambda: generator.randrange(3)
     makers["minProperties"] = makers["maxProperties"] = lambda: generator.randrange(3)
     if is_member:
