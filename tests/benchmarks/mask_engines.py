@@ -1,4 +1,4 @@
-"""Lockstep's matcher and llguidance's behind the same calls, for the benchmark and the oracle test."""
+"""Lockstep's matcher and llguidance's behind the same calls, for masks.py and for a test."""
 
 import ctypes
 from pathlib import Path

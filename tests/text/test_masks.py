@@ -80,13 +80,15 @@ class Masks(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "tokenizer.json").write_bytes(file)
             ours, peer = load_both(Path(folder))
-        # llguidance takes ordinary added tokens for special ones, and allows other escapes in JSON.
+        # llguidance takes ordinary added tokens for special ones, and has fewer escapes.
         added = token_bits(token["id"] for token in json.loads(file)["added_tokens"])
         spellings = [peer.tokenizer.decode_bytes([token]) for token in range(peer.vocabulary_size)]
         escapes = token_bits(t for t, text in enumerate(spellings) if set(text) & set(b"\\\x7f"))
         cases = [("regex", regex, added, "") for regex in REGEXES]
         for keywords in STRINGS:
-            cases.append(("json_schema", json.dumps({"type": "string", **keywords}), added | escapes, '"'))
+            cases.append(
+                ("json_schema", json.dumps({"type": "string", **keywords}), added | escapes, '"')
+            )
         for kind, source, ignored, opening in cases:
             with self.subTest(tokenizer=name, grammar=source):
                 ours.compile(kind, source)

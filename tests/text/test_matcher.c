@@ -316,6 +316,18 @@ static void matchers_share_a_bounded_cache(void) {
     ls_grammar_release(grammar);
 }
 
+static void overlapping_counts_stay_cheap(void) {
+    ls_error error;
+    ls_grammar *grammar = ls_grammar_from_regex(tokenizer, "(.{0,200}\\n?){0,100}", &error);
+    ls_grammar_matcher *matcher = start(ls_grammar_retain(grammar));
+    for (int i = 0; i < 10; i++)
+        CU_ASSERT(advance(matcher, "a few words ") && allows(matcher, token("a")));
+    CHECK(ls_grammar_bytes(grammar) < 2 << 20, "the grammar holds %zu bytes",
+          ls_grammar_bytes(grammar));
+    ls_grammar_matcher_destroy(matcher);
+    ls_grammar_release(grammar);
+}
+
 static void too_much_work_is_an_error(void) {
     ls_error error;
     CU_ASSERT(!ls_grammar_from_regex(tokenizer, "(?=[ab]*a[ab]{40}$)[ab]*b[ab]{40}", &error) &&
@@ -340,7 +352,7 @@ int main(void) {
         TEST(an_ordinary_end_token_waits_for_the_end), TEST(avoids_text_that_no_token_spells),
         TEST(forces_tokens_that_cannot_merge), TEST(follows_sentencepiece),
         TEST(is_written_and_read_back), TEST(matchers_share_a_bounded_cache),
-        TEST(too_much_work_is_an_error));
+        TEST(overlapping_counts_stay_cheap), TEST(too_much_work_is_an_error));
     ls_tokenizer_destroy(tokenizer);
     return status;
 }

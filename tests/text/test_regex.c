@@ -145,12 +145,12 @@ static void names_what_it_refuses(void) {
 }
 
 static void escapes_only_as_json_does(void) {
-    static const char *const valid[] = {"\\/",     "\\u00E9", "\\ud83d\\uDE00",
-                                        "\\u0000", "\\t",     "\x7f"};
+    static const char *const valid[] = {"\\/", "\\u00E9", "\\ud83d\\uDE00", "\\u0000", "\\u003c",
+                                        "\\t", "\x7f"};
     static const char *const invalid[] = {"\"",      "\\",      "\n",      "\\x",
                                           "\\ud83d", "\\ude00", "\\U00e9", "ab"};
     ls_grammar_builder *builder = ls_grammar_builder_create(tokenizer);
-    ls_rule character = ls_rule_json_escaped(builder, ls_rule_any_text(builder, 1, 1));
+    ls_rule character = ls_rule_json_escaped(builder, ls_rule_any_text(builder, 0, 1));
     for (int i = 0; i < LS_COUNT(valid); i++)
         CHECK(ls_rule_matches(builder, character, ls_span_of(valid[i])), "%s is refused", valid[i]);
     for (int i = 0; i < LS_COUNT(invalid); i++)

@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "text/grammar/automaton/derivative.h"
+#include "text/grammar/automaton/liveness.h"
 #include "text/grammar/grammar.h"
 
 /* A step makes an expression, or looks at one. */

@@ -90,11 +90,10 @@ void ls_rule_define(ls_grammar_builder *builder, ls_rule declared, ls_rule defin
 ls_rule ls_rule_intersection(ls_grammar_builder *builder, ls_rule first, ls_rule second);
 ls_rule ls_rule_difference(ls_grammar_builder *builder, ls_rule first, ls_rule second);
 
-/* Matches the rule's texts as they are written between the quotes of a JSON string. Printable ASCII
- * stands for itself, but for the escapes \" \\ and \/. Other characters may be escaped as \n or
- * \u00e9, or as a surrogate pair, and control characters must be. Apply lengths, intersections and
- * differences first, and this last, and only once. The rule must have no special tokens or declared
- * rules. */
+/* Matches the rule's texts as they are written between the quotes of a JSON string, with any of
+ * JSON's escapes. But printable ASCII may be written by its number, as in \u0041, only in a rule
+ * from ls_rule_any_text. Apply lengths, intersections and differences first, and this last and only
+ * once. The rule must have no special tokens or declared rules. */
 ls_rule ls_rule_json_escaped(ls_grammar_builder *builder, ls_rule rule);
 
 /* These two questions are for rules whose declared parts are all defined, and whose recursion is

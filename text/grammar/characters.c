@@ -19,6 +19,9 @@ typedef struct {
     digit_place places[7];
 } notation;
 
+/* All characters: the code points but for the surrogates. */
+static const ls_code_range scalar_values[] = {{0, 0xd7ff}, {0xe000, 0x10ffff}};
+
 static const notation utf8[] = {
     {0, 0x7f, 0, {{7, 0, NULL}}},
     {0x80, 0x7ff, 0, {{5, 0xc0, NULL}, {6, 0x80, NULL}}},
@@ -168,7 +171,6 @@ static void mark_any_character(ls_grammar_builder *builder, ls_rule rule) {
 }
 
 ls_rule ls_rule_characters(ls_grammar_builder *builder, const ls_code_range *ranges, size_t count) {
-    static const ls_code_range scalar_values[] = {{0, 0xd7ff}, {0xe000, 0x10ffff}};
     if (!ls_grammar_builder_spend(builder, count))
         return LS_RULE_NOTHING;
     ls_known_set new = clip(ranges, count, scalar_values, LS_COUNT(scalar_values));
@@ -197,9 +199,10 @@ ls_rule ls_rule_characters(ls_grammar_builder *builder, const ls_code_range *ran
     return new.rule;
 }
 
-/* Matches one of the set's characters in a JSON string. */
-static ls_rule escape_set(ls_grammar_builder *builder, ls_character_set set) {
-    static const ls_code_range numbered[] = {{0, 0x1f}, {0x7f, 0x10ffff}};
+/* Matches one of the set's characters in a JSON string. Printable ASCII may be written by its
+ * number only with `numbers_all`. */
+static ls_rule escape_set(ls_grammar_builder *builder, ls_character_set set, bool numbers_all) {
+    const ls_code_range numbered[] = {{0, numbers_all ? 0x7e : 0x1f}, {0x7f, 0x10ffff}};
     static const ls_code_range unescaped[] = {{' ', '!'}, {'#', '['}, {']', 0x10ffff}};
     static const char named[] = "\"\\/\b\f\n\r\t", names[] = "\"\\/bfnrt";
     ls_byte_set letters = {0};
@@ -233,7 +236,7 @@ static ls_rule escape_leaf(ls_grammar_builder *builder, ls_rule rule) {
         set =
             (ls_character_set){builder->sets[leaf->label].ranges, builder->sets[leaf->label].count};
     bool is_any_character = leaf->is_any_character;
-    ls_rule escaped = escape_set(builder, set);
+    ls_rule escaped = escape_set(builder, set, false);
     if (is_any_character)
         mark_any_character(builder, escaped);
     return escaped;
@@ -257,8 +260,21 @@ static ls_rule escape_operator(ls_automaton *automaton, ls_expression expression
     }
 }
 
+/* Returns the escaped form of a rule that limits only the length. It has every escape, since some
+ * models have learnt to write an apostrophe or an angle bracket by its number. */
+static ls_rule escape_any_text(ls_grammar_builder *builder, ls_expression repeat) {
+    if (builder->any_escaped_character == LS_RULE_NOTHING) {
+        builder->any_escaped_character =
+            escape_set(builder, (ls_character_set){scalar_values, LS_COUNT(scalar_values)}, true);
+        mark_any_character(builder, builder->any_escaped_character);
+    }
+    return ls_rule_repeat(builder, builder->any_escaped_character, repeat.least, repeat.most);
+}
+
 ls_rule ls_rule_json_escaped(ls_grammar_builder *builder, ls_rule rule) {
     ls_automaton *automaton = &builder->automaton;
+    if (ls_limits_only_length(automaton, rule))
+        return escape_any_text(builder, automaton->expressions[rule]);
     while (builder->escaped.count < automaton->count)
         ls_rules_push(&builder->escaped, 0);
     ls_rule *escaped = builder->escaped.items;

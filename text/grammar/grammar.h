@@ -20,6 +20,7 @@ struct ls_grammar_builder {
     ls_known_set *sets;
     size_t set_count, set_capacity;
     ls_rules escaped; /* by rule: one more than its JSON-escaped form, or 0 until that is needed */
+    ls_rule any_escaped_character; /* LS_RULE_NOTHING until it is needed */
     int declared_count, defined_count;
     const char *misuse; /* the first call that broke the builder's contract */
 };

@@ -51,18 +51,19 @@ static ls_automaton *begin_call(ls_grammar_matcher *matcher) {
     ls_grammar *grammar = matcher->grammar;
     ls_automaton *automaton = &grammar->automaton;
     pthread_mutex_lock(&grammar->lock);
-    if (automaton->count + automaton->edge_count > grammar->kept_count + CACHE_ENTRIES ||
-        automaton->last_visit > INT32_MAX)
-        collect_garbage(grammar);
     automaton->work_left = matcher->failed ? -1 : MAX_CALL_STEPS;
     return automaton;
 }
 
-/* Unlocks the grammar, and returns whether the call's results are valid. */
+/* Trims the caches, unlocks the grammar, and returns whether the call's results are valid. */
 static bool end_call(ls_grammar_matcher *matcher) {
     ls_grammar *grammar = matcher->grammar;
-    matcher->failed = ls_out_of_work(&grammar->automaton);
-    grammar->heap_bytes = ls_automaton_bytes(&grammar->automaton) + grammar->masks.bytes;
+    const ls_automaton *automaton = &grammar->automaton;
+    matcher->failed = ls_out_of_work(automaton);
+    if (automaton->count + automaton->edge_count > grammar->kept_count + CACHE_ENTRIES ||
+        automaton->last_visit > INT32_MAX)
+        collect_garbage(grammar);
+    grammar->heap_bytes = ls_automaton_bytes(automaton) + grammar->masks.bytes;
     pthread_mutex_unlock(&grammar->lock);
     return !matcher->failed;
 }

@@ -24,6 +24,7 @@ struct ls_tokenizer {
     ls_vocabulary vocabulary;
     ls_pipeline pipeline;
     ls_decoder decoder;
+    ls_added_set specials;       /* as their strings spell them, with no stripping or normalizing */
     ls_token_trie *_Atomic trie; /* NULL until a grammar needs it */
 };
 
@@ -36,9 +37,20 @@ static void find_reply_markers(ls_tokenizer *tokenizer) {
             ls_is_reply_marker(tokenizer, ls_token_string(vocabulary, id));
 }
 
+static void collect_specials(ls_tokenizer *tokenizer) {
+    for (int32_t id = 0; (size_t)id < tokenizer->vocabulary.id_count; id++)
+        if (ls_tokenizer_is_special(tokenizer, id)) {
+            ls_added_token token = {.id = id};
+            ls_append(&token.content, ls_token_string(&tokenizer->vocabulary, id));
+            ls_added_insert(&tokenizer->specials, token);
+        }
+    ls_added_sort(&tokenizer->specials);
+}
+
 static bool read_sections(ls_tokenizer *tokenizer, json_t *file, ls_error *error) {
     if (!ls_read_pipeline(file, &tokenizer->pipeline, &tokenizer->vocabulary, error))
         return false;
+    collect_specials(tokenizer);
     find_reply_markers(tokenizer);
     return ls_decoder_read(&tokenizer->decoder, json_object_get(file, "decoder"), error) ||
            ls_fail_in("decoder", error);
@@ -79,6 +91,7 @@ void ls_tokenizer_destroy(ls_tokenizer *tokenizer) {
     if (!tokenizer)
         return;
     ls_token_trie_destroy(tokenizer->trie);
+    ls_added_free(&tokenizer->specials);
     ls_decoder_free(&tokenizer->decoder);
     ls_pipeline_free(&tokenizer->pipeline);
     ls_vocabulary_free(&tokenizer->vocabulary);
@@ -200,20 +213,12 @@ bool ls_tokenizer_is_special(const ls_tokenizer *tokenizer, int32_t id) {
 
 int32_t ls_tokenizer_find_special(const ls_tokenizer *tokenizer, ls_span text, size_t *begin,
                                   size_t *end) {
-    const ls_tokens *specials = &ls_tokenizer_trie(tokenizer)->specials;
-    int32_t found = LS_UNKNOWN_TOKEN;
-    *begin = *end = text.bytes;
-    for (size_t i = 0; i < specials->count; i++) {
-        ls_span name = ls_token_string(&tokenizer->vocabulary, specials->ids[i]);
-        const char *match = memmem(text.text, text.bytes, name.text, name.bytes);
-        size_t offset = match ? (size_t)(match - text.text) : SIZE_MAX;
-        if (offset < *begin || (offset == *begin && offset + name.bytes > *end)) {
-            found = specials->ids[i];
-            *begin = offset;
-            *end = offset + name.bytes;
-        }
-    }
-    return found;
+    ls_added_search search = {.text = text};
+    ls_match before;
+    const ls_added_token *token = ls_added_next(&tokenizer->specials, &search, &before);
+    *begin = before.end;
+    *end = token ? search.consumed : text.bytes;
+    return token ? token->id : LS_UNKNOWN_TOKEN;
 }
 
 void ls_tokenizer_token_bytes(const ls_tokenizer *tokenizer, int32_t id, ls_buffer *bytes) {

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "text/tokenizer/tokens.h"
 
 /* A longer token is left out, which bounds the depth of the trie. Shorter ones spell its text. */
 enum { MAX_TOKEN_BYTES = 1024 };
@@ -88,7 +87,6 @@ static void append_spelling(ls_token_trie *trie, const ls_tokenizer *tokenizer, 
     if (ls_tokenizer_is_special(tokenizer, id)) {
         char bytes[] = {(char)LS_SPECIAL_PREFIX, (char)(id >> 16), (char)(id >> 8), (char)id};
         ls_append(&trie->spellings, (ls_span){bytes, LS_SPECIAL_BYTES});
-        ls_tokens_push(&trie->specials, id);
         return;
     }
     ls_tokenizer_token_bytes(tokenizer, id, &trie->spellings);
@@ -214,7 +212,6 @@ void ls_token_trie_destroy(ls_token_trie *trie) {
     free(trie->nodes);
     free(trie->spellings.text);
     free(trie->offsets);
-    free(trie->specials.ids);
     free(trie->with_class);
     free(trie->up_to_length);
     free(trie);

@@ -42,8 +42,7 @@ typedef struct {
     int word_count;    /* of a bitmap over the tokens */
     int longest_bytes; /* of any token */
     ls_buffer spellings;
-    uint32_t *offsets; /* [token_count + 1]: into `spellings` */
-    ls_tokens specials;
+    uint32_t *offsets;        /* [token_count + 1]: into `spellings` */
     ls_byte_set single_bytes; /* the bytes that are tokens on their own */
     uint32_t *with_class; /* [LS_CLASS_COUNT]: bitmaps of the tokens that have such a character */
     /* [LS_LENGTH_BITMAPS + 1]: bitmap n has the tokens of up to n characters. The last one has

@@ -7,6 +7,9 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "text/grammar/automaton/liveness.h"
+
+enum { SHALLOW = 8, MERGED_LEVELS = 4 }; /* depths of recursion */
 
 /* Returns `left` followed by `right`. If `left` is a sequence, its first part stays outermost, so
  * that the cost of the next step does not grow with the nesting of the text. Alternatives that
@@ -105,9 +108,9 @@ static void flatten_terms(ls_automaton *automaton, size_t base) {
             automaton->expressions);
 }
 
-/* Pops the terms from `base` on, and returns their union. With `merges_heads`, "ab|ac" becomes
- * "a(b|c)". The tails are not merged in turn, since a later derivative does that if it needs to. */
-static ls_rule unite_terms(ls_automaton *automaton, size_t base, bool merges_heads) {
+/* Pops the terms from `base` on, and returns their union. It merges common heads `levels` deep, so
+ * that "ab|ac" becomes "a(b|c)". A later derivative merges the rest if it needs to. */
+static ls_rule unite_terms(ls_automaton *automaton, size_t base, int levels) {
     ls_rules *terms = &automaton->terms;
     if (terms->count > base + 1 ||
         (terms->count > base && automaton->expressions[terms->items[base]].has_count))
@@ -115,20 +118,33 @@ static ls_rule unite_terms(ls_automaton *automaton, size_t base, bool merges_hea
     ls_rule united = LS_RULE_NOTHING;
     while (terms->count > base) {
         size_t last = terms->count - 1, first = last;
-        ls_rule head = head_of(automaton->expressions, terms->items[last]),
-                term = terms->items[last];
-        while (merges_heads && first > base &&
+        ls_rule term = terms->items[last], head = head_of(automaton->expressions, term);
+        while (levels && first > base &&
                head_of(automaton->expressions, terms->items[first - 1]) == head)
             first--;
         if (first < last) {
             for (size_t i = first; i <= last; i++)
                 terms->items[i] = tail_of(automaton->expressions, terms->items[i]);
-            term = ls_make_sequence(automaton, head, unite_terms(automaton, first, false));
+            /* Nested counts lie in the tails, where merge_counts has to reach them. */
+            int tail_levels = automaton->expressions[head].has_count ? levels - 1 : 0;
+            term = ls_make_sequence(automaton, head, unite_terms(automaton, first, tail_levels));
         }
         terms->count = first;
         united = ls_make_choice(automaton, term, united);
     }
     return united;
+}
+
+/* Lets the part of a sequence that follows an empty match take the byte. A large choice after white
+ * space is met at each indent, so its derivative is worth remembering. */
+static void skip_to(ls_automaton *automaton, ls_rule rest, int byte, ls_byte_set *alike) {
+    if (automaton->expressions[rest].kind != LS_EXPRESSION_CHOICE || automaton->depth > SHALLOW) {
+        ls_rules_push(&automaton->pending, rest);
+        return;
+    }
+    ls_rule term = ls_derive(automaton, rest, byte, alike);
+    if (term != LS_RULE_NOTHING)
+        ls_rules_push(&automaton->terms, term);
 }
 
 /* Returns the term that `rule` itself gives. Its parts that can also take the byte are left on the
@@ -147,7 +163,7 @@ static ls_rule derive_term(ls_automaton *automaton, ls_rule rule, int byte, ls_b
         return LS_RULE_NOTHING;
     }
     if (kind == LS_EXPRESSION_SEQUENCE && automaton->expressions[left].nullable)
-        ls_rules_push(&automaton->pending, right);
+        skip_to(automaton, right, byte, alike);
     ls_rule rest = ls_derive(automaton, left, byte, alike);
     if (rest == LS_RULE_NOTHING)
         return rest;
@@ -184,7 +200,7 @@ static ls_edge work_out_edge(ls_automaton *automaton, ls_rule rule, int byte) {
         }
     }
     pending->count = pending_base;
-    edge.target = unite_terms(automaton, term_base, true);
+    edge.target = unite_terms(automaton, term_base, MERGED_LEVELS);
     return edge;
 }
 
@@ -224,120 +240,6 @@ ls_rule ls_derive(ls_automaton *automaton, ls_rule rule, int byte, ls_byte_set *
         return LS_RULE_NOTHING;
     *alike = ls_bytes_and(*alike, edge->bytes);
     return edge->target;
-}
-
-/* A state that the search for a match has reached, and the one that it came from. */
-typedef struct {
-    ls_rule state;
-    int32_t parent; /* an index into the reached states, or -1 */
-} reached_state;
-
-typedef struct {
-    reached_state *reached;
-    size_t count, capacity;
-    ls_rules frontier; /* indices into `reached`, with the most promising on top */
-} match_search;
-
-static void reach(ls_automaton *automaton, match_search *search, ls_rule state, int32_t parent) {
-    automaton->expressions[state].liveness = LS_BEING_SEARCHED;
-    search->reached =
-        ls_reserve(search->reached, &search->capacity, search->count + 1, sizeof *search->reached);
-    search->reached[search->count] = (reached_state){state, parent};
-    ls_rules *frontier = &search->frontier;
-    ls_rules_push(frontier, (int32_t)search->count++);
-    /* Of the states after one parent, try first the one that may have the shortest match. */
-    if (frontier->count < 2)
-        return;
-    int32_t *top = &frontier->items[frontier->count - 1], index = top[0];
-    reached_state rival = search->reached[top[-1]];
-    if (rival.parent == parent &&
-        automaton->expressions[rival.state].shortest <= automaton->expressions[state].shortest) {
-        top[0] = top[-1];
-        top[-1] = index;
-    }
-}
-
-/* Returns whether a state has a derivative that is known to be live. It queues the unknown ones. */
-static bool expand(ls_automaton *automaton, match_search *search, int32_t index) {
-    ls_rule state = search->reached[index].state;
-    ls_byte_set untried = automaton->expressions[state].first;
-    for (int byte; (byte = ls_bytes_lowest(untried)) >= 0 && --automaton->work_left >= 0;) {
-        ls_byte_set alike = LS_ALL_BYTES;
-        ls_rule next = ls_derive(automaton, state, byte, &alike);
-        untried = ls_bytes_without(untried, alike);
-        if (automaton->expressions[next].liveness == LS_LIVE)
-            return true;
-        if (automaton->expressions[next].liveness == LS_LIVENESS_UNKNOWN)
-            reach(automaton, search, next, index);
-    }
-    return false;
-}
-
-/* Settles a rule's liveness by a depth-first search of its derivatives. If that finds a match, the
- * states on the way to it are live; if not, all that it reached are dead. */
-static void search_for_match(ls_automaton *automaton, ls_rule rule) {
-    match_search search = {0};
-    int32_t found = -1;
-    reach(automaton, &search, rule, -1);
-    while (found < 0 && search.frontier.count && !ls_out_of_work(automaton)) {
-        int32_t index = search.frontier.items[--search.frontier.count];
-        found = expand(automaton, &search, index) ? index : -1;
-    }
-    bool is_dead = found < 0 && !ls_out_of_work(automaton);
-    for (size_t i = 0; i < search.count; i++)
-        automaton->expressions[search.reached[i].state].liveness =
-            is_dead ? LS_DEAD : LS_LIVENESS_UNKNOWN;
-    for (; found >= 0; found = search.reached[found].parent)
-        automaton->expressions[search.reached[found].state].liveness = LS_LIVE;
-    free(search.reached);
-    free(search.frontier.items);
-}
-
-/* Records what the operands say about a rule's liveness, and returns whether it is now known. */
-static bool infer_liveness(ls_automaton *automaton, ls_rule rule) {
-    ls_expression *expression = &automaton->expressions[rule];
-    if (expression->liveness == LS_LIVENESS_UNKNOWN)
-        expression->liveness = ls_liveness_from_operands(automaton, expression);
-    return expression->liveness != LS_LIVENESS_UNKNOWN;
-}
-
-bool ls_is_live(ls_automaton *automaton, ls_rule rule) {
-    if (!infer_liveness(automaton, rule) && ls_automaton_descend(automaton)) {
-        ls_expression expression = automaton->expressions[rule];
-        /* Following a reference's definition here could go round in circles. */
-        if (expression.kind != LS_EXPRESSION_REFERENCE) {
-            ls_is_live(automaton, expression.left);
-            if (!infer_liveness(automaton, rule) && expression.kind != LS_EXPRESSION_DIFFERENCE)
-                ls_is_live(automaton, expression.right);
-        }
-        if (!infer_liveness(automaton, rule))
-            search_for_match(automaton, rule);
-        automaton->depth--;
-    }
-    return automaton->expressions[rule].liveness == LS_LIVE;
-}
-
-void ls_settle_liveness(ls_automaton *automaton) {
-    ls_rules unknown = {0};
-    for (ls_rule rule = 0, end = (ls_rule)automaton->count; rule < end; rule++) {
-        ls_expression_kind kind = automaton->expressions[rule].kind;
-        if (kind == LS_EXPRESSION_INTERSECTION || kind == LS_EXPRESSION_DIFFERENCE)
-            ls_is_live(automaton, rule);
-        else if (!infer_liveness(automaton, rule))
-            ls_rules_push(&unknown, rule);
-    }
-    /* The least fixed point: a rule that can only be matched through itself is dead. */
-    for (size_t before = 0; before != unknown.count && !ls_out_of_work(automaton);) {
-        before = unknown.count;
-        automaton->work_left -= (int64_t)before / 4;
-        unknown.count = 0;
-        for (size_t i = 0; i < before; i++)
-            if (!infer_liveness(automaton, unknown.items[i]))
-                unknown.items[unknown.count++] = unknown.items[i];
-    }
-    for (size_t i = 0; i < unknown.count; i++)
-        automaton->expressions[unknown.items[i]].liveness = LS_DEAD;
-    free(unknown.items);
 }
 
 ls_rule ls_step_slowly(ls_automaton *automaton, ls_rule state, int byte) {

@@ -8,11 +8,6 @@
  * that give the same derivative, so that one call serves them all. */
 ls_rule ls_derive(ls_automaton *automaton, ls_rule rule, int byte, ls_byte_set *alike);
 
-/* Returns whether the rule matches any text. */
-bool ls_is_live(ls_automaton *automaton, ls_rule rule);
-/* Settles the liveness of all expressions. It must be called once the references are defined. */
-void ls_settle_liveness(ls_automaton *automaton);
-
 /* Returns the edge that an expression already has for a byte, or NULL. */
 static inline const ls_edge *ls_find_edge(const ls_automaton *automaton,
                                           const ls_expression *expression, int byte) {

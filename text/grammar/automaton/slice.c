@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "text/grammar/automaton/derivative.h"
+#include "text/grammar/automaton/liveness.h"
 
 enum {
     SEARCH_DEPTH = 32,
@@ -132,7 +133,7 @@ static prefix_set find_prefixes(slice_search *search, ls_rule rule, int depth) {
     }
 }
 
-/* Returns whether a state is a counted repeat of one character, as many as the set has, and
+/* Returns whether a state is a repeat of single characters that ends at the set's length, and
  * whatever follows it begins outside the set's classes. */
 static bool is_counted_string(const ls_automaton *automaton, ls_rule state, prefix_set set) {
     const ls_expression *all = automaton->expressions, *head = &all[state];
