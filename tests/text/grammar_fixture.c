@@ -19,9 +19,10 @@ void append_random_text(ls_buffer *text, int most) {
 static void define_token(json_t *vocabulary, ls_span bytes) {
     ls_buffer name = {0};
     ls_byte_level_encode(bytes, &name);
-    if (name.bytes && !json_object_getn(vocabulary, name.text, name.bytes))
-        json_object_setn_new(vocabulary, name.text, name.bytes,
-                             json_integer((json_int_t)json_object_size(vocabulary)));
+    *ls_buffer_reserve(&name, 1) = '\0';
+    if (name.bytes && !json_object_get(vocabulary, name.text))
+        json_object_set_new(vocabulary, name.text,
+                            json_integer((json_int_t)json_object_size(vocabulary)));
     free(name.text);
 }
 
