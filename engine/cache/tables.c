@@ -40,7 +40,7 @@ ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_ATTENTION_KINDS],
                             .full_attention_tables = full_attention_tables,
                             .window_tokens = window_tokens};
         int64_t sequence_planes =
-            planes_per_page * ls_sequence_pages(&tables, /* cp_size */ 1, context_tokens);
+            planes_per_page * ls_kv_pages(&tables, /* cp_size */ 1, context_tokens);
         /* More tables are more work for the scheduler, so they have to save at least 2%. */
         if (tables.count <= LS_MAX_TABLES &&
             sequence_planes < least_sequence_planes - least_sequence_planes / 50) {
@@ -62,7 +62,14 @@ ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int 
                                             geometry->classes[layer_class].block_bytes};
 }
 
-int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int token_count) {
+void ls_make_room_for_state(ls_geometry *geometry, int kv_heads, int tiles) {
+    ls_page_pool pool = {.planes = geometry->planes * kv_heads,
+                         .block_bytes = geometry->plane_bytes};
+    geometry->tables.state_pages =
+        LS_MAX(geometry->tables.state_pages, ls_state_pages(pool, tiles));
+}
+
+int64_t ls_kv_pages(const ls_tables *tables, int cp_size, int token_count) {
     int pages = ls_pages_for_tokens(token_count);
     int window_pages = LS_MIN(pages, ls_pages_per_window(tables));
     return (int64_t)tables->full_attention_tables * LS_CEIL_DIV(pages, cp_size) +

@@ -6,20 +6,34 @@
  * A block is one layer's keys and values for one KV head and LS_PAGE_TOKENS tokens. A page has a
  * fixed number of planes for each KV head. A plane holds one block, or several if the class has
  * narrower heads than the other. A class whose layers do not fit into one page has several page
- * tables. */
+ * tables.
+ *
+ * Linear-attention layers form a third class. They cache no keys or values, but a recurrent state
+ * of a fixed size for each sequence. That takes whole pages of the same pool, which two more tables
+ * list: one for the live state, and one for a snapshot that a prefill chunk is to write. */
 #ifndef LOCKSTEP_ENGINE_CACHE_TABLES_H
 #define LOCKSTEP_ENGINE_CACHE_TABLES_H
 
-#include "kernels/operands.h"
+#include "kernels/recurrent_operands.h"
 
 enum { LS_MAX_TABLES = 16 };
-enum { LS_FULL_ATTENTION, LS_SLIDING_WINDOW, LS_ATTENTION_KINDS };
+/* The classes of layers. Only the first LS_ATTENTION_KINDS have keys and values. */
+enum {
+    LS_FULL_ATTENTION,
+    LS_SLIDING_WINDOW,
+    LS_ATTENTION_KINDS,
+    LS_LINEAR_ATTENTION = LS_ATTENTION_KINDS
+};
+enum { LS_LIVE_STATE_TABLE, LS_SNAPSHOT_TABLE, LS_STATE_TABLES };
 
 /* The page tables that each sequence has. The first `full_attention_tables` of the `count` are for
  * full-attention layers and keep all pages; the others are for sliding-window layers. */
 typedef struct {
     int count, full_attention_tables;
     int window_tokens;
+    /* The pages that a sequence's recurrent state takes, or 0 if the model has none. States are not
+     * striped, so every context-parallel rank has this many. */
+    int state_pages;
 } ls_tables;
 
 typedef struct {
@@ -46,6 +60,10 @@ ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_ATTENTION_KINDS],
                                int context_tokens);
 /* Returns the page table, plane and offset of a layer. */
 ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index_in_class);
+/* Raises `tables.state_pages` to what one rank needs, which has `kv_heads` KV heads and `tiles`
+ * tiles of recurrent state over all its layers. All ranks use the same page ids, so every rank must
+ * call this with the sizes of every rank. A rank uses only the first pages, as many as it needs. */
+void ls_make_room_for_state(ls_geometry *geometry, int kv_heads, int tiles);
 
 static inline int ls_pages_for_tokens(int token_count) {
     return LS_CEIL_DIV(token_count, LS_PAGE_TOKENS);
@@ -73,8 +91,13 @@ static inline int ls_pages_per_window(const ls_tables *tables) {
     return ls_pages_for_tokens(tables->window_tokens) + 1;
 }
 
-/* Returns the most pages, over all its page tables, that a sequence of `token_count` tokens needs
- * on one of `cp_size` context-parallel ranks. */
-int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int token_count);
+/* Returns the most pages of keys and values, over all its page tables, that a sequence of
+ * `token_count` tokens needs on one of `cp_size` context-parallel ranks. */
+int64_t ls_kv_pages(const ls_tables *tables, int cp_size, int token_count);
+
+/* Returns the same, with the pages of the sequence's recurrent state. */
+static inline int64_t ls_sequence_pages(const ls_tables *tables, int cp_size, int token_count) {
+    return ls_kv_pages(tables, cp_size, token_count) + tables->state_pages;
+}
 
 #endif

@@ -55,7 +55,9 @@ typedef struct {
 
     ls_page_pool cache;
     size_t page_table_stride; /* the stride from one of a batch's page tables to the next */
-    int32_t *last_sampled;    /* [slot][LS_MAX_DECODE_ROWS]: the latest token, then drafts */
+    /* Each is [slot][state_pages]: the `page_table` and `snapshot_table` of an ls_states. */
+    const int32_t *state_tables[LS_STATE_TABLES];
+    int32_t *last_sampled; /* [slot][LS_MAX_DECODE_ROWS]: the latest token, then drafts */
 
     float *rotations[LS_ATTENTION_KINDS]; /* [row][pairs][2]: RoPE's cosines and sines */
     float *residual;                      /* [row][hidden] */

@@ -141,8 +141,8 @@ static double token_flops(const ls_model *model) {
 }
 
 /* The most pages that a rank could ever use: a full batch at the longest context, plus the pages
- * that beams need during copy-on-write, plus those that sliding windows borrow for a prefill chunk.
- */
+ * that beams need during copy-on-write, plus those that sliding windows borrow for a prefill chunk,
+ * plus two snapshots of each sequence's recurrent state. */
 static size_t max_useful_pages(const ls_plan *plan) {
     const ls_step_limits *limits = &plan->limits;
     const ls_tables *tables = &limits->tables;
@@ -150,7 +150,9 @@ static size_t max_useful_pages(const ls_plan *plan) {
     size_t beam_copy_pages = limits->slots > 1 ? (limits->slots / 2 + 1) * tables->count : 0;
     size_t chunk_pages = ls_pages_for_tokens(LS_MIN(limits->rows, plan->context_tokens));
     size_t window_tables = tables->count - tables->full_attention_tables;
-    return limits->slots * sequence_pages + beam_copy_pages + window_tables * chunk_pages;
+    size_t snapshot_pages = 2 * (size_t)tables->state_pages;
+    return limits->slots * (sequence_pages + snapshot_pages) + beam_copy_pages +
+           window_tables * chunk_pages;
 }
 
 /* Lays out a rank's memory without allocating it. Fills in the rank's summary, and returns the
@@ -167,7 +169,7 @@ static ls_budget size_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank
                            (inputs->on_gpu ? 0 : shard.staging.used_bytes);
     const ls_step_limits *limits = &plan->limits;
     double pages_per_token =
-        (double)ls_sequence_pages(&limits->tables, /* cp_size */ 1, plan->context_tokens) /
+        (double)ls_kv_pages(&limits->tables, /* cp_size */ 1, plan->context_tokens) /
         ls_pages_for_tokens(plan->context_tokens) / LS_PAGE_TOKENS;
     plan->page_bytes = LS_MAX(plan->page_bytes, page_bytes);
     if (rank == 0) {
@@ -376,10 +378,11 @@ int64_t ls_plan_sequence_capacity(const ls_plan *plan, int pages, int tokens, in
 int64_t ls_plan_token_capacity(const ls_plan *plan, int pages) {
     if (pages == 0)
         return 0;
-    int64_t all_pages = (int64_t)pages * plan->limits.cp_size;
-    return all_pages * ls_pages_for_tokens(plan->context_tokens) /
-           ls_sequence_pages(&plan->limits.tables, /* cp_size */ 1, plan->context_tokens) *
-           LS_PAGE_TOKENS;
+    const ls_step_limits *limits = &plan->limits;
+    int64_t all_pages = (int64_t)pages * limits->cp_size;
+    int64_t sequence_pages = ls_kv_pages(&limits->tables, /* cp_size */ 1, plan->context_tokens) +
+                             (int64_t)limits->cp_size * limits->tables.state_pages;
+    return all_pages * ls_pages_for_tokens(plan->context_tokens) / sequence_pages * LS_PAGE_TOKENS;
 }
 
 /* How many of a sequence's tokens the layer keeps in its KV cache: all, or a sliding window's. */

@@ -53,6 +53,18 @@ static void lay_out_sampling(ls_runner *runner, ls_arena *scratch, ls_arena *sta
     }
 }
 
+/* Places all page tables in one array: those of keys and values, and then those of states. */
+static void lay_out_page_tables(ls_runner *runner, ls_arena *scratch) {
+    const ls_step_limits *limits = &runner->limits;
+    runner->pass.page_table_stride = (size_t)limits->slots * ls_local_table_width(runner);
+    size_t kv_entries = limits->tables.count * runner->pass.page_table_stride;
+    size_t state_table_stride = (size_t)limits->slots * limits->tables.state_pages;
+    LS_ARENA_ALLOC(scratch, runner->page_table, kv_entries + LS_STATE_TABLES * state_table_stride);
+    for (int table = 0; runner->page_table && table < LS_STATE_TABLES; table++)
+        runner->pass.state_tables[table] =
+            runner->page_table + kv_entries + table * state_table_stride;
+}
+
 void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) {
     ls_limits limits = kernel_limits(runner);
     ls_step_shape largest = ls_largest_step(&runner->limits);
@@ -64,9 +76,7 @@ void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) 
     lay_out_sampling(runner, scratch, staging);
     runner->workspace = ls_arena_alloc(scratch, workspace_bytes, 1);
     runner->step = ls_arena_alloc(scratch, step_bytes, 1);
-    runner->pass.page_table_stride = (size_t)runner->limits.slots * ls_local_table_width(runner);
-    LS_ARENA_ALLOC(scratch, runner->page_table,
-                   runner->limits.tables.count * runner->pass.page_table_stride);
+    lay_out_page_tables(runner, scratch);
     LS_ARENA_ALLOC(scratch, runner->checksum, 1);
     for (int fence = 0; fence < LS_FENCES; fence++) {
         runner->staged_steps[fence] = ls_arena_alloc(staging, step_bytes, 1);

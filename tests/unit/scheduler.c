@@ -16,9 +16,9 @@ static bool chance(int one_in) {
 static simulator *random_simulator(void) {
     int slots = random_between(1, 12), context_pages = random_between(1, 7);
     int cp_size = chance(2) ? 1 : random_between(2, 4);
-    ls_tables tables = {1, 1, 0};
+    ls_tables tables = {.count = 1, .full_attention_tables = 1};
     if (chance(2)) {
-        tables = (ls_tables){random_between(1, 3), 0, random_between(1, 40)};
+        tables = (ls_tables){.count = random_between(1, 3), .window_tokens = random_between(1, 40)};
         tables.full_attention_tables = random_between(0, tables.count - 1);
     }
     int pages = (int)ls_sequence_pages(&tables, cp_size, context_pages * LS_PAGE_TOKENS);
@@ -261,7 +261,8 @@ static void sequences_read_the_prefix_that_saves_most_together(void) {
 
 static void a_window_stops_growing_at_itself_and_one_chunk(void) {
     ls_schedule_settings settings = settings_for(1, 64, 128, 1000);
-    settings.limits.tables = (ls_tables){3, 1, 128};
+    settings.limits.tables =
+        (ls_tables){.count = 3, .full_attention_tables = 1, .window_tokens = 128};
     settings.prefix_caching = true;
     simulator *sim = simulator_create(settings, true);
     add(sim, 1500, 100);
@@ -270,7 +271,7 @@ static void a_window_stops_growing_at_itself_and_one_chunk(void) {
 
 static void a_long_prefix_is_found_when_only_its_last_window_is_left(void) {
     ls_schedule_settings settings = settings_for(1, 32, 128, 12);
-    settings.limits.tables = (ls_tables){1, 0, 128};
+    settings.limits.tables = (ls_tables){.count = 1, .window_tokens = 128};
     settings.prefix_caching = true;
     simulator *sim = simulator_create(settings, false);
     request_spec spec = {.prompt_tokens = 1025, .max_tokens = 1, .shared_tokens = 1025};

@@ -37,7 +37,8 @@ simulator *simulator_create(ls_schedule_settings settings, bool overlaps) {
     limits->vocabulary = SIMULATED_VOCABULARY;
     limits->samples = limits->samples ? limits->samples : limits->slots + limits->rows;
     limits->cp_size = LS_MAX(limits->cp_size, 1);
-    limits->tables = limits->tables.count ? limits->tables : (ls_tables){1, 1, 0};
+    limits->tables =
+        limits->tables.count ? limits->tables : (ls_tables){.count = 1, .full_attention_tables = 1};
     settings.constraints = (ls_constraint_hooks){force_random_tokens, allow_random_tokens};
     ls_step_shape largest = ls_largest_step(limits);
     simulator *self = ls_alloc(1, sizeof *self);
