@@ -54,11 +54,11 @@ static void refuse_logprobs(ls_fields *fields) {
 
 /* Returns the name by which the model knows a function: "namespace__name" for one in a namespace.
  * The result is a new reference, or NULL after an error. */
-static json_t *read_function_name(ls_fields *fields, const json_t *namespace) {
+static json_t *read_function_name(ls_fields *fields, const json_t *group) {
     json_t *name = read_plain_string(fields, "name");
-    if (!name || !json_is_string(namespace))
+    if (!name || !json_is_string(group))
         return json_incref(name);
-    return json_sprintf("%s__%s", json_string_value(namespace), json_string_value(name));
+    return json_sprintf("%s__%s", json_string_value(group), json_string_value(name));
 }
 
 static void read_content_part(ls_fields *fields, void *context) {
@@ -137,35 +137,34 @@ typedef struct {
 } tool_namespace;
 
 static void read_function(ls_fields *fields, void *context) {
-    tool_namespace *namespace = context;
+    tool_namespace *group = context;
     require_default(fields, "type", "\"function\"");
-    json_t *name = read_function_name(fields, namespace->name);
+    json_t *name = read_function_name(fields, group->name);
     const char *own = ls_field_text(fields, "description", NULL);
-    json_t *description = *namespace->description
-                              ? json_sprintf("%s\n\n%s", namespace->description, own ? own : "")
+    json_t *description = *group->description
+                              ? json_sprintf("%s\n\n%s", group->description, own ? own : "")
                               : json_incref(ls_field(fields, "description"));
-    namespace->description = "";
-    if (name && namespace->name)
-        json_object_set_new(namespace->translation->call->response.namespaced_tools,
-                            json_string_value(name),
-                            json_pack("{s:O, s:O}", "namespace", namespace->name, "name",
-                                      ls_field(fields, "name")));
-    add_tool(namespace->translation, fields, name, description, "parameters");
+    group->description = "";
+    if (name && group->name)
+        json_object_set_new(
+            group->translation->call->response.namespaced_tools, json_string_value(name),
+            json_pack("{s:O, s:O}", "namespace", group->name, "name", ls_field(fields, "name")));
+    add_tool(group->translation, fields, name, description, "parameters");
 }
 
 static void read_tool(ls_fields *fields, void *context) {
     enum { FUNCTION, NAMESPACE };
     static const char *const types[] = {"function", "namespace", NULL};
-    tool_namespace namespace = {.translation = context, .description = ""};
+    tool_namespace group = {.translation = context, .description = ""};
     if (read_word(fields, "type", types, WORD_REQUIRED) != NAMESPACE) {
-        read_function(fields, &namespace);
+        read_function(fields, &group);
         return;
     }
-    namespace.name = read_plain_string(fields, "name");
-    namespace.description = ls_field_text(fields, "description", "");
-    if (json_string_length(namespace.name) > MAX_NAMESPACE_BYTES)
+    group.name = read_plain_string(fields, "name");
+    group.description = ls_field_text(fields, "description", "");
+    if (json_string_length(group.name) > MAX_NAMESPACE_BYTES)
         ls_fields_fail(fields, "name has more than %d bytes", MAX_NAMESPACE_BYTES);
-    read_objects(fields, "tools", read_function, &namespace);
+    read_objects(fields, "tools", read_function, &group);
 }
 
 static void read_named_choice(ls_fields *fields, void *context) {
