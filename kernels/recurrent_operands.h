@@ -116,7 +116,7 @@ LS_INLINE float *ls_state_tile_at(const ls_states *states, const int32_t *pages,
  * to the pages of `snapshot_table`. No two spans have a page in common, and the states were last
  * written before the step's first operation. The batch's own page table and stripe are not used.
  *
- * A NaN among a row's inputs to a head makes that head's output NaN in that row, and unspecified in
+ * A NaN in a head's q, k, v, a or b makes that head's output NaN in that row, and unspecified in
  * later rows. It never reaches an earlier row, a snapshot from before it, or a span that continues
  * from before it.
  *

@@ -61,6 +61,7 @@ void ISA(fill)(ls_kernels *kernels) {
     kernels->read_keys = ISA(read_keys);
     kernels->rope_store = ISA(rope_store);
     kernels->attention = ISA(attention);
+    kernels->gated_delta = ISA(gated_delta);
     kernels->local_max = ISA(local_max);
     kernels->histogram = ISA(histogram);
     kernels->refine_threshold = ISA(refine_threshold);

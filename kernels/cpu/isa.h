@@ -24,6 +24,7 @@ void ISA(read_keys)(ls_device *, const ls_batch *, const ls_read_keys *);
 void ISA(rope_store)(ls_device *, const ls_batch *, const ls_rope_store *);
 void ISA(attention)(ls_device *, const ls_batch *, const ls_attention *);
 void ISA(merge)(ls_device *, const ls_merge *);
+void ISA(gated_delta)(ls_device *, const ls_batch *, const ls_gated_delta *);
 
 void ISA(local_max)(ls_device *, const ls_sampling *);
 void ISA(histogram)(ls_device *, const ls_sampling *, int pass);

@@ -1,0 +1,32 @@
+/* The gated delta rule on one head's matrix, token by token in fp32.
+ *
+ * Layout: the matrix is stored as [strip][key][column]. A strip is two vectors' worth of value
+ * columns, or one at the end of an odd width. Columns do not depend on each other, so a strip stays
+ * in L1 while it takes a whole block of tokens.
+ *
+ * Limited by: memory bandwidth for one token. For many, by the FMA units, at four operations for
+ * each element and token. */
+#ifndef LOCKSTEP_KERNELS_CPU_DELTA_RULE_H
+#define LOCKSTEP_KERNELS_CPU_DELTA_RULE_H
+
+#include "kernels/cpu/isa.h"
+
+typedef struct {
+    float decay, beta;
+} delta_gates;
+
+/* One token's operands for one head, after the convolution and the L2 norms. */
+typedef struct {
+    _Alignas(CACHE_LINE_BYTES) float query[LS_MAX_STATE_WIDTH];
+    float key[LS_MAX_STATE_WIDTH];
+    float value[LS_MAX_STATE_WIDTH];
+    float output[LS_MAX_STATE_WIDTH];
+    delta_gates gates;
+} delta_token;
+
+/* Applies `count` tokens to the matrix in `tiles`, and writes their outputs. No bit depends on how
+ * the tokens are divided among calls. Meanwhile it prefetches the matrix in `next_tiles`. */
+void ISA(delta_rule)(ls_state_shape shape, float *const *tiles, float *const *next_tiles,
+                     delta_token *tokens, int count);
+
+#endif
