@@ -27,8 +27,9 @@ static void define_token(json_t *vocabulary, ls_span bytes) {
 }
 
 ls_tokenizer *load_byte_level(int missing_byte) {
-    static const char *const words[] = {"na",  "me",    "name",
-                                        "\":", "\":\"", "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa"};
+    static const char *const words[] = {
+        " ab",  " abc", "na",    "me",
+        "name", "\":",  "\":\"", "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa"};
     json_t *file = parse(
         "{'pre_tokenizer': {'type': 'ByteLevel', 'add_prefix_space': false, 'use_regex': true},"
         " 'decoder': {'type': 'ByteLevel'}, 'added_tokens': [],"

@@ -127,6 +127,18 @@ static void masks_agree_with_a_trial_of_every_token(void) {
           "%d masks, of which %d took too much work", masks, too_costly);
 }
 
+static void slices_end_where_their_counts_do(void) {
+    static const char *const patterns[] = {
+        "[a-z]{0,9}| [a-z]?", "[a-z]{0,9}| [a-z]{0,2}", " ?[a-z]{0,3}", "[a-z ]{0,3}",
+        "[a-z]{0,39}",        "[a-z]{0,2}a1",           ".{0,2}\""};
+    for (int i = 0; i < LS_COUNT(patterns); i++) {
+        ls_error error;
+        ls_grammar_matcher *matcher = start(ls_grammar_from_regex(tokenizer, patterns[i], &error));
+        CU_ASSERT(check_mask(matcher, patterns[i]) >= 0);
+        ls_grammar_matcher_destroy(matcher);
+    }
+}
+
 /* Tries all texts over a small alphabet. Each that the matcher takes must lead to a whole match. */
 static void check_no_dead_end(ls_grammar_matcher *matcher, const char *pattern) {
     bool goes_on = false;
@@ -347,12 +359,13 @@ int main(void) {
     end_tokens[0] = token("<|end|>");
     end_tokens[1] = PADDING_END;
     int status = RUN_SUITE(
-        TEST(masks_agree_with_a_trial_of_every_token), TEST(intersections_have_no_dead_ends),
-        TEST(recursion_may_be_deep_and_ambiguous), TEST(special_tokens_match_only_markup),
-        TEST(an_ordinary_end_token_waits_for_the_end), TEST(avoids_text_that_no_token_spells),
-        TEST(forces_tokens_that_cannot_merge), TEST(follows_sentencepiece),
-        TEST(is_written_and_read_back), TEST(matchers_share_a_bounded_cache),
-        TEST(overlapping_counts_stay_cheap), TEST(too_much_work_is_an_error));
+        TEST(masks_agree_with_a_trial_of_every_token), TEST(slices_end_where_their_counts_do),
+        TEST(intersections_have_no_dead_ends), TEST(recursion_may_be_deep_and_ambiguous),
+        TEST(special_tokens_match_only_markup), TEST(an_ordinary_end_token_waits_for_the_end),
+        TEST(avoids_text_that_no_token_spells), TEST(forces_tokens_that_cannot_merge),
+        TEST(follows_sentencepiece), TEST(is_written_and_read_back),
+        TEST(matchers_share_a_bounded_cache), TEST(overlapping_counts_stay_cheap),
+        TEST(too_much_work_is_an_error));
     ls_tokenizer_destroy(tokenizer);
     return status;
 }

@@ -92,6 +92,7 @@ static void reads_the_dialects_of_users(void) {
         {"(?i)é[a-c](?-i:d)", "ÉBd", "ÉBD"},
         {"(?i)[^k]", "\u212A", "K"},
         {"^(?!\\.)(?!.*\\.\\.)[a-z.]+(,|$)", "a.b", "a..b"},
+        {"a{3}b|a{5}b", "aaaaab", "aaaab"},
         {"a{2,99999999999}", "aaa", "a"},
     };
     for (int i = 0; i < LS_COUNT(cases); i++) {
