@@ -7,5 +7,5 @@ ls_library(ls_model SOURCES config/ checkpoint/ model/
 # Rounding must give the same bits with and without FMA. The other two options let its loops vectorise.
 set_source_files_properties(checkpoint/quantise.c PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math;-fno-math-errno")
-ls_library(ls_engine SOURCES plan/ runtime/ replicas/ measure/
+ls_library(ls_engine SOURCES draft/ plan/ runtime/ replicas/ measure/
   LINK ls_schedule ls_model ls_text ls_chat ls_hub ls_placement PkgConfig::crypto)

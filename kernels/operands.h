@@ -291,6 +291,19 @@ typedef struct {
     ls_prenorm next_prenorm; /* of the new residual */
 } ls_add_sublayer;
 
+/* Copies rows of activations, through an optional RMSNorm, for a draft head:
+ *     output[output_rows[i]] = norm(input[input_rows[i]])
+ * A negative input row stands for zeros, and nothing is written for a negative output row. A row
+ * may be copied onto itself; no other rows overlap. Widths and strides are multiples of LS_TILE. */
+typedef struct {
+    const float *input; /* [row][input_stride] */
+    float *output;      /* [row][output_stride] */
+    int input_stride, output_stride;
+    const int32_t *input_rows, *output_rows; /* [count]; NULL for 0, 1, 2, ... */
+    int count, columns;
+    ls_norm norm;
+} ls_copy_rows;
+
 enum { LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_PER_TOKEN = 16 };
 
 typedef struct {

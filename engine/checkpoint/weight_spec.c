@@ -15,8 +15,11 @@ ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *modu
                        const char *suffix) {
     const char *prefix = strcmp(module, LS_HEAD_MODULE) == 0 ? specs->head_prefix : specs->prefix;
     char layer_prefix[32] = "";
-    if (layer >= 0)
-        snprintf(layer_prefix, sizeof layer_prefix, "%s.%d.", specs->config->names->layers, layer);
+    if (layer == 0 && specs->only_layer)
+        snprintf(layer_prefix, sizeof layer_prefix, "%s.", specs->only_layer);
+    else if (layer >= 0)
+        snprintf(layer_prefix, sizeof layer_prefix, "%s.%d.", specs->config->names->layers,
+                 specs->config->draft_head.first_stored_layer + layer);
     ls_name name;
     const char *star = strchr(module, '*');
     if (star)
@@ -33,7 +36,8 @@ bool ls_has_module(const ls_weight_specs *specs, const char *module) {
 }
 
 /* Checkpoints differ in the prefixes of their tensors' names. This tries each known pair, for the
- * model's body and for its output head, until it finds the final norm's weight. */
+ * model's body and for its output head, until it finds the final norm's weight. EAGLE's authors
+ * call a head's layer "midlayer". */
 ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *checkpoint,
                                       ls_weight_type weights) {
     static const struct {
@@ -47,6 +51,8 @@ ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *ch
                              .weights = weights,
                              .prefix = "model.",
                              .head_prefix = ""};
+    if (checkpoint && ls_checkpoint_find(checkpoint, "midlayer.hidden_norm.weight"))
+        usual.only_layer = "midlayer";
     for (int i = 0; checkpoint && i < LS_COUNT(prefixes); i++) {
         ls_weight_specs candidate = usual;
         candidate.prefix = prefixes[i].body;

@@ -93,6 +93,9 @@ bool ls_weights_check(const ls_model *model, ls_number_type *type, ls_error *err
         if (!ls_check_weight_spec(specs, &specs->items[i], type, error))
             return *file_refusal ? ls_fail(error, "%s; %s", error->message, file_refusal) : false;
 
+    if (model->config->draft_head.kind == LS_MTP_HEAD)
+        return true; /* the other tensors are its target's */
+
     /* Checking a spec marks its tensors as claimed, so those that remain are unexpected. */
     ls_name layers_prefix =
         ls_tensor_name(specs, LS_NO_LAYER, model->config->names->layers, LS_NO_EXPERT, ".");

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/config/draft_head.h"
 #include "engine/config/generation.h"
 #include "engine/config/layers.h"
 #include "engine/config/other_formats.h"
@@ -141,9 +142,8 @@ static void limit_dual_chunk_context(ls_fields *fields, ls_config *config) {
 }
 
 /* Reads config.json, after applying the changes of shape in `config->reshaping` (--layers and the
- * like). */
-static void read_model_config(ls_fields *fields, ls_config *config) {
-    json_t *whole_config = fields->object;
+ * like). `whole_config` holds, or is, the object that `fields` is at. */
+static void read_model(ls_fields *fields, json_t *whole_config, ls_config *config) {
     const ls_family *family = ls_find_family(fields);
     if (!family)
         return;
@@ -151,6 +151,8 @@ static void read_model_config(ls_fields *fields, ls_config *config) {
     config->names = family->names;
     refuse_variants(fields, family);
     unsigned traits = ls_reshape(fields, family->traits, config->reshaping);
+    if (config->draft_head.kind && ls_field(fields, "layer_types")) /* it applies in any family */
+        traits = (traits | LS_WINDOW_FROM_LAYER) & ~LS_READS_USE_SLIDING_WINDOW;
     read_shape(fields, traits, config);
     if (fields->failed)
         return;
@@ -166,6 +168,14 @@ static void read_model_config(ls_fields *fields, ls_config *config) {
     fields->object = whole_config;
     if (!config->quantisation.method)
         ls_read_quantisation(fields, &config->quantisation);
+}
+
+static void read_model_config(ls_fields *fields, ls_config *config) {
+    if (ls_is_draft_head(fields))
+        ls_fields_fail(fields, "this is a draft head, which cannot run alone; give it to --draft, "
+                               "along with the model that it was trained for");
+    else
+        read_model(fields, fields->object, config);
 }
 
 /* Parses one JSON file with `read`, and puts the file's path in front of any error. */
@@ -193,6 +203,26 @@ bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *confi
         return false;
     ls_read_quantisation_file(folder, &config->quantisation);
     return read_file(folder, generation_file, ls_read_generation_config, config, error);
+}
+
+bool ls_config_load_drafter(const char *folder, const ls_config *target, ls_config *config,
+                            ls_error *error) {
+    *config = (ls_config){0};
+    if (!ls_file_exists(folder, "config.json") && !ls_check_no_adapter_or_gguf(folder, error))
+        return false;
+    json_t *object = ls_load_object(folder, "config.json", error);
+    if (!object)
+        return false;
+    ls_fields fields = {.object = object, .error = error, .failed = false};
+    if (ls_is_draft_head(&fields))
+        ls_read_eagle3_head(&fields, target, &config->draft_head);
+    if (!fields.failed)
+        read_model(&fields, object, config);
+    json_decref(object);
+    if (fields.failed)
+        return ls_fail(error, "%s/config.json: %s", folder, error->message);
+    ls_read_quantisation_file(folder, &config->quantisation);
+    return true;
 }
 
 void ls_config_free(ls_config *config) {

@@ -12,6 +12,7 @@
 
 enum {
     LS_MAX_LAYERS = 1024,
+    LS_MAX_TARGET_LAYERS = 8,  /* whose hidden states a draft head reads */
     LS_MAX_POSITIONS = 1 << 24 /* beyond this, fp32 cannot hold every position */
 };
 
@@ -41,6 +42,21 @@ typedef struct {
     float scale;
 } ls_expert_config;
 
+/* What sets a draft head apart from a whole model. engine/model/draft_head.c has the equations. */
+typedef struct {
+    enum { LS_NO_DRAFT_HEAD, LS_EAGLE3_HEAD, LS_MTP_HEAD } kind;
+    const ls_draft_head_names *names;
+    int first_stored_layer; /* the number that the checkpoint gives the head's first layer */
+    int target_hidden;
+    /* The head reads the inputs of these layers of its target. The target's layer count stands for
+     * the output of its last layer. */
+    int target_layers[LS_MAX_TARGET_LAYERS], target_layer_count;
+    int vocabulary; /* the tokens that it can predict; 0 if it can predict all */
+    /* Whether it is expected to store an embedding. One that does not uses its target's. */
+    bool has_own_embedding;
+    bool norm_before_residual, norm_before_fc, fc_norm, norm_output; /* as in config.json */
+} ls_draft_head_config;
+
 typedef struct {
     const char *family;
     const ls_names *names;
@@ -57,7 +73,8 @@ typedef struct {
     int model_max_positions;    /* the model's own limit, before any setting overrides it */
     bool limited_by_dual_chunk; /* that limit is where dual chunk attention would begin */
     int learned_positions;      /* rows of the position embedding; 0 with RoPE */
-    ls_layer_config layer[LS_MAX_LAYERS];
+    ls_layer_config layer[LS_MAX_LAYERS + 1]; /* the first MTP layer, if any, follows the last */
+    ls_draft_head_config draft_head;
     ls_latent_config mla;
     ls_expert_config experts;
     ls_quantisation quantisation;
@@ -90,6 +107,10 @@ typedef struct {
 /* Reads the folder's configs, with the changes that `reshaping` asks for (zeros for none). Free the
  * config also after a failure. */
 bool ls_config_load(const char *folder, ls_reshaping reshaping, ls_config *config, ls_error *error);
+/* Reads the config.json of a smaller model or an EAGLE-3 head that is to draft for `target`. Free
+ * the config also after a failure. */
+bool ls_config_load_drafter(const char *folder, const ls_config *target, ls_config *config,
+                            ls_error *error);
 void ls_config_free(ls_config *config);
 
 /* Adds an EOS token, unless the config already has it. */

@@ -25,6 +25,10 @@ static const ls_names phi = {DECODER,
                              .mlp_norm = "post_attention_layernorm",
                              .gate = "mlp.gate_up_proj",
                              .up = "mlp.gate_up_proj"};
+static const ls_draft_head_names deepseek_mtp = {.embedding_norm = "enorm",
+                                                 .hidden_norm = "hnorm",
+                                                 .projection = "eh_proj",
+                                                 .final_norm = "shared_head.norm"};
 static const ls_names experts = {LLAMA,
                                  .router = "mlp.gate",
                                  .expert_gate = "mlp.experts.*.gate_proj",
@@ -32,7 +36,8 @@ static const ls_names experts = {LLAMA,
                                  .expert_down = "mlp.experts.*.down_proj",
                                  .shared_gate = "mlp.shared_experts.gate_proj",
                                  .shared_up = "mlp.shared_experts.up_proj",
-                                 .shared_down = "mlp.shared_experts.down_proj"};
+                                 .shared_down = "mlp.shared_experts.down_proj",
+                                 .mtp = &deepseek_mtp};
 static const ls_names mixtral = {
     LLAMA, .router = "block_sparse_moe.gate", .expert_gate = "block_sparse_moe.experts.*.w1",
     .expert_up = "block_sparse_moe.experts.*.w3", .expert_down = "block_sparse_moe.experts.*.w2"};

@@ -4,6 +4,12 @@
 
 #include "base/fields.h"
 
+/* The modules that a draft head has besides those of its layers. */
+typedef struct {
+    const char *embedding_norm, *hidden_norm, *projection;
+    const char *final_norm; /* NULL if it has the name that a whole model's has */
+} ls_draft_head_names;
+
 /* The names of a family's modules in a checkpoint; NULL for one that it lacks. Modules with the
  * same name are parts of one fused tensor, and * stands for an expert's number. */
 typedef struct {
@@ -13,6 +19,7 @@ typedef struct {
     const char *attention_output_norm, *mlp_output_norm;
     const char *router, *expert_gate, *expert_up, *expert_down;
     const char *shared_gate, *shared_up, *shared_down;
+    const ls_draft_head_names *mtp; /* within a multi-token prediction layer */
 } ls_names;
 
 /* A family's traits. LS_READS_X means that the config's setting X applies; otherwise it is ignored.

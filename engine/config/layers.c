@@ -204,13 +204,18 @@ static bool has_experts(ls_fields *fields, int layer) {
            (layer + 1) % ls_field_int(fields, "decoder_sparse_step", 1, 1, INT_MAX) == 0;
 }
 
+/* The config describes the model's layers, and the first MTP layer if there is one. */
+static int described_layers(const ls_config *config) {
+    return config->layers + (config->mtp_layers > 0);
+}
+
 /* Decides which layers have routed experts, and reads the width of each layer's dense MLP. In a
  * layer with routed experts, that MLP is all its shared experts together, and may have width 0. A
  * family has experts if it has a name for the router's tensor. */
 static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
     if (config->names->router)
         read_experts(fields, config);
-    for (int index = 0; index < config->layers; index++) {
+    for (int index = 0; index < described_layers(config); index++) {
         ls_layer_config *layer = &config->layer[index];
         layer->has_experts = config->names->router && has_experts(fields, index);
         if (layer->has_experts)
@@ -262,6 +267,6 @@ void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config) {
     read_mlps(fields, traits, config);
     if (traits & LS_GEMMA4_STYLE)
         read_gemma4_layers(fields, config);
-    for (int layer = 0; layer < config->layers; layer++)
+    for (int layer = 0; layer < described_layers(config); layer++)
         config->layer[layer].score_scale = score_scale(fields, traits, config, layer);
 }

@@ -8,6 +8,9 @@
  * softmax(Q K^T * scale) V for this rank's heads to `pass->attended`. */
 void ls_self_attention(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 
+/* The part of ls_self_attention that appends the keys and values to the cache. */
+void ls_store_keys(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
+
 /* Has the device check the attention kernels that this model will use; see `check_attention` in
  * kernels/kernels.h. It leaves `notice` unchanged unless there is something to tell the user. */
 bool ls_check_attention_kernels(const ls_pass *pass, ls_error *notice, ls_error *error);
@@ -31,7 +34,8 @@ ls_vectors ls_own_query_buffer(const ls_pass *pass, const ls_layer *layer, ls_ra
  * ranks of the CP group. */
 void ls_attend(const ls_pass *pass, const ls_sub_batch *spans, const ls_layer *layer,
                ls_vectors output);
-/* ls_self_attention for MLA. */
+/* ls_store_keys and ls_self_attention for MLA. */
+void ls_store_mla_key(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 void ls_attend_mla(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 
 #endif

@@ -45,7 +45,7 @@ static inline int ls_query_width(ls_kv kv) {
 
 /* Returns a layer's sliding window, in tokens, or 0 for none. */
 static inline int ls_layer_window(const ls_model *model, const ls_layer *layer) {
-    return layer->config->kind == LS_SLIDING_WINDOW ? model->config->window : 0;
+    return model->windows[layer->config->kind];
 }
 
 /* Views `data` as a dense [head][row][width] tensor that has only `rows`, under their row numbers.

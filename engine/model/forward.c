@@ -15,8 +15,10 @@
  * (LS_STORE), activates it (LS_ACTIVATE), or computes activation(gate) * up (LS_GATE). A sublayer
  * is told which product reads x `next`, and a product its `next_weights`, so that the device can
  * prepare for them. */
+#include "engine/model/forward.h"
+
 #include "engine/model/attention.h"
-#include "engine/model/residual.h"
+#include "engine/model/draft_head.h"
 
 /* The first products of a layer's attention, of its MLP, and of whatever follows the layer. */
 static ls_reader attention_reader(const ls_layer *layer) {
@@ -36,12 +38,15 @@ static ls_reader reader_after(const ls_model *model, const ls_layer *layer) {
                    : attention_reader(layer + 1);
 }
 
-/* qkv = W_qkv norm(x) */
+/* qkv = W_qkv norm(x). The first layer of an EAGLE-3 head has another input. */
 static void project_qkv(ls_micro_batch *x, const ls_layer *layer) {
     float *output = x->pass->qkv + (size_t)x->rows.first * layer->qkv.matrix.rows;
     ls_linear qkv = ls_linear_of_residual(x, layer->attention_norm, layer->qkv, LS_STORE, output);
     qkv.next_weights = layer->output.matrix;
-    ls_run_on_every_row(x, qkv);
+    if (layer->reads_joined_input)
+        ls_run_on_joined_inputs(x->pass, qkv);
+    else
+        ls_run_on_every_row(x, qkv);
 }
 
 /* x = x + W_o attended. Gemma also norms W_o's output before it is added. */
@@ -146,11 +151,11 @@ static void add_per_layer_embedding(ls_micro_batch *x, const ls_layer *layer, ls
 /* output = scale * table[token]. The table is sharded by vocabulary: a rank writes zeros for the
  * tokens of other ranks, and ls_sum_embeddings completes the lookup. A token that the host
  * has not seen yet is taken from `last_sampled`, on the device. */
-static void look_up_tokens(const ls_pass *pass, const ls_batch *batch, ls_matrix table, float scale,
-                           float *output) {
+void ls_look_up_tokens(const ls_pass *pass, const ls_batch *batch, ls_matrix table, float scale,
+                       float *output) {
     ls_embed op = {.table = table,
-                   .first = pass->model->vocabulary.first,
-                   .count = pass->model->vocabulary.count,
+                   .first = pass->model->embedded_tokens.first,
+                   .count = pass->model->embedded_tokens.count,
                    .scale = scale,
                    .last_sampled = pass->last_sampled,
                    .output = output};
@@ -175,9 +180,9 @@ static void add_learned_positions(const ls_pass *pass, const ls_batch *batch) {
 static void look_up_per_layer_embeddings(const ls_pass *pass, ls_micro_batches *micro_batches,
                                          const ls_batch *batch) {
     const ls_model *model = pass->model;
-    look_up_tokens(pass, batch, model->per_layer_embedding,
-                   sqrtf((float)model->config->per_layer_embedding_width),
-                   pass->per_layer_embeddings);
+    ls_look_up_tokens(pass, batch, model->per_layer_embedding,
+                      sqrtf((float)model->config->per_layer_embedding_width),
+                      pass->per_layer_embeddings);
     LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
         ls_sum_embeddings(x, pass->per_layer_embeddings, model->per_layer_projection.rows,
                           LS_NO_READER);
@@ -204,7 +209,7 @@ static void complete_per_layer_embeddings(ls_micro_batch *x) {
 /* Computes RoPE's cosines and sines for the batch's positions, once for all layers. Full-attention
  * and sliding-window layers (the two values of `kind`) have a table each if their RoPE settings
  * differ. A model without RoPE has 0 `pairs`. */
-static void compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
+void ls_compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
     const ls_config *config = pass->model->config;
     int tables = config->layers_share_rope ? 1 : LS_ATTENTION_KINDS;
     for (int kind = 0; kind < tables && config->ropes[kind].pairs > 0; kind++) {
@@ -220,10 +225,10 @@ static void compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
 static void embed(const ls_pass *pass, ls_micro_batches *micro_batches, const ls_batch *batch) {
     const ls_model *model = pass->model;
     const ls_config *config = model->config;
-    compute_rope_tables(pass, batch);
+    ls_compute_rope_tables(pass, batch);
     if (config->per_layer_embedding_width > 0)
         look_up_per_layer_embeddings(pass, micro_batches, batch);
-    look_up_tokens(pass, batch, model->embedding, config->embedding_scale, pass->residual);
+    ls_look_up_tokens(pass, batch, model->embedding, config->embedding_scale, pass->residual);
     if (config->learned_positions > 0)
         add_learned_positions(pass, batch);
     LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
@@ -258,15 +263,44 @@ static void compute_logits(const ls_pass *pass, ls_micro_batches *micro_batches,
     ls_run_on_samples(micro_batches, lm_head, sample_rows, samples);
 }
 
+void ls_run_layers(ls_micro_batches *micro_batches, const ls_batch *batch,
+                   const int32_t *sample_rows, int samples) {
+    const ls_pass *pass = micro_batches->items[0].pass;
+    int layers = pass->model->config->layers;
+    for (int index = 0; index < layers; index++) {
+        ls_export_to_draft_head(micro_batches, index);
+        run_layer(pass, micro_batches, batch, &pass->model->layers[index]);
+    }
+    ls_finish_communication(micro_batches);
+    ls_export_to_draft_head(micro_batches, layers);
+    if (samples > 0)
+        compute_logits(pass, micro_batches, sample_rows, samples);
+}
+
+void ls_run_layers_into_cache(ls_micro_batches *micro_batches, const ls_batch *batch) {
+    const ls_pass *pass = micro_batches->items[0].pass;
+    const ls_layer *layers = pass->model->layers;
+    int last = pass->model->config->layers - 1;
+    while (layers[last].config->kv_layer != last) /* it reads an earlier layer's cache */
+        last--;
+    for (int index = 0; index < last; index++)
+        run_layer(pass, micro_batches, batch, &layers[index]);
+    LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
+        project_qkv(x, &layers[last]);
+    ls_store_keys(pass, batch, &layers[last]);
+}
+
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sample_rows,
                 int samples) {
     ls_micro_batches micro_batches = ls_split_batch(pass, batch);
     embed(pass, &micro_batches, batch);
-    for (int index = 0; index < pass->model->config->layers; index++)
-        run_layer(pass, &micro_batches, batch, &pass->model->layers[index]);
-    ls_finish_communication(&micro_batches);
-    if (samples > 0)
-        compute_logits(pass, &micro_batches, sample_rows, samples);
+    ls_run_layers(&micro_batches, batch, sample_rows, samples);
+}
+
+void ls_forward_into_cache(const ls_pass *pass, const ls_batch *batch) {
+    ls_micro_batches micro_batches = ls_split_batch(pass, batch);
+    embed(pass, &micro_batches, batch);
+    ls_run_layers_into_cache(&micro_batches, batch);
 }
 
 void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {

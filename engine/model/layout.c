@@ -1,42 +1,15 @@
 /* Lays out a rank's weights. For each weight array it says which slices of which checkpoint tensors
  * the rank holds (a weight spec), and gives the array a place in an arena. All of the model's
  * tensor-parallel sharding is decided here. Nothing is read; engine/checkpoint/ does that later.
- *
- * A slice is the rank's part of one dimension of a tensor: equal runs of `run_length` indices,
- * usually one run for each head, each padded with zeros to `padded_run_length` in memory. A tile is
- * LS_TILE elements. A module is a tensor's name without prefix, layer number and suffix.
- * SPEC_FROM({module, rows}, ...) starts a spec whose rows are those slices, concatenated. */
+ * layout_builder.h explains the terms. */
 #include "engine/model/model.h"
 
 #include "engine/checkpoint/formats.h"
+#include "engine/model/draft_head.h"
+#include "engine/model/layout_builder.h"
 
 /* MLA's inner norms use this epsilon, whatever the config says. */
 #define LATENT_EPSILON 1e-6F
-
-/* Returns the slice for a range of heads, each `width` wide and padded to `padded_width`, in a
- * dimension of `size`. */
-static ls_tensor_slice head_slice(int size, ls_range heads, int width, int padded_width) {
-    return (ls_tensor_slice){.full_size = size,
-                             .first = heads.first * width,
-                             .runs = heads.count,
-                             .run_length = width,
-                             .run_stride = width,
-                             .padded_run_length = padded_width};
-}
-
-/* Returns the slice for one range of a dimension of `size`, padded to whole tiles. */
-static ls_tensor_slice range_slice(int size, ls_range range) {
-    return (ls_tensor_slice){.full_size = size,
-                             .first = range.first,
-                             .runs = 1,
-                             .run_length = range.count,
-                             .run_stride = range.count,
-                             .padded_run_length = LS_ROUND_UP(range.count, LS_TILE)};
-}
-
-static ls_tensor_slice unsharded_slice(int size) {
-    return range_slice(size, (ls_range){.first = 0, .count = size});
-}
 
 /* Moves a slice into a fused tensor of `size`, in which its own tensor starts at `offset`. */
 static ls_tensor_slice slice_in_fused_tensor(ls_tensor_slice slice, int size, int offset) {
@@ -58,7 +31,7 @@ static ls_tensor_slice intermediate_slice(const ls_model *model, int layer, cons
         share_index = (model->rank + layer) % model->ranks;
     }
     ls_tensor_slice slice =
-        range_slice(width, ls_shard_width(width, multiple, model->ranks, share_index));
+        ls_range_slice(width, ls_shard_width(width, multiple, model->ranks, share_index));
     if (ls_module_storage(&model->specs, module).is_scattered) {
         slice.sorted_by = down;
         slice.sorted_width = width;
@@ -72,84 +45,22 @@ static ls_tensor_slice intermediate_slice(const ls_model *model, int layer, cons
 static ls_tensor_slice output_rows(const ls_model *model) {
     int hidden = model->config->hidden;
     return model->is_deterministic
-               ? range_slice(hidden, ls_shard_width(hidden, LS_TILE, model->ranks, model->rank))
-               : unsharded_slice(hidden);
+               ? ls_range_slice(hidden, ls_shard_width(hidden, LS_TILE, model->ranks, model->rank))
+               : ls_unsharded_slice(hidden);
 }
 
 static ls_tensor_slice attention_output_columns(const ls_model *model, ls_tensor_slice own) {
     ls_range all_heads = {.first = 0, .count = model->config->query_heads};
     return model->is_deterministic
-               ? head_slice(own.full_size, all_heads, own.run_length, own.padded_run_length)
+               ? ls_head_slice(own.full_size, all_heads, own.run_length, own.padded_run_length)
                : own;
 }
 
 static ls_tensor_slice down_columns(const ls_model *model, ls_tensor_slice own) {
-    ls_tensor_slice all = unsharded_slice(own.full_size);
+    ls_tensor_slice all = ls_unsharded_slice(own.full_size);
     all.sorted_by = own.sorted_by;
     all.sorted_width = own.sorted_width;
     return model->is_deterministic ? all : own;
-}
-
-typedef struct {
-    ls_model *model;
-    ls_arena *arena;
-    int layer; /* the one being laid out, or LS_NO_LAYER */
-} builder;
-
-/* Starts a weight spec from a list of {module, rows}, whose rows are concatenated. */
-#define SPEC_FROM(...)                                                                             \
-    ((ls_weight_spec){.source_count =                                                              \
-                          sizeof((ls_weight_source[]){__VA_ARGS__}) / sizeof(ls_weight_source),    \
-                      .sources = {__VA_ARGS__}})
-
-/* Completes a spec, and places its array in the arena. `suffix` ends its tensors' names. */
-static ls_weight_spec *add_weight(builder *self, ls_weight_spec spec, ls_weight_kind kind,
-                                  const char *suffix) {
-    spec.kind = kind;
-    spec.layer = self->layer;
-    spec.suffix = suffix;
-    spec.value_factor = 1;
-    return ls_weight_specs_add(&self->model->specs, spec, self->arena);
-}
-
-/* Adds the weight matrix that has the spec's rows and these columns. */
-static ls_matrix add_matrix(builder *self, ls_weight_spec spec, ls_tensor_slice columns,
-                            ls_matrix_role role) {
-    spec.columns = columns;
-    spec.role = role;
-    return add_weight(self, spec, LS_MATRIX, ".weight")->matrix;
-}
-
-/* Adds a linear layer's matrix, and its bias if it has one. */
-static ls_projection add_projection(builder *self, ls_weight_spec spec, ls_tensor_slice columns,
-                                    bool has_bias) {
-    ls_projection result = {.matrix = add_matrix(self, spec, columns, LS_LINEAR_LAYER),
-                            .bias = NULL};
-    if (has_bias)
-        result.bias = add_weight(self, spec, LS_VECTOR, ".bias")->vector;
-    return result;
-}
-
-/* Adds a norm's gain, and for LayerNorm its bias, padded with zeros to `padded_width`. With a NULL
- * module, the norm has no stored weight and its gain is 1. `spec.value_offset` is added to the
- * stored gain, as Gemma's (1 + weight) needs. */
-static ls_norm add_padded_norm(builder *self, const char *module, int width, int padded_width) {
-    const ls_config *config = self->model->config;
-    ls_weight_spec spec = SPEC_FROM(
-        {module, head_slice(width, (ls_range){.first = 0, .count = 1}, width, padded_width)});
-    spec.value_offset = module ? config->gain_offset : 1;
-    ls_norm norm = {.gain = add_weight(self, spec, LS_VECTOR, ".weight")->vector,
-                    .width = width,
-                    .epsilon = config->norm_epsilon};
-    if (config->layer_norm)
-        norm.bias = add_weight(self, spec, LS_VECTOR, ".bias")->vector;
-    return norm;
-}
-
-/* Adds a norm without extra padding. A NULL module means that the model has no such norm, and gives
- * one whose gain is NULL. */
-static ls_norm add_norm(builder *self, const char *module, int width) {
-    return module ? add_padded_norm(self, module, width, width) : (ls_norm){0};
 }
 
 /* Returns the sources of this rank's query, key and value rows. A checkpoint stores them as three
@@ -160,7 +71,7 @@ static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
     const ls_names *names = config->names;
     int width = queries.run_length;
     ls_tensor_slice keys =
-        head_slice(config->kv_heads * width, model->heads.kv, width, layer->head_width);
+        ls_head_slice(config->kv_heads * width, model->heads.kv, width, layer->head_width);
     ls_tensor_slice values = keys;
     if (config->qkv_interleaved_by_head) { /* a head takes 3 * width rows */
         queries.first *= 3;
@@ -176,26 +87,27 @@ static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
         keys = slice_in_fused_tensor(keys, size, queries.full_size);
         queries.full_size = size;
     }
-    return SPEC_FROM({names->query, queries}, {names->key, keys}, {names->value, values});
+    return LS_SPEC_FROM({names->query, queries}, {names->key, keys}, {names->value, values});
 }
 
 /* Adds the weights of MHA, GQA or MQA. Returns the columns of the output projection that this
  * rank's heads feed. */
-static ls_tensor_slice add_qkv(builder *self, ls_layer *layer) {
+static ls_tensor_slice add_qkv(ls_layout_builder *self, ls_layer *layer) {
     const ls_model *model = self->model;
     const ls_config *config = model->config;
     int width = config->head_widths[layer->config->kind];
     bool has_own_kv = layer->config->kv_layer == self->layer;
     ls_tensor_slice queries =
-        head_slice(config->query_heads * width, model->heads.query, width, layer->head_width);
+        ls_head_slice(config->query_heads * width, model->heads.query, width, layer->head_width);
     ls_weight_spec qkv = qkv_spec(model, layer, queries);
     qkv.source_count = has_own_kv ? 3 : 1; /* a layer that shares a cache has only queries */
-    layer->qkv = add_projection(self, qkv, unsharded_slice(config->hidden), config->qkv_bias);
-    layer->query_norm = add_norm(self, config->qk_norm ? "self_attn.q_norm" : NULL, width);
+    ls_tensor_slice inputs = ls_joined_slice(config->hidden, layer->reads_joined_input ? 2 : 1);
+    layer->qkv = ls_add_projection(self, qkv, inputs, config->qkv_bias);
+    layer->query_norm = ls_add_norm(self, config->qk_norm ? "self_attn.q_norm" : NULL, width);
     layer->key_norm =
-        add_norm(self, config->qk_norm && has_own_kv ? "self_attn.k_norm" : NULL, width);
+        ls_add_norm(self, config->qk_norm && has_own_kv ? "self_attn.k_norm" : NULL, width);
     if (config->value_norm && has_own_kv)
-        layer->value_norm = add_padded_norm(self, /*module=*/NULL, width, width);
+        layer->value_norm = ls_add_padded_norm(self, /*module=*/NULL, width, width);
     if (model->kv_type == LS_KV_INT8)
         LS_ARENA_ALLOC(self->arena, layer->smoothing,
                        (size_t)(model->heads.query.count + model->heads.kv.count) *
@@ -206,69 +118,71 @@ static ls_tensor_slice add_qkv(builder *self, ls_layer *layer) {
 /* Adds a form of MLA's kv_b_proj, the up-projection from the latent to each head's key and value.
  * `kind` says how the loader rearranges it. The result is the first of `stack` bf16 matrices of
  * `rows` by `columns`. */
-static ls_matrix add_kv_up_projection(builder *self, ls_weight_kind kind, int rows, int columns,
-                                      int stack) {
+static ls_matrix add_kv_up_projection(ls_layout_builder *self, ls_weight_kind kind, int rows,
+                                      int columns, int stack) {
     const ls_model *model = self->model;
     const ls_latent_config *mla = &model->config->mla;
     int head_rows = mla->nope_width + mla->value_width;
-    ls_tensor_slice heads = head_slice(model->config->query_heads * head_rows, model->heads.query,
-                                       head_rows, head_rows);
-    ls_weight_spec spec = SPEC_FROM({"self_attn.kv_b_proj", heads});
-    spec.columns = unsharded_slice(mla->latent);
+    ls_tensor_slice heads = ls_head_slice(model->config->query_heads * head_rows,
+                                          model->heads.query, head_rows, head_rows);
+    ls_weight_spec spec = LS_SPEC_FROM({"self_attn.kv_b_proj", heads});
+    spec.columns = ls_unsharded_slice(mla->latent);
     spec.matrix =
         (ls_matrix){.rows = LS_ROUND_UP(rows, LS_TILE), .columns = LS_ROUND_UP(columns, LS_TILE)};
     spec.stack = stack;
-    return add_weight(self, spec, kind, ".weight")->matrix;
+    return ls_add_weight(self, spec, kind, ".weight")->matrix;
 }
 
 /* Adds MLA's weights. The down-projections are replicated, and the up-projections are split by
  * head. Returns the columns of the output projection that this rank's heads feed. */
-static ls_tensor_slice add_mla(builder *self, ls_layer *layer) {
+static ls_tensor_slice add_mla(ls_layout_builder *self, ls_layer *layer) {
     const ls_model *model = self->model;
     const ls_config *config = model->config;
     const ls_latent_config *mla = &config->mla;
     ls_latent_widths padded = model->mla;
     int width = mla->nope_width + mla->rotary_width, heads = model->heads.query.count;
     ls_tensor_slice queries =
-        head_slice(config->query_heads * width, model->heads.query, width, padded.query);
+        ls_head_slice(config->query_heads * width, model->heads.query, width, padded.query);
     /* Pad before the non-RoPE part, so that the RoPE part after it starts on a tile's edge. */
     queries.leading_zeros = padded.rotary_start - mla->nope_width;
     int kv_down_rows = mla->latent + mla->rotary_width;
     ls_tensor_slice latent =
-        range_slice(kv_down_rows, (ls_range){.first = 0, .count = mla->latent});
+        ls_range_slice(kv_down_rows, (ls_range){.first = 0, .count = mla->latent});
     ls_tensor_slice rotary =
-        range_slice(kv_down_rows, (ls_range){.first = mla->latent, .count = mla->rotary_width});
+        ls_range_slice(kv_down_rows, (ls_range){.first = mla->latent, .count = mla->rotary_width});
 
     ls_weight_source query_source =
-        mla->query_rank ? (ls_weight_source){"self_attn.q_a_proj", unsharded_slice(mla->query_rank)}
-                        : (ls_weight_source){config->names->query, queries};
+        mla->query_rank
+            ? (ls_weight_source){"self_attn.q_a_proj", ls_unsharded_slice(mla->query_rank)}
+            : (ls_weight_source){config->names->query, queries};
     const char *kv_down_module = "self_attn.kv_a_proj_with_mqa";
-    layer->qkv = add_projection(
-        self, SPEC_FROM(query_source, {kv_down_module, latent}, {kv_down_module, rotary}),
-        unsharded_slice(config->hidden), /*has_bias=*/false);
+    layer->qkv = ls_add_projection(
+        self, LS_SPEC_FROM(query_source, {kv_down_module, latent}, {kv_down_module, rotary}),
+        ls_unsharded_slice(config->hidden), /*has_bias=*/false);
     layer->mla.key_offset = query_source.rows.runs * query_source.rows.padded_run_length;
     if (mla->query_rank) {
-        layer->mla.query_norm = add_norm(self, "self_attn.q_a_layernorm", mla->query_rank);
+        layer->mla.query_norm = ls_add_norm(self, "self_attn.q_a_layernorm", mla->query_rank);
         layer->mla.query_norm.epsilon = LATENT_EPSILON;
-        layer->mla.query_up = add_matrix(self, SPEC_FROM({"self_attn.q_b_proj", queries}),
-                                         query_source.rows, LS_LINEAR_LAYER);
+        layer->mla.query_up = ls_add_matrix(self, LS_SPEC_FROM({"self_attn.q_b_proj", queries}),
+                                            query_source.rows, LS_LINEAR_LAYER);
     }
-    layer->key_norm = add_padded_norm(self, "self_attn.kv_a_layernorm", mla->latent, padded.key);
+    layer->key_norm = ls_add_padded_norm(self, "self_attn.kv_a_layernorm", mla->latent, padded.key);
     layer->key_norm.epsilon = LATENT_EPSILON;
     /* For each head, `absorb` is W_UK transposed and `value_up` is W_UV. */
     layer->mla.absorb = add_kv_up_projection(self, LS_ABSORB, padded.key, padded.query, heads);
     layer->mla.value_up =
         add_kv_up_projection(self, LS_VALUE_UP, padded.value, padded.latent, heads);
-    return head_slice(config->query_heads * mla->value_width, model->heads.query, mla->value_width,
-                      padded.value);
+    return ls_head_slice(config->query_heads * mla->value_width, model->heads.query,
+                         mla->value_width, padded.value);
 }
 
 /* Adds the output projection, of which this rank's heads feed the columns `own`. */
-static void add_attention_output(builder *self, ls_layer *layer, ls_tensor_slice own) {
+static void add_attention_output(ls_layout_builder *self, ls_layer *layer, ls_tensor_slice own) {
     const ls_model *model = self->model;
     const ls_config *config = model->config;
-    layer->output = add_projection(self, SPEC_FROM({config->names->output, output_rows(model)}),
-                                   attention_output_columns(model, own), config->output_bias);
+    layer->output =
+        ls_add_projection(self, LS_SPEC_FROM({config->names->output, output_rows(model)}),
+                          attention_output_columns(model, own), config->output_bias);
     layer->value_width = own.padded_run_length;
     layer->attended_columns = layer->output.matrix.columns;
     if (!model->is_deterministic)
@@ -284,112 +198,97 @@ static void add_attention_output(builder *self, ls_layer *layer, ls_tensor_slice
  * projection's. A checkpoint that fuses the two gives them the same name. */
 static ls_weight_spec gate_up_spec(const char *gate, const char *up, ls_tensor_slice intermediate) {
     if (!gate)
-        return SPEC_FROM({up, intermediate});
+        return LS_SPEC_FROM({up, intermediate});
     if (strcmp(gate, up) != 0)
-        return SPEC_FROM({gate, intermediate}, {up, intermediate});
-    return SPEC_FROM({gate, slice_in_fused_tensor(intermediate, 2 * intermediate.full_size, 0)},
-                     {up, slice_in_fused_tensor(intermediate, 2 * intermediate.full_size,
-                                                intermediate.full_size)});
+        return LS_SPEC_FROM({gate, intermediate}, {up, intermediate});
+    return LS_SPEC_FROM({gate, slice_in_fused_tensor(intermediate, 2 * intermediate.full_size, 0)},
+                        {up, slice_in_fused_tensor(intermediate, 2 * intermediate.full_size,
+                                                   intermediate.full_size)});
 }
 
 /* Adds the router, which is replicated, and this rank's slice of every routed expert. */
-static void add_experts(builder *self, ls_layer *layer) {
+static void add_experts(ls_layout_builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    ls_tensor_slice hidden = unsharded_slice(config->hidden),
+    ls_tensor_slice hidden = ls_unsharded_slice(config->hidden),
                     intermediate = intermediate_slice(self->model, self->layer, names->expert_down,
                                                       config->experts.width);
-    ls_weight_spec router = SPEC_FROM({names->router, unsharded_slice(config->experts.count)});
-    layer->router.matrix = add_matrix(self, router, hidden, LS_KEPT_IN_BF16);
+    ls_weight_spec router =
+        LS_SPEC_FROM({names->router, ls_unsharded_slice(config->experts.count)});
+    layer->router.matrix = ls_add_matrix(self, router, hidden, LS_KEPT_IN_BF16);
     if (config->experts.sigmoid)
         layer->router.bias =
-            add_weight(self, router, LS_VECTOR, ".e_score_correction_bias")->vector;
+            ls_add_weight(self, router, LS_VECTOR, ".e_score_correction_bias")->vector;
 
     ls_weight_spec gate_up = gate_up_spec(names->expert_gate, names->expert_up, intermediate);
-    ls_weight_spec down = SPEC_FROM({names->expert_down, output_rows(self->model)});
+    ls_weight_spec down = LS_SPEC_FROM({names->expert_down, output_rows(self->model)});
     gate_up.stack = down.stack = config->experts.count;
     size_t start_bytes = self->arena->used_bytes;
-    layer->expert_gate_up = add_matrix(self, gate_up, hidden, LS_LINEAR_LAYER);
+    layer->expert_gate_up = ls_add_matrix(self, gate_up, hidden, LS_LINEAR_LAYER);
     layer->expert_down =
-        add_matrix(self, down, down_columns(self->model, intermediate), LS_LINEAR_LAYER);
+        ls_add_matrix(self, down, down_columns(self->model, intermediate), LS_LINEAR_LAYER);
     self->model->expert_bytes += self->arena->used_bytes - start_bytes;
 }
 
 /* Adds a layer's dense MLP, which in a layer with routed experts is its shared experts. */
-static void add_mlp(builder *self, ls_layer *layer) {
+static void add_mlp(ls_layout_builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
     bool is_shared_experts = layer->config->has_experts;
     const char *gate = is_shared_experts ? names->shared_gate : names->gate;
     const char *up = is_shared_experts ? names->shared_up : names->up;
     const char *down = is_shared_experts ? names->shared_down : names->down;
-    ls_tensor_slice hidden = unsharded_slice(config->hidden);
+    ls_tensor_slice hidden = ls_unsharded_slice(config->hidden);
     ls_tensor_slice intermediate =
         intermediate_slice(self->model, self->layer, down, layer->config->intermediate);
     layer->gate_up =
-        add_projection(self, gate_up_spec(gate, up, intermediate), hidden, config->mlp_bias);
-    layer->down = add_projection(self, SPEC_FROM({down, output_rows(self->model)}),
-                                 down_columns(self->model, intermediate), config->mlp_bias);
+        ls_add_projection(self, gate_up_spec(gate, up, intermediate), hidden, config->mlp_bias);
+    layer->down = ls_add_projection(self, LS_SPEC_FROM({down, output_rows(self->model)}),
+                                    down_columns(self->model, intermediate), config->mlp_bias);
 }
 
 /* Adds one decoder layer's weights, in the order in which the forward pass reads them. */
-static void add_layer(builder *self, ls_layer *layer) {
+static void add_layer(ls_layout_builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    ls_tensor_slice hidden = unsharded_slice(config->hidden);
-    layer->attention_norm = add_norm(self, names->attention_norm, config->hidden);
+    ls_tensor_slice hidden = ls_unsharded_slice(config->hidden);
+    if (!layer->reads_joined_input)
+        layer->attention_norm = ls_add_norm(self, names->attention_norm, config->hidden);
     add_attention_output(self, layer,
                          config->mla.latent ? add_mla(self, layer) : add_qkv(self, layer));
-    layer->attention_output_norm = add_norm(self, names->attention_output_norm, config->hidden);
+    layer->attention_output_norm = ls_add_norm(self, names->attention_output_norm, config->hidden);
 
-    layer->mlp_norm = add_norm(self, names->mlp_norm, config->hidden);
+    layer->mlp_norm = ls_add_norm(self, names->mlp_norm, config->hidden);
     if (layer->config->intermediate > 0)
         add_mlp(self, layer);
     if (layer->config->has_experts)
         add_experts(self, layer);
-    layer->mlp_output_norm = add_norm(self, names->mlp_output_norm, config->hidden);
+    layer->mlp_output_norm = ls_add_norm(self, names->mlp_output_norm, config->hidden);
 
     if (config->per_layer_embedding_width > 0) { /* Gemma 4's third sublayer */
-        ls_tensor_slice embedding_width = unsharded_slice(config->per_layer_embedding_width);
-        layer->per_layer_gate = add_matrix(
-            self, SPEC_FROM({"per_layer_input_gate", embedding_width}), hidden, LS_LINEAR_LAYER);
-        layer->per_layer_projection = add_matrix(self, SPEC_FROM({"per_layer_projection", hidden}),
-                                                 embedding_width, LS_LINEAR_LAYER);
-        layer->post_per_layer_norm = add_norm(self, "post_per_layer_input_norm", config->hidden);
+        ls_tensor_slice embedding_width = ls_unsharded_slice(config->per_layer_embedding_width);
+        layer->per_layer_gate = ls_add_matrix(
+            self, LS_SPEC_FROM({"per_layer_input_gate", embedding_width}), hidden, LS_LINEAR_LAYER);
+        layer->per_layer_projection = ls_add_matrix(
+            self, LS_SPEC_FROM({"per_layer_projection", hidden}), embedding_width, LS_LINEAR_LAYER);
+        layer->post_per_layer_norm = ls_add_norm(self, "post_per_layer_input_norm", config->hidden);
     }
     /* The loader writes this number to `output_scale`, on the host. */
     if (config->has_layer_output_scales)
-        add_weight(self, SPEC_FROM({"layer_scalar", unsharded_slice(1)}), LS_SCALAR, "")->vector =
-            &layer->output_scale;
-}
-
-/* Returns the slice for Gemma 4's per-layer embeddings of all layers, side by side like heads, and
- * each padded to whole tiles. */
-static ls_tensor_slice per_layer_embeddings_slice(const ls_config *config) {
-    return head_slice(config->layers * config->per_layer_embedding_width,
-                      (ls_range){.first = 0, .count = config->layers},
-                      config->per_layer_embedding_width,
-                      LS_ROUND_UP(config->per_layer_embedding_width, LS_TILE));
-}
-
-/* Adds this rank's rows of a [vocabulary][hidden] matrix: the embedding or the output head. */
-static ls_matrix add_vocabulary_matrix(builder *self, const char *module, ls_matrix_role role) {
-    const ls_config *config = self->model->config;
-    return add_matrix(self,
-                      SPEC_FROM({module, range_slice(config->vocabulary, self->model->vocabulary)}),
-                      unsharded_slice(config->hidden), role);
+        ls_add_weight(self, LS_SPEC_FROM({"layer_scalar", ls_unsharded_slice(1)}), LS_SCALAR, "")
+            ->vector = &layer->output_scale;
 }
 
 /* Adds this rank's rows of the learned position embedding, if the model has one. */
-static void add_position_embedding(builder *self) {
+static void add_position_embedding(ls_layout_builder *self) {
     ls_model *model = self->model;
     const ls_config *config = model->config;
     if (config->learned_positions > 0)
-        model->position_embedding =
-            add_matrix(self,
-                       SPEC_FROM({config->names->positions,
-                                  range_slice(config->learned_positions, model->positions)}),
-                       unsharded_slice(config->hidden), LS_KEPT_IN_BF16);
+        model->position_embedding = ls_add_matrix(
+            self,
+            LS_SPEC_FROM({config->names->positions,
+                          ls_range_slice(config->learned_positions, model->positions)}),
+            ls_unsharded_slice(config->hidden), LS_KEPT_IN_BF16);
 }
 
 /* Returns the module that holds the embedding. A tied one may be stored under the head's name. */
@@ -400,30 +299,69 @@ static const char *embedding_module(const ls_model *model) {
     return model->config->tied && only_head_is_stored ? LS_HEAD_MODULE : usual;
 }
 
+static ls_matrix add_embedding(ls_layout_builder *self) {
+    const ls_model *model = self->model;
+    ls_tensor_slice rows = ls_range_slice(model->config->vocabulary, model->embedded_tokens);
+    return ls_add_matrix(self, LS_SPEC_FROM({embedding_module(model), rows}),
+                         ls_unsharded_slice(model->config->hidden), LS_KEPT_IN_BF16);
+}
+
+/* Adds the final norm and this rank's rows of the output head. An MTP head has its target's. */
+static void add_output_head(ls_layout_builder *self) {
+    ls_model *model = self->model;
+    const ls_config *config = model->config;
+    const ls_draft_head_config *draft_head = &config->draft_head;
+    if (draft_head->kind == LS_MTP_HEAD) {
+        self->layer = 0;
+        model->final_norm = ls_add_norm(self, draft_head->names->final_norm, config->hidden);
+        model->head = model->target->head;
+        self->layer = LS_NO_LAYER;
+        return;
+    }
+    size_t gain_spec = model->specs.count;
+    model->final_norm = ls_add_norm(self, config->names->final_norm, config->hidden);
+    /* The factor on the logits is folded into the norm's gain. */
+    model->specs.items[gain_spec].value_factor = config->logit_scale;
+    ls_tensor_slice rows = ls_range_slice(
+        draft_head->vocabulary ? draft_head->vocabulary : config->vocabulary, model->vocabulary);
+    if (ls_shares_vocabulary_shard(model))
+        rows.padded_run_length = model->target->head.rows;
+    model->head = ls_add_matrix(
+        self, LS_SPEC_FROM({config->tied ? embedding_module(model) : LS_HEAD_MODULE, rows}),
+        ls_unsharded_slice(config->hidden), LS_OUTPUT_HEAD);
+}
+
+/* Returns the embedding, which it adds unless the output head or a draft head's target has it. */
+static ls_matrix find_embedding(ls_layout_builder *self) {
+    const ls_model *model = self->model;
+    if (ls_borrows_embedding(model))
+        return model->target->embedding;
+    bool has_same_rows = model->embedded_tokens.count == model->vocabulary.count;
+    return model->config->tied && has_same_rows ? model->head : add_embedding(self);
+}
+
 /* Forgets any earlier layout, and allocates the RoPE frequencies: for full and for sliding-window
  * layers, two sets each, as LongRoPE needs. Returns a builder at `layer` (or LS_NO_LAYER). */
-static builder begin_layout(ls_model *model, ls_arena *arena, int layer) {
+static ls_layout_builder begin_layout(ls_model *model, ls_arena *arena, int layer) {
     model->specs.count = model->expert_bytes = 0;
     for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         LS_ARENA_ALLOC(arena, model->frequencies[kind], 2 * model->config->ropes[kind].pairs);
-    return (builder){.model = model, .arena = arena, .layer = layer};
+    return (ls_layout_builder){.model = model, .arena = arena, .layer = layer};
 }
 
 /* Adds the weights that a decode step does not read in full: the embedding tables, and the matrices
  * that only MLA's prefill uses. */
-static void add_unstreamed_weights(builder *self) {
+static void add_unstreamed_weights(ls_layout_builder *self) {
     ls_model *model = self->model;
     const ls_config *config = model->config;
-    model->embedding = config->tied
-                           ? model->head
-                           : add_vocabulary_matrix(self, config->names->embedding, LS_KEPT_IN_BF16);
+    model->embedding = find_embedding(self);
     add_position_embedding(self);
     if (config->per_layer_embedding_width > 0)
-        model->per_layer_embedding =
-            add_matrix(self,
-                       SPEC_FROM({"embed_tokens_per_layer",
-                                  range_slice(config->per_layer_vocabulary, model->vocabulary)}),
-                       per_layer_embeddings_slice(config), LS_KEPT_IN_BF16);
+        model->per_layer_embedding = ls_add_matrix(
+            self,
+            LS_SPEC_FROM({"embed_tokens_per_layer",
+                          ls_range_slice(config->per_layer_vocabulary, model->embedded_tokens)}),
+            ls_joined_slice(config->per_layer_embedding_width, config->layers), LS_KEPT_IN_BF16);
     int expanded_rows = model->heads.query.count * (model->mla.query + model->mla.value);
     for (self->layer = 0; config->mla.latent && self->layer < config->layers; self->layer++)
         model->layers[self->layer].mla.expand =
@@ -435,37 +373,38 @@ static void add_unstreamed_weights(builder *self) {
 void ls_model_lay_out(ls_model *model, ls_arena *arena) {
     const ls_config *config = model->config;
     size_t start_bytes = arena->used_bytes;
-    builder self = begin_layout(model, arena, LS_NO_LAYER);
+    ls_layout_builder self = begin_layout(model, arena, LS_NO_LAYER);
     if (config->per_layer_embedding_width > 0) {
-        model->per_layer_projection = add_matrix(
-            &self, SPEC_FROM({"per_layer_model_projection", per_layer_embeddings_slice(config)}),
-            unsharded_slice(config->hidden), LS_LINEAR_LAYER);
+        model->per_layer_projection = ls_add_matrix(
+            &self,
+            LS_SPEC_FROM({"per_layer_model_projection",
+                          ls_joined_slice(config->per_layer_embedding_width, config->layers)}),
+            ls_unsharded_slice(config->hidden), LS_LINEAR_LAYER);
         model->per_layer_norm =
-            add_norm(&self, "per_layer_projection_norm", config->per_layer_embedding_width);
+            ls_add_norm(&self, "per_layer_projection_norm", config->per_layer_embedding_width);
         /* The model divides this projection by sqrt(hidden) before the norm. The norm cancels that
          * factor except in its epsilon, so scaling the epsilon has the same effect. */
         model->per_layer_norm.epsilon *= (float)config->hidden;
     }
+    if (config->draft_head.kind)
+        ls_add_draft_head_inputs(&self);
     for (self.layer = 0; self.layer < config->layers; self.layer++)
         add_layer(&self, &model->layers[self.layer]);
     self.layer = LS_NO_LAYER;
-    size_t gain_spec = model->specs.count;
-    model->final_norm = add_norm(&self, config->names->final_norm, config->hidden);
-    /* The factor on the logits is folded into the norm's gain. */
-    model->specs.items[gain_spec].value_factor = config->logit_scale;
-    model->head = add_vocabulary_matrix(
-        &self, config->tied ? embedding_module(model) : LS_HEAD_MODULE, LS_OUTPUT_HEAD);
+    add_output_head(&self);
     /* A decode step reads all of the above, except for the routed experts. */
     model->streamed_bytes = arena->used_bytes - start_bytes - model->expert_bytes;
+    if (config->draft_head.kind == LS_MTP_HEAD)
+        model->streamed_bytes += ls_matrix_bytes(model->head);
     add_unstreamed_weights(&self);
 }
 
 void ls_model_lay_out_part(ls_model *model, int layer, ls_arena *arena) {
-    builder self = begin_layout(model, arena, layer);
+    ls_layout_builder self = begin_layout(model, arena, layer);
     if (layer >= 0) {
         add_layer(&self, &model->layers[layer]);
         return;
     }
-    model->embedding = add_vocabulary_matrix(&self, embedding_module(model), LS_KEPT_IN_BF16);
+    model->embedding = add_embedding(&self);
     add_position_embedding(&self);
 }

@@ -27,10 +27,8 @@ static ls_vectors attention_output(const ls_pass *pass, const ls_layer *layer) {
                         pass->model->mla.value};
 }
 
-/* Up-projects the queries if they are low-rank, and applies RoPE to them. Then normalises the
- * latent, applies RoPE to the key, and appends both to the cache. */
-static void prepare_queries_and_cache_key(const ls_pass *pass, const ls_batch *batch,
-                                          const ls_layer *layer) {
+/* Up-projects the queries if they are low-rank, and applies RoPE to them. */
+static void prepare_queries(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
     const ls_kernels *kernels = pass->device->kernels;
     ls_latent_widths widths = pass->model->mla;
     ls_rope_store queries = ls_layer_rope_operands(pass, layer);
@@ -52,14 +50,17 @@ static void prepare_queries_and_cache_key(const ls_pass *pass, const ls_batch *b
     /* With no KV heads nothing is stored; `kv` only gives the width of a head. */
     queries.kv = (ls_kv){.key_width = widths.query, .value_width = widths.value};
     kernels->rope_store(pass->device, batch, &queries);
+}
 
+/* Normalises the latent, applies RoPE to the key, and appends both to the cache. */
+void ls_store_mla_key(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
     ls_rope_store key = ls_layer_rope_operands(pass, layer);
     key.qkv = pass->qkv + layer->mla.key_offset;
     key.qkv_stride = layer->qkv.matrix.rows;
     key.key_norm = layer->key_norm;
-    key.rotary_start = widths.latent;
+    key.rotary_start = pass->model->mla.latent;
     key.kv = ls_layer_kv(pass, layer);
-    kernels->rope_store(pass->device, batch, &key);
+    pass->device->kernels->rope_store(pass->device, batch, &key);
 }
 
 /* output = W_UV attention(W_UK^T query, cached latents), with one W_UK and W_UV for each head. */
@@ -179,7 +180,8 @@ static void attend_sub_batch(const ls_pass *pass, const ls_sub_batch *spans,
 }
 
 void ls_attend_mla(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer) {
-    prepare_queries_and_cache_key(pass, batch, layer);
+    prepare_queries(pass, batch, layer);
+    ls_store_mla_key(pass, batch, layer);
     for (int first = 0; first < batch->span_count;) {
         ls_sub_batch spans = ls_sub_batch_at(pass, batch, layer, first);
         attend_sub_batch(pass, &spans, layer);

@@ -6,6 +6,7 @@
  * Widths are padded to multiples of LS_TILE or LS_HEAD_TILE. */
 #include "engine/model/model.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
 #include "base/host.h"
@@ -105,11 +106,68 @@ void ls_model_init(ls_model *model, const ls_config *config, ls_checkpoint *chec
         .vocabulary = ls_shard_width(config->vocabulary, LS_TILE, ranks, rank),
         .positions = ls_shard_width(config->learned_positions, LS_TILE, ranks, rank),
         .mla = padded_mla_widths(config->mla),
+        .windows = {[LS_SLIDING_WINDOW] = config->window},
         .layers = ls_alloc(config->layers, sizeof(ls_layer)),
         .specs = ls_weight_specs_begin(config, checkpoint, settings->weights),
     };
+    model->embedded_tokens = model->vocabulary;
     model->specs.is_deterministic = model->is_deterministic;
     init_layers(model);
+}
+
+/* Spreads a drafter's layers over the page tables in which its target keeps whole sequences, or
+ * over all of them if the target has only sliding-window layers. The drafter then sees no further
+ * back than they do. */
+static void place_in_target_pages(ls_model *model) {
+    const ls_config *config = model->config;
+    ls_geometry *geometry = &model->geometry;
+    ls_tables tables = model->target->geometry.tables;
+    int table_count = tables.full_attention_tables ? tables.full_attention_tables : tables.count;
+    int placed = 0;
+    geometry->tables = tables;
+    geometry->plane_bytes = 0;
+    for (int index = 0; index < config->layers; index++) {
+        ls_layer *layer = &model->layers[index];
+        if (layer->config->kv_layer < index) {
+            layer->place = model->layers[layer->config->kv_layer].place;
+            continue;
+        }
+        layer->place =
+            (ls_layer_place){.table = placed % table_count, .plane = placed / table_count};
+        placed++;
+        geometry->plane_bytes =
+            LS_MAX(geometry->plane_bytes, geometry->classes[layer->config->kind].block_bytes);
+    }
+    geometry->planes = LS_CEIL_DIV(placed, table_count);
+    for (int kind = 0; tables.full_attention_tables == 0 && kind < LS_ATTENTION_KINDS; kind++)
+        if (model->windows[kind] == 0 || model->windows[kind] > tables.window_tokens)
+            model->windows[kind] = tables.window_tokens;
+}
+
+void ls_model_init_drafter(ls_model *model, const ls_config *config, ls_checkpoint *checkpoint,
+                           const ls_settings *settings, const ls_model *target) {
+    const ls_draft_head_config *head = &config->draft_head;
+    ls_settings own = *settings;
+    own.kv_layout = LS_REPLICATE;
+    if (head->kind != LS_MTP_HEAD || settings->draft_weights != LS_WEIGHTS_AUTO)
+        own.weights = settings->draft_weights;
+    if (head->kind)
+        own.sequence_parallel_tokens = INT_MAX;
+    bool is_sharded = target->ranks <= config->query_heads;
+    ls_model_init(model, config, checkpoint, &own, is_sharded ? target->ranks : 1,
+                  is_sharded ? target->rank : 0);
+    model->target = target;
+    model->layers[0].reads_joined_input = head->kind == LS_EAGLE3_HEAD;
+    place_in_target_pages(model);
+
+    /* The two vocabularies may differ in the padding at their ends. */
+    ls_range shard = target->vocabulary;
+    shard.count = LS_MAX(LS_MIN(shard.count, config->vocabulary - shard.first), 0);
+    if (is_sharded || head->kind)
+        model->embedded_tokens = shard;
+    model->vocabulary = head->vocabulary
+                            ? ls_shard_width(head->vocabulary, LS_TILE, target->ranks, target->rank)
+                            : shard;
 }
 
 void ls_model_free(ls_model *model) {

@@ -43,6 +43,7 @@ typedef struct {
     int attended_columns; /* of attention's output on this rank, with any padding at its end */
     ls_layer_place place; /* where its keys and values lie in the cache */
 
+    bool reads_joined_input; /* `qkv` reads a draft head's two inputs, and there is no norm */
     ls_norm attention_norm;
     ls_projection qkv; /* [(query heads + 2 KV heads) * head_width][hidden] */
     ls_norm query_norm, key_norm, value_norm;
@@ -63,22 +64,34 @@ typedef struct {
     float output_scale; /* multiplies the residual at the end of the layer */
 } ls_layer;
 
+/* The weights with which a draft head takes its inputs; see draft_head.c. All ranks hold them
+ * whole. */
 typedef struct {
+    ls_norm embedding_norm, hidden_norm;
+    ls_matrix projection; /* EAGLE-3's fc, or an MTP layer's eh_proj */
+    ls_norm input_norm, fc_norms[LS_MAX_TARGET_LAYERS]; /* optional norms before EAGLE-3's fc */
+} ls_draft_head_weights;
+
+typedef struct ls_model {
     const ls_config *config;
+    const struct ls_model *target; /* the model that this one drafts for, or NULL */
     int rank, ranks;
     bool is_deterministic; /* results have the same bits at any rank count and in any batch */
     int sequence_parallel_tokens; /* the fewest rows of a sequence-parallel step */
     ls_kv_type kv_type;
     ls_heads heads;
-    ls_range vocabulary, positions; /* this rank's rows of the embedding tables */
+    ls_range vocabulary;                 /* this rank's rows of the output head */
+    ls_range embedded_tokens, positions; /* and of the embedding tables */
     ls_latent_widths mla;
     ls_geometry geometry;
+    int windows[LS_ATTENTION_KINDS]; /* the tokens that a layer of each class sees; 0 for all */
 
     ls_matrix embedding, head; /* [vocabulary][hidden]; the same when tied */
     ls_matrix position_embedding;
     ls_matrix per_layer_embedding;  /* [vocabulary][layers * per-layer width] */
     ls_matrix per_layer_projection; /* [layers * per-layer width][hidden] */
     ls_norm per_layer_norm;
+    ls_draft_head_weights draft_head;
     ls_layer *layers;
     ls_norm final_norm;
     float *frequencies[LS_ATTENTION_KINDS]; /* RoPE's, for full and for sliding-window layers */
@@ -102,7 +115,18 @@ ls_determinism ls_resolve_determinism(const ls_config *config, const ls_settings
  * types are then assumed from the config. LS_DETERMINISM_AUTO counts as off. */
 void ls_model_init(ls_model *model, const ls_config *config, ls_checkpoint *checkpoint,
                    const ls_settings *settings, int ranks, int rank);
+/* Likewise for a model or a draft head that drafts for `target`, on the target's rank. Its cache is
+ * addressed by the page tables of the target, but is never striped. If it has fewer query heads
+ * than there are ranks, each rank holds all of its layers. Its output head is always sharded, so
+ * that the ranks agree on each draft. */
+void ls_model_init_drafter(ls_model *model, const ls_config *config, ls_checkpoint *checkpoint,
+                           const ls_settings *settings, const ls_model *target);
 void ls_model_free(ls_model *model);
+
+/* Whether the model is a drafter whose logits are laid out as its target's are. */
+static inline bool ls_shares_vocabulary_shard(const ls_model *model) {
+    return model->target && model->config->draft_head.vocabulary == 0;
+}
 
 /* Returns the cache's shape, without memory, for LS_FULL_ATTENTION or LS_SLIDING_WINDOW layers. */
 ls_kv ls_kv_shape_of_class(const ls_model *model, int kind);

@@ -11,6 +11,7 @@
 
 #include "base/host.h"
 #include "engine/model/context_parallel.h"
+#include "engine/model/draft_head.h"
 #include "engine/model/sublayer.h"
 
 enum { MAX_SEGMENT_KEYS = 1024 };
@@ -25,6 +26,12 @@ ls_page_pool ls_cache_shape(const ls_model *model, int pages) {
 size_t ls_page_bytes(const ls_model *model) {
     ls_page_pool shape = ls_cache_shape(model, 1);
     return shape.planes * shape.block_bytes;
+}
+
+ls_page_pool ls_lay_out_page_pool(const ls_model *model, ls_arena *arena, int pages) {
+    ls_page_pool pool = ls_cache_shape(model, pages);
+    pool.data = ls_arena_alloc(arena, pages, ls_page_bytes(model));
+    return pool;
 }
 
 /* Returns the largest padded width of any query, key or value. */
@@ -50,7 +57,7 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
          spec < model->specs.items + model->specs.count; spec++) {
         ls_matrix matrix = spec->matrix;
         int columns = LS_MAX(matrix.columns, matrix.gathered_columns);
-        if (spec->layer >= 0) /* it belongs to a layer */
+        if (spec->layer >= 0 || spec->role == LS_LINEAR_LAYER) /* it is no embedding table */
             limits.matrix_columns = LS_MAX(limits.matrix_columns, columns);
         /* A back end may widen a whole quantised matrix to bf16, unless it is in a stack of
          * experts. */
@@ -178,6 +185,8 @@ void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     LS_ARENA_ALLOC(arena, pass->per_layer_embeddings, rows * model->per_layer_projection.rows);
     LS_ARENA_ALLOC(arena, pass->per_layer_projected, rows * model->per_layer_projection.rows);
     LS_ARENA_ALLOC(arena, pass->logits, (size_t)limits->spans * model->head.rows);
+    if (config->draft_head.kind)
+        ls_lay_out_draft_head(pass, rows, arena);
     if (model->is_deterministic)
         ls_lay_out_all_gather(pass, limits, arena);
     if (ls_is_sequence_parallel(pass, limits->rows))

@@ -47,7 +47,7 @@ typedef struct {
 } ls_scatter_scratch;
 
 /* Everything on the device that the pass reads and writes besides the weights. */
-typedef struct {
+typedef struct ls_pass {
     const ls_model *model;
     ls_device *device;
     ls_collectives *collectives; /* NULL for a single rank */
@@ -83,6 +83,12 @@ typedef struct {
     ls_gather_scratch gather;
     ls_scatter_scratch scatter;
 
+    /* For a draft head and its target; see draft_head.c. */
+    const struct ls_pass *target, *draft_head; /* each has the other; otherwise both are NULL */
+    float *target_states; /* [row][target layer][the target's hidden]: a head's input */
+    float *fused_states;  /* [row][hidden]: those after EAGLE-3's fc */
+    float *joined_inputs; /* [row][2][hidden]: the normed embedding and hidden state */
+
     /* For context parallelism (CP). Each output is followed by its log-sum-exp. */
     ls_bf16 *partial_outputs;  /* [the CP group's query heads][row], over this rank's keys */
     ls_bf16 *received_outputs; /* [CP rank][own query heads][row], over that rank's keys */
@@ -96,6 +102,8 @@ typedef struct {
 
 /* Returns the shape of this rank's KV cache with `pages` pages. It has no memory yet. */
 ls_page_pool ls_cache_shape(const ls_model *model, int pages);
+/* Places such a cache in the arena. */
+ls_page_pool ls_lay_out_page_pool(const ls_model *model, ls_arena *arena, int pages);
 /* The size of one page on this rank, over all layers. */
 size_t ls_page_bytes(const ls_model *model);
 /* Returns the largest operand sizes of a step with up to `rows` tokens and `samples` sampled
@@ -119,6 +127,8 @@ void ls_pass_prepare(const ls_pass *pass, void *staging);
  * memory; NULL stands for the first rows. */
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sample_rows,
                 int samples);
+/* Runs only as much of the model as it takes to cache the batch's keys and values. */
+void ls_forward_into_cache(const ls_pass *pass, const ls_batch *batch);
 /* The parts of ls_forward, for `convert`, which holds one layer at a time. Each leaves its result
  * in `residual`. */
 void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch);

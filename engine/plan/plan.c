@@ -19,23 +19,26 @@ enum {
     DEFAULT_STEP_TOKENS_CPU = 512,
     DEFAULT_STEP_TOKENS_GPU = 4096,
     PROMPT_LOGPROBS_PER_STEP = 128, /* each of them needs a row of logits */
+    DEFAULT_MODEL_DRAFTS = 7,
+    /* How far a smaller model can catch up, if its target has only sliding-window layers. */
+    MOST_SKIPPED_IN_WINDOW = 256,
     MAX_COUNT_SETTING = 1 << 24,
 };
 
-static const char *drafter_name(const ls_settings *settings) {
-    return settings->draft ? settings->draft : "ngram";
-}
-
 /* Returns the most draft tokens for one step of a sequence. */
 static int most_drafts(const ls_settings *settings) {
-    if (strcmp(drafter_name(settings), "off") == 0)
+    if (ls_draft_choice_of(settings) == LS_DRAFT_OFF)
         return 0;
-    return settings->draft_tokens ? settings->draft_tokens : LS_MAX_DECODE_ROWS - 1;
+    if (settings->draft_tokens)
+        return settings->draft_tokens;
+    return ls_wants_draft_model(settings) ? DEFAULT_MODEL_DRAFTS : LS_MAX_DECODE_ROWS - 1;
 }
 
 static bool check_draft_settings(const ls_settings *settings, ls_error *error) {
-    if (most_drafts(settings) != 0 && strcmp(drafter_name(settings), "ngram") != 0)
-        return ls_fail(error, "--draft takes off or ngram");
+    if (settings->draft && !*settings->draft)
+        return ls_fail(error, "--draft takes off, ngram, mtp, or a model's folder or hub name");
+    if (settings->draft_weights != LS_WEIGHTS_AUTO && !ls_wants_draft_model(settings))
+        return ls_fail(error, "--draft-weights needs --draft mtp or --draft MODEL");
     if (settings->draft_tokens < 0 || settings->draft_tokens >= LS_MAX_DECODE_ROWS)
         return ls_fail(error, "--draft-tokens is %d; it must be from 1 to %d",
                        settings->draft_tokens, LS_MAX_DECODE_ROWS - 1);
@@ -52,9 +55,11 @@ static bool check_draft_settings(const ls_settings *settings, ls_error *error) {
 bool ls_check_setting_ranges(const ls_settings *settings, ls_error *error) {
     if ((unsigned)settings->device > LS_DEVICE_CUDA || (unsigned)settings->kv_layout > LS_STRIPE ||
         (unsigned)settings->kv_type > LS_CACHE_INT8 ||
-        (unsigned)settings->weights > LS_WEIGHTS_INT4)
-        return ls_fail(error,
-                       "weights, device, kv_layout or kv_type is not one of its enum's values");
+        (unsigned)settings->weights > LS_WEIGHTS_INT4 ||
+        (unsigned)settings->draft_weights > LS_WEIGHTS_INT4)
+        return ls_fail(
+            error,
+            "weights, draft_weights, device, kv_layout or kv_type is not one of its enum's values");
     if (settings->determinism == LS_DETERMINISM_ON && settings->kv_layout == LS_STRIPE)
         return ls_fail(error,
                        "--deterministic cannot be used with --kv-layout stripe, which merges "
@@ -94,6 +99,21 @@ int ls_default_max_batch(bool on_gpu) {
     return on_gpu ? DEFAULT_BATCH_GPU : DEFAULT_BATCH_CPU;
 }
 
+/* A model drafter works on positions before a span's first: a draft head on one, and a smaller
+ * model on those that it has skipped. If it has to use the page tables of sliding-window layers,
+ * those keep their pages that much longer. */
+static void add_drafter_limits(const ls_config *drafter, ls_step_limits *limits) {
+    ls_tables *tables = &limits->tables;
+    bool is_draft_head = drafter->draft_head.kind != LS_NO_DRAFT_HEAD;
+    int earlier_tokens = is_draft_head ? 1 : limits->rows;
+    if (tables->full_attention_tables == 0) {
+        earlier_tokens =
+            LS_MIN(earlier_tokens, LS_MIN(tables->window_tokens, MOST_SKIPPED_IN_WINDOW));
+        tables->window_tokens += earlier_tokens;
+    }
+    limits->most_skipped_tokens = is_draft_head ? 0 : earlier_tokens;
+}
+
 /* Returns a step's limits, from the user's settings or else the device's defaults. A setting of 0
  * was not given. `most_sequences` is the size of the whole workload, where that is known. */
 static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_tokens) {
@@ -112,7 +132,7 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
     ls_model_init(&model, inputs->config, /* checkpoint */ NULL, settings, inputs->ranks,
                   /* rank */ 0);
     ls_model_free(&model);
-    return (ls_step_limits){
+    ls_step_limits limits = {
         .slots = slots,
         .rows = rows,
         .samples = slots + LS_MIN(rows, PROMPT_LOGPROBS_PER_STEP),
@@ -122,6 +142,9 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
         .cp_size = model.heads.cp_size,
         .tables = model.geometry.tables,
         .longrope_threshold = inputs->config->ropes[LS_FULL_ATTENTION].short_tokens};
+    if (inputs->drafter)
+        add_drafter_limits(&inputs->drafter->config, &limits);
+    return limits;
 }
 
 /* Returns the FLOPs of this rank's matrices in all layers for one token. A spec describes a weight
@@ -138,6 +161,21 @@ static double token_flops(const ls_model *model) {
                      (is_experts ? model->config->experts.top_k : spec->stack);
     }
     return flops;
+}
+
+static ls_drafter_work drafter_work(const ls_shard *shard) {
+    const ls_model *model = &shard->drafter.model;
+    ls_expert_config experts = model->config->experts;
+    double routed_share = experts.count ? (double)experts.top_k / experts.count : 0;
+    ls_matrix fc = model->config->draft_head.kind == LS_EAGLE3_HEAD ? model->draft_head.projection
+                                                                    : (ls_matrix){0};
+    return (ls_drafter_work){.bytes = (double)(model->streamed_bytes - ls_matrix_bytes(fc)) +
+                                      routed_share * (double)model->expert_bytes,
+                             .token_flops =
+                                 token_flops(model) + 2.0 * model->head.rows * model->head.columns,
+                             .cache_share = (double)ls_drafter_page_bytes(&shard->drafter) /
+                                            (double)ls_page_bytes(&shard->model),
+                             .layers = model->config->layers};
 }
 
 /* The most pages that a rank could ever use: a full batch at the longest context, plus the pages
@@ -164,7 +202,8 @@ static ls_budget size_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank
     ls_shard_init(&shard, inputs, &plan->limits, rank);
     ls_shard_lay_out(&shard, plan->pages, plan->host_pages);
     ls_heads heads = shard.model.heads;
-    size_t page_bytes = ls_page_bytes(&shard.model);
+    size_t drafter_page_bytes = inputs->drafter ? ls_drafter_page_bytes(&shard.drafter) : 0;
+    size_t page_bytes = ls_page_bytes(&shard.model) + drafter_page_bytes;
     size_t scratch_bytes = shard.scratch.used_bytes + shard.all_reduce.used_bytes +
                            (inputs->on_gpu ? 0 : shard.staging.used_bytes);
     const ls_step_limits *limits = &plan->limits;
@@ -176,6 +215,8 @@ static ls_budget size_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank
         plan->parameters = ls_count_parameters(&shard.model.specs);
         plan->sequence_parallel_tokens = shard.model.sequence_parallel_tokens;
         plan->weight_format = ls_main_weight_format(&shard.model.specs);
+        if (inputs->drafter)
+            plan->drafter = drafter_work(&shard);
     }
     plan->ranks[rank] =
         (ls_rank_summary){.first_query_head = heads.query.first,
@@ -183,6 +224,7 @@ static ls_budget size_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank
                           .first_kv_head = heads.kv.first,
                           .kv_heads = heads.kv.count,
                           .weight_bytes = shard.weights.used_bytes,
+                          .drafter_weight_bytes = shard.drafter_weight_bytes,
                           .cache_bytes = shard.cache.used_bytes,
                           .scratch_bytes = scratch_bytes,
                           .offload_bytes = shard.offload.used_bytes,
@@ -452,7 +494,7 @@ ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) 
                         .samples = config->samples, /* the checkpoint's do_sample */
                         .max_new_tokens = config->max_new_tokens,
                         .on_gpu = inputs->on_gpu,
-                        .drafter = plan->limits.drafts > 0 ? "ngram" : "off",
+                        .drafter = ls_drafter_name(&inputs->settings, inputs->drafter),
                         .most_draft_tokens = plan->limits.drafts,
                         .max_context = plan->context_tokens,
                         .max_batch = plan->limits.slots,

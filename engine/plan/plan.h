@@ -7,6 +7,13 @@
 #include "engine/runtime/shard.h"
 #include "lockstep/plan.h"
 
+/* What one pass of a model drafter does on a rank. */
+typedef struct {
+    double bytes, token_flops; /* of its matrices, with the output head */
+    double cache_share;        /* the size of its KV cache, as a fraction of its target's */
+    int layers;
+} ls_drafter_work;
+
 /* Page counts are per rank. All ranks get the same count, set by the one with the least room. */
 typedef struct {
     ls_step_limits limits;
@@ -18,6 +25,7 @@ typedef struct {
     int64_t parameters;
     ls_weight_format weight_format; /* of most of the layers' weights */
     int sequence_parallel_tokens;   /* the fewest rows of a prefill step that sends bf16 */
+    ls_drafter_work drafter;        /* all zeros unless a model drafts */
     ls_rank_summary *ranks;
 } ls_plan;
 

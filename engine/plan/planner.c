@@ -12,6 +12,8 @@
 struct ls_planner {
     ls_location location;
     ls_config config;
+    ls_draft_choice draft_choice;
+    ls_draft_model drafter; /* if that choice is a model */
 };
 
 struct ls_deployment {
@@ -24,6 +26,18 @@ struct ls_deployment {
     ls_error why_it_does_not_fit;
 };
 
+static bool read_drafter_config(ls_planner *planner, const ls_settings *settings, ls_error *error) {
+    planner->draft_choice = ls_draft_choice_of(settings);
+    if (!ls_wants_draft_model(settings))
+        return true;
+    if (planner->draft_choice == LS_DRAFT_SEPARATE &&
+        !ls_hub_locate(settings->draft, LS_HUB_CONFIG, /* refresh */ false, settings->progress,
+                       &planner->drafter.location, error))
+        return ls_fail_to_locate_drafter(error);
+    return ls_draft_model_read_config(&planner->drafter, planner->draft_choice, &planner->config,
+                                      error);
+}
+
 ls_planner *ls_planner_create(const ls_settings *settings, ls_error *error) {
     if (!settings->model) {
         ls_error_set(error, "the settings need a model: a Hugging Face folder or hub name");
@@ -32,7 +46,8 @@ ls_planner *ls_planner_create(const ls_settings *settings, ls_error *error) {
     ls_planner *planner = ls_alloc(1, sizeof *planner);
     if (ls_hub_locate(settings->model, LS_HUB_CONFIG, /* refresh */ false, settings->progress,
                       &planner->location, error) &&
-        ls_config_load(planner->location.folder, settings->reshaping, &planner->config, error))
+        ls_config_load(planner->location.folder, settings->reshaping, &planner->config, error) &&
+        read_drafter_config(planner, settings, error))
         return planner;
     ls_planner_destroy(planner);
     return NULL;
@@ -41,6 +56,7 @@ ls_planner *ls_planner_create(const ls_settings *settings, ls_error *error) {
 void ls_planner_destroy(ls_planner *planner) {
     if (!planner)
         return;
+    ls_draft_model_free(&planner->drafter);
     ls_config_free(&planner->config);
     free(planner);
 }
@@ -73,6 +89,11 @@ static ls_deployment *create_unplanned(const ls_planner *planner, const ls_setti
         ls_error_set(error, "a plan needs at least 1 rank, not %d", ranks);
         return NULL;
     }
+    bool has_drafter = ls_wants_draft_model(settings);
+    if (has_drafter && ls_draft_choice_of(settings) != planner->draft_choice) {
+        ls_error_set(error, "a plan's model drafter must be given to ls_planner_create too");
+        return NULL;
+    }
     ls_deployment *self = ls_alloc(1, sizeof *self);
     self->config = planner->config;
     if (!ls_check_setting_ranges(settings, error) ||
@@ -85,6 +106,7 @@ static ls_deployment *create_unplanned(const ls_planner *planner, const ls_setti
         self->available_bytes[rank] =
             device_bytes - LS_MIN(nccl_peer_bytes(settings, ranks), device_bytes);
     self->inputs = (ls_plan_inputs){.config = &self->config,
+                                    .drafter = has_drafter ? &planner->drafter : NULL,
                                     .settings = *settings,
                                     .on_gpu = settings->device != LS_DEVICE_CPU,
                                     .ranks = ranks,

@@ -15,11 +15,14 @@ typedef struct {
     /* What a step with drafts adds: a time, a time for each layer, and a share of one row's step.
      */
     double drafting_s, drafting_layer_s, drafting_share;
+    /* What a model drafter's pass adds to its roofline: a time, and a time for each layer. */
+    double drafter_pass_s, drafter_layer_s;
 } decode_rates;
 
 /* The matrices' rates follow the times of the linear kernel for 1 to 64 tokens, in bf16 and in 4
  * bits. A step with drafts lacks the kernels that are fused for one row. After it, the GPU is idle
- * until the host has committed it and launched the next; that time and the links' rate are assumed.
+ * until the host has committed it and launched the next; that time, the links' rate and a model
+ * drafter's times are assumed.
  */
 static const decode_rates gpu_rates = {.matrices = {.bytes = 3e12, .flops = 320e12},
                                        .attention = {.bytes = 2.9e12, .flops = 150e12},
@@ -27,7 +30,9 @@ static const decode_rates gpu_rates = {.matrices = {.bytes = 3e12, .flops = 320e
                                        .layer_s = 15e-6,
                                        .logit_s = 0.03e-9,
                                        .drafting_s = 150e-6,
-                                       .drafting_layer_s = 5e-6};
+                                       .drafting_layer_s = 5e-6,
+                                       .drafter_pass_s = 30e-6,
+                                       .drafter_layer_s = 20e-6};
 
 static decode_rates cpu_rates(double flops_per_byte) {
     const double bytes_per_s = 75e9, attention_share = 0.8;
@@ -36,7 +41,8 @@ static decode_rates cpu_rates(double flops_per_byte) {
                           .attention = {attention_share * peak.bytes, attention_share * peak.flops},
                           .sent_bytes_per_s = 10e9,
                           .logit_s = 2e-9,
-                          .drafting_share = 0.08};
+                          .drafting_share = 0.08,
+                          .drafter_layer_s = 10e-6};
 }
 
 /* Sets the costs of attention, which runs at `rates`. All layers see a context's first token, and
@@ -56,22 +62,29 @@ static void set_attention_costs(const ls_plan_inputs *inputs, const ls_plan *pla
     costs->attending[LS_SLIDING_WINDOW] = (work[0].flops - full.flops) / rates.flops;
 }
 
+/* The roofline has a round corner, because kernels overlap reading and computing only in part. */
+static double matrices_s(ls_work work, const decode_rates *rates) {
+    return hypot(work.bytes / rates->matrices.bytes, work.flops / rates->matrices.flops);
+}
+
 ls_step_costs ls_estimate_step_costs(const ls_plan_inputs *inputs, const ls_plan *plan,
                                      double cpu_flops_per_byte) {
     const ls_config *config = inputs->config;
     int rank = ls_busiest_rank(plan, inputs->ranks);
     decode_rates rates = inputs->on_gpu ? gpu_rates : cpu_rates(cpu_flops_per_byte);
     double sample_s = rates.logit_s * config->vocabulary / inputs->ranks;
+    ls_drafter_work drafter = plan->drafter;
     ls_step_costs costs = {0};
     for (int rows = 1; rows <= LS_MAX_SPECULATIVE_ROWS; rows++) {
         ls_cost cost = ls_step_cost(inputs, plan, rank, (ls_load){.sequences = rows, .tokens = 1});
-        /* The roofline has a round corner, because kernels overlap reading and computing only in
-         * part. */
-        double matrices_s = hypot(cost.matrices.bytes / rates.matrices.bytes,
-                                  cost.matrices.flops / rates.matrices.flops);
-        costs.rows[rows] = matrices_s + cost.sent_bytes / rates.sent_bytes_per_s +
+        costs.rows[rows] = matrices_s(cost.matrices, &rates) +
+                           cost.sent_bytes / rates.sent_bytes_per_s +
                            config->layers * rates.layer_s + rows * sample_s;
+        costs.drafter_rows[rows] =
+            matrices_s((ls_work){drafter.bytes, rows * drafter.token_flops}, &rates) +
+            rates.drafter_pass_s + drafter.layers * rates.drafter_layer_s + rows * sample_s;
     }
+    costs.drafter_attention = drafter.cache_share;
     costs.drafting = rates.drafting_s + config->layers * rates.drafting_layer_s +
                      rates.drafting_share * costs.rows[1];
     set_attention_costs(inputs, plan, rank, rates.attention, &costs);

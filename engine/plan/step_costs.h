@@ -7,7 +7,7 @@
 #include "engine/plan/plan.h"
 #include "engine/schedule/draft_policy.h"
 
-/* Returns the costs of the busiest rank, without a model drafter's. `cpu_flops_per_byte` is
+/* Returns the costs of the busiest rank. `cpu_flops_per_byte` is
  * ls_device's, and is not used on a GPU. */
 ls_step_costs ls_estimate_step_costs(const ls_plan_inputs *inputs, const ls_plan *plan,
                                      double cpu_flops_per_byte);

@@ -7,9 +7,10 @@
 #include "base/fields.h"
 #include "base/host.h"
 #include "base/numbers.h"
+#include "engine/draft/draft_model.h"
 #include "parallel/group/group.h"
 
-/* Threads, binding and the model's path may differ by node. */
+/* Threads, binding and the models' paths may differ by node. */
 bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error *error) {
     const struct {
         const char *name;
@@ -30,7 +31,8 @@ bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error
         {"--weights", settings->weights},
         {"--kv-dtype", settings->kv_type},
         {"--no-prefix-cache", settings->no_prefix_cache},
-        {"--draft", settings->draft ? ls_digest(0, settings->draft, strlen(settings->draft)) : 0},
+        {"--draft", ls_draft_choice_of(settings)},
+        {"--draft-weights", settings->draft_weights},
         {"--draft-tokens", settings->draft_tokens},
         {"--dummy-weights", settings->dummy_weights},
         {"--layers", settings->reshaping.layers},

@@ -24,6 +24,7 @@ struct ls_engine {
     ls_config config;
     ls_checkpoint *checkpoint; /* until the weights are loaded */
     uint64_t digest;           /* of the configs and, once it is open, of the checkpoint */
+    ls_draft_model drafter;    /* if the settings name one */
     ls_placement placement;
     ls_plan plan;
     /* What --kv-layout stripe would hold. It has no pages unless `plan` duplicates KV heads. */

@@ -29,6 +29,15 @@ ls_graph *ls_find_graph(const ls_graph_cache *cache, ls_graph_key key) {
     return NULL;
 }
 
+void ls_launch(ls_device *device, ls_graph *graph, void (*launch)(void *context), void *context) {
+    if (graph)
+        device->kernels->replay(device, graph);
+    else if (device->kernels->with_threads)
+        device->kernels->with_threads(device, launch, context);
+    else
+        launch(context);
+}
+
 void ls_graph_cache_free(ls_graph_cache *cache, ls_device *device) {
     for (size_t i = 0; i < cache->count; i++)
         device->kernels->destroy_graph(device, cache->items[i].graph);

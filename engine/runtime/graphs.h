@@ -7,6 +7,8 @@
 /* The parts of a step, as bits. */
 enum { LS_FORWARD_PART = 1, LS_SAMPLING_PART = 2 };
 
+enum { LS_ALL_PASSES = (1 << LS_PASSES) - 1 }; /* of the radix select, as bits */
+
 typedef struct {
     unsigned parts;
     int spans, rows; /* of the padded decode step */
@@ -32,6 +34,8 @@ ls_graph *ls_capture_graph(ls_graph_cache *cache, ls_device *device, ls_graph_ke
                            void (*launch)(void *context), void *context, ls_error *error);
 /* Returns NULL if no graph has the key. */
 ls_graph *ls_find_graph(const ls_graph_cache *cache, ls_graph_key key);
+/* Replays `graph`, or if that is NULL, submits the work eagerly by calling `launch`. */
+void ls_launch(ls_device *device, ls_graph *graph, void (*launch)(void *context), void *context);
 void ls_graph_cache_free(ls_graph_cache *cache, ls_device *device);
 
 #endif

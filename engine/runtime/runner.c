@@ -16,8 +16,6 @@
 #include "engine/model/sampler.h"
 #include "engine/runtime/step_upload.h"
 
-enum { ALL_PASSES = (1 << LS_PASSES) - 1 }; /* of the radix select, as bits */
-
 void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int ranks,
                     const ls_step_limits *limits) {
     *runner = (ls_runner){.limits = *limits, .on_gpu = on_gpu, .sampling.ranks = ranks};
@@ -26,7 +24,11 @@ void ls_runner_init(ls_runner *runner, const ls_model *model, bool on_gpu, int r
 
 /* Returns the largest sizes that the kernels will be given, from which their workspace is sized. */
 static ls_limits kernel_limits(const ls_runner *runner) {
-    return ls_pass_limits(runner->pass.model, runner->limits.rows, runner->limits.samples);
+    ls_limits limits =
+        ls_pass_limits(runner->pass.model, runner->limits.rows, runner->limits.samples);
+    if (runner->drafter)
+        ls_drafter_raise_limits(runner->drafter, &limits);
+    return limits;
 }
 
 /* Sets the sampling kernels' operands for this rank's vocabulary shard, and places their buffers.
@@ -67,12 +69,13 @@ static void lay_out_page_tables(ls_runner *runner, ls_arena *scratch) {
 
 void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) {
     ls_limits limits = kernel_limits(runner);
+    ls_limits own_limits = ls_pass_limits(runner->pass.model, limits.rows, limits.spans);
     ls_step_shape largest = ls_largest_step(&runner->limits);
     size_t step_bytes = ls_step_at(NULL, &largest).bytes;
     size_t workspace_bytes =
         runner->on_gpu ? ls_cuda_workspace_bytes(&limits) : ls_cpu_workspace_bytes(&limits);
 
-    ls_pass_lay_out(&runner->pass, &limits, scratch);
+    ls_pass_lay_out(&runner->pass, &own_limits, scratch);
     lay_out_sampling(runner, scratch, staging);
     runner->workspace = ls_arena_alloc(scratch, workspace_bytes, 1);
     runner->step = ls_arena_alloc(scratch, step_bytes, 1);
@@ -88,18 +91,13 @@ void ls_runner_lay_out(ls_runner *runner, ls_arena *scratch, ls_arena *staging) 
  * before to the phase that it names. */
 static void run_forward(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_step step = ls_step_at(runner->step, shape);
-    ls_batch batch = {.row_count = shape->rows,
-                      .span_count = shape->spans,
-                      .decode_spans = shape->decode_spans,
-                      .draft_rows = shape->draft_rows,
-                      .most_drafts = shape->most_drafts,
-                      .rows = step.rows,
-                      .spans = step.spans,
-                      .host_spans = ls_step_at(runner->staged_steps[fence], shape).spans,
-                      .page_table = runner->page_table,
-                      .table_width = ls_local_table_width(runner),
-                      .stripe = {.cp_size = runner->limits.cp_size,
-                                 .cp_rank = runner->pass.model->heads.cp_rank}};
+    ls_batch batch = ls_batch_of_shape(shape);
+    batch.rows = step.rows;
+    batch.spans = step.spans;
+    batch.host_spans = ls_step_at(runner->staged_steps[fence], shape).spans;
+    batch.page_table = runner->page_table;
+    batch.table_width = ls_local_table_width(runner);
+    batch.stripe = (ls_stripe){runner->limits.cp_size, runner->pass.model->heads.cp_rank};
     ls_pass *pass = &runner->pass;
     ls_end_phase(pass, LS_HOST);
     /* Without a list, every row is sampled. */
@@ -155,7 +153,7 @@ static ls_graph_key graph_key(const step_parts *work) {
 
 /* A graph with filters has every pass of the radix select, so that it serves any samples. */
 static ls_graph *capture(step_parts work, ls_error *error) {
-    work.shape.passes = work.shape.filters ? ALL_PASSES : 0;
+    work.shape.passes = work.shape.filters ? LS_ALL_PASSES : 0;
     work.shape.dummy_prefill = false;
     return ls_capture_graph(&work.runner->graphs, work.runner->pass.device, graph_key(&work),
                             launch_eagerly, &work, error);
@@ -174,12 +172,7 @@ static void launch(step_parts work) {
         if (!graph && work.shape.timed)
             graph = capture(work, &(ls_error){0});
     }
-    if (graph)
-        device->kernels->replay(device, graph);
-    else if (device->kernels->with_threads)
-        device->kernels->with_threads(device, launch_eagerly, &work);
-    else
-        launch_eagerly(&work);
+    ls_launch(device, graph, launch_eagerly, &work);
 }
 
 /* For top logprobs and beam search: gathers each rank's highest logits, and downloads them. */
@@ -195,7 +188,8 @@ static void download_top_logits(ls_runner *runner, int fence, const ls_step_shap
                               bytes * sampling.ranks);
 }
 
-/* Downloads the step's results, and marks its end with the fence. */
+/* Downloads the step's results, and marks its end with the fence. A model drafter then works while
+ * the host takes its turn. */
 static void download_results(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_device *device = runner->pass.device;
     const ls_kernels *kernels = device->kernels;
@@ -208,10 +202,24 @@ static void download_results(ls_runner *runner, int fence, const ls_step_shape *
         kernels->download(device, runner->staged_clocks[fence], runner->pass.clocks,
                           LS_PHASES * sizeof(uint64_t));
     kernels->signal(device, fence);
+    if (runner->drafter)
+        ls_drafter_follow(runner->drafter);
+}
+
+/* Uploads the step, and has the model drafter supply the drafts that the step wants from it. */
+static void upload_and_draft(ls_runner *runner, int fence, const ls_step_shape *shape) {
+    ls_device *device = runner->pass.device;
+    /* The previous step's transfers still read their lists of pages. */
+    device->kernels->join_transfers(device);
+    if (runner->drafter)
+        ls_drafter_start_step(runner->drafter, fence, runner->staged_steps[fence], shape);
+    ls_upload_step(runner, fence, shape);
+    if (runner->drafter)
+        ls_drafter_propose(runner->drafter, fence, runner->staged_steps[fence], shape);
 }
 
 void ls_runner_start_forward(ls_runner *runner, int fence, const ls_step_shape *shape) {
-    ls_upload_step(runner, fence, shape);
+    upload_and_draft(runner, fence, shape);
     launch((step_parts){runner, fence, *shape, LS_FORWARD_PART});
 }
 
@@ -235,7 +243,7 @@ void ls_runner_start(ls_runner *runner, int fence, const ls_step_shape *shape) {
         ls_runner_start_sampling(runner, fence, shape, /* masks */ NULL, 0);
         return;
     }
-    ls_upload_step(runner, fence, shape);
+    upload_and_draft(runner, fence, shape);
     launch((step_parts){runner, fence, *shape, LS_FORWARD_PART | LS_SAMPLING_PART});
     download_results(runner, fence, shape);
 }
@@ -256,7 +264,7 @@ bool ls_runner_drain(ls_runner *runner, int fence, ls_error *error) {
 /* Captures the untimed graphs of one padded shape, after running it eagerly on padding rows. */
 static bool capture_shape(ls_runner *runner, ls_step_shape shape, ls_error *error) {
     shape.filters = true;
-    shape.passes = ALL_PASSES;
+    shape.passes = LS_ALL_PASSES;
     ls_step staged = ls_step_at(runner->staged_steps[0], &shape);
     ls_pad_step(&staged, &shape, 0, 0);
     ls_runner_start(runner, 0, &shape);
@@ -300,6 +308,9 @@ static void warm_up_collectives(ls_runner *runner) {
     ls_collectives *collectives = ls_library_collectives(pass->collectives);
     size_t rows = runner->limits.rows, samples = runner->limits.samples;
     all_reduce_every_size(collectives, pass->residual, rows * model->head.columns, LS_SUM_FLOAT);
+    if (runner->drafter) /* its rows may be wider */
+        all_reduce_every_size(collectives, runner->drafter->pass.residual,
+                              rows * runner->drafter->model.head.columns, LS_SUM_FLOAT);
     all_reduce_every_size(collectives, sampling->max_scores, samples, LS_MAX_FLOAT);
     all_reduce_every_size(collectives, sampling->histograms, samples * LS_BINS, LS_SUM_UINT64);
     for (size_t count = samples * LS_MAX_TOP_LOGITS; count > 0; count /= 2)
@@ -316,7 +327,8 @@ bool ls_runner_warm_up(ls_runner *runner, ls_error *notice, ls_error *error) {
         warm_up_collectives(runner);
     if (!ls_runner_drain(runner, 0, error) ||
         !ls_check_attention_kernels(&runner->pass, notice, error) ||
-        !ls_check_product_kernels(&runner->pass, notice, error))
+        !ls_check_product_kernels(&runner->pass, notice, error) ||
+        (runner->drafter && !ls_drafter_warm_up(runner->drafter, notice, error)))
         return false;
     return !device->kernels->begin_graph || capture_graphs(runner, error);
 }

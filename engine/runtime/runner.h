@@ -4,12 +4,14 @@
 #ifndef LOCKSTEP_ENGINE_RUNTIME_RUNNER_H
 #define LOCKSTEP_ENGINE_RUNTIME_RUNNER_H
 
+#include "engine/draft/drafter.h"
 #include "engine/model/pass.h"
 #include "engine/runtime/graphs.h"
 #include "engine/schedule/step.h"
 
 typedef struct {
     ls_pass pass;
+    ls_drafter *drafter; /* NULL unless a model drafts; the shard owns it */
     ls_step_limits limits;
     ls_sampling sampling;
     bool on_gpu;

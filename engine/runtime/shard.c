@@ -15,6 +15,10 @@ void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_
      * samples from its own vocabulary shard only. */
     ls_runner_init(&shard->runner, &shard->model, inputs->on_gpu,
                    inputs->settings.shard_of ? 1 : inputs->ranks, limits);
+    if (!inputs->drafter)
+        return;
+    ls_drafter_init(&shard->drafter, inputs->drafter, &settings, &shard->runner.pass, limits);
+    shard->runner.drafter = &shard->drafter;
 }
 
 /* Arena indices, in the order of allocation. The all-reduce arena comes first because allocating it
@@ -40,6 +44,7 @@ static ls_arena *arena_at(ls_shard *shard, int index) {
 
 void ls_shard_free(ls_shard *shard) {
     ls_device *device = shard->runner.pass.device;
+    ls_drafter_free(&shard->drafter);
     ls_runner_free(&shard->runner);
     for (int i = 0; i < ARENAS; i++) {
         const ls_arena *arena = arena_at(shard, i);
@@ -57,21 +62,24 @@ void ls_shard_free(ls_shard *shard) {
     *shard = (ls_shard){0};
 }
 
-/* Places `pages` KV cache pages in the arena, and returns the kernels' description of them. */
-static ls_page_pool lay_out_pool(const ls_model *model, ls_arena *arena, int pages) {
-    ls_page_pool pool = ls_cache_shape(model, pages);
-    pool.data = ls_arena_alloc(arena, pages, ls_page_bytes(model));
-    return pool;
-}
-
 void ls_shard_lay_out(ls_shard *shard, int pages, int host_pages) {
     for (int i = 0; i < ARENAS; i++)
         arena_at(shard, i)->used_bytes = 0;
+    ls_drafter *drafter = shard->runner.drafter;
     ls_model_lay_out(&shard->model, &shard->weights);
+    size_t target_bytes = shard->weights.used_bytes;
+    if (drafter)
+        ls_model_lay_out(&drafter->model, &shard->weights);
+    shard->drafter_weight_bytes = shard->weights.used_bytes - target_bytes;
     ls_runner_lay_out(&shard->runner, &shard->scratch, &shard->staging);
     ls_pass_lay_out_all_reduce(&shard->runner.pass, shard->runner.limits.rows, &shard->all_reduce);
-    shard->runner.pass.cache = lay_out_pool(&shard->model, &shard->cache, pages);
-    shard->runner.offload = lay_out_pool(&shard->model, &shard->offload, host_pages);
+    shard->runner.pass.cache = ls_lay_out_page_pool(&shard->model, &shard->cache, pages);
+    shard->runner.offload = ls_lay_out_page_pool(&shard->model, &shard->offload, host_pages);
+    if (!drafter)
+        return;
+    ls_drafter_lay_out(drafter, &shard->runner.sampling, &shard->scratch, &shard->staging,
+                       &shard->all_reduce);
+    ls_drafter_lay_out_cache(drafter, &shard->cache, pages, &shard->offload, host_pages);
 }
 
 bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *collectives,
@@ -90,7 +98,7 @@ bool ls_shard_allocate(ls_shard *shard, ls_device *device, ls_collectives *colle
             return false;
     }
     ls_shard_lay_out(shard, shard->runner.pass.cache.pages, shard->runner.offload.pages);
-    return true;
+    return !shard->runner.drafter || ls_drafter_attach(&shard->drafter, error);
 }
 
 /* It writes 0xff bytes, which are NaNs as floats, so that no code can come to rely on fresh memory

@@ -8,7 +8,8 @@
 /* The inputs from which all memory sizes follow. */
 typedef struct {
     const ls_config *config;
-    ls_checkpoint *checkpoint; /* NULL until it has been opened */
+    ls_checkpoint *checkpoint;     /* NULL until it has been opened */
+    const ls_draft_model *drafter; /* NULL unless a model drafts */
     ls_settings settings;
     bool on_gpu;
     int ranks;
@@ -19,8 +20,10 @@ typedef struct {
 typedef struct {
     ls_model model;
     ls_runner runner;
+    ls_drafter drafter;                           /* in use if `runner.drafter` is set */
     ls_arena weights, cache, scratch, all_reduce; /* device memory */
     ls_arena staging, offload;                    /* host memory */
+    size_t drafter_weight_bytes;                  /* of `weights` */
 } ls_shard;
 
 /* Describes the rank's part of the model, without any device memory yet. The shard points into

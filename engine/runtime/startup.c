@@ -36,30 +36,41 @@ static void report_only_notices(void *context, const char *what, uint64_t done, 
         progress->report(progress->context, what, done, total);
 }
 
-/* Collective. Finds or downloads the model's files that `parts` (LS_HUB_ flags) names, and sets
- * self->location. Rank 0 goes first and chooses the repository's commit, which the others then use.
+/* Collective. Finds or downloads a model's files that `parts` (LS_HUB_ flags) names, and sets
+ * `location`. Rank 0 goes first and chooses the repository's commit, which the others then use.
  * So where the ranks share a download cache, rank 0 does all the downloading. */
-static bool fetch_model(ls_engine *self, unsigned parts, ls_error *error) {
+static bool fetch(ls_engine *self, const char *model, unsigned parts, ls_location *location,
+                  ls_error *error) {
     const ls_settings *settings = &self->settings;
     bool is_rank0 = ls_group_self(self->job)->rank == 0;
     ls_group_expect_progress(self->job, false); /* downloads have timeouts of their own */
-    bool ok = !is_rank0 || ls_hub_locate(settings->model, parts, false, settings->progress,
-                                         &self->location, error);
+    bool ok = !is_rank0 || ls_hub_locate(model, parts, false, settings->progress, location, error);
     if (!ls_group_all_ok(self->job, ok, error))
         return false;
-    ls_group_broadcast(self->job, self->location.commit, sizeof self->location.commit);
+    ls_group_broadcast(self->job, location->commit, sizeof location->commit);
     ls_progress notices = {report_only_notices, &self->settings.progress};
-    ok = is_rank0 || ls_hub_locate(settings->model, parts & ~LS_HUB_TOKENIZER, false, notices,
-                                   &self->location, error);
+    ok = is_rank0 ||
+         ls_hub_locate(model, parts & ~LS_HUB_TOKENIZER, false, notices, location, error);
     /* Another replica's leader needs the tokenizer only for grammars, so it may go without. */
     if (ok && !is_rank0 && (parts & LS_HUB_TOKENIZER) && ls_group_self(self->group)->rank == 0) {
-        ls_location same_commit = self->location;
-        ls_hub_locate(settings->model, LS_HUB_TOKENIZER, false, notices, &same_commit,
-                      &(ls_error){0});
+        ls_location same_commit = *location;
+        ls_hub_locate(model, LS_HUB_TOKENIZER, false, notices, &same_commit, &(ls_error){0});
     }
     ok = ls_group_all_ok(self->job, ok, error);
     ls_group_expect_progress(self->job, true);
     return ok;
+}
+
+static bool fetch_model(ls_engine *self, unsigned parts, ls_error *error) {
+    return fetch(self, self->settings.model, parts, &self->location, error);
+}
+
+/* An MTP head lies in the model's own files. */
+static bool fetch_drafter(ls_engine *self, unsigned parts, ls_error *error) {
+    if (ls_draft_choice_of(&self->settings) == LS_DRAFT_SEPARATE)
+        return fetch(self, self->settings.draft, parts, &self->drafter.location, error);
+    self->drafter.location = self->location;
+    return true;
 }
 
 /* The tensor-parallel size: a replica's ranks, or the number that --shard-of imitates. */
@@ -86,6 +97,22 @@ static bool read_config(ls_engine *self, ls_error *error) {
     self->digest = ls_digest_config(folder, self->config.quantisation.file);
     return ls_group_all_ok(self->job, ok, error) &&
            ls_agree_on_digest(self->job, "configs", folder, self->digest, error);
+}
+
+/* Collective. Does the same for a model drafter, if there is one. Its digest is only compared
+ * between the ranks: a drafter changes no answer. */
+static bool read_drafter_config(ls_engine *self, ls_error *error) {
+    if (!ls_wants_draft_model(&self->settings))
+        return true;
+    if (!fetch_drafter(self, LS_HUB_CONFIG, error))
+        return ls_fail_to_locate_drafter(error);
+    ls_draft_model *drafter = &self->drafter;
+    const char *folder = drafter->location.folder;
+    bool ok = ls_draft_model_read_config(drafter, ls_draft_choice_of(&self->settings),
+                                         &self->config, error);
+    return ls_group_all_ok(self->job, ok, error) &&
+           ls_agree_on_digest(self->job, "configs", folder,
+                              ls_digest_config(folder, drafter->config.quantisation.file), error);
 }
 
 /* Collective. Fills in the engine's public summary from the plan and from every rank's placement.
@@ -147,6 +174,8 @@ static bool plan_memory(ls_engine *self, ls_error *error) {
     size_t *available_bytes = gather_available_bytes(self);
     ls_plan_inputs inputs = {.config = &self->config,
                              .checkpoint = self->checkpoint,
+                             .drafter =
+                                 ls_wants_draft_model(&self->settings) ? &self->drafter : NULL,
                              .settings = self->settings,
                              .on_gpu = self->placement.on_gpu,
                              .ranks = tensor_parallel_size(self),
@@ -178,6 +207,21 @@ static bool plan_memory(ls_engine *self, ls_error *error) {
     return true;
 }
 
+/* Collective. Downloads and opens a model drafter's checkpoint, if there is one. Only rank 0 has
+ * the tokenizers. */
+static bool open_drafter(ls_engine *self, ls_error *error) {
+    if (!ls_wants_draft_model(&self->settings))
+        return true;
+    if (!fetch_drafter(self, LS_HUB_TOKENIZER | LS_HUB_WEIGHTS, error))
+        return ls_fail_in("--draft", error);
+    uint64_t digest = 0;
+    bool ok = (ls_group_self(self->job)->rank > 0 ||
+               ls_check_same_tokens(&self->drafter, self->location.folder, error)) &&
+              ls_draft_model_open(&self->drafter, &digest, error);
+    return ls_group_all_ok(self->job, ok, error) &&
+           ls_agree_on_digest(self->job, "weights", self->drafter.location.folder, digest, error);
+}
+
 /* Collective. Downloads and opens the checkpoint, plans again with it, and checks its tensors. */
 static bool open_checkpoint(ls_engine *self, ls_error *error) {
     if (!fetch_model(self, LS_HUB_TOKENIZER | LS_HUB_WEIGHTS, error))
@@ -185,7 +229,8 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
     self->checkpoint = ls_checkpoint_open(self->location.folder, error);
     bool ok = self->checkpoint && ls_checkpoint_digest(self->checkpoint, &self->digest, error);
     if (!ls_group_all_ok(self->job, ok, error) ||
-        !ls_agree_on_digest(self->job, "weights", self->location.folder, self->digest, error))
+        !ls_agree_on_digest(self->job, "weights", self->location.folder, self->digest, error) ||
+        !open_drafter(self, error))
         return false;
 
     /* If the config ties the LM head to the embedding, but the checkpoint stores a different head,
@@ -206,6 +251,9 @@ static bool open_checkpoint(ls_engine *self, ls_error *error) {
     ok = ls_weights_check(&self->shard.model, &stored_type, error);
     if (stored_type == LS_FP16 || stored_type == LS_FP32)
         self->summary.rounded_from = stored_type == LS_FP16 ? "fp16" : "fp32";
+    if (ok && self->drafter.checkpoint)
+        ok = ls_weights_check(&self->shard.drafter.model, &stored_type, error) ||
+             ls_fail_in("--draft", error);
     return ls_group_all_ok(self->job, ok, error);
 }
 
@@ -231,6 +279,7 @@ ls_engine *ls_engine_create(ls_group *group, const ls_settings *settings, ls_err
     self->settings = *settings;
     bool ok = ls_agree_on_settings(group, settings, error) && join_replica(self, error) &&
               fetch_model(self, LS_HUB_CONFIG, error) && read_config(self, error) &&
+              read_drafter_config(self, error) &&
               ls_place_rank(self->group, settings, &self->placement, error) &&
               plan_memory(self, error) &&
               (settings->dummy_weights ||
@@ -251,6 +300,19 @@ static void report_loading(void *context, const char *what, uint64_t done, uint6
         progress.report(progress.context, what, done, total);
 }
 
+static bool load_weights(ls_engine *self, const ls_model *model, ls_error *error) {
+    ls_device *device = self->placement.device;
+    ls_progress progress = {report_loading, self};
+    if (self->settings.dummy_weights)
+        return ls_dummy_weights_load(model, device, progress, error);
+    /* Quantising runs on OpenMP's default number of threads, which belongs to our caller. */
+    int callers_threads = omp_get_max_threads();
+    omp_set_num_threads(self->placement.threads);
+    bool ok = ls_weights_load(model, device, progress, error);
+    omp_set_num_threads(callers_threads);
+    return ok;
+}
+
 static bool allocate_and_load_weights(ls_engine *self, ls_error *error) {
     ls_shard *shard = &self->shard;
     ls_device *device = self->placement.device;
@@ -260,15 +322,9 @@ static bool allocate_and_load_weights(ls_engine *self, ls_error *error) {
      * so that a shortage shows at start-up. */
     if (!self->placement.on_gpu && self->settings.kv_bytes > 0)
         ls_shard_prefault(shard);
-    ls_progress progress = {report_loading, self};
-    if (self->settings.dummy_weights)
-        return ls_dummy_weights_load(&shard->model, device, progress, error);
-    /* Quantising runs on OpenMP's default number of threads, which belongs to our caller. */
-    int callers_threads = omp_get_max_threads();
-    omp_set_num_threads(self->placement.threads);
-    bool ok = ls_weights_load(&shard->model, device, progress, error);
-    omp_set_num_threads(callers_threads);
-    return ok;
+    return load_weights(self, &shard->model, error) &&
+           (!shard->runner.drafter || load_weights(self, &shard->drafter.model, error) ||
+            ls_fail_in("--draft", error));
 }
 
 /* Collective. Each replica has read all the weights, so each finds their digest by itself. */
@@ -314,11 +370,12 @@ static ls_draft_settings draft_settings(const ls_engine *self) {
                              .settings = self->settings,
                              .on_gpu = self->placement.on_gpu,
                              .ranks = tensor_parallel_size(self)};
-    return (ls_draft_settings){.source = LS_DRAFTS_FROM_NGRAMS,
-                               .fixed_length = self->settings.draft_tokens > 0,
-                               .acceptance = self->settings.draft_acceptance,
-                               .costs = ls_estimate_step_costs(
-                                   &inputs, &self->plan, self->placement.device->flops_per_byte)};
+    return (ls_draft_settings){
+        .source = self->shard.runner.drafter ? LS_DRAFTS_FROM_MODEL : LS_DRAFTS_FROM_NGRAMS,
+        .fixed_length = self->settings.draft_tokens > 0,
+        .acceptance = self->settings.draft_acceptance,
+        .costs =
+            ls_estimate_step_costs(&inputs, &self->plan, self->placement.device->flops_per_byte)};
 }
 
 /* Collective. Creates a scheduler on each replica's leader. With several replicas, it also connects
@@ -365,6 +422,8 @@ bool ls_engine_load_with_digest(ls_engine *engine, uint64_t *digest, ls_error *e
         return false;
     ls_checkpoint_close(engine->checkpoint);
     engine->checkpoint = engine->shard.model.specs.checkpoint = NULL;
+    ls_checkpoint_close(engine->drafter.checkpoint);
+    engine->drafter.checkpoint = engine->shard.drafter.model.specs.checkpoint = NULL;
     engine->stage = LS_LOADED;
     return true;
 }
@@ -393,6 +452,7 @@ void ls_engine_destroy(ls_engine *engine) {
     ls_plan_free(&engine->striped_plan);
     ls_tokenizer_destroy(engine->tokenizer);
     free(engine->masks);
+    ls_draft_model_free(&engine->drafter);
     ls_config_free(&engine->config);
     ls_group_expect_progress(engine->job, false);
     ls_group_release(engine->job);

@@ -46,38 +46,42 @@ static int localise_moves(const ls_runner *runner, ls_page_move *moves, int coun
     return kept;
 }
 
+void ls_update_pages(ls_device *device, const ls_step *step, const ls_step_shape *counts,
+                     int32_t *page_table, ls_page_pool cache, ls_page_pool offload) {
+    const ls_kernels *kernels = device->kernels;
+    if (counts->page_writes > 0)
+        kernels->scatter(device, (uint32_t *)page_table, step->page_writes, counts->page_writes);
+    if (counts->copies > 0)
+        kernels->copy_pages(device, cache, step->copies, counts->copies);
+    if (counts->swap_ins > 0)
+        kernels->transfer_pages(device, offload, cache, step->swap_ins, counts->swap_ins);
+    if (counts->swap_outs > 0)
+        kernels->transfer_pages(device, cache, offload, step->swap_outs, counts->swap_outs);
+}
+
 void ls_upload_step(ls_runner *runner, int fence, const ls_step_shape *shape) {
     ls_device *device = runner->pass.device;
     const ls_kernels *kernels = device->kernels;
     const ls_sampling *sampling = &runner->sampling;
     ls_step staged = ls_step_at(runner->staged_steps[fence], shape);
     ls_step step = ls_step_at(runner->step, shape);
-    int page_writes = localise_page_writes(runner, staged.page_writes, shape->page_writes);
-    int penalty_writes =
-        localise_penalty_writes(runner, staged.penalty_writes, shape->penalty_writes);
-    int copies = localise_moves(runner, staged.copies, shape->copies);
-    int swap_ins = localise_moves(runner, staged.swap_ins, shape->swap_ins);
-    int swap_outs = localise_moves(runner, staged.swap_outs, shape->swap_outs);
+    ls_step_shape local = {
+        .page_writes = localise_page_writes(runner, staged.page_writes, shape->page_writes),
+        .penalty_writes =
+            localise_penalty_writes(runner, staged.penalty_writes, shape->penalty_writes),
+        .copies = localise_moves(runner, staged.copies, shape->copies),
+        .swap_ins = localise_moves(runner, staged.swap_ins, shape->swap_ins),
+        .swap_outs = localise_moves(runner, staged.swap_outs, shape->swap_outs)};
 
-    kernels->join_transfers(device); /* the previous step's transfers still read `runner->step` */
     kernels->upload(device, runner->step, runner->staged_steps[fence], step.bytes);
-    if (page_writes > 0)
-        kernels->scatter(device, (uint32_t *)runner->page_table, step.page_writes, page_writes);
     for (int i = 0; i < shape->cleared_slots && sampling->stride > 0; i++)
         kernels->zero(device,
                       sampling->penalty_state + (size_t)staged.cleared_slots[i] * sampling->stride,
                       sampling->stride * sizeof(ls_token_penalty));
-    if (penalty_writes > 0)
+    if (local.penalty_writes > 0)
         kernels->scatter(device, (uint32_t *)sampling->penalty_state, step.penalty_writes,
-                         penalty_writes);
-    if (copies > 0)
-        kernels->copy_pages(device, runner->pass.cache, step.copies, copies);
-    if (swap_ins > 0)
-        kernels->transfer_pages(device, runner->offload, runner->pass.cache, step.swap_ins,
-                                swap_ins);
-    if (swap_outs > 0)
-        kernels->transfer_pages(device, runner->pass.cache, runner->offload, step.swap_outs,
-                                swap_outs);
+                         local.penalty_writes);
+    ls_update_pages(device, &step, &local, runner->page_table, runner->pass.cache, runner->offload);
 }
 
 void ls_upload_masks(ls_runner *runner, int fence, const uint32_t *masks, int count) {

@@ -18,4 +18,9 @@ void ls_upload_step(ls_runner *runner, int fence, const ls_step_shape *shape);
 /* Uploads this rank's shard of `count` masks over the whole vocabulary. */
 void ls_upload_masks(ls_runner *runner, int fence, const uint32_t *masks, int count);
 
+/* The part of ls_upload_step that applies an uploaded step's lists, of which `counts` has the
+ * lengths, to one page table and cache. */
+void ls_update_pages(ls_device *device, const ls_step *step, const ls_step_shape *counts,
+                     int32_t *page_table, ls_page_pool cache, ls_page_pool offload);
+
 #endif

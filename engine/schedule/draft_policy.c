@@ -74,6 +74,7 @@ static int count_worthwhile(const ls_step_costs *costs, const ls_step_limits *li
             context_cost(costs->reading, tables, span->context_tokens, span->shared_tokens) +
             context_cost(costs->attending, tables, span->context_tokens, 0);
     double plain_step = costs->rows[rows_of_step(limits, is_padded, span_count, 0)] + attention;
+    double drafter_step = costs->drafter_rows[span_count] + costs->drafter_attention * attention;
 
     double tokens = span_count, best_speed = least_speedup * tokens / plain_step;
     int best_count = 0, drafter_steps = 0;
@@ -85,7 +86,7 @@ static int count_worthwhile(const ls_step_costs *costs, const ls_step_limits *li
         if (span->drafts.from_model)
             drafter_steps = LS_MAX(drafter_steps, draft.draft_index);
         double step = costs->rows[rows_of_step(limits, is_padded, span_count, count)] + attention +
-                      costs->drafting + drafter_steps * costs->drafter_step * plain_step;
+                      costs->drafting + drafter_steps * drafter_step;
         if (tokens / step > best_speed) {
             best_speed = tokens / step;
             best_count = count;

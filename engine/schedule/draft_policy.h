@@ -38,8 +38,10 @@ typedef struct {
     /* For one token of context, in all layers of each kind: reading its keys and values, and one
      * row's attending to it. */
     double reading[LS_ATTENTION_KINDS], attending[LS_ATTENTION_KINDS];
-    double drafting;     /* what any step with drafts adds */
-    double drafter_step; /* of the model drafter, as a fraction of the step without drafts */
+    double drafting; /* what any step with drafts adds */
+    /* One pass of the model drafter: all but attention, for so many spans, and its attention as a
+     * fraction of the target's. */
+    double drafter_rows[LS_MAX_SPECULATIVE_ROWS + 1], drafter_attention;
 } ls_step_costs;
 
 typedef enum { LS_DRAFTS_FROM_NGRAMS, LS_DRAFTS_FROM_MODEL } ls_draft_source;

@@ -45,8 +45,9 @@ typedef struct ls_sequence {
     int slot;               /* its row in the devices' page tables and penalty state */
     int rope_frequency_set; /* the RoPE frequencies of its cached keys; see ls_rope_frequency_set */
     ls_pages pages;
+    int drafter_tokens;       /* how many of its tokens a smaller model that drafts has cached */
     bool has_sampled_in_slot; /* since it last started to run */
-    bool paused; /* the caller sets this to make the sequence sit steps out */
+    bool paused;              /* the caller sets this to make the sequence sit steps out */
     /* The caller sets this while masks restrict the sequence's tokens. Its drafts then come only
      * from the host, and pass through ls_constraint_hooks. */
     bool constrained;

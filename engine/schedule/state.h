@@ -108,6 +108,14 @@ bool ls_penalty_state_fits(const ls_scheduler *scheduler, const ls_sequence *seq
 void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence);
 /* Writes the scheduled step to `step_buffer`, and notes who owns each of its samples. */
 void ls_write_step(ls_scheduler *scheduler, int step_index, void *step_buffer,
-                   const ls_step_shape *shape);
+                   ls_step_shape *shape);
+
+/* drafter_inputs.c */
+
+/* Describes a scheduled span to a model drafter, which is to supply `model_drafts` drafts for it,
+ * and appends to the step's skipped tokens. It must be called before the span is written. */
+ls_drafter_span ls_write_drafter_inputs(const ls_step_limits *limits, ls_sequence *sequence,
+                                        int model_drafts, const ls_step *step,
+                                        ls_step_shape *shape);
 
 #endif

@@ -20,8 +20,19 @@ ls_step ls_step_at(void *base, const ls_step_shape *shape) {
     LS_ARENA_ALLOC(&arena, step.copies, shape->copies);
     LS_ARENA_ALLOC(&arena, step.swap_ins, shape->swap_ins);
     LS_ARENA_ALLOC(&arena, step.swap_outs, shape->swap_outs);
+    LS_ARENA_ALLOC(&arena, step.drafter_spans, shape->spans);
+    LS_ARENA_ALLOC(&arena, step.skipped_tokens, shape->skipped_tokens);
     step.bytes = arena.used_bytes;
     return step;
+}
+
+ls_batch ls_batch_of_shape(const ls_step_shape *shape) {
+    return (ls_batch){.row_count = shape->rows,
+                      .span_count = shape->spans,
+                      .decode_spans = shape->decode_spans,
+                      .draft_rows = shape->draft_rows,
+                      .most_drafts = shape->most_drafts,
+                      .stripe = {.cp_size = 1}};
 }
 
 int ls_bulk_page_write_budget(const ls_step_limits *limits) {
@@ -33,20 +44,21 @@ ls_step_shape ls_largest_step(const ls_step_limits *limits) {
     /* In each table, a step allocates pages for its rows, rounded up once for each sequence.
      * Copy-on-write may replace one more page of each sequence. */
     int new_pages = limits->rows / LS_PAGE_TOKENS + limits->slots;
-    return (ls_step_shape){.rows = limits->rows,
-                           .spans = limits->slots,
-                           .samples = limits->samples,
-                           .page_writes =
-                               (new_pages + limits->slots + ls_bulk_page_write_budget(limits)) *
-                               table_count,
-                           .cleared_slots = limits->slots,
-                           /* Enough for one sequence: a bias and a count for each token. */
-                           .penalty_writes = 2 * limits->vocabulary,
-                           .copies = limits->slots * table_count,
-                           .swap_ins = new_pages * table_count,
-                           /* As many as the next step can allocate, for its rows and its swap-ins,
-                            * in equal shares for the context-parallel ranks. */
-                           .swap_outs = LS_ROUND_UP(2 * new_pages, limits->cp_size) * table_count};
+    return (ls_step_shape){
+        .rows = limits->rows,
+        .spans = limits->slots,
+        .samples = limits->samples,
+        .page_writes =
+            (new_pages + limits->slots + ls_bulk_page_write_budget(limits)) * table_count,
+        .skipped_tokens = limits->most_skipped_tokens ? limits->rows + limits->slots : 0,
+        .cleared_slots = limits->slots,
+        /* Enough for one sequence: a bias and a count for each token. */
+        .penalty_writes = 2 * limits->vocabulary,
+        .copies = limits->slots * table_count,
+        .swap_ins = new_pages * table_count,
+        /* As many as the next step can allocate, for its rows and its swap-ins,
+         * in equal shares for the context-parallel ranks. */
+        .swap_outs = LS_ROUND_UP(2 * new_pages, limits->cp_size) * table_count};
 }
 
 /* The sizes are 1, 2, 4, the multiples of 8 up to 32 and of 16 up to 128, and then four sizes for

@@ -33,11 +33,20 @@ typedef struct {
     int samples; /* new tokens and prompt logprobs */
     int page_writes, cleared_slots, penalty_writes;
     int copies, swap_ins, swap_outs;
+    int skipped_tokens;
     int top_count;             /* top logits to return for each sample; 0 if no sample wants any */
     unsigned passes;           /* bit i is set if some sample needs sampling pass i */
     bool filters;              /* some sample uses top-k, top-p or min-p */
     bool dummy_prefill, timed; /* for benchmarks; see ls_trial */
 } ls_step_shape;
+
+/* What a model drafter needs to know about a span, besides its rows. */
+typedef struct {
+    int32_t next_token; /* after the span's last row: the prompt's next, or LS_LAST_SAMPLED */
+    /* The range of `skipped_tokens` that holds the tokens just before the span, which a smaller
+     * model must catch up on before it drafts. */
+    int32_t first_skipped, skipped_count;
+} ls_drafter_span;
 
 /* The positions of the first four arrays depend only on the numbers of rows, spans and samples, so
  * a CUDA graph finds them at fixed addresses. The other arrays use global page and token ids; each
@@ -54,16 +63,19 @@ typedef struct {
     ls_page_move *copies;    /* copy-on-write, before the forward pass */
     ls_page_move *swap_ins;  /* from the host, during the pass, for the next step to read */
     ls_page_move *swap_outs; /* to the host, after the swap-ins */
+    ls_drafter_span *drafter_spans; /* [span]; not set for padding */
+    int32_t *skipped_tokens; /* it comes last, so that it can grow while the step is written */
     size_t bytes;            /* of the whole block */
 } ls_step;
 
 /* The bounds of a run, on which the scheduler and the ranks agree. */
 typedef struct {
-    int slots;       /* the most sequences that run at once: --max-batch */
-    int rows;        /* a step's token budget: --max-step-tokens */
-    int samples;     /* `slots`, plus a step's budget of prompt logprobs */
-    int drafts;      /* the most draft tokens in a span; 0 without speculative decoding */
-    int table_width; /* pages of the longest sequence */
+    int slots;               /* the most sequences that run at once: --max-batch */
+    int rows;                /* a step's token budget: --max-step-tokens */
+    int samples;             /* `slots`, plus a step's budget of prompt logprobs */
+    int drafts;              /* the most draft tokens in a span; 0 without speculative decoding */
+    int most_skipped_tokens; /* of one span; 0 unless a smaller model drafts */
+    int table_width;         /* pages of the longest sequence */
     int vocabulary;
     int cp_size; /* ranks in a context-parallel group; 1 unless the cache is striped */
     ls_tables tables;
@@ -74,6 +86,8 @@ typedef struct {
 /* Returns pointers to the arrays of a step that starts at `base`. Pass NULL to learn only `bytes`.
  */
 ls_step ls_step_at(void *base, const ls_step_shape *shape);
+/* Returns a batch that has the shape's counts and no context parallelism, but no arrays yet. */
+ls_batch ls_batch_of_shape(const ls_step_shape *shape);
 /* Returns a step's budget, in each page table, for the entries that sequences gain all at once by a
  * prefix cache hit or a fork: enough for four of the longest sequences. It is in addition to the
  * entries for newly allocated pages. */

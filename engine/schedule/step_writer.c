@@ -161,24 +161,33 @@ static void write_drafts(step_writer *out, ls_sequence *sequence, const ls_propo
 }
 
 /* Writes the spans of all scheduled sequences: first the decodes, and then the prefill chunks. */
-static void write_spans(const ls_scheduler *self, step_writer *out) {
+static void write_spans(const ls_scheduler *self, step_writer *out, ls_step_shape *shape) {
+    const ls_step_limits *limits = &self->settings.limits;
     for (int i = 0; i < self->shape.decode_spans; i++) {
         ls_decode_row decode = self->decode_rows[i];
+        const ls_proposal *drafts =
+            self->shape.draft_rows > 0 ? &self->draft_spans[i].drafts : NULL;
+        int model_drafts = drafts && drafts->from_model ? drafts->count : 0;
+        out->step.drafter_spans[i] =
+            ls_write_drafter_inputs(limits, decode.sequence, model_drafts, &out->step, shape);
         write_span(out, decode.sequence, decode.prefix_group);
-        if (self->shape.draft_rows > 0)
-            write_drafts(out, decode.sequence, &self->draft_spans[i].drafts);
+        if (drafts)
+            write_drafts(out, decode.sequence, drafts);
     }
     ls_sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &self->running, link)
-        if (sequence->scheduled_rows > 0)
+        if (sequence->scheduled_rows > 0) {
+            out->step.drafter_spans[out->spans] =
+                ls_write_drafter_inputs(limits, sequence, /* model_drafts */ 0, &out->step, shape);
             write_span(out, sequence, (ls_prefix_group){0});
+        }
 }
 
 void ls_write_step(ls_scheduler *scheduler, int step_index, void *step_buffer,
-                   const ls_step_shape *shape) {
+                   ls_step_shape *shape) {
     step_writer out = {.step = ls_step_at(step_buffer, shape),
                        .owners = scheduler->sample_owners[step_index]};
-    write_spans(scheduler, &out);
+    write_spans(scheduler, &out, shape);
     ls_pad_step(&out.step, shape, out.spans, out.rows);
 #define COPY_LIST(list)                                                                            \
     memcpy(out.step.list, scheduler->device_updates.list, shape->list * sizeof *out.step.list)

@@ -79,8 +79,9 @@ typedef struct {
     /* Speculative decoding's drafter: "off", "ngram", "mtp", or the folder or hub name of a smaller
      * model or an EAGLE-3 head. */
     const char *draft;
-    int draft_tokens;     /* for each step of a sequence; by default the engine chooses */
-    ls_progress progress; /* of downloading and loading */
+    ls_weight_type draft_weights; /* as `weights`, for the drafter; "mtp" defaults to `weights` */
+    int draft_tokens;             /* for each step of a sequence; by default the engine chooses */
+    ls_progress progress;         /* of downloading and loading */
 
     /* The rest is for benchmarks. */
     bool dummy_weights;     /* use random weights, and read only config.json */
@@ -118,8 +119,9 @@ typedef struct {
     int first_query_head, query_heads, first_kv_head, kv_heads;
     int copies; /* how many ranks store the most replicated of its KV heads */
     size_t weight_bytes, cache_bytes, scratch_bytes, offload_bytes;
-    size_t streamed_bytes; /* weights that every decode step reads */
-    size_t expert_bytes;   /* weights of all experts; a step reads only those that it routes to */
+    size_t drafter_weight_bytes; /* a model drafter's part of weight_bytes */
+    size_t streamed_bytes;       /* weights that every decode step reads */
+    size_t expert_bytes; /* weights of all experts; a step reads only those that it routes to */
     /* FLOPs for each token in the layers' matrices, and for each sampled token in the LM head. */
     double token_flops, draw_flops;
     double token_bytes; /* KV cache for each token, averaged over a sequence of the full context */

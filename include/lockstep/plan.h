@@ -21,9 +21,9 @@ typedef struct ls_planner ls_planner;
 typedef struct ls_deployment ls_deployment;
 
 /* Loads the config of settings->model, downloading it if that is a hub name that is not cached.
- * Of the other settings it reads only `reshaping` and `progress`, and it keeps no pointer to any.
- * The caller destroys the result. On failure it fills `error`, returns NULL and leaves nothing to
- * destroy. */
+ * Of the other settings it reads only `reshaping`, `progress` and `draft`, whose config it loads
+ * likewise, and it keeps no pointer to any. The caller destroys the result. On failure it fills
+ * `error`, returns NULL and leaves nothing to destroy. */
 ls_planner *ls_planner_create(const ls_settings *settings, ls_error *error);
 /* Frees the planner, whose deployments must have been destroyed. Accepts NULL. */
 void ls_planner_destroy(ls_planner *planner);
@@ -68,9 +68,9 @@ int ls_default_max_batch(bool on_gpu);
 
 /* Plans a run on `ranks` ranks that have `device_bytes` of free memory each. The ranks are GPUs
  * unless settings->device is LS_DEVICE_CPU. The settings are copied; their `model` and `reshaping`
- * are ignored in favour of the planner's. So is `replicas`: a deployment is one replica. The
- * summary says which KV layout LS_LAYOUT_AUTO has chosen. The caller destroys the result before the
- * planner.
+ * are ignored in favour of the planner's. So is the model that `draft` names. So is `replicas`: a
+ * deployment is one replica. The summary says which KV layout LS_LAYOUT_AUTO has chosen. The caller
+ * destroys the result before the planner.
  *
  * Too little memory is not a failure: ask ls_deployment_fits. The call fails for what no amount of
  * memory would allow, such as a setting out of range, more ranks than query heads, or a max_context

@@ -57,6 +57,7 @@ void ISA(fill)(ls_kernels *kernels) {
     kernels->linear = ISA(linear);
     kernels->per_head = ISA(per_head);
     kernels->add_sublayer = ISA(add_sublayer);
+    kernels->copy_rows = ISA(copy_rows);
     kernels->experts = ISA(experts);
     kernels->read_keys = ISA(read_keys);
     kernels->rope_store = ISA(rope_store);

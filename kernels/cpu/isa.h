@@ -19,6 +19,7 @@ void ISA(rope_table)(ls_device *, const ls_batch *, const ls_rope_table *);
 void ISA(linear)(ls_device *, const ls_linear *);
 void ISA(per_head)(ls_device *, const ls_per_head *);
 void ISA(add_sublayer)(ls_device *, const ls_add_sublayer *);
+void ISA(copy_rows)(ls_device *, const ls_copy_rows *);
 void ISA(experts)(ls_device *, const ls_experts *);
 void ISA(read_keys)(ls_device *, const ls_batch *, const ls_read_keys *);
 void ISA(rope_store)(ls_device *, const ls_batch *, const ls_rope_store *);

@@ -1,7 +1,7 @@
 /* The small operations that handle one row (a token of the batch) at a time: the embedding lookup,
- * RoPE's cosines and sines for the step (`rope_table`), and the residual update (`add_sublayer`). A
- * row's slot is the index of its sequence, or LS_PADDING if it only fills the batch. ISA(name) is
- * the copy of a function for the instruction set being compiled. */
+ * RoPE's cosines and sines for the step (`rope_table`), the residual update (`add_sublayer`), and
+ * `copy_rows`. A row's slot is the index of its sequence, or LS_PADDING if it only fills the batch.
+ * ISA(name) is the copy of a function for the instruction set being compiled. */
 #include "kernels/cpu/matrix.h"
 
 /* Writes row `i`'s scaled token embedding, or zeros if another rank's shard has the token. With
@@ -65,4 +65,25 @@ static void add_sublayer_row(const void *context, int row) {
 void ISA(add_sublayer)(ls_device *device, const ls_add_sublayer *op) {
     ls_cpu_parallel_for(device, is_worth_threading(op->rows, op->columns), op->rows,
                         add_sublayer_row, op);
+}
+
+static void copy_row(const void *context, int i) {
+    const ls_copy_rows *op = context;
+    int from = op->input_rows ? op->input_rows[i] : i,
+        to = op->output_rows ? op->output_rows[i] : i;
+    if (to < 0)
+        return;
+    float *output = op->output + (size_t)to * op->output_stride;
+    if (from < 0) {
+        memset(output, 0, op->columns * sizeof *output);
+        return;
+    }
+    norm_input input = prepare_norm(op->norm, op->input + (size_t)from * op->input_stride);
+    for (int column = 0; column < op->columns; column += LANES)
+        store(output + column, load_normed(&input, column));
+}
+
+void ISA(copy_rows)(ls_device *device, const ls_copy_rows *op) {
+    ls_cpu_parallel_for(device, is_worth_threading(op->count, op->columns), op->count, copy_row,
+                        op);
 }

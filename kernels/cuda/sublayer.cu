@@ -1,7 +1,9 @@
 /* What follows a sublayer's all-reduce: adding its output to the residual, in models that norm or
- * scale that output first, and writing the residual's prenorm.
+ * scale that output first, and writing the residual's prenorm. Also the copies of the residual that
+ * a draft head needs.
  *
- * Layout: a block for each row. With few rows, several blocks share one, and a thread has a quad.
+ * Layout: a block for each row. With few rows, several blocks share one except in a copy, and a
+ * thread has a quad.
  *
  * Limited by: in decode, one or two round trips to L2; in prefill, bandwidth. */
 #include "kernels/cuda/norms.cuh"
@@ -48,4 +50,25 @@ void ls_cuda_write_prenorm(ls_device *device, const ls_write_prenorm *op) {
     dim3 blocks(op->tokens, LS_CEIL_DIV(op->columns, 4 * NORM_THREADS));
     if (op->tokens > 0)
         launch(ls_cuda_of(device), {blocks, NORM_THREADS}, write_prenorm, *op);
+}
+
+/* A row may be copied onto itself, so one block takes all of it. */
+static __global__ void copy_rows(ls_copy_rows op) {
+    launch_dependents_and_wait();
+    int from = op.input_rows ? op.input_rows[blockIdx.x] : (int)blockIdx.x;
+    int to = op.output_rows ? op.output_rows[blockIdx.x] : (int)blockIdx.x;
+    if (to < 0)
+        return;
+    const float *input = op.input + (size_t)LS_MAX(from, 0) * op.input_stride;
+    row_statistics statistics = {};
+    if (from >= 0)
+        statistics = block_row_statistics(op.norm, input, op.columns);
+    for (int column = 4 * threadIdx.x; column < op.columns; column += 4 * NORM_THREADS)
+        *(float4 *)(op.output + (size_t)to * op.output_stride + column) =
+            from < 0 ? float4{} : normed_quad(op.norm, input, statistics, column);
+}
+
+void ls_cuda_copy_rows(ls_device *device, const ls_copy_rows *op) {
+    if (op->count > 0)
+        launch(ls_cuda_of(device), {op->count, NORM_THREADS, REDUCTION_BYTES}, copy_rows, *op);
 }

@@ -30,6 +30,7 @@ const ls_check ls_checks[] = {
     NAMED(per_head_uses_one_matrix_per_head),
     NAMED(deterministic_per_head_ignores_other_rows_and_heads),
     NAMED(add_sublayer_norms_and_scales),
+    NAMED(copy_rows_norms_and_places_rows),
     NAMED(route_selects_top_k_for_each_family),
     NAMED(experts_at_every_load),
     NAMED(experts_with_quantised_weights),

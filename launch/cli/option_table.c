@@ -254,9 +254,13 @@ const option_row option_table[] = {
      "the most sequences that may wait for a place in the batch (default: 1024 for each replica)"},
 
     SECTION("Speculative decoding"),
-    {"draft", "off|ngram", TEXT, SIZE_MEMORY, AT(settings.draft),
+    {"draft", "off|ngram|mtp|MODEL", TEXT, SIZE_MEMORY, AT(settings.draft),
      "guess several tokens, and verify them in one step; ngram copies them from the prompt and the "
-     "output so far (default: ngram)"},
+     "output so far, mtp uses the checkpoint's multi-token prediction layer, and MODEL is a "
+     "smaller model with the same tokenizer or an EAGLE-3 head (default: ngram)"},
+    {"draft-weights", "auto|bf16|fp8|int4", CHOICE, SIZE_MEMORY, AT(settings.draft_weights),
+     "convert the drafter's weights to this format while they load (default: auto, which keeps "
+     "their format, or with mtp follows --weights)"},
     {"draft-tokens", "K", COUNT, SIZE_MEMORY, AT(settings.draft_tokens),
      "always draft K tokens, up to 15 (default: as many as pay, by each sequence's acceptance rate "
      "and the batch)"},

@@ -166,6 +166,14 @@ static void write_settings(FILE *file, const ls_settings *settings) {
         fputs(" --device cpu", file);
     if (settings->weights != LS_WEIGHTS_AUTO)
         fprintf(file, " --weights %s", weight_type_names[settings->weights]);
+    if (settings->draft) {
+        fputs(" --draft ", file);
+        write_shell_word(file, settings->draft);
+    }
+    if (settings->draft_weights != LS_WEIGHTS_AUTO)
+        fprintf(file, " --draft-weights %s", weight_type_names[settings->draft_weights]);
+    if (settings->draft_tokens)
+        fprintf(file, " --draft-tokens %d", settings->draft_tokens);
     if (settings->kv_type != LS_CACHE_BF16)
         fprintf(file, " --kv-dtype %s", cache_type_names[settings->kv_type]);
     if (settings->kv_bytes)

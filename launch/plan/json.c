@@ -42,6 +42,7 @@ static json_t *rank_json(const ls_rank_summary *rank, int index) {
     set_integer(object, "kv_heads", rank->kv_heads);
     set_integer(object, "copies", rank->copies);
     set_integer(object, "weight_bytes", (int64_t)rank->weight_bytes);
+    set_integer(object, "drafter_weight_bytes", (int64_t)rank->drafter_weight_bytes);
     set_integer(object, "cache_bytes", (int64_t)rank->cache_bytes);
     set_integer(object, "scratch_bytes", (int64_t)rank->scratch_bytes);
     set_integer(object, "offload_bytes", (int64_t)rank->offload_bytes);
@@ -145,6 +146,7 @@ void print_plan_json(const plan_report *report) {
     json_object_set_new(plan, "refusal", refusal[0] ? json_string(refusal) : json_null());
     set_integer(plan, "parameters", report->summary.parameters);
     set_string(plan, "weights", report->summary.weight_format);
+    set_string(plan, "drafter", report->summary.drafter);
     json_object_set_new(plan, "gpu", given->gpu ? json_string(asked->gpu->name) : json_null());
     set_integer(plan, "replicas", report->planned.replicas);
     set_integer(plan, "device_bytes", (int64_t)asked->device_bytes);

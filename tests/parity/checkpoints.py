@@ -16,8 +16,10 @@ import re
 import struct
 from pathlib import Path
 
-from tests.parity.models import ALL_MODELS, fp8
+from tests.parity.models import ALL_MODELS, drafters, fp8
 from tests.parity.models.model import OUTLIER_WIDTH
+
+_MODELS = ALL_MODELS | drafters.MODELS
 
 
 def _tensors(model):
@@ -63,7 +65,7 @@ def _random_bytes(model, tensor, seed):
 @functools.cache
 def _contents(name):
     """{tensor: (dtype, shape, bytes)}"""
-    model, contents = ALL_MODELS[name], {}
+    model, contents = _MODELS[name], {}
     for tensor in _tensors(model):
         tensor = tensor._replace(dtype=tensor.dtype or model.dtype)
         data = _random_bytes(model, tensor, model.seed or name)
@@ -102,7 +104,7 @@ def write(name, folder, omit=(), **overrides):
     Tensors whose names end in `omit` (a string or a tuple) are left out. The overrides change
     config.json only, so the tensors keep the shapes and values of the model in the table.
     """
-    model, folder = ALL_MODELS[name], Path(folder)
+    model, folder = _MODELS[name], Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps({**model.config, **overrides}, indent=2))
     contents = {key: value for key, value in _contents(name).items() if not key.endswith(omit)}

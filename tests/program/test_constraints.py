@@ -54,6 +54,7 @@ class Cpu(determinism.Trials, ScratchCase):
         (3, ["--draft", "ngram", "--draft-tokens", 5]),
         (1, ["--draft", "ngram", "--max-context", 48, "--kv-memory", "SMALL"]),
         (2, ["--draft", "ngram", "--replicas", 2]),
+        (1, ["--draft", "ITSELF", "--draft-tokens", 3]),
     )
 
     def model_with_eos(self):
@@ -87,7 +88,7 @@ class Cpu(determinism.Trials, ScratchCase):
         )
         small_cache = 64 * plan["ranks"][0]["kv_bytes_per_token"]
         for ranks, options in self.setups:
-            options = [small_cache if word == "SMALL" else word for word in options]
+            options = [{"SMALL": small_cache, "ITSELF": model}.get(word, word) for word in options]
             answers = self.answers(model, options, ranks)
             self.assertFalse(
                 determinism.differences(answers, expected), f"{ranks} ranks, {options}"

@@ -104,9 +104,9 @@ static void a_slower_model_drafter_makes_fewer_drafts(void) {
     ls_draft_settings settings = {.source = LS_DRAFTS_FROM_MODEL,
                                   .costs = costs_with_free_rows(99)};
     CU_ASSERT_EQUAL(draft_length(settings, 1, 100, 0.7F), 4);
-    settings.costs.drafter_step = 0.4;
+    set_drafter_share(&settings.costs, 0.4);
     CU_ASSERT_EQUAL(draft_length(settings, 1, 100, 0.7F), 2);
-    settings.costs.drafter_step = 0.8;
+    set_drafter_share(&settings.costs, 0.8);
     CU_ASSERT_EQUAL(draft_length(settings, 1, 100, 0.7F), 0);
 }
 
@@ -152,7 +152,7 @@ static void a_bad_model_drafter_costs_little_and_is_tried_again(void) {
     double wasted_steps = 0;
     while (sim->steps < 1000) {
         simulator_step(sim);
-        wasted_steps += sim->shape.model_drafts * settings.drafts.costs.drafter_step;
+        wasted_steps += sim->shape.model_drafts * settings.drafts.costs.drafter_rows[1];
     }
     CHECK(wasted_steps < 50, "the drafter took the time of %g steps", wasted_steps);
     sim->rejects_all_drafts = false;

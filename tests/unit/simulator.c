@@ -12,10 +12,17 @@ ls_schedule_settings settings_for(int slots, int rows, int context_pages, int pa
         .limits = {.slots = slots, .rows = rows, .table_width = context_pages}, .pages = pages};
 }
 
+void set_drafter_share(ls_step_costs *costs, double share) {
+    for (int rows = 1; rows <= LS_MAX_SPECULATIVE_ROWS; rows++)
+        costs->drafter_rows[rows] = share * costs->rows[rows];
+    costs->drafter_attention = share;
+}
+
 ls_step_costs costs_with_free_rows(int free_rows) {
-    ls_step_costs costs = {.drafting = 0.05, .drafter_step = 0.1};
+    ls_step_costs costs = {.drafting = 0.05};
     for (int rows = 1; rows <= LS_MAX_SPECULATIVE_ROWS; rows++)
         costs.rows[rows] = LS_MAX((double)rows / free_rows, 1);
+    set_drafter_share(&costs, 0.1);
     return costs;
 }
 

@@ -52,6 +52,8 @@ typedef struct {
 ls_schedule_settings settings_for(int slots, int rows, int context_pages, int pages);
 /* The costs on a device where so many rows take as long as reading the weights. */
 ls_step_costs costs_with_free_rows(int free_rows);
+/* Makes a pass of the model drafter cost this fraction of a step without drafts. */
+void set_drafter_share(ls_step_costs *costs, double share);
 
 /* Fills in the vocabulary and the constraint hooks, and the limits `samples`, `cp_size` and
  * `tables` if they are 0. */
