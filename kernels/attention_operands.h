@@ -111,16 +111,21 @@ typedef struct {
  * to p; pages that lie wholly before the window may be missing from the page table. Only the keys
  * on this CP rank count, and a row that sees none of them gets zeros and a log-sum-exp of
  * -infinity. A back end may round the softmax weights to bf16 before it multiplies the values by
- * them. */
+ * them.
+ *
+ * An attention sink is a learned score that joins each of its head's softmaxes, as if it came from
+ * a key whose value is zero. It is neither scaled nor capped, and it counts in the log-sum-exp. So
+ * of several results that will be merged, exactly one must be computed with the sinks. */
 typedef struct {
     ls_vectors queries;
     int query_heads;
     int group; /* query heads for each KV head */
     int group_offset;
     ls_kv kv;
-    int window;  /* the sliding window, in tokens; 0 for none */
-    float scale; /* multiplies each query-key product */
-    float cap;   /* soft cap: a scaled score s becomes cap * tanh(s / cap); 0 for none */
+    int window;         /* the sliding window, in tokens; 0 for none */
+    float scale;        /* multiplies each query-key product */
+    float cap;          /* soft cap: a scaled score s becomes cap * tanh(s / cap); 0 for none */
+    const float *sinks; /* [query_heads], finite; or NULL */
     /* For prefill spans only, the cache may hold just a segment of the sequence: `segment_keys`
      * keys, of which key i is the sequence's key segment_first + i. Both are 0 for an ordinary
      * cache. */

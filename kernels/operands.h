@@ -333,6 +333,15 @@ typedef struct {
     ls_routed_expert *output; /* [token][top_k], in any order */
 } ls_route;
 
+/* How an expert combines the results of its gate and up projections. Usually it computes
+ * activation(gate) * up. With a `limit` it computes gpt-oss's clamped SwiGLU instead:
+ *     g * sigmoid(alpha * g) * (u + 1)
+ * where g = min(gate, limit), and u is `up` clamped to the range from -limit to limit. */
+typedef struct {
+    ls_activation activation; /* LS_SILU or LS_GELU_TANH */
+    float limit, alpha;       /* both 0 without a clamp */
+} ls_gate;
+
 /* `experts` can run in two halves, between which the ranks gather the activations. */
 typedef enum {
     LS_WHOLE_EXPERTS,
@@ -344,16 +353,19 @@ typedef enum {
 } ls_experts_stage;
 
 /* The routed experts of a mixture-of-experts layer:
- *     output[token] = sum over the token's experts of weight * down * gated
- * where `gated` is what LS_GATE with SiLU gives for the expert's `gate_up` and the normalised
- * residual. The output may be the residual itself, and the experts' intermediate width may be 0.
- * A back end may round each expert's output to bf16.
+ *     output[token] = sum over the token's experts of weight * (down * gated + down_bias)
+ * where `gated` is what `gate` makes of the two halves of gate_up * norm(residual) + gate_up_bias,
+ * with the roundings of LS_GATE. The output may be the residual itself, and the experts'
+ * intermediate width may be 0. A back end may round each expert's down * gated to bf16.
  *
  * A back end reads a routed expert's weights once for many tokens, and never reads the weights of
  * an expert that has no tokens. The order of the sum is fixed, and launch parameters do not depend
  * on the routing. */
 typedef struct {
-    ls_matrix gate_up, down; /* expert 0's matrices; see ls_stacked */
+    ls_matrix gate_up, down;   /* expert 0's matrices; see ls_stacked */
+    const float *gate_up_bias; /* [expert][gate_up.rows], or NULL */
+    const float *down_bias;    /* [expert][down.rows], or NULL */
+    ls_gate gate;
     int experts, tokens, top_k;
     const ls_routed_expert *routed; /* [token][top_k] */
     ls_norm norm;

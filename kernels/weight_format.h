@@ -50,10 +50,12 @@ enum {
     LS_NO_COLUMN = -1, /* in `column_order`: the column is padding, and its input is zero */
 };
 
-/* A scale is finite, may be negative or zero, and is less than LS_MAX_SCALE in magnitude. A back
- * end may treat one that is below LS_MIN_SCALE in magnitude as zero. */
+/* A scale is finite, may be negative or zero, and is less than LS_MAX_SCALE in magnitude, or
+ * in MXFP4, less than LS_MAX_MXFP4_SCALE. A back end may treat one that is below LS_MIN_SCALE in
+ * magnitude as zero. */
 #define LS_MIN_SCALE 0x1p-60F
 #define LS_MAX_SCALE 256.0F
+#define LS_MAX_MXFP4_SCALE 65536.0F
 
 /* A weight matrix, in a layout that the back end chooses. Its rows and columns are multiples of
  * LS_TILE, and either may be 0. The last group of a row may be short. A back end may round a

@@ -142,13 +142,14 @@ static bool decode_groups(unpacker *self, int row, ls_error *error) {
             scales[i] = ls_bits_float((uint32_t)stored[i] << 23);
     else
         ls_widen_numbers(tensor->type, stored, count, scales);
+    float limit = from->format == LS_FORMAT_MXFP4 ? LS_MAX_MXFP4_SCALE : LS_MAX_SCALE;
     /* The margin allows for the rounding in ls_int4_scale. */
     for (int i = 0; i < count; i++)
-        if (!(fabsf(scales[i]) < LS_MAX_SCALE * (1 - 0x1p-16F)))
+        if (!(fabsf(scales[i]) < limit * (1 - 0x1p-16F)))
             return ls_fail(error,
                            "%s: the tensor %s has the scale %g; a scale must be finite, and less "
                            "than %g in magnitude",
-                           tensor->path, tensor->name, scales[i], LS_MAX_SCALE);
+                           tensor->path, tensor->name, scales[i], limit);
 
     if (from->zero_points.tensor) {
         const uint32_t *words = cells_of_row(self->zero_points, row / LS_WORD_NIBBLES);

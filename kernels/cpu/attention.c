@@ -311,7 +311,8 @@ static void write_tile(const ls_attention *op, const attention_task *task,
 }
 
 /* Prepares `state` for a task: sets up the offsets that the products use, clears the sums, packs
- * the queries into panels, and notes which keys each may see. */
+ * the queries into panels, and notes which keys each may see. In a tile's first split, each query's
+ * softmax starts with its head's sink. */
 static void begin_tile(const attention_job *job, const attention_task *task, tile_state *state) {
     const ls_kv *kv = &job->op->kv;
     int queries = task->tokens * task->heads;
@@ -330,6 +331,9 @@ static void begin_tile(const attention_job *job, const attention_task *task, til
         pack_bf16_row(state->queries, query, kv->key_width,
                       query_vector(job->op->queries, task, query));
         state->visible[query] = ls_cpu_visible_keys(job, task, query / task->heads);
+        if (job->op->sinks && task->split == 0)
+            state->merged.softmaxes[query] =
+                (softmax_state){job->op->sinks[task->first_head + query % task->heads] * LOG2_E, 1};
     }
 }
 

@@ -47,9 +47,19 @@ typedef struct {
     expert_group groups[MAX_WAVE_GROUPS];
 } expert_wave;
 
-/* Normalises a token of the residual stream, and zeroes its output unless the operation
- * adds to it. This is done for all tokens before any expert runs, because the output may be the
- * residual. */
+/* Adds the down biases of a token's experts, times their routing weights, to its output. */
+static void add_down_biases(const ls_experts *op, size_t token) {
+    float *output = op->output + token * op->down.rows;
+    for (int k = 0; k < op->top_k; k++) {
+        ls_routed_expert routed = op->routed[token * op->top_k + k];
+        const float *bias = op->down_bias + (size_t)routed.expert * op->down.rows;
+        for (int i = 0; i < op->down.rows; i += LANES)
+            store(output + i, multiply_add(splat(routed.weight), load(bias + i), load(output + i)));
+    }
+}
+
+/* Normalises a token of the residual stream, and starts its output with any biases. This is done
+ * for all tokens before any expert runs, because the output may be the residual. */
 static void prepare_token(const void *context, int token) {
     const expert_wave *wave = context;
     const ls_experts *op = wave->op;
@@ -61,6 +71,8 @@ static void prepare_token(const void *context, int token) {
     }
     if (wave->has_down && !op->adds)
         memset(op->output + (size_t)token * op->down.rows, 0, op->down.rows * sizeof(float));
+    if (wave->has_down && op->down_bias)
+        add_down_biases(op, token);
 }
 
 /* Returns the group's rows of the wave's panels, as they are packed for `matrices`. */
@@ -103,7 +115,7 @@ static weight_strip expert_strip(ls_matrix matrices, const expert_group *group, 
     return strip_at_row(ls_stacked(matrices, group->expert), first_row);
 }
 
-/* Computes one run of silu(gate) * up for one group. `index` counts [group][run]. */
+/* Computes one run of the gated activations for one group. `index` counts [group][run]. */
 static void compute_gated_run(const void *context, int index) {
     const expert_wave *wave = context;
     const int width = wave->expert_width, runs = wave->gate_runs;
@@ -115,12 +127,16 @@ static void compute_gated_run(const void *context, int index) {
 
     _Alignas(64) strip_sums gates[BLOCK_TOKENS], ups[BLOCK_TOKENS];
     token_block block = group_panels(wave, group, matrix);
-    ISA(multiply_gate_and_up)(&matrix, run, &next_gate, /* bias */ NULL, block, gates, ups);
+    const ls_gate gate = wave->op->gate;
+    const float *bias = wave->op->gate_up_bias;
+    if (bias)
+        bias += (size_t)group->expert * matrix.rows;
+    ISA(multiply_gate_and_up)(&matrix, run, &next_gate, bias, block, gates, ups);
     for (int output = run.first, sum = 0; output < run.end; output += STRIP_WIDTH)
         for (int token = 0; token < group->tokens; token++, sum++) {
             size_t row = group->first_row + token, pair = group->routed_tokens[token].pair;
             for (int i = 0; i < STRIP_WIDTH; i += LANES) {
-                vec_f32 gated = activate(LS_SILU, load(gates[sum] + i)) * load(ups[sum] + i);
+                vec_f32 gated = apply_gate(gate, load(gates[sum] + i), load(ups[sum] + i));
                 if (wave->has_down)
                     store(wave->gated + row * width + output + i, gated);
                 else

@@ -86,4 +86,14 @@ VECTOR_INLINE vec_f32 activate(ls_activation activation, vec_f32 x) {
     return times_sigmoid(x, x); /* SiLU */
 }
 
+/* Combines an expert's gate projection `y` with its up projection, as ls_gate describes. */
+VECTOR_INLINE vec_f32 apply_gate(ls_gate gate, vec_f32 y, vec_f32 up) {
+    if (gate.limit == 0)
+        return activate(gate.activation, y) * up;
+    vec_f32 limit = splat(gate.limit);
+    y = blend(y > limit, limit, y);
+    up = blend(up > limit, limit, blend(up < -limit, -limit, up));
+    return times_sigmoid(y, gate.alpha * y) * (up + 1);
+}
+
 #endif

@@ -43,10 +43,10 @@ LS_DEVICE void write_partial(float *partial, int width, int column, partial_atte
         partial[width] = result.max_score;
 }
 
-/* Writes four columns of a head's final output from a normalised result, whose `max_score` is its
- * base-2 log-sum-exp. */
+/* Writes four columns of a head's final output, from its result over all the keys. */
 LS_DEVICE void write_output(const ls_attention &op, int row, int head, int column,
                             partial_attention result) {
+    result = normalise_partial(with_sink(op, head, result));
     ls_bf16 *output = ls_vector_at(op.output, row, head);
     store_values_as_bf16(output + column, result);
     if (column == 0)
@@ -158,11 +158,10 @@ LS_DEVICE void finish_run(const ls_attention &op, const decode_plan &plan, const
             merged = combine_partials(
                 merged, read_partial((float *)shared_memory() + partial * ls_partial_floats(WIDTH),
                                      WIDTH, column));
-        merged = normalise_partial(merged);
         if (run.is_final)
             write_output(op, query.row, query.head, column, merged);
         else
-            write_partial(run.partial(op, plan, i), width, column, merged);
+            write_partial(run.partial(op, plan, i), width, column, normalise_partial(merged));
     }
     __syncthreads();
 }
@@ -196,6 +195,11 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
         range upper_keys = run.keys_of_query(plan, lane_query);
         range lower_keys = run.keys_of_query(plan, lane_query + 8);
         wide_attention warp;
+#pragma unroll
+        for (int r = 0; r < 2; r++) /* unless the run is final, the merge kernel adds the sinks */
+            if (job_query query = run.query(plan, lane_query + 8 * r);
+                op.sinks && run.is_final && query.present)
+                warp.start_with_sink(r, sink_score(op, query.head));
         warp.attend(
             op, wide, run.stream, [&](int i) { return vector_of(op.queries, i); },
             [&](int i) { return i < 8 ? upper_keys : lower_keys; });
@@ -262,7 +266,7 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
             return combine_partials(a, b);
         });
         if (item < items && item % lanes == 0)
-            write_output(op, row, heads.first + head, column, normalise_partial(merged));
+            write_output(op, row, heads.first + head, column, merged);
     }
 }
 

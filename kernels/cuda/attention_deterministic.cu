@@ -22,9 +22,11 @@
 constexpr int STEP_PAGES = 2, STEP_KEYS = STEP_PAGES * LS_PAGE_TOKENS;
 constexpr int MAX_WARP_COLUMNS = 128, MERGE_THREADS = 128, MERGE_LOADS = 16;
 
-/* Normalises a query's merged splits. Adding 0 turns -0 into 0, as an empty split would have. */
-LS_DEVICE partial_attention final_result(partial_attention merged) {
-    partial_attention result = normalise_partial(merged);
+/* Adds any sink to a query's merged splits, and normalises them. Adding 0 turns -0 into 0, as an
+ * empty split would have. */
+LS_DEVICE partial_attention final_result(const ls_attention &op, int head,
+                                         partial_attention merged) {
+    partial_attention result = normalise_partial(with_sink(op, head, merged));
     float4 values = result.values;
     result.values = {values.x + 0, values.y + 0, values.z + 0, values.w + 0};
     return result;
@@ -61,7 +63,7 @@ class merged_splits {
         for (int r = 0; r < 2; r++) {
             int query = first_query + 8 * r + lane_index() / 4;
             if (query < run.job.queries && run.is_whole_job)
-                store_output(op, r, run.job.vector(op.output, query));
+                store_output(op, r, run.job.head(query), run.job.vector(op.output, query));
             else if (query < run.job.queries)
                 store_partial(op, r, partial_at(op, plan, run.first_partial + index, query));
         }
@@ -99,10 +101,10 @@ class merged_splits {
                 visit(tile, first_column + tile * TILE + lane_index() % 4 * 2);
     }
 
-    __device__ __forceinline__ void store_output(const ls_attention &op, int r,
+    __device__ __forceinline__ void store_output(const ls_attention &op, int r, int head,
                                                  ls_bf16 *output) const {
         for_each_tile(op, [&](int tile, int column) {
-            partial_attention result = final_result(quad(r, tile));
+            partial_attention result = final_result(op, head, quad(r, tile));
             uint2 pairs = pack_bf16x4(result.values);
             *(uint32_t *)(output + column) = pairs.x;
             *(uint32_t *)(output + column + 8) = pairs.y;
@@ -241,6 +243,7 @@ static __global__ void __launch_bounds__(MERGE_THREADS, 1)
         return;
     int first = cut.first_partial;
     partial_attention result = final_result(
+        op, cut.job.head(query),
         combine_partial_range<MERGE_LOADS>(first, 1, first + cut.partials, [&](int index) {
             const float *partial = partial_at(op, plan, index, query);
             float2 tail = *(const float2 *)(partial + width);

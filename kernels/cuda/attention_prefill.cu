@@ -115,6 +115,7 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     range lane_keys = list.has(first_query) ? list.keys(batch, lane_query) : range{};
 
     softmax<Page::VALUE_WIDTH, Prefill::QUERY_TILES> state;
+    list.start_with_sinks<2 * Prefill::QUERY_TILES>(state, first_query);
     for_each_stage<Page>(stream, op.kv, [&](const char *pages, int key) {
 #pragma unroll 1
         for (int page = 0; page < Stage::PAGES; page += STEP_PAGES, key += STEP_KEYS) {
@@ -138,6 +139,7 @@ static __global__ void __launch_bounds__(MAX_WIDE_THREADS)
     wait_for_previous_kernel();
     int first_query = warp_group_index() * TILE;
     wide_attention warp;
+    list.start_with_sinks<2>(warp, first_query);
     warp.attend(
         op, wide, open_job(batch, plan, job, 0),
         [&](int i) { return list.vector(first_query + i); },

@@ -131,6 +131,10 @@ class wide_attention {
     softmax<QUARTER_VALUES, 1> state;
 
   public:
+    __device__ __forceinline__ void start_with_sink(int r, float score) {
+        state.start_with_sink(r, score);
+    }
+
     /* Attends to a range of keys. The warp group's query i is at query_of(i), which is NULL if
      * there is none, and sees the keys in keys_of(i). After each page it calls after_page(the
      * online softmax, the page's first key). */

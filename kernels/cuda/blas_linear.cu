@@ -16,7 +16,7 @@ constexpr int THREADS = 256;
 
 /* Adds their bias, if any, to four products from `row` on. */
 LS_DEVICE float4 plus_bias(const ls_linear &op, float4 y, int row) {
-    float4 bias = op.bias ? *(const float4 *)(op.bias + row) : float4{};
+    float4 bias = bias_quad(op.bias, row);
     return {y.x + bias.x, y.y + bias.y, y.z + bias.z, y.w + bias.w};
 }
 
@@ -80,8 +80,7 @@ static void multiply_dequantised(ls_cuda *cuda, const ls_product &product) {
 static void multiply_on_hopper(ls_cuda *cuda, const ls_product &product) {
     ls_gemm gemm = {};
     gemm.weights = product.weights;
-    gemm.outputs = gemm.output_stride =
-        product.weights.rows >> (product.epilogue == LS_GEMM_SILU_GATE);
+    gemm.outputs = gemm.output_stride = product.weights.rows >> (product.epilogue == LS_GEMM_GATE);
     gemm.entries = product.tokens;
     gemm.input = product.input;
     gemm.entries_per_input = 1;
@@ -148,7 +147,7 @@ void ls_cuda_linear_many_tokens(ls_cuda *cuda, const ls_linear *op) {
     int done_tokens = ls_cuda_multiply_fp8_activations(cuda, &product);
     bool is_plain_swiglu = op->epilogue == LS_GATE && op->activation == LS_SILU && !op->bias;
     if (done_tokens == 0 && is_plain_swiglu && multiplies_on_hopper(cuda, op->weights)) {
-        product.epilogue = LS_GEMM_SILU_GATE;
+        product.epilogue = LS_GEMM_GATE;
         product.output = (char *)op->output;
         return multiply_on_hopper(cuda, product);
     }

@@ -45,4 +45,24 @@ LS_DEVICE uint2 activated(ls_activation activation, float4 y, float4 by) {
                            : apply(activation == LS_SILU ? LS_SILU : LS_GELU_TANH));
 }
 
+/* Calls use() with the function that combines a gate's result with an up projection's, as ls_gate
+ * describes. So one branch serves all the outputs that use() computes. */
+template <typename Use>
+LS_DEVICE void with_gate(const ls_gate &gate, Use use) {
+    if (gate.limit != 0)
+        use([&](float y, float up) {
+            y = fminf(y, gate.limit);
+            return y * sigmoid(gate.alpha * y) * (fmaxf(fminf(up, gate.limit), -gate.limit) + 1);
+        });
+    else if (gate.activation == LS_SILU)
+        use([](float y, float up) { return apply_activation(LS_SILU, y) * up; });
+    else
+        use([](float y, float up) { return apply_activation(LS_GELU_TANH, y) * up; });
+}
+
+/* Returns the four biases from `index` on, or zeros if `bias` is NULL. */
+LS_DEVICE float4 bias_quad(const float *bias, int index) {
+    return bias ? *(const float4 *)(bias + index) : float4{};
+}
+
 #endif

@@ -9,8 +9,8 @@
  * order.
  *
  * The first launch multiplies the prenorm by the gate and up projections, and stores fp32 sums. The
- * second applies the norm's scale and the activation as it loads them. So a gate row and its up row
- * need not meet in a block, and even a thin slice of the experts spreads over the SMs.
+ * second applies the norm's scale, any bias and the gate as it loads them. So a gate row and its up
+ * row need not meet in a block, and even a thin slice of the experts spreads over the SMs.
  *
  * The first launch waits for the router before it lets the second start. The second can therefore
  * read the routing and fill its rings while the first runs, in the other half of shared memory.
@@ -40,6 +40,8 @@ struct gemv_op {
     const ls_routed_expert *routed;
     ls_norm norm;
     ls_prenorm prenorm;
+    const float *gate_up_bias;
+    ls_gate gate;
     float *gate_up;    /* [entry][2 * expert_width] */
     ls_bf16 *products; /* [entry][hidden] */
 };
@@ -93,13 +95,21 @@ LS_DEVICE float load_norm_scale(const gemv_op &op, int token) {
     return norm_scale(op.norm, sum_lanes(squares));
 }
 
-/* Waits for the first launch, and writes an entry's silu(gate) * up to shared memory. `scale` is
+/* Waits for the first launch, and writes an entry's gated activations to shared memory. `scale` is
  * the norm's. */
-LS_DEVICE void load_activations(const gemv_op &op, int entry, float scale, ls_bf16 *to) {
+LS_DEVICE void load_activations(const gemv_op &op, int entry, int expert, float scale,
+                                ls_bf16 *to) {
     constexpr int LOADS = 4; /* pairs of loads that share one round trip to L2 */
     int quads = op.expert_width / 4, threads = blockDim.x;
     unsigned gates = force_into_register(entry * 2 * quads);
     const float4 *sums = (const float4 *)op.gate_up;
+    const float *bias = op.gate_up_bias ? op.gate_up_bias + expert * 2 * op.expert_width : nullptr;
+    if (bias && warp_index() == 0)
+        prefetch_bytes(bias, 2 * op.expert_width * sizeof *bias);
+    auto load = [&](unsigned quad) {
+        return map_quads(sums[gates + quad], bias_quad(bias, 4 * quad),
+                         [&](float sum, float addend) { return sum * scale + addend; });
+    };
     /* The padding has fewer quads than a warp has lanes. */
     if (int at = quads + threadIdx.x; at < padded_length(op.expert_width) / 4)
         ((uint2 *)to)[at] = {};
@@ -109,18 +119,18 @@ LS_DEVICE void load_activations(const gemv_op &op, int entry, float scale, ls_bf
         float4 gate[LOADS], up[LOADS];
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
-            unsigned at = gates + LS_MIN(first + i * threads, quads - 1);
-            gate[i] = sums[at];
-            up[i] = sums[at + quads];
+            unsigned quad = LS_MIN(first + i * threads, quads - 1);
+            gate[i] = load(quad);
+            up[i] = load(quad + quads);
         }
+        with_gate(op.gate, [&](auto gated) {
 #pragma unroll
-        for (int i = 0; i < LOADS; i++) {
-            uint2 activations = pack_bf16x4(map_quads(gate[i], up[i], [&](float y, float by) {
-                return apply_activation(LS_SILU, y * scale) * (by * scale);
-            }));
-            if (first + i * threads < quads)
-                ((uint2 *)to)[first + i * threads] = activations;
-        }
+            for (int i = 0; i < LOADS; i++) {
+                uint2 activations = pack_bf16x4(map_quads(gate[i], up[i], gated));
+                if (first + i * threads < quads)
+                    ((uint2 *)to)[first + i * threads] = activations;
+            }
+        });
     }
 }
 
@@ -189,7 +199,7 @@ static __global__ void __launch_bounds__(MAX_WARPS *WARP, 2) gemv(gemv_op op, ge
     };
     auto product = start_strip();
     if (!op.is_gate_up)
-        load_activations(op, entry, load_norm_scale(op, token), loaded);
+        load_activations(op, entry, expert, load_norm_scale(op, token), loaded);
     __syncthreads();
     if (op.column_order) {
         gather_input(op, expert, loaded, input);
@@ -287,6 +297,8 @@ const ls_bf16 *ls_experts_gemv(ls_cuda *cuda, const ls_experts *experts) {
     op.routed = experts->routed;
     op.norm = experts->norm;
     op.prenorm = experts->prenorm;
+    op.gate_up_bias = experts->gate_up_bias;
+    op.gate = experts->gate;
     op.gate_up = (float *)cuda->scratch;
     op.products = (ls_bf16 *)(cuda->scratch + ls_gate_up_bytes(op.entries, op.expert_width));
     launch_gemv(cuda, op, experts->gate_up, /*is_gate_up=*/true);

@@ -74,7 +74,7 @@ LS_DEVICE int strip_at(const grouped_op &op, bool gated, int strips, int index) 
     return index < output_strips ? strip : strip + op.weights.rows / 2 / STRIP_ROWS;
 }
 
-/* Adds up the splits, applies any activation and stores the outputs, four for each thread. */
+/* Adds up the splits, applies any bias and gate, and stores the outputs, four for each thread. */
 template <typename Shape>
 LS_DEVICE void store_outputs(const grouped_op &op, bool gated, const ls_entry_tile &tile,
                              const int *entries, const float *table) {
@@ -84,6 +84,12 @@ LS_DEVICE void store_outputs(const grouped_op &op, bool gated, const ls_entry_ti
     if (output >= op.outputs)
         return;
     ls_bf16 *to = (ls_bf16 *)op.output + tile.matrix * op.output_matrix_stride + output;
+    int gate_row = tile.matrix * op.weights.rows + output;
+    float4 gate_bias = bias_quad(op.gate_up_bias, gate_row);
+    float4 up_bias = bias_quad(op.gate_up_bias, gate_row + op.weights.rows / 2);
+    auto add = [](float4 a, float4 b) {
+        return map_quads(a, b, [](float x, float y) { return x + y; });
+    };
 #pragma unroll 2
     for (int i = (4 * threadIdx.x << gated) / ROWS; i < tile.count;
          i += 4 * THREADS / ROWS << gated) {
@@ -91,11 +97,11 @@ LS_DEVICE void store_outputs(const grouped_op &op, bool gated, const ls_entry_ti
         float4 y = *(const float4 *)sums;
 #pragma unroll
         for (int split = 1; split < Shape::SPLITS; split++)
-            y = map_quads(y, *(const float4 *)(sums + split * Shape::ENTRIES * Shape::PITCH),
-                          [](float a, float b) { return a + b; });
+            y = add(y, *(const float4 *)(sums + split * Shape::ENTRIES * Shape::PITCH));
         if (gated)
-            y = map_quads(y, *(const float4 *)(sums + ROWS / 2), [](float gate, float up) {
-                return apply_activation(LS_SILU, gate) * up;
+            with_gate(op.gate, [&](auto gate) {
+                y = map_quads(add(y, gate_bias), add(*(const float4 *)(sums + ROWS / 2), up_bias),
+                              gate);
             });
         *(uint2 *)(to + entries[i] * op.output_entry_stride) = pack_bf16x4(y);
     }
@@ -107,7 +113,7 @@ template <typename Shape>
 static __global__ void __launch_bounds__(THREADS, Shape::BLOCKS_PER_SM) grouped(grouped_op op) {
     using Format = typename Shape::Format;
     using Input = typename Shape::Input;
-    bool gated = Shape::SPLITS == 1 && op.epilogue == LS_GEMM_SILU_GATE;
+    bool gated = Shape::SPLITS == 1 && op.epilogue == LS_GEMM_GATE;
     if (gated)
         wait_for_previous_kernel();
     launch_dependents();
@@ -163,7 +169,7 @@ static void launch_grouped(ls_cuda *cuda, grouped_op op, int tiles, int matrices
     op.tile_entries = Shape::ENTRIES;
     int steps = LS_CEIL_DIV(op.weights.columns, Shape::SPLITS * Shape::Format::COLUMNS);
     int ring_bytes = LS_MAX(LS_MIN(op.stages, steps) * Shape::STAGE_BYTES, Shape::TABLE_BYTES);
-    int rows = op.outputs << (op.epilogue == LS_GEMM_SILU_GATE);
+    int rows = op.outputs << (op.epilogue == LS_GEMM_GATE);
     dim3 blocks(LS_CEIL_DIV(rows, Shape::STRIPS * STRIP_ROWS), tiles, matrices);
     launch(cuda, {blocks, THREADS, Shape::RING_OFFSET + ring_bytes}, grouped<Shape>, op);
 }

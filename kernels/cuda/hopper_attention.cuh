@@ -71,6 +71,12 @@ struct lazy_softmax {
     float bases[2] = {NO_MAX_SCORE, NO_MAX_SCORE};
     float sums[2] = {}; /* over the lane's own keys */
 
+    /* Before any key, gives row r a sink. One of the row's four lanes counts its weight. */
+    __device__ __forceinline__ void start_with_sink(int r, float score) {
+        bases[r] = score;
+        sums[r] = lane_index() % 4 == 0;
+    }
+
     /* Turns a step's scores into weights, as wgmma's A operand for each page. `scale` must be
      * positive. `is_first` saves an attempt that would overflow. */
     __device__ __forceinline__ void add_step(uint4 (&weights)[PAGES],

@@ -14,7 +14,7 @@ enum {
     /* The cases run on this many SMs. With so few, each takes several jobs and reuses its stages.
      */
     SHARING_SMS = 2,
-    EPILOGUES = LS_GEMM_SILU_GATE + 1,
+    EPILOGUES = LS_GEMM_GATE + 1,
     MAX_ROWS = 256,
 };
 
@@ -141,7 +141,7 @@ static void fill_inputs(const check_case *self) {
 }
 
 static int output_count(const check_case *self, ls_gemm_epilogue epilogue) {
-    return self->shape.rows >> (epilogue == LS_GEMM_SILU_GATE);
+    return self->shape.rows >> (epilogue == LS_GEMM_GATE);
 }
 
 static void run_on_wgmma(ls_cuda *cuda, const check_case *self) {
@@ -179,7 +179,7 @@ static unsigned run_with_fp8_activations(ls_cuda *cuda, const check_case *self) 
                           .scratch = (char *)self->gpu.scratch,
                           .scratch_bytes = scratch_floats(self) * sizeof(float)};
     unsigned epilogues = 0;
-    for (int i = 0; i < LS_GEMM_SILU_GATE; i++) {
+    for (int i = 0; i < LS_GEMM_GATE; i++) {
         product.epilogue = (ls_gemm_epilogue)i;
         product.output = self->gpu.outputs[i];
         epilogues |= ls_cuda_multiply_fp8_activations(cuda, &product) > 0 ? 1U << i : 0;
@@ -201,7 +201,7 @@ static bool output_agrees(const check_case *self, ls_gemm_epilogue epilogue, int
         float expected = sums[i];
         if (epilogue == LS_GEMM_ADD_FP32)
             found -= addend(at);
-        if (epilogue == LS_GEMM_SILU_GATE)
+        if (epilogue == LS_GEMM_GATE)
             expected *= sums[outputs + i] / (1 + expf(-expected));
         squared_error += (found - expected) * (found - expected);
         squared_norm += expected * expected;

@@ -257,8 +257,7 @@ static void launch_gemm(ls_cuda *cuda, const ls_gemm &op, int splits) {
     plan.stages = LS_MIN((cuda->block_shared_bytes - STAGES_OFFSET) / plan.stage_bytes, MAX_STAGES);
     plan.matrix_bytes = ls_matrix_bytes(op.weights);
     plan.job_counter = cuda->arrival_counters + LS_ARRIVAL_COUNTERS - 1;
-    auto kernel =
-        op.epilogue == LS_GEMM_SILU_GATE ? hopper_gemm<Slab, true> : hopper_gemm<Slab, false>;
+    auto kernel = op.epilogue == LS_GEMM_GATE ? hopper_gemm<Slab, true> : hopper_gemm<Slab, false>;
     launch(cuda, {cuda->sm_count, THREADS, STAGES_OFFSET + plan.stages * plan.stage_bytes}, kernel,
            op, plan);
 }

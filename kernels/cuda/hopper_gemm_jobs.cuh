@@ -50,7 +50,7 @@ LS_DEVICE int entry_at(const ls_gemm &op, const ls_entry_tile &tile, int index) 
 
 /* The matrix rows that the product uses. */
 static inline int used_rows(const ls_gemm &op) {
-    return op.outputs << (op.epilogue == LS_GEMM_SILU_GATE);
+    return op.outputs << (op.epilogue == LS_GEMM_GATE);
 }
 
 struct dense_division {

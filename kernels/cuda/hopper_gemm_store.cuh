@@ -14,19 +14,31 @@ using job_sums = float[2][LS_GEMM_TILE_ENTRIES / 2];
  * against bank conflicts. */
 using transpose_buffer = float[8][36];
 
-LS_DEVICE float silu_gate(float gate, float up) {
-    return apply_activation(LS_SILU, gate) * up;
+/* Adds the biases to a gated job's sums, whose first output is `first`. A lane's sum i belongs to
+ * output lane / 4 + i / 2 % 2 * 8 of those. */
+LS_DEVICE void add_gate_up_bias(const ls_gemm &op, const gemm_job &job, job_sums &sums, int first) {
+    const float *bias =
+        op.gate_up_bias + job.tile.matrix * op.weights.rows + first + lane_index() / 4;
+#pragma unroll
+    for (int half = 0; half < 2; half++, bias += op.weights.rows / 2) {
+        float pair[] = {bias[0], bias[8]};
+#pragma unroll
+        for (int i = 0; i < LS_GEMM_TILE_ENTRIES / 2; i++)
+            sums[half][i] += pair[i / 2 % 2];
+    }
 }
 
 /* Stores a consumer warp's sums. Those past the tile's entries are garbage, and are dropped. */
 template <bool GATED, typename Output>
-LS_DEVICE void store_sums(const ls_gemm &op, const gemm_job &job, const job_sums &sums,
+LS_DEVICE void store_sums(const ls_gemm &op, const gemm_job &job, job_sums &sums,
                           transpose_buffer &buffer, int warp) {
     constexpr bool IS_FP32 = sizeof(Output) == sizeof(float);
     int g = lane_index() / 4, t = lane_index() % 4;
     int first = (job.row_block * CONSUMER_WARPS + warp) * (STRIP_ROWS >> GATED);
     if (first >= op.outputs)
         return;
+    if (GATED && op.gate_up_bias)
+        add_gate_up_bias(op, job, sums, first);
     int count = __shfl_sync(ALL_LANES, job.tile.count, 0), entries[LS_GEMM_TILE_ENTRIES / WARP];
 #pragma unroll
     for (int i = 0; i < LS_GEMM_TILE_ENTRIES / WARP; i++)
@@ -39,11 +51,18 @@ LS_DEVICE void store_sums(const ls_gemm &op, const gemm_job &job, const job_sums
     for (int start = 0; start < LS_GEMM_TILE_ENTRIES; start += 8 << GATED) {
         if (start % WARP == 0 && start >= count)
             break;
+        auto fill_buffer = [&](auto result) {
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            buffer[2 * t + i % 2][g + i / 2 * 8] =
-                GATED ? silu_gate(sums[0][start / 2 + i], sums[1][start / 2 + i])
-                      : sums[i / 4][start / 2 + i % 4];
+            for (int i = 0; i < 8; i++)
+                buffer[2 * t + i % 2][g + i / 2 * 8] = result(i);
+        };
+        if constexpr (GATED)
+            with_gate(op.gate, [&](auto gate) {
+                fill_buffer(
+                    [&](int i) { return gate(sums[0][start / 2 + i], sums[1][start / 2 + i]); });
+            });
+        else
+            fill_buffer([&](int i) { return sums[i / 4][start / 2 + i % 4]; });
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < (IS_FP32 ? 2 : 1); i++) {
@@ -94,10 +113,9 @@ static __global__ void __launch_bounds__(FINISH_THREADS) finish_split_k(ls_gemm 
     size_t split_stride = (size_t)op.entries * op.weights.rows,
            at = entry * op.output_stride + output;
     float4 sum = sum_over_splits(partial, split_stride, splits);
-    if (op.epilogue == LS_GEMM_SILU_GATE) {
+    if (op.epilogue == LS_GEMM_GATE) {
         float4 up = sum_over_splits(partial + op.outputs, split_stride, splits);
-        sum = {silu_gate(sum.x, up.x), silu_gate(sum.y, up.y), silu_gate(sum.z, up.z),
-               silu_gate(sum.w, up.w)};
+        with_gate(op.gate, [&](auto gate) { sum = map_quads(sum, up, gate); });
     }
     if (op.epilogue == LS_GEMM_ADD_FP32)
         add_if(true, (float *)op.output + at, sum);

@@ -51,11 +51,11 @@ static __global__ void __launch_bounds__(BLOCK_THREADS, 1)
 }
 
 /* With up to 16 queries, attention_wide.cuh is already limited by bandwidth. This kernel takes the
- * maximum of the scores before it scales them, so it needs a positive scale. */
+ * maximum of the scores before it scales them, so it needs a positive scale. It has no sinks. */
 bool ls_hopper_mla_suits(const ls_cuda *cuda, const ls_attention *op, int span_rows) {
     return cuda->use_hopper_attention && op->kv.latent && op->kv.key_width == KEY_WIDTH &&
            op->kv.value_width == VALUE_WIDTH && span_rows * largest_gqa_group(*op) > TILE &&
-           op->scale > 0;
+           op->scale > 0 && !op->sinks;
 }
 
 /* A block takes a whole SM. With a single split no row is cut, so that needs no scratch for partial

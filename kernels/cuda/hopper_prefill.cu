@@ -313,6 +313,7 @@ struct consumer_warp {
             release_stage(KEY_RING, place);
         for (; now->steps; now++) {
             softmax_state state;
+            job_queries{op, plan, now->job}.start_with_sinks<2>(state, TILE * warp);
             attend(state, now[0], now[1]);
             prefill_job job = now->job; /* a copy, which the stores cannot alias */
             job_queries queries = {op, plan, job};

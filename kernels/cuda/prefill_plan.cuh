@@ -130,6 +130,17 @@ struct job_queries {
         return {clamp(all.first), clamp(all.end)};
     }
 
+    /* Starts a warp's online softmax with any sinks, which only a query's first split counts. The
+     * lane's row r, of ROWS, is query first_query + 8r + lane / 4. */
+    template <int ROWS, typename Softmax>
+    __device__ __forceinline__ void start_with_sinks(Softmax &state, int first_query) const {
+        if (!op.sinks || job.split > 0)
+            return;
+#pragma unroll
+        for (int r = 0; r < ROWS; r++)
+            state.start_with_sink(r, sink_score(op, head(first_query + 8 * r + lane_index() / 4)));
+    }
+
     __device__ __forceinline__ query_output output(int i) const {
         bool is_partial = section().splits > 1;
         char *vector = is_partial

@@ -47,6 +47,7 @@ static ls_attention for_kv_heads(ls_attention op, int first, int count) {
     op.group_offset = first == 0 ? op.group_offset : 0;
     op.queries.data = ls_vector_at(op.queries, 0, first_head);
     op.output.data = ls_vector_at(op.output, 0, first_head);
+    op.sinks = op.sinks ? op.sinks + first_head : nullptr;
     op.kv.data = ls_head_page_at(op.kv, first, 0);
     op.kv.heads = count;
     return op;

@@ -9,7 +9,7 @@ ls_library(ls_selftest
           rope_table.c linear.c per_head.c add_sublayer.c copy_rows.c route.c experts.c many_tokens.c
           rope_store.c cache.c pack_pages.c
           read_keys.c attention_case.c attention.c attention_mla.c attention_prefill.c segments.c
-          attention_drafts.c attention_deterministic.c
+          attention_drafts.c attention_sinks.c attention_deterministic.c
           gated_delta.c gated_delta_steps.c gated_delta_reference.c
           merge.c shards.c sampling.c step.c prenorm.c quantised_activations.c
   LINK ls_base ls_random OPTIONS -O1)

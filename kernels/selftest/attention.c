@@ -337,6 +337,8 @@ static void check_rope_attention(int index, const attention_case *c) {
         .past = &past,
         .queries = random_queries(&batch, heads.query_heads, kv.key_width),
     };
+    if (index % 3 == 1)
+        add_random_sinks(&result);
     ls_attention op = result.op;
     store_rows_in_cache(&past, history_batch(&batch, false), op.kv);
     ls_rope_store store = rope_store_inputs(&result, &batch);

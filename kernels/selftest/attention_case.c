@@ -9,6 +9,8 @@
  * If the operation has no cache yet, a poisoned one just large enough for the batch is
  * allocated. */
 static host_vectors check_on_cp_rank(attention_result result, const host_batch *batch) {
+    if (batch->stripe.cp_rank > 0) /* the merge must count the sinks once */
+        result.sinks = result.op.sinks = NULL;
     ls_attention op = result.op;
     if (!op.kv.data)
         op.kv = poisoned_cache(op.kv, batch->pages);
@@ -50,6 +52,8 @@ void check_on_all_cp_ranks(head_shape heads, const batch_shape *shape, ls_kv kv,
         .past = &past,
         .queries = random_queries(&batch, heads.query_heads, kv.key_width),
     };
+    if (variant.has_sinks)
+        add_random_sinks(&result);
     host_vectors parts[MAX_CP_SIZE] = {0};
     for (int cp_rank = 0; cp_rank < cp_size; cp_rank++) {
         batch = batch_on_cp_rank(batch, shape, cp_rank);

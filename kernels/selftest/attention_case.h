@@ -25,6 +25,7 @@ typedef struct {
     bool latent; /* an MLA cache */
     float cap;   /* the soft cap of the scores; 0 for none */
     bad_token bad;
+    bool has_sinks;
 } attention_variant;
 
 /* Checks attention on each CP rank in turn, and then the merge of their outputs. */

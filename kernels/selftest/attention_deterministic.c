@@ -54,6 +54,7 @@ static void check_batch(const cached_sequence *sequence, const char *name, const
     ls_attention op = chunk->op;
     op.query_heads -= first_head;
     op.group_offset = first_head % op.group;
+    op.sinks = op.sinks ? op.sinks + first_head : NULL;
     op.kv.data = ls_head_page_at(op.kv, first_head / op.group, /* page */ 0);
     op.kv.heads -= first_head / op.group;
 
@@ -102,6 +103,8 @@ static void check_case(deterministic_case c) {
                                      .with_log_sum_exp = true},
                               .past = &past,
                               .queries = random_queries(&batch, c.query_heads, c.key_width)};
+    if (c.variant.has_sinks)
+        add_random_sinks(&chunk);
     fill_cache(&past, &batch, chunk.op.kv);
     chunk.output = run_attention(chunk.op, &batch, &chunk.queries);
     /* The other checks cover the arithmetic, so two rows are enough for the slow reference. */
@@ -133,12 +136,14 @@ void deterministic_attention_ignores_the_batch(void) {
         /* Query heads, group, key width, value width, context, rows, window, variant. */
         {4, 2, 64, 64, 790, 70, 0, {.type = LS_KV_BF16}},
         {4, 4, 128, 128, 790, 40, 410, {.type = LS_KV_BF16, .cap = 2}},
+        {4, 2, 32, 32, 534, 40, 0, {.type = LS_KV_BF16, .has_sinks = true}},
+        {3, 3, 32, 32, 534, 40, 20, {.type = LS_KV_FP8, .has_sinks = true}},
         {2, 2, 256, 256, 278, 40, 0, {.type = LS_KV_BF16}},
         {3, 3, 16, 16, 9238, 40, 0, {.type = LS_KV_BF16}},
         {3, 3, 64, 64, 534, 40, 0, {.type = LS_KV_FP8}},
         {2, 2, 128, 128, 534, 40, 25, {.type = LS_KV_INT8}},
         {2, 2, 576, 512, 278, 40, 0, {.type = LS_KV_BF16, .latent = true}},
-        {5, 5, 48, 32, 534, 40, 0, {.type = LS_KV_INT8, .latent = true}},
+        {5, 5, 48, 32, 534, 40, 0, {.type = LS_KV_INT8, .latent = true, .has_sinks = true}},
     };
     for (int i = 0; i < LS_COUNT(cases); i++)
         check_case(cases[i]);

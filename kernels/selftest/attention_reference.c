@@ -10,6 +10,14 @@ host_vectors random_queries(const host_batch *batch, int heads, int width) {
     return queries;
 }
 
+void add_random_sinks(attention_result *result) {
+    float *sinks = random_floats(result->op.query_heads, 4);
+    for (int head = 0; head < result->op.query_heads; head++)
+        sinks[head] += 5;
+    result->sinks = sinks;
+    result->op.sinks = uploaded(sinks, result->op.query_heads, sizeof *sinks);
+}
+
 /* A key that a row sees. */
 typedef struct {
     int row;       /* its row in the history */
@@ -24,12 +32,14 @@ typedef struct {
 } softmax;
 
 /* Sets the weight of each of `keys` to exp(score - max_score) for one query, with a relative error
- * bound. Returns the maximum and the weights' total, by which they are not yet divided. */
+ * bound. Returns the maximum and the total of the weights and any sink, by which they are not yet
+ * divided. */
 static softmax reference_softmax(const attention_result *result, int row, int head, int kv_head,
                                  visible_key *keys, int count) {
     const ls_bf16 *query = ls_vector_at(result->queries.host, row, head);
-    double scale = result->op.scale, cap = result->op.cap, magnitude = 0;
-    softmax s = {.max_score = -INFINITY};
+    double scale = result->op.scale, cap = result->op.cap;
+    double magnitude = result->sinks ? fabsf(result->sinks[head]) : 0;
+    softmax s = {.max_score = result->sinks ? result->sinks[head] : -INFINITY};
     for (visible_key *visible = keys; visible < keys + count; visible++) {
         const cached_element *key =
             result->past->cached + key_index(result->past, visible->row, kv_head);
@@ -51,6 +61,13 @@ static softmax reference_softmax(const attention_result *result, int row, int he
         s.total += visible->weight;
         s.total_error += visible->weight * visible->error;
         s.lowest_total += visible->weight / (1 + visible->error);
+    }
+    if (result->sinks) {
+        double weight = exp(result->sinks[head] - s.max_score),
+               error = FP32_SLACK * (magnitude + 1);
+        s.total += weight;
+        s.total_error += weight * error;
+        s.lowest_total += weight / (1 + error);
     }
     s.total_error /= s.total;
     return s;

@@ -53,6 +53,7 @@ void route_selects_top_k_for_each_family(void);
 /* experts.c */
 void experts_at_every_load(void);
 void experts_with_quantised_weights(void);
+void experts_with_biases_and_other_gates(void);
 void experts_run_in_slices_of_a_small_workspace(void);
 void experts_graph_replays_with_new_routing(void);
 void deterministic_experts_ignore_other_tokens_and_rows(void);
@@ -82,6 +83,7 @@ void attention_with_quantised_cache(void);
 void attention_with_sliding_window(void);
 void attention_with_context_parallelism(void);
 void attention_with_soft_cap(void);
+void attention_with_sinks(void);
 void attention_with_mla_cache(void);
 void attention_with_shared_prefixes(void);
 void attention_confines_non_finite_tokens(void);

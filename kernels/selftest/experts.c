@@ -83,6 +83,20 @@ static moe_layer begin_layer_case(const char *name, int variant, const experts_c
     return layer;
 }
 
+/* This limit clamps about a third of the random experts' projections. */
+static const ls_gate clamped_gate = {.limit = 0.4F, .alpha = 1.702F};
+
+static void add_biases_and_gate(moe_layer *layer, ls_gate gate) {
+    ls_experts *host = &layer->host, *op = &layer->on_device;
+    int gate_up_count = host->experts * host->gate_up.rows,
+        down_count = host->experts * host->down.rows;
+    host->gate = op->gate = gate;
+    host->gate_up_bias = random_floats(gate_up_count, 1);
+    host->down_bias = random_floats(down_count, 1);
+    op->gate_up_bias = uploaded(host->gate_up_bias, gate_up_count, sizeof(float));
+    op->down_bias = uploaded(host->down_bias, down_count, sizeof(float));
+}
+
 /* Gives the layer random tokens, each routed among the first `expert_count` experts of
  * `shuffled_experts`. `host->output` gets what the output holds before the run. */
 static void randomise_tokens(moe_layer *layer, int expert_count) {
@@ -130,18 +144,35 @@ static const float *run_layer(const moe_layer *layer, ls_graph *graph) {
     return output;
 }
 
+/* Returns one output of an expert's projection. `biases` are all the experts', or NULL. */
+static bounded_value reference_projection(ls_matrix first, const float *biases, int expert, int row,
+                                          const bounded_value *x) {
+    bounded_value y = reference_row_dot(host_matrix_at(first, expert), row, x);
+    return biases ? add_to_sum(y, biases[expert * first.rows + row], first.columns) : y;
+}
+
+/* A clamp makes no error larger, and g * sigmoid(alpha * g) is silu(alpha * g) / alpha. */
+static bounded_value reference_gate(ls_gate gate, bounded_value y, bounded_value up) {
+    if (gate.limit == 0)
+        return reference_activation(gate.activation, y, up);
+    double alpha = gate.alpha, clamped_up = fmax(fmin(up.value, gate.limit), -gate.limit);
+    return reference_activation(
+        LS_SILU, (bounded_value){alpha * fmin(y.value, gate.limit), alpha * y.error},
+        (bounded_value){(clamped_up + 1) / alpha, (up.error + FP32_SLACK) / alpha});
+}
+
 /* Adds one expert's reference output for the input `x` to `sums`. Different experts' weights are
  * unrelated, so their errors are independent and add in quadrature. */
 static void add_reference_expert_output(bounded_value *sums, const ls_experts *host,
                                         ls_routed_expert routed, const bounded_value *x) {
-    ls_matrix gate_up = host_matrix_at(host->gate_up, routed.expert);
-    ls_matrix down = host_matrix_at(host->down, routed.expert);
+    ls_matrix gate_up = host->gate_up, down = host->down;
     bounded_value *gated = host_array(down.columns, sizeof *gated);
     for (int i = 0; i < down.columns; i++)
-        gated[i] = reference_activation(LS_SILU, reference_row_dot(gate_up, i, x),
-                                        reference_row_dot(gate_up, down.columns + i, x));
+        gated[i] = reference_gate(
+            host->gate, reference_projection(gate_up, host->gate_up_bias, routed.expert, i, x),
+            reference_projection(gate_up, host->gate_up_bias, routed.expert, down.columns + i, x));
     for (int i = 0; i < down.rows; i++) {
-        bounded_value y = reference_row_dot(down, i, gated);
+        bounded_value y = reference_projection(down, host->down_bias, routed.expert, i, gated);
         sums[i].value += routed.weight * y.value;
         sums[i].error = hypot(sums[i].error, routed.weight * y.error);
     }
@@ -242,6 +273,28 @@ void experts_with_quantised_weights(void) {
                     cut[i].routable);
 }
 
+/* Each of a GPU's kernels for the experts gets the clamped gate and then GELU. */
+void experts_with_biases_and_other_gates(void) {
+    static const experts_case cases[] = {
+        /* Tokens, top-k, experts, routable experts, hidden size, expert width, weights. */
+        {1, 3, 5, 4, 96, 160, MXFP4},
+        {1, 2, 3, 3, 64, 32, BF16},
+        {7, 2, 4, 3, 64, 96, MXFP4},
+        {21, 2, 2, 2, 32, 64, BF16},
+        {90, 1, 3, 2, 32, 160, MXFP4},
+        {50, 2, 2, 2, 64, 32, BF16},
+        /* A rank whose slice of the width is empty may still have the down biases. */
+        {5, 2, 4, 4, 64, 0, BF16},
+    };
+    for (int i = 0; i < LS_COUNT(cases); i++) {
+        moe_layer layer =
+            begin_layer_case(i % 2 ? "biased GELU experts" : "biased, clamped experts", i,
+                             &cases[i], cases[i].weights);
+        add_biases_and_gate(&layer, i % 2 ? (ls_gate){.activation = LS_GELU_TANH} : clamped_gate);
+        check_layer(layer, cases[i].routable);
+    }
+}
+
 /* On a GPU, a layer whose results outgrow the workspace runs in slices of its outputs, and if need
  * be in passes over its tokens. A workspace for one token brings that about at a small size. */
 void experts_run_in_slices_of_a_small_workspace(void) {
@@ -249,6 +302,7 @@ void experts_run_in_slices_of_a_small_workspace(void) {
     if (!device->kernels->check_products)
         return;
     moe_layer layer = begin_layer_case("experts in slices", 3, &c, c.weights);
+    add_biases_and_gate(&layer, clamped_gate);
     set_up_workspace((ls_limits){.rows = 1});
     check_layer(layer, c.routable);
 }
@@ -282,10 +336,22 @@ void experts_graph_replays_with_new_routing(void) {
     }
 }
 
+/* Uploads the part's outputs of `count` biases that each have `outputs`. NULL stays NULL. */
+static const float *uploaded_biases(const float *biases, int count, int outputs,
+                                    product_part part) {
+    if (!biases)
+        return NULL;
+    part.first_token = 0;
+    part.tokens = count;
+    return uploaded(outputs_of_part(biases, outputs, sizeof *biases, part), count * part.outputs,
+                    sizeof *biases);
+}
+
 /* Returns one half of the layer's operation on the part's tokens, as yet without its matrices. */
 static ls_experts half_of(const moe_layer *layer, ls_experts_stage stage, product_part part) {
     const ls_experts *host = &layer->host;
     return (ls_experts){.stage = stage,
+                        .gate = host->gate,
                         .experts = host->experts,
                         .tokens = part.tokens,
                         .top_k = host->top_k,
@@ -299,6 +365,7 @@ static const ls_bf16 *run_gate_up(const moe_layer *layer, product_part part) {
     int hidden = host->gate_up.columns, count = part.tokens * host->top_k * part.outputs;
     ls_experts op = half_of(layer, LS_EXPERTS_GATE_UP, part);
     op.gate_up = uploaded_matrices(rows_of_part(host->gate_up, op.experts, part, true), op.experts);
+    op.gate_up_bias = uploaded_biases(host->gate_up_bias, 2 * op.experts, host->down.columns, part);
     op.norm = layer->on_device.norm;
     op.residual =
         uploaded(host->residual + part.first_token * hidden, part.tokens * hidden, sizeof(float));
@@ -313,6 +380,7 @@ static const float *run_down(const moe_layer *layer, product_part part, const ls
     int token_elements = host->top_k * host->down.columns, count = part.tokens * part.outputs;
     ls_experts op = half_of(layer, LS_EXPERTS_DOWN, part);
     op.down = uploaded_matrices(rows_of_part(host->down, op.experts, part, false), op.experts);
+    op.down_bias = uploaded_biases(host->down_bias, op.experts, host->down.rows, part);
     op.gated = uploaded(gated + part.first_token * token_elements, part.tokens * token_elements,
                         sizeof *gated);
     op.output = poisoned_device_array(count, sizeof(float));
@@ -331,6 +399,8 @@ void deterministic_experts_ignore_other_tokens_and_rows(void) {
         {19, 1, 0, 64}, {4, 2, 32, 32}, {10, 6, 0, 32}, {0, 2, 0, 0}};
     for (const experts_case *c = cases; c < cases + LS_COUNT(cases); c++) {
         moe_layer layer = begin_layer_case("deterministic experts", 0, c, c->weights);
+        if ((c - cases) % 2 == 0)
+            add_biases_and_gate(&layer, clamped_gate);
         ls_limits limits = limits_of(c);
         limits.deterministic = true;
         set_up_workspace(limits);
