@@ -246,18 +246,30 @@ static ls_tensor *find_required(const ls_checkpoint *checkpoint, const char *nam
     return tensor;
 }
 
-static bool check_shape(const ls_tensor *tensor, ls_shape shape, ls_error *error) {
-    char expected[sizeof tensor->shape] = "";
+typedef struct {
+    char text[sizeof((ls_tensor){0}.shape)];
+} shape_text;
+
+static shape_text text_of_shape(ls_shape shape) {
+    shape_text result = {""};
     for (int i = 0, length = 0; i < shape.count; i++)
-        length += snprintf(expected + length, sizeof expected - length, "%s%d%s", i ? ", " : "[",
-                           shape.sizes[i], i == shape.count - 1 ? "]" : "");
-    return strcmp(expected, tensor->shape) == 0 ||
-           ls_fail(error, "%s: the tensor %s has the shape %s, but config.json calls for %s",
-                   tensor->path, tensor->name, tensor->shape, expected);
+        length += snprintf(result.text + length, sizeof result.text - length, "%s%d%s",
+                           i ? ", " : "[", shape.sizes[i], i == shape.count - 1 ? "]" : "");
+    return result;
 }
 
-const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name, int rows,
-                                     int columns, ls_error *error) {
+bool ls_tensor_has_shape(const ls_tensor *tensor, ls_shape shape) {
+    return strcmp(text_of_shape(shape).text, tensor->shape) == 0;
+}
+
+static bool check_shape(const ls_tensor *tensor, ls_shape shape, ls_error *error) {
+    return ls_tensor_has_shape(tensor, shape) ||
+           ls_fail(error, "%s: the tensor %s has the shape %s, but config.json calls for %s",
+                   tensor->path, tensor->name, tensor->shape, text_of_shape(shape).text);
+}
+
+const ls_tensor *ls_checkpoint_claim_floats(ls_checkpoint *checkpoint, const char *name,
+                                            ls_shape shape, ls_error *error) {
     ls_tensor *tensor = find_required(checkpoint, name, error);
     if (!tensor)
         return NULL;
@@ -266,12 +278,18 @@ const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name
                      tensor->path, name, tensor->type_name);
         return NULL;
     }
-    ls_shape shape =
-        rows == LS_VECTOR_SHAPE ? (ls_shape){1, {columns}} : (ls_shape){2, {rows, columns}};
-    if (rows != LS_ANY_SHAPE && !check_shape(tensor, shape, error))
+    if (shape.count > 0 && !check_shape(tensor, shape, error))
         return NULL;
     tensor->claimed = true;
     return tensor;
+}
+
+const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name, int rows,
+                                     int columns, ls_error *error) {
+    ls_shape shape =
+        rows == LS_VECTOR_SHAPE ? (ls_shape){1, {columns}} : (ls_shape){2, {rows, columns}};
+    return ls_checkpoint_claim_floats(checkpoint, name,
+                                      rows == LS_ANY_SHAPE ? (ls_shape){0} : shape, error);
 }
 
 const ls_tensor *ls_checkpoint_claim_packed(ls_checkpoint *checkpoint, const char *name,

@@ -46,6 +46,10 @@ const ls_tensor *ls_checkpoint_claim(ls_checkpoint *checkpoint, const char *name
 typedef struct {
     int count, sizes[4];
 } ls_shape;
+bool ls_tensor_has_shape(const ls_tensor *tensor, ls_shape shape);
+/* As ls_checkpoint_claim, for any number of dimensions. With none, any shape will do. */
+const ls_tensor *ls_checkpoint_claim_floats(ls_checkpoint *checkpoint, const char *name,
+                                            ls_shape shape, ls_error *error);
 /* As ls_checkpoint_claim, for a tensor of one type, such as "I32", whose elements have this size.
  */
 const ls_tensor *ls_checkpoint_claim_packed(ls_checkpoint *checkpoint, const char *name,

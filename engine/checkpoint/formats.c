@@ -188,7 +188,8 @@ static bool shares_scales_in_blocks(const ls_weight_spec *spec) {
     for (int source = 0; source < spec->source_count; source++) {
         ls_tensor_slice slice = spec->sources[source].rows;
         bool is_one_run = slice.run_stride == slice.run_length &&
-                          slice.padded_run_length == slice.run_length && !slice.sorted_by;
+                          slice.padded_run_length == slice.run_length && !slice.sorted_by &&
+                          !slice.skipped;
         holds =
             holds && is_one_run && rows % LS_SCALE_BLOCK == 0 && slice.first % LS_SCALE_BLOCK == 0;
         rows += slice.runs * slice.run_length;

@@ -52,23 +52,27 @@ static bool read_window(const ls_tensor *tensor, window part, char *to, size_t s
     return ok;
 }
 
-/* Reads each run of consecutive rows as one window. */
+/* Reads each run of consecutive rows as one window, and likewise each run of every other row. */
 static bool read_row_major(ls_grid grid, const int *rows, int count, ls_range cells, char *to,
                            size_t stride_bytes, ls_error *error) {
-    window run = {.bytes = (size_t)cells.count * grid.cell_bytes,
-                  .line_bytes = (size_t)grid.cells * grid.cell_bytes};
+    size_t row_bytes = (size_t)grid.cells * grid.cell_bytes;
+    window run = {.bytes = (size_t)cells.count * grid.cell_bytes};
     ls_range span = ls_index_span(rows, count);
     if (span.count > count) /* scattered reads would defeat the system's own read-ahead */
-        ls_tensor_prefetch(grid.tensor, grid.first_byte + span.first * run.line_bytes,
-                           span.count * run.line_bytes);
+        ls_tensor_prefetch(grid.tensor, grid.first_byte + span.first * row_bytes,
+                           span.count * row_bytes);
     for (int start = 0, end = 0; start < count; start = end) {
         end = start + 1;
         if (rows[start] == LS_NO_INDEX)
             continue;
-        while (end < count && rows[end] == rows[end - 1] + 1)
+        bool alternates = start + 2 < count && rows[start + 1] == rows[start] + 2 &&
+                          rows[start + 2] == rows[start] + 4;
+        int step = alternates ? 2 : 1;
+        while (end < count && rows[end] == rows[end - 1] + step)
             end++;
+        run.line_bytes = step * row_bytes;
         run.first_byte =
-            grid.first_byte + rows[start] * run.line_bytes + (size_t)cells.first * grid.cell_bytes;
+            grid.first_byte + rows[start] * row_bytes + (size_t)cells.first * grid.cell_bytes;
         run.lines = end - start;
         if (!read_window(grid.tensor, run, to + start * stride_bytes, stride_bytes, error))
             return false;

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/checkpoint/fused_experts.h"
 
 /* The strings that start with a dot or an underscore follow the module's name in a tensor's. */
 typedef struct {
@@ -48,15 +49,17 @@ ls_weight_format ls_format_of_packing(ls_packing packing) {
     return packings[packing].format;
 }
 
+/* Whether the module is an expert's, and its tensors hold all of the layer's experts. */
+static bool holds_all_experts(ls_module module, const packing_traits *packing) {
+    return packing->is_in_blocks ? strchr(module.module, '*') != NULL
+                                 : ls_is_fused_experts(module.module);
+}
+
 static ls_name tensor_name(const ls_weight_specs *specs, ls_module module,
                            const packing_traits *packing, const char *suffix) {
-    const char *expert_number = packing->is_in_blocks ? strstr(module.module, ".*") : NULL;
-    if (!expert_number)
-        return ls_tensor_name(specs, module.layer, module.module, module.expert, suffix);
-    ls_name all_experts;
-    snprintf(all_experts.text, sizeof all_experts.text, "%.*s%s",
-             (int)(expert_number - module.module), module.module, expert_number + strlen(".*"));
-    return ls_tensor_name(specs, module.layer, all_experts.text, LS_NO_EXPERT, suffix);
+    return holds_all_experts(module, packing)
+               ? ls_all_experts_tensor_name(specs, module.layer, module.module, suffix)
+               : ls_tensor_name(specs, module.layer, module.module, module.expert, suffix);
 }
 
 /* Returns the tensor with the module's elements if it has that packing's name and type, or NULL. */
@@ -105,11 +108,9 @@ typedef struct {
 /* Claims the tensor that holds `grid`, and completes the grid. A NULL `type` means any float. */
 static bool claim_grid(const finder *self, const char *suffix, const char *type, ls_grid *grid) {
     ls_shape shape = {0};
-    if (self->packing->is_in_blocks && strchr(self->module.module, '*')) {
+    bool has_all_experts = holds_all_experts(self->module, self->packing);
+    if (has_all_experts)
         shape.sizes[shape.count++] = self->specs->config->experts.count;
-        grid->first_byte =
-            (size_t)self->module.expert * grid->rows * grid->cells * grid->cell_bytes;
-    }
     if (grid->order == LS_AWQ_ORDER) {
         shape.sizes[shape.count++] = grid->cells * LS_WORD_NIBBLES;
         shape.sizes[shape.count++] = grid->rows / LS_WORD_NIBBLES;
@@ -128,10 +129,12 @@ static bool claim_grid(const finder *self, const char *suffix, const char *type,
         grid->tensor = ls_checkpoint_claim_packed(checkpoint, name.text, type, grid->cell_bytes,
                                                   shape, self->error);
     else
-        grid->tensor =
-            ls_checkpoint_claim(checkpoint, name.text, shape.sizes[0], shape.sizes[1], self->error);
+        grid->tensor = ls_checkpoint_claim_floats(checkpoint, name.text, shape, self->error);
     if (grid->tensor && !type)
         grid->cell_bytes = ls_number_bytes(grid->tensor->type);
+    if (has_all_experts)
+        grid->first_byte =
+            (size_t)self->module.expert * grid->rows * grid->cells * grid->cell_bytes;
     return grid->tensor;
 }
 
@@ -151,6 +154,8 @@ static bool find_plain_matrix(const finder *self, ls_stored_matrix *stored) {
     }
     /* A weight outside the layers is never stored transposed. */
     bool is_transposed = self->specs->config->transposed && self->module.layer != LS_NO_LAYER;
+    if (ls_is_fused_experts(self->module.module))
+        is_transposed = ls_are_fused_experts_transposed(self->specs, self->module.layer);
     stored->cell_columns = 1;
     stored->elements = (ls_grid){.rows = self->module.rows,
                                  .cells = self->module.columns,
@@ -164,7 +169,7 @@ static bool claim_fp8_scales(const finder *self, ls_scheme scheme, ls_stored_mat
     const char *suffix =
         find_tensor(self, ".weight_scale_inv") ? ".weight_scale_inv" : self->packing->scales;
     const ls_tensor *found = find_tensor(self, suffix);
-    if (scheme.group_columns || !found ||
+    if (scheme.group_columns || !found || ls_is_fused_experts(self->module.module) ||
         (found->elements != 1 && found->elements != self->module.rows))
         return claim_grid(self, suffix, /*type=*/NULL, &stored->scales);
     /* Scales for each row or tensor come in several shapes, such as [], [n] and [n, 1]. */

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/checkpoint/fused_experts.h"
 #include "engine/checkpoint/quantise.h"
 #include "engine/checkpoint/slices.h"
 #include "engine/checkpoint/unpacking.h"
@@ -21,6 +22,11 @@ static int padded_length(ls_tensor_slice slice) {
 static const ls_tensor *claim_vector(const ls_weight_specs *specs, const ls_weight_spec *spec,
                                      int source, ls_error *error) {
     ls_weight_source from = spec->sources[source];
+    if (ls_is_fused_experts(from.module))
+        return ls_checkpoint_claim(
+            specs->checkpoint,
+            ls_all_experts_tensor_name(specs, spec->layer, from.module, spec->suffix).text,
+            spec->stack, from.rows.full_size, error);
     ls_name name = ls_tensor_name(specs, spec->layer, from.module, LS_NO_EXPERT, spec->suffix);
     return ls_checkpoint_claim(specs->checkpoint, name.text, LS_VECTOR_SHAPE, from.rows.full_size,
                                error);
@@ -56,9 +62,10 @@ bool ls_check_weight_spec(const ls_weight_specs *specs, const ls_weight_spec *sp
     return ok;
 }
 
-/* Reads one source of a vector into `values`. A source without a module has the neutral value. */
+/* Reads one source of vector `stack_index` into `values`. A source without a module has the neutral
+ * value. */
 static bool read_vector_source(const ls_weight_specs *specs, const ls_weight_spec *spec, int source,
-                               float *values, ls_error *error) {
+                               int stack_index, float *values, ls_error *error) {
     ls_weight_source from = spec->sources[source];
     int length = padded_length(from.rows);
     int *indices =
@@ -69,7 +76,9 @@ static bool read_vector_source(const ls_weight_specs *specs, const ls_weight_spe
     float *stored = ls_alloc(span.count, sizeof *stored);
     const ls_tensor *tensor = from.module ? claim_vector(specs, spec, source, error) : NULL;
     bool ok = !from.module ||
-              (tensor && ls_tensor_read_floats(tensor, span.first, span.count, stored, error));
+              (tensor &&
+               ls_tensor_read_floats(tensor, (size_t)stack_index * from.rows.full_size + span.first,
+                                     span.count, stored, error));
     for (int i = 0; i < length; i++)
         if (indices[i] != LS_NO_INDEX)
             values[i] =
@@ -82,10 +91,13 @@ static bool read_vector_source(const ls_weight_specs *specs, const ls_weight_spe
 
 bool ls_read_vector(const ls_weight_specs *specs, const ls_weight_spec *spec, float *values,
                     ls_error *error) {
-    for (int source = 0; source < spec->source_count; source++) {
-        if (!read_vector_source(specs, spec, source, values, error))
-            return false;
-        values += padded_length(spec->sources[source].rows);
+    for (int stack_index = 0; stack_index < spec->stack; stack_index++) {
+        float *to = values + (size_t)stack_index * (spec->vector_length / spec->stack);
+        for (int source = 0; source < spec->source_count; source++) {
+            if (!read_vector_source(specs, spec, source, stack_index, to, error))
+                return false;
+            to += padded_length(spec->sources[source].rows);
+        }
     }
     return true;
 }

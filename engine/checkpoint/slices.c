@@ -37,7 +37,7 @@ static int *unsorted_indices(ls_tensor_slice slice, ls_range local) {
         int start = run * slice.padded_run_length + slice.leading_zeros - local.first;
         int end = LS_MIN(start + slice.run_length, local.count);
         for (int i = LS_MAX(start, 0); i < end; i++)
-            indices[i] = slice.first + run * slice.run_stride + i - start;
+            indices[i] = slice.first + run * slice.run_stride + (i - start) * (1 + slice.skipped);
     }
     return indices;
 }

@@ -69,7 +69,7 @@ ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec,
         rows += spec.sources[i].rows.runs * spec.sources[i].rows.padded_run_length;
     spec.stack = LS_MAX(spec.stack, 1);
     if (spec.kind == LS_VECTOR) {
-        spec.vector_length = LS_ROUND_UP(rows, LS_TILE);
+        spec.vector_length = spec.stack * LS_ROUND_UP(rows, LS_TILE);
         LS_ARENA_ALLOC(arena, spec.vector, spec.vector_length);
     } else if (spec.kind == LS_MATRIX) {
         spec.matrix.rows = LS_ROUND_UP(rows, LS_TILE);

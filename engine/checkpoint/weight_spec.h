@@ -14,7 +14,9 @@ typedef struct {
     int full_size; /* of the whole dimension in the checkpoint */
     int first;     /* the index at which the first run starts */
     int runs, run_length;
-    int run_stride;        /* from one run's start to the next, in the checkpoint */
+    int run_stride; /* from one run's start to the next, in the checkpoint */
+    int skipped; /* indices in the checkpoint after each one of a run; 1 if two tensors interleave
+                  */
     int leading_zeros;     /* the padding before each run, in memory */
     int padded_run_length; /* from one run's start to the next, in memory */
     /* If a down projection's g_idx scatters its groups, `sorted_by` is its module, and the indices
@@ -61,14 +63,14 @@ typedef struct {
     ls_weight_source sources[3]; /* their rows are concatenated */
     int source_count;
     ls_tensor_slice columns;
-    int stack; /* the number of matrices, one for each expert or head; otherwise 1 */
+    int stack; /* the number of matrices or vectors, one for each expert or head; otherwise 1 */
     ls_storage storage;
 
     /* The destination: a matrix or a vector. */
     ls_matrix matrix;
     bool quantises_on_load; /* the matrix is read as bf16, and then quantised */
     float *vector;          /* = (stored + value_offset) * value_factor */
-    int vector_length;
+    int vector_length;      /* of the whole stack */
     float value_offset, value_factor;
 } ls_weight_spec;
 
