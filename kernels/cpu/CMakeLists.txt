@@ -5,12 +5,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(avx512_bf16_flags ${avx512_flags} -mavx512bf16 -mavx512vbmi -mavx512vnni)
+  set(avx512_bf16_sources delta_chunk.c)
 endif()
 
 foreach(set IN LISTS sets)
   ls_library(ls_cpu_${set} KERNELS
     SOURCES isa.c multiply.c multiply_4_bit.c weights.c matrix.c linear.c experts.c row_ops.c
-            cache.c quantised_cache.c attention.c gated_delta.c delta_rule.c sampling.c
+            cache.c quantised_cache.c attention.c gated_delta.c delta_rule.c sampling.c ${${set}_sources}
     LINK ls_cpu_threads
     OPTIONS -DISA_NAME=${set} ${${set}_flags} -ffp-contract=fast -fno-math-errno)
 endforeach()

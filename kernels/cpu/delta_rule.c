@@ -1,6 +1,8 @@
-/* The gated delta rule (delta_rule.h). A token needs the product of its key with the matrix before
- * it can update the matrix. So each pass over a strip applies one token, and also multiplies the
- * result by that token's query and by the next token's key. */
+/* The recurrent form of the gated delta rule. A token needs the product of its key with the matrix
+ * before it can update the matrix. So each pass over a strip applies one token, and also multiplies
+ * the result by that token's query and by the next token's key.
+ *
+ * Limited by: memory bandwidth for one token, and for more by the loads and stores in L1. */
 #include "kernels/cpu/delta_rule.h"
 
 enum {

@@ -1,12 +1,13 @@
 /* Gated DeltaNet (ls_gated_delta). A task is one value head of one span. It takes the span's tokens
- * in blocks: first the convolution and the gates, then the delta rule (delta_rule.h), and then the
- * gated norm. Decode and prefill share that code, so they give the same bits. */
+ * in chunks: first the convolution and the gates, then the delta rule (delta_rule.h), and then the
+ * gated norm. Decode uses the rule's recurrent form. So does prefill on a deterministic device,
+ * which therefore gives the same bits. */
 #include "kernels/cpu/delta_rule.h"
 
 enum { QUERY, KEY, VALUE, PARTS }; /* of the convolution's channels */
 
 enum {
-    TOKENS_PER_BLOCK = 32,
+    MIN_CHUNK_TOKENS = 8, /* for fewer, the recurrent form is faster */
     EARLIER_TAPS = LS_CONV_TAPS - 1,
     MAX_RING_SIZE = EARLIER_TAPS + LS_MAX_DECODE_ROWS - 1,
     MAX_CHANNELS = PARTS * LS_MAX_STATE_WIDTH,
@@ -28,14 +29,21 @@ typedef struct {
     /* Each part's width, and where it begins in a row of `qkvz` and in a ring buffer's entry. */
     int widths[PARTS], columns[PARTS], channels[PARTS];
     int conv_columns; /* of `qkvz`: all before z */
+    bool may_round;   /* whether the chunked form of the rule may be used */
     head_state state;
     /* The convolution's inputs before the span, read from the state: entry i is the token at
      * span->position - 1 - i. */
     _Alignas(CACHE_LINE_BYTES) float earlier_inputs[MAX_RING_SIZE][MAX_CHANNELS];
 } head_task;
 
-static void find_state(const ls_states *states, const int32_t *table, int slot, int head,
-                       head_state *state) {
+typedef struct {
+    const ls_batch *batch;
+    const ls_gated_delta *op;
+    bool prefills_in_chunks;
+} delta_job;
+
+static head_state find_state(const ls_states *states, const int32_t *table, int slot, int head) {
+    head_state state = {0};
     const int32_t *pages = table + (size_t)slot * states->table_width;
     int tiles = ls_lay_out_state(states->shape).tiles, per_block = ls_tiles_per_block(states->pool);
     /* Tiles are consecutive within a block, so only the first of each needs looking up. */
@@ -43,8 +51,9 @@ static void find_state(const ls_states *states, const int32_t *table, int slot, 
     for (int tile = 0; tile < tiles; left_in_block = per_block) {
         float *address = ls_state_tile_at(states, pages, head, tile);
         for (int i = 0; i < left_in_block && tile < tiles; i++)
-            state->tiles[tile++] = address + i * LS_STATE_TILE;
+            state.tiles[tile++] = address + i * LS_STATE_TILE;
     }
+    return state;
 }
 
 static float *element_at(const head_state *state, int element) {
@@ -200,16 +209,19 @@ static void write_output(const head_task *task, int position, const float *resul
  * those that belong to the span. Meanwhile it prefetches the matrix of `next`. */
 static void advance(const head_task *task, const head_state *state, const head_state *next,
                     int first, int end) {
-    delta_token tokens[TOKENS_PER_BLOCK];
-    for (; first < end; first += TOKENS_PER_BLOCK) {
-        int count = LS_MIN(end - first, TOKENS_PER_BLOCK);
+    delta_token tokens[CHUNK_TOKENS];
+    for (; first < end; first += CHUNK_TOKENS) {
+        int count = LS_MIN(end - first, CHUNK_TOKENS);
         for (int i = 0; i < count; i++) {
             for (int part = 0; part < PARTS && first + i + PREFETCH_ROWS < end; part++)
                 prefetch_floats(inputs_at(task, first + i + PREFETCH_ROWS, part),
                                 task->widths[part]);
             prepare_token(task, first + i, &tokens[i]);
         }
-        ISA(delta_rule)(task->op->states.shape, state->tiles, next->tiles, tokens, count);
+        if (HAS_DELTA_CHUNK && task->may_round && count >= MIN_CHUNK_TOKENS)
+            ISA(delta_chunk)(task->op->states.shape, state->tiles, tokens, count);
+        else
+            ISA(delta_rule)(task->op->states.shape, state->tiles, next->tiles, tokens, count);
         for (int i = LS_MAX(task->span->position - first, 0); i < count; i++) {
             if (first + i + PREFETCH_ROWS < end)
                 prefetch_floats(z_at(task, first + i + PREFETCH_ROWS), task->widths[VALUE]);
@@ -227,6 +239,7 @@ static void begin_task(head_task *task, const ls_gated_delta *op, const ls_row_s
     task->span = span;
     task->head = head;
     task->layout = ls_lay_out_state(shape);
+    task->may_round = false;
     task->conv_columns = 0;
     for (int part = 0; part < PARTS; part++) {
         int width = part == VALUE ? shape.value_width : shape.key_width;
@@ -235,7 +248,7 @@ static void begin_task(head_task *task, const ls_gated_delta *op, const ls_row_s
         task->columns[part] = task->conv_columns + (part == VALUE ? head : key_head) * width;
         task->conv_columns += (part == VALUE ? op->value_heads : op->key_heads) * width;
     }
-    find_state(&op->states, op->states.page_table, span->slot, head, &task->state);
+    task->state = find_state(&op->states, op->states.page_table, span->slot, head);
 }
 
 /* Computes the outputs of the drafts from `first` up to `end` on a copy of the matrix. */
@@ -250,7 +263,7 @@ static void verify_drafts(const head_task *task, int first, int end) {
 
 /* The items are numbered as [span][head]. */
 static void decode_head(const void *context, int item) {
-    const batch_job *job = context;
+    const delta_job *job = context;
     const ls_gated_delta *op = job->op;
     const ls_row_span *spans = job->batch->spans, *span = &spans[item / op->value_heads];
     if (span->slot == LS_PADDING)
@@ -262,9 +275,9 @@ static void decode_head(const void *context, int item) {
     int next_item = item + 1, next_span = next_item / op->value_heads;
     if (next_span == job->batch->decode_spans || spans[next_span].slot == LS_PADDING)
         next_item = item;
-    head_state next;
-    find_state(&op->states, op->states.page_table, spans[next_item / op->value_heads].slot,
-               next_item % op->value_heads, &next);
+    head_state next =
+        find_state(&op->states, op->states.page_table, spans[next_item / op->value_heads].slot,
+                   next_item % op->value_heads);
     for (int tile = matrix_tiles(&task); tile < task.layout.tiles; tile++)
         prefetch_floats(next.tiles[tile], LS_STATE_TILE);
 
@@ -277,18 +290,19 @@ static void decode_head(const void *context, int item) {
 
 /* The items are numbered as [head][span], so that the threads get equal shares of long spans. */
 static void prefill_head(const void *context, int item) {
-    const batch_job *job = context;
+    const delta_job *job = context;
     const ls_gated_delta *op = job->op;
     int prefill_spans = job->batch->span_count - job->batch->decode_spans;
     const ls_row_span *span = &job->batch->spans[job->batch->decode_spans + item % prefill_spans];
     head_task task;
     begin_task(&task, op, span, item / prefill_spans);
+    task.may_round = job->prefills_in_chunks;
     int applied = load_state(&task), end = span->position + span->rows;
     if (span->snapshot_position > 0) {
         advance(&task, &task.state, &task.state, applied, span->snapshot_position);
         applied = span->snapshot_position;
-        head_state snapshot;
-        find_state(&op->states, op->states.snapshot_table, span->slot, task.head, &snapshot);
+        head_state snapshot =
+            find_state(&op->states, op->states.snapshot_table, span->slot, task.head);
         copy_matrix(&task, &snapshot);
         store_state(&task, &snapshot, /* first_missing */ 0, applied, /* end */ applied);
     }
@@ -297,7 +311,8 @@ static void prefill_head(const void *context, int item) {
 }
 
 void ISA(gated_delta)(ls_device *device, const ls_batch *batch, const ls_gated_delta *op) {
-    batch_job job = {batch, op};
+    bool has_whole_strips = op->states.shape.value_width % (2 * LANES) == 0;
+    delta_job job = {batch, op, .prefills_in_chunks = has_whole_strips && !device->deterministic};
     int prefill_spans = batch->span_count - batch->decode_spans;
     ls_cpu_parallel_for(device, /* use_threads */ true, batch->decode_spans * op->value_heads,
                         decode_head, &job);

@@ -8,7 +8,7 @@ enum { WIDE_BLOCK = 16384, WIDE_8_BIT_BLOCK = 8768, NARROW_BLOCK = 1024, NARROW_
 static const delta_shape real_shape = {
     .key_heads = 1, .group = 2, .key_width = 128, .value_width = 128};
 static const delta_shape small_shape = {
-    .key_heads = 1, .group = 3, .key_width = 32, .value_width = 16};
+    .key_heads = 1, .group = 3, .key_width = 16, .value_width = 32};
 
 static bool is_supported(void) {
     if (!device->kernels->gated_delta)

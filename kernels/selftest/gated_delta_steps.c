@@ -180,8 +180,9 @@ static void upload_spans(delta_rank *rank, const delta_step *step, const host_ba
     for (int index = 0; index < batch->span_count; index++) {
         const delta_span *span = span_of(step, batch, index);
         int slot = batch->spans[index].slot;
-        if (span->sequence)
-            memcpy(pages + slot * width, span->sequence->pages, width * sizeof *pages);
+        if (!span->sequence)
+            continue;
+        memcpy(pages + slot * width, span->sequence->pages, width * sizeof *pages);
         if (span->snapshot) {
             *span->snapshot = new_delta_sequence(rank, span->sequence->text);
             span->snapshot->position = span->snapshot_position;
