@@ -27,6 +27,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--decode", default=DECODE, help=f"context x batch; default {DECODE}")
     parser.add_argument("--prefill", default=PREFILL, help=f"prompt lengths; default {PREFILL}")
     parser.add_argument("--weights", help="Lockstep's option; default: the format in the config")
+    parser.add_argument(
+        "--separate-prompts",
+        action="store_true",
+        help="the peer prefills every sequence, as it must for a model with recurrent states",
+    )
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=3, help="the median counts")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -39,7 +44,8 @@ def time_peer(given: argparse.Namespace, context: int, batch: int, new_tokens: i
         *(given.peer_program, "--model", given.gguf, "--output-format", "jsonl"),
         *("--threads", given.threads, "--flash-attn", "on", "--ctx-size", slots),
         *("-npp", context, "-ntg", new_tokens, "-npl", ",".join([str(batch)] * given.repeats)),
-        *("-pps", "--no-kv-unified"),
+        "--no-kv-unified",
+        *(() if given.separate_prompts else ("-pps",)),
     )
     return json_lines(output)
 
