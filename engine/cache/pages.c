@@ -17,8 +17,10 @@ static int choose_first_cp_rank(const ls_pool *pool, ls_namespace name_space, co
         hash = ls_mix(hash + (uint32_t)tokens[i]);
     int first_cp_rank = (int)(hash % cp_size);
     for (int cp_rank = 0; token_count >= LS_PAGE_TOKENS && cp_rank < cp_size; cp_rank++) {
-        ls_prefix_key first_page_key = {
-            .name_space = name_space, .tokens = tokens, .cp_rank = cp_rank};
+        ls_prefix_key first_page_key = {.name_space = name_space,
+                                        .tokens = tokens,
+                                        .token_count = LS_PAGE_TOKENS,
+                                        .cp_rank = cp_rank};
         if (ls_prefix_tree_find(ls_pool_prefix_tree(pool), first_page_key))
             first_cp_rank = cp_rank;
     }
@@ -30,7 +32,8 @@ void ls_pages_init(const ls_pool *pool, ls_pages *pages, ls_namespace name_space
     *pages =
         (ls_pages){.ids = pages->ids,
                    .first_cp_rank = choose_first_cp_rank(pool, name_space, tokens, token_count),
-                   .name_space = name_space};
+                   .name_space = name_space,
+                   .state.ids = pages->state.ids};
 }
 
 /* The last page is released first, so that LRU eviction takes a prefix after what follows it. */
@@ -43,9 +46,10 @@ void ls_pages_truncate(ls_pool *pool, ls_pages *pages, int kept_pages) {
 }
 
 void ls_pages_release(ls_pool *pool, ls_pages *pages) {
+    ls_state_release(pool, &pages->state);
     ls_pages_truncate(pool, pages, 0);
     ls_prefix_tree_release(ls_pool_prefix_tree(pool), pages->last_node);
-    *pages = (ls_pages){.ids = pages->ids};
+    *pages = (ls_pages){.ids = pages->ids, .state = pages->state};
 }
 
 void ls_pages_slide_window(ls_pool *pool, ls_pages *pages, int position) {
@@ -87,6 +91,8 @@ void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int ta
     int cp_size = ls_pool_cp_size(pool);
     if (target_tokens <= pages->computed_tokens)
         return;
+    for (int cp_rank = 0; tables->state_pages > 0 && cp_rank < cp_size; cp_rank++)
+        spare_pages[cp_rank] -= ls_state_reserved_pages(pool, &pages->state);
     int first_new_index = first_page_to_allocate(pool, pages);
     int new_pages = ls_pages_for_tokens(target_tokens) - first_new_index;
     for (int table = 0; new_pages > 0 && table < tables->count; table++) {
@@ -107,10 +113,14 @@ void ls_pages_subtract_needed(const ls_pool *pool, const ls_pages *pages, int ta
 }
 
 int ls_pages_reachable_length(const ls_pool *pool, const ls_pages *pages, int target_tokens) {
+    int state_pages = ls_state_pages_to_allocate(pool, &pages->state, pages->computed_tokens);
+    for (int cp_rank = 0; state_pages > 0 && cp_rank < ls_pool_cp_size(pool); cp_rank++)
+        if (state_pages > ls_pool_allocatable_this_step(pool, cp_rank))
+            return pages->computed_tokens;
     int first_new_index = first_page_to_allocate(pool, pages);
     for (int i = first_new_index; i < ls_pages_for_tokens(target_tokens); i++) {
         int indices_on_rank = (i - first_new_index) / ls_pool_cp_size(pool) + 1;
-        int needed_on_rank = indices_on_rank * ls_pool_tables(pool)->count;
+        int needed_on_rank = state_pages + indices_on_rank * ls_pool_tables(pool)->count;
         if (needed_on_rank > ls_pool_allocatable_this_step(pool, ls_page_cp_rank(pool, pages, i)))
             return LS_MAX(i * LS_PAGE_TOKENS, pages->computed_tokens);
     }
@@ -144,6 +154,7 @@ void ls_pages_allocate(ls_pool *pool, ls_pages *pages, int target_tokens) {
 }
 
 void ls_pages_extend(ls_pool *pool, ls_pages *pages, int target_tokens, ls_move_list *copies) {
+    ls_state_make_writable(pool, &pages->state, pages->computed_tokens, copies);
     if (has_partial_page(pages))
         make_last_page_writable(pool, pages, copies);
     ls_pages_allocate(pool, pages, target_tokens);
@@ -152,6 +163,8 @@ void ls_pages_extend(ls_pool *pool, ls_pages *pages, int target_tokens, ls_move_
 
 bool ls_pages_can_fork(const ls_pool *pool, const ls_pages *source, int shared_tokens) {
     const ls_tables *tables = ls_pool_tables(pool);
+    if (tables->state_pages > 0 && shared_tokens != source->computed_tokens)
+        return false;
     return shared_tokens <= source->computed_tokens &&
            ls_first_window_page(tables, source->window_position) <=
                ls_first_window_page(tables, shared_tokens);
@@ -184,6 +197,7 @@ void ls_pages_fork(ls_pool *pool, ls_pages *pages, const ls_pages *source, int s
             *ls_page_id(pool, pages, pages->count, table) = page;
             ls_pool_retain(pool, page);
         }
+    ls_state_share(pool, &pages->state, &source->state);
     pages->computed_tokens = shared_tokens;
     pages->first_cp_rank = source->first_cp_rank;
 }

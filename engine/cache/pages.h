@@ -4,7 +4,7 @@
 #ifndef LOCKSTEP_ENGINE_CACHE_PAGES_H
 #define LOCKSTEP_ENGINE_CACHE_PAGES_H
 
-#include "engine/cache/pool.h"
+#include "engine/cache/recurrent_state.h"
 
 typedef struct {
     /* [page index][table]. A sliding-window table has released the pages before
@@ -19,6 +19,7 @@ typedef struct {
     ls_namespace name_space;
     int pages_in_prefix_tree;  /* page indices that have been entered into the prefix cache */
     ls_prefix_node *last_node; /* of those pages; the sequence holds a reference to it */
+    ls_recurrent_state state;  /* after `computed_tokens` tokens */
 } ls_pages;
 
 /* Returns where the page table number `table` stores the id of the sequence's page number
@@ -45,7 +46,8 @@ static inline int ls_first_unreleased_page(const ls_pool *pool, const ls_pages *
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Prepares empty tables for a sequence of these `token_count` tokens, which only decide the
- * context-parallel rank of its first page. The caller allocates and owns `pages->ids`. */
+ * context-parallel rank of its first page. The caller allocates and owns `pages->ids` and
+ * `pages->state.ids`. */
 void ls_pages_init(const ls_pool *pool, ls_pages *pages, ls_namespace name_space,
                    const int32_t *tokens, int token_count);
 /* Releases all pages, and leaves the tables empty. */
@@ -67,11 +69,12 @@ int ls_pages_reachable_length(const ls_pool *pool, const ls_pages *pages, int ta
  * last page must already be its own, as it is after ls_pages_extend. */
 void ls_pages_allocate(ls_pool *pool, ls_pages *pages, int target_tokens);
 /* Allocates pages for the sequence's first `target_tokens` tokens, and counts those tokens as
- * computed. If a shared last page has to be copied first, the copy is added to `copies`. */
+ * computed. If a shared last page or state has to be copied first, the copies are added to
+ * `copies`. */
 void ls_pages_extend(ls_pool *pool, ls_pages *pages, int target_tokens, ls_move_list *copies);
 
 /* Returns whether `source` has computed its first `shared_tokens` tokens, and its sliding windows
- * still hold the pages needed to go on from there. */
+ * still hold the pages needed to go on from there. A recurrent state must be exactly there. */
 bool ls_pages_can_fork(const ls_pool *pool, const ls_pages *source, int shared_tokens);
 /* Makes `pages` share the pages of `source`'s first `shared_tokens` tokens. It touches only the
  * pages that differ. */

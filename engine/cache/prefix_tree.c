@@ -30,6 +30,7 @@ ls_prefix_tree *ls_prefix_tree_create(size_t buckets, int table_count, uint64_t 
 static void free_nodes(struct node_list *list) {
     for (ls_prefix_node *node = LIST_FIRST(list), *next; node; node = next) {
         next = LIST_NEXT(node, link);
+        free(node->snapshot);
         free(node);
     }
 }
@@ -45,8 +46,10 @@ void ls_prefix_tree_destroy(ls_prefix_tree *tree) {
 static struct node_list *bucket_of(const ls_prefix_tree *tree, ls_prefix_key key) {
     uint64_t hash = ls_mix(tree->hash_key ^ key.name_space.words[0]) ^ key.name_space.words[1];
     hash = ls_mix(hash) ^ (uintptr_t)key.parent;
-    for (int i = 0; i < LS_PAGE_TOKENS; i += 2)
-        hash = ls_mix(hash) ^ ((uint64_t)key.tokens[i] << 32 | (uint32_t)key.tokens[i + 1]);
+    for (int i = 0; i < key.token_count; i += 2) {
+        uint32_t second = i + 1 < key.token_count ? key.tokens[i + 1] : 0;
+        hash = ls_mix(hash) ^ ((uint64_t)key.tokens[i] << 32 | second);
+    }
     return &tree->buckets[ls_mix(hash) % tree->bucket_count];
 }
 
@@ -55,7 +58,8 @@ ls_prefix_node *ls_prefix_tree_find(const ls_prefix_tree *tree, ls_prefix_key ke
     LIST_FOREACH (node, bucket_of(tree, key), link)
         if (node->parent == key.parent && node->cp_rank == key.cp_rank &&
             memcmp(&node->name_space, &key.name_space, sizeof key.name_space) == 0 &&
-            memcmp(node->tokens, key.tokens, sizeof node->tokens) == 0)
+            node->token_count == key.token_count &&
+            memcmp(node->tokens, key.tokens, key.token_count * sizeof *key.tokens) == 0)
             break;
     return node;
 }
@@ -68,14 +72,19 @@ static ls_prefix_node *add_node(ls_prefix_tree *tree, ls_prefix_key key) {
         LIST_REMOVE(node, link);
     else
         node = ls_alloc(1, sizeof *node + tree->table_count * sizeof(ls_cache_entry));
-    *node = (ls_prefix_node){
-        .name_space = key.name_space, .parent = key.parent, .cp_rank = key.cp_rank};
-    memcpy(node->tokens, key.tokens, sizeof node->tokens);
+    *node = (ls_prefix_node){.name_space = key.name_space,
+                             .parent = key.parent,
+                             .cp_rank = key.cp_rank,
+                             .token_count = key.token_count};
+    memcpy(node->tokens, key.tokens, key.token_count * sizeof *key.tokens);
     for (int table = 0; table < tree->table_count; table++)
-        node->entries[table] =
-            (ls_cache_entry){.node = node, .page = LS_NO_PAGE, .host_page = LS_NO_PAGE};
-    if (key.parent)
+        node->entries[table] = ls_empty_entry(node);
+    if (key.parent) {
         key.parent->ref_count++;
+        key.parent->child_count++;
+        if (key.token_count < LS_PAGE_TOKENS)
+            key.parent->partial_child_lengths |= 1 << key.token_count;
+    }
     struct node_list *bucket = bucket_of(tree, key);
     LIST_INSERT_HEAD(bucket, node, link);
     return node;
@@ -94,6 +103,10 @@ void ls_prefix_tree_release(ls_prefix_tree *tree, ls_prefix_node *node) {
         node->ref_count--;
         if (node->ref_count > 0)
             return;
+        if (node->parent)
+            node->parent->child_count--;
+        free(node->snapshot);
+        node->snapshot = NULL;
         LIST_REMOVE(node, link);
         LIST_INSERT_HEAD(&tree->unused, node, link);
     }

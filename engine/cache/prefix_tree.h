@@ -3,7 +3,10 @@
  * cannot return the wrong page.
  *
  * Nodes are reference-counted by their pages, their children and the sequences that end at them. So
- * the end of a long prefix is still found after a sliding window has released its beginning. */
+ * the end of a long prefix is still found after a sliding window has released its beginning.
+ *
+ * In a model with recurrent states, a node may also have a snapshot (snapshots.h). A leaf may then
+ * stand for a partly filled page, to hold the state at which a sequence stopped. */
 #ifndef LOCKSTEP_ENGINE_CACHE_PREFIX_TREE_H
 #define LOCKSTEP_ENGINE_CACHE_PREFIX_TREE_H
 
@@ -20,18 +23,29 @@ typedef struct {
 
 typedef struct ls_prefix_node ls_prefix_node;
 
-/* Where one page table's keys and values for a node's tokens are cached. pool.c maintains it. */
+/* Where one page is cached: one page table's keys and values for a node's tokens, or a part of its
+ * snapshot. pool.c maintains it. */
 typedef struct ls_cache_entry {
     ls_prefix_node *node;
     int32_t page, host_page;              /* either or both may be LS_NO_PAGE */
     TAILQ_ENTRY(ls_cache_entry) host_lru; /* in the list of entries that have a host page */
 } ls_cache_entry;
 
+static inline ls_cache_entry ls_empty_entry(ls_prefix_node *node) {
+    return (ls_cache_entry){.node = node, .page = LS_NO_PAGE, .host_page = LS_NO_PAGE};
+}
+
+/* Whether the entry's page is on the device, or with `include_host` on the device or the host. */
+static inline bool ls_entry_is_cached(const ls_cache_entry *entry, bool include_host) {
+    return entry->page != LS_NO_PAGE || (include_host && entry->host_page != LS_NO_PAGE);
+}
+
 typedef struct {
     ls_namespace name_space;
     ls_prefix_node *parent; /* NULL for a sequence's first page */
-    const int32_t *tokens;  /* [LS_PAGE_TOKENS] */
-    int cp_rank;            /* the context-parallel rank that stores the node's pages */
+    const int32_t *tokens;
+    int token_count; /* LS_PAGE_TOKENS, unless the page is partly filled */
+    int cp_rank;     /* the context-parallel rank that stores the node's pages */
 } ls_prefix_key;
 
 struct ls_prefix_node {
@@ -39,7 +53,11 @@ struct ls_prefix_node {
     ls_prefix_node *parent;
     int32_t tokens[LS_PAGE_TOKENS];
     int cp_rank;
-    int ref_count;
+    int ref_count, child_count;
+    uint16_t partial_child_lengths; /* bit n is set if it has ever had a child of only n tokens */
+    uint8_t token_count;
+    bool snapshot_is_expendable;
+    ls_cache_entry *snapshot;        /* [ls_state_page_count], or NULL; the node owns the array */
     LIST_ENTRY(ls_prefix_node) link; /* in its hash bucket, or in the list of unused nodes */
     ls_cache_entry entries[];        /* one for each of a sequence's page tables */
 };

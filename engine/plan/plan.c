@@ -312,6 +312,13 @@ bool ls_size_cache(const ls_plan_inputs *inputs, int sized_ranks, ls_plan *plan,
     /* A context that was asked for must fit. The default one shrinks, down to a prompt token and a
      * generated one. */
     int fitting_tokens = longest_context(plan);
+    int state_pages = plan->limits.tables.state_pages;
+    if (fitting_tokens == 0 && state_pages > 0)
+        return ls_fail(error,
+                       "the KV cache of %s has no room for a sequence, whose recurrent state alone "
+                       "takes %s",
+                       ls_size(pages * plan->page_bytes).text,
+                       ls_size(state_pages * plan->page_bytes).text);
     if (fitting_tokens < LS_MAX(inputs->settings.max_context, 2))
         return ls_fail(error, "a context of %d does not fit: the KV cache has room for %d tokens",
                        plan->context_tokens, fitting_tokens);
@@ -414,6 +421,13 @@ int64_t ls_plan_sequence_capacity(const ls_plan *plan, int pages, int tokens, in
     int shared_pages = prefix_pages / limits->cp_size * limits->tables.full_attention_tables;
     int64_t unshared_pages =
         ls_sequence_pages(&limits->tables, limits->cp_size, tokens) - shared_pages;
+    /* With recurrent states, the first two sequences each compute the prefix, and the others start
+     * from a snapshot of it. */
+    if (limits->tables.state_pages > 0 && shared_pages > 0) {
+        int64_t unshared_fit = pages / (unshared_pages + shared_pages);
+        int64_t prefix_cost = 2 * (int64_t)shared_pages + limits->tables.state_pages;
+        return LS_MAX((pages - prefix_cost) / unshared_pages, LS_MIN(unshared_fit, 1));
+    }
     return LS_MAX(pages - shared_pages, 0) / unshared_pages;
 }
 

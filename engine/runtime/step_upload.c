@@ -18,20 +18,27 @@ static int localise_penalty_writes(const ls_runner *runner, ls_word_write *write
     return kept;
 }
 
+/* Converts the scheduler's index in the page tables to this rank's. With context parallelism, the
+ * tables of keys and values are narrower here, but those of recurrent states are not. */
+static uint64_t local_table_index(const ls_runner *runner, uint64_t index) {
+    const ls_step_limits *limits = &runner->limits;
+    uint64_t kv_entries = ls_kv_table_entries(limits);
+    if (index >= kv_entries)
+        return limits->tables.count * runner->pass.page_table_stride + (index - kv_entries);
+    uint64_t table_row = index / limits->table_width, entry = index % limits->table_width;
+    return table_row * ls_local_table_width(runner) + entry / limits->cp_size;
+}
+
 /* Keeps only the page table writes for this rank's pages, converts them in place to its own table
  * and page ids, and returns how many they are. With context parallelism, the scheduler's page p is
  * page p / cp_size on CP rank p % cp_size. */
 static int localise_page_writes(const ls_runner *runner, ls_word_write *writes, int count) {
     uint32_t cp_size = runner->limits.cp_size, cp_rank = runner->pass.model->heads.cp_rank;
     int kept = 0;
-    for (int i = 0; i < count; i++) {
-        uint64_t table_row = writes[i].index / runner->limits.table_width;
-        uint64_t entry = writes[i].index % runner->limits.table_width;
+    for (int i = 0; i < count; i++)
         if (writes[i].value % cp_size == cp_rank)
-            writes[kept++] =
-                (ls_word_write){table_row * ls_local_table_width(runner) + entry / cp_size,
-                                writes[i].value / cp_size};
-    }
+            writes[kept++] = (ls_word_write){local_table_index(runner, writes[i].index),
+                                             writes[i].value / cp_size};
     return kept;
 }
 

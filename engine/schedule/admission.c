@@ -76,7 +76,8 @@ static void preempt_last(ls_scheduler *self) {
     ls_sequence *last = TAILQ_LAST(&self->running, ls_sequence_queue);
     ls_sequence_group *group = last->group;
     if (uses_prefix_tree(self))
-        ls_add_to_prefix_cache(self, group->beam_search ? &group->sequences[0] : last);
+        ls_leave_in_prefix_cache(self, group->beam_search ? &group->sequences[0] : last,
+                                 /* will_resume */ true);
     requeue(self, last);
     self->counters.preemptions++;
 }
@@ -121,7 +122,7 @@ static const ls_sequence *find_fork_parent(const ls_scheduler *self, const ls_se
             continue;
         if (has_reached_fork_point(other) &&
             !ls_pages_can_fork(self->pool, &other->pages, ls_last_prompt_position(group)))
-            continue; /* its sliding window has moved past the prompt's end */
+            continue; /* its sliding window or its state has moved past the prompt's end */
         if (!parent || other->pages.computed_tokens > parent->pages.computed_tokens)
             parent = other;
     }
@@ -170,14 +171,16 @@ int64_t ls_beam_pages(const ls_step_limits *limits, int prompt_tokens, int max_t
     /* During copy-on-write, every two beams may hold one more page: the one that they shared. */
     int copied_pages = tables->count * (beams / 2);
     return tables->full_attention_tables * per_full_attention_table +
-           (tables->count - tables->full_attention_tables) * per_window_table + copied_pages;
+           (tables->count - tables->full_attention_tables) * per_window_table + copied_pages +
+           (int64_t)beams * tables->state_pages;
 }
 
-/* Returns the spare pages that must be left after a group's prompt is reserved. Only a beam search
- * needs any: it loses all its work if preempted, so it starts only with room to finish. */
-static int64_t admission_margin(const ls_scheduler *self, const ls_sequence_group *group) {
+/* Returns the spare pages that must be left after a sequence's prompt is reserved. A beam search
+ * loses all its work if preempted, so it starts only with room to finish. */
+static int64_t admission_margin(const ls_scheduler *self, const ls_sequence *sequence) {
+    const ls_sequence_group *group = sequence->group;
     if (!group->beam_search)
-        return 0;
+        return ls_snapshot_margin(self, sequence);
     const ls_step_limits *limits = &self->settings.limits;
     int prompt_tokens = group->prompt_length;
     return ls_beam_pages(limits, prompt_tokens, group->max_length - prompt_tokens,
@@ -206,7 +209,7 @@ static bool try_to_admit(ls_scheduler *self, ls_sequence *sequence, const ls_seq
     }
 
     recount_spare_pages(self, group);
-    if (alone || has_spare_pages(self, admission_margin(self, group)))
+    if (alone || has_spare_pages(self, admission_margin(self, sequence)))
         return true;
     requeue(self, sequence);
     self->admission_blocked = true;
@@ -252,12 +255,22 @@ static bool can_preempt(const ls_scheduler *self) {
     return first->group->beam_search ? last->group != first->group : last != first;
 }
 
-void ls_preempt_and_admit(ls_scheduler *scheduler) {
+/* Returns whether preempting the last running sequence now would make its recurrent state useless.
+ * Preemption drops a token in flight. Sampling that again means computing the token before it, but
+ * the state is already past that one. */
+static bool must_commit_before_preempting(const ls_scheduler *self) {
+    const ls_sequence *last = TAILQ_LAST(&self->running, ls_sequence_queue);
+    return last->pages.state.has_pages && last->in_flight_tokens > 0 && uses_prefix_tree(self);
+}
+
+bool ls_preempt_and_admit(ls_scheduler *scheduler) {
     release_stale_pages(scheduler);
     bool preempted = false;
     recount_spare_pages(scheduler, /* candidate */ NULL);
     /* A rank with fewer than 0 spare pages cannot honour its reservations. */
     while (!has_spare_pages(scheduler, 0) && can_preempt(scheduler)) {
+        if (must_commit_before_preempting(scheduler))
+            return false;
         preempt_last(scheduler);
         preempted = true;
         recount_spare_pages(scheduler, /* candidate */ NULL);
@@ -265,4 +278,5 @@ void ls_preempt_and_admit(ls_scheduler *scheduler) {
     queue_forks(scheduler);
     if (!preempted)
         admit_waiting(scheduler);
+    return true;
 }

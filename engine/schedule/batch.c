@@ -78,6 +78,7 @@ static void add_span(ls_scheduler *self, ls_sequence *sequence, int rows) {
         /* The pages enter the prefix cache before they are computed, so that the next prompt can
          * share them within this step. A layer stores all rows' keys before it attends to any. */
         ls_add_to_prefix_cache(self, sequence);
+        ls_schedule_snapshot(self, sequence);
         if (rows > 1)
             self->admission_blocked = false; /* the first waiting prompt may now hit the cache */
     }
@@ -108,6 +109,7 @@ static void schedule_sequence(ls_scheduler *self, ls_sequence *sequence, int max
     int first_position = pages->computed_tokens;
     int rows = LS_MIN(pending_tokens(self, sequence), max_rows);
     rows = ls_pages_reachable_length(self->pool, pages, first_position + rows) - first_position;
+    rows = ls_plan_snapshot(self, sequence, rows);
     rows = schedule_prompt_logprobs(self, sequence, first_position, rows);
     if (rows <= 0)
         return;
@@ -188,7 +190,8 @@ static void begin_step(ls_scheduler *self) {
 
 bool ls_schedule(ls_scheduler *scheduler, int step_index, void *step_buffer, ls_step_shape *shape) {
     begin_step(scheduler);
-    ls_preempt_and_admit(scheduler);
+    if (!ls_preempt_and_admit(scheduler))
+        return false;
     ls_apply_trial(scheduler);
     ls_sequence *oldest_prefill = schedule_decodes(scheduler);
     if (oldest_prefill)
@@ -196,7 +199,7 @@ bool ls_schedule(ls_scheduler *scheduler, int step_index, void *step_buffer, ls_
     order_decodes(scheduler);
     if (!oldest_prefill)
         ls_schedule_drafts(scheduler);
-    ls_pool_end_step(scheduler->pool, &scheduler->swap_ins, &scheduler->swap_outs);
+    ls_pool_end_step(scheduler->pool, &scheduler->swap_outs);
 
     *shape = scheduler->shape;
     shape->copies = scheduler->copies.count;

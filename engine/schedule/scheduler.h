@@ -61,6 +61,8 @@ typedef struct ls_sequence {
     int scheduled_rows;                       /* tokens to compute */
     bool samples_token;                       /* its last row yields a new token */
     int first_logprob_position, logprob_rows; /* the rows that yield prompt logprobs */
+    int snapshot_position;                    /* at which its recurrent state is saved, or 0 */
+    bool snapshot_is_at_branch;               /* another prompt has the same tokens up to there */
 
     TAILQ_ENTRY(ls_sequence) link; /* in the waiting or the running queue */
 } ls_sequence;
@@ -148,7 +150,7 @@ bool ls_scheduler_has_backlog(const ls_scheduler *scheduler);
 
 /* Schedules the next step, writes its arrays to `step_buffer` and sets `shape` to their lengths.
  * `step_index`, below LS_STEPS_IN_FLIGHT, names the step until it is committed, and must not be in
- * use. Returns false if there is nothing to do. */
+ * use. Returns false if there is nothing to do until the steps in flight have been committed. */
 bool ls_schedule(ls_scheduler *scheduler, int step_index, void *step_buffer, ls_step_shape *shape);
 
 /* Who gets the result of one of a step's samples. */

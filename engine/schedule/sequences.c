@@ -40,6 +40,7 @@ ls_scheduler *ls_scheduler_create(const ls_schedule_settings *settings) {
     self->swap_outs =
         (ls_move_list){.moves = self->device_updates.swap_outs, .capacity = largest.swap_outs};
     self->decode_rows = ls_alloc(limits->slots, sizeof *self->decode_rows);
+    self->snapshot_ids = ls_alloc(ls_state_page_count(self->pool), sizeof(int32_t));
     self->seen_counts_scratch = ls_alloc(limits->vocabulary, sizeof(uint32_t));
     return self;
 }
@@ -54,6 +55,7 @@ void ls_scheduler_destroy(ls_scheduler *scheduler) {
     free(scheduler->spare_pages);
     free(scheduler->device_updates.rows); /* the start of the block that has all its lists */
     free(scheduler->decode_rows);
+    free(scheduler->snapshot_ids);
     free(scheduler->seen_counts_scratch);
     free(scheduler);
 }
@@ -182,6 +184,7 @@ static void start_running(ls_scheduler *self, ls_sequence *sequence) {
     if (!sequence->pages.ids) { /* it has never run */
         sequence->pages.ids = ls_alloc(ls_pages_for_tokens(group->max_length),
                                        self->settings.limits.tables.count * sizeof(int32_t));
+        sequence->pages.state.ids = ls_alloc(ls_state_page_count(self->pool), sizeof(int32_t));
         sequence->tokens = ls_resize(sequence->tokens, group->max_length, sizeof(int32_t));
         if (sequence != first)
             memcpy(sequence->tokens, first->tokens, group->prompt_length * sizeof(int32_t));
@@ -230,18 +233,29 @@ void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_s
         enqueue_first(&scheduler->waiting, sequence);
 }
 
-void ls_add_to_prefix_cache(ls_scheduler *scheduler, ls_sequence *sequence) {
+int ls_cacheable_tokens(const ls_sequence *sequence) {
     const ls_sequence_group *group = sequence->group;
-    int token_count = sequence->token_count;
     /* A beam's output changes with every fork, so only the first beam's prompt is cached. */
     if (group->beam_search)
-        token_count = sequence == &group->sequences[0] ? group->prompt_length : 0;
-    ls_prefix_insert(scheduler->pool, &sequence->pages, sequence->tokens, token_count);
+        return sequence == &group->sequences[0] ? group->prompt_length : 0;
+    return sequence->token_count;
+}
+
+void ls_add_to_prefix_cache(ls_scheduler *scheduler, ls_sequence *sequence) {
+    ls_prefix_insert(scheduler->pool, &sequence->pages, sequence->tokens,
+                     ls_cacheable_tokens(sequence));
+}
+
+void ls_leave_in_prefix_cache(ls_scheduler *scheduler, ls_sequence *sequence, bool will_resume) {
+    ls_add_to_prefix_cache(scheduler, sequence);
+    if (sequence->pages.state.has_pages)
+        ls_prefix_keep_state(scheduler->pool, &sequence->pages, sequence->tokens,
+                             ls_cacheable_tokens(sequence), will_resume);
 }
 
 void ls_scheduler_finish(ls_scheduler *scheduler, ls_sequence *sequence) {
     if (sequence->status == LS_SEQUENCE_RUNNING && scheduler->settings.prefix_caching)
-        ls_add_to_prefix_cache(scheduler, sequence);
+        ls_leave_in_prefix_cache(scheduler, sequence, /* will_resume */ false);
     ls_set_status(scheduler, sequence, LS_SEQUENCE_FINISHED);
 }
 
@@ -252,6 +266,7 @@ void ls_scheduler_remove(ls_scheduler *scheduler, ls_sequence_group *group) {
         drop_in_flight_samples(scheduler, sequence, /* prompt_logprobs_too */ true);
         free(sequence->tokens);
         free(sequence->pages.ids);
+        free(sequence->pages.state.ids);
     }
     TAILQ_REMOVE(&scheduler->groups, group, link);
     free(group->biases);

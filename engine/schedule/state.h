@@ -4,6 +4,7 @@
  *   admission.c   which sequences run: admission and preemption
  *   batch.c       how a step's token budget is shared among the running sequences
  *   drafts.c      speculative decoding, with ngram.c and draft_policy.c
+ *   snapshots.c   where prefill chunks save a recurrent state
  *   step_writer.c writing the scheduled step out for the devices
  *   trial.c       the options for benchmarks */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_STATE_H
@@ -39,6 +40,7 @@ struct ls_scheduler {
     ls_decode_row *decode_rows; /* [slots] its decode spans, in their order */
     ls_draft_span draft_spans[LS_MAX_SPECULATIVE_ROWS]; /* their drafts, if `shape` has any */
 
+    int32_t *snapshot_ids;         /* [ls_state_page_count], scratch */
     uint64_t random_draws;         /* so far; only a set acceptance rate needs any */
     uint32_t *seen_counts_scratch; /* [vocabulary], scratch that is all zeros between uses */
 };
@@ -74,8 +76,13 @@ void ls_set_status(ls_scheduler *scheduler, ls_sequence *sequence, ls_sequence_s
  * frequencies for its present length. */
 void ls_reset_pages(ls_scheduler *scheduler, ls_sequence *sequence);
 
+/* Returns how many of the sequence's tokens may enter the prefix cache. */
+int ls_cacheable_tokens(const ls_sequence *sequence);
 /* Enters the sequence's filled pages into the prefix cache. */
 void ls_add_to_prefix_cache(ls_scheduler *scheduler, ls_sequence *sequence);
+/* Does the same for a sequence that is about to stop running, and leaves its recurrent state there
+ * too. `will_resume` is true if the sequence itself is going to need them. */
+void ls_leave_in_prefix_cache(ls_scheduler *scheduler, ls_sequence *sequence, bool will_resume);
 /* Skips the sequence's tokens that the prefix cache has. If `swap_ins` is not NULL, pages offloaded
  * to the host count too: their copies to the device are added to it, and false is returned if the
  * sequence must wait for those. */
@@ -84,8 +91,19 @@ bool ls_reuse_cached_prefix(ls_scheduler *scheduler, ls_sequence *sequence, ls_m
  * that its request had reached before, as after a fork or a preemption. */
 void ls_count_cached_tokens(ls_scheduler *scheduler, ls_sequence *sequence);
 
-/* Preempts and admits sequences, so that every running one can have the pages for its tokens. */
-void ls_preempt_and_admit(ls_scheduler *scheduler);
+/* Preempts and admits sequences, so that every running one can have the pages for its tokens.
+ * Returns false, without admitting any, if the step in flight must be committed first. */
+bool ls_preempt_and_admit(ls_scheduler *scheduler);
+
+/* Returns the spare pages that a sequence should leave when it is admitted: room for a snapshot if
+ * it has a prefix in common with others. Without that, a full pool would never keep one. */
+int ls_snapshot_margin(const ls_scheduler *scheduler, const ls_sequence *sequence);
+/* Sets `snapshot_position` for the sequence's next chunk of up to `rows` tokens. Returns the
+ * chunk's length, which may be less. */
+int ls_plan_snapshot(const ls_scheduler *scheduler, ls_sequence *sequence, int rows);
+/* Once the chunk has its pages, adds the planned snapshot to the step and to the prefix cache. If
+ * it is not needed or there is no room, `snapshot_position` becomes 0. */
+void ls_schedule_snapshot(ls_scheduler *scheduler, ls_sequence *sequence);
 
 /* Adds drafts to the decode spans in `decode_rows`, unless the step has other spans too. */
 void ls_schedule_drafts(ls_scheduler *scheduler);
@@ -99,6 +117,8 @@ void ls_apply_trial(ls_scheduler *scheduler);
 
 /* Adds to the step the entries of the sequence's page tables that the devices do not have yet. */
 void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence);
+/* Adds to the step a slot's row of LS_LIVE_STATE_TABLE or LS_SNAPSHOT_TABLE. */
+void ls_write_state_table(ls_scheduler *scheduler, int table, int slot, const int32_t *ids);
 /* Returns whether the step has room for the logit biases and token counts that
  * ls_write_penalty_state would add for the sequence. */
 bool ls_penalty_state_fits(const ls_scheduler *scheduler, const ls_sequence *sequence);

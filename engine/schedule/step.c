@@ -7,6 +7,9 @@
 #include "base/arena.h"
 #include "base/host.h"
 
+/* With offload and a full cache, a step can allocate this many recurrent states and snapshots. */
+enum { STATES_OFFLOADED_AHEAD = 4 };
+
 ls_step ls_step_at(void *base, const ls_step_shape *shape) {
     ls_arena arena = {.base = base};
     ls_step step;
@@ -44,7 +47,7 @@ ls_step_shape ls_largest_step(const ls_step_limits *limits) {
     /* In each table, a step allocates pages for its rows, rounded up once for each sequence.
      * Copy-on-write may replace one more page of each sequence. */
     int new_pages = limits->rows / LS_PAGE_TOKENS + limits->slots;
-    return (ls_step_shape){
+    ls_step_shape shape = {
         .rows = limits->rows,
         .spans = limits->slots,
         .samples = limits->samples,
@@ -59,6 +62,13 @@ ls_step_shape ls_largest_step(const ls_step_limits *limits) {
         /* As many as the next step can allocate, for its rows and its swap-ins,
          * in equal shares for the context-parallel ranks. */
         .swap_outs = LS_ROUND_UP(2 * new_pages, limits->cp_size) * table_count};
+    /* Any sequence may get a new recurrent state, by a copy, and take a snapshot. */
+    int state_pages = limits->tables.state_pages * limits->cp_size;
+    shape.page_writes += LS_STATE_TABLES * limits->slots * state_pages;
+    shape.copies += limits->slots * state_pages;
+    shape.swap_ins += state_pages;
+    shape.swap_outs += STATES_OFFLOADED_AHEAD * state_pages;
+    return shape;
 }
 
 /* The sizes are 1, 2, 4, the multiples of 8 up to 32 and of 16 up to 128, and then four sizes for

@@ -55,9 +55,11 @@ typedef struct {
     ls_row *rows;
     ls_row_span *spans;
     ls_sampling_params *samples;
-    int32_t *sample_rows;       /* [sample] the row whose logits it uses */
-    ls_word_write *page_writes; /* updates of the page tables: [table][slot][table_width] */
-    int32_t *cleared_slots;     /* whose penalty state is reset */
+    int32_t *sample_rows; /* [sample] the row whose logits it uses */
+    /* Updates of the page tables, which form one array: [table][slot][table_width] for keys and
+     * values, and then [LS_STATE_TABLES][slot][state_pages] for recurrent states. */
+    ls_word_write *page_writes;
+    int32_t *cleared_slots; /* whose penalty state is reset */
     ls_word_write
         *penalty_writes;     /* updates of the penalty state, as words: [slot][vocabulary][2] */
     ls_page_move *copies;    /* copy-on-write, before the forward pass */
@@ -82,6 +84,11 @@ typedef struct {
     /* With LongRoPE, a sequence longer than this uses the long frequencies. Otherwise 0. */
     int longrope_threshold;
 } ls_step_limits;
+
+/* Returns the index in `page_writes` at which the tables of recurrent states begin. */
+static inline uint64_t ls_kv_table_entries(const ls_step_limits *limits) {
+    return (uint64_t)limits->tables.count * limits->slots * limits->table_width;
+}
 
 /* Returns pointers to the arrays of a step that starts at `base`. Pass NULL to learn only `bytes`.
  */

@@ -7,6 +7,16 @@
  * or its beams. */
 #include "engine/schedule/state.h"
 
+void ls_write_state_table(ls_scheduler *scheduler, int table, int slot, const int32_t *ids) {
+    const ls_step_limits *limits = &scheduler->settings.limits;
+    uint64_t row_start = ls_kv_table_entries(limits) +
+                         ((uint64_t)table * limits->slots + slot) * limits->tables.state_pages;
+    /* Each entry is written once for each context-parallel rank, which keeps only its own page. */
+    for (int i = 0; i < ls_state_page_count(scheduler->pool); i++)
+        scheduler->device_updates.page_writes[scheduler->shape.page_writes++] =
+            (ls_word_write){.index = row_start + i / limits->cp_size, .value = ids[i]};
+}
+
 void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence) {
     ls_pages *pages = &sequence->pages;
     const ls_step_limits *limits = &scheduler->settings.limits;
@@ -23,6 +33,10 @@ void ls_write_page_tables(ls_scheduler *scheduler, ls_sequence *sequence) {
                 .index = table_start + i, .value = *ls_page_id(scheduler->pool, pages, i, table)};
     }
     pages->uploaded_pages = pages->count;
+    if (pages->state.has_pages && !pages->state.is_uploaded) {
+        ls_write_state_table(scheduler, LS_LIVE_STATE_TABLE, sequence->slot, pages->state.ids);
+        pages->state.is_uploaded = true;
+    }
 }
 
 /* The two 32-bit words of an ls_token_penalty: a token's logit bias, and how often it was seen. */
@@ -136,7 +150,8 @@ static void write_span(step_writer *out, ls_sequence *sequence, ls_prefix_group 
                         .position = end_position - sequence->scheduled_rows,
                         /* With context parallelism, the rank that stores the first page. */
                         .page_offset = sequence->pages.first_cp_rank,
-                        .prefix_group = prefix_group};
+                        .prefix_group = prefix_group,
+                        .snapshot_position = sequence->snapshot_position};
     out->step.spans[out->spans++] = span;
     for (int position = span.position; position < end_position; position++) {
         /* Only the device knows a token that the previous step is still sampling. */

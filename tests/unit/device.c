@@ -4,8 +4,20 @@
 
 #include "base/host.h"
 
+/* Every page of a recurrent state holds all of this, so that a page from elsewhere is noticed. */
 typedef struct {
+    uint64_t hash; /* of the applied tokens */
+    int applied, drafts;
+    uint64_t draft_inputs[LS_MAX_DECODE_ROWS];
+    int step, slot; /* that wrote it */
+} recurrent_state;
+
+typedef union {
     uint64_t cells[2][LS_PAGE_TOKENS]; /* [layer][token] */
+    struct {
+        recurrent_state state;
+        int index_in_state;
+    };
 } page;
 
 struct device {
@@ -14,6 +26,8 @@ struct device {
     int graph_count;
     page *pages, *host_pages;
     int32_t *table, *last_sampled;
+    int32_t *state_tables; /* [table][slot][state page][CP rank] */
+    uint64_t *row_states;  /* [row] the state's hash after it */
     ls_token_penalty *penalty_state;
     struct {
         int step, slot;
@@ -33,6 +47,9 @@ device *device_create(const ls_schedule_settings *settings) {
                  .host_pages = ls_alloc(cp_size * settings->host_pages, sizeof(page)),
                  .table = ls_alloc(slots * settings->limits.table_width,
                                    settings->limits.tables.count * sizeof(int32_t)),
+                 .state_tables = ls_alloc(LS_STATE_TABLES * slots * cp_size,
+                                          settings->limits.tables.state_pages * sizeof(int32_t)),
+                 .row_states = ls_alloc(settings->limits.rows, sizeof(uint64_t)),
                  .last_sampled = ls_alloc(slots * LS_MAX_DECODE_ROWS, sizeof(int32_t)),
                  .penalty_state = ls_alloc(slots * SIMULATED_VOCABULARY, sizeof(ls_token_penalty)),
                  .writers = ls_alloc(cp_size * settings->pages, sizeof *self->writers)};
@@ -42,9 +59,9 @@ device *device_create(const ls_schedule_settings *settings) {
 }
 
 void device_destroy(device *self) {
-    void *arrays[] = {self->pages,        self->host_pages,    self->table,
-                      self->last_sampled, self->penalty_state, self->writers,
-                      self->swap_ins,     self->swap_outs,     self->graphs};
+    void *arrays[] = {self->pages,         self->host_pages,   self->table,     self->last_sampled,
+                      self->penalty_state, self->writers,      self->swap_ins,  self->swap_outs,
+                      self->graphs,        self->state_tables, self->row_states};
     for (size_t i = 0; i < sizeof arrays / sizeof(void *); i++)
         free(arrays[i]);
     free(self);
@@ -90,7 +107,10 @@ uint64_t expected_hash(const ls_tables *tables, int frequency_set, uint64_t nois
             hash = fold(hash, context);
         }
     }
-    return finish_hash(hash, penalty_state);
+    uint64_t state = 0;
+    for (int i = 0; tables->state_pages > 0 && i < count; i++)
+        state = fold(state, first_layer(tokens[i], i, tables->count, frequency_set));
+    return finish_hash(fold(hash, state), penalty_state);
 }
 
 static int page_of(device *self, int table, ls_row row, int position) {
@@ -119,6 +139,17 @@ static void move_pages(device *self, const page *from, page *to, const ls_page_m
 static void scatter(void *words, const ls_word_write *writes, int count) {
     for (int i = 0; i < count; i++)
         memcpy((uint32_t *)words + writes[i].index, &writes[i].value, sizeof(uint32_t));
+}
+
+static void write_page_tables(device *self, const ls_word_write *writes, int count) {
+    uint64_t kv_entries = ls_kv_table_entries(&self->limits);
+    int cp_size = self->limits.cp_size;
+    for (const ls_word_write *write = writes; write < writes + count; write++)
+        if (write->index < kv_entries)
+            self->table[write->index] = (int32_t)write->value;
+        else
+            self->state_tables[(write->index - kv_entries) * cp_size + write->value % cp_size] =
+                (int32_t)write->value;
 }
 
 static bool has_graph(const device *self, const ls_step_shape *shape) {
@@ -175,7 +206,7 @@ static void apply_changes(device *self, const ls_step *step, const ls_step_shape
     self->swap_outs =
         ls_copy(step->swap_outs, self->swap_out_count = shape->swap_outs, sizeof(ls_page_move));
 
-    scatter(self->table, step->page_writes, shape->page_writes);
+    write_page_tables(self, step->page_writes, shape->page_writes);
     for (int i = 0; i < shape->cleared_slots; i++)
         memset(self->penalty_state + step->cleared_slots[i] * SIMULATED_VOCABULARY, 0,
                SIMULATED_VOCABULARY * sizeof(ls_token_penalty));
@@ -201,15 +232,79 @@ static void run_drafter(device *self, const ls_step *step, const ls_step_shape *
         }
 }
 
+static void note_writer(device *self, int id, int slot) {
+    require(self, self->writers[id].step != self->steps || self->writers[id].slot == slot,
+            "a page has two writers");
+    self->writers[id].step = self->steps;
+    self->writers[id].slot = slot;
+}
+
+static int state_page_count(const device *self) {
+    return self->limits.tables.state_pages * self->limits.cp_size;
+}
+
+static const int32_t *state_ids(const device *self, int table, int slot) {
+    return self->state_tables + (table * self->limits.slots + slot) * state_page_count(self);
+}
+
+static void store_state(device *self, int table, int slot, recurrent_state state) {
+    const int32_t *ids = state_ids(self, table, slot);
+    state.step = self->steps;
+    state.slot = slot;
+    for (int i = 0; i < state_page_count(self); i++) {
+        require(self, self->writers[ids[i]].step != self->steps, "a state's page has two uses");
+        note_writer(self, ids[i], /* slot, which no row may share */ -1);
+        self->pages[ids[i]].state = state;
+        self->pages[ids[i]].index_in_state = i;
+    }
+}
+
+/* Returns the hash of the state at the span's start. */
+static uint64_t load_state(device *self, ls_row_span span) {
+    if (span.position == 0)
+        return 0;
+    const int32_t *ids = state_ids(self, LS_LIVE_STATE_TABLE, span.slot);
+    recurrent_state state = self->pages[ids[0]].state;
+    for (int i = 0; i < state_page_count(self); i++)
+        require(self,
+                self->pages[ids[i]].index_in_state == i &&
+                    memcmp(&self->pages[ids[i]].state, &state, sizeof state) == 0,
+                "a state's pages do not belong together");
+    int accepted = span.position - state.applied;
+    bool can_continue = accepted >= 0 && accepted <= LS_MIN(state.drafts, self->limits.drafts);
+    require(self, can_continue, "a state is at another position than its span");
+    for (int i = 0; can_continue && i < accepted; i++)
+        state.hash = fold(state.hash, state.draft_inputs[i]);
+    return state.hash;
+}
+
+static void run_recurrent_layer(device *self, const ls_step *step, ls_row_span span, bool decodes) {
+    require(self,
+            span.snapshot_position == 0 || (!decodes && span.snapshot_position > span.position &&
+                                            span.snapshot_position <= span.position + span.rows),
+            "a snapshot is outside its prefill span");
+    uint64_t hash = load_state(self, span);
+    recurrent_state state = {0};
+    for (int i = 0; i < span.rows; i++) {
+        ls_row row = step->rows[span.first_row + i];
+        uint64_t input = first_layer(ls_resolve_token(self->last_sampled, row.slot, row.token),
+                                     row.position, self->limits.tables.count, row.frequency_set);
+        self->row_states[span.first_row + i] = hash = fold(hash, input);
+        if (decodes && i > 0)
+            state.draft_inputs[state.drafts++] = input;
+        else
+            state = (recurrent_state){.hash = hash, .applied = row.position + 1};
+        if (row.position + 1 == span.snapshot_position)
+            store_state(self, LS_SNAPSHOT_TABLE, span.slot, state);
+    }
+    store_state(self, LS_LIVE_STATE_TABLE, span.slot, state);
+}
+
 static void run_layers(device *self, int table, const ls_step *step, const ls_step_shape *shape) {
     for (const ls_row *row = step->rows; row < step->rows + shape->rows; row++) {
         if (row->slot == LS_PADDING)
             continue;
-        int id = page_of(self, table, *row, row->position);
-        require(self, self->writers[id].step != self->steps || self->writers[id].slot == row->slot,
-                "a page has two writers");
-        self->writers[id].step = self->steps;
-        self->writers[id].slot = row->slot;
+        note_writer(self, page_of(self, table, *row, row->position), row->slot);
         int32_t token = ls_resolve_token(self->last_sampled, row->slot, row->token);
         *cell(self, table, 0, *row, row->position) =
             first_layer(token, row->position, table, row->frequency_set);
@@ -262,6 +357,9 @@ const char *device_run(device *self, const ls_step *step, const ls_step_shape *s
     apply_changes(self, step, shape);
     run_drafter(self, step, shape);
     const ls_tables *tables = &self->limits.tables;
+    for (int span = 0; tables->state_pages > 0 && span < shape->spans; span++)
+        if (step->spans[span].slot != LS_PADDING)
+            run_recurrent_layer(self, step, step->spans[span], span < shape->decode_spans);
     for (int table = 0; table < tables->count; table++)
         run_layers(self, table, step, shape);
     for (int span = 0; span < shape->spans; span++)
@@ -278,6 +376,7 @@ const char *device_run(device *self, const ls_step *step, const ls_step_shape *s
         for (int table = 0; table < tables->count; table++)
             for (int key = first_seen(tables, table, row.position); key <= row.position; key++)
                 hash = fold(hash, *cell(self, table, 1, row, key));
+        hash = fold(hash, self->row_states[step->sample_rows[i]]);
         int32_t *latest = &self->last_sampled[sample.slot * LS_MAX_DECODE_ROWS];
         results[i] = (device_sample){
             .hash = finish_hash(hash, penalty_state),

@@ -4,6 +4,8 @@
  * It has two layers for each page table. Where a real device caches a key, the first layer caches
  * the token, and the second a hash of the tokens that it attends to. A sample hashes the second
  * layer's cache and the slot's penalty state, so any mistake in pages, slots or order changes it.
+ * A recurrent state is a hash of all tokens so far, which follows the contract of the real
+ * operation: it is updated in place, and drafts are applied by the next span.
  * Swaps to and from the host complete only when the next step begins. Its model drafter guesses. */
 #ifndef LOCKSTEP_TESTS_UNIT_DEVICE_H
 #define LOCKSTEP_TESTS_UNIT_DEVICE_H

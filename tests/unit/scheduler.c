@@ -1,5 +1,6 @@
 /* The scheduler and the KV cache, on the fake device of simulator.h. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "tests/support/suite.h"
 #include "tests/unit/simulator.h"
@@ -13,14 +14,16 @@ static bool chance(int one_in) {
     return random_between(1, one_in) == 1;
 }
 
-static simulator *random_simulator(void) {
-    int slots = random_between(1, 12), context_pages = random_between(1, 7);
+static simulator *random_simulator(int context_pages, bool has_states) {
+    int slots = random_between(1, 12);
     int cp_size = chance(2) ? 1 : random_between(2, 4);
     ls_tables tables = {.count = 1, .full_attention_tables = 1};
     if (chance(2)) {
         tables = (ls_tables){.count = random_between(1, 3), .window_tokens = random_between(1, 40)};
         tables.full_attention_tables = random_between(0, tables.count - 1);
     }
+    if (has_states) /* only a large state has expendable snapshots */
+        tables.state_pages = chance(6) ? random_between(9, 20) : random_between(1, 3);
     int pages = (int)ls_sequence_pages(&tables, cp_size, context_pages * LS_PAGE_TOKENS);
     ls_schedule_settings settings =
         settings_for(slots, slots + random_between(0, 60), context_pages,
@@ -30,7 +33,8 @@ static simulator *random_simulator(void) {
         chance(4) ? random_between(1, context_pages * LS_PAGE_TOKENS) : 0;
     settings.limits.cp_size = cp_size;
     settings.limits.samples = slots + random_between(1, 40);
-    settings.host_pages = chance(3) ? 0 : random_between(1, 3 * context_pages * tables.count);
+    settings.host_pages =
+        chance(3) ? 0 : random_between(1, 3 * (context_pages * tables.count + tables.state_pages));
     settings.prefix_caching = !chance(4);
     settings.pad_batches = chance(2);
     settings.limits.drafts = chance(3) ? 0 : random_between(1, LS_MAX_DECODE_ROWS - 1);
@@ -44,10 +48,9 @@ static simulator *random_simulator(void) {
     return created;
 }
 
-static request_spec random_request(const ls_schedule_settings *settings) {
-    int total = random_between(2, settings->limits.table_width * LS_PAGE_TOKENS);
-    request_spec spec = {.prompt_tokens = random_between(LS_MAX(1, total - 24), total - 1)};
-    spec.max_tokens = total - spec.prompt_tokens;
+static request_spec random_request_of(const ls_schedule_settings *settings, int prompt_tokens,
+                                      int max_tokens) {
+    request_spec spec = {.prompt_tokens = prompt_tokens, .max_tokens = max_tokens};
     spec.stop_after = random_between(1, 2 * spec.max_tokens);
     spec.prefix_id = random_between(0, 3);
     spec.shared_tokens = random_between(0, 2 * spec.prompt_tokens);
@@ -66,6 +69,39 @@ static request_spec random_request(const ls_schedule_settings *settings) {
     return spec;
 }
 
+static request_spec random_request(const ls_schedule_settings *settings) {
+    int total = random_between(2, settings->limits.table_width * LS_PAGE_TOKENS);
+    int prompt_tokens = random_between(LS_MAX(1, total - 24), total - 1);
+    return random_request_of(settings, prompt_tokens, total - prompt_tokens);
+}
+
+/* Returns the next turn of a recent request, if that has ended and is short enough. The turn has
+ * all of its tokens, or only some. */
+static request_spec random_turn(const simulator *sim) {
+    int earlier = sim->request_count - random_between(1, 4);
+    if (earlier < 0 || sim->requests[earlier].group)
+        return random_request(&sim->settings);
+    const simulated_request *turn = &sim->requests[earlier];
+    int kept_tokens = chance(3) ? random_between(0, turn->token_count) : turn->token_count;
+    int prompt_tokens = kept_tokens + random_between(1, 30), max_tokens = random_between(1, 24);
+    if (prompt_tokens + max_tokens > sim->settings.limits.table_width * LS_PAGE_TOKENS)
+        return random_request(&sim->settings);
+    request_spec spec = random_request_of(&sim->settings, prompt_tokens, max_tokens);
+    spec.earlier_turn = turn;
+    spec.shared_tokens = kept_tokens;
+    return spec;
+}
+
+/* Adds a request, runs some steps, and perhaps cancels a request. */
+static void run_random_events(simulator *sim, request_spec spec, int most_steps) {
+    simulator_add(sim, spec);
+    for (int steps = random_between(-10, most_steps); steps > 0; steps--)
+        simulator_step(sim);
+    simulated_request *victim = &sim->requests[random_between(0, sim->request_count - 1)];
+    if (victim->group && chance(2))
+        simulator_cancel(sim, victim);
+}
+
 static void a_million_random_events(void) {
     enum { KINDS = 10 };
     static const char *const names[KINDS] = {
@@ -74,15 +110,9 @@ static void a_million_random_events(void) {
     int64_t counts[KINDS] = {0}, total = 0;
     for (int seed = 0; total < 1000000 && CU_get_number_of_failures() == 0; seed++) {
         random_seed(seed);
-        simulator *sim = random_simulator();
-        while (sim->request_count < MAX_REQUESTS / 4 && !sim->fault) {
-            simulator_add(sim, random_request(&sim->settings));
-            for (int steps = random_between(-10, 16); steps > 0; steps--)
-                simulator_step(sim);
-            simulated_request *victim = &sim->requests[random_between(0, sim->request_count - 1)];
-            if (victim->group && chance(2))
-                simulator_cancel(sim, victim);
-        }
+        simulator *sim = random_simulator(random_between(1, 7), /* has_states */ false);
+        while (sim->request_count < MAX_REQUESTS / 4 && !sim->fault)
+            run_random_events(sim, random_request(&sim->settings), /* most_steps */ 16);
         event_counts seen = simulator_finish(sim);
         CHECK(CU_get_number_of_failures() == 0, "with the seed %d", seed);
         const int64_t more[KINDS] = {
@@ -96,6 +126,33 @@ static void a_million_random_events(void) {
     for (int kind = 0; kind < KINDS; kind++) {
         printf("%lld %s, ", (long long)counts[kind], names[kind]);
         CHECK(counts[kind] > 5000, "too few %s", names[kind]);
+    }
+}
+
+static void random_conversations_with_recurrent_states(void) {
+    enum { KINDS = 7 };
+    static const char *const names[KINDS] = {
+        "forks",  "preemptions",          "loads",          "snapshots",
+        "reuses", "reuses within a page", "accepted drafts"};
+    int64_t counts[KINDS] = {0};
+    int seeds = getenv("LOCKSTEP_THOROUGH") ? 6000 : 200;
+    for (int seed = 0; seed < seeds && CU_get_number_of_failures() == 0; seed++) {
+        random_seed(seed);
+        simulator *sim = random_simulator(random_between(2, 12), /* has_states */ true);
+        int most_steps = random_between(10, 80);
+        while (sim->request_count < MAX_REQUESTS / 8 && !sim->fault)
+            run_random_events(sim, random_turn(sim), most_steps);
+        event_counts seen = simulator_finish(sim);
+        CHECK(CU_get_number_of_failures() == 0, "with the seed %d", seed);
+        const int64_t more[KINDS] = {
+            seen.forks,  seen.preemptions,         seen.swap_ins,       seen.snapshots,
+            seen.reuses, seen.partial_page_reuses, seen.accepted_drafts};
+        for (int kind = 0; kind < KINDS; kind++)
+            counts[kind] += more[kind];
+    }
+    for (int kind = 0; kind < KINDS; kind++) {
+        printf("%lld %s, ", (long long)counts[kind], names[kind]);
+        CHECK(counts[kind] > 200, "too few %s", names[kind]);
     }
 }
 
@@ -324,18 +381,19 @@ static void padded_batches_are_few_and_close(void) {
 }
 
 int main(void) {
-    return RUN_SUITE(TEST(a_million_random_events), TEST(the_oldest_advances_when_two_do_not_fit),
-                     TEST(a_better_priority_starts_earlier_and_is_preempted_later),
-                     TEST(an_offloaded_sequence_is_not_recomputed),
-                     TEST(a_long_prompt_blocks_neither_short_ones_nor_streams),
-                     TEST(short_prompts_do_not_starve_a_long_one),
-                     TEST(a_decode_step_is_small_at_any_length),
-                     TEST(the_least_recently_used_prefix_goes_first),
-                     TEST(a_prefix_is_computed_once_for_a_batch_and_for_samples),
-                     TEST(sequences_read_the_prefix_that_saves_most_together),
-                     TEST(a_window_stops_growing_at_itself_and_one_chunk),
-                     TEST(a_long_prefix_is_found_when_only_its_last_window_is_left),
-                     TEST(a_dummy_prefill_pauses_decoding_and_leaves_the_last_prompt_token),
-                     TEST(a_dummy_prefill_lets_beams_and_samples_finish),
-                     TEST(padded_batches_are_few_and_close));
+    return RUN_SUITE(
+        TEST(a_million_random_events), TEST(random_conversations_with_recurrent_states),
+        TEST(the_oldest_advances_when_two_do_not_fit),
+        TEST(a_better_priority_starts_earlier_and_is_preempted_later),
+        TEST(an_offloaded_sequence_is_not_recomputed),
+        TEST(a_long_prompt_blocks_neither_short_ones_nor_streams),
+        TEST(short_prompts_do_not_starve_a_long_one), TEST(a_decode_step_is_small_at_any_length),
+        TEST(the_least_recently_used_prefix_goes_first),
+        TEST(a_prefix_is_computed_once_for_a_batch_and_for_samples),
+        TEST(sequences_read_the_prefix_that_saves_most_together),
+        TEST(a_window_stops_growing_at_itself_and_one_chunk),
+        TEST(a_long_prefix_is_found_when_only_its_last_window_is_left),
+        TEST(a_dummy_prefill_pauses_decoding_and_leaves_the_last_prompt_token),
+        TEST(a_dummy_prefill_lets_beams_and_samples_finish),
+        TEST(padded_batches_are_few_and_close));
 }

@@ -68,9 +68,11 @@ event_counts simulator_finish(simulator *self) {
     simulator_drain(self);
     CHECK(!self->fault, "step %d: %s", self->steps, self->fault);
     CHECK(self->fault || self->live_requests == 0, "%d requests never end", self->live_requests);
-    for (int i = 0; i < self->request_count; i++)
+    for (int i = 0; i < self->request_count; i++) {
         if (self->requests[i].group)
             simulator_cancel(self, &self->requests[i]);
+        free(self->requests[i].tokens);
+    }
     const ls_pool *pool = ls_scheduler_pool(self->scheduler);
     for (int cp_rank = 0; cp_rank < self->settings.limits.cp_size; cp_rank++)
         CHECK(ls_pool_available_pages(pool, cp_rank) == self->settings.pages, "pages are lost");
@@ -98,6 +100,11 @@ simulated_request *simulator_add(simulator *self, request_spec spec) {
         uint64_t key = i < spec.shared_tokens ? spec.prefix_id : 1000 + self->request_count;
         prompt[i] = (int32_t)(ls_random(ls_mix(key), i) % SIMULATED_VOCABULARY);
     }
+    if (spec.earlier_turn) {
+        int count = LS_MIN(spec.shared_tokens, spec.earlier_turn->token_count);
+        memcpy(prompt, spec.earlier_turn->tokens,
+               LS_MIN(count, spec.prompt_tokens) * sizeof *prompt);
+    }
     ls_request request = {.prompt = prompt,
                           .prompt_tokens = spec.prompt_tokens,
                           .max_tokens = spec.max_tokens,
@@ -124,6 +131,10 @@ simulated_request *simulator_add(simulator *self, request_spec spec) {
 static void end_request(simulator *self, simulated_request *ended) {
     ended->cached_tokens = ended->group->cached_tokens;
     self->events.reuses += ended->cached_tokens > 0;
+    self->events.partial_page_reuses += ended->cached_tokens % LS_PAGE_TOKENS > 0;
+    const ls_sequence *first = &ended->group->sequences[0];
+    ended->token_count = first->token_count;
+    ended->tokens = ls_copy(first->tokens, first->token_count, sizeof *first->tokens);
     for (int i = 0; i < ended->group->sequence_count; i++)
         self->events.rejected_drafts += ended->group->sequences[i].rejected_drafts;
     ls_scheduler_remove(self->scheduler, ended->group);
@@ -242,6 +253,9 @@ void simulator_step(simulator *self) {
             self->settings.pages - ls_pool_available_pages(ls_scheduler_pool(self->scheduler), 0);
         self->events.most_pages = LS_MAX(self->events.most_pages, held);
         self->events.rows += self->shape.rows;
+        self->events.copies += self->shape.copies;
+        for (int span = 0; span < self->shape.spans; span++)
+            self->events.snapshots += step.spans[span].snapshot_position > 0;
         self->events.swap_ins += self->shape.swap_ins;
         self->events.swap_outs += self->shape.swap_outs;
     }

@@ -7,28 +7,36 @@
 
 enum { MAX_REQUESTS = 400 };
 
+typedef struct simulated_request simulated_request;
+
 typedef struct {
     int prompt_tokens, max_tokens;
     int stop_after; /* new tokens, as if an end token came; 0: never */
     /* The prompt has `shared_tokens` of the common prefix `prefix_id`, and then tokens of its own.
      */
     int prefix_id, shared_tokens;
+    /* A request that has ended, or NULL. Its prompt and reply then replace the common prefix. */
+    const simulated_request *earlier_turn;
     int tenant, samples, beams, priority;
     bool scores;      /* it asks for prompt logprobs */
     bool biased;      /* it has a logit bias, and so a penalty state */
     bool constrained; /* its drafts are forced and trimmed at random */
 } request_spec;
 
-typedef struct {
+struct simulated_request {
     request_spec spec;
     ls_sequence_group *group; /* NULL once it has ended */
     int samples_left, beams_sampled, scores, cached_tokens;
     int first_token_step, last_token_step, longest_gap_steps;
-} simulated_request;
+    int32_t *tokens; /* once it has ended: its first sequence's prompt and reply */
+    int token_count;
+};
 
 typedef struct {
     int64_t arrivals, cancels, forks, preemptions, swap_outs, swap_ins, evictions, reuses, rows;
-    int64_t accepted_drafts, rejected_drafts;
+    int64_t accepted_drafts, rejected_drafts, copies;
+    int64_t snapshots; /* that prefill chunks took */
+    int64_t partial_page_reuses;
     int most_pages; /* the most that the first context-parallel rank held at once */
 } event_counts;
 
