@@ -242,6 +242,8 @@ int ls_list_pages_to_blank(const ls_draft_inputs *inputs, int32_t blank_page, in
     int count = 0;
     for (int i = 0; i < inputs->shape->page_writes; i++) {
         ls_word_write write = inputs->step.page_writes[i];
+        if (write.index >= ls_kv_table_entries(limits))
+            continue; /* a page of the target's recurrent state */
         int index = span_of_slot[write.index / limits->table_width % limits->slots];
         int page = (int)(write.index % limits->table_width);
         bool is_new =

@@ -261,12 +261,15 @@ static void update_pages(ls_drafter *self, const ls_draft_inputs *inputs, void *
     if (staged.bytes == 0)
         return;
 #define COPY_LIST(list) memcpy(staged.list, inputs->step.list, counts->list * sizeof *staged.list)
-    COPY_LIST(page_writes);
     COPY_LIST(copies);
     COPY_LIST(swap_ins);
     COPY_LIST(swap_outs);
 #undef COPY_LIST
     ls_step_shape used = shape;
+    used.page_writes = 0; /* it has no tables for the target's recurrent states */
+    for (int i = 0; i < counts->page_writes; i++)
+        if (inputs->step.page_writes[i].index < ls_kv_table_entries(&self->limits))
+            staged.page_writes[used.page_writes++] = inputs->step.page_writes[i];
     used.copies =
         counts->copies + ls_list_pages_to_blank(inputs, blank_page(self), self->span_of_slot,
                                                 staged.copies + counts->copies);
