@@ -3,6 +3,8 @@
 #ifndef LOCKSTEP_KERNELS_ATTENTION_OPERANDS_H
 #define LOCKSTEP_KERNELS_ATTENTION_OPERANDS_H
 
+#include <math.h>
+
 #include "kernels/operands.h"
 
 /* The element type of a KV cache.
@@ -59,6 +61,55 @@ LS_INLINE char *ls_head_page_at(ls_kv kv, int head, int page) {
 LS_INLINE ls_bf16 ls_kv_scale(ls_kv_type type, float largest) {
     float scale = largest * (type == LS_KV_FP8 ? 1.0F / 448 : 1.0F / 127);
     return scale < 1e-30F ? ls_to_bf16(1e-30F) : ls_to_bf16(scale * (1 + 1.0F / 128));
+}
+
+/* A rank's query heads, or its key heads. All numbers count the whole model's heads. */
+typedef struct {
+    int total;
+    int first, count; /* those that the rank holds */
+    /* Those of them whose squares the rank contributes. Each head is counted by one rank. */
+    int first_counted, counted;
+    /* An RMSNorm across all `total` heads, or none. Its width is that of all those heads without
+     * their padding, but its gain is [count][head_width]. */
+    ls_norm norm;
+} ls_head_set;
+
+/* Scales queries and keys before `rope_store`, by factors that one head alone does not determine.
+ *
+ * A norm across heads takes two operations, between which the ranks sum `squares`. Every element
+ * is zero on all ranks but one, so that sum is exact, and no bit depends on the number of ranks.
+ *
+ * `square_heads` writes all of `squares`: for each counted head the sum of its elements' squares,
+ * and zeros elsewhere. A row has the queries' entries, then the keys', and then padding.
+ *
+ * `scale_heads` applies the norms in place. It also multiplies the queries at position p by
+ *     1 + position_beta * log(1 + floor(p / position_period))
+ * as Llama 4 and Ministral 3 do. It reads `squares` only for a norm. */
+typedef struct {
+    float *qkv; /* [row][qkv_stride]: the query heads, and then the key heads */
+    int qkv_stride;
+    int head_width; /* a multiple of LS_HEAD_TILE; any padding is zero */
+    ls_head_set queries, keys;
+    float *squares; /* [row][squares_stride] */
+    int squares_stride;
+    float position_beta;
+    int position_period; /* 0 if the queries do not depend on their position */
+} ls_query_key_scaling;
+
+/* Returns the place, among a row's heads, of the one whose squares go to entry `entry`. It is
+ * negative if the rank does not count that head, or if the entry is padding. */
+LS_INLINE int ls_head_of_square(const ls_query_key_scaling *op, int entry) {
+    bool is_query = entry < op->queries.total;
+    ls_head_set set = is_query ? op->queries : op->keys;
+    int head = is_query ? entry : entry - op->queries.total;
+    if (head < set.first_counted || head >= set.first_counted + set.counted)
+        return -1;
+    return (is_query ? 0 : op->queries.count) + head - set.first;
+}
+
+LS_INLINE float ls_position_factor(const ls_query_key_scaling *op, int position) {
+    int periods = op->position_period ? position / op->position_period : 0;
+    return 1 + op->position_beta * logf(1 + (float)periods);
 }
 
 /* Everything between the QKV projection and attention. It normalises each head, applies RoPE to the

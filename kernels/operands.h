@@ -320,8 +320,8 @@ typedef struct {
  * highest selection scores are chosen. Ties go to the lower index.
  *
  * A chosen expert's weight is its score times `scale`. If `normalised`, it is also divided by the
- * sum of the chosen experts' scores plus 1e-20. A token's experts are always distinct, even if its
- * logits are NaN. */
+ * sum of the chosen experts' scores plus 1e-20. Its entry of `expert_scales` multiplies it last. A
+ * token's experts are always distinct, even if its logits are NaN. */
 typedef struct {
     const float *logits; /* [token][stride] */
     int stride;
@@ -330,7 +330,8 @@ typedef struct {
     const float *bias;       /* [experts], or NULL */
     int groups, kept_groups; /* at most 32; both 1 without groups */
     float scale;
-    ls_routed_expert *output; /* [token][top_k], in any order */
+    const float *expert_scales; /* [experts], or NULL */
+    ls_routed_expert *output;   /* [token][top_k], in any order */
 } ls_route;
 
 /* How an expert combines the results of its gate and up projections. Usually it computes

@@ -11,7 +11,8 @@ endif()
 foreach(set IN LISTS sets)
   ls_library(ls_cpu_${set} KERNELS
     SOURCES isa.c multiply.c multiply_4_bit.c weights.c matrix.c linear.c experts.c row_ops.c
-            cache.c quantised_cache.c attention.c gated_delta.c delta_rule.c sampling.c ${${set}_sources}
+            cache.c quantised_cache.c query_key_scaling.c
+            attention.c gated_delta.c delta_rule.c sampling.c ${${set}_sources}
     LINK ls_cpu_threads
     OPTIONS -DISA_NAME=${set} ${${set}_flags} -ffp-contract=fast -fno-math-errno)
 endforeach()

@@ -60,6 +60,8 @@ void ISA(fill)(ls_kernels *kernels) {
     kernels->copy_rows = ISA(copy_rows);
     kernels->experts = ISA(experts);
     kernels->read_keys = ISA(read_keys);
+    kernels->square_heads = ISA(square_heads);
+    kernels->scale_heads = ISA(scale_heads);
     kernels->rope_store = ISA(rope_store);
     kernels->attention = ISA(attention);
     kernels->gated_delta = ISA(gated_delta);

@@ -22,6 +22,8 @@ void ISA(add_sublayer)(ls_device *, const ls_add_sublayer *);
 void ISA(copy_rows)(ls_device *, const ls_copy_rows *);
 void ISA(experts)(ls_device *, const ls_experts *);
 void ISA(read_keys)(ls_device *, const ls_batch *, const ls_read_keys *);
+void ISA(square_heads)(ls_device *, const ls_batch *, const ls_query_key_scaling *);
+void ISA(scale_heads)(ls_device *, const ls_batch *, const ls_query_key_scaling *);
 void ISA(rope_store)(ls_device *, const ls_batch *, const ls_rope_store *);
 void ISA(attention)(ls_device *, const ls_batch *, const ls_attention *);
 void ISA(merge)(ls_device *, const ls_merge *);

@@ -96,8 +96,11 @@ static void route_token(const void *context, int token) {
         top_k[i] = (ls_routed_expert){expert, scores[expert]};
         total += scores[expert];
     }
-    for (int i = 0; i < op->top_k; i++)
+    for (int i = 0; i < op->top_k; i++) {
         top_k[i].weight = top_k[i].weight / (op->normalised ? total + 1e-20F : 1) * op->scale;
+        if (op->expert_scales)
+            top_k[i].weight *= op->expert_scales[top_k[i].expert];
+    }
 }
 
 void ls_cpu_route(ls_device *device, const ls_route *op) {

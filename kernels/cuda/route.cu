@@ -62,6 +62,7 @@ static __global__ void __launch_bounds__(LS_MAX_EXPERTS) route(ls_route op) {
     size_t token = blockIdx.x;
     bool exists = expert < op.experts;
     float bias = exists && op.bias ? op.bias[expert] : 0;
+    float own_scale = exists && op.expert_scales ? op.expert_scales[expert] : 1;
     float score = score_of(op, exists ? op.logits[token * op.stride + expert] : -INFINITY);
     shared->selection_scores[expert] = exists ? as_selection_score(score + bias) : -INFINITY;
     __syncthreads();
@@ -80,7 +81,7 @@ static __global__ void __launch_bounds__(LS_MAX_EXPERTS) route(ls_route op) {
     bool routed = exists && rank < op.top_k;
     float total = op.normalised ? sum_block(routed ? score : 0) + 1e-20F : 1;
     if (routed)
-        op.output[token * op.top_k + rank] = {expert, score / total * op.scale};
+        op.output[token * op.top_k + rank] = {expert, score / total * op.scale * own_scale};
 }
 
 void ls_cuda_route(ls_device *device, const ls_route *op) {

@@ -7,6 +7,7 @@ ls_library(ls_selftest
           sharded_sampling.c attention_reference.c
           sampling_check.c sampling_reference.c memory.c pages.c embed.c
           rope_table.c linear.c per_head.c add_sublayer.c copy_rows.c route.c experts.c many_tokens.c
+          query_key_scaling.c
           rope_store.c cache.c pack_pages.c
           read_keys.c attention_case.c attention.c attention_mla.c attention_prefill.c segments.c
           attention_drafts.c attention_sinks.c attention_deterministic.c

@@ -31,6 +31,7 @@ const ls_check ls_checks[] = {
     NAMED(deterministic_per_head_ignores_other_rows_and_heads),
     NAMED(add_sublayer_norms_and_scales),
     NAMED(copy_rows_norms_and_places_rows),
+    NAMED(scale_heads_norms_across_ranks),
     NAMED(route_selects_top_k_for_each_family),
     NAMED(experts_at_every_load),
     NAMED(experts_with_quantised_weights),

@@ -46,6 +46,7 @@ void deterministic_per_head_ignores_other_rows_and_heads(void);
 /* add_sublayer.c */
 void add_sublayer_norms_and_scales(void);
 void copy_rows_norms_and_places_rows(void);
+void scale_heads_norms_across_ranks(void);
 
 /* route.c */
 void route_selects_top_k_for_each_family(void);

@@ -133,11 +133,12 @@ static void check_routing(const ls_route *op, int token, const token_routing *re
     for (const ls_routed_expert *routed = chosen; routed < chosen + op->top_k; routed++) {
         double weight =
             reference->scores[routed->expert] / (op->normalised ? total : 1) * op->scale;
+        weight *= op->expert_scales ? op->expert_scales[routed->expert] : 1;
         expect(reference->selected[routed->expert],
                "token %d was routed to expert %d, which is not in its top-k", token,
                routed->expert);
         expect_near("weights", token, routed->expert, routed->weight, weight,
-                    2 * FP32_SLACK * weight + underflow);
+                    2 * FP32_SLACK * fabs(weight) + underflow);
     }
 }
 
@@ -145,7 +146,7 @@ typedef struct {
     const char *name;
     int tokens, experts, top_k, groups, kept_groups;
     bool sigmoid, biased, normalised;
-    float scale;
+    float scale; /* 0 for a random one for each expert */
 } route_case;
 
 /* Routes tokens that cycle through all kinds of logits. With non-finite logits, the experts only
@@ -163,7 +164,8 @@ static void check_route(const route_case *c) {
         .normalised = c->normalised,
         .groups = c->groups,
         .kept_groups = c->kept_groups,
-        .scale = c->scale,
+        .scale = c->scale == 0 ? 1 : c->scale,
+        .expert_scales = c->scale == 0 ? random_floats(c->experts, 2) : NULL,
     };
     if (c->biased) {
         float *bias = random_floats(c->experts, 0.3);
@@ -182,6 +184,7 @@ static void check_route(const route_case *c) {
     ls_route op = host;
     op.logits = uploaded(logits, count, sizeof *logits);
     op.bias = uploaded_if_any(host.bias, c->experts, sizeof(float));
+    op.expert_scales = uploaded_if_any(host.expert_scales, c->experts, sizeof(float));
     op.output = poisoned_device_array(outputs, sizeof(ls_routed_expert));
     RUN(route, &op);
     const ls_routed_expert *actual = downloaded(op.output, outputs, sizeof *actual);
@@ -201,6 +204,7 @@ void route_selects_top_k_for_each_family(void) {
         {"DeepSeek-V3", 1, 256, 8, 8, 4, true, true, true, 2.5F},
         {"DeepSeek-V3", 33, 256, 8, 8, 4, true, true, true, 2.5F},
         {"Kimi-K2", 15, 384, 8, 1, 1, true, true, true, 2.827F},
+        {"Gemma 4", 12, 128, 8, 1, 1, false, false, true, 0},
         {"sigmoids without a bias", 40, 12, 3, 4, 2, true, false, false, 1.5F},
         {"all of the kept groups", 10, 6, 4, 3, 2, true, true, true, 1},
         {"a biased softmax", 10, 33, 5, 3, 1, false, true, true, 1},
