@@ -18,5 +18,6 @@ foreach(set IN LISTS sets)
 endforeach()
 list(TRANSFORM sets PREPEND ls_cpu_)
 
-ls_library(ls_cpu_threads SOURCES threads.c attention_tasks.c LINK ls_base OpenMP::OpenMP_C)
+ls_library(ls_cpu_threads SOURCES threads.c attention_tasks.c head_state.c
+  LINK ls_base OpenMP::OpenMP_C)
 ls_library(ls_cpu SOURCES device.c copy_pages.c join_columns.c route.c LINK ${sets})

@@ -3,23 +3,15 @@
  * gated norm. Decode uses the rule's recurrent form. So does prefill on a deterministic device,
  * which therefore gives the same bits. */
 #include "kernels/cpu/delta_rule.h"
+#include "kernels/cpu/head_state.h"
 
 enum { QUERY, KEY, VALUE, PARTS }; /* of the convolution's channels */
 
 enum {
     MIN_CHUNK_TOKENS = 8, /* for fewer, the recurrent form is faster */
     EARLIER_TAPS = LS_CONV_TAPS - 1,
-    MAX_RING_SIZE = EARLIER_TAPS + LS_MAX_DECODE_ROWS - 1,
-    MAX_CHANNELS = PARTS * LS_MAX_STATE_WIDTH,
-    MAX_MATRIX_TILES = LS_MAX_STATE_WIDTH * LS_MAX_STATE_WIDTH / LS_STATE_TILE,
-    MAX_TILES = MAX_MATRIX_TILES + MAX_RING_SIZE * MAX_CHANNELS / LS_STATE_TILE + 1,
     PREFETCH_ROWS = 4, /* rows lie too far apart for the hardware's prefetcher */
 };
-
-/* The addresses of the tiles of one head's state. */
-typedef struct {
-    float *tiles[MAX_TILES];
-} head_state;
 
 typedef struct {
     const ls_gated_delta *op;
@@ -41,24 +33,6 @@ typedef struct {
     const ls_gated_delta *op;
     bool prefills_in_chunks;
 } delta_job;
-
-static head_state find_state(const ls_states *states, const int32_t *table, int slot, int head) {
-    head_state state = {0};
-    const int32_t *pages = table + (size_t)slot * states->table_width;
-    int tiles = ls_lay_out_state(states->shape).tiles, per_block = ls_tiles_per_block(states->pool);
-    /* Tiles are consecutive within a block, so only the first of each needs looking up. */
-    int left_in_block = per_block - (states->first_tile + head * tiles) % per_block;
-    for (int tile = 0; tile < tiles; left_in_block = per_block) {
-        float *address = ls_state_tile_at(states, pages, head, tile);
-        for (int i = 0; i < left_in_block && tile < tiles; i++)
-            state.tiles[tile++] = address + i * LS_STATE_TILE;
-    }
-    return state;
-}
-
-static float *element_at(const head_state *state, int element) {
-    return state->tiles[element / LS_STATE_TILE] + element % LS_STATE_TILE;
-}
 
 static int matrix_tiles(const head_task *task) {
     return task->layout.inputs / LS_STATE_TILE;
@@ -248,7 +222,7 @@ static void begin_task(head_task *task, const ls_gated_delta *op, const ls_row_s
         task->columns[part] = task->conv_columns + (part == VALUE ? head : key_head) * width;
         task->conv_columns += (part == VALUE ? op->value_heads : op->key_heads) * width;
     }
-    task->state = find_state(&op->states, op->states.page_table, span->slot, head);
+    task->state = ls_cpu_find_state(&op->states, op->states.page_table, span->slot, head);
 }
 
 /* Computes the outputs of the drafts from `first` up to `end` on a copy of the matrix. */
@@ -276,8 +250,8 @@ static void decode_head(const void *context, int item) {
     if (next_span == job->batch->decode_spans || spans[next_span].slot == LS_PADDING)
         next_item = item;
     head_state next =
-        find_state(&op->states, op->states.page_table, spans[next_item / op->value_heads].slot,
-                   next_item % op->value_heads);
+        ls_cpu_find_state(&op->states, op->states.page_table,
+                          spans[next_item / op->value_heads].slot, next_item % op->value_heads);
     for (int tile = matrix_tiles(&task); tile < task.layout.tiles; tile++)
         prefetch_floats(next.tiles[tile], LS_STATE_TILE);
 
@@ -302,7 +276,7 @@ static void prefill_head(const void *context, int item) {
         advance(&task, &task.state, &task.state, applied, span->snapshot_position);
         applied = span->snapshot_position;
         head_state snapshot =
-            find_state(&op->states, op->states.snapshot_table, span->slot, task.head);
+            ls_cpu_find_state(&op->states, op->states.snapshot_table, span->slot, task.head);
         copy_matrix(&task, &snapshot);
         store_state(&task, &snapshot, /* first_missing */ 0, applied, /* end */ applied);
     }
