@@ -12,14 +12,16 @@
 #define LS_GPTQ_FILE "quantize_config.json"
 #define LS_MODELOPT_FILE "hf_quant_config.json"
 #define LS_TOKENIZER_FILE "tokenizer.json"
+#define LS_TIKTOKEN_FILE "tiktoken.model"
 #define LS_TEMPLATE_FOLDER "additional_chat_templates/"
 
 typedef struct {
     const char *name;
     unsigned part; /* LS_HUB_CONFIG or LS_HUB_TOKENIZER */
     bool required;
-    bool is_template; /* it is read only for a chat template */
-    bool is_fallback; /* it is read only if config.json has no quantization_config */
+    bool is_template;        /* it is read only for a chat template */
+    bool is_fallback;        /* it is read only if config.json has no quantization_config */
+    bool replaces_tokenizer; /* it is read only if there is no tokenizer.json */
 } ls_small_file;
 
 static const ls_small_file ls_small_files[] = {
@@ -38,6 +40,7 @@ static const ls_small_file ls_small_files[] = {
     {LS_TEMPLATE_FOLDER "default.jinja", .part = LS_HUB_TOKENIZER, .is_template = true},
     {LS_TEMPLATE_FOLDER "tool_use.jinja", .part = LS_HUB_TOKENIZER, .is_template = true},
     {LS_TOKENIZER_FILE, .part = LS_HUB_TOKENIZER},
+    {LS_TIKTOKEN_FILE, .part = LS_HUB_TOKENIZER, .replaces_tokenizer = true},
 };
 
 #endif

@@ -1,5 +1,5 @@
 ls_library(ls_text SOURCES unicode.c tokenizer/ output/
   grammar/ grammar/automaton/ grammar/regex/ grammar/schema/
-  LINK ls_fields PkgConfig::pcre2 PkgConfig::utf8proc)
+  LINK ls_fields PkgConfig::crypto PkgConfig::pcre2 PkgConfig::utf8proc)
 ls_library(ls_jinja SOURCES jinja/ LINK ls_text)
 ls_library(ls_chat SOURCES chat/ public.c LINK ls_jinja)

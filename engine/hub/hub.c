@@ -142,6 +142,13 @@ static bool fetch_listed_templates(const snapshot *version, ls_error *error) {
     return ok;
 }
 
+/* Whether a small file belongs to `parts`, and the model may need it. */
+static bool is_wanted(const snapshot *version, const ls_small_file *file, unsigned parts) {
+    return (file->part & parts) &&
+           (!file->replaces_tokenizer ||
+            cached_file_state(version, LS_TOKENIZER_FILE) == LS_FILE_ABSENT);
+}
+
 /* Fetches the files of `parts`. `ls_small_files` lists those of the config and the tokenizer. */
 static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error) {
     /* These come first, so that the cache does not count as complete while one is missing. */
@@ -149,7 +156,7 @@ static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error
         return false;
     for (int i = 0; i < LS_COUNT(ls_small_files); i++) {
         const char *name = ls_small_files[i].name;
-        if (!(ls_small_files[i].part & parts))
+        if (!is_wanted(version, &ls_small_files[i], parts))
             continue;
         bool found;
         bool ok = ls_small_files[i].required ? fetch_required(version, name, error)
@@ -158,7 +165,8 @@ static bool fetch_parts(const snapshot *version, unsigned parts, ls_error *error
             return false;
     }
     if (parts == LS_HUB_TOKENIZER &&
-        cached_file_state(version, LS_TOKENIZER_FILE) == LS_FILE_ABSENT)
+        cached_file_state(version, LS_TOKENIZER_FILE) == LS_FILE_ABSENT &&
+        cached_file_state(version, LS_TIKTOKEN_FILE) != LS_FILE_CACHED)
         return check_kind_of_model(version, error);
     return !(parts & LS_HUB_WEIGHTS) || fetch_weights(version, error);
 }
@@ -175,7 +183,7 @@ static bool is_cached(const snapshot *version, unsigned parts, ls_error *error) 
 /* Returns a file of `parts` that the cache lacks and the hub may have, or NULL if there is none. */
 static const char *find_unknown_file(const snapshot *version, unsigned parts) {
     for (int i = 0; i < LS_COUNT(ls_small_files); i++)
-        if ((ls_small_files[i].part & parts) &&
+        if (is_wanted(version, &ls_small_files[i], parts) &&
             cached_file_state(version, ls_small_files[i].name) == LS_FILE_UNKNOWN)
             return ls_small_files[i].name;
     return NULL;

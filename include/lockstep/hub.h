@@ -13,9 +13,9 @@ LS_BEGIN_PUBLIC
 enum {
     /* config.json, and generation_config.json if the model has one. */
     LS_HUB_CONFIG = 1,
-    /* Whichever of tokenizer.json, tokenizer_config.json, special_tokens_map.json,
-     * added_tokens.json, chat_template.jinja, chat_template.json, processor_config.json and the
-     * .jinja files in additional_chat_templates the model has. */
+    /* Whichever of tokenizer.json (or else tiktoken.model), tokenizer_config.json,
+     * special_tokens_map.json, added_tokens.json, chat_template.jinja, chat_template.json,
+     * processor_config.json and the .jinja files in additional_chat_templates the model has. */
     LS_HUB_TOKENIZER = 2,
     /* model.safetensors, or else model.safetensors.index.json and the shards that it names. */
     LS_HUB_WEIGHTS = 4,

@@ -28,9 +28,9 @@ typedef struct {
     const char *role, *content;
 } ls_message;
 
-/* Loads the tokenizer.json in a model's folder, such as the `folder` of an engine's summary, with
- * the added tokens of tokenizer_config.json, special_tokens_map.json and added_tokens.json.
- * Returns a tokenizer that the caller destroys, or NULL. */
+/* Loads the tokenizer.json, or else the tiktoken.model, in a model's folder, such as the `folder`
+ * of an engine's summary, with the added tokens of tokenizer_config.json, special_tokens_map.json
+ * and added_tokens.json. Returns a tokenizer that the caller destroys, or NULL. */
 ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error);
 /* Frees a tokenizer. Accepts NULL. */
 void ls_tokenizer_destroy(ls_tokenizer *tokenizer);

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/fields.h"
 #include "base/numbers.h"
 #include "base/small_files.h"
 
@@ -45,7 +46,13 @@ static bool digest_small_files(const char *folder, job_digests *job, ls_error *e
         if (file->is_fallback) /* if the model uses it, the summary's digest covers it */
             continue;
         uint64_t *digest = file->part == LS_HUB_CONFIG ? &job->configs : &job->tokenizer;
-        if (!digest_file(folder, file->name, file->is_template ? &job->templates : digest, error))
+        if (file->replaces_tokenizer && ls_file_exists(folder, LS_TOKENIZER_FILE))
+            continue;
+        /* Only chats depend on tiktoken.model here, so that the answers of release 0.1, which ran
+         * such models on token ids, stay valid. */
+        if (file->is_template || file->replaces_tokenizer)
+            digest = &job->templates;
+        if (!digest_file(folder, file->name, digest, error))
             return false;
     }
     return true;

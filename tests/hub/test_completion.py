@@ -36,6 +36,16 @@ class Completion(test_hub.HubTest):
         self.assertEqual(contents(self.locate(parts=TOKENIZER)), expected)
         self.assertEqual(list(self.home.rglob("escaped*")), [])
 
+    def test_a_tiktoken_vocabulary_comes_only_in_place_of_tokenizer_json(self):
+        files = FILES | {"tiktoken.model": b"YQ== 0"}
+        self.hub.publish(files)
+        self.assertNotIn("tiktoken.model", contents(self.locate()))
+        shutil.rmtree(self.cache)
+        del files["tokenizer.json"]
+        self.hub.publish(files)
+        self.assertEqual(contents(self.locate()), files)
+        self.assert_needs_no_request()
+
     def test_a_mirror_that_lists_no_files_still_gives_the_tool_use_template(self):
         self.hub.lists_files = False
         self.hub.publish(FILES | EXTRAS)

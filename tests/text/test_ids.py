@@ -6,7 +6,7 @@ import unittest
 from pathlib import Path
 
 from tests.support import program
-from tests.text import added_tokens, reference, texts
+from tests.text import added_tokens, reference, texts, tiktoken_model
 from tests.text.rendering import write_files
 
 GROUPS = texts.short_groups() | texts.long_groups()
@@ -37,6 +37,16 @@ class Comparison(unittest.TestCase):
 class Small(Comparison):
     def test_every_component(self):
         self.compare_files(reference.small_files())
+
+    def test_tiktoken(self):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            tiktoken_model.write(folder)
+            self.compare(tiktoken_model.NAME, folder)
+            (folder / "tiktoken.model").write_text("YQ== 0\r\nnot base64\r\n")
+            self.assertIn("entry 2 is not", program.run("tokenize", folder, "--prompt", "a").stderr)
+            tiktoken_model.write(folder, "QWenTokenizer")
+            self.assertIn("QWenTokenizer", program.run("tokenize", folder, "--prompt", "a").stderr)
 
     def tokenize(self, files, request):
         with tempfile.TemporaryDirectory() as folder:

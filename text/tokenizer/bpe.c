@@ -57,6 +57,18 @@ static bool parse_merge_pair(const json_t *pair, ls_span *left, ls_span *right) 
     return left->bytes && right->bytes && (space || json_array_size(pair) == 2);
 }
 
+static void insert_merge(ls_bpe *bpe, merge entry) {
+    ls_span left = ls_token_string(bpe->vocabulary, entry.left);
+    ls_span right = ls_token_string(bpe->vocabulary, entry.right);
+    *find_merge_slot(bpe, entry.left, entry.right) = entry;
+    bpe->can_merge_across[(uint8_t)left.text[left.bytes - 1]][(uint8_t)right.text[0]] = true;
+}
+
+static void allocate_merges(ls_bpe *bpe, size_t count) {
+    bpe->merge_mask = ls_hash_table_size(count) - 1;
+    bpe->merges = ls_alloc(bpe->merge_mask + 1, sizeof *bpe->merges);
+}
+
 /* Adds one entry of the "merges" list to the hash table. `joined` is a scratch buffer. */
 static bool add_merge(ls_bpe *bpe, const json_t *pair, uint32_t rank, ls_buffer *joined,
                       ls_error *error) {
@@ -74,9 +86,7 @@ static bool add_merge(ls_bpe *bpe, const json_t *pair, uint32_t rank, ls_buffer 
             return ls_fail(error, "merge %u needs \"%.*s\", which is not in the vocabulary", rank,
                            (int)parts[i].bytes, parts[i].text);
     }
-    *find_merge_slot(bpe, ids[0], ids[1]) = (merge){ids[0], ids[1], ids[2], rank};
-    bpe->can_merge_across[(uint8_t)parts[0].text[parts[0].bytes - 1]][(uint8_t)parts[1].text[0]] =
-        true;
+    insert_merge(bpe, (merge){ids[0], ids[1], ids[2], rank});
     return true;
 }
 
@@ -85,14 +95,38 @@ static bool read_merges(ls_bpe *bpe, const json_t *merges, ls_error *error) {
     if (!json_is_array(merges))
         return ls_fail(error, "there is no list of merges");
     size_t count = json_array_size(merges);
-    bpe->merge_mask = ls_hash_table_size(count) - 1;
-    bpe->merges = ls_alloc(bpe->merge_mask + 1, sizeof *bpe->merges);
+    allocate_merges(bpe, count);
     ls_buffer joined = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++)
         ok = add_merge(bpe, json_array_get(merges, i), (uint32_t)i + 1, &joined, error);
     free(joined.text);
     return ok;
+}
+
+/* tiktoken has no list of merges. Any two tokens merge if together they spell a third, and the
+ * lower its id, the sooner. */
+static void derive_merges(ls_bpe *bpe) {
+    const ls_vocabulary *vocabulary = bpe->vocabulary;
+    merge *found = NULL;
+    size_t count = 0, capacity = 0;
+    for (int32_t id = 0; (size_t)id < vocabulary->id_count; id++) {
+        ls_span whole = ls_token_string(vocabulary, id);
+        for (size_t cut = 1; cut < whole.bytes; cut++) {
+            int32_t left = ls_vocabulary_find(vocabulary, ls_slice(whole, 0, cut));
+            if (left == LS_UNKNOWN_TOKEN)
+                continue;
+            int32_t right = ls_vocabulary_find(vocabulary, ls_slice(whole, cut, whole.bytes));
+            if (right == LS_UNKNOWN_TOKEN)
+                continue;
+            found = ls_reserve(found, &capacity, count + 1, sizeof *found);
+            found[count++] = (merge){left, right, id, (uint32_t)id + 1};
+        }
+    }
+    allocate_merges(bpe, count);
+    for (size_t i = 0; i < count; i++)
+        insert_merge(bpe, found[i]);
+    free(found);
 }
 
 /* Caches the token ids of common characters and of the byte-fallback tokens. */
@@ -135,6 +169,7 @@ static bool read_model(ls_bpe *bpe, json_t *model, ls_vocabulary *vocabulary, ls
     bool byte_fallback = ls_field_flag(&fields, "byte_fallback", false);
     bpe->fuse_unknown = ls_field_flag(&fields, "fuse_unk", false);
     bpe->ignore_merges = ls_field_flag(&fields, "ignore_merges", false);
+    bool ids_are_ranks = ls_field_flag(&fields, "ids_are_ranks", false); /* set by tiktoken.c */
     if (fields.failed)
         return false;
     if (!ls_vocabulary_read(vocabulary, json_object_get(model, "vocab"), error))
@@ -148,7 +183,9 @@ static bool read_model(ls_bpe *bpe, json_t *model, ls_vocabulary *vocabulary, ls
         token_string.bytes ? ls_vocabulary_find(vocabulary, token_string) : LS_UNKNOWN_TOKEN;
     if (!ls_is_absent(unknown) && bpe->unknown_id == LS_UNKNOWN_TOKEN)
         return ls_fail(error, "unk_token \"%s\" is not in the vocabulary", token_string.text);
-    return read_merges(bpe, json_object_get(model, "merges"), error);
+    if (ids_are_ranks)
+        derive_merges(bpe);
+    return ids_are_ranks || read_merges(bpe, json_object_get(model, "merges"), error);
 }
 
 ls_bpe *ls_bpe_create(json_t *model, ls_vocabulary *vocabulary, ls_error *error) {

@@ -262,7 +262,7 @@ bool ls_find_eos_token(const char *folder, int32_t *id, ls_error *error) {
         *id = find_in_tokenizer_head(folder, eos);
     if (eos && *id == LS_UNKNOWN_TOKEN)
         *id = find_in_tokenizer(folder, eos);
-    /* Without a usable tokenizer.json, as in Kimi-K2, the listed id is the only one. */
+    /* Without a usable tokenizer, the listed id is the only one. */
     token_list list = {0};
     bool ok = !eos || *id != LS_UNKNOWN_TOKEN || list_added_tokens(config, folder, &list, error);
     for (size_t i = 0; i < list.count; i++)

@@ -8,11 +8,13 @@
 
 #include "base/fields.h"
 #include "base/numbers.h"
+#include "base/small_files.h"
 #include "text/output/forms.h"
 #include "text/tokenizer/components.h"
 #include "text/tokenizer/config.h"
 #include "text/tokenizer/decoder.h"
 #include "text/tokenizer/guard.h"
+#include "text/tokenizer/tiktoken.h"
 #include "text/tokenizer/tokens.h"
 #include "text/tokenizer/trie.h"
 #include "text/unicode.h"
@@ -73,11 +75,22 @@ ls_tokenizer *ls_tokenizer_load(const char *path, ls_error *error) {
     return tokenizer;
 }
 
+static json_t *load_tiktoken(const char *folder, const char *path, ls_error *error) {
+    json_t *config = ls_load_tokenizer_config(folder, error);
+    json_t *file = config ? ls_read_tiktoken(path, config, error) : NULL;
+    json_decref(config);
+    return file;
+}
+
 ls_tokenizer *ls_tokenizer_open(const char *folder, ls_error *error) {
-    char *path = ls_format("%s/tokenizer.json", folder);
+    bool has_json = ls_file_exists(folder, LS_TOKENIZER_FILE);
+    bool is_tiktoken = !has_json && ls_file_exists(folder, LS_TIKTOKEN_FILE);
+    char *path = ls_format("%s/%s", folder, is_tiktoken ? LS_TIKTOKEN_FILE : LS_TOKENIZER_FILE);
     json_t *file = NULL;
-    if (ls_file_exists(folder, "tokenizer.json"))
+    if (has_json)
         file = ls_load_json(path, JSON_ALLOW_NUL, error);
+    else if (is_tiktoken)
+        file = load_tiktoken(folder, path, error);
     else
         ls_error_set(error, "text needs %s, which does not exist; give token ids instead", path);
     bool ok = file && ls_complete_added_tokens(file, folder, error);
