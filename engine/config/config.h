@@ -8,6 +8,7 @@
 #include "engine/config/family.h"
 #include "engine/config/quantisation.h"
 #include "engine/config/rope.h"
+#include "kernels/operands.h"
 #include "lockstep/lockstep.h"
 
 enum {
@@ -40,6 +41,9 @@ typedef struct {
     bool sigmoid, normalised;
     int groups, kept_groups;
     float scale;
+    ls_gate gate;
+    bool has_biases;          /* in the router's logits and in each projection */
+    bool interleaves_gate_up; /* in the checkpoint, the gate's rows alternate with the up rows */
 } ls_expert_config;
 
 /* What sets a draft head apart from a whole model. engine/model/draft_head.c has the equations. */

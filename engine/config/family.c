@@ -41,6 +41,12 @@ static const ls_names experts = {LLAMA,
 static const ls_names mixtral = {
     LLAMA, .router = "block_sparse_moe.gate", .expert_gate = "block_sparse_moe.experts.*.w1",
     .expert_up = "block_sparse_moe.experts.*.w3", .expert_down = "block_sparse_moe.experts.*.w2"};
+static const ls_names gpt_oss = {LLAMA,
+                                 .sinks = "self_attn.sinks",
+                                 .router = "mlp.router",
+                                 .expert_gate = "mlp.experts.gate_up_proj[*]",
+                                 .expert_up = "mlp.experts.gate_up_proj[*]",
+                                 .expert_down = "mlp.experts.down_proj[*]"};
 static const ls_names gpt = {.embedding = "wte",
                              .positions = "wpe",
                              .final_norm = "ln_f",
@@ -125,6 +131,15 @@ static const ls_family families[] = {
     {"gpt_bigcode", "GPTBigCode", "GPTBigCodeForCausalLM", LS_GPT2_STYLE | LS_READS_MULTI_QUERY,
      &gpt, GPT_DEFAULTS,
      "'num_key_value_heads': null, 'head_dim': null, 'scale_attn_by_inverse_layer_idx': false"},
+    {"gpt_oss", "gpt-oss", "GptOssForCausalLM",
+     LS_READS_ATTENTION_BIAS | LS_WINDOW_PATTERN | LS_BIASED_EXPERTS | LS_CLAMPED_SWIGLU |
+         LS_INTERLEAVED_GATE_UP,
+     &gpt_oss,
+     "'max_position_embeddings': 131072, 'num_key_value_heads': 8, 'head_dim': 64, "
+     "'attention_bias': true, 'sliding_window': 128, 'rms_norm_eps': 1e-5, 'num_experts': 128, "
+     "'num_experts_per_tok': 4, 'rope_theta': 150000, 'rope_parameters': {'rope_type': 'yarn', "
+     "'factor': 32, 'original_max_position_embeddings': 4096, 'truncate': false}",
+     "'sliding_window_pattern': 2, 'norm_topk_prob': true, 'hidden_act': 'silu'"},
     {"deepseek_v2", "DeepSeek-V2", "DeepseekV2ForCausalLM", DEEPSEEK | LS_READS_MLP_BIAS, &experts,
      DEEPSEEK_DEFAULTS "'max_position_embeddings': 2048, 'n_shared_experts': 2, "
                        "'num_experts': 64, 'moe_intermediate_size': 1407",

@@ -11,10 +11,12 @@ typedef struct {
 } ls_draft_head_names;
 
 /* The names of a family's modules in a checkpoint; NULL for one that it lacks. Modules with the
- * same name are parts of one fused tensor, and * stands for an expert's number. */
+ * same name are parts of one fused tensor, and * stands for an expert's number. A checkpoint may
+ * have fused experts instead, which need no names here (engine/checkpoint/fused_experts.h). */
 typedef struct {
     const char *embedding, *positions, *final_norm, *layers;
     const char *attention_norm, *query, *key, *value, *output;
+    const char *sinks;
     const char *mlp_norm, *gate, *up, *down; /* without a gate, the MLP is not gated */
     const char *attention_output_norm, *mlp_output_norm;
     const char *router, *expert_gate, *expert_up, *expert_down;
@@ -50,6 +52,10 @@ enum {
     LS_USES_MLA = 1 << 16,              /* multi-head latent attention */
     LS_READS_ROPE_INTERLEAVE = 1 << 17, /* rope_interleave */
     LS_MINICPM_SCALES = 1 << 18,        /* scale_emb, scale_depth, dim_model_base */
+
+    LS_BIASED_EXPERTS = 1 << 19,      /* the router and the experts have biases */
+    LS_CLAMPED_SWIGLU = 1 << 20,      /* swiglu_limit, swiglu_alpha */
+    LS_INTERLEAVED_GATE_UP = 1 << 21, /* an expert's gate rows alternate with its up rows */
 };
 
 typedef struct {

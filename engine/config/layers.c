@@ -190,8 +190,22 @@ static void read_experts(ls_fields *fields, ls_config *config) {
                        "n_group and topk_group cannot choose from %d experts in equal groups with "
                        "a num_experts_per_tok of %d",
                        experts->count, experts->top_k);
-    if (config->activation != LS_SILU)
-        ls_fields_fail(fields, "experts are supported only with the activation silu");
+}
+
+/* Reads what each routed expert computes between its two matrix products. */
+static void read_expert_gate(ls_fields *fields, unsigned traits, ls_config *config) {
+    ls_expert_config *experts = &config->experts;
+    experts->has_biases = traits & LS_BIASED_EXPERTS;
+    experts->interleaves_gate_up = traits & LS_INTERLEAVED_GATE_UP;
+    experts->gate.activation = config->activation;
+    if (config->activation == LS_GELU)
+        ls_fields_fail(
+            fields,
+            "experts are supported only with the activation silu, or gelu's tanh approximation");
+    if (traits & LS_CLAMPED_SWIGLU) {
+        experts->gate.limit = (float)ls_field_number(fields, "swiglu_limit", 7, 1e-6, 1e30);
+        experts->gate.alpha = (float)ls_field_number(fields, "swiglu_alpha", 1.702, 1e-6, 1e6);
+    }
 }
 
 /* Whether a layer of a mixture-of-experts model has routed experts, rather than a dense MLP. */
@@ -213,8 +227,10 @@ static int described_layers(const ls_config *config) {
  * layer with routed experts, that MLP is all its shared experts together, and may have width 0. A
  * family has experts if it has a name for the router's tensor. */
 static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
-    if (config->names->router)
+    if (config->names->router) {
         read_experts(fields, config);
+        read_expert_gate(fields, traits, config);
+    }
     for (int index = 0; index < described_layers(config); index++) {
         ls_layer_config *layer = &config->layer[index];
         layer->has_experts = config->names->router && has_experts(fields, index);

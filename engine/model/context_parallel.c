@@ -90,6 +90,7 @@ static void attend_moving_queries(const ls_pass *pass, const ls_sub_batch *spans
     gather_queries(pass, ls_from_row(op.queries, rows.first));
     op.output = ls_head_major_view(pass->partial_outputs, rows, output_elements);
     op.with_log_sum_exp = true;
+    op.sinks = heads.cp_rank == 0 ? op.sinks : NULL; /* so that the merge counts them once */
     pass->device->kernels->attention(pass->device, &spans->batch, &op);
     exchange_partial_outputs(pass, ls_from_row(op.output, rows.first), &merge);
     if (!pass->collectives) {
@@ -211,6 +212,7 @@ static void attend_moving_cache(const ls_pass *pass, const ls_batch *batch, ls_a
     ls_heads heads = pass->model->heads;
     ls_range own = pass->cp_query_heads[heads.cp_rank];
     op.queries.data = ls_vector_at(op.queries, 0, own.first);
+    op.sinks = op.sinks ? op.sinks + own.first : NULL;
     op.query_heads = own.count;
     op.group_offset = heads.query.first % op.group;
     ls_range keys = attended_keys(batch->host_spans[0], op.window);

@@ -76,10 +76,8 @@ static void add_attention(const ls_pass *pass, ls_micro_batches *micro_batches,
 static void route_tokens(ls_micro_batch *x, const ls_layer *layer) {
     const ls_pass *pass = x->pass;
     ls_expert_config experts = pass->model->config->experts;
-    /* The router's bias belongs to the selection scores, not to the logits. */
-    ls_run_on_every_row(x, ls_linear_of_residual(x, layer->mlp_norm,
-                                                 ls_without_bias(layer->router.matrix), LS_STORE,
-                                                 pass->router_logits));
+    ls_run_on_every_row(
+        x, ls_linear_of_residual(x, layer->mlp_norm, layer->router, LS_STORE, pass->router_logits));
     pass->device->kernels->route(pass->device, &(ls_route){.logits = pass->router_logits,
                                                            .stride = layer->router.matrix.rows,
                                                            .tokens = x->rows.count,
@@ -87,7 +85,7 @@ static void route_tokens(ls_micro_batch *x, const ls_layer *layer) {
                                                            .top_k = experts.top_k,
                                                            .sigmoid = experts.sigmoid,
                                                            .normalised = experts.normalised,
-                                                           .bias = layer->router.bias,
+                                                           .bias = layer->selection_bias,
                                                            .groups = experts.groups,
                                                            .kept_groups = experts.kept_groups,
                                                            .scale = experts.scale,

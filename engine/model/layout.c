@@ -5,6 +5,7 @@
 #include "engine/model/model.h"
 
 #include "engine/checkpoint/formats.h"
+#include "engine/checkpoint/fused_experts.h"
 #include "engine/model/draft_head.h"
 #include "engine/model/layout_builder.h"
 
@@ -108,6 +109,11 @@ static ls_tensor_slice add_qkv(ls_layout_builder *self, ls_layer *layer) {
         ls_add_norm(self, config->qk_norm && has_own_kv ? "self_attn.k_norm" : NULL, width);
     if (config->value_norm && has_own_kv)
         layer->value_norm = ls_add_padded_norm(self, /*module=*/NULL, width, width);
+    if (config->names->sinks) {
+        ls_tensor_slice heads = ls_range_slice(config->query_heads, model->heads.cp_query);
+        layer->sinks =
+            ls_add_weight(self, LS_SPEC_FROM({config->names->sinks, heads}), LS_VECTOR, "")->vector;
+    }
     if (model->kv_type == LS_KV_INT8)
         LS_ARENA_ALLOC(self->arena, layer->smoothing,
                        (size_t)(model->heads.query.count + model->heads.kv.count) *
@@ -206,27 +212,43 @@ static ls_weight_spec gate_up_spec(const char *gate, const char *up, ls_tensor_s
                                                    intermediate.full_size)});
 }
 
+/* The same for a fused tensor in which the gate's rows alternate with the up projection's. */
+static ls_weight_spec interleaved_gate_up_spec(const char *module, ls_tensor_slice intermediate) {
+    ls_tensor_slice gate = intermediate;
+    gate.full_size *= 2;
+    gate.first *= 2;
+    gate.skipped = 1;
+    return LS_SPEC_FROM({module, gate}, {module, slice_in_fused_tensor(gate, gate.full_size, 1)});
+}
+
 /* Adds the router, which is replicated, and this rank's slice of every routed expert. */
 static void add_experts(ls_layout_builder *self, ls_layer *layer) {
-    const ls_config *config = self->model->config;
-    const ls_names *names = config->names;
-    ls_tensor_slice hidden = ls_unsharded_slice(config->hidden),
-                    intermediate = intermediate_slice(self->model, self->layer, names->expert_down,
-                                                      config->experts.width);
-    ls_weight_spec router =
-        LS_SPEC_FROM({names->router, ls_unsharded_slice(config->experts.count)});
+    const ls_expert_config *experts = &self->model->config->experts;
+    ls_expert_modules modules = ls_find_expert_modules(&self->model->specs, self->layer);
+    ls_tensor_slice hidden = ls_unsharded_slice(self->model->config->hidden),
+                    intermediate =
+                        intermediate_slice(self->model, self->layer, modules.down, experts->width);
+    ls_weight_spec router = LS_SPEC_FROM({modules.router, ls_unsharded_slice(experts->count)});
     layer->router.matrix = ls_add_matrix(self, router, hidden, LS_KEPT_IN_BF16);
-    if (config->experts.sigmoid)
-        layer->router.bias =
+    if (experts->has_biases)
+        layer->router.bias = ls_add_weight(self, router, LS_VECTOR, ".bias")->vector;
+    if (experts->sigmoid)
+        layer->selection_bias =
             ls_add_weight(self, router, LS_VECTOR, ".e_score_correction_bias")->vector;
 
-    ls_weight_spec gate_up = gate_up_spec(names->expert_gate, names->expert_up, intermediate);
-    ls_weight_spec down = LS_SPEC_FROM({names->expert_down, output_rows(self->model)});
-    gate_up.stack = down.stack = config->experts.count;
+    ls_weight_spec gate_up = experts->interleaves_gate_up
+                                 ? interleaved_gate_up_spec(modules.gate, intermediate)
+                                 : gate_up_spec(modules.gate, modules.up, intermediate);
+    ls_weight_spec down = LS_SPEC_FROM({modules.down, output_rows(self->model)});
+    gate_up.stack = down.stack = experts->count;
     size_t start_bytes = self->arena->used_bytes;
     layer->expert_gate_up = ls_add_matrix(self, gate_up, hidden, LS_LINEAR_LAYER);
     layer->expert_down =
         ls_add_matrix(self, down, down_columns(self->model, intermediate), LS_LINEAR_LAYER);
+    if (experts->has_biases) {
+        layer->expert_gate_up_bias = ls_add_weight(self, gate_up, LS_VECTOR, "_bias")->vector;
+        layer->expert_down_bias = ls_add_weight(self, down, LS_VECTOR, "_bias")->vector;
+    }
     self->model->expert_bytes += self->arena->used_bytes - start_bytes;
 }
 

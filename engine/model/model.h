@@ -48,13 +48,16 @@ typedef struct {
     ls_projection qkv; /* [(query heads + 2 KV heads) * head_width][hidden] */
     ls_norm query_norm, key_norm, value_norm;
     float *smoothing; /* [query heads + KV heads][head_width] for an int8 cache, or NULL */
+    float *sinks;     /* for each query head of the context-parallel group, or NULL */
     ls_latent_weights mla;
     ls_projection output; /* [hidden][query heads * value width] */
     ls_norm attention_output_norm;
 
     ls_norm mlp_norm;
-    ls_projection router;                  /* [experts][hidden]; its bias is added to the scores */
-    ls_matrix expert_gate_up, expert_down; /* expert 0's; see ls_stacked */
+    ls_projection router;  /* [experts][hidden] */
+    float *selection_bias; /* [experts]: added to the router's scores to choose experts; or NULL */
+    ls_matrix expert_gate_up, expert_down;         /* expert 0's; see ls_stacked */
+    float *expert_gate_up_bias, *expert_down_bias; /* [expert][the matrix's rows], or NULL */
     ls_projection gate_up; /* [2 * intermediate][hidden], or without a gate half that */
     ls_projection down;    /* [hidden][intermediate] */
     ls_norm mlp_output_norm;

@@ -99,11 +99,16 @@ void ls_run_on_samples(ls_micro_batches *micro_batches, ls_linear op, const int3
     ls_run_linear(x->pass, op);
 }
 
-/* The experts share the prenorm, or the gathered rows, that the router has read. */
+/* The experts share the prenorm, or the gathered rows, that the router has read. Where the ranks'
+ * outputs are summed, only rank 0 adds the down biases. */
 ls_experts ls_experts_of_residual(ls_micro_batch *x, const ls_layer *layer) {
     ls_expert_config experts = x->pass->model->config->experts;
+    bool adds_down_bias = x->pass->model->rank == 0 || x->pass->model->is_deterministic;
     return (ls_experts){.gate_up = layer->expert_gate_up,
                         .down = layer->expert_down,
+                        .gate_up_bias = layer->expert_gate_up_bias,
+                        .down_bias = adds_down_bias ? layer->expert_down_bias : NULL,
+                        .gate = experts.gate,
                         .experts = experts.count,
                         .tokens = x->rows.count,
                         .top_k = experts.top_k,

@@ -10,6 +10,7 @@ void ls_attend_to_segment(ls_segmented_attention *attention, ls_kv kv, ls_range 
     bool is_last = keys.first + keys.count == attention->keys.first + attention->keys.count;
     ls_attention op = attention->op;
     op.kv = kv;
+    op.sinks = is_first ? op.sinks : NULL; /* so that the merges count them once */
     op.segment_first = keys.first;
     op.segment_keys = keys.count;
     if (is_first && is_last) {

@@ -100,10 +100,13 @@ def _matrix(parts, quantization):
     return _fp8(parts, quantization)
 
 
-def _mxfp4_blocks(module, blocks, scales):
-    """Yields a module's matrix, or else each of its experts' matrices."""
+def _mxfp4_blocks(module, blocks, scales, is_fused):
+    """Yields a module's matrix, its fused experts, or else each of its experts' matrices."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors as dequantise
 
+    if is_fused:
+        yield module, dequantise(blocks, scales, dtype=torch.float32)
+        return
     if blocks.dim() == 3:
         yield f"{module}.weight", dequantise(blocks[None], scales[None], dtype=torch.float32)[0].T
         return
@@ -114,11 +117,12 @@ def _mxfp4_blocks(module, blocks, scales):
 def dequantise(stored, quantization):
     """Returns the tensors of the same model without quantisation."""
     weights, modules = {}, {}
+    is_fused = any(name.endswith("gate_up_proj_blocks") for name in stored)
     for name, tensor in stored.items():
         module, _, part = name.rpartition(".")
         if name.endswith("_blocks"):
             module = name.removesuffix("_blocks")
-            weights |= _mxfp4_blocks(module, tensor, stored[f"{module}_scales"])
+            weights |= _mxfp4_blocks(module, tensor, stored[f"{module}_scales"], is_fused)
         elif re.fullmatch(r"weight.*|qweight|qzeros|scales|g_idx", part):
             modules.setdefault(module, {})[part] = tensor
         elif "_scale" not in name:

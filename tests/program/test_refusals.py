@@ -71,7 +71,7 @@ class Refusals(ScratchCase):
             ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, ["low_freq_factor"]),
             ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
             ({"hidden_act": "relu2"}, ['"relu2"']),
-            ({"quantization_config": NF4, "model_type": "gpt_oss"}, ['"gpt_oss"']),
+            ({"quantization_config": NF4, "model_type": "mamba"}, ['"mamba"']),
             ({"quantization_config": NF4, "hidden_act": "relu2"}, ['"relu2"']),
             ({"is_causal": False}, ["is_causal"]),
             ({"rope_theta": math.inf}, ["rope_theta", "not Infinity"]),

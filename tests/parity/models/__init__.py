@@ -1,8 +1,10 @@
 """The tiny models by name. A family's file has its rows and the layout of its checkpoints."""
 
-from tests.parity.models import experts, fp8, fused, gemma, latent, llama, quantised
+from tests.parity.models import experts, fp8, fused, gemma, gpt_oss, latent, llama, quantised
 
-FAMILY_MODELS = latent.MODELS | experts.MODELS | fp8.MODELS | fused.MODELS | gemma.MODELS
+FAMILY_MODELS = (
+    latent.MODELS | experts.MODELS | fp8.MODELS | fused.MODELS | gemma.MODELS | gpt_oss.MODELS
+)
 ALL_MODELS = (
     llama.MODELS
     | llama.OUTLIER_MODELS

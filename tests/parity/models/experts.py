@@ -14,6 +14,18 @@ def routed_mlp(config, experts):
         yield from tensors.gated_mlp(f"mlp.experts.{expert}", hidden, inner)
 
 
+def fused_experts(name, experts, hidden, inner):
+    """One tensor for all the experts' gate and up projections, and one for their down ones."""
+    yield tensors.Tensor(f"{name}.gate_up_proj", (experts, 2 * inner, hidden), 0, hidden**-0.5)
+    yield tensors.Tensor(f"{name}.down_proj", (experts, hidden, inner), 0, inner**-0.5)
+
+
+def _fused_routed_mlp(config, experts):
+    hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
+    yield from tensors.linear("mlp.gate", experts, hidden)
+    yield from fused_experts("mlp.experts", experts, hidden, inner)
+
+
 def _mixtral_mlp(config):
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     yield from tensors.linear("gate", config["num_local_experts"], hidden)
@@ -31,8 +43,9 @@ def _qwen_layer(config, index):
     skipped = (index + 1) % config.get("decoder_sparse_step", 1)
     if skipped or index in config.get("mlp_only_layers", ()):
         return tensors.llama_layer(config, tensors.dense_mlp(config))
-    experts = config.get("num_experts") or config["num_local_experts"]
-    return tensors.llama_layer(config, routed_mlp(config, experts))
+    if "num_local_experts" in config:  # transformers 5 has saved it
+        return tensors.llama_layer(config, _fused_routed_mlp(config, config["num_local_experts"]))
+    return tensors.llama_layer(config, routed_mlp(config, config["num_experts"]))
 
 
 def _qwen(mistakes, **settings):
@@ -75,7 +88,7 @@ MODELS = {
         norm_topk_prob=True,
         mistakes=setting_mistakes(norm_topk_prob=False, num_experts_per_tok=3),
     ),
-    # As transformers 5 saves it. An expert is too narrow for three ranks to have a share each.
+    # As transformers 5 saves it, with fused experts. One is too narrow for three ranks to share.
     "qwen3-moe-every-other": _qwen(
         hidden=60,
         heads=6,
