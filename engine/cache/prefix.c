@@ -185,7 +185,7 @@ bool ls_prefix_reuse(ls_pool *pool, ls_pages *pages, const int32_t *tokens, int 
     prefix_hit hit = find_hit(pool, pages, tokens, token_count, include_host);
     if (include_host && !hit_fits(pool, pages, hit))
         hit = find_hit(pool, pages, tokens, token_count, /* include_host */ false);
-    if (hit.end_tokens <= pages->computed_tokens)
+    if (!hit.last_node || hit.end_tokens <= pages->computed_tokens)
         return true;
     /* The pages on the device are retained first, so that swapping in the rest cannot evict them.
      */
