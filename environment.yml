@@ -10,6 +10,7 @@ dependencies:
   - pkg-config
   - jansson
   - libcurl
+  - libedit
   - libevent
   - libhwloc
   - liblapack

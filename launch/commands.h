@@ -7,6 +7,7 @@
 /* These run on every rank. */
 bool run_generate(ls_group *group, const options *given, ls_error *error);
 bool run_serve(ls_group *group, const options *given, ls_error *error);
+bool run_chat(ls_group *group, const options *given, ls_error *error);
 bool run_bench(ls_group *group, const options *given, ls_error *error);
 bool run_eval(ls_group *group, const options *given, ls_error *error);
 bool run_doctor(ls_group *group, const options *given, ls_error *error);

@@ -29,7 +29,7 @@ install_python() {
 build() {
     install_packages build-essential ca-certificates cmake file pkg-config openmpi-bin libopenmpi-dev \
         libhwloc-dev libjansson-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libssl-dev \
-        libevent-dev libopenblas0
+        libedit-dev libevent-dev libopenblas0
     cmake -S . -B "${build_folder:-build}" "${@:2}"
     cmake --build "${build_folder:-build}" --parallel "$(nproc)" --target "$1"
 }

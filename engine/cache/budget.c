@@ -5,6 +5,17 @@
 #include "base/host.h"
 #include "base/numbers.h"
 
+size_t ls_bounded_free_bytes(size_t free_bytes, size_t total_bytes, float share) {
+    if (share == 0)
+        return free_bytes;
+    /* CUDA does not say whose the memory in use is. This much of it may be the process's own
+     * context and NCCL's buffers, which count towards the share. */
+    const size_t most_own_bytes = 1 << 30;
+    size_t own_bytes = LS_MIN(LS_MAX(total_bytes, free_bytes) - free_bytes, most_own_bytes);
+    size_t share_bytes = (size_t)((double)total_bytes * share);
+    return LS_MIN(free_bytes, LS_MAX(share_bytes, own_bytes) - own_bytes);
+}
+
 size_t ls_library_reserve_bytes(const ls_budget *budget) {
     const size_t mib = 1 << 20;
     if (!budget->on_gpu)

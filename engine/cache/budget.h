@@ -21,6 +21,10 @@ typedef struct {
     size_t max_useful_pages;  /* the most that a full batch at the longest context can use */
 } ls_budget;
 
+/* Returns how much of a device's free memory the engine may take, if it is to stay within `share`
+ * of the total. A share of 0 sets no bound. */
+size_t ls_bounded_free_bytes(size_t free_bytes, size_t total_bytes, float share);
+
 /* Returns the memory that is left to libraries: cuBLAS, CUDA graphs and NCCL on a GPU, or MPI and
  * the tokenizer on the CPU. */
 size_t ls_library_reserve_bytes(const ls_budget *budget);

@@ -197,11 +197,12 @@ static int list_top_logprobs(const ls_engine *engine, const ls_sample_result *re
     return count;
 }
 
-/* Emits the event, with the prompt tokens that the prefix cache supplied. Returns whether its
+/* Emits the event, with what the scheduler knows about its request. Returns whether its
  * choice is still running. */
 static bool emit(const ls_sequence_group *group, ls_event event) {
     ls_request_state *state = group->owner;
     event.cached_tokens = group->cached_tokens;
+    event.running_s = (float)(ls_seconds() - group->admitted_s);
     return ls_emit_event(&state->events, event) == LS_RUNNING;
 }
 

@@ -16,6 +16,7 @@
 
 #include "base/host.h"
 #include "base/process.h"
+#include "engine/cache/budget.h"
 #include "engine/checkpoint/weights.h"
 #include "engine/measure/dummy_weights.h"
 #include "engine/plan/cost.h"
@@ -155,8 +156,11 @@ static bool pinned_memory_fits(const ls_engine *self, ls_error *error) {
  * any replica, since a request must fit wherever it is sent. The caller frees the array. */
 static size_t *gather_available_bytes(const ls_engine *self) {
     const ls_placement *placement = &self->placement;
+    ls_device *device = placement->device;
     size_t own_bytes =
-        placement->device->kernels->available_bytes(placement->device) / placement->ranks_on_device;
+        ls_bounded_free_bytes(device->kernels->available_bytes(device),
+                              device->kernels->total_bytes(device), self->settings.memory_share) /
+        placement->ranks_on_device;
     int ranks = tensor_parallel_size(self), job_ranks = ls_group_self(self->job)->ranks;
     size_t *bytes = ls_alloc(LS_MAX(ranks, job_ranks), sizeof own_bytes);
     for (int rank = 0; rank < ranks; rank++) /* for the ranks that --shard-of imitates */
@@ -188,6 +192,9 @@ static bool plan_memory(ls_engine *self, ls_error *error) {
             error, "%s; with --kv-layout stripe it would hold %lld", error->message,
             (long long)ls_plan_token_capacity(&self->striped_plan, self->striped_plan.pages));
     free(available_bytes);
+    if (!ok && self->settings.memory_share > 0)
+        ls_error_set(error, "%s. --gpu-memory-utilization %g limits the memory", error->message,
+                     (double)self->settings.memory_share);
     int sharers = self->placement.ranks_on_device;
     if (!ok && !inputs.on_gpu && sharers > ls_group_self(self->job)->node_ranks)
         ls_error_set(error,
@@ -262,6 +269,8 @@ static bool check_basic_settings(const ls_settings *settings, ls_error *error) {
         return ls_fail(error, "the settings need a model: a Hugging Face folder or hub name");
     if (settings->replicas < 0)
         return ls_fail(error, "--replicas cannot be negative");
+    if (!(settings->memory_share >= 0 && settings->memory_share <= 1))
+        return ls_fail(error, "the setting memory_share must be from 0 to 1");
     return ls_check_setting_ranges(settings, error);
 }
 

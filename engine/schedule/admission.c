@@ -11,6 +11,7 @@
  *
  * LongRoPE has two sets of RoPE frequencies, for short and for long sequences. Keys that were
  * rotated with one set are of no use with the other. */
+#include "base/host.h"
 #include "engine/cache/prefix.h"
 #include "engine/schedule/state.h"
 
@@ -231,6 +232,8 @@ static void admit_waiting(ls_scheduler *self) {
         if (self->free_slot_count < slots_needed || !ls_penalty_state_fits(self, sequence) ||
             !try_to_admit(self, sequence, parent))
             return;
+        if (group->admitted_s == 0)
+            sequence->group->admitted_s = ls_seconds();
         ls_count_cached_tokens(self, sequence);
         ls_write_penalty_state(self, sequence);
     }

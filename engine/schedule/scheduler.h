@@ -85,6 +85,7 @@ struct ls_sequence_group {
     int next_logprob_position;
     int peak_computed_tokens; /* that any of its sequences has had so far */
     int cached_tokens;        /* prompt tokens that the prefix cache supplied */
+    double admitted_s;        /* when its first sequence began to run, or 0; it is only reported */
     int awaiting_fork_count;
     TAILQ_ENTRY(ls_sequence_group) link;
     int sequence_count;

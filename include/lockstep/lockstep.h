@@ -73,6 +73,9 @@ typedef struct {
     int max_queue;                           /* sequences that may wait, over all replicas */
     /* For each rank: the KV cache's size, and the host memory for pages evicted from it. */
     size_t kv_bytes, kv_offload_bytes;
+    /* The most that the engine takes of a GPU's whole memory, or of the host's free memory, from 0
+     * to 1. By default it may take all that is free. */
+    float memory_share;
     ls_layout kv_layout;
     ls_cache_type kv_type;
     bool no_prefix_cache;
@@ -215,6 +218,7 @@ typedef struct {
     size_t text_bytes;
     int cached_tokens;                    /* prompt tokens that were found in the prefix cache */
     int accepted_drafts, rejected_drafts; /* the choice's draft tokens so far */
+    float running_s;  /* the seconds since the request left the queue and began its prefill */
     int matched_stop; /* 1 + the index in `stops` of the string that has ended the choice, or 0 */
     /* With LS_BROKEN: why the grammar, bad_words and min_tokens left no token to choose. NULL if
      * the logits were at fault. */

@@ -213,6 +213,7 @@ ls_device *ls_cpu_open(const char *kernel_set, int threads, ls_error *error) {
     cpu->pool = ls_thread_pool_create(threads);
     cpu->kernels = (ls_kernels){.close = close_device,
                                 .available_bytes = available_bytes,
+                                .total_bytes = available_bytes,
                                 .allocate = allocate,
                                 .release = release,
                                 .allocate_staging = allocate,

@@ -44,3 +44,9 @@ const ls_chat *get_chat_template(request_reader *reader, ls_error *error) {
         *error = *load_error;
     return reader->chat;
 }
+
+bool use_chat_template(request_reader *reader, const char *path, ls_error *error) {
+    if (path && get_tokenizer(reader, error))
+        reader->chat = ls_chat_load_template(reader->folder, path, reader->tokenizer, error);
+    return !path || reader->chat || ls_fail(error, "--chat-template: %s", error->message);
+}

@@ -43,5 +43,8 @@ int max_prompt_tokens(const request_reader *reader, int max_tokens);
 const ls_tokenizer *get_tokenizer(request_reader *reader, ls_error *error);
 /* Like get_tokenizer, for the model's chat template. */
 const ls_chat *get_chat_template(request_reader *reader, ls_error *error);
+/* Makes the reader use the template in the file at `path`, instead of the model's. It loads that at
+ * once, and does nothing if `path` is NULL. Call it before get_chat_template. */
+bool use_chat_template(request_reader *reader, const char *path, ls_error *error);
 
 #endif

@@ -20,16 +20,19 @@ static struct {
     double drawn_s, started_s; /* when the current bar was last and first drawn; 0 without one */
 } stderr_state;
 
-/* Whether standard error ends up on a terminal. Under mpirun a rank's standard error is a pipe, so
- * this also looks at mpirun's own. */
+bool ends_at_terminal(int descriptor) {
+    if (isatty(descriptor))
+        return true;
+    char *link = ls_format("/proc/%d/fd/%d", ls_launcher_pid(), descriptor), target[16] = "";
+    bool launcher_has_terminal = readlink(link, target, sizeof target - 1) > 0 &&
+                                 (strstr(target, "/dev/pts/") || strstr(target, "/dev/tty"));
+    free(link);
+    return launcher_has_terminal;
+}
+
 static bool is_terminal(void) {
-    if (stderr_state.kind == UNKNOWN) {
-        char *link = ls_format("/proc/%d/fd/2", ls_launcher_pid()), target[16] = "";
-        bool launcher_has_terminal = readlink(link, target, sizeof target - 1) > 0 &&
-                                     (strstr(target, "/dev/pts/") || strstr(target, "/dev/tty"));
-        stderr_state.kind = launcher_has_terminal || isatty(STDERR_FILENO) ? TERMINAL : LOG;
-        free(link);
-    }
+    if (stderr_state.kind == UNKNOWN)
+        stderr_state.kind = ends_at_terminal(STDERR_FILENO) ? TERMINAL : LOG;
     return stderr_state.kind == TERMINAL;
 }
 

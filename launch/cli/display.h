@@ -5,6 +5,10 @@
 #include "launch/cli/table.h"
 #include "lockstep/lockstep.h"
 
+/* Tells whether standard input or standard error is connected to a terminal. Under mpirun a rank's
+ * are pipes, so this also looks at mpirun's own. */
+bool ends_at_terminal(int descriptor);
+
 void show_error(const ls_error *error);
 
 /* Prints the model, the device and why it was chosen, each rank's shard, and the cache's size. */

@@ -127,10 +127,13 @@ static void append_suggestions(const suggestions *found, const char *prefix, ls_
 /* Returns the length of the name that a mistyped command or option starts with. The rest must not
  * be printed, since it may be a secret, as in "--token=KEY", "--token:KEY" or "--api-keyKEY". */
 static size_t name_length(const char *word) {
-    static const char key_option[] = "api-key";
+    static const char *const key_options[] = {"api-key", "api_key"};
     size_t length = strcspn(word, "=: \t\n");
-    const char *found = memmem(word, length, key_option, strlen(key_option));
-    return found ? (size_t)(found - word) + strlen(key_option) : length;
+    for (int i = 0; i < LS_COUNT(key_options); i++) {
+        const char *found = memmem(word, length, key_options[i], strlen(key_options[i]));
+        length = found ? (size_t)(found - word) + strlen(key_options[i]) : length;
+    }
+    return length;
 }
 
 bool fail_unknown_command(const char *word, ls_error *error) {
@@ -147,21 +150,17 @@ bool fail_unknown_command(const char *word, ls_error *error) {
     return false;
 }
 
-/* Options of vLLM and llama.cpp that have another name here. */
+/* Options of vLLM and llama.cpp that have another name here, for the commands that lack them. */
 static const struct {
     const char *theirs, *ours;
 } other_names[] = {
-    {"max-model-len", "max-context"},
     {"ctx-size", "max-context"},
-    {"max-num-seqs", "max-batch"},
-    {"max-num-batched-tokens", "max-step-tokens"},
-    {"kv-cache-dtype", "kv-dtype"},
-    {"dtype", "weights"},
     {"quantization", "weights"},
     {"quantisation", "weights"},
-    {"gpu-memory-utilization", "kv-memory"},
+    {"gpu-memory-utilization", "device-memory"},
     {"no-enable-prefix-caching", "no-prefix-cache"},
     {"n-predict", "max-tokens"},
+    {"tensor-parallel-size", "ranks"},
     {"data-parallel-size", "replicas"},
 };
 
@@ -175,6 +174,8 @@ static const char *our_name_for(const char *name) {
 
 bool fail_unknown_option(command which, const char *word, ls_error *error) {
     size_t length = name_length(word), dashes = strspn(word, "-");
+    if (dashes == 1 && length > strlen("-tp")) /* the rest may be a short option's value */
+        length = strlen("-t");
     suggestions found = start_suggestions(word + dashes, length - dashes);
     const char *wanted = our_name_for(found.typed);
     if (wanted != found.typed)

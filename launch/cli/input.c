@@ -105,7 +105,10 @@ void free_input(input *file) {
     free(file->lines);
 }
 
-bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error) {
+/* Does the work of read_text. `advice` ends the error for a file that is too large. */
+static bool read_limited_text(const char *path, size_t max_bytes, const char *advice,
+                              ls_buffer *text, ls_error *error) {
+    const char *name = strcmp(path, "-") == 0 ? "standard input" : path;
     size_t limit = max_bytes > 0 && max_bytes < MAX_TEXT_BYTES ? max_bytes : MAX_TEXT_BYTES;
     size_t bytes = 0, kept = 0;
     /* Turning "\r\n" into "\n" can halve the text, so read up to twice the limit, and a byte-order
@@ -119,9 +122,7 @@ bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *er
             all[kept++] = (char)(all[i] == '\r' ? '\n' : all[i]);
     /* The text is cut short only at the caller's own limit, not at MAX_TEXT_BYTES. */
     if (kept > limit && limit != max_bytes)
-        return ls_fail(
-            error, "%s is past the limit of %s; take only its start with a --max-text up to that",
-            path, ls_size(limit).text);
+        return ls_fail(error, "%s is past the limit of %s%s", name, ls_size(limit).text, advice);
     text->bytes = LS_MIN(kept, limit);
     /* Do not cut inside a character. */
     while (text->bytes > 0 && text->bytes < kept && (all[text->bytes] & 0xc0) == 0x80)
@@ -134,7 +135,25 @@ bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *er
     for (size_t i = 0; i < valid_bytes; i++)
         line += all[i] == '\n';
     return valid_bytes == text->bytes ||
-           ls_fail(error, "%s, line %zu: %s", path, line, error->message);
+           ls_fail(error, "%s, line %zu: %s", name, line, error->message);
+}
+
+bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error) {
+    return read_limited_text(path, max_bytes, "; take only its start with a --max-text up to that",
+                             text, error);
+}
+
+json_t *read_prompt_option(const char *prompt, bool as_chat, ls_error *error) {
+    if (strcmp(prompt, "-") != 0)
+        return prompt_body(prompt, as_chat, error);
+    ls_buffer text = {0};
+    json_t *body = NULL;
+    if (read_limited_text("-", 0, "", &text, error)) {
+        text.text[text.bytes - (text.bytes > 0 && text.text[text.bytes - 1] == '\n')] = '\0';
+        body = prompt_body(text.text, as_chat, error);
+    }
+    free(text.text);
+    return body;
 }
 
 json_t *parse_line(input_line line, ls_error *error) {

@@ -33,4 +33,8 @@ json_t *parse_line(input_line line, ls_error *error);
  * an error. Free text->text, even after a failure. */
 bool read_text(const char *path, size_t max_bytes, ls_buffer *text, ls_error *error);
 
+/* Returns a new request body for the value of --prompt, which is read from standard input if it is
+ * "-". A line end at the very end of that input is not part of the prompt. */
+json_t *read_prompt_option(const char *prompt, bool as_chat, ls_error *error);
+
 #endif

@@ -53,7 +53,9 @@ int main(void) {
          "[\\fBmpirun \\-np\\fR N] \\fBlockstep\\fR COMMAND [ARGUMENT...] [OPTION...]\n"
          ".SH DESCRIPTION\n"
          "Runs an LLM with tensor parallelism over the ranks of an MPI job, on NVIDIA GPUs or on\n"
-         "CPUs. Without a launcher there is one rank. MODEL is a folder in Hugging Face's format,\n"
+         "CPUs. Without a launcher there is one rank, unless \\-\\-tensor\\-parallel\\-size starts "
+         "more.\n"
+         "MODEL is a folder in Hugging Face's format,\n"
          "or a model's name on the hub. Results go to standard output, and progress and messages\n"
          "to standard error.\n"
          ".SH COMMANDS");

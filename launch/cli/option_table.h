@@ -28,6 +28,7 @@ typedef enum {
     CHOICE,      /* an enum, whose values `value_name` lists in order */
     TURN_ON,     /* an ls_determinism; these two take no value */
     TURN_OFF,
+    TRANSLATED, /* an option of vLLM's whose values the table in vllm.c translates */
     /* These set a default for the request field of the same name, in options.defaults. The request
      * parser checks the value. */
     FIELD_FLAG,
@@ -41,10 +42,14 @@ typedef struct {
     const char *name;
     const char *value_name; /* NULL if the option takes no value */
     option_kind kind;
-    unsigned commands; /* bit i is set if command i has the option */
+    unsigned commands; /* bit i is set if command i has the option; see also FROM_VLLM */
     size_t offset;     /* of the member of `options` that it sets */
     const char *help;
 } option_row;
+
+/* In `commands`, this marks an option of vLLM's. An abbreviation stands for such an option only if
+ * it fits none of Lockstep's own. */
+enum { FROM_VLLM = 1 << COMMANDS };
 
 extern const option_row option_table[];
 extern const int option_table_rows;

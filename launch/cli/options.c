@@ -1,9 +1,8 @@
-/* Parses the command line with getopt_long. Each option is a row of option_table, which gives its
+/* Parses the command line. Each option is a row of option_table, which gives its
  * kind and the member of `options` that it sets. Options of the FIELD_ kinds, such as --top-p,
  * instead set the default of a JSON request field. */
 #include "launch/cli/options.h"
 
-#include <getopt.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -12,6 +11,7 @@
 #include "launch/api/request.h"
 #include "launch/cli/help.h"
 #include "launch/cli/option_table.h"
+#include "launch/cli/vllm.h"
 #include "launch/eval/arguments.h"
 #include "launch/plan/arguments.h"
 
@@ -145,6 +145,8 @@ static bool apply_option(const option_row *row, const char *text, bool may_quote
     case TURN_OFF:
         *(ls_determinism *)member = row->kind == TURN_ON ? LS_DETERMINISM_ON : LS_DETERMINISM_OFF;
         break;
+    case TRANSLATED:
+        return apply_vllm_option(row->name, text, parsed, error);
     case TEXT:
         *(const char **)member = text;
         break;
@@ -190,10 +192,17 @@ static bool apply_option(const option_row *row, const char *text, bool may_quote
     return !expected || ls_fail(error, "--%s takes %s", row->name, expected);
 }
 
-bool set_option(options *parsed, const char *name, const char *value, ls_error *error) {
+static const option_row *find_option(command which, const char *name) {
     for (const option_row *row = option_table; row < option_table + option_table_rows; row++)
-        if (is_option_of(row, parsed->command) && strcmp(row->name, name) == 0)
-            return apply_option(row, value, /*may_quote=*/true, parsed, error);
+        if (is_option_of(row, which) && strcmp(row->name, name) == 0)
+            return row;
+    return NULL;
+}
+
+bool set_option(options *parsed, const char *name, const char *value, ls_error *error) {
+    const option_row *row = find_option(parsed->command, name);
+    if (row)
+        return apply_option(row, value, /*may_quote=*/true, parsed, error);
     return ls_fail(error, "%s has no option --%s", command_table[parsed->command].name, name);
 }
 
@@ -208,8 +217,10 @@ static bool take_positional(const char *word, options *parsed, ls_error *error) 
     } else if (parsed->command == EVAL && !parsed->eval.task_name) {
         parsed->eval.task_name = word;
     } else if (parsed->command == SERVE && parsed->settings.model) { /* the word may be a key */
-        return ls_fail(error, "unexpected argument after the model; give each API key its own "
-                              "--api-key, and put text that has spaces in quotes");
+        return ls_fail(
+            error,
+            "unexpected argument after the model; give each API key its own "
+            "--api-key, give --served-model-name one name, and put text that has spaces in quotes");
     } else if (parsed->settings.model) {
         return ls_fail(
             error, "unexpected argument \"%s\" after the model; put text that has spaces in quotes",
@@ -220,29 +231,13 @@ static bool take_positional(const char *word, options *parsed, ls_error *error) 
     return true;
 }
 
-/* What getopt_long returns. An option gives FIRST_ROW plus its row of the table. */
-enum { POSITIONAL = 1, MISSING_VALUE = ':', BAD_OPTION = '?', SHORT_HELP = 'h', FIRST_ROW = 256 };
-
-/* The command's options in getopt_long's form. Free the result. */
-static struct option *getopt_table(command which) {
-    struct option *long_options = ls_alloc(option_table_rows + 1, sizeof *long_options),
-                  *next = long_options;
-    for (int i = 0; i < option_table_rows; i++) {
-        const option_row *row = &option_table[i];
-        if (is_option_of(row, which))
-            *next++ = (struct option){.name = row->name,
-                                      .has_arg = row->value_name ? required_argument : no_argument,
-                                      .val = FIRST_ROW + i};
-    }
-    return long_options;
-}
-
 /* Applies an abbreviated option. It may have been meant for another option, so its value could be a
  * secret, and must not be printed. Any later message might repeat a text, such as a host or a path,
  * so options that take one cannot be abbreviated. */
 static bool apply_abbreviation(const option_row *row, const char *text, options *parsed,
                                ls_error *error) {
-    if (row->kind == TEXT || row->kind == TEXTS || row->kind == FIELD_TEXTS)
+    if (row->kind == TEXT || row->kind == TEXTS || row->kind == FIELD_TEXTS ||
+        row->kind == TRANSLATED)
         return ls_fail(error, "--%s cannot be abbreviated; write it in full", row->name);
     /* The errors of check_defaults quote values, so only those of earlier options are shown. */
     if (!check_defaults(parsed->defaults, error) ||
@@ -253,56 +248,107 @@ static bool apply_abbreviation(const option_row *row, const char *text, options 
                    row->name);
 }
 
-/* Applies the option that getopt_long has just found. `last` points to the last argument that it
- * has consumed, which is the option itself, or its value if that is a separate argument. */
-static bool take_option(const option_row *row, char **last, options *parsed, ls_error *error) {
-    bool has_separate_value = optarg == last[0];
+/* Returns the only one of the command's options that starts with `name`, or NULL. It looks either
+ * at Lockstep's own options or at vLLM's, and sets *count to the number that fit. */
+static const option_row *complete_name(command which, const char *name, bool from_vllm,
+                                       int *count) {
+    const option_row *found = NULL;
+    *count = 0;
+    for (const option_row *row = option_table; row < option_table + option_table_rows; row++)
+        if (is_option_of(row, which) && ((row->commands & FROM_VLLM) != 0) == from_vllm &&
+            strncmp(row->name, name, strlen(name)) == 0) {
+            found = row;
+            ++*count;
+        }
+    return *count == 1 ? found : NULL;
+}
+
+static const option_row *find_abbreviated_option(command which, const char *name) {
+    if (!*name)
+        return NULL;
+    int count = 0;
+    const option_row *own = complete_name(which, name, /*from_vllm=*/false, &count);
+    return count > 0 ? own : complete_name(which, name, /*from_vllm=*/true, &count);
+}
+
+/* Returns the long name of a short option, or "" if there is no such option. */
+static const char *long_name_of(ls_span word) {
+    static const char *const names[][2] = {{"-h", "help"},
+                                           {"-tp", "tensor-parallel-size"},
+                                           {"-dp", "data-parallel-size"},
+                                           {"-pp", "pipeline-parallel-size"},
+                                           {"-q", "quantization"}};
+    for (int i = 0; i < LS_COUNT(names); i++)
+        if (ls_spans_equal(word, ls_span_of(names[i][0])))
+            return names[i][1];
+    return "";
+}
+
+/* Returns the name of the option in `word` as new text: without its dashes and its value, and with
+ * "-" for "_", as in vLLM. */
+static char *option_name(const char *word) {
+    size_t length = strcspn(word, "=");
+    if (word[1] != '-')
+        return ls_format("%s", long_name_of((ls_span){word, length}));
+    char *name = ls_format("%.*s", (int)length - 2, word + 2);
+    for (char *letter = name; *letter && *letter != '.'; letter++) /* a JSON key may follow a dot */
+        if (*letter == '_')
+            *letter = '-';
+    return name;
+}
+
+/* Takes the option's value from after its "=", or from the next word. `words` points to the option,
+ * and is left at the last word that belongs to it. */
+static bool take_value(const char *name, bool has_value, char ***words, const options *parsed,
+                       char **value, ls_error *error) {
+    char *equals = strchr(**words, '=');
+    *value = equals ? equals + 1 : NULL;
+    if (!has_value || equals)
+        return has_value || !equals || ls_fail(error, "--%s takes no value", name);
+    *value = (*words)[1];
     /* In "--host --api-key=KEY", the key must not become the host. */
-    if (parsed->command == SERVE && has_separate_value && strncmp(optarg, "--", 2) == 0)
-        return ls_fail(error, "--%s needs a value", row->name);
-    const char *typed = has_separate_value ? last[-1] : last[0];
-    bool is_spelled_out = strncmp(typed + strlen("--"), row->name, strlen(row->name)) == 0;
-    bool ok = is_spelled_out ? apply_option(row, optarg, /*may_quote=*/true, parsed, error)
-                             : apply_abbreviation(row, optarg, parsed, error);
-    if (row->kind == SECRETS)
-        memset(optarg, '*', strlen(optarg));
+    if (!*value || (parsed->command == SERVE && strncmp(*value, "--", 2) == 0))
+        return ls_fail(error, "--%s needs a value", name);
+    ++*words;
+    return true;
+}
+
+/* Applies the option that `words` points to, and moves on to the last word that belongs to it. */
+static bool take_option(const char *name, char ***words, options *parsed, ls_error *error) {
+    const option_row *exact = find_option(parsed->command, name);
+    const vllm_rule *rule = exact || parsed->command != SERVE ? NULL : find_vllm_rule(name);
+    char *value = NULL;
+    if (rule)
+        return take_value(rule->name, rule->values != NULL, words, parsed, &value, error) &&
+               apply_vllm_option(name, value, parsed, error);
+    const option_row *row = exact ? exact : find_abbreviated_option(parsed->command, name);
+    if (!row)
+        return fail_unknown_option(parsed->command, **words, error);
+    if (!take_value(row->name, row->value_name != NULL, words, parsed, &value, error))
+        return false;
+    bool ok = exact ? apply_option(row, value, /*may_quote=*/true, parsed, error)
+                    : apply_abbreviation(row, value, parsed, error);
+    if (row->kind == SECRETS && value)
+        memset(value, '*', strlen(value));
     return ok;
 }
 
-/* Acts on one result of getopt_long. `last` points to the last argument that it has consumed. */
-static bool take_argument(int getopt_result, char **last, options *parsed, ls_error *error) {
-    const char *word = *last;
-    const char short_option[] = {'-', (char)optopt, '\0'};
-    switch (getopt_result) {
-    case POSITIONAL:
-        return take_positional(word, parsed, error);
-    case MISSING_VALUE:
-        return ls_fail(error, "%s needs a value", word);
-    case SHORT_HELP:
-        parsed->wants_help = true;
-        return true;
-    case BAD_OPTION: /* optopt is a known flag's value, an unknown short option, or else 0 */
-        if (optopt >= FIRST_ROW)
-            return ls_fail(error, "--%s takes no value", option_table[optopt - FIRST_ROW].name);
-        return fail_unknown_option(parsed->command, optopt ? short_option : word, error);
-    default:
-        return take_option(&option_table[getopt_result - FIRST_ROW], last, parsed, error);
+/* Reads the words that follow the command, which end with NULL. getopt_long cannot do this, because
+ * it knows neither vLLM's -tp, nor its underscores, nor an order among abbreviations. */
+static bool read_arguments(char **words, options *parsed, ls_error *error) {
+    bool ok = true, has_more_options = true;
+    for (; ok && *words; words++) {
+        const char *word = *words;
+        if (!has_more_options || word[0] != '-' || word[1] == '\0') {
+            ok = take_positional(word, parsed, error);
+        } else if (strcmp(word, "--") == 0) {
+            has_more_options = false;
+        } else {
+            char *name = option_name(word);
+            ok = take_option(name, &words, parsed, error);
+            free(name);
+        }
     }
-}
-
-/* Reads the options and other arguments that follow the command, which is arguments[0]. */
-static bool read_arguments(int count, char **arguments, options *parsed, ls_error *error) {
-    struct option *long_options = getopt_table(parsed->command);
-    bool ok = true;
-    /* 0 resets getopt. In "-:h", "-" returns other arguments in order, ":" tells a missing value
-     * from an unknown option, and "h" is -h. */
-    optind = 0;
-    for (int getopt_result;
-         ok && (getopt_result = getopt_long(count, arguments, "-:h", long_options, NULL)) != -1;)
-        ok = take_argument(getopt_result, &arguments[optind - 1], parsed, error);
-    while (ok && optind < count) /* the arguments after "--" */
-        ok = take_positional(arguments[optind++], parsed, error);
-    free(long_options);
     return ok;
 }
 
@@ -327,6 +373,8 @@ static bool check_combination(options *parsed, ls_error *error) {
     if (parsed->command == REPORT)
         return parsed->file_count > 0 ||
                ls_fail(error, "report needs a FILE with the output of bench --json or eval --json");
+    if (!finish_vllm_options(parsed, error))
+        return false;
     if (parsed->command == EVAL && !check_eval(parsed, error))
         return false;
     if (parsed->command == PLAN && !check_plan(parsed, error))
@@ -407,13 +455,14 @@ bool parse_options(int count, char **arguments, options *parsed, ls_error *error
         parsed->wants_version = strcmp(first, "--version") == 0;
         return parsed->wants_version || fail_unknown_command(first, error);
     }
-    return read_arguments(count - 1, arguments + 1, parsed, error) &&
+    return read_arguments(arguments + 2, parsed, error) &&
            (parsed->wants_help || check_combination(parsed, error));
 }
 
 void free_options(options *parsed) {
     json_decref(parsed->defaults);
     free(parsed->files);
+    free_vllm_options(&parsed->vllm);
     for (int i = 0; i < parsed->api_keys.count; i++)
         free((void *)parsed->api_keys.values[i]);
 }

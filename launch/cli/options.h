@@ -10,6 +10,7 @@
 typedef enum {
     GENERATE,
     SERVE,
+    CHAT,
     TOKENIZE,
     FETCH,
     CONVERT,
@@ -50,11 +51,22 @@ typedef struct {
     bool repeat_bos, no_repeat_bos, no_chat, answers;
 } eval_options;
 
+/* What vLLM's options say, where no option of Lockstep's says the same. */
+typedef struct {
+    int tensor_parallel_size, data_parallel_size; /* 0 unless given */
+    json_t *speculative_config;
+    const char *revision;
+    char *model_at_revision; /* the memory of settings.model, if there is a revision */
+    char *ignored;           /* the options that have no effect, as a list in words; or NULL */
+} vllm_options;
+
 typedef struct {
     command command;
     bool wants_help, wants_version, json, csv;
     ls_settings settings;
     int rank_timeout_s;
+    const char *chat_template; /* a file, in place of the checkpoint's template */
+    vllm_options vllm;
 
     /* generate, tokenize and report */
     const char *prompt, *input, *output;
@@ -63,12 +75,15 @@ typedef struct {
     bool chat;
     json_t *defaults; /* request fields that were given as options, such as --top-p */
 
+    /* chat */
+    const char *system_prompt;
+
     /* serve */
     const char *host, *served_name, *key_file;
     text_list api_keys, cors_origins;
     int port, max_connections, client_timeout_s;
     scheduling_policy scheduling_policy;
-    bool no_key, no_request_log;
+    bool no_key, no_request_log, public_metrics;
     size_t max_body_bytes, max_response_bytes;
 
     /* bench */

@@ -6,11 +6,14 @@ static json_t *answer_id(const json_t *body) {
     return id ? json_incref(id) : json_null();
 }
 
-json_t *error_answer(const json_t *body, input_line line, const ls_error *problem) {
+json_t *line_error_json(input_line line, const ls_error *problem) {
     ls_error shown;
     ls_error_set(&shown, "line %zu: %s", line.number, problem->message);
-    return json_pack("{s:o, s:o}", "id", answer_id(body), "error",
-                     to_json_string(ls_span_of(shown.message)));
+    return to_json_string(ls_span_of(shown.message));
+}
+
+json_t *error_answer(const json_t *body, input_line line, const ls_error *problem) {
+    return json_pack("{s:o, s:o}", "id", answer_id(body), "error", line_error_json(line, problem));
 }
 
 /* Returns, for each token, an array of the top logprobs at its position. In the list, those lie

@@ -6,6 +6,8 @@
 #include "launch/cli/input.h"
 #include "launch/cli/output.h"
 
+/* Returns a new string with the line's number and the problem. */
+json_t *line_error_json(input_line line, const ls_error *problem);
 /* Returns a new {"id", "error"} object. `body` is NULL if the line could not be parsed. */
 json_t *error_answer(const json_t *body, input_line line, const ls_error *problem);
 /* Returns a new object with the `id` of `body` and all that the request has generated. */

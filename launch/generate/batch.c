@@ -12,83 +12,98 @@
 #include "launch/job.h"
 
 typedef struct batch batch;
+typedef struct batch_entry batch_entry;
+
+/* Each prompt of a line is a request of its own to the engine, with this as its context. */
+typedef struct {
+    batch_entry *entry;
+    int prompt;
+} prompt_context;
 
 /* One request, from its submission until its answer has been written. */
-typedef struct {
+struct batch_entry {
     batch *batch;
     size_t index; /* among the input's requests */
-    input_line line;
     fingerprint fingerprint;
-    json_t *id_object; /* an object with only the request's `id`, which the answer repeats */
-    parsed_request request;
-    request_output result;
+    line_request request;
+    prompt_context *prompts;
+    int prompt_count, submitted_prompts, finished_prompts;
     json_t *answer; /* NULL until the request has finished */
-} batch_entry;
+};
 
 struct batch {
-    const input *file;
+    const line_reader *reader;
     answer_file *output;
     size_t next_index; /* the first of the input's requests that has not been looked at */
     /* The rest leaves out the requests whose answers a resumed job has kept. */
-    batch_entry **entries; /* in the order of submission */
+    batch_entry **entries;   /* in the order of submission */
+    batch_entry *submitting; /* the entry that has prompts left to submit, or NULL */
     size_t submitted, finished, written, failed;
     size_t generated_tokens;
 };
 
 /* Frees what the entry holds apart from its answer. */
 static void free_request_state(batch_entry *self) {
-    free_request_output(&self->result);
-    free_request(&self->request);
-    json_decref(self->id_object);
+    free_line_request(&self->request);
+    free(self->prompts);
 }
 
-/* Builds the entry's answer, which is an error unless `problem` is NULL, and frees the rest. */
-static void finish_entry(batch_entry *self, const ls_error *problem) {
-    self->answer = problem ? error_answer(self->id_object, self->line, problem)
-                           : success_answer(self->id_object, &self->result);
-    self->batch->failed += problem != NULL;
+/* Once all of the entry's prompts have finished, builds its answer and frees the rest. */
+static void finish_entry_if_done(batch_entry *self) {
+    if (self->finished_prompts < self->prompt_count)
+        return;
+    self->answer = line_answer(&self->request);
+    self->batch->failed += is_error_answer(self->answer);
     self->batch->finished++;
     free_request_state(self);
 }
 
-/* The engine's callback: records a token, and builds the answer after the request's last event. A
- * line has only one prompt, number 0. */
+/* The engine's callback, which records a token. */
 static void on_event(void *context, const ls_event *event) {
-    batch_entry *self = context;
-    record_event(&self->result, 0, event);
+    const prompt_context *source = context;
+    batch_entry *self = source->entry;
+    record_event(&self->request.call.response.result, source->prompt, event);
     self->batch->generated_tokens += !event->of_prompt && event->token >= 0;
-    if (event->last)
-        finish_entry(self, self->result.failure);
+    self->finished_prompts += event->last;
+    finish_entry_if_done(self);
 }
 
-/* Parses and tokenizes the next line that has no answer, and submits it to the engine. A line that
- * is refused gets an error as its answer at once. */
-static void submit_next_line(batch *self, ls_engine *engine, request_reader *reader) {
+/* Parses and tokenizes the next line that has no answer. A line that is refused, or that has
+ * nothing to generate, gets its answer at once. */
+static void read_next_line(batch *self) {
     while (has_answer(self->output, self->next_index))
         self->next_index++;
-    size_t index = self->next_index++;
-    input_line line = self->file->lines[index];
     batch_entry *entry = ls_alloc(1, sizeof *entry);
+    *entry = (batch_entry){.batch = self, .index = self->next_index++};
     self->entries[self->submitted++] = entry;
-    ls_error problem;
-    json_t *body = parse_line(line, &problem);
-    *entry = (batch_entry){.batch = self,
-                           .index = index,
-                           .line = line,
-                           .id_object = json_pack("{s:O*}", "id", json_object_get(body, "id"))};
-    bool ok = body && read_request(reader, body, FOR_GENERATE, &entry->request, &problem);
-    json_decref(body);
+    line_request *request = &entry->request;
+    bool ok = read_line_request(self->reader, entry->index, request);
     if (self->output->resumable)
         entry->fingerprint =
-            make_fingerprint(&self->output->job, line, ok ? &entry->request : NULL);
-    if (ok) {
-        ls_request request = make_engine_request(&entry->request, 0, on_event, entry);
-        ok = ls_engine_submit(engine, &request, &problem);
+            make_fingerprint(&self->output->job, request->line, ok ? &request->call.parsed : NULL);
+    entry->prompt_count = ok ? count_prompts(request) : 0;
+    entry->prompts = ls_alloc(entry->prompt_count, sizeof *entry->prompts);
+    self->submitting = entry->prompt_count > 0 ? entry : NULL;
+    finish_entry_if_done(entry);
+}
+
+/* Submits prompts one at a time, since a line may have more of them than the queue holds. */
+static void submit_next_prompt(batch *self, ls_engine *engine) {
+    batch_entry *entry = self->submitting;
+    api_call *call = &entry->request.call;
+    int prompt = entry->submitted_prompts;
+    entry->prompts[prompt] = (prompt_context){entry, prompt};
+    ls_request request =
+        make_engine_request(&call->parsed, prompt, on_event, &entry->prompts[prompt]);
+    if (!ls_engine_submit(engine, &request, &call->error)) {
+        fail_call(call, STATUS_BAD_REQUEST, call->error.message);
+        entry->prompt_count = prompt;
+    } else if (entry->submitted_prompts++ == 0) {
+        start_line_output(&entry->request);
     }
-    if (ok)
-        entry->result = start_request_output(&entry->request);
-    else
-        finish_entry(entry, &problem);
+    if (entry->submitted_prompts == entry->prompt_count)
+        self->submitting = NULL;
+    finish_entry_if_done(entry);
 }
 
 static void free_entry(batch_entry *self) {
@@ -112,11 +127,12 @@ static bool write_finished_answers(batch *self, ls_error *error) {
     return true;
 }
 
-bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *reader,
-                  const input *file, answer_file *output, ls_error *error) {
+bool answer_batch(const ls_group *group, ls_engine *engine, const line_reader *reader,
+                  answer_file *output, ls_error *error) {
+    const input *file = reader->file;
     size_t unanswered = file->count - output->kept;
     batch self = {
-        .file = file, .output = output, .entries = ls_alloc(unanswered, sizeof(batch_entry *))};
+        .reader = reader, .output = output, .entries = ls_alloc(unanswered, sizeof(batch_entry *))};
     /* Lines are parsed and tokenized only a little ahead of the engine. */
     const ls_summary *summary = ls_engine_summary(engine);
     int max_requests = 2 * summary->max_batch * summary->replicas;
@@ -132,9 +148,12 @@ bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *read
                 file->count, output->path);
     bool ok = true;
     while (ok && self.written < unanswered) {
-        while (self.submitted < unanswered && ls_engine_requests(engine) < max_requests &&
-               !ls_engine_queue_is_full(engine))
-            submit_next_line(&self, engine, reader);
+        while ((self.submitting || self.submitted < unanswered) &&
+               ls_engine_requests(engine) < max_requests && !ls_engine_queue_is_full(engine))
+            if (self.submitting)
+                submit_next_prompt(&self, engine);
+            else
+                read_next_line(&self);
         step_or_abort(group, engine);
         ok = write_finished_answers(&self, error);
         size_t done = output->kept + self.finished;

@@ -2,12 +2,12 @@
 #ifndef LOCKSTEP_LAUNCH_GENERATE_BATCH_H
 #define LOCKSTEP_LAUNCH_GENERATE_BATCH_H
 
-#include "launch/api/request.h"
 #include "launch/generate/answer_file.h"
+#include "launch/generate/line_request.h"
 
 /* Answers the lines that `output` has no answers for yet. A bad line gets an error as its answer;
  * the other lines still run, and the function then returns false. */
-bool answer_batch(const ls_group *group, ls_engine *engine, request_reader *reader,
-                  const input *file, answer_file *output, ls_error *error);
+bool answer_batch(const ls_group *group, ls_engine *engine, const line_reader *reader,
+                  answer_file *output, ls_error *error);
 
 #endif

@@ -5,6 +5,7 @@
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/fields.h"
 #include "base/numbers.h"
@@ -22,17 +23,24 @@ static const char *const differences[FINGERPRINT_PARTS] = {
     [PART_TEMPLATE] = "another chat template",
 };
 
+/* Mixes the rest of a file into *digest, and closes it. Returns false if it cannot be read. */
+static bool digest_and_close(FILE *file, uint64_t *digest) {
+    char chunk[READ_BYTES];
+    while (!feof(file) && !ferror(file))
+        *digest = ls_digest(*digest, chunk, fread(chunk, 1, sizeof chunk, file));
+    bool ok = !ferror(file);
+    fclose(file);
+    return ok;
+}
+
 /* Mixes a file's name and contents into *digest. A file that does not exist changes nothing. */
 static bool digest_file(const char *folder, const char *name, uint64_t *digest, ls_error *error) {
-    char *path = ls_format("%s/%s", folder, name), chunk[READ_BYTES];
+    char *path = ls_format("%s/%s", folder, name);
     FILE *file = fopen(path, "rbe");
     bool ok = file || errno == ENOENT;
     if (file) {
         *digest = ls_digest(*digest, name, strlen(name));
-        while (!feof(file) && !ferror(file))
-            *digest = ls_digest(*digest, chunk, fread(chunk, 1, sizeof chunk, file));
-        ok = !ferror(file);
-        fclose(file);
+        ok = digest_and_close(file, digest);
     }
     ok = ok || ls_fail(error, "cannot read %s: %s", path, strerror(errno));
     free(path);
@@ -76,6 +84,17 @@ static bool digest_named_templates(const char *model_folder, uint64_t *digest, l
     return ok;
 }
 
+/* Hashes the file of --chat-template, without its name, in place of the checkpoint's templates. */
+static bool digest_given_template(const char *path, uint64_t *digest, ls_error *error) {
+    struct stat status;
+    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) /* a pipe can be read only once */
+        return ls_fail(error, "with --output, --chat-template must be a regular file");
+    *digest = 0;
+    FILE *file = fopen(path, "rbe");
+    return (file && digest_and_close(file, digest)) ||
+           ls_fail(error, "cannot read %s: %s", path, strerror(errno));
+}
+
 bool digest_job(const options *given, const ls_summary *summary, job_digests *job,
                 ls_error *error) {
     /* --weights auto is 0, so it leaves the digests of a release without that option unchanged. */
@@ -87,7 +106,9 @@ bool digest_job(const options *given, const ls_summary *summary, job_digests *jo
     job->options = ls_digest_json(ls_mix(formats), given->defaults);
     job->weight_samples = summary->digest;
     return digest_small_files(summary->folder, job, error) &&
-           digest_named_templates(summary->folder, &job->templates, error);
+           (given->chat_template
+                ? digest_given_template(given->chat_template, &job->templates, error)
+                : digest_named_templates(summary->folder, &job->templates, error));
 }
 
 fingerprint make_fingerprint(const job_digests *job, input_line line,
@@ -101,7 +122,8 @@ fingerprint make_fingerprint(const job_digests *job, input_line line,
                   [PART_OPTIONS] = (uint32_t)job->options,
                   [PART_WEIGHTS] = (uint32_t)job->weights,
                   [PART_TEMPLATE] = request && request->is_chat ? (uint32_t)job->templates : 0,
-                  [PART_MAX_TOKENS] = request ? request->prompts[0].max_tokens : 0}};
+                  [PART_MAX_TOKENS] =
+                      request && request->prompt_count > 0 ? request->prompts[0].max_tokens : 0}};
 }
 
 json_t *fingerprint_json(const fingerprint *value) {

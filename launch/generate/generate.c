@@ -7,6 +7,7 @@
 #include "launch/generate/answers.h"
 #include "launch/generate/batch.h"
 #include "launch/generate/resume.h"
+#include "launch/generate/timing.h"
 #include "launch/job.h"
 #include "parallel/group/group.h"
 
@@ -17,14 +18,13 @@ typedef struct {
 
     /* Used with --input. */
     input file;
+    line_reader lines;
     answer_file output;
 
     /* Used with --prompt. */
     json_t *body;
     parsed_request prompt;
-    ls_state state;
-    size_t tokens;
-    double first_token_s;
+    reply_timing timing;
 } generate_state;
 
 /* Reads --input and opens --output, or makes a request body of --prompt. This comes first, so that
@@ -34,7 +34,7 @@ static bool read_requests(generate_state *self, ls_error *error) {
     if (given->input)
         return read_input(given->input, &self->file, error) &&
                open_answers(given->output, given->input, &self->output, error);
-    self->body = prompt_body(given->prompt, given->chat, error);
+    self->body = read_prompt_option(given->prompt, given->chat, error);
     return self->body;
 }
 
@@ -44,11 +44,8 @@ static bool read_requests(generate_state *self, ls_error *error) {
 static int count_sequences(const generate_state *self) {
     const int count_limit = 1024;
     int sequences = self->file.count == 0 ? max_sequences_of(NULL, self->given->defaults) : 0;
-    for (size_t i = 0; i < self->file.count && sequences < count_limit; i++) {
-        json_t *body = parse_line(self->file.lines[i], &(ls_error){0});
-        sequences += max_sequences_of(body, self->given->defaults);
-        json_decref(body);
-    }
+    for (size_t i = 0; i < self->file.count && sequences < count_limit; i++)
+        sequences += max_sequences_of_line(self->file.lines[i], self->given->defaults);
     return sequences;
 }
 
@@ -67,10 +64,15 @@ static bool prepare_requests(void *context, const ls_engine *engine, ls_error *e
     generate_state *self = context;
     const ls_summary *summary = ls_engine_summary(engine);
     self->reader = make_reader(engine, &self->given->settings, self->given->defaults);
-    if (!self->body) /* --input */
+    if (!use_chat_template(&self->reader, self->given->chat_template, error))
+        return false;
+    if (!self->body) { /* --input */
+        self->lines =
+            make_line_reader(&self->file, engine, &self->reader, self->given->settings.model);
         return !self->output.resumable ||
                (digest_job(self->given, summary, &self->output.job, error) &&
-                read_stored_answers(&self->output, &self->file, &self->reader, error));
+                read_stored_answers(&self->output, &self->lines, error));
+    }
     /* Request lines sample by default, as in OpenAI's API. But --prompt follows transformers'
      * generate(), which is greedy unless the checkpoint or the user asks for sampling. */
     if (!summary->samples && !asks_for_sampling(self->given->defaults))
@@ -82,9 +84,7 @@ static bool prepare_requests(void *context, const ls_engine *engine, ls_error *e
 /* The engine's callback for --prompt: prints each token's text, and notes when the first came. */
 static void print_event(void *context, const ls_event *event) {
     generate_state *self = context;
-    if (self->tokens++ == 0)
-        self->first_token_s = ls_seconds();
-    self->state = event->state;
+    time_event(&self->timing, event);
     fwrite(event->text, 1, event->text_bytes, stdout);
     if (event->state != LS_RUNNING)
         putchar('\n');
@@ -94,7 +94,7 @@ static void print_event(void *context, const ls_event *event) {
 static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
     generate_state *self = context;
     ls_request request = make_engine_request(&self->prompt, 0, print_event, self);
-    double start_s = ls_seconds();
+    self->timing = start_timing();
     if (!ls_engine_submit(engine, &request, error))
         return false;
     while (ls_engine_requests(engine) > 0) {
@@ -102,24 +102,17 @@ static bool stream_prompt(void *context, ls_engine *engine, ls_error *error) {
         if (!flush_output(stdout, error))
             return false;
     }
-    if (self->state == LS_BROKEN)
-        return ls_fail(error, NON_FINITE_LOGITS_MESSAGE);
-    double end_s = ls_seconds();
-    if (request.beam_width > 1 || self->tokens < 2) /* all tokens came at once */
-        fprintf(stderr, "Done     %zu prompt tokens and %zu new in %.0f ms", request.prompt_tokens,
-                self->tokens, 1e3 * (end_s - start_s));
-    else
-        fprintf(stderr, "Done     %zu prompt tokens in %.0f ms; %zu new at %.1f tokens/s",
-                request.prompt_tokens, 1e3 * (self->first_token_s - start_s), self->tokens,
-                (double)(self->tokens - 1) / (end_s - self->first_token_s));
-    fputs(self->state == LS_AT_LENGTH ? ", cut at --max-tokens\n" : "\n", stderr);
+    if (!check_not_broken(&self->timing, error))
+        return false;
+    show_timing(&self->timing, &request,
+                self->timing.state == LS_AT_LENGTH ? ", cut at --max-tokens" : "");
     return true;
 }
 
 static bool answer_input_file(void *context, ls_engine *engine, ls_error *error) {
     generate_state *self = context;
     return check_stored_weights(&self->output, error) && start_appending(&self->output, error) &&
-           answer_batch(self->group, engine, &self->reader, &self->file, &self->output, error);
+           answer_batch(self->group, engine, &self->lines, &self->output, error);
 }
 
 /* Rank 0 reads the requests, and tells the other ranks how many sequences to reserve memory for.
@@ -141,6 +134,7 @@ bool run_generate(ls_group *group, const options *given, ls_error *error) {
     ls_error ignored; /* an earlier error is the one to report */
     ok = close_answers(&self.output, ok ? error : &ignored) && ok;
     free_request(&self.prompt);
+    free_line_reader(&self.lines);
     free_reader(&self.reader);
     free_input(&self.file);
     json_decref(self.body);

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     answer_file *answers;
     const input *requests;
-    request_reader *reader;
+    const line_reader *reader;
     index_entry *index; /* [request], sorted by key and then by request */
     bool has_passed_error;
 } file_scan;
@@ -71,18 +71,32 @@ static bool has_stopped_within(const json_t *choice, int max_tokens) {
            json_array_size(json_object_get(choice, "token_ids")) <= (size_t)max_tokens;
 }
 
+/* Tells whether all choices of an answer came to their own ends within both limits. */
+static bool is_within_both_limits(const json_t *answer, int old_max_tokens, int max_tokens) {
+    /* A Batch line's answer has no token ids, so the total of its choices has to be within them. */
+    const json_t *body = json_object_get(json_object_get(answer, "response"), "body");
+    if (body) {
+        const json_t *usage = json_object_get(body, "usage");
+        json_int_t tokens = json_integer_value(json_object_get(usage, "completion_tokens")) +
+                            json_integer_value(json_object_get(usage, "output_tokens"));
+        return tokens < old_max_tokens && tokens <= max_tokens;
+    }
+    /* The first choice is the answer itself, and only several choices have a list. */
+    bool is_within = has_stopped_within(answer, max_tokens);
+    const json_t *choices = json_object_get(answer, "choices");
+    for (size_t i = 0; is_within && i < json_array_size(choices); i++)
+        is_within = has_stopped_within(json_array_get(choices, i), max_tokens);
+    return is_within;
+}
+
 /* Fails if the answer was computed with another max_tokens, unless that cannot have changed it. In
  * a beam search it always can, since a longer beam may have a better score. */
 static bool check_max_tokens(const answer_file *answers, const stored_answer *line,
                              const json_t *answer, const parsed_request *request, ls_error *error) {
     int max_tokens = request->prompts[0].max_tokens;
     uint32_t old_max_tokens = line->fingerprint.parts[PART_MAX_TOKENS];
-    /* The first choice is the answer itself, and only several choices have a list. */
-    bool is_unaffected =
-        request->settings.beam_width <= 1 && has_stopped_within(answer, max_tokens);
-    const json_t *choices = json_object_get(answer, "choices");
-    for (size_t i = 0; is_unaffected && i < json_array_size(choices); i++)
-        is_unaffected = has_stopped_within(json_array_get(choices, i), max_tokens);
+    bool is_unaffected = request->settings.beam_width <= 1 &&
+                         is_within_both_limits(answer, (int)old_max_tokens, max_tokens);
     return old_max_tokens == (uint32_t)max_tokens || is_unaffected ||
            ls_fail(error,
                    "cannot resume %s: the answer in its line %zu could change, because its default "
@@ -94,22 +108,22 @@ static bool check_max_tokens(const answer_file *answers, const stored_answer *li
 
 /* Checks the parts of a fingerprint that depend on its request, which has to be read for that. */
 static bool check_request_parts(file_scan *scan, const stored_answer *line, const json_t *answer,
-                                input_line request, ls_error *error) {
+                                size_t index, ls_error *error) {
     const answer_file *answers = scan->answers;
-    parsed_request parsed = {0};
-    json_t *body = parse_line(request, error);
-    bool ok = body && read_request(scan->reader, body, FOR_GENERATE, &parsed, error);
+    line_request request;
+    const parsed_request *parsed = &request.call.parsed;
+    bool ok = read_line_request(scan->reader, index, &request);
     if (ok)
-        ok = check_parts(answers, line, make_fingerprint(&answers->job, request, &parsed),
+        ok = check_parts(answers, line, make_fingerprint(&answers->job, request.line, parsed),
                          PART_TEMPLATE, PART_TEMPLATE, error) &&
-             check_max_tokens(answers, line, answer, &parsed, error);
+             (count_prompts(&request) == 0 ||
+              check_max_tokens(answers, line, answer, parsed, error));
     else
         ls_error_set(error,
                      "cannot resume %s: its line %zu answers a request that now fails (%s); go "
                      "back to the earlier setup, or name another --output",
-                     answers->path, line->number, error->message);
-    free_request(&parsed);
-    json_decref(body);
+                     answers->path, line->number, request.call.error.message);
+    free_line_request(&request);
     return ok;
 }
 
@@ -129,8 +143,7 @@ static bool keep_answer(file_scan *scan, const stored_answer *line, const json_t
             "input%s; delete that one line, restore what has changed, or name another --output",
             answers->path, line->number,
             has_parts ? "" : ", or comes from another model or other options");
-    if (has_parts &&
-        !check_request_parts(scan, line, answer, scan->requests->lines[request], error))
+    if (has_parts && !check_request_parts(scan, line, answer, request, error))
         return false;
     answers->stored[request] = *line;
     answers->needs_sorting |= scan->has_passed_error || request != answers->kept;
@@ -160,7 +173,7 @@ static bool scan_line(file_scan *scan, const char *text, stored_answer line, ls_
                      "cannot resume %s: its line %zu is not an answer that --output has "
                      "written; name another --output",
                      scan->answers->path, line.number);
-    else if (json_object_get(answer, "error"))
+    else if (is_error_answer(answer))
         scan->has_passed_error = true;
     else
         ok = keep_answer(scan, &line, answer, error);
@@ -168,8 +181,8 @@ static bool scan_line(file_scan *scan, const char *text, stored_answer line, ls_
     return ok;
 }
 
-bool read_stored_answers(answer_file *answers, const input *requests, request_reader *reader,
-                         ls_error *error) {
+bool read_stored_answers(answer_file *answers, const line_reader *reader, ls_error *error) {
+    const input *requests = reader->file;
     file_scan scan = {answers, requests, reader, index_requests(&answers->job, requests), false};
     answers->stored = ls_alloc(requests->count, sizeof *answers->stored);
     stored_answer line = {0};

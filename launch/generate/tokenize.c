@@ -35,12 +35,12 @@ bool run_tokenize(const options *given, ls_error *error) {
     ls_location location = {0};
     request_reader reader = {.folder = location.folder}; /* which ls_hub_locate fills in */
     input file = {0};
-    json_t *body = given->prompt ? prompt_body(given->prompt, given->chat, error) : NULL;
+    json_t *body = given->prompt ? read_prompt_option(given->prompt, given->chat, error) : NULL;
     bool ok =
         (given->prompt ? body != NULL : read_input(given->input, &file, error)) &&
         ls_hub_locate(given->settings.model, LS_HUB_TOKENIZER, /*refresh=*/false,
                       given->settings.progress, &location, error) &&
-        get_tokenizer(&reader, error) &&
+        get_tokenizer(&reader, error) && use_chat_template(&reader, given->chat_template, error) &&
         (body ? print_tokens(&reader, body, error) : print_tokens_of_file(&reader, &file, error));
     json_decref(body);
     free_input(&file);

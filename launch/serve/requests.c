@@ -39,7 +39,7 @@ void begin_request(server *self, http_connection *connection, const endpoint *ta
                                .call = make_call(&self->service, target),
                                .connection = connection,
                                .postponed = STAILQ_HEAD_INITIALIZER(request->postponed),
-                               .arrival_s = ls_seconds()};
+                               .times.arrival_s = ls_seconds()};
     request->call.key_index = key_index;
     http_on_disconnect(connection, on_disconnect, request);
     self->open_requests++;
@@ -64,7 +64,7 @@ static void free_request_state(request_state *request) {
     free_body(request);
     request->server->output_bytes -= request->reserved_bytes;
     free_call(&request->call);
-    free(request->last_token_s);
+    free(request->times.choices);
     free(request);
 }
 
@@ -118,7 +118,9 @@ static void on_request_accepted(request_state *request) {
     server *self = request->server;
     free_body(request);
     start_call_response(&request->call);
-    request->last_token_s = ls_alloc(request->call.response.result.choice_count, sizeof(double));
+    request->times.accepted_s = ls_seconds();
+    request->times.choices =
+        ls_alloc(request->call.response.result.choice_count, sizeof(choice_times));
     if (json_allocation_failed())
         fail_request(request, HTTP_SERVUNAVAIL, NULL, OUT_OF_MEMORY_MESSAGE);
     if (!reserve_for_response(request))
@@ -128,13 +130,14 @@ static void on_request_accepted(request_state *request) {
         http_start_stream(request->connection);
 }
 
-/* Records an event. For a generated token, it also reserves memory, schedules a stream's flush, and
- * measures the time to first token or the inter-token latency. */
+/* Records an event. For a generated token, it also reserves memory, and schedules a stream's flush.
+ */
 static void on_engine_event(const thread_message *message) {
     request_state *request = message->request;
     server *self = request->server;
     const ls_event *event = &message->event;
     record_event(&request->call.response.result, message->prompt, event);
+    observe_event(&self->metrics, &request->times, &request->call.parsed, message->prompt, event);
     if (json_allocation_failed())
         fail_request(request, HTTP_SERVUNAVAIL, NULL, OUT_OF_MEMORY_MESSAGE);
     const request_output *result = &request->call.response.result;
@@ -150,13 +153,6 @@ static void on_engine_event(const thread_message *message) {
         LIST_INSERT_HEAD(&self->streams_to_flush, request, flush_link);
         request->needs_flush = true;
     }
-    int choice = message->prompt * request->call.parsed.settings.choices + event->choice;
-    double now_s = ls_seconds(), previous_s = request->last_token_s[choice];
-    if (previous_s > 0)
-        histogram_observe(&self->metrics.inter_token_latency, now_s - previous_s);
-    else
-        histogram_observe(&self->metrics.time_to_first_token, now_s - request->arrival_s);
-    request->last_token_s[choice] = now_s;
 }
 
 /* libevent calls this once it has sent or dropped the text of take_output. */
@@ -203,8 +199,8 @@ static void send_output(request_state *request) {
             reserve_for_response(request);
     }
     if (request->is_finished && request->call.endpoint->generates)
-        histogram_observe(&request->server->metrics.request_latency,
-                          ls_seconds() - request->arrival_s);
+        observe(&request->server->metrics, REQUEST_LATENCY,
+                ls_seconds() - request->times.arrival_s);
 }
 
 /* Sends the serialised output if the client is still there, and frees a finished request. */

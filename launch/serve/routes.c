@@ -38,6 +38,13 @@ static bool is_model_path(const server *self, const char *path) {
            strcmp(path + length + 1, json_string_value(self->model_name)) == 0;
 }
 
+static void send_metrics(const server *self, http_connection *connection) {
+    if (require_get(connection))
+        http_respond(connection, "text/plain; version=0.0.4; charset=utf-8",
+                     print_metrics(&self->metrics, http_get_counts(self->http),
+                                   json_string_value(self->model_name)));
+}
+
 /* Routes a request that has passed the access check. `key_index` says which API key it came
  * with. */
 static void route_authorised(server *self, http_connection *connection, const char *path,
@@ -48,10 +55,7 @@ static void route_authorised(server *self, http_connection *connection, const ch
             require_not_draining(self, connection))
             begin_request(self, connection, target, key_index);
     } else if (strcmp(path, "/metrics") == 0) {
-        if (require_get(connection))
-            http_respond(connection, "text/plain; version=0.0.4; charset=utf-8",
-                         print_metrics(&self->metrics, http_get_counts(self->http),
-                                       json_string_value(self->model_name)));
+        send_metrics(self, connection);
     } else if (strcmp(path, "/version") == 0) {
         if (require_get(connection))
             http_respond(connection, json_content_type,
@@ -77,9 +81,12 @@ void route_request(void *context, http_connection *connection) {
         evhttp_uri_get_path(evhttp_request_get_evhttp_uri(http_request(connection)));
     char *path = evhttp_uridecode(encoded ? encoded : "", false, NULL);
     http_set_endpoint(connection, find_endpoint(ls_span_of(path)));
-    if (strcmp(path, "/health") == 0) { /* the one path that needs no API key */
+    if (strcmp(path, "/health") == 0) { /* it never needs an API key */
         if (require_get(connection) && require_not_draining(self, connection))
             http_respond(connection, "text/plain", evbuffer_new());
+    } else if (strcmp(path, "/metrics") == 0 && self->given->public_metrics &&
+               !self->listener.local_only) {
+        send_metrics(self, connection);
     } else {
         int key_index = authorise(&self->listener, connection);
         if (key_index >= 0)

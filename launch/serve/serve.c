@@ -29,6 +29,8 @@ static bool load_tokenizer_and_chat(void *context, const ls_engine *engine, ls_e
                       .max_grammar_bytes = MAX_GRAMMAR_BODIES * self->given->max_body_bytes,
                       .max_body_bytes = self->given->max_body_bytes,
                       .max_response_bytes = self->given->max_response_bytes};
+    if (!use_chat_template(&self->reader, self->given->chat_template, error))
+        return false;
     if (!get_tokenizer(&self->reader, error) &&
         ls_file_exists(self->reader.folder, "tokenizer.json"))
         return false;

@@ -47,9 +47,7 @@ typedef struct request_state {
     /* Owned by the event loop. */
     http_connection *connection; /* NULL once the request is abandoned */
     size_t reserved_bytes;       /* its unsent output's share of the server's `output_bytes` */
-    double arrival_s;
-    /* [choice]: when its last token came, or 0. NULL until the engine has accepted the request. */
-    double *last_token_s;
+    request_times times;
     message_list postponed; /* the engine's messages that have come while `is_being_written` */
     bool is_being_written;  /* a worker is serialising its output */
     bool needs_flush;       /* it is in the server's `streams_to_flush` */

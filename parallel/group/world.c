@@ -90,12 +90,21 @@ static long getenv_integer(const char *variable) {
     return text ? strtol(text, NULL, 10) : 0;
 }
 
+/* Returns how many copies of this program srun has started. A batch script is not a Slurm job step,
+ * and `srun --pty` runs a shell in one task, so both give 0. */
+static long count_srun_tasks(void) {
+    return getenv("SLURM_PTY_PORT") ? 0 : getenv_integer("SLURM_STEP_NUM_TASKS");
+}
+
+bool ls_world_has_launcher(void) {
+    return launched_rank() || count_srun_tasks() > 1;
+}
+
 /* Called on a process that is the only rank of its MPI world. Exits if srun has started several
- * such tasks, each of which would run the whole job by itself. A batch script is not a Slurm job
- * step, and `srun --pty` runs a shell in one task, so those are allowed. */
+ * such tasks, each of which would run the whole job by itself. */
 static void refuse_unconnected_tasks(const ls_watch *watch) {
-    long tasks = getenv_integer("SLURM_STEP_NUM_TASKS");
-    if (tasks <= 1 || getenv("SLURM_PTY_PORT") || getenv("OMPI_COMM_WORLD_SIZE"))
+    long tasks = count_srun_tasks();
+    if (tasks <= 1 || getenv("OMPI_COMM_WORLD_SIZE"))
         return;
     ls_error fault;
     ls_error_set(&fault,

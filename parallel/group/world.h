@@ -4,6 +4,9 @@
 
 #include "lockstep/group.h"
 
+/* Tells whether mpirun or srun has started this process as a rank, or as one of several tasks. */
+bool ls_world_has_launcher(void);
+
 /* Initialises MPI, and returns a group of all ranks. On failure it calls `watch->on_fault` and
  * exits. */
 ls_group *ls_world_join(const ls_watch *watch);

@@ -1,4 +1,5 @@
-foreach(area IN ITEMS fields help published refusals loading requests bench plan estimates report eval weights)
+foreach(area IN ITEMS fields help published refusals loading requests bench plan estimates report eval weights
+                     vllm chat batch_lines)
   ls_python_test(${area} program.test_${area})
 endforeach()
 foreach(area IN ITEMS sampling constraints cache determinism drafts model_drafts)

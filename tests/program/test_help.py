@@ -48,16 +48,15 @@ class Help(unittest.TestCase):
     def test_a_mistyped_option_gets_the_nearest(self):
         for typed, meant in [
             ("--prot", "--port"),
-            ("--dtype", "--weights"),
-            ("--quantization", "--weights"),
+            ("--quantisation", "--weights"),
             ("--layout", "--kv-layout"),
-            ("--max_batch", "--max-batch"),
+            ("--max_btach", "--max-batch"),
             ("--top", "--top-k or --top-p"),
-            ("--max-model-len", "--max-context"),
+            ("--ctx-size", "--max-context"),
         ]:
             expected = f"serve has no option {typed}; did you mean {meant}?"
             self.assertEqual(error_of("serve", "m", typed, "1"), expected)
-        for typed in "--frobnicate", "-q":
+        for typed in "--frobnicate", "-z":
             expected = f"serve has no option {typed}; see lockstep help serve"
             self.assertEqual(error_of("serve", "m", typed), expected)
         self.assertEqual(error_of("plan", "m", "--json=yes"), "--json takes no value")
@@ -77,6 +76,9 @@ class Help(unittest.TestCase):
             ["--api-key hunter2"],
             ["--api-key:hunter2"],
             ["--api-keyhunter2"],
+            ["--api_keyhunter2"],
+            ["-khunter2"],
+            ["--hf-token", "hunter2"],
             ["--api-key", "first", "hunter2"],
             ["--port", "--api-key=hunter2"],
             ["--served-model-name", "--api-key=hunter2"],

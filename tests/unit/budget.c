@@ -51,8 +51,18 @@ static void a_model_that_does_not_fit_is_refused_with_the_numbers(void) {
               strstr(error.message, "2.00 GiB of GPU"));
 }
 
+static void a_share_bounds_the_memory(void) {
+    const size_t total = 8192 * MIB;
+    CU_ASSERT_EQUAL(ls_bounded_free_bytes(5000 * MIB, total, 0), 5000 * MIB);
+    /* The process's own context counts, but another server's memory does not. */
+    CU_ASSERT_EQUAL(ls_bounded_free_bytes(total - 500 * MIB, total, 0.5F), 3596 * MIB);
+    CU_ASSERT_EQUAL(ls_bounded_free_bytes(3596 * MIB, total, 0.5F), 3072 * MIB);
+    CU_ASSERT_EQUAL(ls_bounded_free_bytes(100 * MIB, total, 0.5F), 100 * MIB);
+    CU_ASSERT_EQUAL(ls_bounded_free_bytes(100 * MIB, total, 0.01F), 0);
+}
+
 int main(void) {
     return RUN_SUITE(TEST(the_default_follows_the_device_and_the_need),
-                     TEST(what_is_asked_is_given_or_refused),
+                     TEST(a_share_bounds_the_memory), TEST(what_is_asked_is_given_or_refused),
                      TEST(a_model_that_does_not_fit_is_refused_with_the_numbers));
 }
