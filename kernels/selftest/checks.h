@@ -116,8 +116,10 @@ void merge_weights_parts_by_log_sum_exp(void);
 /* gated_delta.c */
 void gated_delta_at_every_shape(void);
 void gated_delta_prefills_long_spans(void);
+void gated_delta_prefills_equal_keys(void);
 void gated_delta_graph_replays_after_rejected_drafts(void);
 void gated_delta_continues_from_snapshots(void);
+void gated_delta_prefills_many_short_spans(void);
 void gated_delta_continues_a_copy_from_any_draft(void);
 void gated_delta_confines_nan(void);
 void deterministic_gated_delta_ignores_spans_and_heads(void);

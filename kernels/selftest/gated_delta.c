@@ -10,12 +10,6 @@ static const delta_shape real_shape = {
 static const delta_shape small_shape = {
     .key_heads = 1, .group = 3, .key_width = 16, .value_width = 32};
 
-static bool is_supported(void) {
-    if (!device->kernels->gated_delta)
-        skip_case("the device has no Gated DeltaNet");
-    return device->kernels->gated_delta;
-}
-
 static void decode(delta_rank *rank, delta_span span) {
     run_delta_step(rank, &(delta_step){.decodes = {span}});
 }
@@ -65,7 +59,7 @@ void gated_delta_at_every_shape(void) {
         {{1, 1, 64, 128, 0}, {.heads = 1, .block_bytes = WIDE_BLOCK}},
         {{1, 1, 16, 16, 0}, {.heads = 0, .block_bytes = NARROW_BLOCK}},
     };
-    for (int i = 0; i < LS_COUNT(cases) && is_supported(); i++)
+    for (int i = 0; i < LS_COUNT(cases); i++)
         check_shape(cases[i].shape, cases[i].settings);
 }
 
@@ -91,10 +85,32 @@ static void check_long_prefill(delta_shape shape, int length) {
 }
 
 void gated_delta_prefills_long_spans(void) {
-    if (!is_supported())
-        return;
     check_long_prefill(real_shape, 140);
     check_long_prefill(small_shape, 450);
+}
+
+/* Equal keys with a beta near 1 are the worst case for the chunked form's triangular solve. The
+ * values vary, so every token overwrites what the one before it has written. */
+void gated_delta_prefills_equal_keys(void) {
+    enum { LENGTH = 80 };
+    begin_case("Gated DeltaNet: a prefill in which all keys are equal");
+    delta_layer layer = random_delta_layer(small_shape);
+    float *inputs = random_delta_inputs(&layer, LENGTH);
+    for (size_t i = 1; i < LENGTH; i++) {
+        float *row = inputs + i * layer.columns[DELTA_PARTS];
+        memcpy(row, inputs, layer.columns[PART_V] * sizeof *row);
+        for (int head = 0; head < layer.value_heads; head++)
+            row[delta_column(&layer, PART_B, head)] = 4;
+    }
+    delta_text text = delta_text_of(&layer, inputs, LENGTH);
+    delta_rank rank = begin_delta_rank(&layer, (delta_rank_settings){.heads = layer.value_heads,
+                                                                     .block_bytes = NARROW_BLOCK,
+                                                                     .sequences = 1,
+                                                                     .rows = LENGTH});
+    delta_sequence sequence = new_delta_sequence(&rank, &text);
+    prefill(&rank, (delta_span){&sequence, .rows = LENGTH});
+    end_delta_rank(&rank);
+    end_case();
 }
 
 /* Returns a decode span of at most `most_rows` rows, with a random verdict on its drafts. The first
@@ -136,8 +152,6 @@ static void check_graph(delta_shape shape, int drafts, int steps) {
 }
 
 void gated_delta_graph_replays_after_rejected_drafts(void) {
-    if (!is_supported())
-        return;
     check_graph(small_shape, /* drafts */ 0, /* steps */ 6);
     check_graph(small_shape, /* drafts */ 1, /* steps */ 8);
     check_graph(small_shape, /* drafts */ LS_MAX_DECODE_ROWS - 1, /* steps */ 6);
@@ -172,8 +186,6 @@ static void check_snapshot(delta_shape shape, int rows, int snapshot_rows) {
 }
 
 void gated_delta_continues_from_snapshots(void) {
-    if (!is_supported())
-        return;
     check_snapshot(small_shape, /* rows */ 5, /* snapshot_rows */ 1);
     check_snapshot(small_shape, /* rows */ 13, /* snapshot_rows */ 13);
     check_snapshot(small_shape, /* rows */ 70, /* snapshot_rows */ 64);
@@ -181,9 +193,37 @@ void gated_delta_continues_from_snapshots(void) {
     check_snapshot(real_shape, /* rows */ 20, /* snapshot_rows */ 13);
 }
 
+/* Many heads and short spans, whose chunks outnumber those that a GPU's scratch holds at a time. */
+void gated_delta_prefills_many_short_spans(void) {
+    enum { SPANS = 3, ROWS = 3 };
+    begin_case("Gated DeltaNet: many heads, and short spans with drafts and snapshots");
+    delta_layer layer = random_delta_layer(
+        (delta_shape){.key_heads = 2, .group = 4, .key_width = 16, .value_width = 16});
+    delta_text text = random_delta_text(&layer, 2 * ROWS + 1);
+    delta_rank rank = begin_delta_rank(&layer, (delta_rank_settings){.heads = layer.value_heads,
+                                                                     .drafts = ROWS - 1,
+                                                                     .block_bytes = NARROW_BLOCK,
+                                                                     .sequences = 2 * SPANS,
+                                                                     .rows = SPANS * ROWS});
+    delta_sequence sequences[SPANS], snapshots[SPANS];
+    delta_step drafts = {0}, prefills = {0}, continued = {0}, resumed = {0};
+    for (int i = 0; i < SPANS; i++) {
+        sequences[i] = new_delta_sequence(&rank, &text);
+        drafts.decodes[i] = (delta_span){&sequences[i], .rows = ROWS};
+        prefills.prefills[i] = (delta_span){&sequences[i], .rows = ROWS, .snapshot = &snapshots[i],
+                                            .snapshot_position = ROWS + 1};
+        continued.decodes[i] = (delta_span){&sequences[i], .rows = 1};
+        resumed.decodes[i] = (delta_span){&snapshots[i], .rows = 1};
+    }
+    run_delta_step(&rank, &drafts);
+    run_delta_step(&rank, &prefills);
+    run_delta_step(&rank, &continued);
+    run_delta_step(&rank, &resumed);
+    end_delta_rank(&rank);
+    end_case();
+}
+
 void gated_delta_continues_a_copy_from_any_draft(void) {
-    if (!is_supported())
-        return;
     enum { ROWS = 5 };
     begin_case("Gated DeltaNet: copies of a state with drafts");
     delta_layer layer = random_delta_layer(small_shape);
@@ -232,8 +272,6 @@ static void check_nan(delta_part part, const char *name) {
 }
 
 void gated_delta_confines_nan(void) {
-    if (!is_supported())
-        return;
     check_nan(PART_Q, "a query");
     check_nan(PART_K, "a key");
     check_nan(PART_V, "a value");
@@ -298,8 +336,6 @@ static void check_deterministic(delta_shape shape, int length) {
 }
 
 void deterministic_gated_delta_ignores_spans_and_heads(void) {
-    if (!is_supported())
-        return;
     check_deterministic(real_shape, /* length */ 40);
     check_deterministic(
         (delta_shape){.key_heads = 2, .group = 2, .key_width = 16, .value_width = 48, .padding = 2},

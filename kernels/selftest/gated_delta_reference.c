@@ -156,13 +156,17 @@ static void compute_head(const delta_layer *layer, const delta_text *text, int h
     }
 }
 
-delta_text random_delta_text(const delta_layer *layer, int length) {
+delta_text delta_text_of(const delta_layer *layer, float *inputs, int length) {
     size_t outputs = (size_t)length * layer->value_heads * layer->shape.value_width;
     delta_text text = {.length = length,
-                       .inputs = random_delta_inputs(layer, length),
+                       .inputs = inputs,
                        .expected = host_array(outputs, sizeof(delta_output)),
                        .first_results = host_poison(outputs, sizeof(ls_bf16))};
     for (int head = 0; head < layer->value_heads; head++)
         compute_head(layer, &text, head);
     return text;
+}
+
+delta_text random_delta_text(const delta_layer *layer, int length) {
+    return delta_text_of(layer, random_delta_inputs(layer, length), length);
 }

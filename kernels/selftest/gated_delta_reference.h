@@ -42,6 +42,7 @@ typedef struct {
 delta_layer random_delta_layer(delta_shape shape);
 /* Returns `rows` rows of inputs. */
 float *random_delta_inputs(const delta_layer *layer, int rows);
+delta_text delta_text_of(const delta_layer *layer, float *inputs, int length);
 delta_text random_delta_text(const delta_layer *layer, int length);
 
 /* Returns where a value head's part of a row of inputs begins. */

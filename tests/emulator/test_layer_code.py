@@ -7,7 +7,7 @@ thread moves. A kernel that is to be limited by bandwidth needs wide accesses, a
 import itertools
 import unittest
 
-from tests.emulator.machine_code import matching, predecessors_of
+from tests.emulator.machine_code import matching, predecessors_of, walk_back
 from tests.emulator.test_machine_code import kernels_in, opcodes
 
 
@@ -64,3 +64,27 @@ class PrefillLayer(unittest.TestCase):
                 loops = [shortest_loop_through(code, each) for each in matching(code, r"STG\.E$")]
                 self.assertNotIn(None, loops)
                 self.assertLess(min(loops), 4 * 24)
+
+
+class GatedDeltaNet(unittest.TestCase):
+    # A thread holds 64 elements of the matrix. Everything else that it loads 128 bits at a time
+    # goes through cp.async or is loaded in a loop.
+    MATRIX_LOADS = 16
+
+    def test_decode_reads_the_matrix_once_and_before_its_wait(self):
+        # ACQBULK is wait_for_previous_kernel().
+        [code] = kernels_in("gated_delta_recurrent").values()
+        loads = matching(code, r"LDG\.E\.128")
+        once = [each for each in loads if shortest_loop_through(code, each) is None]
+        self.assertEqual(len(once), self.MATRIX_LOADS)
+        predecessors = predecessors_of(code)
+        for load in once:
+            earlier = walk_back(predecessors, load, stops_at=lambda _: False)
+            self.assertFalse(matching(earlier.values(), "ACQBULK"))
+
+    def test_the_scan_multiplies_a_chunk_without_branches(self):
+        # A warp may be alone on its scheduler, and then only straight code hides its latencies.
+        [code] = [c for name, c in kernels_in("gated_delta_chunked").items() if "scan" in name]
+        products = matching(code, "HMMA")
+        self.assertEqual(len(products), 232)
+        self.assertFalse(matching(code[code.index(products[0]) : code.index(products[-1])], "BRA"))

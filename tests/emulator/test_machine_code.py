@@ -27,6 +27,7 @@ HOT = {
     "attention_deterministic": "attend_in_order",
     "attention_fused": "rope_attention",
     "attention_prefill": "prefill",
+    "gated_delta_chunked": "scan_chunks",
 }
 
 
