@@ -304,6 +304,14 @@ typedef struct {
     ls_norm norm;
 } ls_copy_rows;
 
+/* The output gate of gated attention: values = values * sigmoid(gates), element by element. */
+typedef struct {
+    ls_bf16 *values;    /* [row][value_stride] */
+    const float *gates; /* [row][gate_stride] */
+    int value_stride, gate_stride;
+    int rows, columns; /* `columns` and both strides are multiples of LS_HEAD_TILE */
+} ls_sigmoid_gate;
+
 enum { LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_PER_TOKEN = 16 };
 
 typedef struct {
@@ -332,6 +340,10 @@ typedef struct {
     float scale;
     const float *expert_scales; /* [experts], or NULL */
     ls_routed_expert *output;   /* [token][top_k], in any order */
+    /* [token][shared_columns]: the activations of a shared expert that has a gate. A token's are
+     * multiplied by the sigmoid of its logit number `experts`, which follows the routed ones. */
+    ls_bf16 *shared_activations;
+    int shared_columns; /* a multiple of LS_TILE; 0 if there is no such gate */
 } ls_route;
 
 /* How an expert combines the results of its gate and up projections. Usually it computes

@@ -120,6 +120,11 @@ static ls_matrix requested_shape(const ls_weight_specs *specs, ls_matrix bf16_sh
     return is_smaller ? requested : bf16_shape;
 }
 
+bool ls_may_be_quantised(const ls_weight_specs *specs, ls_module module) {
+    return specs->weights == LS_WEIGHTS_FP8 || specs->weights == LS_WEIGHTS_INT4 ||
+           ls_module_storage(specs, module).format != LS_FORMAT_BF16;
+}
+
 /* Returns the most columns that any rank gets if `width` is cut at multiples of `multiple`. */
 static int largest_share(int width, int multiple, int ranks) {
     return LS_MIN(LS_CEIL_DIV(LS_CEIL_DIV(width, multiple), ranks) * multiple, width);
@@ -187,11 +192,15 @@ static bool shares_scales_in_blocks(const ls_weight_spec *spec) {
     int rows = 0;
     for (int source = 0; source < spec->source_count; source++) {
         ls_tensor_slice slice = spec->sources[source].rows;
-        bool is_one_run = slice.run_stride == slice.run_length &&
-                          slice.padded_run_length == slice.run_length && !slice.sorted_by &&
-                          !slice.skipped;
-        holds =
-            holds && is_one_run && rows % LS_SCALE_BLOCK == 0 && slice.first % LS_SCALE_BLOCK == 0;
+        bool are_runs_adjacent = slice.run_stride == slice.run_length;
+        bool are_runs_whole_blocks =
+            slice.run_length % LS_SCALE_BLOCK == 0 && slice.run_stride % LS_SCALE_BLOCK == 0;
+        bool keeps_blocks =
+            (are_runs_whole_blocks || (are_runs_adjacent && slice.gap.length == 0)) &&
+            slice.gap.length % LS_SCALE_BLOCK == 0 && slice.padded_run_length == slice.run_length &&
+            !slice.sorted_by && !slice.skipped;
+        holds = holds && keeps_blocks && rows % LS_SCALE_BLOCK == 0 &&
+                slice.first % LS_SCALE_BLOCK == 0;
         rows += slice.runs * slice.run_length;
     }
     return holds && rows == spec->matrix.rows; /* a row of padding would have scales of zero */

@@ -17,4 +17,7 @@ int ls_column_multiple(const ls_weight_specs *specs, ls_module module, int ranks
  * `storage` and `quantises_on_load`. */
 void ls_choose_format(const ls_weight_specs *specs, ls_weight_spec *spec);
 
+/* Whether a linear layer is stored quantised, or --weights asks for that. */
+bool ls_may_be_quantised(const ls_weight_specs *specs, ls_module module);
+
 #endif

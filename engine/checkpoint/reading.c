@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/checkpoint/convolution.h"
 #include "engine/checkpoint/fused_experts.h"
 #include "engine/checkpoint/quantise.h"
 #include "engine/checkpoint/slices.h"
@@ -48,6 +49,8 @@ static bool check_matrix(const ls_weight_specs *specs, ls_module module, ls_numb
 
 bool ls_check_weight_spec(const ls_weight_specs *specs, const ls_weight_spec *spec,
                           ls_number_type *rounded_type, ls_error *error) {
+    if (spec->kind == LS_CONVOLUTION)
+        return ls_claim_convolution(specs, spec, error) != NULL;
     bool is_vector = spec->kind == LS_VECTOR || spec->kind == LS_SCALAR, ok = true;
     for (int expert = 0; ok && expert < (spec->kind == LS_MATRIX ? spec->stack : 1); expert++)
         for (int source = 0; ok && source < spec->source_count && spec->sources[source].module;
@@ -91,6 +94,8 @@ static bool read_vector_source(const ls_weight_specs *specs, const ls_weight_spe
 
 bool ls_read_vector(const ls_weight_specs *specs, const ls_weight_spec *spec, float *values,
                     ls_error *error) {
+    if (spec->kind == LS_CONVOLUTION)
+        return ls_read_convolution(specs, spec, values, error);
     for (int stack_index = 0; stack_index < spec->stack; stack_index++) {
         float *to = values + (size_t)stack_index * (spec->vector_length / spec->stack);
         for (int source = 0; source < spec->source_count; source++) {
@@ -158,6 +163,14 @@ static bool quantise_half_tiles(ls_matrix matrix, int rows, const ls_bf16 *weigh
     return ok;
 }
 
+/* Whether a run of any of the spec's sources may end in the middle of a tile. */
+static bool has_runs_within_tiles(const ls_weight_spec *spec) {
+    for (int source = 0; source < spec->source_count; source++)
+        if (spec->sources[source].rows.padded_run_length % LS_TILE != 0)
+            return true;
+    return false;
+}
+
 /* Reads rows as bf16, and quantises them to the format that --weights gave the matrix. */
 static bool quantise_source_rows(const ls_weight_specs *specs, const ls_weight_spec *spec,
                                  int stack_index, int first_row, int rows, void *staging,
@@ -167,7 +180,7 @@ static bool quantise_source_rows(const ls_weight_specs *specs, const ls_weight_s
     bool ok =
         stage_source_rows(specs, spec, bf16_layout, stack_index, first_row, rows, weights, error);
     bool in_halves = specs->is_deterministic && spec->matrix.format == LS_FORMAT_INT4 &&
-                     spec->sources[0].rows.padded_run_length % LS_TILE != 0;
+                     has_runs_within_tiles(spec);
     if (ok &&
         !(in_halves ? quantise_half_tiles : ls_quantise_rows)(spec->matrix, rows, weights, staging))
         ok = ls_fail(

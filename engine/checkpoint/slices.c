@@ -36,8 +36,11 @@ static int *unsorted_indices(ls_tensor_slice slice, ls_range local) {
     for (int run = 0; run < slice.runs; run++) {
         int start = run * slice.padded_run_length + slice.leading_zeros - local.first;
         int end = LS_MIN(start + slice.run_length, local.count);
+        int first = slice.first + run * slice.run_stride;
+        if (slice.gap.length > 0)
+            first += (slice.gap.earlier_runs + run) / slice.gap.runs_between * slice.gap.length;
         for (int i = LS_MAX(start, 0); i < end; i++)
-            indices[i] = slice.first + run * slice.run_stride + (i - start) * (1 + slice.skipped);
+            indices[i] = first + (i - start) * (1 + slice.skipped);
     }
     return indices;
 }

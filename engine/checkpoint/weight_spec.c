@@ -53,6 +53,10 @@ ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *ch
                              .head_prefix = ""};
     if (checkpoint && ls_checkpoint_find(checkpoint, "midlayer.hidden_norm.weight"))
         usual.only_layer = "midlayer";
+    if (config->draft_head.kind && config->draft_head.names->prefix) {
+        usual.prefix = config->draft_head.names->prefix;
+        return usual;
+    }
     for (int i = 0; checkpoint && i < LS_COUNT(prefixes); i++) {
         ls_weight_specs candidate = usual;
         candidate.prefix = prefixes[i].body;
@@ -63,12 +67,18 @@ ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *ch
     return usual;
 }
 
-ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec, ls_arena *arena) {
+int ls_padded_source_rows(const ls_weight_spec *spec) {
     int rows = 0;
-    for (int i = 0; i < spec.source_count; i++)
-        rows += spec.sources[i].rows.runs * spec.sources[i].rows.padded_run_length;
+    for (int i = 0; i < spec->source_count; i++)
+        rows += spec->sources[i].rows.runs * spec->sources[i].rows.padded_run_length;
+    return rows;
+}
+
+ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec, ls_arena *arena) {
+    int rows = ls_padded_source_rows(&spec) * (spec.kind == LS_CONVOLUTION ? LS_CONV_TAPS : 1);
+    bool is_vector = spec.kind == LS_VECTOR || spec.kind == LS_CONVOLUTION;
     spec.stack = LS_MAX(spec.stack, 1);
-    if (spec.kind == LS_VECTOR) {
+    if (is_vector) {
         spec.vector_length = spec.stack * LS_ROUND_UP(rows, LS_TILE);
         LS_ARENA_ALLOC(arena, spec.vector, spec.vector_length);
     } else if (spec.kind == LS_MATRIX) {
@@ -77,7 +87,7 @@ ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec,
             LS_ROUND_UP(spec.columns.runs * spec.columns.padded_run_length, LS_TILE);
         ls_choose_format(specs, &spec);
     }
-    if (spec.kind != LS_VECTOR && spec.kind != LS_SCALAR)
+    if (!is_vector && spec.kind != LS_SCALAR)
         spec.matrix.data = ls_arena_alloc(arena, spec.stack, ls_matrix_bytes(spec.matrix));
     if (spec.matrix.gathered_columns)
         LS_ARENA_ALLOC(arena, spec.matrix.column_order,
@@ -108,16 +118,23 @@ ls_weight_format ls_main_weight_format(const ls_weight_specs *specs) {
     return commonest;
 }
 
+/* Whether one of the spec's sources has the same module as an earlier one. */
+static bool has_earlier_source(const ls_weight_spec *spec, int source) {
+    for (int i = 0; i < source; i++)
+        if (strcmp(spec->sources[i].module, spec->sources[source].module) == 0)
+            return true;
+    return false;
+}
+
 int64_t ls_count_parameters(const ls_weight_specs *specs) {
     int64_t parameters = 0;
     for (const ls_weight_spec *spec = specs->items; spec < specs->items + specs->count; spec++)
         for (int i = 0; i < spec->source_count; i++) {
             const char *module = spec->sources[i].module;
-            const char *previous = i > 0 ? spec->sources[i - 1].module : NULL;
             /* A fused tensor appears several times but counts once. So does MLA's kv_b_proj, of
              * which LS_ABSORB and LS_VALUE_UP are extra copies. A NULL module stores nothing. */
             bool skip = spec->kind == LS_ABSORB || spec->kind == LS_VALUE_UP || !module ||
-                        (previous && strcmp(module, previous) == 0);
+                        has_earlier_source(spec, i);
             if (!skip)
                 parameters += (int64_t)spec->sources[i].rows.full_size *
                               LS_MAX(spec->columns.full_size, 1) * spec->stack;

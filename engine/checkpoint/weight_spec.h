@@ -8,6 +8,13 @@
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/config/config.h"
 
+/* Indices of a tensor that a slice passes over after every `runs_between` runs, because they belong
+ * to other projections. All zeros stands for none. */
+typedef struct {
+    int length, runs_between;
+    int earlier_runs; /* of the first `runs_between`, those that come before the slice */
+} ls_slice_gap;
+
 /* The indices that a rank holds along one dimension of a tensor. They come in equal runs of
  * consecutive indices, usually one run for each head. */
 typedef struct {
@@ -17,6 +24,7 @@ typedef struct {
     int run_stride; /* from one run's start to the next, in the checkpoint */
     int skipped; /* indices in the checkpoint after each one of a run; 1 if two tensors interleave
                   */
+    ls_slice_gap gap;
     int leading_zeros;     /* the padding before each run, in memory */
     int padded_run_length; /* from one run's start to the next, in memory */
     /* If a down projection's g_idx scatters its groups, `sorted_by` is its module, and the indices
@@ -34,8 +42,9 @@ typedef struct {
 
 typedef enum {
     LS_MATRIX,
-    LS_VECTOR, /* its elements count as rows */
-    LS_SCALAR, /* a single number, which stays on the host */
+    LS_VECTOR,      /* its elements count as rows */
+    LS_SCALAR,      /* a single number, which stays on the host */
+    LS_CONVOLUTION, /* a vector with the taps of the rows, which are channels; see convolution.h */
     /* MLA's three arrangements of kv_b_proj; see ls_latent_weights. */
     LS_ABSORB,
     LS_VALUE_UP,
@@ -60,7 +69,7 @@ typedef struct {
     ls_matrix_role role;
     int layer;                   /* LS_NO_LAYER outside the layers */
     const char *suffix;          /* of the tensors' names, such as ".weight" */
-    ls_weight_source sources[3]; /* their rows are concatenated */
+    ls_weight_source sources[6]; /* their rows are concatenated */
     int source_count;
     ls_tensor_slice columns;
     int stack; /* the number of matrices or vectors, one for each expert or head; otherwise 1 */
@@ -100,6 +109,8 @@ ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *ch
 /* Whether the checkpoint has the weight of a module outside the layers. */
 bool ls_has_module(const ls_weight_specs *specs, const char *module);
 
+/* Returns the rows of all the spec's sources, each with its padding. */
+int ls_padded_source_rows(const ls_weight_spec *spec);
 /* Sizes the spec's array from its sources, allocates it in the arena, and appends the spec. The
  * result is valid until the next call. */
 ls_weight_spec *ls_weight_specs_add(ls_weight_specs *specs, ls_weight_spec spec, ls_arena *arena);

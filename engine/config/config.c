@@ -98,6 +98,8 @@ static void read_features(ls_fields *fields, unsigned traits, ls_config *config)
     config->qkv_bias = traits & LS_QKV_BIAS || config->output_bias;
     config->mlp_bias = traits & LS_GPT2_STYLE ||
                        (traits & LS_READS_MLP_BIAS && ls_field_flag(fields, "mlp_bias", false));
+    config->gated_attention =
+        traits & LS_READS_ATTN_OUTPUT_GATE && ls_field_flag(fields, "attn_output_gate", true);
     config->qk_norm = traits & LS_QK_NORM;
     config->value_norm = config->has_layer_output_scales = traits & LS_GEMMA4_STYLE;
     config->interleaved =

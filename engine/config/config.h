@@ -17,9 +17,11 @@ enum {
     LS_MAX_POSITIONS = 1 << 24 /* beyond this, fp32 cannot hold every position */
 };
 
+enum { LS_NO_KV_LAYER = -1 };
+
 typedef struct {
-    int kind;         /* LS_FULL_ATTENTION, or LS_SLIDING_WINDOW for sliding-window attention */
-    int kv_layer;     /* the layer whose KV cache it reads; usually itself */
+    int kind;         /* LS_FULL_ATTENTION, LS_SLIDING_WINDOW or LS_LINEAR_ATTENTION */
+    int kv_layer;     /* the layer whose KV cache it reads, usually itself; or LS_NO_KV_LAYER */
     int intermediate; /* the width of its MLP, or of its shared experts; may be 0 */
     bool has_experts;
     float score_scale; /* multiplies each query-key product */
@@ -32,6 +34,14 @@ typedef struct {
     int query_rank; /* q_lora_rank; 0 if queries are projected directly */
     int nope_width, rotary_width, value_width;
 } ls_latent_config;
+
+/* The Gated DeltaNet layers of a hybrid model, which are those of the kind LS_LINEAR_ATTENTION. */
+typedef struct {
+    int layers;                 /* 0 if the model has none */
+    int key_heads, value_heads; /* each key head has a query too, and serves several value heads */
+    int key_width, value_width;
+    int conv_taps; /* the kernel size of the convolution */
+} ls_delta_net_config;
 
 /* The routed experts of a mixture-of-experts model. ls_route explains the router's settings. */
 typedef struct {
@@ -80,18 +90,20 @@ typedef struct {
     ls_layer_config layer[LS_MAX_LAYERS + 1]; /* the first MTP layer, if any, follows the last */
     ls_draft_head_config draft_head;
     ls_latent_config mla;
+    ls_delta_net_config delta_net;
     ls_expert_config experts;
     ls_quantisation quantisation;
     int per_layer_embedding_width, per_layer_vocabulary; /* only Gemma 4 has these; else 0 */
 
     float norm_epsilon;
-    float gain_offset; /* added to the stored norm weights: 1 in Gemma 2 and 3 */
+    float gain_offset; /* added to the stored norm weights: 1 for a gain of (1 + weight) */
     ls_activation activation;
     bool tied;                    /* the output head is the embedding */
     bool layer_norm;              /* LayerNorm instead of RMSNorm */
     bool transposed;              /* the layers' matrices are stored [input][output] */
     bool qkv_interleaved_by_head; /* the fused QKV tensor has Q, K and V for each head in turn */
     bool qkv_bias, output_bias, mlp_bias, qk_norm, value_norm;
+    bool gated_attention;         /* each head's query is stored with a gate for its output */
     bool has_layer_output_scales; /* each layer stores a factor for its output */
     float embedding_scale, sublayer_scale, logit_scale;
     float score_cap, logit_cap; /* soft caps of attention scores and of logits; 0 for none */

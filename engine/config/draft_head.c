@@ -117,17 +117,20 @@ void ls_read_eagle3_head(ls_fields *fields, const ls_config *target, ls_draft_he
  * makes them all. */
 bool ls_config_of_mtp_head(const ls_config *target, ls_config *config, ls_error *error) {
     if (target->mtp_layers == 0 || !target->names->mtp)
-        return ls_fail(error,
-                       "--draft mtp needs a checkpoint with multi-token prediction layers, as "
-                       "DeepSeek-V3 has, and this %s model has none; try --draft ngram",
-                       target->family);
+        return ls_fail(
+            error,
+            "--draft mtp needs a checkpoint with multi-token prediction layers, as "
+            "DeepSeek-V3 and Qwen3.5 have, and this %s model has none; try --draft ngram",
+            target->family);
     *config = *target;
     config->layers = 1;
     config->mtp_layers = 0;
+    config->delta_net = (ls_delta_net_config){0};
     config->layer[0] = target->layer[target->layers];
     config->draft_head = (ls_draft_head_config){.kind = LS_MTP_HEAD,
                                                 .names = target->names->mtp,
-                                                .first_stored_layer = target->layers,
+                                                .first_stored_layer =
+                                                    target->names->mtp->prefix ? 0 : target->layers,
                                                 .target_hidden = target->hidden,
                                                 .target_layers = {target->layers},
                                                 .target_layer_count = 1,

@@ -13,6 +13,9 @@
     DECODER, .query = "self_attn.q_proj", .key = "self_attn.k_proj", .value = "self_attn.v_proj",  \
              .gate = "mlp.gate_proj", .up = "mlp.up_proj"
 #define LLAMA PLAIN, .mlp_norm = "post_attention_layernorm"
+#define ROUTED_EXPERTS                                                                             \
+    .router = "mlp.gate", .expert_gate = "mlp.experts.*.gate_proj",                                \
+    .expert_up = "mlp.experts.*.up_proj", .expert_down = "mlp.experts.*.down_proj"
 
 static const ls_names llama = {LLAMA};
 static const ls_names gemma = {PLAIN, .attention_output_norm = "post_attention_layernorm",
@@ -30,10 +33,7 @@ static const ls_draft_head_names deepseek_mtp = {.embedding_norm = "enorm",
                                                  .projection = "eh_proj",
                                                  .final_norm = "shared_head.norm"};
 static const ls_names experts = {LLAMA,
-                                 .router = "mlp.gate",
-                                 .expert_gate = "mlp.experts.*.gate_proj",
-                                 .expert_up = "mlp.experts.*.up_proj",
-                                 .expert_down = "mlp.experts.*.down_proj",
+                                 ROUTED_EXPERTS,
                                  .shared_gate = "mlp.shared_experts.gate_proj",
                                  .shared_up = "mlp.shared_experts.up_proj",
                                  .shared_down = "mlp.shared_experts.down_proj",
@@ -47,6 +47,29 @@ static const ls_names gpt_oss = {LLAMA,
                                  .expert_gate = "mlp.experts.gate_up_proj[*]",
                                  .expert_up = "mlp.experts.gate_up_proj[*]",
                                  .expert_down = "mlp.experts.down_proj[*]"};
+static const ls_delta_net_names interleaved_delta_net = {.qkv = "linear_attn.in_proj_qkvz",
+                                                         .z = "linear_attn.in_proj_qkvz",
+                                                         .b = "linear_attn.in_proj_ba",
+                                                         .a = "linear_attn.in_proj_ba",
+                                                         .output = "linear_attn.out_proj"};
+static const ls_delta_net_names separate_delta_net = {.qkv = "linear_attn.in_proj_qkv",
+                                                      .z = "linear_attn.in_proj_z",
+                                                      .b = "linear_attn.in_proj_b",
+                                                      .a = "linear_attn.in_proj_a",
+                                                      .output = "linear_attn.out_proj"};
+static const ls_draft_head_names qwen_mtp = {.embedding_norm = "pre_fc_norm_embedding",
+                                             .hidden_norm = "pre_fc_norm_hidden",
+                                             .projection = "fc",
+                                             .final_norm = "norm",
+                                             .prefix = "mtp."};
+#define GATED_SHARED_EXPERT                                                                        \
+    .shared_gate = "mlp.shared_expert.gate_proj", .shared_up = "mlp.shared_expert.up_proj",        \
+    .shared_down = "mlp.shared_expert.down_proj", .shared_output_gate = "mlp.shared_expert_gate"
+static const ls_names qwen3_next = {LLAMA, ROUTED_EXPERTS, GATED_SHARED_EXPERT,
+                                    .delta_net = &interleaved_delta_net, .mtp = &qwen_mtp};
+static const ls_names qwen3_5 = {LLAMA, .delta_net = &separate_delta_net, .mtp = &qwen_mtp};
+static const ls_names qwen3_5_moe = {LLAMA, ROUTED_EXPERTS, GATED_SHARED_EXPERT,
+                                     .delta_net = &separate_delta_net, .mtp = &qwen_mtp};
 static const ls_names gpt = {.embedding = "wte",
                              .positions = "wpe",
                              .final_norm = "ln_f",
@@ -78,6 +101,16 @@ static const ls_names gpt = {.embedding = "wte",
     "'n_group': 8, 'topk_group': 4, 'num_experts_per_tok': 8, 'norm_topk_prob': true, "            \
     "'routed_scaling_factor': 2.5, 'num_nextn_predict_layers': 1, 'num_experts': 256, "            \
     "'moe_intermediate_size': 2048"
+#define QWEN_HYBRID                                                                                \
+    (LS_HYBRID | LS_READS_ATTN_OUTPUT_GATE | LS_READS_ATTENTION_BIAS | LS_QK_NORM |                \
+     LS_GAIN_PLUS_ONE | LS_PARTIAL_ROPE)
+#define QWEN_HYBRID_DEFAULTS                                                                       \
+    "'num_attention_heads': 16, 'head_dim': 256, 'partial_rotary_factor': 0.25, "                  \
+    "'num_nextn_predict_layers': 1, "
+#define QWEN_HYBRID_MOE_DEFAULTS                                                                   \
+    QWEN_HYBRID_DEFAULTS                                                                           \
+    "'num_key_value_heads': 2, 'hidden_size': 2048, 'moe_intermediate_size': 512, "                \
+    "'shared_expert_intermediate_size': 512, "
 #define V3_FIXED "'scoring_func': 'sigmoid', 'topk_method': 'noaux_tc'"
 
 /* model_type, display name, architecture, traits, tensor names, default settings, fixed settings.
@@ -103,6 +136,19 @@ static const ls_family families[] = {
      "'num_key_value_heads': 4, 'sliding_window': 4096, 'num_experts': 128, "
      "'num_experts_per_tok': 8, 'moe_intermediate_size': 768",
      "'layer_types': null"},
+    {"qwen3_next", "Qwen3-Next", "Qwen3NextForCausalLM", QWEN_HYBRID, &qwen3_next,
+     QWEN_HYBRID_MOE_DEFAULTS
+     "'num_experts': 512, 'num_experts_per_tok': 10, 'norm_topk_prob': true",
+     ""},
+    {"qwen3_5_text", "Qwen3.5", "Qwen3_5ForCausalLM", QWEN_HYBRID, &qwen3_5,
+     QWEN_HYBRID_DEFAULTS
+     "'vocab_size': 248320, 'num_hidden_layers': 32, 'num_key_value_heads': 4, "
+     "'hidden_size': 4096, 'intermediate_size': 12288",
+     ""},
+    {"qwen3_5_moe_text", "Qwen3.5-MoE", "Qwen3_5MoeForCausalLM", QWEN_HYBRID, &qwen3_5_moe,
+     QWEN_HYBRID_MOE_DEFAULTS "'vocab_size': 248320, 'num_hidden_layers': 40, 'num_experts': 256, "
+                              "'num_experts_per_tok': 8",
+     "'norm_topk_prob': true, 'mlp_only_layers': null, 'decoder_sparse_step': 1"},
     {"phi3", "Phi-3", "Phi3ForCausalLM", LS_WINDOW_EVERYWHERE | LS_PARTIAL_ROPE, &phi,
      "'max_position_embeddings': 4096, 'original_max_position_embeddings': 4096, 'rms_norm_eps': "
      "1e-5",
@@ -157,8 +203,11 @@ static const ls_family families[] = {
 
 /* Multimodal models whose text_config is a complete text model: the outer model_type, and the text
  * model's in case text_config has none. */
-static const char *const multimodal_types[][2] = {
-    {"gemma3", "gemma3_text"}, {"gemma4", "gemma4_text"}, {"mistral3", "mistral"}};
+static const char *const multimodal_types[][2] = {{"gemma3", "gemma3_text"},
+                                                  {"gemma4", "gemma4_text"},
+                                                  {"mistral3", "mistral"},
+                                                  {"qwen3_5", "qwen3_5_text"},
+                                                  {"qwen3_5_moe", "qwen3_5_moe_text"}};
 
 /* Settings with several spellings: the alternative, and the usual name that it is copied to. */
 static const char *const synonyms[][2] = {
@@ -172,6 +221,7 @@ static const char *const synonyms[][2] = {
     {"num_local_experts", "num_experts"},
     {"n_routed_experts", "num_experts"},
     {"num_mtp_layers", "num_nextn_predict_layers"},
+    {"mtp_num_hidden_layers", "num_nextn_predict_layers"},
 };
 
 /* Parses a family's `defaults` or `fixed`, which are JSON written without the outer braces and with
@@ -214,7 +264,7 @@ static const char *enter_text_config(ls_fields *fields) {
 
 const ls_family *ls_find_family(ls_fields *fields) {
     const char *model_type = enter_text_config(fields);
-    char supported[256] = "";
+    char supported[512] = "";
     for (const ls_family *family = families; family < families + LS_COUNT(families); family++) {
         if (strcmp(model_type, family->model_type) == 0) {
             /* Each row of `synonyms` is {alternative name, usual name}. */

@@ -8,7 +8,15 @@
 typedef struct {
     const char *embedding_norm, *hidden_norm, *projection;
     const char *final_norm; /* NULL if it has the name that a whole model's has */
+    /* If set, the head is stored apart from its target's layers, and this starts the names of all
+     * its tensors. Otherwise these modules are in the head's layer. */
+    const char *prefix;
 } ls_draft_head_names;
+
+/* The projections of a Gated DeltaNet layer. Those with the same name are parts of one tensor. */
+typedef struct {
+    const char *qkv, *z, *b, *a, *output;
+} ls_delta_net_names;
 
 /* The names of a family's modules in a checkpoint; NULL for one that it lacks. Modules with the
  * same name are parts of one fused tensor, and * stands for an expert's number. A checkpoint may
@@ -21,6 +29,8 @@ typedef struct {
     const char *attention_output_norm, *mlp_output_norm;
     const char *router, *expert_gate, *expert_up, *expert_down;
     const char *shared_gate, *shared_up, *shared_down;
+    const char *shared_output_gate; /* its sigmoid multiplies the shared expert's output */
+    const ls_delta_net_names *delta_net;
     const ls_draft_head_names *mtp; /* within a multi-token prediction layer */
 } ls_names;
 
@@ -56,6 +66,9 @@ enum {
     LS_BIASED_EXPERTS = 1 << 19,      /* the router and the experts have biases */
     LS_CLAMPED_SWIGLU = 1 << 20,      /* swiglu_limit, swiglu_alpha */
     LS_INTERLEAVED_GATE_UP = 1 << 21, /* an expert's gate rows alternate with its up rows */
+
+    LS_HYBRID = 1 << 29,                 /* some layers are Gated DeltaNet layers */
+    LS_READS_ATTN_OUTPUT_GATE = 1 << 30, /* a sigmoid gate on attention's output, by default */
 };
 
 typedef struct {

@@ -11,6 +11,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "engine/config/delta_net.h"
+
 enum { MAX_HEAD_DIM = 512, MAX_INTERMEDIATE = 1 << 19 };
 
 /* In a model that has a sliding window, returns whether `layer` uses it. The config's layer_types
@@ -148,7 +150,9 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
 /* Returns the factor on a layer's query-key products, which is usually 1 / sqrt(head_dim). With MLA
  * it includes YaRN's correction (`mla_score_factor`). */
 static float score_scale(ls_fields *fields, unsigned traits, const ls_config *config, int layer) {
-    double width = config->head_widths[config->layer[layer].kind];
+    int kind = config->layer[layer].kind;
+    double width =
+        kind == LS_LINEAR_ATTENTION ? config->delta_net.key_width : config->head_widths[kind];
     if (traits & LS_GEMMA_SCALES)
         width = ls_field_number(fields, "query_pre_attn_scalar", width, 1e-6, 1e9);
     double scale = 1 / sqrt(width);
@@ -234,7 +238,10 @@ static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
     for (int index = 0; index < described_layers(config); index++) {
         ls_layer_config *layer = &config->layer[index];
         layer->has_experts = config->names->router && has_experts(fields, index);
-        if (layer->has_experts)
+        if (layer->has_experts && config->names->shared_output_gate)
+            layer->intermediate =
+                ls_field_size(fields, "shared_expert_intermediate_size", MAX_INTERMEDIATE);
+        else if (layer->has_experts)
             layer->intermediate =
                 config->names->shared_up
                     ? config->experts.width * ls_field_int(fields, "n_shared_experts", 0, 0, 16)
@@ -276,6 +283,8 @@ static void read_gemma4_layers(ls_fields *fields, ls_config *config) {
 
 void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config) {
     read_windows(fields, traits, config);
+    if (traits & LS_HYBRID)
+        ls_read_delta_net(fields, config);
     read_head_widths(fields, traits, config);
     if (fields->failed)
         return;

@@ -35,6 +35,8 @@ static unsigned convert_to_mla(ls_fields *fields, unsigned traits) {
     if (traits & (LS_GPT2_STYLE | LS_GEMMA_SCALES))
         ls_fields_fail(
             fields, "--mla-latent needs a model with Llama-style layers, not GPT-2's or Gemma's");
+    if (traits & LS_HYBRID)
+        ls_fields_fail(fields, "--mla-latent cannot reshape a model with linear attention");
     int width = head_width(fields, traits);
     set_int(fields, "qk_nope_head_dim", width);
     set_int(fields, "v_head_dim", width);

@@ -78,6 +78,10 @@ static bool read_config(converter *self, ls_error *error) {
             error,
             "%s uses MLA, which caches one latent vector a token, so it has no KV heads to merge",
             config->family);
+    if (config->delta_net.layers > 0 || config->gated_attention)
+        return ls_fail(error, "%s cannot be converted, because it has %s", config->family,
+                       config->delta_net.layers > 0 ? "layers with linear attention"
+                                                    : "gated attention");
     if (config->quantisation.method)
         return ls_fail(error,
                        "the model is quantised (%s); convert its bf16, fp16 or fp32 "

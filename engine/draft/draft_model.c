@@ -50,6 +50,12 @@ bool ls_draft_model_read_config(ls_draft_model *drafter, ls_draft_choice choice,
                        "the drafter has a vocabulary of %d tokens, but the model's has %d; --draft "
                        "needs one with the same tokenizer",
                        config->vocabulary, target->vocabulary);
+    if (config->delta_net.layers > 0)
+        return ls_fail(
+            error,
+            "a %s model cannot be the drafter, because its linear attention cannot be rolled back "
+            "over several steps; try --draft mtp or --draft ngram",
+            config->family);
     if (config->mla.latent && !has_full_attention(target))
         return ls_fail(error, "a drafter with MLA cannot draft for a model that has a sliding "
                               "window in every layer");
@@ -59,9 +65,11 @@ bool ls_draft_model_read_config(ls_draft_model *drafter, ls_draft_choice choice,
 /* Many copies of a model keep the MTP layers in the config, but leave out their weights. */
 static bool has_mtp_weights(const ls_draft_model *drafter) {
     const ls_config *config = &drafter->config;
-    char *part =
-        ls_format("%s.%d.%s.", config->names->layers, config->draft_head.first_stored_layer,
-                  config->draft_head.names->hidden_norm);
+    const ls_draft_head_names *names = config->draft_head.names;
+    char *part = names->prefix
+                     ? ls_format("%s%s.", names->prefix, names->hidden_norm)
+                     : ls_format("%s.%d.%s.", config->names->layers,
+                                 config->draft_head.first_stored_layer, names->hidden_norm);
     bool found = false;
     for (size_t i = 0; !found && i < ls_checkpoint_tensor_count(drafter->checkpoint); i++)
         found = strstr(ls_checkpoint_tensor(drafter->checkpoint, i)->name, part);

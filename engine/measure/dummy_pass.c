@@ -13,6 +13,35 @@ static const ls_layer *layer_with_widest_qkv(const ls_model *model) {
     return widest;
 }
 
+/* Fills the pages that a sequence's row of a state table lists with zeros. In each plane of the
+ * pool, a page's block is a row for `copy_rows`. */
+static void clear_state(const ls_pass *pass, int table, int slot) {
+    int pages = pass->model->geometry.tables.state_pages;
+    int block_floats = (int)(pass->cache.block_bytes / sizeof(float));
+    for (size_t plane = 0; plane < (size_t)pass->cache.planes; plane++) {
+        ls_copy_rows op = {.input = pass->zero_block,
+                           .input_stride = 0,
+                           .output =
+                               (float *)pass->cache.data + plane * pass->cache.pages * block_floats,
+                           .output_stride = block_floats,
+                           .output_rows = pass->state_tables[table] + (size_t)slot * pages,
+                           .count = pages,
+                           .columns = ls_tiles_per_block(pass->cache) * LS_STATE_TILE};
+        pass->device->kernels->copy_rows(pass->device, &op);
+    }
+}
+
+/* A recurrent state of zeros can be continued from any position. */
+static void clear_new_states(const ls_pass *pass, const ls_batch *batch) {
+    for (int i = batch->decode_spans; i < batch->span_count; i++) {
+        ls_row_span span = batch->host_spans[i];
+        if (span.position == 0)
+            clear_state(pass, LS_LIVE_STATE_TABLE, span.slot);
+        if (span.snapshot_position > 0)
+            clear_state(pass, LS_SNAPSHOT_TABLE, span.slot);
+    }
+}
+
 /* Runs a single QKV projection, the widest, and stores its first columns as the keys and values of
  * every layer. */
 void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch) {
@@ -25,13 +54,15 @@ void ls_dummy_prefill(const ls_pass *pass, const ls_batch *batch) {
     for (int index = 0; index < model->config->layers; index++) {
         const ls_layer *layer = &model->layers[index];
         if (layer->config->kv_layer != index)
-            continue; /* it reads another layer's cache */
+            continue; /* it reads another layer's cache, or none */
         ls_batch layer_batch = ls_layer_batch(pass, batch, layer);
         ls_rope_store store = {.qkv = pass->qkv,
                                .qkv_stride = widest->qkv.matrix.rows,
                                .kv = ls_layer_kv(pass, layer)};
         pass->device->kernels->rope_store(pass->device, &layer_batch, &store);
     }
+    if (model->config->delta_net.layers > 0)
+        clear_new_states(pass, batch);
 }
 
 double ls_run_benchmark_matmul(const ls_pass *pass, int tokens) {

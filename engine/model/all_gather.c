@@ -18,11 +18,14 @@ static const int *bounds_by_tiles(const ls_pass *pass, int columns) {
 }
 
 /* Likewise for attention's output. The last rank's share includes the padding. */
-static const int *bounds_by_heads(const ls_pass *pass, int columns, int head_width) {
+static const int *bounds_by_heads(const ls_pass *pass, const ls_layer *layer) {
     int ranks = pass->model->ranks, *bounds = pass->gather.bounds;
+    const int *first_heads = layer->config->kind == LS_LINEAR_ATTENTION
+                                 ? pass->gather.first_value_heads
+                                 : pass->gather.first_heads;
     for (int rank = 0; rank < ranks; rank++)
-        bounds[rank] = pass->gather.first_heads[rank] * head_width;
-    bounds[ranks] = columns;
+        bounds[rank] = first_heads[rank] * layer->value_width;
+    bounds[ranks] = layer->output.matrix.columns;
     return bounds;
 }
 
@@ -88,9 +91,8 @@ void ls_add_output_by_all_gather(ls_micro_batch *x, const ls_sublayer_output *ou
         ls_linear op =
             ls_projection_of_output(output, rows, output->experts ? LS_ADD : LS_STORE, own_outputs);
         op.input = gather_input(pass, op.input, rows,
-                                output->head_width
-                                    ? bounds_by_heads(pass, op.weights.columns, output->head_width)
-                                    : bounds_by_tiles(pass, op.weights.columns));
+                                output->attention ? bounds_by_heads(pass, output->attention)
+                                                  : bounds_by_tiles(pass, op.weights.columns));
         ls_run_linear(pass, op);
     }
     if (!is_alone)
@@ -114,7 +116,7 @@ void ls_lay_out_all_gather(ls_pass *pass, const ls_limits *limits, ls_arena *are
     for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
          layer++) {
         int attended = layer->output.matrix.columns, intermediate = layer->down.matrix.columns;
-        int heads_share = widest_share(pass, bounds_by_heads(pass, attended, layer->value_width));
+        int heads_share = widest_share(pass, bounds_by_heads(pass, layer));
         int mlp_share = widest_share(pass, bounds_by_tiles(pass, intermediate));
         columns = LS_MAX(columns, (size_t)LS_MAX(attended, intermediate));
         share = LS_MAX(share, (size_t)LS_MAX(heads_share, mlp_share));

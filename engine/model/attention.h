@@ -5,7 +5,8 @@
 #include "engine/model/context_parallel.h"
 
 /* Reads `pass->qkv`, applies RoPE, appends the keys and values to the KV cache, and writes
- * softmax(Q K^T * scale) V for this rank's heads to `pass->attended`. */
+ * softmax(Q K^T * scale) V for this rank's heads to `pass->attended`. Gated attention multiplies
+ * that by the sigmoid of the gates, which are in `pass->qkv` too. */
 void ls_self_attention(const ls_pass *pass, const ls_batch *batch, const ls_layer *layer);
 
 /* The part of ls_self_attention that appends the keys and values to the cache. */

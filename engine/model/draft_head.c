@@ -187,7 +187,7 @@ void ls_add_draft_head_inputs(ls_layout_builder *builder) {
     ls_draft_head_weights *weights = &builder->model->draft_head;
     if (config->draft_head.kind == LS_EAGLE3_HEAD)
         add_fusion(builder);
-    builder->layer = 0;
+    builder->layer = ls_layer_of_head_modules(config);
     weights->embedding_norm = ls_add_norm(builder, names->embedding_norm, config->hidden);
     weights->hidden_norm = ls_add_norm(builder, names->hidden_norm, config->hidden);
     if (config->draft_head.kind == LS_MTP_HEAD)

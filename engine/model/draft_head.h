@@ -34,4 +34,9 @@ bool ls_borrows_embedding(const ls_model *model);
 void ls_add_draft_head_inputs(ls_layout_builder *builder);
 void ls_lay_out_draft_head(ls_pass *pass, size_t rows, ls_arena *arena);
 
+/* Returns the layer in which a checkpoint stores a head's own modules, or LS_NO_LAYER. */
+static inline int ls_layer_of_head_modules(const ls_config *config) {
+    return config->draft_head.names->prefix ? LS_NO_LAYER : 0;
+}
+
 #endif

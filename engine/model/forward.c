@@ -18,6 +18,7 @@
 #include "engine/model/forward.h"
 
 #include "engine/model/attention.h"
+#include "engine/model/delta_net.h"
 #include "engine/model/draft_head.h"
 
 /* The first products of a layer's attention, of its MLP, and of whatever follows the layer. */
@@ -38,7 +39,8 @@ static ls_reader reader_after(const ls_model *model, const ls_layer *layer) {
                    : attention_reader(layer + 1);
 }
 
-/* qkv = W_qkv norm(x). The first layer of an EAGLE-3 head has another input. */
+/* qkv = W_qkv norm(x). The first layer of an EAGLE-3 head has another input, and a quantised Gated
+ * DeltaNet layer a second, small matrix. */
 static void project_qkv(ls_micro_batch *x, const ls_layer *layer) {
     float *output = x->pass->qkv + (size_t)x->rows.first * layer->qkv.matrix.rows;
     ls_linear qkv = ls_linear_of_residual(x, layer->attention_norm, layer->qkv, LS_STORE, output);
@@ -47,6 +49,7 @@ static void project_qkv(ls_micro_batch *x, const ls_layer *layer) {
         ls_run_on_joined_inputs(x->pass, qkv);
     else
         ls_run_on_every_row(x, qkv);
+    ls_project_ba(x, layer);
 }
 
 /* x = x + W_o attended. Gemma also norms W_o's output before it is added. */
@@ -55,41 +58,49 @@ static void add_attention_output(ls_micro_batch *x, const ls_layer *layer, ls_re
         x->pass->attended[layer->config->kind] + (size_t)x->rows.first * layer->attended_columns;
     ls_add_output(x, (ls_sublayer_output){.projection = &layer->output,
                                           .input = attended,
-                                          .head_width = layer->value_width,
+                                          .attention = layer,
                                           .norm = layer->attention_output_norm,
                                           .sum_scale = 1,
                                           .next = next});
 }
 
-/* x = x + W_o attention(W_qkv norm(x)) */
+/* x = x + W_o attention(W_qkv norm(x)). Attention reads `pass->qkv` and writes `pass->attended`. */
 static void add_attention(const ls_pass *pass, ls_micro_batches *micro_batches,
                           const ls_batch *batch, const ls_layer *layer, ls_reader next) {
     LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
         project_qkv(x, layer);
-    ls_self_attention(pass, batch, layer); /* from `pass->qkv` to `pass->attended` */
+    if (layer->config->kind == LS_LINEAR_ATTENTION)
+        ls_linear_attention(pass, batch, layer);
+    else
+        ls_self_attention(pass, batch, layer);
     LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
         add_attention_output(x, layer, next);
 }
 
 /* Chooses each token's top-k experts, and their weights. Every rank computes the same routing and
- * holds a slice of every expert, so tokens are never sent between ranks. */
+ * holds a slice of every expert, so tokens are never sent between ranks. If the shared expert has a
+ * gate, this also multiplies its activations by sigmoid(w_gate norm(x)). */
 static void route_tokens(ls_micro_batch *x, const ls_layer *layer) {
     const ls_pass *pass = x->pass;
     ls_expert_config experts = pass->model->config->experts;
+    bool gates_shared_expert = pass->model->config->names->shared_output_gate;
     ls_run_on_every_row(
         x, ls_linear_of_residual(x, layer->mlp_norm, layer->router, LS_STORE, pass->router_logits));
-    pass->device->kernels->route(pass->device, &(ls_route){.logits = pass->router_logits,
-                                                           .stride = layer->router.matrix.rows,
-                                                           .tokens = x->rows.count,
-                                                           .experts = experts.count,
-                                                           .top_k = experts.top_k,
-                                                           .sigmoid = experts.sigmoid,
-                                                           .normalised = experts.normalised,
-                                                           .bias = layer->selection_bias,
-                                                           .groups = experts.groups,
-                                                           .kept_groups = experts.kept_groups,
-                                                           .scale = experts.scale,
-                                                           .output = pass->routed});
+    ls_route op = {.logits = pass->router_logits,
+                   .stride = layer->router.matrix.rows,
+                   .tokens = x->rows.count,
+                   .experts = experts.count,
+                   .top_k = experts.top_k,
+                   .sigmoid = experts.sigmoid,
+                   .normalised = experts.normalised,
+                   .bias = layer->selection_bias,
+                   .groups = experts.groups,
+                   .kept_groups = experts.kept_groups,
+                   .scale = experts.scale,
+                   .output = pass->routed,
+                   .shared_activations = pass->mlp_activations,
+                   .shared_columns = gates_shared_expert ? layer->gate_up.matrix.rows / 2 : 0};
+    pass->device->kernels->route(pass->device, &op);
 }
 
 /* x = x + routed experts + W_down (activation(W_gate norm(x)) * W_up norm(x))

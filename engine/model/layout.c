@@ -6,6 +6,7 @@
 
 #include "engine/checkpoint/formats.h"
 #include "engine/checkpoint/fused_experts.h"
+#include "engine/model/delta_net.h"
 #include "engine/model/draft_head.h"
 #include "engine/model/layout_builder.h"
 
@@ -51,7 +52,7 @@ static ls_tensor_slice output_rows(const ls_model *model) {
 }
 
 static ls_tensor_slice attention_output_columns(const ls_model *model, ls_tensor_slice own) {
-    ls_range all_heads = {.first = 0, .count = model->config->query_heads};
+    ls_range all_heads = {.first = 0, .count = own.full_size / own.run_length};
     return model->is_deterministic
                ? ls_head_slice(own.full_size, all_heads, own.run_length, own.padded_run_length)
                : own;
@@ -91,6 +92,18 @@ static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
     return LS_SPEC_FROM({names->query, queries}, {names->key, keys}, {names->value, values});
 }
 
+/* With gated attention, the queries' tensor has each head's query and then its gate. This makes the
+ * gates a further source, after the values. */
+static void separate_gates(ls_weight_spec *qkv) {
+    ls_weight_source *queries = &qkv->sources[0];
+    queries->rows.full_size *= 2;
+    queries->rows.first *= 2;
+    queries->rows.run_stride *= 2;
+    ls_weight_source gates = *queries;
+    gates.rows.first += gates.rows.run_length;
+    qkv->sources[qkv->source_count++] = gates;
+}
+
 /* Adds the weights of MHA, GQA or MQA. Returns the columns of the output projection that this
  * rank's heads feed. */
 static ls_tensor_slice add_qkv(ls_layout_builder *self, ls_layer *layer) {
@@ -102,6 +115,10 @@ static ls_tensor_slice add_qkv(ls_layout_builder *self, ls_layer *layer) {
         ls_head_slice(config->query_heads * width, model->heads.query, width, layer->head_width);
     ls_weight_spec qkv = qkv_spec(model, layer, queries);
     qkv.source_count = has_own_kv ? 3 : 1; /* a layer that shares a cache has only queries */
+    if (config->gated_attention) {
+        layer->gate_offset = ls_padded_source_rows(&qkv);
+        separate_gates(&qkv);
+    }
     ls_tensor_slice inputs = ls_joined_slice(config->hidden, layer->reads_joined_input ? 2 : 1);
     layer->qkv = ls_add_projection(self, qkv, inputs, config->qkv_bias);
     layer->query_norm = ls_add_norm(self, config->qk_norm ? "self_attn.q_norm" : NULL, width);
@@ -182,20 +199,30 @@ static ls_tensor_slice add_mla(ls_layout_builder *self, ls_layer *layer) {
                          mla->value_width, padded.value);
 }
 
+/* Adds the weights of the layer's kind of attention. Returns the columns of the output projection
+ * that this rank's heads feed. */
+static ls_tensor_slice add_heads(ls_layout_builder *self, ls_layer *layer) {
+    if (layer->config->kind == LS_LINEAR_ATTENTION)
+        return ls_add_delta_net(self, layer);
+    return self->model->config->mla.latent ? add_mla(self, layer) : add_qkv(self, layer);
+}
+
 /* Adds the output projection, of which this rank's heads feed the columns `own`. */
 static void add_attention_output(ls_layout_builder *self, ls_layer *layer, ls_tensor_slice own) {
     const ls_model *model = self->model;
     const ls_config *config = model->config;
+    bool is_linear = layer->config->kind == LS_LINEAR_ATTENTION;
+    const char *module = is_linear ? config->names->delta_net->output : config->names->output;
     layer->output =
-        ls_add_projection(self, LS_SPEC_FROM({config->names->output, output_rows(model)}),
-                          attention_output_columns(model, own), config->output_bias);
+        ls_add_projection(self, LS_SPEC_FROM({module, output_rows(model)}),
+                          attention_output_columns(model, own), config->output_bias && !is_linear);
     layer->value_width = own.padded_run_length;
     layer->attended_columns = layer->output.matrix.columns;
     if (!model->is_deterministic)
         return;
     /* The ranks' outputs are joined, so only the last has the matrix's padding. */
     if (model->rank == model->ranks - 1)
-        layer->attended_columns -= model->heads.query.first * layer->value_width;
+        layer->attended_columns -= own.first / own.run_length * layer->value_width;
     else
         layer->attended_columns = own.runs * layer->value_width;
 }
@@ -229,6 +256,12 @@ static void add_experts(ls_layout_builder *self, ls_layer *layer) {
                     intermediate =
                         intermediate_slice(self->model, self->layer, modules.down, experts->width);
     ls_weight_spec router = LS_SPEC_FROM({modules.router, ls_unsharded_slice(experts->count)});
+    const char *shared_gate = self->model->config->names->shared_output_gate;
+    if (shared_gate) { /* its one row directly follows the router's */
+        router.sources[0].rows.padded_run_length = experts->count;
+        router.sources[router.source_count++] = (ls_weight_source){
+            shared_gate, ls_head_slice(1, (ls_range){0, 1}, 1, /*padded_width=*/1)};
+    }
     layer->router.matrix = ls_add_matrix(self, router, hidden, LS_KEPT_IN_BF16);
     if (experts->has_biases)
         layer->router.bias = ls_add_weight(self, router, LS_VECTOR, ".bias")->vector;
@@ -276,8 +309,7 @@ static void add_layer(ls_layout_builder *self, ls_layer *layer) {
     ls_tensor_slice hidden = ls_unsharded_slice(config->hidden);
     if (!layer->reads_joined_input)
         layer->attention_norm = ls_add_norm(self, names->attention_norm, config->hidden);
-    add_attention_output(self, layer,
-                         config->mla.latent ? add_mla(self, layer) : add_qkv(self, layer));
+    add_attention_output(self, layer, add_heads(self, layer));
     layer->attention_output_norm = ls_add_norm(self, names->attention_output_norm, config->hidden);
 
     layer->mlp_norm = ls_add_norm(self, names->mlp_norm, config->hidden);
@@ -334,7 +366,7 @@ static void add_output_head(ls_layout_builder *self) {
     const ls_config *config = model->config;
     const ls_draft_head_config *draft_head = &config->draft_head;
     if (draft_head->kind == LS_MTP_HEAD) {
-        self->layer = 0;
+        self->layer = ls_layer_of_head_modules(config);
         model->final_norm = ls_add_norm(self, draft_head->names->final_norm, config->hidden);
         model->head = model->target->head;
         self->layer = LS_NO_LAYER;

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "engine/model/delta_net.h"
 
 /* In a smaller step, two collectives' latency would cost more than the halved bytes save. */
 enum { DEFAULT_SEQUENCE_PARALLEL_TOKENS = 256 };
@@ -81,9 +82,10 @@ static void init_layers(ls_model *model) {
         const ls_layer_config *layer_config = &config->layer[index];
         int kind = layer_config->kind;
         ls_layer *layer = &model->layers[index];
-        *layer = (ls_layer){.config = layer_config,
-                            .head_width = LS_ROUND_UP(config->head_widths[kind], LS_HEAD_TILE),
-                            .output_scale = 1};
+        *layer = (ls_layer){.config = layer_config, .output_scale = 1};
+        if (kind == LS_LINEAR_ATTENTION)
+            continue;
+        layer->head_width = LS_ROUND_UP(config->head_widths[kind], LS_HEAD_TILE);
         if (layer_config->kv_layer < index)
             layer->place = model->layers[layer_config->kv_layer].place;
         else
@@ -113,6 +115,8 @@ void ls_model_init(ls_model *model, const ls_config *config, ls_checkpoint *chec
     model->embedded_tokens = model->vocabulary;
     model->specs.is_deterministic = model->is_deterministic;
     init_layers(model);
+    if (config->delta_net.layers > 0)
+        ls_init_delta_net(model, settings->kv_layout, settings->draft_tokens);
 }
 
 /* Spreads a drafter's layers over the page tables in which its target keeps whole sequences, or

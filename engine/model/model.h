@@ -35,6 +35,21 @@ typedef struct {
     ls_matrix expand;   /* [heads * query + heads * value][key]: every head's key and value */
 } ls_latent_weights;
 
+/* One rank's heads in a Gated DeltaNet layer. */
+typedef struct {
+    ls_range key, value;
+} ls_delta_net_heads;
+
+/* A Gated DeltaNet layer's weights besides its `qkv` and its `output`. The output of `qkv` is then
+ * what ls_gated_delta calls `qkvz`. */
+typedef struct {
+    ls_matrix ba;  /* [2 * value heads][hidden]; it has no rows if they are the last of `qkv` */
+    int ba_offset; /* in that case, where they start */
+    const float *convolution, *a_log, *dt_bias;
+    ls_norm norm;
+    int first_tile; /* of the layer's part of a sequence's recurrent state */
+} ls_delta_net_weights;
+
 /* One decoder layer's weights. A norm whose gain is NULL is absent. */
 typedef struct {
     const ls_layer_config *config;
@@ -49,12 +64,14 @@ typedef struct {
     ls_norm query_norm, key_norm, value_norm;
     float *smoothing; /* [query heads + KV heads][head_width] for an int8 cache, or NULL */
     float *sinks;     /* for each query head of the context-parallel group, or NULL */
+    int gate_offset;  /* with gated attention, where the gates start in the output of `qkv` */
     ls_latent_weights mla;
+    ls_delta_net_weights delta_net;
     ls_projection output; /* [hidden][query heads * value width] */
     ls_norm attention_output_norm;
 
     ls_norm mlp_norm;
-    ls_projection router;  /* [experts][hidden] */
+    ls_projection router;  /* [experts, then any shared expert's gate][hidden] */
     float *selection_bias; /* [experts]: added to the router's scores to choose experts; or NULL */
     ls_matrix expert_gate_up, expert_down;         /* expert 0's; see ls_stacked */
     float *expert_gate_up_bias, *expert_down_bias; /* [expert][the matrix's rows], or NULL */
@@ -86,6 +103,8 @@ typedef struct ls_model {
     ls_range vocabulary;                 /* this rank's rows of the output head */
     ls_range embedded_tokens, positions; /* and of the embedding tables */
     ls_latent_widths mla;
+    ls_delta_net_heads delta_net_heads;
+    ls_state_shape state_shape;
     ls_geometry geometry;
     int windows[LS_ATTENTION_KINDS]; /* the tokens that a layer of each class sees; 0 for all */
 
@@ -115,7 +134,8 @@ ls_determinism ls_resolve_determinism(const ls_config *config, const ls_settings
                                       bool on_gpu, int ranks, int threads);
 
 /* Works out a rank's shard, without placing any weight. `checkpoint` may be NULL; tensor names and
- * types are then assumed from the config. LS_DETERMINISM_AUTO counts as off. */
+ * types are then assumed from the config. LS_DETERMINISM_AUTO counts as off. Recurrent states get
+ * room for `settings->draft_tokens` drafts, and none if that is 0. */
 void ls_model_init(ls_model *model, const ls_config *config, ls_checkpoint *checkpoint,
                    const ls_settings *settings, int ranks, int rank);
 /* Likewise for a model or a draft head that drafts for `target`, on the target's rank. Its cache is

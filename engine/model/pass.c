@@ -11,6 +11,7 @@
 
 #include "base/host.h"
 #include "engine/model/context_parallel.h"
+#include "engine/model/delta_net.h"
 #include "engine/model/draft_head.h"
 #include "engine/model/sublayer.h"
 
@@ -52,6 +53,9 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
                         .top_k = model->config->experts.top_k,
                         .experts = model->config->experts.count,
                         .hidden = model->head.columns,
+                        .state_heads = model->delta_net_heads.value.count,
+                        .state_width =
+                            LS_MAX(model->state_shape.key_width, model->state_shape.value_width),
                         .deterministic = model->is_deterministic};
     for (const ls_weight_spec *spec = model->specs.items;
          spec < model->specs.items + model->specs.count; spec++) {
@@ -82,6 +86,7 @@ void ls_pass_init(ls_pass *pass, const ls_model *model, bool on_gpu) {
     *pass = (ls_pass){.model = model,
                       .on_gpu = on_gpu,
                       .gather.first_heads = ls_alloc(model->ranks, sizeof(int)),
+                      .gather.first_value_heads = ls_alloc(model->ranks, sizeof(int)),
                       .gather.bounds = ls_alloc(model->ranks + 1, sizeof(int)),
                       .scatter.messages = ls_alloc(model->ranks, sizeof(ls_sendrecv)),
                       .cp_query_heads = ls_alloc(heads.cp_size, sizeof(ls_range)),
@@ -89,15 +94,19 @@ void ls_pass_init(ls_pass *pass, const ls_model *model, bool on_gpu) {
     for (int cp_rank = 0; cp_rank < heads.cp_size; cp_rank++)
         pass->cp_query_heads[cp_rank] = ls_cp_rank_queries(&heads, cp_rank);
     ls_layout layout = heads.cp_size > 1 ? LS_STRIPE : LS_REPLICATE;
-    for (int rank = 0; model->is_deterministic && rank < model->ranks; rank++)
+    for (int rank = 0; model->is_deterministic && rank < model->ranks; rank++) {
         pass->gather.first_heads[rank] =
             ls_heads_of(model->config, layout, model->ranks, rank).query.first;
+        pass->gather.first_value_heads[rank] =
+            ls_delta_net_heads_of(model->config, model->ranks, rank).value.first;
+    }
 }
 
 void ls_pass_free(ls_pass *pass) {
     free(pass->cp_query_heads);
     free(pass->messages);
     free(pass->gather.first_heads);
+    free(pass->gather.first_value_heads);
     free(pass->gather.bounds);
     free(pass->scatter.messages);
 }
@@ -131,21 +140,29 @@ static void lay_out_mla(ls_pass *pass, size_t rows, ls_arena *arena) {
     kv->data = ls_arena_alloc(arena, heads, kv->head_stride_bytes);
 }
 
+static size_t zero_block_bytes(const ls_model *model) {
+    return model->config->delta_net.layers > 0 ? model->geometry.plane_bytes : 0;
+}
+
 /* Allocates attention's buffers, each for the widest layer: the QKV projection's output, RoPE's
  * cosines and sines (`rotations`), the output (`attended`), the queries, and the partial outputs
  * that context parallelism exchanges. */
 static void lay_out_attention(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_model *model = pass->model;
     ls_heads heads = model->heads;
-    int qkv_width = 0, attended_widths[LS_ATTENTION_KINDS] = {0};
+    int qkv_width = 0, ba_width = 0, attended_widths[LS_LAYER_KINDS] = {0};
     for (const ls_layer *layer = model->layers; layer < model->layers + model->config->layers;
          layer++) {
         qkv_width = LS_MAX(qkv_width, layer->qkv.matrix.rows);
+        ba_width = LS_MAX(ba_width, layer->delta_net.ba.rows);
         attended_widths[layer->config->kind] = layer->output.matrix.columns;
     }
     LS_ARENA_ALLOC(arena, pass->qkv, rows * qkv_width);
-    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++) {
+    LS_ARENA_ALLOC(arena, pass->ba, rows * ba_width);
+    pass->zero_block = ls_arena_alloc(arena, 1, zero_block_bytes(model));
+    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         LS_ARENA_ALLOC(arena, pass->rotations[kind], rows * model->config->ropes[kind].pairs * 2);
+    for (int kind = 0; kind < LS_LAYER_KINDS; kind++) {
         LS_ARENA_ALLOC(arena, pass->attended[kind], rows * attended_widths[kind]);
         pass->attended_bytes[kind] = rows * attended_widths[kind] * sizeof(ls_bf16);
     }
@@ -175,12 +192,14 @@ void ls_pass_lay_out(ls_pass *pass, const ls_limits *limits, ls_arena *arena) {
     LS_ARENA_ALLOC(arena, pass->prenorm_values, prenorm_rows * limits->hidden);
     LS_ARENA_ALLOC(arena, pass->prenorm_squares, prenorm_rows * ls_prenorm_sums(limits->hidden));
     lay_out_attention(pass, rows, arena);
-    int intermediate = 0;
-    for (const ls_layer *layer = model->layers; layer < model->layers + config->layers; layer++)
+    int intermediate = 0, router_rows = 0;
+    for (const ls_layer *layer = model->layers; layer < model->layers + config->layers; layer++) {
+        router_rows = LS_MAX(router_rows, layer->router.matrix.rows);
         intermediate =
             LS_MAX(intermediate, LS_MAX(layer->down.matrix.columns, layer->per_layer_gate.rows));
+    }
     LS_ARENA_ALLOC(arena, pass->mlp_activations, rows * intermediate);
-    LS_ARENA_ALLOC(arena, pass->router_logits, rows * LS_ROUND_UP(limits->experts, LS_TILE));
+    LS_ARENA_ALLOC(arena, pass->router_logits, rows * router_rows);
     LS_ARENA_ALLOC(arena, pass->routed, rows * limits->top_k);
     LS_ARENA_ALLOC(arena, pass->per_layer_embeddings, rows * model->per_layer_projection.rows);
     LS_ARENA_ALLOC(arena, pass->per_layer_projected, rows * model->per_layer_projection.rows);
@@ -207,8 +226,9 @@ void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
 
 void ls_pass_prepare(const ls_pass *pass, void *staging) {
     const ls_kernels *kernels = pass->device->kernels;
-    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
+    for (int kind = 0; kind < LS_LAYER_KINDS; kind++)
         kernels->zero(pass->device, pass->attended[kind], pass->attended_bytes[kind]);
+    kernels->zero(pass->device, pass->zero_block, zero_block_bytes(pass->model));
     kernels->zero(pass->device, pass->clocks, (LS_PHASES + 1) * sizeof *pass->clocks);
     kernels->zero(pass->device, pass->queries, pass->queries_bytes);
     staging = ls_prepare_gathered_cache(pass, staging);

@@ -1,5 +1,5 @@
 /* The forward pass, from a batch's tokens to this rank's shard of the logits. forward.c is the
- * model, and the place to start reading. attention.c and mla.c compute attention,
+ * model, and the place to start reading. attention.c, mla.c and delta_net.c compute attention,
  * residual.h adds sublayers' outputs across ranks, and pass.c lays out the activations' memory. */
 #ifndef LOCKSTEP_ENGINE_MODEL_PASS_H
 #define LOCKSTEP_ENGINE_MODEL_PASS_H
@@ -29,13 +29,14 @@ typedef struct {
 
 /* The memory with which a deterministic model gathers arrays that the ranks share by columns. */
 typedef struct {
-    ls_bf16 *gated;       /* [row][top_k][own columns]: the routed experts' activations */
-    ls_bf16 *input;       /* [row][columns]: the whole input of a projection */
-    float *own_outputs;   /* [row][own columns of the hidden size] */
-    char *messages;       /* what an all-gather receives */
-    size_t message_bytes; /* the most from one rank */
-    int *first_heads;     /* host; [rank]: its first query head */
-    int *bounds;          /* host; [ranks + 1] */
+    ls_bf16 *gated;         /* [row][top_k][own columns]: the routed experts' activations */
+    ls_bf16 *input;         /* [row][columns]: the whole input of a projection */
+    float *own_outputs;     /* [row][own columns of the hidden size] */
+    char *messages;         /* what an all-gather receives */
+    size_t message_bytes;   /* the most from one rank */
+    int *first_heads;       /* host; [rank]: its first query head */
+    int *first_value_heads; /* likewise, its first value head in a Gated DeltaNet layer */
+    int *bounds;            /* host; [ranks + 1] */
 } ls_gather_scratch;
 
 /* The memory of sequence parallelism. */
@@ -65,13 +66,15 @@ typedef struct ls_pass {
     ls_bf16 *prenorm_values; /* the arrays of the residual's ls_prenorm */
     float *prenorm_squares;
     float *qkv; /* [row][qkv rows] */
+    float *ba;  /* [row][ba rows], for Gated DeltaNet layers whose `qkv` does not include them */
+    float *zero_block; /* zeros, as large as a block of the cache, if there are recurrent states */
     /* The queries start as zeros, because --shard-of never receives those of other ranks. */
     ls_bf16 *queries; /* [the CP group's query heads][row][query width] */
     size_t queries_bytes;
     /* [row][attended columns]: attention's output. It must start as zeros, because its padding is
      * never written. */
-    ls_bf16 *attended[LS_ATTENTION_KINDS];
-    size_t attended_bytes[LS_ATTENTION_KINDS];
+    ls_bf16 *attended[LS_LAYER_KINDS];
+    size_t attended_bytes[LS_LAYER_KINDS];
     ls_bf16 *mlp_activations; /* [row][intermediate]: the MLP's activations */
     float *router_logits;     /* [row][experts] */
     ls_routed_expert *routed; /* [row][top_k] */

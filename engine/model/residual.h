@@ -98,8 +98,8 @@ ls_experts ls_experts_of_residual(ls_micro_batch *x, const ls_layer *layer);
 typedef struct {
     const ls_experts *experts;
     const ls_projection *projection;
-    const ls_bf16 *input; /* [row][this rank's heads, or its slice of the MLP] */
-    int head_width;       /* of the input, if it is attention's output; otherwise 0 */
+    const ls_bf16 *input;      /* [row][this rank's heads, or its slice of the MLP] */
+    const ls_layer *attention; /* the layer, if the input is its attention's output; or NULL */
     ls_norm norm;
     float sum_scale; /* 1 unless there is a norm */
     ls_reader next;  /* the first to read the new residual */

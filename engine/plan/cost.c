@@ -7,6 +7,8 @@
 #include <limits.h>
 #include <math.h>
 
+#include "engine/model/delta_net.h"
+
 double ls_count_rows(ls_load load) {
     return (double)load.sequences * (load.prefill ? load.tokens : 1);
 }
@@ -46,6 +48,8 @@ static double head_flops(const ls_config *config, ls_load load) {
     double flops = 0;
     for (int layer = 0; layer < config->layers; layer++) {
         int layer_class = config->layer[layer].kind;
+        if (layer_class == LS_LINEAR_ATTENTION)
+            continue;
         double keys =
             layer_class == LS_SLIDING_WINDOW ? LS_MIN(load.tokens, config->window) : load.tokens;
         /* In a prefill, causal masking leaves the first queries fewer keys. */
@@ -69,6 +73,26 @@ static double rank_attended_bytes(const ls_plan_inputs *inputs, const ls_plan *p
                                   ls_load load) {
     return attended_bytes(inputs->config, inputs->settings.kv_type, load) *
            plan->ranks[rank].kv_heads / inputs->config->kv_heads / plan->limits.cp_size;
+}
+
+/* The work of the rank's Gated DeltaNet heads. Each step of a sequence reads and writes their
+ * matrices once. A token decays each element, and uses it in three multiply-adds. */
+static ls_work state_work(const ls_plan_inputs *inputs, const ls_plan *plan, int rank,
+                          ls_load load) {
+    const ls_delta_net_config *net = &inputs->config->delta_net;
+    int heads = ls_delta_net_heads_of(inputs->config, inputs->ranks, rank).value.count;
+    double elements = (double)net->layers * heads * net->key_width * net->value_width;
+    double chunks = load.prefill ? ceil((double)load.tokens / plan->limits.rows) : 1;
+    return (ls_work){.bytes = 2 * elements * sizeof(float) * chunks * load.sequences,
+                     .flops = 7 * elements * ls_count_rows(load)};
+}
+
+/* Returns the width of the input of a layer's attention output projection. */
+static int attention_output_width(const ls_config *config, const ls_layer_config *layer) {
+    if (layer->kind == LS_LINEAR_ATTENTION)
+        return config->delta_net.value_heads * config->delta_net.value_width;
+    return config->query_heads *
+           (config->mla.latent ? config->mla.value_width : config->head_widths[layer->kind]);
 }
 
 /* A step sums over the ranks once for the embedding and twice for each layer, and has one gather
@@ -103,9 +127,7 @@ static ls_collective_traffic gather_traffic(const ls_plan_inputs *inputs, const 
     double count = 2, row_bytes = 2 * residual_bytes; /* the embedding's sum, and sampling */
     for (const ls_layer_config *layer = config->layer; layer < config->layer + config->layers;
          layer++) {
-        int value_width =
-            config->mla.latent ? config->mla.value_width : config->head_widths[layer->kind];
-        double input_width = (double)config->query_heads * value_width + layer->intermediate +
+        double input_width = (double)attention_output_width(config, layer) + layer->intermediate +
                              layer->has_experts * config->experts.top_k * config->experts.width;
         count += 3 + (layer->intermediate > 0) + layer->has_experts;
         row_bytes += input_width * sizeof(ls_bf16) + 2 * residual_bytes;
@@ -116,12 +138,13 @@ static ls_collective_traffic gather_traffic(const ls_plan_inputs *inputs, const 
                                    .message_bytes = ls_count_rows(load) * residual_bytes};
 }
 
-/* With a striped cache, the `cp_size` ranks exchange queries and attention outputs in each layer. A
- * prefill instead gathers the cache for each chunk, if that is fewer bytes. */
+/* With a striped cache, the `cp_size` ranks exchange queries and attention outputs in each layer
+ * with a KV cache. A prefill instead gathers the cache for each chunk, if that is fewer bytes. */
 static ls_collective_traffic exchange_traffic(const ls_plan_inputs *inputs, const ls_plan *plan,
                                               int rank, ls_load load) {
     const ls_config *config = inputs->config;
-    int exchanges = 2 * config->layers, other_ranks = plan->limits.cp_size - 1;
+    int exchanges = 2 * (config->layers - config->delta_net.layers),
+        other_ranks = plan->limits.cp_size - 1;
     int query_width = config->mla.latent ? config->mla.latent + config->mla.rotary_width
                                          : config->head_widths[LS_FULL_ATTENTION];
     double query_bytes =
@@ -155,10 +178,12 @@ ls_cost ls_step_cost(const ls_plan_inputs *inputs, const ls_plan *plan, int rank
     const ls_config *config = inputs->config;
     const ls_rank_summary *summary = &plan->ranks[rank];
     ls_traffic traffic = ls_step_traffic(inputs, plan, rank, load);
+    ls_work states = state_work(inputs, plan, rank, load);
     return (ls_cost){
         .matrices = matrix_work(config, summary, ls_count_rows(load), load.sequences),
-        .attention = {.bytes = rank_attended_bytes(inputs, plan, rank, load),
-                      .flops = head_flops(config, load) * summary->query_heads * load.sequences},
+        .attention = {.bytes = rank_attended_bytes(inputs, plan, rank, load) + states.bytes,
+                      .flops = head_flops(config, load) * summary->query_heads * load.sequences +
+                               states.flops},
         .collectives = (int)fmin(traffic.sums.count + traffic.exchanges.count, INT_MAX),
         .sent_bytes = traffic.sums.sent_bytes + traffic.exchanges.sent_bytes};
 }

@@ -128,8 +128,10 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
         rows = settings->max_step_tokens;
     slots = LS_MIN(slots, rows);
     /* The model is built only to learn its context-parallel size and its page tables. */
+    ls_settings with_drafts = *settings;
+    with_drafts.draft_tokens = most_drafts(settings);
     ls_model model;
-    ls_model_init(&model, inputs->config, /* checkpoint */ NULL, settings, inputs->ranks,
+    ls_model_init(&model, inputs->config, /* checkpoint */ NULL, &with_drafts, inputs->ranks,
                   /* rank */ 0);
     ls_model_free(&model);
     ls_step_limits limits = {
@@ -483,42 +485,45 @@ size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first_
                          int tokens) {
     size_t bytes = 0;
     for (int layer = 0; layer < config->layers; layer++)
-        bytes += layer_kv_bytes(config, type, LS_OWN_ATTENTION, layer, tokens - first_position);
+        if (config->layer[layer].kind != LS_LINEAR_ATTENTION)
+            bytes += layer_kv_bytes(config, type, LS_OWN_ATTENTION, layer, tokens - first_position);
     return bytes;
 }
 
 ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) {
     const ls_config *config = inputs->config;
     ls_format_traits weights = ls_traits_of(plan->weight_format);
-    return (ls_summary){.family = config->family,
-                        .layers = config->layers,
-                        .query_heads = config->query_heads,
-                        .kv_heads = config->kv_heads,
-                        .head_width = config->head_widths[config->layer[0].kind],
-                        .latent_width =
-                            config->mla.latent ? config->mla.latent + config->mla.rotary_width : 0,
-                        .window = config->window,
-                        .experts = config->experts.count,
-                        .picks = config->experts.top_k, /* experts for each token */
-                        .weight_format = weights.name,
-                        .fp8_weights = weights.element_bits == 8,
-                        .vocabulary = config->vocabulary,
-                        .parameters = plan->parameters,
-                        .sampler = config->sampler,
-                        .samples = config->samples, /* the checkpoint's do_sample */
-                        .max_new_tokens = config->max_new_tokens,
-                        .on_gpu = inputs->on_gpu,
-                        .drafter = ls_drafter_name(&inputs->settings, inputs->drafter),
-                        .most_draft_tokens = plan->limits.drafts,
-                        .max_context = plan->context_tokens,
-                        .max_batch = plan->limits.slots,
-                        .max_step_tokens = plan->limits.rows,
-                        .kv_layout = inputs->settings.kv_layout,
-                        .cache_tokens = ls_plan_token_capacity(plan, plan->pages),
-                        .offload_tokens = ls_plan_token_capacity(plan, plan->host_pages),
-                        .team_ranks = plan->limits.cp_size, /* in a context-parallel group */
-                        .page_tokens = LS_PAGE_TOKENS,
-                        .ranks = inputs->ranks,
-                        .replicas = 1,
-                        .rank = plan->ranks /* a summary for each */};
+    int first_kind = config->layer[0].kind;
+    return (ls_summary){
+        .family = config->family,
+        .layers = config->layers,
+        .query_heads = config->query_heads,
+        .kv_heads = config->kv_heads,
+        .head_width =
+            config->head_widths[first_kind == LS_LINEAR_ATTENTION ? LS_FULL_ATTENTION : first_kind],
+        .latent_width = config->mla.latent ? config->mla.latent + config->mla.rotary_width : 0,
+        .window = config->window,
+        .experts = config->experts.count,
+        .picks = config->experts.top_k, /* experts for each token */
+        .weight_format = weights.name,
+        .fp8_weights = weights.element_bits == 8,
+        .vocabulary = config->vocabulary,
+        .parameters = plan->parameters,
+        .sampler = config->sampler,
+        .samples = config->samples, /* the checkpoint's do_sample */
+        .max_new_tokens = config->max_new_tokens,
+        .on_gpu = inputs->on_gpu,
+        .drafter = ls_drafter_name(&inputs->settings, inputs->drafter),
+        .most_draft_tokens = plan->limits.drafts,
+        .max_context = plan->context_tokens,
+        .max_batch = plan->limits.slots,
+        .max_step_tokens = plan->limits.rows,
+        .kv_layout = inputs->settings.kv_layout,
+        .cache_tokens = ls_plan_token_capacity(plan, plan->pages),
+        .offload_tokens = ls_plan_token_capacity(plan, plan->host_pages),
+        .team_ranks = plan->limits.cp_size, /* in a context-parallel group */
+        .page_tokens = LS_PAGE_TOKENS,
+        .ranks = inputs->ranks,
+        .replicas = 1,
+        .rank = plan->ranks /* a summary for each */};
 }

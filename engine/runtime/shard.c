@@ -9,6 +9,7 @@ void ls_shard_init(ls_shard *shard, const ls_plan_inputs *inputs, const ls_step_
     ls_settings settings = inputs->settings;
     settings.determinism = ls_resolve_determinism(inputs->config, &settings, inputs->on_gpu,
                                                   inputs->ranks, inputs->threads);
+    settings.draft_tokens = limits->drafts;
     ls_model_init(&shard->model, inputs->config, inputs->checkpoint, &settings, inputs->ranks,
                   rank);
     /* With --shard-of, which times one rank's share of a larger job, this rank runs alone, and so

@@ -58,6 +58,7 @@ void ISA(fill)(ls_kernels *kernels) {
     kernels->per_head = ISA(per_head);
     kernels->add_sublayer = ISA(add_sublayer);
     kernels->copy_rows = ISA(copy_rows);
+    kernels->sigmoid_gate = ISA(sigmoid_gate);
     kernels->experts = ISA(experts);
     kernels->read_keys = ISA(read_keys);
     kernels->square_heads = ISA(square_heads);

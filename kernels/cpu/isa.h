@@ -20,6 +20,7 @@ void ISA(linear)(ls_device *, const ls_linear *);
 void ISA(per_head)(ls_device *, const ls_per_head *);
 void ISA(add_sublayer)(ls_device *, const ls_add_sublayer *);
 void ISA(copy_rows)(ls_device *, const ls_copy_rows *);
+void ISA(sigmoid_gate)(ls_device *, const ls_sigmoid_gate *);
 void ISA(experts)(ls_device *, const ls_experts *);
 void ISA(read_keys)(ls_device *, const ls_batch *, const ls_read_keys *);
 void ISA(square_heads)(ls_device *, const ls_batch *, const ls_query_key_scaling *);

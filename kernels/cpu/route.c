@@ -77,6 +77,13 @@ static void keep_best_groups(const ls_route *op, float *selection_scores) {
             selection_scores[group * group_size + i] = EXCLUDED;
 }
 
+static void gate_shared_expert(const ls_route *op, int token) {
+    float gate = 1 / (1 + expf(-op->logits[(size_t)token * op->stride + op->experts]));
+    ls_bf16 *activations = op->shared_activations + (size_t)token * op->shared_columns;
+    for (int i = 0; i < op->shared_columns; i++)
+        activations[i] = ls_to_bf16(ls_from_bf16(activations[i]) * gate);
+}
+
 /* Writes one token's top-k experts and their weights to the output. With `normalised`, the weights
  * are divided by their sum, to which 1e-20 is added in case it is zero. */
 static void route_token(const void *context, int token) {
@@ -101,6 +108,8 @@ static void route_token(const void *context, int token) {
         if (op->expert_scales)
             top_k[i].weight *= op->expert_scales[top_k[i].expert];
     }
+    if (op->shared_columns > 0)
+        gate_shared_expert(op, token);
 }
 
 void ls_cpu_route(ls_device *device, const ls_route *op) {

@@ -1,7 +1,8 @@
 /* The small operations that handle one row (a token of the batch) at a time: the embedding lookup,
- * RoPE's cosines and sines for the step (`rope_table`), the residual update (`add_sublayer`), and
- * `copy_rows`. A row's slot is the index of its sequence, or LS_PADDING if it only fills the batch.
- * ISA(name) is the copy of a function for the instruction set being compiled. */
+ * RoPE's cosines and sines for the step (`rope_table`), the residual update (`add_sublayer`),
+ * `copy_rows` and `sigmoid_gate`. A row's slot is the index of its sequence, or LS_PADDING if it
+ * only fills the batch. ISA(name) is the copy of a function for the instruction set being compiled.
+ */
 #include "kernels/cpu/matrix.h"
 
 /* Writes row `i`'s scaled token embedding, or zeros if another rank's shard has the token. With
@@ -86,4 +87,16 @@ static void copy_row(const void *context, int i) {
 void ISA(copy_rows)(ls_device *device, const ls_copy_rows *op) {
     ls_cpu_parallel_for(device, is_worth_threading(op->count, op->columns), op->count, copy_row,
                         op);
+}
+
+static void gate_row(const void *context, int row) {
+    const ls_sigmoid_gate *op = context;
+    ls_bf16 *values = op->values + (size_t)row * op->value_stride;
+    const float *gates = op->gates + (size_t)row * op->gate_stride;
+    for (int i = 0; i < op->columns; i += LANES)
+        store_bf16(values + i, times_sigmoid(load_bf16(values + i), load(gates + i)));
+}
+
+void ISA(sigmoid_gate)(ls_device *device, const ls_sigmoid_gate *op) {
+    ls_cpu_parallel_for(device, is_worth_threading(op->rows, op->columns), op->rows, gate_row, op);
 }

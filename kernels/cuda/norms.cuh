@@ -39,6 +39,13 @@ LS_DEVICE int row_column_stride() {
     return 4 * gridDim.y * NORM_THREADS;
 }
 
+/* Multiplies four values, in place, by the sigmoids of `gates`. */
+LS_DEVICE void apply_sigmoid_gates(ls_bf16 *values, float4 gates) {
+    uint2 packed = *(const uint2 *)values;
+    auto gated = [](float value, float gate) { return value * sigmoid(gate); };
+    *(uint2 *)values = pack_bf16x4(map_quads(unpack_bf16(packed.x, packed.y), gates, gated));
+}
+
 /* The mean that a norm subtracts from a row (0 for RMSNorm), and the factor that it then
  * multiplies by. */
 struct row_statistics {

@@ -8,10 +8,12 @@
  * selection score adds the router's bias, and decides only which experts are selected. With groups
  * of experts, as in DeepSeek, only the best `kept_groups` groups are eligible.
  *
+ * The block also applies the gate of its token's shared expert, which thus needs no launch.
+ *
  * Limited by: the latency of a few barriers, and of one pass over the scores in shared memory. */
 #include <float.h>
 
-#include "kernels/cuda/kernel.cuh"
+#include "kernels/cuda/norms.cuh"
 
 struct route_memory {
     char reduction[REDUCTION_BYTES];
@@ -55,6 +57,14 @@ LS_DEVICE float score_of(const ls_route &op, float logit) {
     return weight / sum_block(weight);
 }
 
+LS_DEVICE void gate_shared_expert(const ls_route &op, size_t token) {
+    for (int column = 4 * threadIdx.x; column < op.shared_columns; column += 4 * blockDim.x) {
+        float gate = op.logits[token * op.stride + op.experts];
+        apply_sigmoid_gates(op.shared_activations + token * op.shared_columns + column,
+                            {gate, gate, gate, gate});
+    }
+}
+
 static __global__ void __launch_bounds__(LS_MAX_EXPERTS) route(ls_route op) {
     launch_dependents_and_wait();
     route_memory *shared = (route_memory *)shared_memory();
@@ -82,6 +92,7 @@ static __global__ void __launch_bounds__(LS_MAX_EXPERTS) route(ls_route op) {
     float total = op.normalised ? sum_block(routed ? score : 0) + 1e-20F : 1;
     if (routed)
         op.output[token * op.top_k + rank] = {expert, score / total * op.scale * own_scale};
+    gate_shared_expert(op, token);
 }
 
 void ls_cuda_route(ls_device *device, const ls_route *op) {

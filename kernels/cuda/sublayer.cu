@@ -1,6 +1,6 @@
 /* What follows a sublayer's all-reduce: adding its output to the residual, in models that norm or
  * scale that output first, and writing the residual's prenorm. Also the copies of the residual that
- * a draft head needs.
+ * a draft head needs, and attention's output gate.
  *
  * Layout: a block for each row. With few rows, several blocks share one except in a copy, and a
  * thread has a quad.
@@ -71,4 +71,17 @@ static __global__ void copy_rows(ls_copy_rows op) {
 void ls_cuda_copy_rows(ls_device *device, const ls_copy_rows *op) {
     if (op->count > 0)
         launch(ls_cuda_of(device), {op->count, NORM_THREADS, REDUCTION_BYTES}, copy_rows, *op);
+}
+
+static __global__ void sigmoid_gate(ls_sigmoid_gate op) {
+    launch_dependents_and_wait();
+    ls_bf16 *values = op.values + (size_t)blockIdx.x * op.value_stride;
+    const float *gates = op.gates + (size_t)blockIdx.x * op.gate_stride;
+    for (int column = first_row_column(); column < op.columns; column += row_column_stride())
+        apply_sigmoid_gates(values + column, *(const float4 *)(gates + column));
+}
+
+void ls_cuda_sigmoid_gate(ls_device *device, const ls_sigmoid_gate *op) {
+    if (op->rows > 0)
+        launch(ls_cuda_of(device), row_blocks(op->rows, op->columns), sigmoid_gate, *op);
 }

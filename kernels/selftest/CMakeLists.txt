@@ -12,7 +12,7 @@ ls_library(ls_selftest
           read_keys.c attention_case.c attention.c attention_mla.c attention_prefill.c segments.c
           attention_drafts.c attention_sinks.c attention_deterministic.c
           gated_delta.c gated_delta_steps.c gated_delta_reference.c
-          merge.c shards.c sampling.c step.c prenorm.c quantised_activations.c
+          sigmoid_gates.c merge.c shards.c sampling.c step.c prenorm.c quantised_activations.c
   LINK ls_base ls_random OPTIONS -O1)
 set_source_files_properties(matrix.c quantise.c attention_reference.c gated_delta_reference.c
   PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")

@@ -33,6 +33,8 @@ const ls_check ls_checks[] = {
     NAMED(copy_rows_norms_and_places_rows),
     NAMED(scale_heads_norms_across_ranks),
     NAMED(route_selects_top_k_for_each_family),
+    NAMED(route_gates_a_shared_expert),
+    NAMED(sigmoid_gate_scales_each_element),
     NAMED(experts_at_every_load),
     NAMED(experts_with_quantised_weights),
     NAMED(experts_with_biases_and_other_gates),

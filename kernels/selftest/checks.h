@@ -51,6 +51,10 @@ void scale_heads_norms_across_ranks(void);
 /* route.c */
 void route_selects_top_k_for_each_family(void);
 
+/* sigmoid_gates.c */
+void route_gates_a_shared_expert(void);
+void sigmoid_gate_scales_each_element(void);
+
 /* experts.c */
 void experts_at_every_load(void);
 void experts_with_quantised_weights(void);

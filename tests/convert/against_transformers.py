@@ -30,7 +30,7 @@ def judge(folder, prompts, steps, draw_prompt):
 def judge_tiny(name, scratch):
     model, rng = ALL_MODELS[name], random.Random(name)
     config, heads = model.text_config, tensors.kv_heads(model.text_config)
-    if heads == 1 or "quantization_config" in model.config:
+    if heads == 1 or "quantization_config" in model.config or "linear_num_key_heads" in config:
         return
 
     def draw_prompt(length):

@@ -2,6 +2,7 @@
 ls_python_test(parity_criterion parity.test_reference)
 ls_python_test(parity_cpu parity.test_parity.Cpu)
 ls_python_test(parity_emulated parity.test_parity.Emulated)
+ls_python_test(parity_hybrid_cpu parity.test_hybrid.Cpu)
 ls_python_test(parity_sequence_parallel parity.test_sublayers.Emulated)
 ls_python_test(parity_deterministic parity.test_sublayers.Deterministic)
 ls_python_test(parity_hopper_mla parity.test_hopper_mla.Emulated)

@@ -1,18 +1,20 @@
 """Writes the references of test_drafters.py, with transformers 5 and the speculators library.
 
-    python -m tests.parity.make_draft_references
+    python -m tests.parity.make_draft_references [DRAFTER...]
 
 The built program supplies only the tokens, which depend on its sampler's noise and on no logit.
 """
 
+import copy
 import importlib.metadata
 import json
+import sys
 import tempfile
 
 import torch
 from safetensors.torch import load_file
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
-from transformers.modeling_layers import MtpModel
+from transformers.modeling_layers import MtpLayer, MtpModel
 
 from tests.parity import networks, reference
 from tests.parity.models import drafters
@@ -64,7 +66,53 @@ def eagle3_logits(head, target, tokens, depth):
     return steps[-1][0, -depth]
 
 
-def load_mtp(_, target):
+class HybridMtp(torch.nn.Module):
+    """transformers does not load the hybrids' MTP layers, so this builds one from its parts."""
+
+    NAMES = {
+        "mtp.pre_fc_norm_embedding.": "enorm.",
+        "mtp.pre_fc_norm_hidden.": "hnorm.",
+        "mtp.fc.": "eh_proj.",
+        "mtp.layers.0.": "mtp_block.",
+        "mtp.norm.": "post_norm.",
+    }
+
+    def __init__(self, folder, target):
+        super().__init__()
+        self.body, config = target.model, copy.deepcopy(target.config)
+        config.layer_types = ["full_attention"]
+        self.layer = MtpLayer(config, type(self.body.layers[0]), type(self.body.norm), 0)
+        weights = {
+            name.replace(stored, own): value
+            for file in folder.glob("model*.safetensors")
+            for name, value in load_file(file).items()
+            for stored, own in self.NAMES.items()
+            if name.startswith(stored)
+        }
+        if count := getattr(config, "num_experts", 0):
+            experts = "mtp_block.mlp.experts"
+            gate, up, down = (
+                torch.stack([weights.pop(f"{experts}.{i}.{part}.weight") for i in range(count)])
+                for part in ("gate_proj", "up_proj", "down_proj")
+            )
+            weights[f"{experts}.gate_up_proj"] = torch.cat([gate, up], dim=1)
+            weights[f"{experts}.down_proj"] = down
+        self.layer.load_state_dict(weights)
+        self.layer.to(target.dtype).eval()
+
+    def forward_layer(self, _, states, positions, cache, input_ids):
+        """As MtpModel's. Text has the same position on all three axes of multimodal RoPE."""
+        is_multimodal = hasattr(self.body.rotary_emb, "mrope_section")
+        axes = positions.expand(3, -1, -1) if is_multimodal else positions
+        rotations = self.body.rotary_emb(states, axes)
+        mask = torch.full([positions.shape[1]] * 2, -torch.inf, dtype=states.dtype).triu(1)
+        embedded = self.body.embed_tokens(input_ids)
+        return self.layer(embedded, states, rotations, mask[None, None], positions, cache)
+
+
+def load_mtp(folder, target):
+    if "linear_attention" in (getattr(target.config, "layer_types", None) or ()):
+        return HybridMtp(folder, target)
     target._keys_to_ignore_on_load_unexpected = [rf"layers\.{target.config.num_hidden_layers}\."]
     return MtpModel.from_pretrained(target).to(target.dtype).eval()
 
@@ -116,7 +164,7 @@ def make(name, scratch):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for drafter in TARGETS:
+    for drafter in sys.argv[1:] or TARGETS:
         with tempfile.TemporaryDirectory() as folder:
             text = json.dumps(make(drafter, folder), separators=(",", ":"))
         reference.file_of(drafter).write_text(text.replace('{"position"', '\n{"position"') + "\n")

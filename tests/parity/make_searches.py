@@ -61,6 +61,7 @@ SCENARIOS = {
     "llama3": TINY_SCENARIOS,
     "deepseek-dense": SHORT_SCENARIOS,
     "gemma2": SHORT_SCENARIOS,
+    "qwen3.5": SHORT_SCENARIOS,
     REAL_MODEL: REAL_SCENARIOS,
 }
 

@@ -29,7 +29,7 @@ def load(model, dtype=torch.float32, whole=True):
     config = json.loads((model / "config.json").read_text()) if isinstance(model, Path) else {}
     # Of the attention implementations on a CPU, only this one caps scores.
     options = {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}
-    if "num_experts_per_tok" in config or "num_local_experts" in config:
+    if "num_experts_per_tok" in config.get("text_config", config) or "num_local_experts" in config:
         options["experts_implementation"] = "eager"  # the grouped one refuses awkward sizes
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:

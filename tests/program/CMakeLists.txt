@@ -1,4 +1,4 @@
-foreach(area IN ITEMS fields help published refusals loading requests bench plan estimates report eval weights
+foreach(area IN ITEMS fields help published refusals loading requests bench plan estimates report eval weights hybrid
                      vllm chat batch_lines)
   ls_python_test(${area} program.test_${area})
 endforeach()

@@ -38,6 +38,9 @@ PAIRS = {
     "llama-3-layers eagle3-specforge --draft-tokens 1": 0,
     "deepseek-v3 mtp --draft-tokens 2": 2,
     "deepseek-v3 mtp --draft-tokens 1 --weights int4 --kv-dtype fp8": 0,
+    "qwen3-next mtp --draft-tokens 3": 0,
+    "qwen3.5 mtp --draft-tokens 2 --weights int4 --kv-dtype int8": 0,
+    "qwen3.5 llama2 --draft-tokens 4": 0,
 }
 
 

@@ -1,6 +1,16 @@
 """The tiny models by name. A family's file has its rows and the layout of its checkpoints."""
 
-from tests.parity.models import experts, fp8, fused, gemma, gpt_oss, latent, llama, quantised
+from tests.parity.models import (
+    experts,
+    fp8,
+    fused,
+    gemma,
+    gpt_oss,
+    hybrid,
+    latent,
+    llama,
+    quantised,
+)
 
 FAMILY_MODELS = (
     latent.MODELS | experts.MODELS | fp8.MODELS | fused.MODELS | gemma.MODELS | gpt_oss.MODELS
@@ -12,4 +22,6 @@ ALL_MODELS = (
     | fp8.WIDE_MODELS
     | quantised.MODELS
     | latent.MANY_HEADED_MODELS
+    | hybrid.MODELS
+    | hybrid.QUANTISED_MODELS
 )
