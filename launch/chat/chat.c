@@ -62,13 +62,6 @@ static void on_event(void *context, const ls_event *event) {
     ls_reply_parser_push(reply->parser, event->text, event->text_bytes, event->last);
 }
 
-/* Prints an error, whose message may come from the model's chat template. */
-static void print_problem(const ls_error *problem) {
-    fputs("lockstep: ", stderr);
-    print_untrusted(stderr, ls_span_of(problem->message));
-    fputc('\n', stderr);
-}
-
 /* Returns the words that end the line of timings, if the reply did not come to its own end. */
 static const char *describe_end(const chat_state *self, const ls_request *request, ls_state state) {
     if (state == LS_RUNNING)
@@ -95,6 +88,8 @@ static bool generate_reply(const chat_state *self, ls_engine *engine, const pars
         ls_reply_parser_push(reply->parser, "", 0, /*last=*/true);
     }
     ls_reply_parser_destroy(reply->parser);
+    if (reply->is_reasoning)
+        fputc('\n', stderr);
     putchar('\n');
     if (!flush_output(stdout, problem) || !check_not_broken(&reply->timing, problem))
         return false;
@@ -137,7 +132,7 @@ static bool converse(void *context, ls_engine *engine, ls_error *error) {
         } else if (!answer_message(self, engine, ls_contents(&message), error)) {
             ok = !ferror(stdout);
             if (ok)
-                print_problem(error);
+                show_error(error);
             failed += !is_interactive(input);
         }
     }

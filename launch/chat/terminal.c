@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "launch/cli/display.h"
-#include "text/unicode.h"
 
 enum { HISTORY_LINES = 1000 };
 
@@ -34,8 +33,9 @@ static void on_interrupt(int unused) {
 
 /* After Ctrl-Z, the shell has reset the terminal. Interrupting the editor's read makes it start a
  * new line, for which it sets the terminal up again. */
-static void on_resume(int unused) {
-    (void)unused;
+static void on_resume(int number) {
+    if (gettid() != getpid()) /* the main thread is the one that reads */
+        tgkill(getpid(), getpid(), number);
 }
 
 static void restore_mode_and_exit(int number) {
@@ -191,25 +191,4 @@ bool read_message(terminal *self, ls_buffer *message) {
             ls_append(message, line);
     }
     return true;
-}
-
-/* Returns the character itself, or a symbol for it if it is a control character. */
-static int32_t visible_character(int32_t character) {
-    enum { CONTROL_PICTURES = 0x2400, REPLACEMENT_CHARACTER = 0xfffd };
-    if (character < ' ' && character != '\n' && character != '\t')
-        return CONTROL_PICTURES + character;
-    return character >= 0x7f && character < 0xa0 ? REPLACEMENT_CHARACTER : character;
-}
-
-void print_untrusted(FILE *file, ls_span text) {
-    ls_buffer valid = {0}, shown = {0};
-    ls_append_valid_utf8(&valid, text);
-    for (size_t offset = 0; offset < valid.bytes;) {
-        int32_t character = ls_next_character(ls_contents(&valid), &offset);
-        if (character != '\r') /* it is mostly half of a line end */
-            ls_append_character(&shown, visible_character(character));
-    }
-    fwrite(ls_contents(&shown).text, 1, shown.bytes, file);
-    free(valid.text);
-    free(shown.text);
 }

@@ -1,8 +1,6 @@
-/* The input and output of `chat`, on a terminal or in a pipeline. */
+/* Reads the messages of `chat`, from a terminal or from a pipe. */
 #ifndef LOCKSTEP_LAUNCH_CHAT_TERMINAL_H
 #define LOCKSTEP_LAUNCH_CHAT_TERMINAL_H
-
-#include <stdio.h>
 
 #include "base/span.h"
 
@@ -21,9 +19,5 @@ bool is_interactive(const terminal *self);
 bool read_message(terminal *self, ls_buffer *message);
 /* Tells whether Ctrl-C has been pressed since the last message was read. */
 bool is_interrupted(void);
-
-/* Prints a text that a model has written. Control characters other than the tab and the newline
- * become visible symbols, so that no escape sequence reaches a terminal. */
-void print_untrusted(FILE *file, ls_span text);
 
 #endif

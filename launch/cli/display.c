@@ -12,6 +12,7 @@
 #include "base/numbers.h"
 #include "base/process.h"
 #include "launch/cli/options.h"
+#include "text/unicode.h"
 
 /* The state of standard error, which the whole process shares. */
 static struct {
@@ -42,9 +43,32 @@ void hide_bar(void) {
     stderr_state.bar_shown = false;
 }
 
+/* Returns the character itself, or a symbol for it if it is a control character. */
+static int32_t visible_character(int32_t character) {
+    enum { CONTROL_PICTURES = 0x2400, REPLACEMENT_CHARACTER = 0xfffd };
+    if (character < ' ' && character != '\n' && character != '\t')
+        return CONTROL_PICTURES + character;
+    return character >= 0x7f && character < 0xa0 ? REPLACEMENT_CHARACTER : character;
+}
+
+void print_untrusted(FILE *file, ls_span text) {
+    ls_buffer valid = {0}, shown = {0};
+    ls_append_valid_utf8(&valid, text);
+    for (size_t offset = 0; offset < valid.bytes;) {
+        int32_t character = ls_next_character(ls_contents(&valid), &offset);
+        if (character != '\r') /* it is mostly half of a line end */
+            ls_append_character(&shown, visible_character(character));
+    }
+    fwrite(ls_contents(&shown).text, 1, shown.bytes, file);
+    free(valid.text);
+    free(shown.text);
+}
+
 static void show_message(const char *message) {
     hide_bar();
-    fprintf(stderr, "lockstep: %s\n", message);
+    char *line = ls_format("lockstep: %s\n", message);
+    print_untrusted(stderr, ls_span_of(line)); /* it may quote a checkpoint's files */
+    free(line);
 }
 
 void show_error(const ls_error *error) {
@@ -191,6 +215,9 @@ void show_summary(const ls_settings *settings, const ls_summary *summary) {
               stderr);
     if (summary->all_reduce)
         fprintf(stderr, "         all-reduce by %s\n", summary->all_reduce);
+    if (summary->rank->drafter_weight_bytes > 0)
+        fprintf(stderr, "Drafter  %s, which is %s of rank 0's weights\n", summary->drafter,
+                ls_size(summary->rank->drafter_weight_bytes).text);
     if (summary->replicas > 1)
         fprintf(stderr,
                 "Replicas %d, of %d rank%s each; the cache and batch sizes are per replica\n",

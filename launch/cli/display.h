@@ -2,12 +2,17 @@
 #ifndef LOCKSTEP_LAUNCH_CLI_DISPLAY_H
 #define LOCKSTEP_LAUNCH_CLI_DISPLAY_H
 
+#include "base/span.h"
 #include "launch/cli/table.h"
 #include "lockstep/lockstep.h"
 
 /* Tells whether standard input or standard error is connected to a terminal. Under mpirun a rank's
  * are pipes, so this also looks at mpirun's own. */
 bool ends_at_terminal(int descriptor);
+
+/* Prints a text that a model or its files may have written. Control characters other than the tab
+ * and the newline become visible symbols, so that no escape sequence reaches a terminal. */
+void print_untrusted(FILE *file, ls_span text);
 
 void show_error(const ls_error *error);
 

@@ -315,8 +315,8 @@ const option_row option_table[] = {
      "give the same tokens and logprobs, to the bit, at any rank count, batch size, chunk size and "
      "cache state, on one kind of device"},
     {"no-deterministic", NULL, TURN_OFF, SIZE_MEMORY, AT(settings.determinism),
-     "never compute deterministically, to gain a little speed; by default, one CPU rank does so "
-     "for most models"},
+     "let results depend on the batch, for a little more speed; this matters only on one CPU rank, "
+     "where --deterministic is the default for most models"},
     {"sequence-parallel-tokens", "N", COUNT, SIZE_MEMORY, AT(settings.sequence_parallel_tokens),
      "use sequence parallelism, which halves the traffic between GPUs, in prefill steps of at "
      "least N tokens; steps of at least 4 times N also overlap that traffic with computing "
@@ -341,12 +341,13 @@ const option_row option_table[] = {
      "the same as --max-batch"},
     {"max-num-batched-tokens", "N", COUNT, FROM_VLLM | SIZE_MEMORY, AT(settings.max_step_tokens),
      "the same as --max-step-tokens"},
-    {"gpu-memory-utilization", "SHARE", PROBABILITY, FROM_VLLM | SAMPLE_TOKENS | IN_EVAL,
+    {"gpu-memory-utilization", "F", PROBABILITY, FROM_VLLM | SAMPLE_TOKENS | IN_EVAL,
      AT(settings.memory_share),
-     "use at most this share of each GPU's memory, as in 0.9, or on CPUs of the host's free memory "
+     "use at most the share F of each GPU's memory, as in 0.9, or on CPUs of the host's free "
+     "memory "
      "(default: all that is free)"},
-    {"kv-cache-dtype", "auto|fp8|fp8_e4m3", TRANSLATED, FROM_VLLM | SIZE_MEMORY, 0,
-     "the same as --kv-dtype; auto is bf16"},
+    {"kv-cache-dtype", "TYPE", TRANSLATED, FROM_VLLM | SIZE_MEMORY, 0,
+     "the same as --kv-dtype; it takes auto, which is bf16, and fp8 or fp8_e4m3"},
     {"dtype", "auto|bfloat16", TRANSLATED, FROM_VLLM | SIZE_MEMORY, 0,
      "changes nothing, since weights that are not quantised are always held as bf16; see "
      "--weights"},

@@ -54,6 +54,10 @@ enum { FROM_VLLM = 1 << COMMANDS };
 extern const option_row option_table[];
 extern const int option_table_rows;
 
+static inline bool takes_value(option_kind kind) {
+    return kind != FLAG && kind != TURN_ON && kind != TURN_OFF && kind != FIELD_FLAG;
+}
+
 static inline bool is_option_of(const option_row *row, command which) {
     return row->kind != HEADING && row->commands >> which & 1;
 }

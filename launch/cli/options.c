@@ -302,13 +302,14 @@ static char *option_name(const char *word) {
 static bool take_value(const char *name, bool has_value, char ***words, const options *parsed,
                        char **value, ls_error *error) {
     char *equals = strchr(**words, '=');
-    *value = equals ? equals + 1 : NULL;
+    *value = equals ? equals + 1 : strchr(**words, '\0'); /* empty for a flag */
     if (!has_value || equals)
         return has_value || !equals || ls_fail(error, "--%s takes no value", name);
-    *value = (*words)[1];
+    char *next = (*words)[1];
     /* In "--host --api-key=KEY", the key must not become the host. */
-    if (!*value || (parsed->command == SERVE && strncmp(*value, "--", 2) == 0))
+    if (!next || (parsed->command == SERVE && strncmp(next, "--", 2) == 0))
         return ls_fail(error, "--%s needs a value", name);
+    *value = next;
     ++*words;
     return true;
 }
@@ -324,11 +325,11 @@ static bool take_option(const char *name, char ***words, options *parsed, ls_err
     const option_row *row = exact ? exact : find_abbreviated_option(parsed->command, name);
     if (!row)
         return fail_unknown_option(parsed->command, **words, error);
-    if (!take_value(row->name, row->value_name != NULL, words, parsed, &value, error))
+    if (!take_value(row->name, takes_value(row->kind), words, parsed, &value, error))
         return false;
     bool ok = exact ? apply_option(row, value, /*may_quote=*/true, parsed, error)
                     : apply_abbreviation(row, value, parsed, error);
-    if (row->kind == SECRETS && value)
+    if (row->kind == SECRETS)
         memset(value, '*', strlen(value));
     return ok;
 }

@@ -25,7 +25,7 @@ typedef struct {
 /* Returns the first rule for an option, or NULL. As in vLLM, "name.key" sets one key of an option
  * whose value is JSON. */
 const vllm_rule *find_vllm_rule(const char *name);
-/* Applies an option that has a rule. `value` is NULL if it takes none. */
+/* Applies an option that has a rule. `value` is empty if it takes none. */
 bool apply_vllm_option(const char *name, const char *value, options *parsed, ls_error *error);
 /* Applies the options that depend on others, once the whole command line has been read. */
 bool finish_vllm_options(options *parsed, ls_error *error);

@@ -36,8 +36,8 @@ struct batch {
     answer_file *output;
     size_t next_index; /* the first of the input's requests that has not been looked at */
     /* The rest leaves out the requests whose answers a resumed job has kept. */
-    batch_entry **entries;   /* in the order of submission */
-    batch_entry *submitting; /* the entry that has prompts left to submit, or NULL */
+    batch_entry **entries; /* in the order of submission */
+    bool has_prompts_left; /* the last entry has prompts that have not been submitted */
     size_t submitted, finished, written, failed;
     size_t generated_tokens;
 };
@@ -83,13 +83,13 @@ static void read_next_line(batch *self) {
             make_fingerprint(&self->output->job, request->line, ok ? &request->call.parsed : NULL);
     entry->prompt_count = ok ? count_prompts(request) : 0;
     entry->prompts = ls_alloc(entry->prompt_count, sizeof *entry->prompts);
-    self->submitting = entry->prompt_count > 0 ? entry : NULL;
+    self->has_prompts_left = entry->prompt_count > 0;
     finish_entry_if_done(entry);
 }
 
 /* Submits prompts one at a time, since a line may have more of them than the queue holds. */
 static void submit_next_prompt(batch *self, ls_engine *engine) {
-    batch_entry *entry = self->submitting;
+    batch_entry *entry = self->entries[self->submitted - 1];
     api_call *call = &entry->request.call;
     int prompt = entry->submitted_prompts;
     entry->prompts[prompt] = (prompt_context){entry, prompt};
@@ -101,8 +101,7 @@ static void submit_next_prompt(batch *self, ls_engine *engine) {
     } else if (entry->submitted_prompts++ == 0) {
         start_line_output(&entry->request);
     }
-    if (entry->submitted_prompts == entry->prompt_count)
-        self->submitting = NULL;
+    self->has_prompts_left = entry->submitted_prompts < entry->prompt_count;
     finish_entry_if_done(entry);
 }
 
@@ -148,9 +147,9 @@ bool answer_batch(const ls_group *group, ls_engine *engine, const line_reader *r
                 file->count, output->path);
     bool ok = true;
     while (ok && self.written < unanswered) {
-        while ((self.submitting || self.submitted < unanswered) &&
+        while ((self.has_prompts_left || self.submitted < unanswered) &&
                ls_engine_requests(engine) < max_requests && !ls_engine_queue_is_full(engine))
-            if (self.submitting)
+            if (self.has_prompts_left)
                 submit_next_prompt(&self, engine);
             else
                 read_next_line(&self);

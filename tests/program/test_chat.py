@@ -117,6 +117,11 @@ class InAPipeline(ServerCase):
         self.assertIn("Thinking\nHm␛.\nAnswer\n", done.stderr)
         self.assertRegex(done.stdout, "(?s)^One moment.*␇\n$")
 
+    def test_a_template_cannot_send_escape_sequences_either(self):
+        template = self.folder / "raising.jinja"
+        template.write_text("{{ raise_exception('\x1b[2J\u009b') }}")
+        self.assertIn("␛[2J\ufffd", self.chat("a\n", "--chat-template", template, status=1).stderr)
+
     def test_a_full_context_drops_the_oldest_turns(self):
         text = "a\n" * 4 + "b" * 200 + "\nc\n"
         done = self.chat(text, "--max-context", 100, *say("aE", END), status=1)

@@ -89,7 +89,7 @@ class LocalRanks(ServerCase):
         self.assertEqual(done.returncode, 1)
         self.assertEqual(["error" in line for line in json_lines(done.stdout)], [False, True])
         self.assertIn("Replicas 2, of 1 rank each", done.stderr)
-        self.assertTrue(done.stderr.endswith("their answers say why\n"), done.stderr)
+        self.assertEqual(done.stderr.count("lockstep: 1 of 2 requests failed"), 1)
 
     def test_the_ranks_end_with_the_process_that_started_them(self):
         with subprocess.Popen(
