@@ -25,7 +25,8 @@ typedef struct {
     int rows, spans; /* written so far */
 } batch_writer;
 
-static batch_writer begin_batch(const ls_draft_inputs *inputs, ls_step_shape shape, void *base) {
+__attribute__((nonnull(3))) static batch_writer begin_batch(const ls_draft_inputs *inputs,
+                                                            ls_step_shape shape, void *base) {
     return (batch_writer){.inputs = inputs, .batch = ls_draft_batch_at(base, &shape)};
 }
 
@@ -67,7 +68,8 @@ static ls_draft_batch end_batch(const batch_writer *out) {
 }
 
 ls_draft_batch ls_write_padding_batch(const ls_step_shape *shape, void *base) {
-    return end_batch(&(batch_writer){.batch = ls_draft_batch_at(base, shape)});
+    batch_writer out = begin_batch(/* inputs */ NULL, *shape, base);
+    return end_batch(&out);
 }
 
 /* Returns where a draft head keeps a slot's hidden state of this position. */
@@ -161,8 +163,7 @@ ls_step_shape ls_drafting_shape(int spans, int rows_per_span) {
                            .samples = spans};
 }
 
-/* A smaller model never runs its last draft. If that was accepted, it joins the next first draft.
- */
+/* A smaller model never runs its last draft. If accepted, it joins the next first draft. */
 static bool takes_skipped_token(const ls_draft_inputs *inputs, int index, int draft) {
     return draft == 1 && skipped_count(inputs, index) == 1;
 }
@@ -188,8 +189,7 @@ static ls_step_shape shape_for_draft(const ls_draft_inputs *inputs, int draft) {
     return shape;
 }
 
-/* A draft is sampled as the target will sample the token that it must equal, with the same noise.
- */
+/* A draft is sampled with the settings and the noise of the token that it must equal. */
 static ls_sampling_params draft_sample(const ls_draft_inputs *inputs, ls_sampling_params sample,
                                        int draft) {
     sample.proposed_draft = (uint8_t)draft;

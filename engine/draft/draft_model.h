@@ -24,8 +24,7 @@ typedef struct {
     ls_checkpoint *checkpoint;
 } ls_draft_model;
 
-/* Adds to ls_hub_locate's error that it is about --draft, and what else that takes. Returns false.
- */
+/* Adds to ls_hub_locate's error what --draft takes. Returns false. */
 static inline bool ls_fail_to_locate_drafter(ls_error *error) {
     return ls_fail(error, "--draft takes off, ngram, mtp or a model: %s", error->message);
 }

@@ -172,8 +172,7 @@ bool ls_drafter_attach(ls_drafter *drafter, ls_error *error) {
     return true;
 }
 
-/* One pass over an uploaded batch. It proposes drafts if it has samples, and else fills the cache.
- */
+/* One pass over an uploaded batch. Without samples, it only fills the cache. */
 typedef struct {
     ls_drafter *drafter;
     ls_draft_batch staged;
@@ -207,8 +206,7 @@ static void launch_eagerly(void *context) {
     ls_sampling sampling = self->sampling;
     sampling.sample_count = shape->samples;
     sampling.samples = inputs.samples;
-    /* The vocabulary is sharded over all the target's ranks, even if the drafter's layers are not.
-     */
+    /* The vocabulary is sharded over all ranks, even if the drafter's layers are not. */
     ls_sample(self->target, &sampling, shape->filters, shape->passes);
 }
 

@@ -65,8 +65,8 @@ void ls_drafter_lay_out_cache(ls_drafter *drafter, ls_arena *cache, int pages, l
                               int host_pages);
 
 /* Gives the drafter the device and the collectives of its target, and if it is a head with a
- * smaller vocabulary, reads and uploads its token map. Without a checkpoint, that map is made up.
- */
+ * smaller vocabulary, reads and uploads its token map. With dummy weights, its tokens are the
+ * target's first. */
 bool ls_drafter_attach(ls_drafter *drafter, ls_error *error);
 /* Collective. The drafter's part of ls_runner_warm_up, once the device has its workspace. */
 bool ls_drafter_warm_up(ls_drafter *drafter, ls_error *notice, ls_error *error);

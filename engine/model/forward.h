@@ -1,5 +1,4 @@
-/* The stages of the forward pass, for draft_head.c, which begins the residual stream differently.
- */
+/* The stages of the forward pass, for draft_head.c, which has other inputs. */
 #ifndef LOCKSTEP_ENGINE_MODEL_FORWARD_H
 #define LOCKSTEP_ENGINE_MODEL_FORWARD_H
 

@@ -27,8 +27,7 @@ ls_tensor_slice ls_head_slice(int size, ls_range heads, int width, int padded_wi
 /* Returns the slice for one range of a dimension of `size`, padded to whole tiles. */
 ls_tensor_slice ls_range_slice(int size, ls_range range);
 ls_tensor_slice ls_unsharded_slice(int size);
-/* Returns the slice for `count` concatenated vectors, each `width` wide and padded to whole tiles.
- */
+/* Returns the slice for `count` concatenated vectors, each `width` wide and padded to tiles. */
 ls_tensor_slice ls_joined_slice(int width, int count);
 
 /* Completes a spec, and places its array in the arena. `suffix` ends its tensors' names. */

@@ -195,10 +195,22 @@ static void print_load(const plan_report *report) {
         printf("         %s\n", report->refusal.message);
 }
 
+/* Says what a model drafter adds to the ranks' figures, if there is one. */
+static void print_drafter(const plan_report *report) {
+    size_t bytes = 0;
+    for (int rank = 0; rank < report->summary.ranks; rank++)
+        bytes += report->summary.rank[rank].drafter_weight_bytes;
+    if (bytes > 0)
+        printf(
+            "Drafter  %s (%s): %s of the ranks' weights, and a part of their cache and scratch\n",
+            report->asked->given->settings.draft, report->summary.drafter, ls_size(bytes).text);
+}
+
 void print_plan_table(const plan_report *report) {
     const plan_question *asked = report->asked;
     const arrangement *planned = &report->planned, *recommended = &report->recommended;
     print_shape(stdout, asked->given->settings.model, &report->summary);
+    print_drafter(report);
     printf("Devices  %d x %s (%s), of which %s is left to libraries\n", planned->ranks,
            ls_size(asked->device_bytes).text, device_name(asked),
            ls_size(report->reserve_bytes).text);

@@ -235,9 +235,7 @@ class StartUp(ScratchCase):
             drafter = self.config_only(name, vocab_size=size)
             done = program.run("bench", target, "--draft", drafter, *options, back_end="cpu")
             self.assertEqual(done.returncode, 0, done.stderr)
-            self.assertEqual(
-                program.json_lines(done.stdout)[-1]["accepted_draft_share"], 1
-            )
+            self.assertEqual(program.json_lines(done.stdout)[-1]["accepted_draft_share"], 1)
 
     def test_plan_counts_the_drafter(self):
         target, drafter = self.config_only("llama-3-layers"), self.config_only("llama2")
