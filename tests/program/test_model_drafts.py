@@ -74,6 +74,22 @@ class ModelDraftTrials(drafts.DraftTrials):
             self.assertGreater(self.seen["accepted"], self.context // 4)
             self.assertEqual(self.seen["rejected"], 0)
 
+    def check_head_ignores_the_batch(self):
+        """A random head is right often enough if only three tokens are allowed."""
+        model, head = self.target("llama-8-layers"), self.model("eagle3-narrow")
+        settings = {"max_tokens": self.context // 2, "temperature": 1, "ignore_eos": True}
+        settings["logit_bias"] = {ord(letter): 50 for letter in drafts.LETTERS}
+        requests = [{"id": i, "prompt": [i] * (3 + 4 * i), "seed": i, **settings} for i in range(3)]
+        options = ["--deterministic", "--draft", head, "--draft-tokens", 2]
+        options += ["--max-context", self.context, "--max-step-tokens", 32]
+        counts = []
+        for batch in (1, 4):
+            self.seen.clear()
+            self.generate(model, requests, [*options, "--max-batch", batch])
+            counts.append((self.seen["accepted"], self.seen["rejected"]))
+        self.assertEqual(*counts)
+        self.assertGreater(min(counts[0]), 0)
+
 
 class Cpu(ModelDraftTrials, ScratchCase):
     back_end = "cpu"
@@ -90,6 +106,9 @@ class Cpu(ModelDraftTrials, ScratchCase):
         more = ["llama3 --kv-dtype int8", "deepseek-v3", "gemma4", "qwen3-moe", "hybrid", "mixtral"]
         for index, case in enumerate(more if drafts.THOROUGH else []):
             self.check_perfect_drafter(case, 1 + index % 3)
+
+    def test_a_heads_drafts_do_not_depend_on_the_batch(self):
+        self.check_head_ignores_the_batch()
 
     def test_the_drafters_cache_follows_forks_and_offload(self):
         """The second prompt evicts the first, which the third then finds in host memory."""
@@ -160,11 +179,17 @@ class Emulated(ModelDraftTrials, ScratchCase):
     def test_a_model_always_accepts_its_own_drafts(self):
         self.check_perfect_drafter("llama-3-layers", 1)
 
+    def test_a_heads_drafts_do_not_depend_on_the_batch(self):
+        if not drafts.THOROUGH:
+            self.skipTest("LOCKSTEP_THOROUGH is not set")
+        self.check_head_ignores_the_batch()
+
 
 class Gpu(ModelDraftTrials, ScratchCase):
     back_end = "gpu"
     test_drafters_change_no_bit = Cpu.test_drafters_change_no_bit
     test_a_model_always_accepts_its_own_drafts = Cpu.test_a_model_always_accepts_its_own_drafts
+    test_a_heads_drafts_do_not_depend_on_the_batch = ModelDraftTrials.check_head_ignores_the_batch
 
 
 class StartUp(ScratchCase):
