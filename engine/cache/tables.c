@@ -16,24 +16,38 @@ static int blocks_per_plane(const ls_layer_class classes[LS_ATTENTION_KINDS], in
     return own_bytes ? (int)LS_MAX((other_bytes + own_bytes / 8) / own_bytes, 1) : 1;
 }
 
+static int planes_per_layer(const ls_layer_class *layer_class) {
+    return LS_MAX(layer_class->head_ratio, 1);
+}
+
+/* Returns how many of the class's layers fit into a page that has `planes` planes. */
+static int layers_per_page(const ls_layer_class classes[LS_ATTENTION_KINDS], int layer_class,
+                           int planes) {
+    return planes / planes_per_layer(&classes[layer_class]) *
+           blocks_per_plane(classes, layer_class);
+}
+
 /* Returns the page tables that the class's layers need if a page has `planes` planes. */
 static int count_tables(const ls_layer_class classes[LS_ATTENTION_KINDS], int layer_class,
                         int planes) {
-    return LS_CEIL_DIV(classes[layer_class].layers,
-                       planes * blocks_per_plane(classes, layer_class));
+    int layers = classes[layer_class].layers;
+    return layers ? LS_CEIL_DIV(layers, layers_per_page(classes, layer_class, planes)) : 0;
 }
 
 ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_ATTENTION_KINDS], int window_tokens,
                                int context_tokens) {
     ls_geometry best = {.classes = {classes[LS_FULL_ATTENTION], classes[LS_SLIDING_WINDOW]}};
-    for (int layer_class = 0; layer_class < LS_ATTENTION_KINDS; layer_class++)
-        if (classes[layer_class].layers > 0)
-            best.plane_bytes = LS_MAX(best.plane_bytes, classes[layer_class].block_bytes *
-                                                            blocks_per_plane(classes, layer_class));
+    int fewest_planes = 1, most_planes = 0;
+    for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++) {
+        if (classes[kind].layers == 0)
+            continue;
+        best.plane_bytes =
+            LS_MAX(best.plane_bytes, classes[kind].block_bytes * blocks_per_plane(classes, kind));
+        fewest_planes = LS_MAX(fewest_planes, planes_per_layer(&classes[kind]));
+        most_planes = LS_MAX(most_planes, classes[kind].layers * planes_per_layer(&classes[kind]));
+    }
     int64_t least_sequence_planes = INT64_MAX;
-    for (int planes_per_page =
-             LS_MAX(classes[LS_FULL_ATTENTION].layers, classes[LS_SLIDING_WINDOW].layers);
-         planes_per_page > 0; planes_per_page--) {
+    for (int planes_per_page = most_planes; planes_per_page >= fewest_planes; planes_per_page--) {
         int full_attention_tables = count_tables(classes, LS_FULL_ATTENTION, planes_per_page);
         int window_tables = count_tables(classes, LS_SLIDING_WINDOW, planes_per_page);
         ls_tables tables = {.count = full_attention_tables + window_tables,
@@ -54,12 +68,13 @@ ls_geometry ls_choose_geometry(const ls_layer_class classes[LS_ATTENTION_KINDS],
 
 ls_layer_place ls_place_layer(const ls_geometry *geometry, int layer_class, int index_in_class) {
     int plane_blocks = blocks_per_plane(geometry->classes, layer_class);
-    int plane_in_class = index_in_class / plane_blocks; /* counted through all its tables */
+    int page_layers = layers_per_page(geometry->classes, layer_class, geometry->planes);
+    int index_in_page = index_in_class % page_layers;
     int first_table = layer_class == LS_FULL_ATTENTION ? 0 : geometry->tables.full_attention_tables;
-    return (ls_layer_place){.table = first_table + plane_in_class / geometry->planes,
-                            .plane = plane_in_class % geometry->planes,
-                            .offset_bytes = index_in_class % plane_blocks *
-                                            geometry->classes[layer_class].block_bytes};
+    return (ls_layer_place){
+        .table = first_table + index_in_class / page_layers,
+        .plane = index_in_page / plane_blocks * planes_per_layer(&geometry->classes[layer_class]),
+        .offset_bytes = index_in_class % plane_blocks * geometry->classes[layer_class].block_bytes};
 }
 
 void ls_make_room_for_state(ls_geometry *geometry, int kv_heads, int tiles) {

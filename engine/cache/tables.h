@@ -40,12 +40,15 @@ typedef struct {
 typedef struct {
     int layers; /* not counting those that read another layer's cache */
     size_t block_bytes;
+    /* How many of its KV heads a rank may hold for each of the full-attention class; 0 counts as 1.
+     * A layer then takes that many consecutive planes. */
+    int head_ratio;
 } ls_layer_class;
 
 typedef struct {
     ls_layer_class classes[LS_ATTENTION_KINDS];
     ls_tables tables;
-    int planes; /* in a page, for each KV head */
+    int planes; /* in a page, for each KV head of the full-attention class */
     size_t plane_bytes;
 } ls_geometry;
 

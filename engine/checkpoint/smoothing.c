@@ -42,7 +42,11 @@ static bool estimate_key_variances(const ls_model *model, const ls_layer *layer,
     float *input_gains =
         read_vector_or_zeros(model, layer->attention_norm.gain, layout.columns, &ok, error);
     float *biases = read_vector_or_zeros(model, layer->qkv.bias, layout.rows, &ok, error);
-    float *key_gains = read_vector_or_zeros(model, layer->key_norm.gain, width, &ok, error);
+    /* A norm across heads has gains for each of the rank's heads. */
+    const float *key_norm =
+        layer->all_keys_norm.gain ? layer->all_keys_norm.gain : layer->key_norm.gain;
+    int first_gain = layer->all_keys_norm.gain ? head * width : 0;
+    float *key_gains = read_vector_or_zeros(model, key_norm, layout.rows, &ok, error);
     for (int i = 0; ok && i < width; i++) {
         int pair = first_of_pair(rope, i);
         float frequency = pair < rope->pairs ? rope->frequencies[LS_MAIN_SET][pair] : 0;
@@ -50,11 +54,12 @@ static bool estimate_key_variances(const ls_model *model, const ls_layer *layer,
         float rotated_bias = biases[first_row + i] * fminf(1, frequency * LS_PAGE_TOKENS / 2);
         float variance = rotated_bias * rotated_bias;
         for (int k = 0; k < layout.columns; k++) {
-            float weight =
-                ls_from_bf16(key_weights[(size_t)i * layout.columns + k]) * input_gains[k];
+            float weight = ls_from_bf16(key_weights[(size_t)i * layout.columns + k]) *
+                           (layer->attention_norm.gain ? input_gains[k] : 1);
             variance += weight * weight;
         }
-        variances[pair] += layer->key_norm.gain ? variance * key_gains[i] * key_gains[i] : variance;
+        float gain = key_norm ? key_gains[first_gain + i] : 1;
+        variances[pair] += variance * gain * gain;
     }
     free(key_weights);
     free(input_gains);
@@ -85,13 +90,14 @@ bool ls_smoothing_factors(const ls_model *model, int layer, float *factors, ls_e
     const ls_config *config = model->config;
     const ls_layer *cache_owner = &model->layers[config->layer[layer].kv_layer];
     ls_heads heads = model->heads;
-    int width = config->head_widths[cache_owner->config->kind],
-        queries_per_kv = config->query_heads / config->kv_heads;
+    int kind = cache_owner->config->kind, width = config->head_widths[kind];
+    int queries_per_kv = config->query_heads / ls_kv_heads_of_class(config, kind);
+    heads.kv = ls_own_kv_heads(model, kind);
     for (int kv_head = 0; kv_head < heads.kv.count; kv_head++) {
         float variances[LS_MAX_HEAD_WIDTH] = {0}, divisors[LS_MAX_HEAD_WIDTH] = {0};
         if (!estimate_key_variances(model, cache_owner, kv_head, variances, error))
             return false;
-        choose_divisors(&config->ropes[cache_owner->config->kind], variances, width, divisors);
+        choose_divisors(&config->ropes[kind], variances, width, divisors);
         for (int i = 0; i < width; i++)
             factors[(heads.query.count + kv_head) * cache_owner->head_width + i] = 1 / divisors[i];
         for (int query_head = 0; query_head < heads.query.count; query_head++)

@@ -14,6 +14,8 @@
 ls_name ls_tensor_name(const ls_weight_specs *specs, int layer, const char *module, int expert,
                        const char *suffix) {
     const char *prefix = strcmp(module, LS_HEAD_MODULE) == 0 ? specs->head_prefix : specs->prefix;
+    if (specs->has_embed_out && strcmp(module, LS_HEAD_MODULE) == 0)
+        module = "embed_out";
     char layer_prefix[32] = "";
     if (layer == 0 && specs->only_layer)
         snprintf(layer_prefix, sizeof layer_prefix, "%s.", specs->only_layer);
@@ -43,6 +45,7 @@ ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *ch
     static const struct {
         const char *body, *head;
     } prefixes[] = {{"transformer.", ""},
+                    {"gpt_neox.", ""},
                     {"", ""},
                     {"language_model.model.", "language_model."},
                     {"model.language_model.", ""}};
@@ -50,7 +53,9 @@ ls_weight_specs ls_weight_specs_begin(const ls_config *config, ls_checkpoint *ch
                              .checkpoint = checkpoint,
                              .weights = weights,
                              .prefix = "model.",
-                             .head_prefix = ""};
+                             .head_prefix = "",
+                             .has_embed_out =
+                                 checkpoint && ls_checkpoint_find(checkpoint, "embed_out.weight")};
     if (checkpoint && ls_checkpoint_find(checkpoint, "midlayer.hidden_norm.weight"))
         usual.only_layer = "midlayer";
     if (config->draft_head.kind && config->draft_head.names->prefix) {

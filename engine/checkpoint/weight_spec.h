@@ -91,6 +91,7 @@ typedef struct {
     bool is_deterministic;     /* a row may not depend on which other rows a rank holds */
     const char *prefix;        /* of every tensor's name except the output head's (lm_head) */
     const char *head_prefix;
+    bool has_embed_out;     /* the output head is stored under that name, as in GPT-NeoX */
     const char *only_layer; /* what stands for "layers.0" if that has no number; or NULL */
     ls_weight_spec *items;
     size_t count, capacity;

@@ -72,10 +72,20 @@ static bool is_zero_placeholder(const ls_config *config, const ls_tensor *tensor
  * that shares another's cache. `rest` is the tensor's name after the layer's number. That number is
  * parsed from the name, so it may be out of range. */
 static bool may_be_ignored(const ls_config *config, long layer, const char *rest) {
-    static const char *const ignored_suffixes[] = {
-        ".inv_freq",       ".attn.bias",        ".attn.masked_bias", ".input_scale",
-        ".input_scale_ub", ".k_scale",          ".v_scale",          ".q_scale",
-        ".kv_scale",       ".activation_scale", ".input_zero_point", ".weight_shape"};
+    static const char *const ignored_suffixes[] = {".inv_freq",
+                                                   ".attn.bias",
+                                                   ".attn.masked_bias",
+                                                   ".attention.bias",
+                                                   ".attention.masked_bias",
+                                                   ".input_scale",
+                                                   ".input_scale_ub",
+                                                   ".k_scale",
+                                                   ".v_scale",
+                                                   ".q_scale",
+                                                   ".kv_scale",
+                                                   ".activation_scale",
+                                                   ".input_zero_point",
+                                                   ".weight_shape"};
     if (layer < 0 || layer >= config->layers)
         return layer >= 0 && layer < config->layers + config->mtp_layers;
     for (int i = 0; i < LS_COUNT(ignored_suffixes); i++)
@@ -178,7 +188,8 @@ static bool load_frequencies(loader *self, int kind) {
 static bool load_smoothing(loader *self, int index) {
     const ls_model *model = self->model;
     const ls_layer *layer = &model->layers[index];
-    int count = (model->heads.query.count + model->heads.kv.count) * layer->head_width;
+    int count = (model->heads.query.count + ls_own_kv_heads(model, layer->config->kind).count) *
+                layer->head_width;
     float *factors = ls_alloc(count, sizeof *factors);
     bool ok = self->reader->smoothing_factors(model, index, factors, self->error) &&
               upload(self, layer->smoothing, factors, count * sizeof *factors);

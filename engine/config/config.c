@@ -29,8 +29,7 @@ static void refuse_variants(ls_fields *fields, const ls_family *family) {
     if (class && strcasecmp(class, family->architecture) != 0)
         ls_fields_fail(fields, "the architecture \"%s\" is not supported; %s is", class,
                        family->architecture);
-    static const char *const unsupported_flags[] = {"enable_moe_block", "attention_k_eq_v",
-                                                    "add_cross_attention",
+    static const char *const unsupported_flags[] = {"add_cross_attention",
                                                     "use_bidirectional_attention"};
     /* A flag is on if it is true or, as Gemma 4 writes it, "all". */
     for (int i = 0; i < LS_COUNT(unsupported_flags); i++)
@@ -40,6 +39,9 @@ static void refuse_variants(ls_fields *fields, const ls_family *family) {
     if (!ls_field_flag(fields, "is_causal", true))
         ls_fields_fail(fields, "the setting \"is_causal\": false is not supported, as it makes "
                                "attention bidirectional");
+    if (ls_field(fields, "index_topk"))
+        ls_fields_fail(fields, "the setting \"index_topk\" is not supported, as it needs sparse "
+                               "attention with an indexer");
     if (family->traits & LS_USES_MLA && ls_field_flag(fields, "attention_bias", false))
         ls_fields_fail(fields, "with MLA, the setting \"attention_bias\" is not supported");
 }
@@ -78,6 +80,9 @@ static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
     bool is_multi_query = traits & LS_READS_MULTI_QUERY && !config->qkv_interleaved_by_head;
     if (traits & LS_USES_MLA || is_multi_query)
         config->kv_heads = 1;
+    config->window_kv_heads = config->kv_heads;
+    if (traits & LS_NEOX_STYLE) /* only --kv-heads gives it fewer KV heads */
+        config->qkv_interleaved_by_head = config->kv_heads == heads;
     config->max_positions = ls_field_int(fields, "max_position_embeddings", 32768, 2, INT_MAX);
     if (heads % config->kv_heads != 0)
         ls_fields_fail(fields, "num_key_value_heads (%d) does not divide num_attention_heads (%d)",
@@ -90,17 +95,22 @@ static void read_features(ls_fields *fields, unsigned traits, ls_config *config)
     config->gain_offset = traits & LS_GAIN_PLUS_ONE ? 1 : 0;
     config->activation = read_activation(fields, traits);
     config->tied = ls_field_flag(fields, "tie_word_embeddings", false);
-    config->layer_norm = traits & LS_GPT2_STYLE;
+    config->layer_norm = traits & (LS_GPT2_STYLE | LS_NEOX_STYLE);
+    config->parallel_residual =
+        traits & LS_NEOX_STYLE && ls_field_flag(fields, "use_parallel_residual", true);
     config->transposed = traits & LS_TRANSPOSED;
-    config->output_bias =
+    bool attention_bias =
         traits & LS_GPT2_STYLE ||
         (traits & LS_READS_ATTENTION_BIAS && ls_field_flag(fields, "attention_bias", false));
-    config->qkv_bias = traits & LS_QKV_BIAS || config->output_bias;
-    config->mlp_bias = traits & LS_GPT2_STYLE ||
+    config->qkv_bias = traits & LS_QKV_BIAS || attention_bias;
+    config->output_bias = attention_bias && !(traits & LS_UNBIASED_OUTPUT);
+    config->mlp_bias = traits & (LS_GPT2_STYLE | LS_NEOX_STYLE) ||
                        (traits & LS_READS_MLP_BIAS && ls_field_flag(fields, "mlp_bias", false));
     config->gated_attention =
         traits & LS_READS_ATTN_OUTPUT_GATE && ls_field_flag(fields, "attn_output_gate", true);
-    config->qk_norm = traits & LS_QK_NORM;
+    config->qk_norm = traits & LS_QK_NORM || (traits & LS_READS_USE_QK_NORM &&
+                                              ls_field_flag(fields, "use_qk_norm", false));
+    config->qk_norm_across_heads = traits & LS_QK_NORM_ACROSS_HEADS;
     config->value_norm = config->has_layer_output_scales = traits & LS_GEMMA4_STYLE;
     config->interleaved =
         traits & LS_READS_ROPE_INTERLEAVE && ls_field_flag(fields, "rope_interleave", true);
@@ -108,13 +118,20 @@ static void read_features(ls_fields *fields, unsigned traits, ls_config *config)
 }
 
 /* Reads the factors on the embedding, on each sublayer's output and on the logits, and Gemma's soft
- * caps. The factors are 1 except in Gemma and in MiniCPM. */
+ * caps. The factors are 1 except in Gemma, Granite and MiniCPM. */
 static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
     config->embedding_scale = config->sublayer_scale = config->logit_scale = 1;
     if (traits & LS_GEMMA_SCALES) {
         config->embedding_scale = sqrtf((float)config->hidden);
         config->score_cap = (float)ls_field_number(fields, "attn_logit_softcapping", 0, 1e-3, 1e6);
         config->logit_cap = (float)ls_field_number(fields, "final_logit_softcapping", 0, 1e-3, 1e6);
+    }
+    if (traits & LS_GRANITE_SCALES) {
+        config->embedding_scale =
+            (float)ls_field_number(fields, "embedding_multiplier", 1, 1e-6, 1e6);
+        config->sublayer_scale =
+            (float)ls_field_number(fields, "residual_multiplier", 1, 1e-6, 1e6);
+        config->logit_scale = (float)(1 / ls_field_number(fields, "logits_scaling", 1, 1e-6, 1e6));
     }
     if (traits & LS_MINICPM_SCALES) {
         double sqrt_layers = sqrt(config->layers), hidden = config->hidden;

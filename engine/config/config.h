@@ -24,7 +24,9 @@ typedef struct {
     int kv_layer;     /* the layer whose KV cache it reads, usually itself; or LS_NO_KV_LAYER */
     int intermediate; /* the width of its MLP, or of its shared experts; may be 0 */
     bool has_experts;
-    float score_scale; /* multiplies each query-key product */
+    bool skips_rope;
+    bool has_keys_as_values; /* it has no value projection, and uses the key projection's output */
+    float score_scale;       /* multiplies each query-key product */
 } ls_layer_config;
 
 /* Multi-head latent attention (MLA). A head's query and key have a part without RoPE ("nope") and a
@@ -77,7 +79,9 @@ typedef struct {
     ls_reshaping reshaping;
     int layers, hidden, vocabulary;
     int mtp_layers; /* multi-token prediction layers that may follow the last */
-    int query_heads, kv_heads;
+    int query_heads;
+    int kv_heads;                        /* of a full-attention layer */
+    int window_kv_heads;                 /* of a sliding-window layer: a multiple of `kv_heads` */
     int head_widths[LS_ATTENTION_KINDS]; /* of queries and keys */
     int window;                          /* the sliding window, in tokens; 0 if no layer has one */
     ls_rope ropes[LS_ATTENTION_KINDS];
@@ -104,6 +108,8 @@ typedef struct {
     bool qkv_interleaved_by_head; /* the fused QKV tensor has Q, K and V for each head in turn */
     bool qkv_bias, output_bias, mlp_bias, qk_norm, value_norm;
     bool gated_attention;         /* each head's query is stored with a gate for its output */
+    bool qk_norm_across_heads;    /* one norm for all of a token's queries, and one for its keys */
+    bool parallel_residual;       /* attention and the MLP both read the layer's input */
     bool has_layer_output_scales; /* each layer stores a factor for its output */
     float embedding_scale, sublayer_scale, logit_scale;
     float score_cap, logit_cap; /* soft caps of attention scores and of logits; 0 for none */
@@ -119,6 +125,11 @@ typedef struct {
     bool samples;       /* do_sample */
     int max_new_tokens; /* or 0 */
 } ls_config;
+
+/* Returns the KV heads of a LS_FULL_ATTENTION or LS_SLIDING_WINDOW layer. */
+static inline int ls_kv_heads_of_class(const ls_config *config, int kind) {
+    return kind == LS_SLIDING_WINDOW ? config->window_kv_heads : config->kv_heads;
+}
 
 /* Reads the folder's configs, with the changes that `reshaping` asks for (zeros for none). Free the
  * config also after a failure. */

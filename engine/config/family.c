@@ -8,20 +8,40 @@
 
 #define DECODER                                                                                    \
     .embedding = "embed_tokens", .final_norm = "norm", .layers = "layers",                         \
-    .attention_norm = "input_layernorm", .output = "self_attn.o_proj", .down = "mlp.down_proj"
+    .output = "self_attn.o_proj", .down = "mlp.down_proj"
 #define PLAIN                                                                                      \
     DECODER, .query = "self_attn.q_proj", .key = "self_attn.k_proj", .value = "self_attn.v_proj",  \
              .gate = "mlp.gate_proj", .up = "mlp.up_proj"
-#define LLAMA PLAIN, .mlp_norm = "post_attention_layernorm"
+#define INPUT_NORM .attention_norm = "input_layernorm"
+#define OUTPUT_NORMS                                                                               \
+    .attention_output_norm = "post_attention_layernorm",                                           \
+    .mlp_output_norm = "post_feedforward_layernorm"
+#define LLAMA PLAIN, INPUT_NORM, .mlp_norm = "post_attention_layernorm"
 #define ROUTED_EXPERTS                                                                             \
     .router = "mlp.gate", .expert_gate = "mlp.experts.*.gate_proj",                                \
     .expert_up = "mlp.experts.*.up_proj", .expert_down = "mlp.experts.*.down_proj"
 
 static const ls_names llama = {LLAMA};
-static const ls_names gemma = {PLAIN, .attention_output_norm = "post_attention_layernorm",
-                               .mlp_norm = "pre_feedforward_layernorm",
-                               .mlp_output_norm = "post_feedforward_layernorm"};
+static const ls_names olmo = {PLAIN, OUTPUT_NORMS};
+static const ls_names gemma = {PLAIN, INPUT_NORM, OUTPUT_NORMS,
+                               .mlp_norm = "pre_feedforward_layernorm"};
+static const ls_side_experts_names gemma4_experts = {
+    .router_gain = "router.scale",
+    .expert_scales = "router.per_expert_scale",
+    .experts_norm = "pre_feedforward_layernorm_2",
+    .dense_output_norm = "post_feedforward_layernorm_1",
+    .experts_output_norm = "post_feedforward_layernorm_2"};
+static const ls_names gemma4 = {PLAIN,
+                                INPUT_NORM,
+                                OUTPUT_NORMS,
+                                .mlp_norm = "pre_feedforward_layernorm",
+                                .router = "router.proj",
+                                .expert_gate = "experts.*.gate_proj",
+                                .expert_up = "experts.*.up_proj",
+                                .expert_down = "experts.*.down_proj",
+                                .side_experts = &gemma4_experts};
 static const ls_names phi = {DECODER,
+                             INPUT_NORM,
                              .query = "self_attn.qkv_proj",
                              .key = "self_attn.qkv_proj",
                              .value = "self_attn.qkv_proj",
@@ -38,9 +58,12 @@ static const ls_names experts = {LLAMA,
                                  .shared_up = "mlp.shared_experts.up_proj",
                                  .shared_down = "mlp.shared_experts.down_proj",
                                  .mtp = &deepseek_mtp};
-static const ls_names mixtral = {
-    LLAMA, .router = "block_sparse_moe.gate", .expert_gate = "block_sparse_moe.experts.*.w1",
-    .expert_up = "block_sparse_moe.experts.*.w3", .expert_down = "block_sparse_moe.experts.*.w2"};
+static const ls_names mixtral = {LLAMA,
+                                 .router = "block_sparse_moe.gate",
+                                 .selection_bias = "block_sparse_moe",
+                                 .expert_gate = "block_sparse_moe.experts.*.w1",
+                                 .expert_up = "block_sparse_moe.experts.*.w3",
+                                 .expert_down = "block_sparse_moe.experts.*.w2"};
 static const ls_names gpt_oss = {LLAMA,
                                  .sinks = "self_attn.sinks",
                                  .router = "mlp.router",
@@ -82,12 +105,36 @@ static const ls_names gpt = {.embedding = "wte",
                              .mlp_norm = "ln_2",
                              .up = "mlp.c_fc",
                              .down = "mlp.c_proj"};
+static const ls_names neox = {INPUT_NORM,
+                              .embedding = "embed_in",
+                              .final_norm = "final_layer_norm",
+                              .layers = "layers",
+                              .query = "attention.query_key_value",
+                              .key = "attention.query_key_value",
+                              .value = "attention.query_key_value",
+                              .output = "attention.dense",
+                              .mlp_norm = "post_attention_layernorm",
+                              .up = "mlp.dense_h_to_4h",
+                              .down = "mlp.dense_4h_to_h"};
 
 #define GEMMA (LS_READS_ATTENTION_BIAS | LS_WINDOW_PATTERN | LS_GEMMA_SCALES)
 #define GEMMA_DEFAULTS                                                                             \
     "'num_attention_heads': 8, 'num_key_value_heads': 4, 'head_dim': 256, "                        \
     "'hidden_activation': 'gelu_pytorch_tanh', 'tie_word_embeddings': true, "                      \
     "'query_pre_attn_scalar': 256, "
+#define GEMMA4 (GEMMA | LS_QK_NORM | LS_SEPARATE_WINDOW_ROPE | LS_GEMMA4_STYLE)
+#define GEMMA4_DEFAULTS                                                                            \
+    GEMMA_DEFAULTS                                                                                 \
+    "'vocab_size': 262144, 'global_head_dim': 512, 'rope_parameters': {'full_attention': "         \
+    "{'rope_type': 'proportional', 'partial_rotary_factor': 0.25, 'rope_theta': 1e6}}, "
+#define GEMMA4_FIXED                                                                               \
+    "'sliding_window_pattern': 6, 'query_pre_attn_scalar': 1, 'attn_logit_softcapping': null, "    \
+    "'norm_topk_prob': true"
+#define OLMO (LS_READS_ATTENTION_BIAS | LS_QK_NORM_ACROSS_HEADS)
+#define OLMO_DEFAULTS "'max_position_embeddings': 2048, 'rms_norm_eps': 1e-5"
+#define GLM_DEFAULTS                                                                               \
+    "'rms_norm_eps': 1e-5, 'n_shared_experts': 1, 'n_group': 1, 'topk_group': 1, "                 \
+    "'norm_topk_prob': true, 'num_nextn_predict_layers': 1, "
 #define GPT_DEFAULTS                                                                               \
     "'max_position_embeddings': 1024, 'rms_norm_eps': 1e-5, 'tie_word_embeddings': true, "         \
     "'hidden_act': 'gelu_new'"
@@ -120,6 +167,15 @@ static const ls_family families[] = {
      "'max_position_embeddings': 2048", ""},
     {"mistral", "Mistral", "MistralForCausalLM", LS_WINDOW_EVERYWHERE, &llama,
      "'max_position_embeddings': 131072, 'num_key_value_heads': 8, 'sliding_window': 4096", ""},
+    {"ministral", "Ministral", "MinistralForCausalLM", LS_WINDOW_EVERYWHERE, &llama,
+     "'max_position_embeddings': 131072, 'num_key_value_heads': 8, 'sliding_window': 4096", ""},
+    {"ministral3", "Ministral 3", "Ministral3ForCausalLM",
+     LS_WINDOW_EVERYWHERE | LS_READS_LLAMA_4_SCALING, &llama,
+     "'max_position_embeddings': 262144, 'num_key_value_heads': 8, 'head_dim': 128, "
+     "'rms_norm_eps': 1e-5, 'rope_parameters': {'rope_type': 'yarn', 'rope_theta': 1e6, "
+     "'factor': 16, 'original_max_position_embeddings': 16384, 'mscale': 1, 'mscale_all_dim': 1, "
+     "'llama_4_scaling_beta': 0.1}",
+     "'layer_types': null"},
     {"mixtral", "Mixtral", "MixtralForCausalLM", LS_WINDOW_EVERYWHERE, &mixtral,
      "'max_position_embeddings': 131072, 'num_key_value_heads': 8, 'rope_theta': 1e6, "
      "'rms_norm_eps': 1e-5, 'num_experts': 8, 'num_experts_per_tok': 2",
@@ -153,6 +209,35 @@ static const ls_family families[] = {
      "'max_position_embeddings': 4096, 'original_max_position_embeddings': 4096, 'rms_norm_eps': "
      "1e-5",
      "'layer_types': null"},
+    {"smollm3", "SmolLM3", "SmolLM3ForCausalLM",
+     LS_READS_ATTENTION_BIAS | LS_READS_MLP_BIAS | LS_READS_NO_ROPE_LAYERS |
+         LS_READS_USE_SLIDING_WINDOW,
+     &llama, "'num_key_value_heads': 4, 'rope_theta': 2e6, 'tie_word_embeddings': true", ""},
+    {"granite", "Granite", "GraniteForCausalLM",
+     LS_READS_ATTENTION_BIAS | LS_READS_MLP_BIAS | LS_GRANITE_SCALES, &llama,
+     "'max_position_embeddings': 2048", ""},
+    {"olmo2", "OLMo 2", "Olmo2ForCausalLM", OLMO, &olmo, OLMO_DEFAULTS, ""},
+    {"olmo3", "OLMo 3", "Olmo3ForCausalLM", OLMO | LS_WINDOW_PATTERN | LS_SEPARATE_WINDOW_ROPE,
+     &olmo, OLMO_DEFAULTS ", 'sliding_window': 4096, 'rope_theta': 5e5",
+     "'sliding_window_pattern': 4, 'rope_local_base_freq': 5e5"},
+    {"glm4_moe", "GLM-4.5", "Glm4MoeForCausalLM",
+     LS_READS_ATTENTION_BIAS | LS_UNBIASED_OUTPUT | LS_READS_USE_QK_NORM | LS_PARTIAL_ROPE,
+     &experts,
+     GLM_DEFAULTS "'max_position_embeddings': 131072, 'num_key_value_heads': 8, "
+                  "'partial_rotary_factor': 0.5, 'first_k_dense_replace': 1, 'num_experts': 128, "
+                  "'num_experts_per_tok': 8, 'moe_intermediate_size': 1408",
+     V3_FIXED},
+    {"glm4_moe_lite", "GLM-4.7-Flash", "Glm4MoeLiteForCausalLM", DEEPSEEK, &experts,
+     GLM_DEFAULTS
+     "'max_position_embeddings': 202752, 'q_lora_rank': 768, 'kv_lora_rank': 512, "
+     "'qk_nope_head_dim': 192, 'qk_rope_head_dim': 64, 'v_head_dim': 256, 'num_experts': 64, "
+     "'num_experts_per_tok': 4, 'moe_intermediate_size': 1536, 'routed_scaling_factor': 1.8",
+     V3_FIXED ", 'first_k_dense_replace': 1"},
+    {"minimax_m2", "MiniMax-M2", "MiniMaxM2ForCausalLM", LS_QK_NORM_ACROSS_HEADS | LS_PARTIAL_ROPE,
+     &mixtral,
+     "'max_position_embeddings': 196608, 'num_key_value_heads': 8, 'head_dim': 128, "
+     "'rope_theta': 5e6, 'num_experts': 256, 'num_experts_per_tok': 8",
+     V3_FIXED ", 'n_group': 1, 'topk_group': 1, 'norm_topk_prob': true"},
     {"gemma2", "Gemma 2", "Gemma2ForCausalLM", GEMMA | LS_GAIN_PLUS_ONE, &gemma,
      GEMMA_DEFAULTS
      "'vocab_size': 256000, 'max_position_embeddings': 8192, 'sliding_window': 4096, "
@@ -164,15 +249,19 @@ static const ls_family families[] = {
      "'vocab_size': 262208, 'max_position_embeddings': 131072, 'sliding_window': 4096, "
      "'sliding_window_pattern': 6, 'rope_theta': 1e6",
      "'attn_logit_softcapping': null"},
-    {"gemma4_text", "Gemma 4", "Gemma4ForCausalLM",
-     GEMMA | LS_QK_NORM | LS_SEPARATE_WINDOW_ROPE | LS_GEMMA4_STYLE, &gemma,
-     GEMMA_DEFAULTS
-     "'vocab_size': 262144, 'max_position_embeddings': 131072, 'sliding_window': 512, "
-     "'global_head_dim': 512, 'hidden_size_per_layer_input': 256, "
-     "'vocab_size_per_layer_input': 262144, 'rope_parameters': {'full_attention': "
-     "{'rope_type': 'proportional', 'partial_rotary_factor': 0.25, 'rope_theta': 1e6}}",
-     "'sliding_window_pattern': 6, 'query_pre_attn_scalar': 1, 'attn_logit_softcapping': null"},
+    {"gemma4_text", "Gemma 4", "Gemma4ForCausalLM", GEMMA4, &gemma4,
+     GEMMA4_DEFAULTS "'max_position_embeddings': 131072, 'sliding_window': 512, "
+                     "'hidden_size_per_layer_input': 256, 'vocab_size_per_layer_input': 262144",
+     GEMMA4_FIXED},
+    {"gemma4_unified_text", "Gemma 4", "Gemma4UnifiedForCausalLM", GEMMA4, &gemma,
+     GEMMA4_DEFAULTS "'max_position_embeddings': 262144, 'sliding_window': 1024",
+     GEMMA4_FIXED ", 'hidden_size_per_layer_input': 0"},
     {"gpt2", "GPT-2", "GPT2LMHeadModel", LS_GPT2_STYLE | LS_TRANSPOSED, &gpt, GPT_DEFAULTS,
+     "'num_key_value_heads': null, 'head_dim': null"},
+    {"gpt_neox", "GPT-NeoX", "GPTNeoXForCausalLM",
+     LS_NEOX_STYLE | LS_READS_ATTENTION_BIAS | LS_PARTIAL_ROPE, &neox,
+     "'max_position_embeddings': 2048, 'rms_norm_eps': 1e-5, 'hidden_act': 'gelu', "
+     "'attention_bias': true, 'partial_rotary_factor': 0.25",
      "'num_key_value_heads': null, 'head_dim': null"},
     {"gpt_bigcode", "GPTBigCode", "GPTBigCodeForCausalLM", LS_GPT2_STYLE | LS_READS_MULTI_QUERY,
      &gpt, GPT_DEFAULTS,
@@ -205,9 +294,33 @@ static const ls_family families[] = {
  * model's in case text_config has none. */
 static const char *const multimodal_types[][2] = {{"gemma3", "gemma3_text"},
                                                   {"gemma4", "gemma4_text"},
+                                                  {"gemma4_unified", "gemma4_unified_text"},
+                                                  {"kimi_k25", "kimi_k2"},
                                                   {"mistral3", "mistral"},
                                                   {"qwen3_5", "qwen3_5_text"},
                                                   {"qwen3_5_moe", "qwen3_5_moe_text"}};
+
+/* Well-known families that need an operation which Lockstep lacks: the model_type, and that need.
+ */
+#define INDEXER "sparse attention with an indexer"
+#define MAMBA "Mamba layers"
+#define OTHER_LINEAR "a linear attention other than Qwen's Gated DeltaNet"
+static const char *const unsupported_types[][2] = {
+    {"deepseek_v32", INDEXER},
+    {"glm_moe_dsa", INDEXER},
+    {"mamba", MAMBA},
+    {"mamba2", MAMBA},
+    {"falcon_mamba", MAMBA},
+    {"falcon_h1", MAMBA},
+    {"jamba", MAMBA},
+    {"bamba", MAMBA},
+    {"zamba2", MAMBA},
+    {"nemotron_h", MAMBA},
+    {"granitemoehybrid", MAMBA},
+    {"kimi_linear", OTHER_LINEAR},
+    {"minimax", OTHER_LINEAR},
+    {"olmo_hybrid", OTHER_LINEAR},
+};
 
 /* Settings with several spellings: the alternative, and the usual name that it is copied to. */
 static const char *const synonyms[][2] = {
@@ -217,6 +330,10 @@ static const char *const synonyms[][2] = {
     {"n_inner", "intermediate_size"},
     {"n_positions", "max_position_embeddings"},
     {"layer_norm_epsilon", "rms_norm_eps"},
+    {"layer_norm_eps", "rms_norm_eps"},
+    {"rotary_pct", "partial_rotary_factor"},
+    {"rotary_emb_base", "rope_theta"},
+    {"top_k_experts", "num_experts_per_tok"},
     {"activation_function", "hidden_act"},
     {"num_local_experts", "num_experts"},
     {"n_routed_experts", "num_experts"},
@@ -264,7 +381,7 @@ static const char *enter_text_config(ls_fields *fields) {
 
 const ls_family *ls_find_family(ls_fields *fields) {
     const char *model_type = enter_text_config(fields);
-    char supported[512] = "";
+    char supported[768] = "";
     for (const ls_family *family = families; family < families + LS_COUNT(families); family++) {
         if (strcmp(model_type, family->model_type) == 0) {
             /* Each row of `synonyms` is {alternative name, usual name}. */
@@ -278,6 +395,10 @@ const ls_family *ls_find_family(ls_fields *fields) {
         snprintf(supported + used, sizeof supported - used, "%s%s", used ? ", " : "",
                  family->model_type);
     }
+    for (int i = 0; i < LS_COUNT(unsupported_types); i++)
+        if (strcmp(model_type, unsupported_types[i][0]) == 0)
+            ls_fields_fail(fields, "the model_type \"%s\" is not supported, because it needs %s",
+                           model_type, unsupported_types[i][1]);
     ls_fields_fail(fields, "the model_type \"%s\" is not supported; the supported types are %s",
                    model_type, supported);
     return NULL;

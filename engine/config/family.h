@@ -18,6 +18,14 @@ typedef struct {
     const char *qkv, *z, *b, *a, *output;
 } ls_delta_net_names;
 
+/* The modules of routed experts that work beside a whole dense MLP, rather than beside shared
+ * experts. The router and the experts then each have a norm for their input, and the dense MLP and
+ * the experts each have one for their output. */
+typedef struct {
+    const char *router_gain, *expert_scales; /* tensors, with no suffix */
+    const char *experts_norm, *dense_output_norm, *experts_output_norm;
+} ls_side_experts_names;
+
 /* The names of a family's modules in a checkpoint; NULL for one that it lacks. Modules with the
  * same name are parts of one fused tensor, and * stands for an expert's number. A checkpoint may
  * have fused experts instead, which need no names here (engine/checkpoint/fused_experts.h). */
@@ -28,9 +36,11 @@ typedef struct {
     const char *mlp_norm, *gate, *up, *down; /* without a gate, the MLP is not gated */
     const char *attention_output_norm, *mlp_output_norm;
     const char *router, *expert_gate, *expert_up, *expert_down;
+    const char *selection_bias; /* the module that has the router's bias, if not the router */
     const char *shared_gate, *shared_up, *shared_down;
     const char *shared_output_gate; /* its sigmoid multiplies the shared expert's output */
     const ls_delta_net_names *delta_net;
+    const ls_side_experts_names *side_experts;
     const ls_draft_head_names *mtp; /* within a multi-token prediction layer */
 } ls_names;
 
@@ -66,6 +76,14 @@ enum {
     LS_BIASED_EXPERTS = 1 << 19,      /* the router and the experts have biases */
     LS_CLAMPED_SWIGLU = 1 << 20,      /* swiglu_limit, swiglu_alpha */
     LS_INTERLEAVED_GATE_UP = 1 << 21, /* an expert's gate rows alternate with its up rows */
+
+    LS_GRANITE_SCALES = 1 << 22, /* three multipliers, and logits_scaling */
+    LS_READS_USE_QK_NORM = 1 << 23,
+    LS_QK_NORM_ACROSS_HEADS = 1 << 24,  /* one norm for all queries, and one for all keys */
+    LS_UNBIASED_OUTPUT = 1 << 25,       /* attention_bias does not apply to the output projection */
+    LS_READS_NO_ROPE_LAYERS = 1 << 26,  /* without layer_types, those layers have the window */
+    LS_READS_LLAMA_4_SCALING = 1 << 27, /* llama_4_scaling_beta */
+    LS_NEOX_STYLE = 1 << 28, /* LayerNorm, biases, QKV fused by head, use_parallel_residual */
 
     LS_HYBRID = 1 << 29,                 /* some layers are Gated DeltaNet layers */
     LS_READS_ATTN_OUTPUT_GATE = 1 << 30, /* a sigmoid gate on attention's output, by default */

@@ -15,6 +15,17 @@
 
 enum { MAX_HEAD_DIM = 512, MAX_INTERMEDIATE = 1 << 19 };
 
+/* Returns whether a layer of SmolLM3 has no RoPE. Despite its name, no_rope_layers has a 1 for each
+ * layer that does have it. */
+static bool skips_rope(ls_fields *fields, int layer) {
+    json_t *list = ls_field(fields, "no_rope_layers"), *entry = json_array_get(list, layer);
+    if (!list)
+        return (layer + 1) % ls_field_int(fields, "no_rope_layer_interval", 4, 1, INT_MAX) == 0;
+    if (!json_is_integer(entry) && !json_is_boolean(entry))
+        ls_fields_reject(fields, "no_rope_layers", list, "a list with 0 or 1 for each layer");
+    return !json_is_true(entry) && json_integer_value(entry) == 0;
+}
+
 /* In a model that has a sliding window, returns whether `layer` uses it. The config's layer_types
  * decides, or without that list the family's rule. Gemma 4's last layer never does. */
 static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, int layers) {
@@ -23,6 +34,8 @@ static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, in
         return false;
     if (!types && traits & LS_WINDOW_PATTERN)
         return (layer + 1) % ls_field_size(fields, "sliding_window_pattern", INT_MAX) != 0;
+    if (!types && traits & LS_READS_NO_ROPE_LAYERS)
+        return skips_rope(fields, layer);
     if (!types)
         return traits & LS_WINDOW_EVERYWHERE ||
                layer >= ls_field_int(fields, "max_window_layers", 28, 0, INT_MAX);
@@ -39,7 +52,8 @@ static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, in
 /* Reads the sliding window's size, and marks the layers that use it. Also gives each layer its own
  * KV cache (`kv_layer`), which read_gemma4_layers may change later. */
 static void read_windows(ls_fields *fields, unsigned traits, ls_config *config) {
-    bool windowed = traits & (LS_WINDOW_EVERYWHERE | LS_WINDOW_FROM_LAYER | LS_WINDOW_PATTERN) &&
+    bool windowed = traits & (LS_WINDOW_EVERYWHERE | LS_WINDOW_FROM_LAYER | LS_WINDOW_PATTERN |
+                              LS_READS_NO_ROPE_LAYERS) &&
                     (!(traits & LS_READS_USE_SLIDING_WINDOW) ||
                      ls_field_flag(fields, "use_sliding_window", false));
     int window = windowed ? ls_field_int(fields, "sliding_window", 0, 1, INT_MAX) : 0;
@@ -68,35 +82,52 @@ static int read_mla(ls_fields *fields, ls_config *config) {
     return mla->nope_width + mla->rotary_width;
 }
 
-/* Returns the head width of Gemma 4's full-attention layers. Published configs give it as
- * global_head_dim, but transformers saves it as a per_layer_config entry for each such layer. If
- * that has no entries, the width is `window_width`, the sliding-window layers'. */
-static int read_full_attention_head_width(ls_fields *fields, const ls_config *config,
-                                          int window_width) {
-    json_t *overrides = ls_field(fields, "per_layer_config"), *settings = NULL;
-    if (!overrides)
-        return ls_field_size(fields, "global_head_dim", MAX_HEAD_DIM);
-    int width = 0, entries = 0, full_layers = 0;
-    bool consistent = true;
+/* Returns the settings in which Gemma 4's full-attention layers differ from the others, as
+ * transformers saves them: as an entry of per_layer_config for each such layer. NULL means none. */
+static json_t *full_attention_overrides(ls_fields *fields, const ls_config *config,
+                                        json_t *by_layer) {
+    json_t *common = json_object_iter_value(json_object_iter(by_layer)), *settings = NULL;
+    size_t full_layers = 0, matches = 0;
     const char *key = NULL;
-    json_object_foreach (overrides, key, settings) {
+    json_object_foreach (by_layer, key, settings) {
         long layer = strtol(key, NULL, 10);
-        json_int_t head_dim = json_integer_value(json_object_get(settings, "head_dim"));
-        bool is_full_layer =
-            layer >= 0 && layer < config->layers && config->layer[layer].kind == LS_FULL_ATTENTION;
-        bool only_head_dim =
-            json_object_size(settings) == 1 && head_dim > 0 && head_dim <= MAX_HEAD_DIM;
-        if (!is_full_layer || !only_head_dim || (width != 0 && head_dim != width))
-            consistent = false;
-        width = (int)head_dim;
-        entries++;
+        matches += layer >= 0 && layer < config->layers &&
+                   config->layer[layer].kind == LS_FULL_ATTENTION && json_equal(settings, common);
     }
     for (int layer = 0; layer < config->layers; layer++)
         full_layers += config->layer[layer].kind == LS_FULL_ATTENTION;
-    bool covers_full_layers = consistent && entries == full_layers;
-    if (entries > 0 && !covers_full_layers)
-        ls_fields_reject(fields, "per_layer_config", overrides, "one head_dim for all full layers");
-    return covers_full_layers ? width : window_width;
+    size_t known_settings = (json_object_get(common, "head_dim") != NULL) +
+                            (json_object_get(common, "num_key_value_heads") != NULL);
+    if (common && (matches != full_layers || matches != json_object_size(by_layer) ||
+                   known_settings != json_object_size(common)))
+        ls_fields_reject(fields, "per_layer_config", by_layer,
+                         "one head_dim and num_key_value_heads for all full layers");
+    return common;
+}
+
+/* Reads the head width and the KV heads of Gemma 4's full-attention layers. Published configs have
+ * settings named "global" for them. --kv-heads applies to all layers. */
+static void read_full_attention_heads(ls_fields *fields, ls_config *config) {
+    int *width = &config->head_widths[LS_FULL_ATTENTION], kv_heads = config->kv_heads;
+    json_t *by_layer = ls_field(fields, "per_layer_config");
+    if (by_layer) {
+        json_t *overrides = full_attention_overrides(fields, config, by_layer);
+        ls_fields own = {.object = overrides, .error = fields->error, .failed = fields->failed};
+        *width = ls_field_int(&own, "head_dim", *width, 1, MAX_HEAD_DIM);
+        kv_heads = ls_field_int(&own, "num_key_value_heads", kv_heads, 1, kv_heads);
+        fields->failed = own.failed;
+    } else {
+        *width = ls_field_size(fields, "global_head_dim", MAX_HEAD_DIM);
+        if (ls_field_flag(fields, "attention_k_eq_v", false) && !config->reshaping.kv_heads)
+            kv_heads = ls_field_int(fields, "num_global_key_value_heads", kv_heads, 1, kv_heads);
+    }
+    if (!config->reshaping.kv_heads)
+        config->kv_heads = kv_heads;
+    if (config->window_kv_heads % config->kv_heads != 0)
+        ls_fields_fail(fields,
+                       "the %d KV heads of the full-attention layers do not divide the %d of the "
+                       "sliding-window layers",
+                       config->kv_heads, config->window_kv_heads);
 }
 
 /* Reads the width of a query or key head for each layer class. The two differ only in Gemma 4. */
@@ -109,8 +140,7 @@ static void read_head_widths(ls_fields *fields, unsigned traits, ls_config *conf
             ls_field_int(fields, "head_dim", config->hidden / config->query_heads, 1, INT_MAX);
     widths[LS_SLIDING_WINDOW] = widths[LS_FULL_ATTENTION];
     if (traits & LS_GEMMA4_STYLE)
-        widths[LS_FULL_ATTENTION] =
-            read_full_attention_head_width(fields, config, widths[LS_SLIDING_WINDOW]);
+        read_full_attention_heads(fields, config);
     for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         if (widths[kind] < 1 || widths[kind] > MAX_HEAD_DIM)
             ls_fields_fail(fields, "a head_dim of %d is not supported; it is at most %d",
@@ -133,17 +163,22 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
                                        .is_separate_window_rope =
                                            !config->layers_share_rope && kind == LS_SLIDING_WINDOW,
                                        .allows_partial = traits & LS_PARTIAL_ROPE,
+                                       .scales_queries = traits & LS_READS_LLAMA_4_SCALING,
                                        .width = config->mla.latent ? config->mla.rotary_width
                                                                    : config->head_widths[kind],
                                        .max_positions = config->max_positions},
                      &config->ropes[kind]);
-    /* `short_tokens` is set only by LongRoPE. */
+    for (int layer = 0; traits & LS_READS_NO_ROPE_LAYERS && layer < config->layers; layer++)
+        config->layer[layer].skips_rope = skips_rope(fields, layer);
+    /* `short_tokens` is set only by LongRoPE and by dynamic scaling. */
     if (config->layers_share_rope)
         config->max_positions = (int)fmin(config->ropes[LS_FULL_ATTENTION].context_length, INT_MAX);
     else if (config->ropes[LS_FULL_ATTENTION].short_tokens ||
              config->ropes[LS_SLIDING_WINDOW].short_tokens)
-        ls_fields_fail(fields, "the RoPE type \"longrope\" is not supported in a model whose "
-                               "sliding-window layers have their own RoPE");
+        ls_fields_fail(
+            fields,
+            "the RoPE types \"longrope\" and \"dynamic\" are not supported in a model whose "
+            "sliding-window layers have their own RoPE");
     config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
 }
 
@@ -156,6 +191,8 @@ static float score_scale(ls_fields *fields, unsigned traits, const ls_config *co
     if (traits & LS_GEMMA_SCALES)
         width = ls_field_number(fields, "query_pre_attn_scalar", width, 1e-6, 1e9);
     double scale = 1 / sqrt(width);
+    if (traits & LS_GRANITE_SCALES)
+        scale = ls_field_number(fields, "attention_multiplier", 1, 1e-9, 1e6);
     if (traits & LS_GPT2_STYLE && !ls_field_flag(fields, "scale_attn_weights", true))
         scale = 1;
     if (traits & LS_GPT2_STYLE && ls_field_flag(fields, "scale_attn_by_inverse_layer_idx", false))
@@ -214,6 +251,9 @@ static void read_expert_gate(ls_fields *fields, unsigned traits, ls_config *conf
 
 /* Whether a layer of a mixture-of-experts model has routed experts, rather than a dense MLP. */
 static bool has_experts(ls_fields *fields, int layer) {
+    json_t *type = json_array_get(ls_field(fields, "mlp_layer_types"), layer);
+    if (type)
+        return strcmp(ls_string_span(type).text, "sparse") == 0;
     json_t *dense = ls_field(fields, "mlp_only_layers");
     for (size_t i = 0; i < json_array_size(dense); i++)
         if (json_integer_value(json_array_get(dense, i)) == layer)
@@ -229,19 +269,22 @@ static int described_layers(const ls_config *config) {
 
 /* Decides which layers have routed experts, and reads the width of each layer's dense MLP. In a
  * layer with routed experts, that MLP is all its shared experts together, and may have width 0. A
- * family has experts if it has a name for the router's tensor. */
+ * family has experts if it has a name for the router's tensor. Side experts are optional, and leave
+ * the dense MLP as it is. */
 static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
-    if (config->names->router) {
+    bool has_side_experts = config->names->side_experts;
+    if (has_side_experts ? ls_field_flag(fields, "enable_moe_block", false)
+                         : config->names->router != NULL) {
         read_experts(fields, config);
         read_expert_gate(fields, traits, config);
     }
     for (int index = 0; index < described_layers(config); index++) {
         ls_layer_config *layer = &config->layer[index];
-        layer->has_experts = config->names->router && has_experts(fields, index);
+        layer->has_experts = config->experts.count > 0 && has_experts(fields, index);
         if (layer->has_experts && config->names->shared_output_gate)
             layer->intermediate =
                 ls_field_size(fields, "shared_expert_intermediate_size", MAX_INTERMEDIATE);
-        else if (layer->has_experts)
+        else if (layer->has_experts && !has_side_experts)
             layer->intermediate =
                 config->names->shared_up
                     ? config->experts.width * ls_field_int(fields, "n_shared_experts", 0, 0, 16)
@@ -254,8 +297,9 @@ static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
     }
 }
 
-/* Reads Gemma 4's per-layer embeddings and KV cache sharing. The last num_kv_shared_layers layers
- * compute no keys or values, and read the cache of the last earlier layer of their class. */
+/* Reads Gemma 4's per-layer embeddings, keys as values, and KV cache sharing. The last
+ * num_kv_shared_layers layers compute no keys or values, and read the cache of the last earlier
+ * layer of their class. */
 static void read_gemma4_layers(ls_fields *fields, ls_config *config) {
     config->per_layer_embedding_width =
         ls_field_int(fields, "hidden_size_per_layer_input", 0, 0, 4096);
@@ -272,6 +316,8 @@ static void read_gemma4_layers(ls_fields *fields, ls_config *config) {
             last_with_cache[layer->kind] = index;
         else if (ls_field_flag(fields, "use_double_wide_mlp", false))
             layer->intermediate *= 2;
+        layer->has_keys_as_values =
+            layer->kind == LS_FULL_ATTENTION && ls_field_flag(fields, "attention_k_eq_v", false);
         layer->kv_layer = last_with_cache[layer->kind];
         if (layer->kv_layer < 0)
             ls_fields_fail(fields,

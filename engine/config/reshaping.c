@@ -9,16 +9,21 @@ static void set_int(const ls_fields *fields, const char *key, int value) {
     json_object_set_new(fields->object, key, json_integer(value));
 }
 
-/* Sets the number of layers. The pattern in layer_types is repeated or cut to fit. */
-static void set_layers(ls_fields *fields, int layers) {
-    set_int(fields, "num_hidden_layers", layers);
-    json_t *old_types = ls_field(fields, "layer_types");
+/* Repeats or cuts the pattern in a list that has an entry for each layer. */
+static void fit_list(ls_fields *fields, const char *key, int layers) {
+    json_t *old_types = ls_field(fields, key);
     if (json_array_size(old_types) == 0 || layers > LS_MAX_LAYERS)
         return;
     json_t *types = json_array();
     for (int layer = 0; layer < layers; layer++)
         json_array_append(types, json_array_get(old_types, layer % json_array_size(old_types)));
-    json_object_set_new(fields->object, "layer_types", types);
+    json_object_set_new(fields->object, key, types);
+}
+
+static void set_layers(ls_fields *fields, int layers) {
+    set_int(fields, "num_hidden_layers", layers);
+    fit_list(fields, "layer_types", layers);
+    fit_list(fields, "no_rope_layers", layers);
 }
 
 /* Returns the model's head_dim, or with MLA its v_head_dim. */
@@ -32,15 +37,16 @@ static int head_width(ls_fields *fields, unsigned traits) {
 /* Gives a model MLA in DeepSeek's proportions: heads keep their width, and get a RoPE part of half
  * that width, up to 64. Returns the new traits. */
 static unsigned convert_to_mla(ls_fields *fields, unsigned traits) {
-    if (traits & (LS_GPT2_STYLE | LS_GEMMA_SCALES))
-        ls_fields_fail(
-            fields, "--mla-latent needs a model with Llama-style layers, not GPT-2's or Gemma's");
+    if (traits & (LS_GPT2_STYLE | LS_NEOX_STYLE | LS_GEMMA_SCALES))
+        ls_fields_fail(fields, "--mla-latent needs a model with Llama-style layers, not GPT-2's, "
+                               "GPT-NeoX's or Gemma's");
     if (traits & LS_HYBRID)
         ls_fields_fail(fields, "--mla-latent cannot reshape a model with linear attention");
     int width = head_width(fields, traits);
     set_int(fields, "qk_nope_head_dim", width);
     set_int(fields, "v_head_dim", width);
     set_int(fields, "qk_rope_head_dim", LS_MIN(LS_ROUND_UP(width / 2, 2), 64));
+    json_object_del(fields->object, "partial_rotary_factor");
     return LS_USES_MLA | (traits & LS_READS_MLP_BIAS);
 }
 

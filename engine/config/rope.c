@@ -1,10 +1,10 @@
 /* Computes RoPE's frequencies and amplitude from a config, as transformers does.
  *
  * RoPE rotates a head's elements in pairs, and `frequencies[LS_MAIN_SET][i]` is pair i's angle per
- * position. Only LongRoPE has a second set, `frequencies[LS_LONG_SET]`, for long sequences. The
- * amplitude multiplies the cosines and sines. `original_positions` is the context length before
- * scaling, and `max_positions` the config's max_position_embeddings. The numbers after a setting's
- * key are its default and its limits. */
+ * position. LongRoPE and dynamic scaling have a second set, `frequencies[LS_LONG_SET]`, for long
+ * sequences. The amplitude multiplies the cosines and sines. `original_positions` is the context
+ * length before scaling, and `max_positions` the config's max_position_embeddings. The numbers
+ * after a setting's key are its default and its limits. */
 #include "engine/config/rope.h"
 
 #include <math.h>
@@ -124,6 +124,27 @@ static double scale_longrope(rope_scaling *scaling, ls_rope *rope) {
     return scaling->max_positions;
 }
 
+/* Fills in the frequencies for the base `theta`. They are computed in fp32 and in this order, as in
+ * training, because late positions magnify a difference in the last bit. */
+static void set_frequencies(float *frequencies, int pairs, double theta) {
+    for (int i = 0; i < pairs; i++)
+        frequencies[i] = 1 / powf((float)theta, (float)i / (float)pairs);
+}
+
+/* Dynamic NTK scaling changes nothing up to `max_positions`. Beyond that, transformers raises the
+ * base with every token and keeps the keys that it has cached, so its result depends on how the
+ * sequence was computed. Here a longer sequence has the base of the longest, as in vLLM. Returns
+ * the context length. */
+static double scale_dynamic(rope_scaling *scaling, ls_rope *rope) {
+    double factor = required_number(scaling, "factor");
+    if (factor <= 1 || rope->pairs < 2)
+        return scaling->max_positions;
+    double growth = pow(factor * factor - (factor - 1), rope->pairs / (rope->pairs - 1.0));
+    set_frequencies(rope->frequencies[LS_LONG_SET], rope->pairs, scaling->theta * growth);
+    rope->short_tokens = (int)fmin(scaling->max_positions, 1e9);
+    return scaling->max_positions * factor;
+}
+
 /* Gemma 4's scaling: only the first `rotary_fraction` of the pairs rotate, at the frequencies that
  * they would have if all did, divided by `factor`. Returns the context length. */
 static double scale_proportional(rope_scaling *scaling, double rotary_fraction, ls_rope *rope) {
@@ -181,8 +202,12 @@ void ls_read_rope(ls_fields *config, ls_rope_request request, ls_rope *rope) {
     const char *type = ls_field_text(scaling_fields, "rope_type",
                                      ls_field_text(scaling_fields, "type", "default"));
     bool proportional = strcmp(type, "proportional") == 0;
-    double rotary_fraction = number_from_either(scaling_fields, config, "partial_rotary_factor",
-                                                /*fallback=*/1, /*lowest=*/0);
+    double rotary_dim = request.allows_partial
+                            ? ls_field_int(config, "rotary_dim", request.width, 1, request.width)
+                            : request.width;
+    double rotary_fraction =
+        number_from_either(scaling_fields, config, "partial_rotary_factor",
+                           /*fallback=*/rotary_dim / request.width, /*lowest=*/0);
     int width = proportional ? request.width : (int)(request.width * fmin(rotary_fraction, 1));
     if (rotary_fraction > 1 || width % 2 != 0 ||
         (rotary_fraction != 1 && !proportional && !request.allows_partial))
@@ -191,21 +216,24 @@ void ls_read_rope(ls_fields *config, ls_rope_request request, ls_rope *rope) {
             "a partial_rotary_factor of %g is not supported for this model and RoPE type",
             rotary_fraction);
 
-    /* Computed in fp32 and in this order, as in training, because late positions magnify a
-     * difference in the last bit. */
     *rope = (ls_rope){.pairs = width / 2,
                       .amplitude = 1,
                       .mla_score_factor = 1,
                       .context_length = scaling.max_positions};
-    for (int i = 0; i < rope->pairs; i++)
-        rope->frequencies[LS_MAIN_SET][i] =
-            1 / powf((float)scaling.theta, (float)i / (float)rope->pairs);
+    set_frequencies(rope->frequencies[LS_MAIN_SET], rope->pairs, scaling.theta);
+    if (request.scales_queries)
+        rope->query_beta =
+            (float)ls_field_number(scaling_fields, "llama_4_scaling_beta", 0, 0, 1e3);
+    if (rope->query_beta > 0)
+        rope->query_period = (int)fmin(scaling.original_positions, 1e9);
 
     if (strcmp(type, "longrope") == 0 ||
         ls_field(scaling_fields, "long_factor")) /* older configs call it "su" or "yarn" */
         rope->context_length = scale_longrope(&scaling, rope);
     else if (strcmp(type, "linear") == 0)
         rope->context_length = scale_linear(&scaling, rope);
+    else if (strcmp(type, "dynamic") == 0)
+        rope->context_length = scale_dynamic(&scaling, rope);
     else if (strcmp(type, "llama3") == 0)
         rope->context_length = scale_llama3(&scaling, rope);
     else if (strcmp(type, "yarn") == 0)
@@ -215,8 +243,7 @@ void ls_read_rope(ls_fields *config, ls_rope_request request, ls_rope *rope) {
     else if (strcmp(type, "default") != 0)
         ls_fields_fail(scaling_fields,
                        "the RoPE type \"%s\" is not supported; the supported types are default, "
-                       "linear, llama3, "
-                       "yarn, longrope, proportional",
+                       "linear, dynamic, llama3, yarn, longrope, proportional",
                        type);
     rope->context_length = fmax(rope->context_length, scaling.max_positions);
     config->failed |= scaling_fields->failed;

@@ -26,6 +26,11 @@ struct ls_aligner {
 };
 
 const char *ls_why_not_alignable(const ls_config *config) {
+    for (int layer = 0; layer < config->layers; layer++)
+        if (config->layer[layer].skips_rope)
+            return "only some of its layers have RoPE";
+    if (config->ropes[LS_FULL_ATTENTION].query_period)
+        return "it scales its queries by their position";
     return config->value_norm ? "it normalises its values, and its layers may share them" : NULL;
 }
 

@@ -65,6 +65,21 @@ static bool choose_method(converter *self, ls_error *error) {
     return true;
 }
 
+/* Returns why a model with this config could not have fewer KV heads, or NULL. */
+static const char *why_not_convertible(const ls_config *config) {
+    if (config->qk_norm_across_heads)
+        return "it norms its keys across all heads";
+    if (config->layer_norm && !config->learned_positions)
+        return "transformers can load it only with MHA";
+    if (config->mtp_layers > 0 && config->names->mtp)
+        return "its multi-token prediction layer would keep the old KV heads";
+    for (int layer = 0; layer < config->layers; layer++)
+        if (config->layer[layer].has_keys_as_values)
+            return "some of its layers use their keys as values";
+    return config->window_kv_heads != config->kv_heads ? "its layers differ in their KV heads"
+                                                       : NULL;
+}
+
 /* Loads the config, and makes every check that needs no weights, before those are downloaded. */
 static bool read_config(converter *self, ls_error *error) {
     const ls_conversion *request = &self->request;
@@ -82,6 +97,9 @@ static bool read_config(converter *self, ls_error *error) {
         return ls_fail(error, "%s cannot be converted, because it has %s", config->family,
                        config->delta_net.layers > 0 ? "layers with linear attention"
                                                     : "gated attention");
+    if (why_not_convertible(config))
+        return ls_fail(error, "%s cannot be converted, because %s", config->family,
+                       why_not_convertible(config));
     if (config->quantisation.method)
         return ls_fail(error,
                        "the model is quantised (%s); convert its bf16, fp16 or fp32 "

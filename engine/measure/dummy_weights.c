@@ -51,7 +51,8 @@ static bool fill_neutral_smoothing(const ls_model *model, int index, float *fact
     (void)error;
     const ls_layer *layer = &model->layers[index];
     int width = model->config->head_widths[layer->config->kind];
-    for (int head = 0; head < model->heads.query.count + model->heads.kv.count; head++)
+    int kv_heads = ls_own_kv_heads(model, layer->config->kind).count;
+    for (int head = 0; head < model->heads.query.count + kv_heads; head++)
         for (int i = 0; i < width; i++)
             factors[head * layer->head_width + i] = 1;
     return true;

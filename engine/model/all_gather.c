@@ -80,11 +80,11 @@ static void run_experts(const ls_pass *pass, ls_experts op, float *own_outputs) 
     pass->device->kernels->experts(pass->device, &op);
 }
 
-void ls_add_output_by_all_gather(ls_micro_batch *x, const ls_sublayer_output *output) {
+void ls_sum_output_by_all_gather(ls_micro_batch *x, const ls_sublayer_output *output, float *sums) {
     const ls_pass *pass = x->pass;
     int rows = x->rows.count;
     bool is_alone = pass->model->ranks == 1;
-    float *own_outputs = is_alone ? pass->sublayer : pass->gather.own_outputs;
+    float *own_outputs = is_alone ? sums : pass->gather.own_outputs;
     if (output->experts)
         run_experts(pass, *output->experts, own_outputs);
     if (output->projection) {
@@ -96,8 +96,12 @@ void ls_add_output_by_all_gather(ls_micro_batch *x, const ls_sublayer_output *ou
         ls_run_linear(pass, op);
     }
     if (!is_alone)
-        gather_columns(pass, own_outputs, pass->sublayer, rows,
-                       bounds_by_tiles(pass, ls_padded_hidden(pass)), sizeof(float));
+        gather_columns(pass, own_outputs, sums, rows, bounds_by_tiles(pass, ls_padded_hidden(pass)),
+                       sizeof(float));
+}
+
+void ls_add_output_by_all_gather(ls_micro_batch *x, const ls_sublayer_output *output) {
+    ls_sum_output_by_all_gather(x, output, x->pass->sublayer);
     ls_add_to_residual(x, output);
 }
 

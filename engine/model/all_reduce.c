@@ -47,7 +47,7 @@ static bool accumulate(const ls_micro_batch *x, const ls_sublayer_output *output
                        bool adds, ls_prenorm prenorm) {
     const ls_pass *pass = x->pass;
     bool is_alone = pass->model->ranks == 1, is_first_rank = pass->model->rank == 0;
-    bool is_started = adds && is_first_rank, is_complete = is_alone;
+    bool is_started = adds && (is_first_rank || x->has_partial_sums), is_complete = is_alone;
     if (output->experts) {
         ls_experts op = *output->experts;
         op.adds = is_started;
@@ -70,13 +70,31 @@ static bool accumulate(const ls_micro_batch *x, const ls_sublayer_output *output
     return is_complete || sum_rows(pass, sum, x->rows.count, prenorm);
 }
 
+void ls_sum_output_by_all_reduce(ls_micro_batch *x, const ls_sublayer_output *output, float *sums) {
+    accumulate(x, output, sums, /*adds=*/false, LS_NO_PRENORM);
+}
+
+/* Adds this rank's part of a projection, and leaves the all-reduce to the output that follows. */
+static void add_partial_sums(ls_micro_batch *x, const ls_sublayer_output *output) {
+    bool is_first_rank = x->pass->model->rank == 0;
+    ls_linear op = ls_projection_of_output(output, x->rows.count, is_first_rank ? LS_ADD : LS_STORE,
+                                           ls_own_residual(x));
+    op.bias = is_first_rank ? op.bias : NULL;
+    ls_run_linear(x->pass, op);
+    x->has_partial_sums = true;
+    x->prenorm = LS_NO_PRENORM;
+}
+
 void ls_add_output_by_all_reduce(ls_micro_batch *x, const ls_sublayer_output *output) {
-    if (ls_is_added_as_it_is(x->pass, output)) {
+    if (output->is_followed && ls_is_added_as_it_is(x->pass, output)) {
+        add_partial_sums(x, output);
+    } else if (ls_is_added_as_it_is(x->pass, output)) {
         ls_prenorm prenorm = ls_prenorm_for(x, output->next);
         bool is_written = accumulate(x, output, ls_own_residual(x), /*adds=*/true, prenorm);
         x->prenorm = is_written ? prenorm : LS_NO_PRENORM;
+        x->has_partial_sums = false;
     } else {
-        accumulate(x, output, ls_own_sublayer(x), /*adds=*/false, LS_NO_PRENORM);
+        ls_sum_output_by_all_reduce(x, output, ls_own_sublayer(x));
         ls_add_to_residual(x, output);
     }
 }

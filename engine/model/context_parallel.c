@@ -103,19 +103,16 @@ static void attend_moving_queries(const ls_pass *pass, const ls_sub_batch *spans
 }
 
 /* Returns which of the CP group's KV heads the query heads of one of its ranks use. */
-static ls_range used_kv_heads(const ls_pass *pass, int cp_rank) {
-    int queries_per_kv = pass->model->config->query_heads / pass->model->config->kv_heads;
-    ls_range queries = pass->cp_query_heads[cp_rank];
-    int first = queries.first / queries_per_kv;
-    return (ls_range){first, LS_CEIL_DIV(queries.first + queries.count, queries_per_kv) - first};
+static ls_range used_kv_heads(const ls_pass *pass, int kind, int cp_rank) {
+    return ls_kv_heads_for(pass->model->config, kind, pass->cp_query_heads[cp_rank]);
 }
 
 /* The gathered cache consists of `cp_size` shares. Share s has the gathered pages s, s + cp_size,
  * s + 2 cp_size and so on, which all come from one rank, as [KV head][page]. Returns the distance
  * from one share to the next, in head pages (one KV head's part of a page). */
 static int share_stride(const ls_pass *pass) {
-    ls_heads heads = pass->model->heads;
-    return pass->gathered_keys / LS_PAGE_TOKENS / heads.cp_size * heads.kv.count;
+    int most_kv_heads = ls_own_kv_heads(pass->model, LS_SLIDING_WINDOW).count;
+    return pass->gathered_keys / LS_PAGE_TOKENS / pass->model->heads.cp_size * most_kv_heads;
 }
 
 void ls_lay_out_gathered_cache(ls_pass *pass, size_t rows, ls_arena *arena) {
@@ -146,14 +143,14 @@ void *ls_prepare_gathered_cache(const ls_pass *pass, void *staging) {
 /* An all-gather in the CP group, which fills the other ranks' shares of the gathered cache. A rank
  * is sent only the KV heads that it uses. This rank has packed share `own_share`, the next rank the
  * next share, and so on round the group. */
-static void exchange_shares(const ls_pass *pass, ls_kv gathered, int own_share) {
+static void exchange_shares(const ls_pass *pass, int kind, ls_kv gathered, int own_share) {
     ls_heads heads = pass->model->heads;
-    ls_range own = used_kv_heads(pass, heads.cp_rank);
+    ls_range own = used_kv_heads(pass, kind, heads.cp_rank);
     int count = 0;
     for (int distance = 1; distance < heads.cp_size; distance++) {
         int peer = (heads.cp_rank + distance) % heads.cp_size;
         int their_share = (own_share + distance) % heads.cp_size;
-        ls_range theirs = used_kv_heads(pass, peer);
+        ls_range theirs = used_kv_heads(pass, kind, peer);
         ls_sendrecv message = {
             .rank = rank_of(pass, peer),
             .send = ls_head_page_at(gathered, theirs.first, own_share * share_stride(pass)),
@@ -167,7 +164,7 @@ static void exchange_shares(const ls_pass *pass, ls_kv gathered, int own_share) 
     exchange_messages(pass, count);
 }
 
-ls_local_keys ls_gather_keys(const ls_pass *pass, const ls_batch *batch, ls_kv cache,
+ls_local_keys ls_gather_keys(const ls_pass *pass, const ls_batch *batch, int kind, ls_kv cache,
                              int first_key) {
     int cp_size = batch->stripe.cp_size, cp_rank = batch->stripe.cp_rank;
     ls_row_span span = batch->host_spans[0];
@@ -190,9 +187,9 @@ ls_local_keys ls_gather_keys(const ls_pass *pass, const ls_batch *batch, ls_kv c
                           .to = gathered};
     pack.to.data = ls_head_page_at(gathered, 0, own_share * share_stride(pass));
     pass->device->kernels->pack_pages(pass->device, &pack);
-    exchange_shares(pass, gathered, own_share);
+    exchange_shares(pass, kind, gathered, own_share);
 
-    ls_range used = used_kv_heads(pass, cp_rank);
+    ls_range used = used_kv_heads(pass, kind, cp_rank);
     gathered.data = ls_head_page_at(gathered, used.first, 0);
     gathered.heads = used.count;
     return (ls_local_keys){keys, gathered, ls_scratch_cache_batch(*batch, pass->gathered_table)};
@@ -208,7 +205,8 @@ static ls_range attended_keys(ls_row_span span, int window) {
 
 /* Attends with this rank's query heads to the span's pages, as they are gathered one segment after
  * another. No partial outputs are received, so their buffer holds the segments' results. */
-static void attend_moving_cache(const ls_pass *pass, const ls_batch *batch, ls_attention op) {
+static void attend_moving_cache(const ls_pass *pass, const ls_batch *batch, int kind,
+                                ls_attention op) {
     ls_heads heads = pass->model->heads;
     ls_range own = pass->cp_query_heads[heads.cp_rank];
     op.queries.data = ls_vector_at(op.queries, 0, own.first);
@@ -224,14 +222,15 @@ static void attend_moving_cache(const ls_pass *pass, const ls_batch *batch, ls_a
                                         .parts = pass->received_outputs,
                                         .max_parts = heads.cp_size};
     for (int first = keys.first; first < keys.first + keys.count; first += pass->gathered_keys) {
-        ls_local_keys segment = ls_gather_keys(pass, batch, op.kv, first);
+        ls_local_keys segment = ls_gather_keys(pass, batch, kind, op.kv, first);
         ls_attend_to_segment(&attention, segment.kv, segment.keys);
     }
 }
 
-void ls_attend_context_parallel(const ls_pass *pass, const ls_sub_batch *spans, ls_attention op) {
+void ls_attend_context_parallel(const ls_pass *pass, const ls_sub_batch *spans, int kind,
+                                ls_attention op) {
     if (spans->transfer == LS_MOVE_CACHE)
-        attend_moving_cache(pass, &spans->batch, op);
+        attend_moving_cache(pass, &spans->batch, kind, op);
     else
         attend_moving_queries(pass, spans, op);
 }
@@ -249,7 +248,7 @@ static size_t query_transfer_bytes(const ls_pass *pass, const ls_layer *layer, l
 static size_t cache_transfer_bytes(const ls_pass *pass, const ls_layer *layer, ls_row_span span) {
     int cp_size = pass->model->heads.cp_size, kv_heads = 0;
     for (int cp_rank = 0; cp_rank < cp_size; cp_rank++)
-        kv_heads += used_kv_heads(pass, cp_rank).count;
+        kv_heads += used_kv_heads(pass, layer->config->kind, cp_rank).count;
     ls_range keys = attended_keys(span, ls_layer_window(pass->model, layer));
     int share_pages = LS_CEIL_DIV(ls_pages_for_tokens(keys.count), cp_size);
     ls_kv kv = ls_kv_shape_of_class(pass->model, layer->config->kind);

@@ -56,8 +56,9 @@ static inline ls_vectors ls_head_major_view(ls_bf16 *data, ls_range rows, size_t
 
 /* Computes `op` for this rank's query heads, over the pages on all ranks of the CP group. `op` has
  * all the group's query heads, in an ls_head_major_view in which only this rank's are filled in.
- * Its output has only this rank's. */
-void ls_attend_context_parallel(const ls_pass *pass, const ls_sub_batch *spans, ls_attention op);
+ * Its output has only this rank's. `kind` is the layer's class. */
+void ls_attend_context_parallel(const ls_pass *pass, const ls_sub_batch *spans, int kind,
+                                ls_attention op);
 
 /* Some consecutive keys of one span's sequence, which are all on this rank. */
 typedef struct {
@@ -66,10 +67,11 @@ typedef struct {
     ls_batch batch; /* the span, with that page table */
 } ls_local_keys;
 
-/* All-gathers the pages of a one-span batch in `cache`, from position `first_key` up to the span's
- * end, or as many as the scratch memory holds. `first_key` is a multiple of LS_PAGE_TOKENS. The
- * result has the KV heads that this rank's queries use, and lasts until the next call. */
-ls_local_keys ls_gather_keys(const ls_pass *pass, const ls_batch *batch, ls_kv cache,
+/* All-gathers the pages of a one-span batch in the `cache` of a layer of class `kind`, from
+ * position `first_key` up to the span's end, or as many as the scratch memory holds. `first_key` is
+ * a multiple of LS_PAGE_TOKENS. The result has the KV heads that this rank's queries use, and lasts
+ * until the next call. */
+ls_local_keys ls_gather_keys(const ls_pass *pass, const ls_batch *batch, int kind, ls_kv cache,
                              int first_key);
 
 /* Places the scratch memory for gathered pages, for steps of up to `rows` tokens. */

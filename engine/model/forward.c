@@ -52,40 +52,50 @@ static void project_qkv(ls_micro_batch *x, const ls_layer *layer) {
     ls_project_ba(x, layer);
 }
 
-/* x = x + W_o attended. Gemma also norms W_o's output before it is added. */
-static void add_attention_output(ls_micro_batch *x, const ls_layer *layer, ls_reader next) {
-    const ls_bf16 *attended =
-        x->pass->attended[layer->config->kind] + (size_t)x->rows.first * layer->attended_columns;
-    ls_add_output(x, (ls_sublayer_output){.projection = &layer->output,
-                                          .input = attended,
-                                          .attention = layer,
-                                          .norm = layer->attention_output_norm,
-                                          .sum_scale = 1,
-                                          .next = next});
-}
-
-/* x = x + W_o attention(W_qkv norm(x)). Attention reads `pass->qkv` and writes `pass->attended`. */
-static void add_attention(const ls_pass *pass, ls_micro_batches *micro_batches,
-                          const ls_batch *batch, const ls_layer *layer, ls_reader next) {
+/* attended = attention(W_qkv norm(x)). Attention reads `pass->qkv` and writes `pass->attended`. */
+static void attend(const ls_pass *pass, ls_micro_batches *micro_batches, const ls_batch *batch,
+                   const ls_layer *layer) {
     LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
         project_qkv(x, layer);
     if (layer->config->kind == LS_LINEAR_ATTENTION)
         ls_linear_attention(pass, batch, layer);
     else
         ls_self_attention(pass, batch, layer);
+}
+
+/* x = x + W_o attended. Gemma and OLMo also norm W_o's output before it is added. */
+static void add_attention_output(ls_micro_batch *x, const ls_layer *layer, ls_reader next) {
+    const ls_bf16 *attended =
+        x->pass->attended[layer->config->kind] + (size_t)x->rows.first * layer->attended_columns;
+    ls_add_output(x,
+                  (ls_sublayer_output){.projection = &layer->output,
+                                       .input = attended,
+                                       .attention = layer,
+                                       .norm = layer->attention_output_norm,
+                                       .sum_scale = 1,
+                                       .next = next,
+                                       .is_followed = x->pass->model->config->parallel_residual});
+}
+
+/* x = x + W_o attention(W_qkv norm(x)) */
+static void add_attention(const ls_pass *pass, ls_micro_batches *micro_batches,
+                          const ls_batch *batch, const ls_layer *layer, ls_reader next) {
+    attend(pass, micro_batches, batch, layer);
     LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
         add_attention_output(x, layer, next);
 }
 
 /* Chooses each token's top-k experts, and their weights. Every rank computes the same routing and
  * holds a slice of every expert, so tokens are never sent between ranks. If the shared expert has a
- * gate, this also multiplies its activations by sigmoid(w_gate norm(x)). */
-static void route_tokens(ls_micro_batch *x, const ls_layer *layer) {
+ * gate, this also multiplies its activations by sigmoid(w_gate norm(x)). Returns the experts'
+ * operation. */
+static ls_experts route_tokens(ls_micro_batch *x, const ls_layer *layer) {
     const ls_pass *pass = x->pass;
     ls_expert_config experts = pass->model->config->experts;
     bool gates_shared_expert = pass->model->config->names->shared_output_gate;
-    ls_run_on_every_row(
-        x, ls_linear_of_residual(x, layer->mlp_norm, layer->router, LS_STORE, pass->router_logits));
+    ls_run_on_every_row(x, ls_linear_of_residual(x, layer->router_norm, layer->router, LS_STORE,
+                                                 pass->router_logits));
+    ls_experts routed_experts = ls_experts_of_residual(x, layer);
     ls_route op = {.logits = pass->router_logits,
                    .stride = layer->router.matrix.rows,
                    .tokens = x->rows.count,
@@ -97,36 +107,44 @@ static void route_tokens(ls_micro_batch *x, const ls_layer *layer) {
                    .groups = experts.groups,
                    .kept_groups = experts.kept_groups,
                    .scale = experts.scale,
+                   .expert_scales = layer->expert_scales,
                    .output = pass->routed,
                    .shared_activations = pass->mlp_activations,
                    .shared_columns = gates_shared_expert ? layer->gate_up.matrix.rows / 2 : 0};
     pass->device->kernels->route(pass->device, &op);
+    return routed_experts;
+}
+
+/* activations = activation(W_gate norm(x)) * W_up norm(x), or activation(W_up norm(x)) */
+static void activate_mlp(ls_micro_batch *x, const ls_layer *layer) {
+    ls_epilogue epilogue = x->pass->model->config->names->gate ? LS_GATE : LS_ACTIVATE;
+    ls_linear gate_up = ls_linear_of_residual(x, layer->mlp_norm, layer->gate_up, epilogue,
+                                              x->pass->mlp_activations);
+    gate_up.next_weights = layer->down.matrix;
+    ls_run_on_every_row(x, gate_up);
 }
 
 /* x = x + routed experts + W_down (activation(W_gate norm(x)) * W_up norm(x))
  *
  * The routed experts give the sum, over a token's top-k, of the router's weight times
  * expert(norm(x)). A layer has routed experts, a dense MLP, or both; the dense MLP is then its
- * shared experts. */
+ * shared experts. Gemma 4 instead norms each of the two terms before it adds them. */
 static void add_mlp(ls_micro_batch *x, const ls_layer *layer, ls_reader next) {
     const ls_config *config = x->pass->model->config;
     bool is_last_sublayer = config->per_layer_embedding_width == 0;
-    ls_sublayer_output output = {.norm = layer->mlp_output_norm,
+    ls_sublayer_output output = {.experts_norm = layer->experts_output_norm,
+                                 .projection_norm = layer->dense_output_norm,
+                                 .norm = layer->mlp_output_norm,
                                  .sum_scale = is_last_sublayer ? layer->output_scale : 1,
                                  .next = next};
     if (layer->config->intermediate > 0) {
-        ls_epilogue epilogue = config->names->gate ? LS_GATE : LS_ACTIVATE;
-        ls_linear gate_up = ls_linear_of_residual(x, layer->mlp_norm, layer->gate_up, epilogue,
-                                                  x->pass->mlp_activations);
-        gate_up.next_weights = layer->down.matrix;
-        ls_run_on_every_row(x, gate_up);
+        activate_mlp(x, layer);
         output.projection = &layer->down;
         output.input = x->pass->mlp_activations;
     }
     ls_experts experts;
     if (layer->config->has_experts) {
-        route_tokens(x, layer);
-        experts = ls_experts_of_residual(x, layer);
+        experts = route_tokens(x, layer);
         output.experts = &experts;
     }
     ls_add_output(x, output);
@@ -248,10 +266,28 @@ static void embed(const ls_pass *pass, ls_micro_batches *micro_batches, const ls
             complete_per_layer_embeddings(x);
 }
 
+/* GPT-NeoX's parallel residual: x = x + attention(norm(x)) + MLP(norm(x)) */
+static void run_parallel_layer(const ls_pass *pass, ls_micro_batches *micro_batches,
+                               const ls_batch *batch, const ls_layer *layer, ls_reader next) {
+    attend(pass, micro_batches, batch, layer);
+    LS_FOR_EACH_MICRO_BATCH (x, micro_batches) {
+        activate_mlp(x, layer);
+        add_attention_output(x, layer, LS_NO_READER);
+        ls_add_output(x, (ls_sublayer_output){.projection = &layer->down,
+                                              .input = pass->mlp_activations,
+                                              .sum_scale = 1,
+                                              .next = next});
+    }
+}
+
 static void run_layer(const ls_pass *pass, ls_micro_batches *micro_batches, const ls_batch *batch,
                       const ls_layer *layer) {
     bool has_third_sublayer = pass->model->config->per_layer_embedding_width > 0;
     ls_reader next = reader_after(pass->model, layer);
+    if (pass->model->config->parallel_residual) {
+        run_parallel_layer(pass, micro_batches, batch, layer, next);
+        return;
+    }
     add_attention(pass, micro_batches, batch, layer, mlp_reader(layer));
     LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
         add_mlp(x, layer,

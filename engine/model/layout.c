@@ -65,6 +65,13 @@ static ls_tensor_slice down_columns(const ls_model *model, ls_tensor_slice own) 
     return model->is_deterministic ? all : own;
 }
 
+/* Returns this rank's part of a layer's key heads, or of its value heads. */
+static ls_tensor_slice key_slice(const ls_model *model, const ls_layer *layer) {
+    int kind = layer->config->kind, width = model->config->head_widths[kind];
+    return ls_head_slice(ls_kv_heads_of_class(model->config, kind) * width,
+                         ls_own_kv_heads(model, kind), width, layer->head_width);
+}
+
 /* Returns the sources of this rank's query, key and value rows. A checkpoint stores them as three
  * tensors, as one tensor of [all Q, all K, all V], or as one of [Q, K, V] for each head in turn. */
 static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
@@ -72,8 +79,7 @@ static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
     const ls_config *config = model->config;
     const ls_names *names = config->names;
     int width = queries.run_length;
-    ls_tensor_slice keys =
-        ls_head_slice(config->kv_heads * width, model->heads.kv, width, layer->head_width);
+    ls_tensor_slice keys = key_slice(model, layer);
     ls_tensor_slice values = keys;
     if (config->qkv_interleaved_by_head) { /* a head takes 3 * width rows */
         queries.first *= 3;
@@ -89,7 +95,17 @@ static ls_weight_spec qkv_spec(const ls_model *model, const ls_layer *layer,
         keys = slice_in_fused_tensor(keys, size, queries.full_size);
         queries.full_size = size;
     }
-    return LS_SPEC_FROM({names->query, queries}, {names->key, keys}, {names->value, values});
+    const char *value_module = layer->config->has_keys_as_values ? names->key : names->value;
+    return LS_SPEC_FROM({names->query, queries}, {names->key, keys}, {value_module, values});
+}
+
+/* Adds this rank's part of the gain of a norm across all query heads, or all key heads. */
+static ls_norm add_norm_across_heads(ls_layout_builder *self, const char *module,
+                                     ls_tensor_slice heads) {
+    return (ls_norm){
+        .gain = ls_add_weight(self, LS_SPEC_FROM({module, heads}), LS_VECTOR, ".weight")->vector,
+        .width = heads.full_size,
+        .epsilon = self->model->config->norm_epsilon};
 }
 
 /* With gated attention, the queries' tensor has each head's query and then its gate. This makes the
@@ -124,6 +140,11 @@ static ls_tensor_slice add_qkv(ls_layout_builder *self, ls_layer *layer) {
     layer->query_norm = ls_add_norm(self, config->qk_norm ? "self_attn.q_norm" : NULL, width);
     layer->key_norm =
         ls_add_norm(self, config->qk_norm && has_own_kv ? "self_attn.k_norm" : NULL, width);
+    if (config->qk_norm_across_heads) {
+        layer->all_queries_norm = add_norm_across_heads(self, "self_attn.q_norm", queries);
+        layer->all_keys_norm =
+            add_norm_across_heads(self, "self_attn.k_norm", key_slice(model, layer));
+    }
     if (config->value_norm && has_own_kv)
         layer->value_norm = ls_add_padded_norm(self, /*module=*/NULL, width, width);
     if (config->names->sinks) {
@@ -133,8 +154,7 @@ static ls_tensor_slice add_qkv(ls_layout_builder *self, ls_layer *layer) {
     }
     if (model->kv_type == LS_KV_INT8)
         LS_ARENA_ALLOC(self->arena, layer->smoothing,
-                       (size_t)(model->heads.query.count + model->heads.kv.count) *
-                           layer->head_width);
+                       (size_t)(queries.runs + key_slice(model, layer).runs) * layer->head_width);
     return queries;
 }
 
@@ -248,6 +268,34 @@ static ls_weight_spec interleaved_gate_up_spec(const char *module, ls_tensor_sli
     return LS_SPEC_FROM({module, gate}, {module, slice_in_fused_tensor(gate, gate.full_size, 1)});
 }
 
+/* Returns the module that has the selection bias: the router, or else the block around it. Where
+ * transformers has renamed the router, it has renamed that block too. */
+static const char *selection_bias_module(const ls_names *names, const char *router) {
+    if (!names->selection_bias)
+        return router;
+    return strcmp(router, names->router) == 0 ? names->selection_bias : "mlp";
+}
+
+/* Adds the norms and scales that side experts have of their own. The router's norm also divides by
+ * sqrt(hidden), which is folded into its gain. */
+static void add_side_experts_norms(ls_layout_builder *self, ls_layer *layer) {
+    const ls_config *config = self->model->config;
+    const ls_side_experts_names *names = config->names->side_experts;
+    ls_weight_spec *gain =
+        ls_add_weight(self, LS_SPEC_FROM({names->router_gain, ls_unsharded_slice(config->hidden)}),
+                      LS_VECTOR, "");
+    gain->value_factor = 1 / sqrtf((float)config->hidden);
+    layer->router_norm.gain = gain->vector;
+    layer->expert_scales =
+        ls_add_weight(
+            self, LS_SPEC_FROM({names->expert_scales, ls_unsharded_slice(config->experts.count)}),
+            LS_VECTOR, "")
+            ->vector;
+    layer->experts_norm = ls_add_norm(self, names->experts_norm, config->hidden);
+    layer->experts_output_norm = ls_add_norm(self, names->experts_output_norm, config->hidden);
+    layer->dense_output_norm = ls_add_norm(self, names->dense_output_norm, config->hidden);
+}
+
 /* Adds the router, which is replicated, and this rank's slice of every routed expert. */
 static void add_experts(ls_layout_builder *self, ls_layer *layer) {
     const ls_expert_config *experts = &self->model->config->experts;
@@ -255,6 +303,9 @@ static void add_experts(ls_layout_builder *self, ls_layer *layer) {
     ls_tensor_slice hidden = ls_unsharded_slice(self->model->config->hidden),
                     intermediate =
                         intermediate_slice(self->model, self->layer, modules.down, experts->width);
+    layer->router_norm = layer->experts_norm = layer->mlp_norm;
+    if (self->model->config->names->side_experts)
+        add_side_experts_norms(self, layer);
     ls_weight_spec router = LS_SPEC_FROM({modules.router, ls_unsharded_slice(experts->count)});
     const char *shared_gate = self->model->config->names->shared_output_gate;
     if (shared_gate) { /* its one row directly follows the router's */
@@ -265,9 +316,12 @@ static void add_experts(ls_layout_builder *self, ls_layer *layer) {
     layer->router.matrix = ls_add_matrix(self, router, hidden, LS_KEPT_IN_BF16);
     if (experts->has_biases)
         layer->router.bias = ls_add_weight(self, router, LS_VECTOR, ".bias")->vector;
-    if (experts->sigmoid)
+    if (experts->sigmoid) {
+        router.sources[0].module =
+            selection_bias_module(self->model->config->names, modules.router);
         layer->selection_bias =
             ls_add_weight(self, router, LS_VECTOR, ".e_score_correction_bias")->vector;
+    }
 
     ls_weight_spec gate_up = experts->interleaves_gate_up
                                  ? interleaved_gate_up_spec(modules.gate, intermediate)
@@ -285,11 +339,11 @@ static void add_experts(ls_layout_builder *self, ls_layer *layer) {
     self->model->expert_bytes += self->arena->used_bytes - start_bytes;
 }
 
-/* Adds a layer's dense MLP, which in a layer with routed experts is its shared experts. */
+/* Adds a layer's dense MLP, which in a layer with routed experts is usually its shared experts. */
 static void add_mlp(ls_layout_builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    bool is_shared_experts = layer->config->has_experts;
+    bool is_shared_experts = layer->config->has_experts && !names->side_experts;
     const char *gate = is_shared_experts ? names->shared_gate : names->gate;
     const char *up = is_shared_experts ? names->shared_up : names->up;
     const char *down = is_shared_experts ? names->shared_down : names->down;

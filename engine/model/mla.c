@@ -130,9 +130,10 @@ static void attend_expanded(const ls_pass *pass, const ls_sub_batch *span, const
                                         .max_parts = LS_SEGMENT_PARTS};
     ls_kv cache = ls_layer_kv(pass, layer);
     for (int first = 0; first < all_keys.count;) {
-        ls_local_keys latents = span->transfer == LS_MOVE_CACHE
-                                    ? ls_gather_keys(pass, &span->batch, cache, first)
-                                    : (ls_local_keys){all_keys, cache, span->batch};
+        ls_local_keys latents =
+            span->transfer == LS_MOVE_CACHE
+                ? ls_gather_keys(pass, &span->batch, LS_FULL_ATTENTION, cache, first)
+                : (ls_local_keys){all_keys, cache, span->batch};
         for (int end = first + latents.keys.count; first < end;) {
             ls_range keys = {first, LS_MIN(mla->segment_keys, end - first)};
             expand_segment(pass, layer, &latents, keys);

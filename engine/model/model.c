@@ -27,6 +27,25 @@ ls_heads ls_heads_of(const ls_config *config, ls_layout layout, int ranks, int r
     return ls_shard_heads(config->query_heads, config->kv_heads, ranks, rank);
 }
 
+ls_range ls_kv_heads_for(const ls_config *config, int kind, ls_range queries) {
+    int queries_per_kv = config->query_heads / ls_kv_heads_of_class(config, kind);
+    int first = queries.first / queries_per_kv;
+    return (ls_range){first, LS_CEIL_DIV(queries.first + queries.count, queries_per_kv) - first};
+}
+
+/* Returns the most KV heads that any rank holds in a sliding-window layer, for each that it holds
+ * in a full-attention layer. All ranks have the same page tables, so they all make room for that.
+ */
+static int window_head_ratio(const ls_config *config, ls_layout layout, int ranks) {
+    int ratio = 1;
+    for (int rank = 0; config->window_kv_heads > config->kv_heads && rank < ranks; rank++) {
+        ls_heads heads = ls_heads_of(config, layout, ranks, rank);
+        int window_heads = ls_kv_heads_for(config, LS_SLIDING_WINDOW, heads.cp_query).count;
+        ratio = LS_MAX(ratio, LS_CEIL_DIV(window_heads, heads.kv.count));
+    }
+    return ratio;
+}
+
 /* The default is on where that has been measured to cost under 3% (docs/determinism.md). The mode
  * splits a sequence's keys less finely, which costs nothing while each thread can have a KV head.
  */
@@ -58,7 +77,7 @@ static ls_latent_widths padded_mla_widths(ls_latent_config mla) {
 ls_kv ls_kv_shape_of_class(const ls_model *model, int kind) {
     int width = LS_ROUND_UP(model->config->head_widths[kind], LS_HEAD_TILE);
     bool uses_mla = model->config->mla.latent > 0;
-    return (ls_kv){.heads = model->heads.kv.count,
+    return (ls_kv){.heads = ls_own_kv_heads(model, kind).count,
                    .key_width = uses_mla ? model->mla.key : width,
                    .value_width = uses_mla ? model->mla.latent : width,
                    .type = model->kv_type,
@@ -75,6 +94,8 @@ static void init_layers(ls_model *model) {
             classes[config->layer[index].kind].layers++;
     for (int kind = 0; kind < LS_ATTENTION_KINDS; kind++)
         classes[kind].block_bytes = ls_head_page_bytes(ls_kv_shape_of_class(model, kind));
+    classes[LS_SLIDING_WINDOW].head_ratio = window_head_ratio(
+        config, model->heads.cp_size > 1 ? LS_STRIPE : LS_REPLICATE, model->ranks);
     model->geometry = ls_choose_geometry(classes, config->window, config->model_max_positions);
 
     int placed[LS_ATTENTION_KINDS] = {0};
@@ -127,8 +148,9 @@ static void place_in_target_pages(ls_model *model) {
     ls_geometry *geometry = &model->geometry;
     ls_tables tables = model->target->geometry.tables;
     int table_count = tables.full_attention_tables ? tables.full_attention_tables : tables.count;
-    int placed = 0;
+    int placed = 0, used_planes[LS_MAX_TABLES] = {0};
     geometry->tables = tables;
+    geometry->planes = 0;
     geometry->plane_bytes = 0;
     for (int index = 0; index < config->layers; index++) {
         ls_layer *layer = &model->layers[index];
@@ -136,13 +158,13 @@ static void place_in_target_pages(ls_model *model) {
             layer->place = model->layers[layer->config->kv_layer].place;
             continue;
         }
-        layer->place =
-            (ls_layer_place){.table = placed % table_count, .plane = placed / table_count};
-        placed++;
+        int table = placed++ % table_count;
+        layer->place = (ls_layer_place){.table = table, .plane = used_planes[table]};
+        used_planes[table] += LS_MAX(geometry->classes[layer->config->kind].head_ratio, 1);
+        geometry->planes = LS_MAX(geometry->planes, used_planes[table]);
         geometry->plane_bytes =
             LS_MAX(geometry->plane_bytes, geometry->classes[layer->config->kind].block_bytes);
     }
-    geometry->planes = LS_CEIL_DIV(placed, table_count);
     for (int kind = 0; tables.full_attention_tables == 0 && kind < LS_ATTENTION_KINDS; kind++)
         if (model->windows[kind] == 0 || model->windows[kind] > tables.window_tokens)
             model->windows[kind] = tables.window_tokens;

@@ -61,7 +61,8 @@ typedef struct {
     bool reads_joined_input; /* `qkv` reads a draft head's two inputs, and there is no norm */
     ls_norm attention_norm;
     ls_projection qkv; /* [(query heads + 2 KV heads) * head_width][hidden] */
-    ls_norm query_norm, key_norm, value_norm;
+    ls_norm query_norm, key_norm, value_norm; /* of each head */
+    ls_norm all_queries_norm, all_keys_norm;  /* across heads; see ls_head_set */
     float *smoothing; /* [query heads + KV heads][head_width] for an int8 cache, or NULL */
     float *sinks;     /* for each query head of the context-parallel group, or NULL */
     int gate_offset;  /* with gated attention, where the gates start in the output of `qkv` */
@@ -71,12 +72,15 @@ typedef struct {
     ls_norm attention_output_norm;
 
     ls_norm mlp_norm;
-    ls_projection router;  /* [experts, then any shared expert's gate][hidden] */
+    ls_norm router_norm, experts_norm; /* both are `mlp_norm`, except for side experts */
+    float *expert_scales;              /* [experts]: factors on the router's weights; or NULL */
+    ls_projection router;              /* [experts, then any shared expert's gate][hidden] */
     float *selection_bias; /* [experts]: added to the router's scores to choose experts; or NULL */
     ls_matrix expert_gate_up, expert_down;         /* expert 0's; see ls_stacked */
     float *expert_gate_up_bias, *expert_down_bias; /* [expert][the matrix's rows], or NULL */
     ls_projection gate_up; /* [2 * intermediate][hidden], or without a gate half that */
     ls_projection down;    /* [hidden][intermediate] */
+    ls_norm dense_output_norm, experts_output_norm; /* only with side experts */
     ls_norm mlp_output_norm;
 
     ls_matrix per_layer_gate, per_layer_projection; /* Gemma 4; replicated on every rank */
@@ -99,7 +103,7 @@ typedef struct ls_model {
     bool is_deterministic; /* results have the same bits at any rank count and in any batch */
     int sequence_parallel_tokens; /* the fewest rows of a sequence-parallel step */
     ls_kv_type kv_type;
-    ls_heads heads;
+    ls_heads heads;                      /* its `kv` are those of a full-attention layer */
     ls_range vocabulary;                 /* this rank's rows of the output head */
     ls_range embedded_tokens, positions; /* and of the embedding tables */
     ls_latent_widths mla;
@@ -128,6 +132,13 @@ ls_kv_type ls_kv_type_of(ls_cache_type type);
 /* Returns the query and KV heads that a rank holds. With the layout LS_STRIPE, ranks that have the
  * same KV heads share out the pages (context parallelism); otherwise each keeps a copy. */
 ls_heads ls_heads_of(const ls_config *config, ls_layout layout, int ranks, int rank);
+
+/* Returns the KV heads that some query heads use in a layer of this class. */
+ls_range ls_kv_heads_for(const ls_config *config, int kind, ls_range queries);
+/* Returns the KV heads that this rank holds in a layer of this class. */
+static inline ls_range ls_own_kv_heads(const ls_model *model, int kind) {
+    return ls_kv_heads_for(model->config, kind, model->heads.cp_query);
+}
 
 /* Returns `settings->determinism`, with LS_DETERMINISM_AUTO turned on or off. */
 ls_determinism ls_resolve_determinism(const ls_config *config, const ls_settings *settings,

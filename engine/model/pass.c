@@ -222,6 +222,10 @@ void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
     LS_ARENA_ALLOC(arena, pass->residual, rows * pass->model->head.columns);
     LS_ARENA_ALLOC(arena, pass->sublayer,
                    needs_sublayer_buffer ? rows * pass->model->head.columns : 0);
+    if (config->names->side_experts && config->experts.count > 0)
+        LS_ARENA_ALLOC(arena, pass->experts_output, rows * pass->model->head.columns);
+    if (config->qk_norm_across_heads)
+        LS_ARENA_ALLOC(arena, pass->head_squares, rows * ls_head_squares_stride(config));
 }
 
 void ls_pass_prepare(const ls_pass *pass, void *staging) {

@@ -62,7 +62,9 @@ typedef struct ls_pass {
 
     float *rotations[LS_ATTENTION_KINDS]; /* [row][pairs][2]: RoPE's cosines and sines */
     float *residual;                      /* [row][hidden] */
-    float *sublayer; /* [row][hidden]: an output that is not summed in the residual's place */
+    float *sublayer;       /* [row][hidden]: an output that is not summed in the residual's place */
+    float *experts_output; /* [row][hidden]: that of side experts, before its own norm */
+    float *head_squares;   /* [row][ls_head_squares_stride], for norms across heads */
     ls_bf16 *prenorm_values; /* the arrays of the residual's ls_prenorm */
     float *prenorm_squares;
     float *qkv; /* [row][qkv rows] */
@@ -102,6 +104,10 @@ typedef struct ls_pass {
     void *gathered_pages;
     int32_t *gathered_table;
 } ls_pass;
+
+static inline int ls_head_squares_stride(const ls_config *config) {
+    return LS_ROUND_UP(config->query_heads + config->window_kv_heads, LS_TILE);
+}
 
 /* Returns the shape of this rank's KV cache with `pages` pages. It has no memory yet. */
 ls_page_pool ls_cache_shape(const ls_model *model, int pages);

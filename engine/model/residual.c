@@ -82,7 +82,7 @@ void ls_run_on_every_row(ls_micro_batch *x, ls_linear op) {
         return;
     }
     op.tokens = x->rows.count;
-    op.input = ls_gathered_rows(x);
+    op.input = ls_gathered_rows(x, op.norm);
     ls_run_linear(x->pass, op);
 }
 
@@ -99,8 +99,8 @@ void ls_run_on_samples(ls_micro_batches *micro_batches, ls_linear op, const int3
     ls_run_linear(x->pass, op);
 }
 
-/* The experts share the prenorm, or the gathered rows, that the router has read. Where the ranks'
- * outputs are summed, only rank 0 adds the down biases. */
+/* The experts share the prenorm, or the gathered rows, that the router has read, if they have its
+ * norm. Where the ranks' outputs are summed, only rank 0 adds the down biases. */
 ls_experts ls_experts_of_residual(ls_micro_batch *x, const ls_layer *layer) {
     ls_expert_config experts = x->pass->model->config->experts;
     bool adds_down_bias = x->pass->model->rank == 0 || x->pass->model->is_deterministic;
@@ -113,10 +113,11 @@ ls_experts ls_experts_of_residual(ls_micro_batch *x, const ls_layer *layer) {
                         .tokens = x->rows.count,
                         .top_k = experts.top_k,
                         .routed = x->pass->routed,
-                        .norm = layer->mlp_norm,
+                        .norm = layer->experts_norm,
                         .residual = ls_own_residual(x),
-                        .input = x->is_sequence_parallel ? ls_gathered_rows(x) : NULL,
-                        .prenorm = written_prenorm(x, layer->mlp_norm, layer->router.matrix)};
+                        .input = x->is_sequence_parallel ? ls_gathered_rows(x, layer->experts_norm)
+                                                         : NULL,
+                        .prenorm = written_prenorm(x, layer->experts_norm, layer->router.matrix)};
 }
 
 ls_linear ls_projection_of_output(const ls_sublayer_output *output, int rows, ls_epilogue epilogue,
@@ -135,11 +136,36 @@ float *ls_own_sublayer(const ls_micro_batch *x) {
 }
 
 bool ls_is_added_as_it_is(const ls_pass *pass, const ls_sublayer_output *output) {
-    return !output->norm.gain && pass->model->config->sublayer_scale == 1;
+    return !output->norm.gain && !output->experts_norm.gain &&
+           pass->model->config->sublayer_scale == 1;
+}
+
+/* Replaces the projection's term, which is in ls_own_sublayer, by the sum of both normed terms. */
+static void join_normed_terms(const ls_micro_batch *x, const ls_sublayer_output *output) {
+    const ls_pass *pass = x->pass;
+    int hidden = ls_padded_hidden(pass);
+    ls_copy_rows first = {.input = ls_own_sublayer(x),
+                          .output = ls_own_sublayer(x),
+                          .input_stride = hidden,
+                          .output_stride = hidden,
+                          .count = x->own_rows.count,
+                          .columns = hidden,
+                          .norm = output->projection_norm};
+    ls_add_sublayer second = {.residual = ls_own_sublayer(x),
+                              .sublayer = pass->experts_output + (size_t)x->own_rows.first * hidden,
+                              .rows = x->own_rows.count,
+                              .columns = hidden,
+                              .norm = output->experts_norm,
+                              .sublayer_scale = 1,
+                              .sum_scale = 1};
+    pass->device->kernels->copy_rows(pass->device, &first);
+    pass->device->kernels->add_sublayer(pass->device, &second);
 }
 
 void ls_add_to_residual(ls_micro_batch *x, const ls_sublayer_output *output) {
     const ls_pass *pass = x->pass;
+    if (output->experts_norm.gain)
+        join_normed_terms(x, output);
     x->prenorm = ls_prenorm_for(x, output->next);
     ls_add_sublayer op = {.residual = ls_own_residual(x),
                           .sublayer = ls_own_sublayer(x),
@@ -152,7 +178,23 @@ void ls_add_to_residual(ls_micro_batch *x, const ls_sublayer_output *output) {
     pass->device->kernels->add_sublayer(pass->device, &op);
 }
 
+/* Completes the experts' term alone in `pass->experts_output`, since its norm needs the whole sum.
+ */
+static void sum_experts(ls_micro_batch *x, const ls_experts *experts) {
+    ls_sublayer_output term = {.experts = experts};
+    if (x->pass->model->is_deterministic)
+        ls_sum_output_by_all_gather(x, &term, x->pass->experts_output);
+    else if (x->is_sequence_parallel)
+        ls_sum_output_by_reduce_scatter(x, &term, x->pass->experts_output);
+    else
+        ls_sum_output_by_all_reduce(x, &term, x->pass->experts_output);
+}
+
 void ls_add_output(ls_micro_batch *x, ls_sublayer_output output) {
+    if (output.experts_norm.gain) {
+        sum_experts(x, output.experts);
+        output.experts = NULL;
+    }
     if (x->pass->model->is_deterministic)
         ls_add_output_by_all_gather(x, &output);
     else if (x->is_sequence_parallel)

@@ -24,9 +24,12 @@ typedef struct {
     int index; /* among the step's micro-batches */
     ls_range rows;
     ls_range own_rows; /* those whose residual this rank keeps: all, without sequence parallelism */
-    ls_prenorm prenorm; /* the one that has been written for the residual as it is now, if any */
+    ls_prenorm prenorm;    /* the one that has been written for the residual as it is now, if any */
+    bool has_partial_sums; /* the residual still has to be summed over the ranks */
     bool is_sequence_parallel;
-    bool is_communicating; /* the device's second stream has work that must be joined */
+    bool has_gathered_rows;     /* with sequence parallelism, of the residual as it is now */
+    const float *gathered_gain; /* that of the norm which those rows have been through */
+    bool is_communicating;      /* the device's second stream has work that must be joined */
 } ls_micro_batch;
 
 /* A step has one micro-batch, or two if one's communication is to overlap the other's compute. */
@@ -90,7 +93,8 @@ void ls_run_on_own_rows(ls_micro_batch *x, ls_linear op);
 void ls_run_on_samples(ls_micro_batches *micro_batches, ls_linear op, const int32_t *sample_rows,
                        int samples);
 
-/* Describes the layer's routed experts, all but their output. The router must have run. */
+/* Describes the layer's routed experts, all but their output. It must come after the router's
+ * product, and before the choice of experts. */
 ls_experts ls_experts_of_residual(ls_micro_batch *x, const ls_layer *layer);
 
 /* A sublayer's output, y = routed experts + projection * input, of which either term may be absent.
@@ -100,9 +104,14 @@ typedef struct {
     const ls_projection *projection;
     const ls_bf16 *input;      /* [row][this rank's heads, or its slice of the MLP] */
     const ls_layer *attention; /* the layer, if the input is its attention's output; or NULL */
+    /* If set, y = experts_norm(routed experts) + projection_norm(projection * input) instead. */
+    ls_norm experts_norm, projection_norm;
     ls_norm norm;
     float sum_scale; /* 1 unless there is a norm */
     ls_reader next;  /* the first to read the new residual */
+    /* Another output is added before anything reads the residual, so one all-reduce may serve both.
+     * Neither has a norm. */
+    bool is_followed;
 } ls_sublayer_output;
 
 /* Computes the output together with the other ranks, and adds it to the residual. */

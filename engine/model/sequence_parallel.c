@@ -81,7 +81,9 @@ void ls_await_communication(ls_micro_batch *x) {
     x->is_communicating = false;
 }
 
-const ls_bf16 *ls_gathered_rows(ls_micro_batch *x) {
+const ls_bf16 *ls_gathered_rows(ls_micro_batch *x, ls_norm norm) {
+    if (!x->has_gathered_rows || x->gathered_gain != norm.gain)
+        ls_start_gathering_rows(x, (ls_reader){.norm = norm, .needs_every_row = true});
     ls_await_communication(x);
     return exchanged_rows(x);
 }
@@ -134,8 +136,10 @@ static void reduce_scatter(const ls_micro_batch *x, float *sums, int columns, co
 }
 
 /* Normalises the own rows for `next`, and all-gathers them into exchanged_rows if it needs that. */
-static void gather_rows(const ls_micro_batch *x, ls_reader next) {
+static void gather_rows(ls_micro_batch *x, ls_reader next) {
     const ls_pass *pass = x->pass;
+    x->has_gathered_rows = next.needs_every_row;
+    x->gathered_gain = next.norm.gain;
     if (!next.needs_every_row)
         return;
     size_t share_elements = (size_t)share_rows(x) * ls_padded_hidden(pass);
@@ -164,8 +168,10 @@ void ls_start_sum_of_embeddings(ls_micro_batch *x, float *values, int columns, l
 }
 
 /* Computes this rank's partial sums of the output, without the bias, into exchanged_rows. */
-static void compute_partial_sums(const ls_micro_batch *x, const ls_sublayer_output *output) {
+static void compute_partial_sums(ls_micro_batch *x, const ls_sublayer_output *output) {
     const ls_pass *pass = x->pass;
+    ls_await_communication(x); /* an earlier output's partial sums may still be on their way */
+    x->has_gathered_rows = false;
     float *sums = pass->sublayer + (size_t)x->rows.first * ls_padded_hidden(pass);
     if (output->experts) {
         ls_experts op = *output->experts;
@@ -182,6 +188,15 @@ static void compute_partial_sums(const ls_micro_batch *x, const ls_sublayer_outp
     }
     if (output->experts)
         round_partial_sums(x, pass->sublayer, ls_padded_hidden(pass));
+}
+
+void ls_sum_output_by_reduce_scatter(ls_micro_batch *x, const ls_sublayer_output *output,
+                                     float *sums) {
+    compute_partial_sums(x, output);
+    begin_communication(x);
+    reduce_scatter(x, sums, ls_padded_hidden(x->pass),
+                   output->projection ? output->projection->bias : NULL, /*adds=*/false);
+    end_communication(x);
 }
 
 void ls_add_output_by_reduce_scatter(ls_micro_batch *x, const ls_sublayer_output *output) {

@@ -1,4 +1,6 @@
-/* What residual.c shares with the three ways of completing a sublayer, which residual.h lists. */
+/* What residual.c shares with the three ways of completing a sublayer, which residual.h lists.
+ * Each way can add an output to the residual (ls_add_output_by_...), or only complete it in the own
+ * rows of the step's sums[row][hidden] (ls_sum_output_by_...). */
 #ifndef LOCKSTEP_ENGINE_MODEL_SUBLAYER_H
 #define LOCKSTEP_ENGINE_MODEL_SUBLAYER_H
 
@@ -22,10 +24,12 @@ void ls_add_to_residual(ls_micro_batch *x, const ls_sublayer_output *output);
 
 /* An in-place all-reduce. It does nothing on a single rank. */
 void ls_sum_over_ranks(const ls_pass *pass, float *values, size_t count);
+void ls_sum_output_by_all_reduce(ls_micro_batch *x, const ls_sublayer_output *output, float *sums);
 void ls_add_output_by_all_reduce(ls_micro_batch *x, const ls_sublayer_output *output);
 
-/* all_gather.c. The second and third are parts of ls_pass_lay_out and ls_pass_prepare. */
+/* all_gather.c. The last two are parts of ls_pass_lay_out and ls_pass_prepare. */
 
+void ls_sum_output_by_all_gather(ls_micro_batch *x, const ls_sublayer_output *output, float *sums);
 void ls_add_output_by_all_gather(ls_micro_batch *x, const ls_sublayer_output *output);
 void ls_lay_out_all_gather(ls_pass *pass, const ls_limits *limits, ls_arena *arena);
 void ls_prepare_all_gather(const ls_pass *pass);
@@ -39,10 +43,13 @@ bool ls_is_sequence_parallel(const ls_pass *pass, int rows);
 ls_micro_batches ls_split_among_ranks(const ls_pass *pass, int rows);
 /* Makes the device's later work wait for the micro-batch's communication, if it has any. */
 void ls_await_communication(ls_micro_batch *x);
-/* Returns norm(residual) for all of the micro-batch's rows, as its last reader asked for it. */
-const ls_bf16 *ls_gathered_rows(ls_micro_batch *x);
-/* These three start their communication, and do not wait for it. */
+/* Returns norm(residual) for all of the micro-batch's rows. It gathers them unless they have been
+ * gathered with this norm. */
+const ls_bf16 *ls_gathered_rows(ls_micro_batch *x, ls_norm norm);
+/* These four start their communication, and do not wait for it. */
 void ls_start_sum_of_embeddings(ls_micro_batch *x, float *values, int columns, ls_reader next);
+void ls_sum_output_by_reduce_scatter(ls_micro_batch *x, const ls_sublayer_output *output,
+                                     float *sums);
 void ls_add_output_by_reduce_scatter(ls_micro_batch *x, const ls_sublayer_output *output);
 void ls_start_gathering_rows(ls_micro_batch *x, ls_reader next);
 /* Returns the residual of the listed rows on every rank, as [sample][hidden]. */

@@ -457,7 +457,8 @@ static size_t layer_kv_bytes(const ls_config *config, ls_cache_type type, int kv
     int width = config->head_widths[config->layer[layer].kind];
     bool caches_latent =
         kv_heads == LS_MLA_ATTENTION || (mla->latent && kv_heads == LS_OWN_ATTENTION);
-    ls_kv kv = {.heads = kv_heads > 0 ? kv_heads : config->kv_heads,
+    ls_kv kv = {.heads = kv_heads > 0 ? kv_heads
+                                      : ls_kv_heads_of_class(config, config->layer[layer].kind),
                 .key_width = width,
                 .value_width = mla->latent ? mla->value_width : width,
                 .type = ls_kv_type_of(type),

@@ -2,10 +2,11 @@
 
 import functools
 import json
+import os
 import re
 
 from tests.emulator.test_steps import Traced, lines_of
-from tests.parity.models import ALL_MODELS
+from tests.parity.models import ALL_MODELS, MODELS_IN_TURNS
 from tests.support.program import run, traces_of
 
 NOTICE = r"(wgmma attention|wgmma products|cuBLASLt products) gives? wrong results"
@@ -75,7 +76,8 @@ class StartUpCheck(Traced):
 
     def test_right_kernels_pass_on_every_model(self):
         # A false alarm would let the parity tests pass without these kernels.
-        for family in ALL_MODELS:
+        left_out = () if os.environ.get("LOCKSTEP_THOROUGH") else MODELS_IN_TURNS
+        for family in [name for name in ALL_MODELS if name not in left_out]:
             with self.subTest(family):
                 _, told, _ = self.run_with(self.model(family), LOCKSTEP_EMULATED_GPU="90,4")
                 self.assertFalse(told)

@@ -46,8 +46,10 @@ def greedy_path(network, prompt, steps):
 
 
 def original_length(network):
-    """Past it, LongRoPE changes the factors of the whole sequence. Otherwise infinite."""
+    """Past it, LongRoPE and dynamic RoPE rotate the whole sequence anew. Otherwise infinite."""
     rope = getattr(network.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic":
+        return network.config.max_position_embeddings
     is_long = rope.get("rope_type") == "longrope"
     return rope["original_max_position_embeddings"] if is_long else math.inf
 
@@ -190,7 +192,7 @@ def main(models):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     unclear = []
-    for model in models or [*ALL_MODELS, REAL_MODEL, reference.REAL_GPT2]:
+    for model in models or [*ALL_MODELS, REAL_MODEL, reference.REAL_GPT2, reference.REAL_PYTHIA]:
         with tempfile.TemporaryDirectory() as scratch:
             is_tiny = model in ALL_MODELS
             result = measure_tiny(model, Path(scratch)) if is_tiny else measure_real(model)

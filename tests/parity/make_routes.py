@@ -22,7 +22,8 @@ def _run(network, tokens):
     """The next token, and each router's input [token][hidden]."""
     inputs = []
 
-    def record(_, arguments):
+    def record(router, arguments):
+        router.other_arguments = arguments[1:]  # MiniMax's is given its bias
         inputs.append(arguments[0].reshape(len(tokens), -1))
 
     hooks = [router.register_forward_pre_hook(record) for router in _routers(network)]
@@ -33,7 +34,7 @@ def _run(network, tokens):
 
 
 def _experts(router, inputs):
-    return router(inputs)[2].sort().values.reshape(*inputs.shape[:-1], -1)
+    return router(inputs, *router.other_arguments)[2].sort().values.reshape(*inputs.shape[:-1], -1)
 
 
 class _Judge:

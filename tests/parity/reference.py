@@ -23,6 +23,7 @@ BF16_ERRORS_ALLOWED = 2
 BEAM_WIDTH = 4
 # Its logits are near -100, so rounding its weights to bf16 alone moves a logprob by a tenth.
 REAL_GPT2 = "openai-community/gpt2"
+REAL_PYTHIA = "EleutherAI/pythia-70m"
 
 
 def file_of(model):

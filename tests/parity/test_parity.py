@@ -4,9 +4,11 @@ import os
 import unittest
 
 from tests.parity import reference
-from tests.parity.models import FAMILY_MODELS, llama, quantised, tensors
+from tests.parity.models import FAMILY_MODELS, MODELS_IN_TURNS, llama, quantised, tensors
 from tests.parity.runs import STRIPE, Runs
 from tests.support import program
+
+THOROUGH = os.environ.get("LOCKSTEP_THOROUGH")
 
 # In addition to a back end's own rank counts.
 MORE_RANKS = {"llama-64-heads": (6, 16), "mistral-40-heads": (6,)}
@@ -35,6 +37,7 @@ class TinyModels(Runs):
     beam_rank_counts = striped_beam_ranks = (2,)
     family_rank_counts = quantised_rank_counts = (1, 2, 3)
     family_striped_ranks = (2, 3)
+    ranks_in_turns = (2, 3, 1)
 
     def check_replicated(self, name, turn):
         rank_counts = self.rank_counts + self.more_ranks.get(name, ())
@@ -51,6 +54,14 @@ class TinyModels(Runs):
         kv_heads = tensors.kv_heads(FAMILY_MODELS[name].text_config)
         with_cp_groups = [ranks for ranks in self.family_striped_ranks if kv_heads % ranks]
         self.compare(*run, with_cp_groups, *STRIPE, turn=turn)
+
+    def check_in_turns(self, name, turn):
+        """Runs one setup, or with LOCKSTEP_THOROUGH all of them."""
+        run = (reference.judge, *self.tiny_model(name))
+        setups = [([ranks],) for ranks in self.ranks_in_turns]
+        setups += [([ranks], *STRIPE) for ranks in self.ranks_in_turns if ranks > 1]
+        for index in range(len(setups) if THOROUGH else 1):
+            self.compare(*run, *setups[(turn + index) % len(setups)], turn=turn + index)
 
     def check_quantised(self, name, turn):
         self.compare(reference.judge, *self.tiny_model(name), self.quantised_rank_counts, turn=turn)
@@ -88,6 +99,7 @@ def _add_tests(kind, names):
 _add_tests("replicated", llama.MODELS)
 _add_tests("striped", STRIPED_RANKS)
 _add_tests("family", FAMILY_MODELS)
+_add_tests("in_turns", MODELS_IN_TURNS)
 _add_tests("quantised", quantised.MODELS)
 _add_tests("beams", BEAM_MODELS)
 
@@ -96,6 +108,7 @@ class Cpu(TinyModels, unittest.TestCase):
     back_end = "cpu"
     rank_counts = (1, 2, 3, 5, 7)
     quantised_rank_counts = (1, 2, 3, 5)
+    ranks_in_turns = (5, 3, 2, 1)
     beam_rank_counts = (1, 3)
     striped_beam_ranks = (2, 3)
 
@@ -110,7 +123,7 @@ class Emulated(TinyModels, unittest.TestCase):
     back_end = "emulated"
 
     def compare(self, judge, model, expected, rank_counts, *options, turn=0, **how):
-        runs_all = os.environ.get("LOCKSTEP_THOROUGH") or "quantised" in self.id()
+        runs_all = THOROUGH or "quantised" in self.id()
         if rank_counts and not runs_all:
             few = [ranks for ranks in rank_counts if ranks <= 4] or rank_counts[:1]
             rank_counts = [few[turn % len(few)]]
@@ -125,6 +138,7 @@ class Gpu(TinyModels, unittest.TestCase):
     family_rank_counts = (1,)
     quantised_rank_counts = (2,)
     family_striped_ranks = ()
+    ranks_in_turns = (1,)
     more_ranks = {"llama3": (1, 3)}
     striped_ranks = dict.fromkeys(STRIPED_RANKS, (3,)) | {
         "llama-linear-biases": (2, 3),
@@ -147,6 +161,10 @@ class RealModel(Runs):
 
     def test_gpt2(self):
         self.check(reference.judge, self.gpt2_rank_counts, model=reference.REAL_GPT2)
+
+    @unittest.skipUnless(THOROUGH, "set LOCKSTEP_THOROUGH to run it")
+    def test_pythia(self):
+        self.check(reference.judge, self.rank_counts, model=reference.REAL_PYTHIA)
 
     def test_beams_striped(self):
         # With 3 KV heads, two ranks make a CP group and three would not.

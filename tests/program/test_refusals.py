@@ -65,9 +65,12 @@ class Refusals(ScratchCase):
 
     def test_configs(self):
         for changes, words in [
-            ({"model_type": "mamba"}, ['"mamba"', "llama"]),
+            ({"model_type": "bloom"}, ['"bloom"', "llama", "minicpm3"]),
+            ({"model_type": "mamba"}, ['"mamba"', "Mamba layers"]),
+            ({"model_type": "deepseek_v32"}, ['"deepseek_v32"', "indexer"]),
+            ({"index_topk": 2048}, ["index_topk", "indexer"]),
             ({"architectures": ["Qwen2ForSequenceClassification"]}, ["SequenceClassification"]),
-            ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ['RoPE type "dynamic"']),
+            ({"rope_scaling": {"type": "axial", "factor": 2}}, ['RoPE type "axial"']),
             ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, ["low_freq_factor"]),
             ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
             ({"hidden_act": "relu2"}, ['"relu2"']),
@@ -76,10 +79,6 @@ class Refusals(ScratchCase):
             ({"is_causal": False}, ["is_causal"]),
             ({"rope_theta": math.inf}, ["rope_theta", "not Infinity"]),
             ({"rms_norm_eps": math.nan}, ["rms_norm_eps", "not NaN"]),
-            (
-                {"model_type": "gemma4_text", "architectures": None, "enable_moe_block": True},
-                ["enable_moe_block"],
-            ),
             ({"num_attention_heads": 8, "num_key_value_heads": 3}, ["does not divide"]),
             ({"hidden_size": "wide"}, ["hidden_size", '"wide"']),
             ({"vocab_size": None}, ["vocab_size is missing"]),
@@ -87,6 +86,12 @@ class Refusals(ScratchCase):
         ]:
             with self.subTest(changes):
                 self.assert_model_refused(self.model(**changes), "config.json", *words)
+        for full_layer, words in [
+            ({"num_key_value_heads": 4}, ["4 KV heads", "do not divide"]),
+            ({"head_dim": 32, "intermediate_size": 8}, ["per_layer_config"]),
+        ]:
+            model = self.model("gemma4-experts", per_layer_config={"1": full_layer})
+            self.assert_model_refused(model, "config.json", *words)
         model = self.model()
         (model / "generation_config.json").write_text('{"eos_token_id": 2,\n')
         self.assert_model_refused(model, "generation_config.json", "line 2", ranks=2)

@@ -9,16 +9,27 @@ from tests.parity.models import (
     hybrid,
     latent,
     llama,
+    llama_variants,
     quantised,
+    sigmoid_routers,
 )
 
 FAMILY_MODELS = (
     latent.MODELS | experts.MODELS | fp8.MODELS | fused.MODELS | gemma.MODELS | gpt_oss.MODELS
 )
+# By default these take turns over the rank counts and layouts, on every back end.
+MODELS_IN_TURNS = (
+    gemma.MODELS_IN_TURNS
+    | latent.MODELS_IN_TURNS
+    | fused.MODELS_IN_TURNS
+    | llama_variants.MODELS
+    | sigmoid_routers.MODELS
+)
 ALL_MODELS = (
     llama.MODELS
     | llama.OUTLIER_MODELS
     | FAMILY_MODELS
+    | MODELS_IN_TURNS
     | fp8.WIDE_MODELS
     | quantised.MODELS
     | latent.MANY_HEADED_MODELS

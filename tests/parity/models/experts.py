@@ -26,7 +26,7 @@ def _fused_routed_mlp(config, experts):
     yield from fused_experts("mlp.experts", experts, hidden, inner)
 
 
-def _mixtral_mlp(config):
+def mixtral_mlp(config):
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     yield from tensors.linear("gate", config["num_local_experts"], hidden)
     for expert in range(config["num_local_experts"]):
@@ -36,7 +36,7 @@ def _mixtral_mlp(config):
 
 
 def _mixtral_layer(config, _):
-    return tensors.llama_layer(config, tensors.within("block_sparse_moe.", _mixtral_mlp(config)))
+    return tensors.llama_layer(config, tensors.within("block_sparse_moe.", mixtral_mlp(config)))
 
 
 def _qwen_layer(config, index):

@@ -44,7 +44,7 @@ def _compressed(strategy, *ignored):
 def block_shape(quantization, shape):
     """The rows and columns that share a scale."""
     if quantization["quant_method"] == "fp8":
-        return quantization["weight_block_size"]
+        return quantization["weight_block_size"] or shape
     for group in quantization.get("config_groups", {}).values():
         weights = group["weights"]
         if weights["num_bits"] == 8 and weights["strategy"] != "tensor":
@@ -61,7 +61,10 @@ def quantised(tensor, quantization):
     yield tensor._replace(dtype="F8_E4M3")
     block, scale = block_shape(quantization, tensor.shape), tensor.deviation / CODE_RMS
     grid = tuple(math.ceil(size / edge) for size, edge in zip(tensor.shape, block, strict=True))
-    if quantization["quant_method"] == "fp8":
+    if quantization["quant_method"] == "fp8" and not quantization["weight_block_size"]:
+        yield Tensor(f"{module}.weight_scale_inv", (), scale, scale / 4)
+        yield Tensor(f"{module}.activation_scale", (), 0.02, 0.005)
+    elif quantization["quant_method"] == "fp8":
         yield Tensor(f"{module}.weight_scale_inv", grid, scale, scale / 4, "F32")
     elif block == tensor.shape:
         yield Tensor(f"{module}.weight_scale", (1,), scale, scale / 4)

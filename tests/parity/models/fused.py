@@ -1,4 +1,4 @@
-"""The families that store projections fused: GPT-2, GPTBigCode, Phi-3 and Phi-4."""
+"""The families that store projections fused: GPT-2, GPTBigCode, GPT-NeoX, Phi-3 and Phi-4."""
 
 import functools
 
@@ -61,6 +61,37 @@ def _gpt_config(model_type, architecture, **rest):
 def _bigcode(dtype, mistakes, **settings):
     config = _gpt_config("gpt_bigcode", "GPTBigCodeForCausalLM", **settings)
     return Model(config, functools.partial(_gpt, prefix="transformer."), dtype, mistakes=mistakes)
+
+
+def _neox_layer(config):
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    biased = config.get("attention_bias", True)
+    for name in ("input_layernorm", "post_attention_layernorm"):
+        yield from tensors.norms(hidden, name)
+        yield Tensor(f"{name}.bias", (hidden,), 0, 0.3)
+    yield from linear("attention.query_key_value", 3 * hidden, hidden, SHARPNESS, biased)
+    yield from linear("attention.dense", hidden, hidden, 1 / SHARPNESS, biased)
+    yield from linear("mlp.dense_h_to_4h", inner, hidden, biased=True)
+    yield from linear("mlp.dense_4h_to_h", hidden, inner, biased=True)
+    # Pythia stores its causal mask, which nobody reads.
+    yield Tensor("attention.bias", (1, 1, 2, 2), dtype="U8", numbers=(1, 0, 1, 1))
+    yield Tensor("attention.masked_bias", (), -1e4, 0)
+
+
+def _neox_layout(model):
+    config, hidden = model.config, model.config["hidden_size"]
+    yield Tensor("gpt_neox.embed_in.weight", (config["vocab_size"], hidden), 0, 1)
+    for index in range(config["num_hidden_layers"]):
+        yield from tensors.within(f"gpt_neox.layers.{index}.", _neox_layer(config))
+    gain = tensors.final_gain("gpt_neox.final_layer_norm", hidden, 1)
+    yield gain
+    yield Tensor("gpt_neox.final_layer_norm.bias", (hidden,), 0, 0.3 * gain.deviation)
+    yield Tensor("embed_out.weight", (config["vocab_size"], hidden), 0, 1)
+
+
+def _neox(mistakes, **settings):
+    config = decoder_config("GPTNeoX", model_type="gpt_neox", hidden_act="gelu", **settings)
+    return Model(config, _neox_layout, mistakes=mistakes)
 
 
 def _phi_layer(config, _):
@@ -134,5 +165,29 @@ MODELS = {
         sliding_window=None,
         tie_word_embeddings=True,
         mistakes=setting_mistakes(partial_rotary_factor=1.0, rope_theta=1e4),
+    ),
+}
+
+MODELS_IN_TURNS = {
+    "gpt-neox": _neox(
+        hidden=100,
+        heads=5,
+        intermediate=70,
+        rotary_pct=0.5,
+        rotary_emb_base=300,
+        layer_norm_eps=0.25,
+        mistakes={
+            **setting_mistakes(use_parallel_residual=False, rotary_pct=1.0, rotary_emb_base=1e4),
+            **setting_mistakes(layer_norm_eps=1e-5),
+            **omissions("dense.bias", "dense_4h_to_h.bias", "post_attention_layernorm.bias"),
+        },
+    ),
+    "gpt-neox-sequential": _neox(
+        hidden=80,
+        heads=5,
+        intermediate=44,
+        use_parallel_residual=False,
+        attention_bias=False,
+        mistakes=setting_mistakes(use_parallel_residual=True, rotary_pct=0.5),
     ),
 }

@@ -2,17 +2,18 @@
 
 import math
 
-from tests.parity.models import tensors
+from tests.parity.models import experts, tensors
 from tests.parity.models.model import (
+    FULL,
+    SLIDING,
     Model,
     decoder_config,
     nested_mistakes,
     omissions,
     setting_mistakes,
+    wrapped,
 )
 from tests.parity.models.tensors import Tensor, linear, norms
-
-SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 def _four_norms(config):
@@ -45,18 +46,31 @@ def _gemma_2_or_3(model):
         )
 
 
+def _gemma4_experts(config):
+    hidden, count = config["hidden_size"], config["num_experts"]
+    yield from linear("router.proj", count, hidden, 2)
+    yield Tensor("router.scale", (hidden,), hidden**0.5, 0.5 * hidden**0.5)
+    yield Tensor("router.per_expert_scale", (count,), 1, 0.5)
+    yield from experts.fused_experts("experts", count, hidden, config["moe_intermediate_size"])
+    yield from norms(hidden, "pre_feedforward_layernorm_2")
+    yield from norms(hidden, "post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
+
+
 def _gemma4_layer(config, index):
-    hidden, input_width = config["hidden_size"], config["hidden_size_per_layer_input"]
-    own = config.get("per_layer_config", {}).get(str(index), config)
-    width = own["head_dim"]
-    if config["layer_types"][index] == FULL:
+    hidden, input_width = config["hidden_size"], config.get("hidden_size_per_layer_input")
+    own = config | config.get("per_layer_config", {}).get(str(index), {})
+    width, is_full = own["head_dim"], config["layer_types"][index] == FULL
+    if is_full:
         width = config.get("global_head_dim", width)
     shares = index >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
     # Google's files keep a sharing layer's unused tensors; those that transformers saves do not.
     dropped = ("k_proj", "v_proj", "k_norm") if shares and "per_layer_config" in config else ()
+    if is_full and config.get("attention_k_eq_v"):
+        own["num_key_value_heads"] = own.get("num_global_key_value_heads", tensors.kv_heads(own))
+        dropped += ("v_proj",)
     # Scores are not scaled, so the norms must do it.
     for tensor in [
-        *tensors.attention(config, width),
+        *tensors.attention(own, width),
         *tensors.head_norms(width, 0.8 * width**-0.25),
     ]:
         if tensor.name.split(".")[1] not in dropped:
@@ -64,18 +78,22 @@ def _gemma4_layer(config, index):
     inner = config["intermediate_size"] * (2 if shares and config["use_double_wide_mlp"] else 1)
     yield from tensors.gated_mlp("mlp", hidden, inner)
     yield from _four_norms(config)
-    yield from linear("per_layer_input_gate", input_width, hidden)
-    yield from linear("per_layer_projection", hidden, input_width)
-    yield from norms(hidden, "post_per_layer_input_norm")
+    if config.get("enable_moe_block"):
+        yield from _gemma4_experts(config)
+    if input_width:
+        yield from linear("per_layer_input_gate", input_width, hidden)
+        yield from linear("per_layer_projection", hidden, input_width)
+        yield from norms(hidden, "post_per_layer_input_norm")
     yield Tensor("layer_scalar", (1,), 1.25 if index % 2 else 0.7, 0.05)
 
 
 def _gemma4(model):
     config, multimodal = model.text_config, "text_config" in model.config
     prefix = "model.language_model." if multimodal else "model."
-    width = config["hidden_size_per_layer_input"]
-    rows = config["num_hidden_layers"] * width
     yield from tensors.decoder(model, _gemma4_layer, prefix)
+    if not (width := config.get("hidden_size_per_layer_input")):
+        return
+    rows = config["num_hidden_layers"] * width
     table = (config["vocab_size_per_layer_input"], rows)
     yield Tensor(f"{prefix}embed_tokens_per_layer.weight", table, 0, 1 / math.sqrt(width))
     yield from linear(f"{prefix}per_layer_model_projection", rows, config["hidden_size"])
@@ -93,18 +111,12 @@ def _config(version, **settings):
 
 
 def _wrapped(version, text_config, **rest):
-    return {
-        "model_type": f"gemma{version}",
-        "architectures": [f"Gemma{version}ForConditionalGeneration"],
-        "eos_token_id": [1, 106],
-        "text_config": {key: text_config[key] for key in text_config if key != "architectures"},
-        **rest,
-    }
+    return wrapped(f"Gemma{version}", text_config, eos_token_id=[1, 106], **rest)
 
 
-def _model(config, layout, mistakes):
+def _model(config, layout, mistakes, **rest):
     hidden = config.get("text_config", config)["hidden_size"]
-    return Model(config, layout, tied=True, embedding_scale=hidden**-0.5, mistakes=mistakes)
+    return Model(config, layout, tied=True, embedding_scale=hidden**-0.5, mistakes=mistakes, **rest)
 
 
 # As sparse as the published one: the pattern of windows and both RoPE bases are defaults.
@@ -265,5 +277,78 @@ MODELS = {
             ),
             **omissions("layer_scalar", "q_norm.weight"),
         },
+    ),
+}
+
+
+def _large_gemma4(layer_types, **settings):
+    """The larger models have keys as values, and neither shared caches nor per-layer embeddings."""
+    usual = {"attention_k_eq_v": True, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+    return _gemma4_config(layer_types, head_dim=16, sliding_window=22, **usual | settings)
+
+
+def _inside_mistakes(config):
+    return {
+        **nested_mistakes("text_config", config["text_config"], sliding_window=23),
+        **omissions("k_norm.weight", "layer_scalar"),
+    }
+
+
+# On three and on five ranks, they differ in how many heads of a window layer they hold for each
+# of a full layer.
+_GEMMA4_31B = _wrapped(
+    4,
+    _large_gemma4(
+        [SLIDING, FULL, SLIDING, SLIDING, FULL],
+        hidden=52,
+        heads=12,
+        intermediate=44,
+        num_key_value_heads=6,
+        num_global_key_value_heads=2,
+        global_head_dim=32,
+    ),
+)
+# Its type has no per-layer embeddings, whatever the default of the others.
+_GEMMA4_12B = _wrapped(
+    "4Unified",
+    _large_gemma4(
+        [SLIDING, SLIDING, FULL],
+        hidden=46,
+        heads=8,
+        intermediate=40,
+        num_key_value_heads=4,
+        num_global_key_value_heads=1,
+        global_head_dim=48,
+    )
+    | {"model_type": "gemma4_unified_text"},
+    model_type="gemma4_unified",
+)
+del _GEMMA4_12B["text_config"]["hidden_size_per_layer_input"]
+
+MODELS_IN_TURNS = {
+    "gemma4-keys-as-values": _model(_GEMMA4_31B, _gemma4, _inside_mistakes(_GEMMA4_31B)),
+    "gemma4-unified": _model(_GEMMA4_12B, _gemma4, _inside_mistakes(_GEMMA4_12B)),
+    # As transformers 5 saves it.
+    "gemma4-experts": _model(
+        _large_gemma4(
+            [SLIDING, FULL],
+            hidden=56,
+            heads=6,
+            intermediate=72,
+            num_key_value_heads=6,
+            per_layer_config={"1": {"head_dim": 32, "num_key_value_heads": 3}},
+            enable_moe_block=True,
+            num_experts=5,
+            top_k_experts=2,
+            moe_intermediate_size=40,
+        ),
+        _gemma4,
+        {
+            **setting_mistakes(enable_moe_block=False, attention_k_eq_v=False, top_k_experts=1),
+            **setting_mistakes(hidden_activation="silu"),
+            **omissions("router.scale", "per_expert_scale", "pre_feedforward_layernorm_2.weight"),
+            **omissions("layernorm_1.weight", "post_feedforward_layernorm_2.weight"),
+        },
+        prompt_tokens=experts.ROUTED_PROMPT_TOKENS,
     ),
 }

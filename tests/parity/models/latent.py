@@ -1,4 +1,4 @@
-"""The families with multi-head latent attention: DeepSeek, Kimi-K2 and MiniCPM3."""
+"""The families with multi-head latent attention: DeepSeek, Kimi-K2, GLM-4.7-Flash and MiniCPM3."""
 
 from tests.parity.models import fp8, tensors
 from tests.parity.models.experts import ROUTED_PROMPT_TOKENS, routed_mlp
@@ -10,6 +10,7 @@ from tests.parity.models.model import (
     nested_mistakes,
     omissions,
     setting_mistakes,
+    wrapped,
 )
 from tests.parity.models.tensors import Tensor, linear, norms
 
@@ -36,7 +37,7 @@ def _attention(config):
 def _experts(config):
     experts = config["n_routed_experts"]
     yield from routed_mlp(config, experts)
-    if config["topk_method"] == "noaux_tc":
+    if config.get("topk_method", "noaux_tc") == "noaux_tc":
         yield Tensor("mlp.gate.e_score_correction_bias", (experts,), 0, 0.15, "F32")
     shared = config["n_shared_experts"] * config["moe_intermediate_size"]
     yield from tensors.gated_mlp("mlp.shared_experts", config["hidden_size"], shared)
@@ -51,13 +52,18 @@ def _next_token_predictor(config):
         yield from linear(name, config["vocab_size"], hidden)
 
 
-def _layer(config, index):
-    yield from tensors.within("self_attn.", _attention(config))
+def after_attention(config, index):
+    """The rest of a layer's tensors, which GLM-4.5 has too."""
     yield from tensors.layer_norms(config)
     dense = index < config.get("first_k_dense_replace", config["num_hidden_layers"])
     yield from tensors.dense_mlp(config) if dense else _experts(config)
     if index >= config["num_hidden_layers"]:
         yield from _next_token_predictor(config)
+
+
+def _layer(config, index):
+    yield from tensors.within("self_attn.", _attention(config))
+    yield from after_attention(config, index)
 
 
 def _layout(model):
@@ -252,6 +258,53 @@ MODELS = {
             **setting_mistakes(scale_emb=12, scale_depth=1.4, dim_model_base=90, rms_norm_eps=1e-6),
             **long_rope_mistakes(_LONG_ROPE),
         },
+    ),
+}
+
+_ROUTED = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 36,
+    "n_routed_experts": 5,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_KIMI_INSIDE = wrapped(
+    "KimiK25",
+    _config("DeepseekV3", 50, 5, 44, 24, 40, 12, 8, v_head_dim=12, **_ROUTED)
+    | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0, "rope_scaling": _KIMI_YARN},
+    model_type="kimi_k25",
+    tie_word_embeddings=False,
+    projection_hidden_size=16,
+    vision_config={
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+    },
+)
+
+MODELS_IN_TURNS = {
+    # As in the real model, a value is wider than a key's part without RoPE. The large epsilon does
+    # not hold for the norms inside attention.
+    "glm4-flash": Model(
+        _config("Glm4MoeLite", 55, 5, 48, 28, 48, 24, 8, v_head_dim=32, **_ROUTED)
+        | {"model_type": "glm4_moe_lite", "num_nextn_predict_layers": 1, "rms_norm_eps": 0.25},
+        _layout,
+        prompt_tokens=ROUTED_PROMPT_TOKENS,
+        mistakes={
+            **setting_mistakes(routed_scaling_factor=1.0, rope_interleave=False, rms_norm_eps=1e-6),
+            **omissions("e_score_correction_bias"),
+        },
+    ),
+    "kimi-k25": Model(
+        _KIMI_INSIDE,
+        lambda model: tensors.as_language_model(_layout(model)),
+        prompt_tokens=ROUTED_PROMPT_TOKENS,
+        mistakes=nested_mistakes(
+            "text_config", _KIMI_INSIDE["text_config"], rope_scaling=None, norm_topk_prob=False
+        ),
     ),
 }
 

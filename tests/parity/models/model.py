@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tests.parity.models import tensors
 
+SLIDING, FULL = "sliding_attention", "full_attention"
 OUTLIER_WIDTH = 64  # of the heads of a model with an outlier
 
 
@@ -43,6 +44,16 @@ def decoder_config(family, hidden, heads, intermediate, **rest):
         "num_attention_heads": heads,
         "num_hidden_layers": 2,
         "vocab_size": 331,
+        **rest,
+    }
+
+
+def wrapped(family, text_config, **rest):
+    """The config of a multimodal model around a text model."""
+    return {
+        "model_type": family.lower(),
+        "architectures": [f"{family}ForConditionalGeneration"],
+        "text_config": {key: text_config[key] for key in text_config if key != "architectures"},
         **rest,
     }
 

@@ -21,6 +21,11 @@ def within(prefix, tensors):
     return (tensor._replace(name=prefix + tensor.name) for tensor in tensors)
 
 
+def as_language_model(tensors):
+    """Names a text model's tensors as Mistral's and Kimi's multimodal checkpoints do."""
+    return within("language_model.", tensors)
+
+
 def linear(name, rows, columns, gain=1, biased=False):
     yield Tensor(f"{name}.weight", (rows, columns), 0, gain / math.sqrt(columns))
     if biased:
@@ -62,6 +67,11 @@ def attention(config, width):
 def head_norms(width, scale=1):
     for name in ("q_norm", "k_norm"):
         yield Tensor(f"self_attn.{name}.weight", (width,), scale * SHARPNESS, scale * 0.4)
+
+
+def norms_across_heads(config):
+    for name, heads in ("q_norm", config["num_attention_heads"]), ("k_norm", kv_heads(config)):
+        yield Tensor(f"self_attn.{name}.weight", (heads * head_width(config),), SHARPNESS, 0.4)
 
 
 def dense_mlp(config):
