@@ -431,7 +431,6 @@ typedef struct {
     int experts, hidden;
     int expert_width;   /* the columns of an expert's `down`, and at least half of its `gate_up` */
     int state_heads;    /* value heads of a Gated DeltaNet layer; 0 if there is none */
-    int state_width;    /* the larger of their key and value widths */
     bool deterministic; /* see ls_device */
 } ls_limits;
 

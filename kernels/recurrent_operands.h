@@ -37,7 +37,7 @@ typedef struct {
     int ring_size;
     int channels; /* of the convolution: the head's query, key and value */
     int inputs;   /* [ring_size][channels]: the convolution's inputs */
-    int gates;    /* [ring_size][2]: a draft's decay and beta */
+    int gates;    /* [ring_size][2]: a draft's decay (or its logarithm) and beta */
     int applied;  /* an int32: the number of applied tokens */
     int tiles;    /* of the whole state */
 } ls_state_layout;

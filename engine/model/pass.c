@@ -54,8 +54,6 @@ ls_limits ls_pass_limits(const ls_model *model, int rows, int samples) {
                         .experts = model->config->experts.count,
                         .hidden = model->head.columns,
                         .state_heads = model->delta_net_heads.value.count,
-                        .state_width =
-                            LS_MAX(model->state_shape.key_width, model->state_shape.value_width),
                         .deterministic = model->is_deterministic};
     for (const ls_weight_spec *spec = model->specs.items;
          spec < model->specs.items + model->specs.count; spec++) {

@@ -72,7 +72,6 @@ delta_rank begin_delta_rank(const delta_layer *layer, delta_rank_settings settin
         (ls_limits){.rows = settings.rows,
                     .spans = LS_MIN(settings.rows, MAX_DELTA_SPANS * (2 + settings.drafts)),
                     .state_heads = heads,
-                    .state_width = LS_MAX(shape.key_width, shape.value_width),
                     .deterministic = settings.deterministic});
     return rank;
 }
