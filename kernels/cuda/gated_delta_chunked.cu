@@ -71,16 +71,14 @@ LS_DEVICE void start_copying(Operands &shared, const Operands &global) {
 }
 
 /* Rounds the two tiles of accumulators that make up a block to the first operand of mma(). */
-template <int TILES>
-LS_DEVICE uint4 as_operand(const float (&tiles)[TILES][4], int block) {
+LS_DEVICE uint4 as_operand(const float (*tiles)[4], int block) {
     const float(&left)[4] = tiles[2 * block], (&right)[4] = tiles[2 * block + 1];
     return {pack_bf16(left[0], left[1]), pack_bf16(left[2], left[3]), pack_bf16(right[0], right[1]),
             pack_bf16(right[2], right[3])};
 }
 
 /* Adds a * b to a block of the sums. */
-template <int TILES>
-LS_DEVICE void add_product(float (&sums)[TILES][4], int block, uint4 a, const operand_block &b) {
+LS_DEVICE void add_product(float (*sums)[4], int block, uint4 a, const operand_block &b) {
     uint4 quarters = load_matrices_transposed(&b.pieces[lane_index()]);
     mma(sums[2 * block], a, quarters.x, quarters.z);
     mma(sums[2 * block + 1], a, quarters.y, quarters.w);
