@@ -236,7 +236,8 @@ static ls_budget size_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank
                           /* The LM head's FLOPs for one sampled token. */
                           .draw_flops = 2.0 * shard.model.head.rows * shard.model.head.columns,
                           /* The rank's KV cache for each token. */
-                          .token_bytes = (double)page_bytes * pages_per_token / heads.cp_size};
+                          .token_bytes = (double)page_bytes * pages_per_token / heads.cp_size,
+                          .state_bytes = page_bytes * limits->tables.state_pages};
     size_t sequence_pages = ls_sequence_pages(&limits->tables, heads.cp_size, plan->context_tokens);
     ls_budget budget = {.on_gpu = inputs->on_gpu,
                         .multi_rank = inputs->ranks > 1,

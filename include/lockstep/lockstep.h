@@ -128,6 +128,7 @@ typedef struct {
     /* FLOPs for each token in the layers' matrices, and for each sampled token in the LM head. */
     double token_flops, draw_flops;
     double token_bytes; /* KV cache for each token, averaged over a sequence of the full context */
+    size_t state_bytes; /* KV cache for each sequence's recurrent state; 0 if the model has none */
 } ls_rank_summary;
 
 /* The model, and the sizes that the engine has chosen for it. They hold for each replica. */

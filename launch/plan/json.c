@@ -47,6 +47,7 @@ static json_t *rank_json(const ls_rank_summary *rank, int index) {
     set_integer(object, "scratch_bytes", (int64_t)rank->scratch_bytes);
     set_integer(object, "offload_bytes", (int64_t)rank->offload_bytes);
     json_object_set_new(object, "kv_bytes_per_token", json_real(rank->token_bytes));
+    set_integer(object, "state_bytes_per_sequence", (int64_t)rank->state_bytes);
     return object;
 }
 

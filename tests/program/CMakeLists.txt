@@ -2,7 +2,7 @@ foreach(area IN ITEMS fields help published refusals loading requests bench plan
                      vllm chat batch_lines)
   ls_python_test(${area} program.test_${area})
 endforeach()
-foreach(area IN ITEMS sampling constraints cache determinism drafts model_drafts)
+foreach(area IN ITEMS sampling constraints cache states determinism drafts model_drafts)
   ls_python_test(${area}_cpu program.test_${area}.Cpu)
   ls_python_test(${area}_emulated program.test_${area}.Emulated)
 endforeach()

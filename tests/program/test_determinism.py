@@ -66,7 +66,15 @@ def random_requests(rng, vocabulary, context):
     ]
 
 
-def random_options(rng, ranks, context, token_bytes):
+def cache_bytes(plan, tokens, states):
+    """The --kv-memory for so many tokens and recurrent states, by the JSON of `plan`."""
+    return max(
+        round(tokens * rank["kv_bytes_per_token"]) + states * rank["state_bytes_per_sequence"]
+        for rank in plan["ranks"]
+    )
+
+
+def random_options(rng, ranks, context, plan):
     """A random schedule. Two times in three, the cache is so small that sequences are preempted."""
     batch = rng.choice([2, 3, 5, 8])
     options = ["--max-batch", batch, "--max-step-tokens", batch + rng.choice([5, 30, 90, 400])]
@@ -74,9 +82,9 @@ def random_options(rng, ranks, context, token_bytes):
     if rng.random() < 0.25:
         options += ["--no-prefix-cache"]
     if rng.random() < 2 / 3:
-        options += ["--kv-memory", round((context + 96) * token_bytes)]
+        options += ["--kv-memory", cache_bytes(plan, context + 96, states=3)]
         if "--no-prefix-cache" not in options and rng.random() < 0.5:
-            options += ["--kv-offload", round(4 * context * token_bytes)]
+            options += ["--kv-offload", cache_bytes(plan, 4 * context, states=6)]
     return options
 
 
@@ -126,8 +134,7 @@ class Trials:
         for ranks in rank_counts:
             shape = ["--ranks", ranks, "--context", 16]
             plan = json.loads(program.run("plan", model, "--json", *options, *shape).stdout)
-            token_bytes = max(rank["kv_bytes_per_token"] for rank in plan["ranks"])
-            setup = ["--max-context", context, *random_options(rng, ranks, context, token_bytes)]
+            setup = ["--max-context", context, *random_options(rng, ranks, context, plan)]
             shuffled = rng.sample(requests, len(requests))
             answers = self.generate(model, shuffled, [*options, *setup], ranks)
             yield f"{ranks} ranks, {setup}", differences(answers, expected)

@@ -67,10 +67,7 @@ class DraftTrials(determinism.Trials):
             plan = program.run(
                 "plan", model, "--json", "--ranks", ranks, "--context", 16, *options, *drafter
             )
-            token_bytes = max(
-                rank["kv_bytes_per_token"] for rank in json.loads(plan.stdout)["ranks"]
-            )
-            setup = determinism.random_options(rng, ranks, context, token_bytes)
+            setup = determinism.random_options(rng, ranks, context, json.loads(plan.stdout))
             drafts = self.seen["accepted"] + self.seen["rejected"]
             answers = self.generate(model, requests, [*options, *drafter, *setup], ranks)
             self.assertFalse(determinism.differences(answers, expected), f"{ranks} ranks, {setup}")
