@@ -46,7 +46,7 @@ static void refuse_variants(ls_fields *fields, const ls_family *family) {
         ls_fields_fail(fields, "with MLA, the setting \"attention_bias\" is not supported");
 }
 
-static ls_activation read_activation(ls_fields *fields, unsigned traits) {
+static ls_activation read_activation(ls_fields *fields, ls_family_traits traits) {
     static const struct {
         const char *name;
         ls_activation activation;
@@ -68,7 +68,7 @@ static ls_activation read_activation(ls_fields *fields, unsigned traits) {
 
 /* Reads the model's main sizes. With MLA or multi-query attention, the cache has a single KV head
  * whatever the config says. */
-static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_shape(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     config->layers = ls_field_size(fields, "num_hidden_layers", LS_MAX_LAYERS);
     config->hidden = ls_field_size(fields, "hidden_size", 1 << 17);
     config->vocabulary = ls_field_size(fields, "vocab_size", 1 << 22);
@@ -90,7 +90,7 @@ static void read_shape(ls_fields *fields, unsigned traits, ls_config *config) {
 }
 
 /* Sets the features that follow from the family's traits and the settings that it reads. */
-static void read_features(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_features(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     config->norm_epsilon = (float)ls_field_number(fields, "rms_norm_eps", 1e-6, 0, 1);
     config->gain_offset = traits & LS_GAIN_PLUS_ONE ? 1 : 0;
     config->activation = read_activation(fields, traits);
@@ -119,7 +119,7 @@ static void read_features(ls_fields *fields, unsigned traits, ls_config *config)
 
 /* Reads the factors on the embedding, on each sublayer's output and on the logits, and Gemma's soft
  * caps. The factors are 1 except in Gemma, Granite and MiniCPM. */
-static void read_scales(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_scales(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     config->embedding_scale = config->sublayer_scale = config->logit_scale = 1;
     if (traits & LS_GEMMA_SCALES) {
         config->embedding_scale = sqrtf((float)config->hidden);
@@ -169,7 +169,7 @@ static void read_model(ls_fields *fields, json_t *whole_config, ls_config *confi
     config->family = family->name;
     config->names = family->names;
     refuse_variants(fields, family);
-    unsigned traits = ls_reshape(fields, family->traits, config->reshaping);
+    ls_family_traits traits = ls_reshape(fields, family->traits, config->reshaping);
     if (config->draft_head.kind && ls_field(fields, "layer_types")) /* it applies in any family */
         traits = (traits | LS_WINDOW_FROM_LAYER) & ~LS_READS_USE_SLIDING_WINDOW;
     read_shape(fields, traits, config);

@@ -46,52 +46,53 @@ typedef struct {
 
 /* A family's traits. LS_READS_X means that the config's setting X applies; otherwise it is ignored.
  */
-enum {
-    LS_QKV_BIAS = 1 << 0,
-    LS_READS_ATTENTION_BIAS = 1 << 1,
-    LS_READS_MLP_BIAS = 1 << 2,
-    LS_QK_NORM = 1 << 3,
-    LS_PARTIAL_ROPE = 1 << 4, /* partial_rotary_factor holds for every RoPE type */
+typedef uint64_t ls_family_traits;
+#define LS_TRAIT(bit) ((ls_family_traits)1 << (bit))
 
-    /* sliding_window applies to the layers that layer_types names. Without that list, it applies
-       to: */
-    LS_WINDOW_EVERYWHERE = 1 << 5,        /* all layers */
-    LS_WINDOW_FROM_LAYER = 1 << 6,        /* the layers from max_window_layers on */
-    LS_WINDOW_PATTERN = 1 << 7,           /* all but every sliding_window_pattern-th */
-    LS_READS_USE_SLIDING_WINDOW = 1 << 8, /* in any case, only if use_sliding_window is set */
+#define LS_QKV_BIAS LS_TRAIT(0)
+#define LS_READS_ATTENTION_BIAS LS_TRAIT(1)
+#define LS_READS_MLP_BIAS LS_TRAIT(2)
+#define LS_QK_NORM LS_TRAIT(3)
+#define LS_PARTIAL_ROPE LS_TRAIT(4) /* partial_rotary_factor holds for every RoPE type */
 
-    LS_GPT2_STYLE = 1 << 9,         /* LayerNorm, biases everywhere, learned positions */
-    LS_TRANSPOSED = 1 << 10,        /* a layer's matrices are stored [input][output] */
-    LS_READS_MULTI_QUERY = 1 << 11, /* if multi_query is false, QKV is fused head by head */
+/* sliding_window applies to the layers that layer_types names. Without that list, it applies
+ * to: */
+#define LS_WINDOW_EVERYWHERE LS_TRAIT(5)        /* all layers */
+#define LS_WINDOW_FROM_LAYER LS_TRAIT(6)        /* the layers from max_window_layers on */
+#define LS_WINDOW_PATTERN LS_TRAIT(7)           /* all but every sliding_window_pattern-th */
+#define LS_READS_USE_SLIDING_WINDOW LS_TRAIT(8) /* and only if use_sliding_window is set */
 
-    LS_GEMMA_SCALES = 1 << 12,         /* scaled embedding and scores, and soft caps */
-    LS_GAIN_PLUS_ONE = 1 << 13,        /* a norm's gain is 1 + its stored weight */
-    LS_SEPARATE_WINDOW_ROPE = 1 << 14, /* windowed layers have RoPE settings of their own */
-    LS_GEMMA4_STYLE = 1 << 15,         /* per-layer embeddings, shared caches, two head widths */
+#define LS_GPT2_STYLE LS_TRAIT(9)         /* LayerNorm, biases everywhere, learned positions */
+#define LS_TRANSPOSED LS_TRAIT(10)        /* a layer's matrices are stored [input][output] */
+#define LS_READS_MULTI_QUERY LS_TRAIT(11) /* if multi_query is false, QKV is fused head by head */
 
-    LS_USES_MLA = 1 << 16,              /* multi-head latent attention */
-    LS_READS_ROPE_INTERLEAVE = 1 << 17, /* rope_interleave */
-    LS_MINICPM_SCALES = 1 << 18,        /* scale_emb, scale_depth, dim_model_base */
+#define LS_GEMMA_SCALES LS_TRAIT(12)         /* scaled embedding and scores, and soft caps */
+#define LS_GAIN_PLUS_ONE LS_TRAIT(13)        /* a norm's gain is 1 + its stored weight */
+#define LS_SEPARATE_WINDOW_ROPE LS_TRAIT(14) /* windowed layers have RoPE settings of their own */
+#define LS_GEMMA4_STYLE LS_TRAIT(15) /* per-layer embeddings, shared caches, two head widths */
 
-    LS_BIASED_EXPERTS = 1 << 19,      /* the router and the experts have biases */
-    LS_CLAMPED_SWIGLU = 1 << 20,      /* swiglu_limit, swiglu_alpha */
-    LS_INTERLEAVED_GATE_UP = 1 << 21, /* an expert's gate rows alternate with its up rows */
+#define LS_USES_MLA LS_TRAIT(16)              /* multi-head latent attention */
+#define LS_READS_ROPE_INTERLEAVE LS_TRAIT(17) /* rope_interleave */
+#define LS_MINICPM_SCALES LS_TRAIT(18)        /* scale_emb, scale_depth, dim_model_base */
 
-    LS_GRANITE_SCALES = 1 << 22, /* three multipliers, and logits_scaling */
-    LS_READS_USE_QK_NORM = 1 << 23,
-    LS_QK_NORM_ACROSS_HEADS = 1 << 24,  /* one norm for all queries, and one for all keys */
-    LS_UNBIASED_OUTPUT = 1 << 25,       /* attention_bias does not apply to the output projection */
-    LS_READS_NO_ROPE_LAYERS = 1 << 26,  /* without layer_types, those layers have the window */
-    LS_READS_LLAMA_4_SCALING = 1 << 27, /* llama_4_scaling_beta */
-    LS_NEOX_STYLE = 1 << 28, /* LayerNorm, biases, QKV fused by head, use_parallel_residual */
+#define LS_BIASED_EXPERTS LS_TRAIT(19)      /* the router and the experts have biases */
+#define LS_CLAMPED_SWIGLU LS_TRAIT(20)      /* swiglu_limit, swiglu_alpha */
+#define LS_INTERLEAVED_GATE_UP LS_TRAIT(21) /* an expert's gate rows alternate with its up rows */
 
-    LS_HYBRID = 1 << 29,                 /* some layers are Gated DeltaNet layers */
-    LS_READS_ATTN_OUTPUT_GATE = 1 << 30, /* a sigmoid gate on attention's output, by default */
-};
+#define LS_GRANITE_SCALES LS_TRAIT(22) /* three multipliers, and logits_scaling */
+#define LS_READS_USE_QK_NORM LS_TRAIT(23)
+#define LS_QK_NORM_ACROSS_HEADS LS_TRAIT(24)  /* one norm for all queries, and one for all keys */
+#define LS_UNBIASED_OUTPUT LS_TRAIT(25)       /* attention_bias leaves out o_proj */
+#define LS_READS_NO_ROPE_LAYERS LS_TRAIT(26)  /* those layers have the window, if any */
+#define LS_READS_LLAMA_4_SCALING LS_TRAIT(27) /* llama_4_scaling_beta */
+#define LS_NEOX_STYLE LS_TRAIT(28)            /* LayerNorm, biases, parallel residual */
+
+#define LS_HYBRID LS_TRAIT(29)                 /* some layers are Gated DeltaNet layers */
+#define LS_READS_ATTN_OUTPUT_GATE LS_TRAIT(30) /* by default, attention's output has a gate */
 
 typedef struct {
     const char *model_type, *name, *architecture;
-    unsigned traits;
+    ls_family_traits traits;
     const ls_names *names;
     /* Both are JSON without its braces and with single quotes. `defaults` apply where the config
      * lacks a setting, and `fixed` override whatever it says. */

@@ -28,7 +28,7 @@ static bool skips_rope(ls_fields *fields, int layer) {
 
 /* In a model that has a sliding window, returns whether `layer` uses it. The config's layer_types
  * decides, or without that list the family's rule. Gemma 4's last layer never does. */
-static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, int layers) {
+static bool has_sliding_window(ls_fields *fields, ls_family_traits traits, int layer, int layers) {
     json_t *types = ls_field(fields, "layer_types");
     if (traits & LS_GEMMA4_STYLE && layer == layers - 1)
         return false;
@@ -51,7 +51,7 @@ static bool has_sliding_window(ls_fields *fields, unsigned traits, int layer, in
 
 /* Reads the sliding window's size, and marks the layers that use it. Also gives each layer its own
  * KV cache (`kv_layer`), which read_gemma4_layers may change later. */
-static void read_windows(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_windows(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     bool windowed = traits & (LS_WINDOW_EVERYWHERE | LS_WINDOW_FROM_LAYER | LS_WINDOW_PATTERN |
                               LS_READS_NO_ROPE_LAYERS) &&
                     (!(traits & LS_READS_USE_SLIDING_WINDOW) ||
@@ -131,7 +131,7 @@ static void read_full_attention_heads(ls_fields *fields, ls_config *config) {
 }
 
 /* Reads the width of a query or key head for each layer class. The two differ only in Gemma 4. */
-static void read_head_widths(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_head_widths(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     int *widths = config->head_widths;
     if (traits & LS_USES_MLA)
         widths[LS_FULL_ATTENTION] = read_mla(fields, config);
@@ -149,7 +149,7 @@ static void read_head_widths(ls_fields *fields, unsigned traits, ls_config *conf
 
 /* Reads how positions are encoded, by learned embeddings or by RoPE, and the context limit. Where
  * all layers share one RoPE (`layers_share_rope`), its scaling may raise that limit. */
-static void read_positions(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_positions(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     config->layers_share_rope = !(traits & LS_SEPARATE_WINDOW_ROPE);
     if (traits & LS_GPT2_STYLE) {
         config->max_positions = LS_MIN(config->max_positions, LS_MAX_POSITIONS);
@@ -184,7 +184,8 @@ static void read_positions(ls_fields *fields, unsigned traits, ls_config *config
 
 /* Returns the factor on a layer's query-key products, which is usually 1 / sqrt(head_dim). With MLA
  * it includes YaRN's correction (`mla_score_factor`). */
-static float score_scale(ls_fields *fields, unsigned traits, const ls_config *config, int layer) {
+static float score_scale(ls_fields *fields, ls_family_traits traits, const ls_config *config,
+                         int layer) {
     int kind = config->layer[layer].kind;
     double width =
         kind == LS_LINEAR_ATTENTION ? config->delta_net.key_width : config->head_widths[kind];
@@ -234,7 +235,7 @@ static void read_experts(ls_fields *fields, ls_config *config) {
 }
 
 /* Reads what each routed expert computes between its two matrix products. */
-static void read_expert_gate(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_expert_gate(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     ls_expert_config *experts = &config->experts;
     experts->has_biases = traits & LS_BIASED_EXPERTS;
     experts->interleaves_gate_up = traits & LS_INTERLEAVED_GATE_UP;
@@ -271,7 +272,7 @@ static int described_layers(const ls_config *config) {
  * layer with routed experts, that MLP is all its shared experts together, and may have width 0. A
  * family has experts if it has a name for the router's tensor. Side experts are optional, and leave
  * the dense MLP as it is. */
-static void read_mlps(ls_fields *fields, unsigned traits, ls_config *config) {
+static void read_mlps(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     bool has_side_experts = config->names->side_experts;
     if (has_side_experts ? ls_field_flag(fields, "enable_moe_block", false)
                          : config->names->router != NULL) {
@@ -327,7 +328,7 @@ static void read_gemma4_layers(ls_fields *fields, ls_config *config) {
     }
 }
 
-void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config) {
+void ls_read_layers(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     read_windows(fields, traits, config);
     if (traits & LS_HYBRID)
         ls_read_delta_net(fields, config);

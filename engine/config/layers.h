@@ -5,6 +5,6 @@
 #include "engine/config/config.h"
 
 /* Fills in the per-layer part of a config whose sizes and features have been read already. */
-void ls_read_layers(ls_fields *fields, unsigned traits, ls_config *config);
+void ls_read_layers(ls_fields *fields, ls_family_traits traits, ls_config *config);
 
 #endif

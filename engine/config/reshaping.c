@@ -27,7 +27,7 @@ static void set_layers(ls_fields *fields, int layers) {
 }
 
 /* Returns the model's head_dim, or with MLA its v_head_dim. */
-static int head_width(ls_fields *fields, unsigned traits) {
+static int head_width(ls_fields *fields, ls_family_traits traits) {
     int default_width = ls_field_size(fields, "hidden_size", 1 << 17) /
                         ls_field_size(fields, "num_attention_heads", 1024);
     return ls_field_int(fields, traits & LS_USES_MLA ? "v_head_dim" : "head_dim", default_width, 1,
@@ -36,7 +36,7 @@ static int head_width(ls_fields *fields, unsigned traits) {
 
 /* Gives a model MLA in DeepSeek's proportions: heads keep their width, and get a RoPE part of half
  * that width, up to 64. Returns the new traits. */
-static unsigned convert_to_mla(ls_fields *fields, unsigned traits) {
+static ls_family_traits convert_to_mla(ls_fields *fields, ls_family_traits traits) {
     if (traits & (LS_GPT2_STYLE | LS_NEOX_STYLE | LS_GEMMA_SCALES))
         ls_fields_fail(fields, "--mla-latent needs a model with Llama-style layers, not GPT-2's, "
                                "GPT-NeoX's or Gemma's");
@@ -50,7 +50,7 @@ static unsigned convert_to_mla(ls_fields *fields, unsigned traits) {
     return LS_USES_MLA | (traits & LS_READS_MLP_BIAS);
 }
 
-unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping wanted) {
+ls_family_traits ls_reshape(ls_fields *fields, ls_family_traits traits, ls_reshaping wanted) {
     if (wanted.layers)
         set_layers(fields, wanted.layers);
     if (wanted.kv_heads && wanted.latent)

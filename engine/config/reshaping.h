@@ -8,6 +8,6 @@
 
 /* Rewrites the JSON settings before they are read, and returns the traits to read them with. A
  * field of `wanted` that is 0 asks for no change; its `latent` is the width of MLA's latent. */
-unsigned ls_reshape(ls_fields *fields, unsigned traits, ls_reshaping wanted);
+ls_family_traits ls_reshape(ls_fields *fields, ls_family_traits traits, ls_reshaping wanted);
 
 #endif

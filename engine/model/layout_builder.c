@@ -27,6 +27,19 @@ ls_tensor_slice ls_joined_slice(int width, int count) {
                          LS_ROUND_UP(width, LS_TILE));
 }
 
+ls_tensor_slice ls_slice_in_fused_tensor(ls_tensor_slice slice, int size, int offset) {
+    slice.full_size = size;
+    slice.first += offset;
+    return slice;
+}
+
+ls_tensor_slice ls_output_rows(const ls_model *model) {
+    int hidden = model->config->hidden;
+    return model->is_deterministic
+               ? ls_range_slice(hidden, ls_shard_width(hidden, LS_TILE, model->ranks, model->rank))
+               : ls_unsharded_slice(hidden);
+}
+
 ls_weight_spec *ls_add_weight(ls_layout_builder *self, ls_weight_spec spec, ls_weight_kind kind,
                               const char *suffix) {
     spec.kind = kind;

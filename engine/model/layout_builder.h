@@ -1,4 +1,4 @@
-/* The parts from which layout.c and draft_head.c describe a rank's weights.
+/* The parts from which layout.c and its neighbours describe a rank's weights.
  *
  * A slice is the rank's part of one dimension of a tensor: equal runs of `run_length` indices,
  * usually one run for each head, each padded with zeros to `padded_run_length` in memory. A tile is
@@ -29,6 +29,12 @@ ls_tensor_slice ls_range_slice(int size, ls_range range);
 ls_tensor_slice ls_unsharded_slice(int size);
 /* Returns the slice for `count` concatenated vectors, each `width` wide and padded to tiles. */
 ls_tensor_slice ls_joined_slice(int width, int count);
+/* Moves a slice into a fused tensor of `size`, in which its own tensor starts at `offset`. */
+ls_tensor_slice ls_slice_in_fused_tensor(ls_tensor_slice slice, int size, int offset);
+/* Returns a rank's rows of the attention output and down projections. Those are row-parallel: a
+ * rank has all of the outputs, and the inputs that its own heads or slice of the MLP give. In a
+ * deterministic model they are column-parallel instead. */
+ls_tensor_slice ls_output_rows(const ls_model *model);
 
 /* Completes a spec, and places its array in the arena. `suffix` ends its tensors' names. */
 ls_weight_spec *ls_add_weight(ls_layout_builder *self, ls_weight_spec spec, ls_weight_kind kind,
@@ -47,5 +53,11 @@ ls_norm ls_add_padded_norm(ls_layout_builder *self, const char *module, int widt
 /* Adds a norm without extra padding. A NULL module means that the model has no such norm, and gives
  * one whose gain is NULL. */
 ls_norm ls_add_norm(ls_layout_builder *self, const char *module, int width);
+
+/* These add one of a layer's sublayers, with the norms before and after it. */
+void ls_add_attention_weights(ls_layout_builder *self, ls_layer *layer);
+void ls_add_mlp_weights(ls_layout_builder *self, ls_layer *layer);
+/* Adds the matrix that only MLA's prefill uses. */
+void ls_add_mla_expansion(ls_layout_builder *self, ls_layer *layer);
 
 #endif

@@ -18,7 +18,7 @@ import transformers
 
 from tests.parity import checkpoints, make_routes, make_searches, reference
 from tests.parity.models import ALL_MODELS
-from tests.parity.networks import load
+from tests.parity.networks import load, load_rounded
 from tests.support.program import REAL_MODEL
 
 CLEARLY_NOTICED = 3  # tolerances
@@ -120,7 +120,7 @@ def near_ties(network, path, tolerance):
 
 def measure(model, prompts, steps, scenarios, random_prompt, rng):
     """The last three arguments are for make_searches.py and make_routes.py."""
-    networks = load(model), load(model, torch.bfloat16)
+    networks = load(model), load_rounded(model)
     prompts = make_routes.stabilise(prompts, steps, *networks, random_prompt)
     paths = [greedy_path(networks[0], prompt, steps) for prompt in prompts]
     bf16_error = score(paths, *networks)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.parity import unpacking
+from tests.parity import reference, unpacking
 
 
 def _dequantise(folder, config, into):
@@ -62,3 +62,15 @@ def load(model, dtype=torch.float32, whole=True):
     if (config.get("rope_scaling") or {}).get("rope_type") == "dynamic":
         _fix_dynamic_rope(network)
     return network.eval()
+
+
+def load_rounded(model):
+    """The network whose error sets the tolerance, which is usually the model in bf16. Pythia is off
+    by whole nats in bf16, so its only error is the rounding of its matrices."""
+    if model != reference.REAL_PYTHIA:
+        return load(model, torch.bfloat16)
+    network = load(model)
+    for parameter in network.parameters():
+        if parameter.dim() == 2:
+            parameter.data = parameter.data.bfloat16().float()
+    return network
