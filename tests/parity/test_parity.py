@@ -112,6 +112,9 @@ class Cpu(TinyModels, unittest.TestCase):
     beam_rank_counts = (1, 3)
     striped_beam_ranks = (2, 3)
 
+    def test_down_biases_on_a_rank_without_a_share_of_the_experts(self):
+        self.compare(reference.judge, *self.tiny_model("gpt-oss"), (5,))
+
     def test_fp8_blocks_on_eight_ranks(self):
         self.compare(reference.judge, *self.tiny_model("llama-fp8-1536"), (8,))
 

@@ -95,6 +95,9 @@ class Cpu(MixedSteps, unittest.TestCase):
     def test_windows_and_shared_caches(self):
         self.check("gemma4-multimodal", 3, 40)
 
+    def test_sinks_count_once_over_segments_and_ranks(self):
+        self.check("gpt-oss-mxfp4", 2, 40)
+
     def test_one_rank_of_a_larger_job_gets_finite_numbers(self):
         folder, _ = self.tiny_model("gemma4-multimodal")
         load = ("--context", 100, "--batch", 2, "--new-tokens", 2, "--repeats", 1)

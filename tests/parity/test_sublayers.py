@@ -24,6 +24,9 @@ class SequenceParallel(Runs):
     def test_routed_and_shared_experts(self):
         self.check("deepseek-v3", 3)
 
+    def test_biased_experts(self):
+        self.check("gpt-oss-mxfp4", 2)
+
     def test_layer_norm_and_biases(self):
         self.check("gpt2-tiny", 3)
 
@@ -49,7 +52,7 @@ class Deterministic(Runs, unittest.TestCase):
     back_end = "cpu"
 
     def test_each_kind_of_sublayer(self):
-        for name in "gemma4", "kimi-k2-fp8", "gpt2-tiny", "llama-gptq-act-order":
+        for name in "gemma4", "kimi-k2-fp8", "gpt2-tiny", "llama-gptq-act-order", "gpt-oss":
             self.compare(reference.judge, *self.tiny_model(name), (3,), "--deterministic")
 
     def test_it_is_the_default_only_where_it_is_cheap(self):

@@ -28,6 +28,7 @@ CASES = [
     "qwen3-moe --weights int4",
     "deepseek-v3 --weights fp8",
     "deepseek-v2 --weights int4",
+    "gpt-oss --weights int4",
     "minicpm3 --weights int4",
     "gemma4 --weights int4",
     "bigcode-multi-head --weights int4",
