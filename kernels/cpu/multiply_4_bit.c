@@ -15,7 +15,7 @@ enum {
     PANEL_PREFETCH_ROUNDS = 8,
     PANEL_PREFETCH_GROUPS = 4,
     /* MXFP4 elements are multiplied as the integers 2 * value + MXFP4_ZERO_POINT. */
-    MXFP4_ZERO_POINT = 12,
+    MXFP4_ZERO_POINT = LOOKS_UP_SIGNED_HALVES ? 0 : 12,
 };
 
 /* What a variant of the kernel is specialised for. The fields are compile-time constants after
@@ -33,12 +33,15 @@ typedef struct {
     vec_u32 sides[SIDES][PANEL_ROWS];
 } accumulators;
 
-/* Returns one of the pairs of each lane's unit, as two unsigned 16-bit integers. */
+/* Returns one of the pairs of each lane's unit, as two 16-bit integers. */
 VECTOR_INLINE vec_u32 unpack_pair(ls_weight_format format, vec_u32 units, int pair) {
-    static const uint8_t mxfp4_integers[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                               12, 11, 10, 9,  8,  6,  4,  0};
-    vec_u32 nibbles = (vec_u32)((vec_u16)units >> 4 * pair & 15);
-    return format == LS_FORMAT_MXFP4 ? look_up_halves(mxfp4_integers, nibbles) : nibbles;
+    enum { ZERO = MXFP4_ZERO_POINT };
+    static const int8_t mxfp4_integers[16] = {
+        ZERO, ZERO + 1, ZERO + 2, ZERO + 3, ZERO + 4, ZERO + 6, ZERO + 8, ZERO + 12,
+        ZERO, ZERO - 1, ZERO - 2, ZERO - 3, ZERO - 4, ZERO - 6, ZERO - 8, ZERO - 12};
+    vec_u16 shifted = (vec_u16)units >> 4 * pair;
+    return format == LS_FORMAT_MXFP4 ? look_up_halves(mxfp4_integers, (vec_u32)shifted)
+                                     : (vec_u32)(shifted & 15);
 }
 
 /* Accumulates one unit of each output for all rows. `inputs` are the first row's. */
@@ -110,8 +113,9 @@ VECTOR_INLINE void add_group(kernel_variant variant, const accumulators *sums,
             UNROLLED
             for (int chain = 1; chain < variant.chains; chain++)
                 products += sums->sides[side][chain * variant.rows + row];
-            vec_f32 centred = multiply_add(-weights.zero_points, splat(factors[row].sum),
-                                           int32_to_float(products));
+            vec_f32 centred = int32_to_float(products);
+            if (variant.format != LS_FORMAT_MXFP4 || MXFP4_ZERO_POINT != 0)
+                centred = multiply_add(-weights.zero_points, splat(factors[row].sum), centred);
             float *to = results[row] + side * LANES;
             store(to, multiply_add(centred * factors[row].scale, weights.scales, load(to)));
         }

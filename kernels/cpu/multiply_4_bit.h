@@ -61,8 +61,9 @@ VECTOR_INLINE void round_group(integer_panel panel, int row, int group, int firs
                          (vec_u32)rounded);
         sums += rounded - rounder;
     }
+    float sum = sum_of_lanes(sums); /* unlike the maximum, it keeps a NaN */
     panel.factors[group * panel.rows + row] = (group_factors){
-        .scale = largest * (1.0F / INT16_MAX), .sum = sum_of_lanes(sums) / LS_ZERO_POINT_STEPS};
+        .scale = isnan(sum) ? NAN : largest * (1.0F / INT16_MAX), .sum = sum / LS_ZERO_POINT_STEPS};
 }
 
 /* Computes sums[row] += weights * panel[row]. The start of the strip `next`, which has the same

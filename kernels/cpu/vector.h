@@ -264,19 +264,26 @@ VECTOR_INLINE void store_low_halves(int16_t *to, vec_u32 lanes) {
     *(vec_bf16 *)to = __builtin_convertvector(lanes, vec_bf16);
 }
 
-/* Replaces each half of each lane, which is below 16, by its entry in the table. */
-VECTOR_INLINE vec_u32 look_up_halves(const uint8_t table[16], vec_u32 indices) {
-#ifdef __AVX2__
-    __m128i entries = _mm_loadu_si128((const __m128i *)table);
-    indices |= 0x80008000; /* the shuffle gives zero for a byte whose top bit is set */
+#ifdef __AVX512F__
+enum { LOOKS_UP_SIGNED_HALVES = true };
+#else
+enum { LOOKS_UP_SIGNED_HALVES = false };
 #endif
+
+/* Replaces each half of each lane by the table's entry for its low four bits. The entries must not
+ * be negative unless LOOKS_UP_SIGNED_HALVES. */
+VECTOR_INLINE vec_u32 look_up_halves(const int8_t table[16], vec_u32 indices) {
 #if defined(__AVX512F__)
-    return (vec_u32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), (__m512i)indices);
+    /* The permutation reads five bits of an index, so it gets the table twice. */
+    __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    return (vec_u32)_mm512_permutexvar_epi16((__m512i)indices, _mm512_cvtepi8_epi16(entries));
 #elif defined(__AVX2__)
-    return (vec_u32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), (__m256i)indices);
+    __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    /* The shuffle gives zero for a byte whose top bit is set. */
+    return (vec_u32)_mm256_shuffle_epi8(entries, (__m256i)((indices & 0x000f000f) | 0x80008000));
 #else
     for (int lane = 0; lane < LANES; lane++)
-        indices[lane] = table[indices[lane] & 15] | table[indices[lane] >> 16] << 16;
+        indices[lane] = table[indices[lane] & 15] | table[indices[lane] >> 16 & 15] << 16;
     return indices;
 #endif
 }
@@ -287,8 +294,9 @@ enum { HAS_INT16_DOT_PRODUCT = true };
 enum { HAS_INT16_DOT_PRODUCT = false };
 #endif
 
-/* Adds to each lane the dot product of its two halves of `pairs`, which are below 2^15, with two
- * signed inputs. The sums are in two's complement. */
+/* Adds to each lane the dot product of its two halves of `pairs` with two signed inputs. The halves
+ * are below 2^15, and may be negative only with LOOKS_UP_SIGNED_HALVES. The sums are in two's
+ * complement. */
 VECTOR_INLINE vec_u32 add_int16_products(vec_u32 sums, vec_u32 pairs, const int16_t inputs[2]) {
 #ifdef __AVX2__
     int32_t both;
