@@ -51,6 +51,9 @@ class Parity(Forced, Runs):
     def test_three_ranks_with_experts(self):
         self.check("qwen3-moe-every-other", 3, batch=1)
 
+    def test_linear_attention(self):
+        self.check("qwen3-next", 2, batch=1)
+
 
 class GpuParity(Parity, unittest.TestCase):
     back_end = "gpu"

@@ -30,6 +30,9 @@ class SequenceParallel(Runs):
     def test_layer_norm_and_biases(self):
         self.check("gpt2-tiny", 3)
 
+    def test_linear_attention(self):
+        self.check("qwen3.5-fp8", 2)
+
 
 class Emulated(SequenceParallel, unittest.TestCase):
     back_end = "emulated"

@@ -175,6 +175,7 @@ class Emulated(ModelDraftTrials, ScratchCase):
             self.check_pair("llama-3-layers eagle3-specforge --draft-tokens 3", [ranks])
             self.check_pair("deepseek-v3 mtp --draft-tokens 2", [ranks])
             self.check_pair("qwen2 llama-3-layers --draft-tokens 2", [ranks])
+            self.check_pair("qwen3.5 mtp --draft-tokens 3", [ranks])
 
     def test_a_model_always_accepts_its_own_drafts(self):
         self.check_perfect_drafter("llama-3-layers", 1)
