@@ -15,12 +15,14 @@ from tests.parity import checkpoints, reference
 from tests.parity.runs import note
 from tests.support import program
 
-# Each drafter's target. The drafter of "deepseek-v3-mtp" is the target's own MTP layer.
+# Each drafter's target. A drafter whose name ends in "mtp" is the target's own MTP layer.
 TARGETS = {
     "eagle3-authors": "llama-8-layers",
     "eagle3-speculators": "llama-8-layers",
     "eagle3-specforge": "llama-3-layers",
     "deepseek-v3-mtp": "deepseek-v3",
+    "qwen3.5-mtp": "qwen3.5",
+    "qwen3-next-mtp": "qwen3-next",
 }
 DRAFT_COUNTS = (1, 3)
 # Its prefill takes three chunks, and decoding crosses the edge of a page.
@@ -98,6 +100,7 @@ class Cpu(DraftLogits, unittest.TestCase):
         ("eagle3-speculators", 3, 3, "stripe"),  # it has two query heads
         ("eagle3-specforge", 1, 1, "replicate"),
         ("deepseek-v3-mtp", 3, 1, "replicate"),
+        ("qwen3.5-mtp", 3, 1, "replicate"),
     )
 
 

@@ -6,7 +6,7 @@ import unittest
 from typing import NamedTuple
 
 from tests.parity import checkpoints
-from tests.parity.models import fp8, quantised
+from tests.parity.models import fp8, hybrid, quantised
 from tests.support import program
 
 RANK_COUNTS = (1, 2, 3, 5)
@@ -58,6 +58,12 @@ EXPECTED = {
     "llama-modelopt-fp8": {(2, 0, "down_proj"): {"fp8 activations"}, (2, 1, "down_proj"): {"bf16"}},
     "qwen3-fp8-blocks": {(2, 0, "o_proj"): {"fp8 128 activations", "fp8 128 gathered activations"}},
     "llama-fp8-1536": {(5, 0, "gate_proj"): {"fp8 128 blocks activations"}},
+    "qwen3-next-fp8": {
+        (3, 0, "in_proj_qkvz"): {"fp8 128 blocks activations"},
+        (3, 0, "in_proj_ba"): {"bf16"},
+        (2, 1, "q_proj"): {"fp8 128 blocks activations"},
+    },
+    "qwen3.5-fp8": {(2, 0, "in_proj_qkv"): {"fp8 128 activations"}, (2, 0, "in_proj_b"): {"bf16"}},
 }
 
 
@@ -72,7 +78,8 @@ class Formats(unittest.TestCase):
         return [Matrix(*line) for line in program.json_lines(done.stdout)]
 
     def test_every_quantised_model(self):
-        for name in quantised.MODELS | fp8.MODELS | fp8.WIDE_MODELS:
+        hybrids = [name for name in hybrid.QUANTISED_MODELS if name in EXPECTED]
+        for name in [*quantised.MODELS, *fp8.MODELS, *fp8.WIDE_MODELS, *hybrids]:
             with self.subTest(name):
                 matrices = self.matrices(name)
                 for (ranks, layer, module), expected in EXPECTED.get(name, {}).items():

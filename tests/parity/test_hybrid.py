@@ -8,6 +8,7 @@ from tests.parity import reference
 from tests.parity.models import hybrid
 from tests.parity.runs import STRIPE, Runs
 from tests.parity.test_parity import BEAM_SCHEDULES
+from tests.parity.test_sublayers import SEQUENCE_PARALLEL
 
 THOROUGH = os.environ.get("LOCKSTEP_THOROUGH")
 
@@ -22,6 +23,7 @@ class Hybrids(Runs):
             *((name, self.rank_counts) for name in names),
             *((name, self.rank_counts[1:], *STRIPE) for name in hybrid.MODELS),
             *((name, self.rank_counts, "--deterministic") for name in names),
+            *((name, (3,), *SEQUENCE_PARALLEL) for name in names if self.back_end != "cpu"),
         ]
         for turn, (name, *case) in enumerate(thorough_cases if THOROUGH else self.quick_cases):
             with self.subTest(name):
@@ -53,3 +55,17 @@ class Cpu(Hybrids, unittest.TestCase):
 
     def test_prompt_logprobs(self):
         self.compare(reference.judge_prompts, *self.tiny_model("qwen3.5"), (1,), turn=1)
+
+
+class Emulated(Hybrids, unittest.TestCase):
+    back_end = "emulated"
+    quick_cases = (("qwen3-next", (3,), *STRIPE, *SEQUENCE_PARALLEL),)
+
+
+class Gpu(Hybrids, unittest.TestCase):
+    back_end = "gpu"
+    quick_cases = (
+        ("qwen3.5-moe", (1,)),
+        ("qwen3-next", (2,), *SEQUENCE_PARALLEL),
+        ("qwen3.5-fp8", (1,)),
+    )

@@ -209,14 +209,29 @@ MODELS = {
 _UNQUANTISED = ["in_proj_a", "in_proj_b", "in_proj_ba", "lm_head"]
 _FP8 = fp8.BLOCKS | {"modules_to_not_convert": _UNQUANTISED}
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "modules_to_not_convert": _UNQUANTISED}
+_GPTQ = {
+    "quant_method": "gptq",
+    "bits": 4,
+    "group_size": 32,
+    "desc_act": True,
+    "sym": False,
+    "dynamic": {"-:.*in_proj_[ab]$": {}},
+}
+_W4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True}
+_W4A16 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _W4}},
+    "ignore": ["lm_head", "re:.*in_proj_ba$", "re:.*mlp.gate$", "re:.*shared_expert_gate$"],
+}
 
 
 def _packed_with(pack):
     return lambda tensor: [tensor] if tensor.name.split(".")[-2] in _UNQUANTISED else pack(tensor)
 
 
-_FP8_SIZES = {"hidden": 160, "heads": 5, "intermediate": 96, "num_key_value_heads": 1}
-_AWQ_SIZES = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 16}
+_QWEN3_5_SIZES = {"hidden": 160, "heads": 5, "intermediate": 96, "num_key_value_heads": 1}
+_NEXT_SIZES = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 16}
 QUANTISED_MODELS = {
     "qwen3.5-fp8": Model(
         _multimodal(
@@ -224,7 +239,7 @@ QUANTISED_MODELS = {
             "qwen3_5",
             [LINEAR, FULL],
             head_dim=32,
-            **_FP8_SIZES | _delta_net_sizes(2, 4, 48, 64),
+            **_QWEN3_5_SIZES | _delta_net_sizes(2, 4, 48, 64),
         )
         | {"quantization_config": _FP8},
         _layout,
@@ -232,10 +247,43 @@ QUANTISED_MODELS = {
     ),
     "qwen3-next-awq": Model(
         _NEXT
-        | _AWQ_SIZES
+        | _NEXT_SIZES
         | _delta_net_sizes(2, 4, 20, 24)
         | {"mlp_only_layers": [0, 1, 2], "quantization_config": _AWQ},
         _layout,
         packing=_packed_with(lambda tensor: packings.awq(tensor, Scheme(32))),
+    ),
+    "qwen3.5-gptq": Model(
+        _multimodal(
+            "Qwen3_5",
+            "qwen3_5",
+            [LINEAR, FULL],
+            head_dim=32,
+            **_QWEN3_5_SIZES | _delta_net_sizes(2, 4, 16, 32),
+        )
+        | {"quantization_config": _GPTQ},
+        _layout,
+        packing=_packed_with(lambda tensor: packings.gptq(tensor, Scheme(32, order="input"))),
+    ),
+    "qwen3-next-w4a16": Model(
+        _NEXT
+        | _NEXT_SIZES
+        | _delta_net_sizes(2, 4, 16, 32)
+        | {"num_hidden_layers": 2, "moe_intermediate_size": 64}
+        | {"shared_expert_intermediate_size": 96, "quantization_config": _W4A16},
+        _layout,
+        prompt_tokens=experts.ROUTED_PROMPT_TOKENS,
+        packing=_packed_with(
+            lambda tensor: packings.compressed_int4(tensor, Scheme(32, zero_points=False))
+        ),
+    ),
+    # Its heads are whole blocks, which stay whole although other projections lie between them.
+    "qwen3-next-fp8": Model(
+        _NEXT
+        | {"hidden_size": 128, "num_attention_heads": 5, "num_key_value_heads": 1, "head_dim": 128}
+        | _delta_net_sizes(2, 4, 128, 128)
+        | {"num_hidden_layers": 2, "mlp_only_layers": [0, 1], "quantization_config": _FP8},
+        _layout,
+        packing=_packed_with(lambda tensor: fp8.quantised(tensor, _FP8)),
     ),
 }

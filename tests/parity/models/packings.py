@@ -62,7 +62,7 @@ def _exponents(name, shape, size):
 def _group_indices(name, columns, scheme):
     places = list(range(columns))
     if scheme.order:
-        shared = re.sub(r"\.([qkv]|gate|up)_proj", "", name)
+        shared = re.sub(r"\.([qkv]|gate|up)_proj|\.in_proj_\w+", "", name)
         keys = _draws(shared if scheme.order == "input" else name, columns, 2**32)
         places.sort(key=keys.__getitem__)
     groups = [place // (scheme.group or columns) for place in places]
