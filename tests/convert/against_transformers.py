@@ -6,6 +6,7 @@ Given folders, it checks those instead. It needs PyTorch, and uses the parity te
 """
 
 import random
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -39,10 +40,13 @@ def judge_tiny(name, scratch):
     source = checkpoints.write(name, scratch / name)
     count = 1 if heads % 2 or "n_head" in config else heads // 2
     methods = {"mean": (), "aligned": ("--calibration-tokens", 1024)}
-    for method in ["mean"] if name.startswith("gemma4") else methods:
+    for method in methods:
         folder = scratch / f"{name}-{method}-{count}"
         options = "--kv-heads", count, "--threads", 1, "--method", method, *methods[method]
         done = program.run("convert", source, folder, *options)
+        if re.search("cannot be (converted|aligned)", done.stderr):
+            print(f"{folder.name}: refused", flush=True)
+            continue
         assert done.returncode == 0, done.stderr
         prompts = [draw_prompt(length) for length in model.prompt_tokens]
         judge(folder, prompts, make_reference.TINY_STEPS, draw_prompt)

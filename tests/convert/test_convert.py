@@ -171,6 +171,14 @@ class Convert(ScratchCase):
         self.assert_refused(self.model("phi3"), [3], "does not divide", "1, 2, 4")
         self.assert_refused(self.model("gpt2-tiny", n_head=10), [2], "GPTBigCode")
         self.assert_refused(self.model("deepseek-dense"), [1], "MLA")
+        for name, options, words in [
+            ("olmo2", [], ["OLMo 2", "across all heads"]),
+            ("gpt-neox", [], ["GPT-NeoX", "only with MHA"]),
+            ("glm4-moe", [], ["GLM-4.5", "multi-token prediction"]),
+            ("gemma4-unified", [], ["Gemma 4", "keys as values"]),
+            ("smollm3", ["--method", "aligned"], ["SmolLM3", "RoPE", "--method mean"]),
+        ]:
+            self.assert_refused(self.model(name), [1, *options], *words)
         self.assert_refused(self.model("qwen2-fp8-tensors"), [1], "quantised")
         self.assert_refused(self.model(quantization_config={"quant_method": "awq"}), [1], "awq")
         self.assert_refused(self.model(omit="1.self_attn.v_proj.weight"), [1], "v_proj.weight")

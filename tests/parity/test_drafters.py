@@ -23,6 +23,7 @@ TARGETS = {
     "deepseek-v3-mtp": "deepseek-v3",
     "qwen3.5-mtp": "qwen3.5",
     "qwen3-next-mtp": "qwen3-next",
+    "glm4-moe-mtp": "glm4-moe",
 }
 DRAFT_COUNTS = (1, 3)
 # Its prefill takes three chunks, and decoding crosses the edge of a page.
@@ -101,6 +102,7 @@ class Cpu(DraftLogits, unittest.TestCase):
         ("eagle3-specforge", 1, 1, "replicate"),
         ("deepseek-v3-mtp", 3, 1, "replicate"),
         ("qwen3.5-mtp", 3, 1, "replicate"),
+        ("glm4-moe-mtp", 3, 1, "replicate"),
     )
 
 

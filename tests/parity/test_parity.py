@@ -38,6 +38,7 @@ class TinyModels(Runs):
     family_rank_counts = quantised_rank_counts = (1, 2, 3)
     family_striped_ranks = (2, 3)
     ranks_in_turns = (2, 3, 1)
+    other_sublayers = (("--deterministic",), ("--sequence-parallel-tokens", 4))
 
     def check_replicated(self, name, turn):
         rank_counts = self.rank_counts + self.more_ranks.get(name, ())
@@ -60,6 +61,7 @@ class TinyModels(Runs):
         run = (reference.judge, *self.tiny_model(name))
         setups = [([ranks],) for ranks in self.ranks_in_turns]
         setups += [([ranks], *STRIPE) for ranks in self.ranks_in_turns if ranks > 1]
+        setups += [([3], *options) for options in self.other_sublayers]
         for index in range(len(setups) if THOROUGH else 1):
             self.compare(*run, *setups[(turn + index) % len(setups)], turn=turn + index)
 
@@ -109,6 +111,7 @@ class Cpu(TinyModels, unittest.TestCase):
     rank_counts = (1, 2, 3, 5, 7)
     quantised_rank_counts = (1, 2, 3, 5)
     ranks_in_turns = (5, 3, 2, 1)
+    other_sublayers = (("--deterministic",),)
     beam_rank_counts = (1, 3)
     striped_beam_ranks = (2, 3)
 
@@ -142,6 +145,7 @@ class Gpu(TinyModels, unittest.TestCase):
     quantised_rank_counts = (2,)
     family_striped_ranks = ()
     ranks_in_turns = (1,)
+    other_sublayers = ()
     more_ranks = {"llama3": (1, 3)}
     striped_ranks = dict.fromkeys(STRIPED_RANKS, (3,)) | {
         "llama-linear-biases": (2, 3),

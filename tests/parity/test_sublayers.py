@@ -27,6 +27,12 @@ class SequenceParallel(Runs):
     def test_biased_experts(self):
         self.check("gpt-oss-mxfp4", 2)
 
+    def test_experts_with_norms_of_their_own(self):
+        self.check("gemma4-experts", 2)
+
+    def test_parallel_residual(self):
+        self.check("gpt-neox", 2)
+
     def test_layer_norm_and_biases(self):
         self.check("gpt2-tiny", 3)
 

@@ -36,6 +36,9 @@ CASES = [
     "qwen2 --kv-dtype fp8",
     "llama3 --kv-dtype int8",
     "gemma2 --kv-dtype int8",
+    "gemma4-keys-as-values --kv-dtype int8",
+    "gemma4-experts --weights int4",
+    "olmo3 --kv-dtype int8",
     "deepseek-v2 --kv-dtype fp8",
 ]
 
@@ -179,6 +182,7 @@ class Cpu(Trials, ScratchCase):
         "phi3",
         "qwen2 --kv-dtype fp8",
         "qwen3-moe-mxfp4",
+        "minimax-m2",
     )
 
     def test_tiny_models(self):

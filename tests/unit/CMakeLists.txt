@@ -5,6 +5,7 @@ ls_c_test(scheduler SOURCES scheduler.c simulator.c device.c LINK ls_schedule)
 ls_c_test(drafts SOURCES drafts.c simulator.c device.c LINK ls_schedule)
 ls_c_test(states SOURCES states.c simulator.c device.c LINK ls_schedule)
 ls_c_test(budget SOURCES budget.c LINK ls_schedule)
+ls_c_test(geometry SOURCES geometry.c LINK ls_schedule)
 ls_c_test(config SOURCES config.c LINK ls_model)
 ls_c_test(quantise SOURCES quantise.c LINK ls_model)
 
