@@ -9,7 +9,7 @@
  *     output = diag(decay_from_start) Q S + P deltas
  *     next S = the whole chunk's decay * S + K^T diag(decay_to_end) deltas
  *
- * `prepare_chunks` (gated_delta_chunks.cuh) computes the first three lines for all chunks at once.
+ * `prepare_chunks` (gated_delta_prepare.cuh) computes the first three lines for all chunks at once.
  * `scan_chunks` computes the others, one chunk after another, and `norm_outputs` applies the gated
  * norm. If the scratch cannot hold all the chunks, the three run in several rounds.
  *
@@ -22,7 +22,7 @@
  * Limited by: the scan's chain of chunks. For each, a warp issues 232 MMAs (0.95 MFLOP) and reads
  * 58 KiB of shared memory, and a block pulls 42 KiB from L2, which takes an H100's SM 0.7 us. The
  * norm is limited by bandwidth, with 8 bytes for each output. */
-#include "kernels/cuda/gated_delta_chunks.cuh"
+#include "kernels/cuda/gated_delta_prepare.cuh"
 
 constexpr int STAGES = 2, MIN_SCAN_WARPS = 2;
 

@@ -9,8 +9,8 @@
  * Limited by: bandwidth. A head of 128 by 128 reads 96 KiB and writes 58 KiB. The other value heads
  * of its group find the queries and keys in L2, and do not write them, which leaves 32 and 26 KiB.
  * The products are 1.3 MFLOP on the tensor cores, and the solve about 0.2 MFLOP. */
-#ifndef LOCKSTEP_KERNELS_CUDA_GATED_DELTA_CHUNKS_CUH
-#define LOCKSTEP_KERNELS_CUDA_GATED_DELTA_CHUNKS_CUH
+#ifndef LOCKSTEP_KERNELS_CUDA_GATED_DELTA_PREPARE_CUH
+#define LOCKSTEP_KERNELS_CUDA_GATED_DELTA_PREPARE_CUH
 
 #include "kernels/cuda/gated_delta.cuh"
 
