@@ -21,11 +21,12 @@ MTP = ("--draft", "mtp", "--draft-tokens", 2)
 EXACT, STRIPED = ("--deterministic",), ("--kv-layout", "stripe")
 FEW_TOKENS = {"logit_bias": dict.fromkeys([7, 8, 9], 50)}  # so that some n-grams are accepted
 
-# A tiny model's name, the ranks, the drafter, and options that the answers depend on.
+# A tiny model's name, the ranks, the drafter, and options that the answers depend on. Only the dense
+# model is striped: with experts, a rounding error can change the routing, and so a logprob by far.
 THOROUGH_SETUPS = [
     ("qwen3-next", 1, MTP, EXACT),
     ("qwen3-next", 3, NO_DRAFTS, EXACT),
-    ("qwen3-next", 3, NGRAMS, STRIPED),
+    ("qwen3.5", 3, NGRAMS, STRIPED),
     ("qwen3.5", 2, MTP, STRIPED),
     ("qwen3.5", 3, NGRAMS, (*EXACT, "--kv-dtype", "int8")),
     ("qwen3.5-moe", 2, NGRAMS, EXACT),
