@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.benchmarks.timing import bench, output_of
+from tests.benchmarks.timing import bench, output_of, print_head, print_row
 from tests.support.program import CORPUS, command, real_model
 
 SMALL = CORPUS / "configs" / "HuggingFaceTB--SmolLM2-135M"
@@ -56,16 +56,6 @@ WEIGHT_FORMATS = {
     ),
     "MXFP4": ({"quantization_config": {"quant_method": "mxfp4"}}, ()),
 }
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_head(*names: str) -> None:
-    print()
-    print_row(*names)
-    print("|---" * len(names) + "|")
 
 
 def decode(model: Path, context: int, batch: int, *options: object, ranks: int = 1) -> dict:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tests.benchmarks.timing import bench, output_of
-from tests.support.program import BUILD, command
+from tests.support.program import command, helper_program
 
 LLAMA_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 LLAMAS = {"1B": (2048, 8192, 16, 32), "8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}
@@ -153,8 +153,7 @@ class Campaign:
 
     def time_attention(self, *arguments: object, wgmma: bool = True) -> list[float]:
         """A call's seconds, bytes and FLOPs. attention.c describes the arguments."""
-        name = f"time_attention_{self.back_end}"
-        program = BUILD / name if (BUILD / name).exists() else BUILD / "tests" / name
+        program = helper_program(f"time_attention_{self.back_end}")
         prefix = [] if wgmma else ["env", "LOCKSTEP_NO_WGMMA=1"]
         return [float(word) for word in output_of(*prefix, program, *arguments).split()]
 

@@ -25,3 +25,13 @@ def bench(model: object, *options: object, ranks: int = 1, back_end: str = "cpu"
         if "error" in row:
             sys.exit(f"{model}, {row['context']} x {row['batch']}: {row['error']}")
     return rows
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_head(*names: str) -> None:
+    print()
+    print_row(*names)
+    print("|---" * len(names) + "|")

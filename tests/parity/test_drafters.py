@@ -43,7 +43,7 @@ def run_drafter(pair, drafts, back_end="cpu", ranks=1, layout="replicate"):
     *launcher, _, _, _ = program.command(ranks=ranks, back_end="cpu")
     name = "draft_logits_emulated" if back_end == "emulated" else "draft_logits"
     draft = "mtp" if drafter == target else drafter
-    words = [program.BUILD / "tests" / name, back_end, layout, target, draft, drafts, *PROMPT]
+    words = [program.helper_program(name), back_end, layout, target, draft, drafts, *PROMPT]
     done = subprocess.run(
         [*(program.WITH_GPUS if back_end == "gpu" else []), *launcher, *map(str, words)],
         env=os.environ | program.MPI_ENVIRONMENT,

@@ -48,6 +48,11 @@ def hide_gpus():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def helper_program(name):
+    """A program that only the tests build. A pack for a GPU host has it beside lockstep."""
+    return BUILD / name if (BUILD / name).exists() else BUILD / "tests" / name
+
+
 def command(*arguments, ranks=1, back_end=None):
     """The command line. Without a back end, no --device is given."""
     program, options = BACK_ENDS[back_end] if back_end else (BUILD / "lockstep", [])
