@@ -379,6 +379,10 @@ static const char *enter_text_config(ls_fields *fields) {
     return model_type;
 }
 
+const ls_delta_net_names *ls_delta_net_names_of(const ls_names *names) {
+    return names->delta_net ? names->delta_net : &separate_delta_net;
+}
+
 const ls_family *ls_find_family(ls_fields *fields) {
     const char *model_type = enter_text_config(fields);
     char supported[768] = "";

@@ -99,6 +99,10 @@ typedef struct {
     const char *defaults, *fixed;
 } ls_family;
 
+/* Returns the names of a Gated DeltaNet layer's projections. A family that has such layers only by
+ * reshaping gets Qwen3.5's. */
+const ls_delta_net_names *ls_delta_net_names_of(const ls_names *names);
+
 /* Finds a config's family, and normalises the config in place: `fields` then points at the text
  * model's settings, under their usual names and with the family's defaults filled in. Returns NULL,
  * and fails `fields`, if the family is not supported. */

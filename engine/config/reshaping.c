@@ -3,7 +3,9 @@
  * optional, and its limits. */
 #include "engine/config/reshaping.h"
 
-#include "engine/config/config.h"
+#define OTHER_LAYER_STYLES (LS_GPT2_STYLE | LS_NEOX_STYLE | LS_GEMMA_SCALES)
+#define NEEDS_LLAMA_STYLE                                                                          \
+    "needs a model with Llama-style layers, not GPT-2's, GPT-NeoX's or Gemma's"
 
 static void set_int(const ls_fields *fields, const char *key, int value) {
     json_object_set_new(fields->object, key, json_integer(value));
@@ -37,11 +39,8 @@ static int head_width(ls_fields *fields, ls_family_traits traits) {
 /* Gives a model MLA in DeepSeek's proportions: heads keep their width, and get a RoPE part of half
  * that width, up to 64. Returns the new traits. */
 static ls_family_traits convert_to_mla(ls_fields *fields, ls_family_traits traits) {
-    if (traits & (LS_GPT2_STYLE | LS_NEOX_STYLE | LS_GEMMA_SCALES))
-        ls_fields_fail(fields, "--mla-latent needs a model with Llama-style layers, not GPT-2's, "
-                               "GPT-NeoX's or Gemma's");
-    if (traits & LS_HYBRID)
-        ls_fields_fail(fields, "--mla-latent cannot reshape a model with linear attention");
+    if (traits & OTHER_LAYER_STYLES)
+        ls_fields_fail(fields, "--mla-latent " NEEDS_LLAMA_STYLE);
     int width = head_width(fields, traits);
     set_int(fields, "qk_nope_head_dim", width);
     set_int(fields, "v_head_dim", width);
@@ -50,9 +49,59 @@ static ls_family_traits convert_to_mla(ls_fields *fields, ls_family_traits trait
     return LS_USES_MLA | (traits & LS_READS_MLP_BIAS);
 }
 
+/* Every Qwen3.5 model has 16 key heads, and values that together are as wide as attention's output.
+ */
+ls_delta_net_config ls_delta_net_replacing(int query_heads, int value_width) {
+    enum { USUAL_KEY_HEADS = 16 };
+    int width = LS_MIN(value_width, LS_MAX_STATE_WIDTH);
+    int heads = query_heads * value_width / width;
+    return (ls_delta_net_config){.key_heads = heads % USUAL_KEY_HEADS ? heads : USUAL_KEY_HEADS,
+                                 .value_heads = heads,
+                                 .key_width = width,
+                                 .value_width = width,
+                                 .conv_taps = LS_CONV_TAPS};
+}
+
+static void add_delta_net(ls_fields *fields, ls_family_traits traits) {
+    int heads = ls_field_size(fields, "num_attention_heads", 1024);
+    int width = head_width(fields, traits);
+    if (fields->failed)
+        return;
+    ls_delta_net_config net = ls_delta_net_replacing(heads, width);
+    set_int(fields, "linear_num_key_heads", net.key_heads);
+    set_int(fields, "linear_num_value_heads", net.value_heads);
+    set_int(fields, "linear_key_head_dim", net.key_width);
+    set_int(fields, "linear_value_head_dim", net.value_width);
+    set_int(fields, "linear_conv_kernel_dim", net.conv_taps);
+}
+
+/* Gives the last of every `interval` layers full attention, and the others Gated DeltaNet. A model
+ * that has such layers keeps their sizes. Returns the new traits. */
+static ls_family_traits set_interval(ls_fields *fields, ls_family_traits traits, int interval) {
+    if (traits & OTHER_LAYER_STYLES)
+        ls_fields_fail(fields, "--full-attention-interval " NEEDS_LLAMA_STYLE);
+    json_object_del(fields->object, "layer_types");
+    json_object_del(fields->object, "sliding_window");
+    set_int(fields, "full_attention_interval", interval);
+    if (interval == 1)
+        return traits & ~LS_HYBRID;
+    if (!(traits & LS_HYBRID))
+        add_delta_net(fields, traits);
+    return traits | LS_HYBRID;
+}
+
 ls_family_traits ls_reshape(ls_fields *fields, ls_family_traits traits, ls_reshaping wanted) {
     if (wanted.layers)
         set_layers(fields, wanted.layers);
+    if (wanted.full_attention_interval)
+        traits = set_interval(fields, traits, wanted.full_attention_interval);
+    if (traits & LS_HYBRID && wanted.latent)
+        ls_fields_fail(fields, "--mla-latent cannot be combined with linear attention; give "
+                               "--full-attention-interval 1");
+    if (traits & LS_HYBRID && traits & LS_USES_MLA && !wanted.kv_heads)
+        ls_fields_fail(
+            fields,
+            "the model's MLA cannot be combined with linear attention; replace it with --kv-heads");
     if (wanted.kv_heads && wanted.latent)
         ls_fields_fail(fields, "--kv-heads and --mla-latent cannot be used together");
     if (wanted.kv_heads) {

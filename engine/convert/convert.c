@@ -10,7 +10,7 @@
 #include "base/host.h"
 #include "engine/checkpoint/weights.h"
 #include "engine/convert/aligned.h"
-#include "engine/plan/plan.h"
+#include "engine/plan/sequence_bytes.h"
 #include "lockstep/hub.h"
 
 typedef struct {

@@ -4,11 +4,13 @@
 #include "base/host.h"
 #include "engine/measure/dummy_pass.h"
 #include "engine/plan/cost.h"
+#include "engine/plan/sequence_bytes.h"
 #include "engine/runtime/engine.h"
 
 ls_cost ls_engine_cost(const ls_engine *engine, int rank, ls_load load) {
     ls_plan_inputs inputs = {.config = &engine->config,
                              .settings = engine->settings,
+                             .on_gpu = engine->placement.on_gpu,
                              .ranks = engine->shard.model.ranks};
     /* With --shard-of, one process runs a single rank of a larger plan. */
     int first_planned_rank = engine->settings.shard_of ? engine->shard.model.rank : 0;

@@ -79,7 +79,7 @@ static ls_tensor_slice slice_among_parts(const ls_model *model, int part, int fi
 /* Parts whose modules have the same name are in one tensor. If z is in that of the queries, the
  * tensors have a block for each key head. */
 static ls_weight_source source_of_part(const ls_model *model, int part) {
-    const ls_delta_net_names *names = model->config->names->delta_net;
+    const ls_delta_net_names *names = ls_delta_net_names_of(model->config->names);
     const char *modules[PARTS] = {names->qkv, names->qkv, names->qkv, names->z, names->b, names->a};
     int first = part, last = part;
     while (first > 0 && strcmp(modules[first - 1], modules[part]) == 0)

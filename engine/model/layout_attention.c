@@ -196,7 +196,8 @@ static void add_attention_output(ls_layout_builder *self, ls_layer *layer, ls_te
     const ls_model *model = self->model;
     const ls_config *config = model->config;
     bool is_linear = layer->config->kind == LS_LINEAR_ATTENTION;
-    const char *module = is_linear ? config->names->delta_net->output : config->names->output;
+    const char *module =
+        is_linear ? ls_delta_net_names_of(config->names)->output : config->names->output;
     layer->output =
         ls_add_projection(self, LS_SPEC_FROM({module, ls_output_rows(model)}),
                           attention_output_columns(model, own), config->output_bias && !is_linear);

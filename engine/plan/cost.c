@@ -8,6 +8,7 @@
 #include <math.h>
 
 #include "engine/model/delta_net.h"
+#include "engine/plan/sequence_bytes.h"
 
 double ls_count_rows(ls_load load) {
     return (double)load.sequences * (load.prefill ? load.tokens : 1);
@@ -59,26 +60,33 @@ static double head_flops(const ls_config *config, ls_load load) {
     return flops;
 }
 
-/* The bytes that attention reads from one copy of the KV cache. A shared prefix is read once. */
-static double attended_bytes(const ls_config *config, ls_cache_type type, ls_load load) {
-    double first_sequence_bytes =
-        (double)ls_attended_bytes(config, type, /* first_position */ 0, load.tokens);
-    double unshared_bytes =
-        (double)ls_attended_bytes(config, type, load.shared_tokens, load.tokens);
-    return first_sequence_bytes + unshared_bytes * (load.sequences - 1);
-}
-
-/* The bytes that attention reads from the rank's part of the KV cache. */
+/* The bytes that attention reads from the rank's part of the KV cache. A shared prefix is read
+ * once, and a cache that several layers share once for each of them. A layer that uses its keys as
+ * values still stores both, since they differ in their norms and in RoPE. */
 static double rank_attended_bytes(const ls_plan_inputs *inputs, const ls_plan *plan, int rank,
                                   ls_load load) {
-    return attended_bytes(inputs->config, inputs->settings.kv_type, load) *
-           plan->ranks[rank].kv_heads / inputs->config->kv_heads / plan->limits.cp_size;
+    const ls_config *config = inputs->config;
+    ls_cache_type type = inputs->settings.kv_type;
+    int cp_size = plan->limits.cp_size;
+    ls_heads heads =
+        ls_heads_of(config, cp_size > 1 ? LS_STRIPE : LS_REPLICATE, inputs->ranks, rank);
+    int unshared_tokens = LS_MAX(load.tokens - load.shared_tokens, 0);
+    double bytes = 0;
+    for (int layer = 0; layer < config->layers; layer++) {
+        int kind = config->layer[layer].kind;
+        if (kind == LS_LINEAR_ATTENTION)
+            continue;
+        double first_bytes = (double)ls_kv_head_bytes(config, type, kind, load.tokens);
+        double unshared_bytes = (double)ls_kv_head_bytes(config, type, kind, unshared_tokens);
+        bytes += (first_bytes + unshared_bytes * (load.sequences - 1)) *
+                 ls_kv_heads_for(config, kind, heads.cp_query).count;
+    }
+    return bytes / cp_size;
 }
 
-/* The work of the rank's Gated DeltaNet heads. Each step of a sequence reads and writes their
- * matrices once. A token decays each element, and uses it in three multiply-adds. */
-static ls_work state_work(const ls_plan_inputs *inputs, const ls_plan *plan, int rank,
-                          ls_load load) {
+/* Each step of a sequence reads and writes every head's matrix once. A token decays each element,
+ * and uses it in three multiply-adds. */
+ls_work ls_state_work(const ls_plan_inputs *inputs, const ls_plan *plan, int rank, ls_load load) {
     const ls_delta_net_config *net = &inputs->config->delta_net;
     int heads = ls_delta_net_heads_of(inputs->config, inputs->ranks, rank).value.count;
     double elements = (double)net->layers * heads * net->key_width * net->value_width;
@@ -95,20 +103,41 @@ static int attention_output_width(const ls_config *config, const ls_layer_config
            (config->mla.latent ? config->mla.value_width : config->head_widths[layer->kind]);
 }
 
-/* A step sums over the ranks once for the embedding and twice for each layer, and has one gather
- * for sampling. A sum is an all-reduce of fp32, but in a large prefill step on GPUs a
- * reduce-scatter and an all-gather of bf16, and in a larger one those of each half in turn
- * (sequence_parallel.c). Either way, a rank sends 2 (ranks - 1) / ranks times the vector. */
+/* Whether the layer's experts have a norm of their own, for which their sum is completed apart. */
+static bool has_side_experts(const ls_config *config, const ls_layer_config *layer) {
+    return layer->has_experts && config->names->side_experts;
+}
+
+/* Returns how often a layer sums the residual over the ranks. With sequence parallelism, a
+ * reduce-scatter and an all-gather are half a sum each. A parallel residual then has two and one of
+ * those, and side experts add one and two, since the router and the experts norm their own inputs.
+ */
+static double sums_of_layer(const ls_config *config, const ls_layer_config *layer,
+                            bool is_sequence_parallel) {
+    if (config->parallel_residual)
+        return is_sequence_parallel ? 1.5 : 1;
+    if (has_side_experts(config, layer))
+        return is_sequence_parallel ? 3.5 : 3;
+    return 2;
+}
+
+/* A step sums over the ranks for the embedding and in each layer, and has one gather for sampling.
+ * A sum is an all-reduce of fp32, but in a large prefill step on GPUs a reduce-scatter and an
+ * all-gather of bf16, and in a larger one those of each half in turn (sequence_parallel.c). Either
+ * way, a rank sends 2 (ranks - 1) / ranks times the vector. */
 static ls_collective_traffic sum_traffic(const ls_plan_inputs *inputs, const ls_plan *plan,
                                          ls_load load) {
     const ls_config *config = inputs->config;
-    int sums = 1 + 2 * config->layers, ranks = inputs->ranks;
+    int ranks = inputs->ranks;
     double steps = ls_count_steps(plan, load), step_rows = ls_count_rows(load) / steps;
     double fewest_rows = plan->sequence_parallel_tokens;
     bool sends_bf16 = load.prefill && inputs->on_gpu && step_rows >= fewest_rows;
     bool in_halves = sends_bf16 && step_rows >= 4 * fewest_rows &&
                      step_rows * config->experts.top_k >= fewest_rows * config->experts.count;
     int collectives_per_sum = (sends_bf16 ? 2 : 1) * (in_halves ? 2 : 1);
+    double sums = 1;
+    for (int layer = 0; layer < config->layers; layer++)
+        sums += sums_of_layer(config, &config->layer[layer], sends_bf16);
     double vector_bytes =
         step_rows * config->hidden * (sends_bf16 ? sizeof(ls_bf16) : sizeof(float));
     return (ls_collective_traffic){.count = steps * (sums * collectives_per_sum + 1),
@@ -129,13 +158,39 @@ static ls_collective_traffic gather_traffic(const ls_plan_inputs *inputs, const 
          layer++) {
         double input_width = (double)attention_output_width(config, layer) + layer->intermediate +
                              layer->has_experts * config->experts.top_k * config->experts.width;
-        count += 3 + (layer->intermediate > 0) + layer->has_experts;
-        row_bytes += input_width * sizeof(ls_bf16) + 2 * residual_bytes;
+        int outputs = 2 + has_side_experts(config, layer);
+        count += outputs + 1 + (layer->intermediate > 0) + layer->has_experts;
+        row_bytes += input_width * sizeof(ls_bf16) + outputs * residual_bytes;
     }
     return (ls_collective_traffic){.count = ls_count_steps(plan, load) * count,
                                    .sent_bytes = ls_count_rows(load) * row_bytes *
                                                  (inputs->ranks - 1) / inputs->ranks,
                                    .message_bytes = ls_count_rows(load) * residual_bytes};
+}
+
+/* Adds the fp32 sums that only some models have, deterministic or not: that of the per-layer
+ * embeddings, and in each layer with norms across heads, that of the heads' squares. */
+static void add_other_sums(const ls_plan_inputs *inputs, const ls_plan *plan, ls_load load,
+                           ls_collective_traffic *traffic) {
+    const ls_config *config = inputs->config;
+    int norms = config->qk_norm_across_heads ? config->layers - config->delta_net.layers : 0;
+    double row_elements = (double)config->layers * config->per_layer_embedding_width +
+                          (double)norms * ls_head_squares_stride(config);
+    traffic->count +=
+        ls_count_steps(plan, load) * (norms + (config->per_layer_embedding_width > 0));
+    traffic->sent_bytes += ls_count_rows(load) * row_elements * sizeof(float) * 2 *
+                           (inputs->ranks - 1) / inputs->ranks;
+}
+
+/* The mean width of a query in the layers that have a KV cache. */
+static double mean_query_width(const ls_config *config) {
+    if (config->mla.latent)
+        return config->mla.latent + config->mla.rotary_width;
+    double sum = 0;
+    for (int layer = 0; layer < config->layers; layer++)
+        if (config->layer[layer].kind != LS_LINEAR_ATTENTION)
+            sum += config->head_widths[config->layer[layer].kind];
+    return sum / (config->layers - config->delta_net.layers);
 }
 
 /* With a striped cache, the `cp_size` ranks exchange queries and attention outputs in each layer
@@ -145,10 +200,8 @@ static ls_collective_traffic exchange_traffic(const ls_plan_inputs *inputs, cons
     const ls_config *config = inputs->config;
     int exchanges = 2 * (config->layers - config->delta_net.layers),
         other_ranks = plan->limits.cp_size - 1;
-    int query_width = config->mla.latent ? config->mla.latent + config->mla.rotary_width
-                                         : config->head_widths[LS_FULL_ATTENTION];
-    double query_bytes =
-        ls_count_rows(load) * plan->ranks[rank].query_heads * query_width * sizeof(ls_bf16);
+    double query_bytes = ls_count_rows(load) * plan->ranks[rank].query_heads *
+                         mean_query_width(config) * sizeof(ls_bf16);
     ls_collective_traffic traffic = {.count = ls_count_steps(plan, load) * exchanges,
                                      .sent_bytes = exchanges * query_bytes * other_ranks};
     if (!load.prefill) {
@@ -165,10 +218,12 @@ static ls_collective_traffic exchange_traffic(const ls_plan_inputs *inputs, cons
 ls_traffic ls_step_traffic(const ls_plan_inputs *inputs, const ls_plan *plan, int rank,
                            ls_load load) {
     ls_traffic traffic = {0};
-    if (inputs->ranks > 1)
+    if (inputs->ranks > 1) {
         traffic.sums = inputs->settings.determinism == LS_DETERMINISM_ON
                            ? gather_traffic(inputs, plan, load)
                            : sum_traffic(inputs, plan, load);
+        add_other_sums(inputs, plan, load, &traffic.sums);
+    }
     if (plan->limits.cp_size > 1)
         traffic.exchanges = exchange_traffic(inputs, plan, rank, load);
     return traffic;
@@ -178,7 +233,7 @@ ls_cost ls_step_cost(const ls_plan_inputs *inputs, const ls_plan *plan, int rank
     const ls_config *config = inputs->config;
     const ls_rank_summary *summary = &plan->ranks[rank];
     ls_traffic traffic = ls_step_traffic(inputs, plan, rank, load);
-    ls_work states = state_work(inputs, plan, rank, load);
+    ls_work states = ls_state_work(inputs, plan, rank, load);
     return (ls_cost){
         .matrices = matrix_work(config, summary, ls_count_rows(load), load.sequences),
         .attention = {.bytes = rank_attended_bytes(inputs, plan, rank, load) + states.bytes,

@@ -29,6 +29,8 @@ double ls_share_of_experts_read(const ls_config *config, double rows);
 /* Returns the collectives of `rank` in the decode step or the prefill that `load` describes. */
 ls_traffic ls_step_traffic(const ls_plan_inputs *inputs, const ls_plan *plan, int rank,
                            ls_load load);
+/* Returns the work of the rank's Gated DeltaNet heads, which is a part of ls_cost's `attention`. */
+ls_work ls_state_work(const ls_plan_inputs *inputs, const ls_plan *plan, int rank, ls_load load);
 /* Returns the work of `rank` in the decode step or the prefill that `load` describes. */
 ls_cost ls_step_cost(const ls_plan_inputs *inputs, const ls_plan *plan, int rank, ls_load load);
 /* The rank with the most KV heads, and among those the one with the most weights. */

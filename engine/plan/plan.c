@@ -4,14 +4,14 @@
  * `samples` the most rows whose logits are used. A sequence has several page tables, for its
  * full-attention and its sliding-window layers. With the striped KV layout, `cp_size` ranks divide
  * each sequence's pages among them (context parallelism) instead of each keeping a copy; without it
- * `cp_size` is 1. A layer's `kind` is LS_FULL_ATTENTION or LS_SLIDING_WINDOW, for full or
- * sliding-window attention, and `mla.latent` is the width of the MLA latent, or 0 without MLA. */
+ * `cp_size` is 1. */
 #include "engine/plan/plan.h"
 
 #include <stdlib.h>
 
 #include "base/host.h"
 #include "engine/cache/budget.h"
+#include "engine/plan/settings.h"
 
 enum {
     DEFAULT_BATCH_CPU = 64,
@@ -19,81 +19,9 @@ enum {
     DEFAULT_STEP_TOKENS_CPU = 512,
     DEFAULT_STEP_TOKENS_GPU = 4096,
     PROMPT_LOGPROBS_PER_STEP = 128, /* each of them needs a row of logits */
-    DEFAULT_MODEL_DRAFTS = 7,
     /* How far a smaller model can catch up, if its target has only sliding-window layers. */
     MOST_SKIPPED_IN_WINDOW = 256,
-    MAX_COUNT_SETTING = 1 << 24,
 };
-
-/* Returns the most draft tokens for one step of a sequence. */
-static int most_drafts(const ls_settings *settings) {
-    if (ls_draft_choice_of(settings) == LS_DRAFT_OFF)
-        return 0;
-    if (settings->draft_tokens)
-        return settings->draft_tokens;
-    return ls_wants_draft_model(settings) ? DEFAULT_MODEL_DRAFTS : LS_MAX_DECODE_ROWS - 1;
-}
-
-static bool check_draft_settings(const ls_settings *settings, ls_error *error) {
-    if (settings->draft && !*settings->draft)
-        return ls_fail(error, "--draft takes off, ngram, mtp, or a model's folder or hub name");
-    if (settings->draft_weights != LS_WEIGHTS_AUTO && !ls_wants_draft_model(settings))
-        return ls_fail(error, "--draft-weights needs --draft mtp or --draft MODEL");
-    if (settings->draft_tokens < 0 || settings->draft_tokens >= LS_MAX_DECODE_ROWS)
-        return ls_fail(error, "--draft-tokens is %d; it must be from 1 to %d",
-                       settings->draft_tokens, LS_MAX_DECODE_ROWS - 1);
-    if (!(settings->draft_acceptance >= 0 && settings->draft_acceptance <= 1))
-        return ls_fail(error, "--draft-acceptance is %g; it must be from 0 to 1",
-                       settings->draft_acceptance);
-    if (settings->draft_acceptance > 0 && !settings->dummy_weights)
-        return ls_fail(error, "--draft-acceptance needs --dummy-weights");
-    if (most_drafts(settings) == 0 && (settings->draft_tokens || settings->draft_acceptance > 0))
-        return ls_fail(error, "--draft-tokens and --draft-acceptance need a drafter; give --draft");
-    return true;
-}
-
-bool ls_check_setting_ranges(const ls_settings *settings, ls_error *error) {
-    if ((unsigned)settings->device > LS_DEVICE_CUDA || (unsigned)settings->kv_layout > LS_STRIPE ||
-        (unsigned)settings->kv_type > LS_CACHE_INT8 ||
-        (unsigned)settings->weights > LS_WEIGHTS_INT4 ||
-        (unsigned)settings->draft_weights > LS_WEIGHTS_INT4)
-        return ls_fail(
-            error,
-            "weights, draft_weights, device, kv_layout or kv_type is not one of its enum's values");
-    if (settings->determinism == LS_DETERMINISM_ON && settings->kv_layout == LS_STRIPE)
-        return ls_fail(error,
-                       "--deterministic cannot be used with --kv-layout stripe, which merges "
-                       "attention across ranks; use --kv-layout replicate");
-    const struct {
-        const char *name;
-        int value;
-    } counts[] = {{"max_context", settings->max_context},
-                  {"max_batch", settings->max_batch},
-                  {"max_step_tokens", settings->max_step_tokens},
-                  {"most_sequences", settings->most_sequences},
-                  {"max_input_tokens", settings->max_input_tokens},
-                  {"max_output_tokens", settings->max_output_tokens},
-                  {"max_queue", settings->max_queue},
-                  {"threads", settings->threads}};
-    for (int i = 0; i < LS_COUNT(counts); i++)
-        if (counts[i].value < 0 || counts[i].value > MAX_COUNT_SETTING)
-            return ls_fail(error, "the setting %s is %d; it must be from 0 to %d", counts[i].name,
-                           counts[i].value, MAX_COUNT_SETTING);
-    return check_draft_settings(settings, error);
-}
-
-bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks, ls_error *error) {
-    if (settings->position_limit > 0)
-        config->max_positions = LS_MIN(settings->position_limit, LS_MAX_POSITIONS);
-    if (ranks > config->query_heads)
-        return ls_fail(error,
-                       "%d ranks are more than the model's %d query heads; start at most %d ranks",
-                       ranks, config->query_heads, config->query_heads);
-    if (settings->max_context > config->max_positions)
-        return ls_fail(error, "--max-context %d is more than the model's %d positions; lower it",
-                       settings->max_context, config->max_positions);
-    return true;
-}
 
 int ls_default_max_batch(bool on_gpu) {
     return on_gpu ? DEFAULT_BATCH_GPU : DEFAULT_BATCH_CPU;
@@ -129,7 +57,7 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
     slots = LS_MIN(slots, rows);
     /* The model is built only to learn its context-parallel size and its page tables. */
     ls_settings with_drafts = *settings;
-    with_drafts.draft_tokens = most_drafts(settings);
+    with_drafts.draft_tokens = ls_most_drafts(settings);
     ls_model model;
     ls_model_init(&model, inputs->config, /* checkpoint */ NULL, &with_drafts, inputs->ranks,
                   /* rank */ 0);
@@ -138,7 +66,7 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
         .slots = slots,
         .rows = rows,
         .samples = slots + LS_MIN(rows, PROMPT_LOGPROBS_PER_STEP),
-        .drafts = most_drafts(settings),
+        .drafts = ls_most_drafts(settings),
         .table_width = LS_CEIL_DIV(context_tokens, LS_PAGE_TOKENS), /* in pages */
         .vocabulary = inputs->config->vocabulary,
         .cp_size = model.heads.cp_size,
@@ -149,6 +77,21 @@ static ls_step_limits choose_limits(const ls_plan_inputs *inputs, int context_to
     return limits;
 }
 
+static bool is_routed_experts(const ls_weight_spec *spec) {
+    return spec->kind == LS_MATRIX && spec->stack > 1;
+}
+
+/* Some checkpoints, such as gpt-oss's, quantise only their experts. */
+static ls_weight_format main_dense_format(const ls_weight_specs *specs) {
+    ls_weight_specs dense = {.items = ls_alloc(specs->count, sizeof *dense.items)};
+    for (const ls_weight_spec *spec = specs->items; spec < specs->items + specs->count; spec++)
+        if (!is_routed_experts(spec))
+            dense.items[dense.count++] = *spec;
+    ls_weight_format format = ls_main_weight_format(&dense);
+    free(dense.items);
+    return format;
+}
+
 /* Returns the FLOPs of this rank's matrices in all layers for one token. A spec describes a weight
  * tensor: its `layer` is -1 outside the layers, and its `stack` is the number of matrices in it; of
  * a stack of experts, a token runs only the top k. MLA's expansion matrix (LS_EXPAND) is left out,
@@ -157,10 +100,9 @@ static double token_flops(const ls_model *model) {
     double flops = 0;
     for (const ls_weight_spec *spec = model->specs.items;
          spec < model->specs.items + model->specs.count; spec++) {
-        bool is_experts = spec->kind == LS_MATRIX && spec->stack > 1;
         if (spec->layer >= 0 && spec->kind != LS_EXPAND)
             flops += 2.0 * spec->matrix.rows * spec->matrix.columns *
-                     (is_experts ? model->config->experts.top_k : spec->stack);
+                     (is_routed_experts(spec) ? model->config->experts.top_k : spec->stack);
     }
     return flops;
 }
@@ -217,6 +159,7 @@ static ls_budget size_rank(const ls_plan_inputs *inputs, ls_plan *plan, int rank
         plan->parameters = ls_count_parameters(&shard.model.specs);
         plan->sequence_parallel_tokens = shard.model.sequence_parallel_tokens;
         plan->weight_format = ls_main_weight_format(&shard.model.specs);
+        plan->dense_format = main_dense_format(&shard.model.specs);
         if (inputs->drafter)
             plan->drafter = drafter_work(&shard);
     }
@@ -444,54 +387,6 @@ int64_t ls_plan_token_capacity(const ls_plan *plan, int pages) {
     return all_pages * ls_pages_for_tokens(plan->context_tokens) / sequence_pages * LS_PAGE_TOKENS;
 }
 
-/* How many of a sequence's tokens the layer keeps in its KV cache: all, or a sliding window's. */
-static int tokens_kept_by_layer(const ls_config *config, int layer, int tokens) {
-    return config->layer[layer].kind == LS_SLIDING_WINDOW ? LS_MIN(tokens, config->window) : tokens;
-}
-
-/* Returns the bytes that one layer caches for a sequence of `tokens`. `kv_heads` is
- * LS_OWN_ATTENTION for the model as it is, LS_MLA_ATTENTION to assume an MLA latent, or a number of
- * KV heads to assume. */
-static size_t layer_kv_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int layer,
-                             int tokens) {
-    const ls_latent_config *mla = &config->mla;
-    int width = config->head_widths[config->layer[layer].kind];
-    bool caches_latent =
-        kv_heads == LS_MLA_ATTENTION || (mla->latent && kv_heads == LS_OWN_ATTENTION);
-    ls_kv kv = {.heads = kv_heads > 0 ? kv_heads
-                                      : ls_kv_heads_of_class(config, config->layer[layer].kind),
-                .key_width = width,
-                .value_width = mla->latent ? mla->value_width : width,
-                .type = ls_kv_type_of(type),
-                .latent = caches_latent};
-    if (kv.latent) {
-        kv.heads = 1;
-        /* A model without MLA is given DeepSeek's latent and rotary key, which together are
-         * LS_MAX_HEAD_WIDTH wide. */
-        kv.key_width = mla->latent ? mla->latent + mla->rotary_width : LS_MAX_HEAD_WIDTH;
-    }
-    /* ls_head_page_bytes is one head's keys and values for LS_PAGE_TOKENS tokens. */
-    return ls_head_page_bytes(kv) * kv.heads * tokens_kept_by_layer(config, layer, tokens) /
-           LS_PAGE_TOKENS;
-}
-
-size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int tokens) {
-    size_t bytes = 0;
-    for (int layer = 0; layer < config->layers; layer++)
-        if (config->layer[layer].kv_layer == layer) /* it does not read another layer's cache */
-            bytes += layer_kv_bytes(config, type, kv_heads, layer, tokens);
-    return bytes;
-}
-
-size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first_position,
-                         int tokens) {
-    size_t bytes = 0;
-    for (int layer = 0; layer < config->layers; layer++)
-        if (config->layer[layer].kind != LS_LINEAR_ATTENTION)
-            bytes += layer_kv_bytes(config, type, LS_OWN_ATTENTION, layer, tokens - first_position);
-    return bytes;
-}
-
 ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) {
     const ls_config *config = inputs->config;
     ls_format_traits weights = ls_traits_of(plan->weight_format);
@@ -499,6 +394,7 @@ ls_summary ls_summarise_plan(const ls_plan_inputs *inputs, const ls_plan *plan) 
     return (ls_summary){
         .family = config->family,
         .layers = config->layers,
+        .linear_attention_layers = config->delta_net.layers,
         .query_heads = config->query_heads,
         .kv_heads = config->kv_heads,
         .head_width =

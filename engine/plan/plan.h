@@ -24,17 +24,11 @@ typedef struct {
     size_t reserve_bytes;  /* left to libraries on each rank */
     int64_t parameters;
     ls_weight_format weight_format; /* of most of the layers' weights */
+    ls_weight_format dense_format;  /* of most of those that are not routed experts' */
     int sequence_parallel_tokens;   /* the fewest rows of a prefill step that sends bf16 */
     ls_drafter_work drafter;        /* all zeros unless a model drafts */
     ls_rank_summary *ranks;
 } ls_plan;
-
-/* Refuses enums and counts that are out of range, which only a caller of the library can pass, and
- * settings that no model can run together. */
-bool ls_check_setting_ranges(const ls_settings *settings, ls_error *error);
-/* Overrides the config's maximum context with settings->position_limit, if that is set. It then
- * refuses settings that the model rules out however much memory there is. */
-bool ls_check_settings(ls_config *config, const ls_settings *settings, int ranks, ls_error *error);
 
 /* Whether Lockstep may choose or suggest the striped layout. It is the same as the replicated one
  * if the ranks divide the KV heads, and its merge of partial outputs depends on the rank count. */
@@ -57,14 +51,6 @@ bool ls_plan_striped(const ls_plan_inputs *inputs, const ls_plan *plan, ls_plan 
  * give an upper bound on the pages. */
 bool ls_size_cache(const ls_plan_inputs *inputs, int sized_ranks, ls_plan *plan, ls_error *error);
 void ls_plan_free(ls_plan *plan);
-
-/* The bytes of one copy of a sequence's KV cache, not rounded up to pages. `kv_heads` is
- * LS_OWN_ATTENTION, LS_MLA_ATTENTION, or a number of KV heads to assume in place of the model's. */
-size_t ls_sequence_bytes(const ls_config *config, ls_cache_type type, int kv_heads, int tokens);
-/* The bytes that a decode step reads from one copy of a sequence's KV cache, leaving out the tokens
- * before `first_position`. A cache that several layers share counts once for each of them. */
-size_t ls_attended_bytes(const ls_config *config, ls_cache_type type, int first_position,
-                         int tokens);
 
 /* Returns the engine's public summary, without the fields that need a device. It points into the
  * plan and the config. */

@@ -5,6 +5,8 @@
 
 #include "base/host.h"
 #include "engine/plan/cost.h"
+#include "engine/plan/sequence_bytes.h"
+#include "engine/plan/settings.h"
 #include "engine/plan/timing.h"
 #include "lockstep/hub.h"
 #include "lockstep/plan.h"
@@ -67,9 +69,9 @@ int ls_planner_max_context(const ls_planner *planner) {
 
 size_t ls_planner_sequence_bytes(const ls_planner *planner, ls_cache_type type, int kv_heads,
                                  int tokens) {
-    /* Arguments out of range give 0. LS_CACHE_INT8 is the last type, and LS_MLA_ATTENTION, which is
-     * -1, is the lowest special value of `kv_heads`. */
-    if ((unsigned)type > LS_CACHE_INT8 || kv_heads < LS_MLA_ATTENTION || tokens < 0)
+    /* Arguments out of range give 0. LS_CACHE_INT8 is the last type, and LS_HYBRID_ATTENTION is the
+     * lowest special value of `kv_heads`. */
+    if ((unsigned)type > LS_CACHE_INT8 || kv_heads < LS_HYBRID_ATTENTION || tokens < 0)
         return 0;
     return ls_sequence_bytes(&planner->config, type, kv_heads, tokens);
 }
@@ -145,11 +147,14 @@ static bool has_room(ls_deployment *self, ls_layout layout, int sized_ranks, ls_
 static bool holds_load(ls_deployment *self, ls_layout layout, ls_load load, size_t weight_bytes) {
     const ls_settings *settings = &self->inputs.settings;
     int ranks = self->inputs.ranks;
-    size_t sequence_bytes =
-        ls_sequence_bytes(&self->config, settings->kv_type, LS_OWN_ATTENTION, load.tokens);
-    int kv_shards = layout == LS_STRIPE ? ranks : LS_MIN(ranks, self->config.kv_heads);
-    double least_bytes =
-        (double)sequence_bytes * load.sequences / kv_shards + (double)weight_bytes / ranks;
+    const ls_config *config = &self->config;
+    size_t state_bytes = ls_sequence_bytes(config, settings->kv_type, LS_OWN_ATTENTION, 0);
+    size_t kv_bytes =
+        ls_sequence_bytes(config, settings->kv_type, LS_OWN_ATTENTION, load.tokens) - state_bytes;
+    /* No layer has more KV heads than a sliding-window one. */
+    int kv_shards = layout == LS_STRIPE ? ranks : LS_MIN(ranks, config->window_kv_heads);
+    double sequence_bytes = (double)kv_bytes / kv_shards + (double)state_bytes / ranks;
+    double least_bytes = sequence_bytes * load.sequences + (double)weight_bytes / ranks;
     return least_bytes <= (double)self->available_bytes[0] && has_room(self, layout, 1, load) &&
            has_room(self, layout, ranks, load);
 }

@@ -48,7 +48,7 @@ typedef struct {
     const ls_calibration *calibration;
     const ls_rank_summary *rank; /* the busiest */
     int ranks;
-    ls_weight_format format;
+    ls_weight_format dense_format, expert_format;
     ls_work peak;
     double rows;
 } step_inputs;
@@ -63,8 +63,9 @@ static double reading_s(const step_inputs *step, double bytes) {
 }
 
 /* The time that widening adds to a product of `rows` tokens, which takes `token_flops` for each. */
-static double widening_s(const step_inputs *step, double token_flops, double rows) {
-    int bits = ls_traits_of(step->format).element_bits;
+static double widening_s(const step_inputs *step, ls_weight_format format, double token_flops,
+                         double rows) {
+    int bits = ls_traits_of(format).element_bits;
     if (bits > 8)
         return 0;
     ls_widening_cost cost = bits == 8 ? step->calibration->fp8 : four_bit_widening;
@@ -95,9 +96,9 @@ static double experts_s(const step_inputs *step) {
         return 0;
     double share_read = ls_share_of_experts_read(config, step->rows);
     double experts_read = share_read * config->experts.count, flops = expert_token_flops(step);
-    double computing_s =
-        step->rows * flops / (step->peak.flops * fit->expert_flops) +
-        widening_s(step, flops / top_k * experts_read, step->rows * top_k / experts_read);
+    double computing_s = step->rows * flops / (step->peak.flops * fit->expert_flops) +
+                         widening_s(step, step->expert_format, flops / top_k * experts_read,
+                                    step->rows * top_k / experts_read);
     double moved_bytes = step->rows * config->hidden * layers * top_k * EXPERT_ACTIVATION_BYTES;
     return overlapped_s(reading_s(step, share_read * (double)step->rank->expert_bytes),
                         computing_s) +
@@ -111,8 +112,8 @@ static double dense_s(const step_inputs *step, double samples) {
     const ls_calibration *fit = step->calibration;
     double token_flops = fmax(step->rank->token_flops - expert_token_flops(step), 0);
     double flops = step->rows * token_flops + samples * step->rank->draw_flops;
-    double computing_s =
-        flops / (step->peak.flops * fit->dense_flops) + widening_s(step, token_flops, step->rows);
+    double computing_s = flops / (step->peak.flops * fit->dense_flops) +
+                         widening_s(step, step->dense_format, token_flops, step->rows);
     double moved_bytes = step->rows * config->hidden * config->layers * fit->activation_bytes;
     double layer_s =
         fit->matrices_s + fit->large_batch_s * fmin((step->rows - 1) / (LARGE_BATCH_ROWS - 1), 1);
@@ -169,7 +170,8 @@ ls_timing ls_estimate_time(const ls_plan_inputs *inputs, const ls_plan *plan,
                         .calibration = calibration,
                         .rank = &plan->ranks[busiest],
                         .ranks = inputs->ranks,
-                        .format = plan->weight_format,
+                        .dense_format = plan->dense_format,
+                        .expert_format = plan->weight_format,
                         .peak = hardware->peak_rates,
                         .rows = ls_count_rows(load) / steps};
     ls_timing time = {0};

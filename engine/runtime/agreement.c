@@ -38,6 +38,7 @@ bool ls_agree_on_settings(ls_group *group, const ls_settings *settings, ls_error
         {"--layers", settings->reshaping.layers},
         {"--kv-heads", settings->reshaping.kv_heads},
         {"--mla-latent", settings->reshaping.latent},
+        {"--full-attention-interval", settings->reshaping.full_attention_interval},
         {"most_sequences", settings->most_sequences},
         {"position_limit", settings->position_limit},
     };

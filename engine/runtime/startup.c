@@ -20,6 +20,7 @@
 #include "engine/checkpoint/weights.h"
 #include "engine/measure/dummy_weights.h"
 #include "engine/plan/cost.h"
+#include "engine/plan/settings.h"
 #include "engine/plan/step_costs.h"
 #include "engine/runtime/agreement.h"
 #include "engine/runtime/engine.h"
@@ -81,9 +82,9 @@ static int tensor_parallel_size(const ls_engine *self) {
 
 static bool check_benchmark_settings(const ls_engine *self, ls_error *error) {
     const ls_settings *settings = &self->settings;
-    ls_reshaping overrides = settings->reshaping;
-    if ((overrides.layers || overrides.kv_heads || overrides.latent) && !settings->dummy_weights)
-        return ls_fail(error, "--layers, --kv-heads and --mla-latent need --dummy-weights");
+    if (ls_is_reshaped(settings->reshaping) && !settings->dummy_weights)
+        return ls_fail(error, "--layers, --kv-heads, --mla-latent and --full-attention-interval "
+                              "need --dummy-weights");
     return !settings->shard_of || ls_group_self(self->job)->ranks == 1 ||
            ls_fail(error, "--shard-of runs one rank alone; start only one");
 }

@@ -49,7 +49,15 @@ typedef enum { LS_DETERMINISM_AUTO, LS_DETERMINISM_ON, LS_DETERMINISM_OFF } ls_d
  * GQA or MQA. */
 typedef struct {
     int layers, kv_heads, latent;
+    /* The last of every so many layers has full attention, and the others are Gated DeltaNet
+     * layers. 4 makes a hybrid like Qwen3.5, and 1 gives every layer full attention. */
+    int full_attention_interval;
 } ls_reshaping;
+
+static inline bool ls_is_reshaped(ls_reshaping reshaping) {
+    return reshaping.layers || reshaping.kv_heads || reshaping.latent ||
+           reshaping.full_attention_interval;
+}
 
 /* Only `model` is required. A zero selects a setting's default. */
 typedef struct {
@@ -136,7 +144,8 @@ typedef struct {
     const char *folder, *family;
     uint64_t digest; /* of the configs and samples of the weights; see ls_engine_load_with_digest */
     int layers, query_heads, kv_heads, head_width, vocabulary;
-    int latent_width; /* of MLA's cached latent; 0 for other kinds of attention */
+    int linear_attention_layers; /* the Gated DeltaNet layers of a hybrid model; else 0 */
+    int latent_width;            /* of MLA's cached latent; 0 for other kinds of attention */
     /* The sliding window, the number of experts, and the experts for each token; 0 without them. */
     int window, experts, picks;
     /* The format in which the devices hold most of the layers' weights: "bf16", "fp8", "int4" or

@@ -33,7 +33,8 @@ typedef struct {
     bool prefill;
 } ls_load;
 
-/* One rank's work for a load. It assumes that tokens are routed to experts at random. */
+/* One rank's work for a load. It assumes that tokens are routed to experts at random. `attention`
+ * includes reading, updating and writing any recurrent states. */
 typedef struct {
     ls_work matrices, attention;
     int collectives;
@@ -45,7 +46,8 @@ ls_cost ls_engine_cost(const ls_engine *engine, int rank, ls_load load);
 /* Returns how many sequences of `tokens` are sure to fit in the KV cache at once if their first
  * `shared_tokens` are the same. max_batch may allow fewer to run. */
 int64_t ls_engine_sequences(const ls_engine *engine, int tokens, int shared_tokens);
-/* Returns the bytes of one copy of a sequence's KV cache, not rounded up to pages. */
+/* Returns the bytes of one copy of a sequence's KV cache, not rounded up to pages. They include
+ * any recurrent state, so 0 tokens give that alone. */
 size_t ls_engine_sequence_bytes(const ls_engine *engine, int tokens);
 
 /* Measures the peak rates of all ranks together: `bytes` while they only read their weights, and

@@ -34,13 +34,17 @@ int ls_planner_max_context(const ls_planner *planner);
 
 /* Special values of `kv_heads` below. */
 enum {
-    LS_OWN_ATTENTION = 0, /* the model as it is */
-    LS_MLA_ATTENTION = -1 /* the model's MLA latent, or DeepSeek's if the model has none */
+    LS_OWN_ATTENTION = 0,  /* the model as it is */
+    LS_MLA_ATTENTION = -1, /* the model's MLA latent, or DeepSeek's if the model has none */
+    /* A hybrid model as it is, or any other with Gated DeltaNet in three layers of every four. */
+    LS_HYBRID_ATTENTION = -2
 };
 
 /* Returns the bytes of one copy of the KV cache of a sequence of `tokens`, not rounded up to pages.
- * A positive `kv_heads` asks what they would be if the model had that many KV heads. Returns 0 if
- * an argument is out of range. */
+ * They include a hybrid's recurrent state, so 0 tokens give that alone. A positive `kv_heads` asks
+ * what they would be if the model had that many KV heads. With that or with LS_MLA_ATTENTION, full
+ * attention takes the place of any Gated DeltaNet layers. Returns 0 if an argument is out of range.
+ */
 size_t ls_planner_sequence_bytes(const ls_planner *planner, ls_cache_type type, int kv_heads,
                                  int tokens);
 

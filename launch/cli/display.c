@@ -122,6 +122,9 @@ table *create_rank_table(table_column last_column) {
         {.heading = "weights"},
         {.heading = "KV cache"},
         {.heading = "scratch", .meaning = "memory for activations and the kernels' workspace"},
+        {.heading = "state",
+         .meaning = "what each sequence's recurrent state takes of the KV cache, at any length",
+         .hidden_if_empty = true},
         last_column,
     };
     return table_create(columns, LS_COUNT(columns), 2);
@@ -142,6 +145,7 @@ void add_rank_row(table *ranks, int index, const ls_rank_summary *rank, const ch
     table_add(ranks, "%s", ls_size(rank->weight_bytes).text);
     table_add(ranks, "%s", ls_size(rank->cache_bytes).text);
     table_add(ranks, "%s", ls_size(rank->scratch_bytes).text);
+    table_add(ranks, "%s", rank->state_bytes ? ls_size(rank->state_bytes).text : "");
     table_add(ranks, "%s", last_cell);
 }
 
@@ -161,6 +165,9 @@ void print_shape(FILE *file, const char *model, const ls_summary *summary) {
                 summary->kv_heads == 1 ? "" : "s", summary->head_width);
     if (summary->window)
         fprintf(file, ", window %d", summary->window);
+    if (summary->linear_attention_layers)
+        fprintf(file, ", Gated DeltaNet in %d layer%s", summary->linear_attention_layers,
+                summary->linear_attention_layers == 1 ? "" : "s");
     if (summary->experts)
         fprintf(file, ", %d of %d experts", summary->picks, summary->experts);
     fprintf(file, ", %s weights\n", summary->weight_format);

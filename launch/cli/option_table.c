@@ -179,6 +179,10 @@ const option_row option_table[] = {
      "override the model's number of KV heads"},
     {"mla-latent", "C", COUNT, IN_BENCH | IN_PLAN, AT(settings.reshaping.latent),
      "replace the model's attention by MLA with a latent of this width"},
+    {"full-attention-interval", "N", COUNT, IN_BENCH | IN_PLAN,
+     AT(settings.reshaping.full_attention_interval),
+     "give every Nth layer full attention, and the others Gated DeltaNet; 4 makes a hybrid like "
+     "Qwen3.5"},
     {"layers", "L", COUNT, IN_BENCH | IN_PLAN, AT(settings.reshaping.layers),
      "override the model's number of layers"},
     {"shard-of", "N", COUNT, IN_BENCH, AT(settings.shard_of),

@@ -192,8 +192,7 @@ static void write_settings(FILE *file, const ls_settings *settings) {
 
 char *serve_command(const plan_question *asked, const arrangement *way) {
     const ls_settings *settings = &asked->given->settings;
-    ls_reshaping reshaping = settings->reshaping;
-    if (!way->fits || reshaping.layers || reshaping.kv_heads || reshaping.latent ||
+    if (!way->fits || ls_is_reshaped(settings->reshaping) ||
         asked->context > ls_planner_max_context(asked->planner))
         return NULL;
     char *line = NULL;

@@ -1,7 +1,7 @@
 /* Prints a plan as one line of JSON, for `plan --json`. docs/plan.md describes the keys.
  *
  * A variant is one choice of KV layout and KV cache type. A design is a kind of attention that the
- * model might have had: MHA, GQA, MQA or MLA. */
+ * model might have had: MHA, GQA, MQA, MLA or the hybrid. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -55,6 +55,7 @@ static json_t *design_json(const attention_design *design) {
     json_t *object = json_pack("{s:s}", "design", design->name);
     json_object_set_new(object, "kv_heads", count_or_null(design->kv_heads));
     set_integer(object, "kv_bytes_per_sequence", (int64_t)design->sequence_bytes);
+    set_integer(object, "state_bytes_per_sequence", (int64_t)design->state_bytes);
     return object;
 }
 

@@ -6,10 +6,12 @@
 #include "launch/plan/plan.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/host.h"
 #include "base/numbers.h"
 #include "launch/commands.h"
+#include "launch/results/results.h"
 
 enum { USUAL_GQA_KV_HEADS = 8 };
 
@@ -79,19 +81,30 @@ static int gqa_kv_heads(const ls_summary *summary) {
     return kv_heads;
 }
 
-/* Fills in how large a sequence's KV cache would be if the model used MHA, GQA, MQA or MLA. */
+/* Fills in how large a sequence's KV cache would be with each kind of attention. */
 static void compare_attention_designs(plan_report *report) {
     const plan_question *asked = report->asked;
-    const attention_design designs[DESIGNS] = {
-        {.name = "MHA", .kv_heads = report->summary.query_heads},
-        {.name = "GQA", .kv_heads = gqa_kv_heads(&report->summary)},
-        {.name = "MQA", .kv_heads = 1},
-        {.name = "MLA"}};
+    const ls_summary *summary = &report->summary;
+    const struct {
+        const char *name;
+        int attention; /* as ls_planner_sequence_bytes takes it */
+    } designs[DESIGNS] = {{"MHA", summary->query_heads},
+                          {"GQA", gqa_kv_heads(summary)},
+                          {"MQA", 1},
+                          {"MLA", LS_MLA_ATTENTION},
+                          {"hybrid", LS_HYBRID_ATTENTION}};
+    ls_cache_type type = asked->given->settings.kv_type;
+    int own_kv_heads = summary->latent_width ? 0 : summary->kv_heads;
     for (int i = 0; i < DESIGNS; i++) {
-        int kv_heads = designs[i].kv_heads ? designs[i].kv_heads : LS_MLA_ATTENTION;
-        report->designs[i] = designs[i];
-        report->designs[i].sequence_bytes = ls_planner_sequence_bytes(
-            asked->planner, asked->given->settings.kv_type, kv_heads, asked->context);
+        int attention = designs[i].attention;
+        report->designs[i] = (attention_design){
+            .name = designs[i].name,
+            .kv_heads = attention == LS_HYBRID_ATTENTION ? own_kv_heads : LS_MAX(attention, 0),
+            .is_own = strcmp(designs[i].name, design_name(summary)) == 0,
+            .sequence_bytes =
+                ls_planner_sequence_bytes(asked->planner, type, attention, asked->context),
+            .state_bytes =
+                ls_planner_sequence_bytes(asked->planner, type, attention, /*tokens=*/0)};
     }
 }
 

@@ -4,7 +4,7 @@
 
 #include "launch/plan/arrangement.h"
 
-enum { WEIGHT_TYPES = 4, LAYOUTS = LS_STRIPE + 1, CACHE_TYPES = 3, DESIGNS = 4 };
+enum { WEIGHT_TYPES = 4, LAYOUTS = LS_STRIPE + 1, CACHE_TYPES = 3, DESIGNS = 5 };
 
 /* The same model and devices with one choice of KV layout and KV cache type. */
 typedef struct {
@@ -21,11 +21,13 @@ typedef struct {
     int fewest_ranks;    /* that hold the load; 0 if no rank count does */
 } weight_variant;
 
-/* The same layers and query heads with another kind of attention: MHA, GQA, MQA or MLA. */
+/* The same layers and query heads with another kind of attention: MHA, GQA, MQA, MLA, or a hybrid
+ * of full attention and Gated DeltaNet. */
 typedef struct {
     const char *name;
-    int kv_heads; /* 0 for MLA */
-    size_t sequence_bytes;
+    int kv_heads;                       /* 0 where a latent is cached instead */
+    bool is_own;                        /* the model has this design */
+    size_t sequence_bytes, state_bytes; /* the recurrent state is a part of the sequence's bytes */
 } attention_design;
 
 /* The plan for one number of ranks. Capacities and rank counts are those of all replicas together.

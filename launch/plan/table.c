@@ -14,17 +14,17 @@
 enum { BAR_CELLS = 30, INDENT = 2 };
 
 /* Draws a rank's memory use under the load, such as "[WWWsKK....] 60%": weights, scratch with
- * libraries, and KV cache. The bar ends with '>' if the load overflows the device. The caller frees
- * it. */
+ * libraries, recurrent states, and keys and values. The bar ends with '>' if the load overflows the
+ * device. The caller frees it. */
 static char *memory_bar(const plan_report *report, const ls_rank_summary *rank) {
-    double load_bytes = rank->token_bytes * report->asked->context *
-                        replica_sequences(report->asked, report->planned.replicas);
+    double sequences = replica_sequences(report->asked, report->planned.replicas);
     const struct {
         char letter;
         double bytes;
     } parts[] = {{'W', (double)rank->weight_bytes},
                  {'s', (double)(rank->scratch_bytes + report->reserve_bytes)},
-                 {'K', load_bytes}};
+                 {'R', sequences * (double)rank->state_bytes},
+                 {'K', sequences * rank->token_bytes * report->asked->context}};
     double share = 0;
     int cell = 0;
     char cells[BAR_CELLS + 1] = "";
@@ -40,7 +40,10 @@ static char *memory_bar(const plan_report *report, const ls_rank_summary *rank) 
 static void print_ranks(const plan_report *report) {
     table *ranks = create_rank_table((table_column){
         .heading = "memory use",
-        .meaning = "W weights, s scratch and libraries, K the KV cache that the load fills"});
+        .meaning = report->summary.linear_attention_layers
+                       ? "W weights, s scratch and libraries; of the load, R recurrent states, K "
+                         "keys and values"
+                       : "W weights, s scratch and libraries, K the KV cache that the load fills"});
     for (int i = 0; i < report->summary.ranks; i++) {
         char *bar = memory_bar(report, &report->summary.rank[i]);
         add_rank_row(ranks, i, &report->summary.rank[i], bar);
@@ -97,7 +100,7 @@ static void print_variants(const plan_report *report) {
          .meaning = "--kv-layout, which copies or splits a KV head that ranks share; * is chosen"},
         {.heading = "type", .meaning = "--kv-dtype, in which keys and values are stored"},
         {.heading = "one sequence",
-         .meaning = "one copy of the KV cache of a sequence of the load",
+         .meaning = "one copy of the KV cache of a sequence of the load, with any recurrent state",
          .right_aligned = true},
         {.heading = "tokens",
          .meaning = "what --kv-memory holds, or else all the memory that the model leaves",
@@ -125,17 +128,20 @@ static void print_designs(const plan_report *report) {
         {.heading = "design",
          .meaning = "the same layers and query heads with this attention; * is the model's own"},
         {.heading = "KV heads",
-         .meaning = "in each layer; MLA caches one latent vector a token in their place",
+         .meaning =
+             "in each layer that has them; MLA caches one latent vector a token in their place",
          .right_aligned = true},
         {.heading = "one sequence",
          .meaning = "one copy of the KV cache of a sequence of the load, in the chosen type",
          .right_aligned = true},
+        {.heading = "recurrent state",
+         .meaning = "the part of that which the hybrid's Gated DeltaNet layers keep at any length",
+         .right_aligned = true},
     };
     table *designs = table_create(columns, LS_COUNT(columns), INDENT);
-    int own_kv_heads = report->summary.latent_width ? 0 : report->summary.kv_heads;
     for (int i = 0; i < DESIGNS; i++) {
         const attention_design *design = &report->designs[i];
-        if (design->kv_heads == own_kv_heads)
+        if (design->is_own)
             table_star_row(designs);
         table_add(designs, "%s", design->name);
         if (design->kv_heads)
@@ -143,6 +149,7 @@ static void print_designs(const plan_report *report) {
         else
             table_add(designs, "latent");
         table_add(designs, "%s", ls_size(design->sequence_bytes).text);
+        table_add(designs, "%s", design->state_bytes ? ls_size(design->state_bytes).text : "");
     }
     print_with_legend_and_destroy(designs);
 }

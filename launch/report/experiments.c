@@ -4,6 +4,7 @@
  * Rows that agree in the key attributes are merged into one experiment. */
 #include "launch/report/experiments.h"
 
+#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -23,6 +24,7 @@ static const char *const metric_keys[FIRST_PHASE] = {
     [REFUSED_REQUESTS] = "refused_requests",
     [CACHED_SPEEDUP] = "cached_prefix_speedup",
     [KV_BYTES_PER_SEQUENCE] = "kv_bytes_per_sequence",
+    [STATE_BYTES_PER_SEQUENCE] = "state_bytes_per_sequence",
 };
 
 /* How one key of a row is worded in an attribute's text: its value stands between two strings. */
@@ -135,12 +137,17 @@ static void read_attributes(experiment *self, const json_t *row) {
         add_phrase(self, row, common_phrases[i]);
     read_sampling(self, row);
 
-    /* Designs sort from the most KV heads to the fewest, and then MLA. */
+    /* Designs sort from the most KV heads to the fewest, and then MLA and the hybrids. */
     if (result_number(row, "latent_width") > 0) {
         add_phrase(self, row, (phrase){ATTENTION_DESIGN, "latent ", "latent_width", ""});
     } else {
         add_phrase(self, row, (phrase){ATTENTION_DESIGN, "", "kv_heads", " KV heads"});
         self->attributes[ATTENTION_DESIGN].value *= -1;
+    }
+    if (result_number(row, "linear_attention_layers") > 0) {
+        add_phrase(self, row,
+                   (phrase){ATTENTION_DESIGN, "", "linear_attention_layers", " DeltaNet layers"});
+        self->attributes[ATTENTION_DESIGN].value += INT_MAX;
     }
     bool is_serving = result_number(row, "arrivals_per_s") > 0;
     if (is_serving)
@@ -173,7 +180,8 @@ static size_t read_metrics(experiment *self, const json_t *row) {
             implausible++;
         self->metrics[i] = (measurement){NAN, NAN, NAN};
         /* The cache's size is calculated, so an experiment that did not run has it too. */
-        if (is_valid && (!self->error || i == KV_BYTES_PER_SEQUENCE))
+        bool is_calculated = i == KV_BYTES_PER_SEQUENCE || i == STATE_BYTES_PER_SEQUENCE;
+        if (is_valid && (!self->error || is_calculated))
             self->metrics[i] = (measurement){.median = value,
                                              .min = fmin(value, read_bound(row, key, "_min")),
                                              .max = fmax(value, read_bound(row, key, "_max"))};

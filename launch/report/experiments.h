@@ -9,7 +9,7 @@
 /* In the order in which labels name them and experiments are sorted. */
 typedef enum {
     MODEL,
-    ATTENTION_DESIGN, /* MHA, GQA, MQA or MLA, with its KV heads or latent width */
+    ATTENTION_DESIGN, /* MHA, GQA, MQA, MLA or hybrid, with its KV heads or latent width */
     PARAMETERS,
     WEIGHT_FORMAT,
     KV_LAYOUT,
@@ -47,7 +47,8 @@ typedef enum {
     REFUSED_REQUESTS,
     CACHED_SPEEDUP,
     KV_BYTES_PER_SEQUENCE,
-    FIRST_PHASE, /* the time of each ls_phase of a step starts here */
+    STATE_BYTES_PER_SEQUENCE, /* a part of the KV cache's bytes */
+    FIRST_PHASE,              /* the time of each ls_phase of a step starts here */
     METRICS = FIRST_PHASE + LS_PHASES
 } metric;
 

@@ -87,8 +87,12 @@ static const struct {
     [CACHED_SPEEDUP] =
         {"Cached prefix", "speedup", 1,
          "how many times faster the prefill is when its prompts are in the prefix cache"},
-    [KV_BYTES_PER_SEQUENCE] = {"KV cache", "MiB a sequence", 0x1p-20,
-                               "one copy of a sequence's keys and values at this context"},
+    [KV_BYTES_PER_SEQUENCE] =
+        {"KV cache", "MiB a sequence", 0x1p-20,
+         "one copy of a sequence's keys, values and any recurrent state at this context"},
+    [STATE_BYTES_PER_SEQUENCE] =
+        {"Recurrent state", "MiB a sequence", 0x1p-20,
+         "the part of that which Gated DeltaNet layers keep at any context"},
 };
 
 /* Appends a <dt> and <dd> with the distinct values of one attribute, if it has any. Those after the

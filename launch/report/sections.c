@@ -222,10 +222,11 @@ static double kv_copies_of(const experiment *self) {
     return fmin(fmax(self->attributes[KV_COPIES].value, 1), self->attributes[RANKS].value);
 }
 
-/* Draws a bar for each experiment: one sequence's KV cache, and its duplicates on other ranks. All
- * are in the unit, a power of 1024, that suits the largest. */
+/* Draws a bar for each experiment: one sequence's keys and values, their duplicates on other ranks,
+ * and any recurrent state. All are in the unit, a power of 1024, that suits the largest. */
 static void draw_kv_size_chart(chart *canvas, experiment_list list, attribute_set in_label) {
-    static const char *const segments[] = {"one copy", "further copies, at most"};
+    static const char *const segments[] = {"one copy", "further copies, at most",
+                                           "recurrent state"};
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
     double max_bytes = 1;
     for (size_t i = 0; i < list.count; i++)
@@ -239,6 +240,9 @@ static void draw_kv_size_chart(chart *canvas, experiment_list list, attribute_se
     for (size_t i = 0; i < list.count; i++) {
         const experiment *each = list.items[i];
         double size = ldexp(each->metrics[KV_BYTES_PER_SEQUENCE].median, -10 * unit);
+        /* fmax turns the NaN of a model without a state into 0. */
+        double state = ldexp(each->metrics[STATE_BYTES_PER_SEQUENCE].median, -10 * unit);
+        state = fmin(fmax(state, 0), size);
         double copies = kv_copies_of(each);
         char *label = make_label(each, in_label);
         if (copies > 1) {
@@ -247,7 +251,8 @@ static void draw_kv_size_chart(chart *canvas, experiment_list list, attribute_se
             free(label);
             label = longer;
         }
-        plot.bars[i] = (bar){.label = label, .segments = {size, size * (copies - 1)}};
+        plot.bars[i] =
+            (bar){.label = label, .segments = {size - state, (size - state) * (copies - 1), state}};
     }
     draw_and_free_bars(canvas, &plot);
 }

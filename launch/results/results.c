@@ -102,7 +102,9 @@ static json_t *nccl_settings(void) {
     return settings;
 }
 
-static const char *attention_design(const ls_summary *summary) {
+const char *design_name(const ls_summary *summary) {
+    if (summary->linear_attention_layers)
+        return "hybrid";
     if (summary->latent_width)
         return "MLA";
     if (summary->kv_heads == summary->query_heads)
@@ -120,7 +122,7 @@ json_t *describe_model(const ls_settings *settings, const ls_engine *engine, int
     set_integer(model, "parameters", (int64_t)summary->parameters);
     set_flag(model, "dummy_weights", settings->dummy_weights);
     set_integer(model, "layers", summary->layers);
-    set_string(model, "design", attention_design(summary));
+    set_string(model, "design", design_name(summary));
     set_integer(model, "query_heads", summary->query_heads);
     set_integer(model, "kv_heads", summary->kv_heads);
     set_integer(model, "latent_width", summary->latent_width);
@@ -128,6 +130,11 @@ json_t *describe_model(const ls_settings *settings, const ls_engine *engine, int
     set_string(model, "kv_dtype", cache_type_names[settings->kv_type]);
     set_integer(model, "kv_copies", kv_copies);
     set_integer(model, "kv_bytes_per_sequence", (int64_t)ls_engine_sequence_bytes(engine, context));
+    if (summary->linear_attention_layers) {
+        set_integer(model, "linear_attention_layers", summary->linear_attention_layers);
+        set_integer(model, "state_bytes_per_sequence",
+                    (int64_t)ls_engine_sequence_bytes(engine, /*tokens=*/0));
+    }
     return model;
 }
 

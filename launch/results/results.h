@@ -36,6 +36,8 @@ void set_integer(json_t *row, const char *key, int64_t value);
 void set_flag(json_t *row, const char *key, bool value);
 void set_string(json_t *row, const char *key, const char *value);
 
+/* Names the model's kind of attention: "MHA", "GQA", "MQA", "MLA" or "hybrid". */
+const char *design_name(const ls_summary *summary);
 /* A new object with the keys for the model and its KV cache. `context` is the length of the
  * sequence whose cache size is recorded. */
 json_t *describe_model(const ls_settings *settings, const ls_engine *engine, int context);

@@ -73,6 +73,16 @@ class Bench(ScratchCase):
         self.assertEqual(shared["attention_bytes"], row["attention_bytes"] * (64 + 4 * 16) / 320)
         self.assertLess(shared["peak_memory_bytes"], row["peak_memory_bytes"])
 
+        (hybrid,) = self.rows(*workload, "--full-attention-interval", 3, model=self.folder)
+        self.assertEqual((hybrid["design"], hybrid["linear_attention_layers"]), ("hybrid", 2))
+        elements = 5 * 2 * 4 * 32 * 32  # of the states' matrices, which are read and written
+        self.assertEqual(hybrid["attention_bytes"], row["attention_bytes"] / 3 + 2 * 4 * elements)
+        self.assertEqual(hybrid["attention_flops"], row["attention_flops"] / 3 + 7 * elements)
+        self.assertEqual(
+            hybrid["kv_bytes_per_sequence"] - hybrid["state_bytes_per_sequence"],
+            row["kv_bytes_per_sequence"] / 3,
+        )
+
     def test_every_repeat_starts_with_an_empty_prefix_cache(self):
         """A prefix that was cached would be shared, and so take less memory."""
         workloads = ["--context", "64,64", "--batch", 4, "--cached-prefix", "--repeats", 2]
@@ -126,7 +136,9 @@ class Bench(ScratchCase):
 
     def test_real_prompts_come_from_a_file(self):
         path = self.folder / "prompts.jsonl"
-        path.write_text("".join(json.dumps({"prompt": [5] * n}) + "\n" for n in (4, 9, 20, 999)))
+        lines = [{"prompt": [5] * n} for n in (4, 9, 20, 999)]
+        lines[1] = {"custom_id": "a", "url": "/v1/completions", "body": lines[1]}
+        path.write_text("".join(json.dumps(line) + "\n" for line in lines))
         model, given = self.config_only(), ["--input", path, "--requests", 3]
         rows = self.rows(*given, "--batch", "1,2", model=model)
         self.assertEqual(

@@ -66,6 +66,13 @@ class Estimates(test_plan.PlanCase):
             estimate = self.estimate(*options, "--ranks", 4, "--link-bandwidth", "1000TB")
             self.assertAlmostEqual(estimate["collectives_s"] / latency_s, 2 * 32 + 2, places=1)
 
+    def test_a_layer_has_the_sums_of_its_family(self):
+        """Besides the layers', a step has one for the embedding, and a gather for sampling."""
+        links = ["--ranks", 2, "--link-latency", 1, "--link-bandwidth", "1000TB", "--layers", 6]
+        for family, sums in ("gpt-neox", 1), ("gpt-neox-sequential", 2), ("olmo2", 3):
+            estimate = self.plan(self.model(family), *links)["estimate"]
+            self.assertAlmostEqual(estimate["collectives_s"] / 1e-6, 6 * sums + 2, places=1)
+
     def test_a_prefill_sends_bf16_and_hides_half_of_it(self):
         links = ["--link-latency", 0.000001, "--link-bandwidth", "100GB"]
         estimate = self.estimate("--ranks", 2, "--context", 4096, *links)

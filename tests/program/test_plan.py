@@ -5,10 +5,21 @@ import re
 import shlex
 
 from tests.program.scratch import ScratchCase
-from tests.support.program import CORPUS, json_lines, peak_memory, run
+from tests.support.program import CORPUS, ROOT, json_lines, peak_memory, run
 
 MIB, GIB = 2**20, 2**30
 BYTES = ("weight_bytes", "cache_bytes", "scratch_bytes", "offload_bytes")
+# A Gated DeltaNet head of 128 keeps a matrix, and the query, key and value of 3 tokens, in fp32.
+HEAD_STATE_BYTES = (128 * 128 + 3 * 3 * 128) * 4
+
+# The corpus's configs that are refused: words of the message, and those of docs/plan.md.
+REFUSED = {
+    "Qwen--Qwen2-VL-2B-Instruct-AWQ": ('model_type "qwen2_vl" is not supported', "Qwen2-VL"),
+    "google--gemma-7b": ('model_type "gemma" is not supported', "the first Gemma"),
+    "SafeAILab--EAGLE3-LLaMA3.1-8B": ("a draft head, which cannot run alone", "an EAGLE-3 head"),
+    "nvidia--Qwen3.6-27B-NVFP4": ('"modelopt MIXED_PRECISION" is not', "`MIXED_PRECISION`"),
+    "nvidia--Qwen3.6-35B-A3B-NVFP4": ('"modelopt MIXED_PRECISION" is not', "`MIXED_PRECISION`"),
+}
 
 
 class PlanCase(ScratchCase):
@@ -45,7 +56,13 @@ class Plan(PlanCase):
             )
             self.assertEqual(
                 {design["design"]: design["kv_bytes_per_sequence"] for design in plan["designs"]},
-                {"MHA": 4 * GIB, "GQA": GIB, "MQA": GIB // 8, "MLA": 32 * 8192 * 576 * 2},
+                {
+                    "MHA": 4 * GIB,
+                    "GQA": GIB,
+                    "MQA": GIB // 8,
+                    "MLA": 32 * 8192 * 576 * 2,
+                    "hybrid": size // 4 + 24 * 32 * HEAD_STATE_BYTES,
+                },
             )
         for width in (64, 128):
             wide, *narrow = self.plan(self.config(head_width=width))["variants"][:3]
@@ -53,6 +70,26 @@ class Plan(PlanCase):
                 self.assertLessEqual(
                     variant["kv_bytes_per_sequence"], 0.55 * wide["kv_bytes_per_sequence"]
                 )
+
+    def test_a_hybrid_is_compared_with_full_attention_and_its_states_take_room(self):
+        load = [self.config(), "--full-attention-interval", 4, "--context", 1024, "--draft", "off"]
+        load += ["--ranks", 2, "--device-memory", "24GB", "--sequences", 100]
+        plan, state = self.plan(*load), 24 * 32 * HEAD_STATE_BYTES
+        sizes = {
+            each["design"]: (each["kv_bytes_per_sequence"], each["state_bytes_per_sequence"])
+            for each in plan["designs"]
+        }
+        self.assertEqual(sizes["GQA"], (128 * MIB, 0))
+        self.assertEqual(sizes["hybrid"], (32 * MIB + state, state))
+        self.assertEqual(plan["kv_bytes_per_sequence"], 32 * MIB + state)
+        rank = plan["ranks"][0]
+        self.assertTrue(state / 2 <= rank["state_bytes_per_sequence"] < 1.02 * state / 2)
+        sequence_bytes = 16 * MIB + rank["state_bytes_per_sequence"]
+        self.assertEqual(plan["max_sequences"], rank["cache_bytes"] // sequence_bytes)
+        self.assertRegex(
+            run("plan", *load).stdout,
+            r"Gated DeltaNet in 24 layers(?s:.*) MiB +\[W+s+R+K+\.+\](?s:.*)\n\* hybrid",
+        )
 
     def test_the_fewest_ranks_hold_the_load_and_fewer_do_not(self):
         load = [self.config(), "--context", 8192, "--sequences", 100, "--device-memory", "24GB"]
@@ -215,17 +252,36 @@ class Plan(PlanCase):
         done = run("plan", self.config(), "--device-memory", "1GB", "--ranks", 2)
         self.assertEqual((done.returncode, len(re.findall(r"\[W+> \d+%", done.stdout))), (0, 2))
 
-    def test_published_configs_are_planned_or_refused_by_name(self):
+    def corpus(self):
         if not CORPUS.exists():
             self.skipTest(f"{CORPUS} is not there")
-        for folder in (CORPUS / "configs").iterdir():
-            done = run("plan", folder, "--ranks", 3)
-            self.assertRegex(done.stdout + done.stderr, 'fewest GPUs|" is not supported', folder)
+        return {path.parent.name: path.parent for path in CORPUS.rglob("config.json")}
 
     def published(self, name, *options):
-        if not CORPUS.exists():
-            self.skipTest(f"{CORPUS} is not there")
-        return self.plan(CORPUS / "configs" / name, *options)
+        return self.plan(self.corpus()[name], *options)
+
+    def test_published_configs_are_planned_or_refused_as_documented(self):
+        folders, docs = self.corpus(), (ROOT / "docs" / "plan.md").read_text()
+        refused = folders.keys() & REFUSED.keys()
+        for name in folders.keys() - refused:
+            with self.subTest(name):
+                plan = self.plan(folders[name], "--ranks", 3, "--context", 1024, "--gpu", "B200")
+                self.assertGreater(plan["kv_bytes_per_sequence"], 0)
+                self.assertGreater(plan["estimate"]["step_s"], 0)
+                self.assertTrue(plan["recommended"]["fits"])
+        for name in refused:
+            done, (message, documented) = run("plan", folders[name]), REFUSED[name]
+            self.assertEqual(done.returncode, 1, name)
+            self.assertIn(message, done.stderr)
+            self.assertIn(documented, docs)
+        self.assertGreater(len(folders), len(refused))
+        print(f"{len(folders) - len(refused)} configs were planned, and {len(refused)} refused")
+
+    def test_the_fewest_ranks_count_on_all_of_the_windows_kv_heads(self):
+        """The full-attention layers have 4 KV heads, but the others' 16 are split further."""
+        load = ["google--gemma-4-31B-it", "--context", 1024, "--sequences", 500, "--ranks", 8]
+        plan = self.published(*load, "--kv-layout", "replicate")
+        self.assertEqual((plan["fits"], plan["fewest_ranks"]), (True, 8))
 
     def test_a_latent_is_copied_or_striped(self):
         for layout, share in (("replicate", 1), ("stripe", 8)):

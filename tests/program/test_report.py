@@ -225,6 +225,8 @@ class Report(ScratchCase):
 
     def test_cache_sizes_and_phases(self):
         mqa = {"design": "MQA", "kv_heads": 1, "kv_bytes_per_sequence": 3 << 20}
+        hybrid = {"design": "hybrid", "linear_attention_layers": 3}
+        hybrid["state_bytes_per_sequence"] = 2 << 20  # of which no rank has a copy
         _, charts = self.report(
             [
                 row(1, **mqa, **dict(zip(PHASES, (0.004, 0.002, 0, 0.001, 0.0005), strict=True))),
@@ -232,10 +234,12 @@ class Report(ScratchCase):
                 row(4, **mqa, kv_layout="stripe"),
                 row(1, kv_bytes_per_sequence=6 << 20, error="does not fit"),
                 row(1, kv_bytes_per_sequence=3 << 20, context=1000),
+                row(4, **hybrid, kv_bytes_per_sequence=3 << 20, kv_copies=2),
             ]
         )
         sums = [text for text in texts(charts["cache-size-1"]) if text.endswith("MiB")]
-        self.assertEqual(sums, ["6 MiB", "3 MiB", "12 MiB", "3 MiB"])
+        self.assertEqual(sums, ["6 MiB", "3 MiB", "12 MiB", "3 MiB", "4 MiB"])
+        self.assertIn("recurrent state: 2 MiB", tooltips(charts["cache-size-1"]))
         self.assertIn(
             "MQA, 1 KV head · replicate · 4 copies on 4 ranks", texts(charts["cache-size-1"])
         )

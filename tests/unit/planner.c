@@ -56,7 +56,7 @@ static void sequence_bytes_follow_the_kind_of_attention(void) {
     CU_ASSERT_EQUAL(ls_planner_sequence_bytes(planner, LS_CACHE_BF16, 4, 100), 400 * TOKEN_BYTES);
     CU_ASSERT_EQUAL(ls_planner_sequence_bytes(planner, LS_CACHE_BF16, LS_MLA_ATTENTION, 100),
                     100 * LAYERS * 576 * 2);
-    CU_ASSERT_EQUAL(ls_planner_sequence_bytes(planner, LS_CACHE_BF16, -2, 100), 0);
+    CU_ASSERT_EQUAL(ls_planner_sequence_bytes(planner, LS_CACHE_BF16, -3, 100), 0);
 }
 
 static void a_deployment_has_the_summary_and_the_cost(void) {
