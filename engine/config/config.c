@@ -89,7 +89,8 @@ static void read_shape(ls_fields *fields, ls_family_traits traits, ls_config *co
                        config->kv_heads, heads);
 }
 
-/* Sets the features that follow from the family's traits and the settings that it reads. */
+/* Sets the features that follow from the family's traits and modules, and from the settings that it
+ * reads. */
 static void read_features(ls_fields *fields, ls_family_traits traits, ls_config *config) {
     config->norm_epsilon = (float)ls_field_number(fields, "rms_norm_eps", 1e-6, 0, 1);
     config->gain_offset = traits & LS_GAIN_PLUS_ONE ? 1 : 0;
@@ -106,6 +107,9 @@ static void read_features(ls_fields *fields, ls_family_traits traits, ls_config 
     config->output_bias = attention_bias && !(traits & LS_UNBIASED_OUTPUT);
     config->mlp_bias = traits & (LS_GPT2_STYLE | LS_NEOX_STYLE) ||
                        (traits & LS_READS_MLP_BIAS && ls_field_flag(fields, "mlp_bias", false));
+    config->gated_mlp = config->names->gate;
+    config->has_output_norms = config->names->mlp_output_norm;
+    config->has_sinks = config->names->sinks;
     config->gated_attention =
         traits & LS_READS_ATTN_OUTPUT_GATE && ls_field_flag(fields, "attn_output_gate", true);
     config->qk_norm = traits & LS_QK_NORM || (traits & LS_READS_USE_QK_NORM &&

@@ -55,6 +55,8 @@ typedef struct {
     float scale;
     ls_gate gate;
     bool has_biases;          /* in the router's logits and in each projection */
+    bool gates_shared_expert; /* the router has one more row, whose sigmoid scales that expert */
+    bool has_own_norms;       /* they are side experts; see ls_side_experts_names */
     bool interleaves_gate_up; /* in the checkpoint, the gate's rows alternate with the up rows */
 } ls_expert_config;
 
@@ -107,6 +109,9 @@ typedef struct {
     bool transposed;              /* the layers' matrices are stored [input][output] */
     bool qkv_interleaved_by_head; /* the fused QKV tensor has Q, K and V for each head in turn */
     bool qkv_bias, output_bias, mlp_bias, qk_norm, value_norm;
+    bool gated_mlp;               /* the MLP has a gate projection beside its up projection */
+    bool has_output_norms;        /* a sublayer's output is normed before it joins the residual */
+    bool has_sinks;               /* each query head has an attention sink */
     bool gated_attention;         /* each head's query is stored with a gate for its output */
     bool qk_norm_across_heads;    /* one norm for all of a token's queries, and one for its keys */
     bool parallel_residual;       /* attention and the MLP both read the layer's input */

@@ -278,11 +278,13 @@ static void read_mlps(ls_fields *fields, ls_family_traits traits, ls_config *con
                          : config->names->router != NULL) {
         read_experts(fields, config);
         read_expert_gate(fields, traits, config);
+        config->experts.has_own_norms = has_side_experts;
+        config->experts.gates_shared_expert = config->names->shared_output_gate;
     }
     for (int index = 0; index < described_layers(config); index++) {
         ls_layer_config *layer = &config->layer[index];
         layer->has_experts = config->experts.count > 0 && has_experts(fields, index);
-        if (layer->has_experts && config->names->shared_output_gate)
+        if (layer->has_experts && config->experts.gates_shared_expert)
             layer->intermediate =
                 ls_field_size(fields, "shared_expert_intermediate_size", MAX_INTERMEDIATE);
         else if (layer->has_experts && !has_side_experts)

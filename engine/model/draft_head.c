@@ -12,6 +12,7 @@
  * layer by layer (fc_norm); on x = h (norm_before_residual); and on h' (norm_output). */
 #include "engine/model/draft_head.h"
 
+#include "engine/model/embedding.h"
 #include "engine/model/forward.h"
 #include "engine/model/sublayer.h"
 

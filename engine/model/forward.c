@@ -6,10 +6,12 @@
  *         x = x + W_down (activation(W_gate norm(x)) * W_up norm(x))
  *     logits = W_head norm(x)
  *
- * x is the residual stream, with one row for each token of the batch. Everything but attention
- * treats each row alone, and so runs on one micro-batch of the rows at a time; most steps have only
- * one. Tensor parallelism is as in Megatron-LM: a rank holds some of the heads and a slice of the
- * MLP, and the ranks communicate only to add a sublayer's output to x (residual.h).
+ * x is the residual stream, with one row for each token of the batch. Attention is softmax
+ * attention (attention.h) or, in most layers of a hybrid model, Gated DeltaNet (delta_net.h).
+ * Everything but attention treats each row alone, and so runs on one micro-batch of the rows at a
+ * time; most steps have only one. Tensor parallelism is as in Megatron-LM: a rank holds some of the
+ * heads and a slice of the MLP, and the ranks communicate only to add a sublayer's output to x
+ * (residual.h).
  *
  * The norm is fused into the linear layer that follows it. Its epilogue either stores the product
  * (LS_STORE), activates it (LS_ACTIVATE), or computes activation(gate) * up (LS_GATE). A sublayer
@@ -20,6 +22,7 @@
 #include "engine/model/attention.h"
 #include "engine/model/delta_net.h"
 #include "engine/model/draft_head.h"
+#include "engine/model/embedding.h"
 
 /* The first products of a layer's attention, of its MLP, and of whatever follows the layer. */
 static ls_reader attention_reader(const ls_layer *layer) {
@@ -92,7 +95,7 @@ static void add_attention(const ls_pass *pass, ls_micro_batches *micro_batches,
 static ls_experts route_tokens(ls_micro_batch *x, const ls_layer *layer) {
     const ls_pass *pass = x->pass;
     ls_expert_config experts = pass->model->config->experts;
-    bool gates_shared_expert = pass->model->config->names->shared_output_gate;
+    int shared_columns = experts.gates_shared_expert ? layer->gate_up.matrix.rows / 2 : 0;
     ls_run_on_every_row(x, ls_linear_of_residual(x, layer->router_norm, layer->router, LS_STORE,
                                                  pass->router_logits));
     ls_experts routed_experts = ls_experts_of_residual(x, layer);
@@ -110,14 +113,14 @@ static ls_experts route_tokens(ls_micro_batch *x, const ls_layer *layer) {
                    .expert_scales = layer->expert_scales,
                    .output = pass->routed,
                    .shared_activations = pass->mlp_activations,
-                   .shared_columns = gates_shared_expert ? layer->gate_up.matrix.rows / 2 : 0};
+                   .shared_columns = shared_columns};
     pass->device->kernels->route(pass->device, &op);
     return routed_experts;
 }
 
 /* activations = activation(W_gate norm(x)) * W_up norm(x), or activation(W_up norm(x)) */
 static void activate_mlp(ls_micro_batch *x, const ls_layer *layer) {
-    ls_epilogue epilogue = x->pass->model->config->names->gate ? LS_GATE : LS_ACTIVATE;
+    ls_epilogue epilogue = x->pass->model->config->gated_mlp ? LS_GATE : LS_ACTIVATE;
     ls_linear gate_up = ls_linear_of_residual(x, layer->mlp_norm, layer->gate_up, epilogue,
                                               x->pass->mlp_activations);
     gate_up.next_weights = layer->down.matrix;
@@ -150,12 +153,6 @@ static void add_mlp(ls_micro_batch *x, const ls_layer *layer, ls_reader next) {
     ls_add_output(x, output);
 }
 
-/* Returns Gemma 4's per-layer embeddings, [row][layer][width], of the micro-batch's own rows. */
-static float *own_per_layer_embeddings(const ls_micro_batch *x) {
-    return x->pass->per_layer_embeddings +
-           (size_t)x->own_rows.first * x->pass->model->per_layer_projection.rows;
-}
-
 /* Gemma 4's third sublayer: x = x + norm(W_projection (activation(W_gate x) * e)), where e is this
  * layer's per-layer embedding. The matrices are small and replicated, so nothing is summed. */
 static void add_per_layer_embedding(ls_micro_batch *x, const ls_layer *layer, ls_reader next) {
@@ -164,7 +161,7 @@ static void add_per_layer_embedding(ls_micro_batch *x, const ls_layer *layer, ls
     ls_linear gate = ls_linear_of_residual(x, LS_NO_NORM, ls_without_bias(layer->per_layer_gate),
                                            LS_ACTIVATE, pass->mlp_activations);
     /* `factors` multiplies the activations element by element; it is e. */
-    gate.factors = own_per_layer_embeddings(x) + index * layer->per_layer_gate.rows;
+    gate.factors = ls_own_per_layer_embeddings(x) + index * layer->per_layer_gate.rows;
     gate.factor_stride = pass->model->per_layer_projection.rows;
     ls_run_on_own_rows(x, gate);
     ls_projection projection = ls_without_bias(layer->per_layer_projection);
@@ -173,97 +170,6 @@ static void add_per_layer_embedding(ls_micro_batch *x, const ls_layer *layer, ls
                                                      .norm = layer->post_per_layer_norm,
                                                      .sum_scale = layer->output_scale,
                                                      .next = next});
-}
-
-/* output = scale * table[token]. The table is sharded by vocabulary: a rank writes zeros for the
- * tokens of other ranks, and ls_sum_embeddings completes the lookup. A token that the host
- * has not seen yet is taken from `last_sampled`, on the device. */
-void ls_look_up_tokens(const ls_pass *pass, const ls_batch *batch, ls_matrix table, float scale,
-                       float *output) {
-    ls_embed op = {.table = table,
-                   .first = pass->model->embedded_tokens.first,
-                   .count = pass->model->embedded_tokens.count,
-                   .scale = scale,
-                   .last_sampled = pass->last_sampled,
-                   .output = output};
-    pass->device->kernels->embed(pass->device, batch, &op);
-}
-
-/* x = x + table[position], for learned position embeddings. Each rank holds `count` rows of the
- * table from `first` on, and ls_sum_embeddings completes the lookup. */
-static void add_learned_positions(const ls_pass *pass, const ls_batch *batch) {
-    ls_embed op = {.table = pass->model->position_embedding,
-                   .first = pass->model->positions.first,
-                   .count = pass->model->positions.count,
-                   .scale = 1,
-                   .by_position = true,
-                   .last_sampled = pass->last_sampled,
-                   .output = pass->residual};
-    pass->device->kernels->embed(pass->device, batch, &op);
-}
-
-/* Gemma 4's per-layer embeddings, for all layers at once:
- *     e = (sqrt(width) * table[token] + norm(W x)) / sqrt(2) */
-static void look_up_per_layer_embeddings(const ls_pass *pass, ls_micro_batches *micro_batches,
-                                         const ls_batch *batch) {
-    const ls_model *model = pass->model;
-    ls_look_up_tokens(pass, batch, model->per_layer_embedding,
-                      sqrtf((float)model->config->per_layer_embedding_width),
-                      pass->per_layer_embeddings);
-    LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
-        ls_sum_embeddings(x, pass->per_layer_embeddings, model->per_layer_projection.rows,
-                          LS_NO_READER);
-}
-
-static void complete_per_layer_embeddings(ls_micro_batch *x) {
-    const ls_pass *pass = x->pass;
-    const ls_model *model = pass->model;
-    ls_run_on_own_rows(x, ls_linear_of_residual(x, LS_NO_NORM,
-                                                ls_without_bias(model->per_layer_projection),
-                                                LS_STORE, pass->per_layer_projected));
-    /* The kernel that adds to the residual computes (a + norm(b)) * sum_scale, as is needed here.
-     */
-    ls_add_sublayer sum = {.residual = own_per_layer_embeddings(x),
-                           .sublayer = pass->per_layer_projected,
-                           .rows = x->own_rows.count * model->config->layers,
-                           .columns = model->per_layer_projection.rows / model->config->layers,
-                           .norm = model->per_layer_norm,
-                           .sublayer_scale = 1,
-                           .sum_scale = (float)M_SQRT1_2};
-    pass->device->kernels->add_sublayer(pass->device, &sum);
-}
-
-/* Computes RoPE's cosines and sines for the batch's positions, once for all layers. Full-attention
- * and sliding-window layers (the two values of `kind`) have a table each if their RoPE settings
- * differ. A model without RoPE has 0 `pairs`. */
-void ls_compute_rope_tables(const ls_pass *pass, const ls_batch *batch) {
-    const ls_config *config = pass->model->config;
-    int tables = config->layers_share_rope ? 1 : LS_ATTENTION_KINDS;
-    for (int kind = 0; kind < tables && config->ropes[kind].pairs > 0; kind++) {
-        ls_rope_table op = {.frequencies = pass->model->frequencies[kind],
-                            .pairs = config->ropes[kind].pairs,
-                            .amplitude = config->ropes[kind].amplitude,
-                            .rotations = pass->rotations[kind]};
-        pass->device->kernels->rope_table(pass->device, batch, &op);
-    }
-}
-
-/* x = embedding(tokens) */
-static void embed(const ls_pass *pass, ls_micro_batches *micro_batches, const ls_batch *batch) {
-    const ls_model *model = pass->model;
-    const ls_config *config = model->config;
-    ls_compute_rope_tables(pass, batch);
-    if (config->per_layer_embedding_width > 0)
-        look_up_per_layer_embeddings(pass, micro_batches, batch);
-    ls_look_up_tokens(pass, batch, model->embedding, config->embedding_scale, pass->residual);
-    if (config->learned_positions > 0)
-        add_learned_positions(pass, batch);
-    LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
-        ls_sum_embeddings(x, pass->residual, ls_padded_hidden(pass),
-                          attention_reader(&model->layers[0]));
-    if (config->per_layer_embedding_width > 0)
-        LS_FOR_EACH_MICRO_BATCH (x, micro_batches)
-            complete_per_layer_embeddings(x);
 }
 
 /* GPT-NeoX's parallel residual: x = x + attention(norm(x)) + MLP(norm(x)) */
@@ -338,19 +244,19 @@ void ls_run_layers_into_cache(ls_micro_batches *micro_batches, const ls_batch *b
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sample_rows,
                 int samples) {
     ls_micro_batches micro_batches = ls_split_batch(pass, batch);
-    embed(pass, &micro_batches, batch);
+    ls_embed_tokens(&micro_batches, batch, attention_reader(pass->model->layers));
     ls_run_layers(&micro_batches, batch, sample_rows, samples);
 }
 
 void ls_forward_into_cache(const ls_pass *pass, const ls_batch *batch) {
     ls_micro_batches micro_batches = ls_split_batch(pass, batch);
-    embed(pass, &micro_batches, batch);
+    ls_embed_tokens(&micro_batches, batch, attention_reader(pass->model->layers));
     ls_run_layers_into_cache(&micro_batches, batch);
 }
 
 void ls_forward_embedding(const ls_pass *pass, const ls_batch *batch) {
     ls_micro_batches whole = ls_unsplit_batch(pass, batch->row_count);
-    embed(pass, &whole, batch);
+    ls_embed_tokens(&whole, batch, attention_reader(pass->model->layers));
 }
 
 void ls_forward_attention(const ls_pass *pass, ls_batch batch, const ls_layer *layer) {

@@ -1,6 +1,7 @@
 /* Lays out a rank's weights. For each weight array it says which slices of which checkpoint tensors
  * the rank holds (a weight spec), and gives the array a place in an arena. All of the model's
- * tensor-parallel sharding is decided here, in layout_attention.c and in layout_mlp.c. Nothing is
+ * tensor-parallel sharding is decided here, in layout_attention.c, delta_net_layout.c and
+ * layout_mlp.c. Nothing is
  * read; engine/checkpoint/ does that later. layout_builder.h explains the terms. */
 #include "engine/model/model.h"
 

@@ -66,7 +66,7 @@ static void separate_gates(ls_weight_spec *qkv) {
  * Pythia's is so large that a bf16 cache would lose most of what tells its keys apart. */
 static void drop_unrotated_key_bias(const ls_config *config, int kind, ls_weight_spec *bias) {
     bool has_key_norm = config->qk_norm || config->qk_norm_across_heads;
-    bool is_cancelled = !has_key_norm && config->score_cap == 0 && !config->names->sinks;
+    bool is_cancelled = !has_key_norm && config->score_cap == 0 && !config->has_sinks;
     if (is_cancelled && config->ropes[kind].pairs > 0)
         bias->sources[1].rows.run_length = 2 * config->ropes[kind].pairs;
 }
@@ -102,7 +102,7 @@ static ls_tensor_slice add_qkv(ls_layout_builder *self, ls_layer *layer) {
     }
     if (config->value_norm && has_own_kv)
         layer->value_norm = ls_add_padded_norm(self, /*module=*/NULL, width, width);
-    if (config->names->sinks) {
+    if (config->has_sinks) {
         ls_tensor_slice heads = ls_range_slice(config->query_heads, model->heads.cp_query);
         layer->sinks =
             ls_add_weight(self, LS_SPEC_FROM({config->names->sinks, heads}), LS_VECTOR, "")->vector;

@@ -93,7 +93,7 @@ static void add_experts(ls_layout_builder *self, ls_layer *layer) {
                     intermediate =
                         intermediate_slice(self->model, self->layer, modules.down, experts->width);
     layer->router_norm = layer->experts_norm = layer->mlp_norm;
-    if (self->model->config->names->side_experts)
+    if (experts->has_own_norms)
         add_side_experts_norms(self, layer);
     ls_weight_spec router = LS_SPEC_FROM({modules.router, ls_unsharded_slice(experts->count)});
     const char *shared_gate = self->model->config->names->shared_output_gate;
@@ -132,7 +132,7 @@ static void add_experts(ls_layout_builder *self, ls_layer *layer) {
 static void add_mlp(ls_layout_builder *self, ls_layer *layer) {
     const ls_config *config = self->model->config;
     const ls_names *names = config->names;
-    bool is_shared_experts = layer->config->has_experts && !names->side_experts;
+    bool is_shared_experts = layer->config->has_experts && !config->experts.has_own_norms;
     const char *gate = is_shared_experts ? names->shared_gate : names->gate;
     const char *up = is_shared_experts ? names->shared_up : names->up;
     const char *down = is_shared_experts ? names->shared_down : names->down;

@@ -214,13 +214,13 @@ void ls_pass_lay_out_all_reduce(ls_pass *pass, size_t rows, ls_arena *arena) {
     const ls_config *config = pass->model->config;
     /* An output that is normalised or scaled before it is added to the residual needs its own
      * buffer. So does one that is gathered, or that is rounded before it is sent. */
-    bool needs_sublayer_buffer = config->names->mlp_output_norm || config->sublayer_scale != 1 ||
+    bool needs_sublayer_buffer = config->has_output_norms || config->sublayer_scale != 1 ||
                                  pass->model->is_deterministic ||
                                  ls_is_sequence_parallel(pass, (int)rows);
     LS_ARENA_ALLOC(arena, pass->residual, rows * pass->model->head.columns);
     LS_ARENA_ALLOC(arena, pass->sublayer,
                    needs_sublayer_buffer ? rows * pass->model->head.columns : 0);
-    if (config->names->side_experts && config->experts.count > 0)
+    if (config->experts.has_own_norms)
         LS_ARENA_ALLOC(arena, pass->experts_output, rows * pass->model->head.columns);
     if (config->qk_norm_across_heads)
         LS_ARENA_ALLOC(arena, pass->head_squares, rows * ls_head_squares_stride(config));

@@ -136,7 +136,8 @@ void ls_pass_prepare(const ls_pass *pass, void *staging);
  * memory; NULL stands for the first rows. */
 void ls_forward(const ls_pass *pass, const ls_batch *batch, const int32_t *sample_rows,
                 int samples);
-/* Runs only as much of the model as it takes to cache the batch's keys and values. */
+/* Runs only as much of the model as it takes to cache the batch's keys and values. It is for
+ * drafters, which have no recurrent states. */
 void ls_forward_into_cache(const ls_pass *pass, const ls_batch *batch);
 /* The parts of ls_forward, for `convert`, which holds one layer at a time. Each leaves its result
  * in `residual`. */
