@@ -31,6 +31,8 @@ const char *ls_why_not_alignable(const ls_config *config) {
             return "only some of its layers have RoPE";
     if (config->ropes[LS_FULL_ATTENTION].query_period)
         return "it scales its queries by their position";
+    if (config->has_sinks)
+        return "its attention sinks depend on the heads' order and on the keys' offset";
     return config->value_norm ? "it normalises its values, and its layers may share them" : NULL;
 }
 
@@ -143,6 +145,8 @@ static void refit_output_projection(ls_aligner *self, ls_scratch *scratch, ls_de
     ls_attention_result current =
         ls_layerwise_run_attention(self->layerwise, scratch, self->converted_residuals);
     ls_add_scaled(target, -1, current.sublayer_result); /* now the error that remains */
+    /* Granite scales the projection's output on its way into the residual. */
+    ls_scale(target, 1 / self->config->sublayer_scale);
     ls_scale_rows(target, token_weights);
     ls_scale_rows(current.head_outputs, token_weights);
     ls_add_scaled(ls_transposed(output_weights), 1,

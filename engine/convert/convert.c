@@ -67,6 +67,10 @@ static bool choose_method(converter *self, ls_error *error) {
 
 /* Returns why a model with this config could not have fewer KV heads, or NULL. */
 static const char *why_not_convertible(const ls_config *config) {
+    if (config->delta_net.layers > 0)
+        return "it has layers with linear attention";
+    if (config->gated_attention)
+        return "it has gated attention";
     if (config->qk_norm_across_heads)
         return "it norms its keys across all heads";
     if (config->layer_norm && !config->learned_positions)
@@ -93,10 +97,6 @@ static bool read_config(converter *self, ls_error *error) {
             error,
             "%s uses MLA, which caches one latent vector a token, so it has no KV heads to merge",
             config->family);
-    if (config->delta_net.layers > 0 || config->gated_attention)
-        return ls_fail(error, "%s cannot be converted, because it has %s", config->family,
-                       config->delta_net.layers > 0 ? "layers with linear attention"
-                                                    : "gated attention");
     if (why_not_convertible(config))
         return ls_fail(error, "%s cannot be converted, because %s", config->family,
                        why_not_convertible(config));

@@ -139,6 +139,15 @@ class Convert(ScratchCase):
         new = self.convert(model, 1, *QUICK)
         self.assertLess(distance(logprobs(new), logprobs(model)), ROUNDING)
 
+    def test_aligned_allows_for_a_scale_on_the_sublayers(self):
+        """The two models are the same function, so they should lose the same."""
+        plain, scaled = (self.model("granite", residual_multiplier=r) for r in (1.0, 0.25))
+        for tensor, entry in twins.stored(scaled).items():
+            if "o_proj" in tensor or "down_proj" in tensor:
+                twins.write_rows(*entry, ([4 * x for x in row] for row in twins.read_rows(*entry)))
+        results = (logprobs(self.convert(model, 1, *QUICK)) for model in (plain, scaled))
+        self.assertLess(distance(*results), ROUNDING)
+
     def test_the_folder_and_the_report(self):
         model = self.model("llama3", tokenizer=True)
         (model / "README.md").write_text("What the original scores")
@@ -177,6 +186,7 @@ class Convert(ScratchCase):
             ("glm4-moe", [], ["GLM-4.5", "multi-token prediction"]),
             ("gemma4-unified", [], ["Gemma 4", "keys as values"]),
             ("smollm3", ["--method", "aligned"], ["SmolLM3", "RoPE", "--method mean"]),
+            ("gpt-oss", ["--method", "aligned"], ["gpt-oss", "sinks", "--method mean"]),
         ]:
             self.assert_refused(self.model(name), [1, *options], *words)
         self.assert_refused(self.model("qwen2-fp8-tensors"), [1], "quantised")
