@@ -80,8 +80,13 @@ static void add_wildcards(ls_schemes *schemes, const char *name, ls_scheme schem
     free(pattern.text);
 }
 
+/* Lists that are meant to be matched as substrings put dots around a name, as in "model.layers.0.".
+ * The set holds it without them. */
 static void add_to_set(json_t *names, const char *name) {
-    char *shortened = without_language_model(name);
+    char *shortened = without_language_model(name + (*name == '.'));
+    size_t length = strlen(shortened);
+    if (length > 0 && shortened[length - 1] == '.')
+        shortened[length - 1] = '\0';
     json_object_set_new(names, shortened, json_true());
     free(shortened);
 }

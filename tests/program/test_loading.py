@@ -5,6 +5,7 @@ import re
 import struct
 from pathlib import Path
 
+from tests.parity import checkpoints
 from tests.program.scratch import ScratchCase, edit_header, edit_tensors
 from tests.support.program import answer, run
 
@@ -49,6 +50,16 @@ class Loading(ScratchCase):
         (model / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
         self.assertEqual(answer("generate", model, [REQUEST], back_end="cpu"), expected)
         self.assertEqual(json.loads(run("plan", model, "--json").stdout)["weights"], "bf16")
+
+    def test_a_list_of_modules_with_dots_around_their_names(self):
+        def plan(*names):
+            awq = {"quant_method": "awq", "group_size": 32, "modules_to_not_convert": names}
+            model = checkpoints.write("qwen2-awq", self.folder, quantization_config=awq)
+            return json.loads(run("plan", model, "--json").stdout)
+
+        expected = plan("model.layers.0", "self_attn")
+        self.assertEqual(plan("model.layers.0.", ".self_attn."), expected)
+        self.assertNotEqual(plan(), expected)
 
     def test_zero_points_as_gptqmodel_converts_them_to_the_first_format(self):
         def subtract_from_whole_words(data):
