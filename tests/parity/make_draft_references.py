@@ -114,6 +114,8 @@ def load_mtp(folder, target):
     if "linear_attention" in (getattr(target.config, "layer_types", None) or ()):
         return HybridMtp(folder, target)
     target._keys_to_ignore_on_load_unexpected = [rf"layers\.{target.config.num_hidden_layers}\."]
+    if target.config.model_type == "glm4_moe_lite":  # its config class describes no MTP layer
+        target.config.update({"num_mtp_layers": 1, "mtp_mlp_layer_types": ["sparse"]})
     return MtpModel.from_pretrained(target).to(target.dtype).eval()
 
 

@@ -24,6 +24,7 @@ TARGETS = {
     "qwen3.5-mtp": "qwen3.5",
     "qwen3-next-mtp": "qwen3-next",
     "glm4-moe-mtp": "glm4-moe",
+    "glm4-flash-mtp": "glm4-flash",
 }
 DRAFT_COUNTS = (1, 3)
 # Its prefill takes three chunks, and decoding crosses the edge of a page.

@@ -77,7 +77,7 @@ def _layer(config, index):
 
 
 def _mtp_head(config):
-    """As published, its experts are never fused."""
+    """As in Qwen3-Next and Qwen3.5, its experts are not fused."""
     hidden = config["hidden_size"]
     yield from linear("fc", hidden, 2 * hidden)
     yield from _less_one(tensors.norms(hidden, "pre_fc_norm_embedding", "pre_fc_norm_hidden"))
