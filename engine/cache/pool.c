@@ -158,7 +158,7 @@ static void free_host_page(ls_pool *pool, ls_cache_entry *entry) {
     push_free(&rank->free_host_pages, entry->host_page);
     TAILQ_REMOVE(&rank->host_entries_lru, entry, host_lru);
     entry->host_page = LS_NO_PAGE;
-    ls_prefix_tree_release(pool->prefix_tree, entry->node);
+    ls_prefix_tree_release_page(pool->prefix_tree, entry);
 }
 
 void ls_pool_uncache_page(ls_pool *pool, int32_t page) {
@@ -167,13 +167,13 @@ void ls_pool_uncache_page(ls_pool *pool, int32_t page) {
         return;
     pool->page_states[page].cache_entry = NULL;
     entry->page = LS_NO_PAGE;
-    ls_prefix_tree_release(pool->prefix_tree, entry->node);
+    ls_prefix_tree_release_page(pool->prefix_tree, entry);
 }
 
 void ls_pool_cache_page(ls_pool *pool, ls_cache_entry *entry, int32_t page) {
     if (entry->page != LS_NO_PAGE)
         return;
-    entry->node->ref_count++;
+    ls_prefix_tree_retain_page(pool->prefix_tree, entry);
     ls_pool_uncache_page(pool, page);
     entry->page = page;
     pool->page_states[page].cache_entry = entry;
@@ -264,13 +264,13 @@ void ls_pool_release(ls_pool *pool, int32_t page) {
 
 void ls_pool_clear_entry(ls_pool *pool, ls_cache_entry *entry) {
     int32_t page = entry->page;
+    if (entry->host_page != LS_NO_PAGE)
+        free_host_page(pool, entry);
     if (page != LS_NO_PAGE) {
         ls_pool_retain(pool, page);
         ls_pool_uncache_page(pool, page);
         ls_pool_release(pool, page);
     }
-    if (entry->host_page != LS_NO_PAGE)
-        free_host_page(pool, entry);
 }
 
 void ls_pool_swap_in(ls_pool *pool, ls_cache_entry *entry, ls_move_list *swap_ins) {
@@ -295,7 +295,7 @@ static void offload_oldest(ls_pool *pool, cp_rank_pool *rank, ls_move_list *swap
         free_host_page(pool, TAILQ_FIRST(&rank->host_entries_lru));
     ls_cache_entry *entry = state->cache_entry;
     entry->host_page = pop_free(&rank->free_host_pages);
-    entry->node->ref_count++;
+    ls_prefix_tree_retain_page(pool->prefix_tree, entry);
     TAILQ_INSERT_TAIL(&rank->host_entries_lru, entry, host_lru);
     swap_outs->moves[swap_outs->count++] =
         (ls_page_move){.from = entry->page, .to = entry->host_page};

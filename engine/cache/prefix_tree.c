@@ -105,9 +105,28 @@ void ls_prefix_tree_release(ls_prefix_tree *tree, ls_prefix_node *node) {
             return;
         if (node->parent)
             node->parent->child_count--;
-        free(node->snapshot);
-        node->snapshot = NULL;
         LIST_REMOVE(node, link);
         LIST_INSERT_HEAD(&tree->unused, node, link);
     }
+}
+
+static bool belongs_to_snapshot(const ls_prefix_tree *tree, const ls_cache_entry *entry) {
+    for (int table = 0; table < tree->table_count; table++)
+        if (entry == &entry->node->entries[table])
+            return false;
+    return true;
+}
+
+void ls_prefix_tree_retain_page(const ls_prefix_tree *tree, ls_cache_entry *entry) {
+    entry->node->ref_count++;
+    entry->node->snapshot_pages += belongs_to_snapshot(tree, entry);
+}
+
+void ls_prefix_tree_release_page(ls_prefix_tree *tree, ls_cache_entry *entry) {
+    ls_prefix_node *node = entry->node;
+    if (belongs_to_snapshot(tree, entry) && --node->snapshot_pages == 0) {
+        free(node->snapshot);
+        node->snapshot = NULL;
+    }
+    ls_prefix_tree_release(tree, node);
 }

@@ -57,7 +57,8 @@ struct ls_prefix_node {
     uint16_t partial_child_lengths; /* bit n is set if it has ever had a child of only n tokens */
     uint8_t token_count;
     bool snapshot_is_expendable;
-    ls_cache_entry *snapshot;        /* [ls_state_page_count], or NULL; the node owns the array */
+    int snapshot_pages;              /* on the device and on the host */
+    ls_cache_entry *snapshot;        /* [ls_state_page_count]; NULL once it has no pages left */
     LIST_ENTRY(ls_prefix_node) link; /* in its hash bucket, or in the list of unused nodes */
     ls_cache_entry entries[];        /* one for each of a sequence's page tables */
 };
@@ -76,5 +77,11 @@ ls_prefix_node *ls_prefix_tree_find(const ls_prefix_tree *tree, ls_prefix_key ke
 ls_prefix_node *ls_prefix_tree_acquire(ls_prefix_tree *tree, ls_prefix_key key);
 /* Drops a reference. A node without any is removed, and releases its parent. Accepts NULL. */
 void ls_prefix_tree_release(ls_prefix_tree *tree, ls_prefix_node *node);
+
+/* Each page that an entry points to, on the device or the host, holds a reference to its node.
+ * These add and drop one. A snapshot's entries are freed with its last page, so `entry` must not be
+ * used after the second. */
+void ls_prefix_tree_retain_page(const ls_prefix_tree *tree, ls_cache_entry *entry);
+void ls_prefix_tree_release_page(ls_prefix_tree *tree, ls_cache_entry *entry);
 
 #endif

@@ -39,15 +39,13 @@ void ls_set_snapshot(ls_pool *pool, ls_prefix_node *node, const int32_t *ids, bo
     int page_count = ls_state_page_count(pool);
     node->snapshot_is_expendable =
         !expects_reuse && !ls_has_valuable_snapshot(pool, node) && saves_few_tokens(pool, node);
-    if (!node->snapshot) {
-        node->snapshot = ls_alloc(page_count, sizeof *node->snapshot);
-        for (int i = 0; i < page_count; i++)
-            node->snapshot[i] = ls_empty_entry(node);
-    }
     /* What is left of an earlier snapshot must go, because two states after the same tokens need
-     * not have the same bytes. */
-    for (int i = 0; i < page_count; i++) {
+     * not have the same bytes. Clearing its last page frees the array. */
+    for (int i = 0; node->snapshot; i++)
         ls_pool_clear_entry(pool, &node->snapshot[i]);
+    node->snapshot = ls_alloc(page_count, sizeof *node->snapshot);
+    for (int i = 0; i < page_count; i++) {
+        node->snapshot[i] = ls_empty_entry(node);
         ls_pool_cache_page(pool, &node->snapshot[i], ids[i]);
         if (node->snapshot_is_expendable)
             ls_pool_mark_expendable(pool, ids[i]);

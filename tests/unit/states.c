@@ -139,6 +139,25 @@ static void short_requests_do_not_flush_a_long_conversation(void) {
     CU_ASSERT_EQUAL(simulator_finish(sim).swap_outs, 0);
 }
 
+/* A list of a state's pages takes kilobytes of host memory, and most nodes once had a snapshot. */
+static void an_evicted_snapshot_leaves_no_list_of_its_pages(void) {
+    simulator *sim = simulator_create(hybrid_settings(1, 512, 4 * STATE_PAGES), true);
+    request_spec spec = {.prompt_tokens = 30, .max_tokens = 1};
+    ls_namespace name_space = simulator_add(sim, spec)->group->name_space;
+    name_space.words[0] *= 2; /* as in ls_reset_pages */
+    simulator_drain(sim);
+    const ls_prefix_tree *tree = ls_pool_prefix_tree(ls_scheduler_pool(sim->scheduler));
+    ls_prefix_key first_page = {
+        .name_space = name_space, .tokens = sim->requests[0].tokens, .token_count = LS_PAGE_TOKENS};
+    const ls_prefix_node *node = ls_prefix_tree_find(tree, first_page);
+    CU_ASSERT(node && node->snapshot);
+    for (int i = 0; i < 4; i++)
+        run(sim, spec);
+    node = ls_prefix_tree_find(tree, first_page);
+    CU_ASSERT(node && !node->snapshot);
+    simulator_finish(sim);
+}
+
 /* Each turn computes a page that the turn before it has cached too. */
 static void a_conversation_outlives_the_pages_of_its_earlier_turns(void) {
     simulator *sim = simulator_create(hybrid_settings(2, 512, 1200), true);
@@ -161,5 +180,6 @@ int main(void) {
         TEST(a_system_prompt_is_computed_twice), TEST(samples_and_beams_share_one_prefill),
         TEST(an_offloaded_sequence_resumes_at_its_very_token), TEST(snapshots_cause_no_preemption),
         TEST(short_requests_do_not_flush_a_long_conversation),
+        TEST(an_evicted_snapshot_leaves_no_list_of_its_pages),
         TEST(a_conversation_outlives_the_pages_of_its_earlier_turns));
 }
