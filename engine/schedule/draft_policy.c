@@ -1,7 +1,7 @@
 /* A draft token yields a token with the chance that it and all drafts before it are accepted. The
  * policy ranks the drafts of all spans by that chance, and keeps as many from the top as give the
  * most tokens for the step's time. So in a small batch even doubtful drafts are verified, and in a
- * batch that is bound by arithmetic hardly any. */
+ * batch that is compute-bound hardly any are. */
 #include "engine/schedule/draft_policy.h"
 
 enum { INITIAL_WEIGHT = 8, MAX_WEIGHT = 48 };
@@ -73,7 +73,9 @@ static int count_worthwhile(const ls_step_costs *costs, const ls_step_limits *li
         attention +=
             context_cost(costs->reading, tables, span->context_tokens, span->shared_tokens) +
             context_cost(costs->attending, tables, span->context_tokens, 0);
-    double plain_step = costs->rows[rows_of_step(limits, is_padded, span_count, 0)] + attention;
+    double states = span_count * costs->state; /* drafts add nothing to this */
+    double plain_step =
+        costs->rows[rows_of_step(limits, is_padded, span_count, 0)] + attention + states;
     double drafter_step = costs->drafter_rows[span_count] + costs->drafter_attention * attention;
 
     double tokens = span_count, best_speed = least_speedup * tokens / plain_step;
@@ -86,7 +88,7 @@ static int count_worthwhile(const ls_step_costs *costs, const ls_step_limits *li
         if (span->drafts.from_model)
             drafter_steps = LS_MAX(drafter_steps, draft.draft_index);
         double step = costs->rows[rows_of_step(limits, is_padded, span_count, count)] + attention +
-                      costs->drafting + drafter_steps * drafter_step;
+                      states + costs->drafting + drafter_steps * drafter_step;
         if (tokens / step > best_speed) {
             best_speed = tokens / step;
             best_count = count;

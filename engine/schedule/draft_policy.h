@@ -38,6 +38,7 @@ typedef struct {
     /* For one token of context, in all layers of each kind: reading its keys and values, and one
      * row's attending to it. */
     double reading[LS_ATTENTION_KINDS], attending[LS_ATTENTION_KINDS];
+    double state;    /* reading and writing one sequence's recurrent state */
     double drafting; /* what any step with drafts adds */
     /* One pass of the model drafter: all but attention, for so many spans, and its attention as a
      * fraction of the target's. */

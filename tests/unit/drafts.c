@@ -82,14 +82,19 @@ static int draft_length(ls_draft_settings settings, int batch, int context_token
     return spans[0].drafts.count;
 }
 
-static void drafts_fill_cheap_rows_and_no_dear_ones(void) {
+static void drafts_fill_only_cheap_rows(void) {
     ls_draft_settings settings = {.costs = costs_with_free_rows(8)};
     CU_ASSERT_EQUAL(draft_length(settings, 1, 100, 0.5F), 7);
     CU_ASSERT_EQUAL(draft_length(settings, 4, 100, 0.5F), 1);
     CU_ASSERT_EQUAL(draft_length(settings, 8, 100, 0.9F), 0);
     CU_ASSERT_EQUAL(draft_length(settings, 1, 100, 0.05F), 0);
 
-    /* At a long context, reading the cache makes rows cheap again, unless attending is dear too. */
+    /* Reading recurrent states makes rows cheap again, compared with the whole step. */
+    settings.costs.state = 1;
+    CU_ASSERT(draft_length(settings, 8, 100, 0.9F) > 4);
+    settings.costs.state = 0;
+
+    /* So does reading the cache at a long context, unless attention is compute-bound. */
     settings.costs.reading[LS_FULL_ATTENTION] = 1e-4;
     CU_ASSERT(draft_length(settings, 8, 10000, 0.9F) > 4);
     settings.costs.attending[LS_FULL_ATTENTION] = 1e-3;
@@ -169,13 +174,12 @@ static void drafts_need_few_graphs(void) {
 }
 
 int main(void) {
-    return RUN_SUITE(TEST(the_longest_and_then_the_latest_match_is_drafted),
-                     TEST(a_copy_of_an_early_part_of_a_long_prompt_is_followed),
-                     TEST(matches_that_predict_nothing_are_distrusted),
-                     TEST(drafts_fill_cheap_rows_and_no_dear_ones),
-                     TEST(a_slower_model_drafter_makes_fewer_drafts),
-                     TEST(a_set_acceptance_rate_gives_its_tokens_a_step),
-                     TEST(drafts_wait_for_prefills_and_take_no_pages_from_others),
-                     TEST(a_bad_model_drafter_costs_little_and_is_tried_again),
-                     TEST(drafts_need_few_graphs));
+    return RUN_SUITE(
+        TEST(the_longest_and_then_the_latest_match_is_drafted),
+        TEST(a_copy_of_an_early_part_of_a_long_prompt_is_followed),
+        TEST(matches_that_predict_nothing_are_distrusted), TEST(drafts_fill_only_cheap_rows),
+        TEST(a_slower_model_drafter_makes_fewer_drafts),
+        TEST(a_set_acceptance_rate_gives_its_tokens_a_step),
+        TEST(drafts_wait_for_prefills_and_take_no_pages_from_others),
+        TEST(a_bad_model_drafter_costs_little_and_is_tried_again), TEST(drafts_need_few_graphs));
 }
