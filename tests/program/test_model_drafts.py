@@ -11,6 +11,7 @@ ranks.
 import json
 import random
 
+from tests.program import test_constraints as constraints
 from tests.program import test_determinism as determinism
 from tests.program import test_drafts as drafts
 from tests.program.scratch import ScratchCase, edit_tensors
@@ -78,6 +79,27 @@ class ModelDraftTrials(drafts.DraftTrials):
             self.assertGreater(self.seen["accepted"], self.context // 4)
             self.assertEqual(self.seen["rejected"], 0)
 
+    def check_default_kernels(self, drafter, ranks):
+        """Without --deterministic a GPU runs other kernels, but must draft as the CPU does.
+
+        The batch has a sequence with masks too, and a prefill with sequence parallelism.
+        """
+        model = self.target("llama-3-layers")
+        common = {"max_tokens": 8, "ignore_eos": True, "temperature": 1, "seed": 1}
+        requests = [
+            {"id": 0, "prompt": [*range(20)], "logit_bias": {65: 50, 66: 50}, **common},
+            {"id": 1, "prompt": [7, 3], "guided_regex": "abcdefgh", **common},
+        ]
+        options = ["--draft", self.model(drafter), "--draft-tokens", 3, "--max-batch", 2]
+        options += ["--max-context", 32, "--max-step-tokens", 24, "--sequence-parallel-tokens", 8]
+        results = []
+        for back_end in "cpu", type(self).back_end:
+            self.back_end = back_end
+            self.seen.clear()
+            results.append((self.generate(model, requests, options, ranks), +self.seen))
+        self.assertEqual(*results)
+        self.assertGreater(self.seen["accepted"], 0)
+
     def check_head_ignores_the_batch(self):
         """A random head is right often enough if only three tokens are allowed."""
         model, head = self.target("llama-8-layers"), self.model("eagle3-narrow")
@@ -113,6 +135,16 @@ class Cpu(ModelDraftTrials, ScratchCase):
 
     def test_a_heads_drafts_do_not_depend_on_the_batch(self):
         self.check_head_ignores_the_batch()
+
+    def test_a_head_drafts_beside_constrained_sequences(self):
+        model = self.target("qwen3.5")
+        kinds = constraints.REQUESTS.items()
+        requests = [{"id": name, "seed": 5, **constraints.COMMON, **kind} for name, kind in kinds]
+        options = ["--deterministic", "--max-batch", 4, "--threads", 1, "--draft"]
+        expected = self.generate(model, requests, [*options, "off"])
+        answers = self.generate(model, requests, [*options, "mtp", "--draft-tokens", 4])
+        self.assertFalse(determinism.differences(answers, expected))
+        self.assertGreater(self.seen["accepted"] * self.seen["rejected"], 0)
 
     def test_the_drafters_cache_follows_forks_and_offload(self):
         """The second prompt evicts the first, which the third then finds in host memory."""
@@ -184,6 +216,12 @@ class Emulated(ModelDraftTrials, ScratchCase):
     def test_a_model_always_accepts_its_own_drafts(self):
         self.check_perfect_drafter("llama-3-layers", 1)
 
+    def test_default_kernels_draft_as_the_cpu_does(self):
+        self.check_default_kernels("llama-3-layers", 1)
+        if drafts.THOROUGH:
+            self.check_default_kernels("llama-3-layers", 2)
+            self.check_default_kernels("eagle3-specforge", 2)
+
     def test_a_heads_drafts_do_not_depend_on_the_batch(self):
         if not drafts.THOROUGH:
             self.skipTest("LOCKSTEP_THOROUGH is not set")
@@ -195,6 +233,7 @@ class Gpu(ModelDraftTrials, ScratchCase):
     test_drafters_change_no_bit = Cpu.test_drafters_change_no_bit
     test_a_model_always_accepts_its_own_drafts = Cpu.test_a_model_always_accepts_its_own_drafts
     test_a_heads_drafts_do_not_depend_on_the_batch = ModelDraftTrials.check_head_ignores_the_batch
+    test_default_kernels_draft_as_the_cpu_does = Emulated.test_default_kernels_draft_as_the_cpu_does
 
 
 class StartUp(ScratchCase):
