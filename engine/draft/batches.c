@@ -49,21 +49,16 @@ static int add_row(batch_writer *out, ls_row_span target_span, int32_t token) {
     return out->rows++;
 }
 
-/* Pads the rest of the batch, as ls_batch describes. */
+/* Pads the rest of the batch. If it has samples, each of its spans has one. */
 static ls_draft_batch end_batch(const batch_writer *out) {
     ls_draft_batch batch = out->batch;
-    bool has_drafts = batch.shape.draft_rows > 0;
-    for (int span = out->spans; span < batch.shape.spans; span++)
-        batch.spans[span] = (ls_row_span){
-            .slot = LS_PADDING, .first_row = has_drafts ? out->rows : span, .rows = !has_drafts};
-    for (int row = out->rows; row < batch.shape.rows; row++) {
-        batch.rows[row] = (ls_row){.slot = LS_PADDING};
+    ls_step arrays = {.rows = batch.rows,
+                      .spans = batch.spans,
+                      .samples = batch.samples,
+                      .sample_rows = batch.sample_rows};
+    ls_pad_step(&arrays, &batch.shape, out->spans, out->rows, /* first_sample */ out->spans);
+    for (int row = out->rows; row < batch.shape.rows; row++)
         batch.states_read[row] = batch.states_written[row] = NO_STATE;
-    }
-    for (int sample = out->spans; sample < batch.shape.samples; sample++) {
-        batch.samples[sample] = (ls_sampling_params){.slot = LS_PADDING, .top_p = 1 /* off */};
-        batch.sample_rows[sample] = 0;
-    }
     return batch;
 }
 
@@ -78,8 +73,8 @@ static int32_t state_index(const ls_draft_inputs *inputs, int slot, int position
     return slot * states + position % states;
 }
 
-/* A row's next token is the next row's. If that is a rejected draft, the entry is written again by
- * the next step's first draft. */
+/* A draft head's input for a row is the token of the row after it. If that is a rejected draft, the
+ * head's cache entry is wrong until the first draft of the next step overwrites it. */
 static ls_draft_batch write_rows_with_next_tokens(const ls_draft_inputs *inputs, void *base) {
     ls_step_shape shape = *inputs->shape;
     shape.samples = 0;
@@ -163,7 +158,8 @@ ls_step_shape ls_drafting_shape(int spans, int rows_per_span) {
                            .samples = spans};
 }
 
-/* A smaller model never runs its last draft. If accepted, it joins the next first draft. */
+/* A smaller model samples its last draft, but does not cache it. If that draft is accepted, it is
+ * the one skipped token, and becomes an extra row in the next step's first pass. */
 static bool takes_skipped_token(const ls_draft_inputs *inputs, int index, int draft) {
     return draft == 1 && skipped_count(inputs, index) == 1;
 }
@@ -174,11 +170,8 @@ static ls_step_shape shape_for_draft(const ls_draft_inputs *inputs, int draft) {
         spans += wants_draft(inputs, index, draft);
         extra_rows += takes_skipped_token(inputs, index, draft);
     }
-    int padded = 1;
-    while (padded < spans)
-        padded *= 2;
     if (inputs->pads_for_graph)
-        spans = LS_MIN(padded, ls_most_drafting_spans(inputs->limits));
+        spans = ls_padded_to_power_of_two(spans, ls_most_drafting_spans(inputs->limits));
     ls_step_shape shape = ls_drafting_shape(spans, extra_rows > 0 ? 2 : 1);
     if (!inputs->pads_for_graph) {
         shape.rows = spans + extra_rows;

@@ -266,7 +266,7 @@ static bool capture_shape(ls_runner *runner, ls_step_shape shape, ls_error *erro
     shape.filters = true;
     shape.passes = LS_ALL_PASSES;
     ls_step staged = ls_step_at(runner->staged_steps[0], &shape);
-    ls_pad_step(&staged, &shape, 0, 0);
+    ls_pad_step(&staged, &shape, 0, 0, 0);
     ls_runner_start(runner, 0, &shape);
     bool ok = ls_runner_wait(runner, 0, error) &&
               capture((step_parts){runner, 0, shape, LS_FORWARD_PART}, error);

@@ -8,7 +8,7 @@
 #include "engine/schedule/ngram.h"
 #include "engine/schedule/state.h"
 
-/* A grammar forces text, which the model may still cut into other tokens. */
+/* A grammar forces text, but the model may split that into other tokens than the drafted ones. */
 static const float forced_token_chance = 0.9F;
 /* A model drafter's acceptance rate starts here. A rate that has stopped all drafting would never
  * change again, so it drifts back by a fraction of the difference in each step without drafts. */
@@ -83,7 +83,7 @@ static void propose_from_host(const ls_scheduler *self, ls_sequence *sequence, i
 
 /* For benchmarks with a set acceptance rate, where the tokens do not matter: makes the proposal
  * full length. The tokens vary, so that they are routed to different experts. */
-static void make_up_proposal(ls_scheduler *self, int most, ls_proposal *proposal) {
+static void fill_with_dummy_drafts(ls_scheduler *self, int most, ls_proposal *proposal) {
     proposal->count = most;
     for (int i = 0; i < most; i++) {
         proposal->chances[i] = self->settings.drafts.acceptance;
@@ -103,7 +103,7 @@ static ls_proposal propose(ls_scheduler *self, ls_sequence *sequence) {
     else
         propose_from_host(self, sequence, most, &proposal);
     if (self->settings.drafts.acceptance > 0)
-        make_up_proposal(self, most, &proposal);
+        fill_with_dummy_drafts(self, most, &proposal);
     return proposal;
 }
 

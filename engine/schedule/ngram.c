@@ -22,7 +22,8 @@ enum {
 
 /* What a sequence assumes until it has learned better. These are a little below
  * SmolLM2-360M's rates in chat. */
-static const float initial_rates[LENGTH_CLASSES] = {0.33F, 0.44F, 0.58F, 0.67F, 0.72F, 0.82F, 0.92F, 0.97F};
+static const float initial_rates[LENGTH_CLASSES] = {0.33F, 0.44F, 0.58F, 0.67F,
+                                                    0.72F, 0.82F, 0.92F, 0.97F};
 
 /* The `length` tokens before `position` are also the sequence's last ones, so the token at
  * `position` is the prediction. The length is 0 if there is no match. */

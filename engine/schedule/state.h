@@ -1,12 +1,13 @@
 /* The scheduler's private state, shared by its files:
  *
- *   sequences.c   sequences and their groups, from arrival to removal
- *   admission.c   which sequences run: admission and preemption
- *   batch.c       how a step's token budget is shared among the running sequences
- *   drafts.c      speculative decoding, with ngram.c and draft_policy.c
- *   snapshots.c   where prefill chunks save a recurrent state
- *   step_writer.c writing the scheduled step out for the devices
- *   trial.c       the options for benchmarks */
+ *   sequences.c       sequences and their groups, from arrival to removal
+ *   admission.c       which sequences run: admission and preemption
+ *   batch.c           how a step's token budget is shared among the running sequences
+ *   drafts.c          speculative decoding, with ngram.c and draft_policy.c
+ *   drafter_inputs.c  the tokens that a model drafter needs
+ *   snapshots.c       where prefill chunks save a recurrent state
+ *   step_writer.c     writing the scheduled step out for the devices
+ *   trial.c           the options for benchmarks */
 #ifndef LOCKSTEP_ENGINE_SCHEDULE_STATE_H
 #define LOCKSTEP_ENGINE_SCHEDULE_STATE_H
 
@@ -129,8 +130,6 @@ void ls_write_penalty_state(ls_scheduler *scheduler, const ls_sequence *sequence
 /* Writes the scheduled step to `step_buffer`, and notes who owns each of its samples. */
 void ls_write_step(ls_scheduler *scheduler, int step_index, void *step_buffer,
                    ls_step_shape *shape);
-
-/* drafter_inputs.c */
 
 /* Describes a scheduled span to a model drafter, which is to supply `model_drafts` drafts for it,
  * and appends to the step's skipped tokens. It must be called before the span is written. */

@@ -93,19 +93,23 @@ static int next_power_of_two(int value) {
     return power;
 }
 
+int ls_padded_to_power_of_two(int count, int most) {
+    return LS_MIN(next_power_of_two(count), most);
+}
+
 int ls_speculative_row_limit(const ls_step_limits *limits) {
     return LS_MIN(LS_MIN(limits->rows, limits->samples), LS_MAX_SPECULATIVE_ROWS);
 }
 
 /* With drafts, both the spans and the rows are padded to a power of two, which keeps the graphs
- * few. Up to 4 rows cost a GPU what one does. */
+ * few. The fewest rows are 4, because they take a GPU no longer than one. */
 void ls_pad_shape(const ls_step_limits *limits, ls_step_shape *shape) {
     int spans = ls_padded_batch(shape->spans, limits->slots), rows = spans;
     if (shape->draft_rows > 0) {
         int row_limit = ls_speculative_row_limit(limits);
-        spans = LS_MIN(next_power_of_two(shape->spans), LS_MIN(limits->slots, row_limit - 1));
-        rows = next_power_of_two(LS_MAX(LS_MAX(shape->rows, spans + 1), 4));
-        rows = LS_MIN(rows, LS_MIN(spans * (1 + limits->drafts), row_limit));
+        spans = ls_padded_to_power_of_two(shape->spans, LS_MIN(limits->slots, row_limit - 1));
+        rows = ls_padded_to_power_of_two(LS_MAX(LS_MAX(shape->rows, spans + 1), 4),
+                                         LS_MIN(spans * (1 + limits->drafts), row_limit));
     }
     shape->spans = shape->decode_spans = spans;
     shape->rows = shape->samples = rows;
@@ -139,15 +143,17 @@ ls_step_shape *ls_padded_shapes(const ls_step_limits *limits, int *count) {
     return shapes;
 }
 
-void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_span, int first_row) {
+void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_span, int first_row,
+                 int first_sample) {
     bool has_drafts = shape->draft_rows > 0; /* then a padding span owns no rows */
     for (int span = first_span; span < shape->spans; span++)
         step->spans[span] = (ls_row_span){.slot = LS_PADDING,
                                           .first_row = has_drafts ? first_row : span,
                                           .rows = has_drafts ? 0 : 1};
-    for (int row = first_row; row < shape->rows; row++) {
+    for (int row = first_row; row < shape->rows; row++)
         step->rows[row] = (ls_row){.slot = LS_PADDING};
-        step->samples[row] = (ls_sampling_params){.slot = LS_PADDING, .top_p = 1 /* off */};
-        step->sample_rows[row] = row;
+    for (int sample = first_sample; sample < shape->samples; sample++) {
+        step->samples[sample] = (ls_sampling_params){.slot = LS_PADDING, .top_p = 1 /* off */};
+        step->sample_rows[sample] = sample;
     }
 }

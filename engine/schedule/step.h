@@ -16,7 +16,7 @@
 #include "kernels/sampling.h"
 
 enum {
-    /* A step with drafts has at most this many rows. Beyond that, rows are dear on any device. */
+    /* A step with drafts has at most this many rows. Any device is compute-bound beyond that. */
     LS_MAX_SPECULATIVE_ROWS = 128,
 };
 
@@ -105,6 +105,8 @@ ls_step_shape ls_largest_step(const ls_step_limits *limits);
 /* Rounds a decode batch up to the next size for which a CUDA graph is captured, but not beyond
  * `slots`, the largest batch. */
 int ls_padded_batch(int sequences, int slots);
+/* Does the same with the powers of two, which are the sizes of graphs with drafts. */
+int ls_padded_to_power_of_two(int count, int most);
 /* Returns the most rows that a step with drafts may have, padding included. */
 int ls_speculative_row_limit(const ls_step_limits *limits);
 /* Pads a step that has only decode spans to the next shape for which a CUDA graph is captured. It
@@ -113,8 +115,9 @@ int ls_speculative_row_limit(const ls_step_limits *limits);
 void ls_pad_shape(const ls_step_limits *limits, ls_step_shape *shape);
 /* Returns every shape that ls_pad_shape can yield, in an array that the caller frees. */
 ls_step_shape *ls_padded_shapes(const ls_step_limits *limits, int *count);
-/* Fills a decode step with padding, from `first_span` and `first_row` to its end. The kernels skip
- * whatever has the slot LS_PADDING. */
-void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_span, int first_row);
+/* Fills a decode step with padding, from its first unused span, row and sample to its end. The
+ * kernels skip whatever has the slot LS_PADDING. */
+void ls_pad_step(const ls_step *step, const ls_step_shape *shape, int first_span, int first_row,
+                 int first_sample);
 
 #endif

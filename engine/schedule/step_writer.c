@@ -203,7 +203,7 @@ void ls_write_step(ls_scheduler *scheduler, int step_index, void *step_buffer,
     step_writer out = {.step = ls_step_at(step_buffer, shape),
                        .owners = scheduler->sample_owners[step_index]};
     write_spans(scheduler, &out, shape);
-    ls_pad_step(&out.step, shape, out.spans, out.rows);
+    ls_pad_step(&out.step, shape, out.spans, out.rows, out.samples);
 #define COPY_LIST(list)                                                                            \
     memcpy(out.step.list, scheduler->device_updates.list, shape->list * sizeof *out.step.list)
     COPY_LIST(page_writes);

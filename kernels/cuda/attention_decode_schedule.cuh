@@ -109,7 +109,8 @@ LS_DEVICE void for_each_run(const ls_batch &batch, const ls_attention &op, const
             place = {place.span + 1, next};
             continue;
         }
-        bool shared = done<work.shared.stages, has_prefix = work.shared.keys.end> 0;
+        bool shared = done < work.shared.stages;
+        bool has_prefix = work.shared.keys.end > 0;
         job_list jobs = shared ? work.shared : work.own;
         done -= shared ? 0 : work.shared.stages;
         /* The run has `count` stages from `first` on, of the list's job number `index`. That job
