@@ -91,6 +91,7 @@ ls_step_costs ls_estimate_step_costs(const ls_plan_inputs *inputs, const ls_plan
             matrices_s((ls_work){drafter.bytes, rows * drafter.token_flops}, &rates) +
             rates.drafter_pass_s + drafter.layers * rates.drafter_layer_s + rows * sample_s;
     }
+    costs.state = state.bytes / rates.attention.bytes;
     costs.drafter_attention = drafter.cache_share;
     costs.drafting = rates.drafting_s + config->layers * rates.drafting_layer_s +
                      rates.drafting_share * costs.rows[1];
