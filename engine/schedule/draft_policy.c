@@ -1,7 +1,7 @@
 /* A draft token yields a token with the chance that it and all drafts before it are accepted. The
  * policy ranks the drafts of all spans by that chance, and keeps as many from the top as give the
- * most tokens for the step's time. So in a small batch even doubtful drafts are verified, and in a
- * batch that is compute-bound hardly any are. */
+ * most tokens for the step's time. So a small batch verifies even doubtful drafts, and a
+ * compute-bound one hardly any. */
 #include "engine/schedule/draft_policy.h"
 
 enum { INITIAL_WEIGHT = 8, MAX_WEIGHT = 48 };
