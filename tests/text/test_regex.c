@@ -121,6 +121,7 @@ static void names_what_it_refuses(void) {
         {"(^a)+", "inside a repetition"},
         {"a++", "possessive"},
         {"[[:alpha:]]", "POSIX"},
+        {"[^]a]*", "ambiguous"},
         {"(?m)a", "flag"},
         {"\\p{Nonsense}", "property"},
         {"\\q", "escape is unknown"},

@@ -27,6 +27,7 @@ typedef struct {
     size_t offset;
     regex_flags flags;
     int nesting;
+    bool has_empty_class; /* [] or [^] has been read */
     ls_regex_part *parts; /* [MAX_PARTS] */
     int part_count;
     bool failed;
@@ -186,7 +187,11 @@ static ls_rule parse_character_set(regex_parser *parser) {
     bool negated = false;
     if (accept(parser, "[")) {
         negated = accept(parser, "^");
+        parser->has_empty_class |= peek(parser) == ']';
         parse_class_members(parser, &ranges);
+    } else if (peek(parser) == ']' && parser->has_empty_class) {
+        /* Python reads [^]a] as one class, and browsers as any character and then "a]". */
+        fail(parser, "a ] that begins a class is ambiguous; write it as \\]");
     } else if (accept(parser, ".")) {
         negated = true;
         if (!parser->flags.dot_matches_all) {
