@@ -1,4 +1,4 @@
-ls_library(ls_text SOURCES unicode.c tokenizer/ output/
+ls_library(ls_text SOURCES json_memory.c unicode.c tokenizer/ output/
   grammar/ grammar/automaton/ grammar/regex/ grammar/schema/
   LINK ls_fields PkgConfig::crypto PkgConfig::pcre2 PkgConfig::utf8proc)
 ls_library(ls_jinja SOURCES jinja/ LINK ls_text)

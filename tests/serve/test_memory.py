@@ -55,6 +55,12 @@ class Defaults(ServerCase):
             before = memory_bytes(server, "VmHWM")
             objects = b'{"prompt": [' + b"{}," * (1 << 20) + b"{}]}"
             self.assert_refusal(server.call(PATH, objects), 400, "too many values")
+            in_text = '{"default": [' + "{}," * 300000 + "{}]}"
+            schema = {"messages": [{"role": "user", "content": "a"}], "guided_json": in_text}
+            self.assert_refusal(server.call(CHAT_PATH, schema), 400, "too many values")
+            call = {"function": {"name": "f", "arguments": "[" * (1 << 22)}}
+            calling = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+            self.assert_refusal(server.call(CHAT_PATH, calling), 400, "512 MiB")
             for stream in False, True:
                 refused = server.call(PATH, many | {"stream": stream})
                 self.assert_refusal(refused, 400, "--max-response")

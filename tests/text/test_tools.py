@@ -202,6 +202,14 @@ class Parsing(unittest.TestCase):
         ]
         self.check("qwen3-coder", [(coder(**raw), [calling(typed)]) for raw, typed in values])
 
+    def test_the_search_for_an_argument_s_type_is_bounded(self):
+        """Past the limit, the schema counts as saying nothing, so the 7 is no longer a string."""
+        for padding, arguments in (10, '{"a": "7"}'), (70000, '{"a": 7}'):
+            schema = object_of(a=STRING | {"allOf": [True] * padding})
+            tools = [tool("plan", parameters=schema)]
+            answer = ask_form("qwen3-coder", tools=tools, replies=[coder(a=7)])
+            self.assertEqual(answer["whole"], [[calling(arguments)]])
+
     def test_variants_that_models_write(self):
         empty = [calling("{}")]
         self.check(

@@ -118,9 +118,8 @@ static ls_value adapt_arguments(const message_reader *reader, size_t call, ls_va
         return arguments;
     json_error_t problem = {0};
     json_t *parsed = arguments.kind == LS_STRING
-                         ? json_loadb(arguments.text, arguments.count, JSON_ALLOW_NUL, &problem)
+                         ? ls_run_parse_json(run, ls_bytes_of(arguments), &problem)
                          : NULL;
-    ls_run_adopt_json(run, parsed);
     if (!json_is_object(parsed))
         ls_raise(run,
                  "`messages[%zu].tool_calls[%zu].function.arguments` must hold a JSON object%s%.*s",

@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "base/numbers.h"
+#include "text/json_memory.h"
 #include "text/unicode.h"
 
 enum { MAX_EXCERPT_BYTES = 800 };
@@ -25,7 +26,7 @@ bool ls_run_try(ls_run *run, void (*work)(ls_run *run, void *context), void *con
 
 void ls_run_free(ls_run *run) {
     ls_scratch_free(&run->memory);
-    json_decref(run->adopted_json);
+    json_decref(run->parsed_json);
     ls_tainted_text_free(&run->output);
 }
 
@@ -43,7 +44,8 @@ int ls_excerpt_bytes(ls_span text) {
     return (int)ls_utf8_valid_bytes(ls_slice(text, 0, LS_MIN(text.bytes, MAX_EXCERPT_BYTES)));
 }
 
-void *ls_run_alloc(ls_run *run, size_t count, size_t size) {
+/* Counts an allocation against the memory limit, and returns its size. */
+static size_t charge_allocation(ls_run *run, size_t count, size_t size) {
     ls_charge_steps(run, ALLOCATION_STEPS);
     size_t bytes, limit = run->limits.memory_bytes;
     bool too_large = __builtin_mul_overflow(count, size, &bytes) || bytes > limit;
@@ -52,11 +54,17 @@ void *ls_run_alloc(ls_run *run, size_t count, size_t size) {
     if (too_large || run->memory_bytes > limit)
         ls_raise(run, "the template needs more than %s of memory, which is the limit",
                  ls_size(limit).text);
-    return ls_scratch_alloc(&run->memory, bytes, 1);
+    return bytes;
 }
 
-void ls_run_adopt_json(ls_run *run, json_t *json) {
-    if (!run->adopted_json)
-        run->adopted_json = json_array();
-    json_array_append_new(run->adopted_json, json);
+void *ls_run_alloc(ls_run *run, size_t count, size_t size) {
+    return ls_scratch_alloc(&run->memory, charge_allocation(run, count, size), 1);
+}
+
+json_t *ls_run_parse_json(ls_run *run, ls_span text, json_error_t *problem) {
+    charge_allocation(run, ls_estimate_json_memory(text) + text.bytes, 1);
+    json_t *json = json_loadb(text.text, text.bytes, JSON_ALLOW_NUL, problem);
+    if (!run->parsed_json)
+        run->parsed_json = json_array();
+    return json_array_append_new(run->parsed_json, json) == 0 ? json : NULL;
 }

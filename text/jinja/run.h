@@ -27,7 +27,7 @@ typedef struct {
     int depth;                  /* of recursion */
     int line; /* the current template line, for error messages; 0 outside the template */
     ls_scratch memory;
-    json_t *adopted_json;   /* an array of the values given to ls_run_adopt_json */
+    json_t *parsed_json;    /* an array of the results of ls_run_parse_json */
     ls_tainted_text output; /* the output, followed by any strings that are being built */
     ls_error *error;
     jmp_buf exit;
@@ -48,8 +48,9 @@ int ls_excerpt_bytes(ls_span text);
 
 /* Returns zeroed memory that lives as long as the run. Raises if the memory limit is exceeded. */
 void *ls_run_alloc(ls_run *run, size_t count, size_t size) __attribute__((returns_nonnull));
-/* Takes ownership of a JSON value, or NULL, so that the run's strings may point into it. */
-void ls_run_adopt_json(ls_run *run, json_t *json);
+/* Parses JSON text into a value that lives as long as the run, so that the run's strings may point
+ * into it. Returns NULL if the text is not valid, and raises if the memory limit is exceeded. */
+json_t *ls_run_parse_json(ls_run *run, ls_span text, json_error_t *problem);
 
 /* Counts work against the step limit, and raises if the limit is exceeded. Every operation charges
  * roughly in proportion to its running time; the constants named *_STEPS are such costs. */

@@ -75,11 +75,6 @@ static ls_rule spaces(const reply_builder *reply) {
 
 /* Calls */
 
-static bool is_strict(const json_t *tool) {
-    return json_is_true(json_object_get(tool, "strict")) ||
-           json_is_true(json_object_get(json_object_get(tool, "function"), "strict"));
-}
-
 /* Sets *rule to the arguments that a schema allows, as the form writes them. */
 static bool arguments_rule(const reply_builder *reply, const json_t *schema, ls_rule *rule) {
     const ls_call_form *form = reply->calls;
@@ -107,10 +102,10 @@ static bool tool_arguments_rule(const reply_builder *reply, const char *name, co
                                 ls_rule *rule) {
     json_t *empty = json_pack("{s:s, s:b}", "type", "object", "additionalProperties", false);
     const json_t *schema = ls_tool_parameters(tool);
-    bool ok = (is_strict(tool) || reply->enforces_all_tools) &&
+    bool ok = (ls_is_strict_tool(tool) || reply->enforces_all_tools) &&
               arguments_rule(reply, schema ? schema : empty, rule);
     json_decref(empty);
-    if (!ok && !is_strict(tool))
+    if (!ok && !ls_is_strict_tool(tool))
         ok = arguments_rule(reply, NULL, rule);
     return ok || ls_fail(reply->error, "the tool \"%.64s\": %s", name, reply->error->message);
 }
@@ -206,10 +201,8 @@ static bool constrained_content_rule(const reply_builder *reply, ls_rule *rule) 
                              reply->error);
     const char *schema =
         constraint->json_object ? "{\"type\": \"object\"}" : constraint->schema_json;
-    json_error_t problem;
-    json_t *json = json_loads(schema, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
-    bool ok = json ? ls_rule_json_schema(reply->builder, json, rule, reply->error)
-                   : ls_fail(reply->error, "the schema is not valid JSON: %s", problem.text);
+    json_t *json = ls_parse_schema(schema, reply->error);
+    bool ok = json && ls_rule_json_schema(reply->builder, json, rule, reply->error);
     json_decref(json);
     if (ok)
         *rule = LS_SEQUENCE(reply->builder, ls_rule_leading_space(reply->builder), *rule);
@@ -317,7 +310,7 @@ static size_t count_strict_tools(const ls_reply_format *format) {
     const char *name;
     json_t *tool;
     json_object_foreach (format->tools->by_name, name, tool)
-        count += is_strict(tool);
+        count += ls_is_strict_tool(tool);
     return count;
 }
 

@@ -7,8 +7,10 @@
 
 #define ALL_TYPES (~0U)
 
-/* The most subschemas that are visited for one argument, since references may form cycles. */
-enum { MAX_VISITS = 256 };
+/* Limits the work for one argument, since references may form cycles, and a server runs the parser
+ * on the thread that serves all its clients. A subschema costs VISIT_STEPS, and one more step for
+ * each item of its lists and each byte of its reference. */
+enum { MAX_STEPS = 1 << 16, VISIT_STEPS = 256 };
 
 void ls_set_reply_tools(ls_reply_format *format, const json_t *tools) {
     format->tool_names = ls_alloc(json_array_size(tools) + 1, sizeof(char *));
@@ -43,13 +45,22 @@ bool ls_is_offered_tool(const ls_reply_format *format, ls_span name) {
     return false;
 }
 
+bool ls_is_strict_tool(const json_t *tool) {
+    return json_is_true(json_object_get(tool, "strict")) ||
+           json_is_true(json_object_get(json_object_get(tool, "function"), "strict"));
+}
+
 const json_t *ls_tool_parameters(const json_t *tool) {
     const json_t *parameters = json_object_get(json_object_get(tool, "function"), "parameters");
     return ls_is_absent(parameters) ? NULL : parameters;
 }
 
+/* Stands in for json_object_getn, which Jansson 2.13 lacks. */
 static const json_t *member(const json_t *object, ls_span key) {
-    return json_object_getn(object, key.text, key.bytes);
+    char *name = ls_format("%.*s", (int)key.bytes, key.text);
+    const json_t *value = json_object_get(object, name);
+    free(name);
+    return value;
 }
 
 /* Returns the subschema that a reference such as "#/$defs/Place" names, or NULL. */
@@ -108,14 +119,25 @@ static unsigned own_types(const json_t *schema) {
 
 typedef struct {
     const json_t *root;
-    int visits;
+    size_t steps;
 } schema_walk;
+
+/* Counts the work of visiting a subschema, and tells whether it is within the limit. */
+static bool may_visit(schema_walk *walk, const json_t *schema) {
+    static const char *const lists[] = {"type", "enum", "allOf", "anyOf", "oneOf"};
+    if (walk->steps > MAX_STEPS)
+        return false;
+    walk->steps += VISIT_STEPS + json_string_length(json_object_get(schema, "$ref"));
+    for (int i = 0; i < LS_COUNT(lists); i++)
+        walk->steps += json_array_size(json_object_get(schema, lists[i]));
+    return walk->steps <= MAX_STEPS;
+}
 
 /* Returns the types that a schema allows: for its property `key`, or for itself if that is NULL. */
 static unsigned allowed_types(schema_walk *walk, const json_t *schema, const ls_span *key) {
     if (json_is_false(schema))
         return 0;
-    if (!json_is_object(schema) || walk->visits++ >= MAX_VISITS)
+    if (!json_is_object(schema) || !may_visit(walk, schema))
         return ALL_TYPES;
     unsigned types;
     if (key) {

@@ -18,6 +18,9 @@ void ls_set_reply_tools(ls_reply_format *format, const json_t *tools);
 
 bool ls_is_offered_tool(const ls_reply_format *format, ls_span name);
 
+/* Tells whether a tool asks for its schema to be enforced. Clients put `strict` in either of two
+ * places. */
+bool ls_is_strict_tool(const json_t *tool);
 /* Returns the schema of a tool's arguments, or NULL if it has none. */
 const json_t *ls_tool_parameters(const json_t *tool);
 

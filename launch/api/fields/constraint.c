@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "launch/api/common/objects.h"
+#include "text/output/tools.h"
 
 /* Appends a copy of a string without NUL to the constraint's texts, which have room for it. */
 static void add_text(ls_fields *fields, const char *key, const json_t *value, const char *expected,
@@ -96,11 +97,6 @@ static void read_named_choice(ls_fields *fields, void *constraint) {
     read_object(fields, "function", read_function_name, constraint);
 }
 
-static bool is_strict(const json_t *tool) {
-    return json_is_true(json_object_get(tool, "strict")) ||
-           json_is_true(json_object_get(json_object_get(tool, "function"), "strict"));
-}
-
 void read_tool_constraint(ls_fields *fields, output_constraint *constraint) {
     static const char *const modes[] = {[LS_TOOL_CHOICE_AUTO] = "auto",
                                         [LS_TOOL_CHOICE_NONE] = "none",
@@ -120,7 +116,7 @@ void read_tool_constraint(ls_fields *fields, output_constraint *constraint) {
     else if (constraint->tool_choice != LS_TOOL_CHOICE_AUTO)
         ls_fields_fail(fields, "tool_choice asks for a call, but there are no tools");
     for (size_t i = 0; i < json_array_size(tools); i++)
-        constraint->has_strict_tool |= is_strict(json_array_get(tools, i));
+        constraint->has_strict_tool |= ls_is_strict_tool(json_array_get(tools, i));
 }
 
 bool needs_grammar(const output_constraint *constraint) {

@@ -5,8 +5,31 @@
 #include <stdlib.h>
 
 #include "text/grammar/schema/writer.h"
+#include "text/json_memory.h"
 
-enum { MAX_SCHEMA_BYTES = 4 << 20 };
+enum { MAX_SCHEMA_BYTES = 4 << 20, MAX_PARSED_BYTES = 64 << 20 };
+
+static bool check_schema_size(ls_span text, ls_error *error) {
+    if (text.bytes > MAX_SCHEMA_BYTES)
+        return ls_fail(error, "the schema is larger than %s", ls_size(MAX_SCHEMA_BYTES).text);
+    return ls_estimate_json_memory(text) <= MAX_PARSED_BYTES ||
+           ls_fail(error, "the schema has too many values: parsing it would take more than %s",
+                   ls_size(MAX_PARSED_BYTES).text);
+}
+
+json_t *ls_parse_schema(const char *text, ls_error *error) {
+    if (!check_schema_size(ls_span_of(text), error))
+        return NULL;
+    json_error_t problem;
+    size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
+    json_t *schema = json_loads(text, flags, &problem);
+    if (!schema && json_error_code(&problem) == json_error_numeric_overflow)
+        schema = json_loads(text, flags | JSON_DECODE_INT_AS_REAL, &problem);
+    if (!schema)
+        ls_error_set(error, "the schema is not valid JSON: %s, at byte %d", problem.text,
+                     problem.position);
+    return schema;
+}
 
 static void start_compiler(ls_schema_compiler *compiler) {
     ls_grammar_builder *builder = compiler->builder;
@@ -81,21 +104,8 @@ static ls_grammar *grammar_of(const ls_tokenizer *tokenizer, const json_t *schem
 
 ls_grammar *ls_grammar_from_json_schema(const ls_tokenizer *tokenizer, const char *schema_json,
                                         ls_error *error) {
-    if (strlen(schema_json) > MAX_SCHEMA_BYTES) {
-        ls_error_set(error, "the schema is larger than %s", ls_size(MAX_SCHEMA_BYTES).text);
-        return NULL;
-    }
-    json_error_t problem;
-    size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
-    json_t *schema = json_loads(schema_json, flags, &problem);
-    if (!schema && json_error_code(&problem) == json_error_numeric_overflow)
-        schema = json_loads(schema_json, flags | JSON_DECODE_INT_AS_REAL, &problem);
-    if (!schema) {
-        ls_error_set(error, "the schema is not valid JSON: %s, at byte %d", problem.text,
-                     problem.position);
-        return NULL;
-    }
-    ls_grammar *grammar = grammar_of(tokenizer, schema, false, error);
+    json_t *schema = ls_parse_schema(schema_json, error);
+    ls_grammar *grammar = schema ? grammar_of(tokenizer, schema, false, error) : NULL;
     json_decref(schema);
     return grammar;
 }

@@ -27,6 +27,9 @@ typedef struct {
     bool sorted_keys;      /* properties come as Jinja's dictsort orders them, not as declared */
 } ls_notation;
 
+/* Parses a schema's text, unless it is too large. Returns a new reference, or NULL. */
+json_t *ls_parse_schema(const char *text, ls_error *error);
+
 /* Sets *rule to the JSON values that the schema allows, with no white space around them. */
 bool ls_rule_json_schema(ls_grammar_builder *builder, const json_t *schema, ls_rule *rule,
                          ls_error *error);
