@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -208,7 +209,7 @@ typedef struct {
     int listener, signals;
     pid_t mpirun;
     pid_t rank_0;      /* 0 until it has connected */
-    int ending_signal; /* one that came before that, and so has ended the job; or 0 */
+    int ending_signal; /* one that rank 0 could not handle, and that has ended the job; or 0 */
 } supervisor;
 
 static void accept_rank_0(supervisor *self) {
@@ -222,6 +223,39 @@ static void accept_rank_0(supervisor *self) {
     close(connection);
 }
 
+/* Tells whether a process has a handler for a signal. If /proc does not say, it is assumed to. */
+static bool catches_signal(pid_t process, int number) {
+    static const char key[] = "SigCgt:";
+    char *path = ls_format("/proc/%d/status", (int)process), line[256];
+    FILE *status = fopen(path, "re");
+    free(path);
+    unsigned long long caught = ULLONG_MAX;
+    while (status && fgets(line, sizeof line, status))
+        if (strncmp(line, key, strlen(key)) == 0)
+            caught = strtoull(line + strlen(key), NULL, 16);
+    if (status)
+        fclose(status);
+    return caught >> (number - 1) & 1;
+}
+
+/* Ends the job for a signal that rank 0 does not handle. If only rank 0 got it, the other ranks
+ * would report its death. mpirun passes SIGUSR2 to all of them at once, and none catches it. */
+static void end_job(supervisor *self, int number) {
+    if (!self->ending_signal)
+        kill(self->mpirun, self->rank_0 ? SIGUSR2 : SIGTERM);
+    self->ending_signal = number;
+}
+
+/* Ends this process with a signal, by which a shell knows to stop its script or its loop. */
+static void raise_by_default(int number) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, number);
+    signal(number, SIG_DFL);
+    sigprocmask(SIG_UNBLOCK, &signals, NULL);
+    raise(number);
+}
+
 static void handle_signal(supervisor *self) {
     struct signalfd_siginfo received;
     if (read(self->signals, &received, sizeof received) <= 0 || received.ssi_signo == SIGCHLD)
@@ -231,11 +265,10 @@ static void handle_signal(supervisor *self) {
         kill(self->mpirun, SIGTSTP);
         raise(SIGSTOP);
         kill(self->mpirun, SIGCONT);
-    } else if (self->rank_0) {
+    } else if (self->rank_0 && catches_signal(self->rank_0, number)) {
         kill(self->rank_0, number);
-    } else if (!self->ending_signal) {
-        self->ending_signal = number;
-        kill(self->mpirun, SIGTERM);
+    } else {
+        end_job(self, number);
     }
 }
 
@@ -250,8 +283,10 @@ static int wait_for_job(supervisor *self) {
         if (sources[1].revents)
             handle_signal(self);
     }
-    if (self->ending_signal)
-        return SIGNAL_STATUS + self->ending_signal;
+    if (self->ending_signal) {
+        raise_by_default(self->ending_signal);
+        return SIGNAL_STATUS + self->ending_signal; /* a container's first process survives that */
+    }
     return WIFEXITED(status) ? WEXITSTATUS(status) : SIGNAL_STATUS + WTERMSIG(status);
 }
 
