@@ -32,6 +32,7 @@ typedef struct {
 
     bool is_chat;
     ls_reply_format reply_format;
+    size_t tool_bytes;     /* the memory of the parsed tools, which reply_format keeps */
     bool single_tool_call; /* `parallel_tool_calls` is false: calls after the first are dropped */
     bool wants_text;       /* the output is detokenized */
     bool wants_blocks;     /* the output keeps the order of its reasoning, text and tool calls */

@@ -81,10 +81,10 @@ const option_row option_table[] = {
     {"host", "ADDRESS", TEXT, IN_SERVE, AT(host), "listen on this address (default: 127.0.0.1)"},
     {"port", "N", PORT, IN_SERVE, AT(port),
      "listen on this port; 0 picks a free one (default: 8000)"},
-    {"served-model-name", "NAME", TEXT, IN_SERVE, AT(served_name),
-     "the model's name in the API (default: MODEL)"},
-    {"api-key", "KEY", SECRETS, IN_SERVE, AT(api_keys),
-     "require this API key; may be repeated; other users can read it in mpirun's command line "
+    {"served-model-name", "NAME...", NAMES, IN_SERVE, AT(served_names),
+     "the model's names in the API; responses have the first (default: MODEL)"},
+    {"api-key", "KEY...", SECRETS, IN_SERVE, AT(api_keys),
+     "require one of these API keys; other users can read them in mpirun's command line "
      "(default: $VLLM_API_KEY)"},
     {"api-key-file", "FILE", TEXT, IN_SERVE, AT(key_file),
      "require one of the API keys in this file, which has one a line"},
@@ -108,8 +108,7 @@ const option_row option_table[] = {
      "the most connections that may be open at once (default: 4096)"},
     {"client-timeout", "SECONDS", COUNT, IN_SERVE, AT(client_timeout_s),
      "close a connection that takes this long to send a request, or that is idle or reads nothing "
-     "for this "
-     "long (default: 120)"},
+     "for this long (default: 120)"},
 
     SECTION("Conversion"),
     {"kv-heads", "G", COUNT, IN_CONVERT, AT(settings.reshaping.kv_heads),
@@ -348,8 +347,7 @@ const option_row option_table[] = {
     {"gpu-memory-utilization", "F", PROBABILITY, FROM_VLLM | SAMPLE_TOKENS | IN_EVAL,
      AT(settings.memory_share),
      "use at most the share F of each GPU's memory, as in 0.9, or on CPUs of the host's free "
-     "memory "
-     "(default: all that is free)"},
+     "memory (default: all that is free)"},
     {"kv-cache-dtype", "TYPE", TRANSLATED, FROM_VLLM | SIZE_MEMORY, 0,
      "the same as --kv-dtype; it takes auto, which is bf16, and fp8 or fp8_e4m3"},
     {"dtype", "auto|bfloat16", TRANSLATED, FROM_VLLM | SIZE_MEMORY, 0,

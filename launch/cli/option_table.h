@@ -18,7 +18,8 @@ typedef enum {
     FLAG,        /* bool */
     TEXT,        /* const char * */
     TEXTS,       /* text_list; the option may be repeated */
-    SECRETS,     /* like TEXTS, but the list has copies, and the command line is overwritten */
+    NAMES,       /* text_list; as in vLLM, the words after the value are further values */
+    SECRETS,     /* like NAMES, but it may be repeated, and is overwritten in the command line */
     COUNT,       /* int, from 1; it may be written as 32k */
     COUNTS,      /* int_list */
     PORT,        /* int, from 0 to 65535 */

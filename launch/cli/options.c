@@ -151,10 +151,11 @@ static bool apply_option(const option_row *row, const char *text, bool may_quote
         *(const char **)member = text;
         break;
     case TEXTS:
+    case NAMES:
     case SECRETS: {
         text_list *list = member;
         if (list->count == MAX_TEXTS)
-            return ls_fail(error, "--%s may be given %d times at most", row->name, MAX_TEXTS);
+            return ls_fail(error, "--%s takes at most %d values", row->name, MAX_TEXTS);
         list->values[list->count++] = row->kind == SECRETS ? ls_format("%s", text) : text;
         break;
     }
@@ -217,10 +218,8 @@ static bool take_positional(const char *word, options *parsed, ls_error *error) 
     } else if (parsed->command == EVAL && !parsed->eval.task_name) {
         parsed->eval.task_name = word;
     } else if (parsed->command == SERVE && parsed->settings.model) { /* the word may be a key */
-        return ls_fail(
-            error,
-            "unexpected argument after the model; give each API key its own "
-            "--api-key, give --served-model-name one name, and put text that has spaces in quotes");
+        return ls_fail(error, "unexpected argument after the model; put MODEL before an option "
+                              "with several values, and text that has spaces in quotes");
     } else if (parsed->settings.model) {
         return ls_fail(
             error, "unexpected argument \"%s\" after the model; put text that has spaces in quotes",
@@ -236,8 +235,8 @@ static bool take_positional(const char *word, options *parsed, ls_error *error) 
  * so options that take one cannot be abbreviated. */
 static bool apply_abbreviation(const option_row *row, const char *text, options *parsed,
                                ls_error *error) {
-    if (row->kind == TEXT || row->kind == TEXTS || row->kind == FIELD_TEXTS ||
-        row->kind == TRANSLATED)
+    if (row->kind == TEXT || row->kind == TEXTS || row->kind == NAMES || row->kind == SECRETS ||
+        row->kind == FIELD_TEXTS || row->kind == TRANSLATED)
         return ls_fail(error, "--%s cannot be abbreviated; write it in full", row->name);
     /* The errors of check_defaults quote values, so only those of earlier options are shown. */
     if (!check_defaults(parsed->defaults, error) ||
@@ -314,6 +313,33 @@ static bool take_value(const char *name, bool has_value, char ***words, const op
     return true;
 }
 
+static bool is_option_word(const char *word) {
+    return word[0] == '-' && word[1] != '\0';
+}
+
+/* Tells whether the word after `words` is one more value of an option that takes several. It is the
+ * model instead, unless that has come before it, or comes with --model. */
+static bool is_followed_by_value(char **words, const options *parsed) {
+    bool has_model = parsed->settings.model;
+    for (char **word = words + 1; *word; word++)
+        has_model |= strcmp(*word, "--model") == 0 || strncmp(*word, "--model=", 8) == 0;
+    return has_model && words[1] && !is_option_word(words[1]);
+}
+
+/* Applies the first `value` of a NAMES or SECRETS option, and then those that follow it. */
+static bool take_several_values(const option_row *row, char *value, char ***words, options *parsed,
+                                ls_error *error) {
+    if (row->kind == NAMES) /* they replace those of an earlier use */
+        ((text_list *)((char *)parsed + row->offset))->count = 0;
+    bool ok = true;
+    for (; ok && value; value = is_followed_by_value(*words, parsed) ? *++*words : NULL) {
+        ok = apply_option(row, value, /*may_quote=*/false, parsed, error);
+        if (row->kind == SECRETS)
+            memset(value, '*', strlen(value));
+    }
+    return ok;
+}
+
 /* Applies the option that `words` points to, and moves on to the last word that belongs to it. */
 static bool take_option(const char *name, char ***words, options *parsed, ls_error *error) {
     const option_row *exact = find_option(parsed->command, name);
@@ -327,11 +353,11 @@ static bool take_option(const char *name, char ***words, options *parsed, ls_err
         return fail_unknown_option(parsed->command, **words, error);
     if (!take_value(row->name, takes_value(row->kind), words, parsed, &value, error))
         return false;
-    bool ok = exact ? apply_option(row, value, /*may_quote=*/true, parsed, error)
-                    : apply_abbreviation(row, value, parsed, error);
-    if (row->kind == SECRETS)
-        memset(value, '*', strlen(value));
-    return ok;
+    if (!exact)
+        return apply_abbreviation(row, value, parsed, error);
+    if (row->kind == NAMES || row->kind == SECRETS)
+        return take_several_values(row, value, words, parsed, error);
+    return apply_option(row, value, /*may_quote=*/true, parsed, error);
 }
 
 /* Reads the words that follow the command, which end with NULL. getopt_long cannot do this, because
@@ -340,7 +366,7 @@ static bool read_arguments(char **words, options *parsed, ls_error *error) {
     bool ok = true, has_more_options = true;
     for (; ok && *words; words++) {
         const char *word = *words;
-        if (!has_more_options || word[0] != '-' || word[1] == '\0') {
+        if (!has_more_options || !is_option_word(word)) {
             ok = take_positional(word, parsed, error);
         } else if (strcmp(word, "--") == 0) {
             has_more_options = false;

@@ -79,8 +79,9 @@ typedef struct {
     const char *system_prompt;
 
     /* serve */
-    const char *host, *served_name, *key_file;
-    text_list api_keys, cors_origins;
+    const char *host, *key_file;
+    text_list served_names, cors_origins;
+    text_list api_keys; /* it owns these texts */
     int port, max_connections, client_timeout_s;
     scheduling_policy scheduling_policy;
     bool no_key, no_request_log, public_metrics;

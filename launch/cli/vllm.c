@@ -207,7 +207,8 @@ bool finish_vllm_options(options *parsed, ls_error *error) {
     /* As in vLLM, a folder has no revisions, and the API's name for a model leaves its revision
      * out. */
     if (vllm->revision && settings->model && access(settings->model, F_OK) != 0) {
-        parsed->served_name = parsed->served_name ? parsed->served_name : settings->model;
+        if (parsed->served_names.count == 0)
+            parsed->served_names = (text_list){{settings->model}, 1};
         vllm->model_at_revision = ls_format("%s@%s", settings->model, vllm->revision);
         settings->model = vllm->model_at_revision;
     }

@@ -4,14 +4,16 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "launch/api/common/objects.h"
 #include "launch/generate/answers.h"
 
 /* The server's limits on a body and on a response do not apply to the user's own file. */
 static const size_t unlimited_bytes = (size_t)1 << 48;
 
 static bool has_batch_fields(const json_t *object) {
-    return json_object_get(object, "custom_id") || json_object_get(object, "url") ||
-           json_object_get(object, "body");
+    return !ls_is_absent(json_object_get(object, "custom_id")) ||
+           !ls_is_absent(json_object_get(object, "url")) ||
+           !ls_is_absent(json_object_get(object, "body"));
 }
 
 /* Finds the lines whose custom_id an earlier line has. That takes a pass over the whole file,
@@ -25,14 +27,12 @@ static void find_repeated_ids(line_reader *self) {
             continue;
         json_t *object = parse_line(line, &(ls_error){0});
         const json_t *id = json_object_get(object, "custom_id");
-        if (json_is_string(id)) {
-            ls_span text = ls_string_span(id);
+        if (is_plain_string(id)) {
+            const char *text = json_string_value(id);
             self->has_batch_lines = true;
-            self->earlier_use[i] =
-                json_integer_value(json_object_getn(first_uses, text.text, text.bytes));
+            self->earlier_use[i] = json_integer_value(json_object_get(first_uses, text));
             if (!self->earlier_use[i])
-                json_object_setn_new(first_uses, text.text, text.bytes,
-                                     json_integer((json_int_t)line.number));
+                json_object_set_new(first_uses, text, json_integer((json_int_t)line.number));
         }
         json_decref(object);
     }
@@ -45,7 +45,7 @@ line_reader make_line_reader(const input *file, const ls_engine *engine, request
                         .service = {.engine = engine,
                                     .reader = reader,
                                     .model_name = to_json_string(ls_span_of(model)),
-                                    .accepts_any_model = true,
+                                    .only_tokenizes = !engine,
                                     .max_body_bytes = unlimited_bytes,
                                     .max_response_bytes = unlimited_bytes},
                         .earlier_use = ls_alloc(file->count, sizeof(size_t))};
@@ -58,12 +58,11 @@ void free_line_reader(line_reader *reader) {
     free(reader->earlier_use);
 }
 
-static void refuse_other_fields(ls_fields *fields) {
+static void refuse_misplaced_fields(ls_fields *fields) {
     const char *name = NULL;
     json_t *value = NULL;
     json_object_foreach (fields->object, name, value)
-        if (strcmp(name, "custom_id") != 0 && strcmp(name, "method") != 0 &&
-            strcmp(name, "url") != 0 && strcmp(name, "body") != 0)
+        if (!json_is_null(value) && !is_listed(" custom_id method url body ", name))
             ls_fields_fail(fields,
                            "a Batch line has only custom_id, method, url and body; move \"%.100s\" "
                            "into its body",
@@ -73,21 +72,21 @@ static void refuse_other_fields(ls_fields *fields) {
 /* Checks a Batch line's own fields, and then reads its body as a call of its endpoint. */
 static bool read_batch_line(json_t *object, size_t earlier_use, api_call *call) {
     ls_fields fields = {.object = object, .error = &call->error};
-    ls_span id = ls_field_required_span(&fields, "custom_id");
+    const char *id = json_string_value(read_plain_string(&fields, "custom_id"));
     ls_span url = ls_field_required_span(&fields, "url");
     json_t *body = ls_field_required(&fields, "body");
     if (!json_is_object(body))
         ls_fields_reject(&fields, "body", body, "an object");
     if (strcmp(ls_field_text(&fields, "method", "POST"), "POST") != 0)
         ls_fields_reject(&fields, "method", ls_field(&fields, "method"), "\"POST\"");
-    refuse_other_fields(&fields);
+    refuse_misplaced_fields(&fields);
     if (fields.failed)
         return false;
     if (earlier_use) {
         call->error_code = "duplicate_custom_id";
         return ls_fail(&call->error,
                        "line %zu already has the custom_id \"%.100s\"; each must be unique",
-                       earlier_use, id.text);
+                       earlier_use, id);
     }
     call->endpoint = find_endpoint(url);
     if (call->endpoint)
@@ -108,14 +107,14 @@ bool read_line_request(const line_reader *reader, size_t index, line_request *re
     request->is_batch_line = has_batch_fields(object) || (reader->has_batch_lines && !has_prompt);
     const char *id_key = request->is_batch_line ? "custom_id" : "id";
     request->id_object = json_pack("{s:O*}", id_key, json_object_get(object, id_key));
+    request_purpose purpose = reader->service.only_tokenizes ? FOR_TOKENIZE : FOR_GENERATE;
     bool ok = false;
     if (!object)
         call->error_code = "invalid_json_line";
     else if (request->is_batch_line)
         ok = read_batch_line(object, reader->earlier_use[index], call);
     else
-        ok =
-            read_request(reader->service.reader, object, FOR_GENERATE, &call->parsed, &call->error);
+        ok = read_request(reader->service.reader, object, purpose, &call->parsed, &call->error);
     json_decref(object);
     if (!ok && !call->error_status)
         call->error_status = STATUS_BAD_REQUEST;

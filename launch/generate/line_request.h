@@ -23,7 +23,7 @@ typedef struct {
 } line_request;
 
 /* The file, the engine and the reader must outlive the result. `model` is the name for responses.
- */
+ * Without an engine, the requests are only tokenized. */
 line_reader make_line_reader(const input *file, const ls_engine *engine, request_reader *reader,
                              const char *model);
 void free_line_reader(line_reader *reader);

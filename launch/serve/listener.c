@@ -9,6 +9,7 @@
 #include <netinet/tcp.h>
 #include <openssl/crypto.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/span.h"
@@ -56,12 +57,22 @@ static bool read_key_file(const char *path, listener *self, ls_error *error) {
            (self->key_count > 0 || ls_fail(error, "%s has no keys; put one on each line", path));
 }
 
+/* Adds a value of --api-key. A file's path is surely meant for --api-key-file, and would be a key
+ * that is easy to guess. */
+static bool add_given_key(listener *self, const char *key, ls_error *error) {
+    struct stat status;
+    if (stat(key, &status) == 0 && S_ISREG(status.st_mode))
+        return ls_fail(error, "--api-key takes the key itself, but this one names a file; to read "
+                              "keys from a file, use --api-key-file");
+    return add_key(self, ls_span_of(key), "--api-key", error);
+}
+
 /* Reads the keys of --api-key-file and --api-key. As in vLLM, VLLM_API_KEY counts only if it is not
  * empty and the command line says nothing about keys. */
 static bool read_keys(const options *given, listener *self, ls_error *error) {
     bool ok = !given->key_file || read_key_file(given->key_file, self, error);
     for (int i = 0; ok && i < given->api_keys.count; i++)
-        ok = add_key(self, ls_span_of(given->api_keys.values[i]), "--api-key", error);
+        ok = add_given_key(self, given->api_keys.values[i], error);
     const char *variable = getenv("VLLM_API_KEY");
     if (ok && self->key_count == 0 && !given->no_key && variable && *variable)
         return add_key(self, ls_span_of(variable), "VLLM_API_KEY", error);

@@ -147,6 +147,8 @@ static void on_engine_event(const thread_message *message) {
                                              result->completion_tokens});
     if (event->of_prompt || event->token < 0)
         return;
+    if (!check_grammar_growth(&request->call))
+        send_call_error(request);
     reserve_output(request, request->reserved_bytes + estimate_token_bytes(&request->call.parsed) +
                                 event->text_bytes);
     if (request->call.parsed.streams && !request->needs_flush) {

@@ -5,11 +5,18 @@
 
 static const char json_content_type[] = "application/json", models_path[] = "/v1/models";
 
-/* Returns the served model's entry for /v1/models. */
-static json_t *describe_model(const server *self) {
-    return json_pack("{s:O, s:s, s:I, s:s, s:i}", "id", self->model_name, "object", "model",
-                     "created", (json_int_t)self->started, "owned_by", "lockstep", "max_model_len",
+/* Returns the entry of /v1/models for one of the model's names. */
+static json_t *describe_model(const server *self, json_t *name) {
+    return json_pack("{s:O, s:s, s:I, s:s, s:i}", "id", name, "object", "model", "created",
+                     (json_int_t)self->started, "owned_by", "lockstep", "max_model_len",
                      self->reader.max_context);
+}
+
+static json_t *list_models(const server *self) {
+    json_t *entries = json_array();
+    for (size_t i = 0; i < json_array_size(self->model_names); i++)
+        json_array_append_new(entries, describe_model(self, json_array_get(self->model_names, i)));
+    return json_pack("{s:s, s:o}", "object", "list", "data", entries);
 }
 
 /* `methods` is a mask of EVHTTP_REQ_ flags, and `names` lists them for the Allow header. */
@@ -31,18 +38,19 @@ static bool require_not_draining(const server *self, http_connection *connection
     return !self->draining;
 }
 
-/* Tells whether the path is /v1/models/NAME for the served model. */
-static bool is_model_path(const server *self, const char *path) {
+/* Returns the served name in a path /v1/models/NAME, or NULL. */
+static json_t *model_at_path(const server *self, const char *path) {
     size_t length = strlen(models_path);
-    return strncmp(path, models_path, length) == 0 && path[length] == '/' &&
-           strcmp(path + length + 1, json_string_value(self->model_name)) == 0;
+    if (strncmp(path, models_path, length) != 0 || path[length] != '/')
+        return NULL;
+    return find_model_name(&self->service, ls_span_of(path + length + 1));
 }
 
 static void send_metrics(const server *self, http_connection *connection) {
     if (require_get(connection))
         http_respond(connection, "text/plain; version=0.0.4; charset=utf-8",
                      print_metrics(&self->metrics, http_get_counts(self->http),
-                                   json_string_value(self->model_name)));
+                                   json_string_value(self->service.model_name)));
 }
 
 /* Routes a request that has passed the access check. `key_index` says which API key it came
@@ -50,6 +58,7 @@ static void send_metrics(const server *self, http_connection *connection) {
 static void route_authorised(server *self, http_connection *connection, const char *path,
                              int key_index) {
     const endpoint *target = find_endpoint(ls_span_of(path));
+    json_t *model = model_at_path(self, path);
     if (target) {
         if (require_method(connection, EVHTTP_REQ_POST, "POST") &&
             require_not_draining(self, connection))
@@ -62,12 +71,10 @@ static void route_authorised(server *self, http_connection *connection, const ch
                          json_body(json_pack("{s:s}", "version", ls_version)));
     } else if (strcmp(path, models_path) == 0) {
         if (require_get(connection))
-            http_respond(connection, json_content_type,
-                         json_body(json_pack("{s:s, s:[o]}", "object", "list", "data",
-                                             describe_model(self))));
-    } else if (is_model_path(self, path)) {
+            http_respond(connection, json_content_type, json_body(list_models(self)));
+    } else if (model) {
         if (require_get(connection))
-            http_respond(connection, json_content_type, json_body(describe_model(self)));
+            http_respond(connection, json_content_type, json_body(describe_model(self, model)));
     } else {
         http_send_error(connection, HTTP_NOTFOUND, "there is no endpoint at %.200s", path);
     }

@@ -8,8 +8,9 @@
 #include "launch/serve/server.h"
 #include "parallel/group/group.h"
 
-/* The grammars of all requests together may take this many times --max-body. */
-enum { MAX_GRAMMAR_BODIES = 64 };
+/* The grammars of all requests together may take this many times --max-body, and so may their
+ * tools. */
+enum { SHARED_LIMIT_BODIES = 64 };
 
 /* Loads the tokenizer and the chat template before any thread needs them. A model without a
  * tokenizer is served for token ids only, and one without a template for plain prompts only. But a
@@ -21,14 +22,16 @@ static bool load_tokenizer_and_chat(void *context, const ls_engine *engine, ls_e
     self->reader.reports_drafts = true;
     self->reader.refuses_negative_priority =
         self->given->scheduling_policy == FIRST_COME_FIRST_SERVED;
-    self->service =
-        (api_service){.engine = engine,
-                      .reader = &self->reader,
-                      .model_name = self->model_name,
-                      .can_stream = true,
-                      .max_grammar_bytes = MAX_GRAMMAR_BODIES * self->given->max_body_bytes,
-                      .max_body_bytes = self->given->max_body_bytes,
-                      .max_response_bytes = self->given->max_response_bytes};
+    self->limits.max_bytes = SHARED_LIMIT_BODIES * self->given->max_body_bytes;
+    self->service = (api_service){.engine = engine,
+                                  .reader = &self->reader,
+                                  .model_name = json_array_get(self->model_names, 0),
+                                  .accepted_names = self->model_names,
+                                  .can_stream = true,
+                                  .limits = &self->limits,
+                                  .defers_grammars = true,
+                                  .max_body_bytes = self->given->max_body_bytes,
+                                  .max_response_bytes = self->given->max_response_bytes};
     if (!use_chat_template(&self->reader, self->given->chat_template, error))
         return false;
     if (!get_tokenizer(&self->reader, error) &&
@@ -67,14 +70,24 @@ static bool run_server_threads(void *context, ls_engine *engine, ls_error *error
     return ok;
 }
 
+/* Returns a new list of the names under which the model is served. */
+static json_t *list_model_names(const options *given) {
+    text_list names = given->served_names;
+    if (names.count == 0)
+        names = (text_list){{given->settings.model}, 1};
+    json_t *list = json_array();
+    for (int i = 0; i < names.count; i++)
+        json_array_append_new(list, to_json_string(ls_span_of(names.values[i])));
+    return list;
+}
+
 /* Rank 0 binds the port first, so that a mistake in the address or the keys is reported early.
  * run_job then loads the model on all ranks; on rank 0, it calls `prepare` before that and `lead`
  * after it. */
 bool run_serve(ls_group *group, const options *given, ls_error *error) {
-    const char *name = given->served_name ? given->served_name : given->settings.model;
     server self = {.given = given,
                    .group = group,
-                   .model_name = to_json_string(ls_span_of(name)),
+                   .model_names = list_model_names(given),
                    .listener.socket_fd = -1};
     bool ok = ls_group_self(group)->rank > 0 || open_listener(given, &self.listener, error);
     job work = {.prepare = load_tokenizer_and_chat,
@@ -85,6 +98,6 @@ bool run_serve(ls_group *group, const options *given, ls_error *error) {
     free(self.metrics.replicas);
     free_listener(&self.listener);
     free_reader(&self.reader);
-    json_decref(self.model_name);
+    json_decref(self.model_names);
     return ok;
 }

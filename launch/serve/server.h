@@ -65,8 +65,9 @@ struct server {
     const ls_group *group;
     const ls_engine *engine;
     request_reader reader;
-    json_t *model_name;
+    json_t *model_names; /* a list; responses and metrics have the first */
     api_service service;
+    shared_limits limits;
     listener listener;
     message_queue worker_queues[WORKER_POOLS], engine_queue, event_loop_queue;
     worker workers[WORKER_POOLS * WORKERS_PER_POOL];

@@ -68,6 +68,11 @@ static void on_write_output(server *self, request_state *request) {
     send_message(&self->event_loop_queue, OUTPUT_WRITTEN, request);
 }
 
+static void on_trim_heap(server *self) {
+    trim_grammar_cache(self->reader.grammars);
+    malloc_trim(0);
+}
+
 /* A worker's main function: handles its pool's messages until STOP_THREAD. */
 static void *run_worker(void *context) {
     const worker *self = context;
@@ -84,7 +89,7 @@ static void *run_worker(void *context) {
         else if (message->kind == WRITE_OUTPUT)
             on_write_output(self->server, message->request);
         else if (message->kind == TRIM_HEAP)
-            malloc_trim(0);
+            on_trim_heap(self->server);
         else /* STOP_THREAD */
             stopped = true;
         free(message);

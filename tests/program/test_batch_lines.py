@@ -3,9 +3,10 @@
 import json
 
 from tests.serve.server import END, ServerCase, saying
-from tests.support.program import json_lines, run
+from tests.support.program import answer, json_lines, run
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
+TOOL = {"type": "function", "name": "f", "parameters": {"default": 37.774929500001}}
 
 
 def line(custom_id, url="/v1/chat/completions", **body):
@@ -26,22 +27,38 @@ class BatchLines(ServerCase):
         lines = [
             line("chat"),
             line("many", "/v1/completions", prompt=list("uvwxyz"), echo=True, **saying("Db")),
-            line("responses", "/v1/responses", input="Hi", max_output_tokens=2),
+            line("responses", "/v1/responses", input="Hi", max_output_tokens=2, tools=[TOOL]),
             line("messages", "/v1/messages", messages=MESSAGES, max_tokens=2),
             line("tokens", "/tokenize", prompt="ab"),
-            {"id": "plain", "prompt": "a", **saying("Db")},
+            {"id": "plain", "custom_id": None, "prompt": "a", **saying("Db")},
         ]
         *answers, plain = json_lines(self.generate(lines, "--max-queue", 2).stdout)
         self.assertEqual((plain["id"], plain["text"]), ("plain", "Db"))
-        for request, answer in zip(lines, answers, strict=False):
-            self.assertEqual(list(answer), ["id", "custom_id", "response", "error"])
-            self.assertEqual((answer["custom_id"], answer["error"]), (request["custom_id"], None))
-            self.assertEqual(answer["response"]["status_code"], 200)
+        for request, given in zip(lines, answers, strict=False):
+            self.assertEqual(list(given), ["id", "custom_id", "response", "error"])
+            self.assertEqual((given["custom_id"], given["error"]), (request["custom_id"], None))
+            self.assertEqual(given["response"]["status_code"], 200)
         chat, many, responses, messages, tokens = (each["response"]["body"] for each in answers)
         self.assertEqual(chat["choices"][0]["message"]["content"], "aE")
         self.assertEqual([each["text"] for each in many["choices"]], [c + "Db" for c in "uvwxyz"])
         self.assertEqual((responses["object"], messages["type"]), ("response", "message"))
+        self.assertEqual(responses["tools"], [TOOL])
         self.assertEqual(tokens["tokens"], list(b"ab"))
+
+    def test_tokenize_gives_the_prompt_of_each_endpoint(self):
+        no_thinking = {"chat_template_kwargs": {"enable_thinking": False}}
+        lines = [
+            {"id": "plain", "messages": MESSAGES, "truncate_prompt_tokens": -1, **no_thinking},
+            line("chat", messages=MESSAGES, guided_regex="a", **no_thinking),
+            line("responses", "/v1/responses", input="Hi", **no_thinking),
+            line("messages", "/v1/messages", messages=MESSAGES, max_tokens=2),
+            line("none", "/detokenize", tokens=[97]),
+        ]
+        plain, *answers, refused = answer("tokenize", self.model, lines, status=1)
+        self.assertIn(b"Hi", bytes(token for token in plain["token_ids"] if token < 256))
+        for name, tokenized in zip(("chat", "responses", "messages"), answers, strict=True):
+            self.assertEqual(tokenized, {"custom_id": name, "token_ids": plain["token_ids"]})
+        self.assertEqual(refused, {"custom_id": "none", "error": "line 5: it has no prompt"})
 
     def test_bad_lines_get_errors_in_the_same_format(self):
         cases = [
@@ -62,9 +79,9 @@ class BatchLines(ServerCase):
         done = self.generate([line("good"), *(case[0] for case in cases)], status=1)
         good, *answers = json_lines(done.stdout)
         self.assertIsNone(good["error"])
-        for number, ((_, code, words), answer) in enumerate(zip(cases, answers, strict=True), 2):
-            self.assertEqual(answer["error"]["code"], code)
-            self.assertRegex(answer["error"]["message"], f"^line {number}: .*{words}")
+        for number, ((_, code, words), given) in enumerate(zip(cases, answers, strict=True), 2):
+            self.assertEqual(given["error"]["code"], code)
+            self.assertRegex(given["error"]["message"], f"^line {number}: .*{words}")
         self.assertEqual([each["response"] for each in answers[:-1]], [None] * (len(cases) - 1))
         self.assertEqual(answers[-1]["response"]["status_code"], 400)
 

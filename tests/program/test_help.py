@@ -79,7 +79,7 @@ class Help(unittest.TestCase):
             ["--api_keyhunter2"],
             ["-khunter2"],
             ["--hf-token", "hunter2"],
-            ["--api-key", "first", "hunter2"],
+            ["--api-key", "first", "--port", "0", "hunter2"],
             ["--port", "--api-key=hunter2"],
             ["--served-model-name", "--api-key=hunter2"],
         ):

@@ -27,11 +27,17 @@ class Options(ServerCase):
             --kv-cache-dtype fp8_e4m3 --dtype auto --gpu-memory-util 0.9 --trust-remote-code
             --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes
             --limit-mm-per-prompt.image 0 --speculative-config '{"method": "ngram"}'
-            --speculative-config.num_speculative_tokens 2 --revision main"""
+            --speculative-config.num_speculative_tokens 2 --revision main
+            --served-model-name first second"""
         with Server(f"--model={self.model}", *shlex.split(line)) as server:
             self.assertIn("in fp8; context up to 2000, batch up to 3", server.log())
             self.assertIn("Ignored  --trust-remote-code, --limit-mm-per-prompt;", server.log())
-            server.complete(prompt="ababababab", max_tokens=20, logit_bias={97: 100})
+            models = json.loads(server.call("/v1/models").text)["data"]
+            self.assertEqual([model["id"] for model in models], ["first", "second"])
+            reply = server.complete(
+                model="second", prompt="ababababab", max_tokens=20, logit_bias={97: 100}
+            )
+            self.assertEqual(reply["model"], "first")
             metrics = server.metrics()
             drafts = metrics["spec_decode_num_drafts_total"]
             self.assertTrue(drafts < metrics["spec_decode_num_draft_tokens_total"] <= 2 * drafts)
@@ -104,6 +110,19 @@ class LocalRanks(ServerCase):
             wait_for(lambda: os.readlink(rank_0) == own_input, "rank 0 to take the input")
             job.kill()
             wait_for(lambda: not rank_0.exists(), "rank 0 to end")
+
+    def test_ctrl_c_ends_the_job_as_it_would_one_process(self):
+        endless = ["--prompt", "a", "--max-tokens", 60000, "--logit-bias", '{"97": 100}']
+        with subprocess.Popen(
+            command("generate", self.model, *endless, "-tp", 2),
+            env={**os.environ, **MPI_ENVIRONMENT},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        ) as job:
+            self.assertEqual(job.stdout.read(1), b"a")
+            job.send_signal(signal.SIGINT)
+            self.assertNotIn(b"lockstep:", job.communicate(timeout=60)[1])
+        self.assertEqual(job.returncode, -signal.SIGINT)
 
     def test_a_launcher_must_start_as_many_ranks(self):
         done = run("serve", self.model, "-tp", 4, ranks=2)

@@ -47,6 +47,7 @@ class Keys(ServerCase):
                 (["--api-key-file", "secret"], "No such file"),
                 (["--api-key", "a secret"], "ASCII"),
                 (["--api-key", ""], "empty"),
+                (["--api-key", self.folder / "words"], "names a file"),
                 (["--api-key", "secret", "--no-api-key"], "only one"),
                 (["--port", taken.getsockname()[1]], "in use"),
                 (["--port", 65536], "65535"),
@@ -59,7 +60,7 @@ class Keys(ServerCase):
     def test_keys_from_the_command_line_and_the_environment(self):
         variable = {"VLLM_API_KEY": "key-3"}
         for options, statuses in (
-            (["--api-key=key-1", "--api-key", "key-2"], [200, 200, 401]),
+            (["--api-key=key-1", "--api-key", "key-0", "key-2"], [200, 200, 401]),
             ([], [401, 401, 200]),
             (["--no-api-key"], [200, 200, 200]),
         ):
@@ -67,7 +68,7 @@ class Keys(ServerCase):
                 replies = [server.call(PATH, SHORT, bearer(f"key-{i}")) for i in (1, 2, 3)]
                 self.assertEqual([reply.status for reply in replies], statuses)
                 command_line = Path(f"/proc/{server.process.pid}/cmdline").read_text()
-                self.assertNotRegex(command_line + server.log(), "key-[123]")
+                self.assertNotRegex(command_line + server.log(), r"key-\d")
 
 
 class Strangers(ServerCase):

@@ -160,23 +160,30 @@ class Constraints(ServerCase):
         with Server(self.model, "--scheduling-policy", "priority") as server:
             self.assertEqual(server.complete(**urgent)["choices"][0]["text"], "a")
 
-    def test_grammars_share_a_memory_limit_and_a_tenant_s_copies_count_once(self):
+    def test_grammars_and_tools_have_memory_limits_and_a_tenant_s_copies_count_once(self):
         words = "|".join(random.Random(i).randbytes(8).hex() for i in range(900))
         endless = {"prompt": "x", "max_tokens": 60000, "stream": True, "logit_bias": {97: 100}}
         large = endless | {"guided_regex": f"({words})a*"}
+        counters = "|".join(f".{{{1000 + i}}}{i}" for i in range(300))  # each "a" starts them all
+        growing = endless | {"guided_regex": f".*a({counters})", "max_tokens": 99, "stream": False}
         options = "--max-body", "16KiB", "--threads", 1
         with Server(self.model, *options) as server, contextlib.ExitStack() as clients:
 
-            def start(body):
-                link = clients.enter_context(server.connect(raw_request("/v1/completions", body)))
+            def start(body, path="/v1/completions"):
+                link = clients.enter_context(server.connect(raw_request(path, body)))
                 return clients.enter_context(read_reply(link)).status
 
             self.assertEqual([start(large) for _ in range(5)], [200] * 5)
             self.assertIn(429, (start(large | {"cache_salt": str(i)}) for i in range(4)))
             self.assertEqual(start(endless | {"guided_regex": "a*"}), 200)
+            self.assert_refusal(server.call("/v1/completions", growing), 429, "grammars")
+            chat = endless | {"prompt": None, "messages": HELLO, "truncate_prompt_tokens": 1}
+            tools = chat | {"tools": tools_of({"default": [{}] * 2000})}  # 1 MiB once parsed
+            self.assertEqual([start(tools, "/v1/chat/completions") for _ in range(2)], [200, 429])
             clients.close()
             server.wait_until_empty()
             self.assertEqual(start(large | {"cache_salt": "new"}), 200)
+            self.assertEqual(start(tools, "/v1/chat/completions"), 200)
 
     def test_usage_counts_drafts(self):
         request = {"prompt": "x", "guided_choice": ["a text that the grammar forces"]}

@@ -48,6 +48,8 @@ bool check_decoded_size(api_call *call, const json_t *ids) {
 }
 
 bool read_within_limits(api_call *call, json_t *body, request_purpose purpose) {
+    if (call->service->only_tokenizes)
+        purpose = FOR_TOKENIZE;
     if (json_is_true(json_object_get(body, "echo")) &&
         !check_decoded_size(call, json_object_get(body, "prompt")))
         return false;
@@ -94,13 +96,14 @@ static bool check_copied_size(const parsed_request *parsed, ls_error *error) {
     return parsed->prompt_count == 1 || bytes <= MAX_COPIED_BYTES ||
            ls_fail(error,
                    "stop, stop_token_ids, bad_words and logit_bias would take %s of memory for %d "
-                   "prompts, "
-                   "and the limit is %s; send fewer prompts in one request",
+                   "prompts, and the limit is %s; send fewer prompts in one request",
                    ls_size(bytes).text, parsed->prompt_count, ls_size(MAX_COPIED_BYTES).text);
 }
 
 bool admit_request(api_call *call, const char *input_name) {
     parsed_request *parsed = &call->parsed;
+    if (call->service->only_tokenizes)
+        return true;
     if (!check_copied_size(parsed, &call->error))
         return false;
     /* Only requests with the same tenant string share cached prefixes. It starts with the API key's

@@ -18,6 +18,7 @@ translation start_translation(api_call *call, json_t *body) {
     json_object_foreach (body, name, value)
         if (is_listed(COMMON_FIELDS, name))
             json_object_set(self.chat, name, value);
+    json_object_set_new(self.chat, "n", json_integer(1)); /* whatever `generate --n` says */
     json_object_set(self.chat, "messages", self.messages);
     json_object_set(self.chat, "tools", self.tools);
     return self;

@@ -1,22 +1,26 @@
 #include "launch/api/fields/grammar_cache.h"
 
+#include <openssl/sha.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
-#include "base/numbers.h"
+#include "base/host.h"
 #include "text/grammar/matcher.h"
 
 /* The limits on the entries that no request is using. */
 enum { MAX_IDLE_GRAMMARS = 64, MAX_IDLE_BYTES = 128 << 20 };
 
+/* An entry keeps only the digest of its key, which may be as large as a request. */
+typedef struct {
+    unsigned char bytes[SHA256_DIGEST_LENGTH];
+} key_digest;
+
 struct cached_grammar {
     ls_grammar *grammar;
     atomic_int users; /* it rises only under the cache's lock */
     TAILQ_ENTRY(cached_grammar) link;
-    uint64_t key_hash;
-    size_t key_bytes;
-    char key[];
+    key_digest key;
 };
 
 struct grammar_cache {
@@ -48,9 +52,10 @@ void destroy_grammar_cache(grammar_cache *cache) {
     free(cache);
 }
 
-/* A grammar grows while it is used, since it keeps the masks that it has worked out. */
-static size_t entry_bytes(const cached_grammar *entry) {
-    return entry->key_bytes + ls_grammar_bytes(entry->grammar);
+static key_digest digest_key(ls_span key) {
+    key_digest digest;
+    SHA256((const unsigned char *)key.text, key.bytes, digest.bytes);
+    return digest;
 }
 
 /* Removes the idle entries that are past the limits. The caller holds the lock. */
@@ -60,10 +65,16 @@ static void evict_idle_entries(grammar_cache *cache) {
         next = TAILQ_NEXT(entry, link);
         if (entry->users > 0)
             continue;
-        bytes += entry_bytes(entry);
+        bytes += ls_grammar_bytes(entry->grammar);
         if (++count > MAX_IDLE_GRAMMARS || bytes > MAX_IDLE_BYTES)
             remove_entry(cache, entry);
     }
+}
+
+void trim_grammar_cache(grammar_cache *cache) {
+    pthread_mutex_lock(&cache->lock);
+    evict_idle_entries(cache);
+    pthread_mutex_unlock(&cache->lock);
 }
 
 /* Makes an entry that is not in the list the most recently used one. The caller holds the lock. */
@@ -74,11 +85,10 @@ static void start_using(grammar_cache *cache, cached_grammar *entry) {
 }
 
 cached_grammar *use_cached_grammar(grammar_cache *cache, ls_span key) {
-    uint64_t hash = ls_digest(0, key.text, key.bytes);
+    key_digest digest = digest_key(key);
     pthread_mutex_lock(&cache->lock);
     cached_grammar *entry = TAILQ_FIRST(&cache->entries);
-    while (entry && (entry->key_hash != hash ||
-                     !ls_spans_equal(key, (ls_span){entry->key, entry->key_bytes})))
+    while (entry && memcmp(&entry->key, &digest, sizeof digest) != 0)
         entry = TAILQ_NEXT(entry, link);
     if (entry) {
         TAILQ_REMOVE(&cache->entries, entry, link);
@@ -89,11 +99,9 @@ cached_grammar *use_cached_grammar(grammar_cache *cache, ls_span key) {
 }
 
 cached_grammar *add_cached_grammar(grammar_cache *cache, ls_span key, ls_grammar *grammar) {
-    cached_grammar *entry = ls_alloc(1, sizeof *entry + key.bytes);
+    cached_grammar *entry = ls_alloc(1, sizeof *entry);
     entry->grammar = grammar;
-    entry->key_hash = ls_digest(0, key.text, key.bytes);
-    entry->key_bytes = key.bytes;
-    memcpy(entry->key, key.text, key.bytes);
+    entry->key = digest_key(key);
     pthread_mutex_lock(&cache->lock);
     start_using(cache, entry);
     pthread_mutex_unlock(&cache->lock);
@@ -114,7 +122,7 @@ size_t count_other_grammar_bytes(grammar_cache *cache, const cached_grammar *own
     pthread_mutex_lock(&cache->lock);
     for (const cached_grammar *entry = TAILQ_FIRST(&cache->entries); entry;
          entry = TAILQ_NEXT(entry, link))
-        bytes += entry != own && entry->users > 0 ? entry_bytes(entry) : 0;
+        bytes += entry != own && entry->users > 0 ? ls_grammar_bytes(entry->grammar) : 0;
     pthread_mutex_unlock(&cache->lock);
     return bytes;
 }

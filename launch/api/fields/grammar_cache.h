@@ -16,11 +16,12 @@ void destroy_grammar_cache(grammar_cache *cache);
 
 /* Returns the entry with this key, which the caller is then using; or NULL. */
 cached_grammar *use_cached_grammar(grammar_cache *cache, ls_span key);
-/* Adds an entry that the caller is using. It copies the key, and takes over the reference to the
- * grammar. */
+/* Adds an entry that the caller is using. It takes over the reference to the grammar. */
 cached_grammar *add_cached_grammar(grammar_cache *cache, ls_span key, ls_grammar *grammar);
 /* Ends one use of an entry, without waiting for a lock. Accepts NULL. */
 void stop_using_grammar(cached_grammar *entry);
+/* Frees the unused entries that are past the cache's limits. Starting to use an entry does too. */
+void trim_grammar_cache(grammar_cache *cache);
 
 const ls_grammar *grammar_of(const cached_grammar *entry);
 /* Returns the memory of the entries that are in use, apart from `own`. One that several requests

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "launch/api/common/objects.h"
+#include "text/json_memory.h"
 #include "text/unicode.h"
 
 enum { MAX_SEQUENCES = 1024 }; /* prompts times n, in a request with several prompts */
@@ -118,6 +119,8 @@ static bool read_chat(request_reader *reader, ls_fields *fields, request_purpose
     bool continues = ls_field_flag(fields, "continue_final_message", false);
     read_tool_constraint(fields, &parsed->constraint);
     const char *tools_json = parsed->constraint.tools_json;
+    if (tools_json)
+        parsed->tool_bytes = ls_estimate_json_memory(ls_span_of(tools_json)) + strlen(tools_json);
     bool add_generation_prompt = ls_field_flag(fields, "add_generation_prompt", !continues);
     json_t *variables = read_template_variables(fields);
     parsed->single_tool_call = !ls_field_flag(fields, "parallel_tool_calls", true);
