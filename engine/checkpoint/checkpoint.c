@@ -163,10 +163,13 @@ static bool add_shard(ls_checkpoint *self, const char *folder, const char *file_
     return ok;
 }
 
-/* Adds the folder's single weights file, or else the shards that its index names. */
+/* Adds the folder's single weights file and any MTP layers beside it, or else the shards that its
+ * index names. */
 static bool add_all_shards(ls_checkpoint *self, const char *folder, ls_error *error) {
     if (ls_file_exists(folder, LS_WEIGHTS_FILE))
-        return add_shard(self, folder, LS_WEIGHTS_FILE, error);
+        return add_shard(self, folder, LS_WEIGHTS_FILE, error) &&
+               (!ls_file_exists(folder, LS_MTP_WEIGHTS_FILE) ||
+                add_shard(self, folder, LS_MTP_WEIGHTS_FILE, error));
     if (!ls_file_exists(folder, LS_SHARD_INDEX_FILE))
         return ls_check_no_adapter_or_gguf(folder, error) &&
                ls_fail(error, "%s has neither %s nor %s; save other formats as safetensors first",

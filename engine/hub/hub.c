@@ -111,13 +111,14 @@ static bool fetch_shards(const snapshot *version, ls_error *error) {
     return ok;
 }
 
-/* Fetches the single weights file, or if the model has none, the shard index and its shards. */
+/* Fetches the single weights file and any MTP layers beside it, or if the model has no such file,
+ * the shard index and its shards. */
 static bool fetch_weights(const snapshot *version, ls_error *error) {
     bool single, sharded;
     if (!fetch_optional(version, LS_WEIGHTS_FILE, &single, error))
         return false;
     if (single)
-        return true;
+        return fetch_optional(version, LS_MTP_WEIGHTS_FILE, &(bool){0}, error);
     if (!fetch_optional(version, LS_SHARD_INDEX_FILE, &sharded, error))
         return false;
     return sharded ? fetch_shards(version, error)

@@ -8,6 +8,8 @@
 #include "lockstep/error.h"
 
 #define LS_WEIGHTS_FILE "model.safetensors"
+/* llm-compressor puts a model's multi-token prediction layers beside that file, in this one. */
+#define LS_MTP_WEIGHTS_FILE "model_mtp.safetensors"
 #define LS_SHARD_INDEX_FILE "model.safetensors.index.json"
 
 /* The names of the shard files, each once, in the order in which the index first mentions them.

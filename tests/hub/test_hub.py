@@ -128,6 +128,11 @@ class HubTest(unittest.TestCase):
 
 
 class Cache(HubTest):
+    def test_an_mtp_layer_beside_a_single_weights_file(self):
+        files = FILES | {"model_mtp.safetensors": b"m"}
+        self.hub.publish(files)
+        self.assertEqual(contents(self.locate()), files)
+
     def test_standard_layout_with_only_the_files_that_are_read(self):
         folder = self.locate()
         self.assertEqual(folder, self.cache / "snapshots" / self.commit)
@@ -136,7 +141,7 @@ class Cache(HubTest):
             self.assertEqual(os.readlink(folder / name), f"../../blobs/{etag(name, data)}")
         self.assertEqual(contents(self.cache / "refs"), {"main": self.commit.encode()})
         absent = contents(self.cache / ".no_exist" / self.commit)
-        self.assertEqual(absent, dict.fromkeys(OPTIONAL, b""))
+        self.assertEqual(absent, dict.fromkeys([*OPTIONAL, "model_mtp.safetensors"], b""))
         self.assertEqual(self.notices, [])
 
     def test_parts_come_one_by_one_from_the_cached_version(self):

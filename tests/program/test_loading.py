@@ -29,6 +29,22 @@ class Loading(ScratchCase):
         )
         self.assertEqual(answer("generate", model, [REQUEST], back_end="cpu"), expected)
 
+    def test_an_mtp_layer_in_a_file_of_its_own(self):
+        def keep_only(is_mtp):
+            def change(header):
+                for name in [name for name in header if name.startswith("mtp.") != is_mtp]:
+                    del header[name]
+
+            return change
+
+        model = self.model("qwen3.5")
+        weights, mtp = model / "model.safetensors", model / "model_mtp.safetensors"
+        mtp.write_bytes(weights.read_bytes())
+        edit_header(weights, keep_only(is_mtp=False))
+        edit_header(mtp, keep_only(is_mtp=True))
+        [result] = answer("generate", model, [REQUEST], "--draft", "mtp", back_end="cpu")
+        self.assertEqual(len(result["token_ids"]), REQUEST["max_tokens"])
+
     def test_quantisation_settings_in_a_file_of_their_own(self):
         modelopt = {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}
         for name, file, settings in [
