@@ -27,7 +27,7 @@ class Hybrid(ScratchCase):
         return scored["prompt_logprobs"][1:]
 
     def assert_refused(self, words, *arguments):
-        done = run(*arguments, stdin='{"prompt": [1]}', back_end="cpu")
+        done = run(*arguments, stdin='{"prompt": [1]}')
         self.assertEqual(done.returncode, 1, done.stderr)
         self.assertIn(words, done.stderr)
 
@@ -66,7 +66,7 @@ class Hybrid(ScratchCase):
 
     def test_unsupported_uses_are_refused(self):
         model = self.model("qwen3-next")
-        generate = ("generate", "--input", "-")
+        generate = ("generate", "--input", "-", "--device", "cpu")
         short = self.model("qwen3-next", linear_conv_kernel_dim=3)
         self.assert_refused("linear_attn.conv1d.weight has the shape", *generate, short)
         self.assert_refused("cannot be the drafter", "plan", model, "--draft", model)
