@@ -88,7 +88,8 @@ class Cpu(ScratchCase):
 
     def test_preempted_and_offloaded(self):
         requests = [{"prompt": tokens(n, n), "max_tokens": 90} for n in (70, 81, 17, 48)]
-        requests[1].update(repetition_penalty=1.3, logit_bias={"5": 1})
+        # Logprobs come before penalties, so a mild one could tie tokens of unlike logprobs.
+        requests[1].update(repetition_penalty=1000, logit_bias={"5": 1})
         for setup in self.setups:
             with self.subTest(setup):
                 tight = {"setup": setup, "cache_tokens": 288}
