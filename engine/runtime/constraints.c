@@ -59,6 +59,11 @@ void ls_constraints_destroy(ls_constraints *constraints) {
     free(constraints);
 }
 
+void ls_constraints_begin_step(ls_constraints *constraints) {
+    if (constraints->choices[0].matcher)
+        ls_grammar_matcher_renew_work(constraints->choices[0].matcher);
+}
+
 bool ls_constraints_read_tokens(const ls_constraints *constraints) {
     return constraints->choices[0].matcher || constraints->bad_word_count > 0;
 }
@@ -107,6 +112,8 @@ static bool ends_with(const history *before, const int32_t *tokens, int count) {
  * Returns false if the matcher fails. A grammar that cannot go on may end before min_tokens. */
 static bool fill_mask(ls_constraints *self, ls_grammar_matcher *matcher, const history *before,
                       uint32_t *mask) {
+    if (*self->failure.message) /* another choice has failed, which ends the request */
+        return false;
     if (!matcher)
         memset(mask, 0xff, ls_mask_words(self->vocabulary) * sizeof *mask);
     else if (!ls_grammar_matcher_fill_mask(matcher, mask, self->vocabulary, &self->failure))

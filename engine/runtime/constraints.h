@@ -25,6 +25,9 @@ ls_constraints *ls_constraints_create(const ls_request *request, const int32_t *
 /* Accepts NULL. */
 void ls_constraints_destroy(ls_constraints *constraints);
 
+/* Call this before each step. It renews the budget of work that a grammar's sequences share. */
+void ls_constraints_begin_step(ls_constraints *constraints);
+
 /* Whether a mask depends on the tokens before it, which the host must then know. With only
  * min_tokens, it depends on their number alone. */
 bool ls_constraints_read_tokens(const ls_constraints *constraints);

@@ -43,7 +43,16 @@ static ls_sequence **list_debtors(const ls_engine *engine, size_t *count) {
     return debtors;
 }
 
+static void renew_grammar_work(const ls_engine *engine) {
+    for (ls_sequence_group *group = ls_scheduler_oldest_group(engine->scheduler); group;
+         group = TAILQ_NEXT(group, link))
+        if (constraints_of(group->sequences))
+            ls_constraints_begin_step(constraints_of(group->sequences));
+}
+
 void ls_pause_slow_sequences(ls_engine *engine) {
+    if (engine->constrained_requests > 0)
+        renew_grammar_work(engine);
     if (!engine->has_mask_debts)
         return;
     size_t count = 0;

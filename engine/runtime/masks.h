@@ -8,8 +8,8 @@
 /* The scheduler's view of the constraints, for drafting. */
 extern const ls_constraint_hooks ls_request_constraint_hooks;
 
-/* Before a step is scheduled: pauses the sequences whose masks have taken too long, and resumes
- * those that have waited enough (mask_budget.h). */
+/* Before a step is scheduled: pauses the sequences whose masks have taken too long, resumes those
+ * that have waited enough (mask_budget.h), and renews each grammar's budget of work. */
 void ls_pause_slow_sequences(ls_engine *engine);
 /* Gives a mask index to each sample of the staged step that needs one, and returns how many do. */
 int ls_assign_masks(const ls_engine *engine, int fence, const ls_step_shape *shape);

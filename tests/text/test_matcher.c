@@ -5,6 +5,7 @@
 #include "tests/support/suite.h"
 #include "tests/text/fixture.h"
 #include "tests/text/grammar_fixture.h"
+#include "text/grammar/grammar.h"
 
 /* The model has more tokens than the tokenizer, and its second end token is one of those. */
 enum { VOCABULARY_SIZE = 777, MASK_WORDS = LS_CEIL_DIV(VOCABULARY_SIZE, 32), PADDING_END = 770 };
@@ -354,6 +355,22 @@ static void too_much_work_is_an_error(void) {
     ls_grammar_matcher_destroy(matcher);
 }
 
+/* The first mask of this grammar takes more than any call's free work, and less than its limit. */
+static void costly_masks_share_a_budget_until_it_is_renewed(void) {
+    ls_error error;
+    ls_grammar *grammar =
+        ls_grammar_from_regex(tokenizer, "(?=(a[ab]*a[ab]{12})?$)(a[ab]*b[ab]{12})?", &error);
+    ls_grammar_matcher *starved = start(ls_grammar_retain(grammar)), *renewed = start(grammar);
+    uint32_t mask[MASK_WORDS];
+    grammar->shared_work = 1;
+    CU_ASSERT(!ls_grammar_matcher_fill_mask(starved, mask, VOCABULARY_SIZE, &error));
+    CU_ASSERT(grammar->shared_work == 0);
+    ls_grammar_matcher_renew_work(renewed);
+    CU_ASSERT(!allows(renewed, token("a")));
+    ls_grammar_matcher_destroy(starved);
+    ls_grammar_matcher_destroy(renewed);
+}
+
 int main(void) {
     tokenizer = load_byte_level(-1);
     end_tokens[0] = token("<|end|>");
@@ -365,7 +382,7 @@ int main(void) {
         TEST(avoids_text_that_no_token_spells), TEST(forces_tokens_that_cannot_merge),
         TEST(follows_sentencepiece), TEST(is_written_and_read_back),
         TEST(matchers_share_a_bounded_cache), TEST(overlapping_counts_stay_cheap),
-        TEST(too_much_work_is_an_error));
+        TEST(too_much_work_is_an_error), TEST(costly_masks_share_a_budget_until_it_is_renewed));
     ls_tokenizer_destroy(tokenizer);
     return status;
 }

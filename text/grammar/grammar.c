@@ -13,6 +13,7 @@ ls_grammar *ls_grammar_create(const ls_tokenizer *tokenizer, ls_automaton automa
     pthread_mutex_init(&grammar->lock, NULL);
     grammar->automaton = automaton;
     grammar->root = root;
+    grammar->shared_work = INT64_MAX;
     grammar->rule_count = grammar->kept_count = automaton.count;
     return grammar;
 }

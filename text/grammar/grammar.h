@@ -1,4 +1,4 @@
-/* What a builder and a grammar hold. Only text/grammar/ includes this. */
+/* What a builder and a grammar hold. Only text/grammar/ and its tests include this. */
 #ifndef LOCKSTEP_TEXT_GRAMMAR_GRAMMAR_H
 #define LOCKSTEP_TEXT_GRAMMAR_GRAMMAR_H
 
@@ -32,8 +32,10 @@ struct ls_grammar {
     pthread_mutex_t lock;     /* guards all that follows */
     ls_automaton automaton;
     ls_rule root;
-    size_t rule_count; /* the expressions before this are the rules, and the rest are states */
-    size_t kept_count; /* the expressions that the last collection left */
+    size_t rule_count;   /* the expressions before this are the rules, and the rest are states */
+    size_t kept_count;   /* the expressions that the last collection left */
+    int64_t shared_work; /* what is left of it; see ls_grammar_matcher_renew_work */
+    int64_t call_work;   /* the limit of the call that is under way */
     ls_mask_cache masks;
     ls_grammar_matcher *matchers; /* a list */
 };

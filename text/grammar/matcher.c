@@ -8,9 +8,13 @@
 #include "text/tokenizer/tokens.h"
 
 enum {
-    MAX_CALL_STEPS = 1000 * 1000, /* a step makes an expression, or looks at one */
-    CACHE_ENTRIES =
-        200 * 1000, /* the expressions and edges that may be added between collections */
+    /* Work is counted in steps, each of which makes an expression or looks at one. A call may
+     * always take FREE_CALL_STEPS, and draws any more from its grammar's SHARED_STEPS. */
+    MAX_CALL_STEPS = 1000 * 1000,
+    FREE_CALL_STEPS = 100 * 1000,
+    SHARED_STEPS = 4000 * 1000,
+    /* The expressions and edges that may be added between collections. */
+    CACHE_ENTRIES = 200 * 1000,
     HISTORY = LS_MAX_ROLLBACK + 1,
     MAX_FORCED_BYTES = 256,
 };
@@ -51,7 +55,8 @@ static ls_automaton *begin_call(ls_grammar_matcher *matcher) {
     ls_grammar *grammar = matcher->grammar;
     ls_automaton *automaton = &grammar->automaton;
     pthread_mutex_lock(&grammar->lock);
-    automaton->work_left = matcher->failed ? -1 : MAX_CALL_STEPS;
+    int64_t drawn = LS_MIN(grammar->shared_work, MAX_CALL_STEPS - FREE_CALL_STEPS);
+    automaton->work_left = grammar->call_work = matcher->failed ? -1 : FREE_CALL_STEPS + drawn;
     return automaton;
 }
 
@@ -60,6 +65,8 @@ static bool end_call(ls_grammar_matcher *matcher) {
     ls_grammar *grammar = matcher->grammar;
     const ls_automaton *automaton = &grammar->automaton;
     matcher->failed = ls_out_of_work(automaton);
+    int64_t spent = grammar->call_work - LS_MAX(automaton->work_left, 0);
+    grammar->shared_work -= LS_MAX(spent - FREE_CALL_STEPS, 0);
     if (automaton->count + automaton->edge_count > grammar->kept_count + CACHE_ENTRIES ||
         automaton->last_visit > INT32_MAX)
         collect_garbage(grammar);
@@ -107,6 +114,12 @@ void ls_grammar_matcher_destroy(ls_grammar_matcher *matcher) {
     ls_grammar_release(grammar);
     free(matcher->end_tokens);
     free(matcher);
+}
+
+void ls_grammar_matcher_renew_work(ls_grammar_matcher *matcher) {
+    pthread_mutex_lock(&matcher->grammar->lock);
+    matcher->grammar->shared_work = SHARED_STEPS;
+    pthread_mutex_unlock(&matcher->grammar->lock);
 }
 
 static bool is_end_token(const ls_grammar_matcher *matcher, int32_t token) {

@@ -34,6 +34,12 @@ ls_grammar_matcher *ls_grammar_matcher_copy(const ls_grammar_matcher *matcher);
 /* Accepts NULL. */
 void ls_grammar_matcher_destroy(ls_grammar_matcher *matcher);
 
+/* Gives all matchers of this one's grammar a new budget of work, which they share until the next
+ * call of this. Only costly calls draw on it, and they fail once it is spent. An engine renews it
+ * for each step, so that many slow sequences cannot hold up one step. Without this call, only the
+ * bound on each call applies. */
+void ls_grammar_matcher_renew_work(ls_grammar_matcher *matcher);
+
 /* Consumes a token if the mask would allow it. Otherwise it returns false and stays where it was.
  * After an end token that ended the text, only end tokens are allowed. */
 bool ls_grammar_matcher_advance(ls_grammar_matcher *matcher, int32_t token);
