@@ -42,8 +42,8 @@ typedef struct {
     output_block *blocks;
     size_t block_count, block_capacity;
     size_t block_bytes; /* the memory that they take */
-    size_t sent_blocks,
-        sent_bytes; /* those that have started to be sent, and how much of the last */
+    size_t sent_blocks; /* how many of them have started to be sent */
+    size_t sent_bytes;  /* how much of the last of those has been sent */
     bool wants_blocks;
 
     ls_state state;

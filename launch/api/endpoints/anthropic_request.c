@@ -121,7 +121,7 @@ static void read_tool(ls_fields *fields, void *context) {
 }
 
 static void read_tool_choice(ls_fields *fields, void *context) {
-    enum { TOOL = 3 };
+    enum { AUTO, NONE, ANY, TOOL };
     static const char *const types[] = {"auto", "none", "any", "tool", NULL};
     static const char *const chat_modes[TOOL] = {"auto", "none", "required"};
     refuse_other_fields(fields, " type name disable_parallel_tool_use ");
@@ -148,8 +148,10 @@ static void set_thinking(translation *self, bool is_enabled) {
     set_variable(self, "thinking", json_boolean(is_enabled));
 }
 
+/* The budget is only passed to the template. Nothing but max_tokens cuts the reasoning short. */
 static void read_thinking_options(ls_fields *fields, void *context) {
-    enum { DISABLED, OMITTED = 1 };
+    enum { DISABLED };
+    enum { SUMMARIZED, OMITTED };
     static const char *const types[] = {"disabled", "enabled", "adaptive", NULL};
     static const char *const displays[] = {"summarized", "omitted", NULL};
     translation *self = context;
@@ -158,7 +160,8 @@ static void read_thinking_options(ls_fields *fields, void *context) {
     int budget = ls_field_int(fields, "budget_tokens", 0, 1, INT_MAX);
     if (budget > 0)
         set_variable(self, "thinking_budget", json_integer(budget));
-    self->call->response.omits_reasoning = read_word(fields, "display", displays, 0) == OMITTED;
+    self->call->response.omits_reasoning =
+        read_word(fields, "display", displays, SUMMARIZED) == OMITTED;
 }
 
 static void read_format(ls_fields *fields, void *context) {

@@ -23,11 +23,10 @@ typedef struct {
     int events;            /* the numbered events that its stream has had */
 
     /* The endpoint sets these while it reads the request. */
-    ls_buffer echoed_fields; /* Responses: what it repeats of the request, as members in JSON */
-    json_t
-        *namespaced_tools; /* Responses: each one's namespace and name, by its name in the chat */
-    bool omits_reasoning;  /* Messages: thinking blocks have no text */
-    bool may_fill_context; /* Messages: max_tokens has been cut to fit the context */
+    ls_buffer echoed_fields;  /* Responses: what it repeats of the request, as members in JSON */
+    json_t *namespaced_tools; /* Responses: maps a tool's name in the chat to its two names */
+    bool omits_reasoning;     /* Messages: thinking blocks have no text */
+    bool may_fill_context;    /* Messages: max_tokens has been cut to fit the context */
 } response;
 
 /* Starts an empty response with a new id. The request, the tokenizer and the model's name must

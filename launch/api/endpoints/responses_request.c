@@ -63,7 +63,7 @@ static json_t *read_function_name(ls_fields *fields, const json_t *group) {
 
 static void read_content_part(ls_fields *fields, void *context) {
     static const char *const types[] = {"input_text", "output_text", "text", "refusal", NULL};
-    enum { REFUSAL = 3 };
+    enum { INPUT_TEXT, OUTPUT_TEXT, TEXT, REFUSAL };
     int type = read_word(fields, "type", types, WORD_REQUIRED);
     add_text(context, ls_field_required_span(fields, type == REFUSAL ? "refusal" : "text"));
 }
