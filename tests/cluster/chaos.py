@@ -30,6 +30,8 @@ def signal_a_rank(job, rng, how):
     rank = rng.choice(list(job.ranks))
     os.kill(job.ranks[rank], how)
     start = time.monotonic()
+    if "Model" not in job.log():
+        job.end_deadlocked_mpirun()
     reports = job.failure()
     seconds = time.monotonic() - start
     # During MPI_Init no watchdog runs yet, so Lockstep cannot name the rank.

@@ -64,7 +64,7 @@ class Job:
         try:
             if not failure[0]:
                 self.process.wait(60)
-                wait_for(lambda: not any(map(is_alive, self.ranks.values())), "no orphans", 10)
+                wait_for(self.ranks_have_ended, "no orphans", 10)
         finally:
             for rank in filter(is_alive, self.ranks.values()):
                 os.kill(rank, signal.SIGKILL)
@@ -74,6 +74,18 @@ class Job:
 
     def ended(self):
         return self.process.poll() is not None
+
+    def ranks_have_ended(self):
+        return not any(map(is_alive, self.ranks.values()))
+
+    def end_deadlocked_mpirun(self):
+        """If a rank dies while it connects to Open MPI 4.1's mpirun, that ends the other ranks but
+        may then deadlock in PMIx_server_finalize."""
+        wait_for(self.ranks_have_ended, "the ranks to end")
+        try:
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
 
     def log(self):
         return Path(self.log_file.name).read_text(errors="replace")
