@@ -137,6 +137,17 @@ static void compute_gated_run(const void *context, int index) {
     finish_run(job, run, gates, ups);
 }
 
+/* Every strip reads all of a block's packed input, so that must stay in L3. 4-bit weights are so
+ * cheap to read again that they take the smallest blocks, which stay in L2. */
+static int tokens_per_block(ls_matrix weights) {
+    enum { MAX_BLOCK_BYTES = 8 << 20, MIN_BLOCK_TOKENS = 2 * PANEL_ROWS_MULTIPLE };
+    if (is_4_bit(weights.format))
+        return MIN_BLOCK_TOKENS;
+    int tokens = MAX_BLOCK_BYTES / (int)sizeof(panel_element) / LS_MAX(weights.columns, 1);
+    tokens -= tokens % PANEL_ROWS_MULTIPLE;
+    return LS_MIN(LS_MAX(tokens, (int)MIN_BLOCK_TOKENS), (int)BLOCK_TOKENS);
+}
+
 /* Runs `op` on a block of tokens at a time. The input is packed once into the workspace, unless
  * it is so small that each thread packs its own copy. The thread pool is told the matrix, so that
  * idle threads can prefetch the next one. */
@@ -148,8 +159,7 @@ static void run_linear_in_blocks(ls_device *device, const ls_linear *op) {
     static _Atomic uint64_t last_job_id;
     bool shares_packed_input = op->tokens > PRIVATE_PANEL_TOKENS ||
                                ls_after_gather(op->weights).columns > PRIVATE_PANEL_COLUMNS;
-    /* 4-bit weights are cheap to read again, and a smaller block's panels stay in L2. */
-    int block_tokens = is_4_bit(op->weights.format) ? 2 * PANEL_ROWS_MULTIPLE : BLOCK_TOKENS;
+    int block_tokens = tokens_per_block(op->weights);
     for (int token = 0; token < op->tokens; token += block_tokens) {
         linear_job job = {.op = *op,
                           .panels = shares_packed_input ? ((ls_cpu *)device)->workspace : NULL,
