@@ -39,23 +39,24 @@ VECTOR_INLINE vec_u32 unpack_pair(ls_weight_format format, vec_u32 units, int pa
     static const int8_t mxfp4_integers[16] = {
         ZERO, ZERO + 1, ZERO + 2, ZERO + 3, ZERO + 4, ZERO + 6, ZERO + 8, ZERO + 12,
         ZERO, ZERO - 1, ZERO - 2, ZERO - 3, ZERO - 4, ZERO - 6, ZERO - 8, ZERO - 12};
-    vec_u16 shifted = (vec_u16)units >> 4 * pair;
-    return format == LS_FORMAT_MXFP4 ? look_up_halves(mxfp4_integers, (vec_u32)shifted)
-                                     : (vec_u32)(shifted & 15);
+    return format == LS_FORMAT_MXFP4 ? look_up_halves(mxfp4_integers, units, pair)
+                                     : (vec_u32)((vec_u16)units >> 4 * pair & 15);
 }
 
 /* Accumulates one unit of each output for all rows. `inputs` are the first row's. */
 VECTOR_INLINE void accumulate_unit(kernel_variant variant, const char *weights,
                                    const int16_t *inputs, accumulators *sums) {
     UNROLLED
-    for (int pair = 0; pair < UNIT_PAIRS; pair++) {
+    for (int turn = 0; turn < UNIT_PAIRS; turn++) {
+        /* The order 0, 2, 1, 3 keeps together the pairs that share a look-up with AVX2. */
+        int pair = turn % 2 * 2 + turn / 2;
         vec_u32 unpacked[SIDES];
         UNROLLED
         for (int side = 0; side < SIDES; side++)
             unpacked[side] = unpack_pair(variant.format, ((const vec_u32 *)weights)[side], pair);
         UNROLLED
         for (int row = 0; row < variant.rows; row++) {
-            int i = pair % variant.chains * variant.rows + row;
+            int i = turn % variant.chains * variant.rows + row;
             UNROLLED
             for (int side = 0; side < SIDES; side++)
                 sums->sides[side][i] = add_int16_products(sums->sides[side][i], unpacked[side],

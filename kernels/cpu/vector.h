@@ -270,18 +270,22 @@ enum { LOOKS_UP_SIGNED_HALVES = true };
 enum { LOOKS_UP_SIGNED_HALVES = false };
 #endif
 
-/* Replaces each half of each lane by the table's entry for its low four bits. The entries must not
- * be negative unless LOOKS_UP_SIGNED_HALVES. */
-VECTOR_INLINE vec_u32 look_up_halves(const int8_t table[16], vec_u32 indices) {
+/* Replaces each half of each lane by the table's entry for one of its four nibbles. The entries
+ * must not be negative unless LOOKS_UP_SIGNED_HALVES. */
+VECTOR_INLINE vec_u32 look_up_halves(const int8_t table[16], vec_u32 halves, int nibble) {
 #if defined(__AVX512F__)
+    vec_u16 indices = (vec_u16)halves >> 4 * nibble;
     /* The permutation reads five bits of an index, so it gets the table twice. */
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
     return (vec_u32)_mm512_permutexvar_epi16((__m512i)indices, _mm512_cvtepi8_epi16(entries));
 #elif defined(__AVX2__)
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
-    /* The shuffle gives zero for a byte whose top bit is set. */
-    return (vec_u32)_mm256_shuffle_epi8(entries, (__m256i)((indices & 0x000f000f) | 0x80008000));
+    /* The shuffle looks up a nibble of both bytes, so nibbles 0 and 2 share one, as do 1 and 3. */
+    vec_u16 indices = (vec_u16)halves >> 4 * (nibble % 2) & 0x0f0f;
+    vec_u16 bytes = (vec_u16)_mm256_shuffle_epi8(entries, (__m256i)indices);
+    return nibble < 2 ? (vec_u32)(bytes & 0xff) : (vec_u32)(bytes >> 8);
 #else
+    vec_u32 indices = halves >> 4 * nibble;
     for (int lane = 0; lane < LANES; lane++)
         indices[lane] = table[indices[lane] & 15] | table[indices[lane] >> 16 & 15] << 16;
     return indices;
