@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tests.benchmarks.shapes import SHAPES, write_config
 from tests.benchmarks.timing import bench, print_head, print_row
+from tests.parity import checkpoints
 from tests.serve.server import Server
 
 DECODE_TARGET, PREFILL_TARGET = 0.8, 0.7  # of the roofline, at batch 1
@@ -63,8 +64,8 @@ def second_turn(given: argparse.Namespace, model: Path) -> None:
         return time.monotonic() - start, reply["choices"][0]["token_ids"]
 
     first_turn, message = (random.choices(range(4096), k=count) for count in (4000, 30))
-    options = ["--dummy-weights", "--max-context", 8192]
-    with Server(model, *options, back_end=given.device) as server:
+    checkpoints.write_large("qwen3.5", model)
+    with Server(model, "--max-context", 8192, back_end=given.device) as server:
         first_s, _ = complete(first_turn, 1)
         _, reply = complete(first_turn, 50)
         second_s, _ = complete(first_turn + reply + message, 1)

@@ -38,6 +38,7 @@ def gated_delta(value_heads: int) -> dict:
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
+        "full_attention_interval": 4,
     }
 
 

@@ -8,6 +8,7 @@ Their sizes are awkward and their attention is sharp, so that a wrong position, 
 They have no tokenizer: prompts are token ids. The folder `models` describes them.
 """
 
+import dataclasses
 import functools
 import json
 import math
@@ -113,3 +114,18 @@ def write(name, folder, omit=(), **overrides):
     else:
         _write_shards(folder, contents, model)
     return folder
+
+
+def write_large(name, folder):
+    """Writes weights in a tiny model's layout, but at the sizes of the config.json in the folder.
+
+    They are only fit for timing: to be written quickly, each tensor repeats a few thousand numbers.
+    """
+    config = json.loads((folder / "config.json").read_text())
+    model, contents = dataclasses.replace(_MODELS[name], config=config), {}
+    for tensor in _tensors(model):
+        count = math.prod(tensor.shape)
+        sample = tensor._replace(shape=(min(count, 4099),), dtype="BF16")
+        data = _random_bytes(model, sample, name) * math.ceil(count / sample.shape[0])
+        contents[tensor.name] = "BF16", tensor.shape, data[: 2 * count]
+    _write_safetensors(folder / "model.safetensors", contents)
