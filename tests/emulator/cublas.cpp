@@ -23,12 +23,12 @@ struct gemm_operands {
     size_t lda, ldb, ldc;
 };
 
-constexpr int TILE_SIDE = 4, VECTOR_ELEMENTS = 32;
+constexpr int TILE_SIDE = 4, VECTOR_ELEMENTS = 16;
 
 /* Computes the TILE_SIDE x TILE_SIDE outputs from (row, column) on. It takes VECTOR_ELEMENTS bf16
- * at a time as 16 words of two, and then the rest of k one by one. */
+ * at a time as 8 words of two, and then the rest of k one by one. */
 HOT_LOOP static void multiply_tile(const gemm_operands &p, int row, int column) {
-    floats16 sums[TILE_SIDE][TILE_SIDE] = {};
+    floats8 sums[TILE_SIDE][TILE_SIDE] = {};
     const ls_bf16 *a[TILE_SIDE], *b[TILE_SIDE];
     for (int i = 0; i < TILE_SIDE; i++) {
         a[i] = p.a + LS_MIN(row + i, p.m - 1) * p.lda;
@@ -38,8 +38,8 @@ HOT_LOOP static void multiply_tile(const gemm_operands &p, int row, int column) 
     for (int k = 0; k < vectorised_k; k += VECTOR_ELEMENTS) {
 #pragma GCC unroll 16
         for (int i = 0; i < TILE_SIDE * TILE_SIDE; i++) {
-            words16 left = *(const words16 *)(a[i / TILE_SIDE] + k);
-            words16 right = *(const words16 *)(b[i % TILE_SIDE] + k);
+            words8 left = *(const words8 *)(a[i / TILE_SIDE] + k);
+            words8 right = *(const words8 *)(b[i % TILE_SIDE] + k);
             sums[i / TILE_SIDE][i % TILE_SIDE] +=
                 LOW_HALVES(left) * LOW_HALVES(right) + HIGH_HALVES(left) * HIGH_HALVES(right);
         }
@@ -47,7 +47,7 @@ HOT_LOOP static void multiply_tile(const gemm_operands &p, int row, int column) 
     for (int i = 0; i < TILE_SIDE && row + i < p.m; i++) {
         for (int j = 0; j < TILE_SIDE && column + j < p.n; j++) {
             float sum = 0;
-            for (int part = 0; part < 16; part++)
+            for (int part = 0; part < 8; part++)
                 sum += sums[i][j][part];
             for (int k = vectorised_k; k < p.k; k++)
                 sum += ls_from_bf16(a[i][k]) * ls_from_bf16(b[j][k]);

@@ -11,26 +11,28 @@ warp_exchange warp_operands;
 
 /* mma.m16n8k16. Column pair k of A is multiplied by row pair k of B. Both are held by the lanes
  * with t = k % 4, in the first half of their registers if k < 4, and else in the second. The loops
- * compute result register j of 16 lanes at once. */
+ * compute result register j of 8 lanes at once. */
 HOT_LOOP static void execute_mma() {
-    const words16 lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    for (int first_lane = 0; first_lane < 32; first_lane += 16) {
-        floats16 sums[4] = {};
-#pragma GCC unroll 8
-        for (unsigned k = 0; k < 8; k++) {
-            const words16 *b = (const words16 *)warp_operands.b[k / 4];
-#pragma GCC unroll 4
-            for (unsigned j = 0; j < 4; j++) {
-                const words16 *a = (const words16 *)&warp_operands.a[k / 4 * 2 + j / 2][first_lane];
-                words16 column = 2 * (lanes & 3) + j % 2;
-                words16 left = __builtin_shuffle(*a, (lanes & 12) + k % 4);
-                words16 right = __builtin_shuffle(b[0], b[1], 4 * column + k % 4);
-                sums[j] +=
-                    LOW_HALVES(left) * LOW_HALVES(right) + HIGH_HALVES(left) * HIGH_HALVES(right);
-            }
+    const words8 lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    words8 right[8][2]; /* [k][j % 2]: lane t needs column 2t + j % 2 of B */
+#pragma GCC unroll 16
+    for (unsigned i = 0; i < 16; i++) {
+        unsigned k = i / 2;
+        const uint32_t *b = &warp_operands.b[k / 4][i % 2 * 4 + k % 4];
+        right[k][i % 2] = words8{b[0], b[8], b[16], b[24], b[0], b[8], b[16], b[24]};
+    }
+    for (int first_lane = 0; first_lane < 32; first_lane += 8) {
+        floats8 sums[4] = {};
+#pragma GCC unroll 32
+        for (unsigned i = 0; i < 32; i++) {
+            unsigned k = i / 4, j = i % 4;
+            const words8 *a = (const words8 *)&warp_operands.a[k / 4 * 2 + j / 2][first_lane];
+            words8 left = __builtin_shuffle(*a, (lanes & 4) + k % 4);
+            sums[j] += LOW_HALVES(left) * LOW_HALVES(right[k][j % 2]) +
+                       HIGH_HALVES(left) * HIGH_HALVES(right[k][j % 2]);
         }
         for (int j = 0; j < 4; j++)
-            *(floats16 *)&warp_operands.products[j][first_lane] = sums[j];
+            *(floats8 *)&warp_operands.products[j][first_lane] = sums[j];
     }
 }
 

@@ -26,8 +26,8 @@ static inline int column_of(int lane, int i) {
 /* Reads the stack between variables, which the sanitizers would object to. */
 HOT_LOOP static void copy_stack(uint32_t *__restrict to, const char *from, size_t words) {
     size_t i = 0;
-    for (; i + 16 <= words; i += 16)
-        *(words16 *)(to + i) = *(const words16 *)(from + 4 * i);
+    for (; i + 8 <= words; i += 8)
+        *(words8 *)(to + i) = *(const words8 *)(from + 4 * i);
     for (; i < words; i++)
         to[i] = ((const volatile uint32_t *)from)[i];
 }
@@ -61,8 +61,8 @@ HOT_LOOP static void take_registers(accumulator &d, int lane) {
     float *registers = d.registers[lane], *values = d.values.get();
     for (int i = 0; i < d.columns / 2; i += 2)
         memcpy(&values[row_of(lane, i) * d.columns + column_of(lane, i)], &registers[i], 8);
-    for (int i = 0; i < d.columns / 2; i += 16)
-        *(words16 *)&registers[i] = words16{} + IN_FLIGHT;
+    for (int i = 0; i < d.columns / 2; i += 8)
+        *(words8 *)&registers[i] = words8{} + IN_FLIGHT;
 }
 
 /* Called by the first lane of the warp that reaches the wgmma. */
