@@ -2,12 +2,11 @@
 
 import functools
 import json
-import os
 import re
 
 from tests.emulator.test_steps import Traced, lines_of
-from tests.parity.models import ALL_MODELS, MODELS_IN_TURNS
-from tests.support.program import run, traces_of
+from tests.parity.models import ALL_MODELS
+from tests.support.program import THOROUGH, run, traces_of
 
 NOTICE = r"(wgmma attention|wgmma products|cuBLASLt products) gives? wrong results"
 
@@ -74,10 +73,9 @@ class StartUpCheck(Traced):
         first_logprobs = [json.loads(text)["logprobs"][0] for text in (answer, right)]
         self.assertAlmostEqual(*first_logprobs, delta=0.3)
 
-    def test_right_kernels_pass_on_every_model(self):
+    def test_right_kernels_pass_on_the_tiny_models(self):
         # A false alarm would let the parity tests pass without these kernels.
-        left_out = () if os.environ.get("LOCKSTEP_THOROUGH") else MODELS_IN_TURNS
-        for family in [name for name in ALL_MODELS if name not in left_out]:
+        for family in list(ALL_MODELS)[:: 1 if THOROUGH else 3]:
             with self.subTest(family):
                 _, told, _ = self.run_with(self.model(family), LOCKSTEP_EMULATED_GPU="90,4")
                 self.assertFalse(told)

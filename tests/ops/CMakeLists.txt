@@ -4,6 +4,8 @@ ls_c_test(ops_cpu SOURCES main_cpu.c LINK ls_ops_suite ls_cpu)
 
 if(TARGET ls_cuda_emulated)
   ls_c_test(ops_emulated SOURCES main_cuda.c LINK ls_ops_suite ls_cuda_emulated)
+  add_executable(test_ops_emulated_unsanitized main_cuda.c)
+  target_link_libraries(test_ops_emulated_unsanitized PRIVATE ls_ops_suite ls_cuda_emulated)
   ls_emulated_sources(sources prefill_plan.cu)
   ls_c_test(prefill_plan SOURCES ${sources} LINK ls_suite ls_cuda_emulated)
   target_include_directories(test_prefill_plan SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -128,6 +128,7 @@ class Perplexity(Runs):
                 self.assertLess(rise, PERPLEXITY_RISE_ALLOWED)
 
 
+@program.only_if_thorough
 class RealCpu(Perplexity, unittest.TestCase):
     back_end = "cpu"
 

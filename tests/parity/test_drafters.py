@@ -14,6 +14,7 @@ from pathlib import Path
 from tests.parity import checkpoints, reference
 from tests.parity.runs import note
 from tests.support import program
+from tests.support.program import THOROUGH
 
 # Each drafter's target. A drafter whose name ends in "mtp" is the target's own MTP layer.
 TARGETS = {
@@ -29,7 +30,6 @@ TARGETS = {
 DRAFT_COUNTS = (1, 3)
 # Its prefill takes three chunks, and decoding crosses the edge of a page.
 PROMPT = [int(331 * random.Random(index).random()) for index in range(37)]
-THOROUGH = os.environ.get("LOCKSTEP_THOROUGH")
 
 
 def write_pair(name, scratch):

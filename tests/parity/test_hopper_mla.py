@@ -5,6 +5,7 @@ import unittest
 
 from tests.parity import reference
 from tests.parity.runs import STRIPE, Runs
+from tests.support.program import THOROUGH
 
 MODEL = "deepseek-51-heads"
 
@@ -27,6 +28,8 @@ class ManyHeads(Runs):
 
 class Emulated(ManyHeads, unittest.TestCase):
     back_end = "emulated"
+    if not THOROUGH:
+        rank_counts, striped_ranks = (1, 3), (2,)
 
     def generator(self, model, ranks, *options):
         """Also checks by the emulator's trace that every rank decodes with wgmma."""

@@ -1,7 +1,6 @@
 """The hybrid models against transformers, by the criteria of reference.py. They take turns over the
 rank counts, and LOCKSTEP_THOROUGH runs them all."""
 
-import os
 import unittest
 
 from tests.parity import reference
@@ -9,8 +8,7 @@ from tests.parity.models import hybrid
 from tests.parity.runs import STRIPE, Runs
 from tests.parity.test_parity import BEAM_SCHEDULES
 from tests.parity.test_sublayers import SEQUENCE_PARALLEL
-
-THOROUGH = os.environ.get("LOCKSTEP_THOROUGH")
+from tests.support.program import THOROUGH, only_if_thorough
 
 
 class Hybrids(Runs):
@@ -33,7 +31,7 @@ class Hybrids(Runs):
         run = (reference.judge_beams, *self.tiny_model("qwen3.5"), rank_counts, *options)
         self.compare(*run, turn=turn, schedules=BEAM_SCHEDULES)
 
-    @unittest.skipUnless(THOROUGH, "LOCKSTEP_THOROUGH is not set")
+    @only_if_thorough
     def test_beams_at_every_rank_count(self):
         self.check_beams(self.rank_counts)
         self.check_beams(self.rank_counts[1:], *STRIPE, turn=1)

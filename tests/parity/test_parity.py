@@ -1,14 +1,12 @@
 """The whole program against transformers, by the criteria of reference.py."""
 
-import os
 import unittest
 
 from tests.parity import reference
-from tests.parity.models import FAMILY_MODELS, MODELS_IN_TURNS, llama, quantised, tensors
+from tests.parity.models import FAMILY_MODELS, llama, quantised
 from tests.parity.runs import STRIPE, Runs
 from tests.support import program
-
-THOROUGH = os.environ.get("LOCKSTEP_THOROUGH")
+from tests.support.program import THOROUGH, only_if_thorough
 
 # In addition to a back end's own rank counts.
 MORE_RANKS = {"llama-64-heads": (6, 16), "mistral-40-heads": (6,)}
@@ -28,52 +26,54 @@ BEAM_MODELS = ("llama-linear-biases", "llama3", "deepseek-dense", "gemma2")
 BEAM_SCHEDULES = ((), ("--max-step-tokens", 13, "--max-batch", 9))
 
 
+def each_of(rank_counts, *options):
+    """A setup is a rank count and options."""
+    return [(ranks, *options) for ranks in rank_counts]
+
+
 class TinyModels(Runs):
     """_add_tests gives this class a test for each tiny model."""
 
+    setups_per_model = 2
     rank_counts = (1, 2, 3)
     more_ranks = MORE_RANKS
     striped_ranks = STRIPED_RANKS
     beam_rank_counts = striped_beam_ranks = (2,)
     family_rank_counts = quantised_rank_counts = (1, 2, 3)
-    family_striped_ranks = (2, 3)
-    ranks_in_turns = (2, 3, 1)
     other_sublayers = (("--deterministic",), ("--sequence-parallel-tokens", 4))
+
+    def run_setups(self, judge, name, setups, turn, **how):
+        """The models take the setups in turns. With LOCKSTEP_THOROUGH, each takes them all."""
+        count = len(setups) if THOROUGH else min(self.setups_per_model, len(setups))
+        model = self.tiny_model(name)
+        for index in range(count):
+            ranks, *options = setups[(turn + index * len(setups) // count) % len(setups)]
+            schedule = turn + turn // len(setups) + index  # so each setup meets each schedule
+            self.compare(judge, *model, [ranks], *options, turn=schedule, **how)
 
     def check_replicated(self, name, turn):
         rank_counts = self.rank_counts + self.more_ranks.get(name, ())
-        self.compare(reference.judge, *self.tiny_model(name), rank_counts, turn=turn)
+        self.run_setups(reference.judge, name, each_of(rank_counts), turn)
 
     def check_striped(self, name, turn):
-        rank_counts = self.striped_ranks[name]
-        self.compare(reference.judge, *self.tiny_model(name), rank_counts, *STRIPE, turn=turn)
+        self.run_setups(reference.judge, name, each_of(self.striped_ranks[name], *STRIPE), turn)
 
     def check_family(self, name, turn):
         """The schedules make MLA prefill absorbed, expanded, and expanded in several segments."""
-        run = (reference.judge, *self.tiny_model(name))
-        self.compare(*run, self.family_rank_counts, turn=turn)
-        kv_heads = tensors.kv_heads(FAMILY_MODELS[name].text_config)
-        with_cp_groups = [ranks for ranks in self.family_striped_ranks if kv_heads % ranks]
-        self.compare(*run, with_cp_groups, *STRIPE, turn=turn)
-
-    def check_in_turns(self, name, turn):
-        """Runs one setup, or with LOCKSTEP_THOROUGH all of them."""
-        run = (reference.judge, *self.tiny_model(name))
-        setups = [([ranks],) for ranks in self.ranks_in_turns]
-        setups += [([ranks], *STRIPE) for ranks in self.ranks_in_turns if ranks > 1]
-        setups += [([3], *options) for options in self.other_sublayers]
-        for index in range(len(setups) if THOROUGH else 1):
-            self.compare(*run, *setups[(turn + index) % len(setups)], turn=turn + index)
+        config = FAMILY_MODELS[name].text_config
+        heads = config.get("num_attention_heads") or config["n_head"]
+        rank_counts = [ranks for ranks in self.family_rank_counts if ranks <= heads]
+        setups = each_of(rank_counts)
+        setups += each_of([ranks for ranks in rank_counts if ranks > 1], *STRIPE)
+        setups += [(3, *options) for options in self.other_sublayers]
+        self.run_setups(reference.judge, name, setups, turn)
 
     def check_quantised(self, name, turn):
-        self.compare(reference.judge, *self.tiny_model(name), self.quantised_rank_counts, turn=turn)
+        self.run_setups(reference.judge, name, each_of(self.quantised_rank_counts), turn)
 
     def check_beams(self, name, turn):
-        run = (reference.judge_beams, *self.tiny_model(name))
-        self.compare(*run, self.beam_rank_counts, turn=turn, schedules=BEAM_SCHEDULES)
-        self.compare(
-            *run, self.striped_beam_ranks, *STRIPE, turn=turn + 1, schedules=BEAM_SCHEDULES
-        )
+        setups = each_of(self.beam_rank_counts) + each_of(self.striped_beam_ranks, *STRIPE)
+        self.run_setups(reference.judge_beams, name, setups, turn, schedules=BEAM_SCHEDULES)
 
     def test_prompt_logprobs(self):
         self.compare(reference.judge_prompts, *self.tiny_model("mistral-40-heads"), (1, 3))
@@ -101,7 +101,6 @@ def _add_tests(kind, names):
 _add_tests("replicated", llama.MODELS)
 _add_tests("striped", STRIPED_RANKS)
 _add_tests("family", FAMILY_MODELS)
-_add_tests("in_turns", MODELS_IN_TURNS)
 _add_tests("quantised", quantised.MODELS)
 _add_tests("beams", BEAM_MODELS)
 
@@ -109,8 +108,7 @@ _add_tests("beams", BEAM_MODELS)
 class Cpu(TinyModels, unittest.TestCase):
     back_end = "cpu"
     rank_counts = (1, 2, 3, 5, 7)
-    quantised_rank_counts = (1, 2, 3, 5)
-    ranks_in_turns = (5, 3, 2, 1)
+    family_rank_counts = quantised_rank_counts = (1, 2, 3, 5)
     other_sublayers = (("--deterministic",),)
     beam_rank_counts = (1, 3)
     striped_beam_ranks = (2, 3)
@@ -123,28 +121,17 @@ class Cpu(TinyModels, unittest.TestCase):
 
 
 class Emulated(TinyModels, unittest.TestCase):
-    """The CPU runs every rank count. Here the models take turns over them, since the emulator is
-    slow. LOCKSTEP_THOROUGH runs them all."""
-
     back_end = "emulated"
-
-    def compare(self, judge, model, expected, rank_counts, *options, turn=0, **how):
-        runs_all = THOROUGH or "quantised" in self.id()
-        if rank_counts and not runs_all:
-            few = [ranks for ranks in rank_counts if ranks <= 4] or rank_counts[:1]
-            rank_counts = [few[turn % len(few)]]
-            turn += turn // len(few)  # so that each rank count meets each schedule
-        super().compare(judge, model, expected, rank_counts, *options, turn=turn, **how)
+    setups_per_model = 1
 
 
 class Gpu(TinyModels, unittest.TestCase):
     back_end = "gpu"
     # Starting NCCL takes seconds, and tests/on-gpu has minutes.
+    setups_per_model = 3
     rank_counts = (2,)
     family_rank_counts = (1,)
     quantised_rank_counts = (2,)
-    family_striped_ranks = ()
-    ranks_in_turns = (1,)
     other_sublayers = ()
     more_ranks = {"llama3": (1, 3)}
     striped_ranks = dict.fromkeys(STRIPED_RANKS, (3,)) | {
@@ -169,7 +156,7 @@ class RealModel(Runs):
     def test_gpt2(self):
         self.check(reference.judge, self.gpt2_rank_counts, model=reference.REAL_GPT2)
 
-    @unittest.skipUnless(THOROUGH, "set LOCKSTEP_THOROUGH to run it")
+    @only_if_thorough
     def test_pythia(self):
         self.check(reference.judge, self.rank_counts, model=reference.REAL_PYTHIA)
 
@@ -180,7 +167,7 @@ class RealModel(Runs):
 
 class RealCpu(RealModel, unittest.TestCase):
     back_end = "cpu"
-    rank_counts = Cpu.rank_counts
+    rank_counts = Cpu.rank_counts if THOROUGH else (1, 2, 5)
 
     def test_beams(self):
         self.check(reference.judge_beams, Cpu.beam_rank_counts, schedules=BEAM_SCHEDULES)
@@ -191,6 +178,7 @@ class RealCpu(RealModel, unittest.TestCase):
 
 class RealEmulated(RealModel, unittest.TestCase):
     back_end = "emulated"
+    rank_counts = (1, 2, 3) if THOROUGH else (1,)
     gpt2_rank_counts = (2,)
 
     def expected(self, model):

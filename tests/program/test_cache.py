@@ -8,7 +8,7 @@ import struct
 
 from tests.parity.checkpoints import pack
 from tests.program.scratch import ScratchCase
-from tests.support.program import json_lines, run
+from tests.support.program import THOROUGH, json_lines, run
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
 # Another chunking rounds differently, which moves these logprobs by hundredths. A wrong page moves
@@ -307,4 +307,6 @@ class Emulated(Cpu):
     back_end = "emulated"
     # int8 shares its pages and kernels with fp8, whose coarse steps let another chunking alone move
     # a logprob by the whole tolerance.
-    setups = [(1, "replicate", "int8"), (3, "stripe", "bf16")]
+    setups = (
+        [(1, "replicate", "int8"), (3, "stripe", "bf16")] if THOROUGH else [(2, "stripe", "int8")]
+    )

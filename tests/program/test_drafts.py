@@ -8,7 +8,6 @@ By default a few models get one trial each. LOCKSTEP_THOROUGH tries them all, on
 """
 
 import json
-import os
 import random
 
 from tests.parity import reference
@@ -16,8 +15,8 @@ from tests.parity.models import ALL_MODELS
 from tests.program import test_determinism as determinism
 from tests.program.scratch import ScratchCase
 from tests.support import program
+from tests.support.program import THOROUGH, only_if_thorough
 
-THOROUGH = os.environ.get("LOCKSTEP_THOROUGH")
 LETTERS = "ABC"  # their bytes are their tokens
 
 
@@ -166,9 +165,8 @@ class Emulated(DraftTrials, ScratchCase):
     def test_ngrams_change_no_bit(self):
         self.check_cases([("qwen2", 1, 3)], [])
 
+    @only_if_thorough
     def test_striping(self):
-        if not THOROUGH:
-            self.skipTest("LOCKSTEP_THOROUGH is not set")
         self.check_striping("qwen2", 3)
 
 

@@ -16,6 +16,7 @@ from tests.program import test_determinism as determinism
 from tests.program import test_drafts as drafts
 from tests.program.scratch import ScratchCase, edit_tensors
 from tests.support import program
+from tests.support.program import THOROUGH, only_if_thorough
 
 # Changes to the config of "llama-8-layers", for which the heads were made.
 WINDOWED = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 19}
@@ -122,15 +123,15 @@ class Cpu(ModelDraftTrials, ScratchCase):
 
     def test_drafters_change_no_bit(self):
         for pair, ranks in PAIRS.items():
-            if drafts.THOROUGH or ranks:
-                self.check_pair(pair, [1, 2, 3] if drafts.THOROUGH else [ranks])
+            if THOROUGH or ranks:
+                self.check_pair(pair, [1, 2, 3] if THOROUGH else [ranks])
         for event in ["accepted", "rejected", "cached_tokens"]:
             self.assertGreater(self.seen[event], 0, event)
 
     def test_a_model_always_accepts_its_own_drafts(self):
         self.check_perfect_drafter("gemma2", 1)
         more = ["llama3 --kv-dtype int8", "deepseek-v3", "gemma4", "qwen3-moe", "hybrid", "mixtral"]
-        for index, case in enumerate(more if drafts.THOROUGH else []):
+        for index, case in enumerate(more if THOROUGH else []):
             self.check_perfect_drafter(case, 1 + index % 3)
 
     def test_a_heads_drafts_do_not_depend_on_the_batch(self):
@@ -188,9 +189,8 @@ class Cpu(ModelDraftTrials, ScratchCase):
         self.check_drafter(self.target("llama3"), ["--draft", drafter, "--draft-tokens", 2], [1])
         self.assertEqual(self.seen["accepted"], 0)
 
+    @only_if_thorough
     def test_replicas(self):
-        if not drafts.THOROUGH:
-            self.skipTest("LOCKSTEP_THOROUGH is not set")
         model = self.target("llama-8-layers")
         requests = drafts.repetitive_requests(random.Random(0), self.context)
         expected = self.generate(model, requests, ["--deterministic", "--draft", "off"])
@@ -204,9 +204,8 @@ class Emulated(ModelDraftTrials, ScratchCase):
     back_end = "emulated"
     context = 32
 
+    @only_if_thorough
     def test_drafters_change_no_bit(self):
-        if not drafts.THOROUGH:
-            self.skipTest("LOCKSTEP_THOROUGH is not set")
         for ranks in (1, 2, 3):
             self.check_pair("llama-3-layers eagle3-specforge --draft-tokens 3", [ranks])
             self.check_pair("deepseek-v3 mtp --draft-tokens 2", [ranks])
@@ -218,13 +217,12 @@ class Emulated(ModelDraftTrials, ScratchCase):
 
     def test_default_kernels_draft_as_the_cpu_does(self):
         self.check_default_kernels("llama-3-layers", 1)
-        if drafts.THOROUGH:
+        if THOROUGH:
             self.check_default_kernels("llama-3-layers", 2)
             self.check_default_kernels("eagle3-specforge", 2)
 
+    @only_if_thorough
     def test_a_heads_drafts_do_not_depend_on_the_batch(self):
-        if not drafts.THOROUGH:
-            self.skipTest("LOCKSTEP_THOROUGH is not set")
         self.check_head_ignores_the_batch()
 
 

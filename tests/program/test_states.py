@@ -6,23 +6,22 @@ deterministic, so its logprobs need only be close. LOCKSTEP_THOROUGH adds more s
 """
 
 import json
-import os
 
 from tests.program import test_cache
 from tests.program import test_determinism as determinism
 from tests.program.scratch import ScratchCase
 from tests.program.test_cache import GREEDY
 from tests.support import program
+from tests.support.program import THOROUGH
 
-THOROUGH = os.environ.get("LOCKSTEP_THOROUGH")
 CONTEXT = ["--max-context", 192]
 NO_DRAFTS, NGRAMS = ("--draft", "off"), ("--draft", "ngram", "--draft-tokens", 3)
 MTP = ("--draft", "mtp", "--draft-tokens", 2)
 EXACT, STRIPED = ("--deterministic",), ("--kv-layout", "stripe")
 FEW_TOKENS = {"logit_bias": dict.fromkeys([7, 8, 9], 50)}  # so that some n-grams are accepted
 
-# A tiny model's name, the ranks, the drafter, and options that the answers depend on. Only the dense
-# model is striped: with experts, a rounding error can change the routing, and so a logprob by far.
+# A tiny model's name, the ranks, the drafter, and options that the answers depend on. Only a dense
+# model is striped, because with experts a rounding error can change the routing.
 THOROUGH_SETUPS = [
     ("qwen3-next", 1, MTP, EXACT),
     ("qwen3-next", 3, NO_DRAFTS, EXACT),

@@ -8,6 +8,7 @@ from typing import Literal
 from unittest import mock
 
 from tests.serve.server import PHRASES, ServerCase, saying
+from tests.support.program import only_if_thorough
 
 HELLO = [{"role": "user", "content": "Hello"}]
 NO_REASONING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -32,7 +33,7 @@ def tide_class():
     return Tide
 
 
-@unittest.skipUnless(os.environ.get("LOCKSTEP_THOROUGH"), "LOCKSTEP_THOROUGH is not set")
+@only_if_thorough
 class Frameworks(ServerCase):
     @classmethod
     def setUpClass(cls):

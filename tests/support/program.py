@@ -17,6 +17,9 @@ BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build")).resolve()
 CORPUS = ROOT.parent / "shared" / "corpus"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+THOROUGH = bool(os.environ.get("LOCKSTEP_THOROUGH"))
+only_if_thorough = unittest.skipUnless(THOROUGH, "LOCKSTEP_THOROUGH is not set")
+
 # Each back end's program and options. "emulated" runs the CUDA sources on the CPU.
 BACK_ENDS = {
     "cpu": (BUILD / "lockstep", ["--device", "cpu"]),
@@ -60,7 +63,7 @@ def command(*arguments, ranks=1, back_end=None):
         raise unittest.SkipTest("the emulator needs the CUDA toolkit's headers")
     # The graphs for drafts would make the emulator's start-up several times as long.
     takes_drafts = arguments[:1] in [("generate",), ("serve",), ("eval",)]
-    wants_drafts = "--draft" in arguments or os.environ.get("LOCKSTEP_THOROUGH")
+    wants_drafts = "--draft" in arguments or THOROUGH
     if back_end == "emulated" and takes_drafts and not wants_drafts:
         options = [*options, "--draft", "off"]
     launcher = ["mpirun", "--oversubscribe", "-np", ranks] if ranks > 1 else []

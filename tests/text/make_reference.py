@@ -1,5 +1,6 @@
-"""Writes reference.json. Needs the corpus and `pip install "tokenizers<1" tiktoken huggingface_hub`.
+"""Writes reference.json.
 
+Needs the corpus and `pip install "tokenizers<1" tiktoken huggingface_hub`.
 Run from the repository's root: python -m tests.text.make_reference
 """
 

@@ -5,12 +5,12 @@ It runs only with LOCKSTEP_THOROUGH, and needs the corpus and the llguidance pac
 
 import importlib.util
 import json
-import os
 import random
 import tempfile
 import unittest
 from pathlib import Path
 
+from tests.support.program import only_if_thorough
 from tests.text import reference
 
 TOKENIZERS = {"llama-2", "llama-3.1", "qwen3", "gemma-3", "starcoder"}
@@ -48,7 +48,7 @@ def token_bits(tokens):
     return sum(1 << token for token in set(tokens))
 
 
-@unittest.skipUnless(os.environ.get("LOCKSTEP_THOROUGH"), "LOCKSTEP_THOROUGH is not set")
+@only_if_thorough
 @unittest.skipUnless(importlib.util.find_spec("llguidance"), "llguidance is not installed")
 @unittest.skipUnless(reference.ARCHIVE.exists(), "the corpus is absent")
 class Masks(unittest.TestCase):

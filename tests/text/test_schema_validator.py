@@ -3,12 +3,12 @@
 import importlib.util
 import itertools
 import json
-import os
 import random
 import unittest
 from decimal import Decimal
 from fractions import Fraction
 
+from tests.support.program import only_if_thorough
 from tests.text.schema_cases import CASES
 from tests.text.schemas import CORPUS_FILE, answers, as_text, corpus
 
@@ -99,7 +99,7 @@ def orders(value):
     return [as_text(dict(items)) for items in itertools.permutations(value.items())]
 
 
-@unittest.skipUnless(os.environ.get("LOCKSTEP_THOROUGH"), "LOCKSTEP_THOROUGH is not set")
+@only_if_thorough
 @unittest.skipUnless(importlib.util.find_spec("jsonschema"), "jsonschema is not installed")
 class Validator(unittest.TestCase):
     def check_samples(self, schemas):

@@ -1,17 +1,16 @@
 """Reasoning and tool calls in every form: recognition, parsing, grammars and earlier turns."""
 
 import json
-import os
 import random
 import re
 import unittest
 
+from tests.support.program import THOROUGH
 from tests.text import conversations, forms, rendering
 from tests.text.conversations import ASK, call, result, say, tool
 
 AUTO, NONE, REQUIRED, NAMED = range(4)
 FORM_NUMBERS = {name: number for number, name in enumerate(forms.TEMPLATES, 1)}
-THOROUGH = bool(os.environ.get("LOCKSTEP_THOROUGH"))
 
 
 def object_of(required=(), **properties):

@@ -46,9 +46,13 @@ foreach(ranks 2 3 7 8)
     $<TARGET_FILE:test_peer_collectives_emulated>)
 endforeach()
 
-# The operations again with the least shared memory, no dependent launch, and enough SMs to cut
-# work finely.
-ls_test(ops_emulated_sm86 env LOCKSTEP_EMULATED_GPU=86,40 $<TARGET_FILE:test_ops_emulated>)
+# The operations again on other GPUs. To save time, only thorough runs sanitize these too.
+set(operations $<TARGET_FILE:test_ops_emulated_unsanitized>)
+if(NOT "$ENV{LOCKSTEP_THOROUGH}" STREQUAL "")
+  set(operations $<TARGET_FILE:test_ops_emulated>)
+endif()
+# With the least shared memory, no dependent launch, and enough SMs to cut work finely.
+ls_test(ops_emulated_sm86 env LOCKSTEP_EMULATED_GPU=86,40 ${operations})
 # And with dependent launch on enough SMs that the fused attention merges its parts in several
 # rounds, and that one token's experts have an SM each at any top_k.
-ls_test(ops_emulated_many_sms env LOCKSTEP_EMULATED_GPU=90,25 $<TARGET_FILE:test_ops_emulated>)
+ls_test(ops_emulated_many_sms env LOCKSTEP_EMULATED_GPU=90,25 ${operations})

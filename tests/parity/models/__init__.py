@@ -15,13 +15,12 @@ from tests.parity.models import (
 )
 
 FAMILY_MODELS = (
-    latent.MODELS | experts.MODELS | fp8.MODELS | fused.MODELS | gemma.MODELS | gpt_oss.MODELS
-)
-# By default these take turns over the rank counts and layouts, on every back end.
-MODELS_IN_TURNS = (
-    gemma.MODELS_IN_TURNS
-    | latent.MODELS_IN_TURNS
-    | fused.MODELS_IN_TURNS
+    latent.MODELS
+    | experts.MODELS
+    | fp8.MODELS
+    | fused.MODELS
+    | gemma.MODELS
+    | gpt_oss.MODELS
     | llama_variants.MODELS
     | sigmoid_routers.MODELS
 )
@@ -29,7 +28,6 @@ ALL_MODELS = (
     llama.MODELS
     | llama.OUTLIER_MODELS
     | FAMILY_MODELS
-    | MODELS_IN_TURNS
     | fp8.WIDE_MODELS
     | quantised.MODELS
     | latent.MANY_HEADED_MODELS

@@ -168,7 +168,7 @@ MODELS = {
     ),
 }
 
-MODELS_IN_TURNS = {
+MODELS |= {
     "gpt-neox": _neox(
         hidden=100,
         heads=5,

@@ -325,7 +325,7 @@ _GEMMA4_12B = _wrapped(
 )
 del _GEMMA4_12B["text_config"]["hidden_size_per_layer_input"]
 
-MODELS_IN_TURNS = {
+MODELS |= {
     "gemma4-keys-as-values": _model(_GEMMA4_31B, _gemma4, _inside_mistakes(_GEMMA4_31B)),
     "gemma4-unified": _model(_GEMMA4_12B, _gemma4, _inside_mistakes(_GEMMA4_12B)),
     # As transformers 5 saves it.

@@ -285,7 +285,7 @@ _KIMI_INSIDE = wrapped(
     },
 )
 
-MODELS_IN_TURNS = {
+MODELS |= {
     # As in the real model, a value is wider than a key's part without RoPE. The large epsilon does
     # not hold for the norms inside attention.
     "glm4-flash": Model(
