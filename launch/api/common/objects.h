@@ -1,5 +1,6 @@
 /* Reads the objects that are nested in a request, so that an error names a field by its whole path,
- * as in `input[2].content[0].type`. It adds to base/fields.h, and keeps the first error likewise. */
+ * as in `input[2].content[0].type`. It adds to base/fields.h, and keeps the first error likewise.
+ */
 #ifndef LOCKSTEP_LAUNCH_API_COMMON_OBJECTS_H
 #define LOCKSTEP_LAUNCH_API_COMMON_OBJECTS_H
 

@@ -23,10 +23,10 @@ static void write_block(json_writer *out, const char *key, const response *self,
     if (block->kind == TEXT_BLOCK) {
         write_members(out, json_pack("{s:s, s:o}", "type", "text", "text", to_json_string(text)));
     } else if (block->kind == REASONING_BLOCK) {
-        write_members(out, json_pack("{s:s, s:o, s:o}", "type", "thinking", "thinking",
-                                     to_json_string(self->omits_reasoning ? empty : text),
-                                     "signature",
-                                     is_done ? signature_json(self, block) : json_string("")));
+        write_members(out,
+                      json_pack("{s:s, s:o, s:o}", "type", "thinking", "thinking",
+                                to_json_string(self->omits_reasoning ? empty : text), "signature",
+                                is_done ? signature_json(self, block) : json_string("")));
     } else {
         write_members(out, json_pack("{s:s, s:O, s:O}", "type", "tool_use", "id", block->id, "name",
                                      block->name));

@@ -37,10 +37,9 @@ static const char *final_status(const response *self, size_t index) {
 static json_t *item_json(const response *self, size_t index, bool is_done) {
     const output_block *block = block_at(self, index);
     ls_span text = is_done ? ls_contents(&block->text) : ls_span_of("");
-    json_t *item =
-        json_pack("{s:o, s:s, s:s}", "id", item_id(self, index), "type",
-                  item_kinds[block->kind].type, "status",
-                  is_done ? final_status(self, index) : "in_progress");
+    json_t *item = json_pack("{s:o, s:s, s:s}", "id", item_id(self, index), "type",
+                             item_kinds[block->kind].type, "status",
+                             is_done ? final_status(self, index) : "in_progress");
     if (block->kind == CALL_BLOCK) {
         json_object_update_new(item, json_pack("{s:O, s:O, s:o}", "call_id", block->id, "name",
                                                block->name, "arguments", to_json_string(text)));
@@ -73,12 +72,11 @@ static void write_response_object(json_writer *out, const char *key, const respo
     bool is_cut_off = is_done && choice->state == LS_AT_LENGTH;
     const char *status = is_cut_off ? "incomplete" : "completed";
     write_open(out, key, "{");
-    write_members(out, json_pack("{s:O, s:s, s:I, s:O, s:s, s:n, s:o?}", "id", self->id, "object",
-                                 "response", "created_at", (json_int_t)self->created, "model",
-                                 self->model, "status", is_done ? status : "in_progress", "error",
-                                 "incomplete_details",
-                                 is_cut_off ? json_pack("{s:s}", "reason", "max_output_tokens")
-                                            : NULL));
+    write_members(
+        out, json_pack("{s:O, s:s, s:I, s:O, s:s, s:n, s:o?}", "id", self->id, "object", "response",
+                       "created_at", (json_int_t)self->created, "model", self->model, "status",
+                       is_done ? status : "in_progress", "error", "incomplete_details",
+                       is_cut_off ? json_pack("{s:s}", "reason", "max_output_tokens") : NULL));
     write_open(out, "output", "[");
     for (size_t i = 0; is_done && i < choice->block_count; i++)
         write_json(out, NULL, item_json(self, i, /*is_done=*/true));

@@ -12,10 +12,10 @@ static void append_key_part(ls_buffer *key, const char *text) {
 static ls_buffer make_cache_key(const parsed_request *parsed) {
     const output_constraint *constraint = &parsed->constraint;
     const ls_reply_format *format = &parsed->reply_format;
-    const int settings[] = {parsed->is_chat,         parsed->single_tool_call,
-                            constraint->content,     constraint->tool_choice,
-                            format->tool_calls,      format->reasoning,
-                            format->may_reason,      format->starts_in_reasoning};
+    const int settings[] = {parsed->is_chat,     parsed->single_tool_call,
+                            constraint->content, constraint->tool_choice,
+                            format->tool_calls,  format->reasoning,
+                            format->may_reason,  format->starts_in_reasoning};
     ls_buffer key = {0};
     ls_append(&key, (ls_span){(const char *)settings, sizeof settings});
     append_key_part(&key, parsed->tenant);

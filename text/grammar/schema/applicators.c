@@ -1,5 +1,6 @@
 /* Reads the keywords that apply subschemas to the same value: $ref, allOf, anyOf, oneOf, not, if
- * and the dependencies. Each takes the values that the keywords before it allow, and narrows them. */
+ * and the dependencies. Each takes the values that the keywords before it allow, and narrows them.
+ */
 #include "text/grammar/schema/compiler.h"
 
 static ls_value_set *values_of(ls_schema_compiler *compiler, const json_t *schema) {
@@ -56,7 +57,7 @@ static ls_value_set *declare_properties(ls_schema_compiler *compiler, json_t *de
     size_t count = 0;
     const char *name;
     json_t *value;
-    json_object_foreach(declared, name, value)
+    json_object_foreach (declared, name, value)
         properties[count++] = (ls_property){ls_span_of(name), compiler->anything, .declared = true};
     ls_shape *object = LS_SCHEMA_COPY(compiler, &compiler->any_object);
     ls_set_properties(compiler, object, properties, count);
@@ -74,13 +75,13 @@ static ls_value_set *read_combinations(ls_schema_compiler *compiler, const json_
     const char *keyword;
     json_t *value;
     bool own_come_first = true;
-    json_object_foreach((json_t *)schema, keyword, value) {
+    json_object_foreach ((json_t *)schema, keyword, value) {
         if (!strcmp(keyword, "properties"))
             break;
         own_come_first &= !is_combination(keyword);
     }
     ls_value_set *values = ls_read_assertions(compiler, schema, own_come_first);
-    json_object_foreach((json_t *)schema, keyword, value) {
+    json_object_foreach ((json_t *)schema, keyword, value) {
         if (!ls_read_keyword(compiler, schema, keyword))
             continue;
         size_t count = json_array_size(value);
@@ -89,8 +90,9 @@ static ls_value_set *read_combinations(ls_schema_compiler *compiler, const json_
         else if (!strcmp(keyword, "$ref"))
             values = ls_intersect(compiler, values, referenced_values(compiler, schema));
         else if (!strcmp(keyword, "allOf"))
-            values = ls_intersect(
-                compiler, values, ls_intersect_all(compiler, read_branches(compiler, value), count));
+            values =
+                ls_intersect(compiler, values,
+                             ls_intersect_all(compiler, read_branches(compiler, value), count));
         else if (!strcmp(keyword, "anyOf"))
             values = apply_any_of(compiler, values, value);
         else if (!strcmp(keyword, "oneOf"))
@@ -125,7 +127,7 @@ static ls_value_set *apply_dependencies(ls_schema_compiler *compiler, const json
     if (dependencies && !json_is_object(dependencies))
         ls_schema_reject(compiler, "an object");
     const char *name;
-    json_object_foreach(dependencies, name, dependency) {
+    json_object_foreach (dependencies, name, dependency) {
         if (!ls_schema_spend(compiler, 1))
             break;
         ls_value_set *present = ls_schema_alloc(compiler, 1, sizeof *present);
@@ -167,8 +169,8 @@ static ls_value_set *apply_unevaluated(ls_schema_compiler *compiler, const json_
 ls_value_set *ls_read_schema(ls_schema_compiler *compiler, const json_t *schema) {
     if (compiler->ref_hides_siblings && ls_read_keyword(compiler, schema, "$ref"))
         return referenced_values(compiler, schema);
-    static const char *const unenforceable[] = {
-        "$dynamicRef", "$recursiveRef", "unevaluatedItems", "extends", "disallow", "divisibleBy"};
+    static const char *const unenforceable[] = {"$dynamicRef", "$recursiveRef", "unevaluatedItems",
+                                                "extends",     "disallow",      "divisibleBy"};
     for (int i = 0; i < LS_COUNT(unenforceable); i++)
         if (ls_read_keyword(compiler, schema, unenforceable[i]) &&
             !json_is_true(json_object_get(schema, unenforceable[i])))

@@ -21,13 +21,13 @@ static bool append_path(ls_buffer *path, const json_t *value, const json_t *targ
     size_t start = path->bytes, index;
     const char *key;
     json_t *child;
-    json_object_foreach((json_t *)value, key, child) {
+    json_object_foreach ((json_t *)value, key, child) {
         append_pointer_step(path, key);
         if (append_path(path, child, target))
             return true;
         path->bytes = start;
     }
-    json_array_foreach(value, index, child) {
+    json_array_foreach (value, index, child) {
         char number[24];
         snprintf(number, sizeof number, "%zu", index);
         append_pointer_step(path, number);

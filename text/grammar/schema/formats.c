@@ -30,11 +30,13 @@
 #define HOST(more) "(\\[" IPV6 "\\]|" URI_CHARACTER(more) "*)"
 #define AUTHORITY(more) "(" URI_CHARACTER(":" more) "*@)?" HOST(more) "(:\\d{0,5})?"
 #define SEGMENTS(more) "(/" URI_CHARACTER(":@" more) "*)*"
-/* The first segment of a path without a root has the characters `first`. */
-#define URI_BODY(first, more)                                                                      \
-    "(//" AUTHORITY(more) SEGMENTS(more) "|/(" URI_CHARACTER(":@" more) "+" SEGMENTS(more)         \
-    ")?|" URI_CHARACTER(first more) "+" SEGMENTS(more) ")?(\\?" URI_CHARACTER(":@/?" more)         \
-    "*)?(#" URI_CHARACTER(":@/?" more) "*)?"
+/* A path without a root. Its first segment has the characters `first`. */
+#define ROOTLESS_PATH(first, more) URI_CHARACTER(first more) "+" SEGMENTS(more)
+#define NETWORK_PATH(more) "//" AUTHORITY(more) SEGMENTS(more)
+#define ABSOLUTE_PATH(more) "/(" ROOTLESS_PATH(":@", more) ")?"
+#define PATH(first, more) NETWORK_PATH(more) "|" ABSOLUTE_PATH(more) "|" ROOTLESS_PATH(first, more)
+#define QUERY(more) URI_CHARACTER(":@/?" more) "*" /* or a fragment */
+#define URI_BODY(first, more) "(" PATH(first, more) ")?(\\?" QUERY(more) ")?(#" QUERY(more) ")?"
 #define URI(more) "[A-Za-z][A-Za-z0-9+.-]*:" URI_BODY(":@", more)
 #define URI_REFERENCE(more) URI(more) "|" URI_BODY("@", more)
 #define INTERNATIONAL "\\u00a0-\\ud7ff\\uf900-\\ufdcf\\ufdf0-\\uffef"

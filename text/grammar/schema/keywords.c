@@ -134,7 +134,7 @@ ls_shape *ls_read_required(ls_schema_compiler *compiler, const json_t *names) {
     ls_property *properties = ls_schema_alloc(compiler, json_array_size(names), sizeof *properties);
     json_t *seen = json_object(), *name;
     size_t index, count = 0;
-    json_array_foreach(names, index, name) {
+    json_array_foreach (names, index, name) {
         ls_span text = ls_string_span(name);
         if (!json_is_string(name) || strlen(text.text) != text.bytes)
             ls_schema_reject(compiler, "an array of property names");
@@ -153,9 +153,10 @@ static ls_rule read_other_members(ls_schema_compiler *compiler, const json_t *sc
                                   ls_shape *object) {
     json_t *patterns = read_object(compiler, schema, "patternProperties"), *value;
     const char *pattern;
-    object->others = ls_schema_alloc(compiler, json_object_size(patterns) + 1, sizeof(ls_condition));
+    object->others =
+        ls_schema_alloc(compiler, json_object_size(patterns) + 1, sizeof(ls_condition));
     ls_rule *names = ls_schema_alloc(compiler, json_object_size(patterns), sizeof *names);
-    json_object_foreach(patterns, pattern, value) {
+    json_object_foreach (patterns, pattern, value) {
         ls_condition *condition = &object->others[object->other_count];
         condition->names = names[object->other_count++] =
             ls_read_pattern(compiler, ls_span_of(pattern), LS_REGEX_SEARCH);
@@ -183,7 +184,7 @@ static ls_shape *read_properties(ls_schema_compiler *compiler, const json_t *sch
     ls_property *properties =
         ls_schema_alloc(compiler, json_object_size(declared), sizeof *properties);
     size_t count = 0;
-    json_object_foreach(declared, name, value) {
+    json_object_foreach (declared, name, value) {
         bool required = json_is_true(json_object_get(value, "required")); /* as in draft 3 */
         properties[count++] =
             (ls_property){ls_span_of(name), ls_subschema_of(compiler, value), required, declare};
@@ -229,7 +230,8 @@ static const ls_shape *read_members(ls_schema_compiler *compiler, const json_t *
     if (allowed_names != compiler->any_text) {
         ls_condition others = {ls_texts_except(compiler, compiler->any_text, allowed_names),
                                .value = compiler->nothing};
-        const ls_shape *allowed = ls_intersect_shapes(compiler, names, ls_object_with_others(compiler, others));
+        const ls_shape *allowed =
+            ls_intersect_shapes(compiler, names, ls_object_with_others(compiler, others));
         return allowed ? ls_intersect_shapes(compiler, object, allowed) : NULL;
     }
     bool is_plain = !object->least && object->most == LS_UNBOUNDED && !object->property_count &&
@@ -243,15 +245,17 @@ static const ls_shape *constant_shape(ls_schema_compiler *compiler, const json_t
     if (json_is_array(value)) {
         ls_shape *array = LS_SCHEMA_COPY(compiler, &compiler->any_array);
         array->prefix = ls_schema_alloc(compiler, json_array_size(value), sizeof(ls_subschema *));
-        json_array_foreach(value, count, member)
+        json_array_foreach (value, count, member)
             array->prefix[array->prefix_count++] = ls_constant(compiler, member);
         array->least = array->most = (int)array->prefix_count;
         return array;
     }
-    ls_shape *object = ls_object_with_others(compiler, (ls_condition){compiler->any_text, .value = compiler->nothing});
-    ls_property *properties = ls_schema_alloc(compiler, json_object_size(value), sizeof *properties);
+    ls_shape *object = ls_object_with_others(
+        compiler, (ls_condition){compiler->any_text, .value = compiler->nothing});
+    ls_property *properties =
+        ls_schema_alloc(compiler, json_object_size(value), sizeof *properties);
     const char *name;
-    json_object_foreach((json_t *)value, name, member)
+    json_object_foreach ((json_t *)value, name, member)
         properties[count++] = (ls_property){ls_span_of(name), ls_constant(compiler, member),
                                             .required = true, .declared = true};
     ls_set_properties(compiler, object, properties, count);
@@ -281,7 +285,8 @@ static ls_value_set *read_enum(ls_schema_compiler *compiler, const json_t *schem
     if (!json_is_array(listed))
         ls_schema_reject(compiler, "an array");
     size_t count = 0;
-    ls_value_set **sets = ls_schema_alloc(compiler, json_array_size(listed), sizeof(ls_value_set *));
+    ls_value_set **sets =
+        ls_schema_alloc(compiler, json_array_size(listed), sizeof(ls_value_set *));
     for (; count < json_array_size(listed) && ls_schema_spend(compiler, 1); count++)
         sets[count] = ls_constant_values(compiler, json_array_get(listed, count));
     ls_value_set *values = ls_unite(compiler, sets, count);

@@ -76,8 +76,8 @@ static void write_other_members(const object_writer *state, ls_rule *others) {
     name_class *classes = classify_other_names(state, &count);
     for (unsigned set = 0; set < state->subsets; set++)
         for (size_t i = 0; i < count && ls_schema_spend(state->writer->compiler, 1); i++)
-            others[set] =
-                LS_CHOICE(state->writer->builder, others[set], write_witness(state, classes[i], set));
+            others[set] = LS_CHOICE(state->writer->builder, others[set],
+                                    write_witness(state, classes[i], set));
     free(classes);
 }
 
@@ -93,8 +93,9 @@ static void start_lists(object_writer *state, const ls_rule *others) {
         lists[all] =
             ls_repeated_list(builder, others[0], state->separator, object->least - count, room);
         for (unsigned met = 0; met < all && room; met++) {
-            ls_rule before = ls_rule_repeat(builder, LS_SEQUENCE(builder, others[0], state->separator),
-                                            0, room - (room != LS_UNBOUNDED));
+            ls_rule before =
+                ls_rule_repeat(builder, LS_SEQUENCE(builder, others[0], state->separator), 0,
+                               room - (room != LS_UNBOUNDED));
             lists[met].nonempty = LS_SEQUENCE(builder, before, others[all & ~met]);
         }
     }
@@ -146,7 +147,8 @@ ls_list_rule ls_write_members(ls_schema_writer *writer, const ls_shape *object, 
                        MAX_WITNESSES + 1);
         return no_list;
     }
-    object_writer state = {writer, object, separator, tagged, .subsets = 1U << object->witness_count};
+    object_writer state = {writer, object, separator, tagged,
+                           .subsets = 1U << object->witness_count};
     ls_rule others[1 << MAX_WITNESSES] = {LS_RULE_NOTHING};
     write_other_members(&state, others);
     int property_count = (int)object->property_count;
@@ -160,8 +162,8 @@ ls_list_rule ls_write_members(ls_schema_writer *writer, const ls_shape *object, 
     }
     bool may_overflow = has_others ? object->most != LS_UNBOUNDED : object->most < property_count;
     state.highest_count = may_overflow ? LS_MIN(object->most, property_count) : object->least;
-    state.lists = ls_schema_alloc(compiler, (state.highest_count + 1) * state.subsets,
-                                  sizeof *state.lists);
+    state.lists =
+        ls_schema_alloc(compiler, (state.highest_count + 1) * state.subsets, sizeof *state.lists);
     start_lists(&state, others);
 
     ls_property *properties = object->properties;

@@ -141,8 +141,9 @@ static ls_rule magnitudes_from(ls_grammar_builder *builder, const decimal *bound
         }
         int digit = bound->digits[i] - '0', whole_left = bound->whole_count - 1 - i;
         ls_rule anything =
-            whole_left < 0 ? digits(builder, 0, LS_UNBOUNDED)
-                           : LS_SEQUENCE(builder, digits(builder, whole_left, whole_left), fraction);
+            whole_left < 0
+                ? digits(builder, 0, LS_UNBOUNDED)
+                : LS_SEQUENCE(builder, digits(builder, whole_left, whole_left), fraction);
         rest = LS_CHOICE(builder, LS_SEQUENCE(builder, digit_between(builder, digit, digit), rest),
                          LS_SEQUENCE(builder, digit_between(builder, digit + 1, 9), anything));
     }
@@ -162,13 +163,14 @@ ls_rule ls_numbers_within(ls_schema_compiler *compiler, const json_t *bound, boo
     compiler->excludes_numbers |= exclusive && json_number_value(bound) != 0;
     /* A maximum leaves what a minimum at the same place refuses. */
     exclusive ^= is_maximum;
-    ls_rule magnitudes = LS_SEQUENCE(builder, digits(builder, 1, LS_UNBOUNDED),
-                                     any_fraction(builder, LS_UNBOUNDED));
+    ls_rule magnitudes =
+        LS_SEQUENCE(builder, digits(builder, 1, LS_UNBOUNDED), any_fraction(builder, LS_UNBOUNDED));
     ls_rule above = magnitudes_from(builder, &limit, exclusive ^ limit.negative);
     if (limit.negative)
         above = LS_CHOICE(builder, magnitudes,
                           minus(builder, ls_rule_difference(builder, magnitudes, above)));
-    return is_maximum ? ls_rule_difference(builder, either_sign(builder, magnitudes), above) : above;
+    return is_maximum ? ls_rule_difference(builder, either_sign(builder, magnitudes), above)
+                      : above;
 }
 
 /* Matches a digit, and then the rule of the remainder that it leads to. */
@@ -262,9 +264,10 @@ ls_rule ls_write_numbers(ls_schema_compiler *compiler, ls_rule numbers) {
     if (numbers == compiler->all_values->scalars[LS_NUMBERS]) {
         static const ls_code_range letters[] = {{'E', 'E'}, {'e', 'e'}};
         static const ls_code_range signs[] = {{'+', '+'}, {'-', '-'}};
-        ls_rule exponent = LS_SEQUENCE(
-            builder, ls_rule_characters(builder, letters, 2),
-            ls_rule_optional(builder, ls_rule_characters(builder, signs, 2)), digits(builder, 1, 2));
+        ls_rule exponent =
+            LS_SEQUENCE(builder, ls_rule_characters(builder, letters, 2),
+                        ls_rule_optional(builder, ls_rule_characters(builder, signs, 2)),
+                        digits(builder, 1, 2));
         return LS_SEQUENCE(builder, decimals(builder, USUAL_DIGITS, true),
                            ls_rule_optional(builder, exponent));
     }

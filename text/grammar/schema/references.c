@@ -109,12 +109,12 @@ static void index_value(ls_schema_compiler *compiler, const json_t *value, bool 
     size_t index;
     const char *key;
     json_t *child;
-    json_array_foreach(value, index, child)
+    json_array_foreach (value, index, child)
         index_value(compiler, child, false, base, nesting + 1);
     if (!json_is_object(value))
         return;
     base = is_map ? json_incref(base) : index_identifiers(compiler, value, base);
-    json_object_foreach((json_t *)value, key, child)
+    json_object_foreach ((json_t *)value, key, child)
         if (is_map || !is_among(key, data))
             index_value(compiler, child, !is_map && is_among(key, maps), base, nesting + !is_map);
     json_decref(base);
