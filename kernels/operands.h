@@ -423,10 +423,9 @@ typedef struct {
     int gate_rows;      /* rows of a matrix whose epilogue is LS_GATE or LS_ACTIVATE */
     int query_heads;
     int head_width;
-    int vocabulary; /* tokens in this rank's shard, with padding */
-    size_t
-        widened_elements; /* rows * columns of a `linear`'s quantised matrix; 0 if there is none */
+    int vocabulary;              /* tokens in this rank's shard, with padding */
     int quantised_input_columns; /* of a `linear` whose matrix `quantises_activations` */
+    size_t widened_elements;     /* rows * columns of a `linear`'s quantised matrix, or 0 */
     int top_k;                   /* experts for each token; 0 in a dense model */
     int experts, hidden;
     int expert_width;   /* the columns of an expert's `down`, and at least half of its `gate_up` */

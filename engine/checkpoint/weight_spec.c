@@ -126,7 +126,8 @@ ls_weight_format ls_main_weight_format(const ls_weight_specs *specs) {
 /* Whether one of the spec's sources has the same module as an earlier one. */
 static bool has_earlier_source(const ls_weight_spec *spec, int source) {
     for (int i = 0; i < source; i++)
-        if (strcmp(spec->sources[i].module, spec->sources[source].module) == 0)
+        if (spec->sources[i].module &&
+            strcmp(spec->sources[i].module, spec->sources[source].module) == 0)
             return true;
     return false;
 }

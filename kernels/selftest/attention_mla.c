@@ -34,7 +34,7 @@ static void check_any_widths(void) {
  * takes 64 heads at a time, in steps of 64 keys that pass through three stages, or two with an
  * 8-bit cache. It cuts a row between blocks only if the row is much longer than the others. */
 static void check_many_heads(void) {
-    static const struct {
+    static const struct { // NOLINT(clang-analyzer-optin.performance.Padding): the table's order
         int query_heads;
         double score_deviation;
         attention_variant variant;

@@ -3,7 +3,7 @@
 #include "kernels/selftest/batch.h"
 #include "kernels/selftest/checks.h"
 
-typedef struct {
+typedef struct { // NOLINT(clang-analyzer-optin.performance.Padding): the table's order
     int head_width;
     ls_head_set queries, keys;
     bool has_norms;

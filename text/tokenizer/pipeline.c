@@ -93,22 +93,22 @@ static bool replace_matches(encoder_state *encoder, const ls_pipeline_step *step
     return true;
 }
 
-/* Appends the NFC form of the piece, with its taint. The `head` and `tail` bytes that are unchanged
+/* Appends the NFC form of `old`, with its taint. The `head` and `tail` bytes that are unchanged
  * at either end keep their flags. The changed middle is tainted if any of its source bytes was. */
-static void normalize_segment(piece input, ls_tainted_text *result) {
+static void normalize_segment(ls_span old, const char *taint, ls_tainted_text *result) {
     size_t start = result->text.bytes, head = 0, tail = 0;
-    ls_append_nfc(input.span, &result->text);
-    ls_span old = input.span, new = ls_slice(ls_contents(&result->text), start, result->text.bytes);
+    ls_append_nfc(old, &result->text);
+    ls_span new = ls_slice(ls_contents(&result->text), start, result->text.bytes);
     size_t shorter = LS_MIN(old.bytes, new.bytes);
     while (head < shorter && old.text[head] == new.text[head])
         head++;
     while (head + tail < shorter &&
            old.text[old.bytes - 1 - tail] == new.text[new.bytes - 1 - tail])
         tail++;
-    ls_append(&result->taint, (ls_span){input.taint, head});
-    ls_append_taint(&result->taint, ls_any_tainted(input.taint + head, old.bytes - head - tail),
+    ls_append(&result->taint, (ls_span){taint, head});
+    ls_append_taint(&result->taint, ls_any_tainted(taint + head, old.bytes - head - tail),
                     new.bytes - head - tail);
-    ls_append(&result->taint, (ls_span){input.taint + old.bytes - tail, tail});
+    ls_append(&result->taint, (ls_span){taint + old.bytes - tail, tail});
 }
 
 /* Appends the NFC form of the piece in short segments, so that taint spreads as little as possible.
@@ -120,7 +120,7 @@ static void normalize_with_taint(piece input, ls_tainted_text *result) {
             end++;
         while (end < input.span.bytes && input.span.text[end] & 0x80)
             end++;
-        normalize_segment(slice_piece(input, begin, end), result);
+        normalize_segment(ls_slice(input.span, begin, end), input.taint + begin, result);
     }
 }
 
