@@ -18,7 +18,7 @@ from transformers.modeling_layers import MtpLayer, MtpModel
 
 from tests.parity import networks, reference
 from tests.parity.models import drafters
-from tests.parity.test_drafters import DRAFT_COUNTS, PROMPT, TARGETS, run_drafter, write_pair
+from tests.parity.test_drafters import DRAFT_COUNTS, TARGETS, prompt_of, run_drafter, write_pair
 
 HEAD_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
@@ -137,7 +137,7 @@ def logits_of_steps(name, pair, dtype, tokens, steps):
     target = networks.load(pair[0], dtype)
     head = load(pair[1], target)
     for step in steps:
-        known = [*(PROMPT + tokens)[: step["position"] + 1], *step["drafts"][:-1]]
+        known = [*(prompt_of(name) + tokens)[: step["position"] + 1], *step["drafts"][:-1]]
         logits = logits_of(head, target, torch.tensor([known]), len(step["drafts"]))
         yield [round(logit, 4) for logit in logits[: len(step["logits"])].tolist()]
 
@@ -145,7 +145,7 @@ def logits_of_steps(name, pair, dtype, tokens, steps):
 def make(name, scratch):
     pair, steps = write_pair(name, scratch), {}
     for drafts in DRAFT_COUNTS:
-        tokens, both = run_drafter(pair, drafts)
+        tokens, both = run_drafter(pair, prompt_of(name), drafts)
         tokens, steps[drafts] = tokens[: len(tokens) // 2], both[: len(both) // 2]
     every_step = [step for drafts in DRAFT_COUNTS for step in steps[drafts]]
     exact = list(logits_of_steps(name, pair, torch.float32, tokens, every_step))

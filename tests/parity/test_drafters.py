@@ -28,8 +28,14 @@ TARGETS = {
     "glm4-flash-mtp": "glm4-flash",
 }
 DRAFT_COUNTS = (1, 3)
-# Its prefill takes three chunks, and decoding crosses the edge of a page.
-PROMPT = [int(331 * random.Random(index).random()) for index in range(37)]
+# With the usual prompt, two of this target's experts are nearly tied, and rounding picks either.
+PROMPT_SEEDS = {"qwen3-next-mtp": 100}
+
+
+def prompt_of(name):
+    """Its prefill takes three chunks, and decoding crosses the edge of a page."""
+    seed = PROMPT_SEEDS.get(name, 0)
+    return [int(331 * random.Random(seed + index).random()) for index in range(37)]
 
 
 def write_pair(name, scratch):
@@ -38,13 +44,13 @@ def write_pair(name, scratch):
     return target, target if name.endswith("mtp") else checkpoints.write(name, Path(scratch, name))
 
 
-def run_drafter(pair, drafts, back_end="cpu", ranks=1, layout="replicate"):
+def run_drafter(pair, prompt, drafts, back_end="cpu", ranks=1, layout="replicate"):
     """Returns the new tokens and the steps with drafts, of the two requests one after the other."""
     target, drafter = pair
     *launcher, _, _, _ = program.command(ranks=ranks, back_end="cpu")
     name = "draft_logits_emulated" if back_end == "emulated" else "draft_logits"
     draft = "mtp" if drafter == target else drafter
-    words = [program.helper_program(name), back_end, layout, target, draft, drafts, *PROMPT]
+    words = [program.helper_program(name), back_end, layout, target, draft, drafts, *prompt]
     done = subprocess.run(
         [*(program.WITH_GPUS if back_end == "gpu" else []), *launcher, *map(str, words)],
         env=os.environ | program.MPI_ENVIRONMENT,
@@ -75,7 +81,7 @@ class DraftLogits:
             self.assertEqual(
                 [reference.digest(folder) for folder in pair], expected["models"], stale
             )
-            tokens, steps = run_drafter(pair, drafts, self.back_end, ranks, layout)
+            tokens, steps = run_drafter(pair, prompt_of(name), drafts, self.back_end, ranks, layout)
         self.assertEqual(tokens, 2 * expected["tokens"])
         errors = []
         for step, exact in zip(steps, 2 * expected["steps"][str(drafts)], strict=True):
