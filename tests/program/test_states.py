@@ -45,8 +45,10 @@ class States(determinism.Trials):
 
     quick_setups = ()
 
-    def each_setup(self, check):
+    def each_setup(self, check, with_stripes=True):
         for name, *setup in [*self.quick_setups, *(THOROUGH_SETUPS if THOROUGH else [])]:
+            if STRIPED in setup and not with_stripes:
+                continue
             with self.subTest(name=name, setup=setup):
                 self.checkpoint = self.model(name)
                 self.ranks, self.drafter, self.options = setup
@@ -105,9 +107,6 @@ class States(determinism.Trials):
         self.assertEqual(self.seen["cached_tokens"], sum(cached for _, cached in turns))
 
     def check_preemption_and_forks(self):
-        if self.options == STRIPED and self.back_end != "cpu":
-            # The parity tests bound that rounding, and the deterministic setups check the states.
-            self.skipTest("a GPU's chunked prefill rounds too coarsely to be compared with decode")
         sampled = {"temperature": 1, "seed": 1, **FEW_TOKENS}
         requests = numbered(
             [
@@ -130,7 +129,9 @@ class States(determinism.Trials):
         self.each_setup(self.check_prefixes)
 
     def test_preemption_and_forks(self):
-        self.each_setup(self.check_preemption_and_forks)
+        # A preempted sequence is prefilled again. On a GPU, that rounds too differently from decode
+        # for a comparison of logprobs, so only the deterministic setups run there.
+        self.each_setup(self.check_preemption_and_forks, with_stripes=self.back_end == "cpu")
 
 
 class Cpu(States, ScratchCase):
