@@ -97,9 +97,9 @@ static bool read_config(converter *self, ls_error *error) {
             error,
             "%s uses MLA, which caches one latent vector a token, so it has no KV heads to merge",
             config->family);
-    if (why_not_convertible(config))
-        return ls_fail(error, "%s cannot be converted, because %s", config->family,
-                       why_not_convertible(config));
+    const char *obstacle = why_not_convertible(config);
+    if (obstacle)
+        return ls_fail(error, "%s cannot be converted, because %s", config->family, obstacle);
     if (config->quantisation.method)
         return ls_fail(error,
                        "the model is quantised (%s); convert its bf16, fp16 or fp32 "

@@ -105,7 +105,7 @@ static int attention_output_width(const ls_config *config, const ls_layer_config
 
 /* Whether the layer's experts have a norm of their own, for which their sum is completed apart. */
 static bool has_side_experts(const ls_config *config, const ls_layer_config *layer) {
-    return layer->has_experts && config->names->side_experts;
+    return layer->has_experts && config->experts.has_own_norms;
 }
 
 /* Returns how often a layer sums the residual over the ranks. With sequence parallelism, a
