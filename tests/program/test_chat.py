@@ -77,18 +77,19 @@ class OnATerminal(ServerCase):
             with self.subTest(ranks), contextlib.closing(Terminal(*options)) as terminal:
                 terminal.prompt()
                 terminal.type("éxé\x02\x7f\x01<\n")  # back, rub out, and go to the start
-                terminal.read_until("\n")
-                reply = terminal.read_until("xxx") + "xxx"
+                terminal.read_until("xxx")
                 terminal.type("\x03")
-                reply += terminal.read_until("Done")
                 end = terminal.prompt()
-                self.assertEqual(prompts_in("Done" + end), [prompt_tokens("<éé")])
+                self.assertEqual(prompts_in(end), [prompt_tokens("<éé")])
                 self.assertIn("stopped by Ctrl-C", end)
+                # Ctrl-C makes a terminal discard the output that is still on its way, so the
+                # reply's length comes from the line of timings.
+                reply = "x" * int(re.search(r"(\d+) new", end)[1])
 
                 terminal.type("\x1b[A!\n")  # the line before
                 terminal.read_until("xxx")
                 terminal.type("\x03")
-                expected = prompt_tokens("<éé", "x" * reply.count("x"), "<éé!")
+                expected = prompt_tokens("<éé", reply, "<éé!")
                 self.assertEqual(prompts_in(terminal.prompt()), [expected])
 
                 terminal.type("\x04")
