@@ -20,6 +20,7 @@ enum {
      */
     SHARING_SMS = 2,
     SCORE_DEVIATION = 2,
+    MEAN_SINK = 7, /* near the log-sum-exp of the scores, so that a wrong sink shows */
 };
 
 /* Rounding makes the two results differ by under 1%, and a wrong key or weight by far more. This
@@ -32,12 +33,14 @@ typedef struct {
     int32_t *page_table;
     float *keys_and_values; /* [CONTEXT_TOKENS][elements_per_token] */
     ls_bf16 *queries;       /* [query_rows][heads][key width] */
+    float *sinks;           /* [heads] */
     char *cache;
     ls_bf16 *outputs[2]; /* [use of wgmma][query_rows][heads][output_elements] */
 } case_arrays;
 
 typedef struct {
     ls_attention op;
+    bool has_sinks;
     int query_rows, query_spans;
     int elements_per_token; /* of its key and its value together */
     int output_elements;    /* of an output vector and its log-sum-exp */
@@ -62,6 +65,7 @@ static check_case describe_case(const ls_attention *shape, int span_rows) {
                .scale = SCORE_DEVIATION * 3 / sqrtf((float)kv.key_width),
                .cap = shape->cap,
                .with_log_sum_exp = true},
+        .has_sinks = shape->sinks != NULL,
         .query_rows = kv.latent ? DECODE_SPANS * span_rows : LS_CEIL_DIV(PREFILL_QUERIES, heads),
         .query_spans = kv.latent ? DECODE_SPANS : 1,
         .elements_per_token = kv.key_width + (kv.latent ? 0 : kv.value_width),
@@ -80,6 +84,7 @@ static size_t lay_out(const check_case *self, void *memory, case_arrays *arrays)
     LS_ARENA_ALLOC(&arena, arrays->page_table, PAGES);
     LS_ARENA_ALLOC(&arena, arrays->keys_and_values, CONTEXT_TOKENS * self->elements_per_token);
     LS_ARENA_ALLOC(&arena, arrays->queries, query_count(self) * self->op.kv.key_width);
+    LS_ARENA_ALLOC(&arena, arrays->sinks, self->op.query_heads);
     LS_ARENA_ALLOC(&arena, arrays->cache, self->op.kv.head_stride_bytes);
     for (int i = 0; i < 2; i++)
         LS_ARENA_ALLOC(&arena, arrays->outputs[i], query_count(self) * self->output_elements);
@@ -102,6 +107,8 @@ static void fill_inputs(const check_case *self) {
         host->keys_and_values[i] = ls_case_uniform(1, i);
     for (int i = 0; i < query_count(self) * self->op.kv.key_width; i++)
         host->queries[i] = ls_to_bf16(ls_case_uniform(2, i));
+    for (int i = 0; i < self->op.query_heads; i++)
+        host->sinks[i] = MEAN_SINK + SCORE_DEVIATION * ls_case_uniform(3, i);
 }
 
 /* The batch of `count` consecutive spans, which have equal lengths. */
@@ -126,6 +133,7 @@ static void run_both_kernels(ls_cuda *cuda, const check_case *self) {
     const ls_kernels *kernels = cuda->base.kernels;
     ls_attention op = self->op;
     op.kv.data = self->gpu.cache;
+    op.sinks = self->has_sinks ? self->gpu.sinks : NULL;
     ls_batch sequence = batch_of(self, 0, 1), last_tokens = batch_of(self, 1, self->query_spans);
     kernels->rope_store(&cuda->base, &sequence,
                         &(ls_rope_store){.qkv = self->gpu.keys_and_values,

@@ -3,8 +3,8 @@
  * and the host's arithmetic is the better reference anyway.
  *
  * A grouped case has a tile for each of wgmma's N, and a dense one uses split-K. Each runs with all
- * four epilogues. A third case checks that cuBLASLt reads FP8 activations and their scales as
- * fp8_activations.cu writes them. */
+ * four epilogues, and the grouped one's gate has biases. A third case checks that cuBLASLt reads
+ * FP8 activations and their scales as fp8_activations.cu writes them. */
 #include <math.h>
 
 #include "base/arena.h"
@@ -44,6 +44,7 @@ typedef struct {
     ls_bf16 *input;
     int *order, *tile_count;
     ls_entry_tile *tiles;
+    float *gate_up_bias;      /* [matrices][rows]; zeros in the dense cases */
     float *scratch;           /* [SHARING_SMS][entries][rows], in the dense cases */
     float *dequantised;       /* [matrices][columns][rows], for the host */
     void *outputs[EPILOGUES]; /* [entries][rows], also where the gate fills only half */
@@ -78,6 +79,7 @@ static size_t lay_out(const check_case *self, void *memory, case_arrays *arrays)
     LS_ARENA_ALLOC(&arena, arrays->order, shape->entries);
     LS_ARENA_ALLOC(&arena, arrays->tile_count, 1);
     LS_ARENA_ALLOC(&arena, arrays->tiles, shape->tile_count);
+    LS_ARENA_ALLOC(&arena, arrays->gate_up_bias, shape->matrices * shape->rows);
     LS_ARENA_ALLOC(&arena, arrays->scratch, scratch_floats(self));
     LS_ARENA_ALLOC(&arena, arrays->dequantised, shape->matrices * shape->columns * shape->rows);
     for (int i = 0; i < EPILOGUES; i++) {
@@ -136,6 +138,8 @@ static void fill_inputs(const check_case *self) {
     *self->host.tile_count = shape->tile_count;
     for (int i = 0; i < shape->tile_count; i++)
         self->host.tiles[i] = shape->tiles[i];
+    for (int i = 0; i < shape->matrices * shape->rows; i++)
+        self->host.gate_up_bias[i] = shape->tiles ? ls_case_uniform(50, i) : 0;
     for (int i = 0; i < sum_count(self); i++)
         ((float *)self->host.outputs[LS_GEMM_ADD_FP32])[i] = addend(i);
 }
@@ -158,6 +162,7 @@ static void run_on_wgmma(ls_cuda *cuda, const check_case *self) {
         op.tiles = self->gpu.tiles;
         op.tile_count = self->gpu.tile_count;
         op.tile_entries = LS_GEMM_TILE_ENTRIES;
+        op.gate_up_bias = self->gpu.gate_up_bias;
     }
     int sm_count = cuda->sm_count;
     cuda->sm_count = LS_MIN(sm_count, SHARING_SMS);
@@ -189,7 +194,7 @@ static unsigned run_with_fp8_activations(ls_cuda *cuda, const check_case *self) 
 
 /* Compares one epilogue's output for an entry with what the host's `sums` give. */
 static bool output_agrees(const check_case *self, ls_gemm_epilogue epilogue, int entry,
-                          const float *sums) {
+                          const float *sums, const float *gate_up_bias) {
     const void *output = self->host.outputs[epilogue];
     int outputs = output_count(self, epilogue);
     bool is_fp32 = epilogue == LS_GEMM_STORE_FP32 || epilogue == LS_GEMM_ADD_FP32;
@@ -201,8 +206,10 @@ static bool output_agrees(const check_case *self, ls_gemm_epilogue epilogue, int
         float expected = sums[i];
         if (epilogue == LS_GEMM_ADD_FP32)
             found -= addend(at);
-        if (epilogue == LS_GEMM_GATE)
-            expected *= sums[outputs + i] / (1 + expf(-expected));
+        if (epilogue == LS_GEMM_GATE) {
+            float gate = sums[i] + gate_up_bias[i];
+            expected = gate / (1 + expf(-gate)) * (sums[outputs + i] + gate_up_bias[outputs + i]);
+        }
         squared_error += (found - expected) * (found - expected);
         squared_norm += expected * expected;
     }
@@ -215,12 +222,14 @@ static bool entry_agrees(const check_case *self, int entry, int matrix) {
     const ls_bf16 *input =
         self->host.input + (size_t)(entry / shape->entries_per_input) * shape->columns;
     const float *weights = self->host.dequantised + (size_t)matrix * shape->columns * shape->rows;
+    const float *bias = self->host.gate_up_bias + (size_t)matrix * shape->rows;
     float sums[MAX_ROWS] = {0};
     for (int column = 0; column < shape->columns; column++, weights += shape->rows)
         for (int row = 0; row < shape->rows; row++)
             sums[row] += weights[row] * ls_from_bf16(input[column]);
     for (int i = 0; i < EPILOGUES; i++)
-        if (self->epilogues >> i & 1 && !output_agrees(self, (ls_gemm_epilogue)i, entry, sums))
+        if (self->epilogues >> i & 1 &&
+            !output_agrees(self, (ls_gemm_epilogue)i, entry, sums, bias))
             return false;
     return true;
 }
