@@ -60,11 +60,10 @@ class TinyModels(Runs):
 
     def check_family(self, name, turn):
         """The schedules make MLA prefill absorbed, expanded, and expanded in several segments."""
-        config = FAMILY_MODELS[name].text_config
-        heads = config.get("num_attention_heads") or config["n_head"]
-        rank_counts = [ranks for ranks in self.family_rank_counts if ranks <= heads]
+        model = FAMILY_MODELS[name]
+        rank_counts = [ranks for ranks in self.family_rank_counts if ranks <= model.query_heads]
         setups = each_of(rank_counts)
-        setups += each_of([ranks for ranks in rank_counts if ranks > 1], *STRIPE)
+        setups += each_of(filter(model.stripes_on, rank_counts), *STRIPE)
         setups += [(3, *options) for options in self.other_sublayers]
         self.run_setups(reference.judge, name, setups, turn)
 
