@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "engine/plan/cost.h"
+#include "kernels/cuda/peer_mailbox.h"
 
 /* What tests/benchmarks/calibrate.c prints for the measurements that docs/plan.md describes. */
 const ls_calibration ls_h100_calibration = {
@@ -38,9 +39,6 @@ enum {
     PASS_ROWS = 32,
     /* For each element of a token, an expert reads bf16, and writes fp32 that is read again. */
     EXPERT_ACTIVATION_BYTES = 10,
-    /* Larger messages go through NCCL even where there is peer memory. */
-    MAX_PEER_SUM_BYTES = 2 << 20,
-    MAX_PEER_EXCHANGE_BYTES = 256 << 10,
 };
 
 typedef struct {
@@ -149,9 +147,9 @@ static double decode_collectives_s(ls_collective_traffic traffic, double max_pee
 static double collectives_s(ls_traffic traffic, const ls_links *links, bool prefill,
                             double computing_s) {
     if (!prefill)
-        return decode_collectives_s(traffic.sums, MAX_PEER_SUM_BYTES, links->sum_bytes_per_s,
+        return decode_collectives_s(traffic.sums, LS_MAX_PEER_SUM_BYTES, links->sum_bytes_per_s,
                                     links) +
-               decode_collectives_s(traffic.exchanges, MAX_PEER_EXCHANGE_BYTES,
+               decode_collectives_s(traffic.exchanges, LS_MAX_PEER_MESSAGE_BYTES,
                                     links->exchange_bytes_per_s, links);
     /* Overlap is taken to hide half of the sums' time, as far as there is computing to hide it. */
     double sums_s =

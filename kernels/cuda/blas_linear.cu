@@ -143,7 +143,7 @@ void ls_cuda_linear_many_tokens(ls_cuda *cuda, const ls_linear *op) {
         product.output = product.scratch;
         product.scratch += ls_aligned_bytes((size_t)op->tokens * op->weights.rows, sizeof(ls_bf16));
     }
-    product.scratch_bytes = cuda->scratch + cuda->scratch_bytes - product.scratch;
+    product.scratch_bytes = ls_cuda_scratch_left(cuda, product.scratch);
     int done_tokens = ls_cuda_multiply_fp8_activations(cuda, &product);
     bool is_plain_swiglu = op->epilogue == LS_GATE && op->activation == LS_SILU && !op->bias;
     if (done_tokens == 0 && is_plain_swiglu && multiplies_on_hopper(cuda, op->weights)) {

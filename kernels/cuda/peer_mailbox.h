@@ -12,6 +12,9 @@ enum {
     LS_TWO_SHOT_WORDS = 1 << 19,
     LS_EXCHANGE_WORDS = 1 << 16, /* each way, between two ranks */
     LS_ADDER_WORDS = 32,         /* consecutive words that one rank adds up in a two-shot sum */
+    /* Larger sums and messages go through NCCL. */
+    LS_MAX_PEER_SUM_BYTES = LS_TWO_SHOT_WORDS * sizeof(uint32_t),
+    LS_MAX_PEER_MESSAGE_BYTES = LS_EXCHANGE_WORDS * sizeof(uint32_t),
 };
 
 /* A word in the low half, and in the high half the number of the use that it belongs to. */

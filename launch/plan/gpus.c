@@ -5,6 +5,7 @@
 #include <ctype.h>
 
 #include "base/numbers.h"
+#include "kernels/cuda/peer_mailbox.h"
 
 static const gpu_model gpus[] = {
     /* name, other names, GiB, GB/s, TFLOP/s, link GB/s, NVLink */
@@ -36,7 +37,6 @@ static const size_t default_device_bytes = 80000000000;
 /* A small all-reduce on eight H100s, as published for NCCL and for TensorRT-LLM's through peer
  * memory. Between nodes, NCCL is assumed to take twice as long, over 400 Gb/s for each GPU. */
 static const double nccl_latency_s = 16.7e-6, peer_latency_s = 3.6e-6, network_bytes_per_s = 50e9;
-enum { MAX_PEER_RANKS = 8 };
 
 /* Compares `typed` with the first `length` bytes of `name`, by their letters and digits alone. */
 static bool is_same_name(const char *typed, const char *name, size_t length) {
@@ -102,7 +102,7 @@ ls_hardware describe_hardware(const options *given, const gpu_model *gpu, int ra
         if (remote_share > 0)
             links.exchange_bytes_per_s =
                 LS_MIN(link_bytes_per_s, network_bytes_per_s / remote_share);
-    } else if (gpu->has_nvlink && replica->ranks <= MAX_PEER_RANKS &&
+    } else if (gpu->has_nvlink && replica->ranks <= LS_MAX_PEERS &&
                given->settings.all_reduce != LS_ALL_REDUCE_NCCL) {
         links.peer_latency_s = peer_latency_s;
     }

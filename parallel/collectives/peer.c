@@ -10,7 +10,7 @@
 #include "parallel/collectives/awake_clock.h"
 #include "parallel/group/group.h"
 
-enum { WORD_BYTES = sizeof(uint32_t), MAX_MESSAGE_BYTES = LS_EXCHANGE_WORDS * WORD_BYTES };
+enum { WORD_BYTES = sizeof(uint32_t) };
 
 typedef struct {
     ls_collectives base; /* its `wrapped` are NCCL's */
@@ -71,7 +71,7 @@ static void add_transfer(ls_peer_exchange *op, ls_sendrecv transfer) {
 
 static void all_gather(ls_collectives *base, const void *own, void *all, size_t bytes) {
     peer_collectives *self = (peer_collectives *)base;
-    if (!suits_mailboxes(self, bytes, MAX_MESSAGE_BYTES)) {
+    if (!suits_mailboxes(self, bytes, LS_MAX_PEER_MESSAGE_BYTES)) {
         base->wrapped->all_gather(base->wrapped, own, all, bytes);
         return;
     }
@@ -89,7 +89,7 @@ static void exchange(ls_collectives *base, const ls_sendrecv *transfers, int cou
     ls_sendrecv for_nccl[LS_MAX_PEERS];
     for (int i = 0; i < count; i++) {
         size_t longer_bytes = LS_MAX(transfers[i].send_bytes, transfers[i].receive_bytes);
-        if (suits_mailboxes(self, longer_bytes, MAX_MESSAGE_BYTES))
+        if (suits_mailboxes(self, longer_bytes, LS_MAX_PEER_MESSAGE_BYTES))
             add_transfer(&op, transfers[i]);
         else
             for_nccl[i - op.count] = transfers[i];
@@ -184,7 +184,7 @@ ls_collectives *ls_peer_collectives_open(ls_group *group, ls_device *device, ls_
                                         .wrapped = nccl},
                                .group = group,
                                .device = device,
-                               .max_sum_bytes = (size_t)LS_TWO_SHOT_WORDS * WORD_BYTES};
+                               .max_sum_bytes = LS_MAX_PEER_SUM_BYTES};
     if (!ls_group_all_ok(group, start_clock(self, error), error) ||
         !connect_mailboxes(group, device, error)) {
         ls_peer_collectives_unwrap(&self->base);
