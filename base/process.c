@@ -165,6 +165,11 @@ pid_t ls_launcher_pid(void) {
     return parent;
 }
 
+bool ls_launcher_has_died(pid_t launcher) {
+    pid_t parent = launcher ? ls_launcher_pid() : 0; /* an orphan gets another parent */
+    return parent && parent != launcher;
+}
+
 void ls_setenv(const char *name, const char *value) {
     size_t count = 0, kept = 0;
     while (environ && environ[count])

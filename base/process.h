@@ -24,6 +24,8 @@ char *ls_processor_name(void);
 
 /* Returns the id of the mpirun process that started this rank, or 0 if mpirun did not start it. */
 pid_t ls_launcher_pid(void);
+/* Tells whether `launcher`, an earlier result of ls_launcher_pid, has died since. */
+bool ls_launcher_has_died(pid_t launcher);
 
 /* Like setenv, but safe while other threads read the environment: they see the old or the new one,
  * never freed memory. Only one thread may call it at a time. Each call keeps a copy of the list of

@@ -23,8 +23,11 @@
 
 enum {
     MAX_LOCAL_RANKS = 256,
-    PASSED_FILES = 128, /* descriptors below this are passed on; a shell's <(...) uses 63 */
-    SIGNAL_STATUS = 128 /* plus its number, for a process that a signal has ended */
+    PASSED_FILES = 128,  /* descriptors below this are passed on; a shell's <(...) uses 63 */
+    SIGNAL_STATUS = 128, /* plus its number, for a process that a signal has ended */
+    /* How long mpirun may take to end a job before it is killed. Open MPI 4.1's can deadlock if it
+     * ends a rank that is just connecting to it. */
+    MPIRUN_GRACE_S = 5,
 };
 
 #define SOCKET_VARIABLE "LOCKSTEP_SUPERVISOR"
@@ -170,6 +173,7 @@ static int open_signals(void) {
     else
         signal(SIGHUP, SIG_DFL);
     sigaddset(&signals, SIGTSTP);
+    sigaddset(&signals, SIGALRM);
     sigaddset(&signals, SIGCHLD);
     signal(SIGCHLD, SIG_DFL); /* if it were ignored, mpirun's exit status would be lost */
     sigprocmask(SIG_BLOCK, &signals, NULL);
@@ -181,7 +185,9 @@ static _Noreturn void become_mpirun(int ranks, char **arguments) {
     /* In a session of their own, mpirun and the ranks get no signals from the terminal, and rank 0
      * may read from it. */
     setsid();
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    /* After SIGTERM, nobody would be left to kill a deadlocked mpirun. The ranks notice that it has
+     * died, and end by themselves. */
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigset_t no_signals;
     sigemptyset(&no_signals);
     sigprocmask(SIG_SETMASK, &no_signals, NULL);
@@ -241,8 +247,10 @@ static bool catches_signal(pid_t process, int number) {
 /* Ends the job for a signal that rank 0 does not handle. If only rank 0 got it, the other ranks
  * would report its death. mpirun passes SIGUSR2 to all of them at once, and none catches it. */
 static void end_job(supervisor *self, int number) {
-    if (!self->ending_signal)
+    if (!self->ending_signal) {
         kill(self->mpirun, self->rank_0 ? SIGUSR2 : SIGTERM);
+        alarm(MPIRUN_GRACE_S);
+    }
     self->ending_signal = number;
 }
 
@@ -261,7 +269,9 @@ static void handle_signal(supervisor *self) {
     if (read(self->signals, &received, sizeof received) <= 0 || received.ssi_signo == SIGCHLD)
         return;
     int number = (int)received.ssi_signo;
-    if (number == SIGTSTP) { /* mpirun suspends and resumes the ranks */
+    if (number == SIGALRM) {
+        kill(self->mpirun, SIGKILL);
+    } else if (number == SIGTSTP) { /* mpirun suspends and resumes the ranks */
         kill(self->mpirun, SIGTSTP);
         raise(SIGSTOP);
         kill(self->mpirun, SIGCONT);

@@ -1,6 +1,6 @@
 /* Starts and ends MPI. A `watch` holds the user's timeout for unresponsive ranks, and the handler
  * that reports a fault, which is an error that ends the job. A deadline is a thread that ends the
- * process if MPI_Init or MPI_Finalize outlasts that timeout. */
+ * process if MPI_Init or MPI_Finalize outlasts that timeout, or if mpirun dies meanwhile. */
 #include "parallel/group/world.h"
 
 #include <semaphore.h>
@@ -10,6 +10,7 @@
 
 #include "base/host.h"
 #include "base/numbers.h"
+#include "base/process.h"
 #include "parallel/watchdog/watchdog.h"
 
 enum {
@@ -23,6 +24,7 @@ typedef struct {
     const ls_watch *watch;
     const char *message_start; /* for when time runs out */
     int rank;
+    pid_t launcher;
     sem_t cancelled; /* posted when the call has returned */
     pthread_t thread;
 } deadline;
@@ -30,6 +32,14 @@ typedef struct {
 static _Noreturn void report_and_exit(const ls_watch *watch, const ls_error *fault) {
     if (watch->on_fault)
         watch->on_fault(watch->context, fault);
+    _exit(EXIT_FAILURE);
+}
+
+/* Exits for a fault that every rank has seen. Rank 0 reports it, and the others give it time to. */
+static _Noreturn void exit_on_all_ranks(const ls_watch *watch, long rank, const ls_error *fault) {
+    if (rank == 0)
+        report_and_exit(watch, fault);
+    sleep(REPORT_DELAY_S);
     _exit(EXIT_FAILURE);
 }
 
@@ -48,6 +58,8 @@ static void *run_deadline(void *context) {
                                   until.tv_nsec % 1000000000};
         if (sem_clockwait(&self->cancelled, CLOCK_MONOTONIC, &until) == 0)
             return NULL;
+        if (ls_launcher_has_died(self->launcher))
+            exit_on_all_ranks(self->watch, self->rank, &(ls_error){"mpirun has died"});
     }
     ls_error fault;
     ls_error_set(&fault,
@@ -66,7 +78,8 @@ static void start_deadline(deadline *self, const ls_watch *watch, const char *me
     const char *rank = launched_rank();
     *self = (deadline){.watch = watch,
                        .message_start = message_start,
-                       .rank = rank ? (int)strtol(rank, NULL, 10) : 0};
+                       .rank = rank ? (int)strtol(rank, NULL, 10) : 0,
+                       .launcher = ls_launcher_pid()};
     sem_init(&self->cancelled, /* pshared */ false, /* value */ 0);
     self->thread = ls_start_thread(run_deadline, self);
 }
@@ -74,14 +87,6 @@ static void start_deadline(deadline *self, const ls_watch *watch, const char *me
 static void cancel_deadline(deadline *self) {
     sem_post(&self->cancelled);
     pthread_join(self->thread, NULL);
-}
-
-/* Exits for a fault that every rank has seen. Rank 0 reports it, and the others give it time to. */
-static _Noreturn void exit_on_all_ranks(const ls_watch *watch, long rank, const ls_error *fault) {
-    if (rank == 0)
-        report_and_exit(watch, fault);
-    sleep(REPORT_DELAY_S);
-    _exit(EXIT_FAILURE);
 }
 
 /* Returns an environment variable's value, or 0 if it is not set. */

@@ -276,11 +276,9 @@ static void check_silence(ls_watchdog *self, double elapsed_s) {
     }
 }
 
-/* Fails if the launcher has died, which shows in this process having another parent. Under Open MPI
- * 5 the ranks would otherwise keep running. */
+/* Fails if the launcher has died. Under Open MPI 5 the ranks would otherwise keep running. */
 static bool check_launcher(const ls_watchdog *self, ls_error *error) {
-    pid_t parent = self->launcher_pid ? ls_launcher_pid() : 0;
-    return !parent || parent == self->launcher_pid || ls_fail(error, "its launcher has died");
+    return !ls_launcher_has_died(self->launcher_pid) || ls_fail(error, "its launcher has died");
 }
 
 /* Runs the registered health check and the launcher check, and has rank 0 report a failure. */

@@ -1,5 +1,6 @@
 """vLLM's options, and the ranks that --tensor-parallel-size starts."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+from tests.cluster.jobs import is_alive
 from tests.program.test_help import error_of
 from tests.serve.server import Server, ServerCase, bearer, raw_request, read_reply
 from tests.support.program import MPI_ENVIRONMENT, ROOT, command, json_lines, run, wait_for
@@ -97,19 +99,37 @@ class LocalRanks(ServerCase):
         self.assertIn("Replicas 2, of 1 rank each", done.stderr)
         self.assertEqual(done.stderr.count("lockstep: 1 of 2 requests failed"), 1)
 
-    def test_the_ranks_end_with_the_process_that_started_them(self):
+    @contextlib.contextmanager
+    def job_whose_mpirun_hangs(self):
+        """Stops mpirun, as if it had deadlocked. On leaving, checks that no process is left."""
         with subprocess.Popen(
             command("generate", self.model, "--input", "-", "-tp", 2),
             env={**os.environ, **MPI_ENVIRONMENT},
             stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         ) as job:
             own_input = os.readlink(f"/proc/{job.pid}/fd/0")
             wait_for(lambda: len(descendants(job.pid)) == 3, "the ranks")
-            rank_0 = Path(f"/proc/{descendants(job.pid)[1]}/fd/0")
-            wait_for(lambda: os.readlink(rank_0) == own_input, "rank 0 to take the input")
+            processes = mpirun, rank_0, _ = descendants(job.pid)
+            input_link = f"/proc/{rank_0}/fd/0"
+            wait_for(lambda: os.readlink(input_link) == own_input, "rank 0 to take the input")
+            os.kill(mpirun, signal.SIGSTOP)
+            try:
+                yield job
+                wait_for(lambda: not any(map(is_alive, processes)), "mpirun and the ranks to end")
+            finally:
+                for process in filter(is_alive, processes):
+                    os.kill(process, signal.SIGKILL)
+
+    def test_the_ranks_end_with_the_process_that_started_them(self):
+        with self.job_whose_mpirun_hangs() as job:
             job.kill()
-            wait_for(lambda: not rank_0.exists(), "rank 0 to end")
+
+    def test_ctrl_c_ends_a_job_whose_mpirun_hangs(self):
+        with self.job_whose_mpirun_hangs() as job:
+            job.send_signal(signal.SIGINT)
+            self.assertEqual(job.wait(60), -signal.SIGINT)
 
     def test_ctrl_c_ends_the_job_as_it_would_one_process(self):
         endless = ["--prompt", "a", "--max-tokens", 60000, "--logit-bias", '{"97": 100}']
