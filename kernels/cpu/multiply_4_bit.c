@@ -18,6 +18,8 @@ enum {
     MXFP4_ZERO_POINT = LOOKS_UP_SIGNED_HALVES ? 0 : 12,
 };
 
+_Static_assert(ROUND_COLUMNS == 32, "a round must be one group of MXFP4");
+
 /* What a variant of the kernel is specialised for. The fields are compile-time constants after
  * inlining, so the loops over them unroll. */
 typedef struct {
@@ -123,13 +125,20 @@ VECTOR_INLINE void add_group(kernel_variant variant, const accumulators *sums,
     }
 }
 
+VECTOR_INLINE void copy_strip_sums(strip_sums to, const strip_sums from) {
+    UNROLLED
+    for (int side = 0; side < SIDES; side++)
+        store(to + side * LANES, load(from + side * LANES));
+}
+
 /* The kernel for one format and row count. */
 VECTOR_INLINE void multiply_rows(const weight_strip *weights, const weight_strip *next,
                                  integer_panel panel, strip_sums *results,
                                  const ls_weight_format format, const int rows) {
     const kernel_variant variant = {format, rows, LS_MAX(1, HAS_INT16_DOT_PRODUCT ? 4 / rows : 1)};
     const int rounds = weights->columns / ROUND_COLUMNS;
-    const int group_rounds = weights->group_columns / ROUND_COLUMNS;
+    const bool has_one_round_per_group = format == LS_FORMAT_MXFP4;
+    const int group_rounds = has_one_round_per_group ? 1 : weights->group_columns / ROUND_COLUMNS;
     const int groups = LS_CEIL_DIV(rounds, group_rounds);
     const int groups_ahead =
         LS_MIN(PREFETCH_DISTANCE_BYTES / (PLANES * ROUND_BYTES) / group_rounds, groups);
@@ -139,6 +148,10 @@ VECTOR_INLINE void multiply_rows(const weight_strip *weights, const weight_strip
     const char *elements = weights->elements, *scales = weights->scales;
     const char *prefetch = elements + groups_ahead * group_rounds * ROUND_BYTES;
     const char *scales_prefetch = scales + groups_ahead * scale_bytes;
+    /* A single row's results are added up in this copy, which stays in registers. */
+    strip_sums row_results;
+    if (rows == 1)
+        copy_strip_sums(row_results, results[0]);
     for (int group = 0; group < groups; group++) {
         if (group + groups_ahead == groups) {
             prefetch = next->elements;
@@ -161,11 +174,14 @@ VECTOR_INLINE void multiply_rows(const weight_strip *weights, const weight_strip
             elements += ROUND_BYTES;
             prefetch += ROUND_BYTES;
             panel.integers += rows * ROUND_COLUMNS;
-        } while (--rounds_left > 0);
-        add_group(variant, &sums, scales, panel.factors + group * rows, results);
+        } while (!has_one_round_per_group && --rounds_left > 0);
+        add_group(variant, &sums, scales, panel.factors + group * rows,
+                  rows == 1 ? &row_results : results);
         scales += scale_bytes;
         scales_prefetch += scale_bytes;
     }
+    if (rows == 1)
+        copy_strip_sums(results[0], row_results);
 }
 
 void ISA(multiply_4_bit)(const weight_strip *weights, const weight_strip *next, integer_panel panel,
