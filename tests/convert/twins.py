@@ -62,7 +62,7 @@ def _disguised(config, part, rows, seed):
 
 def _heads(config, tensor, row_count):
     """{KEY or VALUE: the rows of each head}"""
-    queries = config.get("n_head") or config["num_attention_heads"]
+    queries = tensors.query_heads(config)
     count, module = tensors.kv_heads(config), tensor.split(".")[-2]
     if module in ("k_proj", "v_proj"):
         total, numbers = count, {KEY if module == "k_proj" else VALUE: range(count)}

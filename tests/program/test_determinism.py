@@ -149,9 +149,8 @@ class Trials:
         context, changes = min(self.context, config.get("n_positions", 256)), {}
         if "max_position_embeddings" in config:
             context, changes = self.context, {"max_position_embeddings": 1024}
-        text_config = ALL_MODELS[name].text_config
-        vocabulary = text_config["vocab_size"]
-        heads = text_config.get("num_attention_heads") or text_config["n_head"]
+        vocabulary = ALL_MODELS[name].text_config["vocab_size"]
+        heads = ALL_MODELS[name].query_heads
         rank_counts = sorted({min(ranks, heads) for ranks in rank_counts})
         model = self.model(name, **changes)
         return self.trials(model, [*options, mode], rank_counts, case, vocabulary, context)

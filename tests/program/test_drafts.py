@@ -75,8 +75,7 @@ class DraftTrials(determinism.Trials):
     def check_ngrams(self, case, rank_counts, draft_tokens):
         """`case` is a tiny model's name and its options. With 0 tokens, the engine chooses."""
         name, *options = case.split()
-        config = ALL_MODELS[name].text_config
-        heads = config.get("num_attention_heads") or config["n_head"]
+        heads = ALL_MODELS[name].query_heads
         drafter = ["--draft", "ngram", *(["--draft-tokens", draft_tokens] if draft_tokens else [])]
         rank_counts = sorted({min(ranks, heads) for ranks in rank_counts})
         with self.subTest(case):

@@ -166,9 +166,6 @@ MODELS = {
         tie_word_embeddings=True,
         mistakes=setting_mistakes(partial_rotary_factor=1.0, rope_theta=1e4),
     ),
-}
-
-MODELS |= {
     "gpt-neox": _neox(
         hidden=100,
         heads=5,

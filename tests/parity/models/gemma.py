@@ -184,6 +184,51 @@ _GEMMA4_INSIDE = _wrapped(
     tie_word_embeddings=True,
 )
 
+
+def _large_gemma4(layer_types, **settings):
+    """The larger models have keys as values, and neither shared caches nor per-layer embeddings."""
+    usual = {"attention_k_eq_v": True, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+    return _gemma4_config(layer_types, head_dim=16, sliding_window=22, **usual | settings)
+
+
+def _inside_mistakes(config):
+    return {
+        **nested_mistakes("text_config", config["text_config"], sliding_window=23),
+        **omissions("k_norm.weight", "layer_scalar"),
+    }
+
+
+# On three and on five ranks, they differ in how many heads of a window layer they hold for each
+# of a full layer.
+_GEMMA4_31B = _wrapped(
+    4,
+    _large_gemma4(
+        [SLIDING, FULL, SLIDING, SLIDING, FULL],
+        hidden=52,
+        heads=12,
+        intermediate=44,
+        num_key_value_heads=6,
+        num_global_key_value_heads=2,
+        global_head_dim=32,
+    ),
+)
+# Its type has no per-layer embeddings, whatever the default of the others.
+_GEMMA4_12B = _wrapped(
+    "4Unified",
+    _large_gemma4(
+        [SLIDING, SLIDING, FULL],
+        hidden=46,
+        heads=8,
+        intermediate=40,
+        num_key_value_heads=4,
+        num_global_key_value_heads=1,
+        global_head_dim=48,
+    )
+    | {"model_type": "gemma4_unified_text"},
+    model_type="gemma4_unified",
+)
+del _GEMMA4_12B["text_config"]["hidden_size_per_layer_input"]
+
 MODELS = {
     "gemma2": _model(
         _config(
@@ -278,54 +323,6 @@ MODELS = {
             **omissions("layer_scalar", "q_norm.weight"),
         },
     ),
-}
-
-
-def _large_gemma4(layer_types, **settings):
-    """The larger models have keys as values, and neither shared caches nor per-layer embeddings."""
-    usual = {"attention_k_eq_v": True, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
-    return _gemma4_config(layer_types, head_dim=16, sliding_window=22, **usual | settings)
-
-
-def _inside_mistakes(config):
-    return {
-        **nested_mistakes("text_config", config["text_config"], sliding_window=23),
-        **omissions("k_norm.weight", "layer_scalar"),
-    }
-
-
-# On three and on five ranks, they differ in how many heads of a window layer they hold for each
-# of a full layer.
-_GEMMA4_31B = _wrapped(
-    4,
-    _large_gemma4(
-        [SLIDING, FULL, SLIDING, SLIDING, FULL],
-        hidden=52,
-        heads=12,
-        intermediate=44,
-        num_key_value_heads=6,
-        num_global_key_value_heads=2,
-        global_head_dim=32,
-    ),
-)
-# Its type has no per-layer embeddings, whatever the default of the others.
-_GEMMA4_12B = _wrapped(
-    "4Unified",
-    _large_gemma4(
-        [SLIDING, SLIDING, FULL],
-        hidden=46,
-        heads=8,
-        intermediate=40,
-        num_key_value_heads=4,
-        num_global_key_value_heads=1,
-        global_head_dim=48,
-    )
-    | {"model_type": "gemma4_unified_text"},
-    model_type="gemma4_unified",
-)
-del _GEMMA4_12B["text_config"]["hidden_size_per_layer_input"]
-
-MODELS |= {
     "gemma4-keys-as-values": _model(_GEMMA4_31B, _gemma4, _inside_mistakes(_GEMMA4_31B)),
     "gemma4-unified": _model(_GEMMA4_12B, _gemma4, _inside_mistakes(_GEMMA4_12B)),
     # As transformers 5 saves it.

@@ -118,6 +118,30 @@ _V2_YARN = _yarn(1.5, mscale_all_dim=0.707)
 _KIMI_YARN = _yarn(1.0, beta_fast=1.0, beta_slow=1.0, original_max_position_embeddings=64)
 _LONG_ROPE = long_rope(pairs=6, original_max_position_embeddings=48)
 
+_ROUTED = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 36,
+    "n_routed_experts": 5,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_KIMI_INSIDE = wrapped(
+    "KimiK25",
+    _config("DeepseekV3", 50, 5, 44, 24, 40, 12, 8, v_head_dim=12, **_ROUTED)
+    | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0, "rope_scaling": _KIMI_YARN},
+    model_type="kimi_k25",
+    tie_word_embeddings=False,
+    projection_hidden_size=16,
+    vision_config={
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+    },
+)
+
 MODELS = {
     "deepseek-v2": _deepseek(
         2,
@@ -259,33 +283,6 @@ MODELS = {
             **long_rope_mistakes(_LONG_ROPE),
         },
     ),
-}
-
-_ROUTED = {
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 36,
-    "n_routed_experts": 5,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 2,
-    "n_group": 1,
-    "topk_group": 1,
-}
-_KIMI_INSIDE = wrapped(
-    "KimiK25",
-    _config("DeepseekV3", 50, 5, 44, 24, 40, 12, 8, v_head_dim=12, **_ROUTED)
-    | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0, "rope_scaling": _KIMI_YARN},
-    model_type="kimi_k25",
-    tie_word_embeddings=False,
-    projection_hidden_size=16,
-    vision_config={
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_attention_heads": 1,
-        "num_hidden_layers": 1,
-    },
-)
-
-MODELS |= {
     # As in the real model, a value is wider than a key's part without RoPE. The large epsilon does
     # not hold for the norms inside attention.
     "glm4-flash": Model(

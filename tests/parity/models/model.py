@@ -34,16 +34,14 @@ class Model:
 
     @property
     def query_heads(self):
-        return self.text_config.get("num_attention_heads") or self.text_config["n_head"]
+        return tensors.query_heads(self.text_config)
 
     def stripes_on(self, ranks):
         """Tells whether that many ranks share a KV head, so that the two KV layouts differ."""
         config = self.text_config
-        if config.get("kv_lora_rank") or config.get("multi_query"):
-            return ranks > 1
-        layers = [config, *config.get("per_layer_config", {}).values()]
+        layers = config.get("per_layer_config", {}).values()
         kv_heads = [layer.get("num_key_value_heads") for layer in layers]
-        kv_heads += [config.get("num_global_key_value_heads"), self.query_heads]
+        kv_heads += [config.get("num_global_key_value_heads"), tensors.kv_heads(config)]
         return min(filter(None, kv_heads)) % ranks != 0
 
 

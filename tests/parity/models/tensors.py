@@ -42,11 +42,15 @@ def gated_mlp(name, hidden, inner, biased=False):
     yield from linear(f"{name}.down_proj", hidden, inner, 1, biased)
 
 
+def query_heads(config):
+    return config.get("n_head") or config["num_attention_heads"]
+
+
 def kv_heads(config):
     if "kv_lora_rank" in config or config.get("multi_query"):
         return 1
-    heads = config.get("n_head") or config["num_attention_heads"]
-    return config.get("num_key_value_heads", 8 if config["model_type"] == "mistral" else heads)
+    default = 8 if config["model_type"] == "mistral" else query_heads(config)
+    return config.get("num_key_value_heads", default)
 
 
 def head_width(config):
