@@ -18,7 +18,8 @@ enum {
     MXFP4_ZERO_POINT = LOOKS_UP_SIGNED_HALVES ? 0 : 12,
 };
 
-_Static_assert(ROUND_COLUMNS == 32, "a round must be one group of MXFP4");
+_Static_assert((int)ROUND_COLUMNS == (int)LS_TILE,
+               "a round must be one group of MXFP4, which is a tile wide");
 
 /* What a variant of the kernel is specialised for. The fields are compile-time constants after
  * inlining, so the loops over them unroll. */

@@ -185,8 +185,8 @@ static _Noreturn void become_mpirun(int ranks, char **arguments) {
     /* In a session of their own, mpirun and the ranks get no signals from the terminal, and rank 0
      * may read from it. */
     setsid();
-    /* After SIGTERM, nobody would be left to kill a deadlocked mpirun. The ranks notice that it has
-     * died, and end by themselves. */
+    /* If the supervisor dies, mpirun gets SIGKILL, because it can deadlock while it handles
+     * SIGTERM. The ranks notice that mpirun is gone, and exit. */
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigset_t no_signals;
     sigemptyset(&no_signals);

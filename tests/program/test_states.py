@@ -129,8 +129,8 @@ class States(determinism.Trials):
         self.each_setup(self.check_prefixes)
 
     def test_preemption_and_forks(self):
-        # A preempted sequence is prefilled again. On a GPU, that rounds too differently from decode
-        # for a comparison of logprobs, so only the deterministic setups run there.
+        # A preempted sequence is prefilled again. In the CUDA kernels, prefill and decode round too
+        # differently to compare logprobs, so only the deterministic setups run on them.
         self.each_setup(self.check_preemption_and_forks, with_stripes=self.back_end == "cpu")
 
 
